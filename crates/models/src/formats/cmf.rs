@@ -1,0 +1,136 @@
+//! CMF's `arch`, which describes every family by the same keys and by which tensors exist.
+
+use super::{MTP, hf};
+use crate::{
+    Result,
+    config::Config,
+    families::{Family, qwen3_5},
+    limits::*,
+    rope::{RopeSpec, Scaling, Yarn},
+    spec::{AttentionSpec, DeltaSpec, Layers, Local, MoeSpec, SharedExpert, Spec},
+    stored::Stored,
+    weights::Source,
+};
+use serde_json::{Value, json};
+
+/// Keys that change the computation in ways that are not implemented.
+const REFUSED: &[&str] = &[
+    "mla",
+    "g3n",
+    "qwen4_exp",
+    "deepseek_v41",
+    "attention_heads_per_layer",
+    "kv_heads_per_layer",
+    "v_head_dim",
+    "global_head_dim",
+    "num_global_kv_heads",
+    "global_partial_rotary_factor",
+    "local_partial_rotary_factor",
+    "no_rope_layers",
+    "attention_sink",
+    "attn_v_norm",
+    "qk_norm_after_rope",
+    "head_clusters",
+    "loop_final_norm",
+    "anchor_core",
+    "block_diffusion",
+];
+const FULL: &str = "FullAttention";
+const SLIDING: &str = "SlidingAttention";
+const LINEAR: &str = "LinearAttention";
+
+pub fn read(header: &Value, stored: &mut Stored) -> Result<(&'static Family, Spec)> {
+    let header = Config::new(header)?;
+    let arch = header.required("arch", header.section("arch")?)?;
+    let family = Family::of_cmf(arch.text("arch_name")?)?;
+    arch.refuse(REFUSED)?;
+    if let loops @ 2.. = arch.count("num_loops", usize::MAX)? {
+        return Err(arch.unsupported("num_loops", loops));
+    }
+    stored.skip("skills", |name| name.starts_with("skill."));
+    stored.skip(MTP, |name| name.starts_with("model.mtp."));
+
+    let layers = arch.size("num_layers", MAX_LAYERS)?;
+    let kinds =
+        arch.list("layer_types", layers, |value| [FULL, SLIDING, LINEAR].into_iter().find(|kind| value == kind))?;
+    let kinds = arch.required("layer_types", kinds)?;
+    let tagged = |kind| kinds.contains(&kind).then(|| Layers::Listed(kinds.iter().map(|each| *each == kind).collect()));
+    let (hidden, context) = (arch.size("hidden_size", MAX_WIDTH)?, arch.size("max_position_embeddings", MAX_CONTEXT)?);
+    let attention = attention(&arch, stored, layers, tagged(SLIDING))?;
+    let mut spec = Spec::new(layers, hidden, context, arch.number("rms_norm_eps", EPSILON)?, attention);
+    spec.layout.centred_gains = match arch.optional_text("norm_style")? {
+        None | Some("qwen") => false,
+        Some("gemma") => true,
+        Some(other) => return Err(arch.unsupported("norm_style", other)),
+    };
+    if stored.any(".pre_feedforward_layernorm.weight") {
+        (spec.output_norms, spec.layout.name) = (true, hf::name_with_output_norms);
+    }
+    spec.vocabulary = Some(arch.size("vocab_size", MAX_VOCABULARY)?);
+    spec.tied = arch.flag("tie_word_embeddings")?;
+    spec.embedding_scale = arch.factor("embed_multiplier")?.unwrap_or(1.0);
+    spec.logit_scale = arch.factor("logit_multiplier")?.filter(|&scale| scale != 1.0);
+    spec.logit_softcap = arch.factor("final_logit_softcapping")?;
+    // The header's widths are only upper bounds, since a pruned file's vary by layer: the tensors give them.
+    spec.ffn.activation = arch.activation("hidden_act")?;
+    spec.moe = arch.section("moe")?.map(|moe| mixture(&moe, stored)).transpose()?;
+    spec.delta = tagged(LINEAR).map(|layers| delta(&arch, layers)).transpose()?;
+    Ok((family, spec))
+}
+
+fn attention(arch: &Config, stored: &Stored, layers: usize, sliding: Option<Layers>) -> Result<AttentionSpec> {
+    let (heads, head_dim) = (arch.size("num_attention_heads", MAX_HEADS)?, arch.size("head_dim", MAX_HEAD_DIM)?);
+    let rope = rope(arch, head_dim)?;
+    let local_rope =
+        arch.optional_number("rope_local_base_freq", ROPE_BASE)?.map(|base| RopeSpec::new(rope.dims, base));
+    let mut spec = AttentionSpec::new(heads, arch.size("num_kv_heads", MAX_HEADS)?, head_dim, Some(rope));
+    spec.score_divisor = arch.optional_number("query_pre_attn_scalar", FACTOR)?.unwrap_or(spec.score_divisor);
+    spec.softcap = arch.factor("attn_logit_softcapping")?;
+    spec.qkv_bias = stored.any(".q_proj.bias");
+    spec.out_bias = stored.any(".o_proj.bias");
+    spec.head_norms = stored.any(".q_norm.weight");
+    let query = (0..layers).find_map(|layer| stored.shape(&format!("model.layers.{layer}.self_attn.q_proj.weight")));
+    spec.gated = query.and_then(|shape| shape.first()) == Some(&(2 * heads * head_dim));
+
+    let window = arch.optional_size("sliding_window", MAX_CONTEXT)?;
+    let pattern = arch.optional_size("sliding_window_pattern", usize::MAX)?;
+    if let Some(layers) = sliding.or(window.and(pattern).map(Layers::ExceptEvery)) {
+        spec.local = Some(Local { layers, window: arch.required("sliding_window", window)?, rope: local_rope });
+    }
+    Ok(spec)
+}
+
+fn rope(arch: &Config, head_dim: usize) -> Result<RopeSpec> {
+    let dims = (head_dim as f64 * arch.optional_number("partial_rotary_factor", FACTOR)?.unwrap_or(1.0)) as usize;
+    let mut rope = RopeSpec::new(dims, arch.optional_number("rope_theta", ROPE_BASE)?.unwrap_or(1e4));
+    let divisor = |value: &Value| value.as_f64().filter(|value| FACTOR.contains(value)).map(|value| value as f32);
+    rope.divisors = arch.list("rope_freq_factors", dims / 2, divisor)?;
+    if let Some(yarn) = arch.section("yarn")? {
+        let (factor, original) =
+            (yarn.number("factor", FACTOR)?, yarn.size("original_max_position_embeddings", MAX_CONTEXT)?);
+        rope.scaling = Scaling::Yarn(Yarn::read(&yarn, factor, original)?);
+        rope.magnitude = yarn.optional_number("attention_factor", FACTOR)?.unwrap_or(1.0);
+    }
+    Ok(rope)
+}
+
+fn delta(arch: &Config, layers: Layers) -> Result<DeltaSpec> {
+    let core = arch.required("linear_core", arch.section("linear_core")?)?;
+    core.text("kind").and(core.expect("kind", "gated_delta_net"))?;
+    let (heads, dim) = (core.size("num_heads", MAX_HEADS)?, core.size("value_head_dim", MAX_HEAD_DIM)?);
+    arch.expect("linear_num_value_heads", heads)?;
+    arch.expect("linear_value_head_dim", dim)?;
+    qwen3_5::delta(&arch.with_defaults(json!({"linear_num_value_heads": heads, "linear_value_head_dim": dim})), layers)
+}
+
+fn mixture(moe: &Config, stored: &Stored) -> Result<MoeSpec> {
+    moe.refuse(&["router_resonance"])?;
+    let mut spec = MoeSpec::new(moe.size("top_k", MAX_EXPERTS)?, moe.flag("norm_topk_prob")?);
+    spec.route.sigmoid = moe.flag("router_sigmoid")?;
+    spec.route.scale = moe.factor("routed_scaling_factor")?.unwrap_or(1.0);
+    spec.route_bias = stored.any(".expert_bias");
+    if moe.count("shared_expert_intermediate_size", MAX_WIDTH)? > 0 || stored.any(".shared_expert.down_proj.weight") {
+        spec.shared = Some(SharedExpert { width: None, weighted: stored.any(".shared_expert_gate.weight") });
+    }
+    Ok(spec)
+}

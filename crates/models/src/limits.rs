@@ -1,0 +1,21 @@
+//! Bounds on what a config may claim, all well above any published model. Products of two of them cannot overflow.
+
+use std::ops::RangeInclusive;
+
+pub const MAX_LAYERS: usize = 1 << 10;
+/// The hidden size and the width of a feed-forward network.
+pub const MAX_WIDTH: usize = 1 << 19;
+pub const MAX_VOCABULARY: usize = 1 << 22;
+pub const MAX_HEADS: usize = 1 << 10;
+pub const MAX_HEAD_DIM: usize = 1 << 10;
+pub const MAX_EXPERTS: usize = 1 << 12;
+/// Positions are multiplied as f32 numbers, which count exactly up to here.
+pub const MAX_CONTEXT: usize = 1 << 24;
+pub const MAX_CONV_TAPS: usize = 64;
+/// The numbers in one layer's recurrent state, which no tensor's size bounds.
+pub const MAX_STATE: usize = 1 << 23;
+
+pub const EPSILON: RangeInclusive<f64> = 1e-20..=1.0;
+pub const ROPE_BASE: RangeInclusive<f64> = 2.0..=1e12;
+/// Multipliers, scaling factors and soft caps.
+pub const FACTOR: RangeInclusive<f64> = 1e-6..=1e6;
