@@ -1,0 +1,73 @@
+//! One list of cases that every back end must pass against the reference. Internal to lowbeam.
+//!
+//! A case is a small plan. It runs as three sequences, cut into steps in several ways, over shuffled pages that an
+//! earlier sequence has used.
+
+mod cases;
+mod draft;
+mod script;
+
+pub use cases::cases;
+
+use lowbeam_plan::reference::Reference;
+use lowbeam_plan::{Backend, Plan, Result, ensure};
+use script::Script;
+
+pub struct Case {
+    pub name: String,
+    /// The RMS error allowed in each row, as a share of the reference's RMS.
+    pub tolerance: f32,
+    /// Whether the tolerance is for all rows together. A whole model magnifies the rounding of a few.
+    pub pooled: bool,
+    plan: Box<dyn Fn() -> Result<Plan> + Send + Sync>,
+}
+
+impl Case {
+    pub fn plan(&self) -> Result<Plan> {
+        (self.plan)()
+    }
+
+    /// Compares a back end with the reference, and returns its error.
+    pub fn check(&self, backend: &dyn Backend) -> Result<f32> {
+        let plan = self.plan()?;
+        let expected = Script::WHOLE.run(&plan, Reference.compile(&plan, Script::CAPACITY)?.as_mut())?;
+        let rms = |values: &mut dyn ExactSizeIterator<Item = f32>| {
+            let count = values.len() as f64;
+            (values.map(|x| f64::from(x).powi(2)).sum::<f64>() / count).sqrt() as f32
+        };
+        let size = rms(&mut expected.iter().copied());
+        ensure!(size.is_finite() && size > 0.0, "{}: the reference gives an RMS of {size}", self.name);
+        let (mut executor, mut worst) = (backend.compile(&plan, Script::CAPACITY)?, 0.0);
+        for script in Script::ALL {
+            let found = script.run(&plan, executor.as_mut())?;
+            let rows = found.chunks(plan.output_width()).zip(expected.chunks(plan.output_width()));
+            let errors: Vec<f32> = rows.map(|(a, b)| rms(&mut a.iter().zip(b).map(|(a, b)| a - b)) / size).collect();
+            ensure!(
+                errors.iter().all(|error| error.is_finite()),
+                "{}, {}: a result is not finite",
+                self.name,
+                script.name
+            );
+            let error =
+                if self.pooled { rms(&mut errors.iter().copied()) } else { errors.iter().copied().fold(0.0, f32::max) };
+            let allowed = self.tolerance;
+            ensure!(error <= allowed, "{}, {}: an error of {error:.1e} exceeds {allowed:.1e}", self.name, script.name);
+            worst = error.max(worst);
+        }
+        Ok(worst)
+    }
+
+    /// Checks that each row has the same bits however the steps are cut, and on each of the back ends.
+    pub fn check_invariance(&self, backends: &[&dyn Backend]) -> Result<()> {
+        let (plan, mut first) = (self.plan()?, None);
+        for backend in backends {
+            let mut executor = backend.compile(&plan, Script::CAPACITY)?;
+            for script in Script::ALL {
+                let bits: Vec<u32> = script.run(&plan, executor.as_mut())?.into_iter().map(f32::to_bits).collect();
+                let same = *first.get_or_insert_with(|| bits.clone()) == bits;
+                ensure!(same, "{}, {}: the bits changed on {}", self.name, script.name, backend.describe());
+            }
+        }
+        Ok(())
+    }
+}

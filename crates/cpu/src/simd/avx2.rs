@@ -1,0 +1,241 @@
+//! AVX2 with FMA and F16C: a vector is two 256-bit registers.
+
+use super::{Bytes, Floats, LANES, Lanes, Quads, Simd};
+use bytemuck::cast;
+use std::arch::x86_64::*;
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let found =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct F([__m256; 2]);
+
+#[derive(Clone, Copy)]
+pub struct I([__m256i; 2]);
+
+/// Uses intrinsics that touch no memory.
+macro_rules! avx2 {
+    ($body:expr) => {
+        // SAFETY: this is a method of `Avx2` or of a vector made through it, so the CPU has the instructions.
+        unsafe { $body }
+    };
+}
+
+/// Evaluates an expression for each of the two registers.
+macro_rules! both {
+    ($i:ident => $body:expr) => {
+        avx2!([
+            {
+                let $i = 0;
+                $body
+            },
+            {
+                let $i = 1;
+                $body
+            }
+        ])
+    };
+}
+
+macro_rules! operator {
+    ($trait:ident, $method:ident, $intrinsic:ident) => {
+        impl std::ops::$trait for F {
+            type Output = F;
+            #[inline(always)]
+            fn $method(self, other: F) -> F {
+                F(both!(i => $intrinsic(self.0[i], other.0[i])))
+            }
+        }
+    };
+}
+operator!(Add, add, _mm256_add_ps);
+operator!(Sub, sub, _mm256_sub_ps);
+operator!(Mul, mul, _mm256_mul_ps);
+operator!(Div, div, _mm256_div_ps);
+
+/// Folds 16 lanes into one by halves.
+macro_rules! fold {
+    ($vector:expr, $combine:expr) => {
+        avx2!({
+            let x = $combine($vector.0[0], $vector.0[1]);
+            let x = $combine(x, _mm256_permute2f128_ps::<1>(x, x));
+            let x = $combine(x, _mm256_permute_ps::<0b01_00_11_10>(x));
+            _mm256_cvtss_f32($combine(x, _mm256_permute_ps::<0b10_11_00_01>(x)))
+        })
+    };
+}
+
+/// Magnitudes order as their bits do, with NaN above infinity.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn max_bits(a: __m256, b: __m256) -> __m256 {
+    _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
+}
+
+impl Floats for F {
+    #[inline(always)]
+    fn mul_add(self, a: F, b: F) -> F {
+        F(both!(i => _mm256_fmadd_ps(self.0[i], a.0[i], b.0[i])))
+    }
+    #[inline(always)]
+    fn max(self, other: F) -> F {
+        F(both!(i => _mm256_max_ps(self.0[i], other.0[i])))
+    }
+    #[inline(always)]
+    fn min(self, other: F) -> F {
+        F(both!(i => _mm256_min_ps(self.0[i], other.0[i])))
+    }
+    #[inline(always)]
+    fn max_abs(self, other: F) -> F {
+        let sign = avx2!(_mm256_set1_ps(-0.0));
+        F(both!(i => max_bits(_mm256_andnot_ps(sign, self.0[i]), _mm256_andnot_ps(sign, other.0[i]))))
+    }
+    #[inline(always)]
+    fn round(self) -> F {
+        F(both!(i => _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0[i])))
+    }
+    #[inline(always)]
+    fn pow2(self) -> F {
+        let biased = both!(i => _mm256_add_epi32(_mm256_cvtps_epi32(self.0[i]), _mm256_set1_epi32(127)));
+        F(both!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased[i]))))
+    }
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        fold!(self, _mm256_add_ps)
+    }
+    #[inline(always)]
+    fn greatest(self) -> f32 {
+        fold!(self, _mm256_max_ps)
+    }
+    #[inline(always)]
+    fn greatest_abs(self) -> f32 {
+        fold!(self, max_bits)
+    }
+    #[inline(always)]
+    fn to_array(self) -> Lanes {
+        cast(self.0)
+    }
+    #[inline(always)]
+    fn to_i16(self) -> [i16; LANES] {
+        let [a, b] = both!(i => _mm256_cvtps_epi32(self.0[i]));
+        cast(avx2!(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(a, b))))
+    }
+    #[inline(always)]
+    fn to_i8(self, next: F) -> ([i8; 32], [[i16; 2]; 2]) {
+        let ([a, b], [c, d]) = (both!(i => _mm256_cvtps_epi32(self.0[i])), both!(i => _mm256_cvtps_epi32(next.0[i])));
+        avx2!({
+            let packed = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            let bytes = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+            let sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
+            let sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32::<0b01_00_11_10>(sums));
+            let sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32::<0b10_11_00_01>(sums));
+            (cast(bytes), cast([_mm256_extract_epi32::<0>(sums), _mm256_extract_epi32::<4>(sums)]))
+        })
+    }
+}
+
+impl Bytes for I {
+    #[inline(always)]
+    fn field(self, by: i32, mask: u8) -> I {
+        let count = avx2!(_mm_cvtsi32_si128(by.abs()));
+        let moved =
+            both!(i => if by < 0 { _mm256_sll_epi16(self.0[i], count) } else { _mm256_srl_epi16(self.0[i], count) });
+        I(both!(i => _mm256_and_si256(moved[i], _mm256_set1_epi8(mask as i8))))
+    }
+    #[inline(always)]
+    fn or(self, other: I) -> I {
+        I(both!(i => _mm256_or_si256(self.0[i], other.0[i])))
+    }
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 16]) -> I {
+        I(both!(i => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), self.0[i])))
+    }
+    #[inline(always)]
+    fn to_array(self) -> Quads {
+        cast(self.0)
+    }
+}
+
+/// Hides a value from the optimiser, which would otherwise turn a chain of sums into a tree that spills registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pin(mut x: __m256i) -> __m256i {
+    // SAFETY: the assembly is empty.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) x, options(nomem, nostack, preserves_flags)) };
+    x
+}
+
+impl Simd for Avx2 {
+    type F = F;
+    type B = I;
+    type Sums = I;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        avx2!(enabled(kernel))
+    }
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch is a hint that never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+    #[inline(always)]
+    fn splat(self, x: f32) -> F {
+        F([avx2!(_mm256_set1_ps(x)); 2])
+    }
+    #[inline(always)]
+    fn load(self, x: &Lanes) -> F {
+        F(cast(*x))
+    }
+    #[inline(always)]
+    fn load_f16(self, x: &[half::f16; LANES]) -> F {
+        let x: [__m128i; 2] = cast(*x);
+        F(both!(i => _mm256_cvtph_ps(x[i])))
+    }
+    #[inline(always)]
+    fn load_bf16(self, x: &[half::bf16; LANES]) -> F {
+        let x: [__m128i; 2] = cast(*x);
+        F(both!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(x[i])))))
+    }
+    #[inline(always)]
+    fn load_i16(self, x: &[i16; LANES]) -> F {
+        let x: [__m128i; 2] = cast(*x);
+        F(both!(i => _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(x[i]))))
+    }
+    #[inline(always)]
+    fn load_i8(self, x: &[i8; LANES]) -> F {
+        let x: [i64; 2] = cast(*x);
+        F(both!(i => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(x[i])))))
+    }
+    #[inline(always)]
+    fn load_bytes(self, x: &Quads) -> I {
+        I(cast(*x))
+    }
+    #[inline(always)]
+    fn start_sums(self, start: &[i16; 2]) -> I {
+        I([avx2!(_mm256_set1_epi32(cast(*start))); 2])
+    }
+    #[inline(always)]
+    fn dot(self, sums: I, codes: I, x: &[i8; 4]) -> I {
+        // Codes below 128 keep `maddubs` from saturating.
+        let x = avx2!(_mm256_set1_epi32(cast(*x)));
+        I(both!(i => pin(_mm256_add_epi16(sums.0[i], _mm256_maddubs_epi16(codes.0[i], x)))))
+    }
+    #[inline(always)]
+    fn finish_sums(self, sums: I, factor: i16) -> F {
+        F(both!(i => _mm256_cvtepi32_ps(_mm256_madd_epi16(sums.0[i], _mm256_set1_epi16(factor)))))
+    }
+}

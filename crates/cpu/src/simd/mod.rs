@@ -1,0 +1,112 @@
+//! The few vector operations that kernels are made of, with a file for each instruction set.
+//!
+//! A vector has 16 lanes: one for each row of a weight tile. A token such as [`Avx2`] can be made only on a CPU that
+//! runs its instructions, and vectors only through a token, so holding either is the proof.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod portable;
+
+#[cfg(target_arch = "x86_64")]
+pub use avx2::Avx2;
+pub use portable::Portable;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+pub const LANES: usize = 16;
+
+/// Sixteen f32 numbers in memory.
+pub type Lanes = [f32; LANES];
+
+/// Four consecutive byte codes for each lane.
+pub type Quads = [u8; 4 * LANES];
+
+pub trait Floats: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+    /// `self · a + b`.
+    fn mul_add(self, a: Self, b: Self) -> Self;
+    /// Gives `other` where either is NaN.
+    fn max(self, other: Self) -> Self;
+    /// Gives `other` where either is NaN.
+    fn min(self, other: Self) -> Self;
+    /// The greater magnitude, a NaN counting as the greatest.
+    fn max_abs(self, other: Self) -> Self;
+    /// To nearest, for magnitudes below 2²².
+    fn round(self) -> Self;
+    /// `2^self`, for whole numbers from −127 (which gives 0) to 127.
+    fn pow2(self) -> Self;
+    fn sum(self) -> f32;
+    fn greatest(self) -> f32;
+    /// The greatest lane of a result of `max_abs`, or NaN if it has one.
+    fn greatest_abs(self) -> f32;
+    fn to_array(self) -> Lanes;
+    /// Rounds to nearest.
+    fn to_i16(self) -> [i16; LANES];
+    /// Rounds 32 numbers within ±127. Also gives, for each 16, the sums of those at 0 or 1 and at 2 or 3 modulo 4.
+    fn to_i8(self, next: Self) -> ([i8; 32], [[i16; 2]; 2]);
+}
+
+pub trait Bytes: Copy {
+    /// Each byte shifted right (left if `by` is negative) and masked. The mask must drop the bits shifted in.
+    fn field(self, by: i32, mask: u8) -> Self;
+    fn or(self, other: Self) -> Self;
+    /// `table[byte]`, for bytes below 16.
+    fn look_up(self, table: &[u8; 16]) -> Self;
+    fn to_array(self) -> Quads;
+}
+
+pub trait Simd: Copy + Send + Sync + 'static {
+    type F: Floats;
+    type B: Bytes;
+    /// Two wrapping i16 sums a lane: of the first two products of each quad, and of the last two.
+    type Sums: Copy;
+
+    /// Runs `kernel` compiled for this instruction set. Use it through [`vectorized!`].
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+    fn prefetch(self, address: *const u8);
+
+    fn splat(self, x: f32) -> Self::F;
+    fn load(self, x: &Lanes) -> Self::F;
+    fn load_f16(self, x: &[half::f16; LANES]) -> Self::F;
+    fn load_bf16(self, x: &[half::bf16; LANES]) -> Self::F;
+    fn load_i16(self, x: &[i16; LANES]) -> Self::F;
+    fn load_i8(self, x: &[i8; LANES]) -> Self::F;
+    fn load_bytes(self, x: &Quads) -> Self::B;
+
+    fn start_sums(self, start: &[i16; 2]) -> Self::Sums;
+    /// Adds the products of each lane's four codes, which are below 128, with `x`.
+    fn dot(self, sums: Self::Sums, codes: Self::B, x: &[i8; 4]) -> Self::Sums;
+    /// Each lane's two sums added, times `factor`.
+    fn finish_sums(self, sums: Self::Sums, factor: i16) -> Self::F;
+
+    /// The first 16 numbers of `x`, with zeros for those that it lacks.
+    #[inline(always)]
+    fn read(self, x: &[f32]) -> Self::F {
+        if let Some(whole) = x.first_chunk() {
+            return self.load(whole);
+        }
+        let mut padded = [0.0; LANES];
+        padded[..x.len()].copy_from_slice(x);
+        self.load(&padded)
+    }
+
+    /// Stores as many lanes as `y` has room for.
+    #[inline(always)]
+    fn write(self, y: &mut [f32], x: Self::F) {
+        match y.first_chunk_mut() {
+            Some(whole) => *whole = x.to_array(),
+            None => y.copy_from_slice(&x.to_array()[..y.len()]),
+        }
+    }
+}
+
+/// Compiles a block for the instruction set of `$s`. Whatever it calls with vectors must be `#[inline(always)]`, and
+/// no closure: code left outside is built for the baseline CPU, and calls each intrinsic as a function.
+macro_rules! vectorized {
+    ($s:expr, $body:expr) => {
+        $s.enter(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use vectorized;

@@ -1,0 +1,193 @@
+//! Plain arrays, which the compiler vectorises as far as the target's baseline allows.
+
+use super::{Bytes, Floats, LANES, Lanes, Quads, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Portable;
+
+#[derive(Clone, Copy)]
+pub struct F(Lanes);
+
+/// An array of an expression's value at each index.
+macro_rules! each {
+    ($i:ident < $count:expr => $body:expr) => {{
+        let mut out = [Default::default(); $count];
+        for $i in 0..$count {
+            out[$i] = $body;
+        }
+        out
+    }};
+}
+
+macro_rules! operator {
+    ($trait:ident, $method:ident) => {
+        impl std::ops::$trait for F {
+            type Output = F;
+            #[inline(always)]
+            fn $method(self, other: F) -> F {
+                F(each!(i < LANES => self.0[i].$method(other.0[i])))
+            }
+        }
+    };
+}
+operator!(Add, add);
+operator!(Sub, sub);
+operator!(Mul, mul);
+operator!(Div, div);
+
+/// Adding 1.5 · 2²³ rounds a number to a whole one and leaves that in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+
+#[inline(always)]
+fn whole(x: f32) -> u32 {
+    (x + ROUNDER).to_bits()
+}
+
+impl Floats for F {
+    #[inline(always)]
+    fn mul_add(self, a: F, b: F) -> F {
+        // Elsewhere the baseline may lack a fused instruction, and its emulation is slow.
+        if cfg!(target_arch = "aarch64") {
+            F(each!(i < LANES => self.0[i].mul_add(a.0[i], b.0[i])))
+        } else {
+            self * a + b
+        }
+    }
+    #[inline(always)]
+    fn max(self, other: F) -> F {
+        F(each!(i < LANES => if self.0[i] > other.0[i] { self.0[i] } else { other.0[i] }))
+    }
+    #[inline(always)]
+    fn min(self, other: F) -> F {
+        F(each!(i < LANES => if self.0[i] < other.0[i] { self.0[i] } else { other.0[i] }))
+    }
+    #[inline(always)]
+    fn max_abs(self, other: F) -> F {
+        F(each!(i < LANES => f32::from_bits(self.0[i].abs().to_bits().max(other.0[i].abs().to_bits()))))
+    }
+    #[inline(always)]
+    fn round(self) -> F {
+        F(each!(i < LANES => self.0[i] + ROUNDER - ROUNDER))
+    }
+    #[inline(always)]
+    fn pow2(self) -> F {
+        F(each!(i < LANES => f32::from_bits(whole(self.0[i] + 127.0) << 23)))
+    }
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        let x: [f32; 4] = each!(i < 4 => (self.0[i] + self.0[i + 8]) + (self.0[i + 4] + self.0[i + 12]));
+        (x[0] + x[2]) + (x[1] + x[3])
+    }
+    #[inline(always)]
+    fn greatest(self) -> f32 {
+        self.0.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+    #[inline(always)]
+    fn greatest_abs(self) -> f32 {
+        f32::from_bits(self.0.into_iter().map(f32::to_bits).fold(0, u32::max))
+    }
+    #[inline(always)]
+    fn to_array(self) -> Lanes {
+        self.0
+    }
+    #[inline(always)]
+    fn to_i16(self) -> [i16; LANES] {
+        each!(i < LANES => whole(self.0[i]) as i16)
+    }
+    #[inline(always)]
+    fn to_i8(self, next: F) -> ([i8; 32], [[i16; 2]; 2]) {
+        let halves = [self, next].map(|x| each!(i < LANES => whole(x.0[i]) as i8));
+        let mut sums = [[0; 2]; 2];
+        for (sums, half) in sums.iter_mut().zip(&halves) {
+            half.iter().enumerate().for_each(|(i, &x)| sums[i / 2 % 2] += i16::from(x));
+        }
+        (bytemuck::cast(halves), sums)
+    }
+}
+
+impl Bytes for Quads {
+    #[inline(always)]
+    fn field(self, by: i32, mask: u8) -> Self {
+        each!(i < 64 => (if by < 0 { self[i] << -by } else { self[i] >> by }) & mask)
+    }
+    #[inline(always)]
+    fn or(self, other: Self) -> Self {
+        each!(i < 64 => self[i] | other[i])
+    }
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 16]) -> Self {
+        each!(i < 64 => table[usize::from(self[i] & 15)])
+    }
+    #[inline(always)]
+    fn to_array(self) -> Quads {
+        self
+    }
+}
+
+/// Moves the bits into place and lets a multiplication correct the exponent, which needs no branch.
+#[inline(always)]
+fn widen_f16(x: half::f16) -> f32 {
+    let bits = u32::from(x.to_bits());
+    let magnitude = f32::from_bits((bits & 0x7FFF) << 13) * f32::from_bits((127 + 112) << 23);
+    let not_finite = if bits & 0x7C00 == 0x7C00 { 0x7F80_0000 } else { 0 };
+    f32::from_bits(magnitude.to_bits() | not_finite | (bits & 0x8000) << 16)
+}
+
+impl Simd for Portable {
+    type F = F;
+    type B = Quads;
+    type Sums = [i16; 2 * LANES];
+
+    #[inline(never)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+    #[inline(always)]
+    fn prefetch(self, _: *const u8) {}
+    #[inline(always)]
+    fn splat(self, x: f32) -> F {
+        F([x; LANES])
+    }
+    #[inline(always)]
+    fn load(self, x: &Lanes) -> F {
+        F(*x)
+    }
+    #[inline(always)]
+    fn load_f16(self, x: &[half::f16; LANES]) -> F {
+        F(each!(i < LANES => widen_f16(x[i])))
+    }
+    #[inline(always)]
+    fn load_bf16(self, x: &[half::bf16; LANES]) -> F {
+        F(each!(i < LANES => f32::from_bits(u32::from(x[i].to_bits()) << 16)))
+    }
+    #[inline(always)]
+    fn load_i16(self, x: &[i16; LANES]) -> F {
+        F(each!(i < LANES => f32::from(x[i])))
+    }
+    #[inline(always)]
+    fn load_i8(self, x: &[i8; LANES]) -> F {
+        F(each!(i < LANES => f32::from(x[i])))
+    }
+    #[inline(always)]
+    fn load_bytes(self, x: &Quads) -> Quads {
+        *x
+    }
+    #[inline(always)]
+    fn start_sums(self, start: &[i16; 2]) -> Self::Sums {
+        bytemuck::cast([*start; LANES])
+    }
+    #[inline(always)]
+    fn dot(self, sums: Self::Sums, codes: Quads, x: &[i8; 4]) -> Self::Sums {
+        let pairs = bytemuck::cast::<_, [u16; 32]>(codes);
+        let even: Self::Sums = bytemuck::cast([[i16::from(x[0]), i16::from(x[2])]; LANES]);
+        let odd: Self::Sums = bytemuck::cast([[i16::from(x[1]), i16::from(x[3])]; LANES]);
+        each!(i < 32 => {
+            let pair = u16::from_le(pairs[i]);
+            sums[i].wrapping_add(((pair & 255) as i16).wrapping_mul(even[i])).wrapping_add(((pair >> 8) as i16).wrapping_mul(odd[i]))
+        })
+    }
+    #[inline(always)]
+    fn finish_sums(self, sums: Self::Sums, factor: i16) -> F {
+        F(each!(i < LANES => ((i32::from(sums[2 * i]) + i32::from(sums[2 * i + 1])) * i32::from(factor)) as f32))
+    }
+}

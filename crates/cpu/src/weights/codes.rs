@@ -1,0 +1,376 @@
+//! A tile's integer codes, and their products with 8-bit activations.
+//!
+//! A group of 16 rows by 32 columns is 8 vectors of [`Quads`], stored in as many vectors as a code has bits: a plane of
+//! 4 bits takes 4, one of 2 bits takes 2, one of 1 bit takes 1. Products are summed in i16 lanes that may wrap on the
+//! way. They start from minus the levels' offset times the activations' sum, so they end on the true sum, which fits.
+
+use super::PREFETCH_BYTES;
+use crate::math::quantum;
+use crate::simd::{Bytes, Floats, LANES, Lanes, Quads, Simd, vectorized};
+use bytemuck::{Pod, Zeroable};
+use lowbeam_codec::{Levels, Scales, Scheme};
+
+pub const GROUP: usize = 32;
+
+/// How a group is cut into sums that fit an i16.
+type Split = u8;
+/// One sum: levels within ±16.
+const WHOLE: Split = 0;
+/// A sum and a scale for each 16 columns: levels within ±32.
+const HALVES: Split = 1;
+/// A sum for the high nibbles and one for the low: any level.
+const NIBBLES: Split = 2;
+
+/// 32 activations as `scale · quads`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Block {
+    quads: [[i8; 4]; 8],
+    scale: f32,
+    /// Where each of the split's sums starts.
+    starts: [[i16; 2]; 2],
+    /// The activations' total for each weight scale, to meet the minima.
+    totals: [f32; 2],
+}
+
+/// What [`Block`]s depend on: matrices that agree in it can share them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Diet {
+    split: Split,
+    offset: u8,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Codes {
+    pub bits: usize,
+    pub diet: Diet,
+    /// What is taken off the levels to centre them; the minima make up for it.
+    pub centring: u8,
+    /// From a stored code to `level + offset`, for each of the split's sums.
+    tables: Option<[[u8; 16]; 2]>,
+}
+
+/// Calls a function with a layout's constants: bits, whether it has tables, and its split.
+macro_rules! specialised {
+    ($codes:expr, $function:ident($($argument:expr),*)) => {
+        specialised!(@ $codes, $function, ($($argument),*), (1 true WHOLE) (2 false WHOLE) (2 true WHOLE) (2 false HALVES)
+            (3 false WHOLE) (3 false HALVES) (4 false WHOLE) (4 true WHOLE) (4 true NIBBLES) (5 false WHOLE)
+            (6 false HALVES) (8 false NIBBLES))
+    };
+    (@ $codes:expr, $function:ident, $arguments:tt, $(($bits:literal $tabled:literal $split:ident))*) => {
+        match ($codes.bits, $codes.tables.is_some(), $codes.diet.split) {
+            $(($bits, $tabled, $split) => $function::<S, $bits, $tabled, $split> $arguments,)*
+            _ => unreachable!("the conformance cases run every codec"),
+        }
+    };
+}
+
+/// The planes of a code, from its low bits up, as (width, first bit, first stored vector).
+const fn planes(bits: usize) -> &'static [(usize, usize, usize)] {
+    match bits {
+        1 => &[(1, 0, 0)],
+        2 => &[(2, 0, 0)],
+        3 => &[(2, 0, 0), (1, 2, 2)],
+        4 => &[(4, 0, 0)],
+        5 => &[(4, 0, 0), (1, 4, 4)],
+        6 => &[(4, 0, 0), (2, 4, 4)],
+        _ => &[(4, 0, 0), (4, 4, 4)],
+    }
+}
+
+impl Codes {
+    pub fn new(scheme: Scheme) -> Self {
+        let (bits, count) = (usize::from(scheme.bits), 1 << scheme.bits);
+        let has_min = matches!(scheme.scales, Scales::Half { min: true, .. } | Scales::TwoLevel { min: true, .. });
+        let centring = if has_min && bits == 5 { 16 } else { 0 };
+        let (low, high) = match scheme.levels {
+            Levels::Offset(offset) => (-i32::from(offset + centring), count as i32 - 1 - i32::from(offset + centring)),
+            Levels::Table(table) => {
+                table[..count].iter().fold((0, 0), |(low, high), &x| (low.min(x.into()), high.max(x.into())))
+            }
+        };
+        let split = match high.max(-low) {
+            ..=16 if !matches!(scheme.scales, Scales::TwoLevel { group: 16, .. }) => WHOLE,
+            ..=32 => HALVES,
+            _ => NIBBLES,
+        };
+        let tables = match scheme.levels {
+            Levels::Offset(_) => None,
+            Levels::Table(table) => {
+                let codes = table.map(|level| (i32::from(level) - low) as u8);
+                Some(if split == NIBBLES {
+                    [codes.map(|code| code & 15), codes.map(|code| code >> 4)]
+                } else {
+                    [codes; 2]
+                })
+            }
+        };
+        Self { bits, diet: Diet { split, offset: -low as u8 }, centring, tables }
+    }
+
+    /// The columns that share one entry of the expanded scales.
+    pub fn scale_span(&self) -> usize {
+        if self.diet.split == HALVES { GROUP / 2 } else { GROUP }
+    }
+
+    /// The vectors that one group takes in a panel.
+    pub fn panel_vectors(&self) -> usize {
+        if self.diet.split == NIBBLES { 16 } else { 8 }
+    }
+
+    /// Stores one row of a tile.
+    pub fn pack(&self, lane: usize, codes: &[u8], stored: &mut [Quads]) {
+        fn pack_row<const BITS: usize>(lane: usize, codes: &[u8], stored: &mut [[u32; LANES]]) {
+            for (group, stored) in codes.as_chunks::<GROUP>().0.iter().zip(stored.as_chunks_mut::<BITS>().0) {
+                let mut words = [0; BITS];
+                for (j, quad) in bytemuck::cast::<_, [u32; 8]>(*group).into_iter().enumerate() {
+                    for &(width, bit, first) in planes(BITS) {
+                        words[first + j * width / 8] |=
+                            ((quad >> bit) & (0x0101_0101 * ((1 << width) - 1))) << (j * width % 8);
+                    }
+                }
+                stored.iter_mut().zip(words).for_each(|(stored, word)| stored[lane] = word);
+            }
+        }
+        let by_bits =
+            [pack_row::<1>, pack_row::<2>, pack_row::<3>, pack_row::<4>, pack_row::<5>, pack_row::<6>, pack_row::<8>];
+        by_bits[self.bits.min(7) - 1](lane, codes, bytemuck::cast_slice_mut(stored));
+    }
+
+    /// A tile times one row of activations, straight from the stored codes.
+    pub fn multiply_one<S: Simd>(&self, s: S, stored: &[Quads], scales: &[Lanes], x: &[Block]) -> Lanes {
+        specialised!(self, multiply_stored(s, self.tables.unwrap_or_default(), stored, scales, x))
+    }
+
+    /// Widens a tile's codes to a byte each, once for many rows of activations.
+    pub fn unpack<S: Simd>(&self, s: S, stored: &[Quads], panel: &mut [Quads]) {
+        specialised!(self, unpack_stored(s, self.tables.unwrap_or_default(), stored, panel))
+    }
+
+    /// A panel times each row of `x`, with the bits that `multiply_one` would give.
+    pub fn multiply_many<S: Simd>(&self, s: S, panel: &[Quads], scales: &[Lanes], x: &[Block], out: &mut [Lanes]) {
+        match self.diet.split {
+            WHOLE => multiply_panel::<S, WHOLE>(s, panel, scales, x, out),
+            HALVES => multiply_panel::<S, HALVES>(s, panel, scales, x, out),
+            _ => multiply_panel::<S, NIBBLES>(s, panel, scales, x, out),
+        }
+    }
+
+    /// Adds each minimum times the total of its activations.
+    pub fn add_minima<S: Simd>(&self, s: S, minima: &[Lanes], x: &[Block], out: &mut [Lanes]) {
+        let halved = usize::from(self.diet.split == HALVES);
+        vectorized!(s, {
+            for (x, out) in x.chunks_exact(minima.len() >> halved).zip(out) {
+                let mut sum = s.load(out);
+                for (i, minimum) in minima.iter().enumerate() {
+                    sum = s.load(minimum).mul_add(s.splat(x[i >> halved].totals[i & halved]), sum);
+                }
+                *out = sum.to_array();
+            }
+        })
+    }
+
+    /// One level of a panel, less the centring.
+    pub fn level(&self, panel: &[Quads], lane: usize, column: usize) -> f32 {
+        let at = |part: usize| {
+            panel[column / GROUP * self.panel_vectors() + 8 * part + column % GROUP / 4][4 * lane + column % 4]
+        };
+        let code = if self.diet.split == NIBBLES { at(0) | at(1) << 4 } else { at(0) };
+        f32::from(code) - f32::from(self.diet.offset)
+    }
+}
+
+impl Diet {
+    /// Rounds `x · factors` to 8 bits, with a scale for each 32.
+    pub fn quantize<S: Simd>(self, s: S, x: &[f32], factors: Option<&[f32]>, blocks: &mut [Block]) {
+        let offset = i16::from(self.offset);
+        let start = |sums: [i16; 2], offset: i16| [sums[0].wrapping_mul(-offset), sums[1].wrapping_mul(-offset)];
+        vectorized!(s, {
+            for (g, (x, block)) in x.chunks(GROUP).zip(blocks).enumerate() {
+                let middle = x.len().min(LANES);
+                let (mut a, mut b) = (s.read(x), s.read(&x[middle..]));
+                if let Some(factors) = factors {
+                    (a, b) = (a * s.read(&factors[g * GROUP..]), b * s.read(&factors[g * GROUP + middle..]));
+                }
+                let (scale, inverse) = quantum(a.max_abs(b).greatest_abs(), 127.0);
+                let (quads, [first, second]) = (a * s.splat(inverse)).to_i8(b * s.splat(inverse));
+                let whole = [first[0] + second[0], first[1] + second[1]];
+                let (starts, totals) = match self.split {
+                    WHOLE => ([start(whole, offset); 2], [whole; 2]),
+                    HALVES => ([start(first, offset), start(second, offset)], [first, second]),
+                    _ => ([start(whole, offset & 15), start(whole, offset >> 4)], [whole; 2]),
+                };
+                let totals =
+                    [scale * f32::from(totals[0][0] + totals[0][1]), scale * f32::from(totals[1][0] + totals[1][1])];
+                *block = Block { quads: bytemuck::cast(quads), scale, starts, totals };
+            }
+        })
+    }
+}
+
+/// One group of codes, stored or unpacked.
+trait Group<S: Simd> {
+    /// Columns `4j..4j + 4` as `level + offset`; under [`NIBBLES`], the low (`part` 0) or high nibble of that.
+    fn quads(&self, s: S, part: usize, j: usize) -> S::B;
+}
+
+struct Stored<'a, const BITS: usize, const TABLED: bool>(&'a [Quads; BITS], &'a [[u8; 16]; 2]);
+
+impl<S: Simd, const BITS: usize, const TABLED: bool> Group<S> for Stored<'_, BITS, TABLED> {
+    #[inline(always)]
+    fn quads(&self, s: S, part: usize, j: usize) -> S::B {
+        let planes = const { planes(BITS) };
+        if BITS == 8 {
+            return self.plane(s, (4, 0, 4 * part), j);
+        }
+        let low = self.plane(s, planes[0], j);
+        let codes = if planes.len() > 1 { low.or(self.plane(s, planes[1], j)) } else { low };
+        if TABLED { codes.look_up(&self.1[part]) } else { codes }
+    }
+}
+
+impl<const BITS: usize, const TABLED: bool> Stored<'_, BITS, TABLED> {
+    #[inline(always)]
+    fn plane<S: Simd>(&self, s: S, (width, bit, first): (usize, usize, usize), j: usize) -> S::B {
+        s.load_bytes(&self.0[first + j * width / 8])
+            .field((j * width % 8) as i32 - bit as i32, ((1 << width) - 1) << bit)
+    }
+
+    /// Asks for the group that lies well ahead of this one.
+    #[inline(always)]
+    fn prefetch<S: Simd>(&self, s: S) {
+        for vector in self.0 {
+            s.prefetch(vector.as_ptr().wrapping_add(PREFETCH_BYTES));
+        }
+    }
+}
+
+impl<S: Simd> Group<S> for &[Quads] {
+    #[inline(always)]
+    fn quads(&self, s: S, part: usize, j: usize) -> S::B {
+        s.load_bytes(&self[8 * part + j])
+    }
+}
+
+/// Repeats a block with a constant counter: the optimiser declines to unroll loops with bodies this large.
+macro_rules! unrolled {
+    ($i:ident in [$($value:literal),*] $body:block) => { $({ let $i: usize = $value; $body })* };
+}
+
+/// Adds one group's products with `ROWS` rows of activations. Every integer product in the back end is this one.
+#[inline(always)]
+fn add_group<S: Simd, const SPLIT: Split, const ROWS: usize>(
+    s: S,
+    group: impl Group<S>,
+    scales: &[Lanes],
+    x: [&Block; ROWS],
+    totals: &mut [S::F; ROWS],
+) {
+    unrolled!(part in [0, 1] {
+        if part == 0 || SPLIT != WHOLE {
+            let mut sums = [s.start_sums(&[0; 2]); ROWS];
+            for row in 0..ROWS {
+                sums[row] = s.start_sums(&x[row].starts[part]);
+            }
+            unrolled!(j in [0, 1, 2, 3, 4, 5, 6, 7] {
+                if SPLIT != HALVES || j / 4 == part {
+                    let codes = group.quads(s, if SPLIT == NIBBLES { part } else { 0 }, j);
+                    for row in 0..ROWS {
+                        sums[row] = s.dot(sums[row], codes, &x[row].quads[j]);
+                    }
+                }
+            });
+            let scale = s.load(&scales[if SPLIT == HALVES { part } else { 0 }]);
+            for row in 0..ROWS {
+                let sum = s.finish_sums(sums[row], if SPLIT == NIBBLES && part == 1 { 16 } else { 1 });
+                totals[row] = sum.mul_add(scale * s.splat(x[row].scale), totals[row]);
+            }
+        }
+    });
+}
+
+const fn scales_per_group(split: Split) -> usize {
+    if split == HALVES { 2 } else { 1 }
+}
+
+const fn parts_in_panel(split: Split) -> usize {
+    if split == NIBBLES { 2 } else { 1 }
+}
+
+fn multiply_stored<S: Simd, const BITS: usize, const TABLED: bool, const SPLIT: Split>(
+    s: S,
+    tables: [[u8; 16]; 2],
+    stored: &[Quads],
+    scales: &[Lanes],
+    x: &[Block],
+) -> Lanes {
+    vectorized!(s, {
+        let mut total = [s.splat(0.0)];
+        for ((group, scales), x) in stored.as_chunks().0.iter().zip(scales.chunks_exact(scales_per_group(SPLIT))).zip(x)
+        {
+            let group = Stored::<BITS, TABLED>(group, &tables);
+            group.prefetch(s);
+            add_group::<S, SPLIT, 1>(s, group, scales, [x], &mut total);
+        }
+        total[0].to_array()
+    })
+}
+
+fn unpack_stored<S: Simd, const BITS: usize, const TABLED: bool, const SPLIT: Split>(
+    s: S,
+    tables: [[u8; 16]; 2],
+    stored: &[Quads],
+    panel: &mut [Quads],
+) {
+    vectorized!(s, {
+        for (group, panel) in stored.as_chunks().0.iter().zip(panel.chunks_exact_mut(8 * parts_in_panel(SPLIT))) {
+            let group = Stored::<BITS, TABLED>(group, &tables);
+            group.prefetch(s);
+            for part in 0..parts_in_panel(SPLIT) {
+                unrolled!(j in [0, 1, 2, 3, 4, 5, 6, 7] {
+                    panel[8 * part + j] = group.quads(s, part, j).to_array();
+                });
+            }
+        }
+    })
+}
+
+fn multiply_panel<S: Simd, const SPLIT: Split>(
+    s: S,
+    panel: &[Quads],
+    scales: &[Lanes],
+    x: &[Block],
+    out: &mut [Lanes],
+) {
+    const ROWS: usize = 4;
+    let groups = x.len() / out.len();
+    let (bands, rest) = out.as_chunks_mut::<ROWS>();
+    let (x_bands, x_rest) = x.split_at(bands.len() * ROWS * groups);
+    multiply_bands::<S, SPLIT, ROWS>(s, panel, scales, x_bands, bands);
+    multiply_bands::<S, SPLIT, 1>(s, panel, scales, x_rest, rest.as_chunks_mut().0);
+}
+
+fn multiply_bands<S: Simd, const SPLIT: Split, const ROWS: usize>(
+    s: S,
+    panel: &[Quads],
+    scales: &[Lanes],
+    x: &[Block],
+    out: &mut [[Lanes; ROWS]],
+) {
+    vectorized!(s, {
+        let groups = scales.len() / scales_per_group(SPLIT);
+        for (x, out) in x.chunks_exact(ROWS * groups).zip(out) {
+            let mut totals = [s.splat(0.0); ROWS];
+            let weights =
+                panel.chunks_exact(8 * parts_in_panel(SPLIT)).zip(scales.chunks_exact(scales_per_group(SPLIT)));
+            for (g, (group, scales)) in weights.enumerate() {
+                // SAFETY: `x` has `ROWS · groups` blocks, and the scales end at `g = groups`.
+                let blocks = std::array::from_fn(|row| unsafe { x.get_unchecked(row * groups + g) });
+                add_group::<S, SPLIT, ROWS>(s, group, scales, blocks, &mut totals);
+            }
+            for row in 0..ROWS {
+                out[row] = totals[row].to_array();
+            }
+        }
+    })
+}

@@ -1,0 +1,115 @@
+//! A plan's matrices, repacked for the kernels.
+
+mod codes;
+mod scales;
+mod tiles;
+
+pub use codes::Block;
+pub use tiles::{Input, TileScratch, Tiles};
+
+use crate::memory::Region;
+use crate::simd::Simd;
+use lowbeam_codec::{Form, Matrix, OpenMatrix};
+use lowbeam_plan::{Op, Plan, Result, WeightId};
+use std::ops::Range;
+
+/// How far ahead of a kernel its stream of weights is asked for: about the memory's latency times its speed.
+pub const PREFETCH_BYTES: usize = 2048;
+
+pub struct Weights {
+    pub arena: Arena,
+    matrices: Vec<Weight>,
+}
+
+pub enum Weight {
+    Tiled(Tiles),
+    /// `source` is kept only for an embedding.
+    Sum {
+        terms: Vec<Term>,
+        source: Option<OpenMatrix>,
+    },
+}
+
+/// `y[rows] += outer · (inner · x)`.
+pub struct Term {
+    pub inner: Option<Tiles>,
+    pub outer: Tiles,
+    pub rows: Option<Vec<u32>>,
+}
+
+impl Weights {
+    /// One matrix at a time, each in parallel, so that at most one is ever in memory twice.
+    pub fn load(plan: &Plan) -> Result<Self> {
+        let mut arena =
+            Arena { regions: Vec::new(), used: 0, expected: plan.weights().iter().map(Matrix::stored_bytes).sum() };
+        let table = |op: &Op| if let Op::Embed { table, .. } = op { Some(table.0) } else { None };
+        let tables: Vec<usize> = plan.nodes().iter().filter_map(|node| table(&node.op)).collect();
+        // The largest go first, while there is the most room beside them.
+        let mut order: Vec<(usize, &Matrix)> = plan.weights().iter().enumerate().collect();
+        order.sort_by_key(|(_, matrix)| std::cmp::Reverse(matrix.stored_bytes() >> 26));
+        let load =
+            |(id, matrix): (usize, &Matrix)| Ok((id, Weight::new(&mut arena, matrix.open()?, tables.contains(&id))?));
+        let mut matrices = order.into_iter().map(load).collect::<Result<Vec<_>>>()?;
+        matrices.sort_by_key(|(id, _)| *id);
+        Ok(Self { arena, matrices: matrices.into_iter().map(|(_, weight)| weight).collect() })
+    }
+
+    pub fn get(&self, id: WeightId) -> &Weight {
+        &self.matrices[id.0]
+    }
+
+    pub fn decode_row<S: Simd>(&self, s: S, table: WeightId, row: usize, scratch: &mut TileScratch, out: &mut [f32]) {
+        match self.get(table) {
+            Weight::Tiled(tiles) => tiles.decode_row(s, &self.arena, row, scratch, out),
+            Weight::Sum { source, .. } => source.as_ref().expect("kept for every embedding").decode_row(row, out),
+        }
+    }
+}
+
+impl Weight {
+    fn new(arena: &mut Arena, matrix: OpenMatrix, is_table: bool) -> Result<Self> {
+        let terms = match matrix.form() {
+            Form::Float(codec) => return Ok(Self::Tiled(Tiles::from_floats(arena, &matrix, codec)?)),
+            Form::Plane(plane) => return Ok(Self::Tiled(Tiles::from_plane(arena, &plane, Some(&matrix))?)),
+            Form::Sum(terms) => terms,
+        };
+        let repack = |term: lowbeam_codec::Term| {
+            let inner = term.inner.map(|inner| Tiles::from_plane(arena, &inner, None)).transpose()?;
+            Ok(Term { inner, outer: Tiles::from_plane(arena, &term.outer, None)?, rows: term.rows })
+        };
+        let terms = terms.into_iter().map(repack).collect::<Result<_>>()?;
+        Ok(Self::Sum { terms, source: is_table.then_some(matrix) })
+    }
+}
+
+/// Holds the matrices one after another, so that small ones too lie in huge pages.
+pub struct Arena {
+    regions: Vec<Region>,
+    /// Bytes taken of the last region.
+    used: usize,
+    /// About the bytes still to come.
+    expected: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    region: usize,
+    start: usize,
+}
+
+impl Arena {
+    fn allocate(&mut self, bytes: usize) -> Result<(Place, &mut [u8])> {
+        if self.regions.last().is_none_or(|region| self.used + bytes > region.len()) {
+            self.regions.push(Region::new((self.expected + self.expected / 16).max(bytes).max(64 << 20))?);
+            self.used = 0;
+        }
+        let place = Place { region: self.regions.len() - 1, start: self.used };
+        self.used += bytes.next_multiple_of(64);
+        self.expected = self.expected.saturating_sub(bytes);
+        Ok((place, self.regions[place.region].get_mut(place.start..place.start + bytes)))
+    }
+
+    fn get(&self, place: Place, range: Range<usize>) -> &[u8] {
+        self.regions[place.region].get(place.start + range.start..place.start + range.end)
+    }
+}

@@ -1,0 +1,42 @@
+//! The conformance cases, on each instruction set that this CPU runs.
+
+use lowbeam_conform::{Case, cases};
+use lowbeam_cpu::{Cpu, Isa, Options};
+use lowbeam_plan::Result;
+
+fn cpu(isa: Isa, threads: usize, deterministic: bool) -> Cpu {
+    Cpu::new(Options { threads: Some(threads), deterministic, isa: Some(isa) }).unwrap()
+}
+
+fn each_case(isa: Isa, check: impl Fn(&Case) -> Result<()>) {
+    if !Isa::available().contains(&isa) {
+        return eprintln!("skipped: this CPU does not run {isa} kernels");
+    }
+    let failures: Vec<String> =
+        cases().iter().filter_map(|case| Some(format!("{}: {}", case.name, check(case).err()?))).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn avx2_matches_the_reference() {
+    each_case(Isa::Avx2, |case| case.check(&cpu(Isa::Avx2, 2, false)).map(drop));
+}
+
+#[test]
+fn portable_matches_the_reference() {
+    each_case(Isa::Portable, |case| case.check(&cpu(Isa::Portable, 2, false)).map(drop));
+}
+
+#[test]
+fn deterministic_bits_depend_on_neither_batch_nor_threads() {
+    let isa = Isa::available()[0];
+    each_case(isa, |case| case.check_invariance(&[&cpu(isa, 1, true), &cpu(isa, 3, true)]));
+}
+
+#[test]
+fn a_thread_count_out_of_range_is_refused() {
+    for threads in [0, 1 << 20] {
+        let error = Cpu::new(Options { threads: Some(threads), ..Options::default() }).unwrap_err();
+        assert!(error.to_string().contains("choose 1 to 1024"), "{error}");
+    }
+}

@@ -1,0 +1,42 @@
+//! Buffer planning: values whose lives do not overlap share memory.
+
+use crate::{Capacity, Plan, Value, stage::Stage};
+
+/// Which buffer holds each value. A stage's outputs never share one with each other or with its inputs.
+#[derive(Clone, Debug)]
+pub struct Buffers {
+    /// Each buffer's length in f32 numbers, at full capacity.
+    pub lengths: Vec<usize>,
+    homes: Vec<usize>,
+}
+
+impl Buffers {
+    pub fn new(plan: &Plan, stages: &[Stage], capacity: Capacity) -> Self {
+        let mut last_reader = vec![usize::MAX; plan.nodes().len()];
+        for (at, stage) in stages.iter().enumerate() {
+            stage.inputs().iter().for_each(|input| last_reader[input.0] = at);
+        }
+        let (mut lengths, mut homes) = (Vec::<usize>::new(), vec![usize::MAX; plan.nodes().len()]);
+        // The last stage that reads each buffer's present value.
+        let mut busy_until: Vec<usize> = Vec::new();
+        for (at, stage) in stages.iter().enumerate() {
+            for out in stage.outputs() {
+                let shape = plan.shape(out);
+                let length = shape.row_count(capacity.rows, capacity.outputs) * shape.width;
+                let free = (0..lengths.len()).filter(|&buffer| busy_until[buffer] < at);
+                let home = free.min_by_key(|&buffer| lengths[buffer].abs_diff(length)).unwrap_or_else(|| {
+                    lengths.push(0);
+                    busy_until.push(0);
+                    lengths.len() - 1
+                });
+                (lengths[home], busy_until[home], homes[out.0]) = (lengths[home].max(length), last_reader[out.0], home);
+            }
+        }
+        Self { lengths, homes }
+    }
+
+    /// The buffer of a value that some stage makes.
+    pub fn home(&self, value: Value) -> usize {
+        self.homes[value.0]
+    }
+}

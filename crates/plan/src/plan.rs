@@ -1,0 +1,130 @@
+//! A model as a list of ops over numbered values.
+
+use crate::{Index, Op, Result};
+use lowbeam_codec::Matrix;
+
+/// The result of the node with this number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(pub usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct WeightId(pub usize);
+
+/// Which of a step's rows a value has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rows {
+    Tokens,
+    /// Those whose logits are wanted.
+    Outputs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub rows: Rows,
+    /// For a routed value, the number of consecutive rows that each token has: one a chosen expert.
+    pub choices: Option<usize>,
+    pub width: usize,
+}
+
+impl Shape {
+    /// The rows of this value in a step of so many tokens and outputs.
+    pub fn row_count(&self, tokens: usize, outputs: usize) -> usize {
+        self.choices.unwrap_or(1) * if self.rows == Rows::Tokens { tokens } else { outputs }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub shape: Shape,
+}
+
+/// A checked list of ops in running order, made by a [`Builder`](crate::Builder). The last one makes the logits.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) weights: Vec<Matrix>,
+}
+
+impl Plan {
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn weights(&self) -> &[Matrix] {
+        &self.weights
+    }
+
+    pub fn shape(&self, value: Value) -> Shape {
+        self.nodes[value.0].shape
+    }
+
+    pub fn output(&self) -> Value {
+        Value(self.nodes.len() - 1)
+    }
+
+    /// The number of logits in a row.
+    pub fn output_width(&self) -> usize {
+        self.shape(self.output()).width
+    }
+
+    /// The rows of the smallest table looked up by `index`: the bound on token ids, or on positions.
+    pub fn table_rows(&self, index: Index) -> Option<usize> {
+        let rows = |op: &Op| match *op {
+            Op::Embed { table, index: by, .. } if by == index => Some(self.weights[table.0].rows()),
+            _ => None,
+        };
+        self.ops().filter_map(rows).min()
+    }
+
+    /// Whether some layer attends to every position, and so needs full pages.
+    pub fn has_full_attention(&self) -> bool {
+        self.ops().any(|op| matches!(op, Op::Attention { attention, .. } if attention.window.is_none()))
+    }
+
+    /// The widest sliding window, if some layer has one and so needs window pages.
+    pub fn window(&self) -> Option<usize> {
+        self.ops().filter_map(|op| if let Op::Attention { attention, .. } = op { attention.window } else { None }).max()
+    }
+
+    /// Whether a sequence has recurrent state, which cannot be cut back.
+    pub fn is_recurrent(&self) -> bool {
+        self.ops().any(|op| matches!(op, Op::Conv { .. } | Op::Delta { .. }))
+    }
+
+    /// The bytes of weights that decoding one token reads, with the chosen experts at their mean size.
+    pub fn bytes_per_token(&self) -> usize {
+        self.per_token(Matrix::stored_bytes, |_| true)
+    }
+
+    /// The multiply-adds with weights that one prompt token takes, less those made only for wanted logits.
+    pub fn products_per_token(&self) -> usize {
+        self.per_token(|matrix| matrix.rows() * matrix.cols(), |shape| shape.rows == Rows::Tokens)
+    }
+
+    /// Swaps each matrix for one of the same shape: how a model is quantised while it loads.
+    pub fn map_weights(&mut self, mut map: impl FnMut(&Matrix) -> Result<Matrix>) -> Result<()> {
+        for weight in &mut self.weights {
+            let new = map(weight)?;
+            crate::ensure!((new.rows(), new.cols()) == (weight.rows(), weight.cols()), "{} changed shape", new.name());
+            *weight = new;
+        }
+        Ok(())
+    }
+
+    fn per_token(&self, cost: impl Fn(&Matrix) -> usize, counted: impl Fn(Shape) -> bool) -> usize {
+        let cost = |id: &WeightId| cost(&self.weights[id.0]);
+        let of_node = |node: &Node| match &node.op {
+            Op::Linear { weight, .. } => cost(weight),
+            Op::Experts { weights, .. } => {
+                weights.iter().map(cost).sum::<usize>() / weights.len() * node.shape.choices.unwrap_or(1)
+            }
+            _ => 0,
+        };
+        self.nodes.iter().filter(|node| counted(node.shape)).map(of_node).sum()
+    }
+
+    fn ops(&self) -> impl Iterator<Item = &Op> {
+        self.nodes.iter().map(|node| &node.op)
+    }
+}

@@ -1,0 +1,270 @@
+//! The reference back end: the unfused plan in plain f32, written to be read. Every other back end is tested against it.
+
+use crate::{
+    Attention, Backend, Capacity, Conv, Delta, Executor, Index, Node, Norm, NormKind, Op, PAGE_TOKENS, Plan, Result,
+    Rope, Step, StepCheck, Ticket, Value, ensure,
+};
+use lowbeam_codec::{Matrix, OpenMatrix};
+use rayon::prelude::*;
+use std::collections::HashMap;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reference;
+
+impl Backend for Reference {
+    fn describe(&self) -> String {
+        "reference (scalar f32)".into()
+    }
+
+    fn preferred_rows(&self) -> usize {
+        512
+    }
+
+    fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(Interpreter {
+            weights: plan.weights().iter().map(Matrix::open).collect::<std::result::Result<_, _>>()?,
+            check: StepCheck::new(plan, capacity),
+            caches: vec![Store::new(); plan.nodes().len()],
+            states: vec![Store::new(); plan.nodes().len()],
+            plan: plan.clone(),
+            logits: Vec::new(),
+            steps: 0,
+        }))
+    }
+}
+
+/// One node's pages, or its recurrent states, by number.
+type Store = HashMap<u32, Vec<f32>>;
+
+struct Interpreter {
+    plan: Plan,
+    weights: Vec<OpenMatrix>,
+    check: StepCheck,
+    caches: Vec<Store>,
+    states: Vec<Store>,
+    logits: Vec<f32>,
+    steps: u64,
+}
+
+impl Executor for Interpreter {
+    fn submit(&mut self, step: &Step) -> Result<Ticket> {
+        self.check.check(step)?;
+        for store in &mut self.states {
+            for (from, to) in &step.state_copies {
+                store.insert(*to, store.get(from).cloned().unwrap_or_default());
+            }
+        }
+        let mut last_reader = HashMap::new();
+        for (at, node) in self.plan.nodes().iter().enumerate() {
+            last_reader.extend(node.op.inputs().into_iter().map(|input| (input, at)));
+        }
+        let mut values = Vec::new();
+        for at in 0..self.plan.nodes().len() {
+            values.push(self.run(at, &values, step));
+            for input in self.plan.nodes()[at].op.inputs().into_iter().filter(|input| last_reader[input] == at) {
+                values[input.0] = Vec::new();
+            }
+        }
+        self.logits = values.pop().unwrap_or_default();
+        self.steps += 1;
+        Ok(Ticket(self.steps))
+    }
+
+    fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
+        ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
+        Ok(&self.logits)
+    }
+}
+
+impl Interpreter {
+    fn run(&mut self, at: usize, values: &[Vec<f32>], step: &Step) -> Vec<f32> {
+        let Node { op, shape } = &self.plan.nodes()[at];
+        let all = |value: &Value| values[value.0].as_slice();
+        let row = |value: &Value, row: usize| {
+            let width = self.plan.shape(*value).width;
+            &values[value.0][row * width..][..width]
+        };
+        let mut out = vec![0.0; shape.row_count(step.tokens.len(), step.outputs.len()) * shape.width];
+        let rows = out.chunks_mut(shape.width).enumerate();
+        match op {
+            Op::Embed { table, index, scale } => {
+                for ((r, y), position) in rows.zip(step.positions()) {
+                    let entry = if *index == Index::Token { step.tokens[r] as usize } else { position };
+                    self.weights[table.0].decode_row(entry, y);
+                    y.iter_mut().for_each(|y| *y *= scale);
+                }
+            }
+            Op::Norm { x, norm } => out = all(x).chunks(norm.gain.len()).flat_map(|x| normalize(norm, x)).collect(),
+            Op::Linear { x, weight, bias } => {
+                out = linear(&self.weights[weight.0], all(x));
+                out.iter_mut().zip(bias.iter().flat_map(|bias| bias.iter()).cycle()).for_each(|(y, bias)| *y += bias);
+            }
+            Op::Rope { x, rope } => {
+                for ((r, y), position) in rows.zip(step.positions()) {
+                    y.copy_from_slice(row(x, r));
+                    y.chunks_mut(rope.head_dim).for_each(|head| rotate(rope, position, head));
+                }
+            }
+            Op::Attention { q, k, v, attention } => {
+                attend(attention, [all(q), all(k), all(v)], step, &mut self.caches[at], &mut out);
+            }
+            Op::Conv { x, conv } => {
+                let size = shape.width * (conv.taps - 1);
+                recur(step, &mut self.states[at], size, &mut out, |r, past, y| convolve(conv, row(x, r), past, y));
+            }
+            Op::Delta { qkv, a, b, delta } => {
+                recur(step, &mut self.states[at], shape.width * delta.key_dim, &mut out, |r, state, y| {
+                    delta_rule(delta, [row(qkv, r), row(a, r), row(b, r)], state, y);
+                });
+            }
+            Op::Activate { x, activation } => out = all(x).iter().map(|&x| activation.apply(x)).collect(),
+            Op::Add { a, b } => out = all(a).iter().zip(all(b)).map(|(a, b)| a + b).collect(),
+            Op::Mul { a, b } => {
+                for (r, y) in rows {
+                    y.iter_mut().zip(row(a, r).iter().zip(row(b, r).iter().cycle())).for_each(|(y, (a, b))| *y = a * b);
+                }
+            }
+            Op::Route { scores, route } => rows.for_each(|(r, y)| route.choose(row(scores, r), y)),
+            Op::Experts { x, route, weights } => {
+                let (top_k, routed) = (shape.choices.unwrap_or(1), self.plan.shape(*x).choices.is_some());
+                for (r, y) in rows {
+                    let expert = weights[row(route, r / top_k)[r % top_k] as usize];
+                    y.copy_from_slice(&linear(&self.weights[expert.0], row(x, if routed { r } else { r / top_k })));
+                }
+            }
+            Op::Combine { x, route } => {
+                let top_k = self.plan.shape(*route).width / 2;
+                for (r, y) in rows {
+                    for (k, weight) in row(route, r)[top_k..].iter().enumerate() {
+                        y.iter_mut().zip(row(x, r * top_k + k)).for_each(|(y, x)| *y += weight * x);
+                    }
+                }
+            }
+            Op::Gather { x } => rows.for_each(|(r, y)| y.copy_from_slice(row(x, step.outputs[r] as usize))),
+        }
+        out
+    }
+}
+
+/// Sums in eight interleaved parts, which rounds less than one running sum and lets the compiler vectorise.
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let parts = a.iter().zip(b).fold([0.0; 8], |sums: [f32; 8], (a, b)| std::array::from_fn(|i| sums[i] + a[i] * b[i]));
+    parts.iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
+}
+
+fn linear(matrix: &OpenMatrix, x: &[f32]) -> Vec<f32> {
+    let (width, count) = (matrix.cols(), x.len() / matrix.cols());
+    let mut transposed = vec![0.0; matrix.rows() * count];
+    transposed.par_chunks_mut(count.max(1)).enumerate().with_min_len(64).for_each_init(
+        || vec![0.0; width],
+        |weights, (r, y)| {
+            matrix.decode_row(r, weights);
+            y.iter_mut().zip(x.chunks(width)).for_each(|(y, x)| *y = dot(weights, x));
+        },
+    );
+    (0..count).flat_map(|t| transposed.iter().skip(t).step_by(count).copied()).collect()
+}
+
+fn normalize(norm: &Norm, x: &[f32]) -> Vec<f32> {
+    let mean = if norm.kind == NormKind::Layer { x.iter().sum::<f32>() / x.len() as f32 } else { 0.0 };
+    let x: Vec<f32> = x.iter().map(|x| x - mean).collect();
+    let scale = 1.0 / (dot(&x, &x) / x.len() as f32 + norm.epsilon).sqrt();
+    (0..x.len()).map(|i| x[i] * scale * norm.gain[i] + norm.bias.as_ref().map_or(0.0, |bias| bias[i])).collect()
+}
+
+fn rotate(rope: &Rope, position: usize, head: &mut [f32]) {
+    let half = rope.frequencies.len();
+    for i in 0..half {
+        let ((cos, sin), a, b) = (rope.turn(position as u32, i), head[i], head[i + half]);
+        (head[i], head[i + half]) = (a * cos - b * sin, b * cos + a * sin);
+    }
+}
+
+/// A page holds, for each position, all keys and then all values.
+fn attend(attention: &Attention, [q, k, v]: [&[f32]; 3], step: &Step, cache: &mut Store, out: &mut [f32]) {
+    let Attention { heads, kv_heads, head_dim, scale, window, softcap } = *attention;
+    let width = kv_heads * head_dim;
+    let offset = |position: usize| position % PAGE_TOKENS * 2 * width;
+    for span in &step.spans {
+        let table = step.table(span, window.is_some());
+        for row in span.rows.clone() {
+            let position = span.position_of(row);
+            let page = cache.entry(table[position / PAGE_TOKENS]).or_insert_with(|| vec![0.0; PAGE_TOKENS * 2 * width]);
+            page[offset(position)..][..width].copy_from_slice(&k[row * width..][..width]);
+            page[offset(position) + width..][..width].copy_from_slice(&v[row * width..][..width]);
+        }
+        let (cache, first) = (&*cache, span.rows.start * heads);
+        let out = &mut out[first * head_dim..span.rows.end * heads * head_dim];
+        out.par_chunks_mut(head_dim).enumerate().for_each(|(i, y)| {
+            let (position, kv_head) = (span.position + i / heads, i % heads / (heads / kv_heads));
+            let entry = |p: usize| Some(&cache.get(&table[p / PAGE_TOKENS])?[offset(p) + kv_head * head_dim..]);
+            let seen: Vec<&[f32]> = (attention.first_visible(position)..=position).filter_map(entry).collect();
+            let score = |entry: &&[f32]| {
+                let score = dot(&q[(first + i) * head_dim..][..head_dim], &entry[..head_dim]) * scale;
+                softcap.map_or(score, |cap| cap * (score / cap).tanh())
+            };
+            let scores: Vec<f32> = seen.iter().map(score).collect();
+            let max = scores.iter().copied().fold(f32::MIN, f32::max);
+            let total: f32 = scores.iter().map(|score| (score - max).exp()).sum();
+            for (score, entry) in scores.iter().zip(seen) {
+                let weight = (score - max).exp() / total;
+                y.iter_mut().zip(&entry[width..]).for_each(|(y, v)| *y += weight * v);
+            }
+        });
+    }
+}
+
+/// Calls `advance(row, state, out)` for each row in turn, with its sequence's state of `size` numbers.
+fn recur(
+    step: &Step,
+    states: &mut Store,
+    size: usize,
+    out: &mut [f32],
+    advance: impl Fn(usize, &mut [f32], &mut [f32]),
+) {
+    let width = out.len() / step.tokens.len().max(1);
+    for span in &step.spans {
+        let state = states.entry(span.slot).or_default();
+        if span.position == 0 {
+            state.clear();
+        }
+        state.resize(size, 0.0);
+        span.rows.clone().for_each(|row| advance(row, state, &mut out[row * width..][..width]));
+    }
+}
+
+/// `past` holds each channel's last `taps − 1` inputs, oldest first.
+fn convolve(conv: &Conv, x: &[f32], past: &mut [f32], y: &mut [f32]) {
+    let kept = conv.taps - 1;
+    for (c, taps) in conv.weights.chunks(conv.taps).enumerate() {
+        let past = &mut past[c * kept..][..kept];
+        y[c] = dot(&taps[..kept], past) + taps[kept] * x[c];
+        if kept > 0 {
+            past.rotate_left(1);
+            past[kept - 1] = x[c];
+        }
+    }
+}
+
+/// `state` is `[value_heads, value_dim, key_dim]`.
+fn delta_rule(delta: &Delta, [qkv, a, b]: [&[f32]; 3], state: &mut [f32], y: &mut [f32]) {
+    let Delta { key_heads, key_dim, value_dim, .. } = *delta;
+    let unit = |head: usize, length: f32| {
+        let x = &qkv[head * key_dim..][..key_dim];
+        let scale = length / (dot(x, x) + Delta::EPSILON).sqrt();
+        x.iter().map(|x| x * scale).collect::<Vec<f32>>()
+    };
+    for (h, (state, y)) in state.chunks_mut(value_dim * key_dim).zip(y.chunks_mut(value_dim)).enumerate() {
+        let q = unit(delta.key_head(h), (key_dim as f32).sqrt().recip());
+        let k = unit(key_heads + delta.key_head(h), 1.0);
+        let v = &qkv[2 * key_heads * key_dim + h * value_dim..][..value_dim];
+        let (decay, strength) = (delta.log_decay(h, a[h]).exp(), crate::Activation::Sigmoid.apply(b[h]));
+        for ((s, y), v) in state.chunks_mut(key_dim).zip(y).zip(v) {
+            s.iter_mut().for_each(|s| *s *= decay);
+            let change = strength * (v - dot(s, &k));
+            s.iter_mut().zip(&k).for_each(|(s, k)| *s += k * change);
+            *y = dot(s, &q);
+        }
+    }
+}
