@@ -73,6 +73,7 @@ pub fn read(header: &Value, stored: &mut Stored) -> Result<(&'static Family, Spe
     spec.logit_softcap = arch.factor("final_logit_softcapping")?;
     // The header's widths are only upper bounds, since a pruned file's vary by layer: the tensors give them.
     spec.ffn.activation = arch.activation("hidden_act")?;
+    spec.ffn.bias = stored.any(".down_proj.bias");
     spec.moe = arch.section("moe")?.map(|moe| mixture(&moe, stored)).transpose()?;
     spec.delta = tagged(LINEAR).map(|layers| delta(&arch, layers)).transpose()?;
     Ok((family, spec))
@@ -95,6 +96,10 @@ fn attention(arch: &Config, stored: &Stored, layers: usize, sliding: Option<Laye
     let window = arch.optional_size("sliding_window", MAX_CONTEXT)?;
     let pattern = arch.optional_size("sliding_window_pattern", usize::MAX)?;
     if let Some(layers) = sliding.or(window.and(pattern).map(Layers::ExceptEvery)) {
+        // The format leaves open whether local layers that share the frequencies also share the magnitude.
+        if let (None, Some(yarn)) = (&local_rope, arch.section("yarn")?) {
+            yarn.expect("attention_factor", 1)?;
+        }
         spec.local = Some(Local { layers, window: arch.required("sliding_window", window)?, rope: local_rope });
     }
     Ok(spec)

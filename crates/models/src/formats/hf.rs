@@ -96,10 +96,10 @@ pub fn decoder(config: &Config) -> Result<Spec> {
 
 /// Adds the one rope of a family whose heads rotate whole, or by default in the given share.
 pub fn with_rope(config: &Config, mut spec: Spec, share: Option<f64>) -> Result<Spec> {
-    let old = config.section("rope_scaling")?;
-    let parameters = if old.is_some() { old } else { config.section("rope_parameters")? };
+    let parameters =
+        config.section("rope_parameters")?.unwrap_or_default().with_overrides(config.section("rope_scaling")?);
     let base = config.optional_number("rope_theta", ROPE_BASE)?.unwrap_or(1e4);
-    spec.attention.rope = Some(rope(config, &parameters.unwrap_or_default(), &spec, base, share)?);
+    spec.attention.rope = Some(rope(config, &parameters, &spec, base, share)?);
     Ok(spec)
 }
 

@@ -1,0 +1,9 @@
+//! Plans, run on the reference back end, against what transformers computes.
+
+mod cmf;
+mod common;
+mod configs;
+mod fixtures;
+mod plans;
+mod random;
+mod refusals;
