@@ -1,0 +1,80 @@
+//! Text from files and pipes, however it was saved.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use std::{
+    fs::File,
+    io::{self, BufRead, Read},
+    path::Path,
+    sync::mpsc,
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+/// The most bytes in a text, a list of messages or a piped prompt.
+const MAX_TEXT_BYTES: u64 = 16 << 20;
+/// The least time that a pipe gets to start, if there is also a prompt.
+const PIPE_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Reads a file, or stdin for `-`.
+pub fn read_file(path: &Path) -> Result<String> {
+    if path == Path::new("-") {
+        return read(io::stdin()).context("standard input");
+    }
+    File::open(path).map_err(anyhow::Error::from).and_then(read).with_context(|| path.display().to_string())
+}
+
+/// Takes UTF-8, or UTF-16 with a byte order mark, and drops the mark and the CR of each CRLF.
+fn read(source: impl Read) -> Result<String> {
+    let mut bytes = Vec::new();
+    source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is over the limit of {} MiB; use a part", MAX_TEXT_BYTES >> 20);
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, rest) = bytes.as_chunks();
+        let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
+        text.ok().filter(|_| rest.is_empty()).context("its UTF-16 is damaged; save it as UTF-8")
+    };
+    let text = match bytes[..] {
+        [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes)?,
+        [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes).map_err(|error| {
+            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+            anyhow!("line {} is not UTF-8; save the text as UTF-8", valid.split(|&byte| byte == b'\n').count())
+        })?,
+    };
+    if text.contains('\0') {
+        bail!("it has zero bytes, as binary files and UTF-16 do; save the text as UTF-8");
+    }
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+/// Standard input, read in the background while the model loads.
+pub struct Pipe {
+    opened: Instant,
+    started: mpsc::Receiver<()>,
+    reader: JoinHandle<Result<String>>,
+}
+
+impl Pipe {
+    pub fn open() -> Self {
+        let (sender, started) = mpsc::channel();
+        let reader = thread::spawn(move || {
+            let mut stdin = io::stdin().lock();
+            // Nothing can be read from what `nohup` leaves as stdin.
+            let readable = stdin.fill_buf().is_ok();
+            let _ = sender.send(());
+            if readable { read(stdin).context("standard input") } else { Ok(String::new()) }
+        });
+        Self { opened: Instant::now(), started, reader }
+    }
+
+    /// Whether nothing has come, not even the end: a parent's idle pipe, which may stay open for ever.
+    pub fn is_idle(&self) -> bool {
+        self.started.recv_timeout(PIPE_PATIENCE.saturating_sub(self.opened.elapsed())).is_err()
+    }
+
+    /// Waits for all of it. The newlines at its ends are not part of the text.
+    pub fn text(self) -> Result<String> {
+        let text = self.reader.join().map_err(|_| anyhow!("standard input could not be read"))??;
+        Ok(text.trim_matches('\n').to_owned())
+    }
+}

@@ -1,0 +1,70 @@
+//! The options of every command that loads a model.
+
+use crate::output::{download_bars, tell};
+use anyhow::Result;
+use lowbeam::{Codec, Device, Model, ModelBuilder, ModelFiles};
+use std::path::Path;
+
+pub const MODEL_HELP: &str =
+    "A .cmf or .gguf file, a Hugging Face folder, or a hub name (owner/name, owner/name:Q4_K_M)";
+
+#[derive(Clone, Copy, clap::Args)]
+#[command(next_help_heading = "Loading")]
+pub struct Options {
+    /// auto, cpu, reference, cuda[:N] or wgpu[:N]
+    #[arg(long, default_value_t)]
+    pub device: Device,
+    /// CPU threads [default: all that the process may use]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+    /// The most tokens in a prompt and its answer [default: what the model was trained for]
+    #[arg(short, long, value_name = "TOKENS")]
+    pub context: Option<usize>,
+    /// Quantise while loading: q4tp or q8_2f
+    #[arg(long)]
+    pub codec: Option<Codec>,
+    /// Give the same bits whatever the batch, the chunk and the number of threads
+    #[arg(long)]
+    pub deterministic: bool,
+    /// Prompt tokens read in one step [default: what is fastest on the device]
+    #[arg(long, value_name = "TOKENS")]
+    pub chunk: Option<usize>,
+}
+
+/// Calls a builder's method if its option was given.
+pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => method(builder, value),
+        None => builder,
+    }
+}
+
+impl Options {
+    pub fn builder(&self) -> ModelBuilder {
+        let threads = self.threads.map(usize::from);
+        if let Some(threads) = threads {
+            // Loading and the reference device run on this pool. For a second model it is already there.
+            let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
+        }
+        let builder = Model::builder().device(self.device).deterministic(self.deterministic).sequences(1);
+        let builder = set(builder, threads, ModelBuilder::threads);
+        let builder = set(builder, self.context, ModelBuilder::context);
+        let builder = set(builder, self.codec, ModelBuilder::codec);
+        set(builder, self.chunk, ModelBuilder::chunk).on_progress(download_bars())
+    }
+
+    pub fn load(&self, source: &Path) -> Result<Model> {
+        Ok(announce(self.builder().load(source)?))
+    }
+}
+
+/// Says where a model runs, and what its loading left out or changed.
+pub fn announce(model: Model) -> Model {
+    tell(format!("device: {}", model.device()));
+    model.notes().iter().for_each(|note| tell(format!("note: {note}")));
+    model
+}
+
+pub fn open(source: &Path) -> Result<ModelFiles> {
+    Ok(ModelFiles::open_with_progress(source, download_bars())?)
+}

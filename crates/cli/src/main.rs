@@ -1,0 +1,68 @@
+//! The `lowbeam` command: a thin edge over the `lowbeam` crate, with a file for each subcommand.
+
+mod bench;
+mod chat;
+mod devices;
+mod eval;
+mod info;
+mod input;
+mod list;
+mod load;
+mod logits;
+mod output;
+mod pull;
+mod run;
+mod tokenize;
+mod verify;
+
+use clap::Parser;
+use std::{io, process::ExitCode};
+
+/// Runs low-bit language models from CMF, GGUF and Hugging Face files.
+#[derive(Parser)]
+#[command(name = "lowbeam", version)]
+enum Command {
+    /// Answer a prompt, or chat if there is none
+    Run(run::Args),
+    /// Measure the speed of prefill and decoding
+    Bench(bench::Args),
+    /// Measure perplexity on a text, and the distance from another model
+    Eval(eval::Args),
+    /// Print the logits for a list of token ids, to check a port against its source
+    Logits(logits::Args),
+    /// Print the prompt and the token ids for a list of chat messages
+    Tokenize(tokenize::Args),
+    /// Describe a model
+    Info(info::Args),
+    /// Check a model's hashes and weights
+    Verify(verify::Args),
+    /// Download a model from the Hugging Face hub, or bring it up to date
+    Pull(pull::Args),
+    /// List the downloaded models
+    List(list::Args),
+    /// List the devices that can run a model
+    Devices(devices::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(args) => run::main(args),
+        Command::Bench(args) => bench::main(args),
+        Command::Eval(args) => eval::main(args),
+        Command::Logits(args) => logits::main(args),
+        Command::Tokenize(args) => tokenize::main(args),
+        Command::Info(args) => info::main(args),
+        Command::Verify(args) => verify::main(args),
+        Command::Pull(args) => pull::main(args),
+        Command::List(args) => list::main(args),
+        Command::Devices(args) => devices::main(args),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // Whoever read the output has had enough of it.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    output::tell(format!("error: {error:#}"));
+    let kind = error.downcast_ref::<lowbeam::Error>().map(lowbeam::Error::kind);
+    ExitCode::from(if kind == Some(lowbeam::ErrorKind::InvalidOption) { 2 } else { 1 })
+}

@@ -1,0 +1,39 @@
+use crate::{
+    load,
+    output::{bar, print_json, print_line, tell},
+};
+use anyhow::Result;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(help = load::MODEL_HELP)]
+    model: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let files = load::open(&args.model)?;
+    let bar = bar("checking", 0, "{bytes} of {total_bytes}");
+    let checked = files.verify(|done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    })?;
+    drop(bar);
+    if checked.unhashed_files > 0 {
+        tell("note: the weights have no hashes to check, so damage that leaves them finite goes unseen");
+    }
+    if args.json {
+        return print_json(&checked);
+    }
+    let mut line = format!("ok: the structure is sound, and all {} tensors are finite", checked.tensors);
+    if checked.tensor_hashes {
+        line += " and match their hashes";
+    }
+    if checked.hashed_files > 0 {
+        line += &format!("; files that match the hub's hashes: {}", checked.hashed_files);
+    }
+    print_line(line)
+}

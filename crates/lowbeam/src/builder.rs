@@ -1,0 +1,183 @@
+//! Loading a model.
+
+use crate::{
+    Codec, Device, Error, ErrorKind, Model, ModelFiles, Progress, Result, Tokenizer,
+    bench::Costs,
+    device::SharedBackend,
+    error::{OrKind, check_count},
+    model::Loaded,
+};
+use lowbeam_engine::{Engine, Layout, Limits};
+use lowbeam_format::TextAssets;
+use lowbeam_plan::Index;
+use std::{
+    fmt,
+    path::Path,
+    sync::{Arc, Mutex, OnceLock},
+};
+
+/// Beyond this, f32 cannot tell one position from the next.
+pub(crate) const MAX_CONTEXT: usize = 1 << 24;
+pub(crate) const MAX_SEQUENCES: usize = 1024;
+const MAX_THREADS: usize = 1024;
+const MAX_CHUNK: usize = 16_384;
+const DEFAULT_SEQUENCES: usize = 4;
+
+type ProgressFn = Box<dyn FnMut(Progress) + Send>;
+
+/// Chooses how a [`Model`] loads.
+///
+/// ```no_run
+/// # use lowbeam::{Codec, Model};
+/// let model = Model::builder().codec(Codec::Q4TP).context(4096).load("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+/// # Ok::<(), lowbeam::Error>(())
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct ModelBuilder {
+    device: Device,
+    threads: Option<usize>,
+    context: Option<usize>,
+    codec: Option<Codec>,
+    deterministic: bool,
+    sequences: Option<usize>,
+    chunk: Option<usize>,
+    progress: Option<ProgressFn>,
+}
+
+impl ModelBuilder {
+    /// Where the model runs; by default, the fastest device.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// The threads of the CPU device, at most 1,024; by default, as many as the process may use. Loading and the
+    /// reference device use rayon's pool instead.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// The most tokens in a prompt and its answer; by default, what the model was trained for. The cache takes
+    /// memory only as it fills.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// Quantises while loading, to [`Codec::Q4TP`] or [`Codec::Q8_2F`]. Routers, gates and position tables stay as they
+    /// are, and a matrix that the codec cannot hold gets `q8_2f`, which [`Model::notes`] reports.
+    pub fn codec(self, codec: Codec) -> Self {
+        Self { codec: Some(codec), ..self }
+    }
+
+    /// Makes each logit's bits independent of the batch, the chunk, the number of threads and any reuse of the cache.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
+    }
+
+    /// How many generations can be under way at once: 4 by default, at most 1,024. Idle chats keep their caches in
+    /// the places left over.
+    pub fn sequences(self, sequences: usize) -> Self {
+        Self { sequences: Some(sequences), ..self }
+    }
+
+    /// The prompt tokens read in one step, at most 16,384; by default, what is fastest on the device. Fewer take less
+    /// memory and make cancelling quicker.
+    pub fn chunk(self, tokens: usize) -> Self {
+        Self { chunk: Some(tokens), ..self }
+    }
+
+    /// Is told how any download is going.
+    pub fn on_progress(self, progress: impl FnMut(Progress) + Send + 'static) -> Self {
+        Self { progress: Some(Box::new(progress)), ..self }
+    }
+
+    /// Loads a `.cmf`, `.gguf` or `.safetensors` file, a Hugging Face folder, or a hub name (`owner/name`,
+    /// `owner/name:Q4_K_M`), which is downloaded unless it is in the cache.
+    pub fn load(mut self, source: impl AsRef<Path>) -> Result<Model> {
+        self.codec.map_or(Ok(()), Codec::check_encodable)?;
+        let backend = self.backend()?;
+        let mut files = match self.progress.take() {
+            Some(progress) => ModelFiles::open_with_progress(source, progress)?,
+            None => ModelFiles::open(source)?,
+        };
+        let mut model = files.build()?;
+        let text = std::mem::take(&mut files.checkpoint.text);
+        drop(files);
+        let notes = self.codec.map(|codec| codec.apply(&mut model.plan)).transpose()?;
+        self.finish(backend, model, text, notes.unwrap_or_default())
+    }
+
+    /// Makes a model of one of the [`shapes`](Self::shapes) with random weights and no tokenizer, for benchmarks.
+    /// The [`codec`](Self::codec) may be any, and is `q4tp` by default.
+    pub fn random(self, shape: &str) -> Result<Model> {
+        let backend = self.backend()?;
+        let codec = self.codec.unwrap_or(Codec::Q4TP);
+        let model = lowbeam_models::random(shape, codec.0).or_kind(ErrorKind::InvalidOption)?;
+        self.finish(backend, model, TextAssets::default(), Vec::new())
+    }
+
+    /// The shapes that [`random`](Self::random) knows.
+    pub fn shapes() -> &'static [&'static str] {
+        lowbeam_models::SHAPES
+    }
+
+    /// Checks the options and opens the device, which is best refused before a download.
+    fn backend(&self) -> Result<SharedBackend> {
+        let counts = [
+            ("the number of threads", self.threads, MAX_THREADS),
+            ("the context", self.context, MAX_CONTEXT),
+            ("the number of sequences", self.sequences, MAX_SEQUENCES),
+            ("the chunk", self.chunk, MAX_CHUNK),
+        ];
+        counts.into_iter().try_for_each(|(name, count, max)| check_count(name, count.unwrap_or(1), max))?;
+        self.device.open(self.threads, self.deterministic)
+    }
+
+    fn finish(
+        self,
+        backend: SharedBackend,
+        model: lowbeam_models::Model,
+        text: TextAssets,
+        mut notes: Vec<String>,
+    ) -> Result<Model> {
+        let (plan, trained) = (&model.plan, model.context);
+        let positions = plan.table_rows(Index::Position).unwrap_or(MAX_CONTEXT);
+        let context = self.context.unwrap_or(trained.min(positions));
+        if context > positions {
+            let message = format!("the model has {positions} positions, too few for a context of {context}");
+            return Err(Error::new(ErrorKind::InvalidOption, message));
+        }
+        if context > trained {
+            notes
+                .push(format!("the model was trained for {trained} tokens; answers get worse on the way to {context}"));
+        }
+        notes.extend(model.skipped.iter().map(|part| format!("skipped {part}")));
+        let sequences = self.sequences.unwrap_or(DEFAULT_SEQUENCES);
+        let limits = Limits { context, sequences, rows: self.chunk.unwrap_or(backend.preferred_rows()) };
+        let sampling = text.sampling.clone();
+
+        // The tokenizer is built on one thread, beside the weights; its source is dropped as soon as it is.
+        let (engine, tokenizer) = std::thread::scope(|scope| {
+            let tokenizer = scope.spawn(move || Tokenizer::new(&text));
+            (Engine::new(backend.as_ref(), plan, limits), tokenizer.join())
+        });
+        Ok(Model(Arc::new(Loaded {
+            engine: Mutex::new(engine.or_kind(ErrorKind::Model)?),
+            tokenizer: tokenizer.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            layout: Layout::of(plan),
+            costs: Costs::of(plan),
+            bandwidth: OnceLock::new(),
+            device: backend.describe(),
+            backend,
+            sampling,
+            context,
+            notes,
+        })))
+    }
+}
+
+impl fmt::Debug for ModelBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("ModelBuilder").field("device", &self.device).field("codec", &self.codec).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,112 @@
+//! Codecs by name, and quantising while loading.
+
+use crate::{Error, ErrorKind, Result, error::OrKind};
+use lowbeam_plan::{Index, Op, Plan, Value};
+use std::{collections::HashSet, fmt, str::FromStr};
+
+/// An encoding of weights. It parses from and displays as its name: `q4tp`, `q8_2f`, `f16`, `Q4_K` and so on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Codec(pub(crate) lowbeam_codec::Codec);
+
+impl Codec {
+    /// `q4tp`: a little over 4 bits a weight.
+    pub const Q4TP: Self = Self(lowbeam_codec::Codec::Q4tp);
+    /// `q8_2f`: 8 bits a weight, nearly without loss.
+    pub const Q8_2F: Self = Self(lowbeam_codec::Codec::Q8TwoField);
+
+    pub(crate) fn check_encodable(self) -> Result<()> {
+        if self.0.can_encode() {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::InvalidOption, format!("{self} cannot be made while loading; use q4tp or q8_2f")))
+    }
+
+    /// Has the plan's matrices encoded as they load, and returns what the user should know about it.
+    pub(crate) fn apply(self, plan: &mut Plan) -> Result<Vec<String>> {
+        let kept = sensitive_weights(plan);
+        let (mut ids, mut misfits, mut twice) = (0.., Vec::new(), 0);
+        plan.map_weights(|matrix| {
+            let fits = matrix.cols().is_multiple_of(self.0.col_multiple());
+            let codec = if fits { self.0 } else { Self::Q8_2F.0 };
+            if ids.next().is_some_and(|id| kept.contains(&id)) {
+                return Ok(matrix.clone());
+            }
+            misfits.extend((!fits).then(|| matrix.name().to_owned()));
+            if matrix.codec() == codec {
+                return Ok(matrix.clone());
+            }
+            twice += usize::from(!matrix.codec().is_float() && !codec.is_float());
+            Ok(matrix.encode(codec)?)
+        })
+        .or_kind(ErrorKind::Model)?;
+
+        let misfit = misfits.first().map(|first| {
+            let (count, multiple) = (misfits.len(), self.0.col_multiple());
+            format!("{self} needs rows of a multiple of {multiple} weights, so q8_2f holds {count} matrices, such as {first}")
+        });
+        let twice = (twice > 0).then(|| format!("{twice} matrices were already quantised; {self} adds to their error"));
+        Ok(misfit.into_iter().chain(twice).collect())
+    }
+}
+
+/// The small matrices where an error costs most: position tables, routers, the delta rule's decays and strengths,
+/// and gates of one number a token. They are found by their place in the plan, since every format names them apart.
+fn sensitive_weights(plan: &Plan) -> HashSet<usize> {
+    let weight_of = |value: Value| match plan.nodes()[value.0].op {
+        Op::Linear { weight, .. } => Some(weight.0),
+        _ => None,
+    };
+    let of_node = |node: &lowbeam_plan::Node| match node.op {
+        Op::Embed { table, index: Index::Position, .. } => [Some(table.0), None],
+        Op::Route { scores, .. } => [weight_of(scores), None],
+        Op::Delta { a, b, .. } => [weight_of(a), weight_of(b)],
+        Op::Linear { weight, .. } if node.shape.width == 1 => [Some(weight.0), None],
+        _ => [None, None],
+    };
+    plan.nodes().iter().flat_map(of_node).flatten().collect()
+}
+
+impl FromStr for Codec {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        name.parse().map(Self).or_kind(ErrorKind::InvalidOption)
+    }
+}
+
+impl fmt::Display for Codec {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(&self.0, f)
+    }
+}
+
+impl fmt::Debug for Codec {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::path::Path;
+
+    #[test]
+    fn only_sensitive_matrices_keep_their_codec() {
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/hf");
+        let cases: [(&str, &[&str]); 4] = [
+            ("gemma3", &[]),
+            ("gpt2", &["wpe"]),
+            ("qwen3_moe", &["gate"]),
+            ("qwen3_5_moe", &["in_proj_a", "in_proj_b", "gate", "shared_expert_gate"]),
+        ];
+        for (family, expected) in cases {
+            let checkpoint = lowbeam_format::Checkpoint::open(&fixtures.join(family)).unwrap();
+            let mut plan = lowbeam_models::build(&checkpoint).unwrap().plan;
+            Codec::Q4TP.apply(&mut plan).unwrap();
+            let floats = plan.weights().iter().filter(|matrix| matrix.codec().is_float());
+            let kept: HashSet<&str> = floats.filter_map(|matrix| matrix.name().rsplit('.').nth(1)).collect();
+            assert_eq!(kept, expected.iter().copied().collect(), "{family}");
+        }
+    }
+}

@@ -1,0 +1,86 @@
+use std::fmt;
+
+/// The result of everything here that can fail.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failure. It displays as one line that names the cause and, where there is one, the remedy.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// What a program can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The source is neither an existing path nor a hub name.
+    NotFound,
+    /// The hub could not be reached or refused, or its cache could not be used.
+    Download,
+    /// The model is damaged or unsupported, or lacks a part that the call needs.
+    Model,
+    /// The device is missing, or could not load or run the model.
+    Device,
+    /// An option is out of its range.
+    InvalidOption,
+    /// The prompt or the messages cannot be used.
+    InvalidInput,
+    /// The prompt is longer than the context.
+    ContextExceeded,
+    /// As many generations as [`ModelBuilder::sequences`](crate::ModelBuilder::sequences) allows are running.
+    Busy,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        // Messages quote untrusted files.
+        Self { kind, message: message.to_string().replace(char::is_control, " ") }
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Not a `From`, which would put the internal type in the public interface.
+    pub(crate) fn engine(error: lowbeam_engine::Error) -> Self {
+        use lowbeam_engine::Error::*;
+        let kind = match error {
+            EmptyPrompt | UnknownToken { .. } => ErrorKind::InvalidInput,
+            PromptTooLong { .. } => ErrorKind::ContextExceeded,
+            Sampling { .. } => ErrorKind::InvalidOption,
+            Busy(_) | CacheFull(_) => ErrorKind::Busy,
+            NotFinite { .. } => ErrorKind::Model,
+            Backend(_) => ErrorKind::Device,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Gives an internal crate's error its kind.
+pub(crate) trait OrKind<T> {
+    fn or_kind(self, kind: ErrorKind) -> Result<T>;
+}
+
+impl<T, E: fmt::Display> OrKind<T> for std::result::Result<T, E> {
+    fn or_kind(self, kind: ErrorKind) -> Result<T> {
+        self.map_err(|error| Error::new(kind, error))
+    }
+}
+
+/// Refuses a count outside `1..=max`.
+pub(crate) fn check_count(name: &str, count: usize, max: usize) -> Result<()> {
+    if (1..=max).contains(&count) {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::InvalidOption, format!("{name} must be from 1 to {max}, not {count}")))
+}

@@ -1,0 +1,39 @@
+//! Runs language models from CMF, GGUF and Hugging Face files, with no ML framework underneath.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/ask.rs")]
+//! ```
+//!
+//! Start at [`Model`]. [`ModelBuilder`] chooses how it loads, and [`GenerateOptions`] how it answers.
+//! [`ModelFiles`] describes, checks and tokenizes without loading the weights.
+#![warn(missing_docs)]
+
+mod bench;
+mod builder;
+mod chat;
+mod codec;
+mod device;
+mod download;
+mod error;
+mod files;
+mod generation;
+mod logits;
+mod message;
+mod model;
+mod options;
+mod tokenizer;
+
+pub use bench::{Benchmark, Measurement};
+pub use builder::ModelBuilder;
+pub use chat::Chat;
+pub use codec::Codec;
+pub use device::{Device, devices};
+pub use download::{Download, Progress, downloads, pull};
+pub use error::{Error, ErrorKind, Result};
+pub use files::{CodecShare, Info, ModelFiles, Verification};
+pub use generation::{Finish, Generation};
+pub use logits::Logits;
+pub use message::Message;
+pub use model::Model;
+pub use options::{Cancel, GenerateOptions};
+pub use tokenizer::{Prompt, Tokenizer};

@@ -1,0 +1,181 @@
+//! How an answer is made.
+
+use crate::{Error, ErrorKind, Result};
+use lowbeam_engine::Sampling;
+use lowbeam_format::SamplingDefaults;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// The settings of one answer. What is not set comes from the model's own recommendations; a model that has none
+/// answers greedily. Penalties apply first, then the temperature, top-k, top-p and min-p, as in transformers.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct GenerateOptions {
+    chosen: SamplingDefaults,
+    seed: Option<u64>,
+    pub(crate) max_tokens: Option<usize>,
+    pub(crate) stops: Vec<String>,
+    pub(crate) ignore_eos: bool,
+    pub(crate) cancel: Cancel,
+}
+
+/// Stops generations from any thread. Clones share one flag, which stays set.
+#[derive(Clone, Debug, Default)]
+pub struct Cancel(Arc<AtomicBool>);
+
+impl Cancel {
+    /// A flag that is not set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Ends every generation that was given this flag, after the step that it is in.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether [`cancel`](Self::cancel) has been called.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+impl GenerateOptions {
+    /// The model's defaults, and no limit on length but the context.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Always the likeliest token, with no penalties, whatever the model recommends.
+    pub fn greedy() -> Self {
+        Self::new().temperature(0.0).repetition_penalty(1.0).presence_penalty(0.0).frequency_penalty(0.0)
+    }
+
+    /// The most tokens in the answer.
+    pub fn max_tokens(mut self, tokens: usize) -> Self {
+        self.max_tokens = Some(tokens);
+        self
+    }
+
+    /// Divides the logits; 0 is greedy. If a filter is set and neither you nor the model give one above 0, it is 1.
+    pub fn temperature(mut self, temperature: f32) -> Self {
+        self.chosen.temperature = Some(temperature);
+        self
+    }
+
+    /// Keeps the `k` likeliest tokens; 0 keeps all.
+    pub fn top_k(mut self, k: usize) -> Self {
+        self.chosen.top_k = Some(k);
+        self
+    }
+
+    /// Keeps the fewest likeliest tokens whose probability reaches `p`; 1 keeps all.
+    pub fn top_p(mut self, p: f32) -> Self {
+        self.chosen.top_p = Some(p);
+        self
+    }
+
+    /// Drops tokens less than `p` times as likely as the likeliest; 0 keeps all.
+    pub fn min_p(mut self, p: f32) -> Self {
+        self.chosen.min_p = Some(p);
+        self
+    }
+
+    /// Scales down the logit of each token in the prompt or the answer; 1 is none.
+    pub fn repetition_penalty(mut self, penalty: f32) -> Self {
+        self.chosen.repetition_penalty = Some(penalty);
+        self
+    }
+
+    /// Subtracted from the logit of each token already in the answer.
+    pub fn presence_penalty(mut self, penalty: f32) -> Self {
+        self.chosen.presence_penalty = Some(penalty);
+        self
+    }
+
+    /// Subtracted from a token's logit once for each time that it is in the answer.
+    pub fn frequency_penalty(mut self, penalty: f32) -> Self {
+        self.chosen.frequency_penalty = Some(penalty);
+        self
+    }
+
+    /// Makes sampling repeatable: the same seed and logits give the same token on every machine.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
+    /// Adds a text that ends the answer and is left out of it. At most 64, of at most 1,024 bytes each.
+    pub fn stop(mut self, text: impl Into<String>) -> Self {
+        self.stops.push(text.into());
+        self
+    }
+
+    /// Goes on past the model's end-of-text tokens.
+    pub fn ignore_eos(mut self, ignore: bool) -> Self {
+        self.ignore_eos = ignore;
+        self
+    }
+
+    /// Lets another thread stop the generation, even while it reads the prompt.
+    pub fn cancel(mut self, cancel: &Cancel) -> Self {
+        self.cancel = cancel.clone();
+        self
+    }
+
+    /// Refuses settings that are out of range. Generating does so too; this needs no model.
+    pub fn check(&self) -> Result<()> {
+        if self.stops.len() > MAX_STOPS || self.stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+            let message = format!("give at most {MAX_STOPS} stop strings, of 1 to {MAX_STOP_BYTES} bytes each");
+            return Err(Error::new(ErrorKind::InvalidOption, message));
+        }
+        self.sampling(&SamplingDefaults::default()).map(drop)
+    }
+
+    pub(crate) fn sampling(&self, model: &SamplingDefaults) -> Result<Sampling> {
+        let (own, off) = (&self.chosen, Sampling::default());
+        let filters = |of: &SamplingDefaults| of.top_k.is_some() || of.top_p.is_some() || of.min_p.is_some();
+        // Greedy decoding would ignore a filter that the caller set.
+        let recommended = model.temperature.filter(|&temperature| temperature != 0.0 || !filters(own));
+        let sampling = Sampling {
+            temperature: own.temperature.or(recommended).unwrap_or(f32::from(filters(own) || filters(model))),
+            top_k: own.top_k.or(model.top_k).unwrap_or(off.top_k),
+            top_p: own.top_p.or(model.top_p).unwrap_or(off.top_p),
+            min_p: own.min_p.or(model.min_p).unwrap_or(off.min_p),
+            repetition_penalty: own.repetition_penalty.or(model.repetition_penalty).unwrap_or(off.repetition_penalty),
+            presence_penalty: own.presence_penalty.or(model.presence_penalty).unwrap_or(off.presence_penalty),
+            frequency_penalty: own.frequency_penalty.or(model.frequency_penalty).unwrap_or(off.frequency_penalty),
+            seed: self.seed.unwrap_or_else(|| fastrand::u64(..)),
+        };
+        sampling.check().map_err(Error::engine)?;
+        Ok(sampling)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_caller_overrides_the_model_setting_by_setting() {
+        let model = |temperature, top_k| SamplingDefaults { temperature, top_k, ..SamplingDefaults::default() };
+        let cases = [
+            (GenerateOptions::new(), model(None, None), (0.0, 0)),
+            (GenerateOptions::new(), model(Some(0.6), Some(20)), (0.6, 20)),
+            (GenerateOptions::new(), model(None, Some(20)), (1.0, 20)),
+            (GenerateOptions::new(), model(Some(0.0), Some(20)), (0.0, 20)),
+            (GenerateOptions::new().top_k(5), model(Some(0.0), None), (1.0, 5)),
+            (GenerateOptions::new().top_k(5), model(Some(0.6), Some(20)), (0.6, 5)),
+            (GenerateOptions::greedy(), model(Some(0.6), Some(20)), (0.0, 20)),
+        ];
+        for (options, model, expected) in cases {
+            let sampling = options.sampling(&model).unwrap();
+            assert_eq!((sampling.temperature, sampling.top_k), expected, "{options:?} over {model:?}");
+        }
+    }
+}

@@ -1,0 +1,77 @@
+use crate::{Error, ErrorKind, Message, Result, error::OrKind};
+use lowbeam_format::TextAssets;
+use lowbeam_text::{ChatTemplate, RenderOptions};
+use std::{fmt, sync::Arc};
+
+/// A model's tokenizer and chat template.
+pub struct Tokenizer {
+    pub(crate) inner: Arc<lowbeam_text::Tokenizer>,
+    /// A broken template fails only what needs it.
+    template: Result<Option<ChatTemplate>>,
+}
+
+/// A conversation as the model reads it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prompt {
+    /// What the chat template wrote.
+    pub text: String,
+    /// Its tokens.
+    pub ids: Vec<u32>,
+}
+
+impl Tokenizer {
+    pub(crate) fn new(assets: &TextAssets) -> Result<Self> {
+        let inner = lowbeam_text::Tokenizer::new(assets).or_kind(ErrorKind::Model)?;
+        let template = ChatTemplate::new(assets, &inner).or_kind(ErrorKind::Model);
+        Ok(Self { inner: Arc::new(inner), template })
+    }
+
+    /// Encodes a raw prompt: with BOS if the model wants it, and with control tokens recognised in the text.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.inner.encode_raw(text).or_kind(ErrorKind::InvalidInput)
+    }
+
+    /// Encodes text as text alone: no BOS and no control tokens.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        self.inner.encode_plain(text).or_kind(ErrorKind::InvalidInput)
+    }
+
+    /// The text of the tokens.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        self.inner.decode(ids)
+    }
+
+    /// The token that a raw prompt starts with, if there is one.
+    pub fn bos(&self) -> Option<u32> {
+        self.inner.bos()
+    }
+
+    /// Whether the model brings a chat template, even a broken one.
+    pub fn has_chat_template(&self) -> bool {
+        !matches!(self.template, Ok(None))
+    }
+
+    /// Applies the chat template, up to where the model's answer begins.
+    pub fn render(&self, messages: &[Message]) -> Result<Prompt> {
+        self.render_with(messages, true)
+    }
+
+    pub(crate) fn render_with(&self, messages: &[Message], add_generation_prompt: bool) -> Result<Prompt> {
+        let messages: Vec<_> = messages.iter().map(|message| message.0.clone()).collect();
+        let options = RenderOptions { add_generation_prompt, ..RenderOptions::default() };
+        let prompt = self.template()?.render(&self.inner, &messages, &options).or_kind(ErrorKind::InvalidInput)?;
+        Ok(Prompt { text: prompt.text, ids: prompt.ids })
+    }
+
+    pub(crate) fn template(&self) -> Result<&ChatTemplate> {
+        let missing = || Error::new(ErrorKind::Model, "the model has no chat template; give it a raw prompt instead");
+        self.template.as_ref().map_err(Error::clone)?.as_ref().ok_or_else(missing)
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("tokens", &self.inner.vocab_size()).finish_non_exhaustive()
+    }
+}
