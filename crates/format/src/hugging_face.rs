@@ -142,8 +142,9 @@ fn read_templates(folder: &Path, text: &mut TextAssets) -> Result<()> {
     }
     for (name, path) in files {
         let Some(source) = json::read_text(&path, MAX_CONFIG_LEN)? else { continue };
-        // A template may well start with `<`, so only whole pages and pointers are told apart.
-        if source.is_empty() || !source.contains(['{', '}']) || source.to_ascii_lowercase().starts_with("<!doctype") {
+        // A template may well start with `<`, but it has Jinja in it and no doctype.
+        let jinja = source.contains("{{") || source.contains("{%");
+        if !jinja || source.trim_start().to_ascii_lowercase().starts_with("<!doctype") {
             sniff::refuse_placeholder(source.as_bytes()).in_file(&path)?;
         }
         text.add_template(&name, source.replace("\r\n", "\n"));

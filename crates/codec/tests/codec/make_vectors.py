@@ -7,6 +7,7 @@ Each file in vectors/ holds a payload of 512 weights and then their values as li
 from pathlib import Path
 
 import numpy as np
+
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
 NAMES = "F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4"

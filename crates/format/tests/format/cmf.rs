@@ -1,0 +1,188 @@
+use crate::{Folder, assert_refused, assert_same_tensors, cmf_bytes, fixture};
+use lowbeam_format::{Checkpoint, Vocabulary, hash64};
+use serde_json::{Value, json};
+use std::{fs, ops::Range};
+
+pub const HEADER: usize = 0x10;
+pub const DIRECTORY: usize = 0x20;
+const DATA: usize = 0x30;
+const VOCAB: usize = 0x50;
+pub const HASHES: Range<usize> = 0x70..0x80;
+
+fn word(bytes: &[u8], at: usize) -> usize {
+    u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap()) as usize
+}
+
+fn set_word(bytes: &mut [u8], at: usize, value: u64) {
+    bytes[at..at + 8].copy_from_slice(&value.to_le_bytes());
+}
+
+pub fn section(bytes: &[u8], at: usize) -> Range<usize> {
+    word(bytes, at)..word(bytes, at) + word(bytes, at + 8)
+}
+
+/// A fixture with no hashes of its header and directory, so that both can be edited.
+fn editable() -> Vec<u8> {
+    let mut bytes = cmf_bytes("qwen3-q4tp");
+    bytes[HASHES].fill(0);
+    bytes
+}
+
+fn with_header(edit: impl FnOnce(&mut Value)) -> Vec<u8> {
+    let mut bytes = editable();
+    let mut header = serde_json::from_slice(&bytes[section(&bytes, HEADER)]).unwrap();
+    edit(&mut header);
+    let (start, text) = (bytes.len(), header.to_string());
+    set_word(&mut bytes, HEADER, start as u64);
+    set_word(&mut bytes, HEADER + 8, text.len() as u64);
+    [bytes, text.into()].concat()
+}
+
+#[test]
+fn hash64_gives_the_published_values() {
+    let counting: Vec<u8> = (0..=255).collect();
+    for (bytes, hash) in [
+        (&b""[..], 0),
+        (&[0], 0xb456bcfc34c2cb2c),
+        (b"a", 0x247f1eaecb8be39a),
+        (b"abcdefgh", 0x47da24881d1e74a9),
+        (b"abcdefghi", 0x0a845f71003c71e6),
+        (&counting, 0x9955bb876c0706bf),
+        // From the fixtures' read_cmf.py; long enough for several threads.
+        (&(0..3_000_005u64).map(|i| (i * i % 251) as u8).collect::<Vec<_>>(), 0x2807f7f557056747),
+    ] {
+        assert_eq!(hash64(bytes), hash);
+    }
+}
+
+#[test]
+fn the_text_settings_are_those_of_the_source() {
+    let folder = Folder::new();
+    folder.write(
+        "m.cmf",
+        with_header(|header| {
+            header["tokenizer_config"]["eos_token_ids"] = json!([2, 0, 2]);
+            header["provenance"]["sampling"] = json!({"temperature": 0.5, "top_k": 20});
+        }),
+    );
+    let (text, source) = (folder.open().text, Checkpoint::open(&fixture("hf/qwen3")).unwrap().text);
+    assert_eq!(text.eos_ids, [2, 0]);
+    assert_eq!((text.sampling.temperature, text.sampling.top_k, text.sampling.top_p), (Some(0.5), Some(20), None));
+    assert_eq!(text.chat_template.unwrap(), source.chat_template.unwrap());
+    let source = fs::read_to_string(fixture("hf/qwen3/tokenizer.json")).unwrap();
+    assert!(matches!(text.vocabulary, Some(Vocabulary::Json(json)) if json == source));
+}
+
+#[test]
+fn a_flipped_byte_in_a_tensor_names_that_tensor() {
+    let (folder, mut bytes) = (Folder::new(), cmf_bytes("qwen3-q4tp"));
+    let at = section(&bytes, DATA).start + word(&bytes, section(&bytes, DIRECTORY).start + 16 + 32) + 100;
+    bytes[at] ^= 4;
+    folder.write("m.cmf", bytes);
+    let checkpoint = folder.open();
+    let failed: Vec<_> = checkpoint.tensors.values().filter(|tensor| tensor.verify().is_err()).collect();
+    let [tensor] = failed[..] else { panic!("{failed:?}") };
+    for error in [tensor.to_f32().err(), tensor.matrix().unwrap().open().err()] {
+        assert!(error.unwrap().0.starts_with(&format!("tensor {}: its bytes do not match", tensor.name())));
+    }
+}
+
+#[test]
+fn a_flipped_byte_in_any_other_section_is_found_at_once() {
+    let (folder, sound) = (Folder::new(), cmf_bytes("qwen3-q4tp"));
+    for (at, name) in [(HEADER, "header"), (DIRECTORY, "directory"), (VOCAB, "tokenizer")] {
+        let mut bytes = sound.clone();
+        bytes[section(&sound, at).end - 9] ^= 1;
+        assert_refused(&folder.write("m.cmf", bytes), &[&format!("the {name} does not match its hash")]);
+    }
+}
+
+#[test]
+fn features_that_we_lack_are_refused() {
+    let (folder, sound) = (Folder::new(), cmf_bytes("qwen3-sharded-00001-of-00003"));
+    for bit in (0..32).filter(|bit| ![0, 2, 6].contains(bit)) {
+        let mut bytes = sound.clone();
+        bytes[12 + bit / 8] |= 1 << (bit % 8);
+        assert_refused(&folder.write("m.cmf", bytes), &[&format!("feature bit {bit})")]);
+    }
+    for (at, value, words) in [(0x48, 8, "task masks"), (4, 3, "CMF version 3"), (12, 0x41, "names no base")] {
+        let mut bytes = sound.clone();
+        bytes[at] = value;
+        assert_refused(&folder.write("m.cmf", bytes), &[words]);
+    }
+}
+
+#[test]
+fn bad_directories_are_refused() {
+    let (folder, sound) = (Folder::new(), editable());
+    let directory = section(&sound, DIRECTORY).start;
+    let (record, pool) = (directory + 16, directory + word(&sound, directory + 8));
+    for (at, patch, words) in [
+        (directory, &(1u64 << 60).to_le_bytes()[..], "claims 1152921504606846976 tensors"),
+        (directory + 8, &[255; 8], "name lies outside"),
+        (record + 6, &[7], "unknown CMF dtype 7"),
+        (record + 6, &[17], "wrong length"),
+        (record + 7, &[7], "7 dimensions"),
+        (record + 8, &[255; 8], "too large"),
+        (record + 32, &[1], "misaligned"),
+        (record + 40, &[1], "do not hold"),
+        (record + 56, &sound[record..record + 6], "occurs twice"),
+        (pool, b"\x1b[2J\n", "\\u{1b}[2J\\n"),
+    ] {
+        let mut bytes = sound.clone();
+        bytes[at..at + patch.len()].copy_from_slice(patch);
+        assert_refused(&folder.write("m.cmf", bytes), &[words]);
+    }
+    let vast = with_header(|header| header["shard"] = json!({"no": 1, "count": 1u64 << 60}));
+    assert_refused(&folder.write("m.cmf", vast), &["part 1 of 1152921504606846976"]);
+}
+
+#[test]
+fn shards_open_from_any_part_and_a_missing_one_is_named() {
+    let (folder, single) = (Folder::new(), Folder::new());
+    single.write("m.cmf", cmf_bytes("qwen3-q4tp"));
+    let name = |no| format!("qwen3-sharded-0000{no}-of-00003");
+    let paths = [1, 2, 3].map(|no| folder.write(&format!("{}.cmf", name(no)), cmf_bytes(&name(no))));
+    for path in &paths {
+        let checkpoint = Checkpoint::open(path).unwrap();
+        assert!(checkpoint.files == paths && checkpoint.text.vocabulary.is_some());
+        assert_same_tensors(&checkpoint, &single.open());
+    }
+    fs::copy(&paths[0], &paths[1]).unwrap();
+    assert_refused(&paths[0], &[&name(2), "part 1 of 3, not part 2"]);
+    fs::remove_file(&paths[1]).unwrap();
+    assert_refused(&paths[2], &[&name(2), "part 2 of 3 is missing"]);
+    assert_refused(&folder.write("renamed.cmf", cmf_bytes(&name(1))), &["must end in -00001-of-00003"]);
+}
+
+/// Linux reports how much of each mapping is resident.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_large_tensor_is_not_resident_after_it_has_been_verified_or_read() {
+    const SIDE: usize = 4096;
+    let (folder, mut bytes) = (Folder::new(), editable());
+    let (payload, start) = (vec![0x3c; 2 * SIDE * SIDE], bytes.len().next_multiple_of(4096));
+    let (record, data) = (section(&bytes, DIRECTORY).start + 16, section(&bytes, DATA).start);
+    bytes[record + 6..record + 8].copy_from_slice(&[1, 2]);
+    set_word(&mut bytes, record + 8, (SIDE as u64) << 32 | SIDE as u64);
+    set_word(&mut bytes, record + 32, (start - data) as u64);
+    set_word(&mut bytes, record + 40, payload.len() as u64);
+    set_word(&mut bytes, record + 48, hash64(&payload));
+    set_word(&mut bytes, DATA + 8, (start + payload.len() - data) as u64);
+    bytes.resize(start, 0);
+    let path = folder.write("m.cmf", [bytes, payload].concat()).canonicalize().unwrap();
+    let resident_mib = || {
+        let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+        let rss = maps.split_once(path.to_str().unwrap()).unwrap().1.split_once("Rss:").unwrap().1;
+        rss.split_whitespace().next().unwrap().parse::<usize>().unwrap() >> 10
+    };
+
+    let checkpoint = folder.open();
+    let tensor = checkpoint.tensors.values().find(|tensor| tensor.shape() == [SIDE, SIDE]).unwrap();
+    let (open, mut row) = (tensor.matrix().unwrap().open().unwrap(), [0.0; SIDE]);
+    assert!(resident_mib() < 12);
+    (0..SIDE).for_each(|r| open.decode_row(r, &mut row));
+    assert!(resident_mib() >= 31 && row == [1.0 + 60.0 / 1024.0; SIDE]);
+    (0..SIDE).for_each(|r| open.release_rows(r..r + 1));
+    assert!(resident_mib() < 12);
+}

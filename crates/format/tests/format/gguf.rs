@@ -1,0 +1,174 @@
+use crate::{Folder, assert_refused, assert_same_tensors, fixture};
+use lowbeam_codec::Codec;
+use lowbeam_format::{Checkpoint, Vocabulary};
+use serde_json::json;
+use std::fs;
+
+/// Writes the files that no fixture has.
+#[derive(Clone, Default)]
+struct Gguf {
+    keys: Vec<Vec<u8>>,
+    records: Vec<Vec<u8>>,
+    data: Vec<u8>,
+}
+
+fn string(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+}
+
+impl Gguf {
+    fn key(mut self, key: &str, kind: u32, value: &[u8]) -> Self {
+        self.keys.push([&string(key), &kind.to_le_bytes()[..], value].concat());
+        self
+    }
+
+    fn text(self, key: &str, value: &str) -> Self {
+        self.key(key, 8, &string(value))
+    }
+
+    fn int(self, key: &str, value: i32) -> Self {
+        self.key(key, 5, &value.to_le_bytes())
+    }
+
+    fn array(self, key: &str, kind: u32, len: u64, values: &[u8]) -> Self {
+        self.key(key, 9, &[&kind.to_le_bytes()[..], &len.to_le_bytes(), values].concat())
+    }
+
+    fn tensor(mut self, name: &str, kind: u32, shape: &[usize], payload: &[u8]) -> Self {
+        let mut record = string(name);
+        record.extend((shape.len() as u32).to_le_bytes());
+        record.extend(shape.iter().rev().flat_map(|&side| (side as u64).to_le_bytes()));
+        record.extend(kind.to_le_bytes());
+        record.extend((self.data.len() as u64).to_le_bytes());
+        self.records.push(record);
+        self.data.extend(payload);
+        self.data.resize(self.data.len().next_multiple_of(32), 0);
+        self
+    }
+
+    fn bytes(self) -> Vec<u8> {
+        let counts = [self.records.len(), self.keys.len()].map(|count| (count as u64).to_le_bytes()).concat();
+        let mut bytes = [b"GGUF\x02\0\0\0".to_vec(), counts, self.keys.concat(), self.records.concat()].concat();
+        bytes.resize(bytes.len().next_multiple_of(32), 0);
+        [bytes, self.data].concat()
+    }
+
+    fn open(self) -> Checkpoint {
+        let folder = Folder::new();
+        folder.write("m.gguf", self.bytes());
+        folder.open()
+    }
+}
+
+fn with_tokens() -> Gguf {
+    let tokens = ["<s>", "</s>", "<end_of_turn>", "<|im_end|>", "a", "<stop>"].map(string).concat();
+    let types = [3, 3, 3, 1, 1, 3].map(i32::to_le_bytes).concat();
+    let file = Gguf::default().text("tokenizer.ggml.model", "llama");
+    file.array("tokenizer.ggml.tokens", 8, 6, &tokens).array("tokenizer.ggml.token_type", 5, 6, &types)
+}
+
+#[test]
+fn a_fixture_agrees_with_its_source() {
+    let gguf = Checkpoint::open(&fixture("gguf/llama-Q4_0.gguf")).unwrap();
+    let source = Checkpoint::open(&fixture("hf/llama")).unwrap();
+    assert_eq!(gguf.config["llama.block_count"], source.config["num_hidden_layers"]);
+    assert_eq!(gguf.config["llama.attention.layer_norm_rms_epsilon"], source.config["rms_norm_eps"]);
+    assert!(gguf.config.get("tokenizer.ggml.tokens").is_none());
+    assert_eq!(gguf.text.chat_template.unwrap(), source.text.chat_template.unwrap());
+    assert_eq!(gguf.text.special_tokens["eos_token"], source.text.special_tokens["eos_token"]);
+    let Some(Vocabulary::Gguf(vocabulary)) = gguf.text.vocabulary else { panic!("no vocabulary") };
+    assert_eq!(vocabulary.tokens.len(), source.config["vocab_size"]);
+}
+
+#[test]
+fn end_tokens_templates_and_sampling_are_read() {
+    let checkpoint = with_tokens()
+        .int("tokenizer.ggml.eot_token_id", 5)
+        .int("tokenizer.ggml.eos_token_id", 1)
+        .int("tokenizer.ggml.eom_token_id", 5)
+        .key("tokenizer.ggml.padding_token_id", 4, &[255; 4])
+        .text("tokenizer.chat_template.tool_use", "T")
+        .int("general.sampling.top_k", 64)
+        .key("general.sampling.temp", 6, &0.7f32.to_le_bytes())
+        .key("general.sampling.penalty_repeat", 6, &1.1f32.to_le_bytes())
+        .array("x.heads", 3, 2, &[4, 0, 255, 255])
+        .key("x.limit", 6, &f32::INFINITY.to_le_bytes())
+        .tensor("ids", 26, &[3], &[0; 12])
+        .open();
+    let (text, sampling) = (&checkpoint.text, &checkpoint.text.sampling);
+    assert_eq!((&text.eos_ids[..], text.pad_id), (&[1, 5, 2][..], None));
+    assert_eq!(text.named_templates["tool_use"], "T");
+    assert_eq!((sampling.top_k, sampling.temperature, sampling.repetition_penalty), (Some(64), Some(0.7), Some(1.1)));
+    assert_eq!((&checkpoint.config["x.heads"], &checkpoint.config["x.limit"]), (&json!([4, -1]), &json!("Infinity")));
+    assert_eq!(checkpoint.tables, ["ids"]);
+}
+
+#[test]
+fn a_file_may_have_no_tokenizer() {
+    assert!(Gguf::default().open().text.vocabulary.is_none());
+    for model in ["none", "no_vocab"] {
+        assert!(Gguf::default().text("tokenizer.ggml.model", model).open().text.vocabulary.is_none());
+    }
+}
+
+#[test]
+fn bad_headers_are_refused() {
+    let (folder, empty) = (Folder::new(), Gguf::default);
+    for (file, words) in [
+        (empty().tensor("w", 16, &[256], &[0; 66]), "tensor w has the unsupported type IQ2_XXS"),
+        (empty().tensor("w", 2, &[33], &[0; 36]), "multiple of 32"),
+        (empty().tensor("w", 0, &[1 << 31, 1 << 31, 4], &[]), "too large"),
+        (empty().tensor("w", 0, &[1 << 30], &[]), "past the end"),
+        (empty().tensor("w", 0, &[1; 5], &[0; 4]), "5 dimensions"),
+        (empty().tensor("w", 0, &[1], &[0; 4]).tensor("w", 0, &[1], &[0; 4]), "occurs twice"),
+        (empty().tensor("v", 0, &[16], &[0; 4]).tensor("w", 0, &[16], &[0; 64]), "does not start where"),
+        (empty().tensor("a\n\x1b]0;b", 0, &[1], &[0; 4]), "a\\n\\u{1b}]0;b"),
+        (empty().int("k\r\n", 1).int("k\r\n", 2), "k\\r\\n occurs twice"),
+        (empty().int("general.alignment", 0), "alignment"),
+        (empty().array("k", 0, 1 << 60, &[]), "claims 1152921504606846976 elements"),
+        (empty().array("k", 0, 1 << 21, &vec![0; 1 << 21]), "limit of 1048576 elements"),
+        (empty().array("k", 9, 1, &[0; 12]), "unknown type 9"),
+        (empty().key("k", 8, &[255; 8]), "cut short"),
+        (empty().text("tokenizer.ggml.model", "gpt2"), "0 tokens"),
+        (with_tokens().int("tokenizer.ggml.eos_token_id", 6), "not among the 6 tokens"),
+        (with_tokens().array("tokenizer.ggml.scores", 6, 1, &[0; 4]), "1 scores"),
+    ] {
+        assert_refused(&folder.write("m.gguf", file.bytes()), &[words]);
+    }
+    for (at, patch, words) in [
+        (4, &[1, 0, 0, 0][..], "version 1"),
+        (4, &[0, 0, 0, 3], "big-endian"),
+        (8, &(1u64 << 60).to_le_bytes(), "claims 1152921504606846976 tensors"),
+        (16, &(1u64 << 60).to_le_bytes(), "claims 1152921504606846976 keys"),
+    ] {
+        let mut bytes = empty().bytes();
+        bytes[at..at + patch.len()].copy_from_slice(patch);
+        assert_refused(&folder.write("m.gguf", bytes), &[words]);
+    }
+}
+
+#[test]
+fn a_split_file_opens_from_any_part_and_a_missing_one_is_named() {
+    let (folder, single) = (Folder::new(), Checkpoint::open(&fixture("gguf/llama-Q8_0.gguf")).unwrap());
+    let write = |no: usize, skipped: usize| {
+        let mut part = if no == 0 { with_tokens() } else { Gguf::default() }
+            .key("split.no", 2, &[no as u8, 0])
+            .key("split.count", 2, &[3, 0])
+            .int("split.tensors.count", single.tensors.len() as i32);
+        for tensor in single.tensors.values().skip(no).step_by(3).skip(skipped) {
+            let kind = if tensor.codec() == Codec::Q8_0 { 8 } else { 0 };
+            part = part.tensor(tensor.name(), kind, tensor.shape(), &tensor.to_bytes().unwrap());
+        }
+        folder.write(&format!("m-0000{}-of-00003.gguf", no + 1), part.bytes())
+    };
+    let paths = [0, 1, 2].map(|no| write(no, 0));
+    for path in [&paths[0], &paths[2], folder.path()] {
+        let checkpoint = Checkpoint::open(path).unwrap();
+        assert!(checkpoint.files == paths && checkpoint.text.vocabulary.is_some());
+        assert_same_tensors(&checkpoint, &single);
+    }
+    write(1, 1);
+    assert_refused(&paths[0], &["the parts hold"]);
+    fs::remove_file(&paths[1]).unwrap();
+    assert_refused(&paths[2], &["m-00002-of-00003.gguf", "part 2 of 3 is missing"]);
+}
