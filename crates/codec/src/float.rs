@@ -8,11 +8,12 @@ use half::f16;
 pub(crate) fn widen(half: f16) -> f32 {
     let bits = u32::from(half.to_bits());
     let magnitude = (bits & 0x7fff) << 13;
-    let wide = match bits & 0x7c00 {
-        0 => (f32::from_bits(magnitude | (113 << 23)) - f32::from_bits(113 << 23)).to_bits(),
-        0x7c00 => magnitude | (255 << 23),
-        _ => magnitude.wrapping_add(112 << 23),
-    };
+    // Masks, since the compiler turns a choice among three into branches.
+    let mask = |chosen: bool| u32::from(chosen).wrapping_neg();
+    let (is_subnormal, is_special) = (mask(bits & 0x7c00 == 0), mask(bits & 0x7c00 == 0x7c00));
+    let subnormal = (f32::from_bits(magnitude | (113 << 23)) - f32::from_bits(113 << 23)).to_bits();
+    let normal = magnitude.wrapping_add(112 << 23) | (is_special & (255 << 23));
+    let wide = (subnormal & is_subnormal) | (normal & !is_subnormal);
     f32::from_bits(wide | ((bits & 0x8000) << 16))
 }
 
@@ -47,10 +48,15 @@ pub(crate) fn transpose(codec: Codec, source: &[u8], cols: usize, columns: &[usi
         const TILE: usize = 16;
         let (source, out) = (source.as_chunks::<N>().0, out.as_chunks_mut::<N>().0);
         let rows = source.len() / cols;
-        for (tile, band) in source.chunks(TILE * cols).enumerate() {
-            for (out, &column) in out.chunks_exact_mut(rows).zip(columns) {
-                out[tile * TILE..].iter_mut().zip(band.chunks_exact(cols)).for_each(|(out, row)| *out = row[column]);
+        let mut tile = vec![[[0; N]; TILE]; columns.len()];
+        for (first, band) in (0..rows).step_by(TILE).zip(source.chunks(TILE * cols)) {
+            for (r, row) in band.chunks_exact(cols).enumerate() {
+                tile.iter_mut().zip(columns).for_each(|(run, &column)| run[r] = row[column]);
             }
+            let len = band.len() / cols;
+            out.chunks_exact_mut(rows)
+                .zip(&tile)
+                .for_each(|(out, run)| out[first..][..len].copy_from_slice(&run[..len]));
         }
     }
     match codec {

@@ -63,9 +63,11 @@ pub(crate) fn pairs(bytes: &[u8], codes: &mut [u8]) {
 /// Eight neighbours a byte, the lowest bit first.
 #[inline]
 pub(crate) fn singles(bytes: &[u8], codes: &mut [u8]) {
-    const BITS: [[u8; 8]; 256] = digits([0, 1]);
     spread(bytes, codes, |byte| BITS[usize::from(byte)]);
 }
+
+/// The bits of each byte, the lowest first.
+pub(crate) const BITS: [[u8; 8]; 256] = digits([0, 1]);
 
 /// For each byte, the codes of its eight lowest digits in base `BASE`.
 pub(crate) const fn digits<const BASE: usize>(code_of_digit: [u8; BASE]) -> [[u8; 8]; 256] {
@@ -78,15 +80,15 @@ pub(crate) const fn digits<const BASE: usize>(code_of_digit: [u8; BASE]) -> [[u8
     table
 }
 
-/// GGUF's order: each run of `RUN` bytes gives the lowest `BITS` of every byte, then the next `BITS` of every byte, and
+/// GGUF's order: each run of `RUN` bytes gives the lowest `WIDTH` of every byte, then the next `WIDTH` of every byte, and
 /// so on. The fields are merged into `codes` at bit `shift`.
 #[inline(always)]
-pub(crate) fn merge_runs<const RUN: usize, const BITS: usize>(bytes: &[u8], shift: u32, codes: &mut [u8]) {
-    let fields = 8 / BITS;
+pub(crate) fn merge_runs<const RUN: usize, const WIDTH: usize>(bytes: &[u8], shift: u32, codes: &mut [u8]) {
+    let fields = 8 / WIDTH;
     for (run, codes) in bytes.as_chunks::<RUN>().0.iter().zip(codes.chunks_exact_mut(RUN * fields)) {
         for (field, codes) in codes.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
             for i in 0..RUN {
-                codes[i] |= ((run[i] >> (field * BITS)) & ((1 << BITS) - 1)) << shift;
+                codes[i] |= ((run[i] >> (field * WIDTH)) & ((1 << WIDTH) - 1)) << shift;
             }
         }
     }

@@ -51,11 +51,14 @@ pub(super) fn unpack(payload: &Payload, row: usize, out: &mut Row) {
         Codec::Q1t => blocks::<9, 32>(first, out, |b, codes, row| {
             const TRITS: [[u8; 8]; 256] = digits([1, 2, 0]);
             row.halves.push(half_at(b, 0));
-            let mut spill = [0; 38];
-            for (i, &byte) in b[2..].iter().enumerate() {
-                spill[5 * i..][..8].copy_from_slice(&TRITS[usize::from(byte)]);
-            }
-            codes.copy_from_slice(&spill[..32]);
+            let five = |i: usize| u64::from_le_bytes(TRITS[usize::from(b[2 + i])]) & 0xff_ffff_ffff;
+            let words = [
+                five(0) | (five(1) << 40),
+                (five(1) >> 24) | (five(2) << 16) | (five(3) << 56),
+                (five(3) >> 8) | (five(4) << 32),
+                (five(4) >> 32) | (five(5) << 8) | (five(6) << 48),
+            ];
+            codes.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
         }),
         _ => unreachable!("{codec} is not a single CMF plane"),
     }

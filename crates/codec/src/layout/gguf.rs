@@ -1,6 +1,6 @@
 //! GGUF's block codecs. `d` is a block's f16 scale and `m` its f16 minimum.
 
-use super::bits::{blocks, half_at, merge_runs, signed, singles};
+use super::bits::{BITS, blocks, half_at, merge_runs, signed};
 use crate::{Codec, Row};
 
 pub(super) fn unpack(codec: Codec, bytes: &[u8], out: &mut Row) {
@@ -101,11 +101,14 @@ fn scale_and_min(bytes: &[u8], row: &mut Row) {
     row.half_mins.push(half_at(bytes, 2));
 }
 
+/// Eight codes at a time: a byte of fifth bits over the low, and then the high, halves of eight bytes.
 #[inline(always)]
 fn five_bits(bytes: &[u8], codes: &mut [u8; 32]) {
-    singles(&bytes[..4], codes);
-    codes.iter_mut().for_each(|code| *code <<= 4);
-    merge_runs::<16, 4>(&bytes[4..20], 0, codes);
+    let nibbles = bytes[4..20].as_chunks::<8>().0;
+    for (i, codes) in codes.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+        let low = (u64::from_le_bytes(nibbles[i % 2]) >> (4 * (i / 2))) & 0x0f0f_0f0f_0f0f_0f0f;
+        *codes = (low | (u64::from_le_bytes(BITS[usize::from(bytes[i])]) << 4)).to_le_bytes();
+    }
 }
 
 /// Eight 6-bit scales and as many minima. The first four of each have a byte to themselves, whose top two bits are
