@@ -1,5 +1,5 @@
 use crate::{
-    load,
+    Usage, load,
     output::{bar, print_json, print_table},
 };
 use anyhow::{Result, ensure};
@@ -16,7 +16,8 @@ pub struct Args {
     #[arg(help = load::MODEL_HELP, required_unless_present = "shape")]
     model: Option<PathBuf>,
     /// Random weights of this shape in place of a model, in any --codec [default: q4tp]
-    #[arg(long, value_name = "NAME", conflicts_with = "model", value_parser = PossibleValuesParser::new(ModelBuilder::shapes()))]
+    #[arg(long, value_name = "NAME", conflicts_with = "model")]
+    #[arg(value_parser = PossibleValuesParser::new(ModelBuilder::shapes()))]
     shape: Option<String>,
     /// Prompt tokens to read, or a list; 0 skips the test [default: 512, or 128 with --batch]
     #[arg(short, long, value_name = "TOKENS", value_delimiter = ',')]
@@ -49,7 +50,7 @@ pub fn main(mut args: Args) -> Result<()> {
     let prefills = args.prompt_tokens.iter().filter(|&&n| n > 0).map(|&n| Benchmark::prefill(n).depth(args.depth));
     let decodes = args.new_tokens.iter().filter(|&&n| n > 0).map(|&n| Benchmark::decode(n).depth(decode_depth));
     let tests: Vec<_> = prefills.chain(decodes).map(|test| test.batch(batch).repetitions(args.repetitions)).collect();
-    ensure!(!tests.is_empty(), "-p 0 and -n 0 leave nothing to measure");
+    ensure!(!tests.is_empty(), Usage("-p 0 and -n 0 leave nothing to measure"));
 
     args.load.context = args.load.context.or(tests.iter().map(Benchmark::context).max());
     let builder = args.load.builder().sequences(batch);

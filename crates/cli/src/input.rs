@@ -23,7 +23,7 @@ pub fn read_file(path: &Path) -> Result<String> {
     File::open(path).map_err(anyhow::Error::from).and_then(read).with_context(|| path.display().to_string())
 }
 
-/// Takes UTF-8, or UTF-16 with a byte order mark, and drops the mark and the CR of each CRLF.
+/// Takes UTF-8, or UTF-16 with a byte order mark, drops the mark, and makes every line end in LF.
 fn read(source: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
@@ -44,7 +44,7 @@ fn read(source: impl Read) -> Result<String> {
     if text.contains('\0') {
         bail!("it has zero bytes, as binary files and UTF-16 do; save the text as UTF-8");
     }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Standard input, read in the background while the model loads.

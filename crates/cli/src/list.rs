@@ -14,8 +14,8 @@ pub struct Args {
 pub fn main(args: Args) -> Result<()> {
     let models = lowbeam::downloads()?;
     if args.json {
-        let entry = |model: &Download| json!({ "name": model.name, "bytes": model.bytes, "path": model.path.to_string_lossy() });
-        return print_json(&models.iter().map(entry).collect::<Vec<_>>());
+        let entry = |Download { name, bytes, path, .. }| json!({ "name": name, "bytes": bytes, "path": path.to_str() });
+        return print_json(&models.into_iter().map(entry).collect::<Vec<_>>());
     }
     if models.is_empty() {
         tell("no models are downloaded; get one with `lowbeam pull owner/name`");

@@ -44,6 +44,11 @@ enum Command {
     Devices(devices::Args),
 }
 
+/// Wrong usage that the parser of arguments cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(&'static str);
+
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
@@ -64,5 +69,5 @@ fn main() -> ExitCode {
     }
     output::tell(format!("error: {error:#}"));
     let kind = error.downcast_ref::<lowbeam::Error>().map(lowbeam::Error::kind);
-    ExitCode::from(if kind == Some(lowbeam::ErrorKind::InvalidOption) { 2 } else { 1 })
+    ExitCode::from(if error.is::<Usage>() || kind == Some(lowbeam::ErrorKind::InvalidOption) { 2 } else { 1 })
 }

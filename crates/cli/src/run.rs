@@ -1,5 +1,5 @@
 use crate::{
-    chat,
+    Usage, chat,
     input::Pipe,
     load::{self, set},
     output::{print, tell},
@@ -103,7 +103,7 @@ pub fn main(args: Args) -> Result<()> {
         Some(pipe) => Some(pipe.text()?).filter(|text| !text.is_empty()),
     };
     let parts: Vec<String> = piped.into_iter().chain(args.prompt).collect();
-    ensure!(!parts.is_empty(), "there is no prompt: give one after the model, pipe one in, or chat on a terminal");
+    ensure!(!parts.is_empty(), Usage("there is no prompt: give one, pipe one in, or chat on a terminal"));
     session.answer(&parts.join("\n\n"), &options)
 }
 

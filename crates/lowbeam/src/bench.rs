@@ -112,6 +112,7 @@ impl Benchmark {
                 started.push(model.start(&Request { prompt, max_tokens, boundary, resume, ..Request::default() })?);
             }
             sequences = started;
+            debug_assert!(run == 0 || sequences.iter().all(|sequence| sequence.cached >= self.depth));
             let speed = time(model, &sequences)?;
             samples.extend((run > 0).then_some(speed));
         }

@@ -148,8 +148,7 @@ impl ModelBuilder {
             return Err(Error::new(ErrorKind::InvalidOption, message));
         }
         if context > trained {
-            notes
-                .push(format!("the model was trained for {trained} tokens; answers get worse on the way to {context}"));
+            notes.push(format!("the model was trained for {trained} tokens, and answers worse beyond them"));
         }
         notes.extend(model.skipped.iter().map(|part| format!("skipped {part}")));
         let sequences = self.sequences.unwrap_or(DEFAULT_SEQUENCES);

@@ -42,7 +42,7 @@ impl Codec {
 
         let misfit = misfits.first().map(|first| {
             let (count, multiple) = (misfits.len(), self.0.col_multiple());
-            format!("{self} needs rows of a multiple of {multiple} weights, so q8_2f holds {count} matrices, such as {first}")
+            format!("{self} needs a multiple of {multiple} columns, so {count} matrices are in q8_2f, such as {first}")
         });
         let twice = (twice > 0).then(|| format!("{twice} matrices were already quantised; {self} adds to their error"));
         Ok(misfit.into_iter().chain(twice).collect())

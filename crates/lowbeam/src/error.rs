@@ -18,9 +18,9 @@ pub enum ErrorKind {
     NotFound,
     /// The hub could not be reached or refused, or its cache could not be used.
     Download,
-    /// The model is damaged or unsupported, or lacks a part that the call needs.
+    /// The model is damaged, unsupported or too large for the memory, or lacks a part that the call needs.
     Model,
-    /// The device is missing, or could not load or run the model.
+    /// The device is missing, or failed in a step.
     Device,
     /// An option is out of its range.
     InvalidOption,

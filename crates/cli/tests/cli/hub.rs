@@ -1,0 +1,133 @@
+//! A mock hub on loopback, and two real models from the real one.
+
+use crate::{fixtures::assert_same_tokens, support::*};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{TcpListener, TcpStream},
+    path::Path,
+    process::{Command, Stdio},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+const NAME: &str = "owner/tiny:Q8_0";
+const FILE: &str = "tiny-Q8_0.gguf";
+
+/// Serves one file. Its first download stalls halfway; each download's starting offset goes to `offsets`.
+fn serve(mut stream: TcpStream, content: &[u8], offsets: &mpsc::Sender<usize>) -> io::Result<()> {
+    let head: Vec<_> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let range =
+        head.iter().find_map(|line| line.to_lowercase().strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
+    let mut reply = |status, headers: String, len: usize, body: &[u8]| {
+        write!(stream, "HTTP/1.1 {status} OK\r\nconnection: close\r\ncontent-length: {len}\r\n{headers}\r\n")?;
+        stream.write_all(body)
+    };
+    if head[0].starts_with("GET /api/") {
+        let listing = json!({ "sha": "c".repeat(40), "siblings": [{ "rfilename": FILE }] }).to_string();
+        return reply(200, String::new(), listing.len(), listing.as_bytes());
+    }
+    if head[0].starts_with("HEAD") {
+        return reply(200, format!("etag: \"{:x}\"\r\n", Sha256::digest(content)), content.len(), &[]);
+    }
+    let (offset, len) = (range.unwrap_or(0), content.len());
+    offsets.send(offset).unwrap();
+    if offset > 0 {
+        return reply(
+            206,
+            format!("content-range: bytes {offset}-{}/{len}\r\n", len - 1),
+            len - offset,
+            &content[offset..],
+        );
+    }
+    reply(200, String::new(), len, &content[..len / 2])?;
+    stream.read_to_end(&mut Vec::new()).map(drop)
+}
+
+#[test]
+fn a_killed_pull_resumes_and_leaves_nothing_half_made() {
+    let content = fs::read(fixture("gguf/llama-Q8_0.gguf")).unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let ((sender, offsets), served) = (mpsc::channel(), content.clone());
+    thread::spawn(move || listener.incoming().for_each(|stream| drop(serve(stream.unwrap(), &served, &sender))));
+    let scratch = Scratch::new();
+    let at_mock = |mut command: Command| {
+        command.env("HF_ENDPOINT", &endpoint).env("HF_HOME", scratch.path()).env("HF_HUB_CACHE", scratch.path());
+        command.env_remove("HF_TOKEN");
+        command
+    };
+    let pull = || {
+        let mut command = at_mock(lowbeam("pull", NAME, &[]));
+        command.env_remove("HF_HUB_OFFLINE");
+        command
+    };
+
+    let mut child = pull().stderr(Stdio::null()).spawn().unwrap();
+    let partial = scratch.path().join(format!("models--owner--tiny/blobs/{:x}.incomplete", Sha256::digest(&content)));
+    while !fs::metadata(&partial).is_ok_and(|partial| partial.len() > 0) {
+        assert!(child.try_wait().unwrap().is_none(), "the pull ended early");
+        thread::sleep(Duration::from_millis(5));
+    }
+    child.kill().unwrap();
+    child.wait().unwrap();
+    let saved = fs::metadata(&partial).unwrap().len() as usize;
+    assert!(!partial.with_extension("").exists());
+    assert_eq!(at_mock(bare("list")).arg("--json").json(), json!([]));
+    assert_has(&at_mock(lowbeam("run", NAME, &["Hello"])).fails(1), &["HF_HUB_OFFLINE"]);
+
+    let (path, _) = pull().succeeds();
+    assert_eq!(offsets.try_iter().collect::<Vec<_>>(), [0, saved]);
+    assert_eq!(fs::read(path.trim_end()).unwrap(), content);
+    assert_eq!(at_mock(bare("list")).arg("--json").json()[0]["bytes"], content.len());
+    at_mock(lowbeam("run", NAME, &["Hello", "-n", "2"])).succeeds();
+    let checked = at_mock(lowbeam("verify", NAME, &["--json"])).json();
+    assert_eq!((&checked["hashed_files"], &checked["unhashed_files"]), (&json!(1), &json!(0)));
+
+    // Where the cache cannot link, the file is not named by its hash.
+    if Path::new(path.trim_end()).is_symlink() {
+        let mut damaged = content;
+        *damaged.iter_mut().nth_back(2000).unwrap() ^= 1;
+        fs::write(path.trim_end(), damaged).unwrap();
+        assert_has(&at_mock(lowbeam("verify", NAME, &[])).fails(1), &[FILE, "hash"]);
+    }
+}
+
+/// The expected values come from `record_real_models.py`.
+fn check_real_model(name: &str) {
+    let fetched = lowbeam("info", name, &[]).env_remove("HF_HUB_OFFLINE").output().unwrap();
+    let why = text(&fetched.stderr);
+    if ["cannot reach", " answered "].iter().any(|sign| why.contains(sign)) {
+        // Straight to stderr, which the test harness does not hide.
+        let _ = writeln!(io::stderr(), "SKIPPED {name}, as the hub is out of reach: {why}");
+        return;
+    }
+    assert!(fetched.status.success(), "{why}");
+    let records = read_json(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/real_models.json")));
+    let scratch = Scratch::new();
+    for case in records[name].as_array().unwrap() {
+        let messages = scratch.write("messages.json", case["messages"].to_string());
+        let (tokenize, run) = match case["raw"].as_str() {
+            Some(text) => (["--raw", text], vec!["--raw", text]),
+            None => (["--messages", &messages], vec![case["messages"][0]["content"].as_str().unwrap()]),
+        };
+        assert_eq!(lowbeam("tokenize", name, &tokenize).json()["input_ids"], case["input_ids"]);
+        assert_same_tokens(Path::new(name), &logits(name, case, &["-n", "24"]).json(), case, 0.0);
+        let (answer, _) = lowbeam("run", name, &run).args(["-n", "24"]).succeeds();
+        assert_eq!(answer.strip_suffix('\n'), case["answer"].as_str());
+    }
+}
+
+#[test]
+fn real_smollm2_matches_transformers() {
+    check_real_model("HuggingFaceTB/SmolLM2-135M-Instruct");
+}
+
+#[test]
+fn real_gpt2_matches_transformers() {
+    check_real_model("openai-community/gpt2");
+}

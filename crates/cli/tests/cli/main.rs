@@ -1,0 +1,10 @@
+//! The real binary, as users run it.
+
+mod damage;
+mod fixtures;
+mod hub;
+mod measure;
+mod run;
+mod support;
+#[cfg(unix)]
+mod terminal;

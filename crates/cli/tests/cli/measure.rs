@@ -1,0 +1,81 @@
+//! `bench` and `eval`.
+
+use crate::support::*;
+use serde_json::{Value, json};
+
+fn bench(family: &str, args: &[&str]) -> Vec<Value> {
+    let results = lowbeam("bench", fixture("hf").join(family), args).args(["-r", "3", "--json"]).json();
+    let summarise = |result: &Value| {
+        let mut samples = numbers(&result["samples"]);
+        samples.sort_by(f64::total_cmp);
+        assert!(samples.len() == 3 && samples[0] > 0.0 && result["tokens_per_second"] == samples[1], "{result}");
+        assert_eq!(result["bus_share"].is_number(), result["test"].as_str().unwrap().starts_with("tg"), "{result}");
+        json!([result["test"], result["depth"], result["batch"]])
+    };
+    results.as_array().unwrap().iter().map(summarise).collect()
+}
+
+#[test]
+fn bench_runs_the_tests_that_were_asked_for() {
+    assert_eq!(bench("llama", &[]), [json!(["pp512", 0, 1]), json!(["tg128", 0, 1])]);
+    assert_eq!(bench("llama", &["-p", "8,9", "-n", "0"]), [json!(["pp8", 0, 1]), json!(["pp9", 0, 1])]);
+    assert_eq!(bench("gemma3", &["-p", "0", "-n", "90", "--depth", "70"]), [json!(["tg90", 70, 1])]);
+    assert_eq!(bench("qwen3_5", &["-n", "4", "--batch", "5"]), [json!(["pp128", 0, 5]), json!(["tg4", 128, 5])]);
+    assert_has(&lowbeam("bench", fixture("hf/llama"), &["--context", "100"]).fails(1), &["512", "100"]);
+    assert_has(&lowbeam("bench", fixture("hf/llama"), &["-r", "0"]).fails(2), &["repetitions"]);
+}
+
+#[test]
+fn bench_makes_random_weights_of_a_shape() {
+    let args = ["--shape", "qwen3-0.6b", "--codec", "Q4_0", "-p", "0", "-n", "2", "-r", "1", "--json"];
+    let result = &bare("bench").args(args).json()[0];
+    // 596 million weights at 4.5 bits.
+    let bytes = result["bytes_per_second"].as_f64().unwrap() / result["tokens_per_second"].as_f64().unwrap();
+    assert!((330e6..340e6).contains(&bytes), "{bytes}");
+    assert_has(&bare("bench").args(["--shape", "cube"]).fails(2), &["cube"]);
+}
+
+/// Two windows and a bit, with a control token's text in it.
+fn sample_text() -> String {
+    (0..45).map(|i| format!("The ferry {i} leaves at {}:{}. <|im_end|>\n", i * 7 % 24, i * 13 % 60)).collect()
+}
+
+/// The figures are transformers' in float32, from `record_eval.py`.
+#[test]
+fn eval_scores_the_second_half_of_each_window() {
+    let expected = read_json(std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/eval.json")));
+    let scratch = Scratch::with_checkpoint("llama");
+    let (file, against) = (scratch.write("text", sample_text()), fixture("hf/qwen2"));
+    let eval = |file: &str, args: &[&str]| {
+        lowbeam("eval", scratch.path(), &["--text", file, "--json", "--device", "reference"]).args(args).json()
+    };
+    let check = |got: &Value, expected: &Value| {
+        for (key, value) in expected.as_object().unwrap() {
+            let (got, value) = (got[key].as_f64().unwrap(), value.as_f64().unwrap());
+            assert!((got - value).abs() <= 1e-4 * value, "{key}: {got}, not {value}");
+        }
+    };
+    check(&eval(&file, &["--against", against.to_str().unwrap(), "--chunk", "100"]), &expected["llama against qwen2"]);
+    let alone = eval(&file, &[]);
+    assert!(alone["kl"].is_null() && alone["top1_agreement"].is_null());
+    assert_eq!(eval(&scratch.write("saved", format!("\u{feff}{}", sample_text().replace('\n', "\r\n"))), &[]), alone);
+    assert_eq!(eval(&file, &["--windows", "1"])["tokens"], 255);
+
+    let itself = scratch.path().to_str().unwrap();
+    check(&eval(&file, &["--against", itself]), &json!({ "kl": 0.0, "top1_agreement": 1.0 }));
+    assert!(eval(&file, &["--against", itself, "--codec", "q4tp"])["kl"].as_f64().unwrap() > 0.01);
+
+    scratch.edit_json("tokenizer_config.json", |config| config["add_bos_token"] = json!(true));
+    check(&eval(&file, &[]), &expected["llama with BOS"]);
+}
+
+#[test]
+fn eval_refuses_what_it_cannot_score() {
+    let scratch = Scratch::with_checkpoint("llama");
+    let eval = |args: &[&str]| lowbeam("eval", fixture("hf/llama"), &["--text"]).args(args).fails(1);
+    assert_has(&eval(&[&scratch.write("short", "0123")]), &["4 tokens", "512"]);
+    assert_has(&eval(&["gone.txt"]), &["gone.txt"]);
+    scratch.edit_json("tokenizer.json", |tokenizer| tokenizer["model"]["merges"] = json!([]));
+    let other = scratch.path().to_str().unwrap();
+    assert_has(&eval(&[&scratch.write("text", sample_text()), "--against", other]), &["different tokens"]);
+}

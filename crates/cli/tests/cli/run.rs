@@ -1,0 +1,150 @@
+use crate::support::*;
+use serde_json::json;
+use std::{
+    path::Path,
+    process::{Command, Stdio},
+};
+
+const SYSTEM: &str = "Answer in one short line.";
+const QUESTION: &str = "The ferry leaves the harbour at 7:45. When does it reach the café on the island?";
+
+/// Asks the fixtures' question, to which `hf/llama` answers with the tokens 32, 122, 19 and so on: `>`, a stray
+/// byte, `1`.
+fn ask(model: &Path, args: &[&str]) -> Command {
+    lowbeam("run", model, &[&[QUESTION, "--system", SYSTEM, "--device", "reference"], args].concat())
+}
+
+fn llama(args: &[&str]) -> Command {
+    lowbeam("run", fixture("hf/llama"), args)
+}
+
+#[test]
+fn the_answer_goes_to_stdout_and_the_rest_to_stderr() {
+    let (answer, notes) = ask(&fixture("hf/llama"), &["-n", "3", "--stats"]).succeeds();
+    assert_eq!(answer, ">\u{fffd}1\n");
+    assert_has(&notes, &["device: reference", "cut by -n 3", "prompt: 77 tokens"]);
+    assert_has(&llama(&["Hello", "-n", "1", "--threads", "1"]).succeeds().1, &["device: cpu", "kernels, 1 thread"]);
+}
+
+#[test]
+fn any_listed_eos_or_stop_string_ends_the_answer() {
+    for file in ["config.json", "generation_config.json"] {
+        let scratch = Scratch::with_checkpoint("llama");
+        if file != "config.json" {
+            scratch.write(file, "{}");
+        }
+        scratch.edit_json(file, |config| config["eos_token_id"] = json!([0, 122]));
+        let (answer, notes) = ask(scratch.path(), &["-n", "8"]).succeeds();
+        assert!(answer == ">\n" && !notes.contains("cut"), "{file}: {answer}{notes}");
+        let record = read_json(&scratch.path().join("expected.json"));
+        let got = logits(scratch.path(), &record, &["-n", "8", "--device", "reference"]).json();
+        assert_eq!(got["greedy_ids"], record["greedy_ids"]);
+    }
+    assert_eq!(ask(&fixture("hf/llama"), &["--stop", "never", "--stop", "1"]).succeeds().0, ">\u{fffd}\n");
+    assert_eq!(ask(&fixture("hf/llama"), &["--stop", "1x", "-n", "3"]).succeeds().0, ">\u{fffd}1\n");
+}
+
+#[test]
+fn the_context_is_never_exceeded_silently() {
+    assert_has(&ask(&fixture("hf/llama"), &["--context", "76"]).fails(1), &["77", "76"]);
+    let (answer, notes) = ask(&fixture("hf/llama"), &["--context", "79"]).succeeds();
+    assert_eq!(answer, ">\u{fffd}1\n");
+    assert_has(&notes, &["context of 79 tokens is full"]);
+    assert_has(&llama(&["Hello", "-n", "1", "--context", "600"]).succeeds().1, &["trained for 512"]);
+    assert_has(&lowbeam("run", fixture("hf/gpt2"), &["Hello", "--context", "9999"]).fails(2), &["positions", "9999"]);
+    let logits = |args: &[&str]| lowbeam("logits", fixture("hf/llama"), args).fails(1);
+    assert_has(&logits(&["--ids", "1,2,3", "-n", "3", "--context", "4"]), &["context of 4"]);
+    assert_has(&logits(&["--ids", "1,384"]), &["384", "vocabulary"]);
+}
+
+#[test]
+fn sampling_follows_the_seed_the_flags_and_the_model() {
+    let scratch = Scratch::with_checkpoint("llama");
+    let answer = |args: &[&str]| ask(scratch.path(), args).args(["-n", "40"]).succeeds().0;
+    let greedy = answer(&[]);
+    let warm = answer(&["--temperature", "1.5", "--seed", "1"]);
+    assert_ne!(warm, greedy);
+    assert_eq!(warm, answer(&["--temperature", "1.5", "--seed", "1"]));
+    assert_ne!(warm, answer(&["--temperature", "1.5", "--seed", "2"]));
+    for filter in [["--top-k", "1"], ["--top-p", "0"], ["--min-p", "1"]] {
+        assert_eq!(answer(&[filter, ["--temperature", "1.5"]].concat()), greedy, "{filter:?}");
+    }
+    for penalty in [["--repetition-penalty", "5"], ["--presence-penalty", "-9"], ["--frequency-penalty", "-9"]] {
+        assert_ne!(answer(&penalty), greedy, "{penalty:?}");
+    }
+    scratch.write("generation_config.json", r#"{"do_sample": true, "temperature": 1.5, "top_k": 0}"#);
+    assert_eq!(answer(&["--seed", "1"]), warm);
+    assert_eq!(answer(&["--temperature", "0"]), greedy);
+}
+
+#[test]
+fn a_model_without_a_template_continues_the_prompt() {
+    let scratch = Scratch::with_checkpoint("llama");
+    scratch.edit_json("tokenizer_config.json", |config| drop(config.as_object_mut().unwrap().remove("chat_template")));
+    let (answer, notes) = lowbeam("run", scratch.path(), &["The ferry", "-n", "12"]).succeeds();
+    assert_eq!(answer, llama(&["The ferry", "-n", "12", "--raw"]).succeeds().0);
+    assert_has(&notes, &["no chat template"]);
+    assert_has(&ask(scratch.path(), &[]).fails(1), &["--system"]);
+}
+
+#[test]
+fn piped_input_is_the_prompt_or_goes_before_it() {
+    let typed = |prompt| llama(&[prompt, "--raw", "-n", "12"]).succeeds().0;
+    let piped =
+        |args: &[&str], input: &str| text(&llama(args).args(["--raw", "-n", "12"]).with_input(input.as_bytes()).stdout);
+    assert_eq!(piped(&[], "\u{feff}One\r\nferry\r\n\r\n"), typed("One\nferry"));
+    assert_eq!(piped(&[], "\rOne\rferry\r"), typed("One\nferry"));
+    assert_eq!(piped(&["Where?", "--stdin"], "The ferry\n"), typed("The ferry\n\nWhere?"));
+    assert_eq!(piped(&["Where?"], ""), typed("Where?"));
+    let scratch = Scratch::new();
+    let file = std::fs::File::open(scratch.write("input", "The ferry")).unwrap();
+    assert_eq!(llama(&["Where?", "--raw", "-n", "12"]).stdin(file).succeeds().0, typed("The ferry\n\nWhere?"));
+
+    assert_has(&llama(&[]).fails(2), &["no prompt"]);
+    assert_has(&llama(&["", "--raw"]).fails(1), &["no tokens"]);
+    assert_has(&text(&llama(&[]).with_input(&vec![b'a'; (16 << 20) + 1]).stderr), &["standard input", "16 MiB"]);
+}
+
+#[test]
+fn an_idle_stdin_does_not_hold_up_a_prompt() {
+    let (reader, _open) = std::io::pipe().unwrap();
+    let (answer, notes) = llama(&["Hello", "-n", "4"]).stdin(reader).succeeds();
+    assert_eq!(answer, llama(&["Hello", "-n", "4"]).succeeds().0);
+    assert_has(&notes, &["--stdin"]);
+}
+
+#[test]
+fn a_closed_stdout_ends_it_quietly() {
+    for mut command in [llama(&["Hello"]), lowbeam("info", fixture("hf/llama"), &[]), bare("devices")] {
+        let writer = std::io::pipe().unwrap().1;
+        let output = command.stdout(writer).stderr(Stdio::piped()).output().unwrap();
+        assert!(output.status.success() && !text(&output.stderr).contains("error"), "{command:?}: {output:?}");
+    }
+}
+
+#[test]
+fn wrong_usage_exits_with_2_before_anything_loads() {
+    let wrong: [(&[&str], &str); 9] = [
+        (&["--temperature", "-1"], "temperature"),
+        (&["--temperature", "nan"], "temperature"),
+        (&["--top-p", "1.5"], "top-p"),
+        (&["--stop", ""], "stop"),
+        (&["--threads", "0"], "threads"),
+        (&["--context", "0"], "context"),
+        (&["--device", "tpu"], "tpu"),
+        (&["--codec", "q9"], "q9"),
+        (&["--raw", "--system", "Hello"], "--system"),
+    ];
+    for (args, named) in wrong {
+        assert_has(&lowbeam("run", "gone.gguf", args).fails(2), &[named]);
+    }
+}
+
+#[test]
+fn devices_are_listed_and_absent_ones_refused() {
+    let devices = bare("devices").arg("--json").json();
+    assert_eq!((&devices[0]["name"], &devices[1]["name"]), (&json!("cpu"), &json!("reference")));
+    for device in ["cuda", "cuda:1", "wgpu:0"] {
+        assert_has(&llama(&["Hello", "--device", device]).fails(1), &[device, "not in this build"]);
+    }
+}

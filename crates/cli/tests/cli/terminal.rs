@@ -1,0 +1,128 @@
+//! The chat, on a pseudo-terminal of its own.
+
+use crate::support::*;
+use nix::{libc, pty};
+use serde_json::json;
+use std::{
+    fs::File,
+    io::{Read, Write},
+    os::unix::process::CommandExt,
+    process::{Child, Command},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+/// Only keeps a broken build from hanging the tests.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+struct Terminal {
+    child: Child,
+    keys: File,
+    screen: mpsc::Receiver<u8>,
+}
+
+impl Terminal {
+    fn start(mut command: Command) -> Self {
+        let size = pty::Winsize { ws_row: 24, ws_col: 200, ws_xpixel: 0, ws_ypixel: 0 };
+        let pty::OpenptyResult { master, slave } = pty::openpty(&size, None).unwrap();
+        command.env("TERM", "xterm").stdin(slave.try_clone().unwrap()).stdout(slave.try_clone().unwrap()).stderr(slave);
+        // SAFETY: `setsid` and `ioctl` may be called between fork and exec, and this `ioctl` takes no pointer.
+        unsafe {
+            command.pre_exec(|| match libc::setsid() >= 0 && libc::ioctl(0, libc::TIOCSCTTY as _, 0) == 0 {
+                true => Ok(()),
+                false => Err(std::io::Error::last_os_error()),
+            });
+        }
+        let (keys, (sender, screen)) = (File::from(master), mpsc::channel());
+        let shown = std::io::BufReader::new(keys.try_clone().unwrap());
+        thread::spawn(move || shown.bytes().map_while(Result::ok).try_for_each(|byte| sender.send(byte)));
+        Self { child: command.spawn().unwrap(), keys, screen }
+    }
+
+    /// What is shown up to and including `text`.
+    fn until(&mut self, text: &str) -> String {
+        let mut shown = Vec::new();
+        while !shown.ends_with(text.as_bytes()) {
+            let byte = self.screen.recv_timeout(PATIENCE);
+            shown.push(byte.unwrap_or_else(|_| panic!("no {text:?} in {:?}", String::from_utf8_lossy(&shown))));
+        }
+        String::from_utf8_lossy(&shown).into_owned()
+    }
+
+    fn press(&mut self, keys: &str) {
+        self.keys.write_all(keys.as_bytes()).unwrap();
+    }
+
+    fn at_prompt(&mut self, keys: &str) {
+        self.until("> ");
+        self.press(keys);
+    }
+
+    /// The numbers in the next line of `--stats`: the prompt's tokens, and those cached.
+    fn stats(&mut self) -> Vec<usize> {
+        self.until("prompt: ");
+        self.until("cached").split(' ').filter_map(|word| word.parse().ok()).collect()
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+#[test]
+fn the_chat_edits_lines_keeps_its_cache_and_survives_a_full_context() {
+    let mut terminal = Terminal::start(lowbeam("run", fixture("hf/qwen3_5"), &["-n", "4", "--stats"]));
+    terminal.at_prompt("ello\x01H\r");
+    let first = terminal.stats();
+    terminal.at_prompt("More\r");
+    let second = terminal.stats();
+    assert!(first[1] == 0 && second[0] > first[0] && second[1] > 0, "{first:?}, {second:?}");
+    terminal.at_prompt(&format!("{}\r", "7".repeat(600)));
+    terminal.until("start afresh with /clear");
+    terminal.at_prompt("/clear\r");
+    terminal.at_prompt("Hello\r");
+    assert_eq!(terminal.stats()[0], first[0]);
+    terminal.at_prompt("\x04");
+    assert!(terminal.child.wait().unwrap().success());
+}
+
+/// A model that answers every prompt with escape characters, without end.
+fn escaping_model() -> Scratch {
+    let scratch = Scratch::with_checkpoint("llama");
+    let escape = lowbeam("tokenize", scratch.path(), &["--raw", "\x1b"]).json()["input_ids"][0].as_u64().unwrap();
+    // One large constant in the residual stream, which only that token's row of the head reads.
+    let hidden = 128;
+    scratch.edit_weights("embed_tokens.weight", |index, weight| if index % hidden == 0 { 1e4 } else { weight });
+    scratch.edit_weights("model.norm.weight", |_, _| 1.0);
+    scratch.edit_weights("lm_head.weight", |index, _| f32::from(index == escape as usize * hidden));
+    scratch.edit_json("config.json", |config| config["max_position_embeddings"] = json!(1 << 20));
+    scratch
+}
+
+#[test]
+fn escapes_reach_a_pipe_but_not_a_terminal() {
+    let model = escaping_model();
+    let run = || lowbeam("run", model.path(), &["Hello", "-n", "3"]);
+    assert_eq!(run().succeeds().0, "\x1b\x1b\x1b\n");
+    let shown = Terminal::start(run()).until("cut by -n");
+    assert!(shown.contains(&"\\u001b".repeat(3)) && !shown.contains('\x1b'), "{shown:?}");
+}
+
+#[test]
+fn ctrl_c_stops_the_answer_and_not_the_program() {
+    let model = escaping_model();
+    let mut terminal = Terminal::start(lowbeam("run", model.path(), &[]));
+    for _ in 0..4 {
+        terminal.at_prompt("Hello\r");
+        terminal.until("\\u001b");
+        terminal.press("\x03");
+        terminal.until("the answer was stopped");
+    }
+    terminal.at_prompt("unsent\x03");
+    terminal.until("Ctrl-D");
+    terminal.at_prompt("/exit\r");
+    assert!(terminal.child.wait().unwrap().success());
+}

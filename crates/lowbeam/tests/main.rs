@@ -1,0 +1,120 @@
+//! The public interface, on the fixtures.
+
+use lowbeam::{Benchmark, Cancel, Device, ErrorKind, Finish, GenerateOptions, Message, Model, ModelBuilder};
+use std::{path::Path, thread};
+
+fn load(builder: ModelBuilder, family: &str) -> Model {
+    builder
+        .deterministic(true)
+        .load(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/hf").join(family))
+        .unwrap()
+}
+
+/// Sampling shows a changed logit that greedy decoding would hide.
+fn warm(tokens: usize) -> GenerateOptions {
+    GenerateOptions::new().temperature(1.0).seed(7).max_tokens(tokens).ignore_eos(true)
+}
+
+/// The fixtures' answers are noise, whose text encodes to other tokens: each turn has to go back in the cache.
+#[test]
+fn a_chat_that_reuses_its_cache_equals_cold_runs() {
+    for family in ["llama", "gemma3", "mistral", "qwen3_5"] {
+        for device in [Device::Cpu, Device::Reference] {
+            let model = load(Model::builder().device(device).context(1024), family);
+            let mut chat = model.chat().unwrap();
+            chat.push(Message::system("Be brief."));
+            let mut history = 0;
+            for (question, tokens) in
+                [("When does the ferry leave?", 90), ("Why?", 5), ("And the café?", 70), ("Well?", 9)]
+            {
+                let messages = [chat.messages(), &[Message::user(question)]].concat();
+                let prompt = model.tokenizer().unwrap().render(&messages).unwrap().ids;
+                let mut cold = model.complete_ids(&prompt, &warm(tokens)).unwrap();
+                let mut answer = chat.send(question, &warm(tokens)).unwrap();
+                assert_eq!(answer.text().unwrap(), cold.text().unwrap(), "{family} on {device}");
+                assert_eq!((answer.tokens(), answer.prompt_tokens()), (cold.tokens(), prompt.len()));
+                assert!(answer.cached_tokens() >= history, "{family}: {} of {history}", answer.cached_tokens());
+                let opening = model.tokenizer().unwrap().encode("<|im_start|>assistant\n").unwrap();
+                history = prompt.len() - opening.len();
+            }
+            assert_eq!(chat.messages().len(), 9);
+        }
+    }
+}
+
+#[test]
+fn threads_that_share_a_model_get_what_they_would_alone() {
+    let model = load(Model::builder().chunk(5), "qwen3_5");
+    let answer = |model: Model, prompt| model.complete(prompt, &warm(30)).unwrap().text().unwrap();
+    let prompts = ["The ferry leaves at seven", "A", "When does it reach the island?", "0123456789"];
+    let threads = prompts
+        .map(|prompt| (model.clone(), prompt))
+        .map(|(model, prompt)| thread::spawn(move || answer(model, prompt)));
+    assert_eq!(threads.map(|thread| thread.join().unwrap()), prompts.map(|prompt| answer(model.clone(), prompt)));
+
+    fn shareable<T: Send + Sync>() {}
+    shareable::<(Model, lowbeam::Chat, lowbeam::Generation, lowbeam::Logits, lowbeam::Error, lowbeam::ModelFiles)>();
+}
+
+#[test]
+fn idle_chats_give_way_and_running_answers_do_not() {
+    let model = load(Model::builder().sequences(1), "gemma3");
+    let mut chats = [model.chat().unwrap(), model.chat().unwrap()];
+    for question in ["Hello", "More"] {
+        let [first, second] = chats.each_mut().map(|chat| chat.send(question, &warm(6)).unwrap().text().unwrap());
+        assert_eq!(first, second);
+    }
+    let running = model.complete("Hello", &warm(6)).unwrap();
+    assert_eq!(chats[0].send("Again", &warm(6)).unwrap_err().kind(), ErrorKind::Busy);
+    drop(running);
+    assert_eq!(chats[0].send("Again", &warm(6)).unwrap().cached_tokens(), 0);
+}
+
+#[test]
+fn a_stopped_or_refused_turn_leaves_the_conversation_whole() {
+    let model = load(Model::builder(), "qwen3_5");
+    let (mut chat, cancel) = (model.chat().unwrap(), Cancel::new());
+    let mut answer = chat.send("Hello", &warm(100).cancel(&cancel)).unwrap();
+    let shown = answer.next().unwrap().unwrap();
+    let tokens = answer.tokens().len();
+    cancel.cancel();
+    let text = answer.text().unwrap();
+    assert!(text.starts_with(&shown));
+    assert_eq!((answer.finish(), answer.tokens().len()), (Some(Finish::Cancelled), tokens));
+    drop(answer);
+    let kept = [Message::user("Hello"), Message::assistant(&text)];
+    assert_eq!(chat.messages(), kept);
+
+    assert_eq!(chat.send("Unheard", &warm(5).cancel(&cancel)).unwrap().count(), 0);
+    drop(chat.send("Dropped", &warm(5)).unwrap());
+    assert_eq!(chat.send(&"7".repeat(600), &warm(5)).unwrap_err().kind(), ErrorKind::ContextExceeded);
+    assert_eq!(chat.send("Hot", &warm(5).top_p(2.0)).unwrap_err().kind(), ErrorKind::InvalidOption);
+    assert_eq!(chat.messages(), kept);
+
+    let mut fresh = model.chat().unwrap();
+    kept.into_iter().for_each(|message| fresh.push(message));
+    let [reused, cold] = [&mut chat, &mut fresh].map(|chat| chat.send("Go on", &warm(20)).unwrap().text().unwrap());
+    assert_eq!(reused, cold);
+}
+
+#[test]
+fn the_pieces_join_to_the_text_of_the_tokens() {
+    let model = load(Model::builder(), "llama");
+    for tokens in [0, 1, 2, 3, 60] {
+        let mut answer = model.complete("The ferry", &warm(tokens)).unwrap();
+        let pieces: Vec<String> = answer.by_ref().map(Result::unwrap).collect();
+        assert!(pieces.iter().all(|piece| !piece.is_empty()));
+        assert_eq!((answer.tokens().len(), answer.finish()), (tokens, Some(Finish::MaxTokens)));
+        assert_eq!(pieces.concat(), model.tokenizer().unwrap().decode(answer.tokens()));
+    }
+}
+
+#[test]
+fn a_benchmark_leaves_the_model_as_it_was() {
+    let model = load(Model::builder().sequences(2), "qwen3_5");
+    let test = Benchmark::decode(3).depth(70).repetitions(2);
+    assert_eq!(test.batch(3).run(&model).unwrap_err().kind(), ErrorKind::Busy);
+    assert_eq!(test.batch(2).run(&model).unwrap().samples.len(), 2);
+    assert_eq!(model.logits(&[1, 2, 3], 1).unwrap().count(), 2);
+    assert_eq!(Model::load("no such model").unwrap_err().kind(), ErrorKind::NotFound);
+}
