@@ -5,7 +5,11 @@ use std::{fmt::Write, sync::LazyLock};
 use fancy_regex::Regex;
 use minijinja::{Error, State, Value, value::ValueKind};
 
-use super::{MAX_DEPTH, marks::MARK, python::invalid};
+use super::{
+    MAX_DEPTH,
+    marks::{self, MARK},
+    python::invalid,
+};
 
 #[derive(Clone, Default)]
 pub(super) struct JsonStyle {
@@ -78,7 +82,7 @@ impl Writer<'_, '_, '_> {
         let mut items: Box<dyn Iterator<Item = Value>> = Box::new(value.try_iter()?);
         if is_map && self.json.is_some_and(|style| style.sort_keys) {
             let mut keys: Vec<Value> = items.collect();
-            keys.sort();
+            keys.sort_by_cached_key(marks::unmark_value);
             items = Box::new(keys.into_iter());
         }
         let brackets = if is_map {

@@ -7,6 +7,7 @@
 
 use std::{borrow::Cow, ops::Range};
 
+use minijinja::Value;
 use serde_json::Value as Json;
 
 /// A noncharacter. One that the input itself holds is doubled.
@@ -109,8 +110,9 @@ fn separate(text: &str) -> (String, Vec<usize>) {
     (plain, marks)
 }
 
-pub(super) fn unmark(text: &str) -> Cow<'_, str> {
-    if text.contains(MARK) { separate(text).0.into() } else { text.into() }
+/// A string without its marks; any other value as it is.
+pub(super) fn unmark_value(value: &Value) -> Value {
+    value.as_str().filter(|text| text.contains(MARK)).map_or_else(|| value.clone(), |text| separate(text).0.into())
 }
 
 /// Where the marks of `marked` lie in `plain`, in order, if they are all that tells the two apart.

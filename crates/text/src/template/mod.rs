@@ -14,13 +14,13 @@ use serde_json::{Map, Value as Json};
 use crate::{Error, Result, Tokenizer, brief};
 use marks::{Marker, Reach};
 
-/// The longest template in use is 25 KB.
+/// About ten times the longest template in use.
 const MAX_TEMPLATE_BYTES: usize = 256 << 10;
 /// How deep messages, tools and variables may nest; also what `serde_json` parses.
 const MAX_DEPTH: usize = 128;
 /// The budget of one rendering. An instruction, or 64 bytes of text made, costs one unit.
-const BASE_FUEL: u64 = 1_000_000;
-const FUEL_PER_INPUT_BYTE: u64 = 16;
+const BASE_FUEL: u64 = 4_000_000;
+const FUEL_PER_INPUT_BYTE: u64 = 32;
 const MAX_FUEL: u64 = 32_000_000;
 
 const DEFAULT: &str = "default";
@@ -60,7 +60,7 @@ impl ChatTemplate {
         let mut environment = python::environment().map_err(failed)?;
         for (name, text) in [(DEFAULT, default)].into_iter().chain(tool_use.map(|text| (TOOL_USE, text))) {
             ensure!(text.len() <= MAX_TEMPLATE_BYTES, "the chat template is over {} KiB", MAX_TEMPLATE_BYTES >> 10);
-            environment.add_template_owned(name, source::prepare(text)).map_err(failed)?;
+            source::prepare(text).and_then(|text| environment.add_template_owned(name, text)).map_err(failed)?;
         }
         let mut special_tokens = assets.special_tokens.clone();
         let ids = [

@@ -1,6 +1,6 @@
 //! What transformers adds to Jinja, and the places where Python behaves unlike MiniJinja.
 
-use std::fmt::Write;
+use std::{collections::BTreeMap, fmt::Write};
 
 use minijinja::{
     AutoEscape, Environment, Error, ErrorKind, State, Value,
@@ -10,16 +10,20 @@ use minijinja::{
 
 use super::{
     dumps::{self, JsonStyle},
-    marks,
+    marks, source,
 };
 
 /// Nested macro calls, loops and blocks; a macro call counts as about five.
 const MAX_RECURSION: usize = 500;
 const MAX_INDENT: i64 = 256;
 
+pub(super) fn syntax() -> Result<SyntaxConfig, Error> {
+    SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()
+}
+
 pub(super) fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_syntax(syntax()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_recursion_limit(MAX_RECURSION);
     environment.set_formatter(|out, state, value| Ok(out.write_str(&dumps::text(state, value)?)?));
@@ -28,6 +32,8 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
         Err(invalid(message).with_source(Raised))
     });
+    environment.add_function(source::CHECKED, source::checked);
+    environment.add_function(source::COPIED, source::copied);
     environment.add_filter("tojson", tojson);
     environment.add_filter("string", |state: &State, value: &Value| dumps::text(state, value));
     environment.add_filter("trim", |state: &State, value: &Value, chars: Option<&str>| {
@@ -36,6 +42,7 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.add_filter("replace", |state: &State, value: &Value, old: &Value, new: &Value, count: Option<i64>| {
         replace(state, &dumps::text(state, value)?, &dumps::text(state, old)?, &dumps::text(state, new)?, count)
     });
+    environment.add_filter("dictsort", dictsort);
     for name in ["length", "count"] {
         environment.add_filter(
             name,
@@ -104,6 +111,21 @@ fn tojson(
     dumps::json(state, value, &style)
 }
 
+/// The built-in filter, in the order that the keys have without their marks.
+fn dictsort(state: &State, map: &Value, named: Kwargs) -> Result<Vec<Value>, Error> {
+    let (mut bare, mut keys) = (Vec::new(), BTreeMap::new());
+    for key in map.try_iter()? {
+        state.consume_fuel(1 + key.as_str().map_or(0, str::len) as u64 / 64)?;
+        bare.push((marks::unmark_value(&key), map.get_item(&key)?));
+        keys.insert(marks::unmark_value(&key), key);
+    }
+    let restore = |pair: Value| {
+        let key = keys.get(&pair.get_item_by_index(0)?).cloned().unwrap_or_default();
+        Ok((key, pair.get_item_by_index(1)?).into())
+    };
+    minijinja::filters::dictsort(&Value::from_pairs(bare), named)?.try_iter()?.map(restore).collect()
+}
+
 /// Python's methods. Those of strings that search or cut are ours, since they must look past marks.
 fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Result<Value, Error> {
     use minijinja_contrib::pycompat::unknown_method_callback as pycompat;
@@ -137,7 +159,17 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
             };
             Ok(rest.unwrap_or(text).into())
         }
-        "startswith" | "endswith" | "count" => pycompat(state, &marks::unmark(text).into(), name, args),
+        "format" => {
+            // Pay first for the widths in its fields, and for an argument in each.
+            let fields = text.split('{').skip(1).map(|rest| rest.split('}').next().unwrap_or_default());
+            let longest = dumps::text(state, &args.into())?.len() as u64;
+            for field in fields {
+                let widths = field.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
+                state.consume_fuel(widths.fold(longest, u64::saturating_add) / 64)?;
+            }
+            pycompat(state, value, name, args)
+        }
+        "startswith" | "endswith" | "count" => pycompat(state, &marks::unmark_value(value), name, args),
         _ => pycompat(state, value, name, args),
     }
 }

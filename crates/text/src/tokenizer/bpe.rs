@@ -9,7 +9,7 @@ use crate::{Error, Result, brief};
 
 /// Eight times the longest list in use.
 const MAX_MERGES: usize = 1 << 22;
-/// In place of an id or of a neighbour.
+/// The id of a character outside the vocabulary.
 const NONE: u32 = u32::MAX;
 
 pub(super) struct Bpe {
@@ -62,7 +62,8 @@ impl Merges {
     }
 }
 
-/// A stretch of the word, in a linked list. One that was merged into its neighbour has `start == end`.
+/// A stretch of the word, in a linked list whose ends point out of bounds.
+/// One that was merged into its neighbour has `start == end`.
 #[derive(Clone, Copy)]
 struct Symbol {
     id: u32,
@@ -98,7 +99,11 @@ impl Bpe {
         for (at, c) in word.char_indices() {
             let (index, end) = (symbols.len() as u32, at + c.len_utf8());
             let id = vocab.plain_id(&word[at..end]).unwrap_or(NONE);
-            let next = if end < word.len() { index + 1 } else { NONE };
+            // Byte-level vocabularies may lack rare bytes, and their models were trained with those dropped.
+            if id == NONE && self.unknown.is_none() && self.byte_ids.is_empty() {
+                continue;
+            }
+            let next = index + 1;
             symbols.push(Symbol { id, start: at as u32, end: end as u32, previous: index.wrapping_sub(1), next });
         }
 
@@ -132,7 +137,6 @@ impl Bpe {
             } else if is_known {
                 ids.extend(fallback().flatten());
             } else if !(after_unknown && self.fuse_unknown) {
-                // Byte-level vocabularies may lack rare bytes, and their models were trained with those dropped.
                 ids.extend(self.unknown);
             }
             after_unknown = !is_known;

@@ -19,7 +19,7 @@ use split::Stage;
 use vocab::{Kind, Vocab};
 
 /// The longest text that is encoded: several times the longest context of any model.
-pub(crate) const MAX_TEXT_BYTES: usize = 64 << 20;
+pub(crate) const MAX_TEXT_BYTES: usize = 16 << 20;
 /// How SentencePiece spells a space.
 const SPACE_MARK: char = '▁';
 

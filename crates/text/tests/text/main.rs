@@ -1,0 +1,60 @@
+//! Expected values come from transformers and sentencepiece, by way of `data/make_cases.py`.
+
+mod controls;
+mod stream;
+mod template;
+mod tokenizer;
+
+use std::sync::LazyLock;
+
+use lowbeam_format::{TextAssets, Vocabulary};
+use lowbeam_text::{ChatTemplate, Prompt, RenderOptions, Result, Tokenizer};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+static CASES: LazyLock<Value> = LazyLock::new(|| serde_json::from_str(include_str!("../data/cases.json")).unwrap());
+
+fn typed<T: DeserializeOwned>(value: &Value) -> T {
+    T::deserialize(value).unwrap()
+}
+
+/// A case with its family's vocabulary and merges put back into its file.
+fn case(name: &str) -> Value {
+    let of =
+        |family: &'static Value| Some((family, family["cases"].as_array()?.iter().find(|case| case["name"] == name)?));
+    let (family, case) = of(&CASES["byte_level"]).or_else(|| of(&CASES["pieces"])).unwrap();
+    let mut case = case.clone();
+    for key in ["vocab", "merges"] {
+        case["file"]["model"][key] = family[key].clone();
+    }
+    case
+}
+
+fn assets(case: &Value) -> TextAssets {
+    TextAssets {
+        vocabulary: Some(Vocabulary::Json(case["file"].to_string())),
+        special_tokens: ["bos_token", "eos_token"].map(|name| (name.into(), typed(&case["config"][name]))).into(),
+        tokenizer_config: case["config"].clone(),
+        ..TextAssets::default()
+    }
+}
+
+fn tokenizer(name: &str) -> Tokenizer {
+    Tokenizer::new(&assets(&case(name))).unwrap()
+}
+
+fn render(assets: &TextAssets, template: &str, messages: &[Value], options: &RenderOptions) -> Result<Prompt> {
+    let tokenizer = Tokenizer::new(assets)?;
+    let assets = TextAssets { chat_template: Some(template.into()), ..assets.clone() };
+    ChatTemplate::new(&assets, &tokenizer)?.unwrap().render(&tokenizer, messages, options)
+}
+
+fn user(content: impl Into<Value>) -> Value {
+    json!({"role": "user", "content": content.into()})
+}
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T>, words: &str) {
+    let message = result.err().unwrap_or_else(|| panic!("no error about {words}")).to_string();
+    assert!(message.contains(words) && !message.contains('\n'), "{message:?} does not say {words:?} in one line");
+}
