@@ -14,8 +14,8 @@ use serde_json::{Map, Value as Json};
 use crate::{Error, Result, Tokenizer, brief};
 use marks::{Marker, Reach};
 
-/// About ten times the longest template in use.
-const MAX_TEMPLATE_BYTES: usize = 256 << 10;
+/// The longest of llama.cpp's collection has 152 KiB.
+const MAX_TEMPLATE_BYTES: usize = 1 << 20;
 /// How deep messages, tools and variables may nest; also what `serde_json` parses.
 const MAX_DEPTH: usize = 128;
 /// The budget of one rendering. An instruction, or 64 bytes of text made, costs one unit.

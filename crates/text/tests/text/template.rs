@@ -102,7 +102,7 @@ fn runaway_templates_meet_a_limit() {
     let repeat =
         |step: &str| format!("{{% set n = namespace(x=['a']) %}}{{% for _ in range(999) %}}{step}{{% endfor %}}");
     for (template, words) in [
-        ("a".repeat(300_000), "KiB"),
+        ("a".repeat(2_000_000), "KiB"),
         (format!("{{{{ a{} }}}}", ".a".repeat(50_000)), "tag of over"),
         (format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(9999)), "elifs"),
         (format!("{{{{ {} }}}}", "(".repeat(1000)), "recursion"),
