@@ -1,35 +1,33 @@
-//! How fast the threads can read memory: the limit of decoding.
+//! How fast the threads can read the weights while doing nothing with them: the limit of decoding.
 
-use crate::memory::Region;
+use crate::ops::Scratch;
 use crate::pool::Pool;
 use crate::simd::{Floats, Lanes, Simd, vectorized};
-use crate::weights::PREFETCH_BYTES;
-use lowbeam_plan::Result;
+use crate::weights::{Arena, PREFETCH_BYTES};
 use std::time::Instant;
 
-/// Larger than most last-level caches.
-const BYTES: usize = 512 << 20;
-const TASK_BYTES: usize = 1 << 20;
-const PASSES: usize = 7;
+const TASK_BYTES: usize = 1 << 18;
+/// Several times any processor's cache.
+const MOST_TASKS: usize = (2 << 30) / TASK_BYTES;
+const PASSES: usize = 9;
 
 /// The best of several passes, in bytes a second.
-pub fn measure<S: Simd>(s: S, threads: usize) -> Result<f64> {
-    let (mut pool, mut region) = (Pool::<()>::new(threads)?, Region::new(BYTES)?);
-    region.get_mut::<f32>(0..BYTES / 4).fill(1.0);
-    let lines = TASK_BYTES / size_of::<Lanes>();
+pub fn measure<S: Simd>(s: S, pool: &mut Pool<Scratch>, arena: &Arena) -> f64 {
+    let tasks: Vec<&[u8]> = arena.contents().flat_map(|bytes| bytes.chunks(TASK_BYTES)).take(MOST_TASKS).collect();
+    let bytes: usize = tasks.iter().map(|task| task.len()).sum();
     let pass = |_| {
         let start = Instant::now();
-        pool.run(BYTES / TASK_BYTES, |_, task| {
+        pool.run(tasks.len(), |_, task| {
             vectorized!(s, {
                 let mut peak = s.splat(0.0);
-                for line in region.get::<Lanes>(task * lines..(task + 1) * lines) {
+                for line in bytemuck::cast_slice::<_, Lanes>(tasks[task]) {
                     s.prefetch(line.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
-                    peak = peak.max(s.load(line));
+                    peak = peak.max_abs(s.load(line));
                 }
-                std::hint::black_box(peak.sum());
+                std::hint::black_box(peak.greatest_abs());
             })
         });
-        BYTES as f64 / start.elapsed().as_secs_f64()
+        bytes as f64 / start.elapsed().as_secs_f64()
     };
-    Ok((0..PASSES).map(pass).fold(0.0, f64::max))
+    (0..PASSES).map(pass).fold(0.0, f64::max)
 }

@@ -148,4 +148,8 @@ impl<S: Simd> Executor for Machine<S> {
         let start = self.starts[self.buffers.home(self.plan.output())];
         Ok(self.memory.get(start..start + self.outputs * self.plan.output_width()))
     }
+
+    fn measure_bandwidth(&mut self) -> Option<f64> {
+        Some(crate::bandwidth::measure(self.s, &mut self.pool, &self.weights.arena))
+    }
 }

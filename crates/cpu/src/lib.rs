@@ -108,8 +108,4 @@ impl Backend for Cpu {
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
         with_simd!(self.isa, s => Ok(Box::new(Machine::new(s, self, plan, capacity)?)))
     }
-
-    fn measure_bandwidth(&self) -> Option<f64> {
-        with_simd!(self.isa, s => bandwidth::measure(s, self.threads).ok())
-    }
 }

@@ -62,6 +62,11 @@ impl Engine {
         }
     }
 
+    /// How fast the device reads its memory, in bytes a second.
+    pub fn measure_bandwidth(&mut self) -> Option<f64> {
+        self.executor.measure_bandwidth()
+    }
+
     pub fn usage(&self) -> Usage {
         self.cache.usage()
     }

@@ -126,7 +126,7 @@ impl Benchmark {
         let (costs, batch) = (&model.0.costs, self.batch as f64);
         let step_bytes = costs.weight_bytes as f64 + batch * costs.cache_bytes(self.depth + self.tokens / 2) as f64;
         let moved = self.decode.then_some(step_bytes * speed / batch);
-        let bus = moved.and_then(|_| *model.0.bandwidth.get_or_init(|| model.0.backend.measure_bandwidth()));
+        let bus = moved.and_then(|_| *model.0.bandwidth.get_or_init(|| model.engine().measure_bandwidth()));
         Measurement {
             test: format!("{}{}", if self.decode { "tg" } else { "pp" }, self.tokens),
             tokens_per_second: speed,

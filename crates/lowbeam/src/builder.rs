@@ -167,7 +167,6 @@ impl ModelBuilder {
             costs: Costs::of(plan),
             bandwidth: OnceLock::new(),
             device: backend.describe(),
-            backend,
             sampling,
             context,
             notes,

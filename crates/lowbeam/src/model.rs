@@ -1,7 +1,4 @@
-use crate::{
-    Chat, Error, GenerateOptions, Generation, Logits, ModelBuilder, Result, Tokenizer, bench::Costs,
-    device::SharedBackend,
-};
+use crate::{Chat, Error, GenerateOptions, Generation, Logits, ModelBuilder, Result, Tokenizer, bench::Costs};
 use lowbeam_engine::{Engine, Event, Layout, Request, SequenceId, Status};
 use lowbeam_format::SamplingDefaults;
 use std::{
@@ -16,7 +13,6 @@ pub struct Model(pub(crate) Arc<Loaded>);
 
 pub(crate) struct Loaded {
     pub engine: Mutex<Engine>,
-    pub backend: SharedBackend,
     pub device: String,
     /// A missing or broken tokenizer fails only what needs text.
     pub tokenizer: Result<Tokenizer>,

@@ -26,11 +26,6 @@ pub trait Backend {
 
     /// Loads the weights, checking their hashes, and prepares the kernels.
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>>;
-
-    /// Measures how fast the device reads its memory, in bytes a second: the limit of decoding.
-    fn measure_bandwidth(&self) -> Option<f64> {
-        None
-    }
 }
 
 /// Names a submitted step.
@@ -44,4 +39,9 @@ pub trait Executor: Send {
 
     /// The logits of the step last submitted, a row for each of its outputs. They may be NaN: the caller checks.
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]>;
+
+    /// Measures how fast the device reads its memory, in bytes a second: the limit of decoding.
+    fn measure_bandwidth(&mut self) -> Option<f64> {
+        None
+    }
 }

@@ -181,10 +181,8 @@ impl Codes {
 }
 
 impl Diet {
-    /// Rounds `x · factors` to 8 bits, with a scale for each 32.
-    pub fn quantize<S: Simd>(self, s: S, x: &[f32], factors: Option<&[f32]>, blocks: &mut [Block]) {
-        let offset = i16::from(self.offset);
-        let start = |sums: [i16; 2], offset: i16| [sums[0].wrapping_mul(-offset), sums[1].wrapping_mul(-offset)];
+    /// Rounds `x · factors` to 8 bits, with a scale for each 32; and likewise what that misses, unless `rest` is empty.
+    pub fn quantize<S: Simd>(self, s: S, x: &[f32], factors: Option<&[f32]>, blocks: &mut [Block], rest: &mut [Block]) {
         vectorized!(s, {
             for (g, (x, block)) in x.chunks(GROUP).zip(blocks).enumerate() {
                 let middle = x.len().min(LANES);
@@ -192,19 +190,29 @@ impl Diet {
                 if let Some(factors) = factors {
                     (a, b) = (a * s.read(&factors[g * GROUP..]), b * s.read(&factors[g * GROUP + middle..]));
                 }
-                let (scale, inverse) = quantum(a.max_abs(b).greatest_abs(), 127.0);
-                let (quads, [first, second]) = (a * s.splat(inverse)).to_i8(b * s.splat(inverse));
-                let whole = [first[0] + second[0], first[1] + second[1]];
-                let (starts, totals) = match self.split {
-                    WHOLE => ([start(whole, offset); 2], [whole; 2]),
-                    HALVES => ([start(first, offset), start(second, offset)], [first, second]),
-                    _ => ([start(whole, offset & 15), start(whole, offset >> 4)], [whole; 2]),
-                };
-                let totals =
-                    [scale * f32::from(totals[0][0] + totals[0][1]), scale * f32::from(totals[1][0] + totals[1][1])];
-                *block = Block { quads: bytemuck::cast(quads), scale, starts, totals };
+                *block = self.block(s, a, b);
+                if let Some(rest) = rest.get_mut(g) {
+                    let ([first, second], scale) = (bytemuck::cast::<_, [_; 2]>(block.quads), s.splat(block.scale));
+                    *rest = self.block(s, a - s.load_i8(&first) * scale, b - s.load_i8(&second) * scale);
+                }
             }
         })
+    }
+
+    #[inline(always)]
+    fn block<S: Simd>(self, s: S, a: S::F, b: S::F) -> Block {
+        let offset = i16::from(self.offset);
+        let start = |sums: [i16; 2], offset: i16| [sums[0].wrapping_mul(-offset), sums[1].wrapping_mul(-offset)];
+        let (scale, inverse) = quantum(a.max_abs(b).greatest_abs(), 127.0);
+        let (quads, [first, second]) = (a * s.splat(inverse)).to_i8(b * s.splat(inverse));
+        let whole = [first[0] + second[0], first[1] + second[1]];
+        let (starts, totals) = match self.split {
+            WHOLE => ([start(whole, offset); 2], [whole; 2]),
+            HALVES => ([start(first, offset), start(second, offset)], [first, second]),
+            _ => ([start(whole, offset & 15), start(whole, offset >> 4)], [whole; 2]),
+        };
+        let total = |sums: [i16; 2]| scale * f32::from(sums[0] + sums[1]);
+        Block { quads: bytemuck::cast(quads), scale, starts, totals: [total(totals[0]), total(totals[1])] }
     }
 }
 

@@ -40,8 +40,7 @@ pub struct Term {
 impl Weights {
     /// One matrix at a time, each in parallel, so that at most one is ever in memory twice.
     pub fn load(plan: &Plan) -> Result<Self> {
-        let mut arena =
-            Arena { regions: Vec::new(), used: 0, expected: plan.weights().iter().map(Matrix::stored_bytes).sum() };
+        let mut arena = Arena { regions: Vec::new(), expected: plan.weights().iter().map(Matrix::stored_bytes).sum() };
         let table = |op: &Op| if let Op::Embed { table, .. } = op { Some(table.0) } else { None };
         let tables: Vec<usize> = plan.nodes().iter().filter_map(|node| table(&node.op)).collect();
         // The largest go first, while there is the most room beside them.
@@ -51,6 +50,16 @@ impl Weights {
             |(id, matrix): (usize, &Matrix)| Ok((id, Weight::new(&mut arena, matrix.open()?, tables.contains(&id))?));
         let mut matrices = order.into_iter().map(load).collect::<Result<Vec<_>>>()?;
         matrices.sort_by_key(|(id, _)| *id);
+        // The delta rule's results are normalised head by head, which magnifies the rounding of its queries and keys
+        // wherever they are nearly orthogonal; and its state keeps the error.
+        for node in plan.nodes() {
+            if let Op::Conv { x, .. } = node.op
+                && let Op::Linear { weight, .. } = plan.nodes()[x.0].op
+                && let Weight::Tiled(tiles) = &mut matrices[weight.0].1
+            {
+                tiles.refine();
+            }
+        }
         Ok(Self { arena, matrices: matrices.into_iter().map(|(_, weight)| weight).collect() })
     }
 
@@ -84,9 +93,8 @@ impl Weight {
 
 /// Holds the matrices one after another, so that small ones too lie in huge pages.
 pub struct Arena {
-    regions: Vec<Region>,
-    /// Bytes taken of the last region.
-    used: usize,
+    /// Each with the bytes taken of it.
+    regions: Vec<(Region, usize)>,
     /// About the bytes still to come.
     expected: usize,
 }
@@ -98,18 +106,24 @@ struct Place {
 }
 
 impl Arena {
+    /// All that the matrices take.
+    pub fn contents(&self) -> impl Iterator<Item = &[u8]> {
+        self.regions.iter().map(|(region, used)| region.get(0..*used))
+    }
+
     fn allocate(&mut self, bytes: usize) -> Result<(Place, &mut [u8])> {
-        if self.regions.last().is_none_or(|region| self.used + bytes > region.len()) {
-            self.regions.push(Region::new((self.expected + self.expected / 16).max(bytes).max(64 << 20))?);
-            self.used = 0;
+        if self.regions.last().is_none_or(|(region, used)| used + bytes > region.len()) {
+            let size = (self.expected + self.expected / 16).max(bytes).max(64 << 20);
+            self.regions.push((Region::new(size.next_multiple_of(64))?, 0));
         }
-        let place = Place { region: self.regions.len() - 1, start: self.used };
-        self.used += bytes.next_multiple_of(64);
+        let region = self.regions.len() - 1;
+        let place = Place { region, start: self.regions[region].1 };
+        self.regions[region].1 += bytes.next_multiple_of(64);
         self.expected = self.expected.saturating_sub(bytes);
-        Ok((place, self.regions[place.region].get_mut(place.start..place.start + bytes)))
+        Ok((place, self.regions[place.region].0.get_mut(place.start..place.start + bytes)))
     }
 
     fn get(&self, place: Place, range: Range<usize>) -> &[u8] {
-        self.regions[place.region].get(place.start + range.start..place.start + range.end)
+        self.regions[place.region].0.get(place.start + range.start..place.start + range.end)
     }
 }

@@ -40,6 +40,8 @@ struct Integer {
     col_factors: Option<Vec<f32>>,
     /// For each tile; empty if no tile has any.
     outliers: Vec<Vec<Outlier>>,
+    /// Whether each row of activations is two: its rounding, and the rounding of what that missed.
+    refined: bool,
 }
 
 struct Outlier {
@@ -60,6 +62,7 @@ pub struct Input<'a> {
 pub struct TileScratch {
     scales: Aligned,
     panel: Aligned,
+    parts: Aligned,
 }
 
 impl Tiles {
@@ -102,7 +105,7 @@ impl Tiles {
         if outliers.iter().all(Vec::is_empty) {
             outliers = Vec::new();
         }
-        let kind = Kind::Integer(Integer { codes, scales, col_factors: plane.col_factors(), outliers });
+        let kind = Kind::Integer(Integer { codes, scales, col_factors: plane.col_factors(), outliers, refined: false });
         Ok(Self { rows, cols, place, tile_bytes, kind })
     }
 
@@ -112,17 +115,32 @@ impl Tiles {
 
     /// The blocks that a row of activations takes: none for float tiles.
     pub fn blocks(&self) -> usize {
-        if matches!(self.kind, Kind::Float(_)) { 0 } else { self.cols.div_ceil(GROUP) }
+        match &self.kind {
+            Kind::Float(_) => 0,
+            Kind::Integer(integer) => self.cols.div_ceil(GROUP) << usize::from(integer.refined),
+        }
+    }
+
+    /// Takes the activations to about 15 bits instead of 8, for twice the arithmetic.
+    pub fn refine(&mut self) {
+        if let Kind::Integer(integer) = &mut self.kind {
+            integer.refined = true;
+        }
     }
 
     /// Equal for two matrices of one width when they can use the same blocks.
     pub fn shared_diet(&self) -> Option<Diet> {
-        if let Kind::Integer(Integer { codes, col_factors: None, .. }) = self.kind { Some(codes.diet) } else { None }
+        if let Kind::Integer(Integer { codes, col_factors: None, refined: false, .. }) = self.kind {
+            Some(codes.diet)
+        } else {
+            None
+        }
     }
 
     pub fn quantize<S: Simd>(&self, s: S, x: &[f32], blocks: &mut [Block]) {
         if let Kind::Integer(integer) = &self.kind {
-            integer.codes.diet.quantize(s, x, integer.col_factors.as_deref(), blocks);
+            let (first, second) = blocks.split_at_mut(self.cols.div_ceil(GROUP));
+            integer.codes.diet.quantize(s, x, integer.col_factors.as_deref(), first, second);
         }
     }
 
@@ -147,19 +165,26 @@ impl Tiles {
             Kind::Float(_) => return floats::<S, Lanes>(s, stored, x.floats, out),
             Kind::Integer(integer) => integer,
         };
-        let (codes, groups) = (&integer.codes, self.blocks());
+        let (codes, groups) = (&integer.codes, self.cols.div_ceil(GROUP));
         let (scales, minima, stored) = integer.open(s, stored, &mut scratch.scales);
-        if out.len() < PANEL_ROWS {
-            out.iter_mut()
+        let results = if integer.refined { scratch.parts.take(2 * out.len()) } else { &mut *out };
+        if results.len() < PANEL_ROWS {
+            results
+                .iter_mut()
                 .zip(x.blocks.chunks(groups))
                 .for_each(|(out, x)| *out = codes.multiply_one(s, stored, scales, x));
         } else {
             let panel = scratch.panel.take(groups * codes.panel_vectors());
             codes.unpack(s, stored, panel);
-            codes.multiply_many(s, panel, scales, x.blocks, out);
+            codes.multiply_many(s, panel, scales, x.blocks, results);
         }
         if !minima.is_empty() {
-            codes.add_minima(s, minima, x.blocks, out);
+            codes.add_minima(s, minima, x.blocks, results);
+        }
+        if integer.refined {
+            for (parts, out) in scratch.parts.take::<[Lanes; 2]>(out.len()).iter().zip(&mut *out) {
+                *out = std::array::from_fn(|lane| parts[0][lane] + parts[1][lane]);
+            }
         }
         if let Some(outliers) = integer.outliers.get(tile) {
             for (out, x) in out.iter_mut().zip(x.floats.data.chunks(x.floats.stride)) {
@@ -183,7 +208,7 @@ impl Tiles {
             Kind::Integer(integer) => integer,
         };
         let (codes, (scales, minima, stored)) = (&integer.codes, integer.open(s, stored, &mut scratch.scales));
-        let panel = scratch.panel.take(self.blocks() * codes.panel_vectors());
+        let panel = scratch.panel.take(self.cols.div_ceil(GROUP) * codes.panel_vectors());
         codes.unpack(s, stored, panel);
         for (i, out) in out.chunks_mut(codes.scale_span()).enumerate() {
             let (scale, minimum) = (scales[i][lane], minima.get(i).map_or(0.0, |minima| minima[lane]));
