@@ -50,7 +50,7 @@ impl Case {
             );
             let error =
                 if self.pooled { rms(&mut errors.iter().copied()) } else { errors.iter().copied().fold(0.0, f32::max) };
-            let allowed = self.tolerance;
+            let allowed = self.tolerance.max(backend.rounding());
             ensure!(error <= allowed, "{}, {}: an error of {error:.1e} exceeds {allowed:.1e}", self.name, script.name);
             worst = error.max(worst);
         }

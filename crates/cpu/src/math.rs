@@ -17,6 +17,17 @@ pub fn exp2<S: Simd>(s: S, x: S::F) -> S::F {
     series * whole.pow2()
 }
 
+/// `2^x` to 3e-6, for `x` within ±126.
+#[inline(always)]
+pub fn exp2_rough<S: Simd>(s: S, x: S::F) -> S::F {
+    let whole = x.round();
+    let mut fit = s.splat(0.009_570_082);
+    for term in [0.055_917_87, 0.240_247_46, 0.693_121_8, 0.999_999_3] {
+        fit = fit.mul_add(x - whole, s.splat(term));
+    }
+    fit * whole.pow2()
+}
+
 /// `numerator / (1 + e^(−rate · x))`.
 #[inline(always)]
 fn logistic<S: Simd>(s: S, numerator: S::F, rate: f32, x: S::F) -> S::F {

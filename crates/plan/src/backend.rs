@@ -1,6 +1,6 @@
 //! The contract between the engine and a device.
 
-use crate::{Plan, Result, Step};
+use crate::{Error, Plan, Result, Step};
 
 /// The most that steps will ask of a compiled plan. Host back ends take cache memory only as it is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,11 @@ pub trait Backend {
     /// The tokens in a step at which prefill is fastest.
     fn preferred_rows(&self) -> usize;
 
+    /// The relative error that its number formats add to a product, if that is more than f32's own.
+    fn rounding(&self) -> f32 {
+        0.0
+    }
+
     /// Loads the weights, checking their hashes, and prepares the kernels.
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>>;
 }
@@ -32,6 +37,15 @@ pub trait Backend {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(pub u64);
 
+/// The time that one kernel or stage held up its step.
+#[derive(Clone, Debug)]
+pub struct Interval {
+    pub name: String,
+    /// Seconds from the start of the profile.
+    pub start: f64,
+    pub seconds: f64,
+}
+
 /// A compiled plan with its cache. Steps run in the order of submission.
 pub trait Executor: Send {
     /// Starts a step; a host back end also finishes it. A step may have no rows and only copy states.
@@ -39,6 +53,26 @@ pub trait Executor: Send {
 
     /// The logits of the step last submitted, a row for each of its outputs. They may be NaN: the caller checks.
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]>;
+
+    /// Whether steps may have [`Step::picks`], and so be submitted before the tokens of the step before are known.
+    fn picks_tokens(&self) -> bool {
+        false
+    }
+
+    /// The tokens that one of the last two steps picked: [`NO_PICK`](crate::NO_PICK) where a logit was not finite.
+    fn wait_for_picks(&mut self, _: Ticket) -> Result<&[u32]> {
+        Err(Error("this device does not pick tokens".into()))
+    }
+
+    /// Times each kernel of the steps that follow, which may slow them.
+    fn start_profile(&mut self) -> Result<()> {
+        Err(Error("this device has no profiler: use --device cpu or cuda".into()))
+    }
+
+    /// Ends the profile.
+    fn take_profile(&mut self) -> Result<Vec<Interval>> {
+        Ok(Vec::new())
+    }
 
     /// Measures how fast the device reads its memory, in bytes a second: the limit of decoding.
     fn measure_bandwidth(&mut self) -> Option<f64> {

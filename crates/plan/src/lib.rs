@@ -13,13 +13,13 @@ pub mod reference;
 pub mod stage;
 mod step;
 
-pub use backend::{Backend, Capacity, Executor, Ticket};
+pub use backend::{Backend, Capacity, Executor, Interval, Ticket};
 pub use buffers::Buffers;
 pub use builder::Builder;
 pub use fuse::fuse;
 pub use op::{Activation, Attention, Conv, Delta, HeadOrder, Index, Norm, NormKind, Op, Rope, Route, Vector};
 pub use plan::{Node, Plan, Rows, Shape, Value, WeightId};
-pub use step::{PAGE_TOKENS, Span, Step, StepCheck};
+pub use step::{NO_PICK, PAGE_TOKENS, PICKED, Pick, Span, Step, StepCheck};
 
 /// One line that names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]

@@ -6,6 +6,12 @@ use std::ops::Range;
 /// Positions in one page of the key/value cache. Attention also splits its sums here, whatever the batch.
 pub const PAGE_TOKENS: usize = 64;
 
+/// In place of a token, `PICKED | i` is the one that the step before picks for its output `i`.
+pub const PICKED: u32 = 1 << 31;
+
+/// What is picked from logits that are not all finite.
+pub const NO_PICK: u32 = u32::MAX;
+
 /// Flat lists, so that a caller can refill one step without allocating and a device can take it in one copy.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
@@ -18,6 +24,26 @@ pub struct Step {
     pub outputs: Vec<u32>,
     /// Recurrent states to copy before the step runs, as (from, to) slots: snapshots and their return.
     pub state_copies: Vec<(u32, u32)>,
+    /// None, or one for each output: the device then returns tokens and no logits.
+    pub picks: Vec<Pick>,
+    /// The picks' penalised tokens, each with its count in the answer (0 if it is only in the prompt).
+    pub seen: Vec<(u32, u32)>,
+}
+
+/// How a device picks a token: as the engine's sampler would, with the same settings.
+#[derive(Clone, Debug)]
+pub struct Pick {
+    pub temperature: f32,
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repetition_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// The draw, in `[0, 1)`: the token is that at which the running sum of probabilities, by id, passes it.
+    pub point: f64,
+    /// Within [`Step::seen`], with no token twice.
+    pub seen: Range<usize>,
 }
 
 /// Consecutive tokens of one sequence. A sequence has at most one span in a step.
@@ -52,6 +78,8 @@ impl Step {
         self.pages.clear();
         self.outputs.clear();
         self.state_copies.clear();
+        self.picks.clear();
+        self.seen.clear();
     }
 
     /// Adds a span, with logits for its last `outputs` tokens.
@@ -87,6 +115,8 @@ pub struct StepCheck {
     window: Option<usize>,
     recurrent: bool,
     written: Vec<(u8, u32)>,
+    /// The picks of the last step, if the device makes any.
+    picked: Option<usize>,
 }
 
 impl StepCheck {
@@ -99,7 +129,13 @@ impl StepCheck {
             window: plan.window(),
             recurrent: plan.is_recurrent(),
             written: Vec::new(),
+            picked: None,
         }
+    }
+
+    /// For a device that picks tokens.
+    pub fn with_picks(self) -> Self {
+        Self { picked: Some(0), ..self }
     }
 
     pub fn check(&mut self, step: &Step) -> Result<()> {
@@ -108,10 +144,20 @@ impl StepCheck {
         let fits = rows <= capacity.rows && step.outputs.len() <= capacity.outputs;
         ensure!(fits, "a step of {rows} rows and {} outputs exceeds {capacity:?}", step.outputs.len());
         for &token in &step.tokens {
-            ensure!((token as usize) < vocabulary, "token id {token} is outside the vocabulary of {vocabulary}");
+            let picked = token >= PICKED && ((token - PICKED) as usize) < self.picked.unwrap_or(0);
+            ensure!(
+                picked || (token as usize) < vocabulary,
+                "token id {token} is outside the vocabulary of {vocabulary}"
+            );
         }
         let ordered = step.outputs.is_sorted_by(|a, b| a < b) && step.outputs.iter().all(|&row| (row as usize) < rows);
         ensure!(ordered, "a step's outputs must be its own rows, ascending");
+        let complete = step.picks.len() == step.outputs.len()
+            && step.picks.iter().all(|pick| step.seen.get(pick.seen.clone()).is_some());
+        ensure!(
+            step.picks.is_empty() || (complete && self.picked.is_some()),
+            "a step has picks that its device cannot make"
+        );
         let slots = step.state_copies.iter().all(|&(from, to)| (from.max(to) as usize) < capacity.slots && from != to);
         ensure!(slots, "a state copy needs two different slots below {}", capacity.slots);
 
@@ -136,6 +182,7 @@ impl StepCheck {
         ensure!(next == rows, "a step's spans must cover its rows in order");
         self.written.sort_unstable();
         ensure!(self.written.is_sorted_by(|a, b| a < b), "a step writes one page or state slot twice");
+        self.picked = self.picked.map(|_| step.picks.len());
         Ok(())
     }
 

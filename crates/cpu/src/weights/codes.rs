@@ -4,13 +4,16 @@
 //! 4 bits takes 4, one of 2 bits takes 2, one of 1 bit takes 1. Products are summed in i16 lanes that may wrap on the
 //! way. They start from minus the levels' offset times the activations' sum, so they end on the true sum, which fits.
 
-use super::PREFETCH_BYTES;
+use super::Ahead;
 use crate::math::quantum;
 use crate::simd::{Bytes, Floats, LANES, Lanes, Quads, Simd, vectorized};
 use bytemuck::{Pod, Zeroable};
 use lowbeam_codec::{Levels, Scales, Scheme};
 
 pub const GROUP: usize = 32;
+
+/// A tile's stored codes, and what to ask for while reading them.
+pub(super) type Streamed<'a> = (&'a [Quads], Ahead);
 
 /// How a group is cut into sums that fit an i16.
 type Split = u8;
@@ -138,12 +141,12 @@ impl Codes {
     }
 
     /// A tile times one row of activations, straight from the stored codes.
-    pub fn multiply_one<S: Simd>(&self, s: S, stored: &[Quads], scales: &[Lanes], x: &[Block]) -> Lanes {
+    pub(super) fn multiply_one<S: Simd>(&self, s: S, stored: Streamed, scales: &[Lanes], x: &[Block]) -> Lanes {
         specialised!(self, multiply_stored(s, self.tables.unwrap_or_default(), stored, scales, x))
     }
 
     /// Widens a tile's codes to a byte each, once for many rows of activations.
-    pub fn unpack<S: Simd>(&self, s: S, stored: &[Quads], panel: &mut [Quads]) {
+    pub(super) fn unpack<S: Simd>(&self, s: S, stored: Streamed, panel: &mut [Quads]) {
         specialised!(self, unpack_stored(s, self.tables.unwrap_or_default(), stored, panel))
     }
 
@@ -243,14 +246,6 @@ impl<const BITS: usize, const TABLED: bool> Stored<'_, BITS, TABLED> {
         s.load_bytes(&self.0[first + j * width / 8])
             .field((j * width % 8) as i32 - bit as i32, ((1 << width) - 1) << bit)
     }
-
-    /// Asks for the group that lies well ahead of this one.
-    #[inline(always)]
-    fn prefetch<S: Simd>(&self, s: S) {
-        for vector in self.0 {
-            s.prefetch(vector.as_ptr().wrapping_add(PREFETCH_BYTES));
-        }
-    }
 }
 
 impl<S: Simd> Group<S> for &[Quads] {
@@ -308,16 +303,16 @@ const fn parts_in_panel(split: Split) -> usize {
 fn multiply_stored<S: Simd, const BITS: usize, const TABLED: bool, const SPLIT: Split>(
     s: S,
     tables: [[u8; 16]; 2],
-    stored: &[Quads],
+    (stored, ahead): Streamed,
     scales: &[Lanes],
     x: &[Block],
 ) -> Lanes {
     vectorized!(s, {
-        let mut total = [s.splat(0.0)];
+        let (mut total, mut ahead) = ([s.splat(0.0)], ahead);
         for ((group, scales), x) in stored.as_chunks().0.iter().zip(scales.chunks_exact(scales_per_group(SPLIT))).zip(x)
         {
             let group = Stored::<BITS, TABLED>(group, &tables);
-            group.prefetch(s);
+            ahead.advance::<BITS>(s);
             add_group::<S, SPLIT, 1>(s, group, scales, [x], &mut total);
         }
         total[0].to_array()
@@ -327,13 +322,14 @@ fn multiply_stored<S: Simd, const BITS: usize, const TABLED: bool, const SPLIT: 
 fn unpack_stored<S: Simd, const BITS: usize, const TABLED: bool, const SPLIT: Split>(
     s: S,
     tables: [[u8; 16]; 2],
-    stored: &[Quads],
+    (stored, ahead): Streamed,
     panel: &mut [Quads],
 ) {
     vectorized!(s, {
+        let mut ahead = ahead;
         for (group, panel) in stored.as_chunks().0.iter().zip(panel.chunks_exact_mut(8 * parts_in_panel(SPLIT))) {
             let group = Stored::<BITS, TABLED>(group, &tables);
-            group.prefetch(s);
+            ahead.advance::<BITS>(s);
             for part in 0..parts_in_panel(SPLIT) {
                 unrolled!(j in [0, 1, 2, 3, 4, 5, 6, 7] {
                     panel[8 * part + j] = group.quads(s, part, j).to_array();

@@ -16,6 +16,25 @@ use std::ops::Range;
 /// How far ahead of a kernel its stream of weights is asked for: about the memory's latency times its speed.
 pub const PREFETCH_BYTES: usize = 2048;
 
+/// Asks for the stream of weights at a steady pace, so that memory stays busy through every phase of a tile's work.
+#[derive(Clone, Copy)]
+struct Ahead {
+    next: *const u8,
+    /// Bytes for each turn of the loop.
+    pace: usize,
+}
+
+impl Ahead {
+    /// `LINES` cache lines must cover the pace.
+    #[inline(always)]
+    fn advance<const LINES: usize>(&mut self, s: impl Simd) {
+        for line in 0..LINES {
+            s.prefetch(self.next.wrapping_add(64 * line));
+        }
+        self.next = self.next.wrapping_add(self.pace);
+    }
+}
+
 pub struct Weights {
     pub arena: Arena,
     matrices: Vec<Weight>,

@@ -3,9 +3,9 @@
 //! The stored form is a list of 16-bit words (`halves`, then `half_mins`, then a ladder's rungs, three to a word) and a
 //! list of bytes (`subs`, then `sub_mins`; where both are nibbles they share a byte).
 
-use super::PREFETCH_BYTES;
 use super::codes::{Codes, GROUP};
-use crate::math::exp2;
+use super::{Ahead, PREFETCH_BYTES};
+use crate::math::{exp2, exp2_rough};
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
 use bytemuck::{cast_ref, cast_slice, cast_slice_mut};
 use lowbeam_codec::{Row, Scales};
@@ -22,6 +22,8 @@ pub struct ScaleLayout {
     span: usize,
     pub count: usize,
     centring: f32,
+    /// The bytes of the stream to ask for with each expanded scale: about the share of the time that it takes.
+    pace: usize,
 }
 
 impl ScaleLayout {
@@ -37,7 +39,14 @@ impl ScaleLayout {
             Scales::Ladder { .. } => (2 + groups.div_ceil(3), 0),
             Scales::Exponent => (0, groups),
         };
-        Self { kind, words, bytes, span, count: groups * GROUP / span, centring: codes.centring.into() }
+        let count = groups * GROUP / span;
+        let pace = match kind {
+            Scales::Ladder { .. } => 24 * codes.bits,
+            Scales::TwoLevel { .. } => span * codes.bits * 5 / 8,
+            _ => 0,
+        };
+        let pace = pace.max((LANES * (2 * words + bytes)).div_ceil(count));
+        Self { kind, words, bytes, span, count, centring: codes.centring.into(), pace }
     }
 
     pub fn has_minima(&self) -> bool {
@@ -75,22 +84,21 @@ impl ScaleLayout {
         }
     }
 
-    /// Fills `count` scales and, if the codec has them, `count` minima.
-    pub fn expand<S: Simd>(&self, s: S, stored: &[u8], scales: &mut [Lanes], minima: &mut [Lanes]) {
+    /// Fills `count` scales and, if the codec has them, `count` minima. Returns how far the stream was asked for.
+    pub fn expand<S: Simd>(&self, s: S, stored: &[u8], scales: &mut [Lanes], minima: &mut [Lanes]) -> *const u8 {
         let (words, bytes) = stored.split_at(2 * LANES * self.words);
         let (words, bytes) = (cast_slice::<_, [half::f16; LANES]>(words), cast_slice::<_, [i8; LANES]>(bytes));
         // From the number of an expanded scale to that of the stored one over `group` columns.
         let shift = |group: usize| group.ilog2() - self.span.ilog2();
         vectorized!(s, {
-            for line in stored.chunks(64) {
-                s.prefetch(line.as_ptr().wrapping_add(PREFETCH_BYTES));
-            }
+            let mut ahead = Ahead { next: stored.as_ptr().wrapping_add(PREFETCH_BYTES), pace: self.pace };
             let centring = s.splat(self.centring);
             match self.kind {
                 Scales::Row => scales.fill(s.load_f16(&words[0]).to_array()),
                 Scales::Half { group, min } => {
                     let shift = shift(group.into());
                     for (i, out) in scales.iter_mut().enumerate() {
+                        ahead.advance::<1>(s);
                         let scale = s.load_f16(&words[i >> shift]);
                         *out = scale.to_array();
                         if min {
@@ -102,6 +110,7 @@ impl ScaleLayout {
                 Scales::TwoLevel { group, min } => {
                     let shift = shift(SUPER_GROUP);
                     for (i, out) in scales.iter_mut().enumerate() {
+                        ahead.advance::<2>(s);
                         let (sub_min, sub) = match (min, group) {
                             (true, 16) => divide(s, s.load_i8(&bytes[i]) + s.splat(128.0), 16.0),
                             (true, _) => (s.load_i8(&bytes[self.count + i]), s.load_i8(&bytes[i])),
@@ -119,22 +128,27 @@ impl ScaleLayout {
                 Scales::Ladder { zero_rung } => {
                     let (low, step) = (s.load_f16(&words[0]), s.load_f16(&words[1]));
                     let low = if zero_rung { low - step - s.splat(1.0) } else { low };
+                    let tame = low.max_abs(step.mul_add(s.splat(31.0), low)).greatest_abs() < 126.0;
                     for (word, scales) in words[2..].iter().zip(scales.chunks_mut(3)) {
                         let mut rest = s.load_i16(cast_ref(word));
                         for out in scales {
+                            ahead.advance::<2>(s);
                             let rung;
                             (rest, rung) = divide(s, rest, 32.0);
-                            let scale = exp2(s, rung.mul_add(step, low));
+                            let exponent = rung.mul_add(step, low);
+                            let scale = if tame { exp2_rough(s, exponent) } else { exp2(s, exponent) };
                             *out = (if zero_rung { scale * rung.min(s.splat(1.0)) } else { scale }).to_array();
                         }
                     }
                 }
                 Scales::Exponent => {
                     for (exponent, out) in bytes.iter().zip(scales) {
+                        ahead.advance::<1>(s);
                         *out = s.load_i8(exponent).max(s.splat(-127.0)).pow2().to_array();
                     }
                 }
             }
+            ahead.next
         })
     }
 }

@@ -1,8 +1,8 @@
 //! A matrix repacked without loss into tiles of 16 rows, each one run of memory: its scales, then its codes or floats.
 
-use super::codes::{Block, Codes, Diet, GROUP};
+use super::codes::{Block, Codes, Diet, GROUP, Streamed};
 use super::scales::ScaleLayout;
-use super::{Arena, Place};
+use super::{Ahead, Arena, PREFETCH_BYTES, Place};
 use crate::gemm::{Element, Left, Right, gemm};
 use crate::memory::Aligned;
 use crate::simd::{LANES, Lanes, Quads, Simd};
@@ -233,12 +233,14 @@ impl Integer {
         s: S,
         stored: &'a [u8],
         room: &'a mut Aligned,
-    ) -> (&'a [Lanes], &'a [Lanes], &'a [Quads]) {
+    ) -> (&'a [Lanes], &'a [Lanes], Streamed<'a>) {
         let (stored_scales, codes) = stored.split_at(self.scales.tile_bytes());
         let count = self.scales.count;
         let (scales, minima) = room.take(count * (1 + usize::from(self.scales.has_minima()))).split_at_mut(count);
-        self.scales.expand(s, stored_scales, scales, minima);
-        (scales, minima, cast_slice(codes))
+        let next = self.scales.expand(s, stored_scales, scales, minima);
+        let left = (stored.as_ptr_range().end.addr() + PREFETCH_BYTES).saturating_sub(next.addr());
+        let pace = (left * self.codes.bits * size_of::<Quads>()).div_ceil(codes.len());
+        (scales, minima, (cast_slice(codes), Ahead { next, pace }))
     }
 }
 
