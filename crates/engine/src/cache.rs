@@ -96,14 +96,20 @@ impl Cache {
         if self.layout.recurrent && held.slot.is_none() {
             held.slot = Some(self.slots.take()?);
         }
-        step.state_copies.extend(held.copy.take());
+        step.state_copies.extend(held.copy);
         step.push(tokens, held.len, [&held.pages.pages, &held.window_pages.pages], held.slot.unwrap_or(0), outputs);
         Ok(())
     }
 
-    /// Records that a span has run, and frees the window pages that no later token reads.
+    /// Gives back the pages of a span that did not run.
+    pub fn withdraw(&mut self, held: &mut Held) {
+        held.pages.truncate(held.len, &mut self.pages);
+        held.window_pages.truncate(held.len, &mut self.window_pages);
+    }
+
+    /// Records that a span was submitted, and frees the window pages that no later token reads.
     pub fn commit(&mut self, held: &mut Held, end: usize) {
-        held.len = end;
+        (held.len, held.copy) = (end, None);
         held.window_pages.release_before(self.layout.first_window_page(end), &mut self.window_pages);
     }
 

@@ -1,21 +1,12 @@
-//! The one place where steps are made and submitted, and tokens picked.
+//! The sequences, from their start to their release.
 
 use crate::{
     Error, Layout, Limits, Request, Result, Sampler, SequenceId, Status,
     cache::{Cache, Held},
-    row,
     sequence::Sequence,
+    step::Member,
 };
-use lowbeam_plan::{Backend, Capacity, Executor, Plan, Step};
-
-/// What a step found out about a sequence.
-#[derive(Clone, Copy, Debug)]
-pub enum Event<'a> {
-    /// The logits, all finite, of the next position that the request asked for.
-    Logits(&'a [f32]),
-    /// The token picked, which the sequence's next step will run.
-    Token(u32),
-}
+use lowbeam_plan::{Backend, Capacity, Executor, Plan, Step, Ticket};
 
 /// The parts of the cache in use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,17 +17,20 @@ pub struct Usage {
 }
 
 pub struct Engine {
-    executor: Box<dyn Executor>,
-    capacity: Capacity,
-    cache: Cache,
+    pub(crate) executor: Box<dyn Executor>,
+    pub(crate) capacity: Capacity,
+    pub(crate) cache: Cache,
     /// Oldest start first.
-    sequences: Vec<Sequence>,
+    pub(crate) sequences: Vec<Sequence>,
     max_sequences: usize,
     started: u64,
-    sampler: Sampler,
-    step: Step,
-    /// For each span of `step`, its place in `sequences` and its number of outputs.
-    members: Vec<(usize, usize)>,
+    pub(crate) sampler: Sampler,
+    pub(crate) step: Step,
+    /// One for each span of `step`.
+    pub(crate) members: Vec<Member>,
+    /// The step that the device picks tokens for and that has not been waited for, and its members.
+    pub(crate) flight: Option<Ticket>,
+    pub(crate) in_flight: Vec<Member>,
 }
 
 impl Engine {
@@ -59,12 +53,15 @@ impl Engine {
             sampler: Sampler::default(),
             step: Step::default(),
             members: Vec::new(),
+            flight: None,
+            in_flight: Vec::new(),
         }
     }
 
-    /// How fast the device reads its memory, in bytes a second.
-    pub fn measure_bandwidth(&mut self) -> Option<f64> {
-        self.executor.measure_bandwidth()
+    /// The device, to measure or profile it. Steps go through [`step`](Self::step).
+    pub fn executor(&mut self) -> &mut dyn Executor {
+        self.land();
+        self.executor.as_mut()
     }
 
     pub fn usage(&self) -> Usage {
@@ -84,6 +81,8 @@ impl Engine {
     /// Makes a running sequence, evicting the oldest parked one if there is no room. A refusal changes nothing.
     pub fn start(&mut self, request: &Request) -> Result<SequenceId> {
         self.check(request)?;
+        // A cache can be trusted only once the step that writes it has ended well.
+        self.land();
         let Request { prompt, max_tokens, sampling, .. } = *request;
         let logits_from = request.logits_from.unwrap_or(usize::MAX);
         let resumed = request.resume.and_then(|id| self.find(id));
@@ -107,7 +106,19 @@ impl Engine {
         self.started += 1;
         let (id, status, tokens) = (SequenceId(self.started), Status::Running, prompt.to_vec());
         let prompt_len = prompt.len();
-        let sequence = Sequence { id, status, tokens, held, prompt_len, max_tokens, sampling, logits_from, boundary };
+        let sequence = Sequence {
+            id,
+            status,
+            tokens,
+            held,
+            prompt_len,
+            max_tokens,
+            sampling,
+            logits_from,
+            boundary,
+            output: None,
+            picked: None,
+        };
         self.sequences.push(sequence);
         Ok(id)
     }
@@ -124,86 +135,6 @@ impl Engine {
         if let Some(at) = self.find(id) {
             self.cache.clear(&mut self.sequences.remove(at).held);
         }
-    }
-
-    /// Runs one step for those of `ids` that are running: a row for each that decodes, and in the room left, chunks
-    /// of the others' prompts in the order given. Returns the rows run, which are 0 only if none was running.
-    ///
-    /// Logits that are not finite fail their own sequence alone; any other error fails all that were in the step.
-    pub fn step(&mut self, ids: &[SequenceId], mut report: impl FnMut(SequenceId, Event)) -> Result<usize> {
-        match self.fill(ids).and_then(|()| self.run(&mut report)) {
-            Ok(()) => Ok(self.step.tokens.len()),
-            Err(error) => {
-                for &(at, _) in &self.members {
-                    let sequence = &mut self.sequences[at];
-                    if sequence.status == Status::Failed || !matches!(error, Error::NotFinite { .. }) {
-                        sequence.status = Status::Failed;
-                        self.cache.clear(&mut sequence.held);
-                    }
-                }
-                Err(error)
-            }
-        }
-    }
-
-    fn fill(&mut self, ids: &[SequenceId]) -> Result<()> {
-        self.step.clear();
-        self.members.clear();
-        for decoding in [true, false] {
-            for &id in ids {
-                let Some(at) = self.find(id) else { continue };
-                let sequence = &mut self.sequences[at];
-                if sequence.status != Status::Running || (sequence.pending() == 1) != decoding {
-                    continue;
-                }
-                let Capacity { rows, outputs, .. } = self.capacity;
-                let (rows, outputs) =
-                    sequence.next_span(rows - self.step.tokens.len(), outputs - self.step.outputs.len());
-                if rows > 0 {
-                    self.members.push((at, outputs));
-                    let tokens = &sequence.tokens[sequence.held.len()..][..rows];
-                    self.cache.add_span(&mut sequence.held, tokens, outputs, &mut self.step)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn run(&mut self, report: &mut impl FnMut(SequenceId, Event)) -> Result<()> {
-        if self.members.is_empty() {
-            return Ok(());
-        }
-        let ticket = self.executor.submit(&self.step)?;
-        let width = self.cache.layout.logits;
-        let mut logits = self.executor.wait(ticket)?;
-        let mut outcome = Ok(());
-        for (span, &(at, outputs)) in self.step.spans.iter().zip(&self.members) {
-            let sequence = &mut self.sequences[at];
-            let (id, end) = (sequence.id, span.end());
-            let rows;
-            (rows, logits) = logits.split_at(outputs * width);
-            self.cache.commit(&mut sequence.held, end);
-            if sequence.boundary == Some(end) {
-                self.cache.snapshot(&mut sequence.held)?;
-            }
-            if let Some(bad) = rows.chunks(width).position(|row| !row::is_finite(row)) {
-                sequence.status = Status::Failed;
-                outcome = outcome.and(Err(Error::NotFinite { sequence: id, position: end - outputs + bad }));
-                continue;
-            }
-            let unasked = sequence.logits_from.saturating_sub(end - outputs);
-            rows.chunks(width).skip(unasked).for_each(|row| report(id, Event::Logits(row)));
-            if sequence.pending() == 0 {
-                if sequence.max_tokens > 0 {
-                    let (prompt, answer) = sequence.tokens.split_at(sequence.prompt_len);
-                    let token = self.sampler.pick(&rows[rows.len() - width..], &sequence.sampling, prompt, answer);
-                    sequence.tokens.push(token);
-                    report(id, Event::Token(token));
-                }
-                sequence.status = sequence.status_after_pick(self.capacity.context);
-            }
-        }
-        outcome
     }
 
     fn check(&self, request: &Request) -> Result<()> {
@@ -228,7 +159,7 @@ impl Engine {
         Ok(())
     }
 
-    fn find(&self, id: SequenceId) -> Option<usize> {
-        self.sequences.binary_search_by_key(&id.0, |sequence| sequence.id.0).ok()
+    pub(crate) fn find(&self, id: SequenceId) -> Option<usize> {
+        id.find_in(&self.sequences)
     }
 }

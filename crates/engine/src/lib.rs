@@ -10,11 +10,13 @@ mod pool;
 mod row;
 mod sample;
 mod sequence;
+mod step;
 
-pub use engine::{Engine, Event, Usage};
+pub use engine::{Engine, Usage};
 pub use layout::{Layout, Limits};
 pub use sample::{Sampler, Sampling};
 pub use sequence::{Request, SequenceId, Status};
+pub use step::Event;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

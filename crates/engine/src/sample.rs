@@ -3,6 +3,7 @@
 //! Each filter is a threshold, found without sorting, and the draw walks the tokens in the order of their ids.
 
 use crate::{Error, Result, row};
+use lowbeam_plan::Pick;
 
 /// Weights are summed in f32 within a block of this many, and in f64 across blocks.
 const BLOCK: usize = 512;
@@ -58,7 +59,7 @@ impl Sampling {
         }
     }
 
-    fn penalises(&self) -> bool {
+    pub(crate) fn penalises(&self) -> bool {
         self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
 }
@@ -68,7 +69,8 @@ impl Sampling {
 pub struct Sampler {
     penalised: Vec<f32>,
     /// By token, 0 between picks: 1 for being seen at all, plus its count in the answer.
-    seen: Vec<u32>,
+    counts: Vec<u32>,
+    seen: Vec<(u32, u32)>,
     /// The tokens that top-k keeps. If there are none, `weights` has every token.
     ids: Vec<u32>,
     /// Probabilities over that of the best token.
@@ -79,18 +81,60 @@ pub struct Sampler {
 impl Sampler {
     /// The token that follows `prompt` and `answer`. The logits must be finite.
     pub fn pick(&mut self, logits: &[f32], sampling: &Sampling, prompt: &[u32], answer: &[u32]) -> u32 {
-        let mut scores = logits;
+        let mut seen = std::mem::take(&mut self.seen);
+        seen.clear();
+        let pick = self.describe(sampling, (prompt, answer), answer.len(), logits.len(), &mut seen);
+        let token = self.apply(logits, &pick, &seen);
+        self.seen = seen;
+        token
+    }
+
+    /// How to pick from `width` logits after `drawn` picks. With penalties, their tokens are added to `seen`.
+    pub fn describe(
+        &mut self,
+        sampling: &Sampling,
+        (prompt, answer): (&[u32], &[u32]),
+        drawn: usize,
+        width: usize,
+        seen: &mut Vec<(u32, u32)>,
+    ) -> Pick {
+        let first = seen.len();
         if sampling.penalises() {
-            self.penalise(logits, sampling, prompt, answer);
+            self.counts.resize(width, 0);
+            let scored = |tokens| ids_below(tokens, width);
+            scored(prompt).chain(scored(answer)).for_each(|id| self.counts[id] = 1);
+            scored(answer).for_each(|id| self.counts[id] += 1);
+            let once = |id: usize| Some((id as u32, std::mem::take(&mut self.counts[id]).checked_sub(1)?));
+            seen.extend(scored(prompt).chain(scored(answer)).filter_map(once));
+        }
+        let Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty,
+            presence_penalty,
+            frequency_penalty,
+            seed,
+        } = *sampling;
+        let (point, seen) = (uniform(seed, drawn as u64), first..seen.len());
+        Pick { temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, point, seen }
+    }
+
+    /// The token that a device must pick, `seen` being its step's. The logits must be finite.
+    pub fn apply(&mut self, logits: &[f32], pick: &Pick, seen: &[(u32, u32)]) -> u32 {
+        let mut scores = logits;
+        if !pick.seen.is_empty() {
+            self.penalise(logits, pick, &seen[pick.seen.clone()]);
             scores = &self.penalised;
         }
-        if sampling.temperature < f32::MIN_POSITIVE {
+        if pick.temperature < f32::MIN_POSITIVE {
             return row::argmax(scores) as u32;
         }
         self.ids.clear();
         self.weights.clear();
-        if (1..scores.len()).contains(&sampling.top_k) {
-            let floor = kth_largest(scores, sampling.top_k, &mut self.select);
+        if (1..scores.len()).contains(&pick.top_k) {
+            let floor = kth_largest(scores, pick.top_k, &mut self.select);
             row::for_each_from(scores, floor, |id, score| {
                 self.ids.push(id as u32);
                 self.weights.push(score);
@@ -99,27 +143,22 @@ impl Sampler {
         } else {
             self.weights.extend_from_slice(scores);
         }
-        let (max, cold) = (row::max(&self.weights), sampling.temperature.recip());
+        let (max, cold) = (row::max(&self.weights), pick.temperature.recip());
         self.weights.iter_mut().for_each(|weight| *weight = row::exp((*weight - max) * cold));
-        let floor = nucleus_floor(&self.weights, sampling.top_p, &mut self.select).max(sampling.min_p);
-        let at = draw(&self.weights, floor.max(f32::MIN_POSITIVE), uniform(sampling.seed, answer.len() as u64));
+        let floor = nucleus_floor(&self.weights, pick.top_p, &mut self.select).max(pick.min_p);
+        let at = draw(&self.weights, floor.max(f32::MIN_POSITIVE), pick.point);
         self.ids.get(at).copied().unwrap_or(at as u32)
     }
 
-    fn penalise(&mut self, logits: &[f32], sampling: &Sampling, prompt: &[u32], answer: &[u32]) {
+    fn penalise(&mut self, logits: &[f32], pick: &Pick, seen: &[(u32, u32)]) {
         self.penalised.clear();
         self.penalised.extend_from_slice(logits);
-        self.seen.resize(logits.len(), 0);
-        let scored = |tokens| ids_below(tokens, logits.len());
-        scored(prompt).chain(scored(answer)).for_each(|id| self.seen[id] = 1);
-        scored(answer).for_each(|id| self.seen[id] += 1);
-        for id in scored(prompt).chain(scored(answer)) {
-            let Some(count) = std::mem::take(&mut self.seen[id]).checked_sub(1) else { continue };
-            let (logit, penalty) = (logits[id], sampling.repetition_penalty);
+        for &(id, count) in seen {
+            let (logit, penalty) = (logits[id as usize], pick.repetition_penalty);
             let scaled = if logit < 0.0 { logit * penalty } else { logit / penalty };
-            let presence = if count > 0 { sampling.presence_penalty } else { 0.0 };
-            let score = scaled - presence - count as f32 * sampling.frequency_penalty;
-            self.penalised[id] = score.clamp(f32::MIN, f32::MAX);
+            let presence = if count > 0 { pick.presence_penalty } else { 0.0 };
+            let score = scaled - presence - count as f32 * pick.frequency_penalty;
+            self.penalised[id as usize] = score.clamp(f32::MIN, f32::MAX);
         }
     }
 }

@@ -1,10 +1,17 @@
 //! A request, and how far it has come.
 
-use crate::{Sampling, cache::Held};
+use crate::{Result, Sampling, cache::Held};
 
 /// Never used twice, so the id of an evicted sequence names nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SequenceId(pub(crate) u64);
+
+impl SequenceId {
+    /// The sequences must be in the order of their starts.
+    pub(crate) fn find_in(self, sequences: &[Sequence]) -> Option<usize> {
+        sequences.binary_search_by_key(&self.0, |sequence| sequence.id.0).ok()
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Request<'a> {
@@ -45,9 +52,23 @@ pub(crate) struct Sequence {
     pub sampling: Sampling,
     pub logits_from: usize,
     pub boundary: Option<usize>,
+    /// The output of the step in flight that is its next token.
+    pub output: Option<u32>,
+    /// Its next token, or why there is none, until the caller steps it.
+    pub picked: Option<Result<u32>>,
 }
 
 impl Sequence {
+    /// Whether the step that picks its next token has been submitted.
+    pub fn is_ahead(&self) -> bool {
+        self.output.is_some() || self.picked.is_some()
+    }
+
+    /// Whether the step after the one that picks its next token needs that token, or gives logits, on the host.
+    pub fn needs_the_host(&self) -> bool {
+        self.sampling.penalises() || self.logits_from <= self.tokens.len()
+    }
+
     pub fn pending(&self) -> usize {
         self.tokens.len() - self.held.len()
     }
@@ -62,11 +83,11 @@ impl Sequence {
         (end - start, end.saturating_sub(first_output))
     }
 
-    /// The status once every token has run and any next one is picked.
-    pub fn status_after_pick(&self, context: usize) -> Status {
-        if self.tokens.len() - self.prompt_len >= self.max_tokens {
+    /// The status once a pick has made it `len` tokens long.
+    pub fn status_at(&self, len: usize, context: usize) -> Status {
+        if len - self.prompt_len >= self.max_tokens {
             Status::Done
-        } else if self.tokens.len() > context {
+        } else if len > context {
             Status::ContextFull
         } else {
             Status::Running

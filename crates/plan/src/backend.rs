@@ -29,6 +29,11 @@ pub trait Backend {
         0.0
     }
 
+    /// The most floating-point operations a second that its products could reach, if that is known.
+    fn peak_flops(&self) -> Option<f64> {
+        None
+    }
+
     /// Loads the weights, checking their hashes, and prepares the kernels.
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>>;
 }
@@ -49,6 +54,7 @@ pub struct Interval {
 /// A compiled plan with its cache. Steps run in the order of submission.
 pub trait Executor: Send {
     /// Starts a step; a host back end also finishes it. A step may have no rows and only copy states.
+    /// After a failure either no row has run, and the step may be submitted again, or every later call fails too.
     fn submit(&mut self, step: &Step) -> Result<Ticket>;
 
     /// The logits of the step last submitted, a row for each of its outputs. They may be NaN: the caller checks.

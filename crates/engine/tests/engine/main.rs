@@ -1,3 +1,4 @@
+mod ahead;
 mod reference;
 mod sampling;
 mod simulated;

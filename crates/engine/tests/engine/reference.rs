@@ -7,7 +7,7 @@ use lowbeam_plan::{Attention, Builder, Conv, Index, Plan, Result, reference::Ref
 
 const WIDTH: usize = 16;
 
-fn plan(window: Option<usize>, recurrent: bool) -> Result<Plan> {
+pub fn plan(window: Option<usize>, recurrent: bool) -> Result<Plan> {
     let mut rng = fastrand::Rng::with_seed(7);
     let mut random = |count: usize| (0..count).map(|_| rng.f32() * 2.0 - 1.0).collect::<Vec<f32>>();
     let mut plan = Builder::default();

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 const VOCABULARY: usize = 8;
 /// Makes the logits NaN from its position on. No logits favour it.
-const POISON: u32 = 8;
+pub const POISON: u32 = 8;
 /// Makes the step fail.
 const FAULT: u32 = 9;
 
@@ -69,18 +69,21 @@ impl Executor for Hasher {
     }
 }
 
-fn layout(full_attention: bool, window: Option<usize>, recurrent: bool) -> Layout {
+pub fn layout(full_attention: bool, window: Option<usize>, recurrent: bool) -> Layout {
     Layout { full_attention, window, recurrent, vocabulary: VOCABULARY + 2, logits: VOCABULARY }
 }
 
-fn engine(layout: Layout, context: usize, sequences: usize, rows: usize) -> Engine {
-    let limits = Limits { context, sequences, rows };
+pub fn hasher(layout: Layout, limits: Limits) -> Box<dyn Executor> {
     let (entries, states, logits) = Default::default();
-    let executor = Hasher { layout, capacity: layout.capacity(limits), entries, states, logits };
-    Engine::with_executor(Box::new(executor), layout, limits)
+    Box::new(Hasher { layout, capacity: layout.capacity(limits), entries, states, logits })
 }
 
-fn tokens(rng: &mut fastrand::Rng, count: usize) -> Vec<u32> {
+pub fn engine(layout: Layout, context: usize, sequences: usize, rows: usize) -> Engine {
+    let limits = Limits { context, sequences, rows };
+    Engine::with_executor(hasher(layout, limits), layout, limits)
+}
+
+pub fn tokens(rng: &mut fastrand::Rng, count: usize) -> Vec<u32> {
     (0..count).map(|_| rng.u32(..VOCABULARY as u32)).collect()
 }
 
