@@ -54,7 +54,7 @@ pub fn main(mut args: Args) -> Result<()> {
 
     args.load.context = args.load.context.or(tests.iter().map(Benchmark::context).max());
     let builder = args.load.builder().sequences(batch);
-    let model = load::announce(match &args.shape {
+    let model = load::Loaded::new(match &args.shape {
         Some(shape) => builder.random(shape)?,
         None => builder.load(args.model.unwrap_or_default())?,
     });

@@ -10,10 +10,15 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let rows: Vec<_> = lowbeam::devices().into_iter().map(|(device, words)| [device.to_string(), words]).collect();
+    let devices = lowbeam::devices();
     if args.json {
-        let entries = rows.iter().map(|[name, description]| json!({ "name": name, "description": description }));
+        let entries = devices.iter().map(|(device, words)| {
+            let error = words.as_ref().err().map(ToString::to_string);
+            json!({ "name": device.to_string(), "description": words.as_ref().ok(), "error": error })
+        });
         return print_json(&entries.collect::<Vec<_>>());
     }
-    print_table(&rows)
+    let rows =
+        devices.into_iter().map(|(device, words)| [device.to_string(), words.unwrap_or_else(|why| why.to_string())]);
+    print_table(&rows.collect::<Vec<_>>())
 }

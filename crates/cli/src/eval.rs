@@ -72,7 +72,7 @@ pub fn main(args: Args) -> Result<()> {
     for window in windows {
         let mut window = window.to_vec();
         window[0] = bos.unwrap_or(window[0]);
-        sums.add_window(&model, against.as_ref(), &window)?;
+        sums.add_window(&model, against.as_deref(), &window)?;
         bar.inc(1);
     }
     drop(bar);

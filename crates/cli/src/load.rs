@@ -3,7 +3,7 @@
 use crate::output::{download_bars, tell};
 use anyhow::Result;
 use lowbeam::{Codec, Device, Model, ModelBuilder, ModelFiles};
-use std::path::Path;
+use std::{ops::Deref, path::Path};
 
 pub const MODEL_HELP: &str =
     "A .cmf or .gguf file, a Hugging Face folder, or a hub name (owner/name, owner/name:Q4_K_M)";
@@ -53,16 +53,42 @@ impl Options {
         set(builder, self.chunk, ModelBuilder::chunk).on_progress(download_bars())
     }
 
-    pub fn load(&self, source: &Path) -> Result<Model> {
-        Ok(announce(self.builder().load(source)?))
+    pub fn load(&self, source: &Path) -> Result<Loaded> {
+        Ok(Loaded::new(self.builder().load(source)?))
     }
 }
 
-/// Says where a model runs, and what its loading left out or changed.
-pub fn announce(model: Model) -> Model {
-    tell(format!("device: {}", model.device()));
-    model.notes().iter().for_each(|note| tell(format!("note: {note}")));
-    model
+/// A model that says where it runs and what its loading left out or changed, and in the end what it compiled.
+pub struct Loaded {
+    model: Model,
+    /// Says nothing of kernels if none was compiled.
+    pub terse: bool,
+}
+
+impl Loaded {
+    pub fn new(model: Model) -> Self {
+        tell(format!("device: {}", model.device()));
+        model.notes().iter().for_each(|note| tell(format!("note: {note}")));
+        Self { model, terse: false }
+    }
+}
+
+impl Deref for Loaded {
+    type Target = Model;
+
+    fn deref(&self) -> &Model {
+        &self.model
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        self.model.compiled_kernels().filter(|&count| count > 0 || !self.terse).into_iter().for_each(tell_compiled);
+    }
+}
+
+pub fn tell_compiled(count: usize) {
+    tell(format!("note: kernels compiled: {count}; the others came from the cache"));
 }
 
 pub fn open(source: &Path) -> Result<ModelFiles> {

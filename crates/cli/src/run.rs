@@ -91,8 +91,9 @@ pub fn main(args: Args) -> Result<()> {
     let options = args.sampling.options();
     options.check()?;
     let pipe = (args.stdin || !io::stdin().is_terminal()).then(Pipe::open);
-    let model = args.load.load(&args.model)?;
-    let mut session = Session::new(model, args.raw, args.system.as_deref(), args.stats)?;
+    let mut model = args.load.load(&args.model)?;
+    model.terse = !args.stats;
+    let mut session = Session::new(model.clone(), args.raw, args.system.as_deref(), args.stats)?;
     let piped = match pipe {
         None if args.prompt.is_none() => return chat::main(session, &options),
         None => None,

@@ -6,7 +6,7 @@ use crate::{
     error::check_count,
     model::Sequence,
 };
-use lowbeam_engine::Request;
+use lowbeam_engine::{Request, SequenceId};
 use lowbeam_plan::{Op, Plan};
 use serde::Serialize;
 use std::time::Instant;
@@ -96,13 +96,8 @@ impl Benchmark {
         let mut random = || rng.u32(..model.0.layout.vocabulary as u32);
         let mut prompts: Vec<Vec<u32>> = (0..self.batch).map(|_| (0..self.depth).map(|_| random()).collect()).collect();
         let mut sequences: Vec<Sequence> = Vec::new();
-        let mut samples = Vec::new();
-        // Run 0 is the warm-up, and fills the cache to its depth. Later ones return to that depth.
-        for run in 0..=self.repetitions {
-            let (fresh, max_tokens) = match self.decode {
-                true => (1, if run == 0 { 1 } else { self.tokens }),
-                false => (self.tokens, 1),
-            };
+        // Returns to the depth, and starts the sequences with `fresh` tokens more.
+        let mut start = |fresh: usize, max_tokens: usize| -> Result<Vec<SequenceId>> {
             let mut started = Vec::new();
             for (i, prompt) in prompts.iter_mut().enumerate() {
                 prompt.truncate(self.depth);
@@ -111,11 +106,22 @@ impl Benchmark {
                 let boundary = Some(self.depth);
                 started.push(model.start(&Request { prompt, max_tokens, boundary, resume, ..Request::default() })?);
             }
+            debug_assert!(sequences.is_empty() || started.iter().all(|sequence| sequence.cached == self.depth));
             sequences = started;
-            debug_assert!(run == 0 || sequences.iter().all(|sequence| sequence.cached >= self.depth));
-            let speed = time(model, &sequences)?;
-            samples.extend((run > 0).then_some(speed));
+            Ok(sequences.iter().map(|sequence| sequence.id).collect())
+        };
+        if self.depth > 0 {
+            finish(model, &start(1, 0)?)?;
         }
+        let mut run = || -> Result<f64> {
+            let ids = if self.decode { start(1, self.tokens) } else { start(self.tokens, 1) }?;
+            let began = Instant::now();
+            let rows = finish(model, &ids)?;
+            Ok(rows as f64 / began.elapsed().as_secs_f64())
+        };
+        // The warm-up is a whole run, since a GPU prepares each size of step, and each page, when it first meets it.
+        run()?;
+        let samples = (0..self.repetitions).map(|_| run()).collect::<Result<_>>()?;
         Ok(self.summarise(model, samples))
     }
 
@@ -126,7 +132,7 @@ impl Benchmark {
         let (costs, batch) = (&model.0.costs, self.batch as f64);
         let step_bytes = costs.weight_bytes as f64 + batch * costs.cache_bytes(self.depth + self.tokens / 2) as f64;
         let moved = self.decode.then_some(step_bytes * speed / batch);
-        let bus = moved.and_then(|_| *model.0.bandwidth.get_or_init(|| model.engine().measure_bandwidth()));
+        let bus = moved.and_then(|_| *model.0.bandwidth.get_or_init(|| model.engine().executor().measure_bandwidth()));
         Measurement {
             test: format!("{}{}", if self.decode { "tg" } else { "pp" }, self.tokens),
             tokens_per_second: speed,
@@ -142,13 +148,12 @@ impl Benchmark {
     }
 }
 
-/// Runs the sequences to their end, and returns the rows that ran in a second.
-fn time(model: &Model, sequences: &[Sequence]) -> Result<f64> {
-    let ids: Vec<_> = sequences.iter().map(|sequence| sequence.id).collect();
-    let (start, mut total) = (Instant::now(), 0);
+/// Runs the sequences to their end, and returns the rows that ran.
+fn finish(model: &Model, ids: &[SequenceId]) -> Result<usize> {
+    let mut total = 0;
     loop {
-        match model.engine().step(&ids, |_, _| {}).map_err(Error::engine)? {
-            0 => return Ok(total as f64 / start.elapsed().as_secs_f64()),
+        match model.engine().step(ids, |_, _| {}).map_err(Error::engine)? {
+            0 => return Ok(total),
             rows => total += rows,
         }
     }

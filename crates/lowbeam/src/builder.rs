@@ -3,7 +3,7 @@
 use crate::{
     Codec, Device, Error, ErrorKind, Model, ModelFiles, Progress, Result, Tokenizer,
     bench::Costs,
-    device::SharedBackend,
+    device::{Opened, Settings},
     error::{OrKind, check_count},
     model::Loaded,
 };
@@ -122,7 +122,7 @@ impl ModelBuilder {
     }
 
     /// Checks the options and opens the device, which is best refused before a download.
-    fn backend(&self) -> Result<SharedBackend> {
+    fn backend(&self) -> Result<Opened> {
         let counts = [
             ("the number of threads", self.threads, MAX_THREADS),
             ("the context", self.context, MAX_CONTEXT),
@@ -130,16 +130,20 @@ impl ModelBuilder {
             ("the chunk", self.chunk, MAX_CHUNK),
         ];
         counts.into_iter().try_for_each(|(name, count, max)| check_count(name, count.unwrap_or(1), max))?;
-        self.device.open(self.threads, self.deterministic)
+        Opened::new(
+            self.device,
+            Settings { threads: self.threads, deterministic: self.deterministic, cuda_level: None },
+        )
     }
 
     fn finish(
         self,
-        backend: SharedBackend,
+        Opened { backend, cuda, note }: Opened,
         model: lowbeam_models::Model,
         text: TextAssets,
         mut notes: Vec<String>,
     ) -> Result<Model> {
+        notes.extend(note);
         let (plan, trained) = (&model.plan, model.context);
         let positions = plan.table_rows(Index::Position).unwrap_or(MAX_CONTEXT);
         let context = self.context.unwrap_or(trained.min(positions));
@@ -167,6 +171,7 @@ impl ModelBuilder {
             costs: Costs::of(plan),
             bandwidth: OnceLock::new(),
             device: backend.describe(),
+            cuda,
             sampling,
             context,
             notes,

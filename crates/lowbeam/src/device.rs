@@ -1,45 +1,82 @@
 use crate::{Error, ErrorKind, Result, error::OrKind};
 use lowbeam_cpu::Cpu;
+use lowbeam_cuda::Cuda;
 use lowbeam_plan::{Backend, reference::Reference};
 use std::{fmt, str::FromStr};
-
-pub(crate) type SharedBackend = Box<dyn Backend + Send + Sync>;
 
 /// Where a model runs. It parses from and displays as `auto`, `cpu`, `reference`, `cuda[:N]` or `wgpu[:N]`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
-    /// The fastest device present.
+    /// The first NVIDIA GPU if there is one, and otherwise the CPU. If that GPU cannot be used, the model's
+    /// [notes](crate::Model::notes) say why.
     #[default]
     Auto,
     /// The CPU, with the best kernels that it runs.
     Cpu,
     /// Slow, plain f32 arithmetic: what every other device is tested against.
     Reference,
-    /// An NVIDIA GPU, by number. Not in this build.
+    /// An NVIDIA GPU, by number.
     Cuda(usize),
     /// A Vulkan, Metal or DirectX GPU, by number. Not in this build.
     Wgpu(usize),
 }
 
-/// The devices that can run a model here, each with a description. [`Device::Auto`] takes the first.
-pub fn devices() -> Vec<(Device, String)> {
-    let describe = |device: Device| Some((device, device.open(None, false).ok()?.describe()));
-    [Device::Cpu, Device::Reference].into_iter().filter_map(describe).collect()
+/// The devices here, GPUs first, each with a description or the reason why it cannot be used.
+pub fn devices() -> Vec<(Device, Result<String>)> {
+    let describe = |device| (device, Opened::new(device, Settings::default()).map(|opened| opened.backend.describe()));
+    (0..lowbeam_cuda::device_count()).map(Device::Cuda).chain([Device::Cpu, Device::Reference]).map(describe).collect()
 }
 
-impl Device {
-    pub(crate) fn open(self, threads: Option<usize>, deterministic: bool) -> Result<SharedBackend> {
-        match self {
-            Self::Auto | Self::Cpu => {
+/// How a device is opened.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Settings {
+    /// For the CPU.
+    pub threads: Option<usize>,
+    /// A row's bits then depend on neither its batch nor its chunk.
+    pub deterministic: bool,
+    /// The older compute capability whose kernels a GPU is to use.
+    pub cuda_level: Option<u32>,
+}
+
+/// A device, ready to compile plans.
+pub struct Opened {
+    /// What runs them.
+    pub backend: Box<dyn Backend + Send + Sync>,
+    /// The same, if it is an NVIDIA GPU.
+    pub cuda: Option<Cuda>,
+    /// Why `auto` passed over a GPU.
+    pub note: Option<String>,
+}
+
+impl Opened {
+    /// Opens the device, or the one that `auto` stands for.
+    pub fn new(device: Device, settings: Settings) -> Result<Self> {
+        let Settings { threads, deterministic, cuda_level: level } = settings;
+        let (backend, cuda): (Box<dyn Backend + Send + Sync>, _) = match device {
+            Device::Auto if lowbeam_cuda::device_count() > 0 => {
+                return Self::new(Device::Cuda(0), settings).or_else(|error| {
+                    let note = Some(format!("running on the CPU, because {error}"));
+                    Ok(Self { note, ..Self::new(Device::Cpu, settings)? })
+                });
+            }
+            Device::Auto | Device::Cpu => {
                 let options = lowbeam_cpu::Options { threads, deterministic, ..Default::default() };
-                Ok(Box::new(Cpu::new(options).or_kind(ErrorKind::Device)?))
+                (Box::new(Cpu::new(options).or_kind(ErrorKind::Device)?), None)
             }
-            Self::Reference => Ok(Box::new(Reference)),
-            Self::Cuda(_) | Self::Wgpu(_) => {
-                Err(Error::new(ErrorKind::Device, format!("the device {self} is not in this build; use cpu")))
+            Device::Reference => (Box::new(Reference), None),
+            Device::Cuda(ordinal) => {
+                let cuda = Cuda::new(lowbeam_cuda::Options { ordinal, deterministic, level });
+                let cuda =
+                    cuda.map_err(|cause| format!("{device} cannot be used: {cause}")).or_kind(ErrorKind::Device)?;
+                (Box::new(cuda.clone()), Some(cuda))
             }
-        }
+            Device::Wgpu(_) => {
+                let message = format!("the device {device} is not in this build; use cpu or cuda");
+                return Err(Error::new(ErrorKind::Device, message));
+            }
+        };
+        Ok(Self { backend, cuda, note: None })
     }
 }
 

@@ -37,3 +37,9 @@ pub use message::Message;
 pub use model::Model;
 pub use options::{Cancel, GenerateOptions};
 pub use tokenizer::{Prompt, Tokenizer};
+
+/// What `lowbeam check` needs to drive a back end directly. It is no part of the interface, and changes without notice.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::device::{Opened, Settings};
+}

@@ -14,6 +14,7 @@ pub struct Model(pub(crate) Arc<Loaded>);
 pub(crate) struct Loaded {
     pub engine: Mutex<Engine>,
     pub device: String,
+    pub cuda: Option<lowbeam_cuda::Cuda>,
     /// A missing or broken tokenizer fails only what needs text.
     pub tokenizer: Result<Tokenizer>,
     pub sampling: SamplingDefaults,
@@ -72,7 +73,14 @@ impl Model {
         &self.0.device
     }
 
-    /// What the user should be told about the loading: parts skipped, and matrices that took another codec.
+    /// The kernels compiled so far for want of a copy in the disk cache; `None` on a device that compiles none.
+    /// Each is compiled at the first step that needs it.
+    pub fn compiled_kernels(&self) -> Option<usize> {
+        self.0.cuda.as_ref().map(lowbeam_cuda::Cuda::compiled)
+    }
+
+    /// What the user should be told about the loading: a GPU passed over, parts skipped, and matrices that took another
+    /// codec.
     pub fn notes(&self) -> &[String] {
         &self.0.notes
     }

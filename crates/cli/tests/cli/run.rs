@@ -144,7 +144,9 @@ fn wrong_usage_exits_with_2_before_anything_loads() {
 fn devices_are_listed_and_absent_ones_refused() {
     let devices = bare("devices").arg("--json").json();
     assert_eq!((&devices[0]["name"], &devices[1]["name"]), (&json!("cpu"), &json!("reference")));
-    for device in ["cuda", "cuda:1", "wgpu:0"] {
-        assert_has(&llama(&["Hello", "--device", device]).fails(1), &[device, "not in this build"]);
+    for (device, cause) in
+        [("cuda", "cuda:0 cannot be used"), ("cuda:1", "cuda:1 cannot"), ("wgpu", "not in this build")]
+    {
+        assert_has(&llama(&["Hello", "--device", device]).fails(1), &[device, cause, "cpu"]);
     }
 }

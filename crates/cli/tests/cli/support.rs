@@ -9,7 +9,7 @@ use std::{
 };
 use tempfile::TempDir;
 
-/// `lowbeam SUBCOMMAND MODEL ARGS…`, with no input and no way to a hub.
+/// `lowbeam SUBCOMMAND MODEL ARGS…`, with no input, no GPU and no way to a hub.
 pub fn lowbeam(subcommand: &str, model: impl AsRef<OsStr>, args: &[&str]) -> Command {
     let mut command = bare(subcommand);
     command.arg(model).args(args);
@@ -18,7 +18,7 @@ pub fn lowbeam(subcommand: &str, model: impl AsRef<OsStr>, args: &[&str]) -> Com
 
 pub fn bare(subcommand: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lowbeam"));
-    command.arg(subcommand).env("HF_HUB_OFFLINE", "1").stdin(Stdio::null());
+    command.arg(subcommand).env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "-1").stdin(Stdio::null());
     command
 }
 
