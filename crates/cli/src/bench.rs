@@ -1,6 +1,7 @@
 use crate::{
     Usage, load,
     output::{bar, print_json, print_table},
+    profile::{self, Trace},
 };
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
@@ -25,15 +26,21 @@ pub struct Args {
     /// Tokens to generate, or a list; 0 skips the test
     #[arg(short, long, value_name = "TOKENS", value_delimiter = ',', default_value = "128")]
     new_tokens: Vec<usize>,
-    /// Tokens in the cache before each test
-    #[arg(short, long, value_name = "TOKENS", default_value_t = 0)]
-    depth: usize,
-    /// Run so many sequences together, each generating after a prompt of 128 tokens; speeds are totals
-    #[arg(short, long, value_name = "SEQUENCES")]
-    batch: Option<usize>,
+    /// Tokens in the cache before each test, or a list
+    #[arg(short, long, value_name = "TOKENS", value_delimiter = ',', default_value = "0")]
+    depth: Vec<usize>,
+    /// Run so many sequences together, or a list; each generates after a prompt of 128 tokens, and speeds are totals
+    #[arg(short, long, value_name = "SEQUENCES", value_delimiter = ',')]
+    batch: Vec<usize>,
     /// Timed runs of each test, after a warm-up; the median counts
     #[arg(short, long, value_name = "N", default_value_t = 5)]
     repetitions: usize,
+    /// Also report the time by op, from one more run of each test
+    #[arg(long)]
+    profile: bool,
+    /// Write those runs as a trace that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -41,32 +48,55 @@ pub struct Args {
     load: load::Options,
 }
 
-pub fn main(mut args: Args) -> Result<()> {
-    if args.prompt_tokens.is_empty() {
-        args.prompt_tokens.push(if args.batch.is_some() { BATCH_PROMPT_TOKENS } else { PROMPT_TOKENS });
+impl Args {
+    /// Every combination of the lists.
+    fn tests(&self) -> Vec<Benchmark> {
+        let (batches, prompt, decode_depth) = match self.batch.as_slice() {
+            [] => (&[1][..], [PROMPT_TOKENS], 0),
+            batches => (batches, [BATCH_PROMPT_TOKENS], BATCH_PROMPT_TOKENS),
+        };
+        let prompts = if self.prompt_tokens.is_empty() { &prompt[..] } else { &self.prompt_tokens };
+        let (mut tests, profile) = (Vec::new(), self.profile || self.trace.is_some());
+        for (&batch, &depth) in batches.iter().flat_map(|batch| self.depth.iter().map(move |depth| (batch, depth))) {
+            let prefills = prompts.iter().filter(|&&n| n > 0).map(|&n| Benchmark::prefill(n).depth(depth));
+            let decode = |&n: &usize| Benchmark::decode(n).depth(depth.saturating_add(decode_depth));
+            let both = prefills.chain(self.new_tokens.iter().filter(|&&n| n > 0).map(decode));
+            tests.extend(both.map(|test| test.batch(batch).repetitions(self.repetitions).profile(profile)));
+        }
+        tests
     }
-    let batch = args.batch.unwrap_or(1);
-    let decode_depth = args.depth.saturating_add(args.batch.map_or(0, |_| BATCH_PROMPT_TOKENS));
-    let prefills = args.prompt_tokens.iter().filter(|&&n| n > 0).map(|&n| Benchmark::prefill(n).depth(args.depth));
-    let decodes = args.new_tokens.iter().filter(|&&n| n > 0).map(|&n| Benchmark::decode(n).depth(decode_depth));
-    let tests: Vec<_> = prefills.chain(decodes).map(|test| test.batch(batch).repetitions(args.repetitions)).collect();
+}
+
+pub fn main(mut args: Args) -> Result<()> {
+    let tests = args.tests();
     ensure!(!tests.is_empty(), Usage("-p 0 and -n 0 leave nothing to measure"));
+    let trace = args.trace.map(Trace::create).transpose()?;
 
     args.load.context = args.load.context.or(tests.iter().map(Benchmark::context).max());
-    let builder = args.load.builder().sequences(batch);
+    let builder = args.load.builder().sequences(args.batch.into_iter().max().unwrap_or(1));
     let model = load::Loaded::new(match &args.shape {
         Some(shape) => builder.random(shape)?,
         None => builder.load(args.model.unwrap_or_default())?,
     });
     let bar = bar("measuring", tests.len() as u64, "{pos} of {len} tests");
     bar.tick();
-    let results = tests.iter().map(|test| test.run(&model).inspect(|_| bar.inc(1))).collect::<Result<Vec<_>, _>>()?;
+    // A test that fails does not cost the results before it.
+    let mut results = Vec::new();
+    let outcome =
+        tests.iter().try_for_each(|test| test.run(&model).map(|result| results.push(result)).inspect(|()| bar.inc(1)));
     drop(bar);
-    if args.json {
-        return print_json(&results);
+    if !results.is_empty() {
+        let saved = trace.map_or(Ok(()), |trace| trace.save(&results));
+        let printed = if args.json { print_json(&results) } else { print(&results, args.profile) };
+        saved.and(printed)?;
     }
+    Ok(outcome?)
+}
+
+fn print(results: &[Measurement], profiles: bool) -> Result<()> {
     let header = ["test", "depth", "batch", "tokens/s", "range", "load"].map(String::from);
-    print_table(&[header].into_iter().chain(results.iter().map(row)).collect::<Vec<_>>())
+    print_table(&[header].into_iter().chain(results.iter().map(row)).collect::<Vec<_>>())?;
+    results.iter().filter(|_| profiles).try_for_each(profile::print)
 }
 
 fn row(result: &Measurement) -> [String; 6] {

@@ -9,8 +9,9 @@ use crate::simd::{LANES, Lanes, Simd};
 use crate::weights::Weights;
 use lowbeam_plan::stage::Stage;
 use lowbeam_plan::{
-    Buffers, Capacity, Executor, PAGE_TOKENS, Plan, Result, Step, StepCheck, Ticket, Value, ensure, fuse,
+    Buffers, Capacity, Executor, Interval, PAGE_TOKENS, Plan, Result, Step, StepCheck, Ticket, Value, ensure, fuse,
 };
+use std::time::Instant;
 
 pub struct Machine<S> {
     s: S,
@@ -33,6 +34,8 @@ pub struct Machine<S> {
     attention: attention::Workspace,
     steps: u64,
     outputs: usize,
+    /// While profiling: when that began, and the intervals so far.
+    profile: Option<(Instant, Vec<Interval>)>,
 }
 
 struct Compiled {
@@ -85,6 +88,7 @@ impl<S: Simd> Machine<S> {
             attention: Default::default(),
             steps: 0,
             outputs: 0,
+            profile: None,
         })
     }
 
@@ -116,6 +120,7 @@ impl<S: Simd> Executor for Machine<S> {
         let states = || self.states.as_ref().expect("a plan with recurrent stages has states");
         for Compiled { stage, start, taps, .. } in self.stages.iter().filter(|stage| values.output(stage.out).rows > 0)
         {
+            let began = self.profile.as_ref().map(|_| Instant::now());
             match stage {
                 &Stage::Embed { table, index, scale, out } => context.embed(table, index, scale, out),
                 Stage::Map(map) => context.map(map),
@@ -138,6 +143,10 @@ impl<S: Simd> Executor for Machine<S> {
                 &Stage::Combine { x, route, plus, out } => context.combine(x, route, plus, out),
                 &Stage::Gather { x, out } => context.gather(x, out),
             }
+            if let (Some((origin, intervals)), Some(began)) = (&mut self.profile, began) {
+                let (seconds, start) = (began.elapsed().as_secs_f64(), (began - *origin).as_secs_f64());
+                intervals.push(Interval { name: name(&self.plan, stage), start, seconds });
+            }
         }
         (self.steps, self.outputs) = (self.steps + 1, step.outputs.len());
         Ok(Ticket(self.steps))
@@ -149,7 +158,35 @@ impl<S: Simd> Executor for Machine<S> {
         Ok(self.memory.get(start..start + self.outputs * self.plan.output_width()))
     }
 
+    fn start_profile(&mut self) -> Result<()> {
+        self.profile = Some((Instant::now(), Vec::new()));
+        Ok(())
+    }
+
+    fn take_profile(&mut self) -> Result<Vec<Interval>> {
+        Ok(self.profile.take().map(|(_, intervals)| intervals).unwrap_or_default())
+    }
+
     fn measure_bandwidth(&mut self) -> Option<f64> {
         Some(crate::bandwidth::measure(self.s, &mut self.pool, &self.weights.arena))
+    }
+}
+
+/// What a profile calls a stage.
+fn name(plan: &Plan, stage: &Stage) -> String {
+    match stage {
+        Stage::Stack(stack) => {
+            let rows = stack.projections.iter().map(|p| plan.shape(p.out).width << usize::from(p.up.is_some()));
+            let kind = if stack.route.is_some() { "experts" } else { "linear" };
+            format!("{kind} {}x{}", rows.sum::<usize>(), plan.shape(stack.x).width)
+        }
+        Stage::Embed { .. } => "embed".into(),
+        Stage::Map(_) => "map".into(),
+        Stage::Attend(_) => "attention".into(),
+        Stage::Conv { .. } => "convolution".into(),
+        Stage::Recur(_) => "delta rule".into(),
+        Stage::Route { .. } => "route".into(),
+        Stage::Combine { .. } => "combine".into(),
+        Stage::Gather { .. } => "gather".into(),
     }
 }

@@ -1,10 +1,11 @@
 //! Speed, measured as llama-bench measures it, on the steps that every answer takes.
 
 use crate::{
-    Error, Model, Result,
+    Error, ErrorKind, Model, OpTime, Result,
     builder::{MAX_CONTEXT, MAX_SEQUENCES},
-    error::check_count,
+    error::{OrKind, check_count},
     model::Sequence,
+    profile,
 };
 use lowbeam_engine::{Request, SequenceId};
 use lowbeam_plan::{Op, Plan};
@@ -24,6 +25,7 @@ pub struct Benchmark {
     depth: usize,
     batch: usize,
     repetitions: usize,
+    profile: bool,
 }
 
 /// The result of a [`Benchmark`].
@@ -50,12 +52,15 @@ pub struct Measurement {
     pub bus_bytes_per_second: Option<f64>,
     /// Decode: the first of those over the second. It can pass 1 when the model fits in a processor's cache.
     pub bus_share: Option<f64>,
+    /// The time by op, longest first, if [`Benchmark::profile`] asked for it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub profile: Vec<OpTime>,
 }
 
 impl Benchmark {
     /// Reads a prompt of `tokens`, and picks the token after it.
     pub fn prefill(tokens: usize) -> Self {
-        Self { decode: false, tokens, depth: 0, batch: 1, repetitions: 5 }
+        Self { decode: false, tokens, depth: 0, batch: 1, repetitions: 5, profile: false }
     }
 
     /// Generates `tokens` greedily, one a step.
@@ -76,6 +81,11 @@ impl Benchmark {
     /// The timed runs: 5 by default.
     pub fn repetitions(self, repetitions: usize) -> Self {
         Self { repetitions, ..self }
+    }
+
+    /// Adds a run, after the timed ones, in which each op is timed.
+    pub fn profile(self, profile: bool) -> Self {
+        Self { profile, ..self }
     }
 
     /// The [`context`](crate::ModelBuilder::context) that the model needs.
@@ -113,16 +123,24 @@ impl Benchmark {
         if self.depth > 0 {
             finish(model, &start(1, 0)?)?;
         }
-        let mut run = || -> Result<f64> {
+        // Returns the rows a second, and the steps.
+        let mut run = || -> Result<(f64, usize)> {
             let ids = if self.decode { start(1, self.tokens) } else { start(self.tokens, 1) }?;
             let began = Instant::now();
-            let rows = finish(model, &ids)?;
-            Ok(rows as f64 / began.elapsed().as_secs_f64())
+            let (rows, steps) = finish(model, &ids)?;
+            Ok((rows as f64 / began.elapsed().as_secs_f64(), steps))
         };
         // The warm-up is a whole run, since a GPU prepares each size of step, and each page, when it first meets it.
         run()?;
-        let samples = (0..self.repetitions).map(|_| run()).collect::<Result<_>>()?;
-        Ok(self.summarise(model, samples))
+        let samples = (0..self.repetitions).map(|_| Ok(run()?.0)).collect::<Result<_>>()?;
+        let mut measurement = self.summarise(model, samples);
+        if self.profile {
+            model.engine().executor().start_profile().or_kind(ErrorKind::Device)?;
+            let (ran, intervals) = (run(), model.engine().executor().take_profile());
+            let (_, steps) = ran?;
+            measurement.profile = profile::by_op(intervals.or_kind(ErrorKind::Device)?, steps);
+        }
+        Ok(measurement)
     }
 
     fn summarise(&self, model: &Model, samples: Vec<f64>) -> Measurement {
@@ -144,17 +162,18 @@ impl Benchmark {
             bytes_per_second: moved,
             bus_bytes_per_second: bus,
             bus_share: moved.zip(bus).map(|(moved, bus)| moved / bus),
+            profile: Vec::new(),
         }
     }
 }
 
-/// Runs the sequences to their end, and returns the rows that ran.
-fn finish(model: &Model, ids: &[SequenceId]) -> Result<usize> {
-    let mut total = 0;
+/// Runs the sequences to their end, and returns the rows and the steps that ran.
+fn finish(model: &Model, ids: &[SequenceId]) -> Result<(usize, usize)> {
+    let (mut total, mut steps) = (0, 0);
     loop {
         match model.engine().step(ids, |_, _| {}).map_err(Error::engine)? {
-            0 => return Ok(total),
-            rows => total += rows,
+            0 => return Ok((total, steps)),
+            rows => (total, steps) = (total + rows, steps + 1),
         }
     }
 }

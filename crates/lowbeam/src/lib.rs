@@ -21,6 +21,7 @@ mod logits;
 mod message;
 mod model;
 mod options;
+mod profile;
 mod tokenizer;
 
 pub use bench::{Benchmark, Measurement};
@@ -36,6 +37,7 @@ pub use logits::Logits;
 pub use message::Message;
 pub use model::Model;
 pub use options::{Cancel, GenerateOptions};
+pub use profile::OpTime;
 pub use tokenizer::{Prompt, Tokenizer};
 
 /// What `lowbeam check` needs to drive a back end directly. It is no part of the interface, and changes without notice.

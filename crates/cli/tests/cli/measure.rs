@@ -21,8 +21,44 @@ fn bench_runs_the_tests_that_were_asked_for() {
     assert_eq!(bench("llama", &["-p", "8,9", "-n", "0"]), [json!(["pp8", 0, 1]), json!(["pp9", 0, 1])]);
     assert_eq!(bench("gemma3", &["-p", "0", "-n", "90", "--depth", "70"]), [json!(["tg90", 70, 1])]);
     assert_eq!(bench("qwen3_5", &["-n", "4", "--batch", "5"]), [json!(["pp128", 0, 5]), json!(["tg4", 128, 5])]);
+    let lists = bench("qwen3_5", &["-p", "3", "-n", "2", "--depth", "0,70", "--batch", "3,1"]);
+    let pair = |depth: usize, batch: usize| [json!(["pp3", depth, batch]), json!(["tg2", depth + 128, batch])];
+    assert_eq!(lists, [pair(0, 3), pair(70, 3), pair(0, 1), pair(70, 1)].concat());
     assert_has(&lowbeam("bench", fixture("hf/llama"), &["--context", "100"]).fails(1), &["512", "100"]);
     assert_has(&lowbeam("bench", fixture("hf/llama"), &["-r", "0"]).fails(2), &["repetitions"]);
+}
+
+#[test]
+fn a_failed_test_leaves_the_results_before_it() {
+    let output = lowbeam("bench", fixture("hf/llama"), &["-p", "8,200", "-c", "100"]).output().unwrap();
+    assert!(output.status.code() == Some(1) && text(&output.stdout).contains("pp8"));
+}
+
+#[test]
+fn a_profile_has_every_op_of_exactly_the_tests_steps() {
+    let (scratch, model) = (Scratch::new(), fixture("hf/llama"));
+    let layers = read_json(&model.join("config.json"))["num_hidden_layers"].as_f64().unwrap();
+    let bench = |args: &[&str]| {
+        let mut command = lowbeam("bench", &model, &["-p", "20", "-n", "7", "--depth", "30", "--chunk", "10"]);
+        command.args(args).current_dir(scratch.path());
+        command
+    };
+    let results = bench(&["--trace", "trace.json", "--json"]).json();
+    assert_eq!(files_in(scratch.path()), [scratch.path().join("trace.json")]);
+    let trace = read_json(&scratch.path().join("trace.json"));
+    for (test, steps) in [2.0, 7.0].into_iter().enumerate() {
+        let ops = results[test]["profile"].as_array().unwrap();
+        assert!((ops.iter().map(|op| op["share"].as_f64().unwrap()).sum::<f64>() - 1.0).abs() < 1e-6);
+        assert_eq!(ops.iter().find(|op| op["name"] == "attention").unwrap()["calls_per_step"], layers);
+        let events = trace["traceEvents"].as_array().unwrap().iter();
+        let calls =
+            events.filter(|event| event["tid"] == test + 1 && event["name"] == "attention" && event["ph"] == "X");
+        assert_eq!(calls.count() as f64, steps * layers);
+    }
+    assert_has(&bench(&["--profile"]).succeeds().0, &["tg7, depth 30, batch 1", "calls a step", "attention"]);
+    assert_has(&bench(&["--trace", "gone/trace.json"]).fails(1), &["cannot write gone/trace.json"]);
+    assert_has(&bench(&["--trace", "."]).fails(1), &["not a plain file"]);
+    assert_has(&bench(&["--profile", "--device", "reference"]).fails(1), &["no profiler"]);
 }
 
 #[test]

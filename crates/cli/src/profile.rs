@@ -1,0 +1,68 @@
+//! `bench --profile` and `--trace`.
+
+use crate::output::{print_line, print_table};
+use anyhow::{Context, Result, ensure};
+use lowbeam::{Measurement, OpTime};
+use serde_json::json;
+use std::{
+    fs::File,
+    io::{self, BufWriter, Write},
+    path::{Path, PathBuf},
+};
+use tempfile::NamedTempFile;
+
+fn title(result: &Measurement) -> String {
+    format!("{}, depth {}, batch {}", result.test, result.depth, result.batch)
+}
+
+pub fn print(result: &Measurement) -> Result<()> {
+    let row = |op: &OpTime| {
+        let (calls, mean) = (format!("{:.1}", op.calls_per_step), format!("{:.1}", op.mean_microseconds));
+        [op.name.clone(), calls.trim_end_matches(".0").into(), mean, format!("{:.1}%", 100.0 * op.share)]
+    };
+    let header = [&title(result), "calls a step", "mean µs", "share"].map(String::from);
+    print_line("")?;
+    print_table(&[header].into_iter().chain(result.profile.iter().map(row)).collect::<Vec<_>>())
+}
+
+/// A trace in Chrome's JSON format. It has a temporary name until it is whole.
+pub struct Trace {
+    path: PathBuf,
+    file: NamedTempFile,
+}
+
+impl Trace {
+    /// Refuses a path that cannot be written, before anything is measured.
+    pub fn create(path: PathBuf) -> Result<Self> {
+        let replaceable = path.metadata().map_or(true, |old| old.is_file());
+        ensure!(replaceable, "{} is not a plain file; name one for the trace", path.display());
+        let file =
+            tempfile::Builder::new().make_in(path.parent().unwrap_or(Path::new(".")), |path| File::create_new(path));
+        Ok(Self { file: file.with_context(|| format!("cannot write {}", path.display()))?, path })
+    }
+
+    pub fn save(self, results: &[Measurement]) -> Result<()> {
+        let written = write(BufWriter::new(self.file.as_file()), results);
+        let saved = written.and_then(|()| Ok(self.file.persist(&self.path).map(drop)?));
+        saved.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+/// A track for each test.
+fn write(mut out: impl Write, results: &[Measurement]) -> io::Result<()> {
+    // Whole nanoseconds, in microseconds, so that rounding cannot make neighbours overlap.
+    let nanoseconds = |seconds: f64| (seconds * 1e9).round();
+    out.write_all(br#"{"traceEvents":["#)?;
+    for (track, result) in (1..).zip(results) {
+        let name =
+            json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": { "name": title(result) } });
+        write!(out, "{}\n{name}", if track > 1 { "," } else { "" })?;
+        for (op, call) in result.profile.iter().flat_map(|op| op.calls.iter().map(move |call| (op, call))) {
+            let (start, end) = (nanoseconds(call.start), nanoseconds(call.end));
+            let (ts, dur) = (start / 1e3, (end - start) / 1e3);
+            write!(out, ",\n{}", json!({ "ph": "X", "name": op.name, "pid": 1, "tid": track, "ts": ts, "dur": dur }))?;
+        }
+    }
+    out.write_all(b"\n]}\n")?;
+    out.flush()
+}
