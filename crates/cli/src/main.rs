@@ -2,6 +2,7 @@
 
 mod bench;
 mod chat;
+mod check;
 mod devices;
 mod eval;
 mod info;
@@ -10,6 +11,7 @@ mod list;
 mod load;
 mod logits;
 mod output;
+mod profile;
 mod pull;
 mod run;
 mod tokenize;
@@ -42,6 +44,8 @@ enum Command {
     List(list::Args),
     /// List the devices that can run a model
     Devices(devices::Args),
+    /// Check a device's results against the reference
+    Check(check::Args),
 }
 
 /// Wrong usage that the parser of arguments cannot see.
@@ -61,6 +65,7 @@ fn main() -> ExitCode {
         Command::Pull(args) => pull::main(args),
         Command::List(args) => list::main(args),
         Command::Devices(args) => devices::main(args),
+        Command::Check(args) => check::main(args),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever read the output has had enough of it.

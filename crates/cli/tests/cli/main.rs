@@ -1,5 +1,6 @@
 //! The real binary, as users run it.
 
+mod check;
 mod damage;
 mod fixtures;
 mod hub;

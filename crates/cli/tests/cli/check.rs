@@ -1,0 +1,58 @@
+//! `check`. The CPU's own crate runs all the conformance cases.
+
+use crate::support::*;
+use serde_json::json;
+use std::{fs, path::Path};
+
+#[test]
+fn check_reports_each_kind_of_case() {
+    let (stdout, stderr) = bare("check").args(["--only", "qwen3_5", "--deterministic", "-j", "2"]).succeeds();
+    assert_has(&stdout, &["model ", " passed  worst error", "fixture  1 of 1 passed"]);
+    assert_has(&stderr, &["device: cpu"]);
+    assert_has(&bare("check").args(["--only", "teapot"]).fails(2), &["--only"]);
+    assert_has(&bare("check").args(["--cuda-level", "75"]).fails(2), &["--device cuda"]);
+    assert_has(&bare("check").args(["--device", "cuda"]).fails(1), &["cuda:0 cannot be used"]);
+}
+
+#[test]
+fn check_needs_nothing_but_a_temporary_folder() {
+    let scratch = Scratch::new();
+    let check = |temporary: &Path| {
+        let mut command = bare("check");
+        command.args(["--only", "fixture", "--json"]).current_dir(scratch.path()).env("TMPDIR", temporary);
+        command
+    };
+    let report = check(scratch.path()).json();
+    assert_eq!((&report["kinds"][0]["passed"], &report["failures"]), (&json!(6), &json!([])));
+    assert!(files_in(scratch.path()).is_empty());
+    if cfg!(unix) {
+        let output = check(&scratch.path().join("gone")).output().unwrap();
+        assert_eq!(output.status.code(), Some(1));
+        assert_has(&text(&output.stdout), &["fixture hf/gemma3", "set TMPDIR"]);
+        assert_has(&text(&output.stderr), &["6 of 6 checks failed"]);
+    }
+}
+
+#[test]
+fn the_embedded_fixtures_are_the_projects() {
+    fn compare(copy: &Path, original: &Path) {
+        if copy.is_file() {
+            return assert!(fs::read(copy).unwrap() == fs::read(original).unwrap(), "copy {original:?} again");
+        }
+        files_in(copy).iter().for_each(|file| compare(file, &original.join(file.file_name().unwrap())));
+    }
+    compare(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures"), &fixture(""));
+}
+
+#[test]
+fn time_counts_a_kernels_bytes_and_operations() {
+    let report = bare("check").args(["--time", "--only", "time linear Q8_0", "--json"]).json();
+    let timings = report["timings"].as_array().unwrap();
+    assert_eq!(timings.len(), 4);
+    for (timing, rows) in timings.iter().zip([1.0, 8.0, 64.0, 512.0]) {
+        let per_weight =
+            |key: &str| timing[key].as_f64().unwrap() * timing["microseconds"].as_f64().unwrap() / 4194304e6;
+        assert!((per_weight("bytes_per_second") - 34.0 / 32.0).abs() < 1e-6, "{timing}");
+        assert!((per_weight("flops") - 2.0 * rows).abs() < 1e-6 && timing["bus_share"].is_number(), "{timing}");
+    }
+}
