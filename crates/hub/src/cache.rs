@@ -21,6 +21,15 @@ pub(crate) const MAX_JSON_BYTES: u64 = 64 << 20;
 /// How deep the cache's folders are searched.
 const MAX_DEPTH: usize = 8;
 
+/// How much a snapshot without a listing must show to count as whole.
+#[derive(Clone, Copy)]
+pub(crate) enum Proof {
+    /// Each text file is there, or is recorded as absent from the hub.
+    Full,
+    /// It is as transformers' `from_pretrained` leaves it, which will do where the hub cannot be asked.
+    Pretrained,
+}
+
 /// One repository's part of the cache.
 pub(crate) struct Repo {
     root: PathBuf,
@@ -89,12 +98,12 @@ impl Repo {
     }
 
     /// The model, if every file of it is here; otherwise the error says what is not.
-    pub fn find(&self, name: &HubName) -> Result<Cached> {
+    pub fn find(&self, name: &HubName, proof: Proof) -> Result<Cached> {
         let commit = self.commit(name.revision()).ok_or_else(|| Error("it is not in the cache".into()))?;
         let snapshot = self.snapshot(&commit);
         let lacks = |file: &str| Error(format!("the cached copy lacks {file}"));
         let mut get = |file: &str| Some(snapshot.join(file)).filter(|path| path.is_file()).ok_or_else(|| lacks(file));
-        let choice = choose::choose(&self.files(&commit), name.tag.as_deref(), &mut get)?;
+        let choice = choose::choose(&self.files(&commit, proof), name.tag.as_deref(), &mut get)?;
         let mut bytes = 0;
         for file in &choice.files {
             bytes += fs::metadata(get(file)?).map_err(|_| lacks(file))?.len();
@@ -111,8 +120,8 @@ impl Repo {
     }
 
     /// The files that a commit has on the hub: from our listing, or from the one that `huggingface_hub` keeps.
-    /// Without either, those in the snapshot, and each text file that is not recorded as absent from the hub.
-    fn files(&self, commit: &str) -> BTreeSet<String> {
+    /// Without either, those in the snapshot, and each text file that `proof` covers and that is not recorded as absent from the hub.
+    fn files(&self, commit: &str, proof: Proof) -> BTreeSet<String> {
         #[derive(serde::Deserialize)]
         struct Tree {
             files: BTreeMap<String, IgnoredAny>,
@@ -122,7 +131,11 @@ impl Repo {
             .or_else(|_| read_json(&tree).map(|tree: Tree| tree.files.into_keys().collect()))
             .unwrap_or_else(|_| {
                 let absent = self.root.join(".no_exist").join(commit);
-                let expected = TEXT_FILES.into_iter().filter(|file| !absent.join(file).exists()).map(str::to_owned);
+                let covered = match proof {
+                    Proof::Full => &TEXT_FILES[..],
+                    Proof::Pretrained => &TEXT_FILES[..3],
+                };
+                let expected = covered.iter().filter(|file| !absent.join(file).exists()).map(|&file| file.to_owned());
                 files_under(&self.snapshot(commit), MAX_DEPTH).into_iter().chain(expected).collect()
             });
         files.retain(|file| is_plain_path(file));
@@ -151,8 +164,12 @@ pub(crate) fn list(cache: &Path) -> Result<Vec<Cached>> {
         let repo = Repo::new(cache, &name);
         for (commit, revision) in repo.revisions() {
             let revision = Some(revision).filter(|revision| revision != "main");
-            for tag in choose::tags(&repo.files(&commit), |file| repo.snapshot(&commit).join(file).exists()) {
-                models.extend(repo.find(&HubName { repo: name.clone(), tag, revision: revision.clone() }));
+            for tag in
+                choose::tags(&repo.files(&commit, Proof::Pretrained), |file| repo.snapshot(&commit).join(file).exists())
+            {
+                models.extend(
+                    repo.find(&HubName { repo: name.clone(), tag, revision: revision.clone() }, Proof::Pretrained),
+                );
             }
         }
     }

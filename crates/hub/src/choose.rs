@@ -11,6 +11,7 @@ const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// The files that change how a safetensors model reads and writes text, where the repository has them.
+/// transformers leaves a record of each of the first three that a repository lacks, but not always of the others.
 pub(crate) const TEXT_FILES: [&str; 5] = [
     "generation_config.json",
     "tokenizer.json",

@@ -14,7 +14,7 @@ use std::{
 };
 
 pub use blob::verify_cached;
-use cache::Repo;
+use cache::{Proof, Repo};
 use client::Client;
 pub use name::HubName;
 pub use options::Options;
@@ -64,13 +64,14 @@ impl Hub {
 
     /// The model's folder or first file. A complete copy in the cache is used without asking the hub.
     pub fn fetch(&self, name: &HubName, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-        match Repo::new(&self.options.cache, &name.repo).find(name) {
-            Ok(cached) => Ok(cached.path),
-            Err(why) if self.options.offline => {
-                Err(Error(format!("{name}: {why}, and HF_HUB_OFFLINE is set; unset it to download the model")))
-            }
-            Err(_) => self.pull(name, progress),
+        let find = |proof| Repo::new(&self.options.cache, &name.repo).find(name, proof).map(|cached| cached.path);
+        if self.options.offline {
+            let refuse =
+                |why| Error(format!("{name}: {why}, and HF_HUB_OFFLINE is set; unset it to download the model"));
+            return find(Proof::Pretrained).map_err(refuse);
         }
+        let pulled = find(Proof::Full).or_else(|_| self.pull(name, progress));
+        pulled.or_else(|error| find(Proof::Pretrained).map_err(|_| error))
     }
 
     /// Like [`Hub::fetch`], but asks the hub what the revision now stands for, and downloads what has changed.

@@ -52,7 +52,7 @@ fn another_clients_snapshot_counts_once_it_is_known_to_be_whole() {
         let setup = Setup::new(&FOLDER);
         setup.write("refs/main", COMMIT);
         FOLDER.iter().for_each(|file| setup.write(&format!("snapshots/{COMMIT}/{file}"), content(file)));
-        assert_refused(setup.offline(""), "lacks chat_template.jinja");
+        assert_refused(setup.offline(""), "lacks generation_config.json");
         if by_tree {
             let files = r#"{"config.json": {}, "tokenizer.json": {}, "model.safetensors": {}, "README.md": {}}"#;
             setup.write(&format!("trees/{COMMIT}.json"), format!(r#"{{"format_version": 1, "files": {files}}}"#));
@@ -65,6 +65,22 @@ fn another_clients_snapshot_counts_once_it_is_known_to_be_whole() {
         }
         assert_eq!(setup.offline("").unwrap(), setup.path("snapshots").join(COMMIT));
     }
+}
+
+#[test]
+fn what_from_pretrained_cached_is_used_where_the_hub_cannot_be_asked() {
+    let cached = [&FOLDER[..], &["generation_config.json", "tokenizer_config.json"]].concat();
+    let setup = Setup::new(&[&cached[..], &["chat_template.jinja"]].concat());
+    let snapshot = setup.path("snapshots").join(COMMIT);
+    setup.write("refs/main", COMMIT);
+    cached.iter().for_each(|file| setup.write(&format!("snapshots/{COMMIT}/{file}"), content(file)));
+    assert_eq!((setup.offline("").unwrap(), setup.names()), (snapshot.clone(), vec!["owner/name".into()]));
+
+    let files = std::mem::take(&mut setup.mock.state().files);
+    assert!(setup.hub().pull(&name(""), &mut |_| {}).is_err());
+    assert_eq!(setup.fetch("").unwrap(), snapshot);
+    setup.mock.state().files = files;
+    assert!(setup.fetch("").unwrap().join("chat_template.jinja").is_file());
 }
 
 #[test]
