@@ -2,7 +2,10 @@
 
 use crate::support::*;
 use serde_json::Value;
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 /// Calls `check` with each model, its record, and whether its weights are floats.
 fn for_each_model(check: impl Fn(&Path, &Value, bool)) {
@@ -141,6 +144,27 @@ fn quantising_while_loading_costs_what_the_codec_should() {
         &lowbeam("logits", fixture("hf/llama"), &["--ids", "1", "--codec", "Q4_K"]).fails(2),
         &["q4tp or q8_2f"],
     );
+}
+
+#[test]
+fn a_split_gguf_runs_from_any_part_and_a_missing_one_is_named() {
+    let (scratch, record) = (Scratch::new(), read_json(&fixture("gguf/llama-Q4_0.json")));
+    let copy = |part: &PathBuf| scratch.write(part.file_name().unwrap().to_str().unwrap(), fs::read(part).unwrap());
+    let parts: Vec<_> = files_in(&fixture("gguf_split")).iter().map(copy).collect();
+    let results = |model: &Path| {
+        let answer = lowbeam("run", model, &["Hello", "-n", "8", "--seed", "1"]).succeeds().0;
+        (logits(model, &record, &["-n", "8"]).json(), answer)
+    };
+    let whole = results(&fixture("gguf/llama-Q4_0.gguf"));
+    for model in [parts[0].as_ref(), parts[2].as_ref(), scratch.path()] {
+        assert_eq!(results(model), whole, "{model:?}");
+    }
+    fs::remove_file(&parts[1]).unwrap();
+    for part in [&parts[0], &parts[2]] {
+        for (command, args) in [("run", &["Hello"][..]), ("info", &[]), ("verify", &[])] {
+            assert_has(&lowbeam(command, part, args).fails(1), &[&parts[1], "part 2 of 3 is missing"]);
+        }
+    }
 }
 
 #[test]
