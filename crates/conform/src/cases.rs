@@ -38,9 +38,7 @@ pub fn cases() -> Vec<Case> {
     attention(&mut list);
     recurrent(&mut list);
     for &family in lowbeam_models::TINY_FAMILIES {
-        // Random routers are often near a tie, which 8-bit rounding tips; `experts` covers those with a given route.
-        let codecs = if family.ends_with("moe") { 1 } else { 2 };
-        for (codec, tolerance) in [(Codec::Bf16, 0.01), (Codec::Q4tp, MODEL)].into_iter().take(codecs) {
+        for (codec, tolerance) in [(Codec::Bf16, 0.01), (Codec::Q4tp, MODEL)] {
             let plan = Box::new(move || Ok(lowbeam_models::random_tiny(family, codec)?.plan));
             list.0.push(Case { name: format!("model {family} {codec}"), tolerance, pooled: true, plan });
         }

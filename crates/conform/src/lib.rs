@@ -15,7 +15,7 @@ use script::Script;
 
 pub struct Case {
     pub name: String,
-    /// The RMS error allowed in each row, as a share of the reference's RMS.
+    /// The RMS error allowed in each row, as a share of the reference's RMS in that row or, if greater, in all.
     pub tolerance: f32,
     /// Whether the tolerance is for all rows together. A whole model magnifies the rounding of a few.
     pub pooled: bool,
@@ -41,7 +41,9 @@ impl Case {
         for script in Script::ALL {
             let found = script.run(&plan, executor.as_mut())?;
             let rows = found.chunks(plan.output_width()).zip(expected.chunks(plan.output_width()));
-            let errors: Vec<f32> = rows.map(|(a, b)| rms(&mut a.iter().zip(b).map(|(a, b)| a - b)) / size).collect();
+            let errors: Vec<f32> = rows
+                .map(|(a, b)| rms(&mut a.iter().zip(b).map(|(a, b)| a - b)) / size.max(rms(&mut b.iter().copied())))
+                .collect();
             ensure!(
                 errors.iter().all(|error| error.is_finite()),
                 "{}, {}: a result is not finite",

@@ -45,6 +45,7 @@ pub fn random(shape: &str, codec: Codec) -> Result<Model> {
 }
 
 /// Two to four layers with all that marks the family, 384 tokens and 512 positions, in widths that suit the codec.
+/// Every expert is chosen, since a random router is often near a tie that any rounding would tip.
 pub fn random_tiny(family: &str, codec: Codec) -> Result<Model> {
     let width = codec.col_multiple().max(128);
     let mut own = match family {
@@ -68,7 +69,7 @@ pub fn random_tiny(family: &str, codec: Codec) -> Result<Model> {
     let common = json!({
         "num_hidden_layers": 2, "hidden_size": width, "intermediate_size": 2 * width,
         "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": width / 4,
-        "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": width,
+        "num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": width,
         "vocab_size": 384, "max_position_embeddings": 512,
     });
     generate(common, own, codec)

@@ -1,0 +1,100 @@
+//! All that varies between steps, as one buffer of words that `Frame` in `common.cuh` reads.
+//!
+//! In order: the counts, the rows, the spans, the outputs and the picks, each with room for its bucket; then the page
+//! tables and the tokens that the picks penalise.
+
+use crate::driver::Stream;
+use crate::memory::Slabs;
+use lowbeam_plan::{PAGE_TOKENS, Result, Step};
+
+const HEAD_WORDS: usize = 4;
+const ROW_WORDS: usize = 3;
+const SPAN_WORDS: usize = 8;
+const PICK_WORDS: usize = 10;
+
+/// The steps that one recorded graph serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Bucket {
+    pub rows: usize,
+    pub outputs: usize,
+    pub spans: usize,
+    /// Whether each span is one row.
+    pub decoding: bool,
+    pub picks: bool,
+}
+
+impl Bucket {
+    pub fn of(step: &Step) -> Self {
+        let round = |count: usize| if count <= 1 { count } else { count.next_power_of_two().max(8) };
+        let [rows, outputs, spans] = [step.tokens.len(), step.outputs.len(), step.spans.len()].map(round);
+        Self { rows, outputs, spans, decoding: step.tokens.len() == step.spans.len(), picks: !step.picks.is_empty() }
+    }
+
+    /// The words at which the spans, the outputs, the picks and the rest begin.
+    pub(crate) fn starts(&self) -> [usize; 4] {
+        let spans = (HEAD_WORDS + ROW_WORDS * self.rows).next_multiple_of(2);
+        let outputs = spans + SPAN_WORDS * self.spans;
+        let picks = outputs + self.outputs;
+        [spans, outputs, picks, (picks + PICK_WORDS * self.outputs).next_multiple_of(2)]
+    }
+}
+
+/// The memory that sequences keep between steps.
+pub struct Caches {
+    /// Full pages and window pages, each with the positions that a row sees, if the plan has that kind.
+    pub pages: [Option<(Slabs, usize)>; 2],
+    pub states: Option<Slabs>,
+}
+
+/// Also gives memory to the pages and states that the step is the first to name.
+pub fn write(step: &Step, bucket: Bucket, caches: &mut Caches, stream: &Stream, words: &mut Vec<u32>) -> Result<()> {
+    let [spans, outputs, picks, rest] = bucket.starts();
+    let halves = |address: u64| [address as u32, (address >> 32) as u32];
+    words.clear();
+    words.resize(rest, 0);
+    words[..3].copy_from_slice(&[step.tokens.len(), step.outputs.len(), step.spans.len()].map(|count| count as u32));
+    words[outputs..][..step.outputs.len()].copy_from_slice(&step.outputs);
+    for (index, span) in step.spans.iter().enumerate() {
+        for row in span.rows.clone() {
+            words[HEAD_WORDS + ROW_WORDS * row..][..ROW_WORDS].copy_from_slice(&[
+                step.tokens[row],
+                span.position_of(row) as u32,
+                index as u32,
+            ]);
+        }
+        let mut tables = [0; 2];
+        for (kind, pages) in caches.pages.iter_mut().enumerate() {
+            let Some((pages, window)) = pages else { continue };
+            let first = (span.position + 1).saturating_sub(*window) / PAGE_TOKENS;
+            tables[kind] = words.len() as u32;
+            words.resize(words.len() + 2 * first, 0);
+            for &page in &step.table(span, kind == 1)[first..span.end().div_ceil(PAGE_TOKENS)] {
+                words.extend(halves(pages.address(page, stream)?));
+            }
+        }
+        let [low, high] = halves(caches.states.as_mut().map_or(Ok(0), |states| states.address(span.slot, stream))?);
+        let [first, rows, position] = [span.rows.start, span.rows.len(), span.position].map(|count| count as u32);
+        words[spans + SPAN_WORDS * index..][..SPAN_WORDS]
+            .copy_from_slice(&[first, rows, position, tables[0], tables[1], 0, low, high]);
+    }
+    for (index, pick) in step.picks.iter().enumerate() {
+        let settings = [
+            pick.temperature,
+            pick.top_p,
+            pick.min_p,
+            pick.repetition_penalty,
+            pick.presence_penalty,
+            pick.frequency_penalty,
+        ];
+        let counts = [
+            pick.top_k.min(u32::MAX as usize) as u32,
+            (pick.point * 2f64.powi(32)) as u32,
+            words.len() as u32,
+            pick.seen.len() as u32,
+        ];
+        let own = words[picks + PICK_WORDS * index..].iter_mut();
+        own.zip(settings.map(f32::to_bits).into_iter().chain(counts)).for_each(|(word, value)| *word = value);
+        words.extend(step.seen[pick.seen.clone()].iter().flat_map(|&(token, count)| [token, count]));
+    }
+    Ok(())
+}

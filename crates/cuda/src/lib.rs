@@ -1,0 +1,122 @@
+//! The CUDA back end. Internal to lowbeam.
+//!
+//! A plan's weights are uploaded once ([`model`]). For each [`Bucket`] of step sizes its stages are lowered to a list of
+//! launches ([`lower`]), which is recorded as a graph and replayed; all that varies between steps travels in one buffer
+//! ([`frame`]). The driver and NVRTC are loaded at run time, so building needs no toolkit.
+
+mod args;
+mod driver;
+mod executor;
+mod frame;
+mod lower;
+mod memory;
+mod model;
+mod modules;
+mod nvrtc;
+mod products;
+mod stack;
+
+pub use frame::Bucket;
+pub use nvrtc::Compiler;
+
+use driver::Device;
+use lowbeam_kernels::{Cache, Source, Target, generate};
+use lowbeam_plan::{Backend, Capacity, Executor, Plan, Result, ensure};
+use modules::Modules;
+use std::sync::Arc;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The device's number.
+    pub ordinal: usize,
+    /// A row's bits then depend on neither its batch nor its chunk.
+    pub deterministic: bool,
+    /// Uses the kernels, and no more than the shared memory, of this older compute capability: 75 or 80.
+    pub level: Option<u32>,
+}
+
+#[derive(Clone)]
+pub struct Cuda {
+    modules: Arc<Modules>,
+    target: Target,
+    deterministic: bool,
+}
+
+/// The devices that the driver offers: none if there is no driver, and one if it is too broken to say, so that opening
+/// that one tells the user why.
+pub fn device_count() -> usize {
+    if driver::is_present() { driver::count().unwrap_or(1) } else { 0 }
+}
+
+impl Cuda {
+    pub fn new(options: Options) -> Result<Self> {
+        let device = Arc::new(Device::open(options.ordinal)?);
+        let (name, capability) = (&device.name, device.capability);
+        ensure!(
+            capability >= 75,
+            "{name} is older than compute capability 7.5, which the kernels need: use --device cpu"
+        );
+        // Later generations have dropped Hopper's `wgmma`.
+        let own = if capability == 90 { 90 } else { capability.min(80) };
+        let level = options.level.unwrap_or(own);
+        ensure!([75, 80, 90].contains(&level) && level <= own, "{name} cannot run the kernels of level {level}");
+        let shared_bytes = match level {
+            _ if level == own => device.shared_bytes,
+            75 => 64 << 10,
+            _ => 99 << 10,
+        };
+        let target = Target { level, multiprocessors: device.multiprocessors, shared_bytes };
+        let modules = Modules::new(Compiler::find(Some(device.driver_major))?, Cache::of_user(), device);
+        Ok(Self { modules: Arc::new(modules), target, deterministic: options.deterministic })
+    }
+
+    /// The kernels that were compiled, and not found in the cache, so far.
+    pub fn compiled(&self) -> usize {
+        self.modules.compiled()
+    }
+}
+
+impl Backend for Cuda {
+    fn describe(&self) -> String {
+        let (device, level) = (&self.modules.device, self.target.level);
+        format!("cuda:{} ({}, kernels for {}.{})", device.ordinal, device.name, level / 10, level % 10)
+    }
+
+    fn preferred_rows(&self) -> usize {
+        // Deterministic products keep the splits of decoding, whose partial sums grow with the rows.
+        if self.deterministic { 512 } else { 2048 }
+    }
+
+    /// Dense f16 products at the boost clock, which is more than a card sustains within its power limit.
+    fn peak_flops(&self) -> Option<f64> {
+        let device = &self.modules.device;
+        let each_cycle = match device.capability {
+            75 | 86 | 89 => 1024.0,
+            80 => 2048.0,
+            90 => 4096.0,
+            _ => return None,
+        };
+        Some(each_cycle * device.multiprocessors as f64 * device.hertz)
+    }
+
+    fn rounding(&self) -> f32 {
+        1e-3
+    }
+
+    fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(executor::Machine::new(self.clone(), plan, capacity)?))
+    }
+}
+
+/// The kernels that a plan launches in steps of these sizes. It needs no GPU.
+pub fn sources(plan: &Plan, target: &Target, deterministic: bool, buckets: &[Bucket]) -> Result<Vec<Source>> {
+    let rows = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
+    let capacity = Capacity { rows, outputs: rows, context: 4096, pages: 1, window_pages: 1, slots: 1 };
+    let model = model::Model::load(plan, capacity, &mut memory::Nowhere)?;
+    let mut sources = Vec::new();
+    for &bucket in buckets {
+        let (launches, _) = lower::lower(&model, target, deterministic, bucket, Default::default())?;
+        sources.extend(launches.iter().map(|launch| generate(&launch.spec, &launch.schedule, target)));
+    }
+    Ok(sources)
+}

@@ -1,0 +1,97 @@
+//! Device memory: one arena for all that a model loads, and pools that grow with the cache.
+
+use crate::driver::{Allocation, Stream};
+use lowbeam_plan::Result;
+
+/// Small things share blocks of this size; the driver would round each up to 2 MiB.
+const BLOCK_BYTES: usize = 64 << 20;
+
+pub const SMALLER_MODEL: &str = "choose a smaller model or --codec, or use --device cpu";
+
+/// Where a model's constants and buffers go. Addresses are multiples of 256.
+pub trait Memory {
+    fn zeroed(&mut self, bytes: usize) -> Result<u64>;
+    fn upload(&mut self, bytes: &[u8]) -> Result<u64>;
+
+    fn floats(&mut self, values: Option<&[f32]>) -> Result<u64> {
+        values.map_or(Ok(0), |values| self.upload(bytemuck::cast_slice(values)))
+    }
+}
+
+/// Keeps nothing: for lowering a plan with no device.
+pub struct Nowhere;
+
+impl Memory for Nowhere {
+    fn zeroed(&mut self, _: usize) -> Result<u64> {
+        Ok(256)
+    }
+
+    fn upload(&mut self, _: &[u8]) -> Result<u64> {
+        Ok(256)
+    }
+}
+
+pub struct Arena<'a> {
+    pub stream: &'a Stream,
+    pub blocks: Vec<Allocation>,
+    /// The rest of the last shared block.
+    pub free: std::ops::Range<u64>,
+}
+
+impl Memory for Arena<'_> {
+    fn zeroed(&mut self, bytes: usize) -> Result<u64> {
+        let size = bytes.max(1).next_multiple_of(256);
+        if size as u64 > self.free.end - self.free.start {
+            let shared = size <= BLOCK_BYTES / 16;
+            let block = self.stream.allocate(
+                if shared { BLOCK_BYTES } else { size },
+                "the next part of the model",
+                SMALLER_MODEL,
+            )?;
+            let address = block.address();
+            self.blocks.push(block);
+            if !shared {
+                return Ok(address);
+            }
+            self.free = address..address + BLOCK_BYTES as u64;
+        }
+        self.free.start += size as u64;
+        Ok(self.free.start - size as u64)
+    }
+
+    fn upload(&mut self, bytes: &[u8]) -> Result<u64> {
+        let address = self.zeroed(bytes.len())?;
+        self.stream.upload(address, bytes).map(|()| address)
+    }
+}
+
+/// Numbered pieces of one size, each given memory when first named: cache pages, or recurrent states.
+pub struct Slabs {
+    pub bytes: usize,
+    addresses: Vec<u64>,
+    spare: Vec<u64>,
+    blocks: Vec<Allocation>,
+}
+
+impl Slabs {
+    pub fn new(bytes: usize) -> Self {
+        Self { bytes: bytes.next_multiple_of(256), addresses: Vec::new(), spare: Vec::new(), blocks: Vec::new() }
+    }
+
+    pub fn address(&mut self, number: u32, stream: &Stream) -> Result<u64> {
+        let number = number as usize;
+        self.addresses.resize(self.addresses.len().max(number + 1), 0);
+        if self.addresses[number] == 0 {
+            if self.spare.is_empty() {
+                // Several at a time, so that decoding seldom stops to allocate.
+                let count = (BLOCK_BYTES / self.bytes).clamp(1, 64);
+                let remedy = "lower --context or the number of sequences, or choose a smaller --codec";
+                let block = stream.allocate(count * self.bytes, "more of the cache", remedy)?;
+                self.spare.extend((0..count).rev().map(|i| block.address() + (i * self.bytes) as u64));
+                self.blocks.push(block);
+            }
+            self.addresses[number] = self.spare.pop().unwrap_or_default();
+        }
+        Ok(self.addresses[number])
+    }
+}

@@ -1,0 +1,178 @@
+//! Lowers one pass of a stack: to `gemv` for a single token, and otherwise to `prepare` and a `gemm` for each layout.
+
+use crate::args::{Args, DeviceNorm, activation_code};
+use crate::lower::{Lowering, Scratch};
+use crate::stack::{Part, Pass, Place};
+use lowbeam_kernels::{CHUNK_COLUMNS, Layout, MAX_PARTS, PartShape, Product, Routing, Schedule, Spec};
+use lowbeam_plan::stage::Stack;
+use lowbeam_plan::{Op, Result};
+
+/// What the launches of a pass share.
+struct Setting<'a> {
+    stack: &'a Stack,
+    pass: &'a Pass,
+    norm: Option<DeviceNorm>,
+    /// With no parts yet.
+    product: Product,
+    /// Which of the frame's counts is that of the tokens.
+    count: usize,
+    x: u64,
+    /// The output rows that read one input row.
+    copies: usize,
+}
+
+impl Setting<'_> {
+    fn choices(&self) -> usize {
+        self.product.routing.map_or(1, |routing| routing.top_k)
+    }
+
+    fn product(&self, parts: &[&Part], layouts: Vec<Layout>) -> Product {
+        let shape = |part: &&Part| {
+            let chunk_bytes =
+                part.layouts.iter().map(|&index| self.pass.layouts[index].chunk_bytes()).max().unwrap_or(0);
+            PartShape { rows: part.rows, cols: part.cols, paired: part.matrices[1] != 0, chunk_bytes }
+        };
+        Product {
+            layouts,
+            parts: parts.iter().map(shape).collect(),
+            two_inputs: self.pass.input == Place::Middle && parts.iter().any(|part| part.matrices[1] != 0),
+            activations: parts.iter().fold(0, |kinds, part| kinds | 1 << activation_code(part.epilogue.activation).0),
+            times: parts.iter().any(|part| part.epilogue.times.is_some()),
+            plus: parts.iter().any(|part| part.epilogue.plus.is_some()),
+            ..self.product.clone()
+        }
+    }
+}
+
+fn name(kernel: &str, product: &Product) -> String {
+    let rows: usize = product.parts.iter().map(|part| part.rows << usize::from(part.paired)).sum();
+    format!("{kernel} {rows}x{}", product.parts[0].cols)
+}
+
+impl Lowering<'_> {
+    pub fn pass(&mut self, stack: &Stack, norm: Option<DeviceNorm>, pass: &Pass) -> Result<()> {
+        let (plan, (tokens, count)) = (&self.model.plan, self.rows(stack.x));
+        let routing = stack.route.and_then(|route| match &plan.nodes()[route.0].op {
+            Op::Route { scores, route } => Some(Routing { experts: plan.shape(*scores).width, top_k: route.top_k }),
+            _ => None,
+        });
+        let (own_input, choices) = (pass.input != Place::Middle, routing.map_or(1, |routing| routing.top_k));
+        let norm = norm.filter(|_| own_input);
+        let product = Product {
+            layouts: Vec::new(),
+            parts: Vec::new(),
+            tokens,
+            routing,
+            two_inputs: false,
+            norm: norm.map(|norm| norm.kind),
+            activations: 0,
+            times: false,
+            plus: false,
+            alone: false,
+            deterministic: self.deterministic,
+        };
+        let copies = if own_input && plan.shape(stack.x).choices.is_none() { choices } else { 1 };
+        let x = self.place(pass.input, tokens * choices * pass.width);
+        let setting = Setting { stack, pass, norm, product, count, x, copies };
+        if tokens == 1 && !self.deterministic { self.gemv(&setting) } else { self.gemm(&setting) }
+    }
+
+    /// The address of a place that holds so many numbers.
+    fn place(&mut self, place: Place, len: usize) -> u64 {
+        match place {
+            Place::Value(value) => self.model.address(value),
+            Place::Middle => self.scratch(Scratch::Middle, 4 * len),
+            Place::Up(index) => self.scratch(Scratch::Up(index), 4 * len),
+        }
+    }
+
+    /// Appends the array of parts, and returns the blocks that they take.
+    fn parts(
+        &mut self,
+        setting: &Setting,
+        mut args: Args,
+        parts: &[&Part],
+        product: &Product,
+        schedule: &Schedule,
+    ) -> (Args, usize) {
+        let (rows, mut blocks) = (product.tokens * setting.choices(), 0);
+        for (part, &own) in parts.iter().zip(&schedule.part_blocks) {
+            let epilogue = &part.epilogue;
+            let stride = if epilogue.out == Place::Middle { setting.pass.middle_width } else { part.rows };
+            let out = self.place(epilogue.out, rows * stride) + 4 * epilogue.column as u64;
+            let times = epilogue.times.map_or(0, |times| self.place(times, rows * stride));
+            args = args.addresses(part.matrices).addresses([epilogue.bias, times, self.optional(epilogue.plus), out]);
+            args = args
+                .counts([part.rows, part.cols, stride, part.first_chunk, blocks, own])
+                .activation(epilogue.activation);
+            blocks += own;
+        }
+        for _ in parts.len()..MAX_PARTS {
+            args = args.addresses([0; 6]).counts([0, 0, 0, 0, usize::MAX, 0]).activation(None);
+        }
+        (args, blocks)
+    }
+
+    fn gemv(&mut self, setting: &Setting) -> Result<()> {
+        let Setting { stack, pass, norm, x, copies, .. } = *setting;
+        for parts in pass.parts.iter().collect::<Vec<_>>().chunks(MAX_PARTS) {
+            let alone = !matches!(self.last_spec(), Some(Spec::Gemv(Product { alone: true, .. })));
+            let product = Product { alone, ..setting.product(parts, pass.layouts.clone()) };
+            let spec = Spec::Gemv(product.clone());
+            let schedule = self.schedule(&spec)?;
+            let args = self.args().addresses([x, self.optional(stack.route)]).counts([if copies == 1 {
+                pass.width
+            } else {
+                0
+            }]);
+            let (args, blocks) = self.parts(setting, args.norm(norm), parts, &product, &schedule);
+            self.launch(name("gemv", &product), spec, args, |_| [blocks, setting.choices(), 1])?;
+        }
+        Ok(())
+    }
+
+    fn gemm(&mut self, setting: &Setting) -> Result<()> {
+        let Setting { stack, pass, norm, count, x, copies, .. } = *setting;
+        let size = setting.product.slot_size(self.target);
+        let slot_blocks = setting.product.slot_blocks(size);
+        let (slot_count, mut sorted, mut experts) = (size * slot_blocks, 0, 0);
+        if let Some((route, Routing { experts: expert_count, top_k })) = stack.route.zip(setting.product.routing) {
+            (sorted, experts) =
+                (self.scratch(Scratch::Sorted, 4 * slot_count), self.scratch(Scratch::Experts, 4 * slot_blocks));
+            if self.sorted.replace((route, size)) != Some((route, size)) {
+                let args = self.args().addresses([self.model.address(route), sorted, experts]);
+                let args = args.counts([top_k, count, expert_count, size, slot_blocks]);
+                self.launch("sort", Spec::Sort { experts: expert_count }, args, |_| [1; 3])?;
+            }
+        }
+        let operand = self.scratch(Scratch::Operand, 2 * slot_count * pass.width.next_multiple_of(CHUNK_COLUMNS));
+        let slots = self.scratch(Scratch::Slots, 8 * slot_count);
+        let args = self.args().addresses([x, sorted, operand, slots]).counts([pass.width, count, copies]).norm(norm);
+        let spec = Spec::Prepare { width: pass.width, norm: setting.product.norm };
+        self.launch(format!("prepare {}", pass.width), spec, args, |_| [slot_count, 1, 1])?;
+
+        for (index, paired) in (0..pass.layouts.len()).flat_map(|index| [(index, false), (index, true)]) {
+            let belongs = |part: &&Part| part.layouts.contains(&index) && (part.matrices[1] != 0) == paired;
+            for parts in pass.parts.iter().filter(belongs).collect::<Vec<_>>().chunks(MAX_PARTS) {
+                let product = Product { norm: None, ..setting.product(parts, vec![pass.layouts[index]]) };
+                let spec = Spec::Gemm(product.clone());
+                let schedule = self.schedule(&spec)?;
+                let blocks = slot_blocks * schedule.part_blocks.iter().sum::<usize>();
+                let sums = if schedule.splits > 1 {
+                    blocks * schedule.splits * schedule.warps() * schedule.warp_tiles * 16 * size
+                } else {
+                    0
+                };
+                let (partials, counters) =
+                    (self.scratch(Scratch::Partials, 4 * sums), self.scratch(Scratch::Counters, 4 * blocks));
+                let args = self
+                    .args()
+                    .addresses([operand, slots, experts, partials, counters])
+                    .counts([slot_count, count, index]);
+                let (args, row_blocks) = self.parts(setting, args, parts, &product, &schedule);
+                self.launch(name("gemm", &product), spec, args, |s| [slot_blocks, row_blocks, s.splits])?;
+            }
+        }
+        Ok(())
+    }
+}

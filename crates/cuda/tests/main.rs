@@ -1,0 +1,103 @@
+//! Compiles the kernels for each architecture, which needs only NVRTC, and runs them where there is a GPU.
+
+use lowbeam_conform::{Case, cases};
+use lowbeam_cuda::{Bucket, Compiler, Cuda, Options, device_count, sources};
+use lowbeam_kernels::{Source, Target};
+use rayon::prelude::*;
+use std::collections::HashSet;
+use std::io::Write;
+
+/// Written past the test harness's capture, so that it shows.
+fn skip(why: impl std::fmt::Display) {
+    std::io::stderr().write_all(format!("skipped: {why}\n").as_bytes()).unwrap();
+}
+
+fn bucket(rows: usize) -> Bucket {
+    let spans = if rows <= 64 { rows } else { 1 };
+    Bucket { rows, outputs: spans, spans, decoding: rows <= 64, picks: true }
+}
+
+/// Every template, every layout in each template that decodes weights, and every size of block.
+fn kernels(target: &Target) -> Vec<Source> {
+    let (mut seen, mut kernels) = (HashSet::new(), Vec::new());
+    for case in cases() {
+        let has = |words: &[&str]| words.iter().any(|word| case.name.contains(word));
+        let (rows, deterministic): (&[usize], &[bool]) = match () {
+            _ if has(&["model qwen3_5_moe q4tp"]) => (&[1, 8, 16, 32, 64, 512], &[false]),
+            _ if has(&["attention 8/2", "attention 6/1", "attention 2/2", "recurrent"]) => (&[1, 512], &[false, true]),
+            _ if has(&[" 64x512", "embed", "fused blr", "fused vbit", "fused Q4_K", "model gpt2 bf16"]) => {
+                (&[1, 64], &[false])
+            }
+            _ => continue,
+        };
+        let (plan, buckets) = (case.plan().unwrap(), rows.iter().copied().map(bucket).collect::<Vec<_>>());
+        for &deterministic in deterministic {
+            let sources = sources(&plan, target, deterministic, &buckets).unwrap();
+            kernels.extend(sources.into_iter().filter(|source| seen.insert(source.digest())));
+        }
+    }
+    kernels
+}
+
+fn compiles(capability: u32, level: u32, shared_kib: usize) {
+    let compiler = match Compiler::find(None) {
+        Ok(compiler) => compiler,
+        Err(error) => return skip(error),
+    };
+    let kernels = kernels(&Target { level, multiprocessors: 60, shared_bytes: shared_kib << 10 });
+    assert_eq!(kernels.iter().map(|source| source.name).collect::<HashSet<_>>().len(), 14, "a template is missing");
+    kernels.par_iter().for_each(|source| {
+        let (binary, remarks) = compiler.compile(source, &Compiler::options(capability)).unwrap();
+        assert!(binary.starts_with(b"\x7fELF") && !remarks.contains("Performance Loss"), "{}: {remarks}", source.name);
+    });
+}
+
+#[test]
+fn kernels_compile_for_turing() {
+    compiles(75, 75, 64);
+}
+
+#[test]
+fn kernels_compile_for_ampere() {
+    compiles(80, 80, 99);
+}
+
+#[test]
+fn kernels_compile_for_hopper() {
+    compiles(90, 90, 227);
+}
+
+#[test]
+fn kernels_compile_for_blackwell() {
+    compiles(120, 80, 99);
+}
+
+#[test]
+fn every_case_has_a_schedule_on_the_smallest_gpu() {
+    let target = Target { level: 75, multiprocessors: 14, shared_bytes: 64 << 10 };
+    for case in cases() {
+        for deterministic in [false, true] {
+            let sources = sources(&case.plan().unwrap(), &target, deterministic, &[1, 8, 64, 2048].map(bucket));
+            assert!(sources.as_ref().is_ok_and(|sources| !sources.is_empty()), "{}: {:?}", case.name, sources.err());
+        }
+    }
+}
+
+#[test]
+fn the_gpu_matches_the_reference() {
+    if device_count() == 0 {
+        return skip("there is no CUDA device");
+    }
+    let [fast, deterministic] =
+        [false, true].map(|deterministic| Cuda::new(Options { deterministic, ..Options::default() }).unwrap());
+    let check = |case: &Case| case.check(&fast).and_then(|_| case.check_invariance(&[&deterministic]));
+    let failures: Vec<String> =
+        cases().iter().filter_map(|case| Some(format!("{}: {}", case.name, check(case).err()?))).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn a_device_that_is_not_there_is_refused_with_a_remedy() {
+    let error = Cuda::new(Options { ordinal: 99, ..Options::default() }).err().unwrap().to_string();
+    assert!(error.contains("--device cpu") || error.contains("lowbeam devices"), "{error}");
+}

@@ -1,0 +1,176 @@
+//! The cost model: a default schedule for a spec on a target. Its constants were fitted on an H100.
+
+use crate::schedule::MAX_ITEMS;
+use crate::{AttentionSpec, PartShape, Product, Schedule, Spec, Target};
+use lowbeam_plan::{Error, Result};
+
+impl Schedule {
+    pub fn choose(spec: &Spec, target: &Target) -> Result<Self> {
+        let simple = |threads: usize| Some(Schedule { threads, resident: 1, splits: 1, ..Schedule::default() });
+        let schedule = match spec {
+            Spec::Gemv(product) => gemv(spec, product, target),
+            Spec::Gemm(product) => gemm(spec, product, target),
+            Spec::Attention(layer) => attention(spec, layer, target),
+            Spec::Store(layer) => simple(128).map(|schedule| Schedule { team: team(layer), ..schedule }),
+            Spec::Prepare { width, .. } => simple(width.div_ceil(16).next_power_of_two().clamp(32, 512)),
+            Spec::Conv { taps, decoding } => {
+                simple(128).map(|schedule| Schedule { tokens: if *decoding { 1 } else { 16.max(*taps) }, ..schedule })
+            }
+            Spec::Delta { value_dim, .. } => {
+                simple(2 * value_dim.next_multiple_of(16)).filter(|schedule| schedule.threads <= 1024)
+            }
+            Spec::Pick | Spec::Sort { .. } => simple(1024),
+            Spec::Map { run } => simple(run.div_ceil(2).next_power_of_two().clamp(32, 1024)),
+            Spec::Read => simple(256),
+            Spec::Embed(_) | Spec::Combine | Spec::Route { .. } => simple(128),
+            Spec::Turns | Spec::Stamp => simple(64),
+        };
+        schedule.filter(|schedule| schedule.shared_bytes(spec) <= target.shared_bytes).ok_or_else(|| {
+            let room = target.shared_bytes / 1024;
+            Error(format!(
+                "a layer is too wide for this GPU's {room} KiB of shared memory ({spec:?}): use --device cpu"
+            ))
+        })
+    }
+}
+
+impl Product {
+    /// The slots in a block of `gemm`: the same for all products of one prepared input.
+    pub fn slot_size(&self, target: &Target) -> usize {
+        let rows = self.routing.map_or(self.tokens, |routing| 3 * self.tokens * routing.top_k / (2 * routing.experts));
+        rows.next_power_of_two().clamp(8, if target.level >= 90 { 128 } else { 64 })
+    }
+}
+
+/// The deepest pipeline, of at most `most` stages, that fits.
+fn deepest(schedule: Schedule, spec: &Spec, room: usize, most: usize) -> Option<Schedule> {
+    (1..=most)
+        .rev()
+        .map(|stages| Schedule { stages, ..schedule.clone() })
+        .find(|schedule| schedule.shared_bytes(spec) <= room)
+}
+
+/// One block a multiprocessor where the tiles allow, leaving room for the next kernel's block to start beside it.
+fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
+    let (parts, choices) = (&product.parts, product.routing.map_or(1, |routing| routing.top_k));
+    let mut part_blocks: Vec<usize> =
+        parts.iter().map(|part| part.tiles().div_ceil(MAX_ITEMS / part.matrices())).collect();
+    let least: usize = part_blocks.iter().sum();
+    for _ in least..(least * choices).next_multiple_of(target.multiprocessors) / choices {
+        let load = |&i: &usize| {
+            parts[i].tiles().div_ceil(part_blocks[i]) * parts[i].chunks() * parts[i].chunk_bytes * parts[i].matrices()
+        };
+        let Some(busiest) = (0..parts.len()).filter(|&i| part_blocks[i] < parts[i].tiles()).max_by_key(load) else {
+            break;
+        };
+        part_blocks[busiest] += 1;
+    }
+    let one_wave = least * choices <= target.multiprocessors;
+    [2, 1].into_iter().find_map(|resident| {
+        let schedule =
+            Schedule { threads: 512, resident, splits: 1, part_blocks: part_blocks.clone(), ..Schedule::default() };
+        let most = if target.level < 80 { 1 } else { 8 };
+        let room = target.shared_among(resident) - 256;
+        let least_shared_bytes =
+            if product.alone && target.level >= 90 && resident > 1 && one_wave { room + 512 } else { 0 };
+        deepest(schedule.clone(), spec, room, most).map(|schedule| Schedule { least_shared_bytes, ..schedule }).or_else(
+            || {
+                deepest(Schedule { threads: 128, ..schedule }, spec, target.shared_bytes, most)
+                    .filter(|_| resident == 1)
+            },
+        )
+    })
+}
+
+fn gemm(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
+    // The splits set the order of the sums.
+    let fixed = if product.deterministic && product.tokens > 1 {
+        Some(Schedule::choose(&Spec::Gemm(Product { tokens: 1, ..product.clone() }), target).ok()?.splits)
+    } else {
+        None
+    };
+    let (tokens, paired) = (product.slot_size(target), product.parts[0].paired);
+    let chunks = product.parts.iter().map(PartShape::chunks).min()?;
+    let most_splits = if product.routing.is_some() { 1 } else { chunks.div_ceil(2).min(16) };
+    let mut candidates = Vec::new();
+    for (threads, warp_tiles, resident) in [
+        (256, 1, 1),
+        (256, 2, 1),
+        (256, 1, 2),
+        (256, 2, 2),
+        (128, 1, 2),
+        (128, 2, 2),
+        (128, 1, 4),
+        (128, 2, 3),
+        (128, 1, 1),
+        (128, 2, 1),
+    ] {
+        let registers = warp_tiles * (tokens / 2 + 44) + 36;
+        if (paired && warp_tiles == 1) || registers * threads * resident > 65536 {
+            continue;
+        }
+        let part_blocks = product
+            .parts
+            .iter()
+            .map(|part| part.tiles().div_ceil(threads / 32 * warp_tiles / part.matrices()))
+            .collect();
+        let schedule = Schedule { threads, resident, warp_tiles, tokens, part_blocks, ..Schedule::default() };
+        let most = if target.level < 80 { 1 } else { 6 };
+        let Some(schedule) = deepest(schedule, spec, target.shared_among(resident), most) else { continue };
+        if target.level < 90 || schedule.stages > 1 {
+            candidates.extend(
+                fixed
+                    .map_or(1..=most_splits, |splits| splits..=splits)
+                    .map(|splits| Schedule { splits, ..schedule.clone() }),
+            );
+        }
+    }
+    candidates.into_iter().min_by(|a, b| gemm_cycles(product, a, target).total_cmp(&gemm_cycles(product, b, target)))
+}
+
+/// The busiest multiprocessor's time: the longer of its blocks' latencies in turn and of their work together.
+fn gemm_cycles(product: &Product, schedule: &Schedule, target: &Target) -> f64 {
+    let row_blocks: usize = schedule.part_blocks.iter().sum();
+    let blocks = (product.slot_blocks(schedule.tokens) * row_blocks * schedule.splits).div_ceil(target.multiprocessors);
+    let chunks = product.parts.iter().map(PartShape::chunks).max().unwrap_or(1).div_ceil(schedule.splits) as f64;
+    let (tiles, tokens) = ((schedule.warps() * schedule.warp_tiles) as f64, schedule.tokens as f64);
+    let bytes = tiles * product.layouts[0].slot_bytes() as f64;
+    let inputs = tokens * if product.two_inputs { 512.0 } else { 256.0 };
+
+    // For one chunk: the tensor cores, the decoding, and the traffic from L2.
+    let (multiply, decode) = (tiles * tokens, tiles * 40.0);
+    let work = multiply.max(decode).max((bytes + inputs) / 32.0) + 0.1 * (decode + (bytes + inputs) / 32.0);
+    let own = schedule.warp_tiles as f64 * (300.0 + 4.0 * tokens.max(32.0));
+    let latency = own.max(1500.0 / (schedule.stages as f64 - 0.9));
+    let results = tiles * tokens * 64.0;
+    let merge = if schedule.splits > 1 { 2500.0 + (schedule.splits + 1) as f64 * results / 32.0 } else { 0.0 };
+    let ends = 2500.0 + results / 16.0 + merge;
+    let rounds = blocks.div_ceil(schedule.resident) as f64;
+    (rounds * chunks * latency).max(blocks as f64 * chunks * work) + rounds * ends
+}
+
+/// It must divide the rotated pairs, and must not vary with the batch where that would change the bits.
+fn team(layer: &AttentionSpec) -> usize {
+    let most = if layer.decoding || layer.deterministic || layer.head_dim > 128 { 16 } else { 8 };
+    1 << (layer.half | most).trailing_zeros()
+}
+
+fn attention(spec: &Spec, layer: &AttentionSpec, target: &Target) -> Option<Schedule> {
+    let base = Schedule { resident: 1, splits: 1, key_warps: 1, team: team(layer), ..Schedule::default() };
+    let most = |stages: usize| if target.level < 80 { 1 } else { stages };
+    if !layer.decoding && !layer.deterministic {
+        let shapes = [(if layer.head_dim > 128 { 256 } else { 128 }, 64), (128, 64), (128, 32), (64, 16)].into_iter();
+        let shape = |(threads, tokens)| Schedule { threads, tokens, segment_tiles: 1, ..base.clone() };
+        return shapes.map(shape).find_map(|schedule| deepest(schedule, spec, target.shared_bytes, most(2)));
+    }
+    let units = layer.tokens * layer.group.div_ceil(16) * layer.kv_heads;
+    let splits = if layer.decoding { (2 * target.multiprocessors / units).clamp(1, 64) } else { 1 };
+    [64, 32].into_iter().find_map(|tokens| {
+        let segment_tiles = if layer.deterministic { 512 } else { 256 } / tokens;
+        let schedule =
+            Schedule { threads: 2 * tokens, tokens, key_warps: tokens / 16, splits, segment_tiles, ..base.clone() };
+        let shared =
+            deepest(schedule.clone(), spec, target.shared_among(2), most(3)).filter(|schedule| schedule.stages > 1);
+        shared.or_else(|| deepest(schedule, spec, target.shared_bytes, most(3)))
+    })
+}

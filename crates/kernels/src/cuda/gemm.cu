@@ -1,0 +1,216 @@
+// Matrices of one layout times prepared rows, on the tensor cores: `wgmma` at level 90, else `mma`.
+//
+// Grid: x runs over blocks of TOKENS slots, y over the parts' tiles, z over the splits of K. A warp has TILES tiles (in
+// a pair, the same tile of each matrix) and decodes them in its registers; it streams them through a ring of its own,
+// and the block streams the activations through another. Order: each split sums its chunks in turn, and the last
+// block to finish adds the splits in turn. Neither depends on TOKENS.
+
+struct Args {
+    Frame frame;
+    const u8* operand;
+    const Slot* slots;
+    const u32* experts;  // with a route: of each block of slots, or NONE
+    float4* partials;
+    u32* counters;
+    u32 slot_count, of_outputs, layout;
+    Part parts[MAX_PARTS];
+};
+
+using L = Layout0;
+using M = Matrix<L>;
+constexpr int WARPS = THREADS / 32, INPUTS = 1 + TWO_INPUTS, COLUMNS = TOKENS / 8, HALF_BYTES = TOKENS * 128;
+
+struct Shared {
+    u8 x[STAGES][2 * INPUTS][HALF_BYTES];
+    u8 rings[WARPS][STAGES][TILES][M::SLOT];
+    u64 full[STAGES], empty[STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "");
+
+#if LEVEL >= 90
+INLINE void await_phase(u64* barrier, u32 parity) {
+    asm volatile("{.reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra WAIT;}"
+        :: "r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+// Rows of 128 swizzled bytes, in groups of 8.
+INLINE u64 descriptor(const u8* x) { return (shared_address(x) & 0x3FFFF) >> 4 | 1 << 16 | 64ull << 32 | 1ull << 62; }
+#endif
+
+KERNEL(THREADS, RESIDENT) {
+    Shared& memory = *(Shared*)shared;
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_slot = blockIdx.x * TOKENS;
+    const Part& part = part_of(a.parts, blockIdx.y);
+    u64 handles[2] = {part.matrices[0], part.matrices[PAIRED]};
+    if (ROUTED) {
+        await_inputs(a.frame);
+        const u32 expert = a.experts[blockIdx.x];
+        if (expert == NONE) return;
+        UNROLL for (int m = 0; m < 2; m++) handles[m] = ((const u64*)handles[m])[expert];
+        if ((handles[0] & 255) != a.layout) return;
+    } else if (first_slot >= a.frame.count(a.of_outputs)) {
+        return;
+    }
+    const M matrices[2] = {M(handles[0], part.rows, part.cols), M(handles[1], part.rows, part.cols)};
+    const u32 chunks = matrices[0].chunks, begin = blockIdx.z * chunks / gridDim.z, count = (blockIdx.z + 1) * chunks / gridDim.z - begin;
+
+    // A warp past the last tile repeats it, and writes nothing.
+    u32 rows[TILES];
+    const u8* sources[TILES];
+    float2 headers[TILES][2];
+    float factors[TILES][2];
+    UNROLL for (int m = 0; m < TILES; m++) {
+        const u32 wanted = (blockIdx.y - part.first_block) * WARPS * (PAIRED ? 1 : TILES) + warp + (PAIRED ? 0 : m * WARPS);
+        const u32 tile = min(wanted, matrices[m].tiles - 1);
+        rows[m] = 16 * wanted + lane / 4, sources[m] = matrices[m].chunk(tile, begin) + 16 * lane;
+        UNROLL for (int r = 0; r < 2; r++) {
+            const Header header = matrices[m].headers(tile)[lane / 4 + 8 * r];
+            headers[m][r] = {header.a, header.b}, factors[m][r] = header.factor;
+        }
+    }
+    auto fetch_weights = [&](u32 i, u32 stage) {
+        if (i >= count) return;
+        UNROLL for (int m = 0; m < TILES; m++)
+            M::fetch(shared_address(memory.rings[warp][stage][m]) + 16 * lane, sources[m] + i * M::BYTES, matrices[m].factors(begin + i) + 16 * lane);
+    };
+    auto input = [&](u32 i, int half) {
+        return a.operand + ((u64)(2 * (part.first_chunk + begin + i + half / 2 * chunks) + half % 2) * a.slot_count + first_slot) * 128;
+    };
+    float sums[TILES][COLUMNS][4] = {};
+
+#if LEVEL >= 90
+    // The copy engine brings the activations. Warp groups drift apart, so that one decodes while another multiplies.
+    auto fetch_inputs = [&](u32 i, u32 stage) {
+        const u32 full = shared_address(&memory.full[stage]);
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(full), "n"(2 * INPUTS * HALF_BYTES) : "memory");
+        UNROLL for (int half = 0; half < 2 * INPUTS; half++)
+            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                :: "r"(shared_address(memory.x[stage][half])), "l"(input(i, half)), "n"(HALF_BYTES), "r"(full) : "memory");
+    };
+    UNROLL for (int i = 0; i < STAGES; i++) fetch_weights(i, i), commit_copies();
+    if (threadIdx.x == 0) {
+        UNROLL for (int stage = 0; stage < STAGES; stage++) {
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(&memory.full[stage])));
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(&memory.empty[stage])), "n"(WARPS));
+        }
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+    __syncthreads();
+    if (!ROUTED) await_inputs(a.frame);
+    if (threadIdx.x == 0) for (u32 i = 0; i < min(count, STAGES); i++) fetch_inputs(i, i);
+
+    for (u32 i = 0; i < count; i++) {
+        const u32 stage = i % STAGES;
+        await_copies<STAGES - 1>();
+        __syncwarp();
+        u32 operands[TILES][8][4];
+        UNROLL for (int m = 0; m < TILES; m++) {
+            const Chunk<L> weights(memory.rings[warp][stage][m], memory.rings[warp][stage][m] + M::BYTES, lane);
+            UNROLL for (int j = 0; j < 8; j++) weights.operand(operands[m][j], j, headers[m]);
+        }
+        // Pinning the operands here keeps their decoding out of the asynchronous region.
+        UNROLL for (int n = 0; n < TILES * 32; n++) asm volatile("" : "+r"(operands[n / 32][n / 4 % 8][n % 4]));
+        await_phase(&memory.full[stage], i / STAGES % 2);
+        __syncwarp();
+        const u64 x = descriptor(memory.x[stage][0]);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        UNROLL for (int j = 0; j < 8; j++) UNROLL for (int m = 0; m < TILES; m++)
+            WGMMA(sums[m], operands[m][j], x + ((2 * TWO_INPUTS * m + j / 4) * HALF_BYTES + j % 4 * 32) / 16);
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+
+        fetch_weights(i + STAGES, stage), commit_copies();
+        if (threadIdx.x == 0 && i > 0 && i - 1 + STAGES < count) {
+            await_phase(&memory.empty[(i - 1) % STAGES], (i - 1) / STAGES % 2);
+            fetch_inputs(i - 1 + STAGES, (i - 1) % STAGES);
+        }
+        __syncwarp();
+        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        UNROLL for (int n = 0; n < TILES * COLUMNS * 4; n++) asm volatile("" : "+f"(sums[n / 4 / COLUMNS][n / 4 % COLUMNS][n % 4]));
+        if (lane == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(&memory.empty[stage])) : "memory");
+    }
+#else
+    auto fetch = [&](u32 i) {
+        fetch_weights(i, i % STAGES);
+        if (i < count) {
+            UNROLL for (int half = 0; half < 2 * INPUTS; half++)
+                copy_bytes<HALF_BYTES, THREADS>(shared_address(memory.x[i % STAGES][half]) + 16 * threadIdx.x, input(i, half) + 16 * threadIdx.x, threadIdx.x);
+        }
+        commit_copies();
+    };
+    if (!ROUTED) await_inputs(a.frame);
+    UNROLL for (int i = 0; i < STAGES - 1; i++) fetch(i);
+    for (u32 i = 0; i < count; i++) {
+        const u32 stage = i % STAGES;
+        if (STAGES == 1) __syncthreads(), fetch(i);
+        await_copies<STAGES == 1 ? 0 : STAGES - 2>();
+        __syncthreads();
+        if (STAGES > 1) fetch(i + STAGES - 1);
+        const Chunk<L> weights[2] = {
+            Chunk<L>(memory.rings[warp][stage][0], memory.rings[warp][stage][0] + M::BYTES, lane),
+            Chunk<L>(memory.rings[warp][stage][TILES - 1], memory.rings[warp][stage][TILES - 1] + M::BYTES, lane)};
+        UNROLL for (int j = 0; j < 8; j += 2) {
+            u32 operands[TILES][2][4], b[4];
+            UNROLL for (int n = 0; n < 2 * TILES; n++) weights[n / 2].operand(operands[n / 2][n % 2], j + n % 2, headers[n / 2]);
+            UNROLL for (int n = 0; n < COLUMNS; n++) UNROLL for (int m = 0; m < TILES; m++) {
+                if (m < INPUTS) load_matrices(b, memory.x[stage][2 * m + j / 4] + (8 * n + lane % 8) * 128 + ((2 * j % 8 + lane / 8) ^ lane % 8) * 16);
+                mma(sums[m][n], operands[m][0], b[0], b[1]);
+                mma(sums[m][n], operands[m][1], b[2], b[3]);
+            }
+        }
+    }
+#endif
+
+    constexpr int VECTORS = TILES * COLUMNS;
+    if (gridDim.z > 1) {
+        const u32 block = blockIdx.y * gridDim.x + blockIdx.x;
+        float4* partials = a.partials + (u64)block * gridDim.z * VECTORS * THREADS + threadIdx.x;
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            float (&sum)[4] = sums[v / COLUMNS][v % COLUMNS];
+            __stcg(partials + (blockIdx.z * VECTORS + v) * THREADS, float4{sum[0], sum[1], sum[2], sum[3]});
+            sum[0] = sum[1] = sum[2] = sum[3] = 0;
+        }
+        if (!is_last_block(a.counters + block, gridDim.z)) return;
+        constexpr int TOGETHER = VECTORS < 8 ? 8 / VECTORS : 1;
+        _Pragma("unroll TOGETHER") for (u32 z = 0; z < gridDim.z; z++) UNROLL for (int v = 0; v < VECTORS; v++) {
+            const float4 partial = __ldcg(partials + (z * VECTORS + v) * THREADS);
+            float (&sum)[4] = sums[v / COLUMNS][v % COLUMNS];
+            sum[0] += partial.x, sum[1] += partial.y, sum[2] += partial.z, sum[3] += partial.w;
+        }
+    }
+
+    // All loads come before all stores, so that they are in flight together.
+    constexpr int OUTPUTS = PAIRED ? 1 : TILES;
+    auto each_result = [&](auto visit) {
+        UNROLL for (int n = 0; n < 2 * COLUMNS; n++) {
+            const u32 index = first_slot + n / 2 * 8 + lane % 4 * 2 + n % 2;
+            visit(index, a.slots[index], n / 2, n % 2);
+        }
+    };
+    float biases[OUTPUTS][2];
+    UNROLL for (int n = 0; n < 2 * OUTPUTS; n++) {
+        const u32 row = rows[n / 2] + n % 2 * 8;
+        biases[n / 2][n % 2] = part.bias && row < part.rows ? part.bias[row] : 0;
+    }
+    u32 starts[COLUMNS][2];
+    each_result([&](u32 index, Slot slot, int n, int c) {
+        starts[n][c] = slot.row == NONE ? NONE : slot.row * part.stride;
+        UNROLL for (int m = 0; m < OUTPUTS; m++) UNROLL for (int r = 0; r < 2; r++) {
+            const u32 row = rows[m] + 8 * r, at = starts[n][c] + row;
+            const bool real = slot.row != NONE && row < part.rows;
+            auto result = [&](int m) {
+                auto x = [&](u32 column) {
+                    column += 128 * (part.first_chunk + TWO_INPUTS * m * chunks);
+                    return unpack(*(const u16*)(a.operand + operand_offset(a.slot_count, index, column)), 0);
+                };
+                return fmaf(sums[m][n][2 * r + c], factors[m][r], L::OUTLIERS && real ? matrices[m].outliers(row, x) : 0) * slot.factor;
+            };
+            const float times = PAIRED ? result(TILES - 1) : TIMES && real && part.times ? part.times[at] : 1;
+            const float plus = PLUS && real && part.plus ? part.plus[at] : 0;
+            sums[m][n][2 * r + c] = fmaf(activate<ACTIVATIONS>(part.activation, __fadd_rn(result(m), biases[m][r])), times, plus);
+        }
+    });
+    UNROLL for (int n = 0; n < COLUMNS; n++) UNROLL for (int m = 0; m < OUTPUTS; m++) UNROLL for (int i = 0; i < 4; i++) {
+        const u32 row = rows[m] + i / 2 * 8, start = starts[n][i % 2];
+        if (start != NONE && row < part.rows) part.out[start + row] = sums[m][n][i];
+    }
+}

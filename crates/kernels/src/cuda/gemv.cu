@@ -1,0 +1,182 @@
+// Matrices times one row, with its norm before and the epilogue after.
+//
+// Grid: x runs over the parts' tiles, dealt evenly to each part's blocks; y over the chosen experts. A block's chunks,
+// tile after tile, are split among its warps in equal runs (in a pair, half the warps take each matrix). Each warp
+// streams its run through a ring in shared memory, which it fills before the inputs are ready.
+// Order: a lane sums its groups of a tile in turn, then the lanes of a row are added, then the warps in turn.
+//
+// Codes are only masked, not scaled. The one row of activations leaves the tensor cores' other columns free, so each
+// lane's 32 columns get a column of the result to themselves, and their scale is applied to that in f32.
+
+struct Args {
+    Frame frame;
+    const float *x, *route;
+    u32 x_stride;  // between the rows of different choices
+    Norm norm;
+    Part parts[MAX_PARTS];
+};
+
+constexpr int WARPS = THREADS / 32;
+
+// A pair has two inputs if they differ, or if its column factors do.
+struct Shared {
+    Header headers[MAX_ITEMS][16];
+    float sums[MAX_ITEMS + WARPS][16];  // of item i by warp w, at i + w
+    float room[96];
+    u8 rings[WARPS][RING_BYTES];
+    u8 x[INPUT_CHUNKS][256];
+    float totals[INPUT_CHUNKS][8];  // of each 16 activations
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "");
+
+// Writes four activations, from `column` on, times their column factors (which lie in their place) and over 2^place.
+template <class L> INLINE void put_inputs(Shared& memory, u32 column, const float (&x)[4]) {
+    uint2& stored = *(uint2*)(memory.x[0] + lane_order(column));
+    u32 pairs[2] = {};
+    float total = 0;
+    if (L::COLUMN_FACTORS) pairs[0] = stored.x, pairs[1] = stored.y;
+    UNROLL for (int h = 0; h < 2; h++) {
+        const int place = Chunk<L>::place(threadIdx.x % 8 * 2 + h);
+        auto scaled = [&](int c) { return x[2 * h + c] * power_of_two(-place - 11 * L::COLUMN_FACTORS) * (L::COLUMN_FACTORS ? unpack(pairs[h], c) : 1); };
+        pairs[h] = pack(scaled(0), scaled(1));
+        total = fmaf(unpack(pairs[h], 0) + unpack(pairs[h], 1), power_of_two(place - 24), total);
+    }
+    if (L::SCALES != FLOATS) total = L::SCALES == TWO_LEVEL_16 ? lanes_sum<4>(total) : lanes_sum<8>(total);
+    stored = {pairs[0], pairs[1]};
+    if (L::SCALES != FLOATS && threadIdx.x % 4 == 0) memory.totals[0][column / 16] = total;
+}
+
+// Adds a chunk's products to this lane's sums of its two rows. `b` stays zero in the lanes that are given no input.
+template <class L> INLINE void add_chunk(float (&sums)[2], const Chunk<L>& weights, const float2 (&headers)[2], uint4 (&b)[4], const Shared& memory, u32 chunk) {
+    constexpr int HALVES = L::SCALES == TWO_LEVEL_16 ? 2 : 1;
+    const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    UNROLL for (int v = 0; v < 4; v++) if (g == 2 * t + v / 2 % HALVES) b[v] = ((const uint4*)memory.x[chunk])[4 * v + t];
+    float products[4] = {};
+    UNROLL for (int j = 0; j < 8; j++) {
+        const u32 codes[4] = {weights.codes(0, 2 * j), weights.codes(1, 2 * j), weights.codes(0, 2 * j + 1), weights.codes(1, 2 * j + 1)};
+        mma(products, codes, j % 2 ? b[j / 2].z : b[j / 2].x, j % 2 ? b[j / 2].w : b[j / 2].y);
+    }
+    UNROLL for (int half = 0; half < HALVES; half++) UNROLL for (int r = 0; r < 2; r++) {
+        if (L::SCALES == FLOATS) {
+            sums[r] += products[2 * r];
+            continue;
+        }
+        const float2 scale = weights.scale(r, half, headers[r]);
+        const float total = memory.totals[chunk][2 * t + half];
+        sums[r] = fmaf(scale.x, fmaf(-L::OFFSET, total, products[2 * r + half]), sums[r]);
+        if (L::MINIMA) sums[r] = fmaf(scale.y, total, sums[r]);
+    }
+}
+
+template <class L> INLINE void run(const Args& a, const Part& part, u64 first_handle, u64 second_handle) {
+    using M = Matrix<L>;
+    // Small chunks are fetched several at a time.
+    constexpr int BATCH = M::BYTES < BATCH_BYTES ? BATCH_BYTES / M::BYTES : 1, SLOT = BATCH * M::BYTES, DEPTH = RING_BYTES / SLOT;
+    Shared& memory = *(Shared*)shared;
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+
+    // An item is one of the block's tiles: those of the first matrix, and then in a pair those of the second.
+    auto matrix = [&](u32 side) { return M(side ? second_handle : first_handle, part.rows, part.cols); };
+    const u32 paired = second_handle != 0, block = blockIdx.x - part.first_block, chunks = matrix(0).chunks;
+    const u32 first_tile = block * matrix(0).tiles / part.blocks, tiles = (block + 1) * matrix(0).tiles / part.blocks - first_tile;
+    const u32 team = WARPS >> paired, side = warp >= team, share = (tiles * chunks + team - 1) / team;
+    const u32 begin = min((warp - side * team) * share, tiles * chunks), end = min(begin + share, tiles * chunks);
+    const u32 second_input = (TWO_INPUTS || L::COLUMN_FACTORS) * paired * chunks;
+
+    for (u32 s = 0; s <= paired; s++) {
+        for (u32 i = threadIdx.x; i < 16 * tiles; i += THREADS) copy_16(shared_address(memory.headers[s * tiles]) + 16 * i, matrix(s).headers(first_tile) + i);
+        for (u32 i = threadIdx.x; L::COLUMN_FACTORS && i < 16 * chunks; i += THREADS) copy_16(shared_address(memory.x[s * chunks]) + 16 * i, matrix(s).factors(0) + 16 * i);
+    }
+    commit_copies();
+
+    const u8* ring = memory.rings[warp];
+    const u8* next = matrix(side).chunk(first_tile, begin) + 16 * lane;
+    const u32 own_ring = shared_address(ring) + 16 * lane;
+    auto fetch = [&](u32 i, u32 slot) {
+        // The last batch may pass the matrix's end, which is padded for that.
+        if (i < end) copy_bytes<SLOT, 32>(own_ring + slot, next, lane);
+        commit_copies();
+        next += SLOT;
+    };
+    UNROLL for (int i = 0; i < DEPTH; i++) fetch(begin + i * BATCH, i * SLOT);
+
+    const u32 width = part.cols << (TWO_INPUTS & paired);
+    InputRow<HELD> x, gain;
+    if (NORM != NO_NORM) gain.load(a.norm.gain, width);
+    // Each of the first threads will finish one result.
+    const u32 row = 16 * first_tile + threadIdx.x, at = blockIdx.y * part.stride + row;
+    const bool finishes = threadIdx.x < 16 * tiles && row < part.rows;
+    const float bias = finishes && part.bias ? part.bias[row] : 0;
+
+    if (!ROUTED) await_inputs(a.frame, false);
+    x.load(a.x + blockIdx.y * a.x_stride + 128 * part.first_chunk, width);
+    const float plus = finishes && part.plus ? part.plus[at] : 0;
+    await_copies<DEPTH>();
+    const float x_factor = x.condition(a.norm, gain, width, memory.room);
+    // The next kernel's first fetches must not delay the input, and are best placed right after this one's last.
+    constexpr u32 LEAD = (DEPTH + 2) * BATCH;
+    if (end - begin <= LEAD) release_next_kernel();
+    UNROLL for (int i = 0; i < HELD; i++) {
+        if (x.column(i) / 128 * 128 >= width) break;
+        put_inputs<L>(memory, x.column(i), x.x[i]);
+        if (L::COLUMN_FACTORS && paired) put_inputs<L>(memory, 128 * chunks + x.column(i), x.x[i]);
+    }
+    __syncthreads();
+
+    u32 item = side * tiles + begin / chunks, chunk = side * second_input + begin % chunks;
+    const u32 last_chunk = side * second_input + chunks;
+    float2 headers[2];
+    float sums[2];
+    uint4 b[4] = {};
+    auto open_item = [&] {
+        UNROLL for (int r = 0; r < 2; r++) headers[r] = *(float2*)&memory.headers[item][lane / 4 + 8 * r], sums[r] = 0;
+    };
+    if (begin < end) open_item();
+    _Pragma("unroll 1") for (u32 i = begin, slot = 0; i < end; i += BATCH) {
+        await_copies<DEPTH - 1>();
+        __syncwarp();
+        Chunk<L> weights[BATCH];
+        UNROLL for (int n = 0; n < BATCH; n++) weights[n] = Chunk<L>(ring + slot + n * M::BYTES, ring, lane);
+        __syncwarp();
+        fetch(i + DEPTH * BATCH, slot);
+        slot = slot == (DEPTH - 1) * SLOT ? 0 : slot + SLOT;
+        if (end - i - LEAD - 1 < BATCH) release_next_kernel();
+        UNROLL for (int n = 0; n < BATCH; n++) {
+            add_chunk(sums, weights[n], headers, b, memory, chunk);
+            if (++chunk != last_chunk && i + n + 1 != end) continue;
+            UNROLL for (int r = 0; r < 2; r++) {
+                const float sum = lanes_sum<4>(sums[r]);
+                if (lane % 4 == 0) memory.sums[item + warp][lane / 4 + 8 * r] = sum;
+            }
+            if (i + n + 1 == end) break;
+            item++, chunk -= chunks, open_item();
+        }
+    }
+    __syncthreads();
+    if (!finishes) return;
+
+    const u32 tile = threadIdx.x / 16, first_warp = __fdividef(tile * chunks + 0.5f, share);
+    auto result = [&](u32 side) {
+        const u32 item = side * tiles + tile;
+        float sum = 0;
+        for (u32 w = first_warp; w * share < (tile + 1) * chunks; w++) sum += memory.sums[item + side * team + w][row % 16];
+        const float outliers = matrix(side).outliers(row, [&](u32 column) {
+            return unpack(*(const u16*)(memory.x[side * second_input] + lane_order(column)), 0) * power_of_two(Chunk<L>::place(column % 32 / 2));
+        });
+        return fmaf(sum, memory.headers[item][row % 16].factor * (L::COLUMN_FACTORS ? 0x1p11f : 1), outliers) * x_factor;
+    };
+    const float times = paired ? result(1) : part.times ? part.times[at] : 1;
+    part.out[at] = fmaf(activate(part.activation, result(0) + bias), times, plus);
+}
+
+KERNEL(THREADS, RESIDENT) {
+    const Part& part = part_of(a.parts, blockIdx.x);
+    u64 first = part.matrices[0], second = part.matrices[1];
+    if (ROUTED) {
+        await_inputs(a.frame, false);
+        const u32 expert = a.route[blockIdx.y];
+        first = ((const u64*)first)[expert], second = second ? ((const u64*)second)[expert] : 0;
+    }
+#define RUN(index, L) if ((first & 255) == index) run<L>(a, part, first, second);
+    EACH_LAYOUT(RUN)
+}

@@ -1,0 +1,86 @@
+// Queries, keys and values on their way into attention, and the cache that holds the last two.
+//
+// A head's share of a page is four blocks of 16 positions. Vectors are f16, each scaled by a power of two so that it
+// cannot overflow, and lie as [8 dimensions][16 positions][8], which `ldmatrix` reads without conflicts.
+
+constexpr int PAGE = 64, PADDED = (HEAD_DIM + 15) / 16 * 16;
+
+struct Vectors { u16 x[PADDED / 8][16][8]; };
+
+struct Block {
+    Vectors keys, values;
+    float key_scales[16];  // NaN if the key or the value was not finite; what is stored always is
+    float value_exponents[16];
+};
+
+struct Source { const float* x; const float2* turns; Norm norm; };
+
+// TEAM lanes share a head; it divides HALF, so that the two numbers that rotate together are in one lane.
+struct Head {
+    static constexpr int COUNT = PADDED / TEAM;
+    float x[COUNT];
+    int exponent;
+    bool finite;
+
+    INLINE static u32 dimension(int i) { return threadIdx.x % TEAM + i * TEAM; }
+
+    // Whole warps must call this. Leaves `x` below 2^top.
+    INLINE Head(const Source& source, u32 row, u32 heads, u32 head, int top) {
+        const float* from = source.x + ((u64)row * heads + head) * HEAD_DIM;
+        const Norm& norm = source.norm;
+        auto real = [&](int i) { return (i + 1) * TEAM <= HEAD_DIM || dimension(i) < HEAD_DIM; };
+        float gains[COUNT], mean = 0, squares = 0;
+        float2 turns[HALF / TEAM + 1];
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            x[i] = real(i) ? from[dimension(i)] : 0;
+            gains[i] = norm.gain && real(i) ? norm.gain[dimension(i)] : 1;
+            if (i < HALF / TEAM) turns[i] = source.turns ? source.turns[row * HALF + dimension(i)] : float2{1, 0};
+            mean += x[i];
+        }
+        mean = lanes_sum<TEAM>(mean) / HEAD_DIM;
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            if (norm.kind == LAYER && real(i)) x[i] = __fsub_rn(x[i], mean);
+            squares = fmaf(x[i], x[i], squares);
+        }
+        squares = lanes_sum<TEAM>(squares);
+        const float factor = norm.kind == NO_NORM ? 1 : rsqrtf(fmaf(squares, 1.0f / HEAD_DIM, norm.epsilon));
+        UNROLL for (int i = 0; i < COUNT; i++) x[i] = fmaf(x[i] * factor, gains[i], norm.bias && real(i) ? norm.bias[dimension(i)] : 0);
+        UNROLL for (int i = 0; i < HALF / TEAM; i++) {
+            const float first = x[i], second = x[i + HALF / TEAM];
+            x[i] = fmaf(first, turns[i].x, -second * turns[i].y), x[i + HALF / TEAM] = fmaf(second, turns[i].x, first * turns[i].y);
+        }
+        u32 peak = 0;
+        UNROLL for (int i = 0; i < COUNT; i++) peak = max(peak, magnitude(x[i]));
+        peak = lanes_max<TEAM>(peak);
+        // Tiny vectors are not raised all the way: a value's exponent weighs on the softmax's range.
+        finite = peak < 0x7F800000, exponent = finite ? max(excess(peak, top), -40) : 0;
+        UNROLL for (int i = 0; i < COUNT; i++) x[i] = finite ? x[i] * power_of_two(-exponent) : 0;
+    }
+
+    INLINE float scale() const { return finite ? power_of_two(exponent) : __uint_as_float(0x7FC00000); }
+
+    INLINE void store(Vectors& to, u32 slot) const {
+        UNROLL for (int i = 0; i < COUNT; i++) to.x[dimension(i) / 8][slot][dimension(i) % 8] = pack(x[i], 0);
+    }
+
+    // Teams 2n and 2n + 1 of a warp hold a key and its value, and whole warps must call this.
+    INLINE void store_entry(Block* block, u32 slot) const {
+        const bool is_value = threadIdx.x / TEAM % 2, other_finite = __shfl_xor_sync(NONE, finite, TEAM);
+        if (!block) return;
+        store(is_value ? block->values : block->keys, slot);
+        if (threadIdx.x % TEAM != 0) return;
+        if (is_value) block->value_exponents[slot] = exponent;
+        else block->key_scales[slot] = other_finite ? scale() : __uint_as_float(0x7FC00000);
+    }
+};
+
+struct Cache {
+    u64 start;  // of this layer in a page
+    u32 kv_heads, windowed;
+
+    INLINE Block* at(const Frame& frame, const Span& span, u32 kv_head, u32 position) const {
+        u8* page = ((u8* const*)(frame.words + (windowed ? span.tables[1] : span.tables[0])))[position / PAGE];
+        __builtin_assume(__isGlobal(page));
+        return (Block*)(page + start) + kv_head * (PAGE / 16) + position % PAGE / 16;
+    }
+};

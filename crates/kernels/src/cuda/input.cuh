@@ -1,0 +1,56 @@
+// A row of activations on its way into a product: held in a block's registers, normalised, and scaled to fit f16.
+
+// Thread n holds columns 4n to 4n + 3 of every 4 · THREADS.
+template <int COUNT> struct InputRow {
+    float x[COUNT][4];
+
+    INLINE static u32 column(int i) { return 4 * (threadIdx.x + i * THREADS); }
+
+    // Zeros past the width.
+    INLINE void load(const float* row, u32 width) {
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            if (width % 4 == 0) {
+                float4 v = column(i) < width ? *(const float4*)(row + column(i)) : float4{0, 0, 0, 0};
+                x[i][0] = v.x, x[i][1] = v.y, x[i][2] = v.z, x[i][3] = v.w;
+            } else {
+                UNROLL for (int c = 0; c < 4; c++) x[i][c] = column(i) + c < width ? row[column(i) + c] : 0;
+            }
+        }
+    }
+
+    // Returns the factor by which the results must be multiplied. `room` is 96 words.
+    INLINE float condition(const Norm& norm, const InputRow& gain, u32 width, float* room) {
+        float mean = 0, squares = 0, factor = 1;
+        u32 peak = 0;
+        if (NORM == LAYER) {
+            each([&](float& x, int, int) { mean += x; });
+            mean = block_sum<THREADS>(mean, room) / width;
+            each([&](float& x, int i, int c) { x = column(i) + c < width ? x - mean : 0; });
+        }
+        auto find_peak = [&](u32* room) {
+            each([&](float& x, int, int) { peak = max(peak, magnitude(x)); });
+            peak = lanes_max(peak);
+            if (threadIdx.x % 32 == 0) room[threadIdx.x / 32] = peak;
+        };
+        u32* peaks = (u32*)room + 64;
+        if (NORM != NO_NORM) each([&](float& x, int i, int c) { squares = fmaf(x, x, squares), x *= gain.x[i][c]; });
+        // Without a bias, one barrier serves both the norm and the peak.
+        const bool biased = NORM != NO_NORM && norm.bias;
+        if (!biased) find_peak(peaks);
+        if (NORM != NO_NORM) factor = rsqrtf(__fdividef(block_sum<THREADS>(squares, room + 32), width) + norm.epsilon);
+        if (biased) {
+            each([&](float& x, int i, int c) { x = column(i) + c < width ? fmaf(x, factor, norm.bias[column(i) + c]) : 0; });
+            factor = 1, find_peak(peaks);
+        }
+        if (NORM == NO_NORM || biased) __syncthreads();
+        const int e = excess(lanes_max(peaks[threadIdx.x % (THREADS / 32)]), 15);
+        each([&](float& x, int, int) { x *= power_of_two(-e); });
+        return factor * power_of_two(e);
+    }
+
+    template <class F> INLINE void each(F f) {
+        UNROLL for (int i = 0; i < COUNT; i++) UNROLL for (int c = 0; c < 4; c++) f(x[i][c], i, c);
+    }
+
+    INLINE uint2 halves(int i) const { return {pack(x[i][0], x[i][1]), pack(x[i][2], x[i][3])}; }
+};

@@ -1,0 +1,99 @@
+//! How a kernel divides its work, and the shared memory that follows from that.
+
+use crate::{Layout, Spec};
+
+/// A GPU, as far as kernels depend on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    /// The compute capability whose instructions may be used: 75, 80 or 90.
+    pub level: u32,
+    pub multiprocessors: usize,
+    /// The most that one block can have.
+    pub shared_bytes: usize,
+}
+
+impl Target {
+    /// The shared memory of each of `resident` blocks on a multiprocessor; the driver takes 1 KiB for each.
+    pub(crate) fn shared_among(&self, resident: usize) -> usize {
+        (self.shared_bytes + 1024) / resident - 1024
+    }
+}
+
+/// A kernel ignores the fields that do not concern it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Schedule {
+    pub threads: usize,
+    /// The blocks that must fit a multiprocessor together, which limits their registers.
+    pub resident: usize,
+    /// The depth of the pipeline from memory; for `gemv`, the fetches of the widest layout in a warp's ring.
+    pub stages: usize,
+    /// The blocks that share one sum, over columns or keys.
+    pub splits: usize,
+    /// `gemv`: asking for over half of the shared memory keeps two of its blocks off one multiprocessor, where they would
+    /// take twice as long. The next kernel's blocks then find one place each, so every other kernel need do this.
+    pub least_shared_bytes: usize,
+    /// Products: the blocks among which each part's tiles are dealt.
+    pub part_blocks: Vec<usize>,
+    /// `gemm`: the tiles of a warp.
+    pub warp_tiles: usize,
+    /// The rows of activations in a block of `gemm` or `conv`; the keys in a tile of attention.
+    pub tokens: usize,
+    /// Attention: the warps that share a tile's keys; the others take more queries.
+    pub key_warps: usize,
+    /// Attention: the tiles in a segment of keys: exactly, if it is deterministic, and otherwise at least.
+    pub segment_tiles: usize,
+    /// Attention: the lanes that normalise and rotate one head.
+    pub team: usize,
+}
+
+/// The tiles, of either matrix of a pair, that a block of `gemv.cu` can hold.
+pub(crate) const MAX_ITEMS: usize = 32;
+
+impl Schedule {
+    pub fn warps(&self) -> usize {
+        self.threads / 32
+    }
+
+    /// Attention: the queries in a block.
+    pub fn queries(&self) -> usize {
+        16 * self.warps() / self.key_warps
+    }
+
+    /// The groups of four numbers that each thread holds of a row.
+    pub(crate) fn held(&self, width: usize) -> usize {
+        width.div_ceil(4 * self.threads)
+    }
+
+    pub(crate) fn ring_bytes(&self, layouts: &[Layout]) -> usize {
+        self.stages * layouts.iter().map(Layout::batch_bytes).max().unwrap_or(0)
+    }
+
+    /// Mirrors the `Shared` struct of each template, which asserts that it fits.
+    pub fn shared_bytes(&self, spec: &Spec) -> usize {
+        let warps = self.warps();
+        match spec {
+            Spec::Gemv(product) => {
+                let rings = warps * self.ring_bytes(&product.layouts);
+                let sums = MAX_ITEMS * 256 + (MAX_ITEMS + warps) * 64 + 384;
+                (sums + rings + 288 * product.input_chunks()).max(self.least_shared_bytes)
+            }
+            Spec::Gemm(product) => {
+                let inputs = (256 * self.tokens) << usize::from(product.two_inputs);
+                self.stages * (inputs + 16) + warps * self.warp_tiles * self.stages * product.layouts[0].slot_bytes()
+            }
+            Spec::Attention(spec) => {
+                let (dim, tiles) = (spec.padded_dim(), self.stages * self.tokens / 16 * spec.block_bytes());
+                tiles.max(self.key_warps * 16 * (4 * dim + 16)) + self.queries() * (2 * dim + 4) + 4 * dim + 16
+            }
+            Spec::Delta { key_dim, value_dim, .. } => {
+                4 * (32 * (key_dim.next_multiple_of(32) + 8)
+                    + 16 * (value_dim.next_multiple_of(32) + 4)
+                    + 2 * 16 * 24
+                    + 48)
+            }
+            Spec::Sort { experts } => 8 * experts,
+            Spec::Pick => 3 * 4 * 2048 + 1024,
+            _ => 384,
+        }
+    }
+}

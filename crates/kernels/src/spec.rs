@@ -1,0 +1,152 @@
+//! What a kernel computes. Each variant's template in `cuda/` gives its arguments, grid and order of summation.
+
+use crate::{CHUNK_COLUMNS, Digest, Layout, TILE_ROWS};
+use lowbeam_plan::NormKind;
+
+/// The projections that one launch can hold.
+pub const MAX_PARTS: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Spec {
+    /// Matrices of any layouts times one row.
+    Gemv(Product),
+    /// Matrices of one layout, all paired or none, times prepared rows.
+    Gemm(Product),
+    Prepare {
+        width: usize,
+        norm: Option<NormKind>,
+    },
+    Attention(AttentionSpec),
+    /// Writes the cache for an attention that is not decoding.
+    Store(AttentionSpec),
+    Turns,
+    Conv {
+        taps: usize,
+        decoding: bool,
+    },
+    Delta {
+        key_dim: usize,
+        value_dim: usize,
+        decoding: bool,
+        deterministic: bool,
+    },
+    /// With no layout, the table is plain f32.
+    Embed(Option<Layout>),
+    /// `run` is the columns that one block takes.
+    Map {
+        run: usize,
+    },
+    Route {
+        experts: usize,
+    },
+    Sort {
+        experts: usize,
+    },
+    Combine,
+    Pick,
+    Stamp,
+    Read,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    pub layouts: Vec<Layout>,
+    pub parts: Vec<PartShape>,
+    /// The most tokens in a step.
+    pub tokens: usize,
+    pub routing: Option<Routing>,
+    /// Whether the two matrices of a pair have different inputs, as in the second product of blr.
+    pub two_inputs: bool,
+    pub norm: Option<NormKind>,
+    /// A bit for each kind of activation among the parts, as `common.cuh` numbers them.
+    pub activations: u32,
+    pub times: bool,
+    pub plus: bool,
+    /// `gemv`: whether to keep its blocks off one another's multiprocessors.
+    pub alone: bool,
+    /// Whether a row's bits must not depend on `tokens`.
+    pub deterministic: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PartShape {
+    pub rows: usize,
+    pub cols: usize,
+    /// Whether it is `activation(gate) · up`.
+    pub paired: bool,
+    /// Of its widest layout.
+    pub chunk_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Routing {
+    pub experts: usize,
+    pub top_k: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionSpec {
+    pub head_dim: usize,
+    /// The pairs of a head that rotate.
+    pub half: usize,
+    /// The query heads of one key/value head.
+    pub group: usize,
+    pub kv_heads: usize,
+    pub tokens: usize,
+    /// Whether each span is one row.
+    pub decoding: bool,
+    pub softcapped: bool,
+    pub deterministic: bool,
+}
+
+impl Spec {
+    /// Equal for specs that mean the same, whatever their schedule and target.
+    pub fn digest(&self) -> Digest {
+        Digest::of(&[format!("{self:?}").as_bytes()])
+    }
+}
+
+impl PartShape {
+    pub fn tiles(&self) -> usize {
+        self.rows.div_ceil(TILE_ROWS)
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.cols.div_ceil(CHUNK_COLUMNS)
+    }
+
+    pub(crate) fn matrices(&self) -> usize {
+        1 + usize::from(self.paired)
+    }
+}
+
+impl Product {
+    /// The blocks of `size` slots that hold the rows. Each expert may leave one partly empty.
+    pub fn slot_blocks(&self, size: usize) -> usize {
+        let Some(Routing { experts, top_k }) = self.routing else { return self.tokens.div_ceil(size) };
+        let (rows, used) = (self.tokens * top_k, experts.min(self.tokens * top_k));
+        (rows - used) / size + used
+    }
+
+    /// The chunks of input that a block of `gemv.cu` keeps.
+    pub(crate) fn input_chunks(&self) -> usize {
+        let twice = self.two_inputs || self.layouts.iter().any(|layout| layout.column_factors);
+        self.parts.iter().map(|part| part.chunks() << usize::from(twice && part.paired)).max().unwrap_or(0)
+    }
+
+    /// The widest input that a block of `gemv.cu` holds.
+    pub(crate) fn width(&self) -> usize {
+        self.parts.iter().map(|part| part.cols << usize::from(self.two_inputs && part.paired)).max().unwrap_or(0)
+    }
+}
+
+impl AttentionSpec {
+    pub fn padded_dim(&self) -> usize {
+        self.head_dim.next_multiple_of(16)
+    }
+
+    /// The bytes of 16 positions of one head in the cache.
+    pub fn block_bytes(&self) -> usize {
+        64 * self.padded_dim() + 128
+    }
+}
