@@ -64,6 +64,7 @@ pub struct Device {
     pub shared_bytes: usize,
     pub hertz: f64,
     pub driver_major: u32,
+    pub driver_minor: u32,
     device: sys::CUdevice,
     context: Handle<sys::CUctx_st>,
 }
@@ -89,6 +90,7 @@ impl Device {
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
             hertz: 1e3 * f64::from(attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?),
             driver_major: version as u32 / 1000,
+            driver_minor: version as u32 % 1000 / 10,
             device,
             context: call!(cuDevicePrimaryCtxRetain(&mut context, device)).map(|()| Handle(context))?,
         })

@@ -1,13 +1,10 @@
 //! A compiled plan: records a graph for each bucket that it meets, and replays it for each step.
 
 use crate::Cuda;
-use crate::args::Args;
 use crate::driver::{Allocation, Graph, Kernel, Mailbox, Stream};
-use crate::frame::{self, Bucket, Caches};
-use crate::lower::{Places, lower};
-use crate::memory::{Arena, SMALLER_MODEL, Slabs};
-use crate::model::Model;
+use crate::memory::{Arena, Slabs};
 use lowbeam_codec::Matrix;
+use lowbeam_gpu::{Args, Bucket, Model, Places, SMALLER_MODEL, STATE, frame, lower};
 use lowbeam_kernels::{Schedule, Spec};
 use lowbeam_plan::{Capacity, Executor, Interval, Plan, Result, Step, StepCheck, Ticket, ensure};
 use std::collections::HashMap;
@@ -21,7 +18,10 @@ pub struct Machine {
     stream: Stream,
     model: Model,
     check: StepCheck,
-    caches: Caches,
+    /// Full pages, window pages and states.
+    kept: [Slabs; 3],
+    /// Of the schedules that the programs were made with.
+    generation: u64,
     programs: HashMap<Bucket, Program>,
     words: Vec<u32>,
     frame: (Allocation, usize),
@@ -54,12 +54,11 @@ impl Machine {
             return Err(stream.shortage(weights, "the weights", SMALLER_MODEL));
         }
         let mut arena = Arena { stream: &stream, blocks: Vec::new(), free: 0..0 };
-        let (model, _weights) = (Model::load(plan, capacity, &mut arena)?, arena.blocks);
-        let windows = [plan.has_full_attention().then_some(usize::MAX), plan.window()];
-        let pages = [0, 1].map(|kind| Some((Slabs::new(model.page_bytes[kind]), windows[kind]?)));
+        let (model, _weights) = (Model::load(plan, capacity, &cuda.schedules.target, &mut arena)?, arena.blocks);
         Ok(Self {
             check: StepCheck::new(plan, capacity).with_picks(),
-            caches: Caches { pages, states: (model.state_bytes > 0).then(|| Slabs::new(model.state_bytes)) },
+            kept: model.kept_bytes.map(Slabs::new),
+            generation: cuda.schedules.generation(),
             programs: HashMap::new(),
             words: Vec::new(),
             frame: (stream.allocate(FIRST_FRAME_BYTES, "a step", SMALLER_CHUNK)?, FIRST_FRAME_BYTES),
@@ -76,27 +75,24 @@ impl Machine {
     }
 
     fn record(&self, bucket: Bucket) -> Result<Program> {
-        let Cuda { modules, target, deterministic } = &self.cuda;
-        let (launches, needs) = lower(&self.model, target, *deterministic, bucket, Places::default())?;
+        let Cuda { modules, schedules, deterministic } = &self.cuda;
+        let target = &schedules.target;
+        let (launches, needs) = lower(&self.model, schedules, *deterministic, bucket, Places::default())?;
         let stamp_bytes = (8 * (launches.len() + 1)).next_multiple_of(1024);
-        let bytes = stamp_bytes + needs.values().map(|bytes| bytes.next_multiple_of(1024)).sum::<usize>();
+        let bytes = Places::packed(stamp_bytes as u64, needs.clone()).frame as usize;
         let memory = self.stream.allocate(bytes, "a step's scratch memory", SMALLER_CHUNK)?;
-        let (stamps, mut next) = (memory.address(), memory.address() + stamp_bytes as u64);
-        let take = |(kind, bytes): (_, usize)| {
-            next += bytes.next_multiple_of(1024) as u64;
-            (kind, next - bytes.next_multiple_of(1024) as u64)
-        };
-        let scratch = needs.into_iter().map(take).collect();
-        let places = Places { frame: self.frame.0.address(), stamps: self.profile.as_ref().map(|_| stamps), scratch };
+        let (stamps, frame) = (memory.address(), self.frame.0.address());
+        let scratch = Places::packed(stamps + stamp_bytes as u64, needs).scratch;
+        let places = Places { frame, stamps: self.profile.as_ref().map(|_| stamps), scratch };
 
-        let (launches, _) = lower(&self.model, target, *deterministic, bucket, places)?;
+        let (launches, _) = lower(&self.model, schedules, *deterministic, bucket, places)?;
         let functions = modules
             .functions(&launches.iter().map(|launch| (&launch.spec, &launch.schedule)).collect::<Vec<_>>(), target)?;
         let kernels = launches.iter().zip(functions).enumerate().map(|(index, (launch, function))| Kernel {
             function,
             grid: launch.grid,
             threads: launch.schedule.threads,
-            shared_bytes: launch.schedule.shared_bytes(&launch.spec),
+            shared_bytes: launch.schedule.shared_bytes(&launch.spec, target),
             args: &launch.args,
             overlaps: index > 0 && target.level >= 90,
         });
@@ -105,8 +101,17 @@ impl Machine {
     }
 
     fn run(&mut self, step: &Step) -> Result<()> {
-        let bucket = Bucket::of(step);
-        frame::write(step, bucket, &mut self.caches, &self.stream, &mut self.words)?;
+        let bucket = Bucket::of(step, &self.cuda.schedules.target);
+        if std::mem::replace(&mut self.generation, self.cuda.schedules.generation()) != self.generation {
+            self.forget_programs()?;
+        }
+        frame::write(
+            step,
+            bucket,
+            &self.model,
+            |kind, number| self.kept[kind].address(number, &self.stream),
+            &mut self.words,
+        )?;
         if 4 * self.words.len() > self.frame.1 {
             // The graphs hold the frame's address.
             self.forget_programs()?;
@@ -121,14 +126,12 @@ impl Machine {
         if let Some((intervals, origin)) = &mut self.profile {
             let mut stamps = vec![0u64; program.names.len()];
             self.stream.download(program.stamps, &mut stamps)?;
-            let seconds = |from: u64, to: u64| to.saturating_sub(from) as f64 * 1e-9;
-            let origin = *origin.get_or_insert(stamps[0]);
-            let interval = |(name, two): (&String, &[u64])| Interval {
-                name: name.clone(),
-                start: seconds(origin, two[0]),
-                seconds: seconds(two[0], two[1]),
-            };
-            intervals.extend(program.names.iter().zip(stamps.windows(2)).map(interval));
+            intervals.extend(lowbeam_gpu::intervals(
+                program.names.iter(),
+                &stamps,
+                *origin.get_or_insert(stamps[0]),
+                1e-9,
+            ));
         }
         Ok(())
     }
@@ -141,7 +144,7 @@ impl Machine {
 
     /// The best of several reads of memory many times larger than L2.
     fn time_reads(&self) -> Result<f64> {
-        let Cuda { modules, target, .. } = &self.cuda;
+        let (modules, target) = (&self.cuda.modules, &self.cuda.schedules.target);
         modules.device.enter()?;
         let bytes = (modules.device.memory()?.0 / 2).min(4 << 30) >> 20 << 20;
         let (memory, schedule) =
@@ -170,7 +173,8 @@ impl Executor for Machine {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.check.check(step)?;
         self.cuda.modules.device.enter()?;
-        if let Some(states) = &mut self.caches.states {
+        if self.model.kept_bytes[STATE] > 0 {
+            let states = &mut self.kept[STATE];
             for &(from, to) in &step.state_copies {
                 self.stream.copy(
                     states.address(from, &self.stream)?,

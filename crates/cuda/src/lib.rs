@@ -1,26 +1,19 @@
 //! The CUDA back end. Internal to lowbeam.
 //!
-//! A plan's weights are uploaded once ([`model`]). For each [`Bucket`] of step sizes its stages are lowered to a list of
-//! launches ([`lower`]), which is recorded as a graph and replayed; all that varies between steps travels in one buffer
-//! ([`frame`]). The driver and NVRTC are loaded at run time, so building needs no toolkit.
+//! The launches of each size of step are recorded as a graph and replayed. The driver and NVRTC are loaded at run time,
+//! so building needs no toolkit.
 
-mod args;
 mod driver;
 mod executor;
-mod frame;
-mod lower;
 mod memory;
-mod model;
 mod modules;
 mod nvrtc;
-mod products;
-mod stack;
 
-pub use frame::Bucket;
 pub use nvrtc::Compiler;
 
 use driver::Device;
-use lowbeam_kernels::{Cache, Source, Target, generate};
+use lowbeam_gpu::{Schedules, tune::Tunable};
+use lowbeam_kernels::{Cache, Schedule, Spec, Target};
 use lowbeam_plan::{Backend, Capacity, Executor, Plan, Result, ensure};
 use modules::Modules;
 use std::sync::Arc;
@@ -38,7 +31,7 @@ pub struct Options {
 #[derive(Clone)]
 pub struct Cuda {
     modules: Arc<Modules>,
-    target: Target,
+    schedules: Arc<Schedules>,
     deterministic: bool,
 }
 
@@ -65,9 +58,16 @@ impl Cuda {
             75 => 64 << 10,
             _ => 99 << 10,
         };
-        let target = Target { level, multiprocessors: device.multiprocessors, shared_bytes };
-        let modules = Modules::new(Compiler::find(Some(device.driver_major))?, Cache::of_user(), device);
-        Ok(Self { modules: Arc::new(modules), target, deterministic: options.deterministic })
+        let target = Target { level, multiprocessors: device.multiprocessors, shared_bytes, wgsl: None };
+        let compiler = Compiler::find(Some(device.driver_major))?;
+        let identity =
+            format!("{name}, CUDA {}.{}, NVRTC {:?}", device.driver_major, device.driver_minor, compiler.version);
+        let modules = Modules::new(compiler, Cache::of_user(), device);
+        Ok(Self {
+            modules: Arc::new(modules),
+            schedules: Arc::new(Schedules::of_device(target, identity)),
+            deterministic: options.deterministic,
+        })
     }
 
     /// The kernels that were compiled, and not found in the cache, so far.
@@ -76,9 +76,19 @@ impl Cuda {
     }
 }
 
+impl Tunable for Cuda {
+    fn schedules(&self) -> &Schedules {
+        &self.schedules
+    }
+
+    fn precompile(&self, spec: &Spec, schedule: &Schedule) {
+        let _ = self.modules.functions(&[(spec, schedule)], &self.schedules.target);
+    }
+}
+
 impl Backend for Cuda {
     fn describe(&self) -> String {
-        let (device, level) = (&self.modules.device, self.target.level);
+        let (device, level) = (&self.modules.device, self.schedules.target.level);
         format!("cuda:{} ({}, kernels for {}.{})", device.ordinal, device.name, level / 10, level % 10)
     }
 
@@ -106,17 +116,4 @@ impl Backend for Cuda {
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
         Ok(Box::new(executor::Machine::new(self.clone(), plan, capacity)?))
     }
-}
-
-/// The kernels that a plan launches in steps of these sizes. It needs no GPU.
-pub fn sources(plan: &Plan, target: &Target, deterministic: bool, buckets: &[Bucket]) -> Result<Vec<Source>> {
-    let rows = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
-    let capacity = Capacity { rows, outputs: rows, context: 4096, pages: 1, window_pages: 1, slots: 1 };
-    let model = model::Model::load(plan, capacity, &mut memory::Nowhere)?;
-    let mut sources = Vec::new();
-    for &bucket in buckets {
-        let (launches, _) = lower::lower(&model, target, deterministic, bucket, Default::default())?;
-        sources.extend(launches.iter().map(|launch| generate(&launch.spec, &launch.schedule, target)));
-    }
-    Ok(sources)
 }

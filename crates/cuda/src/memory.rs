@@ -1,35 +1,11 @@
 //! Device memory: one arena for all that a model loads, and pools that grow with the cache.
 
 use crate::driver::{Allocation, Stream};
+use lowbeam_gpu::{Memory, SMALLER_MODEL};
 use lowbeam_plan::Result;
 
 /// Small things share blocks of this size; the driver would round each up to 2 MiB.
 const BLOCK_BYTES: usize = 64 << 20;
-
-pub const SMALLER_MODEL: &str = "choose a smaller model or --codec, or use --device cpu";
-
-/// Where a model's constants and buffers go. Addresses are multiples of 256.
-pub trait Memory {
-    fn zeroed(&mut self, bytes: usize) -> Result<u64>;
-    fn upload(&mut self, bytes: &[u8]) -> Result<u64>;
-
-    fn floats(&mut self, values: Option<&[f32]>) -> Result<u64> {
-        values.map_or(Ok(0), |values| self.upload(bytemuck::cast_slice(values)))
-    }
-}
-
-/// Keeps nothing: for lowering a plan with no device.
-pub struct Nowhere;
-
-impl Memory for Nowhere {
-    fn zeroed(&mut self, _: usize) -> Result<u64> {
-        Ok(256)
-    }
-
-    fn upload(&mut self, _: &[u8]) -> Result<u64> {
-        Ok(256)
-    }
-}
 
 pub struct Arena<'a> {
     pub stream: &'a Stream,

@@ -36,7 +36,7 @@ impl Modules {
             let source = generate(spec, schedule, target);
             let cell =
                 self.loaded.lock().unwrap_or_else(PoisonError::into_inner).entry(source.digest()).or_default().clone();
-            cell.get_or_init(|| self.load(&source, schedule.shared_bytes(spec)).map_err(|error| error.0))
+            cell.get_or_init(|| self.load(&source, schedule.shared_bytes(spec, target)).map_err(|error| error.0))
                 .clone()
                 .map_err(Error)
         };

@@ -1,7 +1,8 @@
 //! Compiles the kernels for each architecture, which needs only NVRTC, and runs them where there is a GPU.
 
 use lowbeam_conform::{Case, cases};
-use lowbeam_cuda::{Bucket, Compiler, Cuda, Options, device_count, sources};
+use lowbeam_cuda::{Compiler, Cuda, Options, device_count};
+use lowbeam_gpu::{Bucket, sources};
 use lowbeam_kernels::{Source, Target};
 use rayon::prelude::*;
 use std::collections::HashSet;
@@ -14,7 +15,7 @@ fn skip(why: impl std::fmt::Display) {
 
 fn bucket(rows: usize) -> Bucket {
     let spans = if rows <= 64 { rows } else { 1 };
-    Bucket { rows, outputs: spans, spans, decoding: rows <= 64, picks: true }
+    Bucket { rows, outputs: spans, spans, decoding: rows <= 64, picks: true, keys: 0 }
 }
 
 /// Every template, every layout in each template that decodes weights, and every size of block.
@@ -44,7 +45,7 @@ fn compiles(capability: u32, level: u32, shared_kib: usize) {
         Ok(compiler) => compiler,
         Err(error) => return skip(error),
     };
-    let kernels = kernels(&Target { level, multiprocessors: 60, shared_bytes: shared_kib << 10 });
+    let kernels = kernels(&Target { level, multiprocessors: 60, shared_bytes: shared_kib << 10, wgsl: None });
     assert_eq!(kernels.iter().map(|source| source.name).collect::<HashSet<_>>().len(), 14, "a template is missing");
     kernels.par_iter().for_each(|source| {
         let (binary, remarks) = compiler.compile(source, &Compiler::options(capability)).unwrap();
@@ -74,7 +75,7 @@ fn kernels_compile_for_blackwell() {
 
 #[test]
 fn every_case_has_a_schedule_on_the_smallest_gpu() {
-    let target = Target { level: 75, multiprocessors: 14, shared_bytes: 64 << 10 };
+    let target = Target { level: 75, multiprocessors: 14, shared_bytes: 64 << 10, wgsl: None };
     for case in cases() {
         for deterministic in [false, true] {
             let sources = sources(&case.plan().unwrap(), &target, deterministic, &[1, 8, 64, 2048].map(bucket));

@@ -43,6 +43,22 @@ impl Cache {
         Some(Self::new(base.join("lowbeam").join("kernels")))
     }
 
+    /// A cache in a folder of this name, next to this one's.
+    pub fn beside(&self, name: &str) -> Self {
+        Self::new(self.folder.with_file_name(name))
+    }
+
+    pub fn folder(&self) -> &std::path::Path {
+        &self.folder
+    }
+
+    pub fn remove(&self, key: Digest) -> std::io::Result<()> {
+        match std::fs::remove_file(self.folder.join(key.to_string())) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
+    }
+
     /// A damaged entry counts as absent.
     pub fn get(&self, key: Digest) -> Option<Vec<u8>> {
         let file = std::fs::read(self.folder.join(key.to_string())).ok()?;

@@ -1,11 +1,13 @@
 //! The cost model: a default schedule for a spec on a target. Its constants were fitted on an H100.
 
-use crate::schedule::MAX_ITEMS;
 use crate::{AttentionSpec, PartShape, Product, Schedule, Spec, Target};
 use lowbeam_plan::{Error, Result};
 
 impl Schedule {
     pub fn choose(spec: &Spec, target: &Target) -> Result<Self> {
+        if let Some(device) = target.wgsl {
+            return crate::wgsl::choose(spec, target, device);
+        }
         let simple = |threads: usize| Some(Schedule { threads, resident: 1, splits: 1, ..Schedule::default() });
         let schedule = match spec {
             Spec::Gemv(product) => gemv(spec, product, target),
@@ -24,8 +26,9 @@ impl Schedule {
             Spec::Read => simple(256),
             Spec::Embed(_) | Spec::Combine | Spec::Route { .. } => simple(128),
             Spec::Turns | Spec::Stamp => simple(64),
+            Spec::Merge { .. } => None,
         };
-        schedule.filter(|schedule| schedule.shared_bytes(spec) <= target.shared_bytes).ok_or_else(|| {
+        schedule.filter(|schedule| schedule.shared_bytes(spec, target) <= target.shared_bytes).ok_or_else(|| {
             let room = target.shared_bytes / 1024;
             Error(format!(
                 "a layer is too wide for this GPU's {room} KiB of shared memory ({spec:?}): use --device cpu"
@@ -38,25 +41,29 @@ impl Product {
     /// The slots in a block of `gemm`: the same for all products of one prepared input.
     pub fn slot_size(&self, target: &Target) -> usize {
         let rows = self.routing.map_or(self.tokens, |routing| 3 * self.tokens * routing.top_k / (2 * routing.experts));
-        rows.next_power_of_two().clamp(8, if target.level >= 90 { 128 } else { 64 })
+        match target.wgsl {
+            Some(_) => rows.next_power_of_two().clamp(32, 128),
+            None => rows.next_power_of_two().clamp(8, if target.level >= 90 { 128 } else { 64 }),
+        }
     }
 }
 
 /// The deepest pipeline, of at most `most` stages, that fits.
-fn deepest(schedule: Schedule, spec: &Spec, room: usize, most: usize) -> Option<Schedule> {
+pub(crate) fn deepest(schedule: Schedule, spec: &Spec, target: &Target, room: usize, most: usize) -> Option<Schedule> {
     (1..=most)
         .rev()
         .map(|stages| Schedule { stages, ..schedule.clone() })
-        .find(|schedule| schedule.shared_bytes(spec) <= room)
+        .find(|schedule| schedule.shared_bytes(spec, target) <= room)
 }
 
-/// One block a multiprocessor where the tiles allow, leaving room for the next kernel's block to start beside it.
-fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
-    let (parts, choices) = (&product.parts, product.routing.map_or(1, |routing| routing.top_k));
-    let mut part_blocks: Vec<usize> =
-        parts.iter().map(|part| part.tiles().div_ceil(MAX_ITEMS / part.matrices())).collect();
+/// `gemv`: each part's blocks, as even in their loads as can be. They fill whole waves of multiprocessors, at least so
+/// many, where the tiles allow.
+pub(crate) fn deal(product: &Product, target: &Target, threads: usize, waves: usize) -> Vec<usize> {
+    let (parts, choices) = (&product.parts, product.choices());
+    let mut part_blocks: Vec<usize> = parts.iter().map(|part| part.least_gemv_blocks(threads)).collect();
     let least: usize = part_blocks.iter().sum();
-    for _ in least..(least * choices).next_multiple_of(target.multiprocessors) / choices {
+    let waves = waves.max((least * choices).div_ceil(target.multiprocessors));
+    for _ in least..waves * target.multiprocessors / choices {
         let load = |&i: &usize| {
             parts[i].tiles().div_ceil(part_blocks[i]) * parts[i].chunks() * parts[i].chunk_bytes * parts[i].matrices()
         };
@@ -65,21 +72,54 @@ fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
         };
         part_blocks[busiest] += 1;
     }
-    let one_wave = least * choices <= target.multiprocessors;
-    [2, 1].into_iter().find_map(|resident| {
-        let schedule =
-            Schedule { threads: 512, resident, splits: 1, part_blocks: part_blocks.clone(), ..Schedule::default() };
+    part_blocks
+}
+
+/// One block a multiprocessor where the tiles allow, leaving room for the next kernel's block to start beside it.
+fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
+    [(512, 2), (512, 1), (128, 1)].into_iter().find_map(|(threads, resident)| {
+        let part_blocks = deal(product, target, threads, 1);
+        let one_wave = part_blocks.iter().sum::<usize>() * product.choices() <= target.multiprocessors;
+        let schedule = Schedule { threads, resident, splits: 1, part_blocks, ..Schedule::default() };
         let most = if target.level < 80 { 1 } else { 8 };
         let room = target.shared_among(resident) - 256;
-        let least_shared_bytes =
-            if product.alone && target.level >= 90 && resident > 1 && one_wave { room + 512 } else { 0 };
-        deepest(schedule.clone(), spec, room, most).map(|schedule| Schedule { least_shared_bytes, ..schedule }).or_else(
-            || {
-                deepest(Schedule { threads: 128, ..schedule }, spec, target.shared_bytes, most)
-                    .filter(|_| resident == 1)
-            },
-        )
+        let alone = product.alone && target.level >= 90 && resident > 1 && one_wave;
+        let least_shared_bytes = if alone { room + 512 } else { 0 };
+        deepest(schedule, spec, target, room, most).map(|schedule| Schedule { least_shared_bytes, ..schedule })
     })
+}
+
+/// Of a block of `gemm`: its threads, the tiles of a warp, and the blocks resident together.
+pub(crate) const GEMM_SHAPES: [(usize, usize, usize); 10] = [
+    (256, 1, 1),
+    (256, 2, 1),
+    (256, 1, 2),
+    (256, 2, 2),
+    (128, 1, 2),
+    (128, 2, 2),
+    (128, 1, 4),
+    (128, 2, 3),
+    (128, 1, 1),
+    (128, 2, 1),
+];
+
+/// The deepest pipeline for a shape of block, with no splits, if the shape is possible.
+pub(crate) fn gemm_of_shape(
+    spec: &Spec,
+    product: &Product,
+    target: &Target,
+    (threads, warp_tiles, resident): (usize, usize, usize),
+) -> Option<Schedule> {
+    let tokens = product.slot_size(target);
+    let schedule = Schedule { threads, resident, warp_tiles, tokens, splits: 1, ..Schedule::default() };
+    let most = if target.level < 80 { 1 } else { 6 };
+    deepest(schedule.completed(spec, target), spec, target, target.shared_among(resident), most)
+        .filter(|schedule| schedule.check(spec, target).is_ok())
+}
+
+pub(crate) fn most_gemm_splits(product: &Product) -> usize {
+    let chunks = product.parts.iter().map(PartShape::chunks).min().filter(|_| product.routing.is_none());
+    chunks.map_or(1, |chunks| chunks.div_ceil(2).min(16))
 }
 
 fn gemm(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
@@ -89,47 +129,16 @@ fn gemm(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
     } else {
         None
     };
-    let (tokens, paired) = (product.slot_size(target), product.parts[0].paired);
-    let chunks = product.parts.iter().map(PartShape::chunks).min()?;
-    let most_splits = if product.routing.is_some() { 1 } else { chunks.div_ceil(2).min(16) };
-    let mut candidates = Vec::new();
-    for (threads, warp_tiles, resident) in [
-        (256, 1, 1),
-        (256, 2, 1),
-        (256, 1, 2),
-        (256, 2, 2),
-        (128, 1, 2),
-        (128, 2, 2),
-        (128, 1, 4),
-        (128, 2, 3),
-        (128, 1, 1),
-        (128, 2, 1),
-    ] {
-        let registers = warp_tiles * (tokens / 2 + 44) + 36;
-        if (paired && warp_tiles == 1) || registers * threads * resident > 65536 {
-            continue;
-        }
-        let part_blocks = product
-            .parts
-            .iter()
-            .map(|part| part.tiles().div_ceil(threads / 32 * warp_tiles / part.matrices()))
-            .collect();
-        let schedule = Schedule { threads, resident, warp_tiles, tokens, part_blocks, ..Schedule::default() };
-        let most = if target.level < 80 { 1 } else { 6 };
-        let Some(schedule) = deepest(schedule, spec, target.shared_among(resident), most) else { continue };
-        if target.level < 90 || schedule.stages > 1 {
-            candidates.extend(
-                fixed
-                    .map_or(1..=most_splits, |splits| splits..=splits)
-                    .map(|splits| Schedule { splits, ..schedule.clone() }),
-            );
-        }
-    }
-    candidates.into_iter().min_by(|a, b| gemm_cycles(product, a, target).total_cmp(&gemm_cycles(product, b, target)))
+    let splits = fixed.map_or(1..=most_gemm_splits(product), |splits| splits..=splits);
+    GEMM_SHAPES
+        .into_iter()
+        .filter_map(|shape| gemm_of_shape(spec, product, target, shape))
+        .flat_map(|schedule| splits.clone().map(move |splits| Schedule { splits, ..schedule.clone() }))
+        .min_by(|a, b| gemm_cycles(product, a, target).total_cmp(&gemm_cycles(product, b, target)))
 }
 
 /// The busiest multiprocessor's time: the longer of its blocks' latencies in turn and of their work together.
-fn gemm_cycles(product: &Product, schedule: &Schedule, target: &Target) -> f64 {
+pub(crate) fn gemm_cycles(product: &Product, schedule: &Schedule, target: &Target) -> f64 {
     let row_blocks: usize = schedule.part_blocks.iter().sum();
     let blocks = (product.slot_blocks(schedule.tokens) * row_blocks * schedule.splits).div_ceil(target.multiprocessors);
     let chunks = product.parts.iter().map(PartShape::chunks).max().unwrap_or(1).div_ceil(schedule.splits) as f64;
@@ -160,17 +169,25 @@ fn attention(spec: &Spec, layer: &AttentionSpec, target: &Target) -> Option<Sche
     let most = |stages: usize| if target.level < 80 { 1 } else { stages };
     if !layer.decoding && !layer.deterministic {
         let shapes = [(if layer.head_dim > 128 { 256 } else { 128 }, 64), (128, 64), (128, 32), (64, 16)].into_iter();
-        let shape = |(threads, tokens)| Schedule { threads, tokens, segment_tiles: 1, ..base.clone() };
-        return shapes.map(shape).find_map(|schedule| deepest(schedule, spec, target.shared_bytes, most(2)));
+        let shape =
+            |(threads, tokens)| Schedule { threads, tokens, queries: threads / 2, segment_tiles: 1, ..base.clone() };
+        return shapes.map(shape).find_map(|schedule| deepest(schedule, spec, target, target.shared_bytes, most(2)));
     }
     let units = layer.tokens * layer.group.div_ceil(16) * layer.kv_heads;
     let splits = if layer.decoding { (2 * target.multiprocessors / units).clamp(1, 64) } else { 1 };
     [64, 32].into_iter().find_map(|tokens| {
         let segment_tiles = if layer.deterministic { 512 } else { 256 } / tokens;
-        let schedule =
-            Schedule { threads: 2 * tokens, tokens, key_warps: tokens / 16, splits, segment_tiles, ..base.clone() };
-        let shared =
-            deepest(schedule.clone(), spec, target.shared_among(2), most(3)).filter(|schedule| schedule.stages > 1);
-        shared.or_else(|| deepest(schedule, spec, target.shared_bytes, most(3)))
+        let schedule = Schedule {
+            threads: 2 * tokens,
+            tokens,
+            key_warps: tokens / 16,
+            queries: 16,
+            splits,
+            segment_tiles,
+            ..base.clone()
+        };
+        let shared = deepest(schedule.clone(), spec, target, target.shared_among(2), most(3))
+            .filter(|schedule| schedule.stages > 1);
+        shared.or_else(|| deepest(schedule, spec, target, target.shared_bytes, most(3)))
     })
 }

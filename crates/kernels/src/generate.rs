@@ -40,8 +40,11 @@ macro_rules! define {
 }
 
 pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
+    if let Some(device) = target.wgsl {
+        return crate::wgsl::generate(spec, schedule, device);
+    }
     let mut text = String::new();
-    let (threads, shared) = (schedule.threads, schedule.shared_bytes(spec));
+    let (threads, shared) = (schedule.threads, schedule.shared_bytes(spec, target));
     define!(text, LEVEL = target.level, THREADS = threads, RESIDENT = schedule.resident, SHARED_BYTES = shared);
     let (name, body) = match spec {
         Spec::Gemv(product) => {
@@ -98,7 +101,7 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
         Spec::Sort { .. } => template!("sort"),
         Spec::Combine => template!("combine"),
         Spec::Pick => template!("pick"),
-        Spec::Stamp => template!("stamp"),
+        Spec::Stamp | Spec::Merge { .. } => template!("stamp"),
         Spec::Read => template!("read"),
     };
     Source { name, text: text + "#line 1 \"common.cuh\"\n" + body }
@@ -119,7 +122,7 @@ fn define_product(text: &mut String, product: &Product) {
 
 fn define_layouts(text: &mut String, layouts: &[Layout]) {
     for (i, layout) in layouts.iter().enumerate() {
-        let Layout { bits, scales, minima, zero_rung, twice_offset, table, column_factors, outliers } = *layout;
+        let Layout { bits, scales, minima, zero_rung, twice_offset, table, column_factors, outliers, .. } = *layout;
         let ((lane, quad), [t0, t1, t2, t3]) =
             (layout.scale_bytes(), bytemuck::cast::<_, [u32; 4]>(table.unwrap_or_default()));
         *text += &format!(

@@ -24,6 +24,17 @@ pub struct Layout {
     pub(crate) table: Option<[u8; 16]>,
     pub(crate) column_factors: bool,
     pub(crate) outliers: bool,
+    /// Whether codes are ordered for byte-wise dot products (WGSL), not for pairs of f16 (CUDA).
+    pub(crate) bytewise: bool,
+}
+
+/// The bits of a code that lie in its first plane.
+pub(crate) const fn low_bits(bits: usize) -> usize {
+    match bits {
+        3 => 2,
+        5 | 6 => 4,
+        _ => bits,
+    }
 }
 
 /// Numbered as in `weights.cuh`.
@@ -51,10 +62,11 @@ impl Layout {
         table: None,
         column_factors: false,
         outliers: false,
+        bytewise: false,
     };
 
     /// Also returns the distance between two levels, which the rows' factors take up.
-    pub(crate) fn of(scheme: Scheme, column_factors: bool, outliers: bool) -> (Self, f32) {
+    pub(crate) fn of(scheme: Scheme, column_factors: bool, bytewise: bool) -> (Self, f32) {
         let (scales, minima) = match scheme.scales {
             Scales::Row => (ScaleKind::Row, false),
             Scales::Half { group: 32, min } => (ScaleKind::Group, min),
@@ -73,7 +85,7 @@ impl Layout {
             Levels::Table(levels) => (256, Some(levels.map(|level| level as u8 ^ 128)), 1.0),
         };
         let (bits, zero_rung) = (scheme.bits.into(), scheme.scales == Scales::Ladder { zero_rung: true });
-        (Self { bits, scales, minima, zero_rung, twice_offset, table, column_factors, outliers }, unit)
+        (Self { bits, scales, minima, zero_rung, twice_offset, table, column_factors, outliers: false, bytewise }, unit)
     }
 
     /// The bytes of scales that a lane has to itself, and that it shares with three others.

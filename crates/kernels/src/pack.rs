@@ -3,6 +3,7 @@
 //! Integer codes and their scales are kept exactly. Floats become f16 with a power of two for each row, which holds f16
 //! and bf16 and gives f32 the precision of TF32.
 
+use crate::Target;
 use crate::layout::{BATCH_BYTES, CHUNK_COLUMNS, Layout, ScaleKind, TILE_ROWS};
 use half::{f16, slice::HalfFloatSliceExt};
 use lowbeam_codec::{Form, Levels, OpenMatrix, Plane, Row, Scales, Scheme, Term};
@@ -22,21 +23,21 @@ pub struct LowRank {
 }
 
 /// The matrix as one [`Packed`]. Sums of terms that fit no layout, blr among them, are expanded to floats.
-pub fn whole(matrix: &OpenMatrix) -> Packed {
+pub fn whole(matrix: &OpenMatrix, target: &Target) -> Packed {
     match matrix.form() {
-        Form::Plane(plane) => of_plane(&plane, plane.rows()),
+        Form::Plane(plane) => of_plane(&plane, plane.rows(), target),
         Form::Sum(terms) if terms.iter().all(|term| term.inner.is_none() && term.rows.is_some()) => {
-            widest(matrix, &terms)
+            widest(matrix, &terms, target)
         }
         Form::Float(_) | Form::Sum(_) => floats(matrix),
     }
 }
 
 /// The two factors of a blr matrix, as sign bits. Its paths lie side by side, so that one product adds them.
-pub fn low_rank(matrix: &OpenMatrix) -> Option<LowRank> {
+pub fn low_rank(matrix: &OpenMatrix, target: &Target) -> Option<LowRank> {
     let Form::Sum(terms) = matrix.form() else { return None };
     let width = terms.first()?.outer.cols().next_multiple_of(CHUNK_COLUMNS);
-    let inner = terms.iter().map(|term| Some(of_plane(term.inner.as_ref()?, width))).collect::<Option<_>>()?;
+    let inner = terms.iter().map(|term| Some(of_plane(term.inner.as_ref()?, width, target))).collect::<Option<_>>()?;
     let scheme = Scheme { scales: Scales::Half { group: CHUNK_COLUMNS as u16, min: false }, ..terms[0].outer.scheme() };
     let unpack = |r: usize, row: &mut Row| {
         let (mut codes, mut halves) = (Vec::with_capacity(terms.len() * width), Vec::new());
@@ -49,16 +50,16 @@ pub fn low_rank(matrix: &OpenMatrix) -> Option<LowRank> {
         (row.codes, row.halves) = (codes, halves);
     };
     let rows = matrix.rows();
-    Some(LowRank { inner, outer: integers(scheme, [rows, rows, terms.len() * width], None, &unpack) })
+    Some(LowRank { inner, outer: integers(target, scheme, [rows, rows, terms.len() * width], None, &unpack) })
 }
 
-fn of_plane(plane: &Plane, padded_rows: usize) -> Packed {
+fn of_plane(plane: &Plane, padded_rows: usize, target: &Target) -> Packed {
     let shape = [plane.rows(), padded_rows, plane.cols()];
-    integers(plane.scheme(), shape, plane.col_factors(), &|r, row| plane.unpack_row(r, row))
+    integers(target, plane.scheme(), shape, plane.col_factors(), &|r, row| plane.unpack_row(r, row))
 }
 
 /// vbit: every row at the widest row's width. Levels and scales are negated, which makes the offset a power of two.
-fn widest(matrix: &OpenMatrix, terms: &[Term]) -> Packed {
+fn widest(matrix: &OpenMatrix, terms: &[Term], target: &Target) -> Packed {
     let mut homes = vec![(0, 0); matrix.rows()];
     for (t, term) in terms.iter().enumerate() {
         term.rows.iter().flatten().enumerate().for_each(|(i, &row)| homes[row as usize] = (t, i));
@@ -66,7 +67,7 @@ fn widest(matrix: &OpenMatrix, terms: &[Term]) -> Packed {
     let bits = terms.iter().map(|term| term.outer.scheme().bits).max().unwrap_or(8);
     let scheme =
         Scheme { bits, levels: Levels::Offset(1 << (bits - 1)), scales: Scales::Half { group: 32, min: false } };
-    integers(scheme, [matrix.rows(), matrix.rows(), matrix.cols()], None, &|r, row| {
+    integers(target, scheme, [matrix.rows(), matrix.rows(), matrix.cols()], None, &|r, row| {
         let plane = &terms[homes[r].0].outer;
         plane.unpack_row(homes[r].1, row);
         let top = (1 << (bits - 1)) + ((1 << (plane.scheme().bits - 1)) - 1);
@@ -129,26 +130,33 @@ fn floats(matrix: &OpenMatrix) -> Packed {
     })
 }
 
-/// A word has the even columns in its low half and the odd ones in its high half. Codes of 3, 5 and 6 bits have their
-/// high bits in words of their own.
-fn put_codes<const BITS: usize>(codes: &[u8], row: usize, chunks: &mut [u8], chunk_bytes: usize) {
-    let low = match BITS {
-        3 => 2,
-        5 | 6 => 4,
-        _ => BITS,
-    };
+/// One shift and mask of a word gives two neighbouring columns in its halves or, bytewise, four in its bytes. Codes of
+/// 3, 5 and 6 bits have their high bits in words of their own.
+fn put_codes<const BITS: usize>(codes: &[u8], row: usize, chunks: &mut [u8], layout: Layout) {
+    let low = const { crate::layout::low_bits(BITS) };
     for (g, group) in codes.as_chunks::<32>().0.iter().enumerate() {
-        let mut words = [0; BITS];
-        for (i, [even, odd]) in group.as_chunks::<2>().0.iter().enumerate() {
-            let pair = u32::from(*even) | u32::from(*odd) << 16;
-            words[i * low / 16] |= (pair & (0x10001 * ((1 << low) - 1))) << (i * low % 16);
-            if BITS > low {
-                words[low + i * (BITS - low) / 16] |=
-                    (pair >> low & (0x10001 * ((1 << (BITS - low)) - 1))) << (i * (BITS - low) % 16);
-            }
-        }
-        put_words(&mut chunks[g / 4 * chunk_bytes..], row, g % 4, words);
+        let words = match layout.bytewise {
+            true => join::<BITS, 8>(low, bytemuck::cast::<_, [u32; 8]>(*group)),
+            false => join::<BITS, 16>(
+                low,
+                bytemuck::cast::<_, [[u8; 2]; 16]>(*group).map(|[even, odd]| u32::from(even) | u32::from(odd) << 16),
+            ),
+        };
+        put_words(&mut chunks[g / 4 * layout.chunk_bytes()..], row, g % 4, words);
     }
+}
+
+/// Lays `N` words of codes, one in each field of `N` bits, side by side within those fields.
+#[inline(always)]
+fn join<const BITS: usize, const N: usize>(low: usize, spread: [u32; N]) -> [u32; BITS] {
+    let (mut words, high, ones) = ([0; BITS], BITS - low, u32::MAX / ((1 << N) - 1));
+    for (i, codes) in spread.into_iter().enumerate() {
+        words[i * low / N] |= (codes & (ones * ((1 << low) - 1))) << (i * low % N);
+        if high > 0 {
+            words[low + i * high / N] |= (codes >> low & (ones * ((1 << high) - 1))) << (i * high % N);
+        }
+    }
+    words
 }
 
 fn put_scales(layout: Layout, scales: Scales, row: &Row, r: usize, chunks: &mut [u8]) {
@@ -217,16 +225,18 @@ fn raise(layout: Layout, scales: Scales, row: &Row) -> (f32, f32, f32) {
 
 /// `shape` is the rows, the rows with padding, and the columns.
 fn integers(
+    target: &Target,
     scheme: Scheme,
     shape: [usize; 3],
     factors: Option<Vec<f32>>,
     unpack: &(dyn Fn(usize, &mut Row) + Sync),
 ) -> Packed {
-    let (layout, unit) = Layout::of(scheme, factors.is_some(), false);
+    let (layout, unit) = Layout::of(scheme, factors.is_some(), target.wgsl.is_some());
     let factor_lift = factors.as_ref().map_or(1.0, |factors| 2f32.powi(lift(peak(factors.iter().copied()), 11)));
     let mut halves = vec![f16::ZERO; factors.as_ref().map_or(0, |_| shape[2].next_multiple_of(CHUNK_COLUMNS))];
     for (c, factor) in factors.iter().flatten().enumerate() {
-        halves[c / 128 * 128 + c % 32 / 8 * 32 + c % 128 / 32 * 8 + c % 8] = f16::from_f32(factor * factor_lift);
+        let lane_order = c / 128 * 128 + c % 32 / 8 * 32 + c % 128 / 32 * 8 + c % 8;
+        halves[if layout.bytewise { c } else { lane_order }] = f16::from_f32(factor * factor_lift);
     }
     let by_bits = [
         put_codes::<1>,
@@ -240,7 +250,7 @@ fn integers(
     let outliers = std::sync::Mutex::new(std::collections::BTreeMap::new());
     let mut packed = assemble(layout, shape, &halves, |row: &mut Row, r, chunks| {
         unpack(r, row);
-        by_bits[layout.bits.min(7) - 1](&row.codes, r, chunks, layout.chunk_bytes());
+        by_bits[layout.bits.min(7) - 1](&row.codes, r, chunks, layout);
         put_scales(layout, scheme.scales, row, r, chunks);
         if !row.outliers.is_empty() {
             outliers.lock().expect("no holder panics").insert(r, row.outliers.clone());

@@ -10,6 +10,21 @@ pub struct Target {
     pub multiprocessors: usize,
     /// The most that one block can have.
     pub shared_bytes: usize,
+    /// Present if the kernels are to be WGSL, which has no `level`; otherwise they are CUDA.
+    pub wgsl: Option<Wgsl>,
+}
+
+/// What a WGSL device offers beyond the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Wgsl {
+    /// In one block; at least 256.
+    pub threads: usize,
+    /// Subgroups of at least 4 consecutive threads.
+    pub subgroups: bool,
+    /// `dot4I8Packed`, which wgpu emulates where the hardware lacks it. Turning it off tests that way.
+    pub integer_dots: bool,
+    /// The side of its cooperative matrices of f16 with f32 sums, and the size of its subgroups.
+    pub matrices: Option<(usize, usize)>,
 }
 
 impl Target {
@@ -20,7 +35,7 @@ impl Target {
 }
 
 /// A kernel ignores the fields that do not concern it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Schedule {
     pub threads: usize,
     /// The blocks that must fit a multiprocessor together, which limits their registers.
@@ -38,6 +53,8 @@ pub struct Schedule {
     pub warp_tiles: usize,
     /// The rows of activations in a block of `gemm` or `conv`; the keys in a tile of attention.
     pub tokens: usize,
+    /// Attention: the queries in a block.
+    pub queries: usize,
     /// Attention: the warps that share a tile's keys; the others take more queries.
     pub key_warps: usize,
     /// Attention: the tiles in a segment of keys: exactly, if it is deterministic, and otherwise at least.
@@ -54,11 +71,6 @@ impl Schedule {
         self.threads / 32
     }
 
-    /// Attention: the queries in a block.
-    pub fn queries(&self) -> usize {
-        16 * self.warps() / self.key_warps
-    }
-
     /// The groups of four numbers that each thread holds of a row.
     pub(crate) fn held(&self, width: usize) -> usize {
         width.div_ceil(4 * self.threads)
@@ -69,7 +81,10 @@ impl Schedule {
     }
 
     /// Mirrors the `Shared` struct of each template, which asserts that it fits.
-    pub fn shared_bytes(&self, spec: &Spec) -> usize {
+    pub fn shared_bytes(&self, spec: &Spec, target: &Target) -> usize {
+        if target.wgsl.is_some() {
+            return crate::wgsl::shared_bytes(self, spec);
+        }
         let warps = self.warps();
         match spec {
             Spec::Gemv(product) => {
@@ -83,7 +98,7 @@ impl Schedule {
             }
             Spec::Attention(spec) => {
                 let (dim, tiles) = (spec.padded_dim(), self.stages * self.tokens / 16 * spec.block_bytes());
-                tiles.max(self.key_warps * 16 * (4 * dim + 16)) + self.queries() * (2 * dim + 4) + 4 * dim + 16
+                tiles.max(self.key_warps * 16 * (4 * dim + 16)) + self.queries * (2 * dim + 4) + 4 * dim + 16
             }
             Spec::Delta { key_dim, value_dim, .. } => {
                 4 * (32 * (key_dim.next_multiple_of(32) + 8)

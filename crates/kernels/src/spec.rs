@@ -8,7 +8,7 @@ pub const MAX_PARTS: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Spec {
-    /// Matrices of any layouts times one row.
+    /// Matrices times rows as they are. CUDA: one row, any layouts. WGSL: a few rows, one layout, all paired or none.
     Gemv(Product),
     /// Matrices of one layout, all paired or none, times prepared rows.
     Gemm(Product),
@@ -19,6 +19,14 @@ pub enum Spec {
     Attention(AttentionSpec),
     /// Writes the cache for an attention that is not decoding.
     Store(AttentionSpec),
+    /// WGSL: adds up the segments, of so many keys, that the blocks of a split attention left.
+    Merge {
+        head_dim: usize,
+        group: usize,
+        queries: usize,
+        segment: usize,
+    },
+    /// CUDA: the cosines and sines of a step.
     Turns,
     Conv {
         taps: usize,

@@ -20,7 +20,7 @@ use std::{
 pub(crate) const MAX_CONTEXT: usize = 1 << 24;
 pub(crate) const MAX_SEQUENCES: usize = 1024;
 const MAX_THREADS: usize = 1024;
-const MAX_CHUNK: usize = 16_384;
+pub(crate) const MAX_CHUNK: usize = 16_384;
 const DEFAULT_SEQUENCES: usize = 4;
 
 type ProgressFn = Box<dyn FnMut(Progress) + Send>;
@@ -132,13 +132,13 @@ impl ModelBuilder {
         counts.into_iter().try_for_each(|(name, count, max)| check_count(name, count.unwrap_or(1), max))?;
         Opened::new(
             self.device,
-            Settings { threads: self.threads, deterministic: self.deterministic, cuda_level: None },
+            Settings { threads: self.threads, deterministic: self.deterministic, ..Settings::default() },
         )
     }
 
     fn finish(
         self,
-        Opened { backend, cuda, note }: Opened,
+        Opened { backend, cuda, note, .. }: Opened,
         model: lowbeam_models::Model,
         text: TextAssets,
         mut notes: Vec<String>,

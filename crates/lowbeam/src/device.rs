@@ -1,6 +1,8 @@
 use crate::{Error, ErrorKind, Result, error::OrKind};
 use lowbeam_cpu::Cpu;
 use lowbeam_cuda::Cuda;
+use lowbeam_gpu::tune::Tunable;
+use lowbeam_wgpu::{Wgpu, Without};
 use lowbeam_plan::{Backend, reference::Reference};
 use std::{fmt, str::FromStr};
 
@@ -8,8 +10,8 @@ use std::{fmt, str::FromStr};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
-    /// The first NVIDIA GPU if there is one, and otherwise the CPU. If that GPU cannot be used, the model's
-    /// [notes](crate::Model::notes) say why.
+    /// The first NVIDIA GPU through CUDA, or else the first real GPU through wgpu, or else the CPU. If a GPU cannot be
+    /// used, the model's [notes](crate::Model::notes) say why.
     #[default]
     Auto,
     /// The CPU, with the best kernels that it runs.
@@ -18,14 +20,22 @@ pub enum Device {
     Reference,
     /// An NVIDIA GPU, by number.
     Cuda(usize),
-    /// A Vulkan, Metal or DirectX GPU, by number. Not in this build.
+    /// A Vulkan, Metal or DirectX GPU, by number.
     Wgpu(usize),
 }
 
 /// The devices here, GPUs first, each with a description or the reason why it cannot be used.
 pub fn devices() -> Vec<(Device, Result<String>)> {
     let describe = |device| (device, Opened::new(device, Settings::default()).map(|opened| opened.backend.describe()));
-    (0..lowbeam_cuda::device_count()).map(Device::Cuda).chain([Device::Cpu, Device::Reference]).map(describe).collect()
+    let software = lowbeam_wgpu::adapters().iter().enumerate().filter(|(_, adapter)| adapter.is_software());
+    let slow = software.map(|(ordinal, _)| Device::Wgpu(ordinal)).chain([Device::Reference]);
+    (0..lowbeam_cuda::device_count()).map(Device::Cuda).chain(real_adapters()).chain([Device::Cpu]).chain(slow).map(describe).collect()
+}
+
+/// The wgpu devices that are not emulated on the CPU.
+fn real_adapters() -> impl Iterator<Item = Device> {
+    let adapters = lowbeam_wgpu::adapters().iter().enumerate();
+    adapters.filter(|(_, adapter)| !adapter.is_software()).map(|(ordinal, _)| Device::Wgpu(ordinal))
 }
 
 /// How a device is opened.
@@ -37,6 +47,8 @@ pub struct Settings {
     pub deterministic: bool,
     /// The older compute capability whose kernels a GPU is to use.
     pub cuda_level: Option<u32>,
+    /// Whether a wgpu device is to do without every optional feature, and with small bindings.
+    pub wgpu_baseline: bool,
 }
 
 /// A device, ready to compile plans.
@@ -45,6 +57,8 @@ pub struct Opened {
     pub backend: Box<dyn Backend + Send + Sync>,
     /// The same, if it is an NVIDIA GPU.
     pub cuda: Option<Cuda>,
+    /// The same, if it is any GPU.
+    pub gpu: Option<Box<dyn Tunable>>,
     /// Why `auto` passed over a GPU.
     pub note: Option<String>,
 }
@@ -52,31 +66,37 @@ pub struct Opened {
 impl Opened {
     /// Opens the device, or the one that `auto` stands for.
     pub fn new(device: Device, settings: Settings) -> Result<Self> {
-        let Settings { threads, deterministic, cuda_level: level } = settings;
-        let (backend, cuda): (Box<dyn Backend + Send + Sync>, _) = match device {
-            Device::Auto if lowbeam_cuda::device_count() > 0 => {
-                return Self::new(Device::Cuda(0), settings).or_else(|error| {
-                    let note = Some(format!("running on the CPU, because {error}"));
-                    Ok(Self { note, ..Self::new(Device::Cpu, settings)? })
-                });
-            }
-            Device::Auto | Device::Cpu => {
+        let Settings { threads, deterministic, cuda_level: level, wgpu_baseline: off } = settings;
+        let unusable = |cause| Error::new(ErrorKind::Device, format!("{device} cannot be used: {cause}"));
+        let on_host = |backend| Self { backend, cuda: None, gpu: None, note: None };
+        Ok(match device {
+            Device::Auto => return Self::fastest(settings),
+            Device::Cpu => {
                 let options = lowbeam_cpu::Options { threads, deterministic, ..Default::default() };
-                (Box::new(Cpu::new(options).or_kind(ErrorKind::Device)?), None)
+                on_host(Box::new(Cpu::new(options).or_kind(ErrorKind::Device)?))
             }
-            Device::Reference => (Box::new(Reference), None),
+            Device::Reference => on_host(Box::new(Reference)),
             Device::Cuda(ordinal) => {
-                let cuda = Cuda::new(lowbeam_cuda::Options { ordinal, deterministic, level });
-                let cuda =
-                    cuda.map_err(|cause| format!("{device} cannot be used: {cause}")).or_kind(ErrorKind::Device)?;
-                (Box::new(cuda.clone()), Some(cuda))
+                let cuda = Cuda::new(lowbeam_cuda::Options { ordinal, deterministic, level }).map_err(unusable)?;
+                Self { backend: Box::new(cuda.clone()), cuda: Some(cuda.clone()), gpu: Some(Box::new(cuda)), note: None }
             }
-            Device::Wgpu(_) => {
-                let message = format!("the device {device} is not in this build; use cpu or cuda");
-                return Err(Error::new(ErrorKind::Device, message));
+            Device::Wgpu(ordinal) => {
+                let without = Without { subgroups: off, matrices: off, integer_dots: off, mapping: off };
+                let options = lowbeam_wgpu::Options { ordinal, deterministic, without, bank_bytes: off.then_some(16 << 20) };
+                let wgpu = Wgpu::new(options).map_err(unusable)?;
+                Self { backend: Box::new(wgpu.clone()), cuda: None, gpu: Some(Box::new(wgpu)), note: None }
             }
-        };
-        Ok(Self { backend, cuda, note: None })
+        })
+    }
+
+    fn fastest(settings: Settings) -> Result<Self> {
+        let cuda = (lowbeam_cuda::device_count() > 0).then_some(Device::Cuda(0));
+        // Looking for adapters takes time, so it waits until CUDA is out.
+        let gpus = cuda.into_iter().chain(std::iter::once_with(real_adapters).flatten().take(1));
+        let mut refusals = Vec::new();
+        let opened = gpus.map(|gpu| Self::new(gpu, settings)).find_map(|opened| opened.map_err(|error| refusals.push(error.to_string())).ok());
+        let note = (!refusals.is_empty()).then(|| format!("passed over a GPU, because {}", refusals.join("; and ")));
+        Ok(Self { note, ..opened.map_or_else(|| Self::new(Device::Cpu, settings), Ok)? })
     }
 }
 

@@ -51,6 +51,9 @@ pub struct Args {
     /// Use the kernels of an older compute capability: 75 or 80
     #[arg(long, hide = true, value_name = "LEVEL")]
     cuda_level: Option<u32>,
+    /// Do without the optional features of a wgpu device
+    #[arg(long, hide = true)]
+    wgpu_baseline: bool,
 }
 
 /// Returns the relative error, if the check measures one.
@@ -91,8 +94,8 @@ struct Report {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let settings = Settings { threads: None, deterministic: args.deterministic, cuda_level: args.cuda_level };
-    let Opened { backend, cuda, note } = Opened::new(args.device, settings)?;
+    let settings = Settings { threads: None, deterministic: args.deterministic, cuda_level: args.cuda_level, wgpu_baseline: args.wgpu_baseline };
+    let Opened { backend, cuda, note, .. } = Opened::new(args.device, settings)?;
     ensure!(cuda.is_some() || args.cuda_level.is_none(), Usage("--cuda-level needs --device cuda"));
     ensure!(!args.time || args.device != Device::Reference, Usage("the reference is not timed; leave out --time"));
     let mut report = Report { device: backend.describe(), ..Report::default() };

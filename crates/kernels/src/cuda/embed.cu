@@ -1,6 +1,6 @@
 // Looks rows up in a table, decoding in f32. Grid: x runs over rows, y over a row's groups of 32 columns, a thread each.
 
-struct Args { Frame frame; u64 table; const u32* picked; float* out; u32 rows, cols, by_position; float scale; };
+struct Args { Frame frame; u64 table; const u32* picked; float* out; u32 rows, cols, by_position; float scale; u32 first_row, all_rows; };
 
 // A token with this bit is the one picked for that output of the step before.
 constexpr u32 PICKED = 0x80000000;

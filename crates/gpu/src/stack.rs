@@ -4,13 +4,14 @@
 //! that cannot share a block with its gate is made by passes of its own beforehand.
 
 use crate::memory::Memory;
-use lowbeam_codec::{Codec, Form, Matrix};
+use lowbeam_codec::{Codec, Matrix};
 use lowbeam_kernels::pack::{self, Packed};
-use lowbeam_kernels::{CHUNK_COLUMNS, Layout};
+use lowbeam_kernels::{CHUNK_COLUMNS, Layout, TILE_ROWS, Target};
 use lowbeam_plan::stage::{Projection, Stack};
 use lowbeam_plan::{Activation, Plan, Result, Value, WeightId, ensure};
 use rayon::prelude::*;
 use std::collections::HashMap;
+use std::ops::Range;
 
 /// The experts that are repacked side by side.
 const EXPERTS_AT_ONCE: usize = 32;
@@ -39,12 +40,28 @@ pub struct Pass {
 pub struct Part {
     /// Handles or, with a route, the addresses of tables of them. The second is 0 unless the part is a pair.
     pub matrices: [u64; 2],
-    /// Indices into the pass's layouts: several if the experts differ.
-    pub layouts: Vec<usize>,
+    /// Several if the experts differ.
+    pub variants: Vec<Variant>,
     pub rows: usize,
     pub cols: usize,
     pub first_chunk: usize,
     pub epilogue: Epilogue,
+}
+
+/// What one launch can read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Variant {
+    /// An index into the pass's layouts.
+    pub layout: usize,
+    pub paired: bool,
+    pub banks: [usize; 2],
+}
+
+/// Some rows of an embedding. They are plain f32, with no layout, where repacking would round them.
+pub struct TablePiece {
+    pub address: u64,
+    pub layout: Option<Layout>,
+    pub rows: Range<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -54,13 +71,14 @@ pub struct Epilogue {
     pub times: Option<Place>,
     pub plus: Option<Value>,
     pub out: Place,
-    /// The first of the part's columns there.
+    /// The first of the part's columns there, and in `times` and `plus`; and the width of those, unless it is the middle.
     pub column: usize,
+    pub stride: usize,
 }
 
 impl Epilogue {
-    fn plain(out: Place, column: usize) -> Self {
-        Self { bias: 0, activation: None, times: None, plus: None, out, column }
+    fn plain(out: Place, column: usize, stride: usize) -> Self {
+        Self { bias: 0, activation: None, times: None, plus: None, out, column, stride }
     }
 }
 
@@ -87,48 +105,71 @@ impl Factors {
 
 pub struct Uploader<'a> {
     plan: &'a Plan,
+    target: &'a Target,
     pub memory: &'a mut dyn Memory,
-    /// Embeddings, which a tied head shares.
-    tables: HashMap<WeightId, Stored>,
+    /// Pieces of embeddings, by their first row, which a tied head shares.
+    tables: HashMap<(WeightId, usize), Stored>,
 }
 
 impl<'a> Uploader<'a> {
-    pub fn new(plan: &'a Plan, memory: &'a mut dyn Memory) -> Self {
-        Self { plan, memory, tables: HashMap::new() }
+    pub fn new(plan: &'a Plan, target: &'a Target, memory: &'a mut dyn Memory) -> Self {
+        Self { plan, target, memory, tables: HashMap::new() }
     }
 
-    /// A table stays f32, with no layout, where repacking would round it.
-    pub fn table(&mut self, id: WeightId) -> Result<(u64, Option<Layout>)> {
-        let matrix = self.plan.weights()[id.0].open()?;
-        let packed = (!matches!(matrix.form(), Form::Float(Codec::F32))).then(|| pack::whole(&matrix));
-        if let Some(packed) =
-            packed.filter(|packed| packed.layout != Layout::FLOATS || matches!(matrix.form(), Form::Float(_)))
-        {
-            let stored = self.store(packed)?;
-            self.tables.insert(id, stored);
-            return Ok((stored.address, Some(stored.layout)));
+    /// Runs of a matrix's rows that fit a bank, even at `size` bytes a weight.
+    fn pieces(&self, id: WeightId, size: usize) -> Vec<Range<usize>> {
+        let matrix = &self.plan.weights()[id.0];
+        let tile_bytes = TILE_ROWS * (size * matrix.cols().next_multiple_of(CHUNK_COLUMNS) + 32);
+        let most = self
+            .memory
+            .bank_bytes()
+            .map_or(matrix.rows(), |bytes| (bytes / tile_bytes).saturating_sub(1).max(1) * TILE_ROWS);
+        (0..matrix.rows()).step_by(most).map(|first| first..matrix.rows().min(first + most)).collect()
+    }
+
+    pub fn table(&mut self, id: WeightId) -> Result<Vec<TablePiece>> {
+        let whole = &self.plan.weights()[id.0];
+        let straddles = whole.codec() == Codec::Q4Block && !whole.cols().is_multiple_of(32);
+        let plain = straddles || matches!(whole.codec(), Codec::F32 | Codec::Blr);
+        let mut pieces = Vec::new();
+        for rows in self.pieces(id, if plain { 4 } else { 2 }) {
+            let matrix = whole.slice_rows(rows.clone())?.open()?;
+            if plain {
+                let mut values = vec![0.0; matrix.rows() * matrix.cols()];
+                values.par_chunks_mut(matrix.cols()).enumerate().for_each(|(row, out)| matrix.decode_row(row, out));
+                pieces.push(TablePiece {
+                    address: self.memory.matrix(bytemuck::cast_slice(&values))?,
+                    layout: None,
+                    rows,
+                });
+            } else {
+                let stored = self.store(pack::whole(&matrix, self.target))?;
+                self.tables.insert((id, rows.start), stored);
+                pieces.push(TablePiece { address: stored.address, layout: Some(stored.layout), rows });
+            }
         }
-        let mut values = vec![0.0; matrix.rows() * matrix.cols()];
-        values.par_chunks_mut(matrix.cols()).enumerate().for_each(|(row, out)| matrix.decode_row(row, out));
-        Ok((self.memory.floats(Some(&values))?, None))
+        Ok(pieces)
     }
 
     pub fn passes(&mut self, stack: &Stack) -> Result<Vec<Pass>> {
         let (mut early, mut main) = (Vec::new(), Vec::new());
         for (index, Projection { weights, bias, activation, up, plus, out }) in stack.projections.iter().enumerate() {
-            let bias = self.memory.floats(bias.as_deref())?;
-            let mut epilogue =
-                Epilogue { bias, activation: *activation, plus: *plus, ..Epilogue::plain(Place::Value(*out), 0) };
-            let mut matrices = vec![self.factors(weights)?];
-            match up.as_ref().map(|up| self.factors(up)).transpose()? {
-                Some(up) if up.pairs_with(&matrices[0]) => matrices.push(up),
-                Some(up) => {
-                    epilogue.times = Some(Place::Up(index));
-                    early.push((vec![up], Epilogue::plain(Place::Up(index), 0)));
+            for rows in self.pieces(weights[0], 2) {
+                let plain = |place| Epilogue::plain(place, rows.start, self.plan.shape(*out).width);
+                let (plain, plain_up) = (plain(Place::Value(*out)), plain(Place::Up(index)));
+                let bias = self.memory.floats(bias.as_ref().map(|bias| &bias[rows.clone()]))?;
+                let mut epilogue = Epilogue { bias, activation: *activation, plus: *plus, ..plain };
+                let mut matrices = vec![self.factors(weights, rows.clone())?];
+                match up.as_ref().map(|up| self.factors(up, rows)).transpose()? {
+                    Some(up) if up.pairs_with(&matrices[0]) => matrices.push(up),
+                    Some(up) => {
+                        epilogue.times = Some(Place::Up(index));
+                        early.push((vec![up], plain_up));
+                    }
+                    None => {}
                 }
-                None => {}
+                main.push((matrices, epilogue));
             }
-            main.push((matrices, epilogue));
         }
         let mut passes = Vec::new();
         for projections in [early, main] {
@@ -145,7 +186,7 @@ impl<'a> Uploader<'a> {
         for (matrices, epilogue) in projections {
             let first_chunk = second.width / CHUNK_COLUMNS;
             for inner in matrices.iter().flat_map(|factors| &factors.inner) {
-                self.add(&mut first, routed, &[inner], 0, Epilogue::plain(Place::Middle, second.width))?;
+                self.add(&mut first, routed, &[inner], 0, Epilogue::plain(Place::Middle, second.width, 0))?;
                 second.width += inner[0].rows;
             }
             let outer: Vec<&[Stored]> = matrices.iter().map(|factors| &factors.outer[..]).collect();
@@ -166,36 +207,46 @@ impl<'a> Uploader<'a> {
         first_chunk: usize,
         epilogue: Epilogue,
     ) -> Result<()> {
-        let Stored { rows, cols, .. } = sides[0][0];
-        let mut part = Part { matrices: [0; 2], layouts: Vec::new(), rows, cols, first_chunk, epilogue };
+        let (Stored { rows, cols, .. }, banked) = (sides[0][0], self.memory.bank_bytes().is_some());
+        let mut part = Part { matrices: [0; 2], variants: Vec::new(), rows, cols, first_chunk, epilogue };
         for (side, experts) in sides.iter().enumerate() {
             let mut handles = Vec::new();
             for stored in *experts {
                 let index =
                     pass.layouts.iter().position(|&layout| layout == stored.layout).unwrap_or(pass.layouts.len());
                 pass.layouts.resize(pass.layouts.len().max(index + 1), stored.layout);
-                part.layouts.push(index);
+                let bank = |side: usize| {
+                    sides
+                        .get(side)
+                        .filter(|_| banked)
+                        .map_or(0, |experts| (experts[handles.len()].address >> 32) as usize)
+                };
+                part.variants.push(Variant {
+                    layout: index,
+                    paired: sides.len() > 1,
+                    banks: [bank(0), bank(sides.len() - 1)],
+                });
                 handles.push(stored.address + index as u64);
             }
             part.matrices[side] = if routed { self.memory.upload(bytemuck::cast_slice(&handles))? } else { handles[0] };
         }
-        part.layouts.sort_unstable();
-        part.layouts.dedup();
+        part.variants.sort_unstable();
+        part.variants.dedup();
         pass.parts.push(part);
         Ok(())
     }
 
-    fn factors(&mut self, ids: &[WeightId]) -> Result<Factors> {
-        if let Some(&stored) = self.tables.get(&ids[0]).filter(|_| ids.len() == 1) {
+    fn factors(&mut self, ids: &[WeightId], rows: Range<usize>) -> Result<Factors> {
+        if let Some(&stored) = self.tables.get(&(ids[0], rows.start)).filter(|_| ids.len() == 1) {
             return Ok(Factors { inner: Vec::new(), outer: vec![stored] });
         }
         let matrices: Vec<&Matrix> = ids.iter().map(|id| &self.plan.weights()[id.0]).collect();
-        let mut experts: Vec<Vec<Stored>> = Vec::new();
+        let (mut experts, target): (Vec<Vec<Stored>>, _) = (Vec::new(), self.target);
         for matrices in matrices.chunks(EXPERTS_AT_ONCE) {
             let repack = |matrix: &&Matrix| {
-                let matrix = matrix.open()?;
-                Ok(pack::low_rank(&matrix).map_or_else(
-                    || vec![pack::whole(&matrix)],
+                let matrix = matrix.slice_rows(rows.clone())?.open()?;
+                Ok(pack::low_rank(&matrix, target).map_or_else(
+                    || vec![pack::whole(&matrix, target)],
                     |blr| blr.inner.into_iter().chain([blr.outer]).collect(),
                 ))
             };
@@ -207,7 +258,7 @@ impl<'a> Uploader<'a> {
         let alike = experts.iter().all(|factors| shapes(factors) == shapes(&experts[0]));
         ensure!(
             alike,
-            "{} and the experts beside it are not all blr of one rank, as CUDA needs: use --device cpu",
+            "{} and the experts beside it are not all blr of one rank, as a GPU needs: use --device cpu",
             matrices[0].name()
         );
         let mut inner: Vec<Vec<Stored>> =
@@ -216,6 +267,6 @@ impl<'a> Uploader<'a> {
     }
 
     fn store(&mut self, Packed { layout, rows, cols, bytes }: Packed) -> Result<Stored> {
-        Ok(Stored { address: self.memory.upload(&bytes)?, layout, rows, cols })
+        Ok(Stored { address: self.memory.matrix(&bytes)?, layout, rows, cols })
     }
 }

@@ -3,8 +3,8 @@
 //! In order: the counts, the rows, the spans, the outputs and the picks, each with room for its bucket; then the page
 //! tables and the tokens that the picks penalise.
 
-use crate::driver::Stream;
-use crate::memory::Slabs;
+use crate::model::{Model, STATE};
+use lowbeam_kernels::Target;
 use lowbeam_plan::{PAGE_TOKENS, Result, Step};
 
 const HEAD_WORDS: usize = 4;
@@ -21,13 +21,18 @@ pub struct Bucket {
     /// Whether each span is one row.
     pub decoding: bool,
     pub picks: bool,
+    /// WGSL, when decoding: the most positions that a row sees. Otherwise 0.
+    pub keys: usize,
 }
 
 impl Bucket {
-    pub fn of(step: &Step) -> Self {
+    pub fn of(step: &Step, target: &Target) -> Self {
         let round = |count: usize| if count <= 1 { count } else { count.next_power_of_two().max(8) };
         let [rows, outputs, spans] = [step.tokens.len(), step.outputs.len(), step.spans.len()].map(round);
-        Self { rows, outputs, spans, decoding: step.tokens.len() == step.spans.len(), picks: !step.picks.is_empty() }
+        let decoding = step.tokens.len() == step.spans.len();
+        let longest = step.spans.iter().map(|span| span.end()).max().filter(|_| decoding && target.wgsl.is_some());
+        let keys = longest.map_or(0, |keys| keys.next_power_of_two().max(2 * PAGE_TOKENS));
+        Self { rows, outputs, spans, decoding, picks: !step.picks.is_empty(), keys }
     }
 
     /// The words at which the spans, the outputs, the picks and the rest begin.
@@ -39,15 +44,14 @@ impl Bucket {
     }
 }
 
-/// The memory that sequences keep between steps.
-pub struct Caches {
-    /// Full pages and window pages, each with the positions that a row sees, if the plan has that kind.
-    pub pages: [Option<(Slabs, usize)>; 2],
-    pub states: Option<Slabs>,
-}
-
-/// Also gives memory to the pages and states that the step is the first to name.
-pub fn write(step: &Step, bucket: Bucket, caches: &mut Caches, stream: &Stream, words: &mut Vec<u32>) -> Result<()> {
+/// `locate(kind, number)` gives what the kernels find a page or a state by; the kinds are those of [`Model::kept_bytes`].
+pub fn write(
+    step: &Step,
+    bucket: Bucket,
+    model: &Model,
+    mut locate: impl FnMut(usize, u32) -> Result<u64>,
+    words: &mut Vec<u32>,
+) -> Result<()> {
     let [spans, outputs, picks, rest] = bucket.starts();
     let halves = |address: u64| [address as u32, (address >> 32) as u32];
     words.clear();
@@ -63,16 +67,16 @@ pub fn write(step: &Step, bucket: Bucket, caches: &mut Caches, stream: &Stream, 
             ]);
         }
         let mut tables = [0; 2];
-        for (kind, pages) in caches.pages.iter_mut().enumerate() {
-            let Some((pages, window)) = pages else { continue };
+        for (kind, window) in model.windows.iter().enumerate() {
+            let Some(window) = window else { continue };
             let first = (span.position + 1).saturating_sub(*window) / PAGE_TOKENS;
             tables[kind] = words.len() as u32;
             words.resize(words.len() + 2 * first, 0);
             for &page in &step.table(span, kind == 1)[first..span.end().div_ceil(PAGE_TOKENS)] {
-                words.extend(halves(pages.address(page, stream)?));
+                words.extend(halves(locate(kind, page)?));
             }
         }
-        let [low, high] = halves(caches.states.as_mut().map_or(Ok(0), |states| states.address(span.slot, stream))?);
+        let [low, high] = halves(if model.kept_bytes[STATE] > 0 { locate(STATE, span.slot)? } else { 0 });
         let [first, rows, position] = [span.rows.start, span.rows.len(), span.position].map(|count| count as u32);
         words[spans + SPAN_WORDS * index..][..SPAN_WORDS]
             .copy_from_slice(&[first, rows, position, tables[0], tables[1], 0, low, high]);

@@ -2,7 +2,7 @@
 
 use crate::args::{Args, DeviceNorm, activation_code};
 use crate::lower::{Lowering, Scratch};
-use crate::stack::{Part, Pass, Place};
+use crate::stack::{Part, Pass, Place, Variant};
 use lowbeam_kernels::{CHUNK_COLUMNS, Layout, MAX_PARTS, PartShape, Product, Routing, Schedule, Spec};
 use lowbeam_plan::stage::Stack;
 use lowbeam_plan::{Op, Result};
@@ -26,10 +26,22 @@ impl Setting<'_> {
         self.product.routing.map_or(1, |routing| routing.top_k)
     }
 
+    /// The parts that can share a launch, for kernels that read one variant.
+    fn groups(&self) -> Vec<(Variant, Vec<&Part>)> {
+        let variants: std::collections::BTreeSet<Variant> =
+            self.pass.parts.iter().flat_map(|part| part.variants.iter().copied()).collect();
+        let mut groups = Vec::new();
+        for variant in variants {
+            let parts: Vec<&Part> = self.pass.parts.iter().filter(|part| part.variants.contains(&variant)).collect();
+            groups.extend(parts.chunks(MAX_PARTS).map(|parts| (variant, parts.to_vec())));
+        }
+        groups
+    }
+
     fn product(&self, parts: &[&Part], layouts: Vec<Layout>) -> Product {
         let shape = |part: &&Part| {
             let chunk_bytes =
-                part.layouts.iter().map(|&index| self.pass.layouts[index].chunk_bytes()).max().unwrap_or(0);
+                part.variants.iter().map(|variant| self.pass.layouts[variant.layout].chunk_bytes()).max().unwrap_or(0);
             PartShape { rows: part.rows, cols: part.cols, paired: part.matrices[1] != 0, chunk_bytes }
         };
         Product {
@@ -74,7 +86,14 @@ impl Lowering<'_> {
         let copies = if own_input && plan.shape(stack.x).choices.is_none() { choices } else { 1 };
         let x = self.place(pass.input, tokens * choices * pass.width);
         let setting = Setting { stack, pass, norm, product, count, x, copies };
-        if tokens == 1 && !self.deterministic { self.gemv(&setting) } else { self.gemm(&setting) }
+        let rows_a_matrix = routing.map_or(tokens, |routing| 4 * tokens * routing.top_k / routing.experts);
+        match self.target.wgsl {
+            None if tokens == 1 && !self.deterministic => self.gemv(&setting),
+            Some(device) if device.matrices.is_none() || self.deterministic || rows_a_matrix < 16 => {
+                self.gemv_by_variant(&setting)
+            }
+            _ => self.gemm(&setting),
+        }
     }
 
     /// The address of a place that holds so many numbers.
@@ -98,10 +117,10 @@ impl Lowering<'_> {
         let (rows, mut blocks) = (product.tokens * setting.choices(), 0);
         for (part, &own) in parts.iter().zip(&schedule.part_blocks) {
             let epilogue = &part.epilogue;
-            let stride = if epilogue.out == Place::Middle { setting.pass.middle_width } else { part.rows };
-            let out = self.place(epilogue.out, rows * stride) + 4 * epilogue.column as u64;
-            let times = epilogue.times.map_or(0, |times| self.place(times, rows * stride));
-            args = args.addresses(part.matrices).addresses([epilogue.bias, times, self.optional(epilogue.plus), out]);
+            let stride = if epilogue.out == Place::Middle { setting.pass.middle_width } else { epilogue.stride };
+            let [times, plus, out] = [epilogue.times, epilogue.plus.map(Place::Value), Some(epilogue.out)]
+                .map(|place| place.map_or(0, |place| self.place(place, rows * stride) + 4 * epilogue.column as u64));
+            args = args.nested().addresses(part.matrices).addresses([epilogue.bias, times, plus, out]);
             args = args
                 .counts([part.rows, part.cols, stride, part.first_chunk, blocks, own])
                 .activation(epilogue.activation);
@@ -131,6 +150,23 @@ impl Lowering<'_> {
         Ok(())
     }
 
+    fn gemv_by_variant(&mut self, setting: &Setting) -> Result<()> {
+        let Setting { stack, pass, norm, count, x, copies, .. } = *setting;
+        for (Variant { layout, banks, .. }, parts) in setting.groups() {
+            let product = setting.product(&parts, vec![pass.layouts[layout]]);
+            let spec = Spec::Gemv(product.clone());
+            let schedule = self.schedule(&spec)?;
+            let counts = [pass.width, count, copies, setting.choices(), layout, banks[0], banks[1]];
+            let args = self.args().addresses([x, self.optional(stack.route)]).counts(counts).norm(norm);
+            let (args, blocks) = self.parts(setting, args, &parts, &product, &schedule);
+            self.banks = banks;
+            self.launch(name("gemv", &product), spec, args, |s| {
+                [blocks, product.tokens.div_ceil(s.tokens), setting.choices()]
+            })?;
+        }
+        Ok(())
+    }
+
     fn gemm(&mut self, setting: &Setting) -> Result<()> {
         let Setting { stack, pass, norm, count, x, copies, .. } = *setting;
         let size = setting.product.slot_size(self.target);
@@ -151,27 +187,26 @@ impl Lowering<'_> {
         let spec = Spec::Prepare { width: pass.width, norm: setting.product.norm };
         self.launch(format!("prepare {}", pass.width), spec, args, |_| [slot_count, 1, 1])?;
 
-        for (index, paired) in (0..pass.layouts.len()).flat_map(|index| [(index, false), (index, true)]) {
-            let belongs = |part: &&Part| part.layouts.contains(&index) && (part.matrices[1] != 0) == paired;
-            for parts in pass.parts.iter().filter(belongs).collect::<Vec<_>>().chunks(MAX_PARTS) {
-                let product = Product { norm: None, ..setting.product(parts, vec![pass.layouts[index]]) };
-                let spec = Spec::Gemm(product.clone());
-                let schedule = self.schedule(&spec)?;
-                let blocks = slot_blocks * schedule.part_blocks.iter().sum::<usize>();
-                let sums = if schedule.splits > 1 {
-                    blocks * schedule.splits * schedule.warps() * schedule.warp_tiles * 16 * size
-                } else {
-                    0
-                };
-                let (partials, counters) =
-                    (self.scratch(Scratch::Partials, 4 * sums), self.scratch(Scratch::Counters, 4 * blocks));
-                let args = self
-                    .args()
-                    .addresses([operand, slots, experts, partials, counters])
-                    .counts([slot_count, count, index]);
-                let (args, row_blocks) = self.parts(setting, args, parts, &product, &schedule);
-                self.launch(name("gemm", &product), spec, args, |s| [slot_blocks, row_blocks, s.splits])?;
-            }
+        for (Variant { layout, banks, .. }, parts) in setting.groups() {
+            let product = Product { norm: None, ..setting.product(&parts, vec![pass.layouts[layout]]) };
+            let spec = Spec::Gemm(product.clone());
+            let schedule = self.schedule(&spec)?;
+            let blocks = slot_blocks * schedule.part_blocks.iter().sum::<usize>();
+            let sums = if schedule.splits > 1 || self.target.wgsl.is_some() {
+                blocks * schedule.splits * schedule.warps() * schedule.warp_tiles * 16 * size
+            } else {
+                0
+            };
+            let (partials, counters) =
+                (self.scratch(Scratch::Partials, 4 * sums), self.scratch(Scratch::Counters, 4 * blocks));
+            let args = self
+                .args()
+                .addresses([operand, slots, experts, partials, counters])
+                .counts([slot_count, count, layout]);
+            let args = if self.target.wgsl.is_some() { args.counts([banks[0], banks[1], pass.width]) } else { args };
+            self.banks = banks;
+            let (args, row_blocks) = self.parts(setting, args, &parts, &product, &schedule);
+            self.launch(name("gemm", &product), spec, args, |s| [slot_blocks, row_blocks, s.splits])?;
         }
         Ok(())
     }

@@ -2,10 +2,11 @@
 
 use crate::args::Args;
 use crate::frame::Bucket;
-use crate::model::{Loaded, Model, attention_spec};
-use lowbeam_kernels::{AttentionSpec, Schedule, Spec, Target};
-use lowbeam_plan::stage::{Attend, Heads, Map, Recur, Stage};
-use lowbeam_plan::{HeadOrder, Index, Result, Rows, Value};
+use crate::model::{Kept, Loaded, Model};
+use crate::schedules::Schedules;
+use lowbeam_kernels::{Schedule, Spec, Target};
+use lowbeam_plan::stage::{Map, Recur, Stage};
+use lowbeam_plan::{HeadOrder, Index, Interval, Result, Rows, Value};
 use std::collections::{BTreeMap, HashMap};
 
 /// The columns that a block takes where no norm ties a row together.
@@ -19,6 +20,9 @@ pub struct Launch {
     pub schedule: Schedule,
     pub grid: [usize; 3],
     pub args: Vec<u8>,
+    /// What it reads beside the common memory, for devices that must bind that.
+    pub banks: [usize; 2],
+    pub kept: Option<Kept>,
 }
 
 /// Memory that launches hand to one another. Counters must be zero between launches, and kernels leave them so.
@@ -43,6 +47,36 @@ pub struct Places {
     pub scratch: BTreeMap<Scratch, u64>,
 }
 
+impl Places {
+    /// Lays what a lowering needs out from `start` on, and puts the frame after it.
+    pub fn packed(start: u64, needs: BTreeMap<Scratch, usize>) -> Self {
+        let mut end = start;
+        let take = |(kind, bytes): (Scratch, usize)| {
+            let at = end;
+            end += bytes.max(1).next_multiple_of(256) as u64;
+            (kind, at)
+        };
+        let scratch = needs.into_iter().map(take).collect();
+        Self { frame: end, stamps: None, scratch }
+    }
+}
+
+/// The launches' intervals, from the ticks at which each began and the last ended.
+pub fn intervals<'a>(
+    names: impl Iterator<Item = &'a String>,
+    ticks: &[u64],
+    origin: u64,
+    tick: f64,
+) -> impl Iterator<Item = Interval> {
+    let seconds = move |from: u64, to: u64| to.saturating_sub(from) as f64 * tick;
+    let interval = move |(name, two): (&String, &[u64])| Interval {
+        name: name.clone(),
+        start: seconds(origin, two[0]),
+        seconds: seconds(two[0], two[1]),
+    };
+    names.zip(ticks.windows(2)).map(interval)
+}
+
 pub struct Lowering<'a> {
     pub model: &'a Model,
     pub target: &'a Target,
@@ -50,6 +84,10 @@ pub struct Lowering<'a> {
     pub bucket: Bucket,
     /// The route, and the size of its blocks, that the sorted slots are for.
     pub sorted: Option<(Value, usize)>,
+    /// Of the launches being made.
+    pub banks: [usize; 2],
+    kept: Option<Kept>,
+    chosen: &'a Schedules,
     places: Places,
     needs: BTreeMap<Scratch, usize>,
     schedules: HashMap<Spec, Schedule>,
@@ -59,21 +97,35 @@ pub struct Lowering<'a> {
 /// Returns the launches, and the bytes of scratch memory that they need.
 pub fn lower(
     model: &Model,
-    target: &Target,
+    chosen: &Schedules,
     deterministic: bool,
     bucket: Bucket,
     places: Places,
 ) -> Result<(Vec<Launch>, BTreeMap<Scratch, usize>)> {
-    let (needs, schedules, launches) = Default::default();
-    let mut lowering =
-        Lowering { model, target, deterministic, bucket, sorted: None, places, needs, schedules, launches };
-    for (rope, frequencies, turns) in &model.ropes {
+    let ((needs, schedules, launches), target) = (Default::default(), &chosen.target);
+    let mut lowering = Lowering {
+        model,
+        target,
+        deterministic,
+        bucket,
+        sorted: None,
+        banks: [0; 2],
+        kept: None,
+        chosen,
+        places,
+        needs,
+        schedules,
+        launches,
+    };
+    // WGSL's sine is too rough for large angles, so there the host makes the turns.
+    for (rope, frequencies, turns) in model.ropes.iter().filter(|_| target.wgsl.is_none()) {
         let args =
             lowering.args().addresses([*frequencies, *turns]).counts([rope.frequencies.len()]).float(rope.magnitude);
         lowering.launch("turns", Spec::Turns, args, |_| [bucket.rows, 1, 1])?;
     }
     for loaded in &model.stages {
         if lowering.rows(loaded.stage.outputs()[0]).0 > 0 {
+            (lowering.banks, lowering.kept) = ([0; 2], loaded.kept);
             lowering.stage(loaded)?;
         }
     }
@@ -83,6 +135,7 @@ pub fn lower(
     if lowering.places.stamps.is_some() {
         lowering.launch("end", Spec::Stamp, lowering.args(), |_| [1; 3])?;
     }
+    chosen.note(&lowering.launches);
     Ok((lowering.launches, lowering.needs))
 }
 
@@ -91,12 +144,13 @@ impl Lowering<'_> {
     pub fn args(&self) -> Args {
         let [spans, outputs, ..] = self.bucket.starts().map(|word| self.places.frame + 4 * word as u64);
         let stamp = self.places.stamps.map_or(0, |stamps| stamps + 8 * self.launches.len() as u64);
-        Args::default().addresses([self.places.frame, spans, outputs, stamp])
+        let args = if self.target.wgsl.is_some() { Args::uniform() } else { Args::default() };
+        args.addresses([self.places.frame, spans, outputs, stamp])
     }
 
     pub fn schedule(&mut self, spec: &Spec) -> Result<Schedule> {
         if !self.schedules.contains_key(spec) {
-            self.schedules.insert(spec.clone(), Schedule::choose(spec, self.target)?);
+            self.schedules.insert(spec.clone(), self.chosen.get(spec)?);
         }
         Ok(self.schedules[spec].clone())
     }
@@ -109,8 +163,21 @@ impl Lowering<'_> {
         grid: impl FnOnce(&Schedule) -> [usize; 3],
     ) -> Result<()> {
         let schedule = self.schedule(&spec)?;
-        self.launches.push(Launch { name: name.into(), grid: grid(&schedule), spec, schedule, args: args.finish() });
+        self.launches.push(Launch {
+            name: name.into(),
+            grid: grid(&schedule),
+            spec,
+            schedule,
+            args: args.finish(),
+            banks: self.banks,
+            kept: self.kept,
+        });
         Ok(())
+    }
+
+    /// CUDA finds a stage's share at its start within a page or state. In WGSL each stage has a buffer of its own shares.
+    pub fn kept_place(&self, loaded: &Loaded) -> u64 {
+        loaded.kept.map_or(0, |kept| if self.target.wgsl.is_some() { kept.bytes } else { kept.start }) as u64
     }
 
     pub fn last_spec(&self) -> Option<&Spec> {
@@ -136,11 +203,17 @@ impl Lowering<'_> {
         let (model, bucket, out) = (self.model, self.bucket, loaded.stage.outputs()[0]);
         let (at, width, (rows, count)) = (|value| model.address(value), model.plan.shape(out).width, self.rows(out));
         match &loaded.stage {
-            &Stage::Embed { table, index, scale, .. } => {
-                let counts = [model.plan.weights()[table.0].rows(), width, usize::from(index == Index::Position)];
-                let args = self.args().addresses([loaded.table.0, model.picked, at(out)]).counts(counts).float(scale);
-                self.launch("embed", Spec::Embed(loaded.table.1), args, |s| [rows, width.div_ceil(32 * s.threads), 1])
-            }
+            &Stage::Embed { table, index, scale, .. } => loaded.table.iter().try_for_each(|piece| {
+                let (all, by_position) = (model.plan.weights()[table.0].rows(), usize::from(index == Index::Position));
+                let args = self.args().addresses([piece.address, model.picked, at(out)]).counts([
+                    piece.rows.len(),
+                    width,
+                    by_position,
+                ]);
+                self.banks = [(piece.address >> 32) as usize; 2];
+                let args = args.float(scale).counts([piece.rows.start, all]);
+                self.launch("embed", Spec::Embed(piece.layout), args, |s| [rows, width.div_ceil(32 * s.threads), 1])
+            }),
             Stage::Map(map) => self.map(map, loaded, false),
             &Stage::Gather { x, out } => {
                 self.map(&Map { x, norm: None, activation: None, times: None, plus: None, out }, loaded, true)
@@ -150,7 +223,7 @@ impl Lowering<'_> {
             &Stage::Conv { x, ref conv, activation, .. } => {
                 let args = self
                     .args()
-                    .addresses([at(x), loaded.vectors[0], at(out), loaded.start])
+                    .addresses([at(x), loaded.vectors[0], at(out), self.kept_place(loaded)])
                     .counts([width])
                     .activation(activation);
                 let blocks = |size: usize| if bucket.decoding { rows } else { rows / size + bucket.spans };
@@ -167,7 +240,7 @@ impl Lowering<'_> {
                     decay,
                     dt_bias,
                     at(out),
-                    loaded.start,
+                    self.kept_place(loaded),
                 ]);
                 let args =
                     args.counts([delta.key_heads, usize::from(delta.order == HeadOrder::Tiled)]).norm(loaded.norms[0]);
@@ -210,51 +283,11 @@ impl Lowering<'_> {
         })
     }
 
-    fn attend(&mut self, attend: &Attend, loaded: &Loaded) -> Result<()> {
-        let Self { model, deterministic, bucket: Bucket { rows, spans, decoding, .. }, .. } = *self;
-        let (layer, attention) =
-            (AttentionSpec { tokens: rows, decoding, deterministic, ..attention_spec(attend) }, &attend.attention);
-        let source = |args: Args, heads: &Heads, norm| {
-            let turns =
-                model.ropes.iter().find(|(rope, ..)| Some(rope) == heads.rope.as_ref()).map_or(0, |(.., turns)| *turns);
-            args.addresses([model.address(heads.x), turns]).norm(norm)
-        };
-        let entries = |args: Args| {
-            source(source(args, &attend.k, loaded.norms[1]), &Heads { x: attend.v, norm: None, rope: None }, None)
-        };
-        let cache =
-            |args: Args| args.addresses([loaded.start]).counts([layer.kv_heads, attention.window.is_some().into()]);
-        if !decoding {
-            let args = cache(entries(self.args()));
-            self.launch("cache", Spec::Store(layer), args, |s| {
-                [(2 * rows * layer.kv_heads * s.team).div_ceil(s.threads), 1, 1]
-            })?;
-        }
-
-        let schedule = self.schedule(&Spec::Attention(layer))?;
-        let blocks =
-            if decoding { rows * layer.group.div_ceil(16) } else { rows * layer.group / schedule.queries() + spans };
-        let segments = match schedule.splits {
-            1 => 0,
-            _ if deterministic => model.context.div_ceil(schedule.segment_tiles * schedule.tokens),
-            splits => splits,
-        };
-        let units = blocks * layer.kv_heads;
-        let partials = self.scratch(Scratch::Partials, units * segments * 16 * (4 * layer.padded_dim() + 16));
-        let counters = self.scratch(Scratch::Counters, 4 * units);
-        let args = cache(source(entries(self.args()), &attend.q, loaded.norms[0]));
-        let args = args.addresses([self.optional(attend.gate), model.address(attend.out), partials, counters]);
-        let args = args
-            .counts([attention.window.unwrap_or(usize::MAX), segments])
-            .float(attention.scale)
-            .float(attention.softcap.unwrap_or(0.0));
-        self.launch("attention", Spec::Attention(layer), args, |s| [blocks, layer.kv_heads, s.splits])
-    }
-
     fn pick(&mut self) -> Result<()> {
         let (model, rows) = (self.model, self.bucket.outputs);
         let (width, picks) = (model.plan.output_width(), self.places.frame + 4 * self.bucket.starts()[2] as u64);
         let slices = width.div_ceil(4096).min(PICK_SLICES).min((2 * self.target.multiprocessors).div_ceil(rows));
+        let slices = if self.target.wgsl.is_some() { 1 } else { slices };
         let (summaries, counters) =
             (self.scratch(Scratch::Partials, 16 * rows * slices), self.scratch(Scratch::Counters, 4 * rows));
         let args = self

@@ -3,7 +3,7 @@
 use lowbeam_plan::{Activation, NormKind};
 
 /// More than any `Args` struct takes, padding included: the driver copies the whole struct.
-const MOST_BYTES: usize = 1024;
+pub const ARGS_BYTES: usize = 1024;
 
 /// A norm whose vectors are on the device.
 #[derive(Clone, Copy, Debug)]
@@ -15,9 +15,20 @@ pub struct DeviceNorm {
 }
 
 #[derive(Default)]
-pub struct Args(Vec<u8>);
+pub struct Args(Vec<u8>, bool);
 
 impl Args {
+    /// For WGSL, where the struct is a uniform.
+    pub fn uniform() -> Self {
+        Self(Vec::new(), true)
+    }
+
+    /// Marks the start or the end of a nested struct, which a uniform aligns to 16 bytes.
+    pub(crate) fn nested(mut self) -> Self {
+        self.0.resize(self.0.len().next_multiple_of(if self.1 { 16 } else { 8 }), 0);
+        self
+    }
+
     /// Pointers and other 64-bit fields; 0 is null.
     pub fn addresses<const N: usize>(mut self, addresses: [u64; N]) -> Self {
         self.0.resize(self.0.len().next_multiple_of(8), 0);
@@ -35,10 +46,10 @@ impl Args {
         self
     }
 
-    pub fn norm(self, norm: Option<DeviceNorm>) -> Self {
+    pub(crate) fn norm(self, norm: Option<DeviceNorm>) -> Self {
         let (gain, bias, kind, epsilon) =
             norm.map_or((0, 0, 0, 0.0), |norm| (norm.gain, norm.bias, 1 + norm.kind as usize, norm.epsilon));
-        self.addresses([gain, bias]).counts([kind]).float(epsilon)
+        self.nested().addresses([gain, bias]).counts([kind]).float(epsilon).nested()
     }
 
     pub fn activation(self, activation: Option<Activation>) -> Self {
@@ -47,8 +58,8 @@ impl Args {
     }
 
     pub fn finish(mut self) -> Vec<u8> {
-        assert!(self.0.len() <= MOST_BYTES);
-        self.0.resize(MOST_BYTES, 0);
+        assert!(self.0.len() <= ARGS_BYTES);
+        self.0.resize(ARGS_BYTES, 0);
         self.0
     }
 }

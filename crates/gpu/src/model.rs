@@ -2,20 +2,21 @@
 
 use crate::args::DeviceNorm;
 use crate::memory::Memory;
-use crate::stack::{Pass, Uploader};
-use lowbeam_kernels::{AttentionSpec, Layout};
+use crate::stack::{Pass, TablePiece, Uploader};
+use lowbeam_kernels::{AttentionSpec, Target};
 use lowbeam_plan::stage::{Attend, Stage};
 use lowbeam_plan::{Buffers, Capacity, Norm, PAGE_TOKENS, Plan, Result, Rope, Value, ensure, fuse};
 
 pub struct Model {
     pub plan: Plan,
     pub context: usize,
-    pub stages: Vec<Loaded>,
+    pub(crate) stages: Vec<Loaded>,
     /// Each distinct rotation, with the addresses of its frequencies and of a step's turns.
     pub ropes: Vec<(Rope, u64, u64)>,
-    /// The bytes of a full page and of a window page, and of a sequence's state.
-    pub page_bytes: [usize; 2],
-    pub state_bytes: usize,
+    /// The bytes of a full page, of a window page, and of a sequence's recurrent state.
+    pub kept_bytes: [usize; 3],
+    /// The positions that a row sees in each kind of page, if the plan has that kind.
+    pub windows: [Option<usize>; 2],
     /// The tokens picked in the last step.
     pub picked: u64,
     buffers: Buffers,
@@ -26,35 +27,47 @@ pub struct Model {
 pub struct Loaded {
     pub stage: Stage,
     pub passes: Vec<Pass>,
-    pub table: (u64, Option<Layout>),
+    pub table: Vec<TablePiece>,
     pub norms: [Option<DeviceNorm>; 2],
     pub vectors: [u64; 2],
-    /// Where its share of a page or of a state begins.
-    pub start: u64,
+    pub kept: Option<Kept>,
 }
 
+/// One stage's share of each page or state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Kept {
+    /// An index into [`Model::kept_bytes`].
+    pub kind: usize,
+    pub start: usize,
+    pub bytes: usize,
+}
+
+/// The kind of recurrent states.
+pub const STATE: usize = 2;
+
 impl Model {
-    pub fn load(plan: &Plan, capacity: Capacity, memory: &mut dyn Memory) -> Result<Self> {
+    pub fn load(plan: &Plan, capacity: Capacity, target: &Target, memory: &mut dyn Memory) -> Result<Self> {
         let stages = fuse(plan)?;
         let buffers = Buffers::new(plan, &stages, capacity);
         let small = buffers.lengths.iter().all(|&length| length < 1 << 31);
         ensure!(small, "a chunk of {} tokens is too large for this model on a GPU: lower --chunk", capacity.rows);
         let addresses = buffers.lengths.iter().map(|length| memory.zeroed(4 * length)).collect::<Result<_>>()?;
         let picked = memory.zeroed(4 * capacity.outputs)?;
+        let windows = [plan.has_full_attention().then_some(usize::MAX), plan.window()];
         let (plan, context) = (plan.clone(), capacity.context);
         let mut model = Self {
             plan,
             context,
             stages: vec![],
             ropes: vec![],
-            page_bytes: [0; 2],
-            state_bytes: 0,
+            kept_bytes: [0; 3],
+            windows,
             picked,
             buffers,
             addresses,
         };
         let plan = model.plan.clone();
-        let mut uploader = Uploader::new(&plan, memory);
+        let mut uploader = Uploader::new(&plan, target, memory);
         for stage in stages {
             let loaded = model.load_stage(stage, capacity, &mut uploader)?;
             model.stages.push(loaded);
@@ -62,13 +75,18 @@ impl Model {
         Ok(model)
     }
 
+    /// Each stage's share of the pages and states.
+    pub fn kept(&self) -> impl Iterator<Item = Kept> {
+        self.stages.iter().filter_map(|stage| stage.kept)
+    }
+
     pub fn address(&self, value: Value) -> u64 {
         self.addresses[self.buffers.home(value)]
     }
 
     fn load_stage(&mut self, stage: Stage, capacity: Capacity, uploader: &mut Uploader) -> Result<Loaded> {
-        let (mut passes, mut table, mut norms, mut vectors) = (Vec::new(), (0, None), [None; 2], [None; 2]);
-        let (mut total, mut share) = (&mut self.state_bytes, 0);
+        let (mut passes, mut table, mut norms, mut vectors) = (Vec::new(), Vec::new(), [None; 2], [None; 2]);
+        let (mut kind, mut share) = (STATE, None);
         match &stage {
             Stage::Embed { table: id, .. } => table = uploader.table(*id)?,
             Stage::Stack(stack) => (passes, norms[0]) = (uploader.passes(stack)?, stack.norm.as_ref()),
@@ -78,31 +96,38 @@ impl Model {
                 norms = [attend.q.norm.as_ref(), attend.k.norm.as_ref()];
                 for rope in [&attend.q.rope, &attend.k.rope].into_iter().flatten() {
                     let alike = rope.frequencies.len() == attention_spec(attend).half;
-                    ensure!(alike, "queries and keys that rotate differently do not run on CUDA: use --device cpu");
+                    ensure!(alike, "queries and keys that rotate differently do not run on a GPU: use --device cpu");
                     if !self.ropes.iter().any(|(known, ..)| known == rope) {
                         let turns = uploader.memory.zeroed(8 * capacity.rows * rope.frequencies.len())?;
                         self.ropes.push((rope.clone(), uploader.memory.floats(Some(&rope.frequencies))?, turns));
                     }
                 }
-                total = &mut self.page_bytes[usize::from(attend.attention.window.is_some())];
-                share = attend.attention.kv_heads * PAGE_TOKENS / 16 * attention_spec(attend).block_bytes();
+                kind = usize::from(attend.attention.window.is_some());
+                share = Some(attend.attention.kv_heads * PAGE_TOKENS / 16 * attention_spec(attend).block_bytes());
             }
             Stage::Conv { conv, .. } => {
-                (vectors[0], share) = (Some(&*conv.weights), 4 * (conv.weights.len() - conv.weights.len() / conv.taps));
+                (vectors[0], share) =
+                    (Some(&*conv.weights), Some(4 * (conv.weights.len() - conv.weights.len() / conv.taps)));
             }
             Stage::Recur(recur) => {
                 let delta = &recur.delta;
                 (norms[0], vectors) = (recur.norm.as_ref(), [Some(&*delta.decay), Some(&*delta.dt_bias)]);
-                share =
-                    4 * delta.value_heads * delta.key_dim.next_multiple_of(8) * delta.value_dim.next_multiple_of(16);
+                share = Some(
+                    4 * delta.value_heads * delta.key_dim.next_multiple_of(8) * delta.value_dim.next_multiple_of(16),
+                );
             }
             Stage::Combine { .. } | Stage::Gather { .. } => {}
         }
-        let start = std::mem::replace(total, *total + share.next_multiple_of(256)) as u64;
+        let kept = share.map(|share: usize| Kept {
+            kind,
+            start: self.kept_bytes[kind],
+            bytes: share.max(1).next_multiple_of(256),
+        });
+        self.kept_bytes[kind] += kept.map_or(0, |kept| kept.bytes);
         let memory = &mut *uploader.memory;
         let norms = [upload_norm(memory, norms[0])?, upload_norm(memory, norms[1])?];
         let vectors = [memory.floats(vectors[0])?, memory.floats(vectors[1])?];
-        Ok(Loaded { stage, passes, table, norms, vectors, start })
+        Ok(Loaded { stage, passes, table, norms, vectors, kept })
     }
 }
 

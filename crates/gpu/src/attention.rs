@@ -1,0 +1,62 @@
+//! Lowers attention: the writing of the cache unless the step is decoding, then the attention itself.
+
+use crate::args::Args;
+use crate::frame::Bucket;
+use crate::lower::{Lowering, Scratch};
+use crate::model::{Loaded, attention_spec};
+use lowbeam_kernels::{AttentionSpec, Spec};
+use lowbeam_plan::Result;
+use lowbeam_plan::stage::{Attend, Heads};
+
+impl Lowering<'_> {
+    pub fn attend(&mut self, attend: &Attend, loaded: &Loaded) -> Result<()> {
+        let Self { model, deterministic, bucket: Bucket { rows, spans, decoding, keys, .. }, .. } = *self;
+        let (attention, wgsl, start) = (&attend.attention, self.target.wgsl.is_some(), self.kept_place(loaded));
+        let layer = AttentionSpec { tokens: rows, decoding, deterministic, ..attention_spec(attend) };
+        let source = |args: Args, heads: &Heads, norm| {
+            let known = model.ropes.iter().find(|(rope, ..)| Some(rope) == heads.rope.as_ref());
+            args.addresses([model.address(heads.x), known.map_or(0, |(.., turns)| *turns)]).norm(norm)
+        };
+        let values = Heads { x: attend.v, norm: None, rope: None };
+        let entries = |args: Args| source(source(args, &attend.k, loaded.norms[1]), &values, None);
+        let cache = |args: Args| args.addresses([start]).counts([layer.kv_heads, attention.window.is_some().into()]);
+        if !decoding {
+            let teams = 2 * rows * layer.kv_heads;
+            self.launch("cache", Spec::Store(layer), cache(entries(self.args())), |s| {
+                [(teams * s.team).div_ceil(s.threads), 1, 1]
+            })?;
+        }
+
+        let schedule = self.schedule(&Spec::Attention(layer))?;
+        let (queries, segment) = (schedule.queries, schedule.segment_tiles * schedule.tokens);
+        let blocks = if decoding { rows * layer.group.div_ceil(queries) } else { rows * layer.group / queries + spans };
+        // A window that is not aligned touches one segment more.
+        let most_segments = |keys: usize| {
+            keys.div_ceil(segment).min(attention.window.map_or(usize::MAX, |window| window.div_ceil(segment) + 1))
+        };
+        let segments = match schedule.splits {
+            1 => 1,
+            _ if wgsl => most_segments(keys),
+            _ if deterministic => most_segments(model.context),
+            splits => splits,
+        };
+        let (units, splits) = (blocks * layer.kv_heads, schedule.splits.min(segments));
+        let partial_bytes = if splits > 1 { units * segments * queries * (4 * layer.padded_dim() + 16) } else { 0 };
+        let (partials, counters) =
+            (self.scratch(Scratch::Partials, partial_bytes), self.scratch(Scratch::Counters, 4 * units));
+        let args = |lowering: &Self| {
+            cache(source(entries(lowering.args()), &attend.q, loaded.norms[0]))
+                .addresses([lowering.optional(attend.gate), model.address(attend.out), partials, counters])
+                .counts([attention.window.unwrap_or(usize::MAX), segments])
+                .float(attention.scale)
+                .float(attention.softcap.unwrap_or(0.0))
+        };
+        self.launch("attention", Spec::Attention(layer), args(self), |_| [blocks, layer.kv_heads, splits])?;
+        // WGSL has no fence between blocks, so the last of them cannot do this.
+        if wgsl && splits > 1 {
+            let spec = Spec::Merge { head_dim: layer.head_dim, group: layer.group, queries, segment };
+            self.launch("merge", spec, args(self), |_| [rows, layer.kv_heads * layer.group, 1])?;
+        }
+        Ok(())
+    }
+}

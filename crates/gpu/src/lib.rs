@@ -1,0 +1,41 @@
+//! What the GPU back ends share: a plan's way from stages to kernel launches. Internal to lowbeam.
+//!
+//! A plan's weights are uploaded once ([`Model`]). For each [`Bucket`] of step sizes its stages are lowered to a list of
+//! [`Launch`]es ([`lower`]), which a back end records or encodes; all that varies between steps travels in one buffer
+//! ([`frame`]).
+
+mod args;
+mod attention;
+pub mod frame;
+mod lower;
+mod memory;
+mod model;
+mod products;
+mod schedules;
+mod stack;
+pub mod tune;
+mod tune_search;
+mod tune_steps;
+
+pub use args::{ARGS_BYTES, Args};
+pub use frame::Bucket;
+pub use lower::{Launch, Places, intervals, lower};
+pub use memory::{Memory, Nowhere, SMALLER_MODEL};
+pub use model::{Kept, Model, STATE};
+pub use schedules::Schedules;
+
+use lowbeam_kernels::{Source, Target, generate};
+use lowbeam_plan::{Capacity, Plan, Result};
+
+/// The kernels that a plan launches in steps of these sizes. It needs no GPU.
+pub fn sources(plan: &Plan, target: &Target, deterministic: bool, buckets: &[Bucket]) -> Result<Vec<Source>> {
+    let rows = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
+    let capacity = Capacity { rows, outputs: rows, context: 4096, pages: 1, window_pages: 1, slots: 1 };
+    let (model, schedules) = (Model::load(plan, capacity, target, &mut Nowhere)?, Schedules::new(*target));
+    let mut sources = Vec::new();
+    for &bucket in buckets {
+        let (launches, _) = lower(&model, &schedules, deterministic, bucket, Places::default())?;
+        sources.extend(launches.iter().map(|launch| generate(&launch.spec, &launch.schedule, target)));
+    }
+    Ok(sources)
+}

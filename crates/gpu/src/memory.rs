@@ -1,0 +1,38 @@
+//! What a model asks of a device's memory while it loads.
+
+use lowbeam_plan::Result;
+
+pub const SMALLER_MODEL: &str = "choose a smaller model or --codec, or use --device cpu";
+
+/// Addresses are multiples of 256, and 0 is null.
+pub trait Memory {
+    fn zeroed(&mut self, bytes: usize) -> Result<u64>;
+    fn upload(&mut self, bytes: &[u8]) -> Result<u64>;
+
+    /// Where kernels must bind what they read, the address's high half numbers the bank that holds the matrix.
+    fn matrix(&mut self, bytes: &[u8]) -> Result<u64> {
+        self.upload(bytes)
+    }
+
+    /// The most bytes in a bank, if there are banks. Larger matrices are cut by rows.
+    fn bank_bytes(&self) -> Option<usize> {
+        None
+    }
+
+    fn floats(&mut self, values: Option<&[f32]>) -> Result<u64> {
+        values.map_or(Ok(0), |values| self.upload(bytemuck::cast_slice(values)))
+    }
+}
+
+/// Keeps nothing: for lowering a plan with no device.
+pub struct Nowhere;
+
+impl Memory for Nowhere {
+    fn zeroed(&mut self, _: usize) -> Result<u64> {
+        Ok(256)
+    }
+
+    fn upload(&mut self, _: &[u8]) -> Result<u64> {
+        Ok(256)
+    }
+}

@@ -1,0 +1,57 @@
+//! A kernel in one language, with its two hashes.
+
+use crate::translate::Shader;
+use crate::{Digest, Language, Platform, Result, Source};
+
+/// A kernel's code. Its entry point is `main_kernel`.
+#[derive(Clone, Debug)]
+pub struct Emitted {
+    name: String,
+    meaning: Digest,
+    /// With no header.
+    code: Vec<u8>,
+    language: Language,
+}
+
+impl Emitted {
+    pub(crate) fn new(name: &str, meaning: Digest, code: Vec<u8>, language: Language) -> Self {
+        Self { name: name.to_owned(), meaning, code, language }
+    }
+
+    /// The hash of what the kernel computes, in hex: the same for all its schedules and languages.
+    pub fn meaning_hash(&self) -> String {
+        self.meaning.to_string()
+    }
+
+    /// The hash of the code, in hex.
+    pub fn source_hash(&self) -> String {
+        Digest::of(&[&self.code]).to_string()
+    }
+
+    /// Three lines of comment: the name and the two hashes.
+    pub fn header(&self) -> String {
+        let name = self.name.escape_debug();
+        format!("// kernel:  {name}\n// meaning: {}\n// source:  {}\n", self.meaning_hash(), self.source_hash())
+    }
+
+    /// The header and the code. SPIR-V has no text.
+    pub fn text(&self) -> Option<String> {
+        (self.language != Language::SpirV).then(|| self.header() + &String::from_utf8_lossy(&self.code))
+    }
+
+    /// What to write to a file: the [text](Self::text), or SPIR-V's words in little-endian order.
+    pub fn bytes(&self) -> Vec<u8> {
+        self.text().map_or_else(|| self.code.clone(), String::into_bytes)
+    }
+}
+
+impl Source {
+    /// One of the runtime's kernels, generated as CUDA if that is the platform's language and otherwise as WGSL.
+    pub fn emit(&self, name: &str, meaning: Digest, platform: &Platform) -> Result<Emitted> {
+        let code = match platform.language {
+            Language::Cuda => self.text.clone().into_bytes(),
+            language => Shader::new(name, &self.text, platform)?.translate(language)?,
+        };
+        Ok(Emitted::new(name, meaning, code, platform.language))
+    }
+}

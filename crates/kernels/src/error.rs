@@ -1,0 +1,56 @@
+use std::fmt;
+
+/// The result of everything here that can fail.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failure. It displays as one line that names the cause.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// What a program can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The kernel's source, its parameters or its trial are wrong on every platform.
+    Invalid,
+    /// The platform lacks a feature that the kernel needs, or the kernel is past one of its limits.
+    Unsupported,
+    /// The kernel's results are not those of its oracle.
+    Disagrees,
+    /// The device is missing, or failed.
+    Device,
+}
+
+impl Error {
+    /// For implementations of [`Runner`](crate::Runner). The message is joined into one line.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string().split_whitespace().collect::<Vec<_>>().join(" ") }
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Returns an error of this kind unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)));
+        }
+    };
+}
+pub(crate) use require;

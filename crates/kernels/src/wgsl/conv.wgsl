@@ -1,0 +1,38 @@
+// The causal convolution. Grid: x runs over blocks of ROWS rows of a span, y over channels, a thread each.
+// The state is the last TAPS − 1 inputs, as [tap][channel]. Only a span's first block reads it, so that one renews it.
+
+struct Args { frame: Frame, x: Address, weights: Address, results: Address, state_bytes: Address, width: u32, activation: u32, factor: f32 }
+
+@group(0) @binding(5) var<storage, read_write> states: array<f32>;
+
+const KEPT = TAPS - 1u;
+
+// Input `i` of the state followed by the span.
+fn input_at(span: Span, channel: u32, i: u32) -> f32 {
+    if i >= KEPT { return float_at(a.x, (span.first + min(i - KEPT, span.rows - 1u)) * a.width + channel); }
+    if span.position == 0u { return 0.0; }
+    return states[span.state * (a.state_bytes.x / 4u) + i * a.width + channel];
+}
+
+@compute @workgroup_size(THREADS)
+fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
+    // With one row a block, each span has one row.
+    var place = vec2(min(block.x, count_of(0u) - 1u), u32(block.x >= count_of(0u)));
+    if ROWS > 1u { place = locate(block.x, 1u, ROWS); }
+    let span = span_at(place.x);
+    let channel = block.y * THREADS + thread;
+    if place.y >= span.rows || channel >= a.width { return; }
+    var sums: array<f32, ROWS>;
+    for (var tap = 0u; tap < TAPS; tap++) {
+        let weight = float_at(a.weights, channel * TAPS + tap);
+#for i ROWS
+        sums[$i] = fma(weight, input_at(span, channel, place.y + $i + tap), sums[$i]);
+#end
+    }
+    for (var i = 0u; i < KEPT && place.y == 0u; i++) {
+        states[span.state * (a.state_bytes.x / 4u) + i * a.width + channel] = input_at(span, channel, span.rows + i);
+    }
+#for i ROWS
+    if place.y + $i < span.rows { put(a.results, (span.first + place.y + $i) * a.width + channel, activate(a.activation, a.factor, sums[$i])); }
+#end
+}

@@ -1,0 +1,114 @@
+// The gated delta rule, then each head's norm and gate. Grid: x runs over value heads, y over spans.
+//
+// A thread holds one value dimension of the state in its registers, so the tokens go by, one by one, with no barrier.
+// Their keys and queries are brought into shared memory TOKENS at a time.
+
+struct Args {
+    frame: Frame,
+    qkv: Address,
+    decay_inputs: Address,
+    strength_inputs: Address,
+    gate: Address,
+    decay: Address,
+    dt_bias: Address,
+    results: Address,
+    state_bytes: Address,
+    key_heads: u32,
+    tiled: u32,
+    @align(16) norm: Norm,
+}
+
+@group(0) @binding(5) var<storage, read_write> states: array<vec4<f32>>;
+
+// For each token: its key, then its query.
+var<workgroup> keys: array<vec4<f32>, 2u * TOKENS * KEY_QUADS>;
+// The values, and then the results.
+var<workgroup> values: array<f32, TOKENS * THREADS>;
+// For each token: the scales of its key and query, its decay and its strength.
+var<workgroup> factors: array<f32, 4u * TOKENS>;
+var<workgroup> partial: array<vec2<f32>, 8u * TOKENS>;
+
+fn softplus(x: f32) -> f32 {
+    let small = exp(-abs(x));
+    return select(0.0, x, x > 0.0) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.02);
+}
+
+@compute @workgroup_size(THREADS)
+fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
+    if block.y >= count_of(2u) { return; }
+    let span = span_at(block.y);
+    let head = block.x;
+    let key_head = select(head / (grid.x / a.key_heads), head % a.key_heads, a.tiled == 1u);
+    let width = 2u * a.key_heads * KEY_DIM + grid.x * VALUE_DIM;
+    let d = min(thread, VALUE_DIM - 1u);
+    let stored = span.state * (a.state_bytes.x / 16u) + head * KEY_QUADS * VALUE_DIM + d;
+#for k KEY_QUADS
+    var state_$k = select(states[stored + $k * VALUE_DIM], vec4<f32>(), span.position == 0u);
+#end
+    let gain = float_or(a.norm.gain, d, 1.0);
+
+    for (var first = span.first; first < span.first + span.rows; first += TOKENS) {
+        let count = min(TOKENS, span.first + span.rows - first);
+        for (var i = thread; i < 2u * count * KEY_QUADS; i += THREADS) {
+            let start = (first + i / KEY_QUADS / 2u) * width + (select(a.key_heads, 0u, i / KEY_QUADS % 2u == 1u) + key_head) * KEY_DIM;
+            keys[i] = read_four(a.qkv, start, 4u * (i % KEY_QUADS), KEY_DIM);
+        }
+#for n TOKENS
+        let row_$n = first + min($nu, count - 1u);
+        values[$n * THREADS + thread] = float_at(a.qkv, row_$n * width + 2u * a.key_heads * KEY_DIM + head * VALUE_DIM + d);
+        let gate_$n = float_or(a.gate, (row_$n * grid.x + head) * VALUE_DIM + d, 1.0);
+#end
+        if thread < count {
+            let at = (first + thread) * grid.x + head;
+            factors[4u * thread + 2u] = exp(float_at(a.decay, head) * softplus(float_at(a.decay_inputs, at) + float_at(a.dt_bias, head)));
+            factors[4u * thread + 3u] = activate(4u, 0.0, float_at(a.strength_inputs, at));
+        }
+        workgroupBarrier();
+        if thread < 2u * count {
+            var squares = vec4<f32>();
+            for (var i = 0u; i < KEY_QUADS; i++) { squares = fma(keys[thread * KEY_QUADS + i], keys[thread * KEY_QUADS + i], squares); }
+            factors[thread / 2u * 4u + thread % 2u] = inverseSqrt((add_up(squares) + 1e-6) * select(1.0, f32(KEY_DIM), thread % 2u == 1u));
+        }
+        workgroupBarrier();
+
+        for (var n = 0u; n < count; n++) {
+            let decay = factors[4u * n + 2u];
+            var recalled = vec4<f32>();
+            var result = vec4<f32>();
+#for k KEY_QUADS
+            recalled = fma(state_$k, keys[2u * n * KEY_QUADS + $k], recalled);
+#end
+            let change = vec4(factors[4u * n] * factors[4u * n + 3u] * fma(-decay * factors[4u * n], add_up(recalled), values[n * THREADS + thread]));
+#for k KEY_QUADS
+            state_$k = fma(change, keys[2u * n * KEY_QUADS + $k], state_$k * decay);
+            result = fma(state_$k, keys[(2u * n + 1u) * KEY_QUADS + $k], result);
+#end
+            values[n * THREADS + thread] = add_up(result) * factors[4u * n + 1u];
+        }
+        workgroupBarrier();
+
+        for (var i = thread; i < 8u * count; i += THREADS) {
+            var sums = vec2<f32>();
+            for (var j = i % 8u; j < VALUE_DIM; j += 8u) {
+                let x = values[i / 8u * THREADS + j];
+                sums = fma(vec2(1.0, x), vec2(x), sums);
+            }
+            partial[i] = sums;
+        }
+        workgroupBarrier();
+#for n TOKENS
+        if $n < count && thread < VALUE_DIM {
+            var sums = vec2<f32>();
+            for (var i = 0u; i < 8u; i++) { sums += partial[8u * $n + i]; }
+            let mean = select(0.0, sums.x / f32(VALUE_DIM), a.norm.kind == LAYER);
+            let factor = select(inverseSqrt(max(sums.y / f32(VALUE_DIM) - mean * mean, 0.0) + a.norm.epsilon), 1.0, a.norm.kind == NO_NORM);
+            let y = fma((values[$n * THREADS + thread] - mean) * factor, gain, float_or(a.norm.bias, d, 0.0));
+            put(a.results, (row_$n * grid.x + head) * VALUE_DIM + d, y * gate_$n);
+        }
+#end
+    }
+    if thread >= VALUE_DIM { return; }
+#for k KEY_QUADS
+    states[stored + $k * VALUE_DIM] = state_$k;
+#end
+}

@@ -1,0 +1,39 @@
+// The projections of one launch. A result goes through `activation(y + bias) · times + plus`, where in a pair `times` is
+// the second matrix's result.
+
+struct Part {
+    @align(16) first: Address,  // with a route, of a table of a handle for each expert
+    second: Address,
+    bias: Address,
+    times: Address,
+    plus: Address,
+    results: Address,
+    rows: u32,
+    cols: u32,
+    stride: u32,       // of `times`, `plus` and `results`
+    first_chunk: u32,  // of the input; with two inputs, the second matrix's follows the first's
+    first_block: u32,
+    blocks: u32,
+    activation: u32,
+    factor: f32,
+}
+
+fn part_of(block: u32) -> Part {
+    var index = 0u;
+    for (var i = 1u; i < 8u; i++) { index += u32(a.parts[i].first_block <= block); }
+    return a.parts[index];
+}
+
+// The addresses of an expert's two matrices; or zeros, if they are of a layout or in banks that another launch reads.
+fn expert_matrices(part: Part, expert: u32) -> vec4<u32> {
+    let second = select(part.first, part.second, PAIRED == 1u);
+    let found = vec4(word(part.first, 2u * expert), word(part.first, 2u * expert + 1u), word(second, 2u * expert), word(second, 2u * expert + 1u));
+    return select(vec4<u32>(), found, found.x % 256u == a.layout_index && found.y == a.first_bank && found.w == a.second_bank);
+}
+
+fn finish(part: Part, out_row: u32, row: u32, first: f32, second: f32) {
+    let at = out_row * part.stride + row;
+    var times = second;
+    if PAIRED == 0u { times = float_or(part.times, at, 1.0); }
+    put(part.results, at, fma(activate(part.activation, part.factor, first + float_or(part.bias, row, 0.0)), times, float_or(part.plus, at, 0.0)));
+}

@@ -1,0 +1,4 @@
+//! The generator with no GPU.
+
+mod custom;
+mod translate;

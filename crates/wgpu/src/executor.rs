@@ -1,0 +1,274 @@
+//! A compiled plan: prepares a program for each bucket that it meets, and encodes it for each step.
+
+use crate::Wgpu;
+use crate::memory::{Caches, Heap, Loader};
+use crate::program::Program;
+use lowbeam_codec::Matrix;
+use lowbeam_gpu::{Args, Bucket, Launch, Model, Places, STATE, frame, lower};
+use lowbeam_kernels::{Schedule, Spec};
+use lowbeam_plan::{Capacity, Executor, Interval, Plan, Result, Step, StepCheck, Ticket, ensure};
+use std::collections::HashMap;
+use std::sync::mpsc;
+use std::time::Instant;
+use wgpu::{Buffer, BufferUsages};
+
+pub struct Machine {
+    wgpu: Wgpu,
+    model: Model,
+    check: StepCheck,
+    banks: Vec<Buffer>,
+    /// What is bound in place of a bank where a kernel reads none.
+    no_bank: Buffer,
+    heap: Heap,
+    caches: Caches,
+    /// Each with the address of its frame.
+    programs: HashMap<Bucket, (Program, u64)>,
+    /// Of the schedules that the programs were made with.
+    generation: u64,
+    words: Vec<u32>,
+    /// The picks of the last two steps, by the parity of their tickets.
+    mailboxes: [Mailbox; 2],
+    logits: Vec<f32>,
+    /// The last step's rows of logits.
+    outputs: usize,
+    steps: u64,
+    /// While profiling: the intervals so far, and the time at which the first began.
+    profile: Option<(Vec<Interval>, Option<u64>)>,
+}
+
+struct Mailbox {
+    buffer: Buffer,
+    pending: Option<(Option<wgpu::SubmissionIndex>, mpsc::Receiver<bool>)>,
+    tokens: Vec<u32>,
+}
+
+impl Machine {
+    pub fn new(wgpu: Wgpu, plan: &Plan, capacity: Capacity) -> Result<Self> {
+        let device = &wgpu.device;
+        let mut loader = Loader::new(device, plan.weights().iter().map(Matrix::stored_bytes).sum());
+        let model = Model::load(plan, capacity, &device.target, &mut loader)?;
+        let (banks, heap) = loader.finish()?;
+        let mailbox = || {
+            let buffer = device.buffer(4 * capacity.outputs, BufferUsages::MAP_READ | BufferUsages::COPY_DST, "tokens");
+            buffer.map(|buffer| Mailbox { buffer, pending: None, tokens: Vec::new() })
+        };
+        Ok(Self {
+            model,
+            check: StepCheck::new(plan, capacity).with_picks(),
+            banks,
+            no_bank: device.buffer(16, BufferUsages::STORAGE, "nothing")?,
+            heap,
+            caches: Caches::default(),
+            programs: HashMap::new(),
+            generation: wgpu.schedules.generation(),
+            words: Vec::new(),
+            mailboxes: [mailbox()?, mailbox()?],
+            logits: Vec::new(),
+            outputs: 0,
+            steps: 0,
+            profile: None,
+            wgpu,
+        })
+    }
+
+    /// Makes room for the step and its program. Bind groups hold buffers, so a new buffer ends the old programs.
+    fn prepare(&mut self, step: &Step, bucket: Bucket) -> Result<()> {
+        let Wgpu { device, schedules, deterministic } = &self.wgpu;
+        frame::write(
+            step,
+            bucket,
+            &self.model,
+            |kind, number| Ok(self.caches.place(kind, number) as u64),
+            &mut self.words,
+        )?;
+        for slot in
+            step.state_copies.iter().flat_map(|&(from, to)| [from, to]).filter(|_| self.model.kept_bytes[STATE] > 0)
+        {
+            self.caches.place(STATE, slot);
+        }
+        let retuned = std::mem::replace(&mut self.generation, schedules.generation()) != self.generation;
+        if self.caches.reserve(device, &self.model).inspect_err(|_| self.programs.clear())? || retuned {
+            self.programs.clear();
+        }
+        let frame_bytes = 4 * self.words.len();
+        let fits = |(_, frame): &(Program, u64)| frame + frame_bytes as u64 <= self.heap.buffer.size();
+        if step.tokens.is_empty() || self.programs.get(&bucket).is_some_and(fits) {
+            return Ok(());
+        }
+        let (_, needs) = lower(&self.model, schedules, *deterministic, bucket, Places::default())?;
+        let places = Places::packed(self.heap.fixed as u64, needs);
+        if self.heap.reserve(device, places.frame as usize + frame_bytes)? {
+            self.programs.clear();
+        }
+        let (frame, (launches, _)) = (places.frame, lower(&self.model, schedules, *deterministic, bucket, places)?);
+        let (heap, bank) = (&self.heap.buffer, |number: usize| {
+            number.checked_sub(1).map_or(&self.no_bank, |index| &self.banks[index])
+        });
+        let program = Program::new(device, launches, |launch| {
+            let kept = launch.kept.map_or(heap, |kept| &self.caches.buffers[&kept]);
+            [heap, heap, bank(launch.banks[0]), bank(launch.banks[1]), kept, kept]
+        })?;
+        self.programs.insert(bucket, (program, frame));
+        Ok(())
+    }
+
+    /// A buffer cannot be copied onto itself, so states pass through another.
+    fn copy_states(&mut self, step: &Step, encoder: &mut wgpu::CommandEncoder) -> Result<()> {
+        for kept in self.model.kept().filter(|kept| kept.kind == STATE && !step.state_copies.is_empty()) {
+            let between =
+                self.wgpu.device.buffer(kept.bytes, BufferUsages::COPY_SRC | BufferUsages::COPY_DST, "a state")?;
+            for &(from, to) in &step.state_copies {
+                let [from, to] = [from, to].map(|slot| (self.caches.place(STATE, slot) * kept.bytes) as u64);
+                encoder.copy_buffer_to_buffer(&self.caches.buffers[&kept], from, &between, 0, kept.bytes as u64);
+                encoder.copy_buffer_to_buffer(&between, 0, &self.caches.buffers[&kept], to, kept.bytes as u64);
+            }
+        }
+        Ok(())
+    }
+
+    fn write_turns(&self, step: &Step) {
+        for (rope, _, address) in &self.model.ropes {
+            let pairs =
+                step.positions().flat_map(|position| (0..rope.frequencies.len()).map(move |i| (position as u32, i)));
+            let turns: Vec<[f32; 2]> = pairs.map(|(position, i)| rope.turn(position, i).into()).collect();
+            self.wgpu.device.queue.write_buffer(&self.heap.buffer, *address, bytemuck::cast_slice(&turns));
+        }
+    }
+
+    fn open_mailbox(&mut self, ticket: u64) -> Result<&[u32]> {
+        let (device, mailbox) = (&self.wgpu.device, &mut self.mailboxes[ticket as usize % 2]);
+        if let Some((submission, request)) = mailbox.pending.take() {
+            device.wait(submission)?;
+            device.collect(&mailbox.buffer, &request, bytemuck::cast_slice_mut(&mut mailbox.tokens))?;
+        }
+        Ok(&mailbox.tokens)
+    }
+
+    fn note_stamps(&mut self, bucket: Bucket, stamps: &wgpu::QuerySet) -> Result<()> {
+        let (device, dispatches) = (&self.wgpu.device, &self.programs[&bucket].0.dispatches);
+        let mut times = vec![0u64; dispatches.len() + 1];
+        let resolved =
+            device.buffer(8 * times.len(), BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC, "a profile")?;
+        let mut encoder = device.device.create_command_encoder(&Default::default());
+        encoder.resolve_query_set(stamps, 0..times.len() as u32, &resolved, 0);
+        device.queue.submit([encoder.finish()]);
+        device.read(&resolved, 0, bytemuck::cast_slice_mut(&mut times))?;
+        if let Some((intervals, origin)) = &mut self.profile {
+            let (names, tick) = (
+                dispatches.iter().map(|dispatch| &dispatch.name),
+                1e-9 * f64::from(device.queue.get_timestamp_period()),
+            );
+            intervals.extend(lowbeam_gpu::intervals(names, &times, *origin.get_or_insert(times[0]), tick));
+        }
+        Ok(())
+    }
+
+    /// The best of several reads of memory many times larger than a cache.
+    fn time_reads(&self) -> Result<f64> {
+        const READS: usize = 8;
+        let device = &self.wgpu.device;
+        let (bytes, schedule) =
+            (device.binding_bytes.min(1 << 30) >> 20 << 20, Schedule::choose(&Spec::Read, &device.target)?);
+        let (bank, heap, grid) = (
+            device.buffer(bytes, BufferUsages::STORAGE, "timing the bus")?,
+            &self.heap.buffer,
+            [bytes / (128 * schedule.threads), 1, 1],
+        );
+        let launch = |_| Launch {
+            name: "read".into(),
+            spec: Spec::Read,
+            schedule: schedule.clone(),
+            grid,
+            args: Args::uniform().finish(),
+            banks: [0; 2],
+            kept: None,
+        };
+        let program =
+            Program::new(device, (0..READS).map(launch).collect(), |_| [heap, heap, &bank, &bank, heap, heap])?;
+        let pass = |_| {
+            let mut encoder = device.device.create_command_encoder(&Default::default());
+            program.encode(&mut encoder, None);
+            let (commands, start) = (encoder.finish(), Instant::now());
+            device
+                .wait(device.queue.submit([commands]))
+                .map(|()| (READS * bytes) as f64 / start.elapsed().as_secs_f64())
+        };
+        (0..4).map(pass).try_fold(0.0, |best, rate| rate.map(|rate| rate.max(best)))
+    }
+}
+
+impl Executor for Machine {
+    fn submit(&mut self, step: &Step) -> Result<Ticket> {
+        self.check.check(step)?;
+        let (device, ticket) = (self.wgpu.device.clone(), self.steps + 1);
+        let bucket = Bucket::of(step, &device.target);
+        self.prepare(step, bucket)?;
+        self.open_mailbox(ticket)?;
+        let mut encoder = device.device.create_command_encoder(&Default::default());
+        self.copy_states(step, &mut encoder)?;
+        let program = self.programs.get(&bucket).filter(|_| !step.tokens.is_empty());
+        let mailbox = &self.mailboxes[ticket as usize % 2].buffer;
+        let (stamps, pending) = device.guarded("running a step", || {
+            let stamps = program.filter(|_| self.profile.is_some()).map(|(program, _)| {
+                let count = program.dispatches.len() as u32 + 1;
+                device.device.create_query_set(&wgpu::QuerySetDescriptor {
+                    label: None,
+                    ty: wgpu::QueryType::Timestamp,
+                    count,
+                })
+            });
+            if let Some((program, frame)) = program {
+                device.queue.write_buffer(&self.heap.buffer, *frame, bytemuck::cast_slice(&self.words));
+                self.write_turns(step);
+                program.encode(&mut encoder, stamps.as_ref());
+            }
+            encoder.copy_buffer_to_buffer(
+                &self.heap.buffer,
+                self.model.picked,
+                mailbox,
+                0,
+                4 * step.picks.len() as u64,
+            );
+            (stamps, (device.queue.submit([encoder.finish()]), device.request(mailbox)))
+        })?;
+        let mailbox = &mut self.mailboxes[ticket as usize % 2];
+        mailbox.pending = Some(pending);
+        mailbox.tokens.resize(step.picks.len(), 0);
+        (self.steps, self.outputs) = (ticket, if step.picks.is_empty() { step.outputs.len() } else { 0 });
+        stamps.map_or(Ok(()), |stamps| self.note_stamps(bucket, &stamps))?;
+        Ok(Ticket(ticket))
+    }
+
+    fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
+        ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
+        self.logits.resize(self.outputs * self.model.plan.output_width(), 0.0);
+        let logits = self.model.address(self.model.plan.output());
+        self.wgpu.device.read(&self.heap.buffer, logits, bytemuck::cast_slice_mut(&mut self.logits))?;
+        Ok(&self.logits)
+    }
+
+    fn picks_tokens(&self) -> bool {
+        true
+    }
+
+    fn wait_for_picks(&mut self, ticket: Ticket) -> Result<&[u32]> {
+        ensure!(ticket.0 <= self.steps && ticket.0 + 2 > self.steps, "only the last two steps' picks are kept");
+        self.open_mailbox(ticket.0)
+    }
+
+    fn measure_bandwidth(&mut self) -> Option<f64> {
+        self.time_reads().ok()
+    }
+
+    fn start_profile(&mut self) -> Result<()> {
+        let device = &self.wgpu.device;
+        let timed = device.device.features().contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES);
+        ensure!(timed, "{} cannot time single kernels: leave the profile out", device.adapter);
+        self.profile = Some((Vec::new(), None));
+        Ok(())
+    }
+
+    fn take_profile(&mut self) -> Result<Vec<Interval>> {
+        Ok(self.profile.take().unwrap_or_default().0)
+    }
+}

@@ -1,0 +1,94 @@
+//! The Vulkan, Metal and DirectX 12 back end. Internal to lowbeam.
+//!
+//! The launches of each size of step become a list of dispatches with their bind groups, and a step is one compute pass
+//! over that list in one submission.
+
+mod custom;
+pub mod device;
+mod executor;
+mod memory;
+mod program;
+
+pub use device::{Adapter, adapters};
+
+use device::Device;
+use lowbeam_gpu::{Schedules, tune::Tunable};
+use lowbeam_kernels::{Schedule, Spec, generate};
+use lowbeam_plan::{Backend, Capacity, Executor, Plan, Result};
+use std::sync::Arc;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The adapter's place in [`adapters`].
+    pub ordinal: usize,
+    /// A row's bits then depend on neither its batch nor its chunk.
+    pub deterministic: bool,
+    /// What to do without, although the adapter has it.
+    pub without: Without,
+    /// Lowers the most bytes of weights that one binding holds.
+    pub bank_bytes: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Without {
+    pub subgroups: bool,
+    /// Cooperative matrices, and with them f16 arithmetic.
+    pub matrices: bool,
+    pub integer_dots: bool,
+    /// Weights written straight into the device's memory, where the host shares it.
+    pub mapping: bool,
+}
+
+#[derive(Clone)]
+pub struct Wgpu {
+    pub device: Arc<Device>,
+    pub schedules: Arc<Schedules>,
+    deterministic: bool,
+}
+
+impl Wgpu {
+    pub fn new(options: Options) -> Result<Self> {
+        let device = Arc::new(Device::open(&options)?);
+        let info = &device.adapter.info;
+        let identity = format!("{}, {} {}", device.adapter, info.driver, info.driver_info);
+        Ok(Self {
+            schedules: Arc::new(Schedules::of_device(device.target, identity)),
+            device,
+            deterministic: options.deterministic,
+        })
+    }
+}
+
+impl Tunable for Wgpu {
+    fn schedules(&self) -> &Schedules {
+        &self.schedules
+    }
+
+    fn precompile(&self, spec: &Spec, schedule: &Schedule) {
+        let _ = self.device.pipeline(&generate(spec, schedule, &self.device.target));
+    }
+}
+
+impl Backend for Wgpu {
+    fn describe(&self) -> String {
+        let features =
+            self.device.target.wgsl.into_iter().flat_map(|wgsl| {
+                [(wgsl.subgroups, ", subgroups"), (wgsl.matrices.is_some(), ", cooperative matrices")]
+            });
+        let features: String = features.filter_map(|(used, name)| used.then_some(name)).collect();
+        format!("wgpu:{} ({}{features})", self.device.ordinal, self.device.adapter)
+    }
+
+    fn preferred_rows(&self) -> usize {
+        // A step's activations must fit one binding.
+        if self.device.binding_bytes >= 1 << 30 { 512 } else { 128 }
+    }
+
+    fn rounding(&self) -> f32 {
+        1e-3
+    }
+
+    fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(executor::Machine::new(self.clone(), plan, capacity)?))
+    }
+}
