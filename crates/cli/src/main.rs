@@ -15,6 +15,7 @@ mod profile;
 mod pull;
 mod run;
 mod tokenize;
+mod tune;
 mod verify;
 
 use clap::Parser;
@@ -46,6 +47,8 @@ enum Command {
     Devices(devices::Args),
     /// Check a device's results against the reference
     Check(check::Args),
+    /// Find and store the fastest kernel schedules for a model on a GPU
+    Tune(tune::Args),
 }
 
 /// Wrong usage that the parser of arguments cannot see.
@@ -66,6 +69,7 @@ fn main() -> ExitCode {
         Command::List(args) => list::main(args),
         Command::Devices(args) => devices::main(args),
         Command::Check(args) => check::main(args),
+        Command::Tune(args) => tune::main(args),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever read the output has had enough of it.

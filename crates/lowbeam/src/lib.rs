@@ -23,6 +23,7 @@ mod model;
 mod options;
 mod profile;
 mod tokenizer;
+mod tune;
 
 pub use bench::{Benchmark, Measurement};
 pub use builder::ModelBuilder;
@@ -40,8 +41,10 @@ pub use options::{Cancel, GenerateOptions};
 pub use profile::OpTime;
 pub use tokenizer::{Prompt, Tokenizer};
 
-/// What `lowbeam check` needs to drive a back end directly. It is no part of the interface, and changes without notice.
+/// What `lowbeam check` and `tune` need to drive a back end directly. It is no part of the interface, and changes without notice.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::device::{Opened, Settings};
+    pub use crate::tune::{Tuner, Tuning};
+    pub use lowbeam_gpu::tune::{Kernel, Report, Shape, Speeds};
 }
