@@ -7,6 +7,7 @@ mod devices;
 mod eval;
 mod info;
 mod input;
+mod kernel;
 mod list;
 mod load;
 mod logits;
@@ -47,6 +48,8 @@ enum Command {
     Devices(devices::Args),
     /// Check a device's results against the reference
     Check(check::Args),
+    /// List the GPU kernels, or print one as source
+    Kernel(kernel::Args),
     /// Find and store the fastest kernel schedules for a model on a GPU
     Tune(tune::Args),
 }
@@ -69,6 +72,7 @@ fn main() -> ExitCode {
         Command::List(args) => list::main(args),
         Command::Devices(args) => devices::main(args),
         Command::Check(args) => check::main(args),
+        Command::Kernel(args) => kernel::main(args),
         Command::Tune(args) => tune::main(args),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
@@ -78,5 +82,6 @@ fn main() -> ExitCode {
     }
     output::tell(format!("error: {error:#}"));
     let kind = error.downcast_ref::<lowbeam::Error>().map(lowbeam::Error::kind);
-    ExitCode::from(if error.is::<Usage>() || kind == Some(lowbeam::ErrorKind::InvalidOption) { 2 } else { 1 })
+    let usage = error.is::<Usage>() || error.is::<kernel::Invalid>();
+    ExitCode::from(if usage || kind == Some(lowbeam::ErrorKind::InvalidOption) { 2 } else { 1 })
 }

@@ -17,6 +17,7 @@ mod download;
 mod error;
 mod files;
 mod generation;
+pub mod kernels;
 mod logits;
 mod message;
 mod model;

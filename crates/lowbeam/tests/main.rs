@@ -118,3 +118,35 @@ fn a_benchmark_leaves_the_model_as_it_was() {
     assert_eq!(model.logits(&[1, 2, 3], 1).unwrap().count(), 2);
     assert_eq!(Model::load("no such model").unwrap_err().kind(), ErrorKind::NotFound);
 }
+
+#[test]
+fn a_gpu_reports_what_is_wrong_with_a_kernel_and_tunes_past_it() {
+    use lowbeam::kernels::{ErrorKind::*, Gpu, Kernel, Trial};
+    use std::io::Write;
+
+    assert_eq!(Gpu::open(99).unwrap_err().kind(), Device);
+    let gpu = match Gpu::open(0) {
+        Ok(gpu) => gpu,
+        Err(why) => return std::io::stderr().write_all(format!("skipped: {why}\n").as_bytes()).unwrap(),
+    };
+    // With a step of 2, it is quicker and leaves numbers out.
+    let kernel = Kernel::new("count", "y[i] = i", |params| {
+        format!(
+            "@group(0) @binding(0) var<storage, read_write> y: array<u32>;
+            @compute @workgroup_size(1) fn main_kernel() {{ for (var i = 0u; i < arrayLength(&y); i += {}) {{ y[i] = i; }} }}",
+            params["step"]
+        )
+    });
+    let kernel = kernel.parameter("step", [2, 1]).cache(concat!(env!("CARGO_TARGET_TMPDIR"), "/kernels"));
+    let trial = |blocks| Trial::new(move |_| [blocks, 1, 1]).expect_u32(&Vec::from_iter(0..1001));
+    for (trial, kind, words) in [
+        (trial(1), Disagrees, "number 1 of output 0"),
+        (trial(u32::MAX), Unsupported, "limit"),
+        (trial(1).input(&[0u32]), Device, "buffers"),
+    ] {
+        let error = kernel.check(&kernel.defaults(), &trial, &gpu).unwrap_err();
+        assert!(error.kind() == kind && error.to_string().contains(words), "{error}");
+    }
+    assert_eq!(kernel.tune(&trial(1), &gpu).unwrap().params["step"], 1);
+    assert!(kernel.tune(&trial(1), &gpu).unwrap().cached);
+}

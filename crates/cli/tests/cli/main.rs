@@ -4,6 +4,7 @@ mod check;
 mod damage;
 mod fixtures;
 mod hub;
+mod kernel;
 mod measure;
 mod run;
 mod support;
