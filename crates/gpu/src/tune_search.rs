@@ -13,7 +13,7 @@ const LEAST_NOISE: f64 = 0.002;
 const CLEAR_LOSS: f64 = 1.02;
 const DUEL_ROUNDS: usize = 5;
 const FINAL_ROUNDS: usize = 9;
-/// The candidates that are compiled side by side.
+/// The most candidates that are compiled side by side, a core each.
 const COMPILED_TOGETHER: usize = 16;
 
 /// Runs steps of some shapes, by number.
@@ -148,9 +148,11 @@ impl Search<'_> {
                 break;
             }
             let (kernel, mut incumbent) = (&mut kernels[index], None);
-            let until = now + (end - now) * kernel.claim() / claims;
+            let mut until = now + (end - now) * kernel.claim() / claims;
             while kernel.tried < kernel.candidates {
                 progress(((self.bench.now() - start) / seconds).max(tried as f64 / all as f64).min(1.0), &kernel.name);
+                // Compiling does not count against its part, or it might never time what it compiled.
+                until = end.min(until + self.precompile(kernel));
                 self.try_next(kernel, &mut incumbent)?;
                 tried += 1;
                 if self.bench.now() >= until {
@@ -161,13 +163,19 @@ impl Search<'_> {
         Ok(())
     }
 
+    /// Compiles the next candidates if none is ready, and returns the seconds that it took.
+    fn precompile(&mut self, kernel: &Kernel) -> f64 {
+        let (start, rest) = (self.bench.now(), &kernel.queue[kernel.tried..]);
+        let together = rayon::current_num_threads().min(COMPILED_TOGETHER);
+        if kernel.tried.is_multiple_of(together) {
+            self.bench.precompile(&kernel.spec, &rest[..rest.len().min(together)]);
+        }
+        self.bench.now() - start
+    }
+
     /// `incumbent` is the last time of a step with the best choices.
     fn try_next(&mut self, kernel: &mut Kernel, incumbent: &mut Option<f64>) -> Result<()> {
-        let rest = &kernel.queue[kernel.tried..];
-        if kernel.tried.is_multiple_of(COMPILED_TOGETHER) {
-            self.bench.precompile(&kernel.spec, &rest[..rest.len().min(COMPILED_TOGETHER)]);
-        }
-        let (schedule, mut trial) = (rest[0].clone(), self.best.clone());
+        let (schedule, mut trial) = (kernel.queue[kernel.tried].clone(), self.best.clone());
         kernel.tried += 1;
         trial.insert(kernel.spec.clone(), schedule.clone());
         match self.judge(kernel, &trial, incumbent) {

@@ -18,8 +18,9 @@ fn tunes_on_wgpu_and_the_next_run_starts_from_the_winners() {
     }
     let cache = Scratch::new();
     let tune = |more: &[&str]| {
-        let args = ["--device", "wgpu", "--seconds", "3", "-d", "70", "-b", "2", "-p", "20", "--json"];
-        lowbeam("tune", fixture("hf/qwen3_5"), &args).args(more).env("XDG_CACHE_HOME", cache.path()).json()
+        // Software adapters compile slowly, so the steps are few and share their kernels.
+        let args = ["--device", "wgpu", "--seconds", "3", "-d", "5", "-b", "0", "-p", "8", "--json"];
+        lowbeam("tune", fixture("hf/qwen3"), &args).args(more).env("XDG_CACHE_HOME", cache.path()).json()
     };
     let list = |report: &Value, name: &str| report[name].as_array().unwrap().clone();
     let stored = || files_in(&cache.path().join("lowbeam/schedules")).len();
@@ -29,7 +30,7 @@ fn tunes_on_wgpu_and_the_next_run_starts_from_the_winners() {
     assert_eq!(stored(), 0);
 
     let first = tune(&[]);
-    assert_eq!((list(&first, "shapes").len(), first["stored"].as_u64()), (3, Some(stored() as u64)));
+    assert_eq!((list(&first, "shapes").len(), first["stored"].as_u64()), (2, Some(stored() as u64)));
     for shape in list(&first, "shapes") {
         let [before, after, noise] = ["before", "after", "noise"].map(|name| shape[name].as_f64().unwrap());
         assert!(after >= before * (1.0 - noise), "{shape}");
