@@ -145,6 +145,8 @@ impl<'a> Steps<'a> {
     pub fn launched(&mut self, shape: usize, choices: &Choices) -> Result<Vec<Launched>> {
         self.current = choices.clone();
         self.device.schedules().try_out(Some(choices.clone()));
+        // Some drivers compile a kernel only when it first runs.
+        self.replay(shape, 1)?;
         let profiled = self.executor.start_profile().is_ok();
         let replayed = self.replay(shape, 3);
         let intervals = if profiled { self.executor.take_profile()? } else { Vec::new() };
