@@ -8,11 +8,14 @@ use lowbeam_kernels::{AttentionSpec, Spec};
 use lowbeam_plan::Result;
 use lowbeam_plan::stage::{Attend, Heads};
 
+const SHORT_KEYS: usize = 512;
+
 impl Lowering<'_> {
     pub fn attend(&mut self, attend: &Attend, loaded: &Loaded) -> Result<()> {
         let Self { model, deterministic, bucket: Bucket { rows, spans, decoding, keys, .. }, .. } = *self;
         let (attention, wgsl, start) = (&attend.attention, self.target.wgsl.is_some(), self.kept_place(loaded));
-        let layer = AttentionSpec { tokens: rows, decoding, deterministic, ..attention_spec(attend) };
+        let short = (1..=SHORT_KEYS).contains(&keys) && !deterministic;
+        let layer = AttentionSpec { tokens: rows, decoding, short, deterministic, ..attention_spec(attend) };
         let source = |args: Args, heads: &Heads, norm| {
             let known = model.ropes.iter().find(|(rope, ..)| Some(rope) == heads.rope.as_ref());
             args.addresses([model.address(heads.x), known.map_or(0, |(.., turns)| *turns)]).norm(norm)

@@ -151,6 +151,7 @@ pub fn attention_spec(attend: &Attend) -> AttentionSpec {
         kv_heads: layer.kv_heads,
         tokens: 1,
         decoding: true,
+        short: false,
         softcapped: layer.softcap.is_some(),
         deterministic: false,
     }

@@ -5,7 +5,7 @@ use crate::lower::{Lowering, Scratch};
 use crate::stack::{Part, Pass, Place, Variant};
 use lowbeam_kernels::{CHUNK_COLUMNS, Layout, MAX_PARTS, PartShape, Product, Routing, Schedule, Spec};
 use lowbeam_plan::stage::Stack;
-use lowbeam_plan::{Op, Result};
+use lowbeam_plan::{NormKind, Op, Result};
 
 /// What the launches of a pass share.
 struct Setting<'a> {
@@ -76,7 +76,9 @@ impl Lowering<'_> {
             tokens,
             routing,
             two_inputs: false,
-            norm: norm.map(|norm| norm.kind),
+            // WGSL takes a bias only on the way of a layer norm, which reads the true kind from its arguments.
+            norm: norm
+                .map(|norm| if norm.bias != 0 && self.target.wgsl.is_some() { NormKind::Layer } else { norm.kind }),
             activations: 0,
             times: false,
             plus: false,

@@ -138,6 +138,7 @@ pub(crate) mod tests {
             kv_heads,
             tokens,
             decoding: true,
+            short: false,
             softcapped: false,
             deterministic,
         })

@@ -169,6 +169,7 @@ mod tests {
             kv_heads: 8,
             tokens,
             decoding,
+            short: false,
             softcapped: false,
             deterministic: false,
         }

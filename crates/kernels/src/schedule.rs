@@ -58,6 +58,7 @@ pub struct Schedule {
     /// Attention: the warps that share a tile's keys; the others take more queries.
     pub key_warps: usize,
     /// Attention: the tiles in a segment of keys: exactly, if it is deterministic, and otherwise at least.
+    /// `gemv` in WGSL: the turns of its loop that one slab of activations serves.
     pub segment_tiles: usize,
     /// Attention: the lanes that normalise and rotate one head.
     pub team: usize,

@@ -103,6 +103,8 @@ pub struct AttentionSpec {
     pub tokens: usize,
     /// Whether each span is one row.
     pub decoding: bool,
+    /// Whether each row is known to see only a few pages.
+    pub short: bool,
     pub softcapped: bool,
     pub deterministic: bool,
 }

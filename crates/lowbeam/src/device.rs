@@ -2,8 +2,8 @@ use crate::{Error, ErrorKind, Result, error::OrKind};
 use lowbeam_cpu::Cpu;
 use lowbeam_cuda::Cuda;
 use lowbeam_gpu::tune::Tunable;
-use lowbeam_wgpu::{Wgpu, Without};
 use lowbeam_plan::{Backend, reference::Reference};
+use lowbeam_wgpu::{Wgpu, Without};
 use std::{fmt, str::FromStr};
 
 /// Where a model runs. It parses from and displays as `auto`, `cpu`, `reference`, `cuda[:N]` or `wgpu[:N]`.
@@ -29,7 +29,13 @@ pub fn devices() -> Vec<(Device, Result<String>)> {
     let describe = |device| (device, Opened::new(device, Settings::default()).map(|opened| opened.backend.describe()));
     let software = lowbeam_wgpu::adapters().iter().enumerate().filter(|(_, adapter)| adapter.is_software());
     let slow = software.map(|(ordinal, _)| Device::Wgpu(ordinal)).chain([Device::Reference]);
-    (0..lowbeam_cuda::device_count()).map(Device::Cuda).chain(real_adapters()).chain([Device::Cpu]).chain(slow).map(describe).collect()
+    (0..lowbeam_cuda::device_count())
+        .map(Device::Cuda)
+        .chain(real_adapters())
+        .chain([Device::Cpu])
+        .chain(slow)
+        .map(describe)
+        .collect()
 }
 
 /// The wgpu devices that are not emulated on the CPU.
@@ -78,11 +84,17 @@ impl Opened {
             Device::Reference => on_host(Box::new(Reference)),
             Device::Cuda(ordinal) => {
                 let cuda = Cuda::new(lowbeam_cuda::Options { ordinal, deterministic, level }).map_err(unusable)?;
-                Self { backend: Box::new(cuda.clone()), cuda: Some(cuda.clone()), gpu: Some(Box::new(cuda)), note: None }
+                Self {
+                    backend: Box::new(cuda.clone()),
+                    cuda: Some(cuda.clone()),
+                    gpu: Some(Box::new(cuda)),
+                    note: None,
+                }
             }
             Device::Wgpu(ordinal) => {
                 let without = Without { subgroups: off, matrices: off, integer_dots: off, mapping: off };
-                let options = lowbeam_wgpu::Options { ordinal, deterministic, without, bank_bytes: off.then_some(16 << 20) };
+                let options =
+                    lowbeam_wgpu::Options { ordinal, deterministic, without, bank_bytes: off.then_some(16 << 20) };
                 let wgpu = Wgpu::new(options).map_err(unusable)?;
                 Self { backend: Box::new(wgpu.clone()), cuda: None, gpu: Some(Box::new(wgpu)), note: None }
             }
@@ -94,7 +106,9 @@ impl Opened {
         // Looking for adapters takes time, so it waits until CUDA is out.
         let gpus = cuda.into_iter().chain(std::iter::once_with(real_adapters).flatten().take(1));
         let mut refusals = Vec::new();
-        let opened = gpus.map(|gpu| Self::new(gpu, settings)).find_map(|opened| opened.map_err(|error| refusals.push(error.to_string())).ok());
+        let opened = gpus
+            .map(|gpu| Self::new(gpu, settings))
+            .find_map(|opened| opened.map_err(|error| refusals.push(error.to_string())).ok());
         let note = (!refusals.is_empty()).then(|| format!("passed over a GPU, because {}", refusals.join("; and ")));
         Ok(Self { note, ..opened.map_or_else(|| Self::new(Device::Cpu, settings), Ok)? })
     }

@@ -94,7 +94,12 @@ struct Report {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let settings = Settings { threads: None, deterministic: args.deterministic, cuda_level: args.cuda_level, wgpu_baseline: args.wgpu_baseline };
+    let settings = Settings {
+        threads: None,
+        deterministic: args.deterministic,
+        cuda_level: args.cuda_level,
+        wgpu_baseline: args.wgpu_baseline,
+    };
     let Opened { backend, cuda, note, .. } = Opened::new(args.device, settings)?;
     ensure!(cuda.is_some() || args.cuda_level.is_none(), Usage("--cuda-level needs --device cuda"));
     ensure!(!args.time || args.device != Device::Reference, Usage("the reference is not timed; leave out --time"));

@@ -21,15 +21,15 @@ fn word(at: Address, i: u32) -> u32 { return memory[at.x / 4u + i]; }
 fn float_at(at: Address, i: u32) -> f32 { return bitcast<f32>(word(at, i)); }
 fn put(at: Address, i: u32, x: f32) { memory[at.x / 4u + i] = bitcast<u32>(x); }
 
-fn float_or(at: Address, i: u32, otherwise: f32) -> f32 {
-    if at.x == 0u { return otherwise; }
-    return float_at(at, i);
-}
+// Loads avoid branches, which would keep them from being in flight together.
+fn float_or(at: Address, i: u32, otherwise: f32) -> f32 { return select(float_at(at, select(i, 0u, at.x == 0u)), otherwise, at.x == 0u); }
+fn vector_at(at: Address, i: u32) -> vec4<f32> { return bitcast<vec4<f32>>(vectors[at.x / 16u + i]); }
 
 // Four numbers from `column` on of a row that begins at `start`, with zeros past its width.
 fn read_four(at: Address, start: u32, column: u32, width: u32) -> vec4<f32> {
+    if ALIGNED == 1u { return select(vector_at(at, (start + min(column, width - 4u)) / 4u), vec4<f32>(), column >= width); }
     if column >= width { return vec4<f32>(); }
-    if (start | width) % 4u == 0u { return bitcast<vec4<f32>>(vectors[at.x / 16u + (start + column) / 4u]); }
+    if (start | width) % 4u == 0u { return vector_at(at, (start + column) / 4u); }
     let last = min(vec4(column) + vec4(0u, 1u, 2u, 3u), vec4(width - 1u)) + start;
     let x = vec4(float_at(at, last.x), float_at(at, last.y), float_at(at, last.z), float_at(at, last.w));
     return select(vec4<f32>(), x, within(column, width));

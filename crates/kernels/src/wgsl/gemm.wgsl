@@ -124,13 +124,14 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_i
         let slot_$i = first_slot + token + $i * (THREADS / OUTPUT_ROWS);
         let at_$i = sums + (slot_$i - first_slot) * ROWS + thread % OUTPUT_ROWS;
         let out_row_$i = word(a.slots, 2u * slot_$i + 1u);
+        let epilogue_$i = epilogue_of(part, select(out_row_$i, 0u, out_row_$i == NONE), row);
         var results_$i = vec2(result_of(matrix_at(0u, addresses.xy, part.rows, part.cols), row, floats[at_$i], slot_$i, part.first_chunk), 0.0);
 #if PAIRED
         results_$i.y = result_of(matrix_at(1u, addresses.zw, part.rows, part.cols), row, floats[at_$i + OUTPUT_ROWS], slot_$i, part.first_chunk + TWO_INPUTS * own.chunks);
 #end
 #end
 #for i 4
-        if out_row_$i != NONE { finish(part, out_row_$i, row, results_$i.x, results_$i.y); }
+        if out_row_$i != NONE { finish(part, out_row_$i, row, results_$i, epilogue_$i); }
 #end
     }
 }

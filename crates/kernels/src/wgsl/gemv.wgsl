@@ -1,9 +1,9 @@
 // Matrices of one layout times TOKENS rows, with their norm before and the epilogue after.
 //
 // Grid: x runs over the parts' tiles, y over blocks of rows, z over the chosen experts. SPLITS warps of 32 threads share
-// TILES tiles (in a pair, the same tile of each matrix) and take their chunks in turn. The columns go by in slabs: each
-// thread fetches its weights of a slab, and while they come the block rounds the slab's activations to 16 bits, with a
-// scale for each 32. Their high and low bytes then meet the codes in integer dot products.
+// TILES tiles (in a pair, the same tile of each matrix) and take their chunks in turn. A thread fetches
+// STEPS chunks ahead. The activations go by in slabs, which the block rounds to 16 bits with a scale for each 32; their
+// high and low bytes then meet the codes in integer dot products.
 // Order: a lane sums its groups in turn, then the lanes of a row are added, warp by warp. TOKENS has no part in it.
 
 struct Args {
@@ -22,24 +22,33 @@ struct Args {
 }
 
 const TEAMS = THREADS / 32u / SPLITS;
-const SLAB = SPLITS * STEPS;
+const BATCH = SPLITS * STEPS;
+const SLAB = BATCH * BATCHES;
 const OUTPUTS = TILES - PAIRED;
+// Subgroups add up each four threads' sums beforehand.
+const STRIDE = 1u + 3u * SUBGROUPS;
 
 // Of each chunk, as [octet of a group][group]: eight activations as f16 or as (high, low, high, low) bytes.
 var<workgroup> inputs: array<vec4<u32>, INPUTS * TOKENS * SLAB * 16u>;
 // Of each group: the scale, and the totals of its halves.
 var<workgroup> groups: array<vec4<f32>, INPUTS * TOKENS * SLAB * 4u>;
-var<workgroup> partial: array<vec2<f32>, TILES * THREADS>;
+// Each thread's sums, two rows of each tile; and with a norm that waits, its sum of squares.
+var<workgroup> partial: array<vec4<f32>, THREADS>;
+var<workgroup> partial_squares: array<f32, THREADS>;
 
 struct Octet { low: vec4<f32>, high: vec4<f32>, squares: f32 }
 
 fn read_octet(m: Matrix, start: u32, column: u32, width: u32, found: vec2<f32>) -> Octet {
     var x = Octet(read_four(a.x, start, column, width), read_four(a.x, start, column + 4u, width), 0.0);
-#if NORMED
-    x = Octet(normalize_four(x.low, found, column, width), normalize_four(x.high, found, column + 4u, width), dot(x.low, x.low) + dot(x.high, x.high));
+#if NORM_WAITS
+    x = Octet(x.low * read_four(a.norm.gain, 0u, column, width), x.high * read_four(a.norm.gain, 0u, column + 4u, width), dot(x.low, x.low) + dot(x.high, x.high));
+#end
+#if NORM_FIRST
+    x = Octet(normalize_four(x.low, found, column, width), normalize_four(x.high, found, column + 4u, width), 0.0);
 #end
 #if COLUMN_FACTORS
-    x = Octet(x.low * column_factors(m, column), x.high * column_factors(m, column + 4u), x.squares);
+    let factors = column_octet(m, column);
+    x = Octet(x.low * four_halves(factors.x, factors.y), x.high * four_halves(factors.z, factors.w), x.squares);
 #end
     return x;
 }
@@ -61,10 +70,13 @@ const TOP = select(32512.0, 16384.0, FLOATS == 1u);
 // Rounds one row's share of a slab into place `row`, and returns this thread's sum of squares.
 fn stage(thread: u32, m: Matrix, row: u32, start: u32, first_chunk: u32, width: u32, found: vec2<f32>) -> f32 {
     var squares = 0.0;
-    for (var base = 0u; base < 16u * min(SLAB, m.chunks - first_chunk); base += THREADS) {
+    let octets = 16u * min(SLAB, m.chunks - first_chunk);
+    var next = read_octet(m, start, 128u * first_chunk + 8u * min(thread, octets - 1u), width, found);
+    for (var base = 0u; base < octets; base += THREADS) {
         let i = base + thread;
-        let column = min(128u * first_chunk + 8u * i, 128u * m.chunks - 8u);
-        let x = read_octet(m, start, column, width, found);
+        let column = 128u * first_chunk + 8u * min(i, octets - 1u);
+        let x = next;
+        next = read_octet(m, start, 128u * first_chunk + 8u * min(i + THREADS, octets - 1u), width, found);
         var peak = max(magnitude(x.low), magnitude(x.high));
         var totals = vec2(add_up(x.low + x.high), 0.0);
 #if SUBGROUPS
@@ -79,7 +91,7 @@ fn stage(thread: u32, m: Matrix, row: u32, start: u32, first_chunk: u32, width: 
             totals += add_up(other.low + other.high) * select(vec2(0.0, 1.0), vec2(1.0, 0.0), n == 1u);
         }
 #end
-        if i >= 16u * min(SLAB, m.chunks - first_chunk) { continue; }
+        if i >= octets { continue; }
         squares += x.squares;
         let factor = lift(peak, TOP);
         inputs[(row * SLAB + i / 16u) * 16u + i % 4u * 4u + i % 16u / 4u] = vec4(round_four(x.low * factor), round_four(x.high * factor));
@@ -180,21 +192,30 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     let first_row = first_token * a.top_k + block.z;
     let start = first_row / a.copies * a.width + 128u * part.first_chunk;
 
+    // Each of the first threads will finish one row, for each token.
+    let row = min(16u * first_tile + thread, part.rows - 1u);
+    let finishes = thread < 16u * TEAMS * OUTPUTS && 16u * first_tile + thread < part.rows;
+    var epilogue = epilogue_of(part, first_row, row);
+#for m SIDES
+    let factor_$m = header_of(matrix_$m, row).z * UNIT;
+#end
+#for s STEPS
+#for m TILES
+    var next_$s_$m = load_chunk(matrix_$m, tile_$m, min($s * SPLITS + split, chunks - 1u), lane);
+#end
+#end
+
     // A plain RMS norm's factor can wait for the results; any other must be known first.
-    let waits = NORMED == 1u && a.norm.kind != LAYER && a.norm.bias.x == 0u;
     var found: array<vec2<f32>, TOKENS>;
     var squares: array<f32, TOKENS>;
 #for n TOKENS
     found[$n] = vec2(0.0, 1.0);
-    if NORMED == 1u && !waits && $n < tokens { found[$n] = moments(thread, start + $n * a.width, part.cols); }
+#if NORM_FIRST
+    if $n < tokens { found[$n] = moments(thread, start + $n * a.width, part.cols); }
+#end
 #end
 
     for (var slab = 0u; slab < chunks; slab += SLAB) {
-#for s STEPS
-#for m TILES
-        var weights_$s_$m = load_chunk(matrix_$m, tile_$m, min(slab + $s * SPLITS + split, chunks - 1u), lane);
-#end
-#end
         if slab > 0u { workgroupBarrier(); }
 #for n TOKENS
         if $n < tokens {
@@ -205,39 +226,68 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         }
 #end
         workgroupBarrier();
+        for (var chunk = slab + split; chunk < min(slab + SLAB, chunks); chunk += BATCH) {
+#for s STEPS
+#for m TILES
+            var weights_$s_$m = next_$s_$m;
+            if chunk + BATCH + $s * SPLITS < chunks { next_$s_$m = load_chunk(matrix_$m, tile_$m, chunk + BATCH + $s * SPLITS, lane); }
+#end
+#end
 #for s STEPS
 #for n TOKENS
-        if slab + $s * SPLITS + split < chunks && $n < tokens {
+            if chunk + $s * SPLITS < chunks && $n < tokens {
 #for m TILES
-            sums_$m[$n] = multiply(&weights_$s_$m, headers_$m, ($m * SECOND_INPUT * TOKENS + $n) * SLAB + $s * SPLITS + split, lane % 4u, sums_$m[$n]);
+                sums_$m[$n] = multiply(&weights_$s_$m, headers_$m, ($m * SECOND_INPUT * TOKENS + $n) * SLAB + chunk - slab + $s * SPLITS, lane % 4u, sums_$m[$n]);
 #end
-        }
-#end
-#end
-    }
-
-    // Each of the first threads finishes one row, for each token.
-    let row = 16u * first_tile + thread;
-    let source = thread / 16u / TEAMS * THREADS + thread / 16u % TEAMS * SPLITS * 32u + thread % 8u * 4u;
-#for n TOKENS
-    if $n < tokens {
-        if $n > 0 { workgroupBarrier(); }
-#for m TILES
-        partial[$m * THREADS + thread] = sums_$m[$n];
-#end
-        var factor = 1.0;
-        if waits { factor = inverseSqrt(block_sum(thread, squares[$n]) / f32(part.cols) + a.norm.epsilon); } else { workgroupBarrier(); }
-        if thread < 16u * TEAMS * OUTPUTS && row < part.rows {
-            var results = vec2<f32>();
-#for m SIDES
-            {
-                var sum = vec2<f32>();
-                for (var i = 0u; i < 4u * SPLITS; i++) { sum += partial[$m * THREADS + source + i / 4u * 32u + i % 4u]; }
-                let outliers = outlier_sum(matrix_$m, row, start + $n * a.width, part.cols, found[$n]);
-                results[$m] = fma(select(sum.x, sum.y, thread % 16u >= 8u), header_of(matrix_$m, row).z * UNIT, outliers) * factor;
             }
 #end
-            finish(part, first_row + $n, row, results.x, results.y);
+#end
+        }
+    }
+
+    let source = thread / 16u % TEAMS * SPLITS * 32u + thread % 8u * 4u;
+#for n TOKENS
+    if $n < tokens {
+        if $n > 0 {
+            epilogue = epilogue_of(part, first_row + $n, row);
+            workgroupBarrier();
+        }
+        var own = vec4<f32>();
+#for m TILES
+        own[2 * $m] = sums_$m[$n].x;
+        own[2 * $m + 1] = sums_$m[$n].y;
+#end
+        var own_squares = squares[$n];
+#if SUBGROUPS
+        own += subgroupShuffleXor(own, 1u);
+        own += subgroupShuffleXor(own, 2u);
+        own_squares += subgroupShuffleXor(own_squares, 1u);
+        own_squares += subgroupShuffleXor(own_squares, 2u);
+#end
+        partial[thread] = own;
+        partial_squares[thread] = own_squares;
+        workgroupBarrier();
+        var factor = 1.0;
+#if NORM_WAITS
+        if thread < 8u {
+            var sum = 0.0;
+            for (var i = thread * STRIDE; i < THREADS; i += 8u * STRIDE) { sum += partial_squares[i]; }
+            reduced[thread] = bitcast<u32>(sum);
+        }
+        workgroupBarrier();
+        own_squares = 0.0;
+        for (var i = 0u; i < 8u; i++) { own_squares += bitcast<f32>(reduced[i]); }
+        factor = inverseSqrt(own_squares / f32(part.cols) + a.norm.epsilon);
+#end
+        if finishes {
+            var sum = vec4<f32>();
+            for (var i = 0u; i < 4u * SPLITS; i += STRIDE) { sum += partial[source + i / 4u * 32u + i % 4u]; }
+            let tiles = select(sum.xz, sum.yw, thread % 16u >= 8u);
+            var results = select(tiles, tiles.yy, thread >= 16u * TEAMS);
+#for m SIDES
+            results[$m] = fma(results[$m], factor_$m, outlier_sum(matrix_$m, row, start + $n * a.width, part.cols, found[$n])) * factor;
+#end
+            finish(part, first_row + $n, row, results, epilogue);
         }
     }
 #end

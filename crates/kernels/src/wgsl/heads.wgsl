@@ -23,31 +23,47 @@ fn page_start(span: Span, kv_head: u32, position: u32) -> u32 {
     return page * (a.page_bytes.x / 4u) + kv_head * (SCALES + 2u * PAGE);
 }
 
-fn normed(source: Source, start: u32, d: u32, found: vec2<f32>) -> f32 {
-    return fma((float_at(source.x, start + d) - found.x) * found.y, float_or(source.norm.gain, d, 1.0), float_or(source.norm.bias, d, 0.0));
+// Four dimensions of a head as they are, and what normalises them.
+struct Raw { x: vec4<f32>, gain: vec4<f32>, bias: vec4<f32> }
+
+fn gather(at: Address, start: u32, d: vec4<u32>, otherwise: f32) -> vec4<f32> {
+#if ALIGNED
+    return select(vector_at(at, select((start + d.x) / 4u, 0u, at.x == 0u)), vec4(otherwise), at.x == 0u);
+#else
+    return vec4(float_or(at, start + d.x, otherwise), float_or(at, start + d.y, otherwise), float_or(at, start + d.z, otherwise), float_or(at, start + d.w, otherwise));
+#end
 }
 
-fn rotated(source: Source, row: u32, start: u32, d: u32, found: vec2<f32>) -> f32 {
-    if d >= HEAD_DIM { return 0.0; }
-    let x = normed(source, start, d, found);
-    if d >= 2u * HALF || source.turns.x == 0u { return x; }
-    let pair = select(d, d - HALF, d >= HALF);
-    let other = normed(source, start, select(d + HALF, pair, d >= HALF), found) * select(-1.0, 1.0, d >= HALF);
-    return fma(x, float_at(source.turns, 2u * (row * HALF + pair)), other * float_at(source.turns, 2u * (row * HALF + pair) + 1u));
+fn raw_at(source: Source, start: u32, d: vec4<u32>) -> Raw {
+    return Raw(gather(source.x, start, d, 0.0), gather(source.norm.gain, 0u, d, 1.0), gather(source.norm.bias, 0u, d, 0.0));
 }
+
+fn normed(raw: Raw, found: vec2<f32>) -> vec4<f32> { return fma((raw.x - found.x) * found.y, raw.gain, raw.bias); }
 
 // Each of the first ITEMS teams of threads puts a head, which begins at `start`, in its place in `heads`.
 fn load_heads(thread: u32, source: Source, row: u32, start: u32) {
     let item = thread / TEAM;
     var sums = vec2<f32>();
-    if item < ITEMS {
 #for i ROUNDS
-        {
-            let x = read_four(source.x, start, 4u * (thread % TEAM + $i * TEAM), HEAD_DIM);
-            sums += vec2(add_up(x), dot(x, x));
-        }
+    let first_$i = 4u * (thread % TEAM + $i * TEAM);
+    let real_$i = within(first_$i, HEAD_DIM);
+    let d_$i = select(vec4(0u, 1u, 2u, 3u) % HEAD_DIM, vec4(first_$i) + vec4(0u, 1u, 2u, 3u), real_$i);
+    let turned_$i = (d_$i < vec4(2u * HALF)) & vec4(source.turns.x != 0u);
+    let second_$i = d_$i >= vec4(HALF);
+    let pair_$i = 2u * (row * HALF + select(d_$i, d_$i - HALF, second_$i)) * vec4<u32>(turned_$i);
+    let own_$i = raw_at(source, start, d_$i);
+    let other_$i = raw_at(source, start, select(d_$i, select(d_$i + HALF, d_$i - HALF, second_$i), turned_$i));
+#if ALIGNED
+    let turns_$i = array(vector_at(source.turns, pair_$i.x / 4u), vector_at(source.turns, pair_$i.x / 4u + 1u));
+    let cosines_$i = vec4(turns_$i[0].xz, turns_$i[1].xz);
+    let sines_$i = vec4(turns_$i[0].yw, turns_$i[1].yw);
+#else
+    let cosines_$i = gather(source.turns, 0u, pair_$i, 1.0);
+    let sines_$i = gather(source.turns, 1u, pair_$i, 0.0);
 #end
-    }
+    let x_$i = select(vec4<f32>(), own_$i.x, real_$i);
+    sums += vec2(add_up(x_$i), dot(x_$i, x_$i));
+#end
     team_sums[thread] = sums;
     workgroupBarrier();
     var peak = 0u;
@@ -58,11 +74,11 @@ fn load_heads(thread: u32, source: Source, row: u32, start: u32) {
         let factor = inverseSqrt(max(sums.y / f32(HEAD_DIM) - mean * mean, 0.0) + source.norm.epsilon);
         let found = vec2(mean, select(factor, 1.0, source.norm.kind == NO_NORM));
 #for i ROUNDS
-        if thread % TEAM + $i * TEAM < QUADS {
-            let d = 4u * (thread % TEAM + $i * TEAM);
-            let x = vec4(rotated(source, row, start, d, found), rotated(source, row, start, d + 1u, found),
-                rotated(source, row, start, d + 2u, found), rotated(source, row, start, d + 3u, found));
-            heads[item * QUADS + d / 4u] = x;
+        if first_$i < PADDED {
+            let plain = normed(own_$i, found);
+            let rotated = fma(plain, cosines_$i, normed(other_$i, found) * select(-sines_$i, sines_$i, second_$i));
+            let x = select(vec4<f32>(), select(plain, rotated, turned_$i), real_$i);
+            heads[item * QUADS + first_$i / 4u] = x;
             peak = max(peak, magnitude(x));
         }
 #end

@@ -8,6 +8,8 @@ pub use schedules::{candidates, check, choose, part_blocks, shared_bytes};
 use crate::layout::ScaleKind;
 use crate::{AttentionSpec, Layout, Product, Schedule, Source, Spec, Wgsl};
 
+use lowbeam_plan::NormKind;
+
 type Constants = Vec<(&'static str, usize)>;
 
 /// A template's name, and its text after that of the fragments it needs.
@@ -27,14 +29,26 @@ macro_rules! define {
 /// `Spec::Turns` and `Spec::Stamp` have no WGSL, and [`choose`] refuses them.
 pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
     let (mut text, mut constants) = (String::new(), Constants::new());
-    define!(constants, THREADS = schedule.threads);
+    define!(constants, THREADS = schedule.threads, ALIGNED = is_aligned(spec));
     let (name, template) = match spec {
         Spec::Gemv(product) => {
             define_product(&mut constants, product, schedule);
             let (inputs, one_token) = (schedules::inputs(product), product.tokens == 1 && !product.deterministic);
-            define!(constants, SPLITS = schedule.splits, STEPS = schedule.stages, TILES = schedule.warp_tiles);
+            define!(
+                constants,
+                SPLITS = schedule.splits,
+                STEPS = schedule.stages,
+                BATCHES = schedule.segment_tiles,
+                TILES = schedule.warp_tiles
+            );
             define!(constants, INPUTS = inputs, SECOND_INPUT = inputs > 1, SIDES = product.parts[0].matrices());
-            define!(constants, NORMED = product.norm.is_some(), SUBGROUPS = device.subgroups, ONE_TOKEN = one_token);
+            define!(
+                constants,
+                NORM_WAITS = product.norm == Some(NormKind::Rms),
+                NORM_FIRST = product.norm == Some(NormKind::Layer),
+                SUBGROUPS = device.subgroups,
+                ONE_TOKEN = one_token
+            );
             define!(constants, INTEGER_DOTS = device.integer_dots);
             template!("gemv", "reduce", "input", "weights", "parts")
         }
@@ -111,6 +125,17 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
     text.extend(constants.iter().map(|(name, value)| format!("const {name} = {value}u;\n")));
     expand::expand(template, &constants, &mut text);
     Source { name, text }
+}
+
+/// Whether every row that the kernel reads by fours is known to be whole, aligned vectors.
+fn is_aligned(spec: &Spec) -> bool {
+    match spec {
+        Spec::Gemv(product) => product.parts.iter().all(|part| part.cols.is_multiple_of(4)),
+        Spec::Prepare { width, .. } => width.is_multiple_of(4),
+        Spec::Attention(layer) | Spec::Store(layer) => (layer.head_dim | layer.half).is_multiple_of(4),
+        Spec::Delta { key_dim, value_dim, .. } => (key_dim | value_dim).is_multiple_of(4),
+        _ => false,
+    }
 }
 
 fn define_heads(constants: &mut Constants, layer: &AttentionSpec, items: usize) {

@@ -31,9 +31,13 @@ fn expert_matrices(part: Part, expert: u32) -> vec4<u32> {
     return select(vec4<u32>(), found, found.x % 256u == a.layout_index && found.y == a.first_bank && found.w == a.second_bank);
 }
 
-fn finish(part: Part, out_row: u32, row: u32, first: f32, second: f32) {
+// The bias, the factor and the addend of one result.
+fn epilogue_of(part: Part, out_row: u32, row: u32) -> vec3<f32> {
     let at = out_row * part.stride + row;
-    var times = second;
-    if PAIRED == 0u { times = float_or(part.times, at, 1.0); }
-    put(part.results, at, fma(activate(part.activation, part.factor, first + float_or(part.bias, row, 0.0)), times, float_or(part.plus, at, 0.0)));
+    return vec3(float_or(part.bias, row, 0.0), float_or(part.times, at, 1.0), float_or(part.plus, at, 0.0));
+}
+
+fn finish(part: Part, out_row: u32, row: u32, results: vec2<f32>, epilogue: vec3<f32>) {
+    let times = select(epilogue.y, results.y, PAIRED == 1u);
+    put(part.results, out_row * part.stride + row, fma(activate(part.activation, part.factor, results.x + epilogue.x), times, epilogue.z));
 }

@@ -17,6 +17,12 @@ var<workgroup> bins: array<atomic<u32>, BINS>;
 var<workgroup> sums: array<u32, 64>;
 var<workgroup> chosen: vec2<u32>;
 
+// The aligned vector that holds the tokens from `first − start % 4` on, with the least number outside the row.
+fn scores_at(start: u32, first: u32) -> vec4<f32> {
+    let x = vector_at(a.logits, min(start / 4u + first / 4u, (start + a.width - 1u) / 4u));
+    return select(vec4(-3.4028234e38), x, vec4(first - start % 4u) + vec4(0u, 1u, 2u, 3u) < vec4(a.width));
+}
+
 fn share_of(search: Search, gap: u32, least: f32) -> u32 {
     let weight = exp2(-bitcast<f32>(gap) * search.cold);
     return select(0u, u32(round(weight * search.unit)), weight >= least);
@@ -30,13 +36,13 @@ fn find(thread: u32, search: Search, by: u32, count: u32, part: f32) -> u32 {
         let shift = 11u * (digit - 1u);
         for (var i = thread; i < BINS; i += THREADS) { atomicStore(&bins[i], 0u); }
         workgroupBarrier();
-        for (var first = 4u * thread; first < a.width; first += 16u * THREADS) {
+        for (var first = 4u * thread; first < a.width + 3u; first += 16u * THREADS) {
 #for v 4
-            let scores_$v = read_four(a.logits, search.start, first + 4u * $v * THREADS, a.width);
+            let scores_$v = scores_at(search.start, first + 4u * $v * THREADS);
 #end
 #for v 4
             for (var i = 0u; i < 4u; i++) {
-                let id = first + 4u * $v * THREADS + i;
+                let id = first + 4u * $v * THREADS + i - search.start % 4u;
                 let gap = bitcast<u32>(search.top - scores_$v[i]) & 0x7FFFFFFFu;
                 let key = select(gap, id, by == BY_ID) >> shift;
                 if id >= a.width || gap > search.bound || key >> 11u != prefix { continue; }
@@ -87,15 +93,17 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
 
     var best = vec2<u32>();
     var peak = 0u;
-    for (var first = 4u * thread; first < a.width; first += 32u * THREADS) {
+    for (var first = 4u * thread; first < a.width + 3u; first += 32u * THREADS) {
 #for v 8
-        let scores_$v = read_four(a.logits, start, first + 4u * $v * THREADS, a.width);
+        let scores_$v = scores_at(start, first + 4u * $v * THREADS);
 #end
 #for v 8
         peak = max(peak, magnitude(scores_$v));
-#for i 4
-        if first + 4u * $v * THREADS + $i < a.width && rank_of(scores_$v[$i]) > best.x { best = vec2(rank_of(scores_$v[$i]), first + 4u * $v * THREADS + $i); }
-#end
+        let most_$v = max(max(scores_$v.x, scores_$v.y), max(scores_$v.z, scores_$v.w));
+        if rank_of(most_$v) > best.x {
+            let place = select(select(select(3u, 2u, scores_$v.z == most_$v), 1u, scores_$v.y == most_$v), 0u, scores_$v.x == most_$v);
+            best = vec2(rank_of(most_$v), first + 4u * $v * THREADS + place - start % 4u);
+        }
 #end
     }
     let top = block_max(thread, select(best.x, NONE, peak >= INFINITE));

@@ -35,8 +35,8 @@ pub fn shared_bytes(schedule: &Schedule, spec: &Spec) -> usize {
     match spec {
         Spec::Gemv(product) => {
             reduce
-                + 320 * inputs(product) * tokens * schedule.splits * schedule.stages
-                + 8 * schedule.warp_tiles * threads
+                + 320 * inputs(product) * tokens * schedule.splits * schedule.stages * schedule.segment_tiles
+                + 20 * threads
         }
         Spec::Gemm(_) => threads * 136,
         Spec::Attention(layer) => {
@@ -70,6 +70,7 @@ pub fn check(schedule: &Schedule, spec: &Spec, target: &Target, device: Wgsl) ->
                 schedule.warps()
             );
             ensure!((1..=16).contains(&stages), "{stages} stages are outside the limit of 1 to 16");
+            ensure!(schedule.segment_tiles > 0, "a slab needs at least one batch of chunks");
             let least = product.parts[0].matrices();
             ensure!(
                 (least..=2).contains(&warp_tiles),
@@ -164,8 +165,13 @@ fn proposals(spec: &Spec, target: &Target, device: Wgsl) -> Vec<Schedule> {
         Spec::Gemm(product) => with_threads(&[256, 128, 64], product.slot_size(target)),
         Spec::Attention(layer) => {
             let even = layer.group.div_ceil(layer.group.div_ceil(8));
-            let queries = if layer.decoding { [even, even.div_ceil(2), 1] } else { [8, 4, 1] };
             let units = layer.tokens * layer.kv_heads;
+            let queries = match layer.decoding {
+                // Reading a few pages once for each query costs less than leaving the device empty.
+                true if layer.short && units * layer.group <= target.multiprocessors => [1, even.div_ceil(2), even],
+                true => [even, even.div_ceil(2), 1],
+                false => [8, 4, 1],
+            };
             let splits = if layer.decoding { (4 * target.multiprocessors / units).clamp(1, 64) } else { 1 };
             let each = |queries| {
                 [2, 4, 1, 8].map(|segment_tiles| Schedule {
@@ -213,21 +219,18 @@ fn gemv(spec: &Spec, product: &Product, target: &Target, base: &Schedule) -> Vec
             [(256, 8), (256, 4), (256, 2), (256, 1), (128, 4), (128, 2), (128, 1), (512, 16), (512, 8), (512, 4)]
         {
             for warp_tiles in product.parts[0].matrices()..=2 {
-                // The weights of a slab wait in registers.
-                let most = ((if tokens == 1 { 96 } else { 40 }) / (warp_tiles * (2 * product.layouts[0].bits + 1)))
-                    .clamp(1, 12);
-                let mut depths: Vec<usize> = [most, most.div_ceil(2), 1]
-                    .map(|most| chunks.div_ceil(splits * chunks.div_ceil(splits * most)))
-                    .into();
-                depths.dedup();
-                all.extend(depths.into_iter().map(|stages| Schedule {
-                    threads,
-                    splits,
-                    warp_tiles,
-                    tokens,
-                    stages,
-                    ..base.clone()
-                }));
+                // The weights that are fetched ahead wait in registers.
+                let most = (if tokens == 1 { 40 } else { 20 }) / (warp_tiles * (2 * product.layouts[0].bits + 1));
+                for stages in
+                    [1, 2, 4].into_iter().filter(|&stages| stages == 1 || stages <= most.min(chunks.div_ceil(splits)))
+                {
+                    let mut schedule = Schedule { threads, splits, warp_tiles, tokens, stages, ..base.clone() };
+                    let room = target.shared_bytes.saturating_sub(shared_bytes(&schedule, spec));
+                    let (batches, fitting) =
+                        (chunks.div_ceil(splits * stages), room / (320 * inputs(product) * tokens * splits * stages));
+                    schedule.segment_tiles = batches.div_ceil(batches.div_ceil(fitting.max(1)));
+                    all.push(schedule);
+                }
             }
         }
     }
@@ -242,14 +245,16 @@ fn gemv_cycles(spec: &Spec, product: &Product, rows: usize, schedule: &Schedule,
     let blocks = (part_blocks(schedule, spec).iter().sum::<usize>() * rows.div_ceil(tokens) * choices)
         .div_ceil(target.multiprocessors);
     let chunks = product.parts.iter().map(PartShape::chunks).max().unwrap_or(1);
-    let (slabs, tiles) = (chunks.div_ceil(splits * stages), schedule.warps() / splits * warp_tiles);
-    let rounds = inputs(product) * tokens * slabs * (16 * splits * stages).div_ceil(threads);
-    let instructions = rounds * schedule.warps() * 110
-        + tiles * chunks.next_multiple_of(splits) * (45 + 50 * tokens)
-        + schedule.warps() * 150 * tokens;
-    let work = (instructions as f64 / 3.0).max((tiles * chunks * product.layouts[0].chunk_bytes()) as f64 / 16.0);
-    let registers = 48 + stages * warp_tiles * (2 * product.layouts[0].bits + 1) + 8 * tokens;
+    let (batches, tiles) = (chunks.div_ceil(splits * stages), schedule.warps() / splits * warp_tiles);
+    let slabs = batches.div_ceil(schedule.segment_tiles);
+    let rounds = inputs(product) * tokens * slabs * (16 * chunks.div_ceil(slabs)).div_ceil(threads);
+    let instructions = schedule.warps() * (130 * rounds + 200 + 100 * tokens)
+        + tiles * chunks.next_multiple_of(splits) * (55 + 55 * tokens);
+    let work = (instructions as f64 / 2.5).max((tiles * chunks * product.layouts[0].chunk_bytes()) as f64 / 14.0);
+    let registers = 56 + 2 * stages * warp_tiles * (2 * product.layouts[0].bits + 1) + 8 * tokens;
     let resident = 65536 / (registers * threads);
-    let waits = 2000 + 1200 * slabs + 500 * rounds;
-    blocks as f64 * work + (blocks.div_ceil(resident.max(1)) * waits * if resident == 0 { 4 } else { 1 }) as f64
+    let waits = 3000 + 900 * batches + 500 * rounds + 100 * stages * warp_tiles * tokens;
+    let turns = blocks.div_ceil(resident.max(1)) * if resident == 0 { 4 } else { 1 };
+    let (busy, idle) = (blocks as f64 * work, (turns * waits) as f64);
+    busy.max(idle) + 0.5 * busy.min(idle)
 }

@@ -41,6 +41,9 @@ fn column_factors(m: Matrix, column: u32) -> vec4<f32> {
     return four_halves(stored_word(m, 16u * m.tiles, column / 2u), stored_word(m, 16u * m.tiles, column / 2u + 1u));
 }
 
+// Those of eight columns, as f16.
+fn column_octet(m: Matrix, column: u32) -> vec4<u32> { return stored(m, 16u * m.tiles + column / 8u); }
+
 fn chunk_start(m: Matrix, tile: u32, chunk: u32) -> u32 {
     return 16u * (m.tiles + COLUMN_FACTORS * m.chunks) + (tile * m.chunks + chunk) * CHUNK_VECTORS;
 }
