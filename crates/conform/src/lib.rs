@@ -6,8 +6,10 @@
 mod cases;
 mod draft;
 mod script;
+mod steps;
 
 pub use cases::cases;
+pub use steps::check_steps;
 
 use lowbeam_plan::reference::Reference;
 use lowbeam_plan::{Backend, Plan, Result, ensure};

@@ -9,7 +9,8 @@ use crate::simd::{LANES, Lanes, Simd};
 use crate::weights::Weights;
 use lowbeam_plan::stage::Stage;
 use lowbeam_plan::{
-    Buffers, Capacity, Executor, Interval, PAGE_TOKENS, Plan, Result, Step, StepCheck, Ticket, Value, ensure, fuse,
+    Buffers, CacheMemory, Capacity, Executor, Interval, PAGE_TOKENS, Plan, Result, Step, StepCheck, Ticket, Value,
+    available_memory, ensure, fuse,
 };
 use std::time::Instant;
 
@@ -102,8 +103,10 @@ impl<S: Simd> Machine<S> {
             }
         }
         if let Some(states) = &mut self.states {
-            step.state_copies.iter().try_for_each(|&(from, to)| states.copy(from, to))?;
-            step.spans.iter().try_for_each(|span| states.ensure(span.slot))?;
+            // Copies cannot be repeated, so nothing may fail once they have begun.
+            let copied = step.state_copies.iter().flat_map(|&(from, to)| [from, to]);
+            copied.chain(step.spans.iter().map(|span| span.slot)).try_for_each(|slot| states.ensure(slot))?;
+            step.state_copies.iter().for_each(|&(from, to)| states.copy(from, to));
         }
         Ok(())
     }
@@ -156,6 +159,16 @@ impl<S: Simd> Executor for Machine<S> {
         ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
         let start = self.starts[self.buffers.home(self.plan.output())];
         Ok(self.memory.get(start..start + self.outputs * self.plan.output_width()))
+    }
+
+    fn cache_memory(&self) -> CacheMemory {
+        CacheMemory {
+            page: self.pages[0].bytes,
+            window_page: self.pages[1].bytes,
+            slot: self.states.as_ref().map_or(0, |states| states.bytes),
+            // The activations are still untouched.
+            room: available_memory().map(|bytes| bytes.saturating_sub(self.memory.len()) / 2),
+        }
     }
 
     fn start_profile(&mut self) -> Result<()> {

@@ -38,7 +38,7 @@ impl Region {
 
 /// Numbered regions of one size, each allocated when first named: cache pages, or recurrent states.
 pub struct Slabs {
-    bytes: usize,
+    pub bytes: usize,
     slabs: Vec<Option<MmapRaw>>,
 }
 
@@ -56,13 +56,11 @@ impl Slabs {
         Ok(())
     }
 
-    pub fn copy(&mut self, from: u32, to: u32) -> Result<()> {
-        self.ensure(from)?;
-        self.ensure(to)?;
+    /// Of ensured slabs.
+    pub fn copy(&mut self, from: u32, to: u32) {
         assert_ne!(from, to);
         // SAFETY: the slabs differ, and `&mut self` excludes every other view.
         unsafe { self.share::<u8>(to).part(0, self.bytes).copy_from_slice(self.share(from).view(0, self.bytes)) };
-        Ok(())
     }
 
     /// An ensured slab, as an array of `T`.

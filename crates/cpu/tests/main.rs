@@ -1,8 +1,8 @@
 //! The conformance cases, on each instruction set that this CPU runs.
 
-use lowbeam_conform::{Case, cases};
+use lowbeam_conform::{Case, cases, check_steps};
 use lowbeam_cpu::{Cpu, Isa, Options};
-use lowbeam_plan::Result;
+use lowbeam_plan::{Result, reference::Reference};
 
 fn cpu(isa: Isa, threads: usize, deterministic: bool) -> Cpu {
     Cpu::new(Options { threads: Some(threads), deterministic, isa: Some(isa) }).unwrap()
@@ -31,6 +31,12 @@ fn portable_matches_the_reference() {
 fn deterministic_bits_depend_on_neither_batch_nor_threads() {
     let isa = Isa::available()[0];
     each_case(isa, |case| case.check_invariance(&[&cpu(isa, 1, true), &cpu(isa, 3, true)]));
+}
+
+#[test]
+fn the_steps_of_a_scheduler_run() {
+    check_steps(&cpu(Isa::available()[0], 2, false)).unwrap();
+    check_steps(&Reference).unwrap();
 }
 
 #[test]

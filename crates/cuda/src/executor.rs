@@ -2,15 +2,18 @@
 
 use crate::Cuda;
 use crate::driver::{Allocation, Graph, Kernel, Mailbox, Stream};
-use crate::memory::{Arena, Slabs};
+use crate::memory::{Arena, BLOCK_BYTES, Slabs};
 use lowbeam_codec::Matrix;
-use lowbeam_gpu::{Args, Bucket, Model, Places, SMALLER_MODEL, STATE, frame, lower};
+use lowbeam_gpu::{Args, Bucket, Model, Places, SMALLER_MODEL, STATE, Scratch, frame, lower};
 use lowbeam_kernels::{Schedule, Spec};
-use lowbeam_plan::{Capacity, Executor, Interval, Plan, Result, Step, StepCheck, Ticket, ensure};
-use std::collections::HashMap;
+use lowbeam_plan::{CacheMemory, Capacity, Executor, Interval, Plan, Result, Step, StepCheck, Ticket, ensure};
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::time::Instant;
 
 const FIRST_FRAME_BYTES: usize = 1 << 20;
+/// What the graphs and kernels of all buckets may come to, with a larger frame.
+const PROGRAM_BYTES: usize = 512 << 20;
 const SMALLER_CHUNK: &str = "lower --chunk or the number of sequences";
 
 pub struct Machine {
@@ -25,6 +28,8 @@ pub struct Machine {
     programs: HashMap<Bucket, Program>,
     words: Vec<u32>,
     frame: (Allocation, usize),
+    /// Shared by all programs.
+    scratch: (Allocation, usize),
     /// The picks of the last two steps, by the parity of their tickets.
     mailboxes: [Mailbox; 2],
     logits: Vec<f32>,
@@ -40,7 +45,14 @@ struct Program {
     graph: Graph,
     names: Vec<String>,
     stamps: u64,
-    _scratch: Allocation,
+    /// Its stamps, and its counters, which must stay zero between its steps.
+    _own: Allocation,
+}
+
+/// The bytes of a program's counters, what it needs of the shared scratch memory, and its launches.
+fn scratch_needs(cuda: &Cuda, model: &Model, bucket: Bucket) -> Result<(usize, BTreeMap<Scratch, usize>, usize)> {
+    let (launches, mut needs) = lower(model, &cuda.schedules, cuda.deterministic, bucket, Places::default())?;
+    Ok((needs.remove(&Scratch::Counters).unwrap_or(0), needs, launches.len()))
 }
 
 impl Machine {
@@ -55,6 +67,9 @@ impl Machine {
         }
         let mut arena = Arena { stream: &stream, blocks: Vec::new(), free: 0..0 };
         let (model, _weights) = (Model::load(plan, capacity, &cuda.schedules.target, &mut arena)?, arena.blocks);
+        let needs =
+            Bucket::largest(capacity).into_iter().filter_map(|bucket| scratch_needs(&cuda, &model, bucket).ok());
+        let scratch_bytes = needs.map(|(_, needs, _)| Places::packed(0, needs).frame as usize).max().unwrap_or(0);
         Ok(Self {
             check: StepCheck::new(plan, capacity).with_picks(),
             kept: model.kept_bytes.map(Slabs::new),
@@ -62,6 +77,7 @@ impl Machine {
             programs: HashMap::new(),
             words: Vec::new(),
             frame: (stream.allocate(FIRST_FRAME_BYTES, "a step", SMALLER_CHUNK)?, FIRST_FRAME_BYTES),
+            scratch: (stream.allocate(scratch_bytes, "a step's scratch memory", SMALLER_CHUNK)?, scratch_bytes),
             mailboxes: [stream.mailbox(capacity.outputs)?, stream.mailbox(capacity.outputs)?],
             logits: Vec::new(),
             outputs: 0,
@@ -74,15 +90,20 @@ impl Machine {
         })
     }
 
-    fn record(&self, bucket: Bucket) -> Result<Program> {
+    fn record(&mut self, bucket: Bucket) -> Result<Program> {
+        let (counter_bytes, needs, launches) = scratch_needs(&self.cuda, &self.model, bucket)?;
+        let bytes = Places::packed(0, needs.clone()).frame as usize;
+        if bytes > self.scratch.1 {
+            self.forget_programs()?;
+            self.scratch = (self.stream.allocate(bytes, "a step's scratch memory", SMALLER_CHUNK)?, bytes);
+        }
         let Cuda { modules, schedules, deterministic } = &self.cuda;
         let target = &schedules.target;
-        let (launches, needs) = lower(&self.model, schedules, *deterministic, bucket, Places::default())?;
-        let stamp_bytes = (8 * (launches.len() + 1)).next_multiple_of(1024);
-        let bytes = Places::packed(stamp_bytes as u64, needs.clone()).frame as usize;
-        let memory = self.stream.allocate(bytes, "a step's scratch memory", SMALLER_CHUNK)?;
+        let stamp_bytes = (8 * (launches + 1)).next_multiple_of(1024);
+        let memory = self.stream.allocate(stamp_bytes + counter_bytes, "a step's counters", SMALLER_CHUNK)?;
         let (stamps, frame) = (memory.address(), self.frame.0.address());
-        let scratch = Places::packed(stamps + stamp_bytes as u64, needs).scratch;
+        let mut scratch = Places::packed(self.scratch.0.address(), needs).scratch;
+        scratch.insert(Scratch::Counters, stamps + stamp_bytes as u64);
         let places = Places { frame, stamps: self.profile.as_ref().map(|_| stamps), scratch };
 
         let (launches, _) = lower(&self.model, schedules, *deterministic, bucket, places)?;
@@ -97,11 +118,11 @@ impl Machine {
             overlaps: index > 0 && target.level >= 90,
         });
         let graph = self.stream.record(kernels)?;
-        Ok(Program { graph, names: launches.into_iter().map(|launch| launch.name).collect(), stamps, _scratch: memory })
+        Ok(Program { graph, names: launches.into_iter().map(|launch| launch.name).collect(), stamps, _own: memory })
     }
 
-    fn run(&mut self, step: &Step) -> Result<()> {
-        let bucket = Bucket::of(step, &self.cuda.schedules.target);
+    /// Writes the frame's words, and makes what the step's rows lack.
+    fn prepare(&mut self, step: &Step, bucket: Bucket) -> Result<()> {
         if std::mem::replace(&mut self.generation, self.cuda.schedules.generation()) != self.generation {
             self.forget_programs()?;
         }
@@ -118,8 +139,23 @@ impl Machine {
             self.frame = (self.stream.allocate(8 * self.words.len(), "a step", SMALLER_CHUNK)?, 8 * self.words.len());
         }
         if !self.programs.contains_key(&bucket) {
-            self.programs.insert(bucket, self.record(bucket)?);
+            let program = self.record(bucket)?;
+            self.programs.insert(bucket, program);
         }
+        Ok(())
+    }
+
+    /// Copies cannot be repeated, so all their memory is found before the first.
+    fn copy_states(&mut self, step: &Step) -> Result<()> {
+        let (states, stream) = (&mut self.kept[STATE], &self.stream);
+        let copies = if states.bytes > 0 { &step.state_copies[..] } else { &[] };
+        copies.iter().flat_map(|&(from, to)| [from, to]).try_for_each(|slot| states.address(slot, stream).map(drop))?;
+        copies.iter().try_for_each(|&(from, to)| {
+            stream.copy(states.address(from, stream)?, states.address(to, stream)?, states.bytes)
+        })
+    }
+
+    fn run(&mut self, bucket: Bucket) -> Result<()> {
         let program = &self.programs[&bucket];
         self.stream.upload(self.frame.0.address(), bytemuck::cast_slice(&self.words))?;
         self.stream.replay(&program.graph)?;
@@ -173,30 +209,35 @@ impl Executor for Machine {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.check.check(step)?;
         self.cuda.modules.device.enter()?;
-        if self.model.kept_bytes[STATE] > 0 {
-            let states = &mut self.kept[STATE];
-            for &(from, to) in &step.state_copies {
-                self.stream.copy(
-                    states.address(from, &self.stream)?,
-                    states.address(to, &self.stream)?,
-                    states.bytes,
-                )?;
-            }
-        }
-        if !step.tokens.is_empty() {
-            self.run(step)?;
-        }
-        (self.steps, self.outputs) = (self.steps + 1, if step.picks.is_empty() { step.outputs.len() } else { 0 });
+        let bucket = (!step.tokens.is_empty()).then(|| Bucket::of(step, &self.cuda.schedules.target));
+        bucket.map_or(Ok(()), |bucket| self.prepare(step, bucket))?;
+        self.copy_states(step)?;
+        bucket.map_or(Ok(()), |bucket| self.run(bucket))?;
+        (self.steps, self.outputs) = (self.steps + 1, step.outputs.len());
         self.stream.post(self.model.picked, step.picks.len(), &mut self.mailboxes[self.steps as usize % 2])?;
         Ok(Ticket(self.steps))
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
         ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
+        self.logits_of(0..self.outputs)
+    }
+
+    fn logits_of(&mut self, outputs: Range<usize>) -> Result<&[f32]> {
+        let (address, len) = self.model.logits(outputs, self.outputs)?;
         self.cuda.modules.device.enter()?;
-        self.logits.resize(self.outputs * self.model.plan.output_width(), 0.0);
-        self.stream.download(self.model.address(self.model.plan.output()), &mut self.logits)?;
+        self.logits.resize(len, 0.0);
+        self.stream.download(address, &mut self.logits)?;
         Ok(&self.logits)
+    }
+
+    fn cache_memory(&self) -> CacheMemory {
+        let (device, [page, window_page, slot]) = (&self.cuda.modules.device, self.kept.each_ref().map(Slabs::cost));
+        // The scratch memory may have to grow, each kind may leave a block nearly empty, and others use the card too.
+        let later =
+            PROGRAM_BYTES + self.scratch.1 + self.kept.iter().filter(|kind| kind.bytes > 0).count() * BLOCK_BYTES;
+        let room = |(free, total): (usize, usize)| free.saturating_sub(later + total / 50).max(free / 4);
+        CacheMemory { page, window_page, slot, room: device.enter().and_then(|()| device.memory()).ok().map(room) }
     }
 
     fn picks_tokens(&self) -> bool {

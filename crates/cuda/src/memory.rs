@@ -5,7 +5,8 @@ use lowbeam_gpu::{Memory, SMALLER_MODEL};
 use lowbeam_plan::Result;
 
 /// Small things share blocks of this size; the driver would round each up to 2 MiB.
-const BLOCK_BYTES: usize = 64 << 20;
+pub const BLOCK_BYTES: usize = 64 << 20;
+const GRAIN_BYTES: usize = 2 << 20;
 
 pub struct Arena<'a> {
     pub stream: &'a Stream,
@@ -54,13 +55,24 @@ impl Slabs {
         Self { bytes: bytes.next_multiple_of(256), addresses: Vec::new(), spare: Vec::new(), blocks: Vec::new() }
     }
 
+    /// Several come at a time, so that decoding seldom stops to allocate.
+    fn each_block(&self) -> usize {
+        (BLOCK_BYTES / self.bytes.max(1)).clamp(1, 64)
+    }
+
+    /// The bytes of one piece, with its share of what the driver adds to a block.
+    pub fn cost(&self) -> usize {
+        let block = self.each_block() * self.bytes;
+        let rounded = if block < GRAIN_BYTES { block.next_power_of_two() } else { block.next_multiple_of(GRAIN_BYTES) };
+        if self.bytes == 0 { 0 } else { rounded.div_ceil(self.each_block()) }
+    }
+
     pub fn address(&mut self, number: u32, stream: &Stream) -> Result<u64> {
         let number = number as usize;
         self.addresses.resize(self.addresses.len().max(number + 1), 0);
         if self.addresses[number] == 0 {
             if self.spare.is_empty() {
-                // Several at a time, so that decoding seldom stops to allocate.
-                let count = (BLOCK_BYTES / self.bytes).clamp(1, 64);
+                let count = self.each_block();
                 let remedy = "lower --context or the number of sequences, or choose a smaller --codec";
                 let block = stream.allocate(count * self.bytes, "more of the cache", remedy)?;
                 self.spare.extend((0..count).rev().map(|i| block.address() + (i * self.bytes) as u64));

@@ -44,7 +44,8 @@ impl Lowering<'_> {
             splits => splits,
         };
         let (units, splits) = (blocks * layer.kv_heads, schedule.splits.min(segments));
-        let partial_bytes = if splits > 1 { units * segments * queries * (4 * layer.padded_dim() + 16) } else { 0 };
+        let held = if decoding && !wgsl { queries.min(layer.group) } else { queries };
+        let partial_bytes = if splits > 1 { units * segments * held * (4 * layer.padded_dim() + 16) } else { 0 };
         let (partials, counters) =
             (self.scratch(Scratch::Partials, partial_bytes), self.scratch(Scratch::Counters, 4 * units));
         let args = |lowering: &Self| {

@@ -5,7 +5,7 @@
 
 use crate::model::{Model, STATE};
 use lowbeam_kernels::Target;
-use lowbeam_plan::{PAGE_TOKENS, Result, Step};
+use lowbeam_plan::{Capacity, PAGE_TOKENS, Result, Step};
 
 const HEAD_WORDS: usize = 4;
 const ROW_WORDS: usize = 3;
@@ -25,14 +25,25 @@ pub struct Bucket {
     pub keys: usize,
 }
 
+fn round(count: usize) -> usize {
+    if count <= 1 { count } else { count.next_power_of_two().max(8) }
+}
+
 impl Bucket {
     pub fn of(step: &Step, target: &Target) -> Self {
-        let round = |count: usize| if count <= 1 { count } else { count.next_power_of_two().max(8) };
         let [rows, outputs, spans] = [step.tokens.len(), step.outputs.len(), step.spans.len()].map(round);
         let decoding = step.tokens.len() == step.spans.len();
         let longest = step.spans.iter().map(|span| span.end()).max().filter(|_| decoding && target.wgsl.is_some());
         let keys = longest.map_or(0, |keys| keys.next_power_of_two().max(2 * PAGE_TOKENS));
         Self { rows, outputs, spans, decoding, picks: !step.picks.is_empty(), keys }
+    }
+
+    /// The steps that need the most scratch memory, or nearly: a whole chunk, and decoding at each size.
+    pub fn largest(capacity: Capacity) -> Vec<Self> {
+        let [rows, outputs] = [capacity.rows, capacity.outputs.min(capacity.rows)].map(round);
+        let chunk = Self { rows, outputs, spans: outputs.max(1), decoding: false, picks: outputs > 0, keys: 0 };
+        let sizes = std::iter::successors(Some(1), |size| Some(round(size + 1))).take_while(|&size| size <= outputs);
+        sizes.map(|rows| Self { rows, outputs: rows, spans: rows, decoding: true, ..chunk }).chain([chunk]).collect()
     }
 
     /// The words at which the spans, the outputs, the picks and the rest begin.

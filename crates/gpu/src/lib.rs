@@ -19,7 +19,7 @@ mod tune_steps;
 
 pub use args::{ARGS_BYTES, Args};
 pub use frame::Bucket;
-pub use lower::{Launch, Places, intervals, lower};
+pub use lower::{Launch, Places, Scratch, intervals, lower};
 pub use memory::{Memory, Nowhere, SMALLER_MODEL};
 pub use model::{Kept, Model, STATE};
 pub use schedules::Schedules;

@@ -6,6 +6,7 @@ use crate::stack::{Pass, TablePiece, Uploader};
 use lowbeam_kernels::{AttentionSpec, Target};
 use lowbeam_plan::stage::{Attend, Stage};
 use lowbeam_plan::{Buffers, Capacity, Norm, PAGE_TOKENS, Plan, Result, Rope, Value, ensure, fuse};
+use std::ops::Range;
 
 pub struct Model {
     pub plan: Plan,
@@ -82,6 +83,13 @@ impl Model {
 
     pub fn address(&self, value: Value) -> u64 {
         self.addresses[self.buffers.home(value)]
+    }
+
+    /// The address and the length of some of a step's rows of logits, of which it has `count`.
+    pub fn logits(&self, rows: Range<usize>, count: usize) -> Result<(u64, usize)> {
+        ensure!(rows.start <= rows.end && rows.end <= count, "the last step has {count} rows of logits, not {rows:?}");
+        let width = self.plan.output_width();
+        Ok((self.address(self.plan.output()) + (4 * rows.start * width) as u64, rows.len() * width))
     }
 
     fn load_stage(&mut self, stage: Stage, capacity: Capacity, uploader: &mut Uploader) -> Result<Loaded> {

@@ -1,8 +1,9 @@
 //! The contract between the engine and a device.
 
 use crate::{Error, Plan, Result, Step};
+use std::ops::Range;
 
-/// The most that steps will ask of a compiled plan. Host back ends take cache memory only as it is used.
+/// The most that steps will ask of a compiled plan. Pages and slots cost nothing until a step names them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
     /// Tokens in a step.
@@ -15,6 +16,16 @@ pub struct Capacity {
     pub window_pages: usize,
     /// Recurrent states, snapshots included.
     pub slots: usize,
+}
+
+/// What the cache costs, in bytes, and the room for it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CacheMemory {
+    pub page: usize,
+    pub window_page: usize,
+    pub slot: usize,
+    /// What pages and slots together may safely grow to, in any mix, if that is known.
+    pub room: Option<usize>,
 }
 
 pub trait Backend {
@@ -51,7 +62,7 @@ pub struct Interval {
     pub seconds: f64,
 }
 
-/// A compiled plan with its cache. Steps run in the order of submission.
+/// A compiled plan with its cache. Steps run in the order of submission, from whichever thread holds it.
 pub trait Executor: Send {
     /// Starts a step; a host back end also finishes it. A step may have no rows and only copy states.
     /// After a failure either no row has run, and the step may be submitted again, or every later call fails too.
@@ -60,13 +71,25 @@ pub trait Executor: Send {
     /// The logits of the step last submitted, a row for each of its outputs. They may be NaN: the caller checks.
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]>;
 
+    /// Asked once, right after compiling.
+    fn cache_memory(&self) -> CacheMemory {
+        CacheMemory::default()
+    }
+
     /// Whether steps may have [`Step::picks`], and so be submitted before the tokens of the step before are known.
     fn picks_tokens(&self) -> bool {
         false
     }
 
     /// The tokens that one of the last two steps picked: [`NO_PICK`](crate::NO_PICK) where a logit was not finite.
+    /// A step with no picks gives none.
     fn wait_for_picks(&mut self, _: Ticket) -> Result<&[u32]> {
+        Err(Error("this device does not pick tokens".into()))
+    }
+
+    /// Some rows of logits of the step last submitted, which had picks and has been waited for with `wait_for_picks`.
+    /// No penalty or temperature has touched them.
+    fn logits_of(&mut self, _outputs: Range<usize>) -> Result<&[f32]> {
         Err(Error("this device does not pick tokens".into()))
     }
 

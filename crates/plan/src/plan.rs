@@ -44,6 +44,7 @@ pub struct Node {
 pub struct Plan {
     pub(crate) nodes: Vec<Node>,
     pub(crate) weights: Vec<Matrix>,
+    pub(crate) byte_cache: bool,
 }
 
 impl Plan {
@@ -61,6 +62,15 @@ impl Plan {
 
     pub fn output(&self) -> Value {
         Value(self.nodes.len() - 1)
+    }
+
+    /// Makes attention round each key and value to whole 127ths of its greatest magnitude, and so keep a byte a number.
+    pub fn with_byte_cache(self, byte_cache: bool) -> Self {
+        Self { byte_cache, ..self }
+    }
+
+    pub fn has_byte_cache(&self) -> bool {
+        self.byte_cache
     }
 
     /// The number of logits in a row.

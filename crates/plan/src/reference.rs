@@ -1,8 +1,8 @@
 //! The reference back end: the unfused plan in plain f32, written to be read. Every other back end is tested against it.
 
 use crate::{
-    Attention, Backend, Capacity, Conv, Delta, Executor, Index, Node, Norm, NormKind, Op, PAGE_TOKENS, Plan, Result,
-    Rope, Step, StepCheck, Ticket, Value, ensure,
+    Attention, Backend, CacheMemory, Capacity, Conv, Delta, Executor, Index, Node, Norm, NormKind, Op, PAGE_TOKENS,
+    Plan, Result, Rope, Step, StepCheck, Ticket, Value, available_memory, ensure,
 };
 use lowbeam_codec::{Matrix, OpenMatrix};
 use rayon::prelude::*;
@@ -74,6 +74,26 @@ impl Executor for Interpreter {
         ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
         Ok(&self.logits)
     }
+
+    fn cache_memory(&self) -> CacheMemory {
+        // The weights stay in their mapped files, whose pages count as available.
+        let weights: usize = self.plan.weights().iter().map(Matrix::stored_bytes).sum();
+        let room = available_memory().map(|bytes| bytes.saturating_sub(weights).max(bytes / 4) / 2);
+        let mut memory = CacheMemory { room, ..CacheMemory::default() };
+        for Node { op, shape } in self.plan.nodes() {
+            let (total, numbers) = match op {
+                Op::Attention { attention, .. } => (
+                    if attention.window.is_some() { &mut memory.window_page } else { &mut memory.page },
+                    PAGE_TOKENS * 2 * attention.kv_heads * attention.head_dim,
+                ),
+                Op::Conv { conv, .. } => (&mut memory.slot, shape.width * (conv.taps - 1)),
+                Op::Delta { delta, .. } => (&mut memory.slot, shape.width * delta.key_dim),
+                _ => continue,
+            };
+            *total += numbers * size_of::<f32>();
+        }
+        memory
+    }
 }
 
 impl Interpreter {
@@ -106,7 +126,9 @@ impl Interpreter {
                 }
             }
             Op::Attention { q, k, v, attention } => {
-                attend(attention, [all(q), all(k), all(v)], step, &mut self.caches[at], &mut out);
+                let kept = |x: &[f32]| if self.plan.has_byte_cache() { round_to_bytes(x) } else { x.to_vec() };
+                let [k, v] = [k, v].map(|x| all(x).chunks(attention.head_dim).flat_map(kept).collect::<Vec<_>>());
+                attend(attention, [all(q), &k, &v], step, &mut self.caches[at], &mut out);
             }
             Op::Conv { x, conv } => {
                 let size = shape.width * (conv.taps - 1);
@@ -179,6 +201,11 @@ fn rotate(rope: &Rope, position: usize, head: &mut [f32]) {
         let ((cos, sin), a, b) = (rope.turn(position as u32, i), head[i], head[i + half]);
         (head[i], head[i + half]) = (a * cos - b * sin, b * cos + a * sin);
     }
+}
+
+fn round_to_bytes(x: &[f32]) -> Vec<f32> {
+    let unit = x.iter().fold(1e-30, |peak: f32, x| peak.max(x.abs())) / 127.0;
+    x.iter().map(|x| (x / unit).round_ties_even() * unit).collect()
 }
 
 /// A page holds, for each position, all keys and then all values.

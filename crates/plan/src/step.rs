@@ -22,9 +22,11 @@ pub struct Step {
     pub pages: Vec<u32>,
     /// The rows whose logits are wanted, ascending.
     pub outputs: Vec<u32>,
-    /// Recurrent states to copy before the step runs, as (from, to) slots: snapshots and their return.
+    /// Recurrent states to copy before the step runs, as (from, to) slots: snapshots and their return. Any number
+    /// may come, and they run in this order, so one may read what an earlier one wrote.
     pub state_copies: Vec<(u32, u32)>,
-    /// None, or one for each output: the device then returns tokens and no logits.
+    /// None, or one for each output: the device then returns tokens, and logits only on request. Spans may have
+    /// any length and no output, and any token may be [`PICKED`] if the step just before has that pick.
     pub picks: Vec<Pick>,
     /// The picks' penalised tokens, each with its count in the answer (0 if it is only in the prompt).
     pub seen: Vec<(u32, u32)>,

@@ -1,13 +1,14 @@
 //! A compiled plan: prepares a program for each bucket that it meets, and encodes it for each step.
 
 use crate::Wgpu;
-use crate::memory::{Caches, Heap, Loader};
+use crate::memory::{Caches, Heap, Loader, room};
 use crate::program::Program;
 use lowbeam_codec::Matrix;
 use lowbeam_gpu::{Args, Bucket, Launch, Model, Places, STATE, frame, lower};
 use lowbeam_kernels::{Schedule, Spec};
-use lowbeam_plan::{Capacity, Executor, Interval, Plan, Result, Step, StepCheck, Ticket, ensure};
+use lowbeam_plan::{CacheMemory, Capacity, Executor, Interval, Plan, Result, Step, StepCheck, Ticket, ensure};
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::mpsc;
 use std::time::Instant;
 use wgpu::{Buffer, BufferUsages};
@@ -234,17 +235,27 @@ impl Executor for Machine {
         let mailbox = &mut self.mailboxes[ticket as usize % 2];
         mailbox.pending = Some(pending);
         mailbox.tokens.resize(step.picks.len(), 0);
-        (self.steps, self.outputs) = (ticket, if step.picks.is_empty() { step.outputs.len() } else { 0 });
+        (self.steps, self.outputs) = (ticket, step.outputs.len());
         stamps.map_or(Ok(()), |stamps| self.note_stamps(bucket, &stamps))?;
         Ok(Ticket(ticket))
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
         ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
-        self.logits.resize(self.outputs * self.model.plan.output_width(), 0.0);
-        let logits = self.model.address(self.model.plan.output());
-        self.wgpu.device.read(&self.heap.buffer, logits, bytemuck::cast_slice_mut(&mut self.logits))?;
+        self.logits_of(0..self.outputs)
+    }
+
+    fn logits_of(&mut self, outputs: Range<usize>) -> Result<&[f32]> {
+        let (address, len) = self.model.logits(outputs, self.outputs)?;
+        self.logits.resize(len, 0.0);
+        self.wgpu.device.read(&self.heap.buffer, address, bytemuck::cast_slice_mut(&mut self.logits))?;
         Ok(&self.logits)
+    }
+
+    fn cache_memory(&self) -> CacheMemory {
+        let [page, window_page, slot] = self.model.kept_bytes;
+        let loaded = self.banks.iter().chain([&self.heap.buffer]).map(Buffer::size).sum::<u64>() as usize;
+        CacheMemory { page, window_page, slot, room: Some(room(&self.wgpu.device, &self.model, loaded)) }
     }
 
     fn picks_tokens(&self) -> bool {

@@ -3,14 +3,16 @@
 
 use crate::device::Device;
 use lowbeam_gpu::{Kept, Memory, Model};
-use lowbeam_plan::{Error, Result, ensure};
+use lowbeam_plan::{Error, Result, available_memory, ensure};
 use std::collections::HashMap;
-use wgpu::{Buffer, BufferUsages};
+use wgpu::{Buffer, BufferUsages, DeviceType};
 
 /// Smaller matrices share banks of about this size, so that the projections of a stack can share a launch.
 const SHARED_BANK_BYTES: usize = 512 << 20;
 /// Uploads pass through staging memory, which is freed after about this much.
 const STAGED_BYTES: usize = 256 << 20;
+/// The room for the cache on a discrete GPU that does not tell its memory.
+const GUESSED_ROOM: usize = 2 << 30;
 
 const READ_WRITE: BufferUsages = BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
@@ -142,6 +144,40 @@ impl Heap {
     }
 }
 
+/// The pages or states of a kind that one binding holds.
+fn most_bound(device: &Device, model: &Model, kind: usize) -> usize {
+    device.binding_bytes / model.kept().filter(|kept| kept.kind == kind).map(|kept| kept.bytes).max().unwrap_or(1)
+}
+
+/// What the cache may grow to beside `loaded` bytes: half of what is left, since its buffers grow by halves.
+pub fn room(device: &Device, model: &Model, loaded: usize) -> usize {
+    let half_left = match device.adapter.info.device_type {
+        DeviceType::IntegratedGpu | DeviceType::Cpu => available_memory().map(|bytes| bytes / 2),
+        _ => own_bytes(device).map(|bytes| bytes.saturating_sub(loaded).max(bytes / 16) / 2),
+    };
+    let kinds = model.kept_bytes.iter().enumerate().filter(|&(_, &bytes)| bytes > 0);
+    let bound = kinds.map(|(kind, bytes)| most_bound(device, model, kind).saturating_mul(*bytes));
+    bound.fold(half_left.unwrap_or(GUESSED_ROOM), usize::min)
+}
+
+/// The device's own memory, which wgpu does not tell but Vulkan does.
+#[cfg(any(windows, target_os = "linux"))]
+fn own_bytes(device: &Device) -> Option<usize> {
+    const DEVICE_LOCAL: u32 = 1;
+    // SAFETY: the handles live as long as `device`, and are only asked for their properties.
+    let memory = unsafe {
+        let vulkan = device.device.as_hal::<wgpu::hal::api::Vulkan>()?;
+        vulkan.shared_instance().raw_instance().get_physical_device_memory_properties(vulkan.raw_physical_device())
+    };
+    let heaps = memory.memory_heaps_as_slice().iter().filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0);
+    heaps.map(|heap| usize::try_from(heap.size).unwrap_or(usize::MAX)).max()
+}
+
+#[cfg(not(any(windows, target_os = "linux")))]
+fn own_bytes(_: &Device) -> Option<usize> {
+    None
+}
+
 /// Pages and states take places in the order in which they are first named, and the buffers grow to hold them.
 #[derive(Default)]
 pub struct Caches {
@@ -164,8 +200,7 @@ impl Caches {
             if needed <= had {
                 continue;
             }
-            let most = device.binding_bytes
-                / model.kept().filter(|kept| kept.kind == kind).map(|kept| kept.bytes).max().unwrap_or(1);
+            let most = most_bound(device, model, kind);
             ensure!(
                 needed <= most,
                 "a layer's cache needs {needed} pages or states, but {} binds at most {most}: lower --context or the number of sequences",
@@ -176,6 +211,10 @@ impl Caches {
                 let mut buffer = device.buffer(capacity * kept.bytes, READ_WRITE, "the cache")?;
                 if let Some(old) = self.buffers.get(&kept) {
                     buffer = moved(device, old, had * kept.bytes, buffer)?;
+                    // Large buffers must be freed one by one, or the whole cache would be held twice.
+                    if had * model.kept_bytes[kind] > STAGED_BYTES {
+                        device.wait(None)?;
+                    }
                 }
                 self.buffers.insert(kept, buffer);
             }

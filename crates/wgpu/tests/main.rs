@@ -65,6 +65,11 @@ fn deterministic_bits_do_not_depend_on_the_batch() {
 }
 
 #[test]
+fn the_steps_of_a_scheduler_run() {
+    open(Options::default()).iter().for_each(|wgpu| lowbeam_conform::check_steps(wgpu).unwrap());
+}
+
+#[test]
 fn failures_are_errors_that_say_so() {
     let Some(wgpu) = open(Options::default()) else { return };
     let error = wgpu.device.compile("fn main_kernel() { missing(); }", "broken", None).unwrap_err().to_string();

@@ -109,6 +109,9 @@ pub fn main(args: Args) -> Result<()> {
 
     let mut checks = conformance(args.deterministic);
     checks.extend(fixtures::checks());
+    checks.push(Check::new("steps of many sequences".into(), |backend| {
+        Ok(lowbeam_conform::check_steps(backend).map(|()| None)?)
+    }));
     if picks::are_made_by(backend.as_ref())? {
         checks.extend(picks::checks());
     }

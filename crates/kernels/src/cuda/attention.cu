@@ -131,7 +131,8 @@ KERNEL(THREADS, RESIDENT) {
     constexpr int OWNED = KEY_WARPS > 1 ? (16 * QUADS + THREADS - 1) / THREADS : 1;
     Merged merged[OWNED];
     const u32 unit = blockIdx.y * gridDim.x + blockIdx.x;
-    float4* partials = a.partials + (u64)unit * a.max_segments * 16 * (QUADS + 1);
+    constexpr int HELD = DECODING && GROUP < 16 ? GROUP : 16;
+    float4* partials = a.partials + (u64)unit * a.max_segments * HELD * (QUADS + 1);
 
     for (u32 segment = blockIdx.z; segment < segments; segment += splits) {
         if (segment != blockIdx.z) __syncthreads(), open(segment);
@@ -241,7 +242,7 @@ KERNEL(THREADS, RESIDENT) {
             if (splits == 1) {
                 merged[i].add(warps.sum, warps.peak, warps.total);
             } else {
-                float4* to = partials + (segment * 16 + query) * (QUADS + 1);
+                float4* to = partials + (segment * HELD + query) * (QUADS + 1);
                 __stcg(to + quad, warps.sum);
                 if (quad == 0) __stcg(to + QUADS, float4{warps.peak, warps.total, 0, 0});
             }
@@ -260,7 +261,7 @@ KERNEL(THREADS, RESIDENT) {
             float4 sums[TOGETHER];
             float2 tails[TOGETHER];
             UNROLL for (int n = 0; n < TOGETHER; n++) {
-                const float4* from = partials + (min(first + n, segments - 1) * 16 + query) * (QUADS + 1);
+                const float4* from = partials + (min(first + n, segments - 1) * HELD + query) * (QUADS + 1);
                 sums[n] = __ldcg(from + quad), tails[n] = __ldcg((const float2*)(from + QUADS));
             }
             UNROLL for (int n = 0; n < TOGETHER; n++) if (first + n < segments) merged[i].add(sums[n], tails[n].x, tails[n].y);

@@ -5,6 +5,7 @@
 // Probabilities are whole multiples of 2^−31, so that their sums do not depend on any order.
 
 // `seen` is where `seen_count` pairs of a token and its count in the answer begin, in the frame's words.
+// While a logit is penalised, its raw value takes the place of its count; it is put back at the end.
 struct Pick { float temperature, top_p, min_p, repetition, presence, frequency; u32 top_k, point, seen, seen_count; };
 struct Summary { u64 best; float mass; u32 finite; };
 struct Args { Frame frame; const Pick* picks; float* logits; Summary* summaries; u32 *counters, *picked; u32 width; };
@@ -73,9 +74,18 @@ KERNEL(THREADS, 1) {
     const float cold = greedy ? 0 : fminf(LOG2_E / pick.temperature, 3e38f);
     await_inputs(a.frame);
 
+    u32* seen = (u32*)a.frame.words + pick.seen;
+    auto finish = [&](u32 token) {
+        if (threadIdx.x == 0) a.picked[row] = token;
+        for (u32 i = threadIdx.x; i < pick.seen_count; i += THREADS)
+            if (seen[2 * i] < a.width) logits[seen[2 * i]] = __uint_as_float(__ldcg(seen + 2 * i + 1));
+    };
     for (u32 i = threadIdx.x; i < pick.seen_count; i += THREADS) {
-        const u32 token = a.frame.words[pick.seen + 2 * i], count = a.frame.words[pick.seen + 2 * i + 1];
-        if (token < begin || token >= end || !isfinite(logits[token])) continue;
+        const u32 token = seen[2 * i];
+        if (token < begin || token >= end) continue;
+        const u32 count = seen[2 * i + 1];
+        seen[2 * i + 1] = __float_as_uint(logits[token]);
+        if (!isfinite(logits[token])) continue;
         const float scaled = logits[token] < 0 ? logits[token] * pick.repetition : logits[token] / pick.repetition;
         logits[token] = fminf(fmaxf(scaled - (count ? pick.presence : 0) - count * pick.frequency, -3.4e38f), 3.4e38f);
     }
@@ -102,10 +112,7 @@ KERNEL(THREADS, 1) {
     const uint4 own = __ldcg((const uint4*)summaries + (has_slice ? threadIdx.x % 32 : 0));
     const u64 own_best = (u64)own.y << 32 | own.x;
     best = lanes_max(own_best), finite = __all_sync(NONE, own.w);
-    if (greedy || !finite) {
-        if (threadIdx.x == 0) a.picked[row] = finite ? ~(u32)best : NONE;
-        return;
-    }
+    if (greedy || !finite) return finish(finite ? ~(u32)best : NONE);
     const float top = score_of(best);
     const float unit = 0x1p31f / lanes_sum(has_slice ? __uint_as_float(own.z) * exp2_fast((score_of(own_best) - top) * cold) : 0);
     auto weight = [&](u32 gap) { return exp2_fast(-__uint_as_float(gap) * cold); };
@@ -152,5 +159,5 @@ KERNEL(THREADS, 1) {
     }
     const u32 token = select(22, [&](auto add) { each([&](u32 id, u32 gap) { add(id, weight(gap) >= pick.min_p ? share(gap) : 0); }); },
         [&](u32 total) { return __umulhi(pick.point, total) + 1; });
-    if (threadIdx.x == 0) a.picked[row] = token;
+    finish(token);
 }

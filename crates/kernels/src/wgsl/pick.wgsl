@@ -85,6 +85,8 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         let token = word(a.frame.words, word(pick, 8u) + 2u * i);
         let count = word(a.frame.words, word(pick, 8u) + 2u * i + 1u);
         let logit = float_at(a.logits, start + min(token, a.width - 1u));
+        // The raw logit waits in the place of its count, and is put back at the end.
+        put(a.frame.words, word(pick, 8u) + 2u * i + 1u, logit);
         if token >= a.width || magnitude(vec4(logit)) >= INFINITE { continue; }
         let scaled = select(logit / float_at(pick, 3u), logit * float_at(pick, 3u), logit < 0.0);
         put(a.logits, start + token, clamp(scaled - select(0.0, float_at(pick, 4u), count > 0u) - f32(count) * float_at(pick, 5u), -3.4e38, 3.4e38));
@@ -124,4 +126,9 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         }
     }
     if thread == 0u { memory[a.picked.x / 4u + block.x] = token; }
+    storageBarrier();
+    for (var i = thread; i < word(pick, 9u); i += THREADS) {
+        let seen = word(a.frame.words, word(pick, 8u) + 2u * i);
+        if seen < a.width { put(a.logits, start + seen, float_at(a.frame.words, word(pick, 8u) + 2u * i + 1u)); }
+    }
 }
