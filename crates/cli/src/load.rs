@@ -20,6 +20,9 @@ pub struct Options {
     /// The most tokens in a prompt and its answer [default: what the model was trained for]
     #[arg(short, long, value_name = "TOKENS")]
     pub context: Option<usize>,
+    /// Tokens in the cache, over all sequences [default: a context for each, or what the free memory holds]
+    #[arg(long, value_name = "TOKENS")]
+    pub cache_tokens: Option<usize>,
     /// Quantise while loading: q4tp or q8_2f
     #[arg(long)]
     pub codec: Option<Codec>,
@@ -49,6 +52,7 @@ impl Options {
         let builder = Model::builder().device(self.device).deterministic(self.deterministic).sequences(1);
         let builder = set(builder, threads, ModelBuilder::threads);
         let builder = set(builder, self.context, ModelBuilder::context);
+        let builder = set(builder, self.cache_tokens, ModelBuilder::cache_tokens);
         let builder = set(builder, self.codec, ModelBuilder::codec);
         set(builder, self.chunk, ModelBuilder::chunk).on_progress(download_bars())
     }

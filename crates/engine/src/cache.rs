@@ -1,166 +1,117 @@
-//! Which pages and slots each sequence holds. Integers only: the back end has the contents.
+//! Which pages and slots each running sequence holds. Integers only: the back end has the contents.
+//!
+//! Only full pages can run out. Window pages and slots suffice for every running sequence once the prefix cache has
+//! given up its own.
 
-use crate::{Layout, Result, Usage, pool::Pool};
+use crate::{
+    Layout,
+    pool::{Pins, Pool, Table},
+    prefix::Prefix,
+};
 use lowbeam_plan::{Capacity, PAGE_TOKENS, Step};
+use std::collections::VecDeque;
 
 pub(crate) struct Cache {
     pub layout: Layout,
-    pages: Pool,
-    window_pages: Pool,
-    slots: Pool,
+    pub pages: Pool,
+    pub window_pages: Pool,
+    pub slots: Pool,
+    pub pins: Pins,
+    /// Least recently used first.
+    pub prefixes: VecDeque<Prefix>,
+    pub max_prefixes: usize,
+    /// Copies between slots, due in this order before the next step.
+    pub copies: Vec<(u32, u32)>,
 }
 
-/// One sequence's share of the cache.
+/// The state of a model after some tokens.
 #[derive(Default)]
 pub(crate) struct Held {
-    /// The positions that the cache has.
-    len: usize,
-    pages: Table,
-    window_pages: Table,
-    slot: Option<u32>,
-    snapshot: Option<Snapshot>,
-    /// A copy between `slot` and the snapshot's, due before the sequence's next span.
-    copy: Option<(u32, u32)>,
-}
-
-/// The state at an earlier position, as far as the sequence itself would lose it. It shares its last page with the
-/// sequence, which writes only the positions after it.
-struct Snapshot {
-    len: usize,
-    window_pages: Table,
-    slot: Option<u32>,
-}
-
-/// Entry `i` is the page of the positions from `i · PAGE_TOKENS`. Those before `first` have been given back.
-#[derive(Default)]
-struct Table {
-    pages: Vec<u32>,
-    first: usize,
-}
-
-impl Table {
-    fn cover(&mut self, len: usize, pool: &mut Pool) -> Result<()> {
-        while self.pages.len() * PAGE_TOKENS < len {
-            self.pages.push(pool.take()?);
-        }
-        Ok(())
-    }
-
-    fn truncate(&mut self, len: usize, pool: &mut Pool) {
-        let keep = len.div_ceil(PAGE_TOKENS).min(self.pages.len());
-        self.pages[keep.max(self.first)..].iter().rev().for_each(|&page| pool.release(page));
-        self.pages.truncate(keep);
-        self.first = self.first.min(keep);
-    }
-
-    fn release_before(&mut self, first: usize, pool: &mut Pool) {
-        self.pages[self.first..first].iter().for_each(|&page| pool.release(page));
-        self.first = first;
-    }
-
-    fn share(&self, pool: &mut Pool) -> Self {
-        self.pages[self.first..].iter().for_each(|&page| pool.retain(page));
-        Self { pages: self.pages.clone(), first: self.first }
-    }
-}
-
-impl Held {
-    pub fn len(&self) -> usize {
-        self.len
-    }
+    pub len: usize,
+    pub pages: Table,
+    pub window_pages: Table,
+    pub slot: Option<u32>,
 }
 
 impl Cache {
-    pub fn new(layout: Layout, capacity: Capacity) -> Self {
+    pub fn new(layout: Layout, capacity: Capacity, max_prefixes: usize) -> Self {
         Self {
             layout,
-            pages: Pool::new("page", capacity.pages),
-            window_pages: Pool::new("window page", capacity.window_pages),
-            slots: Pool::new("state slot", capacity.slots),
+            pages: Pool::new(capacity.pages),
+            window_pages: Pool::new(capacity.window_pages),
+            slots: Pool::new(capacity.slots),
+            pins: Pins::default(),
+            prefixes: VecDeque::new(),
+            max_prefixes,
+            copies: Vec::new(),
         }
     }
 
-    pub fn usage(&self) -> Usage {
-        Usage { pages: self.pages.used(), window_pages: self.window_pages.used(), slots: self.slots.used() }
+    /// The full pages that a sequence of `len` tokens has.
+    pub fn pages_for(&self, len: usize) -> usize {
+        if self.layout.full_attention { len.div_ceil(PAGE_TOKENS) } else { 0 }
     }
 
-    /// Takes room for `tokens` and adds them to the step, with logits for the last `outputs` of them.
-    pub fn add_span(&mut self, held: &mut Held, tokens: &[u32], outputs: usize, step: &mut Step) -> Result<()> {
+    /// The full pages that are free, or that only the prefix cache holds.
+    pub fn spare_pages(&self) -> usize {
+        self.pages.limit - self.pins.distinct
+    }
+
+    /// Takes full pages for `len` tokens, and says whether there were enough.
+    pub fn reserve(&mut self, held: &mut Held, len: usize) -> bool {
+        while held.pages.pages.len() < self.pages_for(len) {
+            if self.spare_pages() == 0 {
+                return false;
+            }
+            let page = self.take(|cache| &mut cache.pages);
+            self.pins.add(&[page]);
+            held.pages.pages.push(page);
+        }
+        true
+    }
+
+    /// Takes from a pool that running sequences have not used up.
+    pub fn take(&mut self, pool: fn(&mut Self) -> &mut Pool) -> u32 {
+        loop {
+            if let Some(number) = pool(self).take() {
+                return number;
+            }
+            assert!(self.evict(), "running sequences hold more of the cache than they can need");
+        }
+    }
+
+    /// Adds `tokens`, whose full pages are reserved, to the step, with logits for the last `outputs` of them.
+    pub fn add_span(&mut self, held: &mut Held, tokens: &[u32], outputs: usize, step: &mut Step) {
         let end = held.len + tokens.len();
-        if self.layout.full_attention {
-            held.pages.cover(end, &mut self.pages)?;
-        }
-        if self.layout.window.is_some() {
-            held.window_pages.cover(end, &mut self.window_pages)?;
+        while self.layout.window.is_some() && !held.window_pages.covers(end) {
+            held.window_pages.pages.push(self.take(|cache| &mut cache.window_pages));
         }
         if self.layout.recurrent && held.slot.is_none() {
-            held.slot = Some(self.slots.take()?);
+            held.slot = Some(self.take(|cache| &mut cache.slots));
         }
-        step.state_copies.extend(held.copy);
-        step.push(tokens, held.len, [&held.pages.pages, &held.window_pages.pages], held.slot.unwrap_or(0), outputs);
-        Ok(())
-    }
-
-    /// Gives back the pages of a span that did not run.
-    pub fn withdraw(&mut self, held: &mut Held) {
-        held.pages.truncate(held.len, &mut self.pages);
-        held.window_pages.truncate(held.len, &mut self.window_pages);
+        let tables = [&held.pages.pages[..self.pages_for(end)], &held.window_pages.pages];
+        step.push(tokens, held.len, tables, held.slot.unwrap_or(0), outputs);
     }
 
     /// Records that a span was submitted, and frees the window pages that no later token reads.
     pub fn commit(&mut self, held: &mut Held, end: usize) {
-        (held.len, held.copy) = (end, None);
+        held.len = end;
         held.window_pages.release_before(self.layout.first_window_page(end), &mut self.window_pages);
     }
 
-    /// Makes the present position one that [`rewind`](Self::rewind) can return to, in place of the last such.
-    pub fn snapshot(&mut self, held: &mut Held) -> Result<()> {
-        if held.snapshot.as_ref().is_some_and(|snapshot| snapshot.len == held.len) {
-            return Ok(());
-        }
-        self.drop_snapshot(held);
-        let slot = held.slot.map(|_| self.slots.take()).transpose()?;
-        held.copy = held.slot.zip(slot);
-        let window_pages = held.window_pages.share(&mut self.window_pages);
-        held.snapshot = Some(Snapshot { len: held.len, window_pages, slot });
-        Ok(())
-    }
-
-    /// Returns to the latest position, at most `len`, from which the model can go on.
-    pub fn rewind(&mut self, held: &mut Held, len: usize) {
-        if len >= held.len {
-            return;
-        }
-        if held.snapshot.as_ref().is_some_and(|snapshot| snapshot.len > len) {
-            self.drop_snapshot(held);
-        }
-        if !self.layout.recurrent && self.layout.first_window_page(len) >= held.window_pages.first {
-            held.len = len;
-            held.window_pages.truncate(len, &mut self.window_pages);
-        } else if let Some(snapshot) = &held.snapshot {
-            held.len = snapshot.len;
-            held.window_pages.truncate(0, &mut self.window_pages);
-            held.window_pages = snapshot.window_pages.share(&mut self.window_pages);
-            held.copy = snapshot.slot.zip(held.slot);
-        } else {
-            self.clear(held);
-        }
+    /// Takes back a running sequence's cache. With `tokens`, of which it has the first, the prefix cache gets it.
+    pub fn give_back(&mut self, mut held: Held, tokens: Option<&[u32]>) {
+        self.pins.remove(held.pages.held());
         held.pages.truncate(held.len, &mut self.pages);
+        match tokens {
+            Some(tokens) if !self.renew(&tokens[..held.len]) => self.add_prefix(tokens, held),
+            _ => self.release(held),
+        }
     }
 
-    pub fn clear(&mut self, held: &mut Held) {
-        self.drop_snapshot(held);
+    pub fn release(&mut self, mut held: Held) {
         held.pages.truncate(0, &mut self.pages);
         held.window_pages.truncate(0, &mut self.window_pages);
-        held.slot.take().into_iter().for_each(|slot| self.slots.release(slot));
-        held.len = 0;
-    }
-
-    fn drop_snapshot(&mut self, held: &mut Held) {
-        if let Some(mut snapshot) = held.snapshot.take() {
-            snapshot.window_pages.truncate(0, &mut self.window_pages);
-            snapshot.slot.into_iter().for_each(|slot| self.slots.release(slot));
-            held.copy = None;
-        }
+        held.slot.into_iter().for_each(|slot| self.slots.release(slot));
     }
 }

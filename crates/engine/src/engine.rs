@@ -1,165 +1,155 @@
-//! The sequences, from their start to their release.
+//! The requests, from their arrival to their end.
 
 use crate::{
-    Error, Layout, Limits, Request, Result, Sampler, SequenceId, Status,
-    cache::{Cache, Held},
+    Client, Ending, Layout, Limits, Request, Result, Sampler,
+    cache::Cache,
+    prefix::page_start,
     sequence::Sequence,
-    step::Member,
+    step::{Flight, Member},
 };
-use lowbeam_plan::{Backend, Capacity, Executor, Plan, Step, Ticket};
+use lowbeam_plan::{Backend, Capacity, Executor, Plan, Step};
 
-/// The parts of the cache in use.
+/// The most prefixes that are kept, for each place. It bounds the search for one, and the memory that they tie up.
+const PREFIXES_PER_PLACE: usize = 8;
+
+/// What the engine is doing, and has done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
+    pub running: usize,
+    pub waiting: usize,
+    /// The full pages of running sequences.
+    pub pinned_pages: usize,
+    /// These three count the prefix cache too.
     pub pages: usize,
     pub window_pages: usize,
     pub slots: usize,
+    /// The window pages of running sequences, a shared one once for each.
+    pub pinned_window_pages: usize,
+    pub totals: Totals,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub steps: u64,
+    pub rows: u64,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub generated_tokens: u64,
+    pub preemptions: u64,
 }
 
 pub struct Engine {
     pub(crate) executor: Box<dyn Executor>,
+    /// As much of the executor's as the memory holds.
     pub(crate) capacity: Capacity,
+    /// The most sequences that run at once.
+    pub(crate) places: usize,
     pub(crate) cache: Cache,
-    /// Oldest start first.
+    /// Running and waiting alike, oldest first.
     pub(crate) sequences: Vec<Sequence>,
-    max_sequences: usize,
-    started: u64,
-    pub(crate) sampler: Sampler,
+    arrivals: u64,
+    pub(crate) totals: Totals,
     pub(crate) step: Step,
     /// One for each span of `step`.
     pub(crate) members: Vec<Member>,
-    /// The step that the device picks tokens for and that has not been waited for, and its members.
-    pub(crate) flight: Option<Ticket>,
+    /// The step that has not been waited for, and its members.
+    pub(crate) flight: Option<Flight>,
     pub(crate) in_flight: Vec<Member>,
+    // Scratch space.
+    pub(crate) sampler: Sampler,
+    pub(crate) readers: Vec<(usize, usize)>,
+    pub(crate) picks: Vec<u32>,
+    pub(crate) steered: Vec<f32>,
 }
 
 impl Engine {
     /// Compiles the plan, which loads its weights.
-    pub fn new(backend: &dyn Backend, plan: &Plan, limits: Limits) -> Result<Self> {
+    pub fn new(backend: &dyn Backend, plan: &Plan, limits: Limits) -> lowbeam_plan::Result<Self> {
         let layout = Layout::of(plan);
         Ok(Self::with_executor(backend.compile(plan, layout.capacity(limits))?, layout, limits))
     }
 
     /// Takes an executor made for `layout.capacity(limits)`.
-    pub fn with_executor(executor: Box<dyn Executor>, layout: Layout, limits: Limits) -> Self {
+    pub fn with_executor(executor: Box<dyn Executor>, layout: Layout, asked: Limits) -> Self {
+        let limits = layout.fit(asked, executor.cache_memory());
         let capacity = layout.capacity(limits);
         Self {
             executor,
             capacity,
-            cache: Cache::new(layout, capacity),
+            places: limits.sequences,
+            cache: Cache::new(layout, capacity, PREFIXES_PER_PLACE * limits.sequences),
             sequences: Vec::new(),
-            max_sequences: limits.sequences,
-            started: 0,
-            sampler: Sampler::default(),
+            arrivals: 0,
+            totals: Totals::default(),
             step: Step::default(),
             members: Vec::new(),
             flight: None,
             in_flight: Vec::new(),
+            sampler: Sampler::default(),
+            readers: Vec::new(),
+            picks: Vec::new(),
+            steered: Vec::new(),
         }
     }
 
-    /// The device, to measure or profile it. Steps go through [`step`](Self::step).
+    /// The room that the engine uses, which may be less than was asked for.
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    /// The most sequences that run at once, which may be fewer than were asked for.
+    pub fn places(&self) -> usize {
+        self.places
+    }
+
+    /// Runs until there is nothing to do, and lends the device, to measure or profile it.
     pub fn executor(&mut self) -> &mut dyn Executor {
-        self.land();
+        while self.step() {}
         self.executor.as_mut()
     }
 
     pub fn usage(&self) -> Usage {
-        self.cache.usage()
-    }
-
-    /// `None` once the sequence is released, resumed or evicted.
-    pub fn status(&self, id: SequenceId) -> Option<Status> {
-        self.find(id).map(|at| self.sequences[at].status)
-    }
-
-    /// The positions of a sequence that the cache has. Right after `start`, those that it need not run.
-    pub fn cached(&self, id: SequenceId) -> usize {
-        self.find(id).map_or(0, |at| self.sequences[at].held.len())
-    }
-
-    /// Makes a running sequence, evicting the oldest parked one if there is no room. A refusal changes nothing.
-    pub fn start(&mut self, request: &Request) -> Result<SequenceId> {
-        self.check(request)?;
-        // A cache can be trusted only once the step that writes it has ended well.
-        self.land();
-        let Request { prompt, max_tokens, sampling, .. } = *request;
-        let logits_from = request.logits_from.unwrap_or(usize::MAX);
-        let resumed = request.resume.and_then(|id| self.find(id));
-        let mut held = match resumed.filter(|&at| self.sequences[at].status == Status::Parked) {
-            Some(at) => {
-                let Sequence { tokens, mut held, .. } = self.sequences.remove(at);
-                let shared = tokens.iter().zip(prompt).take_while(|(old, new)| old == new).count();
-                // Logits are not cached, so a token whose logits are needed runs again.
-                self.cache.rewind(&mut held, shared.min(prompt.len() - 1).min(logits_from));
-                held
-            }
-            None => {
-                self.make_room()?;
-                Held::default()
-            }
-        };
-        let boundary = request.boundary.filter(|_| self.cache.layout.forgets()).map(|at| at.min(prompt.len() - 1));
-        if boundary == Some(held.len()) && held.len() > 0 {
-            self.cache.snapshot(&mut held).inspect_err(|_| self.cache.clear(&mut held))?;
-        }
-        self.started += 1;
-        let (id, status, tokens) = (SequenceId(self.started), Status::Running, prompt.to_vec());
-        let prompt_len = prompt.len();
-        let sequence = Sequence {
-            id,
-            status,
-            tokens,
-            held,
-            prompt_len,
-            max_tokens,
-            sampling,
-            logits_from,
-            boundary,
-            output: None,
-            picked: None,
-        };
-        self.sequences.push(sequence);
-        Ok(id)
-    }
-
-    /// Ends a sequence but keeps its cache for [`Request::resume`].
-    pub fn park(&mut self, id: SequenceId) {
-        if let Some(at) = self.find(id) {
-            self.sequences[at].status = Status::Parked;
+        let running = self.sequences.iter().filter(|sequence| sequence.running);
+        Usage {
+            running: running.clone().count(),
+            waiting: self.sequences.len() - running.clone().count(),
+            pinned_pages: self.cache.pins.distinct,
+            pages: self.cache.pages.used(),
+            window_pages: self.cache.window_pages.used(),
+            slots: self.cache.slots.used(),
+            pinned_window_pages: running.map(|sequence| sequence.held.window_pages.held().len()).sum(),
+            totals: self.totals,
         }
     }
 
-    /// Ends a sequence and frees its cache.
-    pub fn release(&mut self, id: SequenceId) {
-        if let Some(at) = self.find(id) {
-            self.cache.clear(&mut self.sequences.remove(at).held);
-        }
+    /// Empties the prefix cache.
+    pub fn forget(&mut self) {
+        self.cache.clear_prefixes();
     }
 
-    fn check(&self, request: &Request) -> Result<()> {
-        let (tokens, context, vocabulary) = (request.prompt.len(), self.capacity.context, self.cache.layout.vocabulary);
-        if tokens == 0 {
-            return Err(Error::EmptyPrompt);
+    /// Queues a request. One that fails its [check](Request::check) ends at once.
+    pub fn add(&mut self, mut request: Request, client: Box<dyn Client>) {
+        if let Err(error) = request.check(self.capacity.context, self.cache.layout.vocabulary) {
+            return client.end(Err(error));
         }
-        if tokens > context {
-            return Err(Error::PromptTooLong { tokens, context });
+        let mut marks = std::mem::take(&mut request.boundaries);
+        if marks.is_empty() {
+            marks.push(request.prompt.len() - 1);
         }
-        if let Some(&token) = request.prompt.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(Error::UnknownToken { token, vocabulary });
-        }
-        request.sampling.check()
+        marks.retain(|_| self.cache.layout.forgets() && !request.transient);
+        marks.iter_mut().for_each(|mark| *mark = page_start(request.prompt.len().min(*mark)));
+        self.arrivals += 1;
+        self.sequences.push(Sequence { marks, ..Sequence::new(self.arrivals, request, client) });
     }
 
-    fn make_room(&mut self) -> Result<()> {
-        if self.sequences.len() == self.max_sequences {
-            let parked = self.sequences.iter().find(|sequence| sequence.status == Status::Parked);
-            self.release(parked.ok_or(Error::Busy(self.max_sequences))?.id);
-        }
-        Ok(())
+    pub(crate) fn end(&mut self, at: usize, outcome: Result<Ending>) {
+        let Sequence { held, tokens, transient, client, .. } = self.sequences.remove(at);
+        self.cache.give_back(held, (outcome.is_ok() && !transient).then_some(&tokens));
+        client.end(outcome);
     }
+}
 
-    pub(crate) fn find(&self, id: SequenceId) -> Option<usize> {
-        id.find_in(&self.sequences)
-    }
+/// Where a sequence is, if it has not ended.
+pub(crate) fn position(sequences: &[Sequence], id: u64) -> Option<usize> {
+    sequences.binary_search_by_key(&id, |sequence| sequence.id).ok()
 }

@@ -1,24 +1,29 @@
-//! Runs sequences of tokens on a back end: the paged cache, ragged steps and sampling. Internal to lowbeam.
+//! Runs requests on a back end: the scheduler, the paged cache, the prefix cache and sampling. Internal to lowbeam.
 //!
-//! [`Engine::start`] makes a sequence of a [`Request`], and [`Engine::step`] advances any number of them at once.
-//! Which ones go into a step is the caller's choice. The engine knows no text and never waits but on the device.
+//! [`Engine::add`] queues a [`Request`], and each [`Engine::step`] advances as many as there is room for, telling their
+//! [`Client`]s. The engine knows no text and no threads, and never waits but on the device.
 
 mod cache;
 mod engine;
 mod layout;
 mod pool;
+mod prefix;
+mod record;
+mod request;
 mod row;
 mod sample;
+mod schedule;
 mod sequence;
 mod step;
 
-pub use engine::{Engine, Usage};
+pub use engine::{Engine, Totals, Usage};
 pub use layout::{Layout, Limits};
+pub use record::Record;
+pub use request::{Client, Ending, Interest, Request};
+pub use row::log_probabilities;
 pub use sample::{Sampler, Sampling};
-pub use sequence::{Request, SequenceId, Status};
-pub use step::Event;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("the prompt has no tokens; give some text")]
     EmptyPrompt,
@@ -28,17 +33,15 @@ pub enum Error {
     UnknownToken { token: u32, vocabulary: usize },
     #[error("{name} must be {range}, not {value}")]
     Sampling { name: &'static str, range: &'static str, value: f32 },
-    #[error("all {0} of the model's sequences are in use; finish one, or load the model with more")]
-    Busy(usize),
-    #[error("the cache has no free {0}")]
-    CacheFull(&'static str),
     #[error(
         "the model computed NaN or infinity at position {position}: its weights are likely damaged; \
          check them with `lowbeam verify`, or download them again"
     )]
-    NotFinite { sequence: SequenceId, position: usize },
-    #[error(transparent)]
-    Backend(#[from] lowbeam_plan::Error),
+    NotFinite { position: usize },
+    #[error("{0}")]
+    Steering(String),
+    #[error("{0}")]
+    Backend(String),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -1,31 +1,28 @@
-//! Reference-counted numbers: pages, or state slots.
+//! Reference-counted numbers, of pages or of state slots, and tables of pages.
 
-use crate::{Error, Result};
+use lowbeam_plan::PAGE_TOKENS;
 
-/// Hands out freed numbers before new ones, since a host back end takes memory for each number that it meets.
+/// Hands out freed numbers before new ones, since a back end takes memory for each number that it meets.
 pub(crate) struct Pool {
-    what: &'static str,
-    limit: usize,
+    pub limit: usize,
     counts: Vec<u32>,
     free: Vec<u32>,
 }
 
 impl Pool {
-    pub fn new(what: &'static str, limit: usize) -> Self {
-        Self { what, limit, counts: Vec::new(), free: Vec::new() }
+    pub fn new(limit: usize) -> Self {
+        Self { limit, counts: Vec::new(), free: Vec::new() }
     }
 
-    pub fn take(&mut self) -> Result<u32> {
-        let number = match self.free.pop() {
-            Some(number) => number,
-            None if self.counts.len() < self.limit => {
+    pub fn take(&mut self) -> Option<u32> {
+        let number = self.free.pop().or_else(|| {
+            (self.counts.len() < self.limit).then(|| {
                 self.counts.push(0);
                 self.counts.len() as u32 - 1
-            }
-            None => return Err(Error::CacheFull(self.what)),
-        };
+            })
+        })?;
         self.retain(number);
-        Ok(number)
+        Some(number)
     }
 
     pub fn retain(&mut self, number: u32) {
@@ -41,5 +38,71 @@ impl Pool {
 
     pub fn used(&self) -> usize {
         self.counts.len() - self.free.len()
+    }
+}
+
+/// Entry `i` is the page of the positions from `i · PAGE_TOKENS`. Those before `first` have been given back.
+#[derive(Default)]
+pub(crate) struct Table {
+    pub pages: Vec<u32>,
+    pub first: usize,
+}
+
+impl Table {
+    /// The pages that it has not given back.
+    pub fn held(&self) -> &[u32] {
+        &self.pages[self.first..]
+    }
+
+    pub fn covers(&self, len: usize) -> bool {
+        self.pages.len() * PAGE_TOKENS >= len
+    }
+
+    pub fn truncate(&mut self, len: usize, pool: &mut Pool) {
+        let keep = len.div_ceil(PAGE_TOKENS).min(self.pages.len());
+        self.pages[keep.max(self.first)..].iter().rev().for_each(|&page| pool.release(page));
+        self.pages.truncate(keep);
+        self.first = self.first.min(keep);
+    }
+
+    pub fn release_before(&mut self, first: usize, pool: &mut Pool) {
+        self.pages[self.first..first].iter().for_each(|&page| pool.release(page));
+        self.first = first;
+    }
+
+    /// A second table of the first `len` positions.
+    pub fn share(&self, len: usize, pool: &mut Pool) -> Self {
+        let keep = len.div_ceil(PAGE_TOKENS).min(self.pages.len());
+        let shared = Self { pages: self.pages[..keep].to_vec(), first: self.first.min(keep) };
+        shared.held().iter().for_each(|&page| pool.retain(page));
+        shared
+    }
+}
+
+/// Counts the distinct pages of running sequences: those that no eviction can free.
+#[derive(Default)]
+pub(crate) struct Pins {
+    counts: Vec<u32>,
+    pub distinct: usize,
+}
+
+impl Pins {
+    pub fn has(&self, page: u32) -> bool {
+        self.counts.get(page as usize).is_some_and(|&count| count > 0)
+    }
+
+    pub fn add(&mut self, pages: &[u32]) {
+        for &page in pages {
+            self.distinct += usize::from(!self.has(page));
+            self.counts.resize(self.counts.len().max(page as usize + 1), 0);
+            self.counts[page as usize] += 1;
+        }
+    }
+
+    pub fn remove(&mut self, pages: &[u32]) {
+        for &page in pages {
+            self.counts[page as usize] -= 1;
+            self.distinct -= usize::from(!self.has(page));
+        }
     }
 }

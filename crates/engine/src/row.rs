@@ -55,6 +55,20 @@ pub(crate) fn for_each_from(row: &[f32], mut floor: f32, mut visit: impl FnMut(u
     scan(row.len() - rest.len(), rest, &mut floor);
 }
 
+/// The natural logarithm of a token's probability, and the `top` likeliest tokens with theirs, best first.
+pub fn log_probabilities(row: &[f32], token: u32, top: usize) -> (f32, Vec<(u32, f32)>) {
+    let peak = max(row);
+    let log_sum = fold(row, 0.0, |sum, x| sum + exp(x - peak)).iter().copied().map(f64::from).sum::<f64>().ln() as f32;
+    let mut best: Vec<(u32, f32)> = Vec::with_capacity(top + 1);
+    for_each_from(row, f32::MIN, |id, logit| {
+        best.insert(best.partition_point(|&(_, other)| other >= logit), (id as u32, logit));
+        best.truncate(top);
+        if best.len() < top { f32::MIN } else { best.last().map_or(f32::INFINITY, |&(_, least)| least) }
+    });
+    best.iter_mut().for_each(|(_, logit)| *logit = *logit - peak - log_sum);
+    (row[token as usize] - peak - log_sum, best)
+}
+
 /// `e^x` for `x ≤ 0`, within a few units in the last place, and 0 below `e^-80`. Unlike the system's, it vectorises
 /// and is the same everywhere, which keeps a seed's tokens the same.
 pub(crate) fn exp(x: f32) -> f32 {
@@ -80,6 +94,16 @@ mod tests {
         assert_eq!((exp(0.0), exp(-100.0), exp(f32::NEG_INFINITY)), (1.0, 0.0, 0.0));
         for x in (0..79_000).map(|i| i as f32 * -1e-3) {
             assert!((exp(x) / x.exp() - 1.0).abs() < 1e-6, "{x}");
+        }
+    }
+
+    #[test]
+    fn log_probabilities_are_those_of_the_softmax() {
+        let row = [0.1f32, 0.4, 0.05, 0.25, 0.2].map(|p| p.ln() + 7.0);
+        for (top, ids) in [(0, &[][..]), (2, &[1, 3]), (9, &[1, 3, 4, 0, 2])] {
+            let (own, best) = log_probabilities(&row, 2, top);
+            assert!((own.exp() - 0.05).abs() < 1e-6 && best.iter().map(|(id, _)| id).eq(ids));
+            assert!(best.iter().all(|&(id, found)| (found + 7.0 - row[id as usize]).abs() < 1e-5));
         }
     }
 

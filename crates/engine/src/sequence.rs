@@ -1,96 +1,90 @@
 //! A request, and how far it has come.
 
-use crate::{Result, Sampling, cache::Held};
-
-/// Never used twice, so the id of an evicted sequence names nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SequenceId(pub(crate) u64);
-
-impl SequenceId {
-    /// The sequences must be in the order of their starts.
-    pub(crate) fn find_in(self, sequences: &[Sequence]) -> Option<usize> {
-        sequences.binary_search_by_key(&self.0, |sequence| sequence.id.0).ok()
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Request<'a> {
-    pub prompt: &'a [u32],
-    /// The most tokens to pick after the prompt.
-    pub max_tokens: usize,
-    pub sampling: Sampling,
-    /// Report the logits of this position and of every later one.
-    pub logits_from: Option<usize>,
-    /// A position in the prompt that the next prompt will likely share, such as the end of the last message.
-    pub boundary: Option<usize>,
-    /// A parked sequence whose cache to use as far as the prompts agree. It is taken over.
-    pub resume: Option<SequenceId>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
-    /// It has tokens to run.
-    Running,
-    /// It has run its prompt and picked `max_tokens`.
-    Done,
-    /// Its last token has no place in the context.
-    ContextFull,
-    /// A step failed, and its cache is gone.
-    Failed,
-    /// It only keeps its cache, until a request resumes it or needs the room.
-    Parked,
-}
+use crate::{Client, Ending, Request, Sampling, cache::Held};
 
 pub(crate) struct Sequence {
-    pub id: SequenceId,
-    pub status: Status,
-    /// The prompt, then the picked tokens. The cache has the first `held.len()`.
+    /// Ascending in the order of arrival.
+    pub id: u64,
+    pub client: Box<dyn Client>,
+    /// The prompt, then the picked tokens.
     pub tokens: Vec<u32>,
-    pub held: Held,
     pub prompt_len: usize,
     pub max_tokens: usize,
     pub sampling: Sampling,
+    /// The next position whose logits are to be reported.
     pub logits_from: usize,
-    pub boundary: Option<usize>,
+    /// Its logits come to the host, whatever the device.
+    pub on_host: bool,
+    pub steered: bool,
+    pub transient: bool,
+    /// Starts of pages, at which a model that forgets leaves a snapshot in the prefix cache.
+    pub marks: Vec<usize>,
+    /// Whether it has a place. Without one it holds nothing.
+    pub running: bool,
+    /// Whether it has ever had one.
+    pub started: bool,
+    pub paused: bool,
+    /// The cache of its first `held.len` tokens, counting those of steps that are only submitted.
+    pub held: Held,
     /// The output of the step in flight that is its next token.
     pub output: Option<u32>,
-    /// Its next token, or why there is none, until the caller steps it.
-    pub picked: Option<Result<u32>>,
 }
 
 impl Sequence {
-    /// Whether the step that picks its next token has been submitted.
-    pub fn is_ahead(&self) -> bool {
-        self.output.is_some() || self.picked.is_some()
+    pub fn new(id: u64, request: Request, client: Box<dyn Client>) -> Self {
+        let Request { prompt, max_tokens, sampling, logits_from, steered, boundaries: _, transient } = request;
+        Self {
+            id,
+            client,
+            prompt_len: prompt.len(),
+            tokens: prompt,
+            max_tokens,
+            sampling,
+            logits_from: logits_from.unwrap_or(usize::MAX),
+            on_host: steered || logits_from.is_some(),
+            steered,
+            transient,
+            marks: Vec::new(),
+            running: false,
+            started: false,
+            paused: false,
+            held: Held::default(),
+            output: None,
+        }
     }
 
-    /// Whether the step after the one that picks its next token needs that token, or gives logits, on the host.
-    pub fn needs_the_host(&self) -> bool {
-        self.sampling.penalises() || self.logits_from <= self.tokens.len()
+    /// Its tokens, with the one that the device is picking.
+    pub fn len(&self) -> usize {
+        self.tokens.len() + usize::from(self.output.is_some())
     }
 
-    pub fn pending(&self) -> usize {
-        self.tokens.len() - self.held.len()
+    /// The tokens that the next steps can run.
+    pub fn pending(&self, context: usize) -> usize {
+        let ends = self.output.is_some() && self.ending_at(self.len(), context).is_some();
+        if !self.running || self.paused || ends { 0 } else { self.len() - self.held.len }
+    }
+
+    /// The tokens that may come from the prefix cache. Logits are not cached, so a token whose logits are needed runs.
+    pub fn reusable(&self) -> &[u32] {
+        &self.tokens[..self.logits_from.min(self.tokens.len() - 1)]
     }
 
     /// The tokens and outputs of the next span, given the room left in a step.
     pub fn next_span(&self, rows: usize, outputs: usize) -> (usize, usize) {
-        let start = self.held.len();
-        let picks_at = if self.max_tokens > 0 { self.tokens.len() - 1 } else { usize::MAX };
+        let start = self.held.len;
+        let picks_at = if self.max_tokens > 0 { self.len() - 1 } else { usize::MAX };
         let first_output = self.logits_from.min(picks_at).max(start);
-        let boundary = self.boundary.filter(|&boundary| boundary > start).unwrap_or(usize::MAX);
-        let end = self.tokens.len().min(start + rows).min(boundary).min(first_output.saturating_add(outputs));
+        let mark = self.marks.iter().copied().filter(|&mark| mark > start).min().unwrap_or(usize::MAX);
+        let end = self.len().min(start + rows).min(mark).min(first_output.saturating_add(outputs));
         (end - start, end.saturating_sub(first_output))
     }
 
-    /// The status once a pick has made it `len` tokens long.
-    pub fn status_at(&self, len: usize, context: usize) -> Status {
+    /// How it ends, if it does once a pick has made it `len` tokens long.
+    pub fn ending_at(&self, len: usize, context: usize) -> Option<Ending> {
         if len - self.prompt_len >= self.max_tokens {
-            Status::Done
-        } else if len > context {
-            Status::ContextFull
+            Some(Ending::Done)
         } else {
-            Status::Running
+            (len > context).then_some(Ending::ContextFull)
         }
     }
 }

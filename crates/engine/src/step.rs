@@ -1,244 +1,201 @@
-//! The one place where steps are made and submitted, and tokens picked.
+//! The one place where steps are submitted and waited for, and tokens picked.
 //!
-//! A step enters the cache's books when it is submitted, since later ones run after it. Each token that it picks waits
-//! in its sequence until the caller steps that sequence. So a step can be submitted a call early, on tokens that only
-//! the device knows, and still be nothing but the next step, whatever the caller does in between.
+//! A step enters the cache's books when it is submitted, since later ones run after it. If nothing in it needs the
+//! host, it stays in flight while the next is made, on tokens that only the device knows.
 
-use crate::{Engine, Error, Result, SequenceId, Status, row, sequence::Sequence};
-use lowbeam_plan::{Capacity, NO_PICK, PICKED, Ticket};
-
-/// What a step found out about a sequence.
-#[derive(Clone, Copy, Debug)]
-pub enum Event<'a> {
-    /// The logits, all finite, of the next position that the request asked for.
-    Logits(&'a [f32]),
-    /// The token picked, which the sequence's next step will run.
-    Token(u32),
-}
+use crate::{Ending, Engine, Error, Result, Sampler, Sampling, engine::position, row, sequence::Sequence};
+use lowbeam_plan::{NO_PICK, Ticket};
+use std::ops::Range;
 
 /// A sequence's part in a step.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Member {
-    id: SequenceId,
-    /// Its place in the engine's sequences, during the call that submits the step.
-    at: usize,
-    outputs: usize,
+    pub id: u64,
+    pub outputs: Range<usize>,
     /// The position after its span.
-    end: usize,
+    pub end: usize,
+}
+
+/// A step that has been submitted.
+#[derive(Clone, Copy)]
+pub(crate) struct Flight {
+    ticket: Ticket,
+    /// Whether tokens come back, and not logits.
+    picks: bool,
+    /// Whether the next step must wait for what the host makes of this one.
+    needs_host: bool,
 }
 
 impl Engine {
-    /// Runs one step for those of `ids` that are running: a row for each that decodes, and in the room left, chunks
-    /// of the others' prompts in the order given. Returns the rows run, which are 0 only if none was running.
+    /// Runs a step of the requests whose turn it is, and says whether there was anything to do.
     ///
-    /// Logits that are not finite fail their own sequence alone; any other error fails all that were in the step.
-    ///
-    /// A device that picks tokens may be left running the step after this one. If the caller ends a sequence instead,
-    /// its cache has one position more than it would have had: that of the last token reported.
-    pub fn step(&mut self, ids: &[SequenceId], mut report: impl FnMut(SequenceId, Event)) -> Result<usize> {
-        if !self.all_in_flight(ids) {
-            self.land();
+    /// Logits that are not finite fail their own request alone. A failure of the device fails all that are running.
+    pub fn step(&mut self) -> bool {
+        self.schedule();
+        let launched = (!self.members.is_empty()).then(|| self.launch());
+        let busy = launched.is_some() || self.flight.is_some();
+        let landed = self.land();
+        let outcome = match launched {
+            Some(launched) => landed.and(launched).and_then(|flight| self.take_off(flight)),
+            None => landed,
+        };
+        if let Err(error) = outcome {
+            self.fail_all(&error);
         }
-        let mut rows = self.running(ids).filter(|sequence| sequence.is_ahead()).count();
-        if self.flight.is_none() {
-            rows += self.launch(ids, &mut report).inspect_err(|_| self.fail_members())?;
-        }
-        let ahead = self.run_ahead(ids);
-        self.land();
-        if let Some(ticket) = ahead {
-            self.take_off(ticket);
-        }
-        self.deliver(ids, &mut report).map(|()| rows)
+        busy
     }
 
-    /// Waits for the step in flight, if any, and leaves each of its sequences its token or its failure.
-    pub(crate) fn land(&mut self) {
-        let Some(ticket) = self.flight.take() else { return };
-        let picks = self.executor.wait_for_picks(ticket);
-        let mut outputs = 0..;
-        for &Member { id, outputs: count, end, .. } in &self.in_flight {
-            let output = outputs.by_ref().take(count).last();
-            let Some(at) = id.find_in(&self.sequences) else { continue };
-            let sequence = &mut self.sequences[at];
-            sequence.output = None;
-            sequence.picked = match &picks {
-                Ok(picks) => output.map(|output| match picks[output] {
-                    NO_PICK => Err(Error::NotFinite { sequence: id, position: end - 1 }),
-                    token => Ok(token),
-                }),
-                Err(error) => {
-                    self.cache.clear(&mut sequence.held);
-                    Some(Err(lowbeam_plan::Error(error.0.clone()).into()))
+    fn launch(&mut self) -> lowbeam_plan::Result<Flight> {
+        let (mut on_device, mut on_host, mut penalised) = (false, false, false);
+        for member in self.members.iter().filter(|member| !member.outputs.is_empty()) {
+            let Some(at) = position(&self.sequences, member.id) else { continue };
+            let sequence = &self.sequences[at];
+            *if sequence.on_host { &mut on_host } else { &mut on_device } = true;
+            penalised |= sequence.sampling.penalises();
+        }
+        let picks = self.executor.picks_tokens() && (on_device || !on_host);
+        if picks {
+            self.describe_picks();
+        }
+        self.step.state_copies.append(&mut self.cache.copies);
+        let ticket = self.executor.submit(&self.step)?;
+        self.totals.steps += 1;
+        self.totals.rows += self.step.tokens.len() as u64;
+        for &Member { id, end, .. } in &self.members {
+            let Some(at) = position(&self.sequences, id) else { continue };
+            let Sequence { tokens, held, marks, transient, .. } = &mut self.sequences[at];
+            let reading = end - held.len > 1 && !*transient;
+            self.cache.commit(held, end);
+            if if self.cache.layout.forgets() { marks.contains(&end) && end <= tokens.len() } else { reading } {
+                self.cache.publish(tokens, held);
+            }
+        }
+        Ok(Flight { ticket, picks, needs_host: !picks || on_host || penalised })
+    }
+
+    fn describe_picks(&mut self) {
+        for member in &self.members {
+            let Some(at) = position(&self.sequences, member.id) else { continue };
+            let Sequence { tokens, prompt_len, sampling, on_host, .. } = &self.sequences[at];
+            let sampling = if *on_host { &Sampling::default() } else { sampling };
+            let (width, drawn) = (self.cache.layout.logits, member.end.saturating_sub(*prompt_len));
+            for _ in member.outputs.clone() {
+                let pick =
+                    self.sampler.describe(sampling, tokens.split_at(*prompt_len), drawn, width, &mut self.step.seen);
+                self.step.picks.push(pick);
+            }
+        }
+    }
+
+    /// Makes the step just submitted the one in flight, and waits for it at once if the next one depends on that.
+    fn take_off(&mut self, flight: Flight) -> lowbeam_plan::Result<()> {
+        std::mem::swap(&mut self.members, &mut self.in_flight);
+        self.flight = Some(flight);
+        if flight.needs_host {
+            return self.land();
+        }
+        for member in self.in_flight.iter().filter(|member| !member.outputs.is_empty()) {
+            if let Some(at) = position(&self.sequences, member.id) {
+                self.sequences[at].output = Some(member.outputs.start as u32);
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the step in flight, if any, and gives its sequences what it found.
+    fn land(&mut self) -> lowbeam_plan::Result<()> {
+        let Some(Flight { ticket, picks, .. }) = self.flight.take() else { return Ok(()) };
+        let (width, context) = (self.cache.layout.logits, self.capacity.context);
+        let mut logits: &[f32] = &[];
+        if picks {
+            self.executor.wait_for_picks(ticket)?.clone_into(&mut self.picks);
+        } else {
+            logits = self.executor.wait(ticket)?;
+        }
+        let mut ended = Vec::new();
+        for member in &self.in_flight {
+            let Some(at) = position(&self.sequences, member.id) else { continue };
+            let (sequence, outputs) = (&mut self.sequences[at], member.outputs.clone());
+            let outcome = if outputs.is_empty() {
+                Ok(sequence.read_to(member.end))
+            } else if !picks {
+                let rows = &logits[outputs.start * width..outputs.end * width];
+                sequence.take_logits(rows, member, context, &mut self.sampler, &mut self.steered)
+            } else if sequence.on_host {
+                logits = &[];
+                let rows = self.executor.logits_of(outputs)?;
+                sequence.take_logits(rows, member, context, &mut self.sampler, &mut self.steered)
+            } else {
+                match self.picks[outputs.start] {
+                    NO_PICK => Err(Error::NotFinite { position: member.end - 1 }),
+                    token => Ok(sequence.take_token(token, None, context)),
                 }
             };
+            self.totals.generated_tokens += u64::from(!member.outputs.is_empty() && sequence.tokens.len() > member.end);
+            ended.extend(outcome.transpose().map(|outcome| (member.id, outcome)));
         }
-    }
-
-    fn running(&self, ids: &[SequenceId]) -> impl Iterator<Item = &Sequence> {
-        let sequences = ids.iter().filter_map(|&id| Some(&self.sequences[self.find(id)?]));
-        sequences.filter(|sequence| sequence.status == Status::Running)
-    }
-
-    /// Whether the step in flight picks the next token of each that is running.
-    fn all_in_flight(&self, ids: &[SequenceId]) -> bool {
-        self.running(ids).all(|sequence| sequence.output.is_some())
-    }
-
-    /// Submits a step of the sequences that have no token waiting, and returns its rows.
-    fn launch(&mut self, ids: &[SequenceId], report: &mut impl FnMut(SequenceId, Event)) -> Result<usize> {
-        self.fill(ids)?;
-        if self.members.is_empty() {
-            return Ok(0);
+        for (id, outcome) in ended {
+            position(&self.sequences, id).into_iter().for_each(|at| self.end(at, outcome.clone()));
         }
-        let wants_logits = |member: &Member| self.sequences[member.at].logits_from < member.end;
-        if self.executor.picks_tokens() && !self.members.iter().any(wants_logits) {
-            let ticket = self.submit_with_picks()?;
-            self.take_off(ticket);
+        Ok(())
+    }
+
+    /// After a failure of the device, nothing in the cache can be trusted.
+    fn fail_all(&mut self, error: &lowbeam_plan::Error) {
+        for at in (0..self.sequences.len()).rev() {
+            if self.sequences[at].running || self.sequences[at].output.is_some() {
+                self.end(at, Err(Error::Backend(error.0.clone())));
+            }
+        }
+        self.cache.clear_prefixes();
+        self.cache.copies.clear();
+    }
+}
+
+impl Sequence {
+    /// How it ends, if it picks nothing and `end` tokens of it have run.
+    fn read_to(&self, end: usize) -> Option<Ending> {
+        (self.max_tokens == 0 && end == self.tokens.len()).then_some(Ending::Done)
+    }
+
+    fn take_logits(
+        &mut self,
+        rows: &[f32],
+        member: &Member,
+        context: usize,
+        sampler: &mut Sampler,
+        steered: &mut Vec<f32>,
+    ) -> Result<Option<Ending>> {
+        let width = rows.len() / member.outputs.len();
+        for (row, position) in rows.chunks(width).zip(member.end - member.outputs.len()..) {
+            if !row::is_finite(row) {
+                return Err(Error::NotFinite { position });
+            }
+            if position == self.logits_from {
+                self.client.logits(row);
+                self.logits_from += 1;
+            }
+        }
+        if member.end < self.tokens.len() || self.max_tokens == 0 {
+            return Ok(self.read_to(member.end));
+        }
+        let row = &rows[rows.len() - width..];
+        if self.steered {
+            row.clone_into(steered);
+            self.client.steer(steered).map_err(Error::Steering)?;
+        }
+        let (prompt, answer) = self.tokens.split_at(self.prompt_len);
+        let token = sampler.pick(if self.steered { steered } else { row }, &self.sampling, prompt, answer);
+        Ok(self.take_token(token, Some(row), context))
+    }
+
+    fn take_token(&mut self, token: u32, logits: Option<&[f32]>, context: usize) -> Option<Ending> {
+        self.output = None;
+        self.tokens.push(token);
+        if self.client.token(token, logits) {
+            self.ending_at(self.tokens.len(), context)
         } else {
-            let ticket = self.submit()?;
-            self.pick_on_host(ticket, report)?;
+            Some(Ending::Stopped)
         }
-        Ok(self.step.tokens.len())
-    }
-
-    fn fill(&mut self, ids: &[SequenceId]) -> Result<()> {
-        self.step.clear();
-        self.members.clear();
-        for decoding in [true, false] {
-            for &id in ids {
-                let Some(at) = self.find(id) else { continue };
-                let sequence = &mut self.sequences[at];
-                if sequence.status != Status::Running || sequence.is_ahead() || (sequence.pending() == 1) != decoding {
-                    continue;
-                }
-                let Capacity { rows, outputs, .. } = self.capacity;
-                let (rows, outputs) =
-                    sequence.next_span(rows - self.step.tokens.len(), outputs - self.step.outputs.len());
-                if rows > 0 {
-                    self.members.push(Member { id, at, outputs, end: sequence.held.len() + rows });
-                    let tokens = &sequence.tokens[sequence.held.len()..][..rows];
-                    self.cache.add_span(&mut sequence.held, tokens, outputs, &mut self.step)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Submits the step after the one in flight, if none of it depends on what the host has yet to see.
-    fn run_ahead(&mut self, ids: &[SequenceId]) -> Option<Ticket> {
-        if !self.all_in_flight(ids) || self.running(ids).any(Sequence::needs_the_host) {
-            return None;
-        }
-        let submitted = self.fill_ahead(ids).and_then(|()| match self.members.is_empty() {
-            true => Ok(None),
-            false => self.submit_with_picks().map(Some),
-        });
-        // The caller may never ask for this step. If it does, the step is made again and fails in its turn.
-        submitted.unwrap_or_else(|_| {
-            self.members.iter().for_each(|member| self.cache.withdraw(&mut self.sequences[member.at].held));
-            None
-        })
-    }
-
-    fn fill_ahead(&mut self, ids: &[SequenceId]) -> Result<()> {
-        self.step.clear();
-        self.members.clear();
-        for &id in ids {
-            let Some(at) = self.find(id) else { continue };
-            let sequence = &mut self.sequences[at];
-            let len = sequence.tokens.len() + 1;
-            if let (Status::Running, Some(output)) = (sequence.status, sequence.output)
-                && sequence.status_at(len, self.capacity.context) == Status::Running
-            {
-                self.members.push(Member { id, at, outputs: 1, end: len });
-                self.cache.add_span(&mut sequence.held, &[PICKED | output], 1, &mut self.step)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn submit_with_picks(&mut self) -> Result<Ticket> {
-        for member in self.members.iter().filter(|member| member.outputs > 0) {
-            let Sequence { tokens, prompt_len, sampling, .. } = &self.sequences[member.at];
-            let (width, drawn) = (self.cache.layout.logits, member.end - prompt_len);
-            let pick = self.sampler.describe(sampling, tokens.split_at(*prompt_len), drawn, width, &mut self.step.seen);
-            self.step.picks.push(pick);
-        }
-        self.submit()
-    }
-
-    fn submit(&mut self) -> Result<Ticket> {
-        let ticket = self.executor.submit(&self.step)?;
-        for &Member { at, end, .. } in &self.members {
-            let sequence = &mut self.sequences[at];
-            self.cache.commit(&mut sequence.held, end);
-            if sequence.boundary == Some(end) {
-                self.cache.snapshot(&mut sequence.held)?;
-            }
-        }
-        Ok(ticket)
-    }
-
-    /// Makes the step last submitted the one in flight.
-    fn take_off(&mut self, ticket: Ticket) {
-        for (output, member) in (0..).zip(self.members.iter().filter(|member| member.outputs > 0)) {
-            self.sequences[member.at].output = Some(output);
-        }
-        self.in_flight.clone_from(&self.members);
-        self.flight = Some(ticket);
-    }
-
-    fn pick_on_host(&mut self, ticket: Ticket, report: &mut impl FnMut(SequenceId, Event)) -> Result<()> {
-        let width = self.cache.layout.logits;
-        let mut logits = self.executor.wait(ticket)?;
-        for &Member { id, at, outputs, end } in &self.members {
-            let sequence = &mut self.sequences[at];
-            let rows;
-            (rows, logits) = logits.split_at(outputs * width);
-            if let Some(bad) = rows.chunks(width).position(|row| !row::is_finite(row)) {
-                sequence.picked = Some(Err(Error::NotFinite { sequence: id, position: end - outputs + bad }));
-                continue;
-            }
-            let unasked = sequence.logits_from.saturating_sub(end - outputs);
-            rows.chunks(width).skip(unasked).for_each(|row| report(id, Event::Logits(row)));
-            if sequence.pending() == 0 && sequence.max_tokens > 0 {
-                let (prompt, answer) = sequence.tokens.split_at(sequence.prompt_len);
-                let token = self.sampler.pick(&rows[rows.len() - width..], &sequence.sampling, prompt, answer);
-                sequence.picked = Some(Ok(token));
-            }
-        }
-        Ok(())
-    }
-
-    /// Reports the tokens that wait, and the first failure.
-    fn deliver(&mut self, ids: &[SequenceId], report: &mut impl FnMut(SequenceId, Event)) -> Result<()> {
-        let mut outcome = Ok(());
-        for &id in ids {
-            let Some(at) = self.find(id).filter(|&at| self.sequences[at].status == Status::Running) else { continue };
-            let sequence = &mut self.sequences[at];
-            match sequence.picked.take() {
-                Some(Ok(token)) => {
-                    sequence.tokens.push(token);
-                    sequence.status = sequence.status_at(sequence.tokens.len(), self.capacity.context);
-                    report(id, Event::Token(token));
-                }
-                Some(Err(error)) => {
-                    self.fail(at);
-                    outcome = outcome.and(Err(error));
-                }
-                None if sequence.pending() == 0 => sequence.status = Status::Done,
-                None => {}
-            }
-        }
-        outcome
-    }
-
-    fn fail_members(&mut self) {
-        (0..self.members.len()).for_each(|member| self.fail(self.members[member].at));
-    }
-
-    fn fail(&mut self, at: usize) {
-        self.sequences[at].status = Status::Failed;
-        self.cache.clear(&mut self.sequences[at].held);
     }
 }

@@ -4,11 +4,10 @@ use crate::{
     Error, ErrorKind, Model, OpTime, Result,
     builder::{MAX_CONTEXT, MAX_SEQUENCES},
     error::{OrKind, check_count},
-    model::Sequence,
     profile,
 };
-use lowbeam_engine::{Request, SequenceId};
-use lowbeam_plan::{Op, Plan};
+use lowbeam_engine::{Engine, Layout, Request};
+use lowbeam_plan::{Op, PAGE_TOKENS, Plan};
 use serde::Serialize;
 use std::time::Instant;
 
@@ -93,7 +92,7 @@ impl Benchmark {
         self.depth.saturating_add(self.tokens)
     }
 
-    /// Runs the test.
+    /// Runs the test. It empties the prefix cache, and any other generation would be timed with it.
     pub fn run(&self, model: &Model) -> Result<Measurement> {
         check_count("the tokens of a test", self.tokens, MAX_CONTEXT)?;
         check_count("the batch", self.batch, MAX_SEQUENCES)?;
@@ -102,45 +101,64 @@ impl Benchmark {
             let (tokens, context) = (self.context(), model.context());
             return Err(Error::engine(lowbeam_engine::Error::PromptTooLong { tokens, context }));
         }
-        let mut rng = fastrand::Rng::with_seed(0);
-        let mut random = || rng.u32(..model.0.layout.vocabulary as u32);
-        let mut prompts: Vec<Vec<u32>> = (0..self.batch).map(|_| (0..self.depth).map(|_| random()).collect()).collect();
-        let mut sequences: Vec<Sequence> = Vec::new();
-        // Returns to the depth, and starts the sequences with `fresh` tokens more.
-        let mut start = |fresh: usize, max_tokens: usize| -> Result<Vec<SequenceId>> {
-            let mut started = Vec::new();
-            for (i, prompt) in prompts.iter_mut().enumerate() {
-                prompt.truncate(self.depth);
-                prompt.resize_with(self.depth + fresh, &mut random);
-                let resume = sequences.get(i).inspect(|sequence| sequence.park()).map(|sequence| sequence.id);
-                let boundary = Some(self.depth);
-                started.push(model.start(&Request { prompt, max_tokens, boundary, resume, ..Request::default() })?);
-            }
-            debug_assert!(sequences.is_empty() || started.iter().all(|sequence| sequence.cached == self.depth));
-            sequences = started;
-            Ok(sequences.iter().map(|sequence| sequence.id).collect())
-        };
-        if self.depth > 0 {
-            finish(model, &start(1, 0)?)?;
+        let (test, layout) = (*self, model.0.layout);
+        let (samples, profile) = model.0.worker.with(move |engine| {
+            engine.forget();
+            let measured = test.measure(engine, layout);
+            engine.forget();
+            measured
+        })?;
+        Ok(Measurement { profile, ..self.summarise(model, samples) })
+    }
+
+    fn measure(&self, engine: &mut Engine, layout: Layout) -> Result<(Vec<f64>, Vec<OpTime>)> {
+        let (pages, places) = (engine.capacity().pages, engine.places());
+        if self.batch > places || (1..self.batch * self.context().div_ceil(PAGE_TOKENS)).contains(&pages) {
+            let (batch, context) = (self.batch, self.context());
+            let message = format!("the model has no room for {batch} sequences of {context} tokens; lower either");
+            return Err(Error::new(ErrorKind::Busy, message));
         }
-        // Returns the rows a second, and the steps.
-        let mut run = || -> Result<(f64, usize)> {
-            let ids = if self.decode { start(1, self.tokens) } else { start(self.tokens, 1) }?;
-            let began = Instant::now();
-            let (rows, steps) = finish(model, &ids)?;
-            Ok((rows as f64 / began.elapsed().as_secs_f64(), steps))
+        let mut rng = fastrand::Rng::with_seed(0);
+        let mut random = |count: usize| (0..count).map(|_| rng.u32(..layout.vocabulary as u32)).collect::<Vec<_>>();
+        let prefixes: Vec<_> = (0..self.batch).map(|_| random(self.depth)).collect();
+        let (fresh, max_tokens) = if self.decode { (1, self.tokens) } else { (self.tokens, 1) };
+        // Returns the tokens a second, and any profile.
+        let mut run = |profiled: bool| -> Result<(f64, Vec<OpTime>)> {
+            // Most of the depth comes from the prefix cache, unless that takes more snapshots than there is room for.
+            let afresh = layout.forgets() && self.batch > 1;
+            if afresh {
+                engine.forget();
+            }
+            let boundaries = Vec::from_iter(afresh.then_some(0));
+            let reach = |prefix: &Vec<u32>| Request {
+                prompt: prefix.clone(),
+                boundaries: boundaries.clone(),
+                ..Request::default()
+            };
+            engine.record(prefixes.iter().filter(|_| self.depth > 0).map(reach)).map_err(Error::engine)?;
+            let prompts = prefixes.iter().map(|prefix| [prefix.clone(), random(fresh)].concat());
+            let requests: Vec<_> =
+                prompts.map(|prompt| Request { prompt, max_tokens, transient: true, ..Request::default() }).collect();
+            if profiled {
+                engine.executor().start_profile().or_kind(ErrorKind::Device)?;
+            }
+            let (steps, began) = (engine.usage().totals.steps, Instant::now());
+            let records = engine.record(requests);
+            let speed = (self.batch * self.tokens) as f64 / began.elapsed().as_secs_f64();
+            let intervals = profiled.then(|| engine.executor().take_profile()).transpose();
+            if records.map_err(Error::engine)?.iter().any(|record| record.cached != self.depth) {
+                return Err(Error::new(
+                    ErrorKind::Busy,
+                    "the cache is too small to keep the depth; lower it or the batch",
+                ));
+            }
+            let steps = (engine.usage().totals.steps - steps) as usize;
+            Ok((speed, profile::by_op(intervals.or_kind(ErrorKind::Device)?.unwrap_or_default(), steps)))
         };
         // The warm-up is a whole run, since a GPU prepares each size of step, and each page, when it first meets it.
-        run()?;
-        let samples = (0..self.repetitions).map(|_| Ok(run()?.0)).collect::<Result<_>>()?;
-        let mut measurement = self.summarise(model, samples);
-        if self.profile {
-            model.engine().executor().start_profile().or_kind(ErrorKind::Device)?;
-            let (ran, intervals) = (run(), model.engine().executor().take_profile());
-            let (_, steps) = ran?;
-            measurement.profile = profile::by_op(intervals.or_kind(ErrorKind::Device)?, steps);
-        }
-        Ok(measurement)
+        run(false)?;
+        let samples = (0..self.repetitions).map(|_| Ok(run(false)?.0)).collect::<Result<_>>()?;
+        Ok((samples, if self.profile { run(true)?.1 } else { Vec::new() }))
     }
 
     fn summarise(&self, model: &Model, samples: Vec<f64>) -> Measurement {
@@ -150,7 +168,8 @@ impl Benchmark {
         let (costs, batch) = (&model.0.costs, self.batch as f64);
         let step_bytes = costs.weight_bytes as f64 + batch * costs.cache_bytes(self.depth + self.tokens / 2) as f64;
         let moved = self.decode.then_some(step_bytes * speed / batch);
-        let bus = moved.and_then(|_| *model.0.bandwidth.get_or_init(|| model.engine().executor().measure_bandwidth()));
+        let measure = |engine: &mut Engine| Ok(engine.executor().measure_bandwidth());
+        let bus = moved.and_then(|_| *model.0.bandwidth.get_or_init(|| model.0.worker.with(measure).ok()?));
         Measurement {
             test: format!("{}{}", if self.decode { "tg" } else { "pp" }, self.tokens),
             tokens_per_second: speed,
@@ -163,17 +182,6 @@ impl Benchmark {
             bus_bytes_per_second: bus,
             bus_share: moved.zip(bus).map(|(moved, bus)| moved / bus),
             profile: Vec::new(),
-        }
-    }
-}
-
-/// Runs the sequences to their end, and returns the rows and the steps that ran.
-fn finish(model: &Model, ids: &[SequenceId]) -> Result<(usize, usize)> {
-    let (mut total, mut steps) = (0, 0);
-    loop {
-        match model.engine().step(ids, |_, _| {}).map_err(Error::engine)? {
-            0 => return Ok((total, steps)),
-            rows => (total, steps) = (total + rows, steps + 1),
         }
     }
 }

@@ -6,6 +6,7 @@ use crate::{
     device::{Opened, Settings},
     error::{OrKind, check_count},
     model::Loaded,
+    worker::Worker,
 };
 use lowbeam_engine::{Engine, Layout, Limits};
 use lowbeam_format::TextAssets;
@@ -13,7 +14,7 @@ use lowbeam_plan::Index;
 use std::{
     fmt,
     path::Path,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, OnceLock},
 };
 
 /// Beyond this, f32 cannot tell one position from the next.
@@ -21,7 +22,10 @@ pub(crate) const MAX_CONTEXT: usize = 1 << 24;
 pub(crate) const MAX_SEQUENCES: usize = 1024;
 const MAX_THREADS: usize = 1024;
 pub(crate) const MAX_CHUNK: usize = 16_384;
-const DEFAULT_SEQUENCES: usize = 4;
+const MAX_QUEUE: usize = 1 << 20;
+const MAX_CACHE_TOKENS: usize = 1 << 30;
+const DEFAULT_SEQUENCES: usize = 32;
+const DEFAULT_QUEUE: usize = 1024;
 
 type ProgressFn = Box<dyn FnMut(Progress) + Send>;
 
@@ -41,6 +45,8 @@ pub struct ModelBuilder {
     codec: Option<Codec>,
     deterministic: bool,
     sequences: Option<usize>,
+    queue: Option<usize>,
+    cache_tokens: Option<usize>,
     chunk: Option<usize>,
     progress: Option<ProgressFn>,
 }
@@ -74,10 +80,22 @@ impl ModelBuilder {
         Self { deterministic, ..self }
     }
 
-    /// How many generations can be under way at once: 4 by default, at most 1,024. Idle chats keep their caches in
-    /// the places left over.
+    /// How many generations run in one batch: 32 by default, at most 1,024. More wait in the queue.
     pub fn sequences(self, sequences: usize) -> Self {
         Self { sequences: Some(sequences), ..self }
+    }
+
+    /// How many generations may wait for a place in the batch: 1,024 by default, at most 1,048,576. To start one more is
+    /// an error of kind [`Busy`](ErrorKind::Busy).
+    pub fn queue(self, generations: usize) -> Self {
+        Self { queue: Some(generations), ..self }
+    }
+
+    /// The tokens that the cache holds, over all generations and cached prefixes. By default, a whole context for each
+    /// of the [`sequences`](Self::sequences), or as many as the free memory takes. A smaller cache than the context
+    /// shortens that, which [`Model::notes`] reports.
+    pub fn cache_tokens(self, tokens: usize) -> Self {
+        Self { cache_tokens: Some(tokens), ..self }
     }
 
     /// The prompt tokens read in one step, at most 16,384; by default, what is fastest on the device. Fewer take less
@@ -127,6 +145,8 @@ impl ModelBuilder {
             ("the number of threads", self.threads, MAX_THREADS),
             ("the context", self.context, MAX_CONTEXT),
             ("the number of sequences", self.sequences, MAX_SEQUENCES),
+            ("the cache's tokens", self.cache_tokens, MAX_CACHE_TOKENS),
+            ("the queue", self.queue.filter(|&queue| queue > 0), MAX_QUEUE),
             ("the chunk", self.chunk, MAX_CHUNK),
         ];
         counts.into_iter().try_for_each(|(name, count, max)| check_count(name, count.unwrap_or(1), max))?;
@@ -156,7 +176,8 @@ impl ModelBuilder {
         }
         notes.extend(model.skipped.iter().map(|part| format!("skipped {part}")));
         let sequences = self.sequences.unwrap_or(DEFAULT_SEQUENCES);
-        let limits = Limits { context, sequences, rows: self.chunk.unwrap_or(backend.preferred_rows()) };
+        let rows = self.chunk.unwrap_or(backend.preferred_rows());
+        let limits = Limits { context, sequences, rows, cache_tokens: self.cache_tokens };
         let sampling = text.sampling.clone();
 
         // The tokenizer is built on one thread, beside the weights; its source is dropped as soon as it is.
@@ -164,8 +185,16 @@ impl ModelBuilder {
             let tokenizer = scope.spawn(move || Tokenizer::new(&text));
             (Engine::new(backend.as_ref(), plan, limits), tokenizer.join())
         });
+        let engine = engine.or_kind(ErrorKind::Model)?;
+        let (asked, context) = (context, engine.capacity().context);
+        if context < asked {
+            notes.push(format!("the cache holds {context} tokens, so that is the context, not {asked}"));
+        }
+        if engine.places() < sequences {
+            notes.push(format!("the cache has room for {} sequences at once, not {sequences}", engine.places()));
+        }
         Ok(Model(Arc::new(Loaded {
-            engine: Mutex::new(engine.or_kind(ErrorKind::Model)?),
+            worker: Worker::new(engine, self.queue.unwrap_or(DEFAULT_QUEUE))?,
             tokenizer: tokenizer.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
             layout: Layout::of(plan),
             costs: Costs::of(plan),

@@ -28,7 +28,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// The prompt is longer than the context.
     ContextExceeded,
-    /// As many generations as [`ModelBuilder::sequences`](crate::ModelBuilder::sequences) allows are running.
+    /// The [queue](crate::ModelBuilder::queue) of generations is full.
     Busy,
 }
 
@@ -43,14 +43,18 @@ impl Error {
         self.kind
     }
 
+    /// Only a panic ends the worker before its model.
+    pub(crate) fn worker_gone() -> Self {
+        Self::new(ErrorKind::Device, "the model's thread has stopped on a fault of lowbeam's; load the model again")
+    }
+
     /// Not a `From`, which would put the internal type in the public interface.
     pub(crate) fn engine(error: lowbeam_engine::Error) -> Self {
         use lowbeam_engine::Error::*;
         let kind = match error {
-            EmptyPrompt | UnknownToken { .. } => ErrorKind::InvalidInput,
+            EmptyPrompt | UnknownToken { .. } | Steering(_) => ErrorKind::InvalidInput,
             PromptTooLong { .. } => ErrorKind::ContextExceeded,
             Sampling { .. } => ErrorKind::InvalidOption,
-            Busy(_) | CacheFull(_) => ErrorKind::Busy,
             NotFinite { .. } => ErrorKind::Model,
             Backend(_) => ErrorKind::Device,
         };

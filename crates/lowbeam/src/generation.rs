@@ -1,9 +1,15 @@
 //! An answer as it is made.
 
-use crate::{Cancel, Chat, GenerateOptions, Model, Result, model::Sequence};
-use lowbeam_engine::{Event, Request, Status};
-use lowbeam_text::TextStream;
-use std::fmt;
+use crate::{
+    Cancel, Chat, GenerateOptions, Model, Result,
+    answer::{Answer, News},
+    mailbox::{Receiver, block_on, mailbox},
+};
+use lowbeam_engine::Request;
+use std::{
+    fmt,
+    task::{Context, Poll, ready},
+};
 
 /// Why an answer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,50 +29,105 @@ pub enum Finish {
     Failed,
 }
 
-/// An answer, as an iterator over its pieces of text. The model runs inside `next`, so dropping it stops the work.
-#[must_use = "nothing is generated until pieces are taken"]
+/// A piece of an answer.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Part {
+    /// Each generated token comes before whatever text it releases. The one that ends the answer comes too.
+    Token(Token),
+    /// More of the answer's text; never empty.
+    Text(String),
+}
+
+/// A generated token.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Token {
+    /// Its number in the vocabulary.
+    pub id: u32,
+    /// With [`GenerateOptions::logprobs`], the logarithm of its probability by the model's own logits.
+    pub logprob: Option<f32>,
+    /// Likewise for the likeliest tokens, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// An answer, as an iterator over its pieces of text. The model works on it, in one batch with any others, whether or
+/// not it is read. Dropping it stops that work within a step.
+#[must_use = "dropping it stops the work"]
 pub struct Generation<'chat> {
     /// Until the answer ends.
-    sequence: Option<Sequence>,
-    stream: Option<TextStream>,
-    ignore_eos: bool,
+    news: Option<Receiver<News>>,
     cancel: Cancel,
     prompt_tokens: usize,
     cached_tokens: usize,
     tokens: Vec<u32>,
     text: String,
     finish: Option<Finish>,
-    /// Gets the answer and the cache at the end.
+    /// Gets the answer at the end.
     pub(crate) chat: Option<&'chat mut Chat>,
+    /// Keeps the worker alive.
+    _model: Model,
 }
 
 impl Generation<'_> {
     pub(crate) fn start(model: &Model, request: Request, options: &GenerateOptions) -> Result<Self> {
         options.check()?;
-        let tokenizer = if options.stops.is_empty() { model.tokenizer().ok() } else { Some(model.tokenizer()?) };
+        model.check(&request)?;
         let (sampling, max_tokens) = (options.sampling(&model.0.sampling)?, options.max_tokens.unwrap_or(usize::MAX));
-        let sequence = model.start(&Request { sampling, max_tokens, ..request })?;
+        let (sender, news) = mailbox(model.0.worker.permit()?);
+        let (answer, prompt_tokens) = (Answer::new(model, &request.prompt, options, sender)?, request.prompt.len());
+        model.0.worker.add(Request { sampling, max_tokens, steered: answer.is_steered(), ..request }, answer);
         Ok(Self {
-            stream: tokenizer.map(|tokenizer| TextStream::new(tokenizer.inner.clone(), request.prompt, &options.stops)),
-            ignore_eos: options.ignore_eos,
+            news: Some(news),
             cancel: options.cancel.clone(),
-            prompt_tokens: request.prompt.len(),
-            cached_tokens: sequence.cached,
-            sequence: Some(sequence),
+            prompt_tokens,
+            cached_tokens: 0,
             tokens: Vec::new(),
             text: String::new(),
             finish: None,
             chat: None,
+            _model: model.clone(),
         })
     }
 
-    /// Runs to the end and returns the whole answer, with any pieces already taken.
+    /// Waits for the next part. An error is the last.
+    pub fn next_part(&mut self) -> Option<Result<Part>> {
+        block_on(|context| self.poll_part(context))
+    }
+
+    /// [`next_part`](Self::next_part) for any async runtime: `poll_fn(|context| answer.poll_part(context)).await`.
+    pub fn poll_part(&mut self, context: &mut Context) -> Poll<Option<Result<Part>>> {
+        while let Some(news) = &self.news {
+            let news = match self.cancel.is_cancelled() {
+                true => News::End(Ok(Finish::Cancelled)),
+                false => ready!(news.poll(context)).unwrap_or_else(|error| News::End(Err(error))),
+            };
+            match news {
+                News::Started { cached } => self.cached_tokens = cached,
+                News::Part(part) => {
+                    match &part {
+                        Part::Token(token) => self.tokens.push(token.id),
+                        Part::Text(text) => self.text += text,
+                    }
+                    return Poll::Ready(Some(Ok(part)));
+                }
+                News::End(Ok(finish)) => self.end(finish),
+                News::End(Err(error)) => {
+                    self.end(Finish::Failed);
+                    return Poll::Ready(Some(Err(error)));
+                }
+            }
+        }
+        Poll::Ready(None)
+    }
+
+    /// Waits for the end and returns the whole answer, with any pieces already taken.
     pub fn text(&mut self) -> Result<String> {
         self.try_for_each(|piece| piece.map(drop))?;
         Ok(self.text.clone())
     }
 
-    /// The tokens generated so far, the one that ended the answer included.
+    /// The tokens taken so far, the one that ended the answer included.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
@@ -81,45 +142,16 @@ impl Generation<'_> {
         self.prompt_tokens
     }
 
-    /// The tokens of the prompt that were in the cache and are not read again.
+    /// The tokens of the prompt that were in the cache and are not read again; known from the first part on.
     pub fn cached_tokens(&self) -> usize {
         self.cached_tokens
     }
 
-    /// Runs one step, adds to the text whatever is safe to show, and says whether that ends the answer.
-    fn advance(&mut self, sequence: &Sequence) -> Result<Option<Finish>> {
-        if self.cancel.is_cancelled() {
-            return Ok(Some(Finish::Cancelled));
-        }
-        let mut picked = None;
-        let status = sequence.step(|event| {
-            if let Event::Token(token) = event {
-                picked = Some(token);
-            }
-        })?;
-        self.tokens.extend(picked);
-        if let (Some(token), Some(stream)) = (picked, &mut self.stream) {
-            if !self.ignore_eos && sequence.model.tokenizer()?.inner.is_eos(token) {
-                return Ok(Some(Finish::EndOfText));
-            }
-            self.text += &stream.push(token);
-            if stream.stopped() {
-                return Ok(Some(Finish::StopString));
-            }
-        }
-        Ok(match status {
-            Status::Running => None,
-            Status::ContextFull => Some(Finish::ContextFull),
-            Status::Done => Some(Finish::MaxTokens),
-            Status::Failed | Status::Parked => Some(Finish::Failed),
-        })
-    }
-
-    fn end(&mut self, sequence: Sequence, finish: Finish) {
-        self.finish = Some(finish);
+    fn end(&mut self, finish: Finish) {
+        (self.news, self.finish) = (None, Some(finish));
         if let Some(chat) = self.chat.take() {
             let answered = finish != Finish::Failed && !(finish == Finish::Cancelled && self.text.is_empty());
-            chat.end_turn(sequence, answered.then_some(&self.text));
+            chat.end_turn(answered.then_some(&self.text));
         }
     }
 }
@@ -129,29 +161,20 @@ impl Iterator for Generation<'_> {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let shown = self.text.len();
-        while self.text.len() == shown {
-            let sequence = self.sequence.take()?;
-            match self.advance(&sequence) {
-                Ok(None) => self.sequence = Some(sequence),
-                Ok(Some(finish)) => {
-                    self.text.extend(self.stream.as_mut().map(TextStream::finish));
-                    self.end(sequence, finish);
-                }
-                Err(error) => {
-                    self.end(sequence, Finish::Failed);
-                    return Some(Err(error));
-                }
+        loop {
+            match self.next_part()? {
+                Ok(Part::Text(text)) => return Some(Ok(text)),
+                Ok(_) => {}
+                Err(error) => return Some(Err(error)),
             }
         }
-        Some(Ok(self.text[shown..].to_owned()))
     }
 }
 
 impl Drop for Generation<'_> {
     fn drop(&mut self) {
-        if let Some(sequence) = self.sequence.take() {
-            self.end(sequence, Finish::Cancelled);
+        if self.news.is_some() {
+            self.end(Finish::Cancelled);
         }
     }
 }

@@ -8,10 +8,12 @@
 //! [`ModelFiles`] describes, checks and tokenizes without loading the weights.
 #![warn(missing_docs)]
 
+mod answer;
 mod bench;
 mod builder;
 mod chat;
 mod codec;
+mod conversation;
 mod device;
 mod download;
 mod error;
@@ -19,28 +21,32 @@ mod files;
 mod generation;
 pub mod kernels;
 mod logits;
+mod mailbox;
 mod message;
 mod model;
 mod options;
 mod profile;
 mod tokenizer;
 mod tune;
+mod worker;
 
 pub use bench::{Benchmark, Measurement};
 pub use builder::ModelBuilder;
 pub use chat::Chat;
 pub use codec::Codec;
+pub use conversation::Conversation;
 pub use device::{Device, devices};
 pub use download::{Download, Progress, downloads, pull};
 pub use error::{Error, ErrorKind, Result};
 pub use files::{CodecShare, Info, ModelFiles, Verification};
-pub use generation::{Finish, Generation};
+pub use generation::{Finish, Generation, Part, Token};
 pub use logits::Logits;
 pub use message::Message;
 pub use model::Model;
 pub use options::{Cancel, GenerateOptions};
 pub use profile::OpTime;
 pub use tokenizer::{Prompt, Tokenizer};
+pub use worker::Activity;
 
 /// What `lowbeam check` and `tune` need to drive a back end directly. It is no part of the interface, and changes without notice.
 #[doc(hidden)]

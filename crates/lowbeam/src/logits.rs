@@ -1,18 +1,45 @@
-use crate::{Result, model::Sequence};
-use lowbeam_engine::{Event, Status};
-use std::collections::VecDeque;
+use crate::{
+    Error, Model, Result,
+    mailbox::{Receiver, Sender, block_on, mailbox},
+};
+use lowbeam_engine::{Client, Ending, Interest, Request};
+use std::fmt;
 
-/// The rows of [`Model::logits`](crate::Model::logits), in order. Every number is finite; an error ends the rows.
-#[derive(Debug)]
-#[must_use = "nothing is computed until rows are taken"]
+/// No step is begun for a reader who has this many rows yet to take.
+const BACKLOG_ROWS: usize = 32;
+
+/// A row, or `None` after the last.
+type Row = Result<Option<Vec<f32>>>;
+
+/// The rows of [`Model::logits`], in order. Every number is finite; an error ends the rows.
+#[must_use = "dropping it stops the work"]
 pub struct Logits {
-    sequence: Option<Sequence>,
-    rows: VecDeque<Vec<f32>>,
+    /// Until the rows end.
+    rows: Option<Receiver<Row>>,
+    model: Model,
 }
 
 impl Logits {
-    pub(crate) fn new(sequence: Sequence) -> Self {
-        Self { sequence: Some(sequence), rows: VecDeque::new() }
+    pub(crate) fn start(model: &Model, ids: &[u32], first: usize) -> Result<Self> {
+        let request = Request { prompt: ids.to_vec(), logits_from: Some(first), transient: true, ..Request::default() };
+        model.check(&request)?;
+        let (sender, rows) = mailbox(model.0.worker.permit()?);
+        model.0.worker.add(request, sender);
+        Ok(Self { rows: Some(rows), model: model.clone() })
+    }
+}
+
+impl Client for Sender<Row> {
+    fn interest(&self) -> Interest {
+        self.backlog().map_or(Interest::Gone, |rows| if rows < BACKLOG_ROWS { Interest::Now } else { Interest::Later })
+    }
+
+    fn logits(&mut self, row: &[f32]) {
+        self.send([Ok(Some(row.to_vec()))]);
+    }
+
+    fn end(self: Box<Self>, outcome: lowbeam_engine::Result<Ending>) {
+        self.close([outcome.map(|_| None).map_err(Error::engine)]);
     }
 }
 
@@ -20,18 +47,23 @@ impl Iterator for Logits {
     type Item = Result<Vec<f32>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.rows.is_empty() {
-            let sequence = self.sequence.take()?;
-            let status = sequence.step(|event| {
-                if let Event::Logits(row) = event {
-                    self.rows.push_back(row.to_vec());
-                }
-            });
-            match status {
-                Ok(status) => self.sequence = (status == Status::Running).then_some(sequence),
-                Err(error) => return Some(Err(error)),
-            }
-        }
-        self.rows.pop_front().map(Ok)
+        let rows = self.rows.as_ref()?;
+        let row = block_on(|context| rows.poll(context)).flatten();
+        self.rows.take_if(|_| !matches!(row, Ok(Some(_))));
+        self.model.0.worker.wake();
+        row.transpose()
+    }
+}
+
+impl Drop for Logits {
+    fn drop(&mut self) {
+        self.rows = None;
+        self.model.0.worker.wake();
+    }
+}
+
+impl fmt::Debug for Logits {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Logits").finish_non_exhaustive()
     }
 }

@@ -33,18 +33,25 @@ impl Message {
             Value::Array(_) => return Err(invalid("there are no messages".into())),
             _ => return Err(invalid("the messages are not a list".into())),
         };
-        let check = |(message, number): (Value, usize)| {
-            let content = &message["content"];
-            if !message["role"].is_string() {
-                Err(invalid(format!("message {number} has no \"role\"")))
-            } else if content.is_string() || content.is_array() || content.is_null() && message["tool_calls"].is_array()
-            {
-                Ok(Self(message))
-            } else {
-                Err(invalid(format!("message {number} has no text as its \"content\"")))
-            }
-        };
+        let check =
+            |(message, number)| Self::checked(message).map_err(|lack| invalid(format!("message {number} {lack}")));
         list.into_iter().zip(1..).map(check).collect()
+    }
+
+    /// Takes one message of such a list.
+    pub fn from_json(message: Value) -> Result<Self> {
+        Self::checked(message).map_err(|lack| Error::new(ErrorKind::InvalidInput, format!("a message {lack}")))
+    }
+
+    fn checked(message: Value) -> std::result::Result<Self, &'static str> {
+        let content = &message["content"];
+        if !message["role"].is_string() {
+            Err("has no \"role\"")
+        } else if content.is_string() || content.is_array() || content.is_null() && message["tool_calls"].is_array() {
+            Ok(Self(message))
+        } else {
+            Err("has no text as its \"content\"")
+        }
     }
 
     /// `system`, `user`, `assistant`, or whatever a parsed message has.

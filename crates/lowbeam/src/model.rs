@@ -1,18 +1,21 @@
-use crate::{Chat, Error, GenerateOptions, Generation, Logits, ModelBuilder, Result, Tokenizer, bench::Costs};
-use lowbeam_engine::{Engine, Event, Layout, Request, SequenceId, Status};
+use crate::{
+    Activity, Chat, Conversation, Error, GenerateOptions, Generation, Logits, ModelBuilder, Result, Tokenizer,
+    bench::Costs, worker::Worker,
+};
+use lowbeam_engine::{Layout, Request};
 use lowbeam_format::SamplingDefaults;
 use std::{
     fmt,
     path::Path,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, OnceLock},
 };
 
-/// A model loaded on a device. Clones are cheap and share the weights; threads that use them take turns, step by step.
+/// A model loaded on a device. Clones are cheap and share the weights; all their generations run in one batch.
 #[derive(Clone)]
 pub struct Model(pub(crate) Arc<Loaded>);
 
 pub(crate) struct Loaded {
-    pub engine: Mutex<Engine>,
+    pub worker: Worker,
     pub device: String,
     pub cuda: Option<lowbeam_cuda::Cuda>,
     /// A missing or broken tokenizer fails only what needs text.
@@ -42,6 +45,17 @@ impl Model {
         Ok(Chat::new(self.clone()))
     }
 
+    /// Answers the last message of a conversation, through the chat template.
+    pub fn reply(&self, conversation: &Conversation, options: &GenerateOptions) -> Result<Generation<'static>> {
+        let tokenizer = self.tokenizer()?;
+        let mut request = Request { prompt: tokenizer.render_conversation(conversation)?.ids, ..Request::default() };
+        if self.0.layout.forgets() {
+            self.check(&request)?;
+            request.boundaries = conversation.boundaries(tokenizer, &request.prompt);
+        }
+        Generation::start(self, request, options)
+    }
+
     /// Continues a raw prompt, without the chat template. Control tokens in the text are recognised.
     pub fn complete(&self, prompt: &str, options: &GenerateOptions) -> Result<Generation<'static>> {
         self.complete_ids(&self.tokenizer()?.encode(prompt)?, options)
@@ -50,12 +64,12 @@ impl Model {
     /// Continues a prompt of token ids. With no tokenizer there is no text, and no end-of-text token either:
     /// read [`Generation::tokens`].
     pub fn complete_ids(&self, prompt: &[u32], options: &GenerateOptions) -> Result<Generation<'static>> {
-        Generation::start(self, Request { prompt, ..Request::default() }, options)
+        Generation::start(self, Request { prompt: prompt.to_vec(), ..Request::default() }, options)
     }
 
     /// The logits at each position of `ids` from `first` on. They are computed as they are taken, some rows at a time.
     pub fn logits(&self, ids: &[u32], first: usize) -> Result<Logits> {
-        Ok(Logits::new(self.start(&Request { prompt: ids, logits_from: Some(first), ..Request::default() })?))
+        Logits::start(self, ids, first)
     }
 
     /// The tokenizer, or why there is none.
@@ -66,6 +80,16 @@ impl Model {
     /// The most tokens in a prompt and its answer.
     pub fn context(&self) -> usize {
         self.0.context
+    }
+
+    /// Token ids are below this.
+    pub fn vocabulary(&self) -> usize {
+        self.0.layout.vocabulary
+    }
+
+    /// The generations under way and the use of the cache, as of the last step. It never waits for the device.
+    pub fn activity(&self) -> Activity {
+        self.0.worker.activity()
     }
 
     /// The device and its kernels, in words.
@@ -85,44 +109,8 @@ impl Model {
         &self.0.notes
     }
 
-    pub(crate) fn engine(&self) -> MutexGuard<'_, Engine> {
-        // Sequences are released while a panic unwinds, where a second one would abort.
-        self.0.engine.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn start(&self, request: &Request) -> Result<Sequence> {
-        let mut engine = self.engine();
-        let id = engine.start(request).map_err(Error::engine)?;
-        Ok(Sequence { model: self.clone(), id, cached: engine.cached(id) })
-    }
-}
-
-/// A sequence of the engine, released when it is dropped.
-#[derive(Debug)]
-pub(crate) struct Sequence {
-    pub model: Model,
-    pub id: SequenceId,
-    /// The prompt tokens that it found in the cache.
-    pub cached: usize,
-}
-
-impl Sequence {
-    /// Runs one step; the status is `Running` if another can follow.
-    pub fn step(&self, mut report: impl FnMut(Event)) -> Result<Status> {
-        let mut engine = self.model.engine();
-        engine.step(&[self.id], |_, event| report(event)).map_err(Error::engine)?;
-        Ok(engine.status(self.id).unwrap_or(Status::Done))
-    }
-
-    /// Ends it, and keeps the cache for as long as there is room.
-    pub fn park(&self) {
-        self.model.engine().park(self.id);
-    }
-}
-
-impl Drop for Sequence {
-    fn drop(&mut self) {
-        self.model.engine().release(self.id);
+    pub(crate) fn check(&self, request: &Request) -> Result<()> {
+        request.check(self.context(), self.vocabulary()).map_err(Error::engine)
     }
 }
 

@@ -3,6 +3,7 @@
 use crate::{Error, ErrorKind, Result};
 use lowbeam_engine::Sampling;
 use lowbeam_format::SamplingDefaults;
+use std::collections::BTreeMap;
 use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering},
@@ -10,6 +11,9 @@ use std::sync::{
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_LOGPROBS: usize = 20;
+const MAX_BIASES: usize = 4096;
+const MAX_BIAS: f32 = 100.0;
 
 /// The settings of one answer. What is not set comes from the model's own recommendations; a model that has none
 /// answers greedily. Penalties apply first, then the temperature, top-k, top-p and min-p, as in transformers.
@@ -22,6 +26,8 @@ pub struct GenerateOptions {
     pub(crate) stops: Vec<String>,
     pub(crate) ignore_eos: bool,
     pub(crate) cancel: Cancel,
+    pub(crate) logprobs: Option<usize>,
+    biases: BTreeMap<u32, f32>,
 }
 
 /// Stops generations from any thread. Clones share one flag, which stays set.
@@ -122,6 +128,19 @@ impl GenerateOptions {
         self
     }
 
+    /// Gives each [`Token`](crate::Token) its log-probability, and those of the `top` likeliest, at most 20. They are
+    /// the model's own: no bias, penalty or temperature changes them.
+    pub fn logprobs(mut self, top: usize) -> Self {
+        self.logprobs = Some(top);
+        self
+    }
+
+    /// Adds from -100 to 100 to a token's logit, before all else; -100 bans it. For at most 4,096 tokens.
+    pub fn logit_bias(mut self, token: u32, bias: f32) -> Self {
+        self.biases.insert(token, bias);
+        self
+    }
+
     /// Lets another thread stop the generation, even while it reads the prompt.
     pub fn cancel(mut self, cancel: &Cancel) -> Self {
         self.cancel = cancel.clone();
@@ -134,7 +153,24 @@ impl GenerateOptions {
             let message = format!("give at most {MAX_STOPS} stop strings, of 1 to {MAX_STOP_BYTES} bytes each");
             return Err(Error::new(ErrorKind::InvalidOption, message));
         }
+        if let Some(top) = self.logprobs.filter(|&top| top > MAX_LOGPROBS) {
+            let message = format!("ask for the log-probabilities of at most {MAX_LOGPROBS} tokens, not {top}");
+            return Err(Error::new(ErrorKind::InvalidOption, message));
+        }
+        if self.biases.len() > MAX_BIASES || !self.biases.values().all(|bias| bias.abs() <= MAX_BIAS) {
+            let message = format!("give at most {MAX_BIASES} logit biases, each from -{MAX_BIAS} to {MAX_BIAS}");
+            return Err(Error::new(ErrorKind::InvalidOption, message));
+        }
         self.sampling(&SamplingDefaults::default()).map(drop)
+    }
+
+    /// What to add to which of `width` logits.
+    pub(crate) fn biases(&self, width: usize) -> Result<Vec<(u32, f32)>> {
+        if let Some(token) = self.biases.keys().find(|&&token| token as usize >= width) {
+            let message = format!("the logit bias names token {token}, outside the model's vocabulary of {width}");
+            return Err(Error::new(ErrorKind::InvalidOption, message));
+        }
+        Ok(self.biases.iter().map(|(&token, &bias)| (token, if bias == -MAX_BIAS { f32::MIN } else { bias })).collect())
     }
 
     pub(crate) fn sampling(&self, model: &SamplingDefaults) -> Result<Sampling> {

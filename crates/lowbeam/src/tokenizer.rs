@@ -1,4 +1,4 @@
-use crate::{Error, ErrorKind, Message, Result, error::OrKind};
+use crate::{Conversation, Error, ErrorKind, Message, Result, error::OrKind};
 use lowbeam_format::TextAssets;
 use lowbeam_text::{ChatTemplate, RenderOptions};
 use std::{fmt, sync::Arc};
@@ -42,6 +42,11 @@ impl Tokenizer {
         self.inner.decode(ids)
     }
 
+    /// The bytes of one token, which may be part of a character.
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        self.inner.bytes(id)
+    }
+
     /// The token that a raw prompt starts with, if there is one.
     pub fn bos(&self) -> Option<u32> {
         self.inner.bos()
@@ -54,12 +59,18 @@ impl Tokenizer {
 
     /// Applies the chat template, up to where the model's answer begins.
     pub fn render(&self, messages: &[Message]) -> Result<Prompt> {
-        self.render_with(messages, true)
+        self.render_conversation(&Conversation::new(messages.to_vec()))
     }
 
-    pub(crate) fn render_with(&self, messages: &[Message], add_generation_prompt: bool) -> Result<Prompt> {
-        let messages: Vec<_> = messages.iter().map(|message| message.0.clone()).collect();
-        let options = RenderOptions { add_generation_prompt, ..RenderOptions::default() };
+    /// The prompt that [`Model::reply`](crate::Model::reply) answers.
+    pub fn render_conversation(&self, conversation: &Conversation) -> Result<Prompt> {
+        self.render_with(conversation, true)
+    }
+
+    pub(crate) fn render_with(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<Prompt> {
+        let messages: Vec<_> = conversation.messages.iter().map(|message| message.0.clone()).collect();
+        let variables = conversation.variables.clone();
+        let options = RenderOptions { add_generation_prompt, variables, ..RenderOptions::default() };
         let prompt = self.template()?.render(&self.inner, &messages, &options).or_kind(ErrorKind::InvalidInput)?;
         Ok(Prompt { text: prompt.text, ids: prompt.ids })
     }

@@ -1,6 +1,6 @@
 //! The public interface, on the fixtures.
 
-use lowbeam::{Benchmark, Cancel, Device, ErrorKind, Finish, GenerateOptions, Message, Model, ModelBuilder};
+use lowbeam::{Benchmark, Cancel, Device, ErrorKind, Finish, GenerateOptions, Message, Model, ModelBuilder, Part};
 use std::{path::Path, thread};
 
 fn load(builder: ModelBuilder, family: &str) -> Model {
@@ -29,13 +29,14 @@ fn a_chat_that_reuses_its_cache_equals_cold_runs() {
             {
                 let messages = [chat.messages(), &[Message::user(question)]].concat();
                 let prompt = model.tokenizer().unwrap().render(&messages).unwrap().ids;
-                let mut cold = model.complete_ids(&prompt, &warm(tokens)).unwrap();
+                let fresh = load(Model::builder().device(device).context(1024), family);
+                let mut cold = fresh.complete_ids(&prompt, &warm(tokens)).unwrap();
                 let mut answer = chat.send(question, &warm(tokens)).unwrap();
                 assert_eq!(answer.text().unwrap(), cold.text().unwrap(), "{family} on {device}");
                 assert_eq!((answer.tokens(), answer.prompt_tokens()), (cold.tokens(), prompt.len()));
                 assert!(answer.cached_tokens() >= history, "{family}: {} of {history}", answer.cached_tokens());
                 let opening = model.tokenizer().unwrap().encode("<|im_start|>assistant\n").unwrap();
-                history = prompt.len() - opening.len();
+                history = (prompt.len() - opening.len()) / 64 * 64;
             }
             assert_eq!(chat.messages().len(), 9);
         }
@@ -57,17 +58,54 @@ fn threads_that_share_a_model_get_what_they_would_alone() {
 }
 
 #[test]
-fn idle_chats_give_way_and_running_answers_do_not() {
-    let model = load(Model::builder().sequences(1), "gemma3");
-    let mut chats = [model.chat().unwrap(), model.chat().unwrap()];
-    for question in ["Hello", "More"] {
-        let [first, second] = chats.each_mut().map(|chat| chat.send(question, &warm(6)).unwrap().text().unwrap());
-        assert_eq!(first, second);
+fn generations_wait_their_turn_until_the_queue_is_full() {
+    let model = load(Model::builder().sequences(1).queue(1).chunk(16), "gemma3");
+    // Rows that nobody takes keep their place in the queue, but not in the batch.
+    let mut unread = [0, 1].map(|_| model.logits(&[1; 400], 0).unwrap()).map(Some);
+    let model_is_busy = || model.complete("Hello", &warm(6)).is_err_and(|error| error.kind() == ErrorKind::Busy);
+    assert!(model_is_busy());
+    unread[1] = None;
+    assert_eq!(model.complete("Hello", &warm(6)).unwrap().text().map(|text| text.is_empty()).ok(), Some(false));
+    assert_eq!(unread[0].take().unwrap().map(Result::unwrap).count(), 400);
+    assert!(!model_is_busy());
+}
+
+#[test]
+fn a_crowd_in_a_small_cache_gets_the_tokens_and_logprobs_of_lone_runs() {
+    for family in ["llama", "gemma3", "qwen3_5"] {
+        let [roomy, small] =
+            [Model::builder(), Model::builder().cache_tokens(640)].map(|builder| load(builder, family));
+        let start = |model: &Model, i: u32| {
+            let prompt: Vec<u32> = (0..70 + i).map(|at| if at < 66 { at } else { i }).collect();
+            model.complete_ids(&prompt, &warm(70).logprobs(2)).unwrap()
+        };
+        let parts =
+            |mut answer: lowbeam::Generation| std::iter::from_fn(|| answer.next_part()).map(Result::unwrap).collect();
+        let crowd: Vec<_> = (0..32).map(|i| start(&small, i)).collect();
+        let crowd: Vec<Vec<Part>> = crowd.into_iter().map(parts).collect();
+        assert!([0, 13, 31].into_iter().all(|i| crowd[i] == parts(start(&roomy, i as u32))), "{family}");
+        let activity = small.activity();
+        assert!(activity.preemptions > 0 && activity.cached_tokens > 0 && activity.pages == 10, "{activity:?}");
     }
-    let running = model.complete("Hello", &warm(6)).unwrap();
-    assert_eq!(chats[0].send("Again", &warm(6)).unwrap_err().kind(), ErrorKind::Busy);
-    drop(running);
-    assert_eq!(chats[0].send("Again", &warm(6)).unwrap().cached_tokens(), 0);
+}
+
+#[test]
+fn a_bias_changes_the_pick_and_not_the_logprobs() {
+    let model = load(Model::builder(), "llama");
+    let first = |options: GenerateOptions| match model.complete_ids(&[5, 6], &options.logprobs(2))?.next_part() {
+        Some(Ok(Part::Token(token))) => Ok::<_, lowbeam::Error>(token),
+        other => panic!("{other:?}"),
+    };
+    let best = first(GenerateOptions::greedy()).unwrap();
+    let row = model.logits(&[5, 6], 1).unwrap().next().unwrap().unwrap();
+    let expected = row[best.id as usize] - row.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+    assert!((best.logprob.unwrap() - expected).abs() < 1e-4);
+    let second = first(GenerateOptions::greedy().logit_bias(best.id, -100.0)).unwrap();
+    assert_eq!((second.id, second.logprob.unwrap(), &second.top), (best.top[1].0, best.top[1].1, &best.top));
+    assert_eq!(first(warm(1).logit_bias(9, 100.0)).unwrap().id, 9);
+    for bad in [warm(1).logit_bias(1 << 30, 1.0), warm(1).logit_bias(1, f32::NAN)] {
+        assert_eq!(first(bad).unwrap_err().kind(), ErrorKind::InvalidOption);
+    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::Check;
 use crate::logits::summarise;
 use anyhow::{Context, Result, ensure};
-use lowbeam_engine::{Engine, Event, Limits, Request};
+use lowbeam_engine::{Engine, Limits, Request};
 use lowbeam_format::Checkpoint;
 use lowbeam_plan::Backend;
 use std::{fs::File, io};
@@ -66,25 +66,17 @@ impl Fixture {
         let plan = lowbeam_models::build(&Checkpoint::open(folder.path())?)?.plan;
         let record: Record = serde_json::from_slice(self.record)?;
         let (prompt, max_tokens) = (&record.input_ids, record.greedy_ids.len());
-        let limits = Limits { context: prompt.len() + max_tokens, sequences: 2, rows: backend.preferred_rows() };
+        let limits = Limits::new(prompt.len() + max_tokens, 2, backend.preferred_rows());
         let mut engine = Engine::new(backend, &plan, limits)?;
-        let (mut top, mut last, mut greedy) = (Vec::new(), Vec::new(), Vec::new());
         // Apart, so that the tokens are picked as they are in an answer.
-        for (max_tokens, logits_from) in [(0, Some(0)), (max_tokens, None)] {
-            let id = engine.start(&Request { prompt, max_tokens, logits_from, ..Request::default() })?;
-            let mut keep = |_, event: Event| match event {
-                Event::Logits(row) => {
-                    top.push(summarise(row).0);
-                    row.clone_into(&mut last);
-                }
-                Event::Token(token) => greedy.push(token),
-            };
-            while engine.step(&[id], &mut keep)? > 0 {}
-        }
+        let request = Request { prompt: prompt.clone(), transient: true, ..Request::default() };
+        let rows = engine.record([Request { logits_from: Some(0), ..request.clone() }])?.remove(0).logits;
+        let greedy = engine.record([Request { max_tokens, ..request }])?.remove(0).tokens;
+        let top: Vec<_> = rows.iter().map(|row| summarise(row).0).collect();
 
         let (expected, tolerance) = (&record.last_logits, self.tolerance);
         let mean = expected.iter().sum::<f32>() / expected.len() as f32;
-        let squares: f32 = last.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+        let squares: f32 = rows.last().into_iter().flatten().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
         let error = (squares / expected.iter().map(|x| (x - mean).powi(2)).sum::<f32>()).sqrt();
         ensure!(error <= tolerance, "an error of {error:.1e} in the last logits exceeds {tolerance:.1e}");
         for (at, (found, wanted)) in top.iter().zip(&record.top1).enumerate() {

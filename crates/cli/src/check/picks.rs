@@ -4,7 +4,7 @@ use super::Check;
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use lowbeam_codec::{Codec, Tensor};
-use lowbeam_engine::{Engine, Event, Limits, Request, Sampler, Sampling};
+use lowbeam_engine::{Engine, Limits, Request, Sampler, Sampling};
 use lowbeam_plan::{Backend, Builder, Capacity, Executor, Index, NO_PICK, Pick, Step};
 
 /// How far a draw, top-p or min-p may be moved for the host to agree: a device sums in another order.
@@ -139,30 +139,25 @@ fn is_near(token: u32, pick: &Pick, host: &mut dyn FnMut(&Pick) -> u32) -> bool 
     })
 }
 
-/// Greedy answers that cross a page, picked on the device and then, by asking for their logits, on the host.
+/// Greedy answers that cross a page, picked on the device and then on the host: for some, and for all.
 fn generate(backend: &dyn Backend, batch: usize) -> Result<()> {
     let plan = lowbeam_models::random_tiny("qwen3_5", Codec::Q4tp)?.plan;
-    let mut engine = Engine::new(backend, &plan, Limits { context: 128, sequences: batch, rows: 512 })?;
+    let mut engine = Engine::new(backend, &plan, Limits::new(128, batch, 512))?;
     let (rng, vocabulary) = (&mut Rng::with_seed(1), plan.output_width() as u32);
     let prompts: Vec<Vec<u32>> = (0..batch).map(|i| (0..50 - i).map(|_| rng.u32(..vocabulary)).collect()).collect();
-    let mut answer = |on_host: bool| -> Result<Vec<Vec<u32>>> {
-        let (mut ids, mut answers) = (Vec::new(), vec![Vec::new(); batch]);
-        for (i, prompt) in prompts.iter().enumerate() {
-            // Sequences leave from the middle, so the others' picks change places.
-            let (max_tokens, logits_from) = (ANSWER_TOKENS + i * 5 % batch, on_host.then_some(prompt.len() - 1));
-            ids.push(engine.start(&Request { prompt, max_tokens, logits_from, ..Request::default() })?);
-        }
-        let mut keep = |id, event: Event| {
-            if let (Event::Token(token), Some(at)) = (event, ids.iter().position(|&other| other == id)) {
-                answers[at].push(token);
-            }
-        };
-        while engine.step(&ids, &mut keep)? > 0 {}
-        ids.into_iter().for_each(|id| engine.release(id));
-        Ok(answers)
+    let mut answer = |on_host: fn(usize) -> bool| {
+        // Sequences leave from the middle, so the others' picks change places.
+        engine.record(prompts.iter().cloned().enumerate().map(|(i, prompt)| {
+            let max_tokens = ANSWER_TOKENS + i * 5 % batch;
+            Request { prompt, max_tokens, steered: on_host(i), transient: true, ..Request::default() }
+        }))
     };
-    for (found, wanted) in answer(false)?.into_iter().zip(answer(true)?) {
-        ensure!(found == wanted, "the device picked {found:?}, but the host {wanted:?}");
+    let wanted = answer(|_| true)?;
+    for found in [answer(|_| false)?, answer(|i| i % 3 == 1)?] {
+        for (found, wanted) in found.iter().map(|record| &record.tokens).zip(wanted.iter().map(|record| &record.tokens))
+        {
+            ensure!(found == wanted, "the device picked {found:?}, but the host {wanted:?}");
+        }
     }
     Ok(())
 }

@@ -1,13 +1,13 @@
 //! The engine on the reference back end, which checks every step, with a model that has all three kinds of state.
 
-use crate::{cold, finish};
+use crate::{cold, simulated::picking};
 use lowbeam_codec::Tensor;
-use lowbeam_engine::{Engine, Limits, Request};
-use lowbeam_plan::{Attention, Builder, Conv, Index, Plan, Result, reference::Reference};
+use lowbeam_engine::{Engine, Layout, Limits, Request};
+use lowbeam_plan::{Attention, Backend, Builder, Conv, Index, Plan, Result, reference::Reference};
 
 const WIDTH: usize = 16;
 
-pub fn plan(window: Option<usize>, recurrent: bool) -> Result<Plan> {
+fn plan(window: Option<usize>, recurrent: bool) -> Result<Plan> {
     let mut rng = fastrand::Rng::with_seed(7);
     let mut random = |count: usize| (0..count).map(|_| rng.f32() * 2.0 - 1.0).collect::<Vec<f32>>();
     let mut plan = Builder::default();
@@ -27,27 +27,27 @@ pub fn plan(window: Option<usize>, recurrent: bool) -> Result<Plan> {
 }
 
 #[test]
-fn chunks_batches_and_reuse_change_no_bit() {
+fn chunks_batches_reuse_and_preemption_change_no_bit() {
     let mut rng = fastrand::Rng::with_seed(3);
     let text: Vec<u32> = (0..400).map(|_| rng.u32(..32)).collect();
-    fn request(prompt: &[u32]) -> Request<'_> {
-        let (logits_from, boundary) = (Some(prompt.len() - 2), Some(prompt.len() - 3));
-        Request { prompt, max_tokens: 70, logits_from, boundary, ..Request::default() }
-    }
+    let request = |i: usize, turn: usize| {
+        let prompt = text[i..70 + 50 * i + turn].to_vec();
+        Request { logits_from: (i == 1).then_some(prompt.len() - 2), prompt, max_tokens: 140, ..Request::default() }
+    };
     for (window, recurrent) in [(None, false), (Some(20), false), (None, true), (Some(70), true)] {
         let plan = plan(window, recurrent).unwrap();
-        let engine =
-            |sequences, rows| Engine::new(&Reference, &plan, Limits { context: 400, sequences, rows }).unwrap();
-        let (mut alone, mut engine) = (engine(1, 512), engine(3, 37));
-        let mut resume = [None; 3];
-        for turn in [0, 90] {
-            let requests: [Request; 3] =
-                std::array::from_fn(|i| Request { resume: resume[i], ..request(&text[i..10 + 65 * i + turn]) });
-            let ids = requests.map(|request| engine.start(&request).unwrap());
-            assert!(ids.iter().all(|&id| (engine.cached(id) > 0) == (turn > 0)));
-            assert_eq!(finish(&mut engine, &ids), requests.map(|request| cold(&mut alone, &request)));
-            ids.iter().for_each(|&id| engine.park(id));
-            resume = ids.map(Some);
+        let mut alone = Engine::new(&Reference, &plan, Limits::new(400, 1, 512)).unwrap();
+        let (layout, limits) = (Layout::of(&plan), Limits { cache_tokens: Some(640), ..Limits::new(400, 3, 37) });
+        let (mut engine, _) = picking(Reference.compile(&plan, layout.capacity(limits)).unwrap(), layout, limits);
+        for turn in [0, 60] {
+            let requests = [0, 1, 2].map(|i| request(i, turn));
+            for (found, request) in engine.record(requests.clone()).unwrap().into_iter().zip(&requests) {
+                let wanted = cold(&mut alone, request);
+                assert_eq!((found.tokens, found.logits), (wanted.tokens, wanted.logits));
+            }
         }
+        assert!(engine.usage().totals.preemptions > 0);
+        engine.record([request(2, 0)]).unwrap();
+        assert_eq!(engine.record([request(2, 0)]).unwrap()[0].cached, 128);
     }
 }

@@ -1,0 +1,60 @@
+//! How much of a prompt the prefix cache saves, for each kind of state.
+
+use crate::request;
+use crate::simulated::{engine, layout, tokens};
+use lowbeam_engine::{Layout, Limits, Request};
+
+fn layouts() -> [Layout; 3] {
+    [layout(true, None, false), layout(true, Some(16), false), layout(true, None, true)]
+}
+
+/// 600 tokens, of which the first `shared` are the same for every `variant`.
+fn prompt(shared: usize, variant: u32) -> Vec<u32> {
+    let mut prompt = tokens(&mut fastrand::Rng::with_seed(1), 600);
+    prompt[shared] ^= variant;
+    prompt
+}
+
+#[test]
+fn a_new_prompt_reuses_as_much_as_the_model_allows() {
+    // The first prompt is 200 tokens with a boundary at 100; the second agrees with it on `shared`.
+    for (shared, reused) in [(200, [200; 3]), (199, [192, 192, 64]), (130, [128, 64, 64]), (50, [0; 3])] {
+        for (layout, reused) in layouts().into_iter().zip(reused) {
+            let mut engine = engine(layout, Limits::new(1024, 1, 64));
+            engine.record([Request { boundaries: vec![100], ..request(&prompt(0, 0)[..200], 0) }]).unwrap();
+            assert_eq!(
+                engine.record([request(&prompt(shared, 1), 1)]).unwrap()[0].cached,
+                reused,
+                "{layout:?}, {shared}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_model_that_forgets_learns_where_prompts_part() {
+    for (layout, reused) in layouts().into_iter().zip([[0, 256, 256], [0, 0, 256], [0, 0, 256]]) {
+        let mut engine = engine(layout, Limits::new(1024, 2, 64));
+        assert_eq!([0, 1, 2].map(|i| engine.record([request(&prompt(300, i), 5)]).unwrap()[0].cached), reused);
+    }
+}
+
+#[test]
+fn prompts_that_arrive_together_compute_their_prefix_once() {
+    for layout in layouts() {
+        let mut engine = engine(layout, Limits::new(1024, 4, 256));
+        let records = engine.record([0, 1, 2, 3].map(|i| request(&prompt(590, i), 5))).unwrap();
+        assert_eq!(records.iter().map(|record| record.cached).collect::<Vec<_>>(), [0, 576, 576, 576], "{layout:?}");
+        assert_eq!(engine.usage().pages, 9 + 4);
+    }
+}
+
+#[test]
+fn the_prefix_used_longest_ago_goes_first_and_from_its_end() {
+    let mut engine = engine(layouts()[0], Limits { cache_tokens: Some(640), ..Limits::new(640, 2, 64) });
+    let mut ask = |token, len| engine.record([request(&vec![token; len], 1)]).unwrap()[0].cached;
+    assert_eq!(
+        [ask(1, 256), ask(2, 256), ask(1, 257), ask(3, 192), ask(1, 258), ask(2, 257)],
+        [0, 0, 256, 0, 257, 128]
+    );
+}
