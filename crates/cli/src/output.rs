@@ -37,7 +37,12 @@ pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
 
 /// A line on stderr. If that is closed, there is nobody to tell.
 pub fn tell(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", harmless(&line.to_string()));
+    murmur(&format!("{line}\n"));
+}
+
+/// Text on stderr, with no line end.
+pub fn murmur(text: &str) {
+    let _ = io::stderr().write_all(harmless(text).as_bytes());
 }
 
 /// Shows control characters as JSON writes them, except that newlines and tabs pass and carriage returns go.

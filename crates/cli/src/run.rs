@@ -1,11 +1,11 @@
 use crate::{
     Usage, chat,
-    input::Pipe,
+    input::{Pipe, read_file},
     load::{self, set},
-    output::{print, tell},
+    output::{murmur, print, tell},
 };
-use anyhow::{Result, ensure};
-use lowbeam::{Chat, Finish, GenerateOptions, Generation, Message, Model};
+use anyhow::{Context, Result, ensure};
+use lowbeam::{Chat, Constraint, Finish, GenerateOptions, Generation, Message, Model, Part};
 use std::{
     io::{self, IsTerminal},
     path::PathBuf,
@@ -32,9 +32,38 @@ pub struct Args {
     #[arg(long)]
     stats: bool,
     #[command(flatten)]
+    form: Form,
+    #[command(flatten)]
     sampling: Sampling,
     #[command(flatten)]
     load: load::Options,
+}
+
+#[derive(clap::Args)]
+#[group(multiple = false)]
+struct Form {
+    /// Hold the answer to the JSON schema in this file
+    #[arg(long, value_name = "FILE")]
+    json_schema: Option<PathBuf>,
+    /// Hold the answer to a regular expression
+    #[arg(long, value_name = "PATTERN", allow_hyphen_values = true)]
+    regex: Option<String>,
+    /// Hold the answer to the Lark grammar in this file
+    #[arg(long, value_name = "FILE")]
+    grammar: Option<PathBuf>,
+}
+
+impl Form {
+    fn constraint(&self) -> Result<Option<Constraint>> {
+        Ok(if let Some(path) = &self.json_schema {
+            let schema = serde_json::from_str(&read_file(path)?);
+            Some(Constraint::json_schema(schema.with_context(|| format!("{} is not JSON", path.display()))?))
+        } else if let Some(path) = &self.grammar {
+            Some(Constraint::grammar(&read_file(path)?))
+        } else {
+            self.regex.as_deref().map(Constraint::regex)
+        })
+    }
 }
 
 #[derive(clap::Args)]
@@ -88,7 +117,7 @@ impl Sampling {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let options = args.sampling.options();
+    let options = set(args.sampling.options(), args.form.constraint()?, GenerateOptions::constraint);
     options.check()?;
     let pipe = (args.stdin || !io::stdin().is_terminal()).then(Pipe::open);
     let mut model = args.load.load(&args.model)?;
@@ -145,11 +174,26 @@ impl Session {
         };
         // When the first text came, and the tokens that it took.
         let mut first = None;
-        while let Some(piece) = answer.next() {
-            if piece.is_err() && first.is_some() {
-                print("\n")?;
+        let mut is_reasoning = false;
+        loop {
+            let part = answer.next_part();
+            if is_reasoning && !matches!(part, Some(Ok(Part::Token(_) | Part::Reasoning(_)))) {
+                murmur("\n\n");
+                is_reasoning = false;
             }
-            print(&piece?)?;
+            match part {
+                None => break,
+                Some(Ok(Part::Text(text))) => print(&text)?,
+                Some(Ok(Part::Reasoning(text))) => {
+                    murmur(&text);
+                    is_reasoning = true;
+                }
+                Some(Ok(_)) => continue,
+                Some(Err(error)) => {
+                    print(if first.is_some() { "\n" } else { "" })?;
+                    return Err(error.into());
+                }
+            }
             first.get_or_insert((Instant::now(), answer.tokens().len()));
         }
         print("\n")?;

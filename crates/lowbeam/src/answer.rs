@@ -1,8 +1,10 @@
 //! A generation's other end, on the worker's thread: it steers the picks and turns tokens into parts.
 
-use crate::{Cancel, Error, Finish, GenerateOptions, Model, Part, Result, Token, mailbox::Sender};
+use crate::{
+    Cancel, Error, ErrorKind, Finish, GenerateOptions, Model, Part, Result, Token, error::OrKind, mailbox::Sender,
+};
 use lowbeam_engine::{Client, Ending, Interest, log_probabilities};
-use lowbeam_text::{TextStream, Tokenizer};
+use lowbeam_text::{Form, Piece, Reader, Tokenizer};
 use std::sync::Arc;
 
 /// What a generation hears from the worker.
@@ -15,22 +17,38 @@ pub(crate) enum News {
 pub(crate) struct Answer {
     news: Sender<News>,
     /// A model with no tokenizer has no text.
-    text: Option<(Arc<Tokenizer>, TextStream)>,
+    text: Option<(Arc<Tokenizer>, Reader)>,
     ignore_eos: bool,
     cancel: Cancel,
     logprobs: Option<usize>,
     biases: Vec<(u32, f32)>,
     /// Why it wanted no more tokens.
-    stop: Option<Finish>,
+    stop: Option<Result<Finish>>,
 }
 
 impl Answer {
-    pub fn new(model: &Model, prompt: &[u32], options: &GenerateOptions, news: Sender<News>) -> Result<Self> {
-        let tokenizer = if options.stops.is_empty() { model.tokenizer().ok() } else { Some(model.tokenizer()?) };
-        let text = tokenizer.map(|tokenizer| tokenizer.inner.clone());
+    pub fn new(
+        model: &Model,
+        prompt: &[u32],
+        form: Form,
+        options: &GenerateOptions,
+        news: Sender<News>,
+    ) -> Result<Self> {
+        let constraint = options.constraint.as_ref().map(|constraint| &constraint.0);
+        let needs_text = !options.stops.is_empty() || constraint.is_some();
+        let tokenizer = if needs_text { Some(model.tokenizer()?) } else { model.tokenizer().ok() };
+        let text = tokenizer.map(|tokenizer| {
+            let reader = Reader::new(tokenizer.inner.clone(), prompt, &options.stops, form, constraint);
+            reader.map(|reader| (tokenizer.inner.clone(), reader))
+        });
+        let text = text.transpose().or_kind(ErrorKind::InvalidInput)?;
+        if options.ignore_eos && text.as_ref().is_some_and(|(_, reader)| reader.is_guided()) {
+            let message = "ignore_eos cannot go with tools or a constraint, whose answers must be able to end";
+            return Err(Error::new(ErrorKind::InvalidOption, message));
+        }
         Ok(Self {
             news,
-            text: text.map(|tokenizer| (tokenizer.clone(), TextStream::new(tokenizer, prompt, &options.stops))),
+            text,
             ignore_eos: options.ignore_eos,
             cancel: options.cancel.clone(),
             logprobs: options.logprobs,
@@ -41,24 +59,33 @@ impl Answer {
 
     /// Whether it needs the logits of each pick.
     pub fn is_steered(&self) -> bool {
-        self.logprobs.is_some() || !self.biases.is_empty()
+        let is_guided = self.text.as_ref().is_some_and(|(_, reader)| reader.is_guided());
+        is_guided || self.logprobs.is_some() || !self.biases.is_empty()
     }
 
-    /// The text that a token releases.
-    fn read(&mut self, id: u32) -> Option<String> {
-        let (tokenizer, stream) = self.text.as_mut()?;
-        if !self.ignore_eos && tokenizer.is_eos(id) {
-            self.stop = Some(Finish::EndOfText);
-            return None;
-        }
-        let text = stream.push(id);
-        self.stop = stream.stopped().then_some(Finish::StopString);
-        Some(text)
+    /// What a token releases.
+    fn read(&mut self, id: u32) -> Vec<Piece> {
+        let Some((tokenizer, reader)) = &mut self.text else { return Vec::new() };
+        let (stop, pieces) = if !self.ignore_eos && tokenizer.is_eos(id) {
+            (Some(reader.check_end().map(|()| Finish::EndOfText)), Vec::new())
+        } else {
+            match reader.push(id) {
+                Ok(pieces) => (reader.stopped().then_some(Ok(Finish::StopString)), pieces),
+                Err(error) => (Some(Err(error)), Vec::new()),
+            }
+        };
+        self.stop = stop.map(|stop| stop.or_kind(ErrorKind::InvalidInput));
+        pieces
     }
 }
 
-fn text_news(text: Option<String>) -> Option<News> {
-    text.filter(|text| !text.is_empty()).map(|text| News::Part(Part::Text(text)))
+fn news_of(piece: Piece) -> News {
+    News::Part(match piece {
+        Piece::Text(text) => Part::Text(text),
+        Piece::Reasoning(text) => Part::Reasoning(text),
+        Piece::Call(name) => Part::ToolCall(name),
+        Piece::Arguments(text) => Part::ToolArguments(text),
+    })
 }
 
 impl Client for Answer {
@@ -74,24 +101,24 @@ impl Client for Answer {
         for &(token, bias) in &self.biases {
             row[token as usize] = (row[token as usize] + bias).max(f32::MIN);
         }
-        Ok(())
+        self.text.as_mut().map_or(Ok(()), |(_, reader)| reader.mask(row)).map_err(|error| error.0)
     }
 
     fn token(&mut self, id: u32, logits: Option<&[f32]>) -> bool {
         let (logprob, top) = logits.zip(self.logprobs).map(|(row, top)| log_probabilities(row, id, top)).unzip();
         let token = News::Part(Part::Token(Token { id, logprob, top: top.unwrap_or_default() }));
-        let text = text_news(self.read(id));
-        self.news.send([token].into_iter().chain(text));
+        let pieces = self.read(id);
+        self.news.send([token].into_iter().chain(pieces.into_iter().map(news_of)));
         self.stop.is_none()
     }
 
     fn end(mut self: Box<Self>, outcome: lowbeam_engine::Result<Ending>) {
-        let finish = outcome.map_err(Error::engine).map(|ending| match ending {
-            Ending::Done => Finish::MaxTokens,
-            Ending::ContextFull => Finish::ContextFull,
-            Ending::Stopped | Ending::Abandoned => self.stop.unwrap_or(Finish::Cancelled),
+        let finish = outcome.map_err(Error::engine).and_then(|ending| match ending {
+            Ending::Done => Ok(Finish::MaxTokens),
+            Ending::ContextFull => Ok(Finish::ContextFull),
+            Ending::Stopped | Ending::Abandoned => self.stop.take().unwrap_or(Ok(Finish::Cancelled)),
         });
-        let held = self.text.as_mut().filter(|_| finish.is_ok()).map(|(_, stream)| stream.finish());
-        self.news.close(text_news(held).into_iter().chain([News::End(finish)]));
+        let held = self.text.as_mut().filter(|_| finish.is_ok()).map(|(_, reader)| reader.finish());
+        self.news.close(held.into_iter().flatten().map(news_of).chain([News::End(finish)]));
     }
 }

@@ -1,6 +1,7 @@
 //! What a model is asked to reply to.
 
 use crate::{Message, Prompt, Result, Tokenizer};
+use lowbeam_text::Tools;
 use serde_json::{Map, Value};
 
 /// Messages, and all else that goes into the chat template. See [`Model::reply`](crate::Model::reply).
@@ -9,12 +10,74 @@ use serde_json::{Map, Value};
 pub struct Conversation {
     pub(crate) messages: Vec<Message>,
     pub(crate) variables: Map<String, Value>,
+    pub(crate) tools: Tools,
+}
+
+/// A function that the model may call. Its calls come as [`Part::ToolCall`](crate::Part::ToolCall).
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Tool(lowbeam_text::Tool);
+
+/// Whether the model calls tools. Each choice is enforced.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// As it sees fit.
+    #[default]
+    Auto,
+    /// It sees the tools, but calls none.
+    None,
+    /// The answer is calls, whose arguments fit their schemas.
+    Required,
+    /// The answer is one such call, of this tool.
+    Named(String),
+}
+
+impl Tool {
+    /// `parameters` is the JSON schema of an object. Without it the arguments are `{}`.
+    pub fn new(name: &str, description: Option<&str>, parameters: Option<Value>) -> Self {
+        Self(lowbeam_text::Tool {
+            name: name.into(),
+            description: description.map(Into::into),
+            parameters,
+            strict: false,
+        })
+    }
+
+    /// Holds the arguments to the schema under [`ToolChoice::Auto`] too, where otherwise they are any JSON object.
+    pub fn strict(mut self, strict: bool) -> Self {
+        self.0.strict = strict;
+        self
+    }
 }
 
 impl Conversation {
     /// The model answers the last of these.
     pub fn new(messages: Vec<Message>) -> Self {
         Self { messages, ..Self::default() }
+    }
+
+    /// Offers tools. A model whose template has none gets them in a system prompt.
+    pub fn tools(mut self, tools: Vec<Tool>) -> Self {
+        self.tools.list = tools.into_iter().map(|tool| tool.0).collect();
+        self
+    }
+
+    /// Forces or forbids calls.
+    pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
+        self.tools.choice = match choice {
+            ToolChoice::Auto => lowbeam_text::ToolChoice::Auto,
+            ToolChoice::None => lowbeam_text::ToolChoice::None,
+            ToolChoice::Required => lowbeam_text::ToolChoice::Required,
+            ToolChoice::Named(name) => lowbeam_text::ToolChoice::Named(name),
+        };
+        self
+    }
+
+    /// Whether an answer may hold several calls, as it may by default.
+    pub fn parallel_tool_calls(mut self, parallel: bool) -> Self {
+        self.tools.single = !parallel;
+        self
     }
 
     /// Sets a variable of the chat template, such as `enable_thinking`.
@@ -29,7 +92,7 @@ impl Conversation {
         let mut blank = self.clone();
         blank.messages.last_mut().into_iter().for_each(|last| last.0["content"] = "".into());
         let shared =
-            |other: Result<Prompt>| Some(other.ok()?.ids.iter().zip(prompt).take_while(|(a, b)| a == b).count());
+            |other: Result<(Prompt, _)>| Some(other.ok()?.0.ids.iter().zip(prompt).take_while(|(a, b)| a == b).count());
         [&blank, self].into_iter().filter_map(|other| shared(tokenizer.render_with(other, false))).collect()
     }
 }

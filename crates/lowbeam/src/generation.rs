@@ -6,6 +6,7 @@ use crate::{
     mailbox::{Receiver, block_on, mailbox},
 };
 use lowbeam_engine::Request;
+use lowbeam_text::Form;
 use std::{
     fmt,
     task::{Context, Poll, ready},
@@ -37,6 +38,12 @@ pub enum Part {
     Token(Token),
     /// More of the answer's text; never empty.
     Text(String),
+    /// More of the reasoning that precedes the text, without its markers; never empty. A raw prompt has none.
+    Reasoning(String),
+    /// A new call of the tool with this name.
+    ToolCall(String),
+    /// More of the last call's arguments. Unless the answer is cut short, they join to a JSON object.
+    ToolArguments(String),
 }
 
 /// A generated token.
@@ -70,12 +77,13 @@ pub struct Generation<'chat> {
 }
 
 impl Generation<'_> {
-    pub(crate) fn start(model: &Model, request: Request, options: &GenerateOptions) -> Result<Self> {
+    pub(crate) fn start(model: &Model, request: Request, form: Form, options: &GenerateOptions) -> Result<Self> {
         options.check()?;
         model.check(&request)?;
         let (sampling, max_tokens) = (options.sampling(&model.0.sampling)?, options.max_tokens.unwrap_or(usize::MAX));
         let (sender, news) = mailbox(model.0.worker.permit()?);
-        let (answer, prompt_tokens) = (Answer::new(model, &request.prompt, options, sender)?, request.prompt.len());
+        let (answer, prompt_tokens) =
+            (Answer::new(model, &request.prompt, form, options, sender)?, request.prompt.len());
         model.0.worker.add(Request { sampling, max_tokens, steered: answer.is_steered(), ..request }, answer);
         Ok(Self {
             news: Some(news),
@@ -108,6 +116,7 @@ impl Generation<'_> {
                     match &part {
                         Part::Token(token) => self.tokens.push(token.id),
                         Part::Text(text) => self.text += text,
+                        Part::Reasoning(_) | Part::ToolCall(_) | Part::ToolArguments(_) => {}
                     }
                     return Poll::Ready(Some(Ok(part)));
                 }

@@ -4,6 +4,7 @@ use crate::{
 };
 use lowbeam_engine::{Layout, Request};
 use lowbeam_format::SamplingDefaults;
+use lowbeam_text::Form;
 use std::{
     fmt,
     path::Path,
@@ -48,12 +49,13 @@ impl Model {
     /// Answers the last message of a conversation, through the chat template.
     pub fn reply(&self, conversation: &Conversation, options: &GenerateOptions) -> Result<Generation<'static>> {
         let tokenizer = self.tokenizer()?;
-        let mut request = Request { prompt: tokenizer.render_conversation(conversation)?.ids, ..Request::default() };
+        let (prompt, form) = tokenizer.render_with(conversation, true)?;
+        let mut request = Request { prompt: prompt.ids, ..Request::default() };
         if self.0.layout.forgets() {
             self.check(&request)?;
             request.boundaries = conversation.boundaries(tokenizer, &request.prompt);
         }
-        Generation::start(self, request, options)
+        Generation::start(self, request, form, options)
     }
 
     /// Continues a raw prompt, without the chat template. Control tokens in the text are recognised.
@@ -64,7 +66,7 @@ impl Model {
     /// Continues a prompt of token ids. With no tokenizer there is no text, and no end-of-text token either:
     /// read [`Generation::tokens`].
     pub fn complete_ids(&self, prompt: &[u32], options: &GenerateOptions) -> Result<Generation<'static>> {
-        Generation::start(self, Request { prompt: prompt.to_vec(), ..Request::default() }, options)
+        Generation::start(self, Request { prompt: prompt.to_vec(), ..Request::default() }, Form::default(), options)
     }
 
     /// The logits at each position of `ids` from `first` on. They are computed as they are taken, some rows at a time.

@@ -1,6 +1,6 @@
 //! How an answer is made.
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Constraint, Error, ErrorKind, Result};
 use lowbeam_engine::Sampling;
 use lowbeam_format::SamplingDefaults;
 use std::collections::BTreeMap;
@@ -27,6 +27,7 @@ pub struct GenerateOptions {
     pub(crate) ignore_eos: bool,
     pub(crate) cancel: Cancel,
     pub(crate) logprobs: Option<usize>,
+    pub(crate) constraint: Option<Constraint>,
     biases: BTreeMap<u32, f32>,
 }
 
@@ -138,6 +139,12 @@ impl GenerateOptions {
     /// Adds from -100 to 100 to a token's logit, before all else; -100 bans it. For at most 4,096 tokens.
     pub fn logit_bias(mut self, token: u32, bias: f32) -> Self {
         self.biases.insert(token, bias);
+        self
+    }
+
+    /// Holds the answer's text to a form. It cannot go with stop strings or [`ignore_eos`](Self::ignore_eos).
+    pub fn constraint(mut self, constraint: Constraint) -> Self {
+        self.constraint = Some(constraint);
         self
     }
 

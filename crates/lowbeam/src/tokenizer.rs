@@ -1,6 +1,6 @@
 use crate::{Conversation, Error, ErrorKind, Message, Result, error::OrKind};
 use lowbeam_format::TextAssets;
-use lowbeam_text::{ChatTemplate, RenderOptions};
+use lowbeam_text::{ChatTemplate, Form, RenderOptions};
 use std::{fmt, sync::Arc};
 
 /// A model's tokenizer and chat template.
@@ -64,15 +64,21 @@ impl Tokenizer {
 
     /// The prompt that [`Model::reply`](crate::Model::reply) answers.
     pub fn render_conversation(&self, conversation: &Conversation) -> Result<Prompt> {
-        self.render_with(conversation, true)
+        Ok(self.render_with(conversation, true)?.0)
     }
 
-    pub(crate) fn render_with(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<Prompt> {
+    /// Also gives the form of the answer.
+    pub(crate) fn render_with(
+        &self,
+        conversation: &Conversation,
+        add_generation_prompt: bool,
+    ) -> Result<(Prompt, Form)> {
         let messages: Vec<_> = conversation.messages.iter().map(|message| message.0.clone()).collect();
         let variables = conversation.variables.clone();
         let options = RenderOptions { add_generation_prompt, variables, ..RenderOptions::default() };
-        let prompt = self.template()?.render(&self.inner, &messages, &options).or_kind(ErrorKind::InvalidInput)?;
-        Ok(Prompt { text: prompt.text, ids: prompt.ids })
+        let rendered = self.template()?.converse(&self.inner, &messages, &conversation.tools, &options);
+        let (prompt, form) = rendered.or_kind(ErrorKind::InvalidInput)?;
+        Ok((Prompt { text: prompt.text, ids: prompt.ids }, form))
     }
 
     pub(crate) fn template(&self) -> Result<&ChatTemplate> {

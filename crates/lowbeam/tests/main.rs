@@ -1,5 +1,7 @@
 //! The public interface, on the fixtures.
 
+mod guided;
+
 use lowbeam::{Benchmark, Cancel, Device, ErrorKind, Finish, GenerateOptions, Message, Model, ModelBuilder, Part};
 use std::{path::Path, thread};
 

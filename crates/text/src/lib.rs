@@ -1,4 +1,4 @@
-//! Text to ids and back: tokenizers, chat templates and streaming decode. Internal to lowbeam.
+//! Text to ids and back: tokenizers, chat templates, streaming, tool calls and grammars. Internal to lowbeam.
 
 /// Returns an [`Error`] with a formatted message unless the condition holds.
 macro_rules! ensure {
@@ -10,13 +10,19 @@ macro_rules! ensure {
     };
 }
 
+mod answer;
+mod grammar;
 mod stream;
+mod syntax;
 mod template;
 mod tokenizer;
+mod tools;
 
-pub use stream::TextStream;
+pub use answer::{Form, Piece, Reader};
+pub use grammar::Constraint;
 pub use template::{ChatTemplate, Prompt, RenderOptions};
 pub use tokenizer::Tokenizer;
+pub use tools::{Tool, ToolChoice, Tools};
 
 /// One line that names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]

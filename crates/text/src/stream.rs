@@ -1,43 +1,22 @@
 //! Decoding an answer token by token.
 
-use std::sync::Arc;
-
 use crate::Tokenizer;
 
-/// Turns tokens into pieces of valid UTF-8, holding back half characters and what may become a stop string.
-/// The work for a token does not grow with the answer.
-pub struct TextStream {
-    tokenizer: Arc<Tokenizer>,
+/// Turns tokens' bytes into valid UTF-8, holding back half characters.
+pub(crate) struct Decoder {
     /// Whether a space that comes next is the one that the encoder puts before any text.
     at_start: bool,
     /// The first bytes of a character.
     partial: Vec<u8>,
-    /// The longest end of the text that starts a stop string.
-    held: String,
-    stops: Vec<Stop>,
-    stopped: bool,
 }
 
-impl TextStream {
-    /// The answer continues `prompt_ids`, so a leading space is kept unless they hold no text. Empty stop strings
-    /// are ignored.
-    pub fn new(tokenizer: Arc<Tokenizer>, prompt_ids: &[u32], stops: &[String]) -> Self {
-        let at_start = tokenizer.has_space_prefix() && prompt_ids.iter().all(|&id| tokenizer.is_control(id));
-        let stops = stops.iter().filter(|stop| !stop.is_empty()).map(|stop| Stop::new(stop)).collect();
-        Self { tokenizer, at_start, partial: Vec::new(), held: String::new(), stops, stopped: false }
+impl Decoder {
+    /// With `strip`, a leading space is taken off if it is the encoder's.
+    pub fn new(tokenizer: &Tokenizer, strip: bool) -> Self {
+        Self { at_start: strip && tokenizer.has_space_prefix(), partial: Vec::new() }
     }
 
-    /// What is safe to send now, maybe nothing. A control token has no text, but stops if it is a stop string.
-    pub fn push(&mut self, id: u32) -> String {
-        let bytes = self.tokenizer.bytes(id);
-        if self.tokenizer.is_control(id) {
-            if !self.stops.iter().any(|stop| stop.text == bytes) {
-                return String::new();
-            }
-            let rest = self.finish();
-            self.stopped = true;
-            return rest;
-        }
+    pub fn push(&mut self, bytes: &[u8]) -> String {
         let skip = usize::from(self.at_start && bytes.starts_with(b" "));
         self.at_start &= bytes.is_empty();
         self.partial.extend(&bytes[skip..]);
@@ -46,27 +25,42 @@ impl TextStream {
         self.release(self.partial.len() - if may_complete { last.len() } else { 0 })
     }
 
-    /// Whether a stop string came. Neither it nor anything after it is sent.
-    pub fn stopped(&self) -> bool {
-        self.stopped
-    }
-
-    /// Whatever was held. Half a character becomes U+FFFD.
+    /// Half a character becomes U+FFFD.
     pub fn finish(&mut self) -> String {
-        let text = self.release(self.partial.len());
-        self.stops.iter_mut().for_each(|stop| stop.matched = 0);
-        text + &std::mem::take(&mut self.held)
+        self.release(self.partial.len())
     }
 
-    /// Runs the first `count` bytes of `partial` past the stop strings.
     fn release(&mut self, count: usize) -> String {
-        let text = String::from_utf8_lossy(&self.partial[..count]).into_owned();
-        self.partial.drain(..count);
+        String::from_utf8_lossy(self.partial.drain(..count).as_slice()).into_owned()
+    }
+}
+
+/// Holds back text that may become a stop string. The work for a piece does not grow with the answer.
+pub(crate) struct Stops {
+    stops: Vec<Stop>,
+    /// The longest end of the text that starts a stop string.
+    held: String,
+    pub stopped: bool,
+}
+
+impl Stops {
+    /// Empty stop strings are ignored.
+    pub fn new(stops: &[String]) -> Self {
+        let stops = stops.iter().filter(|stop| !stop.is_empty()).map(|stop| Stop::new(stop)).collect();
+        Self { stops, held: String::new(), stopped: false }
+    }
+
+    pub fn contains(&self, bytes: &[u8]) -> bool {
+        self.stops.iter().any(|stop| stop.text == bytes)
+    }
+
+    /// What is safe to send now, maybe nothing.
+    pub fn push(&mut self, text: &str) -> String {
         if self.stopped {
             return String::new();
         }
         let before = self.held.len();
-        self.held.push_str(&text);
+        self.held.push_str(text);
         for (at, byte) in text.bytes().enumerate() {
             if let Some(length) = self.stops.iter_mut().filter_map(|stop| stop.step(byte)).max() {
                 self.stopped = true;
@@ -76,6 +70,12 @@ impl TextStream {
         }
         let keep = self.stops.iter().map(|stop| stop.matched).max().unwrap_or(0);
         self.held.drain(..self.held.len() - keep).collect()
+    }
+
+    /// Whatever was held.
+    pub fn finish(&mut self) -> String {
+        self.stops.iter_mut().for_each(|stop| stop.matched = 0);
+        std::mem::take(&mut self.held)
     }
 }
 

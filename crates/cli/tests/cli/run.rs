@@ -150,3 +150,26 @@ fn devices_are_listed_and_absent_ones_refused() {
         assert_has(&llama(&["Hello", "--device", device]).fails(1), &[device, cause, "cpu"]);
     }
 }
+
+#[test]
+fn an_answer_is_held_to_a_form() {
+    let scratch = Scratch::new();
+    let schema = scratch.write("schema.json", r#"{"enum": ["yes"]}"#);
+    assert_eq!(llama(&["Hello", "--json-schema", &schema]).succeeds().0, "\"yes\"\n");
+    let grammar = scratch.write("answer.lark", "start: \"é\" \"!\"");
+    assert_eq!(llama(&["Hello", "--raw", "--grammar", &grammar]).succeeds().0, "é!\n");
+    assert_eq!(llama(&["Hello", "--regex", "-x{3}"]).succeeds().0, "-xxx\n");
+    assert_has(&llama(&["Hello", "--json-schema", &grammar]).fails(1), &["answer.lark is not JSON"]);
+    assert_has(&llama(&["Hello", "--regex", "a", "--grammar", &grammar]).fails(2), &["--regex", "--grammar"]);
+}
+
+#[test]
+fn reasoning_goes_to_stderr() {
+    let scratch = Scratch::with_checkpoint("llama");
+    scratch.write("chat_template.jinja", "{{ messages[0].content }}<think>");
+    let (answer, notes) = lowbeam("run", scratch.path(), &["Hello", "-n", "8"]).succeeds();
+    let raw = lowbeam("run", scratch.path(), &["Hello<think>", "-n", "8", "--raw"]).succeeds().0;
+    assert_eq!(answer, "\n");
+    let letters = |text: &str| text.matches(|c: char| !c.is_ascii()).collect::<String>();
+    assert!(!letters(&raw).is_empty() && letters(&notes) == letters(&raw), "{notes}{raw}");
+}

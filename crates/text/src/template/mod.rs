@@ -1,17 +1,19 @@
 //! Chat templates, rendered as transformers renders them, with users' text kept as text.
 
+mod conversation;
 mod dumps;
 mod marks;
 mod python;
 mod source;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::OnceLock};
 
 use lowbeam_format::TextAssets;
 use minijinja::{Environment, ErrorKind, Value};
 use serde_json::{Map, Value as Json};
 
-use crate::{Error, Result, Tokenizer, brief};
+use crate::{Error, Result, Tokenizer, brief, syntax::Thinking};
+use conversation::Abilities;
 use marks::{Marker, Reach};
 
 /// The longest of llama.cpp's collection has 152 KiB.
@@ -46,6 +48,9 @@ pub struct ChatTemplate {
     /// `bos_token` and the like.
     special_tokens: BTreeMap<String, String>,
     has_tool_use: bool,
+    thinking: Option<Thinking>,
+    /// Found by trial when tools first occur.
+    abilities: OnceLock<Abilities>,
 }
 
 impl ChatTemplate {
@@ -73,7 +78,8 @@ impl ChatTemplate {
                 special_tokens.entry(name.into()).or_insert_with(|| String::from_utf8_lossy(&bytes).into());
             }
         }
-        Ok(Some(Self { environment, special_tokens, has_tool_use: tool_use.is_some() }))
+        let (has_tool_use, thinking) = (tool_use.is_some(), Thinking::of_template(default));
+        Ok(Some(Self { environment, special_tokens, has_tool_use, thinking, abilities: OnceLock::new() }))
     }
 
     /// The prompt for a conversation. Its only control tokens, BOS included, are those that the template writes.

@@ -9,6 +9,9 @@ mod json;
 mod split;
 mod vocab;
 
+use std::sync::OnceLock;
+
+use llguidance::ParserFactory;
 use lowbeam_format::{TextAssets, Vocabulary};
 
 use crate::{Error, Result};
@@ -43,6 +46,8 @@ pub struct Tokenizer {
     frame: [Vec<u32>; 2],
     space_prefix: bool,
     eos: Vec<u32>,
+    /// The vocabulary as a trie, made when the first grammar needs it.
+    pub(crate) trie: OnceLock<Result<ParserFactory, String>>,
 }
 
 impl Tokenizer {
@@ -68,7 +73,16 @@ impl Tokenizer {
         if let Some(id) = frame.iter().flatten().find(|&&id| id as usize >= vocab.len()) {
             return Err(Error(format!("the tokenizer frames text with id {id}, but has {} tokens", vocab.len())));
         }
-        Ok(Self { added: Added::new(added, &vocab)?, vocab, stages, bpe, frame, space_prefix, eos })
+        Ok(Self {
+            added: Added::new(added, &vocab)?,
+            vocab,
+            stages,
+            bpe,
+            frame,
+            space_prefix,
+            eos,
+            trie: OnceLock::new(),
+        })
     }
 
     /// A raw prompt: control tokens are recognised, and BOS comes first, once, if the model wants it.
@@ -126,6 +140,11 @@ impl Tokenizer {
     /// One more than the highest id. A model's head may have more rows.
     pub fn vocab_size(&self) -> usize {
         self.vocab.len()
+    }
+
+    /// The token that is written `text`, of any kind.
+    pub(crate) fn id(&self, text: &str) -> Option<u32> {
+        self.vocab.id(text)
     }
 
     pub(crate) fn added(&self) -> &Added {

@@ -1,6 +1,10 @@
 //! Expected values come from transformers and sentencepiece, by way of `data/make_cases.py`.
 
+mod answer;
+mod constraint;
 mod controls;
+mod conversation;
+mod model;
 mod stream;
 mod template;
 mod tokenizer;

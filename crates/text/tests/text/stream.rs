@@ -1,15 +1,20 @@
 use std::sync::Arc;
 
-use lowbeam_text::{TextStream, Tokenizer};
+use lowbeam_text::{Form, Piece, Reader, Tokenizer};
 
 use crate::tokenizer;
 
 /// What each token releases, then what `finish` does, and whether it stopped.
 fn run(tokenizer: &Arc<Tokenizer>, prompt: &[u32], ids: &[u32], stops: &[&str]) -> (Vec<String>, bool) {
     let stops: Vec<String> = stops.iter().map(|&stop| stop.into()).collect();
-    let mut stream = TextStream::new(tokenizer.clone(), prompt, &stops);
-    let mut pieces: Vec<String> = ids.iter().map(|&id| stream.push(id)).collect();
-    pieces.push(stream.finish());
+    let mut stream = Reader::new(tokenizer.clone(), prompt, &stops, Form::default(), None).unwrap();
+    let text = |pieces: Vec<Piece>| match &pieces[..] {
+        [] => String::new(),
+        [Piece::Text(text)] => text.clone(),
+        _ => panic!("{pieces:?} is not one text"),
+    };
+    let mut pieces: Vec<String> = ids.iter().map(|&id| text(stream.push(id).unwrap())).collect();
+    pieces.push(text(stream.finish()));
     (pieces, stream.stopped())
 }
 
