@@ -1,26 +1,33 @@
 use crate::{
-    Usage, load,
+    Usage,
+    bench_serve::{self, Client},
+    load,
     output::{bar, print_json, print_table},
     profile::{self, Trace},
+    serve,
 };
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 use lowbeam::{Benchmark, Measurement, ModelBuilder};
-use std::path::PathBuf;
+use lowbeam_server::Server;
+use std::{net::TcpListener, path::PathBuf};
 
 const PROMPT_TOKENS: usize = 512;
 /// As llama-batched-bench is usually run.
 const BATCH_PROMPT_TOKENS: usize = 128;
+const MAX_STREAMS: usize = 1024;
+const MAX_SERVED_TOKENS: usize = 1 << 20;
+const MAX_REPETITIONS: usize = 10_000;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(help = load::MODEL_HELP, required_unless_present = "shape")]
+    #[arg(help = load::MODEL_HELP, required_unless_present_any = ["shape", "url"])]
     model: Option<PathBuf>,
     /// Random weights of this shape in place of a model, in any --codec [default: q4tp]
     #[arg(long, value_name = "NAME", conflicts_with = "model")]
     #[arg(value_parser = PossibleValuesParser::new(ModelBuilder::shapes()))]
     shape: Option<String>,
-    /// Prompt tokens to read, or a list; 0 skips the test [default: 512, or 128 with --batch]
+    /// Prompt tokens to read, or a list; 0 skips the test [default: 512, or 128 with --batch or --serve]
     #[arg(short, long, value_name = "TOKENS", value_delimiter = ',')]
     prompt_tokens: Vec<usize>,
     /// Tokens to generate, or a list; 0 skips the test
@@ -30,7 +37,7 @@ pub struct Args {
     #[arg(short, long, value_name = "TOKENS", value_delimiter = ',', default_value = "0")]
     depth: Vec<usize>,
     /// Run so many sequences together, or a list; each generates after a prompt of 128 tokens, and speeds are totals
-    #[arg(short, long, value_name = "SEQUENCES", value_delimiter = ',')]
+    #[arg(short, long, visible_alias = "streams", value_name = "SEQUENCES", value_delimiter = ',')]
     batch: Vec<usize>,
     /// Timed runs of each test, after a warm-up; the median counts
     #[arg(short, long, value_name = "N", default_value_t = 5)]
@@ -41,6 +48,15 @@ pub struct Args {
     /// Write those runs as a trace that Perfetto opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Measure over HTTP, with --batch streams: a server of its own, or the one at --url
+    #[arg(long, conflicts_with_all = ["depth", "profile", "trace"])]
+    serve: bool,
+    /// A running server in place of a model, such as http://127.0.0.1:8080; its key goes in $LOWBEAM_API_KEY
+    #[arg(long, requires = "serve", conflicts_with_all = ["model", "shape", "Options"])]
+    url: Option<String>,
+    /// With --serve: tokens that all prompts share, before their own
+    #[arg(long, value_name = "TOKENS", requires = "serve")]
+    prefix: Option<usize>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -65,19 +81,60 @@ impl Args {
         }
         tests
     }
+
+    fn load(&self, sequences: usize) -> Result<load::Loaded> {
+        let builder = self.load.builder().sequences(sequences);
+        Ok(load::Loaded::new(match &self.shape {
+            Some(shape) => builder.random(shape)?,
+            None => builder.load(self.model.clone().unwrap_or_default())?,
+        }))
+    }
+}
+
+fn over_http(mut args: Args) -> Result<()> {
+    let or = |list: &[usize], default| if list.is_empty() { vec![default] } else { list.to_vec() };
+    let (batches, prefix_tokens, mut tests) = (or(&args.batch, 1), args.prefix.unwrap_or(0), Vec::new());
+    for &streams in &batches {
+        for prompt_tokens in or(&args.prompt_tokens, BATCH_PROMPT_TOKENS) {
+            let test = |&new_tokens| bench_serve::Test { streams, prefix_tokens, prompt_tokens, new_tokens };
+            tests.extend(args.new_tokens.iter().map(test));
+        }
+    }
+    let in_range = |test: &bench_serve::Test| {
+        let tokens = [test.prefix_tokens.max(1), test.prompt_tokens, test.new_tokens];
+        (1..=MAX_STREAMS).contains(&test.streams) && tokens.iter().all(|n| (1..=MAX_SERVED_TOKENS).contains(n))
+    };
+    ensure!(
+        tests.iter().all(in_range),
+        Usage("--serve takes 1 to 1,024 streams, and lengths of 1 to 1,048,576 tokens")
+    );
+    ensure!((1..=MAX_REPETITIONS).contains(&args.repetitions), Usage("the repetitions must be from 1 to 10,000"));
+    let streams = batches.into_iter().max().unwrap_or(1);
+    serve::allow_files(2 * streams as u32);
+    if let Some(url) = &args.url {
+        ensure!(url.starts_with("http://"), Usage("--url must start with http://"));
+        let client = Client::connect(url, serve::api_key(None, None)?.as_deref())?;
+        return client.run(&tests, args.repetitions, args.json);
+    }
+    let lengths = tests.iter().map(|test| test.prefix_tokens + test.prompt_tokens + test.new_tokens);
+    args.load.context = args.load.context.or(lengths.max());
+    let model = args.load(streams)?;
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let url = format!("http://{}", listener.local_addr()?);
+    let _running = Server::new(model.clone(), "bench").start(listener)?;
+    Client::connect(&url, None)?.run(&tests, args.repetitions, args.json)
 }
 
 pub fn main(mut args: Args) -> Result<()> {
+    if args.serve {
+        return over_http(args);
+    }
     let tests = args.tests();
     ensure!(!tests.is_empty(), Usage("-p 0 and -n 0 leave nothing to measure"));
-    let trace = args.trace.map(Trace::create).transpose()?;
+    let trace = args.trace.take().map(Trace::create).transpose()?;
 
     args.load.context = args.load.context.or(tests.iter().map(Benchmark::context).max());
-    let builder = args.load.builder().sequences(args.batch.into_iter().max().unwrap_or(1));
-    let model = load::Loaded::new(match &args.shape {
-        Some(shape) => builder.random(shape)?,
-        None => builder.load(args.model.unwrap_or_default())?,
-    });
+    let model = args.load(args.batch.iter().copied().max().unwrap_or(1))?;
     let bar = bar("measuring", tests.len() as u64, "{pos} of {len} tests");
     bar.tick();
     // A test that fails does not cost the results before it.

@@ -1,6 +1,7 @@
 //! The `lowbeam` command: a thin edge over the `lowbeam` crate, with a file for each subcommand.
 
 mod bench;
+mod bench_serve;
 mod chat;
 mod check;
 mod devices;
@@ -15,6 +16,7 @@ mod output;
 mod profile;
 mod pull;
 mod run;
+mod serve;
 mod tokenize;
 mod tune;
 mod verify;
@@ -28,6 +30,8 @@ use std::{io, process::ExitCode};
 enum Command {
     /// Answer a prompt, or chat if there is none
     Run(run::Args),
+    /// Serve a model over HTTP, with OpenAI's and Anthropic's routes and a chat page
+    Serve(serve::Args),
     /// Measure the speed of prefill and decoding
     Bench(bench::Args),
     /// Measure perplexity on a text, and the distance from another model
@@ -62,6 +66,7 @@ struct Usage(&'static str);
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
+        Command::Serve(args) => serve::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Eval(args) => eval::main(args),
         Command::Logits(args) => logits::main(args),

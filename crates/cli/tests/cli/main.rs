@@ -7,6 +7,7 @@ mod hub;
 mod kernel;
 mod measure;
 mod run;
+mod serve;
 mod support;
 #[cfg(unix)]
 mod terminal;

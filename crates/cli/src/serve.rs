@@ -1,0 +1,156 @@
+use crate::{Usage, input, load, output::tell};
+use anyhow::{Context, Result, ensure};
+use clap::{builder::PossibleValuesParser, value_parser};
+use lowbeam::ModelBuilder;
+use lowbeam_server::Server;
+use std::{
+    env,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+const KEY_VARIABLE: &str = "LOWBEAM_API_KEY";
+const DAY: u64 = 86_400;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(help = load::MODEL_HELP, required_unless_present = "shape")]
+    model: Option<PathBuf>,
+    /// Random weights of this shape in place of a model, in any --codec; prompts must be token ids
+    #[arg(long, value_name = "NAME", conflicts_with = "model")]
+    #[arg(value_parser = PossibleValuesParser::new(ModelBuilder::shapes()))]
+    shape: Option<String>,
+    /// The address to listen on; 0.0.0.0 lets other machines in
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
+    host: String,
+    /// 0 picks a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// Serve the model under this name, and refuse others; may be repeated [default: accept any name]
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: Vec<String>,
+    /// Answers made at once; more wait
+    #[arg(long, value_name = "N", default_value_t = 32)]
+    sequences: usize,
+    /// Answers that may wait; more get status 429
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    queue: usize,
+    /// The key that requests must bring [default: $LOWBEAM_API_KEY, which other users cannot see]
+    #[arg(long, value_name = "KEY", help_heading = "Safety")]
+    api_key: Option<String>,
+    /// Read the key from this file
+    #[arg(long, value_name = "FILE", conflicts_with = "api_key", help_heading = "Safety")]
+    api_key_file: Option<PathBuf>,
+    /// A name that clients may call this server by, besides localhost and IP addresses; may be repeated; * is any
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = host, help_heading = "Safety")]
+    allow_host: Vec<String>,
+    /// A web origin that may call this server, such as https://example.com; may be repeated; * is any
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',', value_parser = origin, help_heading = "Safety")]
+    allow_origin: Vec<String>,
+    /// The most connections at once; more get status 503
+    #[arg(long, value_name = "N", default_value_t = Server::CONNECTIONS as u32, help_heading = "Safety")]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
+    connections: u32,
+    /// Drop a client that stalls for so long in sending or reading
+    #[arg(long, value_name = "SECONDS", default_value_t = Server::TIMEOUT.as_secs(), help_heading = "Safety")]
+    #[arg(value_parser = value_parser!(u64).range(1..=DAY))]
+    client_timeout: u64,
+    /// How long answers under way may go on after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "SECONDS", default_value_t = Server::DRAIN.as_secs(), help_heading = "Safety")]
+    #[arg(value_parser = value_parser!(u64).range(..=DAY))]
+    drain: u64,
+    #[command(flatten)]
+    load: load::Options,
+}
+
+fn host(name: &str) -> Result<String, &'static str> {
+    let bare = !name.is_empty() && !name.contains([':', '/']) && (name == "*" || !name.contains('*'));
+    bare.then(|| name.to_owned()).ok_or("give a whole name without a scheme or a port, such as example.com")
+}
+
+fn origin(origin: &str) -> Result<String, &'static str> {
+    let origin = origin.trim_end_matches('/');
+    let whole = origin.split_once("://").is_some_and(|(_, host)| !host.contains(['/', '*']));
+    (whole || origin == "*").then(|| origin.to_owned()).ok_or("give a scheme and a host, such as http://localhost:3000")
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let key = api_key(args.api_key, args.api_key_file.as_deref())?;
+    // A port that is taken is best found before the model loads.
+    let listener = TcpListener::bind((args.host.trim_matches(['[', ']']), args.port))
+        .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port))?;
+    let address = listener.local_addr()?;
+    allow_files(args.connections);
+
+    let builder = args.load.builder().sequences(args.sequences).queue(args.queue);
+    let path = args.model.unwrap_or_default();
+    let (model, name) = match args.shape {
+        Some(shape) => (builder.random(&shape)?, shape),
+        None => (builder.load(&path)?, default_name(&path)),
+    };
+    let model = load::Loaded::new(model);
+    let server = Server::new(model.clone(), &name)
+        .allow_host(&args.host)
+        .connections(args.connections as usize)
+        .timeout(Duration::from_secs(args.client_timeout))
+        .drain(Duration::from_secs(args.drain));
+    let server = args.name.iter().map(String::as_str).fold(server, Server::name);
+    let server = args.allow_host.iter().map(String::as_str).fold(server, Server::allow_host);
+    let server = args.allow_origin.iter().map(String::as_str).fold(server, Server::allow_origin);
+    let running = load::set(server, key.as_deref(), Server::api_key).start(listener)?;
+    running.stop_on_signals()?;
+
+    if key.is_none() && !address.ip().to_canonical().is_loopback() {
+        tell(format!("warning: anyone who can reach {address} can use this server; set {KEY_VARIABLE} or --api-key"));
+    } else if key.is_none() && args.allow_host.iter().chain(&args.allow_origin).any(|allowed| allowed == "*") {
+        tell(format!("warning: any web page can use this server; set {KEY_VARIABLE} or --api-key"));
+    }
+    let activity = model.activity();
+    tell(format!("context: {} tokens; cache: {} tokens", model.context(), activity.pages * activity.page_tokens));
+    tell(format!("listening on http://{}", reachable(address)));
+    running.wait();
+    tell(format!("stopping: answers under way have {} s; a second signal ends them now", args.drain));
+    running.stop();
+    Ok(())
+}
+
+pub fn api_key(given: Option<String>, file: Option<&Path>) -> Result<Option<String>> {
+    let key = match file {
+        Some(file) => Some(input::read_file(file)?.trim().to_owned()),
+        None => given.or_else(|| env::var_os(KEY_VARIABLE).map(|key| key.to_string_lossy().into_owned())),
+    };
+    // An empty key is usually a secret that failed to arrive, and must not open the server.
+    let usable = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(key.iter().all(usable), Usage("the API key must be one or more ASCII characters, with no spaces"));
+    Ok(key)
+}
+
+/// A hub name, or the last part of a path: clients need not learn this machine's folders.
+fn default_name(source: &Path) -> String {
+    let absolute = source.exists().then(|| std::path::absolute(source).ok()).flatten();
+    absolute.as_deref().and_then(Path::file_name).unwrap_or(source.as_os_str()).to_string_lossy().into_owned()
+}
+
+/// Browsers refuse the address that stands for all.
+fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    address
+}
+
+/// Raises the limit on open files, which is often 1,024, as far as the connections need and the system lets it.
+#[cfg(unix)]
+pub fn allow_files(connections: u32) {
+    use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, rlim_t, setrlimit};
+    let Ok((soft, hard)) = getrlimit(RLIMIT_NOFILE) else { return };
+    // Those that are being turned away need files too.
+    let wanted = (connections as rlim_t).saturating_add(1024);
+    if soft < wanted && (setrlimit(RLIMIT_NOFILE, wanted.min(hard), hard).is_err() || hard <= connections as rlim_t) {
+        tell(format!("note: the limit on open files allows fewer than {connections} connections; raise `ulimit -n`"));
+    }
+}
+
+#[cfg(not(unix))]
+pub fn allow_files(_connections: u32) {}

@@ -1,0 +1,105 @@
+//! Who may ask: checks of `Host`, `Origin` and the API key.
+//!
+//! A web page can reach a local server in two ways. A request to another origin carries the page's `Origin`. A page
+//! whose own name has been rebound to this address sends that name as `Host`; an IP address cannot be rebound.
+
+use super::{refuse, routes};
+use crate::error::{Error, Result};
+use axum::{
+    extract::{Request, State},
+    http::{HeaderMap, HeaderValue, Method, StatusCode, header},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use sha2::{Digest, Sha256};
+use std::{
+    net::{Ipv4Addr, Ipv6Addr},
+    sync::Arc,
+};
+use subtle::ConstantTimeEq;
+
+#[derive(Default)]
+pub struct Guard {
+    /// Digests all have one length, so comparing them does not give away the key's.
+    key: Option<[u8; 32]>,
+    pub hosts: Vec<String>,
+    pub origins: Vec<String>,
+}
+
+impl Guard {
+    pub fn set_key(&mut self, key: &str) {
+        self.key = Some(Sha256::digest(key).into());
+    }
+
+    fn check_host(&self, host: &str) -> Result<()> {
+        let name = host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
+        let bracketed = name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
+        let address = name.parse::<Ipv4Addr>().is_ok() || bracketed.is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
+        if address || name.eq_ignore_ascii_case("localhost") || lists(&self.hosts, name) {
+            return Ok(());
+        }
+        let message = format!("the host {name:?} is not allowed; start the server with --allow-host to allow it");
+        Err(Error::new(403, message).code("host_not_allowed"))
+    }
+
+    fn check_origin(&self, origin: &str, host: &str) -> Result<()> {
+        let authority = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
+        if authority.is_some_and(|authority| authority.eq_ignore_ascii_case(host)) || lists(&self.origins, origin) {
+            return Ok(());
+        }
+        let message = format!("the origin {origin:?} is not allowed; start the server with --allow-origin to allow it");
+        Err(Error::new(403, message).code("origin_not_allowed"))
+    }
+
+    fn check_site(&self, headers: &HeaderMap) -> Result<()> {
+        let text = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
+        let host = text(header::HOST).ok_or_else(|| Error::new(400, "the request has no Host header"))?;
+        self.check_host(&host)?;
+        text(header::ORIGIN).map_or(Ok(()), |origin| self.check_origin(&origin, &host))
+    }
+
+    fn check_key(&self, headers: &HeaderMap) -> Result<()> {
+        let Some(key) = &self.key else { return Ok(()) };
+        let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map(|(_, key)| key);
+        let mut offered = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
+        if offered.any(|offered| Sha256::digest(offered)[..].ct_eq(key).into()) {
+            return Ok(());
+        }
+        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or as `x-api-key`";
+        Err(Error::new(401, message).code("invalid_api_key"))
+    }
+}
+
+fn lists(allowed: &[String], name: &str) -> bool {
+    allowed.iter().any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(name))
+}
+
+pub async fn check(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    let (path, headers) = (request.uri().path(), request.headers());
+    if let Err(error) = guard.check_site(headers) {
+        return refuse(path, &error);
+    }
+    let origin = headers.get(header::ORIGIN).cloned();
+    let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
+        preflight(headers)
+    } else if !routes::is_open(path)
+        && let Err(error) = guard.check_key(headers)
+    {
+        refuse(path, &error)
+    } else {
+        next.run(request).await
+    };
+    let headers = response.headers_mut();
+    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
+    response
+}
+
+fn preflight(headers: &HeaderMap) -> Response {
+    let allowed = [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"), (header::ACCESS_CONTROL_MAX_AGE, "600")];
+    let asked = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+    (StatusCode::NO_CONTENT, allowed, asked.map(|asked| [(header::ACCESS_CONTROL_ALLOW_HEADERS, asked)]), ())
+        .into_response()
+}

@@ -1,0 +1,81 @@
+//! Reads a request's body, and does the slow work on it away from the threads that stream.
+
+use crate::{
+    error::{Error, Result},
+    limits,
+    protocol::fields::Object,
+};
+use axum::body::{Body, HttpBody};
+use http_body_util::BodyExt;
+use std::{sync::Arc, time::Duration};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task,
+    time::{Instant, timeout_at},
+};
+
+pub struct Intake {
+    timeout: Duration,
+    /// Turns at parsing, rendering, tokenizing and compiling.
+    small_turns: Arc<Semaphore>,
+    large_turns: Arc<Semaphore>,
+    large_bodies: Arc<Semaphore>,
+}
+
+impl Intake {
+    pub fn new(timeout: Duration, threads: usize) -> Self {
+        let [small_turns, large_turns, large_bodies] =
+            [threads, 1, limits::LARGE_BODIES].map(|permits| Arc::new(Semaphore::new(permits)));
+        Self { timeout, small_turns, large_turns, large_bodies }
+    }
+
+    /// Runs `work` on the body's JSON. If the client has gone by then, the result is dropped.
+    pub async fn process<T: Send + 'static>(
+        &self,
+        body: Body,
+        work: impl FnOnce(Object) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (bytes, large) = self.read(body).await?;
+        let turn = acquire(if large.is_some() { &self.large_turns } else { &self.small_turns }).await;
+        // The permits go with the work, which a hang-up cannot interrupt.
+        blocking(move || {
+            let _permits = (turn, large);
+            work(Object::parse(&bytes)?)
+        })
+        .await?
+    }
+
+    async fn read(&self, mut body: Body) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>)> {
+        let too_large = || Error::new(413, format!("the body is over the limit of {} MiB", limits::BODY_BYTES >> 20));
+        if body.size_hint().lower() > limits::BODY_BYTES as u64 {
+            return Err(too_large());
+        }
+        let (mut bytes, mut large, mut began) = (Vec::new(), None, Instant::now());
+        loop {
+            let earned = Duration::from_secs((bytes.len() / limits::BODY_BYTES_A_SECOND) as u64);
+            let deadline = (began + earned).min(Instant::now()) + self.timeout;
+            let frame = timeout_at(deadline, body.frame()).await;
+            let Some(frame) = frame.map_err(|_| Error::new(408, "the body came too slowly"))? else {
+                return Ok((bytes, large));
+            };
+            let frame = frame.map_err(|error| Error::new(400, format!("the body could not be read: {error}")))?;
+            bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+            if bytes.len() > limits::BODY_BYTES {
+                return Err(too_large());
+            }
+            if bytes.len() > limits::LARGE_BODY_BYTES && large.is_none() {
+                large = Some(acquire(&self.large_bodies).await);
+                began = Instant::now();
+            }
+        }
+    }
+}
+
+/// A panic fails only its own request.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    task::spawn_blocking(work).await.map_err(|_| Error::new(500, "the server met a fault of its own in this request"))
+}
+
+async fn acquire(semaphore: &Arc<Semaphore>) -> OwnedSemaphorePermit {
+    semaphore.clone().acquire_owned().await.expect("the semaphores are never closed")
+}

@@ -1,0 +1,106 @@
+//! The table of routes.
+
+use super::{
+    guard::{self, Guard},
+    intake::{self, Intake},
+    json, refuse, respond,
+    stream::Stream,
+};
+use crate::{
+    error::{Error, Result},
+    job::Served,
+    metrics,
+    protocol::{Parse, chat, completions, fields::Object, messages, models, responses, tokens},
+};
+use axum::{
+    Router,
+    body::Body,
+    extract::{Path, State},
+    http::{Method, Uri, header},
+    middleware,
+    response::Response,
+    routing::{MethodRouter, get, post},
+};
+use serde_json::Value;
+use std::{future, sync::Arc, time::Duration};
+
+const PAGE: [(&str, &str, &str); 3] = [
+    ("/", "text/html; charset=utf-8", include_str!("../page/index.html")),
+    ("/app.js", "text/javascript; charset=utf-8", include_str!("../page/app.js")),
+    ("/style.css", "text/css; charset=utf-8", include_str!("../page/style.css")),
+];
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+struct App {
+    served: Served,
+    intake: Intake,
+}
+
+type Shared = State<Arc<App>>;
+
+/// Whether a path needs no API key. Probes and scrapers have none, and the page asks for it.
+pub fn is_open(path: &str) -> bool {
+    ["/health", "/metrics"].contains(&path) || PAGE.iter().any(|(page, ..)| *page == path)
+}
+
+/// `threads` is how many requests may be read and tokenized at once.
+pub fn router(served: Served, guard: Guard, timeout: Duration, threads: usize) -> Router {
+    let page = PAGE.into_iter().fold(Router::new(), |router, (path, content_type, text)| {
+        let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::REFERRER_POLICY, "no-referrer")];
+        router.route(path, get(async move || (headers, respond(content_type, text))))
+    });
+    let metrics = async |State(app): Shared| respond("text/plain; version=0.0.4", metrics::render(&app.served));
+    let model = async |State(app): Shared, Path(name): Path<String>| {
+        models::retrieve(&name, &app.served).map_or_else(|error| refuse("", &error), |model| json(model.to_string()))
+    };
+    page.route("/v1/chat/completions", generating(chat::parse))
+        .route("/v1/completions", generating(completions::parse))
+        .route("/v1/responses", generating(responses::parse))
+        .route("/v1/messages", generating(messages::parse))
+        .route("/v1/messages/count_tokens", answering(messages::count_tokens))
+        .route("/tokenize", answering(tokens::tokenize))
+        .route("/detokenize", answering(tokens::detokenize))
+        .route("/v1/models", get(async |State(app): Shared| json(models::list(&app.served).to_string())))
+        .route("/v1/models/{*name}", get(model))
+        .route("/health", get(async || json(r#"{"status":"ok"}"#)))
+        .route("/metrics", get(metrics))
+        .fallback(async |uri: Uri| refuse(uri.path(), &Error::new(404, format!("there is no route {}", uri.path()))))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            refuse(uri.path(), &Error::new(405, format!("{} does not take {method}", uri.path())))
+        })
+        .layer(middleware::from_fn_with_state(Arc::new(guard), guard::check))
+        .with_state(Arc::new(App { served, intake: Intake::new(timeout, threads) }))
+}
+
+fn generating(parse: Parse) -> MethodRouter<Arc<App>> {
+    post(async move |State(app): Shared, uri: Uri, body: Body| {
+        generate(app, parse, body).await.unwrap_or_else(|error| refuse(uri.path(), &error))
+    })
+}
+
+fn answering(answer: fn(Object, &Served) -> Result<Value>) -> MethodRouter<Arc<App>> {
+    post(async move |State(app): Shared, uri: Uri, body: Body| {
+        let shared = app.clone();
+        let text = app.intake.process(body, move |request| Ok(answer(request, &shared.served)?.to_string())).await;
+        text.map_or_else(|error| refuse(uri.path(), &error), json)
+    })
+}
+
+/// A hang-up drops this future or the stream that it made, and the run with it.
+async fn generate(app: Arc<App>, parse: Parse, body: Body) -> Result<Response> {
+    let shared = app.clone();
+    let start = move |request| {
+        let (job, reply) = parse(request)?;
+        Ok((job.stream, shared.served.start(job)?, reply))
+    };
+    let (stream, mut run, reply) = app.intake.process(body, start).await?;
+    if stream {
+        let mut response = respond("text/event-stream", Body::new(Stream::new(run, reply)));
+        // Without this, nginx gathers events before it passes them on.
+        response.headers_mut().insert("x-accel-buffering", header::HeaderValue::from_static("no"));
+        return Ok(response);
+    }
+    future::poll_fn(|context| run.poll(context, &mut |_, _, _| {})).await?;
+    intake::blocking(move || json(reply.whole(&run))).await
+}

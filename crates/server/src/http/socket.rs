@@ -1,0 +1,63 @@
+//! A connection that gives up on a client that has stopped reading.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+    time::{Sleep, sleep},
+};
+
+pub struct Socket<'a> {
+    stream: &'a mut TcpStream,
+    timeout: Duration,
+    /// Runs while a write cannot go on.
+    stalled: Option<Pin<Box<Sleep>>>,
+}
+
+impl<'a> Socket<'a> {
+    pub fn new(stream: &'a mut TcpStream, timeout: Duration) -> Self {
+        // An event must not wait for the one before it to be acknowledged. This fails only on a closed socket.
+        let _ = stream.set_nodelay(true);
+        Self { stream, timeout, stalled: None }
+    }
+}
+
+impl AsyncRead for Socket<'_> {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Socket<'_> {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(self: Pin<&mut Self>, context: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
+        let Self { stream, timeout, stalled } = self.get_mut();
+        let written = Pin::new(stream).poll_write_vectored(context, slices);
+        if written.is_ready() {
+            *stalled = None;
+            return written;
+        }
+        let timer = stalled.get_or_insert_with(|| Box::pin(sleep(*timeout)));
+        timer.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

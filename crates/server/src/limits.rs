@@ -1,0 +1,23 @@
+//! What a client may ask for. `docs/server.md` states each of these.
+
+pub const HEADER_BYTES: usize = 64 << 10;
+pub const BODY_BYTES: usize = 8 << 20;
+/// Bodies past this size take turns among themselves, so that they hold up no ordinary request.
+pub const LARGE_BODY_BYTES: usize = 256 << 10;
+/// The large bodies in memory at once.
+pub const LARGE_BODIES: usize = 16;
+/// A body gets a second more than the timeout for each so many bytes that have come.
+pub const BODY_BYTES_A_SECOND: usize = 32 << 10;
+pub const NESTING: usize = 64;
+/// Messages, input items, or the parts of one of them.
+pub const MESSAGES: usize = 4096;
+pub const TOOLS: usize = 512;
+/// `n` times the number of prompts.
+pub const ANSWERS: usize = 128;
+/// A schema as compact JSON, a regular expression or a grammar.
+pub const SCHEMA_BYTES: usize = 256 << 10;
+pub const STOPS: usize = 64;
+pub const BIASES: usize = 1024;
+pub const TOP_LOGPROBS: usize = 20;
+/// The text of one call to `/detokenize`.
+pub const DETOKENIZED_TOKENS: usize = 1 << 20;

@@ -1,0 +1,1 @@
+document.getElementById("base").textContent = new URL("v1", location.href).href;
