@@ -4,8 +4,11 @@ use crate::{
     error::{Error, Result},
     run::Run,
 };
-use lowbeam::{Cancel, Conversation, ErrorKind, GenerateOptions, Model};
-use std::time::{SystemTime, UNIX_EPOCH};
+use lowbeam::{Cancel, Conversation, ErrorKind, GenerateOptions, Generation, Model};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+/// How long one job may start generations before other requests get the thread.
+const TURN: Duration = Duration::from_millis(20);
 
 pub enum Input {
     Text(String),
@@ -55,25 +58,55 @@ impl Served {
             }
         }
     }
+}
 
-    /// Starts all of a job's generations, or none. It tokenizes and compiles grammars, so it may take a while.
-    pub fn start(&self, job: Job) -> Result<Run> {
-        let name = self.name(job.model.as_deref())?;
-        let options = job.stops.iter().fold(job.options.clone().cancel(&self.closing), GenerateOptions::stop);
-        let mut generations = Vec::new();
-        for (input, i) in job.inputs.iter().flat_map(|input| (0..job.n as u64).map(move |i| (input, i))) {
-            let options = job.seed.iter().fold(options.clone(), |options, seed| options.seed(seed.wrapping_add(i)));
-            let started = match input {
-                Input::Text(text) => self.model.complete(text, &options),
-                Input::Ids(ids) => self.model.complete_ids(ids, &options),
-                Input::Conversation(conversation) => self.model.reply(conversation, &options),
-            };
-            generations.push(started.map_err(|error| match error.kind() {
-                ErrorKind::ContextExceeded => Error::refused(error).param(job.param),
-                _ => Error::refused(error),
-            })?);
+/// A job whose generations are being started. Dropping it stops those that have been.
+pub struct Starting {
+    model: Model,
+    name: String,
+    job: Job,
+    generations: Vec<Generation<'static>>,
+}
+
+impl Starting {
+    pub fn new(served: &Served, mut job: Job) -> Result<Self> {
+        job.options = job.stops.iter().fold(job.options.cancel(&served.closing), GenerateOptions::stop);
+        let name = served.name(job.model.as_deref())?.to_owned();
+        Ok(Self { model: served.model.clone(), name, job, generations: Vec::new() })
+    }
+
+    /// Starts at least one more. Each tokenizes and compiles its grammar, so a costly job comes back for more turns.
+    pub fn advance(mut self) -> Result<Self> {
+        let began = Instant::now();
+        loop {
+            self.generations.push(self.start(self.generations.len())?);
+            if self.is_done() || began.elapsed() > TURN {
+                return Ok(self);
+            }
         }
-        Ok(Run::new(self.model.clone(), name, job, generations))
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.generations.len() == self.job.inputs.len() * self.job.n
+    }
+
+    pub fn into_run(self) -> Run {
+        Run::new(self.model, self.name, self.job, self.generations)
+    }
+
+    fn start(&self, index: usize) -> Result<Generation<'static>> {
+        let Self { model, job, .. } = self;
+        let seed = job.seed.map(|seed| seed.wrapping_add((index % job.n) as u64));
+        let options = seed.into_iter().fold(job.options.clone(), GenerateOptions::seed);
+        let started = match &job.inputs[index / job.n] {
+            Input::Text(text) => model.complete(text, &options),
+            Input::Ids(ids) => model.complete_ids(ids, &options),
+            Input::Conversation(conversation) => model.reply(conversation, &options),
+        };
+        started.map_err(|error| match error.kind() {
+            ErrorKind::ContextExceeded => Error::refused(error).param(job.param),
+            _ => Error::refused(error),
+        })
     }
 }
 

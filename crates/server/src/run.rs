@@ -106,12 +106,12 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn new(model: Model, name: &str, job: Job, generations: Vec<Generation<'static>>) -> Self {
+    pub fn new(model: Model, name: String, job: Job, generations: Vec<Generation<'static>>) -> Self {
         let answer = |of: &Generation| Answer { prompt_tokens: of.prompt_tokens(), ..Answer::default() };
         Self {
             id: random_id(24),
             created: now(),
-            name: name.to_owned(),
+            name,
             answers: generations.iter().map(answer).collect(),
             model,
             job: Job { inputs: Vec::new(), ..job },

@@ -31,6 +31,14 @@ def test_several_prompts_with_several_answers(tiny):
     assert together.usage.completion_tokens == 4 * 16
 
 
+def test_a_job_that_takes_many_turns_to_start_keeps_its_order(tiny):
+    """Each answer compiles the long list of choices anew."""
+    extra = {"guided_choice": [f"{i * 7919:x}" for i in range(2000)], "temperature": 1, "prompt": "a"}
+    choices = tiny.json("/v1/completions", extra | {"n": 12, "seed": 0})["choices"]
+    assert [choice["index"] for choice in choices] == list(range(12))
+    assert choices[-1]["text"] == tiny.json("/v1/completions", extra | {"seed": 11})["choices"][0]["text"]
+
+
 def test_a_stream_has_an_event_for_each_token_and_joins_to_the_whole(script):
     options = {"model": "any", "prompt": [IDS["\n\n"]], "max_tokens": 50, "logprobs": 2}
     (whole,) = script.openai.completions.create(**options).choices

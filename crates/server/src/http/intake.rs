@@ -3,7 +3,6 @@
 use crate::{
     error::{Error, Result},
     limits,
-    protocol::fields::Object,
 };
 use axum::body::{Body, HttpBody};
 use http_body_util::BodyExt;
@@ -29,23 +28,7 @@ impl Intake {
         Self { timeout, small_turns, large_turns, large_bodies }
     }
 
-    /// Runs `work` on the body's JSON. If the client has gone by then, the result is dropped.
-    pub async fn process<T: Send + 'static>(
-        &self,
-        body: Body,
-        work: impl FnOnce(Object) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (bytes, large) = self.read(body).await?;
-        let turn = acquire(if large.is_some() { &self.large_turns } else { &self.small_turns }).await;
-        // The permits go with the work, which a hang-up cannot interrupt.
-        blocking(move || {
-            let _permits = (turn, large);
-            work(Object::parse(&bytes)?)
-        })
-        .await?
-    }
-
-    async fn read(&self, mut body: Body) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>)> {
+    pub async fn read(&self, mut body: Body) -> Result<(Vec<u8>, Lane)> {
         let too_large = || Error::new(413, format!("the body is over the limit of {} MiB", limits::BODY_BYTES >> 20));
         if body.size_hint().lower() > limits::BODY_BYTES as u64 {
             return Err(too_large());
@@ -56,7 +39,8 @@ impl Intake {
             let deadline = (began + earned).min(Instant::now()) + self.timeout;
             let frame = timeout_at(deadline, body.frame()).await;
             let Some(frame) = frame.map_err(|_| Error::new(408, "the body came too slowly"))? else {
-                return Ok((bytes, large));
+                let turns = if large.is_some() { &self.large_turns } else { &self.small_turns };
+                return Ok((bytes, Lane { turns: turns.clone(), large: large.map(Arc::new) }));
             };
             let frame = frame.map_err(|error| Error::new(400, format!("the body could not be read: {error}")))?;
             bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
@@ -68,6 +52,22 @@ impl Intake {
                 began = Instant::now();
             }
         }
+    }
+}
+
+/// Where a request waits for its turns, first come first served.
+pub struct Lane {
+    turns: Arc<Semaphore>,
+    /// A large body's right to be in memory.
+    large: Option<Arc<OwnedSemaphorePermit>>,
+}
+
+impl Lane {
+    /// If the client has gone by the end of the work, the result is dropped.
+    pub async fn turn<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        // The permits go with the work, which a hang-up cannot interrupt.
+        let permits = (acquire(&self.turns).await, self.large.clone());
+        blocking(move || (work(), permits).0).await?
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    job::Served,
+    job::{Served, Starting},
     metrics,
     protocol::{Parse, chat, completions, fields::Object, messages, models, responses, tokens},
 };
@@ -81,20 +81,27 @@ fn generating(parse: Parse) -> MethodRouter<Arc<App>> {
 
 fn answering(answer: fn(Object, &Served) -> Result<Value>) -> MethodRouter<Arc<App>> {
     post(async move |State(app): Shared, uri: Uri, body: Body| {
-        let shared = app.clone();
-        let text = app.intake.process(body, move |request| Ok(answer(request, &shared.served)?.to_string())).await;
-        text.map_or_else(|error| refuse(uri.path(), &error), json)
+        let text = async {
+            let (bytes, lane) = app.intake.read(body).await?;
+            lane.turn(move || Ok(answer(Object::parse(&bytes)?, &app.served)?.to_string())).await
+        };
+        text.await.map_or_else(|error| refuse(uri.path(), &error), json)
     })
 }
 
 /// A hang-up drops this future or the stream that it made, and the run with it.
 async fn generate(app: Arc<App>, parse: Parse, body: Body) -> Result<Response> {
-    let shared = app.clone();
-    let start = move |request| {
-        let (job, reply) = parse(request)?;
-        Ok((job.stream, shared.served.start(job)?, reply))
+    let (bytes, lane) = app.intake.read(body).await?;
+    let begin = move || {
+        let (job, reply) = parse(Object::parse(&bytes)?)?;
+        Ok((job.stream, Starting::new(&app.served, job)?.advance()?, reply))
     };
-    let (stream, mut run, reply) = app.intake.process(body, start).await?;
+    let (stream, mut starting, reply) = lane.turn(begin).await?;
+    while !starting.is_done() {
+        starting = lane.turn(move || starting.advance()).await?;
+    }
+    drop(lane);
+    let mut run = starting.into_run();
     if stream {
         let mut response = respond("text/event-stream", Body::new(Stream::new(run, reply)));
         // Without this, nginx gathers events before it passes them on.
