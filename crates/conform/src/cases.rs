@@ -9,6 +9,8 @@ use lowbeam_plan::{Activation, Attention, Conv, Delta, HeadOrder, Index, NormKin
 const EXACT: f32 = 1e-4;
 /// Something on the way is held in 16 bits.
 const HALF: f32 = 2e-3;
+/// Both sides round keys and values to 8 bits, and a number near a tie may go either way.
+const TIES: f32 = 4e-3;
 /// Something on the way is rounded to 8 bits.
 const BYTE: f32 = 3e-2;
 /// A whole model whose every product rounds its input to 8 bits.
@@ -28,7 +30,8 @@ impl List {
     }
 }
 
-/// A name begins with its kind: `linear`, `embed`, `fused`, `experts`, `rows`, `attention`, `recurrent` or `model`.
+/// A name begins with its kind: `linear`, `embed`, `fused`, `experts`, `rows`, `attention`, `recurrent`,
+/// `model` or `8-bit`.
 pub fn cases() -> Vec<Case> {
     let mut list = List::default();
     codecs(&mut list);
@@ -43,7 +46,20 @@ pub fn cases() -> Vec<Case> {
             list.0.push(Case { name: format!("model {family} {codec}"), tolerance, pooled: true, plan });
         }
     }
+    byte_cache(&mut list);
     list.0
+}
+
+/// Some of the cases again, with an 8-bit cache.
+fn byte_cache(list: &mut List) {
+    let mut layers = List::default();
+    attention(&mut layers);
+    for Case { name, plan, .. } in layers.0 {
+        let plan = Box::new(move || Ok(plan()?.with_byte_cache(true)));
+        list.0.push(Case { name: format!("8-bit cache, {name}"), tolerance: TIES, pooled: false, plan });
+    }
+    let plan = Box::new(|| Ok(lowbeam_models::random_tiny("gemma3", Codec::Bf16)?.plan.with_byte_cache(true)));
+    list.0.push(Case { name: "8-bit cache, both kinds of page".into(), tolerance: BYTE, pooled: true, plan });
 }
 
 fn codecs(list: &mut List) {

@@ -2,7 +2,7 @@
 
 use crate::Cpu;
 use crate::memory::{Region, Shared, Slabs};
-use crate::ops::cache::{Words, head_units};
+use crate::ops::cache::head_bytes;
 use crate::ops::{Context, Scratch, Values, attention, conv::Taps, delta, linear};
 use crate::pool::Pool;
 use crate::simd::{LANES, Lanes, Simd};
@@ -58,13 +58,13 @@ impl<S: Simd> Machine<S> {
             .iter()
             .for_each(|length| starts.push(starts[starts.len() - 1] + length.next_multiple_of(LANES)));
 
-        let (mut page_units, mut state_vectors) = ([0; 2], 0);
+        let (mut page_bytes, mut state_vectors) = ([0; 2], 0);
         let compile = |stage: Stage| {
             let taps = if let Stage::Conv { conv, .. } = &stage { Some(Taps::new(conv)) } else { None };
             let (total, share) = match &stage {
                 Stage::Attend(attend) => {
                     let layer = &attend.attention;
-                    (&mut page_units[usize::from(layer.window.is_some())], layer.kv_heads * head_units(layer.head_dim))
+                    (&mut page_bytes[usize::from(layer.window.is_some())], layer.kv_heads * head_bytes(layer.head_dim, plan.has_byte_cache()))
                 }
                 Stage::Recur(recur) => (&mut state_vectors, delta::state_len(&recur.delta)),
                 _ => (&mut state_vectors, taps.as_ref().map_or(0, Taps::state_len)),
@@ -82,7 +82,7 @@ impl<S: Simd> Machine<S> {
             memory: Region::new(starts[starts.len() - 1] * size_of::<f32>())?,
             buffers,
             starts,
-            pages: page_units.map(|units| Slabs::new(units * size_of::<Words>())),
+            pages: page_bytes.map(Slabs::new),
             windows: [plan.has_full_attention().then_some(usize::MAX), plan.window()],
             states: plan.is_recurrent().then(|| Slabs::new(state_vectors * size_of::<Lanes>())),
             linear: Default::default(),
@@ -130,7 +130,10 @@ impl<S: Simd> Executor for Machine<S> {
                 Stage::Stack(stack) => context.stack(stack, &mut self.linear),
                 Stage::Attend(attend) => {
                     let pages = &self.pages[usize::from(attend.attention.window.is_some())];
-                    context.attend(attend, pages, *start, &mut self.attention);
+                    match self.plan.has_byte_cache() {
+                        true => context.attend::<[i8; LANES]>(attend, pages, *start, &mut self.attention),
+                        false => context.attend::<[i16; LANES]>(attend, pages, *start, &mut self.attention),
+                    }
                 }
                 &Stage::Conv { x, activation, out, .. } => {
                     context.convolve(

@@ -25,6 +25,7 @@ element!(f32, load);
 element!(f16, load_f16);
 element!(bf16, load_bf16);
 element!(i16, load_i16);
+element!(i8, load_i8);
 
 /// Rows of f32 numbers, `stride` apart.
 #[derive(Clone, Copy)]

@@ -25,6 +25,8 @@ fn kernels(target: &Target) -> Vec<Source> {
         let has = |words: &[&str]| words.iter().any(|word| case.name.contains(word));
         let (rows, deterministic): (&[usize], &[bool]) = match () {
             _ if has(&["model qwen3_5_moe q4tp"]) => (&[1, 8, 16, 32, 64, 512], &[false]),
+            _ if has(&["8-bit cache, attention 8/2"]) => (&[1, 512], &[false, true]),
+            _ if has(&["8-bit"]) => continue,
             _ if has(&["attention 8/2", "attention 6/1", "attention 2/2", "recurrent"]) => (&[1, 512], &[false, true]),
             _ if has(&[" 64x512", "embed", "fused blr", "fused vbit", "fused Q4_K", "model gpt2 bf16"]) => {
                 (&[1, 64], &[false])

@@ -3,7 +3,7 @@
 use crate::args::Args;
 use crate::frame::Bucket;
 use crate::lower::{Lowering, Scratch};
-use crate::model::{Loaded, attention_spec};
+use crate::model::Loaded;
 use lowbeam_kernels::{AttentionSpec, Spec};
 use lowbeam_plan::Result;
 use lowbeam_plan::stage::{Attend, Heads};
@@ -15,7 +15,7 @@ impl Lowering<'_> {
         let Self { model, deterministic, bucket: Bucket { rows, spans, decoding, keys, .. }, .. } = *self;
         let (attention, wgsl, start) = (&attend.attention, self.target.wgsl.is_some(), self.kept_place(loaded));
         let short = (1..=SHORT_KEYS).contains(&keys) && !deterministic;
-        let layer = AttentionSpec { tokens: rows, decoding, short, deterministic, ..attention_spec(attend) };
+        let layer = AttentionSpec { tokens: rows, decoding, short, deterministic, ..model.attention_spec(attend) };
         let source = |args: Args, heads: &Heads, norm| {
             let known = model.ropes.iter().find(|(rope, ..)| Some(rope) == heads.rope.as_ref());
             args.addresses([model.address(heads.x), known.map_or(0, |(.., turns)| *turns)]).norm(norm)

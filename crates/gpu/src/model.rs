@@ -92,6 +92,23 @@ impl Model {
         Ok((self.address(self.plan.output()) + (4 * rows.start * width) as u64, rows.len() * width))
     }
 
+/// For decoding one token.
+pub(crate) fn attention_spec(&self, attend: &Attend) -> AttentionSpec {
+    let (layer, rope) = (&attend.attention, attend.q.rope.as_ref().or(attend.k.rope.as_ref()));
+    AttentionSpec {
+        head_dim: layer.head_dim,
+        half: rope.map_or(0, |rope| rope.frequencies.len()),
+        group: layer.heads / layer.kv_heads,
+        kv_heads: layer.kv_heads,
+        tokens: 1,
+        decoding: true,
+        short: false,
+        softcapped: layer.softcap.is_some(),
+        byte_cache: self.plan.has_byte_cache(),
+        deterministic: false,
+    }
+}
+
     fn load_stage(&mut self, stage: Stage, capacity: Capacity, uploader: &mut Uploader) -> Result<Loaded> {
         let (mut passes, mut table, mut norms, mut vectors) = (Vec::new(), Vec::new(), [None; 2], [None; 2]);
         let (mut kind, mut share) = (STATE, None);
@@ -103,7 +120,7 @@ impl Model {
             Stage::Attend(attend) => {
                 norms = [attend.q.norm.as_ref(), attend.k.norm.as_ref()];
                 for rope in [&attend.q.rope, &attend.k.rope].into_iter().flatten() {
-                    let alike = rope.frequencies.len() == attention_spec(attend).half;
+                    let alike = rope.frequencies.len() == self.attention_spec(attend).half;
                     ensure!(alike, "queries and keys that rotate differently do not run on a GPU: use --device cpu");
                     if !self.ropes.iter().any(|(known, ..)| known == rope) {
                         let turns = uploader.memory.zeroed(8 * capacity.rows * rope.frequencies.len())?;
@@ -111,7 +128,7 @@ impl Model {
                     }
                 }
                 kind = usize::from(attend.attention.window.is_some());
-                share = Some(attend.attention.kv_heads * PAGE_TOKENS / 16 * attention_spec(attend).block_bytes());
+                share = Some(attend.attention.kv_heads * PAGE_TOKENS / 16 * self.attention_spec(attend).block_bytes());
             }
             Stage::Conv { conv, .. } => {
                 (vectors[0], share) =
@@ -149,18 +166,3 @@ fn upload_norm(memory: &mut dyn Memory, norm: Option<&Norm>) -> Result<Option<De
     }))
 }
 
-/// For decoding one token.
-pub fn attention_spec(attend: &Attend) -> AttentionSpec {
-    let (layer, rope) = (&attend.attention, attend.q.rope.as_ref().or(attend.k.rope.as_ref()));
-    AttentionSpec {
-        head_dim: layer.head_dim,
-        half: rope.map_or(0, |rope| rope.frequencies.len()),
-        group: layer.heads / layer.kv_heads,
-        kv_heads: layer.kv_heads,
-        tokens: 1,
-        decoding: true,
-        short: false,
-        softcapped: layer.softcap.is_some(),
-        deterministic: false,
-    }
-}

@@ -140,6 +140,7 @@ pub(crate) mod tests {
             decoding: true,
             short: false,
             softcapped: false,
+            byte_cache: false,
             deterministic,
         })
     }

@@ -171,6 +171,7 @@ mod tests {
             decoding,
             short: false,
             softcapped: false,
+            byte_cache: false,
             deterministic: false,
         }
     }

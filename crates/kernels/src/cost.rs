@@ -186,7 +186,7 @@ fn attention(spec: &Spec, layer: &AttentionSpec, target: &Target) -> Option<Sche
             segment_tiles,
             ..base.clone()
         };
-        let shared = deepest(schedule.clone(), spec, target, target.shared_among(2), most(3))
+        let shared = deepest(schedule.clone(), spec, target, target.shared_among(2), most(3 + usize::from(layer.byte_cache)))
             .filter(|schedule| schedule.stages > 1);
         shared.or_else(|| deepest(schedule, spec, target, target.shared_bytes, most(3)))
     })

@@ -112,7 +112,7 @@ fn norm_number(norm: Option<NormKind>) -> u32 {
 }
 
 fn define_heads(text: &mut String, layer: &AttentionSpec, schedule: &Schedule) {
-    define!(text, HEAD_DIM = layer.head_dim, HALF = layer.half, TEAM = schedule.team);
+    define!(text, HEAD_DIM = layer.head_dim, HALF = layer.half, TEAM = schedule.team, BYTE_CACHE = layer.byte_cache);
 }
 
 fn define_product(text: &mut String, product: &Product) {

@@ -106,6 +106,8 @@ pub struct AttentionSpec {
     /// Whether each row is known to see only a few pages.
     pub short: bool,
     pub softcapped: bool,
+    /// Whether the cache holds 8-bit integers, and not f16.
+    pub byte_cache: bool,
     pub deterministic: bool,
 }
 
@@ -157,6 +159,6 @@ impl AttentionSpec {
 
     /// The bytes of 16 positions of one head in the cache.
     pub fn block_bytes(&self) -> usize {
-        64 * self.padded_dim() + 128
+        (if self.byte_cache { 32 } else { 64 }) * self.padded_dim() + 128
     }
 }

@@ -5,7 +5,7 @@
 //! stay the same.
 
 use super::Context;
-use super::cache::{self, HeadPage, PAGE_TILES, Words, head_units};
+use super::cache::{self, HeadPage, PAGE_TILES, Words};
 use crate::gemm::{Left, Right, gemm};
 use crate::math::{activate, exp2, normalize, scale};
 use crate::memory::{Aligned, Shared, Slabs};
@@ -95,14 +95,14 @@ fn prepare_head<S: Simd>(s: S, heads: &Heads, turns: &[f32], row: usize, x: &[f3
 }
 
 impl<S: Simd> Context<'_, S> {
-    /// The layer's heads begin at unit `start` of each of `pages`.
-    pub fn attend(&mut self, stage: &Attend, pages: &Slabs, start: usize, work: &mut Workspace) {
+    /// The layer's heads begin at byte `start` of each of `pages`.
+    pub fn attend<W: Words>(&mut self, stage: &Attend, pages: &Slabs, start: usize, work: &mut Workspace) {
         let Self { s, step, values, .. } = *self;
         let attention = &stage.attention;
         let (dim, group, count) = (attention.head_dim, attention.heads / attention.kv_heads, step.tokens.len());
         let page_of = |unit: &Unit, page: usize| {
             let table = step.table(&step.spans[unit.span], attention.window.is_some());
-            (pages.share::<Words>(table[page]), start + unit.kv_head * head_units(dim))
+            (pages.share::<W>(table[page]), start / size_of::<W>() + unit.kv_head * W::head_units(dim))
         };
         let queries_of =
             |unit: &Unit| ((unit.kv_head * count + unit.rows.start) * group * dim, unit.rows.len() * group * dim);
@@ -118,7 +118,7 @@ impl<S: Simd> Context<'_, S> {
                 (page_of(unit, unit.pages.end - 1), queries_of(unit), scratch.floats.take(dim));
             // SAFETY: a checked step writes each page from one span, so each head of it belongs to one unit; and no two
             // units have the same rows of the same head.
-            let (head, queries) = unsafe { (page.part(start, head_units(dim)), queries.part(first, len)) };
+            let (head, queries) = unsafe { (page.part(start, W::head_units(dim)), queries.part(first, len)) };
             vectorized!(s, {
                 for (row, queries) in unit.rows.clone().zip(queries.chunks_mut(group * dim)) {
                     for (x, y) in q.row(row)[unit.kv_head * group * dim..].chunks(dim).zip(queries.chunks_mut(dim)) {
@@ -201,7 +201,7 @@ fn visit_page<S: Simd>(
     attention: &Attention,
     queries: &[f32],
     [position, base]: [usize; 2],
-    page: &HeadPage,
+    page: &HeadPage<impl Words>,
     scores: &mut [Lanes],
     partials: &mut [Lanes],
 ) {
@@ -235,7 +235,7 @@ fn visit_page<S: Simd>(
 fn soften<S: Simd>(
     s: S,
     attention: &Attention,
-    page: &HeadPage,
+    page: &HeadPage<impl Words>,
     seen: Range<usize>,
     scores: &mut [Lanes; PAGE_TILES],
 ) -> (f32, f32) {

@@ -103,11 +103,11 @@ KERNEL(THREADS, RESIDENT) {
         const bool is_entry = DECODING && item < 2;
         const u32 query = first_query + min(item - ENTRIES, queries - 1);
         const Head head(a.sources[is_entry ? item : 2], span.first + query / GROUP, is_entry ? a.cache.kv_heads : heads,
-            is_entry ? kv_head : kv_head * GROUP + query % GROUP, 8);
+            is_entry ? kv_head : kv_head * GROUP + query % GROUP, is_entry);
         if (DECODING) head.store_entry(is_entry && first_query == 0 ? fresh : nullptr, last_key % 16);
         if (is_entry) {
-            UNROLL for (int i = 0; i < Head::COUNT; i++) memory.fresh[item][head.dimension(i)] = pack(head.x[i], 0);
-            if (threadIdx.x % TEAM == 0) memory.fresh_scales[item] = head.scale();
+            UNROLL for (int i = 0; i < Head::COUNT; i++) memory.fresh[item][head.dimension(i)] = Entries::encode(head.x[i]);
+            if (threadIdx.x % TEAM == 0) memory.fresh_scales[item] = item == 1 && head.finite ? head.exponent : head.scale();
         } else if (item - ENTRIES < queries) {
             head.store(memory.queries[(item - ENTRIES) / 16], (item - ENTRIES) % 16);
             if (threadIdx.x % TEAM == 0) memory.query_scales[item - ENTRIES] = head.scale() * (SOFTCAPPED ? a.scale / a.softcap : a.scale * LOG2_E);
@@ -143,14 +143,12 @@ KERNEL(THREADS, RESIDENT) {
             __syncthreads();
             if (DECODING && tile == end_tile - 1) {
                 Block& block = blocks[last_key % KEYS / 16];
-                for (u32 d = threadIdx.x; d < PADDED; d += THREADS) {
-                    block.keys.x[d / 8][last_key % 16][d % 8] = memory.fresh[0][d];
-                    block.values.x[d / 8][last_key % 16][d % 8] = memory.fresh[1][d];
-                }
+                for (u32 d = threadIdx.x; d < PADDED; d += THREADS)
+                    block.keys.at(last_key % 16, d) = memory.fresh[0][d], block.values.at(last_key % 16, d) = memory.fresh[1][d];
                 if (threadIdx.x == 0) {
-                    const float value_scale = memory.fresh_scales[1];
-                    block.key_scales[last_key % 16] = value_scale == value_scale ? memory.fresh_scales[0] : value_scale;
-                    block.value_exponents[last_key % 16] = value_scale == value_scale ? (__float_as_int(value_scale) >> 23) - 127 : 0;
+                    const float exponent = memory.fresh_scales[1];
+                    block.key_scales[last_key % 16] = exponent == exponent ? memory.fresh_scales[0] : exponent;
+                    block.value_exponents[last_key % 16] = exponent == exponent ? exponent : 0;
                 }
                 __syncthreads();
             }
@@ -160,9 +158,9 @@ KERNEL(THREADS, RESIDENT) {
                 float scores[2 * BLOCKS][4] = {};
                 UNROLL for (int s = 0; s < PADDED / 16; s++) {
                     u32 q[4], k[4];
-                    load_matrices(q, (const u8*)&memory.queries[query_warp] + 512 * s + 16 * lane);
+                    memory.queries[query_warp].load<false>(q, s);
                     UNROLL for (int b = 0; b < BLOCKS; b++) {
-                        load_matrices(k, (const u8*)&blocks[b].keys + 512 * s + 16 * lane);
+                        blocks[b].keys.load<false>(k, s);
                         mma(scores[2 * b], q, k[0], k[2]), mma(scores[2 * b + 1], q, k[1], k[3]);
                     }
                 }
@@ -200,7 +198,7 @@ KERNEL(THREADS, RESIDENT) {
                         weights[i] = pack(first, second);
                     }
                     UNROLL for (int s = 0; s < PADDED / 16; s++) {
-                        load_matrices<true>(v, (const u8*)&blocks[b].values + 512 * s + 16 * lane);
+                        blocks[b].values.load<true>(v, s);
                         mma(sums[2 * s], weights, v[0], v[1]), mma(sums[2 * s + 1], weights, v[2], v[3]);
                     }
                 }

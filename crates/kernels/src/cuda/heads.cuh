@@ -2,15 +2,45 @@
 //
 // A head's share of a page is four blocks of 16 positions. Vectors are f16, each scaled by a power of two so that it
 // cannot overflow, and lie as [8 dimensions][16 positions][8], which `ldmatrix` reads without conflicts.
+// With BYTE_CACHE, keys and values are whole 127ths of their peak, plus 128, and the two bytes of each 16-bit place are
+// dimensions 8 apart. Widened to f16, they reach the tensor cores in the same order.
 
 constexpr int PAGE = 64, PADDED = (HEAD_DIM + 15) / 16 * 16;
 
-struct Vectors { u16 x[PADDED / 8][16][8]; };
+struct Vectors {
+    u16 x[PADDED / 8][16][8];
+
+    INLINE static u16 encode(float number) { return pack(number, 0); }
+    INLINE u16& at(u32 slot, u32 dimension) { return x[dimension / 8][slot][dimension % 8]; }
+    // 16 dimensions from 16 · s on, of all 16 positions.
+    template <bool TRANSPOSED> INLINE void load(u32 (&r)[4], int s) const {
+        load_matrices<TRANSPOSED>(r, (const u8*)x + 512 * s + 16 * (threadIdx.x % 32));
+    }
+};
+
+#if BYTE_CACHE
+struct Entries {
+    u8 x[PADDED / 16][16][8][2];
+
+    INLINE static u8 encode(float number) { return __float2int_rn(number) + 128; }
+    INLINE u8& at(u32 slot, u32 dimension) { return x[dimension / 16][slot][dimension % 8][dimension / 8 % 2]; }
+    template <bool TRANSPOSED> INLINE void load(u32 (&r)[4], int s) const {
+        const u32 row = shared_address(x) + 256 * s + 16 * (threadIdx.x % 16);
+        u32 bytes[2];
+        if (TRANSPOSED) asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];" : "=r"(bytes[0]), "=r"(bytes[1]) : "r"(row) : "memory");
+        else asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(bytes[0]), "=r"(bytes[1]) : "r"(row) : "memory");
+        // A byte under 0x64 is the f16 1024 + byte, and 0xE480 is −1152.
+        UNROLL for (int i = 0; i < 4; i++) r[i] = fma_pairs(__byte_perm(bytes[i % 2], 0x64, 0x4240 + i / 2 * 0x101), 0x3C003C00, 0xE480E480);
+    }
+};
+#else
+using Entries = Vectors;
+#endif
 
 struct Block {
-    Vectors keys, values;
+    Entries keys, values;
     float key_scales[16];  // NaN if the key or the value was not finite; what is stored always is
-    float value_exponents[16];
+    float value_exponents[16];  // the logarithms of their scales
 };
 
 struct Source { const float* x; const float2* turns; Norm norm; };
@@ -19,13 +49,13 @@ struct Source { const float* x; const float2* turns; Norm norm; };
 struct Head {
     static constexpr int COUNT = PADDED / TEAM;
     float x[COUNT];
-    int exponent;
+    float unit, exponent;  // what `x` was divided by, and its logarithm
     bool finite;
 
     INLINE static u32 dimension(int i) { return threadIdx.x % TEAM + i * TEAM; }
 
-    // Whole warps must call this. Leaves `x` below 2^top.
-    INLINE Head(const Source& source, u32 row, u32 heads, u32 head, int top) {
+    // Whole warps must call this. Leaves `x` below 256.
+    INLINE Head(const Source& source, u32 row, u32 heads, u32 head, bool is_entry) {
         const float* from = source.x + ((u64)row * heads + head) * HEAD_DIM;
         const Norm& norm = source.norm;
         auto real = [&](int i) { return (i + 1) * TEAM <= HEAD_DIM || dimension(i) < HEAD_DIM; };
@@ -53,14 +83,21 @@ struct Head {
         UNROLL for (int i = 0; i < COUNT; i++) peak = max(peak, magnitude(x[i]));
         peak = lanes_max<TEAM>(peak);
         // Tiny vectors are not raised all the way: a value's exponent weighs on the softmax's range.
-        finite = peak < 0x7F800000, exponent = finite ? max(excess(peak, top), -40) : 0;
-        UNROLL for (int i = 0; i < COUNT; i++) x[i] = finite ? x[i] * power_of_two(-exponent) : 0;
+        finite = peak < 0x7F800000;
+        const int e = finite ? max(excess(peak, 8), -40) : 0;
+        float inverse = power_of_two(-e);
+        unit = power_of_two(e), exponent = e;
+        if (BYTE_CACHE && is_entry && finite) {
+            unit = fmaxf(__uint_as_float(peak) * (1.0f / 127), 0x1p-40f);
+            inverse = __fdividef(1, unit), exponent = __log2f(unit);
+        }
+        UNROLL for (int i = 0; i < COUNT; i++) x[i] = finite ? x[i] * inverse : 0;
     }
 
-    INLINE float scale() const { return finite ? power_of_two(exponent) : __uint_as_float(0x7FC00000); }
+    INLINE float scale() const { return finite ? unit : __uint_as_float(0x7FC00000); }
 
-    INLINE void store(Vectors& to, u32 slot) const {
-        UNROLL for (int i = 0; i < COUNT; i++) to.x[dimension(i) / 8][slot][dimension(i) % 8] = pack(x[i], 0);
+    template <class To> INLINE void store(To& to, u32 slot) const {
+        UNROLL for (int i = 0; i < COUNT; i++) to.at(slot, dimension(i)) = To::encode(x[i]);
     }
 
     // Teams 2n and 2n + 1 of a warp hold a key and its value, and whole warps must call this.

@@ -8,5 +8,5 @@ KERNEL(THREADS, 1) {
     const Row row = a.frame.row(index);
     Block* block = a.cache.at(a.frame, a.frame.spans[row.span], kv_head, row.position);
     await_inputs(a.frame);
-    Head(a.sources[team % 2], index, a.cache.kv_heads, kv_head, 8).store_entry(wanted == index ? block : nullptr, row.position % 16);
+    Head(a.sources[team % 2], index, a.cache.kv_heads, kv_head, true).store_entry(wanted == index ? block : nullptr, row.position % 16);
 }

@@ -11,6 +11,9 @@ var<workgroup> scores: array<f32, QUERIES * PAGE>;
 var<workgroup> peaks: array<f32, QUERIES * 4u>;
 var<workgroup> value_scales: array<f32, PAGE>;
 
+// Cheaper than `unpack4x8snorm`, which also divides and clamps.
+fn widen(bytes: u32) -> vec4<f32> { return vec4<f32>(bitcast<vec4<i32>>(vec4(bytes) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u)); }
+
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
 #if DECODING
@@ -60,12 +63,12 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         let end = min((origin + segment + 1u) * SEGMENT, last_key + 1u);
         for (var base = max((origin + segment) * SEGMENT, first_key / PAGE * PAGE); base < end; base += PAGE) {
             let page = page_start(span, kv_head, base);
-#for o OCTETS
-            let key_$o = cache_vectors[page / 4u + min(4u * $o + quarter, PADDED / 8u - 1u) * PAGE + lane];
+#for o PIECES
+            let key_$o = cache_vectors[page / 4u + min(4u * $o + quarter, VECTOR_WORDS / 4u - 1u) * PAGE + lane];
 #end
 #for k 16
 #for w WORDS
-            let value_$k_$w = cache[page + VALUES + (16u * quarter + $k) * (PADDED / 2u) + min(lane + $w * PAGE, PADDED / 2u - 1u)];
+            let value_$k_$w = cache[page + VALUES + (16u * quarter + $k) * VECTOR_WORDS + min((lane + $w * PAGE) >> BYTE_CACHE, VECTOR_WORDS - 1u)];
 #end
 #end
             let key_scale = bitcast<f32>(cache[page + SCALES + lane]) * a.scale;
@@ -74,11 +77,17 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
 #for q QUERIES
             {
                 var sum = vec4<f32>();
-#for o OCTETS
-                if 4u * $o + quarter < PADDED / 8u {
+#for o PIECES
+                if 4u * $o + quarter < VECTOR_WORDS / 4u {
+#if BYTE_CACHE
+#for i 4
+                    sum = fma(widen(key_$o[$i]), heads[(ENTRIES + $q) * QUADS + 4u * (4u * $o + quarter) + $i], sum);
+#end
+#else
                     let at = (ENTRIES + $q) * QUADS + 2u * (4u * $o + quarter);
                     sum = fma(vec4(unpack2x16float(key_$o.x), unpack2x16float(key_$o.y)), heads[at], sum);
                     sum = fma(vec4(unpack2x16float(key_$o.z), unpack2x16float(key_$o.w)), heads[at + 1u], sum);
+#end
                 }
 #end
                 partial[$q * THREADS + thread] = add_up(sum);
@@ -119,7 +128,11 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
 #for k 16
             {
 #for w WORDS
+#if BYTE_CACHE
+                let x_$w = widen(value_$k_$w >> (16u * (lane % 2u))).xy * value_scales[16u * quarter + $k];
+#else
                 let x_$w = unpack2x16float(value_$k_$w) * value_scales[16u * quarter + $k];
+#end
 #end
 #for q QUERIES
                 let weight_$q = scores[$q * PAGE + 16u * quarter + $k];

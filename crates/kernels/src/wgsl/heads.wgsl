@@ -1,16 +1,17 @@
 // Queries, keys and values on their way into attention, and the cache that holds the last two.
 //
-// A head's share of a page is its keys as [8 dimensions][64 positions], its values as [position][dimension], and a
-// scale for each key and each value. Vectors are f16 within ±256, so they cannot overflow; what is stored is always
-// finite, and the scale of a vector that was not is NaN.
+// A head's share of a page is its keys as [piece of 16 bytes][64 positions], its values as [position][dimension], and a
+// scale for each key and each value. Vectors are f16 within ±256, so they cannot overflow, or with BYTE_CACHE whole
+// 127ths of their peak. What is stored is always finite, and the scale of a vector that was not is NaN.
 
 @group(0) @binding(5) var<storage, read_write> cache: array<u32>;
 @group(0) @binding(6) var<storage, read_write> cache_vectors: array<vec4<u32>>;
 
 const PAGE = 64u;
 const QUADS = PADDED / 4u;
-const VALUES = 32u * PADDED;
-const SCALES = 64u * PADDED;
+const VECTOR_WORDS = PADDED / (2u + 2u * BYTE_CACHE);
+const VALUES = PAGE * VECTOR_WORDS;
+const SCALES = 2u * VALUES;
 const TEAM = 16u;
 
 var<workgroup> heads: array<vec4<f32>, ITEMS * QUADS>;
@@ -92,20 +93,28 @@ fn store_entry(thread: u32, page: u32, slot: u32) {
     let item = thread / TEAM;
     var peak = 0u;
     for (var i = 0u; i < TEAM; i++) { peak = max(peak, team_peaks[item * TEAM + i]); }
-    peak = select(peak & INFINITE, peak, peak >= INFINITE);
-    let factor = lift(peak, 128.0);
-    for (var octet = thread % TEAM; octet < PADDED / 8u; octet += TEAM) {
-        let low = heads[item * QUADS + 2u * octet] * factor;
-        let high = heads[item * QUADS + 2u * octet + 1u] * factor;
+    peak = select(peak & INFINITE, peak, BYTE_CACHE == 1u || peak >= INFINITE);
+    let top = f32(128u - BYTE_CACHE);
+    let factor = lift(peak, top);
+    for (var piece = thread % TEAM; piece < VECTOR_WORDS / 4u; piece += TEAM) {
+#if BYTE_CACHE
+#for i 4
+        let word_$i = pack4x8snorm(round(heads[item * QUADS + 4u * piece + $i] * factor) / top);
+#end
+        let packed = vec4(word_0, word_1, word_2, word_3);
+#else
+        let low = heads[item * QUADS + 2u * piece] * factor;
+        let high = heads[item * QUADS + 2u * piece + 1u] * factor;
         let packed = vec4(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
+#end
         let x = select(vec4<u32>(), packed, peak < INFINITE);
         if item % 2u == 0u {
-            cache_vectors[page / 4u + octet * PAGE + slot] = x;
+            cache_vectors[page / 4u + piece * PAGE + slot] = x;
         } else {
 #for i 4
-            cache[page + VALUES + slot * (PADDED / 2u) + 4u * octet + $i] = x[$i];
+            cache[page + VALUES + slot * VECTOR_WORDS + 4u * piece + $i] = x[$i];
 #end
         }
     }
-    if thread % TEAM == 0u { cache[page + SCALES + item % 2u * PAGE + slot] = bitcast<u32>(bitcast<f32>(peak) / 128.0); }
+    if thread % TEAM == 0u { cache[page + SCALES + item % 2u * PAGE + slot] = bitcast<u32>(bitcast<f32>(peak) / top); }
 }

@@ -74,7 +74,7 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
             define!(constants, QUERIES = queries, SEGMENT = schedule.segment_tiles * schedule.tokens);
             define!(
                 constants,
-                OCTETS = dim.div_ceil(32),
+                PIECES = dim.div_ceil(32 << usize::from(layer.byte_cache)),
                 WORDS = dim.div_ceil(128),
                 OWNED = dim.div_ceil(schedule.threads)
             );
@@ -148,6 +148,7 @@ fn define_heads(constants: &mut Constants, layer: &AttentionSpec, items: usize) 
         ROUNDS = dim.div_ceil(64),
         ITEMS = items
     );
+    define!(constants, BYTE_CACHE = layer.byte_cache);
 }
 
 fn define_product(constants: &mut Constants, product: &Product, schedule: &Schedule) {
