@@ -1,7 +1,7 @@
 //! What a scheduler of many sequences asks of an executor, beyond the right numbers.
 
-use lowbeam_codec::Codec;
-use lowbeam_plan::{Backend, Capacity, Error, Executor, PICKED, Pick, Result, Step, ensure};
+use crate::draft::Draft;
+use lowbeam_plan::{Attention, Backend, Capacity, Conv, Error, Executor, PICKED, Pick, Result, Step, ensure};
 
 /// Far more than any device could hold: only what is used may cost anything.
 const GENEROUS: Capacity =
@@ -9,7 +9,12 @@ const GENEROUS: Capacity =
 
 /// Checks the order of state copies and, on a device that picks tokens, steps that mix picks with prefill.
 pub fn check_steps(backend: &dyn Backend) -> Result<()> {
-    let plan = lowbeam_models::random_tiny("qwen3_5", Codec::Bf16)?.plan;
+    let plan = Draft::build(&|d| {
+        let (x, weights) = (d.input(16, 1.0)?, d.vector(16 * 4, 0.0, 1.0));
+        let x = d.plan.conv(x, Conv { taps: 4, weights })?;
+        let attention = Attention { heads: 1, kv_heads: 1, head_dim: 16, scale: 0.25, window: None, softcap: None };
+        d.plan.attention(x, x, x, attention)
+    })?;
     let mut executor = backend.compile(&plan, GENEROUS)?;
     let memory = executor.cache_memory();
     let told = memory.page > 0 && memory.window_page == 0 && memory.slot > 0 && memory.room != Some(0);

@@ -64,7 +64,10 @@ impl<S: Simd> Machine<S> {
             let (total, share) = match &stage {
                 Stage::Attend(attend) => {
                     let layer = &attend.attention;
-                    (&mut page_bytes[usize::from(layer.window.is_some())], layer.kv_heads * head_bytes(layer.head_dim, plan.has_byte_cache()))
+                    (
+                        &mut page_bytes[usize::from(layer.window.is_some())],
+                        layer.kv_heads * head_bytes(layer.head_dim, plan.has_byte_cache()),
+                    )
                 }
                 Stage::Recur(recur) => (&mut state_vectors, delta::state_len(&recur.delta)),
                 _ => (&mut state_vectors, taps.as_ref().map_or(0, Taps::state_len)),

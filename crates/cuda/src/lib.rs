@@ -93,8 +93,7 @@ impl Backend for Cuda {
     }
 
     fn preferred_rows(&self) -> usize {
-        // Deterministic products keep the splits of decoding, whose partial sums grow with the rows.
-        if self.deterministic { 512 } else { 2048 }
+        2048
     }
 
     /// Dense f16 products at the boost clock, which is more than a card sustains within its power limit.

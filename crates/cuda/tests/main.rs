@@ -28,6 +28,7 @@ fn kernels(target: &Target) -> Vec<Source> {
             _ if has(&["8-bit cache, attention 8/2"]) => (&[1, 512], &[false, true]),
             _ if has(&["8-bit"]) => continue,
             _ if has(&["attention 8/2", "attention 6/1", "attention 2/2", "recurrent"]) => (&[1, 512], &[false, true]),
+            _ if has(&["linear Q4_0 64x512", "linear q1s 130x", "fused q8_2f"]) => (&[1, 64], &[false, true]),
             _ if has(&[" 64x512", "embed", "fused blr", "fused vbit", "fused Q4_K", "model gpt2 bf16"]) => {
                 (&[1, 64], &[false])
             }

@@ -92,22 +92,22 @@ impl Model {
         Ok((self.address(self.plan.output()) + (4 * rows.start * width) as u64, rows.len() * width))
     }
 
-/// For decoding one token.
-pub(crate) fn attention_spec(&self, attend: &Attend) -> AttentionSpec {
-    let (layer, rope) = (&attend.attention, attend.q.rope.as_ref().or(attend.k.rope.as_ref()));
-    AttentionSpec {
-        head_dim: layer.head_dim,
-        half: rope.map_or(0, |rope| rope.frequencies.len()),
-        group: layer.heads / layer.kv_heads,
-        kv_heads: layer.kv_heads,
-        tokens: 1,
-        decoding: true,
-        short: false,
-        softcapped: layer.softcap.is_some(),
-        byte_cache: self.plan.has_byte_cache(),
-        deterministic: false,
+    /// For decoding one token.
+    pub(crate) fn attention_spec(&self, attend: &Attend) -> AttentionSpec {
+        let (layer, rope) = (&attend.attention, attend.q.rope.as_ref().or(attend.k.rope.as_ref()));
+        AttentionSpec {
+            head_dim: layer.head_dim,
+            half: rope.map_or(0, |rope| rope.frequencies.len()),
+            group: layer.heads / layer.kv_heads,
+            kv_heads: layer.kv_heads,
+            tokens: 1,
+            decoding: true,
+            short: false,
+            softcapped: layer.softcap.is_some(),
+            byte_cache: self.plan.has_byte_cache(),
+            deterministic: false,
+        }
     }
-}
 
     fn load_stage(&mut self, stage: Stage, capacity: Capacity, uploader: &mut Uploader) -> Result<Loaded> {
         let (mut passes, mut table, mut norms, mut vectors) = (Vec::new(), Vec::new(), [None; 2], [None; 2]);
@@ -165,4 +165,3 @@ fn upload_norm(memory: &mut dyn Memory, norm: Option<&Norm>) -> Result<Option<De
         epsilon: *epsilon,
     }))
 }
-

@@ -84,18 +84,31 @@ impl Lowering<'_> {
             plus: false,
             alone: false,
             deterministic: self.deterministic,
+            segments: 1,
         };
         let copies = if own_input && plan.shape(stack.x).choices.is_none() { choices } else { 1 };
         let x = self.place(pass.input, tokens * choices * pass.width);
-        let setting = Setting { stack, pass, norm, product, count, x, copies };
+        let mut setting = Setting { stack, pass, norm, product, count, x, copies };
+        let parts: Vec<&Part> = pass.parts.iter().collect();
+        setting.product.segments = setting.product(&parts, Vec::new()).fixed_segments(self.target);
         let rows_a_matrix = routing.map_or(tokens, |routing| 4 * tokens * routing.top_k / routing.experts);
-        match self.target.wgsl {
-            None if tokens == 1 && !self.deterministic => self.gemv(&setting),
+        let wgsl = self.target.wgsl;
+        match wgsl {
+            None if tokens == 1 && (!self.deterministic || self.gemv_matches_gemm(&setting, &parts)) => {
+                self.gemv(&setting)
+            }
             Some(device) if device.matrices.is_none() || self.deterministic || rows_a_matrix < 16 => {
                 self.gemv_by_variant(&setting)
             }
             _ => self.gemm(&setting),
         }
+    }
+
+    /// Whether a deterministic `gemv` fits, and rounds its input as `prepare` does: by the peak of the whole row.
+    fn gemv_matches_gemm(&mut self, setting: &Setting, parts: &[&Part]) -> bool {
+        let spec = |parts| Spec::Gemv(setting.product(parts, setting.pass.layouts.clone()));
+        (setting.pass.input != Place::Middle || parts.len() == 1)
+            && parts.chunks(MAX_PARTS).all(|parts| self.schedule(&spec(parts)).is_ok())
     }
 
     /// The address of a place that holds so many numbers.
@@ -186,7 +199,7 @@ impl Lowering<'_> {
         let operand = self.scratch(Scratch::Operand, 2 * slot_count * pass.width.next_multiple_of(CHUNK_COLUMNS));
         let slots = self.scratch(Scratch::Slots, 8 * slot_count);
         let args = self.args().addresses([x, sorted, operand, slots]).counts([pass.width, count, copies]).norm(norm);
-        let spec = Spec::Prepare { width: pass.width, norm: setting.product.norm };
+        let spec = Spec::Prepare { width: pass.width, norm: setting.product.norm, deterministic: self.deterministic };
         self.launch(format!("prepare {}", pass.width), spec, args, |_| [slot_count, 1, 1])?;
 
         for (Variant { layout, banks, .. }, parts) in setting.groups() {
@@ -195,7 +208,13 @@ impl Lowering<'_> {
             let schedule = self.schedule(&spec)?;
             let blocks = slot_blocks * schedule.part_blocks.iter().sum::<usize>();
             let sums = if schedule.splits > 1 || self.target.wgsl.is_some() {
-                blocks * schedule.splits * schedule.warps() * schedule.warp_tiles * 16 * size
+                blocks
+                    * schedule.splits
+                    * schedule.block_segments(&product)
+                    * schedule.warps()
+                    * schedule.warp_tiles
+                    * 16
+                    * size
             } else {
                 0
             };

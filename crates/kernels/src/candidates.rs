@@ -157,6 +157,7 @@ mod tests {
             plus: false,
             alone: true,
             deterministic: false,
+            segments: 1,
         }
     }
 

@@ -3,6 +3,8 @@
 use crate::{AttentionSpec, PartShape, Product, Schedule, Spec, Target};
 use lowbeam_plan::{Error, Result};
 
+const GEMV_THREADS: usize = 512;
+
 impl Schedule {
     pub fn choose(spec: &Spec, target: &Target) -> Result<Self> {
         if let Some(device) = target.wgsl {
@@ -14,6 +16,7 @@ impl Schedule {
             Spec::Gemm(product) => gemm(spec, product, target),
             Spec::Attention(layer) => attention(spec, layer, target),
             Spec::Store(layer) => simple(128).map(|schedule| Schedule { team: team(layer), ..schedule }),
+            Spec::Prepare { norm: Some(_), deterministic: true, .. } => simple(GEMV_THREADS),
             Spec::Prepare { width, .. } => simple(width.div_ceil(16).next_power_of_two().clamp(32, 512)),
             Spec::Conv { taps, decoding } => {
                 simple(128).map(|schedule| Schedule { tokens: if *decoding { 1 } else { 16.max(*taps) }, ..schedule })
@@ -46,6 +49,16 @@ impl Product {
             None => rows.next_power_of_two().clamp(8, if target.level >= 90 { 128 } else { 64 }),
         }
     }
+
+    /// The segments for a deterministic pass of these parts: what gives the warps of `gemv` one each. A pair has one,
+    /// since at many rows its two sums leave `gemm` no registers for totals.
+    pub fn fixed_segments(&self, target: &Target) -> usize {
+        if target.wgsl.is_some() || !self.deterministic || self.parts.iter().any(|part| part.paired) {
+            return 1;
+        }
+        let tiles = self.parts.iter().map(PartShape::tiles).sum::<usize>().div_ceil(target.multiprocessors);
+        1 << (GEMV_THREADS / 32 / tiles).clamp(1, most_gemm_splits(self).min(8)).ilog2()
+    }
 }
 
 /// The deepest pipeline, of at most `most` stages, that fits.
@@ -77,16 +90,20 @@ pub(crate) fn deal(product: &Product, target: &Target, threads: usize, waves: us
 
 /// One block a multiprocessor where the tiles allow, leaving room for the next kernel's block to start beside it.
 fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
-    [(512, 2), (512, 1), (128, 1)].into_iter().find_map(|(threads, resident)| {
-        let part_blocks = deal(product, target, threads, 1);
-        let one_wave = part_blocks.iter().sum::<usize>() * product.choices() <= target.multiprocessors;
-        let schedule = Schedule { threads, resident, splits: 1, part_blocks, ..Schedule::default() };
-        let most = if target.level < 80 { 1 } else { 8 };
-        let room = target.shared_among(resident) - 256;
-        let alone = product.alone && target.level >= 90 && resident > 1 && one_wave;
-        let least_shared_bytes = if alone { room + 512 } else { 0 };
-        deepest(schedule, spec, target, room, most).map(|schedule| Schedule { least_shared_bytes, ..schedule })
-    })
+    // The threads set the order of the norm's sum.
+    let shapes = [(GEMV_THREADS, 2), (GEMV_THREADS, 1), (128, 1)];
+    shapes.into_iter().filter(|&(threads, _)| threads == GEMV_THREADS || !product.deterministic).find_map(
+        |(threads, resident)| {
+            let part_blocks = deal(product, target, threads, 1);
+            let one_wave = part_blocks.iter().sum::<usize>() * product.choices() <= target.multiprocessors;
+            let schedule = Schedule { threads, resident, splits: 1, part_blocks, ..Schedule::default() };
+            let most = if target.level < 80 { 1 } else { 8 };
+            let room = target.shared_among(resident) - 256;
+            let alone = product.alone && target.level >= 90 && resident > 1 && one_wave;
+            let least_shared_bytes = if alone { room + 512 } else { 0 };
+            deepest(schedule, spec, target, room, most).map(|schedule| Schedule { least_shared_bytes, ..schedule })
+        },
+    )
 }
 
 /// Of a block of `gemm`: its threads, the tiles of a warp, and the blocks resident together.
@@ -103,7 +120,7 @@ pub(crate) const GEMM_SHAPES: [(usize, usize, usize); 10] = [
     (128, 2, 1),
 ];
 
-/// The deepest pipeline for a shape of block, with no splits, if the shape is possible.
+/// The deepest pipeline for a shape of block, with the most splits that it may have to take, if it is possible.
 pub(crate) fn gemm_of_shape(
     spec: &Spec,
     product: &Product,
@@ -111,7 +128,7 @@ pub(crate) fn gemm_of_shape(
     (threads, warp_tiles, resident): (usize, usize, usize),
 ) -> Option<Schedule> {
     let tokens = product.slot_size(target);
-    let schedule = Schedule { threads, resident, warp_tiles, tokens, splits: 1, ..Schedule::default() };
+    let schedule = Schedule { threads, resident, warp_tiles, tokens, splits: product.segments, ..Schedule::default() };
     let most = if target.level < 80 { 1 } else { 6 };
     deepest(schedule.completed(spec, target), spec, target, target.shared_among(resident), most)
         .filter(|schedule| schedule.check(spec, target).is_ok())
@@ -123,17 +140,12 @@ pub(crate) fn most_gemm_splits(product: &Product) -> usize {
 }
 
 fn gemm(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
-    // The splits set the order of the sums.
-    let fixed = if product.deterministic && product.tokens > 1 {
-        Some(Schedule::choose(&Spec::Gemm(Product { tokens: 1, ..product.clone() }), target).ok()?.splits)
-    } else {
-        None
-    };
-    let splits = fixed.map_or(1..=most_gemm_splits(product), |splits| splits..=splits);
+    let splits = 1..=if product.deterministic { product.segments } else { most_gemm_splits(product) };
     GEMM_SHAPES
         .into_iter()
         .filter_map(|shape| gemm_of_shape(spec, product, target, shape))
         .flat_map(|schedule| splits.clone().map(move |splits| Schedule { splits, ..schedule.clone() }))
+        .filter(|schedule| schedule.check(spec, target).is_ok())
         .min_by(|a, b| gemm_cycles(product, a, target).total_cmp(&gemm_cycles(product, b, target)))
 }
 
@@ -152,7 +164,8 @@ pub(crate) fn gemm_cycles(product: &Product, schedule: &Schedule, target: &Targe
     let own = schedule.warp_tiles as f64 * (300.0 + 4.0 * tokens.max(32.0));
     let latency = own.max(1500.0 / (schedule.stages as f64 - 0.9));
     let results = tiles * tokens * 64.0;
-    let merge = if schedule.splits > 1 { 2500.0 + (schedule.splits + 1) as f64 * results / 32.0 } else { 0.0 };
+    let partials = (schedule.splits + 1) * schedule.block_segments(product);
+    let merge = if schedule.splits > 1 { 2500.0 + partials as f64 * results / 32.0 } else { 0.0 };
     let ends = 2500.0 + results / 16.0 + merge;
     let rounds = blocks.div_ceil(schedule.resident) as f64;
     (rounds * chunks * latency).max(blocks as f64 * chunks * work) + rounds * ends
@@ -186,8 +199,12 @@ fn attention(spec: &Spec, layer: &AttentionSpec, target: &Target) -> Option<Sche
             segment_tiles,
             ..base.clone()
         };
-        let shared = deepest(schedule.clone(), spec, target, target.shared_among(2), most(3 + usize::from(layer.byte_cache)))
-            .filter(|schedule| schedule.stages > 1);
-        shared.or_else(|| deepest(schedule, spec, target, target.shared_bytes, most(3)))
+        let among = |blocks: usize, resident: usize| {
+            let (room, stages) = (target.shared_among(blocks), most(3 + usize::from(layer.byte_cache)));
+            deepest(Schedule { resident, ..schedule.clone() }, spec, target, room, stages).filter(|fit| fit.stages > 1)
+        };
+        // Prefill has many short blocks, so more of them at once are worth fewer registers each.
+        let crowded = among(3, 3).filter(|_| !layer.decoding && layer.head_dim <= 128);
+        crowded.or_else(|| among(2, 1)).or_else(|| deepest(schedule, spec, target, target.shared_bytes, most(3)))
     })
 }

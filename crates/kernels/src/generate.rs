@@ -52,6 +52,8 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
             define!(text, NORM = norm_number(product.norm), HELD = schedule.held(product.width()));
             define!(text, MAX_ITEMS = MAX_ITEMS, RING_BYTES = schedule.ring_bytes(&product.layouts));
             define!(text, INPUT_CHUNKS = product.input_chunks(), BATCH_BYTES = BATCH_BYTES);
+            let (streams, sums) = schedule.streams(product);
+            define!(text, ORDERED = product.deterministic, SEGMENTS = product.segments, STREAMS = streams, SUMS = sums);
             template!("gemv", "weights", "input")
         }
         Spec::Gemm(product) => {
@@ -59,10 +61,12 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
             define!(text, TOKENS = schedule.tokens, TILES = schedule.warp_tiles, STAGES = schedule.stages);
             define!(text, PAIRED = product.parts[0].paired, ACTIVATIONS = product.activations);
             define!(text, TIMES = product.times, PLUS = product.plus);
+            let segments = schedule.block_segments(product);
+            define!(text, SEGMENTS = segments, KEEPS_TOTALS = segments > 1 && schedule.splits == 1);
             text += &wgmma(schedule.tokens);
             template!("gemm", "weights", "operand")
         }
-        Spec::Prepare { width, norm } => {
+        Spec::Prepare { width, norm, .. } => {
             define!(text, NORM = norm_number(*norm), HELD = schedule.held(*width));
             template!("prepare", "input", "operand")
         }

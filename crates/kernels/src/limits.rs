@@ -9,6 +9,7 @@ const MAX_THREADS: usize = 1024;
 /// Of a multiprocessor.
 const MAX_RESIDENT_THREADS: usize = 2048;
 const MAX_REGISTERS: usize = 1 << 16;
+const MAX_THREAD_REGISTERS: usize = 255;
 /// Along the second and third axes of a grid.
 const MAX_BLOCKS: usize = 65_535;
 /// Far above use; it keeps the sums of sizes from overflowing.
@@ -136,7 +137,12 @@ impl Schedule {
         let chunks = product.parts.iter().map(PartShape::chunks).min().filter(|_| product.routing.is_none());
         let most = chunks.unwrap_or(1);
         ensure!((1..=most).contains(&splits), "the splits of this product must be from 1 to {most}, not {splits}");
-        let registers = (warp_tiles * (tokens / 2 + 44) + 36) * threads * resident;
+        let (whole, segments) = (!product.deterministic || product.segments.is_multiple_of(splits), product.segments);
+        ensure!(whole, "{splits} splits do not divide the {segments} segments of a deterministic product");
+        let totals = if splits == 1 && segments > 1 { tokens / 2 } else { 0 };
+        let each = warp_tiles * (tokens / 2 + totals + 44) + 36;
+        ensure!(each <= MAX_THREAD_REGISTERS, "{each} registers a thread exceed the limit of {MAX_THREAD_REGISTERS}");
+        let registers = each * threads * resident;
         ensure!(
             registers <= MAX_REGISTERS,
             "{registers} registers exceed the limit of {MAX_REGISTERS}: lower the threads, tiles or resident blocks"

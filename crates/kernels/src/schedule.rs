@@ -1,6 +1,6 @@
 //! How a kernel divides its work, and the shared memory that follows from that.
 
-use crate::{Layout, Spec};
+use crate::{Layout, PartShape, Product, Spec};
 
 /// A GPU, as far as kernels depend on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -81,6 +81,24 @@ impl Schedule {
         self.stages * layouts.iter().map(Layout::batch_bytes).max().unwrap_or(0)
     }
 
+    /// The warps of `gemv.cu` that stream weights, and the sums of a tile that a block keeps. Segments cannot be cut, so
+    /// they may leave some warps idle, and the others then get deeper rings.
+    pub(crate) fn streams(&self, product: &Product) -> (usize, usize) {
+        if !product.deterministic {
+            return (self.warps(), MAX_ITEMS + self.warps());
+        }
+        let of_part = |(part, &blocks): (&PartShape, &usize)| {
+            let (units, sides) = (part.tiles().div_ceil(blocks) * product.segments, part.matrices());
+            (sides * units.div_ceil(units.div_ceil(self.warps() / sides)), sides * units)
+        };
+        product.parts.iter().zip(&self.part_blocks).map(of_part).fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)))
+    }
+
+    /// The segments that a block of `gemm.cu` takes in turn.
+    pub fn block_segments(&self, product: &Product) -> usize {
+        product.segments.div_ceil(self.splits)
+    }
+
     /// Mirrors the `Shared` struct of each template, which asserts that it fits.
     pub fn shared_bytes(&self, spec: &Spec, target: &Target) -> usize {
         if target.wgsl.is_some() {
@@ -89,8 +107,8 @@ impl Schedule {
         let warps = self.warps();
         match spec {
             Spec::Gemv(product) => {
-                let rings = warps * self.ring_bytes(&product.layouts);
-                let sums = MAX_ITEMS * 256 + (MAX_ITEMS + warps) * 64 + 384;
+                let (streams, sums) = self.streams(product);
+                let (rings, sums) = (streams * self.ring_bytes(&product.layouts), MAX_ITEMS * 256 + sums * 64 + 384);
                 (sums + rings + 288 * product.input_chunks()).max(self.least_shared_bytes)
             }
             Spec::Gemm(product) => {

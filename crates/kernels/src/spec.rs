@@ -15,6 +15,8 @@ pub enum Spec {
     Prepare {
         width: usize,
         norm: Option<NormKind>,
+        /// CUDA: whether the norm must sum as that of `gemv` does.
+        deterministic: bool,
     },
     Attention(AttentionSpec),
     /// Writes the cache for an attention that is not decoding.
@@ -74,6 +76,8 @@ pub struct Product {
     pub alone: bool,
     /// Whether a row's bits must not depend on `tokens`.
     pub deterministic: bool,
+    /// CUDA, if deterministic: the runs of chunks that are each summed from zero, and then added in turn. Otherwise 1.
+    pub segments: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -140,10 +144,14 @@ impl Product {
         (rows - used) / size + used
     }
 
-    /// The chunks of input that a block of `gemv.cu` keeps.
+    /// The chunks of input, and of column factors, that a block of `gemv.cu` keeps.
     pub(crate) fn input_chunks(&self) -> usize {
-        let twice = self.two_inputs || self.layouts.iter().any(|layout| layout.column_factors);
-        self.parts.iter().map(|part| part.chunks() << usize::from(twice && part.paired)).max().unwrap_or(0)
+        let factors = self.layouts.iter().any(|layout| layout.column_factors);
+        let copies = |part: &PartShape| {
+            let each = [self.two_inputs, factors].map(|each| if each { part.matrices() } else { 1 });
+            if self.deterministic && factors { each[0] + each[1] } else { each[0].max(each[1]) }
+        };
+        self.parts.iter().map(|part| part.chunks() * copies(part)).max().unwrap_or(0)
     }
 
     /// The widest input that a block of `gemv.cu` holds.

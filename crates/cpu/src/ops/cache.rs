@@ -72,13 +72,15 @@ impl<'a, W: Words> HeadPage<'a, W> {
 pub fn store<S: Simd, W: Words>(s: S, head: &mut [W], slot: usize, key: &[f32], value: &[f32]) {
     let (scales, rest) = head.split_at_mut(W::SCALE_UNITS);
     let (scales, (keys, values)) = (cast_slice_mut::<_, f32>(scales), rest.split_at_mut(PAGE_TILES * key.len()));
-    let ((key_scale, key_inverse), (value_scale, value_inverse)) = (scale_of(s, key, W::MOST), scale_of(s, value, W::MOST));
+    let ((key_scale, key_inverse), (value_scale, value_inverse)) =
+        (scale_of(s, key, W::MOST), scale_of(s, value, W::MOST));
     (scales[slot], scales[PAGE_TOKENS + slot]) = (key_scale, value_scale);
     let keys = keys[slot / LANES * key.len()..][..key.len()].chunks_mut(LANES);
     for (tile, (keys, (key, value))) in keys.zip(key.chunks(LANES).zip(value.chunks(LANES))).enumerate() {
         let words = (s.read(key) * s.splat(key_inverse)).to_i16();
         keys.iter_mut().zip(words).for_each(|(keys, word)| keys.set(slot % LANES, word));
-        let (stored, words) = (&mut values[tile * PAGE_TOKENS + slot], (s.read(value) * s.splat(value_inverse)).to_i16());
+        let (stored, words) =
+            (&mut values[tile * PAGE_TOKENS + slot], (s.read(value) * s.splat(value_inverse)).to_i16());
         words.into_iter().enumerate().for_each(|(lane, word)| stored.set(lane, word));
     }
 }

@@ -156,17 +156,17 @@ constexpr u32 SILU = 1, GELU_TANH = 2, GELU_ERF = 3, SIGMOID = 4, SOFTCAP = 5, S
 struct Activation { u32 kind; float constant; };
 
 // `numerator / (1 + e^−x)`.
-INLINE float logistic(float numerator, float x) { return numerator * __fdividef(1.0f, 1.0f + exp2_fast(-LOG2_E * x)); }
+INLINE float logistic(float numerator, float x) { return __fmul_rn(numerator, __fdividef(1.0f, 1.0f + exp2_fast(-LOG2_E * x))); }
 
-// KINDS has a bit for each kind that can occur.
+// KINDS has a bit for each kind that can occur. The last product is never fused with what follows, so all callers round alike.
 template <u32 KINDS = NONE> INLINE float activate(Activation f, float x) {
     auto is = [&](u32 kind) { return (KINDS >> kind & 1) && f.kind == kind; };
     if (is(SILU)) return logistic(x, x);
     if (is(GELU_TANH)) return logistic(x, 1.59576912f * fmaf(0.044715f * x * x, x, x));
-    if (is(GELU_ERF)) return 0.5f * x * (1.0f + erff(0.70710678f * x));
+    if (is(GELU_ERF)) return __fmul_rn(0.5f * x, 1.0f + erff(0.70710678f * x));
     if (is(SIGMOID)) return logistic(1.0f, x);
-    if (is(SOFTCAP)) return f.constant * tanhf(x / f.constant);
-    return is(SCALE) ? f.constant * x : x;
+    if (is(SOFTCAP)) return __fmul_rn(f.constant, tanhf(x / f.constant));
+    return is(SCALE) ? __fmul_rn(f.constant, x) : x;
 }
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }

@@ -2,8 +2,9 @@
 //
 // Grid: x runs over blocks of TOKENS slots, y over the parts' tiles, z over the splits of K. A warp has TILES tiles (in
 // a pair, the same tile of each matrix) and decodes them in its registers; it streams them through a ring of its own,
-// and the block streams the activations through another. Order: each split sums its chunks in turn, and the last
-// block to finish adds the splits in turn. Neither depends on TOKENS.
+// and the block streams the activations through another. Order: a split is SEGMENTS runs of chunks, each summed
+// in turn from zero. The segments are added in turn, by their one block or by the last to finish. So the bits depend on
+// the number of all segments, and on neither TOKENS nor the splits.
 
 struct Args {
     Frame frame;
@@ -76,7 +77,19 @@ KERNEL(THREADS, RESIDENT) {
     auto input = [&](u32 i, int half) {
         return a.operand + ((u64)(2 * (part.first_chunk + begin + i + half / 2 * chunks) + half % 2) * a.slot_count + first_slot) * 128;
     };
-    float sums[TILES][COLUMNS][4] = {};
+    constexpr int VECTORS = TILES * COLUMNS;
+    float sums[TILES][COLUMNS][4] = {}, totals[VECTORS][4] = {};
+    const u32 block = blockIdx.y * gridDim.x + blockIdx.x, segments = gridDim.z * SEGMENTS;
+    float4* partials = a.partials + (u64)block * segments * VECTORS * THREADS + threadIdx.x;
+    u32 segment = blockIdx.z * SEGMENTS, segment_end = (segment + 1) * chunks / segments - begin;
+    auto close_segment = [&] {
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            float (&sum)[4] = sums[v / COLUMNS][v % COLUMNS];
+            if (!KEEPS_TOTALS) __stcg(partials + (segment * VECTORS + v) * THREADS, float4{sum[0], sum[1], sum[2], sum[3]});
+            UNROLL for (int c = 0; c < 4; c++) totals[v][c] += sum[c], sum[c] = 0;
+        }
+        segment++, segment_end = (segment + 1) * chunks / segments - begin;
+    };
 
 #if LEVEL >= 90
     // The copy engine brings the activations. Warp groups drift apart, so that one decodes while another multiplies.
@@ -127,6 +140,7 @@ KERNEL(THREADS, RESIDENT) {
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
         UNROLL for (int n = 0; n < TILES * COLUMNS * 4; n++) asm volatile("" : "+f"(sums[n / 4 / COLUMNS][n / 4 % COLUMNS][n % 4]));
         if (lane == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(&memory.empty[stage])) : "memory");
+        if (SEGMENTS > 1 && i + 1 == segment_end) close_segment();
     }
 #else
     auto fetch = [&](u32 i) {
@@ -157,21 +171,17 @@ KERNEL(THREADS, RESIDENT) {
                 mma(sums[m][n], operands[m][1], b[2], b[3]);
             }
         }
+        if (SEGMENTS > 1 && i + 1 == segment_end) close_segment();
     }
 #endif
 
-    constexpr int VECTORS = TILES * COLUMNS;
-    if (gridDim.z > 1) {
-        const u32 block = blockIdx.y * gridDim.x + blockIdx.x;
-        float4* partials = a.partials + (u64)block * gridDim.z * VECTORS * THREADS + threadIdx.x;
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-            float (&sum)[4] = sums[v / COLUMNS][v % COLUMNS];
-            __stcg(partials + (blockIdx.z * VECTORS + v) * THREADS, float4{sum[0], sum[1], sum[2], sum[3]});
-            sum[0] = sum[1] = sum[2] = sum[3] = 0;
-        }
+    if (KEEPS_TOTALS) {
+        UNROLL for (int n = 0; n < 4 * VECTORS; n++) sums[n / 4 / COLUMNS][n / 4 % COLUMNS][n % 4] = totals[n / 4][n % 4];
+    } else if (gridDim.z > 1) {
+        if (SEGMENTS == 1) close_segment();
         if (!is_last_block(a.counters + block, gridDim.z)) return;
         constexpr int TOGETHER = VECTORS < 8 ? 8 / VECTORS : 1;
-        _Pragma("unroll TOGETHER") for (u32 z = 0; z < gridDim.z; z++) UNROLL for (int v = 0; v < VECTORS; v++) {
+        _Pragma("unroll TOGETHER") for (u32 z = 0; z < segments; z++) UNROLL for (int v = 0; v < VECTORS; v++) {
             const float4 partial = __ldcg(partials + (z * VECTORS + v) * THREADS);
             float (&sum)[4] = sums[v / COLUMNS][v % COLUMNS];
             sum[0] += partial.x, sum[1] += partial.y, sum[2] += partial.z, sum[3] += partial.w;

@@ -7,6 +7,9 @@
 //
 // Codes are only masked, not scaled. The one row of activations leaves the tensor cores' other columns free, so each
 // lane's 32 columns get a column of the result to themselves, and their scale is applied to that in f32.
+//
+// ORDERED gives the bits of `gemm.cu` instead. Weights are decoded as they are there, and a run is whole segments, of
+// which a tile has SEGMENTS. Each is one chain of products, and they are added in turn.
 
 struct Args {
     Frame frame;
@@ -16,14 +19,12 @@ struct Args {
     Part parts[MAX_PARTS];
 };
 
-constexpr int WARPS = THREADS / 32;
-
-// A pair has two inputs if they differ, or if its column factors do.
+// A pair has two inputs if they differ, or if its column factors do. ORDERED keeps the factors apart, before them.
 struct Shared {
     Header headers[MAX_ITEMS][16];
-    float sums[MAX_ITEMS + WARPS][16];  // of item i by warp w, at i + w
+    float sums[SUMS][16];  // of item i by warp w, at i + w; if ORDERED, of each segment
     float room[96];
-    u8 rings[WARPS][RING_BYTES];
+    u8 rings[STREAMS][RING_BYTES];
     u8 x[INPUT_CHUNKS][256];
     float totals[INPUT_CHUNKS][8];  // of each 16 activations
 };
@@ -68,6 +69,16 @@ template <class L> INLINE void add_chunk(float (&sums)[2], const Chunk<L>& weigh
     }
 }
 
+// Continues a segment's chain. Every column of the result is the same.
+template <class L> INLINE void chain_chunk(float (&sums)[4], const Chunk<L>& weights, const float2 (&headers)[2], const u8* x) {
+    UNROLL for (int v = 0; v < 4; v++) {
+        const uint4 b = ((const uint4*)x)[4 * v + threadIdx.x % 4];
+        u32 operand[4];
+        weights.operand(operand, 2 * v, headers), mma(sums, operand, b.x, b.y);
+        weights.operand(operand, 2 * v + 1, headers), mma(sums, operand, b.z, b.w);
+    }
+}
+
 template <class L> INLINE void run(const Args& a, const Part& part, u64 first_handle, u64 second_handle) {
     using M = Matrix<L>;
     // Small chunks are fetched several at a time.
@@ -79,9 +90,13 @@ template <class L> INLINE void run(const Args& a, const Part& part, u64 first_ha
     auto matrix = [&](u32 side) { return M(side ? second_handle : first_handle, part.rows, part.cols); };
     const u32 paired = second_handle != 0, block = blockIdx.x - part.first_block, chunks = matrix(0).chunks;
     const u32 first_tile = block * matrix(0).tiles / part.blocks, tiles = (block + 1) * matrix(0).tiles / part.blocks - first_tile;
-    const u32 team = WARPS >> paired, side = warp >= team, share = (tiles * chunks + team - 1) / team;
-    const u32 begin = min((warp - side * team) * share, tiles * chunks), end = min(begin + share, tiles * chunks);
-    const u32 second_input = (TWO_INPUTS || L::COLUMN_FACTORS) * paired * chunks;
+    // Runs are dealt in units: segments if ORDERED, and otherwise chunks.
+    const u32 team = STREAMS >> paired, side = paired && warp >= team, units = tiles * (ORDERED ? SEGMENTS : chunks), share = (units + team - 1) / team;
+    const u32 first_unit = min((warp - side * team) * share, units);
+    auto first_chunk = [&](u32 unit) { return ORDERED ? unit * chunks / SEGMENTS : unit; };
+    const u32 begin = first_chunk(first_unit), end = first_chunk(min(first_unit + share, units));
+    const u32 first_input = ORDERED && L::COLUMN_FACTORS ? chunks << paired : 0;
+    const u32 second_input = (TWO_INPUTS || (L::COLUMN_FACTORS && !ORDERED)) * paired * chunks;
 
     for (u32 s = 0; s <= paired; s++) {
         for (u32 i = threadIdx.x; i < 16 * tiles; i += THREADS) copy_16(shared_address(memory.headers[s * tiles]) + 16 * i, matrix(s).headers(first_tile) + i);
@@ -89,7 +104,7 @@ template <class L> INLINE void run(const Args& a, const Part& part, u64 first_ha
     }
     commit_copies();
 
-    const u8* ring = memory.rings[warp];
+    const u8* ring = memory.rings[min(warp, STREAMS - 1)];
     const u8* next = matrix(side).chunk(first_tile, begin) + 16 * lane;
     const u32 own_ring = shared_address(ring) + 16 * lane;
     auto fetch = [&](u32 i, u32 slot) {
@@ -118,15 +133,17 @@ template <class L> INLINE void run(const Args& a, const Part& part, u64 first_ha
     if (end - begin <= LEAD) release_next_kernel();
     UNROLL for (int i = 0; i < HELD; i++) {
         if (x.column(i) / 128 * 128 >= width) break;
-        put_inputs<L>(memory, x.column(i), x.x[i]);
-        if (L::COLUMN_FACTORS && paired) put_inputs<L>(memory, 128 * chunks + x.column(i), x.x[i]);
+        if (ORDERED) *(uint2*)(memory.x[first_input] + lane_order(x.column(i))) = x.halves(i);
+        else put_inputs<L>(memory, x.column(i), x.x[i]);
+        if (!ORDERED && L::COLUMN_FACTORS && paired) put_inputs<L>(memory, 128 * chunks + x.column(i), x.x[i]);
     }
     __syncthreads();
 
     u32 item = side * tiles + begin / chunks, chunk = side * second_input + begin % chunks;
     const u32 last_chunk = side * second_input + chunks;
     float2 headers[2];
-    float sums[2];
+    float sums[2], chain[4] = {};
+    u32 unit = first_unit, unit_end = first_chunk(unit + 1);
     uint4 b[4] = {};
     auto open_item = [&] {
         UNROLL for (int r = 0; r < 2; r++) headers[r] = *(float2*)&memory.headers[item][lane / 4 + 8 * r], sums[r] = 0;
@@ -142,6 +159,16 @@ template <class L> INLINE void run(const Args& a, const Part& part, u64 first_ha
         slot = slot == (DEPTH - 1) * SLOT ? 0 : slot + SLOT;
         if (end - i - LEAD - 1 < BATCH) release_next_kernel();
         UNROLL for (int n = 0; n < BATCH; n++) {
+#if ORDERED
+            weights[n].read_factors(memory.x[chunk + side * (chunks - second_input)], lane);
+            chain_chunk(chain, weights[n], headers, memory.x[first_input + chunk++]);
+            if (i + n + 1 != unit_end) continue;
+            UNROLL for (int r = 0; r < 2; r++) if (lane % 4 == 0) memory.sums[side * units + unit][lane / 4 + 8 * r] = chain[2 * r];
+            UNROLL for (int c = 0; c < 4; c++) chain[c] = 0;
+            if (unit_end == end) break;
+            unit++, unit_end = first_chunk(unit + 1);
+            if (chunk != last_chunk) continue;
+#else
             add_chunk(sums, weights[n], headers, b, memory, chunk);
             if (++chunk != last_chunk && i + n + 1 != end) continue;
             UNROLL for (int r = 0; r < 2; r++) {
@@ -149,6 +176,7 @@ template <class L> INLINE void run(const Args& a, const Part& part, u64 first_ha
                 if (lane % 4 == 0) memory.sums[item + warp][lane / 4 + 8 * r] = sum;
             }
             if (i + n + 1 == end) break;
+#endif
             item++, chunk -= chunks, open_item();
         }
     }
@@ -159,14 +187,16 @@ template <class L> INLINE void run(const Args& a, const Part& part, u64 first_ha
     auto result = [&](u32 side) {
         const u32 item = side * tiles + tile;
         float sum = 0;
-        for (u32 w = first_warp; w * share < (tile + 1) * chunks; w++) sum += memory.sums[item + side * team + w][row % 16];
+        UNROLL for (int s = 0; s < ORDERED * SEGMENTS; s++) sum += memory.sums[item * SEGMENTS + s][row % 16];
+        for (u32 w = first_warp; !ORDERED && w * share < (tile + 1) * chunks; w++) sum += memory.sums[item + side * team + w][row % 16];
         const float outliers = matrix(side).outliers(row, [&](u32 column) {
-            return unpack(*(const u16*)(memory.x[side * second_input] + lane_order(column)), 0) * power_of_two(Chunk<L>::place(column % 32 / 2));
+            const float x = unpack(*(const u16*)(memory.x[first_input + side * second_input] + lane_order(column)), 0);
+            return ORDERED ? x : x * power_of_two(Chunk<L>::place(column % 32 / 2));
         });
-        return fmaf(sum, memory.headers[item][row % 16].factor * (L::COLUMN_FACTORS ? 0x1p11f : 1), outliers) * x_factor;
+        return fmaf(sum, memory.headers[item][row % 16].factor * (L::COLUMN_FACTORS && !ORDERED ? 0x1p11f : 1), outliers) * x_factor;
     };
     const float times = paired ? result(1) : part.times ? part.times[at] : 1;
-    part.out[at] = fmaf(activate(part.activation, result(0) + bias), times, plus);
+    part.out[at] = fmaf(activate(part.activation, __fadd_rn(result(0), bias)), times, plus);
 }
 
 KERNEL(THREADS, RESIDENT) {

@@ -67,9 +67,11 @@ template <class L> struct Chunk {
         chunk += Matrix<L>::CODE_BYTES;
         read<L::LANE_BYTES>(own, chunk, lane);
         read<L::QUAD_BYTES>(quad, chunk + 32 * L::LANE_BYTES, lane / 4);
-        if (L::COLUMN_FACTORS) {
-            UNROLL for (int v = 0; v < 4; v++) split(factors + 4 * v, ((const uint4*)column_factors)[4 * v + lane % 4]);
-        }
+        read_factors(column_factors, lane);
+    }
+
+    INLINE void read_factors(const u8* from, u32 lane) {
+        UNROLL for (int v = 0; v < 4; v++) if (L::COLUMN_FACTORS) split(factors + 4 * v, ((const uint4*)from)[4 * v + lane % 4]);
     }
 
     INLINE static void split(u32* to, uint4 v) { to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w; }
