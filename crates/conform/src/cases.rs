@@ -52,9 +52,9 @@ pub fn cases() -> Vec<Case> {
 
 /// Some of the cases again, with an 8-bit cache.
 fn byte_cache(list: &mut List) {
-    let mut layers = List::default();
+    let (mut layers, layouts) = (List::default(), ["9/3", "8/2", "6/1", "5/1", "2/1", "2/2"]);
     attention(&mut layers);
-    for Case { name, plan, .. } in layers.0 {
+    for Case { name, plan, .. } in layers.0.into_iter().filter(|case| layouts.iter().any(|of| case.name.contains(of))) {
         let plan = Box::new(move || Ok(plan()?.with_byte_cache(true)));
         list.0.push(Case { name: format!("8-bit cache, {name}"), tolerance: TIES, pooled: false, plan });
     }

@@ -121,7 +121,12 @@ KERNEL(THREADS, RESIDENT) {
     UNROLL for (int r = 0; r < 2; r++) {
         own[r] = 16 * query_warp + lane / 4 + 8 * r;
         highest[r] = position_of(own[r]), lowest[r] = first_seen(highest[r]);
-        query_scales[r] = own[r] < queries ? memory.query_scales[own[r]] : 0;
+        query_scales[r] = own[r] < queries ? memory.query_scales[own[r]] * (BYTE_CACHE ? 0x1p24f : 1) : 0;
+    }
+    float score_offsets[4] = {};
+    UNROLL for (int s = 0; s < BYTE_CACHE * PADDED / 16; s++) {
+        u32 q[4];
+        memory.queries[query_warp].load<false>(q, s), mma(score_offsets, q, MINUS_OFFSET, MINUS_OFFSET);
     }
     const u32 warp_low = position_of(16 * query_warp), warp_high = position_of(16 * query_warp + 15);
     auto place = [&](u32 query, u32 dimension) {
@@ -136,7 +141,7 @@ KERNEL(THREADS, RESIDENT) {
 
     for (u32 segment = blockIdx.z; segment < segments; segment += splits) {
         if (segment != blockIdx.z) __syncthreads(), open(segment);
-        float sums[PADDED / 8][4] = {}, peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {};
+        float sums[PADDED / 8][4] = {}, sum_offsets[4] = {}, peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {};
         for (u32 tile = begin; tile < end; tile++) {
             Block* blocks = memory.tiles[(tile - begin) % STAGES];
             await_copies<STAGES - 1>();
@@ -155,7 +160,8 @@ KERNEL(THREADS, RESIDENT) {
             blocks += key_warp * BLOCKS;
             const u32 first_key = tile * KEYS + key_warp * BLOCKS * 16, end_key = first_key + BLOCKS * 16;
             if (first_key <= warp_high && end_key > first_seen(warp_low) && 16 * query_warp < queries) {
-                float scores[2 * BLOCKS][4] = {};
+                float scores[2 * BLOCKS][4];
+                UNROLL for (int n = 0; n < 8 * BLOCKS; n++) scores[n / 4][n % 4] = score_offsets[n % 4];
                 UNROLL for (int s = 0; s < PADDED / 16; s++) {
                     u32 q[4], k[4];
                     memory.queries[query_warp].load<false>(q, s);
@@ -188,6 +194,7 @@ KERNEL(THREADS, RESIDENT) {
                 }
                 if (__any_sync(NONE, keep[0] != 1 || keep[1] != 1)) {
                     UNROLL for (int n = 0; n < PADDED / 2; n++) sums[n / 4][n % 4] *= keep[n % 4 / 2];
+                    UNROLL for (int i = 0; i < 4; i++) sum_offsets[i] *= keep[i / 2];
                 }
                 UNROLL for (int b = 0; b < BLOCKS; b++) {
                     u32 weights[4], v[4];
@@ -197,6 +204,7 @@ KERNEL(THREADS, RESIDENT) {
                         totals[r] = fmaf(first, exp2_fast(-exponents[n].x), fmaf(second, exp2_fast(-exponents[n].y), totals[r]));
                         weights[i] = pack(first, second);
                     }
+                    if (BYTE_CACHE) mma(sum_offsets, weights, MINUS_OFFSET, MINUS_OFFSET);
                     UNROLL for (int s = 0; s < PADDED / 16; s++) {
                         blocks[b].values.load<true>(v, s);
                         mma(sums[2 * s], weights, v[0], v[1]), mma(sums[2 * s + 1], weights, v[2], v[3]);
@@ -207,6 +215,7 @@ KERNEL(THREADS, RESIDENT) {
             fetch(tile + STAGES);
         }
 
+        UNROLL for (int n = 0; n < BYTE_CACHE * PADDED / 2; n++) sums[n / 4][n % 4] = __fadd_rn(sums[n / 4][n % 4], sum_offsets[n % 4]) * 0x1p24f;
         UNROLL for (int r = 0; r < 2; r++) {
             const float total = lanes_sum<4>(totals[r]);
             if (own[r] >= queries) continue;

@@ -3,7 +3,7 @@
 // A head's share of a page is four blocks of 16 positions. Vectors are f16, each scaled by a power of two so that it
 // cannot overflow, and lie as [8 dimensions][16 positions][8], which `ldmatrix` reads without conflicts.
 // With BYTE_CACHE, keys and values are whole 127ths of their peak, plus 128, and the two bytes of each 16-bit place are
-// dimensions 8 apart. Widened to f16, they reach the tensor cores in the same order.
+// dimensions 8 apart. They reach the tensor cores in the same order, as the subnormal f16 numbers byte · 2^−24.
 
 constexpr int PAGE = 64, PADDED = (HEAD_DIM + 15) / 16 * 16;
 
@@ -18,6 +18,9 @@ struct Vectors {
     }
 };
 
+// A pair of −128 · 2^−24: a product with it takes the bytes' offset out again.
+constexpr u32 MINUS_OFFSET = 0x80808080;
+
 #if BYTE_CACHE
 struct Entries {
     u8 x[PADDED / 16][16][8][2];
@@ -29,8 +32,7 @@ struct Entries {
         u32 bytes[2];
         if (TRANSPOSED) asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];" : "=r"(bytes[0]), "=r"(bytes[1]) : "r"(row) : "memory");
         else asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(bytes[0]), "=r"(bytes[1]) : "r"(row) : "memory");
-        // A byte under 0x64 is the f16 1024 + byte, and 0xE480 is −1152.
-        UNROLL for (int i = 0; i < 4; i++) r[i] = fma_pairs(__byte_perm(bytes[i % 2], 0x64, 0x4240 + i / 2 * 0x101), 0x3C003C00, 0xE480E480);
+        UNROLL for (int i = 0; i < 4; i++) r[i] = __byte_perm(bytes[i % 2], 0, 0x4240 + i / 2 * 0x101);
     }
 };
 #else
