@@ -89,6 +89,15 @@ fn codecs(list: &mut List) {
             d.plan.linear(x, weight, None)
         });
     }
+    // A back end may round this input more finely than others.
+    for codec in [Codec::Q1g, Codec::Q1t] {
+        list.add(format!("linear {codec} before a convolution"), HALF, move |d| {
+            let matrix = d.matrix(codec, 70, 256)?;
+            let (x, weight) = (d.rounded_input(&matrix)?, d.plan.weight(matrix));
+            let (y, weights) = (d.plan.linear(x, weight, None)?, d.vector(70 * 2, 0.0, 1.0));
+            d.plan.conv(y, Conv { taps: 2, weights })
+        });
+    }
     list.add("linear of chosen rows".into(), EXACT, |d| {
         let matrix = d.matrix(Codec::Q4tp, 90, 96)?.select_rows((0..45).rev().map(|row| 2 * row))?;
         let (x, weight) = (d.rounded_input(&matrix)?, d.plan.weight(matrix));
@@ -106,6 +115,7 @@ fn fused(list: &mut List) {
         ([Q8TwoField, Q8TwoField, Q8Row], [72, 100], NormKind::Rms, Silu, 1.0),
         ([Q2tp, F16, Q1t], [64, 96], NormKind::Rms, Sigmoid, 1.0),
         ([Blr, Blr, Blr], [256, 392], NormKind::Rms, Silu, 1.0),
+        ([Q1t, Q1g, Q1], [128, 608], NormKind::Rms, Silu, 1.0),
         ([VbitRo, Q4tp, Q1s], [64, 96], NormKind::Rms, Silu, 1.0),
         ([F16, F16, F16], [64, 96], NormKind::Rms, Silu, 3e5),
         ([Q4tp, Q4tp, Q4tp], [64, 96], NormKind::Rms, Silu, 3e5),
@@ -141,9 +151,11 @@ fn fused(list: &mut List) {
 
 fn experts(list: &mut List) {
     use Codec::*;
-    let mixtures: [(&[Codec], _, _, _, _); 4] = [
+    let mixtures: [(&[Codec], _, _, _, _); 6] = [
         (&[Bf16], [72, 40], 5, 2, false),
         (&[Q4tp], [128, 64], 16, 4, false),
+        (&[Q1, Q1t], [64, 96], 5, 2, false),
+        (&[Blr], [256, 264], 4, 2, false),
         (&[Q8TwoField], [64, 96], 3, 3, true),
         (&[Q4tp, Q8TwoField, Q2tp, F16, VbitRo], [64, 96], 7, 2, true),
     ];

@@ -5,6 +5,7 @@
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
 use crate::weights::PREFETCH_BYTES;
 use half::{bf16, f16};
+use std::ops::Range;
 
 /// Sixteen stored numbers that widen to a vector.
 pub trait Element: bytemuck::Pod {
@@ -33,6 +34,13 @@ pub struct Left<'a> {
     pub data: &'a [f32],
     pub stride: usize,
     pub rows: usize,
+}
+
+impl Left<'_> {
+    #[inline(always)]
+    pub fn slice(self, rows: &Range<usize>) -> Self {
+        Left { data: &self.data[rows.start * self.stride..], rows: rows.len(), ..self }
+    }
 }
 
 /// Tiles of 16 columns: row `k` of tile `t` is `data[t · stride + k]`.

@@ -5,6 +5,7 @@ pub mod cache;
 pub mod conv;
 pub mod delta;
 pub mod linear;
+mod low_rank;
 pub mod rows;
 
 use crate::memory::{Aligned, Shared};

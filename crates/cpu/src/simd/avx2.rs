@@ -159,6 +159,23 @@ impl Bytes for I {
         I(both!(i => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), self.0[i])))
     }
     #[inline(always)]
+    fn plus(self, other: I) -> I {
+        I(both!(i => _mm256_add_epi8(self.0[i], other.0[i])))
+    }
+    #[inline(always)]
+    fn look_up_each(self, tables: &Quads) -> I {
+        let tables: [__m256i; 2] = cast(*tables);
+        I(both!(i => _mm256_shuffle_epi8(tables[i], self.0[i])))
+    }
+    #[inline(always)]
+    fn interleave(self) -> I {
+        const WITHIN: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+        // First each half of a register gets the 4 × 4 bytes of its four lanes, which are then transposed.
+        let [a, b] = both!(i => _mm256_permutevar8x32_epi32(self.0[i], _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7)));
+        let squares = avx2!([_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)]);
+        I(both!(i => _mm256_shuffle_epi8(squares[i], cast([WITHIN; 2]))))
+    }
+    #[inline(always)]
     fn to_array(self) -> Quads {
         cast(self.0)
     }
@@ -237,5 +254,17 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn finish_sums(self, sums: I, factor: i16) -> F {
         F(both!(i => _mm256_cvtepi32_ps(_mm256_madd_epi16(sums.0[i], _mm256_set1_epi16(factor)))))
+    }
+    #[inline(always)]
+    fn add_nibble_sums(self, low: I, high: I, bias: i16) -> F {
+        self.load_i16(&cast(avx2!({
+            let (low, high) = (_mm256_add_epi8(low.0[0], low.0[1]), _mm256_add_epi8(high.0[0], high.0[1]));
+            let weights = _mm256_set1_epi16(16 << 8 | 1);
+            // Two parts of lanes 0 to 7, and two of lanes 8 to 15.
+            let a = _mm256_maddubs_epi16(_mm256_unpacklo_epi8(low, high), weights);
+            let b = _mm256_maddubs_epi16(_mm256_unpackhi_epi8(low, high), weights);
+            let sums = _mm256_add_epi16(_mm256_blend_epi32::<0xF0>(a, b), _mm256_permute2x128_si256::<0x21>(a, b));
+            _mm256_sub_epi16(sums, _mm256_set1_epi16(bias))
+        })))
     }
 }

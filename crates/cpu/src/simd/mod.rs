@@ -49,8 +49,14 @@ pub trait Bytes: Copy {
     /// Each byte shifted right (left if `by` is negative) and masked. The mask must drop the bits shifted in.
     fn field(self, by: i32, mask: u8) -> Self;
     fn or(self, other: Self) -> Self;
+    /// For sums below 256.
+    fn plus(self, other: Self) -> Self;
     /// `table[byte]`, for bytes below 16.
     fn look_up(self, table: &[u8; 16]) -> Self;
+    /// The same with a table for each run of 16 bytes.
+    fn look_up_each(self, tables: &Quads) -> Self;
+    /// Moves byte `16i + lane` to `4 · lane + i`.
+    fn interleave(self) -> Self;
     fn to_array(self) -> Quads;
 }
 
@@ -77,6 +83,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn dot(self, sums: Self::Sums, codes: Self::B, x: &[i8; 4]) -> Self::Sums;
     /// Each lane's two sums added, times `factor`.
     fn finish_sums(self, sums: Self::Sums, factor: i16) -> Self::F;
+    /// For each lane, the sum of `low + 16 · high` at bytes `16i + lane`, less `bias`. The bytes are below 128.
+    fn add_nibble_sums(self, low: Self::B, high: Self::B, bias: i16) -> Self::F;
 
     /// The first 16 numbers of `x`, with zeros for those that it lacks.
     #[inline(always)]

@@ -119,6 +119,18 @@ impl Bytes for Quads {
         each!(i < 64 => table[usize::from(self[i] & 15)])
     }
     #[inline(always)]
+    fn plus(self, other: Self) -> Self {
+        each!(i < 64 => self[i].wrapping_add(other[i]))
+    }
+    #[inline(always)]
+    fn look_up_each(self, tables: &Quads) -> Self {
+        each!(i < 64 => tables[i / 16 * 16 + usize::from(self[i] & 15)])
+    }
+    #[inline(always)]
+    fn interleave(self) -> Self {
+        each!(i < 64 => self[i % 4 * LANES + i / 4])
+    }
+    #[inline(always)]
     fn to_array(self) -> Quads {
         self
     }
@@ -189,5 +201,10 @@ impl Simd for Portable {
     #[inline(always)]
     fn finish_sums(self, sums: Self::Sums, factor: i16) -> F {
         F(each!(i < LANES => ((i32::from(sums[2 * i]) + i32::from(sums[2 * i + 1])) * i32::from(factor)) as f32))
+    }
+    #[inline(always)]
+    fn add_nibble_sums(self, low: Quads, high: Quads, bias: i16) -> F {
+        let parts: [i16; 64] = each!(i < 64 => i16::from(low[i]) + 16 * i16::from(high[i]));
+        F(each!(i < LANES => f32::from(parts[i] + parts[i + 16] + parts[i + 32] + parts[i + 48] - bias)))
     }
 }

@@ -3,6 +3,8 @@
 //! A group of 16 rows by 32 columns is 8 vectors of [`Quads`], stored in as many vectors as a code has bits: a plane of
 //! 4 bits takes 4, one of 2 bits takes 2, one of 1 bit takes 1. Products are summed in i16 lanes that may wrap on the
 //! way. They start from minus the levels' offset times the activations' sum, so they end on the true sum, which fits.
+//!
+//! Codes of one bit are stored before [`Bytes::interleave`], which is how `narrow` looks them up.
 
 use super::Ahead;
 use crate::math::quantum;
@@ -28,8 +30,8 @@ const NIBBLES: Split = 2;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Block {
-    quads: [[i8; 4]; 8],
-    scale: f32,
+    pub(super) quads: [[i8; 4]; 8],
+    pub(super) scale: f32,
     /// Where each of the split's sums starts.
     starts: [[i16; 2]; 2],
     /// The activations' total for each weight scale, to meet the minima.
@@ -132,7 +134,12 @@ impl Codes {
                             ((quad >> bit) & (0x0101_0101 * ((1 << width) - 1))) << (j * width % 8);
                     }
                 }
-                stored.iter_mut().zip(words).for_each(|(stored, word)| stored[lane] = word);
+                if BITS == 1 {
+                    let runs = bytemuck::cast_mut::<_, [[u8; LANES]; 4]>(&mut stored[0]);
+                    runs.iter_mut().zip(words[0].to_ne_bytes()).for_each(|(run, byte)| run[lane] = byte);
+                } else {
+                    stored.iter_mut().zip(words).for_each(|(stored, word)| stored[lane] = word);
+                }
             }
         }
         let by_bits =
@@ -243,7 +250,8 @@ impl<S: Simd, const BITS: usize, const TABLED: bool> Group<S> for Stored<'_, BIT
 impl<const BITS: usize, const TABLED: bool> Stored<'_, BITS, TABLED> {
     #[inline(always)]
     fn plane<S: Simd>(&self, s: S, (width, bit, first): (usize, usize, usize), j: usize) -> S::B {
-        s.load_bytes(&self.0[first + j * width / 8])
+        let stored = s.load_bytes(&self.0[first + j * width / 8]);
+        (if BITS == 1 { stored.interleave() } else { stored })
             .field((j * width % 8) as i32 - bit as i32, ((1 << width) - 1) << bit)
     }
 }
@@ -260,7 +268,7 @@ macro_rules! unrolled {
     ($i:ident in [$($value:literal),*] $body:block) => { $({ let $i: usize = $value; $body })* };
 }
 
-/// Adds one group's products with `ROWS` rows of activations. Every integer product in the back end is this one.
+/// Adds one group's products with `ROWS` rows of activations. Every integer product has the bits of this one.
 #[inline(always)]
 fn add_group<S: Simd, const SPLIT: Split, const ROWS: usize>(
     s: S,
@@ -290,6 +298,14 @@ fn add_group<S: Simd, const SPLIT: Split, const ROWS: usize>(
             }
         }
     });
+}
+
+/// `total` plus one ternary group's products with one row.
+#[inline(always)]
+pub(super) fn add_ternary_group<S: Simd>(s: S, codes: &[Quads; 2], scale: S::F, x: &Block, total: S::F) -> S::F {
+    let mut totals = [total];
+    add_group::<S, WHOLE, 1>(s, Stored::<2, false>(codes, &[[0; 16]; 2]), &[scale.to_array()], [x], &mut totals);
+    totals[0]
 }
 
 const fn scales_per_group(split: Split) -> usize {

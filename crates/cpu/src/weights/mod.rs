@@ -1,14 +1,17 @@
 //! A plan's matrices, repacked for the kernels.
 
 mod codes;
+mod narrow;
+mod outliers;
+mod rounded;
 mod scales;
 mod tiles;
 
-pub use codes::Block;
-pub use tiles::{Input, TileScratch, Tiles};
+pub use rounded::{Input, Rounded, Slot};
+pub use tiles::{TileScratch, Tiles};
 
 use crate::memory::Region;
-use crate::simd::Simd;
+use crate::simd::{Lanes, Simd};
 use lowbeam_codec::{Form, Matrix, OpenMatrix};
 use lowbeam_plan::{Op, Plan, Result, WeightId};
 use std::ops::Range;
@@ -40,19 +43,22 @@ pub struct Weights {
     matrices: Vec<Weight>,
 }
 
+/// `source` is kept only for an embedding.
 pub enum Weight {
     Tiled(Tiles),
-    /// `source` is kept only for an embedding.
-    Sum {
-        terms: Vec<Term>,
-        source: Option<OpenMatrix>,
-    },
+    LowRank { paths: Vec<Path>, source: Option<OpenMatrix> },
+    Sum { terms: Vec<Term>, source: Option<OpenMatrix> },
 }
 
-/// `y[rows] += outer · (inner · x)`.
-pub struct Term {
-    pub inner: Option<Tiles>,
+/// `y += outer · (inner · x)`.
+pub struct Path {
+    pub inner: Tiles,
     pub outer: Tiles,
+}
+
+/// `y[rows] += tiles · x`.
+pub struct Term {
+    pub tiles: Tiles,
     pub rows: Option<Vec<u32>>,
 }
 
@@ -89,24 +95,41 @@ impl Weights {
     pub fn decode_row<S: Simd>(&self, s: S, table: WeightId, row: usize, scratch: &mut TileScratch, out: &mut [f32]) {
         match self.get(table) {
             Weight::Tiled(tiles) => tiles.decode_row(s, &self.arena, row, scratch, out),
-            Weight::Sum { source, .. } => source.as_ref().expect("kept for every embedding").decode_row(row, out),
+            Weight::LowRank { source, .. } | Weight::Sum { source, .. } => {
+                source.as_ref().expect("kept for every embedding").decode_row(row, out)
+            }
         }
     }
 }
 
 impl Weight {
+    /// What the main pass of a stack reads for 16 outputs.
+    pub fn tile_bytes(&self) -> usize {
+        match self {
+            Self::Tiled(tiles) => tiles.tile_bytes,
+            Self::LowRank { paths, .. } => paths.iter().map(|path| path.outer.tile_bytes).sum(),
+            Self::Sum { .. } => size_of::<Lanes>(),
+        }
+    }
+
     fn new(arena: &mut Arena, matrix: OpenMatrix, is_table: bool) -> Result<Self> {
         let terms = match matrix.form() {
             Form::Float(codec) => return Ok(Self::Tiled(Tiles::from_floats(arena, &matrix, codec)?)),
             Form::Plane(plane) => return Ok(Self::Tiled(Tiles::from_plane(arena, &plane, Some(&matrix))?)),
             Form::Sum(terms) => terms,
         };
-        let repack = |term: lowbeam_codec::Term| {
+        let (mut paths, mut plain) = (Vec::new(), Vec::new());
+        for term in terms {
             let inner = term.inner.map(|inner| Tiles::from_plane(arena, &inner, None)).transpose()?;
-            Ok(Term { inner, outer: Tiles::from_plane(arena, &term.outer, None)?, rows: term.rows })
-        };
-        let terms = terms.into_iter().map(repack).collect::<Result<_>>()?;
-        Ok(Self::Sum { terms, source: is_table.then_some(matrix) })
+            let outer = Tiles::from_plane(arena, &term.outer, None)?;
+            match inner {
+                Some(inner) => paths.push(Path { inner, outer }),
+                None => plain.push(Term { tiles: outer, rows: term.rows }),
+            }
+        }
+        assert!(paths.is_empty() || plain.is_empty(), "no codec has terms of both kinds");
+        let source = is_table.then_some(matrix);
+        Ok(if paths.is_empty() { Self::Sum { terms: plain, source } } else { Self::LowRank { paths, source } })
     }
 }
 

@@ -1,8 +1,10 @@
 //! A matrix repacked without loss into tiles of 16 rows, each one run of memory: its scales, then its codes or floats.
 
 use super::codes::{Block, Codes, Diet, GROUP, Streamed};
+use super::narrow::Narrow;
+use super::outliers::{Outlier, Outliers, add_outliers};
 use super::scales::ScaleLayout;
-use super::{Ahead, Arena, PREFETCH_BYTES, Place};
+use super::{Ahead, Arena, Input, PREFETCH_BYTES, Place};
 use crate::gemm::{Element, Left, Right, gemm};
 use crate::memory::Aligned;
 use crate::simd::{LANES, Lanes, Quads, Simd};
@@ -22,8 +24,8 @@ const RELEASE_BYTES: usize = 4 << 20;
 pub struct Tiles {
     pub rows: usize,
     pub cols: usize,
+    pub tile_bytes: usize,
     place: Place,
-    tile_bytes: usize,
     kind: Kind,
 }
 
@@ -38,23 +40,10 @@ struct Integer {
     scales: ScaleLayout,
     /// Folded into the activations before they are rounded.
     col_factors: Option<Vec<f32>>,
-    /// For each tile; empty if no tile has any.
-    outliers: Vec<Vec<Outlier>>,
+    outliers: Option<Outliers>,
+    narrow: Option<Narrow>,
     /// Whether each row of activations is two: its rounding, and the rounding of what that missed.
     refined: bool,
-}
-
-struct Outlier {
-    lane: u8,
-    column: u32,
-    amount: f32,
-}
-
-/// Rows of activations. Integer tiles also need them as `blocks`, made by [`Tiles::quantize`].
-#[derive(Clone, Copy)]
-pub struct Input<'a> {
-    pub floats: Left<'a>,
-    pub blocks: &'a [Block],
 }
 
 /// One thread's room for a tile's expanded scales and unpacked codes.
@@ -87,25 +76,21 @@ impl Tiles {
         let (rows, cols, codes) = (plane.rows(), plane.cols(), Codes::new(plane.scheme()));
         let scales = ScaleLayout::new(plane.scheme().scales, cols, &codes);
         let tile_bytes = scales.tile_bytes() + cols.div_ceil(GROUP) * codes.bits * size_of::<Quads>();
-        let (place, mut outliers) = repack(arena, rows, tile_bytes, source, |row, rows, tile| {
+        let (place, outliers) = repack(arena, rows, tile_bytes, source, |row, rows, tile| {
             let (stored_scales, stored_codes) = tile.split_at_mut(scales.tile_bytes());
             let mut outliers = Vec::new();
             for (lane, r) in rows.enumerate() {
                 plane.unpack_row(r, row);
                 scales.pack(lane, row, stored_scales);
                 codes.pack(lane, &row.codes, cast_slice_mut(stored_codes));
-                outliers.extend(row.outliers.iter().map(|&(column, amount)| Outlier {
-                    lane: lane as u8,
-                    column,
-                    amount,
-                }));
+                let outlier = |&(column, amount)| Outlier { column, amount, lane: lane as u8 };
+                outliers.extend(row.outliers.iter().map(outlier).enumerate());
             }
-            outliers
+            Outliers::interleave(outliers)
         })?;
-        if outliers.iter().all(Vec::is_empty) {
-            outliers = Vec::new();
-        }
-        let kind = Kind::Integer(Integer { codes, scales, col_factors: plane.col_factors(), outliers, refined: false });
+        let (outliers, narrow) = (Outliers::new(&outliers), Narrow::new(plane.scheme(), cols, scales.tile_bytes()));
+        let col_factors = plane.col_factors();
+        let kind = Kind::Integer(Integer { codes, scales, col_factors, outliers, narrow, refined: false });
         Ok(Self { rows, cols, place, tile_bytes, kind })
     }
 
@@ -114,7 +99,7 @@ impl Tiles {
     }
 
     /// The blocks that a row of activations takes: none for float tiles.
-    pub fn blocks(&self) -> usize {
+    pub(super) fn blocks(&self) -> usize {
         match &self.kind {
             Kind::Float(_) => 0,
             Kind::Integer(integer) => self.cols.div_ceil(GROUP) << usize::from(integer.refined),
@@ -128,67 +113,73 @@ impl Tiles {
         }
     }
 
-    /// Equal for two matrices of one width when they can use the same blocks.
-    pub fn shared_diet(&self) -> Option<Diet> {
+    /// Equal for two matrices of one width when they can use the same rounding.
+    pub fn shared_diet(&self) -> Option<(Diet, bool)> {
         if let Kind::Integer(Integer { codes, col_factors: None, refined: false, .. }) = self.kind {
-            Some(codes.diet)
+            Some((codes.diet, self.looks_up(1)))
         } else {
             None
         }
     }
 
-    pub fn quantize<S: Simd>(&self, s: S, x: &[f32], blocks: &mut [Block]) {
+    /// Whether so many rows of activations need tables beside their blocks.
+    pub(super) fn looks_up(&self, rows: usize) -> bool {
+        matches!(&self.kind, Kind::Integer(integer) if integer.narrow(rows).is_some_and(|narrow| narrow.signs))
+    }
+
+    pub(super) fn quantize<S: Simd>(&self, s: S, x: &[f32], blocks: &mut [Block]) {
         if let Kind::Integer(integer) = &self.kind {
-            let (first, second) = blocks.split_at_mut(self.cols.div_ceil(GROUP));
+            let (first, second) = blocks.split_at_mut(x.len().div_ceil(GROUP));
             integer.codes.diet.quantize(s, x, integer.col_factors.as_deref(), first, second);
         }
     }
 
-    /// One tile's 16 results for each row of `x`.
+    /// For each of some tiles, its 16 results for each row of `x`.
     pub fn multiply<S: Simd>(
         &self,
         s: S,
         arena: &Arena,
-        tile: usize,
+        tiles: Range<usize>,
         x: Input,
         scratch: &mut TileScratch,
         out: &mut [Lanes],
     ) {
-        fn floats<S: Simd, E: Element>(s: S, stored: &[u8], x: Left, out: &mut [Lanes]) {
-            let data = cast_slice::<_, E>(stored);
-            gemm(s, x, Right { data, stride: 0, tiles: 1 }, data.len(), out, 1);
+        fn floats<S: Simd, E: Element>(s: S, stored: &[u8], cols: usize, x: Left, out: &mut [Lanes]) {
+            for (data, out) in cast_slice::<_, E>(stored).chunks(cols).zip(out.chunks_mut(x.rows)) {
+                gemm(s, x, Right { data, stride: 0, tiles: 1 }, cols, out, 1);
+            }
         }
-        let stored = self.stored(arena, tile);
+        let (stored, rows) = (self.stored(arena, tiles.clone()), x.floats.rows);
         let integer = match &self.kind {
-            Kind::Float(Codec::F16) => return floats::<S, [f16; LANES]>(s, stored, x.floats, out),
-            Kind::Float(Codec::Bf16) => return floats::<S, [bf16; LANES]>(s, stored, x.floats, out),
-            Kind::Float(_) => return floats::<S, Lanes>(s, stored, x.floats, out),
+            Kind::Float(Codec::F16) => return floats::<S, [f16; LANES]>(s, stored, self.cols, x.floats, out),
+            Kind::Float(Codec::Bf16) => return floats::<S, [bf16; LANES]>(s, stored, self.cols, x.floats, out),
+            Kind::Float(_) => return floats::<S, Lanes>(s, stored, self.cols, x.floats, out),
             Kind::Integer(integer) => integer,
         };
-        let (codes, groups) = (&integer.codes, self.cols.div_ceil(GROUP));
-        let (scales, minima, stored) = integer.open(s, stored, &mut scratch.scales);
-        let results = if integer.refined { scratch.parts.take(2 * out.len()) } else { &mut *out };
-        if results.len() < PANEL_ROWS {
-            results
-                .iter_mut()
-                .zip(x.blocks.chunks(groups))
-                .for_each(|(out, x)| *out = codes.multiply_one(s, stored, scales, x));
+        let TileScratch { scales, panel, parts } = scratch;
+        let results = if integer.refined { parts.take(2 * out.len()) } else { &mut *out };
+        let mut outliers = integer.outliers.as_ref();
+        if let Some(narrow) = integer.narrow(rows) {
+            let inside = outliers.take_if(|_| !integer.refined).map(|outliers| (outliers, tiles.start));
+            narrow.multiply(s, stored, inside, x, results);
         } else {
-            let panel = scratch.panel.take(groups * codes.panel_vectors());
-            codes.unpack(s, stored, panel);
-            codes.multiply_many(s, panel, scales, x.blocks, results);
-        }
-        if !minima.is_empty() {
-            codes.add_minima(s, minima, x.blocks, results);
+            let results = results.chunks_mut(rows << usize::from(integer.refined));
+            for (stored, results) in stored.chunks(self.tile_bytes).zip(results) {
+                integer.multiply(s, stored, x.blocks, [scales, panel], results);
+            }
         }
         if integer.refined {
-            for (parts, out) in scratch.parts.take::<[Lanes; 2]>(out.len()).iter().zip(&mut *out) {
+            for (parts, out) in parts.take::<[Lanes; 2]>(out.len()).iter().zip(&mut *out) {
                 *out = std::array::from_fn(|lane| parts[0][lane] + parts[1][lane]);
             }
         }
-        if let Some(outliers) = integer.outliers.get(tile) {
-            for (out, x) in out.iter_mut().zip(x.floats.data.chunks(x.floats.stride)) {
-                outliers.iter().for_each(|o| out[usize::from(o.lane)] += o.amount * x[o.column as usize]);
+        if let Some(outliers) = outliers {
+            for (tile, out) in tiles.zip(out.chunks_mut(rows)) {
+                for (out, x) in out.iter_mut().zip(x.floats.data.chunks(x.floats.stride)) {
+                    let mut apart = [0.0; LANES];
+                    add_outliers(s, outliers.of(tile), x, &mut apart);
+                    out.iter_mut().zip(apart).for_each(|(out, apart)| *out += apart);
+                }
             }
         }
     }
@@ -200,7 +191,7 @@ impl Tiles {
                 .zip(cast_slice::<_, T>(stored).chunks(LANES))
                 .for_each(|(out, column)| *out = column[lane].into());
         }
-        let (stored, lane) = (self.stored(arena, row / LANES), row % LANES);
+        let (stored, lane) = (self.stored(arena, row / LANES..row / LANES + 1), row % LANES);
         let integer = match &self.kind {
             Kind::Float(Codec::F16) => return floats::<f16>(stored, lane, out),
             Kind::Float(Codec::Bf16) => return floats::<bf16>(stored, lane, out),
@@ -217,16 +208,44 @@ impl Tiles {
             }
         }
         out.iter_mut().zip(integer.col_factors.iter().flatten()).for_each(|(out, factor)| *out *= factor);
-        let outliers = integer.outliers.get(row / LANES).into_iter().flatten();
+        let outliers = integer.outliers.iter().flat_map(|outliers| outliers.of(row / LANES));
         outliers.filter(|o| usize::from(o.lane) == lane).for_each(|o| out[o.column as usize] += o.amount);
     }
 
-    fn stored<'a>(&self, arena: &'a Arena, tile: usize) -> &'a [u8] {
-        arena.get(self.place, tile * self.tile_bytes..(tile + 1) * self.tile_bytes)
+    fn stored<'a>(&self, arena: &'a Arena, tiles: Range<usize>) -> &'a [u8] {
+        arena.get(self.place, tiles.start * self.tile_bytes..tiles.end * self.tile_bytes)
     }
 }
 
 impl Integer {
+    /// The binary or ternary kernel, if it suits so many rows of activations.
+    fn narrow(&self, rows: usize) -> Option<Narrow> {
+        self.narrow.filter(|_| rows << usize::from(self.refined) < PANEL_ROWS)
+    }
+
+    /// One tile times each row of blocks.
+    fn multiply<S: Simd>(
+        &self,
+        s: S,
+        stored: &[u8],
+        x: &[Block],
+        [scales, panel]: [&mut Aligned; 2],
+        out: &mut [Lanes],
+    ) {
+        let (codes, (scales, minima, stored)) = (&self.codes, self.open(s, stored, scales));
+        let groups = x.len() / out.len();
+        if out.len() < PANEL_ROWS {
+            out.iter_mut().zip(x.chunks(groups)).for_each(|(out, x)| *out = codes.multiply_one(s, stored, scales, x));
+        } else {
+            let panel = panel.take(groups * codes.panel_vectors());
+            codes.unpack(s, stored, panel);
+            codes.multiply_many(s, panel, scales, x, out);
+        }
+        if !minima.is_empty() {
+            codes.add_minima(s, minima, x, out);
+        }
+    }
+
     /// A tile's expanded scales and minima, and its codes.
     fn open<'a, S: Simd>(
         &self,

@@ -1,0 +1,93 @@
+//! Rows of activations, rounded for the integer tiles that they will meet.
+
+use super::Tiles;
+use super::codes::{Block, GROUP};
+use super::narrow::{SignTables, tabulate};
+use crate::gemm::Left;
+use crate::memory::{Shared, grown};
+use crate::simd::Simd;
+
+/// Rows of activations in each form that a matrix needs of them.
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub(super) floats: Left<'a>,
+    pub(super) blocks: &'a [Block],
+    /// One for each block, or none.
+    pub(super) tables: &'a [SignTables],
+}
+
+/// Room for the roundings of one pass, which keeps its memory from step to step.
+#[derive(Default)]
+pub struct Rounded {
+    blocks: Vec<Block>,
+    tables: Vec<SignTables>,
+    /// How many of each are reserved.
+    used: [usize; 2],
+}
+
+/// The place of a run of rows in a [`Rounded`].
+#[derive(Clone, Copy)]
+pub struct Slot {
+    blocks: usize,
+    tables: Option<usize>,
+    /// The blocks of a row.
+    stride: usize,
+}
+
+/// A [`Rounded`] that tasks fill side by side.
+pub struct Filling<'a>(Shared<'a, Block>, Shared<'a, SignTables>);
+
+impl Rounded {
+    pub fn clear(&mut self) {
+        self.used = [0; 2];
+    }
+
+    pub fn reserve(&mut self, tiles: &Tiles, rows: usize) -> Slot {
+        let stride = tiles.blocks();
+        let take = |used: &mut usize| std::mem::replace(used, *used + rows * stride);
+        Slot { blocks: take(&mut self.used[0]), tables: tiles.looks_up(rows).then(|| take(&mut self.used[1])), stride }
+    }
+
+    pub fn filling(&mut self) -> Filling<'_> {
+        Filling(Shared::new(grown(&mut self.blocks, self.used[0])), Shared::new(grown(&mut self.tables, self.used[1])))
+    }
+
+    /// `floats` has the slot's number of rows.
+    pub fn input<'a>(&'a self, slot: Slot, floats: Left<'a>) -> Input<'a> {
+        let len = floats.rows * slot.stride;
+        let tables = slot.tables.map_or(&[][..], |start| &self.tables[start..][..len]);
+        Input { floats, blocks: &self.blocks[slot.blocks..][..len], tables }
+    }
+}
+
+impl Filling<'_> {
+    /// Rounds a row of a slot that was reserved for `tiles`.
+    ///
+    /// # Safety
+    /// No other task may fill this row.
+    pub unsafe fn row<S: Simd>(&self, s: S, tiles: &Tiles, slot: Slot, row: usize, x: &[f32]) {
+        // SAFETY: by the caller's promise.
+        unsafe { self.fill(s, tiles, slot, row * slot.stride, slot.stride, x) }
+    }
+
+    /// Rounds a row's columns from `first` on, a multiple of 32, for tiles that are not refined and have no factors.
+    ///
+    /// # Safety
+    /// No other task may fill these groups of this row.
+    pub unsafe fn columns<S: Simd>(&self, s: S, tiles: &Tiles, slot: Slot, row: usize, first: usize, x: &[f32]) {
+        // SAFETY: by the caller's promise.
+        unsafe { self.fill(s, tiles, slot, row * slot.stride + first / GROUP, x.len().div_ceil(GROUP), x) }
+    }
+
+    /// # Safety
+    /// No other task may fill these blocks of the slot.
+    unsafe fn fill<S: Simd>(&self, s: S, tiles: &Tiles, slot: Slot, first: usize, len: usize, x: &[f32]) {
+        // SAFETY: slots do not overlap, and the caller has these blocks of this one to itself.
+        let blocks = unsafe { self.0.part(slot.blocks + first, len) };
+        tiles.quantize(s, x, blocks);
+        if let Some(tables) = slot.tables {
+            // SAFETY: as for the blocks.
+            tabulate(s, blocks, unsafe { self.1.part(tables + first, len) });
+        }
+    }
+}
