@@ -24,9 +24,10 @@ use axum::{
 use serde_json::Value;
 use std::{future, sync::Arc, time::Duration};
 
-const PAGE: [(&str, &str, &str); 3] = [
+const PAGE: [(&str, &str, &str); 4] = [
     ("/", "text/html; charset=utf-8", include_str!("../page/index.html")),
     ("/app.js", "text/javascript; charset=utf-8", include_str!("../page/app.js")),
+    ("/markdown.js", "text/javascript; charset=utf-8", include_str!("../page/markdown.js")),
     ("/style.css", "text/css; charset=utf-8", include_str!("../page/style.css")),
 ];
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \

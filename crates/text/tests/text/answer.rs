@@ -243,6 +243,8 @@ fn with_a_schema_the_answer_is_calls_or_content() {
             assert_eq!(model.say(content), Some(Answer::of("", content, &[])), "{family}");
             assert_eq!(model.say(&calls(family, false)), Some(Answer::of("", "", &[("weather", ARGUMENTS)])));
             assert_eq!(model.say("Hello"), None);
+            assert_eq!(model.say(&format!(" {}", calls(family, false))), None, "{family}");
+            assert_eq!(model.say(&format!("[]{}", calls(family, false))), None, "{family}");
         }
         model.constraint = Some(Constraint::Regex("a+".into()));
         assert_refused(model.reader(), "tool_choice");
