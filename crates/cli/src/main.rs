@@ -63,7 +63,17 @@ enum Command {
 #[error("{0}")]
 struct Usage(&'static str);
 
+/// Mesa's layer that orders Vulkan devices looks for a display, and prints an error where there is no desktop session.
+fn quiet_mesa() {
+    let in_use = ["XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME"];
+    if cfg!(target_os = "linux") && in_use.iter().all(|name| std::env::var_os(name).is_none()) {
+        // SAFETY: no other thread has started.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
+}
+
 fn main() -> ExitCode {
+    quiet_mesa();
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
         Command::Serve(args) => serve::main(args),

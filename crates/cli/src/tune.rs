@@ -9,7 +9,7 @@ use lowbeam::{
     internal::{Kernel, Report, Shape, Speeds, Tuning},
 };
 use serde_json::{Value, json};
-use std::path::PathBuf;
+use std::{collections::HashSet, path::PathBuf, time::Duration};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,7 +50,13 @@ pub fn main(args: Args) -> Result<()> {
     let tuner = Tuning { device, codec, seconds, depths, batches, prompts, from_worst }.open()?;
     let files = args.model.as_deref().map(load::open).transpose()?;
     let bar = bar("loading", 1000, "{percent}%");
+    bar.enable_steady_tick(Duration::from_secs(1));
+    let mut told = HashSet::new();
     let mut progress = |done: f64, doing: &str| {
+        // Where no bar shows, a line for each phase and each kernel does.
+        if bar.is_hidden() && told.insert(doing.to_owned()) {
+            tell(format!("{:3.0}% {doing}", 100.0 * done));
+        }
         bar.set_message(format!("{doing:22}"));
         bar.set_position((1000.0 * done) as u64);
     };

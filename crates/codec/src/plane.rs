@@ -53,6 +53,11 @@ impl Plane<'_> {
         self.part.col_factors(self.payload).map(|bytes| layout::halves(bytes).map(widen).collect())
     }
 
+    /// The values of one row, without outliers.
+    pub fn decode_row(&self, row: usize, out: &mut [f32]) {
+        layout::decode_part(self.payload, self.part, self.rows.get(row), out);
+    }
+
     /// Fills `out`, resizing its fields. Allocates nothing when `out` is reused.
     pub fn unpack_row(&self, row: usize, out: &mut Row) {
         self.part.unpack(self.payload, self.rows.get(row), out);

@@ -31,6 +31,15 @@ impl Case {
 
     /// Compares a back end with the reference, and returns its error.
     pub fn check(&self, backend: &dyn Backend) -> Result<f32> {
+        self.check_scripts(backend, &Script::ALL)
+    }
+
+    /// The same in a third of the time, with only the ragged steps, which include some of decoding.
+    pub fn check_briefly(&self, backend: &dyn Backend) -> Result<f32> {
+        self.check_scripts(backend, &Script::ALL[1..2])
+    }
+
+    fn check_scripts(&self, backend: &dyn Backend, scripts: &[Script]) -> Result<f32> {
         let plan = self.plan()?;
         let expected = Script::WHOLE.run(&plan, Reference.compile(&plan, Script::CAPACITY)?.as_mut())?;
         let rms = |values: &mut dyn ExactSizeIterator<Item = f32>| {
@@ -40,7 +49,7 @@ impl Case {
         let size = rms(&mut expected.iter().copied());
         ensure!(size.is_finite() && size > 0.0, "{}: the reference gives an RMS of {size}", self.name);
         let (mut executor, mut worst) = (backend.compile(&plan, Script::CAPACITY)?, 0.0);
-        for script in Script::ALL {
+        for script in scripts {
             let found = script.run(&plan, executor.as_mut())?;
             let rows = found.chunks(plan.output_width()).zip(expected.chunks(plan.output_width()));
             let errors: Vec<f32> = rows

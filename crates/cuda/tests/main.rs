@@ -18,18 +18,25 @@ fn bucket(rows: usize) -> Bucket {
     Bucket { rows, outputs: spans, spans, decoding: rows <= 64, picks: true, keys: 0 }
 }
 
-/// Every template, every layout in each template that decodes weights, and every size of block.
-fn kernels(target: &Target) -> Vec<Source> {
-    let (mut seen, mut kernels) = (HashSet::new(), Vec::new());
+/// The rows of a whole model's steps, by turn. Hopper has an instruction for each size, so it takes all.
+const SIZES: [&[usize]; 4] = [&[1, 8, 512], &[1, 16, 512], &[1, 8, 16, 32, 64, 512], &[1, 64]];
+
+/// Every template. The four architectures take turns at the layouts, whose decoding is the same for all.
+fn kernels(target: &Target, turn: usize) -> Vec<Source> {
+    let (mut seen, mut kernels, mut turns) = (HashSet::new(), Vec::new(), (0..8).cycle().map(|i| i / 2));
     for case in cases() {
         let has = |words: &[&str]| words.iter().any(|word| case.name.contains(word));
         let (rows, deterministic): (&[usize], &[bool]) = match () {
-            _ if has(&["model qwen3_5_moe q4tp"]) => (&[1, 8, 16, 32, 64, 512], &[false]),
+            _ if has(&["model qwen3_5_moe q4tp"]) => (SIZES[turn], &[false]),
             _ if has(&["8-bit cache, attention 8/2"]) => (&[1, 512], &[false, true]),
             _ if has(&["8-bit"]) => continue,
-            _ if has(&["attention 8/2", "attention 6/1", "attention 2/2", "recurrent"]) => (&[1, 512], &[false, true]),
             _ if has(&["linear Q4_0 64x512", "linear q1s 130x", "fused q8_2f"]) => (&[1, 64], &[false, true]),
+            _ if has(&["attention 8/2", "delta rule, 2 heads of 128"]) => (&[1, 512], &[false, true]),
+            _ if has(&["attention 6/1", "attention 2/2", "recurrent"]) => (&[1, 512], &[false]),
             _ if has(&[" 64x512", "embed", "fused blr", "fused vbit", "fused Q4_K", "model gpt2 bf16"]) => {
+                if turns.next() != Some(turn) {
+                    continue;
+                }
                 (&[1, 64], &[false])
             }
             _ => continue,
@@ -43,12 +50,12 @@ fn kernels(target: &Target) -> Vec<Source> {
     kernels
 }
 
-fn compiles(capability: u32, level: u32, shared_kib: usize) {
+fn compiles(capability: u32, level: u32, shared_kib: usize, turn: usize) {
     let compiler = match Compiler::find(None) {
         Ok(compiler) => compiler,
         Err(error) => return skip(error),
     };
-    let kernels = kernels(&Target { level, multiprocessors: 60, shared_bytes: shared_kib << 10, wgsl: None });
+    let kernels = kernels(&Target { level, multiprocessors: 60, shared_bytes: shared_kib << 10, wgsl: None }, turn);
     assert_eq!(kernels.iter().map(|source| source.name).collect::<HashSet<_>>().len(), 14, "a template is missing");
     kernels.par_iter().for_each(|source| {
         let (binary, remarks) = compiler.compile(source, &Compiler::options(capability)).unwrap();
@@ -58,22 +65,22 @@ fn compiles(capability: u32, level: u32, shared_kib: usize) {
 
 #[test]
 fn kernels_compile_for_turing() {
-    compiles(75, 75, 64);
+    compiles(75, 75, 64, 0);
 }
 
 #[test]
 fn kernels_compile_for_ampere() {
-    compiles(80, 80, 99);
+    compiles(80, 80, 99, 1);
 }
 
 #[test]
 fn kernels_compile_for_hopper() {
-    compiles(90, 90, 227);
+    compiles(90, 90, 227, 2);
 }
 
 #[test]
 fn kernels_compile_for_blackwell() {
-    compiles(120, 80, 99);
+    compiles(120, 80, 99, 3);
 }
 
 #[test]

@@ -7,6 +7,11 @@ use lowbeam_kernels::{CHUNK_COLUMNS, Layout, MAX_PARTS, PartShape, Product, Rout
 use lowbeam_plan::stage::Stack;
 use lowbeam_plan::{NormKind, Op, Result};
 
+/// The most rows of floats that ride with another layout's launch.
+const RIDING_ROWS: usize = 256;
+
+type Group<'a> = (Variant, Vec<&'a Part>);
+
 /// What the launches of a pass share.
 struct Setting<'a> {
     stack: &'a Stack,
@@ -27,7 +32,7 @@ impl Setting<'_> {
     }
 
     /// The parts that can share a launch, for kernels that read one variant.
-    fn groups(&self) -> Vec<(Variant, Vec<&Part>)> {
+    fn groups(&self) -> Vec<Group<'_>> {
         let variants: std::collections::BTreeSet<Variant> =
             self.pass.parts.iter().flat_map(|part| part.variants.iter().copied()).collect();
         let mut groups = Vec::new();
@@ -36,6 +41,21 @@ impl Setting<'_> {
             groups.extend(parts.chunks(MAX_PARTS).map(|parts| (variant, parts.to_vec())));
         }
         groups
+    }
+
+    /// Takes out a group of a few rows of floats, if they can ride with the first of the others in WGSL.
+    fn take_riders<'a>(&self, groups: &mut Vec<Group<'a>>) -> Option<Group<'a>> {
+        let Product { tokens: 1, routing: None, deterministic: false, norm: None | Some(NormKind::Rms), .. } =
+            self.product
+        else {
+            return None;
+        };
+        let floats = |(variant, _): &Group| self.pass.layouts[variant.layout] == Layout::FLOATS;
+        let index = groups.iter().position(floats)?;
+        let (rider, host) = (&groups[index], groups.get(usize::from(index == 0))?);
+        let few = rider.1.iter().map(|part| part.rows).sum::<usize>() <= RIDING_ROWS;
+        let fit = !floats(host) && !host.0.paired && !rider.0.paired && host.1.len() + rider.1.len() <= MAX_PARTS;
+        (few && fit).then(|| groups.remove(index))
     }
 
     fn product(&self, parts: &[&Part], layouts: Vec<Layout>) -> Product {
@@ -167,8 +187,16 @@ impl Lowering<'_> {
 
     fn gemv_by_variant(&mut self, setting: &Setting) -> Result<()> {
         let Setting { stack, pass, norm, count, x, copies, .. } = *setting;
-        for (Variant { layout, banks, .. }, parts) in setting.groups() {
-            let product = setting.product(&parts, vec![pass.layouts[layout]]);
+        let mut groups = setting.groups();
+        let mut riders = setting.take_riders(&mut groups);
+        for (Variant { layout, mut banks, .. }, mut parts) in groups {
+            let mut layouts = vec![pass.layouts[layout]];
+            if let Some((floats, more)) = riders.take() {
+                banks[1] = floats.banks[0];
+                layouts.push(Layout::FLOATS);
+                parts.extend(more);
+            }
+            let product = setting.product(&parts, layouts);
             let spec = Spec::Gemv(product.clone());
             let schedule = self.schedule(&spec)?;
             let counts = [pass.width, count, copies, setting.choices(), layout, banks[0], banks[1]];

@@ -25,6 +25,8 @@ pub struct Wgsl {
     pub integer_dots: bool,
     /// The side of its cooperative matrices of f16 with f32 sums, and the size of its subgroups.
     pub matrices: Option<(usize, usize)>,
+    /// Whether it is emulated on the CPU, where compiling takes longer than running. Kernels are then few and short.
+    pub emulated: bool,
 }
 
 impl Target {
@@ -62,6 +64,8 @@ pub struct Schedule {
     pub segment_tiles: usize,
     /// Attention: the lanes that normalise and rotate one head.
     pub team: usize,
+    /// `gemv` in WGSL: the octets of activations that a thread fetches at once.
+    pub rounds: usize,
 }
 
 /// The tiles, of either matrix of a pair, that a block of `gemv.cu` can hold.
@@ -101,8 +105,8 @@ impl Schedule {
 
     /// Mirrors the `Shared` struct of each template, which asserts that it fits.
     pub fn shared_bytes(&self, spec: &Spec, target: &Target) -> usize {
-        if target.wgsl.is_some() {
-            return crate::wgsl::shared_bytes(self, spec);
+        if let Some(device) = target.wgsl {
+            return crate::wgsl::shared_bytes(self, spec, device);
         }
         let warps = self.warps();
         match spec {

@@ -8,7 +8,8 @@ pub const MAX_PARTS: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Spec {
-    /// Matrices times rows as they are. CUDA: one row, any layouts. WGSL: a few rows, one layout, all paired or none.
+    /// Matrices times rows as they are. CUDA: one row, any layouts. WGSL: a few rows, one layout, all paired or none;
+    /// with one row, a second layout is that of a few rows of floats, which ride along as the last parts.
     Gemv(Product),
     /// Matrices of one layout, all paired or none, times prepared rows.
     Gemm(Product),
@@ -142,6 +143,13 @@ impl Product {
         let Some(Routing { experts, top_k }) = self.routing else { return self.tokens.div_ceil(size) };
         let (rows, used) = (self.tokens * top_k, experts.min(self.tokens * top_k));
         (rows - used) / size + used
+    }
+
+    /// The parts of a WGSL product that do not ride along.
+    pub(crate) fn own_parts(&self) -> &[PartShape] {
+        let rides =
+            |part: &PartShape| self.layouts.get(1).is_some_and(|floats| floats.chunk_bytes() == part.chunk_bytes);
+        &self.parts[..self.parts.iter().position(rides).unwrap_or(self.parts.len())]
     }
 
     /// The chunks of input, and of column factors, that a block of `gemv.cu` keeps.

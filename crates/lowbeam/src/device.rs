@@ -3,7 +3,7 @@ use lowbeam_cpu::Cpu;
 use lowbeam_cuda::Cuda;
 use lowbeam_gpu::tune::Tunable;
 use lowbeam_plan::{Backend, reference::Reference};
-use lowbeam_wgpu::{Wgpu, Without};
+use lowbeam_wgpu::{Wgpu, Without, may_have_gpu};
 use std::{fmt, str::FromStr};
 
 /// Where a model runs. It parses from and displays as `auto`, `cpu`, `reference`, `cuda[:N]` or `wgpu[:N]`.
@@ -93,8 +93,9 @@ impl Opened {
             }
             Device::Wgpu(ordinal) => {
                 let without = Without { subgroups: off, matrices: off, integer_dots: off, mapping: off };
+                let bank_bytes = off.then_some(16 << 20);
                 let options =
-                    lowbeam_wgpu::Options { ordinal, deterministic, without, bank_bytes: off.then_some(16 << 20) };
+                    lowbeam_wgpu::Options { ordinal, deterministic, without, bank_bytes, like_hardware: false };
                 let wgpu = Wgpu::new(options).map_err(unusable)?;
                 Self { backend: Box::new(wgpu.clone()), cuda: None, gpu: Some(Box::new(wgpu)), note: None }
             }
@@ -104,7 +105,9 @@ impl Opened {
     fn fastest(settings: Settings) -> Result<Self> {
         let cuda = (lowbeam_cuda::device_count() > 0).then_some(Device::Cuda(0));
         // Looking for adapters takes time, so it waits until CUDA is out.
-        let gpus = cuda.into_iter().chain(std::iter::once_with(real_adapters).flatten().take(1));
+        let gpus = cuda
+            .into_iter()
+            .chain(std::iter::once_with(|| may_have_gpu().then(real_adapters)).flatten().flatten().take(1));
         let mut refusals = Vec::new();
         let opened = gpus
             .map(|gpu| Self::new(gpu, settings))

@@ -4,7 +4,7 @@ use crate::{
     Attention, Backend, CacheMemory, Capacity, Conv, Delta, Executor, Index, Node, Norm, NormKind, Op, PAGE_TOKENS,
     Plan, Result, Rope, Step, StepCheck, Ticket, Value, available_memory, ensure,
 };
-use lowbeam_codec::{Matrix, OpenMatrix};
+use lowbeam_codec::{Form, Matrix, OpenMatrix, Plane};
 use rayon::prelude::*;
 use std::collections::HashMap;
 
@@ -175,13 +175,22 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     parts.iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
 }
 
+/// blr is multiplied factor by factor, since decoding one of its weights takes as many steps as its rank.
 fn linear(matrix: &OpenMatrix, x: &[f32]) -> Vec<f32> {
-    let (width, count) = (matrix.cols(), x.len() / matrix.cols());
-    let mut transposed = vec![0.0; matrix.rows() * count];
+    let by = |plane: &Plane, x: &[f32]| product(plane.rows(), plane.cols(), &|r, row| plane.decode_row(r, row), x);
+    let terms = if let Form::Sum(terms) = matrix.form() { terms } else { Vec::new() };
+    let paths = terms.iter().filter_map(|term| Some(by(&term.outer, &by(term.inner.as_ref()?, x))));
+    let sum = paths.reduce(|sum, path| sum.iter().zip(path).map(|(a, b)| a + b).collect());
+    sum.unwrap_or_else(|| product(matrix.rows(), matrix.cols(), &|r, row| matrix.decode_row(r, row), x))
+}
+
+fn product(rows: usize, width: usize, decode_row: &(dyn Fn(usize, &mut [f32]) + Sync), x: &[f32]) -> Vec<f32> {
+    let count = x.len() / width;
+    let mut transposed = vec![0.0; rows * count];
     transposed.par_chunks_mut(count.max(1)).enumerate().with_min_len(64).for_each_init(
         || vec![0.0; width],
         |weights, (r, y)| {
-            matrix.decode_row(r, weights);
+            decode_row(r, weights);
             y.iter_mut().zip(x.chunks(width)).for_each(|(y, x)| *y = dot(weights, x));
         },
     );

@@ -34,6 +34,16 @@ impl std::fmt::Display for Adapter {
     }
 }
 
+/// False only where there is surely no GPU. Linux drivers reach one through a node in `/dev`, and looking there is far
+/// cheaper than [`adapters`], which loads every installed driver, the software ones with their compilers.
+pub fn may_have_gpu() -> bool {
+    const NODES: [&str; 7] = ["dri", "nv", "dxg", "mali", "kgsl", "galcore", "pvr"];
+    let is_node =
+        |name: &str| NODES.iter().any(|node| name.starts_with(node)) && !name.starts_with("nvme") && name != "nvram";
+    let any = |nodes: std::fs::ReadDir| nodes.flatten().any(|node| is_node(&node.file_name().to_string_lossy()));
+    !cfg!(target_os = "linux") || std::fs::read_dir("/dev").map_or(true, any)
+}
+
 /// Discrete GPUs first and software last.
 pub fn adapters() -> &'static [Adapter] {
     static ADAPTERS: OnceLock<Vec<Adapter>> = OnceLock::new();
@@ -127,7 +137,7 @@ impl Device {
         let entry = |binding: u32| {
             let storage = wgpu::BufferBindingType::Storage { read_only: BANK_BINDINGS.contains(&binding) };
             let ty = if binding == 0 { wgpu::BufferBindingType::Uniform } else { storage };
-            let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
+            let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: binding == 0, min_binding_size: None };
             wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }
         };
         let entries: Vec<_> = (0..BINDINGS).map(entry).collect();
@@ -135,12 +145,13 @@ impl Device {
             device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
         let binding_bytes =
             limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(MOST_BINDING_BYTES) as usize;
+        let emulated = adapter.is_software() && !options.like_hardware;
         let target = Target {
             level: 0,
             // wgpu does not tell, so this is a guess by the kind of device; tuning corrects what follows from it.
             multiprocessors: if info.device_type == DeviceType::DiscreteGpu { 128 } else { 16 },
             shared_bytes: limits.max_compute_workgroup_storage_size as usize,
-            wgsl: Some(Wgsl { threads, subgroups, matrices, integer_dots: !without.integer_dots }),
+            wgsl: Some(Wgsl { threads, subgroups, matrices, integer_dots: !without.integer_dots, emulated }),
         };
         let bank_bytes = options.bank_bytes.unwrap_or(usize::MAX).min(binding_bytes);
         Ok(Self {

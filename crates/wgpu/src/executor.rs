@@ -164,9 +164,9 @@ impl Machine {
         Ok(())
     }
 
-    /// The best of several reads of memory many times larger than a cache.
+    /// The best of several reads of memory many times larger than a cache, each so long that submitting it hardly counts.
     fn time_reads(&self) -> Result<f64> {
-        const READS: usize = 8;
+        const SECONDS: f64 = 0.05;
         let device = &self.wgpu.device;
         let (bytes, schedule) =
             (device.binding_bytes.min(1 << 30) >> 20 << 20, Schedule::choose(&Spec::Read, &device.target)?);
@@ -184,17 +184,17 @@ impl Machine {
             banks: [0; 2],
             kept: None,
         };
-        let program =
-            Program::new(device, (0..READS).map(launch).collect(), |_| [heap, heap, &bank, &bank, heap, heap])?;
-        let pass = |_| {
+        let pass = |reads: usize| {
+            let program =
+                Program::new(device, (0..reads).map(launch).collect(), |_| [heap, heap, &bank, &bank, heap, heap])?;
             let mut encoder = device.device.create_command_encoder(&Default::default());
             program.encode(&mut encoder, None);
             let (commands, start) = (encoder.finish(), Instant::now());
             device
                 .wait(device.queue.submit([commands]))
-                .map(|()| (READS * bytes) as f64 / start.elapsed().as_secs_f64())
+                .map(|()| (reads * bytes) as f64 / start.elapsed().as_secs_f64())
         };
-        (0..4).map(pass).try_fold(0.0, |best, rate| rate.map(|rate| rate.max(best)))
+        (0..5).try_fold(0.0, |best: f64, _| Ok(best.max(pass(1 + (SECONDS * best) as usize / bytes)?)))
     }
 }
 

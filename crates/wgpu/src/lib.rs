@@ -9,7 +9,7 @@ mod executor;
 mod memory;
 mod program;
 
-pub use device::{Adapter, adapters};
+pub use device::{Adapter, adapters, may_have_gpu};
 
 use device::Device;
 use lowbeam_gpu::{Schedules, tune::Tunable};
@@ -27,6 +27,8 @@ pub struct Options {
     pub without: Without,
     /// Lowers the most bytes of weights that one binding holds.
     pub bank_bytes: Option<usize>,
+    /// Gives a software adapter the schedules of a real GPU, to test those.
+    pub like_hardware: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

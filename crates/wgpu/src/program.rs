@@ -16,6 +16,8 @@ pub struct Dispatch {
     pub name: String,
     pipeline: wgpu::ComputePipeline,
     group: wgpu::BindGroup,
+    /// Of its arguments.
+    offset: u32,
     grid: [u32; 3],
 }
 
@@ -40,26 +42,27 @@ impl Program {
 
         let args: Vec<u8> = launches.iter().flat_map(|launch| launch.args.iter().copied()).collect();
         let uniforms = device.buffer(args.len(), BufferUsages::UNIFORM | BufferUsages::COPY_DST, "arguments")?;
-        let dispatch = |(index, launch): (usize, &Launch)| {
-            let own = wgpu::BufferBinding {
-                buffer: &uniforms,
-                offset: (index * ARGS_BYTES) as u64,
-                size: wgpu::BufferSize::new(ARGS_BYTES as u64),
-            };
+        let bind = |buffers: [&Buffer; BINDINGS as usize - 1]| {
+            let args =
+                wgpu::BufferBinding { buffer: &uniforms, offset: 0, size: wgpu::BufferSize::new(ARGS_BYTES as u64) };
             let resources =
-                [wgpu::BindingResource::Buffer(own)].into_iter().chain(buffers(launch).map(Buffer::as_entire_binding));
+                [wgpu::BindingResource::Buffer(args)].into_iter().chain(buffers.map(Buffer::as_entire_binding));
             let entries: Vec<_> =
                 (0..).zip(resources).map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource }).collect();
-            Dispatch {
-                name: launch.name.clone(),
-                pipeline: pipelines[&(&launch.spec, &launch.schedule)].clone(),
-                group: device.device.create_bind_group(&wgpu::BindGroupDescriptor {
-                    label: None,
-                    layout: &device.layout,
-                    entries: &entries,
-                }),
-                grid: launch.grid.map(|blocks| blocks as u32),
-            }
+            device.device.create_bind_group(&wgpu::BindGroupDescriptor {
+                label: None,
+                layout: &device.layout,
+                entries: &entries,
+            })
+        };
+        // Launches share their bind groups, whose descriptors then stay in the device's caches.
+        let mut groups = HashMap::new();
+        let dispatch = |(index, launch): (usize, &Launch)| Dispatch {
+            name: launch.name.clone(),
+            pipeline: pipelines[&(&launch.spec, &launch.schedule)].clone(),
+            group: groups.entry((launch.banks, launch.kept)).or_insert_with(|| bind(buffers(launch))).clone(),
+            offset: (index * ARGS_BYTES) as u32,
+            grid: launch.grid.map(|blocks| blocks as u32),
         };
         device.guarded("preparing a step", || {
             device.queue.write_buffer(&uniforms, 0, &args);
@@ -71,9 +74,9 @@ impl Program {
     pub fn encode(&self, encoder: &mut wgpu::CommandEncoder, stamps: Option<&wgpu::QuerySet>) {
         let mut pass = encoder.begin_compute_pass(&Default::default());
         stamps.inspect(|stamps| pass.write_timestamp(stamps, 0));
-        for (index, Dispatch { pipeline, group, grid: [x, y, z], .. }) in (1..).zip(&self.dispatches) {
+        for (index, Dispatch { pipeline, group, offset, grid: [x, y, z], .. }) in (1..).zip(&self.dispatches) {
             pass.set_pipeline(pipeline);
-            pass.set_bind_group(0, group, &[]);
+            pass.set_bind_group(0, group, &[*offset]);
             pass.dispatch_workgroups(*x, *y, *z);
             stamps.inspect(|stamps| pass.write_timestamp(stamps, index));
         }

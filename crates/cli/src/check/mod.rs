@@ -100,7 +100,7 @@ pub fn main(args: Args) -> Result<()> {
         cuda_level: args.cuda_level,
         wgpu_baseline: args.wgpu_baseline,
     };
-    let Opened { backend, cuda, note, .. } = Opened::new(args.device, settings)?;
+    let Opened { backend, cuda, gpu, note } = Opened::new(args.device, settings)?;
     ensure!(cuda.is_some() || args.cuda_level.is_none(), Usage("--cuda-level needs --device cuda"));
     ensure!(!args.time || args.device != Device::Reference, Usage("the reference is not timed; leave out --time"));
     let mut report = Report { device: backend.describe(), ..Report::default() };
@@ -123,7 +123,7 @@ pub fn main(args: Args) -> Result<()> {
 
     // The CPU gives all its cores to one check. A GPU's checks are mostly compiling.
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    let jobs = args.jobs.map_or(if cuda.is_some() { cores.min(DEFAULT_JOBS) } else { 1 }, usize::from);
+    let jobs = args.jobs.map_or(if gpu.is_some() { cores.min(DEFAULT_JOBS) } else { 1 }, usize::from);
     let outcomes = run_all(&checks, backend.as_ref(), jobs);
     checks.iter().zip(outcomes).for_each(|(check, outcome)| report.add(&check.name, outcome));
     if !args.json {

@@ -197,7 +197,7 @@ fn device(language: Language, baseline: bool) -> (Target, Platform) {
     let platform = Platform::new(language);
     let (threads, side) = (if baseline { 256 } else { 1024 }, if language == Language::Msl { 8 } else { 16 });
     let matrices = (!baseline && platform.has(Feature::CooperativeMatrices)).then_some((side, 32));
-    let wgsl = Some(Wgsl { threads, subgroups: !baseline, integer_dots: !baseline, matrices });
+    let wgsl = Some(Wgsl { threads, subgroups: !baseline, integer_dots: !baseline, matrices, emulated: false });
     let (level, multiprocessors, shared_kib, wgsl) = match (language, baseline) {
         (Language::Cuda, false) => (90, 132, 227, None),
         (Language::Cuda, true) => (75, 40, 64, None),

@@ -56,3 +56,17 @@ fn time_counts_a_kernels_bytes_and_operations() {
         assert!((per_weight("flops") - 2.0 * rows).abs() < 1e-6 && timing["bus_share"].is_number(), "{timing}");
     }
 }
+
+/// The wgpu crate runs every case and fixture. This is the way there from the command, with the picking of tokens.
+#[test]
+fn check_passes_on_wgpu_and_the_driver_adds_no_noise() {
+    if !bare("devices").succeeds().0.contains("wgpu:0") {
+        return eprintln!("skipped: there is no wgpu adapter");
+    }
+    for only in [&["--only", "fixture cmf/qwen3-q4tp", "--wgpu-baseline"][..], &["--only", "384"]] {
+        let (stdout, stderr) =
+            bare("check").args(["--device", "wgpu"]).args(only).env_remove("XDG_RUNTIME_DIR").succeeds();
+        assert_has(&stdout, &[" passed"]);
+        assert!(stderr.starts_with("device: wgpu:0") && stderr.lines().count() == 1, "{stderr}");
+    }
+}

@@ -127,7 +127,7 @@ pub(crate) fn decode_row(payload: &Payload, row: usize, out: &mut [f32]) {
     }
 }
 
-fn decode_part(payload: &Payload, part: Part, row: usize, out: &mut [f32]) {
+pub(crate) fn decode_part(payload: &Payload, part: Part, row: usize, out: &mut [f32]) {
     thread_local!(static SCRATCH: RefCell<Row> = RefCell::default());
     SCRATCH.with_borrow_mut(|scratch| {
         part.unpack(payload, row, scratch);

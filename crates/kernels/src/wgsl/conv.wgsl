@@ -10,18 +10,18 @@ const KEPT = TAPS - 1u;
 // Input `i` of the state followed by the span.
 fn input_at(span: Span, channel: u32, i: u32) -> f32 {
     if i >= KEPT { return float_at(a.x, (span.first + min(i - KEPT, span.rows - 1u)) * a.width + channel); }
-    if span.position == 0u { return 0.0; }
-    return states[span.state * (a.state_bytes.x / 4u) + i * a.width + channel];
+    return select(states[span.state * (a.state_bytes.x / 4u) + i * a.width + channel], 0.0, span.position == 0u);
 }
 
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
-    // With one row a block, each span has one row.
-    var place = vec2(min(block.x, count_of(0u) - 1u), u32(block.x >= count_of(0u)));
+    // With one row a block, each span has one row, or none if it is past the step's.
+    var place = vec2(block.x, 0u);
     if ROWS > 1u { place = locate(block.x, 1u, ROWS); }
-    let span = span_at(place.x);
+    var span = span_at(place.x);
     let channel = block.y * THREADS + thread;
     if place.y >= span.rows || channel >= a.width { return; }
+    if ROWS == 1u { span.rows = 1u; }
     var sums: array<f32, ROWS>;
     for (var tap = 0u; tap < TAPS; tap++) {
         let weight = float_at(a.weights, channel * TAPS + tap);

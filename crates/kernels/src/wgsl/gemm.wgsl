@@ -17,7 +17,7 @@ struct Args {
     first_bank: u32,
     second_bank: u32,
     width: u32,
-    @align(16) parts: array<Part, 8>,
+    @align(16) parts: array<Part, PARTS>,
 }
 
 @group(0) @binding(5) var<storage, read_write> floats: array<f32>;

@@ -1,9 +1,9 @@
 // Matrices of one layout times TOKENS rows, with their norm before and the epilogue after.
 //
 // Grid: x runs over the parts' tiles, y over blocks of rows, z over the chosen experts. SPLITS warps of 32 threads share
-// TILES tiles (in a pair, the same tile of each matrix) and take their chunks in turn. A thread fetches
-// STEPS chunks ahead. The activations go by in slabs, which the block rounds to 16 bits with a scale for each 32; their
-// high and low bytes then meet the codes in integer dot products.
+// TILES tiles (in a pair, the same tile of each matrix) and take their chunks in turn. A thread fetches STEPS chunks
+// ahead. The activations go by in slabs, which the block rounds to 16 bits with a scale for each 32, ROUNDS octets a
+// thread at once; their high and low bytes then meet the codes in integer dot products.
 // Order: a lane sums its groups in turn, then the lanes of a row are added, warp by warp. TOKENS has no part in it.
 
 struct Args {
@@ -18,36 +18,57 @@ struct Args {
     first_bank: u32,
     second_bank: u32,
     @align(16) norm: Norm,
-    @align(16) parts: array<Part, 8>,
+    @align(16) parts: array<Part, PARTS>,
 }
 
 const TEAMS = THREADS / 32u / SPLITS;
 const BATCH = SPLITS * STEPS;
 const SLAB = BATCH * BATCHES;
 const OUTPUTS = TILES - PAIRED;
+const ROWS = 16u * TEAMS * OUTPUTS;
 // Subgroups add up each four threads' sums beforehand.
 const STRIDE = 1u + 3u * SUBGROUPS;
+const SUMS = THREADS / STRIDE;
 
-// Of each chunk, as [octet of a group][group]: eight activations as f16 or as (high, low, high, low) bytes.
-var<workgroup> inputs: array<vec4<u32>, INPUTS * TOKENS * SLAB * 16u>;
-// Of each group: the scale, and the totals of its halves.
-var<workgroup> groups: array<vec4<f32>, INPUTS * TOKENS * SLAB * 4u>;
-// Each thread's sums, two rows of each tile; and with a norm that waits, its sum of squares.
-var<workgroup> partial: array<vec4<f32>, THREADS>;
-var<workgroup> partial_squares: array<f32, THREADS>;
+// For each token, input and chunk, as [octet of a group][group]: eight activations as f16 or as (high, low, high, low)
+// bytes. In the end it holds the threads' sums instead: two rows of each tile.
+var<workgroup> inputs: array<vec4<u32>, max(max(TOKENS * INPUTS * SLAB * 16u, TOKENS * SUMS), THREADS)>;
+// Of each group: the scale, the total (or those of its halves, if they have scales of their own), and the sum of squares.
+var<workgroup> groups: array<vec4<f32>, TOKENS * INPUTS * SLAB * 4u>;
+// Each token's moments. A plain RMS norm's factor can wait for the results; any other must be known first.
+var<workgroup> found: array<vec2<f32>, TOKENS>;
 
+fn moments_of(token: u32) -> vec2<f32> {
+#if NORM_FIRST
+    return found[token];
+#else
+    return vec2(0.0, 1.0);
+#end
+}
+
+// The block's share of the input. `bases` are those of its two matrices, whose column factors apply to it.
+struct Slab { first: Matrix, bases: vec2<u32>, start: u32, width: u32, first_column: u32, octets: u32 }
 struct Octet { low: vec4<f32>, high: vec4<f32>, squares: f32 }
 
-fn read_octet(m: Matrix, start: u32, column: u32, width: u32, found: vec2<f32>) -> Octet {
-    var x = Octet(read_four(a.x, start, column, width), read_four(a.x, start, column + 4u, width), 0.0);
+// Which of the slab's rows an octet is of: one for each token and input.
+fn row_of(slab: Slab, item: u32) -> u32 {
+    return select(item / slab.octets, SECOND_INPUT * u32(item >= slab.octets), TOKENS == 1u);
+}
+
+fn read_octet(slab: Slab, item: u32) -> Octet {
+    let row = row_of(slab, item);
+    let side = row % INPUTS;
+    let start = slab.start + row / INPUTS * a.width + TWO_INPUTS * side * slab.width;
+    let column = slab.first_column + 8u * (item - row * slab.octets);
+    var x = Octet(read_four(a.x, start, column, slab.width), read_four(a.x, start, column + 4u, slab.width), 0.0);
 #if NORM_WAITS
-    x = Octet(x.low * read_four(a.norm.gain, 0u, column, width), x.high * read_four(a.norm.gain, 0u, column + 4u, width), dot(x.low, x.low) + dot(x.high, x.high));
+    x = Octet(x.low * read_four(a.norm.gain, 0u, column, slab.width), x.high * read_four(a.norm.gain, 0u, column + 4u, slab.width), dot(x.low, x.low) + dot(x.high, x.high));
 #end
 #if NORM_FIRST
-    x = Octet(normalize_four(x.low, found, column, width), normalize_four(x.high, found, column + 4u, width), 0.0);
+    x = Octet(normalize_four(x.low, found[row / INPUTS], column, slab.width), normalize_four(x.high, found[row / INPUTS], column + 4u, slab.width), 0.0);
 #end
 #if COLUMN_FACTORS
-    let factors = column_octet(m, column);
+    let factors = column_octet(Matrix(side, select(slab.bases.x, slab.bases.y, side == 1u), slab.first.tiles, slab.first.chunks), column);
     x = Octet(x.low * four_halves(factors.x, factors.y), x.high * four_halves(factors.z, factors.w), x.squares);
 #end
     return x;
@@ -67,37 +88,44 @@ fn round_four(x: vec4<f32>) -> vec2<u32> {
 
 const TOP = select(32512.0, 16384.0, FLOATS == 1u);
 
-// Rounds one row's share of a slab into place `row`, and returns this thread's sum of squares.
-fn stage(thread: u32, m: Matrix, row: u32, start: u32, first_chunk: u32, width: u32, found: vec2<f32>) -> f32 {
-    var squares = 0.0;
-    let octets = 16u * min(SLAB, m.chunks - first_chunk);
-    var next = read_octet(m, start, 128u * first_chunk + 8u * min(thread, octets - 1u), width, found);
-    for (var base = 0u; base < octets; base += THREADS) {
-        let i = base + thread;
-        let column = 128u * first_chunk + 8u * min(i, octets - 1u);
-        let x = next;
-        next = read_octet(m, start, 128u * first_chunk + 8u * min(i + THREADS, octets - 1u), width, found);
-        var peak = max(magnitude(x.low), magnitude(x.high));
-        var totals = vec2(add_up(x.low + x.high), 0.0);
+// Rounds an octet into shared memory. Four neighbouring threads hold a group.
+fn keep(slab: Slab, item: u32, x: Octet, wanted: bool) {
+    var peak = max(magnitude(x.low), magnitude(x.high));
+    var totals = vec3(add_up(x.low + x.high), 0.0, x.squares);
 #if SUBGROUPS
-        peak = max(peak, subgroupShuffleXor(peak, 1u));
-        peak = max(peak, subgroupShuffleXor(peak, 2u));
-        totals.x += subgroupShuffleXor(totals.x, 1u);
-        totals.y = subgroupShuffleXor(totals.x, 2u);
-#else
-        for (var n = 1u; n < 4u; n++) {
-            let other = read_octet(m, start, column ^ (8u * n), width, found);
-            peak = max(peak, max(magnitude(other.low), magnitude(other.high)));
-            totals += add_up(other.low + other.high) * select(vec2(0.0, 1.0), vec2(1.0, 0.0), n == 1u);
-        }
+    peak = max(peak, subgroupShuffleXor(peak, 1u));
+    peak = max(peak, subgroupShuffleXor(peak, 2u));
+    totals.x += subgroupShuffleXor(totals.x, 1u);
+    totals.y = subgroupShuffleXor(totals.x, 2u);
+#if NORM_WAITS
+    totals.z += subgroupShuffleXor(totals.z, 1u);
+    totals.z += subgroupShuffleXor(totals.z, 2u);
 #end
-        if i >= octets { continue; }
-        squares += x.squares;
-        let factor = lift(peak, TOP);
-        inputs[(row * SLAB + i / 16u) * 16u + i % 4u * 4u + i % 16u / 4u] = vec4(round_four(x.low * factor), round_four(x.high * factor));
-        if i % 4u == 0u { groups[row * SLAB * 4u + i / 4u] = vec4(bitcast<f32>(peak) / TOP, totals, totals.x + totals.y); }
+#else
+    for (var n = 1u; n < 4u; n++) {
+        let other = read_octet(slab, item ^ n);
+        peak = max(peak, max(magnitude(other.low), magnitude(other.high)));
+        totals += vec3(add_up(other.low + other.high) * select(vec2(0.0, 1.0), vec2(1.0, 0.0), n == 1u), other.squares);
     }
-    return squares;
+#end
+    if !wanted { return; }
+    let i = item + row_of(slab, item) * (16u * SLAB - slab.octets);
+    let factor = lift(peak, TOP);
+    inputs[i / 16u * 16u + i % 4u * 4u + i % 16u / 4u] = vec4(round_four(x.low * factor), round_four(x.high * factor));
+    if i % 4u == 0u { groups[i / 4u] = vec4(bitcast<f32>(peak) / TOP, select(totals.x + totals.y, totals.x, SCALES == 6u), totals.yz); }
+}
+
+fn stage(thread: u32, slab: Slab, tokens: u32) {
+    let items = tokens * INPUTS * slab.octets;
+    for (var first = 0u; first < items; first += ROUNDS * THREADS) {
+#for r ROUNDS
+        let item_$r = first + $r * THREADS + thread;
+        let x_$r = read_octet(slab, min(item_$r, items - 1u));
+#end
+#for r ROUNDS
+        keep(slab, min(item_$r, items - 1u), x_$r, item_$r < items);
+#end
+    }
 }
 
 fn dot_bytes(x: u32, y: u32) -> i32 {
@@ -137,7 +165,7 @@ fn multiply(c: ptr<function, Chunk>, headers: vec4<f32>, at: u32, t: u32, before
             low = dot_bytes(second, x_$v.w) + (dot_bytes(first, x_$v.y) + low);
             if $v == 3 || ($v == 1 && SCALES == 6u) {
                 let s = scale_of(c, $ru, $vu / 2u, header);
-                let total = select(group.w, group[1 + $v / 2], SCALES == 6u);
+                let total = select(group.y, group[1 + $v / 2], SCALES == 6u);
                 sums[$r] = fma(s.x, fma(f32(256 * high + low), group.x, -OFFSET * total), sums[$r]);
                 if MINIMA == 1u { sums[$r] = fma(s.y, total, sums[$r]); }
                 high = 0;
@@ -151,13 +179,13 @@ fn multiply(c: ptr<function, Chunk>, headers: vec4<f32>, at: u32, t: u32, before
     return sums;
 }
 
-fn outlier_sum(m: Matrix, row: u32, start: u32, width: u32, found: vec2<f32>) -> f32 {
+fn outlier_sum(m: Matrix, row: u32, start: u32, width: u32, token: u32) -> f32 {
     var sum = 0.0;
     let range = outliers_of(m, row);
     for (var i = range.x; i < range.y; i++) {
         let outlier = outlier_at(m, i);
         let column = outlier.column / 4u * 4u;
-        sum = fma(outlier.amount, normalize_four(read_four(a.x, start, column, width), found, column, width)[outlier.column % 4u], sum);
+        sum = fma(outlier.amount, normalize_four(read_four(a.x, start, column, width), moments_of(token), column, width)[outlier.column % 4u], sum);
     }
     return sum;
 }
@@ -165,6 +193,12 @@ fn outlier_sum(m: Matrix, row: u32, start: u32, width: u32, found: vec2<f32>) ->
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
     let part = part_of(block.x);
+#if RIDERS
+    if block.x >= FIRST_RIDER {
+        ride(thread, block.x - part.first_block, part);
+        return;
+    }
+#end
     let first_token = block.y * TOKENS;
 #if ONE_TOKEN
     let tokens = 1u;
@@ -192,103 +226,111 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     let first_row = first_token * a.top_k + block.z;
     let start = first_row / a.copies * a.width + 128u * part.first_chunk;
 
-    // Each of the first threads will finish one row, for each token.
-    let row = min(16u * first_tile + thread, part.rows - 1u);
-    let finishes = thread < 16u * TEAMS * OUTPUTS && 16u * first_tile + thread < part.rows;
-    var epilogue = epilogue_of(part, first_row, row);
-#for m SIDES
-    let factor_$m = header_of(matrix_$m, row).z * UNIT;
-#end
 #for s STEPS
 #for m TILES
     var next_$s_$m = load_chunk(matrix_$m, tile_$m, min($s * SPLITS + split, chunks - 1u), lane);
 #end
 #end
-
-    // A plain RMS norm's factor can wait for the results; any other must be known first.
-    var found: array<vec2<f32>, TOKENS>;
-    var squares: array<f32, TOKENS>;
-#for n TOKENS
-    found[$n] = vec2(0.0, 1.0);
+    // Each of the first threads will finish a row.
+    var row = min(16u * first_tile + thread % ROWS, part.rows - 1u);
+    var epilogue = epilogue_of(part, first_row + min(thread / ROWS, tokens - 1u), row);
+    var factors = vec2<f32>();
+#for m SIDES
+    factors[$m] = header_of(matrix_$m, row).z;
+#end
 #if NORM_FIRST
-    if $n < tokens { found[$n] = moments(thread, start + $n * a.width, part.cols); }
-#end
+    for (var n = 0u; n < tokens; n++) {
+        let own = moments(thread, start + n * a.width, part.cols);
+        if thread == 0u { found[n] = own; }
+    }
+    workgroupBarrier();
 #end
 
-    for (var slab = 0u; slab < chunks; slab += SLAB) {
-        if slab > 0u { workgroupBarrier(); }
-#for n TOKENS
-        if $n < tokens {
-            squares[$n] += stage(thread, matrix_0, $nu, start + $n * a.width, slab, part.cols, found[$n]);
-#if SECOND_INPUT
-            _ = stage(thread, matrix_1, TOKENS + $n, start + $n * a.width + TWO_INPUTS * part.cols, slab, part.cols, found[$n]);
-#end
-        }
-#end
+    var squares: array<f32, TOKENS>;
+    for (var first = 0u; first < chunks; first += SLAB) {
+        let bases = vec2(matrix_0.base, matrix_at(1u, addresses.zw, part.rows, part.cols).base);
+        stage(thread, Slab(matrix_0, bases, start, part.cols, 128u * first, 16u * min(SLAB, chunks - first)), tokens);
         workgroupBarrier();
-        for (var chunk = slab + split; chunk < min(slab + SLAB, chunks); chunk += BATCH) {
+        for (var chunk = first + split; chunk < min(first + SLAB, chunks); chunk += BATCH) {
 #for s STEPS
 #for m TILES
             var weights_$s_$m = next_$s_$m;
+#if !ONE_BATCH
             if chunk + BATCH + $s * SPLITS < chunks { next_$s_$m = load_chunk(matrix_$m, tile_$m, chunk + BATCH + $s * SPLITS, lane); }
 #end
 #end
-#for s STEPS
-#for n TOKENS
-            if chunk + $s * SPLITS < chunks && $n < tokens {
-#for m TILES
-                sums_$m[$n] = multiply(&weights_$s_$m, headers_$m, ($m * SECOND_INPUT * TOKENS + $n) * SLAB + chunk - slab + $s * SPLITS, lane % 4u, sums_$m[$n]);
 #end
+#for s STEPS
+            // The tests nest, so that each token can use the codes that the one before it unpacked.
+#for n TOKENS
+            if select($n < tokens, chunk + $s * SPLITS < chunks, $n == 0) {
+                let at_$n = $n * INPUTS * SLAB + chunk - first + $s * SPLITS;
+                squares[$n] += groups[4u * at_$n + lane % 4u].w;
+#for m TILES
+                sums_$m[$n] = multiply(&weights_$s_$m, headers_$m, at_$n + $m * SECOND_INPUT * SLAB, lane % 4u, sums_$m[$n]);
+#end
+#end
+#for n TOKENS
             }
 #end
 #end
+#if ONE_BATCH
+            break;
+#end
         }
+        workgroupBarrier();
+#if ONE_BATCH
+        break;
+#end
     }
 
-    let source = thread / 16u % TEAMS * SPLITS * 32u + thread % 8u * 4u;
 #for n TOKENS
-    if $n < tokens {
-        if $n > 0 {
-            epilogue = epilogue_of(part, first_row + $n, row);
-            workgroupBarrier();
-        }
+    {
         var own = vec4<f32>();
 #for m TILES
         own[2 * $m] = sums_$m[$n].x;
         own[2 * $m + 1] = sums_$m[$n].y;
 #end
-        var own_squares = squares[$n];
 #if SUBGROUPS
         own += subgroupShuffleXor(own, 1u);
         own += subgroupShuffleXor(own, 2u);
-        own_squares += subgroupShuffleXor(own_squares, 1u);
-        own_squares += subgroupShuffleXor(own_squares, 2u);
 #end
-        partial[thread] = own;
-        partial_squares[thread] = own_squares;
-        workgroupBarrier();
-        var factor = 1.0;
+        if thread % STRIDE == 0u { inputs[$n * SUMS + thread / STRIDE] = bitcast<vec4<u32>>(own); }
 #if NORM_WAITS
-        if thread < 8u {
-            var sum = 0.0;
-            for (var i = thread * STRIDE; i < THREADS; i += 8u * STRIDE) { sum += partial_squares[i]; }
-            reduced[thread] = bitcast<u32>(sum);
-        }
-        workgroupBarrier();
-        own_squares = 0.0;
-        for (var i = 0u; i < 8u; i++) { own_squares += bitcast<f32>(reduced[i]); }
-        factor = inverseSqrt(own_squares / f32(part.cols) + a.norm.epsilon);
+#if SUBGROUPS
+        squares[$n] += subgroupShuffleXor(squares[$n], 1u);
+        squares[$n] += subgroupShuffleXor(squares[$n], 2u);
 #end
-        if finishes {
-            var sum = vec4<f32>();
-            for (var i = 0u; i < 4u * SPLITS; i += STRIDE) { sum += partial[source + i / 4u * 32u + i % 4u]; }
-            let tiles = select(sum.xz, sum.yw, thread % 16u >= 8u);
-            var results = select(tiles, tiles.yy, thread >= 16u * TEAMS);
-#for m SIDES
-            results[$m] = fma(results[$m], factor_$m, outlier_sum(matrix_$m, row, start + $n * a.width, part.cols, found[$n])) * factor;
+        if thread < 32u * SPLITS && lane < 4u { groups[($n * SPLITS + split) * 4u + lane].w = squares[$n]; }
 #end
-            finish(part, first_row + $n, row, results, epilogue);
-        }
     }
 #end
+    workgroupBarrier();
+
+    for (var item = thread; item < tokens * ROWS; item += THREADS) {
+        let n = item / ROWS;
+        let place = item % ROWS;
+        if 16u * first_tile + place >= part.rows { continue; }
+        if TOKENS * ROWS > THREADS && item >= THREADS {
+            row = 16u * first_tile + place;
+            epilogue = epilogue_of(part, first_row + n, row);
+#for m SIDES
+            factors[$m] = header_of(matrix_$m, row).z;
+#end
+        }
+        let source = place / 16u % TEAMS * SPLITS * 32u + place % 8u * 4u;
+        var sum = vec4<f32>();
+        var total = 0.0;
+        for (var i = 0u; i < 4u * SPLITS; i += STRIDE) {
+            sum += bitcast<vec4<f32>>(inputs[n * SUMS + (source + i / 4u * 32u + i % 4u) / STRIDE]);
+            total += groups[n * SPLITS * 4u + i].w;
+        }
+        let factor = select(1.0, inverseSqrt(total / f32(part.cols) + a.norm.epsilon), NORM_WAITS == 1u);
+        let tiles = select(sum.xz, sum.yw, place % 16u >= 8u);
+        var results = select(tiles, tiles.yy, place >= 16u * TEAMS);
+#for m SIDES
+        results[$m] = fma(results[$m], factors[$m] * UNIT, outlier_sum(matrix_$m, row, start + n * a.width, part.cols, n)) * factor;
+#end
+        finish(part, first_row + n, row, results, epilogue);
+    }
 }

@@ -6,7 +6,7 @@ mod schedules;
 pub use schedules::{candidates, check, choose, part_blocks, shared_bytes};
 
 use crate::layout::ScaleKind;
-use crate::{AttentionSpec, Layout, Product, Schedule, Source, Spec, Wgsl};
+use crate::{AttentionSpec, Layout, MAX_PARTS, Product, Schedule, Source, Spec, Wgsl};
 
 use lowbeam_plan::NormKind;
 
@@ -32,8 +32,16 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
     define!(constants, THREADS = schedule.threads, ALIGNED = is_aligned(spec));
     let (name, template) = match spec {
         Spec::Gemv(product) => {
-            define_product(&mut constants, product, schedule);
-            let (inputs, one_token) = (schedules::inputs(product), product.tokens == 1 && !product.deterministic);
+            let inputs = schedules::inputs(product);
+            let one_token = product.tokens == 1 && !product.deterministic && !device.emulated;
+            define_product(&mut constants, product, schedule, one_token);
+            if one_token {
+                let first = |part: usize| format!("{}u, ", schedule.part_blocks[..part].iter().sum::<usize>());
+                text += &format!(
+                    "const FIRST_BLOCKS = array({});\n",
+                    String::from_iter((0..product.parts.len()).map(first))
+                );
+            }
             define!(
                 constants,
                 SPLITS = schedule.splits,
@@ -46,11 +54,16 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
                 constants,
                 NORM_WAITS = product.norm == Some(NormKind::Rms),
                 NORM_FIRST = product.norm == Some(NormKind::Layer),
-                SUBGROUPS = device.subgroups,
-                ONE_TOKEN = one_token
+                SUBGROUPS = device.subgroups
             );
-            define!(constants, INTEGER_DOTS = device.integer_dots);
-            template!("gemv", "reduce", "input", "weights", "parts")
+            define!(constants, INTEGER_DOTS = device.integer_dots, ROUNDS = schedule.rounds);
+            define!(constants, ONE_BATCH = schedules::is_one_batch(product, schedule));
+            let own = product.own_parts().len();
+            define!(constants, RIDERS = own < product.parts.len());
+            if own < product.parts.len() {
+                define!(constants, FIRST_RIDER = schedule.part_blocks[..own].iter().sum::<usize>());
+            }
+            template!("gemv", "reduce", "input", "weights", "parts", "riders")
         }
         Spec::Gemm(product) => {
             let ((side, _), [down, across]) =
@@ -59,7 +72,7 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
             for (name, role) in [("Left", "f16, A"), ("Right", "f16, B"), ("Sums", "f32, C")] {
                 text += &format!("alias {name} = coop_mat{side}x{side}<{role}>;\n");
             }
-            define_product(&mut constants, product, schedule);
+            define_product(&mut constants, product, schedule, false);
             define!(constants, SIDE = side, DEPTH = 128 / side, DOWN = down, ACROSS = across);
             template!("gemm", "weights", "parts", "operand")
         }
@@ -98,7 +111,13 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
             define!(constants, TAPS = *taps, ROWS = schedule.tokens);
             template!("conv")
         }
-        &Spec::Delta { key_dim, value_dim, .. } => {
+        &Spec::Delta { key_dim, value_dim, decoding, .. } => {
+            define!(
+                constants,
+                DECODING = decoding,
+                SLICES = schedule.splits,
+                OWNED = key_dim.div_ceil(4 * schedule.splits)
+            );
             define!(
                 constants,
                 KEY_DIM = key_dim,
@@ -151,7 +170,8 @@ fn define_heads(constants: &mut Constants, layer: &AttentionSpec, items: usize) 
     define!(constants, BYTE_CACHE = layer.byte_cache);
 }
 
-fn define_product(constants: &mut Constants, product: &Product, schedule: &Schedule) {
+fn define_product(constants: &mut Constants, product: &Product, schedule: &Schedule, one_token: bool) {
+    define!(constants, ONE_TOKEN = one_token, PARTS = if one_token { product.parts.len() } else { MAX_PARTS });
     define!(constants, ROUTED = product.routing.is_some(), PAIRED = product.parts[0].paired);
     define!(constants, TWO_INPUTS = product.two_inputs, TOKENS = schedule.tokens);
     define_layout(constants, product.layouts[0]);

@@ -18,9 +18,16 @@ struct Part {
     factor: f32,
 }
 
+// Each argument that a kernel reads in turn costs a wait for memory, so for one token the first blocks are constants.
 fn part_of(block: u32) -> Part {
     var index = 0u;
-    for (var i = 1u; i < 8u; i++) { index += u32(a.parts[i].first_block <= block); }
+#for i PARTS
+#if ONE_TOKEN
+    index += u32($i > 0 && block >= FIRST_BLOCKS[$i]);
+#else
+    index += u32($i > 0 && block >= a.parts[$i].first_block);
+#end
+#end
     return a.parts[index];
 }
 

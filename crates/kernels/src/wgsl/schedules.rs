@@ -2,6 +2,7 @@
 
 use crate::{PartShape, Product, Schedule, Spec, Target, Wgsl};
 use lowbeam_plan::{PAGE_TOKENS, Result, ensure};
+use std::collections::BTreeSet;
 
 const TEAM: usize = 16;
 const ATTENTION_THREADS: usize = 4 * PAGE_TOKENS;
@@ -25,18 +26,29 @@ pub fn part_blocks(schedule: &Schedule, spec: &Spec) -> Vec<usize> {
         Spec::Gemm(product) => (product, schedule.warps()),
         _ => return Vec::new(),
     };
-    product.parts.iter().map(|part| part.tiles().div_ceil((tiles / part.matrices()).max(1))).collect()
+    let (own, riders) = product.parts.split_at(product.own_parts().len());
+    let own = own.iter().map(|part| part.tiles().div_ceil((tiles / part.matrices()).max(1)));
+    own.chain(riders.iter().map(|part| 8 * part.tiles())).collect()
+}
+
+fn most_chunks(product: &Product) -> usize {
+    product.own_parts().iter().map(PartShape::chunks).max().unwrap_or(1)
+}
+
+/// Whether a thread of `gemv` fetches all its weights at the start, so that none wait behind those in use.
+pub(super) fn is_one_batch(product: &Product, schedule: &Schedule) -> bool {
+    schedule.stages > 1 && most_chunks(product) <= schedule.splits * schedule.stages
 }
 
 /// Mirrors each template's workgroup variables.
-pub fn shared_bytes(schedule: &Schedule, spec: &Spec) -> usize {
+pub fn shared_bytes(schedule: &Schedule, spec: &Spec, device: Wgsl) -> usize {
     let &Schedule { threads, tokens, queries, .. } = schedule;
     let reduce = 4 * (threads + 16);
     match spec {
         Spec::Gemv(product) => {
-            reduce
-                + 320 * inputs(product) * tokens * schedule.splits * schedule.stages * schedule.segment_tiles
-                + 20 * threads
+            let chunks = inputs(product) * tokens * schedule.splits * schedule.stages * schedule.segment_tiles;
+            let sums = threads.max(tokens * threads / if device.subgroups { 4 } else { 1 });
+            reduce + 16 * sums.max(16 * chunks) + 64 * chunks + 16 * tokens
         }
         Spec::Gemm(_) => threads * 136,
         Spec::Attention(layer) => {
@@ -49,6 +61,7 @@ pub fn shared_bytes(schedule: &Schedule, spec: &Spec) -> usize {
                 + 8)
         }
         Spec::Store(layer) => 4 * (threads / TEAM * layer.padded_dim() + 3 * threads),
+        Spec::Delta { decoding: true, .. } => 16 * (threads + schedule.splits + 8),
         Spec::Delta { key_dim, .. } => 4 * tokens * (2 * key_dim.next_multiple_of(4) + threads + 20),
         Spec::Route { experts } => reduce + 4 * experts.next_multiple_of(4),
         Spec::Sort { experts } => 8 * experts.next_multiple_of(4),
@@ -71,6 +84,7 @@ pub fn check(schedule: &Schedule, spec: &Spec, target: &Target, device: Wgsl) ->
             );
             ensure!((1..=16).contains(&stages), "{stages} stages are outside the limit of 1 to 16");
             ensure!(schedule.segment_tiles > 0, "a slab needs at least one batch of chunks");
+            ensure!((1..=8).contains(&schedule.rounds), "{} rounds are outside the limit of 1 to 8", schedule.rounds);
             let least = product.parts[0].matrices();
             ensure!(
                 (least..=2).contains(&warp_tiles),
@@ -114,8 +128,10 @@ pub fn check(schedule: &Schedule, spec: &Spec, target: &Target, device: Wgsl) ->
                 "a block's rows must cover the taps, up to a limit of 64",
             )?;
         }
-        Spec::Delta { value_dim, .. } => {
-            ensure!(threads >= *value_dim, "{threads} threads are fewer than the {value_dim} value dimensions");
+        Spec::Delta { value_dim, decoding, .. } => {
+            let even = schedule.warps().is_multiple_of(splits) && (*decoding || splits == 1);
+            ensure!(even, "{splits} splits must divide the warps, and are limited to 1 unless decoding");
+            ensure!(threads / splits >= *value_dim, "{threads} threads are too few for {value_dim} value dimensions");
             ensure!((1..=16).contains(&tokens), "{tokens} tokens at a time are outside the limit of 1 to 16");
         }
         Spec::Pick => ensure_that(threads >= 64, "picking needs at least 64 threads")?,
@@ -126,7 +142,7 @@ pub fn check(schedule: &Schedule, spec: &Spec, target: &Target, device: Wgsl) ->
         schedule.part_blocks == part_blocks(schedule, spec),
         "the blocks of the parts do not follow from the schedule"
     );
-    let (bytes, room) = (shared_bytes(schedule, spec), target.shared_bytes);
+    let (bytes, room) = (shared_bytes(schedule, spec, device), target.shared_bytes);
     ensure!(bytes <= room, "{bytes} bytes of shared memory exceed the device's limit of {room}");
     Ok(())
 }
@@ -161,12 +177,14 @@ fn proposals(spec: &Spec, target: &Target, device: Wgsl) -> Vec<Schedule> {
         counts.iter().map(|&threads| Schedule { threads, tokens, ..base.clone() }).collect()
     };
     let mut all: Vec<Schedule> = match spec {
-        Spec::Gemv(product) => gemv(spec, product, target, &base),
+        Spec::Gemv(product) => gemv(spec, product, target, device, &base),
         Spec::Gemm(product) => with_threads(&[256, 128, 64], product.slot_size(target)),
         Spec::Attention(layer) => {
             let even = layer.group.div_ceil(layer.group.div_ceil(8));
             let units = layer.tokens * layer.kv_heads;
             let queries = match layer.decoding {
+                true if device.emulated => [1, even.div_ceil(2), even],
+                false if device.emulated => [2, 8, 1],
                 // Reading a few pages once for each query costs less than leaving the device empty.
                 true if layer.short && units * layer.group <= target.multiprocessors => [1, even.div_ceil(2), even],
                 true => [even, even.div_ceil(2), 1],
@@ -188,11 +206,10 @@ fn proposals(spec: &Spec, target: &Target, device: Wgsl) -> Vec<Schedule> {
         Spec::Store(_) => with_threads(&[128, 32], 0),
         Spec::Conv { taps, decoding } => with_threads(&[128], if *decoding { 1 } else { 8.max(*taps) }),
         Spec::Delta { value_dim, decoding, .. } => {
-            let lengths: &[usize] = if *decoding { &[1] } else { &[8, 4, 1] };
-            lengths
-                .iter()
-                .map(|&tokens| Schedule { threads: value_dim.next_multiple_of(32), tokens, ..base.clone() })
-                .collect()
+            let most = if device.emulated { 2 } else { 8 };
+            let shapes = if *decoding { [(1, 4), (1, 2), (1, 1)] } else { [(most, 1), (most / 2, 1), (1, 1)] };
+            let lanes = value_dim.next_multiple_of(32);
+            shapes.map(|(tokens, splits)| Schedule { threads: lanes * splits, tokens, splits, ..base.clone() }).into()
         }
         Spec::Pick => with_threads(&[device.threads.min(1024), 256], 0),
         Spec::Prepare { width: run, .. } | Spec::Map { run } => {
@@ -208,53 +225,82 @@ fn proposals(spec: &Spec, target: &Target, device: Wgsl) -> Vec<Schedule> {
     all
 }
 
-fn gemv(spec: &Spec, product: &Product, target: &Target, base: &Schedule) -> Vec<Schedule> {
+fn gemv(spec: &Spec, product: &Product, target: &Target, device: Wgsl, base: &Schedule) -> Vec<Schedule> {
     // A deterministic product has one kernel for every step.
     let rows = if product.deterministic { 4 } else { product.tokens };
     let most_tokens = if product.routing.is_some() { 1 } else { rows.min(8) };
-    let chunks = product.parts.iter().map(PartShape::chunks).max().unwrap_or(1);
+    let (chunks, matrices) = (most_chunks(product), product.parts[0].matrices());
+    let tiles = product.own_parts().iter().map(PartShape::tiles).sum::<usize>() * matrices;
     let mut all = Vec::new();
-    for tokens in [8, 4, 2, 1].into_iter().filter(|&tokens| tokens <= most_tokens) {
-        for (threads, splits) in
-            [(256, 8), (256, 4), (256, 2), (256, 1), (128, 4), (128, 2), (128, 1), (512, 16), (512, 8), (512, 4)]
-        {
-            for warp_tiles in product.parts[0].matrices()..=2 {
-                // The weights that are fetched ahead wait in registers.
-                let most = (if tokens == 1 { 40 } else { 20 }) / (warp_tiles * (2 * product.layouts[0].bits + 1));
-                for stages in
-                    [1, 2, 4].into_iter().filter(|&stages| stages == 1 || stages <= most.min(chunks.div_ceil(splits)))
-                {
+    for (tokens, warp_tiles) in [8, 4, 1].into_iter().flat_map(|tokens| [(tokens, 1), (tokens, 2)]) {
+        if tokens > most_tokens || warp_tiles < matrices {
+            continue;
+        }
+        // The last two fill the device evenly, once and twice.
+        let even = |waves: usize| tiles.div_ceil(warp_tiles * waves * target.multiprocessors);
+        for teams in BTreeSet::from([1, 2, 4, 8, even(1), even(2)]) {
+            let splits = [4, 8, 16, 32].map(|warps: usize| (warps / teams).min(chunks));
+            for splits in BTreeSet::from(splits).into_iter().filter(|&splits| splits > 0) {
+                let steps = chunks.div_ceil(splits);
+                for stages in BTreeSet::from([1, 2, 4, steps]).into_iter().filter(|&stages| stages <= steps.min(16)) {
+                    let threads = 32 * teams * splits;
                     let mut schedule = Schedule { threads, splits, warp_tiles, tokens, stages, ..base.clone() };
-                    let room = target.shared_bytes.saturating_sub(shared_bytes(&schedule, spec));
-                    let (batches, fitting) =
-                        (chunks.div_ceil(splits * stages), room / (320 * inputs(product) * tokens * splits * stages));
-                    schedule.segment_tiles = batches.div_ceil(batches.div_ceil(fitting.max(1)));
-                    all.push(schedule);
+                    let chunk_bytes = 320 * inputs(product) * tokens;
+                    let room = target.shared_bytes.saturating_sub(4 * threads + 256) / chunk_bytes;
+                    let batches = steps.div_ceil(stages);
+                    schedule.segment_tiles = batches.div_ceil(batches.div_ceil((room / (splits * stages)).max(1)));
+                    let octets = 16 * inputs(product) * tokens * chunks.min(splits * stages * schedule.segment_tiles);
+                    let each = |most: usize| octets.div_ceil(threads * octets.div_ceil(threads * most));
+                    all.extend(
+                        BTreeSet::from([1, 2, 5].map(each))
+                            .into_iter()
+                            .map(|rounds| Schedule { rounds, ..schedule.clone() }),
+                    );
                 }
             }
         }
     }
-    all.sort_by_cached_key(|schedule| gemv_cycles(spec, product, rows, schedule, target) as u64);
+    all.sort_by_cached_key(|schedule| gemv_cycles(spec, product, rows, schedule, target, device) as u64);
+    if device.emulated {
+        // One schedule for every shape and step, so that they share their kernels.
+        let (tokens, warp_tiles) = (if product.routing.is_some() { 1 } else { 2 }, matrices);
+        all.insert(
+            0,
+            Schedule {
+                threads: 64,
+                splits: 1,
+                stages: 1,
+                segment_tiles: 4,
+                rounds: 1,
+                tokens,
+                warp_tiles,
+                ..base.clone()
+            },
+        );
+    }
     all
 }
 
 /// The busiest multiprocessor's time: its blocks' instructions or bytes, and the waits that other blocks do not cover.
-fn gemv_cycles(spec: &Spec, product: &Product, rows: usize, schedule: &Schedule, target: &Target) -> f64 {
-    let &Schedule { threads, splits, stages, warp_tiles, tokens, .. } = schedule;
-    let choices = product.routing.map_or(1, |routing| routing.top_k);
-    let blocks = (part_blocks(schedule, spec).iter().sum::<usize>() * rows.div_ceil(tokens) * choices)
-        .div_ceil(target.multiprocessors);
-    let chunks = product.parts.iter().map(PartShape::chunks).max().unwrap_or(1);
+fn gemv_cycles(spec: &Spec, product: &Product, rows: usize, schedule: &Schedule, target: &Target, device: Wgsl) -> f64 {
+    let &Schedule { threads, splits, stages, warp_tiles, tokens, rounds, .. } = schedule;
+    let (layout, choices) = (product.layouts[0], product.routing.map_or(1, |routing| routing.top_k));
+    let blocks = part_blocks(schedule, spec)[..product.own_parts().len()].iter().sum::<usize>();
+    let blocks = (blocks * rows.div_ceil(tokens) * choices).div_ceil(target.multiprocessors);
+    let chunks = most_chunks(product);
     let (batches, tiles) = (chunks.div_ceil(splits * stages), schedule.warps() / splits * warp_tiles);
     let slabs = batches.div_ceil(schedule.segment_tiles);
-    let rounds = inputs(product) * tokens * slabs * (16 * chunks.div_ceil(slabs)).div_ceil(threads);
-    let instructions = schedule.warps() * (130 * rounds + 200 + 100 * tokens)
-        + tiles * chunks.next_multiple_of(splits) * (55 + 55 * tokens);
-    let work = (instructions as f64 / 2.5).max((tiles * chunks * product.layouts[0].chunk_bytes()) as f64 / 14.0);
-    let registers = 56 + 2 * stages * warp_tiles * (2 * product.layouts[0].bits + 1) + 8 * tokens;
-    let resident = 65536 / (registers * threads);
-    let waits = 3000 + 900 * batches + 500 * rounds + 100 * stages * warp_tiles * tokens;
-    let turns = blocks.div_ceil(resident.max(1)) * if resident == 0 { 4 } else { 1 };
+    let fetches = slabs * (16 * inputs(product) * tokens * chunks.div_ceil(slabs)).div_ceil(threads * rounds);
+    let instructions = schedule.warps() * (110 * fetches * rounds + 200 + 20 * tokens)
+        + tiles * chunks.next_multiple_of(splits) * (45 + 50 * tokens);
+    let work = (instructions as f64 / 2.5).max((tiles * chunks * layout.chunk_bytes()) as f64 / 14.0);
+    let held = stages * warp_tiles * (2 * layout.bits + 1);
+    let ahead = if is_one_batch(product, schedule) { 0 } else { held };
+    let octet = 8 + 8 * usize::from(product.norm.is_some()) + 4 * usize::from(layout.column_factors);
+    let registers = 20 + held + (ahead + 16).max(rounds * octet) + tokens * (2 * warp_tiles + 1);
+    let resident = (65536 / (registers * threads)).min((200 << 10) / shared_bytes(schedule, spec, device));
+    let waits = 2000 + 900 * batches + 900 * fetches + 100 * stages * warp_tiles * tokens;
+    let turns = blocks.div_ceil(resident.max(1)) * if resident == 0 || registers > 200 { 3 } else { 1 };
     let (busy, idle) = (blocks as f64 * work, (turns * waits) as f64);
     busy.max(idle) + 0.5 * busy.min(idle)
 }

@@ -108,10 +108,18 @@ fn translates(device: Wgsl, shared_bytes: usize, templates: usize) {
 
 #[test]
 fn kernels_translate_with_no_optional_feature() {
-    translates(Wgsl { threads: 256, subgroups: false, integer_dots: false, matrices: None }, 16 << 10, 12);
+    translates(
+        Wgsl { threads: 256, subgroups: false, integer_dots: false, matrices: None, emulated: false },
+        16 << 10,
+        12,
+    );
 }
 
 #[test]
 fn kernels_translate_with_every_optional_feature() {
-    translates(Wgsl { threads: 1024, subgroups: true, integer_dots: true, matrices: Some((8, 32)) }, 32 << 10, 15);
+    translates(
+        Wgsl { threads: 1024, subgroups: true, integer_dots: true, matrices: Some((8, 32)), emulated: false },
+        32 << 10,
+        15,
+    );
 }
