@@ -21,7 +21,7 @@ pub struct Args {
     /// The text to score; - is standard input
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
-    /// The original to compare with. It loads as it is: --codec does not apply to it
+    /// The original to compare with. It loads as it is: --codec and --cache-bits do not apply to it
     #[arg(long, value_name = "MODEL")]
     against: Option<PathBuf>,
     /// Score only the first so many windows of 512 tokens
@@ -56,7 +56,8 @@ struct Sums {
 pub fn main(args: Args) -> Result<()> {
     let text = read_file(&args.text)?;
     let model = args.load.load(&args.model)?;
-    let against = args.against.map(|source| load::Options { codec: None, ..args.load }.load(&source)).transpose()?;
+    let plain = load::Options { codec: None, cache_bits: None, ..args.load };
+    let against = args.against.map(|source| plain.load(&source)).transpose()?;
     let (ids, bos) = encode(&model, &text)?;
     if let Some(against) = &against {
         let same = encode(against, &text)?.0 == ids;

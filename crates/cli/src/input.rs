@@ -12,22 +12,32 @@ use std::{
 
 /// The most bytes in a text, a list of messages or a piped prompt.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
+const MAX_BATCH_BYTES: u64 = 1 << 30;
 /// The least time that a pipe gets to start, if there is also a prompt.
 const PIPE_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Reads a file, or stdin for `-`.
 pub fn read_file(path: &Path) -> Result<String> {
+    read_at_most(path, MAX_TEXT_BYTES)
+}
+
+pub fn read_batch(path: &Path) -> Result<String> {
+    read_at_most(path, MAX_BATCH_BYTES)
+}
+
+fn read_at_most(path: &Path, most: u64) -> Result<String> {
     if path == Path::new("-") {
-        return read(io::stdin()).context("standard input");
+        return read(io::stdin(), most).context("standard input");
     }
-    File::open(path).map_err(anyhow::Error::from).and_then(read).with_context(|| path.display().to_string())
+    let file = File::open(path).map_err(anyhow::Error::from);
+    file.and_then(|file| read(file, most)).with_context(|| path.display().to_string())
 }
 
 /// Takes UTF-8, or UTF-16 with a byte order mark, drops the mark, and makes every line end in LF.
-fn read(source: impl Read) -> Result<String> {
+fn read(source: impl Read, most: u64) -> Result<String> {
     let mut bytes = Vec::new();
-    source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is over the limit of {} MiB; use a part", MAX_TEXT_BYTES >> 20);
+    source.take(most + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= most, "it is over the limit of {} MiB; use a part", most >> 20);
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks();
         let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
@@ -62,7 +72,7 @@ impl Pipe {
             // Nothing can be read from what `nohup` leaves as stdin.
             let readable = stdin.fill_buf().is_ok();
             let _ = sender.send(());
-            if readable { read(stdin).context("standard input") } else { Ok(String::new()) }
+            if readable { read(stdin, MAX_TEXT_BYTES).context("standard input") } else { Ok(String::new()) }
         });
         Self { opened: Instant::now(), started, reader }
     }

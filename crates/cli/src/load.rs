@@ -23,6 +23,9 @@ pub struct Options {
     /// Tokens in the cache, over all sequences [default: a context for each, or what the free memory holds]
     #[arg(long, value_name = "TOKENS")]
     pub cache_tokens: Option<usize>,
+    /// Bits for each number of the cached keys and values: 16, or 8 for twice the tokens [default: 16]
+    #[arg(long, value_name = "BITS")]
+    pub cache_bits: Option<u32>,
     /// Quantise while loading: q4tp or q8_2f
     #[arg(long)]
     pub codec: Option<Codec>,
@@ -53,6 +56,7 @@ impl Options {
         let builder = set(builder, threads, ModelBuilder::threads);
         let builder = set(builder, self.context, ModelBuilder::context);
         let builder = set(builder, self.cache_tokens, ModelBuilder::cache_tokens);
+        let builder = set(builder, self.cache_bits, ModelBuilder::cache_bits);
         let builder = set(builder, self.codec, ModelBuilder::codec);
         set(builder, self.chunk, ModelBuilder::chunk).on_progress(download_bars())
     }
@@ -97,4 +101,10 @@ pub fn tell_compiled(count: usize) {
 
 pub fn open(source: &Path) -> Result<ModelFiles> {
     Ok(ModelFiles::open_with_progress(source, download_bars())?)
+}
+
+/// A hub name, or the last part of a path: clients need not learn this machine's folders.
+pub fn name(source: &Path) -> String {
+    let absolute = source.exists().then(|| std::path::absolute(source).ok()).flatten();
+    absolute.as_deref().and_then(Path::file_name).unwrap_or(source.as_os_str()).to_string_lossy().into_owned()
 }

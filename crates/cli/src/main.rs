@@ -1,5 +1,6 @@
 //! The `lowbeam` command: a thin edge over the `lowbeam` crate, with a file for each subcommand.
 
+mod batch;
 mod bench;
 mod bench_serve;
 mod chat;
@@ -16,6 +17,7 @@ mod output;
 mod profile;
 mod pull;
 mod run;
+mod sampling;
 mod serve;
 mod tokenize;
 mod tune;

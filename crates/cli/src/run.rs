@@ -1,11 +1,13 @@
 use crate::{
-    Usage, chat,
-    input::{Pipe, read_file},
-    load::{self, set},
+    Usage, batch, chat,
+    input::{Pipe, read_batch},
+    load,
     output::{murmur, print, tell},
+    sampling::{Form, Sampling},
 };
-use anyhow::{Context, Result, ensure};
-use lowbeam::{Chat, Constraint, Finish, GenerateOptions, Generation, Message, Model, Part};
+use anyhow::{Result, ensure};
+use lowbeam::{Chat, Finish, GenerateOptions, Generation, Message, Model, Part};
+use lowbeam_server::Batch;
 use std::{
     io::{self, IsTerminal},
     path::PathBuf,
@@ -31,6 +33,12 @@ pub struct Args {
     /// Report tokens and speeds after each answer
     #[arg(long)]
     stats: bool,
+    /// Answer the JSON requests in this file, one a line, together; - is standard input
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "stdin"])]
+    batch: Option<PathBuf>,
+    /// With --batch: answers made at once
+    #[arg(long, value_name = "N", default_value_t = 32, requires = "batch")]
+    sequences: u16,
     #[command(flatten)]
     form: Form,
     #[command(flatten)]
@@ -39,86 +47,18 @@ pub struct Args {
     load: load::Options,
 }
 
-#[derive(clap::Args)]
-#[group(multiple = false)]
-struct Form {
-    /// Hold the answer to the JSON schema in this file
-    #[arg(long, value_name = "FILE")]
-    json_schema: Option<PathBuf>,
-    /// Hold the answer to a regular expression
-    #[arg(long, value_name = "PATTERN", allow_hyphen_values = true)]
-    regex: Option<String>,
-    /// Hold the answer to the Lark grammar in this file
-    #[arg(long, value_name = "FILE")]
-    grammar: Option<PathBuf>,
-}
-
-impl Form {
-    fn constraint(&self) -> Result<Option<Constraint>> {
-        Ok(if let Some(path) = &self.json_schema {
-            let schema = serde_json::from_str(&read_file(path)?);
-            Some(Constraint::json_schema(schema.with_context(|| format!("{} is not JSON", path.display()))?))
-        } else if let Some(path) = &self.grammar {
-            Some(Constraint::grammar(&read_file(path)?))
-        } else {
-            self.regex.as_deref().map(Constraint::regex)
-        })
-    }
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sampling (the model's own settings are the defaults)")]
-struct Sampling {
-    /// The most tokens in an answer [default: until the context is full]
-    #[arg(short = 'n', long, value_name = "TOKENS")]
-    max_tokens: Option<usize>,
-    /// 0 always takes the likeliest token
-    #[arg(long, value_name = "T")]
-    temperature: Option<f32>,
-    /// Keep the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-    /// Keep the likeliest tokens up to a total probability of P; 1 keeps all
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
-    /// Drop tokens less than P times as likely as the likeliest
-    #[arg(long, value_name = "P")]
-    min_p: Option<f32>,
-    /// Scale down the logits of tokens in the prompt or the answer; 1 is none
-    #[arg(long, value_name = "X")]
-    repetition_penalty: Option<f32>,
-    /// Subtract this from the logits of tokens already in the answer
-    #[arg(long, value_name = "X")]
-    presence_penalty: Option<f32>,
-    /// Subtract this for each time that a token is in the answer
-    #[arg(long, value_name = "X")]
-    frequency_penalty: Option<f32>,
-    /// Make sampling repeatable
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-    /// End the answer before this text; may be repeated
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
-}
-
-impl Sampling {
-    fn options(self) -> GenerateOptions {
-        let options = self.stop.into_iter().fold(GenerateOptions::new(), GenerateOptions::stop);
-        let options = set(options, self.max_tokens, GenerateOptions::max_tokens);
-        let options = set(options, self.temperature, GenerateOptions::temperature);
-        let options = set(options, self.top_k, GenerateOptions::top_k);
-        let options = set(options, self.top_p, GenerateOptions::top_p);
-        let options = set(options, self.min_p, GenerateOptions::min_p);
-        let options = set(options, self.repetition_penalty, GenerateOptions::repetition_penalty);
-        let options = set(options, self.presence_penalty, GenerateOptions::presence_penalty);
-        let options = set(options, self.frequency_penalty, GenerateOptions::frequency_penalty);
-        set(options, self.seed, GenerateOptions::seed)
-    }
-}
-
 pub fn main(args: Args) -> Result<()> {
-    let options = set(args.sampling.options(), args.form.constraint()?, GenerateOptions::constraint);
-    options.check()?;
+    let (options, defaults) = args.sampling.read(&args.form)?;
+    if let Some(path) = &args.batch {
+        let text = read_batch(path)?;
+        ensure!(Batch::requests(&text).next().is_some(), "{} has no requests; give one a line", path.display());
+        // Those that wait take a place as soon as it is free.
+        let (sequences, window) = (args.sequences.into(), 2 * usize::from(args.sequences));
+        let builder = args.load.builder().sequences(sequences).queue(Batch::queue(window));
+        let model = load::Loaded::new(builder.load(&args.model)?);
+        let (raw, name) = (is_raw(&model, args.raw, args.system.as_deref())?, load::name(&args.model));
+        return batch::main(&Batch { model: model.clone(), name, window, defaults, system: args.system, raw }, &text);
+    }
     let pipe = (args.stdin || !io::stdin().is_terminal()).then(Pipe::open);
     let mut model = args.load.load(&args.model)?;
     model.terse = !args.stats;
@@ -137,6 +77,16 @@ pub fn main(args: Args) -> Result<()> {
     session.answer(&parts.join("\n\n"), &options)
 }
 
+/// Whether prompts go without a chat template.
+fn is_raw(model: &Model, asked: bool, system: Option<&str>) -> Result<bool> {
+    let templated = model.tokenizer()?.has_chat_template();
+    ensure!(templated || system.is_none(), "the model has no chat template for --system; put it in the prompt");
+    if !templated && !asked {
+        tell("note: the model has no chat template, so it continues the prompt as raw text");
+    }
+    Ok(asked || !templated)
+}
+
 /// A model and the way that it is asked.
 pub struct Session {
     model: Model,
@@ -148,12 +98,7 @@ pub struct Session {
 
 impl Session {
     fn new(model: Model, raw: bool, system: Option<&str>, stats: bool) -> Result<Self> {
-        let templated = model.tokenizer()?.has_chat_template();
-        ensure!(templated || system.is_none(), "the model has no chat template for --system; put it in the prompt");
-        if !templated && !raw {
-            tell("note: the model has no chat template, so it continues the prompt as raw text");
-        }
-        let mut chat = (templated && !raw).then(|| model.chat()).transpose()?;
+        let mut chat = (!is_raw(&model, raw, system)?).then(|| model.chat()).transpose()?;
         if let (Some(chat), Some(system)) = (&mut chat, system) {
             chat.push(Message::system(system));
         }

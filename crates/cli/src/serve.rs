@@ -87,7 +87,7 @@ pub fn main(args: Args) -> Result<()> {
     let path = args.model.unwrap_or_default();
     let (model, name) = match args.shape {
         Some(shape) => (builder.random(&shape)?, shape),
-        None => (builder.load(&path)?, default_name(&path)),
+        None => (builder.load(&path)?, load::name(&path)),
     };
     let model = load::Loaded::new(model);
     let server = Server::new(model.clone(), &name)
@@ -124,12 +124,6 @@ pub fn api_key(given: Option<String>, file: Option<&Path>) -> Result<Option<Stri
     let usable = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
     ensure!(key.iter().all(usable), Usage("the API key must be one or more ASCII characters, with no spaces"));
     Ok(key)
-}
-
-/// A hub name, or the last part of a path: clients need not learn this machine's folders.
-fn default_name(source: &Path) -> String {
-    let absolute = source.exists().then(|| std::path::absolute(source).ok()).flatten();
-    absolute.as_deref().and_then(Path::file_name).unwrap_or(source.as_os_str()).to_string_lossy().into_owned()
 }
 
 /// Browsers refuse the address that stands for all.

@@ -47,6 +47,7 @@ pub struct ModelBuilder {
     sequences: Option<usize>,
     queue: Option<usize>,
     cache_tokens: Option<usize>,
+    cache_bits: Option<u32>,
     chunk: Option<usize>,
     progress: Option<ProgressFn>,
 }
@@ -96,6 +97,12 @@ impl ModelBuilder {
     /// shortens that, which [`Model::notes`] reports.
     pub fn cache_tokens(self, tokens: usize) -> Self {
         Self { cache_tokens: Some(tokens), ..self }
+    }
+
+    /// The bits for each number of the cached keys and values: 16 by default, or 8, which holds nearly twice the tokens
+    /// in the same memory and changes the logits a little.
+    pub fn cache_bits(self, bits: u32) -> Self {
+        Self { cache_bits: Some(bits), ..self }
     }
 
     /// The prompt tokens read in one step, at most 16,384; by default, what is fastest on the device. Fewer take less
@@ -150,6 +157,9 @@ impl ModelBuilder {
             ("the chunk", self.chunk, MAX_CHUNK),
         ];
         counts.into_iter().try_for_each(|(name, count, max)| check_count(name, count.unwrap_or(1), max))?;
+        if let Some(bits) = self.cache_bits.filter(|bits| ![8, 16].contains(bits)) {
+            return Err(Error::new(ErrorKind::InvalidOption, format!("the cache's bits must be 8 or 16, not {bits}")));
+        }
         Opened::new(
             self.device,
             Settings { threads: self.threads, deterministic: self.deterministic, ..Settings::default() },
@@ -164,7 +174,7 @@ impl ModelBuilder {
         mut notes: Vec<String>,
     ) -> Result<Model> {
         notes.extend(note);
-        let (plan, trained) = (&model.plan, model.context);
+        let (plan, trained) = (&model.plan.with_byte_cache(self.cache_bits == Some(8)), model.context);
         let positions = plan.table_rows(Index::Position).unwrap_or(MAX_CONTEXT);
         let context = self.context.unwrap_or(trained.min(positions));
         if context > positions {

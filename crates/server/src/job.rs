@@ -46,6 +46,10 @@ pub struct Served {
 }
 
 impl Served {
+    pub fn new(model: Model, name: &str) -> Self {
+        Self { model, names: vec![name.to_owned()], any_name: true, since: now(), closing: Cancel::new() }
+    }
+
     /// The name to answer under, if `model` is served here.
     pub fn name(&self, model: Option<&str>) -> Result<&str> {
         let asked = model.unwrap_or_default();

@@ -5,6 +5,7 @@
 //!                     protocol: JSON → Job → Run's changes ┘
 //! ```
 
+mod batch;
 mod error;
 mod http;
 mod job;
@@ -13,9 +14,10 @@ mod metrics;
 mod protocol;
 mod run;
 
+pub use batch::{Batch, Outcome};
 use http::{guard::Guard, listen, routes};
 use job::Served;
-use lowbeam::{Cancel, Model};
+use lowbeam::Model;
 use std::{io, net, thread, time::Duration};
 use tokio::{net::TcpListener, runtime::Runtime, sync::watch, task::JoinHandle};
 
@@ -38,9 +40,8 @@ impl Server {
 
     /// Serves the model as `name`, whatever model a request asks for.
     pub fn new(model: Model, name: &str) -> Self {
-        let names = vec![name.to_owned()];
         Self {
-            served: Served { model, names, any_name: true, since: job::now(), closing: Cancel::new() },
+            served: Served::new(model, name),
             guard: Guard::default(),
             limits: listen::Limits { connections: Self::CONNECTIONS, timeout: Self::TIMEOUT, drain: Self::DRAIN },
         }

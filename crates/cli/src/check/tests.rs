@@ -13,6 +13,7 @@ struct Machine {
     inner: Box<dyn Executor>,
     width: usize,
     picks: [Vec<u32>; 2],
+    logits: Vec<f32>,
 }
 
 impl Backend for Faulty {
@@ -26,7 +27,7 @@ impl Backend for Faulty {
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> lowbeam_plan::Result<Box<dyn Executor>> {
         let (inner, width) = (Reference.compile(plan, capacity)?, plan.output_width());
-        Ok(Box::new(Machine { fault: *self, inner, width, picks: Default::default() }))
+        Ok(Box::new(Machine { fault: *self, inner, width, picks: Default::default(), logits: Vec::new() }))
     }
 }
 
@@ -44,12 +45,17 @@ impl Executor for Machine {
             false => NO_PICK,
         };
         self.picks.swap(0, 1);
-        self.picks[1] = self.inner.wait(ticket)?.chunks(self.width).zip(&picks).map(pick).collect();
+        self.logits = self.inner.wait(ticket)?.to_vec();
+        self.picks[1] = self.logits.chunks(self.width).zip(&picks).map(pick).collect();
         Ok(ticket)
     }
 
     fn wait(&mut self, ticket: Ticket) -> lowbeam_plan::Result<&[f32]> {
         self.inner.wait(ticket)
+    }
+
+    fn logits_of(&mut self, outputs: std::ops::Range<usize>) -> lowbeam_plan::Result<&[f32]> {
+        Ok(&self.logits[outputs.start * self.width..outputs.end * self.width])
     }
 
     fn picks_tokens(&self) -> bool {

@@ -1,5 +1,6 @@
 //! The real binary, as users run it.
 
+mod batch;
 mod check;
 mod damage;
 mod fixtures;

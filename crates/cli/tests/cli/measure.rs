@@ -100,6 +100,9 @@ fn eval_scores_the_second_half_of_each_window() {
     let itself = scratch.path().to_str().unwrap();
     check(&eval(&file, &["--against", itself]), &json!({ "kl": 0.0, "top1_agreement": 1.0 }));
     assert!(eval(&file, &["--against", itself, "--codec", "q4tp"])["kl"].as_f64().unwrap() > 0.01);
+    let rounded = eval(&file, &["--against", itself, "--cache-bits", "8"])["kl"].as_f64().unwrap();
+    assert!((1e-6..0.01).contains(&rounded), "{rounded}");
+    assert_has(&lowbeam("eval", itself, &["--text", &file, "--cache-bits", "4"]).fails(2), &["8 or 16, not 4"]);
 
     scratch.edit_json("tokenizer_config.json", |config| config["add_bos_token"] = json!(true));
     check(&eval(&file, &[]), &expected["llama with BOS"]);

@@ -143,9 +143,10 @@ fn wrong_usage_exits_with_2_before_anything_loads() {
 #[test]
 fn devices_are_listed_and_absent_ones_refused() {
     let devices = bare("devices").arg("--json").json();
-    assert_eq!((&devices[0]["name"], &devices[1]["name"]), (&json!("cpu"), &json!("reference")));
+    let names: Vec<_> = devices.as_array().unwrap().iter().map(|device| device["name"].as_str().unwrap()).collect();
+    assert!(names.contains(&"cpu") && names.ends_with(&["reference"]), "{names:?}");
     for (device, cause) in
-        [("cuda", "cuda:0 cannot be used"), ("cuda:1", "cuda:1 cannot"), ("wgpu", "not in this build")]
+        [("cuda", "cuda:0 cannot be used"), ("cuda:1", "cuda:1 cannot"), ("wgpu:99", "wgpu:99 cannot")]
     {
         assert_has(&llama(&["Hello", "--device", device]).fails(1), &[device, cause, "cpu"]);
     }

@@ -75,7 +75,9 @@ impl Drop for Terminal {
 #[test]
 fn the_chat_edits_lines_keeps_its_cache_and_survives_a_full_context() {
     let mut terminal = Terminal::start(lowbeam("run", fixture("hf/qwen3_5"), &["-n", "4", "--stats"]));
-    terminal.at_prompt("ello\x01H\r");
+    // The cache is reused in whole pages.
+    let page = "7".repeat(64);
+    terminal.at_prompt(&format!("ello {page}\x01H\r"));
     let first = terminal.stats();
     terminal.at_prompt("More\r");
     let second = terminal.stats();
@@ -83,7 +85,7 @@ fn the_chat_edits_lines_keeps_its_cache_and_survives_a_full_context() {
     terminal.at_prompt(&format!("{}\r", "7".repeat(600)));
     terminal.until("start afresh with /clear");
     terminal.at_prompt("/clear\r");
-    terminal.at_prompt("Hello\r");
+    terminal.at_prompt(&format!("Hello {page}\r"));
     assert_eq!(terminal.stats()[0], first[0]);
     terminal.at_prompt("\x04");
     assert!(terminal.child.wait().unwrap().success());

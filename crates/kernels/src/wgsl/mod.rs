@@ -36,11 +36,10 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
             let one_token = product.tokens == 1 && !product.deterministic && !device.emulated;
             define_product(&mut constants, product, schedule, one_token);
             if one_token {
-                let first = |part: usize| format!("{}u, ", schedule.part_blocks[..part].iter().sum::<usize>());
-                text += &format!(
-                    "const FIRST_BLOCKS = array({});\n",
-                    String::from_iter((0..product.parts.len()).map(first))
-                );
+                for part in 0..product.parts.len() {
+                    let first: usize = schedule.part_blocks[..part].iter().sum();
+                    text += &format!("const FIRST_BLOCK_{part} = {first}u;\n");
+                }
             }
             define!(
                 constants,

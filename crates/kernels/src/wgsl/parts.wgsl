@@ -23,7 +23,7 @@ fn part_of(block: u32) -> Part {
     var index = 0u;
 #for i PARTS
 #if ONE_TOKEN
-    index += u32($i > 0 && block >= FIRST_BLOCKS[$i]);
+    index += u32($i > 0 && block >= FIRST_BLOCK_$i);
 #else
     index += u32($i > 0 && block >= a.parts[$i].first_block);
 #end

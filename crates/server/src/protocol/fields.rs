@@ -79,9 +79,9 @@ impl Object {
         match serde_json::from_slice(body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(body)) {
             Ok(value) if depth(&value) > limits::NESTING => Err(too_deep()),
             Ok(Value::Object(map)) => Ok(Self { path: String::new(), map }),
-            Ok(_) => Err(Error::new(400, "the body must be a JSON object")),
+            Ok(_) => Err(Error::new(400, "the request must be a JSON object")),
             Err(error) if error.to_string().starts_with("recursion limit") => Err(too_deep()),
-            Err(error) => Err(Error::new(400, format!("the body is not valid JSON: {error}"))),
+            Err(error) => Err(Error::new(400, format!("the request is not valid JSON: {error}"))),
         }
     }
 
@@ -122,6 +122,13 @@ impl Object {
     /// An absent object is empty.
     pub fn object(&mut self, name: &str) -> Result<Object> {
         self.take(name).map_or_else(|| Ok(Self { path: self.path_of(name), map: Map::new() }), Field::object)
+    }
+
+    /// Gives an absent field a value.
+    pub fn fill(&mut self, name: &str, value: Value) {
+        if self.peek(name).is_none() {
+            self.map.insert(name.to_owned(), value);
+        }
     }
 
     /// Accepts fields that have no bearing on the answer.
