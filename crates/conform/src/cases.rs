@@ -2,6 +2,7 @@
 
 use crate::Case;
 use crate::draft::Draft;
+use crate::script::{LONG, SHORT};
 use lowbeam_codec::{Codec, Tensor};
 use lowbeam_plan::{Activation, Attention, Conv, Delta, HeadOrder, Index, NormKind, Result, Rope, Route, Value};
 
@@ -26,12 +27,18 @@ impl List {
         tolerance: f32,
         body: impl Fn(&mut Draft) -> Result<Value> + Send + Sync + 'static,
     ) {
-        self.0.push(Case { name, tolerance, pooled: false, plan: Box::new(move || Draft::build(&body)) });
+        self.0.push(Case {
+            name,
+            tolerance,
+            pooled: false,
+            scripts: &SHORT,
+            plan: Box::new(move || Draft::build(&body)),
+        });
     }
 }
 
 /// A name begins with its kind: `linear`, `embed`, `fused`, `experts`, `rows`, `attention`, `recurrent`,
-/// `model` or `8-bit`.
+/// `model`, `8-bit` or `long`.
 pub fn cases() -> Vec<Case> {
     let mut list = List::default();
     codecs(&mut list);
@@ -43,10 +50,17 @@ pub fn cases() -> Vec<Case> {
     for &family in lowbeam_models::TINY_FAMILIES {
         for (codec, tolerance) in [(Codec::Bf16, 0.01), (Codec::Q4tp, MODEL)] {
             let plan = Box::new(move || Ok(lowbeam_models::random_tiny(family, codec)?.plan));
-            list.0.push(Case { name: format!("model {family} {codec}"), tolerance, pooled: true, plan });
+            list.0.push(Case {
+                name: format!("model {family} {codec}"),
+                tolerance,
+                pooled: true,
+                scripts: &SHORT,
+                plan,
+            });
         }
     }
     byte_cache(&mut list);
+    long(&mut list);
     list.0
 }
 
@@ -56,10 +70,33 @@ fn byte_cache(list: &mut List) {
     attention(&mut layers);
     for Case { name, plan, .. } in layers.0.into_iter().filter(|case| layouts.iter().any(|of| case.name.contains(of))) {
         let plan = Box::new(move || Ok(plan()?.with_byte_cache(true)));
-        list.0.push(Case { name: format!("8-bit cache, {name}"), tolerance: TIES, pooled: false, plan });
+        list.0.push(Case {
+            name: format!("8-bit cache, {name}"),
+            tolerance: TIES,
+            pooled: false,
+            scripts: &SHORT,
+            plan,
+        });
     }
     let plan = Box::new(|| Ok(lowbeam_models::random_tiny("gemma3", Codec::Bf16)?.plan.with_byte_cache(true)));
-    list.0.push(Case { name: "8-bit cache, both kinds of page".into(), tolerance: BYTE, pooled: true, plan });
+    list.0.push(Case {
+        name: "8-bit cache, both kinds of page".into(),
+        tolerance: BYTE,
+        pooled: true,
+        scripts: &SHORT,
+        plan,
+    });
+}
+
+/// Some of the cases of attention again, over more keys.
+fn long(list: &mut List) {
+    let mut layers = List::default();
+    attention(&mut layers);
+    byte_cache(&mut layers);
+    let wanted = ["attention 8/2", "attention 6/1", "attention 16/2", "8-bit cache, attention 9/3"];
+    for case in layers.0.into_iter().filter(|case| wanted.iter().any(|start| case.name.starts_with(start))) {
+        list.0.push(Case { name: format!("long {}", case.name), scripts: &LONG, ..case });
+    }
 }
 
 fn codecs(list: &mut List) {

@@ -13,7 +13,7 @@ pub use steps::check_steps;
 
 use lowbeam_plan::reference::Reference;
 use lowbeam_plan::{Backend, Plan, Result, ensure};
-use script::Script;
+use script::{Script, Scripts};
 
 pub struct Case {
     pub name: String,
@@ -21,6 +21,7 @@ pub struct Case {
     pub tolerance: f32,
     /// Whether the tolerance is for all rows together. A whole model magnifies the rounding of a few.
     pub pooled: bool,
+    scripts: &'static Scripts,
     plan: Box<dyn Fn() -> Result<Plan> + Send + Sync>,
 }
 
@@ -31,24 +32,24 @@ impl Case {
 
     /// Compares a back end with the reference, and returns its error.
     pub fn check(&self, backend: &dyn Backend) -> Result<f32> {
-        self.check_scripts(backend, &Script::ALL)
+        self.check_scripts(backend, self.scripts)
     }
 
     /// The same in a third of the time, with only the ragged steps, which include some of decoding.
     pub fn check_briefly(&self, backend: &dyn Backend) -> Result<f32> {
-        self.check_scripts(backend, &Script::ALL[1..2])
+        self.check_scripts(backend, &self.scripts[1..2])
     }
 
     fn check_scripts(&self, backend: &dyn Backend, scripts: &[Script]) -> Result<f32> {
         let plan = self.plan()?;
-        let expected = Script::WHOLE.run(&plan, Reference.compile(&plan, Script::CAPACITY)?.as_mut())?;
+        let expected = self.scripts[0].run(&plan, Reference.compile(&plan, self.scripts[0].capacity())?.as_mut())?;
         let rms = |values: &mut dyn ExactSizeIterator<Item = f32>| {
             let count = values.len() as f64;
             (values.map(|x| f64::from(x).powi(2)).sum::<f64>() / count).sqrt() as f32
         };
         let size = rms(&mut expected.iter().copied());
         ensure!(size.is_finite() && size > 0.0, "{}: the reference gives an RMS of {size}", self.name);
-        let (mut executor, mut worst) = (backend.compile(&plan, Script::CAPACITY)?, 0.0);
+        let (mut executor, mut worst) = (backend.compile(&plan, self.scripts[0].capacity())?, 0.0);
         for script in scripts {
             let found = script.run(&plan, executor.as_mut())?;
             let rows = found.chunks(plan.output_width()).zip(expected.chunks(plan.output_width()));
@@ -74,8 +75,8 @@ impl Case {
     pub fn check_invariance(&self, backends: &[&dyn Backend]) -> Result<()> {
         let (plan, mut first) = (self.plan()?, None);
         for backend in backends {
-            let mut executor = backend.compile(&plan, Script::CAPACITY)?;
-            for script in Script::ALL {
+            let mut executor = backend.compile(&plan, self.scripts[0].capacity())?;
+            for script in self.scripts {
                 let bits: Vec<u32> = script.run(&plan, executor.as_mut())?.into_iter().map(f32::to_bits).collect();
                 let same = *first.get_or_insert_with(|| bits.clone()) == bits;
                 ensure!(same, "{}, {}: the bits changed on {}", self.name, script.name, backend.describe());
