@@ -8,6 +8,7 @@ use std::collections::HashSet;
 const HOPELESS: f64 = 2.0;
 /// The numbers of splits that are timed for each block of `gemm`.
 const GEMM_SPLITS: usize = 3;
+const WGSL_CANDIDATES: usize = 24;
 
 impl Spec {
     /// A schedule sets the order of sums, so a deterministic kernel keeps its own.
@@ -27,6 +28,9 @@ impl Schedule {
         if let (Spec::Gemm(product), None, Some(default)) = (spec, target.wgsl, all.first()) {
             let most = HOPELESS * gemm_cycles(product, default, target);
             all.retain(|schedule| gemm_cycles(product, schedule, target) <= most);
+        }
+        if target.wgsl.is_some() {
+            all.truncate(WGSL_CANDIDATES);
         }
         all
     }

@@ -192,7 +192,10 @@ fn outlier_sum(m: Matrix, row: u32, start: u32, width: u32, token: u32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
-    let part = part_of(block.x);
+    var part = part_of(block.x);
+#if COLS
+    part.cols = COLS;
+#end
 #if RIDERS
     if block.x >= FIRST_RIDER {
         ride(thread, block.x - part.first_block, part);

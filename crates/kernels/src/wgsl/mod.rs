@@ -56,6 +56,9 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
                 SUBGROUPS = device.subgroups
             );
             define!(constants, INTEGER_DOTS = device.integer_dots, ROUNDS = schedule.rounds);
+            let cols = product.parts[0].cols;
+            let known = one_token && product.parts.iter().all(|part| part.cols == cols);
+            define!(constants, COLS = if known { cols } else { 0 });
             define!(constants, ONE_BATCH = schedules::is_one_batch(product, schedule));
             let own = product.own_parts().len();
             define!(constants, RIDERS = own < product.parts.len());

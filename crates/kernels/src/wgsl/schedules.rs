@@ -166,7 +166,6 @@ pub fn candidates(spec: &Spec, target: &Target, device: Wgsl) -> Vec<Schedule> {
     proposals(spec, target, device)
         .into_iter()
         .filter(|schedule| check(schedule, spec, target, device).is_ok())
-        .take(24)
         .collect()
 }
 
@@ -281,7 +280,8 @@ fn gemv(spec: &Spec, product: &Product, target: &Target, device: Wgsl, base: &Sc
     all
 }
 
-/// The busiest multiprocessor's time: its blocks' instructions or bytes, and the waits that other blocks do not cover.
+/// The busiest multiprocessor's time: its blocks' instructions or bytes, their waits, and the first fetch of the code,
+/// which makes each unrolled copy cost more than it hides. Fitted on an H100, for one token.
 fn gemv_cycles(spec: &Spec, product: &Product, rows: usize, schedule: &Schedule, target: &Target, device: Wgsl) -> f64 {
     let &Schedule { threads, splits, stages, warp_tiles, tokens, rounds, .. } = schedule;
     let (layout, choices) = (product.layouts[0], product.routing.map_or(1, |routing| routing.top_k));
@@ -291,16 +291,18 @@ fn gemv_cycles(spec: &Spec, product: &Product, rows: usize, schedule: &Schedule,
     let (batches, tiles) = (chunks.div_ceil(splits * stages), schedule.warps() / splits * warp_tiles);
     let slabs = batches.div_ceil(schedule.segment_tiles);
     let fetches = slabs * (16 * inputs(product) * tokens * chunks.div_ceil(slabs)).div_ceil(threads * rounds);
-    let instructions = schedule.warps() * (110 * fetches * rounds + 200 + 20 * tokens)
-        + tiles * chunks.next_multiple_of(splits) * (45 + 50 * tokens);
+    let instructions = schedule.warps() * (68 * fetches * rounds + 68 + 10 * tokens)
+        + tiles * chunks.next_multiple_of(splits) * (23 + 26 * tokens);
     let work = (instructions as f64 / 2.5).max((tiles * chunks * layout.chunk_bytes()) as f64 / 14.0);
     let held = stages * warp_tiles * (2 * layout.bits + 1);
     let ahead = if is_one_batch(product, schedule) { 0 } else { held };
     let octet = 8 + 8 * usize::from(product.norm.is_some()) + 4 * usize::from(layout.column_factors);
     let registers = 20 + held + (ahead + 16).max(rounds * octet) + tokens * (2 * warp_tiles + 1);
     let resident = (65536 / (registers * threads)).min((200 << 10) / shared_bytes(schedule, spec, device));
-    let waits = 2000 + 900 * batches + 900 * fetches + 100 * stages * warp_tiles * tokens;
-    let turns = blocks.div_ceil(resident.max(1)) * if resident == 0 || registers > 200 { 3 } else { 1 };
-    let (busy, idle) = (blocks as f64 * work, (turns * waits) as f64);
-    busy.max(idle) + 0.5 * busy.min(idle)
+    let waits = 280 + 325 * batches + 980 * fetches + 150 * chunks.div_ceil(splits) * warp_tiles * (1 + tokens);
+    let (busy, idle) = (blocks as f64 * work, (blocks.div_ceil(resident.min(2048 / threads).max(1)) * waits) as f64);
+    let code = 400 * stages * warp_tiles * (1 + tokens) + 1950 * rounds;
+    // Registers that do not fit go to memory.
+    let crowding = ((registers * threads) as f64 / 65536.0).max(registers as f64 / 200.0).max(1.0);
+    (busy.max(idle) + 1.3 * busy.min(idle) + code as f64) * crowding
 }
