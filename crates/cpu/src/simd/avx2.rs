@@ -206,8 +206,9 @@ impl Simd for Avx2 {
     }
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
+        // Into the second level, which can wait for more lines at once than the first.
         // SAFETY: a prefetch is a hint that never faults, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
     #[inline(always)]
     fn splat(self, x: f32) -> F {

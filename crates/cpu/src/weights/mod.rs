@@ -16,8 +16,8 @@ use lowbeam_codec::{Form, Matrix, OpenMatrix};
 use lowbeam_plan::{Op, Plan, Result, WeightId};
 use std::ops::Range;
 
-/// How far ahead of a kernel its stream of weights is asked for: about the memory's latency times its speed.
-pub const PREFETCH_BYTES: usize = 2048;
+/// How far ahead of a kernel its stream of weights is asked for: several times the memory's latency times its speed.
+pub const PREFETCH_BYTES: usize = 8192;
 
 /// Asks for the stream of weights at a steady pace, so that memory stays busy through every phase of a tile's work.
 #[derive(Clone, Copy)]
