@@ -103,7 +103,10 @@ impl Device {
             count > 0,
             "there is no Vulkan, Metal or DirectX 12 device here: install a GPU driver, or use --device cpu"
         );
-        ensure!(ordinal < count, "there is no device wgpu:{ordinal} among {count}: see `lowbeam devices`");
+        ensure!(
+            ordinal < count,
+            "there is no device wgpu:{ordinal} among {count}: see `lowbeam devices`, or use --device cpu"
+        );
         let adapter = adapters()[ordinal].clone();
         let (offered, limits, info) = (adapter.adapter.features(), adapter.adapter.limits(), &adapter.info);
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize;
