@@ -1,4 +1,4 @@
-//! Lowers attention: the writing of the cache unless the step is decoding, then the attention itself.
+//! Lowers attention: the writing of the cache unless the kernel does that, then the attention itself.
 
 use crate::args::Args;
 use crate::frame::Bucket;
@@ -23,7 +23,7 @@ impl Lowering<'_> {
         let values = Heads { x: attend.v, norm: None, rope: None };
         let entries = |args: Args| source(source(args, &attend.k, loaded.norms[1]), &values, None);
         let cache = |args: Args| args.addresses([start]).counts([layer.kv_heads, attention.window.is_some().into()]);
-        if !decoding {
+        if !layer.stores(wgsl) {
             let teams = 2 * rows * layer.kv_heads;
             self.launch("cache", Spec::Store(layer), cache(entries(self.args())), |s| {
                 [(teams * s.team).div_ceil(s.threads), 1, 1]
@@ -32,7 +32,11 @@ impl Lowering<'_> {
 
         let schedule = self.schedule(&Spec::Attention(layer))?;
         let (queries, segment) = (schedule.queries, schedule.segment_tiles * schedule.tokens);
-        let blocks = if decoding { rows * layer.group.div_ceil(queries) } else { rows * layer.group / queries + spans };
+        let blocks = if layer.stores(wgsl) {
+            rows * layer.group.div_ceil(queries)
+        } else {
+            rows * layer.group / queries + spans
+        };
         // A window that is not aligned touches one segment more.
         let most_segments = |keys: usize| {
             keys.div_ceil(segment).min(attention.window.map_or(usize::MAX, |window| window.div_ceil(segment) + 1))

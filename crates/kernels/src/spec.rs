@@ -123,6 +123,14 @@ impl Spec {
     }
 }
 
+impl AttentionSpec {
+    /// Whether the kernel is the one for decoding, which also stores the row's key and value. WGSL's compilers round two
+    /// kernels differently, so there every deterministic step takes the other.
+    pub fn stores(&self, wgsl: bool) -> bool {
+        self.decoding && !(wgsl && self.deterministic)
+    }
+}
+
 impl PartShape {
     pub fn tiles(&self) -> usize {
         self.rows.div_ceil(TILE_ROWS)

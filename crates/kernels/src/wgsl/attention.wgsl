@@ -109,7 +109,8 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
             if thread < 4u * QUERIES {
                 var peak = LEAST;
                 for (var i = 0u; i < 16u; i++) { peak = max(peak, scores[16u * thread + (i + thread) % 16u]); }
-                peaks[thread] = peak;
+                // Whole peaks make each rescaling exact, so it cannot matter which products a compiler fuses.
+                peaks[thread] = ceil(peak);
             }
             workgroupBarrier();
 #for q QUERIES

@@ -84,8 +84,8 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
         }
         Spec::Attention(layer) => {
             let (dim, queries) = (layer.padded_dim(), schedule.queries);
-            define_heads(&mut constants, layer, queries + 2 * usize::from(layer.decoding));
-            define!(constants, GROUP = layer.group, DECODING = layer.decoding, SOFTCAPPED = layer.softcapped);
+            define_heads(&mut constants, layer, queries + 2 * usize::from(layer.stores(true)));
+            define!(constants, GROUP = layer.group, DECODING = layer.stores(true), SOFTCAPPED = layer.softcapped);
             define!(constants, QUERIES = queries, SEGMENT = schedule.segment_tiles * schedule.tokens);
             define!(
                 constants,

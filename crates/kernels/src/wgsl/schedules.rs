@@ -181,7 +181,7 @@ fn proposals(spec: &Spec, target: &Target, device: Wgsl) -> Vec<Schedule> {
         Spec::Attention(layer) => {
             let even = layer.group.div_ceil(layer.group.div_ceil(8));
             let units = layer.tokens * layer.kv_heads;
-            let queries = match layer.decoding {
+            let queries = match layer.stores(true) {
                 true if device.emulated => [1, even.div_ceil(2), even],
                 false if device.emulated => [2, 8, 1],
                 // Reading a few pages once for each query costs less than leaving the device empty.

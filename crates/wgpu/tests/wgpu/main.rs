@@ -95,6 +95,10 @@ fn deterministic_bits_do_not_depend_on_the_batch() {
     each_case(Options { deterministic: true, ..Options::default() }, &words, |case, wgpu| {
         case.check_invariance(&[wgpu])
     });
+    let options = Options { deterministic: true, like_hardware: true, ..Options::default() };
+    each_case(options, &["long 8-bit cache"], |case, wgpu| {
+        case.check_invariance(&[wgpu]).and(case.check_briefly(wgpu).map(drop))
+    });
 }
 
 #[test]
