@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import scripted
-from harness import PATIENCE, Server
+from harness import Server
 from playwright.sync_api import expect, sync_playwright
 
 CHAT = "**/v1/chat/completions"
