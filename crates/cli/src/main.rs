@@ -5,6 +5,7 @@ mod bench;
 mod bench_serve;
 mod chat;
 mod check;
+mod convert;
 mod devices;
 mod eval;
 mod info;
@@ -34,6 +35,8 @@ enum Command {
     Run(run::Args),
     /// Serve a model over HTTP, with OpenAI's and Anthropic's routes and a chat page
     Serve(serve::Args),
+    /// Convert a model to one quantised CMF file
+    Convert(convert::Args),
     /// Measure the speed of prefill and decoding
     Bench(bench::Args),
     /// Measure perplexity on a text, and the distance from another model
@@ -79,6 +82,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
         Command::Serve(args) => serve::main(args),
+        Command::Convert(args) => convert::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Eval(args) => eval::main(args),
         Command::Logits(args) => logits::main(args),

@@ -70,9 +70,14 @@ impl Codec {
         matches!(self, F32 | F16 | Bf16)
     }
 
-    /// Whether [`Matrix::encode`](crate::Matrix::encode) can write it: the floats, q4tp and q8_2f.
+    /// Whether [`Matrix::encode`](crate::Matrix::encode) can write it. vbit_ro also needs its widths chosen.
     pub fn can_encode(self) -> bool {
-        self.is_float() || matches!(self, Q4tp | Q8TwoField)
+        self.is_float() || matches!(self, Q8Row | Q8TwoField) || (self.group().is_some() && self != VbitRo)
+    }
+
+    /// The weights that share a scale, in the codecs for which an [`Encoder`](crate::Encoder) searches scales by group.
+    pub fn group(self) -> Option<usize> {
+        matches!(self, Q4Tiled | Q4tp | Q2tp | VbitRo | Q1 | Q1g | Q1t | Mxfp4).then(|| self.col_multiple())
     }
 
     /// A payload starts with up to three strips, each holding a fixed number of bytes for every row in turn. These are

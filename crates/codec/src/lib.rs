@@ -16,6 +16,8 @@ mod rows;
 mod tensor;
 
 pub use codec::Codec;
+pub use encode::{Band, Encoder, Metric, Rounding};
+pub use layout::blr::BlrPath;
 pub use matrix::{Matrix, OpenMatrix};
 pub use payload::Storage;
 pub use plane::{Form, Levels, Plane, Row, Scales, Scheme, Term};

@@ -1,6 +1,6 @@
 //! Views of a tensor as `[outputs, inputs]`: lazy, and opened.
 
-use crate::{Codec, Form, Result, Tensor, encode, float, layout, payload::Payload, rows::Rows};
+use crate::{Codec, Encoder, Form, Result, Tensor, float, layout, payload::Payload, rows::Rows};
 use rayon::prelude::*;
 use std::{ops::Range, sync::Arc};
 
@@ -84,6 +84,13 @@ impl Matrix {
         Ok(Matrix { codec, ..self.clone() })
     }
 
+    /// The same view of another tensor of the same shape.
+    pub fn over(&self, tensor: &Tensor) -> Result<Matrix> {
+        let fits = tensor.sides() == self.tensor.sides() && !self.transposed;
+        tensor.require(fits, || format!("its shape is not that of {:?}", self.tensor))?;
+        Ok(Matrix { rows: self.rows.clone(), ..Matrix::of(tensor.clone()) })
+    }
+
     /// Verifies the hash and does any pending generation, transposition or encoding (in parallel, releasing source
     /// pages as it goes; a weight that is not finite is an error when encoding).
     pub fn open(&self) -> Result<OpenMatrix> {
@@ -107,7 +114,8 @@ impl Matrix {
             }
         };
         let bytes = if self.codec != stored {
-            encode::encode(self.codec, self.rows(), self.cols, &read).map_err(|error| error.in_tensor(self.name()))?
+            let encoder = Encoder::new(self.codec, self.rows(), self.cols);
+            encoder.encode(&read).map_err(|error| error.in_tensor(self.name()))?
         } else if self.transposed {
             let mut bytes = vec![0; self.rows() * row_len];
             bytes.par_chunks_mut(CHUNK_ROWS * row_len).enumerate().for_each(|(i, out)| transpose(i * CHUNK_ROWS, out));

@@ -12,6 +12,7 @@ use fastrand::Rng;
 use half::f16;
 use rayon::prelude::*;
 
+#[derive(Clone)]
 pub(crate) struct Random {
     pub codec: Codec,
     pub cols: usize,

@@ -4,7 +4,10 @@ use crate::{
     Codec, Error, Matrix, OpenMatrix, Result, Storage,
     codec::sides,
     ensure,
-    layout::{blr::Blr, straddles},
+    layout::{
+        blr::{Blr, BlrPath},
+        straddles,
+    },
     payload::Payload,
     random::Random,
     rows::Rows,
@@ -25,9 +28,12 @@ struct Inner {
     source: Source,
 }
 
+#[derive(Clone)]
 enum Source {
     Stored(Arc<dyn Storage>),
     Random(Random),
+    /// A matrix, with the order of its columns if that changes.
+    View(Matrix, Option<Arc<[usize]>>),
 }
 
 impl Tensor {
@@ -47,6 +53,28 @@ impl Tensor {
     pub fn from_f32(name: impl Into<String>, shape: Vec<usize>, values: &[f32]) -> Self {
         let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
         Self::new(name, Codec::F32, shape, Arc::new(bytes)).expect("the values fill the shape")
+    }
+
+    /// The sum of one path or two of the same sizes.
+    pub fn from_blr(name: impl Into<String>, paths: &[BlrPath]) -> Result<Self> {
+        let [rows, rank, cols] = paths.first().map_or([0; 3], |path| [&path.h, &path.l, &path.g].map(Vec::len));
+        let mut bytes = Blr::new(paths.len(), rank, rows, cols)?.head(rows, cols);
+        paths.iter().for_each(|path| path.write(&mut bytes));
+        Self::new(name, Codec::Blr, vec![rows, cols], Arc::new(bytes))
+    }
+
+    /// A matrix as a tensor of its own, in f32, which each `open` decodes anew. Its column `i` is `columns[i]`.
+    pub fn view(name: impl Into<String>, matrix: Matrix, columns: Option<Arc<[usize]>>) -> Result<Self> {
+        Self::checked(name.into(), Codec::F32, vec![matrix.rows(), matrix.cols()], |_, cols| {
+            let fits = columns.as_ref().is_none_or(|order| order.len() == cols && order.iter().all(|&i| i < cols));
+            ensure!(fits, "the order of its columns does not fit {cols} of them");
+            Ok(Source::View(matrix, columns))
+        })
+    }
+
+    pub fn renamed(&self, name: impl Into<String>) -> Self {
+        let Inner { codec, shape, source, .. } = &*self.0;
+        Tensor(Arc::new(Inner { name: name.into(), codec: *codec, shape: shape.clone(), source: source.clone() }))
     }
 
     /// Seeded random weights in any codec, centred, with an RMS near `1/sqrt(cols)`. Each `Matrix::open` makes just the
@@ -103,6 +131,7 @@ impl Tensor {
         match &self.0.source {
             Source::Stored(storage) => storage.bytes().len(),
             Source::Random(random) => random.payload_len(&Rows::all(self.sides().0)),
+            Source::View(matrix, _) => 4 * matrix.rows() * matrix.cols(),
         }
     }
 
@@ -110,7 +139,7 @@ impl Tensor {
     pub fn verify(&self) -> Result<()> {
         match &self.0.source {
             Source::Stored(storage) => storage.verify().map_err(|why| Error(why).in_tensor(self.name())),
-            Source::Random(_) => Ok(()),
+            Source::Random(_) | Source::View(..) => Ok(()),
         }
     }
 
@@ -155,6 +184,10 @@ impl Tensor {
                     (Arc::new(random.generate(&Rows::all(rows))), rows, shown)
                 }
                 Source::Random(random) => (Arc::new(random.generate(&shown)), shown.len(), Rows::all(shown.len())),
+                Source::View(matrix, columns) => {
+                    let bytes = expand(&matrix.select_rows(shown.iter())?.open()?, columns.as_deref());
+                    (Arc::new(bytes), shown.len(), Rows::all(shown.len()))
+                }
             };
             let payload = Payload::new(codec, rows, cols, storage)?;
             ensure!(codec != Codec::Mxfp4 || !payload.after(1).contains(&255), "a scale is NaN; the file is damaged");
@@ -162,6 +195,16 @@ impl Tensor {
         };
         open().map_err(|error: Error| error.in_tensor(self.name()))
     }
+}
+
+/// The matrix in f32, with its columns in this order.
+fn expand(matrix: &OpenMatrix, columns: Option<&[usize]>) -> Vec<u8> {
+    let (mut bytes, mut values) = (Vec::with_capacity(4 * matrix.rows() * matrix.cols()), vec![0.0; matrix.cols()]);
+    for row in 0..matrix.rows() {
+        matrix.decode_row(row, &mut values);
+        bytes.extend((0..values.len()).flat_map(|i| values[columns.map_or(i, |order| order[i])].to_le_bytes()));
+    }
+    bytes
 }
 
 impl fmt::Debug for Tensor {

@@ -11,6 +11,7 @@ use crate::{
     reader::{Reader, within},
 };
 use lowbeam_codec::{Codec, printable};
+use serde::Deserialize;
 use serde_json::Value;
 use std::{ops::Range, path::Path};
 
@@ -141,6 +142,13 @@ impl Shard {
         // The format has no field for this; its own runtime goes by the name.
         let gemma = self.header["arch"]["arch_name"].as_str().is_some_and(|name| name.contains("gemma"));
         text.add_bos = (gemma && text.bos_id.is_some()).then_some(true);
+        if let own @ Value::Object(_) = &config["lowbeam"] {
+            let texts = |key| json::field(own, key, "texts by name", |texts| Deserialize::deserialize(texts).ok());
+            text.add_bos = json::field(own, "add_bos", "true or false", Value::as_bool)?;
+            text.special_tokens = texts("special_tokens")?.unwrap_or_default();
+            text.named_templates = texts("named_templates")?.unwrap_or_default();
+            text.tokenizer_config = own["transformers"].clone();
+        }
         if !self.vocab.is_empty() {
             let bytes = &self.file.bytes()[self.vocab.clone()];
             json::check_len("the tokenizer", bytes.len() as u64, MAX_TOKENIZER_LEN)?;
@@ -186,30 +194,30 @@ fn table_width(dtype: u8) -> Option<usize> {
     [(6, 1), (17, 4), (18, 8)].into_iter().find_map(|(id, width)| (id == dtype).then_some(width))
 }
 
+pub(crate) const DTYPES: &[(u8, Codec)] = &[
+    (0, Codec::F32),
+    (1, Codec::F16),
+    (2, Codec::Bf16),
+    (3, Codec::Q8Row),
+    (4, Codec::Q4Block),
+    (8, Codec::Vbit),
+    (9, Codec::Q8TwoField),
+    (10, Codec::VbitRo),
+    (11, Codec::Q4Tiled),
+    (12, Codec::Q1),
+    (13, Codec::Q1s),
+    (14, Codec::Q1t),
+    (15, Codec::Q4tp),
+    (16, Codec::Q2tp),
+    (19, Codec::Blr),
+    (20, Codec::Q1g),
+    (21, Codec::Mxfp4),
+];
+
 /// `None` is a table.
 fn codec(name: &str, dtype: u8) -> Result<Option<Codec>, Fault> {
-    Ok(Some(match dtype {
-        0 => Codec::F32,
-        1 => Codec::F16,
-        2 => Codec::Bf16,
-        3 => Codec::Q8Row,
-        4 => Codec::Q4Block,
-        8 => Codec::Vbit,
-        9 => Codec::Q8TwoField,
-        10 => Codec::VbitRo,
-        11 => Codec::Q4Tiled,
-        12 => Codec::Q1,
-        13 => Codec::Q1s,
-        14 => Codec::Q1t,
-        15 => Codec::Q4tp,
-        16 => Codec::Q2tp,
-        19 => Codec::Blr,
-        20 => Codec::Q1g,
-        21 => Codec::Mxfp4,
-        _ if table_width(dtype).is_some() => return Ok(None),
-        _ => {
-            let name = printable(name);
-            return Err(Fault(format!("tensor {name} has the unknown CMF dtype {dtype}; use a q4tp or q8_2f file")));
-        }
-    }))
+    let codec = DTYPES.iter().find_map(|&(id, codec)| (id == dtype).then_some(codec));
+    let known = codec.is_some() || table_width(dtype).is_some();
+    ensure!(known, "tensor {} has the unknown CMF dtype {dtype}; use a q4tp or q8_2f file", printable(name));
+    Ok(codec)
 }

@@ -1,8 +1,9 @@
-//! CMF, GGUF and safetensors, parsed and validated into one [`Checkpoint`]. Internal to lowbeam.
+//! CMF, GGUF and safetensors, parsed and validated into one [`Checkpoint`], and a writer of CMF. Internal to lowbeam.
 //!
 //! Files are untrusted. Every count and offset is checked against the file's size before anything is allocated for it.
 
 mod cmf;
+mod cmf_writer;
 mod error;
 mod folder;
 mod gguf;
@@ -16,6 +17,7 @@ mod safetensors;
 mod sniff;
 mod text;
 
+pub use cmf_writer::{CmfHeader, CmfWriter};
 pub use error::{Error, Result};
 pub use hash::hash64;
 pub use text::{GgufVocabulary, SamplingDefaults, TextAssets, Vocabulary};

@@ -78,6 +78,21 @@ impl TextAssets {
 }
 
 impl SamplingDefaults {
+    /// Those that are set, under transformers' keys.
+    pub(crate) fn json(&self) -> Value {
+        let numbers = [
+            ("temperature", self.temperature),
+            ("top_p", self.top_p),
+            ("min_p", self.min_p),
+            ("repetition_penalty", self.repetition_penalty),
+            ("presence_penalty", self.presence_penalty),
+            ("frequency_penalty", self.frequency_penalty),
+        ];
+        // By way of its text, an f32 gains no digits.
+        let set = numbers.into_iter().filter_map(|(key, number)| Some((key, number?.to_string().parse().ok()?)));
+        set.chain(self.top_k.map(|k| ("top_k", Value::from(k)))).collect()
+    }
+
     /// Reads transformers' keys, after `rename`.
     pub(crate) fn read(object: &Value, rename: impl Fn(&str) -> String) -> Result<Self, Fault> {
         let number = |key| json::field(object, &rename(key), "a number", |value| Some(value.as_f64()? as f32));

@@ -15,7 +15,7 @@ impl Codec {
     pub const Q8_2F: Self = Self(lowbeam_codec::Codec::Q8TwoField);
 
     pub(crate) fn check_encodable(self) -> Result<()> {
-        if self.0.can_encode() {
+        if self.0.is_float() || self == Self::Q4TP || self == Self::Q8_2F {
             return Ok(());
         }
         Err(Error::new(ErrorKind::InvalidOption, format!("{self} cannot be made while loading; use q4tp or q8_2f")))

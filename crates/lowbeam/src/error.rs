@@ -22,6 +22,10 @@ pub enum ErrorKind {
     Model,
     /// The device is missing, or failed in a step.
     Device,
+    /// A conversion's file cannot be written.
+    Output,
+    /// A conversion was cancelled.
+    Cancelled,
     /// An option is out of its range.
     InvalidOption,
     /// The prompt or the messages cannot be used.

@@ -5,6 +5,7 @@
 
 mod config;
 mod decoder;
+mod export;
 mod families;
 mod formats;
 pub mod limits;
@@ -14,6 +15,7 @@ mod spec;
 mod stored;
 mod weights;
 
+pub use export::{Export, Role, export};
 pub use lowbeam_plan::{Error, Result};
 pub use random::{SHAPES, TINY_FAMILIES, random, random_tiny};
 
@@ -35,6 +37,13 @@ pub struct Model {
 
 /// Reads only the small tensors; the matrices stay unread until a back end compiles the plan.
 pub fn build(checkpoint: &Checkpoint) -> Result<Model> {
+    let (family, spec, mut stored) = read(checkpoint)?;
+    let model = decoder::build(family.name, &spec, &mut stored)?;
+    Ok(Model { skipped: stored.finish(family.name)?, ..model })
+}
+
+/// The config as a description, and the tensors that are to follow it.
+fn read(checkpoint: &Checkpoint) -> Result<(&'static families::Family, spec::Spec, stored::Stored<'_>)> {
     ensure!(!checkpoint.is_skill(), "this file is a skill, not a model: run the base model that it was made for");
     let mut stored = stored::Stored::new(checkpoint);
     let (family, spec) = match checkpoint.format {
@@ -42,8 +51,7 @@ pub fn build(checkpoint: &Checkpoint) -> Result<Model> {
         Format::Gguf => formats::gguf::read(&checkpoint.config, &mut stored),
         Format::Cmf => formats::cmf::read(&checkpoint.config, &mut stored),
     }?;
-    let model = decoder::build(family.name, &spec, &mut stored)?;
-    Ok(Model { skipped: stored.finish(family.name)?, ..model })
+    Ok((family, spec, stored))
 }
 
 /// Text from a file, made fit for a one-line message.

@@ -6,6 +6,7 @@
 mod backend;
 mod buffers;
 mod builder;
+mod cut;
 mod fuse;
 mod host;
 mod op;

@@ -82,9 +82,10 @@ pub enum Op {
     },
 }
 
-impl Op {
-    pub fn inputs(&self) -> Vec<Value> {
-        match *self {
+/// References to the inputs, shared or mutable as the op is.
+macro_rules! inputs_of {
+    ($op:expr) => {
+        match $op {
             Op::Embed { .. } => vec![],
             Op::Norm { x, .. }
             | Op::Linear { x, .. }
@@ -97,6 +98,32 @@ impl Op {
             Op::Experts { x, route, .. } | Op::Combine { x, route } => vec![x, route],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
             Op::Delta { qkv, a, b, .. } => vec![qkv, a, b],
+        }
+    };
+}
+
+impl Op {
+    pub fn inputs(&self) -> Vec<Value> {
+        inputs_of!(self).into_iter().copied().collect()
+    }
+
+    pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Value> {
+        inputs_of!(self)
+    }
+
+    pub fn weights(&self) -> &[WeightId] {
+        match self {
+            Op::Embed { table: id, .. } | Op::Linear { weight: id, .. } => std::slice::from_ref(id),
+            Op::Experts { weights, .. } => weights,
+            _ => &[],
+        }
+    }
+
+    pub(crate) fn weights_mut(&mut self) -> &mut [WeightId] {
+        match self {
+            Op::Embed { table: id, .. } | Op::Linear { weight: id, .. } => std::slice::from_mut(id),
+            Op::Experts { weights, .. } => weights,
+            _ => &mut [],
         }
     }
 }

@@ -21,7 +21,7 @@ mod tools;
 pub use answer::{Form, Piece, Reader};
 pub use grammar::Constraint;
 pub use template::{ChatTemplate, Prompt, RenderOptions};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, portable};
 pub use tools::{Tool, ToolChoice, Tools};
 
 /// One line that names the cause and, where there is one, the remedy.

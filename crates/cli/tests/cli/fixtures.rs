@@ -8,7 +8,7 @@ use std::{
 };
 
 /// Calls `check` with each model, its record, and whether its weights are floats.
-fn for_each_model(check: impl Fn(&Path, &Value, bool)) {
+pub fn for_each_model(check: impl Fn(&Path, &Value, bool)) {
     let records =
         |folder| files_in(&fixture(folder)).into_iter().filter(|path| path.extension() == Some("json".as_ref()));
     let name = |record: &Path| record.file_stem().unwrap().to_str().unwrap().to_owned();

@@ -2,6 +2,7 @@
 
 mod batch;
 mod check;
+mod convert;
 mod damage;
 mod fixtures;
 mod hub;

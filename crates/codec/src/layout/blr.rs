@@ -14,6 +14,28 @@ pub(crate) struct Blr {
     pub rank: usize,
 }
 
+/// One path, to be stored. The signs go row by row, and true is +1.
+pub struct BlrPath {
+    pub h: Vec<f32>,
+    pub u: Vec<bool>,
+    pub l: Vec<f32>,
+    pub v: Vec<bool>,
+    pub g: Vec<f32>,
+}
+
+impl BlrPath {
+    pub fn payload_len(paths: usize, rank: usize, rows: usize, cols: usize) -> usize {
+        Blr { paths, rank }.payload_len(rows, cols)
+    }
+
+    pub(crate) fn write(&self, bytes: &mut Vec<u8>) {
+        let scales = [&self.h, &self.g, &self.l].into_iter().flatten();
+        bytes.extend(scales.flat_map(|&scale| half::f16::from_f32(scale).to_le_bytes()));
+        let byte = |signs: &[bool]| signs.iter().rfold(0, |byte, &sign| byte << 1 | u8::from(sign));
+        bytes.extend(self.u.chunks(8).chain(self.v.chunks(8)).map(byte));
+    }
+}
+
 /// `diag(h) · U` or `diag(l) · V · diag(g)`, as offsets into the payload.
 #[derive(Clone, Copy)]
 pub(crate) struct Factor {

@@ -1,9 +1,10 @@
 //! The encoders on hard inputs. Their error is compared with cortiq's in the format crate's tests.
 
 use crate::{decode, rms};
-use lowbeam_codec::{Codec, Matrix, Tensor};
+use lowbeam_codec::{Codec, Encoder, Matrix, Rounding, Tensor};
+use std::sync::Arc;
 
-const ENCODERS: [Codec; 5] = [Codec::F32, Codec::F16, Codec::Bf16, Codec::Q4tp, Codec::Q8TwoField];
+const ENCODERS: [Codec; 6] = [Codec::F32, Codec::F16, Codec::Bf16, Codec::Q4tp, Codec::Q4Tiled, Codec::Q8TwoField];
 
 fn bell(count: usize) -> Vec<f32> {
     let mut rng = fastrand::Rng::with_seed(3);
@@ -41,6 +42,30 @@ fn the_error_does_not_depend_on_the_size_of_the_weights() {
             let error = error(&decode(&matrix), &values);
             assert!(error < bound, "{codec}, {cols} columns of {size}: {error}");
         }
+    }
+}
+
+#[test]
+fn each_codec_nears_its_best_error_and_spares_the_columns_that_matter() {
+    let (rows, cols) = (70, 384);
+    let values = bell(rows * cols);
+    let importance: Vec<f32> = (0..cols).map(|column| if column % 32 == 5 { 300.0 } else { 1.0 }).collect();
+    let important = |values: &[f32]| values.iter().skip(5).step_by(32).copied().collect::<Vec<_>>();
+    // The best that fixed levels can do on a Gaussian is 0.60 with two, 0.44 with three and 0.34 with four.
+    let cases = [(Codec::Q1g, 0, 0.61), (Codec::Q1, 0, 0.6), (Codec::Q1t, 0, 0.43), (Codec::Q2tp, 0, 0.33)];
+    let more = [(Codec::Mxfp4, 0, 0.115), (Codec::Q4Tiled, 0, 0.083), (Codec::Q4tp, 0, 0.088)];
+    let widths = Encoder::WIDTHS.map(|width| (Codec::VbitRo, width, 1.35 / f64::from(1u16 << width)));
+    for (codec, width, bound) in cases.into_iter().chain(more).chain(widths) {
+        let decoded = |rounding| {
+            let encoder = Encoder { codec, rows, cols, widths: &vec![width; rows], rounding };
+            let bytes =
+                encoder.encode(&|first, out| out.copy_from_slice(&values[first * cols..][..out.len()])).unwrap();
+            Tensor::new("w", codec, vec![rows, cols], Arc::new(bytes)).unwrap().to_f32().unwrap()
+        };
+        let (plain, weighted) = (decoded(Rounding::Plain), decoded(Rounding::Weighted(&importance)));
+        assert!(error(&plain, &values) < bound, "{codec} {width}: {}", error(&plain, &values));
+        let [plain, weighted] = [plain, weighted].map(|got| error(&important(&got), &important(&values)));
+        assert!(weighted < 0.97 * plain, "{codec} {width}: {weighted} against {plain}");
     }
 }
 

@@ -35,9 +35,9 @@ const REFUSED: &[&str] = &[
     "anchor_core",
     "block_diffusion",
 ];
-const FULL: &str = "FullAttention";
-const SLIDING: &str = "SlidingAttention";
-const LINEAR: &str = "LinearAttention";
+pub const FULL: &str = "FullAttention";
+pub const SLIDING: &str = "SlidingAttention";
+pub const LINEAR: &str = "LinearAttention";
 
 pub fn read(header: &Value, stored: &mut Stored) -> Result<(&'static Family, Spec)> {
     let header = Config::new(header)?;

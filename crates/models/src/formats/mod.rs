@@ -1,8 +1,9 @@
 //! What each format spells alike for all families: the common keys, the tensor names, what may be skipped.
 
+pub mod arch;
 pub mod cmf;
 pub mod gguf;
 pub mod hf;
 
 const VISION: &str = "the vision tower";
-const MTP: &str = "the multi-token prediction head";
+pub const MTP: &str = "the multi-token prediction head";

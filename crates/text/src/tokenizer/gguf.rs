@@ -33,15 +33,15 @@ const TEKKEN_WORDS: &str = concat!(
 
 /// What a value of `tokenizer.ggml.pre` stands for.
 #[derive(Default)]
-struct Pre {
-    patterns: &'static [&'static str],
-    nfc: bool,
+pub(super) struct Pre {
+    pub patterns: &'static [&'static str],
+    pub nfc: bool,
     whole_words: bool,
     /// Where the file does not say.
     add_bos: bool,
 }
 
-fn pre_tokenizer(name: Option<&str>) -> Result<Pre> {
+pub(super) fn pre_tokenizer(name: Option<&str>) -> Result<Pre> {
     let plain = Pre::default();
     Ok(match name {
         Some("gpt-2" | "phi-2") => Pre { patterns: &[GPT2_WORDS], ..plain },

@@ -5,6 +5,7 @@
 mod added;
 mod bpe;
 mod gguf;
+mod gguf_json;
 mod json;
 mod split;
 mod vocab;
@@ -18,6 +19,7 @@ use crate::{Error, Result};
 pub(crate) use added::Added;
 use added::{AddedToken, Segment};
 use bpe::{Bpe, Scratch};
+pub use gguf_json::portable;
 use split::Stage;
 use vocab::{Kind, Vocab};
 

@@ -39,7 +39,19 @@ fn as_gguf(case: &Value) -> GgufVocabulary {
 
 fn from_gguf(vocabulary: GgufVocabulary) -> lowbeam_text::Result<Tokenizer> {
     let bos_id = vocabulary.tokens.iter().position(|token| token == "<s>").map(|id| id as u32);
-    Tokenizer::new(&TextAssets { vocabulary: Some(Vocabulary::Gguf(vocabulary)), bos_id, ..TextAssets::default() })
+    let assets = TextAssets { vocabulary: Some(Vocabulary::Gguf(vocabulary)), bos_id, ..TextAssets::default() };
+    let tokenizer = Tokenizer::new(&assets)?;
+    // Written out as a tokenizer.json, it must stay the same.
+    let written = Tokenizer::new(&lowbeam_text::portable(&assets)?)?;
+    for text in texts() {
+        let ids = tokenizer.encode_raw(&text)?;
+        assert_eq!(
+            (written.encode_raw(&text)?, written.decode(&ids)),
+            (ids.clone(), tokenizer.decode(&ids)),
+            "{text:?}"
+        );
+    }
+    Ok(tokenizer)
 }
 
 #[test]

@@ -1,0 +1,203 @@
+//! Writes a CMF file, one tensor at a time: envelope, header, directory, payloads, tokenizer.
+//!
+//! The first three hold hashes, so they are written last, into room that was left for them.
+
+use crate::{Fault, InFile, Result, TextAssets, Vocabulary, cmf::DTYPES, ensure, hash64, json};
+use lowbeam_codec::{Codec, Tensor};
+use serde_json::{Value, json};
+use std::{
+    io::{self, BufWriter, Read, Seek, Write},
+    path::{Path, PathBuf},
+};
+use tempfile::NamedTempFile;
+
+const ENVELOPE: usize = 128;
+const RECORD: usize = 56;
+const PAGE: u64 = 4096;
+/// Payloads from this size on start on a page, and the others on a multiple of 64.
+const LARGE: usize = 16_384;
+
+/// All of a CMF file but its tensors.
+pub struct CmfHeader<'a> {
+    pub arch: &'a Value,
+    /// The main codec. It is only a label.
+    pub codec: Codec,
+    /// An object, to which the sampling defaults are added.
+    pub provenance: Value,
+    /// The vocabulary, if there is one, must be a `tokenizer.json`.
+    pub text: &'a TextAssets,
+}
+
+/// A file under a temporary name, which is removed unless [`finish`](Self::finish) succeeds.
+pub struct CmfWriter {
+    file: BufWriter<NamedTempFile>,
+    path: PathBuf,
+    header: Vec<u8>,
+    tokenizer: Vec<u8>,
+    records: Vec<u8>,
+    names: Vec<u8>,
+    two_fields: bool,
+    /// Where the payloads start, and where the last one ends.
+    data: u64,
+    end: u64,
+}
+
+impl CmfWriter {
+    /// Fails if no file could be written there. It leaves nothing behind.
+    pub fn check(path: &Path) -> Result<()> {
+        temporary(path).map(drop).in_file(path)
+    }
+
+    /// Leaves room for the directory of the tensors with these names.
+    pub fn create<'a>(path: &Path, header: CmfHeader, names: impl Iterator<Item = &'a str>) -> Result<Self> {
+        let create = || {
+            let tokenizer = match &header.text.vocabulary {
+                Some(Vocabulary::Json(text)) => text.as_bytes().to_vec(),
+                Some(Vocabulary::Gguf(_)) => return Err(Fault("CMF needs its tokenizer as a tokenizer.json".into())),
+                None => Vec::new(),
+            };
+            let header = header.json(&tokenizer).to_string().into_bytes();
+            json::check_len("the header", header.len() as u64, json::MAX_CONFIG_LEN)?;
+            let directory = 16 + names.map(|name| RECORD + name.len()).sum::<usize>();
+            let data = ((ENVELOPE + header.len() + directory) as u64).next_multiple_of(PAGE);
+            let (file, path) = (BufWriter::new(temporary(path)?), path.into());
+            let (records, names, two_fields) = Default::default();
+            Ok(Self { file, path, header, tokenizer, records, names, two_fields, data, end: 0 })
+        };
+        let mut writer = create().in_file(path)?;
+        writer.append(writer.data, &[]).map_err(unwritable).in_file(path)?;
+        Ok(writer)
+    }
+
+    /// The finished file will have at most these bytes, plus the [`room`](Self::room) of each tensor still to come.
+    pub fn size(&self) -> u64 {
+        self.end.next_multiple_of(PAGE) + self.tokenizer.len() as u64
+    }
+
+    pub fn room(payload_len: usize) -> u64 {
+        (payload_len as u64).next_multiple_of(PAGE)
+    }
+
+    pub fn add(&mut self, tensor: &Tensor) -> Result<()> {
+        self.add_record(tensor).in_file(&self.path)
+    }
+
+    /// Gives the file its name, and returns its size.
+    pub fn finish(mut self) -> Result<u64> {
+        let (path, front) = (self.path.clone(), self.front());
+        let finish = || {
+            ensure!(front.len() as u64 <= self.data, "more tensors were written than announced");
+            let size = self.end + self.tokenizer.len() as u64;
+            let write = || {
+                self.file.write_all(&self.tokenizer)?;
+                self.file.rewind()?;
+                self.file.write_all(&front)?;
+                let file = self.file.into_inner()?;
+                file.as_file().sync_all()?;
+                file.persist(&self.path)?;
+                Ok(size)
+            };
+            write().map_err(unwritable)
+        };
+        finish().in_file(&path)
+    }
+
+    fn add_record(&mut self, tensor: &Tensor) -> Result<(), Fault> {
+        let (name, codec, shape) = (tensor.name(), tensor.codec(), tensor.shape());
+        let dtype = DTYPES.iter().find(|(_, listed)| *listed == codec).filter(|_| shape.len() <= 6);
+        let &(dtype, _) = dtype.ok_or_else(|| Fault(format!("CMF cannot hold the tensor {tensor:?}")))?;
+        let payload = tensor.to_bytes().map_err(|error| Fault(error.0))?;
+        let start = self.end.next_multiple_of(if payload.len() >= LARGE { PAGE } else { 64 });
+        self.append(start, &payload).map_err(unwritable)?;
+
+        self.records.extend((self.names.len() as u32).to_le_bytes());
+        self.records.extend((name.len() as u16).to_le_bytes());
+        self.records.extend([dtype, shape.len() as u8]);
+        self.records.extend((0..6).flat_map(|i| (*shape.get(i).unwrap_or(&0) as u32).to_le_bytes()));
+        self.records.extend([start - self.data, payload.len() as u64, hash64(&payload)].map(u64::to_le_bytes).concat());
+        self.names.extend(name.as_bytes());
+        self.two_fields |= matches!(codec, Codec::Vbit | Codec::Q8TwoField);
+        Ok(())
+    }
+
+    /// Writes zeros up to `start`, and then the bytes.
+    fn append(&mut self, start: u64, bytes: &[u8]) -> io::Result<()> {
+        io::copy(&mut io::repeat(0).take(start - self.end), &mut self.file)?;
+        self.end = start + bytes.len() as u64;
+        self.file.write_all(bytes)
+    }
+
+    /// The envelope, the header and the directory.
+    fn front(&self) -> Vec<u8> {
+        let counts = [self.records.len() / RECORD, 16 + self.records.len()].map(|n| (n as u64).to_le_bytes());
+        let directory = [counts.as_flattened(), &self.records, &self.names].concat();
+        let (header_len, tokenizer_len) = (self.header.len() as u64, self.tokenizer.len() as u64);
+        let pairs = [
+            [ENVELOPE as u64, header_len],
+            [ENVELOPE as u64 + header_len, directory.len() as u64],
+            [self.data, self.end - self.data],
+            [0, 0],
+            [if tokenizer_len > 0 { self.end } else { 0 }, tokenizer_len],
+            [0, 0],
+            [hash64(&self.header), hash64(&directory)],
+        ];
+        let mut front = b"CMF\x01".to_vec();
+        front.extend([2, 0, 1 | (u32::from(self.two_fields) << 2)].map(u32::to_le_bytes).concat());
+        front.extend(pairs.as_flattened().iter().flat_map(|word| word.to_le_bytes()));
+        [&front[..], &self.header, &directory].concat()
+    }
+}
+
+impl CmfHeader<'_> {
+    fn json(self, tokenizer: &[u8]) -> Value {
+        let Self { arch, codec, mut provenance, text } = self;
+        // The format allows only these labels.
+        let label = match codec {
+            Codec::F32 | Codec::F16 | Codec::Bf16 | Codec::Q8Row | Codec::Q8TwoField => &codec.name().to_uppercase(),
+            Codec::Q4Block | Codec::Q4Tiled | Codec::Q4tp | Codec::Q2tp | Codec::Mxfp4 => "Q4_BLOCK",
+            _ => "VBIT",
+        };
+        provenance["sampling"] = text.sampling.json();
+        let mut transformers = text.tokenizer_config.clone();
+        transformers.as_object_mut().map(|config| config.shift_remove("chat_template"));
+        json!({
+            "format": "cmf",
+            "version": 2,
+            "arch": arch,
+            "quant_type": label,
+            "provenance": provenance,
+            "tokenizer_config": {
+                "chat_template": text.chat_template.as_ref().or(text.named_templates.get("default")),
+                "eos_token_ids": text.eos_ids,
+                "bos_token_id": text.bos_id,
+                "pad_token_id": text.pad_id,
+                // What the format has no keys for. Other readers ignore it.
+                "lowbeam": {
+                    "add_bos": text.add_bos,
+                    "special_tokens": text.special_tokens,
+                    "named_templates": text.named_templates,
+                    "transformers": transformers,
+                },
+            },
+            "section_hashes": {"vocab": (!tokenizer.is_empty()).then(|| format!("{:016x}", hash64(tokenizer)))},
+        })
+    }
+}
+
+/// A new file beside `path`, with the permissions of any new file.
+fn temporary(path: &Path) -> Result<NamedTempFile, Fault> {
+    let names_a_file = path.file_name().is_some() && !path.to_string_lossy().ends_with(std::path::is_separator);
+    let replaceable = path.metadata().ok().is_none_or(|found| found.is_file());
+    ensure!(names_a_file && replaceable, "this is not a regular file; give the name of the file to write");
+    let mut builder = tempfile::Builder::new();
+    builder.prefix("lowbeam-").suffix(".partial");
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    ensure!(folder.is_dir(), "its folder does not exist; create it first");
+    builder.tempfile_in(folder).map_err(unwritable)
+}
+
+fn unwritable(error: io::Error) -> Fault {
+    Fault(format!("cannot be written ({}); make room there, or choose another place", error.kind()))
+}

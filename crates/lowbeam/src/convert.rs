@@ -1,0 +1,201 @@
+//! Converting a model to a quantised CMF file.
+
+use crate::{Cancel, Codec, Error, ErrorKind, ModelFiles, Progress, Result, error::OrKind};
+use lowbeam_format::CmfWriter;
+use lowbeam_quantize::Calibration;
+use serde::Serialize;
+use std::{
+    fmt,
+    ops::ControlFlow,
+    path::{Path, PathBuf},
+};
+
+/// Chooses how a model is converted to one self-contained CMF file.
+///
+/// ```no_run
+/// # use lowbeam::{Codec, Converter};
+/// let converter = Converter::new().codec(Codec::Q4TP).keep("embed_tokens", Codec::Q8_2F);
+/// let conversion = converter.prepare("HuggingFaceTB/SmolLM2-135M-Instruct", "smol.cmf")?;
+/// conversion.notes().iter().for_each(|note| eprintln!("{note}"));
+/// let converted = conversion.run(|stage, done, total| eprintln!("{stage}: {done} of {total}"))?;
+/// println!("{:.2} bits a weight", converted.bits_per_weight);
+/// # Ok::<(), lowbeam::Error>(())
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct Converter {
+    options: lowbeam_quantize::Options,
+    cancel: Cancel,
+    progress: Option<Box<dyn FnMut(Progress) + Send>>,
+}
+
+/// A conversion that has been checked, and has not begun.
+#[must_use]
+pub struct Conversion {
+    inner: lowbeam_quantize::Conversion,
+    output: PathBuf,
+    cancel: Cancel,
+}
+
+/// What a conversion wrote.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Converted {
+    /// The size of the file.
+    pub bytes: u64,
+    /// The bytes of all tensors, scales included, in bits for each weight.
+    pub bits_per_weight: f64,
+    /// In the file's order.
+    pub tensors: Vec<ConvertedTensor>,
+}
+
+/// One tensor of a [`Converted`] model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ConvertedTensor {
+    /// Its name in the file.
+    pub name: String,
+    /// The codec's name.
+    pub codec: String,
+    /// How many numbers it holds.
+    pub weights: u64,
+    /// The bytes that they take.
+    pub bytes: u64,
+    /// The RMS of its error over that of the original.
+    pub error: f64,
+}
+
+impl Converter {
+    /// q4tp, without calibration.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The codec of the matrices. Norms, biases, routers and gates keep their values exactly.
+    pub fn codec(mut self, codec: Codec) -> Self {
+        self.options.codec = Some(codec.0);
+        self
+    }
+
+    /// The mean bits of a weight, scales included, in a codec that has a choice.
+    pub fn bits(mut self, bits: f64) -> Self {
+        self.options.bits = Some(bits);
+        self
+    }
+
+    /// The paths of blr, 1 or 2; by default one, if its rank can be high enough for the bits.
+    pub fn paths(mut self, paths: usize) -> Self {
+        self.options.paths = Some(paths);
+        self
+    }
+
+    /// Rounds each matrix so that the model's results on this text change least. It takes minutes, not seconds.
+    pub fn calibrate(mut self, text: impl Into<String>) -> Self {
+        self.options.calibration = Some(Calibration::Text(text.into()));
+        self
+    }
+
+    /// Calibrates on a text that the model writes itself.
+    pub fn calibrate_on_self(mut self) -> Self {
+        self.options.calibration = Some(Calibration::Own);
+        self
+    }
+
+    /// The most tokens to calibrate on: 16,384 by default, from 512 to 1,048,576.
+    pub fn calibration_tokens(mut self, tokens: usize) -> Self {
+        self.options.calibration_tokens = Some(tokens);
+        self
+    }
+
+    /// In place of a codec: the most bytes in the file. Each matrix gets bits by its measured effect on the model's
+    /// predictions. With no text to calibrate on, the model writes its own.
+    pub fn size(mut self, bytes: u64) -> Self {
+        self.options.size = Some(bytes);
+        self
+    }
+
+    /// Another codec for the matrices whose names contain `pattern`, in which `*` is any text. The last match counts.
+    pub fn keep(mut self, pattern: &str, codec: Codec) -> Self {
+        self.options.keep.push((pattern.into(), codec.0));
+        self
+    }
+
+    /// Lets another thread end the conversion, which then fails with [`ErrorKind::Cancelled`].
+    pub fn cancel(self, cancel: Cancel) -> Self {
+        Self { cancel, ..self }
+    }
+
+    /// Is told how any download is going.
+    pub fn on_progress(self, progress: impl FnMut(Progress) + Send + 'static) -> Self {
+        Self { progress: Some(Box::new(progress)), ..self }
+    }
+
+    /// Opens a model as [`ModelFiles::open`] does, and checks the options against it. Nothing is written yet.
+    pub fn prepare(self, source: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<Conversion> {
+        let output = output.as_ref().to_owned();
+        self.options.check().map_err(failure)?;
+        CmfWriter::check(&output).or_kind(ErrorKind::Output)?;
+        let files = ModelFiles::open_with_progress(source, self.progress.unwrap_or(Box::new(|_| {})))?;
+        let target = output.canonicalize().ok();
+        if target.is_some() && files.checkpoint.files.iter().any(|file| file.canonicalize().ok() == target) {
+            let message = format!("{} is the model itself; write to another file", output.display());
+            return Err(Error::new(ErrorKind::InvalidOption, message));
+        }
+        let inner = lowbeam_quantize::Conversion::new(&files.checkpoint, self.options).map_err(failure)?;
+        Ok(Conversion { inner, output, cancel: self.cancel })
+    }
+}
+
+impl Conversion {
+    /// What the user should know before the work starts: fallbacks, parts left out, options that ruin the model.
+    pub fn notes(&self) -> &[String] {
+        self.inner.notes()
+    }
+
+    /// Does the work on rayon's pool. The file gets its name, replacing any other, only when it is whole.
+    /// `progress` gets the name of a stage, the work done in it and all its work.
+    pub fn run(self, mut progress: impl FnMut(&str, u64, u64)) -> Result<Converted> {
+        let mut watch = |stage, done, total| {
+            progress(stage, done, total);
+            if self.cancel.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        let options =
+            lowbeam_cpu::Options { threads: Some(rayon::current_num_threads()), deterministic: true, isa: None };
+        let cpu = lowbeam_cpu::Cpu::new(options).or_kind(ErrorKind::Device)?;
+        let report = self.inner.run(&self.output, &cpu, &mut watch).map_err(failure)?;
+        let public = |lowbeam_quantize::Written { name, codec, weights, bytes, error }| ConvertedTensor {
+            name,
+            codec: codec.to_string(),
+            weights,
+            bytes,
+            error,
+        };
+        let tensors: Vec<_> = report.tensors.into_iter().map(public).collect();
+        let total = |count: fn(&ConvertedTensor) -> u64| tensors.iter().map(count).sum::<u64>() as f64;
+        let bits_per_weight = 8.0 * total(|tensor| tensor.bytes) / total(|tensor| tensor.weights);
+        Ok(Converted { bytes: report.bytes, bits_per_weight, tensors })
+    }
+}
+
+fn failure(error: lowbeam_quantize::Error) -> Error {
+    use lowbeam_quantize::Error as Cause;
+    let kind = match error {
+        Cause::Option(_) => ErrorKind::InvalidOption,
+        Cause::Model(_) => ErrorKind::Model,
+        Cause::Output(_) => ErrorKind::Output,
+        Cause::Cancelled => ErrorKind::Cancelled,
+    };
+    Error::new(kind, error)
+}
+
+impl fmt::Debug for Converter {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Converter").field("codec", &self.options.codec.map(Codec)).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Conversion {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Conversion").field("output", &self.output).finish_non_exhaustive()
+    }
+}
