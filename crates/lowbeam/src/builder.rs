@@ -27,7 +27,7 @@ const MAX_CACHE_TOKENS: usize = 1 << 30;
 const DEFAULT_SEQUENCES: usize = 32;
 const DEFAULT_QUEUE: usize = 1024;
 
-type ProgressFn = Box<dyn FnMut(Progress) + Send>;
+pub(crate) type ProgressFn = Box<dyn FnMut(Progress) + Send>;
 
 /// Chooses how a [`Model`] loads.
 ///

@@ -1,6 +1,6 @@
 //! Converting a model to a quantised CMF file.
 
-use crate::{Cancel, Codec, Error, ErrorKind, ModelFiles, Progress, Result, error::OrKind};
+use crate::{Cancel, Codec, Error, ErrorKind, ModelFiles, Progress, Result, builder::ProgressFn, error::OrKind};
 use lowbeam_format::CmfWriter;
 use lowbeam_quantize::Calibration;
 use serde::Serialize;
@@ -26,7 +26,7 @@ use std::{
 pub struct Converter {
     options: lowbeam_quantize::Options,
     cancel: Cancel,
-    progress: Option<Box<dyn FnMut(Progress) + Send>>,
+    progress: Option<ProgressFn>,
 }
 
 /// A conversion that has been checked, and has not begun.

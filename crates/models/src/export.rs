@@ -27,11 +27,13 @@ pub enum Role {
     Vector,
 }
 
+type Tensors = Vec<(Tensor, Role)>;
+
 pub struct Export {
     /// The header's `arch`.
     pub arch: Value,
     /// Under CMF's names, in the order of their use.
-    pub tensors: Vec<(Tensor, Role)>,
+    pub tensors: Tensors,
     /// The model that those two make, whose matrices are views of the tensors of the same names. `skipped` is what the
     /// checkpoint holds and they lack.
     pub model: Model,
@@ -114,7 +116,7 @@ pub fn export(checkpoint: &Checkpoint) -> Result<Export> {
 }
 
 /// The layers and tensors of a multi-token prediction head, if it is whole and has nothing unknown in it.
-fn draft_head(checkpoint: &Checkpoint, spec: &Spec, centred: bool) -> Result<Option<(usize, Vec<(Tensor, Role)>)>> {
+fn draft_head(checkpoint: &Checkpoint, spec: &Spec, centred: bool) -> Result<Option<(usize, Tensors)>> {
     const OWN: [(&str, &str, Role); 4] = [
         ("enorm", "pre_fc_norm_embedding", Role::Vector),
         ("hnorm", "pre_fc_norm_hidden", Role::Vector),
@@ -148,7 +150,7 @@ struct Walk<'a> {
     /// Whether the gains are to be stored less 1.
     centred: bool,
     layer: usize,
-    out: Vec<(Tensor, Role)>,
+    out: Tensors,
 }
 
 impl Walk<'_> {

@@ -96,7 +96,8 @@ fn the_bytes_do_not_depend_on_the_run_or_the_threads() {
 
 #[test]
 fn ternary_and_binary_models_lose_nothing() {
-    let cases: [(fn(f32) -> f32, &[&str]); 2] =
+    type Level = fn(f32) -> f32;
+    let cases: [(Level, &[&str]); 2] =
         [(f32::signum, &["q1g", "q1", "q1t"]), (|w| if w.abs() < 0.05 { 0.0 } else { w.signum() }, &["q1t"])];
     for (level, codecs) in cases {
         let model = Scratch::with_checkpoint("qwen3");
@@ -207,7 +208,11 @@ fn refusals_leave_the_folder_as_it_was() {
 
     let cancel = lowbeam::Cancel::new();
     let conversion = lowbeam::Converter::new().cancel(cancel.clone()).prepare(fixture("hf/qwen3"), out(&scratch));
-    let cancelled = conversion.unwrap().run(|_, done, total| (2 * done > total).then(|| cancel.cancel()).unwrap_or(()));
+    let cancelled = conversion.unwrap().run(|_, done, total| {
+        if 2 * done > total {
+            cancel.cancel()
+        }
+    });
     assert_eq!(cancelled.unwrap_err().kind(), lowbeam::ErrorKind::Cancelled);
     assert_eq!((files_in(scratch.path()), fs::read(out(&scratch)).unwrap()), (vec![out(&scratch)], b"older".into()));
 }
