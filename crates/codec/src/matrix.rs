@@ -109,8 +109,7 @@ impl Matrix {
                 transpose(first, &mut bytes);
                 float::decode(stored, &bytes, out);
             } else {
-                out.chunks_mut(self.cols).zip(first..).for_each(|(out, row)| source.decode_row(row, out));
-                source.release_rows(first..first + count);
+                source.take_rows(first, out);
             }
         };
         let bytes = if self.codec != stored {
@@ -147,6 +146,12 @@ impl OpenMatrix {
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
         assert_eq!(out.len(), self.cols());
         layout::decode_row(&self.payload, self.rows.get(row), out);
+    }
+
+    /// Fills `out` with whole rows from `first` on, and releases them.
+    pub fn take_rows(&self, first: usize, out: &mut [f32]) {
+        out.chunks_mut(self.cols()).zip(first..).for_each(|(out, row)| self.decode_row(row, out));
+        self.release_rows(first..first + out.len() / self.cols());
     }
 
     /// Hints that these rows have been read for the last time.

@@ -20,7 +20,7 @@ pub use engine::{Engine, Totals, Usage};
 pub use layout::{Layout, Limits};
 pub use record::Record;
 pub use request::{Client, Ending, Interest, Request};
-pub use row::log_probabilities;
+pub use row::{is_finite, log_probabilities};
 pub use sample::{Sampler, Sampling};
 
 #[derive(Clone, Debug, thiserror::Error)]

@@ -13,7 +13,7 @@ fn fold(row: &[f32], start: f32, next: impl Fn(f32, f32) -> f32) -> [f32; LANES]
     lanes
 }
 
-pub(crate) fn is_finite(row: &[f32]) -> bool {
+pub fn is_finite(row: &[f32]) -> bool {
     // Zero times a number is zero; times infinity or NaN it is NaN.
     fold(row, 0.0, |sum, x| sum + x * 0.0).iter().all(|&lane| lane == 0.0)
 }

@@ -303,9 +303,8 @@ fn same_values(a: &Tensor, b: &Tensor) -> Result<bool> {
     let (a, b) = (a.matrix()?.open()?, b.matrix()?.open()?);
     let (mut left, mut right) = (vec![0.0; a.cols()], vec![0.0; a.cols()]);
     Ok((0..a.rows()).all(|row| {
-        a.decode_row(row, &mut left);
-        b.decode_row(row, &mut right);
-        [&a, &b].iter().for_each(|matrix| matrix.release_rows(row..row + 1));
+        a.take_rows(row, &mut left);
+        b.take_rows(row, &mut right);
         left == right
     }))
 }

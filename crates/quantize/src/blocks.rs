@@ -2,6 +2,7 @@
 
 use crate::{Result, algebra::not_finite};
 use lowbeam_codec::Tensor;
+use lowbeam_engine::is_finite;
 use lowbeam_plan::{Backend, Capacity, Op, PAGE_TOKENS, Plan, Step, Value};
 use std::collections::{BTreeMap, HashMap};
 
@@ -78,9 +79,20 @@ impl<'a> Blocks<'a> {
         self.execute(plan, &tokens, swaps, each)
     }
 
-    /// What a site reads. `routes` is its route's rows, if it has one, and then only its expert's rows are run.
-    pub fn tap(&self, block: Block, input: &[f32], site: &Site, routes: &[f32], swaps: &Swaps) -> Result<Vec<f32>> {
+    /// What a site reads; an expert's site, only the rows routed to it. The first such tap of a block fills `routes`, and
+    /// later ones keep to that.
+    pub fn tap(
+        &self,
+        block: Block,
+        input: &[f32],
+        site: &Site,
+        routes: &mut Vec<f32>,
+        swaps: &Swaps,
+    ) -> Result<Vec<f32>> {
         let Some((route, expert)) = site.expert else { return self.run(block, input, site.x, swaps) };
+        if routes.is_empty() {
+            *routes = self.run(block, input, route, swaps)?;
+        }
         let rows = input.chunks(self.width(block.from)).zip(routes.chunks(self.width(route)));
         let chosen = rows.filter(|(_, route)| route[..route.len() / 2].contains(&(expert as f32)));
         let input: Vec<f32> = chosen.flat_map(|(row, _)| row).copied().collect();
@@ -118,11 +130,10 @@ impl<'a> Blocks<'a> {
             step.push(window, 0, [&table[..window.len().div_ceil(PAGE_TOKENS)]; 2], 0, window.len());
             let ticket = executor.submit(&step)?;
             let results = executor.wait(ticket)?;
-            results
-                .iter()
-                .fold(true, |finite, x| finite & x.is_finite())
-                .then(|| each(results))
-                .ok_or_else(not_finite)?;
+            if !is_finite(results) {
+                return Err(not_finite());
+            }
+            each(results);
         }
         Ok(())
     }

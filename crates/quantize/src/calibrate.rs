@@ -56,14 +56,11 @@ fn encode_block(
         if !site.names.iter().any(|(name, _)| pending.has(name)) {
             continue;
         }
-        if let Some((route, _)) = site.expert.filter(|_| routes.is_empty()) {
-            routes = blocks.run(block, &streams.encoded, route, &swaps)?;
-        }
-        let x = blocks.tap(block, &streams.encoded, &site, &routes, &swaps)?;
+        let x = blocks.tap(block, &streams.encoded, &site, &mut routes, &swaps)?;
         if x.is_empty() {
             continue;
         }
-        let missing = difference(&blocks.tap(block, &streams.original, &site, &routes, &Swaps::new())?, &x);
+        let missing = difference(&blocks.tap(block, &streams.original, &site, &mut routes, &Swaps::new())?, &x);
         let ends_block = matches!(site.names[..], [(_, value)] if is_added_last(blocks, block, value));
         let residual = ends_block.then(|| difference(&streams.original, &streams.encoded));
         let moments = Moments::aimed(&x, blocks.width(site.x), &missing, residual.as_deref())?;

@@ -22,10 +22,7 @@ pub fn input_sizes<'a>(blocks: &Blocks<'a>, output: &mut Output) -> Result<HashM
     for (done, &block) in (1..).zip(layers.iter().chain([&head])) {
         let mut routes = Vec::new();
         for site in blocks.sites(block) {
-            if let Some((route, _)) = site.expert.filter(|_| routes.is_empty()) {
-                routes = blocks.run(block, &stream, route, &none)?;
-            }
-            let (x, width) = (blocks.tap(block, &stream, &site, &routes, &none)?, blocks.width(site.x));
+            let (x, width) = (blocks.tap(block, &stream, &site, &mut routes, &none)?, blocks.width(site.x));
             let mut squares = vec![0.0; width];
             x.chunks(width).for_each(|row| squares.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x));
             let median = *squares.clone().select_nth_unstable_by(width / 2, f32::total_cmp).1;

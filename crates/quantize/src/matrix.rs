@@ -76,8 +76,7 @@ fn encode(source: &Tensor, target: Target, inputs: Inputs, usage: &[f64]) -> Res
         _ => (&vec![1.0; cols][..], None),
     };
     let read = |first: usize, out: &mut [f32]| {
-        out.chunks_mut(cols).zip(first..).for_each(|(out, row)| matrix.decode_row(row, out));
-        matrix.release_rows(first..first + out.len() / cols);
+        matrix.take_rows(first, out);
         moments.inspect(|moments| moments.aim(first, out));
     };
     if codec == Codec::Blr {
@@ -114,8 +113,12 @@ pub fn most_bytes(source: &Tensor, Target { codec, bits, paths }: Target) -> usi
 }
 
 fn check_finite(source: &Tensor, values: &[f32]) -> Result<()> {
-    let finite = values.iter().all(|value| value.is_finite());
-    ensure!(finite, Model, "tensor {} holds a NaN or an infinity: download the model again", source.name());
+    ensure!(
+        lowbeam_engine::is_finite(values),
+        Model,
+        "tensor {} holds a NaN or an infinity: download the model again",
+        source.name()
+    );
     Ok(())
 }
 
@@ -147,8 +150,7 @@ fn total_width(rows: usize, bits: f64) -> u64 {
 /// Each row's sum of squares, times its usage if that is known.
 pub fn row_weights(matrix: &OpenMatrix, usage: &[f64]) -> Vec<f64> {
     let energy = |values: &mut Vec<f32>, row| {
-        matrix.decode_row(row, values);
-        matrix.release_rows(row..row + 1);
+        matrix.take_rows(row, values);
         squares(values) * usage.get(row).unwrap_or(&1.0)
     };
     (0..matrix.rows()).into_par_iter().map_init(|| vec![0.0; matrix.cols()], energy).collect()
@@ -159,13 +161,12 @@ fn relative_error(original: &OpenMatrix, encoded: &OpenMatrix, inputs: Inputs) -
     const BAND: usize = 128;
     let moments = if let Inputs::Measured(moments) = inputs { Some(moments) } else { None };
     let sums = |first: usize| {
-        let band = first..original.rows().min(first + BAND);
+        let count = BAND.min(original.rows() - first);
         let [mut old, mut new] = [original, encoded].map(|matrix| {
-            let mut values = vec![0.0; band.len() * matrix.cols()];
-            values.chunks_mut(matrix.cols()).zip(band.clone()).for_each(|(out, row)| matrix.decode_row(row, out));
+            let mut values = vec![0.0; count * matrix.cols()];
+            matrix.take_rows(first, &mut values);
             values
         });
-        original.release_rows(band);
         moments.filter(|_| old != new).inspect(|moments| moments.aim(first, &mut old));
         new.iter_mut().zip(&old).for_each(|(new, old)| *new -= old);
         [new, old].map(|values| moments.map_or_else(|| squares(&values), |moments| moments.cost(&values)))

@@ -102,10 +102,7 @@ fn disturb(
     // The experts of one op are probed together.
     let (mut probes, mut routes, none) = (BTreeMap::<Value, Swaps>::new(), Vec::new(), Swaps::new());
     for site in blocks.sites(block) {
-        if let Some((route, _)) = site.expert.filter(|_| routes.is_empty()) {
-            routes = blocks.run(block, input, route, &none)?;
-        }
-        let x = blocks.tap(block, input, &site, &routes, &none)?;
+        let x = blocks.tap(block, input, &site, &mut routes, &none)?;
         let moments = (!x.is_empty()).then(|| Moments::new(&x, blocks.width(site.x)));
         for (name, op) in site.names {
             let inputs = moments.as_ref().map_or(Inputs::Unknown, Inputs::Measured);
