@@ -1,7 +1,7 @@
 //! The schedules that are worth timing.
 
 use crate::cost::{GEMM_SHAPES, deal, deepest, gemm_cycles, gemm_of_shape, most_gemm_splits};
-use crate::{AttentionSpec, Product, Schedule, Spec, Target};
+use crate::{Product, Schedule, Spec, Target};
 use std::collections::HashSet;
 
 /// A `gemm` that the cost model finds so many times slower than its best is not timed.
@@ -53,7 +53,7 @@ fn possible(spec: &Spec, target: &Target) -> Vec<Schedule> {
         (_, Some(device)) => crate::wgsl::candidates(spec, target, device),
         (Spec::Gemv(product), _) => nearest_first(gemv(spec, product, target), &default),
         (Spec::Gemm(product), _) => gemm(spec, product, target),
-        (Spec::Attention(layer), _) => nearest_first(attention(layer, &default, target), &default),
+        (Spec::Attention(_), _) => nearest_first(attention(&default, target), &default),
         _ => Vec::new(),
     };
     let (all, mut seen) = ([default].into_iter().chain(others), HashSet::new());
@@ -109,11 +109,11 @@ fn gemm(spec: &Spec, product: &Product, target: &Target) -> Vec<Schedule> {
     deep
 }
 
-fn attention(layer: &AttentionSpec, default: &Schedule, target: &Target) -> Vec<Schedule> {
+fn attention(default: &Schedule, target: &Target) -> Vec<Schedule> {
     let mut all = Vec::new();
     for stages in 1..=if target.level < 80 { 1 } else { 3 } {
         let base = Schedule { stages, ..default.clone() };
-        if !layer.decoding {
+        if default.key_warps == 1 {
             for (threads, resident) in [(64, 1), (128, 1), (128, 3), (256, 1), (256, 2)] {
                 let shape = Schedule { threads, resident, queries: threads / 2, ..base.clone() };
                 all.extend([64, 32].map(|tokens| Schedule { tokens, ..shape.clone() }));
@@ -139,7 +139,7 @@ fn attention(layer: &AttentionSpec, default: &Schedule, target: &Target) -> Vec<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Layout, PartShape, Routing};
+    use crate::{AttentionSpec, Layout, PartShape, Routing};
 
     const TARGETS: [Target; 3] = [
         Target { level: 90, multiprocessors: 132, shared_bytes: 227 << 10, wgsl: None },

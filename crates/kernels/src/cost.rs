@@ -180,14 +180,20 @@ fn team(layer: &AttentionSpec) -> usize {
 fn attention(spec: &Spec, layer: &AttentionSpec, target: &Target) -> Option<Schedule> {
     let base = Schedule { resident: 1, splits: 1, key_warps: 1, team: team(layer), ..Schedule::default() };
     let most = |stages: usize| if target.level < 80 { 1 } else { stages };
-    if !layer.decoding && !layer.deterministic {
+    let units = layer.tokens * layer.group.div_ceil(16) * layer.kv_heads;
+    // A few tokens after a long prefix, as in a chat, fill the card only if their keys are shared out.
+    let prefill_units = (layer.tokens * layer.group).div_ceil(16) * layer.kv_heads;
+    if !layer.decoding && !layer.deterministic && prefill_units > 2 * target.multiprocessors {
         let shapes = [(if layer.head_dim > 128 { 256 } else { 128 }, 64), (128, 64), (128, 32), (64, 16)].into_iter();
         let shape =
             |(threads, tokens)| Schedule { threads, tokens, queries: threads / 2, segment_tiles: 1, ..base.clone() };
         return shapes.map(shape).find_map(|schedule| deepest(schedule, spec, target, target.shared_bytes, most(2)));
     }
-    let units = layer.tokens * layer.group.div_ceil(16) * layer.kv_heads;
-    let splits = if layer.decoding { (2 * target.multiprocessors / units).clamp(1, 64) } else { 1 };
+    let splits = match (layer.decoding, layer.deterministic) {
+        (true, _) => (2 * target.multiprocessors / units).clamp(1, 64),
+        (false, true) => 1,
+        (false, false) => (3 * target.multiprocessors / prefill_units).clamp(1, 16),
+    };
     [64, 32].into_iter().find_map(|tokens| {
         let segment_tiles = if layer.deterministic { 512 } else { 256 } / tokens;
         let schedule = Schedule {
