@@ -16,8 +16,8 @@ const FIRST_SCORED: usize = WINDOW / 2;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(help = load::MODEL_HELP)]
-    model: PathBuf,
+    #[arg(value_name = "MODEL", required = true, help = format!("{}. Several are scored side by side", load::MODEL_HELP))]
+    models: Vec<PathBuf>,
     /// The text to score; - is standard input
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
@@ -27,7 +27,7 @@ pub struct Args {
     /// Score only the first so many windows of 512 tokens
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     windows: Option<u32>,
-    /// Print JSON
+    /// Print JSON, a line for each model
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -55,13 +55,13 @@ struct Sums {
 
 pub fn main(args: Args) -> Result<()> {
     let text = read_file(&args.text)?;
-    let model = args.load.load(&args.model)?;
+    let models = args.models.iter().map(|source| args.load.load(source)).collect::<Result<Vec<_>>>()?;
     let plain = load::Options { codec: None, cache_bits: None, ..args.load };
     let against = args.against.map(|source| plain.load(&source)).transpose()?;
-    let (ids, bos) = encode(&model, &text)?;
-    if let Some(against) = &against {
-        let same = encode(against, &text)?.0 == ids;
-        ensure!(same, "the two models split the text into different tokens, so their predictions do not compare");
+    let (ids, bos) = encode(&models[0], &text)?;
+    for other in models[1..].iter().chain(&against) {
+        let same = encode(other, &text)?.0 == ids;
+        ensure!(same, "the models split the text into different tokens, so their predictions do not compare");
     }
     let (found, file) = (ids.len(), args.text.display());
     ensure!(found >= WINDOW, "{file} has {found} tokens, but one window takes {WINDOW}; give a longer text");
@@ -69,35 +69,35 @@ pub fn main(args: Args) -> Result<()> {
     let windows = ids.chunks_exact(WINDOW).take(args.windows.map_or(usize::MAX, |count| count as usize));
     let bar = bar("scoring", windows.len() as u64, "{pos} of {len} windows");
     bar.tick();
-    let mut sums = Sums::default();
+    let mut sums: Vec<_> = models.iter().map(|_| Sums::default()).collect();
     for window in windows {
         let mut window = window.to_vec();
         window[0] = bos.unwrap_or(window[0]);
-        sums.add_window(&model, against.as_deref(), &window)?;
+        let original = against.as_ref().map(|against| predict(against, &window)?.collect::<Result<Vec<_>>>());
+        let original = original.transpose()?.unwrap_or_default();
+        models.iter().zip(&mut sums).try_for_each(|(model, sums)| sums.add_window(model, &original, &window))?;
         bar.inc(1);
     }
     drop(bar);
 
-    let mean = |sum: f64| sum / sums.tokens as f64;
-    let compared = |value: f64| against.is_some().then_some(value);
-    let report = Report {
-        perplexity: mean(sums.surprise).exp(),
-        kl: compared(mean(sums.kl).max(0.0)),
-        top1_agreement: compared(mean(sums.agreed as f64)),
-        tokens: sums.tokens,
-        against_perplexity: compared(mean(sums.against_surprise).exp()),
+    let reports: Vec<_> = sums.iter().map(|sums| sums.report(against.is_some())).collect();
+    if args.json { reports.iter().try_for_each(print_json) } else { print_reports(&args.models, &reports) }
+}
+
+fn print_reports(models: &[PathBuf], reports: &[Report]) -> Result<()> {
+    let line = |name: &str, cell: fn(&Report) -> Option<String>| -> Option<Vec<String>> {
+        [Some(name.into())].into_iter().chain(reports.iter().map(cell)).collect()
     };
-    if args.json {
-        return print_json(&report);
-    }
+    let names = [String::new()].into_iter().chain(models.iter().map(|model| model.display().to_string()));
     let lines = [
-        ("perplexity", Some(format!("{:.3}", report.perplexity))),
-        ("the original's", report.against_perplexity.map(|perplexity| format!("{perplexity:.3}"))),
-        ("KL divergence", report.kl.map(|kl| format!("{kl:.5}"))),
-        ("same top token", report.top1_agreement.map(|share| format!("{:.1}%", 100.0 * share))),
-        ("tokens scored", Some(report.tokens.to_string())),
+        (models.len() > 1).then(|| names.collect()),
+        line("perplexity", |report| Some(format!("{:.3}", report.perplexity))),
+        line("the original's", |report| Some(format!("{:.3}", report.against_perplexity?))),
+        line("KL divergence", |report| Some(format!("{:.5}", report.kl?))),
+        line("same top token", |report| Some(format!("{:.1}%", 100.0 * report.top1_agreement?))),
+        line("tokens scored", |report| Some(report.tokens.to_string())),
     ];
-    print_table(&lines.into_iter().filter_map(|(name, value)| Some([name.into(), value?])).collect::<Vec<_>>())
+    print_table(&lines.into_iter().flatten().collect::<Vec<_>>())
 }
 
 /// The text's tokens, after BOS if the model wants one, and that BOS. Nothing in the text is a control token.
@@ -107,27 +107,53 @@ fn encode(model: &Model, text: &str) -> Result<(Vec<u32>, Option<u32>)> {
     Ok((tokenizer.bos().into_iter().chain(plain).collect(), tokenizer.bos()))
 }
 
-impl Sums {
-    fn add_window(&mut self, model: &Model, against: Option<&Model>, window: &[u32]) -> Result<()> {
-        let mut original = against.map(|against| against.logits(window, FIRST_SCORED)).transpose()?;
-        for (&next, row) in window[FIRST_SCORED + 1..].iter().zip(model.logits(window, FIRST_SCORED)?) {
-            let (row, next) = (row?, next as usize);
-            ensure!(next < row.len(), "the text has token {next}, but the model scores only {}", row.len());
-            let (top, log_sum) = summarise(&row);
-            self.tokens += 1;
-            self.surprise += log_sum - f64::from(row[next]);
+/// What a model expects at one position.
+struct Prediction {
+    logits: Vec<f32>,
+    top: usize,
+    log_sum: f64,
+    /// Of the token that does follow.
+    surprise: f64,
+}
 
-            let Some(base) = original.as_mut().and_then(Iterator::next).transpose()? else { continue };
-            ensure!(base.len() == row.len(), "the models score {} and {} tokens", row.len(), base.len());
-            let (base_top, base_log_sum) = summarise(&base);
-            self.against_surprise += base_log_sum - f64::from(base[next]);
-            self.agreed += usize::from(top == base_top);
-            let term = |(&base, &logit): (&f32, &f32)| {
-                let log_p = f64::from(base) - base_log_sum;
-                f64::from((log_p as f32).exp()) * (log_p - (f64::from(logit) - log_sum))
+fn predict<'a>(model: &'a Model, window: &'a [u32]) -> Result<impl Iterator<Item = Result<Prediction>> + 'a> {
+    Ok(window[FIRST_SCORED + 1..].iter().zip(model.logits(window, FIRST_SCORED)?).map(|(&next, logits)| {
+        let (logits, next) = (logits?, next as usize);
+        ensure!(next < logits.len(), "the text has token {next}, but the model scores only {}", logits.len());
+        let (top, log_sum) = summarise(&logits);
+        Ok(Prediction { top, log_sum, surprise: log_sum - f64::from(logits[next]), logits })
+    }))
+}
+
+impl Sums {
+    fn add_window(&mut self, model: &Model, original: &[Prediction], window: &[u32]) -> Result<()> {
+        for (at, own) in predict(model, window)?.enumerate() {
+            let own = own?;
+            self.tokens += 1;
+            self.surprise += own.surprise;
+
+            let Some(base) = original.get(at) else { continue };
+            let (ours, theirs) = (own.logits.len(), base.logits.len());
+            ensure!(ours == theirs, "the models score {ours} and {theirs} tokens");
+            self.against_surprise += base.surprise;
+            self.agreed += usize::from(own.top == base.top);
+            let term = |(&expected, &logit): (&f32, &f32)| {
+                let log_p = f64::from(expected) - base.log_sum;
+                f64::from((log_p as f32).exp()) * (log_p - (f64::from(logit) - own.log_sum))
             };
-            self.kl += base.iter().zip(&row).map(term).sum::<f64>();
+            self.kl += base.logits.iter().zip(&own.logits).map(term).sum::<f64>();
         }
         Ok(())
+    }
+
+    fn report(&self, compared: bool) -> Report {
+        let mean = |sum: f64| sum / self.tokens as f64;
+        Report {
+            perplexity: mean(self.surprise).exp(),
+            kl: compared.then_some(mean(self.kl).max(0.0)),
+            top1_agreement: compared.then_some(mean(self.agreed as f64)),
+            tokens: self.tokens,
+            against_perplexity: compared.then_some(mean(self.against_surprise).exp()),
+        }
     }
 }
