@@ -1,21 +1,23 @@
 //! The encoder of blr: `W ≈ Σ diag(h) · U · diag(l) · V · diag(g)`, with signs in `U` and `V`.
 //!
 //! A path's signs come from an ADMM factorisation, weighted by the sizes of the inputs (NanoQuant, arXiv 2602.06694).
-//! A second path takes what the first left. Then the scales are refitted by least squares, in the inputs' own metric.
+//! A second path takes what the first left. Then, in the inputs' own metric and in turns, the scales are refitted by
+//! least squares and the signs are flipped wherever that lowers the error.
 
 use crate::{
     Result,
-    algebra::{damp, product, solve},
+    algebra::{damp, inverse, product, solve, symmetric},
 };
-use faer::{Col, Mat, MatRef};
+use faer::{Col, ColMut, Mat, MatRef};
 use lowbeam_codec::BlrPath;
 
-const ROUNDS: usize = 400;
+const ROUNDS: usize = 64;
 const RIDGE: f32 = 0.03;
-const POWER_ITERATIONS: usize = 5;
+const POWER_ITERATIONS: usize = 2;
 /// How far the inputs' mean squares are moved towards their mean.
 const SHRINK: f32 = 0.4;
-const REFITS: usize = 2;
+const REFINEMENTS: usize = 3;
+const SWEEPS: usize = 3;
 
 /// The paths and their rank at so many bits a weight. By default one path, if its rank can be high enough.
 pub fn shape(rows: usize, cols: usize, bits: f64, paths: Option<usize>) -> (usize, usize) {
@@ -42,13 +44,15 @@ pub fn encode(weights: MatRef<f32>, second: MatRef<f32>, (count, rank): (usize, 
     for _ in 0..count {
         let mut path = factorise(scaled(left.as_ref(), None, Some(&sizes)), rank)?;
         path.g = Col::from_fn(width, |c| path.g[c] / sizes[c]);
-        path.refit(left.as_ref(), second)?;
+        path.refit(product(left.as_ref(), second).as_ref(), second)?;
         left -= path.dense();
         paths.push(path);
     }
-    for at in (0..REFITS * count).map(|turn| turn % count) {
+    for at in (0..REFINEMENTS * count).map(|turn| turn % count) {
         left += paths[at].dense();
-        paths[at].refit(left.as_ref(), second)?;
+        let wanted = product(left.as_ref(), second);
+        paths[at].flip(wanted.as_ref(), second);
+        paths[at].refit(wanted.as_ref(), second)?;
         left -= paths[at].dense();
     }
     Ok(paths.into_iter().map(Path::stored).collect())
@@ -100,12 +104,11 @@ impl Factor {
     /// The ridge regression of `target` on the other factor, drawn towards this one by `pull`.
     fn next(&self, other: &Factor, target: MatRef<f32>, pull: f32) -> Result<Self> {
         let (x, rank) = (scaled(other.binary.as_ref(), Some(&other.units()), None), self.binary.nrows());
-        let mut gram = product(x.as_ref(), x.transpose());
+        let mut gram = symmetric(x.as_ref(), x.transpose());
         (0..rank).for_each(|k| gram[(k, k)] += pull + RIDGE);
-        let mut aim = product(x.as_ref(), target);
+        let (inverse, mut aim) = rayon::join(|| inverse(gram.as_ref()), || product(x.as_ref(), target));
         faer::zip!(&mut aim, &self.binary, &self.dual).for_each(|faer::unzip!(aim, z, d)| *aim += pull * (*z - *d));
-        let inverse = solve(gram.as_ref(), Mat::identity(rank, rank).as_ref())?;
-        Ok(Self::nearest(product(inverse.as_ref(), aim.as_ref()) + &self.dual))
+        Ok(Self::nearest(product(inverse?.as_ref(), aim.as_ref()) + &self.dual))
     }
 
     fn signs(&self) -> Mat<f32> {
@@ -120,9 +123,8 @@ fn factorise(mut target: Mat<f32>, rank: usize) -> Result<Path> {
     let mut gaussian = |_, _| (0..12).map(|_| rng.f32()).sum::<f32>() - 6.0;
     let [mut outer, mut inner] = [rows, cols].map(|count| Factor::nearest(Mat::from_fn(rank, count, &mut gaussian)));
     for pull in (0..ROUNDS).map(|round| round as f32 / (ROUNDS - 1) as f32) {
-        let next =
-            rayon::join(|| outer.next(&inner, target.transpose(), pull), || inner.next(&outer, target.as_ref(), pull));
-        (outer, inner) = (next.0?, next.1?);
+        outer = outer.next(&inner, target.transpose(), pull)?;
+        inner = inner.next(&outer, target.as_ref(), pull)?;
     }
     // The inner factor was fitted to the outer one's unit rows.
     let (u, v) = (outer.signs().transpose().to_owned(), inner.signs());
@@ -137,9 +139,25 @@ impl Path {
         )
     }
 
-    /// Each kind of scale in turn, given the others.
-    fn refit(&mut self, target: MatRef<f32>, second: MatRef<f32>) -> Result<()> {
-        let wanted = product(target, second);
+    /// The signs of `V`, then those of `U`. `wanted` is the target times `second`.
+    fn flip(&mut self, wanted: MatRef<f32>, second: MatRef<f32>) {
+        let outer = scaled(self.u.as_ref(), Some(&self.h), Some(&self.l));
+        let aim = scaled(product(outer.transpose(), wanted).as_ref(), None, Some(&self.g));
+        let ranks = symmetric(outer.transpose(), outer.as_ref());
+        descend(&mut self.v, &aim, &ranks, &scaled(second, Some(&self.g), Some(&self.g)));
+
+        let inner = scaled(self.v.as_ref(), Some(&self.l), Some(&self.g));
+        let aim = scaled(product(inner.as_ref(), wanted.transpose()).as_ref(), None, Some(&self.h));
+        let ranks = symmetric(product(inner.as_ref(), second).as_ref(), inner.transpose());
+        let mut signs = self.u.transpose().to_owned();
+        let sizes = Col::from_fn(self.h.nrows(), |row| self.h[row] * self.h[row]);
+        let mut slopes = aim - scaled(product(ranks.as_ref(), signs.as_ref()).as_ref(), None, Some(&sizes));
+        (0..signs.ncols()).for_each(|j| flip_column(signs.col_mut(j), slopes.col_mut(j), &ranks, sizes[j]));
+        self.u = signs.transpose().to_owned();
+    }
+
+    /// Each kind of scale in turn, given the others. `wanted` is the target times `second`.
+    fn refit(&mut self, wanted: MatRef<f32>, second: MatRef<f32>) -> Result<()> {
         let dots = |a: MatRef<f32>, b: MatRef<f32>| Col::from_fn(a.ncols(), |j| a.col(j).transpose() * b.col(j));
         let both = |a: &Mat<f32>, b: MatRef<f32>| Mat::from_fn(a.nrows(), a.ncols(), |i, j| a[(i, j)] * b[(i, j)]);
         // The ridge holds a scale that the data does not settle where it is.
@@ -151,17 +169,18 @@ impl Path {
 
         let (outer, inner) =
             (scaled(self.u.as_ref(), Some(&self.h), None), scaled(self.v.as_ref(), None, Some(&self.g)));
-        let inner_gram = product(product(inner.as_ref(), second).as_ref(), inner.transpose());
-        let gram = both(&product(outer.transpose(), outer.as_ref()), inner_gram.as_ref());
-        self.l = settle(gram, dots(outer.as_ref(), product(wanted.as_ref(), inner.transpose()).as_ref()), &self.l)?;
+        let gram_of = |inner: &Mat<f32>| symmetric(product(inner.as_ref(), second).as_ref(), inner.transpose());
+        let (outer_gram, seen) = (symmetric(outer.transpose(), outer.as_ref()), product(outer.transpose(), wanted));
+        let gram = both(&outer_gram, gram_of(&inner).as_ref());
+        self.l = settle(gram, dots(seen.transpose(), inner.transpose()), &self.l)?;
 
-        let plain = product(scaled(outer.as_ref(), None, Some(&self.l)).as_ref(), self.v.as_ref());
-        let gram = both(&product(plain.transpose(), plain.as_ref()), second);
-        self.g = settle(gram, dots(plain.as_ref(), wanted.as_ref()), &self.g)?;
+        let plain = scaled(self.v.as_ref(), Some(&self.l), None);
+        let gram = both(&symmetric(plain.transpose(), product(outer_gram.as_ref(), plain.as_ref()).as_ref()), second);
+        self.g = settle(gram, dots(plain.as_ref(), seen.as_ref()), &self.g)?;
 
-        let unit = product(self.u.as_ref(), scaled(self.v.as_ref(), Some(&self.l), Some(&self.g)).as_ref());
-        let along = dots(unit.transpose(), wanted.transpose());
-        let norms = dots(unit.transpose(), product(unit.as_ref(), second).transpose());
+        let (inner, signs) = (scaled(plain.as_ref(), None, Some(&self.g)), self.u.transpose());
+        let along = dots(signs, product(inner.as_ref(), wanted.transpose()).as_ref());
+        let norms = dots(signs, product(gram_of(&inner).as_ref(), signs).as_ref());
         self.h = Col::from_fn(norms.nrows(), |row| if norms[row] > 0.0 { along[row] / norms[row] } else { 0.0 });
         Ok(())
     }
@@ -174,6 +193,32 @@ impl Path {
         let signs = |of: &Mat<f32>| of.row_iter().flat_map(|row| row.iter().map(|&sign| sign > 0.0)).collect();
         let (h, l, g) = (level(&self.h, sizes[0]), level(&self.l, sizes[1]), level(&self.g, sizes[2]));
         BlrPath { h, u: signs(&self.u), l, v: signs(&self.v), g }
+    }
+}
+
+/// Lowers `⟨ranks · S · channels, S⟩ − 2⟨aim, S⟩`, a column of the signs `S` at a time.
+fn descend(signs: &mut Mat<f32>, aim: &Mat<f32>, ranks: &Mat<f32>, channels: &Mat<f32>) {
+    // `S · channels`, with a column for each rank.
+    let mut mixed = product(channels.as_ref(), signs.transpose());
+    for j in 0..signs.ncols() {
+        let old = signs.col(j).to_owned();
+        let mut slope = aim.col(j) - ranks * mixed.row(j).transpose().to_owned();
+        flip_column(signs.col_mut(j), slope.as_mut(), ranks, channels[(j, j)]);
+        for k in (0..old.nrows()).filter(|&k| signs[(k, j)] != old[k]) {
+            let step = 2.0 * old[k];
+            faer::zip!(mixed.col_mut(k), channels.col(j)).for_each(|faer::unzip!(x, channel)| *x -= step * *channel);
+        }
+    }
+}
+
+/// Flips each sign that lowers an error whose curvature is `size · ranks`, and whose gradient is `−2 · slope`.
+fn flip_column(mut signs: ColMut<f32>, mut slope: ColMut<f32>, ranks: &Mat<f32>, size: f32) {
+    for k in (0..SWEEPS).flat_map(|_| 0..ranks.nrows()) {
+        if signs[k] * slope[k] + size * ranks[(k, k)] < 0.0 {
+            let step = 2.0 * size * signs[k];
+            faer::zip!(slope.as_mut(), ranks.col(k)).for_each(|faer::unzip!(slope, rank)| *slope += step * *rank);
+            signs[k] = -signs[k];
+        }
     }
 }
 

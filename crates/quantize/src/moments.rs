@@ -2,7 +2,7 @@
 
 use crate::{
     Result,
-    algebra::{damp, product, rows, solve},
+    algebra::{damp, inverse, product, rows, symmetric},
 };
 use faer::{Accum, Mat, MatMut, MatRef, Par, linalg::matmul::matmul};
 
@@ -19,7 +19,7 @@ impl Moments {
     /// `x` is rows of `width`. The fewer they are, the less is believed of how their columns go together.
     pub fn new(x: &[f32], width: usize) -> Self {
         let x = rows(x, width);
-        let (mut second, doubt) = (product(x.transpose(), x), 0.1 * width as f32 / x.nrows() as f32);
+        let (mut second, doubt) = (symmetric(x.transpose(), x), 0.1 * width as f32 / x.nrows() as f32);
         damp(&mut second, 0.01 + doubt, 0.001 + 0.1 * doubt);
         Self { second, drift: None, residual: None }
     }
@@ -27,9 +27,12 @@ impl Moments {
     /// For inputs `x` that stand for the original model's, which were `x + missing`.
     pub fn aimed(x: &[f32], width: usize, missing: &[f32], missing_residual: Option<&[f32]>) -> Result<Self> {
         let (moments, x) = (Self::new(x, width), rows(x, width));
-        let fit =
-            |y: &[f32]| solve(moments.second.as_ref(), product(x.transpose(), rows(y, y.len() / x.nrows())).as_ref());
-        Ok(Self { drift: Some(fit(missing)?), residual: missing_residual.map(fit).transpose()?, ..moments })
+        let against = |y: &[f32]| product(x.transpose(), rows(y, y.len() / x.nrows()));
+        let (inverse, (drift, residual)) =
+            rayon::join(|| inverse(moments.second.as_ref()), || (against(missing), missing_residual.map(against)));
+        let inverse = inverse?;
+        let fit = |sums: Mat<f32>| product(inverse.as_ref(), sums.as_ref());
+        Ok(Self { drift: Some(fit(drift)), residual: residual.map(fit), ..moments })
     }
 
     /// What rows of errors cost.

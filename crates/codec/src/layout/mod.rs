@@ -99,18 +99,7 @@ pub(crate) fn form<'a>(payload: &'a Payload, rows: &Rows) -> Form<'a> {
 /// The exact values of one row.
 pub(crate) fn decode_row(payload: &Payload, row: usize, out: &mut [f32]) {
     match &payload.index {
-        Index::Blr(blr) => {
-            out.fill(0.0);
-            let mut v_row = vec![0.0; payload.cols];
-            let mut u_row = vec![0.0; blr.rank];
-            for [u, v] in blr.factors(payload.rows, payload.cols) {
-                decode_part(payload, Part::Factor(u), row, &mut u_row);
-                for (k, weight) in u_row.iter().enumerate() {
-                    decode_part(payload, Part::Factor(v), k, &mut v_row);
-                    out.iter_mut().zip(&v_row).for_each(|(out, value)| *out += weight * value);
-                }
-            }
-        }
+        Index::Blr(_) => decode_rows(payload, &[row], out),
         Index::RowStarts(_) => decode_part(payload, Part::Width(vbit::width(payload, row)), row, out),
         Index::Outliers(outliers) => {
             decode_part(payload, Part::Whole, row, out);
@@ -124,6 +113,24 @@ pub(crate) fn decode_row(payload: &Payload, row: usize, out: &mut [f32]) {
         }
         Index::None if payload.codec.is_float() => float::decode(payload.codec, payload.strip(0, row), out),
         Index::None => decode_part(payload, Part::Whole, row, out),
+    }
+}
+
+/// The same for several. In blr they share the unpacking of the inner factors, which is most of the work.
+pub(crate) fn decode_rows(payload: &Payload, rows: &[usize], out: &mut [f32]) {
+    let Index::Blr(blr) = &payload.index else {
+        return out.chunks_mut(payload.cols).zip(rows).for_each(|(out, &row)| decode_row(payload, row, out));
+    };
+    out.fill(0.0);
+    let (mut v_row, mut u_rows) = (vec![0.0; payload.cols], vec![0.0; rows.len() * blr.rank]);
+    for [u, v] in blr.factors(payload.rows, payload.cols) {
+        u_rows.chunks_mut(blr.rank).zip(rows).for_each(|(out, &row)| decode_part(payload, Part::Factor(u), row, out));
+        for k in 0..blr.rank {
+            decode_part(payload, Part::Factor(v), k, &mut v_row);
+            for (out, u_row) in out.chunks_mut(payload.cols).zip(u_rows.chunks(blr.rank)) {
+                out.iter_mut().zip(&v_row).for_each(|(out, value)| *out += u_row[k] * value);
+            }
+        }
     }
 }
 
