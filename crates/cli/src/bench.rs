@@ -8,7 +8,7 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
-use lowbeam::{Benchmark, Measurement, ModelBuilder};
+use lowbeam::{Benchmark, Draft, Measurement, ModelBuilder};
 use lowbeam_server::Server;
 use std::{net::TcpListener, path::PathBuf};
 
@@ -39,6 +39,12 @@ pub struct Args {
     /// Run so many sequences together, or a list; each generates after a prompt of 128 tokens, and speeds are totals
     #[arg(short, long, visible_alias = "streams", value_name = "SEQUENCES", value_delimiter = ',')]
     batch: Vec<usize>,
+    /// Make each step of decoding verify so many tokens, as speculation does; all guesses are wrong
+    #[arg(long, value_name = "TOKENS", conflicts_with = "serve", default_value_t = 1)]
+    verify: usize,
+    #[arg(long, value_name = "NAME_OR_PATH", help = format!("{}; if repeated, sequences take them in turn", load::SKILL_HELP))]
+    #[arg(conflicts_with = "serve")]
+    skill: Vec<PathBuf>,
     /// Timed runs of each test, after a warm-up; the median counts
     #[arg(short, long, value_name = "N", default_value_t = 5)]
     repetitions: usize,
@@ -75,7 +81,8 @@ impl Args {
         let (mut tests, profile) = (Vec::new(), self.profile || self.trace.is_some());
         for (&batch, &depth) in batches.iter().flat_map(|batch| self.depth.iter().map(move |depth| (batch, depth))) {
             let prefills = prompts.iter().filter(|&&n| n > 0).map(|&n| Benchmark::prefill(n).depth(depth));
-            let decode = |&n: &usize| Benchmark::decode(n).depth(depth.saturating_add(decode_depth));
+            let decode =
+                |&n: &usize| Benchmark::decode(n).verify(self.verify).depth(depth.saturating_add(decode_depth));
             let both = prefills.chain(self.new_tokens.iter().filter(|&&n| n > 0).map(decode));
             tests.extend(both.map(|test| test.batch(batch).repetitions(self.repetitions).profile(profile)));
         }
@@ -83,7 +90,7 @@ impl Args {
     }
 
     fn load(&self, sequences: usize) -> Result<load::Loaded> {
-        let builder = self.load.builder().sequences(sequences);
+        let builder = self.load.builder().sequences(sequences).draft(self.load.draft.clone().unwrap_or(Draft::Off));
         Ok(load::Loaded::new(match &self.shape {
             Some(shape) => builder.random(shape)?,
             None => builder.load(self.model.clone().unwrap_or_default())?,
@@ -135,12 +142,15 @@ pub fn main(mut args: Args) -> Result<()> {
 
     args.load.context = args.load.context.or(tests.iter().map(Benchmark::context).max());
     let model = args.load(args.batch.iter().copied().max().unwrap_or(1))?;
+    let mut models = args.skill.iter().map(|source| load::skill(&model, source)).collect::<Result<Vec<_>>>()?;
+    models.extend(models.is_empty().then(|| model.clone()));
     let bar = bar("measuring", tests.len() as u64, "{pos} of {len} tests");
     bar.tick();
     // A test that fails does not cost the results before it.
     let mut results = Vec::new();
-    let outcome =
-        tests.iter().try_for_each(|test| test.run(&model).map(|result| results.push(result)).inspect(|()| bar.inc(1)));
+    let outcome = tests
+        .iter()
+        .try_for_each(|test| test.run_mixed(&models).map(|result| results.push(result)).inspect(|()| bar.inc(1)));
     drop(bar);
     if !results.is_empty() {
         let saved = trace.map_or(Ok(()), |trace| trace.save(&results));

@@ -6,7 +6,8 @@ use lowbeam::{Cancel, ErrorKind, GenerateOptions};
 use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
 use std::sync::{Arc, Mutex, PoisonError};
 
-const HELP: &str = "Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.";
+const HELP: &str =
+    "Ctrl-C stops an answer, /clear starts afresh, /skill NAME switches skills, and Ctrl-D or /exit leaves.";
 /// An answer stops only between steps, which can be long; so many presses of Ctrl-C in one end the program.
 const PRESSES_TO_QUIT: u32 = 3;
 
@@ -43,6 +44,9 @@ pub fn main(mut session: Session, options: &GenerateOptions) -> Result<()> {
             "/exit" | "/quit" => return Ok(()),
             "/clear" => session.clear(),
             "/help" => tell(HELP),
+            command if command.split_whitespace().next() == Some("/skill") => {
+                session.skill(command["/skill".len()..].trim()).unwrap_or_else(|error| tell(format!("error: {error}")));
+            }
             _ => {
                 let cancel = Cancel::new();
                 *interrupt.lock().unwrap_or_else(PoisonError::into_inner) = (cancel.clone(), 0);

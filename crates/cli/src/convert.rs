@@ -52,7 +52,7 @@ fn keep(text: &str) -> Result<(String, Codec), String> {
     Ok((pattern.into(), codec.parse().map_err(|error: lowbeam::Error| error.to_string())?))
 }
 
-fn size(text: &str) -> Result<u64, String> {
+pub fn size(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
     let unit = unit.to_ascii_uppercase();
     let unit = unit.strip_suffix('B').unwrap_or(&unit);

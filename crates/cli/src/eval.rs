@@ -7,7 +7,7 @@ use crate::{
     output::{bar, print_json, print_table},
 };
 use anyhow::{Result, ensure};
-use lowbeam::Model;
+use lowbeam::{Draft, Model};
 use std::path::PathBuf;
 
 const WINDOW: usize = 512;
@@ -21,7 +21,7 @@ pub struct Args {
     /// The text to score; - is standard input
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
-    /// The original to compare with. It loads as it is: --codec and --cache-bits do not apply to it
+    /// The original to compare with. It loads as it is: --codec, --cache-bits and --skill do not apply to it
     #[arg(long, value_name = "MODEL")]
     against: Option<PathBuf>,
     /// Score only the first so many windows of 512 tokens
@@ -30,6 +30,8 @@ pub struct Args {
     /// Print JSON, a line for each model
     #[arg(long)]
     json: bool,
+    #[arg(long, value_name = "NAME_OR_PATH", help = load::SKILL_HELP)]
+    skill: Option<PathBuf>,
     #[command(flatten)]
     load: load::Options,
 }
@@ -53,9 +55,14 @@ struct Sums {
     agreed: usize,
 }
 
-pub fn main(args: Args) -> Result<()> {
+pub fn main(mut args: Args) -> Result<()> {
+    args.load.draft = Some(Draft::Off);
     let text = read_file(&args.text)?;
-    let models = args.models.iter().map(|source| args.load.load(source)).collect::<Result<Vec<_>>>()?;
+    let models = args
+        .models
+        .iter()
+        .map(|source| args.load.load(source)?.with_skill(args.skill.as_deref()))
+        .collect::<Result<Vec<_>>>()?;
     let plain = load::Options { codec: None, cache_bits: None, ..args.load };
     let against = args.against.map(|source| plain.load(&source)).transpose()?;
     let (ids, bos) = encode(&models[0], &text)?;

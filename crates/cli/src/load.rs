@@ -2,13 +2,16 @@
 
 use crate::output::{download_bars, tell};
 use anyhow::Result;
-use lowbeam::{Codec, Device, Model, ModelBuilder, ModelFiles};
+use lowbeam::{Codec, Device, Draft, Model, ModelBuilder, ModelFiles};
 use std::{ops::Deref, path::Path};
 
 pub const MODEL_HELP: &str =
     "A .cmf or .gguf file, a Hugging Face folder, or a hub name (owner/name, owner/name:Q4_K_M)";
 
-#[derive(Clone, Copy, clap::Args)]
+pub const SKILL_HELP: &str =
+    "A skill in the model's file, a standalone CMF skill, or a LoRA (a PEFT folder, a hub name or a GGUF)";
+
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Loading")]
 pub struct Options {
     /// auto, cpu, reference, cuda[:N] or wgpu[:N]
@@ -35,6 +38,12 @@ pub struct Options {
     /// Prompt tokens read in one step [default: what is fastest on the device]
     #[arg(long, value_name = "TOKENS")]
     pub chunk: Option<usize>,
+    /// Who guesses tokens for a step to verify: auto, off, lookup, mtp, or a smaller model [default: auto; off in bench]
+    #[arg(long, value_name = "WHO")]
+    pub draft: Option<Draft>,
+    /// The device's memory for skills, such as 2GB; more are paged in [default: an eighth of the cache's]
+    #[arg(long, value_name = "BYTES", value_parser = crate::convert::size)]
+    pub skill_memory: Option<u64>,
 }
 
 /// Calls a builder's method if its option was given.
@@ -58,6 +67,8 @@ impl Options {
         let builder = set(builder, self.cache_tokens, ModelBuilder::cache_tokens);
         let builder = set(builder, self.cache_bits, ModelBuilder::cache_bits);
         let builder = set(builder, self.codec, ModelBuilder::codec);
+        let builder = set(builder, self.draft.clone(), ModelBuilder::draft);
+        let builder = set(builder, self.skill_memory.map(|bytes| bytes as usize), ModelBuilder::skill_memory);
         set(builder, self.chunk, ModelBuilder::chunk).on_progress(download_bars())
     }
 
@@ -79,6 +90,11 @@ impl Loaded {
         model.notes().iter().for_each(|note| tell(format!("note: {note}")));
         Self { model, terse: false }
     }
+
+    pub fn with_skill(mut self, source: Option<&Path>) -> Result<Self> {
+        self.model = source.map_or(Ok(self.model.clone()), |source| skill(&self.model, source))?;
+        Ok(self)
+    }
 }
 
 impl Deref for Loaded {
@@ -93,6 +109,18 @@ impl Drop for Loaded {
     fn drop(&mut self) {
         self.model.compiled_kernels().filter(|&count| count > 0 || !self.terse).into_iter().for_each(tell_compiled);
     }
+}
+
+/// Also says what its loading left out.
+pub fn skill(model: &Model, source: &Path) -> Result<Model> {
+    let skill = model.skill(source)?;
+    skill.notes()[model.base().notes().len()..].iter().for_each(|note| tell(format!("note: {note}")));
+    Ok(skill)
+}
+
+/// Those in the model's own file, by name.
+pub fn own_skills(model: &Model) -> Result<Vec<(String, Model)>> {
+    model.skills().into_iter().map(|name| Ok((name.into(), skill(model, name.as_ref())?))).collect()
 }
 
 pub fn tell_compiled(count: usize) {

@@ -16,6 +16,8 @@ pub struct Args {
     /// Changes nothing: the output is always JSON
     #[arg(long, hide = true)]
     json: bool,
+    #[arg(long, value_name = "NAME_OR_PATH", help = load::SKILL_HELP)]
+    skill: Option<PathBuf>,
     #[command(flatten)]
     load: load::Options,
 }
@@ -40,7 +42,8 @@ struct Report {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (model, ids, count) = (args.load.load(&args.model)?, &args.ids.0, args.new_tokens);
+    let (model, ids, count) =
+        (args.load.load(&args.model)?.with_skill(args.skill.as_deref())?, &args.ids.0, args.new_tokens);
     let rows = model.logits(ids, 0)?;
     let (given, context) = (ids.len(), model.context());
     let fits = count <= context - given + 1;

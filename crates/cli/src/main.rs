@@ -20,6 +20,7 @@ mod pull;
 mod run;
 mod sampling;
 mod serve;
+mod skill;
 mod tokenize;
 mod tune;
 mod verify;
@@ -37,6 +38,9 @@ enum Command {
     Serve(serve::Args),
     /// Convert a model to one quantised CMF file
     Convert(convert::Args),
+    /// List, make, add, remove or export the skills of a CMF model
+    #[command(subcommand)]
+    Skill(skill::Command),
     /// Measure the speed of prefill and decoding
     Bench(bench::Args),
     /// Measure perplexity on a text, and the distance from another model
@@ -83,6 +87,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Serve(args) => serve::main(args),
         Command::Convert(args) => convert::main(args),
+        Command::Skill(command) => skill::main(command),
         Command::Bench(args) => bench::main(args),
         Command::Eval(args) => eval::main(args),
         Command::Logits(args) => logits::main(args),

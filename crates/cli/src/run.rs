@@ -39,6 +39,8 @@ pub struct Args {
     /// With --batch: answers made at once
     #[arg(long, value_name = "N", default_value_t = 32, requires = "batch")]
     sequences: u16,
+    #[arg(long, value_name = "NAME_OR_PATH", help = load::SKILL_HELP)]
+    skill: Option<PathBuf>,
     #[command(flatten)]
     form: Form,
     #[command(flatten)]
@@ -55,12 +57,16 @@ pub fn main(args: Args) -> Result<()> {
         // Those that wait take a place as soon as it is free.
         let (sequences, window) = (args.sequences.into(), 2 * usize::from(args.sequences));
         let builder = args.load.builder().sequences(sequences).queue(Batch::queue(window));
-        let model = load::Loaded::new(builder.load(&args.model)?);
+        let model = load::Loaded::new(builder.load(&args.model)?).with_skill(args.skill.as_deref())?;
+        let skills = load::own_skills(&model)?;
         let (raw, name) = (is_raw(&model, args.raw, args.system.as_deref())?, load::name(&args.model));
-        return batch::main(&Batch { model: model.clone(), name, window, defaults, system: args.system, raw }, &text);
+        return batch::main(
+            &Batch { model: model.clone(), name, skills, window, defaults, system: args.system, raw },
+            &text,
+        );
     }
     let pipe = (args.stdin || !io::stdin().is_terminal()).then(Pipe::open);
-    let mut model = args.load.load(&args.model)?;
+    let mut model = args.load.load(&args.model)?.with_skill(args.skill.as_deref())?;
     model.terse = !args.stats;
     let mut session = Session::new(model.clone(), args.raw, args.system.as_deref(), args.stats)?;
     let piped = match pipe {
@@ -110,9 +116,25 @@ impl Session {
         self.chat.iter_mut().for_each(|chat| chat.truncate(self.system_messages));
     }
 
+    /// Goes on with a skill; `off` is none. With no source, it lists those in the model's file.
+    pub fn skill(&mut self, source: &str) -> Result<()> {
+        if source.is_empty() {
+            let own = Some(self.model.skills().join(", ")).filter(|names| !names.is_empty());
+            tell(format!(
+                "/skill takes a name, a path or off; the model's own skills: {}",
+                own.as_deref().unwrap_or("none")
+            ));
+            return Ok(());
+        }
+        self.model = if source == "off" { self.model.base() } else { load::skill(&self.model, source.as_ref())? };
+        self.chat.iter_mut().for_each(|chat| chat.set_model(&self.model));
+        tell(format!("skill: {source}"));
+        Ok(())
+    }
+
     /// Streams the answer, and says why if it was cut.
     pub fn answer(&mut self, prompt: &str, options: &GenerateOptions) -> Result<()> {
-        let start = Instant::now();
+        let (start, before) = (Instant::now(), self.model.activity());
         let mut answer = match &mut self.chat {
             Some(chat) => chat.send(prompt, options)?,
             None => self.model.complete(prompt, options)?,
@@ -151,7 +173,11 @@ impl Session {
             _ => {}
         }
         if self.stats {
-            tell(stats(&answer, start, first));
+            let after = self.model.activity();
+            let (drafted, right) =
+                (after.drafted_tokens - before.drafted_tokens, after.accepted_tokens - before.accepted_tokens);
+            let guesses = (drafted > 0).then(|| format!("; {right} of {drafted} guesses were right"));
+            tell(stats(&answer, start, first) + &guesses.unwrap_or_default());
         }
         Ok(())
     }

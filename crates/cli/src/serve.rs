@@ -4,6 +4,7 @@ use clap::{builder::PossibleValuesParser, value_parser};
 use lowbeam::ModelBuilder;
 use lowbeam_server::Server;
 use std::{
+    collections::HashSet,
     env,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     path::{Path, PathBuf},
@@ -30,6 +31,12 @@ pub struct Args {
     /// Serve the model under this name, and refuse others; may be repeated [default: accept any name]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Vec<String>,
+    /// Also serve a CMF skill or a LoRA under this name; may be repeated. Those in the model's file are always served
+    #[arg(long, value_name = "NAME=PATH", value_parser = skill)]
+    skill: Vec<(String, PathBuf)>,
+    /// Let clients load skills from this folder, and unload any
+    #[arg(long, value_name = "FOLDER", help_heading = "Safety")]
+    skill_folder: Option<PathBuf>,
     /// Answers made at once; more wait
     #[arg(long, value_name = "N", default_value_t = 32)]
     sequences: usize,
@@ -64,6 +71,15 @@ pub struct Args {
     load: load::Options,
 }
 
+/// A path alone gives its own name.
+fn skill(text: &str) -> Result<(String, PathBuf), &'static str> {
+    let (name, path) =
+        text.split_once('=').map_or((load::name(text.as_ref()), text), |(name, path)| (name.into(), path));
+    (!name.is_empty() && !path.is_empty())
+        .then(|| (name, path.into()))
+        .ok_or("give a name and a path, such as law=adapters/law")
+}
+
 fn host(name: &str) -> Result<String, &'static str> {
     let bare = !name.is_empty() && !name.contains([':', '/']) && (name == "*" || !name.contains('*'));
     bare.then(|| name.to_owned()).ok_or("give a whole name without a scheme or a port, such as example.com")
@@ -77,6 +93,8 @@ fn origin(origin: &str) -> Result<String, &'static str> {
 
 pub fn main(args: Args) -> Result<()> {
     let key = api_key(args.api_key, args.api_key_file.as_deref())?;
+    let names: HashSet<_> = args.skill.iter().map(|(name, _)| name).collect();
+    ensure!(names.len() == args.skill.len(), Usage("two skills have one name; give each its own, as NAME=PATH"));
     // A port that is taken is best found before the model loads.
     let listener = TcpListener::bind((args.host.trim_matches(['[', ']']), args.port))
         .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port))?;
@@ -95,7 +113,14 @@ pub fn main(args: Args) -> Result<()> {
         .connections(args.connections as usize)
         .timeout(Duration::from_secs(args.client_timeout))
         .drain(Duration::from_secs(args.drain));
-    let server = args.name.iter().map(String::as_str).fold(server, Server::name);
+    let mut server = args.name.iter().map(String::as_str).fold(server, Server::name);
+    let given = args.skill.iter().map(|(name, source)| Ok((name.clone(), load::skill(&model, source)?)));
+    for skill in load::own_skills(&model)?.into_iter().map(anyhow::Ok).chain(given) {
+        server = skill.and_then(|(name, skill)| Ok(server.skill(&name, skill)?))?;
+    }
+    if let Some(folder) = &args.skill_folder {
+        server = server.skill_folder(folder).with_context(|| format!("cannot read the folder {}", folder.display()))?;
+    }
     let server = args.allow_host.iter().map(String::as_str).fold(server, Server::allow_host);
     let server = args.allow_origin.iter().map(String::as_str).fold(server, Server::allow_origin);
     let running = load::set(server, key.as_deref(), Server::api_key).start(listener)?;

@@ -47,6 +47,12 @@ impl Matrix {
         self.codec.payload_len(&[self.rows(), self.cols]).ok().flatten().unwrap_or_else(|| share() as usize)
     }
 
+    /// Whether the two are one view of one tensor, and not merely equal.
+    pub fn is(&self, other: &Matrix) -> bool {
+        self.tensor.is(&other.tensor)
+            && (self.transposed, &self.rows, self.codec) == (other.transposed, &other.rows, other.codec)
+    }
+
     /// Row `i` of the result is row `rows[i]` of this view.
     pub fn select_rows(&self, rows: impl IntoIterator<Item = usize>) -> Result<Matrix> {
         let mut outside = None;
@@ -150,8 +156,9 @@ impl OpenMatrix {
 
     /// Fills `out` with whole rows from `first` on, and releases them.
     pub fn take_rows(&self, first: usize, out: &mut [f32]) {
-        out.chunks_mut(self.cols()).zip(first..).for_each(|(out, row)| self.decode_row(row, out));
-        self.release_rows(first..first + out.len() / self.cols());
+        let rows = first..first + out.len() / self.cols();
+        layout::decode_rows(&self.payload, &Vec::from_iter(rows.clone().map(|row| self.rows.get(row))), out);
+        self.release_rows(rows);
     }
 
     /// Hints that these rows have been read for the last time.

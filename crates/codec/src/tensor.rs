@@ -65,11 +65,17 @@ impl Tensor {
 
     /// A matrix as a tensor of its own, in f32, which each `open` decodes anew. Its column `i` is `columns[i]`.
     pub fn view(name: impl Into<String>, matrix: Matrix, columns: Option<Arc<[usize]>>) -> Result<Self> {
-        Self::checked(name.into(), Codec::F32, vec![matrix.rows(), matrix.cols()], |_, cols| {
-            let fits = columns.as_ref().is_none_or(|order| order.len() == cols && order.iter().all(|&i| i < cols));
+        let (cols, shown) = (matrix.cols(), columns.as_ref().map_or(matrix.cols(), |order| order.len()));
+        Self::checked(name.into(), Codec::F32, vec![matrix.rows(), shown], |_, _| {
+            let fits = columns.as_ref().is_none_or(|order| order.iter().all(|&i| i < cols));
             ensure!(fits, "the order of its columns does not fit {cols} of them");
             Ok(Source::View(matrix, columns))
         })
+    }
+
+    /// Verifies it, and copies it out of its file, which may then change.
+    pub fn owned(&self) -> Result<Self> {
+        Self::new(self.name(), self.codec(), self.shape().to_vec(), Arc::new(self.to_bytes()?))
     }
 
     pub fn renamed(&self, name: impl Into<String>) -> Self {
@@ -131,7 +137,7 @@ impl Tensor {
         match &self.0.source {
             Source::Stored(storage) => storage.bytes().len(),
             Source::Random(random) => random.payload_len(&Rows::all(self.sides().0)),
-            Source::View(matrix, _) => 4 * matrix.rows() * matrix.cols(),
+            Source::View(..) => 4 * self.shape().iter().product::<usize>(),
         }
     }
 
@@ -162,6 +168,10 @@ impl Tensor {
     pub fn matrix(&self) -> Result<Matrix> {
         self.require(!self.shape().contains(&0), || format!("the shape {:?} is empty", self.shape()))?;
         Ok(Matrix::of(self.clone()))
+    }
+
+    pub(crate) fn is(&self, other: &Tensor) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     pub(crate) fn sides(&self) -> (usize, usize) {
@@ -202,7 +212,10 @@ fn expand(matrix: &OpenMatrix, columns: Option<&[usize]>) -> Vec<u8> {
     let (mut bytes, mut values) = (Vec::with_capacity(4 * matrix.rows() * matrix.cols()), vec![0.0; matrix.cols()]);
     for row in 0..matrix.rows() {
         matrix.decode_row(row, &mut values);
-        bytes.extend((0..values.len()).flat_map(|i| values[columns.map_or(i, |order| order[i])].to_le_bytes()));
+        bytes.extend(
+            (0..columns.map_or(values.len(), <[usize]>::len))
+                .flat_map(|i| values[columns.map_or(i, |order| order[i])].to_le_bytes()),
+        );
     }
     bytes
 }

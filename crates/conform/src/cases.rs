@@ -1,10 +1,10 @@
 //! The cases.
 
-use crate::Case;
-use crate::draft::Draft;
-use crate::script::{LONG, SHORT};
+use crate::{Case, draft::Draft, script::LONG, skills};
 use lowbeam_codec::{Codec, Tensor};
-use lowbeam_plan::{Activation, Attention, Conv, Delta, HeadOrder, Index, NormKind, Result, Rope, Route, Value};
+use lowbeam_plan::{
+    Activation, Attention, Conv, Delta, HeadOrder, Index, NormKind, Plan, Result, Rope, Route, Skill, Value,
+};
 
 /// The same numbers, summed in another order.
 const EXACT: f32 = 1e-4;
@@ -27,18 +27,12 @@ impl List {
         tolerance: f32,
         body: impl Fn(&mut Draft) -> Result<Value> + Send + Sync + 'static,
     ) {
-        self.0.push(Case {
-            name,
-            tolerance,
-            pooled: false,
-            scripts: &SHORT,
-            plan: Box::new(move || Draft::build(&body)),
-        });
+        self.0.push(Case::new(name, tolerance, move || Draft::build(&body)));
     }
 }
 
 /// A name begins with its kind: `linear`, `embed`, `fused`, `experts`, `rows`, `attention`, `recurrent`,
-/// `model`, `8-bit` or `long`.
+/// `model`, `8-bit`, `long` or `skills`.
 pub fn cases() -> Vec<Case> {
     let mut list = List::default();
     codecs(&mut list);
@@ -47,21 +41,20 @@ pub fn cases() -> Vec<Case> {
     rows(&mut list);
     attention(&mut list);
     recurrent(&mut list);
-    for &family in lowbeam_models::TINY_FAMILIES {
-        for (codec, tolerance) in [(Codec::Bf16, 0.01), (Codec::Q4tp, MODEL)] {
-            let plan = Box::new(move || Ok(lowbeam_models::random_tiny(family, codec)?.plan));
-            list.0.push(Case {
-                name: format!("model {family} {codec}"),
-                tolerance,
-                pooled: true,
-                scripts: &SHORT,
-                plan,
-            });
-        }
-    }
+    models(&mut list);
     byte_cache(&mut list);
     long(&mut list);
+    skills(&mut list);
     list.0
+}
+
+fn models(list: &mut List) {
+    for &family in lowbeam_models::TINY_FAMILIES {
+        for (codec, tolerance) in [(Codec::Bf16, 0.01), (Codec::Q4tp, MODEL)] {
+            let plan = move || Ok(lowbeam_models::random_tiny(family, codec)?.plan);
+            list.0.push(Case { pooled: true, ..Case::new(format!("model {family} {codec}"), tolerance, plan) });
+        }
+    }
 }
 
 /// Some of the cases again, with an 8-bit cache.
@@ -69,23 +62,44 @@ fn byte_cache(list: &mut List) {
     let (mut layers, layouts) = (List::default(), ["9/3", "8/2", "6/1", "5/1", "2/1", "2/2"]);
     attention(&mut layers);
     for Case { name, plan, .. } in layers.0.into_iter().filter(|case| layouts.iter().any(|of| case.name.contains(of))) {
-        let plan = Box::new(move || Ok(plan()?.with_byte_cache(true)));
-        list.0.push(Case {
-            name: format!("8-bit cache, {name}"),
-            tolerance: TIES,
-            pooled: false,
-            scripts: &SHORT,
-            plan,
-        });
+        list.0.push(Case::new(format!("8-bit cache, {name}"), TIES, move || Ok(plan()?.with_byte_cache(true))));
     }
-    let plan = Box::new(|| Ok(lowbeam_models::random_tiny("gemma3", Codec::Bf16)?.plan.with_byte_cache(true)));
-    list.0.push(Case {
-        name: "8-bit cache, both kinds of page".into(),
-        tolerance: BYTE,
-        pooled: true,
-        scripts: &SHORT,
-        plan,
-    });
+    let plan = || Ok(lowbeam_models::random_tiny("gemma3", Codec::Bf16)?.plan.with_byte_cache(true));
+    list.0.push(Case { pooled: true, ..Case::new("8-bit cache, both kinds of page".into(), BYTE, plan) });
+}
+
+/// Some of the cases again, with skills.
+fn skills(list: &mut List) {
+    let again = |wanted: &[&str]| {
+        let mut all = List::default();
+        [fused, experts, models].iter().for_each(|add| add(&mut all));
+        all.0.retain(|case| wanted.iter().any(|start| case.name.starts_with(start)));
+        all.0
+    };
+    let adapted =
+        ["fused f", "fused q4", "fused blr", "fused stack", "experts [Bf16]", "experts [Q4tp,", "model qwen3_5 "];
+    for case in again(&adapted) {
+        list.0.push(Case { name: format!("skills, LoRAs of {}", case.name), skills: skills::loras, ..case });
+    }
+    for case in again(&["fused q4_0", "experts [Q4tp]", "model llama q4tp", "model gemma3 bf16", "model qwen3_5 bf16"])
+    {
+        list.0.push(Case { name: format!("skills of both kinds of {}", case.name), skills: skills::mixed, ..case });
+    }
+    fn block(width: usize) -> Result<Plan> {
+        Draft::build(&|d| {
+            let x = d.input(64, 1.0)?;
+            let (gate, up) = (d.linear(x, Codec::F16, width)?, d.linear(x, Codec::F16, width)?);
+            let gate = d.plan.activate(gate, Activation::Silu)?;
+            let product = d.plan.mul(gate, up)?;
+            let down = d.linear(product, Codec::F16, 64)?;
+            d.plan.add(x, down)
+        })
+    }
+    let skills = |plan: &Plan| {
+        let narrow = |width| Skill::new(plan, &block(width)?, Default::default()).map(Some);
+        Ok([narrow(64)?, None, narrow(40)?])
+    };
+    list.0.push(Case { skills, ..Case::new("skills that are narrower than the base".into(), HALF, || block(160)) });
 }
 
 /// Some of the cases of attention again, over more keys.

@@ -1,19 +1,21 @@
 //! One list of cases that every back end must pass against the reference. Internal to lowbeam.
 //!
 //! A case is a small plan. It runs as three sequences, cut into steps in several ways, over shuffled pages that an
-//! earlier sequence has used.
+//! earlier sequence has used. Some steps verify wrong guesses, and a plan's draft head follows each step.
 
 mod cases;
 mod draft;
 mod script;
+mod skills;
 mod steps;
 
 pub use cases::cases;
 pub use steps::check_steps;
 
 use lowbeam_plan::reference::Reference;
-use lowbeam_plan::{Backend, Plan, Result, ensure};
-use script::{Script, Scripts};
+use lowbeam_plan::{Backend, Executor, Plan, Result, ensure};
+use script::{SHORT, Script, Scripts};
+use skills::Skills;
 
 pub struct Case {
     pub name: String,
@@ -23,9 +25,27 @@ pub struct Case {
     pub pooled: bool,
     scripts: &'static Scripts,
     plan: Box<dyn Fn() -> Result<Plan> + Send + Sync>,
+    skills: fn(&Plan) -> Result<Skills>,
 }
 
 impl Case {
+    fn new(name: String, tolerance: f32, plan: impl Fn() -> Result<Plan> + Send + Sync + 'static) -> Self {
+        let skills = |_: &Plan| Ok(Skills::default());
+        Self { name, tolerance, pooled: false, scripts: &SHORT, plan: Box::new(plan), skills }
+    }
+
+    /// The executor, and the slot of each sequence's skill.
+    fn compile(&self, backend: &dyn Backend, plan: &Plan) -> Result<(Box<dyn Executor>, [u32; 3])> {
+        let (mut executor, mut slots) = (backend.compile(plan, self.scripts[0].capacity())?, [7, 200, 1]);
+        for (slot, skill) in slots.iter_mut().zip((self.skills)(plan)?) {
+            match skill {
+                Some(skill) => executor.set_skill(*slot, Some(&skill))?,
+                None => *slot = 0,
+            }
+        }
+        Ok((executor, slots))
+    }
+
     pub fn plan(&self) -> Result<Plan> {
         (self.plan)()
     }
@@ -42,16 +62,17 @@ impl Case {
 
     fn check_scripts(&self, backend: &dyn Backend, scripts: &[Script]) -> Result<f32> {
         let plan = self.plan()?;
-        let expected = self.scripts[0].run(&plan, Reference.compile(&plan, self.scripts[0].capacity())?.as_mut())?;
+        let (mut reference, skills) = self.compile(&Reference, &plan)?;
+        let expected = self.scripts[0].run(&plan, reference.as_mut(), skills)?;
         let rms = |values: &mut dyn ExactSizeIterator<Item = f32>| {
             let count = values.len() as f64;
             (values.map(|x| f64::from(x).powi(2)).sum::<f64>() / count).sqrt() as f32
         };
         let size = rms(&mut expected.iter().copied());
         ensure!(size.is_finite() && size > 0.0, "{}: the reference gives an RMS of {size}", self.name);
-        let (mut executor, mut worst) = (backend.compile(&plan, self.scripts[0].capacity())?, 0.0);
+        let (mut executor, mut worst) = (self.compile(backend, &plan)?.0, 0.0);
         for script in scripts {
-            let found = script.run(&plan, executor.as_mut())?;
+            let found = script.run(&plan, executor.as_mut(), skills)?;
             let rows = found.chunks(plan.output_width()).zip(expected.chunks(plan.output_width()));
             let errors: Vec<f32> = rows
                 .map(|(a, b)| rms(&mut a.iter().zip(b).map(|(a, b)| a - b)) / size.max(rms(&mut b.iter().copied())))
@@ -75,9 +96,10 @@ impl Case {
     pub fn check_invariance(&self, backends: &[&dyn Backend]) -> Result<()> {
         let (plan, mut first) = (self.plan()?, None);
         for backend in backends {
-            let mut executor = backend.compile(&plan, self.scripts[0].capacity())?;
+            let (mut executor, skills) = self.compile(*backend, &plan)?;
             for script in self.scripts {
-                let bits: Vec<u32> = script.run(&plan, executor.as_mut())?.into_iter().map(f32::to_bits).collect();
+                let bits: Vec<u32> =
+                    script.run(&plan, executor.as_mut(), skills)?.into_iter().map(f32::to_bits).collect();
                 let same = *first.get_or_insert_with(|| bits.clone()) == bits;
                 ensure!(same, "{}, {}: the bits changed on {}", self.name, script.name, backend.describe());
             }

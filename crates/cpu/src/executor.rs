@@ -3,16 +3,16 @@
 use crate::Cpu;
 use crate::memory::{Region, Shared, Slabs};
 use crate::ops::cache::head_bytes;
-use crate::ops::{Context, Scratch, Values, attention, conv::Taps, delta, linear};
+use crate::ops::{Context, Scratch, Values, adapter::Adapter, attention, conv::Taps, delta, linear};
 use crate::pool::Pool;
 use crate::simd::{LANES, Lanes, Simd};
 use crate::weights::Weights;
 use lowbeam_plan::stage::Stage;
 use lowbeam_plan::{
-    Buffers, CacheMemory, Capacity, Executor, Interval, PAGE_TOKENS, Plan, Result, Step, StepCheck, Ticket, Value,
-    available_memory, ensure, fuse,
+    Buffers, CacheMemory, Capacity, Executor, Interval, PAGE_TOKENS, Plan, Result, SKILL_SLOTS, Skill, Step, StepCheck,
+    Ticket, Value, WeightId, available_memory, ensure, fuse,
 };
-use std::time::Instant;
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
 pub struct Machine<S> {
     s: S,
@@ -20,7 +20,9 @@ pub struct Machine<S> {
     plan: Plan,
     check: StepCheck,
     stages: Vec<Compiled>,
-    weights: Weights,
+    weights: Arc<Weights>,
+    /// By slot.
+    skills: Vec<Option<LoadedSkill>>,
     pool: Pool<Scratch>,
     buffers: Buffers,
     /// Where each buffer starts in `memory`, and where the last one ends.
@@ -34,7 +36,8 @@ pub struct Machine<S> {
     linear: linear::Workspace,
     attention: attention::Workspace,
     steps: u64,
-    outputs: usize,
+    /// The last step's logits, and their rows.
+    logits: (Value, usize),
     /// While profiling: when that began, and the intervals so far.
     profile: Option<(Instant, Vec<Interval>)>,
 }
@@ -46,6 +49,21 @@ struct Compiled {
     /// Where its share of a page or of a state begins.
     start: usize,
     taps: Option<Taps>,
+}
+
+impl Compiled {
+    fn new(stage: Stage, start: usize) -> Self {
+        let taps = if let Stage::Conv { conv, .. } = &stage { Some(Taps::new(conv)) } else { None };
+        Self { out: stage.outputs()[0], stage, start, taps }
+    }
+}
+
+pub struct LoadedSkill {
+    plan: Plan,
+    weights: Weights,
+    /// Those that differ from the model's, by number.
+    stages: HashMap<usize, Compiled>,
+    pub adapters: HashMap<WeightId, Adapter>,
 }
 
 impl<S: Simd> Machine<S> {
@@ -60,8 +78,8 @@ impl<S: Simd> Machine<S> {
 
         let (mut page_bytes, mut state_vectors) = ([0; 2], 0);
         let compile = |stage: Stage| {
-            let taps = if let Stage::Conv { conv, .. } = &stage { Some(Taps::new(conv)) } else { None };
-            let (total, share) = match &stage {
+            let compiled = Compiled::new(stage, 0);
+            let (total, share) = match &compiled.stage {
                 Stage::Attend(attend) => {
                     let layer = &attend.attention;
                     (
@@ -70,9 +88,9 @@ impl<S: Simd> Machine<S> {
                     )
                 }
                 Stage::Recur(recur) => (&mut state_vectors, delta::state_len(&recur.delta)),
-                _ => (&mut state_vectors, taps.as_ref().map_or(0, Taps::state_len)),
+                _ => (&mut state_vectors, compiled.taps.as_ref().map_or(0, Taps::state_len)),
             };
-            Compiled { out: stage.outputs()[0], stage, start: std::mem::replace(total, *total + share), taps }
+            Compiled { start: std::mem::replace(total, *total + share), ..compiled }
         };
         Ok(Self {
             s,
@@ -80,7 +98,8 @@ impl<S: Simd> Machine<S> {
             plan: plan.clone(),
             check: StepCheck::new(plan, capacity),
             stages: stages.into_iter().map(compile).collect(),
-            weights: Weights::load(plan)?,
+            weights: Arc::new(Weights::load(plan, None)?),
+            skills: (0..=SKILL_SLOTS).map(|_| None).collect(),
             pool: Pool::new(cpu.threads)?,
             memory: Region::new(starts[starts.len() - 1] * size_of::<f32>())?,
             buffers,
@@ -91,7 +110,7 @@ impl<S: Simd> Machine<S> {
             linear: Default::default(),
             attention: Default::default(),
             steps: 0,
-            outputs: 0,
+            logits: (plan.output(), 0),
             profile: None,
         })
     }
@@ -108,7 +127,8 @@ impl<S: Simd> Machine<S> {
         if let Some(states) = &mut self.states {
             // Copies cannot be repeated, so nothing may fail once they have begun.
             let copied = step.state_copies.iter().flat_map(|&(from, to)| [from, to]);
-            copied.chain(step.spans.iter().map(|span| span.slot)).try_for_each(|slot| states.ensure(slot))?;
+            let written = step.spans.iter().flat_map(|span| step.saves(span).iter().copied().chain([span.slot]));
+            copied.chain(written).try_for_each(|slot| states.ensure(slot))?;
             step.state_copies.iter().for_each(|&(from, to)| states.copy(from, to));
         }
         Ok(())
@@ -119,13 +139,27 @@ impl<S: Simd> Executor for Machine<S> {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.check.check(step)?;
         self.prepare(step)?;
-        self.attention.begin(step);
-        let memory = Shared::new(self.memory.get_mut(0..self.starts[self.starts.len() - 1]));
-        let values = Values { plan: &self.plan, step, buffers: &self.buffers, starts: &self.starts, memory };
-        let mut context = Context { s: self.s, pool: &mut self.pool, weights: &self.weights, step, values: &values };
+        let memory = &Shared::new(self.memory.get_mut(0..self.starts[self.starts.len() - 1]));
         let states = || self.states.as_ref().expect("a plan with recurrent stages has states");
-        for Compiled { stage, start, taps, .. } in self.stages.iter().filter(|stage| values.output(stage.out).rows > 0)
-        {
+        let (model, skills) = (&self.plan, &self.skills[..]);
+        let stages = self.stages.iter().enumerate().filter(|(_, shared)| model.runs(shared.out, step.drafting));
+        let runs = stages.flat_map(|(at, shared)| {
+            let has_own =
+                move |slot: u32| skills[slot as usize].as_ref().is_some_and(|skill| skill.stages.contains_key(&at));
+            step.runs(has_own).map(move |(slot, spans)| (at, shared, &skills[slot as usize], spans))
+        });
+        for (at, shared, skill, spans) in runs {
+            let (plan, weights, Compiled { stage, out, start, taps }) = match skill {
+                Some(skill) => (&skill.plan, &skill.weights, &skill.stages[&at]),
+                None => (model, &*self.weights, shared),
+            };
+            let slice = (spans.len() < step.spans.len()).then(|| step.slice(spans));
+            let (step, before) = slice.as_ref().map_or((step, [0; 2]), |(step, before)| (step, *before));
+            let values = Values { plan, model, step, before, buffers: &self.buffers, starts: &self.starts, memory };
+            if values.output(*out).rows == 0 {
+                continue;
+            }
+            let mut context = Context { s: self.s, pool: &mut self.pool, weights, skills, step, values: &values };
             let began = self.profile.as_ref().map(|_| Instant::now());
             match stage {
                 &Stage::Embed { table, index, scale, out } => context.embed(table, index, scale, out),
@@ -151,20 +185,36 @@ impl<S: Simd> Executor for Machine<S> {
                 Stage::Route { scores, route, out } => context.route(*scores, route, *out),
                 &Stage::Combine { x, route, plus, out } => context.combine(x, route, plus, out),
                 &Stage::Gather { x, out } => context.gather(x, out),
+                &Stage::Recall { x, out } => context.recall(x, out),
             }
             if let (Some((origin, intervals)), Some(began)) = (&mut self.profile, began) {
                 let (seconds, start) = (began.elapsed().as_secs_f64(), (began - *origin).as_secs_f64());
-                intervals.push(Interval { name: name(&self.plan, stage), start, seconds });
+                intervals.push(Interval { name: name(plan, stage), start, seconds });
             }
         }
-        (self.steps, self.outputs) = (self.steps + 1, step.outputs.len());
+        (self.steps, self.logits) = (self.steps + 1, (self.plan.logits(step.drafting), step.outputs.len()));
         Ok(Ticket(self.steps))
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
         ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
-        let start = self.starts[self.buffers.home(self.plan.output())];
-        Ok(self.memory.get(start..start + self.outputs * self.plan.output_width()))
+        let start = self.starts[self.buffers.home(self.logits.0)];
+        Ok(self.memory.get(start..start + self.logits.1 * self.plan.output_width()))
+    }
+
+    fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {
+        let index = self.check.set_skill(slot, false)?;
+        self.skills[index] = None;
+        let Some(skill) = skill else { return Ok(()) };
+        let stages = skill.stages(self.stages.iter().map(|compiled| &compiled.stage))?.into_iter();
+        let adapters = skill.adapters().iter().map(|(&id, adapter)| Ok((id, Adapter::new(adapter)?)));
+        self.skills[index] = Some(LoadedSkill {
+            plan: skill.plan().clone(),
+            weights: Weights::load(skill.plan(), Some(self.weights.clone()))?,
+            stages: stages.map(|(at, stage)| (at, Compiled::new(stage, self.stages[at].start))).collect(),
+            adapters: adapters.collect::<Result<_>>()?,
+        });
+        self.check.set_skill(slot, true).map(drop)
     }
 
     fn cache_memory(&self) -> CacheMemory {
@@ -206,6 +256,6 @@ fn name(plan: &Plan, stage: &Stage) -> String {
         Stage::Recur(_) => "delta rule".into(),
         Stage::Route { .. } => "route".into(),
         Stage::Combine { .. } => "combine".into(),
-        Stage::Gather { .. } => "gather".into(),
+        Stage::Gather { .. } | Stage::Recall { .. } => "gather".into(),
     }
 }

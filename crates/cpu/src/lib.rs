@@ -105,6 +105,10 @@ impl Backend for Cpu {
         256
     }
 
+    fn row_costs(&self) -> [f32; 2] {
+        [0.0, 0.2]
+    }
+
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
         with_simd!(self.isa, s => Ok(Box::new(Machine::new(s, self, plan, capacity)?)))
     }

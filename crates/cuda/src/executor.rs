@@ -2,11 +2,11 @@
 
 use crate::Cuda;
 use crate::driver::{Allocation, Graph, Kernel, Mailbox, Stream};
-use crate::memory::{Arena, BLOCK_BYTES, Slabs};
+use crate::memory::{Arena, BLOCK_BYTES, GRAIN_BYTES, Slabs};
 use lowbeam_codec::Matrix;
-use lowbeam_gpu::{Args, Bucket, Model, Places, SMALLER_MODEL, STATE, Scratch, frame, lower};
+use lowbeam_gpu::{Args, Bucket, Model, Outline, Places, SMALLER_MODEL, STATE, Scratch, frame, lower};
 use lowbeam_kernels::{Schedule, Spec};
-use lowbeam_plan::{CacheMemory, Capacity, Executor, Interval, Plan, Result, Step, StepCheck, Ticket, ensure};
+use lowbeam_plan::{CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, ensure};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::time::Instant;
@@ -25,7 +25,7 @@ pub struct Machine {
     kept: [Slabs; 3],
     /// Of the schedules that the programs were made with.
     generation: u64,
-    programs: HashMap<Bucket, Program>,
+    programs: HashMap<Outline, Program>,
     words: Vec<u32>,
     frame: (Allocation, usize),
     /// Shared by all programs.
@@ -33,12 +33,13 @@ pub struct Machine {
     /// The picks of the last two steps, by the parity of their tickets.
     mailboxes: [Mailbox; 2],
     logits: Vec<f32>,
-    /// The last step's rows of logits.
-    outputs: usize,
+    /// The last step's rows of logits, and whether it was drafting.
+    outputs: (usize, bool),
     steps: u64,
     /// While profiling: the intervals so far, and the time at which the first began.
     profile: Option<(Vec<Interval>, Option<u64>)>,
-    _weights: Vec<Allocation>,
+    /// By the slot of their skill; the model's have 0.
+    weights: HashMap<u32, Vec<Allocation>>,
 }
 
 struct Program {
@@ -50,8 +51,8 @@ struct Program {
 }
 
 /// The bytes of a program's counters, what it needs of the shared scratch memory, and its launches.
-fn scratch_needs(cuda: &Cuda, model: &Model, bucket: Bucket) -> Result<(usize, BTreeMap<Scratch, usize>, usize)> {
-    let (launches, mut needs) = lower(model, &cuda.schedules, cuda.deterministic, bucket, Places::default())?;
+fn scratch_needs(cuda: &Cuda, model: &Model, outline: &Outline) -> Result<(usize, BTreeMap<Scratch, usize>, usize)> {
+    let (launches, mut needs) = lower(model, &cuda.schedules, cuda.deterministic, outline, Places::default())?;
     Ok((needs.remove(&Scratch::Counters).unwrap_or(0), needs, launches.len()))
 }
 
@@ -65,10 +66,11 @@ impl Machine {
         if weights > device.memory()?.0 {
             return Err(stream.shortage(weights, "the weights", SMALLER_MODEL));
         }
-        let mut arena = Arena { stream: &stream, blocks: Vec::new(), free: 0..0 };
-        let (model, _weights) = (Model::load(plan, capacity, &cuda.schedules.target, &mut arena)?, arena.blocks);
-        let needs =
-            Bucket::largest(capacity).into_iter().filter_map(|bucket| scratch_needs(&cuda, &model, bucket).ok());
+        let mut arena = Arena { stream: &stream, block_bytes: BLOCK_BYTES, blocks: Vec::new(), free: 0..0 };
+        let (model, blocks) = (Model::load(plan, capacity, &cuda.schedules.target, &mut arena)?, arena.blocks);
+        let needs = Bucket::largest(capacity)
+            .into_iter()
+            .filter_map(|bucket| scratch_needs(&cuda, &model, &bucket.into()).ok());
         let scratch_bytes = needs.map(|(_, needs, _)| Places::packed(0, needs).frame as usize).max().unwrap_or(0);
         Ok(Self {
             check: StepCheck::new(plan, capacity).with_picks(),
@@ -80,18 +82,18 @@ impl Machine {
             scratch: (stream.allocate(scratch_bytes, "a step's scratch memory", SMALLER_CHUNK)?, scratch_bytes),
             mailboxes: [stream.mailbox(capacity.outputs)?, stream.mailbox(capacity.outputs)?],
             logits: Vec::new(),
-            outputs: 0,
+            outputs: (0, false),
             steps: 0,
             profile: None,
             cuda,
             stream,
             model,
-            _weights,
+            weights: HashMap::from([(0, blocks)]),
         })
     }
 
-    fn record(&mut self, bucket: Bucket) -> Result<Program> {
-        let (counter_bytes, needs, launches) = scratch_needs(&self.cuda, &self.model, bucket)?;
+    fn record(&mut self, outline: &Outline) -> Result<Program> {
+        let (counter_bytes, needs, launches) = scratch_needs(&self.cuda, &self.model, outline)?;
         let bytes = Places::packed(0, needs.clone()).frame as usize;
         if bytes > self.scratch.1 {
             self.forget_programs()?;
@@ -106,7 +108,7 @@ impl Machine {
         scratch.insert(Scratch::Counters, stamps + stamp_bytes as u64);
         let places = Places { frame, stamps: self.profile.as_ref().map(|_| stamps), scratch };
 
-        let (launches, _) = lower(&self.model, schedules, *deterministic, bucket, places)?;
+        let (launches, _) = lower(&self.model, schedules, *deterministic, outline, places)?;
         let functions = modules
             .functions(&launches.iter().map(|launch| (&launch.spec, &launch.schedule)).collect::<Vec<_>>(), target)?;
         let kernels = launches.iter().zip(functions).enumerate().map(|(index, (launch, function))| Kernel {
@@ -122,13 +124,13 @@ impl Machine {
     }
 
     /// Writes the frame's words, and makes what the step's rows lack.
-    fn prepare(&mut self, step: &Step, bucket: Bucket) -> Result<()> {
+    fn prepare(&mut self, step: &Step, outline: &Outline) -> Result<()> {
         if std::mem::replace(&mut self.generation, self.cuda.schedules.generation()) != self.generation {
             self.forget_programs()?;
         }
         frame::write(
             step,
-            bucket,
+            outline,
             &self.model,
             |kind, number| self.kept[kind].address(number, &self.stream),
             &mut self.words,
@@ -138,9 +140,10 @@ impl Machine {
             self.forget_programs()?;
             self.frame = (self.stream.allocate(8 * self.words.len(), "a step", SMALLER_CHUNK)?, 8 * self.words.len());
         }
-        if !self.programs.contains_key(&bucket) {
-            let program = self.record(bucket)?;
-            self.programs.insert(bucket, program);
+        if !self.programs.contains_key(outline) {
+            self.forget_skills(self.programs.len() >= Outline::KEPT)?;
+            let program = self.record(outline)?;
+            self.programs.insert(outline.clone(), program);
         }
         Ok(())
     }
@@ -155,8 +158,8 @@ impl Machine {
         })
     }
 
-    fn run(&mut self, bucket: Bucket) -> Result<()> {
-        let program = &self.programs[&bucket];
+    fn run(&mut self, outline: &Outline) -> Result<()> {
+        let program = &self.programs[outline];
         self.stream.upload(self.frame.0.address(), bytemuck::cast_slice(&self.words))?;
         self.stream.replay(&program.graph)?;
         if let Some((intervals, origin)) = &mut self.profile {
@@ -175,6 +178,14 @@ impl Machine {
     fn forget_programs(&mut self) -> Result<()> {
         self.stream.finish()?;
         self.programs.clear();
+        Ok(())
+    }
+
+    fn forget_skills(&mut self, wanted: bool) -> Result<()> {
+        if wanted {
+            self.stream.finish()?;
+            self.programs.retain(|outline, _| !outline.has_skills());
+        }
         Ok(())
     }
 
@@ -209,18 +220,18 @@ impl Executor for Machine {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.check.check(step)?;
         self.cuda.modules.device.enter()?;
-        let bucket = (!step.tokens.is_empty()).then(|| Bucket::of(step, &self.cuda.schedules.target));
-        bucket.map_or(Ok(()), |bucket| self.prepare(step, bucket))?;
+        let outline = (!step.tokens.is_empty()).then(|| Outline::of(step, &self.model, &self.cuda.schedules.target));
+        outline.iter().try_for_each(|outline| self.prepare(step, outline))?;
         self.copy_states(step)?;
-        bucket.map_or(Ok(()), |bucket| self.run(bucket))?;
-        (self.steps, self.outputs) = (self.steps + 1, step.outputs.len());
+        outline.iter().try_for_each(|outline| self.run(outline))?;
+        (self.steps, self.outputs) = (self.steps + 1, (step.outputs.len(), step.drafting));
         self.stream.post(self.model.picked, step.picks.len(), &mut self.mailboxes[self.steps as usize % 2])?;
         Ok(Ticket(self.steps))
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
         ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
-        self.logits_of(0..self.outputs)
+        self.logits_of(0..self.outputs.0)
     }
 
     fn logits_of(&mut self, outputs: Range<usize>) -> Result<&[f32]> {
@@ -238,6 +249,21 @@ impl Executor for Machine {
             PROGRAM_BYTES + self.scratch.1 + self.kept.iter().filter(|kind| kind.bytes > 0).count() * BLOCK_BYTES;
         let room = |(free, total): (usize, usize)| free.saturating_sub(later + total / 50).max(free / 4);
         CacheMemory { page, window_page, slot, room: device.enter().and_then(|()| device.memory()).ok().map(room) }
+    }
+
+    fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {
+        self.check.set_skill(slot, false)?;
+        self.cuda.modules.device.enter()?;
+        self.stream.finish()?;
+        let outdated = self.model.remove_skill(slot);
+        self.forget_skills(outdated)?;
+        self.weights.remove(&slot);
+        let Some(skill) = skill else { return Ok(()) };
+        let mut arena = Arena { stream: &self.stream, block_bytes: GRAIN_BYTES, blocks: Vec::new(), free: 0..0 };
+        let outdated = self.model.add_skill(slot, skill, &self.cuda.schedules.target, &mut arena)?;
+        self.weights.insert(slot, arena.blocks);
+        self.forget_skills(outdated)?;
+        self.check.set_skill(slot, true).map(drop)
     }
 
     fn picks_tokens(&self) -> bool {

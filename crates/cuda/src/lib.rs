@@ -96,6 +96,10 @@ impl Backend for Cuda {
         2048
     }
 
+    fn row_costs(&self) -> [f32; 2] {
+        [0.35, 0.015]
+    }
+
     /// Dense f16 products at the boost clock, which is more than a card sustains within its power limit.
     fn peak_flops(&self) -> Option<f64> {
         let device = &self.modules.device;

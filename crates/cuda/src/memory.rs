@@ -6,10 +6,12 @@ use lowbeam_plan::Result;
 
 /// Small things share blocks of this size; the driver would round each up to 2 MiB.
 pub const BLOCK_BYTES: usize = 64 << 20;
-const GRAIN_BYTES: usize = 2 << 20;
+pub const GRAIN_BYTES: usize = 2 << 20;
 
 pub struct Arena<'a> {
     pub stream: &'a Stream,
+    /// The size of its shared blocks.
+    pub block_bytes: usize,
     pub blocks: Vec<Allocation>,
     /// The rest of the last shared block.
     pub free: std::ops::Range<u64>,
@@ -19,9 +21,9 @@ impl Memory for Arena<'_> {
     fn zeroed(&mut self, bytes: usize) -> Result<u64> {
         let size = bytes.max(1).next_multiple_of(256);
         if size as u64 > self.free.end - self.free.start {
-            let shared = size <= BLOCK_BYTES / 16;
+            let shared = size <= self.block_bytes / 16;
             let block = self.stream.allocate(
-                if shared { BLOCK_BYTES } else { size },
+                if shared { self.block_bytes } else { size },
                 "the next part of the model",
                 SMALLER_MODEL,
             )?;
@@ -30,7 +32,7 @@ impl Memory for Arena<'_> {
             if !shared {
                 return Ok(address);
             }
-            self.free = address..address + BLOCK_BYTES as u64;
+            self.free = address..address + self.block_bytes as u64;
         }
         self.free.start += size as u64;
         Ok(self.free.start - size as u64)

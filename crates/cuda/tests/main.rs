@@ -3,7 +3,8 @@
 use lowbeam_conform::{Case, cases, check_steps};
 use lowbeam_cuda::{Compiler, Cuda, Options, device_count};
 use lowbeam_gpu::{Bucket, sources};
-use lowbeam_kernels::{Source, Target};
+use lowbeam_kernels::{Schedule, Source, Spec, Target, generate};
+use lowbeam_plan::NormKind;
 use rayon::prelude::*;
 use std::collections::HashSet;
 use std::io::Write;
@@ -23,7 +24,9 @@ const SIZES: [&[usize]; 4] = [&[1, 8, 512], &[1, 16, 512], &[1, 8, 16, 32, 64, 5
 
 /// Every template. The four architectures take turns at the layouts, whose decoding is the same for all.
 fn kernels(target: &Target, turn: usize) -> Vec<Source> {
-    let (mut seen, mut kernels, mut turns) = (HashSet::new(), Vec::new(), (0..8).cycle().map(|i| i / 2));
+    let adapters = [Spec::Shrink { width: 4096, norm: Some(NormKind::Rms) }, Spec::Expand];
+    let adapters = adapters.map(|spec| generate(&spec, &Schedule::choose(&spec, target).unwrap(), target));
+    let (mut seen, mut kernels, mut turns) = (HashSet::new(), Vec::from(adapters), (0..8).cycle().map(|i| i / 2));
     for case in cases() {
         let has = |words: &[&str]| words.iter().any(|word| case.name.contains(word));
         let (rows, deterministic): (&[usize], &[bool]) = match () {
@@ -56,7 +59,7 @@ fn compiles(capability: u32, level: u32, shared_kib: usize, turn: usize) {
         Err(error) => return skip(error),
     };
     let kernels = kernels(&Target { level, multiprocessors: 60, shared_bytes: shared_kib << 10, wgsl: None }, turn);
-    assert_eq!(kernels.iter().map(|source| source.name).collect::<HashSet<_>>().len(), 14, "a template is missing");
+    assert_eq!(kernels.iter().map(|source| source.name).collect::<HashSet<_>>().len(), 16, "a template is missing");
     kernels.par_iter().for_each(|source| {
         let (binary, remarks) = compiler.compile(source, &Compiler::options(capability)).unwrap();
         assert!(binary.starts_with(b"\x7fELF") && !remarks.contains("Performance Loss"), "{}: {remarks}", source.name);

@@ -8,7 +8,7 @@ use crate::{
     pool::{Pins, Pool, Table},
     prefix::Prefix,
 };
-use lowbeam_plan::{Capacity, PAGE_TOKENS, Step};
+use lowbeam_plan::{Capacity, PAGE_TOKENS, Span, Step};
 use std::collections::VecDeque;
 
 pub(crate) struct Cache {
@@ -31,6 +31,8 @@ pub(crate) struct Held {
     pub pages: Table,
     pub window_pages: Table,
     pub slot: Option<u32>,
+    /// The id of the skill that made it, or 0.
+    pub variant: u64,
 }
 
 impl Cache {
@@ -81,7 +83,13 @@ impl Cache {
     }
 
     /// Adds `tokens`, whose full pages are reserved, to the step, with logits for the last `outputs` of them.
-    pub fn add_span(&mut self, held: &mut Held, tokens: &[u32], outputs: usize, step: &mut Step) {
+    pub fn add_span<'a>(
+        &mut self,
+        held: &mut Held,
+        tokens: &[u32],
+        outputs: usize,
+        step: &'a mut Step,
+    ) -> &'a mut Span {
         let end = held.len + tokens.len();
         while self.layout.window.is_some() && !held.window_pages.covers(end) {
             held.window_pages.pages.push(self.take(|cache| &mut cache.window_pages));
@@ -89,8 +97,28 @@ impl Cache {
         if self.layout.recurrent && held.slot.is_none() {
             held.slot = Some(self.take(|cache| &mut cache.slots));
         }
-        let tables = [&held.pages.pages[..self.pages_for(end)], &held.window_pages.pages];
-        step.push(tokens, held.len, tables, held.slot.unwrap_or(0), outputs);
+        let (tables, slot) = self.tables(held, end);
+        step.push(tokens, held.len, tables, slot, outputs)
+    }
+
+    /// The page tables and the slot for a span that ends there.
+    pub fn tables<'a>(&self, held: &'a Held, end: usize) -> ([&'a [u32]; 2], u32) {
+        ([&held.pages.pages[..self.pages_for(end)], &held.window_pages.pages], held.slot.unwrap_or(0))
+    }
+
+    /// A new slot, which gets the state of this one before the next step.
+    pub fn copy_slot(&mut self, from: u32) -> u32 {
+        let to = self.take(|cache| &mut cache.slots);
+        self.copies.push((from, to));
+        to
+    }
+
+    /// Keeps `len` tokens of some that ran and were not committed. `state` has the recurrent state after them, unless
+    /// its own slot has.
+    pub fn go_back(&mut self, held: &mut Held, len: usize, state: Option<u32>) {
+        held.window_pages.truncate(len, &mut self.window_pages);
+        state.and_then(|slot| held.slot.replace(slot)).into_iter().for_each(|old| self.slots.release(old));
+        self.commit(held, len);
     }
 
     /// Records that a span was submitted, and frees the window pages that no later token reads.
@@ -104,7 +132,7 @@ impl Cache {
         self.pins.remove(held.pages.held());
         held.pages.truncate(held.len, &mut self.pages);
         match tokens {
-            Some(tokens) if !self.renew(&tokens[..held.len]) => self.add_prefix(tokens, held),
+            Some(tokens) if !self.renew(&tokens[..held.len], held.variant) => self.add_prefix(tokens, held),
             _ => self.release(held),
         }
     }

@@ -1,13 +1,16 @@
 //! The requests, from their arrival to their end.
 
 use crate::{
-    Client, Ending, Layout, Limits, Request, Result, Sampler,
+    Client, Drafter, Drafting, Ending, Error, Layout, Limits, Request, Result, Sampler,
     cache::Cache,
     prefix::page_start,
+    schedule::Share,
     sequence::Sequence,
+    skills::Skills,
     step::{Flight, Member},
 };
-use lowbeam_plan::{Backend, Capacity, Executor, Plan, Step};
+use lowbeam_plan::{Backend, Capacity, Executor, Plan, Skill, Step};
+use std::sync::Arc;
 
 /// The most prefixes that are kept, for each place. It bounds the search for one, and the memory that they tie up.
 const PREFIXES_PER_PLACE: usize = 8;
@@ -25,6 +28,9 @@ pub struct Usage {
     pub slots: usize,
     /// The window pages of running sequences, a shared one once for each.
     pub pinned_window_pages: usize,
+    /// The skills on the device, and how often one has been put there.
+    pub skills: usize,
+    pub skill_loads: u64,
     pub totals: Totals,
 }
 
@@ -36,6 +42,8 @@ pub struct Totals {
     pub cached_tokens: u64,
     pub generated_tokens: u64,
     pub preemptions: u64,
+    pub drafted_tokens: u64,
+    pub accepted_tokens: u64,
 }
 
 pub struct Engine {
@@ -45,6 +53,10 @@ pub struct Engine {
     /// The most sequences that run at once.
     pub(crate) places: usize,
     pub(crate) cache: Cache,
+    pub(crate) skills: Skills,
+    pub(crate) drafting: Drafting,
+    /// See [`Limits::saves`].
+    pub(crate) saves: usize,
     /// Running and waiting alike, oldest first.
     pub(crate) sequences: Vec<Sequence>,
     arrivals: u64,
@@ -58,6 +70,7 @@ pub struct Engine {
     // Scratch space.
     pub(crate) sampler: Sampler,
     pub(crate) readers: Vec<(usize, usize)>,
+    pub(crate) shares: Vec<Share>,
     pub(crate) picks: Vec<u32>,
     pub(crate) steered: Vec<f32>,
 }
@@ -71,13 +84,30 @@ impl Engine {
 
     /// Takes an executor made for `layout.capacity(limits)`.
     pub fn with_executor(executor: Box<dyn Executor>, layout: Layout, asked: Limits) -> Self {
-        let limits = layout.fit(asked, executor.cache_memory());
+        Self::with_drafting(executor, layout, asked, Drafting::default())
+    }
+
+    pub fn with_drafting(executor: Box<dyn Executor>, layout: Layout, asked: Limits, mut drafting: Drafting) -> Self {
+        let mut memory = executor.cache_memory();
+        let skill_bytes = asked.skill_bytes.or(memory.room.map(|room| room / 8)).unwrap_or(usize::MAX);
+        memory.room = memory.room.map(|room| room - skill_bytes.min(room - room / 8));
+        if let Some(Drafter::Model(model)) = &drafting.drafter {
+            let own = model.memory();
+            (memory.page, memory.slot) = (memory.page + own.page, memory.slot + own.slot);
+        }
+        let limits = layout.fit(asked, memory);
         let capacity = layout.capacity(limits);
+        if let Some(Drafter::Model(model)) = drafting.drafter.as_mut().filter(|_| layout.full_attention) {
+            model.limit_pages(capacity.pages);
+        }
         Self {
             executor,
             capacity,
             places: limits.sequences,
             cache: Cache::new(layout, capacity, PREFIXES_PER_PLACE * limits.sequences),
+            skills: Skills::new(skill_bytes),
+            drafting,
+            saves: limits.saves,
             sequences: Vec::new(),
             arrivals: 0,
             totals: Totals::default(),
@@ -87,6 +117,7 @@ impl Engine {
             in_flight: Vec::new(),
             sampler: Sampler::default(),
             readers: Vec::new(),
+            shares: Vec::new(),
             picks: Vec::new(),
             steered: Vec::new(),
         }
@@ -118,6 +149,8 @@ impl Engine {
             window_pages: self.cache.window_pages.used(),
             slots: self.cache.slots.used(),
             pinned_window_pages: running.map(|sequence| sequence.held.window_pages.held().len()).sum(),
+            skills: self.skills.count(),
+            skill_loads: self.skills.loads,
             totals: self.totals,
         }
     }
@@ -125,6 +158,20 @@ impl Engine {
     /// Empties the prefix cache.
     pub fn forget(&mut self) {
         self.cache.clear_prefixes();
+    }
+
+    /// Puts a skill on the device now, unless those in use leave no room for it.
+    pub fn load_skill(&mut self, skill: &Arc<Skill>) -> Result<()> {
+        self.place_skill(skill).map(drop)
+    }
+
+    pub(crate) fn place_skill(&mut self, skill: &Arc<Skill>) -> Result<Option<u32>> {
+        let busy: Vec<u32> = self.sequences.iter().filter(|own| own.running).map(|own| own.skill_slot).collect();
+        let placed = self
+            .skills
+            .sweep(self.executor.as_mut())
+            .and_then(|()| self.skills.place(skill, &busy, self.executor.as_mut()));
+        placed.map_err(|error| Error::Skill(error.0))
     }
 
     /// Queues a request. One that fails its [check](Request::check) ends at once.
@@ -143,9 +190,20 @@ impl Engine {
     }
 
     pub(crate) fn end(&mut self, at: usize, outcome: Result<Ending>) {
-        let Sequence { held, tokens, transient, client, .. } = self.sequences.remove(at);
-        self.cache.give_back(held, (outcome.is_ok() && !transient).then_some(&tokens));
-        client.end(outcome);
+        self.vacate(at, outcome.is_ok());
+        self.sequences.remove(at).client.end(outcome);
+    }
+
+    /// Takes a sequence's place and its cache, which goes to the prefix cache if it is `sound`.
+    pub(crate) fn vacate(&mut self, at: usize, sound: bool) {
+        let Sequence { id, held, tokens, transient, running, draft, .. } = &mut self.sequences[at];
+        let tokens = (sound && !*transient).then_some(&tokens[..]);
+        self.cache.give_back(std::mem::take(held), tokens);
+        if let Some(Drafter::Model(model)) = &mut self.drafting.drafter {
+            model.release(*id, tokens);
+        }
+        draft.tokens.clear();
+        *running = false;
     }
 }
 

@@ -28,11 +28,15 @@ pub struct Limits {
     pub rows: usize,
     /// Positions in the cache, over all sequences. By default, as many as they can use and the memory holds.
     pub cache_tokens: Option<usize>,
+    /// The guesses in a step, if the model is recurrent: each needs a state of its own.
+    pub saves: usize,
+    /// The bytes for skills. By default, an eighth of the room for the cache.
+    pub skill_bytes: Option<usize>,
 }
 
 impl Limits {
-    pub fn new(context: usize, sequences: usize, rows: usize) -> Self {
-        Self { context, sequences, rows, cache_tokens: None }
+    pub const fn new(context: usize, sequences: usize, rows: usize) -> Self {
+        Self { context, sequences, rows, cache_tokens: None, saves: 0, skill_bytes: None }
     }
 }
 
@@ -63,7 +67,7 @@ impl Layout {
             context,
             pages: pages.unwrap_or(if self.full_attention { sequences * whole } else { 0 }),
             window_pages: self.window.map_or(0, windowed),
-            slots: if self.recurrent { states } else { 0 },
+            slots: if self.recurrent { states + limits.saves } else { 0 },
         }
     }
 

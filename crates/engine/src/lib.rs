@@ -1,9 +1,11 @@
-//! Runs requests on a back end: the scheduler, the paged cache, the prefix cache and sampling. Internal to lowbeam.
+//! Runs requests on a back end: the scheduler, the paged cache, the prefix cache, sampling, skills and
+//! speculation. Internal to lowbeam.
 //!
 //! [`Engine::add`] queues a [`Request`], and each [`Engine::step`] advances as many as there is room for, telling their
 //! [`Client`]s. The engine knows no text and no threads, and never waits but on the device.
 
 mod cache;
+mod draft;
 mod engine;
 mod layout;
 mod pool;
@@ -14,8 +16,10 @@ mod row;
 mod sample;
 mod schedule;
 mod sequence;
+mod skills;
 mod step;
 
+pub use draft::{DraftModel, Drafter, Drafting, Guesses};
 pub use engine::{Engine, Totals, Usage};
 pub use layout::{Layout, Limits};
 pub use record::Record;
@@ -40,6 +44,8 @@ pub enum Error {
     NotFinite { position: usize },
     #[error("{0}")]
     Steering(String),
+    #[error("the skill cannot be loaded: {0}")]
+    Skill(String),
     #[error("{0}")]
     Backend(String),
 }

@@ -34,9 +34,9 @@ pub(crate) fn common(a: &[u32], b: &[u32]) -> usize {
 }
 
 impl Cache {
-    pub fn find(&self, tokens: &[u32]) -> Found {
+    pub fn find(&self, tokens: &[u32], variant: u64) -> Found {
         let mut found = Found::default();
-        for (at, prefix) in self.prefixes.iter().enumerate() {
+        for (at, prefix) in self.prefixes.iter().enumerate().filter(|(_, prefix)| prefix.held.variant == variant) {
             let shared = common(&prefix.tokens, tokens);
             let start = page_start(shared);
             let goes_back =
@@ -58,9 +58,9 @@ impl Cache {
     }
 
     /// Gives a sequence what was just found.
-    pub fn adopt(&mut self, found: Found) -> Held {
+    pub fn adopt(&mut self, found: Found, variant: u64) -> Held {
         let Some(prefix) = (found.len > 0).then(|| self.prefixes.remove(found.at)).flatten() else {
-            return Held::default();
+            return Held { variant, ..Held::default() };
         };
         let held = if found.len == page_start(found.len) {
             let held = self.share(&prefix.held, found.len);
@@ -79,15 +79,15 @@ impl Cache {
     /// Lets others start from the whole pages of a state. If the model forgets, the state must end with a page.
     pub fn publish(&mut self, tokens: &[u32], held: &Held) {
         let len = page_start(held.len);
-        if !self.renew(&tokens[..len]) {
+        if !self.renew(&tokens[..len], held.variant) {
             let shared = self.share(held, len);
             self.add_prefix(tokens, shared);
         }
     }
 
     /// Says whether the cache has these tokens already, and if so counts that as a use.
-    pub fn renew(&mut self, tokens: &[u32]) -> bool {
-        let found = self.find(tokens);
+    pub fn renew(&mut self, tokens: &[u32], variant: u64) -> bool {
+        let found = self.find(tokens, variant);
         if found.len > 0 && found.len == tokens.len() {
             self.prefixes.make_contiguous()[found.at..].rotate_left(1);
         }
@@ -96,9 +96,8 @@ impl Cache {
 
     pub fn add_prefix(&mut self, tokens: &[u32], held: Held) {
         let tokens = tokens[..held.len].to_vec();
-        while let Some(at) =
-            self.prefixes.iter().position(|old| !self.layout.forgets() && tokens.starts_with(&old.tokens))
-        {
+        let covered = |old: &Prefix| old.held.variant == held.variant && tokens.starts_with(&old.tokens);
+        while let Some(at) = self.prefixes.iter().position(|old| !self.layout.forgets() && covered(old)) {
             self.drop_prefix(at);
         }
         if self.prefixes.len() >= self.max_prefixes {
@@ -131,13 +130,9 @@ impl Cache {
     }
 
     fn share(&mut self, held: &Held, len: usize) -> Held {
-        let slot = held.slot.map(|from| {
-            let to = self.take(|cache| &mut cache.slots);
-            self.copies.push((from, to));
-            to
-        });
+        let slot = held.slot.map(|from| self.copy_slot(from));
         let mut window_pages = held.window_pages.share(len, &mut self.window_pages);
         window_pages.release_before(self.layout.first_window_page(len), &mut self.window_pages);
-        Held { len, pages: held.pages.share(len, &mut self.pages), window_pages, slot }
+        Held { len, pages: held.pages.share(len, &mut self.pages), window_pages, slot, variant: held.variant }
     }
 }

@@ -1,6 +1,8 @@
 //! What is asked of the engine, and who hears the answer.
 
-use crate::{Error, Result, Sampling};
+use crate::{Error, Guesses, Result, Sampling};
+use lowbeam_plan::Skill;
+use std::sync::Arc;
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -16,6 +18,9 @@ pub struct Request {
     pub boundaries: Vec<usize>,
     /// Leaves nothing in the prefix cache.
     pub transient: bool,
+    /// Of the engine's plan.
+    pub skill: Option<Arc<Skill>>,
+    pub guesses: Option<Guesses>,
 }
 
 impl Request {
@@ -27,7 +32,12 @@ impl Request {
         if tokens > context {
             return Err(Error::PromptTooLong { tokens, context });
         }
-        if let Some(&token) = self.prompt.iter().find(|&&token| token as usize >= vocabulary) {
+        if let Some(&token) = self
+            .prompt
+            .iter()
+            .chain(self.guesses.iter().flat_map(|guesses| &guesses.answer))
+            .find(|&&token| token as usize >= vocabulary)
+        {
             return Err(Error::UnknownToken { token, vocabulary });
         }
         self.sampling.check()

@@ -1,6 +1,8 @@
 //! A request, and how far it has come.
 
-use crate::{Client, Ending, Request, Sampling, cache::Held};
+use crate::{Client, Ending, Request, Sampling, cache::Held, draft::Draft};
+use lowbeam_plan::Skill;
+use std::sync::Arc;
 
 pub(crate) struct Sequence {
     /// Ascending in the order of arrival.
@@ -28,11 +30,16 @@ pub(crate) struct Sequence {
     pub held: Held,
     /// The output of the step in flight that is its next token.
     pub output: Option<u32>,
+    pub skill: Option<Arc<Skill>>,
+    /// Its skill's, while it runs; 0 with none.
+    pub skill_slot: u32,
+    pub draft: Draft,
 }
 
 impl Sequence {
     pub fn new(id: u64, request: Request, client: Box<dyn Client>) -> Self {
-        let Request { prompt, max_tokens, sampling, logits_from, steered, boundaries: _, transient } = request;
+        let Request { prompt, max_tokens, sampling, logits_from, steered, boundaries: _, transient, skill, guesses } =
+            request;
         Self {
             id,
             client,
@@ -50,12 +57,20 @@ impl Sequence {
             paused: false,
             held: Held::default(),
             output: None,
+            skill,
+            skill_slot: 0,
+            draft: Draft::new(guesses),
         }
     }
 
     /// Its tokens, with the one that the device is picking.
     pub fn len(&self) -> usize {
         self.tokens.len() + usize::from(self.output.is_some())
+    }
+
+    /// What tells its cache from that of the same tokens under another skill.
+    pub fn variant(&self) -> u64 {
+        self.skill.as_ref().map_or(0, |skill| skill.id())
     }
 
     /// The tokens that the next steps can run.

@@ -3,17 +3,23 @@
 //! A step enters the cache's books when it is submitted, since later ones run after it. If nothing in it needs the
 //! host, it stays in flight while the next is made, on tokens that only the device knows.
 
-use crate::{Ending, Engine, Error, Result, Sampler, Sampling, engine::position, row, sequence::Sequence};
+use crate::{Drafter, Ending, Engine, Error, Result, Sampler, Sampling, engine::position, row, sequence::Sequence};
 use lowbeam_plan::{NO_PICK, Ticket};
 use std::ops::Range;
 
 /// A sequence's part in a step.
-#[derive(Clone)]
 pub(crate) struct Member {
     pub id: u64,
+    pub first_row: usize,
+    /// Its outputs, and the positions at which its span starts and ends, all without its guesses.
     pub outputs: Range<usize>,
-    /// The position after its span.
+    pub start: usize,
     pub end: usize,
+    pub guesses: usize,
+    /// The slots that get the recurrent state before each guess.
+    pub saves: Vec<u32>,
+    /// Whether it has landed, and made a token.
+    pub picked: bool,
 }
 
 /// A step that has been submitted.
@@ -34,7 +40,7 @@ impl Engine {
         self.schedule();
         let launched = (!self.members.is_empty()).then(|| self.launch());
         let busy = launched.is_some() || self.flight.is_some();
-        let landed = self.land();
+        let landed = self.land().and_then(|()| self.skills.sweep(self.executor.as_mut()));
         let outcome = match launched {
             Some(launched) => landed.and(launched).and_then(|flight| self.take_off(flight)),
             None => landed,
@@ -70,20 +76,23 @@ impl Engine {
                 self.cache.publish(tokens, held);
             }
         }
-        Ok(Flight { ticket, picks, needs_host: !picks || on_host || penalised })
+        let drafts =
+            matches!(self.drafting.drafter, Some(Drafter::Head)) || self.members.iter().any(|own| own.guesses > 0);
+        Ok(Flight { ticket, picks, needs_host: !picks || on_host || penalised || drafts })
     }
 
     fn describe_picks(&mut self) {
         for member in &self.members {
             let Some(at) = position(&self.sequences, member.id) else { continue };
-            let Sequence { tokens, prompt_len, sampling, on_host, .. } = &self.sequences[at];
-            let sampling = if *on_host { &Sampling::default() } else { sampling };
+            let Sequence { tokens, prompt_len, sampling, on_host, draft, .. } = &mut self.sequences[at];
+            let (sampling, known) = (if *on_host { &Sampling::default() } else { &*sampling }, tokens.len());
             let (width, drawn) = (self.cache.layout.logits, member.end.saturating_sub(*prompt_len));
-            for _ in member.outputs.clone() {
-                let pick =
-                    self.sampler.describe(sampling, tokens.split_at(*prompt_len), drawn, width, &mut self.step.seen);
-                self.step.picks.push(pick);
+            for guessed in member.outputs.clone().map(|_| 0).chain(1..=member.guesses) {
+                tokens.extend(guessed.checked_sub(1).map(|last| draft.tokens[last]));
+                let (text, seen) = (tokens.split_at(*prompt_len), &mut self.step.seen);
+                self.step.picks.push(self.sampler.describe(sampling, text, drawn + guessed, width, seen));
             }
+            tokens.truncate(known);
         }
     }
 
@@ -91,7 +100,7 @@ impl Engine {
     fn take_off(&mut self, flight: Flight) -> lowbeam_plan::Result<()> {
         std::mem::swap(&mut self.members, &mut self.in_flight);
         self.flight = Some(flight);
-        if flight.needs_host {
+        if flight.needs_host || self.sequences.iter().any(|sequence| sequence.running && sequence.draft.eager) {
             return self.land();
         }
         for member in self.in_flight.iter().filter(|member| !member.outputs.is_empty()) {
@@ -113,31 +122,51 @@ impl Engine {
             logits = self.executor.wait(ticket)?;
         }
         let mut ended = Vec::new();
-        for member in &self.in_flight {
+        for member in &mut self.in_flight {
             let Some(at) = position(&self.sequences, member.id) else { continue };
-            let (sequence, outputs) = (&mut self.sequences[at], member.outputs.clone());
-            let outcome = if outputs.is_empty() {
-                Ok(sequence.read_to(member.end))
-            } else if !picks {
-                let rows = &logits[outputs.start * width..outputs.end * width];
-                sequence.take_logits(rows, member, context, &mut self.sampler, &mut self.steered)
-            } else if sequence.on_host {
-                logits = &[];
-                let rows = self.executor.logits_of(outputs)?;
-                sequence.take_logits(rows, member, context, &mut self.sampler, &mut self.steered)
-            } else {
-                match self.picks[outputs.start] {
-                    NO_PICK => Err(Error::NotFinite { position: member.end - 1 }),
-                    token => Ok(sequence.take_token(token, None, context)),
+            let (sequence, mut right) = (&mut self.sequences[at], 0);
+            let outcome = loop {
+                let (outputs, end) = (member.outputs.start + right..member.outputs.end + right, member.end + right);
+                let outcome = if outputs.is_empty() {
+                    Ok(sequence.read_to(end))
+                } else if !picks {
+                    let rows = &logits[outputs.start * width..outputs.end * width];
+                    sequence.take_logits(rows, (outputs.len(), end), context, &mut self.sampler, &mut self.steered)
+                } else if sequence.on_host {
+                    logits = &[];
+                    let rows = self.executor.logits_of(outputs.clone())?;
+                    sequence.take_logits(rows, (outputs.len(), end), context, &mut self.sampler, &mut self.steered)
+                } else {
+                    match self.picks[outputs.start] {
+                        NO_PICK => Err(Error::NotFinite { position: end - 1 }),
+                        token => Ok(sequence.take_token(token, None, context)),
+                    }
+                };
+                member.picked = !outputs.is_empty() && sequence.tokens.len() > end;
+                self.totals.generated_tokens += u64::from(member.picked);
+                if right == member.guesses
+                    || !matches!(outcome, Ok(None))
+                    || sequence.tokens[end] != sequence.draft.tokens[right]
+                {
+                    break outcome;
                 }
+                right += 1;
             };
-            self.totals.generated_tokens += u64::from(!member.outputs.is_empty() && sequence.tokens.len() > member.end);
+            if member.guesses > 0 {
+                let state = (right < member.saves.len()).then(|| member.saves.swap_remove(right));
+                member.saves.drain(..).for_each(|slot| self.cache.slots.release(slot));
+                self.cache.go_back(&mut sequence.held, member.end + right, state);
+                sequence.draft.settle(right);
+                self.totals.drafted_tokens += member.guesses as u64;
+                self.totals.accepted_tokens += right as u64;
+            }
             ended.extend(outcome.transpose().map(|outcome| (member.id, outcome)));
         }
+        let drafted = self.draft(&ended.iter().map(|(id, _)| *id).collect::<Vec<_>>());
         for (id, outcome) in ended {
             position(&self.sequences, id).into_iter().for_each(|at| self.end(at, outcome.clone()));
         }
-        Ok(())
+        drafted
     }
 
     /// After a failure of the device, nothing in the cache can be trusted.
@@ -146,6 +175,9 @@ impl Engine {
             if self.sequences[at].running || self.sequences[at].output.is_some() {
                 self.end(at, Err(Error::Backend(error.0.clone())));
             }
+        }
+        for member in self.members.iter_mut().chain(&mut self.in_flight) {
+            member.saves.drain(..).for_each(|slot| self.cache.slots.release(slot));
         }
         self.cache.clear_prefixes();
         self.cache.copies.clear();
@@ -158,16 +190,17 @@ impl Sequence {
         (self.max_tokens == 0 && end == self.tokens.len()).then_some(Ending::Done)
     }
 
+    /// `rows` is `count` rows of logits, the last of which comes before position `end`.
     fn take_logits(
         &mut self,
         rows: &[f32],
-        member: &Member,
+        (count, end): (usize, usize),
         context: usize,
         sampler: &mut Sampler,
         steered: &mut Vec<f32>,
     ) -> Result<Option<Ending>> {
-        let width = rows.len() / member.outputs.len();
-        for (row, position) in rows.chunks(width).zip(member.end - member.outputs.len()..) {
+        let width = rows.len() / count;
+        for (row, position) in rows.chunks(width).zip(end - count..) {
             if !row::is_finite(row) {
                 return Err(Error::NotFinite { position });
             }
@@ -176,8 +209,8 @@ impl Sequence {
                 self.logits_from += 1;
             }
         }
-        if member.end < self.tokens.len() || self.max_tokens == 0 {
-            return Ok(self.read_to(member.end));
+        if end < self.tokens.len() || self.max_tokens == 0 {
+            return Ok(self.read_to(end));
         }
         let row = &rows[rows.len() - width..];
         if self.steered {

@@ -16,7 +16,7 @@ use serde_json::Value;
 use std::{ops::Range, path::Path};
 
 const MASKS: u32 = 1 << 1;
-const SKILL_FILE: u32 = 1 << 6;
+pub(crate) const SKILL_FILE: u32 = 1 << 6;
 /// The tensor directory, the two-field codecs, and standalone skills.
 const KNOWN_FEATURES: u32 = 1 | (1 << 2) | SKILL_FILE;
 /// Tensors may share bytes, but together they may claim at most this many times the data section.
@@ -33,6 +33,7 @@ pub(crate) fn open(path: &Path) -> Result<Checkpoint> {
             shard.read_directory(&mut checkpoint)?;
             if i == 0 {
                 checkpoint.text = shard.text()?;
+                checkpoint.lineage.directory = hash64(&shard.file.bytes()[shard.directory.clone()]);
                 checkpoint.config = shard.header;
             }
             Ok::<_, Fault>(())
@@ -124,6 +125,7 @@ impl Shard {
             {
                 damaged!("table {} has the wrong length", printable(name));
             }
+            checkpoint.lineage.note(name, hash);
             checkpoint.add(name, codec, shape, self.file.slice(range, Some(hash)))?;
         }
         Ok(())

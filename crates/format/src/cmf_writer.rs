@@ -2,7 +2,11 @@
 //!
 //! The first three hold hashes, so they are written last, into room that was left for them.
 
-use crate::{Fault, InFile, Result, TextAssets, Vocabulary, cmf::DTYPES, ensure, hash64, json};
+use crate::{
+    Fault, InFile, Result, TextAssets, Vocabulary,
+    cmf::{DTYPES, SKILL_FILE, names_a_base},
+    ensure, hash64, json,
+};
 use lowbeam_codec::{Codec, Tensor};
 use serde_json::{Value, json};
 use std::{
@@ -36,7 +40,7 @@ pub struct CmfWriter {
     tokenizer: Vec<u8>,
     records: Vec<u8>,
     names: Vec<u8>,
-    two_fields: bool,
+    features: u32,
     /// Where the payloads start, and where the last one ends.
     data: u64,
     end: u64,
@@ -50,19 +54,33 @@ impl CmfWriter {
 
     /// Leaves room for the directory of the tensors with these names.
     pub fn create<'a>(path: &Path, header: CmfHeader, names: impl Iterator<Item = &'a str>) -> Result<Self> {
+        let tokenizer = match &header.text.vocabulary {
+            Some(Vocabulary::Json(text)) => text.as_bytes().to_vec(),
+            Some(Vocabulary::Gguf(_)) => {
+                return Err(Fault("CMF needs its tokenizer as a tokenizer.json".into()).at(path));
+            }
+            None => Vec::new(),
+        };
+        Self::with_header(path, header.json(), tokenizer, names)
+    }
+
+    pub(crate) fn with_header<'a>(
+        path: &Path,
+        mut header: Value,
+        tokenizer: Vec<u8>,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Result<Self> {
         let create = || {
-            let tokenizer = match &header.text.vocabulary {
-                Some(Vocabulary::Json(text)) => text.as_bytes().to_vec(),
-                Some(Vocabulary::Gguf(_)) => return Err(Fault("CMF needs its tokenizer as a tokenizer.json".into())),
-                None => Vec::new(),
-            };
-            let header = header.json(&tokenizer).to_string().into_bytes();
+            header["section_hashes"] =
+                json!({"vocab": (!tokenizer.is_empty()).then(|| format!("{:016x}", hash64(&tokenizer)))});
+            let features = 1 | if names_a_base(&header) { SKILL_FILE } else { 0 };
+            let header = header.to_string().into_bytes();
             json::check_len("the header", header.len() as u64, json::MAX_CONFIG_LEN)?;
             let directory = 16 + names.map(|name| RECORD + name.len()).sum::<usize>();
             let data = ((ENVELOPE + header.len() + directory) as u64).next_multiple_of(PAGE);
             let (file, path) = (BufWriter::new(temporary(path)?), path.into());
-            let (records, names, two_fields) = Default::default();
-            Ok(Self { file, path, header, tokenizer, records, names, two_fields, data, end: 0 })
+            let (records, names) = Default::default();
+            Ok::<_, Fault>(Self { file, path, header, tokenizer, records, names, features, data, end: 0 })
         };
         let mut writer = create().in_file(path)?;
         writer.append(writer.data, &[]).map_err(unwritable).in_file(path)?;
@@ -76,6 +94,11 @@ impl CmfWriter {
 
     pub fn room(payload_len: usize) -> u64 {
         (payload_len as u64).next_multiple_of(PAGE)
+    }
+
+    /// From the file that it is to replace.
+    pub(crate) fn copy_permissions(&self) -> io::Result<()> {
+        self.file.get_ref().as_file().set_permissions(self.path.metadata()?.permissions())
     }
 
     pub fn add(&mut self, tensor: &Tensor) -> Result<()> {
@@ -116,7 +139,7 @@ impl CmfWriter {
         self.records.extend((0..6).flat_map(|i| (*shape.get(i).unwrap_or(&0) as u32).to_le_bytes()));
         self.records.extend([start - self.data, payload.len() as u64, hash64(&payload)].map(u64::to_le_bytes).concat());
         self.names.extend(name.as_bytes());
-        self.two_fields |= matches!(codec, Codec::Vbit | Codec::Q8TwoField);
+        self.features |= u32::from(matches!(codec, Codec::Vbit | Codec::Q8TwoField)) << 2;
         Ok(())
     }
 
@@ -142,14 +165,14 @@ impl CmfWriter {
             [hash64(&self.header), hash64(&directory)],
         ];
         let mut front = b"CMF\x01".to_vec();
-        front.extend([2, 0, 1 | (u32::from(self.two_fields) << 2)].map(u32::to_le_bytes).concat());
+        front.extend([2, 0, self.features].map(u32::to_le_bytes).concat());
         front.extend(pairs.as_flattened().iter().flat_map(|word| word.to_le_bytes()));
         [&front[..], &self.header, &directory].concat()
     }
 }
 
 impl CmfHeader<'_> {
-    fn json(self, tokenizer: &[u8]) -> Value {
+    fn json(self) -> Value {
         let Self { arch, codec, mut provenance, text } = self;
         // The format allows only these labels.
         let label = match codec {
@@ -179,7 +202,6 @@ impl CmfHeader<'_> {
                     "transformers": transformers,
                 },
             },
-            "section_hashes": {"vocab": (!tokenizer.is_empty()).then(|| format!("{:016x}", hash64(tokenizer)))},
         })
     }
 }

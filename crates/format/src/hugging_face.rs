@@ -15,6 +15,8 @@ use std::{
 };
 
 const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const ADAPTER: &str = "adapter_model.safetensors";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// The most files in `additional_chat_templates`.
 const MAX_TEMPLATES: usize = 64;
 
@@ -33,6 +35,24 @@ pub(crate) fn open_file(path: &Path) -> Result<Checkpoint> {
     match Index::read(folder)? {
         Some(index) if index.weight_map.values().any(|file| folder.join(file) == path) => index.open(folder),
         _ => open(folder, parts::siblings(path, Place::of(path).unwrap_or(Place::ALONE))?),
+    }
+}
+
+/// `None` unless the path is a folder with a PEFT adapter in it, or one of that adapter's files.
+pub(crate) fn open_adapter(path: &Path) -> Result<Option<Checkpoint>> {
+    let is_part = path.ends_with(ADAPTER) || path.ends_with(ADAPTER_CONFIG);
+    let folder = path.parent().filter(|_| is_part).unwrap_or(path);
+    let (weights, config) = (folder.join(ADAPTER), folder.join(ADAPTER_CONFIG));
+    let mut checkpoint = Checkpoint::new(Format::HuggingFace, vec![weights.clone()]);
+    checkpoint.config = json::read_object(&config)?;
+    match (checkpoint.config.is_null(), weights.exists()) {
+        (true, false) => Ok(None),
+        (true, true) => Err(Fault("this file is missing; put it beside the adapter's weights".into()).at(&config)),
+        (false, false) if weights.with_extension("bin").exists() => {
+            Err(Fault("the adapter here is a PyTorch pickle, which is not read; have PEFT save it again".into())
+                .at(folder))
+        }
+        _ => safetensors::read(&weights, &mut checkpoint).in_file(&weights).map(|()| Some(checkpoint)),
     }
 }
 

@@ -3,6 +3,7 @@
 //! Files are untrusted. Every count and offset is checked against the file's size before anything is allocated for it.
 
 mod cmf;
+mod cmf_skills;
 mod cmf_writer;
 mod error;
 mod folder;
@@ -17,6 +18,7 @@ mod safetensors;
 mod sniff;
 mod text;
 
+pub use cmf_skills::Lineage;
 pub use cmf_writer::{CmfHeader, CmfWriter};
 pub use error::{Error, Result};
 pub use hash::hash64;
@@ -67,6 +69,7 @@ pub struct Checkpoint {
     /// Entries that are not weights (integer or boolean tables), which the model must knowingly skip or refuse.
     pub tables: Vec<String>,
     pub text: TextAssets,
+    pub lineage: Lineage,
 }
 
 impl Checkpoint {
@@ -89,9 +92,24 @@ impl Checkpoint {
         self.format == Format::Cmf && cmf::names_a_base(&self.config)
     }
 
+    /// Opens a LoRA as PEFT saves it (the folder, or a file in it), or else whatever [`open`](Self::open) does. A LoRA's
+    /// `config` is its `adapter_config.json`.
+    pub fn open_skill(path: &Path) -> Result<Self> {
+        hugging_face::open_adapter(path)?.map_or_else(|| Self::open(path), Ok)
+    }
+
+    /// Whether it is a LoRA, from PEFT or in GGUF.
+    pub fn is_adapter(&self) -> bool {
+        match self.format {
+            Format::HuggingFace => self.files.iter().any(|file| file.ends_with(hugging_face::ADAPTER)),
+            Format::Gguf => self.config["general.type"] == "adapter",
+            Format::Cmf => false,
+        }
+    }
+
     fn new(format: Format, files: Vec<PathBuf>) -> Self {
-        let (config, tensors, tables, text) = Default::default();
-        Checkpoint { format, files, config, tensors, tables, text }
+        let (config, tensors, tables, text, lineage) = Default::default();
+        Checkpoint { format, files, config, tensors, tables, text, lineage }
     }
 
     fn entries(&self) -> usize {

@@ -16,12 +16,9 @@ impl Lowering<'_> {
         let (attention, wgsl, start) = (&attend.attention, self.target.wgsl.is_some(), self.kept_place(loaded));
         let short = (1..=SHORT_KEYS).contains(&keys) && !deterministic;
         let layer = AttentionSpec { tokens: rows, decoding, short, deterministic, ..model.attention_spec(attend) };
-        let source = |args: Args, heads: &Heads, norm| {
-            let known = model.ropes.iter().find(|(rope, ..)| Some(rope) == heads.rope.as_ref());
-            args.addresses([model.address(heads.x), known.map_or(0, |(.., turns)| *turns)]).norm(norm)
-        };
-        let values = Heads { x: attend.v, norm: None, rope: None };
-        let entries = |args: Args| source(source(args, &attend.k, loaded.norms[1]), &values, None);
+        let source = |heads: &Heads| [self.address(heads.x), heads.rope.as_ref().map_or(0, |rope| self.turns(rope))];
+        let (q, k, v) = (source(&attend.q), source(&attend.k), [self.address(attend.v), 0]);
+        let entries = |args: Args| args.addresses(k).norm(loaded.norms[1]).addresses(v).norm(None);
         let cache = |args: Args| args.addresses([start]).counts([layer.kv_heads, attention.window.is_some().into()]);
         if !layer.stores(wgsl) {
             let teams = 2 * rows * layer.kv_heads;
@@ -53,8 +50,8 @@ impl Lowering<'_> {
         let (partials, counters) =
             (self.scratch(Scratch::Partials, partial_bytes), self.scratch(Scratch::Counters, 4 * units));
         let args = |lowering: &Self| {
-            cache(source(entries(lowering.args()), &attend.q, loaded.norms[0]))
-                .addresses([lowering.optional(attend.gate), model.address(attend.out), partials, counters])
+            cache(entries(lowering.args()).addresses(q).norm(loaded.norms[0]))
+                .addresses([lowering.optional(attend.gate), lowering.address(attend.out), partials, counters])
                 .counts([attention.window.unwrap_or(usize::MAX), segments])
                 .float(attention.scale)
                 .float(attention.softcap.unwrap_or(0.0))

@@ -1,15 +1,16 @@
 //! All that varies between steps, as one buffer of words that `Frame` in `common.cuh` reads.
 //!
-//! In order: the counts, the rows, the spans, the outputs and the picks, each with room for its bucket; then the page
-//! tables and the tokens that the picks penalise.
+//! In order: the counts, the rows, the spans, the outputs and the picks, each with room for its bucket; then the same
+//! for each further slice of its outline; then the page tables, the saved states and the tokens that the picks penalise.
 
 use crate::model::{Model, STATE};
+use crate::outline::{Outline, Slice};
 use lowbeam_kernels::Target;
 use lowbeam_plan::{Capacity, PAGE_TOKENS, Result, Step};
 
 const HEAD_WORDS: usize = 4;
 const ROW_WORDS: usize = 3;
-const SPAN_WORDS: usize = 8;
+const SPAN_WORDS: usize = 12;
 const PICK_WORDS: usize = 10;
 
 /// The steps that one recorded graph serves.
@@ -58,20 +59,34 @@ impl Bucket {
 /// `locate(kind, number)` gives what the kernels find a page or a state by; the kinds are those of [`Model::kept_bytes`].
 pub fn write(
     step: &Step,
-    bucket: Bucket,
+    outline: &Outline,
     model: &Model,
     mut locate: impl FnMut(usize, u32) -> Result<u64>,
     words: &mut Vec<u32>,
 ) -> Result<()> {
-    let [spans, outputs, picks, rest] = bucket.starts();
-    let halves = |address: u64| [address as u32, (address >> 32) as u32];
     words.clear();
-    words.resize(rest, 0);
-    words[..3].copy_from_slice(&[step.tokens.len(), step.outputs.len(), step.spans.len()].map(|count| count as u32));
+    words.resize(outline.words(), 0);
+    outline.slices.iter().try_for_each(|slice| {
+        let own = slice.spans.clone().map(|spans| step.slice(spans).0);
+        write_slice(own.as_ref().unwrap_or(step), slice, model, &mut locate, words)
+    })
+}
+
+fn write_slice(
+    step: &Step,
+    &Slice { bucket, start, .. }: &Slice,
+    model: &Model,
+    mut locate: impl FnMut(usize, u32) -> Result<u64>,
+    words: &mut Vec<u32>,
+) -> Result<()> {
+    let [spans, outputs, picks, _] = bucket.starts().map(|word| start + word);
+    let halves = |address: u64| [address as u32, (address >> 32) as u32];
+    words[start..][..3]
+        .copy_from_slice(&[step.tokens.len(), step.outputs.len(), step.spans.len()].map(|count| count as u32));
     words[outputs..][..step.outputs.len()].copy_from_slice(&step.outputs);
     for (index, span) in step.spans.iter().enumerate() {
         for row in span.rows.clone() {
-            words[HEAD_WORDS + ROW_WORDS * row..][..ROW_WORDS].copy_from_slice(&[
+            words[start + HEAD_WORDS + ROW_WORDS * row..][..ROW_WORDS].copy_from_slice(&[
                 step.tokens[row],
                 span.position_of(row) as u32,
                 index as u32,
@@ -81,16 +96,30 @@ pub fn write(
         for (kind, window) in model.windows.iter().enumerate() {
             let Some(window) = window else { continue };
             let first = (span.position + 1).saturating_sub(*window) / PAGE_TOKENS;
-            tables[kind] = words.len() as u32;
+            tables[kind] = (words.len() - start) as u32;
             words.resize(words.len() + 2 * first, 0);
             for &page in &step.table(span, kind == 1)[first..span.end().div_ceil(PAGE_TOKENS)] {
                 words.extend(halves(locate(kind, page)?));
             }
         }
-        let [low, high] = halves(if model.kept_bytes[STATE] > 0 { locate(STATE, span.slot)? } else { 0 });
-        let [first, rows, position] = [span.rows.start, span.rows.len(), span.position].map(|count| count as u32);
-        words[spans + SPAN_WORDS * index..][..SPAN_WORDS]
-            .copy_from_slice(&[first, rows, position, tables[0], tables[1], 0, low, high]);
+        let (mut state, mut saves) = (0, 0);
+        if model.kept_bytes[STATE] > 0 {
+            (state, saves) = (locate(STATE, span.slot)?, if span.saves.is_empty() { 0 } else { words.len() - start });
+            step.saves(span)
+                .iter()
+                .try_for_each(|&slot| locate(STATE, slot).map(|place| words.extend(halves(place))))?;
+        }
+        let adapters = model.skills.get(&span.skill).map_or(0, |skill| skill.adapters);
+        let pair = |counts: [usize; 2]| counts.map(|count| count as u32);
+        let own = [
+            pair([span.rows.start, span.rows.len()]),
+            [span.position as u32, tables[0]],
+            [tables[1], saves as u32],
+            halves(state),
+            halves(adapters),
+            pair([span.recalls, 0]),
+        ];
+        words[spans + SPAN_WORDS * index..][..SPAN_WORDS].copy_from_slice(own.as_flattened());
     }
     for (index, pick) in step.picks.iter().enumerate() {
         let settings = [

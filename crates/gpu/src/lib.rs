@@ -4,12 +4,14 @@
 //! [`Launch`]es ([`lower`]), which a back end records or encodes; all that varies between steps travels in one buffer
 //! ([`frame`]).
 
+mod adapters;
 mod args;
 mod attention;
 pub mod frame;
 mod lower;
 mod memory;
 mod model;
+mod outline;
 mod products;
 mod schedules;
 mod stack;
@@ -22,6 +24,7 @@ pub use frame::Bucket;
 pub use lower::{Launch, Places, Scratch, intervals, lower};
 pub use memory::{Memory, Nowhere, SMALLER_MODEL};
 pub use model::{Kept, Model, STATE};
+pub use outline::Outline;
 pub use schedules::Schedules;
 
 use lowbeam_kernels::{Source, Target, generate};
@@ -34,7 +37,7 @@ pub fn sources(plan: &Plan, target: &Target, deterministic: bool, buckets: &[Buc
     let (model, schedules) = (Model::load(plan, capacity, target, &mut Nowhere)?, Schedules::new(*target));
     let mut sources = Vec::new();
     for &bucket in buckets {
-        let (launches, _) = lower(&model, &schedules, deterministic, bucket, Places::default())?;
+        let (launches, _) = lower(&model, &schedules, deterministic, &bucket.into(), Places::default())?;
         sources.extend(launches.iter().map(|launch| generate(&launch.spec, &launch.schedule, target)));
     }
     Ok(sources)

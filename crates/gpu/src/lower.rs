@@ -3,10 +3,11 @@
 use crate::args::Args;
 use crate::frame::Bucket;
 use crate::model::{Kept, Loaded, Model};
+use crate::outline::{Outline, Slice};
 use crate::schedules::Schedules;
 use lowbeam_kernels::{Schedule, Spec, Target};
 use lowbeam_plan::stage::{Map, Recur, Stage};
-use lowbeam_plan::{HeadOrder, Index, Interval, Result, Rows, Value};
+use lowbeam_plan::{HeadOrder, Index, Interval, Plan, Result, Rope, Rows, Value};
 use std::collections::{BTreeMap, HashMap};
 
 /// The columns that a block takes where no norm ties a row together.
@@ -36,6 +37,7 @@ pub enum Scratch {
     Experts,
     Middle,
     Up(usize),
+    Addends(usize),
 }
 
 /// Where a bucket's own memory is. A first lowering, with all of it null, finds how much is needed.
@@ -81,7 +83,13 @@ pub struct Lowering<'a> {
     pub model: &'a Model,
     pub target: &'a Target,
     pub deterministic: bool,
+    /// Of the stage and the slice that are being lowered.
+    pub plan: &'a Plan,
     pub bucket: Bucket,
+    slice: &'a Slice,
+    pub adapted: bool,
+    /// What LoRAs add to each side of the present stack.
+    pub addends: HashMap<usize, u64>,
     /// The route, and the size of its blocks, that the sorted slots are for.
     pub sorted: Option<(Value, usize)>,
     /// Of the launches being made.
@@ -99,15 +107,20 @@ pub fn lower(
     model: &Model,
     chosen: &Schedules,
     deterministic: bool,
-    bucket: Bucket,
+    outline: &Outline,
     places: Places,
 ) -> Result<(Vec<Launch>, BTreeMap<Scratch, usize>)> {
     let ((needs, schedules, launches), target) = (Default::default(), &chosen.target);
+    let whole @ &Slice { bucket, .. } = &outline.slices[0];
     let mut lowering = Lowering {
         model,
         target,
         deterministic,
+        plan: &model.plan,
         bucket,
+        slice: whole,
+        adapted: outline.adapted,
+        addends: HashMap::new(),
         sorted: None,
         banks: [0; 2],
         kept: None,
@@ -123,14 +136,22 @@ pub fn lower(
             lowering.args().addresses([*frequencies, *turns]).counts([rope.frequencies.len()]).float(rope.magnitude);
         lowering.launch("turns", Spec::Turns, args, |_| [bucket.rows, 1, 1])?;
     }
-    for loaded in &model.stages {
-        if lowering.rows(loaded.stage.outputs()[0]).0 > 0 {
-            (lowering.banks, lowering.kept) = ([0; 2], loaded.kept);
-            lowering.stage(loaded)?;
+    for (at, shared) in model.stages.iter().enumerate() {
+        let (out, first) = (shared.stage.outputs()[0], outline.runs.partition_point(|run| run.0 < at));
+        let own = &outline.runs[first..outline.runs.partition_point(|run| run.0 <= at)];
+        for &(_, slot, slice) in if own.is_empty() { &[(0, 0, 0)] } else { own } {
+            let (plan, loaded) =
+                model.skills.get(&slot).map_or((&model.plan, shared), |skill| (&skill.plan, &skill.stages[&at]));
+            lowering.enter(plan, &outline.slices[slice]);
+            if plan.runs(out, outline.drafting) && lowering.rows(out).0 > 0 {
+                (lowering.banks, lowering.kept) = ([0; 2], loaded.kept);
+                lowering.stage(loaded)?;
+            }
         }
     }
+    lowering.enter(&model.plan, whole);
     if bucket.picks {
-        lowering.pick()?;
+        lowering.pick(model.plan.logits(outline.drafting))?;
     }
     if lowering.places.stamps.is_some() {
         lowering.launch("end", Spec::Stamp, lowering.args(), |_| [1; 3])?;
@@ -139,13 +160,31 @@ pub fn lower(
     Ok((lowering.launches, lowering.needs))
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
+    fn enter(&mut self, plan: &'a Plan, slice: &'a Slice) {
+        self.sorted.take_if(|_| self.slice != slice);
+        (self.plan, self.slice, self.bucket) = (plan, slice, slice.bucket);
+    }
+
+    /// Of the present slice's rows. A skill's may be narrower than the model's, but begin where those would.
+    pub fn address(&self, value: Value) -> u64 {
+        let (shape, [rows, outputs]) = (self.model.plan.shape(value), self.slice.before);
+        self.model.address(value) + (4 * shape.row_count(rows, outputs) * shape.width) as u64
+    }
+
+    /// Likewise of the turns of a rotation.
+    pub fn turns(&self, rope: &Rope) -> u64 {
+        let known = self.model.ropes.iter().find(|(known, ..)| known == rope);
+        known.map_or(0, |(.., turns)| turns + (8 * self.slice.before[0] * rope.frequencies.len()) as u64)
+    }
+
     /// The frame with which the next launch's arguments begin.
     pub fn args(&self) -> Args {
-        let [spans, outputs, ..] = self.bucket.starts().map(|word| self.places.frame + 4 * word as u64);
+        let frame = self.places.frame + 4 * self.slice.start as u64;
+        let [spans, outputs, ..] = self.bucket.starts().map(|word| frame + 4 * word as u64);
         let stamp = self.places.stamps.map_or(0, |stamps| stamps + 8 * self.launches.len() as u64);
         let args = if self.target.wgsl.is_some() { Args::uniform() } else { Args::default() };
-        args.addresses([self.places.frame, spans, outputs, stamp])
+        args.addresses([frame, spans, outputs, stamp])
     }
 
     pub fn schedule(&mut self, spec: &Spec) -> Result<Schedule> {
@@ -196,16 +235,16 @@ impl Lowering<'_> {
     }
 
     pub fn optional(&self, value: Option<Value>) -> u64 {
-        value.map_or(0, |value| self.model.address(value))
+        value.map_or(0, |value| self.address(value))
     }
 
     fn stage(&mut self, loaded: &Loaded) -> Result<()> {
         let (model, bucket, out) = (self.model, self.bucket, loaded.stage.outputs()[0]);
-        let (at, width, (rows, count)) = (|value| model.address(value), model.plan.shape(out).width, self.rows(out));
+        let (plan, width, (rows, count)) = (self.plan, self.plan.shape(out).width, self.rows(out));
         match &loaded.stage {
             &Stage::Embed { table, index, scale, .. } => loaded.table.iter().try_for_each(|piece| {
-                let (all, by_position) = (model.plan.weights()[table.0].rows(), usize::from(index == Index::Position));
-                let args = self.args().addresses([piece.address, model.picked, at(out)]).counts([
+                let (all, by_position) = (plan.weights()[table.0].rows(), usize::from(index == Index::Position));
+                let args = self.args().addresses([piece.address, model.picked, self.address(out)]).counts([
                     piece.rows.len(),
                     width,
                     by_position,
@@ -214,16 +253,20 @@ impl Lowering<'_> {
                 let args = args.float(scale).counts([piece.rows.start, all]);
                 self.launch("embed", Spec::Embed(piece.layout), args, |s| [rows, width.div_ceil(32 * s.threads), 1])
             }),
-            Stage::Map(map) => self.map(map, loaded, false),
-            &Stage::Gather { x, out } => {
-                self.map(&Map { x, norm: None, activation: None, times: None, plus: None, out }, loaded, true)
+            Stage::Map(map) => self.map(map, loaded, 0),
+            &Stage::Gather { x, out } | &Stage::Recall { x, out } => {
+                let gathers = if matches!(loaded.stage, Stage::Gather { .. }) { 1 } else { 2 };
+                self.map(&Map { x, norm: None, activation: None, times: None, plus: None, out }, loaded, gathers)
             }
-            Stage::Stack(stack) => loaded.passes.iter().try_for_each(|pass| self.pass(stack, loaded.norms[0], pass)),
+            Stage::Stack(stack) => {
+                self.adapt(stack, loaded)?;
+                loaded.passes.iter().try_for_each(|pass| self.pass(stack, loaded.norms[0], pass))
+            }
             Stage::Attend(attend) => self.attend(attend, loaded),
             &Stage::Conv { x, ref conv, activation, .. } => {
                 let args = self
                     .args()
-                    .addresses([at(x), loaded.vectors[0], at(out), self.kept_place(loaded)])
+                    .addresses([self.address(x), loaded.vectors[0], self.address(out), self.kept_place(loaded)])
                     .counts([width])
                     .activation(activation);
                 let blocks = |size: usize| if bucket.decoding { rows } else { rows / size + bucket.spans };
@@ -233,13 +276,13 @@ impl Lowering<'_> {
             Stage::Recur(Recur { qkv, a, b, delta, gate, .. }) => {
                 let [decay, dt_bias] = loaded.vectors;
                 let args = self.args().addresses([
-                    at(*qkv),
-                    at(*a),
-                    at(*b),
+                    self.address(*qkv),
+                    self.address(*a),
+                    self.address(*b),
                     self.optional(*gate),
                     decay,
                     dt_bias,
-                    at(out),
+                    self.address(out),
                     self.kept_place(loaded),
                 ]);
                 let args =
@@ -251,22 +294,30 @@ impl Lowering<'_> {
             }
             Stage::Route { scores, route, .. } => {
                 let counts = [route.top_k, count, route.sigmoid.into(), route.normalize.into()];
-                let args =
-                    self.args().addresses([at(*scores), loaded.vectors[0], at(out)]).counts(counts).float(route.scale);
+                let args = self
+                    .args()
+                    .addresses([self.address(*scores), loaded.vectors[0], self.address(out)])
+                    .counts(counts)
+                    .float(route.scale);
                 self.launch("route", Spec::Route { experts: model.plan.shape(*scores).width }, args, |s| {
                     [rows.div_ceil(s.warps()), 1, 1]
                 })
             }
             &Stage::Combine { x, route, plus, .. } => {
-                let args = self.args().addresses([at(x), at(route), self.optional(plus), at(out)]);
+                let args = self.args().addresses([
+                    self.address(x),
+                    self.address(route),
+                    self.optional(plus),
+                    self.address(out),
+                ]);
                 let args = args.counts([width, model.plan.shape(route).width / 2, count]);
                 self.launch("combine", Spec::Combine, args, |s| [rows, width.div_ceil(s.threads), 1])
             }
         }
     }
 
-    fn map(&mut self, map: &Map, loaded: &Loaded, gathers: bool) -> Result<()> {
-        let (plan, (rows, count)) = (&self.model.plan, self.rows(map.out));
+    fn map(&mut self, map: &Map, loaded: &Loaded, gathers: usize) -> Result<()> {
+        let (plan, (rows, count)) = (self.plan, self.rows(map.out));
         let (width, choices) = (plan.shape(map.out).width, plan.shape(map.out).choices.unwrap_or(1));
         let (run, times_width) = (
             map.norm.as_ref().map_or(MAP_RUN, |norm| norm.gain.len()),
@@ -275,25 +326,23 @@ impl Lowering<'_> {
         let args =
             self.args().addresses([Some(map.x), map.times, map.plus, Some(map.out)].map(|value| self.optional(value)));
         let args = args
-            .counts([width, run, times_width, count, choices, gathers.into()])
+            .counts([width, run, times_width, count, choices, gathers])
             .norm(loaded.norms[0])
             .activation(map.activation);
-        self.launch(if gathers { "gather" } else { "map" }, Spec::Map { run }, args, |_| {
+        self.launch(if gathers > 0 { "gather" } else { "map" }, Spec::Map { run }, args, |_| {
             [rows * choices, width.div_ceil(run), 1]
         })
     }
 
-    fn pick(&mut self) -> Result<()> {
+    fn pick(&mut self, logits: Value) -> Result<()> {
         let (model, rows) = (self.model, self.bucket.outputs);
         let (width, picks) = (model.plan.output_width(), self.places.frame + 4 * self.bucket.starts()[2] as u64);
         let slices = width.div_ceil(4096).min(PICK_SLICES).min((2 * self.target.multiprocessors).div_ceil(rows));
         let slices = if self.target.wgsl.is_some() { 1 } else { slices };
         let (summaries, counters) =
             (self.scratch(Scratch::Partials, 16 * rows * slices), self.scratch(Scratch::Counters, 4 * rows));
-        let args = self
-            .args()
-            .addresses([picks, model.address(model.plan.output()), summaries, counters, model.picked])
-            .counts([width]);
+        let args =
+            self.args().addresses([picks, model.address(logits), summaries, counters, model.picked]).counts([width]);
         self.launch("pick", Spec::Pick, args, |_| [rows, slices, 1])
     }
 }

@@ -1,11 +1,13 @@
 //! A plan on the device: its stages with the addresses of their constants, and its buffers.
 
+use crate::adapters::{self, Ranks};
 use crate::args::DeviceNorm;
 use crate::memory::Memory;
-use crate::stack::{Pass, TablePiece, Uploader};
+use crate::stack::{Pass, TablePiece, Uploaded, Uploader};
 use lowbeam_kernels::{AttentionSpec, Target};
-use lowbeam_plan::stage::{Attend, Stage};
-use lowbeam_plan::{Buffers, Capacity, Norm, PAGE_TOKENS, Plan, Result, Rope, Value, ensure, fuse};
+use lowbeam_plan::stage::{Attend, Recur, Stage};
+use lowbeam_plan::{Buffers, Capacity, Norm, PAGE_TOKENS, Plan, Result, Rope, Skill, Value, ensure, fuse};
+use std::collections::HashMap;
 use std::ops::Range;
 
 pub struct Model {
@@ -20,8 +22,22 @@ pub struct Model {
     pub windows: [Option<usize>; 2],
     /// The tokens picked in the last step.
     pub picked: u64,
+    /// By slot.
+    pub(crate) skills: HashMap<u32, LoadedSkill>,
+    /// Over all of them.
+    pub(crate) ranks: Ranks,
+    uploaded: Uploaded,
     buffers: Buffers,
     addresses: Vec<u64>,
+}
+
+pub(crate) struct LoadedSkill {
+    pub plan: Plan,
+    /// Those that differ from the model's, by number.
+    pub stages: HashMap<usize, Loaded>,
+    /// Their address, or 0.
+    pub adapters: u64,
+    ranks: Ranks,
 }
 
 /// A stage, and those of these that it needs.
@@ -32,6 +48,8 @@ pub struct Loaded {
     pub norms: [Option<DeviceNorm>; 2],
     pub vectors: [u64; 2],
     pub kept: Option<Kept>,
+    /// The matrices of all stacks before it, which is where its own begin among a skill's adapters.
+    pub first_entry: usize,
 }
 
 /// One stage's share of each page or state.
@@ -64,16 +82,50 @@ impl Model {
             kept_bytes: [0; 3],
             windows,
             picked,
+            skills: HashMap::new(),
+            ranks: Ranks::new(),
+            uploaded: Uploaded::default(),
             buffers,
             addresses,
         };
         let plan = model.plan.clone();
-        let mut uploader = Uploader::new(&plan, target, memory);
+        let (mut uploader, mut entries) = (Uploader { plan: &plan, target, memory, done: Uploaded::default() }, 0);
         for stage in stages {
-            let loaded = model.load_stage(stage, capacity, &mut uploader)?;
-            model.stages.push(loaded);
+            let (kept, first_entry) = (model.make_room(&stage, capacity, uploader.memory)?, entries);
+            if let Stage::Stack(stack) = &stage {
+                entries += stack.sides().flatten().count();
+            }
+            model.stages.push(load_stage(stage, kept, first_entry, &mut uploader)?);
         }
-        Ok(model)
+        Ok(Self { uploaded: uploader.done, ..model })
+    }
+
+    /// Takes only what the model lacks. Returns whether programs with skills are now out of date.
+    pub fn add_skill(&mut self, slot: u32, skill: &Skill, target: &Target, memory: &mut dyn Memory) -> Result<bool> {
+        let (units, ranks) = adapters::pack(skill, &self.stages)?;
+        let adapters = if units.is_empty() { 0 } else { memory.upload(bytemuck::cast_slice(&units))? };
+        let mut uploader = Uploader { plan: skill.plan(), target, memory, done: self.uploaded.clone() };
+        let load = |(at, stage): (usize, Stage)| {
+            Ok((at, load_stage(stage, self.stages[at].kept, self.stages[at].first_entry, &mut uploader)?))
+        };
+        let stages = skill.stages(self.stages.iter().map(|loaded| &loaded.stage))?;
+        let stages = stages.into_iter().map(load).collect::<Result<_>>()?;
+        self.skills.insert(slot, LoadedSkill { plan: skill.plan().clone(), stages, adapters, ranks });
+        Ok(self.update_ranks())
+    }
+
+    /// Returns the same.
+    pub fn remove_skill(&mut self, slot: u32) -> bool {
+        let had_stages = self.skills.remove(&slot).is_some_and(|skill| !skill.stages.is_empty());
+        self.update_ranks() || had_stages
+    }
+
+    fn update_ranks(&mut self) -> bool {
+        let old = std::mem::take(&mut self.ranks);
+        for (&entry, &rank) in self.skills.values().flat_map(|skill| &skill.ranks) {
+            self.ranks.entry(entry).and_modify(|most| *most = rank.max(*most)).or_insert(rank);
+        }
+        old != self.ranks
     }
 
     /// Each stage's share of the pages and states.
@@ -86,10 +138,10 @@ impl Model {
     }
 
     /// The address and the length of some of a step's rows of logits, of which it has `count`.
-    pub fn logits(&self, rows: Range<usize>, count: usize) -> Result<(u64, usize)> {
+    pub fn logits(&self, rows: Range<usize>, (count, drafting): (usize, bool)) -> Result<(u64, usize)> {
         ensure!(rows.start <= rows.end && rows.end <= count, "the last step has {count} rows of logits, not {rows:?}");
         let width = self.plan.output_width();
-        Ok((self.address(self.plan.output()) + (4 * rows.start * width) as u64, rows.len() * width))
+        Ok((self.address(self.plan.logits(drafting)) + (4 * rows.start * width) as u64, rows.len() * width))
     }
 
     /// For decoding one token.
@@ -109,51 +161,52 @@ impl Model {
         }
     }
 
-    fn load_stage(&mut self, stage: Stage, capacity: Capacity, uploader: &mut Uploader) -> Result<Loaded> {
-        let (mut passes, mut table, mut norms, mut vectors) = (Vec::new(), Vec::new(), [None; 2], [None; 2]);
-        let (mut kind, mut share) = (STATE, None);
-        match &stage {
-            Stage::Embed { table: id, .. } => table = uploader.table(*id)?,
-            Stage::Stack(stack) => (passes, norms[0]) = (uploader.passes(stack)?, stack.norm.as_ref()),
-            Stage::Map(map) => norms[0] = map.norm.as_ref(),
-            Stage::Route { route, .. } => vectors[0] = route.bias.as_deref(),
+    /// Gives a stage its share of the pages or states, and any new rotation its memory.
+    fn make_room(&mut self, stage: &Stage, capacity: Capacity, memory: &mut dyn Memory) -> Result<Option<Kept>> {
+        let (kind, share) = match stage {
             Stage::Attend(attend) => {
-                norms = [attend.q.norm.as_ref(), attend.k.norm.as_ref()];
                 for rope in [&attend.q.rope, &attend.k.rope].into_iter().flatten() {
                     let alike = rope.frequencies.len() == self.attention_spec(attend).half;
                     ensure!(alike, "queries and keys that rotate differently do not run on a GPU: use --device cpu");
                     if !self.ropes.iter().any(|(known, ..)| known == rope) {
-                        let turns = uploader.memory.zeroed(8 * capacity.rows * rope.frequencies.len())?;
-                        self.ropes.push((rope.clone(), uploader.memory.floats(Some(&rope.frequencies))?, turns));
+                        let turns = memory.zeroed(8 * capacity.rows * rope.frequencies.len())?;
+                        self.ropes.push((rope.clone(), memory.floats(Some(&rope.frequencies))?, turns));
                     }
                 }
-                kind = usize::from(attend.attention.window.is_some());
-                share = Some(attend.attention.kv_heads * PAGE_TOKENS / 16 * self.attention_spec(attend).block_bytes());
+                let blocks = attend.attention.kv_heads * PAGE_TOKENS / 16;
+                (usize::from(attend.attention.window.is_some()), blocks * self.attention_spec(attend).block_bytes())
             }
-            Stage::Conv { conv, .. } => {
-                (vectors[0], share) =
-                    (Some(&*conv.weights), Some(4 * (conv.weights.len() - conv.weights.len() / conv.taps)));
-            }
-            Stage::Recur(recur) => {
-                let delta = &recur.delta;
-                (norms[0], vectors) = (recur.norm.as_ref(), [Some(&*delta.decay), Some(&*delta.dt_bias)]);
-                share = Some(
-                    4 * delta.value_heads * delta.key_dim.next_multiple_of(8) * delta.value_dim.next_multiple_of(16),
-                );
-            }
-            Stage::Combine { .. } | Stage::Gather { .. } => {}
-        }
-        let kept = share.map(|share: usize| Kept {
-            kind,
-            start: self.kept_bytes[kind],
-            bytes: share.max(1).next_multiple_of(256),
-        });
-        self.kept_bytes[kind] += kept.map_or(0, |kept| kept.bytes);
-        let memory = &mut *uploader.memory;
-        let norms = [upload_norm(memory, norms[0])?, upload_norm(memory, norms[1])?];
-        let vectors = [memory.floats(vectors[0])?, memory.floats(vectors[1])?];
-        Ok(Loaded { stage, passes, table, norms, vectors, kept })
+            Stage::Conv { conv, .. } => (STATE, 4 * (conv.weights.len() - conv.weights.len() / conv.taps)),
+            Stage::Recur(Recur { delta, .. }) => (
+                STATE,
+                4 * delta.value_heads * delta.key_dim.next_multiple_of(8) * delta.value_dim.next_multiple_of(16),
+            ),
+            _ => return Ok(None),
+        };
+        let kept = Kept { kind, start: self.kept_bytes[kind], bytes: share.max(1).next_multiple_of(256) };
+        self.kept_bytes[kind] += kept.bytes;
+        Ok(Some(kept))
     }
+}
+
+fn load_stage(stage: Stage, kept: Option<Kept>, first_entry: usize, uploader: &mut Uploader) -> Result<Loaded> {
+    let (mut passes, mut table, mut norms, mut vectors) = (Vec::new(), Vec::new(), [None; 2], [None; 2]);
+    match &stage {
+        Stage::Embed { table: id, .. } => table = uploader.table(*id)?,
+        Stage::Stack(stack) => (passes, norms[0]) = (uploader.passes(stack)?, stack.norm.as_ref()),
+        Stage::Map(map) => norms[0] = map.norm.as_ref(),
+        Stage::Route { route, .. } => vectors[0] = route.bias.as_deref(),
+        Stage::Attend(attend) => norms = [attend.q.norm.as_ref(), attend.k.norm.as_ref()],
+        Stage::Conv { conv, .. } => vectors[0] = Some(&*conv.weights),
+        Stage::Recur(Recur { delta, norm, .. }) => {
+            (norms[0], vectors) = (norm.as_ref(), [Some(&*delta.decay), Some(&*delta.dt_bias)]);
+        }
+        Stage::Combine { .. } | Stage::Gather { .. } | Stage::Recall { .. } => {}
+    }
+    let memory = &mut *uploader.memory;
+    let norms = [upload_norm(memory, norms[0])?, upload_norm(memory, norms[1])?];
+    let vectors = [memory.floats(vectors[0])?, memory.floats(vectors[1])?];
+    Ok(Loaded { stage, passes, table, norms, vectors, kept, first_entry })
 }
 
 fn upload_norm(memory: &mut dyn Memory, norm: Option<&Norm>) -> Result<Option<DeviceNorm>> {

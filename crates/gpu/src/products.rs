@@ -83,7 +83,7 @@ fn name(kernel: &str, product: &Product) -> String {
 
 impl Lowering<'_> {
     pub fn pass(&mut self, stack: &Stack, norm: Option<DeviceNorm>, pass: &Pass) -> Result<()> {
-        let (plan, (tokens, count)) = (&self.model.plan, self.rows(stack.x));
+        let (plan, (tokens, count)) = (self.plan, self.rows(stack.x));
         let routing = stack.route.and_then(|route| match &plan.nodes()[route.0].op {
             Op::Route { scores, route } => Some(Routing { experts: plan.shape(*scores).width, top_k: route.top_k }),
             _ => None,
@@ -102,6 +102,8 @@ impl Lowering<'_> {
             activations: 0,
             times: false,
             plus: false,
+            // WGSL's compilers may round two kernels differently.
+            adapted: !self.addends.is_empty() || (self.deterministic && self.target.wgsl.is_some()),
             alone: false,
             deterministic: self.deterministic,
             segments: 1,
@@ -134,7 +136,7 @@ impl Lowering<'_> {
     /// The address of a place that holds so many numbers.
     fn place(&mut self, place: Place, len: usize) -> u64 {
         match place {
-            Place::Value(value) => self.model.address(value),
+            Place::Value(value) => self.address(value),
             Place::Middle => self.scratch(Scratch::Middle, 4 * len),
             Place::Up(index) => self.scratch(Scratch::Up(index), 4 * len),
         }
@@ -155,14 +157,20 @@ impl Lowering<'_> {
             let stride = if epilogue.out == Place::Middle { setting.pass.middle_width } else { epilogue.stride };
             let [times, plus, out] = [epilogue.times, epilogue.plus.map(Place::Value), Some(epilogue.out)]
                 .map(|place| place.map_or(0, |place| self.place(place, rows * stride) + 4 * epilogue.column as u64));
-            args = args.nested().addresses(part.matrices).addresses([epilogue.bias, times, plus, out]);
+            let addends = [0, 1].map(|which| {
+                let side = epilogue.side.filter(|_| part.matrices[which] != 0);
+                side.and_then(|side| self.addends.get(&(side + which)))
+                    .map_or(0, |start| start + 4 * epilogue.column as u64)
+            });
+            args =
+                args.nested().addresses(part.matrices).addresses(addends).addresses([epilogue.bias, times, plus, out]);
             args = args
                 .counts([part.rows, part.cols, stride, part.first_chunk, blocks, own])
                 .activation(epilogue.activation);
             blocks += own;
         }
         for _ in parts.len()..MAX_PARTS {
-            args = args.addresses([0; 6]).counts([0, 0, 0, 0, usize::MAX, 0]).activation(None);
+            args = args.addresses([0; 8]).counts([0, 0, 0, 0, usize::MAX, 0]).activation(None);
         }
         (args, blocks)
     }
@@ -219,7 +227,7 @@ impl Lowering<'_> {
             (sorted, experts) =
                 (self.scratch(Scratch::Sorted, 4 * slot_count), self.scratch(Scratch::Experts, 4 * slot_blocks));
             if self.sorted.replace((route, size)) != Some((route, size)) {
-                let args = self.args().addresses([self.model.address(route), sorted, experts]);
+                let args = self.args().addresses([self.address(route), sorted, experts]);
                 let args = args.counts([top_k, count, expert_count, size, slot_blocks]);
                 self.launch("sort", Spec::Sort { experts: expert_count }, args, |_| [1; 3])?;
             }

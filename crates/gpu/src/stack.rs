@@ -4,7 +4,7 @@
 //! that cannot share a block with its gate is made by passes of its own beforehand.
 
 use crate::memory::Memory;
-use lowbeam_codec::{Codec, Matrix};
+use lowbeam_codec::Codec;
 use lowbeam_kernels::pack::{self, Packed};
 use lowbeam_kernels::{CHUNK_COLUMNS, Layout, TILE_ROWS, Target};
 use lowbeam_plan::stage::{Projection, Stack};
@@ -58,6 +58,7 @@ pub struct Variant {
 }
 
 /// Some rows of an embedding. They are plain f32, with no layout, where repacking would round them.
+#[derive(Clone)]
 pub struct TablePiece {
     pub address: u64,
     pub layout: Option<Layout>,
@@ -66,6 +67,8 @@ pub struct TablePiece {
 
 #[derive(Clone, Copy)]
 pub struct Epilogue {
+    /// The side of the stack whose addends go to the first matrix's product; those of the next go to a second's.
+    pub side: Option<usize>,
     pub bias: u64,
     pub activation: Option<Activation>,
     pub times: Option<Place>,
@@ -78,7 +81,7 @@ pub struct Epilogue {
 
 impl Epilogue {
     fn plain(out: Place, column: usize, stride: usize) -> Self {
-        Self { bias: 0, activation: None, times: None, plus: None, out, column, stride }
+        Self { side: None, bias: 0, activation: None, times: None, plus: None, out, column, stride }
     }
 }
 
@@ -104,18 +107,21 @@ impl Factors {
 }
 
 pub struct Uploader<'a> {
-    plan: &'a Plan,
-    target: &'a Target,
+    pub plan: &'a Plan,
+    pub target: &'a Target,
     pub memory: &'a mut dyn Memory,
-    /// Pieces of embeddings, by their first row, which a tied head shares.
-    tables: HashMap<(WeightId, usize), Stored>,
+    pub done: Uploaded,
 }
 
-impl<'a> Uploader<'a> {
-    pub fn new(plan: &'a Plan, target: &'a Target, memory: &'a mut dyn Memory) -> Self {
-        Self { plan, target, memory, tables: HashMap::new() }
-    }
+/// What is on the device already, for a tied head, a draft head or a skill to share.
+#[derive(Clone, Default)]
+pub struct Uploaded {
+    /// The factors of each piece of a matrix, by its first row.
+    pieces: HashMap<(WeightId, usize), Vec<Stored>>,
+    tables: HashMap<WeightId, Vec<TablePiece>>,
+}
 
+impl Uploader<'_> {
     /// Runs of a matrix's rows that fit a bank, even at `size` bytes a weight.
     fn pieces(&self, id: WeightId, size: usize) -> Vec<Range<usize>> {
         let matrix = &self.plan.weights()[id.0];
@@ -128,6 +134,9 @@ impl<'a> Uploader<'a> {
     }
 
     pub fn table(&mut self, id: WeightId) -> Result<Vec<TablePiece>> {
+        if let Some(pieces) = self.done.tables.get(&id) {
+            return Ok(pieces.clone());
+        }
         let whole = &self.plan.weights()[id.0];
         let straddles = whole.codec() == Codec::Q4Block && !whole.cols().is_multiple_of(32);
         let plain = straddles || matches!(whole.codec(), Codec::F32 | Codec::Blr);
@@ -144,10 +153,11 @@ impl<'a> Uploader<'a> {
                 });
             } else {
                 let stored = self.store(pack::whole(&matrix, self.target))?;
-                self.tables.insert((id, rows.start), stored);
+                self.done.pieces.insert((id, rows.start), vec![stored]);
                 pieces.push(TablePiece { address: stored.address, layout: Some(stored.layout), rows });
             }
         }
+        self.done.tables.insert(id, pieces.clone());
         Ok(pieces)
     }
 
@@ -156,7 +166,8 @@ impl<'a> Uploader<'a> {
         for (index, Projection { weights, bias, activation, up, plus, out }) in stack.projections.iter().enumerate() {
             for rows in self.pieces(weights[0], 2) {
                 let plain = |place| Epilogue::plain(place, rows.start, self.plan.shape(*out).width);
-                let (plain, plain_up) = (plain(Place::Value(*out)), plain(Place::Up(index)));
+                let plain_up = Epilogue { side: Some(2 * index + 1), ..plain(Place::Up(index)) };
+                let plain = Epilogue { side: Some(2 * index), ..plain(Place::Value(*out)) };
                 let bias = self.memory.floats(bias.as_ref().map(|bias| &bias[rows.clone()]))?;
                 let mut epilogue = Epilogue { bias, activation: *activation, plus: *plus, ..plain };
                 let mut matrices = vec![self.factors(weights, rows.clone())?];
@@ -237,29 +248,28 @@ impl<'a> Uploader<'a> {
     }
 
     fn factors(&mut self, ids: &[WeightId], rows: Range<usize>) -> Result<Factors> {
-        if let Some(&stored) = self.tables.get(&(ids[0], rows.start)).filter(|_| ids.len() == 1) {
-            return Ok(Factors { inner: Vec::new(), outer: vec![stored] });
-        }
-        let matrices: Vec<&Matrix> = ids.iter().map(|id| &self.plan.weights()[id.0]).collect();
-        let (mut experts, target): (Vec<Vec<Stored>>, _) = (Vec::new(), self.target);
-        for matrices in matrices.chunks(EXPERTS_AT_ONCE) {
-            let repack = |matrix: &&Matrix| {
-                let matrix = matrix.slice_rows(rows.clone())?.open()?;
+        let missing: Vec<_> = ids.iter().filter(|&&id| !self.done.pieces.contains_key(&(id, rows.start))).collect();
+        let (weights, target) = (self.plan.weights(), self.target);
+        for ids in missing.chunks(EXPERTS_AT_ONCE) {
+            let repack = |id: &&WeightId| {
+                let matrix = weights[id.0].slice_rows(rows.clone())?.open()?;
                 Ok(pack::low_rank(&matrix, target).map_or_else(
                     || vec![pack::whole(&matrix, target)],
                     |blr| blr.inner.into_iter().chain([blr.outer]).collect(),
                 ))
             };
-            for packed in matrices.par_iter().map(repack).collect::<Result<Vec<_>>>()? {
-                experts.push(packed.into_iter().map(|packed| self.store(packed)).collect::<Result<_>>()?);
+            for (&&id, packed) in ids.iter().zip(ids.par_iter().map(repack).collect::<Result<Vec<_>>>()?) {
+                let stored = packed.into_iter().map(|packed| self.store(packed)).collect::<Result<_>>()?;
+                self.done.pieces.insert((id, rows.start), stored);
             }
         }
+        let experts: Vec<&[Stored]> = ids.iter().map(|&id| &self.done.pieces[&(id, rows.start)][..]).collect();
         let shapes = |factors: &[Stored]| factors.iter().map(|stored| (stored.rows, stored.cols)).collect::<Vec<_>>();
-        let alike = experts.iter().all(|factors| shapes(factors) == shapes(&experts[0]));
+        let alike = experts.iter().all(|factors| shapes(factors) == shapes(experts[0]));
         ensure!(
             alike,
             "{} and the experts beside it are not all blr of one rank, as a GPU needs: use --device cpu",
-            matrices[0].name()
+            weights[ids[0].0].name()
         );
         let mut inner: Vec<Vec<Stored>> =
             (0..experts[0].len()).map(|i| experts.iter().map(|factors| factors[i]).collect()).collect();

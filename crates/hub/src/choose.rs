@@ -10,6 +10,8 @@ use crate::{Error, Result, cache::read_json};
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+/// A LoRA, as PEFT saves it.
+const ADAPTER: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 /// The files that change how a safetensors model reads and writes text, where the repository has them.
 /// transformers leaves a record of each of the first three that a repository lacks, but not always of the others.
 pub(crate) const TEXT_FILES: [&str; 5] = [
@@ -45,6 +47,9 @@ pub(crate) fn choose(
 ) -> Result<Choice> {
     if tag.is_none() && has_folder(files) {
         return folder(files, get);
+    }
+    if tag.is_none() && ADAPTER.iter().all(|&file| files.contains(file)) {
+        return Ok(Choice { files: ADAPTER.map(String::from).into(), is_folder: true });
     }
     let packs = packs(files);
     let found = match tag {

@@ -159,6 +159,7 @@ mod tests {
             activations: 1,
             times: false,
             plus: false,
+            adapted: false,
             alone: true,
             deterministic: false,
             segments: 1,

@@ -17,7 +17,9 @@ impl Schedule {
             Spec::Attention(layer) => attention(spec, layer, target),
             Spec::Store(layer) => simple(128).map(|schedule| Schedule { team: team(layer), ..schedule }),
             Spec::Prepare { norm: Some(_), deterministic: true, .. } => simple(GEMV_THREADS),
-            Spec::Prepare { width, .. } => simple(width.div_ceil(16).next_power_of_two().clamp(32, 512)),
+            Spec::Prepare { width, .. } | Spec::Shrink { width, .. } => {
+                simple(width.div_ceil(16).next_power_of_two().clamp(32, 512))
+            }
             Spec::Conv { taps, decoding } => {
                 simple(128).map(|schedule| Schedule { tokens: if *decoding { 1 } else { 16.max(*taps) }, ..schedule })
             }
@@ -26,7 +28,7 @@ impl Schedule {
             }
             Spec::Pick | Spec::Sort { .. } => simple(1024),
             Spec::Map { run } => simple(run.div_ceil(2).next_power_of_two().clamp(32, 1024)),
-            Spec::Read => simple(256),
+            Spec::Read | Spec::Expand => simple(256),
             Spec::Embed(_) | Spec::Combine | Spec::Route { .. } => simple(128),
             Spec::Turns | Spec::Stamp => simple(64),
             Spec::Merge { .. } => None,

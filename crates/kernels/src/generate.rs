@@ -70,6 +70,11 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
             define!(text, NORM = norm_number(*norm), HELD = schedule.held(*width));
             template!("prepare", "input", "operand")
         }
+        Spec::Shrink { width, norm } => {
+            define!(text, NORM = norm_number(*norm), HELD = schedule.held(*width));
+            template!("shrink", "input", "adapters")
+        }
+        Spec::Expand => template!("expand", "adapters"),
         Spec::Attention(layer) => {
             define_heads(&mut text, layer, schedule);
             define!(text, GROUP = layer.group, DECODING = layer.decoding, SOFTCAPPED = layer.softcapped);
@@ -120,7 +125,7 @@ fn define_heads(text: &mut String, layer: &AttentionSpec, schedule: &Schedule) {
 }
 
 fn define_product(text: &mut String, product: &Product) {
-    define!(text, ROUTED = product.routing.is_some(), TWO_INPUTS = product.two_inputs);
+    define!(text, ROUTED = product.routing.is_some(), TWO_INPUTS = product.two_inputs, ADAPTED = product.adapted);
     define_layouts(text, &product.layouts);
 }
 

@@ -130,6 +130,7 @@ impl Schedule {
                     + 48)
             }
             Spec::Sort { experts } => 8 * experts,
+            Spec::Shrink { .. } => 384 + 16 * warps,
             Spec::Pick => 3 * 4 * 2048 + 1024,
             _ => 384,
         }

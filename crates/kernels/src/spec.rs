@@ -19,6 +19,12 @@ pub enum Spec {
         /// CUDA: whether the norm must sum as that of `gemv` does.
         deterministic: bool,
     },
+    /// The two products of each row's own LoRA.
+    Shrink {
+        width: usize,
+        norm: Option<NormKind>,
+    },
+    Expand,
     Attention(AttentionSpec),
     /// Writes the cache for an attention that is not decoding.
     Store(AttentionSpec),
@@ -73,6 +79,8 @@ pub struct Product {
     pub activations: u32,
     pub times: bool,
     pub plus: bool,
+    /// Whether LoRAs may add to the products.
+    pub adapted: bool,
     /// `gemv`: whether to keep its blocks off one another's multiprocessors.
     pub alone: bool,
     /// Whether a row's bits must not depend on `tokens`.

@@ -6,10 +6,10 @@ use crate::{
     error::{OrKind, check_count},
     profile,
 };
-use lowbeam_engine::{Engine, Layout, Request};
-use lowbeam_plan::{Op, PAGE_TOKENS, Plan};
+use lowbeam_engine::{Engine, Guesses, Layout, Request};
+use lowbeam_plan::{MAX_DRAFT, Op, PAGE_TOKENS, Plan, Skill};
 use serde::Serialize;
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 const MAX_REPETITIONS: usize = 10_000;
 /// A cached key or value counts as 16 bits, whatever the device keeps, so that shares of the bus compare.
@@ -25,6 +25,7 @@ pub struct Benchmark {
     batch: usize,
     repetitions: usize,
     profile: bool,
+    verified: usize,
 }
 
 /// The result of a [`Benchmark`].
@@ -59,7 +60,7 @@ pub struct Measurement {
 impl Benchmark {
     /// Reads a prompt of `tokens`, and picks the token after it.
     pub fn prefill(tokens: usize) -> Self {
-        Self { decode: false, tokens, depth: 0, batch: 1, repetitions: 5, profile: false }
+        Self { decode: false, tokens, depth: 0, batch: 1, repetitions: 5, profile: false, verified: 1 }
     }
 
     /// Generates `tokens` greedily, one a step.
@@ -82,6 +83,11 @@ impl Benchmark {
         Self { repetitions, ..self }
     }
 
+    /// Makes each step of decoding verify so many tokens, at most 8, of which all but the first are wrong guesses.
+    pub fn verify(self, tokens: usize) -> Self {
+        Self { verified: tokens, ..self }
+    }
+
     /// Adds a run, after the timed ones, in which each op is timed.
     pub fn profile(self, profile: bool) -> Self {
         Self { profile, ..self }
@@ -94,6 +100,15 @@ impl Benchmark {
 
     /// Runs the test. It empties the prefix cache, and any other generation would be timed with it.
     pub fn run(&self, model: &Model) -> Result<Measurement> {
+        self.run_mixed(std::slice::from_ref(model))
+    }
+
+    /// The same with [skills](Model::skill) of one base, which the sequences take in turn.
+    pub fn run_mixed(&self, models: &[Model]) -> Result<Measurement> {
+        let model = models.first().filter(|first| models.iter().all(|other| Arc::ptr_eq(&first.0, &other.0)));
+        let model = model.ok_or("give at least one model, and all of one base").or_kind(ErrorKind::InvalidOption)?;
+        let skills: Vec<_> = models.iter().map(Model::applied).collect();
+        check_count("the tokens to verify", self.verified, MAX_DRAFT + 1)?;
         check_count("the tokens of a test", self.tokens, MAX_CONTEXT)?;
         check_count("the batch", self.batch, MAX_SEQUENCES)?;
         check_count("the repetitions", self.repetitions, MAX_REPETITIONS)?;
@@ -104,14 +119,19 @@ impl Benchmark {
         let (test, layout) = (*self, model.0.layout);
         let (samples, profile) = model.0.worker.with(move |engine| {
             engine.forget();
-            let measured = test.measure(engine, layout);
+            let measured = test.measure(engine, layout, &skills);
             engine.forget();
             measured
         })?;
         Ok(Measurement { profile, ..self.summarise(model, samples) })
     }
 
-    fn measure(&self, engine: &mut Engine, layout: Layout) -> Result<(Vec<f64>, Vec<OpTime>)> {
+    fn measure(
+        &self,
+        engine: &mut Engine,
+        layout: Layout,
+        skills: &[Option<Arc<Skill>>],
+    ) -> Result<(Vec<f64>, Vec<OpTime>)> {
         let (pages, places) = (engine.capacity().pages, engine.places());
         if self.batch > places || (1..self.batch * self.context().div_ceil(PAGE_TOKENS)).contains(&pages) {
             let (batch, context) = (self.batch, self.context());
@@ -130,15 +150,24 @@ impl Benchmark {
                 engine.forget();
             }
             let boundaries = Vec::from_iter(afresh.then_some(0));
-            let reach = |prefix: &Vec<u32>| Request {
+            let reach = |(prefix, skill): (&Vec<u32>, _)| Request {
                 prompt: prefix.clone(),
+                skill,
                 boundaries: boundaries.clone(),
                 ..Request::default()
             };
-            engine.record(prefixes.iter().filter(|_| self.depth > 0).map(reach)).map_err(Error::engine)?;
-            let prompts = prefixes.iter().map(|prefix| [prefix.clone(), random(fresh)].concat());
-            let requests: Vec<_> =
-                prompts.map(|prompt| Request { prompt, max_tokens, transient: true, ..Request::default() }).collect();
+            engine
+                .record(prefixes.iter().zip(skills.iter().cloned().cycle()).filter(|_| self.depth > 0).map(reach))
+                .map_err(Error::engine)?;
+            let request = |(prefix, skill): (&Vec<u32>, _)| Request {
+                prompt: [prefix.clone(), random(fresh)].concat(),
+                max_tokens,
+                transient: true,
+                skill,
+                guesses: (self.verified > 1).then(|| Guesses { answer: random(max_tokens), length: self.verified - 1 }),
+                ..Request::default()
+            };
+            let requests: Vec<_> = prefixes.iter().zip(skills.iter().cloned().cycle()).map(request).collect();
             if profiled {
                 engine.executor().start_profile().or_kind(ErrorKind::Device)?;
             }
@@ -199,7 +228,7 @@ pub(crate) struct Costs {
 impl Costs {
     pub fn of(plan: &Plan) -> Self {
         let (mut attention, mut state) = (Vec::new(), 0);
-        for node in plan.nodes() {
+        for node in &plan.nodes()[..=plan.output().0] {
             match &node.op {
                 Op::Attention { attention: layer, .. } => {
                     let bytes = 2 * layer.kv_heads * layer.head_dim * CACHE_ENTRY_BYTES;

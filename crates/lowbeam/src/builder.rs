@@ -1,16 +1,17 @@
 //! Loading a model.
 
 use crate::{
-    Codec, Device, Error, ErrorKind, Model, ModelFiles, Progress, Result, Tokenizer,
+    Codec, Device, Draft, Error, ErrorKind, Model, ModelFiles, Progress, Result, Tokenizer,
     bench::Costs,
     device::{Opened, Settings},
+    draft::check_tokens,
     error::{OrKind, check_count},
     model::Loaded,
+    skill::Base,
     worker::Worker,
 };
-use lowbeam_engine::{Engine, Layout, Limits};
-use lowbeam_format::TextAssets;
-use lowbeam_plan::Index;
+use lowbeam_engine::{DraftModel, Drafter, Engine, Layout, Limits};
+use lowbeam_plan::{Index, MAX_DRAFT};
 use std::{
     fmt,
     path::Path,
@@ -49,6 +50,8 @@ pub struct ModelBuilder {
     cache_tokens: Option<usize>,
     cache_bits: Option<u32>,
     chunk: Option<usize>,
+    draft: Draft,
+    skill_memory: Option<usize>,
     progress: Option<ProgressFn>,
 }
 
@@ -111,6 +114,17 @@ impl ModelBuilder {
         Self { chunk: Some(tokens), ..self }
     }
 
+    /// Who guesses the next tokens; by default, [`Draft::Auto`].
+    pub fn draft(self, draft: Draft) -> Self {
+        Self { draft, ..self }
+    }
+
+    /// The bytes of the device's memory for [skills](Model::skill); by default, an eighth of what the cache could take.
+    /// Those that do not fit together are paged in as they are asked for.
+    pub fn skill_memory(self, bytes: usize) -> Self {
+        Self { skill_memory: Some(bytes), ..self }
+    }
+
     /// Is told how any download is going.
     pub fn on_progress(self, progress: impl FnMut(Progress) + Send + 'static) -> Self {
         Self { progress: Some(Box::new(progress)), ..self }
@@ -121,15 +135,10 @@ impl ModelBuilder {
     pub fn load(mut self, source: impl AsRef<Path>) -> Result<Model> {
         self.codec.map_or(Ok(()), Codec::check_encodable)?;
         let backend = self.backend()?;
-        let mut files = match self.progress.take() {
-            Some(progress) => ModelFiles::open_with_progress(source, progress)?,
-            None => ModelFiles::open(source)?,
-        };
-        let mut model = files.build()?;
-        let text = std::mem::take(&mut files.checkpoint.text);
-        drop(files);
-        let notes = self.codec.map(|codec| codec.apply(&mut model.plan)).transpose()?;
-        self.finish(backend, model, text, notes.unwrap_or_default())
+        let (files, mut notes) = (self.open(source.as_ref())?, Vec::new());
+        let model = self.quantised(self.draft.build(&files, &mut notes)?, &mut notes)?;
+        let base = Base { model, checkpoint: Some(files.checkpoint), codec: self.codec };
+        self.finish(backend, base, notes)
     }
 
     /// Makes a model of one of the [`shapes`](Self::shapes) with random weights and no tokenizer, for benchmarks.
@@ -138,12 +147,21 @@ impl ModelBuilder {
         let backend = self.backend()?;
         let codec = self.codec.unwrap_or(Codec::Q4TP);
         let model = lowbeam_models::random(shape, codec.0).or_kind(ErrorKind::InvalidOption)?;
-        self.finish(backend, model, TextAssets::default(), Vec::new())
+        self.finish(backend, Base { model, checkpoint: None, codec: None }, Vec::new())
     }
 
     /// The shapes that [`random`](Self::random) knows.
     pub fn shapes() -> &'static [&'static str] {
         lowbeam_models::SHAPES
+    }
+
+    fn open(&mut self, source: &Path) -> Result<ModelFiles> {
+        ModelFiles::open_with_progress(source, |news| self.progress.iter_mut().for_each(|progress| progress(news)))
+    }
+
+    fn quantised(&self, mut model: lowbeam_models::Model, notes: &mut Vec<String>) -> Result<lowbeam_models::Model> {
+        notes.extend(self.codec.map(|codec| codec.apply(&mut model.plan)).transpose()?.unwrap_or_default());
+        Ok(model)
     }
 
     /// Checks the options and opens the device, which is best refused before a download.
@@ -167,14 +185,19 @@ impl ModelBuilder {
     }
 
     fn finish(
-        self,
+        mut self,
         Opened { backend, cuda, note, .. }: Opened,
-        model: lowbeam_models::Model,
-        text: TextAssets,
+        mut base: Base,
         mut notes: Vec<String>,
     ) -> Result<Model> {
         notes.extend(note);
-        let (plan, trained) = (&model.plan.with_byte_cache(self.cache_bits == Some(8)), model.context);
+        let text = base.checkpoint.as_mut().map(|own| std::mem::take(&mut own.text)).unwrap_or_default();
+        let small = if let Draft::Model(source) = self.draft.clone() { Some(self.open(&source)?) } else { None };
+        let small_plan = small.as_ref().map(|files| self.quantised(files.build()?, &mut Vec::new())).transpose()?;
+        let small_plan = small_plan.map(|small| small.plan);
+        base.model.plan = base.model.plan.with_byte_cache(self.cache_bits == Some(8));
+        let (model, plan, trained) = (&base.model, &base.model.plan, base.model.context);
+        let mut drafting = self.draft.costs(backend.as_ref(), plan, small_plan.as_ref())?;
         let positions = plan.table_rows(Index::Position).unwrap_or(MAX_CONTEXT);
         let context = self.context.unwrap_or(trained.min(positions));
         if context > positions {
@@ -187,15 +210,34 @@ impl ModelBuilder {
         notes.extend(model.skipped.iter().map(|part| format!("skipped {part}")));
         let sequences = self.sequences.unwrap_or(DEFAULT_SEQUENCES);
         let rows = self.chunk.unwrap_or(backend.preferred_rows());
-        let limits = Limits { context, sequences, rows, cache_tokens: self.cache_tokens };
+        let saves = MAX_DRAFT * sequences.min(2);
+        let limits =
+            Limits { context, sequences, rows, cache_tokens: self.cache_tokens, saves, skill_bytes: self.skill_memory };
+        let layout = Layout::of(plan);
+        let start = || {
+            drafting.drafter = plan.draft_head().map(|_| Drafter::Head);
+            if let Some(plan) = &small_plan {
+                let limits = Limits {
+                    context: context.min(plan.table_rows(Index::Position).unwrap_or(context)),
+                    saves: 0,
+                    ..limits
+                };
+                drafting.drafter = Some(Drafter::Model(Box::new(DraftModel::new(backend.as_ref(), plan, limits)?)));
+            }
+            backend
+                .compile(plan, layout.capacity(limits))
+                .map(|executor| Engine::with_drafting(executor, layout, limits, drafting))
+        };
         let sampling = text.sampling.clone();
 
         // The tokenizer is built on one thread, beside the weights; its source is dropped as soon as it is.
         let (engine, tokenizer) = std::thread::scope(|scope| {
             let tokenizer = scope.spawn(move || Tokenizer::new(&text));
-            (Engine::new(backend.as_ref(), plan, limits), tokenizer.join())
+            (start(), tokenizer.join())
         });
         let engine = engine.or_kind(ErrorKind::Model)?;
+        let tokenizer = tokenizer.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        small.iter().try_for_each(|small| check_tokens(&tokenizer, small, layout.vocabulary))?;
         let (asked, context) = (context, engine.capacity().context);
         if context < asked {
             notes.push(format!("the cache holds {context} tokens, so that is the context, not {asked}"));
@@ -203,18 +245,22 @@ impl ModelBuilder {
         if engine.places() < sequences {
             notes.push(format!("the cache has room for {} sequences at once, not {sequences}", engine.places()));
         }
-        Ok(Model(Arc::new(Loaded {
-            worker: Worker::new(engine, self.queue.unwrap_or(DEFAULT_QUEUE))?,
-            tokenizer: tokenizer.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            layout: Layout::of(plan),
-            costs: Costs::of(plan),
-            bandwidth: OnceLock::new(),
-            device: backend.describe(),
-            cuda,
-            sampling,
-            context,
-            notes,
-        })))
+        Ok(Model(
+            Arc::new(Loaded {
+                worker: Worker::new(engine, self.queue.unwrap_or(DEFAULT_QUEUE))?,
+                tokenizer,
+                layout,
+                costs: Costs::of(plan),
+                bandwidth: OnceLock::new(),
+                device: backend.describe(),
+                cuda,
+                sampling,
+                context,
+                notes,
+                base,
+            }),
+            None,
+        ))
     }
 }
 

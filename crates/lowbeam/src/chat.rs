@@ -28,6 +28,11 @@ impl Chat {
         &self.conversation.messages
     }
 
+    /// Lets another model answer from now on, such as the same with a [skill](Model::skill).
+    pub fn set_model(&mut self, model: &Model) {
+        self.model = model.clone();
+    }
+
     /// Adds a message without asking for an answer.
     pub fn push(&mut self, message: Message) {
         self.conversation.messages.push(message);

@@ -136,11 +136,7 @@ impl Converter {
         self.options.check().map_err(failure)?;
         CmfWriter::check(&output).or_kind(ErrorKind::Output)?;
         let files = ModelFiles::open_with_progress(source, self.progress.unwrap_or(Box::new(|_| {})))?;
-        let target = output.canonicalize().ok();
-        if target.is_some() && files.checkpoint.files.iter().any(|file| file.canonicalize().ok() == target) {
-            let message = format!("{} is the model itself; write to another file", output.display());
-            return Err(Error::new(ErrorKind::InvalidOption, message));
-        }
+        check_apart(&files.checkpoint, &output)?;
         let inner = lowbeam_quantize::Conversion::new(&files.checkpoint, self.options).map_err(failure)?;
         Ok(Conversion { inner, output, cancel: self.cancel })
     }
@@ -177,7 +173,16 @@ impl Conversion {
     }
 }
 
-fn failure(error: lowbeam_quantize::Error) -> Error {
+pub(crate) fn check_apart(source: &lowbeam_format::Checkpoint, output: &Path) -> Result<()> {
+    let target = output.canonicalize().ok();
+    if target.is_some() && source.files.iter().any(|file| file.canonicalize().ok() == target) {
+        let message = format!("{} is the model itself; write to another file", output.display());
+        return Err(Error::new(ErrorKind::InvalidOption, message));
+    }
+    Ok(())
+}
+
+pub(crate) fn failure(error: lowbeam_quantize::Error) -> Error {
     use lowbeam_quantize::Error as Cause;
     let kind = match error {
         Cause::Option(_) => ErrorKind::InvalidOption,

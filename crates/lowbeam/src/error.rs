@@ -59,7 +59,7 @@ impl Error {
             EmptyPrompt | UnknownToken { .. } | Steering(_) => ErrorKind::InvalidInput,
             PromptTooLong { .. } => ErrorKind::ContextExceeded,
             Sampling { .. } => ErrorKind::InvalidOption,
-            NotFinite { .. } => ErrorKind::Model,
+            NotFinite { .. } | Skill(_) => ErrorKind::Model,
             Backend(_) => ErrorKind::Device,
         };
         Self::new(kind, error)

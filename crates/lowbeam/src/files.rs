@@ -112,7 +112,7 @@ impl ModelFiles {
             ..Info::default()
         };
         if !self.checkpoint.is_skill() {
-            let model = self.build()?;
+            let model = crate::Draft::Auto.build(self, &mut Vec::new())?;
             (info.layers, info.hidden, info.context) = (model.layers, model.hidden, model.context);
             (info.vocabulary, info.family, info.skipped) = (model.plan.output_width(), model.family, model.skipped);
         }

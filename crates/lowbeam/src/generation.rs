@@ -84,7 +84,10 @@ impl Generation<'_> {
         let (sender, news) = mailbox(model.0.worker.permit()?);
         let (answer, prompt_tokens) =
             (Answer::new(model, &request.prompt, form, options, sender)?, request.prompt.len());
-        model.0.worker.add(Request { sampling, max_tokens, steered: answer.is_steered(), ..request }, answer);
+        model.0.worker.add(
+            Request { sampling, max_tokens, steered: answer.is_steered(), skill: model.applied(), ..request },
+            answer,
+        );
         Ok(Self {
             news: Some(news),
             cancel: options.cancel.clone(),

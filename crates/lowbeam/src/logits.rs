@@ -21,7 +21,13 @@ pub struct Logits {
 
 impl Logits {
     pub(crate) fn start(model: &Model, ids: &[u32], first: usize) -> Result<Self> {
-        let request = Request { prompt: ids.to_vec(), logits_from: Some(first), transient: true, ..Request::default() };
+        let request = Request {
+            prompt: ids.to_vec(),
+            logits_from: Some(first),
+            transient: true,
+            skill: model.applied(),
+            ..Request::default()
+        };
         model.check(&request)?;
         let (sender, rows) = mailbox(model.0.worker.permit()?);
         model.0.worker.add(request, sender);

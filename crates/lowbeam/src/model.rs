@@ -1,6 +1,8 @@
 use crate::{
     Activity, Chat, Conversation, Error, GenerateOptions, Generation, Logits, ModelBuilder, Result, Tokenizer,
-    bench::Costs, worker::Worker,
+    bench::Costs,
+    skill::{Applied, Base},
+    worker::Worker,
 };
 use lowbeam_engine::{Layout, Request};
 use lowbeam_format::SamplingDefaults;
@@ -13,10 +15,11 @@ use std::{
 
 /// A model loaded on a device. Clones are cheap and share the weights; all their generations run in one batch.
 #[derive(Clone)]
-pub struct Model(pub(crate) Arc<Loaded>);
+pub struct Model(pub(crate) Arc<Loaded>, pub(crate) Option<Arc<Applied>>);
 
 pub(crate) struct Loaded {
     pub worker: Worker,
+    pub base: Base,
     pub device: String,
     pub cuda: Option<lowbeam_cuda::Cuda>,
     /// A missing or broken tokenizer fails only what needs text.
@@ -108,7 +111,7 @@ impl Model {
     /// What the user should be told about the loading: a GPU passed over, parts skipped, and matrices that took another
     /// codec.
     pub fn notes(&self) -> &[String] {
-        &self.0.notes
+        self.1.as_ref().map_or(&self.0.notes, |applied| &applied.notes)
     }
 
     pub(crate) fn check(&self, request: &Request) -> Result<()> {

@@ -38,6 +38,14 @@ pub struct Activity {
     pub preemptions: u64,
     /// The steps that the device has run.
     pub steps: u64,
+    /// The tokens that were [guessed](crate::Draft).
+    pub drafted_tokens: u64,
+    /// Those of them that were right.
+    pub accepted_tokens: u64,
+    /// The skills on the device.
+    pub resident_skills: usize,
+    /// How often a skill has been put there.
+    pub skill_loads: u64,
 }
 
 impl Activity {
@@ -58,6 +66,10 @@ impl Activity {
             generated_tokens: usage.totals.generated_tokens,
             preemptions: usage.totals.preemptions,
             steps: usage.totals.steps,
+            drafted_tokens: usage.totals.drafted_tokens,
+            accepted_tokens: usage.totals.accepted_tokens,
+            resident_skills: usage.skills,
+            skill_loads: usage.skill_loads,
         }
     }
 }

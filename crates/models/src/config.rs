@@ -50,6 +50,10 @@ impl Config {
         }
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
+    }
+
     pub fn get(&self, key: &str) -> Option<&Value> {
         self.read.borrow_mut().insert(key.into());
         self.values.get(key).filter(|value| !value.is_null())

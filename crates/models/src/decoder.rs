@@ -3,25 +3,46 @@
 //! The fusion pass relies on the order of the ops: all linears of one input come together, before anything uses them.
 
 use crate::{
-    Model, Result,
+    Anatomy, Model, Result,
+    families::Family,
     limits::*,
     spec::{DeltaSpec, MoeSpec, Size, Spec},
     weights::{Part, Projection, Side, Source, Weights},
 };
 use lowbeam_codec::Matrix;
-use lowbeam_plan::{Activation, Attention, Builder, Conv, Delta, Index, Norm, NormKind, Rope, Route, Value, ensure};
+use lowbeam_plan::{
+    Activation, Attention, Builder, Conv, Delta, Index, Norm, NormKind, Rope, Route, Value, WeightId, ensure,
+};
+use std::sync::Arc;
 
-pub fn build(family: &str, spec: &Spec, source: &mut dyn Source) -> Result<Model> {
+/// With `head`, the plan also has the multi-token prediction head whose tensors that holds.
+pub fn build<'a>(
+    family: &'static Family,
+    spec: Spec,
+    source: &'a mut dyn Source,
+    head: Option<&'a mut dyn Source>,
+) -> Result<Model> {
     let weights = Weights { source, layout: spec.layout, layer: 0 };
-    let mut decoder = Decoder { spec, weights, plan: Builder::default(), ropes: [None, None] };
-    let logits = decoder.forward()?;
+    let mut decoder =
+        Decoder { spec: &spec, weights, plan: Builder::default(), parts: Vec::new(), ropes: [None, None] };
+    let ends = decoder.forward(head.is_some())?;
+    let parts = decoder.parts.clone();
+    let plan = match head {
+        Some(source) => {
+            decoder.weights = Weights { source, layout: spec.layout, layer: 0 };
+            let [carried, logits] = decoder.draft_head(&ends)?;
+            decoder.plan.finish_with_head(logits, carried)?
+        }
+        None => decoder.plan.finish(ends.logits)?,
+    };
     Ok(Model {
-        plan: decoder.plan.finish(logits)?,
-        family: family.into(),
+        plan,
+        family: family.name.into(),
         layers: spec.layers,
         hidden: spec.hidden,
         context: spec.context.max(spec.attention.rope.as_ref().map_or(0, |rope| rope.stretched_context())),
         skipped: Vec::new(),
+        anatomy: Arc::new(Anatomy { family, spec, parts }),
     })
 }
 
@@ -29,18 +50,29 @@ struct Decoder<'a> {
     spec: &'a Spec,
     weights: Weights<'a>,
     plan: Builder,
+    /// The layer and the role of each of the plan's weights.
+    parts: Vec<(usize, Part)>,
     /// The common rope and that of the local layers, each made once.
     ropes: [Option<Rope>; 2],
 }
 
+/// What a draft head takes from its model.
+struct Ends {
+    embedding: WeightId,
+    head: WeightId,
+    /// The last layer's result.
+    hidden: Value,
+    logits: Value,
+}
+
 impl Decoder<'_> {
-    fn forward(&mut self) -> Result<Value> {
+    fn forward(&mut self, drafts: bool) -> Result<Ends> {
         let spec = self.spec;
         let vocabulary = self.weights.rows(spec.vocabulary, Part::Embedding, MAX_VOCABULARY)?;
-        let embedding = self.plan.weight(self.weights.table(Part::Embedding, vocabulary, spec.hidden)?);
+        let embedding = self.table(Part::Embedding, vocabulary)?;
         let mut x = self.plan.embed(embedding, Index::Token, spec.embedding_scale)?;
         if spec.learned_positions {
-            let table = self.plan.weight(self.weights.table(Part::Positions, spec.context, spec.hidden)?);
+            let table = self.table(Part::Positions, spec.context)?;
             let positions = self.plan.embed(table, Index::Position, 1.0)?;
             x = self.plan.add(x, positions)?;
         }
@@ -48,18 +80,38 @@ impl Decoder<'_> {
         for layer in 0..spec.layers {
             self.weights.layer = layer;
             x = self.residual(x, [Part::MixerNorm, Part::MixerOutputNorm], Self::mixer)?;
-            if layer + 1 == spec.layers {
+            if layer + 1 == spec.layers && !drafts {
                 // Nothing later mixes rows, so only those whose logits are wanted go on.
                 x = self.plan.gather(x)?;
             }
             x = self.residual(x, [Part::FfnNorm, Part::FfnOutputNorm], Self::feed_forward)?;
         }
 
-        let x = self.norm(x, Part::FinalNorm, spec.hidden)?;
-        let head = match spec.tied && !self.weights.has(Part::Head) {
-            true => embedding,
-            false => self.plan.weight(self.weights.table(Part::Head, vocabulary, spec.hidden)?),
-        };
+        let hidden = x;
+        let x = if drafts { self.plan.gather(x)? } else { x };
+        let head =
+            if spec.tied && !self.weights.has(Part::Head) { embedding } else { self.table(Part::Head, vocabulary)? };
+        Ok(Ends { embedding, head, hidden, logits: self.logits(x, Part::FinalNorm, head)? })
+    }
+
+    /// From the result at a position and the token after it: what a further draft starts from, and the next logits.
+    fn draft_head(&mut self, model: &Ends) -> Result<[Value; 2]> {
+        let (hidden, recalled) = (self.spec.hidden, self.plan.recall(model.hidden)?);
+        let token = self.plan.embed(model.embedding, Index::Token, self.spec.embedding_scale)?;
+        let input = self.weights.projection(Part::DraftInput, hidden, 2 * hidden, false)?;
+        let token = self.norm(token, Part::DraftEmbeddingNorm, hidden)?;
+        let token = self.linear(token, input.columns(0..hidden)?)?;
+        let recalled = self.norm(recalled, Part::DraftHiddenNorm, hidden)?;
+        let recalled = self.linear(recalled, input.columns(hidden..2 * hidden)?)?;
+        let x = self.plan.add(token, recalled)?;
+        let x = self.residual(x, [Part::MixerNorm, Part::MixerOutputNorm], Self::attention)?;
+        let x = self.plan.gather(x)?;
+        let x = self.residual(x, [Part::FfnNorm, Part::FfnOutputNorm], Self::feed_forward)?;
+        Ok([x, self.logits(x, Part::DraftNorm, model.head)?])
+    }
+
+    fn logits(&mut self, x: Value, norm: Part, head: WeightId) -> Result<Value> {
+        let (spec, x) = (self.spec, self.norm(x, norm, self.spec.hidden)?);
         let logits = self.plan.linear(x, head, None)?;
         let last = [spec.logit_scale.map(Activation::Scale), spec.logit_softcap.map(Activation::Softcap)];
         last.into_iter().flatten().try_fold(logits, |logits, activation| self.plan.activate(logits, activation))
@@ -92,7 +144,7 @@ impl Decoder<'_> {
         let mut gate = None;
         if spec.gated {
             let query_row = |i: usize| i / dim * 2 * dim + i % dim;
-            gate = Some(q.select(width, |i| query_row(i) + dim)?);
+            gate = Some(Projection { part: Part::QueryGate, ..q.select(width, |i| query_row(i) + dim)? });
             q = q.select(width, query_row)?;
         }
         let (window, rope) = self.reach()?;
@@ -187,9 +239,9 @@ impl Decoder<'_> {
         let [gate, up, down] = self.weights.experts(count, width, self.spec.hidden)?;
         let bias = spec.route_bias.then(|| self.weights.vector(Part::RouterBias, &[count])).transpose()?;
         let route = self.plan.route(scores, Route { bias, ..spec.route })?;
-        let (gate, up) = (self.experts(x, route, gate)?, self.experts(x, route, up)?);
+        let (gate, up) = (self.experts(x, route, Side::Gate, gate)?, self.experts(x, route, Side::Up, up)?);
         let y = self.activate(Some(gate), up)?;
-        let y = self.experts(y, route, down)?;
+        let y = self.experts(y, route, Side::Down, down)?;
         let y = self.plan.combine(y, route)?;
         shared.map_or(Ok(y), |shared| self.plan.add(y, shared))
     }
@@ -217,13 +269,24 @@ impl Decoder<'_> {
         self.linear(x, projection)
     }
 
-    fn linear(&mut self, x: Value, Projection { matrix, bias }: Projection) -> Result<Value> {
-        let weight = self.plan.weight(matrix);
+    fn linear(&mut self, x: Value, Projection { part, matrix, bias }: Projection) -> Result<Value> {
+        let weight = self.weight(part, matrix);
         self.plan.linear(x, weight, bias)
     }
 
-    fn experts(&mut self, x: Value, route: Value, matrices: Vec<Matrix>) -> Result<Value> {
-        let weights = matrices.into_iter().map(|matrix| self.plan.weight(matrix)).collect();
+    fn experts(&mut self, x: Value, route: Value, side: Side, matrices: Vec<Matrix>) -> Result<Value> {
+        let weights =
+            (0..).zip(matrices).map(|(expert, matrix)| self.weight(Part::Expert(expert, side), matrix)).collect();
         self.plan.experts(x, route, weights)
+    }
+
+    fn table(&mut self, part: Part, rows: usize) -> Result<WeightId> {
+        let matrix = self.weights.table(part, rows, self.spec.hidden)?;
+        Ok(self.weight(part, matrix))
+    }
+
+    fn weight(&mut self, part: Part, matrix: Matrix) -> WeightId {
+        self.parts.push((self.weights.layer, part));
+        self.plan.weight(matrix)
     }
 }

@@ -4,15 +4,14 @@ use crate::{
     Model, Result,
     families::Family,
     formats::{self, MTP, hf},
-    spec::{DeltaSpec, Spec},
+    spec::Spec,
     stored::Stored,
     weights::{Part, Side, Source},
 };
 use lowbeam_codec::{Matrix, Tensor};
 use lowbeam_format::{Checkpoint, Format};
-use lowbeam_plan::{Error, HeadOrder, ensure};
+use lowbeam_plan::{Error, ensure};
 use serde_json::{Value, json};
-use std::sync::Arc;
 
 /// What a converter must know about a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,6 +103,7 @@ pub fn export(checkpoint: &Checkpoint) -> Result<Export> {
         tensors: tensors.iter().map(|(tensor, _)| (tensor.name().into(), tensor.clone())).collect(),
         tables: Vec::new(),
         text: Default::default(),
+        lineage: Default::default(),
     });
     let model = model.map_err(|error| Error(format!("CMF cannot describe this model: {error}")))?;
     if let Some((layers, head)) = draft_head(checkpoint, &spec, centred)? {
@@ -117,17 +117,10 @@ pub fn export(checkpoint: &Checkpoint) -> Result<Export> {
 
 /// The layers and tensors of a multi-token prediction head, if it is whole and has nothing unknown in it.
 fn draft_head(checkpoint: &Checkpoint, spec: &Spec, centred: bool) -> Result<Option<(usize, Tensors)>> {
-    const OWN: [(&str, &str, Role); 4] = [
-        ("enorm", "pre_fc_norm_embedding", Role::Vector),
-        ("hnorm", "pre_fc_norm_hidden", Role::Vector),
-        ("eh_proj", "fc", Role::Projection),
-        ("norm", "norm", Role::Vector),
-    ];
-    let mut stored = Stored::new(checkpoint);
-    stored.rename("model.mtp.", "mtp.")?;
-    stored.skip("", |name| !name.starts_with("mtp."));
-    stored.rename("mtp.layers.", "model.layers.")?;
-    let mut walk = Walk { spec, stored, centred, layer: 0, out: Vec::new() };
+    const OWN: [(&str, Role); 4] =
+        [("enorm", Role::Vector), ("hnorm", Role::Vector), ("eh_proj", Role::Projection), ("norm", Role::Vector)];
+    let mut walk =
+        Walk { spec, stored: crate::draft_head::stored(checkpoint, spec)?, centred, layer: 0, out: Vec::new() };
     let mut layers = 0;
     while walk.stored.shape(&format!("model.layers.{layers}.input_layernorm.weight")).is_some() {
         walk.layer(layers)?;
@@ -135,9 +128,8 @@ fn draft_head(checkpoint: &Checkpoint, spec: &Spec, centred: bool) -> Result<Opt
     }
     let inside = |(tensor, role): &(Tensor, Role)| (tensor.renamed(tensor.name().replacen('.', ".mtp.", 1)), *role);
     let mut tensors: Vec<_> = walk.out.iter().map(inside).collect();
-    for (name, other, role) in OWN {
-        let mut take = |name| walk.take(&format!("mtp.{name}.weight"));
-        let Some(tensor) = take(name).or_else(|| take(other)) else { return Ok(None) };
+    for (name, role) in OWN {
+        let Some(tensor) = walk.take(&format!("mtp.{name}.weight")) else { return Ok(None) };
         tensors.push((tensor.renamed(format!("model.mtp.{name}.weight")), role));
     }
     let sound = |(tensor, role): &(Tensor, Role)| *role == Role::Vector || tensor.shape().len() == 2;
@@ -237,7 +229,7 @@ impl Walk<'_> {
             let mut values = tensor.to_f32()?;
             let taps = if part == DeltaConv { self.spec.delta.as_ref().map_or(1, |delta| delta.taps) } else { 1 };
             let len = values.len() / taps;
-            if let Some(order) = self.order(part, len) {
+            if let Some(order) = layout.order(self.spec, part, len) {
                 values = order.iter().flat_map(|i| &values[i * taps..][..taps]).copied().collect();
             }
             if is_gain && self.centred && !layout.centred_gains {
@@ -249,7 +241,7 @@ impl Walk<'_> {
             Tensor::from_f32(name, if part == DeltaConv { vec![len, 1, taps] } else { vec![len] }, &values)
         } else {
             let matrix = tensor.matrix()?;
-            match self.order(part, if part == DeltaOut { matrix.cols() } else { matrix.rows() }) {
+            match layout.order(self.spec, part, if part == DeltaOut { matrix.cols() } else { matrix.rows() }) {
                 Some(order) if part == DeltaOut => Tensor::view(name, matrix, Some(order))?,
                 Some(order) => Tensor::view(name, matrix.select_rows(order.iter().copied())?, None)?,
                 None if tensor.shape().len() == 2 => tensor.renamed(name),
@@ -258,26 +250,6 @@ impl Walk<'_> {
         };
         self.out.push((tensor, role));
         Ok(())
-    }
-
-    /// Where the file keeps each of a part's `len` channels, if not in CMF's order.
-    fn order(&self, part: Part, len: usize) -> Option<Arc<[usize]>> {
-        use Part::*;
-        if matches!(part, Query | Key) && self.spec.layout.interleaved {
-            let (dim, half) = (self.spec.attention.head_dim, self.spec.attention.head_dim.div_ceil(2));
-            return Some((0..len).map(|i| i / dim * dim + i % dim % half * 2 + i % dim / half).collect());
-        }
-        let delta = self.spec.delta.as_ref().filter(|_| self.spec.layout.head_order == HeadOrder::Tiled)?;
-        let DeltaSpec { key_heads, value_heads, value_dim, .. } = *delta;
-        let dim = match part {
-            DeltaQkv | DeltaConv | DeltaZ | DeltaOut => value_dim,
-            DeltaA | DeltaB | DeltaDecay | DeltaBias => 1,
-            _ => return None,
-        };
-        // The value heads come last.
-        let (first, share) = (len - value_heads * dim, value_heads / key_heads);
-        let tiled = |i: usize| first + (i / dim % share * key_heads + i / dim / share) * dim + i % dim;
-        Some((0..first).chain((0..len - first).map(tiled)).collect())
     }
 
     fn weight(&mut self, part: Part) -> Option<Tensor> {
@@ -290,8 +262,7 @@ impl Walk<'_> {
 
     /// Building the model has checked the shapes already.
     fn take(&mut self, name: &str) -> Option<Tensor> {
-        let shape = self.stored.shape(name)?.to_vec();
-        self.stored.take(name, Part::Embedding, &shape).ok()
+        self.stored.remove(name).cloned()
     }
 }
 

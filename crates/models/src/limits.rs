@@ -14,6 +14,9 @@ pub const MAX_CONTEXT: usize = 1 << 24;
 pub const MAX_CONV_TAPS: usize = 64;
 /// The numbers in one layer's recurrent state, which no tensor's size bounds.
 pub const MAX_STATE: usize = 1 << 23;
+/// Of a LoRA, and the entries of its `alpha_pattern`.
+pub const MAX_RANK: usize = 1 << 10;
+pub const MAX_PATTERNS: usize = 1 << 12;
 
 pub const EPSILON: RangeInclusive<f64> = 1e-20..=1.0;
 pub const ROPE_BASE: RangeInclusive<f64> = 2.0..=1e12;

@@ -41,11 +41,11 @@ pub fn random(shape: &str, codec: Codec) -> Result<Model> {
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
         "vocab_size": 151_936, "max_position_embeddings": 40_960, "rope_theta": 1e6,
     });
-    generate(common, own, codec)
+    generate(common, own, codec, false)
 }
 
 /// Two to four layers with all that marks the family, 384 tokens and 512 positions, in widths that suit the codec.
-/// Every expert is chosen, since a random router is often near a tie that any rounding would tip.
+/// The hybrids have a draft head. Every expert is chosen, since a random router is often near a tie that any rounding would tip.
 pub fn random_tiny(family: &str, codec: Codec) -> Result<Model> {
     let width = codec.col_multiple().max(128);
     let mut own = match family {
@@ -72,7 +72,7 @@ pub fn random_tiny(family: &str, codec: Codec) -> Result<Model> {
         "num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": width,
         "vocab_size": 384, "max_position_embeddings": 512,
     });
-    generate(common, own, codec)
+    generate(common, own, codec, family.starts_with("qwen3_5"))
 }
 
 fn unknown(what: &str, name: &str, known: &[&str]) -> Error {
@@ -80,11 +80,12 @@ fn unknown(what: &str, name: &str, known: &[&str]) -> Error {
 }
 
 /// Builds the Hugging Face config that is `common` overridden by `own`.
-fn generate(common: Value, own: Value, codec: Codec) -> Result<Model> {
+fn generate(common: Value, own: Value, codec: Codec, drafts: bool) -> Result<Model> {
     let keys = [&common, &own].into_iter().filter_map(Value::as_object).flatten();
     let (family, mut spec) = hf::describe(&keys.map(|(key, value)| (key.clone(), value.clone())).collect())?;
     spec.layout = Layout { name: spec.layout.name, ..hf::LAYOUT };
-    decoder::build(family.name, &spec, &mut Generator { codec, rng: fastrand::Rng::with_seed(1) })
+    let [mut own, mut head] = [1, 2].map(|seed| Generator { codec, rng: fastrand::Rng::with_seed(seed) });
+    decoder::build(family, spec, &mut own, drafts.then_some(&mut head))
 }
 
 struct Generator {

@@ -33,6 +33,11 @@ impl<'a> Stored<'a> {
         }
     }
 
+    /// The same for entries that are used elsewhere.
+    pub fn ignore(&mut self, matches: impl Fn(&str) -> bool) {
+        self.left.retain(|name, _| !matches(name));
+    }
+
     /// Tells the user of something else that is left out.
     pub fn note(&mut self, what: String) {
         self.skipped.push(what);
@@ -53,15 +58,27 @@ impl<'a> Stored<'a> {
         self.left.keys().any(|name| name.ends_with(ending))
     }
 
+    /// Takes a tensor of any shape, if it is there.
+    pub fn remove(&mut self, name: &str) -> Option<&'a Tensor> {
+        self.shape(name)?;
+        self.left.remove(name)?
+    }
+
     /// Refuses whatever is left, and otherwise says what was skipped.
     pub fn finish(self, family: &str) -> Result<Vec<String>> {
+        self.finish_with(|tensors| {
+            format!(
+                "{tensors} would go unused: the file is a variant of {family} that lowbeam does not support, or its \
+                 config belongs to another model"
+            )
+        })
+    }
+
+    pub fn finish_with(self, message: impl FnOnce(String) -> String) -> Result<Vec<String>> {
         let Some((name, tensor)) = self.left.first_key_value() else { return Ok(self.skipped) };
         let name = shown(tensor.map_or(name.as_str(), Tensor::name));
         let others = if self.left.len() > 1 { format!(" and {} more", self.left.len() - 1) } else { String::new() };
-        Err(Error(format!(
-            "tensor {name}{others} would go unused: the file is a variant of {family} that lowbeam does not support, \
-             or its config belongs to another model"
-        )))
+        Err(Error(message(format!("tensor {name}{others}"))))
     }
 }
 

@@ -1,12 +1,16 @@
 //! Weights by their role. Hides how a file names, fuses, transposes and transforms them.
 
-use crate::{Result, spec::Size, stored::missing};
-use lowbeam_codec::{Matrix, Tensor};
+use crate::{
+    Result,
+    spec::{DeltaSpec, Size, Spec},
+    stored::missing,
+};
+use lowbeam_codec::{Codec, Matrix, Tensor};
 use lowbeam_plan::{HeadOrder, Vector, ensure};
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 /// The role of a weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Part {
     Embedding,
     Positions,
@@ -17,6 +21,8 @@ pub enum Part {
     FfnNorm,
     FfnOutputNorm,
     Query,
+    /// The rows of a gated query that are its gate.
+    QueryGate,
     Key,
     Value,
     QueryNorm,
@@ -38,6 +44,11 @@ pub enum Part {
     Expert(usize, Side),
     Shared(Side),
     SharedWeight,
+    /// Of a multi-token prediction head: the norms of its two inputs, the projection of both, and its last norm.
+    DraftEmbeddingNorm,
+    DraftHiddenNorm,
+    DraftInput,
+    DraftNorm,
     /// Those that some files stack, in this order, in place of the parts above.
     QueryKeyValue,
     DeltaQkvZ,
@@ -51,7 +62,7 @@ pub enum Part {
 }
 
 /// The matrices of a feed-forward network.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {
     Gate,
     Up,
@@ -84,6 +95,28 @@ pub struct Layout {
     pub head_order: HeadOrder,
 }
 
+impl Layout {
+    /// Where such a file keeps each of a part's `len` channels, if not in CMF's order.
+    pub fn order(&self, spec: &Spec, part: Part, len: usize) -> Option<Arc<[usize]>> {
+        use Part::*;
+        if matches!(part, Query | Key) && self.interleaved {
+            let (dim, half) = (spec.attention.head_dim, spec.attention.head_dim.div_ceil(2));
+            return Some((0..len).map(|i| i / dim * dim + i % dim % half * 2 + i % dim / half).collect());
+        }
+        let delta = spec.delta.as_ref().filter(|_| self.head_order == HeadOrder::Tiled)?;
+        let DeltaSpec { key_heads, value_heads, value_dim, .. } = *delta;
+        let dim = match part {
+            DeltaQkv | DeltaConv | DeltaZ | DeltaOut => value_dim,
+            DeltaA | DeltaB | DeltaDecay | DeltaBias => 1,
+            _ => return None,
+        };
+        // The value heads come last.
+        let (first, share) = (len - value_heads * dim, value_heads / key_heads);
+        let tiled = |i: usize| first + (i / dim % share * key_heads + i / dim / share) * dim + i % dim;
+        Some((0..first).chain((0..len - first).map(tiled)).collect())
+    }
+}
+
 /// Where tensors come from: a checkpoint, or a random generator.
 pub trait Source {
     /// The shape of a tensor that is stored and not yet taken.
@@ -95,6 +128,7 @@ pub trait Source {
 
 /// A matrix and its bias.
 pub struct Projection {
+    pub part: Part,
     pub matrix: Matrix,
     pub bias: Option<Vector>,
 }
@@ -103,11 +137,23 @@ impl Projection {
     /// Keeps the outputs `row(0)`, `row(1)` and so on, which the caller keeps in range.
     pub fn select(&self, count: usize, row: impl Fn(usize) -> usize) -> Result<Self> {
         let matrix = self.matrix.select_rows((0..count).map(&row))?;
-        Ok(Self { matrix, bias: self.bias.as_ref().map(|bias| (0..count).map(|i| bias[row(i)]).collect()) })
+        Ok(Self {
+            part: self.part,
+            matrix,
+            bias: self.bias.as_ref().map(|bias| (0..count).map(|i| bias[row(i)]).collect()),
+        })
     }
 
-    fn slice(&self, rows: Range<usize>) -> Result<Self> {
+    /// Keeps some inputs, in floats or 8 bits, since a codec's groups cannot be cut.
+    pub fn columns(&self, columns: Range<usize>) -> Result<Self> {
+        let codec = if self.matrix.codec().is_float() { self.matrix.codec() } else { Codec::Q8TwoField };
+        let view = Tensor::view(self.matrix.name(), self.matrix.clone(), Some(columns.collect()))?;
+        Ok(Self { part: self.part, matrix: view.matrix()?.encode(codec)?, bias: None })
+    }
+
+    fn slice(&self, part: Part, rows: Range<usize>) -> Result<Self> {
         Ok(Self {
+            part,
             matrix: self.matrix.slice_rows(rows.clone())?,
             bias: self.bias.as_ref().map(|bias| bias[rows].into()),
         })
@@ -171,7 +217,7 @@ impl Weights<'_> {
             true => self.matrix(part, &[cols, rows])?.transposed()?,
             false => self.matrix(part, &[rows, cols])?,
         };
-        Ok(Projection { matrix, bias: bias.then(|| self.bias(part, rows)).transpose()? })
+        Ok(Projection { part, matrix, bias: bias.then(|| self.bias(part, rows)).transpose()? })
     }
 
     /// Projections of one input, each with its rows, whether the file stores them apart or as one `stack`.
@@ -188,7 +234,7 @@ impl Weights<'_> {
         for (part, rows) in parts {
             end += rows;
             found.push(match &stack {
-                Some(stack) => stack.slice(end - rows..end)?,
+                Some(stack) => stack.slice(part, end - rows..end)?,
                 None => self.projection(part, rows, cols, bias)?,
             });
         }

@@ -1,6 +1,6 @@
 //! The contract between the engine and a device.
 
-use crate::{Error, Plan, Result, Step};
+use crate::{Error, Plan, Result, Skill, Step};
 use std::ops::Range;
 
 /// The most that steps will ask of a compiled plan. Pages and slots cost nothing until a step names them.
@@ -34,6 +34,11 @@ pub trait Backend {
 
     /// The tokens in a step at which prefill is fastest.
     fn preferred_rows(&self) -> usize;
+
+    /// What a step of a few rows takes beyond one of a single row, as shares of that: once, and for each further row.
+    fn row_costs(&self) -> [f32; 2] {
+        [0.0, 1.0]
+    }
 
     /// The relative error that its number formats add to a product, if that is more than f32's own.
     fn rounding(&self) -> f32 {
@@ -74,6 +79,12 @@ pub trait Executor: Send {
     /// Asked once, right after compiling.
     fn cache_memory(&self) -> CacheMemory {
         CacheMemory::default()
+    }
+
+    /// Puts a skill of the compiled plan in a slot, from 1 to [`SKILL_SLOTS`](crate::SKILL_SLOTS), or empties that. After
+    /// a failure the slot is empty.
+    fn set_skill(&mut self, _slot: u32, _skill: Option<&Skill>) -> Result<()> {
+        Err(Error("this device takes no skills".into()))
     }
 
     /// Whether steps may have [`Step::picks`], and so be submitted before the tokens of the step before are known.

@@ -16,11 +16,18 @@ impl Buffers {
         for (at, stage) in stages.iter().enumerate() {
             stage.inputs().iter().for_each(|input| last_reader[input.0] = at);
         }
+        let head = plan.draft_head();
+        head.inspect(|head| last_reader[head.recalled.0] = usize::MAX);
         let (mut lengths, mut homes) = (Vec::<usize>::new(), vec![usize::MAX; plan.nodes().len()]);
         // The last stage that reads each buffer's present value.
         let mut busy_until: Vec<usize> = Vec::new();
         for (at, stage) in stages.iter().enumerate() {
             for out in stage.outputs() {
+                // A recall finds either in one place.
+                if let Some(head) = head.filter(|head| head.carried == out) {
+                    homes[out.0] = homes[head.recalled.0];
+                    continue;
+                }
                 let shape = plan.shape(out);
                 let length = shape.row_count(capacity.rows, capacity.outputs) * shape.width;
                 let free = (0..lengths.len()).filter(|&buffer| busy_until[buffer] < at);

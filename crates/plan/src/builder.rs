@@ -1,8 +1,8 @@
 //! Builds a plan op by op and checks every shape, so that back ends need not.
 
 use crate::{
-    Activation, Attention, Conv, Delta, Error, Index, Node, Norm, Op, Plan, Result, Rope, Route, Rows, Shape, Value,
-    Vector, WeightId, ensure,
+    Activation, Attention, Conv, Delta, DraftHead, Error, Index, Node, Norm, Op, Plan, Result, Rope, Route, Rows,
+    Shape, Value, Vector, WeightId, ensure,
 };
 use lowbeam_codec::Matrix;
 
@@ -130,12 +130,32 @@ impl Builder {
         self.push(Op::Gather { x }, Shape { rows: Rows::Outputs, ..shape })
     }
 
+    /// Begins a draft head, right after the model's logits.
+    pub fn recall(&mut self, x: Value) -> Result<Value> {
+        let shape = self.per_token(x)?;
+        self.push(Op::Recall { x }, shape)
+    }
+
+    /// Ends a plan with a draft head at that head's logits. A further draft recalls `carried`.
+    pub fn finish_with_head(self, logits: Value, carried: Value) -> Result<Plan> {
+        let recall = |(at, node): (usize, &Node)| if let Op::Recall { x } = node.op { Some((at, x)) } else { None };
+        let (at, recalled) =
+            self.nodes.iter().enumerate().find_map(recall).ok_or(Error("nothing is recalled".into()))?;
+        let head = DraftHead { after: Value(at - 1), recalled, carried };
+        let fits =
+            self.shape(head.after) == self.shape(logits) && self.shape(carried).width == self.shape(recalled).width;
+        ensure!(fits, "a draft head must have the model's width and vocabulary");
+        let plan = self.finish(logits)?;
+        ensure!(plan.window().is_none(), "a draft head cannot go with a sliding window");
+        Ok(Plan { head: Some(head), ..plan })
+    }
+
     /// Ends the plan at `logits`, which must be the last value made and come after a [`gather`](Self::gather).
     pub fn finish(self, logits: Value) -> Result<Plan> {
         let shape = self.shape(logits);
         let last = logits.0 + 1 == self.nodes.len() && shape.rows == Rows::Outputs && shape.choices.is_none();
         ensure!(last, "a plan must end with its logits, on the gathered rows");
-        Ok(Plan { nodes: self.nodes, weights: self.weights, byte_cache: false })
+        Ok(Plan { nodes: self.nodes, weights: self.weights, byte_cache: false, head: None })
     }
 
     fn push(&mut self, op: Op, shape: Shape) -> Result<Value> {

@@ -11,10 +11,12 @@ use crate::{Error, Op, Plan, Result, Value, Vector, WeightId};
 pub fn fuse(plan: &Plan) -> Result<Vec<Stage>> {
     let mut readers = vec![0; plan.nodes().len()];
     plan.nodes().iter().flat_map(|node| node.op.inputs()).for_each(|input| readers[input.0] += 1);
+    // The next step reads it.
+    plan.draft_head().inspect(|head| readers[head.carried.0] += 1);
     let graph = Graph { plan, readers };
 
     let mut needed = vec![false; plan.nodes().len()];
-    needed[plan.output().0] = true;
+    [false, true].into_iter().for_each(|drafting| needed[plan.logits(drafting).0] = true);
     let mut stages = Vec::new();
     for value in (0..needed.len()).rev() {
         if needed[value] {
@@ -103,6 +105,7 @@ impl Graph<'_> {
             (Op::Embed { table, index, scale }, _) if core == out => Stage::Embed { table, index, scale, out },
             (Op::Route { scores, route }, _) if core == out => Stage::Route { scores, route, out },
             (Op::Gather { x }, _) if core == out => Stage::Gather { x, out },
+            (Op::Recall { x }, _) if core == out => Stage::Recall { x, out },
             _ => return None,
         })
     }

@@ -12,8 +12,10 @@ mod host;
 mod op;
 mod plan;
 pub mod reference;
+mod skill;
 pub mod stage;
 mod step;
+mod step_check;
 
 pub use backend::{Backend, CacheMemory, Capacity, Executor, Interval, Ticket};
 pub use buffers::Buffers;
@@ -21,8 +23,10 @@ pub use builder::Builder;
 pub use fuse::fuse;
 pub use host::available_memory;
 pub use op::{Activation, Attention, Conv, Delta, HeadOrder, Index, Norm, NormKind, Op, Rope, Route, Vector};
-pub use plan::{Node, Plan, Rows, Shape, Value, WeightId};
-pub use step::{NO_PICK, PAGE_TOKENS, PICKED, Pick, Span, Step, StepCheck};
+pub use plan::{DraftHead, Node, Plan, Rows, Shape, Value, WeightId};
+pub use skill::{Adapter, SKILL_SLOTS, Skill};
+pub use step::{MAX_DRAFT, NO_PICK, PAGE_TOKENS, PICKED, Pick, Span, Step};
+pub use step_check::StepCheck;
 
 /// One line that names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]

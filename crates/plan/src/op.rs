@@ -80,6 +80,11 @@ pub enum Op {
     Gather {
         x: Value,
     },
+    /// Begins the draft head with rows that the step before left: those of `x`, or if that step was drafting too, those of
+    /// [`DraftHead::carried`](crate::DraftHead).
+    Recall {
+        x: Value,
+    },
 }
 
 /// References to the inputs, shared or mutable as the op is.
@@ -93,7 +98,8 @@ macro_rules! inputs_of {
             | Op::Conv { x, .. }
             | Op::Activate { x, .. }
             | Op::Route { scores: x, .. }
-            | Op::Gather { x } => vec![x],
+            | Op::Gather { x }
+            | Op::Recall { x } => vec![x],
             Op::Add { a, b } | Op::Mul { a, b } => vec![a, b],
             Op::Experts { x, route, .. } | Op::Combine { x, route } => vec![x, route],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
@@ -135,7 +141,7 @@ pub enum Index {
 }
 
 /// Normalises each run of `gain.len()` numbers: the whole row, or each head.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Norm {
     pub kind: NormKind,
     /// The factor itself: any `1 +` is already folded in.
@@ -190,7 +196,7 @@ impl Attention {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Conv {
     pub taps: usize,
     /// `[width, taps]`; the last tap meets the current token.
@@ -199,7 +205,7 @@ pub struct Conv {
 
 /// Per value head, with q and k scaled to unit length and q also by `1/sqrt(key_dim)`:
 /// `S *= exp(decay · softplus(a + dt_bias))`, `S += k · (sigmoid(b) · (v − Sᵀk))ᵀ`, and the result is `Sᵀq`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Delta {
     pub key_heads: usize,
     pub value_heads: usize,
@@ -264,7 +270,7 @@ impl Activation {
 }
 
 /// Keeps the `top_k` best experts, ties going to the lower number.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub top_k: usize,
     /// A sigmoid of each score in place of a softmax over all.

@@ -39,12 +39,23 @@ pub struct Node {
     pub shape: Shape,
 }
 
-/// A checked list of ops in running order, made by a [`Builder`](crate::Builder). The last one makes the logits.
+/// The ops after the model's logits, which guess the tokens after the next. Only drafting steps run them.
+#[derive(Clone, Copy, Debug)]
+pub struct DraftHead {
+    /// The model's logits.
+    pub after: Value,
+    /// What its `Recall` reads after a step of the model, and after one of its own.
+    pub recalled: Value,
+    pub carried: Value,
+}
+
+/// A checked list of ops in running order, made by a [`Builder`](crate::Builder).
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) nodes: Vec<Node>,
     pub(crate) weights: Vec<Matrix>,
     pub(crate) byte_cache: bool,
+    pub(crate) head: Option<DraftHead>,
 }
 
 impl Plan {
@@ -60,8 +71,22 @@ impl Plan {
         self.nodes[value.0].shape
     }
 
+    /// The model's logits.
     pub fn output(&self) -> Value {
-        Value(self.nodes.len() - 1)
+        self.logits(false)
+    }
+
+    pub fn logits(&self, drafting: bool) -> Value {
+        self.head.filter(|_| !drafting).map_or(Value(self.nodes.len() - 1), |head| head.after)
+    }
+
+    pub fn draft_head(&self) -> Option<DraftHead> {
+        self.head
+    }
+
+    /// Whether a step of this kind makes the value.
+    pub fn runs(&self, value: Value, drafting: bool) -> bool {
+        (value > self.output()) == drafting
     }
 
     /// Makes attention round each key and value to whole 127ths of its greatest magnitude, and so keep a byte a number.
@@ -107,6 +132,11 @@ impl Plan {
         self.per_token(Matrix::stored_bytes, |_| true)
     }
 
+    /// The same for one step of the draft head.
+    pub fn draft_bytes(&self) -> usize {
+        self.nodes[self.output().0 + 1..].iter().map(|node| self.cost(node, Matrix::stored_bytes)).sum()
+    }
+
     /// The multiply-adds with weights that one prompt token takes, less those made only for wanted logits.
     pub fn products_per_token(&self) -> usize {
         self.per_token(|matrix| matrix.rows() * matrix.cols(), |shape| shape.rows == Rows::Tokens)
@@ -123,15 +153,19 @@ impl Plan {
     }
 
     fn per_token(&self, cost: impl Fn(&Matrix) -> usize, counted: impl Fn(Shape) -> bool) -> usize {
+        let counted = self.nodes[..=self.output().0].iter().filter(|node| counted(node.shape));
+        counted.map(|node| self.cost(node, &cost)).sum()
+    }
+
+    fn cost(&self, node: &Node, cost: impl Fn(&Matrix) -> usize) -> usize {
         let cost = |id: &WeightId| cost(&self.weights[id.0]);
-        let of_node = |node: &Node| match &node.op {
+        match &node.op {
             Op::Linear { weight, .. } => cost(weight),
             Op::Experts { weights, .. } => {
                 weights.iter().map(cost).sum::<usize>() / weights.len() * node.shape.choices.unwrap_or(1)
             }
             _ => 0,
-        };
-        self.nodes.iter().filter(|node| counted(node.shape)).map(of_node).sum()
+        }
     }
 
     fn ops(&self) -> impl Iterator<Item = &Op> {

@@ -2,11 +2,11 @@
 
 use crate::{
     Attention, Backend, CacheMemory, Capacity, Conv, Delta, Executor, Index, Node, Norm, NormKind, Op, PAGE_TOKENS,
-    Plan, Result, Rope, Step, StepCheck, Ticket, Value, available_memory, ensure,
+    Plan, Result, Rope, Skill, Step, StepCheck, Ticket, Value, WeightId, available_memory, ensure,
 };
 use lowbeam_codec::{Form, Matrix, OpenMatrix, Plane};
 use rayon::prelude::*;
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reference;
@@ -22,12 +22,12 @@ impl Backend for Reference {
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
         Ok(Box::new(Interpreter {
-            weights: plan.weights().iter().map(Matrix::open).collect::<std::result::Result<_, _>>()?,
+            variants: HashMap::from([(0, Variant::new(plan, &[])?)]),
             check: StepCheck::new(plan, capacity),
             caches: vec![Store::new(); plan.nodes().len()],
             states: vec![Store::new(); plan.nodes().len()],
-            plan: plan.clone(),
             logits: Vec::new(),
+            carried: Vec::new(),
             steps: 0,
         }))
     }
@@ -36,13 +36,43 @@ impl Backend for Reference {
 /// One node's pages, or its recurrent states, by number.
 type Store = HashMap<u32, Vec<f32>>;
 
-struct Interpreter {
+/// The model, or a skill.
+struct Variant {
     plan: Plan,
-    weights: Vec<OpenMatrix>,
+    weights: Vec<Arc<OpenMatrix>>,
+    /// The values of each adapter's `down` and `up`.
+    adapters: HashMap<WeightId, [Vec<f32>; 2]>,
+}
+
+impl Variant {
+    fn new(plan: &Plan, shared: &[Arc<OpenMatrix>]) -> Result<Self> {
+        let own = plan.weights()[shared.len()..].iter().map(|matrix| Ok(Arc::new(matrix.open()?)));
+        let weights = shared.iter().cloned().map(Ok).chain(own).collect::<Result<_>>()?;
+        Ok(Self { plan: plan.clone(), weights, adapters: HashMap::new() })
+    }
+
+    fn linear(&self, id: WeightId, x: &[f32]) -> Vec<f32> {
+        let matrix = &self.weights[id.0];
+        let mut y = linear(matrix, x);
+        if let Some([down, up]) = self.adapters.get(&id) {
+            for (x, y) in x.chunks(matrix.cols()).zip(y.chunks_mut(matrix.rows())) {
+                let middle: Vec<f32> = down.chunks(x.len()).map(|row| dot(row, x)).collect();
+                y.iter_mut().zip(up.chunks(middle.len())).for_each(|(y, row)| *y += dot(row, &middle));
+            }
+        }
+        y
+    }
+}
+
+struct Interpreter {
+    /// By slot; the model has 0.
+    variants: HashMap<u32, Variant>,
     check: StepCheck,
     caches: Vec<Store>,
     states: Vec<Store>,
     logits: Vec<f32>,
+    /// What the last step left for the draft head.
+    carried: Vec<f32>,
     steps: u64,
 }
 
@@ -54,18 +84,13 @@ impl Executor for Interpreter {
                 store.insert(*to, store.get(from).cloned().unwrap_or_default());
             }
         }
-        let mut last_reader = HashMap::new();
-        for (at, node) in self.plan.nodes().iter().enumerate() {
-            last_reader.extend(node.op.inputs().into_iter().map(|input| (input, at)));
+        let (mut logits, mut carried) = (Vec::new(), Vec::new());
+        for (skill, spans) in step.runs(|_| true) {
+            let [own_logits, own_carried] = self.forward(skill, &step.slice(spans).0);
+            logits.extend(own_logits);
+            carried.extend(own_carried);
         }
-        let mut values = Vec::new();
-        for at in 0..self.plan.nodes().len() {
-            values.push(self.run(at, &values, step));
-            for input in self.plan.nodes()[at].op.inputs().into_iter().filter(|input| last_reader[input] == at) {
-                values[input.0] = Vec::new();
-            }
-        }
-        self.logits = values.pop().unwrap_or_default();
+        (self.logits, self.carried) = (logits, carried);
         self.steps += 1;
         Ok(Ticket(self.steps))
     }
@@ -75,12 +100,23 @@ impl Executor for Interpreter {
         Ok(&self.logits)
     }
 
+    fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {
+        self.check.set_skill(slot, false)?;
+        self.variants.remove(&slot);
+        let Some(skill) = skill else { return Ok(()) };
+        let adapters =
+            skill.adapters().iter().map(|(&id, adapter)| Ok((id, adapter.values()?))).collect::<Result<_>>()?;
+        self.variants.insert(slot, Variant { adapters, ..Variant::new(skill.plan(), &self.variants[&0].weights)? });
+        self.check.set_skill(slot, true).map(drop)
+    }
+
     fn cache_memory(&self) -> CacheMemory {
+        let plan = &self.variants[&0].plan;
         // The weights stay in their mapped files, whose pages count as available.
-        let weights: usize = self.plan.weights().iter().map(Matrix::stored_bytes).sum();
+        let weights: usize = plan.weights().iter().map(Matrix::stored_bytes).sum();
         let room = available_memory().map(|bytes| bytes.saturating_sub(weights).max(bytes / 4) / 2);
         let mut memory = CacheMemory { room, ..CacheMemory::default() };
-        for Node { op, shape } in self.plan.nodes() {
+        for Node { op, shape } in plan.nodes() {
             let (total, numbers) = match op {
                 Op::Attention { attention, .. } => (
                     if attention.window.is_some() { &mut memory.window_page } else { &mut memory.page },
@@ -97,11 +133,29 @@ impl Executor for Interpreter {
 }
 
 impl Interpreter {
-    fn run(&mut self, at: usize, values: &[Vec<f32>], step: &Step) -> Vec<f32> {
-        let Node { op, shape } = &self.plan.nodes()[at];
+    /// The logits of spans of one skill, and what they leave for the draft head.
+    fn forward(&mut self, skill: u32, step: &Step) -> [Vec<f32>; 2] {
+        let plan = &self.variants[&skill].plan;
+        let (logits, first) = (plan.logits(step.drafting), if step.drafting { plan.output().0 + 1 } else { 0 });
+        let carried = plan.draft_head().map(|head| if step.drafting { head.carried } else { head.recalled });
+        let inputs: Vec<_> = plan.nodes()[..=logits.0].iter().map(|node| node.op.inputs()).collect();
+        let readers = inputs.iter().enumerate().flat_map(|(at, inputs)| inputs.iter().map(move |&input| (input, at)));
+        let (last_reader, mut values) = (HashMap::<_, _>::from_iter(readers), vec![Vec::new(); first]);
+        for (at, inputs) in inputs.iter().enumerate().skip(first) {
+            values.push(self.run(skill, at, &values, step));
+            for input in inputs.iter().filter(|&&input| last_reader[&input] == at && Some(input) != carried) {
+                values[input.0] = Vec::new();
+            }
+        }
+        [Some(logits), carried].map(|value| value.map(|value| std::mem::take(&mut values[value.0])).unwrap_or_default())
+    }
+
+    fn run(&mut self, skill: u32, at: usize, values: &[Vec<f32>], step: &Step) -> Vec<f32> {
+        let variant @ Variant { plan, weights, .. } = &self.variants[&skill];
+        let Node { op, shape } = &plan.nodes()[at];
         let all = |value: &Value| values[value.0].as_slice();
         let row = |value: &Value, row: usize| {
-            let width = self.plan.shape(*value).width;
+            let width = plan.shape(*value).width;
             &values[value.0][row * width..][..width]
         };
         let mut out = vec![0.0; shape.row_count(step.tokens.len(), step.outputs.len()) * shape.width];
@@ -110,13 +164,13 @@ impl Interpreter {
             Op::Embed { table, index, scale } => {
                 for ((r, y), position) in rows.zip(step.positions()) {
                     let entry = if *index == Index::Token { step.tokens[r] as usize } else { position };
-                    self.weights[table.0].decode_row(entry, y);
+                    weights[table.0].decode_row(entry, y);
                     y.iter_mut().for_each(|y| *y *= scale);
                 }
             }
             Op::Norm { x, norm } => out = all(x).chunks(norm.gain.len()).flat_map(|x| normalize(norm, x)).collect(),
             Op::Linear { x, weight, bias } => {
-                out = linear(&self.weights[weight.0], all(x));
+                out = variant.linear(*weight, all(x));
                 out.iter_mut().zip(bias.iter().flat_map(|bias| bias.iter()).cycle()).for_each(|(y, bias)| *y += bias);
             }
             Op::Rope { x, rope } => {
@@ -126,7 +180,7 @@ impl Interpreter {
                 }
             }
             Op::Attention { q, k, v, attention } => {
-                let kept = |x: &[f32]| if self.plan.has_byte_cache() { round_to_bytes(x) } else { x.to_vec() };
+                let kept = |x: &[f32]| if plan.has_byte_cache() { round_to_bytes(x) } else { x.to_vec() };
                 let [k, v] = [k, v].map(|x| all(x).chunks(attention.head_dim).flat_map(kept).collect::<Vec<_>>());
                 attend(attention, [all(q), &k, &v], step, &mut self.caches[at], &mut out);
             }
@@ -148,14 +202,14 @@ impl Interpreter {
             }
             Op::Route { scores, route } => rows.for_each(|(r, y)| route.choose(row(scores, r), y)),
             Op::Experts { x, route, weights } => {
-                let (top_k, routed) = (shape.choices.unwrap_or(1), self.plan.shape(*x).choices.is_some());
+                let (top_k, routed) = (shape.choices.unwrap_or(1), plan.shape(*x).choices.is_some());
                 for (r, y) in rows {
                     let expert = weights[row(route, r / top_k)[r % top_k] as usize];
-                    y.copy_from_slice(&linear(&self.weights[expert.0], row(x, if routed { r } else { r / top_k })));
+                    y.copy_from_slice(&variant.linear(expert, row(x, if routed { r } else { r / top_k })));
                 }
             }
             Op::Combine { x, route } => {
-                let top_k = self.plan.shape(*route).width / 2;
+                let top_k = plan.shape(*route).width / 2;
                 for (r, y) in rows {
                     for (k, weight) in row(route, r)[top_k..].iter().enumerate() {
                         y.iter_mut().zip(row(x, r * top_k + k)).for_each(|(y, x)| *y += weight * x);
@@ -163,6 +217,10 @@ impl Interpreter {
                 }
             }
             Op::Gather { x } => rows.for_each(|(r, y)| y.copy_from_slice(row(x, step.outputs[r] as usize))),
+            Op::Recall { .. } => {
+                let rows = step.spans.iter().flat_map(|span| span.recalls..span.recalls + span.rows.len());
+                out = rows.flat_map(|row| &self.carried[row * shape.width..][..shape.width]).copied().collect();
+            }
         }
         out
     }
@@ -261,12 +319,13 @@ fn recur(
 ) {
     let width = out.len() / step.tokens.len().max(1);
     for span in &step.spans {
-        let state = states.entry(span.slot).or_default();
-        if span.position == 0 {
-            state.clear();
-        }
+        let mut state = states.remove(&span.slot).filter(|_| span.position > 0).unwrap_or_default();
         state.resize(size, 0.0);
-        span.rows.clone().for_each(|row| advance(row, state, &mut out[row * width..][..width]));
+        for (i, row) in span.rows.clone().enumerate() {
+            advance(row, &mut state, &mut out[row * width..][..width]);
+            states.extend(step.saves(span).get(i).map(|&slot| (slot, state.clone())));
+        }
+        states.insert(span.slot, state);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::{Activation, Attention, Conv, Delta, Index, Norm, Rope, Route, Value, Vector, WeightId};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Stage {
     Embed { table: WeightId, index: Index, scale: f32, out: Value },
     Map(Map),
@@ -13,10 +13,11 @@ pub enum Stage {
     Route { scores: Value, route: Route, out: Value },
     Combine { x: Value, route: Value, plus: Option<Value>, out: Value },
     Gather { x: Value, out: Value },
+    Recall { x: Value, out: Value },
 }
 
 /// `activation(norm(x)) · times + plus`, row by row. `times` may have a width of 1.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Map {
     pub x: Value,
     pub norm: Option<Norm>,
@@ -27,7 +28,7 @@ pub struct Map {
 }
 
 /// Projections of one input.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Stack {
     pub x: Value,
     /// Over the whole row, before every projection.
@@ -38,7 +39,7 @@ pub struct Stack {
 }
 
 /// `activation(weights · x + bias) · (up · x) + plus`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Projection {
     pub weights: Vec<WeightId>,
     pub bias: Option<Vector>,
@@ -49,7 +50,7 @@ pub struct Projection {
 }
 
 /// Queries or keys on their way into attention: each head is normalised, then rotated.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Heads {
     pub x: Value,
     pub norm: Option<Norm>,
@@ -57,7 +58,7 @@ pub struct Heads {
 }
 
 /// `attention(q, k, v) · gate`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Attend {
     pub q: Heads,
     pub k: Heads,
@@ -68,7 +69,7 @@ pub struct Attend {
 }
 
 /// `norm(delta(qkv, a, b)) · gate`, the norm being of each head.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Recur {
     pub qkv: Value,
     pub a: Value,
@@ -77,6 +78,13 @@ pub struct Recur {
     pub norm: Option<Norm>,
     pub gate: Option<Value>,
     pub out: Value,
+}
+
+impl Stack {
+    /// Each projection's matrices, and then those of its `up`, which may be none.
+    pub fn sides(&self) -> impl Iterator<Item = &[WeightId]> {
+        self.projections.iter().flat_map(|p| [&p.weights[..], p.up.as_deref().unwrap_or_default()])
+    }
 }
 
 impl Stage {
@@ -89,7 +97,8 @@ impl Stage {
             }
             Stage::Attend(attend) => (vec![attend.q.x, attend.k.x, attend.v], vec![attend.gate]),
             Stage::Recur(recur) => (vec![recur.qkv, recur.a, recur.b], vec![recur.gate]),
-            Stage::Conv { x, .. } | Stage::Route { scores: x, .. } | Stage::Gather { x, .. } => (vec![*x], vec![]),
+            Stage::Conv { x, .. } | Stage::Route { scores: x, .. } => (vec![*x], vec![]),
+            Stage::Gather { x, .. } | Stage::Recall { x, .. } => (vec![*x], vec![]),
             Stage::Combine { x, route, plus, .. } => (vec![*x, *route], vec![*plus]),
         };
         always.into_iter().chain(optional.into_iter().flatten()).collect()
@@ -105,7 +114,8 @@ impl Stage {
             | Stage::Recur(Recur { out, .. })
             | Stage::Route { out, .. }
             | Stage::Combine { out, .. }
-            | Stage::Gather { out, .. } => vec![*out],
+            | Stage::Gather { out, .. }
+            | Stage::Recall { out, .. } => vec![*out],
         }
     }
 }

@@ -1,6 +1,5 @@
 //! One step's work: a ragged batch of rows. Decoding and prefill are only different shapes of it.
 
-use crate::{Capacity, Index, Plan, Result, ensure};
 use std::ops::Range;
 
 /// Positions in one page of the key/value cache. Attention also splits its sums here, whatever the batch.
@@ -12,13 +11,16 @@ pub const PICKED: u32 = 1 << 31;
 /// What is picked from logits that are not all finite.
 pub const NO_PICK: u32 = u32::MAX;
 
+/// The most guessed tokens that a span verifies. With the token before them they fill the smallest bucket of a GPU.
+pub const MAX_DRAFT: usize = 7;
+
 /// Flat lists, so that a caller can refill one step without allocating and a device can take it in one copy.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
     /// The spans' tokens, one after another.
     pub tokens: Vec<u32>,
     pub spans: Vec<Span>,
-    /// The spans' page tables.
+    /// The spans' page tables, and their lists of slots.
     pub pages: Vec<u32>,
     /// The rows whose logits are wanted, ascending.
     pub outputs: Vec<u32>,
@@ -30,6 +32,8 @@ pub struct Step {
     pub picks: Vec<Pick>,
     /// The picks' penalised tokens, each with its count in the answer (0 if it is only in the prompt).
     pub seen: Vec<(u32, u32)>,
+    /// Whether it runs the plan's draft head, and not the model.
+    pub drafting: bool,
 }
 
 /// How a device picks a token: as the engine's sampler would, with the same settings.
@@ -60,6 +64,12 @@ pub struct Span {
     pub window_pages: Range<usize>,
     /// Where the sequence keeps its recurrent state.
     pub slot: u32,
+    /// Within [`Step::pages`]: none, or for each row but the last, a slot that also gets the state after that row.
+    pub saves: Range<usize>,
+    /// The executor's slot of its skill, or 0. Spans of one skill are best put together.
+    pub skill: u32,
+    /// When drafting: the row of the step before that its first row recalls. The others recall those that follow.
+    pub recalls: usize,
 }
 
 impl Span {
@@ -82,10 +92,18 @@ impl Step {
         self.state_copies.clear();
         self.picks.clear();
         self.seen.clear();
+        self.drafting = false;
     }
 
     /// Adds a span, with logits for its last `outputs` tokens.
-    pub fn push(&mut self, tokens: &[u32], position: usize, tables: [&[u32]; 2], slot: u32, outputs: usize) {
+    pub fn push(
+        &mut self,
+        tokens: &[u32],
+        position: usize,
+        tables: [&[u32]; 2],
+        slot: u32,
+        outputs: usize,
+    ) -> &mut Span {
         let append = |list: &mut Vec<u32>, items: &[u32]| {
             list.extend_from_slice(items);
             list.len() - items.len()..list.len()
@@ -93,7 +111,51 @@ impl Step {
         let rows = append(&mut self.tokens, tokens);
         let [pages, window_pages] = tables.map(|table| append(&mut self.pages, table));
         self.outputs.extend((rows.end - outputs.min(rows.len())..rows.end).map(|row| row as u32));
-        self.spans.push(Span { rows, position, pages, window_pages, slot });
+        self.spans.push(Span { rows, position, pages, window_pages, slot, ..Span::default() });
+        self.spans.last_mut().expect("just pushed")
+    }
+
+    /// Gives the last span its [`saves`](Span::saves).
+    pub fn save_states(&mut self, slots: &[u32]) {
+        self.spans
+            .last_mut()
+            .into_iter()
+            .for_each(|span| span.saves = self.pages.len()..self.pages.len() + slots.len());
+        self.pages.extend_from_slice(slots);
+    }
+
+    pub fn saves(&self, span: &Span) -> &[u32] {
+        &self.pages[span.saves.clone()]
+    }
+
+    /// The runs of spans that can share a stage, each with the skill whose own stage it needs, or 0.
+    pub fn runs(&self, has_own: impl Fn(u32) -> bool + Copy) -> impl Iterator<Item = (u32, Range<usize>)> {
+        let own = move |span: &Span| if span.skill > 0 && has_own(span.skill) { span.skill } else { 0 };
+        self.spans.chunk_by(move |a, b| own(a) == own(b)).scan(0, move |end, run| {
+            *end += run.len();
+            Some((own(&run[0]), *end - run.len()..*end))
+        })
+    }
+
+    /// Some spans as a step of their own, with no picks or copies; and its first row and first output in this one.
+    pub fn slice(&self, spans: Range<usize>) -> (Step, [usize; 2]) {
+        let rows = self.spans[spans.start].rows.start..self.spans[spans.end - 1].rows.end;
+        let [first, end] = [rows.start, rows.end].map(|row| self.outputs.partition_point(|&own| (own as usize) < row));
+        let moved =
+            |span: &Span| Span { rows: span.rows.start - rows.start..span.rows.end - rows.start, ..span.clone() };
+        let step = Step {
+            tokens: self.tokens[rows.clone()].to_vec(),
+            spans: self.spans[spans].iter().map(moved).collect(),
+            pages: self.pages.clone(),
+            outputs: self.outputs[first..end].iter().map(|row| row - rows.start as u32).collect(),
+            drafting: self.drafting,
+            ..Step::default()
+        };
+        (step, [rows.start, first])
+    }
+
+    pub fn span_of(&self, row: usize) -> &Span {
+        &self.spans[self.spans.partition_point(|span| span.rows.end <= row)]
     }
 
     /// The page table that a layer with or without a sliding window uses for a span.
@@ -104,103 +166,5 @@ impl Step {
     /// Each row's position.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
         self.spans.iter().flat_map(|span| span.position..span.end())
-    }
-}
-
-/// What every step of a compiled plan must keep to. Back ends check it first, and may then index without checks.
-#[derive(Debug)]
-pub struct StepCheck {
-    capacity: Capacity,
-    vocabulary: usize,
-    positions: usize,
-    full: bool,
-    window: Option<usize>,
-    recurrent: bool,
-    written: Vec<(u8, u32)>,
-    /// The picks of the last step, if the device makes any.
-    picked: Option<usize>,
-}
-
-impl StepCheck {
-    pub fn new(plan: &Plan, capacity: Capacity) -> Self {
-        Self {
-            capacity,
-            vocabulary: plan.table_rows(Index::Token).unwrap_or(usize::MAX),
-            positions: plan.table_rows(Index::Position).unwrap_or(usize::MAX).min(capacity.context),
-            full: plan.has_full_attention(),
-            window: plan.window(),
-            recurrent: plan.is_recurrent(),
-            written: Vec::new(),
-            picked: None,
-        }
-    }
-
-    /// For a device that picks tokens.
-    pub fn with_picks(self) -> Self {
-        Self { picked: Some(0), ..self }
-    }
-
-    pub fn check(&mut self, step: &Step) -> Result<()> {
-        let Self { capacity, vocabulary, positions, .. } = *self;
-        let rows = step.tokens.len();
-        let fits = rows <= capacity.rows && step.outputs.len() <= capacity.outputs;
-        ensure!(fits, "a step of {rows} rows and {} outputs exceeds {capacity:?}", step.outputs.len());
-        for &token in &step.tokens {
-            let picked = token >= PICKED && ((token - PICKED) as usize) < self.picked.unwrap_or(0);
-            ensure!(
-                picked || (token as usize) < vocabulary,
-                "token id {token} is outside the vocabulary of {vocabulary}"
-            );
-        }
-        let ordered = step.outputs.is_sorted_by(|a, b| a < b) && step.outputs.iter().all(|&row| (row as usize) < rows);
-        ensure!(ordered, "a step's outputs must be its own rows, ascending");
-        let complete = step.picks.len() == step.outputs.len()
-            && step.picks.iter().all(|pick| step.seen.get(pick.seen.clone()).is_some());
-        ensure!(
-            step.picks.is_empty() || (complete && self.picked.is_some()),
-            "a step has picks that its device cannot make"
-        );
-        let slots = step.state_copies.iter().all(|&(from, to)| (from.max(to) as usize) < capacity.slots && from != to);
-        ensure!(slots, "a state copy needs two different slots below {}", capacity.slots);
-
-        self.written.clear();
-        let mut next = 0;
-        for span in &step.spans {
-            ensure!(span.rows.start == next && !span.rows.is_empty(), "a step's spans must cover its rows in order");
-            next = span.rows.end;
-            let fits = span.position < positions && span.rows.len() <= positions - span.position;
-            ensure!(fits, "a sequence is longer than the context of {positions} tokens");
-            if self.full {
-                self.check_table(step, span, None)?;
-            }
-            if self.window.is_some() {
-                self.check_table(step, span, self.window)?;
-            }
-            if self.recurrent {
-                ensure!((span.slot as usize) < capacity.slots, "state slot {} does not exist", span.slot);
-                self.written.push((2, span.slot));
-            }
-        }
-        ensure!(next == rows, "a step's spans must cover its rows in order");
-        self.written.sort_unstable();
-        ensure!(self.written.is_sorted_by(|a, b| a < b), "a step writes one page or state slot twice");
-        self.picked = self.picked.map(|_| step.picks.len());
-        Ok(())
-    }
-
-    fn check_table(&mut self, step: &Step, span: &Span, window: Option<usize>) -> Result<()> {
-        let (range, count, first) = match window {
-            None => (&span.pages, self.capacity.pages, 0),
-            Some(window) => {
-                (&span.window_pages, self.capacity.window_pages, (span.position + 1).saturating_sub(window))
-            }
-        };
-        let table = step.pages.get(range.clone()).unwrap_or_default();
-        let end = span.end().div_ceil(PAGE_TOKENS);
-        let valid = end <= table.len() && table[first / PAGE_TOKENS..end].iter().all(|&page| (page as usize) < count);
-        ensure!(valid, "a page table does not cover its sequence with pages below {count}");
-        self.written
-            .extend(table[span.position / PAGE_TOKENS..end].iter().map(|&page| (window.is_some().into(), page)));
-        Ok(())
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     survey::survey,
     targets::{self, Targets},
 };
-use lowbeam_codec::Tensor;
+use lowbeam_codec::{Tensor, printable};
 use lowbeam_format::{Checkpoint, CmfHeader, CmfWriter, TextAssets};
 use lowbeam_models::{Export, Role};
 use lowbeam_plan::Backend;
@@ -44,6 +44,10 @@ impl Conversion {
         let export = lowbeam_models::export(checkpoint)?;
         let text = lowbeam_text::portable(&checkpoint.text)?;
         let mut notes: Vec<_> = export.model.skipped.iter().map(|part| format!("left out {part}")).collect();
+        let skills = Some(checkpoint.skills().join(", ")).filter(|names| !names.is_empty());
+        notes.extend(
+            skills.map(|names| format!("left out skills ({}), which fit only the old file", printable(&names))),
+        );
         notes.extend(text.vocabulary.is_none().then(|| "the model has no tokenizer, so neither has the file".into()));
         let (targets, lossless) = targets::choose(&export.tensors, &options, &mut notes)?;
         let data = Data::new(&export, &text, &options, lossless, &mut notes)?;

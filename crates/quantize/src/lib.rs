@@ -28,12 +28,14 @@ mod options;
 mod output;
 mod sample;
 mod size;
+mod skill;
 mod survey;
 mod targets;
 
 pub use conversion::Conversion;
 pub use options::{Calibration, Options};
 pub use output::{Report, Watch, Written};
+pub use skill::{Change, changes};
 
 /// One line that names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]

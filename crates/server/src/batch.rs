@@ -22,6 +22,8 @@ const COMPLETIONS: &str = "/v1/completions";
 pub struct Batch {
     pub model: Model,
     pub name: String,
+    /// Those that a request may name as its `model`.
+    pub skills: Vec<(String, Model)>,
     /// The answers to keep under way. The model's queue must hold [`Batch::queue`] of that.
     pub window: usize,
     /// Parameters for the requests that leave them out.
@@ -70,6 +72,7 @@ impl Batch {
         mut write: impl FnMut(Outcome) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
         let served = Served::new(self.model.clone(), &self.name);
+        served.skills.all().extend(self.skills.iter().cloned());
         let mut lines = Self::requests(text).enumerate();
         let (mut running, mut done, mut written) = (Vec::<Request>::new(), BTreeMap::new(), 0);
         let work = future::poll_fn(|context| {

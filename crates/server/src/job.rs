@@ -3,12 +3,15 @@
 use crate::{
     error::{Error, Result},
     run::Run,
+    skills::Skills,
 };
 use lowbeam::{Cancel, Conversation, ErrorKind, GenerateOptions, Generation, Model};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 /// How long one job may start generations before other requests get the thread.
 const TURN: Duration = Duration::from_millis(20);
+/// The most that an error lists.
+const LISTED_NAMES: usize = 40;
 
 pub enum Input {
     Text(String),
@@ -38,8 +41,9 @@ pub struct Served {
     pub model: Model,
     /// At least one.
     pub names: Vec<String>,
-    /// Whether a request may call it by any other name too.
+    /// Whether a request may call it by any other name too, for as long as there can be no skill that it might mean.
     pub any_name: bool,
+    pub skills: Skills,
     pub since: u64,
     /// Ends the generations that outlast a drain.
     pub closing: Cancel,
@@ -47,20 +51,29 @@ pub struct Served {
 
 impl Served {
     pub fn new(model: Model, name: &str) -> Self {
-        Self { model, names: vec![name.to_owned()], any_name: true, since: now(), closing: Cancel::new() }
+        Self {
+            model,
+            names: vec![name.to_owned()],
+            any_name: true,
+            skills: Skills::default(),
+            since: now(),
+            closing: Cancel::new(),
+        }
     }
 
-    /// The name to answer under, if `model` is served here.
-    pub fn name(&self, model: Option<&str>) -> Result<&str> {
-        let asked = model.unwrap_or_default();
-        match self.names.iter().find(|name| *name == asked) {
-            Some(name) => Ok(name),
-            None if self.any_name || asked.is_empty() => Ok(&self.names[0]),
-            None => {
-                let message = format!("this server has {}, and no model {asked:?}", self.names.join(", "));
-                Err(Error::new(404, message).param("model").code("model_not_found"))
-            }
+    /// The name to answer under and the model to answer with, if `model` is served here.
+    pub fn find(&self, model: Option<&str>) -> Result<(String, Model)> {
+        let (asked, skills) = (model.unwrap_or_default(), self.skills.all());
+        let any_name = self.any_name && skills.is_empty() && self.skills.folder.is_none();
+        if let Some(model) = skills.get(asked).or(self.names.iter().any(|name| name == asked).then_some(&self.model)) {
+            return Ok((asked.into(), model.clone()));
         }
+        if any_name || asked.is_empty() {
+            return Ok((self.names[0].clone(), self.model.clone()));
+        }
+        let known: Vec<&str> = self.names.iter().chain(skills.keys()).take(LISTED_NAMES).map(String::as_str).collect();
+        let message = format!("this server has {}, and no model {asked:?}", known.join(", "));
+        Err(Error::new(404, message).param("model").code("model_not_found"))
     }
 }
 
@@ -75,8 +88,8 @@ pub struct Starting {
 impl Starting {
     pub fn new(served: &Served, mut job: Job) -> Result<Self> {
         job.options = job.stops.iter().fold(job.options.cancel(&served.closing), GenerateOptions::stop);
-        let name = served.name(job.model.as_deref())?.to_owned();
-        Ok(Self { model: served.model.clone(), name, job, generations: Vec::new() })
+        let (name, model) = served.find(job.model.as_deref())?;
+        Ok(Self { model, name, job, generations: Vec::new() })
     }
 
     /// Starts at least one more. Each tokenizes and compiles its grammar, so a costly job comes back for more turns.

@@ -13,12 +13,13 @@ mod limits;
 mod metrics;
 mod protocol;
 mod run;
+mod skills;
 
 pub use batch::{Batch, Outcome};
 use http::{guard::Guard, listen, routes};
 use job::Served;
 use lowbeam::Model;
-use std::{io, net, thread, time::Duration};
+use std::{io, net, path::Path, thread, time::Duration};
 use tokio::{net::TcpListener, runtime::Runtime, sync::watch, task::JoinHandle};
 
 /// Templates and grammars recurse. Only the part of a stack that is used takes memory.
@@ -54,6 +55,18 @@ impl Server {
         }
         self.served.names.push(name.to_owned());
         self
+    }
+
+    /// Also serves a skill of the model, after its own names are set. Requests for unknown names are then refused.
+    pub fn skill(self, name: &str, skill: Model) -> io::Result<Self> {
+        self.served.add_skill(name, skill).map_err(|error| io::Error::other(error.message))?;
+        Ok(self)
+    }
+
+    /// Lets clients load skills from this folder, and unload any.
+    pub fn skill_folder(mut self, folder: &Path) -> io::Result<Self> {
+        self.served.skills.folder = Some(folder.read_dir().and_then(|_| folder.canonicalize())?);
+        Ok(self)
     }
 
     /// The key that requests must bring.

@@ -16,6 +16,8 @@ pub const TOOLS: usize = 512;
 pub const ANSWERS: usize = 128;
 /// A schema as compact JSON, a regular expression or a grammar.
 pub const SCHEMA_BYTES: usize = 256 << 10;
+pub const SKILLS: usize = 4096;
+pub const SKILL_NAME_BYTES: usize = 256;
 pub const STOPS: usize = 64;
 pub const BIASES: usize = 1024;
 pub const TOP_LOGPROBS: usize = 20;

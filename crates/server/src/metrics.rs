@@ -15,6 +15,7 @@ pub fn render(served: &Served) -> String {
         ("vllm:num_requests_running", "Generations in the batch.", now.running as f64),
         ("vllm:num_requests_waiting", "Generations in the queue.", now.waiting as f64),
         ("vllm:kv_cache_usage_perc", "The share of the cache that running generations hold, from 0 to 1.", usage),
+        ("lowbeam:resident_skills", "Skills on the device.", now.resident_skills as f64),
         ("vllm:gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc.", usage),
     ] {
         add("gauge", name, help, &model, value);
@@ -27,6 +28,9 @@ pub fn render(served: &Served) -> String {
         ("vllm:prefix_cache_hits_total", "Prompt tokens found in the cache.", now.cached_tokens),
         ("vllm:generation_tokens_total", "Tokens generated.", now.generated_tokens),
         ("vllm:num_preemptions_total", "Times that a generation gave up its pages and waited again.", now.preemptions),
+        ("vllm:spec_decode_num_draft_tokens_total", "Tokens that were guessed.", now.drafted_tokens),
+        ("vllm:spec_decode_num_accepted_tokens_total", "Guesses that were right.", now.accepted_tokens),
+        ("lowbeam:skill_loads_total", "Times that a skill was put on the device.", now.skill_loads),
         ("lowbeam:steps_total", "Steps of the model.", now.steps),
     ] {
         add("counter", name, help, &model, value as f64);

@@ -1,12 +1,12 @@
 //! A compiled plan: prepares a program for each bucket that it meets, and encodes it for each step.
 
 use crate::Wgpu;
-use crate::memory::{Caches, Heap, Loader, room};
+use crate::memory::{Caches, Holding, Store, room};
 use crate::program::Program;
 use lowbeam_codec::Matrix;
-use lowbeam_gpu::{Args, Bucket, Launch, Model, Places, STATE, frame, lower};
+use lowbeam_gpu::{Args, Launch, Model, Outline, Places, STATE, frame, lower};
 use lowbeam_kernels::{Schedule, Spec};
-use lowbeam_plan::{CacheMemory, Capacity, Executor, Interval, Plan, Result, Step, StepCheck, Ticket, ensure};
+use lowbeam_plan::{CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, ensure};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::mpsc;
@@ -17,21 +17,22 @@ pub struct Machine {
     wgpu: Wgpu,
     model: Model,
     check: StepCheck,
-    banks: Vec<Buffer>,
+    store: Store,
+    /// By slot.
+    skills: HashMap<u32, Holding>,
     /// What is bound in place of a bank where a kernel reads none.
     no_bank: Buffer,
-    heap: Heap,
     caches: Caches,
     /// Each with the address of its frame.
-    programs: HashMap<Bucket, (Program, u64)>,
+    programs: HashMap<Outline, (Program, u64)>,
     /// Of the schedules that the programs were made with.
     generation: u64,
     words: Vec<u32>,
     /// The picks of the last two steps, by the parity of their tickets.
     mailboxes: [Mailbox; 2],
     logits: Vec<f32>,
-    /// The last step's rows of logits.
-    outputs: usize,
+    /// The last step's rows of logits, and whether it was drafting.
+    outputs: (usize, bool),
     steps: u64,
     /// While profiling: the intervals so far, and the time at which the first began.
     profile: Option<(Vec<Interval>, Option<u64>)>,
@@ -46,9 +47,8 @@ struct Mailbox {
 impl Machine {
     pub fn new(wgpu: Wgpu, plan: &Plan, capacity: Capacity) -> Result<Self> {
         let device = &wgpu.device;
-        let mut loader = Loader::new(device, plan.weights().iter().map(Matrix::stored_bytes).sum());
-        let model = Model::load(plan, capacity, &device.target, &mut loader)?;
-        let (banks, heap) = loader.finish()?;
+        let (mut store, expected) = (Store::new(device)?, plan.weights().iter().map(Matrix::stored_bytes).sum());
+        let (model, _) = store.load(device, expected, |memory| Model::load(plan, capacity, &device.target, memory))?;
         let mailbox = || {
             let buffer = device.buffer(4 * capacity.outputs, BufferUsages::MAP_READ | BufferUsages::COPY_DST, "tokens");
             buffer.map(|buffer| Mailbox { buffer, pending: None, tokens: Vec::new() })
@@ -56,16 +56,16 @@ impl Machine {
         Ok(Self {
             model,
             check: StepCheck::new(plan, capacity).with_picks(),
-            banks,
+            store,
+            skills: HashMap::new(),
             no_bank: device.buffer(16, BufferUsages::STORAGE, "nothing")?,
-            heap,
             caches: Caches::default(),
             programs: HashMap::new(),
             generation: wgpu.schedules.generation(),
             words: Vec::new(),
             mailboxes: [mailbox()?, mailbox()?],
             logits: Vec::new(),
-            outputs: 0,
+            outputs: (0, false),
             steps: 0,
             profile: None,
             wgpu,
@@ -73,11 +73,11 @@ impl Machine {
     }
 
     /// Makes room for the step and its program. Bind groups hold buffers, so a new buffer ends the old programs.
-    fn prepare(&mut self, step: &Step, bucket: Bucket) -> Result<()> {
+    fn prepare(&mut self, step: &Step, outline: &Outline) -> Result<()> {
         let Wgpu { device, schedules, deterministic } = &self.wgpu;
         frame::write(
             step,
-            bucket,
+            outline,
             &self.model,
             |kind, number| Ok(self.caches.place(kind, number) as u64),
             &mut self.words,
@@ -92,24 +92,25 @@ impl Machine {
             self.programs.clear();
         }
         let frame_bytes = 4 * self.words.len();
-        let fits = |(_, frame): &(Program, u64)| frame + frame_bytes as u64 <= self.heap.buffer.size();
-        if step.tokens.is_empty() || self.programs.get(&bucket).is_some_and(fits) {
+        let fits = |(_, frame): &(Program, u64)| frame + frame_bytes as u64 <= self.store.heap.size();
+        if step.tokens.is_empty() || self.programs.get(outline).is_some_and(fits) {
             return Ok(());
         }
-        let (_, needs) = lower(&self.model, schedules, *deterministic, bucket, Places::default())?;
-        let places = Places::packed(self.heap.fixed as u64, needs);
-        if self.heap.reserve(device, places.frame as usize + frame_bytes)? {
+        if self.programs.len() >= Outline::KEPT {
+            self.programs.retain(|outline, _| !outline.has_skills());
+        }
+        let (_, needs) = lower(&self.model, schedules, *deterministic, outline, Places::default())?;
+        let places = Places::packed(self.store.fixed() as u64, needs);
+        if self.store.reserve(device, places.frame as usize + frame_bytes)? {
             self.programs.clear();
         }
-        let (frame, (launches, _)) = (places.frame, lower(&self.model, schedules, *deterministic, bucket, places)?);
-        let (heap, bank) = (&self.heap.buffer, |number: usize| {
-            number.checked_sub(1).map_or(&self.no_bank, |index| &self.banks[index])
-        });
+        let (frame, (launches, _)) = (places.frame, lower(&self.model, schedules, *deterministic, outline, places)?);
+        let (heap, bank) = (&self.store.heap, |number: usize| self.store.bank(number).unwrap_or(&self.no_bank));
         let program = Program::new(device, launches, |launch| {
             let kept = launch.kept.map_or(heap, |kept| &self.caches.buffers[&kept]);
             [heap, heap, bank(launch.banks[0]), bank(launch.banks[1]), kept, kept]
         })?;
-        self.programs.insert(bucket, (program, frame));
+        self.programs.insert(outline.clone(), (program, frame));
         Ok(())
     }
 
@@ -132,7 +133,7 @@ impl Machine {
             let pairs =
                 step.positions().flat_map(|position| (0..rope.frequencies.len()).map(move |i| (position as u32, i)));
             let turns: Vec<[f32; 2]> = pairs.map(|(position, i)| rope.turn(position, i).into()).collect();
-            self.wgpu.device.queue.write_buffer(&self.heap.buffer, *address, bytemuck::cast_slice(&turns));
+            self.wgpu.device.queue.write_buffer(&self.store.heap, *address, bytemuck::cast_slice(&turns));
         }
     }
 
@@ -145,8 +146,8 @@ impl Machine {
         Ok(&mailbox.tokens)
     }
 
-    fn note_stamps(&mut self, bucket: Bucket, stamps: &wgpu::QuerySet) -> Result<()> {
-        let (device, dispatches) = (&self.wgpu.device, &self.programs[&bucket].0.dispatches);
+    fn note_stamps(&mut self, outline: &Outline, stamps: &wgpu::QuerySet) -> Result<()> {
+        let (device, dispatches) = (&self.wgpu.device, &self.programs[outline].0.dispatches);
         let mut times = vec![0u64; dispatches.len() + 1];
         let resolved =
             device.buffer(8 * times.len(), BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC, "a profile")?;
@@ -172,7 +173,7 @@ impl Machine {
             (device.binding_bytes.min(1 << 30) >> 20 << 20, Schedule::choose(&Spec::Read, &device.target)?);
         let (bank, heap, grid) = (
             device.buffer(bytes, BufferUsages::STORAGE, "timing the bus")?,
-            &self.heap.buffer,
+            &self.store.heap,
             [bytes / (128 * schedule.threads), 1, 1],
         );
         let launch = |_| Launch {
@@ -202,12 +203,12 @@ impl Executor for Machine {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.check.check(step)?;
         let (device, ticket) = (self.wgpu.device.clone(), self.steps + 1);
-        let bucket = Bucket::of(step, &device.target);
-        self.prepare(step, bucket)?;
+        let outline = &Outline::of(step, &self.model, &device.target);
+        self.prepare(step, outline)?;
         self.open_mailbox(ticket)?;
         let mut encoder = device.device.create_command_encoder(&Default::default());
         self.copy_states(step, &mut encoder)?;
-        let program = self.programs.get(&bucket).filter(|_| !step.tokens.is_empty());
+        let program = self.programs.get(outline).filter(|_| !step.tokens.is_empty());
         let mailbox = &self.mailboxes[ticket as usize % 2].buffer;
         let (stamps, pending) = device.guarded("running a step", || {
             let stamps = program.filter(|_| self.profile.is_some()).map(|(program, _)| {
@@ -219,43 +220,50 @@ impl Executor for Machine {
                 })
             });
             if let Some((program, frame)) = program {
-                device.queue.write_buffer(&self.heap.buffer, *frame, bytemuck::cast_slice(&self.words));
+                device.queue.write_buffer(&self.store.heap, *frame, bytemuck::cast_slice(&self.words));
                 self.write_turns(step);
                 program.encode(&mut encoder, stamps.as_ref());
             }
-            encoder.copy_buffer_to_buffer(
-                &self.heap.buffer,
-                self.model.picked,
-                mailbox,
-                0,
-                4 * step.picks.len() as u64,
-            );
+            encoder.copy_buffer_to_buffer(&self.store.heap, self.model.picked, mailbox, 0, 4 * step.picks.len() as u64);
             (stamps, (device.queue.submit([encoder.finish()]), device.request(mailbox)))
         })?;
         let mailbox = &mut self.mailboxes[ticket as usize % 2];
         mailbox.pending = Some(pending);
         mailbox.tokens.resize(step.picks.len(), 0);
-        (self.steps, self.outputs) = (ticket, step.outputs.len());
-        stamps.map_or(Ok(()), |stamps| self.note_stamps(bucket, &stamps))?;
+        (self.steps, self.outputs) = (ticket, (step.outputs.len(), step.drafting));
+        stamps.map_or(Ok(()), |stamps| self.note_stamps(outline, &stamps))?;
         Ok(Ticket(ticket))
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
         ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
-        self.logits_of(0..self.outputs)
+        self.logits_of(0..self.outputs.0)
     }
 
     fn logits_of(&mut self, outputs: Range<usize>) -> Result<&[f32]> {
         let (address, len) = self.model.logits(outputs, self.outputs)?;
         self.logits.resize(len, 0.0);
-        self.wgpu.device.read(&self.heap.buffer, address, bytemuck::cast_slice_mut(&mut self.logits))?;
+        self.wgpu.device.read(&self.store.heap, address, bytemuck::cast_slice_mut(&mut self.logits))?;
         Ok(&self.logits)
     }
 
     fn cache_memory(&self) -> CacheMemory {
         let [page, window_page, slot] = self.model.kept_bytes;
-        let loaded = self.banks.iter().chain([&self.heap.buffer]).map(Buffer::size).sum::<u64>() as usize;
-        CacheMemory { page, window_page, slot, room: Some(room(&self.wgpu.device, &self.model, loaded)) }
+        CacheMemory { page, window_page, slot, room: Some(room(&self.wgpu.device, &self.model, self.store.bytes())) }
+    }
+
+    fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {
+        self.check.set_skill(slot, false)?;
+        // Their scratch memory begins where the constants end.
+        self.programs.clear();
+        self.model.remove_skill(slot);
+        self.skills.remove(&slot).inspect(|holding| self.store.free(holding));
+        let Some(skill) = skill else { return Ok(()) };
+        let device = &self.wgpu.device;
+        let loaded =
+            self.store.load(device, skill.bytes(), |memory| self.model.add_skill(slot, skill, &device.target, memory));
+        self.skills.insert(slot, loaded.inspect_err(|_| _ = self.model.remove_skill(slot))?.1);
+        self.check.set_skill(slot, true).map(drop)
     }
 
     fn picks_tokens(&self) -> bool {

@@ -90,6 +90,10 @@ impl Backend for Wgpu {
         1e-3
     }
 
+    fn row_costs(&self) -> [f32; 2] {
+        [0.3, 0.2]
+    }
+
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
         Ok(Box::new(executor::Machine::new(self.clone(), plan, capacity)?))
     }

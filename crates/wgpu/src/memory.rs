@@ -4,7 +4,8 @@
 use crate::device::Device;
 use lowbeam_gpu::{Kept, Memory, Model};
 use lowbeam_plan::{Error, Result, available_memory, ensure};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use wgpu::{Buffer, BufferUsages, DeviceType};
 
 /// Smaller matrices share banks of about this size, so that the projections of a stack can share a launch.
@@ -16,46 +17,120 @@ const GUESSED_ROOM: usize = 2 << 30;
 
 const READ_WRITE: BufferUsages = BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
-/// Takes a model while it loads. Banks are numbered from 1.
-pub struct Loader<'a> {
+/// The weights, constants and buffers of a model and of its skills.
+pub struct Store {
+    /// Numbered from 1. Those of a skill that has gone leave gaps.
+    banks: Vec<Option<Buffer>>,
+    /// What the model and each skill have of the heap. A step's scratch memory and its frame follow the last.
+    taken: BTreeMap<usize, Range<usize>>,
+    pub heap: Buffer,
+}
+
+/// What one loading took.
+#[derive(Default)]
+pub struct Holding {
+    banks: Vec<usize>,
+    starts: Vec<usize>,
+}
+
+impl Store {
+    pub fn new(device: &Device) -> Result<Self> {
+        Ok(Self { banks: Vec::new(), taken: BTreeMap::from([(0, 0..256)]), heap: heap_buffer(device, 256)? })
+    }
+
+    pub fn bank(&self, number: usize) -> Option<&Buffer> {
+        self.banks.get(number.checked_sub(1)?)?.as_ref()
+    }
+
+    /// The end of all that stays in the heap.
+    pub fn fixed(&self) -> usize {
+        self.taken.last_key_value().map_or(0, |(_, last)| last.end)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.banks.iter().flatten().chain([&self.heap]).map(Buffer::size).sum::<u64>() as usize
+    }
+
+    /// Returns whether the heap is a new buffer.
+    pub fn reserve(&mut self, device: &Device, bytes: usize) -> Result<bool> {
+        let grows = bytes as u64 > self.heap.size();
+        if grows {
+            let roomy = (bytes + (1 << 20)).min(device.binding_bytes).max(bytes);
+            self.heap =
+                moved(device, &self.heap, self.fixed().min(self.heap.size() as usize), heap_buffer(device, roomy)?)?;
+        }
+        Ok(grows)
+    }
+
+    /// Lends its memory for about `expected` bytes of weights. After a failure, nothing stays taken.
+    pub fn load<T>(
+        &mut self,
+        device: &Device,
+        expected: usize,
+        load: impl FnOnce(&mut dyn Memory) -> Result<T>,
+    ) -> Result<(T, Holding)> {
+        let (holding, constants) = Default::default();
+        let mut loader = Loader { device, store: self, holding, open: None, expected, staged: 0, constants, from: 0 };
+        let loaded = load(&mut loader).and_then(|loaded| loader.finish().map(|()| loaded));
+        let holding = loader.holding;
+        loaded.inspect_err(|_| self.free(&holding)).map(|loaded| (loaded, holding))
+    }
+
+    pub fn free(&mut self, holding: &Holding) {
+        holding.banks.iter().for_each(|&index| self.banks[index] = None);
+        holding.starts.iter().for_each(|start| drop(self.taken.remove(start)));
+    }
+}
+
+struct Loader<'a> {
     device: &'a Device,
-    banks: Vec<Buffer>,
+    store: &'a mut Store,
+    holding: Holding,
     /// The bank that is being shared, and the bytes taken of it.
     open: Option<(usize, usize)>,
     /// About the bytes of weights still to come.
     expected: usize,
     staged: usize,
     constants: Vec<(u64, Vec<u8>)>,
-    heap_bytes: usize,
+    /// Where the search for room in the heap goes on.
+    from: usize,
 }
 
-impl<'a> Loader<'a> {
-    pub fn new(device: &'a Device, expected: usize) -> Self {
-        Self { device, banks: Vec::new(), open: None, expected, staged: 0, constants: Vec::new(), heap_bytes: 256 }
+impl Loader<'_> {
+    fn finish(&mut self) -> Result<()> {
+        let device = self.device;
+        self.store.reserve(device, self.store.fixed())?;
+        device.guarded("loading weights", || {
+            self.holding.banks.iter().filter(|_| device.unified).for_each(|&index| self.bank(index).unmap());
+            self.constants.iter().for_each(|(at, bytes)| device.queue.write_buffer(&self.store.heap, *at, bytes));
+            device.queue.submit([]);
+        })
     }
 
-    pub fn finish(self) -> Result<(Vec<Buffer>, Heap)> {
-        let (device, heap) =
-            (self.device, Heap { buffer: heap_buffer(self.device, self.heap_bytes)?, fixed: self.heap_bytes });
-        device.guarded("loading the model", || {
-            self.banks.iter().filter(|_| device.unified).for_each(Buffer::unmap);
-            self.constants.iter().for_each(|(at, bytes)| device.queue.write_buffer(&heap.buffer, *at, bytes));
-            device.queue.submit([]);
-        })?;
-        Ok((self.banks, heap))
+    fn bank(&self, index: usize) -> &Buffer {
+        self.store.bank(index + 1).expect("the loader has added it")
     }
 
     fn add_bank(&mut self, bytes: usize) -> Result<usize> {
         let written = if self.device.unified { BufferUsages::MAP_WRITE } else { BufferUsages::COPY_DST };
-        self.banks.push(self.device.buffer(bytes, BufferUsages::STORAGE | written, "weights")?);
-        Ok(self.banks.len() - 1)
+        let banks = &mut self.store.banks;
+        let index = banks.iter().position(Option::is_none).unwrap_or(banks.len());
+        banks.resize(banks.len().max(index + 1), None);
+        banks[index] = Some(self.device.buffer(bytes, BufferUsages::STORAGE | written, "weights")?);
+        self.holding.banks.push(index);
+        Ok(index)
     }
 }
 
 impl Memory for Loader<'_> {
     fn zeroed(&mut self, bytes: usize) -> Result<u64> {
-        let start = self.heap_bytes;
-        self.heap_bytes += bytes.max(1).next_multiple_of(256);
+        // Only a skill can find a gap, which is not zeroed; but it writes all that it takes.
+        let (size, taken) = (bytes.max(1).next_multiple_of(256), &mut self.store.taken);
+        let mut ends = taken.range(self.from..).map(|(_, range)| range.end);
+        let start = ends.find(|&end| taken.range(end..end + size).next().is_none()).expect("nothing follows the last");
+        taken.insert(start, start..start + size);
+        self.holding.starts.push(start);
+        self.from = start;
         Ok(start as u64)
     }
 
@@ -75,23 +150,22 @@ impl Memory for Loader<'_> {
         );
         let shared = SHARED_BANK_BYTES.min(limit);
         let (bank, start) = match self.open {
-            Some((bank, used)) if (used + size) as u64 <= self.banks[bank].size() => (bank, used),
+            Some((bank, used)) if (used + size) as u64 <= self.bank(bank).size() => (bank, used),
             // A bank of its own wastes nothing of the shared one.
             _ if size > shared / 16 && self.open.is_some() => (self.add_bank(bytes.len())?, 0),
             _ => (self.add_bank((self.expected + self.expected / 8 + (1 << 20)).min(shared).max(bytes.len()))?, 0),
         };
-        if (start + size) as u64 <= self.banks[bank].size()
-            && (start > 0 || size as u64 + 256 < self.banks[bank].size())
+        if (start + size) as u64 <= self.bank(bank).size() && (start > 0 || size as u64 + 256 < self.bank(bank).size())
         {
             self.open = Some((bank, start + size));
         }
         self.expected = self.expected.saturating_sub(size);
         if device.unified {
-            let view = self.banks[bank].get_mapped_range_mut(start as u64..(start + bytes.len()) as u64);
+            let view = self.bank(bank).get_mapped_range_mut(start as u64..(start + bytes.len()) as u64);
             view.map_err(|cause| Error(format!("cannot write weights to {} ({cause})", device.adapter)))?
                 .copy_from_slice(bytes);
         } else {
-            device.guarded("loading weights", || device.queue.write_buffer(&self.banks[bank], start as u64, bytes))?;
+            device.guarded("loading weights", || device.queue.write_buffer(self.bank(bank), start as u64, bytes))?;
             self.staged += size;
             if self.staged > STAGED_BYTES {
                 self.staged = 0;
@@ -110,7 +184,7 @@ fn heap_buffer(device: &Device, bytes: usize) -> Result<Buffer> {
     let [needed, limit] = [bytes, device.binding_bytes].map(|bytes| bytes.div_ceil(1_000_000));
     ensure!(
         bytes <= device.binding_bytes,
-        "a step needs {needed} MB of activations, but {} binds at most {limit} MB: lower --chunk",
+        "a step needs {needed} MB of activations and LoRAs, but {} binds at most {limit} MB: lower --chunk",
         device.adapter
     );
     device.buffer(bytes, READ_WRITE, "activations")
@@ -124,24 +198,6 @@ fn moved(device: &Device, old: &Buffer, bytes: usize, new: Buffer) -> Result<Buf
         device.queue.submit([encoder.finish()]);
     })?;
     Ok(new)
-}
-
-/// The model's constants and buffers take the first `fixed` bytes. A step's scratch memory and its frame follow.
-pub struct Heap {
-    pub buffer: Buffer,
-    pub fixed: usize,
-}
-
-impl Heap {
-    /// Returns whether the buffer is a new one.
-    pub fn reserve(&mut self, device: &Device, bytes: usize) -> Result<bool> {
-        let grows = bytes as u64 > self.buffer.size();
-        if grows {
-            let roomy = (bytes + (1 << 20)).min(device.binding_bytes).max(bytes);
-            self.buffer = moved(device, &self.buffer, self.fixed, heap_buffer(device, roomy)?)?;
-        }
-        Ok(grows)
-    }
 }
 
 /// The pages or states of a kind that one binding holds.

@@ -74,7 +74,7 @@ fn sample(backend: &dyn Backend, width: usize, batch: usize) -> Result<()> {
     let mut executor = look_up(backend, &random_logits(rng, width))?;
     let step_of = |rows: &[u32]| {
         let mut step = Step::default();
-        rows.iter().for_each(|&row| step.push(&[row], 0, [&[], &[]], 0, 1));
+        rows.iter().for_each(|&row| _ = step.push(&[row], 0, [&[], &[]], 0, 1));
         step
     };
     // The host picks from the device's own logits, which it may have rounded.

@@ -246,7 +246,8 @@ impl Emit {
         let (model, schedules) =
             (Model::load(plan, capacity, target, &mut Nowhere).map_err(too_large)?, Schedules::new(*target));
         let shown = || -> Result<Vec<Launch>> {
-            let (mut launches, _) = lower(&model, &schedules, false, bucket, Places::default()).map_err(too_large)?;
+            let (mut launches, _) =
+                lower(&model, &schedules, false, &bucket.into(), Places::default()).map_err(too_large)?;
             launches.retain(|launch| entry.shows(&launch.name, &launch.spec));
             Ok(launches)
         };

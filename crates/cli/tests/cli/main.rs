@@ -10,6 +10,8 @@ mod kernel;
 mod measure;
 mod run;
 mod serve;
+mod skill_files;
+mod skills;
 mod support;
 #[cfg(unix)]
 mod terminal;

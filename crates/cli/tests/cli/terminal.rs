@@ -128,3 +128,21 @@ fn ctrl_c_stops_the_answer_and_not_the_program() {
     terminal.at_prompt("/exit\r");
     assert!(terminal.child.wait().unwrap().success());
 }
+
+#[test]
+fn the_chat_switches_skills_and_reads_its_history_again() {
+    let scratch = Scratch::new();
+    let mut terminal = Terminal::start(lowbeam("run", scratch.unpack("qwen3-skills"), &["-n", "4", "--stats"]));
+    terminal.at_prompt(&format!("{}\r", "7".repeat(64)));
+    let first = terminal.stats();
+    for (command, reply) in [("", "harbour, orchard"), (" pier", "error: "), (" orchard", "skill: orchard")] {
+        terminal.at_prompt(&format!("/skill{command}\r"));
+        terminal.until(reply);
+    }
+    terminal.at_prompt("More\r");
+    let second = terminal.stats();
+    terminal.at_prompt("/skill off\r");
+    terminal.until("skill: off");
+    terminal.at_prompt("More\r");
+    assert!(second[0] > first[0] && second[1] == 0 && terminal.stats()[1] > 0, "{first:?}, {second:?}");
+}

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import scripted
-from harness import Server
+from harness import FIXTURES, Server
 from playwright.sync_api import expect, sync_playwright
 
 CHAT = "**/v1/chat/completions"
@@ -276,3 +276,12 @@ def test_it_fits_any_screen(visit, script, name, width, height, scheme):
             page.screenshot(path=f"{folder}/{name}-{step}.png")
     page.keyboard.press("Escape")
     expect(page.locator("footer")).to_be_in_viewport()
+
+
+def test_the_picker_chooses_a_skill(visit):
+    with Server(FIXTURES / "qwen3", "--skill", f"law={FIXTURES.parent / 'lora/qwen3-plain'}") as server:
+        page = visit(server)
+        mock(page, delta("Hello"))
+        assert ask(page, "Hi")["model"] == "qwen3"
+        page.get_by_label("Model").select_option("law")
+        assert ask(page, "Hi")["model"] == "law"

@@ -20,7 +20,8 @@ const UNIT_QUERIES: usize = 48;
 
 #[derive(Default)]
 pub struct Workspace {
-    /// This step's turns for each rotation met so far: for each row, the cosines and then the sines.
+    positions: Vec<usize>,
+    /// The turns at those positions for each rotation met so far: for each row, the cosines and then the sines.
     turns: Vec<(Rope, Vec<f32>)>,
     /// `[kv head][row][query of the group][head_dim]`, ready for the keys.
     queries: Aligned,
@@ -40,12 +41,12 @@ struct Unit {
 }
 
 impl Workspace {
-    /// Makes the step's turns for the rotations that earlier steps met.
-    pub fn begin(&mut self, step: &Step) {
-        self.turns.iter_mut().for_each(|(rope, turns)| fill_turns(rope, step, turns));
-    }
-
     fn turns_of(&mut self, heads: &Heads, step: &Step) -> Option<usize> {
+        if !step.positions().eq(self.positions.iter().copied()) {
+            self.positions.clear();
+            self.positions.extend(step.positions());
+            self.turns.iter_mut().for_each(|(rope, turns)| fill_turns(rope, step, turns));
+        }
         let rope = heads.rope.as_ref()?;
         Some(self.turns.iter().position(|(known, _)| known == rope).unwrap_or_else(|| {
             let mut turns = Vec::new();

@@ -53,8 +53,9 @@ impl<S: Simd> Context<'_, S> {
                 Chunk { key_dim, tiles, keys_and_queries, values, log_decays: [0.0; CHUNK], strengths: [0.0; CHUNK] };
             let parts =
                 [(0, key_heads + delta.key_head(head), 1.0), (CHUNK, delta.key_head(head), (key_dim as f32).sqrt())];
-            for first in span.rows.clone().step_by(CHUNK) {
-                let rows = first..span.rows.end.min(first + CHUNK);
+            let together = if span.saves.is_empty() { CHUNK } else { 1 };
+            for (index, first) in span.rows.clone().step_by(together).enumerate() {
+                let rows = first..span.rows.end.min(first + together);
                 vectorized!(s, {
                     for (i, row) in rows.clone().enumerate() {
                         for (to, from, divisor) in parts {
@@ -74,6 +75,11 @@ impl<S: Simd> Context<'_, S> {
                     chunk.at_once(s, state, room)
                 } else {
                     chunk.one_by_one(s, state, rows.len())
+                }
+                if let Some(&slot) = step.saves(span).get(index) {
+                    // SAFETY: as for the span's own slot.
+                    unsafe { states.share::<Lanes>(slot).part(start + head * state.len(), state.len()) }
+                        .copy_from_slice(state);
                 }
                 vectorized!(s, {
                     for (row, result) in rows.zip(chunk.values.chunks(tiles)) {

@@ -2,6 +2,7 @@
 //!
 //! Routed rows are first sorted by expert, so that each matrix meets one run of rows. A plain stack is one such run.
 
+use super::adapter::{self, Addends};
 use super::low_rank::LowRank;
 use super::{Context, Scratch};
 use crate::gemm::Left;
@@ -10,8 +11,8 @@ use crate::memory::{Aligned, Shared, grown};
 use crate::pool::Pool;
 use crate::simd::{LANES, Lanes, Simd, vectorized};
 use crate::weights::{Arena, Rounded, Slot, Term, Weight, Weights};
-use lowbeam_plan::WeightId;
 use lowbeam_plan::stage::{Projection, Stack};
+use lowbeam_plan::{Rows, WeightId};
 use std::ops::Range;
 
 /// The rows that one task prepares.
@@ -34,6 +35,7 @@ pub struct Workspace {
     rounded: Rounded,
     low_rank: LowRank,
     sums: Sums,
+    addends: Addends,
 }
 
 /// A run of sorted rows, rounded as `weight` needs them.
@@ -111,7 +113,7 @@ impl Workspace {
 
 impl<S: Simd> Context<'_, S> {
     pub fn stack(&mut self, stack: &Stack, work: &mut Workspace) {
-        let Self { s, weights, values, .. } = *self;
+        let Self { s, weights, values, step, skills, .. } = *self;
         let (x, count) = (values.input(stack.x), values.output(stack.projections[0].out).rows);
         let route = stack.route.map(|route| values.input(route));
         let expert =
@@ -120,7 +122,7 @@ impl<S: Simd> Context<'_, S> {
         work.order.extend((0..count).map(|row| (expert(row), row as u32)));
         work.order.sort_unstable();
         let totals = work.lay_out(stack, weights, |projection| values.plan.shape(projection.out).width);
-        let Workspace { order, roundings, jobs, floats, rounded, low_rank, sums } = work;
+        let Workspace { order, roundings, jobs, floats, rounded, low_rank, sums, addends } = work;
 
         // Several output rows read one input row when the input is not yet routed.
         let copies = count / (x.data.len() / x.width);
@@ -148,6 +150,24 @@ impl<S: Simd> Context<'_, S> {
         });
         let sorted = Left { data: if in_place { x.data } else { &*floats }, stride, rows: count };
 
+        let (shape, mut adapted, mut first) = (values.plan.shape(stack.projections[0].out), Vec::new(), 0);
+        let skill_of = |row: u32| {
+            let token = row as usize / shape.choices.unwrap_or(1);
+            step.span_of(if shape.rows == Rows::Tokens { token } else { step.outputs[token] as usize }).skill as usize
+        };
+        let rows = if step.spans.iter().any(|span| span.skill > 0) { &order[..] } else { &[] };
+        for run in rows.chunk_by(|a, b| a.0 == b.0 && skill_of(a.1) == skill_of(b.1)) {
+            let (rows, (expert, row)) = (first..first + run.len(), run[0]);
+            first = rows.end;
+            for (side, ids) in stack.sides().enumerate() {
+                let adapter =
+                    skills[skill_of(row)].as_ref().and_then(|skill| skill.adapters.get(ids.get(expert as usize)?));
+                adapted.extend(
+                    adapter.into_iter().flat_map(|adapter| adapter::Job { adapter, side, rows: rows.clone() }.split()),
+                );
+            }
+        }
+        addends.make(s, self.pool, &adapted, 2 * stack.projections.len(), sorted);
         low_rank.begin(s, self.pool, weights, sorted);
         grown(&mut sums.products, totals.products).fill([0.0; LANES]);
         for job in jobs.iter().filter(|_| totals.products > 0) {
@@ -156,7 +176,9 @@ impl<S: Simd> Context<'_, S> {
                 if let Weight::Sum { terms, .. } = weights.get(operand.weight) {
                     let at = operand.start..operand.start + tiles * job.rows.len();
                     let x = sorted.slice(&job.rows);
-                    terms.iter().for_each(|term| sums.add(s, self.pool, &weights.arena, term, x, at.clone()));
+                    terms
+                        .iter()
+                        .for_each(|term| sums.add(s, self.pool, weights.arena_of(operand.weight), term, x, at.clone()));
                 }
             }
         }
@@ -169,24 +191,25 @@ impl<S: Simd> Context<'_, S> {
             let len = tiles.len() * rows;
             let (main, rest) = scratch.floats.take::<Lanes>(3 * len).split_at_mut(len);
             let (up, spare) = rest.split_at_mut(len);
-            for (operand, result) in [(Some(job.main), &mut *main), (job.up, &mut *up)] {
+            for (side, operand, result) in [(0, Some(job.main), &mut *main), (1, job.up, &mut *up)] {
                 let Some(Operand { weight, start }) = operand else { continue };
-                let (arena, tiles, scratch) = (&weights.arena, tiles.clone(), &mut scratch.tile);
+                let (arena, scratch) = (weights.arena_of(weight), &mut scratch.tile);
                 match weights.get(weight) {
                     Weight::Tiled(matrix) => {
                         let x = rounded.input(roundings[start].slot, sorted.slice(&job.rows));
-                        matrix.multiply(s, arena, tiles, x, scratch, result);
+                        matrix.multiply(s, arena, tiles.clone(), x, scratch, result);
                     }
                     Weight::LowRank { paths, .. } => {
-                        low_rank.finish(s, arena, (start, paths), tiles, scratch, [result, spare]);
+                        low_rank.finish(s, arena, (start, paths), tiles.clone(), scratch, [result, spare]);
                     }
                     Weight::Sum { .. } => {
-                        for (tile, result) in tiles.zip(result.chunks_mut(rows)) {
+                        for (tile, result) in tiles.clone().zip(result.chunks_mut(rows)) {
                             let products = sums.products[start + tile..].iter().step_by(out.width.div_ceil(LANES));
                             result.iter_mut().zip(products).for_each(|(result, product)| *result = *product);
                         }
                     }
                 }
+                addends.add(2 * job.projection + side, &job.rows, tiles.clone(), result);
             }
             vectorized!(s, {
                 for (tile, first) in tiles.zip((0..).step_by(rows)) {

@@ -74,7 +74,14 @@ impl LowRank {
             let tiles = task * job.run..inner.count().min((task + 1) * job.run);
             let columns = LANES * tiles.start..inner.rows.min(LANES * tiles.end);
             let (middle, results) = scratch.floats.take::<Lanes>((1 + x.rows) * tiles.len()).split_at_mut(tiles.len());
-            inner.multiply(s, &weights.arena, tiles, inputs.input(job.input, x), &mut scratch.tile, results);
+            inner.multiply(
+                s,
+                weights.arena_of(job.weight),
+                tiles,
+                inputs.input(job.input, x),
+                &mut scratch.tile,
+                results,
+            );
             for row in 0..x.rows {
                 middle.iter_mut().zip(results[row..].iter().step_by(x.rows)).for_each(|(to, from)| *to = *from);
                 let middle = &middle.as_flattened()[..columns.len()];

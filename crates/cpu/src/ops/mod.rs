@@ -1,5 +1,6 @@
 //! The stages, each a few fork-joins over the pool.
 
+pub mod adapter;
 pub mod attention;
 pub mod cache;
 pub mod conv;
@@ -8,6 +9,7 @@ pub mod linear;
 mod low_rank;
 pub mod rows;
 
+use crate::executor::LoadedSkill;
 use crate::memory::{Aligned, Shared};
 use crate::pool::Pool;
 use crate::weights::{TileScratch, Weights};
@@ -25,18 +27,24 @@ pub struct Context<'a, S> {
     pub s: S,
     pub pool: &'a mut Pool<Scratch>,
     pub weights: &'a Weights,
+    /// By slot.
+    pub skills: &'a [Option<LoadedSkill>],
     pub step: &'a Step,
     pub values: &'a Values<'a>,
 }
 
-/// The buffers of one step.
+/// The buffers of one step, or of some of its spans.
 pub struct Values<'a> {
+    /// The running stage's, whose values may be narrower than the model's.
     pub plan: &'a Plan,
+    pub model: &'a Plan,
     pub step: &'a Step,
+    /// The rows and the outputs that come before these spans.
+    pub before: [usize; 2],
     pub buffers: &'a Buffers,
     /// Where each buffer starts in `memory`.
     pub starts: &'a [usize],
-    pub memory: Shared<'a, f32>,
+    pub memory: &'a Shared<'a, f32>,
 }
 
 /// A stage's input.
@@ -85,6 +93,14 @@ impl Values<'_> {
     pub fn output(&self, value: Value) -> Target<'_> {
         let shape = self.plan.shape(value);
         let rows = shape.row_count(self.step.tokens.len(), self.step.outputs.len());
-        Target { memory: &self.memory, start: self.starts[self.buffers.home(value)], rows, width: shape.width }
+        let before = shape.row_count(self.before[0], self.before[1]) * self.model.shape(value).width;
+        Target { memory: self.memory, start: self.starts[self.buffers.home(value)] + before, rows, width: shape.width }
+    }
+
+    /// One of the rows that the step before left in the running stage's input.
+    pub fn left(&self, value: Value, row: usize) -> &[f32] {
+        let Target { start, width, .. } = self.output(value);
+        // SAFETY: as in `input`; a checked step recalls only rows within the buffer.
+        unsafe { self.memory.view(start + row * width, width) }
     }
 }

@@ -24,7 +24,7 @@ impl<S: Simd> Context<'_, S> {
         self.each_row(out, |scratch, row, y| {
             let entry = match index {
                 Index::Token => step.tokens[row] as usize,
-                Index::Position => step.spans[step.spans.partition_point(|span| span.rows.end <= row)].position_of(row),
+                Index::Position => step.span_of(row).position_of(row),
             };
             weights.decode_row(s, table, entry, &mut scratch.tile, y);
             y.iter_mut().for_each(|y| *y *= scale);
@@ -67,6 +67,14 @@ impl<S: Simd> Context<'_, S> {
                 y.iter_mut().zip(x.row(row * top_k + k)).for_each(|(y, x)| *y += weight * x);
             }
             y.iter_mut().zip(plus.map(|plus| plus.row(row)).unwrap_or_default()).for_each(|(y, plus)| *y += plus);
+        });
+    }
+
+    pub fn recall(&mut self, x: Value, out: Value) {
+        let Self { values, step, .. } = *self;
+        self.each_row(out, |_, row, y| {
+            let span = step.span_of(row);
+            y.copy_from_slice(values.left(x, span.recalls + row - span.rows.start));
         });
     }
 

@@ -14,7 +14,7 @@ use crate::memory::Region;
 use crate::simd::{Lanes, Simd};
 use lowbeam_codec::{Form, Matrix, OpenMatrix};
 use lowbeam_plan::{Op, Plan, Result, WeightId};
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 /// How far ahead of a kernel its stream of weights is asked for: several times the memory's latency times its speed.
 pub const PREFETCH_BYTES: usize = 8192;
@@ -40,6 +40,8 @@ impl Ahead {
 
 pub struct Weights {
     pub arena: Arena,
+    /// A skill's ids begin with those of its base.
+    base: Option<Arc<Weights>>,
     matrices: Vec<Weight>,
 }
 
@@ -64,12 +66,14 @@ pub struct Term {
 
 impl Weights {
     /// One matrix at a time, each in parallel, so that at most one is ever in memory twice.
-    pub fn load(plan: &Plan) -> Result<Self> {
-        let mut arena = Arena { regions: Vec::new(), expected: plan.weights().iter().map(Matrix::stored_bytes).sum() };
+    pub fn load(plan: &Plan, base: Option<Arc<Weights>>) -> Result<Self> {
+        let shared = base.as_ref().map_or(0, |base| base.matrices.len());
+        let expected = plan.weights()[shared..].iter().map(Matrix::stored_bytes).sum();
+        let mut arena = Arena { regions: Vec::new(), expected };
         let table = |op: &Op| if let Op::Embed { table, .. } = op { Some(table.0) } else { None };
         let tables: Vec<usize> = plan.nodes().iter().filter_map(|node| table(&node.op)).collect();
         // The largest go first, while there is the most room beside them.
-        let mut order: Vec<(usize, &Matrix)> = plan.weights().iter().enumerate().collect();
+        let mut order: Vec<(usize, &Matrix)> = plan.weights().iter().enumerate().skip(shared).collect();
         order.sort_by_key(|(_, matrix)| std::cmp::Reverse(matrix.stored_bytes() >> 26));
         let load =
             |(id, matrix): (usize, &Matrix)| Ok((id, Weight::new(&mut arena, matrix.open()?, tables.contains(&id))?));
@@ -80,21 +84,32 @@ impl Weights {
         for node in plan.nodes() {
             if let Op::Conv { x, .. } = node.op
                 && let Op::Linear { weight, .. } = plan.nodes()[x.0].op
-                && let Weight::Tiled(tiles) = &mut matrices[weight.0].1
+                && let Some(own) = weight.0.checked_sub(shared)
+                && let Weight::Tiled(tiles) = &mut matrices[own].1
             {
                 tiles.refine();
             }
         }
-        Ok(Self { arena, matrices: matrices.into_iter().map(|(_, weight)| weight).collect() })
+        Ok(Self { arena, base, matrices: matrices.into_iter().map(|(_, weight)| weight).collect() })
     }
 
     pub fn get(&self, id: WeightId) -> &Weight {
-        &self.matrices[id.0]
+        let (owner, index) = self.find(id);
+        &owner.matrices[index]
+    }
+
+    pub fn arena_of(&self, id: WeightId) -> &Arena {
+        &self.find(id).0.arena
+    }
+
+    fn find(&self, id: WeightId) -> (&Weights, usize) {
+        let Some(base) = &self.base else { return (self, id.0) };
+        id.0.checked_sub(base.matrices.len()).map_or((base, id.0), |own| (self, own))
     }
 
     pub fn decode_row<S: Simd>(&self, s: S, table: WeightId, row: usize, scratch: &mut TileScratch, out: &mut [f32]) {
         match self.get(table) {
-            Weight::Tiled(tiles) => tiles.decode_row(s, &self.arena, row, scratch, out),
+            Weight::Tiled(tiles) => tiles.decode_row(s, self.arena_of(table), row, scratch, out),
             Weight::LowRank { source, .. } | Weight::Sum { source, .. } => {
                 source.as_ref().expect("kept for every embedding").decode_row(row, out)
             }

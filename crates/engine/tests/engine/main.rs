@@ -1,3 +1,4 @@
+mod drafts;
 mod failures;
 mod prefixes;
 mod reference;

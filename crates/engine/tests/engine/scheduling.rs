@@ -1,8 +1,10 @@
 //! Who runs when, and that it never changes what they get.
 
-use crate::simulated::{engine, hasher, layout, picking, tokens};
+use crate::simulated::{SKILL_BYTES, engine, hasher, layout, picker, picking, skill, tokens};
 use crate::{Probe, cold, request};
-use lowbeam_engine::{Ending, Interest, Layout, Limits, Request, Sampling, Usage};
+use lowbeam_engine::{
+    DraftModel, Drafter, Drafting, Ending, Engine, Guesses, Interest, Layout, Limits, Request, Sampling, Usage,
+};
 use lowbeam_plan::CacheMemory;
 
 const CONTEXT: usize = 400;
@@ -16,37 +18,60 @@ fn random_request(rng: &mut fastrand::Rng, histories: &[Vec<u32>]) -> Request {
     let presence_penalty = if rng.u8(..8) == 0 { 0.3 } else { 0.0 };
     Request {
         max_tokens: rng.choice([0, 1, 2, 5, 70, 140]).unwrap(),
-        sampling: Sampling { temperature: rng.f32(), presence_penalty, seed: rng.u64(..), ..Sampling::default() },
+        sampling: Sampling {
+            temperature: (2.0 * rng.f32() - 1.0).max(0.0),
+            presence_penalty,
+            seed: rng.u64(..),
+            ..Sampling::default()
+        },
         logits_from: (rng.u8(..8) == 0).then(|| prompt.len().saturating_sub(rng.usize(..4))),
         steered: rng.u8(..8) == 0,
         boundaries: (0..rng.usize(..3)).map(|_| rng.usize(..=prompt.len())).collect(),
         transient: rng.u8(..8) == 0,
         prompt,
+        ..Request::default()
     }
 }
 
-/// Requests keep coming, continue each other, pause, stop early and hang up, with every kind of state and of device.
+/// Requests keep coming, continue each other, pause, stop early and hang up, with every kind of state, of device and of
+/// draft, and with more skills than there is room for.
 #[test]
 fn any_mix_of_requests_equals_cold_runs_starves_nobody_and_leaks_nothing() {
     let (mut cached, mut preemptions, mut whole) = (0, 0, 0);
+    let (mut right, mut wrong, mut loads) = (0, 0, 0);
     for seed in 0..60 {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let window = rng.bool().then(|| rng.choice([1, 16, 64, 65, 150, 1000]).unwrap());
         let layout = layout(window.is_none() || rng.bool(), window, rng.bool());
         let limits = Limits {
             cache_tokens: rng.choice([Some(CONTEXT), Some(600), None]).unwrap().filter(|_| layout.full_attention),
+            saves: rng.choice([0, 3, 16]).unwrap(),
+            skill_bytes: Some(rng.usize(..4) * SKILL_BYTES),
             ..Limits::new(CONTEXT, rng.usize(1..6), rng.choice([7, 64, 100, 512]).unwrap())
         };
         let mut alone = engine(layout, Limits::new(CONTEXT, 1, 512));
-        let mut engine =
-            if rng.bool() { picking(hasher(layout, limits), layout, limits).0 } else { engine(layout, limits) };
+        let picks = rng.bool();
+        let device =
+            || if picks { picker(hasher(layout, limits), layout, Default::default()) } else { hasher(layout, limits) };
+        // The draft model is the model itself, so it is right about greedy requests with no skill.
+        let drafter =
+            (seed % 3 == 0).then(|| Drafter::Model(Box::new(DraftModel::with_executor(device(), layout, limits))));
+        let drafting = Drafting { lookup: rng.bool(), drafter, row_costs: [0.0, 0.02], drafter_cost: 0.01 };
+        let mut engine = Engine::with_drafting(device(), layout, limits, drafting);
+        let skills: Vec<_> = (0..seed % 2 * 3).map(|_| Some(skill())).chain([None, None]).collect();
         let (mut histories, mut live) = (vec![Vec::new(); 3], Vec::<(Probe, Request)>::new());
         // The steps for which the oldest request has been the oldest, and has wanted to run.
         let mut reign = 0;
         for round in 0.. {
             if round < 1000 && live.len() < 8 && rng.u8(..4) == 0 {
-                let request = random_request(rng, &histories);
-                let probe = Probe::start(&mut engine, request.clone());
+                let request =
+                    Request { skill: rng.choice(&skills).unwrap().clone(), ..random_request(rng, &histories) };
+                let guesses = (rng.u8(..3) == 0).then(|| {
+                    let (answer, faults) = (cold(&mut alone, &request).tokens, rng.choice([0.0, 0.3, 1.0]).unwrap());
+                    let answer = answer.iter().map(|token| token ^ u32::from(rng.f32() < faults)).collect();
+                    Guesses { answer, length: rng.usize(1..9) }
+                });
+                let probe = Probe::start(&mut engine, Request { guesses, ..request.clone() });
                 probe.seen().enough = (rng.u8(..4) == 0).then(|| rng.usize(1..70));
                 live.push((probe, request));
             }
@@ -81,12 +106,17 @@ fn any_mix_of_requests_equals_cold_runs_starves_nobody_and_leaks_nothing() {
                 break;
             }
         }
-        let totals = engine.usage().totals;
+        drop(skills);
+        engine.step();
+        let Usage { totals, skill_loads, .. } = engine.usage();
         assert_eq!(engine.usage().pinned_pages, 0, "seed {seed}");
         engine.forget();
-        assert_eq!(engine.usage(), Usage { totals, ..Usage::default() }, "seed {seed}");
+        assert_eq!(engine.usage(), Usage { totals, skill_loads, ..Usage::default() }, "seed {seed}");
         (cached, preemptions) = (cached + totals.cached_tokens, preemptions + totals.preemptions);
+        (right, wrong) = (right + totals.accepted_tokens, wrong + totals.drafted_tokens - totals.accepted_tokens);
+        loads += skill_loads;
     }
+    assert!(right > 5000 && wrong > 5000 && loads > 300, "{right}, {wrong}, {loads}");
     assert!(cached > 50_000 && preemptions > 100 && whole > 1000, "{cached}, {preemptions}, {whole}");
 }
 

@@ -1,7 +1,10 @@
 //! Devices with no model: one whose cache holds hashes, so that any wrong page or state shows, and one that picks.
 
+use lowbeam_codec::Tensor;
 use lowbeam_engine::{Engine, Layout, Limits, Sampler};
-use lowbeam_plan::{Capacity, Executor, NO_PICK, PAGE_TOKENS, PICKED, Result, Step, Ticket, ensure};
+use lowbeam_plan::{
+    Builder, Capacity, Executor, Index, NO_PICK, PAGE_TOKENS, PICKED, Result, Skill, Step, Ticket, ensure,
+};
 use std::{
     collections::{HashMap, HashSet},
     ops::Range,
@@ -9,6 +12,7 @@ use std::{
 };
 
 const VOCABULARY: usize = 8;
+pub const SKILL_BYTES: usize = 16;
 /// Makes the logits NaN from its position on. No logits favour it.
 pub const POISON: u32 = 8;
 /// Makes the step fail.
@@ -24,6 +28,8 @@ struct Hasher {
     /// By kind, page and offset.
     entries: HashMap<(bool, u32, usize), u32>,
     states: HashMap<u32, u64>,
+    /// The ids of the skills, by slot. They are part of every hash.
+    skills: HashMap<u32, u32>,
     logits: Vec<f32>,
 }
 
@@ -33,7 +39,14 @@ impl Executor for Hasher {
         assert!(step.tokens.len() <= self.capacity.rows && step.outputs.len() <= self.capacity.outputs);
         assert!(step.state_copies.len() <= 2 * self.capacity.slots);
         let mut slots = HashSet::new();
-        assert!(!self.layout.recurrent || step.spans.iter().all(|span| slots.insert(span.slot)));
+        assert!(
+            !self.layout.recurrent
+                || step.spans.iter().all(|span| step
+                    .saves(span)
+                    .iter()
+                    .chain([&span.slot])
+                    .all(|slot| slots.insert(slot)))
+        );
         for &(from, to) in &step.state_copies {
             assert!(from != to && (to as usize) < self.capacity.slots);
             self.states.insert(to, self.states[&from]);
@@ -43,7 +56,7 @@ impl Executor for Hasher {
         for span in &step.spans {
             assert!(span.end() <= self.capacity.context);
             for row in span.rows.clone() {
-                let (position, token) = (span.position_of(row), step.tokens[row]);
+                let (position, token) = (span.position_of(row), step.tokens[row] + (self.skills[&span.skill] << 8));
                 let (mut hash, mut poisoned) = (position as u64, false);
                 for (windowed, window) in [false, true].into_iter().zip(windows) {
                     let Some(window) = window else { continue };
@@ -61,7 +74,10 @@ impl Executor for Hasher {
                 }
                 if self.layout.recurrent {
                     let state = mix(if position == 0 { 0 } else { self.states[&span.slot] }, token.into());
-                    self.states.insert(span.slot, state);
+                    for &slot in step.saves(span).get(row - span.rows.start).into_iter().chain([&span.slot]) {
+                        assert!((slot as usize) < self.capacity.slots);
+                        self.states.insert(slot, state);
+                    }
                     hash = mix(hash, state);
                 }
                 if step.outputs.contains(&(row as u32)) {
@@ -76,6 +92,12 @@ impl Executor for Hasher {
     fn wait(&mut self, _: Ticket) -> Result<&[f32]> {
         Ok(&self.logits)
     }
+
+    fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {
+        self.skills.remove(&slot);
+        self.skills.extend(skill.map(|skill| (slot, skill.id() as u32)));
+        Ok(())
+    }
 }
 
 pub fn layout(full_attention: bool, window: Option<usize>, recurrent: bool) -> Layout {
@@ -84,11 +106,22 @@ pub fn layout(full_attention: bool, window: Option<usize>, recurrent: bool) -> L
 
 pub fn hasher(layout: Layout, limits: Limits) -> Box<dyn Executor> {
     let (entries, states, logits) = Default::default();
-    Box::new(Hasher { layout, capacity: layout.capacity(limits), entries, states, logits })
+    Box::new(Hasher { layout, capacity: layout.capacity(limits), entries, states, skills: [(0, 0)].into(), logits })
 }
 
 pub fn engine(layout: Layout, limits: Limits) -> Engine {
     Engine::with_executor(hasher(layout, limits), layout, limits)
+}
+
+/// It takes [`SKILL_BYTES`].
+pub fn skill() -> Arc<Skill> {
+    let plan = || {
+        let mut plan = Builder::default();
+        let table = plan.weight(Tensor::from_f32("table", vec![2, 2], &[1.0; 4]).matrix()?);
+        let x = plan.embed(table, Index::Token, 1.0).and_then(|x| plan.gather(x))?;
+        plan.finish(x)
+    };
+    Arc::new(Skill::new(&plan().unwrap(), &plan().unwrap(), Default::default()).unwrap())
 }
 
 pub fn tokens(rng: &mut fastrand::Rng, count: usize) -> Vec<u32> {
@@ -152,6 +185,10 @@ impl Executor for Picker {
         Ok(&self.inner.wait(self.last)?[outputs.start * self.width..outputs.end * self.width])
     }
 
+    fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {
+        self.inner.set_skill(slot, skill)
+    }
+
     fn picks_tokens(&self) -> bool {
         true
     }
@@ -164,9 +201,11 @@ impl Executor for Picker {
     }
 }
 
+pub fn picker(inner: Box<dyn Executor>, layout: Layout, panel: Arc<Mutex<Panel>>) -> Box<dyn Executor> {
+    Box::new(Picker { inner, width: layout.logits, last: Ticket(0), picks: Default::default(), panel })
+}
+
 pub fn picking(inner: Box<dyn Executor>, layout: Layout, limits: Limits) -> (Engine, Arc<Mutex<Panel>>) {
     let panel = Arc::<Mutex<Panel>>::default();
-    let picker =
-        Picker { inner, width: layout.logits, last: Ticket(0), picks: Default::default(), panel: panel.clone() };
-    (Engine::with_executor(Box::new(picker), layout, limits), panel)
+    (Engine::with_executor(picker(inner, layout, panel.clone()), layout, limits), panel)
 }

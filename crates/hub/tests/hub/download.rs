@@ -135,3 +135,10 @@ fn nothing_that_the_hub_says_leaves_the_cache() {
     assert_refused(setup.fetch(""), "a commit");
     assert_eq!(fs::read_dir(setup.folder.path()).unwrap().count(), 0);
 }
+
+#[test]
+fn a_lora_comes_as_a_folder_of_its_two_files() {
+    let setup = Setup::new(&["adapter_config.json", "adapter_model.safetensors", "training_args.bin"]);
+    let folder = setup.fetch("").unwrap();
+    assert_eq!((fs::read_dir(&folder).unwrap().count(), setup.offline("").unwrap()), (2, folder));
+}

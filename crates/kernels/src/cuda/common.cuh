@@ -20,8 +20,9 @@ constexpr float LOG2_E = 1.44269504f;
 extern __shared__ __align__(1024) u8 shared[];
 
 struct Row { u32 token, position, span; };
-// `tables` is where the addresses of its full and of its window pages begin, in `words`.
-struct Span { u32 first, rows, position, tables[2], unused; u8* state; };
+// `tables` is where the addresses of its full and of its window pages begin, in `words`; and `saves`, unless it is 0,
+// those of the states that are to be left after each row but the last.
+struct Span { u32 first, rows, position, tables[2], saves; u8* state; const uint4* adapters; u32 recalls, unused; };
 
 struct Frame {
     const u32* words;  // the numbers of tokens, outputs and spans, then the rows
@@ -31,6 +32,7 @@ struct Frame {
 
     INLINE u32 count(u32 of_outputs) const { return words[of_outputs]; }
     INLINE Row row(u32 i) const { return ((const Row*)(words + 4))[i]; }
+    INLINE u8* saved(const Span& span, u32 row) const { return ((u8* const*)(words + span.saves))[row]; }
 
     // Spans have `each` items a row and are cut into blocks of `size` items. Gives the span of a block and the block's
     // first item there, which may lie past the span's end.

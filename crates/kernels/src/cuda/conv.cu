@@ -30,6 +30,11 @@ KERNEL(THREADS, 1) {
     if (first == 0) {
         UNROLL for (int i = 0; i < KEPT; i++) if (i + span.rows >= KEPT) renewed[i] = x[(u64)(i + span.rows - KEPT) * a.width];
         UNROLL for (int i = 0; i < KEPT; i++) state[i * a.width] = renewed[i];
+        UNROLL for (int row = 0; row + 1 < ROWS; row++) {
+            if (!span.saves || row + 1 >= span.rows) break;
+            float* saved = (float*)(a.frame.saved(span, row) + a.state_start) + channel;
+            UNROLL for (int i = 0; i < KEPT; i++) saved[i * a.width] = inputs[row + 1 + i];
+        }
     }
     UNROLL for (int i = 0; i < ROWS; i++) {
         float sum = 0;

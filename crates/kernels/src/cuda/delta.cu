@@ -120,10 +120,11 @@ KERNEL(THREADS, 1) {
     const Span span = a.frame.spans[blockIdx.y];
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, head = blockIdx.x, heads = gridDim.x;
     const u32 key_head = a.tiled ? head % a.key_heads : head / (heads / a.key_heads), width = 2 * a.key_heads * KEY_DIM + heads * VALUE_DIM;
-    float4* stored = (float4*)(span.state + a.state_start) + head * KEY_TILES * THREADS + threadIdx.x;
+    auto place = [&](u8* slot) { return (float4*)(slot + a.state_start) + head * KEY_TILES * THREADS + threadIdx.x; };
     float state[KEY_TILES][4], gains[VALUE_LANES];
+    auto store = [&](u8* slot) { UNROLL for (int k = 0; k < KEY_TILES; k++) place(slot)[k * THREADS] = {state[k][0], state[k][1], state[k][2], state[k][3]}; };
     UNROLL for (int k = 0; k < KEY_TILES; k++) {
-        const float4 s = span.position ? stored[k * THREADS] : float4{0, 0, 0, 0};
+        const float4 s = span.position ? place(span.state)[k * THREADS] : float4{0, 0, 0, 0};
         state[k][0] = s.x, state[k][1] = s.y, state[k][2] = s.z, state[k][3] = s.w;
     }
     auto real = [&](int i) { return lane + 32 * i < VALUE_DIM; };
@@ -179,7 +180,10 @@ KERNEL(THREADS, 1) {
         if (count == 16) at_once(memory, state);
         else
 #endif
-        for (u32 i = 0; i < count; i++) one_token(memory, state, i);
+        for (u32 i = 0; i < count; i++) {
+            one_token(memory, state, i);
+            if (TOKENS > 1 && span.saves && i + 1 < count) store(a.frame.saved(span, i));
+        }
         __syncthreads();
 
         UNROLL for (int n = 0; n < OWNED; n++) {
@@ -196,5 +200,5 @@ KERNEL(THREADS, 1) {
         }
         if (TOKENS == 1) break;
     }
-    UNROLL for (int k = 0; k < KEY_TILES; k++) stored[k * THREADS] = {state[k][0], state[k][1], state[k][2], state[k][3]};
+    store(span.state);
 }

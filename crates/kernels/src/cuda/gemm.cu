@@ -212,7 +212,8 @@ KERNEL(THREADS, RESIDENT) {
                     column += 128 * (part.first_chunk + TWO_INPUTS * m * chunks);
                     return unpack(*(const u16*)(a.operand + operand_offset(a.slot_count, index, column)), 0);
                 };
-                return fmaf(sums[m][n][2 * r + c], factors[m][r], L::OUTLIERS && real ? matrices[m].outliers(row, x) : 0) * slot.factor;
+                const float y = fmaf(sums[m][n][2 * r + c], factors[m][r], L::OUTLIERS && real ? matrices[m].outliers(row, x) : 0);
+                return with_addend<ADAPTED>(part, PAIRED * m, real ? at : 0, __fmul_rn(y, slot.factor));
             };
             const float times = PAIRED ? result(TILES - 1) : TIMES && real && part.times ? part.times[at] : 1;
             const float plus = PLUS && real && part.plus ? part.plus[at] : 0;

@@ -193,7 +193,8 @@ template <class L> INLINE void run(const Args& a, const Part& part, u64 first_ha
             const float x = unpack(*(const u16*)(memory.x[first_input + side * second_input] + lane_order(column)), 0);
             return ORDERED ? x : x * power_of_two(Chunk<L>::place(column % 32 / 2));
         });
-        return fmaf(sum, memory.headers[item][row % 16].factor * (L::COLUMN_FACTORS && !ORDERED ? 0x1p11f : 1), outliers) * x_factor;
+        const float y = fmaf(sum, memory.headers[item][row % 16].factor * (L::COLUMN_FACTORS && !ORDERED ? 0x1p11f : 1), outliers);
+        return with_addend<ADAPTED>(part, side, at, __fmul_rn(y, x_factor));
     };
     const float times = paired ? result(1) : part.times ? part.times[at] : 1;
     part.out[at] = fmaf(activate(part.activation, __fadd_rn(result(0), bias)), times, plus);

@@ -1,4 +1,5 @@
-// `activation(norm(x)) · times + plus`; also gathers rows. Grid: x runs over rows, y over a row's runs.
+// `activation(norm(x)) · times + plus`; also gathers the outputs' rows, or recalled ones.
+// Grid: x runs over rows, y over a row's runs.
 
 struct Args {
     Frame frame;
@@ -11,7 +12,12 @@ struct Args {
 
 KERNEL(THREADS, 1) {
     const bool idle = blockIdx.x >= a.frame.count(a.of_outputs) * a.choices;
-    const u32 row = blockIdx.x, from = a.gathers && !idle ? a.frame.outputs[row] : row, first = blockIdx.y * a.run;
+    const u32 row = blockIdx.x, first = blockIdx.y * a.run;
+    u32 from = a.gathers == 1 && !idle ? a.frame.outputs[row] : row;
+    if (a.gathers == 2 && !idle) {
+        const Span& span = a.frame.spans[a.frame.row(row).span];
+        from += span.recalls - span.first;
+    }
     if (a.norm.gain && 32 * threadIdx.x < a.run) prefetch(a.norm.gain + 32 * threadIdx.x);
     await_inputs(a.frame);
     if (idle) return;

@@ -156,15 +156,20 @@ template <class L> struct Chunk {
 // What a product's results go through: `activation(y + bias) · times + plus`, `times` being the second matrix's if any.
 struct Part {
     u64 matrices[2];  // with a route, the addresses of tables of a handle for each expert
+    const float* addends[2];  // from LoRAs, to each matrix's product
     const float *bias, *times, *plus;
     float* out;
-    u32 rows, cols, stride;  // `stride` is that of `times`, `plus` and `out`
+    u32 rows, cols, stride;  // `stride` is that of the addends, `times`, `plus` and `out`
     u32 first_chunk;         // of the input; with two inputs, the second matrix's follows the first's
     u32 first_block, blocks;
     Activation activation;
 };
 
 constexpr int MAX_PARTS = 8;
+
+template <bool ADDED> INLINE float with_addend(const Part& part, int side, u32 at, float y) {
+    return ADDED && part.addends[side] ? __fadd_rn(y, part.addends[side][at]) : y;
+}
 
 INLINE const Part& part_of(const Part (&parts)[MAX_PARTS], u32 block) {
     u32 index = 0;

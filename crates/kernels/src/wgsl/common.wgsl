@@ -14,8 +14,9 @@ const LEAST = -1e30;
 // `words` is the numbers of tokens, outputs and spans, then the rows.
 struct Frame { @align(16) words: Address, spans: Address, outputs: Address, unused: Address }
 struct Row { token: u32, position: u32, span: u32 }
-// `tables` is where the places of its full and of its window pages begin, in `words`.
-struct Span { first: u32, rows: u32, position: u32, tables: vec2<u32>, state: u32 }
+// `tables` is where the places of its full and of its window pages begin, in `words`; and `saves`, unless it is 0,
+// those of the states that are to be left after each row but the last.
+struct Span { first: u32, rows: u32, position: u32, tables: vec2<u32>, saves: u32, state: u32, adapters: u32, recalls: u32 }
 
 fn word(at: Address, i: u32) -> u32 { return memory[at.x / 4u + i]; }
 fn float_at(at: Address, i: u32) -> f32 { return bitcast<f32>(word(at, i)); }
@@ -46,9 +47,11 @@ fn row_at(i: u32) -> Row {
 }
 
 fn span_at(i: u32) -> Span {
-    let at = a.frame.spans + vec2(32u * i, 0u);
-    return Span(word(at, 0u), word(at, 1u), word(at, 2u), vec2(word(at, 3u), word(at, 4u)), word(at, 6u));
+    let at = a.frame.spans + vec2(48u * i, 0u);
+    return Span(word(at, 0u), word(at, 1u), word(at, 2u), vec2(word(at, 3u), word(at, 4u)), word(at, 5u), word(at, 6u), word(at, 8u), word(at, 10u));
 }
+
+fn saved(span: Span, row: u32) -> u32 { return word(a.frame.words, span.saves + 2u * row); }
 
 // Spans have `each` items a row and are cut into blocks of `size` items. Gives the span of a block and the block's first
 // item there, which may lie past the span's end.

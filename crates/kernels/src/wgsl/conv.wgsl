@@ -29,6 +29,9 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         sums[$i] = fma(weight, input_at(span, channel, place.y + $i + tap), sums[$i]);
 #end
     }
+    for (var row = 0u; span.saves > 0u && row + 1u < span.rows && place.y == 0u; row++) {
+        for (var i = 0u; i < KEPT; i++) { states[saved(span, row) * (a.state_bytes.x / 4u) + i * a.width + channel] = input_at(span, channel, row + 1u + i); }
+    }
     for (var i = 0u; i < KEPT && place.y == 0u; i++) {
         states[span.state * (a.state_bytes.x / 4u) + i * a.width + channel] = input_at(span, channel, span.rows + i);
     }

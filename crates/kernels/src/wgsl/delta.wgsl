@@ -158,6 +158,12 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
             result = fma(state_$k, keys[(2u * n + 1u) * KEY_QUADS + $k], result);
 #end
             values[n * THREADS + thread] = add_up(result) * factors[4u * n + 1u];
+            if span.saves > 0u && first + n + 1u < span.first + span.rows && thread < VALUE_DIM {
+                let other = stored + (saved(span, first + n - span.first) - span.state) * (a.state_bytes.x / 16u);
+#for k KEY_QUADS
+                states[other + $k * VALUE_DIM] = state_$k;
+#end
+            }
         }
         workgroupBarrier();
 

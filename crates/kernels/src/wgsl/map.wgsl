@@ -1,4 +1,5 @@
-// `activation(norm(x)) · times + plus`; also gathers rows. Grid: x runs over rows, y over a row's runs.
+// `activation(norm(x)) · times + plus`; also gathers the outputs' rows, or recalled ones.
+// Grid: x runs over rows, y over a row's runs.
 
 struct Args {
     frame: Frame,
@@ -22,6 +23,10 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     if block.x >= count_of(a.of_outputs) * a.choices { return; }
     var row = block.x;
     if a.gathers == 1u { row = word(a.frame.outputs, row); }
+    if a.gathers == 2u {
+        let span = span_at(row_at(row).span);
+        row += span.recalls - span.first;
+    }
     let first = block.y * a.run;
     let run = min(a.run, a.width - first);
     let found = moments(thread, row * a.width + first, run);

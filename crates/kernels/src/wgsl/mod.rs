@@ -82,6 +82,8 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
             define!(constants, SIDE = device.matrices.map_or(16, |(side, _)| side));
             template!("prepare", "reduce", "input", "operand")
         }
+        Spec::Shrink { .. } => template!("shrink", "reduce", "input", "adapters"),
+        Spec::Expand => template!("expand", "adapters"),
         Spec::Attention(layer) => {
             let (dim, queries) = (layer.padded_dim(), schedule.queries);
             define_heads(&mut constants, layer, queries + 2 * usize::from(layer.stores(true)));
@@ -152,7 +154,7 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
 fn is_aligned(spec: &Spec) -> bool {
     match spec {
         Spec::Gemv(product) => product.parts.iter().all(|part| part.cols.is_multiple_of(4)),
-        Spec::Prepare { width, .. } => width.is_multiple_of(4),
+        Spec::Prepare { width, .. } | Spec::Shrink { width, .. } => width.is_multiple_of(4),
         Spec::Attention(layer) | Spec::Store(layer) => (layer.head_dim | layer.half).is_multiple_of(4),
         Spec::Delta { key_dim, value_dim, .. } => (key_dim | value_dim).is_multiple_of(4),
         _ => false,
@@ -175,7 +177,7 @@ fn define_heads(constants: &mut Constants, layer: &AttentionSpec, items: usize) 
 fn define_product(constants: &mut Constants, product: &Product, schedule: &Schedule, one_token: bool) {
     define!(constants, ONE_TOKEN = one_token, PARTS = if one_token { product.parts.len() } else { MAX_PARTS });
     define!(constants, ROUTED = product.routing.is_some(), PAIRED = product.parts[0].paired);
-    define!(constants, TWO_INPUTS = product.two_inputs, TOKENS = schedule.tokens);
+    define!(constants, TWO_INPUTS = product.two_inputs, TOKENS = schedule.tokens, ADAPTED = product.adapted);
     define_layout(constants, product.layouts[0]);
 }
 

@@ -4,13 +4,15 @@
 struct Part {
     @align(16) first: Address,  // with a route, of a table of a handle for each expert
     second: Address,
+    first_addends: Address,  // from LoRAs
+    second_addends: Address,
     bias: Address,
     times: Address,
     plus: Address,
     results: Address,
     rows: u32,
     cols: u32,
-    stride: u32,       // of `times`, `plus` and `results`
+    stride: u32,       // of the addends, `times`, `plus` and `results`
     first_chunk: u32,  // of the input; with two inputs, the second matrix's follows the first's
     first_block: u32,
     blocks: u32,
@@ -44,7 +46,12 @@ fn epilogue_of(part: Part, out_row: u32, row: u32) -> vec3<f32> {
     return vec3(float_or(part.bias, row, 0.0), float_or(part.times, at, 1.0), float_or(part.plus, at, 0.0));
 }
 
-fn finish(part: Part, out_row: u32, row: u32, results: vec2<f32>, epilogue: vec3<f32>) {
+fn finish(part: Part, out_row: u32, row: u32, products: vec2<f32>, epilogue: vec3<f32>) {
+    let at = out_row * part.stride + row;
+    var results = products;
+#if ADAPTED
+    results += vec2(float_or(part.first_addends, at, 0.0), float_or(part.second_addends, at, 0.0));
+#end
     let times = select(epilogue.y, results.y, PAIRED == 1u);
-    put(part.results, out_row * part.stride + row, fma(activate(part.activation, part.factor, results.x + epilogue.x), times, epilogue.z));
+    put(part.results, at, fma(activate(part.activation, part.factor, results.x + epilogue.x), times, epilogue.z));
 }

@@ -3,6 +3,7 @@
 use lowbeam_conform::cases;
 use lowbeam_gpu::{Bucket, sources};
 use lowbeam_kernels::{Feature, Language, Platform, Schedule, Source, Spec, Target, Wgsl, generate};
+use lowbeam_plan::NormKind;
 use rayon::prelude::*;
 use std::{collections::HashSet, io::Write, process::Command};
 
@@ -35,8 +36,9 @@ fn bucket(rows: usize) -> Bucket {
 /// Every template, and every layout in each template that decodes weights.
 fn kernels(device: Wgsl, shared_bytes: usize) -> Vec<Source> {
     let target = Target { level: 0, multiprocessors: 60, shared_bytes, wgsl: Some(device) };
-    let read = generate(&Spec::Read, &Schedule::choose(&Spec::Read, &target).unwrap(), &target);
-    let (mut seen, mut kernels) = (HashSet::new(), vec![read]);
+    let others = [Spec::Read, Spec::Shrink { width: 4096, norm: Some(NormKind::Rms) }, Spec::Expand];
+    let others = others.map(|spec| generate(&spec, &Schedule::choose(&spec, &target).unwrap(), &target));
+    let (mut seen, mut kernels) = (HashSet::new(), Vec::from(others));
     for case in cases() {
         let has = |words: &[&str]| words.iter().any(|word| case.name.contains(word));
         let (rows, deterministic): (&[usize], &[bool]) = match () {
@@ -111,7 +113,7 @@ fn kernels_translate_with_no_optional_feature() {
     translates(
         Wgsl { threads: 256, subgroups: false, integer_dots: false, matrices: None, emulated: false },
         16 << 10,
-        12,
+        14,
     );
 }
 
@@ -120,6 +122,6 @@ fn kernels_translate_with_every_optional_feature() {
     translates(
         Wgsl { threads: 1024, subgroups: true, integer_dots: true, matrices: Some((8, 32)), emulated: false },
         32 << 10,
-        15,
+        17,
     );
 }

@@ -1,15 +1,21 @@
 //! The public interface, on the fixtures.
 
+mod drafts;
 mod guided;
+mod skills;
 
 use lowbeam::{Benchmark, Cancel, Device, ErrorKind, Finish, GenerateOptions, Message, Model, ModelBuilder, Part};
-use std::{path::Path, thread};
+use std::{
+    path::{Path, PathBuf},
+    thread,
+};
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+}
 
 fn load(builder: ModelBuilder, family: &str) -> Model {
-    builder
-        .deterministic(true)
-        .load(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/hf").join(family))
-        .unwrap()
+    builder.deterministic(true).load(fixture("hf").join(family)).unwrap()
 }
 
 /// Sampling shows a changed logit that greedy decoding would hide.

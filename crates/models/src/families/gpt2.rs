@@ -45,7 +45,7 @@ fn frame(mut spec: Spec) -> Spec {
     spec
 }
 
-fn name(part: Part, layer: usize) -> Option<String> {
+pub fn name(part: Part, layer: usize) -> Option<String> {
     let stem = match part {
         Part::Embedding => return Some("wte.weight".into()),
         Part::Positions => return Some("wpe.weight".into()),

@@ -1,12 +1,12 @@
 //! The model families. Each file says what sets its family apart, in each format.
 
 mod gemma3;
-mod gpt2;
+pub mod gpt2;
 mod llama;
 mod qwen;
 pub mod qwen3_5;
 
-use crate::{Error, Result, config::Config, shown, spec::Spec, stored::Stored};
+use crate::{Error, Result, config::Config, formats::gguf, shown, spec::Spec, stored::Stored, weights::Layout};
 
 pub struct Family {
     /// Its `model_type` in Hugging Face and CMF; the text model inside a multimodal one adds `_text`.
@@ -38,6 +38,11 @@ impl Family {
 
     pub fn of_gguf(architecture: &str) -> Result<&'static Self> {
         find(architecture, architecture, |family| family.gguf_name)
+    }
+
+    /// How llama.cpp's converter orders its rows.
+    pub fn gguf_layout(&self) -> Layout {
+        Layout { interleaved: self.gguf_name == llama::LLAMA.gguf_name, ..gguf::LAYOUT }
     }
 
     pub fn of_cmf(arch_name: &str) -> Result<&'static Self> {

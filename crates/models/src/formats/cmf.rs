@@ -47,7 +47,7 @@ pub fn read(header: &Value, stored: &mut Stored) -> Result<(&'static Family, Spe
     if let loops @ 2.. = arch.count("num_loops", usize::MAX)? {
         return Err(arch.unsupported("num_loops", loops));
     }
-    stored.skip("skills", |name| name.starts_with("skill."));
+    stored.ignore(|name| name.starts_with("skill."));
     stored.skip(MTP, |name| name.starts_with("model.mtp."));
 
     let layers = arch.size("num_layers", MAX_LAYERS)?;

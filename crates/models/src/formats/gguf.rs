@@ -15,7 +15,7 @@ use lowbeam_plan::HeadOrder;
 use serde_json::Value;
 
 /// The converter folds `1 +` into gains, exponentiates the decay and reorders a delta net's value heads.
-const LAYOUT: Layout = Layout {
+pub const LAYOUT: Layout = Layout {
     name,
     centred_gains: false,
     transposed: false,
@@ -162,7 +162,11 @@ pub fn name(part: Part, layer: usize) -> Option<String> {
         Part::ExpertsGateUp => "ffn_gate_up_exps",
         Part::Shared(side) => &format!("ffn_{}_shexp", side.word()),
         Part::SharedWeight => "ffn_gate_inp_shexp",
-        Part::RouterBias => return None,
+        Part::DraftEmbeddingNorm => "nextn.enorm",
+        Part::DraftHiddenNorm => "nextn.hnorm",
+        Part::DraftInput => "nextn.eh_proj",
+        Part::DraftNorm => "nextn.shared_head_norm",
+        Part::RouterBias | Part::QueryGate => return None,
     };
     Some(format!("blk.{layer}.{stem}.weight"))
 }

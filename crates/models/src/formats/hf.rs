@@ -40,13 +40,23 @@ const WRAPPERS: &[(&str, &str)] = &[("model.language_model.", "model."), ("langu
 
 pub fn read(config: &Value, stored: &mut Stored) -> Result<(&'static Family, Spec)> {
     let described = describe(config)?;
-    let inner = |name: &str, start: &str| name.strip_prefix("model.").unwrap_or(name).starts_with(start);
-    stored.skip(VISION, |name| TOWERS.iter().any(|tower| inner(name, tower)));
-    stored.skip(MTP, |name| inner(name, "mtp."));
+    stored.skip(VISION, is_in_tower);
+    stored.skip(MTP, |name| is_under(name, "mtp."));
     stored.skip("the attention masks", |name| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"));
     stored.skip("the cached rotary frequencies", |name| name.ends_with(".rotary_emb.inv_freq"));
-    WRAPPERS.iter().try_for_each(|(from, to)| stored.rename(from, to))?;
-    Ok(described)
+    unwrap_names(stored).map(|()| described)
+}
+
+fn is_under(name: &str, start: &str) -> bool {
+    name.strip_prefix("model.").unwrap_or(name).starts_with(start)
+}
+
+pub fn is_in_tower(name: &str) -> bool {
+    TOWERS.iter().any(|tower| is_under(name, tower))
+}
+
+pub fn unwrap_names(stored: &mut Stored) -> Result<()> {
+    WRAPPERS.iter().try_for_each(|(from, to)| stored.rename(from, to))
 }
 
 /// Reads a config alone, looking through a multimodal wrapper.
@@ -164,6 +174,10 @@ fn name(part: Part, layer: usize) -> Option<String> {
         Part::Embedding => return Some("model.embed_tokens.weight".into()),
         Part::FinalNorm => return Some("model.norm.weight".into()),
         Part::Head => return Some("lm_head.weight".into()),
+        Part::DraftEmbeddingNorm => return Some("mtp.enorm.weight".into()),
+        Part::DraftHiddenNorm => return Some("mtp.hnorm.weight".into()),
+        Part::DraftInput => return Some("mtp.eh_proj.weight".into()),
+        Part::DraftNorm => return Some("mtp.norm.weight".into()),
         Part::MixerNorm => "input_layernorm.weight",
         Part::FfnNorm => "post_attention_layernorm.weight",
         Part::FfnOutputNorm => "post_feedforward_layernorm.weight",

@@ -5,5 +5,5 @@ pub mod cmf;
 pub mod gguf;
 pub mod hf;
 
-const VISION: &str = "the vision tower";
+pub const VISION: &str = "the vision tower";
 pub const MTP: &str = "the multi-token prediction head";

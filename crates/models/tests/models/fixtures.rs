@@ -48,7 +48,7 @@ fn what_is_skipped_is_reported() {
         ("gguf/qwen3_5_moe-bf16", &[mtp]),
         ("hf/gemma3_wrapped", &[vision]),
         ("hf/gpt2", &["the attention masks"]),
-        ("cmf/qwen3-skills", &["skills"]),
+        ("cmf/qwen3-skills", &[]),
     ];
     for (name, expected) in cases {
         let skipped = Fixture::open(name).model().skipped;

@@ -3,6 +3,7 @@
 mod cmf;
 mod common;
 mod configs;
+mod draft_head;
 mod fixtures;
 mod plans;
 mod random;

@@ -98,7 +98,8 @@ pub async fn check(State(guard): State<Arc<Guard>>, request: Request, next: Next
 }
 
 fn preflight(headers: &HeaderMap) -> Response {
-    let allowed = [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"), (header::ACCESS_CONTROL_MAX_AGE, "600")];
+    let allowed =
+        [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE"), (header::ACCESS_CONTROL_MAX_AGE, "600")];
     let asked = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
     (StatusCode::NO_CONTENT, allowed, asked.map(|asked| [(header::ACCESS_CONTROL_ALLOW_HEADERS, asked)]), ())
         .into_response()

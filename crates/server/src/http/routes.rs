@@ -11,6 +11,7 @@ use crate::{
     job::{Served, Starting},
     metrics,
     protocol::{Parse, chat, completions, fields::Object, messages, models, responses, tokens},
+    skills,
 };
 use axum::{
     Router,
@@ -19,7 +20,7 @@ use axum::{
     http::{Method, Uri, header},
     middleware,
     response::Response,
-    routing::{MethodRouter, get, post},
+    routing::{MethodRouter, delete, get, post},
 };
 use serde_json::Value;
 use std::{future, sync::Arc, time::Duration};
@@ -55,6 +56,9 @@ pub fn router(served: Served, guard: Guard, timeout: Duration, threads: usize) -
     let model = async |State(app): Shared, Path(name): Path<String>| {
         models::retrieve(&name, &app.served).map_or_else(|error| refuse("", &error), |model| json(model.to_string()))
     };
+    let unload = async |State(app): Shared, Path(name): Path<String>| {
+        skills::unload(&name, &app.served).map_or_else(|error| refuse("", &error), |gone| json(gone.to_string()))
+    };
     page.route("/v1/chat/completions", generating(chat::parse))
         .route("/v1/completions", generating(completions::parse))
         .route("/v1/responses", generating(responses::parse))
@@ -64,6 +68,8 @@ pub fn router(served: Served, guard: Guard, timeout: Duration, threads: usize) -
         .route("/detokenize", answering(tokens::detokenize))
         .route("/v1/models", get(async |State(app): Shared| json(models::list(&app.served).to_string())))
         .route("/v1/models/{*name}", get(model))
+        .route("/v1/skills", answering(skills::load))
+        .route("/v1/skills/{*name}", delete(unload))
         .route("/health", get(async || json(r#"{"status":"ok"}"#)))
         .route("/metrics", get(metrics))
         .fallback(async |uri: Uri| refuse(uri.path(), &Error::new(404, format!("there is no route {}", uri.path()))))

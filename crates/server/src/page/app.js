@@ -220,6 +220,8 @@ $("settings").addEventListener("submit", (event) => {
   $("dialog").close();
   loadModels();
 });
+// Skills come and go while the server runs.
+addEventListener("focus", () => $("model").hidden || loadModels());
 addEventListener("pagehide", () => stored("sessionStorage", "turns", turns));
 
 for (const turn of turns) show(addView(), turn);

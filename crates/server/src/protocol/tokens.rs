@@ -33,7 +33,7 @@ pub fn tokenize(mut request: Object, served: &Served) -> Result<Value> {
 }
 
 pub fn detokenize(mut request: Object, served: &Served) -> Result<Value> {
-    served.name(request.get::<String>("model")?.as_deref())?;
+    served.find(request.get::<String>("model")?.as_deref())?;
     let field = request.need("tokens")?;
     let (ids, vocabulary) = (field.read::<Vec<u32>>()?, served.model.vocabulary());
     if ids.len() > limits::DETOKENIZED_TOKENS {
@@ -49,7 +49,7 @@ pub fn detokenize(mut request: Object, served: &Served) -> Result<Value> {
 
 /// The prompt of a job that has one input.
 pub(super) fn of_job(job: &Job, served: &Served) -> Result<Vec<u32>> {
-    served.name(job.model.as_deref())?;
+    served.find(job.model.as_deref())?;
     let ids = served.model.tokenizer().and_then(|tokenizer| match &job.inputs[0] {
         Input::Text(text) => tokenizer.encode(text),
         Input::Ids(ids) => Ok(ids.clone()),

@@ -1,0 +1,141 @@
+//! `--skill`, with LoRAs that PEFT has run and skills that cortiq has made.
+
+use crate::{fixtures::assert_same_tokens, support::*};
+use serde_json::{Value, json};
+use std::{fs, path::Path};
+
+/// The reference gives the record's results, and the CPU comes close.
+pub fn assert_results(model: &Path, skill: impl AsRef<Path>, record: &Value) {
+    let skill = skill.as_ref();
+    let run = |device| logits(model, record, &["-n", "8", "--device", device, "--skill"]).arg(skill).json();
+    let got = run("reference");
+    for key in ["last_logits", "logsumexp"] {
+        let close = numbers(&got[key]).iter().zip(numbers(&record[key])).all(|(a, b)| (a - b).abs() <= 1e-3);
+        assert!(close, "{skill:?} on {model:?}: {key}, {}", relative_error(&got, record));
+    }
+    assert_same_tokens(skill, &got, record, 2e-3);
+    assert!(relative_error(&run("cpu"), record) <= 0.15, "{skill:?} on {model:?}");
+}
+
+/// A copy of a LoRA, to change.
+fn copy(lora: &str) -> Scratch {
+    let scratch = Scratch::new();
+    for file in ["adapter_config.json", "adapter_model.safetensors"] {
+        scratch.write(file, fs::read(fixture("lora").join(lora).join(file)).unwrap());
+    }
+    scratch
+}
+
+#[test]
+fn a_lora_in_either_format_gives_the_logits_of_peft_on_a_base_in_any() {
+    let (scratch, mut count) = (Scratch::new(), 0);
+    for folder in files_in(&fixture("lora")) {
+        let record = read_json(&folder.join("expected.json"));
+        let (name, cmf) = (record["base"].as_str().unwrap(), scratch.path().join("base.cmf"));
+        let base = fixture("hf").join(name);
+        let converted =
+            lowbeam("convert", &base, &["--codec", "f32", "-o"]).arg(&cmf).output().unwrap().status.success();
+        let ggufs = ["bf16", "f16"].map(|codec| fixture(&format!("gguf/{name}-{codec}.gguf")));
+        let gguf = ggufs.into_iter().find(|file| file.exists());
+        for base in [Some(base), gguf, converted.then_some(cmf)].into_iter().flatten() {
+            for lora in [folder.clone(), folder.join("adapter.gguf")].iter().filter(|lora| lora.exists()) {
+                assert_results(&base, lora, &record);
+                count += 1;
+            }
+        }
+    }
+    assert!(count >= 30, "only {count} pairs");
+}
+
+#[test]
+fn a_lora_over_any_codec_equals_the_same_baked_into_floats() {
+    let (scratch, lora) = (Scratch::new(), fixture("lora/qwen3-plain"));
+    let (prompt, baked) = (read_json(&lora.join("expected.json")), scratch.path().join("baked.cmf"));
+    for codec in ["q4tp", "q8_2f", "vbit", "q1t_outliers", "blr"] {
+        let base = scratch.unpack(&format!("qwen3-{codec}"));
+        lowbeam("skill", "create", &["--codec", "f32"])
+            .arg(&base)
+            .arg("--from")
+            .arg(&lora)
+            .arg("-o")
+            .arg(&baked)
+            .succeeds();
+        let run = |skill: &Path| logits(&base, &prompt, &["--device", "reference", "--skill"]).arg(skill).json();
+        let plain = logits(&base, &prompt, &["--device", "reference"]).json();
+        assert!(
+            relative_error(&run(&lora), &run(&baked)) < 1e-4 && relative_error(&run(&lora), &plain) > 0.1,
+            "{codec}"
+        );
+    }
+}
+
+#[test]
+fn the_skills_of_cortiq_give_their_recorded_results() {
+    let scratch = Scratch::new();
+    for name in ["qwen3-skills", "qwen3-appended"] {
+        let (model, record) = (scratch.unpack(name), read_json(&fixture(&format!("cmf/{name}.json"))));
+        assert!(record["skills"].as_object().unwrap().len() >= 2);
+        for (skill, results) in record["skills"].as_object().unwrap() {
+            let mut results = results.clone();
+            results["input_ids"] = record["input_ids"].clone();
+            assert_results(&model, skill, &results);
+        }
+        assert_has(&lowbeam("run", &model, &["Hi", "--skill", "harbor"]).fails(1), &["harbor", "harbour, orchard"]);
+    }
+    let (skill, record) =
+        (scratch.unpack("qwen3-standalone_skill"), read_json(&fixture("cmf/qwen3-standalone_skill.json")));
+    assert_results(&scratch.unpack("qwen3-q4tp"), &skill, &record);
+    for other in [scratch.unpack("qwen3-q8_2f"), fixture("hf/qwen3")] {
+        assert_has(&lowbeam("run", other, &["Hi", "--skill"]).arg(&skill).fails(1), &["ferry", "another base"]);
+    }
+}
+
+#[test]
+fn run_eval_and_bench_take_a_skill() {
+    let (scratch, model, lora) = (Scratch::new(), fixture("hf/qwen3"), fixture("lora/qwen3-plain"));
+    let (lora, text) = (lora.to_str().unwrap(), scratch.write("text.txt", "The ferry leaves at seven. ".repeat(90)));
+    let runs: [(_, &[_]); 2] = [("run", &["Hi", "-n", "20", "--seed", "1"]), ("eval", &["--text", &text, "--json"])];
+    for (command, args) in runs {
+        let [plain, skilled] =
+            [&[][..], &["--skill", lora]].map(|more| lowbeam(command, &model, args).args(more).succeeds());
+        assert_ne!(plain.0, skilled.0);
+    }
+    let args = ["--skill", lora, "--skill", lora, "--batch", "3", "-n", "4", "--verify", "3", "-r", "1"];
+    assert_has(&lowbeam("bench", &model, &args).succeeds().0, &["tg4"]);
+}
+
+#[test]
+fn what_is_no_lora_of_this_base_is_refused_by_name() {
+    let refusal =
+        |base: &str, skill: &Path| lowbeam("logits", fixture(base), &["--ids", "1", "--skill"]).arg(skill).fails(1);
+    let cases: [(_, _, &[_]); 5] = [
+        ("hf/qwen3_unaligned", "lora/qwen3-plain", &["qwen3-plain", "layers.0.", "shape"]),
+        ("hf/gpt2", "lora/qwen3-plain", &["qwen3-plain", "another base"]),
+        ("hf/qwen3", "lora/llama-plain/adapter.gguf", &["adapter.gguf", "another base"]),
+        ("hf/qwen3", "hf/qwen3", &["skill create"]),
+        ("hf/qwen3", "lora/nowhere/at/all", &["nowhere"]),
+    ];
+    cases.iter().for_each(|(base, skill, words)| assert_has(&refusal(base, &fixture(skill)), words));
+    let settings = [
+        ("use_dora", json!(true), "use_dora"),
+        ("bias", json!("all"), "bias"),
+        ("peft_type", json!("IA3"), "IA3"),
+        ("init_lora_weights", json!("pissa_niter_4"), "pissa"),
+        ("lora_alpha", json!("six"), "lora_alpha"),
+        ("alpha_pattern", json!({"(": 1}), "regular expression"),
+    ];
+    for (key, value, cause) in settings {
+        let lora = copy("qwen3-plain");
+        lora.edit_json("adapter_config.json", |config| config[key] = value);
+        assert_has(&refusal("hf/qwen3", lora.path()), &[cause]);
+    }
+    assert_has(&lowbeam("run", fixture("lora/qwen3-plain"), &["Hi"]).fails(1), &["adapter", "--skill"]);
+}
+
+#[test]
+fn a_lora_is_read_however_its_settings_were_saved() {
+    let (lora, record) = (copy("llama-patterns"), read_json(&fixture("lora/llama-patterns/expected.json")));
+    let settings = fs::read_to_string(lora.path().join("adapter_config.json")).unwrap();
+    lora.write("adapter_config.json", format!("\u{feff}\n{settings}\n\n").replace('\n', "\r\n"));
+    assert_results(&fixture("hf/llama"), lora.path().join("adapter_model.safetensors"), &record);
+}
