@@ -97,7 +97,7 @@ impl Backend for Cuda {
     }
 
     fn row_costs(&self) -> [f32; 2] {
-        [0.35, 0.015]
+        [0.25, 0.02]
     }
 
     /// Dense f16 products at the boost clock, which is more than a card sustains within its power limit.

@@ -20,7 +20,7 @@ fn bucket(rows: usize) -> Bucket {
 }
 
 /// The rows of a whole model's steps, by turn. Hopper has an instruction for each size, so it takes all.
-const SIZES: [&[usize]; 4] = [&[1, 8, 512], &[1, 16, 512], &[1, 8, 16, 32, 64, 512], &[1, 64]];
+const SIZES: [&[usize]; 4] = [&[1, 8, 512], &[1, 4, 16, 512], &[1, 4, 8, 16, 32, 64, 512], &[1, 64]];
 
 /// Every template. The four architectures take turns at the layouts, whose decoding is the same for all.
 fn kernels(target: &Target, turn: usize) -> Vec<Source> {

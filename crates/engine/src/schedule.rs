@@ -22,6 +22,13 @@ pub(crate) struct Share {
     outputs: usize,
 }
 
+impl Sequence {
+    fn is_in_last_page(&self, context: usize) -> bool {
+        let end = self.prompt_len.saturating_add(self.max_tokens.saturating_sub(1)).min(context);
+        page_start(end - 1) < self.tokens.len()
+    }
+}
+
 impl Engine {
     /// Fills the step and its members, which may stay empty.
     pub(crate) fn schedule(&mut self) {
@@ -81,9 +88,15 @@ impl Engine {
             }
             let found = loop {
                 if taken < self.places {
+                    let grown = self
+                        .sequences
+                        .iter()
+                        .filter(|own| own.running && own.is_in_last_page(self.capacity.context))
+                        .count();
                     let found = self.cache.find(self.sequences[at].reusable(), self.sequences[at].variant());
-                    // A page is left over for each of the others, or the newcomer would soon be preempted.
-                    let needed = self.cache.cost(found, self.sequences[at].len()) + taken * self.cache.pages_for(1);
+                    // A page is left over for each of the others that may need one, or the newcomer would soon be preempted.
+                    let needed =
+                        self.cache.cost(found, self.sequences[at].len()) + (taken - grown) * self.cache.pages_for(1);
                     if needed <= self.cache.spare_pages() {
                         let skill = self.sequences[at].skill.clone();
                         let slot = skill.map_or(Ok(Some(0)), |skill| self.place_skill(&skill));

@@ -1,5 +1,6 @@
 //! LoRAs: a skill's as one run of bytes, and the two launches that make a stack's addends. `adapters.cuh` has the layout.
 
+use crate::args::{Args, DeviceNorm};
 use crate::lower::{Lowering, Scratch};
 use crate::model::Loaded;
 use half::f16;
@@ -54,44 +55,69 @@ fn pack_one(adapter: &Adapter) -> Result<(usize, f32, [Vec<[u32; 4]>; 2])> {
     Ok((padded, scales[0] * scales[1], [down, up]))
 }
 
+/// A stack's sides that `shrink` has been launched for.
+pub struct Shrunk {
+    /// Each one's addends, first entry and width.
+    sides: Vec<(u64, [usize; 2])>,
+    middle: u64,
+    rank: usize,
+    norm: Option<DeviceNorm>,
+}
+
 impl Lowering<'_> {
-    /// Fills `addends` for the stack's sides that some loaded skill adapts.
-    pub fn adapt(&mut self, stack: &Stack, loaded: &Loaded) -> Result<()> {
+    /// Begins to fill `addends` for the stack's sides that some loaded skill adapts. [`Self::expand`] ends that.
+    pub fn shrink(&mut self, stack: &Stack, loaded: &Loaded) -> Result<()> {
         let (mut entry, mut sides) = (loaded.first_entry, Vec::<Side>::new());
         for (side, ids) in stack.sides().enumerate().filter(|(_, ids)| self.adapted && !ids.is_empty()) {
             sides.extend(self.model.ranks.get(&entry).map(|&rank| (side, entry, rank)));
             entry += ids.len();
         }
         self.addends.clear();
-        sides.chunks(MAX_PARTS).try_for_each(|sides| self.adapt_sides(stack, loaded, sides))
+        let (plan, rows, norm) = (self.plan, self.adapted_rows(stack), loaded.norms[0]);
+        for sides in sides.chunks(MAX_PARTS) {
+            self.expand(stack)?;
+            let rank = sides.iter().map(|side| side.2).max().unwrap_or(0);
+            let middle = self.scratch(Scratch::Middle, 4 * rows * sides.len() * rank);
+            let mut shrunk = Shrunk { sides: Vec::new(), middle, rank, norm };
+            for &(side, entry, _) in sides {
+                let width = plan.shape(stack.projections[side / 2].out).width;
+                let addends = self.scratch(Scratch::Addends(side), 4 * rows * width);
+                shrunk.sides.push((addends, [entry, width]));
+                self.addends.insert(side, addends);
+            }
+            // A block of CUDA's keeps its weights for as long as its rows share them.
+            let block = if self.target.wgsl.is_some() { 1 } else { rows.div_ceil(64).min(16) };
+            let (width, args) = (plan.shape(stack.x).width, self.adapter_args(stack, &shrunk, block));
+            let spec = Spec::Shrink { width, norm: norm.map(|norm| norm.kind) };
+            self.launch(format!("LoRA down {}x{width}", sides.len() * rank), spec, args, |_| {
+                [rows.div_ceil(block), rank / 4, sides.len()]
+            })?;
+            self.shrunk = Some(shrunk);
+        }
+        Ok(())
     }
 
-    fn adapt_sides(&mut self, stack: &Stack, loaded: &Loaded, sides: &[Side]) -> Result<()> {
-        let (plan, (tokens, count)) = (self.plan, self.rows(stack.x));
-        let (input, choices) = (plan.shape(stack.x), plan.shape(stack.projections[0].out).choices.unwrap_or(1));
-        let (rows, rank) = (tokens * choices, sides.iter().map(|side| side.2).max().unwrap_or(0));
-        let (middle, mut outputs) = (self.scratch(Scratch::Middle, 4 * rows * sides.len() * rank), Vec::new());
-        for &(side, entry, _) in sides {
-            let width = plan.shape(stack.projections[side / 2].out).width;
-            outputs.push((self.scratch(Scratch::Addends(side), 4 * rows * width), [entry, width]));
-            self.addends.insert(side, outputs[outputs.len() - 1].0);
-        }
-        let args = |lowering: &Self, block: usize| {
-            let args = lowering.args().addresses([lowering.address(stack.x), lowering.optional(stack.route), middle]);
-            let counts = [input.width, count, choices / input.choices.unwrap_or(1), choices, rank, block];
-            let args = args.counts(counts).norm(loaded.norms[0]);
-            outputs.iter().fold(args, |args, &(out, counts)| args.addresses([out]).counts(counts))
-        };
-        // A block of CUDA's keeps its weights for as long as its rows share them.
-        let [shrunk, expanded] = match self.target.wgsl {
-            Some(_) => [1, 1],
-            None => [rows.div_ceil(64).min(16), rows.div_ceil(64).clamp(4, 32)],
-        };
-        let spec = Spec::Shrink { width: input.width, norm: loaded.norms[0].map(|norm| norm.kind) };
-        self.launch("LoRA down", spec, args(self, shrunk), |_| [rows.div_ceil(shrunk), rank / 4, sides.len()])?;
-        let widest = outputs.iter().map(|(_, [_, width])| *width).max().unwrap_or(0);
-        self.launch("LoRA up", Spec::Expand, args(self, expanded), |s| {
-            [rows.div_ceil(expanded), widest.div_ceil(s.threads), sides.len()]
+    pub fn expand(&mut self, stack: &Stack) -> Result<()> {
+        let Some(shrunk) = self.shrunk.take() else { return Ok(()) };
+        let (rows, widths) = (self.adapted_rows(stack), shrunk.sides.iter().map(|(_, [_, width])| *width));
+        let [block, columns] = if self.target.wgsl.is_some() { [1, 1] } else { [rows.div_ceil(32).clamp(4, 32), 4] };
+        let (name, widest) = (format!("LoRA up {}", widths.clone().sum::<usize>()), widths.max().unwrap_or(0));
+        self.launch(name, Spec::Expand, self.adapter_args(stack, &shrunk, block), |s| {
+            [rows.div_ceil(block), widest.div_ceil(columns * s.threads), shrunk.sides.len()]
         })
+    }
+
+    fn adapted_rows(&self, stack: &Stack) -> usize {
+        self.rows(stack.x).0 * self.plan.shape(stack.projections[0].out).choices.unwrap_or(1)
+    }
+
+    fn adapter_args(&self, stack: &Stack, shrunk: &Shrunk, block: usize) -> Args {
+        let (input, choices) =
+            (self.plan.shape(stack.x), self.plan.shape(stack.projections[0].out).choices.unwrap_or(1));
+        let args = self.args().addresses([self.address(stack.x), self.optional(stack.route), shrunk.middle]);
+        let counts =
+            [input.width, self.rows(stack.x).1, choices / input.choices.unwrap_or(1), choices, shrunk.rank, block];
+        let args = args.counts(counts).norm(shrunk.norm);
+        shrunk.sides.iter().fold(args, |args, &(out, counts)| args.addresses([out]).counts(counts))
     }
 }

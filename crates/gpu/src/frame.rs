@@ -26,13 +26,22 @@ pub struct Bucket {
     pub keys: usize,
 }
 
+/// The most rows that CUDA's `gemv` takes.
+pub(crate) const FEW_ROWS: usize = 4;
+
 fn round(count: usize) -> usize {
     if count <= 1 { count } else { count.next_power_of_two().max(8) }
 }
 
 impl Bucket {
+    /// The size of the bucket for a count.
+    pub fn size(count: usize, target: &Target) -> usize {
+        if (2..=FEW_ROWS).contains(&count) && target.wgsl.is_none() { FEW_ROWS } else { round(count) }
+    }
+
     pub fn of(step: &Step, target: &Target) -> Self {
-        let [rows, outputs, spans] = [step.tokens.len(), step.outputs.len(), step.spans.len()].map(round);
+        let [rows, outputs, spans] =
+            [step.tokens.len(), step.outputs.len(), step.spans.len()].map(|count| Self::size(count, target));
         let decoding = step.tokens.len() == step.spans.len();
         let longest = step.spans.iter().map(|span| span.end()).max().filter(|_| decoding && target.wgsl.is_some());
         let keys = longest.map_or(0, |keys| keys.next_power_of_two().max(2 * PAGE_TOKENS));

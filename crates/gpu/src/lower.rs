@@ -1,5 +1,6 @@
 //! A model's stages as the launches of one bucket. Each list of arguments follows its template's `Args`.
 
+use crate::adapters::Shrunk;
 use crate::args::Args;
 use crate::frame::Bucket;
 use crate::model::{Kept, Loaded, Model};
@@ -90,6 +91,7 @@ pub struct Lowering<'a> {
     pub adapted: bool,
     /// What LoRAs add to each side of the present stack.
     pub addends: HashMap<usize, u64>,
+    pub shrunk: Option<Shrunk>,
     /// The route, and the size of its blocks, that the sorted slots are for.
     pub sorted: Option<(Value, usize)>,
     /// Of the launches being made.
@@ -121,6 +123,7 @@ pub fn lower(
         slice: whole,
         adapted: outline.adapted,
         addends: HashMap::new(),
+        shrunk: None,
         sorted: None,
         banks: [0; 2],
         kept: None,
@@ -259,7 +262,7 @@ impl<'a> Lowering<'a> {
                 self.map(&Map { x, norm: None, activation: None, times: None, plus: None, out }, loaded, gathers)
             }
             Stage::Stack(stack) => {
-                self.adapt(stack, loaded)?;
+                self.shrink(stack, loaded)?;
                 loaded.passes.iter().try_for_each(|pass| self.pass(stack, loaded.norms[0], pass))
             }
             Stage::Attend(attend) => self.attend(attend, loaded),

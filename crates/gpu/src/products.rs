@@ -1,6 +1,7 @@
-//! Lowers one pass of a stack: to `gemv` for a single token, and otherwise to `prepare` and a `gemm` for each layout.
+//! Lowers one pass of a stack: to `gemv` for a few tokens, and otherwise to `prepare` and a `gemm` for each layout.
 
 use crate::args::{Args, DeviceNorm, activation_code};
+use crate::frame::FEW_ROWS;
 use crate::lower::{Lowering, Scratch};
 use crate::stack::{Part, Pass, Place, Variant};
 use lowbeam_kernels::{CHUNK_COLUMNS, Layout, MAX_PARTS, PartShape, Product, Routing, Schedule, Spec};
@@ -9,6 +10,8 @@ use lowbeam_plan::{NormKind, Op, Result};
 
 /// The most rows of floats that ride with another layout's launch.
 const RIDING_ROWS: usize = 256;
+/// The widest input of which `gemv` holds several rows and still has room to stream the weights.
+const FEW_COLUMNS: usize = 6656;
 
 type Group<'a> = (Variant, Vec<&'a Part>);
 
@@ -119,6 +122,7 @@ impl Lowering<'_> {
             None if tokens == 1 && (!self.deterministic || self.gemv_matches_gemm(&setting, &parts)) => {
                 self.gemv(&setting)
             }
+            None if tokens <= FEW_ROWS && self.gemv_takes_few(&setting, &parts) => self.gemv(&setting),
             Some(device) if device.matrices.is_none() || self.deterministic || rows_a_matrix < 16 => {
                 self.gemv_by_variant(&setting)
             }
@@ -130,6 +134,12 @@ impl Lowering<'_> {
     fn gemv_matches_gemm(&mut self, setting: &Setting, parts: &[&Part]) -> bool {
         let spec = |parts| Spec::Gemv(setting.product(parts, setting.pass.layouts.clone()));
         (setting.pass.input != Place::Middle || parts.len() == 1)
+            && parts.chunks(MAX_PARTS).all(|parts| self.schedule(&spec(parts)).is_ok())
+    }
+
+    fn gemv_takes_few(&mut self, setting: &Setting, parts: &[&Part]) -> bool {
+        let spec = |parts| Spec::Gemv(setting.product(parts, setting.pass.layouts.clone()));
+        (!self.deterministic && setting.product.routing.is_none() && setting.pass.width <= FEW_COLUMNS)
             && parts.chunks(MAX_PARTS).all(|parts| self.schedule(&spec(parts)).is_ok())
     }
 
@@ -176,17 +186,15 @@ impl Lowering<'_> {
     }
 
     fn gemv(&mut self, setting: &Setting) -> Result<()> {
-        let Setting { stack, pass, norm, x, copies, .. } = *setting;
+        let Setting { stack, pass, norm, count, x, copies, .. } = *setting;
+        self.expand(stack)?;
         for parts in pass.parts.iter().collect::<Vec<_>>().chunks(MAX_PARTS) {
             let alone = !matches!(self.last_spec(), Some(Spec::Gemv(Product { alone: true, .. })));
             let product = Product { alone, ..setting.product(parts, pass.layouts.clone()) };
             let spec = Spec::Gemv(product.clone());
             let schedule = self.schedule(&spec)?;
-            let args = self.args().addresses([x, self.optional(stack.route)]).counts([if copies == 1 {
-                pass.width
-            } else {
-                0
-            }]);
+            let stride = if copies == 1 { pass.width } else { 0 };
+            let args = self.args().addresses([x, self.optional(stack.route)]).counts([stride, count]);
             let (args, blocks) = self.parts(setting, args.norm(norm), parts, &product, &schedule);
             self.launch(name("gemv", &product), spec, args, |_| [blocks, setting.choices(), 1])?;
         }
@@ -195,6 +203,7 @@ impl Lowering<'_> {
 
     fn gemv_by_variant(&mut self, setting: &Setting) -> Result<()> {
         let Setting { stack, pass, norm, count, x, copies, .. } = *setting;
+        self.expand(stack)?;
         let mut groups = setting.groups();
         let mut riders = setting.take_riders(&mut groups);
         for (Variant { layout, mut banks, .. }, mut parts) in groups {
@@ -235,8 +244,11 @@ impl Lowering<'_> {
         let operand = self.scratch(Scratch::Operand, 2 * slot_count * pass.width.next_multiple_of(CHUNK_COLUMNS));
         let slots = self.scratch(Scratch::Slots, 8 * slot_count);
         let args = self.args().addresses([x, sorted, operand, slots]).counts([pass.width, count, copies]).norm(norm);
+        let beside = matches!(self.last_spec(), Some(Spec::Shrink { .. }));
+        let args = if self.target.wgsl.is_some() { args } else { args.counts([beside.into()]) };
         let spec = Spec::Prepare { width: pass.width, norm: setting.product.norm, deterministic: self.deterministic };
         self.launch(format!("prepare {}", pass.width), spec, args, |_| [slot_count, 1, 1])?;
+        self.expand(stack)?;
 
         for (Variant { layout, banks, .. }, parts) in setting.groups() {
             let product = Product { norm: None, ..setting.product(&parts, vec![pass.layouts[layout]]) };

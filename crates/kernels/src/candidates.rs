@@ -1,6 +1,6 @@
 //! The schedules that are worth timing.
 
-use crate::cost::{GEMM_SHAPES, deal, deepest, gemm_cycles, gemm_of_shape, most_gemm_splits};
+use crate::cost::{GEMM_SHAPES, deal, deepest, gemm_cycles, gemm_of_shape, most_gemm_splits, spread};
 use crate::{Product, Schedule, Spec, Target};
 use std::collections::HashSet;
 
@@ -106,7 +106,7 @@ fn gemm(spec: &Spec, product: &Product, target: &Target) -> Vec<Schedule> {
     }
     deep.append(&mut shallow);
     deep.sort_by(by_cycles);
-    deep
+    deep.into_iter().map(|schedule| spread(schedule, product, target)).collect()
 }
 
 fn attention(default: &Schedule, target: &Target) -> Vec<Schedule> {

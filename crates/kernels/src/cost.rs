@@ -17,9 +17,11 @@ impl Schedule {
             Spec::Attention(layer) => attention(spec, layer, target),
             Spec::Store(layer) => simple(128).map(|schedule| Schedule { team: team(layer), ..schedule }),
             Spec::Prepare { norm: Some(_), deterministic: true, .. } => simple(GEMV_THREADS),
-            Spec::Prepare { width, .. } | Spec::Shrink { width, .. } => {
-                simple(width.div_ceil(16).next_power_of_two().clamp(32, 512))
-            }
+            Spec::Prepare { width, .. } => simple(width.div_ceil(16).next_power_of_two().clamp(32, 512)),
+            // Few registers let the blocks start beside the product before.
+            Spec::Shrink { width, .. } => simple(width.div_ceil(16).next_power_of_two().clamp(32, 512))
+                .map(|schedule| Schedule { resident: (768 / schedule.threads).clamp(1, 8), ..schedule }),
+            Spec::Expand => simple(128).map(|schedule| Schedule { resident: 4, ..schedule }),
             Spec::Conv { taps, decoding } => {
                 simple(128).map(|schedule| Schedule { tokens: if *decoding { 1 } else { 16.max(*taps) }, ..schedule })
             }
@@ -28,7 +30,7 @@ impl Schedule {
             }
             Spec::Pick | Spec::Sort { .. } => simple(1024),
             Spec::Map { run } => simple(run.div_ceil(2).next_power_of_two().clamp(32, 1024)),
-            Spec::Read | Spec::Expand => simple(256),
+            Spec::Read => simple(256),
             Spec::Embed(_) | Spec::Combine | Spec::Route { .. } => simple(128),
             Spec::Turns | Spec::Stamp => simple(64),
             Spec::Merge { .. } => None,
@@ -94,12 +96,19 @@ pub(crate) fn deal(product: &Product, target: &Target, threads: usize, waves: us
 fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
     // The threads set the order of the norm's sum.
     let shapes = [(GEMV_THREADS, 2), (GEMV_THREADS, 1), (128, 1)];
-    shapes.into_iter().filter(|&(threads, _)| threads == GEMV_THREADS || !product.deterministic).find_map(
+    // Several rows need all the registers.
+    let shapes = if product.tokens > 1 { &shapes[1..2] } else { &shapes };
+    shapes.iter().copied().filter(|&(threads, _)| threads == GEMV_THREADS || !product.deterministic).find_map(
         |(threads, resident)| {
             let part_blocks = deal(product, target, threads, 1);
             let one_wave = part_blocks.iter().sum::<usize>() * product.choices() <= target.multiprocessors;
+            // Several rows of input queue behind the ring's first fetches, which a short run does not make up for.
+            let chunks = |part: &PartShape| part.tiles() * part.chunks() * part.matrices();
+            let run =
+                product.parts.iter().map(chunks).sum::<usize>() / part_blocks.iter().sum::<usize>() / (threads / 32);
+            let most = if product.tokens > 1 { (run / 2).clamp(2, 8) } else { 8 };
+            let most = if target.level < 80 { 1 } else { most };
             let schedule = Schedule { threads, resident, splits: 1, part_blocks, ..Schedule::default() };
-            let most = if target.level < 80 { 1 } else { 8 };
             let room = target.shared_among(resident) - 256;
             let alone = product.alone && target.level >= 90 && resident > 1 && one_wave;
             let least_shared_bytes = if alone { room + 512 } else { 0 };
@@ -149,6 +158,16 @@ fn gemm(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
         .flat_map(|schedule| splits.clone().map(move |splits| Schedule { splits, ..schedule.clone() }))
         .filter(|schedule| schedule.check(spec, target).is_ok())
         .min_by(|a, b| gemm_cycles(product, a, target).total_cmp(&gemm_cycles(product, b, target)))
+        .map(|schedule| spread(schedule, product, target))
+}
+
+/// Blocks that are placed while another kernel runs would pile up on the multiprocessors that it leaves free. Asking for
+/// more shared memory keeps each of those to its share.
+pub(crate) fn spread(schedule: Schedule, product: &Product, target: &Target) -> Schedule {
+    let blocks = product.slot_blocks(schedule.tokens) * schedule.part_blocks.iter().sum::<usize>() * schedule.splits;
+    let share = blocks.div_ceil(target.multiprocessors);
+    let one_wave = target.level >= 90 && share <= schedule.resident;
+    Schedule { least_shared_bytes: if one_wave { target.shared_among(share + 1) + 256 } else { 0 }, ..schedule }
 }
 
 /// The busiest multiprocessor's time: the longer of its blocks' latencies in turn and of their work together.

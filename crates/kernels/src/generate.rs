@@ -1,7 +1,6 @@
 //! Spec and schedule to CUDA source: a block of constants, then the fragments and the template that use them.
 
 use crate::layout::BATCH_BYTES;
-use crate::schedule::MAX_ITEMS;
 use crate::{AttentionSpec, Digest, Layout, Product, Schedule, Spec, Target};
 use lowbeam_plan::NormKind;
 
@@ -49,9 +48,9 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
     let (name, body) = match spec {
         Spec::Gemv(product) => {
             define_product(&mut text, product);
-            define!(text, NORM = norm_number(product.norm), HELD = schedule.held(product.width()));
-            define!(text, MAX_ITEMS = MAX_ITEMS, RING_BYTES = schedule.ring_bytes(&product.layouts));
-            define!(text, INPUT_CHUNKS = product.input_chunks(), BATCH_BYTES = BATCH_BYTES);
+            define!(text, NORM = norm_number(product.norm), HELD = schedule.held(product.tokens * product.width()));
+            define!(text, MAX_ITEMS = schedule.items(product), RING_BYTES = schedule.ring_bytes(&product.layouts));
+            define!(text, TOKENS = product.tokens, INPUT_CHUNKS = product.input_chunks(), BATCH_BYTES = BATCH_BYTES);
             let (streams, sums) = schedule.streams(product);
             define!(text, ORDERED = product.deterministic, SEGMENTS = product.segments, STREAMS = streams, SUMS = sums);
             template!("gemv", "weights", "input")

@@ -106,6 +106,7 @@ impl Schedule {
     fn check_gemv(&self, product: &Product) -> Result<()> {
         let (Self { threads, stages, splits, part_blocks, .. }, parts) = (self, &product.parts);
         self.check_block_sum()?;
+        ensure!(self.warps() >= product.tokens, "gemv needs a warp for each of its {} rows", product.tokens);
         ensure!(*stages > 0, "gemv needs at least 1 stage");
         ensure!(*splits == 1, "gemv splits its sums among warps, so it takes 1 split, not {splits}");
         ensure!(

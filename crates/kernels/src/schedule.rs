@@ -48,6 +48,7 @@ pub struct Schedule {
     pub splits: usize,
     /// `gemv`: asking for over half of the shared memory keeps two of its blocks off one multiprocessor, where they would
     /// take twice as long. The next kernel's blocks then find one place each, so every other kernel need do this.
+    /// `gemm`: likewise, it keeps each multiprocessor to its share of the blocks.
     pub least_shared_bytes: usize,
     /// Products: the blocks among which each part's tiles are dealt.
     pub part_blocks: Vec<usize>,
@@ -85,11 +86,18 @@ impl Schedule {
         self.stages * layouts.iter().map(Layout::batch_bytes).max().unwrap_or(0)
     }
 
+    /// The tiles that a block of `gemv.cu` has room for. With one token, room for all lets more shapes share a kernel.
+    pub(crate) fn items(&self, product: &Product) -> usize {
+        let of_part = |(part, &blocks): (&PartShape, &usize)| part.tiles().div_ceil(blocks) * part.matrices();
+        let most = product.parts.iter().zip(&self.part_blocks).map(of_part).max();
+        most.filter(|_| product.tokens > 1).unwrap_or(MAX_ITEMS)
+    }
+
     /// The warps of `gemv.cu` that stream weights, and the sums of a tile that a block keeps. Segments cannot be cut, so
     /// they may leave some warps idle, and the others then get deeper rings.
     pub(crate) fn streams(&self, product: &Product) -> (usize, usize) {
         if !product.deterministic {
-            return (self.warps(), MAX_ITEMS + self.warps());
+            return (self.warps(), self.items(product) + self.warps());
         }
         let of_part = |(part, &blocks): (&PartShape, &usize)| {
             let (units, sides) = (part.tiles().div_ceil(blocks) * product.segments, part.matrices());
@@ -112,12 +120,14 @@ impl Schedule {
         match spec {
             Spec::Gemv(product) => {
                 let (streams, sums) = self.streams(product);
-                let (rings, sums) = (streams * self.ring_bytes(&product.layouts), MAX_ITEMS * 256 + sums * 64 + 384);
-                (sums + rings + 288 * product.input_chunks()).max(self.least_shared_bytes)
+                let (rings, of_token) = (streams * self.ring_bytes(&product.layouts), product.input_bytes() + 384);
+                (self.items(product) * 256 + rings + product.tokens * (of_token + sums * 64))
+                    .max(self.least_shared_bytes)
             }
             Spec::Gemm(product) => {
                 let inputs = (256 * self.tokens) << usize::from(product.two_inputs);
-                self.stages * (inputs + 16) + warps * self.warp_tiles * self.stages * product.layouts[0].slot_bytes()
+                let rings = warps * self.warp_tiles * product.layouts[0].slot_bytes();
+                (self.stages * (inputs + 16 + rings)).max(self.least_shared_bytes)
             }
             Spec::Attention(spec) => {
                 let (dim, tiles) = (spec.padded_dim(), self.stages * self.tokens / 16 * spec.block_bytes());
@@ -131,6 +141,7 @@ impl Schedule {
             }
             Spec::Sort { experts } => 8 * experts,
             Spec::Shrink { .. } => 384 + 16 * warps,
+            Spec::Expand => 32 * 16 * 4,
             Spec::Pick => 3 * 4 * 2048 + 1024,
             _ => 384,
         }

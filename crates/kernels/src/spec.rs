@@ -173,9 +173,14 @@ impl Product {
         let factors = self.layouts.iter().any(|layout| layout.column_factors);
         let copies = |part: &PartShape| {
             let each = [self.two_inputs, factors].map(|each| if each { part.matrices() } else { 1 });
-            if self.deterministic && factors { each[0] + each[1] } else { each[0].max(each[1]) }
+            if (self.deterministic || self.tokens > 1) && factors { each[0] + each[1] } else { each[0].max(each[1]) }
         };
         self.parts.iter().map(|part| part.chunks() * copies(part)).max().unwrap_or(0)
+    }
+
+    /// The bytes in which that holds one row.
+    pub(crate) fn input_bytes(&self) -> usize {
+        if self.tokens > 1 { 256 * self.input_chunks() + 64 } else { 288 * self.input_chunks() }
     }
 
     /// The widest input that a block of `gemv.cu` holds.

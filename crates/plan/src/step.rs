@@ -11,7 +11,7 @@ pub const PICKED: u32 = 1 << 31;
 /// What is picked from logits that are not all finite.
 pub const NO_PICK: u32 = u32::MAX;
 
-/// The most guessed tokens that a span verifies. With the token before them they fill the smallest bucket of a GPU.
+/// The most guessed tokens that a span verifies. With the token before them they fill a bucket of a GPU.
 pub const MAX_DRAFT: usize = 7;
 
 /// Flat lists, so that a caller can refill one step without allocating and a device can take it in one copy.

@@ -4,7 +4,7 @@ use crate::kernel::invalid;
 use anyhow::Result;
 use lowbeam_codec::{Codec, Tensor};
 use lowbeam_gpu::Bucket;
-use lowbeam_kernels::Spec;
+use lowbeam_kernels::{Spec, Target};
 use lowbeam_plan::{Activation, Attention, Builder, Index, Norm, NormKind, Plan, Rope, Route, Value};
 use std::collections::BTreeMap;
 
@@ -125,11 +125,10 @@ pub const CATALOGUE: &[Entry] = &[
 
 impl Entry {
     /// The plan, and the step that launches the kernels.
-    pub fn plan(&self, sizes: BTreeMap<&'static str, usize>, codec: Codec) -> Result<(Plan, Bucket)> {
+    pub fn plan(&self, sizes: BTreeMap<&'static str, usize>, codec: Codec, target: &Target) -> Result<(Plan, Bucket)> {
         let mut draft = Draft { plan: Builder::default(), sizes, codec };
         let result = (self.build)(&mut draft).map_err(invalid)?;
-        // The runtime rounds the size of a step in the same way.
-        let round = |count: usize| if count == 1 { 1 } else { count.next_power_of_two().max(8) };
+        let round = |count: usize| Bucket::size(count, target);
         let spans = round(draft.size("sequences"));
         let rows = round(draft.size("tokens")).max(spans);
         let (decoding, picks) = (rows == spans, self.name == "top-k");

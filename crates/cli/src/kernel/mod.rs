@@ -153,7 +153,7 @@ fn emit(args: &Emit) -> Result<()> {
     }
     let entry = CATALOGUE.iter().find(|entry| entry.name == name).context("there is no such kernel")?;
     let (target, platform) = device(args.target, args.baseline);
-    let (plan, bucket) = args.shape.plan(entry)?;
+    let (plan, bucket) = args.shape.plan(entry, &target)?;
     let launches = args.launches(entry, &plan, bucket, &target)?;
     let count = launches.len();
     if binary && count > 1 && args.part.is_none() {
@@ -209,7 +209,7 @@ fn device(language: Language, baseline: bool) -> (Target, Platform) {
 }
 
 impl Shape {
-    fn plan(&self, entry: &Entry) -> Result<(Plan, Bucket)> {
+    fn plan(&self, entry: &Entry, target: &Target) -> Result<(Plan, Bucket)> {
         let mut sizes: BTreeMap<_, _> = entry.sizes.iter().copied().collect();
         let lacks = |option| invalid(format!("{} has no --{option}: see `lowbeam kernel list`", entry.name));
         for (option, given) in [
@@ -233,7 +233,7 @@ impl Shape {
             (Some(default), Some(codec)) if TERNARY.contains(&default) && !TERNARY.contains(&codec) => {
                 Err(invalid(format!("{codec} is not ternary; use {}", TERNARY.map(Codec::name).join(", "))))
             }
-            (default, given) => entry.plan(sizes, given.or(default).unwrap_or(Codec::F32)),
+            (default, given) => entry.plan(sizes, given.or(default).unwrap_or(Codec::F32), target),
         }
     }
 }

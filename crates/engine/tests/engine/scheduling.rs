@@ -201,3 +201,10 @@ fn a_step_returns_a_bounded_amount_of_logits() {
     let outputs = |sequences| layout.capacity(Limits::new(4096, sequences, 512)).outputs;
     assert_eq!((outputs(1), outputs(64)), (33, 64));
 }
+
+#[test]
+fn requests_that_just_fill_the_cache_all_run_at_once() {
+    let mut engine = engine(layout(true, None, false), Limits::new(176, 8, 2048));
+    (0..8).for_each(|token| drop(Probe::start(&mut engine, request(&[token; 129], 48))));
+    assert!(engine.step() && engine.usage().running == 8);
+}

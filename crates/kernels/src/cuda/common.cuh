@@ -127,7 +127,7 @@ template <int WIDTH = 32, class T> INLINE T lanes_max(T x) {
 // `room` is 32 words, which must not be used again before another barrier.
 template <int BLOCK> INLINE float block_sum(float x, float* room) {
     x = lanes_sum(x);
-    if (threadIdx.x % 32 == 0) room[threadIdx.x / 32] = x;
+    if (threadIdx.x % 32 == 0) room[threadIdx.x % BLOCK / 32] = x;
     __syncthreads();
     return lanes_sum<BLOCK / 32>(room[threadIdx.x % (BLOCK / 32)]);
 }

@@ -40,7 +40,7 @@ INLINE u64 descriptor(const u8* x) { return (shared_address(x) & 0x3FFFF) >> 4 |
 
 KERNEL(THREADS, RESIDENT) {
     Shared& memory = *(Shared*)shared;
-    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_slot = blockIdx.x * TOKENS;
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_slot = blockIdx.x * TOKENS, tokens = a.frame.count(a.of_outputs);
     const Part& part = part_of(a.parts, blockIdx.y);
     u64 handles[2] = {part.matrices[0], part.matrices[PAIRED]};
     if (ROUTED) {
@@ -49,7 +49,7 @@ KERNEL(THREADS, RESIDENT) {
         if (expert == NONE) return;
         UNROLL for (int m = 0; m < 2; m++) handles[m] = ((const u64*)handles[m])[expert];
         if ((handles[0] & 255) != a.layout) return;
-    } else if (first_slot >= a.frame.count(a.of_outputs)) {
+    } else if (first_slot >= tokens) {
         return;
     }
     const M matrices[2] = {M(handles[0], part.rows, part.cols), M(handles[1], part.rows, part.cols)};
@@ -91,6 +91,16 @@ KERNEL(THREADS, RESIDENT) {
         segment++, segment_end = (segment + 1) * chunks / segments - begin;
     };
 
+    // A few addends are worth their registers, since they are then there when the sums are.
+    constexpr bool EARLY = ADAPTED && !ROUTED && VECTORS <= 8;
+    float addends[VECTORS][4];
+    auto fetch_addends = [&] {
+        UNROLL for (int n = 0; EARLY && n < 4 * VECTORS; n++) {
+            const u32 m = n / 4 / COLUMNS, token = first_slot + n / 4 % COLUMNS * 8 + lane % 4 * 2 + n % 2, row = rows[m] + n % 4 / 2 * 8;
+            addends[n / 4][n % 4] = addend(part, PAIRED * m, token < tokens && row < part.rows ? token * part.stride + row : 0);
+        }
+    };
+
 #if LEVEL >= 90
     // The copy engine brings the activations. Warp groups drift apart, so that one decodes while another multiplies.
     auto fetch_inputs = [&](u32 i, u32 stage) {
@@ -111,6 +121,7 @@ KERNEL(THREADS, RESIDENT) {
     __syncthreads();
     if (!ROUTED) await_inputs(a.frame);
     if (threadIdx.x == 0) for (u32 i = 0; i < min(count, STAGES); i++) fetch_inputs(i, i);
+    fetch_addends();
 
     for (u32 i = 0; i < count; i++) {
         const u32 stage = i % STAGES;
@@ -153,6 +164,7 @@ KERNEL(THREADS, RESIDENT) {
     };
     if (!ROUTED) await_inputs(a.frame);
     UNROLL for (int i = 0; i < STAGES - 1; i++) fetch(i);
+    fetch_addends();
     for (u32 i = 0; i < count; i++) {
         const u32 stage = i % STAGES;
         if (STAGES == 1) __syncthreads(), fetch(i);
@@ -213,7 +225,8 @@ KERNEL(THREADS, RESIDENT) {
                     return unpack(*(const u16*)(a.operand + operand_offset(a.slot_count, index, column)), 0);
                 };
                 const float y = fmaf(sums[m][n][2 * r + c], factors[m][r], L::OUTLIERS && real ? matrices[m].outliers(row, x) : 0);
-                return with_addend<ADAPTED>(part, PAIRED * m, real ? at : 0, __fmul_rn(y, slot.factor));
+                const float product = __fmul_rn(y, slot.factor);
+                return !ADAPTED ? product : __fadd_rn(product, EARLY ? addends[m * COLUMNS + n][2 * r + c] : addend(part, PAIRED * m, real ? at : 0));
             };
             const float times = PAIRED ? result(TILES - 1) : TIMES && real && part.times ? part.times[at] : 1;
             const float plus = PLUS && real && part.plus ? part.plus[at] : 0;

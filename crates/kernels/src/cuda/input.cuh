@@ -1,10 +1,11 @@
 // A row of activations on its way into a product: held in a block's registers, normalised, and scaled to fit f16.
 
-// Thread n holds columns 4n to 4n + 3 of every 4 · THREADS.
-template <int COUNT> struct InputRow {
+// Of each TEAM of threads, which has a row and a room of its own, thread n holds columns 4n to 4n + 3 of every 4 · TEAM.
+template <int COUNT, int TEAM = THREADS> struct InputRow {
     float x[COUNT][4];
 
-    INLINE static u32 column(int i) { return 4 * (threadIdx.x + i * THREADS); }
+    INLINE static u32 member() { return TEAM < THREADS ? threadIdx.x % TEAM : threadIdx.x; }
+    INLINE static u32 column(int i) { return 4 * (member() + i * TEAM); }
 
     // Zeros past the width.
     INLINE void load(const float* row, u32 width) {
@@ -24,26 +25,26 @@ template <int COUNT> struct InputRow {
         u32 peak = 0;
         if (NORM == LAYER) {
             each([&](float& x, int, int) { mean += x; });
-            mean = block_sum<THREADS>(mean, room) / width;
+            mean = block_sum<TEAM>(mean, room) / width;
             each([&](float& x, int i, int c) { x = column(i) + c < width ? x - mean : 0; });
         }
         auto find_peak = [&](u32* room) {
             each([&](float& x, int, int) { peak = max(peak, magnitude(x)); });
             peak = lanes_max(peak);
-            if (threadIdx.x % 32 == 0) room[threadIdx.x / 32] = peak;
+            if (threadIdx.x % 32 == 0) room[member() / 32] = peak;
         };
         u32* peaks = (u32*)room + 64;
         if (NORM != NO_NORM) each([&](float& x, int i, int c) { squares = fmaf(x, x, squares), x *= gain.x[i][c]; });
         // Without a bias, one barrier serves both the norm and the peak.
         const bool biased = NORM != NO_NORM && norm.bias;
         if (!biased) find_peak(peaks);
-        if (NORM != NO_NORM) factor = rsqrtf(__fdividef(block_sum<THREADS>(squares, room + 32), width) + norm.epsilon);
+        if (NORM != NO_NORM) factor = rsqrtf(__fdividef(block_sum<TEAM>(squares, room + 32), width) + norm.epsilon);
         if (biased) {
             each([&](float& x, int i, int c) { x = column(i) + c < width ? fmaf(x, factor, norm.bias[column(i) + c]) : 0; });
             factor = 1, find_peak(peaks);
         }
         if (NORM == NO_NORM || biased) __syncthreads();
-        const int e = excess(lanes_max(peaks[threadIdx.x % (THREADS / 32)]), 15);
+        const int e = excess(lanes_max(peaks[threadIdx.x % (TEAM / 32)]), 15);
         each([&](float& x, int, int) { x *= power_of_two(-e); });
         return factor * power_of_two(e);
     }

@@ -9,13 +9,15 @@ struct Args {
     u32 width, of_outputs;
     u32 copies;  // the output rows that read one input row
     Norm norm;
+    // After `shrink.cu`, which lets it start only when their common input is ready, it runs beside that.
+    u32 beside;
 };
 
 KERNEL(THREADS, 1) {
     InputRow<HELD> x, gain;
     if (NORM != NO_NORM) gain.load(a.norm.gain, a.width);
     const u32 slot = blockIdx.x, count = a.frame.count(a.of_outputs);
-    await_inputs(a.frame);
+    if (a.beside) release_next_kernel(); else await_inputs(a.frame);
     const u32 row = a.sorted ? a.sorted[slot] : slot < count ? slot : NONE;
     float factor = 0;
     if (row != NONE) {
@@ -32,4 +34,5 @@ KERNEL(THREADS, 1) {
         }
     }
     if (threadIdx.x == 0) a.slots[slot] = {factor, row};
+    if (a.beside && slot == 0) await_inputs(a.frame);
 }

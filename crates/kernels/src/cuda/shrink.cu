@@ -1,7 +1,7 @@
 // Normalised rows times their LoRAs' `down`. Grid: x runs over blocks of rows, y over fours of the rank, z over sides.
 // Order: a thread sums its columns in turn, then the lanes are added, then the warps.
 
-KERNEL(THREADS, 1) {
+KERNEL(THREADS, RESIDENT) {
     const u32 first = blockIdx.x * a.rows, end = min(first + a.rows, all_rows(a)), pitch = (a.width + 7) / 8 * 2;
     InputRow<HELD> x, gain;
     if (NORM != NO_NORM) gain.load(a.norm.gain, a.width);

@@ -167,9 +167,8 @@ struct Part {
 
 constexpr int MAX_PARTS = 8;
 
-template <bool ADDED> INLINE float with_addend(const Part& part, int side, u32 at, float y) {
-    return ADDED && part.addends[side] ? __fadd_rn(y, part.addends[side][at]) : y;
-}
+// Adding −0 changes no bit.
+INLINE float addend(const Part& part, int side, u32 at) { return part.addends[side] ? part.addends[side][at] : -0.0f; }
 
 INLINE const Part& part_of(const Part (&parts)[MAX_PARTS], u32 block) {
     u32 index = 0;
