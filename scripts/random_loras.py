@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write random LoRAs of every projection of the qwen3-8b shape, as PEFT saves them, for `lowbeam bench --skill`."""
+"""Write random LoRAs of every projection, as PEFT saves them, for benchmarks."""
 
 import argparse
 import json
@@ -7,22 +7,17 @@ import random
 import struct
 from pathlib import Path
 
-LAYERS, HIDDEN, KEYS, WIDE = 36, 4096, 1024, 12288
-PROJECTIONS = {
-    "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (KEYS, HIDDEN),
-    "self_attn.v_proj": (KEYS, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, HIDDEN),
-    "mlp.gate_proj": (WIDE, HIDDEN),
-    "mlp.up_proj": (WIDE, HIDDEN),
-    "mlp.down_proj": (HIDDEN, WIDE),
-}
+# Qwen3-8B's layers, and the widths of its residual, its keys and its feed-forward blocks.
+SIZES = [36, 4096, 1024, 12288]
 
 
-def write(folder: Path, rank: int) -> None:
+def write(folder: Path, rank: int, sizes: list[int]) -> None:
+    layers, hidden, keys, wide = sizes
+    shapes = {f"self_attn.{name}_proj": (keys if name in "kv" else hidden, hidden) for name in "qkvo"}
+    shapes |= {"mlp.gate_proj": (wide, hidden), "mlp.up_proj": (wide, hidden), "mlp.down_proj": (hidden, wide)}
     header, end = {}, 0
-    for layer in range(LAYERS):
-        for name, (rows, columns) in PROJECTIONS.items():
+    for layer in range(layers):
+        for name, (rows, columns) in shapes.items():
             for side, shape in (("A", (rank, columns)), ("B", (rows, rank))):
                 start, end = end, end + 2 * shape[0] * shape[1]
                 key = f"base_model.model.model.layers.{layer}.{name}.lora_{side}.weight"
@@ -39,9 +34,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+", help="one for each LoRA")
     parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--sizes", type=int, nargs=4, default=SIZES, metavar=("LAYERS", "HIDDEN", "KEYS", "WIDE"))
     args = parser.parse_args()
     for folder in args.folders:
-        write(folder, args.rank)
+        write(folder, args.rank, args.sizes)
 
 
 if __name__ == "__main__":

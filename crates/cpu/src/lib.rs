@@ -106,7 +106,7 @@ impl Backend for Cpu {
     }
 
     fn row_costs(&self) -> [f32; 2] {
-        [0.0, 0.2]
+        [0.0, 0.3]
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {

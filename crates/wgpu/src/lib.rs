@@ -91,7 +91,7 @@ impl Backend for Wgpu {
     }
 
     fn row_costs(&self) -> [f32; 2] {
-        [0.3, 0.2]
+        [0.4, 0.2]
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
