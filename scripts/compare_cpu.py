@@ -15,12 +15,12 @@ def run_json(command: list[str]) -> list[dict[str, Any]]:
     return results
 
 
-def measure(model: Path, args: argparse.Namespace) -> dict[str, float]:
+def measure(model: Path, args: argparse.Namespace, options: list[str]) -> dict[str, float]:
     samples: dict[str, list[float]] = defaultdict(list)
     tests = ["-p", "512", "-n", "128", "-r", "1"]
     for _ in range(args.rounds):
         ours = [args.lowbeam, "bench", str(model), "--device", "cpu", "--threads", str(args.threads), "--json"]
-        for result in run_json(ours + tests):
+        for result in run_json(ours + tests + options):
             samples[result["test"]].append(result["tokens_per_second"])
             if result.get("bus_share"):
                 samples["bus"].append(result["bus_share"])
@@ -30,17 +30,17 @@ def measure(model: Path, args: argparse.Namespace) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options, as --cpu-isa=avx2, go to lowbeam.")
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--llama-bench", required=True)
     parser.add_argument("--lowbeam", default="target/release/lowbeam")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
+    args, options = parser.parse_known_args()
     print("| Model | Prefill | llama.cpp | Ratio | Decode | llama.cpp | Ratio | Share of the bus |")
     print("| --- " * 8 + "|")
     for model in args.models:
-        speeds = measure(model, args)
+        speeds = measure(model, args, options)
         cells = [model.stem]
         for test in ("pp512", "tg128"):
             ours, peer = speeds[test], speeds[f"peer {test}"]

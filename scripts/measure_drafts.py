@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure what lookup gains on a rewrite and costs on free prose, and what a switch between two skills costs.
 
-Two servers take turns, one with `--draft off`. Each figure is a median.
+Two servers take turns, one with `--draft off`. Each figure is a median. Other options go to both.
 """
 
 import argparse
@@ -32,7 +32,12 @@ PROMPTS = {
 def serve(command: list[str]) -> Iterator[str]:
     with subprocess.Popen([*command, "--port", "0", "--deterministic"], stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield next(line for line in server.stderr or [] if line.startswith("listening on ")).split()[-1]
+            log = ""
+            while "listening on " not in log:
+                line = server.stderr.readline() if server.stderr else ""
+                assert line, log
+                log += line
+            yield log.split()[-1]
         finally:
             server.kill()
 
@@ -73,8 +78,8 @@ def main() -> None:
     parser.add_argument("--skills", nargs=2, metavar="PATH")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--lowbeam", default="target/release/lowbeam")
-    args = parser.parse_args()
-    command = [args.lowbeam, "serve", args.model]
+    args, options = parser.parse_known_args()
+    command = [args.lowbeam, "serve", args.model, *options]
     skills = [f"--skill={name}={path}" for name, path in zip("ab", args.skills or [], strict=False)]
     with serve([*command, "--draft", "off", *skills]) as off, serve([*command, "--draft", "lookup"]) as lookup:
         for name in PROMPTS:

@@ -2,7 +2,7 @@
 
 use crate::output::{download_bars, tell};
 use anyhow::Result;
-use lowbeam::{Codec, Device, Draft, Model, ModelBuilder, ModelFiles};
+use lowbeam::{Codec, CpuIsa, Device, Draft, Model, ModelBuilder, ModelFiles};
 use std::{ops::Deref, path::Path};
 
 pub const MODEL_HELP: &str =
@@ -20,6 +20,9 @@ pub struct Options {
     /// CPU threads [default: all that the process may use]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
+    /// The CPU's kernels: avx512, avx2 or portable [default: the fastest that it runs]
+    #[arg(long, value_name = "ISA")]
+    pub cpu_isa: Option<CpuIsa>,
     /// The most tokens in a prompt and its answer [default: what the model was trained for]
     #[arg(short, long, value_name = "TOKENS")]
     pub context: Option<usize>,
@@ -63,6 +66,7 @@ impl Options {
         }
         let builder = Model::builder().device(self.device).deterministic(self.deterministic).sequences(1);
         let builder = set(builder, threads, ModelBuilder::threads);
+        let builder = set(builder, self.cpu_isa, ModelBuilder::cpu_isa);
         let builder = set(builder, self.context, ModelBuilder::context);
         let builder = set(builder, self.cache_tokens, ModelBuilder::cache_tokens);
         let builder = set(builder, self.cache_bits, ModelBuilder::cache_bits);

@@ -79,7 +79,7 @@ fn skills(list: &mut List) {
     let adapted =
         ["fused f", "fused q4", "fused blr", "fused stack", "experts [Bf16]", "experts [Q4tp,", "model qwen3_5 "];
     for case in again(&adapted) {
-        list.0.push(Case { name: format!("skills, LoRAs of {}", case.name), skills: skills::loras, ..case });
+        list.0.push(Case { name: format!("skills as LoRAs of {}", case.name), skills: skills::loras, ..case });
     }
     for case in again(&["fused q4_0", "experts [Q4tp]", "model llama q4tp", "model gemma3 bf16", "model qwen3_5 bf16"])
     {

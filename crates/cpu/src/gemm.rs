@@ -71,6 +71,8 @@ pub fn gemm<S: Simd, E: Element>(
             1 => band::<S, E, 1, 4>(s, left, right, depth, out, out_stride),
             2 => band::<S, E, 2, 2>(s, left, right, depth, out, out_stride),
             3 => band::<S, E, 3, 2>(s, left, right, depth, out, out_stride),
+            12.. if S::ROOMY => band::<S, E, 12, 1>(s, left, right, depth, out, out_stride),
+            8.. if S::ROOMY => band::<S, E, 8, 1>(s, left, right, depth, out, out_stride),
             4 | 5 | 7 | 8 => band::<S, E, 4, 1>(s, left, right, depth, out, out_stride),
             _ => band::<S, E, 6, 1>(s, left, right, depth, out, out_stride),
         };

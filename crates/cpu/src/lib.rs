@@ -23,10 +23,15 @@ use lowbeam_plan::{Backend, Capacity, Executor, Plan, Result, ensure};
 /// More threads than any machine has cores.
 pub const MAX_THREADS: usize = 1024;
 
+/// The instructions that the CPU's kernels use. It parses from `avx512`, `avx2` or `portable`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Isa {
+    /// With VNNI.
+    Avx512,
     /// With FMA and F16C.
     Avx2,
+    /// Those of any processor.
     Portable,
 }
 
@@ -36,14 +41,30 @@ impl Isa {
         let mut found = vec![Isa::Portable];
         #[cfg(target_arch = "x86_64")]
         found.extend(simd::Avx2::detect().map(|_| Isa::Avx2));
+        #[cfg(target_arch = "x86_64")]
+        found.extend(simd::Avx512::detect().map(|_| Isa::Avx512));
         found.reverse();
         found
+    }
+}
+
+impl std::str::FromStr for Isa {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        match text.to_ascii_lowercase().replace('-', "").as_str() {
+            "avx512" => Ok(Self::Avx512),
+            "avx2" => Ok(Self::Avx2),
+            "portable" => Ok(Self::Portable),
+            _ => Err(format!("{text:?} is no instruction set; use avx512, avx2 or portable")),
+        }
     }
 }
 
 impl std::fmt::Display for Isa {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
+            Isa::Avx512 => "AVX-512",
             Isa::Avx2 => "AVX2",
             Isa::Portable => "portable",
         })
@@ -71,6 +92,11 @@ pub struct Cpu {
 macro_rules! with_simd {
     ($isa:expr, $s:ident => $body:expr) => {
         match $isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => {
+                let $s = simd::Avx512::detect().expect("checked by Cpu::new");
+                $body
+            }
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => {
                 let $s = simd::Avx2::detect().expect("checked by Cpu::new");
@@ -106,7 +132,7 @@ impl Backend for Cpu {
     }
 
     fn row_costs(&self) -> [f32; 2] {
-        [0.0, 0.3]
+        [0.0, if self.isa == Isa::Avx512 { 0.12 } else { 0.2 }]
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {

@@ -23,6 +23,14 @@ fn avx2_matches_the_reference() {
 }
 
 #[test]
+fn avx512_has_the_bits_of_avx2() {
+    each_case(Isa::Avx512, |case| {
+        case.check(&cpu(Isa::Avx512, 2, false))?;
+        case.check_invariance(&[&cpu(Isa::Avx512, 2, true), &cpu(Isa::Avx2, 2, true)])
+    });
+}
+
+#[test]
 fn portable_matches_the_reference() {
     each_case(Isa::Portable, |case| case.check(&cpu(Isa::Portable, 2, false)).map(drop));
 }

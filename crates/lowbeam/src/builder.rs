@@ -1,7 +1,7 @@
 //! Loading a model.
 
 use crate::{
-    Codec, Device, Draft, Error, ErrorKind, Model, ModelFiles, Progress, Result, Tokenizer,
+    Codec, CpuIsa, Device, Draft, Error, ErrorKind, Model, ModelFiles, Progress, Result, Tokenizer,
     bench::Costs,
     device::{Opened, Settings},
     draft::check_tokens,
@@ -42,6 +42,7 @@ pub(crate) type ProgressFn = Box<dyn FnMut(Progress) + Send>;
 pub struct ModelBuilder {
     device: Device,
     threads: Option<usize>,
+    cpu_isa: Option<CpuIsa>,
     context: Option<usize>,
     codec: Option<Codec>,
     deterministic: bool,
@@ -65,6 +66,11 @@ impl ModelBuilder {
     /// reference device use rayon's pool instead.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
+    }
+
+    /// The kernels of the CPU device; by default, the fastest that the processor runs.
+    pub fn cpu_isa(self, isa: CpuIsa) -> Self {
+        Self { cpu_isa: Some(isa), ..self }
     }
 
     /// The most tokens in a prompt and its answer; by default, what the model was trained for. The cache takes
@@ -180,7 +186,12 @@ impl ModelBuilder {
         }
         Opened::new(
             self.device,
-            Settings { threads: self.threads, deterministic: self.deterministic, ..Settings::default() },
+            Settings {
+                threads: self.threads,
+                cpu_isa: self.cpu_isa,
+                deterministic: self.deterministic,
+                ..Settings::default()
+            },
         )
     }
 

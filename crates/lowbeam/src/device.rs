@@ -1,4 +1,4 @@
-use crate::{Error, ErrorKind, Result, error::OrKind};
+use crate::{CpuIsa, Error, ErrorKind, Result, error::OrKind};
 use lowbeam_cpu::Cpu;
 use lowbeam_cuda::Cuda;
 use lowbeam_gpu::tune::Tunable;
@@ -49,6 +49,8 @@ fn real_adapters() -> impl Iterator<Item = Device> {
 pub struct Settings {
     /// For the CPU.
     pub threads: Option<usize>,
+    /// Likewise.
+    pub cpu_isa: Option<CpuIsa>,
     /// A row's bits then depend on neither its batch nor its chunk.
     pub deterministic: bool,
     /// The older compute capability whose kernels a GPU is to use.
@@ -72,13 +74,13 @@ pub struct Opened {
 impl Opened {
     /// Opens the device, or the one that `auto` stands for.
     pub fn new(device: Device, settings: Settings) -> Result<Self> {
-        let Settings { threads, deterministic, cuda_level: level, wgpu_baseline: off } = settings;
+        let Settings { threads, cpu_isa: isa, deterministic, cuda_level: level, wgpu_baseline: off } = settings;
         let unusable = |cause| Error::new(ErrorKind::Device, format!("{device} cannot be used: {cause}"));
         let on_host = |backend| Self { backend, cuda: None, gpu: None, note: None };
         Ok(match device {
             Device::Auto => return Self::fastest(settings),
             Device::Cpu => {
-                let options = lowbeam_cpu::Options { threads, deterministic, ..Default::default() };
+                let options = lowbeam_cpu::Options { threads, deterministic, isa };
                 on_host(Box::new(Cpu::new(options).or_kind(ErrorKind::Device)?))
             }
             Device::Reference => on_host(Box::new(Reference)),

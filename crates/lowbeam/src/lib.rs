@@ -49,6 +49,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use files::{CodecShare, Info, ModelFiles, Verification};
 pub use generation::{Finish, Generation, Part, Token};
 pub use logits::Logits;
+pub use lowbeam_cpu::Isa as CpuIsa;
 pub use message::Message;
 pub use model::Model;
 pub use options::{Cancel, GenerateOptions};

@@ -11,7 +11,7 @@ use crate::{
 };
 use anyhow::{Result, anyhow, ensure};
 use lowbeam::{
-    Device,
+    CpuIsa, Device,
     internal::{Opened, Settings},
 };
 use lowbeam_plan::Backend;
@@ -33,6 +33,9 @@ pub struct Args {
     /// auto, cpu, reference, cuda[:N] or wgpu[:N]
     #[arg(long, default_value_t)]
     device: Device,
+    /// The CPU's kernels: avx512, avx2 or portable [default: the fastest that it runs]
+    #[arg(long, value_name = "ISA")]
+    cpu_isa: Option<CpuIsa>,
     /// Also check that a row's bits depend on neither its batch nor its chunk
     #[arg(long)]
     deterministic: bool,
@@ -96,6 +99,7 @@ struct Report {
 pub fn main(args: Args) -> Result<()> {
     let settings = Settings {
         threads: None,
+        cpu_isa: args.cpu_isa,
         deterministic: args.deterministic,
         cuda_level: args.cuda_level,
         wgpu_baseline: args.wgpu_baseline,

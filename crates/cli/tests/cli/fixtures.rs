@@ -128,6 +128,13 @@ fn deterministic_logits_depend_on_neither_threads_nor_chunks() {
 }
 
 #[test]
+fn an_instruction_set_can_be_forced() {
+    let run = |isa| lowbeam("logits", fixture("hf/llama"), &["--ids", "1", "--device", "cpu", "--cpu-isa", isa]);
+    assert_has(&run("portable").succeeds().1, &["portable kernels"]);
+    assert_has(&run("mmx").fails(2), &["mmx", "avx2"]);
+}
+
+#[test]
 fn quantising_while_loading_costs_what_the_codec_should() {
     for family in ["llama", "gpt2", "qwen3_5"] {
         let model = fixture("hf").join(family);

@@ -99,6 +99,9 @@ fn eval_scores_the_second_half_of_each_window() {
 
     let itself = scratch.path().to_str().unwrap();
     check(&eval(&file, &["--against", itself]), &json!({ "kl": 0.0, "top1_agreement": 1.0 }));
+    let both = lowbeam("eval", itself, &["--text", &file, "--against", itself, "--json"]).arg(&against).succeeds().0;
+    let kls: Vec<_> = both.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["kl"].as_f64()).collect();
+    assert!(kls.len() == 2 && kls[0] == Some(0.0) && kls[1] > Some(0.1), "{both}");
     assert!(eval(&file, &["--against", itself, "--codec", "q4tp"])["kl"].as_f64().unwrap() > 0.01);
     let rounded = eval(&file, &["--against", itself, "--cache-bits", "8"])["kl"].as_f64().unwrap();
     assert!((1e-6..0.01).contains(&rounded), "{rounded}");

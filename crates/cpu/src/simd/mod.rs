@@ -5,10 +5,14 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::Avx2;
+#[cfg(target_arch = "x86_64")]
+pub use avx512::Avx512;
 pub use portable::Portable;
 
 use std::ops::{Add, Div, Mul, Sub};
@@ -63,8 +67,10 @@ pub trait Bytes: Copy {
 pub trait Simd: Copy + Send + Sync + 'static {
     type F: Floats;
     type B: Bytes;
-    /// Two wrapping i16 sums a lane: of the first two products of each quad, and of the last two.
+    /// Two wrapping i16 sums a lane: of the first two products of each quad, and of the last two. Or one wider sum.
     type Sums: Copy;
+    /// Whether its registers hold 32 vectors, and not 8.
+    const ROOMY: bool = false;
 
     /// Runs `kernel` compiled for this instruction set. Use it through [`vectorized!`].
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -78,6 +84,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_i8(self, x: &[i8; LANES]) -> Self::F;
     fn load_bytes(self, x: &Quads) -> Self::B;
 
+    /// Where a lane's two sums start, in the form that `start_sums` reads.
+    #[inline(always)]
+    fn stored_start(self, start: [i16; 2]) -> [i16; 2] {
+        start
+    }
     fn start_sums(self, start: &[i16; 2]) -> Self::Sums;
     /// Adds the products of each lane's four codes, which are below 128, with `x`.
     fn dot(self, sums: Self::Sums, codes: Self::B, x: &[i8; 4]) -> Self::Sums;

@@ -17,6 +17,9 @@ pub const GROUP: usize = 32;
 /// A tile's stored codes, and what to ask for while reading them.
 pub(super) type Streamed<'a> = (&'a [Quads], Ahead);
 
+/// A tile's unpacked codes, and the tile itself. The one after it is asked for while they are multiplied.
+pub(super) type Panel<'a> = (&'a [Quads], &'a [u8]);
+
 /// How a group is cut into sums that fit an i16.
 type Split = u8;
 /// One sum: levels within ±16.
@@ -153,12 +156,12 @@ impl Codes {
     }
 
     /// Widens a tile's codes to a byte each, once for many rows of activations.
-    pub(super) fn unpack<S: Simd>(&self, s: S, stored: Streamed, panel: &mut [Quads]) {
+    pub(super) fn unpack<S: Simd>(&self, s: S, stored: &[Quads], panel: &mut [Quads]) {
         specialised!(self, unpack_stored(s, self.tables.unwrap_or_default(), stored, panel))
     }
 
     /// A panel times each row of `x`, with the bits that `multiply_one` would give.
-    pub fn multiply_many<S: Simd>(&self, s: S, panel: &[Quads], scales: &[Lanes], x: &[Block], out: &mut [Lanes]) {
+    pub(super) fn multiply_many<S: Simd>(&self, s: S, panel: Panel, scales: &[Lanes], x: &[Block], out: &mut [Lanes]) {
         match self.diet.split {
             WHOLE => multiply_panel::<S, WHOLE>(s, panel, scales, x, out),
             HALVES => multiply_panel::<S, HALVES>(s, panel, scales, x, out),
@@ -212,7 +215,7 @@ impl Diet {
     #[inline(always)]
     fn block<S: Simd>(self, s: S, a: S::F, b: S::F) -> Block {
         let offset = i16::from(self.offset);
-        let start = |sums: [i16; 2], offset: i16| [sums[0].wrapping_mul(-offset), sums[1].wrapping_mul(-offset)];
+        let start = |sums: [i16; 2], offset: i16| s.stored_start([sums[0] * -offset, sums[1] * -offset]);
         let (scale, inverse) = quantum(a.max_abs(b).greatest_abs(), 127.0);
         let (quads, [first, second]) = (a * s.splat(inverse)).to_i8(b * s.splat(inverse));
         let whole = [first[0] + second[0], first[1] + second[1]];
@@ -338,14 +341,12 @@ fn multiply_stored<S: Simd, const BITS: usize, const TABLED: bool, const SPLIT: 
 fn unpack_stored<S: Simd, const BITS: usize, const TABLED: bool, const SPLIT: Split>(
     s: S,
     tables: [[u8; 16]; 2],
-    (stored, ahead): Streamed,
+    stored: &[Quads],
     panel: &mut [Quads],
 ) {
     vectorized!(s, {
-        let mut ahead = ahead;
         for (group, panel) in stored.as_chunks().0.iter().zip(panel.chunks_exact_mut(8 * parts_in_panel(SPLIT))) {
             let group = Stored::<BITS, TABLED>(group, &tables);
-            ahead.advance::<BITS>(s);
             for part in 0..parts_in_panel(SPLIT) {
                 unrolled!(j in [0, 1, 2, 3, 4, 5, 6, 7] {
                     panel[8 * part + j] = group.quads(s, part, j).to_array();
@@ -357,28 +358,47 @@ fn unpack_stored<S: Simd, const BITS: usize, const TABLED: bool, const SPLIT: Sp
 
 fn multiply_panel<S: Simd, const SPLIT: Split>(
     s: S,
-    panel: &[Quads],
+    (panel, tile): Panel,
     scales: &[Lanes],
-    x: &[Block],
-    out: &mut [Lanes],
+    mut x: &[Block],
+    mut out: &mut [Lanes],
 ) {
-    const ROWS: usize = 4;
-    let groups = x.len() / out.len();
-    let (bands, rest) = out.as_chunks_mut::<ROWS>();
-    let (x_bands, x_rest) = x.split_at(bands.len() * ROWS * groups);
-    multiply_bands::<S, SPLIT, ROWS>(s, panel, scales, x_bands, bands);
-    multiply_bands::<S, SPLIT, 1>(s, panel, scales, x_rest, rest.as_chunks_mut().0);
+    // Asking for the next tile slows a band a little, so the first 8 to 15 rows do all of that.
+    let (groups, plain) = (x.len() / out.len(), out.len().saturating_sub(8) / 8 * 8);
+    let first = out.len() - plain;
+    let bands = if S::ROOMY { first.count_ones() as usize } else { first / 4 + (first % 4).count_ones() as usize };
+    let mut ahead = Ahead { next: tile.as_ptr_range().end, pace: tile.len().div_ceil(bands * groups) };
+    macro_rules! bands_of {
+        ($rows:literal, $asks:literal, $kept:expr) => {
+            let own = out.split_off_mut(..(out.len() - $kept) / $rows * $rows).unwrap_or_default();
+            let blocks = x.split_off(..own.len() * groups).unwrap_or_default();
+            if !own.is_empty() {
+                multiply_bands::<S, SPLIT, $rows, $asks>(s, (panel, &mut ahead), scales, blocks, own.as_chunks_mut().0);
+            }
+        };
+    }
+    if S::ROOMY {
+        bands_of!(8, true, plain);
+    }
+    bands_of!(4, true, plain);
+    bands_of!(2, true, plain);
+    bands_of!(1, true, plain);
+    if S::ROOMY {
+        bands_of!(8, false, 0);
+    } else {
+        bands_of!(4, false, 0);
+    }
 }
 
-fn multiply_bands<S: Simd, const SPLIT: Split, const ROWS: usize>(
+fn multiply_bands<S: Simd, const SPLIT: Split, const ROWS: usize, const ASKS: bool>(
     s: S,
-    panel: &[Quads],
+    (panel, stream): (&[Quads], &mut Ahead),
     scales: &[Lanes],
     x: &[Block],
     out: &mut [[Lanes; ROWS]],
 ) {
     vectorized!(s, {
-        let groups = scales.len() / scales_per_group(SPLIT);
+        let (groups, mut ahead) = (scales.len() / scales_per_group(SPLIT), *stream);
         for (x, out) in x.chunks_exact(ROWS * groups).zip(out) {
             let mut totals = [s.splat(0.0); ROWS];
             let weights =
@@ -386,11 +406,15 @@ fn multiply_bands<S: Simd, const SPLIT: Split, const ROWS: usize>(
             for (g, (group, scales)) in weights.enumerate() {
                 // SAFETY: `x` has `ROWS · groups` blocks, and the scales end at `g = groups`.
                 let blocks = std::array::from_fn(|row| unsafe { x.get_unchecked(row * groups + g) });
+                if ASKS {
+                    ahead.advance_freely(s);
+                }
                 add_group::<S, SPLIT, ROWS>(s, group, scales, blocks, &mut totals);
             }
             for row in 0..ROWS {
                 out[row] = totals[row].to_array();
             }
         }
+        *stream = ahead;
     })
 }

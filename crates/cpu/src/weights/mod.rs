@@ -28,6 +28,15 @@ struct Ahead {
 }
 
 impl Ahead {
+    /// For any pace.
+    #[inline(always)]
+    fn advance_freely(&mut self, s: impl Simd) {
+        for line in 0..self.pace.div_ceil(64) {
+            s.prefetch(self.next.wrapping_add(64 * line));
+        }
+        self.next = self.next.wrapping_add(self.pace);
+    }
+
     /// `LINES` cache lines must cover the pace.
     #[inline(always)]
     fn advance<const LINES: usize>(&mut self, s: impl Simd) {

@@ -200,7 +200,7 @@ impl Tiles {
         };
         let (codes, (scales, minima, stored)) = (&integer.codes, integer.open(s, stored, &mut scratch.scales));
         let panel = scratch.panel.take(self.cols.div_ceil(GROUP) * codes.panel_vectors());
-        codes.unpack(s, stored, panel);
+        codes.unpack(s, stored.0, panel);
         for (i, out) in out.chunks_mut(codes.scale_span()).enumerate() {
             let (scale, minimum) = (scales[i][lane], minima.get(i).map_or(0.0, |minima| minima[lane]));
             for (column, out) in (i * codes.scale_span()..).zip(out) {
@@ -232,14 +232,19 @@ impl Integer {
         [scales, panel]: [&mut Aligned; 2],
         out: &mut [Lanes],
     ) {
-        let (codes, (scales, minima, stored)) = (&self.codes, self.open(s, stored, scales));
-        let groups = x.len() / out.len();
-        if out.len() < PANEL_ROWS {
-            out.iter_mut().zip(x.chunks(groups)).for_each(|(out, x)| *out = codes.multiply_one(s, stored, scales, x));
+        let (codes, (scales, minima, (quads, ahead))) = (&self.codes, self.open(s, stored, scales));
+        let (rows, groups) = (out.len(), x.len() / out.len());
+        if rows < PANEL_ROWS {
+            // Each row asks for its share of the stream.
+            let pace = ahead.pace.div_ceil(rows);
+            for (row, (out, x)) in out.iter_mut().zip(x.chunks(groups)).enumerate() {
+                let ahead = Ahead { next: ahead.next.wrapping_add(row * groups * pace), pace };
+                *out = codes.multiply_one(s, (quads, ahead), scales, x);
+            }
         } else {
             let panel = panel.take(groups * codes.panel_vectors());
-            codes.unpack(s, stored, panel);
-            codes.multiply_many(s, panel, scales, x, out);
+            codes.unpack(s, quads, panel);
+            codes.multiply_many(s, (panel, stored), scales, x, out);
         }
         if !minima.is_empty() {
             codes.add_minima(s, minima, x, out);

@@ -1,7 +1,8 @@
 //! Guesses that a text goes on as it did after the longest earlier match of its end.
 //!
 //! Every token tells whether the guess before it was right, verified or not. So the chance that a match of some length
-//! goes on is learnt at no cost.
+//! goes on is learnt at no cost. Where a long match breaks off, one token just ahead of it is enough to take it up again:
+//! a text that is rewritten goes on after each change.
 
 use std::collections::HashMap;
 
@@ -10,6 +11,9 @@ const CLASSES: [(usize, f32); 6] = [(2, 0.2), (3, 0.35), (4, 0.5), (6, 0.65), (9
 const LONGEST: usize = 16;
 /// The latest occurrences of the last two tokens that are compared further.
 const CANDIDATES: usize = 32;
+/// A match of this length is a copy. It is taken up again within so many tokens of its break, in it and in the answer.
+const COPY: usize = 6;
+const REACH: usize = 12;
 const LEARNING_RATE: f32 = 0.1;
 
 pub(crate) struct Lookup {
@@ -19,6 +23,8 @@ pub(crate) struct Lookup {
     earlier: Vec<usize>,
     /// The position after the best match, and its length.
     found: Option<(usize, usize)>,
+    /// Where the last copy broke off: in what it copied, and in the answer.
+    broken: Option<(usize, usize)>,
     chances: [f32; CLASSES.len()],
 }
 
@@ -28,7 +34,13 @@ fn class(length: usize) -> usize {
 
 impl Lookup {
     pub fn new() -> Self {
-        Self { latest: HashMap::new(), earlier: vec![0; 2], found: None, chances: CLASSES.map(|(_, chance)| chance) }
+        Self {
+            latest: HashMap::new(),
+            earlier: vec![0; 2],
+            found: None,
+            broken: None,
+            chances: CLASSES.map(|(_, chance)| chance),
+        }
     }
 
     /// Catches up with a sequence, whose first `prompt` tokens teach nothing about its answer.
@@ -43,13 +55,25 @@ impl Lookup {
                 *chance += LEARNING_RATE * (f32::from(right) - *chance);
                 right
             });
+            if let Some((next, COPY..)) = self.found.filter(|_| went_on.is_none()) {
+                self.broken = Some((next, end));
+            }
+            let reach = self
+                .broken
+                .filter(|&(_, at)| end < at + REACH)
+                .map_or(0..0, |(next, _)| next..end.min(next + REACH + 1));
+            let resumed = reach
+                .into_iter()
+                .find(|&at| at + 1 < end && tokens[at] == tokens[end - 1])
+                .map(|at| (at + 1, COPY - 1));
             let older = |&at: &usize| Some(self.earlier[at]).filter(|&at| at > 0);
             let candidates = std::iter::successors(older(&end), older).take(CANDIDATES);
             let matched = |next: usize| {
                 let pairs = tokens[..next].iter().rev().zip(tokens[..end].iter().rev());
                 (next, pairs.take(LONGEST).take_while(|(a, b)| a == b).count())
             };
-            let all = went_on.map(|(next, _)| next + 1).into_iter().chain(candidates).map(matched);
+            let went_on = went_on.map(|(next, length)| (next + 1, LONGEST.min(length + 1)));
+            let all = went_on.into_iter().chain(resumed).chain(candidates.map(matched));
             self.found = all.min_by_key(|&(_, length)| LONGEST - length);
         }
     }
@@ -78,5 +102,12 @@ mod tests {
         lookup.read(&tokens, 12);
         assert_eq!(lookup.guess(&tokens, 3), [6, 6, 6]);
         assert!(lookup.chances[class(3)] < 0.35);
+    }
+
+    #[test]
+    fn a_copy_is_taken_up_again_after_a_change() {
+        let (mut lookup, tokens) = (Lookup::new(), Vec::from_iter((0..30).chain(0..10).chain([77, 78, 13])));
+        lookup.read(&tokens, 30);
+        assert_eq!(lookup.guess(&tokens, 2), [14, 15]);
     }
 }

@@ -1,0 +1,218 @@
+//! AVX-512 with VNNI: a vector is one register, and a dot product of bytes one instruction. Its bits are AVX2's.
+
+use super::{Avx2, Bytes, Floats, LANES, Lanes, Quads, Simd};
+use bytemuck::cast;
+use std::arch::x86_64::*;
+
+/// What has no better form in 512 bits is left to AVX2.
+#[derive(Clone, Copy)]
+pub struct Avx512(Avx2);
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        Avx2::detect().filter(|_| found).map(Self)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct F(__m512, Avx2);
+
+#[derive(Clone, Copy)]
+pub struct I(__m512i);
+
+/// Uses intrinsics that touch no memory.
+macro_rules! avx512 {
+    ($body:expr) => {
+        // SAFETY: this is a method of `Avx512` or of a vector made through it, so the CPU has the instructions.
+        unsafe { $body }
+    };
+}
+
+macro_rules! operator {
+    ($trait:ident, $method:ident, $intrinsic:ident) => {
+        impl std::ops::$trait for F {
+            type Output = F;
+            #[inline(always)]
+            fn $method(self, other: F) -> F {
+                F(avx512!($intrinsic(self.0, other.0)), self.1)
+            }
+        }
+    };
+}
+operator!(Add, add, _mm512_add_ps);
+operator!(Sub, sub, _mm512_sub_ps);
+operator!(Mul, mul, _mm512_mul_ps);
+operator!(Div, div, _mm512_div_ps);
+
+impl F {
+    #[inline(always)]
+    fn halves(self) -> <Avx2 as Simd>::F {
+        self.1.load(&cast(self.0))
+    }
+}
+
+impl Floats for F {
+    #[inline(always)]
+    fn mul_add(self, a: F, b: F) -> F {
+        F(avx512!(_mm512_fmadd_ps(self.0, a.0, b.0)), self.1)
+    }
+    #[inline(always)]
+    fn max(self, other: F) -> F {
+        F(avx512!(_mm512_max_ps(self.0, other.0)), self.1)
+    }
+    #[inline(always)]
+    fn min(self, other: F) -> F {
+        F(avx512!(_mm512_min_ps(self.0, other.0)), self.1)
+    }
+    #[inline(always)]
+    fn max_abs(self, other: F) -> F {
+        F(cast(avx512!(_mm512_max_epi32(cast(_mm512_abs_ps(self.0)), cast(_mm512_abs_ps(other.0))))), self.1)
+    }
+    #[inline(always)]
+    fn round(self) -> F {
+        F(avx512!(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)), self.1)
+    }
+    #[inline(always)]
+    fn pow2(self) -> F {
+        let biased = avx512!(_mm512_add_epi32(_mm512_cvtps_epi32(self.0), _mm512_set1_epi32(127)));
+        F(cast(avx512!(_mm512_slli_epi32::<23>(biased))), self.1)
+    }
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        self.halves().sum()
+    }
+    #[inline(always)]
+    fn greatest(self) -> f32 {
+        self.halves().greatest()
+    }
+    #[inline(always)]
+    fn greatest_abs(self) -> f32 {
+        self.halves().greatest_abs()
+    }
+    #[inline(always)]
+    fn to_array(self) -> Lanes {
+        cast(self.0)
+    }
+    #[inline(always)]
+    fn to_i16(self) -> [i16; LANES] {
+        cast(avx512!(_mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(self.0))))
+    }
+    #[inline(always)]
+    fn to_i8(self, next: F) -> ([i8; 32], [[i16; 2]; 2]) {
+        self.halves().to_i8(next.halves())
+    }
+}
+
+impl Bytes for I {
+    #[inline(always)]
+    fn field(self, by: i32, mask: u8) -> I {
+        I(avx512!({
+            let count = _mm_cvtsi32_si128(by.abs());
+            let moved = if by < 0 { _mm512_sll_epi16(self.0, count) } else { _mm512_srl_epi16(self.0, count) };
+            _mm512_and_si512(moved, _mm512_set1_epi8(mask as i8))
+        }))
+    }
+    #[inline(always)]
+    fn or(self, other: I) -> I {
+        I(avx512!(_mm512_or_si512(self.0, other.0)))
+    }
+    #[inline(always)]
+    fn plus(self, other: I) -> I {
+        I(avx512!(_mm512_add_epi8(self.0, other.0)))
+    }
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 16]) -> I {
+        I(avx512!(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0)))
+    }
+    #[inline(always)]
+    fn look_up_each(self, tables: &Quads) -> I {
+        I(avx512!(_mm512_shuffle_epi8(cast(*tables), self.0)))
+    }
+    #[inline(always)]
+    fn interleave(self) -> I {
+        // The same transposition of 4 × 4, first of words and then of the bytes in each quarter.
+        const WORDS: [u32; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+        const BYTES: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+        I(avx512!(_mm512_shuffle_epi8(_mm512_permutexvar_epi32(cast(WORDS), self.0), cast([BYTES; 4]))))
+    }
+    #[inline(always)]
+    fn to_array(self) -> Quads {
+        cast(self.0)
+    }
+}
+
+impl Simd for Avx512 {
+    type F = F;
+    type B = I;
+    /// One sum of 32 bits a lane.
+    type Sums = I;
+    const ROOMY: bool = true;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        avx512!(enabled(kernel))
+    }
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        self.0.prefetch(address)
+    }
+    #[inline(always)]
+    fn splat(self, x: f32) -> F {
+        F(avx512!(_mm512_set1_ps(x)), self.0)
+    }
+    #[inline(always)]
+    fn load(self, x: &Lanes) -> F {
+        F(cast(*x), self.0)
+    }
+    #[inline(always)]
+    fn load_f16(self, x: &[half::f16; LANES]) -> F {
+        F(avx512!(_mm512_cvtph_ps(cast(*x))), self.0)
+    }
+    #[inline(always)]
+    fn load_bf16(self, x: &[half::bf16; LANES]) -> F {
+        F(cast(avx512!(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*x))))), self.0)
+    }
+    #[inline(always)]
+    fn load_i16(self, x: &[i16; LANES]) -> F {
+        F(avx512!(_mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(cast(*x)))), self.0)
+    }
+    #[inline(always)]
+    fn load_i8(self, x: &[i8; LANES]) -> F {
+        F(avx512!(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*x)))), self.0)
+    }
+    #[inline(always)]
+    fn load_bytes(self, x: &Quads) -> I {
+        I(cast(*x))
+    }
+    #[inline(always)]
+    fn stored_start(self, [first, second]: [i16; 2]) -> [i16; 2] {
+        cast(i32::from(first) + i32::from(second))
+    }
+    #[inline(always)]
+    fn start_sums(self, start: &[i16; 2]) -> I {
+        I(avx512!(_mm512_set1_epi32(cast(*start))))
+    }
+    #[inline(always)]
+    fn dot(self, sums: I, codes: I, x: &[i8; 4]) -> I {
+        I(avx512!(_mm512_dpbusd_epi32(sums.0, codes.0, _mm512_set1_epi32(cast(*x)))))
+    }
+    #[inline(always)]
+    fn finish_sums(self, sums: I, factor: i16) -> F {
+        F(avx512!(_mm512_cvtepi32_ps(_mm512_mullo_epi32(sums.0, _mm512_set1_epi32(factor.into())))), self.0)
+    }
+    #[inline(always)]
+    fn add_nibble_sums(self, low: I, high: I, bias: i16) -> F {
+        let (low, high) = (self.0.load_bytes(&cast(low.0)), self.0.load_bytes(&cast(high.0)));
+        self.load(&self.0.add_nibble_sums(low, high, bias).to_array())
+    }
+}
