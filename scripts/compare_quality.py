@@ -21,7 +21,9 @@ IMATRIX_WINDOWS = 48
 
 def run(*command: object) -> str:
     environment = os.environ | {"CMF_GPU": "0"}
-    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
+    return subprocess.run(
+        list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, env=environment
+    ).stdout
 
 
 def recipes(args: argparse.Namespace, known: dict[str, Any]) -> Iterator[tuple[str, Path, list[list[object]]]]:
