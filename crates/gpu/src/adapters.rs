@@ -16,8 +16,11 @@ pub type Ranks = BTreeMap<usize, usize>;
 /// A side's number, its first entry, and its rank.
 type Side = (usize, usize, usize);
 
+/// What a kernel loads at once.
+type Unit = [u32; 4];
+
 /// Empty if the skill has no adapters.
-pub fn pack(skill: &Skill, stages: &[Loaded]) -> Result<(Vec<[u32; 4]>, Ranks)> {
+pub fn pack(skill: &Skill, stages: &[Loaded]) -> Result<(Vec<Unit>, Ranks)> {
     let (mut ranks, mut all) = (Ranks::new(), Vec::new());
     for loaded in stages {
         let Stage::Stack(stack) = &loaded.stage else { continue };
@@ -38,11 +41,11 @@ pub fn pack(skill: &Skill, stages: &[Loaded]) -> Result<(Vec<[u32; 4]>, Ranks)> 
 }
 
 /// The padded rank, what undoes the scaling of both matrices to the middle of f16's range, and those.
-fn pack_one(adapter: &Adapter) -> Result<(usize, f32, [Vec<[u32; 4]>; 2])> {
+fn pack_one(adapter: &Adapter) -> Result<(usize, f32, [Vec<Unit>; 2])> {
     let (rank, cols, rows, values) = (adapter.rank(), adapter.down.cols(), adapter.up.rows(), adapter.values()?);
     let peaks = values.each_ref().map(|values| values.iter().fold(1e-15, |peak: f32, x| peak.max(x.abs())));
     let scales = peaks.map(|peak| peak.log2().floor().exp2());
-    let unit = |which: usize, row: &[f32], first: usize| -> [u32; 4] {
+    let unit = |which: usize, row: &[f32], first: usize| -> Unit {
         let halves: [f16; 8] =
             std::array::from_fn(|i| f16::from_f32(row.get(first + i).unwrap_or(&0.0) / scales[which]));
         bytemuck::cast(halves)

@@ -78,7 +78,7 @@ impl Store {
 
     pub fn free(&mut self, holding: &Holding) {
         holding.banks.iter().for_each(|&index| self.banks[index] = None);
-        holding.starts.iter().for_each(|start| drop(self.taken.remove(start)));
+        holding.starts.iter().for_each(|start| _ = self.taken.remove(start));
     }
 }
 
