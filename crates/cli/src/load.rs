@@ -2,7 +2,7 @@
 
 use crate::output::{download_bars, tell};
 use anyhow::Result;
-use lowbeam::{Codec, CpuIsa, Device, Draft, Model, ModelBuilder, ModelFiles};
+use lowbeam::{Codec, CpuIsa, Draft, Model, ModelBuilder, ModelFiles};
 use std::{ops::Deref, path::Path};
 
 pub const MODEL_HELP: &str =
@@ -14,13 +14,12 @@ pub const SKILL_HELP: &str =
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Loading")]
 pub struct Options {
-    /// auto, cpu, reference, cuda[:N] or wgpu[:N]
-    #[arg(long, default_value_t)]
-    pub device: Device,
+    #[command(flatten)]
+    pub placement: crate::placement::Placement,
     /// CPU threads [default: all that the process may use]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
-    /// The CPU's kernels: avx512, avx2 or portable [default: the fastest that it runs]
+    /// The CPU's kernels: amx, avx512, avx2, i8mm, neon or portable [default: the fastest that it runs]
     #[arg(long, value_name = "ISA")]
     pub cpu_isa: Option<CpuIsa>,
     /// The most tokens in a prompt and its answer [default: what the model was trained for]
@@ -64,7 +63,7 @@ impl Options {
             // Loading and the reference device run on this pool. For a second model it is already there.
             let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
         }
-        let builder = Model::builder().device(self.device).deterministic(self.deterministic).sequences(1);
+        let builder = self.placement.apply(Model::builder()).deterministic(self.deterministic).sequences(1);
         let builder = set(builder, threads, ModelBuilder::threads);
         let builder = set(builder, self.cpu_isa, ModelBuilder::cpu_isa);
         let builder = set(builder, self.context, ModelBuilder::context);

@@ -15,6 +15,7 @@ mod list;
 mod load;
 mod logits;
 mod output;
+mod placement;
 mod profile;
 mod pull;
 mod run;

@@ -5,6 +5,7 @@ use anyhow::{Context, Result, ensure};
 use lowbeam::{Measurement, OpTime};
 use serde_json::json;
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::{self, BufWriter, Write},
     path::{Path, PathBuf},
@@ -18,7 +19,8 @@ fn title(result: &Measurement) -> String {
 pub fn print(result: &Measurement) -> Result<()> {
     let row = |op: &OpTime| {
         let (calls, mean) = (format!("{:.1}", op.calls_per_step), format!("{:.1}", op.mean_microseconds));
-        [op.name.clone(), calls.trim_end_matches(".0").into(), mean, format!("{:.1}%", 100.0 * op.share)]
+        let name = if op.lane.is_empty() { op.name.clone() } else { format!("{}: {}", op.lane, op.name) };
+        [name, calls.trim_end_matches(".0").into(), mean, format!("{:.1}%", 100.0 * op.share)]
     };
     let header = [&title(result), "calls a step", "mean µs", "share"].map(String::from);
     print_line("")?;
@@ -48,16 +50,21 @@ impl Trace {
     }
 }
 
-/// A track for each test.
+/// A track for each test, and for each of its devices.
 fn write(mut out: impl Write, results: &[Measurement]) -> io::Result<()> {
     // Whole nanoseconds, in microseconds, so that rounding cannot make neighbours overlap.
     let nanoseconds = |seconds: f64| (seconds * 1e9).round();
     out.write_all(br#"{"traceEvents":["#)?;
-    for (track, result) in (1..).zip(results) {
-        let name =
-            json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": { "name": title(result) } });
+    let tracks = results.iter().flat_map(|result| {
+        let lanes: BTreeSet<&str> = result.profile.iter().map(|op| op.lane.as_str()).collect();
+        lanes.into_iter().map(move |lane| (result, lane))
+    });
+    for (track, (result, lane)) in (1..).zip(tracks) {
+        let title = if lane.is_empty() { title(result) } else { format!("{}: {lane}", title(result)) };
+        let name = json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": { "name": title } });
         write!(out, "{}\n{name}", if track > 1 { "," } else { "" })?;
-        for (op, call) in result.profile.iter().flat_map(|op| op.calls.iter().map(move |call| (op, call))) {
+        let ops = result.profile.iter().filter(|op| op.lane == lane);
+        for (op, call) in ops.flat_map(|op| op.calls.iter().map(move |call| (op, call))) {
             let (start, end) = (nanoseconds(call.start), nanoseconds(call.end));
             let (ts, dur) = (start / 1e3, (end - start) / 1e3);
             write!(out, ",\n{}", json!({ "ph": "X", "name": op.name, "pid": 1, "tid": track, "ts": ts, "dur": dur }))?;

@@ -92,6 +92,17 @@ impl Case {
         Ok(worst)
     }
 
+    /// Checks that two back ends give the same bits in the ragged steps.
+    pub fn check_same_bits(&self, backends: [&dyn Backend; 2]) -> Result<()> {
+        let plan = self.plan()?;
+        let [first, second] = backends.map(|backend| -> Result<Vec<u32>> {
+            let (mut executor, skills) = self.compile(backend, &plan)?;
+            Ok(self.scripts[1].run(&plan, executor.as_mut(), skills)?.into_iter().map(f32::to_bits).collect())
+        });
+        ensure!(first? == second?, "{}: {} has other bits", self.name, backends[0].describe());
+        Ok(())
+    }
+
     /// Checks that each row has the same bits however the steps are cut, and on each of the back ends.
     pub fn check_invariance(&self, backends: &[&dyn Backend]) -> Result<()> {
         let (plan, mut first) = (self.plan()?, None);

@@ -19,6 +19,8 @@ pub struct Machine<S> {
     deterministic: bool,
     plan: Plan,
     check: StepCheck,
+    /// What a cap on the memory leaves for the cache.
+    left: usize,
     stages: Vec<Compiled>,
     weights: Arc<Weights>,
     /// By slot.
@@ -79,6 +81,9 @@ impl<S: Simd> Machine<S> {
         let (mut page_bytes, mut state_vectors) = ([0; 2], 0);
         let compile = |stage: Stage| {
             let compiled = Compiled::new(stage, 0);
+            if !plan.holds(compiled.out) {
+                return compiled;
+            }
             let (total, share) = match &compiled.stage {
                 Stage::Attend(attend) => {
                     let layer = &attend.attention;
@@ -92,13 +97,17 @@ impl<S: Simd> Machine<S> {
             };
             Compiled { start: std::mem::replace(total, *total + share), ..compiled }
         };
+        let weights = Arc::new(Weights::load(plan, None, cpu.amx)?);
+        let taken =
+            weights.arena.contents().map(<[u8]>::len).sum::<usize>() + starts[starts.len() - 1] * size_of::<f32>();
         Ok(Self {
             s,
+            left: plan.left_after(taken)?,
             deterministic: cpu.deterministic,
             plan: plan.clone(),
             check: StepCheck::new(plan, capacity),
             stages: stages.into_iter().map(compile).collect(),
-            weights: Arc::new(Weights::load(plan, None)?),
+            weights,
             skills: (0..=SKILL_SLOTS).map(|_| None).collect(),
             pool: Pool::new(cpu.threads)?,
             memory: Region::new(starts[starts.len() - 1] * size_of::<f32>())?,
@@ -142,7 +151,8 @@ impl<S: Simd> Executor for Machine<S> {
         let memory = &Shared::new(self.memory.get_mut(0..self.starts[self.starts.len() - 1]));
         let states = || self.states.as_ref().expect("a plan with recurrent stages has states");
         let (model, skills) = (&self.plan, &self.skills[..]);
-        let stages = self.stages.iter().enumerate().filter(|(_, shared)| model.runs(shared.out, step.drafting));
+        let stages = self.stages.iter().enumerate().take(step.stages().end).skip(step.stages().start);
+        let stages = stages.filter(|(_, shared)| model.runs(shared.out, step.drafting) && model.holds(shared.out));
         let runs = stages.flat_map(|(at, shared)| {
             let has_own =
                 move |slot: u32| skills[slot as usize].as_ref().is_some_and(|skill| skill.stages.contains_key(&at));
@@ -189,11 +199,25 @@ impl<S: Simd> Executor for Machine<S> {
             }
             if let (Some((origin, intervals)), Some(began)) = (&mut self.profile, began) {
                 let (seconds, start) = (began.elapsed().as_secs_f64(), (began - *origin).as_secs_f64());
-                intervals.push(Interval { name: name(plan, stage), start, seconds });
+                intervals.push(Interval { name: name(plan, stage), lane: String::new(), start, seconds });
             }
         }
-        (self.steps, self.logits) = (self.steps + 1, (self.plan.logits(step.drafting), step.outputs.len()));
+        if step.ends() {
+            (self.steps, self.logits) = (self.steps + 1, (self.plan.logits(step.drafting), step.outputs.len()));
+        }
         Ok(Ticket(self.steps))
+    }
+
+    fn write(&mut self, value: Value, numbers: &[f32]) -> Result<()> {
+        let start = self.starts[self.buffers.home_of(value, numbers.len())?];
+        self.pool.copy(numbers, self.memory.get_mut(start..start + numbers.len()));
+        Ok(())
+    }
+
+    fn read(&mut self, value: Value, numbers: &mut [f32]) -> Result<()> {
+        let start = self.starts[self.buffers.home_of(value, numbers.len())?];
+        self.pool.copy(self.memory.get(start..start + numbers.len()), numbers);
+        Ok(())
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
@@ -210,7 +234,7 @@ impl<S: Simd> Executor for Machine<S> {
         let adapters = skill.adapters().iter().map(|(&id, adapter)| Ok((id, Adapter::new(adapter)?)));
         self.skills[index] = Some(LoadedSkill {
             plan: skill.plan().clone(),
-            weights: Weights::load(skill.plan(), Some(self.weights.clone()))?,
+            weights: Weights::load(skill.plan(), Some(self.weights.clone()), self.weights.arena.amx)?,
             stages: stages.map(|(at, stage)| (at, Compiled::new(stage, self.stages[at].start))).collect(),
             adapters: adapters.collect::<Result<_>>()?,
         });
@@ -223,7 +247,11 @@ impl<S: Simd> Executor for Machine<S> {
             window_page: self.pages[1].bytes,
             slot: self.states.as_ref().map_or(0, |states| states.bytes),
             // The activations are still untouched.
-            room: available_memory().map(|bytes| bytes.saturating_sub(self.memory.len()) / 2),
+            room: Some(
+                available_memory()
+                    .map_or(usize::MAX, |bytes| bytes.saturating_sub(self.memory.len()) / 2)
+                    .min(self.left),
+            ),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The CPU back end. Internal to lowbeam.
 //!
 //! Kernels are written once, over the 16-lane vectors of [`simd::Simd`], and compiled for each instruction set. Every
-//! sum has one order, whatever the batch and the number of threads; the one exception, the chunked delta rule, is
+//! sum has one order, whatever the batch and the number of threads; the two exceptions, the chunked delta rule and AMX, are
 //! turned off by [`Options::deterministic`].
 
 // Kernels index several register arrays with one counter, which must stay a plain loop to be unrolled.
@@ -10,6 +10,7 @@
 mod bandwidth;
 mod executor;
 mod gemm;
+mod isa;
 mod math;
 mod memory;
 mod ops;
@@ -17,59 +18,14 @@ mod pool;
 mod simd;
 mod weights;
 
+pub use isa::Isa;
+
 use executor::Machine;
 use lowbeam_plan::{Backend, Capacity, Executor, Plan, Result, ensure};
+use simd::amx::Amx;
 
 /// More threads than any machine has cores.
 pub const MAX_THREADS: usize = 1024;
-
-/// The instructions that the CPU's kernels use. It parses from `avx512`, `avx2` or `portable`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Isa {
-    /// With VNNI.
-    Avx512,
-    /// With FMA and F16C.
-    Avx2,
-    /// Those of any processor.
-    Portable,
-}
-
-impl Isa {
-    /// The instruction sets that this CPU runs, fastest first.
-    pub fn available() -> Vec<Isa> {
-        let mut found = vec![Isa::Portable];
-        #[cfg(target_arch = "x86_64")]
-        found.extend(simd::Avx2::detect().map(|_| Isa::Avx2));
-        #[cfg(target_arch = "x86_64")]
-        found.extend(simd::Avx512::detect().map(|_| Isa::Avx512));
-        found.reverse();
-        found
-    }
-}
-
-impl std::str::FromStr for Isa {
-    type Err = String;
-
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
-        match text.to_ascii_lowercase().replace('-', "").as_str() {
-            "avx512" => Ok(Self::Avx512),
-            "avx2" => Ok(Self::Avx2),
-            "portable" => Ok(Self::Portable),
-            _ => Err(format!("{text:?} is no instruction set; use avx512, avx2 or portable")),
-        }
-    }
-}
-
-impl std::fmt::Display for Isa {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Isa::Avx512 => "AVX-512",
-            Isa::Avx2 => "AVX2",
-            Isa::Portable => "portable",
-        })
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -79,6 +35,8 @@ pub struct Options {
     pub deterministic: bool,
     /// By default, the fastest that this CPU runs.
     pub isa: Option<Isa>,
+    /// Takes AMX's way with a model of the unit, to test it on any CPU.
+    pub emulate_amx: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -86,6 +44,7 @@ pub struct Cpu {
     threads: usize,
     deterministic: bool,
     isa: Isa,
+    amx: Option<Amx>,
 }
 
 /// Evaluates `$body` with `$s` bound to the token of an instruction set that `Cpu::new` found available.
@@ -93,13 +52,23 @@ macro_rules! with_simd {
     ($isa:expr, $s:ident => $body:expr) => {
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 => {
+            Isa::Amx | Isa::Avx512 => {
                 let $s = simd::Avx512::detect().expect("checked by Cpu::new");
                 $body
             }
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => {
                 let $s = simd::Avx2::detect().expect("checked by Cpu::new");
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            Isa::I8mm => {
+                let $s = simd::Neon::<true>::detect().expect("checked by Cpu::new");
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => {
+                let $s = simd::Neon::<false>::detect().expect("checked by Cpu::new");
                 $body
             }
             _ => {
@@ -115,10 +84,14 @@ impl Cpu {
         let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
         let threads = options.threads.unwrap_or_else(cores);
         ensure!((1..=MAX_THREADS).contains(&threads), "cannot use {threads} threads: choose 1 to {MAX_THREADS}");
-        let available = Isa::available();
+        let (deterministic, mut available) = (options.deterministic, Isa::available());
+        let refused = deterministic && options.isa == Some(Isa::Amx);
+        ensure!(!refused, "AMX gives prompts other bits than decoding has: use avx512, or leave out --deterministic");
+        available.retain(|&isa| isa != Isa::Amx || options.isa == Some(Isa::Amx));
         let isa = options.isa.unwrap_or(available[0]);
         ensure!(available.contains(&isa), "this CPU does not run {isa} kernels: use {}", available[0]);
-        Ok(Self { threads, deterministic: options.deterministic, isa })
+        let amx = if isa == Isa::Amx { Amx::detect() } else { options.emulate_amx.then_some(Amx::EMULATED) };
+        Ok(Self { threads, deterministic, isa, amx })
     }
 }
 
@@ -132,7 +105,12 @@ impl Backend for Cpu {
     }
 
     fn row_costs(&self) -> [f32; 2] {
-        [0.0, if self.isa == Isa::Avx512 { 0.12 } else { 0.2 }]
+        [0.0, if matches!(self.isa, Isa::Amx | Isa::Avx512) { 0.12 } else { 0.2 }]
+    }
+
+    /// In bf16, each of the two factors is off by up to 2⁻⁸.
+    fn rounding(&self) -> f32 {
+        self.amx.map_or(0.0, |_| 2.0 / 256.0)
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {

@@ -123,6 +123,13 @@ pub struct Aligned(Vec<Line>);
 struct Line([u8; 64]);
 
 impl Aligned {
+    /// Some of the items that were last taken.
+    pub fn get<T: Pod>(&self, range: Range<usize>) -> &[T] {
+        bytemuck::cast_slice(
+            &bytemuck::cast_slice::<_, u8>(&self.0)[range.start * size_of::<T>()..range.end * size_of::<T>()],
+        )
+    }
+
     /// Room for `len` items, holding whatever was last left there.
     #[inline(always)]
     pub fn take<T: Pod>(&mut self, len: usize) -> &mut [T] {

@@ -65,6 +65,16 @@ impl<T: Default + Send + Sync> Pool<T> {
         self.cursors.len()
     }
 
+    pub fn copy(&mut self, from: &[f32], to: &mut [f32]) {
+        const TASK: usize = 1 << 15;
+        let to = Shared::new(to);
+        self.run(from.len().div_ceil(TASK), |_, task| {
+            let from = &from[task * TASK..from.len().min((task + 1) * TASK)];
+            // SAFETY: each task has its own run.
+            unsafe { to.part(task * TASK, from.len()) }.copy_from_slice(from);
+        });
+    }
+
     /// Calls `task(scratch, i)` once for each `i` below `count`, and returns when all have ended.
     pub fn run(&mut self, count: usize, task: impl Fn(&mut T, usize) + Sync) {
         let threads = self.threads().min(count);

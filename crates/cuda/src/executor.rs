@@ -4,16 +4,18 @@ use crate::Cuda;
 use crate::driver::{Allocation, Graph, Kernel, Mailbox, Stream};
 use crate::memory::{Arena, BLOCK_BYTES, GRAIN_BYTES, Slabs};
 use lowbeam_codec::Matrix;
-use lowbeam_gpu::{Args, Bucket, Model, Outline, Places, SMALLER_MODEL, STATE, Scratch, frame, lower};
+use lowbeam_gpu::{Args, Bucket, Image, Model, Outline, Places, SMALLER_MODEL, STATE, Scratch, frame, lower};
 use lowbeam_kernels::{Schedule, Spec};
-use lowbeam_plan::{CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, ensure};
+use lowbeam_plan::{
+    CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value, ensure,
+};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::time::Instant;
 
 const FIRST_FRAME_BYTES: usize = 1 << 20;
 /// What the graphs and kernels of all buckets may come to, with a larger frame.
-const PROGRAM_BYTES: usize = 512 << 20;
+pub const PROGRAM_BYTES: usize = 512 << 20;
 const SMALLER_CHUNK: &str = "lower --chunk or the number of sequences";
 
 pub struct Machine {
@@ -21,6 +23,8 @@ pub struct Machine {
     stream: Stream,
     model: Model,
     check: StepCheck,
+    /// What a cap on the memory leaves for the cache.
+    left: usize,
     /// Full pages, window pages and states.
     kept: [Slabs; 3],
     /// Of the schedules that the programs were made with.
@@ -57,22 +61,32 @@ fn scratch_needs(cuda: &Cuda, model: &Model, outline: &Outline) -> Result<(usize
 }
 
 impl Machine {
-    pub fn new(cuda: Cuda, plan: &Plan, capacity: Capacity) -> Result<Self> {
-        let device = &cuda.modules.device;
+    /// With `blocks`, it also returns their weights, which are not yet on the device.
+    pub fn new(
+        cuda: Cuda,
+        plan: &Plan,
+        capacity: Capacity,
+        blocks: Option<&[Range<usize>]>,
+    ) -> Result<(Self, Vec<Image>)> {
+        let (device, target) = (&cuda.modules.device, &cuda.schedules.target);
         device.enter()?;
         let stream = Stream::new(device)?;
-        let least = |matrix: &Matrix| matrix.stored_bytes().min(2 * matrix.rows() * matrix.cols());
-        let weights: usize = plan.weights().iter().map(least).sum();
+        let least = |(_, matrix): (_, &Matrix)| matrix.stored_bytes().min(2 * matrix.rows() * matrix.cols());
+        let weights: usize = plan.held_weights().filter(|_| blocks.is_none()).map(least).sum();
+        plan.left_after(weights)?;
         if weights > device.memory()?.0 {
             return Err(stream.shortage(weights, "the weights", SMALLER_MODEL));
         }
-        let mut arena = Arena { stream: &stream, block_bytes: BLOCK_BYTES, blocks: Vec::new(), free: 0..0 };
-        let (model, blocks) = (Model::load(plan, capacity, &cuda.schedules.target, &mut arena)?, arena.blocks);
+        let mut arena = Arena::new(&stream, BLOCK_BYTES);
+        let (model, images) = Model::load_staged(plan, capacity, target, &mut arena, blocks)?;
+        let (blocks, taken) = (arena.blocks, arena.bytes);
+        stream.finish()?;
         let needs = Bucket::largest(capacity)
             .into_iter()
             .filter_map(|bucket| scratch_needs(&cuda, &model, &bucket.into()).ok());
         let scratch_bytes = needs.map(|(_, needs, _)| Places::packed(0, needs).frame as usize).max().unwrap_or(0);
-        Ok(Self {
+        let machine = Self {
+            left: plan.left_after(taken + scratch_bytes)?,
             check: StepCheck::new(plan, capacity).with_picks(),
             kept: model.kept_bytes.map(Slabs::new),
             generation: cuda.schedules.generation(),
@@ -89,7 +103,8 @@ impl Machine {
             stream,
             model,
             weights: HashMap::from([(0, blocks)]),
-        })
+        };
+        Ok((machine, images))
     }
 
     fn record(&mut self, outline: &Outline) -> Result<Program> {
@@ -224,9 +239,21 @@ impl Executor for Machine {
         outline.iter().try_for_each(|outline| self.prepare(step, outline))?;
         self.copy_states(step)?;
         outline.iter().try_for_each(|outline| self.run(outline))?;
-        (self.steps, self.outputs) = (self.steps + 1, (step.outputs.len(), step.drafting));
-        self.stream.post(self.model.picked, step.picks.len(), &mut self.mailboxes[self.steps as usize % 2])?;
+        if step.ends() {
+            (self.steps, self.outputs) = (self.steps + 1, (step.outputs.len(), step.drafting));
+            self.stream.post(self.model.picked, step.picks.len(), &mut self.mailboxes[self.steps as usize % 2])?;
+        }
         Ok(Ticket(self.steps))
+    }
+
+    fn write(&mut self, value: Value, numbers: &[f32]) -> Result<()> {
+        self.cuda.modules.device.enter()?;
+        self.stream.upload(self.model.address_of(value, numbers.len())?, bytemuck::cast_slice(numbers))
+    }
+
+    fn read(&mut self, value: Value, numbers: &mut [f32]) -> Result<()> {
+        self.cuda.modules.device.enter()?;
+        self.stream.download(self.model.address_of(value, numbers.len())?, numbers)
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
@@ -245,9 +272,11 @@ impl Executor for Machine {
     fn cache_memory(&self) -> CacheMemory {
         let (device, [page, window_page, slot]) = (&self.cuda.modules.device, self.kept.each_ref().map(Slabs::cost));
         // The scratch memory may have to grow, each kind may leave a block nearly empty, and others use the card too.
-        let later =
-            PROGRAM_BYTES + self.scratch.1 + self.kept.iter().filter(|kind| kind.bytes > 0).count() * BLOCK_BYTES;
-        let room = |(free, total): (usize, usize)| free.saturating_sub(later + total / 50).max(free / 4);
+        let later = self.scratch.1 + self.kept.iter().filter(|kind| kind.bytes > 0).count() * BLOCK_BYTES;
+        let capped = self.left.saturating_sub(later).max(self.left / 4);
+        let room = |(free, total): (usize, usize)| {
+            free.saturating_sub(PROGRAM_BYTES + later + total / 50).max(free / 4).min(capped)
+        };
         CacheMemory { page, window_page, slot, room: device.enter().and_then(|()| device.memory()).ok().map(room) }
     }
 
@@ -259,7 +288,7 @@ impl Executor for Machine {
         self.forget_skills(outdated)?;
         self.weights.remove(&slot);
         let Some(skill) = skill else { return Ok(()) };
-        let mut arena = Arena { stream: &self.stream, block_bytes: GRAIN_BYTES, blocks: Vec::new(), free: 0..0 };
+        let mut arena = Arena::new(&self.stream, GRAIN_BYTES);
         let outdated = self.model.add_skill(slot, skill, &self.cuda.schedules.target, &mut arena)?;
         self.weights.insert(slot, arena.blocks);
         self.forget_skills(outdated)?;

@@ -11,12 +11,13 @@ mod nvrtc;
 
 pub use nvrtc::Compiler;
 
-use driver::Device;
+use driver::{Device, Stream};
+use lowbeam_codec::Matrix;
 use lowbeam_gpu::{Schedules, tune::Tunable};
 use lowbeam_kernels::{Cache, Schedule, Spec, Target};
-use lowbeam_plan::{Backend, Capacity, Executor, Plan, Result, ensure};
+use lowbeam_plan::{Assistant, Backend, Capacity, Executor, Plan, Result, ensure};
 use modules::Modules;
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -117,6 +118,30 @@ impl Backend for Cuda {
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(executor::Machine::new(self.clone(), plan, capacity)?))
+        Ok(Box::new(executor::Machine::new(self.clone(), plan, capacity, None)?.0))
+    }
+
+    fn free_memory(&self, cap: Option<usize>) -> Option<usize> {
+        let device = &self.modules.device;
+        let memory = device.enter().and_then(|()| device.memory()).ok();
+        let free = memory.map(|(free, total)| free.saturating_sub(executor::PROGRAM_BYTES + total / 50));
+        // The model, the pages and the states may each leave a block nearly empty.
+        free.into_iter().chain(cap).min().map(|bytes| bytes.saturating_sub(3 * memory::BLOCK_BYTES))
+    }
+
+    fn weight_bytes(&self, matrix: &Matrix) -> usize {
+        lowbeam_gpu::weight_bytes(matrix)
+    }
+
+    /// The weights travel on a stream of their own.
+    fn assist(&self, plan: &Plan, capacity: Capacity, blocks: &[Range<usize>]) -> Result<Assistant> {
+        let (machine, images) = executor::Machine::new(self.clone(), plan, capacity, Some(blocks))?;
+        let (device, stream) = (self.modules.device.clone(), Stream::new(&self.modules.device)?);
+        let stage = move |block: usize| {
+            device.enter()?;
+            images[block].iter().try_for_each(|(address, bytes)| stream.upload(*address, bytes))?;
+            stream.finish()
+        };
+        Ok(Assistant { executor: Box::new(machine), stage: Box::new(stage) })
     }
 }

@@ -9,12 +9,20 @@ pub const BLOCK_BYTES: usize = 64 << 20;
 pub const GRAIN_BYTES: usize = 2 << 20;
 
 pub struct Arena<'a> {
-    pub stream: &'a Stream,
+    stream: &'a Stream,
     /// The size of its shared blocks.
-    pub block_bytes: usize,
+    block_bytes: usize,
     pub blocks: Vec<Allocation>,
     /// The rest of the last shared block.
-    pub free: std::ops::Range<u64>,
+    free: std::ops::Range<u64>,
+    /// Of all its blocks.
+    pub bytes: usize,
+}
+
+impl<'a> Arena<'a> {
+    pub fn new(stream: &'a Stream, block_bytes: usize) -> Self {
+        Self { stream, block_bytes, blocks: Vec::new(), free: 0..0, bytes: 0 }
+    }
 }
 
 impl Memory for Arena<'_> {
@@ -22,11 +30,9 @@ impl Memory for Arena<'_> {
         let size = bytes.max(1).next_multiple_of(256);
         if size as u64 > self.free.end - self.free.start {
             let shared = size <= self.block_bytes / 16;
-            let block = self.stream.allocate(
-                if shared { self.block_bytes } else { size },
-                "the next part of the model",
-                SMALLER_MODEL,
-            )?;
+            let bytes = if shared { self.block_bytes } else { size };
+            let block = self.stream.allocate(bytes, "the next part of the model", SMALLER_MODEL)?;
+            self.bytes += bytes.next_multiple_of(GRAIN_BYTES);
             let address = block.address();
             self.blocks.push(block);
             if !shared {

@@ -74,6 +74,7 @@ pub fn intervals<'a>(
     let seconds = move |from: u64, to: u64| to.saturating_sub(from) as f64 * tick;
     let interval = move |(name, two): (&String, &[u64])| Interval {
         name: name.clone(),
+        lane: String::new(),
         start: seconds(origin, two[0]),
         seconds: seconds(two[0], two[1]),
     };
@@ -139,14 +140,14 @@ pub fn lower(
             lowering.args().addresses([*frequencies, *turns]).counts([rope.frequencies.len()]).float(rope.magnitude);
         lowering.launch("turns", Spec::Turns, args, |_| [bucket.rows, 1, 1])?;
     }
-    for (at, shared) in model.stages.iter().enumerate() {
+    for (at, shared) in model.stages.iter().enumerate().take(outline.stages.end).skip(outline.stages.start) {
         let (out, first) = (shared.stage.outputs()[0], outline.runs.partition_point(|run| run.0 < at));
         let own = &outline.runs[first..outline.runs.partition_point(|run| run.0 <= at)];
         for &(_, slot, slice) in if own.is_empty() { &[(0, 0, 0)] } else { own } {
             let (plan, loaded) =
                 model.skills.get(&slot).map_or((&model.plan, shared), |skill| (&skill.plan, &skill.stages[&at]));
             lowering.enter(plan, &outline.slices[slice]);
-            if plan.runs(out, outline.drafting) && lowering.rows(out).0 > 0 {
+            if plan.runs(out, outline.drafting) && plan.holds(out) && lowering.rows(out).0 > 0 {
                 (lowering.banks, lowering.kept) = ([0; 2], loaded.kept);
                 lowering.stage(loaded)?;
             }

@@ -4,6 +4,7 @@ use crate::adapters::{self, Ranks};
 use crate::args::DeviceNorm;
 use crate::memory::Memory;
 use crate::stack::{Pass, TablePiece, Uploaded, Uploader};
+use crate::staged::{Image, Staged};
 use lowbeam_kernels::{AttentionSpec, Target};
 use lowbeam_plan::stage::{Attend, Recur, Stage};
 use lowbeam_plan::{Buffers, Capacity, Norm, PAGE_TOKENS, Plan, Result, Rope, Skill, Value, ensure, fuse};
@@ -90,14 +91,31 @@ impl Model {
         };
         let plan = model.plan.clone();
         let (mut uploader, mut entries) = (Uploader { plan: &plan, target, memory, done: Uploaded::default() }, 0);
-        for stage in stages {
-            let (kept, first_entry) = (model.make_room(&stage, capacity, uploader.memory)?, entries);
+        for (at, stage) in stages.into_iter().enumerate() {
+            let (held, first_entry) = (plan.holds(stage.outputs()[0]), entries);
+            let kept = if held { model.make_room(&stage, capacity, uploader.memory)? } else { None };
             if let Stage::Stack(stack) = &stage {
                 entries += stack.sides().flatten().count();
+            }
+            if uploader.memory.begins_block(at) {
+                uploader.done = Uploaded::default();
             }
             model.stages.push(load_stage(stage, kept, first_entry, &mut uploader)?);
         }
         Ok(Self { uploaded: uploader.done, ..model })
+    }
+
+    /// The same or, with `blocks`, a model whose matrices are [`Staged`]; and those.
+    pub fn load_staged(
+        plan: &Plan,
+        capacity: Capacity,
+        target: &Target,
+        memory: &mut dyn Memory,
+        blocks: Option<&[Range<usize>]>,
+    ) -> Result<(Self, Vec<Image>)> {
+        let Some(blocks) = blocks else { return Ok((Self::load(plan, capacity, target, memory)?, Vec::new())) };
+        let mut staged = Staged::new(memory, plan, blocks)?;
+        Ok((Self::load(plan, capacity, target, &mut staged)?, staged.images))
     }
 
     /// Takes only what the model lacks. Returns whether programs with skills are now out of date.
@@ -135,6 +153,11 @@ impl Model {
 
     pub fn address(&self, value: Value) -> u64 {
         self.addresses[self.buffers.home(value)]
+    }
+
+    /// The same, for a value of which the host writes or reads so many numbers.
+    pub fn address_of(&self, value: Value, len: usize) -> Result<u64> {
+        Ok(self.addresses[self.buffers.home_of(value, len)?])
     }
 
     /// The address and the length of some of a step's rows of logits, of which it has `count`.
@@ -192,6 +215,7 @@ impl Model {
 fn load_stage(stage: Stage, kept: Option<Kept>, first_entry: usize, uploader: &mut Uploader) -> Result<Loaded> {
     let (mut passes, mut table, mut norms, mut vectors) = (Vec::new(), Vec::new(), [None; 2], [None; 2]);
     match &stage {
+        _ if !uploader.plan.holds(stage.outputs()[0]) => {}
         Stage::Embed { table: id, .. } => table = uploader.table(*id)?,
         Stage::Stack(stack) => (passes, norms[0]) = (uploader.passes(stack)?, stack.norm.as_ref()),
         Stage::Map(map) => norms[0] = map.norm.as_ref(),

@@ -16,6 +16,7 @@ pub struct Outline {
     /// Each run of the stages that some span has its own of: the stage, the skill's slot or 0, and the slice.
     pub(crate) runs: Vec<(usize, u32, usize)>,
     pub(crate) drafting: bool,
+    pub(crate) stages: Range<usize>,
     /// Whether some span has a LoRA.
     pub(crate) adapted: bool,
 }
@@ -34,7 +35,7 @@ pub(crate) struct Slice {
 impl From<Bucket> for Outline {
     fn from(bucket: Bucket) -> Self {
         let slices = vec![Slice { spans: None, before: [0; 2], bucket, start: 0 }];
-        Self { slices, runs: Vec::new(), drafting: false, adapted: false }
+        Self { slices, runs: Vec::new(), drafting: false, stages: 0..usize::MAX, adapted: false }
     }
 }
 
@@ -46,8 +47,13 @@ impl Outline {
         let slots: BTreeSet<u32> = step.spans.iter().map(|span| span.skill).collect();
         let skills = slots.iter().filter_map(|slot| model.skills.get(slot));
         let adapted = skills.clone().any(|skill| skill.adapters != 0);
-        let mut outline = Self { drafting: step.drafting, adapted, ..Bucket::of(step, target).into() };
-        for &stage in skills.flat_map(|skill| skill.stages.keys()).collect::<BTreeSet<_>>() {
+        let mut outline =
+            Self { drafting: step.drafting, stages: step.stages(), adapted, ..Bucket::of(step, target).into() };
+        for &stage in skills
+            .flat_map(|skill| skill.stages.keys())
+            .filter(|at| step.stages().contains(at))
+            .collect::<BTreeSet<_>>()
+        {
             for (slot, spans) in step.runs(|slot| model.skills[&slot].stages.contains_key(&stage)) {
                 let spans = Some(spans).filter(|spans| spans.len() < step.spans.len());
                 let known = outline.slices.iter().position(|slice| slice.spans == spans);

@@ -3,15 +3,16 @@
 use crate::{
     Codec, CpuIsa, Device, Draft, Error, ErrorKind, Model, ModelFiles, Progress, Result, Tokenizer,
     bench::Costs,
-    device::{Opened, Settings},
+    device::Settings,
     draft::check_tokens,
     error::{OrKind, check_count},
     model::Loaded,
+    placement::{Devices, Placement, USUAL_CACHE_TOKENS},
     skill::Base,
     worker::Worker,
 };
 use lowbeam_engine::{DraftModel, Drafter, Engine, Layout, Limits};
-use lowbeam_plan::{Index, MAX_DRAFT};
+use lowbeam_plan::{Index, MAX_DRAFT, Plan};
 use std::{
     fmt,
     path::Path,
@@ -40,7 +41,7 @@ pub(crate) type ProgressFn = Box<dyn FnMut(Progress) + Send>;
 #[derive(Default)]
 #[must_use]
 pub struct ModelBuilder {
-    device: Device,
+    placement: Placement,
     threads: Option<usize>,
     cpu_isa: Option<CpuIsa>,
     context: Option<usize>,
@@ -59,7 +60,45 @@ pub struct ModelBuilder {
 impl ModelBuilder {
     /// Where the model runs; by default, the fastest device.
     pub fn device(self, device: Device) -> Self {
-        Self { device, ..self }
+        self.devices([device])
+    }
+
+    /// Splits the model by layers among at most 64 devices, in this order. GPUs are filled evenly, and the CPU gets only what
+    /// they cannot hold. [`Model::device`] tells the result.
+    pub fn devices(mut self, devices: impl IntoIterator<Item = Device>) -> Self {
+        self.placement.devices = devices.into_iter().collect();
+        self
+    }
+
+    /// The layers of each of the [`devices`](Self::devices). The last, which also gets the head, may be left out.
+    pub fn layers(mut self, counts: impl IntoIterator<Item = usize>) -> Self {
+        self.placement.layers = Some(counts.into_iter().collect());
+        self
+    }
+
+    /// Leaves all routed experts on the CPU; by default, only those that fit no GPU.
+    pub fn experts_on_cpu(mut self, wanted: bool) -> Self {
+        self.placement.experts_on_cpu = wanted;
+        self
+    }
+
+    /// Caps what weights, activations and the cache take of a device or, with [`Device::Auto`], of each GPU.
+    pub fn max_memory(mut self, device: Device, bytes: usize) -> Self {
+        self.placement.caps.push((device, bytes));
+        self
+    }
+
+    /// A second device for the matrix products of prompts, or `None`. [`Device::Auto`] takes a GPU for the CPU's layers where
+    /// it measures a gain; that is the default if the [`device`](Self::device) is left to `Auto`.
+    pub fn prefill_device(mut self, device: impl Into<Option<Device>>) -> Self {
+        self.placement.prefill = Some(device.into());
+        self
+    }
+
+    /// Is told when a prefill device fails and its work is done again. By default that goes to stderr.
+    pub fn on_warning(mut self, warn: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        self.placement.warn = Some(Arc::new(warn));
+        self
     }
 
     /// The threads of the CPU device, at most 1,024; by default, as many as the process may use. Loading and the
@@ -170,8 +209,8 @@ impl ModelBuilder {
         Ok(model)
     }
 
-    /// Checks the options and opens the device, which is best refused before a download.
-    fn backend(&self) -> Result<Opened> {
+    /// Checks the options and opens the devices.
+    fn backend(&self) -> Result<Devices> {
         let counts = [
             ("the number of threads", self.threads, MAX_THREADS),
             ("the context", self.context, MAX_CONTEXT),
@@ -184,31 +223,21 @@ impl ModelBuilder {
         if let Some(bits) = self.cache_bits.filter(|bits| ![8, 16].contains(bits)) {
             return Err(Error::new(ErrorKind::InvalidOption, format!("the cache's bits must be 8 or 16, not {bits}")));
         }
-        Opened::new(
-            self.device,
-            Settings {
-                threads: self.threads,
-                cpu_isa: self.cpu_isa,
-                deterministic: self.deterministic,
-                ..Settings::default()
-            },
-        )
+        self.placement.open(Settings {
+            threads: self.threads,
+            cpu_isa: self.cpu_isa,
+            deterministic: self.deterministic,
+            ..Settings::default()
+        })
     }
 
-    fn finish(
-        mut self,
-        Opened { backend, cuda, note, .. }: Opened,
-        mut base: Base,
-        mut notes: Vec<String>,
-    ) -> Result<Model> {
-        notes.extend(note);
+    fn finish(mut self, mut devices: Devices, mut base: Base, mut notes: Vec<String>) -> Result<Model> {
         let text = base.checkpoint.as_mut().map(|own| std::mem::take(&mut own.text)).unwrap_or_default();
         let small = if let Draft::Model(source) = self.draft.clone() { Some(self.open(&source)?) } else { None };
         let small_plan = small.as_ref().map(|files| self.quantised(files.build()?, &mut Vec::new())).transpose()?;
         let small_plan = small_plan.map(|small| small.plan);
         base.model.plan = base.model.plan.with_byte_cache(self.cache_bits == Some(8));
         let (model, plan, trained) = (&base.model, &base.model.plan, base.model.context);
-        let mut drafting = self.draft.costs(backend.as_ref(), plan, small_plan.as_ref())?;
         let positions = plan.table_rows(Index::Position).unwrap_or(MAX_CONTEXT);
         let context = self.context.unwrap_or(trained.min(positions));
         if context > positions {
@@ -220,20 +249,28 @@ impl ModelBuilder {
         }
         notes.extend(model.skipped.iter().map(|part| format!("skipped {part}")));
         let sequences = self.sequences.unwrap_or(DEFAULT_SEQUENCES);
-        let rows = self.chunk.unwrap_or(backend.preferred_rows());
         let saves = MAX_DRAFT * sequences.min(2);
+        let (cache_tokens, skill_bytes, layout) = (self.cache_tokens, self.skill_memory, Layout::of(plan));
         let limits =
-            Limits { context, sequences, rows, cache_tokens: self.cache_tokens, saves, skill_bytes: self.skill_memory };
-        let layout = Layout::of(plan);
+            |rows| Limits { context, sequences, rows: self.chunk.unwrap_or(rows), cache_tokens, saves, skill_bytes };
+        let first = devices.first();
+        let reserved =
+            small_plan.iter().flat_map(Plan::held_weights).map(|(_, matrix)| first.weight_bytes(matrix)).sum();
+        let needs = [cache_tokens.or(self.context).unwrap_or(context.min(USUAL_CACHE_TOKENS)), reserved];
+        let backend = devices.place(plan, |rows| layout.capacity(limits(rows)), needs)?;
+        notes.splice(0..0, devices.notes);
+        let (limits, small_rows) = (limits(backend.preferred_rows()), limits(first.preferred_rows()).rows);
+        let mut drafting = self.draft.costs(backend.as_ref(), plan, small_plan.as_ref())?;
         let start = || {
             drafting.drafter = plan.draft_head().map(|_| Drafter::Head);
             if let Some(plan) = &small_plan {
                 let limits = Limits {
                     context: context.min(plan.table_rows(Index::Position).unwrap_or(context)),
                     saves: 0,
+                    rows: small_rows,
                     ..limits
                 };
-                drafting.drafter = Some(Drafter::Model(Box::new(DraftModel::new(backend.as_ref(), plan, limits)?)));
+                drafting.drafter = Some(Drafter::Model(Box::new(DraftModel::new(first.as_ref(), plan, limits)?)));
             }
             backend
                 .compile(plan, layout.capacity(limits))
@@ -264,7 +301,7 @@ impl ModelBuilder {
                 costs: Costs::of(plan),
                 bandwidth: OnceLock::new(),
                 device: backend.describe(),
-                cuda,
+                cuda: devices.cuda,
                 sampling,
                 context,
                 notes,
@@ -277,6 +314,9 @@ impl ModelBuilder {
 
 impl fmt::Debug for ModelBuilder {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("ModelBuilder").field("device", &self.device).field("codec", &self.codec).finish_non_exhaustive()
+        f.debug_struct("ModelBuilder")
+            .field("devices", &self.placement.devices)
+            .field("codec", &self.codec)
+            .finish_non_exhaustive()
     }
 }

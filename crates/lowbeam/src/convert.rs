@@ -155,8 +155,11 @@ impl Conversion {
             progress(stage, done, total);
             if self.cancel.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
-        let options =
-            lowbeam_cpu::Options { threads: Some(rayon::current_num_threads()), deterministic: true, isa: None };
+        let options = lowbeam_cpu::Options {
+            threads: Some(rayon::current_num_threads()),
+            deterministic: true,
+            ..Default::default()
+        };
         let cpu = lowbeam_cpu::Cpu::new(options).or_kind(ErrorKind::Device)?;
         let report = self.inner.run(&self.output, &cpu, &mut watch).map_err(failure)?;
         let public = |lowbeam_quantize::Written { name, codec, weights, bytes, error }| ConvertedTensor {

@@ -6,12 +6,12 @@ use lowbeam_plan::{Backend, reference::Reference};
 use lowbeam_wgpu::{Wgpu, Without, may_have_gpu};
 use std::{fmt, str::FromStr};
 
-/// Where a model runs. It parses from and displays as `auto`, `cpu`, `reference`, `cuda[:N]` or `wgpu[:N]`.
+/// Where a model runs. It parses from and displays as `auto`, `cpu`, `reference`, `cuda[:N]`, `wgpu[:N]` or `ane`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
     /// The first NVIDIA GPU through CUDA, or else the first real GPU through wgpu, or else the CPU. If a GPU cannot be
-    /// used, the model's [notes](crate::Model::notes) say why.
+    /// used, the model's [notes](crate::Model::notes) say why. What does not fit goes to further GPUs, then to the CPU.
     #[default]
     Auto,
     /// The CPU, with the best kernels that it runs.
@@ -22,6 +22,9 @@ pub enum Device {
     Cuda(usize),
     /// A Vulkan, Metal or DirectX GPU, by number.
     Wgpu(usize),
+    /// Apple's Neural Engine, only as a [prefill device](crate::ModelBuilder::prefill_device). It has not yet run on Apple
+    /// hardware.
+    Ane,
 }
 
 /// The devices here, GPUs first, each with a description or the reason why it cannot be used.
@@ -32,10 +35,16 @@ pub fn devices() -> Vec<(Device, Result<String>)> {
     (0..lowbeam_cuda::device_count())
         .map(Device::Cuda)
         .chain(real_adapters())
+        .chain(cfg!(target_os = "macos").then_some(Device::Ane))
         .chain([Device::Cpu])
         .chain(slow)
         .map(describe)
         .collect()
+}
+
+/// CUDA's, or else wgpu's.
+pub(crate) fn gpus(cuda: bool) -> Vec<Device> {
+    if cuda { (0..lowbeam_cuda::device_count()).map(Device::Cuda).collect() } else { real_adapters().collect() }
 }
 
 /// The wgpu devices that are not emulated on the CPU.
@@ -61,6 +70,8 @@ pub struct Settings {
 
 /// A device, ready to compile plans.
 pub struct Opened {
+    /// Never `auto`.
+    pub device: Device,
     /// What runs them.
     pub backend: Box<dyn Backend + Send + Sync>,
     /// The same, if it is an NVIDIA GPU.
@@ -76,17 +87,19 @@ impl Opened {
     pub fn new(device: Device, settings: Settings) -> Result<Self> {
         let Settings { threads, cpu_isa: isa, deterministic, cuda_level: level, wgpu_baseline: off } = settings;
         let unusable = |cause| Error::new(ErrorKind::Device, format!("{device} cannot be used: {cause}"));
-        let on_host = |backend| Self { backend, cuda: None, gpu: None, note: None };
+        let on_host = |backend| Self { device, backend, cuda: None, gpu: None, note: None };
         Ok(match device {
             Device::Auto => return Self::fastest(settings),
             Device::Cpu => {
-                let options = lowbeam_cpu::Options { threads, deterministic, isa };
+                let options = lowbeam_cpu::Options { threads, deterministic, isa, emulate_amx: false };
                 on_host(Box::new(Cpu::new(options).or_kind(ErrorKind::Device)?))
             }
             Device::Reference => on_host(Box::new(Reference)),
+            Device::Ane => on_host(Box::new(lowbeam_coreml::open().map_err(unusable)?)),
             Device::Cuda(ordinal) => {
                 let cuda = Cuda::new(lowbeam_cuda::Options { ordinal, deterministic, level }).map_err(unusable)?;
                 Self {
+                    device,
                     backend: Box::new(cuda.clone()),
                     cuda: Some(cuda.clone()),
                     gpu: Some(Box::new(cuda)),
@@ -99,7 +112,7 @@ impl Opened {
                 let options =
                     lowbeam_wgpu::Options { ordinal, deterministic, without, bank_bytes, like_hardware: false };
                 let wgpu = Wgpu::new(options).map_err(unusable)?;
-                Self { backend: Box::new(wgpu.clone()), cuda: None, gpu: Some(Box::new(wgpu)), note: None }
+                Self { device, backend: Box::new(wgpu.clone()), cuda: None, gpu: Some(Box::new(wgpu)), note: None }
             }
         })
     }
@@ -123,11 +136,12 @@ impl FromStr for Device {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let lower = text.to_ascii_lowercase();
+        let lower = text.trim().to_ascii_lowercase();
         match lower.split_once(':').map_or((lower.as_str(), None), |(name, number)| (name, Some(number.parse()))) {
             ("auto", None) => Ok(Self::Auto),
             ("cpu", None) => Ok(Self::Cpu),
             ("reference", None) => Ok(Self::Reference),
+            ("ane", None) => Ok(Self::Ane),
             ("cuda", None) => Ok(Self::Cuda(0)),
             ("wgpu", None) => Ok(Self::Wgpu(0)),
             ("cuda", Some(Ok(number))) => Ok(Self::Cuda(number)),
@@ -146,6 +160,7 @@ impl fmt::Display for Device {
             Self::Auto => f.write_str("auto"),
             Self::Cpu => f.write_str("cpu"),
             Self::Reference => f.write_str("reference"),
+            Self::Ane => f.write_str("ane"),
             Self::Cuda(number) => write!(f, "cuda:{number}"),
             Self::Wgpu(number) => write!(f, "wgpu:{number}"),
         }

@@ -28,6 +28,7 @@ mod mailbox;
 mod message;
 mod model;
 mod options;
+mod placement;
 mod profile;
 mod skill;
 mod skill_files;
@@ -62,6 +63,7 @@ pub use worker::Activity;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::device::{Opened, Settings};
+    pub use crate::placement::{Devices, Placement};
     pub use crate::tune::{Tuner, Tuning};
     pub use lowbeam_gpu::tune::{Kernel, Report, Shape, Speeds};
 }

@@ -21,7 +21,7 @@ pub(crate) struct Loaded {
     pub worker: Worker,
     pub base: Base,
     pub device: String,
-    pub cuda: Option<lowbeam_cuda::Cuda>,
+    pub cuda: Vec<lowbeam_cuda::Cuda>,
     /// A missing or broken tokenizer fails only what needs text.
     pub tokenizer: Result<Tokenizer>,
     pub sampling: SamplingDefaults,
@@ -105,7 +105,7 @@ impl Model {
     /// The kernels compiled so far for want of a copy in the disk cache; `None` on a device that compiles none.
     /// Each is compiled at the first step that needs it.
     pub fn compiled_kernels(&self) -> Option<usize> {
-        self.0.cuda.as_ref().map(lowbeam_cuda::Cuda::compiled)
+        self.0.cuda.iter().map(lowbeam_cuda::Cuda::compiled).reduce(|a, b| a + b)
     }
 
     /// What the user should be told about the loading: a GPU passed over, parts skipped, and matrices that took another

@@ -10,6 +10,9 @@ use std::{collections::BTreeMap, ops::Range};
 pub struct OpTime {
     /// The device's name for its kernel or stage; a product's has the shape of its weights.
     pub name: String,
+    /// The device that ran it, if there are several. Their ops are then whole runs of stages.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub lane: String,
     /// Its calls over the run's steps.
     pub calls_per_step: f64,
     /// The mean time that a call held up its step.
@@ -25,13 +28,13 @@ pub struct OpTime {
 pub(crate) fn by_op(intervals: Vec<Interval>, steps: usize) -> Vec<OpTime> {
     let total: f64 = intervals.iter().map(|interval| interval.seconds).sum();
     let mut calls = BTreeMap::<_, Vec<_>>::new();
-    for Interval { name, start, seconds } in intervals {
-        calls.entry(name).or_default().push(start..start + seconds);
+    for Interval { name, lane, start, seconds } in intervals {
+        calls.entry((lane, name)).or_default().push(start..start + seconds);
     }
-    let summarise = |(name, calls): (String, Vec<Range<f64>>)| {
+    let summarise = |((lane, name), calls): (_, Vec<Range<f64>>)| {
         let (count, seconds) = (calls.len() as f64, calls.iter().map(|call| call.end - call.start).sum::<f64>());
         let (calls_per_step, mean_microseconds) = (count / steps as f64, 1e6 * seconds / count);
-        OpTime { name, calls_per_step, mean_microseconds, share: seconds / total, calls }
+        OpTime { name, lane, calls_per_step, mean_microseconds, share: seconds / total, calls }
     };
     let mut ops: Vec<_> = calls.into_iter().map(summarise).collect();
     ops.sort_by(|a, b| b.share.total_cmp(&a.share));

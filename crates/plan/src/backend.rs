@@ -1,6 +1,7 @@
 //! The contract between the engine and a device.
 
-use crate::{Error, Plan, Result, Skill, Step};
+use crate::{Error, Plan, Result, Skill, Step, Value, stage::Stage};
+use lowbeam_codec::Matrix;
 use std::ops::Range;
 
 /// The most that steps will ask of a compiled plan. Pages and slots cost nothing until a step names them.
@@ -50,8 +51,35 @@ pub trait Backend {
         None
     }
 
-    /// Loads the weights, checking their hashes, and prepares the kernels.
+    /// What a model could take under a cap, and of the device's own memory if it has one and tells.
+    fn free_memory(&self, cap: Option<usize>) -> Option<usize> {
+        cap
+    }
+
+    /// About what a matrix takes on the device.
+    fn weight_bytes(&self, matrix: &Matrix) -> usize {
+        matrix.stored_bytes()
+    }
+
+    /// Loads the weights that the plan [holds](Plan::holds), checking their hashes, and prepares the kernels.
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>>;
+
+    /// Whether it can run a stage that keeps no state, as a second engine.
+    fn takes(&self, _: &Plan, _: &Stage) -> bool {
+        true
+    }
+
+    /// Compiles a plan that holds only some blocks of such stages. A device with a memory of its own needs room for two.
+    fn assist(&self, plan: &Plan, capacity: Capacity, _blocks: &[Range<usize>]) -> Result<Assistant> {
+        Ok(Assistant { executor: self.compile(plan, capacity)?, stage: Box::new(|_| Ok(())) })
+    }
+}
+
+/// A second engine. While the executor runs one block, another thread may stage the next.
+pub struct Assistant {
+    /// Puts a block's weights in the buffer of its parity, and returns when they are there.
+    pub stage: Box<dyn FnMut(usize) -> Result<()> + Send>,
+    pub executor: Box<dyn Executor>,
 }
 
 /// Names a submitted step.
@@ -62,6 +90,8 @@ pub struct Ticket(pub u64);
 #[derive(Clone, Debug)]
 pub struct Interval {
     pub name: String,
+    /// Its device, if there are several.
+    pub lane: String,
     /// Seconds from the start of the profile.
     pub start: f64,
     pub seconds: f64,
@@ -70,11 +100,21 @@ pub struct Interval {
 /// A compiled plan with its cache. Steps run in the order of submission, from whichever thread holds it.
 pub trait Executor: Send {
     /// Starts a step; a host back end also finishes it. A step may have no rows and only copy states.
-    /// After a failure either no row has run, and the step may be submitted again, or every later call fails too.
+    /// After a failure, nothing that the step would have written can be trusted.
     fn submit(&mut self, step: &Step) -> Result<Ticket>;
 
     /// The logits of the step last submitted, a row for each of its outputs. They may be NaN: the caller checks.
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]>;
+
+    /// Sets the first rows of a value that the next [part](Step::part) reads, and does not make.
+    fn write(&mut self, _: Value, _numbers: &[f32]) -> Result<()> {
+        Err(Error("this device cannot share a model with another".into()))
+    }
+
+    /// Waits for the last part, and copies out the first rows of a value that it made for later stages.
+    fn read(&mut self, _: Value, _numbers: &mut [f32]) -> Result<()> {
+        Err(Error("this device cannot share a model with another".into()))
+    }
 
     /// Asked once, right after compiling.
     fn cache_memory(&self) -> CacheMemory {

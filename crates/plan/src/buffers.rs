@@ -1,6 +1,6 @@
 //! Buffer planning: values whose lives do not overlap share memory.
 
-use crate::{Capacity, Plan, Value, stage::Stage};
+use crate::{Capacity, Plan, Result, Value, ensure, stage::Stage};
 
 /// Which buffer holds each value. A stage's outputs never share one with each other or with its inputs.
 #[derive(Clone, Debug)]
@@ -40,6 +40,16 @@ impl Buffers {
             }
         }
         Self { lengths, homes }
+    }
+
+    /// [`Self::home`], for a value of which the host writes or reads so many numbers.
+    pub fn home_of(&self, value: Value, len: usize) -> Result<usize> {
+        let home = self.homes.get(value.0).copied().unwrap_or(usize::MAX);
+        ensure!(
+            self.lengths.get(home).is_some_and(|&own| len <= own),
+            "the device has no value of {len} numbers there"
+        );
+        Ok(home)
     }
 
     /// The buffer of a value that some stage makes.

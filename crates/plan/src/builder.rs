@@ -155,7 +155,7 @@ impl Builder {
         let shape = self.shape(logits);
         let last = logits.0 + 1 == self.nodes.len() && shape.rows == Rows::Outputs && shape.choices.is_none();
         ensure!(last, "a plan must end with its logits, on the gathered rows");
-        Ok(Plan { nodes: self.nodes, weights: self.weights, byte_cache: false, head: None })
+        Ok(Plan { nodes: self.nodes, weights: self.weights, byte_cache: false, head: None, share: Default::default() })
     }
 
     fn push(&mut self, op: Op, shape: Shape) -> Result<Value> {

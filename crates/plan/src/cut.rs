@@ -34,7 +34,13 @@ impl Plan {
         }
         ensure!(!needed[..start].contains(&true), "a plan can be cut only at a joint");
 
-        let mut plan = Plan { nodes: Vec::new(), weights: Vec::new(), byte_cache: self.byte_cache, head: None };
+        let mut plan = Plan {
+            nodes: Vec::new(),
+            weights: Vec::new(),
+            byte_cache: self.byte_cache,
+            head: None,
+            share: Default::default(),
+        };
         let mut moved = vec![Value(0); to.0 + 1];
         for at in (start..=to.0).filter(|&at| needed[at]) {
             let mut op = op_at(at);

@@ -12,12 +12,13 @@ mod host;
 mod op;
 mod plan;
 pub mod reference;
+mod share;
 mod skill;
 pub mod stage;
 mod step;
 mod step_check;
 
-pub use backend::{Backend, CacheMemory, Capacity, Executor, Interval, Ticket};
+pub use backend::{Assistant, Backend, CacheMemory, Capacity, Executor, Interval, Ticket};
 pub use buffers::Buffers;
 pub use builder::Builder;
 pub use fuse::fuse;
@@ -29,7 +30,7 @@ pub use step::{MAX_DRAFT, NO_PICK, PAGE_TOKENS, PICKED, Pick, Span, Step};
 pub use step_check::StepCheck;
 
 /// One line that names the cause and, where there is one, the remedy.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub String);
 

@@ -1,6 +1,6 @@
 //! A model as a list of ops over numbered values.
 
-use crate::{Index, Op, Result};
+use crate::{Index, Op, Result, share::Share};
 use lowbeam_codec::Matrix;
 
 /// The result of the node with this number.
@@ -56,6 +56,7 @@ pub struct Plan {
     pub(crate) weights: Vec<Matrix>,
     pub(crate) byte_cache: bool,
     pub(crate) head: Option<DraftHead>,
+    pub(crate) share: Share,
 }
 
 impl Plan {
@@ -168,7 +169,8 @@ impl Plan {
         }
     }
 
-    fn ops(&self) -> impl Iterator<Item = &Op> {
-        self.nodes.iter().map(|node| &node.op)
+    /// Those that the device holds.
+    pub(crate) fn ops(&self) -> impl Iterator<Item = &Op> {
+        self.nodes.iter().enumerate().filter(|&(at, _)| self.holds(Value(at))).map(|(_, node)| &node.op)
     }
 }

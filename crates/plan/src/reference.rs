@@ -255,7 +255,7 @@ fn product(rows: usize, width: usize, decode_row: &(dyn Fn(usize, &mut [f32]) + 
     (0..count).flat_map(|t| transposed.iter().skip(t).step_by(count).copied()).collect()
 }
 
-fn normalize(norm: &Norm, x: &[f32]) -> Vec<f32> {
+pub fn normalize(norm: &Norm, x: &[f32]) -> Vec<f32> {
     let mean = if norm.kind == NormKind::Layer { x.iter().sum::<f32>() / x.len() as f32 } else { 0.0 };
     let x: Vec<f32> = x.iter().map(|x| x - mean).collect();
     let scale = 1.0 / (dot(&x, &x) / x.len() as f32 + norm.epsilon).sqrt();

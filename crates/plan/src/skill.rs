@@ -80,6 +80,13 @@ impl Skill {
         Ok(Self { narrowed, id: MADE.fetch_add(1, Ordering::Relaxed), plan, shared: base.weights().len(), adapters })
     }
 
+    /// The same skill for a device that has this share of the base.
+    pub fn within(&self, share: &Plan) -> Self {
+        let plan = Plan { share: share.share.clone(), ..self.plan.clone() };
+        let adapters = plan.held_weights().filter_map(|(id, _)| Some((id, self.adapters.get(&id)?.clone()))).collect();
+        Self { plan, adapters, narrowed: self.narrowed.clone(), ..*self }
+    }
+
     /// No other skill of this process has it, and it is never 0.
     pub fn id(&self) -> u64 {
         self.id
@@ -111,6 +118,7 @@ impl Skill {
         let stages = fuse(&self.plan)?.into_iter().zip(base).enumerate();
         let changed: Vec<_> = stages
             .filter(|(_, (new, old))| new != *old || new.outputs().iter().any(|out| self.narrowed.contains(out)))
+            .filter(|(_, (new, _))| self.plan.holds(new.outputs()[0]))
             .collect();
         let alike =
             changed.iter().all(|(_, (new, old))| (new.inputs(), new.outputs()) == (old.inputs(), old.outputs()));

@@ -34,6 +34,9 @@ pub struct Step {
     pub seen: Vec<(u32, u32)>,
     /// Whether it runs the plan's draft head, and not the model.
     pub drafting: bool,
+    /// The fused stages to run, if not all. Unless the range ends at `usize::MAX`, the step is not over: it gets no ticket
+    /// of its own, and the picks of the step before stay.
+    pub part: Option<Range<usize>>,
 }
 
 /// How a device picks a token: as the engine's sampler would, with the same settings.
@@ -92,7 +95,21 @@ impl Step {
         self.state_copies.clear();
         self.picks.clear();
         self.seen.clear();
-        self.drafting = false;
+        (self.drafting, self.part) = (false, None);
+    }
+
+    /// A part that only copies states.
+    pub fn of_copies(state_copies: Vec<(u32, u32)>) -> Self {
+        Self { state_copies, part: Some(0..0), ..Self::default() }
+    }
+
+    pub fn stages(&self) -> Range<usize> {
+        self.part.clone().unwrap_or(0..usize::MAX)
+    }
+
+    /// Whether it runs to the logits.
+    pub fn ends(&self) -> bool {
+        self.stages().end == usize::MAX
     }
 
     /// Adds a span, with logits for its last `outputs` tokens.
@@ -152,6 +169,17 @@ impl Step {
             ..Step::default()
         };
         (step, [rows.start, first])
+    }
+
+    /// Some rows as a step of their own, with no outputs or copies. They must not cut a span that saves states.
+    pub fn rows(&self, rows: Range<usize>) -> Step {
+        let cut = |span: &Span| {
+            let own = span.rows.start.max(rows.start)..span.rows.end.min(rows.end);
+            let (start, end) = (own.start - rows.start, own.end.saturating_sub(rows.start));
+            (start < end).then(|| Span { rows: start..end, position: span.position_of(own.start), ..span.clone() })
+        };
+        let spans = self.spans.iter().filter_map(cut).collect();
+        Step { tokens: self.tokens[rows].to_vec(), spans, pages: self.pages.clone(), ..Step::default() }
     }
 
     pub fn span_of(&self, row: usize) -> &Span {

@@ -100,8 +100,10 @@ impl StepCheck {
         ensure!(next == rows, "a step's spans must cover its rows in order");
         self.written.sort_unstable();
         ensure!(self.written.is_sorted_by(|a, b| a < b), "a step writes one page or state slot twice");
-        self.picked = self.picked.map(|_| step.picks.len());
-        self.left = self.left.map(|_| if step.drafting { step.outputs.len() } else { rows });
+        if step.ends() {
+            self.picked = self.picked.map(|_| step.picks.len());
+            self.left = self.left.map(|_| if step.drafting { step.outputs.len() } else { rows });
+        }
         Ok(())
     }
 

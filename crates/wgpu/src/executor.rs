@@ -3,10 +3,11 @@
 use crate::Wgpu;
 use crate::memory::{Caches, Holding, Store, room};
 use crate::program::Program;
-use lowbeam_codec::Matrix;
-use lowbeam_gpu::{Args, Launch, Model, Outline, Places, STATE, frame, lower};
+use lowbeam_gpu::{Args, Image, Launch, Model, Outline, Places, STATE, frame, lower};
 use lowbeam_kernels::{Schedule, Spec};
-use lowbeam_plan::{CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, ensure};
+use lowbeam_plan::{
+    CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value, ensure,
+};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::mpsc;
@@ -17,7 +18,7 @@ pub struct Machine {
     wgpu: Wgpu,
     model: Model,
     check: StepCheck,
-    store: Store,
+    pub store: Store,
     /// By slot.
     skills: HashMap<u32, Holding>,
     /// What is bound in place of a bank where a kernel reads none.
@@ -45,15 +46,23 @@ struct Mailbox {
 }
 
 impl Machine {
-    pub fn new(wgpu: Wgpu, plan: &Plan, capacity: Capacity) -> Result<Self> {
-        let device = &wgpu.device;
-        let (mut store, expected) = (Store::new(device)?, plan.weights().iter().map(Matrix::stored_bytes).sum());
-        let (model, _) = store.load(device, expected, |memory| Model::load(plan, capacity, &device.target, memory))?;
+    /// With `blocks`, it also returns their weights, which are not yet on the device.
+    pub fn new(
+        wgpu: Wgpu,
+        plan: &Plan,
+        capacity: Capacity,
+        blocks: Option<&[Range<usize>]>,
+    ) -> Result<(Self, Vec<Image>)> {
+        let (device, all) = (&wgpu.device, plan.held_weights().map(|(_, matrix)| matrix.stored_bytes()).sum::<usize>());
+        let (mut store, expected) = (Store::new(device)?, blocks.map_or(all, |blocks| all.min(2 * all / blocks.len())));
+        let ((model, images), _) = store
+            .load(device, expected, |memory| Model::load_staged(plan, capacity, &device.target, memory, blocks))?;
+        plan.left_after(store.bytes())?;
         let mailbox = || {
             let buffer = device.buffer(4 * capacity.outputs, BufferUsages::MAP_READ | BufferUsages::COPY_DST, "tokens");
             buffer.map(|buffer| Mailbox { buffer, pending: None, tokens: Vec::new() })
         };
-        Ok(Self {
+        let machine = Self {
             model,
             check: StepCheck::new(plan, capacity).with_picks(),
             store,
@@ -69,7 +78,8 @@ impl Machine {
             steps: 0,
             profile: None,
             wgpu,
-        })
+        };
+        Ok((machine, images))
     }
 
     /// Makes room for the step and its program. Bind groups hold buffers, so a new buffer ends the old programs.
@@ -205,7 +215,9 @@ impl Executor for Machine {
         let (device, ticket) = (self.wgpu.device.clone(), self.steps + 1);
         let outline = &Outline::of(step, &self.model, &device.target);
         self.prepare(step, outline)?;
-        self.open_mailbox(ticket)?;
+        if step.ends() {
+            self.open_mailbox(ticket)?;
+        }
         let mut encoder = device.device.create_command_encoder(&Default::default());
         self.copy_states(step, &mut encoder)?;
         let program = self.programs.get(outline).filter(|_| !step.tokens.is_empty());
@@ -224,15 +236,38 @@ impl Executor for Machine {
                 self.write_turns(step);
                 program.encode(&mut encoder, stamps.as_ref());
             }
-            encoder.copy_buffer_to_buffer(&self.store.heap, self.model.picked, mailbox, 0, 4 * step.picks.len() as u64);
-            (stamps, (device.queue.submit([encoder.finish()]), device.request(mailbox)))
+            if step.ends() {
+                encoder.copy_buffer_to_buffer(
+                    &self.store.heap,
+                    self.model.picked,
+                    mailbox,
+                    0,
+                    4 * step.picks.len() as u64,
+                );
+            }
+            let submission = device.queue.submit([encoder.finish()]);
+            (stamps, step.ends().then(|| (submission, device.request(mailbox))))
         })?;
-        let mailbox = &mut self.mailboxes[ticket as usize % 2];
-        mailbox.pending = Some(pending);
-        mailbox.tokens.resize(step.picks.len(), 0);
-        (self.steps, self.outputs) = (ticket, (step.outputs.len(), step.drafting));
+        if step.ends() {
+            let mailbox = &mut self.mailboxes[ticket as usize % 2];
+            mailbox.pending = pending;
+            mailbox.tokens.resize(step.picks.len(), 0);
+            (self.steps, self.outputs) = (ticket, (step.outputs.len(), step.drafting));
+        }
         stamps.map_or(Ok(()), |stamps| self.note_stamps(outline, &stamps))?;
-        Ok(Ticket(ticket))
+        Ok(Ticket(self.steps))
+    }
+
+    fn write(&mut self, value: Value, numbers: &[f32]) -> Result<()> {
+        let (device, address) = (&self.wgpu.device, self.model.address_of(value, numbers.len())?);
+        device.guarded("taking activations", || {
+            device.queue.write_buffer(&self.store.heap, address, bytemuck::cast_slice(numbers))
+        })
+    }
+
+    fn read(&mut self, value: Value, numbers: &mut [f32]) -> Result<()> {
+        let address = self.model.address_of(value, numbers.len())?;
+        self.wgpu.device.read(&self.store.heap, address, bytemuck::cast_slice_mut(numbers))
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {

@@ -12,10 +12,11 @@ mod program;
 pub use device::{Adapter, adapters, may_have_gpu};
 
 use device::Device;
+use lowbeam_codec::Matrix;
 use lowbeam_gpu::{Schedules, tune::Tunable};
 use lowbeam_kernels::{Schedule, Spec, generate};
-use lowbeam_plan::{Backend, Capacity, Executor, Plan, Result};
-use std::sync::Arc;
+use lowbeam_plan::{Assistant, Backend, Capacity, Executor, Plan, Result};
+use std::{ops::Range, sync::Arc};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -95,6 +96,23 @@ impl Backend for Wgpu {
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(executor::Machine::new(self.clone(), plan, capacity)?))
+        Ok(Box::new(executor::Machine::new(self.clone(), plan, capacity, None)?.0))
+    }
+
+    /// What other programs use is not known. Buffers are made with a little to spare.
+    fn free_memory(&self, cap: Option<usize>) -> Option<usize> {
+        let free = memory::own_bytes(&self.device).map(|bytes| bytes.saturating_sub(bytes / 16 + (768 << 20)));
+        free.into_iter().chain(cap).min().map(|bytes| bytes.saturating_sub(4 << 20))
+    }
+
+    fn weight_bytes(&self, matrix: &Matrix) -> usize {
+        lowbeam_gpu::weight_bytes(matrix)
+    }
+
+    fn assist(&self, plan: &Plan, capacity: Capacity, blocks: &[Range<usize>]) -> Result<Assistant> {
+        let (machine, images) = executor::Machine::new(self.clone(), plan, capacity, Some(blocks))?;
+        let (device, banks) = (self.device.clone(), machine.store.banks.clone());
+        let stage = move |block: usize| memory::stage(&device, &banks, &images[block]);
+        Ok(Assistant { executor: Box::new(machine), stage: Box::new(stage) })
     }
 }

@@ -2,7 +2,7 @@
 //! buffer for each stage's share of the cache.
 
 use crate::device::Device;
-use lowbeam_gpu::{Kept, Memory, Model};
+use lowbeam_gpu::{Image, Kept, Memory, Model};
 use lowbeam_plan::{Error, Result, available_memory, ensure};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -20,7 +20,7 @@ const READ_WRITE: BufferUsages = BufferUsages::STORAGE.union(BufferUsages::COPY_
 /// The weights, constants and buffers of a model and of its skills.
 pub struct Store {
     /// Numbered from 1. Those of a skill that has gone leave gaps.
-    banks: Vec<Option<Buffer>>,
+    pub banks: Vec<Option<Buffer>>,
     /// What the model and each skill have of the heap. A step's scratch memory and its frame follow the last.
     taken: BTreeMap<usize, Range<usize>>,
     pub heap: Buffer,
@@ -112,11 +112,12 @@ impl Loader<'_> {
     }
 
     fn add_bank(&mut self, bytes: usize) -> Result<usize> {
-        let written = if self.device.unified { BufferUsages::MAP_WRITE } else { BufferUsages::COPY_DST };
+        let mapped = if self.device.unified { BufferUsages::MAP_WRITE } else { BufferUsages::empty() };
         let banks = &mut self.store.banks;
         let index = banks.iter().position(Option::is_none).unwrap_or(banks.len());
         banks.resize(banks.len().max(index + 1), None);
-        banks[index] = Some(self.device.buffer(bytes, BufferUsages::STORAGE | written, "weights")?);
+        banks[index] =
+            Some(self.device.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_DST | mapped, "weights")?);
         self.holding.banks.push(index);
         Ok(index)
     }
@@ -180,6 +181,17 @@ impl Memory for Loader<'_> {
     }
 }
 
+/// Copies a block's matrices into the banks of a [`Store`].
+pub fn stage(device: &Device, banks: &[Option<Buffer>], image: &Image) -> Result<()> {
+    device.wait(device.guarded("staging weights", || {
+        for (address, bytes) in image {
+            let bank = banks[(address >> 32) as usize - 1].as_ref().expect("the loader has added it");
+            device.queue.write_buffer(bank, address & u64::from(u32::MAX), bytes);
+        }
+        device.queue.submit([])
+    })?)
+}
+
 fn heap_buffer(device: &Device, bytes: usize) -> Result<Buffer> {
     let [needed, limit] = [bytes, device.binding_bytes].map(|bytes| bytes.div_ceil(1_000_000));
     ensure!(
@@ -207,18 +219,22 @@ fn most_bound(device: &Device, model: &Model, kind: usize) -> usize {
 
 /// What the cache may grow to beside `loaded` bytes: half of what is left, since its buffers grow by halves.
 pub fn room(device: &Device, model: &Model, loaded: usize) -> usize {
-    let half_left = match device.adapter.info.device_type {
-        DeviceType::IntegratedGpu | DeviceType::Cpu => available_memory().map(|bytes| bytes / 2),
-        _ => own_bytes(device).map(|bytes| bytes.saturating_sub(loaded).max(bytes / 16) / 2),
+    let half_left = match shares_memory(device) {
+        true => available_memory().map(|bytes| bytes / 2),
+        false => own_bytes(device).map(|bytes| bytes.saturating_sub(loaded).max(bytes / 16) / 2),
     };
     let kinds = model.kept_bytes.iter().enumerate().filter(|&(_, &bytes)| bytes > 0);
     let bound = kinds.map(|(kind, bytes)| most_bound(device, model, kind).saturating_mul(*bytes));
-    bound.fold(half_left.unwrap_or(GUESSED_ROOM), usize::min)
+    bound.fold(half_left.unwrap_or(GUESSED_ROOM), usize::min).min(model.plan.left_after(loaded).unwrap_or(0) / 2)
+}
+
+fn shares_memory(device: &Device) -> bool {
+    matches!(device.adapter.info.device_type, DeviceType::IntegratedGpu | DeviceType::Cpu)
 }
 
 /// The device's own memory, which wgpu does not tell but Vulkan does.
 #[cfg(any(windows, target_os = "linux"))]
-fn own_bytes(device: &Device) -> Option<usize> {
+pub fn own_bytes(device: &Device) -> Option<usize> {
     const DEVICE_LOCAL: u32 = 1;
     // SAFETY: the handles live as long as `device`, and are only asked for their properties.
     let memory = unsafe {
@@ -226,11 +242,11 @@ fn own_bytes(device: &Device) -> Option<usize> {
         vulkan.shared_instance().raw_instance().get_physical_device_memory_properties(vulkan.raw_physical_device())
     };
     let heaps = memory.memory_heaps_as_slice().iter().filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0);
-    heaps.map(|heap| usize::try_from(heap.size).unwrap_or(usize::MAX)).max()
+    heaps.map(|heap| usize::try_from(heap.size).unwrap_or(usize::MAX)).max().filter(|_| !shares_memory(device))
 }
 
 #[cfg(not(any(windows, target_os = "linux")))]
-fn own_bytes(_: &Device) -> Option<usize> {
+pub fn own_bytes(_: &Device) -> Option<usize> {
     None
 }
 

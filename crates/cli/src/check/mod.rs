@@ -12,14 +12,14 @@ use crate::{
 use anyhow::{Result, anyhow, ensure};
 use lowbeam::{
     CpuIsa, Device,
-    internal::{Opened, Settings},
+    internal::{Placement, Settings},
 };
 use lowbeam_plan::Backend;
 use serde::Serialize;
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        OnceLock,
+        Arc, Mutex, OnceLock, PoisonError,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     thread,
@@ -30,10 +30,9 @@ const DEFAULT_JOBS: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// auto, cpu, reference, cuda[:N] or wgpu[:N]
-    #[arg(long, default_value_t)]
-    device: Device,
-    /// The CPU's kernels: avx512, avx2 or portable [default: the fastest that it runs]
+    #[command(flatten)]
+    devices: crate::placement::Devices,
+    /// The CPU's kernels: amx, avx512, avx2, i8mm, neon or portable [default: the fastest that it runs]
     #[arg(long, value_name = "ISA")]
     cpu_isa: Option<CpuIsa>,
     /// Also check that a row's bits depend on neither its batch nor its chunk
@@ -104,12 +103,17 @@ pub fn main(args: Args) -> Result<()> {
         cuda_level: args.cuda_level,
         wgpu_baseline: args.wgpu_baseline,
     };
-    let Opened { backend, cuda, gpu, note } = Opened::new(args.device, settings)?;
-    ensure!(cuda.is_some() || args.cuda_level.is_none(), Usage("--cuda-level needs --device cuda"));
-    ensure!(!args.time || args.device != Device::Reference, Usage("the reference is not timed; leave out --time"));
+    let (named, warnings) = (&args.devices.device, Arc::new(Mutex::new(Vec::new())));
+    let (prefill, heard) = (Some(args.devices.prefill_device.and_then(|own| own.0)), warnings.clone());
+    let warn = move |warning: &str| heard.lock().unwrap_or_else(PoisonError::into_inner).push(warning.to_owned());
+    let devices = Placement { devices: named.clone(), prefill, warn: Some(Arc::new(warn)), ..Placement::default() }
+        .open(settings)?;
+    let (backend, cuda) = (devices.in_turn(), &devices.cuda);
+    ensure!(!cuda.is_empty() || args.cuda_level.is_none(), Usage("--cuda-level needs --device cuda"));
+    ensure!(!args.time || *named != [Device::Reference], Usage("the reference is not timed; leave out --time"));
     let mut report = Report { device: backend.describe(), ..Report::default() };
     tell(format!("device: {}", report.device));
-    note.iter().for_each(|note| tell(format!("note: {note}")));
+    devices.notes.iter().for_each(|note| tell(format!("note: {note}")));
 
     let mut checks = conformance(args.deterministic);
     checks.extend(fixtures::checks());
@@ -121,15 +125,19 @@ pub fn main(args: Args) -> Result<()> {
     }
     let wanted = |name: &str| name.contains(args.only.as_deref().unwrap_or_default());
     checks.retain(|check| wanted(&check.name));
-    let mut trials = if args.time { speed::trials(cuda.is_some()) } else { Vec::new() };
+    let mut trials = if args.time { speed::trials(!cuda.is_empty()) } else { Vec::new() };
     trials.retain(|trial| wanted(&trial.name));
     ensure!(checks.len() + trials.len() > 0, Usage("no check has that in its name; try a kind, such as --only linear"));
 
     // The CPU gives all its cores to one check. A GPU's checks are mostly compiling.
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    let jobs = args.jobs.map_or(if gpu.is_some() { cores.min(DEFAULT_JOBS) } else { 1 }, usize::from);
+    let jobs = args.jobs.map_or(if devices.has_gpu() { cores.min(DEFAULT_JOBS) } else { 1 }, usize::from);
     let outcomes = run_all(&checks, backend.as_ref(), jobs);
     checks.iter().zip(outcomes).for_each(|(check, outcome)| report.add(&check.name, outcome));
+    // The main device has made these good, so no check has seen them.
+    for warning in warnings.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+        report.add("prefill device", Err(anyhow!(warning)));
+    }
     if !args.json {
         report.print()?;
     }

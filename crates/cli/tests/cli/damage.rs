@@ -108,7 +108,7 @@ fn activations_past_f16_change_nothing() {
         let scratch = Scratch::with_checkpoint("llama");
         scratch.edit_weights(raised, |_, weight| weight * BIG);
         lowered.iter().for_each(|tensor| scratch.edit_weights(tensor, |_, weight| weight / BIG));
-        for (device, limit) in [("reference", 1e-3), ("cpu", 0.05)] {
+        for (device, limit) in [("reference", 1e-3), ("cpu", 0.05), ("cpu,cpu", 0.05)] {
             let error = relative_error(&logits(scratch.path(), &record, &["--device", device]).json(), &record);
             assert!(error < limit, "{raised} on {device}: {error}");
         }

@@ -8,6 +8,7 @@ mod fixtures;
 mod hub;
 mod kernel;
 mod measure;
+mod placement;
 mod run;
 mod serve;
 mod skill_files;

@@ -18,12 +18,6 @@ use std::ops::Range;
 /// The rows that one task prepares.
 pub(super) const PREPARE_ROWS: usize = 4;
 
-/// How many tiles make a task. Light ones go together, until their work outweighs the handing out of tasks.
-pub(super) fn tiles_a_task(tile_bytes: usize, rows: usize) -> usize {
-    const TASK_BYTES: usize = 12 << 10;
-    (TASK_BYTES / (tile_bytes * rows)).clamp(1, 16)
-}
-
 /// Lists that keep their memory from step to step.
 #[derive(Default)]
 pub struct Workspace {
@@ -71,7 +65,13 @@ struct Totals {
 }
 
 impl Workspace {
-    fn lay_out(&mut self, stack: &Stack, weights: &Weights, width: impl Fn(&Projection) -> usize) -> Totals {
+    fn lay_out(
+        &mut self,
+        stack: &Stack,
+        weights: &Weights,
+        threads: usize,
+        width: impl Fn(&Projection) -> usize,
+    ) -> Totals {
         let (mut totals, mut first) = (Totals::default(), 0);
         self.roundings.clear();
         self.jobs.clear();
@@ -93,7 +93,9 @@ impl Workspace {
                                 self.roundings.len() - 1
                             })
                         }
-                        Weight::LowRank { paths, .. } => self.low_rank.push(weight, paths, &rows),
+                        Weight::LowRank { paths, .. } => {
+                            self.low_rank.push(&weights.arena, threads, (weight, paths), &rows)
+                        }
                         Weight::Sum { .. } => {
                             totals.products += tiles * rows.len();
                             totals.products - tiles * rows.len()
@@ -102,7 +104,7 @@ impl Workspace {
                     Operand { weight, start }
                 };
                 let (main, up) = (operand(spec.weights[expert]), spec.up.as_ref().map(|up| operand(up[expert])));
-                let run = tiles_a_task(bytes, rows.len());
+                let run = weights.arena.tiles_a_task([tiles, bytes], rows.len(), threads);
                 self.jobs.push(Job { rows: rows.clone(), projection, main, up, run, first_task: totals.tasks });
                 totals.tasks += tiles.div_ceil(run);
             }
@@ -121,7 +123,8 @@ impl<S: Simd> Context<'_, S> {
         work.order.clear();
         work.order.extend((0..count).map(|row| (expert(row), row as u32)));
         work.order.sort_unstable();
-        let totals = work.lay_out(stack, weights, |projection| values.plan.shape(projection.out).width);
+        let totals =
+            work.lay_out(stack, weights, self.pool.threads(), |projection| values.plan.shape(projection.out).width);
         let Workspace { order, roundings, jobs, floats, rounded, low_rank, sums, addends } = work;
 
         // Several output rows read one input row when the input is not yet routed.
@@ -249,10 +252,12 @@ impl Sums {
         let (filling, shared) = (rounded.filling(), Shared::new(results));
         // SAFETY: each task has its own row.
         pool.run(x.rows, |_, row| unsafe { filling.row(s, tiles, slot, row, &x.data[row * x.stride..][..tiles.cols]) });
-        pool.run(tiles.count(), |scratch, tile| {
-            // SAFETY: each task has its own tile.
-            let out = unsafe { shared.part(tile * x.rows, x.rows) };
-            tiles.multiply(s, arena, tile..tile + 1, rounded.input(slot, x), &mut scratch.tile, out);
+        let run = arena.tiles_a_task([tiles.count(), tiles.tile_bytes], x.rows, pool.threads());
+        pool.run(tiles.count().div_ceil(run), |scratch, task| {
+            let own = task * run..tiles.count().min((task + 1) * run);
+            // SAFETY: each task has its own tiles.
+            let out = unsafe { shared.part(own.start * x.rows, own.len() * x.rows) };
+            tiles.multiply(s, arena, own, rounded.input(slot, x), &mut scratch.tile, out);
         });
         let products = products[at].as_flattened_mut();
         for (row, sum) in products.chunks_mut(products.len() / x.rows).enumerate() {

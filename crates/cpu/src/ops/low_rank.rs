@@ -3,7 +3,7 @@
 //! stack's main pass.
 
 use super::Scratch;
-use super::linear::{PREPARE_ROWS, tiles_a_task};
+use super::linear::PREPARE_ROWS;
 use crate::gemm::Left;
 use crate::pool::Pool;
 use crate::simd::{LANES, Lanes, Simd};
@@ -41,10 +41,16 @@ impl LowRank {
     }
 
     /// Lists a matrix, and returns the number that [`Self::finish`] knows it by.
-    pub fn push(&mut self, weight: WeightId, paths: &[Path], rows: &Range<usize>) -> usize {
+    pub fn push(
+        &mut self,
+        arena: &Arena,
+        threads: usize,
+        (weight, paths): (WeightId, &[Path]),
+        rows: &Range<usize>,
+    ) -> usize {
         for (path, Path { inner, outer }) in paths.iter().enumerate() {
             let (input, middle) = (self.inputs.reserve(inner, rows.len()), self.middles.reserve(outer, rows.len()));
-            let run = tiles_a_task(inner.tile_bytes, rows.len()).next_multiple_of(2);
+            let run = arena.tiles_a_task([inner.count(), inner.tile_bytes], rows.len(), threads).next_multiple_of(2);
             self.jobs.push(Job { weight, path, rows: rows.clone(), input, middle, run, first_tasks: self.tasks });
             self.tasks[0] += rows.len().div_ceil(PREPARE_ROWS);
             self.tasks[1] += inner.count().div_ceil(run);

@@ -149,8 +149,8 @@ impl Bytes for I {
 impl Simd for Avx512 {
     type F = F;
     type B = I;
-    /// One sum of 32 bits a lane.
     type Sums = I;
+    const WIDE_SUMS: bool = true;
     const ROOMY: bool = true;
 
     #[inline(always)]
@@ -193,10 +193,6 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn load_bytes(self, x: &Quads) -> I {
         I(cast(*x))
-    }
-    #[inline(always)]
-    fn stored_start(self, [first, second]: [i16; 2]) -> [i16; 2] {
-        cast(i32::from(first) + i32::from(second))
     }
     #[inline(always)]
     fn start_sums(self, start: &[i16; 2]) -> I {

@@ -3,16 +3,21 @@
 //! A vector has 16 lanes: one for each row of a weight tile. A token such as [`Avx2`] can be made only on a CPU that
 //! runs its instructions, and vectors only through a token, so holding either is the proof.
 
+pub mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 
 use std::ops::{Add, Div, Mul, Sub};
@@ -67,8 +72,10 @@ pub trait Bytes: Copy {
 pub trait Simd: Copy + Send + Sync + 'static {
     type F: Floats;
     type B: Bytes;
-    /// Two wrapping i16 sums a lane: of the first two products of each quad, and of the last two. Or one wider sum.
+    /// Two wrapping i16 sums a lane: of the first two products of each quad, and of the last two.
     type Sums: Copy;
+    /// Whether they are one i32 instead.
+    const WIDE_SUMS: bool = false;
     /// Whether its registers hold 32 vectors, and not 8.
     const ROOMY: bool = false;
 
@@ -87,7 +94,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Where a lane's two sums start, in the form that `start_sums` reads.
     #[inline(always)]
     fn stored_start(self, start: [i16; 2]) -> [i16; 2] {
-        start
+        if Self::WIDE_SUMS { bytemuck::cast(i32::from(start[0]) + i32::from(start[1])) } else { start }
     }
     fn start_sums(self, start: &[i16; 2]) -> Self::Sums;
     /// Adds the products of each lane's four codes, which are below 128, with `x`.
@@ -96,6 +103,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn finish_sums(self, sums: Self::Sums, factor: i16) -> Self::F;
     /// For each lane, the sum of `low + 16 · high` at bytes `16i + lane`, less `bias`. The bytes are below 128.
     fn add_nibble_sums(self, low: Self::B, high: Self::B, bias: i16) -> Self::F;
+
+    /// Puts unpacked codes in the order that `dot_panel` reads.
+    #[inline(always)]
+    fn arrange(self, _panel: &mut [Quads]) {}
+
+    /// `dot` for 16 columns and each of some rows.
+    #[inline(always)]
+    fn dot_panel<const ROWS: usize>(self, sums: &mut [Self::Sums; ROWS], panel: &[Quads; 4], x: [&[[i8; 4]; 4]; ROWS]) {
+        dot_each(self, sums, panel, x);
+    }
 
     /// The first 16 numbers of `x`, with zeros for those that it lacks.
     #[inline(always)]
@@ -117,6 +134,27 @@ pub trait Simd: Copy + Send + Sync + 'static {
         }
     }
 }
+
+#[inline(always)]
+fn dot_each<S: Simd, const ROWS: usize>(
+    s: S,
+    sums: &mut [S::Sums; ROWS],
+    panel: &[Quads; 4],
+    x: [&[[i8; 4]; 4]; ROWS],
+) {
+    unrolled!(j in [0, 1, 2, 3] {
+        let codes = s.load_bytes(&panel[j]);
+        for row in 0..ROWS {
+            sums[row] = s.dot(sums[row], codes, &x[row][j]);
+        }
+    });
+}
+
+/// Repeats a block with a constant counter: the optimiser declines to unroll loops with bodies this large.
+macro_rules! unrolled {
+    ($i:ident in [$($value:literal),*] $body:block) => { $({ let $i: usize = $value; $body })* };
+}
+pub(crate) use unrolled;
 
 /// Compiles a block for the instruction set of `$s`. Whatever it calls with vectors must be `#[inline(always)]`, and
 /// no closure: code left outside is built for the baseline CPU, and calls each intrinsic as a function.

@@ -7,8 +7,9 @@
 //! Codes of one bit are stored before [`Bytes::interleave`], which is how `narrow` looks them up.
 
 use super::Ahead;
+use super::squares::Widened;
 use crate::math::quantum;
-use crate::simd::{Bytes, Floats, LANES, Lanes, Quads, Simd, vectorized};
+use crate::simd::{Bytes, Floats, LANES, Lanes, Quads, Simd, unrolled, vectorized};
 use bytemuck::{Pod, Zeroable};
 use lowbeam_codec::{Levels, Scales, Scheme};
 
@@ -160,7 +161,7 @@ impl Codes {
         specialised!(self, unpack_stored(s, self.tables.unwrap_or_default(), stored, panel))
     }
 
-    /// A panel times each row of `x`, with the bits that `multiply_one` would give.
+    /// An arranged panel times each row of `x`, with the bits that `multiply_one` would give.
     pub(super) fn multiply_many<S: Simd>(&self, s: S, panel: Panel, scales: &[Lanes], x: &[Block], out: &mut [Lanes]) {
         match self.diet.split {
             WHOLE => multiply_panel::<S, WHOLE>(s, panel, scales, x, out),
@@ -179,6 +180,33 @@ impl Codes {
                     sum = s.load(minimum).mul_add(s.splat(x[i >> halved].totals[i & halved]), sum);
                 }
                 *out = sum.to_array();
+            }
+        })
+    }
+
+    /// A panel's weights, as floats. The scales and any minima are those of its own groups.
+    pub(super) fn widen<S: Simd>(&self, s: S, panel: &[Quads], [scales, minima]: [&[Lanes]; 2], mut out: Widened) {
+        let (offset, halved) = (-f32::from(self.diet.offset), usize::from(self.diet.split == HALVES));
+        vectorized!(s, {
+            for (g, group) in panel.chunks_exact(self.panel_vectors()).enumerate() {
+                for j in 0..8 {
+                    let at = (2 * g + j / 4) >> (1 - halved);
+                    let (scale, minimum) = (s.load(&scales[at]), s.load(minima.get(at).unwrap_or(&[0.0; LANES])));
+                    let (lowest, mut codes) = (scale.mul_add(s.splat(offset), minimum), s.load_bytes(&group[j]));
+                    if let Some(high) = group.get(8 + j) {
+                        codes = codes.or(s.load_bytes(high).field(-4, 0xF0));
+                    }
+                    let (words, mut columns) = (bytemuck::cast::<_, [u32; LANES]>(codes.to_array()), [lowest; 4]);
+                    unrolled!(i in [0, 1, 2, 3] {
+                        let mut levels = [0.0; LANES];
+                        for lane in 0..LANES {
+                            levels[lane] = (words[lane] >> (8 * i) & 255) as i32 as f32;
+                        }
+                        columns[i] = s.load(&levels).mul_add(scale, lowest);
+                    });
+                    out.put(s, 16 * g + 2 * j, [columns[0], columns[1]]);
+                    out.put(s, 16 * g + 2 * j + 1, [columns[2], columns[3]]);
+                }
             }
         })
     }
@@ -231,15 +259,34 @@ impl Diet {
 
 /// One group of codes, stored or unpacked.
 trait Group<S: Simd> {
-    /// Columns `4j..4j + 4` as `level + offset`; under [`NIBBLES`], the low (`part` 0) or high nibble of that.
-    fn quads(&self, s: S, part: usize, j: usize) -> S::B;
+    /// Adds the products of columns `16 · half` to `16 · half + 15`; under [`NIBBLES`], of one `part` of their codes.
+    fn dot<const ROWS: usize>(&self, s: S, at: [usize; 2], sums: &mut [S::Sums; ROWS], x: [&[[i8; 4]; 4]; ROWS]);
 }
 
 struct Stored<'a, const BITS: usize, const TABLED: bool>(&'a [Quads; BITS], &'a [[u8; 16]; 2]);
 
 impl<S: Simd, const BITS: usize, const TABLED: bool> Group<S> for Stored<'_, BITS, TABLED> {
     #[inline(always)]
-    fn quads(&self, s: S, part: usize, j: usize) -> S::B {
+    fn dot<const ROWS: usize>(
+        &self,
+        s: S,
+        [part, half]: [usize; 2],
+        sums: &mut [S::Sums; ROWS],
+        x: [&[[i8; 4]; 4]; ROWS],
+    ) {
+        unrolled!(j in [0, 1, 2, 3] {
+            let codes = self.quads(s, part, 4 * half + j);
+            for row in 0..ROWS {
+                sums[row] = s.dot(sums[row], codes, &x[row][j]);
+            }
+        });
+    }
+}
+
+impl<const BITS: usize, const TABLED: bool> Stored<'_, BITS, TABLED> {
+    /// Columns `4j..4j + 4` as `level + offset`; under [`NIBBLES`], the low (`part` 0) or high nibble of that.
+    #[inline(always)]
+    fn quads<S: Simd>(&self, s: S, part: usize, j: usize) -> S::B {
         let planes = const { planes(BITS) };
         if BITS == 8 {
             return self.plane(s, (4, 0, 4 * part), j);
@@ -248,9 +295,7 @@ impl<S: Simd, const BITS: usize, const TABLED: bool> Group<S> for Stored<'_, BIT
         let codes = if planes.len() > 1 { low.or(self.plane(s, planes[1], j)) } else { low };
         if TABLED { codes.look_up(&self.1[part]) } else { codes }
     }
-}
 
-impl<const BITS: usize, const TABLED: bool> Stored<'_, BITS, TABLED> {
     #[inline(always)]
     fn plane<S: Simd>(&self, s: S, (width, bit, first): (usize, usize, usize), j: usize) -> S::B {
         let stored = s.load_bytes(&self.0[first + j * width / 8]);
@@ -261,14 +306,15 @@ impl<const BITS: usize, const TABLED: bool> Stored<'_, BITS, TABLED> {
 
 impl<S: Simd> Group<S> for &[Quads] {
     #[inline(always)]
-    fn quads(&self, s: S, part: usize, j: usize) -> S::B {
-        s.load_bytes(&self[8 * part + j])
+    fn dot<const ROWS: usize>(
+        &self,
+        s: S,
+        [part, half]: [usize; 2],
+        sums: &mut [S::Sums; ROWS],
+        x: [&[[i8; 4]; 4]; ROWS],
+    ) {
+        s.dot_panel(sums, &self.as_chunks().0[2 * part + half], x);
     }
-}
-
-/// Repeats a block with a constant counter: the optimiser declines to unroll loops with bodies this large.
-macro_rules! unrolled {
-    ($i:ident in [$($value:literal),*] $body:block) => { $({ let $i: usize = $value; $body })* };
 }
 
 /// Adds one group's products with `ROWS` rows of activations. Every integer product has the bits of this one.
@@ -286,12 +332,13 @@ fn add_group<S: Simd, const SPLIT: Split, const ROWS: usize>(
             for row in 0..ROWS {
                 sums[row] = s.start_sums(&x[row].starts[part]);
             }
-            unrolled!(j in [0, 1, 2, 3, 4, 5, 6, 7] {
-                if SPLIT != HALVES || j / 4 == part {
-                    let codes = group.quads(s, if SPLIT == NIBBLES { part } else { 0 }, j);
+            unrolled!(half in [0, 1] {
+                if SPLIT != HALVES || half == part {
+                    let mut own = [&[[0; 4]; 4]; ROWS];
                     for row in 0..ROWS {
-                        sums[row] = s.dot(sums[row], codes, &x[row].quads[j]);
+                        own[row] = &x[row].quads.as_chunks().0[half];
                     }
+                    group.dot(s, [if SPLIT == NIBBLES { part } else { 0 }, half], &mut sums, own);
                 }
             });
             let scale = s.load(&scales[if SPLIT == HALVES { part } else { 0 }]);

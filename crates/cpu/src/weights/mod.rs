@@ -5,13 +5,14 @@ mod narrow;
 mod outliers;
 mod rounded;
 mod scales;
+mod squares;
 mod tiles;
 
 pub use rounded::{Input, Rounded, Slot};
 pub use tiles::{TileScratch, Tiles};
 
 use crate::memory::Region;
-use crate::simd::{Lanes, Simd};
+use crate::simd::{Lanes, Simd, amx::Amx};
 use lowbeam_codec::{Form, Matrix, OpenMatrix};
 use lowbeam_plan::{Op, Plan, Result, WeightId};
 use std::{ops::Range, sync::Arc};
@@ -51,7 +52,8 @@ pub struct Weights {
     pub arena: Arena,
     /// A skill's ids begin with those of its base.
     base: Option<Arc<Weights>>,
-    matrices: Vec<Weight>,
+    /// Those that the plan holds.
+    matrices: Vec<Option<Weight>>,
 }
 
 /// `source` is kept only for an embedding.
@@ -75,36 +77,36 @@ pub struct Term {
 
 impl Weights {
     /// One matrix at a time, each in parallel, so that at most one is ever in memory twice.
-    pub fn load(plan: &Plan, base: Option<Arc<Weights>>) -> Result<Self> {
+    pub fn load(plan: &Plan, base: Option<Arc<Weights>>, amx: Option<Amx>) -> Result<Self> {
         let shared = base.as_ref().map_or(0, |base| base.matrices.len());
-        let expected = plan.weights()[shared..].iter().map(Matrix::stored_bytes).sum();
-        let mut arena = Arena { regions: Vec::new(), expected };
-        let table = |op: &Op| if let Op::Embed { table, .. } = op { Some(table.0) } else { None };
-        let tables: Vec<usize> = plan.nodes().iter().filter_map(|node| table(&node.op)).collect();
+        let mut order: Vec<(WeightId, &Matrix)> = plan.held_weights().filter(|(id, _)| id.0 >= shared).collect();
+        let expected = order.iter().map(|(_, matrix)| matrix.stored_bytes()).sum();
+        let mut arena = Arena { regions: Vec::new(), expected, amx };
+        let table = |op: &Op| if let Op::Embed { table, .. } = op { Some(*table) } else { None };
+        let tables: Vec<WeightId> = plan.nodes().iter().filter_map(|node| table(&node.op)).collect();
         // The largest go first, while there is the most room beside them.
-        let mut order: Vec<(usize, &Matrix)> = plan.weights().iter().enumerate().skip(shared).collect();
         order.sort_by_key(|(_, matrix)| std::cmp::Reverse(matrix.stored_bytes() >> 26));
-        let load =
-            |(id, matrix): (usize, &Matrix)| Ok((id, Weight::new(&mut arena, matrix.open()?, tables.contains(&id))?));
-        let mut matrices = order.into_iter().map(load).collect::<Result<Vec<_>>>()?;
-        matrices.sort_by_key(|(id, _)| *id);
+        let mut matrices: Vec<Option<Weight>> = plan.weights()[shared..].iter().map(|_| None).collect();
+        for (id, matrix) in order {
+            matrices[id.0 - shared] = Some(Weight::new(&mut arena, matrix.open()?, tables.contains(&id))?);
+        }
         // The delta rule's results are normalised head by head, which magnifies the rounding of its queries and keys
         // wherever they are nearly orthogonal; and its state keeps the error.
         for node in plan.nodes() {
             if let Op::Conv { x, .. } = node.op
                 && let Op::Linear { weight, .. } = plan.nodes()[x.0].op
                 && let Some(own) = weight.0.checked_sub(shared)
-                && let Weight::Tiled(tiles) = &mut matrices[own].1
+                && let Some(Weight::Tiled(tiles)) = &mut matrices[own]
             {
                 tiles.refine();
             }
         }
-        Ok(Self { arena, base, matrices: matrices.into_iter().map(|(_, weight)| weight).collect() })
+        Ok(Self { arena, base, matrices })
     }
 
     pub fn get(&self, id: WeightId) -> &Weight {
         let (owner, index) = self.find(id);
-        &owner.matrices[index]
+        owner.matrices[index].as_ref().expect("only stages that the plan holds are run")
     }
 
     pub fn arena_of(&self, id: WeightId) -> &Arena {
@@ -163,6 +165,8 @@ pub struct Arena {
     regions: Vec<(Region, usize)>,
     /// About the bytes still to come.
     expected: usize,
+    /// What its tiles may use.
+    pub amx: Option<Amx>,
 }
 
 #[derive(Clone, Copy)]
@@ -175,6 +179,15 @@ impl Arena {
     /// All that the matrices take.
     pub fn contents(&self) -> impl Iterator<Item = &[u8]> {
         self.regions.iter().map(|(region, used)| region.get(0..*used))
+    }
+
+    /// How many of `count` tiles make a task. Light ones go together, until their work outweighs the handing out of tasks.
+    pub fn tiles_a_task(&self, [count, tile_bytes]: [usize; 2], rows: usize, threads: usize) -> usize {
+        const TASK_BYTES: usize = 12 << 10;
+        if self.amx.is_some() && rows >= squares::LEAST_ROWS {
+            return (count / (2 * threads) / 2 * 2).clamp(2, squares::MOST_TILES);
+        }
+        (TASK_BYTES / (tile_bytes * rows)).clamp(1, 16)
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<(Place, &mut [u8])> {

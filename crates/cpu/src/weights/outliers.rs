@@ -1,7 +1,9 @@
 //! The weights that q1s and q1t store apart, as one list in the order of the tiles.
 
 use super::PREFETCH_BYTES;
+use crate::gemm::Left;
 use crate::simd::{LANES, Lanes, Simd};
+use std::ops::Range;
 
 #[derive(Clone, Copy)]
 #[repr(C, packed)]
@@ -18,6 +20,17 @@ pub struct Outliers {
 }
 
 impl Outliers {
+    /// Adds those of some tiles to each tile's results for each row of `x`.
+    pub fn add_to<S: Simd>(&self, s: S, tiles: Range<usize>, x: Left, out: &mut [Lanes]) {
+        for (tile, out) in tiles.zip(out.chunks_mut(x.rows)) {
+            for (out, x) in out.iter_mut().zip(x.data.chunks(x.stride)) {
+                let mut apart = [0.0; LANES];
+                add_outliers(s, self.of(tile), x, &mut apart);
+                out.iter_mut().zip(apart).for_each(|(out, apart)| *out += apart);
+            }
+        }
+    }
+
     /// Orders a tile's outliers, each numbered within its row, so that rows take turns and no sum waits for the last.
     pub fn interleave(mut numbered: Vec<(usize, Outlier)>) -> Vec<Outlier> {
         numbered.sort_unstable_by_key(|&(number, outlier)| (number, outlier.lane));

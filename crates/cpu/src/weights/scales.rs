@@ -49,7 +49,12 @@ impl ScaleLayout {
         Self { kind, words, bytes, span, count, centring: codes.centring.into(), pace }
     }
 
-    pub fn has_minima(&self) -> bool {
+    /// The expanded scales and minima of a tile.
+    pub fn len(&self) -> usize {
+        self.count << usize::from(self.has_minima())
+    }
+
+    fn has_minima(&self) -> bool {
         matches!(self.kind, Scales::Half { min: true, .. } | Scales::TwoLevel { min: true, .. })
     }
 

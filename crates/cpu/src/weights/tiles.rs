@@ -2,12 +2,13 @@
 
 use super::codes::{Block, Codes, Diet, GROUP, Streamed};
 use super::narrow::Narrow;
-use super::outliers::{Outlier, Outliers, add_outliers};
+use super::outliers::{Outlier, Outliers};
 use super::scales::ScaleLayout;
+use super::squares::{LEAST_ROWS, Squares, Widened};
 use super::{Ahead, Arena, Input, PREFETCH_BYTES, Place};
 use crate::gemm::{Element, Left, Right, gemm};
 use crate::memory::Aligned;
-use crate::simd::{LANES, Lanes, Quads, Simd};
+use crate::simd::{LANES, Lanes, Quads, Simd, amx::Amx, vectorized};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 use lowbeam_codec::{Codec, OpenMatrix, Plane, Row};
@@ -27,6 +28,7 @@ pub struct Tiles {
     pub tile_bytes: usize,
     place: Place,
     kind: Kind,
+    amx: Option<Amx>,
 }
 
 enum Kind {
@@ -52,6 +54,7 @@ pub struct TileScratch {
     scales: Aligned,
     panel: Aligned,
     parts: Aligned,
+    squares: Aligned,
 }
 
 impl Tiles {
@@ -68,7 +71,7 @@ impl Tiles {
         let fill = if codec == Codec::F32 { interleave::<4> } else { interleave::<2> };
         let tile_bytes = LANES * cols * if codec == Codec::F32 { 4 } else { 2 };
         let (place, _) = repack(arena, rows, tile_bytes, Some(matrix), |_, rows, tile| fill(matrix, rows, tile))?;
-        Ok(Self { rows, cols, place, tile_bytes, kind: Kind::Float(codec) })
+        Ok(Self { rows, cols, place, tile_bytes, kind: Kind::Float(codec), amx: arena.amx })
     }
 
     /// `source` is the matrix whose rows are the plane's own, if there is one.
@@ -91,7 +94,7 @@ impl Tiles {
         let (outliers, narrow) = (Outliers::new(&outliers), Narrow::new(plane.scheme(), cols, scales.tile_bytes()));
         let col_factors = plane.col_factors();
         let kind = Kind::Integer(Integer { codes, scales, col_factors, outliers, narrow, refined: false });
-        Ok(Self { rows, cols, place, tile_bytes, kind })
+        Ok(Self { rows, cols, place, tile_bytes, kind, amx: arena.amx })
     }
 
     pub fn count(&self) -> usize {
@@ -122,6 +125,20 @@ impl Tiles {
         }
     }
 
+    /// How so many rows of activations are multiplied, if that is on AMX.
+    pub(super) fn squares(&self, rows: usize) -> Option<Squares> {
+        let planes = match self.kind {
+            Kind::Integer(Integer { refined: false, .. }) => [1, 1],
+            Kind::Float(Codec::Bf16) => [2, 1],
+            _ => [2, 2],
+        };
+        self.amx.filter(|_| rows >= LEAST_ROWS).map(|amx| Squares { amx, groups: self.cols.div_ceil(GROUP), planes })
+    }
+
+    pub(super) fn col_factors(&self) -> Option<&[f32]> {
+        if let Kind::Integer(integer) = &self.kind { integer.col_factors.as_deref() } else { None }
+    }
+
     /// Whether so many rows of activations need tables beside their blocks.
     pub(super) fn looks_up(&self, rows: usize) -> bool {
         matches!(&self.kind, Kind::Integer(integer) if integer.narrow(rows).is_some_and(|narrow| narrow.signs))
@@ -150,13 +167,20 @@ impl Tiles {
             }
         }
         let (stored, rows) = (self.stored(arena, tiles.clone()), x.floats.rows);
+        if let Some(squares) = self.squares(rows) {
+            self.multiply_squares(s, squares, stored, x, scratch, out);
+            if let Kind::Integer(Integer { outliers: Some(outliers), .. }) = &self.kind {
+                outliers.add_to(s, tiles, x.floats, out);
+            }
+            return;
+        }
         let integer = match &self.kind {
             Kind::Float(Codec::F16) => return floats::<S, [f16; LANES]>(s, stored, self.cols, x.floats, out),
             Kind::Float(Codec::Bf16) => return floats::<S, [bf16; LANES]>(s, stored, self.cols, x.floats, out),
             Kind::Float(_) => return floats::<S, Lanes>(s, stored, self.cols, x.floats, out),
             Kind::Integer(integer) => integer,
         };
-        let TileScratch { scales, panel, parts } = scratch;
+        let TileScratch { scales, panel, parts, .. } = scratch;
         let results = if integer.refined { parts.take(2 * out.len()) } else { &mut *out };
         let mut outliers = integer.outliers.as_ref();
         if let Some(narrow) = integer.narrow(rows) {
@@ -174,14 +198,45 @@ impl Tiles {
             }
         }
         if let Some(outliers) = outliers {
-            for (tile, out) in tiles.zip(out.chunks_mut(rows)) {
-                for (out, x) in out.iter_mut().zip(x.floats.data.chunks(x.floats.stride)) {
-                    let mut apart = [0.0; LANES];
-                    add_outliers(s, outliers.of(tile), x, &mut apart);
-                    out.iter_mut().zip(apart).for_each(|(out, apart)| *out += apart);
+            outliers.add_to(s, tiles, x.floats, out);
+        }
+    }
+
+    fn multiply_squares<S: Simd>(
+        &self,
+        s: S,
+        squares: Squares,
+        stored: &[u8],
+        x: Input,
+        scratch: &mut TileScratch,
+        out: &mut [Lanes],
+    ) {
+        fn floats<S: Simd, E: Element>(s: S, tile: &[u8], groups: Range<usize>, mut out: Widened) {
+            let (columns, zero) = (&cast_slice::<_, E>(tile)[GROUP * groups.start..], E::zeroed());
+            vectorized!(s, {
+                for pair in 0..GROUP / 2 * groups.len() {
+                    let (first, second) = (columns.get(2 * pair), columns.get(2 * pair + 1));
+                    out.put(s, pair, [first.unwrap_or(&zero).widen(s), second.unwrap_or(&zero).widen(s)]);
+                }
+            })
+        }
+        let TileScratch { scales, panel, parts, squares: widened } = scratch;
+        let (each, tiles) = match &self.kind {
+            Kind::Integer(integer) => (integer.scales.len(), stored.len() / self.tile_bytes),
+            Kind::Float(_) => (0, 0),
+        };
+        let scales = scales.take::<Lanes>(each * tiles);
+        squares.multiply(s, (x.squares, x.floats.rows), [widened, parts], out, |number, groups, out| {
+            let tile = &stored[number * self.tile_bytes..][..self.tile_bytes];
+            match &self.kind {
+                Kind::Float(Codec::F16) => floats::<S, [f16; LANES]>(s, tile, groups, out),
+                Kind::Float(Codec::Bf16) => floats::<S, [bf16; LANES]>(s, tile, groups, out),
+                Kind::Float(_) => floats::<S, Lanes>(s, tile, groups, out),
+                Kind::Integer(integer) => {
+                    integer.widen(s, tile, groups, (&mut scales[number * each..][..each], panel), out)
                 }
             }
-        }
+        })
     }
 
     /// One row of the matrix, so that a tied embedding needs no second copy.
@@ -244,11 +299,34 @@ impl Integer {
         } else {
             let panel = panel.take(groups * codes.panel_vectors());
             codes.unpack(s, quads, panel);
+            vectorized!(s, s.arrange(panel));
             codes.multiply_many(s, (panel, stored), scales, x, out);
         }
         if !minima.is_empty() {
             codes.add_minima(s, minima, x, out);
         }
+    }
+
+    /// Some groups of a tile, as floats. Its first groups expand its scales into `room`, which must be kept for the rest.
+    fn widen<S: Simd>(
+        &self,
+        s: S,
+        tile: &[u8],
+        groups: Range<usize>,
+        (room, panel): (&mut [Lanes], &mut Aligned),
+        out: Widened,
+    ) {
+        let (codes, (stored_scales, stored)) = (&self.codes, tile.split_at(self.scales.tile_bytes()));
+        let (scales, minima) = room.split_at_mut(self.scales.count);
+        if groups.start == 0 {
+            self.scales.expand(s, stored_scales, scales, minima);
+        }
+        let stored = &cast_slice::<_, Quads>(stored)[groups.start * codes.bits..groups.end * codes.bits];
+        Ahead { next: stored.as_ptr_range().end.cast(), pace: size_of_val(stored) }.advance_freely(s);
+        let (panel, first) =
+            (panel.take(groups.len() * codes.panel_vectors()), groups.start * GROUP / codes.scale_span());
+        codes.unpack(s, stored, panel);
+        codes.widen(s, panel, [&scales[first..], minima.get(first..).unwrap_or_default()], out);
     }
 
     /// A tile's expanded scales and minima, and its codes.
@@ -260,7 +338,7 @@ impl Integer {
     ) -> (&'a [Lanes], &'a [Lanes], Streamed<'a>) {
         let (stored_scales, codes) = stored.split_at(self.scales.tile_bytes());
         let count = self.scales.count;
-        let (scales, minima) = room.take(count * (1 + usize::from(self.scales.has_minima()))).split_at_mut(count);
+        let (scales, minima) = room.take(self.scales.len()).split_at_mut(count);
         let next = self.scales.expand(s, stored_scales, scales, minima);
         let left = (stored.as_ptr_range().end.addr() + PREFETCH_BYTES).saturating_sub(next.addr());
         let pace = (left * self.codes.bits * size_of::<Quads>()).div_ceil(codes.len());

@@ -14,7 +14,7 @@ use file::{File, Pair};
 use lowbeam_codec::{Codec, Encoder, Matrix, Tensor};
 use lowbeam_format::Checkpoint;
 use lowbeam_plan::{Adapter, Index, Op, Skill, Value, WeightId, ensure};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, hash_map::Entry};
 use std::sync::Arc;
 
 /// It holds no file open.
@@ -46,8 +46,8 @@ impl<'a> Lora<'a> {
             let (part, matrix) = (if part == Part::QueryGate { Part::Query } else { part }, &plan.weights()[id]);
             let Some(places) = places(&anatomy.spec, part, matrix.rows()) else { continue };
             for (stored, first, all) in places {
-                if !pairs.contains_key(&(layer, stored)) {
-                    pairs.insert((layer, stored), file.pair(stored, layer)?);
+                if let Entry::Vacant(place) = pairs.entry((layer, stored)) {
+                    place.insert(file.pair(stored, layer)?);
                 }
                 let Some(pair) = &pairs[&(layer, stored)] else { continue };
                 let rows =

@@ -1,5 +1,6 @@
 //! The conformance cases on the first adapter, which in CI is lavapipe.
 
+#[path = "../../../../tests/fixtures.rs"]
 mod fixtures;
 
 use lowbeam_conform::{Case, cases};
@@ -41,7 +42,7 @@ fn fixtures_match(options: Options, words: &[&str]) {
     let mut chosen = fixtures::all();
     chosen.retain(|fixture| words.iter().any(|word| fixture.path.to_string_lossy().contains(word)));
     assert!(chosen.len() >= words.len());
-    chosen.iter().for_each(|fixture| fixture.check(&wgpu));
+    chosen.iter().for_each(|fixture| fixture.open(|plan| drop(fixture.check(plan, &wgpu, 0.02))));
 }
 
 /// The fixtures' embeddings are cut into pieces that fit this, as are most of their matrices.

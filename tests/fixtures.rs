@@ -1,7 +1,7 @@
-//! The fixture models, against what transformers recorded for them.
+//! The fixture models, against what transformers recorded for them. Several crates' tests include this file.
 
 use lowbeam_format::Checkpoint;
-use lowbeam_plan::{Backend, Capacity, PAGE_TOKENS, Step};
+use lowbeam_plan::{Backend, Capacity, PAGE_TOKENS, Plan, Step};
 use serde_json::Value;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -53,17 +53,22 @@ impl Fixture {
         files_in(self.path.parent()?).into_iter().filter_map(unpack).min()
     }
 
-    /// Reads the prompt in one step, and then the first tokens of the recorded answer one by one.
-    pub fn check(&self, backend: &dyn Backend) {
-        let (folder, name) = (tempfile::tempdir().unwrap(), self.path.display());
+    /// Lends the model's plan.
+    pub fn open(&self, test: impl FnOnce(&Plan)) {
+        let folder = tempfile::tempdir().unwrap();
         let checkpoint = Checkpoint::open(&self.unpack(folder.path()).unwrap_or(self.path.clone())).unwrap();
-        let plan = lowbeam_models::build(&checkpoint).unwrap().plan;
+        test(&lowbeam_models::build(&checkpoint).unwrap().plan);
+    }
+
+    /// Reads the prompt in one step, and then the first tokens of the recorded answer one by one. Returns all logits.
+    pub fn check(&self, plan: &Plan, backend: &dyn Backend, tolerance: f64) -> Vec<Vec<f32>> {
+        let name = format!("{} on {}", self.path.display(), backend.describe());
         let [prompt, answer] =
             ["input_ids", "greedy_ids"].map(|key| self.numbers(key).iter().map(|&id| id as u32).collect::<Vec<_>>());
         let (rows, context, width) = (prompt.len(), prompt.len() + answer.len(), plan.output_width());
         let pages = context.div_ceil(PAGE_TOKENS);
         let capacity = Capacity { rows, outputs: rows, context, pages, window_pages: pages, slots: 1 };
-        let (mut executor, table) = (backend.compile(&plan, capacity).unwrap(), Vec::from_iter(0..pages as u32));
+        let (mut executor, table) = (backend.compile(plan, capacity).unwrap(), Vec::from_iter(0..pages as u32));
         let (mut logits, mut position) = (Vec::new(), 0);
         for tokens in [&prompt[..]].into_iter().chain(answer.chunks(1).take(2)) {
             let (mut step, used) = (Step::default(), (position + tokens.len()).div_ceil(PAGE_TOKENS));
@@ -77,11 +82,12 @@ impl Fixture {
         let mean = expected.iter().sum::<f64>() / width as f64;
         let squares: f64 = logits[rows - 1].iter().zip(&expected).map(|(&a, b)| (f64::from(a) - b).powi(2)).sum();
         let error = (squares / expected.iter().map(|x| (x - mean).powi(2)).sum::<f64>()).sqrt();
-        assert!(error <= 0.02, "{name}: an error of {error}");
+        assert!(error <= tolerance, "{name}: an error of {error}");
         for (first, ids, leads) in [(0, "top1", "top1_margin"), (rows - 1, "greedy_ids", "greedy_margin")] {
             for ((row, id), lead) in logits[first..].iter().zip(self.numbers(ids)).zip(self.numbers(leads)) {
                 assert!(lead <= MARGIN || row.iter().all(|&logit| logit <= row[id as usize]), "{name}: {ids}");
             }
         }
+        logits
     }
 }

@@ -1,0 +1,101 @@
+//! Several devices from the command line. The `place` crate tests the numbers.
+
+use crate::support::*;
+use serde_json::Value;
+
+fn record() -> Value {
+    read_json(&fixture("hf/qwen3_5_moe/expected.json"))
+}
+
+fn run(args: &[&str]) -> std::process::Command {
+    logits(fixture("hf/qwen3_5_moe"), &record(), &[&["-n", "8"], args].concat())
+}
+
+fn has_gpu() -> bool {
+    let found = bare("devices").succeeds().0.contains("wgpu:0");
+    if !found {
+        eprintln!("skipped: there is no wgpu adapter");
+    }
+    found
+}
+
+#[test]
+fn the_placement_is_printed_and_keeps_the_results() {
+    let whole = run(&["--device", "cpu", "--deterministic"]).succeeds().0;
+    let (split, told) = run(&["--device", "cpu,cpu", "--layers", "1", "--deterministic"]).succeeds();
+    assert_has(&told, &["with the embedding, layer 0; cpu (", "with layers 1 to 2, the head"]);
+    assert_eq!(split, whole);
+    if !has_gpu() {
+        return;
+    }
+    for (args, words) in [
+        (&["--device", "wgpu", "--experts-on-cpu"][..], "the experts of layers 0 to 2"),
+        (&["--device", "wgpu,cpu", "--max-memory", "5.6MB", "--context", "128"], "; cpu ("),
+        (&["--device", "cpu", "--prefill-device", "wgpu", "--max-memory", "50MB"], "prefill from 64 tokens on wgpu:0"),
+    ] {
+        let (stdout, stderr) = run(args).succeeds();
+        assert_has(&stderr, &[words]);
+        assert!(
+            relative_error(&serde_json::from_str(&stdout).unwrap(), &record()) <= 0.05 && !stderr.contains("warning"),
+            "{stderr}"
+        );
+    }
+    assert_has(
+        &run(&["--device", "cpu", "--prefill-device", "wgpu", "--max-memory", "1000"]).fails(1),
+        &["prefill device", "--max-memory"],
+    );
+}
+
+#[test]
+fn a_cap_limits_the_cache() {
+    let capped = |cap| {
+        lowbeam("logits", fixture("hf/llama"), &["--ids", "1", "--chunk", "8", "-c", "100000", "--max-memory", cap])
+    };
+    assert_has(&capped("cpu=2MB").succeeds().1, &["the cache holds"]);
+    assert_has(&capped("cpu=1kB").fails(1), &["capped at 1 MB", "--max-memory"]);
+}
+
+#[test]
+fn placements_that_make_no_sense_are_refused() {
+    for (args, words) in [
+        (&["--device", "auto,cpu"][..], "auto stands alone"),
+        (&["--device", "ane"], "prefill device"),
+        (&["--device", "cpu,reference"], "alone"),
+        (&["--layers", "2"], "list of devices"),
+        (&["--device", "cpu,cpu", "--layers", "9"], "the model has 3 layers"),
+        (&["--device", "cpu", "--max-memory", "cuda:1=1GB"], "not among the devices"),
+        (&["--prefill-device", "cpu", "--deterministic"], "bits"),
+        (&["--max-memory", "gpu=1GB"], "not a device"),
+    ] {
+        let output = run(args).output().unwrap();
+        assert!(!output.status.success());
+        assert_has(&text(&output.stderr), &[words]);
+    }
+    if !cfg!(target_os = "macos") {
+        assert_has(&run(&["--prefill-device", "ane"]).fails(1), &["only a Mac"]);
+    }
+    let help = bare("run").arg("--help").succeeds().0;
+    assert_has(
+        &help.split_whitespace().collect::<Vec<_>>().join(" "),
+        &["ane, which has not yet run on Apple hardware"],
+    );
+}
+
+#[test]
+fn the_trace_has_a_lane_for_each_engine_and_for_the_staging() {
+    let trace = Scratch::new();
+    let trace = trace.path().join("trace.json");
+    let args = ["-p", "200", "-n", "0", "-r", "1", "--device", "cpu", "--prefill-device", "cpu", "--trace"];
+    lowbeam("bench", fixture("hf/llama"), &args).arg(&trace).succeeds();
+    let events = read_json(&trace)["traceEvents"].as_array().unwrap().clone();
+    let count = |lane: &str, name: &str| {
+        let track =
+            events.iter().find(|event| event["args"]["name"].as_str().is_some_and(|own| own.ends_with(lane))).unwrap();
+        events.iter().filter(|event| event["tid"] == track["tid"] && event["name"] == name).count()
+    };
+    // Two layers have three blocks, and the prompt is two chunks.
+    assert_eq!(
+        [count(": cpu", "mixer"), count("cpu, prefill", "products"), count("cpu, staging", "weights")],
+        [6, 6, 3]
+    );
+}

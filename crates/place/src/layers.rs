@@ -1,0 +1,95 @@
+//! A plan's stages in the units that are placed: the embedding, each layer, and the head with any draft head.
+
+use crate::flow::Flow;
+use lowbeam_plan::stage::{Recur, Stage};
+use lowbeam_plan::{Backend, Op, Plan, WeightId};
+
+/// What a stage belongs to.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Unit {
+    /// 0 for the embedding, then the layers from 1, and last the head.
+    pub number: usize,
+    /// Whether it is among its layer's routed experts.
+    pub experts: bool,
+}
+
+pub struct Layers {
+    pub count: usize,
+    /// By stage.
+    pub units: Vec<Unit>,
+}
+
+impl Layers {
+    pub fn new(plan: &Plan, flow: &Flow) -> Self {
+        let joints: Vec<_> = plan.joints().into_iter().filter(|&joint| joint <= plan.output()).collect();
+        let mixes = |at: &usize| matches!(plan.nodes()[*at].op, Op::Attention { .. } | Op::Delta { .. });
+        // A unit ends at the last joint before a mixer, or before the logits.
+        let before = |at: usize| joints[..joints.partition_point(|joint| joint.0 < at)].last().copied();
+        let mut ends: Vec<_> = (0..plan.output().0).filter(mixes).chain([plan.output().0]).filter_map(before).collect();
+        ends.dedup();
+        let unit = |stage: &Stage| {
+            let number = ends.partition_point(|&end| end < stage.outputs()[0]);
+            let routed =
+                matches!(stage, Stage::Combine { .. }) || matches!(stage, Stage::Stack(own) if own.route.is_some());
+            Unit { number, experts: routed && number < ends.len() }
+        };
+        Self { count: ends.len().saturating_sub(1), units: flow.stages.iter().map(unit).collect() }
+    }
+
+    /// For each unit, about the bytes that a device needs for all but its experts, and for those.
+    pub fn bytes(&self, plan: &Plan, flow: &Flow, device: &dyn Backend, cache_tokens: usize) -> Vec<[usize; 2]> {
+        let mut bytes = vec![[0; 2]; self.count + 2];
+        for (stage, unit) in flow.stages.iter().zip(&self.units) {
+            let weights: usize = weights_of(stage).map(|id| device.weight_bytes(&plan.weights()[id.0])).sum();
+            bytes[unit.number][usize::from(unit.experts)] += weights + cache_bytes(plan, stage, cache_tokens);
+        }
+        bytes
+    }
+
+    /// What the stages that pass a test belong to, in words.
+    pub fn describe(&self, is_own: impl Fn(usize) -> bool) -> String {
+        let numbers = |experts: bool| {
+            let own = self.units.iter().enumerate().filter(|&(at, unit)| is_own(at) && unit.experts == experts);
+            own.map(|(_, unit)| unit.number).collect::<Vec<_>>()
+        };
+        let span = |numbers: &[usize]| match numbers {
+            [] => None,
+            [first, .., last] if first < last => Some(format!("layers {} to {}", first - 1, last - 1)),
+            [only, ..] => Some(format!("layer {}", only - 1)),
+        };
+        let [all, mut experts] = [numbers(false), numbers(true)];
+        let layers: Vec<_> = all.iter().copied().filter(|number| (1..=self.count).contains(number)).collect();
+        experts.retain(|number| !layers.contains(number));
+        let parts = [
+            all.contains(&0).then(|| "the embedding".into()),
+            span(&layers),
+            span(&experts).map(|span| format!("the experts of {span}")),
+            all.contains(&(self.count + 1)).then(|| "the head".into()),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+}
+
+pub fn weights_of(stage: &Stage) -> impl Iterator<Item = WeightId> {
+    let ids = match stage {
+        Stage::Embed { table, .. } => vec![*table],
+        Stage::Stack(stack) => stack.sides().flatten().copied().collect(),
+        _ => Vec::new(),
+    };
+    ids.into_iter()
+}
+
+/// For one sequence of so many tokens and its snapshots, with a quarter more for what else shares that room.
+fn cache_bytes(plan: &Plan, stage: &Stage, tokens: usize) -> usize {
+    const STATES: usize = 12;
+    let bytes = match stage {
+        Stage::Attend(attend) => {
+            let layer = &attend.attention;
+            let positions = layer.window.map_or(tokens, |window| 4 * window.min(tokens));
+            positions * 2 * layer.kv_heads * layer.head_dim * if plan.has_byte_cache() { 1 } else { 2 }
+        }
+        Stage::Recur(Recur { delta, .. }) => STATES * 4 * delta.value_heads * delta.key_dim * delta.value_dim,
+        _ => 0,
+    };
+    bytes + bytes / 4
+}

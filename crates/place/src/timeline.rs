@@ -1,0 +1,31 @@
+//! A profile with a lane for each device, by the host's clock.
+
+use lowbeam_plan::Interval;
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
+
+#[derive(Default)]
+pub struct Timeline {
+    origin: Option<Instant>,
+    intervals: Mutex<Vec<Interval>>,
+}
+
+impl Timeline {
+    pub fn started() -> Self {
+        Self { origin: Some(Instant::now()), ..Self::default() }
+    }
+
+    pub fn time<T>(&self, lane: &str, name: &str, work: impl FnOnce() -> T) -> T {
+        let Some(origin) = self.origin else { return work() };
+        let (start, result) = (origin.elapsed().as_secs_f64(), work());
+        let seconds = origin.elapsed().as_secs_f64() - start;
+        let interval = Interval { name: name.into(), lane: lane.into(), start, seconds };
+        self.intervals.lock().unwrap_or_else(PoisonError::into_inner).push(interval);
+        result
+    }
+
+    /// Also stops it.
+    pub fn take(&mut self) -> Vec<Interval> {
+        std::mem::take(self).intervals.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+}
