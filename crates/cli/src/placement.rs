@@ -30,7 +30,7 @@ pub struct Placement {
     /// Leave all routed experts on the CPU [default: those that fit no GPU]
     #[arg(long)]
     experts_on_cpu: bool,
-    /// Cap every GPU, as in 8GB, or one device, as in cuda:1=8GB or cpu=16GB; can be repeated
+    /// Cap every GPU (without one, the CPU), as in 8GB, or one device, as in cuda:1=8GB or cpu=16GB; can be repeated
     #[arg(long, value_name = "[DEVICE=]BYTES", value_delimiter = ',', value_parser = cap)]
     max_memory: Vec<(Device, u64)>,
 }

@@ -82,7 +82,8 @@ impl ModelBuilder {
         self
     }
 
-    /// Caps what weights, activations and the cache take of a device or, with [`Device::Auto`], of each GPU.
+    /// Caps what weights, activations and the cache take of a device or, with [`Device::Auto`], of each GPU; or
+    /// if none is used, of the CPU.
     pub fn max_memory(mut self, device: Device, bytes: usize) -> Self {
         self.placement.caps.push((device, bytes));
         self

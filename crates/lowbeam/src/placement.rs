@@ -27,7 +27,7 @@ pub struct Placement {
     pub layers: Option<Vec<usize>>,
     /// Whether routed experts are the CPU's even if they fit a GPU.
     pub experts_on_cpu: bool,
-    /// The last that names a device counts. [`Device::Auto`] names every GPU.
+    /// The last that names a device counts. [`Device::Auto`] names every GPU or, without one, the CPU.
     pub caps: Vec<(Device, usize)>,
     /// Unless it is left to the default.
     pub prefill: Option<Option<Device>>,
@@ -93,6 +93,10 @@ impl Placement {
         };
         if all.is_optional() && all.second.take_if(|second| second.is_host).is_some() {
             all.notes.push("there is no GPU to be the prefill device".into());
+        }
+        if !all.has_gpu() {
+            let cap = self.caps.iter().rfind(|(named, _)| *named == Device::Auto).map(|(_, bytes)| *bytes);
+            all.members.iter_mut().for_each(|member| member.cap = member.cap.or(cap));
         }
         let is_open =
             |device: Device| device == Device::Auto || all.opened.iter().any(|own| own.name == device.to_string());

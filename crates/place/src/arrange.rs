@@ -61,7 +61,7 @@ pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes
         uses.map(|id| members[0].backend.weight_bytes(&plan.weights()[id.0])).sum::<usize>().saturating_sub(weights);
     let alone = arrangement.rooms[0].is_none_or(|room| arrangement.total(0) - shared <= room);
     let (of_units, spilled) = match &wishes.layers {
-        Some(counts) => (by_counts(counts, members.len(), layers.count)?, spilled),
+        Some(counts) => (by_counts(counts, members.len(), layers.count, host.unwrap_or(0))?, spilled),
         None if members.len() == 1 || (alone && wishes.fewest && !wishes.experts_on_host) => (vec![0; units], units),
         None => arrangement.choose(spilled, wishes.fewest).ok_or_else(|| arrangement.shortage())?,
     };
@@ -80,7 +80,7 @@ pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes
     })
 }
 
-fn by_counts(counts: &[usize], members: usize, layers: usize) -> Result<Vec<usize>> {
+fn by_counts(counts: &[usize], members: usize, layers: usize, embedding: usize) -> Result<Vec<usize>> {
     let (given, sum) = (counts.len(), counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count)));
     ensure!(
         (members - 1..=members).contains(&given),
@@ -88,7 +88,7 @@ fn by_counts(counts: &[usize], members: usize, layers: usize) -> Result<Vec<usiz
     );
     let fits = sum == layers || (sum < layers && given < members);
     ensure!(fits, "--layers adds up to {sum}, but the model has {layers} layers");
-    let mut owners = vec![0];
+    let mut owners = vec![embedding];
     counts.iter().enumerate().for_each(|(member, &count)| owners.extend(vec![member; count]));
     owners.resize(layers + 2, members - 1);
     Ok(owners)

@@ -52,7 +52,7 @@ fn a_cap_limits_the_cache() {
         lowbeam("logits", fixture("hf/llama"), &["--ids", "1", "--chunk", "8", "-c", "100000", "--max-memory", cap])
     };
     assert_has(&capped("cpu=2MB").succeeds().1, &["the cache holds"]);
-    assert_has(&capped("cpu=1kB").fails(1), &["capped at 1 MB", "--max-memory"]);
+    assert_has(&capped("1kB").fails(1), &["capped at 1 MB", "--max-memory"]);
 }
 
 #[test]

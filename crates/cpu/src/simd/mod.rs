@@ -58,7 +58,7 @@ pub trait Bytes: Copy {
     /// Each byte shifted right (left if `by` is negative) and masked. The mask must drop the bits shifted in.
     fn field(self, by: i32, mask: u8) -> Self;
     fn or(self, other: Self) -> Self;
-    /// For sums below 256.
+    /// Wraps around.
     fn plus(self, other: Self) -> Self;
     /// `table[byte]`, for bytes below 16.
     fn look_up(self, table: &[u8; 16]) -> Self;
@@ -74,8 +74,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     type B: Bytes;
     /// Two wrapping i16 sums a lane: of the first two products of each quad, and of the last two.
     type Sums: Copy;
-    /// Whether they are one i32 instead.
+    /// Whether they are one i32 instead, which also lets codes be any byte.
     const WIDE_SUMS: bool = false;
+    /// Whether such bytes count as signed.
+    const SIGNED_CODES: bool = false;
     /// Whether its registers hold 32 vectors, and not 8.
     const ROOMY: bool = false;
 
@@ -91,13 +93,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_i8(self, x: &[i8; LANES]) -> Self::F;
     fn load_bytes(self, x: &Quads) -> Self::B;
 
-    /// Where a lane's two sums start, in the form that `start_sums` reads.
-    #[inline(always)]
-    fn stored_start(self, start: [i16; 2]) -> [i16; 2] {
-        if Self::WIDE_SUMS { bytemuck::cast(i32::from(start[0]) + i32::from(start[1])) } else { start }
-    }
     fn start_sums(self, start: &[i16; 2]) -> Self::Sums;
-    /// Adds the products of each lane's four codes, which are below 128, with `x`.
+    /// Adds the products of each lane's four codes, which are below 128 unless the sums are wide, with `x`.
     fn dot(self, sums: Self::Sums, codes: Self::B, x: &[i8; 4]) -> Self::Sums;
     /// Each lane's two sums added, times `factor`.
     fn finish_sums(self, sums: Self::Sums, factor: i16) -> Self::F;

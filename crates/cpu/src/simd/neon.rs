@@ -189,6 +189,7 @@ impl<const MATRICES: bool> Simd for Neon<MATRICES> {
     type B = B;
     type Sums = [int32x4_t; 4];
     const WIDE_SUMS: bool = true;
+    const SIGNED_CODES: bool = true;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {

@@ -1,7 +1,7 @@
 //! A tile's integer codes, and their products with 8-bit activations.
 //!
 //! A group of 16 rows by 32 columns is 8 vectors of [`Quads`], stored in as many vectors as a code has bits: a plane of
-//! 4 bits takes 4, one of 2 bits takes 2, one of 1 bit takes 1. Products are summed in i16 lanes that may wrap on the
+//! 8 bits takes 8, one of 4 bits takes 4, and so on. Products are summed in i16 lanes that may wrap on the
 //! way. They start from minus the levels' offset times the activations' sum, so they end on the true sum, which fits.
 //!
 //! Codes of one bit are stored before [`Bytes::interleave`], which is how `narrow` looks them up.
@@ -27,7 +27,7 @@ type Split = u8;
 const WHOLE: Split = 0;
 /// A sum and a scale for each 16 columns: levels within ±32.
 const HALVES: Split = 1;
-/// A sum for the high nibbles and one for the low: any level.
+/// A sum for the high nibbles and one for the low, unless the sums are wide: any level.
 const NIBBLES: Split = 2;
 
 /// 32 activations as `scale · quads`.
@@ -55,8 +55,8 @@ pub struct Codes {
     pub diet: Diet,
     /// What is taken off the levels to centre them; the minima make up for it.
     pub centring: u8,
-    /// From a stored code to `level + offset`, for each of the split's sums.
-    tables: Option<[[u8; 16]; 2]>,
+    /// From a stored code to `level + offset`.
+    table: Option<[u8; 16]>,
 }
 
 /// Calls a function with a layout's constants: bits, whether it has tables, and its split.
@@ -67,7 +67,7 @@ macro_rules! specialised {
             (6 false HALVES) (8 false NIBBLES))
     };
     (@ $codes:expr, $function:ident, $arguments:tt, $(($bits:literal $tabled:literal $split:ident))*) => {
-        match ($codes.bits, $codes.tables.is_some(), $codes.diet.split) {
+        match ($codes.bits, $codes.table.is_some(), $codes.diet.split) {
             $(($bits, $tabled, $split) => $function::<S, $bits, $tabled, $split> $arguments,)*
             _ => unreachable!("the conformance cases run every codec"),
         }
@@ -83,7 +83,7 @@ const fn planes(bits: usize) -> &'static [(usize, usize, usize)] {
         4 => &[(4, 0, 0)],
         5 => &[(4, 0, 0), (1, 4, 4)],
         6 => &[(4, 0, 0), (2, 4, 4)],
-        _ => &[(4, 0, 0), (4, 4, 4)],
+        _ => &[(8, 0, 0)],
     }
 }
 
@@ -103,18 +103,11 @@ impl Codes {
             ..=32 => HALVES,
             _ => NIBBLES,
         };
-        let tables = match scheme.levels {
+        let table = match scheme.levels {
             Levels::Offset(_) => None,
-            Levels::Table(table) => {
-                let codes = table.map(|level| (i32::from(level) - low) as u8);
-                Some(if split == NIBBLES {
-                    [codes.map(|code| code & 15), codes.map(|code| code >> 4)]
-                } else {
-                    [codes; 2]
-                })
-            }
+            Levels::Table(table) => Some(table.map(|level| (i32::from(level) - low) as u8)),
         };
-        Self { bits, diet: Diet { split, offset: -low as u8 }, centring, tables }
+        Self { bits, diet: Diet { split, offset: -low as u8 }, centring, table }
     }
 
     /// The columns that share one entry of the expanded scales.
@@ -123,8 +116,17 @@ impl Codes {
     }
 
     /// The vectors that one group takes in a panel.
-    pub fn panel_vectors(&self) -> usize {
-        if self.diet.split == NIBBLES { 16 } else { 8 }
+    pub fn panel_vectors<S: Simd>(&self) -> usize {
+        8 * parts_in_panel::<S>(self.diet.split)
+    }
+
+    /// For each part of the codes in a panel.
+    fn tables<S: Simd>(&self) -> [[u8; 16]; 2] {
+        let table = self.table.unwrap_or_default();
+        match parts_in_panel::<S>(self.diet.split) {
+            1 => [table.map(|code| code ^ flip::<S>(self.diet.split)); 2],
+            _ => [table.map(|code| code & 15), table.map(|code| code >> 4)],
+        }
     }
 
     /// Stores one row of a tile.
@@ -153,12 +155,12 @@ impl Codes {
 
     /// A tile times one row of activations, straight from the stored codes.
     pub(super) fn multiply_one<S: Simd>(&self, s: S, stored: Streamed, scales: &[Lanes], x: &[Block]) -> Lanes {
-        specialised!(self, multiply_stored(s, self.tables.unwrap_or_default(), stored, scales, x))
+        specialised!(self, multiply_stored(s, self.tables::<S>(), stored, scales, x))
     }
 
     /// Widens a tile's codes to a byte each, once for many rows of activations.
     pub(super) fn unpack<S: Simd>(&self, s: S, stored: &[Quads], panel: &mut [Quads]) {
-        specialised!(self, unpack_stored(s, self.tables.unwrap_or_default(), stored, panel))
+        specialised!(self, unpack_stored(s, self.tables::<S>(), stored, panel))
     }
 
     /// An arranged panel times each row of `x`, with the bits that `multiply_one` would give.
@@ -188,7 +190,7 @@ impl Codes {
     pub(super) fn widen<S: Simd>(&self, s: S, panel: &[Quads], [scales, minima]: [&[Lanes]; 2], mut out: Widened) {
         let (offset, halved) = (-f32::from(self.diet.offset), usize::from(self.diet.split == HALVES));
         vectorized!(s, {
-            for (g, group) in panel.chunks_exact(self.panel_vectors()).enumerate() {
+            for (g, group) in panel.chunks_exact(self.panel_vectors::<S>()).enumerate() {
                 for j in 0..8 {
                     let at = (2 * g + j / 4) >> (1 - halved);
                     let (scale, minimum) = (s.load(&scales[at]), s.load(minima.get(at).unwrap_or(&[0.0; LANES])));
@@ -196,6 +198,7 @@ impl Codes {
                     if let Some(high) = group.get(8 + j) {
                         codes = codes.or(s.load_bytes(high).field(-4, 0xF0));
                     }
+                    codes = flipped(s, codes, self.diet.split);
                     let (words, mut columns) = (bytemuck::cast::<_, [u32; LANES]>(codes.to_array()), [lowest; 4]);
                     unrolled!(i in [0, 1, 2, 3] {
                         let mut levels = [0.0; LANES];
@@ -212,11 +215,11 @@ impl Codes {
     }
 
     /// One level of a panel, less the centring.
-    pub fn level(&self, panel: &[Quads], lane: usize, column: usize) -> f32 {
+    pub fn level<S: Simd>(&self, panel: &[Quads], lane: usize, column: usize) -> f32 {
         let at = |part: usize| {
-            panel[column / GROUP * self.panel_vectors() + 8 * part + column % GROUP / 4][4 * lane + column % 4]
+            panel[column / GROUP * self.panel_vectors::<S>() + 8 * part + column % GROUP / 4][4 * lane + column % 4]
         };
-        let code = if self.diet.split == NIBBLES { at(0) | at(1) << 4 } else { at(0) };
+        let code = if self.panel_vectors::<S>() > 8 { at(0) | at(1) << 4 } else { at(0) ^ flip::<S>(self.diet.split) };
         f32::from(code) - f32::from(self.diet.offset)
     }
 }
@@ -243,13 +246,17 @@ impl Diet {
     #[inline(always)]
     fn block<S: Simd>(self, s: S, a: S::F, b: S::F) -> Block {
         let offset = i16::from(self.offset);
-        let start = |sums: [i16; 2], offset: i16| s.stored_start([sums[0] * -offset, sums[1] * -offset]);
+        let start = |sums: [i16; 2], offset: i16| match S::WIDE_SUMS {
+            true => bytemuck::cast(i32::from(sums[0] + sums[1]) * -i32::from(offset)),
+            false => [sums[0] * -offset, sums[1] * -offset],
+        };
         let (scale, inverse) = quantum(a.max_abs(b).greatest_abs(), 127.0);
         let (quads, [first, second]) = (a * s.splat(inverse)).to_i8(b * s.splat(inverse));
         let whole = [first[0] + second[0], first[1] + second[1]];
         let (starts, totals) = match self.split {
             WHOLE => ([start(whole, offset); 2], [whole; 2]),
             HALVES => ([start(first, offset), start(second, offset)], [first, second]),
+            _ if S::WIDE_SUMS => ([start(whole, offset - i16::from(flip::<S>(NIBBLES))); 2], [whole; 2]),
             _ => ([start(whole, offset & 15), start(whole, offset >> 4)], [whole; 2]),
         };
         let total = |sums: [i16; 2]| scale * f32::from(sums[0] + sums[1]);
@@ -289,7 +296,8 @@ impl<const BITS: usize, const TABLED: bool> Stored<'_, BITS, TABLED> {
     fn quads<S: Simd>(&self, s: S, part: usize, j: usize) -> S::B {
         let planes = const { planes(BITS) };
         if BITS == 8 {
-            return self.plane(s, (4, 0, 4 * part), j);
+            let codes = s.load_bytes(&self.0[j]);
+            return if S::WIDE_SUMS { flipped(s, codes, NIBBLES) } else { codes.field(4 * part as i32, 15) };
         }
         let low = self.plane(s, planes[0], j);
         let codes = if planes.len() > 1 { low.or(self.plane(s, planes[1], j)) } else { low };
@@ -326,8 +334,19 @@ fn add_group<S: Simd, const SPLIT: Split, const ROWS: usize>(
     x: [&Block; ROWS],
     totals: &mut [S::F; ROWS],
 ) {
+    let (nibbles, mut low) = (parts_in_panel::<S>(SPLIT) == 2, [s.splat(0.0); ROWS]);
+    if nibbles && ROWS == 1 {
+        // One row has registers for both sums, and so needs to keep no codes from one to the other.
+        let mut sums = [[s.start_sums(&x[0].starts[0])], [s.start_sums(&x[0].starts[1])]];
+        unrolled!(i in [0, 1, 2, 3] {
+            group.dot(s, [i % 2, i / 2], &mut sums[i % 2], [&x[0].quads.as_chunks().0[i / 2]]);
+        });
+        let sum = s.finish_sums(sums[0][0], 1) + s.finish_sums(sums[1][0], 16);
+        totals[0] = sum.mul_add(s.load(&scales[0]) * s.splat(x[0].scale), totals[0]);
+        return;
+    }
     unrolled!(part in [0, 1] {
-        if part == 0 || SPLIT != WHOLE {
+        if part == 0 || SPLIT == HALVES || nibbles {
             let mut sums = [s.start_sums(&[0; 2]); ROWS];
             for row in 0..ROWS {
                 sums[row] = s.start_sums(&x[row].starts[part]);
@@ -338,13 +357,19 @@ fn add_group<S: Simd, const SPLIT: Split, const ROWS: usize>(
                     for row in 0..ROWS {
                         own[row] = &x[row].quads.as_chunks().0[half];
                     }
-                    group.dot(s, [if SPLIT == NIBBLES { part } else { 0 }, half], &mut sums, own);
+                    group.dot(s, [if nibbles { part } else { 0 }, half], &mut sums, own);
                 }
             });
             let scale = s.load(&scales[if SPLIT == HALVES { part } else { 0 }]);
             for row in 0..ROWS {
-                let sum = s.finish_sums(sums[row], if SPLIT == NIBBLES && part == 1 { 16 } else { 1 });
-                totals[row] = sum.mul_add(scale * s.splat(x[row].scale), totals[row]);
+                let sum = s.finish_sums(sums[row], if nibbles && part == 1 { 16 } else { 1 });
+                if nibbles && part == 0 {
+                    low[row] = sum;
+                } else {
+                    // Both are whole numbers, so their sum is that of whole bytes.
+                    let sum = if nibbles { low[row] + sum } else { sum };
+                    totals[row] = sum.mul_add(scale * s.splat(x[row].scale), totals[row]);
+                }
             }
         }
     });
@@ -362,8 +387,19 @@ const fn scales_per_group(split: Split) -> usize {
     if split == HALVES { 2 } else { 1 }
 }
 
-const fn parts_in_panel(split: Split) -> usize {
-    if split == NIBBLES { 2 } else { 1 }
+const fn parts_in_panel<S: Simd>(split: Split) -> usize {
+    if split == NIBBLES && !S::WIDE_SUMS { 2 } else { 1 }
+}
+
+/// What is taken off whole bytes of codes where they are multiplied as signed.
+const fn flip<S: Simd>(split: Split) -> u8 {
+    if split == NIBBLES && S::SIGNED_CODES { 128 } else { 0 }
+}
+
+/// Twice, it changes nothing.
+#[inline(always)]
+fn flipped<S: Simd>(s: S, codes: S::B, split: Split) -> S::B {
+    if flip::<S>(split) == 0 { codes } else { codes.plus(s.load_bytes(&[128; 64])) }
 }
 
 fn multiply_stored<S: Simd, const BITS: usize, const TABLED: bool, const SPLIT: Split>(
@@ -392,9 +428,9 @@ fn unpack_stored<S: Simd, const BITS: usize, const TABLED: bool, const SPLIT: Sp
     panel: &mut [Quads],
 ) {
     vectorized!(s, {
-        for (group, panel) in stored.as_chunks().0.iter().zip(panel.chunks_exact_mut(8 * parts_in_panel(SPLIT))) {
+        for (group, panel) in stored.as_chunks().0.iter().zip(panel.chunks_exact_mut(8 * parts_in_panel::<S>(SPLIT))) {
             let group = Stored::<BITS, TABLED>(group, &tables);
-            for part in 0..parts_in_panel(SPLIT) {
+            for part in 0..parts_in_panel::<S>(SPLIT) {
                 unrolled!(j in [0, 1, 2, 3, 4, 5, 6, 7] {
                     panel[8 * part + j] = group.quads(s, part, j).to_array();
                 });
@@ -449,7 +485,7 @@ fn multiply_bands<S: Simd, const SPLIT: Split, const ROWS: usize, const ASKS: bo
         for (x, out) in x.chunks_exact(ROWS * groups).zip(out) {
             let mut totals = [s.splat(0.0); ROWS];
             let weights =
-                panel.chunks_exact(8 * parts_in_panel(SPLIT)).zip(scales.chunks_exact(scales_per_group(SPLIT)));
+                panel.chunks_exact(8 * parts_in_panel::<S>(SPLIT)).zip(scales.chunks_exact(scales_per_group(SPLIT)));
             for (g, (group, scales)) in weights.enumerate() {
                 // SAFETY: `x` has `ROWS · groups` blocks, and the scales end at `g = groups`.
                 let blocks = std::array::from_fn(|row| unsafe { x.get_unchecked(row * groups + g) });

@@ -254,12 +254,12 @@ impl Tiles {
             Kind::Integer(integer) => integer,
         };
         let (codes, (scales, minima, stored)) = (&integer.codes, integer.open(s, stored, &mut scratch.scales));
-        let panel = scratch.panel.take(self.cols.div_ceil(GROUP) * codes.panel_vectors());
+        let panel = scratch.panel.take(self.cols.div_ceil(GROUP) * codes.panel_vectors::<S>());
         codes.unpack(s, stored.0, panel);
         for (i, out) in out.chunks_mut(codes.scale_span()).enumerate() {
             let (scale, minimum) = (scales[i][lane], minima.get(i).map_or(0.0, |minima| minima[lane]));
             for (column, out) in (i * codes.scale_span()..).zip(out) {
-                *out = codes.level(panel, lane, column) * scale + minimum;
+                *out = codes.level::<S>(panel, lane, column) * scale + minimum;
             }
         }
         out.iter_mut().zip(integer.col_factors.iter().flatten()).for_each(|(out, factor)| *out *= factor);
@@ -297,7 +297,7 @@ impl Integer {
                 *out = codes.multiply_one(s, (quads, ahead), scales, x);
             }
         } else {
-            let panel = panel.take(groups * codes.panel_vectors());
+            let panel = panel.take(groups * codes.panel_vectors::<S>());
             codes.unpack(s, quads, panel);
             vectorized!(s, s.arrange(panel));
             codes.multiply_many(s, (panel, stored), scales, x, out);
@@ -324,7 +324,7 @@ impl Integer {
         let stored = &cast_slice::<_, Quads>(stored)[groups.start * codes.bits..groups.end * codes.bits];
         Ahead { next: stored.as_ptr_range().end.cast(), pace: size_of_val(stored) }.advance_freely(s);
         let (panel, first) =
-            (panel.take(groups.len() * codes.panel_vectors()), groups.start * GROUP / codes.scale_span());
+            (panel.take(groups.len() * codes.panel_vectors::<S>()), groups.start * GROUP / codes.scale_span());
         codes.unpack(s, stored, panel);
         codes.widen(s, panel, [&scales[first..], minima.get(first..).unwrap_or_default()], out);
     }
