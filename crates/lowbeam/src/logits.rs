@@ -3,7 +3,10 @@ use crate::{
     mailbox::{Receiver, Sender, block_on, mailbox},
 };
 use lowbeam_engine::{Client, Ending, Interest, Request};
-use std::fmt;
+use std::{
+    fmt,
+    task::{Context, Poll, ready},
+};
 
 /// No step is begun for a reader who has this many rows yet to take.
 const BACKLOG_ROWS: usize = 32;
@@ -33,6 +36,15 @@ impl Logits {
         model.0.worker.add(request, sender);
         Ok(Self { rows: Some(rows), model: model.clone() })
     }
+
+    /// [`next`](Iterator::next) for any async runtime, as [`Generation::poll_part`](crate::Generation::poll_part).
+    pub fn poll_row(&mut self, context: &mut Context) -> Poll<Option<Result<Vec<f32>>>> {
+        let Some(rows) = &self.rows else { return Poll::Ready(None) };
+        let row = ready!(rows.poll(context)).flatten();
+        self.rows.take_if(|_| !matches!(row, Ok(Some(_))));
+        self.model.0.worker.wake();
+        Poll::Ready(row.transpose())
+    }
 }
 
 impl Client for Sender<Row> {
@@ -53,11 +65,7 @@ impl Iterator for Logits {
     type Item = Result<Vec<f32>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let rows = self.rows.as_ref()?;
-        let row = block_on(|context| rows.poll(context)).flatten();
-        self.rows.take_if(|_| !matches!(row, Ok(Some(_))));
-        self.model.0.worker.wake();
-        row.transpose()
+        block_on(|context| self.poll_row(context))
     }
 }
 

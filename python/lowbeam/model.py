@@ -1,0 +1,128 @@
+"""A model loaded on a device."""
+
+import collections
+import copy
+import operator
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from . import _native, _nvrtc
+from .answer import Answer
+from .errors import BusyError, InvalidInputError, LoadWarning, LowbeamError
+from .options import LoadOptions, Message, Options, Prompt, _dump
+from .stream import Stream
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class Model:
+    """A `.cmf` or `.gguf` file, a Hugging Face folder, or a hub name (`owner/name`, `owner/name:Q4_K_M`).
+
+    Any number of threads and tasks may use it, and all their answers are made in one batch.
+    """
+
+    device: str
+    """The devices and their kernels, in words."""
+    context: int
+    """The most tokens in a prompt and its answer."""
+    vocabulary: int
+    notes: list[str]
+    """What loading left out or changed. Each is also a `LoadWarning`."""
+    skills: list[str]
+    """The names of the skills in the model's own file."""
+
+    def __init__(self, source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> None:
+        _nvrtc.preload()
+        self.notes, self._process = [], os.getpid()
+        self._adopt(_native.Model(source, _dump(options)))
+
+    def __repr__(self) -> str:
+        return f"<lowbeam.Model on {self.device}>"
+
+    def skill(self, source: str | os.PathLike[str]) -> Self:
+        """This model with one of its `skills`, a CMF skill file or a LoRA. The two share weights, cache and batch."""
+        skilled = copy.copy(self)
+        skilled._adopt(self._live.skill(source))
+        return skilled
+
+    def chat(self, messages: str | Sequence[Message], **options: Unpack[Options]) -> Answer:
+        """Answers the last message, through the chat template. A text is one message from the user."""
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return Stream(self._live.reply(_dump(listed), _dump(options))).result()
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Answer:
+        """Continues raw text or token ids, or answers messages."""
+        return self.stream(prompt, **options).result()
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """Starts what `generate` does, and returns at once."""
+        if not isinstance(prompt, str) and any(isinstance(item, Mapping) for item in prompt):
+            return Stream(self._live.reply(_dump(prompt), _dump(options)))
+        return Stream(self._live.complete(self._ids(prompt), _dump(options)))
+
+    def batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Answer]:
+        """`generate` for any number of prompts, as many at once as the model takes. An error stops them all."""
+        if isinstance(prompts, str):
+            raise InvalidInputError("batch takes a list of prompts; use generate for one")
+        answers: list[Answer] = []
+        running: collections.deque[Stream] = collections.deque()
+        try:
+            for prompt in prompts:
+                while True:
+                    try:
+                        running.append(self.stream(prompt, **options))
+                        break
+                    except BusyError:
+                        if not running:
+                            raise
+                    answers.append(running.popleft().result())
+            return answers + [stream.result() for stream in running]
+        finally:
+            for stream in running:
+                stream.close()
+
+    def logits(self, prompt: str | Sequence[int], first: int = 0) -> "NDArray[np.float32]":
+        """A row of logits for each position from `first` on. A negative one counts from the end."""
+        # The command shares this package, and starts faster without numpy.
+        import numpy as np
+
+        ids = self._ids(prompt)
+        if ids and not -len(ids) <= first < len(ids):
+            raise InvalidInputError(f"a prompt of {len(ids)} tokens has no position {first}")
+        start = first % max(len(ids), 1)
+        return np.frombuffer(self._live.logits(ids, start), np.float32).reshape(len(ids) - start, -1)
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of a raw prompt: with BOS if the model wants it, and with control tokens recognised."""
+        return self._live.encode(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self._live.decode(self._ids(ids))
+
+    @property
+    def _live(self) -> _native.Model:
+        if os.getpid() != self._process:
+            raise LowbeamError("a model's threads do not survive a fork; start processes by `spawn`, and load it there")
+        return self._loaded
+
+    def _adopt(self, loaded: _native.Model) -> None:
+        known, self._loaded = self.notes, loaded
+        self.device, self.context, self.vocabulary, self.notes, self.skills = loaded.facts()
+        for note in self.notes:
+            if note not in known:
+                warnings.warn(note, LoadWarning, stacklevel=3)
+
+    def _ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return self.tokenize(prompt)
+        if isinstance(prompt, bytes | bytearray | Mapping):
+            raise TypeError(f"a prompt is a str, or a list of token ids or of messages; not {type(prompt).__name__}")
+        ids = [operator.index(token) for token in prompt]
+        for token in ids:
+            if not 0 <= token < self.vocabulary:
+                raise InvalidInputError(f"token id {token} is outside the vocabulary of {self.vocabulary}")
+        return ids

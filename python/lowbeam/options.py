@@ -1,0 +1,82 @@
+"""The keyword arguments of `Model` and of its methods. `None` is the same as leaving one out."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+from .errors import InvalidOptionError
+
+Message: TypeAlias = Mapping[str, Any]
+"""`{"role": ..., "content": ...}`. Its text is always text: nothing in it becomes a control token."""
+
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+"""Raw text, in which control tokens are recognised; token ids; or messages for the chat template."""
+
+
+class LoadOptions(TypedDict, total=False):
+    """As the command's options of the same names. Sizes are in bytes."""
+
+    device: str | Sequence[str] | None
+    layers: Sequence[int] | None
+    experts_on_cpu: bool | None
+    max_memory: int | Mapping[str, int] | None
+    prefill_device: str | None
+    threads: int | None
+    cpu_isa: str | None
+    context: int | None
+    cache_tokens: int | None
+    cache_bits: int | None
+    codec: str | None
+    deterministic: bool | None
+    chunk: int | None
+    draft: str | os.PathLike[str] | None
+    skill_memory: int | None
+    sequences: int | None
+    queue: int | None
+
+
+class Options(TypedDict, total=False):
+    """The settings of one answer. Those left out are the model's own; a model that has none answers greedily."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    logit_bias: Mapping[int, float] | None
+    # At most one of these three. A schema may also be a pydantic class.
+    schema: Mapping[str, Any] | type | None
+    regex: str | None
+    grammar: str | None
+    # Only with messages.
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+    template_variables: Mapping[str, Any] | None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        return value.model_json_schema()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping | Sequence) and not isinstance(value, bytes | bytearray):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    raise TypeError(f"lowbeam cannot take a {type(value).__name__} here")
+
+
+def _dump(value: object) -> str:
+    try:
+        return json.dumps(value, default=_plain, allow_nan=False)
+    except ValueError as error:
+        raise InvalidOptionError(str(error)) from None
