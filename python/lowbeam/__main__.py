@@ -8,6 +8,10 @@ from . import _native, _nvrtc
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["cluster"]:
+        from . import _cluster_command
+
+        return _cluster_command.main(sys.argv[2:])
     # Python's handler only sets a flag, which the command would never see.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

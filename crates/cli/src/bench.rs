@@ -58,7 +58,7 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["depth", "profile", "trace"])]
     serve: bool,
     /// A running server in place of a model, such as http://127.0.0.1:8080; its key goes in $LOWBEAM_API_KEY
-    #[arg(long, requires = "serve", conflicts_with_all = ["model", "shape", "Options"])]
+    #[arg(long, requires = "serve", conflicts_with_all = ["model", "shape"], conflicts_with_all = load::Options::ids())]
     url: Option<String>,
     /// With --serve: tokens that all prompts share, before their own
     #[arg(long, value_name = "TOKENS", requires = "serve")]

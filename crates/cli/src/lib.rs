@@ -5,6 +5,7 @@ mod bench;
 mod bench_serve;
 mod chat;
 mod check;
+mod cluster;
 mod completions;
 mod convert;
 mod devices;
@@ -28,6 +29,7 @@ mod tune;
 mod verify;
 
 pub use output::download_bars;
+pub use serve::Args as ServeArgs;
 
 use clap::Parser;
 use std::{env, ffi::OsString, io};
@@ -40,6 +42,8 @@ enum Command {
     Run(run::Args),
     /// Serve a model over HTTP, with OpenAI's and Anthropic's routes and a chat page
     Serve(serve::Args),
+    /// Serve a model from several replicas on a Ray cluster; needs the Python package
+    Cluster(cluster::Args),
     /// Convert a model to one quantised CMF file
     Convert(convert::Args),
     /// List, make, add, remove or export the skills of a CMF model
@@ -91,6 +95,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match Command::parse_from(arguments) {
         Command::Run(args) => run::main(args),
         Command::Serve(args) => serve::main(args),
+        Command::Cluster(args) => cluster::main(args),
         Command::Convert(args) => convert::main(args),
         Command::Skill(command) => skill::main(command),
         Command::Bench(args) => bench::main(args),

@@ -57,6 +57,12 @@ pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -
 }
 
 impl Options {
+    /// For conflicts: clap makes no group of a struct that flattens another.
+    pub fn ids() -> Vec<clap::Id> {
+        let command = <Self as clap::Args>::augment_args(clap::Command::new(""));
+        command.get_arguments().map(|argument| argument.get_id().clone()).collect()
+    }
+
     pub fn builder(&self) -> ModelBuilder {
         let threads = self.threads.map(usize::from);
         if let Some(threads) = threads {

@@ -1,8 +1,8 @@
 use crate::{Usage, input, load, output::tell};
 use anyhow::{Context, Result, ensure};
-use clap::{builder::PossibleValuesParser, value_parser};
+use clap::{Args as _, FromArgMatches, builder::PossibleValuesParser, value_parser};
 use lowbeam::ModelBuilder;
-use lowbeam_server::Server;
+use lowbeam_server::{Running, Server};
 use std::{
     collections::HashSet,
     env,
@@ -39,10 +39,10 @@ pub struct Args {
     skill_folder: Option<PathBuf>,
     /// Answers made at once; more wait
     #[arg(long, value_name = "N", default_value_t = 32)]
-    sequences: usize,
+    pub sequences: usize,
     /// Answers that may wait; more get status 429
     #[arg(long, value_name = "N", default_value_t = 1024)]
-    queue: usize,
+    pub queue: usize,
     /// The key that requests must bring [default: $LOWBEAM_API_KEY, which other users cannot see]
     #[arg(long, value_name = "KEY", help_heading = "Safety")]
     api_key: Option<String>,
@@ -92,52 +92,74 @@ fn origin(origin: &str) -> Result<String, &'static str> {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let key = api_key(args.api_key, args.api_key_file.as_deref())?;
-    let names: HashSet<_> = args.skill.iter().map(|(name, _)| name).collect();
-    ensure!(names.len() == args.skill.len(), Usage("two skills have one name; give each its own, as NAME=PATH"));
-    // A port that is taken is best found before the model loads.
-    let listener = TcpListener::bind((args.host.trim_matches(['[', ']']), args.port))
-        .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port))?;
-    let address = listener.local_addr()?;
-    allow_files(args.connections);
-
-    let builder = args.load.builder().sequences(args.sequences).queue(args.queue);
-    let path = args.model.unwrap_or_default();
-    let (model, name) = match args.shape {
-        Some(shape) => (builder.random(&shape)?, shape),
-        None => (builder.load(&path)?, load::name(&path)),
-    };
-    let model = load::Loaded::new(model);
-    let server = Server::new(model.clone(), &name)
-        .allow_host(&args.host)
-        .connections(args.connections as usize)
-        .timeout(Duration::from_secs(args.client_timeout))
-        .drain(Duration::from_secs(args.drain));
-    let mut server = args.name.iter().map(String::as_str).fold(server, Server::name);
-    let given = args.skill.iter().map(|(name, source)| Ok((name.clone(), load::skill(&model, source)?)));
-    for skill in load::own_skills(&model)?.into_iter().map(anyhow::Ok).chain(given) {
-        server = skill.and_then(|(name, skill)| Ok(server.skill(&name, skill)?))?;
-    }
-    if let Some(folder) = &args.skill_folder {
-        server = server.skill_folder(folder).with_context(|| format!("cannot read the folder {}", folder.display()))?;
-    }
-    let server = args.allow_host.iter().map(String::as_str).fold(server, Server::allow_host);
-    let server = args.allow_origin.iter().map(String::as_str).fold(server, Server::allow_origin);
-    let running = load::set(server, key.as_deref(), Server::api_key).start(listener)?;
+    let (key, drain) = (args.key()?, args.drain);
+    let wide = args.allow_host.iter().chain(&args.allow_origin).any(|allowed| allowed == "*");
+    let (running, address, model) = args.start(key.as_deref())?;
     running.stop_on_signals()?;
 
     if key.is_none() && !address.ip().to_canonical().is_loopback() {
         tell(format!("warning: anyone who can reach {address} can use this server; set {KEY_VARIABLE} or --api-key"));
-    } else if key.is_none() && args.allow_host.iter().chain(&args.allow_origin).any(|allowed| allowed == "*") {
+    } else if key.is_none() && wide {
         tell(format!("warning: any web page can use this server; set {KEY_VARIABLE} or --api-key"));
     }
     let activity = model.activity();
     tell(format!("context: {} tokens; cache: {} tokens", model.context(), activity.pages * activity.page_tokens));
     tell(format!("listening on http://{}", reachable(address)));
     running.wait();
-    tell(format!("stopping: answers under way have {} s; a second signal ends them now", args.drain));
+    tell(format!("stopping: answers under way have {drain} s; a second signal ends them now"));
     running.stop();
     Ok(())
+}
+
+impl Args {
+    /// For one of a cluster's servers. Of an option that is given twice, the last counts.
+    pub fn for_replica(arguments: &[String]) -> Result<Self> {
+        let command = Self::augment_args(clap::Command::new("lowbeam cluster")).no_binary_name(true);
+        let args = Self::from_arg_matches(&command.args_override_self(true).try_get_matches_from(arguments)?)?;
+        ensure!(args.skill_folder.is_none(), "a skill from --skill-folder would reach only one replica; use --skill");
+        ensure!(args.sequences > 0, "--sequences must be at least 1");
+        Ok(args)
+    }
+
+    pub fn key(&self) -> Result<Option<String>> {
+        api_key(self.api_key.clone(), self.api_key_file.as_deref())
+    }
+
+    pub fn start(self, key: Option<&str>) -> Result<(Running, SocketAddr, load::Loaded)> {
+        let names: HashSet<_> = self.skill.iter().map(|(name, _)| name).collect();
+        ensure!(names.len() == self.skill.len(), Usage("two skills have one name; give each its own, as NAME=PATH"));
+        // A port that is taken is best found before the model loads.
+        let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port)).with_context(|| {
+            format!("cannot listen on {}:{}; choose another --host or --port", self.host, self.port)
+        })?;
+        let address = listener.local_addr()?;
+        allow_files(self.connections);
+
+        let builder = self.load.builder().sequences(self.sequences).queue(self.queue);
+        let path = self.model.unwrap_or_default();
+        let (model, name) = match self.shape {
+            Some(shape) => (builder.random(&shape)?, shape),
+            None => (builder.load(&path)?, load::name(&path)),
+        };
+        let model = load::Loaded::new(model);
+        let server = Server::new(model.clone(), &name)
+            .allow_host(&self.host)
+            .connections(self.connections as usize)
+            .timeout(Duration::from_secs(self.client_timeout))
+            .drain(Duration::from_secs(self.drain));
+        let mut server = self.name.iter().map(String::as_str).fold(server, Server::name);
+        let given = self.skill.iter().map(|(name, source)| Ok((name.clone(), load::skill(&model, source)?)));
+        for skill in load::own_skills(&model)?.into_iter().map(anyhow::Ok).chain(given) {
+            server = skill.and_then(|(name, skill)| Ok(server.skill(&name, skill)?))?;
+        }
+        if let Some(folder) = &self.skill_folder {
+            let unreadable = || format!("cannot read the folder {}", folder.display());
+            server = server.skill_folder(folder).with_context(unreadable)?;
+        }
+        let server = self.allow_host.iter().map(String::as_str).fold(server, Server::allow_host);
+        let server = self.allow_origin.iter().map(String::as_str).fold(server, Server::allow_origin);
+        Ok((load::set(server, key, Server::api_key).start(listener)?, address, model))
+    }
 }
 
 pub fn api_key(given: Option<String>, file: Option<&Path>) -> Result<Option<String>> {

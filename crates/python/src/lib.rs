@@ -3,6 +3,7 @@
 mod generation;
 mod model;
 mod options;
+mod replica;
 mod waiting;
 
 use pyo3::prelude::*;
@@ -38,6 +39,13 @@ mod _native {
     #[pymodule_export]
     use super::{environment, generation::Generation, main, model::Model, waiting::woken};
 
+    #[pymodule_export]
+    use super::replica::{Server, conversation, failure_event, failure_reply, join_metrics, server_settings};
+
+    #[pymodule_export]
+    const BODY_BYTES: usize = lowbeam_server::relay::BODY_BYTES;
+    #[pymodule_export]
+    const DRAIN_SECONDS: u64 = lowbeam_server::Server::DRAIN.as_secs();
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

@@ -53,6 +53,11 @@ impl Error {
         Self { code: Some(code), ..self }
     }
 
+    /// In the shape that the client of this path expects.
+    pub fn for_path(&self, path: &str) -> Value {
+        if path.starts_with("/v1/messages") { self.anthropic() } else { self.openai() }
+    }
+
     pub fn openai(&self) -> Value {
         let kind = match self.status {
             429 => "rate_limit_error",

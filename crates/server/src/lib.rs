@@ -12,6 +12,7 @@ mod job;
 mod limits;
 mod metrics;
 mod protocol;
+pub mod relay;
 mod run;
 mod skills;
 
@@ -150,5 +151,19 @@ impl Running {
         self.stops.send_modify(|stops| *stops = (*stops).max(1));
         let _ = self.runtime.block_on(self.task);
         self.runtime.shutdown_background();
+    }
+}
+
+/// All that a route does with a body before the model's first step. `route` picks one of them.
+#[cfg(fuzzing)]
+pub fn fuzz_request(model: &Model, route: usize, body: &[u8]) -> Option<()> {
+    use protocol::*;
+    let (served, request) = (Served::new(model.clone(), "model"), fields::Object::parse(body).ok()?);
+    let generating: [Parse; 4] = [chat::parse, completions::parse, responses::parse, messages::parse];
+    let answering = [messages::count_tokens, tokens::tokenize, tokens::detokenize];
+    let route = route % (generating.len() + answering.len());
+    match generating.get(route) {
+        Some(parse) => job::Starting::new(&served, parse(request).ok()?.0).ok()?.advance().ok().map(drop),
+        None => answering[route - generating.len()](request, &served).ok().map(drop),
     }
 }

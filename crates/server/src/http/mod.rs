@@ -23,11 +23,9 @@ fn json(body: impl Into<Body>) -> Response {
     respond("application/json", body)
 }
 
-/// An error in the shape that the client of this path expects.
 fn refuse(path: &str, error: &Error) -> Response {
     log(error);
-    let mut response =
-        json(if path.starts_with("/v1/messages") { error.anthropic() } else { error.openai() }.to_string());
+    let mut response = json(error.for_path(path).to_string());
     *response.status_mut() = StatusCode::from_u16(error.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let (name, value) = match error.status {
         401 => (header::WWW_AUTHENTICATE, "Bearer"),

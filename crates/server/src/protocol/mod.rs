@@ -73,3 +73,10 @@ fn to_json(value: &impl Serialize) -> Vec<u8> {
 fn write_json(bytes: &mut Vec<u8>, value: &impl Serialize) {
     serde_json::to_writer(bytes, value).expect("replies have only strings as keys");
 }
+
+pub fn merge(mut object: Value, more: Value) -> Value {
+    if let (Value::Object(object), Value::Object(more)) = (&mut object, more) {
+        object.extend(more);
+    }
+    object
+}

@@ -2,7 +2,7 @@
 
 use crate::{
     error::Error,
-    protocol::{Events, Reply, openai::Logprobs, to_json},
+    protocol::{Events, Reply, merge, openai::Logprobs, to_json},
     run::{Block, Change, Kind, Run},
 };
 use lowbeam::Token;
@@ -163,11 +163,4 @@ fn item_id(block: &Block) -> String {
         Kind::Call(_) => "fc",
     };
     format!("{prefix}_{}", block.id)
-}
-
-fn merge(mut object: Value, more: Value) -> Value {
-    if let (Value::Object(object), Value::Object(more)) = (&mut object, more) {
-        object.extend(more);
-    }
-    object
 }

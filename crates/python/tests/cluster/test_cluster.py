@@ -1,0 +1,168 @@
+"""`lowbeam cluster` on a real Ray cluster, which it starts on loopback with usage statistics off."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+
+import lowbeam
+
+LLAMA = Path(__file__).parents[4] / "tests/fixtures/hf/llama"
+COMMAND = [sys.executable, "-m", "lowbeam", "cluster"]
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "CUDA_VISIBLE_DEVICES": "",
+    "LOWBEAM_API_KEY": "secret",
+}
+# Only a failing test waits for so many seconds.
+PATIENCE = 120
+SEQUENCES = 4
+ENDLESS = {"max_tokens": 200_000, "extra_body": {"ignore_eos": True}}
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.2)
+    return result
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+class Cluster:
+    def __init__(self, process, url):
+        self.process, self.url = process, url
+        options = {"api_key": "secret", "max_retries": 0, "timeout": PATIENCE}
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", **options)
+        self.anthropic = anthropic.Anthropic(base_url=url, **options)
+
+    def chat(self, messages, **options):
+        return self.openai.chat.completions.create(model="any", messages=messages, **options)
+
+    def metric(self, name):
+        """By replica."""
+        with urllib.request.urlopen(f"{self.url}/metrics", timeout=PATIENCE) as response:
+            samples = re.findall(rf'^vllm:{name}{{replica="(\w+)".* (\d+)$', response.read().decode(), re.MULTILINE)
+        return {replica: int(value) for replica, value in samples}
+
+    def replicas(self):
+        """Their process ids. They are the only ones that descend from our command."""
+        listing = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,args="], text=True)
+        rows = [line.split(None, 2) for line in listing.splitlines()]
+        ours = {str(self.process.pid)}
+        while more := {pid for pid, parent, *_ in rows if parent in ours} - ours:
+            ours |= more
+        return [int(row[0]) for row in rows if row[0] in ours and "lowbeam:Replica" in row[-1]]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """It starts with one replica, and has two once a test has loaded it."""
+    if (os.cpu_count() or 1) < 2:
+        pytest.skip("two replicas need two cores")
+    log = tmp_path_factory.mktemp("cluster") / "log"
+    options = f"--max-replicas 2 --cpus 1 --port 0 --device cpu --context 250000 --draft off --sequences {SEQUENCES}"
+    with log.open("w") as file:
+        command = [*COMMAND, LLAMA.name, *options.split()]
+        process = subprocess.Popen(command, cwd=LLAMA.parent, env=ENVIRONMENT, stdout=file, stderr=file)
+    try:
+        until(lambda: "listening on" in log.read_text() or process.poll() is not None)
+        assert (url := re.search(r"listening on (http://127\.0\.0\.1:\d+)\n", log.read_text())), log.read_text()
+        yield Cluster(process, url[1])
+    finally:
+        process.terminate()
+        assert process.wait(PATIENCE) == 0, log.read_text()
+
+
+@pytest.fixture(scope="module")
+def pair(cluster):
+    with contextlib.ExitStack() as streams:
+        for number in range(SEQUENCES + 1):
+            # The last waits for the second replica.
+            streams.enter_context(cluster.chat(user(f"Load {number}"), stream=True, **ENDLESS))
+    until(lambda: list(cluster.metric("num_requests_running").values()) == [0, 0])
+    return cluster
+
+
+def test_answers_and_refusals_are_the_servers(cluster):
+    expected = lowbeam.Model(LLAMA, device="cpu", threads=1).chat("Hello", max_tokens=8, temperature=0).text
+    greedy = {"max_tokens": 8, "temperature": 0}
+    assert cluster.chat(user("Hello"), **greedy).choices[0].message.content == expected
+    chunks = cluster.chat(user("Hello"), stream=True, **greedy)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+
+    with pytest.raises(openai.AuthenticationError):
+        cluster.openai.with_options(api_key="wrong").models.list()
+    with pytest.raises(openai.PermissionDeniedError, match="--allow-host"):
+        cluster.chat(user("Hello"), extra_headers={"Host": "example.com"})
+    with pytest.raises(openai.APIStatusError, match="over the limit of 8 MiB"):
+        cluster.chat(user("x" * (8 << 20)))
+
+
+def test_a_conversation_stays_on_the_replica_that_has_its_prefix(pair):
+    before = pair.metric("prompt_tokens_total")
+    for number in range(24):
+        messages, read = user(f"{number} is where this long conversation begins, " * 4), 0
+        for _ in range(3):
+            usage = pair.chat(messages, max_tokens=1).usage
+            # All but the last page of the turn before.
+            assert usage.prompt_tokens_details.cached_tokens >= read - 32
+            read = usage.prompt_tokens
+            messages += [{"role": "assistant", "content": "Go on, " * 20}, *user("More")]
+    until(lambda: all(tokens > before[replica] for replica, tokens in pair.metric("prompt_tokens_total").items()))
+
+
+def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(pair):
+    ending = False
+
+    def read(start):
+        try:
+            with start() as stream:
+                for _ in stream:
+                    if ending:
+                        return "alive"
+        except (openai.APIError, anthropic.APIError) as error:
+            return "lost" if "the replica that had this request is gone" in str(error) else repr(error)
+
+    endless = {"model": "any", "stream": True, "extra_body": {"ignore_eos": True}}
+    routes = [
+        lambda: pair.chat(user("a"), stream=True, **ENDLESS),
+        lambda: pair.openai.responses.create(input="b", **endless),
+        lambda: pair.anthropic.messages.create(messages=user("c"), max_tokens=200_000, **endless),
+    ]
+    with ThreadPoolExecutor(6) as pool:
+        try:
+            streams = [pool.submit(read, route) for route in routes * 2]
+            before = until(lambda: sum((now := pair.metric("num_requests_running")).values()) == 6 and now)
+            survivor, victim = sorted(pair.replicas())
+            os.kill(victim, signal.SIGKILL)
+            until(lambda: any(stream.done() for stream in streams))
+            after = until(lambda: len((now := pair.metric("num_requests_running")).keys() ^ before.keys()) == 2 and now)
+            assert all(pair.chat(user(f"After {number}"), max_tokens=1).choices for number in range(8))
+        finally:
+            ending = True
+    (kept,), (lost,) = before.keys() & after.keys(), before.keys() - after.keys()
+    assert sorted(stream.result() for stream in streams) == ["alive"] * before[kept] + ["lost"] * before[lost]
+    assert survivor in pair.replicas()
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [("--temprature 1", "--temprature"), ("--skill-folder .", "only one replica"), ("--host a.b", "another --host")],
+)
+def test_wrong_options_are_refused_before_ray_starts(options, message):
+    ended = subprocess.run([*COMMAND, LLAMA, *options.split()], env=ENVIRONMENT, capture_output=True, text=True)
+    assert ended.returncode != 0 and message in ended.stderr and "Traceback" not in ended.stderr

@@ -1,0 +1,129 @@
+//! What a proxy before several servers has to know of the protocols.
+
+use crate::{
+    error::Error,
+    limits,
+    protocol::{Events, merge},
+};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+pub const BODY_BYTES: usize = limits::BODY_BYTES;
+/// How much of a raw prompt tells it from others. A shorter one, whose key changes as it grows, is cheap to read again.
+const OPENING_BYTES: usize = 2048;
+
+/// The same for every turn of a conversation. `None` if any server will do, as for a request that will be refused.
+pub fn conversation(body: &[u8]) -> Option<String> {
+    let request: Value = serde_json::from_slice(body).ok()?;
+    let mut opening = Vec::new();
+    let dialogue = [&request["messages"], &request["input"]].into_iter().find(|part| !part.is_null());
+    if let Some(key) = request["prompt_cache_key"].as_str() {
+        opening.extend(key.bytes());
+    } else if let Some(dialogue) = dialogue {
+        let messages = dialogue.as_array().map_or(std::slice::from_ref(dialogue), Vec::as_slice);
+        let first = messages.iter().position(|message| message["role"] == "user").unwrap_or(0);
+        let instructions = [&request["system"], &request["instructions"]];
+        instructions.into_iter().chain(messages.iter().take(first + 1)).for_each(|part| text(part, &mut opening));
+    } else {
+        opening = request.get("prompt")?.to_string().into_bytes();
+        opening.truncate(OPENING_BYTES);
+    }
+    Some(format!("{:x}", Sha256::digest(opening)))
+}
+
+/// Clients respell a message from turn to turn, and move their hints for the cache. Its text stays.
+fn text(part: &Value, out: &mut Vec<u8>) {
+    match part {
+        Value::String(text) => out.extend(text.bytes()),
+        Value::Array(parts) => parts.iter().for_each(|part| text(part, out)),
+        Value::Object(_) => ["content", "text"].iter().for_each(|key| text(&part[key], out)),
+        _ => {}
+    }
+}
+
+/// Why no server answered.
+#[derive(Clone, Copy)]
+pub enum Failure {
+    Lost,
+    Full,
+}
+
+impl Failure {
+    fn error(self) -> Error {
+        match self {
+            Self::Lost => {
+                Error::new(503, "the replica that had this request is gone; send it again").code("replica_lost")
+            }
+            Self::Full => {
+                Error::new(429, "every replica is busy and the queue is full; retry later").code("queue_full")
+            }
+        }
+    }
+
+    /// The status and the JSON, before a reply has begun.
+    pub fn reply(self, path: &str) -> (u16, String) {
+        let error = self.error();
+        (error.status, error.for_path(path).to_string())
+    }
+
+    /// The last event of a stream.
+    pub fn event(self, path: &str) -> Vec<u8> {
+        let (error, mut events) = (self.error(), Events::default());
+        let body = error.for_path(path);
+        match path {
+            "/v1/messages" => events.typed(&body),
+            "/v1/responses" => {
+                let cause = json!({ "type": "error", "code": error.code, "message": error.message, "param": null });
+                events.typed(&merge(cause, body));
+            }
+            _ => events.data(&body),
+        }
+        events.0
+    }
+}
+
+/// Joins pages of `/metrics`, which all have the same lines, and labels each sample with its replica.
+pub fn metrics(pages: &[(String, String)]) -> String {
+    let mut pages: Vec<_> = pages.iter().map(|(replica, page)| (replica, page.lines())).collect();
+    let mut joined = String::new();
+    for turn in 0.. {
+        let index = turn % pages.len().max(1);
+        let Some((replica, line)) = pages.get_mut(index).and_then(|(name, lines)| Some((name, lines.next()?))) else {
+            break;
+        };
+        if index == 0 || !line.starts_with('#') {
+            joined += &(line.replacen('{', &format!("{{replica={replica:?},"), 1) + "\n");
+        }
+    }
+    joined
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(request: Value) -> Option<String> {
+        conversation(request.to_string().as_bytes())
+    }
+
+    #[test]
+    fn a_conversation_keeps_its_key_and_no_other_has_it() {
+        let message = |role, content| json!({ "role": role, "content": content });
+        let (system, hello) = (message("system", json!("Be brief.")), message("user", json!("Hello")));
+        let hinted = message("user", json!([{ "type": "text", "text": "Hello", "cache_control": {} }]));
+        let first = key(json!({ "messages": [system, hello] })).unwrap();
+        for later in [
+            json!({ "messages": [system, hinted, message("assistant", json!("Hi")), hello], "seed": 2 }),
+            json!({ "system": "Be brief.", "messages": [hello] }),
+            json!({ "instructions": "Be brief.", "input": "Hello" }),
+        ] {
+            assert_eq!(key(later).unwrap(), first);
+        }
+        assert_ne!(key(json!({ "messages": [system, message("user", json!("Bye"))] })).unwrap(), first);
+        assert_ne!(key(json!({ "messages": [system, hello], "prompt_cache_key": "a" })).unwrap(), first);
+
+        let long = "x".repeat(OPENING_BYTES);
+        assert_eq!(key(json!({ "prompt": long })), key(json!({ "prompt": long + "more" })));
+        assert_eq!([key(json!({ "tokens": [1] })), key(json!([])), conversation(b"{")], [None, None, None]);
+    }
+}
