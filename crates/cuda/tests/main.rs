@@ -60,8 +60,11 @@ fn compiles(capability: u32, level: u32, shared_kib: usize, turn: usize) {
     };
     let kernels = kernels(&Target { level, multiprocessors: 60, shared_bytes: shared_kib << 10, wgsl: None }, turn);
     assert_eq!(kernels.iter().map(|source| source.name).collect::<HashSet<_>>().len(), 16, "a template is missing");
+    // Only Hopper's instructions can draw a remark from the optimiser, which takes most of the time.
+    let hasty = (capability != 90 && compiler.version >= (13, 0)).then(|| "--Ofast-compile=max".into());
+    let options: Vec<_> = Compiler::options(capability).into_iter().chain(hasty).collect();
     kernels.par_iter().for_each(|source| {
-        let (binary, remarks) = compiler.compile(source, &Compiler::options(capability)).unwrap();
+        let (binary, remarks) = compiler.compile(source, &options).unwrap();
         assert!(binary.starts_with(b"\x7fELF") && !remarks.contains("Performance Loss"), "{}: {remarks}", source.name);
     });
 }
