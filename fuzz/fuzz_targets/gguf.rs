@@ -1,0 +1,5 @@
+#![no_main]
+
+use lowbeam_fuzz::*;
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| load(&write("model.gguf", &[data], FILE_BYTES)));

@@ -1,0 +1,110 @@
+//! What the targets share. A model's input is only its headers, so that no mutation is wasted on weights: zeros follow.
+
+use lowbeam_format::{Checkpoint, TextAssets};
+use lowbeam_text::{ChatTemplate, RenderOptions, Tokenizer, Tool, Tools};
+use serde_json::json;
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+/// The length of every model file.
+pub const FILE_BYTES: u64 = 2 << 20;
+
+pub static LLAMA: LazyLock<Checkpoint> = LazyLock::new(|| Checkpoint::open(&fixture("hf/llama")).unwrap());
+
+pub static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("target/scratch/{}", std::process::id()));
+    fs::create_dir_all(&folder).unwrap();
+    folder
+});
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name)
+}
+
+/// Writes `parts`, and then zeros up to `len`.
+pub fn write(name: &str, parts: &[&[u8]], len: u64) -> PathBuf {
+    let (path, bytes) = (SCRATCH.join(name), parts.concat());
+    // Some file systems flush a file that is truncated and written again.
+    let _ = fs::remove_file(&path);
+    let mut file = File::create(&path).unwrap();
+    file.write_all(&bytes).unwrap();
+    file.set_len(len.max(bytes.len() as u64)).unwrap();
+    path
+}
+
+/// The input is a config, a zero byte, and a safetensors header.
+pub fn write_folder(data: &[u8], config: &str, weights: &str) {
+    let (text, header) = halves(data);
+    write(config, &[text], 0);
+    let tensors: serde_json::Map<_, _> = serde_json::from_slice(header).unwrap_or_default();
+    let end = tensors.values().filter_map(|tensor| tensor["data_offsets"][1].as_u64()).max().unwrap_or(0);
+    write(weights, &[&(header.len() as u64).to_le_bytes(), header], 8 + header.len() as u64 + end.min(FILE_BYTES));
+}
+
+/// Before the first zero byte, and after it.
+pub fn halves(data: &[u8]) -> (&[u8], &[u8]) {
+    data.iter().position(|&byte| byte == 0).map_or((data, &[]), |at| (&data[..at], &data[at + 1..]))
+}
+
+/// All that loading does before a back end reads the matrices.
+pub fn load(path: &Path) {
+    let Ok(checkpoint) = Checkpoint::open(path) else { return };
+    let _ = lowbeam_models::build(&checkpoint);
+    let _ = lowbeam_models::build_with_head(&checkpoint);
+    for skill in checkpoint.skills() {
+        let _ = checkpoint.skill_tensors(skill).map(|own| lowbeam_models::replace(&checkpoint, &checkpoint, &own));
+    }
+    if let Ok(tokenizer) = Tokenizer::new(&checkpoint.text) {
+        let _ = tokenizer.encode_raw("Hello, 歪 <s>  12").map(|ids| tokenizer.decode(&ids));
+        let _ = ChatTemplate::new(&checkpoint.text, &tokenizer);
+    }
+}
+
+pub fn with_template(source: &str) -> TextAssets {
+    TextAssets { chat_template: Some(source.into()), ..LLAMA.text.clone() }
+}
+
+pub fn for_an_answer() -> RenderOptions {
+    RenderOptions { add_generation_prompt: true, ..RenderOptions::default() }
+}
+
+pub fn tools() -> Tools {
+    let parameters =
+        json!({ "type": "object", "properties": { "a": { "type": "string" }, "b": { "type": "integer" } } });
+    let tool = |name: &str, parameters| Tool { name: name.into(), description: None, parameters, strict: false };
+    Tools { list: vec![tool("f", Some(parameters)), tool("g", None)], ..Tools::default() }
+}
+
+/// How each syntax writes a call: in a template, and in an answer.
+pub const CALLS: [(&str, &str); 5] = [
+    (
+        r#"<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}</tool_call>"#,
+        "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"x\", \"b\": 1}}\n</tool_call>",
+    ),
+    (
+        "<tool_call><function={{ f.name }}>{% for k, v in f.arguments | items %}<parameter={{ k }}>{{ v }}{% endfor %}",
+        "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n<parameter=b>\n1\n</parameter>\n</function>\n</tool_call>",
+    ),
+    (
+        r#"<|python_tag|>{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}"#,
+        r#"<|python_tag|>{"name": "f", "parameters": {"a": "x"}}"#,
+    ),
+    (
+        r#"[TOOL_CALLS][{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}]"#,
+        r#"[TOOL_CALLS][{"name": "f", "arguments": {"b": 1}}, {"name": "g", "arguments": {}}]"#,
+    ),
+    ("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", r#"[TOOL_CALLS]f[ARGS]{"a": "\u00e9\n"}"#),
+];
+
+/// A template that knows of reasoning and tools.
+pub fn template(call: &str) -> String {
+    let calls = format!("{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}{{% endfor %}}");
+    "{{ tools | tojson }}{% for m in messages %}{{ m.role.upper() }}: {{ (m.content or '').split('</think>')[-1].strip() }}"
+        .to_owned()
+        + &calls
+        + "{% endfor %}"
+}
