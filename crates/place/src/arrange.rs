@@ -4,9 +4,9 @@
 //! the embedding, then the experts of as few layers as will do, and then as few whole layers.
 
 use crate::flow::Flow;
-use crate::layers::Layers;
+use crate::layers::{Layers, weight_bytes};
 use crate::{Member, Split};
-use lowbeam_plan::{Buffers, Capacity, Error, Plan, Result, ensure};
+use lowbeam_plan::{Capacity, Error, Plan, Result, ensure};
 
 pub struct Wishes {
     /// The layers of each member. The last, which also gets the head, may be left out.
@@ -35,8 +35,7 @@ type Choice = (Vec<usize>, usize);
 pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes: &Wishes) -> Result<Split> {
     let flow = Flow::new(plan)?;
     let layers = Layers::new(plan, &flow);
-    // Kernels need about half as much again as scratch memory.
-    let activations = 6 * Buffers::new(plan, &flow.stages, capacity).lengths.iter().sum::<usize>();
+    let activations = flow.activation_bytes(plan, capacity);
     let room = |(index, member): (usize, &Member)| {
         let whole = member.backend.free_memory(member.cap)? / member.sharers(&members);
         Some(whole.saturating_sub(activations + if index == 0 { wishes.reserved } else { 0 }))
@@ -56,9 +55,7 @@ pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes
     let spilled = if wishes.experts_on_host { 0 } else { units };
     // Alone, a device needs a tied embedding only once.
     let weights = plan.held_weights().map(|(_, matrix)| members[0].backend.weight_bytes(matrix)).sum::<usize>();
-    let uses = flow.stages.iter().flat_map(crate::layers::weights_of);
-    let shared =
-        uses.map(|id| members[0].backend.weight_bytes(&plan.weights()[id.0])).sum::<usize>().saturating_sub(weights);
+    let shared = weight_bytes(plan, &flow.stages, members[0].backend.as_ref()).saturating_sub(weights);
     let alone = arrangement.rooms[0].is_none_or(|room| arrangement.total(0) - shared <= room);
     let (of_units, spilled) = match &wishes.layers {
         Some(counts) => (by_counts(counts, members.len(), layers.count, host.unwrap_or(0))?, spilled),

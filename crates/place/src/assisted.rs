@@ -6,14 +6,14 @@
 use crate::Member;
 use crate::chunks::{self, LEAST_ROWS, MOST_ROWS};
 use crate::flow::{Carried, Flow, Part, len};
-use crate::layers::weights_of;
+use crate::layers::weight_bytes;
 use crate::pipeline::{Chunk, Pipeline, Setback};
 use crate::timeline::Timeline;
 use crate::trial::Trial;
 use lowbeam_plan::stage::Stage;
 use lowbeam_plan::{
-    Assistant, Backend, Buffers, CacheMemory, Capacity, Error, Executor, Interval, PAGE_TOKENS, Plan, Result, Rows,
-    Skill, Step, Ticket, ensure,
+    Assistant, Backend, CacheMemory, Capacity, Error, Executor, Interval, PAGE_TOKENS, Plan, Result, Rows, Skill, Step,
+    Ticket, ensure,
 };
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -56,11 +56,9 @@ impl Assisted {
     /// About what a second engine needs of its own memory: two blocks, and a bucket's activations.
     pub fn bytes(plan: &Plan, second: &dyn Backend) -> Result<usize> {
         let flow = Flow::new(plan)?;
-        let bytes = |block: Range<usize>| -> usize {
-            flow.stages[block].iter().flat_map(weights_of).map(|id| second.weight_bytes(&plan.weights()[id.0])).sum()
-        };
+        let bytes = |block: Range<usize>| weight_bytes(plan, &flow.stages[block], second);
         let largest = blocks(plan, &flow, |at| second.takes(plan, &flow.stages[at])).into_iter().map(bytes).max();
-        Ok(largest.unwrap_or(0) * 5 / 2 + 6 * Buffers::new(plan, &flow.stages, CAPACITY).lengths.iter().sum::<usize>())
+        Ok(largest.unwrap_or(0) * 5 / 2 + flow.activation_bytes(plan, CAPACITY))
     }
 
     fn start(&self, plan: &Plan, flow: &Flow, blocks: &[Range<usize>]) -> Result<Assistant> {
@@ -174,10 +172,7 @@ impl Machine {
     fn run(&mut self, step: &Step, chunks: &mut [Chunk]) -> Result<Ticket> {
         let (main, mut setbacks) = (self.main.as_mut(), Vec::new());
         main.submit(&Step::of_copies(step.state_copies.clone()))?;
-        match &mut self.second {
-            Some((second, _)) => self.pipeline.run(main, second, chunks, &mut setbacks)?,
-            None => self.pipeline.run_alone(main, chunks)?,
-        }
+        self.pipeline.run(main, self.second.as_mut().map(|(second, _)| second), chunks, &mut setbacks)?;
         setbacks.into_iter().for_each(|setback| self.report(setback));
         self.pipeline.timeline.time(&self.pipeline.lanes[0], "head", || {
             for &(value, shape) in &self.tail.inputs {

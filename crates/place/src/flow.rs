@@ -1,6 +1,6 @@
 //! Runs of stages, and the values that the host carries between them.
 
-use lowbeam_plan::{Executor, Plan, Result, Shape, Step, Ticket, Value, fuse, stage::Stage};
+use lowbeam_plan::{Buffers, Capacity, Executor, Plan, Result, Shape, Step, Ticket, Value, fuse, stage::Stage};
 use std::{collections::HashMap, ops::Range};
 
 pub struct Flow {
@@ -31,6 +31,11 @@ impl Flow {
             stage.inputs().into_iter().for_each(|input| _ = lives.entry(input).and_modify(|life| life.1 = at));
         }
         Ok(Self { stages, count, lives })
+    }
+
+    /// In f32, and about half as much again for the kernels' scratch memory.
+    pub fn activation_bytes(&self, plan: &Plan, capacity: Capacity) -> usize {
+        6 * Buffers::new(plan, &self.stages, capacity).lengths.iter().sum::<usize>()
     }
 
     /// A range that ends the step stays open, as [`Step::part`] has it.

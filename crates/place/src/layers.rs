@@ -40,7 +40,7 @@ impl Layers {
     pub fn bytes(&self, plan: &Plan, flow: &Flow, device: &dyn Backend, cache_tokens: usize) -> Vec<[usize; 2]> {
         let mut bytes = vec![[0; 2]; self.count + 2];
         for (stage, unit) in flow.stages.iter().zip(&self.units) {
-            let weights: usize = weights_of(stage).map(|id| device.weight_bytes(&plan.weights()[id.0])).sum();
+            let weights = weight_bytes(plan, std::slice::from_ref(stage), device);
             bytes[unit.number][usize::from(unit.experts)] += weights + cache_bytes(plan, stage, cache_tokens);
         }
         bytes
@@ -77,6 +77,11 @@ pub fn weights_of(stage: &Stage) -> impl Iterator<Item = WeightId> {
         _ => Vec::new(),
     };
     ids.into_iter()
+}
+
+/// A matrix counts for each stage that uses it.
+pub fn weight_bytes(plan: &Plan, stages: &[Stage], device: &dyn Backend) -> usize {
+    stages.iter().flat_map(weights_of).map(|id| device.weight_bytes(&plan.weights()[id.0])).sum()
 }
 
 /// For one sequence of so many tokens and its snapshots, with a quarter more for what else shares that room.

@@ -34,10 +34,11 @@ pub enum Setback {
 type Outcome = std::result::Result<(), Setback>;
 
 impl Pipeline {
+    /// With no second engine, no chunk may be lent.
     pub fn run(
         &self,
         main: &mut dyn Executor,
-        second: &mut Assistant,
+        second: Option<&mut Assistant>,
         chunks: &mut [Chunk],
         setbacks: &mut Vec<Setback>,
     ) -> Result<()> {
@@ -45,16 +46,11 @@ impl Pipeline {
         let buckets: Vec<_> =
             chunks.iter().filter(|chunk| chunk.lent).map(|chunk| bucket(chunk.step.tokens.len())).collect();
         thread::scope(|scope| {
-            if !buckets.is_empty() {
+            if let Some(second) = second.filter(|_| !buckets.is_empty()) {
                 scope.spawn(move || self.assist(second, &buckets, lent, give_back));
             }
             self.lead(main, chunks, (lend, given_back), setbacks)
         })
-    }
-
-    /// The same with no second engine.
-    pub fn run_alone(&self, main: &mut dyn Executor, chunks: &mut [Chunk]) -> Result<()> {
-        self.lead(main, chunks, (channel().0, channel().1), &mut Vec::new())
     }
 
     fn lead(

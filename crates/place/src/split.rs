@@ -1,12 +1,12 @@
 //! A plan whose stages lie on several devices, which take their turns in each step.
 
 use crate::Member;
-use crate::flow::{Carried, Flow};
+use crate::flow::{Carried, Flow, Part};
 use crate::timeline::Timeline;
 use lowbeam_plan::{
     Backend, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, Ticket, Value, ensure,
 };
-use std::ops::Range;
+use std::{collections::HashMap, ops::Range};
 
 pub struct Split {
     pub(crate) members: Vec<Member>,
@@ -82,8 +82,8 @@ impl Backend for Split {
             let lane = if sharers > 1 { format!("{} #{}", member.name, index + 1) } else { member.name.clone() };
             devices.push(Device { lane, executor, share, sharers });
         }
-        let (carried, step, timeline) = Default::default();
-        Ok(Box::new(Machine { flow, owners, devices, carried, step, timeline }))
+        let (parts, carried, step, timeline) = Default::default();
+        Ok(Box::new(Machine { flow, owners, devices, parts, carried, step, timeline }))
     }
 }
 
@@ -98,6 +98,8 @@ struct Machine {
     flow: Flow,
     owners: Vec<usize>,
     devices: Vec<Device>,
+    /// By their stages. Steps name the same few again and again.
+    parts: HashMap<Range<usize>, Part>,
     carried: Carried,
     /// The step that is running, as the devices get it.
     step: Step,
@@ -106,8 +108,8 @@ struct Machine {
 
 impl Machine {
     /// The one that makes the logits.
-    fn last(&mut self) -> &mut dyn Executor {
-        self.devices[self.owners[self.flow.count - 1]].executor.as_mut()
+    fn last(&self) -> usize {
+        self.owners[self.flow.count - 1]
     }
 
     /// The runs of one device's stages among these.
@@ -130,24 +132,26 @@ impl Executor for Machine {
             self.devices.iter_mut().try_for_each(|device| device.executor.submit(&copies).map(drop))?;
         }
         if step.drafting {
-            let step = self.step.clone();
-            return self.last().submit(&step);
+            let last = self.last();
+            return self.devices[last].executor.submit(&self.step);
         }
         let mut ticket = Ticket(0);
         for run in self.runs(step.stages()) {
-            let (Device { lane, executor, .. }, part) =
-                (&mut self.devices[self.owners[run.start]], self.flow.part(run));
+            let Device { lane, executor, .. } = &mut self.devices[self.owners[run.start]];
+            let part = self.parts.entry(run.clone()).or_insert_with(|| self.flow.part(run));
             ticket =
-                self.timeline.time(lane, "layers", || self.carried.run(executor.as_mut(), &mut self.step, &part))?;
-            self.carried.leave(&part);
+                self.timeline.time(lane, "layers", || self.carried.run(executor.as_mut(), &mut self.step, part))?;
+            self.carried.leave(part);
         }
         // What the caller wrote, it writes again for the next part that needs it.
-        self.flow.part(step.stages()).inputs.iter().for_each(|&(value, _)| self.carried.forget(value));
+        let whole = self.parts.entry(step.stages()).or_insert_with(|| self.flow.part(step.stages()));
+        whole.inputs.iter().for_each(|&(value, _)| self.carried.forget(value));
         Ok(ticket)
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
-        let device = &mut self.devices[self.owners[self.flow.count - 1]];
+        let last = self.last();
+        let device = &mut self.devices[last];
         self.timeline.time(&device.lane, "logits", || device.executor.wait(ticket))
     }
 
