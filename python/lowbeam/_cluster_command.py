@@ -77,7 +77,7 @@ def _serve(options: argparse.Namespace, serving: list[str]) -> None:
     import ray
     from ray import serve
 
-    from .cluster import application
+    from .cluster import _gpus_each, application
 
     own = {} if options.address else {"include_dashboard": False}
     ray.init(options.address or "local", logging_level=logging.ERROR, **own)
@@ -87,7 +87,7 @@ def _serve(options: argparse.Namespace, serving: list[str]) -> None:
         sizes = {name: getattr(options, name) for name in ["replicas", "max_replicas", "gpus", "cpus"]}
         app = application(serving, **sizes)
         if options.address is None:
-            _check_room(ray.cluster_resources(), options)
+            _check_room(ray.cluster_resources(), _gpus_each(options.gpus), options)
         quiet = {"log_level": "ERROR", "enable_access_log": False}
         serve.start(http_options={"host": options.host, "port": options.port}, logging_config=quiet)
         try:
@@ -108,9 +108,8 @@ def _serve(options: argparse.Namespace, serving: list[str]) -> None:
         ray.shutdown()
 
 
-def _check_room(resources: dict[str, float], options: argparse.Namespace) -> None:
+def _check_room(resources: dict[str, float], gpus: float, options: argparse.Namespace) -> None:
     """Ray would wait for more nodes, and a cluster of our own gets none."""
-    gpus = min(1, resources.get("GPU", 0)) if options.gpus is None else options.gpus
     for kind, each in [("GPU", gpus), ("CPU", options.cpus or 1)]:
         if (needed := each * options.replicas) > (present := resources.get(kind, 0)):
             raise InvalidOptionError(

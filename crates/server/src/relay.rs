@@ -84,15 +84,13 @@ impl Failure {
 
 /// Joins pages of `/metrics`, which all have the same lines, and labels each sample with its replica.
 pub fn metrics(pages: &[(String, String)]) -> String {
-    let mut pages: Vec<_> = pages.iter().map(|(replica, page)| (replica, page.lines())).collect();
+    let lines: Vec<Vec<&str>> = pages.iter().map(|(_, page)| page.lines().collect()).collect();
     let mut joined = String::new();
-    for turn in 0.. {
-        let index = turn % pages.len().max(1);
-        let Some((replica, line)) = pages.get_mut(index).and_then(|(name, lines)| Some((name, lines.next()?))) else {
-            break;
-        };
-        if index == 0 || !line.starts_with('#') {
-            joined += &(line.replacen('{', &format!("{{replica={replica:?},"), 1) + "\n");
+    for at in 0..lines.iter().map(Vec::len).min().unwrap_or(0) {
+        let copies = if lines[0][at].starts_with('#') { 1 } else { pages.len() };
+        for ((replica, _), own) in pages.iter().zip(&lines).take(copies) {
+            joined += &own[at].replacen('{', &format!("{{replica={replica:?},"), 1);
+            joined.push('\n');
         }
     }
     joined
@@ -104,6 +102,21 @@ mod tests {
 
     fn key(request: Value) -> Option<String> {
         conversation(request.to_string().as_bytes())
+    }
+
+    #[test]
+    fn each_metric_is_described_once_and_followed_by_all_its_samples() {
+        let page = |name: &str, value| (name.to_owned(), format!("# a\na{{m=\"x\"}} {value}\n# b\nb{{m=\"x\"}} 0\n"));
+        let expected = [
+            "# a",
+            r#"a{replica="p",m="x"} 1"#,
+            r#"a{replica="q",m="x"} 2"#,
+            "# b",
+            r#"b{replica="p",m="x"} 0"#,
+            r#"b{replica="q",m="x"} 0"#,
+        ];
+        assert_eq!(metrics(&[page("p", 1), page("q", 2)]), expected.join("\n") + "\n");
+        assert_eq!(metrics(&[]), "");
     }
 
     #[test]

@@ -39,8 +39,7 @@ def application(
     if gpus is not None and not 0 <= gpus < math.inf or cpus is not None and cpus < 1:
         raise InvalidOptionError("a replica needs at least one CPU, and no or more GPUs")
     key, sequences, queue = _native.server_settings(arguments)
-    if gpus is None:
-        gpus = min(1, ray.cluster_resources().get("GPU", 0))
+    gpus = _gpus_each(gpus)
     cpus = cpus or (1 if gpus else _share_of_a_node(most))
 
     replica = serve.deployment(
@@ -76,6 +75,10 @@ def _scaling(least: int, most: int, requests: float) -> dict[str, Any]:
         return {"num_replicas": least}
     bounds = {"min_replicas": least, "max_replicas": most}
     return {"autoscaling_config": bounds | {"target_ongoing_requests": requests, "upscale_delay_s": 5}}
+
+
+def _gpus_each(asked: float | None) -> float:
+    return min(1, ray.cluster_resources().get("GPU", 0)) if asked is None else asked
 
 
 def _share_of_a_node(replicas: int) -> int:
