@@ -21,7 +21,15 @@ fn files_in(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
-pub fn all() -> Vec<Fixture> {
+/// Those whose paths have one of the words.
+pub fn among(words: &[&str]) -> Vec<Fixture> {
+    let mut chosen = all();
+    chosen.retain(|fixture| words.iter().any(|word| fixture.path.to_string_lossy().contains(word)));
+    assert!(chosen.len() >= words.len());
+    chosen
+}
+
+fn all() -> Vec<Fixture> {
     let files = |format| files_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(format));
     let records = |format| files(format).into_iter().filter(|path| path.extension() == Some("json".as_ref()));
     let read = |path, record| Fixture { path, record: serde_json::from_slice(&fs::read(record).unwrap()).unwrap() };

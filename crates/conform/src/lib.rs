@@ -28,6 +28,14 @@ pub struct Case {
     skills: fn(&Plan) -> Result<Skills>,
 }
 
+/// Checks all the cases, and names each that fails.
+pub fn check_each(cases: &[Case], check: impl Fn(&Case) -> Result<()>) -> Result<()> {
+    let failures: Vec<_> =
+        cases.iter().filter_map(|case| Some(format!("{}: {}", case.name, check(case).err()?))).collect();
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}
+
 impl Case {
     fn new(name: String, tolerance: f32, plan: impl Fn() -> Result<Plan> + Send + Sync + 'static) -> Self {
         let skills = |_: &Plan| Ok(Skills::default());

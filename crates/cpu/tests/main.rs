@@ -1,6 +1,6 @@
 //! The conformance cases, on each instruction set that this CPU runs.
 
-use lowbeam_conform::{Case, cases, check_steps};
+use lowbeam_conform::{Case, cases, check_each, check_steps};
 use lowbeam_cpu::{Cpu, Isa, Options};
 use lowbeam_plan::{Result, reference::Reference};
 
@@ -21,9 +21,7 @@ fn each_case(isa: Isa, check: impl Fn(&Case) -> Result<()>) {
     if !Isa::available().contains(&isa) {
         return eprintln!("skipped: this CPU does not run {isa} kernels");
     }
-    let failures: Vec<String> =
-        cases().iter().filter_map(|case| Some(format!("{}: {}", case.name, check(case).err()?))).collect();
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    check_each(&cases(), check).unwrap_or_else(|failures| panic!("{failures}"));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Compiles the kernels for each architecture, which needs only NVRTC, and runs them where there is a GPU.
 
-use lowbeam_conform::{Case, cases, check_steps};
+use lowbeam_conform::{Case, cases, check_each, check_steps};
 use lowbeam_cuda::{Compiler, Cuda, Options, device_count};
 use lowbeam_gpu::{Bucket, sources};
 use lowbeam_kernels::{Schedule, Source, Spec, Target, generate};
@@ -109,9 +109,7 @@ fn the_gpu_matches_the_reference() {
         [false, true].map(|deterministic| Cuda::new(Options { deterministic, ..Options::default() }).unwrap());
     check_steps(&fast).and_then(|()| check_steps(&deterministic)).unwrap();
     let check = |case: &Case| case.check(&fast).and_then(|_| case.check_invariance(&[&deterministic]));
-    let failures: Vec<String> =
-        cases().iter().filter_map(|case| Some(format!("{}: {}", case.name, check(case).err()?))).collect();
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    check_each(&cases(), check).unwrap_or_else(|failures| panic!("{failures}"));
 }
 
 #[test]

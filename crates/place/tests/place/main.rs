@@ -7,7 +7,7 @@ mod fixtures;
 mod split;
 mod unit;
 
-use lowbeam_conform::{Case, cases};
+use lowbeam_conform::{Case, cases, check_each};
 use lowbeam_cpu::Cpu;
 use lowbeam_place::{Member, Wishes};
 use lowbeam_plan::{Capacity, Plan, Result};
@@ -39,17 +39,12 @@ fn each_case(words: &[&str], check: impl Fn(&Case) -> Result<()>) {
         words.iter().all(|word| chosen.iter().any(|case| case.name.starts_with(word))),
         "one of {words:?} is no case"
     );
-    let failures: Vec<_> =
-        chosen.iter().filter_map(|case| Some(format!("{}: {}", case.name, check(case).err()?))).collect();
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    check_each(&chosen, check).unwrap_or_else(|failures| panic!("{failures}"));
 }
 
 /// Visits the fixtures whose paths have one of the words, each with the error that the CPU may have in it.
 fn each_fixture(words: &[&str], test: impl Fn(&fixtures::Fixture, &Plan, f64)) {
-    let mut chosen = fixtures::all();
-    chosen.retain(|fixture| words.iter().any(|word| fixture.path.to_string_lossy().contains(word)));
-    assert!(chosen.len() >= words.len());
-    for fixture in &chosen {
+    for fixture in &fixtures::among(words) {
         fixture.open(|plan| test(fixture, plan, if fixture.path.is_dir() { 0.05 } else { 0.15 }));
     }
 }

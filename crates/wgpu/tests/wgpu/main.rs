@@ -3,7 +3,7 @@
 #[path = "../../../../tests/fixtures.rs"]
 mod fixtures;
 
-use lowbeam_conform::{Case, cases};
+use lowbeam_conform::{Case, cases, check_each};
 use lowbeam_plan::{Backend, Capacity, Result, Step};
 use lowbeam_wgpu::{Options, Wgpu, Without, adapters};
 use std::io::Write;
@@ -22,10 +22,8 @@ fn each_case(options: Options, words: &[&str], check: impl Fn(&Case, &Wgpu) -> R
     let Some(wgpu) = open(options) else { return };
     let chosen: Vec<Case> =
         cases().into_iter().filter(|case| words.iter().any(|word| case.name.contains(word))).collect();
-    let failures: Vec<String> =
-        chosen.iter().filter_map(|case| Some(format!("{}: {}", case.name, check(case, &wgpu).err()?))).collect();
     assert!(words.iter().all(|word| chosen.iter().any(|case| case.name.contains(word))), "one of {words:?} is no case");
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    check_each(&chosen, |case| check(case, &wgpu)).unwrap_or_else(|failures| panic!("{failures}"));
 }
 
 /// Software is slow, so there each case is cut into steps in only one way.
@@ -39,10 +37,7 @@ fn matches(options: Options, words: &[&str]) {
 /// Checks the fixtures whose paths have one of the words.
 fn fixtures_match(options: Options, words: &[&str]) {
     let Some(wgpu) = open(options) else { return };
-    let mut chosen = fixtures::all();
-    chosen.retain(|fixture| words.iter().any(|word| fixture.path.to_string_lossy().contains(word)));
-    assert!(chosen.len() >= words.len());
-    chosen.iter().for_each(|fixture| fixture.open(|plan| drop(fixture.check(plan, &wgpu, 0.02))));
+    fixtures::among(words).iter().for_each(|fixture| fixture.open(|plan| drop(fixture.check(plan, &wgpu, 0.02))));
 }
 
 /// The fixtures' embeddings are cut into pieces that fit this, as are most of their matrices.
