@@ -147,9 +147,13 @@ fn tagged<'a>(packs: &'a [Pack<'a>], tag: &str) -> Vec<&'a Pack<'a>> {
 impl<'a> Pack<'a> {
     fn parse(file: &'a str) -> Option<Self> {
         let (stem, extension) = file.rsplit_once('.').filter(|(_, extension)| ["gguf", "cmf"].contains(extension))?;
-        // Vision towers and importance matrices are GGUF files too.
+        // Vision towers, prediction heads and importance matrices are GGUF files too.
         let base = stem.rsplit('/').next()?.to_ascii_lowercase();
-        if base.contains("mmproj") || base.starts_with("imatrix") || base.ends_with(".imatrix") {
+        if base.contains("mmproj")
+            || base.starts_with("mtp-")
+            || base.starts_with("imatrix")
+            || base.ends_with(".imatrix")
+        {
             return None;
         }
         let number = |text: &str| text.parse::<u32>().ok().filter(|&number| text.len() == 5 && number > 0);

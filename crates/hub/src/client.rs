@@ -1,6 +1,6 @@
 //! The hub's HTTP interface.
 
-use std::{collections::BTreeSet, thread};
+use std::{collections::BTreeSet, thread, time::Duration};
 
 use ureq::{
     Agent, Body,
@@ -197,9 +197,16 @@ impl<'a> Client<'a> {
     }
 
     fn refusal(&self, response: &Response<Body>, from: &Origin) -> Failure {
-        let answer = format!("{} answered {}", from.host, response.status());
+        let (answer, wait) =
+            (format!("{} answered {}", from.host, response.status()), asked_wait(response).unwrap_or(0));
         let remedy = match (response.status().as_u16(), header(response, "x-error-code")) {
-            (408 | 429 | 500.., _) => return Failure::Passing(answer),
+            (429, _) if wait > self.options.timeout.as_secs() => {
+                &format!("try again in {wait} seconds; with HF_TOKEN, the hub allows more requests")
+            }
+            (408 | 429 | 500.., _) => {
+                thread::sleep(Duration::from_secs(wait).min(self.options.timeout));
+                return Failure::Passing(answer);
+            }
             (_, Some("GatedRepo")) => "the model is gated: accept its terms on its page, then set HF_TOKEN",
             (_, Some("RevisionNotFound")) => "there is no such revision: check what follows the @",
             (401 | 403 | 404, _) if self.options.token.is_some() => {
@@ -249,6 +256,13 @@ impl Origin {
             }
         }
     }
+}
+
+/// The seconds after which the server would have the request again: as in `"api";r=0;t=55`, or plainly.
+fn asked_wait(response: &Response<Body>) -> Option<u64> {
+    let limit = header(response, "ratelimit").filter(|_| response.status() == 429);
+    let reset = limit.and_then(|limit| limit.split(';').find_map(|part| part.trim().strip_prefix("t=")));
+    reset.or(header(response, "retry-after"))?.trim().parse().ok()
 }
 
 fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {

@@ -54,10 +54,12 @@ impl Options {
             .ok_or_else(|| Error("there is no home folder to keep models in; set HF_HOME".into()))?;
 
         let mut options = Self::new(text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()), cache);
-        options.offline = text("HF_HUB_OFFLINE")
-            .is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
-        options.token = text("HF_TOKEN");
-        if let (None, Some(file)) = (&options.token, path("HF_TOKEN_PATH").or_else(|| Some(hf_home?.join("token")))) {
+        let is_true = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+        options.offline = text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_true);
+        options.token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN"));
+        let saved = path("HF_TOKEN_PATH").or_else(|| Some(hf_home?.join("token")));
+        let unwanted = text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true);
+        if let (None, Some(file), false) = (&options.token, saved, unwanted) {
             match fs::read_to_string(&file) {
                 Ok(saved) => {
                     let token = saved.trim_start_matches('\u{feff}').trim();

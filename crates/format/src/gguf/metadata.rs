@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use std::collections::BTreeMap;
 
 pub(super) const MAX_KEYS: usize = 1 << 16;
+const MAX_KEY_LEN: usize = (1 << 16) - 1;
 /// The longest array. Vocabularies reach 260,000 tokens and 520,000 merges.
 const MAX_ARRAY_LEN: usize = 1 << 22;
 /// The most elements in all arrays together, the tokenizer's aside.
@@ -13,6 +14,10 @@ const MAX_CONFIG_ELEMENTS: usize = 1 << 20;
 /// The most bytes of metadata. A file may embed a whole `tokenizer.json`.
 const MAX_METADATA_LEN: usize = 256 << 20;
 
+/// How deep arrays may lie within arrays.
+const MAX_NESTING: usize = 8;
+
+const BOOL: u32 = 7;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -33,9 +38,9 @@ struct Array<'a> {
 impl<'a> Metadata<'a> {
     pub fn read(reader: &mut Reader<'a>, keys: usize) -> Result<Self, Fault> {
         let (mut config, mut arrays) = (Map::new(), BTreeMap::new());
-        let (start, mut elements) = (reader.0.len(), 0);
+        let (floor, mut elements) = (reader.0.len().saturating_sub(MAX_METADATA_LEN), 0);
         for _ in 0..keys {
-            let key = text(reader)?;
+            let key = text(reader, MAX_KEY_LEN)?;
             if config.contains_key(key) || arrays.contains_key(key) {
                 damaged!("the key {} occurs twice", printable(key));
             }
@@ -44,10 +49,7 @@ impl<'a> Metadata<'a> {
                 ARRAY => Array { kind: reader.u32()?, len: reader.count("elements", MAX_ARRAY_LEN)?, reader: *reader },
                 _ => Array { kind, len: 1, reader: *reader },
             };
-            (0..values.len).try_for_each(|_| raw(reader, values.kind).map(drop))?;
-            if start - reader.0.len() > MAX_METADATA_LEN {
-                damaged!("the metadata exceeds the limit of {} MiB", MAX_METADATA_LEN >> 20);
-            }
+            (0..values.len).try_for_each(|_| skip(reader, values.kind, 1, floor))?;
             if kind != ARRAY {
                 config.insert(key.into(), value(&mut values.reader, kind)?);
             } else if key.starts_with("tokenizer.") {
@@ -88,14 +90,31 @@ impl<'a> Metadata<'a> {
 }
 
 /// A key or a tensor's name.
-pub(super) fn text<'a>(reader: &mut Reader<'a>) -> Result<&'a str, Fault> {
-    str::from_utf8(raw(reader, STRING)?).map_err(|_| Fault::damage("a name in the header is not UTF-8"))
+pub(super) fn text<'a>(reader: &mut Reader<'a>, most: usize) -> Result<&'a str, Fault> {
+    let len = reader.count("bytes in a name", most)?;
+    str::from_utf8(reader.take(len)?).map_err(|_| Fault::damage("a name in the header is not UTF-8"))
 }
 
-/// The bytes of one value. Arrays do not nest.
+/// Passes over a value, which must leave `floor` bytes unread.
+fn skip(reader: &mut Reader, kind: u32, depth: usize, floor: usize) -> Result<(), Fault> {
+    if kind != ARRAY {
+        raw(reader, kind)?;
+    } else if depth < MAX_NESTING {
+        let kind = reader.u32()?;
+        (0..reader.count("elements", MAX_ARRAY_LEN)?).try_for_each(|_| skip(reader, kind, depth + 1, floor))?;
+    } else {
+        damaged!("the metadata's arrays are nested beyond the limit of {MAX_NESTING}");
+    }
+    if reader.0.len() < floor {
+        damaged!("the metadata exceeds the limit of {} MiB", MAX_METADATA_LEN >> 20);
+    }
+    Ok(())
+}
+
+/// The bytes of one value that is no array.
 fn raw<'a>(reader: &mut Reader<'a>, kind: u32) -> Result<&'a [u8], Fault> {
     let len = match kind {
-        0 | 1 | 7 => 1,
+        0 | 1 | BOOL => 1,
         2 | 3 => 2,
         4..=6 => 4,
         10..=12 => 8,
@@ -106,6 +125,10 @@ fn raw<'a>(reader: &mut Reader<'a>, kind: u32) -> Result<&'a [u8], Fault> {
 }
 
 fn value(reader: &mut Reader, kind: u32) -> Result<Value, Fault> {
+    // No model's key has an array within an array, so it is enough that no reader of a key takes this for a value.
+    if kind == ARRAY {
+        return skip(reader, kind, 1, 0).map(|()| Value::Object(Map::new()));
+    }
     let bytes = raw(reader, kind)?;
     let bits = || bytes.iter().rev().fold(0, |bits, &byte| (bits << 8) | u64::from(byte));
     let float = |x: f64| match x {
@@ -116,7 +139,8 @@ fn value(reader: &mut Reader, kind: u32) -> Result<Value, Fault> {
     };
     Ok(match kind {
         STRING => String::from_utf8_lossy(bytes).into(),
-        7 => (bits() != 0).into(),
+        BOOL if bits() > 1 => damaged!("a truth value in the metadata is {}", bits()),
+        BOOL => (bits() == 1).into(),
         1 => (bits() as i8).into(),
         3 => (bits() as i16).into(),
         5 => (bits() as i32).into(),

@@ -4,7 +4,7 @@ mod metadata;
 mod text;
 
 use crate::{
-    Checkpoint, Fault, Format, InFile, MAX_TENSORS, Result, damaged, ensure, json,
+    Checkpoint, Fault, Format, InFile, MAX_NAME_LEN, MAX_TENSORS, Result, damaged, ensure, json,
     mapped::Mapped,
     parts::{self, Place},
     reader::{Reader, within},
@@ -74,8 +74,10 @@ impl<'a> Header<'a> {
         let mut reader = self.reader;
         let mut records = (0..self.tensor_count).map(|_| Record::read(&mut reader)).collect::<Result<Vec<_>, _>>()?;
         let alignment = self.number("general.alignment")?.unwrap_or(32);
-        let Some(alignment) = u32::try_from(alignment).ok().filter(|n| n.is_power_of_two()).map(|n| n as usize) else {
-            damaged!("the alignment {alignment} is not a 32-bit power of two");
+        // The specification allows the one, and llama.cpp the other.
+        let is_valid = |n: &u32| *n > 0 && n.is_multiple_of(8) || n.is_power_of_two();
+        let Some(alignment) = u32::try_from(alignment).ok().filter(is_valid).map(|n| n as usize) else {
+            damaged!("the alignment {alignment} is no 32-bit multiple of 8 or power of two");
         };
         let file_len = file.bytes().len();
         let data = (file_len - reader.0.len()).next_multiple_of(alignment)..file_len;
@@ -107,7 +109,7 @@ struct Record<'a> {
 
 impl<'a> Record<'a> {
     fn read(reader: &mut Reader<'a>) -> Result<Self, Fault> {
-        let name = metadata::text(reader)?;
+        let name = metadata::text(reader, MAX_NAME_LEN)?;
         let dimensions = reader.u32()?;
         if dimensions > 4 {
             damaged!("tensor {} has {dimensions} dimensions", printable(name));

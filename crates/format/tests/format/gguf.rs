@@ -104,6 +104,19 @@ fn end_tokens_templates_and_sampling_are_read() {
 }
 
 #[test]
+fn what_the_specification_allows_and_llama_cpp_never_writes_is_read() {
+    let inner = [0, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 7, 7];
+    let nested = Gguf::default().array("tool.lists", 9, 2, &inner.repeat(2)).int("tool.next", 5).open();
+    assert_eq!(nested.config["tool.next"], 5);
+
+    let (folder, payload) = (Folder::new(), 1.5f32.to_le_bytes());
+    let mut bytes = Gguf::default().int("general.alignment", 40).tensor("w", 0, &[1], &[]).bytes();
+    bytes.resize(120, 0);
+    folder.write("m.gguf", [&bytes[..], &payload].concat());
+    assert_eq!(folder.open().tensors["w"].to_f32().unwrap(), [1.5]);
+}
+
+#[test]
 fn a_file_may_have_no_tokenizer() {
     assert!(Gguf::default().open().text.vocabulary.is_none());
     for model in ["none", "no_vocab"] {
@@ -127,7 +140,11 @@ fn bad_headers_are_refused() {
         (empty().int("general.alignment", 0), "alignment"),
         (empty().array("k", 0, 1 << 60, &[]), "claims 1152921504606846976 elements"),
         (empty().array("k", 0, 1 << 21, &vec![0; 1 << 21]), "limit of 1048576 elements"),
-        (empty().array("k", 9, 1, &[0; 12]), "unknown type 9"),
+        (empty().array("k", 9, 1, &[9, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0].repeat(99)), "nested beyond the limit of 8"),
+        (empty().int(&"k".repeat(1 << 16), 1), "claims 65536 bytes in a name"),
+        (empty().tensor(&"w".repeat(1025), 0, &[1], &[0; 4]), "claims 1025 bytes in a name"),
+        (empty().key("k", 13, &[0; 8]), "unknown type 13"),
+        (empty().key("k", 7, &[2]), "truth value"),
         (empty().key("k", 8, &[255; 8]), "cut short"),
         (empty().text("tokenizer.ggml.model", "gpt2"), "0 tokens"),
         (with_tokens().int("tokenizer.ggml.eos_token_id", 6), "not among the 6 tokens"),

@@ -115,6 +115,9 @@ fn variables_have_the_precedence_of_huggingface_hub() {
     assert_eq!(read(&[("HF_HOME", "~"), ("HF_TOKEN", "")]).unwrap().token.unwrap(), "saved");
     assert_eq!(read(&[("HF_HOME", "~"), ("HF_TOKEN", "set")]).unwrap().token.unwrap(), "set");
     assert!(read(&[("HF_HUB_OFFLINE", "True")]).unwrap().offline && !read(&[("HF_HUB_OFFLINE", "0")]).unwrap().offline);
+    assert_eq!(read(&[("HF_HOME", "~"), ("HUGGING_FACE_HUB_TOKEN", "old")]).unwrap().token.unwrap(), "old");
+    assert_eq!(read(&[("HF_HOME", "~"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).unwrap().token, None);
+    assert!(read(&[("TRANSFORMERS_OFFLINE", "1")]).unwrap().offline);
     assert_eq!(read(&[("HF_ENDPOINT", "http://mirror")]).unwrap().endpoint, "http://mirror");
     assert_eq!(read(&[("HF_HUB_ETAG_TIMEOUT", "99999")]).unwrap().timeout.as_secs(), 600);
     assert_refused(read(&[("HF_HUB_DOWNLOAD_TIMEOUT", "soon")]), "HF_HUB_DOWNLOAD_TIMEOUT");

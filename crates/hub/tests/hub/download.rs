@@ -34,6 +34,17 @@ fn faults_are_survived_and_downloads_resume() {
 }
 
 #[test]
+fn a_rate_limit_is_waited_out_only_if_it_ends_soon() {
+    for header in ["ratelimit: \"resolvers\";r=0;t=280", "retry-after: 280"] {
+        let setup = Setup::new(&FOLDER);
+        setup.mock.state().faults.extend([Limited(header), Limited("retry-after: 0")]);
+        assert_refused(setup.fetch(""), "try again in 280 seconds");
+        assert_whole(&setup);
+        assert_eq!(setup.mock.offsets(), [0; 3]);
+    }
+}
+
+#[test]
 fn a_silent_server_times_out() {
     let mut setup = Setup::new(&FOLDER);
     setup.options.timeout = Duration::from_secs(2);

@@ -20,6 +20,8 @@ pub enum Fault {
     ChangeByte,
     Stall,
     Status(u16),
+    /// A 429 with this header.
+    Limited(&'static str),
 }
 
 pub struct Request {
@@ -140,6 +142,7 @@ fn answer(state: &State, request: &Request, store: &str, fault: Option<Fault>) -
     }
     match (fault, request.offset) {
         (Some(Fault::Status(status)), _) => bare(status, ""),
+        (Some(Fault::Limited(header)), _) => bare(429, &format!("{header}\r\n")),
         (Some(Fault::RefuseRange), _) => bare(416, ""),
         (Some(Fault::IgnoreRange), _) | (_, None) => (200, etag, body),
         (_, Some(at)) => {

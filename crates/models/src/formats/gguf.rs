@@ -24,6 +24,9 @@ pub const LAYOUT: Layout = Layout {
     head_order: HeadOrder::Tiled,
 };
 
+/// Names that converters have given to the usual order of weights.
+const LAYOUTS: [&str; 2] = ["reference", "Meta AI original pth"];
+
 /// The starts of keys that the tensors' shapes repeat, or that do not bear on text.
 const HARMLESS: &[&str] = &[
     "vocab_size",
@@ -32,7 +35,6 @@ const HARMLESS: &[&str] = &[
     "expert_shared_feed_forward_length",
     "rope.dimension_sections",
     "rope.scaling.finetuned",
-    "tensor_data_layout",
     "vision.",
     "mm.",
 ];
@@ -40,12 +42,16 @@ const HARMLESS: &[&str] = &[
 pub fn read(metadata: &Value, stored: &mut Stored) -> Result<(&'static Family, Spec)> {
     let metadata = Config::new(metadata)?;
     metadata.expect("general.type", "model")?;
+    metadata.expect("general.quantization_version", 2)?;
     // Weights in a rotated basis, under ordinary names.
     metadata.under("prism.").refuse_unread(&[])?;
     let architecture = metadata.text("general.architecture")?;
     let family = Family::of_gguf(architecture)?;
     let config = metadata.under(&format!("{architecture}."));
     config.expect("attention.causal", true)?;
+    if let Some(layout) = config.optional_text("tensor_data_layout")?.filter(|layout| !LAYOUTS.contains(layout)) {
+        return Err(config.unsupported("tensor_data_layout", layout));
+    }
     stored.skip(VISION, |name| name.starts_with("v.") || name.starts_with("mm."));
     let spec = (family.gguf)(&config, stored)?;
     config.refuse_unread(HARMLESS)?;
