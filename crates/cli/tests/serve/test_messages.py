@@ -75,6 +75,17 @@ def test_a_call_that_is_cut_short_is_left_out(script):
     assert (message.stop_reason, [block.type for block in message.content]) == ("max_tokens", ["thinking"])
 
 
+def test_consecutive_messages_of_one_role_are_one_turn(script):
+    apart = [{"role": "user", "content": "One"}, {"role": "user", "content": [{"type": "text", "text": "Two"}]}]
+    counted = script.anthropic.messages.count_tokens(model="any", messages=apart).input_tokens
+    assert counted == script.json("/tokenize", {"messages": [{"role": "user", "content": "One\nTwo"}]})["count"]
+
+
+def test_the_models_are_listed(script):
+    (model,) = script.anthropic.models.list()
+    assert script.anthropic.models.retrieve(model.id).display_name == model.id
+
+
 def test_a_schema(script):
     output = {"format": {"type": "json_schema", "schema": {"enum": ["a", "b"]}}}
     assert json.loads(create(script, False, output_config=output).content[-1].text) in ("a", "b")

@@ -76,7 +76,6 @@ pub struct Envelope<'a, C> {
     created: u64,
     model: &'a str,
     choices: &'a [C],
-    #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
 }
 

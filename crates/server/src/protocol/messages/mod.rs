@@ -83,7 +83,7 @@ fn add(message: Field, turns: &mut Vec<Turn>) -> Result<()> {
     let content = message.need("content")?;
     message.finish()?;
     if !content.value.is_array() {
-        turns.push(Turn::new(role, content.read()?));
+        push(Turn::new(role, content.read()?), turns);
         return Ok(());
     }
     let types: &[_] = if role == "assistant" { &["text", "thinking", "tool_use"] } else { &["text", "tool_result"] };
@@ -113,7 +113,18 @@ fn add(message: Field, turns: &mut Vec<Turn>) -> Result<()> {
         block.finish()?;
     }
     if turns.len() == before || !texts.is_empty() {
-        turns.push(Turn { text: texts.join("\n"), ..turn });
+        push(Turn { text: texts.join("\n"), ..turn }, turns);
     }
     Ok(())
+}
+
+/// Consecutive messages of one role are one turn.
+fn push(turn: Turn, turns: &mut Vec<Turn>) {
+    let Some(last) = turns.last_mut().filter(|last| last.role == turn.role) else { return turns.push(turn) };
+    if !last.text.is_empty() && !turn.text.is_empty() {
+        last.text.push('\n');
+    }
+    last.text += &turn.text;
+    last.reasoning += &turn.reasoning;
+    last.calls.extend(turn.calls);
 }
