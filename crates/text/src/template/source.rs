@@ -17,7 +17,7 @@ pub(super) const CHECKED: &str = "_lowbeam_checked";
 pub(super) const COPIED: &str = "_lowbeam_copied";
 
 /// Drops a BOM, reads every line ending as `\n`, turns `generation` blocks (which only tell a trainer what to score)
-/// into plain scopes, and passes what `set` assigns through [`checked`] or [`copied`]. Line numbers stay.
+/// into plain scopes, and passes whatever gets a name through [`checked`] or [`copied`]. Line numbers stay.
 pub(super) fn prepare(text: &str) -> Result<String, Error> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let (mut prepared, mut done) = (String::new(), 0);
@@ -47,6 +47,12 @@ pub(super) fn prepare(text: &str) -> Result<String, Error> {
                     edit(last.end_offset, last.end_offset, "))");
                 }
             }
+            (Token::BlockEnd, [(Token::Ident("macro" | "call" | "with" | "for"), _), .., (_, last)]) => {
+                let names = bound_names(&tag).join(",");
+                if !names.is_empty() {
+                    edit(last.end_offset, last.end_offset, &format!(" %}}{{% set _lowbeam = {CHECKED}([{names}])"));
+                }
+            }
             (Token::BlockEnd, _) => {}
             _ => {
                 elifs += usize::from(matches!(token, Token::Ident("elif")));
@@ -59,6 +65,23 @@ pub(super) fn prepare(text: &str) -> Result<String, Error> {
         }
     }
     Ok(prepared + &text[done..])
+}
+
+/// The names that a tag gives to values, and perhaps a few more. A loop over a plain name makes no new values.
+fn bound_names<'a>(tag: &[(Token<'a>, Span)]) -> Vec<&'a str> {
+    let name = |pair: &[(Token<'a>, Span)]| match (&pair[0].0, &pair[1].0) {
+        (Token::Ident(name), Token::Comma | Token::ParenClose | Token::Assign | Token::Ident("in")) => Some(*name),
+        _ => None,
+    };
+    let end = tag.iter().position(|(token, _)| matches!(token, Token::Ident("in"))).map_or(tag.len(), |at| at + 1);
+    let is_plain = |(token, _): &(Token, Span)| match token {
+        Token::Ident(word) => *word != "recursive",
+        token => matches!(token, Token::Dot),
+    };
+    if matches!(tag[0].0, Token::Ident("for")) {
+        return tag[..end].windows(2).filter_map(name).filter(|_| !tag[end..].iter().all(is_plain)).collect();
+    }
+    tag.windows(2).filter_map(name).filter(|&name| name != "not").collect()
 }
 
 /// The value itself, once its depth is checked and its size paid for. Comparing, printing and dropping all recurse.

@@ -114,6 +114,10 @@ fn runaway_templates_meet_a_limit() {
         (repeat("{% set n.x = [n.x] %}"), "nests"),
         (repeat("{% set n.x = n %}"), "nests"),
         (repeat("{% set n.x = [n.x, n.x] %}"), "limit of work"),
+        ("{% macro f(a, b) %}{{ a == b }}{{ f([a, a], [b, b]) }}{% endmacro %}{{ f(1, 1) }}".into(), "limit of work"),
+        ("{% for a in [1] recursive %}{{ loop([[a, a]]) }}{% endfor %}".into(), "limit of work"),
+        ("{% for a in [[a, a]] %}".repeat(40) + &"{% endfor %}".repeat(40), "limit of work"),
+        ("{% with a = [a, a] %}".repeat(40) + &"{% endwith %}".repeat(40), "limit of work"),
     ] {
         assert_refused(text(&template), words);
     }
