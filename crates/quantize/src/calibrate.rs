@@ -3,9 +3,9 @@
 
 use crate::{
     Result,
-    blocks::{Block, Blocks, Swaps, difference},
+    blocks::{Block, Blocks, Swaps},
     matrix::{Inputs, Pending},
-    moments::Moments,
+    moments::{Moments, Samples},
     output::Output,
     survey::Survey,
 };
@@ -60,10 +60,11 @@ fn encode_block(
         if x.is_empty() {
             continue;
         }
-        let missing = difference(&blocks.tap(block, &streams.original, &site, &mut routes, &Swaps::new())?, &x);
+        let original = blocks.tap(block, &streams.original, &site, &mut routes, &Swaps::new())?;
         let ends_block = matches!(site.names[..], [(_, value)] if is_added_last(blocks, block, value));
-        let residual = ends_block.then(|| difference(&streams.original, &streams.encoded));
-        let moments = Moments::aimed(&x, blocks.width(site.x), &missing, residual.as_deref())?;
+        let residual = ends_block.then_some((&streams.original[..], &streams.encoded[..]));
+        let samples = Samples { width: blocks.width(site.x), x, original, residual };
+        let moments = Moments::aimed(samples, site.names.iter().any(|(name, _)| pending.is_coarse(name)))?;
         for (name, _) in site.names {
             if let Some(encoded) = pending.encode(name, Inputs::Measured(&moments))? {
                 output.add(&encoded)?;

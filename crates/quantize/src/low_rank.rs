@@ -11,7 +11,9 @@ use crate::{
 use faer::{Col, ColMut, Mat, MatRef};
 use lowbeam_codec::BlrPath;
 
-const ROUNDS: usize = 64;
+pub const ROUNDS: usize = 64;
+/// With measured inputs the refinement decides the result, and more rounds only take time.
+pub const MEASURED_ROUNDS: usize = 16;
 const RIDGE: f32 = 0.03;
 const POWER_ITERATIONS: usize = 2;
 /// How far the inputs' mean squares are moved towards their mean.
@@ -36,13 +38,18 @@ struct Path {
 }
 
 /// An error `e` in a row costs `eᵀ · second · e`.
-pub fn encode(weights: MatRef<f32>, second: MatRef<f32>, (count, rank): (usize, usize)) -> Result<Vec<BlrPath>> {
+pub fn encode(
+    weights: MatRef<f32>,
+    second: MatRef<f32>,
+    (count, rank): (usize, usize),
+    rounds: usize,
+) -> Result<Vec<BlrPath>> {
     let width = weights.ncols();
     let mean = (0..width).map(|c| second[(c, c)] / width as f32).sum::<f32>();
     let sizes = Col::from_fn(width, |c| ((1.0 - SHRINK) * second[(c, c)] / mean + SHRINK).sqrt());
     let (mut left, mut paths) = (weights.to_owned(), Vec::new());
     for _ in 0..count {
-        let mut path = factorise(scaled(left.as_ref(), None, Some(&sizes)), rank)?;
+        let mut path = factorise(scaled(left.as_ref(), None, Some(&sizes)), rank, rounds)?;
         path.g = Col::from_fn(width, |c| path.g[c] / sizes[c]);
         path.refit(product(left.as_ref(), second).as_ref(), second)?;
         left -= path.dense();
@@ -116,13 +123,13 @@ impl Factor {
     }
 }
 
-fn factorise(mut target: Mat<f32>, rank: usize) -> Result<Path> {
+fn factorise(mut target: Mat<f32>, rank: usize, rounds: usize) -> Result<Path> {
     let (rows, cols, mut rng) = (target.nrows(), target.ncols(), fastrand::Rng::with_seed(0));
     let size = (target.norm_l2() / (rows as f32 * cols as f32).sqrt()).max(1e-30);
     target *= faer::Scale(1.0 / size);
     let mut gaussian = |_, _| (0..12).map(|_| rng.f32()).sum::<f32>() - 6.0;
     let [mut outer, mut inner] = [rows, cols].map(|count| Factor::nearest(Mat::from_fn(rank, count, &mut gaussian)));
-    for pull in (0..ROUNDS).map(|round| round as f32 / (ROUNDS - 1) as f32) {
+    for pull in (0..rounds).map(|round| round as f32 / (rounds - 1) as f32) {
         outer = outer.next(&inner, target.transpose(), pull)?;
         inner = inner.next(&outer, target.as_ref(), pull)?;
     }
@@ -233,7 +240,7 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(7);
         let mut gaussian = |_, _| (-2.0 * (1.0 - rng.f32()).ln()).sqrt() * (std::f32::consts::TAU * rng.f32()).cos();
         let weights = Mat::from_fn(512, 512, &mut gaussian);
-        let paths = encode(weights.as_ref(), Mat::identity(512, 512).as_ref(), (1, 256)).unwrap();
+        let paths = encode(weights.as_ref(), Mat::identity(512, 512).as_ref(), (1, 256), ROUNDS).unwrap();
         let decoded = Tensor::from_blr("w", &paths).unwrap().to_f32().unwrap();
         let error = (crate::algebra::rows(&decoded, 512) - &weights).squared_norm_l2() / weights.squared_norm_l2();
         println!("{error}");

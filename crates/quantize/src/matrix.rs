@@ -43,6 +43,11 @@ impl Pending {
         self.matrices.contains_key(name)
     }
 
+    /// Whether a matrix will lose so much that the model's activations stray far from the original's.
+    pub fn is_coarse(&self, name: &str) -> bool {
+        self.matrices.get(name).is_some_and(|(_, target)| target.codec == Codec::Blr)
+    }
+
     pub fn usage(&self, name: &str) -> &[f64] {
         if self.tables.iter().any(|table| table == name) { &self.usage } else { &[] }
     }
@@ -86,7 +91,9 @@ fn encode(source: &Tensor, target: Target, inputs: Inputs, usage: &[f64]) -> Res
         let guess = moments.is_none().then(|| Mat::from_fn(cols, cols, |i, j| if i == j { sizes[i] } else { 0.0 }));
         let second = moments.map(|moments| &moments.second).or(guess.as_ref()).expect("one of the two is there");
         let shape = low_rank::shape(count, cols, target.bits, target.paths);
-        return Ok(Tensor::from_blr(source.name(), &low_rank::encode(rows(&weights, cols), second.as_ref(), shape)?)?);
+        let rounds = if moments.is_some() { low_rank::MEASURED_ROUNDS } else { low_rank::ROUNDS };
+        let paths = low_rank::encode(rows(&weights, cols), second.as_ref(), shape, rounds)?;
+        return Ok(Tensor::from_blr(source.name(), &paths)?);
     }
 
     let widths = if codec == Codec::VbitRo { widths(&row_weights(&matrix, usage), target.bits) } else { Vec::new() };
