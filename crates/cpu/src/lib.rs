@@ -87,7 +87,7 @@ impl Cpu {
         let (deterministic, mut available) = (options.deterministic, Isa::available());
         let refused = deterministic && options.isa == Some(Isa::Amx);
         ensure!(!refused, "AMX gives prompts other bits than decoding has: use avx512, or leave out --deterministic");
-        available.retain(|&isa| isa != Isa::Amx || options.isa == Some(Isa::Amx));
+        available.retain(|&isa| isa != Isa::Amx || !deterministic);
         let isa = options.isa.unwrap_or(available[0]);
         ensure!(available.contains(&isa), "this CPU does not run {isa} kernels: use {}", available[0]);
         let amx = if isa == Isa::Amx { Amx::detect() } else { options.emulate_amx.then_some(Amx::EMULATED) };
