@@ -167,6 +167,9 @@ fn read_templates(folder: &Path, text: &mut TextAssets) -> Result<()> {
         if !jinja || source.trim_start().to_ascii_lowercase().starts_with("<!doctype") {
             sniff::refuse_placeholder(source.as_bytes()).in_file(&path)?;
         }
+        // Blank lines that an editor left after the last block would end every prompt.
+        let blank_end = source.trim_end().ends_with("%}") && source[source.trim_end().len()..].contains('\n');
+        let source = if blank_end { format!("{}\n", source.trim_end()) } else { source };
         text.add_template(&name, source.replace("\r\n", "\n"));
     }
     let none = |text: &TextAssets| text.chat_template.is_none() && text.named_templates.is_empty();

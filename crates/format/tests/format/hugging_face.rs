@@ -83,6 +83,15 @@ fn pythons_numbers_a_bom_and_crlf_are_accepted() {
 }
 
 #[test]
+fn blank_lines_after_a_templates_last_block_are_dropped() {
+    let folder = Folder::with_hf("llama");
+    for (saved, read) in [("{% endif %}\r\n\r\n  \n", "{% endif %}\n"), ("{{ a }}\n\n", "{{ a }}\n\n")] {
+        folder.write("chat_template.jinja", saved);
+        assert_eq!(folder.open().text.chat_template.unwrap(), read);
+    }
+}
+
+#[test]
 fn templates_are_found_in_transformers_order() {
     let folder = Folder::with_hf("llama");
     let templates = || {
