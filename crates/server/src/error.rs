@@ -67,6 +67,11 @@ impl Error {
         json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": self.code } })
     }
 
+    /// In a stream of Responses. The event has the cause at its top, and the official client raises only on an `error` key.
+    pub fn event(&self, code: Option<&str>) -> Value {
+        json!({ "type": "error", "code": code, "message": self.message, "param": null, "error": self.openai()["error"] })
+    }
+
     pub fn anthropic(&self) -> Value {
         let kind = match self.status {
             401 => "authentication_error",

@@ -1,11 +1,7 @@
 //! What a proxy before several servers has to know of the protocols.
 
-use crate::{
-    error::Error,
-    limits,
-    protocol::{Events, merge},
-};
-use serde_json::{Value, json};
+use crate::{error::Error, limits, protocol::Events};
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 pub const BODY_BYTES: usize = limits::BODY_BYTES;
@@ -69,14 +65,10 @@ impl Failure {
     /// The last event of a stream.
     pub fn event(self, path: &str) -> Vec<u8> {
         let (error, mut events) = (self.error(), Events::default());
-        let body = error.for_path(path);
         match path {
-            "/v1/messages" => events.typed(&body),
-            "/v1/responses" => {
-                let cause = json!({ "type": "error", "code": error.code, "message": error.message, "param": null });
-                events.typed(&merge(cause, body));
-            }
-            _ => events.data(&body),
+            "/v1/messages" => events.typed(&error.anthropic()),
+            "/v1/responses" => events.typed(&error.event(error.code)),
+            _ => events.data(&error.openai()),
         }
         events.0
     }
@@ -99,6 +91,7 @@ pub fn metrics(pages: &[(String, String)]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use serde_json::json;
 
     fn key(request: Value) -> Option<String> {
         conversation(request.to_string().as_bytes())

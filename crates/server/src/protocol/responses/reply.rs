@@ -144,8 +144,7 @@ impl Reply for Responses {
 
     fn fail(&mut self, run: &Run, error: &Error, events: &mut Events) {
         let cause = json!({ "code": "server_error", "message": error.message, "param": null });
-        // The event's type has the cause at its top, and the official client raises only on an `error` key.
-        self.send("error", merge(cause.clone(), error.openai()), events);
+        self.send("error", error.event(Some("server_error")), events);
         let response = merge(self.response(run, "failed"), json!({ "error": cause }));
         self.send("response.failed", json!({ "response": response }), events);
     }
