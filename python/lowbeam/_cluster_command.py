@@ -38,13 +38,14 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str]) -> int:
     options, serving = _parser().parse_known_args(arguments)
     try:
-        key, *_ = _native.server_settings(serving)
+        key, *_, drain = _native.server_settings(serving)
         if not importlib.util.find_spec("ray"):
             raise LowbeamError("Ray is not installed; install lowbeam with its `ray` extra")
+        options.host = "127.0.0.1" if options.host == "localhost" else options.host
         options.port, loopback = _check_address(options.host, options.port, options.address is None)
         if key is None and not loopback:
             _tell(f"warning: anyone who can reach port {options.port} can use this server; set LOWBEAM_API_KEY")
-        _serve(options, serving)
+        _serve(options, serving, drain)
     except (LowbeamError, OSError) as error:
         _tell(f"error: {str(error).removeprefix('error: ')}")
         return 2 if isinstance(error, InvalidOptionError) else 1
@@ -68,7 +69,7 @@ def _check_address(host: str, port: int, ours: bool) -> tuple[int, bool]:
     return port, address.is_loopback
 
 
-def _serve(options: argparse.Namespace, serving: list[str]) -> None:
+def _serve(options: argparse.Namespace, serving: list[str], drain: int) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")
     if options.address is None:
@@ -100,7 +101,7 @@ def _serve(options: argparse.Namespace, serving: list[str]) -> None:
             signal.signal(stopping, lambda *_: stop.set())
         _tell(f"listening on http://{f'[{options.host}]' if ':' in options.host else options.host}:{options.port}")
         stop.wait()
-        _tell(f"stopping: answers under way have {_native.DRAIN_SECONDS} s")
+        _tell(f"stopping: answers under way have {drain} s")
         serve.delete(NAME)
     except KeyboardInterrupt:
         serve.delete(NAME)

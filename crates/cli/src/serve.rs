@@ -66,7 +66,7 @@ pub struct Args {
     /// How long answers under way may go on after SIGTERM or Ctrl-C
     #[arg(long, value_name = "SECONDS", default_value_t = Server::DRAIN.as_secs(), help_heading = "Safety")]
     #[arg(value_parser = value_parser!(u64).range(..=DAY))]
-    drain: u64,
+    pub drain: u64,
     #[command(flatten)]
     load: load::Options,
 }

@@ -45,7 +45,5 @@ mod _native {
     #[pymodule_export]
     const BODY_BYTES: usize = lowbeam_server::relay::BODY_BYTES;
     #[pymodule_export]
-    const DRAIN_SECONDS: u64 = lowbeam_server::Server::DRAIN.as_secs();
-    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

@@ -97,7 +97,8 @@ impl Keywords {
         builder = self.parsed("codec")?.into_iter().fold(builder, ModelBuilder::codec);
         builder = self.parsed("draft")?.into_iter().fold(builder, ModelBuilder::draft);
         if let Some(name) = self.take::<String>("prefill_device")? {
-            builder = builder.prefill_device((name != "off").then(|| parse::<Device>(&name)).transpose()?);
+            let device = (!name.eq_ignore_ascii_case("off")).then(|| parse::<Device>(&name));
+            builder = builder.prefill_device(device.transpose()?);
         }
         let caps = match self.take("max_memory")? {
             Some(Caps::Each(bytes)) => BTreeMap::from([("auto".into(), bytes)]),

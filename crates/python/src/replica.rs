@@ -14,12 +14,12 @@ fn parse(arguments: &[String]) -> PyResult<ServeArgs> {
     ServeArgs::for_replica(arguments).map_err(|error| raise(ErrorKind::InvalidOption, format!("{error:#}")))
 }
 
-/// Checks the arguments of `lowbeam serve`. Returns the API key, the sequences and the queue.
+/// Checks the arguments of `lowbeam serve`. Returns the API key, the sequences, the queue and the seconds to drain.
 #[pyfunction]
-pub fn server_settings(arguments: Vec<String>) -> PyResult<(Option<String>, usize, usize)> {
+pub fn server_settings(arguments: Vec<String>) -> PyResult<(Option<String>, usize, usize, u64)> {
     let args = parse(&arguments)?;
     let key = args.key().map_err(|error| raise(ErrorKind::InvalidOption, format!("{error:#}")))?;
-    Ok((key, args.sequences, args.queue))
+    Ok((key, args.sequences, args.queue, args.drain))
 }
 
 /// Serves until it is dropped.

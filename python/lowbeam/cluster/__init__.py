@@ -38,7 +38,7 @@ def application(
         raise InvalidOptionError("there must be at least one replica, and the maximum no less than the minimum")
     if gpus is not None and not 0 <= gpus < math.inf or cpus is not None and cpus < 1:
         raise InvalidOptionError("a replica needs at least one CPU, and no or more GPUs")
-    key, sequences, queue = _native.server_settings(arguments)
+    key, sequences, queue, drain = _native.server_settings(arguments)
     gpus = _gpus_each(gpus)
     cpus = cpus or (1 if gpus else _share_of_a_node(most))
 
@@ -52,14 +52,14 @@ def application(
         request_router_config=RequestRouterConfig(
             request_router_class=ROUTER, request_router_kwargs={"num_fallback_replicas": most - 1}
         ),
-        graceful_shutdown_timeout_s=_native.DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=drain,
         **_scaling(replicas, most, 0.75 * sequences),
     )
     ingress = serve.deployment(
         Ingress,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=most * sequences + max(queue, sequences) + 1,
-        graceful_shutdown_timeout_s=_native.DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=drain,
         **_scaling(1, math.ceil(most * sequences / STREAMS_AN_INGRESS), STREAMS_AN_INGRESS),
     )
     return ingress.bind(replica.bind(list(arguments), key, cpus, os.getcwd()))
