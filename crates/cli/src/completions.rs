@@ -1,6 +1,5 @@
 use anyhow::Result;
 use clap::CommandFactory;
-use std::io::Write;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -11,5 +10,5 @@ pub fn main(args: Args) -> Result<()> {
     // The generator panics if its reader goes away.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut crate::Command::command(), "lowbeam", &mut script);
-    Ok(std::io::stdout().write_all(&script)?)
+    crate::output::print(str::from_utf8(&script)?)
 }

@@ -3,6 +3,7 @@
 use lowbeam_conform::{Case, cases, check_each, check_steps};
 use lowbeam_cpu::{Cpu, Isa, Options};
 use lowbeam_plan::{Result, reference::Reference};
+use std::io::Write;
 
 fn cpu(isa: Isa, threads: usize, deterministic: bool) -> Cpu {
     Cpu::new(Options { threads: Some(threads), deterministic, isa: Some(isa), ..Options::default() }).unwrap()
@@ -19,7 +20,7 @@ fn is_among(case: &Case, kinds: &[&str]) -> bool {
 
 fn each_case(isa: Isa, check: impl Fn(&Case) -> Result<()>) {
     if !Isa::available().contains(&isa) {
-        return eprintln!("skipped: this CPU does not run {isa} kernels");
+        return writeln!(std::io::stderr(), "skipped: this CPU does not run {isa} kernels").unwrap();
     }
     check_each(&cases(), check).unwrap_or_else(|failures| panic!("{failures}"));
 }

@@ -60,8 +60,8 @@ fn time_counts_a_kernels_bytes_and_operations() {
 /// The wgpu crate runs every case and fixture. This is the way there from the command, with the picking of tokens.
 #[test]
 fn check_passes_on_wgpu_and_the_driver_adds_no_noise() {
-    if !bare("devices").succeeds().0.contains("wgpu:0") {
-        return eprintln!("skipped: there is no wgpu adapter");
+    if !has_wgpu() {
+        return;
     }
     for only in [&["--only", "fixture cmf/qwen3-q4tp", "--wgpu-baseline"][..], &["--only", "384"]] {
         let (stdout, stderr) =

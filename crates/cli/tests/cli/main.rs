@@ -4,16 +4,20 @@ mod batch;
 mod check;
 mod convert;
 mod damage;
+#[cfg(target_os = "linux")]
+mod disk;
 mod fixtures;
 mod hub;
 mod kernel;
 mod measure;
 mod placement;
+mod released;
 mod run;
 mod serve;
 mod skill_files;
 mod skills;
 mod support;
+mod surface;
 #[cfg(unix)]
 mod terminal;
 mod tune;

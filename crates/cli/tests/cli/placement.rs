@@ -11,21 +11,13 @@ fn run(args: &[&str]) -> std::process::Command {
     logits(fixture("hf/qwen3_5_moe"), &record(), &[&["-n", "8"], args].concat())
 }
 
-fn has_gpu() -> bool {
-    let found = bare("devices").succeeds().0.contains("wgpu:0");
-    if !found {
-        eprintln!("skipped: there is no wgpu adapter");
-    }
-    found
-}
-
 #[test]
 fn the_placement_is_printed_and_keeps_the_results() {
     let whole = run(&["--device", "cpu", "--deterministic"]).succeeds().0;
     let (split, told) = run(&["--device", "cpu,cpu", "--layers", "1", "--deterministic"]).succeeds();
     assert_has(&told, &["with the embedding, layer 0; cpu (", "with layers 1 to 2, the head"]);
     assert_eq!(split, whole);
-    if !has_gpu() {
+    if !has_wgpu() {
         return;
     }
     for (args, words) in [

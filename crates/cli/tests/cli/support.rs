@@ -22,6 +22,15 @@ pub fn bare(subcommand: &str) -> Command {
     command
 }
 
+/// Says so if there is none, past the test harness's capture.
+pub fn has_wgpu() -> bool {
+    let found = bare("devices").succeeds().0.contains("wgpu:0");
+    if !found {
+        let _ = writeln!(io::stderr(), "skipped: there is no wgpu adapter");
+    }
+    found
+}
+
 pub trait Expect {
     /// Stdout and stderr of a success.
     fn succeeds(&mut self) -> (String, String);
@@ -127,8 +136,12 @@ impl Scratch {
         path.to_str().unwrap().to_owned()
     }
 
-    /// Decompresses `cmf/NAME.cmf.gz` or all its shards, and returns the first file.
     pub fn unpack(&self, name: &str) -> PathBuf {
+        self.unpack_from(&fixture("cmf"), name)
+    }
+
+    /// Decompresses `NAME.cmf.gz` or all its shards, and returns the first file.
+    pub fn unpack_from(&self, folder: &Path, name: &str) -> PathBuf {
         let unpack = |packed: PathBuf| {
             let file = packed.file_name()?.to_str()?.strip_suffix(".gz")?;
             let rest = file.strip_prefix(name)?;
@@ -138,7 +151,7 @@ impl Scratch {
                 self.path().join(file)
             })
         };
-        files_in(&fixture("cmf")).into_iter().filter_map(unpack).min().unwrap()
+        files_in(folder).into_iter().filter_map(unpack).min().unwrap()
     }
 
     pub fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {

@@ -1,4 +1,4 @@
-use crate::support::{Expect, Scratch, assert_has, bare, files_in, fixture, lowbeam};
+use crate::support::*;
 use serde_json::Value;
 
 #[test]
@@ -13,8 +13,8 @@ fn refuses_what_cannot_be_tuned() {
 /// Which schedules win depends on the clock, so this asserts only what holds whichever do.
 #[test]
 fn tunes_on_wgpu_and_the_next_run_starts_from_the_winners() {
-    if !bare("devices").succeeds().0.contains("wgpu:0") {
-        return eprintln!("skipped: there is no wgpu adapter");
+    if !has_wgpu() {
+        return;
     }
     let cache = Scratch::new();
     let tune = |more: &[&str]| {

@@ -12,6 +12,7 @@ use lowbeam_cpu::Cpu;
 use lowbeam_place::{Member, Wishes};
 use lowbeam_plan::{Capacity, Plan, Result};
 use lowbeam_wgpu::Wgpu;
+use std::io::Write;
 use std::sync::Arc;
 
 const CAPACITY: Capacity = Capacity { rows: 256, outputs: 8, context: 4096, pages: 64, window_pages: 64, slots: 4 };
@@ -25,7 +26,7 @@ fn cpu() -> Member {
 
 fn gpu() -> Option<Member> {
     if lowbeam_wgpu::adapters().is_empty() {
-        eprintln!("skipped: there is no Vulkan, Metal or DirectX 12 adapter");
+        writeln!(std::io::stderr(), "skipped: there is no Vulkan, Metal or DirectX 12 adapter").unwrap();
         return None;
     }
     Some(Member::new("wgpu:0", Arc::new(Wgpu::new(Default::default()).unwrap())))

@@ -1,0 +1,104 @@
+"""The examples of the README and the docs, run in a folder where tiny fixtures have the names that they use."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import BINARY, ENVIRONMENT, FIXTURES, PATIENCE, ROOT, Server, lowbeam
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="the examples are for a POSIX shell")
+
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+COMMAND = re.compile(r"^(?:    )?((?:git diff \| |echo .* \| )?lowbeam (?!cluster).*|curl .*)$", re.MULTILINE)
+# These need a GPU, or minutes and gigabytes. Other tests run their like, and here only their options are checked.
+UNRUNNABLE = re.compile(r"cuda|wgpu|\bane\b|--shape|--time")
+LINKS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "hf/qwen3",
+    "openai-community/gpt2": "hf/gpt2",
+    "experts.gguf": "gguf/qwen3_moe-bf16.gguf",
+    "owner/fine-tune": "lora/qwen3-plain",
+    "adapters/law": "lora/qwen3-plain",
+    "adapters/law-v2": "lora/qwen3-plain",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    """Those in blocks, but for `cluster`, which the Python package's tests run."""
+    indented = [line for line in PAGES[page].splitlines() if line.startswith("    ")]
+    return [re.sub(" +# .*", "", line) for line in COMMAND.findall("\n".join(indented + blocks(page, "sh")))]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("examples")
+    for name, fixture in LINKS.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (shutil.copy if name.endswith(".gguf") else shutil.copytree)(FIXTURES.parent / fixture, folder / name)
+    assert lowbeam("convert", FIXTURES / "qwen3", "-o", folder / "model.cmf").returncode == 0
+    made = ["--from", folder / "adapters/law", "-o", folder / "code.skill.cmf"]
+    assert lowbeam("skill", "create", folder / "model.cmf", *made).returncode == 0
+    # A format is told by the content.
+    for name in ["base.cmf", "model.gguf", "big.gguf", "original.gguf"]:
+        shutil.copy(folder / "model.cmf", folder / name)
+    for name in ["wiki.txt", "notes.txt"]:
+        (folder / name).write_text(" ".join(map(str, range(300))))
+    (folder / "questions.jsonl").write_text(json.dumps({"prompt": "Hello"}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with Server(folder / "model.cmf", "--name", "any", "--skill-folder", folder / "adapters") as server:
+        yield server
+
+
+def run(command, folder):
+    path = {"PATH": f"{Path(BINARY).parent}:{os.environ['PATH']}", "no_proxy": "*"}
+    options = {"cwd": folder, "env": ENVIRONMENT | path, "timeout": PATIENCE}
+    result = subprocess.run(command, input=b"Hello", capture_output=True, **options)
+    assert result.returncode == 0, (command, result.stderr.decode())
+    return result.stdout
+
+
+@pytest.mark.parametrize("page", sorted(filter(commands, PAGES)))
+def test_commands(page, folder, server, monkeypatch):
+    monkeypatch.chdir(folder)
+    for command in commands(page):
+        if UNRUNNABLE.search(command):
+            assert b"Usage" in run(["sh", "-c", f"{command} --help"], folder)
+        elif command.startswith("lowbeam serve"):
+            with Server(*shlex.split(command.replace("--port 8080", ""))[2:]) as own:
+                assert own.json("/health")["status"] == "ok"
+        else:
+            command = command.replace("8080", str(server.port)).replace("localhost", "127.0.0.1")
+            run(["sh", "-c", command.replace("git diff", "cat").replace("curl", "curl --fail")], folder)
+
+
+def test_the_client_in_python(folder, server):
+    (example,) = blocks("server.md", "python")
+    assert run([sys.executable, "-c", example.replace("8080", str(server.port))], folder).strip()
+
+
+def test_rust_is_quoted_from_the_examples():
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "crates/lowbeam/examples").glob("*.rs"))
+    known = {line.strip() for line in source.splitlines()}
+    quoted = {line.strip() for page in PAGES for block in blocks(page, "rust") for line in block.splitlines()}
+    assert len(quoted) > 30 and not {line for line in quoted - known if not line.startswith("//")}
+
+
+@pytest.mark.parametrize("name", ["ask", "tour"])
+def test_the_examples_in_rust(name, folder):
+    example = Path(BINARY).parent / "examples" / name
+    if not example.exists():
+        pytest.skip("only `cargo test --workspace` builds the library's examples")
+    assert run([example], folder).strip()

@@ -1,0 +1,43 @@
+"""What programs may rely on: the recorded names and signatures, and the example of the docs."""
+
+import dataclasses
+import inspect
+import re
+
+from conftest import FIXTURES
+
+import lowbeam
+from lowbeam._cluster_command import _parser
+
+
+def signature(function):
+    """Without annotations, which Python's versions print differently."""
+    plain = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(plain))
+
+
+def describe(name, item):
+    yield name
+    if not inspect.isclass(item):
+        return
+    yield from (f"{name} is {base.__name__}" for base in item.__mro__[1:-1] if issubclass(item, Exception))
+    yield from (f"{name}.{field}" for field in getattr(item, "__annotations__", {}) if not field.startswith("_"))
+    for member, value in vars(item).items():
+        is_special = member.startswith("__") and inspect.isfunction(value) and not dataclasses.is_dataclass(item)
+        if is_special and "annotate" not in member or not member.startswith("_"):
+            yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
+
+
+def test_the_names_are_those_recorded():
+    found = {line for name in lowbeam.__all__ for line in describe(name, getattr(lowbeam, name))}
+    found |= {f"lowbeam cluster {option}" for option in re.findall(r"^  (--[\w-]+)", _parser().format_help(), re.M)}
+    recorded = set((FIXTURES.parent / "released/python.txt").read_text(encoding="utf-8").splitlines())
+    assert not recorded - found, "these are gone, which breaks programs"
+    assert not found - recorded, "add these to tests/released/python.txt"
+
+
+def test_the_example_of_the_docs(capsys):
+    page = (FIXTURES.parents[1] / "docs/python.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", (FIXTURES / "hf/qwen3").as_posix()), {})
+    assert re.search(r'"(Paris|Rome)"[^(]*\(\d+, 384\)\n$', capsys.readouterr().out)
