@@ -29,15 +29,20 @@ fn read_at_most(path: &Path, most: u64) -> Result<String> {
     if path == Path::new("-") {
         return read(io::stdin(), most).context("standard input");
     }
-    let file = File::open(path).map_err(anyhow::Error::from);
-    file.and_then(|file| read(file, most)).with_context(|| path.display().to_string())
+    let read = |file: File| check_size(file.metadata()?.len(), most).and_then(|()| read(file, most));
+    File::open(path).map_err(anyhow::Error::from).and_then(read).with_context(|| path.display().to_string())
+}
+
+fn check_size(bytes: u64, most: u64) -> Result<()> {
+    ensure!(bytes <= most, "it is over the limit of {} MiB; use a part", most >> 20);
+    Ok(())
 }
 
 /// Takes UTF-8, or UTF-16 with a byte order mark, drops the mark, and makes every line end in LF.
 fn read(source: impl Read, most: u64) -> Result<String> {
     let mut bytes = Vec::new();
     source.take(most + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= most, "it is over the limit of {} MiB; use a part", most >> 20);
+    check_size(bytes.len() as u64, most)?;
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks();
         let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();

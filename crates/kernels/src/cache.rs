@@ -95,4 +95,20 @@ mod tests {
             assert_eq!(cache.get(key), None);
         }
     }
+
+    /// Windows may refuse to replace a file that another thread is replacing.
+    #[cfg(unix)]
+    #[test]
+    fn writers_at_once_leave_a_whole_entry_at_every_moment() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, key) = (&Cache::new(folder.path().join("new")), Digest::of(&[b"a"]));
+        let write = move |byte: u8| {
+            for _ in 0..50 {
+                cache.put(key, &[byte; 10_000]).unwrap();
+                assert_eq!(cache.get(key).unwrap().len(), 10_000);
+            }
+        };
+        std::thread::scope(|scope| (0..3).for_each(|byte| drop(scope.spawn(move || write(byte)))));
+        assert_eq!(std::fs::read_dir(cache.folder()).unwrap().count(), 1);
+    }
 }

@@ -86,7 +86,7 @@ impl Config {
     }
 
     pub fn optional_number(&self, key: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {
-        let wanted = format!("a number from {:e} to {:e}", range.start(), range.end());
+        let wanted = format!("a number from {:?} to {:?}", range.start(), range.end());
         self.typed(key, &wanted, |value| value.as_f64().filter(|number| range.contains(number)))
     }
 
