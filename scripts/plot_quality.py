@@ -29,6 +29,9 @@ def main() -> None:
             _, label, colour, marker = next(series for series in SERIES if name.startswith(series[0]))
             point, text = (file["bytes"] / 1e6, file["kl"]), name.split(" ", 1)[1].removesuffix(", no data")
             marks[label] = panel.scatter(*point, color=colour, marker=marker, s=24)
+            if "dual-svid" in name:
+                # These lie too close for a label each.
+                text = "blr, dual-svid" if "blr 2" in name else ""
             left = name.endswith("IQ4_XS")
             style = {"textcoords": "offset points", "ha": "right" if left else "left", "color": colour, "size": 7}
             panel.annotate("--size" if text.startswith("size") else text, point, (-5 if left else 5, -2), **style)
