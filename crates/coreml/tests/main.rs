@@ -9,7 +9,7 @@ use std::{env, path::Path, process::Command};
 fn coremltools_finds_the_types_and_the_product() {
     let python = env::var_os("VIRTUAL_ENV").map_or("python3".into(), |own| Path::new(&own).join("bin/python"));
     if !Command::new(&python).args(["-c", "import coremltools"]).output().is_ok_and(|output| output.status.success()) {
-        return writeln!(std::io::stderr(), "skipped: the active Python has no coremltools").unwrap();
+        return drop(writeln!(std::io::stderr(), "skipped: the active Python has no coremltools"));
     }
     let (folder, mut command) = (tempfile::tempdir().unwrap(), Command::new(python));
     command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/check_package.py"));
@@ -40,5 +40,5 @@ fn the_neural_engine_passes_its_check_or_is_refused() {
         return opened.unwrap();
     }
     assert!(opened.unwrap_err().contains("has a Neural Engine"));
-    writeln!(std::io::stderr(), "skipped: there is no Neural Engine here").unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped: there is no Neural Engine here");
 }

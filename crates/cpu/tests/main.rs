@@ -20,7 +20,7 @@ fn is_among(case: &Case, kinds: &[&str]) -> bool {
 
 fn each_case(isa: Isa, check: impl Fn(&Case) -> Result<()>) {
     if !Isa::available().contains(&isa) {
-        return writeln!(std::io::stderr(), "skipped: this CPU does not run {isa} kernels").unwrap();
+        return drop(writeln!(std::io::stderr(), "skipped: this CPU does not run {isa} kernels"));
     }
     check_each(&cases(), check).unwrap_or_else(|failures| panic!("{failures}"));
 }

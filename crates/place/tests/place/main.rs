@@ -26,7 +26,7 @@ fn cpu() -> Member {
 
 fn gpu() -> Option<Member> {
     if lowbeam_wgpu::adapters().is_empty() {
-        writeln!(std::io::stderr(), "skipped: there is no Vulkan, Metal or DirectX 12 adapter").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped: there is no Vulkan, Metal or DirectX 12 adapter");
         return None;
     }
     Some(Member::new("wgpu:0", Arc::new(Wgpu::new(Default::default()).unwrap())))
