@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 from . import _native
 from .errors import InvalidOptionError, LowbeamError
@@ -43,6 +44,8 @@ def main(arguments: Sequence[str]) -> int:
             raise LowbeamError("Ray is not installed; install lowbeam with its `ray` extra")
         options.host = "127.0.0.1" if options.host == "localhost" else options.host
         options.port, loopback = _check_address(options.host, options.port, options.address is None)
+        if options.address not in (None, "auto", "local"):
+            _check_cluster(options.address)
         if key is None and not loopback:
             _tell(f"warning: anyone who can reach port {options.port} can use this server; set LOWBEAM_API_KEY")
         _serve(options, serving, drain)
@@ -67,6 +70,18 @@ def _check_address(host: str, port: int, ours: bool) -> tuple[int, bool]:
     except (OSError, ValueError, OverflowError) as error:
         raise LowbeamError(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from None
     return port, address.is_loopback
+
+
+def _check_cluster(address: str) -> None:
+    """Ray would try for minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.port is not None:
+            socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise LowbeamError(
+            f"no Ray cluster answers at {address} ({error}); start one with `ray start --head`, or leave out --address"
+        ) from None
 
 
 def _serve(options: argparse.Namespace, serving: list[str], drain: int) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -166,3 +167,10 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(pair):
 def test_wrong_options_are_refused_before_ray_starts(options, message):
     ended = subprocess.run([*COMMAND, LLAMA, *options.split()], env=ENVIRONMENT, capture_output=True, text=True)
     assert ended.returncode != 0 and message in ended.stderr and "Traceback" not in ended.stderr
+
+
+def test_an_address_without_a_cluster_is_refused():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        test_wrong_options_are_refused_before_ray_starts(f"--address {address}", f"no Ray cluster answers at {address}")
