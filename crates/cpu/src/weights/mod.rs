@@ -1,8 +1,10 @@
 //! A plan's matrices, repacked for the kernels.
 
+mod blocks;
 mod codes;
 mod narrow;
 mod outliers;
+mod products;
 mod rounded;
 mod scales;
 mod squares;

@@ -5,8 +5,9 @@
 //! signed sum of those activations, and one byte shuffle reads it for all 16 rows. To fit bytes without rounding, the
 //! tables sum `127 ± x`, one of them its low nibbles and another its high ones.
 
-use super::codes::{Block, GROUP, add_ternary_group};
+use super::blocks::{Block, GROUP};
 use super::outliers::{Outliers, add_outliers};
+use super::products::add_ternary_group;
 use super::{Ahead, Input, PREFETCH_BYTES};
 use crate::simd::{Bytes, Floats, LANES, Lanes, Quads, Simd, vectorized};
 use bytemuck::{Pod, Zeroable, cast, cast_slice};

@@ -1,7 +1,7 @@
 //! Rows of activations, rounded for the integer tiles that they will meet.
 
 use super::Tiles;
-use super::codes::{Block, GROUP};
+use super::blocks::{Block, GROUP};
 use super::narrow::{SignTables, tabulate};
 use super::squares::Squares;
 use crate::gemm::Left;

@@ -3,7 +3,8 @@
 //! The stored form is a list of 16-bit words (`halves`, then `half_mins`, then a ladder's rungs, three to a word) and a
 //! list of bytes (`subs`, then `sub_mins`; where both are nibbles they share a byte).
 
-use super::codes::{Codes, GROUP};
+use super::blocks::GROUP;
+use super::codes::Codes;
 use super::{Ahead, PREFETCH_BYTES};
 use crate::math::{exp2, exp2_rough};
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};

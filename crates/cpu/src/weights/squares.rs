@@ -4,7 +4,7 @@
 //!
 //! A task widens a few groups of all its tiles at a time, and every 32 rows of activations meet those in the cache.
 
-use super::codes::GROUP;
+use super::blocks::GROUP;
 use crate::memory::{Aligned, Shared};
 use crate::simd::amx::{Amx, Line, Square, Sums};
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};

@@ -1,8 +1,10 @@
 //! A matrix repacked without loss into tiles of 16 rows, each one run of memory: its scales, then its codes or floats.
 
-use super::codes::{Block, Codes, Diet, GROUP, Streamed};
+use super::blocks::{Block, Diet, GROUP};
+use super::codes::Codes;
 use super::narrow::Narrow;
 use super::outliers::{Outlier, Outliers};
+use super::products::Streamed;
 use super::scales::ScaleLayout;
 use super::squares::{LEAST_ROWS, Squares, Widened};
 use super::{Ahead, Arena, Input, PREFETCH_BYTES, Place};
