@@ -41,7 +41,7 @@ fn the_embedded_fixtures_are_the_projects() {
         }
         files_in(copy).iter().for_each(|file| compare(file, &original.join(file.file_name().unwrap())));
     }
-    compare(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures"), &fixture(""));
+    compare(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../probe/fixtures"), &fixture(""));
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! Tiny models in each format, against what transformers computed from them.
 
 use super::Check;
-use crate::logits::summarise;
 use anyhow::{Context, Result, ensure};
 use lowbeam_engine::{Engine, Limits, Request};
 use lowbeam_format::Checkpoint;
@@ -72,7 +71,8 @@ impl Fixture {
         let request = Request { prompt: prompt.clone(), transient: true, ..Request::default() };
         let rows = engine.record([Request { logits_from: Some(0), ..request.clone() }])?.remove(0).logits;
         let greedy = engine.record([Request { max_tokens, ..request }])?.remove(0).tokens;
-        let top: Vec<_> = rows.iter().map(|row| summarise(row).0).collect();
+        let best = |row: &[f32]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap_or(0);
+        let top: Vec<_> = rows.iter().map(|row| best(row)).collect();
 
         let (expected, tolerance) = (&record.last_logits, self.tolerance);
         let mean = expected.iter().sum::<f32>() / expected.len() as f32;

@@ -2,7 +2,6 @@
 //!
 //! Each plan repeats one op over weights or state of its own, more of them than any cache holds.
 
-use crate::output::{bar, print_line, print_table};
 use anyhow::{Context, Result, ensure};
 use lowbeam_codec::{Codec, Tensor};
 use lowbeam_plan::{
@@ -55,14 +54,14 @@ pub struct Trial {
 /// One op in one shape of step.
 #[derive(serde::Serialize)]
 pub struct Timing {
-    name: String,
-    rows: usize,
-    depth: usize,
-    microseconds: f64,
-    bytes_per_second: f64,
-    bus_share: Option<f64>,
-    flops: Option<f64>,
-    flops_share: Option<f64>,
+    pub name: String,
+    pub rows: usize,
+    pub depth: usize,
+    pub microseconds: f64,
+    pub bytes_per_second: f64,
+    pub bus_share: Option<f64>,
+    pub flops: Option<f64>,
+    pub flops_share: Option<f64>,
 }
 
 pub fn trials(gpu: bool) -> Vec<Trial> {
@@ -74,39 +73,18 @@ pub fn trials(gpu: bool) -> Vec<Trial> {
     linears.into_iter().chain([attention, delta]).map(trial).collect()
 }
 
-/// Adds to `timings` until one fails.
-pub fn measure(trials: &[Trial], backend: &dyn Backend, timings: &mut Vec<Timing>) -> Result<()> {
+/// Adds to `timings` until one fails, and calls `done` after each.
+pub fn measure(trials: &[Trial], backend: &dyn Backend, timings: &mut Vec<Timing>, done: impl Fn()) -> Result<()> {
     let Some(first) = trials.first() else { return Ok(()) };
-    let bar = bar("timing", trials.len() as u64, "{pos} of {len}");
-    bar.tick();
     // The CPU times its bus on a plan's weights.
     let reader =
         Trial { name: String::new(), op: Op::Linear(Codec::F16), sizes: Sizes { bytes: GPU.bytes, ..first.sizes } };
     let bus = reader.compile(backend)?.0.measure_bandwidth();
     for trial in trials {
         trial.time(backend, bus, timings).with_context(|| trial.name.clone())?;
-        bar.inc(1);
+        done();
     }
     Ok(())
-}
-
-pub fn print(timings: &[Timing]) -> Result<()> {
-    let percent = |share: Option<f64>| share.map(|share| format!("{:.0}%", 100.0 * share)).unwrap_or_default();
-    let row = |timing: &Timing| {
-        [
-            timing.name.trim_start_matches("time ").into(),
-            timing.rows.to_string(),
-            timing.depth.to_string(),
-            format!("{:.1}", timing.microseconds),
-            format!("{:.1}", timing.bytes_per_second / 1e9),
-            percent(timing.bus_share),
-            timing.flops.map(|flops| format!("{:.3}", flops / 1e12)).unwrap_or_default(),
-            percent(timing.flops_share),
-        ]
-    };
-    let header = ["op", "rows", "depth", "µs", "GB/s", "of bus", "TFLOP/s", "of peak"].map(String::from);
-    print_line("")?;
-    print_table(&[header].into_iter().chain(timings.iter().map(row)).collect::<Vec<_>>())
 }
 
 impl Trial {

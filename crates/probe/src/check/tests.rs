@@ -74,7 +74,7 @@ fn failures(mut checks: Vec<Check>, only: &str, fault: fn(&mut Step)) -> Vec<Str
     let mut report = Report::default();
     checks
         .iter()
-        .zip(run_all(&checks, &Faulty(fault), 2))
+        .zip(run_all(&checks, &Faulty(fault), 2, || ()))
         .for_each(|(check, outcome)| report.add(&check.name, outcome));
     report.failures.into_iter().map(|failure| format!("{}: {}", failure.name, failure.cause)).collect()
 }
