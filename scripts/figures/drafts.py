@@ -1,19 +1,21 @@
-#!/usr/bin/env python3
-"""Measure what lookup gains on a rewrite and costs on free prose, and what a switch between two skills costs.
+"""What lookup gains on a rewrite and costs on free prose, and what a switch between two skills costs."""
 
-Two servers take turns, one with `--draft off`. Each figure is a median. Other options go to both.
-"""
-
-import argparse
 import contextlib
 import json
 import statistics
 import subprocess
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from . import loras
+from .lab import Lab
+from .page import ratio, speed
+
+MODEL = "SmolLM2-360M"
 TEXT = (
     "The ferry to Grey Island leaves the old harbour every Monday at seven in the mornig. The crossing takes about two "
     "hours in calm wether, and a little longer when the wind comes from the west. Passengers may bring bicyles and "
@@ -23,8 +25,8 @@ TEXT = (
 )
 # Each with its temperature. Greedy prose soon repeats itself, which would flatter lookup.
 PROMPTS = {
-    "rewrite": (f"Rewrite the following text with its spelling mistakes corrected.\n\n{TEXT}", 0.0),
-    "prose": ("Write a story about a lighthouse keeper who finds a message in a bottle.", 0.8),
+    "lookup on a rewrite": (f"Rewrite the following text with its spelling mistakes corrected.\n\n{TEXT}", 0.0),
+    "lookup on prose": ("Write a story about a lighthouse keeper who finds a message in a bottle.", 0.8),
 }
 
 
@@ -49,10 +51,10 @@ def post(url: str, **body: object) -> tuple[float, Any]:
     return time.perf_counter() - start, answer
 
 
-def compare(name: str, urls: list[str], rounds: int) -> None:
+def lookup(case: str, urls: list[str], rounds: int) -> list[float]:
     """The time of the first token, and so of the prompt, is left out."""
     speeds: list[list[float]] = [[], []]
-    (prompt, temperature), texts = PROMPTS[name], []
+    (prompt, temperature), texts = PROMPTS[case], []
     for turn in range(2 * rounds):
         side = (turn + turn // 2) % 2
         url = f"{urls[side]}/v1/chat/completions"
@@ -61,32 +63,23 @@ def compare(name: str, urls: list[str], rounds: int) -> None:
         speeds[side].append((answer["usage"]["completion_tokens"] - 1) / (whole - first))
         texts.append(answer["choices"][0]["message"]["content"])
     assert texts[::2] == texts[1::2], "lookup changed an answer"
-    ratio = statistics.median(on / off for off, on in zip(*speeds, strict=True))
-    off, on = map(statistics.median, speeds)
-    print(f"{name}: {off:.1f} tokens a second, {on:.1f} with lookup, ratio {ratio:.3f}\n{texts[0]}\n")
+    return [statistics.median(side) for side in speeds]
 
 
-def switch(url: str) -> None:
+def switch(url: str) -> list[float]:
+    """Requests of one token a second: with the last request's skill, and with the other."""
     times = [post(f"{url}/v1/completions", model=name, prompt=[1], max_tokens=1)[0] for name in "aabb" * 100]
-    switched, kept = (1000 * statistics.median(times[start::2]) for start in (0, 1))
-    print(f"one token: {kept:.2f} ms with the last request's skill, {switched:.2f} ms with the other")
+    return [1 / statistics.median(times[start::2]) for start in (1, 0)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--skills", nargs=2, metavar="PATH")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--lowbeam", default="target/release/lowbeam")
-    args, options = parser.parse_known_args()
-    command = [args.lowbeam, "serve", args.model, *options]
-    skills = [f"--skill={name}={path}" for name, path in zip("ab", args.skills or [], strict=False)]
-    with serve([*command, "--draft", "off", *skills]) as off, serve([*command, "--draft", "lookup"]) as lookup:
-        for name in PROMPTS:
-            compare(name, [off, lookup], args.rounds)
-        if skills:
-            switch(off)
-
-
-if __name__ == "__main__":
-    main()
+def drafts(lab: Lab, case: str) -> list[str]:
+    command = [str(lab.lowbeam), "serve", lab.model(f"{MODEL} Q4_0"), "--cpu-isa=avx2", f"--threads={lab.threads}"]
+    if case in PROMPTS:
+        with serve([*command, "--draft", "off"]) as off, serve([*command, "--draft", "lookup"]) as on:
+            before, after = lookup(case, [off, on], lab.rounds)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            skills = [f"--skill={name}={loras.write(Path(folder, name), loras.SIZES[MODEL])}" for name in "ab"]
+            with serve(command + skills) as url:
+                before, after = switch(url)
+    return [speed(before), speed(after), ratio(after, before)]

@@ -1,24 +1,23 @@
-#!/usr/bin/env python3
-"""Write random LoRAs of every projection, as PEFT saves them, for benchmarks."""
+"""Writes random LoRAs of every projection, as PEFT saves them."""
 
-import argparse
 import json
 import random
 import struct
 from pathlib import Path
 
-# Qwen3-8B's layers, and the widths of its residual, its keys and its feed-forward blocks.
-SIZES = [36, 4096, 1024, 12288]
+RANK = 16
+# A model's layers, and the widths of its residual, its keys and its feed-forward blocks.
+SIZES = {"qwen3-8b": [36, 4096, 1024, 12288], "SmolLM2-360M": [32, 960, 320, 2560]}
 
 
-def write(folder: Path, rank: int, sizes: list[int]) -> None:
+def write(folder: Path, sizes: list[int]) -> Path:
     layers, hidden, keys, wide = sizes
     shapes = {f"self_attn.{name}_proj": (keys if name in "kv" else hidden, hidden) for name in "qkvo"}
     shapes |= {"mlp.gate_proj": (wide, hidden), "mlp.up_proj": (wide, hidden), "mlp.down_proj": (hidden, wide)}
     header, end = {}, 0
     for layer in range(layers):
         for name, (rows, columns) in shapes.items():
-            for side, shape in (("A", (rank, columns)), ("B", (rows, rank))):
+            for side, shape in (("A", (RANK, columns)), ("B", (rows, RANK))):
                 start, end = end, end + 2 * shape[0] * shape[1]
                 key = f"base_model.model.model.layers.{layer}.{name}.lora_{side}.weight"
                 header[key] = {"dtype": "F16", "shape": shape, "data_offsets": [start, end]}
@@ -27,18 +26,5 @@ def write(folder: Path, rank: int, sizes: list[int]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     weights = (noise * (end // len(noise) + 1))[:end]
     (folder / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + weights)
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", type=Path, nargs="+", help="one for each LoRA")
-    parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--sizes", type=int, nargs=4, default=SIZES, metavar=("LAYERS", "HIDDEN", "KEYS", "WIDE"))
-    args = parser.parse_args()
-    for folder in args.folders:
-        write(folder, args.rank, args.sizes)
-
-
-if __name__ == "__main__":
-    main()
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}))
+    return folder

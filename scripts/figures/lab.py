@@ -1,0 +1,45 @@
+"""Runs lowbeam and llama.cpp's tools, and takes medians over rounds in which they alternate."""
+
+import json
+import statistics
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+PREFIX_TEST = "--serve --prefix 2000 -p 32 -n 16"
+
+
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    ended = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    if ended.returncode:
+        raise SystemExit(f"{' '.join(ended.args)} failed:\n{ended.stderr}")
+    return ended
+
+
+@dataclass
+class Lab:
+    lowbeam: Path
+    llama: Path
+    models: Path
+    text: Path
+    gpu: str
+    threads: int
+    rounds: int
+
+    def model(self, label: str) -> str:
+        """A label is a hub name, or the name of a GGUF file with spaces for some hyphens."""
+        return label if "/" in label else str(self.models / f"{label.replace(' ', '-')}.gguf")
+
+    def ours(self, command: str, *words: object, options: str = "") -> Any:
+        return json.loads(run(self.lowbeam, command, *words, *options.split(), "--json").stdout)
+
+    def on_cpu(self, *words: object, options: str) -> Any:
+        return self.ours("bench", *words, "--device", "cpu", "--threads", self.threads, "-r", 1, options=options)
+
+    def peer(self, tool: str, label: str, options: str) -> Any:
+        return json.loads(run(self.llama / tool, "-m", self.model(label), "-t", self.threads, *options.split()).stdout)
+
+    def medians(self, one_round: Callable[[], Sequence[float]]) -> list[float]:
+        return [statistics.median(column) for column in zip(*(one_round() for _ in range(self.rounds)), strict=True)]
