@@ -56,8 +56,7 @@ def serving(lab: Lab, model: str) -> list[str]:
 
     medians = lab.medians(one_round)
     [prefix] = lab.on_cpu(lab.model(model), options=PREFIX_TEST)
-    first = caching(prefix["cold_first_token_ms"], prefix["first_token_ms"]["p50"])
-    return [*versus(*medians[:2]), *versus(*medians[2:]), *first]
+    return [*versus(*medians[:2]), *versus(*medians[2:]), *caching(prefix)]
 
 
 def perplexity(lab: Lab, model: str, options: str) -> list[str]:

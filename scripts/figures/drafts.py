@@ -79,7 +79,7 @@ def drafts(lab: Lab, case: str) -> list[str]:
             before, after = lookup(case, [off, on], lab.rounds)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            skills = [f"--skill={name}={loras.write(Path(folder, name), loras.SIZES[MODEL])}" for name in "ab"]
+            skills = [f"--skill={name}={loras.write(Path(folder, name), MODEL)}" for name in "ab"]
             with serve(command + skills) as url:
                 before, after = switch(url)
     return [speed(before), speed(after), ratio(after, before)]

@@ -43,14 +43,13 @@ def vulkan(lab: Lab, shape: str, codec: str, peer_prefill: str, peer_decode: str
 def streams(lab: Lab, shape: str, codec: str) -> list[str]:
     [many], [prefix] = (bench(lab, shape, codec, options) for options in ("--serve -b 32", PREFIX_TEST))
     speeds = [speed(many[f"{kind}_tokens_per_second"]) for kind in ("total", "decode")]
-    first = caching(prefix["cold_first_token_ms"], prefix["first_token_ms"]["p50"])
-    return [*speeds, f"{many['inter_token_ms']['p50']:.1f} ms", *first]
+    return [*speeds, f"{many['inter_token_ms']['p50']:.1f} ms", *caching(prefix)]
 
 
 def costs(lab: Lab, shape: str, codec: str, test: str, added: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         if count := re.fullmatch(r"(\d+) LoRAs?", added):
-            paths = [loras.write(Path(folder, f"lora{i}"), loras.SIZES[shape]) for i in range(int(count[1]))]
+            paths = [loras.write(Path(folder, f"lora{i}"), shape) for i in range(int(count[1]))]
             added = " ".join(f"--skill {path}" for path in paths)
         [plain], [changed] = (bench(lab, shape, codec, options) for options in (test, f"{test} {added}"))
     before, after = plain["tokens_per_second"], changed["tokens_per_second"]

@@ -10,8 +10,8 @@ RANK = 16
 SIZES = {"qwen3-8b": [36, 4096, 1024, 12288], "SmolLM2-360M": [32, 960, 320, 2560]}
 
 
-def write(folder: Path, sizes: list[int]) -> Path:
-    layers, hidden, keys, wide = sizes
+def write(folder: Path, model: str) -> Path:
+    layers, hidden, keys, wide = SIZES[model]
     shapes = {f"self_attn.{name}_proj": (keys if name in "kv" else hidden, hidden) for name in "qkvo"}
     shapes |= {"mlp.gate_proj": (wide, hidden), "mlp.up_proj": (wide, hidden), "mlp.down_proj": (hidden, wide)}
     header, end = {}, 0

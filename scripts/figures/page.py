@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -49,5 +50,6 @@ def versus(ours: float, peer: float) -> list[str]:
     return [speed(ours), speed(peer), ratio(ours, peer)]
 
 
-def caching(cold: float, cached: float) -> list[str]:
+def caching(result: dict[str, Any]) -> list[str]:
+    cold, cached = result["cold_first_token_ms"], result["first_token_ms"]["p50"]
     return [f"{speed(cold)} ms", f"{speed(cached)} ms", ratio(cold, cached)]
