@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Quantise a model with lowbeam, llama.cpp and cortiq, score every file with `lowbeam eval`, and record the results.
 
 Files that the record has already are left out, so a run that was stopped goes on. plot_quality.py draws the record.
@@ -7,23 +6,17 @@ Files that the record has already are left out, so a run that was stopped goes o
 import argparse
 import json
 import os
-import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .figures.lab import run
+
 LLAMA_TYPES = ["Q4_0", "IQ4_XS", "Q4_K_M"]
 BLR_BITS = ["0.55", "1", "2"]
 # The windows of 512 tokens in llama.cpp's importance matrix.
 IMATRIX_WINDOWS = 48
-
-
-def run(*command: object) -> str:
-    environment = os.environ | {"CMF_GPU": "0"}
-    return subprocess.run(
-        list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, env=environment
-    ).stdout
 
 
 def recipes(args: argparse.Namespace, known: dict[str, Any]) -> Iterator[tuple[str, Path, list[list[object]]]]:
@@ -50,7 +43,7 @@ def recipes(args: argparse.Namespace, known: dict[str, Any]) -> Iterator[tuple[s
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m scripts.compare_quality", description=__doc__)
     parser.add_argument("name", help="the model's name in the record")
     for option, meaning in [
         ("--model", "a Hugging Face folder"),
@@ -67,6 +60,7 @@ def main() -> None:
     parser.add_argument("--lowbeam", default="target/release/lowbeam")
     parser.add_argument("--record", type=Path, default=Path("docs/quality.json"))
     args = parser.parse_args()
+    os.environ["CMF_GPU"] = "0"
     args.work.mkdir(parents=True, exist_ok=True)
     record = json.loads(args.record.read_text()) if args.record.exists() else {}
     known = record.setdefault(args.name, {})
@@ -77,7 +71,8 @@ def main() -> None:
         for command in commands:
             run(*command)
         print(f"{name}: made in {time.monotonic() - start:.0f} s", flush=True)
-        scores = json.loads(run(args.lowbeam, "eval", file, "--text", args.test, "--against", args.model, "--json"))
+        scored = run(args.lowbeam, "eval", file, "--text", args.test, "--against", args.model, "--json")
+        scores = json.loads(scored.stdout)
         kept = {key: float(f"{scores[key]:.4g}") for key in ("perplexity", "kl", "top1_agreement")}
         known[name] = {"bytes": file.stat().st_size} | kept
         partial = args.record.with_suffix(".partial")

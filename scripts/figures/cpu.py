@@ -60,7 +60,7 @@ def serving(lab: Lab, model: str) -> list[str]:
 
 
 def perplexity(lab: Lab, model: str, options: str) -> list[str]:
-    ours = lab.ours("eval", lab.model(model), "--text", lab.text, options=options)["perplexity"]
+    ours = lab.ours("eval", lab.model(model), "--text", lab.text, "--device", "cpu", options=options)["perplexity"]
     if options:
         return [f"{ours:.2f}", ""]
     log = run(lab.llama / "llama-perplexity", "-m", lab.model(model), "-f", lab.text, "-t", lab.threads).stderr

@@ -52,7 +52,7 @@ def post(url: str, **body: object) -> tuple[float, Any]:
 
 
 def lookup(case: str, urls: list[str], rounds: int) -> list[float]:
-    """The time of the first token, and so of the prompt, is left out."""
+    """Both speeds, less the time of the first token, and the median of the rounds' ratios, which drift hardly moves."""
     speeds: list[list[float]] = [[], []]
     (prompt, temperature), texts = PROMPTS[case], []
     for turn in range(2 * rounds):
@@ -63,7 +63,7 @@ def lookup(case: str, urls: list[str], rounds: int) -> list[float]:
         speeds[side].append((answer["usage"]["completion_tokens"] - 1) / (whole - first))
         texts.append(answer["choices"][0]["message"]["content"])
     assert texts[::2] == texts[1::2], "lookup changed an answer"
-    return [statistics.median(side) for side in speeds]
+    return [statistics.median(each) for each in (*speeds, [on / off for off, on in zip(*speeds, strict=True)])]
 
 
 def switch(url: str) -> list[float]:
@@ -76,10 +76,11 @@ def drafts(lab: Lab, case: str) -> list[str]:
     command = [str(lab.lowbeam), "serve", lab.model(f"{MODEL} Q4_0"), "--cpu-isa=avx2", f"--threads={lab.threads}"]
     if case in PROMPTS:
         with serve([*command, "--draft", "off"]) as off, serve([*command, "--draft", "lookup"]) as on:
-            before, after = lookup(case, [off, on], lab.rounds)
+            before, after, times = lookup(case, [off, on], lab.rounds)
     else:
         with tempfile.TemporaryDirectory() as folder:
             skills = [f"--skill={name}={loras.write(Path(folder, name), MODEL)}" for name in "ab"]
             with serve(command + skills) as url:
                 before, after = switch(url)
-    return [speed(before), speed(after), ratio(after, before)]
+        times = after / before
+    return [speed(before), speed(after), ratio(times, 1)]
