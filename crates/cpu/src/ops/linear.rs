@@ -2,15 +2,15 @@
 //!
 //! Routed rows are first sorted by expert, so that each matrix meets one run of rows. A plain stack is one such run.
 
+use super::Context;
 use super::adapter::{self, Addends};
 use super::low_rank::LowRank;
-use super::{Context, Scratch};
+use super::sums::Sums;
 use crate::gemm::Left;
 use crate::math::{activate, normalize};
 use crate::memory::{Aligned, Shared, grown};
-use crate::pool::Pool;
 use crate::simd::{LANES, Lanes, Simd, vectorized};
-use crate::weights::{Arena, Rounded, Slot, Term, Weight, Weights};
+use crate::weights::{Rounded, Slot, Weight, Weights};
 use lowbeam_plan::stage::{Projection, Stack};
 use lowbeam_plan::{Rows, WeightId};
 use std::ops::Range;
@@ -113,9 +113,32 @@ impl Workspace {
     }
 }
 
-impl<S: Simd> Context<'_, S> {
+impl<'a, S: Simd> Context<'a, S> {
+    /// The LoRAs' work on each run of sorted rows that share an expert and a skill.
+    fn adapter_jobs(&self, stack: &Stack, order: &[(u32, u32)]) -> Vec<adapter::Job<'a>> {
+        let Self { values, step, skills, .. } = *self;
+        let (shape, mut adapted, mut first) = (values.plan.shape(stack.projections[0].out), Vec::new(), 0);
+        let skill_of = |row: u32| {
+            let token = row as usize / shape.choices.unwrap_or(1);
+            step.span_of(if shape.rows == Rows::Tokens { token } else { step.outputs[token] as usize }).skill as usize
+        };
+        let rows = if step.spans.iter().any(|span| span.skill > 0) { order } else { &[] };
+        for run in rows.chunk_by(|a, b| a.0 == b.0 && skill_of(a.1) == skill_of(b.1)) {
+            let (rows, (expert, row)) = (first..first + run.len(), run[0]);
+            first = rows.end;
+            for (side, ids) in stack.sides().enumerate() {
+                let adapter =
+                    skills[skill_of(row)].as_ref().and_then(|skill| skill.adapters.get(ids.get(expert as usize)?));
+                adapted.extend(
+                    adapter.into_iter().flat_map(|adapter| adapter::Job { adapter, side, rows: rows.clone() }.split()),
+                );
+            }
+        }
+        adapted
+    }
+
     pub fn stack(&mut self, stack: &Stack, work: &mut Workspace) {
-        let Self { s, weights, values, step, skills, .. } = *self;
+        let Self { s, weights, values, .. } = *self;
         let (x, count) = (values.input(stack.x), values.output(stack.projections[0].out).rows);
         let route = stack.route.map(|route| values.input(route));
         let expert =
@@ -153,23 +176,7 @@ impl<S: Simd> Context<'_, S> {
         });
         let sorted = Left { data: if in_place { x.data } else { &*floats }, stride, rows: count };
 
-        let (shape, mut adapted, mut first) = (values.plan.shape(stack.projections[0].out), Vec::new(), 0);
-        let skill_of = |row: u32| {
-            let token = row as usize / shape.choices.unwrap_or(1);
-            step.span_of(if shape.rows == Rows::Tokens { token } else { step.outputs[token] as usize }).skill as usize
-        };
-        let rows = if step.spans.iter().any(|span| span.skill > 0) { &order[..] } else { &[] };
-        for run in rows.chunk_by(|a, b| a.0 == b.0 && skill_of(a.1) == skill_of(b.1)) {
-            let (rows, (expert, row)) = (first..first + run.len(), run[0]);
-            first = rows.end;
-            for (side, ids) in stack.sides().enumerate() {
-                let adapter =
-                    skills[skill_of(row)].as_ref().and_then(|skill| skill.adapters.get(ids.get(expert as usize)?));
-                adapted.extend(
-                    adapter.into_iter().flat_map(|adapter| adapter::Job { adapter, side, rows: rows.clone() }.split()),
-                );
-            }
-        }
+        let adapted = self.adapter_jobs(stack, order);
         addends.make(s, self.pool, &adapted, 2 * stack.projections.len(), sorted);
         low_rank.begin(s, self.pool, weights, sorted);
         grown(&mut sums.products, totals.products).fill([0.0; LANES]);
@@ -231,41 +238,5 @@ impl<S: Simd> Context<'_, S> {
                 }
             })
         });
-    }
-}
-
-/// The products of matrices that are sums of terms, made before the main pass.
-#[derive(Default)]
-struct Sums {
-    /// Whole tiles for each row.
-    products: Vec<Lanes>,
-    /// One term's results: for each tile, for each row.
-    term: Vec<Lanes>,
-    rounded: Rounded,
-}
-
-impl Sums {
-    fn add<S: Simd>(&mut self, s: S, pool: &mut Pool<Scratch>, arena: &Arena, term: &Term, x: Left, at: Range<usize>) {
-        let (Self { products, term: results, rounded }, tiles) = (self, &term.tiles);
-        rounded.clear();
-        let (slot, results) = (rounded.reserve(tiles, x.rows), grown(results, tiles.count() * x.rows));
-        let (filling, shared) = (rounded.filling(), Shared::new(results));
-        // SAFETY: each task has its own row.
-        pool.run(x.rows, |_, row| unsafe { filling.row(s, tiles, slot, row, &x.data[row * x.stride..][..tiles.cols]) });
-        let run = arena.tiles_a_task([tiles.count(), tiles.tile_bytes], x.rows, pool.threads());
-        pool.run(tiles.count().div_ceil(run), |scratch, task| {
-            let own = task * run..tiles.count().min((task + 1) * run);
-            // SAFETY: each task has its own tiles.
-            let out = unsafe { shared.part(own.start * x.rows, own.len() * x.rows) };
-            tiles.multiply(s, arena, own, rounded.input(slot, x), &mut scratch.tile, out);
-        });
-        let products = products[at].as_flattened_mut();
-        for (row, sum) in products.chunks_mut(products.len() / x.rows).enumerate() {
-            let y = results[row..].iter().step_by(x.rows).flatten();
-            match &term.rows {
-                Some(rows) => rows.iter().zip(y).for_each(|(&row, y)| sum[row as usize] += y),
-                None => sum.iter_mut().zip(y).for_each(|(sum, y)| *sum += y),
-            }
-        }
     }
 }

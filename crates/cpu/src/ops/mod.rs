@@ -8,6 +8,7 @@ pub mod delta;
 pub mod linear;
 mod low_rank;
 pub mod rows;
+mod sums;
 
 use crate::executor::LoadedSkill;
 use crate::memory::{Aligned, Shared};
