@@ -38,6 +38,13 @@ pub struct Export {
     pub model: Model,
 }
 
+impl Export {
+    /// Whether a CMF file stores its gains as these tensors do.
+    pub fn norms_match(&self, other: &Checkpoint) -> bool {
+        (self.arch["norm_style"] == "gemma") == (other.config["arch"]["norm_style"] == "gemma")
+    }
+}
+
 /// A layer's parts as CMF holds them, less the experts.
 const LAYER: &[Part] = {
     use {Part::*, Side::*};

@@ -47,12 +47,7 @@ pub fn changes(
     }
     let (tuned, original) = (export(from)?, original.map(export).transpose()?);
     Skill::new(&model.plan, &tuned.model.plan, BTreeMap::new())?;
-    let centred = |arch: &serde_json::Value| arch["norm_style"] == "gemma";
-    ensure!(
-        centred(&tuned.arch) == centred(&base.config["arch"]),
-        Model,
-        "the base stores its norms in another style: convert it again"
-    );
+    ensure!(tuned.norms_match(base), Model, "the base stores its norms in another style: convert it again");
     let known = original.map_or(base.tensors.clone(), |original| {
         original.tensors.into_iter().map(|(tensor, _)| (tensor.name().into(), tensor)).collect()
     });
