@@ -4,11 +4,11 @@ use crate::Cuda;
 use crate::driver::{Allocation, Graph, Kernel, Mailbox, Stream};
 use crate::memory::{Arena, BLOCK_BYTES, GRAIN_BYTES, Slabs};
 use lowbeam_codec::Matrix;
-use lowbeam_gpu::{Args, Bucket, Image, Model, Outline, Places, SMALLER_MODEL, STATE, Scratch, frame, lower};
-use lowbeam_kernels::{Schedule, Spec};
-use lowbeam_plan::{
-    CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value, ensure,
+use lowbeam_gpu::{
+    Args, Bucket, Image, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, Scratch, frame, lower,
 };
+use lowbeam_kernels::{Schedule, Spec};
+use lowbeam_plan::{CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::time::Instant;
@@ -37,11 +37,7 @@ pub struct Machine {
     /// The picks of the last two steps, by the parity of their tickets.
     mailboxes: [Mailbox; 2],
     logits: Vec<f32>,
-    /// The last step's rows of logits, and whether it was drafting.
-    outputs: (usize, bool),
-    steps: u64,
-    /// While profiling: the intervals so far, and the time at which the first began.
-    profile: Option<(Vec<Interval>, Option<u64>)>,
+    ledger: Ledger,
     /// By the slot of their skill; the model's have 0.
     weights: HashMap<u32, Vec<Allocation>>,
 }
@@ -96,9 +92,7 @@ impl Machine {
             scratch: (stream.allocate(scratch_bytes, "a step's scratch memory", SMALLER_CHUNK)?, scratch_bytes),
             mailboxes: [stream.mailbox(capacity.outputs)?, stream.mailbox(capacity.outputs)?],
             logits: Vec::new(),
-            outputs: (0, false),
-            steps: 0,
-            profile: None,
+            ledger: Ledger::default(),
             cuda,
             stream,
             model,
@@ -121,7 +115,7 @@ impl Machine {
         let (stamps, frame) = (memory.address(), self.frame.0.address());
         let mut scratch = Places::packed(self.scratch.0.address(), needs).scratch;
         scratch.insert(Scratch::Counters, stamps + stamp_bytes as u64);
-        let places = Places { frame, stamps: self.profile.as_ref().map(|_| stamps), scratch };
+        let places = Places { frame, stamps: self.ledger.profile.as_ref().map(|_| stamps), scratch };
 
         let (launches, _) = lower(&self.model, schedules, *deterministic, outline, places)?;
         let functions = modules
@@ -177,15 +171,10 @@ impl Machine {
         let program = &self.programs[outline];
         self.stream.upload(self.frame.0.address(), bytemuck::cast_slice(&self.words))?;
         self.stream.replay(&program.graph)?;
-        if let Some((intervals, origin)) = &mut self.profile {
+        if let Some(profile) = &mut self.ledger.profile {
             let mut stamps = vec![0u64; program.names.len()];
             self.stream.download(program.stamps, &mut stamps)?;
-            intervals.extend(lowbeam_gpu::intervals(
-                program.names.iter(),
-                &stamps,
-                *origin.get_or_insert(stamps[0]),
-                1e-9,
-            ));
+            profile.add(program.names.iter(), &stamps, 1e-9);
         }
         Ok(())
     }
@@ -240,10 +229,14 @@ impl Executor for Machine {
         self.copy_states(step)?;
         outline.iter().try_for_each(|outline| self.run(outline))?;
         if step.ends() {
-            (self.steps, self.outputs) = (self.steps + 1, (step.outputs.len(), step.drafting));
-            self.stream.post(self.model.picked, step.picks.len(), &mut self.mailboxes[self.steps as usize % 2])?;
+            self.ledger.end(step);
+            self.stream.post(
+                self.model.picked,
+                step.picks.len(),
+                &mut self.mailboxes[self.ledger.steps as usize % 2],
+            )?;
         }
-        Ok(Ticket(self.steps))
+        Ok(Ticket(self.ledger.steps))
     }
 
     fn write(&mut self, value: Value, numbers: &[f32]) -> Result<()> {
@@ -257,12 +250,11 @@ impl Executor for Machine {
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
-        ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
-        self.logits_of(0..self.outputs.0)
+        self.logits_of(self.ledger.outputs(ticket)?)
     }
 
     fn logits_of(&mut self, outputs: Range<usize>) -> Result<&[f32]> {
-        let (address, len) = self.model.logits(outputs, self.outputs)?;
+        let (address, len) = self.ledger.logits(&self.model, outputs)?;
         self.cuda.modules.device.enter()?;
         self.logits.resize(len, 0.0);
         self.stream.download(address, &mut self.logits)?;
@@ -300,9 +292,8 @@ impl Executor for Machine {
     }
 
     fn wait_for_picks(&mut self, ticket: Ticket) -> Result<&[u32]> {
-        ensure!(ticket.0 <= self.steps && ticket.0 + 2 > self.steps, "only the last two steps' picks are kept");
         self.cuda.modules.device.enter()?;
-        self.mailboxes[ticket.0 as usize % 2].read()
+        self.mailboxes[self.ledger.mailbox(ticket)?].read()
     }
 
     fn measure_bandwidth(&mut self) -> Option<f64> {
@@ -311,14 +302,14 @@ impl Executor for Machine {
 
     fn start_profile(&mut self) -> Result<()> {
         self.cuda.modules.device.enter()?;
-        self.profile = Some((Vec::new(), None));
+        self.ledger.profile = Some(Profile::default());
         self.forget_programs()
     }
 
     fn take_profile(&mut self) -> Result<Vec<Interval>> {
         self.cuda.modules.device.enter()?;
         self.forget_programs()?;
-        Ok(self.profile.take().unwrap_or_default().0)
+        Ok(self.ledger.take_profile())
     }
 }
 

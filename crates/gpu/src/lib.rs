@@ -8,6 +8,7 @@ mod adapters;
 mod args;
 mod attention;
 pub mod frame;
+mod ledger;
 mod lower;
 mod memory;
 mod model;
@@ -22,7 +23,8 @@ mod tune_steps;
 
 pub use args::{ARGS_BYTES, Args};
 pub use frame::Bucket;
-pub use lower::{Launch, Places, Scratch, intervals, lower};
+pub use ledger::{Ledger, Profile};
+pub use lower::{Launch, Places, Scratch, lower};
 pub use memory::{Memory, Nowhere, SMALLER_MODEL, weight_bytes};
 pub use model::{Kept, Model, STATE};
 pub use outline::Outline;

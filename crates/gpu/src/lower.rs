@@ -8,7 +8,7 @@ use crate::outline::{Outline, Slice};
 use crate::schedules::Schedules;
 use lowbeam_kernels::{Schedule, Spec, Target};
 use lowbeam_plan::stage::{Map, Recur, Stage};
-use lowbeam_plan::{HeadOrder, Index, Interval, Plan, Result, Rope, Rows, Value};
+use lowbeam_plan::{HeadOrder, Index, Plan, Result, Rope, Rows, Value};
 use std::collections::{BTreeMap, HashMap};
 
 /// The columns that a block takes where no norm ties a row together.
@@ -62,23 +62,6 @@ impl Places {
         let scratch = needs.into_iter().map(take).collect();
         Self { frame: end, stamps: None, scratch }
     }
-}
-
-/// The launches' intervals, from the ticks at which each began and the last ended.
-pub fn intervals<'a>(
-    names: impl Iterator<Item = &'a String>,
-    ticks: &[u64],
-    origin: u64,
-    tick: f64,
-) -> impl Iterator<Item = Interval> {
-    let seconds = move |from: u64, to: u64| to.saturating_sub(from) as f64 * tick;
-    let interval = move |(name, two): (&String, &[u64])| Interval {
-        name: name.clone(),
-        lane: String::new(),
-        start: seconds(origin, two[0]),
-        seconds: seconds(two[0], two[1]),
-    };
-    names.zip(ticks.windows(2)).map(interval)
 }
 
 pub struct Lowering<'a> {

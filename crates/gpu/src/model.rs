@@ -160,13 +160,6 @@ impl Model {
         Ok(self.addresses[self.buffers.home_of(value, len)?])
     }
 
-    /// The address and the length of some of a step's rows of logits, of which it has `count`.
-    pub fn logits(&self, rows: Range<usize>, (count, drafting): (usize, bool)) -> Result<(u64, usize)> {
-        ensure!(rows.start <= rows.end && rows.end <= count, "the last step has {count} rows of logits, not {rows:?}");
-        let width = self.plan.output_width();
-        Ok((self.address(self.plan.logits(drafting)) + (4 * rows.start * width) as u64, rows.len() * width))
-    }
-
     /// For decoding one token.
     pub(crate) fn attention_spec(&self, attend: &Attend) -> AttentionSpec {
         let (layer, rope) = (&attend.attention, attend.q.rope.as_ref().or(attend.k.rope.as_ref()));

@@ -146,7 +146,7 @@ pub trait Executor: Send {
 
     /// Times each kernel of the steps that follow, which may slow them.
     fn start_profile(&mut self) -> Result<()> {
-        Err(Error("this device has no profiler: use --device cpu or cuda".into()))
+        Err(Error("this device has no profiler: use --device cpu, cuda or wgpu".into()))
     }
 
     /// Ends the profile.

@@ -3,7 +3,7 @@
 use crate::Wgpu;
 use crate::memory::{Caches, Holding, Store, room};
 use crate::program::Program;
-use lowbeam_gpu::{Args, Image, Launch, Model, Outline, Places, STATE, frame, lower};
+use lowbeam_gpu::{Args, Image, Launch, Ledger, Model, Outline, Places, Profile, STATE, frame, lower};
 use lowbeam_kernels::{Schedule, Spec};
 use lowbeam_plan::{
     CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value, ensure,
@@ -32,11 +32,7 @@ pub struct Machine {
     /// The picks of the last two steps, by the parity of their tickets.
     mailboxes: [Mailbox; 2],
     logits: Vec<f32>,
-    /// The last step's rows of logits, and whether it was drafting.
-    outputs: (usize, bool),
-    steps: u64,
-    /// While profiling: the intervals so far, and the time at which the first began.
-    profile: Option<(Vec<Interval>, Option<u64>)>,
+    ledger: Ledger,
 }
 
 struct Mailbox {
@@ -74,9 +70,7 @@ impl Machine {
             words: Vec::new(),
             mailboxes: [mailbox()?, mailbox()?],
             logits: Vec::new(),
-            outputs: (0, false),
-            steps: 0,
-            profile: None,
+            ledger: Ledger::default(),
             wgpu,
         };
         Ok((machine, images))
@@ -147,8 +141,8 @@ impl Machine {
         }
     }
 
-    fn open_mailbox(&mut self, ticket: u64) -> Result<&[u32]> {
-        let (device, mailbox) = (&self.wgpu.device, &mut self.mailboxes[ticket as usize % 2]);
+    fn open_mailbox(&mut self, which: usize) -> Result<&[u32]> {
+        let (device, mailbox) = (&self.wgpu.device, &mut self.mailboxes[which]);
         if let Some((submission, request)) = mailbox.pending.take() {
             device.wait(submission)?;
             device.collect(&mailbox.buffer, &request, bytemuck::cast_slice_mut(&mut mailbox.tokens))?;
@@ -165,12 +159,9 @@ impl Machine {
         encoder.resolve_query_set(stamps, 0..times.len() as u32, &resolved, 0);
         device.queue.submit([encoder.finish()]);
         device.read(&resolved, 0, bytemuck::cast_slice_mut(&mut times))?;
-        if let Some((intervals, origin)) = &mut self.profile {
-            let (names, tick) = (
-                dispatches.iter().map(|dispatch| &dispatch.name),
-                1e-9 * f64::from(device.queue.get_timestamp_period()),
-            );
-            intervals.extend(lowbeam_gpu::intervals(names, &times, *origin.get_or_insert(times[0]), tick));
+        if let Some(profile) = &mut self.ledger.profile {
+            let tick = 1e-9 * f64::from(device.queue.get_timestamp_period());
+            profile.add(dispatches.iter().map(|dispatch| &dispatch.name), &times, tick);
         }
         Ok(())
     }
@@ -212,18 +203,18 @@ impl Machine {
 impl Executor for Machine {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.check.check(step)?;
-        let (device, ticket) = (self.wgpu.device.clone(), self.steps + 1);
+        let (device, which) = (self.wgpu.device.clone(), (self.ledger.steps + 1) as usize % 2);
         let outline = &Outline::of(step, &self.model, &device.target);
         self.prepare(step, outline)?;
         if step.ends() {
-            self.open_mailbox(ticket)?;
+            self.open_mailbox(which)?;
         }
         let mut encoder = device.device.create_command_encoder(&Default::default());
         self.copy_states(step, &mut encoder)?;
         let program = self.programs.get(outline).filter(|_| !step.tokens.is_empty());
-        let mailbox = &self.mailboxes[ticket as usize % 2].buffer;
+        let mailbox = &self.mailboxes[which].buffer;
         let (stamps, pending) = device.guarded("running a step", || {
-            let stamps = program.filter(|_| self.profile.is_some()).map(|(program, _)| {
+            let stamps = program.filter(|_| self.ledger.profile.is_some()).map(|(program, _)| {
                 let count = program.dispatches.len() as u32 + 1;
                 device.device.create_query_set(&wgpu::QuerySetDescriptor {
                     label: None,
@@ -249,13 +240,13 @@ impl Executor for Machine {
             (stamps, step.ends().then(|| (submission, device.request(mailbox))))
         })?;
         if step.ends() {
-            let mailbox = &mut self.mailboxes[ticket as usize % 2];
+            let mailbox = &mut self.mailboxes[which];
             mailbox.pending = pending;
             mailbox.tokens.resize(step.picks.len(), 0);
-            (self.steps, self.outputs) = (ticket, (step.outputs.len(), step.drafting));
+            self.ledger.end(step);
         }
         stamps.map_or(Ok(()), |stamps| self.note_stamps(outline, &stamps))?;
-        Ok(Ticket(self.steps))
+        Ok(Ticket(self.ledger.steps))
     }
 
     fn write(&mut self, value: Value, numbers: &[f32]) -> Result<()> {
@@ -271,12 +262,11 @@ impl Executor for Machine {
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
-        ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
-        self.logits_of(0..self.outputs.0)
+        self.logits_of(self.ledger.outputs(ticket)?)
     }
 
     fn logits_of(&mut self, outputs: Range<usize>) -> Result<&[f32]> {
-        let (address, len) = self.model.logits(outputs, self.outputs)?;
+        let (address, len) = self.ledger.logits(&self.model, outputs)?;
         self.logits.resize(len, 0.0);
         self.wgpu.device.read(&self.store.heap, address, bytemuck::cast_slice_mut(&mut self.logits))?;
         Ok(&self.logits)
@@ -306,8 +296,7 @@ impl Executor for Machine {
     }
 
     fn wait_for_picks(&mut self, ticket: Ticket) -> Result<&[u32]> {
-        ensure!(ticket.0 <= self.steps && ticket.0 + 2 > self.steps, "only the last two steps' picks are kept");
-        self.open_mailbox(ticket.0)
+        self.open_mailbox(self.ledger.mailbox(ticket)?)
     }
 
     fn measure_bandwidth(&mut self) -> Option<f64> {
@@ -318,11 +307,11 @@ impl Executor for Machine {
         let device = &self.wgpu.device;
         let timed = device.device.features().contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES);
         ensure!(timed, "{} cannot time single kernels: leave the profile out", device.adapter);
-        self.profile = Some((Vec::new(), None));
+        self.ledger.profile = Some(Profile::default());
         Ok(())
     }
 
     fn take_profile(&mut self) -> Result<Vec<Interval>> {
-        Ok(self.profile.take().unwrap_or_default().0)
+        Ok(self.ledger.take_profile())
     }
 }
