@@ -1,8 +1,9 @@
 // Matrices of one layout times prepared rows, in cooperative matrices.
 //
-// Grid: x runs over blocks of TOKENS slots, y over the parts' tiles. For each chunk, every 32 threads decode one tile
-// into shared memory (in a pair, half of them take each matrix), and each subgroup multiplies DOWN by ACROSS
-// cooperative matrices. The sums pass through scratch memory on their way to the epilogue. Order: chunk after chunk.
+// Grid: x runs over blocks of TOKENS slots, y over the parts' tiles. Every 32 threads decode one tile into shared
+// memory (in a pair, half of them take each matrix), and each subgroup multiplies DOWN by ACROSS cooperative matrices.
+// While one half of a chunk is multiplied, the next is decoded and its inputs are loaded.
+// The sums pass through scratch memory on their way to the epilogue. Order: chunk after chunk.
 
 struct Args {
     frame: Frame,
@@ -31,14 +32,33 @@ const SHRINK = select(1.0 / 512.0, 1.0, FLOATS == 1u) * select(1.0, 1.0 / 2048.0
 
 var<workgroup> decoded: array<f16, ROWS * STRIDE>;
 
-fn result_of(m: Matrix, row: u32, sum: f32, slot: u32, first_chunk: u32) -> f32 {
-    var result = sum * (header_of(m, row).z * (UNIT / SHRINK));
+// The thread's share of columns 16j to 16j + 15, as they are reordered.
+fn decode(weights: ptr<function, Chunk>, m: Matrix, chunk: u32, j: u32, thread: u32, headers: vec4<f32>) {
+#for r 2
+    var x_$r = weights_of(weights, $ru, j, vec2(headers[2 * $r], headers[2 * $r + 1]));
+#if COLUMN_FACTORS
+    x_$r *= column_factors(m, 128u * chunk + 32u * (thread % 4u) + 4u * j);
+#end
+    let halves_$r = vec4<f16>(x_$r);
+#for i 4
+    decoded[(thread / 32u * 16u + thread % 32u / 4u + 8u * $r) * STRIDE + 16u * j + 4u * (thread % 4u) + $i] = halves_$r[$i];
+#end
+#end
+}
+
+fn shrunk_header(m: Matrix, row: u32) -> vec2<f32> {
+    let header = header_of(m, row);
+    return vec2(select(header.x * SHRINK, header.x + log2(SHRINK), SCALES == 4u), header.y);
+}
+
+fn outliers_times(m: Matrix, row: u32, slot: u32, first_chunk: u32) -> f32 {
+    var sum = 0.0;
     let range = outliers_of(m, row);
     for (var i = range.x; i < range.y; i++) {
         let outlier = outlier_at(m, i);
-        result += outlier.amount * f32(halves[a.operand.x / 2u + operand_index(a.width, slot, 128u * first_chunk + reordered(outlier.column))]);
+        sum += outlier.amount * f32(halves[a.operand.x / 2u + operand_index(a.width, slot, 128u * first_chunk + reordered(outlier.column))]);
     }
-    return result * float_at(a.slots, 2u * slot);
+    return sum;
 }
 
 @compute @workgroup_size(THREADS)
@@ -59,9 +79,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_i
     let side = thread / 2u / OUTPUT_ROWS;
     let own = matrix_at(side, select(addresses.xy, addresses.zw, side == 1u), select(part.rows, 1u, idle), select(part.cols, 0u, idle));
     let tile = min((first_row + thread / 2u % OUTPUT_ROWS) / 16u, own.tiles - 1u);
-#for r 2
-    let header_$r = header_of(own, 16u * tile + lane / 4u + 8u * $r).xy;
-#end
+    let headers = vec4(shrunk_header(own, 16u * tile + lane / 4u), shrunk_header(own, 16u * tile + lane / 4u + 8u));
 
     let top = subgroup / (TOKENS / (ACROSS * SIDE)) * DOWN * SIDE;
     let left = subgroup % (TOKENS / (ACROSS * SIDE)) * ACROSS * SIDE;
@@ -73,40 +91,38 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_i
 #end
     var weights: Chunk;
     if !idle { weights = load_chunk(own, tile, 0u, lane); }
-    for (var chunk = 0u; chunk < own.chunks; chunk++) {
-#for j 8
-        {
-            var factors = vec4(SHRINK);
-#if COLUMN_FACTORS
-            factors *= column_factors(own, 128u * chunk + 32u * (lane % 4u) + 4u * $j);
-#end
-#for r 2
-            let x_$r = vec4<f16>(weights_of(&weights, $ru, $ju, header_$r) * factors);
-#for i 4
-            decoded[(thread / 32u * 16u + lane / 4u + 8u * $r) * STRIDE + 16u * $j + 4u * (lane % 4u) + $i] = x_$r[$i];
-#end
-#end
-        }
-#end
-        weights = load_chunk(own, tile, min(chunk + 1u, own.chunks - 1u), lane);
 #for n ACROSS
-        let inputs_$n = a.operand.x / 2u + operand_index(a.width, first_slot + left + $n * SIDE, 128u * (input_chunk + chunk));
+    let inputs_$n = a.operand.x / 2u + operand_index(a.width, first_slot + left + $n * SIDE, 128u * input_chunk);
+#for k DEPTH
+    var right_$k_$n = coopLoad<Right>(&halves[inputs_$n + $k * SIDE * SIDE], SIDE);
 #end
-        workgroupBarrier();
+#end
+#for j 4
+    decode(&weights, own, 0u, $ju, thread, headers);
+#end
+    workgroupBarrier();
+    for (var chunk = 0u; chunk < own.chunks; chunk++) {
+        let next = min(chunk + 1u, own.chunks - 1u);
+        let coming = load_chunk(own, tile, next, lane);
+#for h 2
+        let ahead_$h = select(chunk, next, $h == 1);
 #for k DEPTH
         {
-#for n ACROSS
-            let right_$n = coopLoad<Right>(&halves[inputs_$n + $k * SIDE * SIDE], SIDE);
-#end
 #for m DOWN
-            let left_$m = coopLoadT<Left>(&decoded[(top + $m * SIDE) * STRIDE + $k * SIDE], STRIDE);
+            let left_$m = coopLoadT<Left>(&decoded[(top + $m * SIDE) * STRIDE + 64u * $h + $k * SIDE], STRIDE);
 #for n ACROSS
-            sums_$m_$n = coopMultiplyAdd(left_$m, right_$n, sums_$m_$n);
+            sums_$m_$n = coopMultiplyAdd(left_$m, right_$k_$n, sums_$m_$n);
 #end
 #end
+#for n ACROSS
+            right_$k_$n = coopLoad<Right>(&halves[inputs_$n + (128u * ahead_$h + 64u - 64u * $h + $k * SIDE) * SIDE], SIDE);
+#end
+            if $k * SIDE % 16u == 0u { decode(&weights, own, ahead_$h, 4u - 4u * $h + $k * SIDE / 16u, thread, headers); }
         }
 #end
+        weights = coming;
         workgroupBarrier();
+#end
     }
 
     let sums = a.sums.x / 4u + (block.y * a.slot_count + first_slot) * ROWS;
@@ -118,20 +134,38 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_i
     storageBarrier();
     let row = first_row + thread % OUTPUT_ROWS;
     if idle || row >= part.rows { return; }
-    for (var token = thread / OUTPUT_ROWS; token < TOKENS; token += 4u * (THREADS / OUTPUT_ROWS)) {
+    let first = matrix_at(0u, addresses.xy, part.rows, part.cols);
+    let second = matrix_at(PAIRED, select(addresses.xy, addresses.zw, PAIRED == 1u), part.rows, part.cols);
+    let factors = vec2(header_of(first, row).z, header_of(second, row).z) * (UNIT / SHRINK);
+    let bias = float_or(part.bias, row, 0.0);
+    let kind = select(part.activation, firstTrailingBit(ACTIVATIONS), countOneBits(ACTIVATIONS) == 1u);
+    let count = count_of(a.of_outputs);
+    for (var token = thread / OUTPUT_ROWS; token < TOKENS; token += 8u * (THREADS / OUTPUT_ROWS)) {
         // Loads come before stores, so that they are in flight together.
-#for i 4
+#for i 8
         let slot_$i = first_slot + token + $i * (THREADS / OUTPUT_ROWS);
         let at_$i = sums + (slot_$i - first_slot) * ROWS + thread % OUTPUT_ROWS;
+#if ROUTED
         let out_row_$i = word(a.slots, 2u * slot_$i + 1u);
-        let epilogue_$i = epilogue_of(part, select(out_row_$i, 0u, out_row_$i == NONE), row);
-        var results_$i = vec2(result_of(matrix_at(0u, addresses.xy, part.rows, part.cols), row, floats[at_$i], slot_$i, part.first_chunk), 0.0);
-#if PAIRED
-        results_$i.y = result_of(matrix_at(1u, addresses.zw, part.rows, part.cols), row, floats[at_$i + OUTPUT_ROWS], slot_$i, part.first_chunk + TWO_INPUTS * own.chunks);
+#else
+        let out_row_$i = select(NONE, slot_$i, slot_$i < count);
 #end
+        let out_$i = select(out_row_$i, 0u, out_row_$i == NONE) * part.stride + row;
+        var results_$i = vec2(floats[at_$i], floats[at_$i + PAIRED * OUTPUT_ROWS]) * factors;
+#if OUTLIERS
+        results_$i += vec2(outliers_times(first, row, slot_$i, part.first_chunk), outliers_times(second, row, slot_$i, part.first_chunk + TWO_INPUTS * own.chunks));
 #end
-#for i 4
-        if out_row_$i != NONE { finish(part, out_row_$i, row, results_$i, epilogue_$i); }
+        results_$i *= float_at(a.slots, 2u * slot_$i);
+#if ADAPTED
+        results_$i += vec2(float_or(part.first_addends, out_$i, 0.0), float_or(part.second_addends, out_$i, 0.0));
+#end
+        var times_$i = select(1.0, results_$i.y, PAIRED == 1u);
+        var plus_$i = 0.0;
+        if TIMES > PAIRED { times_$i = float_or(part.times, out_$i, 1.0); }
+        if PLUS == 1u { plus_$i = float_or(part.plus, out_$i, 0.0); }
+#end
+#for i 8
+        if out_row_$i != NONE { put(part.results, out_$i, fma(activate(kind, part.factor, results_$i.x + bias), times_$i, plus_$i)); }
 #end
     }
 }

@@ -69,13 +69,14 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
         }
         Spec::Gemm(product) => {
             let ((side, _), [down, across]) =
-                (device.matrices.unwrap_or((16, 32)), schedules::matrices(schedule, device));
+                (device.matrices.unwrap_or((16, 32)), schedules::matrices(product, schedule, device));
             text += "enable f16;\nenable wgpu_cooperative_matrix;\n";
             for (name, role) in [("Left", "f16, A"), ("Right", "f16, B"), ("Sums", "f32, C")] {
                 text += &format!("alias {name} = coop_mat{side}x{side}<{role}>;\n");
             }
             define_product(&mut constants, product, schedule, false);
-            define!(constants, SIDE = side, DEPTH = 128 / side, DOWN = down, ACROSS = across);
+            define!(constants, SIDE = side, DEPTH = 64 / side, DOWN = down, ACROSS = across);
+            define!(constants, TIMES = product.times, PLUS = product.plus, ACTIVATIONS = product.activations as usize);
             template!("gemm", "weights", "parts", "operand")
         }
         Spec::Prepare { .. } => {

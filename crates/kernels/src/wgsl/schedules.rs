@@ -12,10 +12,12 @@ pub(super) fn inputs(product: &Product) -> usize {
     1 + usize::from(product.parts[0].paired && (product.two_inputs || product.layouts[0].column_factors))
 }
 
-/// The cooperative matrices that a subgroup of `gemm` sums: down the weights' rows, and across the tokens.
-pub(super) fn matrices(schedule: &Schedule, device: Wgsl) -> [usize; 2] {
+/// The cooperative matrices that a subgroup of `gemm` sums: down the weights' rows, and across the tokens. Inputs cost
+/// more to load than weights, so subgroups share none unless each must keep to one matrix of a pair.
+pub(super) fn matrices(product: &Product, schedule: &Schedule, device: Wgsl) -> [usize; 2] {
     let (side, subgroup) = device.matrices.unwrap_or((16, 32));
-    let columns = (schedule.threads / subgroup / 2).clamp(1, schedule.tokens.div_ceil(side));
+    let columns =
+        (schedule.threads / subgroup / (1 + usize::from(product.two_inputs))).clamp(1, schedule.tokens.div_ceil(side));
     [subgroup * columns / 2 / side, schedule.tokens / columns / side]
 }
 
@@ -98,7 +100,7 @@ pub fn check(schedule: &Schedule, spec: &Spec, target: &Target, device: Wgsl) ->
             ensure!(side > 0, "this gemm needs cooperative matrices, which the target lacks");
             let fits = threads.is_power_of_two()
                 && threads >= 2 * subgroup.max(32)
-                && matrices(schedule, device).iter().all(|&count| count > 0);
+                && matrices(product, schedule, device).iter().all(|&count| count > 0);
             ensure!(fits, "{threads} threads are not a power of two of at least two subgroups");
             ensure!(
                 tokens == product.slot_size(target),
@@ -177,7 +179,7 @@ fn proposals(spec: &Spec, target: &Target, device: Wgsl) -> Vec<Schedule> {
     };
     let mut all: Vec<Schedule> = match spec {
         Spec::Gemv(product) => gemv(spec, product, target, device, &base),
-        Spec::Gemm(product) => with_threads(&[256, 128, 64], product.slot_size(target)),
+        Spec::Gemm(product) => with_threads(&[128, 256, 64], product.slot_size(target)),
         Spec::Attention(layer) => {
             let even = layer.group.div_ceil(layer.group.div_ceil(8));
             let units = layer.tokens * layer.kv_heads;
