@@ -133,10 +133,11 @@ fn codecs(list: &mut List) {
             d.plan.embed(table, Index::Token, 1.5)
         });
     }
-    for (paths, rank) in [(1, 8), (2, 40), (1, 136)] {
-        list.add(format!("linear blr, {paths} paths of rank {rank}"), BYTE, move |d| {
-            let weight = d.plan.weight(Tensor::random_blr("weights", 150, 200, paths, rank, 3)?.matrix()?);
-            let x = d.input(200, 1.0)?;
+    // CUDA cuts a wide input into slices.
+    for (cols, paths, rank) in [(200, 1, 8), (200, 2, 40), (200, 1, 136), (8704, 2, 24)] {
+        list.add(format!("linear blr of {cols} columns, {paths} paths of rank {rank}"), BYTE, move |d| {
+            let weight = d.plan.weight(Tensor::random_blr("weights", 150, cols, paths, rank, 3)?.matrix()?);
+            let x = d.input(cols, 1.0)?;
             d.plan.linear(x, weight, None)
         });
     }
@@ -166,6 +167,7 @@ fn fused(list: &mut List) {
         ([Q8TwoField, Q8TwoField, Q8Row], [72, 100], NormKind::Rms, Silu, 1.0),
         ([Q2tp, F16, Q1t], [64, 96], NormKind::Rms, Sigmoid, 1.0),
         ([Blr, Blr, Blr], [256, 392], NormKind::Rms, Silu, 1.0),
+        ([Q1g, Q1g, Blr], [128, 8192], NormKind::Rms, Silu, 1.0),
         ([Q1t, Q1g, Q1], [128, 608], NormKind::Rms, Silu, 1.0),
         ([VbitRo, Q4tp, Q1s], [64, 96], NormKind::Rms, Silu, 1.0),
         ([F16, F16, F16], [64, 96], NormKind::Rms, Silu, 3e5),
@@ -303,6 +305,15 @@ fn recurrent(list: &mut List) {
         list.add(format!("recurrent convolution of {width} by {taps}"), EXACT, move |d| {
             let (x, weights) = (d.input(width, 2.0)?, d.vector(width * taps, 0.0, 1.0));
             let convolved = d.plan.conv(x, Conv { taps, weights })?;
+            d.plan.activate(convolved, Activation::Silu)
+        });
+    }
+    for (codec, taps) in [(Codec::Q4tp, 4), (Codec::F16, 1)] {
+        list.add(format!("recurrent convolution by {taps} of a {codec} product"), HALF, move |d| {
+            let matrix = d.matrix(codec, 4500, 128)?;
+            let (x, weight) = (d.rounded_input(&matrix)?, d.plan.weight(matrix));
+            let (y, weights) = (d.plan.linear(x, weight, None)?, d.vector(4500 * taps, 0.0, 1.0));
+            let convolved = d.plan.conv(y, Conv { taps, weights })?;
             d.plan.activate(convolved, Activation::Silu)
         });
     }

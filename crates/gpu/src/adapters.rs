@@ -91,7 +91,7 @@ impl Lowering<'_> {
             // A block of CUDA's keeps its weights for as long as its rows share them.
             let block = if self.target.wgsl.is_some() { 1 } else { rows.div_ceil(64).min(16) };
             let (width, args) = (plan.shape(stack.x).width, self.adapter_args(stack, &shrunk, block));
-            let spec = Spec::Shrink { width, norm: norm.map(|norm| norm.kind) };
+            let spec = Spec::Shrink { width, norm: norm.map(DeviceNorm::way) };
             self.launch(format!("LoRA down {}x{width}", sides.len() * rank), spec, args, |_| {
                 [rows.div_ceil(block), rank / 4, sides.len()]
             })?;

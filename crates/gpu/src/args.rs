@@ -14,7 +14,14 @@ pub struct DeviceNorm {
     pub epsilon: f32,
 }
 
-#[derive(Default)]
+impl DeviceNorm {
+    /// Kernels take a bias only on the way of a layer norm, which reads the true kind from its arguments.
+    pub(crate) fn way(self) -> NormKind {
+        if self.bias == 0 { self.kind } else { NormKind::Layer }
+    }
+}
+
+#[derive(Clone, Default)]
 pub struct Args(Vec<u8>, bool);
 
 impl Args {

@@ -5,6 +5,7 @@ use crate::args::Args;
 use crate::frame::Bucket;
 use crate::model::{Kept, Loaded, Model};
 use crate::outline::{Outline, Slice};
+use crate::products::LoneRow;
 use crate::schedules::Schedules;
 use lowbeam_kernels::{Schedule, Spec, Target};
 use lowbeam_plan::stage::{Map, Recur, Stage};
@@ -80,12 +81,16 @@ pub struct Lowering<'a> {
     pub sorted: Option<(Value, usize)>,
     /// Of the launches being made.
     pub banks: [usize; 2],
+    /// The rows that the last pass left in the middle, which the next adds up.
+    pub summands: usize,
+    /// The last launch, if it is such.
+    pub lone_row: Option<LoneRow>,
+    pub launches: Vec<Launch>,
     kept: Option<Kept>,
     chosen: &'a Schedules,
     places: Places,
     needs: BTreeMap<Scratch, usize>,
     schedules: HashMap<Spec, Schedule>,
-    launches: Vec<Launch>,
 }
 
 /// Returns the launches, and the bytes of scratch memory that they need.
@@ -110,6 +115,8 @@ pub fn lower(
         shrunk: None,
         sorted: None,
         banks: [0; 2],
+        summands: 1,
+        lone_row: None,
         kept: None,
         chosen,
         places,
@@ -189,6 +196,7 @@ impl<'a> Lowering<'a> {
         grid: impl FnOnce(&Schedule) -> [usize; 3],
     ) -> Result<()> {
         let schedule = self.schedule(&spec)?;
+        self.lone_row = None;
         self.launches.push(Launch {
             name: name.into(),
             grid: grid(&schedule),
@@ -251,11 +259,11 @@ impl<'a> Lowering<'a> {
             }
             Stage::Attend(attend) => self.attend(attend, loaded),
             &Stage::Conv { x, ref conv, activation, .. } => {
-                let args = self
-                    .args()
-                    .addresses([self.address(x), loaded.vectors[0], self.address(out), self.kept_place(loaded)])
-                    .counts([width])
-                    .activation(activation);
+                let (x, places) = (self.address(x), [loaded.vectors[0], self.address(out), self.kept_place(loaded)]);
+                if self.convolve_in_gemv(x, conv.taps, |args| args.addresses(places).activation(activation))? {
+                    return Ok(());
+                }
+                let args = self.args().addresses([x]).addresses(places).counts([width]).activation(activation);
                 let blocks = |size: usize| if bucket.decoding { rows } else { rows / size + bucket.spans };
                 let spec = Spec::Conv { taps: conv.taps, decoding: bucket.decoding };
                 self.launch("convolution", spec, args, |s| [blocks(s.tokens), width.div_ceil(s.threads), 1])

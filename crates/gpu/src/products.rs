@@ -12,8 +12,17 @@ use lowbeam_plan::{NormKind, Op, Result};
 const RIDING_ROWS: usize = 256;
 /// The widest input of which `gemv` holds several rows and still has room to stream the weights.
 const FEW_COLUMNS: usize = 6656;
+/// The convolutions whose past `gemv` has registers for.
+const GEMV_TAPS: std::ops::RangeInclusive<usize> = 2..=4;
 
 type Group<'a> = (Variant, Vec<&'a Part>);
+
+/// A launch of CUDA's `gemv` whose first part makes the whole of the one row at `address`.
+pub struct LoneRow {
+    address: u64,
+    product: Product,
+    args: Args,
+}
 
 /// What the launches of a pass share.
 struct Setting<'a> {
@@ -30,10 +39,6 @@ struct Setting<'a> {
 }
 
 impl Setting<'_> {
-    fn choices(&self) -> usize {
-        self.product.routing.map_or(1, |routing| routing.top_k)
-    }
-
     /// The parts that can share a launch, for kernels that read one variant.
     fn groups(&self) -> Vec<Group<'_>> {
         let variants: std::collections::BTreeSet<Variant> =
@@ -65,7 +70,12 @@ impl Setting<'_> {
         let shape = |part: &&Part| {
             let chunk_bytes =
                 part.variants.iter().map(|variant| self.pass.layouts[variant.layout].chunk_bytes()).max().unwrap_or(0);
-            PartShape { rows: part.rows, cols: part.cols, paired: part.matrices[1] != 0, chunk_bytes }
+            PartShape {
+                rows: part.rows,
+                cols: part.cols / self.product.slices,
+                paired: part.matrices[1] != 0,
+                chunk_bytes,
+            }
         };
         Product {
             layouts,
@@ -81,7 +91,7 @@ impl Setting<'_> {
 
 fn name(kernel: &str, product: &Product) -> String {
     let rows: usize = product.parts.iter().map(|part| part.rows << usize::from(part.paired)).sum();
-    format!("{kernel} {rows}x{}", product.parts[0].cols)
+    format!("{kernel} {rows}x{}", product.parts[0].cols * product.slices)
 }
 
 impl Lowering<'_> {
@@ -93,15 +103,15 @@ impl Lowering<'_> {
         });
         let (own_input, choices) = (pass.input != Place::Middle, routing.map_or(1, |routing| routing.top_k));
         let norm = norm.filter(|_| own_input);
+        let lone = self.target.wgsl.is_none() && tokens == 1 && !self.deterministic && routing.is_none();
+        let slices = if lone && norm.is_none() { pass.slices() } else { 1 };
         let product = Product {
             layouts: Vec::new(),
             parts: Vec::new(),
             tokens,
             routing,
             two_inputs: false,
-            // WGSL takes a bias only on the way of a layer norm, which reads the true kind from its arguments.
-            norm: norm
-                .map(|norm| if norm.bias != 0 && self.target.wgsl.is_some() { NormKind::Layer } else { norm.kind }),
+            norm: norm.map(DeviceNorm::way),
             activations: 0,
             times: false,
             plus: false,
@@ -110,6 +120,9 @@ impl Lowering<'_> {
             alone: false,
             deterministic: self.deterministic,
             segments: 1,
+            slices,
+            summands: std::mem::replace(&mut self.summands, slices),
+            taps: 0,
         };
         let copies = if own_input && plan.shape(stack.x).choices.is_none() { choices } else { 1 };
         let x = self.place(pass.input, tokens * choices * pass.width);
@@ -161,7 +174,7 @@ impl Lowering<'_> {
         product: &Product,
         schedule: &Schedule,
     ) -> (Args, usize) {
-        let (rows, mut blocks) = (product.tokens * setting.choices(), 0);
+        let (rows, mut blocks) = (product.tokens * setting.product.choices(), 0);
         for (part, &own) in parts.iter().zip(&schedule.part_blocks) {
             let epilogue = &part.epilogue;
             let stride = if epilogue.out == Place::Middle { setting.pass.middle_width } else { epilogue.stride };
@@ -193,12 +206,28 @@ impl Lowering<'_> {
             let product = Product { alone, ..setting.product(parts, pass.layouts.clone()) };
             let spec = Spec::Gemv(product.clone());
             let schedule = self.schedule(&spec)?;
-            let stride = if copies == 1 { pass.width } else { 0 };
+            let stride = if copies == 1 { pass.width / product.slices } else { 0 };
             let args = self.args().addresses([x, self.optional(stack.route)]).counts([stride, count]);
             let (args, blocks) = self.parts(setting, args.norm(norm), parts, &product, &schedule);
-            self.launch(name("gemv", &product), spec, args, |_| [blocks, setting.choices(), 1])?;
+            self.launch(name("gemv", &product), spec, args.clone(), |_| [blocks, product.choices(), 1])?;
+            if let Place::Value(value) = parts[0].epilogue.out
+                && product.tokens * product.choices() == 1
+                && parts[0].rows == self.plan.shape(value).width
+            {
+                self.lone_row = Some(LoneRow { address: self.address(value), product, args });
+            }
         }
         Ok(())
+    }
+
+    /// Adds a convolution of the row at `x` to the last launch, if that is a `gemv` which makes it. Says whether it did.
+    pub fn convolve_in_gemv(&mut self, x: u64, taps: usize, append: impl FnOnce(Args) -> Args) -> Result<bool> {
+        let fits = |row: &mut LoneRow| row.address == x && self.bucket.rows == 1 && GEMV_TAPS.contains(&taps);
+        let Some(LoneRow { product, args, .. }) = self.lone_row.take_if(fits) else { return Ok(false) };
+        self.launches.pop();
+        let (name, spec) = (name("gemv", &product), Spec::Gemv(Product { taps, ..product }));
+        self.launch(name, spec, append(args), |schedule| [schedule.part_blocks.iter().sum(), 1, 1])?;
+        Ok(true)
     }
 
     fn gemv_by_variant(&mut self, setting: &Setting) -> Result<()> {
@@ -216,12 +245,12 @@ impl Lowering<'_> {
             let product = setting.product(&parts, layouts);
             let spec = Spec::Gemv(product.clone());
             let schedule = self.schedule(&spec)?;
-            let counts = [pass.width, count, copies, setting.choices(), layout, banks[0], banks[1]];
+            let counts = [pass.width, count, copies, setting.product.choices(), layout, banks[0], banks[1]];
             let args = self.args().addresses([x, self.optional(stack.route)]).counts(counts).norm(norm);
             let (args, blocks) = self.parts(setting, args, &parts, &product, &schedule);
             self.banks = banks;
             self.launch(name("gemv", &product), spec, args, |s| {
-                [blocks, product.tokens.div_ceil(s.tokens), setting.choices()]
+                [blocks, product.tokens.div_ceil(s.tokens), setting.product.choices()]
             })?;
         }
         Ok(())

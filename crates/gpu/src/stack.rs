@@ -15,6 +15,9 @@ use std::ops::Range;
 
 /// The experts that are repacked side by side.
 const EXPERTS_AT_ONCE: usize = 32;
+/// See [`Pass::slices`].
+const SLICES: usize = 4;
+const SLICED_COLUMNS: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Place {
@@ -34,6 +37,19 @@ pub struct Pass {
     /// The low byte of a matrix's handle is an index into these.
     pub layouts: Vec<Layout>,
     pub parts: Vec<Part>,
+}
+
+impl Pass {
+    /// Into how many slices one row's product may cut the columns, for the next pass to add up. blr's inner factors
+    /// have few rows, so for a wide input each block would otherwise read more of that than of the weights.
+    pub fn slices(&self) -> usize {
+        let inner = self.parts.iter().all(|part| part.epilogue.out == Place::Middle);
+        if inner && self.width >= SLICED_COLUMNS && self.width.is_multiple_of(SLICES * CHUNK_COLUMNS) {
+            SLICES
+        } else {
+            1
+        }
+    }
 }
 
 #[derive(Clone)]

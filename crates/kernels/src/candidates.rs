@@ -73,7 +73,8 @@ fn gemv(spec: &Spec, product: &Product, target: &Target) -> Vec<Schedule> {
     let mut all = Vec::new();
     for (threads, resident) in [(512, 2), (256, 2), (256, 4), (512, 1), (1024, 1)] {
         let base = Schedule { threads, resident, splits: 1, ..Schedule::default() };
-        let (room, most) = (target.shared_among(resident) - 256, if target.level < 80 { 1 } else { 8 });
+        let (room, most) =
+            (target.shared_among(resident) - 256, product.batch() * if target.level < 80 { 1 } else { 8 });
         let Some(base) = deepest(base, spec, target, room, most) else { continue };
         for waves in [1, 2, 4].into_iter().filter(|&waves| waves <= resident) {
             let part_blocks = deal(product, target, threads, waves);
@@ -163,6 +164,9 @@ mod tests {
             alone: true,
             deterministic: false,
             segments: 1,
+            slices: 1,
+            summands: 1,
+            taps: 0,
         }
     }
 

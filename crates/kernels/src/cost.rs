@@ -107,7 +107,7 @@ fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
             let run =
                 product.parts.iter().map(chunks).sum::<usize>() / part_blocks.iter().sum::<usize>() / (threads / 32);
             let most = if product.tokens > 1 { (run / 2).clamp(2, 8) } else { 8 };
-            let most = if target.level < 80 { 1 } else { most };
+            let most = product.batch() * if target.level < 80 { 1 } else { most };
             let schedule = Schedule { threads, resident, splits: 1, part_blocks, ..Schedule::default() };
             let room = target.shared_among(resident) - 256;
             let alone = product.alone && target.level >= 90 && resident > 1 && one_wave;

@@ -1,7 +1,7 @@
 //! Spec and schedule to CUDA source: a block of constants, then the fragments and the template that use them.
 
 use crate::layout::BATCH_BYTES;
-use crate::{AttentionSpec, Digest, Layout, Product, Schedule, Spec, Target};
+use crate::{AttentionSpec, Digest, Layout, PartShape, Product, Schedule, Spec, Target};
 use lowbeam_plan::NormKind;
 
 #[derive(Clone, Debug)]
@@ -48,18 +48,19 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
     let (name, body) = match spec {
         Spec::Gemv(product) => {
             define_product(&mut text, product);
-            define!(text, NORM = norm_number(product.norm), HELD = schedule.held(product.tokens * product.width()));
+            define!(text, NORM = norm_number(product.norm), DECODED = product.is_decoded(), GROUPS = product.groups());
             define!(text, MAX_ITEMS = schedule.items(product), RING_BYTES = schedule.ring_bytes(&product.layouts));
             define!(text, TOKENS = product.tokens, INPUT_CHUNKS = product.input_chunks(), BATCH_BYTES = BATCH_BYTES);
             let (streams, sums) = schedule.streams(product);
             define!(text, ORDERED = product.deterministic, SEGMENTS = product.segments, STREAMS = streams, SUMS = sums);
-            template!("gemv", "weights", "input")
+            define!(text, SLICES = product.slices, SUMMANDS = product.summands, TAPS = product.taps);
+            define_shapes(&mut text, product, schedule);
+            template!("gemv", "weights", "input", "digits", "ring")
         }
         Spec::Gemm(product) => {
             define_product(&mut text, product);
             define!(text, TOKENS = schedule.tokens, TILES = schedule.warp_tiles, STAGES = schedule.stages);
-            define!(text, PAIRED = product.parts[0].paired, ACTIVATIONS = product.activations);
-            define!(text, TIMES = product.times, PLUS = product.plus);
+            define!(text, PAIRED = product.parts[0].paired);
             let segments = schedule.block_segments(product);
             define!(text, SEGMENTS = segments, KEEPS_TOTALS = segments > 1 && schedule.splits == 1);
             text += &wgmma(schedule.tokens);
@@ -125,7 +126,21 @@ fn define_heads(text: &mut String, layer: &AttentionSpec, schedule: &Schedule) {
 
 fn define_product(text: &mut String, product: &Product) {
     define!(text, ROUTED = product.routing.is_some(), TWO_INPUTS = product.two_inputs, ADAPTED = product.adapted);
+    define!(text, ACTIVATIONS = product.activations, TIMES = product.times, PLUS = product.plus);
     define_layouts(text, &product.layouts);
+}
+
+/// Neighbouring parts of one shape share their code.
+fn define_shapes(text: &mut String, product: &Product, schedule: &Schedule) {
+    let parts: Vec<_> = product.parts.iter().zip(&schedule.part_blocks).collect();
+    let (mut first, mut first_block) = (0, 0);
+    *text += "#define EACH_SHAPE(F)";
+    for alike in parts.chunk_by(|a, b| a == b) {
+        let (count, (PartShape { rows, cols, paired, chunk_bytes }, blocks)) = (alike.len(), alike[0]);
+        *text += &format!(" F({first}, {count}, {first_block}, {blocks}, {rows}, {cols}, {paired}, {chunk_bytes})");
+        (first, first_block) = (first + count, first_block + count * blocks);
+    }
+    *text += "\n";
 }
 
 fn define_layouts(text: &mut String, layouts: &[Layout]) {

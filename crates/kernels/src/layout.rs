@@ -106,11 +106,6 @@ impl Layout {
         256 * self.bits + 32 * lane + 8 * quad
     }
 
-    /// What a warp of `gemv.cu` fetches at once.
-    pub(crate) fn batch_bytes(&self) -> usize {
-        (BATCH_BYTES / self.chunk_bytes()).max(1) * self.chunk_bytes()
-    }
-
     /// A chunk in shared memory, with its column factors.
     pub(crate) fn slot_bytes(&self) -> usize {
         self.chunk_bytes() + if self.column_factors { 2 * CHUNK_COLUMNS } else { 0 }

@@ -195,8 +195,8 @@ impl PartShape {
 }
 
 impl Product {
-    /// The matrices that each token meets.
-    pub(crate) fn choices(&self) -> usize {
-        self.routing.map_or(1, |routing| routing.top_k)
+    /// The matrices, or slices of one, that each token meets.
+    pub fn choices(&self) -> usize {
+        self.routing.map_or(self.slices, |routing| routing.top_k)
     }
 }

@@ -42,7 +42,7 @@ pub struct Schedule {
     pub threads: usize,
     /// The blocks that must fit a multiprocessor together, which limits their registers.
     pub resident: usize,
-    /// The depth of the pipeline from memory; for `gemv`, the fetches of the widest layout in a warp's ring.
+    /// The depth of the pipeline from memory; for `gemv`, the chunks of the widest layout in a warp's ring.
     pub stages: usize,
     /// The blocks that share one sum, over columns or keys.
     pub splits: usize,
@@ -83,14 +83,13 @@ impl Schedule {
     }
 
     pub(crate) fn ring_bytes(&self, layouts: &[Layout]) -> usize {
-        self.stages * layouts.iter().map(Layout::batch_bytes).max().unwrap_or(0)
+        self.stages * layouts.iter().map(Layout::chunk_bytes).max().unwrap_or(0)
     }
 
-    /// The tiles that a block of `gemv.cu` has room for. With one token, room for all lets more shapes share a kernel.
+    /// The tiles that a block of `gemv.cu` has room for.
     pub(crate) fn items(&self, product: &Product) -> usize {
         let of_part = |(part, &blocks): (&PartShape, &usize)| part.tiles().div_ceil(blocks) * part.matrices();
-        let most = product.parts.iter().zip(&self.part_blocks).map(of_part).max();
-        most.filter(|_| product.tokens > 1).unwrap_or(MAX_ITEMS)
+        product.parts.iter().zip(&self.part_blocks).map(of_part).max().unwrap_or(MAX_ITEMS)
     }
 
     /// The warps of `gemv.cu` that stream weights, and the sums of a tile that a block keeps. Segments cannot be cut, so
@@ -120,7 +119,8 @@ impl Schedule {
         match spec {
             Spec::Gemv(product) => {
                 let (streams, sums) = self.streams(product);
-                let (rings, of_token) = (streams * self.ring_bytes(&product.layouts), product.input_bytes() + 384);
+                let rings = streams * self.ring_bytes(&product.layouts);
+                let of_token = 256 * product.input_chunks() + 8 * product.groups() + 384;
                 (self.items(product) * 256 + rings + product.tokens * (of_token + sums * 64))
                     .max(self.least_shared_bytes)
             }

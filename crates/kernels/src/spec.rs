@@ -1,5 +1,6 @@
 //! What a kernel computes. Each variant's template in `cuda/` gives its arguments, grid and order of summation.
 
+use crate::layout::{BATCH_BYTES, ScaleKind};
 use crate::{CHUNK_COLUMNS, Digest, Layout, TILE_ROWS};
 use lowbeam_plan::NormKind;
 
@@ -74,6 +75,7 @@ pub struct Product {
     pub routing: Option<Routing>,
     /// Whether the two matrices of a pair have different inputs, as in the second product of blr.
     pub two_inputs: bool,
+    /// Any norm with a bias counts as a layer norm; the kernel's arguments have its true kind.
     pub norm: Option<NormKind>,
     /// A bit for each kind of activation among the parts, as `common.cuh` numbers them.
     pub activations: u32,
@@ -87,6 +89,12 @@ pub struct Product {
     pub deterministic: bool,
     /// CUDA, if deterministic: the runs of chunks that are each summed from zero, and then added in turn. Otherwise 1.
     pub segments: usize,
+    /// CUDA's `gemv`: the slices of the columns, each of a part's `cols`, that give a row of results each.
+    pub slices: usize,
+    /// CUDA's `gemv`: such rows that add up to its input.
+    pub summands: usize,
+    /// CUDA's `gemv`, for one row: the taps of a convolution that it also makes of its first part's result, or 0.
+    pub taps: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -173,19 +181,25 @@ impl Product {
         let factors = self.layouts.iter().any(|layout| layout.column_factors);
         let copies = |part: &PartShape| {
             let each = [self.two_inputs, factors].map(|each| if each { part.matrices() } else { 1 });
-            if (self.deterministic || self.tokens > 1) && factors { each[0] + each[1] } else { each[0].max(each[1]) }
+            if self.is_decoded() && factors { each[0] + each[1] } else { each[0].max(each[1]) }
         };
         self.parts.iter().map(|part| part.chunks() * copies(part)).max().unwrap_or(0)
     }
 
-    /// The bytes in which that holds one row.
-    pub(crate) fn input_bytes(&self) -> usize {
-        if self.tokens > 1 { 256 * self.input_chunks() + 64 } else { 288 * self.input_chunks() }
+    /// Whether `gemv.cu` decodes even quantised weights to f16, and does not multiply them as integers.
+    pub(crate) fn is_decoded(&self) -> bool {
+        self.deterministic || self.tokens > 1 || self.norm == Some(NormKind::Layer)
     }
 
-    /// The widest input that a block of `gemv.cu` holds.
-    pub(crate) fn width(&self) -> usize {
-        self.parts.iter().map(|part| part.cols << usize::from(self.two_inputs && part.paired)).max().unwrap_or(0)
+    /// The chunks of its widest layout that a warp of `gemv.cu` fetches at once.
+    pub(crate) fn batch(&self) -> usize {
+        self.layouts.iter().map(|layout| BATCH_BYTES / layout.chunk_bytes()).min().unwrap_or(1).max(1)
+    }
+
+    /// The scales of those integers, or else some padding.
+    pub(crate) fn groups(&self) -> usize {
+        let halved = self.layouts.iter().any(|layout| layout.scales == ScaleKind::TwoLevel16);
+        if self.is_decoded() { 8 } else { (4 * self.input_chunks()) << usize::from(halved) }
     }
 }
 

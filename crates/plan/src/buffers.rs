@@ -2,7 +2,8 @@
 
 use crate::{Capacity, Plan, Result, Value, ensure, stage::Stage};
 
-/// Which buffer holds each value. A stage's outputs never share one with each other or with its inputs.
+/// Which buffer holds each value. A stage's outputs never share one with each other or with its inputs. A
+/// convolution's counts as an output of the stage that makes its input too, so that one kernel may make both.
 #[derive(Clone, Debug)]
 pub struct Buffers {
     /// Each buffer's length in f32 numbers, at full capacity.
@@ -21,8 +22,10 @@ impl Buffers {
         let (mut lengths, mut homes) = (Vec::<usize>::new(), vec![usize::MAX; plan.nodes().len()]);
         // The last stage that reads each buffer's present value.
         let mut busy_until: Vec<usize> = Vec::new();
+        let mut made_at = vec![0; plan.nodes().len()];
         for (at, stage) in stages.iter().enumerate() {
             for out in stage.outputs() {
+                made_at[out.0] = if let Stage::Conv { x, .. } = stage { made_at[x.0] } else { at };
                 // A recall finds either in one place.
                 if let Some(head) = head.filter(|head| head.carried == out) {
                     homes[out.0] = homes[head.recalled.0];
@@ -30,7 +33,7 @@ impl Buffers {
                 }
                 let shape = plan.shape(out);
                 let length = shape.row_count(capacity.rows, capacity.outputs) * shape.width;
-                let free = (0..lengths.len()).filter(|&buffer| busy_until[buffer] < at);
+                let free = (0..lengths.len()).filter(|&buffer| busy_until[buffer] < made_at[out.0]);
                 let home = free.min_by_key(|&buffer| lengths[buffer].abs_diff(length)).unwrap_or_else(|| {
                     lengths.push(0);
                     busy_until.push(0);

@@ -17,6 +17,9 @@ constexpr u32 NONE = 0xFFFFFFFF;
 constexpr float LOG2_E = 1.44269504f;
 #define MINUS_INFINITY __uint_as_float(0xFF800000)
 
+constexpr u32 least(u32 a, u32 b) { return a < b ? a : b; }
+constexpr u32 div_ceil(u32 count, u32 size) { return (count + size - 1) / size; }
+
 extern __shared__ __align__(1024) u8 shared[];
 
 struct Row { u32 token, position, span; };
@@ -103,6 +106,11 @@ INLINE float exp2_fast(float x) {
     return x;
 }
 
+INLINE float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Magnitudes as bits: their order is the same, and a NaN is the greatest.
 INLINE u32 magnitude(float x) { return __float_as_uint(x) & 0x7FFFFFFF; }
 
@@ -111,7 +119,7 @@ INLINE int excess(u32 peak, int top) { return max((int)(peak >> 23) - 126 - top,
 
 INLINE float power_of_two(int e) { return __int_as_float((e + 127) << 23); }
 
-template <int WIDTH = 32> INLINE float lanes_sum(float x) {
+template <int WIDTH = 32, class T> INLINE T lanes_sum(T x) {
     UNROLL for (int by = WIDTH / 2; by > 0; by /= 2) x += __shfl_xor_sync(NONE, x, by);
     return x;
 }
@@ -162,7 +170,7 @@ INLINE float logistic(float numerator, float x) { return __fmul_rn(numerator, __
 
 // KINDS has a bit for each kind that can occur. The last product is never fused with what follows, so all callers round alike.
 template <u32 KINDS = NONE> INLINE float activate(Activation f, float x) {
-    auto is = [&](u32 kind) { return (KINDS >> kind & 1) && f.kind == kind; };
+    auto is = [&](u32 kind) { return KINDS == 1 << kind || ((KINDS >> kind & 1) && f.kind == kind); };
     if (is(SILU)) return logistic(x, x);
     if (is(GELU_TANH)) return logistic(x, 1.59576912f * fmaf(0.044715f * x * x, x, x));
     if (is(GELU_ERF)) return __fmul_rn(0.5f * x, 1.0f + erff(0.70710678f * x));
@@ -209,6 +217,17 @@ INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     UNROLL for (int half = 0; half < 2; half++)
         asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
             : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+#endif
+}
+
+// The same for 16 × 32 unsigned bytes by 32 × 8 signed ones.
+INLINE void mma(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if LEVEL >= 80
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    UNROLL for (int i = 0; i < 4; i++)
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};" : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1]) : "r"(a[i]), "r"(i / 2 ? b1 : b0));
 #endif
 }
 

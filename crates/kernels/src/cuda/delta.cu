@@ -184,6 +184,7 @@ KERNEL(THREADS, 1) {
             one_token(memory, state, i);
             if (TOKENS > 1 && span.saves && i + 1 < count) store(a.frame.saved(span, i));
         }
+        if (TOKENS == 1) store(span.state);
         __syncthreads();
 
         UNROLL for (int n = 0; n < OWNED; n++) {
@@ -200,5 +201,5 @@ KERNEL(THREADS, 1) {
         }
         if (TOKENS == 1) break;
     }
-    store(span.state);
+    if (TOKENS > 1) store(span.state);
 }

@@ -25,7 +25,6 @@ template <int R> INLINE void decode(const Args& a, u32 row, u32 first, float (&x
 #endif
 
 KERNEL(THREADS, 1) {
-    await_inputs(a.frame);
     const u32 first = 32 * (blockIdx.y * THREADS + threadIdx.x);
     if (blockIdx.x >= a.frame.count(0) || first >= a.cols) return;
     const Row row = a.frame.row(blockIdx.x);
@@ -38,6 +37,7 @@ KERNEL(THREADS, 1) {
 #else
     if (entry % 16 < 8) decode<0>(a, entry, first, x); else decode<1>(a, entry, first, x);
 #endif
+    await_inputs(a.frame);
     float* out = a.out + (u64)blockIdx.x * a.cols + first;
     UNROLL for (int c = 0; c < 32; c++) x[c] *= a.scale;
     UNROLL for (int c = 0; c < 32; c++) {

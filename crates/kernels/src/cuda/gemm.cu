@@ -200,41 +200,41 @@ KERNEL(THREADS, RESIDENT) {
         }
     }
 
-    // All loads come before all stores, so that they are in flight together.
-    constexpr int OUTPUTS = PAIRED ? 1 : TILES;
-    auto each_result = [&](auto visit) {
-        UNROLL for (int n = 0; n < 2 * COLUMNS; n++) {
-            const u32 index = first_slot + n / 2 * 8 + lane % 4 * 2 + n % 2;
-            visit(index, a.slots[index], n / 2, n % 2);
-        }
-    };
+    // Loads are apart from all else, so that they are in flight together: for so many columns as there are registers.
+    constexpr int OUTPUTS = PAIRED ? 1 : TILES, AT_ONCE = COLUMNS < 4 ? COLUMNS : 4;
     float biases[OUTPUTS][2];
     UNROLL for (int n = 0; n < 2 * OUTPUTS; n++) {
         const u32 row = rows[n / 2] + n % 2 * 8;
         biases[n / 2][n % 2] = part.bias && row < part.rows ? part.bias[row] : 0;
     }
-    u32 starts[COLUMNS][2];
-    each_result([&](u32 index, Slot slot, int n, int c) {
-        starts[n][c] = slot.row == NONE ? NONE : slot.row * part.stride;
-        UNROLL for (int m = 0; m < OUTPUTS; m++) UNROLL for (int r = 0; r < 2; r++) {
-            const u32 row = rows[m] + 8 * r, at = starts[n][c] + row;
-            const bool real = slot.row != NONE && row < part.rows;
+    UNROLL for (int first = 0; first < COLUMNS; first += AT_ONCE) {
+        auto index = [&](int s) { return first_slot + (first + s / 2) * 8 + lane % 4 * 2 + s % 2; };
+        Slot slots[2 * AT_ONCE];
+        UNROLL for (int s = 0; s < 2 * AT_ONCE; s++) slots[s] = a.slots[index(s)];
+        auto each_result = [&](auto visit) {
+            UNROLL for (int s = 0; s < 2 * AT_ONCE; s++) UNROLL for (int m = 0; m < OUTPUTS; m++) UNROLL for (int r = 0; r < 2; r++) {
+                const u32 out_row = ROUTED ? slots[s].row : index(s), row = rows[m] + 8 * r;
+                visit(s, m, r, (ROUTED ? out_row != NONE : out_row < tokens) && row < part.rows, out_row * part.stride + row);
+            }
+        };
+        float times[2 * AT_ONCE][OUTPUTS][2], pluses[2 * AT_ONCE][OUTPUTS][2];
+        each_result([&](int s, int m, int r, bool real, u32 at) {
+            times[s][m][r] = TIMES && real && part.times ? part.times[at] : 1, pluses[s][m][r] = PLUS && real && part.plus ? part.plus[at] : 0;
+        });
+        each_result([&](int s, int m, int r, bool real, u32 at) {
+            const int n = first + s / 2, c = 2 * r + s % 2;
             auto result = [&](int m) {
                 auto x = [&](u32 column) {
                     column += 128 * (part.first_chunk + TWO_INPUTS * m * chunks);
-                    return unpack(*(const u16*)(a.operand + operand_offset(a.slot_count, index, column)), 0);
+                    return unpack(*(const u16*)(a.operand + operand_offset(a.slot_count, index(s), column)), 0);
                 };
-                const float y = fmaf(sums[m][n][2 * r + c], factors[m][r], L::OUTLIERS && real ? matrices[m].outliers(row, x) : 0);
-                const float product = __fmul_rn(y, slot.factor);
-                return !ADAPTED ? product : __fadd_rn(product, EARLY ? addends[m * COLUMNS + n][2 * r + c] : addend(part, PAIRED * m, real ? at : 0));
+                const float y = fmaf(sums[m][n][c], factors[m][r], L::OUTLIERS && real ? matrices[m].outliers(rows[m] + 8 * r, x) : 0);
+                const float product = __fmul_rn(y, slots[s].factor);
+                return !ADAPTED ? product : __fadd_rn(product, EARLY ? addends[m * COLUMNS + n][c] : addend(part, PAIRED * m, real ? at : 0));
             };
-            const float times = PAIRED ? result(TILES - 1) : TIMES && real && part.times ? part.times[at] : 1;
-            const float plus = PLUS && real && part.plus ? part.plus[at] : 0;
-            sums[m][n][2 * r + c] = fmaf(activate<ACTIVATIONS>(part.activation, __fadd_rn(result(m), biases[m][r])), times, plus);
-        }
-    });
-    UNROLL for (int n = 0; n < COLUMNS; n++) UNROLL for (int m = 0; m < OUTPUTS; m++) UNROLL for (int i = 0; i < 4; i++) {
-        const u32 row = rows[m] + i / 2 * 8, start = starts[n][i % 2];
-        if (start != NONE && row < part.rows) part.out[start + row] = sums[m][n][i];
+            const float other = PAIRED ? result(TILES - 1) : times[s][m][r];
+            sums[m][n][c] = fmaf(activate<ACTIVATIONS>(part.activation, __fadd_rn(result(m), biases[m][r])), other, pluses[s][m][r]);
+        });
+        each_result([&](int s, int m, int r, bool real, u32 at) { if (real) part.out[at] = sums[m][first + s / 2][2 * r + s % 2]; });
     }
 }

@@ -69,7 +69,7 @@ struct Head {
             if (i < HALF / TEAM) turns[i] = source.turns ? source.turns[row * HALF + dimension(i)] : float2{1, 0};
             mean += x[i];
         }
-        mean = lanes_sum<TEAM>(mean) / HEAD_DIM;
+        if (__any_sync(NONE, norm.kind == LAYER)) mean = lanes_sum<TEAM>(mean) / HEAD_DIM;
         UNROLL for (int i = 0; i < COUNT; i++) {
             if (norm.kind == LAYER && real(i)) x[i] = __fsub_rn(x[i], mean);
             squares = fmaf(x[i], x[i], squares);

@@ -1,5 +1,15 @@
 // A row of activations on its way into a product: held in a block's registers, normalised, and scaled to fit f16.
 
+// Zeros past the width.
+INLINE void load_four(float (&x)[4], const float* row, u32 column, u32 width) {
+    if (width % 4 == 0) {
+        const float4 v = column < width ? *(const float4*)(row + column) : float4{0, 0, 0, 0};
+        x[0] = v.x, x[1] = v.y, x[2] = v.z, x[3] = v.w;
+    } else {
+        UNROLL for (int c = 0; c < 4; c++) x[c] = column + c < width ? row[column + c] : 0;
+    }
+}
+
 // Of each TEAM of threads, which has a row and a room of its own, thread n holds columns 4n to 4n + 3 of every 4 · TEAM.
 template <int COUNT, int TEAM = THREADS> struct InputRow {
     float x[COUNT][4];
@@ -7,23 +17,13 @@ template <int COUNT, int TEAM = THREADS> struct InputRow {
     INLINE static u32 member() { return TEAM < THREADS ? threadIdx.x % TEAM : threadIdx.x; }
     INLINE static u32 column(int i) { return 4 * (member() + i * TEAM); }
 
-    // Zeros past the width.
-    INLINE void load(const float* row, u32 width) {
-        UNROLL for (int i = 0; i < COUNT; i++) {
-            if (width % 4 == 0) {
-                float4 v = column(i) < width ? *(const float4*)(row + column(i)) : float4{0, 0, 0, 0};
-                x[i][0] = v.x, x[i][1] = v.y, x[i][2] = v.z, x[i][3] = v.w;
-            } else {
-                UNROLL for (int c = 0; c < 4; c++) x[i][c] = column(i) + c < width ? row[column(i) + c] : 0;
-            }
-        }
-    }
+    INLINE void load(const float* row, u32 width) { UNROLL for (int i = 0; i < COUNT; i++) load_four(x[i], row, column(i), width); }
 
     // Returns the factor by which the results must be multiplied. `room` is 96 words.
     INLINE float condition(const Norm& norm, const InputRow& gain, u32 width, float* room) {
         float mean = 0, squares = 0, factor = 1;
         u32 peak = 0;
-        if (NORM == LAYER) {
+        if (NORM == LAYER && norm.kind == LAYER) {
             each([&](float& x, int, int) { mean += x; });
             mean = block_sum<TEAM>(mean, room) / width;
             each([&](float& x, int i, int c) { x = column(i) + c < width ? x - mean : 0; });
@@ -36,7 +36,7 @@ template <int COUNT, int TEAM = THREADS> struct InputRow {
         u32* peaks = (u32*)room + 64;
         if (NORM != NO_NORM) each([&](float& x, int i, int c) { squares = fmaf(x, x, squares), x *= gain.x[i][c]; });
         // Without a bias, one barrier serves both the norm and the peak.
-        const bool biased = NORM != NO_NORM && norm.bias;
+        const bool biased = NORM == LAYER && norm.bias;
         if (!biased) find_peak(peaks);
         if (NORM != NO_NORM) factor = rsqrtf(__fdividef(block_sum<TEAM>(squares, room + 32), width) + norm.epsilon);
         if (biased) {

@@ -57,7 +57,6 @@ template <class L> struct Chunk {
 
     u32 words[2 * BITS], own[2], quad[2], factors[16];
 
-    Chunk() = default;
     INLINE Chunk(const u8* chunk, const u8* column_factors, u32 lane) {
         if constexpr (BITS % 2 == 0) {
             UNROLL for (int v = 0; v < BITS / 2; v++) split(words + 4 * v, ((const uint4*)chunk)[32 * v + lane]);
@@ -67,11 +66,7 @@ template <class L> struct Chunk {
         chunk += Matrix<L>::CODE_BYTES;
         read<L::LANE_BYTES>(own, chunk, lane);
         read<L::QUAD_BYTES>(quad, chunk + 32 * L::LANE_BYTES, lane / 4);
-        read_factors(column_factors, lane);
-    }
-
-    INLINE void read_factors(const u8* from, u32 lane) {
-        UNROLL for (int v = 0; v < 4; v++) if (L::COLUMN_FACTORS) split(factors + 4 * v, ((const uint4*)from)[4 * v + lane % 4]);
+        UNROLL for (int v = 0; v < 4; v++) if (L::COLUMN_FACTORS) split(factors + 4 * v, ((const uint4*)column_factors)[4 * v + lane % 4]);
     }
 
     INLINE static void split(u32* to, uint4 v) { to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w; }
@@ -126,6 +121,16 @@ template <class L> struct Chunk {
             codes |= (by < 0 ? high << -by : high >> by) & ((1u << HIGH) - 1) * 0x10001 << LOW;
         }
         return codes;
+    }
+
+    // For integer products: four codes times 2^RAISED, a byte each, of which a row has eight sets. They are two pairs
+    // interleaved: APART columns from one another if they can be MASKED out of a word, and else neighbours.
+    static constexpr bool MASKED = BITS < 8 && !HIGH && !L::TABLED;
+    static constexpr int APART = MASKED ? 16 / BITS : 4, RAISED = MASKED ? 8 - BITS : 0;
+
+    INLINE u32 bytes(int r, int i) const {
+        if constexpr (MASKED) return words[r * BITS + i * BITS / 8] << (RAISED - i * BITS % 8) & (((1u << BITS) - 1) << RAISED) * 0x01010101;
+        return BITS == 8 ? words[r * BITS + i] : codes(r, 2 * i) + 256 * codes(r, 2 * i + 1);
     }
 
     INLINE static u32 twice(float x) { return pack(x, x); }
