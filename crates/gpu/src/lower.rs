@@ -81,8 +81,6 @@ pub struct Lowering<'a> {
     pub sorted: Option<(Value, usize)>,
     /// Of the launches being made.
     pub banks: [usize; 2],
-    /// The rows that the last pass left in the middle, which the next adds up.
-    pub summands: usize,
     /// The last launch, if it is such.
     pub lone_row: Option<LoneRow>,
     pub launches: Vec<Launch>,
@@ -115,7 +113,6 @@ pub fn lower(
         shrunk: None,
         sorted: None,
         banks: [0; 2],
-        summands: 1,
         lone_row: None,
         kept: None,
         chosen,
@@ -255,7 +252,7 @@ impl<'a> Lowering<'a> {
             }
             Stage::Stack(stack) => {
                 self.shrink(stack, loaded)?;
-                loaded.passes.iter().try_for_each(|pass| self.pass(stack, loaded.norms[0], pass))
+                loaded.passes.iter().try_fold(1, |rows, pass| self.pass(stack, loaded.norms[0], pass, rows)).map(drop)
             }
             Stage::Attend(attend) => self.attend(attend, loaded),
             &Stage::Conv { x, ref conv, activation, .. } => {

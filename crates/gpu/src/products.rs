@@ -95,7 +95,8 @@ fn name(kernel: &str, product: &Product) -> String {
 }
 
 impl Lowering<'_> {
-    pub fn pass(&mut self, stack: &Stack, norm: Option<DeviceNorm>, pass: &Pass) -> Result<()> {
+    /// Its input is the sum of so many rows. Returns the same of its result, for the next pass.
+    pub fn pass(&mut self, stack: &Stack, norm: Option<DeviceNorm>, pass: &Pass, summands: usize) -> Result<usize> {
         let (plan, (tokens, count)) = (self.plan, self.rows(stack.x));
         let routing = stack.route.and_then(|route| match &plan.nodes()[route.0].op {
             Op::Route { scores, route } => Some(Routing { experts: plan.shape(*scores).width, top_k: route.top_k }),
@@ -121,7 +122,7 @@ impl Lowering<'_> {
             deterministic: self.deterministic,
             segments: 1,
             slices,
-            summands: std::mem::replace(&mut self.summands, slices),
+            summands,
             taps: 0,
         };
         let copies = if own_input && plan.shape(stack.x).choices.is_none() { choices } else { 1 };
@@ -140,7 +141,8 @@ impl Lowering<'_> {
                 self.gemv_by_variant(&setting)
             }
             _ => self.gemm(&setting),
-        }
+        }?;
+        Ok(slices)
     }
 
     /// Whether a deterministic `gemv` fits, and rounds its input as `prepare` does: by the peak of the whole row.

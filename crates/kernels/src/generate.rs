@@ -55,7 +55,7 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
             define!(text, ORDERED = product.deterministic, SEGMENTS = product.segments, STREAMS = streams, SUMS = sums);
             define!(text, SLICES = product.slices, SUMMANDS = product.summands, TAPS = product.taps);
             define_shapes(&mut text, product, schedule);
-            template!("gemv", "weights", "input", "digits", "ring")
+            template!("gemv", "weights", "input", "digits", "ring", "taps")
         }
         Spec::Gemm(product) => {
             define_product(&mut text, product);

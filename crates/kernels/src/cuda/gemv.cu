@@ -13,9 +13,6 @@
 // ORDERED, for one row, gives the bits of `gemm.cu`. A run is then whole segments, of which a tile has SEGMENTS. Each is
 // one chain of products, and they are added in turn.
 
-// With TAPS, the first part's one row of results also goes through what `conv.cu` does, which saves a kernel.
-struct Convolution { const float* weights; float* out; u64 state_start; Activation activation; };
-
 struct Args {
     Frame frame;
     const float *x, *route;
@@ -23,7 +20,7 @@ struct Args {
     u32 of_outputs;
     Norm norm;
     Part parts[MAX_PARTS];
-    Convolution convolution;
+    Convolution convolution;  // with TAPS, of the first part's one row
 };
 
 // A pair has two inputs if they differ, or if its column factors do. DECODED keeps the factors apart, before them.
@@ -116,9 +113,7 @@ template <class L, u32 ROWS, u32 COLS, u32 PAIRED, u32 BLOCKS> INLINE void run(c
         UNROLL for (u32 t = 0; SLICES > 1 && t < MOST; t++) if (t < tiles) copy_some<TILE_BYTES>(held + t * TILE_BYTES, matrix(0).chunk(first_tile + t, slice), TILE_BYTES);
     }
     if (HOLDS) commit_copies();
-    float* const state = (float*)(span.state + a.convolution.state_start) + row;
-    float taps[TAPS + 1], past[TAPS + 1], convolved = 0;
-    UNROLL for (int i = 0; i < TAPS && convolves; i++) taps[i] = a.convolution.weights[row * TAPS + i], past[i] = i + 1 < TAPS && span.position ? state[i * ROWS] : 0;
+    Channel<ROWS> channel(a.convolution, span, row, convolves);
 
     // The next kernel's first fetches are best placed right after this one's last.
     constexpr u32 LEAD = HOLDS ? RUN : DEPTH * FETCH;
@@ -154,10 +149,7 @@ template <class L, u32 ROWS, u32 COLS, u32 PAIRED, u32 BLOCKS> INLINE void run(c
             if (c == 0 && x.column(i) < div_ceil(WIDTH, 128) * 128) *(uint2*)(input.x[FIRST_INPUT] + lane_order(x.column(i))) = x.halves(i);
         });
     }
-    UNROLL for (int i = 0; i + 1 < TAPS && convolves; i++) {
-        convolved = fmaf(taps[i], past[i], convolved);
-        if (i) state[(i - 1) * ROWS] = past[i];
-    }
+    channel.shift();
     await_copies<DEPTH>();
     __syncthreads();
 
@@ -231,9 +223,7 @@ template <class L, u32 ROWS, u32 COLS, u32 PAIRED, u32 BLOCKS> INLINE void run(c
         results[token] = fmaf(activate<ACTIVATIONS>(part.activation, __fadd_rn(result(0), bias)), times, pluses[token]);
     }
     UNROLL for (int token = 0; token < TOKENS; token++) if (token < count) part.out[at + token * part.stride] = results[token];
-#if TAPS
-    if (convolves) state[(TAPS - 2) * ROWS] = results[0], a.convolution.out[row] = activate(a.convolution.activation, fmaf(taps[TAPS - 1], results[0], convolved));
-#endif
+    channel.finish(results[0]);
 }
 
 // Only a route lets a part's layout vary; otherwise the size of its chunks rules most out.
