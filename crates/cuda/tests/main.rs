@@ -112,6 +112,18 @@ fn the_gpu_matches_the_reference() {
     check_each(&cases(), check).unwrap_or_else(|failures| panic!("{failures}"));
 }
 
+/// Their instructions differ, and so do the compiler's faults.
+#[test]
+fn the_kernels_of_older_gpus_match_the_reference() {
+    for level in [75, 80] {
+        match Cuda::new(Options { level: Some(level), ..Options::default() }) {
+            Ok(cuda) => check_each(&cases(), |case| case.check(&cuda).map(drop))
+                .unwrap_or_else(|failures| panic!("level {level}: {failures}")),
+            Err(error) => skip(error),
+        }
+    }
+}
+
 #[test]
 fn a_device_that_is_not_there_is_refused_with_a_remedy() {
     let error = Cuda::new(Options { ordinal: 99, ..Options::default() }).err().unwrap().to_string();

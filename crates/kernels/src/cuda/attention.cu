@@ -126,7 +126,7 @@ KERNEL(THREADS, RESIDENT) {
     float score_offsets[4] = {};
     UNROLL for (int s = 0; s < BYTE_CACHE * PADDED / 16; s++) {
         u32 q[4];
-        memory.queries[query_warp].load<false>(q, s), mma(score_offsets, q, MINUS_OFFSET, MINUS_OFFSET);
+        memory.queries[query_warp].load<false>(q, s), mma(score_offsets, q, OFFSETS, OFFSETS);
     }
     const u32 warp_low = position_of(16 * query_warp), warp_high = position_of(16 * query_warp + 15);
     auto place = [&](u32 query, u32 dimension) {
@@ -161,7 +161,7 @@ KERNEL(THREADS, RESIDENT) {
             const u32 first_key = tile * KEYS + key_warp * BLOCKS * 16, end_key = first_key + BLOCKS * 16;
             if (first_key <= warp_high && end_key > first_seen(warp_low) && 16 * query_warp < queries) {
                 float scores[2 * BLOCKS][4];
-                UNROLL for (int n = 0; n < 8 * BLOCKS; n++) scores[n / 4][n % 4] = score_offsets[n % 4];
+                UNROLL for (int n = 0; n < 8 * BLOCKS; n++) scores[n / 4][n % 4] = BYTE_CACHE ? -score_offsets[n % 4] : 0;
                 UNROLL for (int s = 0; s < PADDED / 16; s++) {
                     u32 q[4], k[4];
                     memory.queries[query_warp].load<false>(q, s);
@@ -204,7 +204,7 @@ KERNEL(THREADS, RESIDENT) {
                         totals[r] = fmaf(first, exp2_fast(-exponents[n].x), fmaf(second, exp2_fast(-exponents[n].y), totals[r]));
                         weights[i] = pack(first, second);
                     }
-                    if (BYTE_CACHE) mma(sum_offsets, weights, MINUS_OFFSET, MINUS_OFFSET);
+                    if (BYTE_CACHE) mma(sum_offsets, weights, OFFSETS, OFFSETS);
                     UNROLL for (int s = 0; s < PADDED / 16; s++) {
                         blocks[b].values.load<true>(v, s);
                         mma(sums[2 * s], weights, v[0], v[1]), mma(sums[2 * s + 1], weights, v[2], v[3]);
@@ -215,7 +215,7 @@ KERNEL(THREADS, RESIDENT) {
             fetch(tile + STAGES);
         }
 
-        UNROLL for (int n = 0; n < BYTE_CACHE * PADDED / 2; n++) sums[n / 4][n % 4] = __fadd_rn(sums[n / 4][n % 4], sum_offsets[n % 4]) * 0x1p24f;
+        UNROLL for (int n = 0; n < BYTE_CACHE * PADDED / 2; n++) sums[n / 4][n % 4] = __fsub_rn(sums[n / 4][n % 4], sum_offsets[n % 4]) * 0x1p24f;
         UNROLL for (int r = 0; r < 2; r++) {
             const float total = lanes_sum<4>(totals[r]);
             if (own[r] >= queries) continue;

@@ -18,8 +18,9 @@ struct Vectors {
     }
 };
 
-// A pair of −128 · 2^−24: a product with it takes the bytes' offset out again.
-constexpr u32 MINUS_OFFSET = 0x80808080;
+// A pair of 128 · 2^−24, whose product is what the bytes' offset adds. A constant operand of `mma` must not be negative:
+// for the shape of level 75, NVRTC 13.0 then flips the sign of its lower half.
+constexpr u32 OFFSETS = 0x00800080;
 
 #if BYTE_CACHE
 struct Entries {
