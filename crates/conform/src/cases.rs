@@ -141,6 +141,15 @@ fn codecs(list: &mut List) {
             d.plan.linear(x, weight, None)
         });
     }
+    // A back end may round this input more finely than others.
+    for codec in [Codec::Q1g, Codec::Q1t] {
+        list.add(format!("linear {codec} before a convolution"), HALF, move |d| {
+            let matrix = d.matrix(codec, 70, 256)?;
+            let (x, weight) = (d.rounded_input(&matrix)?, d.plan.weight(matrix));
+            let (y, weights) = (d.plan.linear(x, weight, None)?, d.vector(70 * 2, 0.0, 1.0));
+            d.plan.conv(y, Conv { taps: 2, weights })
+        });
+    }
     list.add("linear of chosen rows".into(), EXACT, |d| {
         let matrix = d.matrix(Codec::Q4tp, 90, 96)?.select_rows((0..45).rev().map(|row| 2 * row))?;
         let (x, weight) = (d.rounded_input(&matrix)?, d.plan.weight(matrix));
@@ -299,14 +308,11 @@ fn recurrent(list: &mut List) {
             d.plan.activate(convolved, Activation::Silu)
         });
     }
-    // A back end may make these in the product's kernel, and round its input more finely than others.
-    for (codec, rows, cols, taps) in
-        [(Codec::Q4tp, 4500, 128, 4), (Codec::F16, 4500, 128, 1), (Codec::Q1g, 70, 256, 2), (Codec::Q1t, 70, 256, 2)]
-    {
+    for (codec, taps) in [(Codec::Q4tp, 4), (Codec::F16, 1)] {
         list.add(format!("recurrent convolution by {taps} of a {codec} product"), HALF, move |d| {
-            let matrix = d.matrix(codec, rows, cols)?;
+            let matrix = d.matrix(codec, 4500, 128)?;
             let (x, weight) = (d.rounded_input(&matrix)?, d.plan.weight(matrix));
-            let (y, weights) = (d.plan.linear(x, weight, None)?, d.vector(rows * taps, 0.0, 1.0));
+            let (y, weights) = (d.plan.linear(x, weight, None)?, d.vector(4500 * taps, 0.0, 1.0));
             let convolved = d.plan.conv(y, Conv { taps, weights })?;
             d.plan.activate(convolved, Activation::Silu)
         });
