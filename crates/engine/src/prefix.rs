@@ -1,10 +1,13 @@
 //! The prefix cache: states that no sequence runs on, kept until their room is needed.
 //!
 //! Whole pages are never written again, so any number of sequences and prefixes share them. A page that is partly
-//! filled has one holder, and passes to the sequence that continues it. Recurrent state is copied.
+//! filled has one holder, and passes to the sequence that continues it, or a part of it. Recurrent state is copied.
 
 use crate::cache::{Cache, Held};
 use lowbeam_plan::PAGE_TOKENS;
+
+/// A partly filled page loses its later tokens only to a prompt that shares so many of the earlier ones.
+const LEAST_OF_PAGE: usize = 8;
 
 pub(crate) struct Prefix {
     tokens: Vec<u32>,
@@ -41,7 +44,9 @@ impl Cache {
             let start = page_start(shared);
             let goes_back =
                 !self.layout.recurrent && self.layout.first_window_page(start) >= prefix.held.window_pages.first;
-            let len = if shared == prefix.held.len { shared } else { start * usize::from(goes_back) };
+            let branches =
+                !self.layout.forgets() && start == page_start(prefix.held.len) && shared >= start + LEAST_OF_PAGE;
+            let len = if shared == prefix.held.len || branches { shared } else { start * usize::from(goes_back) };
             if len >= found.len {
                 (found.at, found.len) = (at, len);
             }
@@ -70,7 +75,7 @@ impl Cache {
             if !self.layout.forgets() {
                 self.publish(&prefix.tokens, &prefix.held);
             }
-            prefix.held
+            Held { len: found.len, ..prefix.held }
         };
         self.pins.add(held.pages.held());
         held

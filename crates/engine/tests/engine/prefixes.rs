@@ -32,6 +32,22 @@ fn a_new_prompt_reuses_as_much_as_the_model_allows() {
 }
 
 #[test]
+fn a_partly_filled_page_passes_to_a_prompt_that_shares_enough_of_it() {
+    // The first prompt is 240 tokens, and comes again after the second.
+    for (shared, reused) in [(199, [192, 239]), (200, [200, 192]), (239, [239, 192])] {
+        let prompts = [&prompt(0, 0)[..240], &prompt(shared, 1), &prompt(0, 0)[..240]];
+        let mut warm = engine(layouts()[0], Limits::new(1024, 1, 64));
+        let [_, second, third] = prompts.map(|prompt| {
+            let record = warm.record([request(prompt, 1)]).unwrap().remove(0);
+            let cold = engine(layouts()[0], Limits::new(1024, 1, 64)).record([request(prompt, 1)]).unwrap().remove(0);
+            assert_eq!(record.tokens, cold.tokens);
+            record.cached
+        });
+        assert_eq!([second, third], reused, "{shared}");
+    }
+}
+
+#[test]
 fn a_model_that_forgets_learns_where_prompts_part() {
     for (layout, reused) in layouts().into_iter().zip([[0, 256, 256], [0, 0, 256], [0, 0, 256]]) {
         let mut engine = engine(layout, Limits::new(1024, 2, 64));
