@@ -102,11 +102,8 @@ fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
         |(threads, resident)| {
             let part_blocks = deal(product, target, threads, 1);
             let one_wave = part_blocks.iter().sum::<usize>() * product.choices() <= target.multiprocessors;
-            // Several rows of input queue behind the ring's first fetches, which a short run does not make up for.
-            let chunks = |part: &PartShape| part.tiles() * part.chunks() * part.matrices();
-            let run =
-                product.parts.iter().map(chunks).sum::<usize>() / part_blocks.iter().sum::<usize>() / (threads / 32);
-            let most = if product.tokens > 1 { (run / 2).clamp(2, 8) } else { 8 };
+            // Several rows of input would queue behind a deeper ring's first fetches.
+            let most = if product.tokens > 1 { 3 } else { 8 };
             let most = product.batch() * if target.level < 80 { 1 } else { most };
             let schedule = Schedule { threads, resident, splits: 1, part_blocks, ..Schedule::default() };
             let room = target.shared_among(resident) - 256;

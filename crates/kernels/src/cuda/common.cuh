@@ -51,7 +51,7 @@ struct Frame {
 };
 
 // Once every block has called this or ended, the next kernel's blocks are placed, each on the emptiest multiprocessor.
-// Calling it before the kernel before has ended would pile them up wherever that one happens to end first.
+// Calling it before the kernel before has ended may pile them up wherever that one ends first, which only short ones gain by.
 INLINE void release_next_kernel() {
 #if LEVEL >= 90
     asm volatile("griddepcontrol.launch_dependents;");

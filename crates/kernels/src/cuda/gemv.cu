@@ -112,11 +112,12 @@ template <class L, u32 ROWS, u32 COLS, u32 PAIRED, u32 BLOCKS> INLINE void run(c
         if (SLICES == 1) copy_some<MOST * TILE_BYTES>(held + s * MOST * TILE_BYTES, matrix(s).chunk(first_tile, 0), tiles * TILE_BYTES);
         UNROLL for (u32 t = 0; SLICES > 1 && t < MOST; t++) if (t < tiles) copy_some<TILE_BYTES>(held + t * TILE_BYTES, matrix(0).chunk(first_tile + t, slice), TILE_BYTES);
     }
-    if (HOLDS) commit_copies();
+    if (HOLDS) commit_copies(), release_next_kernel();
     Channel<ROWS> channel(a.convolution, span, row, convolves);
 
-    // The next kernel's first fetches are best placed right after this one's last.
-    constexpr u32 LEAD = HOLDS ? RUN : DEPTH * FETCH;
+    // The next kernel's first fetches are best placed right after this one's last. But if some blocks have ended by then,
+    // two of its blocks share a multiprocessor, which costs a pair, the longest product, a tenth.
+    constexpr u32 LEAD = DEPTH * FETCH + (PAIRED ? 0 : 2);
     if (!ROUTED) await_inputs(a.frame, false);
     const u32 token = TOKENS > 1 ? threadIdx.x / (THREADS / TOKENS) : 0;
     Input& input = memory.inputs[token];
@@ -125,7 +126,9 @@ template <class L, u32 ROWS, u32 COLS, u32 PAIRED, u32 BLOCKS> INLINE void run(c
     float pluses[TOKENS];
     auto load_pluses = [&] { UNROLL for (u32 i = 0; i < TOKENS; i++) pluses[i] = PLUS && finishes && part.plus && i < count ? part.plus[at + i * part.stride] : 0; };
     if (TOKENS == 1) load_pluses();
-    if (RUN <= LEAD || end - begin <= LEAD) release_next_kernel();
+    // This keeps the bus busy while the input is rounded.
+    if (!HOLDS && TILES > 8) ring.template prefetch_next<2048>();
+    if (!HOLDS && (RUN <= LEAD || end - begin <= LEAD)) release_next_kernel();
     float x_factor = 1;
     if constexpr (WHOLE) {
         if (L::COLUMN_FACTORS) await_copies<HOLDS + DEPTH>(), __syncthreads();
