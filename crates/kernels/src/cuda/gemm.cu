@@ -34,6 +34,13 @@ INLINE void await_phase(u64* barrier, u32 parity) {
         :: "r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
+// A whole warp calls this, and arrives once at the barrier.
+template <u32 BYTES> INLINE void copy_bulk(void* to, const void* from, u64* barrier) {
+    asm volatile("{.reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; @chosen mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+        "@chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];}"
+        :: "r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(shared_address(barrier)) : "memory");
+}
+
 // Rows of 128 swizzled bytes, in groups of 8.
 INLINE u64 descriptor(const u8* x) { return (shared_address(x) & 0x3FFFF) >> 4 | 1 << 16 | 64ull << 32 | 1ull << 62; }
 #endif
@@ -103,28 +110,26 @@ KERNEL(THREADS, RESIDENT) {
 
 #if LEVEL >= 90
     // The copy engine brings the activations. Warp groups drift apart, so that one decodes while another multiplies.
-    auto fetch_inputs = [&](u32 i, u32 stage) {
-        const u32 full = shared_address(&memory.full[stage]);
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(full), "n"(2 * INPUTS * HALF_BYTES) : "memory");
-        UNROLL for (int half = 0; half < 2 * INPUTS; half++)
-            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                :: "r"(shared_address(memory.x[stage][half])), "l"(input(i, half)), "n"(HALF_BYTES), "r"(full) : "memory");
-    };
+    // With few tokens, starting a copy takes about as long as a chunk's products; so each half has a warp of its own.
+    constexpr u32 HALVES = 2 * INPUTS;
+    const u32 group = __shfl_sync(NONE, warp / 4, 0), member = __shfl_sync(NONE, warp % 4, 0);
+    auto fetch_half = [&](const u8* from, u32 stage) { copy_bulk<HALF_BYTES>(memory.x[stage][member], from, &memory.full[stage]); };
     UNROLL for (int i = 0; i < STAGES; i++) fetch_weights(i, i), commit_copies();
-    if (threadIdx.x == 0) {
-        UNROLL for (int stage = 0; stage < STAGES; stage++) {
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(&memory.full[stage])));
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(&memory.empty[stage])), "n"(WARPS));
-        }
+    if (threadIdx.x < STAGES) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(&memory.full[threadIdx.x])), "n"(HALVES));
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(&memory.empty[threadIdx.x])), "n"(WARPS));
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
     __syncthreads();
+    const u8* const first_input = input(0, member);
+    const u64 input_stride = 256ull * a.slot_count;
     if (!ROUTED) await_inputs(a.frame);
-    if (threadIdx.x == 0) for (u32 i = 0; i < min(count, STAGES); i++) fetch_inputs(i, i);
+    UNROLL for (u32 i = 0; i < STAGES; i++)
+        if (member < HALVES && group == i % (WARPS / 4) && i < count) fetch_half(first_input + i * input_stride, i);
     fetch_addends();
 
-    for (u32 i = 0; i < count; i++) {
-        const u32 stage = i % STAGES;
+    const u8* next_input = first_input + (STAGES - 1) * input_stride;
+    for (u32 i = 0, stage = 0, phase = 0, last_stage = 0, last_phase = 0; i < count; i++, next_input += input_stride) {
         await_copies<STAGES - 1>();
         __syncwarp();
         u32 operands[TILES][8][4];
@@ -134,7 +139,7 @@ KERNEL(THREADS, RESIDENT) {
         }
         // Pinning the operands here keeps their decoding out of the asynchronous region.
         UNROLL for (int n = 0; n < TILES * 32; n++) asm volatile("" : "+r"(operands[n / 32][n / 4 % 8][n % 4]));
-        await_phase(&memory.full[stage], i / STAGES % 2);
+        await_phase(&memory.full[stage], phase);
         __syncwarp();
         const u64 x = descriptor(memory.x[stage][0]);
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -143,15 +148,17 @@ KERNEL(THREADS, RESIDENT) {
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 
         fetch_weights(i + STAGES, stage), commit_copies();
-        if (threadIdx.x == 0 && i > 0 && i - 1 + STAGES < count) {
-            await_phase(&memory.empty[(i - 1) % STAGES], (i - 1) / STAGES % 2);
-            fetch_inputs(i - 1 + STAGES, (i - 1) % STAGES);
+        if (member < HALVES && group == i % (WARPS / 4) && i > 0 && i - 1 + STAGES < count) {
+            await_phase(&memory.empty[last_stage], last_phase);
+            fetch_half(next_input, last_stage);
         }
         __syncwarp();
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
         UNROLL for (int n = 0; n < TILES * COLUMNS * 4; n++) asm volatile("" : "+f"(sums[n / 4 / COLUMNS][n / 4 % COLUMNS][n % 4]));
         if (lane == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(&memory.empty[stage])) : "memory");
         if (SEGMENTS > 1 && i + 1 == segment_end) close_segment();
+        last_stage = stage, last_phase = phase;
+        if (++stage == STAGES) stage = 0, phase ^= 1;
     }
 #else
     auto fetch = [&](u32 i) {
