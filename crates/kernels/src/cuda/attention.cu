@@ -133,10 +133,9 @@ KERNEL(THREADS, RESIDENT) {
         query += first_query;
         return ((u64)(span.first + query / GROUP) * heads + kv_head * GROUP + query % GROUP) * HEAD_DIM + dimension;
     };
-    constexpr int OWNED = KEY_WARPS > 1 ? (16 * QUADS + THREADS - 1) / THREADS : 1;
+    constexpr int HELD = DECODING ? least(GROUP, 16) : 16, OWNED = KEY_WARPS > 1 ? div_ceil(HELD * QUADS, THREADS) : 1;
     Merged merged[OWNED];
     const u32 unit = blockIdx.y * gridDim.x + blockIdx.x;
-    constexpr int HELD = DECODING && GROUP < 16 ? GROUP : 16;
     float4* partials = a.partials + (u64)unit * a.max_segments * HELD * (QUADS + 1);
 
     for (u32 segment = blockIdx.z; segment < segments; segment += splits) {
@@ -257,23 +256,27 @@ KERNEL(THREADS, RESIDENT) {
     }
 
     if (splits > 1 && !is_last_block(a.counters + unit, splits)) return;
-    UNROLL for (int i = 0; i < OWNED; i++) {
-        const u32 query = (threadIdx.x + i * THREADS) / QUADS, quad = (threadIdx.x + i * THREADS) % QUADS;
-        if (query >= queries) break;
-        const u64 at = place(query, 4 * quad);
-        float gates[4];
-        UNROLL for (int c = 0; c < 4; c++) gates[c] = a.gate && 4 * quad + c < HEAD_DIM ? a.gate[at + c] : 1;
-        constexpr int TOGETHER = 12;
-        for (u32 first = 0; splits > 1 && first < segments; first += TOGETHER) {
-            float4 sums[TOGETHER];
-            float2 tails[TOGETHER];
-            UNROLL for (int n = 0; n < TOGETHER; n++) {
-                const float4* from = partials + (min(first + n, segments - 1) * HELD + query) * (QUADS + 1);
-                sums[n] = __ldcg(from + quad), tails[n] = __ldcg((const float2*)(from + QUADS));
-            }
-            UNROLL for (int n = 0; n < TOGETHER; n++) if (first + n < segments) merged[i].add(sums[n], tails[n].x, tails[n].y);
+    // Loads are apart from all else, so that they are in flight together. A thread with no query repeats the last.
+    auto query_of = [&](int i) { return min((threadIdx.x + i * THREADS) / QUADS, queries - 1); };
+    auto quad_of = [&](int i) { return (threadIdx.x + i * THREADS) % QUADS; };
+    float gates[OWNED][4];
+    UNROLL for (int i = 0; i < OWNED; i++) UNROLL for (int c = 0; c < 4; c++)
+        gates[i][c] = a.gate && 4 * quad_of(i) + c < HEAD_DIM ? a.gate[place(query_of(i), 4 * quad_of(i)) + c] : 1;
+    constexpr int TOGETHER = OWNED == 1 ? 17 : div_ceil(12, OWNED);
+    for (u32 first = 0; splits > 1 && first < segments; first += TOGETHER) {
+        float4 sums[OWNED][TOGETHER];
+        float2 tails[OWNED][TOGETHER];
+        UNROLL for (int i = 0; i < OWNED; i++) UNROLL for (int n = 0; n < TOGETHER; n++) {
+            const float4* from = partials + (min(first + n, segments - 1) * HELD + query_of(i)) * (QUADS + 1);
+            sums[i][n] = __ldcg(from + quad_of(i)), tails[i][n] = __ldcg((const float2*)(from + QUADS));
         }
+        UNROLL for (int n = 0; n < TOGETHER; n++) UNROLL for (int i = 0; i < OWNED; i++)
+            if (first + n < segments) merged[i].add(sums[i][n], tails[i][n].x, tails[i][n].y);
+    }
+    UNROLL for (int i = 0; i < OWNED; i++) {
+        if (threadIdx.x + i * THREADS >= queries * QUADS) break;
         const float inverse = 1 / merged[i].total, sum[4] = {merged[i].sum.x, merged[i].sum.y, merged[i].sum.z, merged[i].sum.w};
-        UNROLL for (int c = 0; c < 4; c++) if (4 * quad + c < HEAD_DIM) a.out[at + c] = sum[c] * inverse * gates[c];
+        float* out = a.out + place(query_of(i), 4 * quad_of(i));
+        UNROLL for (int c = 0; c < 4; c++) if (4 * quad_of(i) + c < HEAD_DIM) out[c] = sum[c] * inverse * gates[i][c];
     }
 }
