@@ -21,7 +21,6 @@ TABLES: dict[str, Callable[..., list[str]]] = {
     **{row.__name__: row for row in (cpu.codecs, cpu.start, cpu.serving, cpu.perplexity, drafts)},
     **{row.__name__: row for row in (gpu.decode, gpu.prefill, gpu.vulkan, gpu.streams, gpu.costs, gpu.tuning)},
     "determinism": gpu.costs,
-    "h200": gpu.h200,
 }
 
 

@@ -40,12 +40,6 @@ def vulkan(lab: Lab, shape: str, codec: str, peer_prefill: str, peer_decode: str
     return [*against(prompt, peer_prefill), *against(tokens, peer_decode), f"{tokens['bus_share']:.0%}"]
 
 
-def h200(lab: Lab, shape: str, codec: str, device: str, test: str) -> list[str]:
-    [result] = bench(lab, shape, codec, test, device)
-    load = f"{result['gflops'] / 1000:.0f} TFLOP/s" if result["gflops"] else f"{result['bus_share']:.0%} of the bus"
-    return [speed(result["tokens_per_second"]), load]
-
-
 def streams(lab: Lab, shape: str, codec: str) -> list[str]:
     [many], [prefix] = (bench(lab, shape, codec, options) for options in ("--serve -b 32", PREFIX_TEST))
     speeds = [speed(many[f"{kind}_tokens_per_second"]) for kind in ("total", "decode")]
