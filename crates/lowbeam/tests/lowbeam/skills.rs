@@ -24,7 +24,7 @@ fn skills_share_steps_but_no_cache_and_are_paged_in() {
     for (builder, resident) in [(Model::builder(), 2), (Model::builder().skill_memory(1), 1)] {
         let base = load(builder, "llama");
         let models = models(&base);
-        for cached in [0, 128] {
+        for cached in [0, PROMPT.len() - 1] {
             assert_eq!(models.each_ref().map(answer), cold.clone().map(|tokens| (tokens, cached)));
         }
         let together = [0, 1, 2, 1, 0].map(|which| (which, models[which].complete_ids(&PROMPT, &warm(40)).unwrap()));

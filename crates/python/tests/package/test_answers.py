@@ -21,7 +21,7 @@ def test_every_kind_of_prompt_gives_the_recorded_tokens(model):
         answer = model.generate(prompt, **EXACT)
         assert (answer.tokens, answer.finish, answer.prompt_tokens) == (GREEDY, "max_tokens", len(IDS))
     assert model.chat(RECORD["messages"], **EXACT).text == str(answer) == model.detokenize(GREEDY)
-    assert answer.cached_tokens == 64
+    assert answer.cached_tokens == len(IDS) - 1
     assert model.chat("Hi", **EXACT).tokens == model.generate([{"role": "user", "content": "Hi"}], **EXACT).tokens
 
 
