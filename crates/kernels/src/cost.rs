@@ -102,11 +102,14 @@ fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
         |(threads, resident)| {
             let part_blocks = deal(product, target, threads, 1);
             let one_wave = part_blocks.iter().sum::<usize>() * product.choices() <= target.multiprocessors;
-            // Several rows of input would queue behind a deeper ring's first fetches.
-            let most = if product.tokens > 1 { 3 } else { 8 };
+            let room = target.shared_among(resident) - 256;
+            let streamed = product.parts.iter().zip(&part_blocks).any(|(part, &blocks)| {
+                !part.paired && part.tiles().div_ceil(blocks) * part.chunks() * part.chunk_bytes > room / 4 * 3
+            });
+            // An input that takes longer to prepare would queue behind a deeper ring's first fetches.
+            let most = if product.tokens > 1 || (product.deterministic && streamed) { 3 } else { 8 };
             let most = product.batch() * if target.level < 80 { 1 } else { most };
             let schedule = Schedule { threads, resident, splits: 1, part_blocks, ..Schedule::default() };
-            let room = target.shared_among(resident) - 256;
             let alone = product.alone && target.level >= 90 && resident > 1 && one_wave;
             let least_shared_bytes = if alone { room + 512 } else { 0 };
             deepest(schedule, spec, target, room, most).map(|schedule| Schedule { least_shared_bytes, ..schedule })

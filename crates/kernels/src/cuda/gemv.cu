@@ -127,7 +127,7 @@ template <class L, u32 ROWS, u32 COLS, u32 PAIRED, u32 BLOCKS> INLINE void run(c
     auto load_pluses = [&] { UNROLL for (u32 i = 0; i < TOKENS; i++) pluses[i] = PLUS && finishes && part.plus && i < count ? part.plus[at + i * part.stride] : 0; };
     if (TOKENS == 1) load_pluses();
     // This keeps the bus busy while the input is rounded.
-    if (!HOLDS && TILES > 8) ring.template prefetch_next<2048>();
+    if (!HOLDS && TILES > 8) ring.template prefetch_next<ORDERED && PAIRED ? 4096 : 2048>();
     if (!HOLDS && (RUN <= LEAD || end - begin <= LEAD)) release_next_kernel();
     float x_factor = 1;
     if constexpr (WHOLE) {
