@@ -107,7 +107,11 @@ fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
                 !part.paired && part.tiles().div_ceil(blocks) * part.chunks() * part.chunk_bytes > room / 4 * 3
             });
             // An input that takes longer to prepare would queue behind a deeper ring's first fetches.
-            let most = if product.tokens > 1 || (product.deterministic && streamed) { 3 } else { 8 };
+            let most = match product.tokens {
+                1 if product.deterministic && streamed => 4,
+                1 => 8,
+                _ => 3,
+            };
             let most = product.batch() * if target.level < 80 { 1 } else { most };
             let schedule = Schedule { threads, resident, splits: 1, part_blocks, ..Schedule::default() };
             let alone = product.alone && target.level >= 90 && resident > 1 && one_wave;
