@@ -73,6 +73,11 @@ pub(crate) fn deepest(schedule: Schedule, spec: &Spec, target: &Target, room: us
         .find(|schedule| schedule.shared_bytes(spec, target) <= room)
 }
 
+/// `gemv`: the bytes of weights that the busiest of a part's blocks reads.
+fn block_load(part: &PartShape, blocks: usize) -> usize {
+    part.tiles().div_ceil(blocks) * part.chunks() * part.chunk_bytes * part.matrices()
+}
+
 /// `gemv`: each part's blocks, as even in their loads as can be. They fill whole waves of multiprocessors, at least so
 /// many, where the tiles allow.
 pub(crate) fn deal(product: &Product, target: &Target, threads: usize, waves: usize) -> Vec<usize> {
@@ -81,9 +86,7 @@ pub(crate) fn deal(product: &Product, target: &Target, threads: usize, waves: us
     let least: usize = part_blocks.iter().sum();
     let waves = waves.max((least * choices).div_ceil(target.multiprocessors));
     for _ in least..waves * target.multiprocessors / choices {
-        let load = |&i: &usize| {
-            parts[i].tiles().div_ceil(part_blocks[i]) * parts[i].chunks() * parts[i].chunk_bytes * parts[i].matrices()
-        };
+        let load = |&i: &usize| block_load(&parts[i], part_blocks[i]);
         let Some(busiest) = (0..parts.len()).filter(|&i| part_blocks[i] < parts[i].tiles()).max_by_key(load) else {
             break;
         };
@@ -103,9 +106,11 @@ fn gemv(spec: &Spec, product: &Product, target: &Target) -> Option<Schedule> {
             let part_blocks = deal(product, target, threads, 1);
             let one_wave = part_blocks.iter().sum::<usize>() * product.choices() <= target.multiprocessors;
             let room = target.shared_among(resident) - 256;
-            let streamed = product.parts.iter().zip(&part_blocks).any(|(part, &blocks)| {
-                !part.paired && part.tiles().div_ceil(blocks) * part.chunks() * part.chunk_bytes > room / 4 * 3
-            });
+            let streamed = product
+                .parts
+                .iter()
+                .zip(&part_blocks)
+                .any(|(part, &blocks)| !part.paired && block_load(part, blocks) > room / 4 * 3);
             // An input that takes longer to prepare would queue behind a deeper ring's first fetches.
             let most = match product.tokens {
                 1 if product.deterministic && streamed => 4,
