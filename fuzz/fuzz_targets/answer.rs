@@ -13,8 +13,9 @@ static BYTES: LazyLock<[Option<u32>; 256]> = LazyLock::new(|| {
 static FORMS: LazyLock<Vec<Form>> = LazyLock::new(|| {
     let messages = [serde_json::json!({ "role": "user", "content": "Hi" })];
     let forms = CALLS.iter().flat_map(|(call, _)| {
-        let template = ChatTemplate::new(&with_template(&template(call)), &TOKENIZER).unwrap().unwrap();
-        [tools(), Default::default()].map(|tools| template.converse(&TOKENIZER, &messages, &tools, &for_an_answer()))
+        let mut tokenizer = Tokenizer::new(&LLAMA.text).unwrap();
+        let template = ChatTemplate::new(&with_template(&template(call)), &mut tokenizer).unwrap().unwrap();
+        [tools(), Default::default()].map(|tools| template.converse(&tokenizer, &messages, &tools, &for_an_answer()))
     });
     forms.map(|rendered| rendered.unwrap().1).collect()
 });
@@ -26,22 +27,24 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     for id in text.iter().filter_map(|&byte| BYTES[byte as usize]) {
         let mut logits = vec![0.0; TOKENIZER.vocab_size()];
         if reader.mask(&mut logits).is_ok() && logits[id as usize] == 0.0 {
-            pieces.extend(reader.push(id).unwrap());
+            // A call that no grammar has guided may break its schema.
+            let Ok(more) = reader.push(id) else { return };
+            pieces.extend(more);
         }
         if reader.stopped() {
             return;
         }
     }
-    let whole = reader.check_end().is_ok();
+    let Ok(last) = reader.end() else { return };
     let mut calls = Vec::new();
-    for piece in pieces.into_iter().chain(reader.finish()) {
+    for piece in pieces.into_iter().chain(last) {
         match piece {
             Piece::Call(_) => calls.push(String::new()),
             Piece::Arguments(more) => *calls.last_mut().unwrap() += &more,
             _ => {}
         }
     }
-    for arguments in calls.iter().filter(|_| whole) {
-        assert!(serde_json::from_str::<serde::de::IgnoredAny>(arguments).is_ok(), "{arguments:?}");
+    for arguments in calls {
+        assert!(serde_json::from_str::<serde::de::IgnoredAny>(&arguments).is_ok(), "{arguments:?}");
     }
 });

@@ -58,9 +58,9 @@ pub fn load(path: &Path) {
     for skill in checkpoint.skills() {
         let _ = checkpoint.skill_tensors(skill).map(|own| lowbeam_models::replace(&checkpoint, &checkpoint, &own));
     }
-    if let Ok(tokenizer) = Tokenizer::new(&checkpoint.text) {
+    if let Ok(mut tokenizer) = Tokenizer::new(&checkpoint.text) {
         let _ = tokenizer.encode_raw("Hello, 歪 <s>  12").map(|ids| tokenizer.decode(&ids));
-        let _ = ChatTemplate::new(&checkpoint.text, &tokenizer);
+        let _ = ChatTemplate::new(&checkpoint.text, &mut tokenizer);
     }
 }
 

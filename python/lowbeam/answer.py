@@ -39,9 +39,17 @@ class Answer:
         return json.loads(self.text)
 
     def message(self) -> dict[str, Any]:
-        """The answer as the next message of its conversation. Tool calls must be whole."""
+        """The answer as the next message of its conversation."""
         calls = [
-            {"type": "function", "function": {"name": call.name, "arguments": json.loads(call.arguments)}}
+            {"type": "function", "function": {"name": call.name, "arguments": _parsed(call.arguments)}}
             for call in self.tool_calls
         ]
         return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+
+
+def _parsed(arguments: str) -> Any:
+    """Those of a call that was cut short stay text, and the model is shown them as they are."""
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments

@@ -20,6 +20,9 @@ pub fn main(batch: &Batch, text: &str) -> Result<()> {
             (tokens, cut) = (tokens + outcome.generated_tokens, cut + outcome.cut);
             failed += usize::from(outcome.error.is_some());
             bar.suspend(|| {
+                if !outcome.ignored.is_empty() {
+                    tell(format!("warning: ignored, from line {} on: {}", outcome.line, outcome.ignored.join(", ")));
+                }
                 if let Some(error) = outcome.error.filter(|_| failed <= NAMED_FAILURES) {
                     tell(format!("line {}: {error}", outcome.line));
                 }

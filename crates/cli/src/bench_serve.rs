@@ -227,7 +227,7 @@ fn summarise(test: Test, waves: &[Vec<Timing>], cold: &[f64]) -> Measurement {
 fn decode_speed(wave: &[Timing]) -> Option<f64> {
     let window = wave.iter().map(|stream| stream.tokens[0]).max()?..=wave.iter().map(Timing::last).min()?;
     let speed = |stream: &Timing| {
-        let within: Vec<_> = stream.tokens.iter().filter(|time| window.contains(time)).collect();
+        let within: Vec<_> = stream.tokens.iter().filter(|&time| window.contains(time)).collect();
         let time = **within.last()? - **within.first()?;
         (!time.is_zero()).then(|| (within.len() - 1) as f64 / time.as_secs_f64())
     };

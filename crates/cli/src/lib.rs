@@ -15,6 +15,7 @@ mod input;
 mod kernel;
 mod list;
 mod load;
+mod log;
 mod logits;
 mod output;
 mod placement;
@@ -28,6 +29,7 @@ mod tokenize;
 mod tune;
 mod verify;
 
+pub use log::Log;
 pub use output::download_bars;
 pub use serve::Args as ServeArgs;
 

@@ -7,7 +7,7 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use lowbeam::{Chat, Finish, GenerateOptions, Generation, Message, Model, Part};
-use lowbeam_server::Batch;
+use lowbeam_server::{Batch, Defaults};
 use std::{
     io::{self, IsTerminal},
     path::PathBuf,
@@ -50,7 +50,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (options, defaults) = args.sampling.read(&args.form)?;
+    let (options, parameters) = args.sampling.read(Some(&args.form))?;
     if let Some(path) = &args.batch {
         let text = read_batch(path)?;
         ensure!(Batch::requests(&text).next().is_some(), "{} has no requests; give one a line", path.display());
@@ -60,10 +60,8 @@ pub fn main(args: Args) -> Result<()> {
         let model = load::Loaded::new(builder.load(&args.model)?).with_skill(args.skill.as_deref())?;
         let skills = load::own_skills(&model)?;
         let (raw, name) = (is_raw(&model, args.raw, args.system.as_deref())?, load::name(&args.model));
-        return batch::main(
-            &Batch { model: model.clone(), name, skills, window, defaults, system: args.system, raw },
-            &text,
-        );
+        let defaults = Defaults { parameters, system: args.system };
+        return batch::main(&Batch { model: model.clone(), name, skills, window, defaults, raw }, &text);
     }
     let pipe = (args.stdin || !io::stdin().is_terminal()).then(Pipe::open);
     let mut model = args.load.load(&args.model)?.with_skill(args.skill.as_deref())?;

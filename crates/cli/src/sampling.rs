@@ -15,7 +15,7 @@ pub struct Form {
     /// Hold the answer to a regular expression
     #[arg(long, value_name = "PATTERN", allow_hyphen_values = true)]
     regex: Option<String>,
-    /// Hold the answer to the Lark grammar in this file
+    /// Hold the answer to the grammar in this file, in GBNF or Lark
     #[arg(long, value_name = "FILE")]
     grammar: Option<PathBuf>,
 }
@@ -73,11 +73,11 @@ pub struct Sampling {
 
 impl Sampling {
     /// The checked options, and the same as the parameters of a request.
-    pub fn read(self, form: &Form) -> Result<(GenerateOptions, Map<String, Value>)> {
+    pub fn read(self, form: Option<&Form>) -> Result<(GenerateOptions, Map<String, Value>)> {
         let mut parameters: Map<String, Value> = serde_json::from_value(json!(self))?;
         parameters.retain(|_, value| !value.is_null() && *value != json!([]));
         let mut options = self.options();
-        if let Some((constraint, name, value)) = form.read()? {
+        if let Some((constraint, name, value)) = form.map(Form::read).transpose()?.flatten() {
             options = options.constraint(constraint);
             parameters.insert(name.into(), value);
         }

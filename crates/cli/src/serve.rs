@@ -1,13 +1,14 @@
-use crate::{Usage, input, load, output::tell};
+use crate::{Log, Usage, input, load, output::tell, sampling::Sampling};
 use anyhow::{Context, Result, ensure};
 use clap::{Args as _, FromArgMatches, builder::PossibleValuesParser, value_parser};
 use lowbeam::ModelBuilder;
-use lowbeam_server::{Running, Server};
+use lowbeam_server::{Defaults, MemoryStore, Running, Server, Store};
 use std::{
     collections::HashSet,
     env,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -15,6 +16,7 @@ const KEY_VARIABLE: &str = "LOWBEAM_API_KEY";
 const DAY: u64 = 86_400;
 
 #[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
 pub struct Args {
     #[arg(help = load::MODEL_HELP, required_unless_present = "shape")]
     model: Option<PathBuf>,
@@ -37,6 +39,12 @@ pub struct Args {
     /// Let clients load skills from this folder, and unload any
     #[arg(long, value_name = "FOLDER", help_heading = "Safety")]
     skill_folder: Option<PathBuf>,
+    /// Instructions for the conversations that do not begin with their own
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// A Jinja chat template, in place of the model's own
+    #[arg(long, value_name = "FILE", conflicts_with = "shape")]
+    chat_template: Option<PathBuf>,
     /// Answers made at once; more wait
     #[arg(long, value_name = "N", default_value_t = 32)]
     pub sequences: usize,
@@ -49,7 +57,7 @@ pub struct Args {
     /// Read the key from this file
     #[arg(long, value_name = "FILE", conflicts_with = "api_key", help_heading = "Safety")]
     api_key_file: Option<PathBuf>,
-    /// A name that clients may call this server by, besides localhost and IP addresses; may be repeated; * is any
+    /// A name that clients may call this server by, besides localhost, host.docker.internal and IP addresses; may be repeated; * is any
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = host, help_heading = "Safety")]
     allow_host: Vec<String>,
     /// A web origin that may call this server, such as https://example.com; may be repeated; * is any
@@ -67,6 +75,8 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = Server::DRAIN.as_secs(), help_heading = "Safety")]
     #[arg(value_parser = value_parser!(u64).range(..=DAY))]
     pub drain: u64,
+    #[command(flatten)]
+    sampling: Sampling,
     #[command(flatten)]
     load: load::Options,
 }
@@ -94,7 +104,8 @@ fn origin(origin: &str) -> Result<String, &'static str> {
 pub fn main(args: Args) -> Result<()> {
     let (key, drain) = (args.key()?, args.drain);
     let wide = args.allow_host.iter().chain(&args.allow_origin).any(|allowed| allowed == "*");
-    let (running, address, model) = args.start(key.as_deref())?;
+    let mut log = Log::start();
+    let (running, address, model) = args.start(key.as_deref(), Arc::new(MemoryStore::default()))?;
     running.stop_on_signals()?;
 
     if key.is_none() && !address.ip().to_canonical().is_loopback() {
@@ -106,7 +117,7 @@ pub fn main(args: Args) -> Result<()> {
     tell(format!("context: {} tokens; cache: {} tokens", model.context(), activity.pages * activity.page_tokens));
     tell(format!("listening on http://{}", reachable(address)));
     running.wait();
-    tell(format!("stopping: answers under way have {drain} s; a second signal ends them now"));
+    log.tell(&format!("stopping: answers under way have {drain} s; a second signal ends them now"));
     running.stop();
     Ok(())
 }
@@ -125,9 +136,11 @@ impl Args {
         api_key(self.api_key.clone(), self.api_key_file.as_deref())
     }
 
-    pub fn start(self, key: Option<&str>) -> Result<(Running, SocketAddr, load::Loaded)> {
+    pub fn start(self, key: Option<&str>, store: Arc<dyn Store>) -> Result<(Running, SocketAddr, load::Loaded)> {
         let names: HashSet<_> = self.skill.iter().map(|(name, _)| name).collect();
         ensure!(names.len() == self.skill.len(), Usage("two skills have one name; give each its own, as NAME=PATH"));
+        let (_, parameters) = self.sampling.read(None)?;
+        let template = self.chat_template.as_deref().map(input::read_file).transpose()?;
         // A port that is taken is best found before the model loads.
         let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port)).with_context(|| {
             format!("cannot listen on {}:{}; choose another --host or --port", self.host, self.port)
@@ -136,13 +149,20 @@ impl Args {
         allow_files(self.connections);
 
         let builder = self.load.builder().sequences(self.sequences).queue(self.queue);
+        let builder = load::set(builder, template, ModelBuilder::chat_template);
         let path = self.model.unwrap_or_default();
         let (model, name) = match self.shape {
             Some(shape) => (builder.random(&shape)?, shape),
             None => (builder.load(&path)?, load::name(&path)),
         };
         let model = load::Loaded::new(model);
+        ensure!(
+            self.system.is_none() || model.tokenizer()?.has_chat_template(),
+            "the model has no chat template for --system; give one with --chat-template"
+        );
         let server = Server::new(model.clone(), &name)
+            .defaults(Defaults { parameters, system: self.system })
+            .store(store)
             .allow_host(&self.host)
             .connections(self.connections as usize)
             .timeout(Duration::from_secs(self.client_timeout))

@@ -76,6 +76,9 @@ pub trait Client: Send {
     /// The request has its first place, and found so many tokens of its prompt in the cache.
     fn started(&mut self, _cached: usize) {}
 
+    /// So many tokens of its prompt have run, and more are to come.
+    fn progress(&mut self, _tokens: usize) {}
+
     /// The logits, all finite, of the next position that the request asked for.
     fn logits(&mut self, _row: &[f32]) {}
 

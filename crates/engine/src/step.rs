@@ -125,6 +125,9 @@ impl Engine {
         for member in &mut self.in_flight {
             let Some(at) = position(&self.sequences, member.id) else { continue };
             let (sequence, mut right) = (&mut self.sequences[at], 0);
+            if member.end < sequence.prompt_len {
+                sequence.client.progress(member.end);
+            }
             let outcome = loop {
                 let (outputs, end) = (member.outputs.start + right..member.outputs.end + right, member.end + right);
                 let outcome = if outputs.is_empty() {

@@ -5,11 +5,12 @@ use crate::{
 };
 use lowbeam_engine::{Client, Ending, Interest, log_probabilities};
 use lowbeam_text::{Form, Piece, Reader, Tokenizer};
-use std::sync::Arc;
+use std::{sync::Arc, vec};
 
 /// What a generation hears from the worker.
 pub(crate) enum News {
     Started { cached: usize },
+    Progress { tokens: usize },
     Part(Part),
     End(Result<Finish>),
 }
@@ -22,6 +23,8 @@ pub(crate) struct Answer {
     cancel: Cancel,
     logprobs: Option<usize>,
     biases: Vec<(u32, f32)>,
+    /// The prompt's tokens that have yet to get their log-probabilities, and how many likelier ones to list for each.
+    unscored: Option<(vec::IntoIter<u32>, usize)>,
     /// Why it wanted no more tokens.
     stop: Option<Result<Finish>>,
 }
@@ -46,8 +49,13 @@ impl Answer {
             let message = "ignore_eos cannot go with tools or a constraint, whose answers must be able to end";
             return Err(Error::new(ErrorKind::InvalidOption, message));
         }
+        let mut unscored = options.prompt_logprobs.map(|top| (Vec::from(prompt).into_iter(), top));
+        // No logits come before the first token.
+        let first = unscored.as_mut().and_then(|(tokens, _)| tokens.next());
+        news.send(first.map(|id| News::Part(Part::PromptToken(Token { id, logprob: None, top: Vec::new() }))));
         Ok(Self {
             news,
+            unscored,
             text,
             ignore_eos: options.ignore_eos,
             cancel: options.cancel.clone(),
@@ -63,18 +71,26 @@ impl Answer {
         is_guided || self.logprobs.is_some() || !self.biases.is_empty()
     }
 
+    pub fn unenforced_keywords(&self) -> Vec<&'static str> {
+        self.text.as_ref().map_or_else(Vec::new, |(_, reader)| reader.unenforced())
+    }
+
     /// What a token releases.
     fn read(&mut self, id: u32) -> Vec<Piece> {
         let Some((tokenizer, reader)) = &mut self.text else { return Vec::new() };
-        let (stop, pieces) = if !self.ignore_eos && tokenizer.is_eos(id) {
-            (Some(reader.check_end().map(|()| Finish::EndOfText)), Vec::new())
-        } else {
-            match reader.push(id) {
-                Ok(pieces) => (reader.stopped().then_some(Ok(Finish::StopString)), pieces),
-                Err(error) => (Some(Err(error)), Vec::new()),
+        let mut pieces = Vec::new();
+        let mut read = || -> lowbeam_text::Result<_> {
+            let is_end = !self.ignore_eos && tokenizer.is_eos(id);
+            if !is_end {
+                pieces = reader.push(id)?;
             }
+            if is_end || reader.is_over() {
+                pieces.extend(reader.end()?);
+                return Ok(Some(Finish::EndOfText));
+            }
+            Ok(reader.stopped().then_some(Finish::StopString))
         };
-        self.stop = stop.map(|stop| stop.or_kind(ErrorKind::InvalidInput));
+        self.stop = read().or_kind(ErrorKind::InvalidInput).transpose();
         pieces
     }
 }
@@ -95,6 +111,17 @@ impl Client for Answer {
 
     fn started(&mut self, cached: usize) {
         self.news.send([News::Started { cached }]);
+    }
+
+    fn progress(&mut self, tokens: usize) {
+        self.news.send([News::Progress { tokens }]);
+    }
+
+    fn logits(&mut self, row: &[f32]) {
+        let Some((tokens, top)) = &mut self.unscored else { return };
+        let Some(id) = tokens.next() else { return };
+        let (logprob, top) = log_probabilities(row, id, *top);
+        self.news.send([News::Part(Part::PromptToken(Token { id, logprob: Some(logprob), top }))]);
     }
 
     fn steer(&mut self, row: &mut [f32]) -> std::result::Result<(), String> {
@@ -118,7 +145,8 @@ impl Client for Answer {
             Ending::ContextFull => Ok(Finish::ContextFull),
             Ending::Stopped | Ending::Abandoned => self.stop.take().unwrap_or(Ok(Finish::Cancelled)),
         });
-        let held = self.text.as_mut().filter(|_| finish.is_ok()).map(|(_, reader)| reader.finish());
+        let is_cut = finish.as_ref().is_ok_and(|&finish| finish != Finish::EndOfText);
+        let held = self.text.as_mut().filter(|_| is_cut).map(|(_, reader)| reader.cut());
         self.news.close(held.into_iter().flatten().map(news_of).chain([News::End(finish)]));
     }
 }

@@ -54,6 +54,7 @@ pub struct ModelBuilder {
     chunk: Option<usize>,
     draft: Draft,
     skill_memory: Option<usize>,
+    chat_template: Option<String>,
     progress: Option<ProgressFn>,
 }
 
@@ -171,6 +172,11 @@ impl ModelBuilder {
         Self { skill_memory: Some(bytes), ..self }
     }
 
+    /// The source of a Jinja chat template, in place of the model's own. Loading fails if it is broken.
+    pub fn chat_template(self, source: impl Into<String>) -> Self {
+        Self { chat_template: Some(source.into()), ..self }
+    }
+
     /// Is told how any download is going.
     pub fn on_progress(self, progress: impl FnMut(Progress) + Send + 'static) -> Self {
         Self { progress: Some(Box::new(progress)), ..self }
@@ -233,7 +239,11 @@ impl ModelBuilder {
     }
 
     fn finish(mut self, mut devices: Devices, mut base: Base, mut notes: Vec<String>) -> Result<Model> {
-        let text = base.checkpoint.as_mut().map(|own| std::mem::take(&mut own.text)).unwrap_or_default();
+        let mut text = base.checkpoint.as_mut().map(|own| std::mem::take(&mut own.text)).unwrap_or_default();
+        if self.chat_template.is_some() {
+            text.chat_template.clone_from(&self.chat_template);
+            text.named_templates.clear();
+        }
         let small = if let Draft::Model(source) = self.draft.clone() { Some(self.open(&source)?) } else { None };
         let small_plan = small.as_ref().map(|files| self.quantised(files.build()?, &mut Vec::new())).transpose()?;
         let small_plan = small_plan.map(|small| small.plan);
@@ -286,6 +296,9 @@ impl ModelBuilder {
         });
         let engine = engine.or_kind(ErrorKind::Model)?;
         let tokenizer = tokenizer.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        if self.chat_template.is_some() {
+            tokenizer.as_ref().map_err(Error::clone)?.template()?;
+        }
         small.iter().try_for_each(|small| check_tokens(&tokenizer, small, layout.vocabulary))?;
         let (asked, context) = (context, engine.capacity().context);
         if context < asked {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 /// [`GenerateOptions::constraint`](crate::GenerateOptions::constraint). An answer that finishes with
 /// [`Finish::EndOfText`](crate::Finish::EndOfText) fits it, unless it is tool calls.
 ///
-/// It is compiled when a generation starts, and one that cannot be enforced is then an error of kind
+/// It is compiled when a generation starts, and a malformed one is then an error of kind
 /// [`InvalidInput`](crate::ErrorKind::InvalidInput). The model does not see it, so ask for the form in the prompt too.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Constraint(pub(crate) lowbeam_text::Constraint);
@@ -27,8 +27,8 @@ impl Constraint {
         Self(lowbeam_text::Constraint::Regex(pattern.into()))
     }
 
-    /// Text that a grammar derives from its rule `start`, in llguidance's dialect of Lark.
+    /// Text that a grammar derives: from its rule `start` in llguidance's dialect of Lark, or from `root` in GBNF.
     pub fn grammar(lark: &str) -> Self {
-        Self(lowbeam_text::Constraint::Lark(lark.into()))
+        Self(lowbeam_text::Constraint::Grammar(lark.into()))
     }
 }

@@ -11,6 +11,7 @@ pub struct Conversation {
     pub(crate) messages: Vec<Message>,
     pub(crate) variables: Map<String, Value>,
     pub(crate) tools: Tools,
+    pub(crate) continue_final_message: bool,
 }
 
 /// A function that the model may call. Its calls come as [`Part::ToolCall`](crate::Part::ToolCall).
@@ -45,6 +46,7 @@ impl Tool {
     }
 
     /// Holds the arguments to the schema under [`ToolChoice::Auto`] too, where otherwise they are any JSON object.
+    /// A finished call that breaks it is an error.
     pub fn strict(mut self, strict: bool) -> Self {
         self.0.strict = strict;
         self
@@ -77,6 +79,13 @@ impl Conversation {
     /// Whether an answer may hold several calls, as it may by default.
     pub fn parallel_tool_calls(mut self, parallel: bool) -> Self {
         self.tools.single = !parallel;
+        self
+    }
+
+    /// Makes the answer go on from the text of the last message, which must be the assistant's: a prefill. The answer
+    /// does not repeat that text.
+    pub fn continue_final_message(mut self, wanted: bool) -> Self {
+        self.continue_final_message = wanted;
         self
     }
 

@@ -8,6 +8,17 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    overflow: Option<ContextOverflow>,
+}
+
+/// The numbers behind an error of kind [`ErrorKind::ContextExceeded`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ContextOverflow {
+    /// The length of the prompt.
+    pub prompt_tokens: usize,
+    /// The most tokens that the context holds.
+    pub context: usize,
 }
 
 /// What a program can do about an [`Error`].
@@ -39,12 +50,17 @@ pub enum ErrorKind {
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         // Messages quote untrusted files.
-        Self { kind, message: message.to_string().replace(char::is_control, " ") }
+        Self { kind, message: message.to_string().replace(char::is_control, " "), overflow: None }
     }
 
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// By how much the prompt is too long, if that is the failure.
+    pub fn context_overflow(&self) -> Option<ContextOverflow> {
+        self.overflow
     }
 
     /// Only a panic ends the worker before its model.
@@ -62,7 +78,11 @@ impl Error {
             NotFinite { .. } | Skill(_) => ErrorKind::Model,
             Backend(_) => ErrorKind::Device,
         };
-        Self::new(kind, error)
+        let overflow = match error {
+            PromptTooLong { tokens, context } => Some(ContextOverflow { prompt_tokens: tokens, context }),
+            _ => None,
+        };
+        Self { overflow, ..Self::new(kind, error) }
     }
 }
 

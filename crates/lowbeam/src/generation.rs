@@ -36,6 +36,9 @@ pub enum Finish {
 pub enum Part {
     /// Each generated token comes before whatever text it releases. The one that ends the answer comes too.
     Token(Token),
+    /// With [`GenerateOptions::prompt_logprobs`], each token of the prompt, before all other parts. The first has no
+    /// log-probability.
+    PromptToken(Token),
     /// More of the answer's text; never empty.
     Text(String),
     /// More of the reasoning that precedes the text, without its markers; never empty. A raw prompt has none.
@@ -46,7 +49,7 @@ pub enum Part {
     ToolArguments(String),
 }
 
-/// A generated token.
+/// A token of the answer, or of the prompt.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Token {
@@ -67,6 +70,8 @@ pub struct Generation<'chat> {
     cancel: Cancel,
     prompt_tokens: usize,
     cached_tokens: usize,
+    prefilled_tokens: Option<usize>,
+    unenforced_keywords: Vec<&'static str>,
     tokens: Vec<u32>,
     text: String,
     finish: Option<Finish>,
@@ -84,15 +89,18 @@ impl Generation<'_> {
         let (sender, news) = mailbox(model.0.worker.permit()?);
         let (answer, prompt_tokens) =
             (Answer::new(model, &request.prompt, form, options, sender)?, request.prompt.len());
-        model.0.worker.add(
-            Request { sampling, max_tokens, steered: answer.is_steered(), skill: model.applied(), ..request },
-            answer,
-        );
+        let unenforced_keywords = answer.unenforced_keywords();
+        let steered = answer.is_steered();
+        let logits_from = options.prompt_logprobs.map(|_| 0);
+        let request = Request { sampling, max_tokens, steered, logits_from, skill: model.applied(), ..request };
+        model.0.worker.add(request, answer);
         Ok(Self {
             news: Some(news),
             cancel: options.cancel.clone(),
             prompt_tokens,
             cached_tokens: 0,
+            prefilled_tokens: None,
+            unenforced_keywords,
             tokens: Vec::new(),
             text: String::new(),
             finish: None,
@@ -114,12 +122,19 @@ impl Generation<'_> {
                 false => ready!(news.poll(context)).unwrap_or_else(|error| News::End(Err(error))),
             };
             match news {
-                News::Started { cached } => self.cached_tokens = cached,
+                News::Started { cached } => {
+                    self.cached_tokens = cached;
+                    self.prefilled_tokens = Some(cached);
+                }
+                News::Progress { tokens } => self.prefilled_tokens = Some(tokens),
                 News::Part(part) => {
                     match &part {
-                        Part::Token(token) => self.tokens.push(token.id),
+                        Part::Token(token) => {
+                            self.tokens.push(token.id);
+                            self.prefilled_tokens = Some(self.prompt_tokens);
+                        }
                         Part::Text(text) => self.text += text,
-                        Part::Reasoning(_) | Part::ToolCall(_) | Part::ToolArguments(_) => {}
+                        Part::PromptToken(_) | Part::Reasoning(_) | Part::ToolCall(_) | Part::ToolArguments(_) => {}
                     }
                     return Poll::Ready(Some(Ok(part)));
                 }
@@ -157,6 +172,18 @@ impl Generation<'_> {
     /// The tokens of the prompt that were in the cache and are not read again; known from the first part on.
     pub fn cached_tokens(&self) -> usize {
         self.cached_tokens
+    }
+
+    /// The tokens of the prompt that the model has read or found in the cache, as of the last poll. `None` while the
+    /// generation waits in the queue.
+    pub fn prefilled_tokens(&self) -> Option<usize> {
+        self.prefilled_tokens
+    }
+
+    /// The keywords of its JSON schemas that cannot be enforced while sampling, such as `uniqueItems`. A finished answer
+    /// that breaks one of a [`Constraint`](crate::Constraint) or of a [strict](crate::Tool::strict) tool is an error.
+    pub fn unenforced_keywords(&self) -> &[&'static str] {
+        &self.unenforced_keywords
     }
 
     fn end(&mut self, finish: Finish) {

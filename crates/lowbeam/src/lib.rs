@@ -46,7 +46,7 @@ pub use convert::{Conversion, Converted, ConvertedTensor, Converter};
 pub use device::{Device, devices};
 pub use download::{Download, Progress, downloads, pull};
 pub use draft::Draft;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{ContextOverflow, Error, ErrorKind, Result};
 pub use files::{CodecShare, Info, ModelFiles, Verification};
 pub use generation::{Finish, Generation, Part, Token};
 pub use logits::Logits;

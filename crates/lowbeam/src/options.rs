@@ -27,6 +27,7 @@ pub struct GenerateOptions {
     pub(crate) ignore_eos: bool,
     pub(crate) cancel: Cancel,
     pub(crate) logprobs: Option<usize>,
+    pub(crate) prompt_logprobs: Option<usize>,
     pub(crate) constraint: Option<Constraint>,
     biases: BTreeMap<u32, f32>,
 }
@@ -136,13 +137,21 @@ impl GenerateOptions {
         self
     }
 
+    /// Gives the same for the prompt, as [`Part::PromptToken`](crate::Part::PromptToken). All of the prompt is then read,
+    /// since the cache holds no logits.
+    pub fn prompt_logprobs(mut self, top: usize) -> Self {
+        self.prompt_logprobs = Some(top);
+        self
+    }
+
     /// Adds from -100 to 100 to a token's logit, before all else; -100 bans it. For at most 4,096 tokens.
     pub fn logit_bias(mut self, token: u32, bias: f32) -> Self {
         self.biases.insert(token, bias);
         self
     }
 
-    /// Holds the answer's text to a form. It cannot go with stop strings or [`ignore_eos`](Self::ignore_eos).
+    /// Holds the answer's text to a form, which a stop string may cut short. It cannot go with
+    /// [`ignore_eos`](Self::ignore_eos).
     pub fn constraint(mut self, constraint: Constraint) -> Self {
         self.constraint = Some(constraint);
         self
@@ -160,7 +169,7 @@ impl GenerateOptions {
             let message = format!("give at most {MAX_STOPS} stop strings, of 1 to {MAX_STOP_BYTES} bytes each");
             return Err(Error::new(ErrorKind::InvalidOption, message));
         }
-        if let Some(top) = self.logprobs.filter(|&top| top > MAX_LOGPROBS) {
+        if let Some(top) = self.logprobs.max(self.prompt_logprobs).filter(|&top| top > MAX_LOGPROBS) {
             let message = format!("ask for the log-probabilities of at most {MAX_LOGPROBS} tokens, not {top}");
             return Err(Error::new(ErrorKind::InvalidOption, message));
         }

@@ -22,8 +22,8 @@ pub struct Prompt {
 
 impl Tokenizer {
     pub(crate) fn new(assets: &TextAssets) -> Result<Self> {
-        let inner = lowbeam_text::Tokenizer::new(assets).or_kind(ErrorKind::Model)?;
-        let template = ChatTemplate::new(assets, &inner).or_kind(ErrorKind::Model);
+        let mut inner = lowbeam_text::Tokenizer::new(assets).or_kind(ErrorKind::Model)?;
+        let template = ChatTemplate::new(assets, &mut inner).or_kind(ErrorKind::Model);
         Ok(Self { inner: Arc::new(inner), template })
     }
 
@@ -75,7 +75,8 @@ impl Tokenizer {
     ) -> Result<(Prompt, Form)> {
         let messages: Vec<_> = conversation.messages.iter().map(|message| message.0.clone()).collect();
         let variables = conversation.variables.clone();
-        let options = RenderOptions { add_generation_prompt, variables, ..RenderOptions::default() };
+        let continue_final_message = conversation.continue_final_message;
+        let options = RenderOptions { add_generation_prompt, continue_final_message, variables, tools: None };
         let rendered = self.template()?.converse(&self.inner, &messages, &conversation.tools, &options);
         let (prompt, form) = rendered.or_kind(ErrorKind::InvalidInput)?;
         Ok((Prompt { text: prompt.text, ids: prompt.ids }, form))

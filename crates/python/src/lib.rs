@@ -40,7 +40,7 @@ mod _native {
     use super::{environment, generation::Generation, main, model::Model, waiting::woken};
 
     #[pymodule_export]
-    use super::replica::{Server, conversation, failure_event, failure_reply, join_metrics, server_settings};
+    use super::replica::{Records, Server, conversation, failure_event, failure_reply, join_metrics, server_settings};
 
     #[pymodule_export]
     const BODY_BYTES: usize = lowbeam_server::relay::BODY_BYTES;

@@ -2,13 +2,14 @@
 
 use crate::{
     error::{Error, Result},
-    job::{Served, Starting},
+    job::Served,
     limits,
-    protocol::{Parse, Reply, chat, completions, fields::Object},
+    log::{RequestLog, Told},
+    protocol::{self, Defaults, Findings, Parse, Reply, chat, completions, fields::Object},
     run::Run,
 };
 use lowbeam::Model;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use std::{
     collections::BTreeMap,
     future, io,
@@ -26,10 +27,7 @@ pub struct Batch {
     pub skills: Vec<(String, Model)>,
     /// The answers to keep under way. The model's queue must hold [`Batch::queue`] of that.
     pub window: usize,
-    /// Parameters for the requests that leave them out.
-    pub defaults: Map<String, Value>,
-    /// For the conversations that do not begin with their own.
-    pub system: Option<String>,
+    pub defaults: Defaults,
     /// Whether a bare `prompt` is continued as it is. Otherwise it is a user's message.
     pub raw: bool,
 }
@@ -40,6 +38,8 @@ pub struct Outcome {
     pub line: usize,
     pub json: Value,
     pub error: Option<String>,
+    /// The fields that it is the first to have had ignored.
+    pub ignored: Vec<String>,
     pub generated_tokens: usize,
     /// The answers that a limit ended.
     pub cut: usize,
@@ -50,6 +50,7 @@ struct Request {
     index: usize,
     line: usize,
     id: Value,
+    ignored: Vec<String>,
     work: Result<(Run, Box<dyn Reply>)>,
 }
 
@@ -71,7 +72,8 @@ impl Batch {
         mut ended: impl FnMut(),
         mut write: impl FnMut(Outcome) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        let served = Served::new(self.model.clone(), &self.name);
+        let served = Served { defaults: self.defaults.clone(), ..Served::new(self.model.clone(), &self.name) };
+        let told = Told::default();
         served.skills.all().extend(self.skills.iter().cloned());
         let mut lines = Self::requests(text).enumerate();
         let (mut running, mut done, mut written) = (Vec::<Request>::new(), BTreeMap::new(), 0);
@@ -82,8 +84,9 @@ impl Batch {
                     && let Some((index, (line, text))) = lines.next()
                 {
                     let mut id = Value::Null;
-                    let work = self.start(&served, text, &mut id);
-                    running.push(Request { index, line, id, work });
+                    let findings = Findings::default();
+                    let work = self.start(&served, text, &findings, &mut id);
+                    running.push(Request { index, line, id, ignored: told.new_among(&findings.ignored()), work });
                     answers += running.last().map_or(0, Request::answers);
                 }
                 if running.is_empty() {
@@ -108,49 +111,40 @@ impl Batch {
         tokio::runtime::Builder::new_current_thread().build()?.block_on(work)
     }
 
-    fn start(&self, served: &Served, line: &str, id: &mut Value) -> Result<(Run, Box<dyn Reply>)> {
+    fn start(&self, served: &Served, line: &str, findings: &Findings, id: &mut Value) -> Result<(Run, Box<dyn Reply>)> {
         if line.len() > limits::BODY_BYTES {
             return Err(Error::new(413, format!("the line is over the limit of {} MiB", limits::BODY_BYTES >> 20)));
         }
-        let mut request = Object::parse(line.as_bytes())?;
+        let mut request = Object::parse(line.as_bytes(), findings)?;
         *id = request.take("custom_id").map_or(Value::Null, |field| field.value);
-        let (parse, request) = self.complete(request)?;
-        let (job, reply) = parse(request)?;
-        let mut starting = Starting::new(served, job)?;
+        let parse = self.route(&mut request);
+        findings.check()?;
+        let (mut starting, reply) = protocol::Context { served, owner: "" }.read(parse, request)?;
         while !starting.is_done() {
             starting = starting.advance()?;
         }
-        Ok((starting.into_run(), reply))
+        starting.unenforced().for_each(|name| findings.ignore(&name));
+        Ok((starting.into_run(RequestLog::new(None)), reply))
     }
 
-    /// Finds a request's route, and fills in the defaults.
-    fn complete(&self, mut request: Object) -> Result<(Parse, Object)> {
+    /// Finds a line's route, and makes the line a request for it.
+    fn route(&self, request: &mut Object) -> Parse {
         let mut is_chat = request.peek("messages").is_some() || !self.raw;
         if let Some(body) = request.take("body") {
-            request.only("method", "POST")?;
-            is_chat = request.need("url")?.one_of(&[CHAT, COMPLETIONS])? == CHAT;
-            std::mem::replace(&mut request, body.object()?).finish()?;
-        } else if !is_chat && !self.defaults.contains_key("max_tokens") {
-            request.fill("max_tokens", self.model.context().into());
-        } else if is_chat && request.peek("messages").is_none() {
-            let prompt = request.string("prompt")?;
-            request.fill("messages", json!([{ "role": "user", "content": prompt }]));
-        }
-        request.only("stream", false)?;
-        let has_limit = request.peek("max_completion_tokens").is_some();
-        for (name, value) in self.defaults.iter().filter(|(name, _)| !has_limit || *name != "max_tokens") {
-            request.fill(name, value.clone());
-        }
-        if let Some(system) = &self.system {
-            let mut messages = request.need("messages")?.value;
-            if !matches!(messages[0]["role"].as_str(), Some("system" | "developer"))
-                && let Some(list) = messages.as_array_mut().filter(|list| !list.is_empty())
-            {
-                list.insert(0, json!({ "role": "system", "content": system }));
+            request.only("method", "POST", "must be POST");
+            is_chat = request.need("url").and_then(|url| url.one_of(&[CHAT, COMPLETIONS])) == Some(CHAT);
+            if let Some(body) = body.object() {
+                *request = body;
             }
-            request.fill("messages", messages);
+        } else if !is_chat && !self.defaults.parameters.contains_key("max_tokens") {
+            request.fill("max_tokens", (-1).into());
+        } else if is_chat && request.peek("messages").is_none() {
+            if let Some(prompt) = request.string("prompt") {
+                request.fill("messages", json!([{ "role": "user", "content": prompt }]));
+            }
         }
-        Ok((if is_chat { chat::parse } else { completions::parse }, request))
+        request.only("stream", false, "a file has no streams; leave it out");
+        if is_chat { chat::parse } else { completions::parse }
     }
 }
 
@@ -178,6 +172,13 @@ impl Request {
             "response": { "status_code": status, "body": body },
             "error": body.get("error"),
         });
-        Poll::Ready(Outcome { line: self.line, json, error, generated_tokens, cut })
+        Poll::Ready(Outcome {
+            line: self.line,
+            json,
+            error,
+            ignored: std::mem::take(&mut self.ignored),
+            generated_tokens,
+            cut,
+        })
     }
 }

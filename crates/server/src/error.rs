@@ -1,6 +1,6 @@
 //! A refusal or a failure, in OpenAI's shape or in Anthropic's.
 
-use lowbeam::ErrorKind;
+use lowbeam::{ContextOverflow, ErrorKind};
 use serde_json::{Value, json};
 use std::fmt::Display;
 
@@ -13,13 +13,17 @@ const QUOTED_CHARS: usize = 2000;
 pub struct Error {
     pub status: u16,
     pub message: String,
+    /// The message without anything that it quotes, for the log.
+    pub reason: String,
     pub param: Option<String>,
     pub code: Option<&'static str>,
+    overflow: Option<ContextOverflow>,
 }
 
 impl Error {
     pub fn new(status: u16, message: impl Display) -> Self {
-        Self { status, message: shorten(&message.to_string()), param: None, code: None }
+        let message = shorten(&message.to_string());
+        Self { status, reason: without_quotes(&message), message, param: None, code: None, overflow: None }
     }
 
     /// A 400 that names the parameter.
@@ -27,12 +31,37 @@ impl Error {
         Self::new(400, format!("`{}`: {problem}", shorten(param))).param(param)
     }
 
+    /// One refusal for all of a request's problems, of which some may be unlisted.
+    pub fn join(problems: &[Self], unlisted: usize) -> Option<Self> {
+        let (first, others) = problems.split_first()?;
+        if others.is_empty() {
+            return Some(first.clone());
+        }
+        let list = |text: fn(&Self) -> &str| {
+            let numbered: String =
+                (1..).zip(problems).map(|(n, problem)| format!(" ({n}) {}.", text(problem))).collect();
+            let more = if unlisted > 0 { format!(" And {unlisted} more.") } else { String::new() };
+            format!("the request has {} problems:{numbered}{more}", problems.len() + unlisted)
+        };
+        Some(Self { status: 400, message: list(|it| &it.message), reason: list(|it| &it.reason), ..first.clone() })
+    }
+
     /// The library would not take the request.
     pub fn refused(error: lowbeam::Error) -> Self {
+        if let Some(overflow) = error.context_overflow() {
+            // Agents compact their conversation on OpenAI's words. Those of chat and of Responses differ.
+            let message = format!(
+                "This model's maximum context length is {} tokens. However, your messages resulted in {} tokens. Your \
+                 input exceeds the context window of this model; please reduce the length of the messages, or raise the \
+                 server's --context.",
+                overflow.context, overflow.prompt_tokens
+            );
+            return Self { overflow: Some(overflow), ..Self::new(400, message).code("context_length_exceeded") };
+        }
         match error.kind() {
-            ErrorKind::ContextExceeded => Self::new(400, error).code("context_length_exceeded"),
             ErrorKind::Busy => Self::new(429, error).code("queue_full"),
-            ErrorKind::InvalidInput | ErrorKind::InvalidOption | ErrorKind::Model => Self::new(400, error),
+            ErrorKind::InvalidInput => Self::about_text(400, error),
+            ErrorKind::InvalidOption | ErrorKind::Model => Self::new(400, error),
             _ => Self::new(500, error),
         }
     }
@@ -40,9 +69,21 @@ impl Error {
     /// A generation ended in an error.
     pub fn failed(error: lowbeam::Error) -> Self {
         match error.kind() {
-            ErrorKind::InvalidInput => Self::new(500, error).code("invalid_answer"),
+            ErrorKind::InvalidInput => Self::about_text(500, error).code("invalid_answer"),
             _ => Self::new(500, error),
         }
+    }
+
+    /// After its first colon, such a message may show any part of a prompt or an answer. A tool's name is not counted.
+    fn about_text(status: u16, error: lowbeam::Error) -> Self {
+        let mut error = Self::new(status, error);
+        let details = error.reason.match_indices(": ").find(|&(at, _)| !error.reason[..at].ends_with('`'));
+        error.reason.truncate(details.map_or(error.reason.len(), |(at, _)| at));
+        error
+    }
+
+    pub fn status(self, status: u16) -> Self {
+        Self { status, ..self }
     }
 
     pub fn param(self, param: &str) -> Self {
@@ -84,8 +125,35 @@ impl Error {
             500.. => "api_error",
             _ => "invalid_request_error",
         };
-        json!({ "type": "error", "error": { "type": kind, "message": self.message } })
+        let mut error = json!({ "type": kind, "message": self.message });
+        // Claude Code compacts on these very words, and the SDK sends a lost thread again on this code.
+        if let Some(ContextOverflow { prompt_tokens, context, .. }) = self.overflow {
+            error["message"] = format!("prompt is too long: {prompt_tokens} tokens > {context} maximum").into();
+        }
+        if self.code == Some("thread_not_found") {
+            error["details"] = json!({ "error_code": self.code });
+        }
+        json!({ "type": "error", "error": error })
     }
+}
+
+/// Takes out whatever stands in double quotes, which is how messages show a client's values.
+fn without_quotes(message: &str) -> String {
+    let mut plain = String::new();
+    let mut is_quoted = false;
+    let mut characters = message.chars();
+    while let Some(c) = characters.next() {
+        match c {
+            '"' => {
+                plain.extend((!is_quoted).then_some('…'));
+                is_quoted = !is_quoted;
+            }
+            '\\' if is_quoted => drop(characters.next()),
+            _ if is_quoted => {}
+            _ => plain.push(c),
+        }
+    }
+    plain
 }
 
 fn shorten(text: &str) -> String {

@@ -2,17 +2,26 @@
 
 use crate::{
     error::{Error, Result},
+    log::RequestLog,
+    metrics::Latencies,
+    protocol::{Defaults, tools::ToolName},
     run::Run,
     skills::Skills,
+    store::{MemoryStore, Store},
 };
 use lowbeam::{Cancel, Conversation, ErrorKind, GenerateOptions, Generation, Model};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
+};
 
 /// How long one job may start generations before other requests get the thread.
 const TURN: Duration = Duration::from_millis(20);
 /// The most that an error lists.
 const LISTED_NAMES: usize = 40;
 
+#[derive(Clone)]
 pub enum Input {
     Text(String),
     Ids(Vec<u32>),
@@ -34,6 +43,21 @@ pub struct Job {
     /// An answer ends if it has reasoned for more tokens than this.
     pub reasoning_budget: Option<usize>,
     pub stream: bool,
+    /// Whether the answer is held to be JSON, which a stop string can only cut short.
+    pub is_json: bool,
+    /// The tools as the client knows them, by the names that the model does.
+    pub tool_names: HashMap<String, ToolName>,
+    /// For a reply that may be stored: what a cluster picks its conversation's replica by. The reply's id begins with it.
+    pub route: Option<String>,
+}
+
+impl Job {
+    /// Applies a setting if it was given.
+    pub fn set<T>(&mut self, value: Option<T>, method: impl FnOnce(GenerateOptions, T) -> GenerateOptions) {
+        if let Some(value) = value {
+            self.options = method(std::mem::take(&mut self.options), value);
+        }
+    }
 }
 
 /// The model behind the routes.
@@ -44,6 +68,9 @@ pub struct Served {
     /// Whether a request may call it by any other name too, for as long as there can be no skill that it might mean.
     pub any_name: bool,
     pub skills: Skills,
+    pub defaults: Defaults,
+    pub store: Arc<dyn Store>,
+    pub latencies: Latencies,
     pub since: u64,
     /// Ends the generations that outlast a drain.
     pub closing: Cancel,
@@ -56,6 +83,9 @@ impl Served {
             names: vec![name.to_owned()],
             any_name: true,
             skills: Skills::default(),
+            defaults: Defaults::default(),
+            store: Arc::new(MemoryStore::default()),
+            latencies: Latencies::default(),
             since: now(),
             closing: Cancel::new(),
         }
@@ -81,6 +111,7 @@ impl Served {
 pub struct Starting {
     model: Model,
     name: String,
+    latencies: Latencies,
     job: Job,
     generations: Vec<Generation<'static>>,
 }
@@ -89,7 +120,7 @@ impl Starting {
     pub fn new(served: &Served, mut job: Job) -> Result<Self> {
         job.options = job.stops.iter().fold(job.options.cancel(&served.closing), GenerateOptions::stop);
         let (name, model) = served.find(job.model.as_deref())?;
-        Ok(Self { model, name, job, generations: Vec::new() })
+        Ok(Self { model, name, latencies: served.latencies.clone(), job, generations: Vec::new() })
     }
 
     /// Starts at least one more. Each tokenizes and compiles its grammar, so a costly job comes back for more turns.
@@ -103,12 +134,22 @@ impl Starting {
         }
     }
 
+    pub fn is_streamed(&self) -> bool {
+        self.job.stream
+    }
+
     pub fn is_done(&self) -> bool {
         self.generations.len() == self.job.inputs.len() * self.job.n
     }
 
-    pub fn into_run(self) -> Run {
-        Run::new(self.model, self.name, self.job, self.generations)
+    /// The names under which the keywords that no mask enforces count as ignored.
+    pub fn unenforced(&self) -> impl Iterator<Item = String> {
+        let keywords = self.generations.first().map_or(&[][..], Generation::unenforced_keywords);
+        keywords.iter().map(|keyword| format!("schema.{keyword}"))
+    }
+
+    pub fn into_run(self, log: RequestLog) -> Run {
+        Run::new(self.model, self.name, self.job, self.generations, self.latencies, log)
     }
 
     fn start(&self, index: usize) -> Result<Generation<'static>> {

@@ -10,17 +10,22 @@ mod error;
 mod http;
 mod job;
 mod limits;
+mod log;
 mod metrics;
 mod protocol;
 pub mod relay;
 mod run;
 mod skills;
+mod store;
+mod timing;
 
 pub use batch::{Batch, Outcome};
 use http::{guard::Guard, listen, routes};
 use job::Served;
 use lowbeam::Model;
-use std::{io, net, path::Path, thread, time::Duration};
+pub use protocol::Defaults;
+use std::{io, net, path::Path, sync::Arc, thread, time::Duration};
+pub use store::{MemoryStore, Store};
 use tokio::{net::TcpListener, runtime::Runtime, sync::watch, task::JoinHandle};
 
 /// Templates and grammars recurse. Only the part of a stack that is used takes memory.
@@ -70,13 +75,25 @@ impl Server {
         Ok(self)
     }
 
+    /// What requests get for the things that they leave out.
+    pub fn defaults(mut self, defaults: Defaults) -> Self {
+        self.served.defaults = defaults;
+        self
+    }
+
+    /// Where stored responses and threads are kept, in place of this process's memory.
+    pub fn store(mut self, store: Arc<dyn Store>) -> Self {
+        self.served.store = store;
+        self
+    }
+
     /// The key that requests must bring.
     pub fn api_key(mut self, key: &str) -> Self {
         self.guard.set_key(key);
         self
     }
 
-    /// A name that `Host` may have, besides `localhost` and IP addresses; `*` is any.
+    /// A name that `Host` may have, besides `localhost`, `host.docker.internal` and IP addresses; `*` is any.
     pub fn allow_host(mut self, name: &str) -> Self {
         self.guard.hosts.push(name.to_owned());
         self
@@ -113,8 +130,8 @@ impl Server {
         let (streaming, tokenizing) = (if cores > 4 { 2 } else { 1 }, (cores / 2).clamp(2, 8));
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(streaming)
-            // One more for large bodies, and one that writes whole replies.
-            .max_blocking_threads(tokenizing + 2)
+            // One more for large bodies, one that writes whole replies, and one that streams while another stores.
+            .max_blocking_threads(tokenizing + 3)
             .thread_name("lowbeam-server")
             .thread_stack_size(STACK_BYTES)
             .enable_all()
@@ -158,12 +175,13 @@ impl Running {
 #[cfg(fuzzing)]
 pub fn fuzz_request(model: &Model, route: usize, body: &[u8]) -> Option<()> {
     use protocol::*;
-    let (served, request) = (Served::new(model.clone(), "model"), fields::Object::parse(body).ok()?);
+    let context = Context { served: &Served::new(model.clone(), "model"), owner: "" };
+    let request = fields::Object::parse(body, &Findings::default()).ok()?;
     let generating: [Parse; 4] = [chat::parse, completions::parse, responses::parse, messages::parse];
     let answering = [messages::count_tokens, tokens::tokenize, tokens::detokenize];
     let route = route % (generating.len() + answering.len());
     match generating.get(route) {
-        Some(parse) => job::Starting::new(&served, parse(request).ok()?.0).ok()?.advance().ok().map(drop),
-        None => answering[route - generating.len()](request, &served).ok().map(drop),
+        Some(parse) => context.read(*parse, request).ok()?.0.advance().ok().map(drop),
+        None => answering[route - generating.len()](request, &context).ok().map(drop),
     }
 }

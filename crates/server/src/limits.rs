@@ -16,6 +16,8 @@ pub const TOOLS: usize = 512;
 pub const ANSWERS: usize = 128;
 /// A schema as compact JSON, a regular expression or a grammar.
 pub const SCHEMA_BYTES: usize = 256 << 10;
+/// All stored responses and threads together. One may have an eighth of it.
+pub const STORED_BYTES: usize = 256 << 20;
 pub const SKILLS: usize = 4096;
 pub const SKILL_NAME_BYTES: usize = 256;
 pub const STOPS: usize = 64;

@@ -1,36 +1,51 @@
 //! What a proxy before several servers has to know of the protocols.
 
-use crate::{error::Error, limits, protocol::Events};
-use serde_json::Value;
+use crate::{
+    error::Error,
+    limits,
+    protocol::{Events, content::without_stamp},
+};
+use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 pub const BODY_BYTES: usize = limits::BODY_BYTES;
 /// How much of a raw prompt tells it from others. A shorter one, whose key changes as it grows, is cheap to read again.
 const OPENING_BYTES: usize = 2048;
+/// The hexadecimal digits of a conversation's route.
+const ROUTE_DIGITS: usize = 8;
 
 /// The same for every turn of a conversation. `None` if any server will do, as for a request that will be refused.
 pub fn conversation(body: &[u8]) -> Option<String> {
-    let request: Value = serde_json::from_slice(body).ok()?;
+    route(&serde_json::from_slice(body).ok()?)
+}
+
+pub(crate) fn route(request: &Map<String, Value>) -> Option<String> {
+    let field = |name: &str| request.get(name).unwrap_or(&Value::Null);
+    // A request that goes on from a stored reply lacks its opening, but the reply's id begins with its route.
+    if let Some(id) = field("previous_response_id").as_str().or(field("thread")["previous_message_id"].as_str()) {
+        let route = id.split_once('_')?.1.get(..ROUTE_DIGITS)?;
+        return route.bytes().all(|byte| byte.is_ascii_hexdigit()).then(|| route.to_owned());
+    }
     let mut opening = Vec::new();
-    let dialogue = [&request["messages"], &request["input"]].into_iter().find(|part| !part.is_null());
-    if let Some(key) = request["prompt_cache_key"].as_str() {
+    let dialogue = [field("messages"), field("input")].into_iter().find(|part| !part.is_null());
+    if let Some(key) = field("prompt_cache_key").as_str() {
         opening.extend(key.bytes());
     } else if let Some(dialogue) = dialogue {
         let messages = dialogue.as_array().map_or(std::slice::from_ref(dialogue), Vec::as_slice);
         let first = messages.iter().position(|message| message["role"] == "user").unwrap_or(0);
-        let instructions = [&request["system"], &request["instructions"]];
+        let instructions = [field("system"), field("instructions")];
         instructions.into_iter().chain(messages.iter().take(first + 1)).for_each(|part| text(part, &mut opening));
     } else {
         opening = request.get("prompt")?.to_string().into_bytes();
         opening.truncate(OPENING_BYTES);
     }
-    Some(format!("{:x}", Sha256::digest(opening)))
+    Some(format!("{:x}", Sha256::digest(opening))[..ROUTE_DIGITS].to_owned())
 }
 
 /// Clients respell a message from turn to turn, and move their hints for the cache. Its text stays.
 fn text(part: &Value, out: &mut Vec<u8>) {
     match part {
-        Value::String(text) => out.extend(text.bytes()),
+        Value::String(text) => out.extend(without_stamp(text).bytes()),
         Value::Array(parts) => parts.iter().for_each(|part| text(part, out)),
         Value::Object(_) => ["content", "text"].iter().for_each(|key| text(&part[key], out)),
         _ => {}
@@ -122,6 +137,9 @@ mod tests {
             json!({ "messages": [system, hinted, message("assistant", json!("Hi")), hello], "seed": 2 }),
             json!({ "system": "Be brief.", "messages": [hello] }),
             json!({ "instructions": "Be brief.", "input": "Hello" }),
+            json!({ "system": ["x-anthropic-billing-header: cch=1;", "Be brief."], "messages": [hello] }),
+            json!({ "previous_response_id": format!("resp_{first}abc"), "input": "More" }),
+            json!({ "thread": { "previous_message_id": format!("msg_{first}abc") }, "messages": [] }),
         ] {
             assert_eq!(key(later).unwrap(), first);
         }

@@ -3,11 +3,16 @@
 use crate::{
     error::{Error, Result},
     job::{Job, now},
+    log::{RequestLog, Work},
+    metrics::Latencies,
+    protocol::tools::ToolName,
+    timing::Timing,
 };
 use lowbeam::{Finish, Generation, Model, Part, Token};
 use std::{
     ops::Range,
     task::{Context, Poll},
+    time::Instant,
 };
 
 /// The parts taken from one generation before other connections get a turn.
@@ -17,8 +22,8 @@ const PARTS_A_TURN: usize = 64;
 pub enum Kind {
     Text,
     Reasoning,
-    /// A call of the named tool. The block's text is its arguments.
-    Call(String),
+    /// The block's text is the call's arguments.
+    Call(ToolName),
 }
 
 /// A stretch of an answer that is all of one kind.
@@ -35,6 +40,8 @@ pub enum End {
     Done,
     Calls,
     Stop(String),
+    /// A stop string within JSON, which is then unfinished.
+    StopInJson(String),
     Length,
     ContextFull,
 }
@@ -43,6 +50,8 @@ pub enum End {
 pub struct Answer {
     pub blocks: Vec<Block>,
     pub tokens: Vec<Token>,
+    /// The prompt's tokens, if their log-probabilities were asked for.
+    pub prompt: Vec<Token>,
     /// The tokens before the last text that was reported.
     shown: usize,
     /// How many of the blocks are calls.
@@ -64,9 +73,18 @@ impl Answer {
         self.blocks.iter().filter(|block| block.kind == *kind).map(|block| block.text.as_str()).collect()
     }
 
+    /// Why it has ended, in OpenAI's words.
+    pub fn finish_reason(&self) -> Option<&'static str> {
+        self.end.as_ref().map(|end| match end {
+            End::Done | End::Stop(_) => "stop",
+            End::Calls => "tool_calls",
+            End::Length | End::ContextFull | End::StopInJson(_) => "length",
+        })
+    }
+
     /// Whether a limit ended it.
     pub fn is_cut(&self) -> bool {
-        matches!(self.end, Some(End::Length | End::ContextFull))
+        self.finish_reason() == Some("length")
     }
 }
 
@@ -103,16 +121,30 @@ pub struct Run {
     model: Model,
     job: Job,
     generations: Vec<Option<Generation<'static>>>,
+    /// One for each answer.
+    timings: Vec<Timing>,
+    latencies: Latencies,
+    log: RequestLog,
 }
 
 impl Run {
-    pub fn new(model: Model, name: String, job: Job, generations: Vec<Generation<'static>>) -> Self {
+    pub fn new(
+        model: Model,
+        name: String,
+        job: Job,
+        generations: Vec<Generation<'static>>,
+        latencies: Latencies,
+        log: RequestLog,
+    ) -> Self {
         let answer = |of: &Generation| Answer { prompt_tokens: of.prompt_tokens(), ..Answer::default() };
         Self {
-            id: random_id(24),
+            id: job.route.clone().unwrap_or_default() + &random_id(24),
             created: now(),
             name,
             answers: generations.iter().map(answer).collect(),
+            timings: vec![Timing::new(log.arrived()); generations.len()],
+            latencies,
+            log,
             model,
             job: Job { inputs: Vec::new(), ..job },
             generations: generations.into_iter().map(Some).collect(),
@@ -140,6 +172,7 @@ impl Run {
         for index in 0..self.generations.len() {
             if let Err(error) = self.poll_answer(index, context, report) {
                 self.generations.clear();
+                self.log.fail(&error);
                 return Poll::Ready(Err(error));
             }
         }
@@ -149,11 +182,18 @@ impl Run {
     fn poll_answer(&mut self, index: usize, context: &mut Context, report: &mut Report) -> Result<()> {
         for _ in 0..PARTS_A_TURN {
             let Some(generation) = &mut self.generations[index] else { return Ok(()) };
-            let Poll::Ready(part) = generation.poll_part(context) else {
+            let polled = generation.poll_part(context);
+            self.answers[index].cached_tokens = generation.cached_tokens();
+            if let Some(read) = generation.prefilled_tokens() {
+                self.timings[index].started.get_or_insert_with(Instant::now);
+                if polled.is_pending() && generation.cached_tokens() < read && read < generation.prompt_tokens() {
+                    self.log.progress(read, generation.prompt_tokens());
+                }
+            }
+            let Poll::Ready(part) = polled else {
                 report(self, index, Change::Pause);
                 return Ok(());
             };
-            self.answers[index].cached_tokens = generation.cached_tokens();
             match (part, generation.finish()) {
                 (Some(part), _) => self.take(index, part.map_err(Error::failed)?, report),
                 (None, finish) => self.end(index, self.explain(index, finish)?, report),
@@ -165,7 +205,9 @@ impl Run {
 
     fn take(&mut self, index: usize, part: Part, report: &mut Report) {
         match part {
+            Part::PromptToken(token) => self.answers[index].prompt.push(token),
             Part::Token(token) => {
+                self.time_token(index);
                 self.answers[index].tokens.push(token);
                 report(self, index, Change::Token);
             }
@@ -181,11 +223,23 @@ impl Run {
             }
             Part::ToolCall(name) => {
                 self.answers[index].calls += 1;
-                self.open(index, Kind::Call(name), report);
+                let unlisted = || ToolName { name: name.clone(), namespace: None, is_custom: false };
+                let tool = self.job.tool_names.get(&name).cloned().unwrap_or_else(unlisted);
+                self.open(index, Kind::Call(tool), report);
             }
             Part::ToolArguments(text) => self.write(index, None, &text, report),
             _ => {}
         }
+    }
+
+    fn time_token(&mut self, index: usize) {
+        let timing = &mut self.timings[index];
+        let now = Instant::now();
+        match timing.last_token.replace(now) {
+            Some(previous) => self.latencies.inter_token.observe((now - previous).as_secs_f64()),
+            None => self.latencies.first_token.observe((now - timing.arrived).as_secs_f64()),
+        }
+        timing.first_token.get_or_insert(now);
     }
 
     /// Adds to the last block, after opening another if that is not of the kind wanted.
@@ -214,6 +268,7 @@ impl Run {
     fn end(&mut self, index: usize, end: End, report: &mut Report) {
         self.generations[index] = None;
         self.answers[index].end = Some(end);
+        self.latencies.observe(&self.timings[index], self.answers[index].tokens.len());
         self.report_block(index, Change::Close, report);
         report(self, index, Change::End);
     }
@@ -228,7 +283,12 @@ impl Run {
         let answer = &self.answers[index];
         match finish {
             Some(Finish::EndOfText) => Ok(if answer.calls > 0 { End::Calls } else { End::Done }),
-            Some(Finish::StopString) => Ok(self.stop_in(&answer.tokens).map_or(End::Done, End::Stop)),
+            // The calls before it are whole, and a client runs them only for this reason.
+            Some(Finish::StopString) if answer.calls > 0 => Ok(End::Calls),
+            Some(Finish::StopString) => {
+                let end = if self.job.is_json { End::StopInJson } else { End::Stop };
+                Ok(self.stop_in(&answer.tokens).map_or(End::Done, end))
+            }
             Some(Finish::MaxTokens) => Ok(End::Length),
             Some(Finish::ContextFull) => Ok(End::ContextFull),
             Some(Finish::Cancelled) => Err(Error::new(503, "the server is shutting down; send the request again")),
@@ -249,6 +309,18 @@ impl Run {
     }
 }
 
+impl Drop for Run {
+    fn drop(&mut self) {
+        let unfinished = if self.generations.is_empty() { "error" } else { "hung_up" };
+        let finish = self.answers[0].finish_reason().unwrap_or(unfinished);
+        self.log.set_work(Work { usage: self.usage(), timing: self.timings[0], finish });
+    }
+}
+
+/// On a server without a key, only its id keeps a stored reply from others. So ids come from the system's generator.
 fn random_id(length: usize) -> String {
-    std::iter::repeat_with(fastrand::alphanumeric).take(length).collect()
+    const ALPHABET: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
+    let mut bytes = vec![0; length];
+    getrandom::fill(&mut bytes).expect("the system has a source of random numbers");
+    bytes.into_iter().map(|byte| char::from(ALPHABET[usize::from(byte) % ALPHABET.len()])).collect()
 }

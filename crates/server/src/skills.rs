@@ -4,7 +4,7 @@ use crate::{
     error::{Error, Result},
     job::Served,
     limits,
-    protocol::{fields::Object, models},
+    protocol::{Context, fields::Object, models},
 };
 use lowbeam::{ErrorKind, Model};
 use serde_json::{Value, json};
@@ -56,11 +56,12 @@ impl Served {
     }
 }
 
-pub fn load(mut request: Object, served: &Served) -> Result<Value> {
+pub fn load(mut request: Object, context: &Context) -> Result<Value> {
+    let served = context.served;
     let folder = served.skills.folder()?;
-    let name = request.string("name")?;
-    let path = request.get::<String>("path")?.unwrap_or_else(|| name.clone());
-    request.finish()?;
+    let name = request.string("name").unwrap_or_default();
+    let path = request.get::<String>("path").unwrap_or_else(|| name.clone());
+    request.findings.check()?;
     served.check_skill_name(&name)?;
     let skill = served.model.skill(inside(folder, Path::new(&path))?).map_err(|error| {
         // Clients need not learn this machine's folders.

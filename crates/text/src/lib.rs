@@ -12,6 +12,7 @@ macro_rules! ensure {
 
 mod answer;
 mod grammar;
+mod schema;
 mod stream;
 mod syntax;
 mod template;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value as Json, json};
 
-use crate::{Error, Result, brief, grammar::schema};
+use crate::{Error, Result, brief, schema};
 
 const MAX_TOOLS: usize = 512;
 const MAX_NAME_BYTES: usize = 128;
@@ -17,7 +17,7 @@ pub struct Tool {
     pub description: Option<String>,
     /// A JSON schema of an object.
     pub parameters: Option<Json>,
-    /// Whether the schema is enforced even if no call is forced.
+    /// Whether the schema is a promise: enforced even if no call is forced, and checked when a call is finished.
     pub strict: bool,
 }
 
@@ -100,9 +100,18 @@ impl Tools {
         matches!(self.choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 
+    pub(crate) fn allows_several_calls(&self) -> bool {
+        !self.single && !matches!(self.choice, ToolChoice::Named(_))
+    }
+
     /// Whether calls of the tool are held to its schema.
     pub(crate) fn enforces(&self, tool: &Tool) -> bool {
         tool.strict || self.is_forced()
+    }
+
+    /// The callable tool of this name.
+    pub(crate) fn find(&self, name: &str) -> Option<&Tool> {
+        self.callable().find(|tool| tool.name == name)
     }
 
     /// The tools that the choice leaves.

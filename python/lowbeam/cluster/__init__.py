@@ -1,6 +1,6 @@
 """Replicas of the server on a Ray cluster. It needs the `ray` extra.
 
-Ray's proxy → Ingress, which picks the replica by the conversation → Replica → the Rust server, on loopback
+Ray's proxy → Ingress, which picks the replica by the conversation → Replica → the Rust server, on loopback → Store
 """
 
 import math
@@ -16,6 +16,7 @@ from .. import _native
 from ..errors import InvalidOptionError
 from .ingress import Ingress
 from .replica import Replica
+from .store import Store
 
 __all__ = ["application", "build"]
 
@@ -62,7 +63,8 @@ def application(
         graceful_shutdown_timeout_s=drain,
         **_scaling(1, math.ceil(most * sequences / STREAMS_AN_INGRESS), STREAMS_AN_INGRESS),
     )
-    return ingress.bind(replica.bind(list(arguments), key, cpus, os.getcwd()))
+    store = serve.deployment(Store, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=most * sequences)
+    return ingress.bind(replica.bind(list(arguments), key, cpus, os.getcwd(), store.bind()))
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:

@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import AsyncIterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 import yarl
 from ray.exceptions import RayError
 
 from .. import _native, _nvrtc
-from . import board
+from . import board, store
 
 # These describe one connection, not the message.
 HOP_HEADERS = {"connection", "content-length", "date", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
@@ -32,13 +33,14 @@ class Reply(NamedTuple):
 
 
 class Replica:
-    def __init__(self, arguments: list[str], key: str | None, threads: int, folder: str) -> None:
+    def __init__(self, arguments: list[str], key: str | None, threads: int, folder: str, records: Any) -> None:
         # Relative paths then mean what they did to the user, wherever a node has that folder.
         with contextlib.suppress(OSError):
             os.chdir(folder)
         os.environ.update(_native.environment())
         _nvrtc.preload()
-        self._server = _native.Server(["--threads", str(threads), *arguments, "--host=127.0.0.1", "--port=0"], key)
+        arguments = ["--threads", str(threads), *arguments, "--host=127.0.0.1", "--port=0"]
+        self._server = _native.Server(arguments, key, functools.partial(store.call, records))
         self._posting = asyncio.create_task(self._post_metrics())
 
     async def relay(self, request: Request) -> AsyncIterator[Reply | bytes]:

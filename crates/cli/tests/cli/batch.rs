@@ -67,7 +67,7 @@ fn a_bad_line_fails_alone() {
         ("{\"prompt\": ", "not valid JSON"),
         ("[1]", "JSON object"),
         (r#"{"question": "Hi"}"#, "`prompt`"),
-        (r#"{"prompt": "Hi", "temprature": 1}"#, "temprature"),
+        (r#"{"prompt": "Hi", "temperature": -1, "temprature": 1}"#, "temperature"),
         (r#"{"prompt": "Hi", "stream": true}"#, "stream"),
         (r#"{"url": "/v1/embeddings", "body": {}}"#, "/v1/embeddings"),
         (&json!({ "prompt": "a long one ".repeat(500) }).to_string(), "512"),
@@ -76,7 +76,7 @@ fn a_bad_line_fails_alone() {
     let input = format!("\u{feff}{good}\r\n\r\n{}\r\n{good}", bad.map(|(line, _)| line).join("\r\n"));
     let (code, results, notes) = together(input.as_bytes(), &["-n", "4"]);
     assert_eq!((code, results.len()), (Some(1), 9));
-    assert_has(&notes, &["line 3: ", "7 of 9 requests failed"]);
+    assert_has(&notes, &["line 3: ", "7 of 9 requests failed", "ignored, from line 6 on: temprature\n"]);
     for (result, (_, cause)) in results[1..].iter().zip(bad) {
         assert_has(result["error"]["message"].as_str().unwrap(), &[cause]);
     }

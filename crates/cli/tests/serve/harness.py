@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def events(body):
 
 
 class Server:
-    def __init__(self, *args, key="unused", env=None):
+    def __init__(self, *args, key="unused", env=None, reads_log=True):
         # One thread, since other tests share the cores.
         command = [BINARY, "serve", *map(str, args), "--port", "0", "--device", "cpu", "--threads", "1"]
         self.process = subprocess.Popen(command, env=ENVIRONMENT | (env or {}), stderr=subprocess.PIPE, text=True)
@@ -54,6 +55,9 @@ class Server:
         while not (line := self.process.stderr.readline()).startswith("listening on "):
             assert line, self.log
             self.log += line
+        self.reader = threading.Thread(target=self._read_log)
+        if reads_log:
+            self.reader.start()
         self.url = line.split()[-1]
         self.port = int(self.url.rsplit(":", 1)[1])
         # Strict validation checks each reply against the clients' own types.
@@ -64,8 +68,15 @@ class Server:
 
     def __exit__(self, *_):
         self.process.kill()
-        self.log += self.process.communicate()[1]
+        self.process.wait()
+        if self.reader.ident:
+            self.reader.join()
+        self.process.stderr.close()
         assert "panicked" not in self.log
+
+    def _read_log(self):
+        for line in self.process.stderr:
+            self.log += line
 
     @functools.cached_property
     def openai(self):
@@ -102,6 +113,12 @@ class Server:
         response = self.request(path, body)
         assert response.status == status, response.data
         return json.loads(response.data)
+
+    def ignored(self, path, body):
+        """The names in the header of a request that must succeed."""
+        response = self.request(path, body)
+        assert response.status == 200, response.data
+        return set(filter(None, response.getheader("lowbeam-ignored", "").split(", ")))
 
     def metrics(self):
         lines = [line for line in self.request("/metrics").data.decode().splitlines() if not line.startswith("#")]

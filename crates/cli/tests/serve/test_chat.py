@@ -169,13 +169,9 @@ def test_json_object(tiny):
     assert stopped and all(isinstance(value, dict) for value in stopped)
 
 
-@pytest.mark.parametrize(
-    ("schema", "keyword"),
-    [({"type": "string", "pattern": "(unclosed"}, "pattern"), ({"type": "array", "uniqueItems": True}, "uniqueItems")],
-)
-def test_a_bad_schema_is_refused_by_its_keyword(tiny, schema, keyword):
-    with pytest.raises(openai.BadRequestError, match=keyword):
-        tiny.chat(response_format=schema_format(schema))
+def test_a_malformed_schema_is_refused_by_its_keyword(tiny):
+    with pytest.raises(openai.BadRequestError, match="pattern"):
+        tiny.chat(response_format=schema_format({"type": "string", "pattern": "(unclosed"}))
 
 
 @pytest.mark.parametrize(
@@ -186,6 +182,7 @@ def test_a_bad_schema_is_refused_by_its_keyword(tiny, schema, keyword):
         ({"grammar": 'start: "yes" | "no"'}, "yes|no"),
         ({"guided_grammar": 'start: "x" /[0-9]/'}, r"x\d"),
         ({"guided_json": {"enum": [17, 18]}}, "17|18"),
+        ({"grammar": 'root ::= "(" root ")" | [x-z]'}, r"\(*[x-z]\)*"),
     ],
 )
 def test_regexes_and_grammars(tiny, extra, pattern):

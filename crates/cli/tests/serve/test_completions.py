@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import openai
 import pytest
 from harness import FIXTURES, Server, events, lowbeam
@@ -128,3 +129,28 @@ def test_bench_drives_its_own_server_or_another(tiny):
     assert refused.returncode == 1 and "400" in refused.stderr and "512" in refused.stderr
     for wrong in (["-n", 0], ["--threads", 2], ["--depth", 5]):
         assert lowbeam("bench", "--serve", "--url", tiny.url, *wrong).returncode == 2
+
+
+def test_an_echo_has_the_prompts_log_probabilities_as_in_transformers(tiny):
+    ids, logits = EXPECTED["input_ids"], np.array(EXPECTED["last_logits"])
+    following = EXPECTED["greedy_ids"][0]
+    body = {"prompt": [[*ids, following]], "echo": True, "logprobs": 1, "temperature": 0}
+    (scored,) = tiny.json("/v1/completions", body | {"max_tokens": 0})["choices"]
+    logprobs = scored["logprobs"]["token_logprobs"]
+    assert len(logprobs) == len(ids) + 1 and logprobs[0] is scored["logprobs"]["top_logprobs"][0] is None
+    assert logprobs[-1] == pytest.approx(logits[following] - np.logaddexp.reduce(logits), abs=0.02)
+    # Although the prompt is in the cache by now.
+    (longer,) = tiny.json("/v1/completions", body | {"max_tokens": 1})["choices"]
+    assert longer["logprobs"]["token_logprobs"][:-1] == logprobs
+
+
+def test_an_echo_begins_each_answer_streamed_or_not(tiny):
+    body = {"prompt": ["One é", "Two"], "n": 2, "echo": True, "logprobs": 0, "max_tokens": 2, "temperature": 0}
+    plain = tiny.json("/v1/completions", body | {"echo": False})["choices"]
+    chunks = [event["choices"][0] for event in events(tiny.request("/v1/completions", body | {"stream": True}).data)]
+    for index, choice in enumerate(tiny.json("/v1/completions", body)["choices"]):
+        prompt = body["prompt"][index // 2]
+        assert choice["text"] == prompt + plain[index]["text"] and choice["logprobs"]["text_offset"][-2] == len(prompt)
+        own = [chunk for chunk in chunks if chunk["index"] == index]
+        assert "".join(chunk["text"] for chunk in own) == choice["text"]
+        assert [token for chunk in own for token in chunk["logprobs"]["tokens"]] == choice["logprobs"]["tokens"]

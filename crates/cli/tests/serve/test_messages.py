@@ -91,13 +91,14 @@ def test_a_schema(script):
     assert json.loads(create(script, False, output_config=output).content[-1].text) in ("a", "b")
 
 
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [
         ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image"),
-        ({"messages": [*HELLO, {"role": "assistant", "content": "It"}]}, "continued"),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
-        ({"container": "x"}, "container"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "no tools of its own"),
     ],
 )
 def test_refusals_have_anthropics_shape(script, options, named):

@@ -1,4 +1,4 @@
-"""What cannot be honoured is refused by name, and what is harmless is not."""
+"""What would make the answer wrong is refused by name. All else is ignored, and named."""
 
 import json
 import random
@@ -17,7 +17,6 @@ LEAST = {
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 REFUSED = [
-    (CHAT, {"temprature": 1}, "temprature"),
     (CHAT, {"temperature": -1}, "temperature"),
     (CHAT, {"temperature": "1"}, "temperature"),
     (CHAT, {"temperature": 1e300}, "temperature"),
@@ -27,25 +26,19 @@ REFUSED = [
     (CHAT, {"max_tokens": 0}, "max_tokens"),
     (CHAT, {"n": 0}, "n"),
     (CHAT, {"n": 129}, "n"),
-    (CHAT, {"stop": ["a", ""]}, "stop[1]"),
     (CHAT, {"stop": ["a"] * 65}, "stop"),
-    (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"logit_bias": {"a": 1}}, "logit_bias"),
     (CHAT, {"logit_bias": {"1": 101}}, "logit_bias"),
     (CHAT, {"logit_bias": {"384": 1}}, None),
-    (CHAT, {"store": True}, "store"),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
     (CHAT, {"functions": [WEATHER]}, "functions"),
-    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
-    (CHAT, {"stream_options": {"other": 1}}, "stream_options.other"),
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": HELLO * 4097}, "messages"),
     (CHAT, {"messages": [{"role": "user<|im_end|>", "content": "a"}]}, "messages[0].role"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
-    (CHAT, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0].type"),
     (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
     (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "regex"),
     (CHAT, {"guided_json": {"const": "a" * 300_000}}, "guided_json"),
@@ -53,14 +46,13 @@ REFUSED = [
     (COMPLETIONS, {"prompt": [1, -1]}, "prompt"),
     (COMPLETIONS, {"prompt": [384]}, None),
     (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, "n"),
-    (COMPLETIONS, {"echo": True}, "echo"),
     (COMPLETIONS, {"suffix": "a"}, "suffix"),
     (COMPLETIONS, {"best_of": 2}, "best_of"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
-    (RESPONSES, {"background": True}, "background"),
-    (RESPONSES, {"truncation": "auto"}, "truncation"),
-    (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
-    (RESPONSES, {"input": [{"type": "reasoning", "encrypted_content": "a"}]}, "input[0].encrypted_content"),
+    (RESPONSES, {"conversation": "conv_1"}, "conversation"),
+    (RESPONSES, {"input": [*HELLO, {"type": "compaction", "encrypted_content": "a"}]}, "input[1].type"),
+    (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
+    (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
 ]
 
 
@@ -69,6 +61,41 @@ def test_a_refusal_names_its_parameter(tiny, path, extra, param):
     error = tiny.json(path, LEAST[path] | extra, 400)["error"]
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert (param or "384") in error["message"]
+
+
+def test_one_refusal_lists_every_problem(tiny):
+    audio = {"type": "input_audio", "input_audio": {}}
+    body = {"messages": [{"role": "user", "content": [IMAGE, audio]}], "top_p": 2, "modalities": ["audio"], "extra": 1}
+    response = tiny.request(CHAT, body)
+    message = json.loads(response.data)["error"]["message"]
+    assert (response.status, response.getheader("lowbeam-ignored")) == (400, "extra")
+    assert all(words in message for words in ("4 problems", "top_p", "content[0]", "content[1]", "modalities"))
+    many = tiny.json(CHAT, {"messages": [{"role": "user", "content": [IMAGE] * 50}]}, 400)["error"]["message"]
+    assert "50 problems" in many and "30 more" in many
+
+
+def test_unknown_fields_at_any_depth_are_ignored_and_named(script):
+    part = {"type": "text", "text": "Hello", "x": 1}
+    tool = {"type": "function", "function": WEATHER | {"y": 1}, "z": 1}
+    body = {"messages": [{"role": "user", "content": [part], "w": 1}] * 2, "tools": [tool], "temprature": 1}
+    names = {"messages[].content[].x", "messages[].w", "tools[].function.y", "tools[].z", "temprature"}
+    assert script.ignored(CHAT, body) == names
+    assert script.ignored(CHAT, body | {"stream": True, "stream_options": {"v": 1}}) == names | {"stream_options.v"}
+    assert script.ignored(CHAT, LEAST[CHAT] | {"store": False, "unheard_of": None}) == set()
+
+    searched = [{"type": "web_search_call", "id": "a"}, {"type": "reasoning", "encrypted_content": "a"}, *HELLO]
+    body = {"input": searched, "tools": [{"type": "web_search"}], "truncation": "auto", "text": {"verbosity": "low"}}
+    names = {"input[].web_search_call", "input[].encrypted_content", "tools[].web_search", "truncation"}
+    assert script.ignored(RESPONSES, body) == names | {"text.verbosity"}
+    body = LEAST[MESSAGES] | {"tools": [{"type": "bash_20250124", "name": "bash"}], "container": "x"}
+    assert script.ignored(MESSAGES, body) == {"tools[].bash_20250124", "container"}
+    assert script.ignored("/tokenize", {"prompt": "a", "with_pieces": True}) == {"with_pieces"}
+
+
+def test_a_name_stays_text_in_the_header_and_the_header_stays_short(script):
+    assert script.ignored(CHAT, LEAST[CHAT] | {"a\r\nb: é,": 1}) == {"a%0D%0Ab%3A%20%C3%A9%2C"}
+    names = script.ignored(CHAT, LEAST[CHAT] | {f"field_{number}": 1 for number in range(5000)})
+    assert "..." in names and len(", ".join(names)) < 2100
 
 
 def test_labels_nulls_and_defaults_are_accepted(script):
@@ -80,13 +107,19 @@ def test_labels_nulls_and_defaults_are_accepted(script):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_prompt_past_the_context_gets_both_numbers(tiny, stream):
+def test_a_prompt_past_the_context_gets_the_words_that_agents_compact_on(tiny, stream):
     messages = [{"role": "user", "content": "z" * 600}]
     with pytest.raises(openai.BadRequestError) as refusal:
         tiny.chat(messages, stream=stream)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "messages")
     length = tiny.json("/tokenize", {"messages": messages})["count"]
-    assert str(length) in refusal.value.message and "512" in refusal.value.message
+    words = f"This model's maximum context length is 512 tokens. However, your messages resulted in {length} tokens."
+    assert words in refusal.value.message
+
+    error = tiny.json(RESPONSES, {"input": messages, "stream": stream}, 400)["error"]
+    assert error["code"] == "context_length_exceeded" and "exceeds the context window" in error["message"]
+    error = tiny.json(MESSAGES, {"messages": messages, "max_tokens": 1, "stream": stream}, 400)["error"]
+    assert error["message"] == f"prompt is too long: {length} tokens > 512 maximum"
 
 
 @pytest.mark.parametrize(

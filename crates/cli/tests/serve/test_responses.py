@@ -73,12 +73,6 @@ def test_a_function_call_and_its_output(script, stream):
     assert second.usage.input_tokens == chat.usage.prompt_tokens
 
 
-def test_another_kind_of_tool_is_refused_by_name(script):
-    with pytest.raises(openai.BadRequestError, match="web_search") as refusal:
-        respond(script, False, tools=[*TOOLS, {"type": "web_search"}])
-    assert refusal.value.param == "tools[1].type"
-
-
 def test_the_clients_helpers_parse_a_stream_and_send_its_items_back(script):
     class Place(pydantic.BaseModel):
         city: Literal["Oslo", "Lima"]

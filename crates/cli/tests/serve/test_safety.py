@@ -23,7 +23,14 @@ def status(server, **headers):
 
 def test_a_web_page_cannot_drive_it(tiny):
     assert tiny.url.startswith("http://127.0.0.1:") and "warning" not in tiny.log
-    for host in ("localhost", f"LOCALHOST:{tiny.port}", "[::1]:80", "[::1]", "192.0.2.1:8080"):
+    for host in (
+        "localhost",
+        f"LOCALHOST:{tiny.port}",
+        "[::1]:80",
+        "[::1]",
+        "192.0.2.1:8080",
+        "host.docker.internal:8080",
+    ):
         assert status(tiny, Host=host) == 200
     for host in ("rebound.example", "localhost.example", "127.0.0.1.example:80", "localhost:80@example", ""):
         assert status(tiny, Host=host) == 403
@@ -77,12 +84,9 @@ def test_wrong_usage_and_a_taken_port(tiny):
     assert taken.returncode == 1 and "--port" in taken.stderr
 
 
-def test_it_warns_when_exposed_and_logs_no_prompts():
+def test_it_warns_when_exposed():
     with Server(MODEL, "--host", "0.0.0.0") as server:
         assert "warning: anyone who can reach" in server.log
-        server.json("/v1/completions", {"prompt": "private words"})
-        server.json("/v1/completions", {"prompt": "a", "n": "private words"}, 400)
-    assert "private" not in server.log
 
 
 def test_the_page_has_a_strict_policy(tiny):
@@ -153,7 +157,7 @@ def test_answers_that_outlast_the_drain_get_an_error(drain):
         server.until_load(1, 1)
         server.process.send_signal(signal.SIGINT)
         if drain:
-            assert server.process.stderr.readline().startswith("stopping")
+            until(lambda: "\nstopping" in server.log)
             server.process.send_signal(signal.SIGINT)
         assert "shutting down" in events(stream.read())[-1]["error"]["message"]
         assert waiting.getresponse().status == 503

@@ -143,7 +143,7 @@ def mixed_request(server, seed):
         [
             (COMPLETIONS, {"prompt": text, "max_tokens": tokens, "n": n, "logprobs": 2}, n * tokens),
             ("/v1/chat/completions", {"messages": messages, "max_tokens": tokens, "n": n}, n * tokens),
-            ("/v1/responses", {"input": text, "max_output_tokens": tokens}, tokens),
+            ("/v1/responses", {"input": text, "max_output_tokens": tokens, "store": False}, tokens),
             ("/v1/messages", {"messages": messages, "max_tokens": tokens}, tokens),
         ]
     )

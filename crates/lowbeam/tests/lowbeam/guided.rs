@@ -65,7 +65,7 @@ fn a_constraint_that_fails_harms_no_other_answer() {
     let regex = |pattern| GenerateOptions::greedy().constraint(Constraint::regex(pattern));
     let refusal = |options| model.complete("A", &options).unwrap_err().kind();
     assert_eq!(refusal(regex("(unclosed")), ErrorKind::InvalidInput);
-    assert_eq!(refusal(regex("a").stop("b")), ErrorKind::InvalidInput);
+    assert_eq!(model.complete("A", &regex("abc").stop("b")).unwrap().text().unwrap(), "a");
     assert_eq!(refusal(regex("a").ignore_eos(true)), ErrorKind::InvalidOption);
 
     let tilde = model.tokenizer().unwrap().encode_plain("~").unwrap()[0];

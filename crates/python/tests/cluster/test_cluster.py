@@ -126,6 +126,29 @@ def test_a_conversation_stays_on_the_replica_that_has_its_prefix(pair):
     until(lambda: all(tokens > before[replica] for replica, tokens in pair.metric("prompt_tokens_total").items()))
 
 
+def test_a_stored_response_is_found_on_any_replica(pair):
+    def respond(**options):
+        return pair.openai.responses.create(model="any", max_output_tokens=2, **options)
+
+    first = respond(input="This is where a long conversation begins, " * 8)
+    second = list(respond(input="More", previous_response_id=first.id, stream=True))[-1].response
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens - 32
+    # These have no conversation to go by, so they are spread over the replicas.
+    assert all(pair.openai.responses.retrieve(second.id).usage == second.usage for _ in range(12))
+    for number in range(12):
+        assert respond(input=[*user(str(number)), {"type": "item_reference", "id": first.output[0].id}]).output
+    pair.openai.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        pair.openai.responses.retrieve(first.id)
+
+
+def test_the_names_of_ignored_fields_come_through(cluster):
+    reply = cluster.openai.chat.completions.with_raw_response.create(
+        model="any", messages=user("Hello"), max_tokens=1, extra_body={"unheard_of": 1}
+    )
+    assert reply.headers["lowbeam-ignored"] == "unheard_of"
+
+
 def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(pair):
     ending = False
 

@@ -3,7 +3,7 @@
 //! A web page can reach a local server in two ways. A request to another origin carries the page's `Origin`. A page
 //! whose own name has been rebound to this address sends that name as `Host`; an IP address cannot be rebound.
 
-use super::{refuse, routes};
+use super::{IGNORED, refuse, routes};
 use crate::error::{Error, Result};
 use axum::{
     extract::{Request, State},
@@ -17,6 +17,13 @@ use std::{
     sync::Arc,
 };
 use subtle::ConstantTimeEq;
+
+/// The names that no web page can have: this machine's own, and what Docker's containers call their host.
+const LOCAL_NAMES: [&str; 2] = ["localhost", "host.docker.internal"];
+
+/// A digest of a request's API key, which is what its stored replies belong to.
+#[derive(Clone)]
+pub struct Owner(pub String);
 
 #[derive(Default)]
 pub struct Guard {
@@ -35,7 +42,7 @@ impl Guard {
         let name = host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
         let bracketed = name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
         let address = name.parse::<Ipv4Addr>().is_ok() || bracketed.is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
-        if address || name.eq_ignore_ascii_case("localhost") || lists(&self.hosts, name) {
+        if address || LOCAL_NAMES.iter().any(|local| local.eq_ignore_ascii_case(name)) || lists(&self.hosts, name) {
             return Ok(());
         }
         let message = format!("the host {name:?} is not allowed; start the server with --allow-host to allow it");
@@ -58,13 +65,18 @@ impl Guard {
         text(header::ORIGIN).map_or(Ok(()), |origin| self.check_origin(&origin, &host))
     }
 
-    fn check_key(&self, headers: &HeaderMap) -> Result<()> {
-        let Some(key) = &self.key else { return Ok(()) };
+    /// A server that needs no key takes any, and still keeps their owners apart.
+    fn check_key(&self, headers: &HeaderMap) -> Result<Owner> {
         let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map(|(_, key)| key);
-        let mut offered = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        if offered.any(|offered| Sha256::digest(offered)[..].ct_eq(key).into()) {
-            return Ok(());
+        let mut offered =
+            bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)).map(Sha256::digest);
+        let accepted = match &self.key {
+            Some(key) => offered.find(|offered| offered[..].ct_eq(key).into()),
+            None => offered.next().or_else(|| Some(Sha256::digest(""))),
+        };
+        if let Some(digest) = accepted {
+            return Ok(Owner(format!("{digest:x}")));
         }
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or as `x-api-key`";
         Err(Error::new(401, message).code("invalid_api_key"))
@@ -75,7 +87,7 @@ fn lists(allowed: &[String], name: &str) -> bool {
     allowed.iter().any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(name))
 }
 
-pub async fn check(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+pub async fn check(State(guard): State<Arc<Guard>>, mut request: Request, next: Next) -> Response {
     let (path, headers) = (request.uri().path(), request.headers());
     if let Err(error) = guard.check_site(headers) {
         return refuse(path, &error);
@@ -83,17 +95,24 @@ pub async fn check(State(guard): State<Arc<Guard>>, request: Request, next: Next
     let origin = headers.get(header::ORIGIN).cloned();
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
-    } else if !routes::is_open(path)
-        && let Err(error) = guard.check_key(headers)
-    {
-        refuse(path, &error)
-    } else {
+    } else if routes::is_open(path) {
         next.run(request).await
+    } else {
+        match guard.check_key(headers) {
+            Ok(owner) => {
+                request.extensions_mut().insert(owner);
+                next.run(request).await
+            }
+            Err(error) => refuse(path, &error),
+        }
     };
     let headers = response.headers_mut();
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
+    if let Some(origin) = origin {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(IGNORED));
+    }
     response
 }
 

@@ -1,16 +1,23 @@
 //! The table of routes.
 
 use super::{
+    exchange::{App, Exchange},
     guard::{self, Guard},
-    intake::{self, Intake},
-    json, refuse, respond,
-    stream::Stream,
+    intake::Intake,
+    json, log, refuse, respond,
 };
 use crate::{
     error::{Error, Result},
-    job::{Served, Starting},
+    job::Served,
+    log::Told,
     metrics,
-    protocol::{Parse, chat, completions, fields::Object, messages, models, responses, tokens},
+    protocol::{
+        Context, Parse, chat, completions,
+        fields::Object,
+        messages, models,
+        responses::{self, stored},
+        tokens,
+    },
     skills,
 };
 use axum::{
@@ -19,11 +26,10 @@ use axum::{
     extract::{Path, State},
     http::{Method, Uri, header},
     middleware,
-    response::Response,
     routing::{MethodRouter, delete, get, post},
 };
 use serde_json::Value;
-use std::{future, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 const PAGE: [(&str, &str, &str); 4] = [
     ("/", "text/html; charset=utf-8", include_str!("../page/index.html")),
@@ -33,11 +39,6 @@ const PAGE: [(&str, &str, &str); 4] = [
 ];
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
-
-struct App {
-    served: Served,
-    intake: Intake,
-}
 
 type Shared = State<Arc<App>>;
 
@@ -52,7 +53,12 @@ pub fn router(served: Served, guard: Guard, timeout: Duration, threads: usize) -
         let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::REFERRER_POLICY, "no-referrer")];
         router.route(path, get(async move || (headers, respond(content_type, text))))
     });
-    let metrics = async |State(app): Shared| respond("text/plain; version=0.0.4", metrics::render(&app.served));
+    let metrics = async |State(app): Shared| match metrics::render(&app.served) {
+        Ok(text) => respond(prometheus::TEXT_FORMAT, text),
+        Err(error) => refuse("", &Error::new(500, error)),
+    };
+    let retrieve = async |exchange: Exchange, Path(id): Path<String>| exchange.look_up(stored::retrieve, id).await;
+    let forget = async |exchange: Exchange, Path(id): Path<String>| exchange.look_up(stored::delete, id).await;
     let model = async |State(app): Shared, Path(name): Path<String>| {
         models::retrieve(&name, &app.served).map_or_else(|error| refuse("", &error), |model| json(model.to_string()))
     };
@@ -62,6 +68,8 @@ pub fn router(served: Served, guard: Guard, timeout: Duration, threads: usize) -
     page.route("/v1/chat/completions", generating(chat::parse))
         .route("/v1/completions", generating(completions::parse))
         .route("/v1/responses", generating(responses::parse))
+        .route("/v1/responses/{id}", get(retrieve))
+        .route("/v1/responses/{id}", delete(forget))
         .route("/v1/messages", generating(messages::parse))
         .route("/v1/messages/count_tokens", answering(messages::count_tokens))
         .route("/tokenize", answering(tokens::tokenize))
@@ -77,44 +85,14 @@ pub fn router(served: Served, guard: Guard, timeout: Duration, threads: usize) -
             refuse(uri.path(), &Error::new(405, format!("{} does not take {method}", uri.path())))
         })
         .layer(middleware::from_fn_with_state(Arc::new(guard), guard::check))
-        .with_state(Arc::new(App { served, intake: Intake::new(timeout, threads) }))
+        .layer(middleware::from_fn(log))
+        .with_state(Arc::new(App { served, intake: Intake::new(timeout, threads), told: Told::default() }))
 }
 
 fn generating(parse: Parse) -> MethodRouter<Arc<App>> {
-    post(async move |State(app): Shared, uri: Uri, body: Body| {
-        generate(app, parse, body).await.unwrap_or_else(|error| refuse(uri.path(), &error))
-    })
+    post(async move |exchange: Exchange, body: Body| exchange.generate(parse, body).await)
 }
 
-fn answering(answer: fn(Object, &Served) -> Result<Value>) -> MethodRouter<Arc<App>> {
-    post(async move |State(app): Shared, uri: Uri, body: Body| {
-        let text = async {
-            let (bytes, lane) = app.intake.read(body).await?;
-            lane.turn(move || Ok(answer(Object::parse(&bytes)?, &app.served)?.to_string())).await
-        };
-        text.await.map_or_else(|error| refuse(uri.path(), &error), json)
-    })
-}
-
-/// A hang-up drops this future or the stream that it made, and the run with it.
-async fn generate(app: Arc<App>, parse: Parse, body: Body) -> Result<Response> {
-    let (bytes, lane) = app.intake.read(body).await?;
-    let begin = move || {
-        let (job, reply) = parse(Object::parse(&bytes)?)?;
-        Ok((job.stream, Starting::new(&app.served, job)?.advance()?, reply))
-    };
-    let (stream, mut starting, reply) = lane.turn(begin).await?;
-    while !starting.is_done() {
-        starting = lane.turn(move || starting.advance()).await?;
-    }
-    drop(lane);
-    let mut run = starting.into_run();
-    if stream {
-        let mut response = respond("text/event-stream", Body::new(Stream::new(run, reply)));
-        // Without this, nginx gathers events before it passes them on.
-        response.headers_mut().insert("x-accel-buffering", header::HeaderValue::from_static("no"));
-        return Ok(response);
-    }
-    future::poll_fn(|context| run.poll(context, &mut |_, _, _| {})).await?;
-    intake::blocking(move || json(reply.whole(&run))).await
+fn answering(answer: fn(Object, &Context) -> Result<Value>) -> MethodRouter<Arc<App>> {
+    post(async move |exchange: Exchange, body: Body| exchange.answer(answer, body).await)
 }

@@ -1,6 +1,5 @@
 //! A run as a body of server-sent events. All events that are ready go out in one write.
 
-use super::log;
 use crate::{
     protocol::{Events, Reply},
     run::Run,
@@ -47,14 +46,11 @@ impl Body for Stream {
         let polled = run.poll(context, &mut |run, index, change| reply.change(run, index, change, events));
         match &polled {
             Poll::Ready(Ok(())) => reply.end(run, events),
-            Poll::Ready(Err(error)) => {
-                log(error);
-                reply.fail(run, error, events);
-            }
+            Poll::Ready(Err(error)) => reply.fail(run, error, events),
             Poll::Pending if events.0.is_empty() => {
                 while clock.poll_tick(context).is_ready() {
                     if mem::replace(quiet, true) {
-                        events.keep_alive();
+                        reply.keep_alive(run, events);
                     }
                 }
             }

@@ -1,15 +1,8 @@
 //! A conversation as it is gathered from any protocol's messages and tools.
 
-use super::{
-    constraints,
-    fields::{Field, Object},
-};
-use crate::{
-    error::{Error, Result},
-    job::{Input, Job},
-    limits,
-};
-use lowbeam::{Conversation, Message, Tool, ToolChoice};
+use super::{Context, content, fields::Object, tools::Toolbox};
+use crate::job::{Input, Job};
+use lowbeam::{Conversation, Message};
 use serde_json::{Map, Value, json};
 
 #[derive(Default)]
@@ -28,79 +21,89 @@ impl Turn {
         Self { role: if role == "developer" { "system" } else { role }, text, ..Self::default() }
     }
 
-    /// The arguments are an object, or the JSON of one.
+    /// The arguments are an object, or the JSON of one, or whatever a model left in their place.
     pub fn call(&mut self, id: Option<String>, name: String, arguments: Value) {
         self.calls.push(json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } }));
     }
 
-    fn into_message(self) -> lowbeam::Result<Message> {
-        Message::from_json(json!({
+    /// Adds a paragraph of text.
+    pub fn say(&mut self, text: &str) {
+        if !self.text.is_empty() && !text.is_empty() {
+            self.text.push('\n');
+        }
+        self.text += text;
+    }
+
+    fn into_message(self) -> Message {
+        let message = Message::from_json(json!({
             "role": self.role,
             "content": self.text,
             "reasoning_content": (!self.reasoning.is_empty()).then_some(self.reasoning),
             "tool_calls": (!self.calls.is_empty()).then_some(self.calls),
             "tool_call_id": self.call_id,
             "name": self.name,
-        }))
+        }));
+        message.expect("a turn has a role and a text")
     }
 }
 
 #[derive(Default)]
 pub struct Dialogue {
     pub turns: Vec<Turn>,
-    pub tools: Vec<Tool>,
-    pub choice: Option<ToolChoice>,
+    pub tools: Toolbox,
     pub parallel: Option<bool>,
     /// Whether the model is to reason, if the request says.
     pub thinking: Option<bool>,
+    /// How hard, in the client's word for it.
+    pub effort: Option<String>,
+    /// Whether the answer continues the last turn, if that is the assistant's.
+    pub prefill: bool,
 }
 
 impl Dialogue {
-    /// Reads a function's name, description, strictness and schema, whose key differs among the protocols.
-    pub fn tool(&mut self, mut function: Object, schema: &str) -> Result<()> {
-        let (name, description) = (function.string("name")?, function.get::<String>("description")?);
-        let parameters = function.take(schema).as_ref().map(constraints::schema).transpose()?;
-        self.tools.push(Tool::new(&name, description.as_deref(), parameters).strict(function.flag("strict")?));
-        function.only("defer_loading", false)?;
-        function.finish()
+    /// Sets OpenAI's effort, which also says whether to reason at all.
+    pub fn set_effort(&mut self, effort: Option<String>) {
+        self.thinking = effort.as_ref().map(|effort| effort != "none");
+        self.effort = effort;
     }
 
     /// Makes it the job's input. `param` is where the request has its messages.
-    pub fn finish(self, request: &mut Object, param: &'static str, job: &mut Job) -> Result<()> {
-        let messages = self.turns.into_iter().map(Turn::into_message).collect::<lowbeam::Result<_>>();
-        let mut conversation = Conversation::new(messages.map_err(|error| Error::invalid(param, error))?)
-            .tools(self.tools)
-            .tool_choice(self.choice.unwrap_or(ToolChoice::Auto))
-            .parallel_tool_calls(self.parallel.unwrap_or(true));
-        let mut variables: Map<String, Value> = request.get("chat_template_kwargs")?.unwrap_or_default();
-        if let Some(thinking) = self.thinking {
-            variables.entry("enable_thinking").or_insert(thinking.into());
+    pub fn finish(mut self, request: &mut Object, context: &Context, param: &'static str, job: &mut Job) {
+        for turn in self.turns.iter_mut().filter(|turn| turn.role == "system") {
+            let text = content::without_stamp(&turn.text);
+            if text.len() < turn.text.len() {
+                request.findings.ignore("x-anthropic-billing-header");
+                turn.text = text.to_owned();
+            }
         }
+        if let Some(system) = &context.served.defaults.system
+            && self.turns.first().is_none_or(|first| first.role != "system")
+        {
+            self.turns.insert(0, Turn::new("system", system.clone()));
+        }
+        // vLLM's switch, which any route takes.
+        let prefill = request.get("continue_final_message").unwrap_or(self.prefill);
+        let prefill =
+            prefill && self.turns.last().is_some_and(|last| last.role == "assistant" && last.calls.is_empty());
+
+        let mut tools = Vec::new();
+        for (tool, shown, name) in self.tools.finish() {
+            tools.push(tool);
+            job.tool_names.insert(shown, name);
+        }
+        let mut conversation = Conversation::new(self.turns.into_iter().map(Turn::into_message).collect())
+            .tools(tools)
+            .tool_choice(self.tools.choice)
+            .parallel_tool_calls(self.parallel.unwrap_or(true))
+            .continue_final_message(prefill);
+        let mut variables = Map::new();
+        variables.extend(self.thinking.map(|thinking| ("enable_thinking".into(), thinking.into())));
+        variables.extend(self.effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+        variables.extend(request.get::<Map<_, _>>("chat_template_kwargs").unwrap_or_default());
         for (name, value) in variables {
             conversation = conversation.variable(&name, value);
         }
-        (job.inputs, job.param) = (vec![Input::Conversation(conversation)], param);
-        Ok(())
+        job.inputs = vec![Input::Conversation(conversation)];
+        job.param = param;
     }
-}
-
-/// A string, or a list of parts of these types, joined by line breaks.
-pub fn text(content: Field, types: &[&'static str]) -> Result<String> {
-    if !content.value.is_array() {
-        return content.read();
-    }
-    let read = |part: Field| {
-        let mut part = part.object()?;
-        part.need("type")?.one_of(types)?;
-        text_part(part)
-    };
-    Ok(content.list(limits::MESSAGES)?.into_iter().map(read).collect::<Result<Vec<_>>>()?.join("\n"))
-}
-
-pub fn text_part(mut part: Object) -> Result<String> {
-    // Every prefix is cached, and the rest comes back with answers that clients return as they got them.
-    part.skip(&["cache_control", "prompt_cache_breakpoint"]);
-    part.skip(&["annotations", "citations", "logprobs", "parsed", "parsed_output"]);
-    let text = part.string("text")?;
-    part.finish().map(|()| text)
 }

@@ -1,5 +1,9 @@
-//! Reads a request's JSON a field at a time. Each error names its field, and a field that nobody takes is refused.
+//! Reads a request's JSON a field at a time.
+//!
+//! Nothing here stops at a problem: it goes to the [`Findings`], and the field counts as absent, so that one refusal can
+//! list them all. A field that nobody takes is named there as ignored.
 
+use super::Findings;
 use crate::{
     error::{Error, Result},
     limits,
@@ -12,58 +16,77 @@ use std::{fmt::Display, ops::RangeInclusive};
 pub struct Field {
     path: String,
     pub value: Value,
+    findings: Findings,
 }
 
 impl Field {
-    pub fn refuse(&self, problem: impl Display) -> Error {
-        Error::invalid(&self.path, problem)
+    /// Always `None`, for the caller to return.
+    pub fn refuse<T>(&self, problem: impl Display) -> Option<T> {
+        self.findings.refuse(Error::invalid(&self.path, problem));
+        None
+    }
+
+    /// Refuses what is valid in the protocol, and what the answer would be wrong without.
+    pub fn unsupported<T>(&self, problem: impl Display) -> Option<T> {
+        self.findings.refuse(Error::invalid(&self.path, problem).code("unsupported_parameter"));
+        None
+    }
+
+    pub fn ignore(&self) {
+        self.findings.ignore(&self.path);
     }
 
     /// Reads a copy, so that the field can still be refused.
-    pub fn read<T: DeserializeOwned>(&self) -> Result<T> {
-        T::deserialize(&self.value).map_err(|error| self.refuse(error))
+    pub fn read<T: DeserializeOwned>(&self) -> Option<T> {
+        T::deserialize(&self.value).map_or_else(|error| self.refuse(error), Some)
     }
 
-    pub fn count(&self, range: RangeInclusive<usize>) -> Result<usize> {
-        let count = self.value.as_u64().and_then(|count| usize::try_from(count).ok());
-        count.filter(|count| range.contains(count)).ok_or_else(|| match range.into_inner() {
+    /// A whole number, which spreadsheets and some languages write as `4.0`.
+    pub fn integer(&self) -> Option<i128> {
+        let number = self.value.as_number()?;
+        number.as_i128().or(number.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i128))
+    }
+
+    pub fn count(&self, range: RangeInclusive<usize>) -> Option<usize> {
+        let count = self.integer().and_then(|count| usize::try_from(count).ok());
+        count.filter(|count| range.contains(count)).or_else(|| match range.into_inner() {
             (least, usize::MAX) => self.refuse(format!("must be a whole number, at least {least}")),
             (least, most) => self.refuse(format!("must be a whole number from {least} to {most}")),
         })
     }
 
-    pub fn list(self, most: usize) -> Result<Vec<Field>> {
+    pub fn list(self, most: usize) -> Vec<Field> {
         match self.value {
             Value::Array(items) if items.len() <= most => {
-                let field = |(i, value)| Field { path: format!("{}[{i}]", self.path), value };
-                Ok(items.into_iter().enumerate().map(field).collect())
+                let field =
+                    |(i, value)| Field { path: format!("{}[{i}]", self.path), value, findings: self.findings.clone() };
+                Some(items.into_iter().enumerate().map(field).collect())
             }
-            Value::Array(ref items) => Err(self.refuse(format!("has {} items, and the limit is {most}", items.len()))),
-            _ => Err(self.refuse("must be a list")),
+            Value::Array(ref items) => self.refuse(format!("has {} items, and the limit is {most}", items.len())),
+            _ => self.refuse("must be a list"),
         }
+        .unwrap_or_default()
     }
 
     /// A list with at least one item.
-    pub fn filled_list(self, most: usize) -> Result<Vec<Field>> {
+    pub fn filled_list(self, most: usize) -> Vec<Field> {
         if self.value.as_array().is_some_and(Vec::is_empty) {
-            return Err(self.refuse("must not be empty"));
+            self.refuse::<()>("must not be empty");
         }
         self.list(most)
     }
 
-    pub fn object(self) -> Result<Object> {
+    pub fn object(self) -> Option<Object> {
         match self.value {
-            Value::Object(map) => Ok(Object { path: self.path, map }),
-            _ => Err(self.refuse("must be an object")),
+            Value::Object(map) => Some(Object { path: self.path, map, findings: self.findings }),
+            _ => self.refuse("must be an object"),
         }
     }
 
     /// Refuses all but these strings.
-    pub fn one_of(&self, choices: &[&'static str]) -> Result<&'static str> {
-        let found = choices.iter().find(|choice| self.value == **choice);
-        found
-            .copied()
-            .ok_or_else(|| self.refuse(format!("{} is not supported; use {}", self.value, choices.join(", "))))
+    pub fn one_of(&self, choices: &[&'static str]) -> Option<&'static str> {
+        let found = choices.iter().copied().find(|choice| self.value == *choice);
+        found.or_else(|| self.refuse(format!("{} is not supported; use {}", self.value, choices.join(", "))))
     }
 }
 
@@ -71,18 +94,24 @@ impl Field {
 pub struct Object {
     path: String,
     map: Map<String, Value>,
+    pub findings: Findings,
 }
 
 impl Object {
-    pub fn parse(body: &[u8]) -> Result<Self> {
+    pub fn parse(body: &[u8], findings: &Findings) -> Result<Self> {
         let too_deep = || Error::new(400, format!("the JSON is nested more than {} levels deep", limits::NESTING));
         match serde_json::from_slice(body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(body)) {
             Ok(value) if depth(&value) > limits::NESTING => Err(too_deep()),
-            Ok(Value::Object(map)) => Ok(Self { path: String::new(), map }),
+            Ok(Value::Object(map)) => Ok(Self { path: String::new(), map, findings: findings.clone() }),
             Ok(_) => Err(Error::new(400, "the request must be a JSON object")),
             Err(error) if error.to_string().starts_with("recursion limit") => Err(too_deep()),
             Err(error) => Err(Error::new(400, format!("the request is not valid JSON: {error}"))),
         }
+    }
+
+    /// The fields that have not been taken.
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.map
     }
 
     pub fn peek(&self, name: &str) -> Option<&Value> {
@@ -91,78 +120,111 @@ impl Object {
 
     pub fn take(&mut self, name: &str) -> Option<Field> {
         let value = self.map.get_mut(name).map(Value::take).filter(|value| !value.is_null())?;
-        Some(Field { path: self.path_of(name), value })
+        Some(Field { path: self.path_of(name), value, findings: self.findings.clone() })
     }
 
-    pub fn need(&mut self, name: &str) -> Result<Field> {
-        self.take(name).ok_or_else(|| self.refuse(name, "is required"))
+    /// Takes a field that servers have several names for. The first name that is present counts.
+    pub fn take_any(&mut self, names: &[&str]) -> Option<Field> {
+        names.iter().find_map(|name| self.take(name))
     }
 
-    pub fn get<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        self.take(name).map(|field| field.read()).transpose()
+    pub fn need(&mut self, name: &str) -> Option<Field> {
+        self.take(name).or_else(|| self.refuse(name, "is required"))
     }
 
-    pub fn string(&mut self, name: &str) -> Result<String> {
+    pub fn get<T: DeserializeOwned>(&mut self, name: &str) -> Option<T> {
+        self.take(name)?.read()
+    }
+
+    pub fn string(&mut self, name: &str) -> Option<String> {
         self.need(name)?.read()
     }
 
-    pub fn flag(&mut self, name: &str) -> Result<bool> {
-        Ok(self.get(name)?.unwrap_or(false))
+    pub fn flag(&mut self, name: &str) -> bool {
+        self.get(name).unwrap_or(false)
     }
 
-    pub fn count(&mut self, name: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
-        self.take(name).map(|field| field.count(range)).transpose()
+    pub fn count(&mut self, name: &str, range: RangeInclusive<usize>) -> Option<usize> {
+        self.take(name)?.count(range)
     }
 
     /// An absent list is empty.
-    pub fn list(&mut self, name: &str, most: usize) -> Result<Vec<Field>> {
-        self.take(name).map_or(Ok(Vec::new()), |field| field.list(most))
+    pub fn list(&mut self, name: &str, most: usize) -> Vec<Field> {
+        self.take(name).map_or_else(Vec::new, |field| field.list(most))
     }
 
     /// An absent object is empty.
-    pub fn object(&mut self, name: &str) -> Result<Object> {
-        self.take(name).map_or_else(|| Ok(Self { path: self.path_of(name), map: Map::new() }), Field::object)
+    pub fn object(&mut self, name: &str) -> Object {
+        let empty = Self { path: self.path_of(name), map: Map::new(), findings: self.findings.clone() };
+        self.take(name).and_then(Field::object).unwrap_or(empty)
+    }
+
+    /// Chat has the fields of a tool or a call under a key that is named for its type, and Responses beside the type.
+    pub fn unwrap(mut self, name: &str) -> Option<Object> {
+        match self.take(name) {
+            Some(inner) => inner.object(),
+            None => Some(self),
+        }
+    }
+
+    pub fn set(&mut self, name: &str, value: Value) {
+        self.map.insert(name.to_owned(), value);
     }
 
     /// Gives an absent field a value.
     pub fn fill(&mut self, name: &str, value: Value) {
         if self.peek(name).is_none() {
-            self.map.insert(name.to_owned(), value);
+            self.set(name, value);
         }
     }
 
-    /// Accepts fields that have no bearing on the answer.
+    /// Accepts, without naming them, fields that ask for nothing: those of an answer that a client has sent back.
     pub fn skip(&mut self, names: &[&str]) {
         names.iter().for_each(|name| drop(self.take(name)));
     }
 
-    /// Accepts a field only with a value that asks for what happens anyway.
-    pub fn only(&mut self, name: &str, value: impl Into<Value>) -> Result<()> {
-        let value = value.into();
-        // 1 and 1.0 are unequal as JSON values.
-        let same = |given: &Value| *given == value || given.is_number() && given.as_f64() == value.as_f64();
-        match self.take(name) {
-            Some(field) if !same(&field.value) => {
-                Err(field.refuse(format!("{} is not supported; use {value} or leave it out", field.value)))
-            }
-            _ => Ok(()),
+    /// Accepts a field whose value asks for what happens anyway. With any other, it is left to be named as ignored.
+    pub fn skip_if(&mut self, name: &str, value: impl Into<Value>) {
+        if self.peek(name) == Some(&value.into()) {
+            self.skip(&[name]);
         }
     }
 
-    pub fn refuse(&self, name: &str, problem: impl Display) -> Error {
-        Error::invalid(&self.path_of(name), problem)
+    /// Accepts a field only with a value that asks for what happens anyway. With any other, the answer would be wrong.
+    pub fn only(&mut self, name: &str, value: impl Into<Value>, problem: &str) {
+        self.skip_if(name, value);
+        self.take(name).and_then(|field| field.unsupported::<()>(problem));
     }
 
-    /// Refuses whatever is left.
-    pub fn finish(self) -> Result<()> {
-        match self.map.iter().find(|(_, value)| !value.is_null()) {
-            Some((name, _)) => Err(self.refuse(name, "is not supported; leave it out").code("unsupported_parameter")),
-            None => Ok(()),
-        }
+    /// Leaves out the whole object, which is named by its place and its type.
+    pub fn ignore_as(mut self, kind: &str) {
+        self.findings.ignore(&self.path_of(kind));
+        self.map.clear();
+    }
+
+    /// Always `None`, for the caller to return.
+    pub fn refuse<T>(&self, name: &str, problem: impl Display) -> Option<T> {
+        self.findings.refuse(Error::invalid(&self.path_of(name), problem));
+        None
+    }
+
+    /// Refuses the whole object for its type, since the answer would be wrong without it.
+    pub fn unsupported<T>(mut self, problem: impl Display) -> Option<T> {
+        self.findings.refuse(Error::invalid(&self.path_of("type"), problem).code("unsupported_parameter"));
+        self.map.clear();
+        None
     }
 
     fn path_of(&self, name: &str) -> String {
         if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) }
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        for (name, _) in self.map.iter().filter(|(_, value)| !value.is_null()) {
+            self.findings.ignore(&self.path_of(name));
+        }
     }
 }
 

@@ -3,26 +3,54 @@
 pub mod chat;
 pub mod completions;
 mod constraints;
+pub mod content;
 mod dialogue;
 pub mod fields;
+mod findings;
 pub mod messages;
 pub mod models;
 mod openai;
 pub mod responses;
 mod settings;
 pub mod tokens;
+pub mod tools;
 
 use crate::{
     error::{Error, Result},
-    job::Job,
+    job::{Job, Served, Starting},
     run::{Change, Run},
+    store::Shelf,
 };
 use fields::Object;
+pub use findings::Findings;
 use serde::Serialize;
 use serde_json::Value;
+pub use settings::Defaults;
 
-/// Reads a request. It needs no model.
-pub type Parse = fn(Object) -> Result<(Job, Box<dyn Reply>)>;
+/// Reads a request. What it gives is of use only if the request's [`Findings`] have no problem.
+pub type Parse = fn(Object, &Context) -> (Job, Box<dyn Reply>);
+
+/// Who is asked, and by whom.
+pub struct Context<'a> {
+    pub served: &'a Served,
+    /// A digest of the request's API key.
+    pub owner: &'a str,
+}
+
+impl Context<'_> {
+    fn shelf(&self) -> Shelf {
+        Shelf { store: self.served.store.clone(), owner: self.owner.to_owned() }
+    }
+
+    /// Reads a request for answers, or refuses it with all of its problems.
+    pub fn read(&self, parse: Parse, mut request: Object) -> Result<(Starting, Box<dyn Reply>)> {
+        let findings = request.findings.clone();
+        self.served.defaults.fill(&mut request);
+        let (job, reply) = parse(request, self);
+        findings.check()?;
+        Ok((Starting::new(self.served, job)?, reply))
+    }
+}
 
 /// How a protocol answers one request: whole, or as a stream.
 pub trait Reply: Send {
@@ -31,6 +59,10 @@ pub trait Reply: Send {
     fn begin(&mut self, _run: &Run, _events: &mut Events) {}
     /// Its work must not grow with the answer, except when a block closes.
     fn change(&mut self, run: &Run, index: usize, change: Change, events: &mut Events);
+    /// Breaks a long silence, as while a prompt is read.
+    fn keep_alive(&mut self, _run: &Run, events: &mut Events) {
+        events.keep_alive();
+    }
     fn end(&mut self, run: &Run, events: &mut Events);
     fn fail(&mut self, run: &Run, error: &Error, events: &mut Events);
 }

@@ -1,71 +1,24 @@
 //! What OpenAI's three routes have in common.
 
-use super::{
-    Events,
-    fields::{Field, Object},
-};
-use crate::{
-    error::Result,
-    run::{Answer, End, Run},
-};
-use lowbeam::{Token, ToolChoice};
+use super::{Events, fields::Object};
+use crate::run::Run;
+use lowbeam::Token;
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-/// Accepts labels, hints for a cache that needs none, and defaults.
-pub fn harmless(request: &mut Object) -> Result<()> {
-    request.skip(&["user", "metadata", "safety_identifier"]);
-    request.skip(&["prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"]);
-    request.take("service_tier").map(|tier| tier.one_of(&["auto", "default"])).transpose()?;
-    request.only("store", false)?;
-    request.only("cache_prompt", true)?;
-    request.only("skip_special_tokens", true)
+/// Accepts the values that ask for what happens anyway.
+pub fn skip_defaults(request: &mut Object) {
+    request.skip_if("store", false);
+    request.skip_if("cache_prompt", true);
+    request.skip_if("skip_special_tokens", true);
 }
 
 /// Whether a stream is to end with the usage.
-pub fn stream_usage(request: &mut Object) -> Result<bool> {
-    let mut options = request.object("stream_options")?;
-    options.only("include_obfuscation", false)?;
-    options.only("continuous_usage_stats", false)?;
-    let usage = options.flag("include_usage")?;
-    options.finish().map(|()| usage)
-}
-
-/// A model reasons or does not; there are no levels in between.
-pub fn thinking(effort: Option<Field>) -> Result<Option<bool>> {
-    effort.map(|effort| Ok(effort.one_of(&["none", "medium"])? != "none")).transpose()
-}
-
-/// Chat has a function's name under `function`, and Responses beside its type.
-pub fn tool_choice(field: Field) -> Result<ToolChoice> {
-    if !field.value.is_object() {
-        return Ok(match field.one_of(&["auto", "none", "required"])? {
-            "auto" => ToolChoice::Auto,
-            "none" => ToolChoice::None,
-            _ => ToolChoice::Required,
-        });
-    }
-    let mut function = function(field)?;
-    let name = function.string("name")?;
-    function.finish().map(|()| ToolChoice::Named(name))
-}
-
-/// The function in a tool or a choice of one, which must be of that type.
-pub fn function(field: Field) -> Result<Object> {
-    let mut tool = field.object()?;
-    tool.need("type")?.one_of(&["function"])?;
-    match tool.take("function") {
-        Some(function) => tool.finish().and(function.object()),
-        None => Ok(tool),
-    }
-}
-
-pub fn finish_reason(answer: &Answer) -> Option<&'static str> {
-    answer.end.as_ref().map(|end| match end {
-        End::Done | End::Stop(_) => "stop",
-        End::Calls => "tool_calls",
-        End::Length | End::ContextFull => "length",
-    })
+pub fn stream_usage(request: &mut Object) -> bool {
+    let mut options = request.object("stream_options");
+    options.skip_if("include_obfuscation", false);
+    options.skip_if("continuous_usage_stats", false);
+    options.flag("include_usage")
 }
 
 /// A completion or a chat completion, or a chunk of one.

@@ -1,6 +1,6 @@
 //! `/tokenize` and `/detokenize`, with the keys of both vLLM and llama-server.
 
-use super::{chat, fields::Object};
+use super::{Context, chat, fields::Object};
 use crate::{
     error::{Error, Result},
     job::{Input, Job, Served},
@@ -8,18 +8,20 @@ use crate::{
 };
 use serde_json::{Value, json};
 
-pub fn tokenize(mut request: Object, served: &Served) -> Result<Value> {
-    let mut job = Job { model: request.get("model")?, ..Job::default() };
+pub fn tokenize(mut request: Object, context: &Context) -> Result<Value> {
+    let served = context.served;
+    let mut job = Job { model: request.get("model"), ..Job::default() };
     let mut special = true;
     if request.peek("messages").is_some() {
-        chat::conversation(&mut request, &mut job)?;
-    } else if let Some(content) = request.get("content")? {
-        (job.inputs, special) = (vec![Input::Text(content)], request.flag("add_special")?);
+        chat::conversation(&mut request, context, &mut job);
+    } else if let Some(content) = request.take("content") {
+        job.inputs.extend(content.read().map(Input::Text));
+        special = request.flag("add_special");
     } else {
-        job.inputs.push(Input::Text(request.string("prompt")?));
-        special = request.get("add_special_tokens")?.unwrap_or(true);
+        job.inputs.extend(request.string("prompt").map(Input::Text));
+        special = request.get("add_special_tokens").unwrap_or(true);
     }
-    request.finish()?;
+    request.findings.check()?;
     let mut ids = of_job(&job, served)?;
     if let (false, [Input::Text(text)]) = (special, job.inputs.as_slice()) {
         // A BOS that the text itself starts with stays.
@@ -32,17 +34,20 @@ pub fn tokenize(mut request: Object, served: &Served) -> Result<Value> {
     Ok(json!({ "count": ids.len(), "max_model_len": served.model.context(), "tokens": ids }))
 }
 
-pub fn detokenize(mut request: Object, served: &Served) -> Result<Value> {
-    served.find(request.get::<String>("model")?.as_deref())?;
-    let field = request.need("tokens")?;
-    let (ids, vocabulary) = (field.read::<Vec<u32>>()?, served.model.vocabulary());
+pub fn detokenize(mut request: Object, context: &Context) -> Result<Value> {
+    let served = context.served;
+    let model = request.get::<String>("model");
+    let ids: Vec<u32> = request.need("tokens").and_then(|field| field.read()).unwrap_or_default();
+    request.findings.check()?;
+    served.find(model.as_deref())?;
     if ids.len() > limits::DETOKENIZED_TOKENS {
-        return Err(field.refuse(format!("has {} items, and the limit is {}", ids.len(), limits::DETOKENIZED_TOKENS)));
+        let problem = format!("has {} items, and the limit is {}", ids.len(), limits::DETOKENIZED_TOKENS);
+        return Err(Error::invalid("tokens", problem));
     }
+    let vocabulary = served.model.vocabulary();
     if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
-        return Err(field.refuse(format!("{id} is not among the model's {vocabulary} tokens")));
+        return Err(Error::invalid("tokens", format!("{id} is not among the model's {vocabulary} tokens")));
     }
-    request.finish()?;
     let text = served.model.tokenizer().map_err(Error::refused)?.decode(&ids);
     Ok(json!({ "prompt": text, "content": text }))
 }

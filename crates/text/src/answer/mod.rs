@@ -5,6 +5,9 @@
 
 mod calls;
 mod parser;
+mod promises;
+mod scanner;
+mod search;
 
 use std::sync::Arc;
 
@@ -15,6 +18,7 @@ use crate::{
     syntax::{MARKERS, Syntax, Thinking},
 };
 use parser::Parser;
+use promises::Promises;
 
 /// What an answer may hold besides content. The default is nothing, as for a raw prompt.
 #[derive(Clone, Debug, Default)]
@@ -23,6 +27,8 @@ pub struct Form {
     /// Whether the prompt has opened the reasoning.
     pub(crate) is_thinking: bool,
     pub(crate) tools: Option<(Syntax, Tools)>,
+    /// The start of the content, if the prompt ends with one.
+    pub(crate) prefill: String,
 }
 
 /// Never empty.
@@ -44,6 +50,7 @@ pub struct Reader {
     /// They apply to the content alone.
     stops: Stops,
     guide: Option<Guide>,
+    promises: Promises,
     /// The markers whose control tokens are text here.
     markers: Vec<&'static str>,
 }
@@ -57,11 +64,6 @@ impl Reader {
         form: Form,
         constraint: Option<&Constraint>,
     ) -> Result<Self> {
-        let is_harmless = |stop: &String| stop.is_empty() || tokenizer.id(stop).is_some_and(|id| tokenizer.is_eos(id));
-        ensure!(
-            constraint.is_none() || stops.iter().all(is_harmless),
-            "a stop string could cut a constrained answer short; give stop strings or a constraint, not both"
-        );
         let guide = Guide::new(&tokenizer, &form, constraint)?;
         let markers = match guide {
             Some(_) => MARKERS.into(),
@@ -70,7 +72,8 @@ impl Reader {
         let strip = guide.is_none() && prompt.iter().all(|&id| tokenizer.is_control(id));
         Ok(Self {
             decoder: Decoder::new(&tokenizer, strip),
-            parser: Parser::new(form, constraint.is_some()),
+            parser: Parser::new(&form, constraint.is_some()),
+            promises: Promises::new(&form, constraint),
             stops: Stops::new(stops),
             tokenizer,
             guide,
@@ -83,9 +86,15 @@ impl Reader {
         self.guide.is_some()
     }
 
+    /// The keywords of the schemas that the masks do not enforce.
+    pub fn unenforced(&self) -> Vec<&'static str> {
+        self.guide.iter().flat_map(|guide| &guide.unenforced).copied().collect()
+    }
+
     /// Sets the logits of the tokens that may not come next to `f32::MIN`. The row may have any length.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        self.guide.as_mut().map_or(Ok(()), |guide| guide.mask(logits))
+        let has_calls = self.ends_with_usable_calls();
+        self.guide.as_mut().map_or(Ok(()), |guide| guide.mask(logits, has_calls))
     }
 
     /// What is safe to send now, maybe nothing. A control token has no text, but stops if it is a stop string.
@@ -96,16 +105,12 @@ impl Reader {
         if let Some(guide) = &mut self.guide {
             guide.push(id, self.parser.is_reasoning())?;
         } else if is_silent && self.stops.contains(&bytes) {
-            let rest = self.finish();
+            let rest = self.cut();
             self.stops.stopped = true;
             return Ok(rest);
         }
+        let pieces = self.promises.pass(pieces)?;
         Ok(self.pass_stops(pieces))
-    }
-
-    /// For an end-of-text token, which is not pushed: fails if the grammar is not complete.
-    pub fn check_end(&mut self) -> Result<()> {
-        self.guide.as_mut().map_or(Ok(()), Guide::check_end)
     }
 
     /// Whether a stop string came. Neither it nor anything after it is sent.
@@ -113,13 +118,39 @@ impl Reader {
         self.stops.stopped
     }
 
-    /// Whatever was held. Half a character becomes U+FFFD.
-    pub fn finish(&mut self) -> Vec<Piece> {
+    /// Whether the model has begun to make up a tool's result. The answer should then [`end`](Self::end).
+    pub fn is_over(&self) -> bool {
+        self.parser.is_over()
+    }
+
+    /// Whatever was held, for an end-of-text token, which is not pushed. Fails if the answer breaks its grammar or a
+    /// schema that was promised.
+    pub fn end(&mut self) -> Result<Vec<Piece>> {
+        if !self.ends_with_usable_calls() && !self.is_over() {
+            self.guide.as_mut().map_or(Ok(()), Guide::check_end)?;
+        }
+        let pieces = self.flush(true)?;
+        self.promises.check_end()?;
+        Ok(pieces)
+    }
+
+    /// Whatever was held, for an answer that a limit has cut. Half a character becomes U+FFFD.
+    pub fn cut(&mut self) -> Vec<Piece> {
+        // Held text is only refused for following a broken call, which the limit already stands for.
+        self.flush(false).unwrap_or_default()
+    }
+
+    fn ends_with_usable_calls(&self) -> bool {
+        self.parser.calls_in_reasoning().is_some_and(|calls| self.promises.would_hold(&calls))
+    }
+
+    fn flush(&mut self, has_ended: bool) -> Result<Vec<Piece>> {
         let mut pieces = self.parser.push(&self.decoder.finish());
-        pieces.extend(self.parser.finish());
+        pieces.extend(self.parser.finish(has_ended));
+        let pieces = self.promises.pass(pieces)?;
         let mut pieces = self.pass_stops(pieces);
         add(&mut pieces, Piece::Text(self.stops.finish()));
-        pieces
+        Ok(pieces)
     }
 
     fn pass_stops(&mut self, pieces: Vec<Piece>) -> Vec<Piece> {
@@ -147,39 +178,5 @@ fn add(pieces: &mut Vec<Piece>, piece: Piece) {
         | (Some(Reasoning(last)), Reasoning(text))
         | (Some(Arguments(last)), Arguments(text)) => last.push_str(&text),
         (_, piece) => pieces.push(piece),
-    }
-}
-
-/// A search for a marker in text that comes a character at a time.
-#[derive(Default)]
-struct Search {
-    /// White space that is dropped if the marker follows it.
-    spaces: String,
-    /// The start of the marker.
-    partial: String,
-}
-
-impl Search {
-    /// The text that is now known to precede the marker, and whether the marker is complete.
-    fn push(&mut self, c: char, marker: &str, trim: bool) -> (String, bool) {
-        let mut before = String::new();
-        self.partial.push(c);
-        while !marker.starts_with(&self.partial) {
-            let first = self.partial.remove(0);
-            self.spaces.push(first);
-            if !(trim && first.is_whitespace()) {
-                before.extend(self.spaces.drain(..));
-            }
-        }
-        let found = self.partial == marker;
-        if found {
-            *self = Self::default();
-        }
-        (before, found)
-    }
-
-    fn finish(&mut self) -> String {
-        let Self { spaces, partial } = std::mem::take(self);
-        spaces + &partial
     }
 }

@@ -1,23 +1,31 @@
 //! Keeping an answer to its grammar.
 //!
-//! Reasoning and the body have a matcher each, so that a user's grammar is used as it stands. Until the text shows
-//! whether reasoning comes, both run, and a token may follow either.
+//! Reasoning and the body have a matcher each, so that a user's grammar is used as it stands. Wherever the text does not
+//! yet show which of the two it is in, both run, and a token may follow either.
+
+use std::collections::BTreeSet;
 
 use llguidance::{Matcher, toktrie::SimpleVob};
 
-use super::{Constraint, Lark, calls, compile, quote, reason, with_deep_stack};
-use crate::{Error, Form, Result, Tokenizer, ToolChoice, Tools, syntax::Syntax};
+use super::{Constraint, calls, compile, lark::Lark, reason, with_deep_stack};
+use crate::{
+    Error, Form, Result, Tokenizer, ToolChoice,
+    syntax::{MAX_SPACES_BEFORE_REASONING, Syntax, Thinking},
+};
 
 #[derive(Clone)]
 struct Stage {
     matcher: Matcher,
+    /// The same with only plain spellings of JSON, for as long as the answer has kept to those. A model may spell a value
+    /// as it likes, but one whose first choice is ruled out should be led to `20`, and not to `0.2e+002`.
+    plain: Option<Matcher>,
     /// The marker that must come first, if it has a token. The model knows it as that token, not spelled out.
     first: Option<u32>,
 }
 
 pub(crate) struct Guide {
     vocabulary: usize,
-    /// While reasoning goes on or may begin.
+    /// While reasoning, or the line breaks after it, go on or may begin.
     reasoning: Option<Stage>,
     body: Option<Stage>,
     /// The body before its first token, for when reasoning ends.
@@ -25,6 +33,8 @@ pub(crate) struct Guide {
     /// Whether the body may be empty, so that the answer may end in its reasoning.
     may_end_early: bool,
     ends: Vec<u32>,
+    /// The keywords of the schemas that the masks do not enforce.
+    pub unenforced: BTreeSet<&'static str>,
 }
 
 impl Guide {
@@ -34,44 +44,54 @@ impl Guide {
             return Ok(None);
         }
         with_deep_stack(|| {
-            let content = constraint.map(Constraint::grammar).transpose()?;
-            let content = content.map(|(name, grammar)| compile(tokenizer, name, grammar)).transpose()?;
-            let body = match (content, &form.tools) {
-                (Some(content), Some((_, tools))) if tools.choice == ToolChoice::None => content,
-                (_, Some((syntax, tools))) => with_tools(tokenizer, *syntax, tools, constraint)?,
-                (content, None) => content.expect("there are tools or a constraint"),
-            };
-            let forced = form.tools.as_ref().filter(|(syntax, tools)| tools.is_forced() && *syntax != Syntax::Llama);
-            let body = Stage { matcher: body, first: forced.and_then(|(syntax, _)| tokenizer.id(syntax.opener())) };
-            let reasoning = form.thinking.map(|marks| {
-                let [open, close, gap] =
-                    [if form.is_thinking { "" } else { marks.open }, marks.close, marks.gap].map(quote);
-                let mut lark = Lark::new();
-                lark.text += &format!("start: {open} rest {gap}\nrest[lazy]: ANY {close}\n");
-                let first = tokenizer.id(marks.open).filter(|_| !form.is_thinking);
-                compile(tokenizer, "the form of reasoning", lark.finish()).map(|matcher| Stage { matcher, first })
-            });
+            let mut lark = Lark::default();
+            let mut matcher = body(&mut lark, tokenizer, form, constraint)?;
+            let has_schema = matches!(constraint, Some(Constraint::Schema(_)))
+                || form.tools.iter().any(|(_, tools)| tools.list.iter().any(|tool| tools.enforces(tool)));
+            let mut plain = has_schema.then(|| body(&mut Lark::plain(), tokenizer, form, constraint).ok()).flatten();
+            let environment = matcher.tok_env().map_err(failed)?;
+            let forced = form.tools.as_ref().filter(|(_, tools)| tools.is_forced());
+            if constraint.is_some() && forced.is_none() {
+                let prefill = environment.tok_trie().greedy_tokenize(form.prefill.as_bytes());
+                let fits = matcher.try_consume_tokens(&prefill).map_err(failed)? == prefill.len();
+                ensure!(fits, "the assistant's last message is not the start of an answer that fits the constraint");
+                plain.take_if(|plain| !takes(plain, &prefill));
+            }
+            let opener = forced.filter(|(syntax, _)| *syntax != Syntax::Llama).map(|(syntax, _)| syntax.opener());
+            let body = Stage { matcher, plain, first: opener.and_then(|opener| tokenizer.id(opener)) };
+            let reasoning = form.thinking.map(|marks| reasoning(tokenizer, marks, form.is_thinking));
             Ok(Some(Self {
                 reasoning: reasoning.transpose()?,
-                may_end_early: constraint.is_none() && form.tools.as_ref().is_some_and(|(_, tools)| !tools.is_forced()),
-                ends: body.matcher.tok_env().map_err(failed)?.tok_trie().eos_tokens().into(),
+                may_end_early: constraint.is_none() && forced.is_none(),
+                ends: environment.tok_trie().eos_tokens().into(),
                 body: (!form.is_thinking).then(|| body.clone()),
                 unused_body: body,
                 vocabulary: tokenizer.vocab_size(),
+                unenforced: lark.unenforced,
             }))
         })
     }
 
-    pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
+    /// `has_calls`: whether the reasoning ends with calls that will do as the answer.
+    pub fn mask(&mut self, logits: &mut [f32], has_calls: bool) -> Result<()> {
         let mut allowed = SimpleVob::alloc(self.vocabulary);
-        for stage in self.reasoning.iter_mut().chain(&mut self.body) {
-            match stage.first {
-                Some(id) => allowed.allow_token(id),
-                None => allowed.or(&stage.matcher.compute_mask_or_eos().map_err(failed)?),
-            }
+        if let Some(reasoning) = &mut self.reasoning {
+            reasoning.allow(&mut allowed)?;
         }
-        if self.may_end_early && self.body.is_none() {
-            self.ends.iter().for_each(|&id| allowed.allow_token(id));
+        let may_end = has_calls || self.may_end_early && self.body.is_none();
+        self.ends.iter().for_each(|&id| allowed.set(id as usize, may_end));
+        if let Some(body) = &mut self.body {
+            let outside_body = allowed.clone();
+            body.allow(&mut allowed)?;
+            if let Some(plain) = body.plain.as_mut().filter(|_| best(logits, &allowed) < best_of_all(logits))
+                && let Ok(mut narrower) = plain.compute_mask_or_eos()
+            {
+                narrower.or(&outside_body);
+                narrower.and(&allowed);
+                if best(logits, &narrower) > f32::MIN {
+                    allowed = narrower;
+                }
+            }
         }
         let words = allowed.as_slice().iter().copied().chain(std::iter::repeat(0));
         for (logits, word) in logits.chunks_mut(32).zip(words) {
@@ -100,35 +120,69 @@ impl Guide {
         for slot in [&mut self.reasoning, &mut self.body] {
             let Some(stage) = slot else { continue };
             stage.first = None;
+            stage.plain.take_if(|plain| !takes(plain, &[id]));
             if stage.matcher.try_consume_tokens(&[id]).map_err(failed)? == 0 {
                 *slot = None;
             }
         }
-        if self.reasoning.take_if(|stage| stage.matcher.is_stopped()).is_some() {
+        if let Some(reasoning) = &mut self.reasoning
+            && reasoning.matcher.is_accepting().map_err(failed)?
+        {
             self.body = Some(self.unused_body.clone());
+            self.reasoning.take_if(|stage| stage.matcher.is_stopped());
         }
         ensure!(self.reasoning.is_some() || self.body.is_some(), "token {id} does not fit the answer's grammar");
         Ok(())
     }
 }
 
-/// If the grammar is refused, finds the tool at fault.
-fn with_tools(
-    tokenizer: &Tokenizer,
-    syntax: Syntax,
-    tools: &Tools,
-    constraint: Option<&Constraint>,
-) -> Result<Matcher> {
-    let grammar = calls::grammar(tokenizer, syntax, tools, constraint)?.finish();
-    compile(tokenizer, "the tools' schemas", grammar).map_err(|error| {
-        let fault = tools.callable().find_map(|tool| {
-            let mut lark = Lark::new();
-            calls::arguments(&mut lark, syntax, tool, tools.enforces(tool)).ok()?;
-            lark.text += "start: TEXT\n";
-            compile(tokenizer, "its schema", lark.finish()).err().map(|error| tool.error(error))
-        });
-        fault.unwrap_or(error)
-    })
+impl Stage {
+    fn allow(&mut self, allowed: &mut SimpleVob) -> Result<()> {
+        match self.first {
+            Some(id) => allowed.allow_token(id),
+            None => allowed.or(&self.matcher.compute_mask_or_eos().map_err(failed)?),
+        }
+        Ok(())
+    }
+}
+
+/// The matcher for all that follows any reasoning.
+fn body(lark: &mut Lark, tokenizer: &Tokenizer, form: &Form, constraint: Option<&Constraint>) -> Result<Matcher> {
+    let content = constraint.map(|constraint| constraint.compile(tokenizer, lark)).transpose()?;
+    match (content, &form.tools) {
+        (Some(content), Some((_, tools))) if tools.choice == ToolChoice::None => Ok(content),
+        (_, Some((syntax, tools))) => {
+            let start = calls::answer(lark, tokenizer, *syntax, tools, constraint)?;
+            compile(tokenizer, "the tools' schemas", lark.finish(&start))
+        }
+        (content, None) => Ok(content.expect("there are tools or a constraint")),
+    }
+}
+
+fn takes(matcher: &mut Matcher, tokens: &[u32]) -> bool {
+    matcher.try_consume_tokens(tokens).is_ok_and(|taken| taken == tokens.len())
+}
+
+/// The highest logit of an allowed token.
+fn best(logits: &[f32], allowed: &SimpleVob) -> f32 {
+    let mut best = f32::MIN;
+    allowed.iter_set_entries(|id| best = logits.get(id).map_or(best, |logit| logit.max(best)));
+    best
+}
+
+fn best_of_all(logits: &[f32]) -> f32 {
+    logits.iter().copied().fold(f32::MIN, f32::max)
+}
+
+/// `is_open`: whether the prompt has opened the reasoning.
+fn reasoning(tokenizer: &Tokenizer, marks: Thinking, is_open: bool) -> Result<Stage> {
+    let mut lark = Lark::default();
+    let open = format!(r"\s{{0,{MAX_SPACES_BEFORE_REASONING}}}{}", regex_syntax::escape(marks.open));
+    let open = if is_open { String::new() } else { lark.regex(&open) };
+    let rest = lark.up_to(&regex_syntax::escape(marks.close));
+    let gap = if marks.gap > 0 { lark.regex(&format!(r"\n{{0,{}}}", marks.gap)) } else { String::new() };
+    let matcher = compile(tokenizer, "the form of reasoning", lark.finish(&format!("{open} {rest} {gap}")))?;
+    Ok(Stage { matcher, plain: None, first: tokenizer.id(marks.open).filter(|_| !is_open) })
 }
 
 fn failed(error: impl ToString) -> Error {

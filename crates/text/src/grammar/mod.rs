@@ -1,27 +1,29 @@
 //! Constraints and tools as grammars, which llguidance turns into a mask for each token.
 
 mod calls;
+mod gbnf;
 mod guide;
-pub(crate) mod schema;
-pub(crate) mod xml;
+mod json;
+mod lark;
+mod xml;
 
-use std::{collections::HashMap, sync::Arc, thread};
+use std::{sync::Arc, thread};
 
 use llguidance::{
     Matcher, ParserFactory,
-    api::{GrammarWithLexer, ParserLimits, TopLevelGrammar},
+    api::{ParserLimits, TopLevelGrammar},
     regex_to_lark,
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
 use serde_json::Value as Json;
 
-use crate::{Error, Result, Tokenizer, brief, syntax::MARKERS};
+use crate::{Error, Result, Tokenizer, brief, schema, syntax::MARKERS};
 pub(crate) use guide::Guide;
+use json::{Order, Spelling};
+use lark::Lark;
 
-/// Of a regular expression or a Lark grammar.
+/// Of a regular expression or a grammar.
 const MAX_GRAMMAR_BYTES: usize = 64 << 10;
-/// Of all the schemas in one grammar, where definitions may be repeated.
-const MAX_TOTAL_BYTES: usize = 4 << 20;
 /// llguidance recurses along references and rules. This holds the longest chain that the limits of size allow; only
 /// the pages that are used take memory.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
@@ -33,85 +35,53 @@ const MAX_TOKEN_BYTES: usize = 512;
 pub enum Constraint {
     Schema(Json),
     Regex(String),
-    Lark(String),
+    /// In Lark's syntax or in GBNF.
+    Grammar(String),
 }
 
 impl Constraint {
-    /// Its name in errors, and its grammar.
-    fn grammar(&self) -> Result<(&'static str, TopLevelGrammar)> {
-        let fits = |text: &str| {
+    /// A schema is written with `lark`.
+    fn compile(&self, tokenizer: &Tokenizer, lark: &mut Lark) -> Result<Matcher> {
+        if let Self::Regex(text) | Self::Grammar(text) = self {
             ensure!(text.len() <= MAX_GRAMMAR_BYTES, "the constraint is over {} KiB", MAX_GRAMMAR_BYTES >> 10);
             ensure!(!text.is_empty(), "the constraint is empty");
-            Ok(())
-        };
-        Ok(match self {
-            Self::Schema(schema) => ("the schema", TopLevelGrammar::from_json_schema(schema::prepare(schema)?)),
-            Self::Regex(pattern) => {
-                fits(pattern)?;
-                schema::check_regex(pattern).map_err(|why| Error(format!("the regex is unusable: {why}")))?;
-                ("the regex", TopLevelGrammar::from_lark(format!("start: /{}/", regex_to_lark(pattern, "dw"))))
-            }
-            Self::Lark(text) => {
-                fits(text)?;
-                let is_gbnf = |line: &str| line.split_once("::=").is_some_and(|(name, _)| name.trim() == "root");
-                ensure!(!text.lines().any(is_gbnf), "the grammar is GBNF; write it in Lark's syntax, as `start: …`");
-                ("the grammar", TopLevelGrammar::from_lark(text.clone()))
-            }
-        })
-    }
-}
-
-/// A Lark grammar as it is written, with the JSON schemas that it refers to.
-#[derive(Default)]
-struct Lark {
-    text: String,
-    schemas: Vec<Json>,
-    /// Each schema's index, by its text.
-    known: HashMap<String, usize>,
-    schema_bytes: usize,
-    terminals: usize,
-}
-
-impl Lark {
-    fn new() -> Self {
-        Self { text: "ANY: /(?s:.*)/\nTEXT: /(?s:.+)/\n".into(), ..Self::default() }
-    }
-
-    /// The name of a new terminal. The lexer never goes back, so what it cannot cut at once must be one.
-    fn terminal(&mut self, expression: &str) -> String {
-        self.terminals += 1;
-        self.text += &format!("T_{}: {expression}\n", self.terminals);
-        format!("T_{}", self.terminals)
-    }
-
-    /// A reference to the schema.
-    fn schema(&mut self, schema: &Json) -> Result<String> {
-        self.schema_bytes += schema::size(schema)?;
-        ensure!(self.schema_bytes <= MAX_TOTAL_BYTES, "the schemas expand to over {} MiB", MAX_TOTAL_BYTES >> 20);
-        let at = *self.known.entry(schema.to_string()).or_insert(self.schemas.len());
-        if at == self.schemas.len() {
-            self.schemas.push(schema::prepare(schema)?);
         }
-        Ok(format!("@schema_{at}"))
-    }
-
-    fn finish(self) -> TopLevelGrammar {
-        let mut grammar = TopLevelGrammar::from_lark(self.text);
-        grammar.grammars.extend(self.schemas.into_iter().enumerate().map(|(at, schema)| GrammarWithLexer {
-            name: Some(format!("schema_{at}")),
-            ..GrammarWithLexer::from_json_schema(schema)
-        }));
-        grammar
+        match self {
+            Self::Schema(schema) => {
+                let start = answer_schema(lark, schema)?;
+                compile(tokenizer, "the schema", lark.finish(&start))
+            }
+            Self::Regex(pattern) => {
+                check_regex(pattern)?;
+                let grammar = format!("start: /{}/", regex_to_lark(pattern, "dw"));
+                compile(tokenizer, "the regex", TopLevelGrammar::from_lark(grammar))
+            }
+            Self::Grammar(text) if gbnf::is_gbnf(text) => compile(tokenizer, "the grammar", gbnf::translate(text)?),
+            Self::Grammar(text) => compile(tokenizer, "the grammar", TopLevelGrammar::from_lark(text.clone())),
+        }
     }
 }
 
-/// A Lark literal.
-fn quote(text: &str) -> String {
-    Json::from(text).to_string()
+/// The rule for content that is held to a schema.
+fn answer_schema(lark: &mut Lark, schema: &Json) -> Result<String> {
+    ensure!(schema.is_object() || schema == true, "the schema must be a JSON object");
+    schema::size(schema)?;
+    schema::check_well_formed(schema)?;
+    json::compile(lark, schema, Order::Listed, Spelling::Json)
+}
+
+fn check_regex(pattern: &str) -> Result<()> {
+    let why = match regex_syntax::parse(pattern) {
+        Ok(_) => return Ok(()),
+        Err(regex_syntax::Error::Parse(error)) => error.kind().to_string(),
+        Err(regex_syntax::Error::Translate(error)) => error.kind().to_string(),
+        Err(other) => brief(other),
+    };
+    Err(Error(format!("the regex is unusable: {why}")))
 }
 
 /// Runs `compile` on a stack that is deep enough.
-fn with_deep_stack<T: Send>(compile: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub(crate) fn with_deep_stack<T: Send>(compile: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
         let thread =
@@ -131,6 +101,10 @@ fn compile(tokenizer: &Tokenizer, name: &str, grammar: TopLevelGrammar) -> Resul
 /// An error of llguidance, in one line.
 fn reason(error: impl ToString) -> String {
     let text = error.to_string();
+    // It asserts this limit, where it checks its others.
+    if text.contains("grammar.symbols.len()") {
+        return "it has over 65,000 symbols".into();
+    }
     let text =
         ["<non-verbose/>", "<backtrace>"].iter().fold(&*text, |text, tail| text.split(tail).next().unwrap_or(text));
     brief(text.split_whitespace().collect::<Vec<_>>().join(" "))

@@ -1,153 +1,151 @@
-//! Arguments in the XML syntax, where a string has no quotes, so that only the tool's schema tells `1` from `"1"`.
+//! The grammar of a call's parameters in the XML syntax, where a string has no quotes and no escapes.
 
-use serde_json::{Map, Value as Json};
+use llguidance::derivre::RegexAst::{self, And, Concat, Or};
+use serde_json::Value as Json;
 
-use super::{Lark, quote, schema};
-use crate::{Result, Tool, syntax::PARAMETER_END};
+use super::{
+    json::{Compiler, Order, Properties, Spelling, unsatisfiable},
+    lark::{Lark, PARAMETER_BITS, not, regex},
+};
+use crate::{
+    Result,
+    schema::{Branch, Type},
+    syntax::{self, FUNCTION_END, PARAMETER_END, SPACE, TOOL_CALL_END},
+};
 
-const TYPES: [&str; 7] = ["string", "null", "boolean", "integer", "number", "array", "object"];
-/// The most references and alternatives that are followed to find a parameter's types.
-const MAX_VISITS: usize = 64;
+/// The keywords that restrict a string.
+const STRING_KEYWORDS: [&str; 6] = ["enum", "const", "pattern", "format", "minLength", "maxLength"];
 
-/// How a parameter's value is written.
-pub(crate) enum Spelling {
-    /// A string, as it stands.
-    Text,
-    /// JSON if it reads as one of these types, and otherwise a string as it stands.
-    Either(Vec<&'static str>),
-    /// One of these strings as it stands, or `null` if the flag is set.
-    Choice(Vec<String>, bool),
-    /// JSON, with quotes around a string: for whatever else a schema must be enforced on.
-    Json,
+pub(super) fn function_end(lark: &mut Lark) -> String {
+    lark.regex(&format!("{SPACE}({FUNCTION_END}|{TOOL_CALL_END})"))
 }
 
-impl Spelling {
-    pub fn of(tool: &Tool, key: &str, enforce: bool) -> Self {
-        let root = tool.parameters.as_ref().unwrap_or(&Json::Null);
-        let (mut leaves, mut visits) = (Vec::new(), MAX_VISITS);
-        let is_whole = alternatives(root, &root["properties"][key], &mut leaves, &mut visits);
-        let types: Vec<_> = TYPES.into_iter().filter(|name| leaves.iter().any(|leaf| allows(leaf, name))).collect();
-        let is_plain = |leaf: &&Json| keywords(leaf).all(|key| key == "type") && **leaf != false;
-        if !enforce || is_whole && types.contains(&"string") && leaves.iter().all(is_plain) {
-            return if types == ["string"] { Self::Text } else { Self::Either(types) };
+/// The rule for any parameters and the end of their function. The parser can read whatever stands between those.
+pub(super) fn any_parameters(lark: &mut Lark) -> String {
+    let first = lark.regex(&format!("{SPACE}<parameter[= ]"));
+    let alternatives = [function_end(lark), format!("{first} {}", text_to_the_end(lark))];
+    lark.rule(&alternatives)
+}
+
+/// Any text up to the end of the call, or of the answer.
+fn text_to_the_end(lark: &mut Lark) -> String {
+    let unfinished = lark.regex(&format!("(?s:.*){}", syntax::xml_loose_ends()));
+    format!("({} | {unfinished})", lark.up_to(&syntax::xml_call_end()))
+}
+
+/// The rule for parameters that fit a schema, in any order, and the end of their function.
+pub(super) fn parameters(lark: &mut Lark, schema: &Json) -> Result<String> {
+    let mut compiler = Compiler::new(lark, schema, Order::Any, Spelling::Json);
+    let mut alternatives = Vec::new();
+    for branch in compiler.branches(&[schema])? {
+        let beyond = ["minProperties", "maxProperties", "enum", "const"];
+        compiler.lark.unenforced.extend(beyond.into_iter().filter(|keyword| branch.has(keyword)));
+        let properties = Properties::of(&branch, |name| Parameter::new(&mut compiler, &branch, name))?;
+        let Some(properties) = properties else { continue };
+        if properties.members.len() > PARAMETER_BITS {
+            compiler.lark.unenforced.insert("properties");
+            alternatives.push(any_parameters(compiler.lark));
+        } else {
+            let extra = Parameter::unnamed(&mut compiler, &branch)?;
+            alternatives.push(in_any_order(compiler.lark, &properties, extra));
         }
-        let (nulls, others): (Vec<&Json>, Vec<&Json>) =
-            leaves.iter().partition(|leaf| is_plain(leaf) && leaf["type"] == "null");
-        let choices: Option<Vec<_>> = others.into_iter().map(choices).collect();
-        match choices.map(|choices| choices.concat()) {
-            Some(choices) if is_whole && !choices.is_empty() => Self::Choice(choices, !nulls.is_empty()),
-            _ => Self::Json,
+    }
+    if alternatives.is_empty() {
+        return Err(unsatisfiable());
+    }
+    Ok(lark.rule(&alternatives))
+}
+
+struct Parameter {
+    /// The terminal for its name, to the end of its tag's line.
+    key: String,
+    /// The expression for its value and closing tag. `None` if the value is any text.
+    value: Option<String>,
+}
+
+impl Parameter {
+    fn new<'a>(compiler: &mut Compiler<'a, '_>, object: &Branch<'a>, name: &str) -> Result<Option<Self>> {
+        ensure!(!name.contains(['<', '>', '\n']), "the name of a parameter holds <, > or a line break");
+        Self::with_key(compiler, RegexAst::Literal(name.into()), &object.named_property(name))
+    }
+
+    /// Any parameter that the schema allows without naming it.
+    fn unnamed<'a>(compiler: &mut Compiler<'a, '_>, object: &Branch<'a>) -> Result<Option<Self>> {
+        if compiler.unnamed_property(object)?.is_none() {
+            return Ok(None);
         }
+        let beyond = ["patternProperties", "propertyNames"];
+        compiler.lark.unenforced.extend(beyond.into_iter().filter(|keyword| object.has(keyword)));
+        let named = [object.listed(), object.required()].concat();
+        let named = Or(named.into_iter().map(|name| RegexAst::Literal(name.into())).collect());
+        let names = And(vec![regex(r#"[^<>="'\s]{1,128}"#), not(named)]);
+        Self::with_key(compiler, names, &object.property(None, |_| true))
     }
 
-    pub fn to_json(&self, text: &str) -> String {
-        // Templates write these three as Python does.
-        let word = match text.trim() {
-            "True" => "true",
-            "False" => "false",
-            "None" => "null",
-            word => word,
-        };
-        let is_json = match self {
-            Self::Text => false,
-            Self::Either(types) => serde_json::from_str::<Json>(word).is_ok_and(|value| {
-                !value.is_string() && (!types.contains(&"string") || types.iter().any(|name| is_a(&value, name)))
-            }),
-            Self::Choice(choices, _) => !choices.iter().any(|choice| choice == text),
-            Self::Json => true,
-        };
-        if is_json { word.into() } else { Json::from(text).to_string() }
-    }
-}
-
-fn keywords(schema: &Json) -> impl Iterator<Item = &str> {
-    schema.as_object().into_iter().flat_map(Map::keys).map(String::as_str).filter(|key| !schema::is_annotation(key))
-}
-
-/// Collects what `schema` is the union of. False if that is too much.
-fn alternatives<'a>(root: &'a Json, schema: &'a Json, leaves: &mut Vec<&'a Json>, visits: &mut usize) -> bool {
-    let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
-    let inner = target.map(std::slice::from_ref).or(schema["anyOf"].as_array().map(Vec::as_slice));
-    let Some(inner) = inner.filter(|_| keywords(schema).count() == 1) else {
-        leaves.push(schema);
-        return true;
-    };
-    inner.iter().all(|schema| {
-        *visits = visits.saturating_sub(1);
-        *visits > 0 && alternatives(root, schema, leaves, visits)
-    })
-}
-
-fn allows(leaf: &Json, name: &str) -> bool {
-    match (&leaf["type"], leaf["enum"].as_array(), leaf.get("const")) {
-        (Json::String(only), ..) => only == name,
-        (Json::Array(names), ..) => names.iter().any(|other| other == name),
-        (_, Some(values), _) => values.iter().any(|value| is_a(value, name)),
-        (.., Some(value)) => is_a(value, name),
-        _ => true,
-    }
-}
-
-fn is_a(value: &Json, name: &str) -> bool {
-    match value {
-        Json::Null => name == "null",
-        Json::Bool(_) => name == "boolean",
-        Json::Number(number) => name == "number" || name == "integer" && !number.is_f64(),
-        Json::String(_) => name == "string",
-        Json::Array(_) => name == "array",
-        Json::Object(_) => name == "object",
-    }
-}
-
-/// The strings of a schema that is nothing but a list of them.
-fn choices(leaf: &Json) -> Option<Vec<String>> {
-    let values = leaf["enum"].as_array().map(Vec::as_slice).or(leaf.get("const").map(std::slice::from_ref))?;
-    let is_list = keywords(leaf).filter(|&key| key != "type").count() == 1 && allows(leaf, "string");
-    let choice = |value: &Json| value.as_str().filter(|text| is_list && !text.contains(PARAMETER_END)).map(Into::into);
-    values.iter().map(choice).collect()
-}
-
-/// The Lark expression for a call's parameters.
-pub(super) fn parameters(lark: &mut Lark, tool: &Tool, enforce: bool) -> Result<String> {
-    let Some(root) = tool.parameters.as_ref().filter(|_| !tool.takes_nothing()) else { return Ok(String::new()) };
-    if !enforce || keywords(root).all(|key| key == "type") {
-        return Ok("any_parameter*".into());
-    }
-    let known = ["type", "properties", "required", "additionalProperties", "$defs", "definitions"];
-    let (empty, end) = (Map::new(), quote(PARAMETER_END));
-    if let Some(key) = keywords(root).find(|key| !known.contains(key)) {
-        return Err(schema::unsupported(key, "at the top of parameters, which this model writes as XML"));
-    }
-    schema::check(root)?;
-    let properties = root["properties"].as_object().unwrap_or(&empty);
-    let required: Vec<&str> = root["required"].as_array().into_iter().flatten().filter_map(Json::as_str).collect();
-    if required.iter().any(|&key| !properties.contains_key(key)) {
-        return Err(schema::unsupported("required", "with a name that `properties` lacks"));
-    }
-    let mut all = String::new();
-    for (key, property) in properties {
-        ensure!(!key.contains(['<', '>', '\n']), "the name of a parameter holds <, > or a line break");
-        let value = match Spelling::of(tool, key, true) {
-            Spelling::Text | Spelling::Either(_) => "any_value".into(),
-            Spelling::Choice(choices, nullable) => {
-                let choices = choices.iter().map(String::as_str).chain(nullable.then_some("null"));
-                lark.terminal(
-                    &choices.map(|text| quote(&format!("{text}{PARAMETER_END}"))).collect::<Vec<_>>().join("|"),
-                )
+    fn with_key<'a>(compiler: &mut Compiler<'a, '_>, names: RegexAst, schemas: &[&'a Json]) -> Result<Option<Self>> {
+        let key = compiler.lark.terminal(&Concat(vec![names, regex(r">\n?")]));
+        let mut alternatives = Vec::new();
+        let mut others = Vec::new();
+        for branch in compiler.branches(schemas)? {
+            if branch.allows(Type::String) && !STRING_KEYWORDS.into_iter().any(|keyword| branch.has(keyword)) {
+                return Ok(Some(Self { key, value: None }));
             }
-            Spelling::Json => format!("{} {end}", lark.schema(&schema::detach(root, property)?)?),
-        };
-        let optional = if required.contains(&key.as_str()) { "" } else { "?" };
-        all += &format!(r#"({} {value} "\n"){optional} "#, quote(&format!("<parameter={key}>\n")));
+            let strings = compiler.strings(&branch, Spelling::Bare);
+            alternatives.extend(strings.map(|strings| compiler.lark.terminal(&closed_text(strings))));
+            others.extend(compiler.other_than_strings(&branch)?);
+            // Templates print these as Python does, so models write them so.
+            for (value, word) in [(Json::Null, "None"), (true.into(), "True"), (false.into(), "False")] {
+                if branch.constants().map_or(branch.allows(Type::of(&value)), |values| values.contains(&&value)) {
+                    others.push(compiler.lark.regex(word));
+                }
+            }
+        }
+        let close = compiler.lark.regex(&format!("{SPACE}{PARAMETER_END}"));
+        alternatives.extend(others.iter().map(|value| format!("{value} {close}")));
+        Ok((!alternatives.is_empty()).then(|| Self { key, value: Some(compiler.lark.rule(&alternatives)) }))
     }
-    Ok(all)
 }
 
-/// The rules that [`parameters`] refers to.
-pub(super) fn rules() -> String {
-    format!(
-        "any_parameter: ANY_KEY any_value \"\\n\"\nANY_KEY: \"<parameter=\" /[^<>\\n]{{1,128}}/ \">\\n\"\n\
-         any_value[lazy]: ANY {}\n",
-        quote(PARAMETER_END)
-    )
+/// One of `strings` and its closing tag. The parser takes one line break off a value's end.
+fn closed_text(strings: RegexAst) -> RegexAst {
+    let tags = format!(r"(?s:.*)(</parameter|{FUNCTION_END}|\n<parameter=)(?s:.*)");
+    let strings = And(vec![strings, not(regex(tags))]);
+    let on_its_line = Concat(vec![strings.clone(), regex(r"\n")]);
+    let unbroken = And(vec![strings, not(regex(r"(?s:.*)\n"))]);
+    Concat(vec![Or(vec![on_its_line, unbroken]), regex(PARAMETER_END)])
+}
+
+/// Each rule here has a bit for each parameter that has come.
+fn in_any_order(lark: &mut Lark, properties: &Properties<Parameter>, extra: Option<Parameter>) -> String {
+    let [between, key, text] = [(); 3].map(|()| lark.name());
+    let may_end = properties.are_complete();
+    let may_go_on = match &extra {
+        Some(_) => "true".into(),
+        None if properties.members.is_empty() => "not(true)".into(),
+        None => properties.are_left(),
+    };
+    let tag = lark.regex(&format!("{SPACE}<parameter="));
+    let end = function_end(lark);
+    lark.define(&format!("{between}::_"), &[format!("{tag} {key}::_ %if {may_go_on}"), format!("{end} %if {may_end}")]);
+
+    let then = |parameter: &Parameter, bits: &str| match &parameter.value {
+        Some(value) => format!("{} {value} {between}::{bits}", parameter.key),
+        None => format!("{} {text}::{bits}", parameter.key),
+    };
+    let mut keys = Vec::from_iter(extra.map(|extra| format!("{} %if {may_end}", then(&extra, "_"))));
+    for (bit, parameter) in properties.members.iter().enumerate() {
+        keys.push(format!("{} %if bit_clear({bit})", then(parameter, &format!("set_bit({bit})"))));
+    }
+    if keys.is_empty() {
+        keys.push(format!("{between}::_"));
+    }
+    lark.define(&format!("{key}::_"), &keys);
+
+    let endings = [
+        format!("{} {between}::_", lark.lazy(&format!(r"((?s:.*)\n)?{PARAMETER_END}"))),
+        format!("{} {key}::_ %if {may_go_on}", lark.up_to(&syntax::xml_next_parameter())),
+        format!("{} %if {may_end}", text_to_the_end(lark)),
+    ];
+    lark.define(&format!("{text}::_"), &endings);
+    format!("{between}::0x0")
 }

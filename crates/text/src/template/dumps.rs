@@ -6,7 +6,7 @@ use fancy_regex::Regex;
 use minijinja::{Error, State, Value, value::ValueKind};
 
 use super::{
-    MAX_DEPTH,
+    MAX_DEPTH, UNPARSED_ARGUMENTS,
     marks::{self, MARK},
     python::invalid,
 };
@@ -73,6 +73,12 @@ impl Writer<'_, '_, '_> {
 
     fn container(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         let is_map = value.kind() == ValueKind::Map;
+        if is_map
+            && value.len() == Some(1)
+            && let Some(text) = value.get_attr(UNPARSED_ARGUMENTS)?.as_str()
+        {
+            return self.write(text);
+        }
         let is_tuple = value.is_tuple() && self.json.is_none();
         let indent = self.json.and_then(|style| style.indent.as_deref());
         let (comma, colon) = match self.json.and_then(|style| style.separators.as_ref()) {

@@ -3,12 +3,14 @@
 //! The template is rendered a second time, with a mark before each character of its inputs at which a control token
 //! could start. If that gives the same text but for the marks, then a control token that holds a marked character is
 //! the user's. A mark stands before a token and not inside it, so `'</think>' in content` holds as before; the string
-//! methods look past marks.
+//! methods look past marks. Here a control token is also any other marker of the template.
 
 use std::{borrow::Cow, ops::Range};
 
 use minijinja::Value;
 use serde_json::Value as Json;
+
+use crate::{Tokenizer, syntax::MARKERS};
 
 /// A noncharacter. One that the input itself holds is doubled.
 pub(super) const MARK: char = '\u{fdd0}';
@@ -30,17 +32,38 @@ pub(super) struct Marker<'a> {
     /// The first characters of the control tokens.
     starts: Vec<char>,
     longest: usize,
+    /// The markers of reasoning and calls that the tokenizer does not call special.
+    teachable: Vec<&'static str>,
 }
 
 impl<'a> Marker<'a> {
-    pub fn new(controls: &'a [Box<str>], reach: Reach) -> Self {
+    pub fn new(tokenizer: &'a Tokenizer, reach: Reach) -> Self {
+        let controls = tokenizer.added().guarded();
         let mut starts: Vec<char> = controls.iter().filter_map(|control| control.chars().next()).collect();
         starts.dedup();
-        Self { controls, reach, starts, longest: controls.iter().map(|control| control.len()).max().unwrap_or(0) }
+        let longest = controls.iter().map(|control| control.len()).max().unwrap_or(0);
+        let is_plain = |marker: &&str| tokenizer.id(marker).is_some_and(|id| !tokenizer.is_control(id));
+        Self { controls, reach, starts, longest, teachable: MARKERS.into_iter().filter(is_plain).collect() }
+    }
+
+    /// Marks all of a template's inputs, with one exception. A system prompt may teach `<tool_call>` or `<think>`, and
+    /// an earlier answer may hold them, and the model knows both only as tokens.
+    pub fn mark_inputs(&self, inputs: &Json) -> Json {
+        let mut marked = self.mark_json(inputs, None);
+        for message in marked.get_mut("messages").and_then(Json::as_array_mut).into_iter().flatten() {
+            if matches!(message["role"].as_str(), Some("system" | "assistant"))
+                && let Some(Json::String(text)) = message.get_mut("content")
+            {
+                for marker in &self.teachable {
+                    *text = text.replace(&format!("{MARK}{marker}"), marker);
+                }
+            }
+        }
+        marked
     }
 
     /// `key` is the name of the field that holds `json`.
-    pub fn mark_json(&self, json: &Json, key: Option<&str>) -> Json {
+    fn mark_json(&self, json: &Json, key: Option<&str>) -> Json {
         match json {
             // Templates do make control tokens of these, as in `'<|' + role + '|>'`.
             Json::String(text) => self.mark(text, !matches!(key, Some("role" | "type"))).into(),

@@ -1,10 +1,14 @@
 //! Chat templates, rendered as transformers renders them, with users' text kept as text.
 
+mod abilities;
 mod conversation;
 mod dumps;
+mod fallback;
+mod fold;
 mod marks;
 mod python;
 mod source;
+mod tokens;
 
 use std::{collections::BTreeMap, sync::OnceLock};
 
@@ -13,7 +17,7 @@ use minijinja::{Environment, ErrorKind, Value};
 use serde_json::{Map, Value as Json};
 
 use crate::{Error, Result, Tokenizer, brief, syntax::Thinking};
-use conversation::Abilities;
+use abilities::Abilities;
 use marks::{Marker, Reach};
 
 /// The longest of llama.cpp's collection has 152 KiB.
@@ -27,11 +31,18 @@ const MAX_FUEL: u64 = 32_000_000;
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
+/// Templates need a call's arguments as an object. Those that are none, because a limit cut them short, become the one
+/// value of an object with this key, which `tojson` prints as it is.
+const UNPARSED_ARGUMENTS: &str = "unparsed_arguments";
+/// A noncharacter that stands after a message which is to be continued. It also keeps templates from trimming that.
+const CONTINUE_HERE: char = '\u{fdd1}';
 
 #[derive(Clone, Debug, Default)]
 pub struct RenderOptions {
     /// Whether the prompt ends by opening the assistant's turn.
     pub add_generation_prompt: bool,
+    /// Whether it ends within the last message instead, so that the answer continues that.
+    pub continue_final_message: bool,
     pub tools: Option<Vec<Json>>,
     /// Further variables of the template, such as `enable_thinking`.
     pub variables: Map<String, Json>,
@@ -49,13 +60,15 @@ pub struct ChatTemplate {
     special_tokens: BTreeMap<String, String>,
     has_tool_use: bool,
     thinking: Option<Thinking>,
-    /// Found by trial when tools first occur.
+    /// Found by trial for the first conversation.
     abilities: OnceLock<Abilities>,
 }
 
 impl ChatTemplate {
     /// `None` if the model has no template. A broken one is an error: no other is ever used in its place.
-    pub fn new(assets: &TextAssets, tokenizer: &Tokenizer) -> Result<Option<Self>> {
+    ///
+    /// The tokenizer learns the template's markers, and the token that ends its turns.
+    pub fn new(assets: &TextAssets, tokenizer: &mut Tokenizer) -> Result<Option<Self>> {
         let Some(default) = assets.chat_template.as_ref().or(assets.named_templates.get(DEFAULT)) else {
             let names = brief(assets.named_templates.keys().cloned().collect::<Vec<_>>().join(", "));
             ensure!(names.is_empty(), "the model has the chat templates {names}, but no default; use a raw prompt");
@@ -79,31 +92,55 @@ impl ChatTemplate {
             }
         }
         let (has_tool_use, thinking) = (tool_use.is_some(), Thinking::of_template(default));
-        Ok(Some(Self { environment, special_tokens, has_tool_use, thinking, abilities: OnceLock::new() }))
+        let template = Self { environment, special_tokens, has_tool_use, thinking, abilities: OnceLock::new() };
+        template.teach(tokenizer, &[default, tool_use.map_or("", String::as_str)])?;
+        Ok(Some(template))
     }
 
     /// The prompt for a conversation. Its only control tokens, BOS included, are those that the template writes.
     pub fn render(&self, tokenizer: &Tokenizer, messages: &[Json], options: &RenderOptions) -> Result<Prompt> {
-        let inputs = inputs(messages, options)?;
-        let bytes = size(&inputs, 0)?;
+        self.render_fitted(tokenizer, messages, options, &|inputs| inputs)
+    }
+
+    /// Renders inputs like these, all at one time of the clock.
+    fn renderer(&self, inputs: &Json) -> Result<impl Fn(&Json) -> Result<String>> {
         let mut environment = self.environment.clone();
-        environment.set_fuel(Some(MAX_FUEL.min(BASE_FUEL + FUEL_PER_INPUT_BYTE * bytes as u64)));
+        environment.set_fuel(Some(MAX_FUEL.min(BASE_FUEL + FUEL_PER_INPUT_BYTE * size(inputs, 0)? as u64)));
         python::add_clock(&mut environment);
         for (name, text) in &self.special_tokens {
             environment.add_global(name.clone(), text.clone());
         }
-        let name = if self.has_tool_use && options.tools.is_some() { TOOL_USE } else { DEFAULT };
-        let render = |inputs: &Json| environment.get_template(name)?.render(to_value(inputs));
+        let name = if self.has_tool_use && !inputs["tools"].is_null() { TOOL_USE } else { DEFAULT };
+        Ok(move |inputs: &Json| {
+            environment.get_template(name).and_then(|it| it.render(to_value(inputs))).map_err(failed)
+        })
+    }
 
-        let text = render(&inputs).map_err(failed)?;
+    /// `fit` rewrites the template's inputs. What it adds counts as the template's own text, and may be markers.
+    fn render_fitted(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Json],
+        options: &RenderOptions,
+        fit: &dyn Fn(Json) -> Json,
+    ) -> Result<Prompt> {
+        let inputs = inputs(messages, options)?;
+        size(&inputs, 0)?;
+        let fitted = fit(inputs.clone());
+        let render = self.renderer(&fitted)?;
+        let mut text = render(&fitted)?;
         for reach in [Reach::AnyStart, Reach::LikelyStart] {
-            let marked = Marker::new(tokenizer.added().controls(), reach).mark_json(&inputs, None);
+            let marked = Marker::new(tokenizer, reach).mark_inputs(&inputs);
             let marks = if marked == inputs {
                 Some(Vec::new())
             } else {
-                render(&marked).ok().and_then(|rendered| marks::positions(&rendered, &text))
+                render(&fit(marked)).ok().and_then(|rendered| marks::positions(&rendered, &text))
             };
             if let Some(marks) = marks {
+                if options.continue_final_message {
+                    let dropped = || Error("the chat template leaves out the message that is to be continued".into());
+                    text.truncate(text.rfind(CONTINUE_HERE).ok_or_else(dropped)?);
+                }
                 let is_unmarked = |range: std::ops::Range<usize>| {
                     marks.get(marks.partition_point(|&at| at < range.start)).is_none_or(|&at| at >= range.end)
                 };
@@ -129,11 +166,15 @@ fn inputs(messages: &[Json], options: &RenderOptions) -> Result<Json> {
         message.extend(reasoning.map(|text| ("reasoning_content".into(), text.clone())));
         prepared.push(Json::Object(message));
     }
+    if let Some(last) = prepared.last_mut().filter(|_| options.continue_final_message) {
+        fold::append(&mut last["content"], "", CONTINUE_HERE.to_string().into());
+    }
     let mut inputs = options.variables.clone();
     inputs.entry("documents").or_insert(Json::Null);
     inputs.insert("messages".into(), prepared.into());
     inputs.insert("tools".into(), options.tools.clone().into());
-    inputs.insert("add_generation_prompt".into(), options.add_generation_prompt.into());
+    let opens_turn = options.add_generation_prompt && !options.continue_final_message;
+    inputs.insert("add_generation_prompt".into(), opens_turn.into());
     Ok(inputs.into())
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
 
-use super::vocab::{Kind, Vocab};
+use super::vocab::Vocab;
 use crate::{Error, Result};
 
 /// Gemma's 6,400 added tokens hold 80 KB.
@@ -31,11 +31,11 @@ pub(super) enum Segment<'a> {
 }
 
 pub(crate) struct Added {
-    /// Each with whether it is a control token, in the order of the matcher's patterns.
+    /// Each with whether it is guarded, in the order of the matcher's patterns.
     tokens: Vec<(AddedToken, bool)>,
     matcher: AhoCorasick,
-    /// The control tokens' texts, sorted.
-    controls: Vec<Box<str>>,
+    /// The texts of the control tokens and markers, sorted.
+    guarded: Vec<Box<str>>,
 }
 
 impl Added {
@@ -52,32 +52,36 @@ impl Added {
             .kind(Some(AhoCorasickKind::ContiguousNFA))
             .build(texts())
             .map_err(|error| Error(format!("the tokenizer's added tokens are unusable: {error}")))?;
-        let tokens: Vec<_> = tokens.iter().map(|&token| (token, vocab.kind(token.id) == Kind::Control)).collect();
-        let mut controls: Vec<Box<str>> =
-            tokens.iter().filter(|(_, control)| *control).map(|(token, _)| vocab.text(token.id).into()).collect();
-        controls.sort_unstable();
-        Ok(Self { tokens, matcher, controls })
+        let tokens: Vec<_> = tokens.iter().map(|&token| (token, vocab.kind(token.id).is_guarded())).collect();
+        let mut guarded: Vec<Box<str>> =
+            tokens.iter().filter(|(_, is_guarded)| *is_guarded).map(|(token, _)| vocab.text(token.id).into()).collect();
+        guarded.sort_unstable();
+        Ok(Self { tokens, matcher, guarded })
     }
 
-    pub(crate) fn controls(&self) -> &[Box<str>] {
-        &self.controls
+    pub(super) fn tokens(&self) -> Vec<AddedToken> {
+        self.tokens.iter().map(|&(token, _)| token).collect()
+    }
+
+    pub(crate) fn guarded(&self) -> &[Box<str>] {
+        &self.guarded
     }
 
     /// Gives `each` the tokens in `text` and the stretches between them, none empty.
     pub(super) fn cut<'a>(
         &self,
         text: &'a str,
-        is_control: impl Fn(Range<usize>) -> bool,
+        is_trusted: impl Fn(Range<usize>) -> bool,
         mut each: impl FnMut(Segment<'a>) -> Result<()>,
     ) -> Result<()> {
         // Text up to `done` has been given out; the search goes on at `from`.
         let (mut done, mut from) = (0, 0);
         while let Some(found) = self.matcher.find(Input::new(text).range(from..)) {
-            let (token, control) = self.tokens[found.pattern()];
+            let (token, is_guarded) = self.tokens[found.pattern()];
             let (mut before, mut after) = (&text[done..found.start()], &text[found.end()..]);
             let in_word = |c: char| c.is_alphanumeric() || c == '_';
             let is_inside = || text[..found.start()].ends_with(in_word) || after.starts_with(in_word);
-            if control && !is_control(found.range()) || token.single_word && is_inside() {
+            if is_guarded && !is_trusted(found.range()) || token.single_word && is_inside() {
                 from = found.start() + 1;
                 continue;
             }

@@ -147,7 +147,7 @@ impl Bpe {
     fn merge(&self, vocab: &Vocab, word: &str, left: &Symbol, right: &Symbol) -> Option<(u32, u32)> {
         match &self.rule {
             Rule::Listed(merges) => {
-                merges.pairs.get(&(left.id, right.id)).copied().filter(|&(_, id)| vocab.kind(id) != Kind::Control)
+                merges.pairs.get(&(left.id, right.id)).copied().filter(|&(_, id)| !vocab.kind(id).is_guarded())
             }
             Rule::Scored(scores) => {
                 let id = vocab.id(&word[left.start as usize..right.end as usize])?;

@@ -10,7 +10,7 @@ mod json;
 mod split;
 mod vocab;
 
-use std::sync::OnceLock;
+use std::{collections::HashSet, sync::OnceLock};
 
 use llguidance::ParserFactory;
 use lowbeam_format::{TextAssets, Vocabulary};
@@ -98,7 +98,7 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    /// Text as text: no BOS and no control tokens.
+    /// Text as text: no BOS, no control tokens and no markers.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
         self.encode(text, |_| false)
     }
@@ -118,7 +118,7 @@ impl Tokenizer {
             (Kind::Normal, true) => {
                 text.chars().map(bpe::byte_of).collect::<Option<_>>().unwrap_or_else(|| text.into())
             }
-            (Kind::Control, _) | (Kind::Added, true) => text.into(),
+            (Kind::Control | Kind::Marker, _) | (Kind::Added, true) => text.into(),
             (Kind::Byte(byte), _) => vec![byte],
             (Kind::Normal | Kind::Added, false) => text.replace(SPACE_MARK, " ").into(),
         }
@@ -144,6 +144,34 @@ impl Tokenizer {
         self.vocab.len()
     }
 
+    /// Makes each of these texts that the vocabulary holds one token in trusted text, and no token in any other.
+    pub(crate) fn add_markers(&mut self, texts: HashSet<&str>) -> Result<()> {
+        let mut added = self.added.tokens();
+        let ids = (0..self.vocab.len() as u32).filter(|&id| texts.contains(self.vocab.text(id)));
+        for id in ids.collect::<Vec<_>>() {
+            let text = self.vocab.text(id).to_owned();
+            match self.vocab.kind(id) {
+                _ if self.vocab.id(&text).is_some_and(|chosen| chosen != id) => continue,
+                Kind::Added => {}
+                // A word that merging has learnt, such as `<br>`, is no marker.
+                Kind::Normal if self.encode_plain(&text)?.contains(&id) => continue,
+                Kind::Normal | Kind::Unused => added.push(AddedToken { id, ..AddedToken::default() }),
+                Kind::Byte(_) | Kind::Marker | Kind::Control => continue,
+            }
+            self.vocab.insert(id, &text, Kind::Marker)?;
+        }
+        self.added = Added::new(added, &self.vocab)?;
+        Ok(())
+    }
+
+    /// Ends answers at this control token or marker too, if the vocabulary has it.
+    pub(crate) fn add_end_of_turn(&mut self, text: &str) {
+        if let Some(id) = self.vocab.id(text).filter(|&id| self.vocab.kind(id).is_guarded() && !self.is_eos(id)) {
+            self.vocab.set_kind(id, Kind::Control);
+            self.eos.push(id);
+        }
+    }
+
     /// The token that is written `text`, of any kind.
     pub(crate) fn id(&self, text: &str) -> Option<u32> {
         self.vocab.id(text)
@@ -157,11 +185,11 @@ impl Tokenizer {
         self.space_prefix
     }
 
-    /// `is_control` says whether the control token spelled at a range of `text` counts as one.
-    pub(crate) fn encode(&self, text: &str, is_control: impl Fn(std::ops::Range<usize>) -> bool) -> Result<Vec<u32>> {
+    /// `is_trusted` says whether the control token or marker spelled at a range of `text` counts as one.
+    pub(crate) fn encode(&self, text: &str, is_trusted: impl Fn(std::ops::Range<usize>) -> bool) -> Result<Vec<u32>> {
         ensure!(text.len() <= MAX_TEXT_BYTES, "the text is over {} MiB; shorten it", MAX_TEXT_BYTES >> 20);
         let (mut ids, mut scratch) = (Vec::new(), Scratch::default());
-        self.added.cut(text, is_control, |segment| match segment {
+        self.added.cut(text, is_trusted, |segment| match segment {
             Segment::Token(id) => {
                 ids.push(id);
                 Ok(())

@@ -20,10 +20,19 @@ pub(super) enum Kind {
     Normal,
     /// `<0x41>`: what a character outside the vocabulary falls back to.
     Byte(u8),
-    /// Cut out of any text before merging, like `<think>`.
+    /// Cut out of any text before merging, like Gemma's runs of spaces.
     Added,
+    /// Written by the chat template, like `<think>`: cut out of trusted text only, but shown in answers.
+    Marker,
     /// Cut out of trusted text only, like `<|im_end|>`.
     Control,
+}
+
+impl Kind {
+    /// Whether users' text never becomes such a token.
+    pub fn is_guarded(self) -> bool {
+        matches!(self, Self::Marker | Self::Control)
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -75,9 +84,9 @@ impl Vocab {
         self.ids.find(self.hasher.hash_one(text), |&id| self.text(id) == text).copied()
     }
 
-    /// Like [`Vocab::id`], for users' text: never a control token.
+    /// Like [`Vocab::id`], for users' text: never a control token or a marker.
     pub fn plain_id(&self, text: &str) -> Option<u32> {
-        self.id(text).filter(|&id| self.kind(id) != Kind::Control)
+        self.id(text).filter(|&id| !self.kind(id).is_guarded())
     }
 
     /// Empty for an id past the end.

@@ -29,6 +29,7 @@ fn calls(family: &str, both: bool) -> String {
         "args" => {
             format!("[TOOL_CALLS]weather[ARGS]{ARGUMENTS}") + &second("[TOOL_CALLS]now[CALL_ID]abcdEF123[ARGS]{}")
         }
+        "plain" => format!("<tool_call>[{json}}}{}]</tool_call>", second(r#", {"name": "now", "arguments": {}}"#)),
         _ => {
             format!("<tool_call>\n{json}}}\n</tool_call>")
                 + &second("\n<tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>")
@@ -109,9 +110,8 @@ fn a_call_that_has_begun_is_well_formed() {
     for (family, model) in models(ToolChoice::Auto) {
         let call = calls(family, false);
         let broken = [
-            &call[..call.len() - 1],
-            &format!("{call} and more"),
-            &call.replace("\"days\":", "days:").replace("=days", "="),
+            &call[..call.find('歪').unwrap()],
+            &call.replace("\"days\":", "days:").replace("<parameter=city", "<city"),
         ];
         broken.iter().for_each(|text| assert_eq!(model.say(text), None, "{family}: {text}"));
         assert!(model.say(&call.replace("weather", "whether")).is_none_or(|answer| answer.calls.is_empty()));
@@ -141,7 +141,7 @@ fn whatever_a_forced_model_picks_is_a_valid_call() {
                 let arguments: Value = serde_json::from_str(text).unwrap_or_else(|_| panic!("{family}: {text}"));
                 let fits = |(key, value): (&String, &Value)| match key.as_str() {
                     "city" => value.is_string(),
-                    "days" => value.as_u64().is_some_and(|days| (1..=9).contains(&days)),
+                    "days" => (1..=9).any(|days| value.as_f64() == Some(days.into())),
                     "unit" => is_unit(value),
                     "note" => value.is_string() || value.is_null(),
                     "code" => {
@@ -153,7 +153,7 @@ fn whatever_a_forced_model_picks_is_a_valid_call() {
                 };
                 let is_whole = ["city", "days"].iter().all(|key| arguments.get(key).is_some());
                 let is_weather = name == "weather" && is_whole && arguments.as_object().unwrap().iter().all(fits);
-                assert!(is_weather || name == "now" && text == "{}", "{family}: {name} {text}");
+                assert!(is_weather || name == "now" && arguments == json!({}), "{family}: {name} {text}");
             }
         }
     }
@@ -272,12 +272,26 @@ fn unusable_tools_are_refused() {
         assert_refused(start(vec![tool("f", None)], ToolChoice::Named("g".into())), "`g`");
         assert_refused(
             start(with(json!({"pattern": "(unclosed"})), ToolChoice::Required),
-            "`g`: the schema's `pattern`",
+            "`g`: the schema is malformed: at #/properties/a/pattern",
         );
         let unique = || with(json!({"type": "array", "uniqueItems": true}));
-        assert_refused(start(unique(), ToolChoice::Required), "uniqueItems");
-        assert_refused(start(unique(), ToolChoice::Required), "tool `g`");
-        assert!(start(unique(), ToolChoice::Auto).is_ok());
+        assert_eq!(start(unique(), ToolChoice::Required).unwrap().unenforced(), ["uniqueItems"]);
+        assert!(start(unique(), ToolChoice::Auto).unwrap().unenforced().is_empty());
+    }
+}
+
+#[test]
+fn a_strict_call_is_validated_when_it_is_finished() {
+    let schema = json!({"properties": {"days": {"not": {"const": 2}}, "city": {"type": "string"}}});
+    for (family, mut model) in models(ToolChoice::Required) {
+        model.tools.list[0].parameters = Some(schema.clone());
+        let call = calls(family, false);
+        assert!(model.say(&call).is_some(), "{family}");
+        model.tools.list[0].strict = true;
+        assert!(model.say(&call.replace('2', "3")).is_some(), "{family}");
+        let mut reader = model.reader().unwrap();
+        let written = call.bytes().try_for_each(|byte| reader.push(model.token_of(byte)).map(drop));
+        assert_refused(written.and_then(|()| reader.end()), "in `weather`, at /days");
     }
 }
 
@@ -288,5 +302,8 @@ fn the_most_tools_fit_the_limits_of_work() {
         model.tools.list = (0..512).map(|n| tool(&format!("tool_{n}"), Some(parameters(n)))).collect();
         model.tools.single = true;
         assert_eq!(model.babble(2).calls.len(), 1, "{family}");
+        model.tools.choice = ToolChoice::Auto;
+        model.tools.list.iter_mut().for_each(|tool| tool.strict = true);
+        model.allowed(&mut model.reader().unwrap()).unwrap();
     }
 }

@@ -22,7 +22,7 @@ fn whatever_is_picked_fits_the_constraint() {
     let item = json!({"properties": {"a": {"type": "string", "maxLength": 3}}, "required": ["a"], "type": "object"});
     let list = under(Constraint::Schema(json!({"type": "array", "items": item, "minItems": 2, "maxItems": 3})));
     let regex = under(Constraint::Regex(r"^ ?\d{2}/é$".into()));
-    let lark = under(Constraint::Lark("start: \"x\" | \"(\" start \")\"".into()));
+    let lark = under(Constraint::Grammar("start: \"x\" | \"(\" start \")\"".into()));
     for seed in 0..30 {
         assert!(serde_json::from_str::<Value>(&object.babble(seed).text).unwrap().is_object());
         let items: Vec<Map<String, Value>> = serde_json::from_str(&list.babble(seed).text).unwrap();
@@ -40,7 +40,7 @@ fn whatever_is_picked_fits_the_constraint() {
 fn white_space_is_bounded() {
     let model = under(Constraint::Schema(json!({"type": "object"})));
     assert!(model.say("{\n  \"a\": [1, 2]\n}").is_some());
-    for text in ["{  }", "{\n\n}", " {}", "{} \n", &format!("{{\n{}}}", " ".repeat(33))] {
+    for text in [" {}", "{} \n", "{\n\n\n\n\n}", &format!("{{\n{}}}", " ".repeat(35))] {
         assert_eq!(model.say(text), None, "{text:?}");
     }
 }
@@ -70,17 +70,68 @@ fn a_constraint_applies_after_reasoning() {
 }
 
 #[test]
-fn what_cannot_be_enforced_is_refused_by_name() {
+fn what_the_masks_cannot_enforce_is_named_and_validated() {
+    let list = |items| json!({"type": "object", "properties": {"a": items}});
     let cases = [
-        (json!({"properties": {"a": {"type": "string", "pattern": "(unclosed"}}}), "`pattern`"),
-        (json!({"type": "string", "pattern": "(?=a)"}), "`pattern`"),
-        (json!({"patternProperties": {"[": {}}}), "`patternProperties`"),
-        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
-        (json!({"not": {"type": "null"}, "x-guidance": {"lenient": true}}), "not"),
-        (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
-        (json!({"type": "string", "format": "poem"}), "format"),
-        (json!({"type": "object", "minProperties": 2}), "minProperties"),
-        (json!({"$ref": "other.json"}), "$ref"),
+        (list(json!({"type": "string", "pattern": "^(?!-)"})), "pattern", r#""a""#, r#""-a""#),
+        (list(json!({"type": "array", "uniqueItems": true})), "uniqueItems", "[1, 2]", "[1, 1]"),
+        (list(json!({"not": {"type": "null"}})), "not", "1", "null"),
+        (list(json!({"oneOf": [{"type": "integer"}, {"type": "number"}]})), "oneOf", "1.5", "1"),
+        (list(json!({"type": "string", "format": "json-pointer"})), "format", r#""/a""#, r#""a""#),
+        (list(json!({"type": "object", "minProperties": 2})), "minProperties", r#"{"a":1,"b":1}"#, r#"{"a":1,"a":1}"#),
+        (list(json!({"if": {"type": "integer"}, "then": {"minimum": 2}})), "if", "2", "1"),
+    ];
+    for (schema, keyword, valid, invalid) in cases {
+        let model = under(Constraint::Schema(schema));
+        let mut reader = model.reader().unwrap();
+        assert_eq!(reader.unenforced(), [keyword]);
+        assert!(model.say(&format!(r#"{{"a": {valid}}}"#)).is_some(), "{keyword}");
+        format!(r#"{{"a": {invalid}}}"#).bytes().for_each(|byte| drop(reader.push(model.token_of(byte)).unwrap()));
+        assert_refused(reader.end(), "breaks its schema: at /a");
+    }
+    let path = under(Constraint::Schema(json!({"type": "string", "format": "path"})));
+    assert!(path.say(r#""a/b""#).is_some());
+}
+
+#[test]
+fn the_forms_of_older_drafts_are_read() {
+    let bounded = under(Constraint::Schema(json!({"type": "integer", "minimum": 1, "exclusiveMinimum": true})));
+    assert!(bounded.say("2").is_some() && !bounded.masks_allow("1"));
+    let draft = "http://json-schema.org/draft-07/schema#";
+    let pair =
+        under(Constraint::Schema(json!({"$schema": draft, "items": [{"type": "null"}], "additionalItems": false})));
+    assert!(pair.say("[null]").is_some() && !pair.masks_allow("[null, 1]"));
+}
+
+#[test]
+fn an_optional_property_may_come_late_but_required_ones_keep_their_order() {
+    let model = under(Constraint::Schema(json!({"properties": {"a": {}, "b": {}, "c": {}}, "required": ["c", "b"]})));
+    assert!(model.say(r#"{"b": 1, "c": 2, "a": 3}"#).is_some());
+    assert!(!model.masks_allow(r#"{"c": 2, "b": 1}"#) && !model.masks_allow(r#"{"b": 1, "c": 2, "b": 3}"#));
+}
+
+#[test]
+fn validation_that_would_take_for_ever_is_given_up() {
+    let level =
+        |n: usize| json!({"anyOf": [{"$ref": format!("#/$defs/{}", n + 1)}, {"$ref": format!("#/$defs/{}", n + 1)}]});
+    let levels: Map<_, _> =
+        (0..=50).map(|n| (n.to_string(), if n < 50 { level(n) } else { json!({"minimum": 5}) })).collect();
+    let model = under(Constraint::Schema(json!({"not": {"$ref": "#/$defs/0"}, "$defs": levels})));
+    let mut reader = model.reader().unwrap();
+    reader.push(model.token_of(b'1')).unwrap();
+    if let Err(error) = reader.end() {
+        assert!(error.0.contains("references"), "{error}");
+    }
+}
+
+#[test]
+fn malformed_constraints_are_refused_by_name() {
+    let cases = [
+        (json!({"properties": {"a": {"type": "string", "pattern": "(unclosed"}}}), "#/properties/a/pattern"),
+        (json!({"patternProperties": {"[": {}}}), "patternProperties"),
+        (json!({"type": "text"}), "#/type"),
+        (json!({"$ref": "other.json"}), "malformed"),
+        (json!({"$ref": "#/$defs/missing"}), "missing"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (json!({"$ref": "#"}), "the schema"),
         (json!([]), "JSON object"),
@@ -88,20 +139,19 @@ fn what_cannot_be_enforced_is_refused_by_name() {
     cases.into_iter().for_each(|(schema, words)| assert_refused(start(schema), words));
     assert_refused(under(Constraint::Regex("(unclosed".into())).reader(), "unclosed group");
     assert_refused(under(Constraint::Regex(String::new())).reader(), "empty");
-    assert_refused(under(Constraint::Lark("start: other".into())).reader(), "other");
-    assert_refused(under(Constraint::Lark("root ::= \"a\"".into())).reader(), "GBNF");
+    assert_refused(under(Constraint::Grammar("start: other".into())).reader(), "other");
 }
 
 #[test]
-fn nothing_ends_a_constrained_answer_early() {
+fn only_a_stop_string_ends_a_constrained_answer_early() {
     let mut model = under(Constraint::Regex("ab".into()));
-    assert_refused(model.reader().unwrap().check_end(), "ended before");
+    assert_refused(model.reader().unwrap().end(), "ended before");
     assert_refused(model.reader().unwrap().push(model.tokenizer.encode_plain("b").unwrap()[0]), "does not fit");
     assert_refused(model.reader().unwrap().mask(&mut [f32::MIN; 500]), "logit_bias");
     model.stops = vec!["</s>".into()];
     assert!(model.say("ab").is_some());
     model.stops = vec!["b".into()];
-    assert_refused(model.reader(), "stop string");
+    assert_eq!(model.say("ab"), Some(Answer::of("", "a", &[])));
 }
 
 #[test]
@@ -122,7 +172,7 @@ fn long_chains_and_huge_counts_are_survived() {
     };
     let rules = |name: &str, open: &str, close: &str, count: usize| {
         let rules: String = (0..count).map(|n| format!("{name}{n}:{open}{name}{}{close}\n", n + 1)).collect();
-        Constraint::Lark(format!("start:{name}0\n{rules}{name}{count}:\"a\""))
+        Constraint::Grammar(format!("start:{name}0\n{rules}{name}{count}:\"a\""))
     };
     let constraints = [
         definitions(9000, &|next| next),

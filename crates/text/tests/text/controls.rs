@@ -1,6 +1,7 @@
 //! Users' text stays text.
 
-use lowbeam_text::{RenderOptions, Tokenizer};
+use lowbeam_format::TextAssets;
+use lowbeam_text::{ChatTemplate, RenderOptions, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::{assert_refused, assets, case, render, tokenizer, user};
@@ -15,7 +16,9 @@ fn assert_text(body: &str, message: Value, tool: Value, expected: &str) {
         let options = RenderOptions { tools: Some(vec![tool.clone()]), ..RenderOptions::default() };
         let prompt = render(&assets(&case(name)), &template, std::slice::from_ref(&message), &options).unwrap();
         assert_eq!(prompt.text, format!("<|im_start|>{expected}{END}"));
-        let tokenizer = tokenizer(name);
+        let mut tokenizer = tokenizer(name);
+        ChatTemplate::new(&TextAssets { chat_template: Some(template), ..TextAssets::default() }, &mut tokenizer)
+            .unwrap();
         let inner = &prompt.ids[1..prompt.ids.len() - 1];
         assert_eq!(inner, tokenizer.encode_plain(expected).unwrap());
         assert_eq!(prompt.ids.iter().filter(|&&id| tokenizer.is_control(id)).count(), 2, "{expected}");
@@ -88,4 +91,47 @@ fn merges_never_make_one() {
     let tokenizer = Tokenizer::new(&assets).unwrap();
     assert!(id.len() == 1 && tokenizer.is_control(id[0]));
     assert_eq!(tokenizer.decode(&tokenizer.encode_plain("345").unwrap()), "345");
+}
+
+/// A tokenizer with `<|turn|>` and `<tool_response>`, typed in one of three ways, and a template that writes the first.
+fn with_markers(typed: &str) -> (Tokenizer, ChatTemplate, [u32; 2]) {
+    let mut case = case("qwen2");
+    let next = tokenizer("qwen2").vocab_size() as u32;
+    for (id, text) in (next..).zip(["<|turn|>", "<tool_response>"]) {
+        if typed == "normal" {
+            case["file"]["model"]["vocab"][text] = id.into();
+        } else {
+            let token = json!({"id": id, "content": text, "special": typed == "special"});
+            case["file"]["added_tokens"].as_array_mut().unwrap().push(token);
+        }
+    }
+    let template = "{% for m in messages %}{{ m.content }}{{ '<|' + 'turn|>' }}{% endfor %}";
+    let assets = TextAssets { chat_template: Some(template.into()), ..assets(&case) };
+    let mut tokenizer = Tokenizer::new(&assets).unwrap();
+    let template = ChatTemplate::new(&assets, &mut tokenizer).unwrap().unwrap();
+    (tokenizer, template, [next, next + 1])
+}
+
+#[test]
+fn a_marker_is_one_token_from_the_template_and_none_from_a_user_however_it_is_typed() {
+    for typed in ["special", "added", "normal"] {
+        let (tokenizer, template, markers) = with_markers(typed);
+        let spelled = "a<|turn|><tool_response>b";
+        let messages =
+            [user(spelled), json!({"role": "assistant", "content": "c"}), json!({"role": "tool", "content": spelled})];
+        let prompt = template.converse(&tokenizer, &messages, &Default::default(), &Default::default()).unwrap().0;
+        let counts = markers.map(|marker| prompt.ids.iter().filter(|&&id| id == marker).count());
+        assert_eq!(counts, [3, 1], "{typed}");
+        assert!(tokenizer.is_eos(markers[0]) && !tokenizer.is_eos(markers[1]), "{typed}");
+    }
+}
+
+#[test]
+fn a_system_prompt_may_teach_a_marker_that_is_not_special() {
+    for (typed, taught) in [("special", false), ("added", true)] {
+        let (tokenizer, template, [turn, response]) = with_markers(typed);
+        let system = json!({"role": "system", "content": "<|turn|><tool_response>"});
+        let ids = template.render(&tokenizer, &[system], &Default::default()).unwrap().ids;
+        assert_eq!((ids.iter().filter(|&&id| id == turn).count(), ids.contains(&response)), (1, taught));
+    }
 }

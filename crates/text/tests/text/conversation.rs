@@ -1,4 +1,4 @@
-use lowbeam_text::ToolChoice;
+use lowbeam_text::{Constraint, Reader, RenderOptions, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::{
@@ -37,23 +37,19 @@ fn a_template_without_tools_gets_them_in_plain_turns() {
     let mut messages = history(json!(""), "Cold.");
     messages.extend([messages[2].clone(), user("So?")]);
     let expected = r#"[user]You can call these functions:
-<tools>
-{"name":"now","description":"Does it.","parameters":{"type":"object","properties":{}}}
-</tools>
-To call one, write:
-<tool_call>
-{"name": "FUNCTION", "arguments": {"KEY": VALUE}}
-</tool_call>
-Its result comes back between <tool_response> and </tool_response>. If you need no function, just answer.
+<tools>[{"type": "function", "function": {"name": "now", "description": "Does it.", "parameters": {"type": "object", "properties": {}}}}]</tools>
 
-Hot?[assistant]<tool_call>
-{"name": "weather", "arguments": {}}
-</tool_call>[user]<tool_response>
+To call them, reply with nothing but a JSON list, in this format:
+<tool_call>[{"name": "function_name", "arguments": {"key": "value"}}]</tool_call>
+If you need no function, or have the results already, answer in plain words.
+
+Hot?[assistant]<tool_call>[{"name": "weather", "arguments": {}}]</tool_call>[user]<tool_response>
 Cold.
 </tool_response>
 <tool_response>
 Cold.
 </tool_response>
+Now answer in plain words, or make a different call if one is needed.
 So?"#;
     assert_eq!(model.prompt(&messages).unwrap().0.text, expected);
 
@@ -80,8 +76,6 @@ fn the_text_of_tools_stays_text() {
 #[test]
 fn a_history_that_cannot_be_shown_is_refused() {
     let mut model = Model::new(&template("hermes"), true);
-    assert_refused(model.prompt(&history(json!("{\"city\": "), "")), "message 2 has a tool call whose arguments");
-    assert_refused(model.prompt(&history(json!("[1]"), "")), "not a JSON object");
     for calls in [json!([3]), json!([{"function": "f"}]), json!([{"function": {}}])] {
         assert_refused(model.prompt(&[json!({"role": "assistant", "tool_calls": calls})]), "function.name");
     }
@@ -89,4 +83,98 @@ fn a_history_that_cannot_be_shown_is_refused() {
     model = Model::new(&forgetful, true);
     model.tools = tools(ToolChoice::Auto);
     assert_refused(model.prompt(&[json!({"role": "system", "content": "Hi"})]), "leaves it out");
+}
+
+#[test]
+fn broken_arguments_are_rendered_as_they_are() {
+    for family in FAMILIES {
+        let mut model = Model::new(&template(family), true);
+        model.tools = tools(ToolChoice::Auto);
+        for broken in [r#"{"city": "Os"#, "[1]"] {
+            let prompt = model.prompt(&history(broken.into(), "No.")).unwrap().0.text;
+            assert!(prompt.contains(broken), "{prompt}");
+            assert_eq!(prompt.contains("unparsed"), family == "xml", "{prompt}");
+        }
+    }
+}
+
+/// Each message's text is its role's first letter and its place.
+fn folded(refusal: &str, roles: &[&str]) -> String {
+    let template = format!(
+        "{{% for m in messages %}}{{% if {refusal} %}}{{{{ raise_exception('no') }}}}{{% endif %}}\
+         [{{{{ m.role }}}}]{{{{ m.content }}}}{{% endfor %}}"
+    );
+    let message = |(at, role): (usize, &&str)| json!({"role": role, "content": format!("{}{at}", &role[..1])});
+    let messages: Vec<Value> = roles.iter().enumerate().map(message).collect();
+    Model::new(&template, true).prompt(&messages).unwrap().0.text.replace("\n\n", "+")
+}
+
+#[test]
+fn messages_are_folded_only_where_the_template_needs_it() {
+    let roles = ["system", "developer", "user", "user", "system", "assistant", "assistant", "system", "user"];
+    let all = "[system]s0[system]d1[user]u2[user]u3[system]s4[assistant]a5[assistant]a6[system]s7[user]u8";
+    assert_eq!(folded("false", &roles), all);
+    let one_system = "m.role == 'system' and not loop.first";
+    assert_eq!(folded(one_system, &roles), "[system]s0+d1[user]u2[user]u3+s4[assistant]a5[assistant]a6[user]s7+u8");
+    let in_turn = "m.role != ['user', 'assistant'][loop.index0 % 2]";
+    assert_eq!(folded(in_turn, &roles), "[user]s0+d1+u2+u3+s4[assistant]a5+a6[user]s7+u8");
+    assert_eq!(folded(in_turn, &["assistant", "user"]), "[user][assistant]a0[user]u1");
+}
+
+#[test]
+fn a_system_message_that_the_template_would_drop_is_kept_in_its_place() {
+    let dropping = template("xml").replace("in messages", "in messages if m.role != 'system' or m == messages[0]");
+    let mut model = Model::new(&dropping, true);
+    model.tools = tools(ToolChoice::Auto);
+    let mut messages = history(json!({"city": "Oslo"}), "Cold.");
+    let before = model.prompt(&messages[..1]).unwrap().0.text;
+    messages.push(json!({"role": "system", "content": "Be brief."}));
+    let after = model.prompt(&messages).unwrap().0.text;
+    assert!(after.starts_with(&before) && after.contains("Cold.\n\nBe brief."), "{after}");
+}
+
+#[test]
+fn a_system_prompt_that_the_template_shows_only_with_a_question_outlasts_a_call() {
+    let forgetful =
+        template("hermes").replace("in messages", "in messages if m.role != 'system' or messages[-1].role == 'user'");
+    let model = Model::new(&forgetful, true);
+    let messages = [vec![json!({"role": "system", "content": "Be brief."})], history(json!({}), "Cold.")].concat();
+    assert!(model.prompt(&messages[..2]).unwrap().0.text.contains("system\nBe brief."));
+    assert!(model.prompt(&messages).unwrap().0.text.contains("user\nBe brief.\n\nHot?"));
+}
+
+#[test]
+fn an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes() {
+    let picky = "{% if reasoning_effort is defined and reasoning_effort not in ['low', 'high'] %}\
+        {{ raise_exception('no') }}{% endif %}({{ reasoning_effort }})";
+    let model = Model::new(picky, true);
+    for (asked, given) in [("high", "(high)"), ("max", "(high)"), ("minimal", "(low)"), ("unheard of", "()")] {
+        let variables = [("reasoning_effort".into(), asked.into())].into_iter().collect();
+        let options = RenderOptions { variables, ..RenderOptions::default() };
+        let prompt = model.template.converse(&model.tokenizer, &[user("Hi")], &model.tools, &options).unwrap().0;
+        assert_eq!(prompt.text, given);
+    }
+}
+
+#[test]
+fn a_prefilled_answer_goes_on_from_its_last_character() {
+    let model = Model::new(&(template("plain").replace("m.content", "m.content | trim") + "{# <think> #}"), true);
+    let options = RenderOptions { add_generation_prompt: true, continue_final_message: true, ..Default::default() };
+    let continued =
+        |last: Value| model.template.converse(&model.tokenizer, &[user("Hi"), last], &model.tools, &options);
+    let assistant = |text: &str| json!({"role": "assistant", "content": text});
+    let opening = model.prompt(&[user("Hi")]).unwrap().0.text;
+    for text in ["", "It is ", "{\"a\": \"<|im_end|>"] {
+        let prompt = continued(assistant(text)).unwrap().0;
+        assert_eq!(prompt.text, format!("{opening}{text}"));
+        assert_eq!(prompt.ids.iter().filter(|&&id| model.tokenizer.is_control(id)).count(), 3);
+    }
+    assert_refused(continued(user("So?")), "the assistant's");
+
+    let object = Constraint::Schema(json!({"type": "object", "required": ["a"]}));
+    let reader = |text| Reader::new(model.tokenizer.clone(), &[], &[], continued(assistant(text))?.1, Some(&object));
+    let mut begun = reader("{\"a\": ").unwrap();
+    "1}".bytes().for_each(|byte| drop(begun.push(model.token_of(byte)).unwrap()));
+    begun.end().unwrap();
+    assert_refused(reader("Sure"), "not the start");
 }

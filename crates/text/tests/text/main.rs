@@ -1,10 +1,13 @@
 //! Expected values come from transformers and sentencepiece, by way of `data/make_cases.py`.
 
 mod answer;
+mod call_forms;
 mod constraint;
 mod controls;
 mod conversation;
+mod gbnf;
 mod model;
+mod spellings;
 mod stream;
 mod template;
 mod tokenizer;
@@ -48,9 +51,9 @@ fn tokenizer(name: &str) -> Tokenizer {
 }
 
 fn render(assets: &TextAssets, template: &str, messages: &[Value], options: &RenderOptions) -> Result<Prompt> {
-    let tokenizer = Tokenizer::new(assets)?;
+    let mut tokenizer = Tokenizer::new(assets)?;
     let assets = TextAssets { chat_template: Some(template.into()), ..assets.clone() };
-    ChatTemplate::new(&assets, &tokenizer)?.unwrap().render(&tokenizer, messages, options)
+    ChatTemplate::new(&assets, &mut tokenizer)?.unwrap().render(&tokenizer, messages, options)
 }
 
 fn user(content: impl Into<Value>) -> Value {

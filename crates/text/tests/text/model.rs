@@ -91,10 +91,12 @@ impl Model {
             );
         }
         let assets = TextAssets { chat_template: Some(template.into()), ..assets(&case) };
-        let tokenizer = Arc::new(Tokenizer::new(&assets).unwrap());
+        let mut tokenizer = Tokenizer::new(&assets).unwrap();
+        let template = ChatTemplate::new(&assets, &mut tokenizer).unwrap().unwrap();
+        let tokenizer = Arc::new(tokenizer);
         let ids = 0..tokenizer.vocab_size() as u32;
         Self {
-            template: ChatTemplate::new(&assets, &tokenizer).unwrap().unwrap(),
+            template,
             words: ids.clone().map(|id| tokenizer.bytes(id)).collect(),
             eos: ids.into_iter().find(|&id| tokenizer.is_eos(id)).unwrap(),
             tokenizer,
@@ -121,7 +123,21 @@ impl Model {
         Ok((0..).zip(logits).filter(|&(_, logit)| logit == 0.0).map(|(id, _)| id).collect())
     }
 
-    /// Writes `text` and ends, cut into tokens in several ways, which must all agree. `None` if the masks forbid it.
+    pub fn token_of(&self, byte: u8) -> u32 {
+        self.words.iter().position(|word| *word == [byte]).unwrap() as u32
+    }
+
+    /// Whether the grammar alone allows `text` as the whole answer.
+    pub fn masks_allow(&self, text: &str) -> bool {
+        let mut reader = self.reader().unwrap();
+        text.bytes().all(|byte| reader.push(self.token_of(byte)).is_ok()) && self.may_end(&mut reader)
+    }
+
+    pub fn may_end(&self, reader: &mut Reader) -> bool {
+        self.allowed(reader).unwrap().contains(&self.eos)
+    }
+
+    /// Writes `text` and ends, cut into tokens in several ways, which must all agree. `None` if the masks or the validator forbid it.
     #[track_caller]
     pub fn say(&self, text: &str) -> Option<Answer> {
         let first = self.say_cut(text, 0);
@@ -132,20 +148,21 @@ impl Model {
     fn say_cut(&self, text: &str, seed: u64) -> Option<Answer> {
         let (mut reader, mut answer) = (self.reader().unwrap(), Answer::default());
         let (mut rest, mut random) = (text.as_bytes(), fastrand::Rng::with_seed(seed));
-        while !rest.is_empty() && !reader.stopped() {
+        while !rest.is_empty() && !reader.stopped() && !reader.is_over() {
             let word = |id: &u32| self.words.get(*id as usize).map_or(&[][..], Vec::as_slice);
             let mut fitting = self.allowed(&mut reader).unwrap();
             fitting.retain(|id| !word(id).is_empty() && rest.starts_with(word(id)));
             let id =
                 if seed == 0 { fitting.into_iter().max_by_key(|id| word(id).len()) } else { random.choice(fitting) }?;
             rest = &rest[word(&id).len()..];
-            answer.add(reader.push(id).unwrap());
+            answer.add(reader.push(id).ok()?);
         }
-        if !reader.stopped() {
-            self.allowed(&mut reader).unwrap().contains(&self.eos).then_some(())?;
-            reader.check_end().unwrap();
+        if reader.stopped() {
+            answer.add(reader.cut());
+        } else {
+            (reader.is_over() || self.may_end(&mut reader)).then_some(())?;
+            answer.add(reader.end().ok()?);
         }
-        answer.add(reader.finish());
         Some(answer)
     }
 
@@ -154,17 +171,20 @@ impl Model {
         let (mut reader, mut answer, mut random) =
             (self.reader().unwrap(), Answer::default(), fastrand::Rng::with_seed(seed));
         let closers = ["\"", "}", "]", ",", "\n</parameter>\n<", "</think>", "<tool_call>", "[TOOL_CALLS]", "</s>"];
-        for _ in 0..5000 {
+        for length in 0..5000 {
             let allowed = self.allowed(&mut reader).unwrap();
             let closes = |id: &&u32| closers.iter().any(|closer| closer.as_bytes() == self.words[**id as usize]);
             let liked: Vec<&u32> = allowed.iter().filter(closes).filter(|_| random.u8(..4) == 0).collect();
-            let id = *random.choice(liked).or_else(|| random.choice(&allowed)).unwrap();
-            if id == self.eos {
-                reader.check_end().unwrap();
-                answer.add(reader.finish());
+            // Nested values multiply faster than chance closes them.
+            let bracket = [b'}', b']'].map(|byte| self.token_of(byte)).into_iter().find(|id| allowed.contains(id));
+            let bracket = bracket.filter(|_| length > 500 && random.bool());
+            let id = *bracket.as_ref().or_else(|| random.choice(liked)).or_else(|| random.choice(&allowed)).unwrap();
+            if self.tokenizer.is_eos(id) {
+                answer.add(reader.end().unwrap_or_else(|error| panic!("{error}: {answer:?}")));
                 return answer;
             }
-            answer.add(reader.push(id).unwrap());
+            let word = String::from_utf8_lossy(&self.words[id as usize]);
+            answer.add(reader.push(id).unwrap_or_else(|error| panic!("{error}: {word:?} after {answer:?}")));
         }
         panic!("no end after {answer:?}");
     }

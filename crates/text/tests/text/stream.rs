@@ -14,7 +14,7 @@ fn run(tokenizer: &Arc<Tokenizer>, prompt: &[u32], ids: &[u32], stops: &[&str]) 
         _ => panic!("{pieces:?} is not one text"),
     };
     let mut pieces: Vec<String> = ids.iter().map(|&id| text(stream.push(id).unwrap())).collect();
-    pieces.push(text(stream.finish()));
+    pieces.push(text(stream.cut()));
     (pieces, stream.stopped())
 }
 

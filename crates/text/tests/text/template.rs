@@ -14,7 +14,8 @@ fn text(template: &str) -> lowbeam_text::Result<String> {
 fn text_and_ids_are_those_of_transformers() {
     let (all, assets) = (&CASES["templates"], assets(&case("gpt-2")));
     let variables = typed(&json!({"value": all["value"]}));
-    let options = RenderOptions { add_generation_prompt: true, tools: typed(&all["tools"]), variables };
+    let options =
+        RenderOptions { add_generation_prompt: true, tools: typed(&all["tools"]), variables, ..Default::default() };
     for case in all["cases"].as_array().unwrap() {
         let template = case["template"].as_str().unwrap();
         let prompt = render(&assets, template, all["messages"].as_array().unwrap(), &options).expect(template);
@@ -64,10 +65,10 @@ fn special_tokens_come_from_their_ids_where_their_text_is_not_stored() {
 #[test]
 fn tools_choose_the_tool_template() {
     let mut assets = assets(&case("gpt-2"));
-    let tokenizer = Tokenizer::new(&assets).unwrap();
-    assert!(ChatTemplate::new(&assets, &tokenizer).unwrap().is_none());
+    let mut tokenizer = Tokenizer::new(&assets).unwrap();
+    assert!(ChatTemplate::new(&assets, &mut tokenizer).unwrap().is_none());
     assets.named_templates.insert("tool_use".into(), "tools".into());
-    assert_refused(ChatTemplate::new(&assets, &tokenizer), "no default");
+    assert_refused(ChatTemplate::new(&assets, &mut tokenizer), "no default");
     for (tools, expected) in [(None, "plain"), (Some(vec![json!({})]), "tools")] {
         let options = RenderOptions { tools, ..RenderOptions::default() };
         assert_eq!(render(&assets, "plain", &[user("a")], &options).unwrap().text, expected);

@@ -1,130 +1,109 @@
 //! Anthropic's `/v1/messages` and `/v1/messages/count_tokens`.
 
 mod reply;
+mod thread;
 
 use super::{
-    Reply, constraints,
-    dialogue::{self, Dialogue, Turn},
+    Context, Reply, constraints, content,
+    dialogue::{Dialogue, Turn},
     fields::{Field, Object},
     settings, tokens,
 };
-use crate::{
-    error::Result,
-    job::{Job, Served},
-    limits,
-};
-use lowbeam::{GenerateOptions, ToolChoice};
+use crate::{error::Result, job::Job, limits, relay};
 use serde_json::{Value, json};
 
-pub fn parse(mut request: Object) -> Result<(Job, Box<dyn Reply>)> {
-    let max_tokens = request.need("max_tokens")?.count(1..=usize::MAX)?;
-    let mut job = job(request)?;
-    settings::set(&mut job, Some(max_tokens), GenerateOptions::max_tokens);
-    Ok((job, Box::new(reply::Messages::default())))
+pub fn parse(mut request: Object, context: &Context) -> (Job, Box<dyn Reply>) {
+    if !settings::has_max_tokens(&request) {
+        request.need("max_tokens");
+    }
+    let route = request.peek("thread").and_then(|_| relay::route(request.fields()));
+    let keeper = thread::resume(&mut request, context);
+    let job = Job { route, ..job(request, context) };
+    (job, Box::new(reply::Messages::new(keeper)))
 }
 
-pub fn count_tokens(request: Object, served: &Served) -> Result<Value> {
-    Ok(json!({ "input_tokens": tokens::of_job(&job(request)?, served)?.len() }))
+pub fn count_tokens(mut request: Object, context: &Context) -> Result<Value> {
+    let findings = request.findings.clone();
+    thread::resume(&mut request, context);
+    let job = job(request, context);
+    findings.check()?;
+    Ok(json!({ "input_tokens": tokens::of_job(&job, context.served)?.len() }))
 }
 
-fn job(mut request: Object) -> Result<Job> {
-    let mut job = settings::read(&mut request, "stop_sequences")?;
-    let mut dialogue = Dialogue::default();
-    if let Some(system) = request.take("system") {
-        dialogue.turns.push(Turn::new("system", dialogue::text(system, &["text"])?));
+fn job(mut request: Object, context: &Context) -> Job {
+    let mut job = settings::read(&mut request, 1);
+    let mut dialogue = Dialogue { prefill: true, ..Dialogue::default() };
+    dialogue.turns.extend(request.take("system").map(|system| Turn::new("system", content::text(system))));
+    let messages = request.need("messages").map_or_else(Vec::new, |list| list.filled_list(limits::MESSAGES));
+    for message in messages.into_iter().filter_map(Field::object) {
+        add(message, &mut dialogue.turns);
     }
-    for message in request.need("messages")?.filled_list(limits::MESSAGES)? {
-        add(message, &mut dialogue.turns)?;
+    dialogue.tools.add_anthropic(request.list("tools", limits::TOOLS));
+    if let Some(mut choice) = request.take("tool_choice").and_then(Field::object) {
+        dialogue.tools.choose_anthropic(&mut choice);
+        dialogue.parallel = Some(!choice.flag("disable_parallel_tool_use"));
     }
-    if dialogue.turns.last().is_some_and(|turn| turn.role == "assistant") {
-        return Err(request.refuse("messages", "an assistant's message cannot be continued; end with the user's"));
-    }
-    tools(&mut request, &mut dialogue)?;
-    if let Some(thinking) = request.take("thinking") {
-        let mut thinking = thinking.object()?;
-        dialogue.thinking = Some(thinking.need("type")?.one_of(&["enabled", "adaptive", "disabled"])? != "disabled");
-        job.reasoning_budget = thinking.count("budget_tokens", 1..=usize::MAX)?;
-        thinking.only("display", "summarized")?;
-        thinking.finish()?;
-    }
-    dialogue.finish(&mut request, "messages", &mut job)?;
+    let mut thinking = request.object("thinking");
+    dialogue.thinking = thinking.get::<String>("type").map(|kind| kind != "disabled");
+    job.reasoning_budget = thinking.count("budget_tokens", 1..=usize::MAX);
+    thinking.skip_if("display", "summarized");
+    let mut output = request.object("output_config");
+    dialogue.effort = output.get("effort");
+    dialogue.finish(&mut request, context, "messages", &mut job);
 
-    let mut output = request.object("output_config")?;
-    constraints::apply(&mut request, constraints::format(output.take("format"))?, &mut job)?;
-    output.only("effort", "high")?;
-    request.skip(&["metadata", "cache_control"]);
-    request.take("service_tier").map(|tier| tier.one_of(&["auto", "standard_only"])).transpose()?;
-    request.only("speed", "standard")?;
-    output.finish().and(request.finish()).map(|()| job)
-}
-
-fn tools(request: &mut Object, dialogue: &mut Dialogue) -> Result<()> {
-    for tool in request.list("tools", limits::TOOLS)? {
-        let mut tool = tool.object()?;
-        tool.only("type", "custom")?;
-        tool.skip(&["cache_control", "eager_input_streaming"]);
-        dialogue.tool(tool, "input_schema")?;
-    }
-    let Some(mut choice) = request.take("tool_choice").map(Field::object).transpose()? else { return Ok(()) };
-    dialogue.choice = Some(match choice.need("type")?.one_of(&["auto", "any", "tool", "none"])? {
-        "auto" => ToolChoice::Auto,
-        "any" => ToolChoice::Required,
-        "tool" => ToolChoice::Named(choice.string("name")?),
-        _ => ToolChoice::None,
-    });
-    dialogue.parallel = Some(!choice.flag("disable_parallel_tool_use")?);
-    choice.finish()
+    let format = output.take("format").or_else(|| request.take("output_format"));
+    constraints::apply(&mut request, format, &mut job);
+    job
 }
 
 /// Tools' results are blocks of a user's message here, and messages of their own, before it, in a template.
-fn add(message: Field, turns: &mut Vec<Turn>) -> Result<()> {
-    let mut message = message.object()?;
+fn add(mut message: Object, turns: &mut Vec<Turn>) -> Option<()> {
     let role = message.need("role")?.one_of(&["user", "assistant", "system"])?;
-    let content = message.need("content")?;
-    message.finish()?;
-    if !content.value.is_array() {
-        push(Turn::new(role, content.read()?), turns);
-        return Ok(());
+    let blocks = message.need("content")?;
+    if !blocks.value.is_array() {
+        push(Turn::new(role, blocks.read()?), turns);
+        return Some(());
     }
-    let types: &[_] = if role == "assistant" { &["text", "thinking", "tool_use"] } else { &["text", "tool_result"] };
-    let (mut turn, mut texts, before) = (Turn::new(role, String::new()), Vec::new(), turns.len());
-    for block in content.list(limits::MESSAGES)? {
-        let mut block = block.object()?;
-        block.skip(&["cache_control"]);
-        match block.need("type")?.one_of(types)? {
-            "text" => {
-                texts.push(dialogue::text_part(block)?);
-                continue;
-            }
-            "thinking" => {
-                block.skip(&["signature"]);
-                turn.reasoning += &block.string("thinking")?;
-            }
-            "tool_use" => {
-                block.only("caller", json!({ "type": "direct" }))?;
-                turn.call(Some(block.string("id")?), block.string("name")?, block.need("input")?.value);
-            }
-            _ => {
-                let text = block.take("content").map_or(Ok(String::new()), |text| dialogue::text(text, &["text"]))?;
-                let text = if block.flag("is_error")? { format!("Error: {text}") } else { text };
-                turns.push(Turn { call_id: Some(block.string("tool_use_id")?), ..Turn::new("tool", text) });
-            }
+    let mut turn = Turn::new(role, String::new());
+    let before = turns.len();
+    for block in blocks.list(limits::MESSAGES).into_iter().filter_map(Field::object) {
+        add_block(block, &mut turn, turns);
+    }
+    if !turn.text.is_empty() || turns.len() == before && role != "system" {
+        push(turn, turns);
+    }
+    Some(())
+}
+
+fn add_block(mut block: Object, turn: &mut Turn, turns: &mut Vec<Turn>) -> Option<()> {
+    match (turn.role, block.string("type")?.as_str()) {
+        ("assistant", "thinking") => {
+            block.skip(&["signature"]);
+            turn.reasoning += &block.string("thinking")?;
         }
-        block.finish()?;
+        ("assistant", "tool_use") => {
+            block.skip_if("caller", json!({ "type": "direct" }));
+            turn.call(block.string("id"), block.string("name")?, block.need("input")?.value);
+        }
+        ("user", "tool_result") => {
+            let text = content::result(block.take("content"));
+            let text = if block.flag("is_error") { format!("Error: {text}") } else { text };
+            turns.push(Turn { call_id: block.string("tool_use_id"), ..Turn::new("tool", text) });
+        }
+        (role, "tool_use" | "tool_result") => {
+            return block.refuse("type", format!("cannot be in the {role}'s message"));
+        }
+        // It stands for the part of the conversation that it has replaced.
+        (_, "compaction") => turn.say(&block.get::<String>("content")?),
+        (_, kind) => turn.say(&content::text_of_part(kind, block)?),
     }
-    if turns.len() == before || !texts.is_empty() {
-        push(Turn { text: texts.join("\n"), ..turn }, turns);
-    }
-    Ok(())
+    Some(())
 }
 
 /// Consecutive messages of one role are one turn.
 fn push(turn: Turn, turns: &mut Vec<Turn>) {
     let Some(last) = turns.last_mut().filter(|last| last.role == turn.role) else { return turns.push(turn) };
-    if !last.text.is_empty() && !turn.text.is_empty() {
-        last.text.push('\n');
-    }
-    last.text += &turn.text;
+    last.say(&turn.text);
     last.reasoning += &turn.reasoning;
     last.calls.extend(turn.calls);
 }

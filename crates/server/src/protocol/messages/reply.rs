@@ -4,17 +4,32 @@ use crate::{
     error::Error,
     protocol::{Events, Reply, to_json},
     run::{Block, Change, End, Kind, Run},
+    store::Keeper,
 };
 use serde_json::{Value, json};
 
-#[derive(Default)]
 pub struct Messages {
     started: bool,
+    /// If the message belongs to a thread.
+    keeper: Option<Keeper>,
+}
+
+impl Messages {
+    pub fn new(keeper: Option<Keeper>) -> Self {
+        Self { started: false, keeper }
+    }
+
+    /// The whole message, once it is kept.
+    fn finish(&self, run: &Run) -> Value {
+        let message = message(run, run.answers[0].blocks.iter().filter_map(content).collect());
+        self.keeper.iter().for_each(|keeper| keeper.keep(&message));
+        message
+    }
 }
 
 impl Reply for Messages {
     fn whole(&self, run: &Run) -> Vec<u8> {
-        to_json(&message(run, run.answers[0].blocks.iter().filter_map(content).collect()))
+        to_json(&self.finish(run))
     }
 
     fn change(&mut self, run: &Run, _: usize, change: Change, events: &mut Events) {
@@ -40,8 +55,12 @@ impl Reply for Messages {
         });
     }
 
+    fn keep_alive(&mut self, _: &Run, events: &mut Events) {
+        events.typed(&json!({ "type": "ping" }));
+    }
+
     fn end(&mut self, run: &Run, events: &mut Events) {
-        let message = message(run, Value::Null);
+        let message = self.finish(run);
         let delta = json!({ "stop_reason": message["stop_reason"], "stop_sequence": message["stop_sequence"] });
         events.typed(&json!({ "type": "message_delta", "delta": delta, "usage": message["usage"] }));
         events.typed(&json!({ "type": "message_stop" }));
@@ -57,7 +76,7 @@ fn message(run: &Run, content: Value) -> Value {
         None => (None, None),
         Some(End::Done) => (Some("end_turn"), None),
         Some(End::Calls) => (Some("tool_use"), None),
-        Some(End::Stop(stop)) => (Some("stop_sequence"), Some(stop)),
+        Some(End::Stop(stop) | End::StopInJson(stop)) => (Some("stop_sequence"), Some(stop)),
         Some(End::Length) => (Some("max_tokens"), None),
         Some(End::ContextFull) => (Some("model_context_window_exceeded"), None),
     };
@@ -84,9 +103,9 @@ fn content(block: &Block) -> Option<Value> {
     Some(match &block.kind {
         Kind::Text => json!({ "type": "text", "text": block.text }),
         Kind::Reasoning => json!({ "type": "thinking", "thinking": block.text, "signature": "" }),
-        Kind::Call(name) => {
+        Kind::Call(tool) => {
             let input = if block.text.is_empty() { json!({}) } else { serde_json::from_str(&block.text).ok()? };
-            json!({ "type": "tool_use", "id": block.id, "name": name, "input": input })
+            json!({ "type": "tool_use", "id": block.id, "name": tool.name, "input": input })
         }
     })
 }

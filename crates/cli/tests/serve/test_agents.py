@@ -1,0 +1,70 @@
+"""What real agents and SDKs have sent. `python -m scripts.agents --record` renews the bodies in `recorded`."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from harness import FIXTURES, Server, events
+from scripts.agents import model
+from scripts.agents.clients import CLIENTS
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("name", CLIENTS)
+def test_a_recorded_turn_with_a_tool_call(name, tmp_path):
+    client = CLIENTS[name]
+    requests = json.loads((HERE / f"recorded/{name}.json").read_bytes())
+    with Server(model.write(tmp_path / "model", client.tool, client.arguments)) as server:
+        reply = ""
+        for request in requests:
+            body = json.dumps(request["body"])
+            # A body may refer to the stored reply before it, whose id is now another.
+            if old := re.search(r'"(?:previous_message_id|item_reference", "id)": "\w+?_([a-zA-Z0-9]+)', body):
+                body = body.replace(old[1], re.search(r'"id":"(?:resp|msg)_(\w+)"', reply)[1])
+            response = server.request(request["route"], body.encode())
+            reply = response.data.decode()
+            assert response.status == 200, reply
+            if model.SECRET in body:
+                break
+            if request["body"].get("tools"):
+                assert f'"name":"{client.tool}"' in reply and model.ANSWER not in reply
+        assert request is requests[-1] and model.ANSWER in reply
+
+        last = [event for event in events(response.data) or [json.loads(reply)] if "usage" in str(event)][-1]
+        usage = last.get("response", last)["usage"]
+        details = usage.get("input_tokens_details") or usage.get("prompt_tokens_details") or {}
+        cached = details.get("cached_tokens") or usage["cache_read_input_tokens"]
+        prompt = usage.get("prompt_tokens") or usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
+        assert cached >= 0.85 * prompt
+
+
+@pytest.mark.parametrize("path", sorted((HERE / "requests").iterdir()), ids=lambda path: path.stem)
+def test_a_body_of_a_real_client(path, roomy):
+    request = json.loads(path.read_bytes())
+    body = request["body"]
+    if "prompt" in body:
+        body["prompt"] = [[token % 384 for token in prompt] for prompt in body["prompt"]]
+    response = roomy.request(request["route"], body | {"n_predict": 2})
+    assert response.status == 200 and b'"error":{' not in response.data, response.data
+
+
+@pytest.fixture(scope="module")
+def roomy():
+    with Server(FIXTURES / "qwen3", "--context", 16384) as server:
+        yield server
+
+
+@pytest.mark.parametrize("separator", [None, "\n", ""], ids=["a block", "a line", "joined"])
+def test_a_stamp_in_the_system_prompt_does_not_defeat_the_cache(roomy, separator):
+    rules = f"{separator!r} " + "Rule one holds. " * 100
+    for stamp in ["1a2b3", "4c5d6"]:
+        line = f"x-anthropic-billing-header: cc_version=2.1.0.abc; cc_entrypoint=cli; cch={stamp};"
+        blocks = [{"type": "text", "text": text} for text in (line, rules)]
+        system = blocks if separator is None else line + separator + rules
+        body = {"max_tokens": 1, "system": system, "messages": [{"role": "user", "content": "Go."}]}
+        usage = roomy.json("/v1/messages", body)["usage"]
+    assert usage["cache_read_input_tokens"] > 10 * usage["input_tokens"]
+    counts = [roomy.json("/v1/messages/count_tokens", body | {"system": text}) for text in (system, rules)]
+    assert counts[0] == counts[1]

@@ -1,0 +1,277 @@
+//! Calls as models really write them. The forms are those of the bug reports on vLLM's, SGLang's and Ollama's parsers.
+
+use lowbeam_text::ToolChoice;
+use serde_json::{Value, json};
+
+use crate::model::{Answer, Model, template, tool, tools};
+
+const CITY: &str = "<parameter=city>\nOslo\n</parameter>\n";
+const DAYS: &str = "<parameter=days>\n2\n</parameter>\n";
+const JSON_CALL: &str = r#"{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}"#;
+
+fn model(family: &str, ending: &str, choice: ToolChoice) -> Model {
+    let mut model = Model::new(&(template(family) + ending), true);
+    model.tools = tools(choice);
+    model
+}
+
+fn xml(parameters: &str) -> String {
+    format!("<tool_call>\n<function=weather>\n{parameters}</function>\n</tool_call>")
+}
+
+#[track_caller]
+fn arguments(model: &Model, text: &str) -> Vec<Value> {
+    let answer = model.say(text).unwrap_or_else(|| panic!("{text:?} is not allowed"));
+    answer.calls.iter().map(|(_, arguments)| serde_json::from_str(arguments).unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_calls(model: &Model, text: &str, content: &str, calls: usize) {
+    assert_eq!(arguments(model, text), vec![json!({"city": "Oslo", "days": 2}); calls], "{text:?}");
+    assert_eq!(model.say(text).unwrap().text, content, "{text:?}");
+}
+
+#[test]
+fn xml_with_tags_and_line_breaks_missing_or_out_of_place() {
+    let whole = xml(&format!("{CITY}{DAYS}"));
+    let even_when_forced = [
+        whole.replace('\n', ""),
+        whole.replace("\n</parameter>", "</parameter>"),
+        whole.replace(">\n<", ">\n\n  <"),
+        whole.replace("Oslo\n</parameter>", "Oslo"),
+        whole.replace("Oslo\n</parameter>", "Oslo</parameter/>"),
+        whole.replace("\n</tool_call>", ""),
+        whole.replace("</function>\n", ""),
+        whole.replace("=weather>", "=\"weather\">"),
+        format!("{whole}\n</tool_call>\n"),
+        xml(&format!("{DAYS}{CITY}")),
+        xml(&format!("{DAYS}<parameter=city>\nOslo\n")),
+    ];
+    for text in &even_when_forced {
+        assert_calls(&model("xml", "", ToolChoice::Required), text, "", 1);
+    }
+    let optional = model("xml", "", ToolChoice::Auto);
+    let others = [
+        whole.replace("<tool_call>\n", ""),
+        whole.replace("<tool_call>\n", "").replace("\n</tool_call>", ""),
+        whole.replace("</function>\n</tool_call>", ""),
+        whole.replace("</parameter>\n", "</parameter>\n</parameter>\n"),
+        whole.replace("<parameter=days>", "<parameter name=\"days\">"),
+        whole.replace("<parameter=city>\n", "<parameter=city="),
+        whole.replace("<parameter=city>", "<parameter=city"),
+        format!("<tool_call>\n{JSON_CALL}\n</tool_call>"),
+        "<tool_call>\n<function=weather>\n{\"city\": \"Oslo\", \"days\": 2}\n</function>\n</tool_call>".into(),
+    ];
+    for text in even_when_forced.iter().chain(&others) {
+        assert_calls(&optional, text, "", 1);
+        assert_calls(&optional, &format!("Let me look.\n\n{text}"), "Let me look.", 1);
+    }
+    let bare = whole.replace("<tool_call>\n", "");
+    assert_calls(&optional, &format!("{bare}\n{whole}\n{bare}\nDone."), "Done.", 3);
+    assert_calls(&optional, &format!("{}{bare}", whole.replace("</tool_call>", "")), "", 2);
+}
+
+#[test]
+fn an_xml_value_may_hold_xml() {
+    for choice in [ToolChoice::Auto, ToolChoice::Required] {
+        let model = model("xml", "", choice);
+        for value in [
+            "<parameter name=\"a\">1</parameter>\n<parameter name=\"b\">2</parameter>",
+            "<function>\n  <parameter>1</parameter>\n</function>\nmore",
+            "<tool_call>\n</tool_call>\n",
+            "\n\na < b\n\n",
+            "",
+        ] {
+            let text = xml(&format!("<parameter=city>\n{value}\n</parameter>\n{DAYS}"));
+            assert_eq!(arguments(&model, &text), [json!({"city": value, "days": 2})]);
+        }
+        let empty = xml(&format!("<parameter=city>\n</parameter>\n{DAYS}"));
+        assert_eq!(arguments(&model, &empty), [json!({"city": "", "days": 2})]);
+    }
+}
+
+#[test]
+fn json_with_tags_and_line_breaks_missing_or_out_of_place() {
+    let model = model("hermes", "", ToolChoice::Auto);
+    for text in [
+        format!("<tool_call>{}</tool_call>", JSON_CALL.replace(' ', "")),
+        format!("<tool_call>\n\n{}\n\n</tool_call>", JSON_CALL.replace(", ", ",\n  ")),
+        format!("<tool_call>\n{JSON_CALL}"),
+        format!("<tool_call>\n{JSON_CALL}}}\n</tool_call>"),
+        format!("<tool_call>\n{}\n</tool_call>", &JSON_CALL[..JSON_CALL.len() - 1]),
+        format!("<tool_call>[{JSON_CALL}]</tool_call>"),
+        format!("<tool_call>{}</tool_call>", JSON_CALL.replace("arguments", "parameters")),
+        r#"<tool_call>{"arguments": {"city": "Oslo", "days": 2}, "name": "weather"}</tool_call>"#.into(),
+        format!("{JSON_CALL}\n</tool_call>"),
+        format!("```json\n{JSON_CALL}\n```"),
+        JSON_CALL.into(),
+    ] {
+        assert_calls(&model, &text, "", 1);
+    }
+    assert_calls(&model, &format!("So.\n{JSON_CALL}\n</tool_call>"), "So.", 1);
+    assert_calls(&model, &format!("<tool_call>\n{JSON_CALL}\n{JSON_CALL}\n</tool_call>"), "", 2);
+    assert_calls(&model, &format!("<tool_call>\n{JSON_CALL}\n<tool_call>\n{JSON_CALL}"), "", 2);
+    assert_calls(&model, &format!("<tool_call>{JSON_CALL}</tool_call> And.<tool_call>{JSON_CALL}"), "And.", 2);
+    assert_calls(&model, &format!("<tool_call>{JSON_CALL}</tool_call>\n<tool_response>\nRain."), "", 1);
+    assert_eq!(arguments(&model, r#"<tool_call>{"name": "now"}</tool_call>"#), [json!({})]);
+    let two_lines = format!("<tool_call>{}</tool_call>", JSON_CALL.replace("Oslo", "a\n\tb"));
+    assert_eq!(arguments(&model, &two_lines), [json!({"city": "a\n\tb", "days": 2})]);
+}
+
+#[test]
+fn an_example_in_prose_is_not_run() {
+    let bare = xml(CITY).replace("<tool_call>\n", "").replace("\n</tool_call>", "");
+    for family in ["hermes", "xml", "llama", "list", "args", "plain"] {
+        let model = model(family, "", ToolChoice::Auto);
+        for text in [
+            format!("You could write\n```json\n{JSON_CALL}\n```"),
+            format!("Write\n{bare}\nto call it."),
+            "Use <function=weather> or <function=other>, or {\"name\": \"now\"}.".into(),
+            r#"{"name": "weather", "age": 3}"#.into(),
+        ] {
+            assert_eq!(model.say(&text), Some(Answer::of("", &text, &[])), "{family}");
+        }
+    }
+}
+
+#[test]
+fn calls_at_the_end_of_reasoning_are_made() {
+    let json = format!("<tool_call>\n{JSON_CALL}\n</tool_call>");
+    for (family, call) in [("xml", xml(&format!("{CITY}{DAYS}"))), ("hermes", json)] {
+        for choice in [ToolChoice::Auto, ToolChoice::Required] {
+            let model = model(family, "<think>\n", choice);
+            let unclosed = format!("I will look.\n\n{call}");
+            assert_calls(&model, &unclosed, "", 1);
+            assert_eq!(model.say(&unclosed).unwrap().reasoning, "I will look.");
+            assert_calls(&model, &format!("{call}\n{call}\n"), "", 2);
+            assert_calls(&model, &format!("{unclosed}\n</think>\n\n"), "", 1);
+            for gap in ["", "\n", "\n\n"] {
+                assert_calls(&model, &format!("{unclosed}\n</think>{gap}{call}"), "", 1);
+            }
+        }
+        let model = model(family, "<think>\n", ToolChoice::Auto);
+        let thought = format!("Perhaps\n{call}\nor not.");
+        assert_eq!(model.say(&thought), Some(Answer::of(&thought, "", &[])));
+        assert_eq!(model.say(&format!("{call}</think>\n\nNo.")), Some(Answer::of(&call, "No.", &[])));
+    }
+    // A forced call must fit its schema, so one that does not cannot end the answer.
+    assert_eq!(model("xml", "<think>\n", ToolChoice::Required).say(&xml(CITY)), None);
+    assert_eq!(
+        model("hermes", "{# <think> #}", ToolChoice::Auto).say("\n<think>a</think>b"),
+        Some(Answer::of("a", "b", &[]))
+    );
+}
+
+#[test]
+fn the_fallback_syntax_has_one_list_and_then_ends() {
+    let model = model("plain", "", ToolChoice::Auto);
+    let list = format!("<tool_call>[\n{JSON_CALL},\n{JSON_CALL}\n]</tool_call>");
+    assert_calls(&model, &list, "", 2);
+    for more in [list.as_str(), "\n<tool_response>", " Then"] {
+        assert_eq!(model.say(&format!("{list}{more}")), None);
+    }
+    assert_eq!(model.say("<tool_call>[]</tool_call>"), None);
+    assert_eq!(model.say("<tool_call>[]</tool_call>\nParis."), Some(Answer::of("", "Paris.", &[])));
+}
+
+#[test]
+fn xml_values_take_their_types_through_every_combinator() {
+    let text = json!({"type": "string"});
+    let cases = [
+        (json!({"properties": {"x": {"oneOf": [text, {"type": "null"}]}}}), "12", json!("12")),
+        (json!({"properties": {"x": {"allOf": [{"$ref": "#/$defs/s"}], "description": "X."}}}), "12", json!("12")),
+        (json!({"properties": {"x": {"$ref": "#/$defs/s", "minLength": 1}}}), "true", json!("true")),
+        (json!({"properties": {"y": text, "x": {"$ref": "#/properties/y"}}}), "[1]", json!("[1]")),
+        (json!({"allOf": [{"properties": {"x": text}}]}), "1.10", json!("1.10")),
+        (json!({"anyOf": [{"properties": {"y": {}}}, {"properties": {"x": text}}]}), "1", json!("1")),
+        (json!({"if": {"required": ["x"]}, "then": {"properties": {"x": text}}}), "1", json!("1")),
+        (json!({"$ref": "#/$defs/o"}), "null", json!("null")),
+        (json!({"additionalProperties": text}), "1", json!("1")),
+        (json!({"patternProperties": {"^x": text}}), "1", json!("1")),
+        (json!({"properties": {"x": {"enum": ["1", 2]}}}), "1", json!("1")),
+        (json!({"properties": {"x": {"enum": ["1", 2]}}}), "2", json!(2)),
+        (json!({"properties": {"x": {"anyOf": [{"enum": ["none"]}, {"type": "null"}]}}}), "null", json!(null)),
+        (json!({"properties": {"x": {"type": "string", "pattern": "^\\d+/\"$"}}}), "12/\"", json!("12/\"")),
+        (json!({"properties": {"x": {"type": ["boolean", "null"]}}}), "False", json!(false)),
+        (json!({"properties": {"x": {"allOf": [{"type": "number"}, {"minimum": 1}]}}}), "1e1", json!(10.0)),
+        (json!({"properties": {"x": {"type": "array"}}}), r#"["</parameter>"]"#, json!(["</parameter>"])),
+    ];
+    for choice in [ToolChoice::Auto, ToolChoice::Required] {
+        let mut model = model("xml", "", choice);
+        for (mut schema, written, value) in cases.clone() {
+            schema["$defs"] = json!({"s": text, "o": {"properties": {"x": text}}});
+            model.tools.list = vec![tool("weather", Some(schema.clone()))];
+            let call = xml(&format!("<parameter=x>\n{written}\n</parameter>\n"));
+            assert_eq!(arguments(&model, &call), [json!({"x": value})], "{schema}");
+        }
+    }
+}
+
+/// The grammar and the parser are written apart, so this holds them together on texts that nobody thought of.
+#[test]
+fn whatever_the_masks_allow_is_read_as_whole_calls() {
+    let bits = [
+        "<tool_call>",
+        "</tool_call>",
+        "<function=weather>",
+        "<function=now>",
+        "</function>",
+        "<parameter=city>",
+        "<parameter=days>",
+        "<parameter=",
+        "</parameter>",
+        "</parameter>",
+        "\n",
+        "\n",
+        " ",
+        "2",
+        "a\"",
+        "<",
+        ">",
+        "{",
+        "}",
+        "[",
+        "]",
+        ",",
+        r#"{"name": "weather", "arguments": "#,
+        r#"{"city": "x"}"#,
+        "[TOOL_CALLS]",
+        "weather[ARGS]",
+    ];
+    let mut calls = 0;
+    for (family, opening) in [
+        ("xml", "<tool_call><function=weather><parameter=city>"),
+        ("xml", "<tool_call><function=weather><parameter=days>"),
+        ("hermes", r#"<tool_call>{"name": "weather", "arguments": {"city": "x"}"#),
+        ("args", r#"[TOOL_CALLS]weather[ARGS]{"city": "x"}"#),
+        ("plain", r#"<tool_call>[{"name": "weather", "arguments": {"city": "x"}"#),
+    ] {
+        let model = model(family, "", ToolChoice::Auto);
+        let random = &mut fastrand::Rng::with_seed(7);
+        for _ in 0..60 {
+            let mut reader = model.reader().unwrap();
+            let mut text = String::new();
+            let mut answer = Answer::default();
+            let mut bit = opening;
+            for _ in 0..200 {
+                for byte in bit.bytes() {
+                    if !model.allowed(&mut reader).unwrap().contains(&model.token_of(byte)) {
+                        break;
+                    }
+                    text.push(byte.into());
+                    let pushed = reader.push(model.token_of(byte));
+                    answer.add(pushed.unwrap_or_else(|error| panic!("{error}: {text:?}")));
+                }
+                if random.u8(..8) == 0 && model.may_end(&mut reader) {
+                    answer.add(reader.end().unwrap_or_else(|error| panic!("{error}: {text:?}")));
+                    answer.calls.iter().for_each(|(_, json)| drop(serde_json::from_str::<Value>(json).unwrap()));
+                    assert!(!answer.calls.is_empty(), "{text:?}");
+                    calls += answer.calls.len();
+                    break;
+                }
+                bit = random.choice(bits).unwrap();
+            }
+        }
+    }
+    assert!(calls > 100, "only {calls} calls were made");
+}

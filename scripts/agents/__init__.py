@@ -1,0 +1,1 @@
+"""Real coding agents and SDKs against a scripted model: `python -m scripts.agents`."""
