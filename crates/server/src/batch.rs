@@ -138,10 +138,11 @@ impl Batch {
             }
         } else if !is_chat && !self.defaults.parameters.contains_key("max_tokens") {
             request.fill("max_tokens", (-1).into());
-        } else if is_chat && request.peek("messages").is_none() {
-            if let Some(prompt) = request.string("prompt") {
-                request.fill("messages", json!([{ "role": "user", "content": prompt }]));
-            }
+        } else if is_chat
+            && request.peek("messages").is_none()
+            && let Some(prompt) = request.string("prompt")
+        {
+            request.fill("messages", json!([{ "role": "user", "content": prompt }]));
         }
         request.only("stream", false, "a file has no streams; leave it out");
         if is_chat { chat::parse } else { completions::parse }

@@ -24,7 +24,7 @@ enum State {
     Reasoning {
         marks: Thinking,
         end: Search,
-        scanner: Option<Scanner>,
+        scanner: Option<Box<Scanner>>,
         has_begun: bool,
     },
     /// Dropping the white space after reasoning: under a constraint, only so many line breaks.
@@ -112,7 +112,7 @@ impl Parser {
         }
         match mem::replace(&mut self.state, State::Content) {
             State::Reasoning { mut end, mut scanner, .. } => {
-                pass(scanner.as_mut(), Place::Reasoning, end.finish().trim_end(), &mut self.pieces);
+                pass(scanner.as_deref_mut(), Place::Reasoning, end.finish().trim_end(), &mut self.pieces);
                 scanner.iter_mut().for_each(|scanner| scanner.finish(false, &mut self.pieces));
             }
             State::Call(reader) if has_ended => {
@@ -131,7 +131,7 @@ impl Parser {
     fn reasoning(&self, marks: Thinking) -> State {
         let end = Search::new(&format!("{SPACE_BEFORE_MARKER}{}", escape(marks.close)));
         let scanner = self.calling.as_ref().map(|it| Scanner::new(it.tools.clone(), it.syntax, Place::Reasoning));
-        State::Reasoning { marks, end, scanner, has_begun: false }
+        State::Reasoning { marks, end, scanner: scanner.map(Box::new), has_begun: false }
     }
 
     /// The state after any reasoning.
@@ -182,9 +182,9 @@ impl Parser {
             State::Reasoning { marks, end, scanner, has_begun } => {
                 *has_begun = true;
                 let found = end.push(c);
-                pass(scanner.as_mut(), Place::Reasoning, &found.before, &mut self.pieces);
+                pass(scanner.as_deref_mut(), Place::Reasoning, &found.before, &mut self.pieces);
                 if found.matched.is_some() {
-                    self.reasoned_calls = scanner.as_ref().and_then(Scanner::calls_at_end);
+                    self.reasoned_calls = scanner.as_deref().and_then(Scanner::calls_at_end);
                     scanner.iter_mut().for_each(|scanner| scanner.finish(false, &mut self.pieces));
                     self.state = State::Gap(marks.gap);
                 }
