@@ -13,6 +13,7 @@ from .errors import (
     LowbeamError,
     ModelError,
     NotFoundError,
+    OutOfMemoryError,
 )
 from .model import Model
 from .options import LoadOptions, Message, Options, Prompt
@@ -36,6 +37,7 @@ __all__ = [
     "Model",
     "ModelError",
     "NotFoundError",
+    "OutOfMemoryError",
     "Options",
     "Prompt",
     "Stream",

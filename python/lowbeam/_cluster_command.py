@@ -39,14 +39,14 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str]) -> int:
     options, serving = _parser().parse_known_args(arguments)
     try:
-        key, *_, drain = _native.server_settings(serving)
+        keys, *_, drain = _native.server_settings(serving)
         if not importlib.util.find_spec("ray"):
             raise LowbeamError("Ray is not installed; install lowbeam with its `ray` extra")
         options.host = "127.0.0.1" if options.host == "localhost" else options.host
         options.port, loopback = _check_address(options.host, options.port, options.address is None)
         if options.address not in (None, "auto", "local"):
             _check_cluster(options.address)
-        if key is None and not loopback:
+        if not keys and not loopback:
             _tell(f"warning: anyone who can reach port {options.port} can use this server; set LOWBEAM_API_KEY")
         _serve(options, serving, drain)
     except (LowbeamError, OSError) as error:

@@ -4,7 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-Finish: TypeAlias = Literal["end_of_text", "stop_string", "max_tokens", "context_full", "cancelled", "failed"]
+Finish: TypeAlias = Literal[
+    "end_of_text", "stop_string", "max_tokens", "context_full", "repetition", "cancelled", "failed"
+]
 
 
 @dataclass

@@ -21,6 +21,10 @@ class DeviceError(LowbeamError):
     """The device is missing, or failed in a step."""
 
 
+class OutOfMemoryError(DeviceError):
+    """The device has too little free memory for this answer, even with no other beside it."""
+
+
 class InvalidOptionError(LowbeamError, ValueError):
     """An option is out of its range."""
 

@@ -52,6 +52,9 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     logit_bias: Mapping[int, float] | None
+    # These two keep a prompt private in the prefix cache.
+    cache_salt: str | None
+    end_user: str | None
     # At most one of these three. A schema may also be a pydantic class.
     schema: Mapping[str, Any] | type | None
     regex: str | None

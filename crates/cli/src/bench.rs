@@ -1,6 +1,7 @@
 use crate::{
     Usage,
     bench_serve::{self, Client},
+    input::is_same_file,
     load,
     output::{bar, print_json, print_table},
     profile::{self, Trace},
@@ -120,7 +121,7 @@ fn over_http(mut args: Args) -> Result<()> {
     serve::allow_files(2 * streams as u32);
     if let Some(url) = &args.url {
         ensure!(url.starts_with("http://"), Usage("--url must start with http://"));
-        let client = Client::connect(url, serve::api_key(None, None)?.as_deref())?;
+        let client = Client::connect(url, serve::api_keys(None, None)?.first().map(String::as_str))?;
         return client.run(&tests, args.repetitions, args.json);
     }
     let lengths = tests.iter().map(|test| test.prefix_tokens + test.prompt_tokens + test.new_tokens);
@@ -138,6 +139,14 @@ pub fn main(mut args: Args) -> Result<()> {
     }
     let tests = args.tests();
     ensure!(!tests.is_empty(), Usage("-p 0 and -n 0 leave nothing to measure"));
+    if let Some(trace) = args.trace.as_ref().filter(|trace| trace.exists()) {
+        let is_model = args.model.iter().filter_map(|model| load::open(model).ok()).any(|files| files.has_file(trace));
+        let is_skill = args
+            .skill
+            .iter()
+            .any(|skill| [trace.as_path(), trace.parent().unwrap_or(trace)].iter().any(|it| is_same_file(it, skill)));
+        ensure!(!is_model && !is_skill, Usage("the trace would overwrite the model or a skill; name another file"));
+    }
     let trace = args.trace.take().map(Trace::create).transpose()?;
 
     args.load.context = args.load.context.or(tests.iter().map(Benchmark::context).max());

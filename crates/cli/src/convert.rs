@@ -1,11 +1,13 @@
 use crate::{
-    input::read_file,
+    Usage,
+    input::{is_same_file, read_file},
     load::{MODEL_HELP, set},
     output::{bar, download_bars, print_json, print_table, tell},
+    signals,
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
-use lowbeam::{Cancel, Codec, Converted, ConvertedTensor, Converter, ErrorKind};
+use lowbeam::{Codec, Converted, ConvertedTensor, Converter};
 use std::{collections::BTreeMap, path::PathBuf};
 
 /// The tensors with the largest errors that the report lists.
@@ -30,7 +32,7 @@ pub struct Args {
     /// Round so that the results on this text file change least; `self` is a text that the model writes
     #[arg(long, value_name = "FILE|self")]
     calibrate: Option<PathBuf>,
-    /// The most tokens to calibrate on [default: 16384]
+    /// The most tokens to calibrate on [default: 3 for each column of the widest matrix, and at least 16384]
     #[arg(long, value_name = "N")]
     calibration_tokens: Option<usize>,
     /// Choose each matrix's codec for the best model of at most this size, such as 90MB or 4.5GiB
@@ -69,8 +71,10 @@ pub fn main(args: Args) -> Result<()> {
     if let Some(threads) = args.threads {
         rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
     }
-    let cancel = Cancel::new();
-    let converter = Converter::new().cancel(cancel.clone()).on_progress(download_bars());
+    let is_text = args.calibrate.as_ref().is_some_and(|text| is_same_file(text, &args.output));
+    ensure!(!is_text, Usage("the output is the calibration text itself; write to another file"));
+    signals::remove_partial_files_on_signal()?;
+    let converter = Converter::new().on_progress(download_bars());
     let converter = set(converter, args.codec, Converter::codec);
     let converter = set(converter, args.bits, Converter::bits);
     let converter = set(converter, args.paths, Converter::paths);
@@ -84,15 +88,7 @@ pub fn main(args: Args) -> Result<()> {
     let conversion = converter.prepare(&args.model, &args.output)?;
     conversion.notes().iter().for_each(|note| tell(format!("note: {note}")));
 
-    // From here on there is a temporary file, which the conversion must be left to remove.
-    ctrlc::set_handler(move || cancel.cancel())?;
-    let converted = match conversion.run(bars()) {
-        Err(error) if error.kind() == ErrorKind::Cancelled => {
-            tell(format!("error: {error}"));
-            std::process::exit(130);
-        }
-        outcome => outcome?,
-    };
+    let converted = conversion.run(bars())?;
     if args.json { print_json(&converted) } else { print_report(&converted) }
 }
 

@@ -1,9 +1,10 @@
 //! Text from files and pipes, however it was saved.
 
+use crate::output::tell;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::{
     fs::File,
-    io::{self, BufRead, Read},
+    io::{self, BufRead, IsTerminal, Read},
     path::Path,
     sync::mpsc,
     thread::{self, JoinHandle},
@@ -13,12 +14,17 @@ use std::{
 /// The most bytes in a text, a list of messages or a piped prompt.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
 const MAX_BATCH_BYTES: u64 = 1 << 30;
-/// The least time that a pipe gets to start, if there is also a prompt.
-const PIPE_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a pipe may be silent before the user is told what the command waits for.
+const QUIET_WAIT: Duration = Duration::from_secs(1);
 
 /// Reads a file, or stdin for `-`.
 pub fn read_file(path: &Path) -> Result<String> {
     read_at_most(path, MAX_TEXT_BYTES)
+}
+
+/// Whether two paths lead to one file.
+pub fn is_same_file(a: &Path, b: &Path) -> bool {
+    a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }
 
 pub fn read_batch(path: &Path) -> Result<String> {
@@ -65,30 +71,33 @@ fn read(source: impl Read, most: u64) -> Result<String> {
 /// Standard input, read in the background while the model loads.
 pub struct Pipe {
     opened: Instant,
-    started: mpsc::Receiver<()>,
+    /// Disconnects when the reader ends.
+    ended: mpsc::Receiver<()>,
     reader: JoinHandle<Result<String>>,
 }
 
 impl Pipe {
     pub fn open() -> Self {
-        let (sender, started) = mpsc::channel();
+        let (sender, ended) = mpsc::channel();
         let reader = thread::spawn(move || {
+            let _sender = sender;
             let mut stdin = io::stdin().lock();
             // Nothing can be read from what `nohup` leaves as stdin.
             let readable = stdin.fill_buf().is_ok();
-            let _ = sender.send(());
             if readable { read(stdin, MAX_TEXT_BYTES).context("standard input") } else { Ok(String::new()) }
         });
-        Self { opened: Instant::now(), started, reader }
+        Self { opened: Instant::now(), ended, reader }
     }
 
-    /// Whether nothing has come, not even the end: a parent's idle pipe, which may stay open for ever.
-    pub fn is_idle(&self) -> bool {
-        self.started.recv_timeout(PIPE_PATIENCE.saturating_sub(self.opened.elapsed())).is_err()
-    }
-
-    /// Waits for all of it. The newlines at its ends are not part of the text.
+    /// Waits for all of it, however long that takes. The newlines at its ends are not part of the text.
     pub fn text(self) -> Result<String> {
+        let patience = QUIET_WAIT.saturating_sub(self.opened.elapsed());
+        if self.ended.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
+            tell(match io::stdin().is_terminal() {
+                true => "note: waiting for standard input; end it with Ctrl-D",
+                false => "note: waiting for standard input to end; if there is none, add < /dev/null",
+            });
+        }
         let text = self.reader.join().map_err(|_| anyhow!("standard input could not be read"))??;
         Ok(text.trim_matches('\n').to_owned())
     }

@@ -163,6 +163,7 @@ fn emit(args: &Emit) -> Result<()> {
     }
     let kernels = args.order().emit()?;
     let bytes = kernels.iter().map(Emitted::bytes).collect::<Vec<_>>().join(&b'\n');
+    crate::signals::remove_partial_files_on_signal()?;
     match &args.output {
         Some(path) => save(path, &bytes).with_context(|| format!("cannot write {}", path.display()))?,
         None => {
@@ -179,9 +180,7 @@ fn save(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         return std::fs::write(path, bytes);
     }
-    let open = |temporary: &Path| std::fs::File::create_new(temporary);
-    let mut file = tempfile::Builder::new().make_in(path.parent().unwrap_or(path), open)?;
+    let mut file = lowbeam_format::PartialFile::create(path)?;
     file.write_all(bytes)?;
-    file.persist(path)?;
-    Ok(())
+    file.finish()
 }

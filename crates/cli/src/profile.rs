@@ -3,14 +3,13 @@
 use crate::output::{print_line, print_table};
 use anyhow::{Context, Result, ensure};
 use lowbeam::{Measurement, OpTime};
+use lowbeam_format::PartialFile;
 use serde_json::json;
 use std::{
     collections::BTreeSet,
-    fs::File,
     io::{self, BufWriter, Write},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
-use tempfile::NamedTempFile;
 
 fn title(result: &Measurement) -> String {
     format!("{}, depth {}, batch {}", result.test, result.depth, result.batch)
@@ -30,7 +29,7 @@ pub fn print(result: &Measurement) -> Result<()> {
 /// A trace in Chrome's JSON format. It has a temporary name until it is whole.
 pub struct Trace {
     path: PathBuf,
-    file: NamedTempFile,
+    file: PartialFile,
 }
 
 impl Trace {
@@ -38,14 +37,14 @@ impl Trace {
     pub fn create(path: PathBuf) -> Result<Self> {
         let replaceable = path.metadata().map_or(true, |old| old.is_file());
         ensure!(replaceable, "{} is not a plain file; name one for the trace", path.display());
-        let file =
-            tempfile::Builder::new().make_in(path.parent().unwrap_or(Path::new(".")), |path| File::create_new(path));
+        crate::signals::remove_partial_files_on_signal()?;
+        let file = PartialFile::create(&path);
         Ok(Self { file: file.with_context(|| format!("cannot write {}", path.display()))?, path })
     }
 
-    pub fn save(self, results: &[Measurement]) -> Result<()> {
-        let written = write(BufWriter::new(self.file.as_file()), results);
-        let saved = written.and_then(|()| Ok(self.file.persist(&self.path).map(drop)?));
+    pub fn save(mut self, results: &[Measurement]) -> Result<()> {
+        let written = write(BufWriter::new(&mut self.file), results);
+        let saved = written.and_then(|()| self.file.finish());
         saved.with_context(|| format!("cannot write {}", self.path.display()))
     }
 }

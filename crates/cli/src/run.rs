@@ -1,11 +1,12 @@
 use crate::{
     Usage, batch, chat,
-    input::{Pipe, read_batch},
+    input::{Pipe, is_same_file, read_batch},
     load,
     output::{murmur, print, tell},
+    resume::Resumed,
     sampling::{Form, Sampling},
 };
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lowbeam::{Chat, Finish, GenerateOptions, Generation, Message, Model, Part};
 use lowbeam_server::{Batch, Defaults};
 use std::{
@@ -27,15 +28,18 @@ pub struct Args {
     /// Instructions that go before the conversation
     #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
     system: Option<String>,
-    /// Wait for standard input, however long it takes to start
+    /// Read standard input even from a terminal
     #[arg(long)]
     stdin: bool,
     /// Report tokens and speeds after each answer
     #[arg(long)]
     stats: bool,
-    /// Answer the JSON requests in this file, one a line, together; - is standard input
+    /// Answer the JSON requests in this file, one a line or as a list, together; - is standard input
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "stdin"])]
     batch: Option<PathBuf>,
+    /// With --batch: answer only what this file of earlier output lacks, and then replace it with all the answers
+    #[arg(long, value_name = "OUTPUT", requires = "batch")]
+    resume: Option<PathBuf>,
     /// With --batch: answers made at once
     #[arg(long, value_name = "N", default_value_t = 32, requires = "batch")]
     sequences: u16,
@@ -53,7 +57,11 @@ pub fn main(args: Args) -> Result<()> {
     let (options, parameters) = args.sampling.read(Some(&args.form))?;
     if let Some(path) = &args.batch {
         let text = read_batch(path)?;
-        ensure!(Batch::requests(&text).next().is_some(), "{} has no requests; give one a line", path.display());
+        let mut requests = Batch::requests(&text).with_context(|| format!("{} is no JSON list", path.display()))?;
+        ensure!(!requests.is_empty(), "{} has no requests; give one a line", path.display());
+        let is_input = args.resume.as_ref().is_some_and(|output| is_same_file(output, path));
+        ensure!(!is_input, Usage("--resume takes the file of answers, not that of the requests"));
+        let resumed = args.resume.as_ref().map(|output| Resumed::open(output, &mut requests)).transpose()?;
         // Those that wait take a place as soon as it is free.
         let (sequences, window) = (args.sequences.into(), 2 * usize::from(args.sequences));
         let builder = args.load.builder().sequences(sequences).queue(Batch::queue(window));
@@ -61,7 +69,7 @@ pub fn main(args: Args) -> Result<()> {
         let skills = load::own_skills(&model)?;
         let (raw, name) = (is_raw(&model, args.raw, args.system.as_deref())?, load::name(&args.model));
         let defaults = Defaults { parameters, system: args.system };
-        return batch::main(&Batch { model: model.clone(), name, skills, window, defaults, raw }, &text);
+        return batch::main(&Batch { model: model.clone(), name, skills, window, defaults, raw }, &requests, resumed);
     }
     let pipe = (args.stdin || !io::stdin().is_terminal()).then(Pipe::open);
     let mut model = args.load.load(&args.model)?.with_skill(args.skill.as_deref())?;
@@ -70,10 +78,6 @@ pub fn main(args: Args) -> Result<()> {
     let piped = match pipe {
         None if args.prompt.is_none() => return chat::main(session, &options),
         None => None,
-        Some(pipe) if args.prompt.is_some() && !args.stdin && pipe.is_idle() => {
-            tell("note: standard input is open but silent, so it is left out; --stdin waits for it");
-            None
-        }
         Some(pipe) => Some(pipe.text()?).filter(|text| !text.is_empty()),
     };
     let parts: Vec<String> = piped.into_iter().chain(args.prompt).collect();
@@ -166,6 +170,9 @@ impl Session {
             Some(Finish::MaxTokens) => tell(format!("note: the answer was cut by -n {}", answer.tokens().len())),
             Some(Finish::ContextFull) => {
                 tell(format!("note: the answer was cut: the context of {} tokens is full", self.model.context()));
+            }
+            Some(Finish::Repetition) => {
+                tell("note: the answer was cut because it kept repeating itself; -n lets it go on");
             }
             Some(Finish::Cancelled) => tell("note: the answer was stopped"),
             _ => {}

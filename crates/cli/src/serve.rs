@@ -54,7 +54,7 @@ pub struct Args {
     /// The key that requests must bring [default: $LOWBEAM_API_KEY, which other users cannot see]
     #[arg(long, value_name = "KEY", help_heading = "Safety")]
     api_key: Option<String>,
-    /// Read the key from this file
+    /// Read the keys from this file, one a line. Keys share nothing in the cache
     #[arg(long, value_name = "FILE", conflicts_with = "api_key", help_heading = "Safety")]
     api_key_file: Option<PathBuf>,
     /// A name that clients may call this server by, besides localhost, host.docker.internal and IP addresses; may be repeated; * is any
@@ -67,10 +67,10 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = Server::CONNECTIONS as u32, help_heading = "Safety")]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     connections: u32,
-    /// Drop a client that stalls for so long in sending or reading
-    #[arg(long, value_name = "SECONDS", default_value_t = Server::TIMEOUT.as_secs(), help_heading = "Safety")]
+    /// Drop a client that stalls for so long [default: 30 in sending, 600 in reading]
+    #[arg(long, value_name = "SECONDS", help_heading = "Safety")]
     #[arg(value_parser = value_parser!(u64).range(1..=DAY))]
-    client_timeout: u64,
+    client_timeout: Option<u64>,
     /// How long answers under way may go on after SIGTERM or Ctrl-C
     #[arg(long, value_name = "SECONDS", default_value_t = Server::DRAIN.as_secs(), help_heading = "Safety")]
     #[arg(value_parser = value_parser!(u64).range(..=DAY))]
@@ -102,15 +102,15 @@ fn origin(origin: &str) -> Result<String, &'static str> {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (key, drain) = (args.key()?, args.drain);
+    let (keys, drain) = (args.keys()?, args.drain);
     let wide = args.allow_host.iter().chain(&args.allow_origin).any(|allowed| allowed == "*");
     let mut log = Log::start();
-    let (running, address, model) = args.start(key.as_deref(), Arc::new(MemoryStore::default()))?;
+    let (running, address, model) = args.start(&keys, Arc::new(MemoryStore::default()))?;
     running.stop_on_signals()?;
 
-    if key.is_none() && !address.ip().to_canonical().is_loopback() {
+    if keys.is_empty() && !address.ip().to_canonical().is_loopback() {
         tell(format!("warning: anyone who can reach {address} can use this server; set {KEY_VARIABLE} or --api-key"));
-    } else if key.is_none() && wide {
+    } else if keys.is_empty() && wide {
         tell(format!("warning: any web page can use this server; set {KEY_VARIABLE} or --api-key"));
     }
     let activity = model.activity();
@@ -132,11 +132,11 @@ impl Args {
         Ok(args)
     }
 
-    pub fn key(&self) -> Result<Option<String>> {
-        api_key(self.api_key.clone(), self.api_key_file.as_deref())
+    pub fn keys(&self) -> Result<Vec<String>> {
+        api_keys(self.api_key.clone(), self.api_key_file.as_deref())
     }
 
-    pub fn start(self, key: Option<&str>, store: Arc<dyn Store>) -> Result<(Running, SocketAddr, load::Loaded)> {
+    pub fn start(self, keys: &[String], store: Arc<dyn Store>) -> Result<(Running, SocketAddr, load::Loaded)> {
         let names: HashSet<_> = self.skill.iter().map(|(name, _)| name).collect();
         ensure!(names.len() == self.skill.len(), Usage("two skills have one name; give each its own, as NAME=PATH"));
         let (_, parameters) = self.sampling.read(None)?;
@@ -165,8 +165,8 @@ impl Args {
             .store(store)
             .allow_host(&self.host)
             .connections(self.connections as usize)
-            .timeout(Duration::from_secs(self.client_timeout))
             .drain(Duration::from_secs(self.drain));
+        let server = load::set(server, self.client_timeout.map(Duration::from_secs), Server::timeout);
         let mut server = self.name.iter().map(String::as_str).fold(server, Server::name);
         let given = self.skill.iter().map(|(name, source)| Ok((name.clone(), load::skill(&model, source)?)));
         for skill in load::own_skills(&model)?.into_iter().map(anyhow::Ok).chain(given) {
@@ -178,19 +178,26 @@ impl Args {
         }
         let server = self.allow_host.iter().map(String::as_str).fold(server, Server::allow_host);
         let server = self.allow_origin.iter().map(String::as_str).fold(server, Server::allow_origin);
-        Ok((load::set(server, key, Server::api_key).start(listener)?, address, model))
+        let server = keys.iter().map(String::as_str).fold(server, Server::api_key);
+        Ok((server.start(listener)?, address, model))
     }
 }
 
-pub fn api_key(given: Option<String>, file: Option<&Path>) -> Result<Option<String>> {
-    let key = match file {
-        Some(file) => Some(input::read_file(file)?.trim().to_owned()),
-        None => given.or_else(|| env::var_os(KEY_VARIABLE).map(|key| key.to_string_lossy().into_owned())),
+/// None at all if the server is to be open.
+pub fn api_keys(given: Option<String>, file: Option<&Path>) -> Result<Vec<String>> {
+    let keys: Vec<String> = match file {
+        Some(file) => {
+            let text = input::read_file(file)?;
+            let is_key = |line: &&str| !line.is_empty() && *line != "#" && !line.starts_with("# ");
+            text.lines().map(str::trim).filter(is_key).map(String::from).collect()
+        }
+        None => Vec::from_iter(given.or_else(|| env::var_os(KEY_VARIABLE).map(|key| key.to_string_lossy().into()))),
     };
     // An empty key is usually a secret that failed to arrive, and must not open the server.
-    let usable = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
-    ensure!(key.iter().all(usable), Usage("the API key must be one or more ASCII characters, with no spaces"));
-    Ok(key)
+    let is_usable = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+    let are_usable = keys.iter().all(is_usable) && (file.is_none() || !keys.is_empty());
+    ensure!(are_usable, Usage("the API key must be one or more ASCII characters, with no spaces"));
+    Ok(keys)
 }
 
 /// Browsers refuse the address that stands for all.

@@ -56,6 +56,7 @@ pub enum Command {
 }
 
 pub fn main(command: Command) -> Result<()> {
+    crate::signals::remove_partial_files_on_signal()?;
     let file_for = |name: &str| PathBuf::from(format!("{name}.skill.cmf"));
     match command {
         Command::List { model, json } => {

@@ -9,10 +9,12 @@ use crate::simd::{LANES, Lanes, Simd};
 use crate::weights::Weights;
 use lowbeam_plan::stage::Stage;
 use lowbeam_plan::{
-    Buffers, CacheMemory, Capacity, Executor, Interval, PAGE_TOKENS, Plan, Result, SKILL_SLOTS, Skill, Step, StepCheck,
-    Ticket, Value, WeightId, available_memory, ensure, fuse,
+    Buffers, CacheKind, CacheMemory, Capacity, Executor, HostBudget, Interval, PAGE_TOKENS, Plan, Result, SKILL_SLOTS,
+    Skill, Step, StepCheck, Ticket, Value, WeightId, check_host_memory, ensure, fuse, host_cache_room,
 };
 use std::{collections::HashMap, sync::Arc, time::Instant};
+
+const SMALLER_MODEL: &str = "choose a smaller model or --codec, or free some memory";
 
 pub struct Machine<S> {
     s: S,
@@ -35,6 +37,7 @@ pub struct Machine<S> {
     /// How many positions a row sees, for each kind of page that the plan has.
     windows: [Option<usize>; 2],
     states: Option<Slabs>,
+    budget: HostBudget,
     linear: linear::Workspace,
     attention: attention::Workspace,
     steps: u64,
@@ -97,9 +100,12 @@ impl<S: Simd> Machine<S> {
             };
             Compiled { start: std::mem::replace(total, *total + share), ..compiled }
         };
+        let activation_bytes = starts[starts.len() - 1] * size_of::<f32>();
+        let weight_bytes: usize = plan.held_weights().map(|(_, matrix)| matrix.stored_bytes()).sum();
+        plan.left_after(weight_bytes)?;
+        check_host_memory(weight_bytes + activation_bytes, "the model's weights and activations", SMALLER_MODEL)?;
         let weights = Arc::new(Weights::load(plan, None, cpu.amx)?);
-        let taken =
-            weights.arena.contents().map(<[u8]>::len).sum::<usize>() + starts[starts.len() - 1] * size_of::<f32>();
+        let taken = weights.arena.contents().map(<[u8]>::len).sum::<usize>() + activation_bytes;
         Ok(Self {
             s,
             left: plan.left_after(taken)?,
@@ -110,12 +116,13 @@ impl<S: Simd> Machine<S> {
             weights,
             skills: (0..=SKILL_SLOTS).map(|_| None).collect(),
             pool: Pool::new(cpu.threads)?,
-            memory: Region::new(starts[starts.len() - 1] * size_of::<f32>())?,
+            memory: Region::new(activation_bytes)?,
             buffers,
             starts,
             pages: page_bytes.map(Slabs::new),
             windows: [plan.has_full_attention().then_some(usize::MAX), plan.window()],
             states: plan.is_recurrent().then(|| Slabs::new(state_vectors * size_of::<Lanes>())),
+            budget: HostBudget::default(),
             linear: Default::default(),
             attention: Default::default(),
             steps: 0,
@@ -247,12 +254,19 @@ impl<S: Simd> Executor for Machine<S> {
             window_page: self.pages[1].bytes,
             slot: self.states.as_ref().map_or(0, |states| states.bytes),
             // The activations are still untouched.
-            room: Some(
-                available_memory()
-                    .map_or(usize::MAX, |bytes| bytes.saturating_sub(self.memory.len()) / 2)
-                    .min(self.left),
-            ),
+            room: Some(host_cache_room(self.memory.len()).unwrap_or(usize::MAX).min(self.left)),
         }
+    }
+
+    fn allocate(&mut self, kind: CacheKind, number: u32) -> Result<()> {
+        let slabs = match kind {
+            CacheKind::Page => Some(&mut self.pages[0]),
+            CacheKind::WindowPage => Some(&mut self.pages[1]),
+            CacheKind::Slot => self.states.as_mut(),
+        };
+        let Some(slabs) = slabs else { return Ok(()) };
+        self.budget.take(slabs.bytes, "more of the KV cache", "lower --context")?;
+        slabs.ensure(number)
     }
 
     fn start_profile(&mut self) -> Result<()> {

@@ -104,6 +104,10 @@ impl Backend for Cpu {
         256
     }
 
+    fn interleaved_rows(&self) -> usize {
+        6
+    }
+
     fn row_costs(&self) -> [f32; 2] {
         [0.0, if matches!(self.isa, Isa::Amx | Isa::Avx512) { 0.12 } else { 0.2 }]
     }

@@ -5,6 +5,9 @@ use lowbeam_plan::{Error, Result};
 use memmap2::{MmapMut, MmapRaw};
 use std::{marker::PhantomData, ops::Range};
 
+/// The smallest that any system has.
+const SYSTEM_PAGE_BYTES: usize = 4096;
+
 /// Zeroed, page-aligned memory, which costs nothing until it is touched.
 pub struct Region(MmapMut);
 
@@ -51,7 +54,10 @@ impl Slabs {
         let number = number as usize;
         self.slabs.resize_with(self.slabs.len().max(number + 1), || None);
         if self.slabs[number].is_none() {
-            self.slabs[number] = Some(Region::new(self.bytes)?.0.into());
+            let mut region = Region::new(self.bytes)?;
+            // The system counts memory only once it is touched, and the next check of what is free must see this.
+            region.0.iter_mut().step_by(SYSTEM_PAGE_BYTES).for_each(|byte| *std::hint::black_box(byte) = 0);
+            self.slabs[number] = Some(region.0.into());
         }
         Ok(())
     }

@@ -8,7 +8,9 @@ use lowbeam_gpu::{
     Args, Bucket, Image, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, Scratch, frame, lower,
 };
 use lowbeam_kernels::{Schedule, Spec};
-use lowbeam_plan::{CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value};
+use lowbeam_plan::{
+    CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
+};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::time::Instant;
@@ -16,6 +18,8 @@ use std::time::Instant;
 const FIRST_FRAME_BYTES: usize = 1 << 20;
 /// What the graphs and kernels of all buckets may come to, with a larger frame.
 pub const PROGRAM_BYTES: usize = 512 << 20;
+/// Held back for the graphs and kernels of steps, in case a neighbour fills the rest of the device.
+const RESERVE_BYTES: usize = 128 << 20;
 const SMALLER_CHUNK: &str = "lower --chunk or the number of sequences";
 
 pub struct Machine {
@@ -27,6 +31,8 @@ pub struct Machine {
     left: usize,
     /// Full pages, window pages and states.
     kept: [Slabs; 3],
+    /// See [`RESERVE_BYTES`]. It is taken before the cache grows, and given up when a step finds no memory.
+    reserve: Option<Allocation>,
     /// Of the schedules that the programs were made with.
     generation: u64,
     programs: HashMap<Outline, Program>,
@@ -85,6 +91,7 @@ impl Machine {
             left: plan.left_after(taken + scratch_bytes)?,
             check: StepCheck::new(plan, capacity).with_picks(),
             kept: model.kept_bytes.map(Slabs::new),
+            reserve: None,
             generation: cuda.schedules.generation(),
             programs: HashMap::new(),
             words: Vec::new(),
@@ -225,7 +232,12 @@ impl Executor for Machine {
         self.check.check(step)?;
         self.cuda.modules.device.enter()?;
         let outline = (!step.tokens.is_empty()).then(|| Outline::of(step, &self.model, &self.cuda.schedules.target));
-        outline.iter().try_for_each(|outline| self.prepare(step, outline))?;
+        if let Some(outline) = &outline
+            && let Err(error) = self.prepare(step, outline)
+        {
+            self.reserve.take().ok_or(error)?;
+            self.prepare(step, outline)?;
+        }
         self.copy_states(step)?;
         outline.iter().try_for_each(|outline| self.run(outline))?;
         if step.ends() {
@@ -270,6 +282,15 @@ impl Executor for Machine {
             free.saturating_sub(PROGRAM_BYTES + later + total / 50).max(free / 4).min(capped)
         };
         CacheMemory { page, window_page, slot, room: device.enter().and_then(|()| device.memory()).ok().map(room) }
+    }
+
+    fn allocate(&mut self, kind: CacheKind, number: u32) -> Result<()> {
+        self.cuda.modules.device.enter()?;
+        if self.reserve.is_none() {
+            self.reserve = self.stream.allocate(RESERVE_BYTES, "later steps", SMALLER_CHUNK).ok();
+        }
+        let slabs = &mut self.kept[kind as usize];
+        if slabs.bytes == 0 { Ok(()) } else { slabs.address(number, &self.stream).map(drop) }
     }
 
     fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {

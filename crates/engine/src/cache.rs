@@ -1,15 +1,15 @@
 //! Which pages and slots each running sequence holds. Integers only: the back end has the contents.
 //!
-//! Only full pages can run out. Window pages and slots suffice for every running sequence once the prefix cache has
-//! given up its own.
+//! Whatever is taken comes from the free numbers first, then from new memory, and then from the prefix cache. If all
+//! three fail, the scheduler must preempt.
 
 use crate::{
     Layout,
     pool::{Pins, Pool, Table},
     prefix::Prefix,
+    scope::Origin,
 };
-use lowbeam_plan::{Capacity, PAGE_TOKENS, Span, Step};
-use std::collections::VecDeque;
+use lowbeam_plan::{CacheKind, Capacity, Error, Executor, PAGE_TOKENS, Span, Step};
 
 pub(crate) struct Cache {
     pub layout: Layout,
@@ -17,11 +17,14 @@ pub(crate) struct Cache {
     pub window_pages: Pool,
     pub slots: Pool,
     pub pins: Pins,
-    /// Least recently used first.
-    pub prefixes: VecDeque<Prefix>,
+    pub prefixes: Vec<Prefix>,
     pub max_prefixes: usize,
+    /// Counts the uses of the prefix cache, by which its entries age.
+    pub clock: u64,
     /// Copies between slots, due in this order before the next step.
     pub copies: Vec<(u32, u32)>,
+    /// Why the device last gave no more memory.
+    pub refusal: Option<Error>,
 }
 
 /// The state of a model after some tokens.
@@ -31,8 +34,7 @@ pub(crate) struct Held {
     pub pages: Table,
     pub window_pages: Table,
     pub slot: Option<u32>,
-    /// The id of the skill that made it, or 0.
-    pub variant: u64,
+    pub origin: Origin,
 }
 
 impl Cache {
@@ -43,9 +45,11 @@ impl Cache {
             window_pages: Pool::new(capacity.window_pages),
             slots: Pool::new(capacity.slots),
             pins: Pins::default(),
-            prefixes: VecDeque::new(),
+            prefixes: Vec::new(),
             max_prefixes,
+            clock: 0,
             copies: Vec::new(),
+            refusal: None,
         }
     }
 
@@ -56,61 +60,115 @@ impl Cache {
 
     /// The full pages that are free, or that only the prefix cache holds.
     pub fn spare_pages(&self) -> usize {
-        self.pages.limit - self.pins.distinct
+        self.pages.limit() - self.pins.distinct
+    }
+
+    /// Lets the pools ask the device for memory again, which a neighbour may have given back.
+    pub fn forget_refusals(&mut self) {
+        for pool in [&mut self.pages, &mut self.window_pages, &mut self.slots] {
+            pool.is_refused = false;
+        }
+    }
+
+    /// Whether a sequence of `len` tokens would find its full pages if it ran alone.
+    pub fn can_hold(&mut self, len: usize, device: &mut dyn Executor) -> bool {
+        if self.pages_for(len) > self.pages.limit() {
+            self.pages.is_refused = false;
+            while self.pages.allocated() < self.pages_for(len) && self.grow(CacheKind::Page, device) {}
+        }
+        self.pages_for(len) <= self.pages.limit()
     }
 
     /// Takes full pages for `len` tokens, and says whether there were enough.
-    pub fn reserve(&mut self, held: &mut Held, len: usize) -> bool {
+    pub fn reserve(&mut self, held: &mut Held, len: usize, device: &mut dyn Executor) -> bool {
         while held.pages.pages.len() < self.pages_for(len) {
-            if self.spare_pages() == 0 {
-                return false;
-            }
-            let page = self.take(|cache| &mut cache.pages);
+            let page = (self.spare_pages() > 0).then(|| self.take(CacheKind::Page, device));
+            let Some(page) = page.flatten() else { return false };
             self.pins.add(&[page]);
             held.pages.pages.push(page);
         }
         true
     }
 
-    /// Takes from a pool that running sequences have not used up.
-    pub fn take(&mut self, pool: fn(&mut Self) -> &mut Pool) -> u32 {
-        loop {
-            if let Some(number) = pool(self).take() {
-                return number;
+    /// Takes the slot and the window pages for a span up to `end`, and returns the end that they allow.
+    pub fn reserve_span(&mut self, held: &mut Held, end: usize, device: &mut dyn Executor) -> usize {
+        if self.layout.recurrent && held.slot.is_none() {
+            held.slot = self.take(CacheKind::Slot, device);
+            if held.slot.is_none() {
+                return held.len;
             }
-            assert!(self.evict(), "running sequences hold more of the cache than they can need");
+        }
+        while self.layout.window.is_some() && !held.window_pages.covers(end) {
+            match self.take(CacheKind::WindowPage, device) {
+                Some(page) => held.window_pages.pages.push(page),
+                None => return held.window_pages.pages.len() * PAGE_TOKENS,
+            }
+        }
+        end
+    }
+
+    /// Takes a page or a slot, unless running sequences hold all that there are.
+    pub fn take(&mut self, kind: CacheKind, device: &mut dyn Executor) -> Option<u32> {
+        loop {
+            if let Some(number) = self.pool(kind).take() {
+                return Some(number);
+            }
+            if !self.grow(kind, device) && !self.evict(kind) {
+                return None;
+            }
         }
     }
 
-    /// Adds `tokens`, whose full pages are reserved, to the step, with logits for the last `outputs` of them.
-    pub fn add_span<'a>(
-        &mut self,
-        held: &mut Held,
-        tokens: &[u32],
-        outputs: usize,
-        step: &'a mut Step,
-    ) -> &'a mut Span {
-        let end = held.len + tokens.len();
-        while self.layout.window.is_some() && !held.window_pages.covers(end) {
-            held.window_pages.pages.push(self.take(|cache| &mut cache.window_pages));
+    /// Adds one free number to a pool, if its capacity and the device allow.
+    pub fn grow(&mut self, kind: CacheKind, device: &mut dyn Executor) -> bool {
+        let pool = self.pool(kind);
+        if pool.allocated() >= pool.limit() {
+            return false;
         }
-        if self.layout.recurrent && held.slot.is_none() {
-            held.slot = Some(self.take(|cache| &mut cache.slots));
+        match device.allocate(kind, pool.allocated() as u32) {
+            Ok(()) => {
+                pool.add();
+                true
+            }
+            Err(error) => {
+                pool.is_refused = true;
+                self.refusal = Some(error);
+                false
+            }
         }
-        let (tables, slot) = self.tables(held, end);
+    }
+
+    fn pool(&mut self, kind: CacheKind) -> &mut Pool {
+        match kind {
+            CacheKind::Page => &mut self.pages,
+            CacheKind::WindowPage => &mut self.window_pages,
+            CacheKind::Slot => &mut self.slots,
+        }
+    }
+
+    /// Adds `tokens`, whose pages and slot are reserved, to the step, with logits for the last `outputs` of them.
+    pub fn add_span<'a>(&self, held: &Held, tokens: &[u32], outputs: usize, step: &'a mut Step) -> &'a mut Span {
+        let (tables, slot) = self.tables(held, held.len + tokens.len());
         step.push(tokens, held.len, tables, slot, outputs)
     }
 
     /// The page tables and the slot for a span that ends there.
     pub fn tables<'a>(&self, held: &'a Held, end: usize) -> ([&'a [u32]; 2], u32) {
-        ([&held.pages.pages[..self.pages_for(end)], &held.window_pages.pages], held.slot.unwrap_or(0))
+        let window_pages = &held.window_pages.pages;
+        let window_pages = &window_pages[..window_pages.len().min(end.div_ceil(PAGE_TOKENS))];
+        ([&held.pages.pages[..self.pages_for(end)], window_pages], held.slot.unwrap_or(0))
     }
 
-    /// A new slot, which gets the state of this one before the next step.
-    pub fn copy_slot(&mut self, from: u32) -> u32 {
-        let to = self.take(|cache| &mut cache.slots);
+    /// Another slot, which gets the state of this one before the next step. No prefix may hold `from`, or it might be
+    /// evicted for its own copy.
+    pub fn copy_slot(&mut self, from: u32, device: &mut dyn Executor) -> Option<u32> {
+        let to = self.take(CacheKind::Slot, device)?;
+        // A copy into it that is still due has lost its purpose, unless a later one reads it.
+        if self.copies.iter().all(|&(source, _)| source != to) {
+            self.copies.retain(|&(_, target)| target != to);
+        }
         self.copies.push((from, to));
-        to
+        Some(to)
     }
 
     /// Keeps `len` tokens of some that ran and were not committed. `state` has the recurrent state after them, unless
@@ -131,8 +189,9 @@ impl Cache {
     pub fn give_back(&mut self, mut held: Held, tokens: Option<&[u32]>) {
         self.pins.remove(held.pages.held());
         held.pages.truncate(held.len, &mut self.pages);
+        held.window_pages.truncate(held.len, &mut self.window_pages);
         match tokens {
-            Some(tokens) if !self.renew(&tokens[..held.len], held.variant) => self.add_prefix(tokens, held),
+            Some(tokens) if !self.renew(&tokens[..held.len], &held.origin) => self.add_prefix(tokens, held),
             _ => self.release(held),
         }
     }

@@ -9,11 +9,8 @@ use crate::{
     skills::Skills,
     step::{Flight, Member},
 };
-use lowbeam_plan::{Backend, Capacity, Executor, Plan, Skill, Step};
+use lowbeam_plan::{Backend, CacheMemory, Capacity, Executor, Plan, Skill, Step};
 use std::sync::Arc;
-
-/// The most prefixes that are kept, for each place. It bounds the search for one, and the memory that they tie up.
-const PREFIXES_PER_PLACE: usize = 8;
 
 /// What the engine is doing, and has done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,7 +49,13 @@ pub struct Engine {
     pub(crate) capacity: Capacity,
     /// The most sequences that run at once.
     pub(crate) places: usize,
+    /// See [`Limits::interleaved_rows`].
+    pub(crate) interleaved_rows: usize,
+    /// The work that long prompts have earned and not yet done, while short requests run beside them.
+    pub(crate) long_prompt_credit: Option<isize>,
     pub(crate) cache: Cache,
+    /// What the cache's pages and slots cost.
+    pub(crate) memory: CacheMemory,
     pub(crate) skills: Skills,
     pub(crate) drafting: Drafting,
     /// See [`Limits::saves`].
@@ -69,7 +72,6 @@ pub struct Engine {
     pub(crate) in_flight: Vec<Member>,
     // Scratch space.
     pub(crate) sampler: Sampler,
-    pub(crate) readers: Vec<(usize, usize)>,
     pub(crate) shares: Vec<Share>,
     pub(crate) picks: Vec<u32>,
     pub(crate) steered: Vec<f32>,
@@ -90,10 +92,10 @@ impl Engine {
     pub fn with_drafting(executor: Box<dyn Executor>, layout: Layout, asked: Limits, mut drafting: Drafting) -> Self {
         let mut memory = executor.cache_memory();
         let skill_bytes = asked.skill_bytes.or(memory.room.map(|room| room / 8)).unwrap_or(usize::MAX);
-        memory.room = memory.room.map(|room| room - skill_bytes.min(room - room / 8));
         if let Some(Drafter::Model(model)) = &drafting.drafter {
             let own = model.memory();
-            (memory.page, memory.slot) = (memory.page + own.page, memory.slot + own.slot);
+            memory.page += own.page;
+            memory.slot += own.slot;
         }
         let limits = layout.fit(asked, memory);
         let capacity = layout.capacity(limits);
@@ -104,7 +106,10 @@ impl Engine {
             executor,
             capacity,
             places: limits.sequences,
-            cache: Cache::new(layout, capacity, PREFIXES_PER_PLACE * limits.sequences),
+            interleaved_rows: limits.interleaved_rows,
+            long_prompt_credit: None,
+            cache: Cache::new(layout, capacity, asked.max_prefixes()),
+            memory,
             skills: Skills::new(skill_bytes),
             drafting,
             saves: limits.saves,
@@ -116,7 +121,6 @@ impl Engine {
             flight: None,
             in_flight: Vec::new(),
             sampler: Sampler::default(),
-            readers: Vec::new(),
             shares: Vec::new(),
             picks: Vec::new(),
             steered: Vec::new(),
@@ -186,12 +190,16 @@ impl Engine {
         marks.retain(|_| self.cache.layout.forgets() && !request.transient);
         marks.iter_mut().for_each(|mark| *mark = page_start(request.prompt.len().min(*mark)));
         self.arrivals += 1;
-        self.sequences.push(Sequence { marks, ..Sequence::new(self.arrivals, request, client) });
+        let turn = self.sequences.iter().filter(|older| older.is_in_group(request.group)).count();
+        self.sequences.push(Sequence { marks, turn, ..Sequence::new(self.arrivals, request, client) });
     }
 
     pub(crate) fn end(&mut self, at: usize, outcome: Result<Ending>) {
         self.vacate(at, outcome.is_ok());
-        self.sequences.remove(at).client.end(outcome);
+        let ended = self.sequences.remove(at);
+        let younger = self.sequences[at..].iter_mut().filter(|younger| younger.is_in_group(ended.group));
+        younger.for_each(|younger| younger.turn -= 1);
+        ended.client.end(outcome);
     }
 
     /// Takes a sequence's place and its cache, which goes to the prefix cache if it is `sound`.

@@ -4,6 +4,7 @@
 //! [`Engine::add`] queues a [`Request`], and each [`Engine::step`] advances as many as there is room for, telling their
 //! [`Client`]s. The engine knows no text and no threads, and never waits but on the device.
 
+mod admission;
 mod cache;
 mod draft;
 mod engine;
@@ -15,6 +16,7 @@ mod request;
 mod row;
 mod sample;
 mod schedule;
+mod scope;
 mod sequence;
 mod skills;
 mod step;
@@ -26,6 +28,7 @@ pub use record::Record;
 pub use request::{Client, Ending, Interest, Request};
 pub use row::{is_finite, log_probabilities};
 pub use sample::{Sampler, Sampling};
+pub use scope::Scope;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -42,6 +45,13 @@ pub enum Error {
          check them with `lowbeam verify`, or download them again"
     )]
     NotFinite { position: usize },
+    #[error(
+        "out of memory: {tokens} tokens need {} MB of KV cache, but it has {} MB and cannot grow ({cause}); \
+         free some memory on the device, or send a shorter prompt",
+        needed.div_ceil(1_000_000),
+        available / 1_000_000
+    )]
+    OutOfMemory { tokens: usize, needed: usize, available: usize, cause: String },
     #[error("{0}")]
     Steering(String),
     #[error("the skill cannot be loaded: {0}")]

@@ -2,25 +2,39 @@
 
 use lowbeam_plan::PAGE_TOKENS;
 
-/// Hands out freed numbers before new ones, since a back end takes memory for each number that it meets.
+/// Numbers that the device has given memory to. It never takes that back, so freed numbers go out before new ones.
 pub(crate) struct Pool {
-    pub limit: usize,
+    /// The most numbers that it may come to have.
+    pub capacity: usize,
+    /// Whether the device has refused it more memory.
+    pub is_refused: bool,
     counts: Vec<u32>,
     free: Vec<u32>,
 }
 
 impl Pool {
-    pub fn new(limit: usize) -> Self {
-        Self { limit, counts: Vec::new(), free: Vec::new() }
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, is_refused: false, counts: Vec::new(), free: Vec::new() }
+    }
+
+    /// The numbers that it can count on.
+    pub fn limit(&self) -> usize {
+        if self.is_refused { self.allocated() } else { self.capacity }
+    }
+
+    /// The numbers that have memory, whether they are free or not.
+    pub fn allocated(&self) -> usize {
+        self.counts.len()
+    }
+
+    /// Adds the next number, which now has memory.
+    pub fn add(&mut self) {
+        self.free.push(self.counts.len() as u32);
+        self.counts.push(0);
     }
 
     pub fn take(&mut self) -> Option<u32> {
-        let number = self.free.pop().or_else(|| {
-            (self.counts.len() < self.limit).then(|| {
-                self.counts.push(0);
-                self.counts.len() as u32 - 1
-            })
-        })?;
+        let number = self.free.pop()?;
         self.retain(number);
         Some(number)
     }

@@ -1,6 +1,6 @@
 //! What is asked of the engine, and who hears the answer.
 
-use crate::{Error, Guesses, Result, Sampling};
+use crate::{Error, Guesses, Result, Sampling, Scope};
 use lowbeam_plan::Skill;
 use std::sync::Arc;
 
@@ -18,6 +18,10 @@ pub struct Request {
     pub boundaries: Vec<usize>,
     /// Leaves nothing in the prefix cache.
     pub transient: bool,
+    /// Whose cached prefixes it may use, and who may use its own.
+    pub scope: Scope,
+    /// Requests of one group, such as several answers to one prompt, get one share of the places and the memory.
+    pub group: Option<u64>,
     /// Of the engine's plan.
     pub skill: Option<Arc<Skill>>,
     pub guesses: Option<Guesses>,

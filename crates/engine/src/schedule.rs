@@ -1,32 +1,36 @@
-//! Who runs in the next step. Integers only: no device and no model.
+//! What each running sequence gets of the next step.
 //!
-//! Places and pages go to the oldest request first. When pages run out, the youngest gives its own to the prefix cache
-//! and waits again. The oldest can always go on, since the cache holds a whole context, so nobody starves.
+//! Every sequence that decodes gets its row. Prompts share the rest by cost, which grows with a token's position.
+//! Beside a short request, long prompts get about half of the time, however deep they are.
 
-use crate::{
-    Ending, Engine, Error, Interest,
-    prefix::{common, page_start},
-    sequence::Sequence,
-    step::Member,
-};
-use lowbeam_plan::{PAGE_TOKENS, PICKED};
+use crate::{Ending, Engine, Interest, sequence::Sequence, step::Member};
+use lowbeam_plan::{CacheKind, PAGE_TOKENS, PICKED};
 
 /// While others decode, a step has this fraction of its usual rows, so that prompts delay their tokens less.
 const MIXED_STEP_DIVISOR: usize = 4;
+/// A prompt is long if it costs more than so many full steps.
+const LONG_PROMPT_STEPS: usize = 2;
+/// The steps of decoding that earn a long prompt one chunk, at the start of a sequence.
+const STEPS_PER_CHUNK: usize = 4;
+/// A device that has refused memory is asked again after so many steps.
+const STEPS_BETWEEN_ALLOCATION_RETRIES: u64 = 256;
 
 /// What a sequence gets of the step that is being filled. Its guesses come on top.
-#[derive(Clone, Copy)]
 pub(crate) struct Share {
     at: usize,
     rows: usize,
     outputs: usize,
+    /// The slots for the recurrent state before each guess.
+    saves: Vec<u32>,
 }
 
-impl Sequence {
-    fn is_in_last_page(&self, context: usize) -> bool {
-        let end = self.prompt_len.saturating_add(self.max_tokens.saturating_sub(1)).min(context);
-        page_start(end - 1) < self.tokens.len()
-    }
+/// An amount of a step.
+#[derive(Clone, Copy, Default)]
+struct Load {
+    rows: usize,
+    outputs: usize,
+    /// In rows at the start of a sequence.
+    cost: usize,
 }
 
 impl Engine {
@@ -35,13 +39,21 @@ impl Engine {
         self.step.clear();
         self.members.clear();
         self.hear_clients();
-        // A sequence that has just lost its place may still have a token in flight.
-        if !self.make_room() {
-            while let Err((at, error)) = self.admit() {
-                self.end(at, Err(error));
-            }
+        if self.totals.steps.is_multiple_of(STEPS_BETWEEN_ALLOCATION_RETRIES) {
+            self.cache.forget_refusals();
         }
-        self.fill();
+        let preemptions = self.totals.preemptions;
+        self.make_room();
+        if self.totals.preemptions == preemptions {
+            self.admit();
+        }
+        let decoding = self.share_among_decoders();
+        self.share_among_prompts(decoding);
+
+        let mut shares = std::mem::take(&mut self.shares);
+        shares.sort_by_key(|share| self.sequences[share.at].skill_slot);
+        shares.drain(..).for_each(|share| self.add_span(share));
+        self.shares = shares;
     }
 
     fn hear_clients(&mut self) {
@@ -53,156 +65,150 @@ impl Engine {
         }
     }
 
-    /// Finds a page for each token that starts one, and says whether anybody was preempted for it.
-    fn make_room(&mut self) -> bool {
-        let before = self.totals.preemptions;
-        for at in 0..self.sequences.len() {
-            let len = self.sequences[at].len();
-            while self.sequences[at].pending(self.capacity.context) > 0
-                && !self.cache.reserve(&mut self.sequences[at].held, len)
-            {
-                let youngest = self.sequences.iter().rposition(|sequence| sequence.running);
-                self.preempt(self.idler().or(youngest).unwrap_or(at));
-            }
-        }
-        self.totals.preemptions > before
-    }
-
-    /// A sequence that has a place and makes no use of it.
-    fn idler(&self) -> Option<usize> {
-        self.sequences.iter().rposition(|sequence| sequence.running && sequence.paused)
-    }
-
-    fn preempt(&mut self, at: usize) {
-        self.vacate(at, true);
-        self.totals.preemptions += 1;
-    }
-
-    /// Gives places to those who wait, in order, each with the pages for all that it has to read. It stops at one
-    /// whose skill fails to load.
-    fn admit(&mut self) -> std::result::Result<(), (usize, Error)> {
-        let mut taken = self.sequences.iter().filter(|sequence| sequence.running).count();
-        for at in 0..self.sequences.len() {
-            if self.sequences[at].running || self.sequences[at].paused {
-                continue;
-            }
-            let found = loop {
-                if taken < self.places {
-                    let grown = self
-                        .sequences
-                        .iter()
-                        .filter(|own| own.running && own.is_in_last_page(self.capacity.context))
-                        .count();
-                    let found = self.cache.find(self.sequences[at].reusable(), self.sequences[at].variant());
-                    // A page is left over for each of the others that may need one, or the newcomer would soon be preempted.
-                    let needed =
-                        self.cache.cost(found, self.sequences[at].len()) + (taken - grown) * self.cache.pages_for(1);
-                    if needed <= self.cache.spare_pages() {
-                        let skill = self.sequences[at].skill.clone();
-                        let slot = skill.map_or(Ok(Some(0)), |skill| self.place_skill(&skill));
-                        if let Some(slot) = slot.map_err(|error| (at, error))? {
-                            self.sequences[at].skill_slot = slot;
-                            break found;
-                        }
-                    }
-                }
-                let Some(idler) = self.idler() else { return Ok(()) };
-                self.preempt(idler);
-                taken -= 1;
-            };
-            taken += 1;
-            if self.waits_for_prefix(at, found.len) {
-                continue;
-            }
-            let sequence = &mut self.sequences[at];
-            (sequence.running, sequence.held) = (true, self.cache.adopt(found, sequence.variant()));
-            self.cache.reserve(&mut sequence.held, sequence.tokens.len());
-            if self.cache.layout.forgets() && !sequence.transient {
-                // Two prompts have parted here, so a third is likely to.
-                sequence.marks.push(page_start(found.shared));
-            }
-            if !std::mem::replace(&mut sequence.started, true) {
-                self.totals.prompt_tokens += sequence.prompt_len as u64;
-                self.totals.cached_tokens += found.len as u64;
-                sequence.client.started(found.len);
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether an older sequence is about to compute more of this one's prompt than the cache has.
-    fn waits_for_prefix(&mut self, at: usize, cached: usize) -> bool {
-        let (older, rest) = self.sequences.split_at_mut(at);
-        let readers = older.iter_mut().filter(|other| other.pending(self.capacity.context) > 1 && !other.transient);
-        for reader in readers.filter(|other| other.variant() == rest[0].variant()) {
-            let shared = page_start(common(&reader.tokens, rest[0].reusable()));
-            if shared > cached.max(reader.held.len) {
-                if self.cache.layout.forgets() && !reader.marks.contains(&shared) {
-                    reader.marks.push(shared);
-                }
-                return true;
-            }
-        }
-        false
-    }
-
-    /// A row for each sequence that decodes, and for its guesses. Of the room left, the oldest prompt is sure of half; the
-    /// others go shortest first, so that a long prompt holds up neither streams nor short requests.
-    fn fill(&mut self) {
-        let (capacity, mut readers) = (self.capacity, std::mem::take(&mut self.readers));
+    /// A row for each sequence that decodes, and for as many of its guesses as there is room for.
+    fn share_among_decoders(&mut self) -> Load {
         let running = self.sequences.iter().filter(|sequence| sequence.running).count();
-        let mut spare = capacity.outputs.min(capacity.rows) - running;
-        spare = if self.cache.layout.recurrent { spare.min(self.saves) } else { spare };
-        let mut taken = [0; 2];
+        let mut spare = self.capacity.outputs.min(self.capacity.rows) - running;
+        if self.cache.layout.recurrent {
+            spare = spare.min(self.saves);
+        }
+        let mut taken = Load::default();
         for at in 0..self.sequences.len() {
-            match self.sequences[at].pending(capacity.context) {
-                0 => {}
-                1 => {
-                    let sequence = &mut self.sequences[at];
-                    let (len, guesses) = (sequence.tokens.len(), &mut sequence.draft.tokens);
-                    guesses.truncate(spare);
-                    while !guesses.is_empty() && !self.cache.reserve(&mut sequence.held, len + guesses.len()) {
-                        guesses.pop();
-                    }
-                    spare -= guesses.len();
-                    self.share(at, [capacity.rows, capacity.outputs], &mut taken);
-                }
-                pending => readers.push((pending, at)),
+            if self.sequences[at].pending(self.capacity.context) != 1 {
+                continue;
+            }
+            let saves = self.reserve_guesses(at, spare);
+            let guesses = self.sequences[at].draft.tokens.len();
+            let (rows, outputs) = self.sequences[at].next_span(1, 1);
+            spare -= guesses;
+            taken.rows += rows + guesses;
+            taken.outputs += outputs + guesses;
+            taken.cost += (rows + guesses) * self.cache.layout.row_cost(self.sequences[at].held.len);
+            self.shares.push(Share { at, rows, outputs, saves });
+        }
+        taken
+    }
+
+    /// Keeps those of a sequence's guesses, up to `most`, that it gets the memory for. Returns the slots for them.
+    fn reserve_guesses(&mut self, at: usize, most: usize) -> Vec<u32> {
+        let Sequence { tokens, held, draft, .. } = &mut self.sequences[at];
+        let device = self.executor.as_mut();
+        let mut saves = Vec::new();
+        let mut kept = 0;
+        while kept < draft.tokens.len().min(most) {
+            let end = tokens.len() + kept + 1;
+            if !self.cache.reserve(held, end, device) || self.cache.reserve_span(held, end, device) < end {
+                break;
+            }
+            if self.cache.layout.recurrent {
+                let Some(slot) = self.cache.take(CacheKind::Slot, device) else { break };
+                saves.push(slot);
+            }
+            kept += 1;
+        }
+        draft.tokens.truncate(kept);
+        saves
+    }
+
+    /// The first prompt in rank is sure of half of the room that is left. The others go cheapest first, so that a long
+    /// prompt holds up neither streams nor short requests.
+    fn share_among_prompts(&mut self, decoding: Load) {
+        let capacity = self.capacity;
+        let mut readers = self.readers_whose_turn_it_is(decoding);
+        let Some(first) = readers.iter().copied().min_by_key(|&at| self.sequences[at].rank()) else { return };
+        readers.retain(|&at| at != first);
+        readers.sort_by_key(|&at| self.remaining_cost(at));
+
+        let mixed = (capacity.rows / MIXED_STEP_DIVISOR).max(PAGE_TOKENS).max((2 * decoding.rows).next_power_of_two());
+        let rows = if decoding.rows > 0 { mixed.min(capacity.rows) } else { capacity.rows };
+        let room = Load { rows, outputs: capacity.outputs, cost: rows - decoding.rows };
+        let reserved = room.cost.div_ceil(2).min(self.remaining_cost(first));
+        let left_to_others = Load { rows: rows - reserved, outputs: room.outputs - 1, cost: room.cost - reserved };
+        let least_rows = match (self.places, decoding.rows) {
+            // Nobody else can come.
+            (1, _) => rows,
+            (_, 0) => MIXED_STEP_DIVISOR * self.least_chunk(),
+            _ => self.least_chunk(),
+        };
+
+        let mut taken = Load { cost: 0, ..decoding };
+        for at in readers.into_iter().chain([first]) {
+            let limit = if at == first { room } else { left_to_others };
+            let credit = self.long_prompt_credit.filter(|_| self.is_long(at));
+            // A step that will be full whatever its rows cost is shared out by rows.
+            let is_by_cost = least_rows < rows || credit.is_some();
+            let row_cost = if is_by_cost { self.cache.layout.row_cost(self.sequences[at].held.len) } else { 1 };
+            let mut cost = limit.cost.saturating_sub(taken.cost);
+            if let Some(credit) = credit {
+                cost = cost.min(credit.max(0) as usize);
+            }
+            let wanted = (cost / row_cost).max(if at == first { least_rows } else { 0 });
+            let wanted = wanted.min(limit.rows.saturating_sub(taken.rows));
+            let (rows, outputs) = self.share(at, wanted, limit.outputs.saturating_sub(taken.outputs));
+            taken.rows += rows;
+            taken.outputs += outputs;
+            taken.cost += rows * row_cost;
+            if let Some(credit) = credit {
+                self.long_prompt_credit = Some(credit - (rows * row_cost) as isize);
             }
         }
-        if let Some(((pending, oldest), others)) = readers.split_first_mut() {
-            let decoding = taken[0];
-            let mixed = (capacity.rows / MIXED_STEP_DIVISOR).max(PAGE_TOKENS).max((2 * decoding).next_power_of_two());
-            let rows = if decoding > 0 { mixed.min(capacity.rows) } else { capacity.rows };
-            let reserved = (rows - decoding).div_ceil(2).min(*pending);
-            others.sort_unstable();
-            others.iter().for_each(|&(_, at)| self.share(at, [rows - reserved, capacity.outputs - 1], &mut taken));
-            self.share(*oldest, [rows, capacity.outputs], &mut taken);
-        }
-        readers.clear();
-        self.readers = readers;
-
-        let mut shares = std::mem::take(&mut self.shares);
-        shares.sort_by_key(|share| self.sequences[share.at].skill_slot);
-        shares.drain(..).for_each(|share| self.add_span(share));
-        self.shares = shares;
     }
 
-    /// Gives a sequence as much as keeps what is `taken` within so many rows and outputs.
-    fn share(&mut self, at: usize, [rows, outputs]: [usize; 2], taken: &mut [usize; 2]) {
-        let (own, guesses) = (&self.sequences[at], self.sequences[at].draft.tokens.len());
-        let (rows, outputs) = own.next_span(rows - taken[0], outputs - taken[1]);
+    /// The sequences that have a prompt to read. While a short request runs, long prompts earn about as much work in each
+    /// step as decoding takes, and sit out until that pays for a chunk that is efficient.
+    fn readers_whose_turn_it_is(&mut self, decoding: Load) -> Vec<usize> {
+        let pending = |at: usize| self.sequences[at].pending(self.capacity.context);
+        let mut readers: Vec<usize> = (0..self.sequences.len()).filter(|&at| pending(at) > 1).collect();
+        let has_short = (0..self.sequences.len()).any(|at| pending(at) > 0 && !self.is_long(at));
+        let long_depths = readers.iter().filter(|&&at| self.is_long(at)).map(|&at| self.sequences[at].held.len);
+        let Some(depth) = long_depths.max().filter(|_| has_short) else {
+            self.long_prompt_credit = None;
+            return readers;
+        };
+        let price = (self.least_chunk() * self.cache.layout.row_cost(depth)) as isize;
+        let earned = (self.interleaved_rows + decoding.cost) as isize;
+        let credit = self.long_prompt_credit.unwrap_or(0).min(price) + earned;
+        self.long_prompt_credit = Some(credit);
+        readers.retain(|&at| credit >= price || !self.is_long(at));
+        readers
+    }
+
+    /// The fewest rows of a prompt that are worth a step.
+    fn least_chunk(&self) -> usize {
+        (STEPS_PER_CHUNK * self.interleaved_rows).min(self.capacity.rows)
+    }
+
+    /// Whether the part of its prompt that was not cached is so much work that a wait for others adds little to it.
+    fn is_long(&self, at: usize) -> bool {
+        let Sequence { prompt_len, cached, .. } = self.sequences[at];
+        let cached = cached.unwrap_or(0);
+        (prompt_len - cached) * self.cache.layout.row_cost(cached.midpoint(prompt_len))
+            > LONG_PROMPT_STEPS * self.capacity.rows
+    }
+
+    /// About what the rest of a prompt costs.
+    fn remaining_cost(&self, at: usize) -> usize {
+        let sequence = &self.sequences[at];
+        let pending = sequence.pending(self.capacity.context);
+        pending * self.cache.layout.row_cost(sequence.held.len + pending / 2)
+    }
+
+    /// Gives a prompt at most so many rows and outputs, and returns what it got.
+    fn share(&mut self, at: usize, rows: usize, outputs: usize) -> (usize, usize) {
+        let sequence = &mut self.sequences[at];
+        let start = sequence.held.len;
+        let end = start + sequence.next_span(rows, outputs).0;
+        let end = self.cache.reserve_span(&mut sequence.held, end, self.executor.as_mut());
+        let (rows, outputs) = sequence.next_span(end - start, outputs);
         if rows > 0 {
-            self.shares.push(Share { at, rows, outputs });
-            *taken = [taken[0] + rows + guesses, taken[1] + outputs + guesses];
+            self.shares.push(Share { at, rows, outputs, saves: Vec::new() });
         }
+        (rows, outputs)
     }
 
-    fn add_span(&mut self, Share { at, rows, outputs }: Share) {
+    fn add_span(&mut self, Share { at, rows, outputs, saves }: Share) {
         let Sequence { id, tokens, held, output, draft, skill_slot, .. } = &mut self.sequences[at];
         let (start, first, guesses) = (held.len, self.step.outputs.len(), draft.tokens.len());
-        let saved = if self.cache.layout.recurrent { guesses } else { 0 };
-        let saves: Vec<u32> = (0..saved).map(|_| self.cache.take(|cache| &mut cache.slots)).collect();
         let (first_row, known) = (self.step.tokens.len(), tokens.len());
         tokens.extend(output.map(|output| PICKED | output).iter().chain(&draft.tokens));
         self.cache.add_span(held, &tokens[start..start + rows + guesses], outputs + guesses, &mut self.step).skill =

@@ -1,12 +1,23 @@
 //! A request, and how far it has come.
 
-use crate::{Client, Ending, Request, Sampling, cache::Held, draft::Draft};
+use crate::{Client, Ending, Request, Sampling, cache::Held, draft::Draft, scope::Origin};
 use lowbeam_plan::Skill;
 use std::sync::Arc;
+
+/// The order in which sequences get places and memory, lowest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    pub turn: usize,
+    pub id: u64,
+}
 
 pub(crate) struct Sequence {
     /// Ascending in the order of arrival.
     pub id: u64,
+    pub group: Option<u64>,
+    /// The older sequences of its group that have not ended.
+    pub turn: usize,
+    pub origin: Origin,
     pub client: Box<dyn Client>,
     /// The prompt, then the picked tokens.
     pub tokens: Vec<u32>,
@@ -19,12 +30,12 @@ pub(crate) struct Sequence {
     pub on_host: bool,
     pub steered: bool,
     pub transient: bool,
-    /// Starts of pages, at which a model that forgets leaves a snapshot in the prefix cache.
+    /// Starts of pages, at which a model that forgets leaves a checkpoint in the prefix cache.
     pub marks: Vec<usize>,
     /// Whether it has a place. Without one it holds nothing.
     pub running: bool,
-    /// Whether it has ever had one.
-    pub started: bool,
+    /// The tokens of its prompt that were in the cache when it first got one.
+    pub cached: Option<usize>,
     pub paused: bool,
     /// The cache of its first `held.len` tokens, counting those of steps that are only submitted.
     pub held: Held,
@@ -38,10 +49,12 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     pub fn new(id: u64, request: Request, client: Box<dyn Client>) -> Self {
-        let Request { prompt, max_tokens, sampling, logits_from, steered, boundaries: _, transient, skill, guesses } =
-            request;
+        let Request { prompt, max_tokens, sampling, logits_from, steered, transient, skill, guesses, .. } = request;
         Self {
             id,
+            group: request.group,
+            turn: 0,
+            origin: Origin { skill: skill.as_ref().map_or(0, |skill| skill.id()), scope: request.scope },
             client,
             prompt_len: prompt.len(),
             tokens: prompt,
@@ -53,7 +66,7 @@ impl Sequence {
             transient,
             marks: Vec::new(),
             running: false,
-            started: false,
+            cached: None,
             paused: false,
             held: Held::default(),
             output: None,
@@ -68,9 +81,12 @@ impl Sequence {
         self.tokens.len() + usize::from(self.output.is_some())
     }
 
-    /// What tells its cache from that of the same tokens under another skill.
-    pub fn variant(&self) -> u64 {
-        self.skill.as_ref().map_or(0, |skill| skill.id())
+    pub fn rank(&self) -> Rank {
+        Rank { turn: self.turn, id: self.id }
+    }
+
+    pub fn is_in_group(&self, group: Option<u64>) -> bool {
+        group.is_some() && self.group == group
     }
 
     /// The tokens that the next steps can run.

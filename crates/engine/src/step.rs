@@ -37,9 +37,13 @@ impl Engine {
     ///
     /// Logits that are not finite fail their own request alone. A failure of the device fails all that are running.
     pub fn step(&mut self) -> bool {
+        let before = (self.totals.preemptions, self.sequences.len());
         self.schedule();
+        // Whoever has lost a place, or has waited for one that is free now, gets a chance in the next step.
+        let has_changed = (self.totals.preemptions, self.sequences.len()) != before
+            && self.sequences.iter().any(|sequence| !sequence.paused);
         let launched = (!self.members.is_empty()).then(|| self.launch());
-        let busy = launched.is_some() || self.flight.is_some();
+        let busy = launched.is_some() || self.flight.is_some() || has_changed;
         let landed = self.land().and_then(|()| self.skills.sweep(self.executor.as_mut()));
         let outcome = match launched {
             Some(launched) => landed.and(launched).and_then(|flight| self.take_off(flight)),
@@ -73,7 +77,7 @@ impl Engine {
             let reading = end - held.len > 1 && !*transient;
             self.cache.commit(held, end);
             if if self.cache.layout.forgets() { marks.contains(&end) && end <= tokens.len() } else { reading } {
-                self.cache.publish(tokens, held);
+                self.cache.publish(tokens, held, self.executor.as_mut());
             }
         }
         let drafts =

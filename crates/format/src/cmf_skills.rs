@@ -80,6 +80,7 @@ impl Checkpoint {
 
     /// Opens a file whose skills are to change. Others who do that wait until the lock is dropped.
     pub fn lock(path: &Path) -> Result<(Checkpoint, File)> {
+        crate::partial::check_outside_hub_cache(path).map_err(|error| Fault(error.to_string())).in_file(path)?;
         let path = &path.canonicalize().in_file(path)?;
         let stamp = |found: std::fs::Metadata| (found.len(), found.modified().ok(), found.created().ok());
         loop {
@@ -128,7 +129,6 @@ impl Checkpoint {
         let tokenizer =
             if let Some(Vocabulary::Json(text)) = &self.text.vocabulary { text.as_bytes().into() } else { Vec::new() };
         let mut writer = CmfWriter::with_header(&path, header, tokenizer, tensors.iter().map(Tensor::name))?;
-        writer.copy_permissions().in_file(&path)?;
         tensors.iter().try_for_each(|tensor| writer.add(tensor))?;
         // Windows does not replace a file that is mapped.
         drop((self, tensors));

@@ -2,6 +2,7 @@
 //!
 //! The first three hold hashes, so they are written last, into room that was left for them.
 
+use crate::PartialFile;
 use crate::{
     Fault, InFile, Result, TextAssets, Vocabulary,
     cmf::{DTYPES, SKILL_FILE, names_a_base},
@@ -13,7 +14,6 @@ use std::{
     io::{self, BufWriter, Read, Seek, Write},
     path::{Path, PathBuf},
 };
-use tempfile::NamedTempFile;
 
 const ENVELOPE: usize = 128;
 const RECORD: usize = 56;
@@ -34,7 +34,7 @@ pub struct CmfHeader<'a> {
 
 /// A file under a temporary name, which is removed unless [`finish`](Self::finish) succeeds.
 pub struct CmfWriter {
-    file: BufWriter<NamedTempFile>,
+    file: BufWriter<PartialFile>,
     path: PathBuf,
     header: Vec<u8>,
     tokenizer: Vec<u8>,
@@ -96,11 +96,6 @@ impl CmfWriter {
         (payload_len as u64).next_multiple_of(PAGE)
     }
 
-    /// From the file that it is to replace.
-    pub(crate) fn copy_permissions(&self) -> io::Result<()> {
-        self.file.get_ref().as_file().set_permissions(self.path.metadata()?.permissions())
-    }
-
     pub fn add(&mut self, tensor: &Tensor) -> Result<()> {
         self.add_record(tensor).in_file(&self.path)
     }
@@ -115,9 +110,7 @@ impl CmfWriter {
                 self.file.write_all(&self.tokenizer)?;
                 self.file.rewind()?;
                 self.file.write_all(&front)?;
-                let file = self.file.into_inner()?;
-                file.as_file().sync_all()?;
-                file.persist(&self.path)?;
+                self.file.into_inner()?.finish()?;
                 Ok(size)
             };
             write().map_err(unwritable)
@@ -206,18 +199,11 @@ impl CmfHeader<'_> {
     }
 }
 
-/// A new file beside `path`, with the permissions of any new file.
-fn temporary(path: &Path) -> Result<NamedTempFile, Fault> {
-    let names_a_file = path.file_name().is_some() && !path.to_string_lossy().ends_with(std::path::is_separator);
-    let replaceable = path.metadata().ok().is_none_or(|found| found.is_file());
-    ensure!(names_a_file && replaceable, "this is not a regular file; give the name of the file to write");
-    let mut builder = tempfile::Builder::new();
-    builder.prefix("lowbeam-").suffix(".partial");
-    #[cfg(unix)]
-    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    ensure!(folder.is_dir(), "its folder does not exist; create it first");
-    builder.tempfile_in(folder).map_err(unwritable)
+fn temporary(path: &Path) -> Result<PartialFile, Fault> {
+    PartialFile::create(path).map_err(|error| match error.kind() {
+        io::ErrorKind::Other => Fault(error.to_string()),
+        _ => unwritable(error),
+    })
 }
 
 fn unwritable(error: io::Error) -> Fault {

@@ -2,6 +2,7 @@
 //!
 //! Files are untrusted. Every count and offset is checked against the file's size before anything is allocated for it.
 
+mod base_name;
 mod cmf;
 mod cmf_skills;
 mod cmf_writer;
@@ -12,6 +13,7 @@ mod hash;
 mod hugging_face;
 mod json;
 mod mapped;
+mod partial;
 mod parts;
 mod reader;
 mod safetensors;
@@ -22,6 +24,7 @@ pub use cmf_skills::Lineage;
 pub use cmf_writer::{CmfHeader, CmfWriter};
 pub use error::{Error, Result};
 pub use hash::hash64;
+pub use partial::PartialFile;
 pub use text::{GgufVocabulary, SamplingDefaults, TextAssets, Vocabulary};
 
 use error::{Fault, InFile, damaged, ensure};
@@ -85,6 +88,22 @@ impl Checkpoint {
             Format::Gguf => gguf::open(path),
             Format::Cmf => cmf::open(path),
         }
+    }
+
+    /// Whether `path` is one of its files, under any name. In a Hugging Face folder, that includes all its configuration
+    /// and its tokenizer.
+    pub fn has_file(&self, path: &Path) -> bool {
+        let Ok(target) = path.canonicalize() else { return false };
+        let mut files = self.files.clone();
+        if let Some(first) = self.files.first().filter(|_| self.format == Format::HuggingFace) {
+            let folders = [".", "additional_chat_templates"].map(|name| first.with_file_name(name));
+            let entries = folders.iter().filter_map(|folder| folder.read_dir().ok()).flatten().flatten();
+            let is_read = |file: &PathBuf| {
+                ["json", "jinja", "txt", "model"].iter().any(|known| file.extension() == Some(known.as_ref()))
+            };
+            files.extend(entries.map(|entry| entry.path()).filter(is_read));
+        }
+        files.iter().any(|file| file.canonicalize().is_ok_and(|file| file == target))
     }
 
     /// Whether it is a standalone CMF skill, which opens (for `info` and `verify`) but is no model.

@@ -45,7 +45,10 @@ pub struct GgufVocabulary {
     pub add_space_prefix: Option<bool>,
 }
 
-/// The model's own recommendations. `do_sample: false` is a temperature of 0.
+/// What transformers samples with where a model gives no `top_k`.
+const TRANSFORMERS_TOP_K: usize = 50;
+
+/// The model's own recommendations. `do_sample: false` is a temperature of 0, and `true` brings transformers' defaults.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SamplingDefaults {
     pub temperature: Option<f32>,
@@ -97,10 +100,14 @@ impl SamplingDefaults {
     pub(crate) fn read(object: &Value, rename: impl Fn(&str) -> String) -> Result<Self, Fault> {
         let number = |key| json::field(object, &rename(key), "a number", |value| Some(value.as_f64()? as f32));
         let sample = json::field(object, &rename("do_sample"), "true or false", Value::as_bool)?;
+        let is_sampled = sample == Some(true);
         Ok(SamplingDefaults {
-            temperature: if sample == Some(false) { Some(0.0) } else { number("temperature")? },
+            temperature: match sample {
+                Some(false) => Some(0.0),
+                _ => number("temperature")?.or(is_sampled.then_some(1.0)),
+            },
             // Both 0 and −1 turn it off.
-            top_k: number("top_k")?.map(|k| k as usize),
+            top_k: number("top_k")?.map(|k| k as usize).or(is_sampled.then_some(TRANSFORMERS_TOP_K)),
             top_p: number("top_p")?,
             min_p: number("min_p")?,
             repetition_penalty: number("repetition_penalty")?,

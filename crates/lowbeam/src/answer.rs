@@ -2,6 +2,7 @@
 
 use crate::{
     Cancel, Error, ErrorKind, Finish, GenerateOptions, Model, Part, Result, Token, error::OrKind, mailbox::Sender,
+    repetition::LoopDetector,
 };
 use lowbeam_engine::{Client, Ending, Interest, log_probabilities};
 use lowbeam_text::{Form, Piece, Reader, Tokenizer};
@@ -25,6 +26,8 @@ pub(crate) struct Answer {
     biases: Vec<(u32, f32)>,
     /// The prompt's tokens that have yet to get their log-probabilities, and how many likelier ones to list for each.
     unscored: Option<(vec::IntoIter<u32>, usize)>,
+    /// Only for an answer that nothing else would end before the context does.
+    loops: Option<LoopDetector>,
     /// Why it wanted no more tokens.
     stop: Option<Result<Finish>>,
 }
@@ -61,6 +64,7 @@ impl Answer {
             cancel: options.cancel.clone(),
             logprobs: options.logprobs,
             biases: options.biases(model.0.layout.logits)?,
+            loops: (options.max_tokens.is_none() && constraint.is_none() && !options.ignore_eos).then(Default::default),
             stop: None,
         })
     }
@@ -135,6 +139,9 @@ impl Client for Answer {
         let (logprob, top) = logits.zip(self.logprobs).map(|(row, top)| log_probabilities(row, id, top)).unzip();
         let token = News::Part(Part::Token(Token { id, logprob, top: top.unwrap_or_default() }));
         let pieces = self.read(id);
+        if self.loops.as_mut().is_some_and(|loops| loops.push(id)) {
+            self.stop.get_or_insert(Ok(Finish::Repetition));
+        }
         self.news.send([token].into_iter().chain(pieces.into_iter().map(news_of)));
         self.stop.is_none()
     }

@@ -262,15 +262,22 @@ impl ModelBuilder {
         let sequences = self.sequences.unwrap_or(DEFAULT_SEQUENCES);
         let saves = MAX_DRAFT * sequences.min(2);
         let (cache_tokens, skill_bytes, layout) = (self.cache_tokens, self.skill_memory, Layout::of(plan));
-        let limits =
-            |rows| Limits { context, sequences, rows: self.chunk.unwrap_or(rows), cache_tokens, saves, skill_bytes };
+        let least_context = self.context.unwrap_or(context.min(USUAL_CACHE_TOKENS));
+        let limits = |rows| Limits {
+            least_context,
+            cache_tokens,
+            saves,
+            skill_bytes,
+            ..Limits::new(context, sequences, self.chunk.unwrap_or(rows))
+        };
         let first = devices.first();
         let reserved =
             small_plan.iter().flat_map(Plan::held_weights).map(|(_, matrix)| first.weight_bytes(matrix)).sum();
-        let needs = [cache_tokens.or(self.context).unwrap_or(context.min(USUAL_CACHE_TOKENS)), reserved];
+        let needs = [cache_tokens.unwrap_or(least_context), reserved];
         let backend = devices.place(plan, |rows| layout.capacity(limits(rows)), needs)?;
         notes.splice(0..0, devices.notes);
-        let (limits, small_rows) = (limits(backend.preferred_rows()), limits(first.preferred_rows()).rows);
+        let small_rows = limits(first.preferred_rows()).rows;
+        let limits = Limits { interleaved_rows: backend.interleaved_rows(), ..limits(backend.preferred_rows()) };
         let mut drafting = self.draft.costs(backend.as_ref(), plan, small_plan.as_ref())?;
         let start = || {
             drafting.drafter = plan.draft_head().map(|_| Drafter::Head);
@@ -278,6 +285,7 @@ impl ModelBuilder {
                 let limits = Limits {
                     context: context.min(plan.table_rows(Index::Position).unwrap_or(context)),
                     saves: 0,
+                    checkpoints: sequences + 2,
                     rows: small_rows,
                     ..limits
                 };

@@ -1,7 +1,7 @@
 //! What a model is asked to reply to.
 
-use crate::{Message, Prompt, Result, Tokenizer};
-use lowbeam_text::Tools;
+use crate::{Message, Tokenizer};
+use lowbeam_text::{Deadline, Tools};
 use serde_json::{Map, Value};
 
 /// Messages, and all else that goes into the chat template. See [`Model::reply`](crate::Model::reply).
@@ -97,11 +97,26 @@ impl Conversation {
 
     /// Where later prompts will likely part from this one: at the start of the last message's text, if they ask
     /// something else, and at its end, since the next turn may render the answer otherwise than it was generated.
-    pub(crate) fn boundaries(&self, tokenizer: &Tokenizer, prompt: &[u32]) -> Vec<usize> {
+    pub(crate) fn boundaries(&self, tokenizer: &Tokenizer, prompt: &[u32], deadline: &Deadline) -> Vec<usize> {
         let mut blank = self.clone();
         blank.messages.last_mut().into_iter().for_each(|last| last.0["content"] = "".into());
-        let shared =
-            |other: Result<(Prompt, _)>| Some(other.ok()?.0.ids.iter().zip(prompt).take_while(|(a, b)| a == b).count());
-        [&blank, self].into_iter().filter_map(|other| shared(tokenizer.render_with(other, false))).collect()
+        [&blank, self].into_iter().filter_map(|other| other.shared_with(tokenizer, prompt, deadline)).collect()
+    }
+
+    /// The first tokens of its prompt that come from the system prompt and the tools alone.
+    pub(crate) fn preamble(&self, tokenizer: &Tokenizer, prompt: &[u32], deadline: &Deadline) -> usize {
+        let is_system = |message: &&Message| message.0["role"] == "system" || message.0["role"] == "developer";
+        let system = self.messages.iter().take_while(is_system).cloned();
+        // No text begins as this noncharacter does, so the two prompts part where the user's words begin.
+        let messages = system.chain([Message::user("\u{fdef}")]).collect();
+        let opening =
+            Self { messages, variables: self.variables.clone(), tools: self.tools.clone(), ..Self::default() };
+        opening.shared_with(tokenizer, prompt, deadline).unwrap_or(0)
+    }
+
+    /// How many of the first tokens of its rendering another prompt has.
+    fn shared_with(&self, tokenizer: &Tokenizer, prompt: &[u32], deadline: &Deadline) -> Option<usize> {
+        let (own, _) = tokenizer.render_with(self, false, deadline).ok()?;
+        Some(own.ids.iter().zip(prompt).take_while(|(a, b)| a == b).count())
     }
 }

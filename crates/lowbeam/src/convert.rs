@@ -1,6 +1,11 @@
 //! Converting a model to a quantised CMF file.
 
-use crate::{Cancel, Codec, Error, ErrorKind, ModelFiles, Progress, Result, builder::ProgressFn, error::OrKind};
+use crate::{
+    Cancel, Codec, Error, ErrorKind, ModelFiles, Progress, Result,
+    builder::ProgressFn,
+    error::OrKind,
+    output::{check_apart, check_name},
+};
 use lowbeam_format::CmfWriter;
 use lowbeam_quantize::Calibration;
 use serde::Serialize;
@@ -101,7 +106,8 @@ impl Converter {
         self
     }
 
-    /// The most tokens to calibrate on: 16,384 by default, from 512 to 1,048,576.
+    /// The most tokens to calibrate on: from 512 to 1,048,576. By default, 3 for each column of the widest matrix, and at
+    /// least 16,384.
     pub fn calibration_tokens(mut self, tokens: usize) -> Self {
         self.options.calibration_tokens = Some(tokens);
         self
@@ -134,9 +140,13 @@ impl Converter {
     pub fn prepare(self, source: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<Conversion> {
         let output = output.as_ref().to_owned();
         self.options.check().map_err(failure)?;
+        // A file that exists may be the model itself, which is the greater mistake.
+        if !output.exists() {
+            check_name(&output)?;
+        }
         CmfWriter::check(&output).or_kind(ErrorKind::Output)?;
         let files = ModelFiles::open_with_progress(source, self.progress.unwrap_or(Box::new(|_| {})))?;
-        check_apart(&files.checkpoint, &output)?;
+        check_apart(&files.checkpoint, &output).and_then(|()| check_name(&output))?;
         let inner = lowbeam_quantize::Conversion::new(&files.checkpoint, self.options).map_err(failure)?;
         Ok(Conversion { inner, output, cancel: self.cancel })
     }
@@ -174,15 +184,6 @@ impl Conversion {
         let bits_per_weight = 8.0 * total(|tensor| tensor.bytes) / total(|tensor| tensor.weights);
         Ok(Converted { bytes: report.bytes, bits_per_weight, tensors })
     }
-}
-
-pub(crate) fn check_apart(source: &lowbeam_format::Checkpoint, output: &Path) -> Result<()> {
-    let target = output.canonicalize().ok();
-    if target.is_some() && source.files.iter().any(|file| file.canonicalize().ok() == target) {
-        let message = format!("{} is the model itself; write to another file", output.display());
-        return Err(Error::new(ErrorKind::InvalidOption, message));
-    }
-    Ok(())
 }
 
 pub(crate) fn failure(error: lowbeam_quantize::Error) -> Error {

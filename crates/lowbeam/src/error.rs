@@ -45,6 +45,8 @@ pub enum ErrorKind {
     ContextExceeded,
     /// The [queue](crate::ModelBuilder::queue) of generations is full.
     Busy,
+    /// The device has too little free memory for this generation, even with no other beside it.
+    OutOfMemory,
 }
 
 impl Error {
@@ -76,6 +78,7 @@ impl Error {
             PromptTooLong { .. } => ErrorKind::ContextExceeded,
             Sampling { .. } => ErrorKind::InvalidOption,
             NotFinite { .. } | Skill(_) => ErrorKind::Model,
+            OutOfMemory { .. } => ErrorKind::OutOfMemory,
             Backend(_) => ErrorKind::Device,
         };
         let overflow = match error {

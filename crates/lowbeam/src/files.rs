@@ -91,6 +91,11 @@ impl ModelFiles {
         Ok(Self { checkpoint: Checkpoint::open(&path).or_kind(ErrorKind::Model)?, path })
     }
 
+    /// Whether `path` is one of the model's files, under any name, and so must not be overwritten.
+    pub fn has_file(&self, path: impl AsRef<Path>) -> bool {
+        self.checkpoint.has_file(path.as_ref())
+    }
+
     /// Builds the tokenizer, with the chat template.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         Tokenizer::new(&self.checkpoint.text)

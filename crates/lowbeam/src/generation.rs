@@ -5,7 +5,7 @@ use crate::{
     answer::{Answer, News},
     mailbox::{Receiver, block_on, mailbox},
 };
-use lowbeam_engine::Request;
+use lowbeam_engine::{Request, Scope};
 use lowbeam_text::Form;
 use std::{
     fmt,
@@ -24,6 +24,8 @@ pub enum Finish {
     MaxTokens,
     /// The context is full.
     ContextFull,
+    /// It had no limit of tokens, and repeated one cycle for hundreds of them.
+    Repetition,
     /// Its [`Cancel`] flag was set.
     Cancelled,
     /// The iterator returned an error.
@@ -92,7 +94,9 @@ impl Generation<'_> {
         let unenforced_keywords = answer.unenforced_keywords();
         let steered = answer.is_steered();
         let logits_from = options.prompt_logprobs.map(|_| 0);
-        let request = Request { sampling, max_tokens, steered, logits_from, skill: model.applied(), ..request };
+        let scope = Scope { salt: options.cache_salt.clone(), end_user: options.end_user.clone(), ..request.scope };
+        let (skill, group) = (model.applied(), options.group);
+        let request = Request { sampling, max_tokens, steered, logits_from, skill, scope, group, ..request };
         model.0.worker.add(request, answer);
         Ok(Self {
             news: Some(news),

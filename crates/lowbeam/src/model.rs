@@ -52,11 +52,14 @@ impl Model {
     /// Answers the last message of a conversation, through the chat template.
     pub fn reply(&self, conversation: &Conversation, options: &GenerateOptions) -> Result<Generation<'static>> {
         let tokenizer = self.tokenizer()?;
-        let (prompt, form) = tokenizer.render_with(conversation, true)?;
+        let deadline = options.deadline();
+        let (prompt, form) = tokenizer.render_with(conversation, true, &deadline)?;
         let mut request = Request { prompt: prompt.ids, ..Request::default() };
+        self.check(&request)?;
+        request.scope.public_tokens = conversation.preamble(tokenizer, &request.prompt, &deadline);
         if self.0.layout.forgets() {
-            self.check(&request)?;
-            request.boundaries = conversation.boundaries(tokenizer, &request.prompt);
+            request.boundaries = conversation.boundaries(tokenizer, &request.prompt, &deadline);
+            request.boundaries.push(request.scope.public_tokens);
         }
         Generation::start(self, request, form, options)
     }
@@ -69,7 +72,8 @@ impl Model {
     /// Continues a prompt of token ids. With no tokenizer there is no text, and no end-of-text token either:
     /// read [`Generation::tokens`].
     pub fn complete_ids(&self, prompt: &[u32], options: &GenerateOptions) -> Result<Generation<'static>> {
-        Generation::start(self, Request { prompt: prompt.to_vec(), ..Request::default() }, Form::default(), options)
+        let request = Request { prompt: prompt.to_vec(), ..Request::default() };
+        Generation::start(self, request, Form::raw(options.deadline()), options)
     }
 
     /// The logits at each position of `ids` from `first` on. They are computed as they are taken, some rows at a time.

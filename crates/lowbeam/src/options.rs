@@ -3,20 +3,35 @@
 use crate::{Constraint, Error, ErrorKind, Result};
 use lowbeam_engine::Sampling;
 use lowbeam_format::SamplingDefaults;
+use lowbeam_text::Deadline;
 use std::collections::BTreeMap;
 use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering},
 };
+use std::time::Duration;
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_LOGPROBS: usize = 20;
 const MAX_BIASES: usize = 4096;
 const MAX_BIAS: f32 = 100.0;
+const MAX_PREPARATION: Duration = Duration::from_secs(10);
 
-/// The settings of one answer. What is not set comes from the model's own recommendations; a model that has none
-/// answers greedily. Penalties apply first, then the temperature, top-k, top-p and min-p, as in transformers.
+/// llama.cpp's. Small models loop when they are greedy, and ramble when nothing cuts off their unlikely tokens.
+const USUAL_SAMPLING: SamplingDefaults = SamplingDefaults {
+    temperature: Some(0.8),
+    top_k: Some(40),
+    top_p: Some(0.95),
+    min_p: Some(0.05),
+    repetition_penalty: None,
+    presence_penalty: None,
+    frequency_penalty: None,
+};
+
+/// The settings of one answer. What is not set comes from the model's own recommendations; if neither gives any
+/// sampling setting, those of llama.cpp apply: a temperature of 0.8, top-k 40, top-p 0.95 and min-p 0.05. Penalties apply
+/// first, then the temperature, top-k, top-p and min-p, as in transformers.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct GenerateOptions {
@@ -30,11 +45,17 @@ pub struct GenerateOptions {
     pub(crate) prompt_logprobs: Option<usize>,
     pub(crate) constraint: Option<Constraint>,
     biases: BTreeMap<u32, f32>,
+    pub(crate) cache_salt: Option<Arc<str>>,
+    pub(crate) end_user: Option<Arc<str>>,
+    pub(crate) group: Option<u64>,
 }
 
 /// Stops generations from any thread. Clones share one flag, which stays set.
 #[derive(Clone, Debug, Default)]
-pub struct Cancel(Arc<AtomicBool>);
+pub struct Cancel {
+    flag: Arc<AtomicBool>,
+    parent: Option<Arc<Cancel>>,
+}
 
 impl Cancel {
     /// A flag that is not set.
@@ -42,14 +63,19 @@ impl Cancel {
         Self::default()
     }
 
+    /// A flag that counts as set when this one is, and that can also be set by itself.
+    pub fn child(&self) -> Self {
+        Self { flag: Arc::default(), parent: Some(Arc::new(self.clone())) }
+    }
+
     /// Ends every generation that was given this flag, after the step that it is in.
     pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.flag.store(true, Ordering::Relaxed);
     }
 
     /// Whether [`cancel`](Self::cancel) has been called.
     pub fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.flag.load(Ordering::Relaxed) || self.parent.as_ref().is_some_and(|parent| parent.is_cancelled())
     }
 }
 
@@ -64,7 +90,8 @@ impl GenerateOptions {
         Self::new().temperature(0.0).repetition_penalty(1.0).presence_penalty(0.0).frequency_penalty(0.0)
     }
 
-    /// The most tokens in the answer.
+    /// The most tokens in the answer. With no limit, an answer that falls into a loop ends with
+    /// [`Finish::Repetition`](crate::Finish::Repetition).
     pub fn max_tokens(mut self, tokens: usize) -> Self {
         self.max_tokens = Some(tokens);
         self
@@ -163,6 +190,26 @@ impl GenerateOptions {
         self
     }
 
+    /// Keeps the prompt and the answer apart in the prefix cache from those of generations with another salt, or with none.
+    /// The number of cached tokens, and the speed, would otherwise tell how much of them another prompt has guessed.
+    pub fn cache_salt(mut self, salt: impl Into<String>) -> Self {
+        self.cache_salt = Some(salt.into().into());
+        self
+    }
+
+    /// Like a [salt](Self::cache_salt), but the system prompt and the tools stay shared with other end users.
+    pub fn end_user(mut self, name: impl Into<String>) -> Self {
+        self.end_user = Some(name.into().into());
+        self
+    }
+
+    /// Generations with one number, such as several answers to one prompt, get one share of the batch between them when
+    /// others have to wait.
+    pub fn group(mut self, number: u64) -> Self {
+        self.group = Some(number);
+        self
+    }
+
     /// Refuses settings that are out of range. Generating does so too; this needs no model.
     pub fn check(&self) -> Result<()> {
         if self.stops.len() > MAX_STOPS || self.stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
@@ -180,6 +227,14 @@ impl GenerateOptions {
         self.sampling(&SamplingDefaults::default()).map(drop)
     }
 
+    /// When to give up on rendering the prompt and compiling its grammar, counted from now.
+    pub(crate) fn deadline(&self) -> Deadline {
+        let cancel = self.cancel.clone();
+        // A generation that is cancelled before it starts ends as any other does, and not with an error.
+        let was_cancelled = cancel.is_cancelled();
+        Deadline::new(MAX_PREPARATION, move || !was_cancelled && cancel.is_cancelled())
+    }
+
     /// What to add to which of `width` logits.
     pub(crate) fn biases(&self, width: usize) -> Result<Vec<(u32, f32)>> {
         if let Some(token) = self.biases.keys().find(|&&token| token as usize >= width) {
@@ -192,10 +247,18 @@ impl GenerateOptions {
     pub(crate) fn sampling(&self, model: &SamplingDefaults) -> Result<Sampling> {
         let (own, off) = (&self.chosen, Sampling::default());
         let filters = |of: &SamplingDefaults| of.top_k.is_some() || of.top_p.is_some() || of.min_p.is_some();
+        let samples = |of: &SamplingDefaults| of.temperature.is_some() || filters(of);
+        let usual = SamplingDefaults {
+            repetition_penalty: model.repetition_penalty,
+            presence_penalty: model.presence_penalty,
+            frequency_penalty: model.frequency_penalty,
+            ..USUAL_SAMPLING
+        };
+        let model = if samples(own) || samples(model) { model } else { &usual };
         // Greedy decoding would ignore a filter that the caller set.
         let recommended = model.temperature.filter(|&temperature| temperature != 0.0 || !filters(own));
         let sampling = Sampling {
-            temperature: own.temperature.or(recommended).unwrap_or(f32::from(filters(own) || filters(model))),
+            temperature: own.temperature.or(recommended).unwrap_or(1.0),
             top_k: own.top_k.or(model.top_k).unwrap_or(off.top_k),
             top_p: own.top_p.or(model.top_p).unwrap_or(off.top_p),
             min_p: own.min_p.or(model.min_p).unwrap_or(off.min_p),
@@ -217,7 +280,9 @@ mod tests {
     fn the_caller_overrides_the_model_setting_by_setting() {
         let model = |temperature, top_k| SamplingDefaults { temperature, top_k, ..SamplingDefaults::default() };
         let cases = [
-            (GenerateOptions::new(), model(None, None), (0.0, 0)),
+            (GenerateOptions::new(), model(None, None), (0.8, 40)),
+            (GenerateOptions::new().presence_penalty(0.5), model(None, None), (0.8, 40)),
+            (GenerateOptions::new().temperature(0.5), model(None, None), (0.5, 0)),
             (GenerateOptions::new(), model(Some(0.6), Some(20)), (0.6, 20)),
             (GenerateOptions::new(), model(None, Some(20)), (1.0, 20)),
             (GenerateOptions::new(), model(Some(0.0), Some(20)), (0.0, 20)),

@@ -46,13 +46,7 @@ impl Model {
         let skill = Arc::new(skill);
         let loading = skill.clone();
         self.0.worker.with(move |engine| engine.load_skill(&loading).map_err(Error::engine)).map_err(named)?;
-        let notes = self
-            .0
-            .notes
-            .iter()
-            .cloned()
-            .chain(notes.iter().map(|part| format!("skipped {part} of the skill")))
-            .collect();
+        let notes = self.0.notes.iter().cloned().chain(notes).collect();
         Ok(Model(self.0.clone(), Some(Arc::new(Applied { skill, notes }))))
     }
 
@@ -81,7 +75,7 @@ impl Drop for Model {
 }
 
 impl Base {
-    /// The skill, and the parts of it that are left out.
+    /// The skill, and what the user should know about it.
     fn open(&self, source: &Path) -> Result<(Skill, Vec<String>)> {
         let names = self.checkpoint.as_ref().map(Checkpoint::skills).unwrap_or_default();
         if let Some((base, name)) = self.checkpoint.as_ref().zip(source.to_str().filter(|name| names.contains(name))) {
@@ -96,7 +90,9 @@ impl Base {
         let file = Checkpoint::open_skill(&path).or_kind(ErrorKind::Model)?;
         if file.is_adapter() {
             let lora = Lora::new(&self.model, &file).or_kind(ErrorKind::Model)?;
-            return Ok((lora.skill().or_kind(ErrorKind::Model)?, lora.skipped));
+            let skipped = lora.skipped.iter().map(|part| format!("skipped {part} of the skill"));
+            let warning = self.checkpoint.as_ref().and_then(|base| file.base_warning(base));
+            return Ok((lora.skill().or_kind(ErrorKind::Model)?, skipped.chain(warning).collect()));
         }
         let not_one = "this is a model, not a skill or a LoRA; make a skill of it with `lowbeam skill create`";
         let base = self.checkpoint.as_ref().filter(|_| file.is_skill()).ok_or(not_one).or_kind(ErrorKind::Model)?;

@@ -4,9 +4,10 @@
 
 use crate::{
     Codec, Error, ErrorKind, ModelFiles, Result,
-    convert::{check_apart, failure},
+    convert::failure,
     download,
     error::OrKind,
+    output::{check_apart, check_name},
     skill::Base,
 };
 use lowbeam_codec::Tensor;
@@ -65,6 +66,7 @@ impl SkillBuilder {
     ) -> Result<SkillInfo> {
         let (base, output) = (&base.checkpoint, output.as_ref());
         // What can be refused without the work is refused first.
+        check_name(output)?;
         base.create_skill(output, &self.name, &[]).or_kind(ErrorKind::Output)?;
         let open =
             |source: &Path| Checkpoint::open_skill(&download::resolve(source, &mut |_| {})?).or_kind(ErrorKind::Model);
@@ -106,6 +108,7 @@ impl ModelFiles {
 
     /// Writes one of the model's own skills as a standalone file.
     pub fn export_skill(&self, name: &str, output: impl AsRef<Path>) -> Result<SkillInfo> {
+        check_name(output.as_ref())?;
         let tensors = self.checkpoint.skill_tensors(name).or_kind(ErrorKind::NotFound)?;
         let names: Vec<&str> = tensors.iter().map(Tensor::name).collect();
         let write = |mut writer: CmfWriter| {

@@ -1,6 +1,6 @@
 use crate::{Conversation, Error, ErrorKind, Message, Result, error::OrKind};
 use lowbeam_format::TextAssets;
-use lowbeam_text::{ChatTemplate, Form, RenderOptions};
+use lowbeam_text::{ChatTemplate, Deadline, Form, RenderOptions};
 use std::{fmt, sync::Arc};
 
 /// A model's tokenizer and chat template.
@@ -64,7 +64,7 @@ impl Tokenizer {
 
     /// The prompt that [`Model::reply`](crate::Model::reply) answers.
     pub fn render_conversation(&self, conversation: &Conversation) -> Result<Prompt> {
-        Ok(self.render_with(conversation, true)?.0)
+        Ok(self.render_with(conversation, true, &Deadline::default())?.0)
     }
 
     /// Also gives the form of the answer.
@@ -72,11 +72,18 @@ impl Tokenizer {
         &self,
         conversation: &Conversation,
         add_generation_prompt: bool,
+        deadline: &Deadline,
     ) -> Result<(Prompt, Form)> {
         let messages: Vec<_> = conversation.messages.iter().map(|message| message.0.clone()).collect();
         let variables = conversation.variables.clone();
         let continue_final_message = conversation.continue_final_message;
-        let options = RenderOptions { add_generation_prompt, continue_final_message, variables, tools: None };
+        let options = RenderOptions {
+            add_generation_prompt,
+            continue_final_message,
+            variables,
+            tools: None,
+            deadline: deadline.clone(),
+        };
         let rendered = self.template()?.converse(&self.inner, &messages, &conversation.tools, &options);
         let (prompt, form) = rendered.or_kind(ErrorKind::InvalidInput)?;
         Ok((Prompt { text: prompt.text, ids: prompt.ids }, form))

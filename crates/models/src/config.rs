@@ -151,6 +151,12 @@ impl Config {
         self.refuse(&unread.map(|(key, _)| key.as_str()).collect::<Vec<_>>())
     }
 
+    /// Refuses every key that is not null or false, has not been read and is none of these.
+    pub fn refuse_unknown(&self, known: &[&str]) -> Result<()> {
+        let is_unknown = |key: &&str| !self.read.borrow().contains(*key) && !known.contains(key);
+        self.refuse(&self.keys().filter(is_unknown).collect::<Vec<_>>())
+    }
+
     pub fn unsupported(&self, key: &str, value: impl ToString) -> Error {
         let (key, value) = (shown(format!("{}{key}", self.path)), shown(value));
         Error(format!("the model needs {key} = {value}, which lowbeam does not support: choose a model without it"))

@@ -38,8 +38,7 @@ impl<'a> Stored<'a> {
         self.left.retain(|name, _| !matches(name));
     }
 
-    /// Tells the user of something else that is left out.
-    pub fn note(&mut self, what: String) {
+    fn note(&mut self, what: String) {
         self.skipped.push(what);
     }
 

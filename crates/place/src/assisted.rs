@@ -12,8 +12,8 @@ use crate::timeline::Timeline;
 use crate::trial::Trial;
 use lowbeam_plan::stage::Stage;
 use lowbeam_plan::{
-    Assistant, Backend, CacheMemory, Capacity, Error, Executor, Interval, PAGE_TOKENS, Plan, Result, Rows, Skill, Step,
-    Ticket, ensure,
+    Assistant, Backend, CacheKind, CacheMemory, Capacity, Error, Executor, Interval, PAGE_TOKENS, Plan, Result, Rows,
+    Skill, Step, Ticket, ensure,
 };
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -87,6 +87,10 @@ impl Backend for Assisted {
     fn preferred_rows(&self) -> usize {
         let own = self.main.backend.preferred_rows();
         if self.main.is_host { 4096 } else { own.max(4 * own.min(256)) }
+    }
+
+    fn interleaved_rows(&self) -> usize {
+        self.main.backend.interleaved_rows()
     }
 
     fn row_costs(&self) -> [f32; 2] {
@@ -225,6 +229,10 @@ impl Executor for Machine {
 
     fn cache_memory(&self) -> CacheMemory {
         self.main.cache_memory()
+    }
+
+    fn allocate(&mut self, kind: CacheKind, number: u32) -> Result<()> {
+        self.main.allocate(kind, number)
     }
 
     fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {

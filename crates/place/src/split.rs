@@ -4,7 +4,7 @@ use crate::Member;
 use crate::flow::{Carried, Flow, Part};
 use crate::timeline::Timeline;
 use lowbeam_plan::{
-    Backend, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, Ticket, Value, ensure,
+    Backend, CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, Ticket, Value, ensure,
 };
 use std::{collections::HashMap, ops::Range};
 
@@ -48,6 +48,10 @@ impl Backend for Split {
 
     fn preferred_rows(&self) -> usize {
         self.backends().map(|own| own.preferred_rows()).min().unwrap_or(1)
+    }
+
+    fn interleaved_rows(&self) -> usize {
+        self.backends().map(|own| own.interleaved_rows()).min().unwrap_or(1)
     }
 
     fn row_costs(&self) -> [f32; 2] {
@@ -179,6 +183,10 @@ impl Executor for Machine {
             kinds.map(move |(cost, total)| (room / cost).saturating_mul(total))
         });
         CacheMemory { page: totals[0], window_page: totals[1], slot: totals[2], room: limits.min() }
+    }
+
+    fn allocate(&mut self, kind: CacheKind, number: u32) -> Result<()> {
+        self.devices.iter_mut().try_for_each(|device| device.executor.allocate(kind, number))
     }
 
     fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {

@@ -15,8 +15,19 @@ pub struct Capacity {
     pub context: usize,
     pub pages: usize,
     pub window_pages: usize,
-    /// Recurrent states, snapshots included.
+    /// Recurrent states, checkpoints included.
     pub slots: usize,
+}
+
+/// The three kinds of thing that a cache is made of. Each kind is numbered by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheKind {
+    /// The keys and values of some positions, for all layers of full attention.
+    Page,
+    /// The same for the layers with a sliding window.
+    WindowPage,
+    /// The recurrent state of one sequence.
+    Slot,
 }
 
 /// What the cache costs, in bytes, and the room for it.
@@ -35,6 +46,11 @@ pub trait Backend {
 
     /// The tokens in a step at which prefill is fastest.
     fn preferred_rows(&self) -> usize;
+
+    /// The tokens of a prompt that take about as long as a step of decoding.
+    fn interleaved_rows(&self) -> usize {
+        (self.preferred_rows() / 16).max(1)
+    }
 
     /// What a step of a few rows takes beyond one of a single row, as shares of that: once, and for each further row.
     fn row_costs(&self) -> [f32; 2] {
@@ -119,6 +135,12 @@ pub trait Executor: Send {
     /// Asked once, right after compiling.
     fn cache_memory(&self) -> CacheMemory {
         CacheMemory::default()
+    }
+
+    /// Gives memory to a page or a slot ahead of the step that first names it. Unlike a failed step, a refusal harms
+    /// nothing: the caller can make do with those that it has.
+    fn allocate(&mut self, _: CacheKind, _number: u32) -> Result<()> {
+        Ok(())
     }
 
     /// Puts a skill of the compiled plan in a slot, from 1 to [`SKILL_SLOTS`](crate::SKILL_SLOTS), or empties that. After

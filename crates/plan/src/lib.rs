@@ -18,11 +18,11 @@ pub mod stage;
 mod step;
 mod step_check;
 
-pub use backend::{Assistant, Backend, CacheMemory, Capacity, Executor, Interval, Ticket};
+pub use backend::{Assistant, Backend, CacheKind, CacheMemory, Capacity, Executor, Interval, Ticket};
 pub use buffers::Buffers;
 pub use builder::Builder;
 pub use fuse::fuse;
-pub use host::available_memory;
+pub use host::{HostBudget, available_memory, check_host_memory, host_cache_room};
 pub use op::{Activation, Attention, Conv, Delta, HeadOrder, Index, Norm, NormKind, Op, Rope, Route, Vector};
 pub use plan::{DraftHead, Node, Plan, Rows, Shape, Value, WeightId};
 pub use skill::{Adapter, SKILL_SLOTS, Skill};

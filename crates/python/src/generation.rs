@@ -30,6 +30,7 @@ impl Generation {
                     Some(Finish::StopString) => "stop_string",
                     Some(Finish::MaxTokens) => "max_tokens",
                     Some(Finish::ContextFull) => "context_full",
+                    Some(Finish::Repetition) => "repetition",
                     Some(Finish::Cancelled) => "cancelled",
                     _ => "failed",
                 };

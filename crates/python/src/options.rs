@@ -112,6 +112,8 @@ impl Keywords {
         let mut options = GenerateOptions::new();
         pass!(self, options: max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos, logprobs);
         pass!(self, options: repetition_penalty, presence_penalty, frequency_penalty);
+        options = self.take::<String>("cache_salt")?.into_iter().fold(options, GenerateOptions::cache_salt);
+        options = self.take::<String>("end_user")?.into_iter().fold(options, GenerateOptions::end_user);
         options = self
             .take::<Several<String>>("stop")?
             .into_iter()

@@ -14,12 +14,12 @@ fn parse(arguments: &[String]) -> PyResult<ServeArgs> {
     ServeArgs::for_replica(arguments).map_err(|error| raise(ErrorKind::InvalidOption, format!("{error:#}")))
 }
 
-/// Checks the arguments of `lowbeam serve`. Returns the API key, the sequences, the queue and the seconds to drain.
+/// Checks the arguments of `lowbeam serve`. Returns the API keys, the sequences, the queue and the seconds to drain.
 #[pyfunction]
-pub fn server_settings(arguments: Vec<String>) -> PyResult<(Option<String>, usize, usize, u64)> {
+pub fn server_settings(arguments: Vec<String>) -> PyResult<(Vec<String>, usize, usize, u64)> {
     let args = parse(&arguments)?;
-    let key = args.key().map_err(|error| raise(ErrorKind::InvalidOption, format!("{error:#}")))?;
-    Ok((key, args.sequences, args.queue, args.drain))
+    let keys = args.keys().map_err(|error| raise(ErrorKind::InvalidOption, format!("{error:#}")))?;
+    Ok((keys, args.sequences, args.queue, args.drain))
 }
 
 /// Serves until it is dropped.
@@ -34,9 +34,9 @@ pub struct Server {
 #[pymethods]
 impl Server {
     #[new]
-    fn new(py: Python, arguments: Vec<String>, key: Option<String>, store: Py<PyAny>) -> PyResult<Self> {
+    fn new(py: Python, arguments: Vec<String>, keys: Vec<String>, store: Py<PyAny>) -> PyResult<Self> {
         let args = parse(&arguments)?;
-        let started = py.detach(|| args.start(key.as_deref(), Arc::new(SharedStore(store))));
+        let started = py.detach(|| args.start(&keys, Arc::new(SharedStore(store))));
         let (running, address, _) = started.map_err(|error| raise(ErrorKind::Model, format!("{error:#}")))?;
         Ok(Self { _running: Mutex::new(running), _log: Log::start(), port: address.port() })
     }

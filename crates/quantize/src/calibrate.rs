@@ -63,7 +63,7 @@ fn encode_block(
         let original = blocks.tap(block, &streams.original, &site, &mut routes, &Swaps::new())?;
         let ends_block = matches!(site.names[..], [(_, value)] if is_added_last(blocks, block, value));
         let residual = ends_block.then_some((&streams.original[..], &streams.encoded[..]));
-        let samples = Samples { width: blocks.width(site.x), x, original, residual };
+        let samples = Samples { width: blocks.width(site.x), window: blocks.window, x, original, residual };
         let moments = Moments::aimed(samples, site.names.iter().any(|(name, _)| pending.is_coarse(name)))?;
         for (name, _) in site.names {
             if let Some(encoded) = pending.encode(name, Inputs::Measured(&moments))? {

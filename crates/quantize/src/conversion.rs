@@ -93,7 +93,7 @@ impl Conversion {
             Data::None => None,
             Data::Text(sample) => Some(sample),
             Data::Own { bos } => {
-                Some(Sample::of_model(plan, backend, bos, [window(model.context), options.tokens()], &mut output)?)
+                Some(Sample::of_model(plan, backend, bos, [window(model.context), options.tokens(plan)], &mut output)?)
             }
         };
         let mut sizes = HashMap::new();
@@ -135,7 +135,7 @@ impl Data {
                 Self::None
             }
             Some(Calibration::Text(content)) => {
-                let (tokenizer, most) = (Tokenizer::new(text)?, options.tokens());
+                let (tokenizer, most) = (Tokenizer::new(text)?, options.tokens(&model.plan));
                 let sample = Sample::of_text(content, &tokenizer, &model.plan, window(model.context), most)?;
                 let found = sample.tokens.len();
                 notes.extend(

@@ -26,6 +26,7 @@ mod matrix;
 mod moments;
 mod options;
 mod output;
+mod regression;
 mod sample;
 mod size;
 mod skill;

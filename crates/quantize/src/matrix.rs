@@ -14,6 +14,9 @@ use lowbeam_codec::{Band, BlrPath, Codec, Encoder, OpenMatrix, Rounding, Tensor}
 use rayon::prelude::*;
 use std::{collections::BTreeMap, sync::Arc};
 
+/// A codec with fewer bits a weight is coarse.
+const COARSE_BITS: usize = 3;
+
 /// What is known about a matrix's inputs.
 #[derive(Clone, Copy)]
 pub enum Inputs<'a> {
@@ -45,7 +48,10 @@ impl Pending {
 
     /// Whether a matrix will lose so much that the model's activations stray far from the original's.
     pub fn is_coarse(&self, name: &str) -> bool {
-        self.matrices.get(name).is_some_and(|(_, target)| target.codec == Codec::Blr)
+        let is_coarse = |(source, target): &(Tensor, Target)| {
+            8 * most_bytes(source, *target) < COARSE_BITS * source.shape().iter().product::<usize>()
+        };
+        self.matrices.get(name).is_some_and(is_coarse)
     }
 
     pub fn usage(&self, name: &str) -> &[f64] {

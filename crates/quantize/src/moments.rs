@@ -2,9 +2,10 @@
 
 use crate::{
     Result,
-    algebra::{damp, inverse, product, rows, symmetric},
+    algebra::{damp, product, rows, symmetric},
     blocks::difference,
     matrix::squares,
+    regression,
 };
 use faer::{Accum, Mat, MatMut, MatRef, Par, linalg::matmul::matmul};
 
@@ -14,6 +15,8 @@ const LONGEST: f64 = 3.0;
 /// What a matrix meets, with a row for each token.
 pub struct Samples<'a> {
     pub width: usize,
+    /// The tokens that ran as one sequence.
+    pub window: usize,
     /// Its inputs in the model that is being encoded, and in the original.
     pub x: Vec<f32>,
     pub original: Vec<f32>,
@@ -31,19 +34,24 @@ pub struct Moments {
 }
 
 impl Moments {
-    /// `x` is rows of `width`. The fewer they are, the less is believed of how their columns go together.
+    /// `x` is rows of `width`.
     pub fn new(x: &[f32], width: usize) -> Self {
         let x = rows(x, width);
-        let (mut second, doubt) = (symmetric(x.transpose(), x), 0.1 * width as f32 / x.nrows() as f32);
+        Self::of_gram(symmetric(x.transpose(), x), x.nrows())
+    }
+
+    /// The fewer the rows are, the less is believed of how their columns go together.
+    fn of_gram(mut second: Mat<f32>, count: usize) -> Self {
+        let doubt = 0.1 * second.nrows() as f32 / count as f32;
         damp(&mut second, 0.01 + doubt, 0.001 + 0.1 * doubt);
         Self { second, drift: None, residual: None }
     }
 
     /// For inputs that stand for the original model's.
     ///
-    /// After `coarse` matrices much is missing, and a plain fit learns the text by heart, above all the few tokens with
-    /// huge activations. So those are shrunk, and the fit gets a stronger ridge.
-    pub fn aimed(Samples { width, mut x, original, residual }: Samples, coarse: bool) -> Result<Self> {
+    /// After `coarse` matrices much is missing, and the few tokens with huge activations would decide the whole fit. So
+    /// those are shrunk.
+    pub fn aimed(Samples { width, window, mut x, original, residual }: Samples, coarse: bool) -> Result<Self> {
         let count = x.len() / width;
         let mut shares = vec![1.0; count];
         let kinds = [&x[..], &original].into_iter().chain(residual.map(|(original, _)| original));
@@ -55,20 +63,14 @@ impl Moments {
             values.chunks_mut(width).zip(&shares).for_each(|(row, share)| row.iter_mut().for_each(|x| *x *= share));
         }
 
-        let (moments, x) = (Self::new(&x, width), rows(&x, width));
-        let ridged = coarse.then(|| {
-            let (mut second, doubt) = (moments.second.clone(), width as f32 / count as f32);
-            damp(&mut second, doubt, 0.1 * doubt);
-            second
-        });
-        let against = |y: &[f32]| product(x.transpose(), rows(y, y.len() / count));
-        let (inverse, (drift, residual)) = rayon::join(
-            || inverse(ridged.as_ref().unwrap_or(&moments.second).as_ref()),
-            || (against(&missing), missing_residual.as_deref().map(against)),
-        );
-        let inverse = inverse?;
-        let fit = |sums: Mat<f32>| product(inverse.as_ref(), sums.as_ref());
-        Ok(Self { drift: Some(fit(drift)), residual: residual.map(fit), ..moments })
+        let x = rows(&x, width);
+        let fitted = regression::fitted_rows(count, window);
+        let (seen, held_out) = x.split_at_row(fitted);
+        let mut gram = symmetric(seen.transpose(), seen);
+        let targets = Vec::from_iter([&missing].into_iter().chain(&missing_residual).map(|y| rows(y, y.len() / count)));
+        let mut fits = regression::fit(x, fitted, &gram, &targets)?.into_iter().flatten();
+        gram += symmetric(held_out.transpose(), held_out);
+        Ok(Self { drift: fits.next(), residual: fits.next(), ..Self::of_gram(gram, count) })
     }
 
     /// What rows of errors cost.
@@ -104,19 +106,38 @@ fn shrink_outliers(values: &[f32], shares: &mut [f32]) {
 mod tests {
     use super::*;
 
+    const WIDTH: usize = 64;
+
+    /// By how much a row of ones is moved, as a share of its squared length.
+    fn change(x: &[f32], original: &[f32], coarse: bool) -> f64 {
+        let samples = Samples { width: WIDTH, window: 32, x: x.into(), original: original.into(), residual: None };
+        let mut weights = [1.0; WIDTH];
+        Moments::aimed(samples, coarse).unwrap().aim(0, &mut weights);
+        squares(&difference(&weights, &[1.0; WIDTH])) / WIDTH as f64
+    }
+
+    fn random(seed: u64, tokens: usize) -> Vec<f32> {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        (0..tokens * WIDTH).map(|_| rng.f32() - 0.5).collect()
+    }
+
     /// What is missing is noise, and huge in one token; so the best weights for other texts are the old ones.
     #[test]
-    fn a_coarse_fit_does_not_learn_noise_from_a_huge_token() {
-        let (mut rng, width) = (fastrand::Rng::with_seed(1), 32);
-        let [x, mut original] = [(); 2].map(|()| Vec::from_iter((0..128 * width).map(|_| rng.f32() - 0.5)));
-        original[..width].iter_mut().for_each(|noise| *noise *= 1000.0);
-        original.iter_mut().zip(&x).for_each(|(noise, x)| *noise += x);
-        let change = |coarse| {
-            let samples = Samples { width, x: x.clone(), original: original.clone(), residual: None };
-            let (old, mut new) = (vec![1.0; width], vec![1.0; width]);
-            Moments::aimed(samples, coarse).unwrap().aim(0, &mut new);
-            squares(&difference(&new, &old)) / squares(&old)
-        };
-        assert!(change(true) < 0.3 && change(false) > 10.0, "{} and {}", change(true), change(false));
+    fn no_fit_learns_noise() {
+        for (tokens, huge, coarse) in [(96, 1.0, false), (256, 1000.0, false), (256, 1000.0, true)] {
+            let x = random(1, tokens);
+            let mut original = random(2, tokens);
+            original[..WIDTH].iter_mut().for_each(|noise| *noise *= huge);
+            original.iter_mut().zip(&x).for_each(|(noise, x)| *noise += x);
+            let change = change(&x, &original, coarse);
+            assert!(change < 0.05, "{change} for {tokens} tokens");
+        }
+    }
+
+    #[test]
+    fn a_loss_that_every_token_has_is_made_up_for() {
+        let x = random(1, 1024);
+        let doubled: Vec<f32> = x.iter().map(|x| 2.0 * x).collect();
+        assert!((0.9..1.0).contains(&change(&x, &doubled, false)));
     }
 }

@@ -1,10 +1,14 @@
 //! What the user asks for, and the checks that need no model.
 
 use crate::Result;
+use crate::sample::WINDOW;
 use lowbeam_codec::Codec::{self, *};
+use lowbeam_plan::Plan;
 use std::ops::RangeInclusive;
 
 const WRITTEN: &[Codec] = &[F32, F16, Bf16, Q8Row, Q8TwoField, Q4Tiled, Q4tp, VbitRo, Q2tp, Q1, Q1g, Q1t, Mxfp4, Blr];
+const LEAST_DEFAULT_TOKENS: usize = 16_384;
+const TOKENS_PER_COLUMN: usize = 3;
 const CALIBRATION_TOKENS: RangeInclusive<usize> = 512..=1 << 20;
 
 #[derive(Clone, Debug, Default)]
@@ -81,8 +85,11 @@ impl Options {
         Ok(())
     }
 
-    pub(crate) fn tokens(&self) -> usize {
-        self.calibration_tokens.unwrap_or(16_384)
+    /// By default, several for each input of the widest matrix, or its statistics would be mostly chance.
+    pub(crate) fn tokens(&self, plan: &Plan) -> usize {
+        let widest = plan.weights().iter().map(|matrix| matrix.cols()).max().unwrap_or(0);
+        let scaled = (TOKENS_PER_COLUMN * widest).next_multiple_of(WINDOW);
+        self.calibration_tokens.unwrap_or(scaled.clamp(LEAST_DEFAULT_TOKENS, *CALIBRATION_TOKENS.end()))
     }
 
     pub(crate) fn main(&self) -> Codec {

@@ -43,7 +43,8 @@ pub fn changes(
         let lora = Lora::new(&model, from)?;
         let changes =
             lora.changes(base)?.into_iter().map(|(name, (matrix, adapter))| (name, Change::Matrix(matrix, adapter)));
-        return Ok((changes.collect(), lora.skipped.iter().map(|part| format!("left out {part}")).collect()));
+        let notes = lora.skipped.iter().map(|part| format!("left out {part}")).chain(from.base_warning(base));
+        return Ok((changes.collect(), notes.collect()));
     }
     let (tuned, original) = (export(from)?, original.map(export).transpose()?);
     Skill::new(&model.plan, &tuned.model.plan, BTreeMap::new())?;

@@ -6,10 +6,11 @@ use crate::{
     limits,
     log::{RequestLog, Told},
     protocol::{self, Defaults, Findings, Parse, Reply, chat, completions, fields::Object},
-    run::Run,
+    run::{End, Run},
 };
-use lowbeam::Model;
-use serde_json::{Value, json};
+use lowbeam::{Cancel, Model};
+use serde_json::{Value, json, value::RawValue};
+use sha2::{Digest, Sha256};
 use std::{
     collections::BTreeMap,
     future, io,
@@ -32,6 +33,31 @@ pub struct Batch {
     pub raw: bool,
 }
 
+/// A request as a file has it.
+#[derive(Clone, Copy)]
+pub struct Line<'a> {
+    /// From 1: of its line or, in a JSON list, of its item.
+    pub number: usize,
+    pub text: &'a str,
+}
+
+impl Line<'_> {
+    /// What its outcome is called.
+    pub fn id(&self) -> String {
+        format!("line-{}", self.number)
+    }
+
+    /// Ties an outcome to its request, however that is spaced and wherever it stands.
+    pub fn hash(&self) -> String {
+        let compact = serde_json::from_str::<Value>(self.text).map_or(self.text.into(), |value| value.to_string());
+        format!("{:.16x}", Sha256::digest(compact))
+    }
+
+    pub fn custom_id(&self) -> Value {
+        serde_json::from_str::<Value>(self.text).unwrap_or_default()["custom_id"].clone()
+    }
+}
+
 /// The result of a request.
 pub struct Outcome {
     /// Of the request, from 1.
@@ -43,12 +69,14 @@ pub struct Outcome {
     pub generated_tokens: usize,
     /// The answers that a limit ended.
     pub cut: usize,
+    /// Those of them that had fallen into a loop.
+    pub looped: usize,
 }
 
-struct Request {
+struct Request<'a> {
     /// Among the requests, from 0.
     index: usize,
-    line: usize,
+    line: Line<'a>,
     id: Value,
     ignored: Vec<String>,
     work: Result<(Run, Box<dyn Reply>)>,
@@ -60,43 +88,59 @@ impl Batch {
         window + limits::ANSWERS
     }
 
-    /// The requests of a text, with their line numbers.
-    pub fn requests(text: &str) -> impl Iterator<Item = (usize, &str)> {
-        (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty())
+    /// The requests of a text: one a line, or a JSON list of them.
+    pub fn requests(text: &str) -> serde_json::Result<Vec<Line<'_>>> {
+        let numbered = |(number, text)| Line { number, text };
+        let lines: Vec<_> = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(numbered).collect();
+        let is_json = |line: &Line| serde_json::from_str::<&RawValue>(line.text).is_ok();
+        if !text.trim_start().starts_with('[') || (lines.len() > 1 && is_json(&lines[0])) {
+            return Ok(lines);
+        }
+        let items: Vec<&RawValue> = serde_json::from_str(text)?;
+        Ok((1..).zip(items.into_iter().map(RawValue::get)).map(numbered).collect())
     }
 
-    /// Tells `ended` of each request as it ends, and gives `write` the outcomes in the order of the lines.
+    /// Tells `ended` of each request as it ends, and gives `write` the outcomes in the order of the lines. Once `stop` is
+    /// set, it writes those that have ended, and leaves out the rest.
     pub fn run<E: From<io::Error>>(
         &self,
-        text: &str,
+        requests: &[Line],
+        stop: &Cancel,
         mut ended: impl FnMut(),
         mut write: impl FnMut(Outcome) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        let served = Served { defaults: self.defaults.clone(), ..Served::new(self.model.clone(), &self.name) };
+        let served = Served {
+            defaults: self.defaults.clone(),
+            closing: stop.clone(),
+            ..Served::new(self.model.clone(), &self.name)
+        };
         let told = Told::default();
         served.skills.all().extend(self.skills.iter().cloned());
-        let mut lines = Self::requests(text).enumerate();
+        let mut lines = requests.iter().copied().enumerate();
         let (mut running, mut done, mut written) = (Vec::<Request>::new(), BTreeMap::new(), 0);
         let work = future::poll_fn(|context| {
             loop {
                 let mut answers: usize = running.iter().map(Request::answers).sum();
                 while answers < self.window
-                    && let Some((index, (line, text))) = lines.next()
+                    && !stop.is_cancelled()
+                    && let Some((index, line)) = lines.next()
                 {
                     let mut id = Value::Null;
                     let findings = Findings::default();
-                    let work = self.start(&served, text, &findings, &mut id);
+                    let work = self.start(&served, line.text, &findings, &mut id);
                     running.push(Request { index, line, id, ignored: told.new_among(&findings.ignored()), work });
                     answers += running.last().map_or(0, Request::answers);
                 }
                 if running.is_empty() {
-                    return Poll::Ready(Ok(()));
+                    return Poll::Ready(std::mem::take(&mut done).into_values().try_for_each(&mut write));
                 }
                 let before = running.len();
                 running.retain_mut(|request| {
                     let Poll::Ready(outcome) = request.poll(context) else { return true };
-                    done.insert(request.index, outcome);
-                    ended();
+                    if outcome.error.is_none() || !stop.is_cancelled() {
+                        done.insert(request.index, outcome);
+                        ended();
+                    }
                     false
                 });
                 while let Some(outcome) = done.remove(&written) {
@@ -149,7 +193,7 @@ impl Batch {
     }
 }
 
-impl Request {
+impl Request<'_> {
     fn answers(&self) -> usize {
         self.work.as_ref().map_or(1, |(run, _)| run.answers.len())
     }
@@ -168,18 +212,25 @@ impl Request {
             Err(error) => (error.status, error.openai(), Some(error.message.clone()), 0, 0),
         };
         let json = json!({
-            "id": format!("line-{}", self.line),
+            "id": self.line.id(),
             "custom_id": self.id,
             "response": { "status_code": status, "body": body },
             "error": body.get("error"),
+            "request_hash": self.line.hash(),
         });
         Poll::Ready(Outcome {
-            line: self.line,
+            line: self.line.number,
             json,
             error,
             ignored: std::mem::take(&mut self.ignored),
             generated_tokens,
             cut,
+            looped: self
+                .work
+                .iter()
+                .flat_map(|(run, _)| &run.answers)
+                .filter(|it| matches!(it.end, Some(End::Repetition)))
+                .count(),
         })
     }
 }

@@ -70,6 +70,7 @@ impl Error {
     pub fn failed(error: lowbeam::Error) -> Self {
         match error.kind() {
             ErrorKind::InvalidInput => Self::about_text(500, error).code("invalid_answer"),
+            ErrorKind::OutOfMemory => Self::new(503, error).code("out_of_memory"),
             _ => Self::new(500, error),
         }
     }

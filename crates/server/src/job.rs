@@ -2,6 +2,7 @@
 
 use crate::{
     error::{Error, Result},
+    limits,
     log::RequestLog,
     metrics::Latencies,
     protocol::{Defaults, tools::ToolName},
@@ -12,7 +13,10 @@ use crate::{
 use lowbeam::{Cancel, Conversation, ErrorKind, GenerateOptions, Generation, Model};
 use std::{
     collections::HashMap,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
@@ -45,6 +49,8 @@ pub struct Job {
     pub stream: bool,
     /// Whether the answer is held to be JSON, which a stop string can only cut short.
     pub is_json: bool,
+    /// About the size of the schemas and grammars that must be compiled for each answer.
+    pub grammar_bytes: usize,
     /// The tools as the client knows them, by the names that the model does.
     pub tool_names: HashMap<String, ToolName>,
     /// For a reply that may be stored: what a cluster picks its conversation's replica by. The reply's id begins with it.
@@ -114,13 +120,26 @@ pub struct Starting {
     latencies: Latencies,
     job: Job,
     generations: Vec<Generation<'static>>,
+    cancel: Cancel,
 }
 
 impl Starting {
     pub fn new(served: &Served, mut job: Job) -> Result<Self> {
-        job.options = job.stops.iter().fold(job.options.cancel(&served.closing), GenerateOptions::stop);
+        static JOBS: AtomicU64 = AtomicU64::new(0);
+        let cancel = served.closing.child();
+        let options = job.options.cancel(&cancel).group(JOBS.fetch_add(1, Ordering::Relaxed));
+        job.options = job.stops.iter().fold(options, GenerateOptions::stop);
         let (name, model) = served.find(job.model.as_deref())?;
-        Ok(Self { model, name, latencies: served.latencies.clone(), job, generations: Vec::new() })
+        Ok(Self { model, name, latencies: served.latencies.clone(), job, generations: Vec::new(), cancel })
+    }
+
+    /// Interrupts an [`advance`](Self::advance) that is under way on another thread.
+    pub fn cancel_flag(&self) -> Cancel {
+        self.cancel.clone()
+    }
+
+    pub fn has_large_grammar(&self) -> bool {
+        self.job.grammar_bytes > limits::LARGE_GRAMMAR_BYTES
     }
 
     /// Starts at least one more. Each tokenizes and compiles its grammar, so a costly job comes back for more turns.

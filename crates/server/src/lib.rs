@@ -19,7 +19,7 @@ mod skills;
 mod store;
 mod timing;
 
-pub use batch::{Batch, Outcome};
+pub use batch::{Batch, Line, Outcome};
 use http::{guard::Guard, listen, routes};
 use job::Served;
 use lowbeam::Model;
@@ -42,6 +42,9 @@ pub struct Server {
 impl Server {
     pub const CONNECTIONS: usize = 4096;
     pub const TIMEOUT: Duration = Duration::from_secs(30);
+    /// TCP reports a client's progress only in steps of up to 64 KiB and more, so one that reads slowly is silent for
+    /// minutes.
+    pub const READ_TIMEOUT: Duration = Duration::from_secs(600);
     /// Kubernetes kills a pod 30 seconds after its SIGTERM.
     pub const DRAIN: Duration = Duration::from_secs(25);
 
@@ -50,7 +53,12 @@ impl Server {
         Self {
             served: Served::new(model, name),
             guard: Guard::default(),
-            limits: listen::Limits { connections: Self::CONNECTIONS, timeout: Self::TIMEOUT, drain: Self::DRAIN },
+            limits: listen::Limits {
+                connections: Self::CONNECTIONS,
+                timeout: Self::TIMEOUT,
+                read_timeout: Self::READ_TIMEOUT,
+                drain: Self::DRAIN,
+            },
         }
     }
 
@@ -87,9 +95,9 @@ impl Server {
         self
     }
 
-    /// The key that requests must bring.
+    /// A key that requests may bring. With any, they must bring one. Keys share nothing in the cache or the store.
     pub fn api_key(mut self, key: &str) -> Self {
-        self.guard.set_key(key);
+        self.guard.add_key(key);
         self
     }
 
@@ -114,6 +122,7 @@ impl Server {
     /// How long a client may take over its headers, or stall in sending its body or reading the answer.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.limits.timeout = timeout;
+        self.limits.read_timeout = timeout;
         self
     }
 
@@ -130,8 +139,8 @@ impl Server {
         let (streaming, tokenizing) = (if cores > 4 { 2 } else { 1 }, (cores / 2).clamp(2, 8));
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(streaming)
-            // One more for large bodies, one that writes whole replies, and one that streams while another stores.
-            .max_blocking_threads(tokenizing + 3)
+            // One more each for large bodies, for large grammars, for writing whole replies and for storing them.
+            .max_blocking_threads(tokenizing + limits::SLOW_TURNS + 4)
             .thread_name("lowbeam-server")
             .thread_stack_size(STACK_BYTES)
             .enable_all()

@@ -16,6 +16,10 @@ pub const TOOLS: usize = 512;
 pub const ANSWERS: usize = 128;
 /// A schema as compact JSON, a regular expression or a grammar.
 pub const SCHEMA_BYTES: usize = 256 << 10;
+/// Requests with more than this to compile take turns among themselves.
+pub const LARGE_GRAMMAR_BYTES: usize = 16 << 10;
+/// The turns that may go on beside the ordinary ones, because they have proved slow.
+pub const SLOW_TURNS: usize = 8;
 /// All stored responses and threads together. One may have an eighth of it.
 pub const STORED_BYTES: usize = 256 << 20;
 pub const SKILLS: usize = 4096;

@@ -44,6 +44,8 @@ pub enum End {
     StopInJson(String),
     Length,
     ContextFull,
+    /// It had fallen into a loop.
+    Repetition,
 }
 
 #[derive(Default)]
@@ -78,8 +80,13 @@ impl Answer {
         self.end.as_ref().map(|end| match end {
             End::Done | End::Stop(_) => "stop",
             End::Calls => "tool_calls",
-            End::Length | End::ContextFull | End::StopInJson(_) => "length",
+            End::Length | End::ContextFull | End::Repetition | End::StopInJson(_) => "length",
         })
+    }
+
+    /// What its finish reason leaves unsaid.
+    pub fn finish_detail(&self) -> Option<&'static str> {
+        matches!(self.end, Some(End::Repetition)).then_some("repetition")
     }
 
     /// Whether a limit ended it.
@@ -291,6 +298,7 @@ impl Run {
             }
             Some(Finish::MaxTokens) => Ok(End::Length),
             Some(Finish::ContextFull) => Ok(End::ContextFull),
+            Some(Finish::Repetition) => Ok(End::Repetition),
             Some(Finish::Cancelled) => Err(Error::new(503, "the server is shutting down; send the request again")),
             _ => Err(Error::new(500, "the generation ended without a reason")),
         }
@@ -312,7 +320,7 @@ impl Run {
 impl Drop for Run {
     fn drop(&mut self) {
         let unfinished = if self.generations.is_empty() { "error" } else { "hung_up" };
-        let finish = self.answers[0].finish_reason().unwrap_or(unfinished);
+        let finish = self.answers[0].finish_detail().or(self.answers[0].finish_reason()).unwrap_or(unfinished);
         self.log.set_work(Work { usage: self.usage(), timing: self.timings[0], finish });
     }
 }

@@ -11,6 +11,7 @@ macro_rules! ensure {
 }
 
 mod answer;
+mod deadline;
 mod grammar;
 mod schema;
 mod stream;
@@ -20,6 +21,7 @@ mod tokenizer;
 mod tools;
 
 pub use answer::{Form, Piece, Reader};
+pub use deadline::Deadline;
 pub use grammar::Constraint;
 pub use template::{ChatTemplate, Prompt, RenderOptions};
 pub use tokenizer::{Tokenizer, portable};

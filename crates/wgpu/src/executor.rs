@@ -1,12 +1,13 @@
 //! A compiled plan: prepares a program for each bucket that it meets, and encodes it for each step.
 
 use crate::Wgpu;
-use crate::memory::{Caches, Holding, Store, room};
+use crate::memory::{Caches, Holding, Store, room, shares_memory};
 use crate::program::Program;
-use lowbeam_gpu::{Args, Image, Launch, Ledger, Model, Outline, Places, Profile, STATE, frame, lower};
+use lowbeam_gpu::{Args, Image, Launch, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, frame, lower};
 use lowbeam_kernels::{Schedule, Spec};
 use lowbeam_plan::{
-    CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value, ensure,
+    CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
+    check_host_memory, ensure,
 };
 use std::collections::HashMap;
 use std::ops::Range;
@@ -51,6 +52,9 @@ impl Machine {
     ) -> Result<(Self, Vec<Image>)> {
         let (device, all) = (&wgpu.device, plan.held_weights().map(|(_, matrix)| matrix.stored_bytes()).sum::<usize>());
         let (mut store, expected) = (Store::new(device)?, blocks.map_or(all, |blocks| all.min(2 * all / blocks.len())));
+        if shares_memory(device) {
+            check_host_memory(expected, "the model's weights", SMALLER_MODEL)?;
+        }
         let ((model, images), _) = store
             .load(device, expected, |memory| Model::load_staged(plan, capacity, &device.target, memory, blocks))?;
         plan.left_after(store.bytes())?;
@@ -275,6 +279,14 @@ impl Executor for Machine {
     fn cache_memory(&self) -> CacheMemory {
         let [page, window_page, slot] = self.model.kept_bytes;
         CacheMemory { page, window_page, slot, room: Some(room(&self.wgpu.device, &self.model, self.store.bytes())) }
+    }
+
+    fn allocate(&mut self, kind: CacheKind, number: u32) -> Result<()> {
+        let has_new_buffers = self.caches.allocate(kind as usize, number, &self.wgpu.device, &self.model);
+        if !matches!(has_new_buffers, Ok(false)) {
+            self.programs.clear();
+        }
+        has_new_buffers.map(drop)
     }
 
     fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {

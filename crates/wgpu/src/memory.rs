@@ -3,7 +3,7 @@
 
 use crate::device::Device;
 use lowbeam_gpu::{Image, Kept, Memory, Model};
-use lowbeam_plan::{Error, Result, available_memory, ensure};
+use lowbeam_plan::{Error, Result, available_memory, check_host_memory, ensure};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use wgpu::{Buffer, BufferUsages, DeviceType};
@@ -228,7 +228,7 @@ pub fn room(device: &Device, model: &Model, loaded: usize) -> usize {
     bound.fold(half_left.unwrap_or(GUESSED_ROOM), usize::min).min(model.plan.left_after(loaded).unwrap_or(0) / 2)
 }
 
-fn shares_memory(device: &Device) -> bool {
+pub fn shares_memory(device: &Device) -> bool {
     matches!(device.adapter.info.device_type, DeviceType::IntegratedGpu | DeviceType::Cpu)
 }
 
@@ -264,6 +264,16 @@ impl Caches {
         *self.places[kind].entry(number).or_insert(next)
     }
 
+    /// Gives a page or a state its place and the room for it. Returns whether any buffer is a new one, as some may also
+    /// be after a failure.
+    pub fn allocate(&mut self, kind: usize, number: u32, device: &Device, model: &Model) -> Result<bool> {
+        if model.kept_bytes[kind] == 0 || self.places[kind].contains_key(&number) {
+            return Ok(false);
+        }
+        self.place(kind, number);
+        self.reserve(device, model).inspect_err(|_| _ = self.places[kind].remove(&number))
+    }
+
     /// Returns whether any buffer is a new one.
     pub fn reserve(&mut self, device: &Device, model: &Model) -> Result<bool> {
         let mut grown = false;
@@ -279,6 +289,13 @@ impl Caches {
                 device.adapter
             );
             let capacity = (needed + needed / 2).max((64 << 20) / model.kept_bytes[kind]).min(16 * needed).min(most);
+            if shares_memory(device) {
+                check_host_memory(
+                    (capacity - had) * model.kept_bytes[kind],
+                    "more of the KV cache",
+                    "lower --context",
+                )?;
+            }
             for kept in model.kept().filter(|kept| kept.kind == kind) {
                 let mut buffer = device.buffer(capacity * kept.bytes, READ_WRITE, "the cache")?;
                 if let Some(old) = self.buffers.get(&kept) {

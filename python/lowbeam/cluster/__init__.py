@@ -39,7 +39,7 @@ def application(
         raise InvalidOptionError("there must be at least one replica, and the maximum no less than the minimum")
     if gpus is not None and not 0 <= gpus < math.inf or cpus is not None and cpus < 1:
         raise InvalidOptionError("a replica needs at least one CPU, and no or more GPUs")
-    key, sequences, queue, drain = _native.server_settings(arguments)
+    keys, sequences, queue, drain = _native.server_settings(arguments)
     gpus = _gpus_each(gpus)
     cpus = cpus or (1 if gpus else _share_of_a_node(most))
 
@@ -64,7 +64,7 @@ def application(
         **_scaling(1, math.ceil(most * sequences / STREAMS_AN_INGRESS), STREAMS_AN_INGRESS),
     )
     store = serve.deployment(Store, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=most * sequences)
-    return ingress.bind(replica.bind(list(arguments), key, cpus, os.getcwd(), store.bind()))
+    return ingress.bind(replica.bind(list(arguments), keys, cpus, os.getcwd(), store.bind()))
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:

@@ -33,14 +33,14 @@ class Reply(NamedTuple):
 
 
 class Replica:
-    def __init__(self, arguments: list[str], key: str | None, threads: int, folder: str, records: Any) -> None:
+    def __init__(self, arguments: list[str], keys: list[str], threads: int, folder: str, records: Any) -> None:
         # Relative paths then mean what they did to the user, wherever a node has that folder.
         with contextlib.suppress(OSError):
             os.chdir(folder)
         os.environ.update(_native.environment())
         _nvrtc.preload()
         arguments = ["--threads", str(threads), *arguments, "--host=127.0.0.1", "--port=0"]
-        self._server = _native.Server(arguments, key, functools.partial(store.call, records))
+        self._server = _native.Server(arguments, keys, functools.partial(store.call, records))
         self._posting = asyncio.create_task(self._post_metrics())
 
     async def relay(self, request: Request) -> AsyncIterator[Reply | bytes]:

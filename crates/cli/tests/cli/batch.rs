@@ -87,3 +87,60 @@ fn a_bad_line_fails_alone() {
     assert_has(&lowbeam("run", fixture("hf/llama"), &["--batch", "-"]).fails(1), &["no requests"]);
     lowbeam("run", fixture("hf/llama"), &["Hi", "--batch", "-"]).fails(2);
 }
+
+#[test]
+fn a_json_list_and_whole_numbers_with_a_point_run() {
+    let list = json!([{ "prompt": "Hi", "max_tokens": 4.0, "seed": 1.0, "n": 1.0 }, { "prompt": "Ho", "top_k": null }]);
+    for input in [list.to_string(), format!("{list:#}\n")] {
+        let (code, results, notes) = together(input.as_bytes(), &["-n", "2"]);
+        assert_eq!((code, &results[1]["id"]), (Some(0), &json!("line-2")), "{notes}");
+        assert_eq!(choice(&results[0])["message"]["content"], alone(&["Hi", "-n", "4"]));
+    }
+    assert_has(&together(b"[\n{\"prompt\": \"Hi\"},\n", &[]).2, &["no JSON list", "line 3"]);
+}
+
+#[test]
+fn resuming_answers_only_the_rest_and_keeps_the_order() {
+    let scratch = Scratch::new();
+    let mut requests = Vec::from_iter(["A", "B", "A", "C", "D"].map(|prompt| json!({ "prompt": prompt })));
+    let (_, whole, _) = together(lines(&requests).as_bytes(), &["-n", "3"]);
+    let failed = json!({ "id": "line-2", "response": { "status_code": 503 } });
+    let earlier = lines(&[whole[3].clone(), failed, whole[0].clone()]) + &whole[4].to_string()[..30];
+    let output = scratch.write("answers.jsonl", earlier);
+    let saved = || -> Vec<Value> {
+        std::fs::read_to_string(&output).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    };
+
+    let (code, printed, notes) = together(lines(&requests).as_bytes(), &["-n", "3", "--resume", &output]);
+    assert_eq!((code, printed.len(), &saved()[0], &saved()[3]), (Some(0), 0, &whole[0], &whole[3]), "{notes}");
+    assert!(notes.contains("requests answered: 3") && saved().iter().map(choice).eq(whole.iter().map(choice)));
+
+    requests.insert(0, json!({ "prompt": "New" }));
+    let (_, _, notes) = together(lines(&requests).as_bytes(), &["-n", "3", "--resume", &output]);
+    assert!(notes.contains("requests answered: 1") && saved()[1..].iter().map(choice).eq(whole.iter().map(choice)));
+
+    let (code, _, notes) = together(lines(&requests[..5]).as_bytes(), &["--resume", &output]);
+    assert_eq!((code, saved().len()), (Some(1), 6));
+    assert_has(&notes, &["line 6 answers a request that the batch does not have"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_signal_writes_the_answers_that_wait_behind_a_long_one() {
+    use std::{io::BufRead, process::Stdio};
+    let short = json!({ "prompt": "Short", "max_tokens": 1 });
+    let (endless, longer) =
+        (json!({ "prompt": "Long", "ignore_eos": true }), json!({ "prompt": "Hi", "max_tokens": 99 }));
+    let scratch = Scratch::new();
+    // By the time that the first answer is written, all short ones have ended.
+    let batch = scratch.write("batch", lines(&[vec![longer, endless], vec![short; 20]].concat()));
+    for (signal, code) in [("INT", 130), ("TERM", 143)] {
+        let args = [&EXACT[..], &["--batch", &batch, "-c", "262144", "--draft", "off"]].concat();
+        let mut child = lowbeam("run", fixture("hf/llama"), &args).stdout(Stdio::piped()).spawn().unwrap();
+        let mut written = std::io::BufReader::new(child.stdout.take().unwrap()).lines();
+        assert_has(&written.next().unwrap().unwrap(), &["line-1"]);
+        crate::users_files::send(signal, &child);
+        assert_eq!(written.filter(|line| line.as_ref().unwrap().contains("choices")).count(), 20);
+        assert_eq!(child.wait().unwrap().code(), Some(code));
+    }
+}

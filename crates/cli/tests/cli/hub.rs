@@ -97,16 +97,24 @@ fn a_killed_pull_resumes_and_leaves_nothing_half_made() {
     }
 }
 
-/// The expected values come from `record_real_models.py`.
-fn check_real_model(name: &str) {
+/// Downloads a model, unless the hub is out of reach.
+fn fetch(name: &str) -> bool {
     let fetched = lowbeam("info", name, &[]).env_remove("HF_HUB_OFFLINE").output().unwrap();
     let why = text(&fetched.stderr);
     if ["cannot reach", " answered "].iter().any(|sign| why.contains(sign)) {
         // Straight to stderr, which the test harness does not hide.
         let _ = writeln!(io::stderr(), "SKIPPED {name}, as the hub is out of reach: {why}");
-        return;
+        return false;
     }
     assert!(fetched.status.success(), "{why}");
+    true
+}
+
+/// The expected values come from `record_real_models.py`.
+fn check_real_model(name: &str) {
+    if !fetch(name) {
+        return;
+    }
     let records = read_json(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/real_models.json")));
     let scratch = Scratch::new();
     for case in records[name].as_array().unwrap() {
@@ -117,7 +125,7 @@ fn check_real_model(name: &str) {
         };
         assert_eq!(lowbeam("tokenize", name, &tokenize).json()["input_ids"], case["input_ids"]);
         assert_same_tokens(Path::new(name), &logits(name, case, &["-n", "24"]).json(), case, 0.0);
-        let (answer, _) = lowbeam("run", name, &run).args(["-n", "24"]).succeeds();
+        let (answer, _) = lowbeam("run", name, &run).args(["-n", "24", "--temperature=0"]).succeeds();
         assert_eq!(answer.strip_suffix('\n'), case["answer"].as_str());
     }
 }
@@ -130,4 +138,24 @@ fn real_smollm2_matches_transformers() {
 #[test]
 fn real_gpt2_matches_transformers() {
     check_real_model("openai-community/gpt2");
+}
+
+/// The texts are two pages of the manual. On 1,024 tokens, a plain regression leaves a perplexity of many thousands.
+#[test]
+fn real_smollm2_does_not_learn_its_calibration_text_by_heart() {
+    const NAME: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+    if !fetch(NAME) {
+        return;
+    }
+    let scratch = Scratch::new();
+    let model = scratch.path().join("two-bit.cmf");
+    let [seen, other] =
+        ["cli", "architecture"].map(|page| format!("{}/../../docs/{page}.md", env!("CARGO_MANIFEST_DIR")));
+    let args = ["--codec", "q2tp", "--calibrate", &seen, "--calibration-tokens", "1024", "-o"];
+    lowbeam("convert", NAME, &args).arg(&model).succeeds();
+    let perplexity = |text: &str| {
+        lowbeam("eval", &model, &["--text", text, "--windows", "1", "--json"]).json()["perplexity"].as_f64().unwrap()
+    };
+    let (seen, other) = (perplexity(&seen), perplexity(&other));
+    assert!(other < 20.0 * seen, "{seen} and {other}");
 }

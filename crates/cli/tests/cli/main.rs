@@ -10,6 +10,8 @@ mod fixtures;
 mod hub;
 mod kernel;
 mod measure;
+#[cfg(target_os = "linux")]
+mod memory;
 mod placement;
 mod released;
 mod run;
@@ -21,3 +23,5 @@ mod surface;
 #[cfg(unix)]
 mod terminal;
 mod tune;
+#[cfg(unix)]
+mod users_files;

@@ -5,17 +5,22 @@ use std::{
     process::{Command, Stdio},
 };
 
+const GREEDY: &str = "--temperature=0";
 const SYSTEM: &str = "Answer in one short line.";
 const QUESTION: &str = "The ferry leaves the harbour at 7:45. When does it reach the café on the island?";
 
 /// Asks the fixtures' question, to which `hf/llama` answers with the tokens 32, 122, 19 and so on: `>`, a stray
 /// byte, `1`.
 fn ask(model: &Path, args: &[&str]) -> Command {
+    ask_as_given(model, &[args, &[GREEDY]].concat())
+}
+
+fn ask_as_given(model: &Path, args: &[&str]) -> Command {
     lowbeam("run", model, &[&[QUESTION, "--system", SYSTEM, "--device", "reference"], args].concat())
 }
 
 fn llama(args: &[&str]) -> Command {
-    lowbeam("run", fixture("hf/llama"), args)
+    lowbeam("run", fixture("hf/llama"), &[args, &[GREEDY]].concat())
 }
 
 #[test]
@@ -52,7 +57,7 @@ fn the_context_is_never_exceeded_silently() {
     assert_has(&notes, &["context of 79 tokens is full"]);
     assert_has(&llama(&["Hello", "-n", "1", "--context", "600"]).succeeds().1, &["trained for 512"]);
     assert_has(&lowbeam("run", fixture("hf/gpt2"), &["Hello", "--context", "9999"]).fails(2), &["positions", "9999"]);
-    let logits = |args: &[&str]| lowbeam("logits", fixture("hf/llama"), args).fails(1);
+    let logits = |args: &[&str]| lowbeam("logits", fixture("hf/llama"), &[args, &[GREEDY]].concat()).fails(1);
     assert_has(&logits(&["--ids", "1,2,3", "-n", "3", "--context", "4"]), &["context of 4"]);
     assert_has(&logits(&["--ids", "1,384"]), &["384", "vocabulary"]);
 }
@@ -60,8 +65,8 @@ fn the_context_is_never_exceeded_silently() {
 #[test]
 fn sampling_follows_the_seed_the_flags_and_the_model() {
     let scratch = Scratch::with_checkpoint("llama");
-    let answer = |args: &[&str]| ask(scratch.path(), args).args(["-n", "40"]).succeeds().0;
-    let greedy = answer(&[]);
+    let answer = |args: &[&str]| ask_as_given(scratch.path(), args).args(["-n", "40"]).succeeds().0;
+    let greedy = answer(&[GREEDY]);
     let warm = answer(&["--temperature", "1.5", "--seed", "1"]);
     assert_ne!(warm, greedy);
     assert_eq!(warm, answer(&["--temperature", "1.5", "--seed", "1"]));
@@ -70,7 +75,7 @@ fn sampling_follows_the_seed_the_flags_and_the_model() {
         assert_eq!(answer(&[filter, ["--temperature", "1.5"]].concat()), greedy, "{filter:?}");
     }
     for penalty in [["--repetition-penalty", "5"], ["--presence-penalty", "-9"], ["--frequency-penalty", "-9"]] {
-        assert_ne!(answer(&penalty), greedy, "{penalty:?}");
+        assert_ne!(answer(&[penalty[0], penalty[1], GREEDY]), greedy, "{penalty:?}");
     }
     scratch.write("generation_config.json", r#"{"do_sample": true, "temperature": 1.5, "top_k": 0}"#);
     assert_eq!(answer(&["--seed", "1"]), warm);
@@ -81,7 +86,7 @@ fn sampling_follows_the_seed_the_flags_and_the_model() {
 fn a_model_without_a_template_continues_the_prompt() {
     let scratch = Scratch::with_checkpoint("llama");
     scratch.edit_json("tokenizer_config.json", |config| drop(config.as_object_mut().unwrap().remove("chat_template")));
-    let (answer, notes) = lowbeam("run", scratch.path(), &["The ferry", "-n", "12"]).succeeds();
+    let (answer, notes) = lowbeam("run", scratch.path(), &["The ferry", "-n", "12", GREEDY]).succeeds();
     assert_eq!(answer, llama(&["The ferry", "-n", "12", "--raw"]).succeeds().0);
     assert_has(&notes, &["no chat template"]);
     assert_has(&ask(scratch.path(), &[]).fails(1), &["--system"]);
@@ -106,11 +111,36 @@ fn piped_input_is_the_prompt_or_goes_before_it() {
 }
 
 #[test]
-fn an_idle_stdin_does_not_hold_up_a_prompt() {
-    let (reader, _open) = std::io::pipe().unwrap();
-    let (answer, notes) = llama(&["Hello", "-n", "4"]).stdin(reader).succeeds();
-    assert_eq!(answer, llama(&["Hello", "-n", "4"]).succeeds().0);
-    assert_has(&notes, &["--stdin"]);
+fn a_pipe_that_is_slow_to_start_is_waited_for_and_read_to_its_end() {
+    use std::io::{BufRead, BufReader, Write};
+    let mut command = llama(&["Where?", "--raw", "-n", "12"]);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut notes = BufReader::new(child.stderr.take().unwrap()).lines();
+    assert!(notes.any(|line| line.unwrap().contains("waiting for standard input")));
+    child.stdin.take().unwrap().write_all(b"The ferry").unwrap();
+    let answer = text(&child.wait_with_output().unwrap().stdout);
+    assert_eq!(answer, llama(&["The ferry\n\nWhere?", "--raw", "-n", "12"]).succeeds().0);
+}
+
+#[test]
+fn a_model_with_no_settings_samples_as_llama_cpp_does_and_do_sample_as_transformers_does() {
+    let scratch = Scratch::with_checkpoint("llama");
+    let answer =
+        |args: &[&str]| lowbeam("run", scratch.path(), &["Hi", "-n", "40", "--seed", "3"]).args(args).succeeds().0;
+    let usual = answer(&[]);
+    assert_eq!(usual, answer(&["--temperature=0.8", "--top-k=40", "--top-p=0.95", "--min-p=0.05"]));
+    let by_transformers = answer(&["--temperature=1", "--top-k=50"]);
+    assert!(usual != by_transformers && usual != answer(&["--temperature=0"]));
+    scratch.write("generation_config.json", r#"{"do_sample": true}"#);
+    assert_eq!(answer(&[]), by_transformers);
+}
+
+#[test]
+fn a_schema_file_in_the_wrapping_of_openai_is_enforced() {
+    let scratch = Scratch::new();
+    let file = scratch.write("schema.json", r#"{"name": "count", "strict": true, "schema": {"const": "twelve"}}"#);
+    let answer = llama(&["Hi", "--json-schema", &file]).succeeds().0;
+    assert_eq!(serde_json::from_str::<String>(&answer).unwrap(), "twelve");
 }
 
 #[test]
@@ -168,8 +198,8 @@ fn an_answer_is_held_to_a_form() {
 fn reasoning_goes_to_stderr() {
     let scratch = Scratch::with_checkpoint("llama");
     scratch.write("chat_template.jinja", "{{ messages[0].content }}<think>");
-    let (answer, notes) = lowbeam("run", scratch.path(), &["Hello", "-n", "8"]).succeeds();
-    let raw = lowbeam("run", scratch.path(), &["Hello<think>", "-n", "8", "--raw"]).succeeds().0;
+    let (answer, notes) = lowbeam("run", scratch.path(), &["Hello", "-n", "8", GREEDY]).succeeds();
+    let raw = lowbeam("run", scratch.path(), &["Hello<think>", "-n", "8", "--raw", GREEDY]).succeeds().0;
     assert_eq!(answer, "\n");
     let letters = |text: &str| text.matches(|c: char| !c.is_ascii()).collect::<String>();
     assert!(!letters(&raw).is_empty() && letters(&notes) == letters(&raw), "{notes}{raw}");

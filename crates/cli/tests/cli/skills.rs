@@ -139,3 +139,15 @@ fn a_lora_is_read_however_its_settings_were_saved() {
     lora.write("adapter_config.json", format!("\u{feff}\n{settings}\n\n").replace('\n', "\r\n"));
     assert_results(&fixture("hf/llama"), lora.path().join("adapter_model.safetensors"), &record);
 }
+
+#[test]
+fn a_lora_that_names_another_base_gets_a_warning() {
+    let scratch = Scratch::new();
+    for file in files_in(&fixture("lora/qwen3-plain")) {
+        scratch.write(file.file_name().unwrap().to_str().unwrap(), std::fs::read(&file).unwrap());
+    }
+    let notes = || lowbeam("run", fixture("hf/qwen3"), &["Hi", "-n", "1", "--skill"]).arg(scratch.path()).succeeds().1;
+    assert!(!notes().contains("trained on"));
+    scratch.edit_json("adapter_config.json", |config| config["base_model_name_or_path"] = "Qwen/Qwen3-Base".into());
+    assert_has(&notes(), &["trained on Qwen/Qwen3-Base"]);
+}

@@ -74,7 +74,7 @@ impl Drop for Terminal {
 
 #[test]
 fn the_chat_edits_lines_keeps_its_cache_and_survives_a_full_context() {
-    let mut terminal = Terminal::start(lowbeam("run", fixture("hf/qwen3_5"), &["-n", "4", "--stats"]));
+    let mut terminal = Terminal::start(lowbeam("run", fixture("hf/qwen3_5"), &["-n", "4", "--stats", "--seed=1"]));
     // The cache is reused in whole pages.
     let page = "7".repeat(64);
     terminal.at_prompt(&format!("ello {page}\x01H\r"));
@@ -116,7 +116,7 @@ fn escapes_reach_a_pipe_but_not_a_terminal() {
 #[test]
 fn ctrl_c_stops_the_answer_and_not_the_program() {
     let model = escaping_model();
-    let mut terminal = Terminal::start(lowbeam("run", model.path(), &[]));
+    let mut terminal = Terminal::start(lowbeam("run", model.path(), &["-n", "1000000"]));
     for _ in 0..4 {
         terminal.at_prompt("Hello\r");
         terminal.until("\\u001b");
@@ -132,7 +132,8 @@ fn ctrl_c_stops_the_answer_and_not_the_program() {
 #[test]
 fn the_chat_switches_skills_and_reads_its_history_again() {
     let scratch = Scratch::new();
-    let mut terminal = Terminal::start(lowbeam("run", scratch.unpack("qwen3-skills"), &["-n", "4", "--stats"]));
+    let mut terminal =
+        Terminal::start(lowbeam("run", scratch.unpack("qwen3-skills"), &["-n", "4", "--stats", "--seed=1"]));
     terminal.at_prompt(&format!("{}\r", "7".repeat(64)));
     let first = terminal.stats();
     for (command, reply) in [("", "harbour, orchard"), (" pier", "error: "), (" orchard", "skill: orchard")] {

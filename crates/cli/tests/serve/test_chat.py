@@ -59,7 +59,9 @@ def test_endings(script, stream, options, text, reason):
 @both_ways
 def test_the_prompt_and_the_greedy_answer_are_those_of_transformers(tiny, stream):
     expected = json.loads((FIXTURES / "qwen3/expected.json").read_text(encoding="utf-8"))
-    completion = complete(tiny, stream, expected["messages"], max_tokens=1, logprobs=True, top_logprobs=5)
+    completion = complete(
+        tiny, stream, expected["messages"], max_tokens=1, temperature=0, logprobs=True, top_logprobs=5
+    )
     assert completion.usage.prompt_tokens == len(expected["input_ids"])
     (token,) = completion.choices[0].logprobs.content
     best = sorted((logit - expected["logsumexp"][-1] for logit in expected["last_logits"]), reverse=True)[:5]

@@ -23,8 +23,9 @@ def test_text_and_ids_continue_as_in_transformers(tiny):
 
 def test_several_prompts_with_several_answers(tiny):
     def complete(prompt, **options):
-        return tiny.openai.completions.create(model="any", prompt=prompt, extra_body={"ignore_eos": True}, **options)
+        return tiny.openai.completions.create(model="any", prompt=prompt, extra_body=greedy, **options)
 
+    greedy = {"ignore_eos": True, "temperature": 0}
     together, alone = complete(["One", "Two or more"], n=2), [complete("One"), complete("Two or more")]
     texts = [alone[i // 2].choices[0].text for i in range(4)]
     assert [(choice.index, choice.text) for choice in together.choices] == list(enumerate(texts))

@@ -30,7 +30,9 @@ impl Engine {
                 }
                 sequence.draft.tokens.push(token);
                 let end = sequence.held.len + sequence.draft.tokens.len();
-                if sequence.draft.tokens.len() < count && self.cache.reserve(&mut sequence.held, end) {
+                if sequence.draft.tokens.len() < count
+                    && self.cache.reserve(&mut sequence.held, end, self.executor.as_mut())
+                {
                     let (tables, slot) = self.cache.tables(&sequence.held, end);
                     step.push(&[token], end - 1, tables, slot, 1).recalls = output;
                     going.push((at, count));

@@ -5,6 +5,7 @@ use super::run_greedily;
 use crate::{
     Layout, Limits,
     cache::{Cache, Held},
+    scope::Origin,
     sequence::Sequence,
 };
 use lowbeam_plan::{Backend, CacheMemory, Capacity, Executor, Plan, Result, Step};
@@ -35,7 +36,7 @@ impl DraftModel {
     }
 
     pub(crate) fn limit_pages(&mut self, pages: usize) {
-        self.cache.pages.limit = self.cache.pages.limit.min(pages);
+        self.cache.pages.capacity = self.cache.pages.capacity.min(pages);
     }
 
     /// With the sequence's `tokens`, a later one may start from what was read of them.
@@ -51,6 +52,7 @@ impl DraftModel {
         mut asked: Vec<(usize, usize)>,
         vocabulary: usize,
     ) -> Result<()> {
+        self.cache.forget_refusals();
         asked.retain(|&(at, count)| self.admit(&sequences[at], count));
         let (mut unread, mut going) = (asked.clone(), Vec::new());
         while !unread.is_empty() {
@@ -59,6 +61,9 @@ impl DraftModel {
                 let Sequence { id, tokens, .. } = &sequences[at];
                 let held = self.held.get_mut(id).expect("it is admitted");
                 let end = tokens.len().min(held.len + self.capacity.rows - step.tokens.len());
+                if self.cache.reserve_span(held, end, self.executor.as_mut()) < end {
+                    return false;
+                }
                 if end > held.len {
                     self.cache.add_span(held, &tokens[held.len..end], usize::from(end == tokens.len()), &mut step);
                     held.len = end;
@@ -66,14 +71,21 @@ impl DraftModel {
                 }
                 end < tokens.len()
             });
-            going[first..].iter_mut().zip(self.step(&mut step)?).for_each(|(own, token)| own.2 = token);
+            if !step.tokens.is_empty() {
+                going[first..].iter_mut().zip(self.step(&mut step)?).for_each(|(own, token)| own.2 = token);
+            }
             self.held.values_mut().for_each(|held| self.cache.commit(held, held.len));
         }
 
+        // A recurrent state is saved before the guesses change it.
         let mut snapshots = Vec::new();
-        for &(at, _) in &asked {
-            snapshots.push(self.held[&sequences[at].id].slot.map(|slot| self.cache.copy_slot(slot)));
-        }
+        going.retain(|&(at, ..)| {
+            let slot = self.held[&sequences[at].id].slot;
+            let copy = slot.and_then(|slot| self.cache.copy_slot(slot, self.executor.as_mut()));
+            let is_safe = slot.is_none() || copy.is_some();
+            snapshots.extend(is_safe.then_some((at, copy)));
+            is_safe
+        });
         let vocabulary = vocabulary.min(self.cache.layout.vocabulary);
         while !going.is_empty() {
             let mut step = Step::default();
@@ -81,30 +93,37 @@ impl DraftModel {
                 let (Sequence { id, draft, .. }, known) = (&mut sequences[at], (token as usize) < vocabulary);
                 draft.tokens.extend(known.then_some(token));
                 let held = self.held.get_mut(id).filter(|_| known && draft.tokens.len() < count);
-                held.map(|held| {
+                let Some(held) = held else { return false };
+                let end = held.len + 1;
+                let fits = self.cache.reserve_span(held, end, self.executor.as_mut()) == end;
+                if fits {
                     self.cache.add_span(held, &[token], 1, &mut step);
-                    held.len += 1;
-                })
-                .is_some()
+                    held.len = end;
+                }
+                fits
             });
             if !going.is_empty() {
                 going.iter_mut().zip(self.step(&mut step)?).for_each(|(own, token)| own.2 = token);
             }
         }
-        for (&(at, _), snapshot) in asked.iter().zip(snapshots) {
+        for (at, snapshot) in snapshots {
             let held = self.held.get_mut(&sequences[at].id).expect("it is admitted");
             self.cache.go_back(held, sequences[at].tokens.len(), snapshot);
         }
         Ok(())
     }
 
-    fn admit(&mut self, Sequence { id, tokens, .. }: &Sequence, count: usize) -> bool {
-        let found = || self.cache.find(&tokens[..tokens.len() - 1], 0);
-        let found = (!self.held.contains_key(id)).then(found);
+    fn admit(&mut self, Sequence { id, tokens, origin, .. }: &Sequence, count: usize) -> bool {
         // Adopting pins pages, for which there is always room.
-        let held = self.held.entry(*id).or_insert_with(|| self.cache.adopt(found.unwrap_or_default(), 0));
+        let held = self.held.entry(*id).or_insert_with(|| {
+            let origin = Origin { skill: 0, ..origin.clone() };
+            let found = self.cache.find(&tokens[..tokens.len() - 1], &origin);
+            self.cache.adopt(found, origin, self.executor.as_mut())
+        });
         let (known, end) = (|&token: &u32| (token as usize) < self.cache.layout.vocabulary, tokens.len() + count - 1);
-        tokens[held.len..].iter().all(known) && end <= self.capacity.context && self.cache.reserve(held, end)
+        tokens[held.len..].iter().all(known)
+            && end <= self.capacity.context
+            && self.cache.reserve(held, end, self.executor.as_mut())
     }
 
     fn step(&mut self, step: &mut Step) -> Result<Vec<u32>> {

@@ -1,5 +1,7 @@
 mod drafts;
 mod failures;
+mod fairness;
+mod memory;
 mod prefixes;
 mod reference;
 mod sampling;

@@ -5,7 +5,6 @@ use crate::{Probe, cold, request};
 use lowbeam_engine::{
     DraftModel, Drafter, Drafting, Ending, Engine, Guesses, Interest, Layout, Limits, Request, Sampling, Usage,
 };
-use lowbeam_plan::CacheMemory;
 
 const CONTEXT: usize = 400;
 
@@ -28,6 +27,7 @@ fn random_request(rng: &mut fastrand::Rng, histories: &[Vec<u32>]) -> Request {
         steered: rng.u8(..8) == 0,
         boundaries: (0..rng.usize(..3)).map(|_| rng.usize(..=prompt.len())).collect(),
         transient: rng.u8(..8) == 0,
+        group: rng.choice([None, Some(0), Some(1)]).unwrap(),
         prompt,
         ..Request::default()
     }
@@ -46,6 +46,8 @@ fn any_mix_of_requests_equals_cold_runs_starves_nobody_and_leaks_nothing() {
         let limits = Limits {
             cache_tokens: rng.choice([Some(CONTEXT), Some(600), None]).unwrap().filter(|_| layout.full_attention),
             saves: rng.choice([0, 3, 16]).unwrap(),
+            checkpoints: rng.choice([0, 2, 64]).unwrap(),
+            interleaved_rows: rng.choice([4, 64]).unwrap(),
             skill_bytes: Some(rng.usize(..4) * SKILL_BYTES),
             ..Limits::new(CONTEXT, rng.usize(1..6), rng.choice([7, 64, 100, 512]).unwrap())
         };
@@ -128,7 +130,7 @@ fn a_long_prompt_stalls_neither_a_stream_nor_a_short_request() {
     let short = Probe::start(&mut engine, request(&[3; 100], 1));
     for step in 1..=10 {
         engine.step();
-        assert_eq!((stream.seen().record.tokens.len(), engine.usage().totals.rows), (step, 128 * step as u64));
+        assert!(stream.seen().record.tokens.len() == step && engine.usage().totals.rows <= 128 * step as u64);
         assert_eq!(short.ending().is_some(), step >= 2);
     }
     assert_eq!(long.ending(), None);
@@ -178,21 +180,6 @@ fn a_device_that_picks_is_a_step_ahead_and_sends_only_the_logits_that_are_needed
     steered.seen().forced = Some(6);
     engine.record([request(&[7], 30)]).unwrap();
     assert_eq!((counts(), &steered.seen().record.tokens), ((80, 49 + 19, 72 + 40, 10), &vec![6; 10]));
-}
-
-#[test]
-fn the_cache_is_sized_from_the_memory() {
-    let memory = |room| CacheMemory { page: 10, window_page: 0, slot: 100, room: Some(room) };
-    let fit = |room, cache_tokens| {
-        let layout = layout(true, None, true);
-        let limits = layout.fit(Limits { cache_tokens, ..Limits::new(6400, 8, 64) }, memory(room));
-        let capacity = layout.capacity(limits);
-        (limits.sequences, capacity.slots, capacity.pages, capacity.context)
-    };
-    assert_eq!(fit(1 << 30, None), (8, 18, 800, 6400));
-    assert_eq!(fit(2000, None), (4, 10, 100, 6400));
-    assert_eq!(fit(600, None), (1, 4, 20, 1280));
-    assert_eq!(fit(1 << 30, Some(100)), (8, 18, 2, 128));
 }
 
 #[test]

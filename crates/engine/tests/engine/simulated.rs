@@ -3,7 +3,8 @@
 use lowbeam_codec::Tensor;
 use lowbeam_engine::{Engine, Layout, Limits, Sampler};
 use lowbeam_plan::{
-    Builder, Capacity, Executor, Index, NO_PICK, PAGE_TOKENS, PICKED, Result, Skill, Step, Ticket, ensure,
+    Builder, CacheKind, CacheMemory, Capacity, Executor, Index, NO_PICK, PAGE_TOKENS, PICKED, Result, Skill, Step,
+    Ticket, ensure,
 };
 use std::{
     collections::{HashMap, HashSet},
@@ -22,7 +23,18 @@ fn mix(a: u64, b: u64) -> u64 {
     (a.rotate_left(23) ^ b).wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15)
 }
 
+/// The pages, window pages and slots of a device.
+#[derive(Default)]
+pub struct Allocations {
+    pub most: [usize; 3],
+    pub allocated: [usize; 3],
+    pub refusals: usize,
+}
+
+pub type Memory = Arc<Mutex<Allocations>>;
+
 struct Hasher {
+    memory: Memory,
     layout: Layout,
     capacity: Capacity,
     /// By kind, page and offset.
@@ -38,6 +50,9 @@ impl Executor for Hasher {
         ensure!(!step.tokens.contains(&FAULT), "the device is gone");
         assert!(step.tokens.len() <= self.capacity.rows && step.outputs.len() <= self.capacity.outputs);
         assert!(step.state_copies.len() <= 2 * self.capacity.slots);
+        let [pages, window_pages, allocated_slots] = self.memory.lock().unwrap().allocated;
+        assert!(pages <= self.capacity.pages && window_pages <= self.capacity.window_pages);
+        assert!(allocated_slots <= self.capacity.slots);
         let mut slots = HashSet::new();
         assert!(
             !self.layout.recurrent
@@ -48,7 +63,7 @@ impl Executor for Hasher {
                     .all(|slot| slots.insert(slot)))
         );
         for &(from, to) in &step.state_copies {
-            assert!(from != to && (to as usize) < self.capacity.slots);
+            assert!(from != to && (to as usize) < allocated_slots);
             self.states.insert(to, self.states[&from]);
         }
         self.logits.clear();
@@ -61,10 +76,7 @@ impl Executor for Hasher {
                 for (windowed, window) in [false, true].into_iter().zip(windows) {
                     let Some(window) = window else { continue };
                     let key = |p: usize| (windowed, step.table(span, windowed)[p / PAGE_TOKENS], p % PAGE_TOKENS);
-                    assert!(
-                        (key(position).1 as usize)
-                            < [self.capacity.pages, self.capacity.window_pages][windowed as usize]
-                    );
+                    assert!((key(position).1 as usize) < [pages, window_pages][windowed as usize]);
                     self.entries.insert(key(position), token);
                     if step.outputs.contains(&(row as u32)) {
                         for seen in ((position + 1).saturating_sub(window)..=position).map(|p| self.entries[&key(p)]) {
@@ -75,7 +87,7 @@ impl Executor for Hasher {
                 if self.layout.recurrent {
                     let state = mix(if position == 0 { 0 } else { self.states[&span.slot] }, token.into());
                     for &slot in step.saves(span).get(row - span.rows.start).into_iter().chain([&span.slot]) {
-                        assert!((slot as usize) < self.capacity.slots);
+                        assert!((slot as usize) < allocated_slots);
                         self.states.insert(slot, state);
                     }
                     hash = mix(hash, state);
@@ -93,6 +105,19 @@ impl Executor for Hasher {
         Ok(&self.logits)
     }
 
+    fn cache_memory(&self) -> CacheMemory {
+        CacheMemory { page: 1_000_000, ..CacheMemory::default() }
+    }
+
+    fn allocate(&mut self, kind: CacheKind, number: u32) -> Result<()> {
+        let mut memory = self.memory.lock().unwrap();
+        let fits = (number as usize) < memory.most[kind as usize];
+        memory.refusals += usize::from(!fits);
+        ensure!(fits, "a neighbour has the rest");
+        memory.allocated[kind as usize] = number as usize + 1;
+        Ok(())
+    }
+
     fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {
         self.skills.remove(&slot);
         self.skills.extend(skill.map(|skill| (slot, skill.id() as u32)));
@@ -101,12 +126,24 @@ impl Executor for Hasher {
 }
 
 pub fn layout(full_attention: bool, window: Option<usize>, recurrent: bool) -> Layout {
-    Layout { full_attention, window, recurrent, vocabulary: VOCABULARY + 2, logits: VOCABULARY }
+    Layout { full_attention, window, recurrent, vocabulary: VOCABULARY + 2, logits: VOCABULARY, attention_parity: 1024 }
 }
 
 pub fn hasher(layout: Layout, limits: Limits) -> Box<dyn Executor> {
+    limited_hasher(layout, limits, Arc::new(Mutex::new(Allocations { most: [usize::MAX; 3], ..Default::default() })))
+}
+
+pub fn limited_hasher(layout: Layout, limits: Limits, memory: Memory) -> Box<dyn Executor> {
     let (entries, states, logits) = Default::default();
-    Box::new(Hasher { layout, capacity: layout.capacity(limits), entries, states, skills: [(0, 0)].into(), logits })
+    Box::new(Hasher {
+        memory,
+        layout,
+        capacity: layout.capacity(limits),
+        entries,
+        states,
+        skills: [(0, 0)].into(),
+        logits,
+    })
 }
 
 pub fn engine(layout: Layout, limits: Limits) -> Engine {
@@ -187,6 +224,10 @@ impl Executor for Picker {
 
     fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {
         self.inner.set_skill(slot, skill)
+    }
+
+    fn allocate(&mut self, kind: CacheKind, number: u32) -> Result<()> {
+        self.inner.allocate(kind, number)
     }
 
     fn picks_tokens(&self) -> bool {

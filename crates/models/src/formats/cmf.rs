@@ -13,27 +13,16 @@ use crate::{
 };
 use serde_json::{Value, json};
 
-/// Keys that change the computation in ways that are not implemented.
-const REFUSED: &[&str] = &[
-    "mla",
-    "g3n",
-    "qwen4_exp",
-    "deepseek_v41",
-    "attention_heads_per_layer",
-    "kv_heads_per_layer",
-    "v_head_dim",
-    "global_head_dim",
-    "num_global_kv_heads",
-    "global_partial_rotary_factor",
-    "local_partial_rotary_factor",
-    "no_rope_layers",
-    "attention_sink",
-    "attn_v_norm",
-    "qk_norm_after_rope",
-    "head_clusters",
-    "loop_final_norm",
-    "anchor_core",
-    "block_diffusion",
+/// Keys that a file may have without their being read here: the tensors tell the same, or another part reads them.
+const REDUNDANT: &[&str] = &[
+    "intermediate_size",
+    "mtp",
+    "linear_core",
+    "linear_conv_kernel_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
 ];
 pub const FULL: &str = "FullAttention";
 pub const SLIDING: &str = "SlidingAttention";
@@ -43,7 +32,6 @@ pub fn read(header: &Value, stored: &mut Stored) -> Result<(&'static Family, Spe
     let header = Config::new(header)?;
     let arch = header.required("arch", header.section("arch")?)?;
     let family = Family::of_cmf(arch.text("arch_name")?)?;
-    arch.refuse(REFUSED)?;
     if let loops @ 2.. = arch.count("num_loops", usize::MAX)? {
         return Err(arch.unsupported("num_loops", loops));
     }
@@ -76,6 +64,7 @@ pub fn read(header: &Value, stored: &mut Stored) -> Result<(&'static Family, Spe
     spec.ffn.bias = stored.any(".down_proj.bias");
     spec.moe = arch.section("moe")?.map(|moe| mixture(&moe, stored)).transpose()?;
     spec.delta = tagged(LINEAR).map(|layers| delta(&arch, layers)).transpose()?;
+    arch.refuse_unknown(REDUNDANT)?;
     Ok((family, spec))
 }
 
@@ -115,6 +104,7 @@ fn rope(arch: &Config, head_dim: usize) -> Result<RopeSpec> {
             (yarn.number("factor", FACTOR)?, yarn.size("original_max_position_embeddings", MAX_CONTEXT)?);
         rope.scaling = Scaling::Yarn(Yarn::read(&yarn, factor, original)?);
         rope.magnitude = yarn.optional_number("attention_factor", FACTOR)?.unwrap_or(1.0);
+        yarn.refuse_unknown(&[])?;
     }
     Ok(rope)
 }
@@ -123,13 +113,13 @@ fn delta(arch: &Config, layers: Layers) -> Result<DeltaSpec> {
     let core = arch.required("linear_core", arch.section("linear_core")?)?;
     core.text("kind").and(core.expect("kind", "gated_delta_net"))?;
     let (heads, dim) = (core.size("num_heads", MAX_HEADS)?, core.size("value_head_dim", MAX_HEAD_DIM)?);
+    core.refuse_unknown(&[])?;
     arch.expect("linear_num_value_heads", heads)?;
     arch.expect("linear_value_head_dim", dim)?;
     qwen3_5::delta(&arch.with_defaults(json!({"linear_num_value_heads": heads, "linear_value_head_dim": dim})), layers)
 }
 
 fn mixture(moe: &Config, stored: &Stored) -> Result<MoeSpec> {
-    moe.refuse(&["router_resonance"])?;
     let mut spec = MoeSpec::new(moe.size("top_k", MAX_EXPERTS)?, moe.flag("norm_topk_prob")?);
     spec.route.sigmoid = moe.flag("router_sigmoid")?;
     spec.route.scale = moe.factor("routed_scaling_factor")?.unwrap_or(1.0);
@@ -137,5 +127,6 @@ fn mixture(moe: &Config, stored: &Stored) -> Result<MoeSpec> {
     if moe.count("shared_expert_intermediate_size", MAX_WIDTH)? > 0 || stored.any(".shared_expert.down_proj.weight") {
         spec.shared = Some(SharedExpert { width: None, weighted: stored.any(".shared_expert_gate.weight") });
     }
+    moe.refuse_unknown(&["num_experts", "moe_intermediate_size"])?;
     Ok(spec)
 }

@@ -88,7 +88,7 @@ pub fn rotary_decoder(config: &Config, stored: &mut Stored, partial: bool) -> Re
     }
     let dims = config.optional_size("rope.dimension_count", head_dim)?.unwrap_or(head_dim);
     let mut rope = RopeSpec::new(dims, config.optional_number("rope.freq_base", ROPE_BASE)?.unwrap_or(1e4));
-    scale(&mut rope, config, stored, spec.context)?;
+    scale(&mut rope, config, spec.context)?;
     let mut weights = Weights { source: stored, layout: LAYOUT, layer: 0 };
     if weights.has(Part::RopeFactors) {
         rope.divisors = Some(weights.vector(Part::RopeFactors, &[dims / 2])?.to_vec());
@@ -106,7 +106,7 @@ pub fn mixture(config: &Config) -> Result<MoeSpec> {
     Ok(MoeSpec { experts: Some(config.size("expert_count", MAX_EXPERTS)?), ..moe })
 }
 
-fn scale(rope: &mut RopeSpec, config: &Config, stored: &mut Stored, context: usize) -> Result<()> {
+fn scale(rope: &mut RopeSpec, config: &Config, context: usize) -> Result<()> {
     let number = |key: &str| config.optional_number(&format!("rope.scaling.{key}"), FACTOR);
     // A factor of 0 means none.
     let factor = |key| config.get(key).filter(|value| **value != 0.0).map(|_| config.number(key, FACTOR));
@@ -121,11 +121,11 @@ fn scale(rope: &mut RopeSpec, config: &Config, stored: &mut Stored, context: usi
             let (fast, slow) = (number("yarn_beta_fast")?.unwrap_or(32.0), number("yarn_beta_slow")?.unwrap_or(1.0));
             let truncate = config.optional_flag("rope.scaling.yarn_truncate")?.unwrap_or(true);
             let yarn = Yarn { factor, original, fast, slow, truncate };
-            rope.magnitude *= yarn.magnitude(1.0);
-            // The converter fills this key from either of two settings that mean different things.
-            if let Some(value) = number("yarn_attn_factor")? {
-                stored.note(format!("rope.scaling.yarn_attn_factor = {value:.4}, which llama.cpp also ignores"));
-            }
+            // The converter fills this key from `attention_factor`, which replaces YaRN's own magnitude, or from
+            // `attn_factor`, which transformers ignores. The models that have the latter set it to that magnitude's inverse.
+            let own = yarn.magnitude(1.0);
+            rope.magnitude *=
+                number("yarn_attn_factor")?.filter(|given| (given * own - 1.0).abs() > 1e-3).unwrap_or(own);
             Scaling::Yarn(yarn)
         }
         Some(other) => return Err(config.unsupported("rope.scaling.type", other)),

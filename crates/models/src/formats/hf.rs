@@ -9,7 +9,7 @@ use crate::{
     rope::{RopeSpec, Scaling, Yarn},
     spec::{AttentionSpec, Layers, Spec},
     stored::Stored,
-    weights::{Layout, Part, Side},
+    weights::{Layout, Part, Side, Source},
 };
 use lowbeam_plan::HeadOrder;
 use serde_json::Value;
@@ -39,12 +39,33 @@ const TOWERS: &[&str] = &["visual.", "vision_tower.", "multi_modal_projector."];
 const WRAPPERS: &[(&str, &str)] = &[("model.language_model.", "model."), ("language_model.", ""), ("transformer.", "")];
 
 pub fn read(config: &Value, stored: &mut Stored) -> Result<(&'static Family, Spec)> {
-    let described = describe(config)?;
+    let (family, mut spec) = describe(config)?;
     stored.skip(VISION, is_in_tower);
     stored.skip(MTP, |name| is_under(name, "mtp."));
     stored.skip("the attention masks", |name| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"));
     stored.skip("the cached rotary frequencies", |name| name.ends_with(".rotary_emb.inv_freq"));
-    unwrap_names(stored).map(|()| described)
+    unwrap_names(stored)?;
+    adapt_to_mlx(&mut spec, stored);
+    Ok((family, spec))
+}
+
+/// MLX keeps a model's config as it is, but rewrites some tensors, which only their shapes and names tell.
+fn adapt_to_mlx(spec: &mut Spec, stored: &Stored) {
+    if stored.any(".mlp.switch_mlp.down_proj.weight") {
+        spec.layout.name = name_with_stacked_experts;
+    }
+    // Where it moves the convolution's taps to the middle, it also adds the 1 to the gains of the norms.
+    let convolution = (0..spec.layers).find_map(|layer| stored.shape(&name(Part::DeltaConv, layer)?));
+    if matches!(convolution, Some(&[_, taps, 1]) if taps > 1) {
+        spec.layout.centred_gains = false;
+    }
+}
+
+fn name_with_stacked_experts(part: Part, layer: usize) -> Option<String> {
+    match part {
+        Part::Experts(side) => Some(format!("model.layers.{layer}.mlp.switch_mlp.{}_proj.weight", side.word())),
+        _ => name(part, layer),
+    }
 }
 
 fn is_under(name: &str, start: &str) -> bool {

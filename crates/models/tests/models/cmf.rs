@@ -70,7 +70,7 @@ fn a_shared_expert_and_a_prediction_head() {
 
 #[test]
 fn logits_are_multiplied_and_then_capped() {
-    let arch = json!({"logit_multiplier": 0.5, "final_logit_softcapping": 2, "num_loops": 1, "unheard_of": true});
+    let arch = json!({"logit_multiplier": 0.5, "final_logit_softcapping": 2, "num_loops": 1, "unheard_of": false});
     let fixture = Fixture::open("cmf/qwen3-f16").set(json!({"arch": arch}));
     let expected: Vec<_> =
         fixture.recorded("last_logits").iter().map(|logit| 2.0 * (logit * 0.5 / 2.0).tanh()).collect();

@@ -107,3 +107,51 @@ fn gemma_with_62_layers_has_the_attention_scale_of_the_27b() {
     let scales: Vec<_> = fixture.model().plan.nodes().iter().filter_map(|node| scale(&node.op)).collect();
     assert_close("a hidden size of 64 over 2 heads", &scales, &[32f32.sqrt().recip(); 62]);
 }
+
+#[test]
+fn gguf_takes_yarns_attention_factor_as_transformers_does() {
+    let with =
+        |value: f64| Fixture::open("gguf/llama_yarn-bf16").set(json!({"llama.rope.scaling.yarn_attn_factor": value}));
+    let source = Fixture::open("hf/llama_yarn");
+    let key = if source.checkpoint.config["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
+    let factor = source.checkpoint.config[key]["factor"].as_f64().unwrap();
+    let source = source.set(json!({key: {"attention_factor": 1.5}}));
+    assert_close("attention_factor", &with(1.5).last_logits(), &source.last_logits());
+    with(1.0 / (1.0 + 0.1 * factor.ln())).assert_results();
+}
+
+/// mlx-lm adds 1 to the gains, moves the convolution's taps to the middle, and stacks each side of the experts.
+#[test]
+fn a_qwen3_5_folder_from_mlx_gives_the_logits_of_its_source() {
+    for name in ["hf/qwen3_5", "hf/qwen3_5_moe"] {
+        let mut fixture = Fixture::open(name);
+        for (name, tensor) in std::mem::take(&mut fixture.checkpoint.tensors) {
+            if name.contains("mtp.") || name.contains("visual.") {
+                continue;
+            }
+            let name = format!("language_model.{}", name.replace("language_model.", ""));
+            let (mut shape, mut values) = (tensor.shape().to_vec(), tensor.to_f32().unwrap());
+            if name.ends_with("conv1d.weight") {
+                shape.swap(1, 2);
+            } else if name.ends_with("norm.weight") && !name.contains("linear_attn") {
+                values.iter_mut().for_each(|gain| *gain += 1.0);
+            }
+            let stacked =
+                |side: &str| format!("{}switch_mlp.{side}_proj.weight", name.split("experts.").next().unwrap());
+            if name.ends_with("experts.gate_up_proj") {
+                shape[1] /= 2;
+                for (first, side) in ["gate", "up"].into_iter().enumerate() {
+                    let own: Vec<f32> =
+                        values.chunks(shape[1] * shape[2]).skip(first).step_by(2).flatten().copied().collect();
+                    fixture = fixture.insert(&stacked(side), &shape, &own);
+                }
+            } else if name.ends_with("experts.down_proj") {
+                fixture = fixture.insert(&stacked("down"), &shape, &values);
+            } else {
+                fixture = fixture.insert(&name, &shape, &values);
+            }
+        }
+        assert_eq!(name.ends_with("moe"), fixture.checkpoint.tensors.keys().any(|name| name.contains("switch_mlp")));
+        fixture.assert_results();
+    }
+}

@@ -58,13 +58,16 @@ fn gguf_features() {
 fn cmf_features() {
     let flags = "mla g3n qwen4_exp deepseek_v41 attention_heads_per_layer kv_heads_per_layer v_head_dim \
         global_head_dim num_global_kv_heads global_partial_rotary_factor local_partial_rotary_factor no_rope_layers \
-        attention_sink attn_v_norm qk_norm_after_rope head_clusters loop_final_norm";
+        attention_sink attn_v_norm qk_norm_after_rope head_clusters loop_final_norm invented_next_year";
     let mut fixture = Fixture::open("cmf/qwen3_5-q4tp");
     let header = fixture.checkpoint.config.clone();
     let others = [
         (json!({"arch_name": "gemma2"}), "gemma2"),
         (json!({"arch_name": "gpt2"}), "gpt2"),
         (json!({"num_loops": 2}), "num_loops"),
+        (json!({"invented_next_year": 0}), "invented_next_year"),
+        (json!({"linear_core": {"invented": 1}}), "linear_core.invented"),
+        (json!({"moe": {"top_k": 1, "invented": 1}}), "moe.invented"),
         (json!({"global_partial_rotary_factor": 0}), "global_partial_rotary_factor"),
         (json!({"norm_style": "olmo"}), "olmo"),
         (json!({"hidden_act": "situ"}), "situ"),

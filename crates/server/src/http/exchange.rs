@@ -19,6 +19,7 @@ use axum::{
     http::{HeaderValue, request::Parts},
     response::Response,
 };
+use lowbeam::Cancel;
 use serde_json::Value;
 use std::{future, sync::Arc};
 
@@ -35,6 +36,14 @@ pub struct Exchange {
     owner: Owner,
     log: RequestLog,
     findings: Findings,
+}
+
+struct CancelOnDrop(Option<Cancel>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Cancel::cancel);
+    }
 }
 
 impl FromRequestParts<Arc<App>> for Exchange {
@@ -80,14 +89,14 @@ impl Exchange {
     async fn try_generate(&self, parse: Parse, body: Body) -> Result<Response> {
         let (bytes, lane) = self.app.intake.read(body).await?;
         let this = self.clone();
-        let begin = move || {
-            let (starting, reply) = this.context().read(parse, Object::parse(&bytes, &this.findings)?)?;
-            Ok((starting.advance()?, reply))
-        };
-        let (mut starting, reply) = lane.turn(begin).await?;
+        let read = move || this.context().read(parse, Object::parse(&bytes, &this.findings)?);
+        let (mut starting, reply) = lane.turn(read).await?;
+        let lane = if starting.has_large_grammar() { self.app.intake.grammar_lane(lane) } else { lane };
+        let mut on_hang_up = CancelOnDrop(Some(starting.cancel_flag()));
         while !starting.is_done() {
             starting = lane.turn(move || starting.advance()).await?;
         }
+        on_hang_up.0.take();
         drop(lane);
         starting.unenforced().for_each(|name| self.findings.ignore(&name));
         let is_streamed = starting.is_streamed();

@@ -21,21 +21,21 @@ use subtle::ConstantTimeEq;
 /// The names that no web page can have: this machine's own, and what Docker's containers call their host.
 const LOCAL_NAMES: [&str; 2] = ["localhost", "host.docker.internal"];
 
-/// A digest of a request's API key, which is what its stored replies belong to.
+/// A digest of a request's API key, which is what its stored replies and its cached prefixes belong to.
 #[derive(Clone)]
 pub struct Owner(pub String);
 
 #[derive(Default)]
 pub struct Guard {
-    /// Digests all have one length, so comparing them does not give away the key's.
-    key: Option<[u8; 32]>,
+    /// Digests all have one length, so comparing them does not give away a key's.
+    keys: Vec<[u8; 32]>,
     pub hosts: Vec<String>,
     pub origins: Vec<String>,
 }
 
 impl Guard {
-    pub fn set_key(&mut self, key: &str) {
-        self.key = Some(Sha256::digest(key).into());
+    pub fn add_key(&mut self, key: &str) {
+        self.keys.push(Sha256::digest(key).into());
     }
 
     fn check_host(&self, host: &str) -> Result<()> {
@@ -71,9 +71,9 @@ impl Guard {
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map(|(_, key)| key);
         let mut offered =
             bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)).map(Sha256::digest);
-        let accepted = match &self.key {
-            Some(key) => offered.find(|offered| offered[..].ct_eq(key).into()),
-            None => offered.next().or_else(|| Some(Sha256::digest(""))),
+        let accepted = match self.keys.is_empty() {
+            false => offered.find(|offered| self.keys.iter().any(|key| offered[..].ct_eq(key).into())),
+            true => offered.next().or_else(|| Some(Sha256::digest(""))),
         };
         if let Some(digest) = accepted {
             return Ok(Owner(format!("{digest:x}")));

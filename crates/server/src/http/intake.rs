@@ -6,26 +6,42 @@ use crate::{
 };
 use axum::body::{Body, HttpBody};
 use http_body_util::BodyExt;
-use std::{sync::Arc, time::Duration};
+use std::{future, pin::pin, sync::Arc, time::Duration};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     task,
-    time::{Instant, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
+
+/// A turn that takes longer leaves its lane to the next request.
+const QUICK_TURN: Duration = Duration::from_millis(100);
 
 pub struct Intake {
     timeout: Duration,
     /// Turns at parsing, rendering, tokenizing and compiling.
     small_turns: Arc<Semaphore>,
     large_turns: Arc<Semaphore>,
+    grammar_turns: Arc<Semaphore>,
+    slow_turns: Arc<Semaphore>,
     large_bodies: Arc<Semaphore>,
 }
 
 impl Intake {
     pub fn new(timeout: Duration, threads: usize) -> Self {
-        let [small_turns, large_turns, large_bodies] =
-            [threads, 1, limits::LARGE_BODIES].map(|permits| Arc::new(Semaphore::new(permits)));
-        Self { timeout, small_turns, large_turns, large_bodies }
+        let permits = |count| Arc::new(Semaphore::new(count));
+        Self {
+            timeout,
+            small_turns: permits(threads),
+            large_turns: permits(1),
+            grammar_turns: permits(1),
+            slow_turns: permits(limits::SLOW_TURNS),
+            large_bodies: permits(limits::LARGE_BODIES),
+        }
+    }
+
+    /// The lane for a request that has turned out to need a large grammar.
+    pub fn grammar_lane(&self, old: Lane) -> Lane {
+        Lane { turns: self.grammar_turns.clone(), slow_turns: None, large: old.large }
     }
 
     pub async fn read(&self, mut body: Body) -> Result<(Vec<u8>, Lane)> {
@@ -40,7 +56,14 @@ impl Intake {
             let frame = timeout_at(deadline, body.frame()).await;
             let Some(frame) = frame.map_err(|_| Error::new(408, "the body came too slowly"))? else {
                 let turns = if large.is_some() { &self.large_turns } else { &self.small_turns };
-                return Ok((bytes, Lane { turns: turns.clone(), large: large.map(Arc::new) }));
+                return Ok((
+                    bytes,
+                    Lane {
+                        turns: turns.clone(),
+                        slow_turns: large.is_none().then(|| self.slow_turns.clone()),
+                        large: large.map(Arc::new),
+                    },
+                ));
             };
             let frame = frame.map_err(|error| Error::new(400, format!("the body could not be read: {error}")))?;
             bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
@@ -58,6 +81,8 @@ impl Intake {
 /// Where a request waits for its turns, first come first served.
 pub struct Lane {
     turns: Arc<Semaphore>,
+    /// Where a turn goes on that is not quick, if others should not have to wait for it.
+    slow_turns: Option<Arc<Semaphore>>,
     /// A large body's right to be in memory.
     large: Option<Arc<OwnedSemaphorePermit>>,
 }
@@ -65,9 +90,27 @@ pub struct Lane {
 impl Lane {
     /// If the client has gone by the end of the work, the result is dropped.
     pub async fn turn<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        // The permits go with the work, which a hang-up cannot interrupt.
-        let permits = (acquire(&self.turns).await, self.large.clone());
-        blocking(move || (work(), permits).0).await?
+        let mut permit = acquire(&self.turns).await;
+        let (slow_turns, large) = (self.slow_turns.clone(), self.large.clone());
+        // The permits stay with the work, which may go on for a moment after a hang-up.
+        let turn = tokio::spawn(async move {
+            let mut work = pin!(blocking(work));
+            let step_aside = async {
+                let Some(slow_turns) = slow_turns else { return future::pending().await };
+                sleep(QUICK_TURN).await;
+                acquire(&slow_turns).await
+            };
+            let outcome = tokio::select! {
+                outcome = &mut work => outcome,
+                slow_permit = step_aside => {
+                    permit = slow_permit;
+                    work.await
+                }
+            };
+            drop((permit, large));
+            outcome?
+        });
+        turn.await.map_err(|_| Error::new(503, "the server is shutting down; send the request again"))?
     }
 }
 

@@ -26,7 +26,9 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub connections: usize,
+    /// How long a client may stall in sending its request, and in reading the answer.
     pub timeout: Duration,
+    pub read_timeout: Duration,
     pub drain: Duration,
 }
 
@@ -48,7 +50,7 @@ pub async fn serve(
         };
         match accepted {
             Ok((stream, _)) if connections.len() >= limits.connections => drop(tokio::spawn(turn_away(stream))),
-            Ok((stream, _)) => drop(connections.spawn(talk(stream, router.clone(), limits.timeout, stops.clone()))),
+            Ok((stream, _)) => drop(connections.spawn(talk(stream, router.clone(), limits, stops.clone()))),
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
@@ -68,12 +70,15 @@ async fn reached(stops: &mut watch::Receiver<u32>, count: u32) {
 }
 
 /// A connection's errors are its client's, so they end it and no more.
-async fn talk(mut stream: TcpStream, router: Router, timeout: Duration, mut stops: watch::Receiver<u32>) {
+async fn talk(mut stream: TcpStream, router: Router, limits: Limits, mut stops: watch::Receiver<u32>) {
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(timeout)
+        .header_read_timeout(limits.timeout)
         .max_buf_size(limits::HEADER_BYTES)
-        .serve_connection(TokioIo::new(Socket::new(&mut stream, timeout)), TowerToHyperService::new(router));
+        .serve_connection(
+            TokioIo::new(Socket::new(&mut stream, limits.read_timeout)),
+            TowerToHyperService::new(router),
+        );
     tokio::select! {
         biased;
         _ = &mut connection => {

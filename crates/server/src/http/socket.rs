@@ -23,6 +23,9 @@ impl<'a> Socket<'a> {
     pub fn new(stream: &'a mut TcpStream, timeout: Duration) -> Self {
         // An event must not wait for the one before it to be acknowledged. This fails only on a closed socket.
         let _ = stream.set_nodelay(true);
+        // Otherwise megabytes queue up in the kernel, and a write goes on only when the client has read a third of them.
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(&*stream).set_tcp_notsent_lowat(16 << 10);
         Self { stream, timeout, stalled: None }
     }
 }

@@ -18,12 +18,14 @@ const KINDS: [(&str, &[&str], Read); 5] = [
 
 /// Gives the job the constraint in `format`, the route's own field for one, or else that in one of the extra parameters.
 pub fn apply(request: &mut Object, format: Option<Field>, job: &mut Job) {
+    job.grammar_bytes += format.as_ref().map_or(0, |field| field.value.to_string().len());
     let mut chosen = format.and_then(read_format);
     job.is_json = chosen.is_some();
     let mut structured = request.object("structured_outputs");
     for (key, names, read) in KINDS {
         for field in structured.take(key).into_iter().chain(names.iter().filter_map(|name| request.take(name))) {
             let Some(constraint) = read(&field) else { continue };
+            job.grammar_bytes += field.value.to_string().len();
             job.is_json = key.starts_with("json");
             if chosen.replace(constraint).is_some() {
                 field.refuse::<()>("the request already has a format or a constraint; give one");

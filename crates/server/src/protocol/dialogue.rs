@@ -86,6 +86,7 @@ impl Dialogue {
         let prefill =
             prefill && self.turns.last().is_some_and(|last| last.role == "assistant" && last.calls.is_empty());
 
+        job.grammar_bytes += self.tools.enforced_bytes();
         let mut tools = Vec::new();
         for (tool, shown, name) in self.tools.finish() {
             tools.push(tool);

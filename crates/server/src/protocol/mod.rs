@@ -10,6 +10,7 @@ mod findings;
 pub mod messages;
 pub mod models;
 mod openai;
+mod privacy;
 pub mod responses;
 mod settings;
 pub mod tokens;
@@ -23,6 +24,7 @@ use crate::{
 };
 use fields::Object;
 pub use findings::Findings;
+use privacy::Privacy;
 use serde::Serialize;
 use serde_json::Value;
 pub use settings::Defaults;
@@ -46,7 +48,9 @@ impl Context<'_> {
     pub fn read(&self, parse: Parse, mut request: Object) -> Result<(Starting, Box<dyn Reply>)> {
         let findings = request.findings.clone();
         self.served.defaults.fill(&mut request);
-        let (job, reply) = parse(request, self);
+        let privacy = Privacy::read(&mut request, self.owner);
+        let (mut job, reply) = parse(request, self);
+        job.options = privacy.apply(job.options);
         findings.check()?;
         Ok((Starting::new(self.served, job)?, reply))
     }

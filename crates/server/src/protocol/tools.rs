@@ -184,6 +184,13 @@ impl Toolbox {
         if self.definitions.iter().any(is_rival) { qualified(namespace, name) } else { name.to_owned() }
     }
 
+    /// The size of the schemas that calls will be held to.
+    pub fn enforced_bytes(&self) -> usize {
+        let is_forced = matches!(self.choice, ToolChoice::Required | ToolChoice::Named(_));
+        let enforced = self.definitions.iter().filter(|definition| definition.is_strict || is_forced);
+        enforced.flat_map(|definition| &definition.parameters).map(|schema| schema.to_string().len()).sum()
+    }
+
     /// The tools for the model, each with the name that it has there and the one that its client knows.
     pub fn finish(&self) -> Vec<(Tool, String, ToolName)> {
         let mut tools = Vec::new();

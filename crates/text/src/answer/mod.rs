@@ -12,7 +12,7 @@ mod search;
 use std::sync::Arc;
 
 use crate::{
-    Constraint, Result, Tokenizer, Tools,
+    Constraint, Deadline, Result, Tokenizer, Tools,
     grammar::Guide,
     stream::{Decoder, Stops},
     syntax::{MARKERS, Syntax, Thinking},
@@ -29,6 +29,15 @@ pub struct Form {
     pub(crate) tools: Option<(Syntax, Tools)>,
     /// The start of the content, if the prompt ends with one.
     pub(crate) prefill: String,
+    /// For compiling its grammar.
+    pub(crate) deadline: Deadline,
+}
+
+impl Form {
+    /// For the answer to a raw prompt.
+    pub fn raw(deadline: Deadline) -> Self {
+        Self { deadline, ..Self::default() }
+    }
 }
 
 /// Never empty.

@@ -5,11 +5,11 @@
 
 use std::collections::BTreeSet;
 
-use llguidance::{Matcher, toktrie::SimpleVob};
+use llguidance::toktrie::SimpleVob;
 
-use super::{Constraint, calls, compile, lark::Lark, reason, with_deep_stack};
+use super::{Constraint, calls, compile_own, lark::Lark, matcher::Matcher, with_deep_stack};
 use crate::{
-    Error, Form, Result, Tokenizer, ToolChoice,
+    Form, Result, Tokenizer, ToolChoice,
     syntax::{MAX_SPACES_BEFORE_REASONING, Syntax, Thinking},
 };
 
@@ -44,18 +44,20 @@ impl Guide {
             return Ok(None);
         }
         with_deep_stack(|| {
-            let mut lark = Lark::default();
+            let mut lark = Lark::new(&form.deadline);
             let mut matcher = body(&mut lark, tokenizer, form, constraint)?;
             let has_schema = matches!(constraint, Some(Constraint::Schema(_)))
                 || form.tools.iter().any(|(_, tools)| tools.list.iter().any(|tool| tools.enforces(tool)));
-            let mut plain = has_schema.then(|| body(&mut Lark::plain(), tokenizer, form, constraint).ok()).flatten();
-            let environment = matcher.tok_env().map_err(failed)?;
+            let mut plain =
+                has_schema.then(|| body(&mut Lark::plain(&form.deadline), tokenizer, form, constraint).ok()).flatten();
+            form.deadline.check()?;
+            let environment = matcher.environment()?;
             let forced = form.tools.as_ref().filter(|(_, tools)| tools.is_forced());
             if constraint.is_some() && forced.is_none() {
                 let prefill = environment.tok_trie().greedy_tokenize(form.prefill.as_bytes());
-                let fits = matcher.try_consume_tokens(&prefill).map_err(failed)? == prefill.len();
+                let fits = matcher.takes(&prefill)?;
                 ensure!(fits, "the assistant's last message is not the start of an answer that fits the constraint");
-                plain.take_if(|plain| !takes(plain, &prefill));
+                plain.take_if(|plain| !plain.takes(&prefill).unwrap_or(false));
             }
             let opener = forced.filter(|(syntax, _)| *syntax != Syntax::Llama).map(|(syntax, _)| syntax.opener());
             let body = Stage { matcher, plain, first: opener.and_then(|opener| tokenizer.id(opener)) };
@@ -84,7 +86,7 @@ impl Guide {
             let outside_body = allowed.clone();
             body.allow(&mut allowed)?;
             if let Some(plain) = body.plain.as_mut().filter(|_| best(logits, &allowed) < best_of_all(logits))
-                && let Ok(mut narrower) = plain.compute_mask_or_eos()
+                && let Ok(mut narrower) = plain.mask()
             {
                 narrower.or(&outside_body);
                 narrower.and(&allowed);
@@ -108,7 +110,7 @@ impl Guide {
 
     pub fn check_end(&mut self) -> Result<()> {
         let is_whole = self.body.as_mut().map_or(Ok(self.may_end_early), |body| body.matcher.is_accepting());
-        ensure!(is_whole.map_err(failed)?, "the answer ended before its grammar did");
+        ensure!(is_whole?, "the answer ended before its grammar did");
         Ok(())
     }
 
@@ -120,13 +122,13 @@ impl Guide {
         for slot in [&mut self.reasoning, &mut self.body] {
             let Some(stage) = slot else { continue };
             stage.first = None;
-            stage.plain.take_if(|plain| !takes(plain, &[id]));
-            if stage.matcher.try_consume_tokens(&[id]).map_err(failed)? == 0 {
+            stage.plain.take_if(|plain| !plain.takes(&[id]).unwrap_or(false));
+            if !stage.matcher.takes(&[id])? {
                 *slot = None;
             }
         }
         if let Some(reasoning) = &mut self.reasoning
-            && reasoning.matcher.is_accepting().map_err(failed)?
+            && reasoning.matcher.is_accepting()?
         {
             self.body = Some(self.unused_body.clone());
             self.reasoning.take_if(|stage| stage.matcher.is_stopped());
@@ -140,7 +142,7 @@ impl Stage {
     fn allow(&mut self, allowed: &mut SimpleVob) -> Result<()> {
         match self.first {
             Some(id) => allowed.allow_token(id),
-            None => allowed.or(&self.matcher.compute_mask_or_eos().map_err(failed)?),
+            None => allowed.or(&self.matcher.mask()?),
         }
         Ok(())
     }
@@ -153,14 +155,10 @@ fn body(lark: &mut Lark, tokenizer: &Tokenizer, form: &Form, constraint: Option<
         (Some(content), Some((_, tools))) if tools.choice == ToolChoice::None => Ok(content),
         (_, Some((syntax, tools))) => {
             let start = calls::answer(lark, tokenizer, *syntax, tools, constraint)?;
-            compile(tokenizer, "the tools' schemas", lark.finish(&start))
+            compile_own(tokenizer, "the tools' schemas", lark, &start)
         }
         (content, None) => Ok(content.expect("there are tools or a constraint")),
     }
-}
-
-fn takes(matcher: &mut Matcher, tokens: &[u32]) -> bool {
-    matcher.try_consume_tokens(tokens).is_ok_and(|taken| taken == tokens.len())
 }
 
 /// The highest logit of an allowed token.
@@ -181,10 +179,6 @@ fn reasoning(tokenizer: &Tokenizer, marks: Thinking, is_open: bool) -> Result<St
     let open = if is_open { String::new() } else { lark.regex(&open) };
     let rest = lark.up_to(&regex_syntax::escape(marks.close));
     let gap = if marks.gap > 0 { lark.regex(&format!(r"\n{{0,{}}}", marks.gap)) } else { String::new() };
-    let matcher = compile(tokenizer, "the form of reasoning", lark.finish(&format!("{open} {rest} {gap}")))?;
+    let matcher = compile_own(tokenizer, "the form of reasoning", &lark, &format!("{open} {rest} {gap}"))?;
     Ok(Stage { matcher, plain: None, first: tokenizer.id(marks.open).filter(|_| !is_open) })
-}
-
-fn failed(error: impl ToString) -> Error {
-    Error(format!("the answer's grammar failed: {}; simplify the constraint or the tools", reason(error)))
 }

@@ -13,7 +13,7 @@ use llguidance::{
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 use serde_json::Value as Json;
 
-use crate::Result;
+use crate::{Deadline, Result};
 
 /// A regular expression that nothing matches.
 pub(super) const NOTHING: &str = r"[^\s\S]";
@@ -27,6 +27,7 @@ pub(super) const PARAMETER_BITS: usize = 64;
 pub(super) struct Lark {
     /// Whether JSON's constants, patterns and numbers have only their plain spellings, with no needless escape or exponent.
     pub is_plain: bool,
+    pub deadline: Deadline,
     text: String,
     names: usize,
     /// The name of each terminal and lazy lexeme, by its definition.
@@ -39,8 +40,12 @@ pub(super) struct Lark {
 }
 
 impl Lark {
-    pub fn plain() -> Self {
-        Self { is_plain: true, ..Self::default() }
+    pub fn new(deadline: &Deadline) -> Self {
+        Self { deadline: deadline.clone(), ..Self::default() }
+    }
+
+    pub fn plain(deadline: &Deadline) -> Self {
+        Self { is_plain: true, ..Self::new(deadline) }
     }
 
     /// The name for a rule that is defined later.
@@ -125,9 +130,9 @@ impl Lark {
         format!("@schema_{at}")
     }
 
-    pub fn check_size(&self) -> Result<()> {
+    pub fn check_limits(&self) -> Result<()> {
         ensure!(self.text.len() <= MAX_LARK_BYTES, "the grammar grows to over {} MiB", MAX_LARK_BYTES >> 20);
-        Ok(())
+        self.deadline.check()
     }
 
     /// The grammar so far, with this as its start.

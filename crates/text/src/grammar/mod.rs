@@ -5,15 +5,16 @@ mod gbnf;
 mod guide;
 mod json;
 mod lark;
+mod matcher;
 mod xml;
 
 use std::{sync::Arc, thread};
 
 use llguidance::{
-    Matcher, ParserFactory,
-    api::{ParserLimits, TopLevelGrammar},
+    Logger, ParserFactory,
+    api::{GrammarInit, ParserLimits, TopLevelGrammar},
     regex_to_lark,
-    toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
+    toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie},
 };
 use serde_json::Value as Json;
 
@@ -21,6 +22,7 @@ use crate::{Error, Result, Tokenizer, brief, schema, syntax::MARKERS};
 pub(crate) use guide::Guide;
 use json::{Order, Spelling};
 use lark::Lark;
+use matcher::Matcher;
 
 /// Of a regular expression or a grammar.
 const MAX_GRAMMAR_BYTES: usize = 64 << 10;
@@ -29,6 +31,22 @@ const MAX_GRAMMAR_BYTES: usize = 64 << 10;
 const COMPILER_STACK_BYTES: usize = 256 << 20;
 /// Longer tokens are never picked under a grammar; the trie cannot hold those of any length.
 const MAX_TOKEN_BYTES: usize = 512;
+
+/// Masks are made on the thread that serves every request, and a user's grammar can be ambiguous without bound.
+const LIMITS: ParserLimits = ParserLimits {
+    max_items_in_row: 2_000,
+    initial_lexer_fuel: 1_000_000,
+    step_lexer_fuel: 200_000,
+    step_max_items: 50_000,
+    max_lexer_states: 50_000,
+    max_grammar_size: 500_000,
+    precompute_large_lexemes: true,
+    verbose_errors: false,
+};
+/// The work for a token under a schema grows with the schema's size alone, which has its own limit. These are above what
+/// the largest needs, so that no answer fails halfway.
+const SCHEMA_LIMITS: ParserLimits =
+    ParserLimits { max_items_in_row: 200_000, step_lexer_fuel: 50_000_000, step_max_items: 20_000_000, ..LIMITS };
 
 /// What an answer's content must be.
 #[derive(Clone, Debug, PartialEq)]
@@ -49,15 +67,17 @@ impl Constraint {
         match self {
             Self::Schema(schema) => {
                 let start = answer_schema(lark, schema)?;
-                compile(tokenizer, "the schema", lark.finish(&start))
+                compile_own(tokenizer, "the schema", lark, &start)
             }
             Self::Regex(pattern) => {
                 check_regex(pattern)?;
                 let grammar = format!("start: /{}/", regex_to_lark(pattern, "dw"));
-                compile(tokenizer, "the regex", TopLevelGrammar::from_lark(grammar))
+                compile(tokenizer, "the regex", TopLevelGrammar::from_lark(grammar), LIMITS)
             }
-            Self::Grammar(text) if gbnf::is_gbnf(text) => compile(tokenizer, "the grammar", gbnf::translate(text)?),
-            Self::Grammar(text) => compile(tokenizer, "the grammar", TopLevelGrammar::from_lark(text.clone())),
+            Self::Grammar(text) if gbnf::is_gbnf(text) => {
+                compile(tokenizer, "the grammar", gbnf::translate(text)?, LIMITS)
+            }
+            Self::Grammar(text) => compile(tokenizer, "the grammar", TopLevelGrammar::from_lark(text.clone()), LIMITS),
         }
     }
 }
@@ -90,12 +110,21 @@ pub(crate) fn with_deep_stack<T: Send>(compile: impl FnOnce() -> Result<T> + Sen
     })
 }
 
+/// Compiles a grammar that was written here, from schemas and markers.
+fn compile_own(tokenizer: &Tokenizer, name: &str, lark: &Lark, start: &str) -> Result<Matcher> {
+    lark.check_limits()?;
+    let matcher = compile(tokenizer, name, lark.finish(start), SCHEMA_LIMITS)?;
+    lark.check_limits().map(|()| matcher)
+}
+
 /// Also finds the first mask, so that a grammar that allows nothing, or costs too much at once, is refused here.
-fn compile(tokenizer: &Tokenizer, name: &str, grammar: TopLevelGrammar) -> Result<Matcher> {
+fn compile(tokenizer: &Tokenizer, name: &str, grammar: TopLevelGrammar, limits: ParserLimits) -> Result<Matcher> {
     let factory = tokenizer.trie.get_or_init(|| factory(tokenizer)).as_ref().map_err(|why| Error(why.clone()))?;
-    let mut matcher = Matcher::new(factory.create_parser(grammar));
+    let (grammar, capabilities) = (GrammarInit::Serialized(grammar), InferenceCapabilities::default());
+    let parser = factory.create_parser_from_init_ext(grammar, Logger::new(0, 0), capabilities, limits);
+    let mut matcher = llguidance::Matcher::new(parser);
     matcher.compute_mask_or_eos().map_err(|error| Error(format!("{name} cannot be enforced: {}", reason(error))))?;
-    Ok(matcher)
+    Ok(Matcher::new(matcher))
 }
 
 /// An error of llguidance, in one line.
@@ -127,17 +156,5 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     };
     let trie = TokTrie::from(&TokRxInfo::new(ids.end, first), &ids.map(word).collect::<Vec<_>>());
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&ends)));
-    let mut factory = ParserFactory::new_simple(&environment).map_err(reason)?;
-    // Masks are made on the thread that serves every request.
-    *factory.quiet().limits_mut() = ParserLimits {
-        max_items_in_row: 2_000,
-        initial_lexer_fuel: 1_000_000,
-        step_lexer_fuel: 200_000,
-        step_max_items: 50_000,
-        max_lexer_states: 50_000,
-        max_grammar_size: 500_000,
-        precompute_large_lexemes: true,
-        verbose_errors: false,
-    };
-    Ok(factory)
+    ParserFactory::new_simple(&environment).map_err(reason)
 }

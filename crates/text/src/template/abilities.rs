@@ -35,7 +35,9 @@ impl ChatTemplate {
     /// The text of a prompt; empty if the template fails.
     pub(super) fn trial(&self, messages: &[Json], options: RenderOptions) -> String {
         let options = RenderOptions { add_generation_prompt: true, ..options };
-        super::inputs(messages, &options).and_then(|inputs| self.renderer(&inputs)?(&inputs)).unwrap_or_default()
+        super::inputs(messages, &options)
+            .and_then(|inputs| self.renderer(&inputs, &options.deadline)?(&inputs))
+            .unwrap_or_default()
     }
 
     pub(super) fn try_out(&self) -> Abilities {

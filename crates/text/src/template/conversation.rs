@@ -44,7 +44,10 @@ impl ChatTemplate {
         }
 
         let end = prompt.text.trim_end();
-        let mut form = Form { tools: (!tools.list.is_empty()).then(|| (syntax, tools.clone())), ..Form::default() };
+        let mut form = Form {
+            tools: (!tools.list.is_empty()).then(|| (syntax, tools.clone())),
+            ..Form::raw(options.deadline.clone())
+        };
         match self.thinking {
             Some(marks)
                 if prefill.contains(marks.open) && !prefill.contains(marks.close) || end.ends_with(marks.open) =>

@@ -16,7 +16,7 @@ use lowbeam_format::TextAssets;
 use minijinja::{Environment, ErrorKind, Value};
 use serde_json::{Map, Value as Json};
 
-use crate::{Error, Result, Tokenizer, brief, syntax::Thinking};
+use crate::{Deadline, Error, Result, Tokenizer, brief, syntax::Thinking};
 use abilities::Abilities;
 use marks::{Marker, Reach};
 
@@ -46,6 +46,7 @@ pub struct RenderOptions {
     pub tools: Option<Vec<Json>>,
     /// Further variables of the template, such as `enable_thinking`.
     pub variables: Map<String, Json>,
+    pub deadline: Deadline,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,16 +104,18 @@ impl ChatTemplate {
     }
 
     /// Renders inputs like these, all at one time of the clock.
-    fn renderer(&self, inputs: &Json) -> Result<impl Fn(&Json) -> Result<String>> {
+    fn renderer(&self, inputs: &Json, deadline: &Deadline) -> Result<impl Fn(&Json) -> Result<String>> {
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(MAX_FUEL.min(BASE_FUEL + FUEL_PER_INPUT_BYTE * size(inputs, 0)? as u64)));
         python::add_clock(&mut environment);
+        python::add_deadline(&mut environment, deadline.clone());
         for (name, text) in &self.special_tokens {
             environment.add_global(name.clone(), text.clone());
         }
         let name = if self.has_tool_use && !inputs["tools"].is_null() { TOOL_USE } else { DEFAULT };
         Ok(move |inputs: &Json| {
-            environment.get_template(name).and_then(|it| it.render(to_value(inputs))).map_err(failed)
+            let rendered = environment.get_template(name).and_then(|it| it.render(to_value(inputs)));
+            deadline.check().and(rendered.map_err(failed))
         })
     }
 
@@ -127,7 +130,7 @@ impl ChatTemplate {
         let inputs = inputs(messages, options)?;
         size(&inputs, 0)?;
         let fitted = fit(inputs.clone());
-        let render = self.renderer(&fitted)?;
+        let render = self.renderer(&fitted, &options.deadline)?;
         let mut text = render(&fitted)?;
         for reach in [Reach::AnyStart, Reach::LikelyStart] {
             let marked = Marker::new(tokenizer, reach).mark_inputs(&inputs);
@@ -147,6 +150,7 @@ impl ChatTemplate {
                 return Ok(Prompt { ids: tokenizer.encode(&text, is_unmarked)?, text });
             }
         }
+        options.deadline.check()?;
         Err(Error("a message spells a control token that this chat template cannot keep as text; remove it".into()))
     }
 }

@@ -26,7 +26,7 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.set_syntax(syntax()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_recursion_limit(MAX_RECURSION);
-    environment.set_formatter(|out, state, value| Ok(out.write_str(&dumps::text(state, value)?)?));
+    add_deadline(&mut environment, crate::Deadline::default());
     environment.set_unknown_method_callback(method);
     environment.remove_global("debug");
     environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
@@ -204,4 +204,12 @@ fn replace(state: &State, text: &str, old: &str, new: &str, count: Option<i64>) 
     let pieces = split(state, text, old, count, false)?;
     state.consume_fuel((pieces.len() as u64).saturating_mul(new.len() as u64) / 64)?;
     Ok(pieces.join(new))
+}
+
+/// Values print as Python prints them, and each is a chance to stop. A template that prints nothing runs out of fuel.
+pub fn add_deadline(environment: &mut Environment, deadline: crate::Deadline) {
+    environment.set_formatter(move |out, state, value| {
+        deadline.check().map_err(|error| Error::new(minijinja::ErrorKind::InvalidOperation, error.0))?;
+        Ok(out.write_str(&dumps::text(state, value)?)?)
+    });
 }

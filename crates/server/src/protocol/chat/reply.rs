@@ -28,6 +28,8 @@ struct Choice<'a> {
     body: Body,
     logprobs: Option<Content<'a>>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finish_detail: Option<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -45,7 +47,8 @@ struct Content<'a> {
 impl Chat {
     fn choice<'a>(&self, run: &'a Run, index: usize, body: Body, tokens: &'a [Token]) -> Choice<'a> {
         let logprobs = (self.logprobs && !tokens.is_empty()).then_some(Content { content: Logprobs(run, tokens) });
-        Choice { index, body, logprobs, finish_reason: run.answers[index].finish_reason() }
+        let answer = &run.answers[index];
+        Choice { index, body, logprobs, finish_reason: answer.finish_reason(), finish_detail: answer.finish_detail() }
     }
 
     fn send(&self, run: &Run, index: usize, delta: Value, tokens: &[Token], events: &mut Events) {

@@ -40,6 +40,8 @@ struct Choice {
     logprobs: Option<Logprobs>,
     finish_reason: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    finish_detail: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
 }
 
@@ -77,6 +79,7 @@ impl Completions {
             text,
             logprobs: self.logprobs.then_some(logprobs),
             finish_reason: answer.finish_reason(),
+            finish_detail: answer.finish_detail(),
             token_ids: self.ids.then(|| tokens.iter().map(|token| token.id).collect()),
         }
     }

@@ -77,7 +77,7 @@ fn message(run: &Run, content: Value) -> Value {
         Some(End::Done) => (Some("end_turn"), None),
         Some(End::Calls) => (Some("tool_use"), None),
         Some(End::Stop(stop) | End::StopInJson(stop)) => (Some("stop_sequence"), Some(stop)),
-        Some(End::Length) => (Some("max_tokens"), None),
+        Some(End::Length | End::Repetition) => (Some("max_tokens"), None),
         Some(End::ContextFull) => (Some("model_context_window_exceeded"), None),
     };
     let usage = run.usage();

@@ -87,7 +87,7 @@ impl<'a, 'l> Compiler<'a, 'l> {
 
     /// The Lark expressions for a branch's other values.
     pub fn other_than_strings(&mut self, branch: &Branch<'a>) -> Result<Vec<String>> {
-        self.lark.check_size()?;
+        self.lark.check_limits()?;
         let range = Range::of(branch, !branch.allows(Type::Number));
         if let Some(values) = branch.constants() {
             let fits = |value: &&Json| !value.is_string() && value.as_f64().is_none_or(|number| range.contains(number));

@@ -159,28 +159,26 @@ impl<'a> Compiler<'a, '_> {
         (least, most): (u32, Option<u32>),
     ) -> String {
         let comma = self.punctuation(',');
-        // What is left of the object from some property on: if nothing has come before it, and if something has.
-        let mut as_first = String::new();
-        let mut as_later = String::new();
-        if let Some(extra) = extra.filter(|_| most != Some(0)) {
-            let next = format!("{comma} {extra}");
-            let more = repeat(&next, least.saturating_sub(1), most.map(|most| most - 1));
-            as_first = format!("({extra} {more}){}", if least == 0 { "?" } else { "" });
-            as_later = repeat(&next, least, most);
-        }
+        // From some property on: the rule for one or more further members, and whether there may be none. No such rule
+        // matches the empty text, since llguidance takes quadratic time over a chain of those.
+        let mut further = extra.filter(|_| most != Some(0)).map(|extra| {
+            let more = repeat(&format!("{comma} {extra}"), least.saturating_sub(1), most.map(|most| most - 1));
+            self.lark.rule(&[format!("{extra} {more}")])
+        });
+        let mut may_end = least == 0 || further.is_none();
         let mut members: Vec<_> = properties.members.iter().enumerate().collect();
         members.sort_by_key(|&(at, _)| properties.places[at]);
         for (at, member) in members.into_iter().rev() {
-            let mut first = vec![format!("{member} {as_later}")];
-            let mut later = vec![format!("{comma} {member} {as_later}")];
+            let mut alternatives = Vec::from_iter(may_end.then(|| member.clone()));
+            alternatives.extend(further.as_ref().map(|further| format!("{member} {comma} {further}")));
             if at >= properties.required {
-                first.push(format!(r#""" {as_first}"#));
-                later.push(format!(r#""" {as_later}"#));
+                alternatives.extend(further);
+            } else {
+                may_end = false;
             }
-            as_first = self.lark.rule(&first);
-            as_later = self.lark.rule(&later);
+            further = Some(self.lark.rule(&alternatives));
         }
-        as_first
+        further.map_or_else(String::new, |further| if may_end { format!("{further}?") } else { further })
     }
 
     /// Each named property at most once, with from `least` to `most` of the optional ones. Others may come once the
