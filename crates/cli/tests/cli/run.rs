@@ -57,7 +57,7 @@ fn the_context_is_never_exceeded_silently() {
     assert_has(&notes, &["context of 79 tokens is full"]);
     assert_has(&llama(&["Hello", "-n", "1", "--context", "600"]).succeeds().1, &["trained for 512"]);
     assert_has(&lowbeam("run", fixture("hf/gpt2"), &["Hello", "--context", "9999"]).fails(2), &["positions", "9999"]);
-    let logits = |args: &[&str]| lowbeam("logits", fixture("hf/llama"), &[args, &[GREEDY]].concat()).fails(1);
+    let logits = |args: &[&str]| lowbeam("logits", fixture("hf/llama"), args).fails(1);
     assert_has(&logits(&["--ids", "1,2,3", "-n", "3", "--context", "4"]), &["context of 4"]);
     assert_has(&logits(&["--ids", "1,384"]), &["384", "vocabulary"]);
 }

@@ -21,6 +21,6 @@ def script(script_folder):
 
 @pytest.fixture(scope="session")
 def tiny():
-    """Random weights that transformers has run, a context of 512, and a plain template."""
-    with Server(FIXTURES / "qwen3", "--deterministic") as server:
+    """Random weights that transformers has run, a context of 512, and a plain template. It is greedy by default."""
+    with Server(FIXTURES / "qwen3", "--deterministic", "--temperature", 0) as server:
         yield server
