@@ -4,7 +4,7 @@ from harness import FIXTURES, Server
 
 
 def pytest_addoption(parser):
-    parser.addoption("--soak", type=int, default=5000, help="the requests in the soak test")
+    parser.addoption("--soak", type=int, default=5000, help="the requests in each window of the soak test")
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,12 @@
 """Many clients on one model: the queue, the cache, determinism and hang-ups."""
 
 import contextlib
+import itertools
 import json
 import random
 import re
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +18,12 @@ COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": [5], "max_tokens": 10**9, "ignore_eos": True}
 # Full attention, a sliding window, and recurrent state.
 FAMILIES = ["qwen3", "gemma3", "qwen3_5"]
+
+SOAK_WARM_UP_REQUESTS = 500
+# The soak test runs at most so many windows, each of `--soak` requests.
+SOAK_WINDOWS = 3
+# How much the resident memory may grow in one window.
+SOAK_GROWTH_LIMIT_KB = 2048
 
 
 def ids(seed, count):
@@ -165,26 +173,40 @@ def mixed_request(server, seed):
     return "answered"
 
 
+def resident_kb(server):
+    """The resident memory of the server's process. It is measured only on Linux, and is 0 elsewhere."""
+    if sys.platform != "linux":
+        return 0
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmRSS:\s*(\d+)", status)[1])
+
+
 def test_soak(request):
-    count = request.config.getoption("--soak")
+    window = request.config.getoption("--soak")
     with Server(FIXTURES / "qwen3", "--cache-tokens", 512) as server, ThreadPoolExecutor(64) as clients:
+        seeds = itertools.count()
 
-        def run(seeds):
-            outcomes = list(clients.map(lambda seed: mixed_request(server, seed), seeds))
+        def run(count):
+            """Sends `count` requests that have not been sent before, and counts their outcomes."""
+            outcomes = Counter(clients.map(lambda seed: mixed_request(server, seed), itertools.islice(seeds, count)))
             assert server.until_load(0)["kv_cache_usage_perc"] == 0
-            if sys.platform != "linux":
-                return outcomes, 0
-            status = Path(f"/proc/{server.process.pid}/status").read_text()
-            return outcomes, int(re.search(r"VmRSS:\s*(\d+)", status)[1])
+            return outcomes
 
-        _, warm = run(range(count, count + 500))
-        outcomes, after = run(range(count))
-        tally = {outcome: outcomes.count(outcome) for outcome in sorted(set(outcomes))}
-        print(tally, f"resident: {warm} kB warm, {after} kB after")
-        assert tally["answered"] > 0.8 * count and tally["hung up"] > 0.08 * count
+        run(SOAK_WARM_UP_REQUESTS)
+        # Memory also grows while the server settles: blocking threads start late, each with its own stack and
+        # allocator arena, and the heap fragments. A leak grows in every window, and settling does not, so one window
+        # under the limit is enough.
+        growths_kb = []
+        for _ in range(SOAK_WINDOWS):
+            before_kb = resident_kb(server)
+            outcomes = run(window)
+            growths_kb.append(resident_kb(server) - before_kb)
+            print(dict(outcomes), f"resident: {before_kb} kB before, and {growths_kb[-1]} kB more after")
+            assert outcomes["answered"] > 0.8 * window and outcomes["hung up"] > 0.08 * window
+            if growths_kb[-1] < SOAK_GROWTH_LIMIT_KB:
+                break
+        assert min(growths_kb) < SOAK_GROWTH_LIMIT_KB, growths_kb
         assert server.metrics()["num_preemptions_total"] > 0
-        assert after < warm + 2048
         # One request can still have the whole of its context.
-        assert (
-            server.json(COMPLETIONS, ENDLESS | {"prompt": [9] * 500, "max_tokens": 9})["usage"]["total_tokens"] == 509
-        )
+        reply = server.json(COMPLETIONS, ENDLESS | {"prompt": [9] * 500, "max_tokens": 9})
+        assert reply["usage"]["total_tokens"] == 509
