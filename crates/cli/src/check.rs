@@ -10,7 +10,7 @@ use lowbeam::{
     CpuIsa, Device,
     internal::{Placement, Settings},
 };
-use lowbeam_probe::check::{
+use lowbeam_diagnostics::check::{
     Failure, Kind, Report, all, run_all,
     speed::{self, Timing},
 };

@@ -4,7 +4,7 @@ use crate::{Usage, output};
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use lowbeam::kernels::{Emitted, Language};
-use lowbeam_probe::kernel::{CATALOGUE, Codec, Order};
+use lowbeam_diagnostics::kernel::{CATALOGUE, Codec, Order};
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 

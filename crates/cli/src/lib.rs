@@ -123,6 +123,6 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     }
     output::tell(format!("error: {error:#}"));
     let kind = error.downcast_ref::<lowbeam::Error>().map(lowbeam::Error::kind);
-    let usage = error.is::<Usage>() || error.is::<lowbeam_probe::kernel::Invalid>();
+    let usage = error.is::<Usage>() || error.is::<lowbeam_diagnostics::kernel::Invalid>();
     if usage || kind == Some(lowbeam::ErrorKind::InvalidOption) { 2 } else { 1 }
 }

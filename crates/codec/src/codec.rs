@@ -184,7 +184,7 @@ impl FromStr for Codec {
             .or_else(|| name.eq_ignore_ascii_case("q4_tiled").then_some(Q4Tiled))
             .ok_or_else(|| {
                 let names: Vec<_> = all().map(Codec::name).collect();
-                Error(format!("unknown codec \"{}\"; use one of {}", printable(name), names.join(", ")))
+                Error::new(format!("unknown codec \"{}\"; use one of {}", printable(name), names.join(", ")))
             })
     }
 }

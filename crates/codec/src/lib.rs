@@ -23,37 +23,11 @@ pub use payload::Storage;
 pub use plane::{Form, Levels, Plane, Row, Scales, Scheme, Term};
 pub use tensor::Tensor;
 
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub String);
-pub type Result<T> = std::result::Result<T, Error>;
+pub use lowbeam_error::{Error, Result, printable};
 
-impl Error {
-    fn in_tensor(self, name: &str) -> Self {
-        Error(format!("tensor {}: {}", printable(name), self.0))
-    }
-}
+use lowbeam_error::ensure;
 
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::Error(format!($($message)+)));
-        }
-    };
-}
-use ensure;
-
-/// Text from a file, made fit for a one-line message: cut short, with control characters escaped.
-pub fn printable(text: &str) -> String {
-    const MAX_CHARS: usize = 200;
-    let mut shown = String::new();
-    for (count, c) in text.chars().enumerate() {
-        match c {
-            _ if count == MAX_CHARS => return shown + "…",
-            '\\' | '"' | '\'' => shown.push(c),
-            _ => shown.extend(c.escape_debug()),
-        }
-    }
-    shown
+/// Puts a tensor's name before an error's cause.
+fn in_tensor(error: Error, name: &str) -> Error {
+    error.map_cause(|cause| format!("tensor {}: {cause}", printable(name)))
 }

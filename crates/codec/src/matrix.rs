@@ -86,7 +86,7 @@ impl Matrix {
         self.tensor.require(codec.can_encode() || codec == self.tensor.codec(), || {
             format!("{codec} can be read but not written; use q4tp, q8_2f, f16, bf16 or f32")
         })?;
-        codec.payload_len(&[self.rows(), self.cols]).map_err(|error| error.in_tensor(self.name()))?;
+        codec.payload_len(&[self.rows(), self.cols]).map_err(|error| crate::in_tensor(error, self.name()))?;
         Ok(Matrix { codec, ..self.clone() })
     }
 
@@ -120,7 +120,7 @@ impl Matrix {
         };
         let bytes = if self.codec != stored {
             let encoder = Encoder::new(self.codec, self.rows(), self.cols);
-            encoder.encode(&read).map_err(|error| error.in_tensor(self.name()))?
+            encoder.encode(&read).map_err(|error| crate::in_tensor(error, self.name()))?
         } else if self.transposed {
             let mut bytes = vec![0; self.rows() * row_len];
             bytes.par_chunks_mut(CHUNK_ROWS * row_len).enumerate().for_each(|(i, out)| transpose(i * CHUNK_ROWS, out));

@@ -108,6 +108,26 @@ pub enum Scales {
     Exponent,
 }
 
+impl Scales {
+    /// The number of columns that share a scale, unless the whole row does.
+    pub fn group_size(self) -> Option<usize> {
+        match self {
+            Self::Row => None,
+            Self::Half { group, .. } => Some(group.into()),
+            Self::TwoLevel { group, .. } => Some(group.into()),
+            Self::Ladder { .. } | Self::Exponent => Some(32),
+        }
+    }
+
+    /// Whether each group also has a minimum, which is the zero point of asymmetric quantisation.
+    pub fn has_min(self) -> bool {
+        match self {
+            Self::Half { min, .. } | Self::TwoLevel { min, .. } => min,
+            Self::Row | Self::Ladder { .. } | Self::Exponent => false,
+        }
+    }
+}
+
 /// One row of a plane, unpacked without loss.
 #[derive(Clone, Debug, Default)]
 pub struct Row {

@@ -117,7 +117,7 @@ impl Tensor {
         source: impl FnOnce(usize, usize) -> Result<Source>,
     ) -> Result<Self> {
         let source = codec.payload_len(&shape).and(sides(&shape)).and_then(|(rows, cols)| source(rows, cols));
-        let source = source.map_err(|error| error.in_tensor(&name))?;
+        let source = source.map_err(|error| crate::in_tensor(error, &name))?;
         Ok(Tensor(Arc::new(Inner { name, codec, shape, source })))
     }
 
@@ -144,7 +144,7 @@ impl Tensor {
     /// Checks the hash; the error names the tensor.
     pub fn verify(&self) -> Result<()> {
         match &self.0.source {
-            Source::Stored(storage) => storage.verify().map_err(|why| Error(why).in_tensor(self.name())),
+            Source::Stored(storage) => storage.verify().map_err(|why| crate::in_tensor(Error::new(why), self.name())),
             Source::Random(_) | Source::View(..) => Ok(()),
         }
     }
@@ -179,7 +179,7 @@ impl Tensor {
     }
 
     pub(crate) fn require(&self, condition: bool, problem: impl FnOnce() -> String) -> Result<()> {
-        if condition { Ok(()) } else { Err(Error(problem()).in_tensor(self.name())) }
+        if condition { Ok(()) } else { Err(crate::in_tensor(Error::new(problem()), self.name())) }
     }
 
     /// Verifies or generates the payload, and shows these rows of it.
@@ -203,7 +203,7 @@ impl Tensor {
             ensure!(codec != Codec::Mxfp4 || !payload.after(1).contains(&255), "a scale is NaN; the file is damaged");
             Ok(OpenMatrix { payload, rows: shown })
         };
-        open().map_err(|error: Error| error.in_tensor(self.name()))
+        open().map_err(|error: Error| crate::in_tensor(error, self.name()))
     }
 }
 

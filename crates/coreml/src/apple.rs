@@ -38,7 +38,7 @@ impl Drop for Program {
 }
 
 fn failure(error: Retained<NSError>) -> Error {
-    Error(format!("Core ML says: {}", error.localizedDescription()))
+    Error::new(format!("Core ML says: {}", error.localizedDescription()))
 }
 
 impl NeuralEngine {
@@ -50,7 +50,7 @@ impl NeuralEngine {
     }
 
     fn compile(&self, sides: Sides) -> Result<Program> {
-        let unwritable = |cause| Error(format!("cannot write to the temporary folder ({cause}): set TMPDIR"));
+        let unwritable = |cause| Error::new(format!("cannot write to the temporary folder ({cause}): set TMPDIR"));
         let folder = tempfile::tempdir().map_err(unwritable)?;
         let package = folder.path().join("product.mlpackage");
         write_package(&package, sides).map_err(unwritable)?;
@@ -147,7 +147,7 @@ impl Unit for NeuralEngine {
                     program.model.predictionFromFeatures_error(ProtocolObject::from_ref(&*inputs.map_err(failure)?));
                 outputs.map_err(failure)?.featureValueForName(&names[2]).and_then(|value| value.multiArrayValue())
             };
-            copy(&*result.ok_or(Error("Core ML returned no array".into()))?, sides, out)
+            copy(&*result.ok_or(Error::new("Core ML returned no array"))?, sides, out)
         })
     }
 }

@@ -16,7 +16,7 @@ pub fn open() -> Result<HalfEngine> {
     #[cfg(target_os = "macos")]
     return first_sound(|form| Ok(Arc::new(apple::NeuralEngine::new(form)?)));
     #[cfg(not(target_os = "macos"))]
-    first_sound(|_| Err(lowbeam_plan::Error("only a Mac has a Neural Engine".into())))
+    first_sound(|_| Err(lowbeam_plan::Error::new("only a Mac has a Neural Engine")))
 }
 
 fn first_sound(open: impl Fn(Form) -> Result<Arc<dyn Unit>>) -> Result<HalfEngine> {
@@ -76,6 +76,6 @@ mod tests {
     fn a_unit_is_trusted_only_in_a_form_that_matches_the_cpu() {
         assert_eq!(first_sound(|form| Ok(Arc::new(Strided(form, 72)))).unwrap().0.describe(), "F16");
         let error = first_sound(|form| Ok(Arc::new(Strided(form, 96)))).err().unwrap();
-        assert!(error.0.contains("differ from the CPU's"), "{error}");
+        assert!(error.to_string().contains("differ from the CPU's"), "{error}");
     }
 }

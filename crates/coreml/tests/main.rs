@@ -35,7 +35,7 @@ fn coremltools_finds_the_types_and_the_product() {
 
 #[test]
 fn the_neural_engine_passes_its_check_or_is_refused() {
-    let opened = lowbeam_coreml::open().map(drop).map_err(|error| error.0);
+    let opened = lowbeam_coreml::open().map(drop).map_err(|error| error.to_string());
     if cfg!(all(target_os = "macos", target_arch = "aarch64")) {
         return opened.unwrap();
     }

@@ -3,18 +3,19 @@
 use crate::Cpu;
 use crate::memory::{Region, Shared, Slabs};
 use crate::ops::cache::head_bytes;
-use crate::ops::{Context, Scratch, Values, adapter::Adapter, attention, conv::Taps, delta, linear};
+use crate::ops::{Context, Scratch, Values, adapter::Adapter, attention, conv::Taps, linear};
 use crate::pool::Pool;
 use crate::simd::{LANES, Lanes, Simd};
 use crate::weights::Weights;
 use lowbeam_plan::stage::Stage;
 use lowbeam_plan::{
-    Buffers, CacheKind, CacheMemory, Capacity, Executor, HostBudget, Interval, PAGE_TOKENS, Plan, Result, SKILL_SLOTS,
-    Skill, Step, StepCheck, Ticket, Value, WeightId, check_host_memory, ensure, fuse, host_cache_room,
+    Buffers, CacheKind, CacheLayout, CacheMemory, Capacity, Executor, HostBudget, Interval, PAGE_TOKENS, Plan, Remedy,
+    Result, SKILL_SLOTS, Skill, State, Step, StepCheck, Ticket, Value, WeightId, check_host_memory, ensure, fuse,
+    host_cache_room,
 };
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
-const SMALLER_MODEL: &str = "choose a smaller model or --codec, or free some memory";
+const SMALLER_MODEL: &[Remedy] = &[Remedy::SmallerModel, Remedy::Advice("free some memory")];
 
 pub struct Machine<S> {
     s: S,
@@ -51,7 +52,7 @@ struct Compiled {
     stage: Stage,
     /// One of its outputs, all of which have the same rows.
     out: Value,
-    /// Where its share of a page or of a state begins.
+    /// The byte at which its region of a page or of a state slot begins.
     start: usize,
     taps: Option<Taps>,
 }
@@ -73,7 +74,7 @@ pub struct LoadedSkill {
 
 impl<S: Simd> Machine<S> {
     pub fn new(s: S, cpu: &Cpu, plan: &Plan, capacity: Capacity) -> Result<Self> {
-        let stages = fuse(plan)?;
+        let stages = fuse(plan);
         let buffers = Buffers::new(plan, &stages, capacity);
         let mut starts = vec![0];
         buffers
@@ -81,47 +82,32 @@ impl<S: Simd> Machine<S> {
             .iter()
             .for_each(|length| starts.push(starts[starts.len() - 1] + length.next_multiple_of(LANES)));
 
-        let (mut page_bytes, mut state_vectors) = ([0; 2], 0);
-        let compile = |stage: Stage| {
-            let compiled = Compiled::new(stage, 0);
-            if !plan.holds(compiled.out) {
-                return compiled;
-            }
-            let (total, share) = match &compiled.stage {
-                Stage::Attend(attend) => {
-                    let layer = &attend.attention;
-                    (
-                        &mut page_bytes[usize::from(layer.window.is_some())],
-                        layer.kv_heads * head_bytes(layer.head_dim, plan.has_byte_cache()),
-                    )
-                }
-                Stage::Recur(recur) => (&mut state_vectors, delta::state_len(&recur.delta)),
-                _ => (&mut state_vectors, compiled.taps.as_ref().map_or(0, Taps::state_len)),
-            };
-            Compiled { start: std::mem::replace(total, *total + share), ..compiled }
-        };
+        let unequal = |state| matches!(state, State::KvCache(cache) if cache.key_dim != cache.value_dim);
+        ensure!(!plan.states().any(|(_, state)| unequal(state)), "the CPU needs keys and values of one width");
+        let layout = CacheLayout::new(plan, &stages, |state| region_bytes(plan, state));
+        let compile = |(index, stage)| Compiled::new(stage, layout.region(index).map_or(0, |region| region.start));
         let activation_bytes = starts[starts.len() - 1] * size_of::<f32>();
         let weight_bytes: usize = plan.held_weights().map(|(_, matrix)| matrix.stored_bytes()).sum();
-        plan.left_after(weight_bytes)?;
+        plan.memory_left_after(weight_bytes)?;
         check_host_memory(weight_bytes + activation_bytes, "the model's weights and activations", SMALLER_MODEL)?;
         let weights = Arc::new(Weights::load(plan, None, cpu.amx)?);
         let taken = weights.arena.contents().map(<[u8]>::len).sum::<usize>() + activation_bytes;
         Ok(Self {
             s,
-            left: plan.left_after(taken)?,
+            left: plan.memory_left_after(taken)?,
             deterministic: cpu.deterministic,
             plan: plan.clone(),
             check: StepCheck::new(plan, capacity),
-            stages: stages.into_iter().map(compile).collect(),
+            stages: stages.into_iter().enumerate().map(compile).collect(),
             weights,
             skills: (0..=SKILL_SLOTS).map(|_| None).collect(),
             pool: Pool::new(cpu.threads)?,
             memory: Region::new(activation_bytes)?,
             buffers,
             starts,
-            pages: page_bytes.map(Slabs::new),
+            pages: [CacheKind::Page, CacheKind::WindowPage].map(|kind| Slabs::new(layout.bytes(kind))),
             windows: [plan.has_full_attention().then_some(usize::MAX), plan.window()],
-            states: plan.is_recurrent().then(|| Slabs::new(state_vectors * size_of::<Lanes>())),
+            states: plan.is_recurrent().then(|| Slabs::new(layout.bytes(CacheKind::Slot))),
             budget: HostBudget::default(),
             linear: Default::default(),
             attention: Default::default(),
@@ -137,13 +123,13 @@ impl<S: Simd> Machine<S> {
             for (kind, window) in self.windows.iter().enumerate() {
                 let Some(window) = *window else { continue };
                 let seen = (span.position + 1).saturating_sub(window) / PAGE_TOKENS..span.end().div_ceil(PAGE_TOKENS);
-                step.table(span, kind == 1)[seen].iter().try_for_each(|&page| self.pages[kind].ensure(page))?;
+                step.block_table(span, kind == 1)[seen].iter().try_for_each(|&page| self.pages[kind].ensure(page))?;
             }
         }
         if let Some(states) = &mut self.states {
             // Copies cannot be repeated, so nothing may fail once they have begun.
             let copied = step.state_copies.iter().flat_map(|&(from, to)| [from, to]);
-            let written = step.spans.iter().flat_map(|span| step.saves(span).iter().copied().chain([span.slot]));
+            let written = step.spans.iter().flat_map(|span| step.saved_states(span).iter().copied().chain([span.slot]));
             copied.chain(written).try_for_each(|slot| states.ensure(slot))?;
             step.state_copies.iter().for_each(|&(from, to)| states.copy(from, to));
         }
@@ -171,7 +157,7 @@ impl<S: Simd> Executor for Machine<S> {
                 None => (model, &*self.weights, shared),
             };
             let slice = (spans.len() < step.spans.len()).then(|| step.slice(spans));
-            let (step, before) = slice.as_ref().map_or((step, [0; 2]), |(step, before)| (step, *before));
+            let (step, before) = slice.as_ref().map_or((step, Default::default()), |(step, before)| (step, *before));
             let values = Values { plan, model, step, before, buffers: &self.buffers, starts: &self.starts, memory };
             if values.output(*out).rows == 0 {
                 continue;
@@ -180,11 +166,13 @@ impl<S: Simd> Executor for Machine<S> {
             let began = self.profile.as_ref().map(|_| Instant::now());
             match stage {
                 &Stage::Embed { table, index, scale, out } => context.embed(table, index, scale, out),
-                Stage::Map(map) => context.map(map),
-                Stage::Stack(stack) => context.stack(stack, &mut self.linear),
-                Stage::Attend(attend) => {
+                Stage::Input { .. } => {}
+                Stage::Rope { x, rope, out } => context.rope(*x, rope, *out),
+                Stage::Elementwise(map) => context.map(map),
+                Stage::Projections(stack) => context.stack(stack, &mut self.linear),
+                Stage::Attention(attend) => {
                     let pages = &self.pages[usize::from(attend.attention.window.is_some())];
-                    match self.plan.has_byte_cache() {
+                    match self.plan.has_int8_kv_cache() {
                         true => context.attend::<[i8; LANES]>(attend, pages, *start, &mut self.attention),
                         false => context.attend::<[i16; LANES]>(attend, pages, *start, &mut self.attention),
                     }
@@ -195,14 +183,14 @@ impl<S: Simd> Executor for Machine<S> {
                         taps.as_ref().expect("made with the stage"),
                         activation,
                         states(),
-                        *start,
+                        *start / size_of::<Lanes>(),
                     );
                 }
-                Stage::Recur(recur) => context.recur(recur, states(), *start, !self.deterministic),
+                Stage::Delta(recur) => context.recur(recur, states(), *start / size_of::<Lanes>(), !self.deterministic),
                 Stage::Route { scores, route, out } => context.route(*scores, route, *out),
                 &Stage::Combine { x, route, plus, out } => context.combine(x, route, plus, out),
                 &Stage::Gather { x, out } => context.gather(x, out),
-                &Stage::Recall { x, out } => context.recall(x, out),
+                &Stage::MtpHidden { x, out } => context.recall(x, out),
             }
             if let (Some((origin, intervals)), Some(began)) = (&mut self.profile, began) {
                 let (seconds, start) = (began.elapsed().as_secs_f64(), (began - *origin).as_secs_f64());
@@ -216,20 +204,20 @@ impl<S: Simd> Executor for Machine<S> {
     }
 
     fn write(&mut self, value: Value, numbers: &[f32]) -> Result<()> {
-        let start = self.starts[self.buffers.home_of(value, numbers.len())?];
+        let start = self.starts[self.buffers.checked_buffer_of(value, numbers.len())?];
         self.pool.copy(numbers, self.memory.get_mut(start..start + numbers.len()));
         Ok(())
     }
 
     fn read(&mut self, value: Value, numbers: &mut [f32]) -> Result<()> {
-        let start = self.starts[self.buffers.home_of(value, numbers.len())?];
+        let start = self.starts[self.buffers.checked_buffer_of(value, numbers.len())?];
         self.pool.copy(self.memory.get(start..start + numbers.len()), numbers);
         Ok(())
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
         ensure!(ticket.0 == self.steps, "only the last step's logits are kept");
-        let start = self.starts[self.buffers.home(self.logits.0)];
+        let start = self.starts[self.buffers.buffer_of(self.logits.0)];
         Ok(self.memory.get(start..start + self.logits.1 * self.plan.output_width()))
     }
 
@@ -265,7 +253,7 @@ impl<S: Simd> Executor for Machine<S> {
             CacheKind::Slot => self.states.as_mut(),
         };
         let Some(slabs) = slabs else { return Ok(()) };
-        self.budget.take(slabs.bytes, "more of the KV cache", "lower --context")?;
+        self.budget.take(slabs.bytes, "more of the KV cache", &[Remedy::SmallerContext])?;
         slabs.ensure(number)
     }
 
@@ -283,21 +271,34 @@ impl<S: Simd> Executor for Machine<S> {
     }
 }
 
+/// The bytes that a state takes in one page, or in one sequence's slot.
+fn region_bytes(plan: &Plan, state: &State) -> usize {
+    match *state {
+        State::KvCache(cache) => cache.kv_heads * head_bytes(cache.key_dim, plan.has_int8_kv_cache()),
+        State::ConvHistory { channels, positions } => channels.div_ceil(LANES) * positions * size_of::<Lanes>(),
+        State::LinearAttention { heads, key_dim, value_dim } => {
+            heads * value_dim.div_ceil(LANES) * key_dim * size_of::<Lanes>()
+        }
+    }
+}
+
 /// What a profile calls a stage.
 fn name(plan: &Plan, stage: &Stage) -> String {
     match stage {
-        Stage::Stack(stack) => {
+        Stage::Projections(stack) => {
             let rows = stack.projections.iter().map(|p| plan.shape(p.out).width << usize::from(p.up.is_some()));
             let kind = if stack.route.is_some() { "experts" } else { "linear" };
             format!("{kind} {}x{}", rows.sum::<usize>(), plan.shape(stack.x).width)
         }
+        Stage::Input { .. } => "input".into(),
+        Stage::Rope { .. } => "rope".into(),
         Stage::Embed { .. } => "embed".into(),
-        Stage::Map(_) => "map".into(),
-        Stage::Attend(_) => "attention".into(),
+        Stage::Elementwise(_) => "map".into(),
+        Stage::Attention(_) => "attention".into(),
         Stage::Conv { .. } => "convolution".into(),
-        Stage::Recur(_) => "delta rule".into(),
+        Stage::Delta(_) => "delta rule".into(),
         Stage::Route { .. } => "route".into(),
         Stage::Combine { .. } => "combine".into(),
-        Stage::Gather { .. } | Stage::Recall { .. } => "gather".into(),
+        Stage::Gather { .. } | Stage::MtpHidden { .. } => "gather".into(),
     }
 }

@@ -21,7 +21,7 @@ mod weights;
 pub use isa::Isa;
 
 use executor::Machine;
-use lowbeam_plan::{Backend, Capacity, Executor, Plan, Result, ensure};
+use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, Plan, Remedy, Result, RowCosts, ensure};
 use simd::amx::Amx;
 
 /// More threads than any machine has cores.
@@ -86,7 +86,11 @@ impl Cpu {
         ensure!((1..=MAX_THREADS).contains(&threads), "cannot use {threads} threads: choose 1 to {MAX_THREADS}");
         let (deterministic, mut available) = (options.deterministic, Isa::available());
         let refused = deterministic && options.isa == Some(Isa::Amx);
-        ensure!(!refused, "AMX gives prompts other bits than decoding has: use avx512, or leave out --deterministic");
+        ensure!(
+            !refused,
+            [Remedy::Advice("use avx512"), Remedy::AllowNondeterminism],
+            "AMX gives prompts other bits than decoding has"
+        );
         available.retain(|&isa| isa != Isa::Amx || !deterministic);
         let isa = options.isa.unwrap_or(available[0]);
         ensure!(available.contains(&isa), "this CPU does not run {isa} kernels: use {}", available[0]);
@@ -108,13 +112,12 @@ impl Backend for Cpu {
         6
     }
 
-    fn row_costs(&self) -> [f32; 2] {
-        [0.0, if matches!(self.isa, Isa::Amx | Isa::Avx512) { 0.12 } else { 0.2 }]
+    fn row_costs(&self) -> RowCosts {
+        RowCosts { fixed: 0.0, per_row: if matches!(self.isa, Isa::Amx | Isa::Avx512) { 0.12 } else { 0.2 } }
     }
 
-    /// In bf16, each of the two factors is off by up to 2⁻⁸.
-    fn rounding(&self) -> f32 {
-        self.amx.map_or(0.0, |_| 2.0 / 256.0)
+    fn matmul_precision(&self) -> MatmulPrecision {
+        if self.amx.is_some() { MatmulPrecision::Bf16 } else { MatmulPrecision::Exact }
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {

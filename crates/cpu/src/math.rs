@@ -67,7 +67,7 @@ pub fn scale(x: &[f32], factor: f32, y: &mut [f32]) {
 #[inline(always)]
 pub fn normalize<S: Simd>(s: S, norm: Option<&Norm>, x: &[f32], y: &mut [f32]) {
     let Some(norm) = norm else { return y.copy_from_slice(x) };
-    let run = norm.gain.len();
+    let run = norm.weight.len();
     for (x, y) in x.chunks_exact(run).zip(y.chunks_exact_mut(run)) {
         let mut sum = s.splat(0.0);
         if norm.kind == NormKind::Layer {
@@ -78,7 +78,7 @@ pub fn normalize<S: Simd>(s: S, norm: Option<&Norm>, x: &[f32], y: &mut [f32]) {
         let mean = sum.sum() / run as f32;
         y.iter_mut().zip(x).for_each(|(y, x)| *y = x - mean);
         let factor = 1.0 / (sum_of_squares(s, y) / run as f32 + norm.epsilon).sqrt();
-        y.iter_mut().zip(&*norm.gain).for_each(|(y, gain)| *y = *y * factor * gain);
+        y.iter_mut().zip(&*norm.weight).for_each(|(y, gain)| *y = *y * factor * gain);
         y.iter_mut().zip(norm.bias.as_deref().unwrap_or_default()).for_each(|(y, bias)| *y += bias);
     }
 }

@@ -14,7 +14,7 @@ pub struct Region(MmapMut);
 impl Region {
     pub fn new(bytes: usize) -> Result<Self> {
         let map = MmapMut::map_anon(bytes.max(1)).map_err(|cause| {
-            Error(format!(
+            Error::new(format!(
                 "cannot allocate {} MB ({cause}): use a smaller model, codec or context",
                 bytes.div_ceil(1_000_000)
             ))

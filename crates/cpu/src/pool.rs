@@ -55,8 +55,9 @@ impl<T: Default + Send + Sync> Pool<T> {
         for thread in 1..threads {
             let board = pool.board.clone();
             let worker = std::thread::Builder::new().name("lowbeam-cpu".into()).spawn(move || board.0.serve(thread));
-            pool.workers
-                .push(worker.map_err(|cause| Error(format!("cannot start {threads} threads ({cause}): use fewer")))?);
+            pool.workers.push(
+                worker.map_err(|cause| Error::new(format!("cannot start {threads} threads ({cause}): use fewer")))?,
+            );
         }
         Ok(pool)
     }

@@ -1,7 +1,7 @@
 //! The conformance cases, on each instruction set that this CPU runs.
 
-use lowbeam_conform::{Case, cases, check_each, check_steps};
 use lowbeam_cpu::{Cpu, Isa, Options};
+use lowbeam_diagnostics::conformance::{Case, cases, check_each, check_steps};
 use lowbeam_plan::{Result, reference::Reference};
 use std::io::Write;
 

@@ -1,7 +1,7 @@
 //! The part of the driver's interface that lowbeam uses, with its failures as errors.
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute, CUresult};
-use lowbeam_plan::{Error, Result, ensure};
+use lowbeam_plan::{Error, Remedy, Result, ensure};
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -21,7 +21,8 @@ macro_rules! call {
 fn check(function: &str, result: CUresult) -> Result<()> {
     ensure!(
         result == CUresult::CUDA_SUCCESS,
-        "the GPU failed in {function} with {result:?}: try again, or use --device cpu"
+        [Remedy::Advice("try again"), Remedy::UseCpu],
+        "the GPU failed in {function} with {result:?}"
     );
     Ok(())
 }
@@ -32,10 +33,14 @@ pub fn is_present() -> bool {
 }
 
 pub fn count() -> Result<usize> {
-    ensure!(is_present(), "there is no NVIDIA driver here: install one, or use --device cpu");
+    ensure!(is_present(), [Remedy::Advice("install one"), Remedy::UseCpu], "there is no NVIDIA driver here");
     let (mut version, mut count) = (0, 0);
     call!(cuDriverGetVersion(&mut version))?;
-    ensure!(version >= LEAST_DRIVER, "the NVIDIA driver is older than CUDA 12.3: update it, or use --device cpu");
+    ensure!(
+        version >= LEAST_DRIVER,
+        [Remedy::Advice("update it"), Remedy::UseCpu],
+        "the NVIDIA driver is older than CUDA 12.3"
+    );
     // SAFETY: as for `call!`.
     match unsafe { sys::cuInit(0) } {
         CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => return Ok(0),
@@ -202,7 +207,7 @@ impl Stream {
     }
 
     /// Zeroed memory. `purpose` and `remedy` word the error if there is too little.
-    pub fn allocate(&self, bytes: usize, purpose: &str, remedy: &str) -> Result<Allocation> {
+    pub fn allocate(&self, bytes: usize, purpose: &str, remedy: &[Remedy]) -> Result<Allocation> {
         let mut address = 0;
         // SAFETY: as for `call!`.
         let result = unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) };
@@ -215,10 +220,11 @@ impl Stream {
         Ok(allocation)
     }
 
-    pub fn shortage(&self, bytes: usize, purpose: &str, remedy: &str) -> Error {
+    pub fn shortage(&self, bytes: usize, purpose: &str, remedy: &[Remedy]) -> Error {
         let (name, (free, total)) = (&self.device.name, self.device.memory().unwrap_or_default());
         let [bytes, free, total] = [bytes, free, total].map(|bytes| bytes.div_ceil(1_000_000));
-        Error(format!("{bytes} MB are needed for {purpose}, but {name} has {free} of {total} MB free: {remedy}"))
+        Error::new(format!("{bytes} MB are needed for {purpose}, but {name} has {free} of {total} MB free"))
+            .with_remedies(remedy)
     }
 
     pub fn mailbox(&self, capacity: usize) -> Result<Mailbox> {

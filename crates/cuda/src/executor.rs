@@ -4,12 +4,12 @@ use crate::Cuda;
 use crate::driver::{Allocation, Graph, Kernel, Mailbox, Stream};
 use crate::memory::{Arena, BLOCK_BYTES, GRAIN_BYTES, Slabs};
 use lowbeam_codec::Matrix;
+use lowbeam_gpu::kernel::{Schedule, Spec};
 use lowbeam_gpu::{
     Args, Bucket, Image, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, Scratch, frame, lower,
 };
-use lowbeam_kernels::{Schedule, Spec};
 use lowbeam_plan::{
-    CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
+    CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Remedy, Result, Skill, Step, StepCheck, Ticket, Value,
 };
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -20,7 +20,7 @@ const FIRST_FRAME_BYTES: usize = 1 << 20;
 pub const PROGRAM_BYTES: usize = 512 << 20;
 /// Held back for the graphs and kernels of steps, in case a neighbour fills the rest of the device.
 const RESERVE_BYTES: usize = 128 << 20;
-const SMALLER_CHUNK: &str = "lower --chunk or the number of sequences";
+const SMALLER_CHUNK: &[Remedy] = &[Remedy::SmallerPrefillBatch, Remedy::FewerSequences];
 
 pub struct Machine {
     cuda: Cuda,
@@ -75,7 +75,7 @@ impl Machine {
         let stream = Stream::new(device)?;
         let least = |(_, matrix): (_, &Matrix)| matrix.stored_bytes().min(2 * matrix.rows() * matrix.cols());
         let weights: usize = plan.held_weights().filter(|_| blocks.is_none()).map(least).sum();
-        plan.left_after(weights)?;
+        plan.memory_left_after(weights)?;
         if weights > device.memory()?.0 {
             return Err(stream.shortage(weights, "the weights", SMALLER_MODEL));
         }
@@ -88,8 +88,8 @@ impl Machine {
             .filter_map(|bucket| scratch_needs(&cuda, &model, &bucket.into()).ok());
         let scratch_bytes = needs.map(|(_, needs, _)| Places::packed(0, needs).frame as usize).max().unwrap_or(0);
         let machine = Self {
-            left: plan.left_after(taken + scratch_bytes)?,
-            check: StepCheck::new(plan, capacity).with_picks(),
+            left: plan.memory_left_after(taken + scratch_bytes)?,
+            check: StepCheck::new(plan, capacity).with_sampling(),
             kept: model.kept_bytes.map(Slabs::new),
             reserve: None,
             generation: cuda.schedules.generation(),
@@ -244,7 +244,7 @@ impl Executor for Machine {
             self.ledger.end(step);
             self.stream.post(
                 self.model.picked,
-                step.picks.len(),
+                step.samples.len(),
                 &mut self.mailboxes[self.ledger.steps as usize % 2],
             )?;
         }
@@ -308,11 +308,11 @@ impl Executor for Machine {
         self.check.set_skill(slot, true).map(drop)
     }
 
-    fn picks_tokens(&self) -> bool {
+    fn samples_tokens(&self) -> bool {
         true
     }
 
-    fn wait_for_picks(&mut self, ticket: Ticket) -> Result<&[u32]> {
+    fn wait_for_samples(&mut self, ticket: Ticket) -> Result<&[u32]> {
         self.cuda.modules.device.enter()?;
         self.mailboxes[self.ledger.mailbox(ticket)?].read()
     }

@@ -13,9 +13,9 @@ pub use nvrtc::Compiler;
 
 use driver::{Device, Stream};
 use lowbeam_codec::Matrix;
+use lowbeam_gpu::kernel::{Cache, Schedule, Spec, Target};
 use lowbeam_gpu::{Schedules, tune::Tunable};
-use lowbeam_kernels::{Cache, Schedule, Spec, Target};
-use lowbeam_plan::{Assistant, Backend, Capacity, Executor, Plan, Result, ensure};
+use lowbeam_plan::{Assistant, Backend, Capacity, Executor, Plan, Remedy, Result, ensure};
 use modules::Modules;
 use std::{ops::Range, sync::Arc};
 
@@ -48,7 +48,8 @@ impl Cuda {
         let (name, capability) = (&device.name, device.capability);
         ensure!(
             capability >= 75,
-            "{name} is older than compute capability 7.5, which the kernels need: use --device cpu"
+            [Remedy::UseCpu],
+            "{name} is older than compute capability 7.5, which the kernels need"
         );
         // Later generations have dropped Hopper's `wgmma`.
         let own = if capability == 90 { 90 } else { capability.min(80) };
@@ -97,8 +98,8 @@ impl Backend for Cuda {
         2048
     }
 
-    fn row_costs(&self) -> [f32; 2] {
-        [0.25, 0.02]
+    fn row_costs(&self) -> lowbeam_plan::RowCosts {
+        lowbeam_plan::RowCosts { fixed: 0.25, per_row: 0.02 }
     }
 
     /// Dense f16 products at the boost clock, which is more than a card sustains within its power limit.
@@ -113,8 +114,8 @@ impl Backend for Cuda {
         Some(each_cycle * device.multiprocessors as f64 * device.hertz)
     }
 
-    fn rounding(&self) -> f32 {
-        1e-3
+    fn matmul_precision(&self) -> lowbeam_plan::MatmulPrecision {
+        lowbeam_plan::MatmulPrecision::F16
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {

@@ -2,6 +2,7 @@
 
 use crate::driver::{Allocation, Stream};
 use lowbeam_gpu::{Memory, SMALLER_MODEL};
+use lowbeam_plan::Remedy;
 use lowbeam_plan::Result;
 
 /// Small things share blocks of this size; the driver would round each up to 2 MiB.
@@ -81,7 +82,7 @@ impl Slabs {
         if self.addresses[number] == 0 {
             if self.spare.is_empty() {
                 let count = self.each_block();
-                let remedy = "lower --context or the number of sequences, or choose a smaller --codec";
+                let remedy = &[Remedy::SmallerContext, Remedy::FewerSequences, Remedy::SmallerModel];
                 let block = stream.allocate(count * self.bytes, "more of the cache", remedy)?;
                 self.spare.extend((0..count).rev().map(|i| block.address() + (i * self.bytes) as u64));
                 self.blocks.push(block);

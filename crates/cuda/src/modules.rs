@@ -2,7 +2,7 @@
 
 use crate::driver::{Device, Function};
 use crate::nvrtc::Compiler;
-use lowbeam_kernels::{Cache, Digest, Schedule, Source, Spec, Target, generate};
+use lowbeam_gpu::kernel::{Cache, Digest, Schedule, Source, Spec, Target, generate};
 use lowbeam_plan::{Error, Result};
 use rayon::prelude::*;
 use std::collections::HashMap;
@@ -36,9 +36,11 @@ impl Modules {
             let source = generate(spec, schedule, target);
             let cell =
                 self.loaded.lock().unwrap_or_else(PoisonError::into_inner).entry(source.digest()).or_default().clone();
-            cell.get_or_init(|| self.load(&source, schedule.shared_bytes(spec, target)).map_err(|error| error.0))
-                .clone()
-                .map_err(Error)
+            cell.get_or_init(|| {
+                self.load(&source, schedule.shared_bytes(spec, target)).map_err(|error| error.to_string())
+            })
+            .clone()
+            .map_err(Error::new)
         };
         let found: HashMap<_, _> =
             distinct.into_par_iter().map(|kernel| Ok((kernel, function(kernel)?))).collect::<Result<_>>()?;

@@ -1,7 +1,7 @@
 //! Finds NVRTC, which does not come with the driver, and compiles source to machine code with it.
 
 use libloading::Library;
-use lowbeam_kernels::Source;
+use lowbeam_gpu::kernel::Source;
 use lowbeam_plan::{Error, Result};
 use std::ffi::{CString, c_char, c_void};
 use std::path::{Path, PathBuf};
@@ -34,7 +34,7 @@ impl Compiler {
         let package = if usable.clone().next() == Some(12) { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
         let folders = folders();
         usable.find_map(|major| folders.iter().find_map(|folder| Self::open(folder, major))).ok_or_else(|| {
-            Error(format!("the CUDA back end needs NVRTC, which was not found: run `pip install {package}`, or set CUDA_PATH to a toolkit"))
+            Error::new(format!("the CUDA back end needs NVRTC, which was not found: run `pip install {package}`, or set CUDA_PATH to a toolkit"))
         })
     }
 
@@ -86,7 +86,7 @@ impl Compiler {
         if compiled {
             Ok((binary, log))
         } else {
-            Err(Error(format!("NVRTC {major}.{minor} cannot compile the {name} kernel; a newer one may: {log}")))
+            Err(Error::new(format!("NVRTC {major}.{minor} cannot compile the {name} kernel; a newer one may: {log}")))
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Compiles the kernels for each architecture, which needs only NVRTC, and runs them where there is a GPU.
 
-use lowbeam_conform::{Case, cases, check_each, check_steps};
 use lowbeam_cuda::{Compiler, Cuda, Options, device_count};
+use lowbeam_diagnostics::conformance::{Case, cases, check_each, check_steps};
+use lowbeam_gpu::kernel::{Schedule, Source, Spec, Target, generate};
 use lowbeam_gpu::{Bucket, sources};
-use lowbeam_kernels::{Schedule, Source, Spec, Target, generate};
 use lowbeam_plan::NormKind;
 use rayon::prelude::*;
 use std::collections::HashSet;
@@ -127,5 +127,5 @@ fn the_kernels_of_older_gpus_match_the_reference() {
 #[test]
 fn a_device_that_is_not_there_is_refused_with_a_remedy() {
     let error = Cuda::new(Options { ordinal: 99, ..Options::default() }).err().unwrap().to_string();
-    assert!(error.contains("--device cpu") || error.contains("lowbeam devices"), "{error}");
+    assert!(error.contains("run on the CPU") || error.contains("lowbeam devices"), "{error}");
 }

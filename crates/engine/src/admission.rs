@@ -212,7 +212,7 @@ impl Engine {
             available: cache.pages.allocated() * memory.page
                 + cache.window_pages.allocated() * memory.window_page
                 + cache.slots.allocated() * memory.slot,
-            cause: cache.refusal.as_ref().map_or_else(String::new, |refusal| refusal.0.clone()),
+            cause: cache.refusal.as_ref().map_or_else(String::new, |refusal| refusal.to_string()),
         }
     }
 }

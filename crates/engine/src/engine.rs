@@ -175,7 +175,7 @@ impl Engine {
             .skills
             .sweep(self.executor.as_mut())
             .and_then(|()| self.skills.place(skill, &busy, self.executor.as_mut()));
-        placed.map_err(|error| Error::Skill(error.0))
+        placed.map_err(|error| Error::Skill(error.to_string()))
     }
 
     /// Queues a request. One that fails its [check](Request::check) ends at once.

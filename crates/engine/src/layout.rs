@@ -99,7 +99,7 @@ impl Layout {
             _ => 0,
         };
         let attention: usize = plan.nodes().iter().map(|node| products_per_position(&node.op)).sum();
-        let parity = plan.products_per_token().checked_div(ATTENTION_SLOWNESS * attention);
+        let parity = plan.multiply_adds_per_token().checked_div(ATTENTION_SLOWNESS * attention);
         Self {
             full_attention: plan.has_full_attention(),
             window: plan.window(),

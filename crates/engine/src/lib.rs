@@ -57,7 +57,7 @@ pub enum Error {
     #[error("the skill cannot be loaded: {0}")]
     Skill(String),
     #[error("{0}")]
-    Backend(String),
+    Backend(lowbeam_plan::Error),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -3,7 +3,7 @@
 //! Each filter is a threshold, found without sorting, and the draw walks the tokens in the order of their ids.
 
 use crate::{Error, Result, row};
-use lowbeam_plan::Pick;
+use lowbeam_plan::SampleParams;
 
 /// Weights are summed in f32 within a block of this many, and in f64 across blocks.
 const BLOCK: usize = 512;
@@ -97,7 +97,7 @@ impl Sampler {
         drawn: usize,
         width: usize,
         seen: &mut Vec<(u32, u32)>,
-    ) -> Pick {
+    ) -> SampleParams {
         let first = seen.len();
         if sampling.penalises() {
             self.counts.resize(width, 0);
@@ -118,14 +118,24 @@ impl Sampler {
             seed,
         } = *sampling;
         let (point, seen) = (uniform(seed, drawn as u64), first..seen.len());
-        Pick { temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, point, seen }
+        SampleParams {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty,
+            presence_penalty,
+            frequency_penalty,
+            uniform: point,
+            penalized_tokens: seen,
+        }
     }
 
     /// The token that a device must pick, `seen` being its step's. The logits must be finite.
-    pub fn apply(&mut self, logits: &[f32], pick: &Pick, seen: &[(u32, u32)]) -> u32 {
+    pub fn apply(&mut self, logits: &[f32], pick: &SampleParams, seen: &[(u32, u32)]) -> u32 {
         let mut scores = logits;
-        if !pick.seen.is_empty() {
-            self.penalise(logits, pick, &seen[pick.seen.clone()]);
+        if !pick.penalized_tokens.is_empty() {
+            self.penalise(logits, pick, &seen[pick.penalized_tokens.clone()]);
             scores = &self.penalised;
         }
         if pick.temperature < f32::MIN_POSITIVE {
@@ -146,11 +156,11 @@ impl Sampler {
         let (max, cold) = (row::max(&self.weights), pick.temperature.recip());
         self.weights.iter_mut().for_each(|weight| *weight = row::exp((*weight - max) * cold));
         let floor = nucleus_floor(&self.weights, pick.top_p, &mut self.select).max(pick.min_p);
-        let at = draw(&self.weights, floor.max(f32::MIN_POSITIVE), pick.point);
+        let at = draw(&self.weights, floor.max(f32::MIN_POSITIVE), pick.uniform);
         self.ids.get(at).copied().unwrap_or(at as u32)
     }
 
-    fn penalise(&mut self, logits: &[f32], pick: &Pick, seen: &[(u32, u32)]) {
+    fn penalise(&mut self, logits: &[f32], pick: &SampleParams, seen: &[(u32, u32)]) {
         self.penalised.clear();
         self.penalised.extend_from_slice(logits);
         for &(id, count) in seen {

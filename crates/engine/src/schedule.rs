@@ -4,7 +4,7 @@
 //! Beside a short request, long prompts get about half of the time, however deep they are.
 
 use crate::{Ending, Engine, Interest, sequence::Sequence, step::Member};
-use lowbeam_plan::{CacheKind, PAGE_TOKENS, PICKED};
+use lowbeam_plan::{CacheKind, PAGE_TOKENS, SAMPLED};
 
 /// While others decode, a step has this fraction of its usual rows, so that prompts delay their tokens less.
 const MIXED_STEP_DIVISOR: usize = 4;
@@ -210,7 +210,7 @@ impl Engine {
         let Sequence { id, tokens, held, output, draft, skill_slot, .. } = &mut self.sequences[at];
         let (start, first, guesses) = (held.len, self.step.outputs.len(), draft.tokens.len());
         let (first_row, known) = (self.step.tokens.len(), tokens.len());
-        tokens.extend(output.map(|output| PICKED | output).iter().chain(&draft.tokens));
+        tokens.extend(output.map(|output| SAMPLED | output).iter().chain(&draft.tokens));
         self.cache.add_span(held, &tokens[start..start + rows + guesses], outputs + guesses, &mut self.step).skill =
             *skill_slot;
         tokens.truncate(known);

@@ -4,7 +4,7 @@
 //! host, it stays in flight while the next is made, on tokens that only the device knows.
 
 use crate::{Drafter, Ending, Engine, Error, Result, Sampler, Sampling, engine::position, row, sequence::Sequence};
-use lowbeam_plan::{NO_PICK, Ticket};
+use lowbeam_plan::{NO_SAMPLE, Ticket};
 use std::ops::Range;
 
 /// A sequence's part in a step.
@@ -63,7 +63,7 @@ impl Engine {
             *if sequence.on_host { &mut on_host } else { &mut on_device } = true;
             penalised |= sequence.sampling.penalises();
         }
-        let picks = self.executor.picks_tokens() && (on_device || !on_host);
+        let picks = self.executor.samples_tokens() && (on_device || !on_host);
         if picks {
             self.describe_picks();
         }
@@ -93,8 +93,8 @@ impl Engine {
             let (width, drawn) = (self.cache.layout.logits, member.end.saturating_sub(*prompt_len));
             for guessed in member.outputs.clone().map(|_| 0).chain(1..=member.guesses) {
                 tokens.extend(guessed.checked_sub(1).map(|last| draft.tokens[last]));
-                let (text, seen) = (tokens.split_at(*prompt_len), &mut self.step.seen);
-                self.step.picks.push(self.sampler.describe(sampling, text, drawn + guessed, width, seen));
+                let (text, seen) = (tokens.split_at(*prompt_len), &mut self.step.penalized_tokens);
+                self.step.samples.push(self.sampler.describe(sampling, text, drawn + guessed, width, seen));
             }
             tokens.truncate(known);
         }
@@ -121,7 +121,7 @@ impl Engine {
         let (width, context) = (self.cache.layout.logits, self.capacity.context);
         let mut logits: &[f32] = &[];
         if picks {
-            self.executor.wait_for_picks(ticket)?.clone_into(&mut self.picks);
+            self.executor.wait_for_samples(ticket)?.clone_into(&mut self.picks);
         } else {
             logits = self.executor.wait(ticket)?;
         }
@@ -145,7 +145,7 @@ impl Engine {
                     sequence.take_logits(rows, (outputs.len(), end), context, &mut self.sampler, &mut self.steered)
                 } else {
                     match self.picks[outputs.start] {
-                        NO_PICK => Err(Error::NotFinite { position: end - 1 }),
+                        NO_SAMPLE => Err(Error::NotFinite { position: end - 1 }),
                         token => Ok(sequence.take_token(token, None, context)),
                     }
                 };
@@ -180,7 +180,7 @@ impl Engine {
     fn fail_all(&mut self, error: &lowbeam_plan::Error) {
         for at in (0..self.sequences.len()).rev() {
             if self.sequences[at].running || self.sequences[at].output.is_some() {
-                self.end(at, Err(Error::Backend(error.0.clone())));
+                self.end(at, Err(Error::Backend(error.clone())));
             }
         }
         for member in self.members.iter_mut().chain(&mut self.in_flight) {

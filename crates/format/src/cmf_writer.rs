@@ -122,7 +122,7 @@ impl CmfWriter {
         let (name, codec, shape) = (tensor.name(), tensor.codec(), tensor.shape());
         let dtype = DTYPES.iter().find(|(_, listed)| *listed == codec).filter(|_| shape.len() <= 6);
         let &(dtype, _) = dtype.ok_or_else(|| Fault(format!("CMF cannot hold the tensor {tensor:?}")))?;
-        let payload = tensor.to_bytes().map_err(|error| Fault(error.0))?;
+        let payload = tensor.to_bytes().map_err(|error| Fault(error.to_string()))?;
         let start = self.end.next_multiple_of(if payload.len() >= LARGE { PAGE } else { 64 });
         self.append(start, &payload).map_err(unwritable)?;
 

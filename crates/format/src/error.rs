@@ -2,11 +2,7 @@
 
 use std::{fmt::Display, io, path::Path};
 
-/// One line: the file, the cause and the remedy.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub String);
-pub type Result<T, E = Error> = std::result::Result<T, E>;
+pub use lowbeam_error::{Error, Result};
 
 /// A cause and its remedy.
 #[derive(Debug)]
@@ -22,7 +18,13 @@ impl Fault {
         for c in format!("{}: {}", path.display(), self.0).chars() {
             if c.is_control() { line.extend(c.escape_debug()) } else { line.push(c) }
         }
-        Error(line)
+        Error::new(line)
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Fault(error.to_string())
     }
 }
 
@@ -45,15 +47,6 @@ impl<T, E: Into<Fault>> InFile<T> for Result<T, E> {
     }
 }
 
-/// Returns a fault, whose message gives the remedy, unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            return Err($crate::Fault(format!($($message)+)));
-        }
-    };
-}
-
 /// Returns a fault whose remedy is a fresh copy of the file.
 macro_rules! damaged {
     ($($cause:tt)+) => {
@@ -61,4 +54,4 @@ macro_rules! damaged {
     };
 }
 
-pub(crate) use {damaged, ensure};
+pub(crate) use {damaged, lowbeam_error::ensure};

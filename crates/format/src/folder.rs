@@ -27,7 +27,8 @@ pub(crate) fn open(folder: &Path) -> Result<Checkpoint> {
     let message = match models[..] {
         [name] => return Checkpoint::open(&folder.join(name)),
         [] if names.contains("adapter_config.json") => {
-            "this is an adapter, not a model; run its base with --skill".into()
+            let error = Fault("this is an adapter, not a model".into()).at(folder);
+            return Err(error.with_remedies(&[lowbeam_error::Remedy::LoadAsSkill]));
         }
         [] if names.iter().any(|name| has_extension(name, &["bin", "pt", "pth"])) => {
             format!("the model here is a PyTorch pickle, which is not read; {PYTORCH_REMEDY}")

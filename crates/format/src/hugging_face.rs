@@ -73,7 +73,7 @@ impl Index {
                 let inside = Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
                 ensure!(inside, "the index names \"{}\", outside the model's folder; correct it", printable(file));
             }
-            Ok(index)
+            Ok::<_, Fault>(index)
         };
         json::read_text(&path, safetensors::MAX_HEADER_LEN)?.map(parse).transpose().in_file(&path)
     }

@@ -1,11 +1,11 @@
 //! LoRAs: a skill's as one run of bytes, and the two launches that make a stack's addends. `adapters.cuh` has the layout.
 
 use crate::args::{Args, DeviceNorm};
+use crate::kernel::{MAX_PARTS, Spec};
 use crate::lower::{Lowering, Scratch};
 use crate::model::Loaded;
 use half::f16;
-use lowbeam_kernels::{MAX_PARTS, Spec};
-use lowbeam_plan::stage::{Stack, Stage};
+use lowbeam_plan::stage::{FusedProjections, Stage};
 use lowbeam_plan::{Adapter, Result, Skill};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
@@ -23,8 +23,8 @@ type Unit = [u32; 4];
 pub fn pack(skill: &Skill, stages: &[Loaded]) -> Result<(Vec<Unit>, Ranks)> {
     let (mut ranks, mut all) = (Ranks::new(), Vec::new());
     for loaded in stages {
-        let Stage::Stack(stack) = &loaded.stage else { continue };
-        for ids in stack.sides() {
+        let Stage::Projections(stack) = &loaded.stage else { continue };
+        for ids in stack.weight_lists() {
             let adapters = ids.iter().map(|id| skill.adapters().get(id));
             let rank = adapters.clone().flatten().map(Adapter::rank).max();
             ranks.extend(rank.map(|rank| (all.len(), rank.next_multiple_of(8))));
@@ -69,9 +69,9 @@ pub struct Shrunk {
 
 impl Lowering<'_> {
     /// Begins to fill `addends` for the stack's sides that some loaded skill adapts. [`Self::expand`] ends that.
-    pub fn shrink(&mut self, stack: &Stack, loaded: &Loaded) -> Result<()> {
+    pub fn shrink(&mut self, stack: &FusedProjections, loaded: &Loaded) -> Result<()> {
         let (mut entry, mut sides) = (loaded.first_entry, Vec::<Side>::new());
-        for (side, ids) in stack.sides().enumerate().filter(|(_, ids)| self.adapted && !ids.is_empty()) {
+        for (side, ids) in stack.weight_lists().enumerate().filter(|(_, ids)| self.adapted && !ids.is_empty()) {
             sides.extend(self.model.ranks.get(&entry).map(|&rank| (side, entry, rank)));
             entry += ids.len();
         }
@@ -100,7 +100,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub fn expand(&mut self, stack: &Stack) -> Result<()> {
+    pub fn expand(&mut self, stack: &FusedProjections) -> Result<()> {
         let Some(shrunk) = self.shrunk.take() else { return Ok(()) };
         let (rows, widths) = (self.adapted_rows(stack), shrunk.sides.iter().map(|(_, [_, width])| *width));
         let [block, columns] = if self.target.wgsl.is_some() { [1, 1] } else { [rows.div_ceil(32).clamp(4, 32), 4] };
@@ -110,11 +110,11 @@ impl Lowering<'_> {
         })
     }
 
-    fn adapted_rows(&self, stack: &Stack) -> usize {
+    fn adapted_rows(&self, stack: &FusedProjections) -> usize {
         self.rows(stack.x).0 * self.plan.shape(stack.projections[0].out).choices.unwrap_or(1)
     }
 
-    fn adapter_args(&self, stack: &Stack, shrunk: &Shrunk, block: usize) -> Args {
+    fn adapter_args(&self, stack: &FusedProjections, shrunk: &Shrunk, block: usize) -> Args {
         let (input, choices) =
             (self.plan.shape(stack.x), self.plan.shape(stack.projections[0].out).choices.unwrap_or(1));
         let args = self.args().addresses([self.address(stack.x), self.optional(stack.route), shrunk.middle]);

@@ -2,21 +2,22 @@
 
 use crate::args::Args;
 use crate::frame::Bucket;
+use crate::kernel::{AttentionSpec, Spec};
 use crate::lower::{Lowering, Scratch};
 use crate::model::Loaded;
-use lowbeam_kernels::{AttentionSpec, Spec};
 use lowbeam_plan::Result;
-use lowbeam_plan::stage::{Attend, Heads};
+use lowbeam_plan::stage::{AttentionInput, FusedAttention};
 
 const SHORT_KEYS: usize = 512;
 
 impl Lowering<'_> {
-    pub fn attend(&mut self, attend: &Attend, loaded: &Loaded) -> Result<()> {
+    pub fn attend(&mut self, attend: &FusedAttention, loaded: &Loaded) -> Result<()> {
         let Self { model, deterministic, bucket: Bucket { rows, spans, decoding, keys, .. }, .. } = *self;
         let (attention, wgsl, start) = (&attend.attention, self.target.wgsl.is_some(), self.kept_place(loaded));
         let short = (1..=SHORT_KEYS).contains(&keys) && !deterministic;
         let layer = AttentionSpec { tokens: rows, decoding, short, deterministic, ..model.attention_spec(attend) };
-        let source = |heads: &Heads| [self.address(heads.x), heads.rope.as_ref().map_or(0, |rope| self.turns(rope))];
+        let source =
+            |heads: &AttentionInput| [self.address(heads.x), heads.rope.as_ref().map_or(0, |rope| self.turns(rope))];
         let (q, k, v) = (source(&attend.q), source(&attend.k), [self.address(attend.v), 0]);
         let entries = |args: Args| args.addresses(k).norm(loaded.norms[1]).addresses(v).norm(None);
         let cache = |args: Args| args.addresses([start]).counts([layer.kv_heads, attention.window.is_some().into()]);

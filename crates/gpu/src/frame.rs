@@ -3,9 +3,9 @@
 //! In order: the counts, the rows, the spans, the outputs and the picks, each with room for its bucket; then the same
 //! for each further slice of its outline; then the page tables, the saved states and the tokens that the picks penalise.
 
+use crate::kernel::Target;
 use crate::model::{Model, STATE};
 use crate::outline::{Outline, Slice};
-use lowbeam_kernels::Target;
 use lowbeam_plan::{Capacity, PAGE_TOKENS, Result, Step};
 
 const HEAD_WORDS: usize = 4;
@@ -45,7 +45,7 @@ impl Bucket {
         let decoding = step.tokens.len() == step.spans.len();
         let longest = step.spans.iter().map(|span| span.end()).max().filter(|_| decoding && target.wgsl.is_some());
         let keys = longest.map_or(0, |keys| keys.next_power_of_two().max(2 * PAGE_TOKENS));
-        Self { rows, outputs, spans, decoding, picks: !step.picks.is_empty(), keys }
+        Self { rows, outputs, spans, decoding, picks: !step.samples.is_empty(), keys }
     }
 
     /// The steps that need the most scratch memory, or nearly: a whole chunk, and decoding at each size.
@@ -107,14 +107,15 @@ fn write_slice(
             let first = (span.position + 1).saturating_sub(*window) / PAGE_TOKENS;
             tables[kind] = (words.len() - start) as u32;
             words.resize(words.len() + 2 * first, 0);
-            for &page in &step.table(span, kind == 1)[first..span.end().div_ceil(PAGE_TOKENS)] {
+            for &page in &step.block_table(span, kind == 1)[first..span.end().div_ceil(PAGE_TOKENS)] {
                 words.extend(halves(locate(kind, page)?));
             }
         }
         let (mut state, mut saves) = (0, 0);
         if model.kept_bytes[STATE] > 0 {
-            (state, saves) = (locate(STATE, span.slot)?, if span.saves.is_empty() { 0 } else { words.len() - start });
-            step.saves(span)
+            (state, saves) =
+                (locate(STATE, span.slot)?, if span.saved_states.is_empty() { 0 } else { words.len() - start });
+            step.saved_states(span)
                 .iter()
                 .try_for_each(|&slot| locate(STATE, slot).map(|place| words.extend(halves(place))))?;
         }
@@ -126,11 +127,11 @@ fn write_slice(
             [tables[1], saves as u32],
             halves(state),
             halves(adapters),
-            pair([span.recalls, 0]),
+            pair([span.mtp_hidden_row, 0]),
         ];
         words[spans + SPAN_WORDS * index..][..SPAN_WORDS].copy_from_slice(own.as_flattened());
     }
-    for (index, pick) in step.picks.iter().enumerate() {
+    for (index, pick) in step.samples.iter().enumerate() {
         let settings = [
             pick.temperature,
             pick.top_p,
@@ -141,13 +142,15 @@ fn write_slice(
         ];
         let counts = [
             pick.top_k.min(u32::MAX as usize) as u32,
-            (pick.point * 2f64.powi(32)) as u32,
+            (pick.uniform * 2f64.powi(32)) as u32,
             words.len() as u32,
-            pick.seen.len() as u32,
+            pick.penalized_tokens.len() as u32,
         ];
         let own = words[picks + PICK_WORDS * index..].iter_mut();
         own.zip(settings.map(f32::to_bits).into_iter().chain(counts)).for_each(|(word, value)| *word = value);
-        words.extend(step.seen[pick.seen.clone()].iter().flat_map(|&(token, count)| [token, count]));
+        words.extend(
+            step.penalized_tokens[pick.penalized_tokens.clone()].iter().flat_map(|&(token, count)| [token, count]),
+        );
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ mod adapters;
 mod args;
 mod attention;
 pub mod frame;
+pub mod kernel;
 mod ledger;
 mod lower;
 mod memory;
@@ -26,12 +27,12 @@ pub use frame::Bucket;
 pub use ledger::{Ledger, Profile};
 pub use lower::{Launch, Places, Scratch, lower};
 pub use memory::{Memory, Nowhere, SMALLER_MODEL, weight_bytes};
-pub use model::{Kept, Model, STATE};
+pub use model::{Model, STATE};
 pub use outline::Outline;
 pub use schedules::Schedules;
 pub use staged::Image;
 
-use lowbeam_kernels::{Source, Target, generate};
+use crate::kernel::{Source, Target, generate};
 use lowbeam_plan::{Capacity, Plan, Result};
 
 /// The kernels that a plan launches in steps of these sizes. It needs no GPU.

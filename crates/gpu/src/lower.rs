@@ -3,13 +3,13 @@
 use crate::adapters::Shrunk;
 use crate::args::Args;
 use crate::frame::Bucket;
-use crate::model::{Kept, Loaded, Model};
+use crate::kernel::{Schedule, Spec, Target};
+use crate::model::{Loaded, Model};
 use crate::outline::{Outline, Slice};
 use crate::products::LoneRow;
 use crate::schedules::Schedules;
-use lowbeam_kernels::{Schedule, Spec, Target};
-use lowbeam_plan::stage::{Map, Recur, Stage};
-use lowbeam_plan::{HeadOrder, Index, Plan, Result, Rope, Rows, Value};
+use lowbeam_plan::stage::{Elementwise, FusedDelta, Stage};
+use lowbeam_plan::{CacheRegion, HeadOrder, Index, Plan, Result, Rope, Rows, Value};
 use std::collections::{BTreeMap, HashMap};
 
 /// The columns that a block takes where no norm ties a row together.
@@ -25,7 +25,7 @@ pub struct Launch {
     pub args: Vec<u8>,
     /// What it reads beside the common memory, for devices that must bind that.
     pub banks: [usize; 2],
-    pub kept: Option<Kept>,
+    pub kept: Option<CacheRegion>,
 }
 
 /// Memory that launches hand to one another. Counters must be zero between launches, and kernels leave them so.
@@ -84,7 +84,7 @@ pub struct Lowering<'a> {
     /// The last launch, if it is such.
     pub lone_row: Option<LoneRow>,
     pub launches: Vec<Launch>,
-    kept: Option<Kept>,
+    kept: Option<CacheRegion>,
     chosen: &'a Schedules,
     places: Places,
     needs: BTreeMap<Scratch, usize>,
@@ -159,14 +159,15 @@ impl<'a> Lowering<'a> {
 
     /// Of the present slice's rows. A skill's may be narrower than the model's, but begin where those would.
     pub fn address(&self, value: Value) -> u64 {
-        let (shape, [rows, outputs]) = (self.model.plan.shape(value), self.slice.before);
+        let shape = self.model.plan.shape(value);
+        let lowbeam_plan::StepOffset { rows, outputs } = self.slice.before;
         self.model.address(value) + (4 * shape.row_count(rows, outputs) * shape.width) as u64
     }
 
     /// Likewise of the turns of a rotation.
     pub fn turns(&self, rope: &Rope) -> u64 {
         let known = self.model.ropes.iter().find(|(known, ..)| known == rope);
-        known.map_or(0, |(.., turns)| turns + (8 * self.slice.before[0] * rope.frequencies.len()) as u64)
+        known.map_or(0, |(.., turns)| turns + (8 * self.slice.before.rows * rope.frequencies.len()) as u64)
     }
 
     /// The frame with which the next launch's arguments begin.
@@ -245,16 +246,26 @@ impl<'a> Lowering<'a> {
                 let args = args.float(scale).counts([piece.rows.start, all]);
                 self.launch("embed", Spec::Embed(piece.layout), args, |s| [rows, width.div_ceil(32 * s.threads), 1])
             }),
-            Stage::Map(map) => self.map(map, loaded, 0),
-            &Stage::Gather { x, out } | &Stage::Recall { x, out } => {
-                let gathers = if matches!(loaded.stage, Stage::Gather { .. }) { 1 } else { 2 };
-                self.map(&Map { x, norm: None, activation: None, times: None, plus: None, out }, loaded, gathers)
+            Stage::Input { .. } => Ok(()),
+            Stage::Rope { x, rope, .. } => {
+                let args = self.args().addresses([self.address(*x), self.turns(rope), self.address(out)]);
+                let args = args.counts([width, rope.head_dim, rope.frequencies.len()]);
+                self.launch("rope", Spec::Rope, args, |s| [rows, width.div_ceil(s.threads), 1])
             }
-            Stage::Stack(stack) => {
+            Stage::Elementwise(map) => self.map(map, loaded, 0),
+            &Stage::Gather { x, out } | &Stage::MtpHidden { x, out } => {
+                let gathers = if matches!(loaded.stage, Stage::Gather { .. }) { 1 } else { 2 };
+                self.map(
+                    &Elementwise { x, norm: None, activation: None, times: None, plus: None, out },
+                    loaded,
+                    gathers,
+                )
+            }
+            Stage::Projections(stack) => {
                 self.shrink(stack, loaded)?;
                 loaded.passes.iter().try_fold(1, |rows, pass| self.pass(stack, loaded.norms[0], pass, rows)).map(drop)
             }
-            Stage::Attend(attend) => self.attend(attend, loaded),
+            Stage::Attention(attend) => self.attend(attend, loaded),
             &Stage::Conv { x, ref conv, activation, .. } => {
                 let (x, places) = (self.address(x), [loaded.vectors[0], self.address(out), self.kept_place(loaded)]);
                 if self.convolve_in_gemv(x, conv.taps, |args| args.addresses(places).activation(activation))? {
@@ -265,7 +276,7 @@ impl<'a> Lowering<'a> {
                 let spec = Spec::Conv { taps: conv.taps, decoding: bucket.decoding };
                 self.launch("convolution", spec, args, |s| [blocks(s.tokens), width.div_ceil(s.threads), 1])
             }
-            Stage::Recur(Recur { qkv, a, b, delta, gate, .. }) => {
+            Stage::Delta(FusedDelta { qkv, a, b, delta, gate, .. }) => {
                 let [decay, dt_bias] = loaded.vectors;
                 let args = self.args().addresses([
                     self.address(*qkv),
@@ -308,11 +319,11 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn map(&mut self, map: &Map, loaded: &Loaded, gathers: usize) -> Result<()> {
+    fn map(&mut self, map: &Elementwise, loaded: &Loaded, gathers: usize) -> Result<()> {
         let (plan, (rows, count)) = (self.plan, self.rows(map.out));
         let (width, choices) = (plan.shape(map.out).width, plan.shape(map.out).choices.unwrap_or(1));
         let (run, times_width) = (
-            map.norm.as_ref().map_or(MAP_RUN, |norm| norm.gain.len()),
+            map.norm.as_ref().map_or(MAP_RUN, |norm| norm.weight.len()),
             map.times.map_or(0, |times| plan.shape(times).width),
         );
         let args =

@@ -3,7 +3,7 @@
 use lowbeam_codec::{Codec, Matrix};
 use lowbeam_plan::Result;
 
-pub const SMALLER_MODEL: &str = "choose a smaller model or --codec, or add cpu to --device";
+pub const SMALLER_MODEL: &[lowbeam_plan::Remedy] = &[lowbeam_plan::Remedy::SmallerModel, lowbeam_plan::Remedy::AddCpu];
 
 /// About what a matrix takes once it is packed: floats are f16, and `vbit` may have 8 bits in every row.
 pub fn weight_bytes(matrix: &Matrix) -> usize {

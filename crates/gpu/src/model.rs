@@ -2,12 +2,15 @@
 
 use crate::adapters::{self, Ranks};
 use crate::args::DeviceNorm;
+use crate::kernel::{AttentionSpec, Target};
 use crate::memory::Memory;
 use crate::stack::{Pass, TablePiece, Uploaded, Uploader};
 use crate::staged::{Image, Staged};
-use lowbeam_kernels::{AttentionSpec, Target};
-use lowbeam_plan::stage::{Attend, Recur, Stage};
-use lowbeam_plan::{Buffers, Capacity, Norm, PAGE_TOKENS, Plan, Result, Rope, Skill, Value, ensure, fuse};
+use lowbeam_plan::stage::{FusedAttention, FusedDelta, Stage};
+use lowbeam_plan::{
+    Buffers, CacheKind, CacheLayout, CacheRegion, Capacity, Norm, PAGE_TOKENS, Plan, Remedy, Result, Rope, Skill,
+    State, Value, ensure, fuse,
+};
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -27,6 +30,7 @@ pub struct Model {
     pub(crate) skills: HashMap<u32, LoadedSkill>,
     /// Over all of them.
     pub(crate) ranks: Ranks,
+    layout: CacheLayout,
     uploaded: Uploaded,
     buffers: Buffers,
     addresses: Vec<u64>,
@@ -48,29 +52,32 @@ pub struct Loaded {
     pub table: Vec<TablePiece>,
     pub norms: [Option<DeviceNorm>; 2],
     pub vectors: [u64; 2],
-    pub kept: Option<Kept>,
+    pub kept: Option<CacheRegion>,
     /// The matrices of all stacks before it, which is where its own begin among a skill's adapters.
     pub first_entry: usize,
 }
 
-/// One stage's share of each page or state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Kept {
-    /// An index into [`Model::kept_bytes`].
-    pub kind: usize,
-    pub start: usize,
-    pub bytes: usize,
-}
-
-/// The kind of recurrent states.
-pub const STATE: usize = 2;
+/// The index of the recurrent states among the kinds of [`CacheKind::ALL`].
+pub const STATE: usize = CacheKind::Slot as usize;
 
 impl Model {
     pub fn load(plan: &Plan, capacity: Capacity, target: &Target, memory: &mut dyn Memory) -> Result<Self> {
-        let stages = fuse(plan)?;
+        let stages = fuse(plan);
         let buffers = Buffers::new(plan, &stages, capacity);
         let small = buffers.lengths.iter().all(|&length| length < 1 << 31);
-        ensure!(small, "a chunk of {} tokens is too large for this model on a GPU: lower --chunk", capacity.rows);
+        ensure!(
+            small,
+            [Remedy::SmallerPrefillBatch],
+            "a chunk of {} tokens is too large for this model on a GPU",
+            capacity.rows
+        );
+        let unequal = |state| matches!(state, State::KvCache(cache) if cache.key_dim != cache.value_dim);
+        ensure!(
+            !plan.states().any(|(_, state)| unequal(state)),
+            [Remedy::UseCpu],
+            "keys and values of different widths do not run on a GPU"
+        );
+        let layout = CacheLayout::new(plan, &stages, |state| region_bytes(plan, state));
         let addresses = buffers.lengths.iter().map(|length| memory.zeroed(4 * length)).collect::<Result<_>>()?;
         let picked = memory.zeroed(4 * capacity.outputs)?;
         let windows = [plan.has_full_attention().then_some(usize::MAX), plan.window()];
@@ -80,7 +87,8 @@ impl Model {
             context,
             stages: vec![],
             ropes: vec![],
-            kept_bytes: [0; 3],
+            kept_bytes: CacheKind::ALL.map(|kind| layout.bytes(kind)),
+            layout,
             windows,
             picked,
             skills: HashMap::new(),
@@ -93,9 +101,12 @@ impl Model {
         let (mut uploader, mut entries) = (Uploader { plan: &plan, target, memory, done: Uploaded::default() }, 0);
         for (at, stage) in stages.into_iter().enumerate() {
             let (held, first_entry) = (plan.holds(stage.outputs()[0]), entries);
-            let kept = if held { model.make_room(&stage, capacity, uploader.memory)? } else { None };
-            if let Stage::Stack(stack) = &stage {
-                entries += stack.sides().flatten().count();
+            let kept = model.layout.region(at);
+            if held {
+                model.add_ropes(&stage, capacity, uploader.memory)?;
+            }
+            if let Stage::Projections(stack) = &stage {
+                entries += stack.weight_lists().flatten().count();
             }
             if uploader.memory.begins_block(at) {
                 uploader.done = Uploaded::default();
@@ -147,21 +158,21 @@ impl Model {
     }
 
     /// Each stage's share of the pages and states.
-    pub fn kept(&self) -> impl Iterator<Item = Kept> {
-        self.stages.iter().filter_map(|stage| stage.kept)
+    pub fn kept(&self) -> impl Iterator<Item = CacheRegion> {
+        self.layout.regions().iter().copied()
     }
 
     pub fn address(&self, value: Value) -> u64 {
-        self.addresses[self.buffers.home(value)]
+        self.addresses[self.buffers.buffer_of(value)]
     }
 
     /// The same, for a value of which the host writes or reads so many numbers.
     pub fn address_of(&self, value: Value, len: usize) -> Result<u64> {
-        Ok(self.addresses[self.buffers.home_of(value, len)?])
+        Ok(self.addresses[self.buffers.checked_buffer_of(value, len)?])
     }
 
     /// For decoding one token.
-    pub(crate) fn attention_spec(&self, attend: &Attend) -> AttentionSpec {
+    pub(crate) fn attention_spec(&self, attend: &FusedAttention) -> AttentionSpec {
         let (layer, rope) = (&attend.attention, attend.q.rope.as_ref().or(attend.k.rope.as_ref()));
         AttentionSpec {
             head_dim: layer.head_dim,
@@ -172,53 +183,60 @@ impl Model {
             decoding: true,
             short: false,
             softcapped: layer.softcap.is_some(),
-            byte_cache: self.plan.has_byte_cache(),
+            byte_cache: self.plan.has_int8_kv_cache(),
             deterministic: false,
         }
     }
 
-    /// Gives a stage its share of the pages or states, and any new rotation its memory.
-    fn make_room(&mut self, stage: &Stage, capacity: Capacity, memory: &mut dyn Memory) -> Result<Option<Kept>> {
-        let (kind, share) = match stage {
-            Stage::Attend(attend) => {
-                for rope in [&attend.q.rope, &attend.k.rope].into_iter().flatten() {
-                    let alike = rope.frequencies.len() == self.attention_spec(attend).half;
-                    ensure!(alike, "queries and keys that rotate differently do not run on a GPU: use --device cpu");
-                    if !self.ropes.iter().any(|(known, ..)| known == rope) {
-                        let turns = memory.zeroed(8 * capacity.rows * rope.frequencies.len())?;
-                        self.ropes.push((rope.clone(), memory.floats(Some(&rope.frequencies))?, turns));
-                    }
-                }
-                let blocks = attend.attention.kv_heads * PAGE_TOKENS / 16;
-                (usize::from(attend.attention.window.is_some()), blocks * self.attention_spec(attend).block_bytes())
-            }
-            Stage::Conv { conv, .. } => (STATE, 4 * (conv.weights.len() - conv.weights.len() / conv.taps)),
-            Stage::Recur(Recur { delta, .. }) => (
-                STATE,
-                4 * delta.value_heads * delta.key_dim.next_multiple_of(8) * delta.value_dim.next_multiple_of(16),
-            ),
-            _ => return Ok(None),
+    /// Gives each RoPE that the stage is the first to use its frequencies, and room for a step's cosines and sines.
+    fn add_ropes(&mut self, stage: &Stage, capacity: Capacity, memory: &mut dyn Memory) -> Result<()> {
+        let ropes = match stage {
+            Stage::Attention(attend) => [attend.q.rope.as_ref(), attend.k.rope.as_ref()],
+            Stage::Rope { rope, .. } => [Some(rope), None],
+            _ => [None, None],
         };
-        let kept = Kept { kind, start: self.kept_bytes[kind], bytes: share.max(1).next_multiple_of(256) };
-        self.kept_bytes[kind] += kept.bytes;
-        Ok(Some(kept))
+        for rope in ropes.into_iter().flatten() {
+            if !self.ropes.iter().any(|(known, ..)| known == rope) {
+                let turns = memory.zeroed(8 * capacity.rows * rope.frequencies.len())?;
+                self.ropes.push((rope.clone(), memory.floats(Some(&rope.frequencies))?, turns));
+            }
+        }
+        Ok(())
     }
 }
 
-fn load_stage(stage: Stage, kept: Option<Kept>, first_entry: usize, uploader: &mut Uploader) -> Result<Loaded> {
+/// The bytes that a state takes in one page, or in one sequence's slot.
+fn region_bytes(plan: &Plan, state: &State) -> usize {
+    let bytes = match *state {
+        State::KvCache(cache) => {
+            cache.kv_heads * PAGE_TOKENS / 16 * AttentionSpec::block_bytes_of(cache.key_dim, plan.has_int8_kv_cache())
+        }
+        State::ConvHistory { channels, positions } => 4 * channels * positions,
+        State::LinearAttention { heads, key_dim, value_dim } => {
+            4 * heads * key_dim.next_multiple_of(8) * value_dim.next_multiple_of(16)
+        }
+    };
+    bytes.max(1).next_multiple_of(256)
+}
+
+fn load_stage(stage: Stage, kept: Option<CacheRegion>, first_entry: usize, uploader: &mut Uploader) -> Result<Loaded> {
     let (mut passes, mut table, mut norms, mut vectors) = (Vec::new(), Vec::new(), [None; 2], [None; 2]);
     match &stage {
         _ if !uploader.plan.holds(stage.outputs()[0]) => {}
         Stage::Embed { table: id, .. } => table = uploader.table(*id)?,
-        Stage::Stack(stack) => (passes, norms[0]) = (uploader.passes(stack)?, stack.norm.as_ref()),
-        Stage::Map(map) => norms[0] = map.norm.as_ref(),
+        Stage::Projections(stack) => (passes, norms[0]) = (uploader.passes(stack)?, stack.norm.as_ref()),
+        Stage::Elementwise(map) => norms[0] = map.norm.as_ref(),
         Stage::Route { route, .. } => vectors[0] = route.bias.as_deref(),
-        Stage::Attend(attend) => norms = [attend.q.norm.as_ref(), attend.k.norm.as_ref()],
+        Stage::Attention(attend) => norms = [attend.q.norm.as_ref(), attend.k.norm.as_ref()],
         Stage::Conv { conv, .. } => vectors[0] = Some(&*conv.weights),
-        Stage::Recur(Recur { delta, norm, .. }) => {
+        Stage::Delta(FusedDelta { delta, norm, .. }) => {
             (norms[0], vectors) = (norm.as_ref(), [Some(&*delta.decay), Some(&*delta.dt_bias)]);
         }
-        Stage::Combine { .. } | Stage::Gather { .. } | Stage::Recall { .. } => {}
+        Stage::Input { .. }
+        | Stage::Rope { .. }
+        | Stage::Combine { .. }
+        | Stage::Gather { .. }
+        | Stage::MtpHidden { .. } => {}
     }
     let memory = &mut *uploader.memory;
     let norms = [upload_norm(memory, norms[0])?, upload_norm(memory, norms[1])?];
@@ -227,7 +245,7 @@ fn load_stage(stage: Stage, kept: Option<Kept>, first_entry: usize, uploader: &m
 }
 
 fn upload_norm(memory: &mut dyn Memory, norm: Option<&Norm>) -> Result<Option<DeviceNorm>> {
-    let Some(Norm { kind, gain, bias, epsilon }) = norm else { return Ok(None) };
+    let Some(Norm { kind, weight: gain, bias, epsilon }) = norm else { return Ok(None) };
     Ok(Some(DeviceNorm {
         kind: *kind,
         gain: memory.floats(Some(gain))?,

@@ -3,9 +3,9 @@
 //! Where skills replace some of a stage's weights, that stage is launched once for each run of spans, with a frame of
 //! its own. LoRAs need none of that: each row finds its own through its span.
 
+use crate::kernel::Target;
 use crate::{Bucket, Model};
-use lowbeam_kernels::Target;
-use lowbeam_plan::Step;
+use lowbeam_plan::{Step, StepOffset};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -26,7 +26,7 @@ pub(crate) struct Slice {
     /// Unless it is the whole step.
     pub spans: Option<Range<usize>>,
     /// The rows and the outputs that come before it.
-    pub before: [usize; 2],
+    pub before: StepOffset,
     pub bucket: Bucket,
     /// The word at which its frame begins.
     pub start: usize,
@@ -34,7 +34,7 @@ pub(crate) struct Slice {
 
 impl From<Bucket> for Outline {
     fn from(bucket: Bucket) -> Self {
-        let slices = vec![Slice { spans: None, before: [0; 2], bucket, start: 0 }];
+        let slices = vec![Slice { spans: None, before: StepOffset::default(), bucket, start: 0 }];
         Self { slices, runs: Vec::new(), drafting: false, stages: 0..usize::MAX, adapted: false }
     }
 }

@@ -2,10 +2,10 @@
 
 use crate::args::{Args, DeviceNorm, activation_code};
 use crate::frame::FEW_ROWS;
+use crate::kernel::{CHUNK_COLUMNS, Layout, MAX_PARTS, PartShape, Product, Routing, Schedule, Spec};
 use crate::lower::{Lowering, Scratch};
 use crate::stack::{Part, Pass, Place, Variant};
-use lowbeam_kernels::{CHUNK_COLUMNS, Layout, MAX_PARTS, PartShape, Product, Routing, Schedule, Spec};
-use lowbeam_plan::stage::Stack;
+use lowbeam_plan::stage::FusedProjections;
 use lowbeam_plan::{NormKind, Op, Result};
 
 /// The most rows of floats that ride with another layout's launch.
@@ -26,7 +26,7 @@ pub struct LoneRow {
 
 /// What the launches of a pass share.
 struct Setting<'a> {
-    stack: &'a Stack,
+    stack: &'a FusedProjections,
     pass: &'a Pass,
     norm: Option<DeviceNorm>,
     /// With no parts yet.
@@ -96,7 +96,13 @@ fn name(kernel: &str, product: &Product) -> String {
 
 impl Lowering<'_> {
     /// Its input is the sum of so many rows. Returns the same of its result, for the next pass.
-    pub fn pass(&mut self, stack: &Stack, norm: Option<DeviceNorm>, pass: &Pass, summands: usize) -> Result<usize> {
+    pub fn pass(
+        &mut self,
+        stack: &FusedProjections,
+        norm: Option<DeviceNorm>,
+        pass: &Pass,
+        summands: usize,
+    ) -> Result<usize> {
         let (plan, (tokens, count)) = (self.plan, self.rows(stack.x));
         let routing = stack.route.and_then(|route| match &plan.nodes()[route.0].op {
             Op::Route { scores, route } => Some(Routing { experts: plan.shape(*scores).width, top_k: route.top_k }),

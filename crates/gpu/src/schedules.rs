@@ -1,7 +1,7 @@
 //! The schedule that a device uses for each spec: the one that tuning stored, or else the cost model's.
 
 use crate::Launch;
-use lowbeam_kernels::{Cache, Digest, Schedule, Spec, Target, generate};
+use crate::kernel::{Cache, Digest, Schedule, Spec, Target, generate};
 use lowbeam_plan::{Error, Result};
 use std::collections::HashMap;
 use std::path::Path;
@@ -119,13 +119,13 @@ impl Schedules {
 }
 
 fn unwritable(cause: &dyn std::fmt::Display) -> Error {
-    Error(format!("cannot store tuned schedules ({cause}): set XDG_CACHE_HOME to a writable folder"))
+    Error::new(format!("cannot store tuned schedules ({cause}): set XDG_CACHE_HOME to a writable folder"))
 }
 
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-    use lowbeam_kernels::AttentionSpec;
+    use crate::kernel::AttentionSpec;
 
     const TARGET: Target = Target { level: 90, multiprocessors: 132, shared_bytes: 227 << 10, wgsl: None };
 

@@ -3,12 +3,12 @@
 //! Most stacks are one pass. blr takes two: every inner factor with the stack's input, then every outer one. An `up`
 //! that cannot share a block with its gate is made by passes of its own beforehand.
 
+use crate::kernel::pack::{self, Packed};
+use crate::kernel::{CHUNK_COLUMNS, Layout, TILE_ROWS, Target};
 use crate::memory::Memory;
 use lowbeam_codec::Codec;
-use lowbeam_kernels::pack::{self, Packed};
-use lowbeam_kernels::{CHUNK_COLUMNS, Layout, TILE_ROWS, Target};
-use lowbeam_plan::stage::{Projection, Stack};
-use lowbeam_plan::{Activation, Plan, Result, Value, WeightId, ensure};
+use lowbeam_plan::stage::{FusedProjections, Projection};
+use lowbeam_plan::{Activation, Plan, Remedy, Result, Value, WeightId, ensure};
 use rayon::prelude::*;
 use std::collections::HashMap;
 use std::ops::Range;
@@ -177,7 +177,7 @@ impl Uploader<'_> {
         Ok(pieces)
     }
 
-    pub fn passes(&mut self, stack: &Stack) -> Result<Vec<Pass>> {
+    pub fn passes(&mut self, stack: &FusedProjections) -> Result<Vec<Pass>> {
         let (mut early, mut main) = (Vec::new(), Vec::new());
         for (index, Projection { weights, bias, activation, up, plus, out }) in stack.projections.iter().enumerate() {
             for rows in self.pieces(weights[0], 2) {
@@ -205,7 +205,7 @@ impl Uploader<'_> {
         Ok(passes)
     }
 
-    fn arrange(&mut self, stack: &Stack, projections: Vec<(Vec<Factors>, Epilogue)>) -> Result<[Pass; 2]> {
+    fn arrange(&mut self, stack: &FusedProjections, projections: Vec<(Vec<Factors>, Epilogue)>) -> Result<[Pass; 2]> {
         let pass = |input, width| Pass { input, width, middle_width: 0, layouts: Vec::new(), parts: Vec::new() };
         let (mut first, mut second) =
             (pass(Place::Value(stack.x), self.plan.shape(stack.x).width), pass(Place::Middle, 0));
@@ -284,7 +284,8 @@ impl Uploader<'_> {
         let alike = experts.iter().all(|factors| shapes(factors) == shapes(experts[0]));
         ensure!(
             alike,
-            "{} and the experts beside it are not all blr of one rank, as a GPU needs: use --device cpu",
+            [Remedy::UseCpu],
+            "{} and the experts beside it are not all blr of one rank, as a GPU needs",
             weights[ids[0].0].name()
         );
         let mut inner: Vec<Vec<Stored>> =

@@ -1,11 +1,11 @@
 //! The autotuner: finds faster schedules for a model's steps on a device, and stores them for later runs.
 
 use crate::Schedules;
+use crate::kernel::{Schedule, Spec};
 use crate::schedules::Choices;
 pub use crate::tune_search::Kernel;
 use crate::tune_search::{Search, median};
 use crate::tune_steps::{Steps, largest};
-use lowbeam_kernels::{Schedule, Spec};
 use lowbeam_plan::{Backend, Plan, Result, ensure};
 use serde::Serialize;
 use std::ops::RangeInclusive;

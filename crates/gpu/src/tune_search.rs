@@ -2,8 +2,8 @@
 //!
 //! Kernels overlap and disturb one another, so every time here is that of a whole step.
 
+use crate::kernel::{Schedule, Spec};
 use crate::schedules::Choices;
-use lowbeam_kernels::{Schedule, Spec};
 use lowbeam_plan::{Error, Result};
 use serde::Serialize;
 
@@ -183,10 +183,10 @@ impl Search<'_> {
             Ok(false) => {}
             Err(cause) => {
                 // A device that no longer runs the incumbent is lost.
-                let lost = |_| Error(format!("the device failed in {} with {schedule:?}: {cause}", kernel.name));
+                let lost = |_| Error::new(format!("the device failed in {} with {schedule:?}: {cause}", kernel.name));
                 *incumbent = Some(self.bench.time(kernel.shape, &self.best).map_err(lost)?);
                 kernel.failed += 1;
-                kernel.failure.get_or_insert(cause.0);
+                kernel.failure.get_or_insert(cause.to_string());
             }
         }
         Ok(())
@@ -318,7 +318,7 @@ mod tests {
         fn error(&mut self, _: usize, choices: &Choices) -> Result<f32> {
             self.lost |= stages(choices)[0] == FATAL;
             match stages(choices)[0] {
-                BROKEN | FATAL => Err(Error("no such instruction".into())),
+                BROKEN | FATAL => Err(Error::new("no such instruction")),
                 WRONG => Ok(0.5),
                 NOT_FINITE => Ok(f32::NAN),
                 _ => Ok(1e-4),
@@ -363,7 +363,7 @@ mod tests {
     fn a_faster_candidate_must_also_compile_and_be_right() {
         let (best, kernels) = tune(|_, [a, _]| 1.0 / a as f64, &[BROKEN, WRONG, 2, NOT_FINITE], 1e6).unwrap();
         assert_eq!((best, kernels[0].failed, kernels[0].wrong, kernels[0].tried), ([2, 1], 1, 2, 4));
-        assert!(tune(|_, _| 1.0, &[FATAL], 1e6).unwrap_err().0.contains("no such instruction"));
+        assert!(tune(|_, _| 1.0, &[FATAL], 1e6).unwrap_err().to_string().contains("no such instruction"));
     }
 
     #[test]

@@ -1,11 +1,11 @@
 //! The steps that the tuner replays: for each shape a cache of its own, filled from random tokens.
 
+use crate::kernel::{Schedule, Spec};
 use crate::schedules::Choices;
 use crate::tune::{Shape, Tunable};
 use crate::tune_search::Bench;
-use lowbeam_kernels::{Schedule, Spec};
 use lowbeam_plan::reference::Reference;
-use lowbeam_plan::{Backend, Capacity, Executor, Index, PAGE_TOKENS, Pick, Plan, Result, Step};
+use lowbeam_plan::{Backend, Capacity, Executor, Index, PAGE_TOKENS, Plan, Result, SampleParams, Step};
 use rayon::prelude::*;
 use std::collections::HashMap;
 use std::time::Instant;
@@ -17,7 +17,7 @@ const CHECKED_ROWS: usize = 8;
 const FILL_ROWS: usize = 512;
 /// Few enough for the reference to run any model.
 const REFERENCE_ROWS: usize = 4;
-const GREEDY: Pick = Pick {
+const GREEDY: SampleParams = SampleParams {
     temperature: 0.0,
     top_k: 1,
     top_p: 1.0,
@@ -25,8 +25,8 @@ const GREEDY: Pick = Pick {
     repetition_penalty: 1.0,
     presence_penalty: 0.0,
     frequency_penalty: 0.0,
-    point: 0.0,
-    seen: 0..0,
+    uniform: 0.0,
+    penalized_tokens: 0..0,
 };
 
 pub struct Steps<'a> {
@@ -104,7 +104,7 @@ impl<'a> Steps<'a> {
         let mut checked = timed.clone();
         // Other tokens, so that a kernel which skips a result does not find the right one left there.
         timed.tokens = self.tokens(shape.rows());
-        timed.picks = vec![GREEDY; shape.batch];
+        timed.samples = vec![GREEDY; shape.batch];
         if shape.depth > 0 && self.plan.is_recurrent() {
             checked.state_copies = (0..shape.batch as u32).map(|slot| (snapshot, slot)).collect();
         }
@@ -193,9 +193,9 @@ impl<'a> Steps<'a> {
         let start = Instant::now();
         for _ in 1..count {
             let last = std::mem::replace(&mut ticket, self.executor.submit(step)?);
-            self.executor.wait_for_picks(last)?;
+            self.executor.wait_for_samples(last)?;
         }
-        self.executor.wait_for_picks(ticket)?;
+        self.executor.wait_for_samples(ticket)?;
         Ok(start.elapsed().as_secs_f64() / count as f64)
     }
 }

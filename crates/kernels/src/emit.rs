@@ -1,7 +1,7 @@
 //! A kernel in one language, with its two hashes.
 
 use crate::translate::Shader;
-use crate::{Digest, Language, Platform, Result, Source};
+use crate::{Digest, Language, Platform, Result};
 
 /// A kernel's code. Its entry point is `main_kernel`.
 #[derive(Clone, Debug)]
@@ -16,6 +16,16 @@ pub struct Emitted {
 impl Emitted {
     pub(crate) fn new(name: &str, meaning: Digest, code: Vec<u8>, language: Language) -> Self {
         Self { name: name.to_owned(), meaning, code, language }
+    }
+
+    /// Emits one of the runtime's kernels. `source` is CUDA if that is the platform's language, and otherwise WGSL.
+    #[doc(hidden)]
+    pub fn from_source(name: &str, meaning: Digest, source: &str, platform: &Platform) -> Result<Self> {
+        let code = match platform.language {
+            Language::Cuda => source.into(),
+            language => Shader::new(name, source, platform)?.translate(language)?,
+        };
+        Ok(Self::new(name, meaning, code, platform.language))
     }
 
     /// The hash of what the kernel computes, in hex: the same for all its schedules and languages.
@@ -42,16 +52,5 @@ impl Emitted {
     /// What to write to a file: the [text](Self::text), or SPIR-V's words in little-endian order.
     pub fn bytes(&self) -> Vec<u8> {
         self.text().map_or_else(|| self.code.clone(), String::into_bytes)
-    }
-}
-
-impl Source {
-    /// One of the runtime's kernels, generated as CUDA if that is the platform's language and otherwise as WGSL.
-    pub fn emit(&self, name: &str, meaning: Digest, platform: &Platform) -> Result<Emitted> {
-        let code = match platform.language {
-            Language::Cuda => self.text.clone().into_bytes(),
-            language => Shader::new(name, &self.text, platform)?.translate(language)?,
-        };
-        Ok(Emitted::new(name, meaning, code, platform.language))
     }
 }

@@ -132,7 +132,7 @@ impl Client for Answer {
         for &(token, bias) in &self.biases {
             row[token as usize] = (row[token as usize] + bias).max(f32::MIN);
         }
-        self.text.as_mut().map_or(Ok(()), |(_, reader)| reader.mask(row)).map_err(|error| error.0)
+        self.text.as_mut().map_or(Ok(()), |(_, reader)| reader.mask(row)).map_err(|error| error.to_string())
     }
 
     fn token(&mut self, id: u32, logits: Option<&[f32]>) -> bool {

@@ -7,7 +7,7 @@ use crate::{
     profile,
 };
 use lowbeam_engine::{Engine, Guesses, Layout, Request};
-use lowbeam_plan::{MAX_DRAFT, Op, PAGE_TOKENS, Plan, Skill};
+use lowbeam_plan::{MAX_DRAFT, PAGE_TOKENS, Plan, Skill, State};
 use serde::Serialize;
 use std::{sync::Arc, time::Instant};
 
@@ -228,19 +228,16 @@ pub(crate) struct Costs {
 impl Costs {
     pub fn of(plan: &Plan) -> Self {
         let (mut attention, mut state) = (Vec::new(), 0);
-        for node in &plan.nodes()[..=plan.output().0] {
-            match &node.op {
-                Op::Attention { attention: layer, .. } => {
-                    let bytes = 2 * layer.kv_heads * layer.head_dim * CACHE_ENTRY_BYTES;
-                    attention.push((bytes, layer.window.unwrap_or(usize::MAX)));
+        for (_, kept) in plan.states().filter(|&(value, _)| plan.runs(value, false)) {
+            match kept {
+                State::KvCache(cache) => {
+                    attention.push((kept.number_count() * CACHE_ENTRY_BYTES, cache.window.unwrap_or(usize::MAX)));
                 }
-                Op::Conv { conv, .. } => state += node.shape.width * (conv.taps - 1),
-                Op::Delta { delta, .. } => state += node.shape.width * delta.key_dim,
-                _ => {}
+                State::ConvHistory { .. } | State::LinearAttention { .. } => state += kept.number_count(),
             }
         }
         let state_bytes = 2 * state * size_of::<f32>();
-        Self { weight_bytes: plan.bytes_per_token(), products: plan.products_per_token(), attention, state_bytes }
+        Self { weight_bytes: plan.bytes_per_token(), products: plan.multiply_adds_per_token(), attention, state_bytes }
     }
 
     fn cache_bytes(&self, positions: usize) -> usize {

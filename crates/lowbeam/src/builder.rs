@@ -247,7 +247,7 @@ impl ModelBuilder {
         let small = if let Draft::Model(source) = self.draft.clone() { Some(self.open(&source)?) } else { None };
         let small_plan = small.as_ref().map(|files| self.quantised(files.build()?, &mut Vec::new())).transpose()?;
         let small_plan = small_plan.map(|small| small.plan);
-        base.model.plan = base.model.plan.with_byte_cache(self.cache_bits == Some(8));
+        base.model.plan = base.model.plan.with_int8_kv_cache(self.cache_bits == Some(8));
         let (model, plan, trained) = (&base.model, &base.model.plan, base.model.context);
         let positions = plan.table_rows(Index::Position).unwrap_or(MAX_CONTEXT);
         let context = self.context.unwrap_or(trained.min(positions));
@@ -280,7 +280,7 @@ impl ModelBuilder {
         let limits = Limits { interleaved_rows: backend.interleaved_rows(), ..limits(backend.preferred_rows()) };
         let mut drafting = self.draft.costs(backend.as_ref(), plan, small_plan.as_ref())?;
         let start = || {
-            drafting.drafter = plan.draft_head().map(|_| Drafter::Head);
+            drafting.drafter = plan.mtp_head().map(|_| Drafter::Head);
             if let Some(plan) = &small_plan {
                 let limits = Limits {
                     context: context.min(plan.table_rows(Index::Position).unwrap_or(context)),

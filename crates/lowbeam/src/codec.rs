@@ -1,8 +1,8 @@
 //! Codecs by name, and quantising while loading.
 
 use crate::{Error, ErrorKind, Result, error::OrKind};
-use lowbeam_plan::{Index, Op, Plan, Value};
-use std::{collections::HashSet, fmt, str::FromStr};
+use lowbeam_plan::Plan;
+use std::{fmt, str::FromStr};
 
 /// An encoding of weights. It parses from and displays as its name: `q4tp`, `q8_2f`, `f16`, `Q4_K` and so on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -23,12 +23,12 @@ impl Codec {
 
     /// Has the plan's matrices encoded as they load, and returns what the user should know about it.
     pub(crate) fn apply(self, plan: &mut Plan) -> Result<Vec<String>> {
-        let kept = sensitive_weights(plan);
-        let (mut ids, mut misfits, mut twice) = (0.., Vec::new(), 0);
-        plan.map_weights(|matrix| {
+        let mut misfits = Vec::new();
+        let mut twice = 0;
+        plan.map_weights(|matrix, role| {
             let fits = matrix.cols().is_multiple_of(self.0.col_multiple());
             let codec = if fits { self.0 } else { Self::Q8_2F.0 };
-            if ids.next().is_some_and(|id| kept.contains(&id)) {
+            if role.is_sensitive() {
                 return Ok(matrix.clone());
             }
             misfits.extend((!fits).then(|| matrix.name().to_owned()));
@@ -47,23 +47,6 @@ impl Codec {
         let twice = (twice > 0).then(|| format!("{twice} matrices were already quantised; {self} adds to their error"));
         Ok(misfit.into_iter().chain(twice).collect())
     }
-}
-
-/// The small matrices where an error costs most: position tables, routers, the delta rule's decays and strengths,
-/// and gates of one number a token. They are found by their place in the plan, since every format names them apart.
-fn sensitive_weights(plan: &Plan) -> HashSet<usize> {
-    let weight_of = |value: Value| match plan.nodes()[value.0].op {
-        Op::Linear { weight, .. } => Some(weight.0),
-        _ => None,
-    };
-    let of_node = |node: &lowbeam_plan::Node| match node.op {
-        Op::Embed { table, index: Index::Position, .. } => [Some(table.0), None],
-        Op::Route { scores, .. } => [weight_of(scores), None],
-        Op::Delta { a, b, .. } => [weight_of(a), weight_of(b)],
-        Op::Linear { weight, .. } if node.shape.width == 1 => [Some(weight.0), None],
-        _ => [None, None],
-    };
-    plan.nodes().iter().flat_map(of_node).flatten().collect()
 }
 
 impl FromStr for Codec {
@@ -89,7 +72,7 @@ impl fmt::Debug for Codec {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::path::Path;
+    use std::{collections::HashSet, path::Path};
 
     #[test]
     fn only_sensitive_matrices_keep_their_codec() {

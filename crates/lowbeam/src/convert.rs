@@ -194,7 +194,10 @@ pub(crate) fn failure(error: lowbeam_quantize::Error) -> Error {
         Cause::Output(_) => ErrorKind::Output,
         Cause::Cancelled => ErrorKind::Cancelled,
     };
-    Error::new(kind, error)
+    match &error {
+        Cause::Model(cause) | Cause::Output(cause) => Error::new(kind, crate::error::with_option_names(cause)),
+        Cause::Option(_) | Cause::Cancelled => Error::new(kind, error),
+    }
 }
 
 impl fmt::Debug for Converter {

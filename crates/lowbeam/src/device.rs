@@ -86,7 +86,12 @@ impl Opened {
     /// Opens the device, or the one that `auto` stands for.
     pub fn new(device: Device, settings: Settings) -> Result<Self> {
         let Settings { threads, cpu_isa: isa, deterministic, cuda_level: level, wgpu_baseline: off } = settings;
-        let unusable = |cause| Error::new(ErrorKind::Device, format!("{device} cannot be used: {cause}"));
+        let unusable = |cause| {
+            Error::new(
+                ErrorKind::Device,
+                format!("{device} cannot be used: {}", crate::error::with_option_names(&cause)),
+            )
+        };
         let on_host = |backend| Self { device, backend, cuda: None, gpu: None, note: None };
         Ok(match device {
             Device::Auto => return Self::fastest(settings),

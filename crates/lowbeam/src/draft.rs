@@ -3,7 +3,7 @@
 use crate::{Error, ErrorKind, ModelFiles, Result, Tokenizer, error::OrKind};
 use lowbeam_engine::Drafting;
 use lowbeam_models::Model;
-use lowbeam_plan::{Backend, Op, Plan};
+use lowbeam_plan::{Backend, Op, Plan, RowCosts};
 use std::{convert::Infallible, path::PathBuf, str::FromStr};
 
 /// What a drafter's step costs beyond reading its weights, as a share of the model's.
@@ -64,7 +64,7 @@ impl Draft {
 
     /// The costs, with no drafter yet. `other` is the plan of a draft model.
     pub(crate) fn costs(&self, backend: &dyn Backend, plan: &Plan, other: Option<&Plan>) -> Result<Drafting> {
-        if *self == Self::Mtp && plan.draft_head().is_none() {
+        if *self == Self::Mtp && plan.mtp_head().is_none() {
             return Err(Error::new(
                 ErrorKind::InvalidOption,
                 "the model has no multi-token prediction head; draft by lookup",
@@ -76,11 +76,15 @@ impl Draft {
             }
             _ => 0,
         };
-        let ([once, each], share) = (backend.row_costs(), |bytes: usize| bytes as f32 / plan.bytes_per_token() as f32);
+        let RowCosts { fixed, per_row } = backend.row_costs();
+        let share = |bytes: usize| bytes as f32 / plan.bytes_per_token() as f32;
         Ok(Drafting {
             lookup: matches!(self, Self::Auto | Self::Lookup),
             drafter: None,
-            row_costs: [once, each.max(NEW_EXPERTS * share(plan.nodes().iter().map(of_experts).sum()))],
+            row_costs: RowCosts {
+                fixed,
+                per_row: per_row.max(NEW_EXPERTS * share(plan.nodes().iter().map(of_experts).sum())),
+            },
             drafter_cost: STEP_OVERHEAD + share(other.map_or(plan.draft_bytes(), Plan::bytes_per_token)),
         })
     }

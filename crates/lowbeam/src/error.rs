@@ -1,4 +1,5 @@
-use std::fmt;
+use lowbeam_error::Remedy;
+use std::{any::Any, fmt};
 
 /// The result of everything here that can fail.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -85,7 +86,11 @@ impl Error {
             PromptTooLong { tokens, context } => Some(ContextOverflow { prompt_tokens: tokens, context }),
             _ => None,
         };
-        Self { overflow, ..Self::new(kind, error) }
+        let message = match &error {
+            Backend(internal) => with_option_names(internal),
+            _ => error.to_string(),
+        };
+        Self { overflow, ..Self::new(kind, message) }
     }
 }
 
@@ -102,10 +107,36 @@ pub(crate) trait OrKind<T> {
     fn or_kind(self, kind: ErrorKind) -> Result<T>;
 }
 
-impl<T, E: fmt::Display> OrKind<T> for std::result::Result<T, E> {
+impl<T, E: fmt::Display + 'static> OrKind<T> for std::result::Result<T, E> {
     fn or_kind(self, kind: ErrorKind) -> Result<T> {
-        self.map_err(|error| Error::new(kind, error))
+        self.map_err(|error| match (&error as &dyn Any).downcast_ref() {
+            Some(internal) => Error::new(kind, with_option_names(internal)),
+            None => Error::new(kind, error),
+        })
     }
+}
+
+/// An internal error's message, whose remedies name the options. Those are the same in Rust, in Python and on the
+/// command line, and are spelled here as on the last.
+pub(crate) fn with_option_names(error: &lowbeam_error::Error) -> String {
+    error.message(|remedy| {
+        let words = match remedy {
+            Remedy::Advice(words) => words,
+            Remedy::UseCpu => "use --device cpu",
+            Remedy::UseGpu => "use --device cuda or wgpu",
+            Remedy::AddCpu => "add cpu to --device",
+            Remedy::UseAsPrefillDevice => "name it with --prefill-device",
+            Remedy::ChangeLayerSplit => "change --layers",
+            Remedy::SmallerModel => "choose a smaller model or --codec",
+            Remedy::SmallerPrefillBatch => "lower --chunk",
+            Remedy::SmallerContext => "lower --context",
+            Remedy::FewerSequences => "lower the number of sequences",
+            Remedy::RaiseMemoryCap => "raise --max-memory",
+            Remedy::AllowNondeterminism => "leave out --deterministic",
+            Remedy::LoadAsSkill => "run its base with --skill",
+        };
+        words.to_owned()
+    })
 }
 
 /// Refuses a count outside `1..=max`.

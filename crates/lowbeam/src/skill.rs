@@ -111,8 +111,7 @@ impl Base {
 
     pub fn fit(&self, base: &Checkpoint, file: &Checkpoint, tensors: &[Tensor]) -> Result<Skill> {
         let changed = lowbeam_models::replace(base, file, tensors).or_kind(ErrorKind::Model)?;
-        let with_head =
-            self.model.plan.draft_head().and_then(|_| lowbeam_models::build_with_head(&changed).transpose());
+        let with_head = self.model.plan.mtp_head().and_then(|_| lowbeam_models::build_with_head(&changed).transpose());
         let mut plan = with_head.unwrap_or_else(|| lowbeam_models::build(&changed)).or_kind(ErrorKind::Model)?.plan;
         self.codec.map(|codec| codec.apply(&mut plan)).transpose()?;
         Skill::new(&self.model.plan, &plan, BTreeMap::new()).or_kind(ErrorKind::Model)

@@ -16,7 +16,7 @@ pub struct Config {
 
 impl Config {
     pub fn new(value: &Value) -> Result<Self> {
-        let values = value.as_object().ok_or_else(|| Error("the model's config is not a JSON object".into()))?;
+        let values = value.as_object().ok_or_else(|| Error::new("the model's config is not a JSON object"))?;
         Ok(Self { values: values.clone(), ..Self::default() })
     }
 
@@ -159,11 +159,15 @@ impl Config {
 
     pub fn unsupported(&self, key: &str, value: impl ToString) -> Error {
         let (key, value) = (shown(format!("{}{key}", self.path)), shown(value));
-        Error(format!("the model needs {key} = {value}, which lowbeam does not support: choose a model without it"))
+        Error::new(format!(
+            "the model needs {key} = {value}, which lowbeam does not support: choose a model without it"
+        ))
     }
 
     pub fn required<T>(&self, key: &str, value: Option<T>) -> Result<T> {
-        value.ok_or_else(|| Error(format!("the config lacks {}{key}: download or convert the model again", self.path)))
+        value.ok_or_else(|| {
+            Error::new(format!("the config lacks {}{key}: download or convert the model again", self.path))
+        })
     }
 
     fn whole(&self, key: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
@@ -172,7 +176,8 @@ impl Config {
     }
 
     fn typed<'a, T>(&'a self, key: &str, wanted: &str, cast: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
-        let wrong = |value| Error(format!("the config's {}{key} is {}, but must be {wanted}", self.path, shown(value)));
+        let wrong =
+            |value| Error::new(format!("the config's {}{key} is {}, but must be {wanted}", self.path, shown(value)));
         self.get(key).map(|value| cast(value).ok_or_else(|| wrong(value))).transpose()
     }
 }

@@ -11,7 +11,8 @@ use crate::{
 };
 use lowbeam_codec::Matrix;
 use lowbeam_plan::{
-    Activation, Attention, Builder, Conv, Delta, Index, Norm, NormKind, Rope, Route, Value, WeightId, ensure,
+    Activation, Attention, Builder, Conv, Delta, Index, Norm, NormKind, Rope, Route, Section, Value, WeightId,
+    WeightRole, ensure,
 };
 use std::sync::Arc;
 
@@ -31,7 +32,7 @@ pub fn build<'a>(
         Some(source) => {
             decoder.weights = Weights { source, layout: spec.layout, layer: 0 };
             let [carried, logits] = decoder.draft_head(&ends)?;
-            decoder.plan.finish_with_head(logits, carried)?
+            decoder.plan.finish_with_mtp_head(logits, carried)?
         }
         None => decoder.plan.finish(ends.logits)?,
     };
@@ -79,6 +80,7 @@ impl Decoder<'_> {
 
         for layer in 0..spec.layers {
             self.weights.layer = layer;
+            self.plan.begin(Section::Layer(layer))?;
             x = self.residual(x, [Part::MixerNorm, Part::MixerOutputNorm], Self::mixer)?;
             if layer + 1 == spec.layers && !drafts {
                 // Nothing later mixes rows, so only those whose logits are wanted go on.
@@ -87,6 +89,7 @@ impl Decoder<'_> {
             x = self.residual(x, [Part::FfnNorm, Part::FfnOutputNorm], Self::feed_forward)?;
         }
 
+        self.plan.begin(Section::LmHead)?;
         let hidden = x;
         let x = if drafts { self.plan.gather(x)? } else { x };
         let head =
@@ -96,7 +99,7 @@ impl Decoder<'_> {
 
     /// From the result at a position and the token after it: what a further draft starts from, and the next logits.
     fn draft_head(&mut self, model: &Ends) -> Result<[Value; 2]> {
-        let (hidden, recalled) = (self.spec.hidden, self.plan.recall(model.hidden)?);
+        let (hidden, recalled) = (self.spec.hidden, self.plan.mtp_hidden(model.hidden)?);
         let token = self.plan.embed(model.embedding, Index::Token, self.spec.embedding_scale)?;
         let input = self.weights.projection(Part::DraftInput, hidden, 2 * hidden, false)?;
         let token = self.norm(token, Part::DraftEmbeddingNorm, hidden)?;
@@ -165,7 +168,8 @@ impl Decoder<'_> {
             }
         }
         let scale = spec.score_divisor.sqrt().recip() as f32;
-        let attention = Attention { heads, kv_heads, head_dim: dim, scale, window, softcap: spec.softcap };
+        let attention =
+            Attention { heads, kv_heads, head_dim: dim, value_dim: dim, scale, window, softcap: spec.softcap };
         let mut y = self.plan.attention(q, k, v, attention)?;
         if let Some(gate) = gate {
             y = self.gate(y, gate, Activation::Sigmoid)?;
@@ -261,7 +265,7 @@ impl Decoder<'_> {
     fn norm(&mut self, x: Value, part: Part, len: usize) -> Result<Value> {
         let (kind, gain) = (self.spec.norm, self.weights.gain(part, len)?);
         let bias = (kind == NormKind::Layer).then(|| self.weights.bias(part, len)).transpose()?;
-        self.plan.norm(x, Norm { kind, gain, bias, epsilon: self.spec.epsilon })
+        self.plan.norm(x, Norm { kind, weight: gain, bias, epsilon: self.spec.epsilon })
     }
 
     fn project(&mut self, x: Value, part: Part, rows: usize, bias: bool) -> Result<Value> {
@@ -287,6 +291,16 @@ impl Decoder<'_> {
 
     fn weight(&mut self, part: Part, matrix: Matrix) -> WeightId {
         self.parts.push((self.weights.layer, part));
-        self.plan.weight(matrix)
+        let role = match part {
+            Part::Embedding => WeightRole::TokenEmbedding,
+            Part::Positions => WeightRole::PositionEmbedding,
+            Part::Head => WeightRole::LmHead,
+            Part::Router => WeightRole::Router,
+            Part::DeltaQkv => WeightRole::RecurrentInput,
+            Part::DeltaA | Part::DeltaB | Part::SharedWeight => WeightRole::ScalarGate,
+            _ => WeightRole::Projection,
+        };
+        let name = matrix.name().to_owned();
+        self.plan.named_weight(matrix, role, &name)
     }
 }

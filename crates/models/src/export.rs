@@ -112,7 +112,7 @@ pub fn export(checkpoint: &Checkpoint) -> Result<Export> {
         text: Default::default(),
         lineage: Default::default(),
     });
-    let model = model.map_err(|error| Error(format!("CMF cannot describe this model: {error}")))?;
+    let model = model.map_err(|error| Error::new(format!("CMF cannot describe this model: {error}")))?;
     if let Some((layers, head)) = draft_head(checkpoint, &spec, centred)? {
         let declared = &checkpoint.config["arch"]["mtp"];
         arch["mtp"] = if declared.is_object() { declared.clone() } else { json!({"num_layers": layers}) };

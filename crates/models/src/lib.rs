@@ -24,7 +24,7 @@ pub use random::{SHAPES, TINY_FAMILIES, random, random_tiny};
 
 use lowbeam_codec::Tensor;
 use lowbeam_format::{Checkpoint, Format};
-use lowbeam_plan::{Plan, ensure};
+use lowbeam_plan::{Plan, Remedy, ensure};
 use std::sync::Arc;
 
 #[derive(Clone)]
@@ -83,7 +83,7 @@ pub fn replace(base: &Checkpoint, file: &Checkpoint, tensors: &[Tensor]) -> Resu
 pub fn check_replacement(base: &Checkpoint, tensor: &Tensor) -> Result<()> {
     let (name, shape) = (tensor.name(), tensor.shape());
     let tied = base.tensors.get("model.embed_tokens.weight").filter(|_| name == "lm_head.weight");
-    let lacking = || Error(format!("the base has no tensor {name}: the skill is for another base"));
+    let lacking = || Error::new(format!("the base has no tensor {name}: the skill is for another base"));
     let old = base.tensors.get(name).or(tied).ok_or_else(lacking)?.shape();
     let narrower =
         name.contains(".mlp.") && shape.len() == old.len() && shape.iter().zip(old).all(|(new, old)| new <= old);
@@ -95,7 +95,7 @@ pub fn check_replacement(base: &Checkpoint, tensor: &Tensor) -> Result<()> {
 /// The config as a description, and the tensors that are to follow it.
 fn read(checkpoint: &Checkpoint) -> Result<(&'static families::Family, spec::Spec, stored::Stored<'_>)> {
     ensure!(!checkpoint.is_skill(), "this file is a skill, not a model: run the base model that it was made for");
-    ensure!(!checkpoint.is_adapter(), "this is an adapter, not a model: run its base with --skill");
+    ensure!(!checkpoint.is_adapter(), [Remedy::LoadAsSkill], "this is an adapter, not a model");
     let mut stored = stored::Stored::new(checkpoint);
     let (family, spec) = match checkpoint.format {
         Format::HuggingFace => formats::hf::read(&checkpoint.config, &mut stored),

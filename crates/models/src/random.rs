@@ -76,7 +76,7 @@ pub fn random_tiny(family: &str, codec: Codec) -> Result<Model> {
 }
 
 fn unknown(what: &str, name: &str, known: &[&str]) -> Error {
-    Error(format!("there is no {what} {}: choose one of {}", shown(name), known.join(", ")))
+    Error::new(format!("there is no {what} {}: choose one of {}", shown(name), known.join(", ")))
 }
 
 /// Builds the Hugging Face config that is `common` overridden by `own`.

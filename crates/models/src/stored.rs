@@ -77,7 +77,7 @@ impl<'a> Stored<'a> {
         let Some((name, tensor)) = self.left.first_key_value() else { return Ok(self.skipped) };
         let name = shown(tensor.map_or(name.as_str(), Tensor::name));
         let others = if self.left.len() > 1 { format!(" and {} more", self.left.len() - 1) } else { String::new() };
-        Err(Error(message(format!("tensor {name}{others}"))))
+        Err(Error::new(message(format!("tensor {name}{others}"))))
     }
 }
 
@@ -89,7 +89,7 @@ impl Source for Stored<'_> {
     fn take(&mut self, name: &str, _: Part, shape: &[usize]) -> Result<Tensor> {
         let entry = self.left.remove(name).ok_or_else(|| missing(name))?;
         let tensor =
-            entry.ok_or_else(|| Error(format!("tensor {name} holds integers, not weights: use a float model")))?;
+            entry.ok_or_else(|| Error::new(format!("tensor {name} holds integers, not weights: use a float model")))?;
         // Formats differ in whether they keep a dimension of 1.
         let long = |size: &&usize| **size != 1;
         let fits = tensor.shape().iter().filter(long).eq(shape.iter().filter(long));
@@ -100,5 +100,5 @@ impl Source for Stored<'_> {
 }
 
 pub fn missing(name: &str) -> Error {
-    Error(format!("the checkpoint lacks tensor {name}: it is incomplete, or its config belongs to another model"))
+    Error::new(format!("the checkpoint lacks tensor {name}: it is incomplete, or its config belongs to another model"))
 }

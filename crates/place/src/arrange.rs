@@ -6,7 +6,7 @@
 use crate::flow::Flow;
 use crate::layers::{Layers, weight_bytes};
 use crate::{Member, Split};
-use lowbeam_plan::{Capacity, Error, Plan, Result, ensure};
+use lowbeam_plan::{Capacity, Error, Plan, Remedy, Result, ensure};
 
 pub struct Wishes {
     /// The layers of each member. The last, which also gets the head, may be left out.
@@ -81,10 +81,11 @@ fn by_counts(counts: &[usize], members: usize, layers: usize, embedding: usize) 
     let (given, sum) = (counts.len(), counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count)));
     ensure!(
         (members - 1..=members).contains(&given),
-        "--layers has {given} numbers for {members} devices: give one for each"
+        [Remedy::ChangeLayerSplit],
+        "{members} devices need a number of layers each, but {given} are given"
     );
     let fits = sum == layers || (sum < layers && given < members);
-    ensure!(fits, "--layers adds up to {sum}, but the model has {layers} layers");
+    ensure!(fits, [Remedy::ChangeLayerSplit], "the split adds up to {sum}, but the model has {layers} layers");
     let mut owners = vec![embedding];
     counts.iter().enumerate().for_each(|(member, &count)| owners.extend(vec![member; count]));
     owners.resize(layers + 2, members - 1);
@@ -154,11 +155,12 @@ impl Arrangement<'_> {
         let room =
             |(index, member): (usize, &Member)| format!("{} MB on {}", self.room(index) / 1_000_000, member.name);
         let rooms: Vec<_> = self.members.iter().enumerate().map(room).collect();
-        let remedy = if self.host.is_some() { "raise --max-memory" } else { "add cpu to --device" };
-        Error(format!(
-            "the model and its cache need about {} MB in whole layers, but there are {}: {remedy}, or lower --context",
+        let remedy = if self.host.is_some() { Remedy::RaiseMemoryCap } else { Remedy::AddCpu };
+        Error::new(format!(
+            "the model and its cache need about {} MB in whole layers, but there are {}",
             self.total(0).div_ceil(1_000_000),
             rooms.join(" and ")
         ))
+        .with_remedies(&[remedy, Remedy::SmallerContext])
     }
 }

@@ -12,8 +12,8 @@ use crate::timeline::Timeline;
 use crate::trial::Trial;
 use lowbeam_plan::stage::Stage;
 use lowbeam_plan::{
-    Assistant, Backend, CacheKind, CacheMemory, Capacity, Error, Executor, Interval, PAGE_TOKENS, Plan, Result, Rows,
-    Skill, Step, Ticket, ensure,
+    Assistant, Backend, CacheKind, CacheMemory, Capacity, Executor, Interval, MatmulPrecision, PAGE_TOKENS, Plan,
+    Result, RowCosts, Rows, Skill, Step, Ticket, ensure,
 };
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -62,19 +62,27 @@ impl Assisted {
     }
 
     fn start(&self, plan: &Plan, flow: &Flow, blocks: &[Range<usize>]) -> Result<Assistant> {
-        let share = plan.holding(blocks.iter().flat_map(|block| &flow.stages[block.clone()])).within(self.second.cap);
+        let share =
+            plan.holding(blocks.iter().flat_map(|block| &flow.stages[block.clone()])).with_memory_cap(self.second.cap);
         self.second.backend.assist(&share, CAPACITY, blocks)
     }
 }
 
 fn blocks(plan: &Plan, flow: &Flow, allowed: impl Fn(usize) -> bool) -> Vec<Range<usize>> {
+    // The host writes and reads those for a whole step, which the pipeline would cut into chunks.
+    if plan.named_inputs().next().is_some() || plan.named_outputs().next().is_some() {
+        return Vec::new();
+    }
     let lendable = |&at: &usize| {
         let stage = &flow.stages[at];
-        let stateless = matches!(stage, Stage::Stack(_) | Stage::Map(_) | Stage::Route { .. } | Stage::Combine { .. });
+        let stateless = matches!(
+            stage,
+            Stage::Projections(_) | Stage::Elementwise(_) | Stage::Route { .. } | Stage::Combine { .. }
+        );
         stateless && plan.shape(stage.outputs()[0]).rows == Rows::Tokens && allowed(at)
     };
     let numbers: Vec<usize> = (0..flow.count).filter(lendable).collect();
-    let multiplies = |run: &&[usize]| run.iter().any(|&at| matches!(flow.stages[at], Stage::Stack(_)));
+    let multiplies = |run: &&[usize]| run.iter().any(|&at| matches!(flow.stages[at], Stage::Projections(_)));
     numbers.chunk_by(|a, b| a + 1 == *b).filter(multiplies).map(|run| run[0]..run[0] + run.len()).collect()
 }
 
@@ -93,12 +101,12 @@ impl Backend for Assisted {
         self.main.backend.interleaved_rows()
     }
 
-    fn row_costs(&self) -> [f32; 2] {
+    fn row_costs(&self) -> RowCosts {
         self.main.backend.row_costs()
     }
 
-    fn rounding(&self) -> f32 {
-        self.main.backend.rounding().max(self.second.backend.rounding())
+    fn matmul_precision(&self) -> MatmulPrecision {
+        self.main.backend.matmul_precision().max(self.second.backend.matmul_precision())
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
@@ -193,7 +201,7 @@ impl Machine {
     fn report(&mut self, setback: Setback) {
         let (name, main) = (&self.name, &self.pipeline.lanes[0]);
         match setback {
-            Setback::Failed(Error(cause)) if self.second.take().is_some() => {
+            Setback::Failed(cause) if self.second.take().is_some() => {
                 (self.warn)(&format!("the prefill device {name} failed, so {main} does its work from now on: {cause}"));
             }
             Setback::NotFinite if !std::mem::replace(&mut self.warned, true) => {
@@ -239,12 +247,12 @@ impl Executor for Machine {
         self.main.set_skill(slot, skill)
     }
 
-    fn picks_tokens(&self) -> bool {
-        self.main.picks_tokens()
+    fn samples_tokens(&self) -> bool {
+        self.main.samples_tokens()
     }
 
-    fn wait_for_picks(&mut self, ticket: Ticket) -> Result<&[u32]> {
-        self.main.wait_for_picks(ticket)
+    fn wait_for_samples(&mut self, ticket: Ticket) -> Result<&[u32]> {
+        self.main.wait_for_samples(ticket)
     }
 
     fn logits_of(&mut self, outputs: Range<usize>) -> Result<&[f32]> {

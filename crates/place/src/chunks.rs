@@ -10,7 +10,7 @@ pub const MOST_ROWS: usize = 512;
 /// The rows of each chunk, and whether the second engine gets it. That takes runs of prompt tokens of the base model,
 /// if they come to `least` rows in all. Other chunks have about `home_rows`.
 pub fn cut(step: &Step, least: usize, home_rows: usize) -> Vec<(Range<usize>, bool)> {
-    let is_prompt = |span: &Span| span.skill == 0 && span.saves.is_empty() && span.rows.len() > 1;
+    let is_prompt = |span: &Span| span.skill == 0 && span.saved_states.is_empty() && span.rows.len() > 1;
     let runs = step.spans.chunk_by(|a, b| is_prompt(a) == is_prompt(b)).map(|run| {
         let rows = run[0].rows.start..run[run.len() - 1].rows.end;
         (is_prompt(&run[0]) && rows.len() >= LEAST_ROWS, rows)
@@ -30,8 +30,9 @@ pub fn cut(step: &Step, least: usize, home_rows: usize) -> Vec<(Range<usize>, bo
         while !rows.is_empty() {
             let end = rows.end.min(rows.start + size);
             // A span that saves its states is not cut.
-            let end =
-                Some(step.span_of(end - 1)).filter(|span| !span.saves.is_empty()).map_or(end, |span| span.rows.end);
+            let end = Some(step.span_of(end - 1))
+                .filter(|span| !span.saved_states.is_empty())
+                .map_or(end, |span| span.rows.end);
             chunks.push((std::mem::replace(&mut rows.start, end)..end, lent));
         }
     }

@@ -24,11 +24,14 @@ pub struct Part {
 
 impl Flow {
     pub fn new(plan: &Plan) -> Result<Self> {
-        let (stages, mut lives) = (fuse(plan)?, HashMap::new());
+        let (stages, mut lives) = (fuse(plan), HashMap::new());
         let count = stages.partition_point(|stage| plan.runs(stage.outputs()[0], false));
         for (at, stage) in stages[..count].iter().enumerate() {
             lives.extend(stage.outputs().into_iter().map(|out| (out, (at, at, plan.shape(out)))));
             stage.inputs().into_iter().for_each(|input| _ = lives.entry(input).and_modify(|life| life.1 = at));
+        }
+        for (_, value) in plan.named_outputs() {
+            lives.entry(value).and_modify(|life| life.1 = Step::END);
         }
         Ok(Self { stages, count, lives })
     }
@@ -41,12 +44,20 @@ impl Flow {
     /// A range that ends the step stays open, as [`Step::part`] has it.
     pub fn part(&self, stages: Range<usize>) -> Part {
         let own = &self.stages[stages.start..stages.end.min(self.count)];
-        let mut read: Vec<_> = own.iter().flat_map(Stage::inputs).filter(|x| self.lives[x].0 < stages.start).collect();
+        // The host has the named inputs from the start, so no device hands them on.
+        let is_named_input = |x: &Value| matches!(self.stages[self.lives[x].0], Stage::Input { .. });
+        let is_from_outside = |x: &Value| self.lives[x].0 < stages.start || is_named_input(x);
+        let mut read: Vec<_> = own.iter().flat_map(Stage::inputs).filter(is_from_outside).collect();
         read.sort_unstable();
         read.dedup();
         let (lasts, shaped) = (|x: &Value| self.lives[x].1 >= stages.end, |x: Value| (x, self.lives[&x].2));
         Part {
-            outputs: own.iter().flat_map(Stage::outputs).filter(lasts).map(shaped).collect(),
+            outputs: own
+                .iter()
+                .flat_map(Stage::outputs)
+                .filter(|x| lasts(x) && !is_named_input(x))
+                .map(shaped)
+                .collect(),
             spent: read.iter().copied().filter(|x| !lasts(x)).collect(),
             inputs: read.into_iter().map(shaped).collect(),
             stages,

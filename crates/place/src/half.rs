@@ -7,9 +7,10 @@ use crate::layers::weights_of;
 use half::{f16, slice::HalfFloatSliceExt};
 use lowbeam_codec::{Codec, OpenMatrix};
 use lowbeam_plan::reference::normalize;
-use lowbeam_plan::stage::{Map, Stack, Stage};
+use lowbeam_plan::stage::{Elementwise, FusedProjections, Stage};
 use lowbeam_plan::{
-    Assistant, Backend, Capacity, Error, Executor, Norm, Op, Plan, Result, Step, Ticket, Value, WeightId, ensure, fuse,
+    Assistant, Backend, Capacity, Error, Executor, MatmulPrecision, Norm, Plan, Remedy, Result, Step, Ticket, Value,
+    WeightId, ensure, fuse,
 };
 use rayon::prelude::*;
 use std::collections::{HashMap, HashSet};
@@ -61,23 +62,26 @@ impl Backend for HalfEngine {
         crate::chunks::MOST_ROWS
     }
 
-    /// A row of int8 weights is off by up to half of a 127th of its largest.
-    fn rounding(&self) -> f32 {
-        if self.0.form() == Form::Int8 { 3e-2 } else { 2e-3 }
+    fn matmul_precision(&self) -> MatmulPrecision {
+        match self.0.form() {
+            Form::Int8 => MatmulPrecision::Int8,
+            Form::F16 => MatmulPrecision::F16WithResult,
+        }
     }
 
     fn compile(&self, _: &Plan, _: Capacity) -> Result<Box<dyn Executor>> {
-        Err(Error(format!("{} cannot run a whole model: name it with --prefill-device", self.describe())))
+        Err(Error::new(format!("{} cannot run a whole model", self.describe()))
+            .with_remedies(&[Remedy::UseAsPrefillDevice]))
     }
 
     /// Experts get too few rows each for a bucket, and `blr` would have to be multiplied out.
     fn takes(&self, plan: &Plan, stage: &Stage) -> bool {
         let dense = weights_of(stage).all(|id| plan.weights()[id.0].codec() != Codec::Blr);
-        dense && matches!(stage, Stage::Stack(Stack { route: None, .. }) | Stage::Map(_))
+        dense && matches!(stage, Stage::Projections(FusedProjections { route: None, .. }) | Stage::Elementwise(_))
     }
 
     fn assist(&self, plan: &Plan, _: Capacity, blocks: &[Range<usize>]) -> Result<Assistant> {
-        let (stages, unit, buffers) = (fuse(plan)?, self.0.clone(), Arc::<[Mutex<Buffer>; 2]>::default());
+        let (stages, unit, buffers) = (fuse(plan), self.0.clone(), Arc::<[Mutex<Buffer>; 2]>::default());
         let delicate = delicate(plan);
         // Only what is quantised already is rounded to int8.
         let form = |id: WeightId| {
@@ -92,7 +96,7 @@ impl Backend for HalfEngine {
         };
         let matrices = blocks.iter().map(open).collect::<Result<Vec<_>>>()?;
         let bytes = |(_, form, matrix): &(WeightId, Form, OpenMatrix)| form.bytes() * matrix.rows() * matrix.cols();
-        plan.left_after(2 * matrices.iter().map(|block| block.iter().map(bytes).sum()).max().unwrap_or(0))?;
+        plan.memory_left_after(2 * matrices.iter().map(|block| block.iter().map(bytes).sum()).max().unwrap_or(0))?;
         let machine = Machine {
             unit: unit.clone(),
             plan: plan.clone(),
@@ -111,9 +115,7 @@ impl Backend for HalfEngine {
 
 /// The matrices whose errors are magnified, by a choice of experts or by a recurrent state. They are never int8.
 fn delicate(plan: &Plan) -> HashSet<WeightId> {
-    let magnifies = |op: &&Op| matches!(op, Op::Route { .. } | Op::Conv { .. } | Op::Delta { .. });
-    let inputs = plan.nodes().iter().map(|node| &node.op).filter(magnifies).flat_map(Op::inputs);
-    inputs.flat_map(|input| plan.nodes()[input.0].op.weights()).copied().collect()
+    (0..plan.weights().len()).map(WeightId).filter(|&id| plan.role(id).needs_precise_matmul()).collect()
 }
 
 fn lock(buffer: &Mutex<Buffer>) -> MutexGuard<'_, Buffer> {
@@ -215,13 +217,13 @@ impl Machine {
     fn normalised(&self, x: Value, norm: &Option<Norm>) -> Vec<f32> {
         let mut y = self.values[&x].clone();
         if let Some(norm) = norm {
-            y.par_chunks_mut(norm.gain.len()).for_each(|run| run.copy_from_slice(&normalize(norm, run)));
+            y.par_chunks_mut(norm.weight.len()).for_each(|run| run.copy_from_slice(&normalize(norm, run)));
         }
         y
     }
 
     /// `activation(y + bias) · times + plus`, with one number of `times` for a row or for each column.
-    fn finish(&mut self, mut y: Vec<f32>, bias: Option<&[f32]>, times: Option<&[f32]>, map: &Map) {
+    fn finish(&mut self, mut y: Vec<f32>, bias: Option<&[f32]>, times: Option<&[f32]>, map: &Elementwise) {
         let (width, plus) = (self.plan.shape(map.out).width, map.plus.map(|plus| &self.values[&plus]));
         let (times, rows) = (times.or(map.times.map(|times| &self.values[&times][..])), y.len() / width);
         y.par_chunks_mut(width).enumerate().for_each(|(row, y)| {
@@ -234,7 +236,7 @@ impl Machine {
         self.values.insert(map.out, y);
     }
 
-    fn stack(&mut self, stack: &Stack, buffer: &Buffer) -> Result<()> {
+    fn stack(&mut self, stack: &FusedProjections, buffer: &Buffer) -> Result<()> {
         let (x, width, unit) =
             (self.normalised(stack.x, &stack.norm), self.plan.shape(stack.x).width, self.unit.clone());
         let inputs: Vec<_> = pieces(width, unit.as_ref()).map(|columns| rescale(&x, width, &columns)).collect();
@@ -261,8 +263,14 @@ impl Machine {
         };
         for own in &stack.projections {
             let up = own.up.as_ref().map(|up| product(up[0])).transpose()?;
-            let map =
-                Map { x: stack.x, norm: None, activation: own.activation, times: None, plus: own.plus, out: own.out };
+            let map = Elementwise {
+                x: stack.x,
+                norm: None,
+                activation: own.activation,
+                times: None,
+                plus: own.plus,
+                out: own.out,
+            };
             self.finish(product(own.weights[0])?, own.bias.as_deref(), up.as_deref(), &map);
         }
         Ok(())
@@ -277,15 +285,14 @@ impl Executor for Machine {
 
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         let block = self.blocks.iter().position(|block| *block == step.stages());
-        let (block, buffers) =
-            (block.ok_or(Error("this device runs only its own blocks".into()))?, self.buffers.clone());
+        let (block, buffers) = (block.ok_or(Error::new("this device runs only its own blocks"))?, self.buffers.clone());
         let (buffer, stages) = (lock(&buffers[block % 2]), self.stages[step.stages()].to_vec());
         let inputs: Vec<_> = stages.iter().flat_map(Stage::inputs).collect();
         self.values.retain(|value, _| inputs.contains(value));
         for stage in &stages {
             match stage {
-                Stage::Stack(stack) => self.stack(stack, &buffer)?,
-                Stage::Map(map) => self.finish(self.normalised(map.x, &map.norm), None, None, map),
+                Stage::Projections(stack) => self.stack(stack, &buffer)?,
+                Stage::Elementwise(map) => self.finish(self.normalised(map.x, &map.norm), None, None, map),
                 _ => unreachable!("it takes no other"),
             }
         }
@@ -300,6 +307,6 @@ impl Executor for Machine {
     }
 
     fn wait(&mut self, _: Ticket) -> Result<&[f32]> {
-        Err(Error("this device makes no logits".into()))
+        Err(Error::new("this device makes no logits"))
     }
 }

@@ -1,8 +1,8 @@
 //! A plan's stages in the units that are placed: the embedding, each layer, and the head with any draft head.
 
 use crate::flow::Flow;
-use lowbeam_plan::stage::{Recur, Stage};
-use lowbeam_plan::{Backend, Op, Plan, WeightId};
+use lowbeam_plan::stage::Stage;
+use lowbeam_plan::{Backend, Plan, Section, State, WeightId};
 
 /// What a stage belongs to.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,19 +21,17 @@ pub struct Layers {
 
 impl Layers {
     pub fn new(plan: &Plan, flow: &Flow) -> Self {
-        let joints: Vec<_> = plan.joints().into_iter().filter(|&joint| joint <= plan.output()).collect();
-        let mixes = |at: &usize| matches!(plan.nodes()[*at].op, Op::Attention { .. } | Op::Delta { .. });
-        // A unit ends at the last joint before a mixer, or before the logits.
-        let before = |at: usize| joints[..joints.partition_point(|joint| joint.0 < at)].last().copied();
-        let mut ends: Vec<_> = (0..plan.output().0).filter(mixes).chain([plan.output().0]).filter_map(before).collect();
-        ends.dedup();
+        let count = plan.layer_count();
         let unit = |stage: &Stage| {
-            let number = ends.partition_point(|&end| end < stage.outputs()[0]);
-            let routed =
-                matches!(stage, Stage::Combine { .. }) || matches!(stage, Stage::Stack(own) if own.route.is_some());
-            Unit { number, experts: routed && number < ends.len() }
+            let routed = matches!(stage, Stage::Combine { .. })
+                || matches!(stage, Stage::Projections(projections) if projections.route.is_some());
+            match plan.section(stage.outputs()[0]) {
+                Section::Embedding => Unit { number: 0, experts: false },
+                Section::Layer(layer) => Unit { number: layer + 1, experts: routed },
+                Section::LmHead | Section::MtpHead => Unit { number: count + 1, experts: false },
+            }
         };
-        Self { count: ends.len().saturating_sub(1), units: flow.stages.iter().map(unit).collect() }
+        Self { count, units: flow.stages.iter().map(unit).collect() }
     }
 
     /// For each unit, about the bytes that a device needs for all but its experts, and for those.
@@ -73,7 +71,7 @@ impl Layers {
 pub fn weights_of(stage: &Stage) -> impl Iterator<Item = WeightId> {
     let ids = match stage {
         Stage::Embed { table, .. } => vec![*table],
-        Stage::Stack(stack) => stack.sides().flatten().copied().collect(),
+        Stage::Projections(stack) => stack.weight_lists().flatten().copied().collect(),
         _ => Vec::new(),
     };
     ids.into_iter()
@@ -87,14 +85,15 @@ pub fn weight_bytes(plan: &Plan, stages: &[Stage], device: &dyn Backend) -> usiz
 /// For one sequence of so many tokens and its snapshots, with a quarter more for what else shares that room.
 fn cache_bytes(plan: &Plan, stage: &Stage, tokens: usize) -> usize {
     const STATES: usize = 12;
-    let bytes = match stage {
-        Stage::Attend(attend) => {
-            let layer = &attend.attention;
-            let positions = layer.window.map_or(tokens, |window| 4 * window.min(tokens));
-            positions * 2 * layer.kv_heads * layer.head_dim * if plan.has_byte_cache() { 1 } else { 2 }
+    let bytes = match plan.state_of(stage) {
+        Some(state @ State::KvCache(cache)) => {
+            let positions = cache.window.map_or(tokens, |window| 4 * window.min(tokens));
+            positions * state.number_count() * if plan.has_int8_kv_cache() { 1 } else { 2 }
         }
-        Stage::Recur(Recur { delta, .. }) => STATES * 4 * delta.value_heads * delta.key_dim * delta.value_dim,
-        _ => 0,
+        Some(state @ (State::ConvHistory { .. } | State::LinearAttention { .. })) => {
+            STATES * size_of::<f32>() * state.number_count()
+        }
+        None => 0,
     };
     bytes + bytes / 4
 }

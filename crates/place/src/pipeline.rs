@@ -60,7 +60,7 @@ impl Pipeline {
         (lend, given_back): (Sender<Carried>, Receiver<(Carried, Outcome)>),
         setbacks: &mut Vec<Setback>,
     ) -> Result<()> {
-        let gone = || Error("the prefill device's thread has ended".into());
+        let gone = || Error::new("the prefill device's thread has ended");
         let mut run = |Chunk { step, carried, .. }: &mut Chunk, name, part| {
             self.timeline.time(&self.lanes[0], name, || carried.run(main, step, part)).map(|_| carried.leave(part))
         };

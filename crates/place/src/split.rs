@@ -4,7 +4,8 @@ use crate::Member;
 use crate::flow::{Carried, Flow, Part};
 use crate::timeline::Timeline;
 use lowbeam_plan::{
-    Backend, CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, Ticket, Value, ensure,
+    Backend, CacheKind, CacheMemory, Capacity, Executor, Interval, MatmulPrecision, Plan, Result, RowCosts, Skill,
+    Step, Ticket, Value, ensure,
 };
 use std::{collections::HashMap, ops::Range};
 
@@ -54,12 +55,17 @@ impl Backend for Split {
         self.backends().map(|own| own.interleaved_rows()).min().unwrap_or(1)
     }
 
-    fn row_costs(&self) -> [f32; 2] {
-        [0, 1].map(|which| self.backends().map(|own| own.row_costs()[which]).fold(0.0, f32::max))
+    fn row_costs(&self) -> RowCosts {
+        let mut greatest = RowCosts::default();
+        for costs in self.backends().map(|backend| backend.row_costs()) {
+            greatest.fixed = greatest.fixed.max(costs.fixed);
+            greatest.per_row = greatest.per_row.max(costs.per_row);
+        }
+        greatest
     }
 
-    fn rounding(&self) -> f32 {
-        self.backends().map(|own| own.rounding()).fold(0.0, f32::max)
+    fn matmul_precision(&self) -> MatmulPrecision {
+        self.backends().map(|backend| backend.matmul_precision()).max().unwrap_or(MatmulPrecision::Exact)
     }
 
     fn peak_flops(&self) -> Option<f64> {
@@ -68,12 +74,13 @@ impl Backend for Split {
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
         if let [only] = &self.members[..] {
-            return only.backend.compile(&plan.clone().within(only.cap), capacity);
+            return only.backend.compile(&plan.clone().with_memory_cap(only.cap), capacity);
         }
         let flow = Flow::new(plan)?;
         // A draft head recalls what the model's last stages left on their device.
-        let with_head =
-            plan.draft_head().and_then(|head| flow.stages.iter().position(|own| own.inputs().contains(&head.recalled)));
+        let with_head = plan
+            .mtp_head()
+            .and_then(|head| flow.stages.iter().position(|own| own.inputs().contains(&head.model_hidden)));
         let in_turn =
             || (0..flow.stages.len()).map(|at| at.min(with_head.unwrap_or(at)) % self.members.len()).collect();
         let owners: Vec<usize> = self.owners.clone().unwrap_or_else(in_turn);
@@ -81,7 +88,7 @@ impl Backend for Split {
         for (index, member) in self.members.iter().enumerate() {
             let own = flow.stages.iter().zip(&owners).filter(|(_, owner)| **owner == index).map(|(stage, _)| stage);
             let sharers = member.sharers(&self.members);
-            let share = plan.holding(own).within(member.cap.map(|cap| cap / sharers));
+            let share = plan.holding(own).with_memory_cap(member.cap.map(|cap| cap / sharers));
             let executor = member.backend.compile(&share, capacity)?;
             let lane = if sharers > 1 { format!("{} #{}", member.name, index + 1) } else { member.name.clone() };
             devices.push(Device { lane, executor, share, sharers });
@@ -129,7 +136,7 @@ impl Machine {
 
 impl Executor for Machine {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
-        ensure!(step.picks.is_empty(), "a step has picks that its device cannot make");
+        ensure!(step.samples.is_empty(), "a step has picks that its device cannot make");
         self.step.clone_from(step);
         if !step.state_copies.is_empty() {
             let copies = Step::of_copies(std::mem::take(&mut self.step.state_copies));
@@ -190,8 +197,9 @@ impl Executor for Machine {
     }
 
     fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {
-        let set =
-            |device: &mut Device| device.executor.set_skill(slot, skill.map(|own| own.within(&device.share)).as_ref());
+        let set = |device: &mut Device| {
+            device.executor.set_skill(slot, skill.map(|own| own.for_partition(&device.share)).as_ref())
+        };
         let outcome = self.devices.iter_mut().try_for_each(set);
         self.devices
             .iter_mut()

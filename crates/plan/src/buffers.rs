@@ -1,62 +1,95 @@
-//! Buffer planning: values whose lives do not overlap share memory.
+//! Memory planning for activations: values whose lifetimes do not overlap share a buffer.
 
-use crate::{Capacity, Plan, Result, Value, ensure, stage::Stage};
+use crate::{Capacity, Error, Plan, Result, Value, stage::Stage};
 
-/// Which buffer holds each value. A stage's outputs never share one with each other or with its inputs. A
-/// convolution's counts as an output of the stage that makes its input too, so that one kernel may make both.
+/// Says which buffer holds each value.
+///
+/// A stage's outputs never share a buffer with each other or with its inputs. A convolution's output also counts as an
+/// output of the stage that makes its input, so that one kernel may make both.
 #[derive(Clone, Debug)]
 pub struct Buffers {
-    /// Each buffer's length in f32 numbers, at full capacity.
+    /// The length of each buffer in f32 numbers, at full capacity.
     pub lengths: Vec<usize>,
-    homes: Vec<usize>,
+    /// The buffer of each value. Values inside a fused stage have none.
+    by_value: Vec<Option<usize>>,
+}
+
+/// The indices of the stage that first writes a value, and of the last one that reads it.
+#[derive(Clone, Copy)]
+struct Lifetime {
+    first_write: usize,
+    /// There is none if the value must outlive the step, as the logits do.
+    last_read: Option<usize>,
 }
 
 impl Buffers {
     pub fn new(plan: &Plan, stages: &[Stage], capacity: Capacity) -> Self {
-        let mut last_reader = vec![usize::MAX; plan.nodes().len()];
-        for (at, stage) in stages.iter().enumerate() {
-            stage.inputs().iter().for_each(|input| last_reader[input.0] = at);
-        }
-        let head = plan.draft_head();
-        head.inspect(|head| last_reader[head.recalled.0] = usize::MAX);
-        let (mut lengths, mut homes) = (Vec::<usize>::new(), vec![usize::MAX; plan.nodes().len()]);
-        // The last stage that reads each buffer's present value.
-        let mut busy_until: Vec<usize> = Vec::new();
-        let mut made_at = vec![0; plan.nodes().len()];
-        for (at, stage) in stages.iter().enumerate() {
-            for out in stage.outputs() {
-                made_at[out.0] = if let Stage::Conv { x, .. } = stage { made_at[x.0] } else { at };
-                // A recall finds either in one place.
-                if let Some(head) = head.filter(|head| head.carried == out) {
-                    homes[out.0] = homes[head.recalled.0];
-                    continue;
+        let lifetimes = lifetimes(plan, stages);
+        let mut lengths: Vec<usize> = Vec::new();
+        let mut by_value = vec![None; plan.nodes().len()];
+        // This is the lifetime of the value that each buffer was last given to.
+        let mut occupants: Vec<Lifetime> = Vec::new();
+
+        for value in stages.iter().flat_map(Stage::outputs) {
+            // The MTP head reads either kind of hidden state from the same place.
+            if let Some(head) = plan.mtp_head().filter(|head| head.draft_hidden == value) {
+                by_value[value.0] = by_value[head.model_hidden.0];
+                continue;
+            }
+            let lifetime = lifetimes[value.0];
+            let shape = plan.shape(value);
+            let length = shape.row_count(capacity.rows, capacity.outputs) * shape.width;
+            let is_free = |&buffer: &usize| occupants[buffer].last_read.is_some_and(|read| read < lifetime.first_write);
+            let best_fit = (0..lengths.len()).filter(is_free).min_by_key(|&buffer| lengths[buffer].abs_diff(length));
+            match best_fit {
+                Some(buffer) => {
+                    lengths[buffer] = lengths[buffer].max(length);
+                    occupants[buffer] = lifetime;
+                    by_value[value.0] = Some(buffer);
                 }
-                let shape = plan.shape(out);
-                let length = shape.row_count(capacity.rows, capacity.outputs) * shape.width;
-                let free = (0..lengths.len()).filter(|&buffer| busy_until[buffer] < made_at[out.0]);
-                let home = free.min_by_key(|&buffer| lengths[buffer].abs_diff(length)).unwrap_or_else(|| {
-                    lengths.push(0);
-                    busy_until.push(0);
-                    lengths.len() - 1
-                });
-                (lengths[home], busy_until[home], homes[out.0]) = (lengths[home].max(length), last_reader[out.0], home);
+                None => {
+                    by_value[value.0] = Some(lengths.len());
+                    lengths.push(length);
+                    occupants.push(lifetime);
+                }
             }
         }
-        Self { lengths, homes }
-    }
-
-    /// [`Self::home`], for a value of which the host writes or reads so many numbers.
-    pub fn home_of(&self, value: Value, len: usize) -> Result<usize> {
-        let home = self.homes.get(value.0).copied().unwrap_or(usize::MAX);
-        ensure!(
-            self.lengths.get(home).is_some_and(|&own| len <= own),
-            "the device has no value of {len} numbers there"
-        );
-        Ok(home)
+        Self { lengths, by_value }
     }
 
     /// The buffer of a value that some stage makes.
-    pub fn home(&self, value: Value) -> usize {
-        self.homes[value.0]
+    pub fn buffer_of(&self, value: Value) -> usize {
+        self.by_value[value.0].expect("only the outputs of stages are asked for")
     }
+
+    /// The buffer of a value of which the host wants to write or read `len` numbers, if it has so many.
+    pub fn checked_buffer_of(&self, value: Value, len: usize) -> Result<usize> {
+        let buffer = self.by_value.get(value.0).copied().flatten();
+        let buffer = buffer.filter(|&buffer| len <= self.lengths[buffer]);
+        buffer.ok_or_else(|| Error::new(format!("the device has no value of {len} numbers there")))
+    }
+}
+
+/// The lifetime of each value that a stage makes.
+fn lifetimes(plan: &Plan, stages: &[Stage]) -> Vec<Lifetime> {
+    let mut lifetimes = vec![Lifetime { first_write: 0, last_read: None }; plan.nodes().len()];
+    for (index, stage) in stages.iter().enumerate() {
+        for input in stage.inputs() {
+            lifetimes[input.0].last_read = Some(index);
+        }
+        let first_write = match stage {
+            // The host writes it before the first stage runs.
+            Stage::Input { .. } => 0,
+            Stage::Conv { x, .. } => lifetimes[x.0].first_write,
+            _ => index,
+        };
+        for output in stage.outputs() {
+            lifetimes[output.0].first_write = first_write;
+        }
+    }
+    let model_hidden = plan.mtp_head().map(|head| head.model_hidden);
+    for value in plan.named_outputs().map(|(_, value)| value).chain(model_hidden) {
+        lifetimes[value.0].last_read = None;
+    }
+    lifetimes
 }

@@ -1,66 +1,115 @@
-//! Builds a plan op by op and checks every shape, so that back ends need not.
+//! Builds a plan op by op. It checks every shape, so that back ends need not, and records what each thing is.
 
+use crate::weight::WeightInfo;
 use crate::{
-    Activation, Attention, Conv, Delta, DraftHead, Error, Index, Node, Norm, Op, Plan, Result, Rope, Route, Rows,
-    Shape, Value, Vector, WeightId, ensure,
+    Activation, Attention, Conv, Delta, Error, Index, KvCacheId, MtpHead, Node, Norm, Op, Plan, Result, Rope, Route,
+    Rows, Section, Shape, Value, Vector, WeightId, WeightRole, ensure,
 };
 use lowbeam_codec::Matrix;
 
-#[derive(Default)]
+/// A plan under construction. Each method that adds an op returns the value that the op makes.
 pub struct Builder {
-    nodes: Vec<Node>,
-    weights: Vec<Matrix>,
+    plan: Plan,
+    section: Section,
+    kv_cache_count: usize,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self { plan: Plan::empty(), section: Section::default(), kv_cache_count: 0 }
+    }
 }
 
 impl Builder {
-    /// Registers a matrix. An id may be used many times, as a tied embedding is.
+    /// Puts the ops that follow in a section of the model.
+    pub fn begin(&mut self, section: Section) -> Result<()> {
+        ensure!(section >= self.section, "{section:?} cannot come after {:?}", self.section);
+        self.section = section;
+        Ok(())
+    }
+
+    /// Registers a matrix with its role and its canonical name. Many ops may use the id, as with a tied embedding.
+    pub fn named_weight(&mut self, matrix: Matrix, role: WeightRole, canonical_name: &str) -> WeightId {
+        self.plan.add_weight(matrix, WeightInfo { role, canonical_name: canonical_name.into() })
+    }
+
+    /// Registers an ordinary projection under its own name.
     pub fn weight(&mut self, matrix: Matrix) -> WeightId {
-        self.weights.push(matrix);
-        WeightId(self.weights.len() - 1)
+        let name = matrix.name().to_owned();
+        self.named_weight(matrix, WeightRole::Projection, &name)
     }
 
     pub fn shape(&self, value: Value) -> Shape {
-        self.nodes[value.0].shape
+        self.plan.shape(value)
+    }
+
+    /// Declares rows of `width` numbers that the host gives for each token, such as the embeddings of an image.
+    pub fn input(&mut self, name: &str, width: usize) -> Result<Value> {
+        ensure!(self.plan.named_input(name).is_none(), "a plan cannot have two inputs named {name}");
+        ensure!(self.section != Section::MtpHead, "an MTP head cannot have a named input");
+        self.push(Op::Input { name: name.into() }, Shape { rows: Rows::Tokens, choices: None, width })
+    }
+
+    /// Keeps a value to the end of each step, so that the host can read it.
+    pub fn output(&mut self, name: &str, value: Value) -> Result<()> {
+        ensure!(self.plan.named_output(name).is_none(), "a plan cannot have two outputs named {name}");
+        ensure!(self.plan.section(value) != Section::MtpHead, "an MTP head cannot have a named output");
+        self.plan.named_outputs.push((name.into(), value));
+        Ok(())
     }
 
     pub fn embed(&mut self, table: WeightId, index: Index, scale: f32) -> Result<Value> {
-        let shape = Shape { rows: Rows::Tokens, choices: None, width: self.weights[table.0].cols() };
-        self.push(Op::Embed { table, index, scale }, shape)
+        let width = self.plan.weights[table.0].cols();
+        self.push(Op::Embed { table, index, scale }, Shape { rows: Rows::Tokens, choices: None, width })
     }
 
     pub fn norm(&mut self, x: Value, norm: Norm) -> Result<Value> {
-        let (shape, run) = (self.shape(x), norm.gain.len());
-        ensure!(shape.width.is_multiple_of(run), "a norm of {run} gains does not fit rows of {}", shape.width);
-        ensure!(norm.bias.as_ref().is_none_or(|bias| bias.len() == run), "a norm's bias and gain differ in length");
+        let shape = self.shape(x);
+        let len = norm.weight.len();
+        ensure!(shape.width.is_multiple_of(len), "a norm of {len} weights does not fit rows of {}", shape.width);
+        ensure!(norm.bias.as_ref().is_none_or(|bias| bias.len() == len), "a norm's bias and weight differ in length");
         self.push(Op::Norm { x, norm }, shape)
     }
 
     pub fn linear(&mut self, x: Value, weight: WeightId, bias: Option<Vector>) -> Result<Value> {
-        let width = self.product_width(x, weight)?;
-        let name = self.weights[weight.0].name();
+        let width = self.matmul_width(x, weight)?;
+        let name = self.plan.weights[weight.0].name();
         ensure!(bias.as_ref().is_none_or(|bias| bias.len() == width), "the bias of {name} must have {width} values");
         self.push(Op::Linear { x, weight, bias }, Shape { width, ..self.shape(x) })
     }
 
     pub fn rope(&mut self, x: Value, rope: Rope) -> Result<Value> {
-        let (shape, dim, turned) = (self.per_token(x)?, rope.head_dim, 2 * rope.frequencies.len());
-        ensure!(shape.width.is_multiple_of(dim), "rows of {} are not whole heads of {dim}", shape.width);
-        ensure!((2..=dim).contains(&turned), "cannot rotate {turned} values of a head of {dim}");
+        let shape = self.per_token_shape(x)?;
+        let head_dim = rope.head_dim;
+        let rotary_dim = 2 * rope.frequencies.len();
+        ensure!(shape.width.is_multiple_of(head_dim), "rows of {} are not whole heads of {head_dim}", shape.width);
+        ensure!((2..=head_dim).contains(&rotary_dim), "cannot rotate {rotary_dim} values of a head of {head_dim}");
         self.push(Op::Rope { x, rope }, shape)
     }
 
+    /// Attention over a new KV cache, which `k` and `v` fill.
     pub fn attention(&mut self, q: Value, k: Value, v: Value, attention: Attention) -> Result<Value> {
-        let Attention { heads, kv_heads, head_dim, window, .. } = attention;
-        ensure!(heads.is_multiple_of(kv_heads), "{heads} query heads cannot share {kv_heads} key/value heads");
-        ensure!(window != Some(0), "a sliding window must hold at least one position");
-        self.expect_width("the keys", k, kv_heads.saturating_mul(head_dim))?;
-        self.expect_width("the values", v, kv_heads.saturating_mul(head_dim))?;
-        let shape = self.expect_width("the queries", q, heads.saturating_mul(head_dim))?;
-        self.push(Op::Attention { q, k, v, attention }, shape)
+        let cache = KvCacheId(self.kv_cache_count);
+        self.kv_cache_count += 1;
+        self.attention_over(q, k, v, cache, attention)
+    }
+
+    /// Attention over the KV cache of an earlier attention op, whose result is `owner`. It takes no further memory.
+    pub fn attention_with_shared_cache(&mut self, q: Value, owner: Value, attention: Attention) -> Result<Value> {
+        let Op::Attention { k, v, cache, attention: owners, .. } = self.plan.nodes[owner.0].op else {
+            return Err(Error::new("only an attention op has a KV cache to share"));
+        };
+        let fits = attention.kv_cache(cache) == owners.kv_cache(cache);
+        ensure!(fits, "layers that share a KV cache must have the same KV heads and sliding window");
+        let same_step = (self.section == Section::MtpHead) == (self.plan.section(owner) == Section::MtpHead);
+        ensure!(same_step, "an MTP head cannot share the model's KV cache");
+        self.attention_over(q, k, v, cache, attention)
     }
 
     pub fn conv(&mut self, x: Value, conv: Conv) -> Result<Value> {
-        let (shape, taps, count) = (self.per_token(x)?, conv.taps, conv.weights.len());
+        let shape = self.per_token_shape(x)?;
+        let taps = conv.taps;
+        let count = conv.weights.len();
         let fits = taps > 0 && Some(count) == shape.width.checked_mul(taps);
         ensure!(fits, "{count} convolution weights are not {taps} taps for {} channels", shape.width);
         self.push(Op::Conv { x, conv }, shape)
@@ -68,15 +117,18 @@ impl Builder {
 
     pub fn delta(&mut self, qkv: Value, a: Value, b: Value, delta: Delta) -> Result<Value> {
         let Delta { key_heads, value_heads, key_dim, value_dim, .. } = delta;
-        let shared = value_heads.is_multiple_of(key_heads) && key_dim > 0;
-        ensure!(shared, "{value_heads} value heads cannot share {key_heads} key heads of {key_dim}");
-        let complete = delta.decay.len() == value_heads && delta.dt_bias.len() == value_heads;
-        ensure!(complete, "the delta rule needs a decay and a bias for each of {value_heads} heads");
-        let (keys, width) = (key_heads.saturating_mul(key_dim), value_heads.saturating_mul(value_dim));
+        let heads_fit = value_heads.is_multiple_of(key_heads) && key_dim > 0;
+        ensure!(heads_fit, "{value_heads} value heads cannot share {key_heads} key heads of {key_dim}");
+        let is_complete = delta.decay.len() == value_heads && delta.dt_bias.len() == value_heads;
+        ensure!(is_complete, "the delta rule needs a decay and a bias for each of {value_heads} heads");
+
+        let key_width = key_heads.saturating_mul(key_dim);
+        let value_width = value_heads.saturating_mul(value_dim);
+        let qkv_width = key_width.saturating_mul(2).saturating_add(value_width);
         self.expect_width("the delta rule's decays", a, value_heads)?;
         self.expect_width("the delta rule's strengths", b, value_heads)?;
-        let shape = self.expect_width("the delta rule's inputs", qkv, keys.saturating_mul(2).saturating_add(width))?;
-        self.push(Op::Delta { qkv, a, b, delta }, Shape { width, ..shape })
+        let shape = self.expect_width("the delta rule's inputs", qkv, qkv_width)?;
+        self.push(Op::Delta { qkv, a, b, delta }, Shape { width: value_width, ..shape })
     }
 
     pub fn activate(&mut self, x: Value, activation: Activation) -> Result<Value> {
@@ -84,108 +136,138 @@ impl Builder {
     }
 
     pub fn add(&mut self, a: Value, b: Value) -> Result<Value> {
-        let (left, right) = (self.shape(a), self.shape(b));
+        let left = self.shape(a);
+        let right = self.shape(b);
         ensure!(left == right, "cannot add {left:?} and {right:?}");
         self.push(Op::Add { a, b }, left)
     }
 
     pub fn mul(&mut self, a: Value, b: Value) -> Result<Value> {
-        let (left, right) = (self.shape(a), self.shape(b));
+        let left = self.shape(a);
+        let right = self.shape(b);
         ensure!(right == left || right == Shape { width: 1, ..left }, "cannot multiply {left:?} by {right:?}");
         self.push(Op::Mul { a, b }, left)
     }
 
     pub fn route(&mut self, scores: Value, route: Route) -> Result<Value> {
-        let (shape, top_k) = (self.shape(scores), route.top_k);
+        let shape = self.shape(scores);
+        let experts = shape.width;
+        let top_k = route.top_k;
         ensure!(shape.choices.is_none(), "routed rows cannot be routed again");
-        ensure!((1..=shape.width).contains(&top_k), "cannot choose {top_k} of {} experts", shape.width);
-        let complete = route.bias.as_ref().is_none_or(|bias| bias.len() == shape.width);
-        ensure!(complete, "the router's bias must have {} values", shape.width);
+        ensure!((1..=experts).contains(&top_k), "cannot choose {top_k} of {experts} experts");
+        let bias_fits = route.bias.as_ref().is_none_or(|bias| bias.len() == experts);
+        ensure!(bias_fits, "the router's bias must have {experts} values");
         self.push(Op::Route { scores, route }, Shape { width: 2 * top_k, ..shape })
     }
 
+    /// `weights` has a matrix for each expert that the route scores.
     pub fn experts(&mut self, x: Value, route: Value, weights: Vec<WeightId>) -> Result<Value> {
-        let (routed, count) = self.routing(route)?;
+        let (routed, experts) = self.routed_shape(route)?;
         let shape = self.shape(x);
-        ensure!(weights.len() == count, "the router scores {count} experts, but there are {}", weights.len());
-        let fits = shape.rows == routed.rows && shape.choices.is_none_or(|_| shape.choices == routed.choices);
-        ensure!(fits, "the experts' input and their route have different rows");
-        let width = self.product_width(x, weights[0])?;
+        ensure!(weights.len() == experts, "the router scores {experts} experts, but there are {}", weights.len());
+        let rows_fit = shape.rows == routed.rows && (shape.choices.is_none() || shape.choices == routed.choices);
+        ensure!(rows_fit, "the experts' input and their route have different rows");
+        let width = self.matmul_width(x, weights[0])?;
         for &weight in &weights {
-            let name = self.weights[weight.0].name();
-            ensure!(self.product_width(x, weight)? == width, "{name} must have {width} rows, as the first expert has");
+            let name = self.plan.weights[weight.0].name();
+            ensure!(self.matmul_width(x, weight)? == width, "{name} must have {width} rows, as the first expert has");
         }
         self.push(Op::Experts { x, route, weights }, Shape { width, ..routed })
     }
 
     pub fn combine(&mut self, x: Value, route: Value) -> Result<Value> {
-        let ((routed, _), shape) = (self.routing(route)?, self.shape(x));
-        ensure!((shape.rows, shape.choices) == (routed.rows, routed.choices), "only routed rows can be combined");
+        let (routed, _) = self.routed_shape(route)?;
+        let shape = self.shape(x);
+        ensure!(shape.rows == routed.rows && shape.choices == routed.choices, "only routed rows can be combined");
         self.push(Op::Combine { x, route }, Shape { choices: None, ..shape })
     }
 
-    /// Keeps the rows whose logits are wanted. No op with state can follow.
+    /// Keeps the rows whose logits are wanted. No op with a state can follow.
     pub fn gather(&mut self, x: Value) -> Result<Value> {
-        let shape = self.per_token(x)?;
+        let shape = self.per_token_shape(x)?;
         self.push(Op::Gather { x }, Shape { rows: Rows::Outputs, ..shape })
     }
 
-    /// Begins a draft head, right after the model's logits.
-    pub fn recall(&mut self, x: Value) -> Result<Value> {
-        let shape = self.per_token(x)?;
-        self.push(Op::Recall { x }, shape)
-    }
-
-    /// Ends a plan with a draft head at that head's logits. A further draft recalls `carried`.
-    pub fn finish_with_head(self, logits: Value, carried: Value) -> Result<Plan> {
-        let recall = |(at, node): (usize, &Node)| if let Op::Recall { x } = node.op { Some((at, x)) } else { None };
-        let (at, recalled) =
-            self.nodes.iter().enumerate().find_map(recall).ok_or(Error("nothing is recalled".into()))?;
-        let head = DraftHead { after: Value(at - 1), recalled, carried };
-        let fits =
-            self.shape(head.after) == self.shape(logits) && self.shape(carried).width == self.shape(recalled).width;
-        ensure!(fits, "a draft head must have the model's width and vocabulary");
-        let plan = self.finish(logits)?;
-        ensure!(plan.window().is_none(), "a draft head cannot go with a sliding window");
-        Ok(Plan { head: Some(head), ..plan })
+    /// Begins an MTP head, right after the model's logits. `model_hidden` is the result of the model's last layer.
+    pub fn mtp_hidden(&mut self, model_hidden: Value) -> Result<Value> {
+        let shape = self.per_token_shape(model_hidden)?;
+        self.begin(Section::MtpHead)?;
+        self.push(Op::MtpHidden { x: model_hidden }, shape)
     }
 
     /// Ends the plan at `logits`, which must be the last value made and come after a [`gather`](Self::gather).
     pub fn finish(self, logits: Value) -> Result<Plan> {
         let shape = self.shape(logits);
-        let last = logits.0 + 1 == self.nodes.len() && shape.rows == Rows::Outputs && shape.choices.is_none();
-        ensure!(last, "a plan must end with its logits, on the gathered rows");
-        Ok(Plan { nodes: self.nodes, weights: self.weights, byte_cache: false, head: None, share: Default::default() })
+        let is_last = logits.0 + 1 == self.plan.nodes.len();
+        let is_gathered = shape.rows == Rows::Outputs && shape.choices.is_none();
+        ensure!(is_last && is_gathered, "a plan must end with its logits, on the gathered rows");
+        Ok(self.plan)
+    }
+
+    /// Ends a plan that has an MTP head at that head's logits. A further draft token starts from `draft_hidden`.
+    pub fn finish_with_mtp_head(self, draft_logits: Value, draft_hidden: Value) -> Result<Plan> {
+        let head = self.plan.nodes.iter().enumerate().find_map(|(index, node)| match node.op {
+            Op::MtpHidden { x } => Some(MtpHead { model_logits: Value(index - 1), model_hidden: x, draft_hidden }),
+            _ => None,
+        });
+        let head = head.ok_or_else(|| Error::new("the plan has no MTP head"))?;
+        let same_vocabulary = self.shape(head.model_logits) == self.shape(draft_logits);
+        let same_width = self.shape(draft_hidden).width == self.shape(head.model_hidden).width;
+        ensure!(same_vocabulary && same_width, "an MTP head must have the model's width and vocabulary");
+        let plan = self.finish(draft_logits)?;
+        ensure!(plan.window().is_none(), "an MTP head cannot go with a sliding window");
+        Ok(Plan { mtp_head: Some(head), ..plan })
     }
 
     fn push(&mut self, op: Op, shape: Shape) -> Result<Value> {
         ensure!(shape.width > 0, "a layer has a width of 0");
-        self.nodes.push(Node { op, shape });
-        Ok(Value(self.nodes.len() - 1))
+        self.plan.nodes.push(Node { op, shape, section: self.section });
+        Ok(Value(self.plan.nodes.len() - 1))
     }
 
-    fn product_width(&self, x: Value, weight: WeightId) -> Result<usize> {
-        let (matrix, width) = (&self.weights[weight.0], self.shape(x).width);
+    fn attention_over(
+        &mut self,
+        q: Value,
+        k: Value,
+        v: Value,
+        cache: KvCacheId,
+        attention: Attention,
+    ) -> Result<Value> {
+        let Attention { heads, kv_heads, head_dim, value_dim, window, .. } = attention;
+        ensure!(heads.is_multiple_of(kv_heads), "{heads} query heads cannot share {kv_heads} key/value heads");
+        ensure!(window != Some(0), "a sliding window must hold at least one position");
+        self.expect_width("the keys", k, kv_heads.saturating_mul(head_dim))?;
+        self.expect_width("the values", v, kv_heads.saturating_mul(value_dim))?;
+        let shape = self.expect_width("the queries", q, heads.saturating_mul(head_dim))?;
+        let width = heads.saturating_mul(value_dim);
+        self.push(Op::Attention { q, k, v, cache, attention }, Shape { width, ..shape })
+    }
+
+    /// The width of `weight · x`, if the two fit.
+    fn matmul_width(&self, x: Value, weight: WeightId) -> Result<usize> {
+        let matrix = &self.plan.weights[weight.0];
+        let width = self.shape(x).width;
         ensure!(matrix.cols() == width, "{} has {} columns, but its input has {width}", matrix.name(), matrix.cols());
         Ok(matrix.rows())
     }
 
-    fn per_token(&self, x: Value) -> Result<Shape> {
+    /// The shape of a value that must have exactly one row for every token.
+    fn per_token_shape(&self, x: Value) -> Result<Shape> {
         let shape = self.shape(x);
         ensure!(shape.rows == Rows::Tokens && shape.choices.is_none(), "this op needs one row for every token");
         Ok(shape)
     }
 
     fn expect_width(&self, what: &str, x: Value, width: usize) -> Result<Shape> {
-        let shape = self.per_token(x)?;
+        let shape = self.per_token_shape(x)?;
         ensure!(shape.width == width, "{what} have {} values a token, but the heads need {width}", shape.width);
         Ok(shape)
     }
 
-    /// The rows that a route gives its experts, and the number of experts.
-    fn routing(&self, route: Value) -> Result<(Shape, usize)> {
-        let Node { op: Op::Route { scores, route }, shape } = &self.nodes[route.0] else {
-            return Err(Error("experts need the result of a route".into()));
+    /// The rows that a route gives to its experts, and the number of experts.
+    fn routed_shape(&self, route: Value) -> Result<(Shape, usize)> {
+        let Node { op: Op::Route { scores, route }, shape, .. } = &self.plan.nodes[route.0] else {
+            return Err(Error::new("experts need the result of a route"));
         };
         Ok((Shape { choices: Some(route.top_k), ..*shape }, self.shape(*scores).width))
     }

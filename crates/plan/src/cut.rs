@@ -1,71 +1,81 @@
-//! A part of a plan as a plan of its own, so that any back end can compute any value from a stored one.
+//! A part of a plan as a plan of its own, so that any back end can compute any value from stored activations.
+//! Calibration runs a model a block at a time this way.
 
-use crate::{Index, Node, Op, Plan, Result, Rows, Shape, Value, WeightId, ensure};
-use lowbeam_codec::Matrix;
+use crate::{Node, Op, Plan, Result, Rows, Section, Shape, Value, ensure};
+
+/// The name of the input of a plan that was [cut](Plan::cut) at a residual boundary.
+pub const CUT_INPUT: &str = "hidden_states";
 
 impl Plan {
-    /// The values that alone carry all that later ops need: the embedding, and the residual after each block.
-    pub fn joints(&self) -> Vec<Value> {
-        let (mut earliest_read, mut joints) = (usize::MAX, Vec::new());
-        for (at, node) in self.nodes.iter().enumerate().rev() {
-            if earliest_read >= at && matches!(node.op, Op::Add { .. } | Op::Embed { .. }) {
-                joints.push(Value(at));
+    /// The values that alone carry all that later ops need: the finished embedding, and the residual stream after each
+    /// attention or feed-forward block.
+    pub fn residual_boundaries(&self) -> Vec<Value> {
+        let embedding_end = self.nodes.iter().rposition(|node| node.section == Section::Embedding).unwrap_or(0);
+        let mut boundaries = Vec::new();
+        // This is the oldest value that any op after the present one reads.
+        let mut oldest_read = usize::MAX;
+        for (index, node) in self.nodes.iter().enumerate().skip(embedding_end).rev() {
+            let is_residual = index == embedding_end || matches!(node.op, Op::Add { .. });
+            if is_residual && oldest_read >= index {
+                boundaries.push(Value(index));
             }
-            earliest_read = node.op.inputs().iter().fold(earliest_read, |least, input| least.min(input.0));
+            for input in node.op.inputs() {
+                oldest_read = oldest_read.min(input.0);
+            }
         }
-        joints.reverse();
-        joints
+        boundaries.reverse();
+        boundaries
     }
 
-    /// The plan whose logits are `to`. With `from`, a token is the number of a row of that matrix, which stands for that
-    /// joint. With an `expert`, every row goes to that one.
-    pub fn cut(&self, from: Option<(Value, Matrix)>, to: Value, expert: Option<usize>) -> Result<Plan> {
-        let op_at = |at: usize| match (&self.nodes[at].op, expert) {
+    /// The plan whose output is `to`, on every row that a step asks for.
+    ///
+    /// It starts at the token ids or, with `from`, takes that residual boundary as its input [`CUT_INPUT`]. With an
+    /// `expert`, every row goes to that one, whatever the router says.
+    pub fn cut(&self, from: Option<Value>, to: Value, expert: Option<usize>) -> Result<Plan> {
+        let op_at = |index: usize| match (&self.nodes[index].op, expert) {
+            _ if from == Some(Value(index)) => Op::Input { name: CUT_INPUT.into() },
             (Op::Experts { x, weights, .. }, Some(expert)) => Op::Linear { x: *x, weight: weights[expert], bias: None },
             (op, _) => op.clone(),
         };
-        let start = from.as_ref().map_or(0, |(joint, _)| joint.0);
-        let mut needed = vec![false; to.0 + 1];
-        needed[to.0] = true;
-        for at in (start + 1..=to.0).rev() {
-            if needed[at] {
-                op_at(at).inputs().iter().for_each(|input| needed[input.0] = true);
-            }
-        }
-        ensure!(!needed[..start].contains(&true), "a plan can be cut only at a joint");
-
-        let mut plan = Plan {
-            nodes: Vec::new(),
-            weights: Vec::new(),
-            byte_cache: self.byte_cache,
-            head: None,
-            share: Default::default(),
-        };
-        let mut moved = vec![Value(0); to.0 + 1];
-        for at in (start..=to.0).filter(|&at| needed[at]) {
-            let mut op = op_at(at);
-            op.inputs_mut().into_iter().for_each(|input| *input = moved[input.0]);
-            if let Some((_, rows)) = from.as_ref().filter(|_| at == start) {
-                ensure!(rows.cols() == self.nodes[at].shape.width, "the rows of a cut have the wrong width");
-                plan.weights.push(rows.clone());
-                op = Op::Embed { table: WeightId(0), index: Index::Token, scale: 1.0 };
-            } else if let Op::Gather { x } = op {
-                moved[at] = x;
-                continue;
-            } else {
-                for id in op.weights_mut() {
-                    plan.weights.push(self.weights[id.0].clone());
-                    *id = WeightId(plan.weights.len() - 1);
+        let start = from.map_or(0, |boundary| boundary.0);
+        let mut is_needed = vec![false; to.0 + 1];
+        is_needed[to.0] = true;
+        for index in (start..=to.0).rev() {
+            if is_needed[index] {
+                for input in op_at(index).inputs() {
+                    is_needed[input.0] = true;
                 }
             }
-            let Shape { choices, width, .. } = self.nodes[at].shape;
-            let shape = Shape { rows: Rows::Tokens, choices: choices.filter(|_| expert.is_none()), width };
-            plan.nodes.push(Node { op, shape });
-            moved[at] = plan.output();
         }
-        let shape = Shape { rows: Rows::Outputs, ..plan.shape(moved[to.0]) };
+        ensure!(!is_needed[..start].contains(&true), "a plan can be cut only at a residual boundary");
+
+        let mut part = Plan::empty();
+        part.options.int8_kv_cache = self.options.int8_kv_cache;
+        // This maps each needed value of the whole plan to its place in the part.
+        let mut renumbered = vec![Value(0); to.0 + 1];
+        for index in (start..=to.0).filter(|&index| is_needed[index]) {
+            let mut op = op_at(index);
+            for input in op.inputs_mut() {
+                *input = renumbered[input.0];
+            }
+            // The part keeps every row, and gathers only at its end.
+            if let Op::Gather { x } = op {
+                renumbered[index] = x;
+                continue;
+            }
+            for id in op.weights_mut() {
+                *id = part.add_weight(self.weights[id.0].clone(), self.weight_infos[id.0].clone());
+            }
+            let Node { shape, section, .. } = self.nodes[index];
+            let choices = if expert.is_some() { None } else { shape.choices };
+            part.nodes.push(Node { op, shape: Shape { rows: Rows::Tokens, choices, width: shape.width }, section });
+            renumbered[index] = part.output();
+        }
+
+        let x = renumbered[to.0];
+        let shape = Shape { rows: Rows::Outputs, ..part.shape(x) };
         ensure!(shape.choices.is_none(), "routed rows can be cut out only for one expert");
-        plan.nodes.push(Node { op: Op::Gather { x: moved[to.0] }, shape });
-        Ok(plan)
+        part.nodes.push(Node { op: Op::Gather { x }, shape, section: self.section(to) });
+        Ok(part)
     }
 }

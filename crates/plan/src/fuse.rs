@@ -1,148 +1,219 @@
-//! Fusion, shared by every fast back end.
+//! Operator fusion, shared by every fast back end. It has three passes:
 //!
-//! Going backwards from the logits, each needed value is peeled into a chain `activation(norm(x)) · times + plus`. If
-//! the op that makes `x` has a kernel with that epilogue they become one stage; otherwise the chain is a stage of its
-//! own. Projections that share an input are then stacked, and take in the norm before them.
+//! 1. Going backwards from the outputs, each needed value is peeled into the epilogue
+//!    `activation(norm(x)) · times + plus`. If the op that makes `x` has a kernel with that epilogue, the two become
+//!    one stage. Otherwise the epilogue is an elementwise stage of its own.
+//! 2. Projections that share an input are merged into one stage.
+//! 3. A norm that only such a stage reads becomes its prologue.
 
-use crate::stage::{Attend, Heads, Map, Projection, Recur, Stack, Stage};
-use crate::{Error, Op, Plan, Result, Value, Vector, WeightId};
+use crate::stage::{AttentionInput, Elementwise, FusedAttention, FusedDelta, FusedProjections, Projection, Stage};
+use crate::{Attention, Op, Plan, Value, Vector, WeightId};
+use std::collections::HashMap;
 
 /// The plan's stages in running order.
-pub fn fuse(plan: &Plan) -> Result<Vec<Stage>> {
-    let mut readers = vec![0; plan.nodes().len()];
-    plan.nodes().iter().flat_map(|node| node.op.inputs()).for_each(|input| readers[input.0] += 1);
-    // The next step reads it.
-    plan.draft_head().inspect(|head| readers[head.carried.0] += 1);
-    let graph = Graph { plan, readers };
+pub fn fuse(plan: &Plan) -> Vec<Stage> {
+    let stages = fuse_epilogues(plan);
+    if plan.options.unfused {
+        return stages;
+    }
+    fuse_norm_prologues(plan, merge_projections(stages))
+}
 
-    let mut needed = vec![false; plan.nodes().len()];
-    [false, true].into_iter().for_each(|drafting| needed[plan.logits(drafting).0] = true);
+/// The values that are read after the step that makes them: by the host, or by the MTP head's next step.
+fn values_that_outlive_a_step(plan: &Plan) -> impl Iterator<Item = Value> {
+    let draft_hidden = plan.mtp_head().map(|head| head.draft_hidden);
+    plan.named_outputs().map(|(_, value)| value).chain(draft_hidden)
+}
+
+/// For each value, how many times it is among `reads` or is read after its step.
+fn count_readers(plan: &Plan, reads: impl Iterator<Item = Value>) -> Vec<usize> {
+    let mut readers = vec![0; plan.nodes().len()];
+    for value in reads.chain(values_that_outlive_a_step(plan)) {
+        readers[value.0] += 1;
+    }
+    readers
+}
+
+fn fuse_epilogues(plan: &Plan) -> Vec<Stage> {
+    let readers = count_readers(plan, plan.nodes().iter().flat_map(|node| node.op.inputs()));
+    let mut is_needed = vec![false; plan.nodes().len()];
+    // The host writes every input, so even one that nothing reads needs a buffer.
+    let inputs = plan.named_inputs().map(|(_, value)| value);
+    for value in values_that_outlive_a_step(plan).chain(inputs).chain([plan.logits(false), plan.logits(true)]) {
+        is_needed[value.0] = true;
+    }
+
     let mut stages = Vec::new();
-    for value in (0..needed.len()).rev() {
-        if needed[value] {
-            let stage = graph.stage(Value(value))?;
-            stage.inputs().iter().for_each(|input| needed[input.0] = true);
+    for index in (0..plan.nodes().len()).rev() {
+        if is_needed[index] {
+            let stage = StageMatcher { plan, readers: &readers, out: Value(index) }.stage();
+            for input in stage.inputs() {
+                is_needed[input.0] = true;
+            }
             stages.push(stage);
         }
     }
     stages.reverse();
-    Ok(take_in_norms(plan, stack(stages)))
+    stages
 }
 
-struct Graph<'a> {
+/// Finds the largest stage that ends in `out`.
+struct StageMatcher<'a> {
     plan: &'a Plan,
-    readers: Vec<usize>,
+    readers: &'a [usize],
+    out: Value,
 }
 
-/// A `Linear` or `Experts` op.
-struct Product {
+/// A `Linear` or an `Experts` op.
+struct Matmul {
     x: Value,
     route: Option<Value>,
     weights: Vec<WeightId>,
     bias: Option<Vector>,
 }
 
-impl Graph<'_> {
-    /// The op that makes `value`, if the stage that ends in `out` may swallow it: nothing else reads it.
-    fn private(&self, value: Value, out: Value) -> Option<&Op> {
-        (value == out || self.readers[value.0] == 1).then(|| &self.plan.nodes()[value.0].op)
+impl StageMatcher<'_> {
+    fn stage(&self) -> Stage {
+        let epilogue = self.epilogue();
+        // An op by itself always has a stage, so where none matches, the epilogue holds at least one op.
+        self.stage_with_epilogue(&epilogue).unwrap_or(Stage::Elementwise(epilogue))
     }
 
-    fn chain(&self, out: Value) -> Map {
-        let mut map = Map { x: out, norm: None, activation: None, times: None, plus: None, out };
-        if let Some(&Op::Add { a, b }) = self.private(map.x, out) {
-            (map.x, map.plus) = (a.max(b), Some(a.min(b)));
-        }
-        if let Some(&Op::Mul { a, b }) = self.private(map.x, out) {
-            (map.x, map.times) = (a, Some(b));
-        }
-        if let Some(&Op::Activate { x, activation }) = self.private(map.x, out) {
-            (map.x, map.activation) = (x, Some(activation));
-        }
-        if let Some(Op::Norm { x, norm }) = self.private(map.x, out) {
-            (map.x, map.norm) = (*x, Some(norm.clone()));
-        }
-        map
+    /// The op that makes `value`, if this stage may take it in. It may not if anything else reads that value.
+    fn fusable_op(&self, value: Value) -> Option<&Op> {
+        let is_private = self.readers[value.0] == 1 && !self.plan.options.unfused;
+        (value == self.out || is_private).then(|| &self.plan.nodes()[value.0].op)
     }
 
-    fn stage(&self, out: Value) -> Result<Stage> {
-        let chain = self.chain(out);
-        match self.with_epilogue(&chain) {
-            Some(stage) => Ok(stage),
-            None if chain.x != out => Ok(Stage::Map(chain)),
-            None => Err(Error("a rotation must feed one attention op and nothing else; use --device reference".into())),
+    /// Peels as much of `activation(norm(x)) · times + plus` off the stage's output as there is.
+    fn epilogue(&self) -> Elementwise {
+        let out = self.out;
+        let mut epilogue = Elementwise { x: out, norm: None, activation: None, times: None, plus: None, out };
+        if let Some(&Op::Add { a, b }) = self.fusable_op(epilogue.x) {
+            // The older of the two is the residual.
+            epilogue.x = a.max(b);
+            epilogue.plus = Some(a.min(b));
         }
+        if let Some(&Op::Mul { a, b }) = self.fusable_op(epilogue.x) {
+            epilogue.x = a;
+            epilogue.times = Some(b);
+        }
+        if let Some(&Op::Activate { x, activation }) = self.fusable_op(epilogue.x) {
+            epilogue.x = x;
+            epilogue.activation = Some(activation);
+        }
+        if let Some(Op::Norm { x, norm }) = self.fusable_op(epilogue.x) {
+            epilogue.x = *x;
+            epilogue.norm = Some(norm.clone());
+        }
+        epilogue
     }
 
-    fn with_epilogue(&self, chain: &Map) -> Option<Stage> {
-        let &Map { x: core, ref norm, activation, times, plus, out } = chain;
+    /// The op before the epilogue together with it, if that op's kernel can apply all of the epilogue's parts.
+    fn stage_with_epilogue(&self, epilogue: &Elementwise) -> Option<Stage> {
+        let &Elementwise { x: core, ref norm, activation, times, plus, out } = epilogue;
+        // Only the elementwise stage can scale a whole row by one number.
         if times.is_some_and(|times| self.plan.shape(times) != self.plan.shape(out)) {
             return None;
         }
-        let parts = [norm.is_some(), activation.is_some(), times.is_some(), plus.is_some()];
-        Some(match (self.private(core, out)?.clone(), parts) {
-            (Op::Linear { .. } | Op::Experts { .. }, [false, ..]) => {
-                let Product { x, route, weights, bias } = self.product(core, out)?;
-                let twin = |up: &Product| (up.x, up.route) == (x, route) && up.bias.is_none();
-                let up = match times {
-                    Some(times) => Some(self.product(times, out).filter(twin)?.weights),
-                    None => None,
-                };
-                let projections = vec![Projection { weights, bias, activation, up, plus, out }];
-                Stage::Stack(Stack { x, norm: None, route, projections })
+        let is_bare = core == out;
+        match self.fusable_op(core)?.clone() {
+            Op::Linear { .. } | Op::Experts { .. } => self.projection(epilogue).map(Stage::Projections),
+            Op::Attention { q, k, v, attention, .. } => {
+                let fits = norm.is_none() && activation.is_none() && plus.is_none();
+                let (q, k) = self.queries_and_keys(q, k, &attention);
+                fits.then_some(Stage::Attention(FusedAttention { q, k, v, attention, gate: times, out }))
             }
-            (Op::Attention { q, k, v, attention }, [false, false, _, false]) => {
-                let [q, k] = [q, k].map(|x| self.heads(x, attention.head_dim, out));
-                Stage::Attend(Attend { q, k, v, attention, gate: times, out })
+            Op::Delta { qkv, a, b, delta } => {
+                let norm_is_of_heads = norm.as_ref().is_none_or(|norm| norm.weight.len() == delta.value_dim);
+                let fits = norm_is_of_heads && activation.is_none() && plus.is_none();
+                fits.then(|| Stage::Delta(FusedDelta { qkv, a, b, delta, norm: norm.clone(), gate: times, out }))
             }
-            (Op::Delta { qkv, a, b, delta }, [_, false, _, false])
-                if norm.as_ref().is_none_or(|norm| norm.gain.len() == delta.value_dim) =>
-            {
-                Stage::Recur(Recur { qkv, a, b, delta, norm: norm.clone(), gate: times, out })
+            Op::Conv { x, conv } => {
+                let fits = norm.is_none() && times.is_none() && plus.is_none();
+                fits.then_some(Stage::Conv { x, conv, activation, out })
             }
-            (Op::Conv { x, conv }, [false, _, false, false]) => Stage::Conv { x, conv, activation, out },
-            (Op::Combine { x, route }, [false, false, false, _]) => Stage::Combine { x, route, plus, out },
-            (Op::Embed { table, index, scale }, _) if core == out => Stage::Embed { table, index, scale, out },
-            (Op::Route { scores, route }, _) if core == out => Stage::Route { scores, route, out },
-            (Op::Gather { x }, _) if core == out => Stage::Gather { x, out },
-            (Op::Recall { x }, _) if core == out => Stage::Recall { x, out },
-            _ => return None,
-        })
+            Op::Combine { x, route } => {
+                let fits = norm.is_none() && activation.is_none() && times.is_none();
+                fits.then_some(Stage::Combine { x, route, plus, out })
+            }
+            Op::Input { .. } => is_bare.then_some(Stage::Input { out }),
+            Op::Embed { table, index, scale } => is_bare.then_some(Stage::Embed { table, index, scale, out }),
+            Op::Rope { x, rope } => is_bare.then_some(Stage::Rope { x, rope, out }),
+            Op::Route { scores, route } => is_bare.then_some(Stage::Route { scores, route, out }),
+            Op::Gather { x } => is_bare.then_some(Stage::Gather { x, out }),
+            Op::MtpHidden { x } => is_bare.then_some(Stage::MtpHidden { x, out }),
+            Op::Norm { .. } | Op::Activate { .. } | Op::Add { .. } | Op::Mul { .. } => None,
+        }
     }
 
-    fn product(&self, value: Value, out: Value) -> Option<Product> {
-        match self.private(value, out)?.clone() {
-            Op::Linear { x, weight, bias } => Some(Product { x, route: None, weights: vec![weight], bias }),
-            Op::Experts { x, route, weights } => Some(Product { x, route: Some(route), weights, bias: None }),
+    /// A matmul with its epilogue. It can be multiplied only by a second matmul of the same input, as in SwiGLU.
+    fn projection(&self, epilogue: &Elementwise) -> Option<FusedProjections> {
+        let &Elementwise { activation, plus, out, .. } = epilogue;
+        if epilogue.norm.is_some() {
+            return None;
+        }
+        let Matmul { x, route, weights, bias } = self.matmul(epilogue.x)?;
+        let mut up = None;
+        if let Some(times) = epilogue.times {
+            let second = self.matmul(times)?;
+            if second.x != x || second.route != route || second.bias.is_some() {
+                return None;
+            }
+            up = Some(second.weights);
+        }
+        let projections = vec![Projection { weights, bias, activation, up, plus, out }];
+        Some(FusedProjections { x, norm: None, route, projections })
+    }
+
+    fn matmul(&self, value: Value) -> Option<Matmul> {
+        match self.fusable_op(value)?.clone() {
+            Op::Linear { x, weight, bias } => Some(Matmul { x, route: None, weights: vec![weight], bias }),
+            Op::Experts { x, route, weights } => Some(Matmul { x, route: Some(route), weights, bias: None }),
             _ => None,
         }
     }
 
-    fn heads(&self, x: Value, head_dim: usize, out: Value) -> Heads {
-        let mut heads = Heads { x, norm: None, rope: None };
-        if let Some(Op::Rope { x, rope }) = self.private(heads.x, out)
+    /// An attention kernel rotates the same number of pairs in both, so keys that differ keep a RoPE stage of their own.
+    fn queries_and_keys(&self, q: Value, k: Value, attention: &Attention) -> (AttentionInput, AttentionInput) {
+        let queries = self.attention_input(q, attention.head_dim);
+        let keys = self.attention_input(k, attention.head_dim);
+        if let (Some(query_rope), Some(key_rope)) = (&queries.rope, &keys.rope)
+            && query_rope.frequencies.len() != key_rope.frequencies.len()
+        {
+            return (queries, AttentionInput { x: k, norm: None, rope: None });
+        }
+        (queries, keys)
+    }
+
+    /// Takes in the RoPE and the norm of each head that come before attention.
+    fn attention_input(&self, x: Value, head_dim: usize) -> AttentionInput {
+        let mut input = AttentionInput { x, norm: None, rope: None };
+        if let Some(Op::Rope { x, rope }) = self.fusable_op(input.x)
             && rope.head_dim == head_dim
         {
-            (heads.x, heads.rope) = (*x, Some(rope.clone()));
+            input.x = *x;
+            input.rope = Some(rope.clone());
         }
-        if let Some(Op::Norm { x, norm }) = self.private(heads.x, out)
-            && norm.gain.len() == head_dim
+        if let Some(Op::Norm { x, norm }) = self.fusable_op(input.x)
+            && norm.weight.len() == head_dim
         {
-            (heads.x, heads.norm) = (*x, Some(norm.clone()));
+            input.x = *x;
+            input.norm = Some(norm.clone());
         }
-        heads
+        input
     }
 }
 
-/// Moves each projection into the first stack with its input, unless its residual is not ready by then.
-fn stack(stages: Vec<Stage>) -> Vec<Stage> {
+/// Moves each projection into the first stage that has the same input, unless its residual is not ready by then.
+fn merge_projections(stages: Vec<Stage>) -> Vec<Stage> {
     let mut merged: Vec<Stage> = Vec::new();
-    let mut firsts = std::collections::HashMap::new();
+    let mut first_by_input = HashMap::new();
     for stage in stages {
-        if let Stage::Stack(new) = &stage {
-            let first = *firsts.entry((new.x, new.route)).or_insert(merged.len());
-            if let Some(Stage::Stack(first)) = merged.get_mut(first)
-                && new.projections[0].plus.is_none_or(|plus| plus < first.projections[0].out)
+        if let Stage::Projections(new) = &stage {
+            let first_index = *first_by_input.entry((new.x, new.route)).or_insert(merged.len());
+            if let Some(Stage::Projections(first)) = merged.get_mut(first_index)
+                && new.projections[0].plus.is_none_or(|residual| residual < first.projections[0].out)
             {
                 first.projections.extend_from_slice(&new.projections);
                 continue;
@@ -153,18 +224,20 @@ fn stack(stages: Vec<Stage>) -> Vec<Stage> {
     merged
 }
 
-/// Makes a whole-row norm the prologue of the stack after it, where nothing else reads its result.
-fn take_in_norms(plan: &Plan, stages: Vec<Stage>) -> Vec<Stage> {
-    let mut readers = vec![0; plan.nodes().len()];
-    stages.iter().flat_map(Stage::inputs).for_each(|input| readers[input.0] += 1);
+/// Makes the norm of a whole row the prologue of the projections after it, where nothing else reads its result.
+fn fuse_norm_prologues(plan: &Plan, stages: Vec<Stage>) -> Vec<Stage> {
+    let readers = count_readers(plan, stages.iter().flat_map(Stage::inputs));
     let mut fused: Vec<Stage> = Vec::new();
     for mut stage in stages {
-        if let Stage::Stack(stack) = &mut stage
-            && let Some(Stage::Map(Map { x, norm: Some(norm), activation: None, times: None, plus: None, out })) =
-                fused.last()
-            && (stack.x, readers[out.0], norm.gain.len()) == (*out, 1, plan.shape(*out).width)
+        if let Stage::Projections(projections) = &mut stage
+            && let Some(Stage::Elementwise(previous)) = fused.last()
+            && let Elementwise { x, norm: Some(norm), activation: None, times: None, plus: None, out } = previous
+            && projections.x == *out
+            && readers[out.0] == 1
+            && norm.weight.len() == plan.shape(*out).width
         {
-            (stack.x, stack.norm) = (*x, Some(norm.clone()));
+            projections.x = *x;
+            projections.norm = Some(norm.clone());
             fused.pop();
         }
         fused.push(stage);

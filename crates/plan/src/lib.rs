@@ -1,54 +1,44 @@
 //! What a model computes, as data, and the contract of the back ends that run it. Internal to lowbeam.
 //!
-//! A model describes itself once, through a [`Builder`], as a [`Plan`] of coarse ops. A [`Backend`] compiles the plan
-//! into an [`Executor`], which runs [`Step`]s: ragged batches of rows from any number of sequences.
+//! A model describes itself once, through a [`Builder`], as a [`Plan`] of coarse [`Op`]s. The builder also records what
+//! things are: the [`Section`] of each op, the [`WeightRole`] of each matrix, and the [`State`] that an op keeps. A
+//! [`Backend`] compiles the plan into an [`Executor`], which runs [`Step`]s: ragged batches of rows from any number of
+//! sequences. Fast back ends first [`fuse`] the ops into [`stage`]s.
 
 mod backend;
 mod buffers;
 mod builder;
+mod cache_layout;
+mod compare;
+mod cost;
 mod cut;
 mod fuse;
 mod host;
 mod op;
+mod partition;
 mod plan;
 pub mod reference;
-mod share;
 mod skill;
 pub mod stage;
+mod state;
 mod step;
 mod step_check;
+mod value;
+mod weight;
 
-pub use backend::{Assistant, Backend, CacheKind, CacheMemory, Capacity, Executor, Interval, Ticket};
+pub use backend::{Assistant, Backend, CacheMemory, Capacity, Executor, Interval, MatmulPrecision, RowCosts, Ticket};
 pub use buffers::Buffers;
 pub use builder::Builder;
+pub use cache_layout::{CacheLayout, CacheRegion};
+pub use cut::CUT_INPUT;
 pub use fuse::fuse;
 pub use host::{HostBudget, available_memory, check_host_memory, host_cache_room};
+pub use lowbeam_error::{Error, Remedy, Result, ensure};
 pub use op::{Activation, Attention, Conv, Delta, HeadOrder, Index, Norm, NormKind, Op, Rope, Route, Vector};
-pub use plan::{DraftHead, Node, Plan, Rows, Shape, Value, WeightId};
+pub use plan::{MtpHead, Node, Plan, Section};
 pub use skill::{Adapter, SKILL_SLOTS, Skill};
-pub use step::{MAX_DRAFT, NO_PICK, PAGE_TOKENS, PICKED, Pick, Span, Step};
+pub use state::{CacheKind, KvCache, KvCacheId, State};
+pub use step::{MAX_DRAFT, NO_SAMPLE, PAGE_TOKENS, SAMPLED, SampleParams, Span, Step, StepOffset};
 pub use step_check::StepCheck;
-
-/// One line that names the cause and, where there is one, the remedy.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub String);
-
-impl From<lowbeam_codec::Error> for Error {
-    fn from(error: lowbeam_codec::Error) -> Self {
-        Self(error.to_string())
-    }
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
-
-/// Returns an [`Error`] with a formatted message unless the condition holds.
-#[macro_export]
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::Error(format!($($message)+)));
-        }
-    };
-}
+pub use value::{Rows, Shape, Value};
+pub use weight::{WeightId, WeightRole};

@@ -1,14 +1,18 @@
-//! The ops. Each reads values of `[rows, width]` f32 numbers and makes one.
+//! The ops. Each reads values of `[rows, width]` f32 numbers and makes one. The reference back end defines them exactly.
 
-use crate::{Value, WeightId};
+use crate::{KvCache, KvCacheId, State, Value, WeightId};
 use std::sync::Arc;
 
-/// A small decoded parameter: a gain, a bias, convolution taps.
+/// A small parameter, decoded to f32: a norm's weight, a bias, or a convolution's kernel.
 pub type Vector = Arc<[f32]>;
 
 #[derive(Clone, Debug)]
 pub enum Op {
-    /// A row of `table` for each token or position, times `scale`.
+    /// A row for each token, which the host [writes](crate::Executor::write) before every step.
+    Input {
+        name: Arc<str>,
+    },
+    /// The row of `table` for each token or position, times `scale`.
     Embed {
         table: WeightId,
         index: Index,
@@ -18,7 +22,7 @@ pub enum Op {
         x: Value,
         norm: Norm,
     },
-    /// `weight · x + bias`.
+    /// The matmul `weight · x + bias`.
     Linear {
         x: Value,
         weight: WeightId,
@@ -28,11 +32,13 @@ pub enum Op {
         x: Value,
         rope: Rope,
     },
-    /// Appends `k` and `v` to the paged cache and attends causally.
+    /// Writes `k` and `v` to a paged KV cache, and attends causally over that cache. Ops that share a cache have the
+    /// same `k` and `v`, so each writes the same entries, and each can run on a device of its own.
     Attention {
         q: Value,
         k: Value,
         v: Value,
+        cache: KvCacheId,
         attention: Attention,
     },
     /// A causal depthwise convolution over each sequence.
@@ -40,7 +46,8 @@ pub enum Op {
         x: Value,
         conv: Conv,
     },
-    /// The gated delta rule. `qkv` is all of q, then k, then v; `a` and `b` have one number a value head.
+    /// The gated delta rule. A row of `qkv` holds all queries, then all keys, then all values. `a` (the decay) and `b`
+    /// (the update's strength) have one number for each value head.
     Delta {
         qkv: Value,
         a: Value,
@@ -55,17 +62,17 @@ pub enum Op {
         a: Value,
         b: Value,
     },
-    /// Elementwise; a `b` of width 1 scales the whole row.
+    /// The elementwise product. A `b` of width 1 scales the whole row.
     Mul {
         a: Value,
         b: Value,
     },
-    /// Chooses experts. A row is `top_k` expert numbers, best first, then their `top_k` weights.
+    /// The top-k routing of an MoE layer. A row holds `top_k` expert indices, best first, and then their weights.
     Route {
         scores: Value,
         route: Route,
     },
-    /// Each chosen expert's matrix times the token's row, or times that choice's row if `x` is already routed.
+    /// Multiplies each chosen expert's matrix by the token's row, or by that choice's row if `x` is already routed.
     Experts {
         x: Value,
         route: Value,
@@ -80,18 +87,18 @@ pub enum Op {
     Gather {
         x: Value,
     },
-    /// Begins the draft head with rows that the step before left: those of `x`, or if that step was drafting too, those of
-    /// [`DraftHead::carried`](crate::DraftHead).
-    Recall {
+    /// The hidden states with which an MTP head begins. They are rows of the step before: those of `x`, or those of
+    /// [`MtpHead::draft_hidden`](crate::MtpHead) if that step was drafting too.
+    MtpHidden {
         x: Value,
     },
 }
 
-/// References to the inputs, shared or mutable as the op is.
+/// Lists references to an op's inputs, which are shared or mutable as the reference to the op is.
 macro_rules! inputs_of {
     ($op:expr) => {
         match $op {
-            Op::Embed { .. } => vec![],
+            Op::Input { .. } | Op::Embed { .. } => vec![],
             Op::Norm { x, .. }
             | Op::Linear { x, .. }
             | Op::Rope { x, .. }
@@ -99,12 +106,31 @@ macro_rules! inputs_of {
             | Op::Activate { x, .. }
             | Op::Route { scores: x, .. }
             | Op::Gather { x }
-            | Op::Recall { x } => vec![x],
+            | Op::MtpHidden { x } => vec![x],
             Op::Add { a, b } | Op::Mul { a, b } => vec![a, b],
             Op::Experts { x, route, .. } | Op::Combine { x, route } => vec![x, route],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
             Op::Delta { qkv, a, b, .. } => vec![qkv, a, b],
         }
+    };
+}
+
+/// Matches the ops that have no weight matrix. It lists them, so that a new op cannot be forgotten.
+macro_rules! without_matrix {
+    () => {
+        Op::Input { .. }
+            | Op::Norm { .. }
+            | Op::Rope { .. }
+            | Op::Attention { .. }
+            | Op::Conv { .. }
+            | Op::Delta { .. }
+            | Op::Activate { .. }
+            | Op::Add { .. }
+            | Op::Mul { .. }
+            | Op::Route { .. }
+            | Op::Combine { .. }
+            | Op::Gather { .. }
+            | Op::MtpHidden { .. }
     };
 }
 
@@ -117,11 +143,12 @@ impl Op {
         inputs_of!(self)
     }
 
+    /// The weight matrices that it reads.
     pub fn weights(&self) -> &[WeightId] {
         match self {
             Op::Embed { table: id, .. } | Op::Linear { weight: id, .. } => std::slice::from_ref(id),
             Op::Experts { weights, .. } => weights,
-            _ => &[],
+            without_matrix!() => &[],
         }
     }
 
@@ -129,63 +156,102 @@ impl Op {
         match self {
             Op::Embed { table: id, .. } | Op::Linear { weight: id, .. } => std::slice::from_mut(id),
             Op::Experts { weights, .. } => weights,
-            _ => &mut [],
+            without_matrix!() => &mut [],
+        }
+    }
+
+    /// Whether it multiplies by its weight matrices, and does not merely look rows up.
+    pub fn is_matmul(&self) -> bool {
+        matches!(self, Op::Linear { .. } | Op::Experts { .. })
+    }
+
+    /// What it keeps from step to step. The match has no wildcard, so every new op must answer.
+    pub fn state(&self) -> Option<State> {
+        match self {
+            Op::Attention { cache, attention, .. } => Some(State::KvCache(attention.kv_cache(*cache))),
+            Op::Conv { conv, .. } => Some(State::ConvHistory { channels: conv.channels(), positions: conv.taps - 1 }),
+            Op::Delta { delta, .. } => Some(State::LinearAttention {
+                heads: delta.value_heads,
+                key_dim: delta.key_dim,
+                value_dim: delta.value_dim,
+            }),
+            Op::Input { .. }
+            | Op::Embed { .. }
+            | Op::Norm { .. }
+            | Op::Linear { .. }
+            | Op::Rope { .. }
+            | Op::Activate { .. }
+            | Op::Add { .. }
+            | Op::Mul { .. }
+            | Op::Route { .. }
+            | Op::Experts { .. }
+            | Op::Combine { .. }
+            | Op::Gather { .. }
+            | Op::MtpHidden { .. } => None,
         }
     }
 }
 
+/// What an embedding is looked up by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Index {
     Token,
     Position,
 }
 
-/// Normalises each run of `gain.len()` numbers: the whole row, or each head.
+/// RMSNorm or LayerNorm. It normalises each run of `weight.len()` numbers, which is the whole row or one head.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Norm {
     pub kind: NormKind,
-    /// The factor itself: any `1 +` is already folded in.
-    pub gain: Vector,
+    /// The factor itself: if a model stores `weight − 1`, the 1 has been added.
+    pub weight: Vector,
     pub bias: Option<Vector>,
     pub epsilon: f32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum NormKind {
+    /// RMSNorm.
     Rms,
-    /// Subtracts the mean first.
+    /// LayerNorm, which subtracts the mean first.
     Layer,
 }
 
-/// Rotates number `i` of each head with number `i + frequencies.len()`; the rest of the head passes.
+/// Rotary position embedding (RoPE), in the NeoX order: number `i` of each head rotates with number
+/// `i + frequencies.len()`. The rest of the head passes unchanged.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     pub head_dim: usize,
-    /// Radians a position. The angle is their f32 product with the position, as in transformers.
+    /// The inverse frequencies, in radians a position. An angle is their product with the position in f32, as in
+    /// transformers.
     pub frequencies: Vector,
-    /// Multiplies the cosine and the sine (YaRN).
+    /// Multiplies the cosine and the sine. This is YaRN's attention factor.
     pub magnitude: f32,
 }
 
 impl Rope {
-    /// The cosine and sine of pair `i` at a position.
-    pub fn turn(&self, position: u32, i: usize) -> (f32, f32) {
-        let (sin, cos) = f64::from(position as f32 * self.frequencies[i]).sin_cos();
+    /// The cosine and the sine by which a pair rotates at a position.
+    pub fn cos_sin(&self, position: u32, pair: usize) -> (f32, f32) {
+        let angle = position as f32 * self.frequencies[pair];
+        let (sin, cos) = f64::from(angle).sin_cos();
         (cos as f32 * self.magnitude, sin as f32 * self.magnitude)
     }
 }
 
-/// Query head `h` reads key/value head `h / (heads / kv_heads)`.
+/// Grouped-query attention (GQA): query head `h` reads KV head `h / (heads / kv_heads)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
     pub heads: usize,
     pub kv_heads: usize,
+    /// The size of one head's query and key.
     pub head_dim: usize,
-    /// Multiplies the scores.
+    /// The size of one head's value and result.
+    pub value_dim: usize,
+    /// Multiplies the scores before the softmax.
     pub scale: f32,
-    /// Positions seen, the current one included. Such a layer keeps its cache in window pages.
+    /// The size of a sliding window, with the current position counted. Such a layer uses window pages.
     pub window: Option<usize>,
-    /// `c · tanh(score / c)`, after scaling.
+    /// Replaces each scaled score by `softcap · tanh(score / softcap)`.
     pub softcap: Option<f32>,
 }
 
@@ -194,17 +260,34 @@ impl Attention {
     pub fn first_visible(&self, position: usize) -> usize {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
+
+    /// The KV cache that such a layer needs.
+    pub(crate) fn kv_cache(&self, id: KvCacheId) -> KvCache {
+        KvCache { id, kv_heads: self.kv_heads, key_dim: self.head_dim, value_dim: self.value_dim, window: self.window }
+    }
 }
 
+/// The kernel of a causal depthwise convolution.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conv {
+    /// The kernel's size, which is at least 1.
     pub taps: usize,
-    /// `[width, taps]`; the last tap meets the current token.
+    /// `[channels, taps]`. The last tap meets the current token.
     pub weights: Vector,
 }
 
-/// Per value head, with q and k scaled to unit length and q also by `1/sqrt(key_dim)`:
-/// `S *= exp(decay · softplus(a + dt_bias))`, `S += k · (sigmoid(b) · (v − Sᵀk))ᵀ`, and the result is `Sᵀq`.
+impl Conv {
+    pub fn channels(&self) -> usize {
+        self.weights.len() / self.taps
+    }
+}
+
+/// The gated delta rule (Gated DeltaNet). Each value head has a state matrix `S`. With `q` and `k` scaled to unit
+/// length, and `q` also by `1 / sqrt(key_dim)`, each token does:
+///
+/// 1. `S *= exp(decay · softplus(a + dt_bias))`
+/// 2. `S += k · (sigmoid(b) · (v − Sᵀk))ᵀ`
+/// 3. The result is `Sᵀq`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Delta {
     pub key_heads: usize,
@@ -212,12 +295,12 @@ pub struct Delta {
     pub key_dim: usize,
     pub value_dim: usize,
     pub order: HeadOrder,
-    /// `−exp(A_log)`, one a value head.
+    /// `−exp(A_log)`, for each value head.
     pub decay: Vector,
     pub dt_bias: Vector,
 }
 
-/// Which key head a value head `h` reads.
+/// Which key head the value head `h` reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum HeadOrder {
     /// `h / (value_heads / key_heads)`, as in Hugging Face checkpoints.
@@ -227,9 +310,10 @@ pub enum HeadOrder {
 }
 
 impl Delta {
-    /// Added to the sum of squares when q and k are scaled to unit length.
+    /// This is added to the sum of squares when `q` and `k` are scaled to unit length.
     pub const EPSILON: f32 = 1e-6;
 
+    /// The key head that a value head reads.
     pub fn key_head(&self, value_head: usize) -> usize {
         match self.order {
             HeadOrder::Grouped => value_head / (self.value_heads / self.key_heads),
@@ -239,68 +323,88 @@ impl Delta {
 
     /// The logarithm of the factor by which a head's state decays.
     pub fn log_decay(&self, head: usize, a: f32) -> f32 {
+        // As in PyTorch, softplus is the identity above this.
+        const SOFTPLUS_THRESHOLD: f32 = 20.0;
         let x = a + self.dt_bias[head];
-        self.decay[head] * if x > 20.0 { x } else { x.exp().ln_1p() }
+        let softplus = if x > SOFTPLUS_THRESHOLD { x } else { x.exp().ln_1p() };
+        self.decay[head] * softplus
     }
 }
 
+/// A function of each number by itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Silu,
+    /// GELU in its approximation by tanh.
     GeluTanh,
+    /// The exact GELU.
     GeluErf,
     Sigmoid,
-    /// `c · tanh(x / c)`.
+    /// `cap · tanh(x / cap)`.
     Softcap(f32),
-    /// `c · x`.
+    /// `factor · x`.
     Scale(f32),
 }
 
 impl Activation {
     pub fn apply(self, x: f32) -> f32 {
+        const SQRT_2_OVER_PI: f32 = 0.797_884_6;
         match self {
             Self::Silu => x / (1.0 + (-x).exp()),
-            Self::GeluTanh => 0.5 * x * (1.0 + (0.797_884_6 * (x + 0.044715 * x * x * x)).tanh()),
+            Self::GeluTanh => 0.5 * x * (1.0 + (SQRT_2_OVER_PI * (x + 0.044715 * x * x * x)).tanh()),
             Self::GeluErf => 0.5 * x * (1.0 + libm::erff(x * std::f32::consts::FRAC_1_SQRT_2)),
             Self::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-            Self::Softcap(c) => c * (x / c).tanh(),
-            Self::Scale(c) => c * x,
+            Self::Softcap(cap) => cap * (x / cap).tanh(),
+            Self::Scale(factor) => factor * x,
         }
     }
 }
 
-/// Keeps the `top_k` best experts, ties going to the lower number.
+/// The router of an MoE layer. It keeps the `top_k` best experts, and a tie goes to the lower index.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub top_k: usize,
-    /// A sigmoid of each score in place of a softmax over all.
+    /// Whether an expert's weight is the sigmoid of its score, and not the softmax over all scores.
     pub sigmoid: bool,
-    /// Added for choosing, not for weighting.
+    /// This is added to the weights for choosing experts, but not for weighting their results.
     pub bias: Option<Vector>,
-    /// Divides the kept weights by their sum.
+    /// Whether the kept weights are divided by their sum.
     pub normalize: bool,
     /// Multiplies the weights last.
     pub scale: f32,
 }
 
 impl Route {
-    /// Routes one row. A score that is not finite makes the weights NaN, so that the fault reaches the logits.
+    /// Routes one token, and fills `out` with the chosen experts and then their weights. A score that is not finite
+    /// makes the weights NaN, so that the fault reaches the logits.
     pub fn choose(&self, scores: &[f32], out: &mut [f32]) {
-        let max = scores.iter().copied().fold(f32::MIN, f32::max);
-        let total: f32 = scores.iter().map(|s| (s - max).exp()).sum();
-        let weight = |e: usize| match self.sigmoid {
-            true => Activation::Sigmoid.apply(scores[e]),
-            false => (scores[e] - max).exp() / total,
+        let max_score = scores.iter().copied().fold(f32::MIN, f32::max);
+        let softmax_total: f32 = scores.iter().map(|score| (score - max_score).exp()).sum();
+        let weight_of = |expert: usize| {
+            if self.sigmoid {
+                Activation::Sigmoid.apply(scores[expert])
+            } else {
+                (scores[expert] - max_score).exp() / softmax_total
+            }
         };
-        let rank = |e: usize| self.bias.as_ref().map_or(scores[e], |bias| weight(e) + bias[e]);
+        let rank_of = |expert: usize| match &self.bias {
+            Some(bias) => weight_of(expert) + bias[expert],
+            None => scores[expert],
+        };
+
         let (chosen, weights) = out.split_at_mut(self.top_k);
-        for k in 0..self.top_k {
-            let free = (0..scores.len()).filter(|&e| !chosen[..k].contains(&(e as f32)));
-            let best = free.reduce(|best, e| if rank(e) > rank(best) { e } else { best }).unwrap_or(0);
-            (chosen[k], weights[k]) = (best as f32, weight(best));
+        for choice in 0..self.top_k {
+            let unchosen = (0..scores.len()).filter(|&expert| !chosen[..choice].contains(&(expert as f32)));
+            let best = unchosen.reduce(|best, expert| if rank_of(expert) > rank_of(best) { expert } else { best });
+            let best = best.unwrap_or(0);
+            chosen[choice] = best as f32;
+            weights[choice] = weight_of(best);
         }
-        let sum = if self.normalize { weights.iter().sum() } else { 1.0 };
-        let scale = if scores.iter().all(|s| s.is_finite()) { self.scale } else { f32::NAN };
-        weights.iter_mut().for_each(|w| *w = *w / sum * scale);
+
+        let divisor = if self.normalize { weights.iter().sum() } else { 1.0 };
+        let scale = if scores.iter().all(|score| score.is_finite()) { self.scale } else { f32::NAN };
+        for weight in weights {
+            *weight = *weight / divisor * scale;
+        }
     }
 }

@@ -1,6 +1,6 @@
-//! A specialisation of a compiled plan: other weights in some of its ops, and low-rank terms added to others.
+//! A skill is a specialisation of a compiled plan: other weights in some of its ops, and LoRA adapters on others.
 
-use crate::{Delta, Op, Plan, Result, Route, Value, WeightId, ensure, fuse, stage::Stage};
+use crate::{Op, Plan, Result, Value, WeightId, ensure, fuse, stage::Stage};
 use lowbeam_codec::Matrix;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,19 +8,25 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// The most skills that a device holds at once.
 pub const SKILL_SLOTS: usize = 256;
 
+const NOT_ONLY_WEIGHTS: &str =
+    "the skill changes the model's structure or settings, and not only its weights: run it as a model";
+
 #[derive(Debug)]
 pub struct Skill {
     id: u64,
     plan: Plan,
-    shared: usize,
+    base_weight_count: usize,
+    /// The values that are narrower than the base's, as in a pruned feed-forward network.
     narrowed: HashSet<Value>,
     adapters: BTreeMap<WeightId, Adapter>,
 }
 
-/// A LoRA: `scale · up · down · x` is added to a matrix's product.
+/// The LoRA adapter of one matrix: `scale · up · down · x` is added to the result of its matmul.
 #[derive(Clone, Debug)]
 pub struct Adapter {
+    /// LoRA's `A`, of `[rank, inputs]`.
     pub down: Matrix,
+    /// LoRA's `B`, of `[outputs, rank]`.
     pub up: Matrix,
     pub scale: f32,
 }
@@ -30,76 +36,67 @@ impl Adapter {
         self.down.rows()
     }
 
-    /// `down`, and `up` times the scale, row by row.
+    /// Decodes `down`, and `up` times the scale, each in row-major order.
     pub fn values(&self) -> Result<[Vec<f32>; 2]> {
-        let values = |matrix: &Matrix, scale: f32| {
-            let mut values = vec![0.0; matrix.rows() * matrix.cols()];
-            matrix.open()?.take_rows(0, &mut values);
-            values.iter_mut().for_each(|value| *value *= scale);
-            let finite = values.iter().all(|value| value.is_finite());
-            ensure!(finite, "tensor {} holds a NaN or an infinity: save the adapter again", matrix.name());
-            Ok(values)
-        };
-        Ok([values(&self.down, 1.0)?, values(&self.up, self.scale)?])
+        Ok([decode_scaled(&self.down, 1.0)?, decode_scaled(&self.up, self.scale)?])
+    }
+
+    /// The bytes that it takes in f32.
+    fn bytes(&self) -> usize {
+        size_of::<f32>() * self.rank() * (self.down.cols() + self.up.rows())
     }
 }
 
+fn decode_scaled(matrix: &Matrix, scale: f32) -> Result<Vec<f32>> {
+    let mut values = vec![0.0; matrix.rows() * matrix.cols()];
+    matrix.open()?.take_rows(0, &mut values);
+    for value in &mut values {
+        *value *= scale;
+    }
+    let is_finite = values.iter().all(|value| value.is_finite());
+    ensure!(is_finite, "tensor {} holds a NaN or an infinity: save the adapter again", matrix.name());
+    Ok(values)
+}
+
 impl Skill {
-    /// `changed` has the base's ops, none of them wider. The adapters go by the base's ids, and apply to products only.
+    /// `changed` must have the base's ops, none of them wider. `adapters` go by the base's ids, and apply only to
+    /// matmuls.
     pub fn new(base: &Plan, changed: &Plan, adapters: BTreeMap<WeightId, Adapter>) -> Result<Self> {
-        static MADE: AtomicU64 = AtomicU64::new(1);
-        const OTHER: &str =
-            "the skill changes the model's structure or settings, and not only its weights: run it as a model";
-        ensure!(changed.output() == base.output(), "{OTHER}");
-        let (mut plan, mut added) = (base.clone(), HashMap::new());
-        for (at, new) in changed.nodes()[..=base.output().0].iter().enumerate() {
-            let (old, mut node) = (&base.nodes()[at], new.clone());
-            ensure!(alike(&old.op, &new.op) && new.shape.width <= old.shape.width, "{OTHER}");
-            if let Op::Rope { .. } = old.op {
-                continue;
-            }
-            for (id, &shared) in node.op.weights_mut().iter_mut().zip(old.op.weights()) {
-                let matrix = &changed.weights()[id.0];
-                if matrix.is(&base.weights()[shared.0]) {
-                    *id = shared;
-                    continue;
-                }
-                let adapted = adapters.contains_key(&shared) && !matches!(old.op, Op::Embed { .. });
-                ensure!(!adapted, "the skill both replaces and adapts {}: merge the two first", matrix.name());
-                *id = *added.entry(*id).or_insert_with(|| plan.add_weight(matrix.clone()));
-            }
-            plan.nodes[at] = node;
-        }
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let plan = with_changed_weights(base, changed, &adapters)?;
         for (id, Adapter { down, up, .. }) in &adapters {
             let matrix = &base.weights()[id.0];
-            let fits = [down.cols(), up.cols(), up.rows()] == [matrix.cols(), down.rows(), matrix.rows()];
+            let fits = down.cols() == matrix.cols() && up.cols() == down.rows() && up.rows() == matrix.rows();
             ensure!(fits, "tensors {} and {} do not fit {}", down.name(), up.name(), matrix.name());
         }
         let values = (0..plan.nodes().len()).map(Value);
         let narrowed = values.filter(|&value| plan.shape(value) != base.shape(value)).collect();
-        Ok(Self { narrowed, id: MADE.fetch_add(1, Ordering::Relaxed), plan, shared: base.weights().len(), adapters })
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { id, plan, base_weight_count: base.weights().len(), narrowed, adapters })
     }
 
-    /// The same skill for a device that has this share of the base.
-    pub fn within(&self, share: &Plan) -> Self {
-        let plan = Plan { share: share.share.clone(), ..self.plan.clone() };
+    /// The same skill for a device that [holds](Plan::holding) only a part of the base.
+    pub fn for_partition(&self, partition: &Plan) -> Self {
+        let mut plan = self.plan.clone();
+        plan.options.held_nodes = partition.options.held_nodes.clone();
+        plan.options.memory_cap = partition.options.memory_cap;
         let adapters = plan.held_weights().filter_map(|(id, _)| Some((id, self.adapters.get(&id)?.clone()))).collect();
         Self { plan, adapters, narrowed: self.narrowed.clone(), ..*self }
     }
 
-    /// No other skill of this process has it, and it is never 0.
+    /// No other skill of this process has the same id, and it is never 0.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// Its weights are the base's, and then its own.
+    /// The base's plan with the skill's weights in it. Its list of weights has the base's, and then the skill's own.
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
 
-    /// The number of the base's weights.
-    pub fn shared(&self) -> usize {
-        self.shared
+    /// How many of its plan's weights are the base's.
+    pub fn base_weight_count(&self) -> usize {
+        self.base_weight_count
     }
 
     pub fn adapters(&self) -> &BTreeMap<WeightId, Adapter> {
@@ -108,66 +105,53 @@ impl Skill {
 
     /// About what it takes on a device, with its adapters in f32.
     pub fn bytes(&self) -> usize {
-        let of_adapter = |adapter: &Adapter| 4 * adapter.rank() * (adapter.down.cols() + adapter.up.rows());
-        let own = self.plan.weights()[self.shared..].iter().map(Matrix::stored_bytes);
-        own.chain(self.adapters.values().map(of_adapter)).sum()
+        let own_weights = &self.plan.weights()[self.base_weight_count..];
+        let weight_bytes: usize = own_weights.iter().map(Matrix::stored_bytes).sum();
+        let adapter_bytes: usize = self.adapters.values().map(Adapter::bytes).sum();
+        weight_bytes + adapter_bytes
     }
 
-    /// Its stages that differ from the base's, by their numbers.
-    pub fn stages<'a>(&self, base: impl Iterator<Item = &'a Stage>) -> Result<BTreeMap<usize, Stage>> {
-        let stages = fuse(&self.plan)?.into_iter().zip(base).enumerate();
-        let changed: Vec<_> = stages
-            .filter(|(_, (new, old))| new != *old || new.outputs().iter().any(|out| self.narrowed.contains(out)))
-            .filter(|(_, (new, _))| self.plan.holds(new.outputs()[0]))
-            .collect();
-        let alike =
-            changed.iter().all(|(_, (new, old))| (new.inputs(), new.outputs()) == (old.inputs(), old.outputs()));
-        ensure!(alike, "the skill narrows a layer too far to run beside its base: run it as a model");
-        Ok(changed.into_iter().map(|(at, (new, _))| (at, new)).collect())
+    /// The stages in which it differs from the base and which this device holds, by their indices.
+    pub fn stages<'a>(&self, base_stages: impl Iterator<Item = &'a Stage>) -> Result<BTreeMap<usize, Stage>> {
+        let mut changed = BTreeMap::new();
+        for (index, (stage, base_stage)) in fuse(&self.plan).into_iter().zip(base_stages).enumerate() {
+            let outputs = stage.outputs();
+            let differs = stage != *base_stage || outputs.iter().any(|output| self.narrowed.contains(output));
+            if differs && self.plan.holds(outputs[0]) {
+                // Rows of the skill and of the base share buffers, so both must have been fused alike.
+                let is_fused_alike = stage.inputs() == base_stage.inputs() && outputs == base_stage.outputs();
+                ensure!(is_fused_alike, "the skill narrows a layer too far to run beside its base: run it as a model");
+                changed.insert(index, stage);
+            }
+        }
+        Ok(changed)
     }
 }
 
-/// Whether two ops differ only in their weights. Formats round a rotation's frequencies differently.
-fn alike(old: &Op, new: &Op) -> bool {
-    let near = |a: &f32, b: &f32| (a - b).abs() <= 1e-5 * a.abs();
-    let settings = match (old, new) {
-        (Op::Embed { index, scale, .. }, Op::Embed { index: by, scale: other, .. }) => {
-            index == by && near(scale, other)
+/// The base's plan with the parameters of `changed`. Matrices that both have keep the base's ids, and so load once.
+fn with_changed_weights(base: &Plan, changed: &Plan, adapters: &BTreeMap<WeightId, Adapter>) -> Result<Plan> {
+    ensure!(changed.output() == base.output(), "{NOT_ONLY_WEIGHTS}");
+    let mut plan = base.clone();
+    let mut added_ids = HashMap::new();
+    for (index, (old, new)) in base.nodes().iter().zip(changed.model_nodes()).enumerate() {
+        ensure!(old.op.has_same_settings(&new.op) && new.shape.width <= old.shape.width, "{NOT_ONLY_WEIGHTS}");
+        // The frequencies may differ in their last bits. Keeping the base's lets both share the cos and sin tables.
+        if let Op::Rope { .. } = old.op {
+            continue;
         }
-        (Op::Norm { norm: a, .. }, Op::Norm { norm: b, .. }) => {
-            (a.kind, a.epsilon, a.gain.len()) == (b.kind, b.epsilon, b.gain.len())
+        let mut node = new.clone();
+        for (id, &base_id) in node.op.weights_mut().iter_mut().zip(old.op.weights()) {
+            let matrix = &changed.weights()[id.0];
+            if matrix.is(&base.weights()[base_id.0]) {
+                *id = base_id;
+                continue;
+            }
+            let is_adapted = adapters.contains_key(&base_id) && old.op.is_matmul();
+            ensure!(!is_adapted, "the skill both replaces and adapts {}: merge the two first", matrix.name());
+            let info = &changed.weight_infos[id.0];
+            *id = *added_ids.entry(*id).or_insert_with(|| plan.add_weight(matrix.clone(), info.clone()));
         }
-        (Op::Rope { rope: a, .. }, Op::Rope { rope: b, .. }) => {
-            let frequencies = a.frequencies.iter().zip(b.frequencies.iter()).all(|(a, b)| near(a, b));
-            frequencies
-                && near(&a.magnitude, &b.magnitude)
-                && (a.head_dim, a.frequencies.len()) == (b.head_dim, b.frequencies.len())
-        }
-        (Op::Attention { attention: a, .. }, Op::Attention { attention: b, .. }) => a == b,
-        (Op::Conv { conv: a, .. }, Op::Conv { conv: b, .. }) => (a.taps, a.weights.len()) == (b.taps, b.weights.len()),
-        (Op::Delta { delta: a, .. }, Op::Delta { delta: b, .. }) => {
-            *a == Delta { decay: a.decay.clone(), dt_bias: a.dt_bias.clone(), ..*b }
-        }
-        (Op::Activate { activation: a, .. }, Op::Activate { activation: b, .. }) => a == b,
-        (Op::Route { route: a, .. }, Op::Route { route: b, .. }) => *a == Route { bias: a.bias.clone(), ..*b },
-        _ => std::mem::discriminant(old) == std::mem::discriminant(new),
-    };
-    settings && (old.inputs(), old.weights().len()) == (new.inputs(), new.weights().len())
-}
-
-impl Plan {
-    fn add_weight(&mut self, matrix: Matrix) -> WeightId {
-        self.weights.push(matrix);
-        WeightId(self.weights.len() - 1)
+        plan.nodes[index] = node;
     }
-
-    /// Gives one op a matrix of its own, and leaves any other reader of the old one alone.
-    pub fn replace_weight(&mut self, at: Value, matrix: Matrix) -> Result<()> {
-        let old = &self.weights[self.nodes[at.0].op.weights()[0].0];
-        let (found, wanted) = ([matrix.rows(), matrix.cols()], [old.rows(), old.cols()]);
-        ensure!(found == wanted, "tensor {} has shape {found:?}, but the base's is {wanted:?}", matrix.name());
-        let id = self.add_weight(matrix);
-        self.nodes[at.0].op.weights_mut()[0] = id;
-        Ok(())
-    }
+    Ok(plan)
 }

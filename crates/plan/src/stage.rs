@@ -1,24 +1,64 @@
 //! Fused ops: the forms that fast back ends have kernels for. [`fuse`](crate::fuse) makes them from a plan.
+//!
+//! Every op is also a stage by itself, with its optional parts left out. So fusion is only an optimisation.
 
 use crate::{Activation, Attention, Conv, Delta, Index, Norm, Rope, Route, Value, Vector, WeightId};
 
+/// One or more ops that a back end runs together. Fields that an [`Op`](crate::Op) has too mean the same here.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Stage {
-    Embed { table: WeightId, index: Index, scale: f32, out: Value },
-    Map(Map),
-    Stack(Stack),
-    Attend(Attend),
-    Conv { x: Value, conv: Conv, activation: Option<Activation>, out: Value },
-    Recur(Recur),
-    Route { scores: Value, route: Route, out: Value },
-    Combine { x: Value, route: Value, plus: Option<Value>, out: Value },
-    Gather { x: Value, out: Value },
-    Recall { x: Value, out: Value },
+    /// There is nothing to compute: the host has written `out`.
+    Input {
+        out: Value,
+    },
+    Embed {
+        table: WeightId,
+        index: Index,
+        scale: f32,
+        out: Value,
+    },
+    Elementwise(Elementwise),
+    Projections(FusedProjections),
+    /// RoPE that no attention stage could take in.
+    Rope {
+        x: Value,
+        rope: Rope,
+        out: Value,
+    },
+    Attention(FusedAttention),
+    /// `activation(conv(x))`.
+    Conv {
+        x: Value,
+        conv: Conv,
+        activation: Option<Activation>,
+        out: Value,
+    },
+    Delta(FusedDelta),
+    Route {
+        scores: Value,
+        route: Route,
+        out: Value,
+    },
+    /// The weighted sum of the experts' results, and then `+ plus`.
+    Combine {
+        x: Value,
+        route: Value,
+        plus: Option<Value>,
+        out: Value,
+    },
+    Gather {
+        x: Value,
+        out: Value,
+    },
+    MtpHidden {
+        x: Value,
+        out: Value,
+    },
 }
 
 /// `activation(norm(x)) · times + plus`, row by row. `times` may have a width of 1.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Map {
+pub struct Elementwise {
     pub x: Value,
     pub norm: Option<Norm>,
     pub activation: Option<Activation>,
@@ -27,18 +67,18 @@ pub struct Map {
     pub out: Value,
 }
 
-/// Projections of one input.
+/// All matmuls of one input, such as the Q, K and V projections, with the norm before them.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stack {
+pub struct FusedProjections {
     pub x: Value,
-    /// Over the whole row, before every projection.
+    /// This normalises the whole row, before every projection.
     pub norm: Option<Norm>,
-    /// With a route, each projection has a matrix an expert; without, it has one.
+    /// With a route, each projection has a matrix for each expert. Without one, it has a single matrix.
     pub route: Option<Value>,
     pub projections: Vec<Projection>,
 }
 
-/// `activation(weights · x + bias) · (up · x) + plus`.
+/// `activation(weights · x + bias) · (up · x) + plus`. With `up` and SiLU this is SwiGLU, and `plus` is the residual.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Projection {
     pub weights: Vec<WeightId>,
@@ -49,28 +89,28 @@ pub struct Projection {
     pub out: Value,
 }
 
-/// Queries or keys on their way into attention: each head is normalised, then rotated.
+/// Queries or keys on their way into attention. Each head is normalised (QK-norm), and then rotated.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Heads {
+pub struct AttentionInput {
     pub x: Value,
     pub norm: Option<Norm>,
     pub rope: Option<Rope>,
 }
 
-/// `attention(q, k, v) · gate`.
+/// `attention(q, k, v) · gate`, with the write to the KV cache. If `q` and `k` both have RoPE, it rotates as many pairs.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Attend {
-    pub q: Heads,
-    pub k: Heads,
+pub struct FusedAttention {
+    pub q: AttentionInput,
+    pub k: AttentionInput,
     pub v: Value,
     pub attention: Attention,
     pub gate: Option<Value>,
     pub out: Value,
 }
 
-/// `norm(delta(qkv, a, b)) · gate`, the norm being of each head.
+/// `norm(delta(qkv, a, b)) · gate`, where the norm is of each head.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Recur {
+pub struct FusedDelta {
     pub qkv: Value,
     pub a: Value,
     pub b: Value,
@@ -80,42 +120,52 @@ pub struct Recur {
     pub out: Value,
 }
 
-impl Stack {
-    /// Each projection's matrices, and then those of its `up`, which may be none.
-    pub fn sides(&self) -> impl Iterator<Item = &[WeightId]> {
-        self.projections.iter().flat_map(|p| [&p.weights[..], p.up.as_deref().unwrap_or_default()])
+impl FusedProjections {
+    /// Two lists for each projection: its `weights`, and then its `up`, which is empty if it has none.
+    pub fn weight_lists(&self) -> impl Iterator<Item = &[WeightId]> {
+        self.projections
+            .iter()
+            .flat_map(|projection| [&projection.weights[..], projection.up.as_deref().unwrap_or_default()])
     }
 }
 
 impl Stage {
+    /// The values that it reads.
     pub fn inputs(&self) -> Vec<Value> {
-        let (always, optional) = match self {
-            Stage::Embed { .. } => (vec![], vec![]),
-            Stage::Map(map) => (vec![map.x], vec![map.times, map.plus]),
-            Stage::Stack(stack) => {
-                (vec![stack.x], stack.projections.iter().map(|p| p.plus).chain([stack.route]).collect())
+        let inputs = match self {
+            Stage::Input { .. } | Stage::Embed { .. } => vec![],
+            Stage::Elementwise(stage) => vec![Some(stage.x), stage.times, stage.plus],
+            Stage::Projections(stage) => {
+                let residuals = stage.projections.iter().map(|projection| projection.plus);
+                [Some(stage.x)].into_iter().chain(residuals).chain([stage.route]).collect()
             }
-            Stage::Attend(attend) => (vec![attend.q.x, attend.k.x, attend.v], vec![attend.gate]),
-            Stage::Recur(recur) => (vec![recur.qkv, recur.a, recur.b], vec![recur.gate]),
-            Stage::Conv { x, .. } | Stage::Route { scores: x, .. } => (vec![*x], vec![]),
-            Stage::Gather { x, .. } | Stage::Recall { x, .. } => (vec![*x], vec![]),
-            Stage::Combine { x, route, plus, .. } => (vec![*x, *route], vec![*plus]),
+            Stage::Attention(stage) => vec![Some(stage.q.x), Some(stage.k.x), Some(stage.v), stage.gate],
+            Stage::Delta(stage) => vec![Some(stage.qkv), Some(stage.a), Some(stage.b), stage.gate],
+            Stage::Combine { x, route, plus, .. } => vec![Some(*x), Some(*route), *plus],
+            Stage::Rope { x, .. }
+            | Stage::Conv { x, .. }
+            | Stage::Route { scores: x, .. }
+            | Stage::Gather { x, .. }
+            | Stage::MtpHidden { x, .. } => vec![Some(*x)],
         };
-        always.into_iter().chain(optional.into_iter().flatten()).collect()
+        inputs.into_iter().flatten().collect()
     }
 
+    /// The values that it writes. There is at least one, and all have the same rows.
     pub fn outputs(&self) -> Vec<Value> {
         match self {
-            Stage::Stack(stack) => stack.projections.iter().map(|projection| projection.out).collect(),
-            Stage::Embed { out, .. }
-            | Stage::Map(Map { out, .. })
-            | Stage::Attend(Attend { out, .. })
+            Stage::Projections(stage) => stage.projections.iter().map(|projection| projection.out).collect(),
+            Stage::Input { out }
+            | Stage::Embed { out, .. }
+            | Stage::Elementwise(Elementwise { out, .. })
+            | Stage::Rope { out, .. }
+            | Stage::Attention(FusedAttention { out, .. })
             | Stage::Conv { out, .. }
-            | Stage::Recur(Recur { out, .. })
+            | Stage::Delta(FusedDelta { out, .. })
             | Stage::Route { out, .. }
             | Stage::Combine { out, .. }
             | Stage::Gather { out, .. }
-            | Stage::Recall { out, .. } => vec![*out],
+            | Stage::MtpHidden { out, .. } => vec![*out],
         }
     }
 }

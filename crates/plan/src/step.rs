@@ -1,47 +1,49 @@
-//! One step's work: a ragged batch of rows. Decoding and prefill are only different shapes of it.
+//! One step's work: a ragged batch of rows. Prefill, decode and the verification of draft tokens are shapes of it.
 
 use std::ops::Range;
 
-/// Positions in one page of the key/value cache. Attention also splits its sums here, whatever the batch.
+/// The positions in one page of the KV cache. Attention also splits its sums at pages, whatever the batch.
 pub const PAGE_TOKENS: usize = 64;
 
-/// In place of a token, `PICKED | i` is the one that the step before picks for its output `i`.
-pub const PICKED: u32 = 1 << 31;
+/// In place of a token id, `SAMPLED | i` stands for the token that the step before samples for its output `i`.
+pub const SAMPLED: u32 = 1 << 31;
 
-/// What is picked from logits that are not all finite.
-pub const NO_PICK: u32 = u32::MAX;
+/// A device writes this in place of a sampled token where the logits are not all finite.
+pub const NO_SAMPLE: u32 = u32::MAX;
 
-/// The most guessed tokens that a span verifies. With the token before them they fill a bucket of a GPU.
+/// The most draft tokens that a span verifies. With the token before them they fill a GPU's bucket of 8 rows.
 pub const MAX_DRAFT: usize = 7;
 
-/// Flat lists, so that a caller can refill one step without allocating and a device can take it in one copy.
+/// A batch of tokens from any number of sequences.
+///
+/// It consists of flat lists, so that a caller can refill it without allocating, and a device can take it in one copy.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
-    /// The spans' tokens, one after another.
+    /// The spans' tokens, one after another. A plan with no token embedding reads only their number.
     pub tokens: Vec<u32>,
     pub spans: Vec<Span>,
-    /// The spans' page tables, and their lists of slots.
+    /// The spans' block tables, and their lists of [saved states](Span::saved_states).
     pub pages: Vec<u32>,
-    /// The rows whose logits are wanted, ascending.
+    /// The rows whose logits are wanted, in ascending order.
     pub outputs: Vec<u32>,
-    /// Recurrent states to copy before the step runs, as (from, to) slots: snapshots and their return. Any number
-    /// may come, and they run in this order, so one may read what an earlier one wrote.
+    /// Recurrent states to copy before the step runs, as `(from, to)` slots. This saves and restores state checkpoints.
+    /// The copies run in this order, so one may read what an earlier one wrote.
     pub state_copies: Vec<(u32, u32)>,
-    /// None, or one for each output: the device then returns tokens, and logits only on request. Spans may have
-    /// any length and no output, and any token may be [`PICKED`] if the step just before has that pick.
-    pub picks: Vec<Pick>,
-    /// The picks' penalised tokens, each with its count in the answer (0 if it is only in the prompt).
-    pub seen: Vec<(u32, u32)>,
-    /// Whether it runs the plan's draft head, and not the model.
+    /// This is empty, or has an entry for each output. Then the device samples tokens, and returns logits only on
+    /// request. A token of the next step may be [`SAMPLED`].
+    pub samples: Vec<SampleParams>,
+    /// The tokens that the samples penalise, each with its count in the answer, which is 0 if only the prompt has it.
+    pub penalized_tokens: Vec<(u32, u32)>,
+    /// Whether it runs the plan's MTP head, and not the model.
     pub drafting: bool,
-    /// The fused stages to run, if not all. Unless the range ends at `usize::MAX`, the step is not over: it gets no ticket
-    /// of its own, and the picks of the step before stay.
+    /// The indices of the fused stages to run, if not all. Unless the range ends at [`Step::END`], the step is not
+    /// over: it gets no ticket of its own, and the samples of the step before stay.
     pub part: Option<Range<usize>>,
 }
 
-/// How a device picks a token: as the engine's sampler would, with the same settings.
+/// How a device samples one token. It gives the token that the engine's sampler would with the same settings.
 #[derive(Clone, Debug)]
-pub struct Pick {
+pub struct SampleParams {
     pub temperature: f32,
     pub top_k: usize,
     pub top_p: f32,
@@ -49,30 +51,42 @@ pub struct Pick {
     pub repetition_penalty: f32,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
-    /// The draw, in `[0, 1)`: the token is that at which the running sum of probabilities, by id, passes it.
-    pub point: f64,
-    /// Within [`Step::seen`], with no token twice.
-    pub seen: Range<usize>,
+    /// A random number in `[0, 1)`. The token is the one at which the cumulative probability, by id, passes it.
+    pub uniform: f64,
+    /// A range within [`Step::penalized_tokens`], which names no token twice.
+    pub penalized_tokens: Range<usize>,
 }
 
 /// Consecutive tokens of one sequence. A sequence has at most one span in a step.
 #[derive(Clone, Debug, Default)]
 pub struct Span {
     pub rows: Range<usize>,
-    /// The position of the first row. At 0 the recurrent state starts afresh.
+    /// The position of the first row. At 0, the recurrent state starts afresh.
     pub position: usize,
-    /// Within [`Step::pages`]: entry `i` is the full page of positions from `i · PAGE_TOKENS`. Empty if unused.
+    /// The block table, as a range within [`Step::pages`]. Entry `i` is the page that holds the positions from
+    /// `i · PAGE_TOKENS` on. It is empty if no layer has full attention.
     pub pages: Range<usize>,
-    /// Likewise for window pages, which are numbered apart. Entries wholly before the window are never read.
+    /// The block table of the sliding-window layers. Entries that lie wholly before the window are never read.
     pub window_pages: Range<usize>,
-    /// Where the sequence keeps its recurrent state.
+    /// The slot that holds the sequence's recurrent state.
     pub slot: u32,
-    /// Within [`Step::pages`]: none, or for each row but the last, a slot that also gets the state after that row.
-    pub saves: Range<usize>,
-    /// The executor's slot of its skill, or 0. Spans of one skill are best put together.
+    /// A range within [`Step::pages`]. It is empty, or has a slot for each row but the last, which gets a copy of the
+    /// state after that row. The engine rolls back to one of them when a draft token is rejected.
+    pub saved_states: Range<usize>,
+    /// The executor's slot of the sequence's skill, or 0 for the base model. Spans of one skill are best put together.
     pub skill: u32,
-    /// When drafting: the row of the step before that its first row recalls. The others recall those that follow.
-    pub recalls: usize,
+    /// When drafting, this is the row of the step before whose hidden state the span's first row starts from. Its other
+    /// rows take those that follow.
+    pub mtp_hidden_row: usize,
+}
+
+/// Where some spans begin within their step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct StepOffset {
+    /// The number of tokens before them.
+    pub rows: usize,
+    /// The number of outputs before them.
+    pub outputs: usize,
 }
 
 impl Span {
@@ -81,118 +95,142 @@ impl Span {
         self.position + self.rows.len()
     }
 
+    /// The position in its sequence of one of the step's rows.
     pub fn position_of(&self, row: usize) -> usize {
         self.position + row - self.rows.start
     }
 }
 
 impl Step {
+    /// As the end of a range of stages, this lies past the last stage of any plan.
+    pub const END: usize = usize::MAX;
+
+    /// A part that runs no stage, and only copies recurrent states.
+    pub fn of_copies(state_copies: Vec<(u32, u32)>) -> Self {
+        Self { state_copies, part: Some(0..0), ..Self::default() }
+    }
+
+    /// Empties it, and keeps its memory.
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.spans.clear();
         self.pages.clear();
         self.outputs.clear();
         self.state_copies.clear();
-        self.picks.clear();
-        self.seen.clear();
-        (self.drafting, self.part) = (false, None);
+        self.samples.clear();
+        self.penalized_tokens.clear();
+        self.drafting = false;
+        self.part = None;
     }
 
-    /// A part that only copies states.
-    pub fn of_copies(state_copies: Vec<(u32, u32)>) -> Self {
-        Self { state_copies, part: Some(0..0), ..Self::default() }
-    }
-
+    /// The indices of the stages that it runs.
     pub fn stages(&self) -> Range<usize> {
-        self.part.clone().unwrap_or(0..usize::MAX)
+        self.part.clone().unwrap_or(0..Self::END)
     }
 
     /// Whether it runs to the logits.
     pub fn ends(&self) -> bool {
-        self.stages().end == usize::MAX
+        self.stages().end == Self::END
     }
 
-    /// Adds a span, with logits for its last `outputs` tokens.
+    /// Adds a span, with logits for its last `outputs` tokens. `block_tables` has that of the full pages, and then
+    /// that of the window pages.
     pub fn push(
         &mut self,
         tokens: &[u32],
         position: usize,
-        tables: [&[u32]; 2],
+        block_tables: [&[u32]; 2],
         slot: u32,
         outputs: usize,
     ) -> &mut Span {
-        let append = |list: &mut Vec<u32>, items: &[u32]| {
-            list.extend_from_slice(items);
-            list.len() - items.len()..list.len()
-        };
         let rows = append(&mut self.tokens, tokens);
-        let [pages, window_pages] = tables.map(|table| append(&mut self.pages, table));
-        self.outputs.extend((rows.end - outputs.min(rows.len())..rows.end).map(|row| row as u32));
+        let pages = append(&mut self.pages, block_tables[0]);
+        let window_pages = append(&mut self.pages, block_tables[1]);
+        let first_output = rows.end - outputs.min(rows.len());
+        self.outputs.extend((first_output..rows.end).map(|row| row as u32));
         self.spans.push(Span { rows, position, pages, window_pages, slot, ..Span::default() });
-        self.spans.last_mut().expect("just pushed")
+        self.spans.last_mut().expect("a span has just been added")
     }
 
-    /// Gives the last span its [`saves`](Span::saves).
+    /// Gives the last span its [`saved_states`](Span::saved_states).
     pub fn save_states(&mut self, slots: &[u32]) {
-        self.spans
-            .last_mut()
-            .into_iter()
-            .for_each(|span| span.saves = self.pages.len()..self.pages.len() + slots.len());
-        self.pages.extend_from_slice(slots);
+        let range = append(&mut self.pages, slots);
+        if let Some(span) = self.spans.last_mut() {
+            span.saved_states = range;
+        }
     }
 
-    pub fn saves(&self, span: &Span) -> &[u32] {
-        &self.pages[span.saves.clone()]
+    /// The slots that get the recurrent state after each of a span's rows but the last.
+    pub fn saved_states(&self, span: &Span) -> &[u32] {
+        &self.pages[span.saved_states.clone()]
     }
 
-    /// The runs of spans that can share a stage, each with the skill whose own stage it needs, or 0.
-    pub fn runs(&self, has_own: impl Fn(u32) -> bool + Copy) -> impl Iterator<Item = (u32, Range<usize>)> {
-        let own = move |span: &Span| if span.skill > 0 && has_own(span.skill) { span.skill } else { 0 };
-        self.spans.chunk_by(move |a, b| own(a) == own(b)).scan(0, move |end, run| {
-            *end += run.len();
-            Some((own(&run[0]), *end - run.len()..*end))
-        })
+    /// The block table that a layer with or without a sliding window uses for a span.
+    pub fn block_table(&self, span: &Span, windowed: bool) -> &[u32] {
+        let range = if windowed { &span.window_pages } else { &span.pages };
+        &self.pages[range.clone()]
     }
 
-    /// Some spans as a step of their own, with no picks or copies; and its first row and first output in this one.
-    pub fn slice(&self, spans: Range<usize>) -> (Step, [usize; 2]) {
-        let rows = self.spans[spans.start].rows.start..self.spans[spans.end - 1].rows.end;
-        let [first, end] = [rows.start, rows.end].map(|row| self.outputs.partition_point(|&own| (own as usize) < row));
-        let moved =
-            |span: &Span| Span { rows: span.rows.start - rows.start..span.rows.end - rows.start, ..span.clone() };
-        let step = Step {
-            tokens: self.tokens[rows.clone()].to_vec(),
-            spans: self.spans[spans].iter().map(moved).collect(),
-            pages: self.pages.clone(),
-            outputs: self.outputs[first..end].iter().map(|row| row - rows.start as u32).collect(),
-            drafting: self.drafting,
-            ..Step::default()
-        };
-        (step, [rows.start, first])
-    }
-
-    /// Some rows as a step of their own, with no outputs or copies. They must not cut a span that saves states.
-    pub fn rows(&self, rows: Range<usize>) -> Step {
-        let cut = |span: &Span| {
-            let own = span.rows.start.max(rows.start)..span.rows.end.min(rows.end);
-            let (start, end) = (own.start - rows.start, own.end.saturating_sub(rows.start));
-            (start < end).then(|| Span { rows: start..end, position: span.position_of(own.start), ..span.clone() })
-        };
-        let spans = self.spans.iter().filter_map(cut).collect();
-        Step { tokens: self.tokens[rows].to_vec(), spans, pages: self.pages.clone(), ..Step::default() }
-    }
-
+    /// The span that a row belongs to.
     pub fn span_of(&self, row: usize) -> &Span {
         &self.spans[self.spans.partition_point(|span| span.rows.end <= row)]
     }
 
-    /// The page table that a layer with or without a sliding window uses for a span.
-    pub fn table(&self, span: &Span, windowed: bool) -> &[u32] {
-        &self.pages[if windowed { span.window_pages.clone() } else { span.pages.clone() }]
-    }
-
-    /// Each row's position.
+    /// The position of each row.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
         self.spans.iter().flat_map(|span| span.position..span.end())
     }
+
+    /// Groups neighbouring spans that can run one stage together. `replaces_stage` says whether the skill in a slot has
+    /// its own version of that stage. Each group comes with that slot, or with 0 if it uses the base model's version.
+    pub fn runs(&self, replaces_stage: impl Fn(u32) -> bool + Copy) -> impl Iterator<Item = (u32, Range<usize>)> {
+        let version = move |span: &Span| if span.skill > 0 && replaces_stage(span.skill) { span.skill } else { 0 };
+        let mut next_span = 0;
+        self.spans.chunk_by(move |a, b| version(a) == version(b)).map(move |group| {
+            let spans = next_span..next_span + group.len();
+            next_span = spans.end;
+            (version(&group[0]), spans)
+        })
+    }
+
+    /// Makes some spans a step of their own, with no samples or state copies, and says where they begin in this one.
+    pub fn slice(&self, spans: Range<usize>) -> (Step, StepOffset) {
+        let first_row = self.spans[spans.start].rows.start;
+        let end_row = self.spans[spans.end - 1].rows.end;
+        let outputs_before = |row: usize| self.outputs.partition_point(|&output| (output as usize) < row);
+        let outputs = outputs_before(first_row)..outputs_before(end_row);
+        let offset = StepOffset { rows: first_row, outputs: outputs.start };
+        let shifted =
+            |span: &Span| Span { rows: span.rows.start - first_row..span.rows.end - first_row, ..span.clone() };
+        let step = Step {
+            tokens: self.tokens[first_row..end_row].to_vec(),
+            spans: self.spans[spans].iter().map(shifted).collect(),
+            pages: self.pages.clone(),
+            outputs: self.outputs[outputs].iter().map(|row| row - first_row as u32).collect(),
+            drafting: self.drafting,
+            ..Step::default()
+        };
+        (step, offset)
+    }
+
+    /// Makes some rows a step of their own, with no outputs or state copies. They must not cut a span that saves states.
+    pub fn rows(&self, rows: Range<usize>) -> Step {
+        let mut spans = Vec::new();
+        for span in &self.spans {
+            let start = span.rows.start.max(rows.start);
+            let end = span.rows.end.min(rows.end);
+            if start < end {
+                let position = span.position_of(start);
+                spans.push(Span { rows: start - rows.start..end - rows.start, position, ..span.clone() });
+            }
+        }
+        Step { tokens: self.tokens[rows].to_vec(), spans, pages: self.pages.clone(), ..Step::default() }
+    }
+}
+
+/// Appends items to a list, and returns where they are.
+fn append(list: &mut Vec<u32>, items: &[u32]) -> Range<usize> {
+    let start = list.len();
+    list.extend_from_slice(items);
+    start..list.len()
 }

@@ -1,23 +1,26 @@
-//! The bounds of a step.
+//! Validates each step against the plan and the capacity that an executor was compiled for.
 
-use crate::{Capacity, Index, MAX_DRAFT, PAGE_TOKENS, PICKED, Plan, Result, SKILL_SLOTS, Span, Step, ensure};
+use crate::{
+    CacheKind, Capacity, Index, MAX_DRAFT, PAGE_TOKENS, Plan, Result, SAMPLED, SKILL_SLOTS, Span, Step, ensure,
+};
 
 /// What every step of a compiled plan must keep to. Back ends check it first, and may then index without checks.
 #[derive(Debug)]
 pub struct StepCheck {
     capacity: Capacity,
     vocabulary: usize,
-    positions: usize,
-    full: bool,
+    max_positions: usize,
+    has_full_attention: bool,
     window: Option<usize>,
-    recurrent: bool,
-    written: Vec<(u8, u32)>,
-    /// The picks of the last step, if the device makes any.
-    picked: Option<usize>,
-    /// The rows that the last step left for a draft head, if the plan has one.
-    left: Option<usize>,
-    /// Which slots have a skill.
-    skills: Vec<bool>,
+    is_recurrent: bool,
+    /// For each slot, whether it holds a skill. Slot 0 is the base model.
+    filled_skill_slots: Vec<bool>,
+    /// How many tokens the last step sampled, if the device samples at all.
+    last_sample_count: Option<usize>,
+    /// How many hidden states the last step left for the MTP head, if the plan has one.
+    last_hidden_rows: Option<usize>,
+    /// The pages and slots that the present step writes. It is a field only so that its memory is reused.
+    written: Vec<(CacheKind, u32)>,
 }
 
 impl StepCheck {
@@ -25,101 +28,142 @@ impl StepCheck {
         Self {
             capacity,
             vocabulary: plan.table_rows(Index::Token).unwrap_or(usize::MAX),
-            positions: plan.table_rows(Index::Position).unwrap_or(usize::MAX).min(capacity.context),
-            full: plan.has_full_attention(),
+            max_positions: plan.table_rows(Index::Position).unwrap_or(usize::MAX).min(capacity.context),
+            has_full_attention: plan.has_full_attention(),
             window: plan.window(),
-            recurrent: plan.is_recurrent(),
+            is_recurrent: plan.is_recurrent(),
+            filled_skill_slots: (0..=SKILL_SLOTS).map(|slot| slot == 0).collect(),
+            last_sample_count: None,
+            last_hidden_rows: plan.mtp_head().map(|_| 0),
             written: Vec::new(),
-            picked: None,
-            left: plan.draft_head().map(|_| 0),
-            skills: (0..=SKILL_SLOTS).map(|slot| slot == 0).collect(),
         }
     }
 
-    /// For a device that picks tokens.
-    pub fn with_picks(self) -> Self {
-        Self { picked: Some(0), ..self }
+    /// Allows steps with [samples](Step::samples), for a device that can draw them.
+    pub fn with_sampling(self) -> Self {
+        Self { last_sample_count: Some(0), ..self }
     }
 
-    /// Notes whether a slot has a skill, and returns its index.
+    /// Notes whether a slot holds a skill, and returns the slot as an index.
     pub fn set_skill(&mut self, slot: u32, filled: bool) -> Result<usize> {
-        ensure!((1..=SKILL_SLOTS).contains(&(slot as usize)), "there is no slot {slot} for a skill");
-        self.skills[slot as usize] = filled;
-        Ok(slot as usize)
+        let index = slot as usize;
+        ensure!((1..=SKILL_SLOTS).contains(&index), "there is no slot {slot} for a skill");
+        self.filled_skill_slots[index] = filled;
+        Ok(index)
     }
 
+    /// Checks a step that is about to run, and notes what it leaves for the next one.
     pub fn check(&mut self, step: &Step) -> Result<()> {
-        let Self { capacity, vocabulary, positions, .. } = *self;
-        let rows = step.tokens.len();
-        let fits = rows <= capacity.rows && step.outputs.len() <= capacity.outputs;
-        ensure!(fits, "a step of {rows} rows and {} outputs exceeds {capacity:?}", step.outputs.len());
-        for &token in &step.tokens {
-            let picked = token >= PICKED && ((token - PICKED) as usize) < self.picked.unwrap_or(0);
-            ensure!(
-                picked || (token as usize) < vocabulary,
-                "token id {token} is outside the vocabulary of {vocabulary}"
-            );
-        }
-        let ordered = step.outputs.is_sorted_by(|a, b| a < b) && step.outputs.iter().all(|&row| (row as usize) < rows);
-        ensure!(ordered, "a step's outputs must be its own rows, ascending");
-        let complete = step.picks.len() == step.outputs.len()
-            && step.picks.iter().all(|pick| step.seen.get(pick.seen.clone()).is_some());
-        ensure!(
-            step.picks.is_empty() || (complete && self.picked.is_some()),
-            "a step has picks that its device cannot make"
-        );
-        let slots = step.state_copies.iter().all(|&(from, to)| (from.max(to) as usize) < capacity.slots && from != to);
-        ensure!(slots, "a state copy needs two different slots below {}", capacity.slots);
+        self.check_lists(step)?;
 
         self.written.clear();
-        let mut next = 0;
+        let mut next_row = 0;
         for span in &step.spans {
-            ensure!(span.rows.start == next && !span.rows.is_empty(), "a step's spans must cover its rows in order");
-            next = span.rows.end;
-            let fits = span.position < positions && span.rows.len() <= positions - span.position;
-            ensure!(fits, "a sequence is longer than the context of {positions} tokens");
-            if self.full {
-                self.check_table(step, span, None)?;
-            }
-            if self.window.is_some() {
-                self.check_table(step, span, self.window)?;
-            }
-            let saves = step.pages.get(span.saves.clone()).map_or(usize::MAX, <[u32]>::len);
-            ensure!(
-                saves <= MAX_DRAFT && [0, span.rows.len() - 1].contains(&saves),
-                "a span must save the state after each of at most {MAX_DRAFT} rows before its last, or none"
-            );
-            for &slot in step.saves(span).iter().chain([&span.slot]).filter(|_| self.recurrent) {
-                ensure!((slot as usize) < capacity.slots, "state slot {slot} does not exist");
-                self.written.push((2, slot));
-            }
-            ensure!(self.skills.get(span.skill as usize) == Some(&true), "slot {} has no skill", span.skill);
-            let recalled = span.recalls.saturating_add(span.rows.len()) <= self.left.unwrap_or(0) && span.skill == 0;
-            ensure!(recalled || !step.drafting, "a draft must recall rows of the step before, and have no skill");
+            let follows = span.rows.start == next_row && !span.rows.is_empty();
+            ensure!(follows, "a step's spans must cover its rows in order");
+            next_row = span.rows.end;
+            self.check_span(step, span)?;
         }
-        ensure!(next == rows, "a step's spans must cover its rows in order");
-        self.written.sort_unstable();
-        ensure!(self.written.is_sorted_by(|a, b| a < b), "a step writes one page or state slot twice");
+        ensure!(next_row == step.tokens.len(), "a step's spans must cover its rows in order");
+        self.written.sort_unstable_by_key(|&(kind, number)| (kind as usize, number));
+        ensure!(self.written.is_sorted_by(|a, b| a != b), "a step writes one page or state slot twice");
+
         if step.ends() {
-            self.picked = self.picked.map(|_| step.picks.len());
-            self.left = self.left.map(|_| if step.drafting { step.outputs.len() } else { rows });
+            if let Some(count) = &mut self.last_sample_count {
+                *count = step.samples.len();
+            }
+            if let Some(rows) = &mut self.last_hidden_rows {
+                *rows = if step.drafting { step.outputs.len() } else { step.tokens.len() };
+            }
         }
         Ok(())
     }
 
-    fn check_table(&mut self, step: &Step, span: &Span, window: Option<usize>) -> Result<()> {
-        let (range, count, first) = match window {
-            None => (&span.pages, self.capacity.pages, 0),
-            Some(window) => {
-                (&span.window_pages, self.capacity.window_pages, (span.position + 1).saturating_sub(window))
+    /// Checks the tokens, the outputs, the samples and the state copies.
+    fn check_lists(&self, step: &Step) -> Result<()> {
+        let Self { capacity, vocabulary, .. } = *self;
+        let rows = step.tokens.len();
+        let outputs = step.outputs.len();
+        let fits = rows <= capacity.rows && outputs <= capacity.outputs;
+        ensure!(fits, "a step of {rows} rows and {outputs} outputs exceeds {capacity:?}");
+
+        for &token in &step.tokens {
+            let is_sampled = token >= SAMPLED && ((token - SAMPLED) as usize) < self.last_sample_count.unwrap_or(0);
+            let is_known = (token as usize) < vocabulary;
+            ensure!(is_sampled || is_known, "token id {token} is outside the vocabulary of {vocabulary}");
+        }
+
+        let is_ascending = step.outputs.is_sorted_by(|a, b| a < b);
+        let are_rows = step.outputs.iter().all(|&row| (row as usize) < rows);
+        ensure!(is_ascending && are_rows, "a step's outputs must be its own rows, ascending");
+
+        if !step.samples.is_empty() {
+            let penalties_exist =
+                step.samples.iter().all(|sample| step.penalized_tokens.get(sample.penalized_tokens.clone()).is_some());
+            let can_sample = self.last_sample_count.is_some() && step.samples.len() == outputs && penalties_exist;
+            ensure!(can_sample, "a step has samples that its device cannot draw");
+        }
+
+        for &(from, to) in &step.state_copies {
+            let is_valid = from != to && (from.max(to) as usize) < capacity.slots;
+            ensure!(is_valid, "a state copy needs two different slots below {}", capacity.slots);
+        }
+        Ok(())
+    }
+
+    fn check_span(&mut self, step: &Step, span: &Span) -> Result<()> {
+        let max_positions = self.max_positions;
+        let fits = span.position < max_positions && span.rows.len() <= max_positions - span.position;
+        ensure!(fits, "a sequence is longer than the context of {max_positions} tokens");
+        if self.has_full_attention {
+            self.check_block_table(step, span, None)?;
+        }
+        if self.window.is_some() {
+            self.check_block_table(step, span, self.window)?;
+        }
+
+        let saves_all_or_none = step
+            .pages
+            .get(span.saved_states.clone())
+            .is_some_and(|slots| slots.is_empty() || (slots.len() == span.rows.len() - 1 && slots.len() <= MAX_DRAFT));
+        ensure!(
+            saves_all_or_none,
+            "a span must save the state after each of at most {MAX_DRAFT} rows before its last, or none"
+        );
+        if self.is_recurrent {
+            for &slot in step.saved_states(span).iter().chain([&span.slot]) {
+                ensure!((slot as usize) < self.capacity.slots, "state slot {slot} does not exist");
+                self.written.push((CacheKind::Slot, slot));
             }
+        }
+
+        let has_skill = self.filled_skill_slots.get(span.skill as usize) == Some(&true);
+        ensure!(has_skill, "slot {} has no skill", span.skill);
+        if step.drafting {
+            let hidden_end = span.mtp_hidden_row.saturating_add(span.rows.len());
+            let has_hidden = hidden_end <= self.last_hidden_rows.unwrap_or(0);
+            ensure!(
+                has_hidden && span.skill == 0,
+                "a draft must start from rows of the step before, and have no skill"
+            );
+        }
+        Ok(())
+    }
+
+    /// Checks the block table of the layers with this sliding window, or with none.
+    fn check_block_table(&mut self, step: &Step, span: &Span, window: Option<usize>) -> Result<()> {
+        let (kind, range, page_count) = match window {
+            None => (CacheKind::Page, &span.pages, self.capacity.pages),
+            Some(_) => (CacheKind::WindowPage, &span.window_pages, self.capacity.window_pages),
         };
         let table = step.pages.get(range.clone()).unwrap_or_default();
+        let first_visible = window.map_or(0, |window| (span.position + 1).saturating_sub(window));
         let end = span.end().div_ceil(PAGE_TOKENS);
-        let valid = end <= table.len() && table[first / PAGE_TOKENS..end].iter().all(|&page| (page as usize) < count);
-        ensure!(valid, "a page table does not cover its sequence with pages below {count}");
-        self.written
-            .extend(table[span.position / PAGE_TOKENS..end].iter().map(|&page| (window.is_some().into(), page)));
+        let read_pages = table.get(first_visible / PAGE_TOKENS..end);
+        let is_valid = read_pages.is_some_and(|pages| pages.iter().all(|&page| (page as usize) < page_count));
+        ensure!(is_valid, "a block table does not cover its sequence with pages below {page_count}");
+        let written_pages = &table[span.position / PAGE_TOKENS..end];
+        self.written.extend(written_pages.iter().map(|&page| (kind, page)));
         Ok(())
     }
 }

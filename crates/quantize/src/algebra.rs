@@ -62,5 +62,5 @@ pub fn damp(a: &mut Mat<f32>, own: f32, common: f32) {
 
 /// Damped matrices fail to factor only then.
 pub fn not_finite() -> Error {
-    Error::Model("the model computed NaN or infinity: check it with `lowbeam verify`, or download it again".into())
+    Error::model("the model computed NaN or infinity: check it with `lowbeam verify`, or download it again")
 }

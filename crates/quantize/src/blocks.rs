@@ -3,7 +3,7 @@
 use crate::{Result, algebra::not_finite};
 use lowbeam_codec::Tensor;
 use lowbeam_engine::is_finite;
-use lowbeam_plan::{Backend, Capacity, Op, PAGE_TOKENS, Plan, Step, Value};
+use lowbeam_plan::{Backend, CUT_INPUT, Capacity, Op, PAGE_TOKENS, Plan, Step, Value};
 use std::collections::{BTreeMap, HashMap};
 
 /// Matrices by name that stand in for the model's own.
@@ -32,10 +32,29 @@ pub struct Site<'a> {
     pub names: Vec<(&'a str, Value)>,
 }
 
+/// What a part of the model starts from.
+#[derive(Clone, Copy)]
+enum Input<'a> {
+    Tokens(&'a [u32]),
+    /// The rows of the residual boundary at which the plan was cut.
+    Activations(&'a [f32]),
+}
+
+impl Input<'_> {
+    fn row_count(self, plan: &Plan) -> usize {
+        match self {
+            Self::Tokens(tokens) => tokens.len(),
+            Self::Activations(rows) => {
+                plan.named_input(CUT_INPUT).map_or(0, |value| rows.len() / plan.shape(value).width)
+            }
+        }
+    }
+}
+
 impl<'a> Blocks<'a> {
     /// The layers' blocks, and the head's.
     pub fn list(&self) -> (Vec<Block>, Block) {
-        let joints = self.plan.joints();
+        let joints = self.plan.residual_boundaries();
         let layers = joints.windows(2).map(|two| Block { from: two[0], to: two[1] }).collect();
         (layers, Block { from: joints[joints.len() - 1], to: self.plan.output() })
     }
@@ -64,19 +83,17 @@ impl<'a> Blocks<'a> {
 
     /// The rows of the first joint.
     pub fn embed(&self, tokens: &[u32], swaps: &Swaps) -> Result<Vec<f32>> {
-        self.collect(self.plan.cut(None, self.plan.joints()[0], None)?, tokens, swaps)
+        self.collect(self.plan.cut(None, self.plan.residual_boundaries()[0], None)?, Input::Tokens(tokens), swaps)
     }
 
     /// The rows of `to`, from those of the block's first joint.
     pub fn run(&self, block: Block, input: &[f32], to: Value, swaps: &Swaps) -> Result<Vec<f32>> {
-        let (plan, tokens) = self.cut(block, input, to, None)?;
-        self.collect(plan, &tokens, swaps)
+        self.collect(self.plan.cut(Some(block.from), to, None)?, Input::Activations(input), swaps)
     }
 
     /// The block's results, a window at a time: logits are too large to keep.
     pub fn stream(&self, block: Block, input: &[f32], swaps: &Swaps, each: &mut dyn FnMut(&[f32])) -> Result<()> {
-        let (plan, tokens) = self.cut(block, input, block.to, None)?;
-        self.execute(plan, &tokens, swaps, each)
+        self.execute(self.plan.cut(Some(block.from), block.to, None)?, Input::Activations(input), swaps, each)
     }
 
     /// What a site reads; an expert's site, only the rows routed to it. The first such tap of a block fills `routes`, and
@@ -99,24 +116,17 @@ impl<'a> Blocks<'a> {
         if input.is_empty() {
             return Ok(input);
         }
-        let (plan, tokens) = self.cut(block, &input, site.x, Some(expert))?;
-        self.collect(plan, &tokens, swaps)
+        self.collect(self.plan.cut(Some(block.from), site.x, Some(expert))?, Input::Activations(&input), swaps)
     }
 
-    fn cut(&self, block: Block, input: &[f32], to: Value, expert: Option<usize>) -> Result<(Plan, Vec<u32>)> {
-        let (width, count) = (self.width(block.from), input.len() / self.width(block.from));
-        let rows = Tensor::from_f32("activations", vec![count, width], input).matrix()?;
-        Ok((self.plan.cut(Some((block.from, rows)), to, expert)?, (0..count as u32).collect()))
-    }
-
-    fn collect(&self, plan: Plan, tokens: &[u32], swaps: &Swaps) -> Result<Vec<f32>> {
-        let mut all = Vec::with_capacity(tokens.len() * plan.output_width());
-        self.execute(plan, tokens, swaps, &mut |rows| all.extend_from_slice(rows))?;
+    fn collect(&self, plan: Plan, input: Input, swaps: &Swaps) -> Result<Vec<f32>> {
+        let mut all = Vec::with_capacity(input.row_count(&plan) * plan.output_width());
+        self.execute(plan, input, swaps, &mut |rows| all.extend_from_slice(rows))?;
         Ok(all)
     }
 
-    fn execute(&self, mut plan: Plan, tokens: &[u32], swaps: &Swaps, each: &mut dyn FnMut(&[f32])) -> Result<()> {
-        plan.map_weights(|matrix| match swaps.get(matrix.name()) {
+    fn execute(&self, mut plan: Plan, input: Input, swaps: &Swaps, each: &mut dyn FnMut(&[f32])) -> Result<()> {
+        plan.map_weights(|matrix, _| match swaps.get(matrix.name()) {
             Some(tensor) => Ok(matrix.over(tensor)?),
             None if matrix.codec().is_float() => Ok(matrix.clone()),
             // The original is what all else is measured against, so its inputs must not be rounded.
@@ -125,7 +135,14 @@ impl<'a> Blocks<'a> {
         let (rows, pages) = (self.window, self.window.div_ceil(PAGE_TOKENS));
         let capacity = Capacity { rows, outputs: rows, context: rows, pages, window_pages: pages, slots: 1 };
         let (mut executor, table) = (self.backend.compile(&plan, capacity)?, Vec::from_iter(0..pages as u32));
-        for window in tokens.chunks(self.window) {
+        // A plan that starts from activations reads only the number of its tokens.
+        let placeholders = vec![0; input.row_count(&plan)];
+        let tokens = if let Input::Tokens(tokens) = input { tokens } else { &placeholders };
+        for (index, window) in tokens.chunks(self.window).enumerate() {
+            if let (Input::Activations(rows), Some(value)) = (input, plan.named_input(CUT_INPUT)) {
+                let width = plan.shape(value).width;
+                executor.write(value, &rows[index * self.window * width..][..window.len() * width])?;
+            }
             let mut step = Step::default();
             step.push(window, 0, [&table[..window.len().div_ceil(PAGE_TOKENS)]; 2], 0, window.len());
             let ticket = executor.submit(&step)?;

@@ -75,7 +75,8 @@ impl Conversion {
         let label = if options.size.is_some() { "mixed" } else { codec.name() };
         let provenance = json!({"tool": "lowbeam convert", "weight_quant": label});
         let header = CmfHeader { arch: &arch, codec, provenance, text: &text };
-        let writer = CmfWriter::create(path, header, tensors.iter().map(|(tensor, _)| tensor.name()))?;
+        let writer = CmfWriter::create(path, header, tensors.iter().map(|(tensor, _)| tensor.name()))
+            .map_err(crate::Error::Output)?;
         let mut output = Output::new(writer, weights(&tensors), watch);
 
         let mut pending = Pending::default();

@@ -4,16 +4,6 @@
 //! [`Conversion::run`] then encodes one matrix at a time (`matrix`) and hands it to the file (`output`). With data, a
 //! `survey` of the original comes first, which `size` may choose the targets by, and `calibrate` sets the order.
 
-/// Returns an [`Error`] of this kind, with a formatted message, unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $kind:ident, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::Error::$kind(format!($($message)+)));
-        }
-    };
-}
-
 mod algebra;
 mod allot;
 mod blocks;
@@ -44,29 +34,25 @@ pub enum Error {
     #[error("{0}")]
     Option(String),
     #[error("{0}")]
-    Model(String),
+    Model(lowbeam_error::Error),
     /// The new file cannot be written.
     #[error("{0}")]
-    Output(String),
+    Output(lowbeam_error::Error),
     #[error("the conversion was cancelled, and no file was written")]
     Cancelled,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-macro_rules! faults {
-    ($($error:ty => $kind:ident,)+) => {
-        $(impl From<$error> for Error {
-            fn from(error: $error) -> Self {
-                Self::$kind(error.0)
-            }
-        })+
-    };
+impl Error {
+    fn model(message: impl Into<String>) -> Self {
+        Self::Model(lowbeam_error::Error::new(message))
+    }
 }
 
-faults! {
-    lowbeam_codec::Error => Model,
-    lowbeam_plan::Error => Model,
-    lowbeam_text::Error => Model,
-    lowbeam_format::Error => Output,
+/// Most failures below this crate are faults of the model. Those of the new file are marked where they happen.
+impl From<lowbeam_error::Error> for Error {
+    fn from(error: lowbeam_error::Error) -> Self {
+        Self::Model(error)
+    }
 }

@@ -11,6 +11,7 @@ use crate::{
 };
 use faer::Mat;
 use lowbeam_codec::{Band, BlrPath, Codec, Encoder, OpenMatrix, Rounding, Tensor};
+use lowbeam_error::ensure;
 use rayon::prelude::*;
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -107,7 +108,7 @@ fn encode(source: &Tensor, target: Target, inputs: Inputs, usage: &[f64]) -> Res
     let round = feedback.transpose()?.map(|feedback| move |band: &mut Band| feedback.round(band));
     let rounding = round.as_ref().map_or(Rounding::Weighted(sizes), |round| Rounding::Custom(round));
     let bytes = Encoder { codec, rows: count, cols, widths: &widths, rounding }.encode(&read);
-    let bytes = bytes.map_err(|error| crate::Error::Model(format!("tensor {}: {error}", source.name())))?;
+    let bytes = bytes.map_err(|error| crate::Error::model(format!("tensor {}: {error}", source.name())))?;
     Ok(Tensor::new(source.name(), codec, source.shape().to_vec(), Arc::new(bytes))?)
 }
 
@@ -128,7 +129,6 @@ pub fn most_bytes(source: &Tensor, Target { codec, bits, paths }: Target) -> usi
 fn check_finite(source: &Tensor, values: &[f32]) -> Result<()> {
     ensure!(
         lowbeam_engine::is_finite(values),
-        Model,
         "tensor {} holds a NaN or an infinity: download the model again",
         source.name()
     );

@@ -3,6 +3,7 @@
 use crate::Result;
 use crate::sample::WINDOW;
 use lowbeam_codec::Codec::{self, *};
+use lowbeam_error::ensure;
 use lowbeam_plan::Plan;
 use std::ops::RangeInclusive;
 
@@ -64,23 +65,41 @@ impl Options {
         let names = |codecs: Vec<&Codec>| codecs.iter().map(|codec| codec.name()).collect::<Vec<_>>().join(", ");
         for codec in self.codecs() {
             let written = names(WRITTEN.iter().collect());
-            ensure!(WRITTEN.contains(&codec), Option, "{codec} can be read but not written; use one of {written}");
+            ensure!(
+                WRITTEN.contains(&codec),
+                crate::Error::Option(format!("{codec} can be read but not written; use one of {written}"))
+            );
             if let (Some(bits), Some((range, _))) = (self.bits, choice_of_bits(codec)) {
                 let (low, high) = (range.start(), range.end());
-                ensure!(range.contains(&bits), Option, "{codec} takes from {low} to {high} bits a weight, not {bits}");
+                ensure!(
+                    range.contains(&bits),
+                    crate::Error::Option(format!("{codec} takes from {low} to {high} bits a weight, not {bits}"))
+                );
             }
         }
         let free = names(WRITTEN.iter().filter(|&&codec| choice_of_bits(codec).is_some()).collect());
         let used = self.bits.is_none() || self.codecs().any(|codec| choice_of_bits(codec).is_some());
-        ensure!(used, Option, "the bits of {} are fixed; they can be chosen only in {free}", self.main());
+        ensure!(
+            used,
+            crate::Error::Option(format!("the bits of {} are fixed; they can be chosen only in {free}", self.main()))
+        );
         let paths = self.paths.is_none_or(|paths| (1..=2).contains(&paths) && self.codecs().any(|codec| codec == Blr));
-        ensure!(paths, Option, "only blr has paths, and it has 1 or 2");
-        ensure!(self.size.is_none() || self.codec.is_none(), Option, "a size chooses the codecs; give it or a codec");
+        ensure!(paths, crate::Error::Option(format!("only blr has paths, and it has 1 or 2")));
+        ensure!(
+            self.size.is_none() || self.codec.is_none(),
+            crate::Error::Option(format!("a size chooses the codecs; give it or a codec"))
+        );
         if let Some(tokens) = self.calibration_tokens {
             let (low, high) = CALIBRATION_TOKENS.into_inner();
-            ensure!(CALIBRATION_TOKENS.contains(&tokens), Option, "calibrate on {low} to {high} tokens, not {tokens}");
+            ensure!(
+                CALIBRATION_TOKENS.contains(&tokens),
+                crate::Error::Option(format!("calibrate on {low} to {high} tokens, not {tokens}"))
+            );
             let used = self.calibration.is_some() || self.size.is_some();
-            ensure!(used, Option, "a number of tokens to calibrate on needs a calibration or a size");
+            ensure!(
+                used,
+                crate::Error::Option(format!("a number of tokens to calibrate on needs a calibration or a size"))
+            );
         }
         Ok(())
     }

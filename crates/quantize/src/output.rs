@@ -41,7 +41,7 @@ impl<'a> Output<'a> {
     }
 
     pub fn add(&mut self, Encoded { tensor, error }: &Encoded) -> Result<()> {
-        self.writer.add(tensor)?;
+        self.writer.add(tensor).map_err(Error::Output)?;
         let (weights, bytes) = (tensor.shape().iter().product::<usize>() as u64, tensor.payload_len() as u64);
         self.written.push(Written { name: tensor.name().into(), codec: tensor.codec(), weights, bytes, error: *error });
         self.done += weights;
@@ -54,6 +54,6 @@ impl<'a> Output<'a> {
     }
 
     pub fn finish(self) -> Result<Report> {
-        Ok(Report { bytes: self.writer.finish()?, tensors: self.written })
+        Ok(Report { bytes: self.writer.finish().map_err(Error::Output)?, tensors: self.written })
     }
 }

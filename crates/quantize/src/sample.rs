@@ -3,6 +3,7 @@
 use crate::{Error, Result, output::Output};
 use lowbeam_codec::Codec;
 use lowbeam_engine::{Engine, Layout, Limits, Request, Sampling};
+use lowbeam_error::ensure;
 use lowbeam_plan::{Backend, Plan};
 use lowbeam_text::Tokenizer;
 
@@ -26,9 +27,14 @@ impl Sample {
         let (ids, vocabulary) = (tokenizer.encode_plain(text)?, Layout::of(plan).vocabulary);
         let count = ids.len();
         let enough = count >= LEAST_TOKENS;
-        ensure!(enough, Option, "the calibration text has {count} tokens; give at least {LEAST_TOKENS}, better {most}");
+        ensure!(
+            enough,
+            crate::Error::Option(format!(
+                "the calibration text has {count} tokens; give at least {LEAST_TOKENS}, better {most}"
+            ))
+        );
         let known = ids.iter().all(|&id| (id as usize) < vocabulary);
-        ensure!(known, Model, "the tokenizer gives tokens that the model's {vocabulary} embeddings lack");
+        ensure!(known, "the tokenizer gives tokens that the model's {vocabulary} embeddings lack");
         let window = window.min(count);
         let (there, mut tokens) = (count / window, Vec::new());
         let wanted = most.div_ceil(window).min(there);
@@ -47,10 +53,10 @@ impl Sample {
         output: &mut Output,
     ) -> Result<Self> {
         let mut plan = plan.clone();
-        plan.map_weights(|matrix| {
+        plan.map_weights(|matrix, _| {
             Ok(if matrix.codec().is_float() { matrix.encode(Codec::Q8TwoField)? } else { matrix.clone() })
         })?;
-        let failed = |error: lowbeam_engine::Error| Error::Model(error.to_string());
+        let failed = |error: lowbeam_engine::Error| Error::model(error.to_string());
         let limits = Limits::new(window, SEQUENCES, backend.preferred_rows());
         let (mut engine, mut rng) = (Engine::new(backend, &plan, limits)?, fastrand::Rng::with_seed(0));
         // Vocabularies put their common tokens first.

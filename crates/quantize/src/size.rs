@@ -8,6 +8,7 @@ use crate::{
     survey::Survey,
 };
 use lowbeam_codec::{Codec, Encoder, Tensor};
+use lowbeam_error::ensure;
 use lowbeam_format::CmfWriter;
 
 /// The squared errors of vbit's 4 bits and of q8_2f, over that of q4tp.
@@ -44,8 +45,9 @@ pub fn budget(
     let least = taken + pending.matrices.values().map(least).sum::<u64>();
     ensure!(
         least <= size,
-        Option,
-        "this model needs at least {least} bytes, not {size}; raise the size, or choose blr"
+        crate::Error::Option(format!(
+            "this model needs at least {least} bytes, not {size}; raise the size, or choose blr"
+        ))
     );
     Ok(size - taken)
 }

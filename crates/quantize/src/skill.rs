@@ -2,6 +2,7 @@
 
 use crate::{Result, matrix::exact};
 use lowbeam_codec::{Codec, Form, Matrix, Tensor};
+use lowbeam_error::ensure;
 use lowbeam_format::Checkpoint;
 use lowbeam_models::{Lora, Role, bake, exact_enough, export};
 use lowbeam_plan::{Adapter, Skill};
@@ -27,7 +28,10 @@ impl Change {
         let old = base.tensors.get(name).map_or(matrix.codec(), Tensor::codec);
         let kept = Some(matrix.codec()).filter(|own| own.is_float() && old.is_float() && adapter.is_none());
         let codec = codec.or(kept).unwrap_or(exact_enough(old));
-        ensure!(codec.can_encode(), Option, "a skill cannot be written in {codec}; use q8_2f, q4tp or f16");
+        ensure!(
+            codec.can_encode(),
+            crate::Error::Option(format!("a skill cannot be written in {codec}; use q8_2f, q4tp or f16"))
+        );
         Ok(bake(name, matrix, adapter, codec)?)
     }
 }
@@ -48,7 +52,7 @@ pub fn changes(
     }
     let (tuned, original) = (export(from)?, original.map(export).transpose()?);
     Skill::new(&model.plan, &tuned.model.plan, BTreeMap::new())?;
-    ensure!(tuned.norms_match(base), Model, "the base stores its norms in another style: convert it again");
+    ensure!(tuned.norms_match(base), "the base stores its norms in another style: convert it again");
     let known = original.map_or(base.tensors.clone(), |original| {
         original.tensors.into_iter().map(|(tensor, _)| (tensor.name().into(), tensor)).collect()
     });
@@ -59,7 +63,7 @@ pub fn changes(
         tensors.entry("lm_head.weight").or_insert(&tuned.tensors[0]);
     }
     if let Some(name) = base.tensors.keys().find(|name| is_own(name) && !tensors.contains_key(name.as_str())) {
-        return Err(crate::Error::Model(format!(
+        return Err(crate::Error::model(format!(
             "the fine-tune lacks the base's tensor {name}: it is of another model"
         )));
     }
@@ -75,11 +79,7 @@ pub fn changes(
             if is_small { Change::Whole(tensor.clone()) } else { Change::Matrix(tensor.matrix()?, None) },
         );
     }
-    ensure!(
-        !changes.is_empty(),
-        Model,
-        "no tensor of the fine-tune differs from the base's, so there is no skill to keep"
-    );
+    ensure!(!changes.is_empty(), "no tensor of the fine-tune differs from the base's, so there is no skill to keep");
     let all =
         "every matrix differs from the base's; if that was calibrated, its original tells which were really tuned";
     Ok((changes, Vec::from_iter((same_matrices == 0).then(|| all.into()))))

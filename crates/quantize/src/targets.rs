@@ -8,6 +8,7 @@ use lowbeam_codec::{
     Codec::{self, *},
     Tensor,
 };
+use lowbeam_error::ensure;
 use lowbeam_models::Role;
 use std::collections::BTreeMap;
 
@@ -20,7 +21,12 @@ pub fn choose(tensors: &[(Tensor, Role)], options: &Options, notes: &mut Vec<Str
     for (pattern, _) in &options.keep {
         let used = matrices().any(|(tensor, _)| matches(pattern, tensor.name()));
         let example = matrices().nth(1).map_or("", |(tensor, _)| tensor.name());
-        ensure!(used, Option, "no matrix matches {pattern:?}; their names are like {example}, and * is any text");
+        ensure!(
+            used,
+            crate::Error::Option(format!(
+                "no matrix matches {pattern:?}; their names are like {example}, and * is any text"
+            ))
+        );
     }
     let main = options.main();
     let native = native_codec(tensors.iter().filter(|(_, role)| *role == Role::Projection).map(|(tensor, _)| tensor))?;

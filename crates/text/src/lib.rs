@@ -1,14 +1,7 @@
 //! Text to ids and back: tokenizers, chat templates, streaming, tool calls and grammars. Internal to lowbeam.
 
-/// Returns an [`Error`] with a formatted message unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::Error(format!($($message)+)));
-        }
-    };
-}
+#[macro_use]
+extern crate lowbeam_error;
 
 mod answer;
 mod deadline;
@@ -27,12 +20,7 @@ pub use template::{ChatTemplate, Prompt, RenderOptions};
 pub use tokenizer::{Tokenizer, portable};
 pub use tools::{Tool, ToolChoice, Tools};
 
-/// One line that names the cause and, where there is one, the remedy.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub String);
-
-pub type Result<T, E = Error> = std::result::Result<T, E>;
+pub use lowbeam_error::{Error, Result};
 
 /// The most characters of a model file's own words that an error repeats.
 const MAX_QUOTED_CHARS: usize = 300;

@@ -62,7 +62,7 @@ impl Tool {
     }
 
     pub(crate) fn error(&self, problem: impl std::fmt::Display) -> Error {
-        Error(format!("tool `{}`: {problem}", brief(&self.name)))
+        Error::new(format!("tool `{}`: {problem}", brief(&self.name)))
     }
 }
 

@@ -1,8 +1,8 @@
 //! An adapter and its device, with wgpu's failures as errors.
 
 use crate::Options;
-use lowbeam_kernels::{Digest, Source, Target, Wgsl};
-use lowbeam_plan::{Error, Result, ensure};
+use lowbeam_gpu::kernel::{Digest, Source, Target, Wgsl};
+use lowbeam_plan::{Error, Remedy, Result, ensure};
 use pollster::block_on;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
@@ -101,16 +101,18 @@ impl Device {
         let (ordinal, count, without) = (options.ordinal, adapters().len(), options.without);
         ensure!(
             count > 0,
-            "there is no Vulkan, Metal or DirectX 12 device here: install a GPU driver, or use --device cpu"
+            [Remedy::Advice("install a GPU driver"), Remedy::UseCpu],
+            "there is no Vulkan, Metal or DirectX 12 device here"
         );
         ensure!(
             ordinal < count,
-            "there is no device wgpu:{ordinal} among {count}: see `lowbeam devices`, or use --device cpu"
+            [Remedy::Advice("see `lowbeam devices`"), Remedy::UseCpu],
+            "there is no device wgpu:{ordinal} among {count}"
         );
         let adapter = adapters()[ordinal].clone();
         let (offered, limits, info) = (adapter.adapter.features(), adapter.adapter.limits(), &adapter.info);
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize;
-        ensure!(threads >= 256, "{adapter} runs {threads} threads a workgroup, but 256 are needed: use --device cpu");
+        ensure!(threads >= 256, [Remedy::UseCpu], "{adapter} runs {threads} threads a workgroup, but 256 are needed");
         let subgroups = offered.contains(Features::SUBGROUP) && info.subgroup_min_size >= 4 && !without.subgroups;
         let matrices = matrices(&adapter).filter(|_| !without.matrices && !without.subgroups);
         let shares_memory = matches!(info.device_type, DeviceType::IntegratedGpu | DeviceType::Cpu);
@@ -127,7 +129,8 @@ impl Device {
             ..Default::default()
         };
         let (device, queue) = block_on(adapter.adapter.request_device(&descriptor)).map_err(|cause| {
-            Error(format!("cannot open {adapter} ({cause}): update its driver, or use --device cpu"))
+            Error::new(format!("cannot open {adapter} ({cause})"))
+                .with_remedies(&[Remedy::Advice("update its driver"), Remedy::UseCpu])
         })?;
 
         let fault = Arc::new(OnceLock::new());
@@ -182,10 +185,12 @@ impl Device {
         let exhausted = matches!(errors.first(), Some(wgpu::Error::OutOfMemory { .. }));
         ensure!(
             !exhausted,
-            "{name} ran out of memory while {doing}: choose a smaller model, --codec or --context, or use --device cpu"
+            [Remedy::SmallerModel, Remedy::SmallerContext, Remedy::UseCpu],
+            "{name} ran out of memory while {doing}"
         );
         match self.fault.get().cloned().or(errors.first().map(one_line)) {
-            Some(cause) => Err(Error(format!("{name} failed while {doing} ({cause}): try again, or use --device cpu"))),
+            Some(cause) => Err(Error::new(format!("{name} failed while {doing} ({cause})"))
+                .with_remedies(&[Remedy::Advice("try again"), Remedy::UseCpu])),
             None => Ok(result),
         }
     }
@@ -221,7 +226,7 @@ impl Device {
         });
         let module = module.map_err(|error| match messages.first() {
             Some(first) => {
-                Error(format!("{} failed while {doing}: {}", self.adapter.info.name, one_line(&first.message)))
+                Error::new(format!("{} failed while {doing}: {}", self.adapter.info.name, one_line(&first.message)))
             }
             None => error,
         })?;
@@ -251,9 +256,11 @@ impl Device {
     pub(crate) fn pipeline(&self, source: &Source) -> Result<ComputePipeline> {
         let cell =
             self.pipelines.lock().unwrap_or_else(PoisonError::into_inner).entry(source.digest()).or_default().clone();
-        cell.get_or_init(|| self.compile(&source.text, source.name, Some(&self.layout)).map_err(|error| error.0))
-            .clone()
-            .map_err(Error)
+        cell.get_or_init(|| {
+            self.compile(&source.text, source.name, Some(&self.layout)).map_err(|error| error.to_string())
+        })
+        .clone()
+        .map_err(Error::new)
     }
 
     /// Waits for one submission, or for all.
@@ -261,7 +268,8 @@ impl Device {
         let polled = self
             .guarded("running a step", || self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None }))?;
         polled.map(drop).map_err(|cause| {
-            Error(format!("{} stopped answering ({cause}): try again, or use --device cpu", self.adapter))
+            Error::new(format!("{} stopped answering ({cause})", self.adapter))
+                .with_remedies(&[Remedy::Advice("try again"), Remedy::UseCpu])
         })
     }
 
@@ -277,7 +285,7 @@ impl Device {
         let view = request.recv().unwrap_or(false).then(|| buffer.get_mapped_range(..).ok()).flatten();
         let copied = view.map(|view| to.copy_from_slice(&view[..to.len()])).is_some();
         self.guarded("returning results", || buffer.unmap())?;
-        ensure!(copied, "{} did not return its results: try again, or use --device cpu", self.adapter);
+        ensure!(copied, [Remedy::Advice("try again"), Remedy::UseCpu], "{} did not return its results", self.adapter);
         Ok(())
     }
 

@@ -3,8 +3,8 @@
 use crate::Wgpu;
 use crate::memory::{Caches, Holding, Store, room, shares_memory};
 use crate::program::Program;
+use lowbeam_gpu::kernel::{Schedule, Spec};
 use lowbeam_gpu::{Args, Image, Launch, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, frame, lower};
-use lowbeam_kernels::{Schedule, Spec};
 use lowbeam_plan::{
     CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
     check_host_memory, ensure,
@@ -57,14 +57,14 @@ impl Machine {
         }
         let ((model, images), _) = store
             .load(device, expected, |memory| Model::load_staged(plan, capacity, &device.target, memory, blocks))?;
-        plan.left_after(store.bytes())?;
+        plan.memory_left_after(store.bytes())?;
         let mailbox = || {
             let buffer = device.buffer(4 * capacity.outputs, BufferUsages::MAP_READ | BufferUsages::COPY_DST, "tokens");
             buffer.map(|buffer| Mailbox { buffer, pending: None, tokens: Vec::new() })
         };
         let machine = Self {
             model,
-            check: StepCheck::new(plan, capacity).with_picks(),
+            check: StepCheck::new(plan, capacity).with_sampling(),
             store,
             skills: HashMap::new(),
             no_bank: device.buffer(16, BufferUsages::STORAGE, "nothing")?,
@@ -124,7 +124,7 @@ impl Machine {
 
     /// A buffer cannot be copied onto itself, so states pass through another.
     fn copy_states(&mut self, step: &Step, encoder: &mut wgpu::CommandEncoder) -> Result<()> {
-        for kept in self.model.kept().filter(|kept| kept.kind == STATE && !step.state_copies.is_empty()) {
+        for kept in self.model.kept().filter(|kept| kept.kind == CacheKind::Slot && !step.state_copies.is_empty()) {
             let between =
                 self.wgpu.device.buffer(kept.bytes, BufferUsages::COPY_SRC | BufferUsages::COPY_DST, "a state")?;
             for &(from, to) in &step.state_copies {
@@ -140,7 +140,7 @@ impl Machine {
         for (rope, _, address) in &self.model.ropes {
             let pairs =
                 step.positions().flat_map(|position| (0..rope.frequencies.len()).map(move |i| (position as u32, i)));
-            let turns: Vec<[f32; 2]> = pairs.map(|(position, i)| rope.turn(position, i).into()).collect();
+            let turns: Vec<[f32; 2]> = pairs.map(|(position, i)| rope.cos_sin(position, i).into()).collect();
             self.wgpu.device.queue.write_buffer(&self.store.heap, *address, bytemuck::cast_slice(&turns));
         }
     }
@@ -237,7 +237,7 @@ impl Executor for Machine {
                     self.model.picked,
                     mailbox,
                     0,
-                    4 * step.picks.len() as u64,
+                    4 * step.samples.len() as u64,
                 );
             }
             let submission = device.queue.submit([encoder.finish()]);
@@ -246,7 +246,7 @@ impl Executor for Machine {
         if step.ends() {
             let mailbox = &mut self.mailboxes[which];
             mailbox.pending = pending;
-            mailbox.tokens.resize(step.picks.len(), 0);
+            mailbox.tokens.resize(step.samples.len(), 0);
             self.ledger.end(step);
         }
         stamps.map_or(Ok(()), |stamps| self.note_stamps(outline, &stamps))?;
@@ -303,11 +303,11 @@ impl Executor for Machine {
         self.check.set_skill(slot, true).map(drop)
     }
 
-    fn picks_tokens(&self) -> bool {
+    fn samples_tokens(&self) -> bool {
         true
     }
 
-    fn wait_for_picks(&mut self, ticket: Ticket) -> Result<&[u32]> {
+    fn wait_for_samples(&mut self, ticket: Ticket) -> Result<&[u32]> {
         self.open_mailbox(self.ledger.mailbox(ticket)?)
     }
 

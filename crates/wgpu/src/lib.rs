@@ -13,8 +13,8 @@ pub use device::{Adapter, adapters, may_have_gpu};
 
 use device::Device;
 use lowbeam_codec::Matrix;
+use lowbeam_gpu::kernel::{Schedule, Spec, generate};
 use lowbeam_gpu::{Schedules, tune::Tunable};
-use lowbeam_kernels::{Schedule, Spec, generate};
 use lowbeam_plan::{Assistant, Backend, Capacity, Executor, Plan, Result};
 use std::{ops::Range, sync::Arc};
 
@@ -87,12 +87,12 @@ impl Backend for Wgpu {
         if self.device.binding_bytes >= 1 << 30 { 512 } else { 128 }
     }
 
-    fn rounding(&self) -> f32 {
-        1e-3
+    fn matmul_precision(&self) -> lowbeam_plan::MatmulPrecision {
+        lowbeam_plan::MatmulPrecision::F16
     }
 
-    fn row_costs(&self) -> [f32; 2] {
-        [0.4, 0.2]
+    fn row_costs(&self) -> lowbeam_plan::RowCosts {
+        lowbeam_plan::RowCosts { fixed: 0.4, per_row: 0.2 }
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {

@@ -2,8 +2,8 @@
 //! buffer for each stage's share of the cache.
 
 use crate::device::Device;
-use lowbeam_gpu::{Image, Kept, Memory, Model};
-use lowbeam_plan::{Error, Result, available_memory, check_host_memory, ensure};
+use lowbeam_gpu::{Image, Memory, Model};
+use lowbeam_plan::{Error, Remedy, Result, available_memory, check_host_memory, ensure};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use wgpu::{Buffer, BufferUsages, DeviceType};
@@ -146,7 +146,8 @@ impl Memory for Loader<'_> {
         let limit = device.bank_bytes;
         ensure!(
             bytes.len() <= limit,
-            "16 rows of a matrix take {size} bytes, but {} binds at most {limit}: use --device cpu",
+            [Remedy::UseCpu],
+            "16 rows of a matrix take {size} bytes, but {} binds at most {limit}",
             device.adapter
         );
         let shared = SHARED_BANK_BYTES.min(limit);
@@ -163,7 +164,7 @@ impl Memory for Loader<'_> {
         self.expected = self.expected.saturating_sub(size);
         if device.unified {
             let view = self.bank(bank).get_mapped_range_mut(start as u64..(start + bytes.len()) as u64);
-            view.map_err(|cause| Error(format!("cannot write weights to {} ({cause})", device.adapter)))?
+            view.map_err(|cause| Error::new(format!("cannot write weights to {} ({cause})", device.adapter)))?
                 .copy_from_slice(bytes);
         } else {
             device.guarded("loading weights", || device.queue.write_buffer(self.bank(bank), start as u64, bytes))?;
@@ -196,7 +197,8 @@ fn heap_buffer(device: &Device, bytes: usize) -> Result<Buffer> {
     let [needed, limit] = [bytes, device.binding_bytes].map(|bytes| bytes.div_ceil(1_000_000));
     ensure!(
         bytes <= device.binding_bytes,
-        "a step needs {needed} MB of activations and LoRAs, but {} binds at most {limit} MB: lower --chunk",
+        [Remedy::SmallerPrefillBatch],
+        "a step needs {needed} MB of activations and LoRAs, but {} binds at most {limit} MB",
         device.adapter
     );
     device.buffer(bytes, READ_WRITE, "activations")
@@ -214,7 +216,8 @@ fn moved(device: &Device, old: &Buffer, bytes: usize, new: Buffer) -> Result<Buf
 
 /// The pages or states of a kind that one binding holds.
 fn most_bound(device: &Device, model: &Model, kind: usize) -> usize {
-    device.binding_bytes / model.kept().filter(|kept| kept.kind == kind).map(|kept| kept.bytes).max().unwrap_or(1)
+    device.binding_bytes
+        / model.kept().filter(|kept| kept.kind as usize == kind).map(|kept| kept.bytes).max().unwrap_or(1)
 }
 
 /// What the cache may grow to beside `loaded` bytes: half of what is left, since its buffers grow by halves.
@@ -225,7 +228,7 @@ pub fn room(device: &Device, model: &Model, loaded: usize) -> usize {
     };
     let kinds = model.kept_bytes.iter().enumerate().filter(|&(_, &bytes)| bytes > 0);
     let bound = kinds.map(|(kind, bytes)| most_bound(device, model, kind).saturating_mul(*bytes));
-    bound.fold(half_left.unwrap_or(GUESSED_ROOM), usize::min).min(model.plan.left_after(loaded).unwrap_or(0) / 2)
+    bound.fold(half_left.unwrap_or(GUESSED_ROOM), usize::min).min(model.plan.memory_left_after(loaded).unwrap_or(0) / 2)
 }
 
 pub fn shares_memory(device: &Device) -> bool {
@@ -255,7 +258,7 @@ pub fn own_bytes(_: &Device) -> Option<usize> {
 pub struct Caches {
     places: [HashMap<u32, usize>; 3],
     capacities: [usize; 3],
-    pub buffers: HashMap<Kept, Buffer>,
+    pub buffers: HashMap<lowbeam_plan::CacheRegion, Buffer>,
 }
 
 impl Caches {
@@ -285,7 +288,8 @@ impl Caches {
             let most = most_bound(device, model, kind);
             ensure!(
                 needed <= most,
-                "a layer's cache needs {needed} pages or states, but {} binds at most {most}: lower --context or the number of sequences",
+                [Remedy::SmallerContext, Remedy::FewerSequences],
+                "a layer's cache needs {needed} pages or states, but {} binds at most {most}",
                 device.adapter
             );
             let capacity = (needed + needed / 2).max((64 << 20) / model.kept_bytes[kind]).min(16 * needed).min(most);
@@ -293,10 +297,10 @@ impl Caches {
                 check_host_memory(
                     (capacity - had) * model.kept_bytes[kind],
                     "more of the KV cache",
-                    "lower --context",
+                    &[Remedy::SmallerContext],
                 )?;
             }
-            for kept in model.kept().filter(|kept| kept.kind == kind) {
+            for kept in model.kept().filter(|kept| kept.kind as usize == kind) {
                 let mut buffer = device.buffer(capacity * kept.bytes, READ_WRITE, "the cache")?;
                 if let Some(old) = self.buffers.get(&kept) {
                     buffer = moved(device, old, had * kept.bytes, buffer)?;

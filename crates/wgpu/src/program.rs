@@ -1,9 +1,9 @@
 //! A bucket's launches as dispatches that are ready to encode.
 
 use crate::device::{BINDINGS, Device};
+use lowbeam_gpu::kernel::generate;
 use lowbeam_gpu::{ARGS_BYTES, Launch};
-use lowbeam_kernels::generate;
-use lowbeam_plan::{Result, ensure};
+use lowbeam_plan::{Remedy, Result, ensure};
 use rayon::prelude::*;
 use std::collections::{HashMap, HashSet};
 use wgpu::{Buffer, BufferUsages};
@@ -32,7 +32,8 @@ impl Program {
         let fits = launches.iter().all(|launch| launch.grid.iter().all(|&blocks| blocks <= most));
         ensure!(
             fits,
-            "a step needs more than the {most} workgroups that {} starts at once: lower --chunk",
+            [Remedy::SmallerPrefillBatch],
+            "a step needs more than the {most} workgroups that {} starts at once",
             device.adapter
         );
         let distinct: HashSet<_> = launches.iter().map(|launch| (&launch.spec, &launch.schedule)).collect();

@@ -29,7 +29,10 @@ fn corrupted_payloads_never_panic() {
                     accepted += 1;
                 }
                 Err(error) => {
-                    assert!(error.0.starts_with("tensor w: ") && !error.0.contains('\n'), "{error}");
+                    assert!(
+                        error.to_string().starts_with("tensor w: ") && !error.to_string().contains('\n'),
+                        "{error}"
+                    );
                     refused += 1;
                 }
             }
@@ -53,17 +56,17 @@ fn outliers_replace_in_any_order_and_the_last_wins() {
     // 7 is 21 in base 3, so column 1 holds −1 under its outlier.
     let q1t = |column| tensor(Codec::Q1t, [1, 32], &[ONE, &[7; 7], &[0, 0, 0, 0, 1, 0, 0, 0], &[column, 0], FIVE]);
     assert_eq!(q1t(1).unwrap()[..7], [1.0, 5.0, 0.0, 0.0, 0.0, 1.0, -1.0]);
-    assert!(q1t(32).unwrap_err().0.contains("outside"));
+    assert!(q1t(32).unwrap_err().to_string().contains("outside"));
 }
 
 #[test]
 fn an_mxfp4_scale_of_nan_is_an_error() {
     assert_eq!(tensor(Codec::Mxfp4, [1, 32], &[&[0xf1; 16], &[127]]).unwrap()[..2], [0.5, -6.0]);
-    assert!(tensor(Codec::Mxfp4, [1, 32], &[&[0xf1; 16], &[255]]).unwrap_err().0.contains("NaN"));
+    assert!(tensor(Codec::Mxfp4, [1, 32], &[&[0xf1; 16], &[255]]).unwrap_err().to_string().contains("NaN"));
 }
 
 #[test]
 fn a_vast_blr_matrix_is_not_expanded() {
     let error = Tensor::random_blr("w", 1 << 17, 1 << 17, 1, 8, 0).unwrap().to_f32().unwrap_err();
-    assert!(error.0.contains("values to expand"), "{error}");
+    assert!(error.to_string().contains("values to expand"), "{error}");
 }

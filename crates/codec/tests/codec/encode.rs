@@ -101,7 +101,7 @@ fn weights_that_cannot_be_held_are_errors() {
         for (weight, message) in [(f32::NAN, "NaN"), (f32::NEG_INFINITY, "infinite"), (-f32::MAX, "too large")] {
             let mut values = bell(40 * 32);
             values[1270] = weight;
-            let error = encoded(&values, 32, codec).open().err().unwrap().0;
+            let error = encoded(&values, 32, codec).open().err().unwrap().to_string();
             assert!(error.starts_with("tensor w: ") && error.contains(message), "{error}");
         }
     }

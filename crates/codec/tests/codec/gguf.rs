@@ -26,5 +26,5 @@ fn names_parse_back() {
     }
     assert_eq!("q4_k".parse::<Codec>().unwrap(), Codec::Q4K);
     assert_eq!("Q4TP".parse::<Codec>().unwrap(), Codec::Q4tp);
-    assert!("q9\n".parse::<Codec>().unwrap_err().0.starts_with("unknown codec \"q9\\n\"; use one of f32, "));
+    assert!("q9\n".parse::<Codec>().unwrap_err().to_string().starts_with("unknown codec \"q9\\n\"; use one of f32, "));
 }

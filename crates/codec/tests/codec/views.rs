@@ -52,7 +52,7 @@ fn impossible_views_are_errors() {
         (coded.encode(Codec::Q8_0), "not written"),
         (Tensor::from_f32("w", vec![0, 3], &[]).matrix(), "empty"),
     ] {
-        let error = result.unwrap_err().0;
+        let error = result.unwrap_err().to_string();
         assert!(error.starts_with("tensor w: ") && error.contains(message), "{error}");
     }
 }
@@ -83,7 +83,7 @@ fn watched(sound: bool) -> (Tensor, Arc<Watched>) {
 #[test]
 fn nothing_is_read_from_a_payload_that_fails_its_check() {
     let (tensor, _) = watched(false);
-    assert_eq!(tensor.to_f32().unwrap_err().0, "tensor a\\nb: wrong hash");
+    assert_eq!(tensor.to_f32().unwrap_err().to_string(), "tensor a\\nb: wrong hash");
     assert!(tensor.matrix().unwrap().open().is_err());
 }
 

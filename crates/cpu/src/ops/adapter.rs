@@ -33,7 +33,7 @@ impl Adapter {
 /// One adapter, for a few sorted rows that share it.
 pub struct Job<'a> {
     pub adapter: &'a Adapter,
-    /// Of the stack: see [`Stack::sides`](lowbeam_plan::stage::Stack::sides).
+    /// Of the stack: see [`FusedProjections::sides`](lowbeam_plan::stage::FusedProjections::sides).
     pub side: usize,
     pub rows: Range<usize>,
 }

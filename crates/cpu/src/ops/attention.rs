@@ -10,7 +10,7 @@ use crate::gemm::{Left, Right, gemm};
 use crate::math::{activate, exp2, normalize, scale};
 use crate::memory::{Aligned, Shared, Slabs};
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
-use lowbeam_plan::stage::{Attend, Heads};
+use lowbeam_plan::stage::{AttentionInput, FusedAttention};
 use lowbeam_plan::{Activation, Attention, PAGE_TOKENS, Rope, Step};
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -41,7 +41,7 @@ struct Unit {
 }
 
 impl Workspace {
-    fn turns_of(&mut self, heads: &Heads, step: &Step) -> Option<usize> {
+    fn turns_of(&mut self, heads: &AttentionInput, step: &Step) -> Option<usize> {
         if !step.positions().eq(self.positions.iter().copied()) {
             self.positions.clear();
             self.positions.extend(step.positions());
@@ -80,13 +80,13 @@ fn fill_turns(rope: &Rope, step: &Step, turns: &mut Vec<f32>) {
     let half = rope.frequencies.len();
     turns.resize(step.tokens.len() * 2 * half, 0.0);
     for (turns, position) in turns.chunks_mut(2 * half).zip(step.positions()) {
-        (0..half).for_each(|i| (turns[i], turns[half + i]) = rope.turn(position as u32, i));
+        (0..half).for_each(|i| (turns[i], turns[half + i]) = rope.cos_sin(position as u32, i));
     }
 }
 
 /// `y = rope(norm(x))` for one head.
 #[inline(always)]
-fn prepare_head<S: Simd>(s: S, heads: &Heads, turns: &[f32], row: usize, x: &[f32], y: &mut [f32]) {
+fn prepare_head<S: Simd>(s: S, heads: &AttentionInput, turns: &[f32], row: usize, x: &[f32], y: &mut [f32]) {
     normalize(s, heads.norm.as_ref(), x, y);
     let half = heads.rope.as_ref().map_or(0, |rope| rope.frequencies.len());
     let ((first, second), (cos, sin)) = (y.split_at_mut(half), turns[row * 2 * half..].split_at(half));
@@ -97,12 +97,12 @@ fn prepare_head<S: Simd>(s: S, heads: &Heads, turns: &[f32], row: usize, x: &[f3
 
 impl<S: Simd> Context<'_, S> {
     /// The layer's heads begin at byte `start` of each of `pages`.
-    pub fn attend<W: Words>(&mut self, stage: &Attend, pages: &Slabs, start: usize, work: &mut Workspace) {
+    pub fn attend<W: Words>(&mut self, stage: &FusedAttention, pages: &Slabs, start: usize, work: &mut Workspace) {
         let Self { s, step, values, .. } = *self;
         let attention = &stage.attention;
         let (dim, group, count) = (attention.head_dim, attention.heads / attention.kv_heads, step.tokens.len());
         let page_of = |unit: &Unit, page: usize| {
-            let table = step.table(&step.spans[unit.span], attention.window.is_some());
+            let table = step.block_table(&step.spans[unit.span], attention.window.is_some());
             (pages.share::<W>(table[page]), start / size_of::<W>() + unit.kv_head * W::head_units(dim))
         };
         let queries_of =

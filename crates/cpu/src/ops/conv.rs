@@ -23,11 +23,6 @@ impl Taps {
         }
         Self { taps, weights }
     }
-
-    /// In vectors.
-    pub fn state_len(&self) -> usize {
-        self.weights.len() / self.taps * (self.taps - 1)
-    }
 }
 
 impl<S: Simd> Context<'_, S> {
@@ -66,7 +61,7 @@ impl<S: Simd> Context<'_, S> {
                         // SAFETY: each task has its own channels of its span's rows.
                         s.write(unsafe { out.part(row, tile * LANES, LANES) }, activate(s, activation, sum));
                     }
-                    if let Some(&slot) = step.saves(span).get(row - span.rows.start) {
+                    if let Some(&slot) = step.saved_states(span).get(row - span.rows.start) {
                         // SAFETY: as for the span's own slot.
                         unsafe { states.share::<Lanes>(slot).part(start + first * kept, state.len()) }
                             .copy_from_slice(state);

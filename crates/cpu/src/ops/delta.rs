@@ -7,14 +7,9 @@ use crate::gemm::{Left, Right, gemm};
 use crate::math::{normalize, scale, sum_of_squares};
 use crate::memory::Slabs;
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
-use lowbeam_plan::{Activation, Delta, stage::Recur};
+use lowbeam_plan::{Activation, Delta, stage::FusedDelta};
 
 const CHUNK: usize = LANES;
-
-/// In vectors.
-pub fn state_len(delta: &Delta) -> usize {
-    delta.value_heads * delta.value_dim.div_ceil(LANES) * delta.key_dim
-}
 
 /// Up to [`CHUNK`] tokens of one head.
 struct Chunk<'a> {
@@ -31,7 +26,7 @@ struct Chunk<'a> {
 
 impl<S: Simd> Context<'_, S> {
     /// The layer's state begins at vector `start` of each of `states`. Chunks round differently from single tokens.
-    pub fn recur(&mut self, stage: &Recur, states: &Slabs, start: usize, chunked: bool) {
+    pub fn recur(&mut self, stage: &FusedDelta, states: &Slabs, start: usize, chunked: bool) {
         let Self { s, step, values, .. } = *self;
         let delta @ &Delta { key_heads, value_heads, key_dim, value_dim, .. } = &stage.delta;
         let (qkv, a, b) = (values.input(stage.qkv), values.input(stage.a), values.input(stage.b));
@@ -53,7 +48,7 @@ impl<S: Simd> Context<'_, S> {
                 Chunk { key_dim, tiles, keys_and_queries, values, log_decays: [0.0; CHUNK], strengths: [0.0; CHUNK] };
             let parts =
                 [(0, key_heads + delta.key_head(head), 1.0), (CHUNK, delta.key_head(head), (key_dim as f32).sqrt())];
-            let together = if span.saves.is_empty() { CHUNK } else { 1 };
+            let together = if span.saved_states.is_empty() { CHUNK } else { 1 };
             for (index, first) in span.rows.clone().step_by(together).enumerate() {
                 let rows = first..span.rows.end.min(first + together);
                 vectorized!(s, {
@@ -76,7 +71,7 @@ impl<S: Simd> Context<'_, S> {
                 } else {
                     chunk.one_by_one(s, state, rows.len())
                 }
-                if let Some(&slot) = step.saves(span).get(index) {
+                if let Some(&slot) = step.saved_states(span).get(index) {
                     // SAFETY: as for the span's own slot.
                     unsafe { states.share::<Lanes>(slot).part(start + head * state.len(), state.len()) }
                         .copy_from_slice(state);

@@ -11,7 +11,7 @@ use crate::math::{activate, normalize};
 use crate::memory::{Aligned, Shared, grown};
 use crate::simd::{LANES, Lanes, Simd, vectorized};
 use crate::weights::{Rounded, Slot, Weight, Weights};
-use lowbeam_plan::stage::{Projection, Stack};
+use lowbeam_plan::stage::{FusedProjections, Projection};
 use lowbeam_plan::{Rows, WeightId};
 use std::ops::Range;
 
@@ -67,7 +67,7 @@ struct Totals {
 impl Workspace {
     fn lay_out(
         &mut self,
-        stack: &Stack,
+        stack: &FusedProjections,
         weights: &Weights,
         threads: usize,
         width: impl Fn(&Projection) -> usize,
@@ -115,7 +115,7 @@ impl Workspace {
 
 impl<'a, S: Simd> Context<'a, S> {
     /// The LoRAs' work on each run of sorted rows that share an expert and a skill.
-    fn adapter_jobs(&self, stack: &Stack, order: &[(u32, u32)]) -> Vec<adapter::Job<'a>> {
+    fn adapter_jobs(&self, stack: &FusedProjections, order: &[(u32, u32)]) -> Vec<adapter::Job<'a>> {
         let Self { values, step, skills, .. } = *self;
         let (shape, mut adapted, mut first) = (values.plan.shape(stack.projections[0].out), Vec::new(), 0);
         let skill_of = |row: u32| {
@@ -126,7 +126,7 @@ impl<'a, S: Simd> Context<'a, S> {
         for run in rows.chunk_by(|a, b| a.0 == b.0 && skill_of(a.1) == skill_of(b.1)) {
             let (rows, (expert, row)) = (first..first + run.len(), run[0]);
             first = rows.end;
-            for (side, ids) in stack.sides().enumerate() {
+            for (side, ids) in stack.weight_lists().enumerate() {
                 let adapter =
                     skills[skill_of(row)].as_ref().and_then(|skill| skill.adapters.get(ids.get(expert as usize)?));
                 adapted.extend(
@@ -137,7 +137,7 @@ impl<'a, S: Simd> Context<'a, S> {
         adapted
     }
 
-    pub fn stack(&mut self, stack: &Stack, work: &mut Workspace) {
+    pub fn stack(&mut self, stack: &FusedProjections, work: &mut Workspace) {
         let Self { s, weights, values, .. } = *self;
         let (x, count) = (values.input(stack.x), values.output(stack.projections[0].out).rows);
         let route = stack.route.map(|route| values.input(route));

@@ -14,7 +14,7 @@ use crate::executor::LoadedSkill;
 use crate::memory::{Aligned, Shared};
 use crate::pool::Pool;
 use crate::weights::{TileScratch, Weights};
-use lowbeam_plan::{Buffers, Plan, Step, Value};
+use lowbeam_plan::{Buffers, Plan, Step, StepOffset, Value};
 
 /// What each thread has to itself.
 #[derive(Default)]
@@ -41,7 +41,7 @@ pub struct Values<'a> {
     pub model: &'a Plan,
     pub step: &'a Step,
     /// The rows and the outputs that come before these spans.
-    pub before: [usize; 2],
+    pub before: StepOffset,
     pub buffers: &'a Buffers,
     /// Where each buffer starts in `memory`.
     pub starts: &'a [usize],
@@ -94,8 +94,13 @@ impl Values<'_> {
     pub fn output(&self, value: Value) -> Target<'_> {
         let shape = self.plan.shape(value);
         let rows = shape.row_count(self.step.tokens.len(), self.step.outputs.len());
-        let before = shape.row_count(self.before[0], self.before[1]) * self.model.shape(value).width;
-        Target { memory: self.memory, start: self.starts[self.buffers.home(value)] + before, rows, width: shape.width }
+        let before = shape.row_count(self.before.rows, self.before.outputs) * self.model.shape(value).width;
+        Target {
+            memory: self.memory,
+            start: self.starts[self.buffers.buffer_of(value)] + before,
+            rows,
+            width: shape.width,
+        }
     }
 
     /// One of the rows that the step before left in the running stage's input.

@@ -3,7 +3,7 @@
 use super::{Context, Scratch};
 use crate::math::{activate, normalize};
 use crate::simd::{LANES, Simd, vectorized};
-use lowbeam_plan::{Index, Route, Value, WeightId, stage::Map};
+use lowbeam_plan::{Index, Rope, Route, Value, WeightId, stage::Elementwise};
 
 /// Fewer rows than this are not worth waking a thread for.
 const TASK_ROWS: usize = 4;
@@ -31,7 +31,7 @@ impl<S: Simd> Context<'_, S> {
         });
     }
 
-    pub fn map(&mut self, map: &Map) {
+    pub fn map(&mut self, map: &Elementwise) {
         let Self { s, values, .. } = *self;
         let (x, times, plus) =
             (values.input(map.x), map.times.map(|v| values.input(v)), map.plus.map(|v| values.input(v)));
@@ -49,6 +49,26 @@ impl<S: Simd> Context<'_, S> {
                 }
                 y.iter_mut().zip(plus.map(|plus| plus.row(row)).unwrap_or_default()).for_each(|(y, plus)| *y += plus);
             })
+        });
+    }
+
+    /// RoPE by itself. Models seldom need it, since attention takes in the RoPE of its queries and keys.
+    pub fn rope(&mut self, x: Value, rope: &Rope, out: Value) {
+        let x = self.values.input(x);
+        let step = self.step;
+        let pairs = rope.frequencies.len();
+        self.each_row(out, |_, row, y| {
+            let position = step.span_of(row).position_of(row) as u32;
+            y.copy_from_slice(x.row(row));
+            for pair in 0..pairs {
+                let (cos, sin) = rope.cos_sin(position, pair);
+                for head in y.chunks_mut(rope.head_dim) {
+                    let first = head[pair];
+                    let second = head[pair + pairs];
+                    head[pair] = first * cos - second * sin;
+                    head[pair + pairs] = second * cos + first * sin;
+                }
+            }
         });
     }
 
@@ -74,7 +94,7 @@ impl<S: Simd> Context<'_, S> {
         let Self { values, step, .. } = *self;
         self.each_row(out, |_, row, y| {
             let span = step.span_of(row);
-            y.copy_from_slice(values.left(x, span.recalls + row - span.rows.start));
+            y.copy_from_slice(values.left(x, span.mtp_hidden_row + row - span.rows.start));
         });
     }
 

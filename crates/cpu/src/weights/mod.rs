@@ -16,7 +16,7 @@ pub use tiles::{TileScratch, Tiles};
 use crate::memory::Region;
 use crate::simd::{Lanes, Simd, amx::Amx};
 use lowbeam_codec::{Form, Matrix, OpenMatrix};
-use lowbeam_plan::{Op, Plan, Result, WeightId};
+use lowbeam_plan::{Op, Plan, Result, WeightId, WeightRole};
 use std::{ops::Range, sync::Arc};
 
 /// How far ahead of a kernel its stream of weights is asked for: several times the memory's latency times its speed.
@@ -94,11 +94,9 @@ impl Weights {
         }
         // The delta rule's results are normalised head by head, which magnifies the rounding of its queries and keys
         // wherever they are nearly orthogonal; and its state keeps the error.
-        for node in plan.nodes() {
-            if let Op::Conv { x, .. } = node.op
-                && let Op::Linear { weight, .. } = plan.nodes()[x.0].op
-                && let Some(own) = weight.0.checked_sub(shared)
-                && let Some(Weight::Tiled(tiles)) = &mut matrices[own]
+        for (index, matrix) in matrices.iter_mut().enumerate() {
+            if plan.role(WeightId(shared + index)) == WeightRole::RecurrentInput
+                && let Some(Weight::Tiled(tiles)) = matrix
             {
                 tiles.refine();
             }

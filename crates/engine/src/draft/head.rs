@@ -16,7 +16,7 @@ impl Engine {
             let next = &sequence.tokens[member.start + 1..sequence.tokens.len().min(sequence.held.len + 1)];
             if !next.is_empty() && sequence.logits_from == usize::MAX {
                 let (tables, slot) = self.cache.tables(&sequence.held, sequence.held.len);
-                step.push(next, member.start, tables, slot, count.min(1)).recalls = member.first_row;
+                step.push(next, member.start, tables, slot, count.min(1)).mtp_hidden_row = member.first_row;
                 going.extend((count > 0).then_some((at, count)));
             }
         }
@@ -34,7 +34,7 @@ impl Engine {
                     && self.cache.reserve(&mut sequence.held, end, self.executor.as_mut())
                 {
                     let (tables, slot) = self.cache.tables(&sequence.held, end);
-                    step.push(&[token], end - 1, tables, slot, 1).recalls = output;
+                    step.push(&[token], end - 1, tables, slot, 1).mtp_hidden_row = output;
                     going.push((at, count));
                 }
             }

@@ -27,7 +27,7 @@ pub struct Drafting {
     pub lookup: bool,
     pub drafter: Option<Drafter>,
     /// As shares of a step of one row: what more rows cost once and each, and what the drafter's steps cost.
-    pub row_costs: [f32; 2],
+    pub row_costs: lowbeam_plan::RowCosts,
     pub drafter_cost: f32,
 }
 
@@ -74,7 +74,7 @@ impl Draft {
 impl Drafting {
     /// The length that makes most tokens for the time if all of a batch do alike, and the speed that it promises.
     fn length(&self, chances: impl Iterator<Item = f32>, each: f32, batch: usize, most: usize) -> (usize, f32) {
-        let [once, further] = self.row_costs;
+        let lowbeam_plan::RowCosts { fixed: once, per_row: further } = self.row_costs;
         let cost = |rows: usize| if rows > 1 { 1.0 + once + further * (rows - 1) as f32 } else { 1.0 };
         let (mut best, mut reached, mut tokens) = ((0, MARGIN), 1.0, 1.0);
         for (length, chance) in (1..=most).zip(chances) {
@@ -139,16 +139,16 @@ impl Engine {
     }
 }
 
-/// Runs a step, and gives the likeliest token of each output. A device may give `NO_PICK`.
+/// Runs a step, and gives the likeliest token of each output. A device may give `NO_SAMPLE`.
 fn run_greedily(executor: &mut dyn Executor, step: &mut Step, width: usize) -> Result<Vec<u32>> {
-    if executor.picks_tokens() {
-        let pick = Sampler::default().describe(&Sampling::default(), (&[], &[]), 0, width, &mut step.seen);
-        step.picks = vec![pick; step.outputs.len()];
+    if executor.samples_tokens() {
+        let pick = Sampler::default().describe(&Sampling::default(), (&[], &[]), 0, width, &mut step.penalized_tokens);
+        step.samples = vec![pick; step.outputs.len()];
     }
     let ticket = executor.submit(step)?;
     Ok(match step.outputs.len() {
         0 => Vec::new(),
-        _ if executor.picks_tokens() => executor.wait_for_picks(ticket)?.to_vec(),
+        _ if executor.samples_tokens() => executor.wait_for_samples(ticket)?.to_vec(),
         _ => executor.wait(ticket)?.chunks(width).map(|logits| row::argmax(logits) as u32).collect(),
     })
 }
@@ -159,7 +159,8 @@ mod tests {
 
     #[test]
     fn drafts_grow_with_their_chance_and_vanish_where_they_lose() {
-        let drafting = Drafting { row_costs: [0.0, 0.2], ..Drafting::default() };
+        let drafting =
+            Drafting { row_costs: lowbeam_plan::RowCosts { fixed: 0.0, per_row: 0.2 }, ..Drafting::default() };
         let length = |chance, each, batch| drafting.length(std::iter::repeat(chance), each, batch, MAX_DRAFT).0;
         assert_eq!([0.1, 0.5, 0.8, 0.95].map(|chance| length(chance, 0.0, 1)), [0, 1, 4, 7]);
         assert_eq!([length(0.8, 0.7, 1), length(0.8, 0.0, 32)], [0, 0]);

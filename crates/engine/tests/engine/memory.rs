@@ -43,7 +43,11 @@ fn failed_allocations_evict_and_preempt_and_fail_only_what_cannot_fit_alone() {
         if rng.bool() {
             device = picker(device, layout, Default::default());
         }
-        let drafting = Drafting { lookup: rng.bool(), row_costs: [0.0, 0.02], ..Drafting::default() };
+        let drafting = Drafting {
+            lookup: rng.bool(),
+            row_costs: lowbeam_plan::RowCosts { fixed: 0.0, per_row: 0.02 },
+            ..Drafting::default()
+        };
         let mut shared = Engine::with_drafting(device, layout, limits, drafting);
         let mut alone = engine(layout, Limits::new(512, 1, 512));
         let mut live = Vec::new();

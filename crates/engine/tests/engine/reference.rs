@@ -17,7 +17,15 @@ fn plan(window: Option<usize>, recurrent: bool) -> Result<Plan> {
         x = plan.conv(x, Conv { taps: 4, weights: random(4 * WIDTH).into() })?;
     }
     for window in [window, None] {
-        let attention = Attention { heads: 2, kv_heads: 2, head_dim: WIDTH / 2, scale: 0.3, window, softcap: None };
+        let attention = Attention {
+            heads: 2,
+            kv_heads: 2,
+            head_dim: WIDTH / 2,
+            value_dim: WIDTH / 2,
+            scale: 0.3,
+            window,
+            softcap: None,
+        };
         let attended = plan.attention(x, x, x, attention)?;
         x = plan.add(x, attended)?;
     }

@@ -58,7 +58,12 @@ fn any_mix_of_requests_equals_cold_runs_starves_nobody_and_leaks_nothing() {
         // The draft model is the model itself, so it is right about greedy requests with no skill.
         let drafter =
             (seed % 3 == 0).then(|| Drafter::Model(Box::new(DraftModel::with_executor(device(), layout, limits))));
-        let drafting = Drafting { lookup: rng.bool(), drafter, row_costs: [0.0, 0.02], drafter_cost: 0.01 };
+        let drafting = Drafting {
+            lookup: rng.bool(),
+            drafter,
+            row_costs: lowbeam_plan::RowCosts { fixed: 0.0, per_row: 0.02 },
+            drafter_cost: 0.01,
+        };
         let mut engine = Engine::with_drafting(device(), layout, limits, drafting);
         let skills: Vec<_> = (0..seed % 2 * 3).map(|_| Some(skill())).chain([None, None]).collect();
         let (mut histories, mut live) = (vec![Vec::new(); 3], Vec::<(Probe, Request)>::new());

@@ -3,7 +3,7 @@
 use lowbeam_codec::Tensor;
 use lowbeam_engine::{Engine, Layout, Limits, Sampler};
 use lowbeam_plan::{
-    Builder, CacheKind, CacheMemory, Capacity, Executor, Index, NO_PICK, PAGE_TOKENS, PICKED, Result, Skill, Step,
+    Builder, CacheKind, CacheMemory, Capacity, Executor, Index, NO_SAMPLE, PAGE_TOKENS, Result, SAMPLED, Skill, Step,
     Ticket, ensure,
 };
 use std::{
@@ -57,7 +57,7 @@ impl Executor for Hasher {
         assert!(
             !self.layout.recurrent
                 || step.spans.iter().all(|span| step
-                    .saves(span)
+                    .saved_states(span)
                     .iter()
                     .chain([&span.slot])
                     .all(|slot| slots.insert(slot)))
@@ -75,7 +75,7 @@ impl Executor for Hasher {
                 let (mut hash, mut poisoned) = (position as u64, false);
                 for (windowed, window) in [false, true].into_iter().zip(windows) {
                     let Some(window) = window else { continue };
-                    let key = |p: usize| (windowed, step.table(span, windowed)[p / PAGE_TOKENS], p % PAGE_TOKENS);
+                    let key = |p: usize| (windowed, step.block_table(span, windowed)[p / PAGE_TOKENS], p % PAGE_TOKENS);
                     assert!((key(position).1 as usize) < [pages, window_pages][windowed as usize]);
                     self.entries.insert(key(position), token);
                     if step.outputs.contains(&(row as u32)) {
@@ -86,7 +86,7 @@ impl Executor for Hasher {
                 }
                 if self.layout.recurrent {
                     let state = mix(if position == 0 { 0 } else { self.states[&span.slot] }, token.into());
-                    for &slot in step.saves(span).get(row - span.rows.start).into_iter().chain([&span.slot]) {
+                    for &slot in step.saved_states(span).get(row - span.rows.start).into_iter().chain([&span.slot]) {
                         assert!((slot as usize) < allocated_slots);
                         self.states.insert(slot, state);
                     }
@@ -191,23 +191,23 @@ struct Picker {
 impl Executor for Picker {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         let mut panel = self.panel.lock().unwrap();
-        let ahead = step.tokens.iter().any(|&token| token >= PICKED);
-        let resolve = |&token: &u32| match token.checked_sub(PICKED).map(|i| self.picks[panel.steps % 2][i as usize]) {
-            Some(NO_PICK) => 0,
+        let ahead = step.tokens.iter().any(|&token| token >= SAMPLED);
+        let resolve = |&token: &u32| match token.checked_sub(SAMPLED).map(|i| self.picks[panel.steps % 2][i as usize]) {
+            Some(NO_SAMPLE) => 0,
             picked => picked.unwrap_or(token),
         };
-        let plain = Step { tokens: step.tokens.iter().map(resolve).collect(), picks: Vec::new(), ..step.clone() };
+        let plain = Step { tokens: step.tokens.iter().map(resolve).collect(), samples: Vec::new(), ..step.clone() };
         self.last = self.inner.submit(&plain)?;
-        assert!(step.picks.is_empty() || step.picks.len() == step.outputs.len());
+        assert!(step.samples.is_empty() || step.samples.len() == step.outputs.len());
         let pick = |(row, pick): (&[f32], _)| match row.iter().all(|logit| logit.is_finite()) {
-            true => Sampler::default().apply(row, pick, &step.seen),
-            false => NO_PICK,
+            true => Sampler::default().apply(row, pick, &step.penalized_tokens),
+            false => NO_SAMPLE,
         };
         panel.steps += 1;
         panel.rows += step.tokens.len();
         panel.ahead += usize::from(ahead);
         self.picks[panel.steps % 2] =
-            self.inner.wait(self.last)?.chunks(self.width).zip(&step.picks).map(pick).collect();
+            self.inner.wait(self.last)?.chunks(self.width).zip(&step.samples).map(pick).collect();
         Ok(Ticket(panel.steps as u64))
     }
 
@@ -230,11 +230,11 @@ impl Executor for Picker {
         self.inner.allocate(kind, number)
     }
 
-    fn picks_tokens(&self) -> bool {
+    fn samples_tokens(&self) -> bool {
         true
     }
 
-    fn wait_for_picks(&mut self, ticket: Ticket) -> Result<&[u32]> {
+    fn wait_for_samples(&mut self, ticket: Ticket) -> Result<&[u32]> {
         let (panel, step) = (self.panel.lock().unwrap(), ticket.0 as usize);
         assert!(step + 2 > panel.steps, "these picks are not kept");
         ensure!(panel.lost != Some(step), "the device is gone");

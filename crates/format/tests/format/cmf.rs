@@ -83,7 +83,7 @@ fn a_flipped_byte_in_a_tensor_names_that_tensor() {
     let failed: Vec<_> = checkpoint.tensors.values().filter(|tensor| tensor.verify().is_err()).collect();
     let [tensor] = failed[..] else { panic!("{failed:?}") };
     for error in [tensor.to_f32().err(), tensor.matrix().unwrap().open().err()] {
-        assert!(error.unwrap().0.starts_with(&format!("tensor {}: its bytes do not match", tensor.name())));
+        assert!(error.unwrap().to_string().starts_with(&format!("tensor {}: its bytes do not match", tensor.name())));
     }
 }
 

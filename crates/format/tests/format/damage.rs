@@ -92,7 +92,9 @@ fn load(path: &Path) -> Result<(), String> {
             Ok::<_, lowbeam_codec::Error>(())
         })
     };
-    let result = Checkpoint::open(path).map_err(|error| error.0).and_then(|found| read(found).map_err(|error| error.0));
+    let result = Checkpoint::open(path)
+        .map_err(|error| error.to_string())
+        .and_then(|found| read(found).map_err(|error| error.to_string()));
     let (largest, file_len) = (LARGEST.get(), path.metadata().unwrap().len() as usize);
     assert!(largest <= file_len.max(1 << 20), "{largest} bytes allocated; {result:?}");
     result.inspect_err(|message| assert_one_line(message))

@@ -70,8 +70,8 @@ fn assert_one_line(message: &str) {
 #[track_caller]
 fn assert_refused(path: &Path, words: &[&str]) {
     let Err(error) = Checkpoint::open(path) else { panic!("{path:?} opened, but should give {words:?}") };
-    assert_one_line(&error.0);
-    assert!(words.iter().all(|word| error.0.contains(word)), "{error}, but expected {words:?}");
+    assert_one_line(&error.to_string());
+    assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}, but expected {words:?}");
 }
 
 #[track_caller]

@@ -47,7 +47,7 @@ impl Family {
 
     pub fn of_cmf(arch_name: &str) -> Result<&'static Self> {
         match arch_name == gpt2::GPT2.name {
-            true => Err(Error("CMF cannot describe gpt2: use its Hugging Face folder or a GGUF file".into())),
+            true => Err(Error::new("CMF cannot describe gpt2: use its Hugging Face folder or a GGUF file")),
             false => Self::of_model_type(arch_name),
         }
     }
@@ -57,6 +57,6 @@ fn find(given: &str, wanted: &str, name: fn(&Family) -> &'static str) -> Result<
     ALL.iter().find(|family| name(family) == wanted).ok_or_else(|| {
         let mut known: Vec<_> = ALL.iter().map(name).collect();
         known.dedup();
-        Error(format!("the architecture {} is not supported: lowbeam runs {}", shown(given), known.join(", ")))
+        Error::new(format!("the architecture {} is not supported: lowbeam runs {}", shown(given), known.join(", ")))
     })
 }

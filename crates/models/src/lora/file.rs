@@ -87,8 +87,8 @@ impl<'a> File<'a> {
             ensure!(patterns.keys().count() <= MAX_PATTERNS, "alpha_pattern has more than {MAX_PATTERNS} entries");
             for key in patterns.keys() {
                 let pattern = Regex::new(&format!(r"^(.*\.)?({key})$"));
-                let pattern =
-                    pattern.map_err(|_| Error(format!("alpha_pattern's {} is no regular expression", shown(key))))?;
+                let pattern = pattern
+                    .map_err(|_| Error::new(format!("alpha_pattern's {} is no regular expression", shown(key))))?;
                 self.alpha_patterns.push((pattern, patterns.number(key, ALPHA)?));
             }
         }
@@ -111,7 +111,10 @@ impl<'a> File<'a> {
             [Some(down), Some(up)] => (down, up),
             [None, None] => return Ok(None),
             [down, _] => {
-                return Err(Error(format!("it lacks tensor {}: save it again", names[usize::from(down.is_some())])));
+                return Err(Error::new(format!(
+                    "it lacks tensor {}: save it again",
+                    names[usize::from(down.is_some())]
+                )));
             }
         };
         let rank = up.shape().last().copied().unwrap_or(0);
@@ -120,7 +123,7 @@ impl<'a> File<'a> {
         let module = up.name().trim_start_matches("base_model.model.").rsplit_once(".lora_").unwrap_or_default().0;
         let mut alpha = if self.is_gguf && self.alpha == 0.0 { rank as f64 } else { self.alpha };
         for (pattern, own) in &self.alpha_patterns {
-            if pattern.is_match(module).map_err(|_| Error("alpha_pattern is too intricate: simplify it".into()))? {
+            if pattern.is_match(module).map_err(|_| Error::new("alpha_pattern is too intricate: simplify it"))? {
                 alpha = *own;
                 break;
             }

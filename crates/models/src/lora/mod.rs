@@ -244,6 +244,6 @@ pub fn bake(name: &str, matrix: &Matrix, adapter: Option<&Adapter>, codec: Codec
         }
     };
     let bytes =
-        Encoder::new(codec, rows, cols).encode(&read).map_err(|error| Error(format!("tensor {name}: {error}")))?;
+        Encoder::new(codec, rows, cols).encode(&read).map_err(|error| Error::new(format!("tensor {name}: {error}")))?;
     Ok(Tensor::new(name, codec, vec![rows, cols], Arc::new(bytes))?)
 }

@@ -124,8 +124,8 @@ impl Fixture {
     /// The error must be one line that holds all the words.
     pub fn assert_refused(&self, words: &[&str]) {
         let Err(error) = build(&self.checkpoint) else { panic!("{} was accepted", self.name) };
-        let named = words.iter().all(|word| error.0.contains(word));
-        assert!(named && error.0.lines().count() == 1, "{}: wanted {words:?} in {error:?}", self.name);
+        let named = words.iter().all(|word| error.to_string().contains(word));
+        assert!(named && error.to_string().lines().count() == 1, "{}: wanted {words:?} in {error:?}", self.name);
     }
 
     fn ids(&self, key: &str) -> Vec<u32> {

@@ -29,7 +29,7 @@ fn the_head_gives_the_recorded_logits_in_every_format() {
         let mut executor = Reference.compile(&plan, capacity).unwrap();
         let mut run = |drafting, tokens: &[u32], position, recalls| {
             let mut step = Step { drafting, ..Step::default() };
-            step.push(tokens, position, [&[0, 1], &[]], 0, tokens.len()).recalls = recalls;
+            step.push(tokens, position, [&[0, 1], &[]], 0, tokens.len()).mtp_hidden_row = recalls;
             let ticket = executor.submit(&step).unwrap();
             executor.wait(ticket).unwrap().chunks(plan.output_width()).map(<[f32]>::to_vec).collect::<Vec<_>>()
         };

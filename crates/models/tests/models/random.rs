@@ -47,6 +47,6 @@ fn the_weights_are_the_same_every_time() {
 
 #[test]
 fn an_unknown_name_lists_the_known_ones() {
-    assert!(random("qwen3-7b", Codec::F16).err().unwrap().0.contains("qwen3-8b"));
-    assert!(random_tiny("bert", Codec::F16).err().unwrap().0.contains("gemma3"));
+    assert!(random("qwen3-7b", Codec::F16).err().unwrap().to_string().contains("qwen3-8b"));
+    assert!(random_tiny("bert", Codec::F16).err().unwrap().to_string().contains("gemma3"));
 }

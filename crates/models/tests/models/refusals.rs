@@ -209,7 +209,10 @@ fn no_value_of_any_key_panics_or_makes_a_plan_that_is_not_finite() {
                 *fixture.checkpoint.config.pointer_mut(&pointer).unwrap() = value.clone();
                 match build(&fixture.checkpoint) {
                     Ok(model) => assert!(model.plan.nodes().iter().all(|node| sound(&node.op)), "{name}{pointer}"),
-                    Err(error) => assert!(error.0.lines().count() == 1 && error.0.len() < 500, "{pointer}: {error}"),
+                    Err(error) => assert!(
+                        error.to_string().lines().count() == 1 && error.to_string().len() < 500,
+                        "{pointer}: {error}"
+                    ),
                 }
             }
         }

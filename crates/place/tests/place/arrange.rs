@@ -18,7 +18,7 @@ impl Backend for Sized {
         self.1.or(cap)
     }
     fn compile(&self, _: &Plan, _: Capacity) -> Result<Box<dyn Executor>> {
-        Err(Error("it has only a size".into()))
+        Err(Error::new("it has only a size"))
     }
 }
 
@@ -34,7 +34,7 @@ fn place(shape: &str, devices: &[(&'static str, usize)], wishes: Wishes) -> Stri
     };
     let plan = lowbeam_models::random(shape, Codec::Q4_0).unwrap().plan;
     arrange(&plan, CAPACITY, devices.iter().map(member).collect(), &wishes)
-        .map_or_else(|error| error.0, |split| split.describe())
+        .map_or_else(|error| error.to_string(), |split| split.describe())
 }
 
 const CPU: (&str, usize) = ("cpu", 64_000);

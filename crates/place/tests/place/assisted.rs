@@ -71,7 +71,7 @@ fn a_gpu_is_a_second_engine_or_has_one() {
 fn work_that_fails_in_mid_prompt_is_done_again_and_reported_once() {
     type Fault = fn(&mut [f16]) -> Result<()>;
     let faults: [(Fault, &str); 2] = [
-        (|_| Err(Error("it is on fire".into())), "failed, so cpu does its work from now on: it is on fire"),
+        (|_| Err(Error::new("it is on fire")), "failed, so cpu does its work from now on: it is on fire"),
         (
             |out| {
                 out[0] = f16::INFINITY;
@@ -117,7 +117,7 @@ fn an_engine_that_is_wrong_or_slow_is_not_used() {
             .0,
         )
     };
-    let error = wrong().compile(&plan, CAPACITY).err().unwrap().0;
+    let error = wrong().compile(&plan, CAPACITY).err().unwrap().to_string();
     assert!(error.starts_with("unit cannot be the prefill device: its results differ"), "{error}");
     let dawdle = Box::new(|_, _: &mut [f16]| {
         std::thread::sleep(std::time::Duration::from_millis(100));

@@ -7,8 +7,8 @@ mod fixtures;
 mod split;
 mod unit;
 
-use lowbeam_conform::{Case, cases, check_each};
 use lowbeam_cpu::Cpu;
+use lowbeam_diagnostics::conformance::{Case, cases, check_each};
 use lowbeam_place::{Member, Wishes};
 use lowbeam_plan::{Capacity, Plan, Result};
 use lowbeam_wgpu::Wgpu;

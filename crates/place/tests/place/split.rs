@@ -15,7 +15,7 @@ fn a_change_of_device_at_every_stage_changes_no_bit() {
     each_case(&["fused", "experts", "model", "8-bit cache, both", "skills"], |case| {
         case.check_same_bits([&split, cpu().backend.as_ref()])
     });
-    lowbeam_conform::check_steps(&split).unwrap();
+    lowbeam_diagnostics::conformance::check_steps(&split).unwrap();
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn a_gpu_shares_a_model_with_the_cpu_and_with_itself() {
     each_case(&["skills of both kinds of model qwen3_5", "experts [Bf16]"], |case| {
         case.check_briefly(&split).map(drop)
     });
-    lowbeam_conform::check_steps(&split).unwrap();
+    lowbeam_diagnostics::conformance::check_steps(&split).unwrap();
 }
 
 #[test]

@@ -59,7 +59,7 @@ impl Unit for Model {
                 let (sum, sizes) =
                     x.iter().zip(row).fold((0.0, 0.0), |(sum, sizes), (a, b)| (sum + a * b, sizes + (a * b).abs()));
                 if sizes > f16::MAX.to_f32() {
-                    return Err(Error("a sum could overflow".into()));
+                    return Err(Error::new("a sum could overflow"));
                 }
                 *out = f16::from_f32(sum);
             }

@@ -59,7 +59,7 @@ impl Promises {
     pub fn check_end(&mut self) -> Result<()> {
         self.check_last_call()?;
         let Some((schema, text)) = self.content.as_ref().filter(|_| self.calls == 0) else { return Ok(()) };
-        validate(schema, text).map_err(|error| Error(format!("the answer breaks its schema: {error}")))
+        validate(schema, text).map_err(|error| Error::new(format!("the answer breaks its schema: {error}")))
     }
 
     /// Whether calls that no grammar has guided fit the schemas that it would have held them to.
@@ -76,9 +76,11 @@ impl Promises {
         let strict = self.tools.find(&name).filter(|tool| tool.strict).and_then(|tool| tool.parameters.as_ref());
         let outcome = match strict {
             Some(schema) => validate(schema, &arguments),
-            None => serde_json::from_str(&arguments).map(|IgnoredAny| ()).map_err(|error| Error(error.to_string())),
+            None => {
+                serde_json::from_str(&arguments).map(|IgnoredAny| ()).map_err(|error| Error::new(error.to_string()))
+            }
         };
-        outcome.map_err(|error| Error(format!("a call's arguments break their schema: in `{name}`, {error}")))
+        outcome.map_err(|error| Error::new(format!("a call's arguments break their schema: in `{name}`, {error}")))
     }
 }
 

@@ -80,7 +80,9 @@ pub(super) fn answer(
 }
 
 fn ambiguous(why: &str) -> Error {
-    Error(format!("a constraint cannot go with optional tools here, since {why}; set tool_choice to none or required"))
+    Error::new(format!(
+        "a constraint cannot go with optional tools here, since {why}; set tool_choice to none or required"
+    ))
 }
 
 struct Calls {

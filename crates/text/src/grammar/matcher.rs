@@ -55,5 +55,5 @@ impl Matcher {
 }
 
 fn failed(error: impl ToString) -> Error {
-    Error(format!("the answer's grammar failed: {}; simplify the constraint or the tools", reason(error)))
+    Error::new(format!("the answer's grammar failed: {}; simplify the constraint or the tools", reason(error)))
 }

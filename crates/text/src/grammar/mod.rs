@@ -97,7 +97,7 @@ fn check_regex(pattern: &str) -> Result<()> {
         Err(regex_syntax::Error::Translate(error)) => error.kind().to_string(),
         Err(other) => brief(other),
     };
-    Err(Error(format!("the regex is unusable: {why}")))
+    Err(Error::new(format!("the regex is unusable: {why}")))
 }
 
 /// Runs `compile` on a stack that is deep enough.
@@ -105,8 +105,8 @@ pub(crate) fn with_deep_stack<T: Send>(compile: impl FnOnce() -> Result<T> + Sen
     thread::scope(|scope| {
         let thread = thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
         let thread =
-            thread.map_err(|error| Error(format!("no thread could be started to compile a grammar: {error}")))?;
-        thread.join().unwrap_or_else(|_| Err(Error("the grammar's compiler failed; simplify the grammar".into())))
+            thread.map_err(|error| Error::new(format!("no thread could be started to compile a grammar: {error}")))?;
+        thread.join().unwrap_or_else(|_| Err(Error::new("the grammar's compiler failed; simplify the grammar")))
     })
 }
 
@@ -119,11 +119,13 @@ fn compile_own(tokenizer: &Tokenizer, name: &str, lark: &Lark, start: &str) -> R
 
 /// Also finds the first mask, so that a grammar that allows nothing, or costs too much at once, is refused here.
 fn compile(tokenizer: &Tokenizer, name: &str, grammar: TopLevelGrammar, limits: ParserLimits) -> Result<Matcher> {
-    let factory = tokenizer.trie.get_or_init(|| factory(tokenizer)).as_ref().map_err(|why| Error(why.clone()))?;
+    let factory = tokenizer.trie.get_or_init(|| factory(tokenizer)).as_ref().map_err(|why| Error::new(why.clone()))?;
     let (grammar, capabilities) = (GrammarInit::Serialized(grammar), InferenceCapabilities::default());
     let parser = factory.create_parser_from_init_ext(grammar, Logger::new(0, 0), capabilities, limits);
     let mut matcher = llguidance::Matcher::new(parser);
-    matcher.compute_mask_or_eos().map_err(|error| Error(format!("{name} cannot be enforced: {}", reason(error))))?;
+    matcher
+        .compute_mask_or_eos()
+        .map_err(|error| Error::new(format!("{name} cannot be enforced: {}", reason(error))))?;
     Ok(Matcher::new(matcher))
 }
 

@@ -24,16 +24,16 @@ pub(crate) fn check_well_formed(schema: &Json) -> Result<()> {
 
 /// The error gives the path of the first value that breaks the schema.
 pub(crate) fn validate(schema: &Json, text: &str) -> Result<()> {
-    let value: Json = serde_json::from_str(text).map_err(|error| Error(format!("it is not JSON: {error}")))?;
+    let value: Json = serde_json::from_str(text).map_err(|error| Error::new(format!("it is not JSON: {error}")))?;
     let validator = validator(schema)?;
     let describe = |error: ValidationError| {
         let path = error.instance_path().to_string();
         let place = if path.is_empty() { "the top level".into() } else { brief(path) };
-        Error(format!("at {place}, `{}` fails: {}", error.kind().keyword(), brief(&error)))
+        Error::new(format!("at {place}, `{}` fails: {}", error.kind().keyword(), brief(&error)))
     };
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| validator.validate(&value).map_err(describe)));
     outcome.unwrap_or_else(|_| {
-        Err(Error(format!("checking it follows over {MAX_REFERENCES_FOLLOWED} references; simplify the schema")))
+        Err(Error::new(format!("checking it follows over {MAX_REFERENCES_FOLLOWED} references; simplify the schema")))
     })
 }
 
@@ -57,7 +57,7 @@ fn validator(schema: &Json) -> Result<Validator> {
     };
     build(Draft::Draft202012).or_else(|error| {
         [Draft::Draft201909, Draft::Draft4].into_iter().find_map(|draft| build(draft).ok()).ok_or_else(|| {
-            Error(format!("the schema is malformed: at #{}, {}", brief(error.instance_path()), brief(&error)))
+            Error::new(format!("the schema is malformed: at #{}, {}", brief(error.instance_path()), brief(&error)))
         })
     })
 }

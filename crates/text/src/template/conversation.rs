@@ -79,7 +79,7 @@ fn prefill(messages: &mut Vec<Json>, options: &mut RenderOptions) -> Result<Stri
     let Some(last) = messages.last().filter(|_| options.continue_final_message) else { return Ok(String::new()) };
     let text = last["content"].as_str().filter(|_| last["role"] == "assistant" && last.get("tool_calls").is_none());
     let refusal = "only a message of the assistant's that has text and no tool calls can be continued";
-    let text = text.ok_or_else(|| Error(refusal.into()))?.to_owned();
+    let text = text.ok_or_else(|| Error::new(refusal))?.to_owned();
     if text.is_empty() {
         messages.pop();
         options.continue_final_message = false;
@@ -89,7 +89,7 @@ fn prefill(messages: &mut Vec<Json>, options: &mut RenderOptions) -> Result<Stri
 
 /// Gives a message the shape that templates expect, with its calls' arguments as objects.
 fn normalize(message: &Json, number: usize) -> Result<Json> {
-    let invalid = |problem: &str| Error(format!("message {number} {problem}"));
+    let invalid = |problem: &str| Error::new(format!("message {number} {problem}"));
     let mut fields = message.as_object().cloned().ok_or_else(|| invalid("is not a JSON object"))?;
     if message["role"] == "developer" {
         fields.insert("role".into(), "system".into());

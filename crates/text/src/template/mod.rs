@@ -141,7 +141,7 @@ impl ChatTemplate {
             };
             if let Some(marks) = marks {
                 if options.continue_final_message {
-                    let dropped = || Error("the chat template leaves out the message that is to be continued".into());
+                    let dropped = || Error::new("the chat template leaves out the message that is to be continued");
                     text.truncate(text.rfind(CONTINUE_HERE).ok_or_else(dropped)?);
                 }
                 let is_unmarked = |range: std::ops::Range<usize>| {
@@ -151,7 +151,7 @@ impl ChatTemplate {
             }
         }
         options.deadline.check()?;
-        Err(Error("a message spells a control token that this chat template cannot keep as text; remove it".into()))
+        Err(Error::new("a message spells a control token that this chat template cannot keep as text; remove it"))
     }
 }
 
@@ -160,7 +160,7 @@ fn inputs(messages: &[Json], options: &RenderOptions) -> Result<Json> {
     ensure!(!messages.is_empty(), "the conversation has no messages");
     let mut prepared = Vec::new();
     for (number, message) in (1..).zip(messages) {
-        let fields = message.as_object().ok_or_else(|| Error(format!("message {number} is not a JSON object")))?;
+        let fields = message.as_object().ok_or_else(|| Error::new(format!("message {number} is not a JSON object")))?;
         let mut message = Map::new();
         // Templates read a message's reasoning under one of two names, and clients send it under one of three.
         let names = ["reasoning_content", "thinking", "reasoning"];
@@ -208,7 +208,7 @@ fn to_value(json: &Json) -> Value {
 fn failed(error: minijinja::Error) -> Error {
     let line = error.line().map(|line| format!(" at line {line}")).unwrap_or_default();
     let detail = brief(error.detail().map_or_else(|| error.kind().to_string(), str::to_owned));
-    Error(match error.kind() {
+    Error::new(match error.kind() {
         _ if python::is_raised(&error) => format!("the chat template refuses the conversation: {detail}"),
         ErrorKind::SyntaxError => format!("the model's chat template is broken{line}: {detail}; use a raw prompt"),
         ErrorKind::OutOfFuel => "the chat template ran past its limit of work; shorten the conversation".into(),

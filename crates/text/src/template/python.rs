@@ -209,7 +209,7 @@ fn replace(state: &State, text: &str, old: &str, new: &str, count: Option<i64>) 
 /// Values print as Python prints them, and each is a chance to stop. A template that prints nothing runs out of fuel.
 pub fn add_deadline(environment: &mut Environment, deadline: crate::Deadline) {
     environment.set_formatter(move |out, state, value| {
-        deadline.check().map_err(|error| Error::new(minijinja::ErrorKind::InvalidOperation, error.0))?;
+        deadline.check().map_err(|error| Error::new(minijinja::ErrorKind::InvalidOperation, error.to_string()))?;
         Ok(out.write_str(&dumps::text(state, value)?)?)
     });
 }

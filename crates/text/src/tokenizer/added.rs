@@ -51,7 +51,7 @@ impl Added {
             .match_kind(MatchKind::LeftmostLongest)
             .kind(Some(AhoCorasickKind::ContiguousNFA))
             .build(texts())
-            .map_err(|error| Error(format!("the tokenizer's added tokens are unusable: {error}")))?;
+            .map_err(|error| Error::new(format!("the tokenizer's added tokens are unusable: {error}")))?;
         let tokens: Vec<_> = tokens.iter().map(|&token| (token, vocab.kind(token.id).is_guarded())).collect();
         let mut guarded: Vec<Box<str>> =
             tokens.iter().filter(|(_, is_guarded)| *is_guarded).map(|(token, _)| vocab.text(token.id).into()).collect();

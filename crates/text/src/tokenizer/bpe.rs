@@ -47,7 +47,7 @@ impl Merges {
         let (Some(left_id), Some(right_id), Some(merged)) = (vocab.id(left), vocab.id(right), vocab.id(&self.joined))
         else {
             let (left, right) = (brief(left), brief(right));
-            return Err(Error(format!("the tokenizer merges {left:?} and {right:?}, but lacks a token for that")));
+            return Err(Error::new(format!("the tokenizer merges {left:?} and {right:?}, but lacks a token for that")));
         };
         self.pairs.insert((left_id, right_id), (self.count as u32, merged));
         self.count += 1;
@@ -57,7 +57,8 @@ impl Merges {
     /// A merge written as `left right`. The left token may itself be a space.
     pub fn push_line(&mut self, vocab: &Vocab, line: &str) -> Result<()> {
         let space = line.bytes().skip(1).position(|byte| byte == b' ');
-        let space = space.ok_or_else(|| Error(format!("the tokenizer's merge {:?} is not a pair", brief(line))))? + 1;
+        let space =
+            space.ok_or_else(|| Error::new(format!("the tokenizer's merge {:?} is not a pair", brief(line))))? + 1;
         self.push(vocab, &line[..space], &line[space + 1..])
     }
 }

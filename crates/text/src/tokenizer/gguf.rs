@@ -58,9 +58,9 @@ pub(super) fn pre_tokenizer(name: Option<&str>) -> Result<Pre> {
             Pre { patterns: &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"], ..plain }
         }
         Some(name) => {
-            return Err(Error(format!("the GGUF's pre-tokenizer {:?} is not supported; {REMEDY}", brief(name))));
+            return Err(Error::new(format!("the GGUF's pre-tokenizer {:?} is not supported; {REMEDY}", brief(name))));
         }
-        None => return Err(Error("the GGUF does not name its pre-tokenizer; convert the model again".into())),
+        None => return Err(Error::new("the GGUF does not name its pre-tokenizer; convert the model again")),
     })
 }
 
@@ -68,7 +68,7 @@ pub(super) fn read(source: &GgufVocabulary, assets: &TextAssets) -> Result<Parts
     let pre = match source.model.as_str() {
         "gpt2" => Some(pre_tokenizer(source.pre.as_deref())?),
         "llama" => None,
-        other => return Err(Error(format!("the GGUF's tokenizer {:?} is not supported; {REMEDY}", brief(other)))),
+        other => return Err(Error::new(format!("the GGUF's tokenizer {:?} is not supported; {REMEDY}", brief(other)))),
     };
     let (mut vocab, added) = tokens(source, assets)?;
     let space_prefix = source.add_space_prefix.unwrap_or(pre.is_none());
@@ -118,7 +118,7 @@ fn tokens(source: &GgufVocabulary, assets: &TextAssets) -> Result<(Vocab, Vec<Ad
             Some(2 | 3) => Kind::Control,
             Some(4) => Kind::Added,
             Some(0 | 5) => Kind::Unused,
-            Some(other) => return Err(Error(format!("the GGUF's token {id} has the unknown type {other}"))),
+            Some(other) => return Err(Error::new(format!("the GGUF's token {id} has the unknown type {other}"))),
         };
         vocab.insert(id, text, kind)?;
         if matches!(kind, Kind::Added | Kind::Control) {

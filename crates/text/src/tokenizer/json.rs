@@ -243,12 +243,12 @@ fn short(text: &Value) -> Option<String> {
 }
 
 fn damaged(error: serde_json::Error) -> Error {
-    Error(format!("tokenizer.json is damaged: {}; download the model again", brief(error)))
+    Error::new(format!("tokenizer.json is damaged: {}; download the model again", brief(error)))
 }
 
 fn unsupported(part: &str, what: impl fmt::Display) -> Error {
     let remedy = "lowbeam reads byte-level and SentencePiece BPE";
-    Error(format!("tokenizer.json has the {part} {}, which is not supported; {remedy}", brief(what)))
+    Error::new(format!("tokenizer.json has the {part} {}, which is not supported; {remedy}", brief(what)))
 }
 
 /// A string that borrows from the file unless it has escapes.

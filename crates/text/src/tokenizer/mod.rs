@@ -58,10 +58,9 @@ impl Tokenizer {
         let Parts { mut vocab, added, stages, bpe, frame, space_prefix } = match &assets.vocabulary {
             Some(Vocabulary::Json(text)) => json::read(text, assets),
             Some(Vocabulary::Gguf(vocabulary)) => gguf::read(vocabulary, assets),
-            None => Err(Error(
+            None => Err(Error::new(
                 "the model has no tokenizer, so it cannot read or write text; use a copy that has one (in a folder, \
-                 tokenizer.json)"
-                    .into(),
+                 tokenizer.json)",
             )),
         }?;
         let mut eos = assets.eos_ids.clone();
@@ -73,7 +72,7 @@ impl Tokenizer {
             }
         }
         if let Some(id) = frame.iter().flatten().find(|&&id| id as usize >= vocab.len()) {
-            return Err(Error(format!("the tokenizer frames text with id {id}, but has {} tokens", vocab.len())));
+            return Err(Error::new(format!("the tokenizer frames text with id {id}, but has {} tokens", vocab.len())));
         }
         Ok(Self {
             added: Added::new(added, &vocab)?,

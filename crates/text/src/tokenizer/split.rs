@@ -53,7 +53,8 @@ impl Stage {
     pub fn regex(pattern: &str, keep: Keep) -> Result<Self> {
         ensure!(pattern.len() <= MAX_PATTERN_BYTES, "the tokenizer has a pattern of over {MAX_PATTERN_BYTES} bytes");
         let regex = RegexBuilder::new(pattern).oniguruma_mode(true).backtrack_limit(MAX_BACKTRACKS).build();
-        let invalid = |error| Error(format!("the tokenizer's pattern {} is invalid: {}", brief(pattern), brief(error)));
+        let invalid =
+            |error| Error::new(format!("the tokenizer's pattern {} is invalid: {}", brief(pattern), brief(error)));
         Ok(Self::Split(Pattern::Regex(regex.map_err(invalid)?), keep))
     }
 
@@ -100,7 +101,7 @@ pub(super) fn words(stages: &[Stage], text: &str, is_first: bool, each: &mut dyn
                 Pattern::Text(sought) => text.match_indices(sought).try_for_each(|(at, _)| cut(at..at + sought.len())),
                 Pattern::Regex(regex) => regex.find_iter(text).try_for_each(|found| {
                     let stuck =
-                        |error| Error(format!("the tokenizer cannot split the text ({error}); shorten its runs"));
+                        |error| Error::new(format!("the tokenizer cannot split the text ({error}); shorten its runs"));
                     cut(found.map_err(stuck)?.range())
                 }),
             }?;

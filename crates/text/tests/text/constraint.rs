@@ -120,7 +120,7 @@ fn validation_that_would_take_for_ever_is_given_up() {
     let mut reader = model.reader().unwrap();
     reader.push(model.token_of(b'1')).unwrap();
     if let Err(error) = reader.end() {
-        assert!(error.0.contains("references"), "{error}");
+        assert!(error.to_string().contains("references"), "{error}");
     }
 }
 
@@ -199,7 +199,7 @@ fn long_chains_and_huge_counts_are_survived() {
                 reader.push(allowed[0]).map(drop)
             })
         });
-        let message = outcome.err().map(|error| error.0).unwrap_or_default();
+        let message = outcome.err().map(|error| error.to_string()).unwrap_or_default();
         assert!(!message.contains("KiB") && !message.contains("panic"), "{message}");
     }
 }

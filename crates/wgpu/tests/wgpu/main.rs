@@ -3,7 +3,7 @@
 #[path = "../../../../tests/fixtures.rs"]
 mod fixtures;
 
-use lowbeam_conform::{Case, cases, check_each};
+use lowbeam_diagnostics::conformance::{Case, cases, check_each};
 use lowbeam_plan::{Backend, Capacity, Result, Step};
 use lowbeam_wgpu::{Options, Wgpu, Without, adapters};
 use std::io::Write;

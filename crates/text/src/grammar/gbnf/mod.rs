@@ -87,7 +87,7 @@ impl Grammar {
                 RegexAst::Repeat(Box::new(parts.remove(0)), least, most.unwrap_or(u32::MAX))
             }
         };
-        self.regexes[id] = Some(self.builder.mk(&expression).map_err(|error| Error(reason(error)))?);
+        self.regexes[id] = Some(self.builder.mk(&expression).map_err(|error| Error::new(reason(error)))?);
         self.is_lexeme[id] = true;
         Ok(())
     }

@@ -45,11 +45,11 @@ pub(super) fn parse(source: &str) -> Result<Graph> {
     let root = parser.rule("root");
     parser.definitions().map_err(|problem| {
         let line = 1 + source[..source.len() - parser.rest.len()].matches('\n').count();
-        Error(format!("the GBNF grammar is malformed: at line {line}, {problem}"))
+        Error::new(format!("the GBNF grammar is malformed: at line {line}, {problem}"))
     })?;
     let undefined = parser.rules.iter().filter(|&(_, &id)| parser.nodes[id].children().is_empty());
     if let Some(name) = undefined.map(|(name, _)| name).min() {
-        return Err(Error(format!("the GBNF grammar is malformed: it does not define `{}`", brief(name))));
+        return Err(Error::new(format!("the GBNF grammar is malformed: it does not define `{}`", brief(name))));
     }
     Ok(Graph { nodes: parser.nodes, root })
 }

@@ -42,7 +42,7 @@ pub(super) fn compile(lark: &mut Lark, schema: &Json, order: Order, spelling: Sp
 }
 
 pub(super) fn unsatisfiable() -> Error {
-    Error("no value satisfies the schema; check its `type`, `enum`, `minimum` and other bounds".into())
+    Error::new("no value satisfies the schema; check its `type`, `enum`, `minimum` and other bounds")
 }
 
 impl<'a, 'l> Compiler<'a, 'l> {

@@ -1,0 +1,3 @@
+//! Lowering and kernel generation, with no GPU.
+
+mod translate;

@@ -1,4 +1,0 @@
-//! The generator with no GPU.
-
-mod custom;
-mod translate;
