@@ -17,8 +17,15 @@ use std::{ops::Range, path::Path};
 
 const MASKS: u32 = 1 << 1;
 pub(crate) const SKILL_FILE: u32 = 1 << 6;
-/// The tensor directory, the two-field codecs, and standalone skills.
-const KNOWN_FEATURES: u32 = 1 | (1 << 2) | SKILL_FILE;
+/// Only lowbeam can read the file. Other readers do not know this bit, and so refuse the file.
+pub(crate) const LOWBEAM_ONLY: u32 = 1 << 31;
+/// The tensor directory, the two-field codecs, standalone skills, and lowbeam's extensions.
+const KNOWN_FEATURES: u32 = 1 | (1 << 2) | SKILL_FILE | LOWBEAM_ONLY;
+
+/// The key in the header's `arch` that holds the source model's configuration, where CMF's own keys cannot describe the
+/// model. A file with this key is marked as one that only lowbeam can read.
+pub const SOURCE_CONFIG_KEY: &str = "source_config";
+
 /// Tensors may share bytes, but together they may claim at most this many times the data section.
 const MAX_SHARING: usize = 4;
 
@@ -196,6 +203,8 @@ fn table_width(dtype: u8) -> Option<usize> {
     [(6, 1), (17, 4), (18, 8)].into_iter().find_map(|(id, width)| (id == dtype).then_some(width))
 }
 
+/// The dtype id of each codec. Ids from 200 are reserved for lowbeam's own codecs, of which there are none yet; a file
+/// that uses one must set [`LOWBEAM_ONLY`].
 pub(crate) const DTYPES: &[(u8, Codec)] = &[
     (0, Codec::F32),
     (1, Codec::F16),

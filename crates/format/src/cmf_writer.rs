@@ -4,8 +4,8 @@
 
 use crate::PartialFile;
 use crate::{
-    Fault, InFile, Result, TextAssets, Vocabulary,
-    cmf::{DTYPES, SKILL_FILE, names_a_base},
+    Checkpoint, Fault, InFile, Result, TextAssets, Vocabulary,
+    cmf::{self, DTYPES, LOWBEAM_ONLY, SKILL_FILE, SOURCE_CONFIG_KEY, names_a_base},
     ensure, hash64, json,
 };
 use lowbeam_codec::{Codec, Tensor};
@@ -73,7 +73,13 @@ impl CmfWriter {
         let create = || {
             header["section_hashes"] =
                 json!({"vocab": (!tokenizer.is_empty()).then(|| format!("{:016x}", hash64(&tokenizer)))});
-            let features = 1 | if names_a_base(&header) { SKILL_FILE } else { 0 };
+            let mut features = 1;
+            if names_a_base(&header) {
+                features |= SKILL_FILE;
+            }
+            if header["arch"].get(SOURCE_CONFIG_KEY).is_some() {
+                features |= LOWBEAM_ONLY;
+            }
             let header = header.to_string().into_bytes();
             json::check_len("the header", header.len() as u64, json::MAX_CONFIG_LEN)?;
             let directory = 16 + names.map(|name| RECORD + name.len()).sum::<usize>();
@@ -101,21 +107,36 @@ impl CmfWriter {
     }
 
     /// Gives the file its name, and returns its size.
-    pub fn finish(mut self) -> Result<u64> {
-        let (path, front) = (self.path.clone(), self.front());
-        let finish = || {
-            ensure!(front.len() as u64 <= self.data, "more tensors were written than announced");
-            let size = self.end + self.tokenizer.len() as u64;
-            let write = || {
-                self.file.write_all(&self.tokenizer)?;
-                self.file.rewind()?;
-                self.file.write_all(&front)?;
-                self.file.into_inner()?.finish()?;
-                Ok(size)
-            };
-            write().map_err(unwritable)
-        };
-        finish().in_file(&path)
+    pub fn finish(self) -> Result<u64> {
+        self.finish_after(|_| Ok(()))
+    }
+
+    /// Like [`finish`](Self::finish), but first opens the complete file under its temporary name and passes it to
+    /// `check`. If that fails, its error is returned, nothing is left, and any old file of that name is untouched.
+    ///
+    /// `check` must not keep any of the tensors: they keep the file mapped, and Windows does not rename a mapped file.
+    pub fn finish_checked(self, check: impl FnOnce(&Checkpoint) -> Result<()>) -> Result<u64> {
+        self.finish_after(|temporary_path| check(&cmf::open(temporary_path)?))
+    }
+
+    /// Completes the file, and renames it if `inspect` accepts it at its temporary path.
+    fn finish_after(self, inspect: impl FnOnce(&Path) -> Result<()>) -> Result<u64> {
+        let path = self.path.clone();
+        let size = self.end + self.tokenizer.len() as u64;
+        let file = self.complete().in_file(&path)?;
+        inspect(file.temporary_path())?;
+        file.finish().map_err(unwritable).in_file(&path)?;
+        Ok(size)
+    }
+
+    /// Writes all that is still missing: the tokenizer at the end, and the front of the file.
+    fn complete(mut self) -> Result<PartialFile, Fault> {
+        let front = self.front();
+        ensure!(front.len() as u64 <= self.data, "more tensors were written than announced");
+        self.file.write_all(&self.tokenizer).map_err(unwritable)?;
+        self.file.rewind().map_err(unwritable)?;
+        self.file.write_all(&front).map_err(unwritable)?;
+        self.file.into_inner().map_err(|error| unwritable(error.into_error()))
     }
 
     fn add_record(&mut self, tensor: &Tensor) -> Result<(), Fault> {

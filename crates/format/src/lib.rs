@@ -20,6 +20,7 @@ mod safetensors;
 mod sniff;
 mod text;
 
+pub use cmf::SOURCE_CONFIG_KEY;
 pub use cmf_skills::Lineage;
 pub use cmf_writer::{CmfHeader, CmfWriter};
 pub use error::{Error, Result};

@@ -62,6 +62,11 @@ impl PartialFile {
         Ok(Self { _listing: Listing(file.path().into()), file, path: path.into() })
     }
 
+    /// Where the file lies until it is finished.
+    pub(crate) fn temporary_path(&self) -> &Path {
+        self.file.path()
+    }
+
     /// Gives the file its name, in place of any other that has it.
     pub fn finish(self) -> io::Result<()> {
         self.file.as_file().sync_all()?;

@@ -113,7 +113,7 @@ impl Conversion {
             let inputs = sizes.get(name).map_or(Inputs::Unknown, |sizes| Inputs::Sizes(sizes));
             pending.encode(name, inputs)?.map_or(Ok(()), |encoded| output.add(&encoded))?;
         }
-        output.finish()
+        output.finish(plan)
     }
 }
 

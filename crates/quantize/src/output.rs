@@ -2,7 +2,8 @@
 
 use crate::{Error, Result, matrix::Encoded};
 use lowbeam_codec::Codec;
-use lowbeam_format::CmfWriter;
+use lowbeam_format::{Checkpoint, CmfWriter};
+use lowbeam_plan::Plan;
 use std::ops::ControlFlow;
 
 /// Is told the stage, the work done in it and all its work, and may stop the conversion.
@@ -53,7 +54,33 @@ impl<'a> Output<'a> {
         (self.watch)(stage, done, total).continue_value().ok_or(Error::Cancelled)
     }
 
-    pub fn finish(self) -> Result<Report> {
-        Ok(Report { bytes: self.writer.finish().map_err(Error::Output)?, tensors: self.written })
+    /// Gives the file its name, provided that loading it gives the `expected` plan.
+    pub fn finish(self, expected: &Plan) -> Result<Report> {
+        // A file that fails the check shows a fault in the model's description, and not in the place it is written to.
+        let mut failed_check = false;
+        let finished = self.writer.finish_checked(|written| {
+            let checked = check_rebuilds(written, expected);
+            failed_check = checked.is_err();
+            checked
+        });
+        match finished {
+            Ok(bytes) => Ok(Report { bytes, tensors: self.written }),
+            Err(error) if failed_check => Err(Error::Model(error)),
+            Err(error) => Err(Error::Output(error)),
+        }
+    }
+}
+
+/// Checks that the written file builds the plan that was converted, apart from the values of its matrices.
+fn check_rebuilds(written: &Checkpoint, expected: &Plan) -> lowbeam_error::Result<()> {
+    let difference = match lowbeam_models::build(written) {
+        Ok(rebuilt) => expected.first_difference(&rebuilt.plan),
+        Err(error) => Some(error.cause().to_owned()),
+    };
+    match difference {
+        None => Ok(()),
+        Some(difference) => Err(lowbeam_error::Error::new(format!(
+            "the written file does not rebuild the same model, so it was not kept: {difference}"
+        ))),
     }
 }

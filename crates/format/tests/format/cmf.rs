@@ -100,7 +100,7 @@ fn a_flipped_byte_in_any_other_section_is_found_at_once() {
 #[test]
 fn features_that_we_lack_are_refused() {
     let (folder, sound) = (Folder::new(), cmf_bytes("qwen3-sharded-00001-of-00003"));
-    for bit in (0..32).filter(|bit| ![0, 2, 6].contains(bit)) {
+    for bit in (0..32).filter(|bit| ![0, 2, 6, 31].contains(bit)) {
         let mut bytes = sound.clone();
         bytes[12 + bit / 8] |= 1 << (bit % 8);
         assert_refused(&folder.write("m.cmf", bytes), &[&format!("feature bit {bit})")]);

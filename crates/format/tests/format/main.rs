@@ -1,6 +1,7 @@
 //! The readers on other programs' files, and on every kind of wrong file.
 
 mod cmf;
+mod cmf_writer;
 mod damage;
 mod fixtures;
 mod gguf;
