@@ -1,21 +1,24 @@
 //! Downloads models from the Hugging Face hub into the cache that its other clients use. Internal to lowbeam.
+//!
+//! A download asks `client` for the repository's files, and `choose` for those that make the model. `blob` then fetches
+//! each, and `cache` links it into a snapshot, which is the hub's word for the folder of one commit.
 
 mod blob;
 mod cache;
 mod choose;
 mod client;
+mod disk;
+mod hash;
 mod name;
 mod options;
+mod url;
+mod variant;
 
-use std::{
-    collections::BTreeSet,
-    io,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeSet, path::PathBuf};
 
-pub use blob::verify_cached;
-use cache::{Proof, Repo};
-use client::Client;
+use cache::{Completeness, RepoCache};
+use client::{Client, Listing};
+pub use hash::verify_cached;
 pub use name::HubName;
 pub use options::Options;
 
@@ -25,10 +28,6 @@ pub use options::Options;
 pub struct Error(pub String);
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-fn disk_error(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |error| Error(format!("{}: {error}; check its permissions and the free space, or set HF_HOME", path.display()))
-}
 
 /// The state of one file's download, in bytes. `done` goes back if the file has to start over.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +42,9 @@ pub struct Progress<'a> {
 pub struct Cached {
     /// The name that [`Hub::fetch`] finds it under.
     pub name: String,
+    /// The size of its files.
     pub bytes: u64,
+    /// Its folder, or its first file.
     pub path: PathBuf,
 }
 
@@ -64,18 +65,23 @@ impl Hub {
 
     /// The model's folder or first file. A complete copy in the cache is used without asking the hub.
     pub fn fetch(&self, name: &HubName, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-        let find = |proof| Repo::new(&self.options.cache, &name.repo).find(name, proof).map(|cached| cached.path);
+        let cache = RepoCache::new(&self.options.cache, &name.repo);
+        let find = |completeness| cache.find(name, completeness).map(|cached| cached.path);
         if self.options.offline {
-            let refuse =
-                |why| Error(format!("{name}: {why}, and HF_HUB_OFFLINE is set; unset it to download the model"));
-            return find(Proof::Pretrained).map_err(refuse);
+            return find(Completeness::Likely).map_err(|cause| {
+                Error(format!("{name}: {cause}, and HF_HUB_OFFLINE is set; unset it to download the model"))
+            });
         }
-        let pulled = find(Proof::Full).or_else(|_| self.pull(name, progress));
-        pulled.or_else(|error| find(Proof::Pretrained).map_err(|_| error))
+        if let Ok(path) = find(Completeness::Certain) {
+            return Ok(path);
+        }
+        // If the hub fails, a copy that is likely complete is better than none.
+        self.pull(name, progress).or_else(|pull_error| find(Completeness::Likely).map_err(|_| pull_error))
     }
 
     /// Like [`Hub::fetch`], but asks the hub what the revision now stands for, and downloads what has changed.
     pub fn pull(&self, name: &HubName, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+        // The error may quote the hub, and must still be one line.
         self.download(name, progress).map_err(|error| Error(format!("{name}: {error}").replace(char::is_control, " ")))
     }
 
@@ -89,27 +95,28 @@ impl Hub {
             return Err(Error("HF_HUB_OFFLINE is set; unset it to download the model".into()));
         }
         let client = Client::new(&self.options)?;
-        let repo = Repo::new(&self.options.cache, &name.repo);
-        let (commit, files) = client.listing(name)?;
+        let cache = RepoCache::new(&self.options.cache, &name.repo);
+        let Listing { commit, files } = client.listing(name)?;
+        let snapshot = cache.snapshot_path(&commit);
         let mut fetched = BTreeSet::new();
-        let mut get = |file: &str| {
+        let mut fetch_file = |file: &str| {
             if !name::is_plain_path(file) {
                 return Err(Error(format!("the hub lists the file {file:?}, whose name is not safe to save")));
             }
             if fetched.insert(file.to_owned()) {
                 let remote = client.describe(&name.repo, &commit, file)?;
-                blob::download(&client, &remote, &repo, progress)?;
-                // The listing goes first: it is what tells a partial snapshot from a whole one.
-                repo.save_listing(&commit, &files)?;
-                repo.link(&commit, file, &remote.hash)?;
+                blob::download(&client, &remote, &cache, progress)?;
+                // The listing is saved before any link, because it is what tells a partial snapshot from a whole one.
+                cache.save_listing(&commit, &files)?;
+                cache.link(&commit, file, &remote.hash)?;
             }
-            Ok(repo.snapshot(&commit).join(file))
+            Ok(snapshot.join(file))
         };
-        let choice = choose::choose(&files, name.tag.as_deref(), &mut get)?;
-        for file in &choice.files {
-            get(file)?;
+        let chosen = choose::choose(&files, name.tag.as_deref(), &mut fetch_file)?;
+        for file in &chosen.files {
+            fetch_file(file)?;
         }
-        repo.save_ref(name.revision(), &commit)?;
-        Ok(choice.path_in(&repo.snapshot(&commit)))
+        cache.save_ref(name.revision(), &commit)?;
+        Ok(chosen.path_in(&snapshot))
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of the hub crate, against a mock hub on the loopback interface. This file has what they share.
+
 mod cache;
 mod download;
 mod mock;
@@ -10,9 +12,10 @@ use mock::{Mock, State};
 
 const COMMIT: &str = "1111111111111111111111111111111111111111";
 const WEIGHTS: &str = "model.safetensors";
-const FOLDER: [&str; 3] = ["config.json", "tokenizer.json", WEIGHTS];
+/// The files of a minimal safetensors model.
+const MODEL_FILES: [&str; 3] = ["config.json", "tokenizer.json", WEIGHTS];
 /// The length of every file.
-const BYTES: usize = 40_000;
+const FILE_BYTES: usize = 40_000;
 
 /// A mock hub that holds `owner/name`, and an empty cache.
 struct Setup {
@@ -35,16 +38,16 @@ impl Setup {
         Hub::new(self.options.clone())
     }
 
-    /// `ending` follows `owner/name`.
+    /// Fetches `owner/name` with this ending, such as `:Q4_0` or `@v1`.
     fn fetch(&self, ending: &str) -> Result<PathBuf> {
         self.hub().fetch(&name(ending), &mut |_| {})
     }
 
-    fn offline(&self, ending: &str) -> Result<PathBuf> {
+    fn fetch_offline(&self, ending: &str) -> Result<PathBuf> {
         Hub::new(Options { offline: true, ..self.options.clone() }).fetch(&name(ending), &mut |_| {})
     }
 
-    fn names(&self) -> Vec<String> {
+    fn cached_names(&self) -> Vec<String> {
         self.hub().list().unwrap().into_iter().map(|cached| cached.name).collect()
     }
 
@@ -63,11 +66,13 @@ fn name(ending: &str) -> HubName {
     HubName::parse(&format!("owner/name{ending}")).unwrap()
 }
 
+/// The bytes that the mock hub has for a file. They differ from file to file.
 fn content(file: &str) -> Vec<u8> {
-    (0..).flat_map(|count| format!("{file} {count}").into_bytes()).take(BYTES).collect()
+    (0..).flat_map(|count| format!("{file} {count}").into_bytes()).take(FILE_BYTES).collect()
 }
 
-fn blob(file: &str) -> String {
+/// The path of that content's blob, for [`Setup::path`].
+fn blob_path(file: &str) -> String {
     format!("blobs/{}", mock::hash(file, &content(file)))
 }
 

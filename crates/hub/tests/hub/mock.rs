@@ -24,24 +24,42 @@ pub enum Fault {
     Limited(&'static str),
 }
 
+/// The two servers of the mock.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Server {
+    Hub,
+    Store,
+}
+
 pub struct Request {
-    pub at_store: bool,
+    pub server: Server,
     pub method: String,
     pub path: String,
+    /// The start of its `Range`.
     pub offset: Option<usize>,
     pub token: Option<String>,
 }
 
+/// What the mock serves and what it has been asked. Tests change it between calls.
 #[derive(Default)]
 pub struct State {
     pub commit: String,
     pub files: BTreeMap<String, Vec<u8>>,
-    /// Redirect as huggingface.co does; otherwise answer directly, with a plain ETag, as mirrors do.
+    /// Whether to redirect as huggingface.co does. Otherwise it answers directly, with a plain ETag, as mirrors do.
     pub redirects: bool,
-    /// Sent in place of every hash.
+    /// If this is set, it is sent in place of every hash.
     pub etag: Option<String>,
+    /// One for each of the next downloads of a large file.
     pub faults: VecDeque<Fault>,
     pub requests: Vec<Request>,
+}
+
+impl State {
+    /// Whether the response to this request is the content of a large file, and not a redirect to it.
+    fn is_large_download(&self, request: &Request) -> bool {
+        let holder = if self.redirects { Server::Store } else { Server::Hub };
+        request.method == "GET" && request.server == holder && is_large(&request.path)
+    }
 }
 
 pub struct Mock {
@@ -52,11 +70,18 @@ pub struct Mock {
 impl Mock {
     pub fn start(state: State) -> Self {
         let state = Arc::new(Mutex::new(state));
-        let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let [endpoint, store] = listeners.each_ref().map(|it| format!("http://{}", it.local_addr().unwrap()));
-        for (listener, at_store) in listeners.into_iter().zip([false, true]) {
-            let (state, store) = (state.clone(), store.clone());
-            thread::spawn(move || listener.incoming().flatten().for_each(|it| serve(it, &state, &store, at_store)));
+        let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+        let store = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", hub.local_addr().unwrap());
+        let store_url = format!("http://{}", store.local_addr().unwrap());
+        for (listener, server) in [(hub, Server::Hub), (store, Server::Store)] {
+            let state = state.clone();
+            let store_url = store_url.clone();
+            thread::spawn(move || {
+                for stream in listener.incoming().flatten() {
+                    serve(stream, server, &state, &store_url);
+                }
+            });
         }
         Self { endpoint, state }
     }
@@ -68,15 +93,17 @@ impl Mock {
     /// The offset that each download of a large file asked for.
     pub fn offsets(&self) -> Vec<usize> {
         let state = self.state();
-        let serves = |request: &&Request| request.method == "GET" && request.at_store == state.redirects;
-        state.requests.iter().filter(serves).filter(|it| is_large(&it.path)).map(|it| it.offset.unwrap_or(0)).collect()
+        let downloads = state.requests.iter().filter(|request| state.is_large_download(request));
+        downloads.map(|request| request.offset.unwrap_or(0)).collect()
     }
 }
 
+/// Whether the real hub would keep this in its store of large files.
 fn is_large(file: &str) -> bool {
     !file.ends_with(".json") && !file.ends_with(".jinja") && !file.starts_with("/api/")
 }
 
+/// The name of a file's blob.
 pub fn hash(file: &str, content: &[u8]) -> String {
     if is_large(file) {
         format!("{:x}", sha2::Sha256::digest(content))
@@ -85,68 +112,105 @@ pub fn hash(file: &str, content: &[u8]) -> String {
     }
 }
 
-fn serve(mut stream: TcpStream, state: &Mutex<State>, store: &str, at_store: bool) {
-    let lines: Vec<String> =
-        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
-    let header = |start: &str| lines.iter().find_map(|line| line.strip_prefix(start));
-    let words: Vec<&str> = lines[0].split(' ').collect();
-    let request = Request {
-        at_store,
-        method: words[0].into(),
-        path: words[1].into(),
-        offset: header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
-        token: header("authorization: Bearer ").map(str::to_owned),
-    };
+struct Response {
+    status: u16,
+    /// Each is `name: value`.
+    headers: Vec<String>,
+    body: Vec<u8>,
+}
+
+impl Response {
+    /// An error or a redirect, with a body that is no file's.
+    fn page(status: u16, headers: &[&str]) -> Self {
+        Self { status, headers: headers.iter().map(|&header| header.into()).collect(), body: b"a page".into() }
+    }
+}
+
+/// Answers the one request of a connection.
+fn serve(mut stream: TcpStream, server: Server, state: &Mutex<State>, store_url: &str) {
+    let request = read_request(&stream, server);
+    let is_head = request.method == "HEAD";
     let mut state = state.lock().unwrap();
-    let is_download = request.method == "GET" && is_large(&request.path) && at_store == state.redirects;
-    let fault = if is_download { state.faults.pop_front() } else { None };
-    let (status, headers, body) = answer(&state, &request, store, fault);
+    let fault = if state.is_large_download(&request) { state.faults.pop_front() } else { None };
+    let Response { status, headers, body } = respond(&state, &request, store_url, fault);
     state.requests.push(request);
     drop(state);
 
-    let sent = match fault {
-        _ if words[0] == "HEAD" => 0,
+    let sent_bytes = match fault {
+        _ if is_head => 0,
         Some(Fault::CutHalfway | Fault::Stall) => body.len() / 2,
         _ => body.len(),
     };
+    let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
     let head = format!("HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len());
-    _ = stream.write_all(&[head.as_bytes(), &body[..sent]].concat());
+    _ = stream.write_all(&[head.as_bytes(), &body[..sent_bytes]].concat());
     if fault == Some(Fault::Stall) {
+        // This returns when the client hangs up.
         _ = stream.read(&mut [0]);
     }
 }
 
-fn answer(state: &State, request: &Request, store: &str, fault: Option<Fault>) -> (u16, String, Vec<u8>) {
-    let bare = |status, headers: &str| (status, headers.to_owned(), b"a page".to_vec());
+fn read_request(stream: &TcpStream, server: Server) -> Request {
+    let lines: Vec<String> =
+        BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let header = |prefix: &str| lines.iter().find_map(|line| line.strip_prefix(prefix));
+    let request_line: Vec<&str> = lines[0].split(' ').collect();
+    Request {
+        server,
+        method: request_line[0].into(),
+        path: request_line[1].into(),
+        offset: header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
+        token: header("authorization: Bearer ").map(str::to_owned),
+    }
+}
+
+fn respond(state: &State, request: &Request, store_url: &str, fault: Option<Fault>) -> Response {
     if let Some(revision) = request.path.strip_prefix("/api/models/owner/name/revision/") {
-        if !["main", "refs%2Fpr%2F1", &state.commit].contains(&revision) {
-            return bare(404, "x-error-code: RevisionNotFound\r\n");
+        return listing(state, revision);
+    }
+    let Some((route, escaped_file)) = request.path.split_once(&format!("/{}/", state.commit)) else {
+        return Response::page(401, &[]);
+    };
+    let file = escaped_file.replace("%20", " ").replace("%23", "#");
+    let content = &state.files[&file];
+    let blob_hash = state.etag.clone().unwrap_or_else(|| hash(&file, content));
+    if state.redirects && route == "/owner/name/resolve" {
+        let path = format!("/moved/{}/{escaped_file}", state.commit);
+        let linked_etag = format!("x-linked-etag: \"{blob_hash}\"");
+        if !is_large(&file) {
+            return Response::page(307, &[&format!("location: {path}"), &linked_etag]);
         }
-        let siblings: Vec<_> = state.files.keys().map(|file| json!({"rfilename": file})).collect();
-        return (200, String::new(), json!({"sha": state.commit, "siblings": siblings}).to_string().into());
+        let linked_size = format!("x-linked-size: {}", content.len());
+        return Response::page(302, &[&format!("location: {store_url}{path}"), &linked_etag, &linked_size]);
     }
-    let Some((before, escaped)) = request.path.split_once(&format!("/{}/", state.commit)) else { return bare(401, "") };
-    let file = escaped.replace("%20", " ").replace("%23", "#");
-    let mut body = state.files[&file].clone();
-    let etag = state.etag.clone().unwrap_or_else(|| hash(&file, &body));
-    if state.redirects && before == "/owner/name/resolve" {
-        let (location, linked) = (format!("/moved/{}/{escaped}", state.commit), format!("x-linked-etag: \"{etag}\""));
-        return match is_large(&file) {
-            true => bare(302, &format!("location: {store}{location}\r\n{linked}\r\nx-linked-size: {}\r\n", body.len())),
-            false => bare(307, &format!("location: {location}\r\n{linked}\r\n")),
-        };
+    // After a redirect, the ETag is not the file's hash.
+    let etag = if state.redirects { "0".repeat(64) } else { blob_hash };
+    file_content(content.clone(), &etag, request.offset, fault)
+}
+
+fn listing(state: &State, revision: &str) -> Response {
+    if !["main", "refs%2Fpr%2F1", &state.commit].contains(&revision) {
+        return Response::page(404, &["x-error-code: RevisionNotFound"]);
     }
-    let etag = format!("etag: W/\"{}\"\r\n", if state.redirects { "0".repeat(64) } else { etag });
+    let siblings: Vec<_> = state.files.keys().map(|file| json!({"rfilename": file})).collect();
+    let body = json!({"sha": state.commit, "siblings": siblings}).to_string().into();
+    Response { status: 200, headers: Vec::new(), body }
+}
+
+fn file_content(mut body: Vec<u8>, etag: &str, offset: Option<usize>, fault: Option<Fault>) -> Response {
     if fault == Some(Fault::ChangeByte) {
         *body.last_mut().unwrap() ^= 1;
     }
-    match (fault, request.offset) {
-        (Some(Fault::Status(status)), _) => bare(status, ""),
-        (Some(Fault::Limited(header)), _) => bare(429, &format!("{header}\r\n")),
-        (Some(Fault::RefuseRange), _) => bare(416, ""),
-        (Some(Fault::IgnoreRange), _) | (_, None) => (200, etag, body),
-        (_, Some(at)) => {
-            (206, format!("content-range: bytes {at}-{}/{}\r\n", body.len() - 1, body.len()), body[at..].into())
+    match (fault, offset) {
+        (Some(Fault::Status(status)), _) => Response::page(status, &[]),
+        (Some(Fault::Limited(header)), _) => Response::page(429, &[header]),
+        (Some(Fault::RefuseRange), _) => Response::page(416, &[]),
+        (Some(Fault::IgnoreRange), _) | (_, None) => {
+            Response { status: 200, headers: vec![format!("etag: W/\"{etag}\"")], body }
+        }
+        (_, Some(offset)) => {
+            let range = format!("content-range: bytes {offset}-{}/{}", body.len() - 1, body.len());
+            Response { status: 206, headers: vec![range], body: body[offset..].into() }
         }
     }
 }

@@ -1,8 +1,10 @@
+//! Which files a name selects.
+
 use std::fs;
 
 use lowbeam_hub::HubName;
 
-use crate::{COMMIT, FOLDER, Setup, assert_refused, content};
+use crate::{COMMIT, MODEL_FILES, Setup, assert_refused, content};
 
 /// The files of the hub that have reached the snapshot.
 fn downloaded(setup: &Setup) -> Vec<String> {
@@ -25,11 +27,11 @@ fn names_are_told_from_paths() {
 #[test]
 fn safetensors_come_first_and_alone() {
     let others = ["README.md", "onnx/config.json", "consolidated.safetensors", "pytorch_model.bin", "m-Q4_K_M.gguf"];
-    let setup = Setup::new(&[&FOLDER[..], &others, &["chat_template.jinja"]].concat());
+    let setup = Setup::new(&[&MODEL_FILES[..], &others, &["chat_template.jinja"]].concat());
     setup.fetch("").unwrap();
     assert_eq!(downloaded(&setup), ["chat_template.jinja", "config.json", "model.safetensors", "tokenizer.json"]);
     setup.fetch(":Q4_K_M").unwrap();
-    assert_eq!(setup.names(), ["owner/name", "owner/name:Q4_K_M"]);
+    assert_eq!(setup.cached_names(), ["owner/name", "owner/name:Q4_K_M"]);
 }
 
 #[test]
@@ -43,7 +45,7 @@ fn shards_are_those_of_the_index() {
     let folder = setup.fetch("").unwrap();
     assert_eq!(downloaded(&setup), ["a.safetensors", "b.safetensors", "config.json", INDEX]);
     fs::remove_file(folder.join("b.safetensors")).unwrap();
-    assert_refused(setup.offline(""), "lacks b.safetensors");
+    assert_refused(setup.fetch_offline(""), "lacks b.safetensors");
 }
 
 #[test]
@@ -68,8 +70,8 @@ fn a_tag_picks_one_model_with_all_its_parts() {
         let path = setup.fetch(tag).unwrap();
         assert_eq!(fs::read(&path).unwrap(), content(expected[0]));
         assert_eq!(downloaded(&setup), expected);
-        let [name] = &setup.names()[..] else { panic!("{tag} is not listed once") };
-        assert_eq!(setup.offline(name.strip_prefix("owner/name").unwrap()).unwrap(), path);
+        let [name] = &setup.cached_names()[..] else { panic!("{tag} is not listed once") };
+        assert_eq!(setup.fetch_offline(name.strip_prefix("owner/name").unwrap()).unwrap(), path);
     }
     assert_refused(Setup::new(&files).fetch(":Q5_0"), "m-Q5_0-00002-of-00002.gguf is missing");
 }
@@ -81,6 +83,6 @@ fn an_unclear_name_lists_the_choices() {
         assert_refused(setup.fetch(tag), ":1B-Q4_0 :Q2_K :3B-Q4_0");
     }
     assert!(Setup::new(&["only.cmf"]).fetch("").unwrap().ends_with("only.cmf"));
-    assert_refused(Setup::new(&FOLDER).fetch(":Q4_0"), "leave the tag out");
+    assert_refused(Setup::new(&MODEL_FILES).fetch(":Q4_0"), "leave the tag out");
     assert_refused(Setup::new(&["config.json", "pytorch_model.bin"]).fetch(""), "no GGUF or CMF");
 }
