@@ -1,27 +1,53 @@
-// The chat page. A turn is a question with its answer: {question, reasoning, answer, note, error}.
+// The chat page. It streams answers from /v1/chat/completions, and keeps the conversation for as long as the tab lives.
+//
+// A turn is a question with its answer: {question, reasoning, answer, note, error}, all strings. Each turn has a view,
+// which is a copy of the template #turn in index.html.
 
 import { render } from "./markdown.js";
 
-const $ = (id) => document.getElementById(id);
-const NUMBERS = ["temperature", "top_p", "max_tokens"];
-/** Within so many pixels of the end, the conversation follows the answer. */
+/** The settings that go into a request as numbers. Their fields in the form have the same names. */
+const NUMERIC_SETTINGS = ["temperature", "top_p", "max_tokens"];
+/** Within so many pixels of the end, the conversation scrolls along with the answer. */
 const FOLLOW_PIXELS = 48;
+/** How long a button says that it has copied. */
+const COPIED_MILLISECONDS = 1500;
 
-/** Storage may be full or forbidden; the page then works without it. */
-function stored(area, name, value) {
+const byId = (id) => document.getElementById(id);
+
+// State
+
+/** `area` is "localStorage" or "sessionStorage". Storage may be forbidden, and the page then works without it. */
+function load(area, name) {
   try {
-    if (value === undefined) return JSON.parse(window[area].getItem(`lowbeam.${name}`));
+    return JSON.parse(window[area].getItem(`lowbeam.${name}`));
+  } catch (error) {
+    console.warn(error);
+    return null;
+  }
+}
+
+/** Does nothing if the storage is full or forbidden. */
+function save(area, name, value) {
+  try {
     window[area].setItem(`lowbeam.${name}`, JSON.stringify(value));
   } catch (error) {
     console.warn(error);
   }
 }
 
-let settings = { ...stored("localStorage", "settings"), key: stored("sessionStorage", "key") ?? "" };
-let turns = stored("sessionStorage", "turns") ?? [];
-/** Stops the answer that is being written, if there is one. */
-let running = null;
+/** The values of the settings form, as strings. Only the API key is forgotten with the tab. */
+let settings = { ...load("localStorage", "settings"), key: load("sessionStorage", "key") ?? "" };
+let turns = load("sessionStorage", "turns") ?? [];
+/** The AbortController of the answer that is being written, if there is one. */
+let currentAnswer = null;
 
+function saveTurns() {
+  save("sessionStorage", "turns", turns);
+}
+
+// The server
+
+/** A fetch with the API key. Any failure throws an Error whose message is fit to show. */
 async function request(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
   if (settings.key) headers.Authorization = `Bearer ${settings.key}`;
@@ -34,54 +60,75 @@ async function request(path, options = {}) {
   throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
-/** The JSON of each server-sent event. */
-async function* events(response) {
+/** Yields the JSON of each server-sent event. It throws on an error event, or if the stream ends too soon. */
+async function* readEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  let incompleteLine = "";
+  while (true) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new Error("The connection broke before the answer was complete.");
-    const lines = (rest + value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data:"))) {
-      if (line.slice(5).trim() === "[DONE]") return;
-      const event = JSON.parse(line.slice(5));
+    const lines = (incompleteLine + value).split("\n");
+    incompleteLine = lines.pop();
+    for (const line of lines) {
+      if (!line.startsWith("data:")) continue;
+      const data = line.slice("data:".length);
+      if (data.trim() === "[DONE]") return;
+      const event = JSON.parse(data);
       if (event.error) throw new Error(event.error.message);
       yield event;
     }
   }
 }
 
+/** Fills the picker with the model and its skills, and keeps the user's choice. */
 async function loadModels() {
   try {
-    const { data } = await (await request("v1/models")).json();
-    const chosen = $("model").value;
-    $("model").replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === chosen)));
-    Object.assign($("model"), { hidden: false, disabled: data.length < 2 });
-    $("problem").textContent = "";
+    const response = await request("v1/models");
+    const { data: models } = await response.json();
+    const picker = byId("model");
+    const chosen = picker.value;
+    picker.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
+    picker.hidden = false;
+    picker.disabled = models.length < 2;
+    byId("problem").textContent = "";
   } catch (error) {
-    $("problem").textContent = error.message;
+    byId("problem").textContent = error.message;
   }
 }
 
-/** Questions that got no answer are left out, since some templates insist on turns. */
-function body() {
-  const messages = settings.system?.trim() ? [{ role: "system", content: settings.system }] : [];
-  for (const { question, answer } of turns.slice(0, -1).filter((turn) => turn.answer)) {
-    messages.push({ role: "user", content: question }, { role: "assistant", content: answer });
+/** The request for the last turn's answer. */
+function chatRequestBody() {
+  const messages = [];
+  if (settings.system?.trim()) messages.push({ role: "system", content: settings.system });
+  for (const { question, answer } of turns.slice(0, -1)) {
+    // Questions that got no answer are left out, since some chat templates insist that the roles alternate.
+    if (answer) messages.push({ role: "user", content: question }, { role: "assistant", content: answer });
   }
   messages.push({ role: "user", content: turns.at(-1).question });
-  const numbers = NUMBERS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])]);
-  const stream = { stream: true, stream_options: { include_usage: true } };
-  return JSON.stringify({ model: $("model").value || undefined, messages, ...Object.fromEntries(numbers), ...stream });
+
+  const model = byId("model").value || undefined;
+  const body = { model, messages, stream: true, stream_options: { include_usage: true } };
+  for (const name of NUMERIC_SETTINGS) {
+    if (settings[name]) body[name] = Number(settings[name]);
+  }
+  return JSON.stringify(body);
 }
 
+// Showing the conversation
+
+/** Appends an empty view of a turn, and returns it. */
 function addView() {
-  return $("turns").appendChild($("turn").content.firstElementChild.cloneNode(true));
+  return byId("turns").appendChild(byId("turn").content.firstElementChild.cloneNode(true));
 }
 
-function show(view, turn) {
-  const scroller = $("scroller");
-  const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
+function scrollToEnd() {
+  byId("scroller").scrollTop = byId("scroller").scrollHeight;
+}
+
+/** Brings a view up to date. What has not changed is left alone, so that a selection in it survives. */
+function showTurn(view, turn) {
+  const scroller = byId("scroller");
+  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
   const part = (selector) => view.querySelector(selector);
   const setText = (selector, text) => {
     if (part(selector).textContent !== text) part(selector).textContent = text;
@@ -94,136 +141,182 @@ function show(view, turn) {
   part("footer .copy").hidden = !turn.answer;
   render(part(".reasoning"), turn.reasoning);
   render(part(".answer"), turn.answer);
-  if (follows) scroller.scrollTop = scroller.scrollHeight;
+  if (wasAtEnd) scrollToEnd();
 }
 
-function setRunning(controller) {
-  running = controller;
-  const hadFocus = [$("send"), $("stop")].includes(document.activeElement);
-  $("send").hidden = Boolean(running);
-  $("stop").hidden = !running;
-  if (hadFocus) $(running ? "stop" : "question").focus();
+/** Swaps the Send and Stop buttons, and moves the focus off the one that is hidden. */
+function setCurrentAnswer(controller) {
+  currentAnswer = controller;
+  const buttonHadFocus = [byId("send"), byId("stop")].includes(document.activeElement);
+  byId("send").hidden = Boolean(controller);
+  byId("stop").hidden = !controller;
+  if (buttonHadFocus) byId(controller ? "stop" : "question").focus();
 }
 
-/** The speed counts from the first token, so reading the prompt is no part of it. */
-function describe(tokens, milliseconds) {
+/** The note under an answer. `milliseconds` count from the first token, so the speed leaves out the prefill. */
+function describeSpeed(tokens, milliseconds) {
+  const count = `${tokens} ${tokens === 1 ? "token" : "tokens"}`;
+  if (tokens <= 1 || milliseconds <= 0) return count;
   const rate = (1000 * (tokens - 1)) / milliseconds;
-  const speed = tokens > 1 && milliseconds > 0 ? ` · ${rate.toFixed(rate < 100 ? 1 : 0)} tokens/s` : "";
-  return `${tokens} ${tokens === 1 ? "token" : "tokens"}${speed}`;
+  return `${count} · ${rate.toFixed(rate < 100 ? 1 : 0)} tokens/s`;
 }
 
+// Actions
+
+/** Streams the last turn's answer into it, and calls `onChange` after each event. */
+async function streamAnswer(turn, signal, onChange) {
+  const response = await request("v1/chat/completions", { method: "POST", body: chatRequestBody(), signal });
+  // The server has answered, so an earlier problem with it may be over.
+  if (byId("problem").textContent) loadModels();
+  let firstTokenTime = null;
+  let isCutShort = false;
+  for await (const { choices, usage } of readEvents(response)) {
+    const choice = choices?.[0];
+    turn.reasoning += choice?.delta?.reasoning_content ?? "";
+    turn.answer += choice?.delta?.content ?? "";
+    if (turn.reasoning || turn.answer) firstTokenTime ??= performance.now();
+    if (choice?.finish_reason === "length") isCutShort = true;
+    if (usage) {
+      const milliseconds = firstTokenTime === null ? 0 : performance.now() - firstTokenTime;
+      turn.note = describeSpeed(usage.completion_tokens, milliseconds);
+    }
+    onChange();
+  }
+  if (isCutShort) turn.note += " · cut off at the token limit";
+}
+
+/** Adds a turn, and shows its answer as it comes. */
 async function ask(question) {
   const turn = { question, reasoning: "", answer: "", note: "", error: "" };
-  const [view, controller] = [addView(), new AbortController()];
+  const view = addView();
+  const controller = new AbortController();
   turns.push(turn);
   view.ariaBusy = "true";
-  setRunning(controller);
-  show(view, turn);
-  $("scroller").scrollTop = $("scroller").scrollHeight;
-  $("announcer").textContent = "Answering";
-  let [began, frame, isCut] = [null, 0, false];
+  setCurrentAnswer(controller);
+  showTurn(view, turn);
+  scrollToEnd();
+  byId("announcer").textContent = "Answering";
+
+  // Events may come faster than the screen refreshes, so the view is updated at most once a frame.
+  let pendingFrame = null;
+  const showSoon = () => {
+    pendingFrame ??= requestAnimationFrame(() => {
+      pendingFrame = null;
+      showTurn(view, turn);
+    });
+  };
   try {
-    const response = await request("v1/chat/completions", { method: "POST", body: body(), signal: controller.signal });
-    if ($("problem").textContent) loadModels();
-    for await (const { choices, usage } of events(response)) {
-      const { delta, finish_reason: finish } = choices?.[0] ?? {};
-      turn.reasoning += delta?.reasoning_content ?? "";
-      turn.answer += delta?.content ?? "";
-      if (turn.reasoning || turn.answer) began ??= performance.now();
-      isCut ||= finish === "length";
-      if (usage) turn.note = describe(usage.completion_tokens, began === null ? 0 : performance.now() - began);
-      frame ||= requestAnimationFrame(() => {
-        frame = 0;
-        show(view, turn);
-      });
-    }
-    if (isCut) turn.note += " · cut off at the token limit";
+    await streamAnswer(turn, controller.signal, showSoon);
   } catch (error) {
     if (controller.signal.aborted) turn.note = "Stopped";
     else turn.error = error.message;
   }
-  cancelAnimationFrame(frame);
+  if (pendingFrame !== null) cancelAnimationFrame(pendingFrame);
+  // After an error the connection may still be open, and the server still at work.
   controller.abort();
+
   view.ariaBusy = "false";
-  show(view, turn);
-  setRunning(null);
-  $("announcer").textContent = view.isConnected ? `${view.querySelector(".answer").innerText} ${turn.note}` : "";
-  stored("sessionStorage", "turns", turns);
+  showTurn(view, turn);
+  setCurrentAnswer(null);
+  // "New chat" may have removed the view meanwhile.
+  byId("announcer").textContent = view.isConnected ? `${view.querySelector(".answer").innerText} ${turn.note}` : "";
+  saveTurns();
+}
+
+/** Returns whether it worked. */
+async function writeClipboard(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // Over plain HTTP, other machines' browsers offer only this older way.
+    const fillClipboard = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", fillClipboard, { once: true });
+    return document.execCommand("copy");
+  }
 }
 
 async function copy(button, text) {
-  // Over plain HTTP, other machines' browsers offer only the older way.
-  const oldWay = () => {
-    const fill = (event) => (event.clipboardData.setData("text/plain", text), event.preventDefault());
-    document.addEventListener("copy", fill, { once: true });
-    return document.execCommand("copy");
-  };
-  const isDone = await (navigator.clipboard?.writeText(text).then(() => true, oldWay) ?? oldWay());
-  button.textContent = isDone ? "Copied" : "Not copied";
-  setTimeout(() => (button.textContent = "Copy"), 1500);
+  button.textContent = (await writeClipboard(text)) ? "Copied" : "Not copied";
+  setTimeout(() => (button.textContent = "Copy"), COPIED_MILLISECONDS);
 }
 
-function fitQuestion() {
-  $("question").style.height = "auto";
-  $("question").style.height = `${$("question").scrollHeight}px`;
+/** Makes the message box as tall as its text. */
+function resizeQuestionBox() {
+  const box = byId("question");
+  box.style.height = "auto";
+  box.style.height = `${box.scrollHeight}px`;
 }
 
-$("question").addEventListener("input", fitQuestion);
-$("question").addEventListener("keydown", (event) => {
+// Event listeners
+
+byId("question").addEventListener("input", resizeQuestionBox);
+byId("question").addEventListener("keydown", (event) => {
   // A touch keyboard has no Shift+Enter, so there Enter breaks the line.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+  const isTouch = matchMedia("(pointer: coarse)").matches;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouch) return;
   event.preventDefault();
-  $("composer").requestSubmit();
+  byId("composer").requestSubmit();
 });
-$("composer").addEventListener("submit", (event) => {
+byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  const question = $("question").value;
-  if (running || !question.trim()) return;
-  $("question").value = "";
-  fitQuestion();
+  const question = byId("question").value;
+  if (currentAnswer || !question.trim()) return;
+  byId("question").value = "";
+  resizeQuestionBox();
   ask(question);
 });
-$("stop").addEventListener("click", () => running?.abort());
+byId("stop").addEventListener("click", () => currentAnswer?.abort());
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !$("dialog").open) running?.abort();
+  if (event.key === "Escape" && !byId("dialog").open) currentAnswer?.abort();
 });
-$("new").addEventListener("click", () => {
-  running?.abort();
+byId("new").addEventListener("click", () => {
+  currentAnswer?.abort();
   turns = [];
-  stored("sessionStorage", "turns", turns);
-  $("turns").replaceChildren();
-  $("question").focus();
+  saveTurns();
+  byId("turns").replaceChildren();
+  byId("question").focus();
 });
-$("turns").addEventListener("click", ({ target }) => {
+byId("turns").addEventListener("click", ({ target }) => {
   const view = target.closest("article");
   if (target.matches(".copy")) {
+    // The button belongs either to a block of code or to the whole answer.
     const code = target.closest("figure")?.querySelector("code").textContent;
-    copy(target, code ?? turns[[...$("turns").children].indexOf(view)].answer);
-  } else if (target.matches(".again") && !running) {
+    const index = [...byId("turns").children].indexOf(view);
+    copy(target, code ?? turns[index].answer);
+  } else if (target.matches(".again") && !currentAnswer) {
+    // The style sheet shows this button only on the last turn.
     view.remove();
     ask(turns.pop().question);
-    $("stop").focus();
+    byId("stop").focus();
   }
 });
 
-$("open").addEventListener("click", () => {
-  for (const field of $("settings").querySelectorAll("[name]")) field.value = settings[field.name] ?? "";
-  $("dialog").showModal();
+byId("open").addEventListener("click", () => {
+  for (const field of byId("settings").querySelectorAll("[name]")) field.value = settings[field.name] ?? "";
+  byId("dialog").showModal();
 });
-$("cancel").addEventListener("click", () => $("dialog").close());
-$("settings").addEventListener("submit", (event) => {
+byId("cancel").addEventListener("click", () => byId("dialog").close());
+byId("settings").addEventListener("submit", (event) => {
   event.preventDefault();
-  const { key, ...lasting } = Object.fromEntries(new FormData($("settings")));
-  settings = { ...lasting, key: key.trim() };
-  stored("localStorage", "settings", lasting);
-  stored("sessionStorage", "key", settings.key);
-  $("dialog").close();
+  const { key, ...lastingSettings } = Object.fromEntries(new FormData(byId("settings")));
+  settings = { ...lastingSettings, key: key.trim() };
+  save("localStorage", "settings", lastingSettings);
+  save("sessionStorage", "key", settings.key);
+  byId("dialog").close();
   loadModels();
 });
 // Skills come and go while the server runs.
-addEventListener("focus", () => $("model").hidden || loadModels());
-addEventListener("pagehide", () => stored("sessionStorage", "turns", turns));
+addEventListener("focus", () => {
+  if (!byId("model").hidden) loadModels();
+});
+addEventListener("pagehide", saveTurns);
 
-for (const turn of turns) show(addView(), turn);
-$("scroller").scrollTop = $("scroller").scrollHeight;
+// Start
+
+for (const turn of turns) showTurn(addView(), turn);
+scrollToEnd();
 loadModels();
