@@ -1,3 +1,5 @@
+"""The servers that many tests share."""
+
 import pytest
 import scripted
 from harness import FIXTURES, Server

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import anthropic
 import openai
+import pytest
 
 ROOT = Path(__file__).resolve().parents[4]
 FIXTURES = ROOT / "tests/fixtures/hf"
@@ -24,15 +25,31 @@ ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "LOWBEA
 # Only a failing test waits for so many seconds.
 PATIENCE = 120
 
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
+
+# Runs a test twice, with its argument `stream` false and true.
+whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+def skip_unless_ci(reason):
+    """Skips a test that lacks something which `.ci/run` installs or builds. With `CI=true` it fails instead."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"{reason}, and with CI=true this test may not be skipped")
+    pytest.skip(reason)
 
 
 def lowbeam(*args, env=None):
+    """Runs the command to its end."""
     command = [BINARY, *map(str, args)]
     return subprocess.run(command, env=ENVIRONMENT | (env or {}), capture_output=True, text=True, timeout=PATIENCE)
 
 
 def until(condition):
+    """Polls until `condition` returns something true, and returns that."""
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -42,13 +59,18 @@ def until(condition):
 
 def events(body):
     """The JSON of each event in a stream."""
-    lines = body.decode().split("\n")
-    return [json.loads(line[6:]) for line in lines if line.startswith("data: ") and line != "data: [DONE]"]
+    payloads = [line.removeprefix("data: ") for line in body.decode().split("\n") if line.startswith("data: ")]
+    return [json.loads(payload) for payload in payloads if payload != "[DONE]"]
 
 
 class Server:
+    """`lowbeam serve` with these arguments. It is ready once this is made, and is killed at the end of a `with` block.
+
+    `key` is the API key of the official clients. `log` collects the server's stderr, unless `reads_log` is false.
+    """
+
     def __init__(self, *args, key="unused", env=None, reads_log=True):
-        # One thread, since other tests share the cores.
+        # It gets one thread, since other tests share the cores.
         command = [BINARY, "serve", *map(str, args), "--port", "0", "--device", "cpu", "--threads", "1"]
         self.process = subprocess.Popen(command, env=ENVIRONMENT | (env or {}), stderr=subprocess.PIPE, text=True)
         self.log = ""
@@ -61,7 +83,12 @@ class Server:
         self.url = line.split()[-1]
         self.port = int(self.url.rsplit(":", 1)[1])
         # Strict validation checks each reply against the clients' own types.
-        self.options = {"api_key": key, "max_retries": 0, "timeout": PATIENCE, "_strict_response_validation": True}
+        self.client_options = {
+            "api_key": key,
+            "max_retries": 0,
+            "timeout": PATIENCE,
+            "_strict_response_validation": True,
+        }
 
     def __enter__(self):
         return self
@@ -80,11 +107,11 @@ class Server:
 
     @functools.cached_property
     def openai(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", **self.options)
+        return openai.OpenAI(base_url=f"{self.url}/v1", **self.client_options)
 
     @functools.cached_property
     def anthropic(self):
-        return anthropic.Anthropic(base_url=self.url, **self.options)
+        return anthropic.Anthropic(base_url=self.url, **self.client_options)
 
     def chat(self, messages=HELLO, **options):
         return self.openai.chat.completions.create(model="any", messages=messages, **options)
@@ -110,23 +137,33 @@ class Server:
             return response
 
     def json(self, path, body=None, status=200):
+        """The JSON of a response, which must have this status."""
         response = self.request(path, body)
         assert response.status == status, response.data
         return json.loads(response.data)
 
     def ignored(self, path, body):
-        """The names in the header of a request that must succeed."""
+        """The fields that the server says it ignored in a request, which must succeed."""
         response = self.request(path, body)
         assert response.status == 200, response.data
         return set(filter(None, response.getheader("lowbeam-ignored", "").split(", ")))
 
     def metrics(self):
-        lines = [line for line in self.request("/metrics").data.decode().splitlines() if not line.startswith("#")]
-        return {line.split("{")[0].split(":")[1]: float(line.rsplit(" ", 1)[1]) for line in lines}
+        """The metrics by name, without `vllm:` or `lowbeam:`. Of a histogram's buckets, the last counts."""
+        values = {}
+        for line in self.request("/metrics").data.decode().splitlines():
+            if not line.startswith("#"):
+                name = line.split("{")[0].split(":")[1]
+                values[name] = float(line.rsplit(" ", 1)[1])
+        return values
 
     def until_load(self, running, waiting=0):
+        """Waits until exactly so many generations run and wait, and returns the metrics of that moment."""
+
         def reached():
-            now = self.metrics()
-            return (now["num_requests_running"], now["num_requests_waiting"]) == (running, waiting) and now
+            metrics = self.metrics()
+            if metrics["num_requests_running"] == running and metrics["num_requests_waiting"] == waiting:
+                return metrics
+            return None
 
         return until(reached)

@@ -26,14 +26,26 @@ WEATHER = {
     },
 }
 
+FIXTURE_VOCABULARY = 384
+VOCABULARY = 416
+HIDDEN_SIZE = 128
+# The logit of the script's next token, and that of a branch off the script, which wins only with the bias.
+SCRIPT_LOGIT = 40
+BRANCH_LOGIT = 30
+BRANCH_BIAS = 15
+
+# Each of these texts is one token, which is added to the fixture's.
 THOUGHT = ["<think>", "Let me", " see.", "</think>", "\n\n"]
 WORDS = ["It is ", ", ABCDE", "FGH", "IJ", "?\n", "Done."]
 CALL = ["<tool_call>", '\n{"name": "weather", "arguments": ', '{"city": ', '"Oslo"}', "}\n", "</tool_call>"]
 ADDED = [*THOUGHT, *WORDS, *CALL, "Broken"]
-IDS = {text: 384 + i for i, text in enumerate(ADDED)}
-END, NEWLINE = 2, 201
-TO_CALL = {str(IDS["<tool_call>"]): 15}
-TO_FAILURE = {str(IDS["Broken"]): 15}
+IDS = {text: FIXTURE_VOCABULARY + i for i, text in enumerate(ADDED)}
+END = 2
+# The prompt's last token, at which the script begins.
+NEWLINE = 201
+# Values for `logit_bias`.
+TO_CALL = {str(IDS["<tool_call>"]): BRANCH_BIAS}
+TO_FAILURE = {str(IDS["Broken"]): BRANCH_BIAS}
 
 TEMPLATE = """\
 {% if tools %}<|im_start|>system
@@ -51,6 +63,7 @@ TEMPLATE = """\
 
 
 def edit(path, change):
+    """Applies `change` to a JSON file in place, and returns the new content."""
     value = json.loads(path.read_text(encoding="utf-8"))
     change(value)
     path.write_text(json.dumps(value), encoding="utf-8")
@@ -58,42 +71,71 @@ def edit(path, change):
 
 
 def write(folder):
+    """Writes the model into an existing folder, and returns that."""
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         shutil.copy(FIXTURES / "qwen3" / name, folder)
-    edit(folder / "config.json", lambda c: c.update(vocab_size=416, tie_word_embeddings=False))
-    edit(folder / "tokenizer_config.json", lambda c: c.update(chat_template=TEMPLATE))
+    edit(folder / "config.json", lambda config: config.update(vocab_size=VOCABULARY, tie_word_embeddings=False))
+    edit(folder / "tokenizer_config.json", lambda config: config.update(chat_template=TEMPLATE))
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
     added = [{"id": token, "content": text, **flags} for text, token in IDS.items()]
-    vocabulary = edit(folder / "tokenizer.json", lambda t: t["added_tokens"].extend(added))["model"]["vocab"]
+    tokenizer = edit(folder / "tokenizer.json", lambda tokenizer: tokenizer["added_tokens"].extend(added))
+    _save_safetensors(folder / "model.safetensors", _weights(_transitions(tokenizer["model"]["vocab"])))
+    return folder
 
-    # A token for each byte, in GPT-2's spelling, so that characters are split over tokens.
-    spell = {byte: chr(byte + 162 if byte <= 160 else 323 if byte == 173 else byte) for byte in range(128, 256)}
-    split = [vocabulary[spell[byte]] for byte in "歪😸é".encode()]
-    thought, words, call = ([IDS[text] for text in texts] for texts in (THOUGHT, WORDS, CALL))
-    links = [(a, b, 40) for a, b in pairwise([NEWLINE, *thought, words[0], *split, *words[1:], END])]
-    links += [(a, b, 40) for a, b in pairwise([*call, END])]
-    links += [(thought[-1], call[0], 30), (words[0], IDS["Broken"], 30)]
 
+def _spell_byte(byte):
+    """The character by which GPT-2's byte-level vocabulary spells a byte of 128 or more."""
+    if byte <= 160:
+        return chr(byte + 162)
+    return chr(323 if byte == 173 else byte)
+
+
+def _transitions(vocabulary):
+    """The script, as the logit that each token gives to a next one: {(token, next token): logit}."""
+    thought = [IDS[text] for text in THOUGHT]
+    words = [IDS[text] for text in WORDS]
+    call = [IDS[text] for text in CALL]
+    # These characters come a byte at a time, so that each is split over several tokens.
+    split_characters = [vocabulary[_spell_byte(byte)] for byte in "歪😸é".encode()]
+    answer_path = [NEWLINE, *thought, words[0], *split_characters, *words[1:], END]
+    transitions = dict.fromkeys([*pairwise(answer_path), *pairwise([*call, END])], SCRIPT_LOGIT)
+    transitions[thought[-1], call[0]] = BRANCH_LOGIT
+    transitions[words[0], IDS["Broken"]] = BRANCH_LOGIT
+    return transitions
+
+
+def _weights(transitions):
+    """The fixture's tensors, all zero but for a one-hot embedding and a head that holds the transitions."""
     # Each token of the script has a dimension of its own. All others share the first, and end the text.
-    dimensions = {token: 1 + i for i, token in enumerate({a: None for a, _, _ in links})}
-    embedding, head = np.zeros((2, 416, 128), "<f4")
-    for token in range(416):
+    dimensions = {}
+    for token, _ in transitions:
+        dimensions.setdefault(token, 1 + len(dimensions))
+    embedding = np.zeros((VOCABULARY, HIDDEN_SIZE), "<f4")
+    for token in range(VOCABULARY):
         embedding[token, dimensions.get(token, 0)] = 1
     embedding[IDS["Broken"]] = np.nan
-    head[END, 0] = 40
-    for a, b, logit in links:
-        head[b, dimensions[a]] = logit
+    head = np.zeros((VOCABULARY, HIDDEN_SIZE), "<f4")
+    head[END, 0] = SCRIPT_LOGIT
+    for (token, next_token), logit in transitions.items():
+        head[next_token, dimensions[token]] = logit
 
     source = (FIXTURES / "qwen3/model.safetensors").read_bytes()
-    shapes = json.loads(source[8 : 8 + struct.unpack("<Q", source[:8])[0]])
-    tensors = {name: np.zeros(entry["shape"], "<f4") for name, entry in shapes.items() if "shape" in entry}
+    (header_bytes,) = struct.unpack("<Q", source[:8])
+    header = json.loads(source[8 : 8 + header_bytes])
+    tensors = {name: np.zeros(entry["shape"], "<f4") for name, entry in header.items() if "shape" in entry}
     tensors |= {"model.embed_tokens.weight": embedding, "lm_head.weight": head}
-    tensors["model.norm.weight"] += 128**-0.5
-    header, data = {}, b""
+    # With this weight, the final RMS norm leaves a one-hot vector as it is.
+    tensors["model.norm.weight"] += HIDDEN_SIZE**-0.5
+    return tensors
+
+
+def _save_safetensors(path, tensors):
+    header = {}
+    data = b""
     for name, tensor in tensors.items():
         header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [len(data), len(data) + tensor.nbytes]}
         data += tensor.tobytes()
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
-    return folder
+    header_json = json.dumps(header).encode()
+    # The data must begin at a multiple of 8 bytes.
+    header_json += b" " * (-len(header_json) % 8)
+    path.write_bytes(struct.pack("<Q", len(header_json)) + header_json + data)

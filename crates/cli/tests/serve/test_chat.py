@@ -6,11 +6,10 @@ import re
 import jsonschema
 import openai
 import pytest
-from harness import FIXTURES, HELLO, Server, events, lowbeam
+from harness import CHAT, FIXTURES, HELLO, Server, events, lowbeam, whole_and_streamed
 from scripted import ANSWER, ARGUMENTS, END, REASONING, TO_CALL, TO_FAILURE, WEATHER
 
 TOOLS = [{"type": "function", "function": WEATHER}]
-both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
 def complete(server, stream, messages=HELLO, **options):
@@ -24,13 +23,14 @@ def complete(server, stream, messages=HELLO, **options):
     return state.current_completion_snapshot
 
 
-@both_ways
+@whole_and_streamed
 def test_reasoning_is_apart_from_content_and_split_characters_are_whole(script, stream):
     completion = complete(script, stream)
     (choice,) = completion.choices
     assert (choice.message.reasoning_content, choice.message.content) == (REASONING, ANSWER)
     assert (choice.finish_reason, completion.model) == ("stop", "scripted")
-    usage, prompt = completion.usage, script.json("/tokenize", {"messages": HELLO})["count"]
+    usage = completion.usage
+    prompt = script.json("/tokenize", {"messages": HELLO})["count"]
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (prompt, 21, prompt + 21)
     assert usage.completion_tokens_details.reasoning_tokens == 3
 
@@ -41,7 +41,7 @@ def test_reasoning_can_be_turned_off(script, off):
     assert (message.content, message.model_extra) == (ANSWER, {})
 
 
-@both_ways
+@whole_and_streamed
 @pytest.mark.parametrize(
     ("options", "text", "reason"),
     [
@@ -56,7 +56,7 @@ def test_endings(script, stream, options, text, reason):
     assert (choice.message.content, choice.finish_reason) == (text, reason)
 
 
-@both_ways
+@whole_and_streamed
 def test_the_prompt_and_the_greedy_answer_are_those_of_transformers(tiny, stream):
     expected = json.loads((FIXTURES / "qwen3/expected.json").read_text(encoding="utf-8"))
     completion = complete(
@@ -69,7 +69,7 @@ def test_the_prompt_and_the_greedy_answer_are_those_of_transformers(tiny, stream
     assert (token.logprob, token.bytes) == (token.top_logprobs[0].logprob, token.top_logprobs[0].bytes)
 
 
-@both_ways
+@whole_and_streamed
 def test_n_answers_are_those_of_consecutive_seeds(tiny, stream):
     options = {"temperature": 1, "max_tokens": 12, "logprobs": True, "logit_bias": {str(END): -100}}
     together = complete(tiny, stream, n=3, seed=7, **options)
@@ -100,7 +100,7 @@ def test_each_penalty_breaks_a_repetition(tiny, penalty):
     assert tiny.chat(max_tokens=60, temperature=0, extra_body={penalty: 50}).choices[0].message.content != plain
 
 
-@both_ways
+@whole_and_streamed
 def test_a_tool_call_and_its_result(script, stream):
     (choice,) = complete(script, stream, tools=TOOLS, logit_bias=TO_CALL).choices
     (call,) = choice.message.tool_calls
@@ -117,7 +117,7 @@ def test_a_tool_call_and_its_result(script, stream):
     assert all(part in prompt for part in ["in a city", REASONING, '"arguments": {"city": "Oslo"}', "tool\nRain"])
 
 
-@both_ways
+@whole_and_streamed
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
 def test_a_forced_call(script, stream, choice):
     (answer,) = complete(script, stream, tools=TOOLS, tool_choice=choice, max_tokens=300).choices
@@ -126,7 +126,7 @@ def test_a_forced_call(script, stream, choice):
     assert (call.function.name, answer.finish_reason) == ("weather", "tool_calls")
 
 
-@both_ways
+@whole_and_streamed
 def test_a_forced_call_of_a_tool_with_no_parameters(script, stream):
     clock = {"type": "function", "function": {"name": "clock"}}
     (answer,) = complete(script, stream, tools=[*TOOLS, clock], tool_choice=clock, max_tokens=300).choices
@@ -164,6 +164,7 @@ def test_an_answer_that_stops_is_valid_under_its_schema(tiny):
 
 
 def test_json_object(tiny):
+    # A bias towards the closing quote and brace lets random weights finish an object.
     closers = {"4": 5, "95": 5}
     options = {"n": 8, "seed": 0, "temperature": 1, "max_tokens": 300, "logit_bias": closers}
     choices = tiny.chat(response_format={"type": "json_object"}, **options).choices
@@ -209,7 +210,7 @@ def test_a_failure_is_an_error_and_never_a_silent_end(script):
 
 
 def test_a_stream_on_the_wire(script):
-    response = script.request("/v1/chat/completions", {"messages": HELLO, "stream": True})
+    response = script.request(CHAT, {"messages": HELLO, "stream": True})
     assert response.getheader("content-type") == "text/event-stream"
     assert response.data.endswith(b"\n\ndata: [DONE]\n\n")
     chunks = events(response.data)

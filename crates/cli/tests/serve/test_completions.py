@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import openai
 import pytest
-from harness import FIXTURES, Server, events, lowbeam
+from harness import COMPLETIONS, FIXTURES, Server, events, lowbeam
 from scripted import ANSWER, IDS, TO_FAILURE, edit
 
 # The client marks this route as deprecated.
@@ -26,19 +26,20 @@ def test_several_prompts_with_several_answers(tiny):
         return tiny.openai.completions.create(model="any", prompt=prompt, extra_body=greedy, **options)
 
     greedy = {"ignore_eos": True, "temperature": 0}
-    together, alone = complete(["One", "Two or more"], n=2), [complete("One"), complete("Two or more")]
+    together = complete(["One", "Two or more"], n=2)
+    alone = [complete("One"), complete("Two or more")]
     texts = [alone[i // 2].choices[0].text for i in range(4)]
     assert [(choice.index, choice.text) for choice in together.choices] == list(enumerate(texts))
     assert together.usage.prompt_tokens == sum(single.usage.prompt_tokens for single in alone)
     assert together.usage.completion_tokens == 4 * 16
 
 
-def test_a_job_that_takes_many_turns_to_start_keeps_its_order(tiny):
+def test_a_job_that_takes_many_time_slices_to_start_keeps_its_order(tiny):
     """Each answer compiles the long list of choices anew."""
     extra = {"guided_choice": [f"{i * 7919:x}" for i in range(2000)], "temperature": 1, "prompt": "a"}
-    choices = tiny.json("/v1/completions", extra | {"n": 12, "seed": 0})["choices"]
+    choices = tiny.json(COMPLETIONS, extra | {"n": 12, "seed": 0})["choices"]
     assert [choice["index"] for choice in choices] == list(range(12))
-    assert choices[-1]["text"] == tiny.json("/v1/completions", extra | {"seed": 11})["choices"][0]["text"]
+    assert choices[-1]["text"] == tiny.json(COMPLETIONS, extra | {"seed": 11})["choices"][0]["text"]
 
 
 def test_a_stream_has_an_event_for_each_token_and_joins_to_the_whole(script):
@@ -60,11 +61,11 @@ def test_a_stream_has_an_event_for_each_token_and_joins_to_the_whole(script):
 
 def test_a_failure_ends_a_stream_with_an_error(script):
     body = {"prompt": [IDS["\n\n"]], "stream": True, "logit_bias": TO_FAILURE}
-    assert events(script.request("/v1/completions", body).data)[-1]["error"]["type"] == "server_error"
+    assert events(script.request(COMPLETIONS, body).data)[-1]["error"]["type"] == "server_error"
 
 
 def test_a_full_context_ends_an_answer(tiny):
-    reply = tiny.json("/v1/completions", {"prompt": [5] * 508, "max_tokens": 100, "ignore_eos": True})
+    reply = tiny.json(COMPLETIONS, {"prompt": [5] * 508, "max_tokens": 100, "ignore_eos": True})
     assert reply["choices"][0]["finish_reason"] == "length" and reply["usage"]["completion_tokens"] in (4, 5)
 
 
@@ -96,8 +97,8 @@ def test_models_and_names(tiny):
     with Server(FIXTURES / "qwen3", "--name", 'owner/"one"', "--name", "two") as server:
         assert [model.id for model in server.openai.models.list()] == ['owner/"one"', "two"]
         assert server.openai.models.retrieve('owner/"one"').id == 'owner/"one"'
-        assert server.json("/v1/completions", {"prompt": "a", "model": "two"})["model"] == "two"
-        assert server.json("/v1/completions", {"prompt": "a"})["model"] == 'owner/"one"'
+        assert server.json(COMPLETIONS, {"prompt": "a", "model": "two"})["model"] == "two"
+        assert server.json(COMPLETIONS, {"prompt": "a"})["model"] == 'owner/"one"'
         with pytest.raises(openai.NotFoundError) as refusal:
             server.chat()
         assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
@@ -107,9 +108,9 @@ def test_models_and_names(tiny):
 def test_a_shape_serves_token_ids():
     with Server("--shape", "qwen3-0.6b", "--codec", "q1", "--context", 256) as server:
         body = {"prompt": [1, 2, 3], "max_tokens": 5, "stream": True, "return_token_ids": True}
-        choices = [event["choices"][0] for event in events(server.request("/v1/completions", body).data)]
+        choices = [event["choices"][0] for event in events(server.request(COMPLETIONS, body).data)]
         assert [len(choice["token_ids"]) for choice in choices[:5]] == [1] * 5
-        assert "tokenizer" in server.json("/v1/completions", {"prompt": "text"}, 400)["error"]["message"]
+        assert "tokenizer" in server.json(COMPLETIONS, {"prompt": "text"}, 400)["error"]["message"]
 
 
 def test_bench_drives_its_own_server_or_another(tiny):
@@ -133,25 +134,28 @@ def test_bench_drives_its_own_server_or_another(tiny):
 
 
 def test_an_echo_has_the_prompts_log_probabilities_as_in_transformers(tiny):
-    ids, logits = EXPECTED["input_ids"], np.array(EXPECTED["last_logits"])
+    ids = EXPECTED["input_ids"]
+    logits = np.array(EXPECTED["last_logits"])
     following = EXPECTED["greedy_ids"][0]
     body = {"prompt": [[*ids, following]], "echo": True, "logprobs": 1, "temperature": 0}
-    (scored,) = tiny.json("/v1/completions", body | {"max_tokens": 0})["choices"]
+    (scored,) = tiny.json(COMPLETIONS, body | {"max_tokens": 0})["choices"]
     logprobs = scored["logprobs"]["token_logprobs"]
     assert len(logprobs) == len(ids) + 1 and logprobs[0] is scored["logprobs"]["top_logprobs"][0] is None
     assert logprobs[-1] == pytest.approx(logits[following] - np.logaddexp.reduce(logits), abs=0.02)
-    # Although the prompt is in the cache by now.
-    (longer,) = tiny.json("/v1/completions", body | {"max_tokens": 1})["choices"]
+    # The prompt is scored again, although it is in the prefix cache by now.
+    (longer,) = tiny.json(COMPLETIONS, body | {"max_tokens": 1})["choices"]
     assert longer["logprobs"]["token_logprobs"][:-1] == logprobs
 
 
 def test_an_echo_begins_each_answer_streamed_or_not(tiny):
     body = {"prompt": ["One é", "Two"], "n": 2, "echo": True, "logprobs": 0, "max_tokens": 2, "temperature": 0}
-    plain = tiny.json("/v1/completions", body | {"echo": False})["choices"]
-    chunks = [event["choices"][0] for event in events(tiny.request("/v1/completions", body | {"stream": True}).data)]
-    for index, choice in enumerate(tiny.json("/v1/completions", body)["choices"]):
+    plain = tiny.json(COMPLETIONS, body | {"echo": False})["choices"]
+    chunks = [event["choices"][0] for event in events(tiny.request(COMPLETIONS, body | {"stream": True}).data)]
+    for index, choice in enumerate(tiny.json(COMPLETIONS, body)["choices"]):
         prompt = body["prompt"][index // 2]
         assert choice["text"] == prompt + plain[index]["text"] and choice["logprobs"]["text_offset"][-2] == len(prompt)
-        own = [chunk for chunk in chunks if chunk["index"] == index]
-        assert "".join(chunk["text"] for chunk in own) == choice["text"]
-        assert [token for chunk in own for token in chunk["logprobs"]["tokens"]] == choice["logprobs"]["tokens"]
+        answer_chunks = [chunk for chunk in chunks if chunk["index"] == index]
+        assert "".join(chunk["text"] for chunk in answer_chunks) == choice["text"]
+        assert [token for chunk in answer_chunks for token in chunk["logprobs"]["tokens"]] == choice["logprobs"][
+            "tokens"
+        ]

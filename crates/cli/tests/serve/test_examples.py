@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import BINARY, ENVIRONMENT, FIXTURES, PATIENCE, ROOT, Server, lowbeam
+from harness import BINARY, ENVIRONMENT, FIXTURES, PATIENCE, ROOT, Server, lowbeam, skip_unless_ci
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the examples are for a POSIX shell")
 
@@ -18,7 +18,8 @@ PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README
 COMMAND = re.compile(r"^(?:    )?((?:git diff \| |echo .* \| )?lowbeam (?!cluster).*|curl .*)$", re.MULTILINE)
 # These need a GPU, or minutes and gigabytes. Other tests run their like, and here only their options are checked.
 UNRUNNABLE = re.compile(r"cuda|wgpu|\bane\b|--shape|--time")
-LINKS = {
+# The fixture that stands in for each model that the examples name.
+STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "hf/qwen3",
     "openai-community/gpt2": "hf/gpt2",
     "experts.gguf": "gguf/qwen3_moe-bf16.gguf",
@@ -29,11 +30,12 @@ LINKS = {
 
 
 def blocks(page, language):
+    """The page's fenced blocks of code in this language."""
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL)
 
 
 def commands(page):
-    """Those in blocks, but for `cluster`, which the Python package's tests run."""
+    """The commands in a page's blocks of code, except `cluster`, which the Python package's tests run."""
     indented = [line for line in PAGES[page].splitlines() if line.startswith("    ")]
     return [re.sub(" +# .*", "", line) for line in COMMAND.findall("\n".join(indented + blocks(page, "sh")))]
 
@@ -41,13 +43,14 @@ def commands(page):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
-    for name, fixture in LINKS.items():
+    for name, fixture in STAND_INS.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        (shutil.copy if name.endswith(".gguf") else shutil.copytree)(FIXTURES.parent / fixture, folder / name)
+        copy = shutil.copy if name.endswith(".gguf") else shutil.copytree
+        copy(FIXTURES.parent / fixture, folder / name)
     assert lowbeam("convert", FIXTURES / "qwen3", "-o", folder / "model.cmf").returncode == 0
-    made = ["--from", folder / "adapters/law", "-o", folder / "code.skill.cmf"]
-    assert lowbeam("skill", "create", folder / "model.cmf", *made).returncode == 0
-    # A format is told by the content.
+    skill_options = ["--from", folder / "adapters/law", "-o", folder / "code.skill.cmf"]
+    assert lowbeam("skill", "create", folder / "model.cmf", *skill_options).returncode == 0
+    # A file's format is told by its content, so one file can stand in for all of these.
     for name in ["base.cmf", "model.gguf", "big.gguf", "original.gguf"]:
         shutil.copy(folder / "model.cmf", folder / name)
     for name in ["wiki.txt", "notes.txt"]:
@@ -77,8 +80,8 @@ def test_commands(page, folder, server, monkeypatch):
         if UNRUNNABLE.search(command):
             assert b"Usage" in run(["sh", "-c", f"{command} --help"], folder)
         elif command.startswith("lowbeam serve"):
-            with Server(*shlex.split(command.replace("--port 8080", ""))[2:]) as own:
-                assert own.json("/health")["status"] == "ok"
+            with Server(*shlex.split(command.replace("--port 8080", ""))[2:]) as example_server:
+                assert example_server.json("/health")["status"] == "ok"
         else:
             command = command.replace("8080", str(server.port)).replace("localhost", "127.0.0.1")
             run(["sh", "-c", command.replace("git diff", "cat").replace("curl", "curl --fail")], folder)
@@ -100,5 +103,5 @@ def test_rust_is_quoted_from_the_examples():
 def test_the_examples_in_rust(name, folder):
     example = Path(BINARY).parent / "examples" / name
     if not example.exists():
-        pytest.skip("only `cargo test --workspace` builds the library's examples")
+        skip_unless_ci("only `cargo test --workspace` builds the library's examples")
     assert run([example], folder).strip()

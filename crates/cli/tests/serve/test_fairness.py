@@ -5,16 +5,15 @@ import json
 import shutil
 import time
 
-from harness import FIXTURES, HELLO, Server, until
+from harness import CHAT, COMPLETIONS, FIXTURES, HELLO, Server, until
 
-COMPLETIONS = "/v1/completions"
 SMALL = {"prompt": [5, 6, 7], "max_tokens": 2}
 WIDE = {"type": "object", "properties": {f"field_{i}": {"type": "boolean"} for i in range(6000)}}
 
 
 def test_a_request_for_many_answers_leaves_room_for_another():
     with Server(FIXTURES / "qwen3", "--context", 1_000_000) as server:
-        greedy = server.send("/v1/chat/completions", {"messages": HELLO, "n": 32, "ignore_eos": True})
+        greedy = server.send(CHAT, {"messages": HELLO, "n": 32, "ignore_eos": True})
         with contextlib.closing(greedy):
             server.until_load(32)
             assert server.json(COMPLETIONS, SMALL)["usage"]["completion_tokens"] > 0
@@ -75,10 +74,10 @@ def test_a_hybrid_still_has_the_system_prompt_after_fifty_tool_calls(tmp_path):
 def test_an_answer_that_loops_ends_and_says_why():
     looping = {"messages": HELLO, "logit_bias": {"70": 100}}
     with Server(FIXTURES / "qwen3", "--context", 1000) as server:
-        reply = server.json("/v1/chat/completions", looping)
+        reply = server.json(CHAT, looping)
         assert (reply["choices"][0]["finish_reason"], reply["choices"][0]["finish_detail"]) == ("length", "repetition")
         assert reply["usage"]["completion_tokens"] == 400
         until(lambda: "finish=repetition" in server.log)
         for wanted in [{"max_tokens": 600}, {"ignore_eos": True}, {"regex": "(?s).*"}]:
-            reply = server.json("/v1/chat/completions", looping | wanted)
+            reply = server.json(CHAT, looping | wanted)
             assert reply["usage"]["completion_tokens"] >= 600 and "repetition" not in json.dumps(reply)

@@ -4,14 +4,13 @@ import contextlib
 import re
 import signal
 
-from harness import FIXTURES, HELLO, PATIENCE, Server, until
+from harness import CHAT, COMPLETIONS, FIXTURES, HELLO, PATIENCE, Server, until
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MODEL = FIXTURES / "qwen3"
 SHORT = {"prompt": "Hello", "max_tokens": 3, "ignore_eos": True}
 
 
-def lines(server, count):
+def log_entries(server, count):
     """The fields of each request's line, once there are so many."""
     until(lambda: server.log.count(" status=") >= count)
     found = [line for line in server.log.splitlines() if " status=" in line]
@@ -23,11 +22,11 @@ def test_each_request_has_one_line_with_its_tokens_and_times():
         server.json("/health")
         usage = server.json(COMPLETIONS, SHORT | {"prompt": [9] * 100})["usage"]
         server.request(COMPLETIONS, SHORT | {"prompt": [9] * 100, "stream": True})
-        lines(server, 2)
+        log_entries(server, 2)
         server.json(CHAT, {"messages": HELLO, "n": 0}, 400)
         with contextlib.closing(server.send(COMPLETIONS, SHORT | {"max_tokens": -1})):
             server.until_load(1)
-        whole, streamed, refused, abandoned = lines(server, 4)
+        whole, streamed, refused, abandoned = log_entries(server, 4)
     assert "POST /v1/completions" in whole["line"] and {"queue_ms", "prefill_ms", "decode_ms", "total_ms"} < set(whole)
     counts = [
         (line["status"], line["prompt_tokens"], line["cached_tokens"], line["new_tokens"]) for line in (whole, streamed)
@@ -53,7 +52,7 @@ def test_no_text_of_a_request_is_logged_and_an_ignored_field_only_once(tmp_path)
     ]
     with Server(MODEL, "--chat-template", tmp_path / "template") as server:
         statuses = [server.request(CHAT, body).status for body in bodies]
-        assert [int(line["status"]) for line in lines(server, len(bodies))] == statuses
+        assert [int(line["status"]) for line in log_entries(server, len(bodies))] == statuses
     assert {200, 400, 500} == set(statuses) and "private" not in server.log and server.log.count("extra") == 1
 
 
@@ -75,10 +74,10 @@ def test_a_log_that_nobody_reads_holds_nothing_up():
 def test_the_latency_histograms_count_generations_and_tokens():
     with Server(MODEL) as server:
         server.json(COMPLETIONS, SHORT | {"n": 2})
-        now = server.metrics()
+        metrics = server.metrics()
     phases = [f"request_{phase}_time" for phase in ("queue", "prefill", "decode", "inference")]
     for name in ["time_to_first_token", "e2e_request_latency", "request_time_per_output_token", *phases]:
-        assert now[f"{name}_seconds_count"] == now[f"{name}_seconds_bucket"] == 2
-    assert now["inter_token_latency_seconds_count"] == 4
-    parts = sum(now[f"{phase}_seconds_sum"] for phase in phases[:3])
-    assert abs(parts - now["e2e_request_latency_seconds_sum"]) < 1e-6 < now["time_to_first_token_seconds_sum"]
+        assert metrics[f"{name}_seconds_count"] == metrics[f"{name}_seconds_bucket"] == 2
+    assert metrics["inter_token_latency_seconds_count"] == 4
+    parts = sum(metrics[f"{phase}_seconds_sum"] for phase in phases[:3])
+    assert abs(parts - metrics["e2e_request_latency_seconds_sum"]) < 1e-6 < metrics["time_to_first_token_seconds_sum"]

@@ -4,11 +4,10 @@ import json
 
 import anthropic
 import pytest
-from harness import HELLO
+from harness import HELLO, whole_and_streamed
 from scripted import ANSWER, ARGUMENTS, REASONING, TO_CALL, TO_FAILURE, WEATHER
 
 TOOLS = [{"name": "weather", "description": WEATHER["description"], "input_schema": WEATHER["parameters"]}]
-both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
 def create(server, stream, **options):
@@ -19,7 +18,7 @@ def create(server, stream, **options):
         return events.get_final_message()
 
 
-@both_ways
+@whole_and_streamed
 def test_thinking_and_text(script, stream):
     system = [{"type": "text", "text": "Be brief. " * 20, "cache_control": {"type": "ephemeral"}}]
     create(script, False, system=system)
@@ -32,7 +31,7 @@ def test_thinking_and_text(script, stream):
     assert usage.input_tokens + usage.cache_read_input_tokens == counted.input_tokens
 
 
-@both_ways
+@whole_and_streamed
 def test_endings(script, stream):
     message = create(script, stream, stop_sequences=["Done", "DEFGHIJ", "J?"], thinking={"type": "disabled"})
     assert [block.text for block in message.content] == ["It is 歪😸é, ABC"]
@@ -42,7 +41,7 @@ def test_endings(script, stream):
     assert (spent.stop_reason, [block.type for block in spent.content]) == ("max_tokens", ["thinking"])
 
 
-@both_ways
+@whole_and_streamed
 def test_a_tool_call_and_its_result(script, stream):
     message = create(script, stream, tools=TOOLS, extra_body={"logit_bias": TO_CALL})
     call = message.content[-1]
@@ -107,7 +106,7 @@ def test_refusals_have_anthropics_shape(script, options, named):
     assert anthropic.types.ErrorResponse.model_validate(refusal.value.body).error.type == "invalid_request_error"
 
 
-@both_ways
+@whole_and_streamed
 def test_a_failure_is_an_error(script, stream):
     with pytest.raises(anthropic.APIStatusError) as failure:
         create(script, stream, extra_body={"logit_bias": TO_FAILURE})

@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 import scripted
-from harness import FIXTURES, Server
+from harness import FIXTURES, Server, skip_unless_ci
 from playwright.sync_api import expect, sync_playwright
 
-CHAT = "**/v1/chat/completions"
+CHAT_PATTERN = "**/v1/chat/completions"
+ALLOWED_PATHS = ["", "app.js", "markdown.js", "style.css", "v1/models", "v1/chat/completions"]
 SAMPLE = """\
 # Crossing to the island
 The ferry leaves at **7:45** and takes *about* an hour; see [the timetable](https://example.com/a_(b)) or \
@@ -49,7 +50,7 @@ ENORMOUS = [unit * 10_000 for unit in ("> ", "- ", "*a ", "*", "[", "[a](", "`a`
 def browser():
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if not path:
-        pytest.skip("the chat page needs Chromium on the PATH")
+        skip_unless_ci("the chat page needs Chromium on the PATH")
     expect.set_options(timeout=20 * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
@@ -58,15 +59,24 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a server's page. It must raise nothing, keep to its policy, and ask for nothing but its own."""
-    contexts, faults = [], []
+    contexts = []
+    faults = []
 
     def open_page(server, **options):
         contexts.append(browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options))
         page = contexts[-1].new_page()
-        own = ["", "app.js", "markdown.js", "style.css", "v1/models", "v1/chat/completions"]
-        page.on("request", lambda r: r.url.removeprefix(f"{server.url}/") in own or faults.append(r.url))
+
+        def check_request(request):
+            if request.url.removeprefix(f"{server.url}/") not in ALLOWED_PATHS:
+                faults.append(request.url)
+
+        def check_console(message):
+            if "Security Policy" in message.text:
+                faults.append(message.text)
+
+        page.on("request", check_request)
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Security Policy" in message.text and faults.append(message.text))
+        page.on("console", check_console)
         page.goto(server.url)
         return page
 
@@ -82,7 +92,7 @@ def button(page, name):
 
 def exchange(page, act):
     """What the page sent when `act` ran, once the answer is complete."""
-    with page.expect_request(CHAT) as request:
+    with page.expect_request(CHAT_PATTERN) as request:
         act()
     expect(button(page, "Send")).to_be_visible()
     return request.value.post_data_json
@@ -101,9 +111,12 @@ def configure(page, settings):
 
 
 def mock(page, *events, done=True):
-    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n" * done
-    page.unroute(CHAT)
-    page.route(CHAT, lambda route: route.fulfill(content_type="text/event-stream", body=body))
+    """Answers the page's chat requests with these events, in place of the server."""
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    if done:
+        body += "data: [DONE]\n\n"
+    page.unroute(CHAT_PATTERN)
+    page.route(CHAT_PATTERN, lambda route: route.fulfill(content_type="text/event-stream", body=body))
 
 
 def delta(text, key="content"):
@@ -156,7 +169,7 @@ def test_stop_ends_the_work_and_keeps_the_text(visit, script_folder):
     with Server(script_folder, "--context", 2048) as server:
         page = visit(server)
         endless = {"logit_bias": {str(scripted.IDS["FGH"]): 100}, "n": 64}
-        page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | endless))
+        page.route(CHAT_PATTERN, lambda route: route.continue_(post_data=route.request.post_data_json | endless))
         for stop in (button(page, "Stop").click, lambda: page.keyboard.press("Escape")):
             page.get_by_label("Message").fill("Go on")
             page.keyboard.press("Enter")
@@ -175,12 +188,14 @@ def test_errors_are_shown_and_the_chat_goes_on(visit, script):
     expect(error).to_contain_text("2048")
     assert ask(page, "Less")["messages"] == [{"role": "user", "content": "Less"}]
     expect(error).to_be_empty()
-    for events, words in ([delta("Half")], "connection broke"), ([delta("Half"), {"error": {"message": "<i>"}}], "<i>"):
+    broken_stream = [delta("Half")]
+    failed_stream = [delta("Half"), {"error": {"message": "<i>"}}]
+    for events, words in [(broken_stream, "connection broke"), (failed_stream, "<i>")]:
         mock(page, *events, done=False)
         ask(page, "More")
         expect(error).to_contain_text(words)
         expect(page.locator(".answer").last).to_have_text("Half")
-    page.route(CHAT, lambda route: route.abort())
+    page.route(CHAT_PATTERN, lambda route: route.abort())
     ask(page, "Anyone?")
     expect(error).to_contain_text("cannot be reached")
 
@@ -206,12 +221,11 @@ def test_markdown(visit, script):
         "blockquote": ["The café opens when the first boat is in."],
         "hr": [""],
     }
-    assert {
-        selector: page.locator(".answer").locator(selector).all_text_contents() for selector in expected
-    } == expected
+    found = {selector: page.locator(".answer").locator(selector).all_text_contents() for selector in expected}
+    assert found == expected
     assert page.locator("pre").text_content().endswith("phone\n    return add(departure, minutes)")
     # Growing a character at a time gives, at each length, what rendering afresh does.
-    script = """async (text) => {
+    find_difference = """async (text) => {
         const { render } = await import("./markdown.js");
         const grown = document.createElement("div");
         return [...text].map((_, n) => text.slice(0, n + 1)).find((part) => {
@@ -220,7 +234,7 @@ def test_markdown(visit, script):
             return !grown.isEqualNode(fresh);
         });
     }"""
-    assert page.evaluate(script, SAMPLE) is None
+    assert page.evaluate(find_difference, SAMPLE) is None
 
 
 def test_model_output_is_never_markup(visit, script):
@@ -235,16 +249,8 @@ def test_model_output_is_never_markup(visit, script):
     )
     tags = {"p", "a", "figure", "figcaption", "span", "button", "pre", "code", "div", "table", "thead", "tbody", "tr"}
     assert {tag for tag, _ in nodes} == tags | {"th", "td"}
-    assert {name for _, names in nodes for name in names} == {
-        "dir",
-        "href",
-        "title",
-        "target",
-        "rel",
-        "class",
-        "type",
-        "tabindex",
-    }
+    attributes = {name for _, names in nodes for name in names}
+    assert attributes == {"dir", "href", "title", "target", "rel", "class", "type", "tabindex"}
     links = page.locator(".answer a").evaluate_all("all => all.map(a => a.href)")
     assert links == ["http://localhost/%22onmouseover=%22window.owned=1", "http://localhost/stolen.png"]
     assert page.evaluate("window.owned") is None

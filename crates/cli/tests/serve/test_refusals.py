@@ -5,17 +5,18 @@ import random
 
 import openai
 import pytest
-from harness import HELLO
+from harness import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, whole_and_streamed
 from scripted import ANSWER, WEATHER
 
-CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
-LEAST = {
+# The smallest valid request of each route.
+MINIMAL = {
     CHAT: {"messages": HELLO},
     COMPLETIONS: {"prompt": "Hello"},
     RESPONSES: {"input": "Hello"},
     MESSAGES: {"messages": HELLO, "max_tokens": 5},
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+# Each case is a route, what is added to its minimal request, and the parameter that the error must name.
 REFUSED = [
     (CHAT, {"temperature": -1}, "temperature"),
     (CHAT, {"temperature": "1"}, "temperature"),
@@ -58,7 +59,7 @@ REFUSED = [
 
 @pytest.mark.parametrize(("path", "extra", "param"), REFUSED, ids=[str(case[1])[:40] for case in REFUSED])
 def test_a_refusal_names_its_parameter(tiny, path, extra, param):
-    error = tiny.json(path, LEAST[path] | extra, 400)["error"]
+    error = tiny.json(path, MINIMAL[path] | extra, 400)["error"]
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert (param or "384") in error["message"]
 
@@ -81,20 +82,20 @@ def test_unknown_fields_at_any_depth_are_ignored_and_named(script):
     names = {"messages[].content[].x", "messages[].w", "tools[].function.y", "tools[].z", "temprature"}
     assert script.ignored(CHAT, body) == names
     assert script.ignored(CHAT, body | {"stream": True, "stream_options": {"v": 1}}) == names | {"stream_options.v"}
-    assert script.ignored(CHAT, LEAST[CHAT] | {"store": False, "unheard_of": None}) == set()
+    assert script.ignored(CHAT, MINIMAL[CHAT] | {"store": False, "unheard_of": None}) == set()
 
     searched = [{"type": "web_search_call", "id": "a"}, {"type": "reasoning", "encrypted_content": "a"}, *HELLO]
     body = {"input": searched, "tools": [{"type": "web_search"}], "truncation": "auto", "text": {"verbosity": "low"}}
     names = {"input[].web_search_call", "input[].encrypted_content", "tools[].web_search", "truncation"}
     assert script.ignored(RESPONSES, body) == names | {"text.verbosity"}
-    body = LEAST[MESSAGES] | {"tools": [{"type": "bash_20250124", "name": "bash"}], "container": "x"}
+    body = MINIMAL[MESSAGES] | {"tools": [{"type": "bash_20250124", "name": "bash"}], "container": "x"}
     assert script.ignored(MESSAGES, body) == {"tools[].bash_20250124", "container"}
     assert script.ignored("/tokenize", {"prompt": "a", "with_pieces": True}) == {"with_pieces"}
 
 
 def test_a_name_stays_text_in_the_header_and_the_header_stays_short(script):
-    assert script.ignored(CHAT, LEAST[CHAT] | {"a\r\nb: é,": 1}) == {"a%0D%0Ab%3A%20%C3%A9%2C"}
-    names = script.ignored(CHAT, LEAST[CHAT] | {f"field_{number}": 1 for number in range(5000)})
+    assert script.ignored(CHAT, MINIMAL[CHAT] | {"a\r\nb: é,": 1}) == {"a%0D%0Ab%3A%20%C3%A9%2C"}
+    names = script.ignored(CHAT, MINIMAL[CHAT] | {f"field_{number}": 1 for number in range(5000)})
     assert "..." in names and len(", ".join(names)) < 2100
 
 
@@ -106,7 +107,7 @@ def test_labels_nulls_and_defaults_are_accepted(script):
     assert script.chat(extra_body=extra).choices[0].message.content == ANSWER
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@whole_and_streamed
 def test_a_prompt_past_the_context_gets_the_words_that_agents_compact_on(tiny, stream):
     messages = [{"role": "user", "content": "z" * 600}]
     with pytest.raises(openai.BadRequestError) as refusal:
@@ -160,12 +161,15 @@ def test_a_value_of_any_wrong_type_anywhere_is_never_the_servers_failure(script)
         MESSAGES: {"messages": [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]},
     }
     odd = [None, True, -1, 0, 2**64, 1e99, "", "\0", [], [[]], [None], {}, {"type": {}}]
-    rng, statuses = random.Random(0), set()
+    rng = random.Random(0)
+    statuses = set()
 
     def mutated(value):
+        """A copy in which one value, at any depth, is replaced with an odd one."""
         if not isinstance(value, dict | list) or not value or rng.random() < 0.2:
             return rng.choice(odd)
-        copy, key = value.copy(), rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        copy = value.copy()
         copy[key] = mutated(value[key])
         return copy
 

@@ -6,11 +6,10 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-from harness import events
+from harness import RESPONSES, events, whole_and_streamed
 from scripted import ANSWER, ARGUMENTS, REASONING, TO_CALL, TO_FAILURE, WEATHER
 
 TOOLS = [{"type": "function", **WEATHER}]
-both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
 def respond(server, stream, **options):
@@ -18,21 +17,24 @@ def respond(server, stream, **options):
     options = {"model": "any", "input": "Hello", **options}
     if not stream:
         return server.openai.responses.create(**options)
-    got = list(server.openai.responses.create(stream=True, **options))
-    assert [event.sequence_number for event in got] == list(range(len(got)))
-    assert [event.type for event in got[:2]] == ["response.created", "response.in_progress"]
-    response = got[-1].response
-    assert got[-1].type == f"response.{response.status}"
+    received = list(server.openai.responses.create(stream=True, **options))
+    assert [event.sequence_number for event in received] == list(range(len(received)))
+    assert [event.type for event in received[:2]] == ["response.created", "response.in_progress"]
+    response = received[-1].response
+    assert received[-1].type == f"response.{response.status}"
     for index, item in enumerate(response.output):
-        own = [event for event in got if getattr(event, "output_index", None) == index]
-        assert (own[0].type, own[-1].type) == ("response.output_item.added", "response.output_item.done")
-        assert own[-1].item == item
+        item_events = [event for event in received if getattr(event, "output_index", None) == index]
+        assert (item_events[0].type, item_events[-1].type) == (
+            "response.output_item.added",
+            "response.output_item.done",
+        )
+        assert item_events[-1].item == item
         text = item.arguments if item.type == "function_call" else item.content[0].text
-        assert "".join(event.delta for event in own if event.type.endswith(".delta")) == text
+        assert "".join(event.delta for event in item_events if event.type.endswith(".delta")) == text
     return response
 
 
-@both_ways
+@whole_and_streamed
 def test_reasoning_and_text(script, stream):
     response = respond(script, stream, instructions="Be brief.", store=False, metadata={"a": "b"})
     assert [item.type for item in response.output] == ["reasoning", "message"]
@@ -42,7 +44,7 @@ def test_reasoning_and_text(script, stream):
     assert response.usage.input_tokens == script.chat(messages).usage.prompt_tokens
 
 
-@both_ways
+@whole_and_streamed
 def test_a_limit_leaves_it_incomplete(script, stream):
     response = respond(script, stream, max_output_tokens=1, reasoning={"effort": "none"}, top_logprobs=2)
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
@@ -51,7 +53,7 @@ def test_a_limit_leaves_it_incomplete(script, stream):
     assert [top.token for top in item.content[0].logprobs[0].top_logprobs] == ["It is ", "<tool_call>"]
 
 
-@both_ways
+@whole_and_streamed
 def test_a_function_call_and_its_output(script, stream):
     response = respond(script, stream, tools=TOOLS, extra_body={"logit_bias": TO_CALL})
     call = response.output[-1]
@@ -87,6 +89,6 @@ def test_the_clients_helpers_parse_a_stream_and_send_its_items_back(script):
 def test_a_failure_is_an_error_event(script):
     with pytest.raises(openai.APIError):
         respond(script, True, extra_body={"logit_bias": TO_FAILURE})
-    got = events(script.request("/v1/responses", {"input": "Hello", "stream": True, "logit_bias": TO_FAILURE}).data)
-    openai.types.responses.ResponseErrorEvent.model_validate(got[-2])
-    assert openai.types.responses.ResponseFailedEvent.model_validate(got[-1]).response.error.code == "server_error"
+    received = events(script.request(RESPONSES, {"input": "Hello", "stream": True, "logit_bias": TO_FAILURE}).data)
+    openai.types.responses.ResponseErrorEvent.model_validate(received[-2])
+    assert openai.types.responses.ResponseFailedEvent.model_validate(received[-1]).response.error.code == "server_error"

@@ -8,17 +8,17 @@ import sys
 import anthropic
 import openai
 import pytest
-from harness import FIXTURES, HELLO, PATIENCE, Server, events, lowbeam, until
+from harness import COMPLETIONS, FIXTURES, HELLO, PATIENCE, Server, events, lowbeam, until
 
 MODEL = FIXTURES / "qwen3"
 SHORT = {"prompt": "Hello", "max_tokens": 2}
 ENDLESS = {"prompt": "Hello", "max_tokens": 10**9, "ignore_eos": True, "stream": True}
 LONG_CONTEXT = ["--context", 1_000_000, "--cache-tokens", 1_000_000]
-posix = pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")
+needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")
 
 
 def status(server, **headers):
-    return server.request("/v1/completions", SHORT, headers).status
+    return server.request(COMPLETIONS, SHORT, headers).status
 
 
 def test_a_web_page_cannot_drive_it(tiny):
@@ -37,19 +37,20 @@ def test_a_web_page_cannot_drive_it(tiny):
     assert status(tiny, Host="rebound.example", Origin="http://rebound.example") == 403
     for origin in ("https://page.example", "null", "http://127.0.0.1:1", f"{tiny.url}.example"):
         for method in ("POST", "OPTIONS"):
-            response = tiny.request("/v1/completions", SHORT, {"Origin": origin}, method)
+            response = tiny.request(COMPLETIONS, SHORT, {"Origin": origin}, method)
             assert (response.status, response.getheader("access-control-allow-origin")) == (403, None)
     assert status(tiny, Origin=tiny.url) == 200
+    assert tiny.request("/metrics", headers={"Host": "rebound.example"}).status == 403
 
 
 def test_hosts_and_origins_can_be_allowed():
     origin = "https://page.example"
     with Server(MODEL, "--allow-host", "box.example", "--allow-origin", f"{origin}/", "--api-key", "k") as server:
         asked = {"Origin": origin, "Access-Control-Request-Headers": "authorization"}
-        preflight = server.request("/v1/completions", None, asked, "OPTIONS")
+        preflight = server.request(COMPLETIONS, None, asked, "OPTIONS")
         assert (preflight.status, preflight.getheader("access-control-allow-headers")) == (204, "authorization")
         headers = {"Origin": origin, "Host": "box.example:8080", "Authorization": "bearer k"}
-        response = server.request("/v1/completions", SHORT, headers)
+        response = server.request(COMPLETIONS, SHORT, headers)
         assert (response.status, response.getheader("access-control-allow-origin")) == (200, origin)
         assert status(server, **headers | {"Origin": "http://page.example"}) == 403
     with Server(MODEL, "--allow-origin", "*") as server:
@@ -99,14 +100,14 @@ def test_the_page_has_a_strict_policy(tiny):
 
 def test_sizes(tiny):
     # A declared length is refused before any of the body is sent.
-    assert tiny.request("/v1/completions", b"", {"Content-Length": str(8 * 2**20 + 1)}).status == 413
+    assert tiny.request(COMPLETIONS, b"", {"Content-Length": str(8 * 2**20 + 1)}).status == 413
     with pytest.raises(openai.APIStatusError, match="413.*8 MiB"):
         tiny.chat([{"role": "user", "content": "a" * 2**24}])
     with tiny.socket() as client:
         client.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n")
         client.sendall(b"800001\r\n" + b" " * 0x800001)
         assert client.recv(12) == b"HTTP/1.1 413"
-    assert tiny.request("/v1/completions", json.dumps(SHORT).encode().ljust(8 * 2**20)).status == 200
+    assert tiny.request(COMPLETIONS, json.dumps(SHORT).encode().ljust(8 * 2**20)).status == 200
     with tiny.socket() as client:
         client.sendall(b"GET /health HTTP/1.1\r\nPadding: ".ljust(64 * 2**10, b"a"))
         assert client.recv(12) == b"HTTP/1.1 431"
@@ -114,11 +115,13 @@ def test_sizes(tiny):
 
 def test_slow_clients_are_dropped():
     with Server(MODEL, "--client-timeout", 1, *LONG_CONTEXT) as server, contextlib.ExitStack() as stack:
-        silent, in_headers, in_body = (stack.enter_context(server.socket()) for _ in range(3))
+        silent = stack.enter_context(server.socket())
+        in_headers = stack.enter_context(server.socket())
+        in_body = stack.enter_context(server.socket())
         in_headers.sendall(b"GET /health HTTP/1.1\r\nHost: loc")
         in_body.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{")
         # This one never reads, and its events soon fill the sockets' buffers.
-        deaf = server.send("/v1/completions", ENDLESS | {"n": 16, "logprobs": 20})
+        deaf = server.send(COMPLETIONS, ENDLESS | {"n": 16, "logprobs": 20})
         stack.callback(deaf.close)
         until(lambda: server.metrics()["generation_tokens_total"])
         assert (silent.recv(1), in_headers.recv(1), in_body.recv(12)) == (b"", b"", b"HTTP/1.1 408")
@@ -129,16 +132,17 @@ def test_slow_clients_are_dropped():
 def test_connections_are_capped():
     with Server(MODEL, "--connections", 2) as server:
         with server.socket(), server.socket():
-            assert "--connections" in server.json("/v1/completions", SHORT, 503)["error"]["message"]
+            assert "--connections" in server.json(COMPLETIONS, SHORT, 503)["error"]["message"]
         until(lambda: server.request("/health").status == 200)
 
 
-@posix
+@needs_signals
 def test_sigterm_lets_answers_finish():
     with Server(MODEL, "--sequences", 1, "--drain", PATIENCE, *LONG_CONTEXT) as server:
-        blocker = server.send("/v1/completions", ENDLESS)
+        blocker = server.send(COMPLETIONS, ENDLESS)
         server.until_load(1)
-        waiting, idle = server.send("/v1/completions", SHORT), server.send("/health")
+        waiting = server.send(COMPLETIONS, SHORT)
+        idle = server.send("/health")
         idle.getresponse().read()
         server.until_load(1, 1)
         server.process.send_signal(signal.SIGTERM)
@@ -148,12 +152,12 @@ def test_sigterm_lets_answers_finish():
         assert server.process.wait(PATIENCE) == 0
 
 
-@posix
+@needs_signals
 @pytest.mark.parametrize("drain", [0, 1000], ids=["the time is up", "a second signal"])
 def test_answers_that_outlast_the_drain_get_an_error(drain):
     with Server(MODEL, "--sequences", 1, "--drain", drain, *LONG_CONTEXT) as server:
-        stream = server.send("/v1/completions", ENDLESS).getresponse()
-        waiting = server.send("/v1/completions", SHORT)
+        stream = server.send(COMPLETIONS, ENDLESS).getresponse()
+        waiting = server.send(COMPLETIONS, SHORT)
         server.until_load(1, 1)
         server.process.send_signal(signal.SIGINT)
         if drain:

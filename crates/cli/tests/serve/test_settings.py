@@ -1,15 +1,16 @@
-"""Other servers' names, efforts, prefills, and the defaults that `serve` takes."""
+"""Other servers' names, reasoning efforts, continued messages, and the defaults that `serve` takes."""
 
 import json
 
 import pytest
-from harness import FIXTURES, HELLO, Server, lowbeam
+from harness import CHAT, COMPLETIONS, FIXTURES, HELLO, MESSAGES, RESPONSES, Server, lowbeam
 from scripted import ANSWER
 
-CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 MODEL = FIXTURES / "qwen3"
 # It fails with what it was given, which is how a test sees that on any route.
-TATTLING = "{{ raise_exception(reasoning_effort ~ ' ' ~ enable_thinking) if messages[0].content == 'Tell' else 'a' }}"
+REVEALING_TEMPLATE = (
+    "{{ raise_exception(reasoning_effort ~ ' ' ~ enable_thinking) if messages[0].content == 'Tell' else 'a' }}"
+)
 
 
 def text(server, **body):
@@ -26,7 +27,7 @@ def test_llama_servers_names(tiny):
 
 
 def test_every_effort_reaches_the_template(tmp_path):
-    (tmp_path / "template").write_text(TATTLING)
+    (tmp_path / "template").write_text(REVEALING_TEMPLATE)
     tell = [{"role": "user", "content": "Tell"}]
     with Server(MODEL, "--chat-template", tmp_path / "template") as server:
         for effort in ("none", "minimal", "low", "medium", "high", "xhigh", "max"):
@@ -64,14 +65,14 @@ def test_the_servers_defaults_give_way_to_a_request(tiny):
     system = [{"role": "system", "content": "Be brief."}]
     with Server(MODEL, "--deterministic", "--system", "Be brief.", *flags) as server:
 
-        def same(own, explicit):
-            replies = [server.json(CHAT, own), tiny.json(CHAT, explicit)]
-            return replies[0]["choices"] == replies[1]["choices"]
+        def same(request, spelled_out):
+            """Whether this server answers `request` as one without defaults answers `spelled_out`."""
+            return server.json(CHAT, request)["choices"] == tiny.json(CHAT, spelled_out)["choices"]
 
         assert same({"messages": HELLO}, {"messages": system + HELLO} | settings)
-        own = {"messages": [{"role": "system", "content": "Be kind."}, *HELLO], "temperature": 0}
+        overriding = {"messages": [{"role": "system", "content": "Be kind."}, *HELLO], "temperature": 0}
         changed = {"max_tokens": 9, "repetition_penalty": 1}
-        assert same(own | {"max_completion_tokens": 9, "repeat_penalty": 1}, settings | own | changed)
+        assert same(overriding | {"max_completion_tokens": 9, "repeat_penalty": 1}, settings | overriding | changed)
         assert server.json(RESPONSES, {"input": "Hello", "ignore_eos": True})["usage"]["output_tokens"] == 7
         assert server.json("/tokenize", {"messages": HELLO}) == tiny.json("/tokenize", {"messages": system + HELLO})
 

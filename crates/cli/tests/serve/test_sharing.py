@@ -1,4 +1,4 @@
-"""Many clients on one model: the queue, the cache, determinism and hang-ups."""
+"""Many clients on one model: the queue, the prefix cache, determinism and hang-ups."""
 
 import contextlib
 import itertools
@@ -12,9 +12,8 @@ from pathlib import Path
 
 import openai
 import pytest
-from harness import FIXTURES, Server, events, until
+from harness import CHAT, COMPLETIONS, FIXTURES, MESSAGES, RESPONSES, Server, events, until, whole_and_streamed
 
-COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": [5], "max_tokens": 10**9, "ignore_eos": True}
 # Full attention, a sliding window, and recurrent state.
 FAMILIES = ["qwen3", "gemma3", "qwen3_5"]
@@ -26,7 +25,7 @@ SOAK_WINDOWS = 3
 SOAK_GROWTH_LIMIT_KB = 2048
 
 
-def ids(seed, count):
+def random_ids(seed, count):
     return random.Random(seed).choices(range(3, 384), k=count)
 
 
@@ -41,17 +40,19 @@ def cached(reply):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_seeded_request_is_the_same_cold_warm_partly_shared_and_among_31_others(family):
-    request, args = seeded(ids(0, 200)), [FIXTURES / family, "--deterministic", "--context", 100_000]
+    request = seeded(random_ids(0, 200))
+    args = [FIXTURES / family, "--deterministic", "--context", 100_000]
     with Server(*args) as server:
-        cold, warm = (server.json(COMPLETIONS, request) for _ in range(2))
+        cold = server.json(COMPLETIONS, request)
+        warm = server.json(COMPLETIONS, request)
     with Server(*args) as server:
-        # A model with state keeps a snapshot where prompts have been seen to part.
+        # A model with state keeps a state checkpoint where prompts have been seen to part.
         for seed in (1, 2):
-            server.json(COMPLETIONS, seeded(request["prompt"][:140] + ids(seed, 60), 1))
+            server.json(COMPLETIONS, seeded(request["prompt"][:140] + random_ids(seed, 60), 1))
         partly = server.json(COMPLETIONS, request)
     with Server(*args) as server, contextlib.ExitStack() as stack:
         for i in range(31):
-            stack.callback(server.send(COMPLETIONS, ENDLESS | {"prompt": ids(10 + i, 1 + 3 * i)}).close)
+            stack.callback(server.send(COMPLETIONS, ENDLESS | {"prompt": random_ids(10 + i, 1 + 3 * i)}).close)
         server.until_load(31)
         among = server.json(COMPLETIONS, request)
         assert server.metrics()["num_requests_running"] >= 31
@@ -61,7 +62,7 @@ def test_a_seeded_request_is_the_same_cold_warm_partly_shared_and_among_31_other
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_requests_that_together_exceed_the_cache_are_all_answered(family):
-    requests = [seeded(ids(i, 60), 300) for i in range(6)]
+    requests = [seeded(random_ids(i, 60), 300) for i in range(6)]
     with Server(FIXTURES / family, "--deterministic", "--cache-tokens", 512) as server:
         connections = [server.send(COMPLETIONS, request) for request in requests]
         together = [json.load(connection.getresponse()) for connection in connections]
@@ -100,15 +101,15 @@ def test_a_hang_up_while_generating(narrow, stream):
     assert_stopped(narrow)
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@whole_and_streamed
 def test_a_hang_up_in_prefill(narrow, stream):
     before = narrow.until_load(0)
-    with contextlib.closing(narrow.send(COMPLETIONS, {"prompt": [7 + stream] * 500_000, "stream": stream})):
+    with contextlib.closing(narrow.send(COMPLETIONS, {"prompt": [8 if stream else 7] * 500_000, "stream": stream})):
         until(lambda: narrow.metrics()["steps_total"] > before["steps_total"])
     assert assert_stopped(narrow)["generation_tokens_total"] == before["generation_tokens_total"]
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@whole_and_streamed
 def test_a_hang_up_while_queued(narrow, stream):
     with contextlib.closing(narrow.send(COMPLETIONS, ENDLESS)):
         narrow.until_load(1)
@@ -142,17 +143,19 @@ def test_metrics_have_what_the_inference_gateway_reads(narrow):
 def mixed_request(server, seed):
     """One request of any kind. Returns what became of it."""
     rng = random.Random(seed)
-    tokens, stream, fits = rng.randint(1, rng.choice([8, 8, 70])), rng.random() < 0.5, rng.random() < 0.98
+    tokens = rng.randint(1, rng.choice([8, 8, 70]))
+    stream = rng.random() < 0.5
+    fits = rng.random() < 0.98
     shared = rng.choice(["", "x" * 70, "y" * 140]) if fits else "z" * 600
     text = shared + "".join(rng.choices("0123456789", k=rng.randint(1, 30)))
     messages = [{"role": "user", "content": text}]
     n = rng.choice([1, 1, 2])
-    path, body, made = rng.choice(
+    path, body, expected_tokens = rng.choice(
         [
             (COMPLETIONS, {"prompt": text, "max_tokens": tokens, "n": n, "logprobs": 2}, n * tokens),
-            ("/v1/chat/completions", {"messages": messages, "max_tokens": tokens, "n": n}, n * tokens),
-            ("/v1/responses", {"input": text, "max_output_tokens": tokens, "store": False}, tokens),
-            ("/v1/messages", {"messages": messages, "max_tokens": tokens}, tokens),
+            (CHAT, {"messages": messages, "max_tokens": tokens, "n": n}, n * tokens),
+            (RESPONSES, {"input": text, "max_output_tokens": tokens, "store": False}, tokens),
+            (MESSAGES, {"messages": messages, "max_tokens": tokens}, tokens),
         ]
     )
     body |= {"stream": stream, "ignore_eos": True, "temperature": rng.choice([0, 1])}
@@ -167,9 +170,13 @@ def mixed_request(server, seed):
     assert response.status == (200 if fits else 400), response.data
     if not fits:
         return "refused"
-    last = events(response.data)[-2 if path == "/v1/messages" else -1] if stream else json.loads(response.data)
+    if stream:
+        # Anthropic's last event, `message_stop`, follows the one with the usage.
+        last = events(response.data)[-2 if path == MESSAGES else -1]
+    else:
+        last = json.loads(response.data)
     usage = last.get("response", last)["usage"]
-    assert usage.get("completion_tokens", usage.get("output_tokens")) == made
+    assert usage.get("completion_tokens", usage.get("output_tokens")) == expected_tokens
     return "answered"
 
 

@@ -1,4 +1,4 @@
-"""Many skills on one server."""
+"""Many skills (LoRA adapters) on one server."""
 
 import functools
 import shutil
@@ -23,6 +23,7 @@ def ask(server, model):
 
 @functools.cache
 def cold(name):
+    """The answer of a fresh server that has at most this one skill."""
     skill = ["--skill", f"{name}={LORAS[name]}"] if name in LORAS else []
     with Server(BASE, "--deterministic", *skill) as server:
         return ask(server, name)

@@ -3,7 +3,7 @@
 import anthropic
 import openai
 import pytest
-from harness import HELLO
+from harness import HELLO, whole_and_streamed
 from scripted import ANSWER, TO_CALL, WEATHER
 
 TOOLS = [{"type": "function", **WEATHER}]
@@ -14,7 +14,7 @@ def respond(client, stream=False, **options):
     return list(reply)[-1].response if stream else reply
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@whole_and_streamed
 def test_a_response_goes_on_from_a_stored_one(script, stream):
     client = script.openai
     first = respond(

@@ -4,11 +4,10 @@ import json
 
 import openai
 import pytest
-from harness import HELLO, Server, events
+from harness import CHAT, HELLO, RESPONSES, Server, events, whole_and_streamed
 from scripted import ARGUMENTS, TO_CALL, WEATHER
 from scripts.agents import model
 
-CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
 FUNCTION = {"type": "function", **WEATHER}
 PATCH = '*** Begin\n+ "é" \\ <b>\n*** End'
 
@@ -18,7 +17,7 @@ def respond(server, stream, **options):
     return list(reply)[-1].response if stream else reply
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@whole_and_streamed
 def test_a_call_in_a_namespace_comes_back_with_it(script, stream):
     tools = [{"type": "namespace", "name": "sky", "description": "Of the sky.", "tools": [FUNCTION]}]
     call = respond(script, stream, tools=tools, extra_body={"logit_bias": TO_CALL}).output[-1]
@@ -41,7 +40,7 @@ def patcher(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@whole_and_streamed
 def test_a_custom_tool_takes_free_text(patcher, stream):
     call = respond(patcher, stream, tools=[{"type": "custom", "name": "patch"}]).output[-1]
     assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", PATCH)
