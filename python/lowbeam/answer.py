@@ -11,6 +11,8 @@ Finish: TypeAlias = Literal[
 
 @dataclass
 class ToolCall:
+    """A call that the model has made of one of the `tools`."""
+
     name: str
     arguments: str = ""
     """A JSON object, unless the answer was cut short."""
@@ -18,20 +20,22 @@ class ToolCall:
 
 @dataclass
 class Answer:
-    """`str` gives its text."""
+    """The model's answer to one prompt. `str` gives its text."""
 
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
-    """With the one that ended the answer."""
+    """The generated token ids, including the one that ended the answer."""
     logprobs: list[float] = field(default_factory=list)
+    """The log-probability of each token, if `logprobs` was asked for."""
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    """These two have an entry for each token if `logprobs` was asked for."""
+    """The likeliest token ids at each position with their log-probabilities, if `logprobs` was asked for."""
     finish: Finish | None = None
     """Why it ended, once it has. The counts below are known from then on."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    """How many of the prompt's tokens were found in the prefix cache."""
 
     def __str__(self) -> str:
         return self.text
@@ -43,14 +47,17 @@ class Answer:
     def message(self) -> dict[str, Any]:
         """The answer as the next message of its conversation."""
         calls = [
-            {"type": "function", "function": {"name": call.name, "arguments": _parsed(call.arguments)}}
+            {"type": "function", "function": {"name": call.name, "arguments": _parse_arguments(call.arguments)}}
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if calls:
+            message["tool_calls"] = calls
+        return message
 
 
-def _parsed(arguments: str) -> Any:
-    """Those of a call that was cut short stay text, and the model is shown them as they are."""
+def _parse_arguments(arguments: str) -> Any:
+    """The arguments of a call that was cut short stay text, and the model is shown them as they are."""
     try:
         return json.loads(arguments)
     except ValueError:

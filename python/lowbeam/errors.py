@@ -1,8 +1,8 @@
-"""Each error's message names the cause and, where there is one, the remedy."""
+"""The exceptions. Each one's message names the cause and, where there is one, the remedy."""
 
 
 class LowbeamError(Exception):
-    """The base of all that follow."""
+    """The base of all of lowbeam's errors."""
 
 
 class NotFoundError(LowbeamError, FileNotFoundError):
@@ -46,6 +46,6 @@ class LoadWarning(UserWarning):
 
 
 def _make(kind: str, message: str) -> Exception:
-    """For the native module, which names the kinds of the Rust API."""
+    """The native module calls this with the name of a Rust `ErrorKind`: `Busy` gives a `BusyError`."""
     error: Exception = globals().get(f"{kind}Error", LowbeamError)(message)
     return error

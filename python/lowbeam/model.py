@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from . import _native, _nvrtc
 from .answer import Answer
 from .errors import BusyError, InvalidInputError, LoadWarning, LowbeamError
-from .options import LoadOptions, Message, Options, Prompt, _dump
+from .options import LoadOptions, Message, Options, Prompt, _to_json
 from .stream import Stream
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class Model:
     context: int
     """The most tokens in a prompt and its answer."""
     vocabulary: int
+    """The number of token ids."""
     notes: list[str]
     """What loading left out or changed. Each is also a `LoadWarning`."""
     skills: list[str]
@@ -37,22 +38,24 @@ class Model:
 
     def __init__(self, source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> None:
         _nvrtc.preload()
-        self.notes, self._process = [], os.getpid()
-        self._adopt(_native.Model(source, _dump(options)))
+        self.notes = []
+        self._pid = os.getpid()
+        self._adopt(_native.Model(source, _to_json(options)))
 
     def __repr__(self) -> str:
         return f"<lowbeam.Model on {self.device}>"
 
     def skill(self, source: str | os.PathLike[str]) -> Self:
-        """This model with one of its `skills`, a CMF skill file or a LoRA. The two share weights, cache and batch."""
+        """This model with one of its `skills`, a CMF skill file or a LoRA. Both share weights, KV cache and batch."""
         skilled = copy.copy(self)
-        skilled._adopt(self._live.skill(source))
+        skilled._adopt(self._native_model.skill(source))
         return skilled
 
     def chat(self, messages: str | Sequence[Message], **options: Unpack[Options]) -> Answer:
         """Answers the last message, through the chat template. A text is one message from the user."""
-        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return Stream(self._live.reply(_dump(listed), _dump(options))).result()
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return Stream(self._native_model.reply(_to_json(messages), _to_json(options))).result()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Answer:
         """Continues raw text or token ids, or answers messages."""
@@ -61,8 +64,8 @@ class Model:
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Starts what `generate` does, and returns at once."""
         if not isinstance(prompt, str) and any(isinstance(item, Mapping) for item in prompt):
-            return Stream(self._live.reply(_dump(prompt), _dump(options)))
-        return Stream(self._live.complete(self._ids(prompt), _dump(options)))
+            return Stream(self._native_model.reply(_to_json(prompt), _to_json(options)))
+        return Stream(self._native_model.complete(self._token_ids(prompt), _to_json(options)))
 
     def batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Answer]:
         """`generate` for any number of prompts, as many at once as the model takes. An error stops them all."""
@@ -79,6 +82,7 @@ class Model:
                     except BusyError:
                         if not running:
                             raise
+                    # The queue is full, so the oldest answer must end before this prompt is tried again.
                     answers.append(running.popleft().result())
             return answers + [stream.result() for stream in running]
         finally:
@@ -90,33 +94,42 @@ class Model:
         # The command shares this package, and starts faster without numpy.
         import numpy as np
 
-        ids = self._ids(prompt)
+        ids = self._token_ids(prompt)
         if ids and not -len(ids) <= first < len(ids):
             raise InvalidInputError(f"a prompt of {len(ids)} tokens has no position {first}")
         start = first % max(len(ids), 1)
-        return np.frombuffer(self._live.logits(ids, start), np.float32).reshape(len(ids) - start, -1)
+        return np.frombuffer(self._native_model.logits(ids, start), np.float32).reshape(len(ids) - start, -1)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of a raw prompt: with BOS if the model wants it, and with control tokens recognised."""
-        return self._live.encode(text)
+        return self._native_model.encode(text)
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return self._live.decode(self._ids(ids))
+        """The text of these token ids."""
+        return self._native_model.decode(self._token_ids(ids))
 
     @property
-    def _live(self) -> _native.Model:
-        if os.getpid() != self._process:
+    def _native_model(self) -> _native.Model:
+        """The loaded model, after a check that this is still the process that loaded it."""
+        if os.getpid() != self._pid:
             raise LowbeamError("a model's threads do not survive a fork; start processes by `spawn`, and load it there")
         return self._loaded
 
     def _adopt(self, loaded: _native.Model) -> None:
-        known, self._loaded = self.notes, loaded
-        self.device, self.context, self.vocabulary, self.notes, self.skills = loaded.facts()
+        """Makes `loaded` this object's model, and warns of those of its notes that are new."""
+        earlier_notes = self.notes
+        self._loaded = loaded
+        self.device = loaded.device
+        self.context = loaded.context
+        self.vocabulary = loaded.vocabulary
+        self.notes = loaded.notes
+        self.skills = loaded.skills
         for note in self.notes:
-            if note not in known:
+            if note not in earlier_notes:
                 warnings.warn(note, LoadWarning, stacklevel=3)
 
-    def _ids(self, prompt: Any) -> list[int]:
+    def _token_ids(self, prompt: Any) -> list[int]:
+        """Tokenizes a text, or checks a sequence of ids."""
         if isinstance(prompt, str):
             return self.tokenize(prompt)
         if isinstance(prompt, bytes | bytearray | Mapping):

@@ -66,20 +66,24 @@ class Options(TypedDict, total=False):
     template_variables: Mapping[str, Any] | None
 
 
-def _plain(value: Any) -> Any:
+def _to_plain(value: Any) -> Any:
+    """Converts what `json` cannot write by itself: paths, pydantic classes, numpy values and other containers."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
         return value.model_json_schema()
     if hasattr(value, "tolist"):
         return value.tolist()
-    if isinstance(value, Mapping | Sequence) and not isinstance(value, bytes | bytearray):
-        return dict(value) if isinstance(value, Mapping) else list(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
+        return list(value)
     raise TypeError(f"lowbeam cannot take a {type(value).__name__} here")
 
 
-def _dump(value: object) -> str:
+def _to_json(value: object) -> str:
+    """Options and messages reach the native module as JSON."""
     try:
-        return json.dumps(value, default=_plain, allow_nan=False)
+        return json.dumps(value, default=_to_plain, allow_nan=False)
     except ValueError as error:
         raise InvalidOptionError(str(error)) from None

@@ -19,15 +19,16 @@ class Stream:
     def __init__(self, generation: _native.Generation) -> None:
         self._generation = generation
         self.answer = Answer()
-        """As far as it has been read."""
+        """The answer as far as it has been read."""
 
     def result(self) -> Answer:
+        """Waits for the rest of the answer, and returns all of it."""
         for _ in self:
             pass
         return self.answer
 
     def close(self) -> None:
-        """Any thread may call this. A reader then finds the end, with `finish` as `cancelled`."""
+        """Stops the work. Any thread may call this. A reader then finds the end, with `finish` as `cancelled`."""
         self._generation.cancel()
 
     def __enter__(self) -> Self:
@@ -42,7 +43,7 @@ class Stream:
     def __next__(self) -> str:
         with self._closing_on_error():
             while self.answer.finish is None:
-                if text := self._take(self._generation.next()):
+                if text := self._add_event(self._generation.next()):
                     return text
         raise StopIteration
 
@@ -52,7 +53,7 @@ class Stream:
     async def __anext__(self) -> str:
         with self._closing_on_error():
             while self.answer.finish is None:
-                if text := self._take(await _wakeups.next_event(self._generation)):
+                if text := self._add_event(await _wakeups.next_event(self._generation)):
                     return text
         raise StopAsyncIteration
 
@@ -72,8 +73,8 @@ class Stream:
             self.close()
             raise
 
-    def _take(self, event: str) -> str:
-        """Adds an event to the answer, and returns its text."""
+    def _add_event(self, event: str) -> str:
+        """Adds one of the native module's JSON events to the answer, and returns its text, which may be empty."""
         answer = self.answer
         match json.loads(event):
             case ["text", str(text)]:
@@ -90,6 +91,8 @@ class Stream:
                 answer.tool_calls.append(ToolCall(name))
             case ["arguments", text]:
                 answer.tool_calls[-1].arguments += text
-            case ["end", *fields]:
-                answer.finish, answer.prompt_tokens, answer.cached_tokens = fields
+            case ["end", finish, prompt_tokens, cached_tokens]:
+                answer.finish = finish
+                answer.prompt_tokens = prompt_tokens
+                answer.cached_tokens = cached_tokens
         return ""

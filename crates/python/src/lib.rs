@@ -1,34 +1,23 @@
-//! `lowbeam._native`: what `python/lowbeam` builds its interface on. Options arrive, and answers leave, as JSON.
+//! `lowbeam._native`, the extension module that `python/lowbeam` builds its interface on. Options arrive, and answers
+//! leave, as JSON. `python/lowbeam/_native.pyi` declares its types, and must follow any change here.
 
+mod cluster;
+mod errors;
 mod generation;
 mod model;
 mod options;
-mod replica;
 mod waiting;
 
 use pyo3::prelude::*;
 use std::ffi::OsString;
 
-/// Raises the class of `lowbeam.errors` that has the kind's name.
-fn raise(kind: lowbeam::ErrorKind, message: impl ToString) -> PyErr {
-    Python::attach(|py| {
-        let error = py
-            .import("lowbeam.errors")
-            .and_then(|errors| errors.call_method1("_make", (format!("{kind:?}"), message.to_string())));
-        error.map_or_else(|failure| failure, PyErr::from_value)
-    })
-}
-
-fn raised(error: lowbeam::Error) -> PyErr {
-    raise(error.kind(), error)
-}
-
-/// Runs the command, and returns its exit code.
+/// Runs the `lowbeam` command, and returns its exit code.
 #[pyfunction]
 fn main(py: Python, arguments: Vec<OsString>) -> u8 {
     py.detach(|| lowbeam_cli::main(arguments))
 }
 
+/// The environment variables that the command wants set before it runs, with their values.
 #[pyfunction]
 fn environment() -> Vec<(&'static str, &'static str)> {
     lowbeam_cli::environment()
@@ -37,10 +26,13 @@ fn environment() -> Vec<(&'static str, &'static str)> {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{environment, generation::Generation, main, model::Model, waiting::woken};
+    use super::{environment, generation::Generation, main, model::Model, waiting::woken_keys};
 
     #[pymodule_export]
-    use super::replica::{Records, Server, conversation, failure_event, failure_reply, join_metrics, server_settings};
+    use super::cluster::{
+        Records, Refusal, Server, ServerSettings, affinity_key, join_metrics, queue_full_refusal, replica_lost_event,
+        replica_lost_refusal, site_refusal,
+    };
 
     #[pymodule_export]
     const BODY_BYTES: usize = lowbeam_server::relay::BODY_BYTES;

@@ -1,8 +1,10 @@
+//! A loaded model, which `lowbeam.Model` wraps. Each `options` is a JSON object of keyword arguments.
+
 use crate::{
+    errors::to_exception,
     generation::Generation,
     options::Keywords,
-    raised,
-    waiting::{apart, block_on},
+    waiting::{block_on, run_on_thread},
 };
 use lowbeam::{Cancel, Message};
 use pyo3::{prelude::*, types::PyByteArray};
@@ -12,14 +14,14 @@ use std::path::PathBuf;
 pub struct Model(lowbeam::Model);
 
 impl Model {
-    /// Tokenizing a long text, or compiling a schema, takes a while too.
+    /// Runs work without the GIL and open to Ctrl-C. Even tokenizing a long text, or compiling a schema, takes a while.
     fn run<T: Send + 'static>(
         &self,
         py: Python,
         work: impl FnOnce(lowbeam::Model) -> lowbeam::Result<T> + Send + 'static,
     ) -> PyResult<T> {
         let model = self.0.clone();
-        apart(py, move || work(model))?.map_err(raised)
+        run_on_thread(py, move || work(model))?.map_err(to_exception)
     }
 }
 
@@ -28,18 +30,38 @@ impl Model {
     #[new]
     fn new(py: Python, source: PathBuf, options: &str) -> PyResult<Self> {
         let mut keywords = Keywords::new(options)?;
-        let builder = keywords.builder()?.on_progress(lowbeam_cli::download_bars());
-        keywords.finish("Model")?;
-        apart(py, move || builder.load(source))?.map(Self).map_err(raised)
+        let builder = keywords.take_model_builder()?.on_progress(lowbeam_cli::download_bars());
+        keywords.refuse_unknown("Model")?;
+        run_on_thread(py, move || builder.load(source))?.map(Self).map_err(to_exception)
     }
 
     fn skill(&self, py: Python, source: PathBuf) -> PyResult<Self> {
         self.run(py, move |model| model.skill(source)).map(Self)
     }
 
-    /// The device, the context, the vocabulary, the notes and the names of the file's skills.
-    fn facts(&self) -> (&str, usize, usize, &[String], Vec<&str>) {
-        (self.0.device(), self.0.context(), self.0.vocabulary(), self.0.notes(), self.0.skills())
+    #[getter]
+    fn device(&self) -> &str {
+        self.0.device()
+    }
+
+    #[getter]
+    fn context(&self) -> usize {
+        self.0.context()
+    }
+
+    #[getter]
+    fn vocabulary(&self) -> usize {
+        self.0.vocabulary()
+    }
+
+    #[getter]
+    fn notes(&self) -> Vec<String> {
+        self.0.notes().to_vec()
+    }
+
+    #[getter]
+    fn skills(&self) -> Vec<&str> {
+        self.0.skills()
     }
 
     fn encode(&self, py: Python, text: String) -> PyResult<Vec<u32>> {
@@ -47,33 +69,39 @@ impl Model {
     }
 
     fn decode(&self, ids: Vec<u32>) -> PyResult<String> {
-        Ok(self.0.tokenizer().map_err(raised)?.decode(&ids))
+        Ok(self.0.tokenizer().map_err(to_exception)?.decode(&ids))
     }
 
+    /// Starts to continue a raw prompt.
     fn complete(&self, py: Python, ids: Vec<u32>, options: &str) -> PyResult<Generation> {
         let mut keywords = Keywords::new(options)?;
         let cancel = Cancel::new();
-        let options = keywords.generate()?.cancel(&cancel);
-        keywords.finish("a raw prompt")?;
-        self.run(py, move |model| model.complete_ids(&ids, &options)).map(|own| Generation::new(own, cancel))
+        let options = keywords.take_generate_options()?.cancel(&cancel);
+        keywords.refuse_unknown("a raw prompt")?;
+        let generation = self.run(py, move |model| model.complete_ids(&ids, &options))?;
+        Ok(Generation::new(generation, cancel))
     }
 
+    /// Starts to answer a JSON list of messages.
     fn reply(&self, py: Python, messages: &str, options: &str) -> PyResult<Generation> {
         let mut keywords = Keywords::new(options)?;
-        let (cancel, conversation) =
-            (Cancel::new(), keywords.conversation(Message::parse_list(messages).map_err(raised)?)?);
-        let options = keywords.generate()?.cancel(&cancel);
-        keywords.finish("a chat")?;
-        self.run(py, move |model| model.reply(&conversation, &options)).map(|own| Generation::new(own, cancel))
+        let conversation = keywords.take_conversation(Message::parse_list(messages).map_err(to_exception)?)?;
+        let cancel = Cancel::new();
+        let options = keywords.take_generate_options()?.cancel(&cancel);
+        keywords.refuse_unknown("a chat")?;
+        let generation = self.run(py, move |model| model.reply(&conversation, &options))?;
+        Ok(Generation::new(generation, cancel))
     }
 
-    /// The rows' f32 numbers, one after another.
+    /// The logits of the positions from `first` on, as the bytes of a row-major f32 array `[positions, vocabulary]`.
     fn logits<'py>(&self, py: Python<'py>, ids: Vec<u32>, first: usize) -> PyResult<Bound<'py, PyByteArray>> {
-        let (mut rows, numbers) = (self.0.logits(&ids, first).map_err(raised)?, PyByteArray::new(py, &[]));
+        let mut rows = self.0.logits(&ids, first).map_err(to_exception)?;
+        let bytes = PyByteArray::new(py, &[]);
         while let Some(row) = block_on(py, |context| rows.poll_row(context))? {
-            numbers.call_method1("extend", (bytemuck::cast_slice::<_, u8>(&row.map_err(raised)?),))?;
+            let row = row.map_err(to_exception)?;
+            bytes.call_method1("extend", (bytemuck::cast_slice::<f32, u8>(&row),))?;
             py.check_signals()?;
         }
-        Ok(numbers)
+        Ok(bytes)
     }
 }

@@ -1,4 +1,4 @@
-//! A refusal or a failure, in OpenAI's shape or in Anthropic's.
+//! A refusal or a failure, and its JSON in OpenAI's shape or in Anthropic's.
 
 use lowbeam::{ContextOverflow, ErrorKind};
 use serde_json::{Value, json};
@@ -6,24 +6,31 @@ use std::fmt::Display;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Messages quote what the client sent, which may be megabytes.
-const QUOTED_CHARS: usize = 2000;
+/// Where a message is cut off. Messages quote what the client sent, which may be megabytes.
+const MAX_MESSAGE_CHARS: usize = 2000;
 
+/// An error as a client is told of it.
 #[derive(Clone, Debug)]
 pub struct Error {
+    /// The HTTP status.
     pub status: u16,
     pub message: String,
-    /// The message without anything that it quotes, for the log.
-    pub reason: String,
+    /// The message without the client's text, which the log must never hold.
+    pub log_message: String,
+    /// The path of the request's field that is at fault, such as `messages[0].role`.
     pub param: Option<String>,
+    /// A name that programs can match, such as `model_not_found`.
     pub code: Option<&'static str>,
+    /// The sizes, if the prompt did not fit the context. Anthropic's shape words them differently.
     overflow: Option<ContextOverflow>,
 }
 
 impl Error {
+    /// Any text of the client's in `message` must stand in double quotes, as `{:?}` puts it, to stay out of the log.
     pub fn new(status: u16, message: impl Display) -> Self {
         let message = shorten(&message.to_string());
-        Self { status, reason: without_quotes(&message), message, param: None, code: None, overflow: None }
+        let log_message = without_quoted_text(&message);
+        Self { status, message, log_message, param: None, code: None, overflow: None }
     }
 
     /// A 400 that names the parameter.
@@ -31,55 +38,70 @@ impl Error {
         Self::new(400, format!("`{}`: {problem}", shorten(param))).param(param)
     }
 
-    /// One refusal for all of a request's problems, of which some may be unlisted.
-    pub fn join(problems: &[Self], unlisted: usize) -> Option<Self> {
+    pub fn shutting_down() -> Self {
+        Self::new(503, "the server is shutting down; send the request again")
+    }
+
+    /// One refusal for all of a request's problems, or `None` if it has none. `unlisted` counts further problems that
+    /// were not kept.
+    pub fn combine(problems: &[Self], unlisted: usize) -> Option<Self> {
         let (first, others) = problems.split_first()?;
         if others.is_empty() {
             return Some(first.clone());
         }
-        let list = |text: fn(&Self) -> &str| {
-            let numbered: String =
-                (1..).zip(problems).map(|(n, problem)| format!(" ({n}) {}.", text(problem))).collect();
-            let more = if unlisted > 0 { format!(" And {unlisted} more.") } else { String::new() };
-            format!("the request has {} problems:{numbered}{more}", problems.len() + unlisted)
+        let list = |text_of: fn(&Self) -> &str| {
+            let mut text = format!("the request has {} problems:", problems.len() + unlisted);
+            for (number, problem) in (1..).zip(problems) {
+                text += &format!(" ({number}) {}.", text_of(problem));
+            }
+            if unlisted > 0 {
+                text += &format!(" And {unlisted} more.");
+            }
+            text
         };
-        Some(Self { status: 400, message: list(|it| &it.message), reason: list(|it| &it.reason), ..first.clone() })
+        let message = list(|problem| &problem.message);
+        let log_message = list(|problem| &problem.log_message);
+        Some(Self { status: 400, message, log_message, ..first.clone() })
     }
 
-    /// The library would not take the request.
+    /// For a request that the library would not start.
     pub fn refused(error: lowbeam::Error) -> Self {
         if let Some(overflow) = error.context_overflow() {
-            // Agents compact their conversation on OpenAI's words. Those of chat and of Responses differ.
+            // Agents compact their conversation when they see OpenAI's words. Those of chat and of Responses differ,
+            // so the message has both.
             let message = format!(
                 "This model's maximum context length is {} tokens. However, your messages resulted in {} tokens. Your \
-                 input exceeds the context window of this model; please reduce the length of the messages, or raise the \
-                 server's --context.",
+                 input exceeds the context window of this model; please reduce the length of the messages, or raise \
+                 the server's --context.",
                 overflow.context, overflow.prompt_tokens
             );
             return Self { overflow: Some(overflow), ..Self::new(400, message).code("context_length_exceeded") };
         }
         match error.kind() {
             ErrorKind::Busy => Self::new(429, error).code("queue_full"),
-            ErrorKind::InvalidInput => Self::about_text(400, error),
+            ErrorKind::InvalidInput => Self::with_private_details(400, error),
             ErrorKind::InvalidOption | ErrorKind::Model => Self::new(400, error),
             _ => Self::new(500, error),
         }
     }
 
-    /// A generation ended in an error.
+    /// For a generation that ended in an error.
     pub fn failed(error: lowbeam::Error) -> Self {
         match error.kind() {
-            ErrorKind::InvalidInput => Self::about_text(500, error).code("invalid_answer"),
+            ErrorKind::InvalidInput => Self::with_private_details(500, error).code("invalid_answer"),
             ErrorKind::OutOfMemory => Self::new(503, error).code("out_of_memory"),
             _ => Self::new(500, error),
         }
     }
 
-    /// After its first colon, such a message may show any part of a prompt or an answer. A tool's name is not counted.
-    fn about_text(status: u16, error: lowbeam::Error) -> Self {
+    /// For a message that may show any part of a prompt or an answer after its first colon. The log gets only what
+    /// comes before that. A colon that follows a tool's name in backticks does not count.
+    fn with_private_details(status: u16, error: lowbeam::Error) -> Self {
         let mut error = Self::new(status, error);
-        let details = error.reason.match_indices(": ").find(|&(at, _)| !error.reason[..at].ends_with('`'));
-        error.reason.truncate(details.map_or(error.reason.len(), |(at, _)| at));
+        let mut colons = error.log_message.match_indices(": ").map(|(offset, _)| offset);
+        if let Some(offset) = colons.find(|&offset| !error.log_message[..offset].ends_with('`')) {
+            error.log_message.truncate(offset);
+        }
         error
     }
 
@@ -95,12 +117,12 @@ impl Error {
         Self { code: Some(code), ..self }
     }
 
-    /// In the shape that the client of this path expects.
-    pub fn for_path(&self, path: &str) -> Value {
-        if path.starts_with("/v1/messages") { self.anthropic() } else { self.openai() }
+    /// The JSON in the shape that a client of this URL path expects.
+    pub fn json_for_path(&self, path: &str) -> Value {
+        if path.starts_with("/v1/messages") { self.anthropic_json() } else { self.openai_json() }
     }
 
-    pub fn openai(&self) -> Value {
+    pub fn openai_json(&self) -> Value {
         let kind = match self.status {
             429 => "rate_limit_error",
             500.. => "server_error",
@@ -109,12 +131,19 @@ impl Error {
         json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": self.code } })
     }
 
-    /// In a stream of Responses. The event has the cause at its top, and the official client raises only on an `error` key.
-    pub fn event(&self, code: Option<&str>) -> Value {
-        json!({ "type": "error", "code": code, "message": self.message, "param": null, "error": self.openai()["error"] })
+    /// The event for a stream of `/v1/responses`. The protocol has the cause at the top level, but the official client
+    /// raises only on an `error` key, so the event has both.
+    pub fn responses_event(&self, code: Option<&str>) -> Value {
+        json!({
+            "type": "error",
+            "code": code,
+            "message": self.message,
+            "param": null,
+            "error": self.openai_json()["error"],
+        })
     }
 
-    pub fn anthropic(&self) -> Value {
+    pub fn anthropic_json(&self) -> Value {
         let kind = match self.status {
             401 => "authentication_error",
             403 => "permission_error",
@@ -127,10 +156,11 @@ impl Error {
             _ => "invalid_request_error",
         };
         let mut error = json!({ "type": kind, "message": self.message });
-        // Claude Code compacts on these very words, and the SDK sends a lost thread again on this code.
+        // Claude Code compacts its conversation on these very words.
         if let Some(ContextOverflow { prompt_tokens, context, .. }) = self.overflow {
             error["message"] = format!("prompt is too long: {prompt_tokens} tokens > {context} maximum").into();
         }
+        // The SDK sends a lost thread again on this code.
         if self.code == Some("thread_not_found") {
             error["details"] = json!({ "error_code": self.code });
         }
@@ -138,25 +168,32 @@ impl Error {
     }
 }
 
-/// Takes out whatever stands in double quotes, which is how messages show a client's values.
-fn without_quotes(message: &str) -> String {
+/// Replaces whatever stands in double quotes with `…`.
+fn without_quoted_text(message: &str) -> String {
     let mut plain = String::new();
-    let mut is_quoted = false;
+    let mut in_quotes = false;
     let mut characters = message.chars();
-    while let Some(c) = characters.next() {
-        match c {
+    while let Some(character) = characters.next() {
+        match character {
+            '"' if in_quotes => in_quotes = false,
             '"' => {
-                plain.extend((!is_quoted).then_some('…'));
-                is_quoted = !is_quoted;
+                plain.push('…');
+                in_quotes = true;
             }
-            '\\' if is_quoted => drop(characters.next()),
-            _ if is_quoted => {}
-            _ => plain.push(c),
+            // The escaped character may be a quote, which then closes nothing.
+            '\\' if in_quotes => {
+                characters.next();
+            }
+            _ if in_quotes => {}
+            _ => plain.push(character),
         }
     }
     plain
 }
 
 fn shorten(text: &str) -> String {
-    text.char_indices().nth(QUOTED_CHARS).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+    match text.char_indices().nth(MAX_MESSAGE_CHARS) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
 }

@@ -1,102 +1,89 @@
-//! What a proxy before several servers has to know of the protocols.
+//! What a proxy in front of several replicas of the server has to know of the protocols.
 
 use crate::{
     error::Error,
     limits,
-    protocol::{Events, content::without_stamp},
+    protocol::{Events, affinity},
+    sites::AllowedSites,
 };
-use serde_json::{Map, Value};
-use sha2::{Digest, Sha256};
 
+/// The largest body that a replica takes.
 pub const BODY_BYTES: usize = limits::BODY_BYTES;
-/// How much of a raw prompt tells it from others. A shorter one, whose key changes as it grows, is cheap to read again.
-const OPENING_BYTES: usize = 2048;
-/// The hexadecimal digits of a conversation's route.
-const ROUTE_DIGITS: usize = 8;
 
-/// The same for every turn of a conversation. `None` if any server will do, as for a request that will be refused.
+/// A key that is the same for every turn of a conversation, so that all turns can go to the replica whose prefix cache
+/// has the earlier ones. It is `None` if any replica will do, as for a request that will be refused.
 pub fn conversation(body: &[u8]) -> Option<String> {
-    route(&serde_json::from_slice(body).ok()?)
+    affinity::key(&serde_json::from_slice(body).ok()?)
 }
 
-pub(crate) fn route(request: &Map<String, Value>) -> Option<String> {
-    let field = |name: &str| request.get(name).unwrap_or(&Value::Null);
-    // A request that goes on from a stored reply lacks its opening, but the reply's id begins with its route.
-    if let Some(id) = field("previous_response_id").as_str().or(field("thread")["previous_message_id"].as_str()) {
-        let route = id.split_once('_')?.1.get(..ROUTE_DIGITS)?;
-        return route.bytes().all(|byte| byte.is_ascii_hexdigit()).then(|| route.to_owned());
-    }
-    let mut opening = Vec::new();
-    let dialogue = [field("messages"), field("input")].into_iter().find(|part| !part.is_null());
-    if let Some(key) = field("prompt_cache_key").as_str() {
-        opening.extend(key.bytes());
-    } else if let Some(dialogue) = dialogue {
-        let messages = dialogue.as_array().map_or(std::slice::from_ref(dialogue), Vec::as_slice);
-        let first = messages.iter().position(|message| message["role"] == "user").unwrap_or(0);
-        let instructions = [field("system"), field("instructions")];
-        instructions.into_iter().chain(messages.iter().take(first + 1)).for_each(|part| text(part, &mut opening));
-    } else {
-        opening = request.get("prompt")?.to_string().into_bytes();
-        opening.truncate(OPENING_BYTES);
-    }
-    Some(format!("{:x}", Sha256::digest(opening))[..ROUTE_DIGITS].to_owned())
+/// A response that the proxy sends by itself.
+pub struct Refusal {
+    pub status: u16,
+    /// The error as JSON, in the shape of the path's protocol.
+    pub body: String,
 }
 
-/// Clients respell a message from turn to turn, and move their hints for the cache. Its text stays.
-fn text(part: &Value, out: &mut Vec<u8>) {
-    match part {
-        Value::String(text) => out.extend(without_stamp(text).bytes()),
-        Value::Array(parts) => parts.iter().for_each(|part| text(part, out)),
-        Value::Object(_) => ["content", "text"].iter().for_each(|key| text(&part[key], out)),
-        _ => {}
+impl Refusal {
+    fn new(error: &Error, path: &str) -> Self {
+        Self { status: error.status, body: error.json_for_path(path).to_string() }
     }
 }
 
-/// Why no server answered.
+/// Checks the `Host` and `Origin` headers as a replica would, for a path that the proxy answers by itself.
+pub fn site_refusal(allowed: &AllowedSites, path: &str, host: Option<&str>, origin: Option<&str>) -> Option<Refusal> {
+    let error = allowed.check(host, origin).err()?;
+    Some(Refusal::new(&error, path))
+}
+
+/// Why no replica answered.
 #[derive(Clone, Copy)]
 pub enum Failure {
-    Lost,
-    Full,
+    ReplicaLost,
+    QueueFull,
 }
 
 impl Failure {
     fn error(self) -> Error {
         match self {
-            Self::Lost => {
+            Self::ReplicaLost => {
                 Error::new(503, "the replica that had this request is gone; send it again").code("replica_lost")
             }
-            Self::Full => {
+            Self::QueueFull => {
                 Error::new(429, "every replica is busy and the queue is full; retry later").code("queue_full")
             }
         }
     }
 
-    /// The status and the JSON, before a reply has begun.
-    pub fn reply(self, path: &str) -> (u16, String) {
-        let error = self.error();
-        (error.status, error.for_path(path).to_string())
+    /// The response, if no reply has begun.
+    pub fn refusal(self, path: &str) -> Refusal {
+        Refusal::new(&self.error(), path)
     }
 
-    /// The last event of a stream.
+    /// The last event of a stream that has begun.
     pub fn event(self, path: &str) -> Vec<u8> {
-        let (error, mut events) = (self.error(), Events::default());
+        let error = self.error();
+        let mut events = Events::default();
         match path {
-            "/v1/messages" => events.typed(&error.anthropic()),
-            "/v1/responses" => events.typed(&error.event(error.code)),
-            _ => events.data(&error.openai()),
+            "/v1/messages" => events.push_named(&error.anthropic_json()),
+            "/v1/responses" => events.push_named(&error.responses_event(error.code)),
+            _ => events.push_data(&error.openai_json()),
         }
-        events.0
+        events.take()
     }
 }
 
-/// Joins pages of `/metrics`, which all have the same lines, and labels each sample with its replica.
+/// Joins the replicas' pages of `/metrics`, and labels each sample with its replica. Each pair is a replica's name and
+/// its page. All pages have the same metrics on the same lines.
 pub fn metrics(pages: &[(String, String)]) -> String {
-    let lines: Vec<Vec<&str>> = pages.iter().map(|(_, page)| page.lines().collect()).collect();
+    let page_lines: Vec<Vec<&str>> = pages.iter().map(|(_, page)| page.lines().collect()).collect();
+    let line_count = page_lines.iter().map(Vec::len).min().unwrap_or(0);
     let mut joined = String::new();
-    for at in 0..lines.iter().map(Vec::len).min().unwrap_or(0) {
-        let copies = if lines[0][at].starts_with('#') { 1 } else { pages.len() };
-        for ((replica, _), own) in pages.iter().zip(&lines).take(copies) {
-            joined += &own[at].replacen('{', &format!("{{replica={replica:?},"), 1);
+    for index in 0..line_count {
+        // A metric's HELP and TYPE comments must come only once.
+        let is_comment = page_lines[0][index].starts_with('#');
+        let copies = if is_comment { 1 } else { pages.len() };
+        for ((replica, _), lines) in pages.iter().zip(&page_lines).take(copies) {
+            joined += &lines[index].replacen('{', &format!("{{replica={replica:?},"), 1);
             joined.push('\n');
         }
     }
@@ -106,7 +93,7 @@ pub fn metrics(pages: &[(String, String)]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     fn key(request: Value) -> Option<String> {
         conversation(request.to_string().as_bytes())
@@ -130,7 +117,8 @@ mod tests {
     #[test]
     fn a_conversation_keeps_its_key_and_no_other_has_it() {
         let message = |role, content| json!({ "role": role, "content": content });
-        let (system, hello) = (message("system", json!("Be brief.")), message("user", json!("Hello")));
+        let system = message("system", json!("Be brief."));
+        let hello = message("user", json!("Hello"));
         let hinted = message("user", json!([{ "type": "text", "text": "Hello", "cache_control": {} }]));
         let first = key(json!({ "messages": [system, hello] })).unwrap();
         for later in [
@@ -146,7 +134,7 @@ mod tests {
         assert_ne!(key(json!({ "messages": [system, message("user", json!("Bye"))] })).unwrap(), first);
         assert_ne!(key(json!({ "messages": [system, hello], "prompt_cache_key": "a" })).unwrap(), first);
 
-        let long = "x".repeat(OPENING_BYTES);
+        let long = "x".repeat(affinity::PROMPT_OPENING_BYTES);
         assert_eq!(key(json!({ "prompt": long })), key(json!({ "prompt": long + "more" })));
         assert_eq!([key(json!({ "tokens": [1] })), key(json!([])), conversation(b"{")], [None, None, None]);
     }

@@ -14,11 +14,13 @@ from ray.exceptions import RayError
 from .. import _native, _nvrtc
 from . import board, store
 
-# These describe one connection, not the message.
+# These headers describe one connection and not the message, so they are not passed on.
 HOP_HEADERS = {"connection", "content-length", "date", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
 
 
 class Request(NamedTuple):
+    """A client's request, as the ingress hands it to a replica."""
+
     method: str
     path: str
     headers: list[tuple[str, str]]
@@ -26,6 +28,8 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """The first thing that a replica sends back."""
+
     status: int
     headers: list[tuple[str, str]]
     body: bytes | None
@@ -33,17 +37,22 @@ class Reply(NamedTuple):
 
 
 class Replica:
-    def __init__(self, arguments: list[str], keys: list[str], threads: int, folder: str, records: Any) -> None:
+    def __init__(self, arguments: list[str], keys: list[str], threads: int, folder: str, store_handle: Any) -> None:
+        """`arguments` are those of `lowbeam serve`, and `folder` is the one that the user started the cluster in."""
         # Relative paths then mean what they did to the user, wherever a node has that folder.
         with contextlib.suppress(OSError):
             os.chdir(folder)
         os.environ.update(_native.environment())
         _nvrtc.preload()
+        # Of an option that is given twice the last counts, so the user can change the threads but not the address.
         arguments = ["--threads", str(threads), *arguments, "--host=127.0.0.1", "--port=0"]
-        self._server = _native.Server(arguments, keys, functools.partial(store.call, records))
-        self._posting = asyncio.create_task(self._post_metrics())
+        self._server = _native.Server(arguments, keys, functools.partial(store.call, store_handle))
+        board.post_allowed_sites(board.AllowedSites(self._server.allowed_hosts, self._server.allowed_origins))
+        # The event loop holds a task only weakly.
+        self._metrics_task = asyncio.create_task(self._post_metrics())
 
     async def relay(self, request: Request) -> AsyncIterator[Reply | bytes]:
+        """Yields the server's `Reply` and then, for a stream, the bytes of its events."""
         async with self._send(request) as response:
             headers = [(name, value) for name, value in response.headers.items() if name.lower() not in HOP_HEADERS]
             if response.content_type != "text/event-stream":
@@ -51,22 +60,22 @@ class Replica:
                 return
             yield Reply(response.status, headers, None)
             # Only whole events leave, so that the ingress can follow any of them with an error.
-            rest = b""
+            incomplete = b""
             async for data in response.content.iter_any():
-                events, end, rest = (rest + data).rpartition(b"\n\n")
-                if end:
-                    yield events + end
+                events, separator, incomplete = (incomplete + data).rpartition(b"\n\n")
+                if separator:
+                    yield events + separator
 
     async def _post_metrics(self) -> None:
         while True:
-            # The next turn may do better.
+            # After a failure, the next period is soon enough.
             with contextlib.suppress(aiohttp.ClientError, RayError):
                 async with self._send(Request("GET", "/metrics", [], b"")) as response:
-                    await asyncio.to_thread(board.post, await response.text())
+                    await asyncio.to_thread(board.post_metrics, await response.text())
             await asyncio.sleep(board.PERIOD_SECONDS)
 
     def _send(self, request: Request) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        """On a connection of its own, whose end stops the answer."""
+        """Each request gets a connection of its own, so that closing it stops only that answer."""
         path = "/" + request.path.removeprefix("/")
         return aiohttp.request(
             request.method,

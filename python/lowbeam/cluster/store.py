@@ -22,7 +22,10 @@ class Store:
 
 
 def call(store: Any, method: str, *arguments: Any) -> Any:
-    """For the server's own threads, which wait for the result. A store that is lost has nothing."""
+    """Calls a method of the records through Ray's handle of the `Store`, and blocks until it has the result.
+
+    The Rust server's own threads call this. A store that cannot be reached is treated as empty.
+    """
     try:
         return store.remote(method, *arguments).result(timeout_s=TIMEOUT_SECONDS)
     except (RayError, RayServeException, TimeoutError) as error:

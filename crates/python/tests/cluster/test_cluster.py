@@ -1,6 +1,8 @@
 """`lowbeam cluster` on a real Ray cluster, which it starts on loopback with usage statistics off."""
 
 import contextlib
+import http.client
+import json
 import os
 import re
 import signal
@@ -8,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.request
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,6 +30,9 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "RAY
 # Only a failing test waits for so many seconds.
 PATIENCE = 120
 SEQUENCES = 4
+# These are only ever values of headers. Every connection goes to the cluster on loopback.
+ALLOWED_HOST = "box.example"
+ALLOWED_ORIGIN = "https://page.example"
 ENDLESS = {"max_tokens": 200_000, "extra_body": {"ignore_eos": True}}
 
 
@@ -45,7 +50,8 @@ def user(text):
 
 class Cluster:
     def __init__(self, process, url):
-        self.process, self.url = process, url
+        self.process = process
+        self.url = url
         options = {"api_key": "secret", "max_retries": 0, "timeout": PATIENCE}
         self.openai = openai.OpenAI(base_url=f"{url}/v1", **options)
         self.anthropic = anthropic.Anthropic(base_url=url, **options)
@@ -53,20 +59,29 @@ class Cluster:
     def chat(self, messages, **options):
         return self.openai.chat.completions.create(model="any", messages=messages, **options)
 
+    def get_metrics(self, **headers):
+        """The status and the text of `/metrics`, which is asked without the API key."""
+        address = urllib.parse.urlsplit(self.url).netloc
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as connection:
+            connection.request("GET", "/metrics", headers=headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
     def metric(self, name):
-        """By replica."""
-        with urllib.request.urlopen(f"{self.url}/metrics", timeout=PATIENCE) as response:
-            samples = re.findall(rf'^vllm:{name}{{replica="(\w+)".* (\d+)$', response.read().decode(), re.MULTILINE)
+        """One metric's value for each replica."""
+        status, text = self.get_metrics()
+        assert status == 200, text
+        samples = re.findall(rf'^vllm:{name}{{replica="(\w+)".* (\d+)$', text, re.MULTILINE)
         return {replica: int(value) for replica, value in samples}
 
     def replicas(self):
-        """Their process ids. They are the only ones that descend from our command."""
+        """The process ids of the replicas. Only processes that descend from our command count."""
         listing = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,args="], text=True)
         rows = [line.split(None, 2) for line in listing.splitlines()]
-        ours = {str(self.process.pid)}
-        while more := {pid for pid, parent, *_ in rows if parent in ours} - ours:
-            ours |= more
-        return [int(row[0]) for row in rows if row[0] in ours and "lowbeam:Replica" in row[-1]]
+        descendants = {str(self.process.pid)}
+        while more := {pid for pid, parent, *_ in rows if parent in descendants} - descendants:
+            descendants |= more
+        return [int(row[0]) for row in rows if row[0] in descendants and "lowbeam:Replica" in row[-1]]
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +91,7 @@ def cluster(tmp_path_factory):
         pytest.skip("two replicas need two cores")
     log = tmp_path_factory.mktemp("cluster") / "log"
     options = f"--max-replicas 2 --cpus 1 --port 0 --device cpu --context 250000 --draft off --sequences {SEQUENCES}"
+    options += f" --allow-host {ALLOWED_HOST} --allow-origin {ALLOWED_ORIGIN}"
     with log.open("w") as file:
         command = [*COMMAND, LLAMA.name, *options.split()]
         process = subprocess.Popen(command, cwd=LLAMA.parent, env=ENVIRONMENT, stdout=file, stderr=file)
@@ -90,6 +106,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pair(cluster):
+    """The cluster, once load has made it add its second replica and both are idle again."""
     with contextlib.ExitStack() as streams:
         for number in range(SEQUENCES + 1):
             # The last waits for the second replica.
@@ -113,15 +130,31 @@ def test_answers_and_refusals_are_the_servers(cluster):
         cluster.chat(user("x" * (8 << 20)))
 
 
+def test_metrics_check_the_host_and_the_origin_as_one_server_does(cluster):
+    until(lambda: cluster.metric("num_requests_running"))
+    accepted = [{"Host": "localhost:1"}, {"Host": ALLOWED_HOST}, {"Origin": cluster.url}, {"Origin": ALLOWED_ORIGIN}]
+    for headers in accepted:
+        status, text = cluster.get_metrics(**headers)
+        assert status == 200 and "vllm:num_requests_running" in text, headers
+    refused = {
+        "host_not_allowed": {"Host": "rebound.example"},
+        "origin_not_allowed": {"Origin": "https://other.example"},
+    }
+    for code, headers in refused.items():
+        status, text = cluster.get_metrics(**headers)
+        assert (status, json.loads(text)["error"]["code"]) == (403, code)
+
+
 def test_a_conversation_stays_on_the_replica_that_has_its_prefix(pair):
     before = pair.metric("prompt_tokens_total")
     for number in range(24):
-        messages, read = user(f"{number} is where this long conversation begins, " * 4), 0
+        messages = user(f"{number} is where this long conversation begins, " * 4)
+        previous_prompt_tokens = 0
         for _ in range(3):
             usage = pair.chat(messages, max_tokens=1).usage
-            # All but the last page of the turn before.
-            assert usage.prompt_tokens_details.cached_tokens >= read - 32
-            read = usage.prompt_tokens
+            # All of the turn before is cached, but for its last page.
+            assert usage.prompt_tokens_details.cached_tokens >= previous_prompt_tokens - 32
+            previous_prompt_tokens = usage.prompt_tokens
             messages += [{"role": "assistant", "content": "Go on, " * 20}, *user("More")]
     until(lambda: all(tokens > before[replica] for replica, tokens in pair.metric("prompt_tokens_total").items()))
 
@@ -161,6 +194,10 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(pair):
         except (openai.APIError, anthropic.APIError) as error:
             return "lost" if "the replica that had this request is gone" in str(error) else repr(error)
 
+    def running_once(condition):
+        """Waits until the numbers of running requests by replica meet the condition, and returns them."""
+        return until(lambda: running if condition(running := pair.metric("num_requests_running")) else None)
+
     endless = {"model": "any", "stream": True, "extra_body": {"ignore_eos": True}}
     routes = [
         lambda: pair.chat(user("a"), stream=True, **ENDLESS),
@@ -170,15 +207,17 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(pair):
     with ThreadPoolExecutor(6) as pool:
         try:
             streams = [pool.submit(read, route) for route in routes * 2]
-            before = until(lambda: sum((now := pair.metric("num_requests_running")).values()) == 6 and now)
+            before = running_once(lambda running: sum(running.values()) == 6)
             survivor, victim = sorted(pair.replicas())
             os.kill(victim, signal.SIGKILL)
             until(lambda: any(stream.done() for stream in streams))
-            after = until(lambda: len((now := pair.metric("num_requests_running")).keys() ^ before.keys()) == 2 and now)
+            # One replica has gone from the metrics, and a new one has come.
+            after = running_once(lambda running: len(running.keys() ^ before.keys()) == 2)
             assert all(pair.chat(user(f"After {number}"), max_tokens=1).choices for number in range(8))
         finally:
             ending = True
-    (kept,), (lost,) = before.keys() & after.keys(), before.keys() - after.keys()
+    (kept,) = before.keys() & after.keys()
+    (lost,) = before.keys() - after.keys()
     assert sorted(stream.result() for stream in streams) == ["alive"] * before[kept] + ["lost"] * before[lost]
     assert survivor in pair.replicas()
 

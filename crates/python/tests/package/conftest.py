@@ -1,3 +1,5 @@
+"""The fixture model that the package's tests share, with what transformers recorded of it."""
+
 import json
 from pathlib import Path
 

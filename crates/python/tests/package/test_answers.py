@@ -1,4 +1,4 @@
-"""Against what transformers and PEFT recorded."""
+"""Answers, logits and errors, checked against what transformers and PEFT recorded."""
 
 import json
 from typing import Literal
@@ -11,7 +11,8 @@ from conftest import FIXTURES, LLAMA, RECORD
 
 import lowbeam
 
-IDS, GREEDY = RECORD["input_ids"], RECORD["greedy_ids"]
+IDS = RECORD["input_ids"]
+GREEDY = RECORD["greedy_ids"]
 EXACT = {"max_tokens": len(GREEDY), "temperature": 0, "ignore_eos": True}
 
 
@@ -73,7 +74,9 @@ def test_schemas_patterns_and_tools_hold():
 
 
 def test_sampling_options_arrive(model):
-    sample = lambda seed: model.generate(IDS, max_tokens=12, temperature=np.float32(2), seed=seed).tokens  # noqa: E731
+    def sample(seed):
+        return model.generate(IDS, max_tokens=12, temperature=np.float32(2), seed=seed).tokens
+
     assert sample(1) == sample(1) != sample(2)
     assert model.generate(IDS, logit_bias={7: 100}, top_k=None, **EXACT).tokens == [7] * len(GREEDY)
     assert model.generate(IDS, logit_bias={model.tokenize("a")[-1]: 100}, stop="aa").finish == "stop_string"

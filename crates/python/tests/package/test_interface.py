@@ -11,20 +11,22 @@ from lowbeam._cluster_command import _parser
 
 
 def signature(function):
-    """Without annotations, which Python's versions print differently."""
+    """The signature without its annotations, which Python's versions print differently."""
     plain = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
     return str(inspect.Signature(plain))
 
 
 def describe(name, item):
+    """Yields the lines that record one public name: its base classes, its fields and its methods."""
     yield name
     if not inspect.isclass(item):
         return
-    yield from (f"{name} is {base.__name__}" for base in item.__mro__[1:-1] if issubclass(item, Exception))
+    if issubclass(item, Exception):
+        yield from (f"{name} is {base.__name__}" for base in item.__mro__[1:-1])
     yield from (f"{name}.{field}" for field in getattr(item, "__annotations__", {}) if not field.startswith("_"))
     for member, value in vars(item).items():
         is_special = member.startswith("__") and inspect.isfunction(value) and not dataclasses.is_dataclass(item)
-        if is_special and "annotate" not in member or not member.startswith("_"):
+        if (is_special and "annotate" not in member) or not member.startswith("_"):
             yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
 
 

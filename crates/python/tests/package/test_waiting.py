@@ -16,7 +16,8 @@ import lowbeam
 SHORT = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
 
 
-def assert_frees_its_place(model):
+def assert_frees_its_slot(model):
+    """The model has only one sequence slot, so a new answer can start only once the one before has stopped."""
     for _ in range(1000):
         try:
             return model.generate([1], max_tokens=1)
@@ -42,14 +43,14 @@ def test_pieces_join_to_the_answer_in_both_kinds_of_loop(model):
 def test_closing_or_dropping_a_stream_stops_it(narrow):
     with narrow.stream([1], **ENDLESS) as stream, pytest.raises(lowbeam.BusyError):
         narrow.generate([1])
-    assert_frees_its_place(narrow)
+    assert_frees_its_slot(narrow)
     assert stream.result().finish == "cancelled"
     next(narrow.stream([1], **ENDLESS))
-    assert_frees_its_place(narrow)
+    assert_frees_its_slot(narrow)
 
 
 def test_other_threads_run_during_a_wait(narrow):
-    # Reading this prompt takes minutes, so there is one unbroken wait.
+    # The prefill of this prompt takes minutes, so there is one unbroken wait.
     stream = narrow.stream([1] * 240_000)
     threading.Timer(0.1, stream.close).start()
     assert stream.result().finish == "cancelled"
@@ -59,7 +60,7 @@ def test_a_cancelled_task_stops_its_answer(narrow):
     stream = narrow.stream([1] * 240_000)
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(stream, 0.1))
-    assert_frees_its_place(narrow)
+    assert_frees_its_slot(narrow)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,7 @@ def test_ctrl_c_interrupts_and_stops_the_work(narrow, call):
     with pytest.raises(KeyboardInterrupt):
         call(narrow)
     signal.signal(signal.SIGINT, previous)
-    assert_frees_its_place(narrow)
+    assert_frees_its_slot(narrow)
 
 
 def python(*arguments):

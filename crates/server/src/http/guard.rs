@@ -1,10 +1,13 @@
-//! Who may ask: checks of `Host`, `Origin` and the API key.
-//!
-//! A web page can reach a local server in two ways. A request to another origin carries the page's `Origin`. A page
-//! whose own name has been rebound to this address sends that name as `Host`; an IP address cannot be rebound.
+//! The middleware that decides who may ask. It checks the `Host`, the `Origin` and the API key, and answers for CORS.
 
-use super::{IGNORED, refuse, routes};
-use crate::error::{Error, Result};
+use super::{
+    page::PAGE_FILES,
+    response::{IGNORED_HEADER, error_response},
+};
+use crate::{
+    error::{Error, Result},
+    sites::AllowedSites,
+};
 use axum::{
     extract::{Request, State},
     http::{HeaderMap, HeaderValue, Method, StatusCode, header},
@@ -12,68 +15,39 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use sha2::{Digest, Sha256};
-use std::{
-    net::{Ipv4Addr, Ipv6Addr},
-    sync::Arc,
-};
+use std::sync::Arc;
 use subtle::ConstantTimeEq;
-
-/// The names that no web page can have: this machine's own, and what Docker's containers call their host.
-const LOCAL_NAMES: [&str; 2] = ["localhost", "host.docker.internal"];
 
 /// A digest of a request's API key, which is what its stored replies and its cached prefixes belong to.
 #[derive(Clone)]
 pub struct Owner(pub String);
 
+/// What a request must show to be let in.
 #[derive(Default)]
 pub struct Guard {
-    /// Digests all have one length, so comparing them does not give away a key's.
-    keys: Vec<[u8; 32]>,
-    pub hosts: Vec<String>,
-    pub origins: Vec<String>,
+    /// The SHA-256 of each API key. Digests all have one length, so comparing them does not give away a key's.
+    key_digests: Vec<[u8; 32]>,
+    pub sites: AllowedSites,
 }
 
 impl Guard {
     pub fn add_key(&mut self, key: &str) {
-        self.keys.push(Sha256::digest(key).into());
-    }
-
-    fn check_host(&self, host: &str) -> Result<()> {
-        let name = host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
-        let bracketed = name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
-        let address = name.parse::<Ipv4Addr>().is_ok() || bracketed.is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
-        if address || LOCAL_NAMES.iter().any(|local| local.eq_ignore_ascii_case(name)) || lists(&self.hosts, name) {
-            return Ok(());
-        }
-        let message = format!("the host {name:?} is not allowed; start the server with --allow-host to allow it");
-        Err(Error::new(403, message).code("host_not_allowed"))
-    }
-
-    fn check_origin(&self, origin: &str, host: &str) -> Result<()> {
-        let authority = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
-        if authority.is_some_and(|authority| authority.eq_ignore_ascii_case(host)) || lists(&self.origins, origin) {
-            return Ok(());
-        }
-        let message = format!("the origin {origin:?} is not allowed; start the server with --allow-origin to allow it");
-        Err(Error::new(403, message).code("origin_not_allowed"))
+        self.key_digests.push(Sha256::digest(key).into());
     }
 
     fn check_site(&self, headers: &HeaderMap) -> Result<()> {
         let text = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
-        let host = text(header::HOST).ok_or_else(|| Error::new(400, "the request has no Host header"))?;
-        self.check_host(&host)?;
-        text(header::ORIGIN).map_or(Ok(()), |origin| self.check_origin(&origin, &host))
+        self.sites.check(text(header::HOST).as_deref(), text(header::ORIGIN).as_deref())
     }
 
     /// A server that needs no key takes any, and still keeps their owners apart.
     fn check_key(&self, headers: &HeaderMap) -> Result<Owner> {
-        let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map(|(_, key)| key);
-        let mut offered =
-            bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)).map(Sha256::digest);
-        let accepted = match self.keys.is_empty() {
-            false => offered.find(|offered| self.keys.iter().any(|key| offered[..].ct_eq(key).into())),
-            true => offered.next().or_else(|| Some(Sha256::digest(""))),
+        let offered_keys = [bearer_token(headers), headers.get("x-api-key").map(HeaderValue::as_bytes)];
+        let mut offered_digests = offered_keys.into_iter().flatten().map(Sha256::digest);
+        let accepted = if self.key_digests.is_empty() {
+            offered_digests.next().or_else(|| Some(Sha256::digest("")))
+        } else {
+            offered_digests.find(|offered| self.key_digests.iter().any(|key| offered[..].ct_eq(key).into()))
         };
         if let Some(digest) = accepted {
             return Ok(Owner(format!("{digest:x}")));
@@ -83,19 +57,28 @@ impl Guard {
     }
 }
 
-fn lists(allowed: &[String], name: &str) -> bool {
-    allowed.iter().any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(name))
+fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
+    const SCHEME: &[u8] = b"Bearer ";
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked(SCHEME.len())?;
+    scheme.eq_ignore_ascii_case(SCHEME).then_some(token)
 }
 
+/// Probes and scrapers have no key, and the chat page must load before it can ask for one.
+fn needs_no_key(path: &str) -> bool {
+    ["/health", "/metrics"].contains(&path) || PAGE_FILES.iter().any(|file| file.path == path)
+}
+
+/// The middleware. A request whose key it has checked goes on with its [`Owner`] as an extension.
 pub async fn check(State(guard): State<Arc<Guard>>, mut request: Request, next: Next) -> Response {
-    let (path, headers) = (request.uri().path(), request.headers());
+    let path = request.uri().path();
+    let headers = request.headers();
     if let Err(error) = guard.check_site(headers) {
-        return refuse(path, &error);
+        return error_response(path, &error);
     }
     let origin = headers.get(header::ORIGIN).cloned();
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
-        preflight(headers)
-    } else if routes::is_open(path) {
+        cors_preflight(headers)
+    } else if needs_no_key(path) {
         next.run(request).await
     } else {
         match guard.check_key(headers) {
@@ -103,7 +86,7 @@ pub async fn check(State(guard): State<Arc<Guard>>, mut request: Request, next: 
                 request.extensions_mut().insert(owner);
                 next.run(request).await
             }
-            Err(error) => refuse(path, &error),
+            Err(error) => error_response(path, &error),
         }
     };
     let headers = response.headers_mut();
@@ -111,15 +94,19 @@ pub async fn check(State(guard): State<Arc<Guard>>, mut request: Request, next: 
     headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     if let Some(origin) = origin {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(IGNORED));
+        headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(IGNORED_HEADER));
     }
     response
 }
 
-fn preflight(headers: &HeaderMap) -> Response {
-    let allowed =
-        [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE"), (header::ACCESS_CONTROL_MAX_AGE, "600")];
-    let asked = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
-    (StatusCode::NO_CONTENT, allowed, asked.map(|asked| [(header::ACCESS_CONTROL_ALLOW_HEADERS, asked)]), ())
-        .into_response()
+/// Lets an origin that has passed the check send whatever headers it asks for.
+fn cors_preflight(request_headers: &HeaderMap) -> Response {
+    let mut response = StatusCode::NO_CONTENT.into_response();
+    let headers = response.headers_mut();
+    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, DELETE"));
+    headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
+    if let Some(requested) = request_headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, requested.clone());
+    }
+    response
 }

@@ -1,4 +1,8 @@
-//! Reads a request's body, and does the slow work on it away from the threads that stream.
+//! Reads a request's body, and runs the CPU work on it away from the threads that stream.
+//!
+//! That work is parsing, rendering the chat template, tokenizing and compiling grammars. It waits for a blocking thread
+//! in one of three lanes, so that costly requests hold up no ordinary one. Large bodies have a lane, large grammars
+//! have another, and each of those runs one task at a time.
 
 use crate::{
     error::{Error, Result},
@@ -13,109 +17,129 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-/// A turn that takes longer leaves its lane to the next request.
-const QUICK_TURN: Duration = Duration::from_millis(100);
+/// An ordinary task that takes longer than this gives up its place in the lane, and goes on as a slow task.
+const SLOW_AFTER: Duration = Duration::from_millis(100);
 
+/// The lanes. A permit of a lane's semaphore is the right to run one task.
 pub struct Intake {
-    timeout: Duration,
-    /// Turns at parsing, rendering, tokenizing and compiling.
-    small_turns: Arc<Semaphore>,
-    large_turns: Arc<Semaphore>,
-    grammar_turns: Arc<Semaphore>,
-    slow_turns: Arc<Semaphore>,
+    /// How long a client may stall in sending a body.
+    body_timeout: Duration,
+    ordinary_tasks: Arc<Semaphore>,
+    large_body_tasks: Arc<Semaphore>,
+    large_grammar_tasks: Arc<Semaphore>,
+    slow_tasks: Arc<Semaphore>,
+    /// A permit is the right to hold one large body in memory.
     large_bodies: Arc<Semaphore>,
 }
 
 impl Intake {
-    pub fn new(timeout: Duration, threads: usize) -> Self {
+    pub fn new(body_timeout: Duration, ordinary_tasks: usize) -> Self {
         let permits = |count| Arc::new(Semaphore::new(count));
         Self {
-            timeout,
-            small_turns: permits(threads),
-            large_turns: permits(1),
-            grammar_turns: permits(1),
-            slow_turns: permits(limits::SLOW_TURNS),
+            body_timeout,
+            ordinary_tasks: permits(ordinary_tasks),
+            large_body_tasks: permits(1),
+            large_grammar_tasks: permits(1),
+            slow_tasks: permits(limits::SLOW_TASKS),
             large_bodies: permits(limits::LARGE_BODIES),
         }
     }
 
-    /// The lane for a request that has turned out to need a large grammar.
-    pub fn grammar_lane(&self, old: Lane) -> Lane {
-        Lane { turns: self.grammar_turns.clone(), slow_turns: None, large: old.large }
-    }
-
-    pub async fn read(&self, mut body: Body) -> Result<(Vec<u8>, Lane)> {
+    /// Reads a whole body, and chooses the request's lane by its size.
+    pub async fn read_body(&self, mut body: Body) -> Result<(Vec<u8>, Lane)> {
         let too_large = || Error::new(413, format!("the body is over the limit of {} MiB", limits::BODY_BYTES >> 20));
         if body.size_hint().lower() > limits::BODY_BYTES as u64 {
             return Err(too_large());
         }
-        let (mut bytes, mut large, mut began) = (Vec::new(), None, Instant::now());
+        let mut bytes = Vec::new();
+        let mut memory_permit = None;
+        let mut began = Instant::now();
         loop {
-            let earned = Duration::from_secs((bytes.len() / limits::BODY_BYTES_A_SECOND) as u64);
-            let deadline = (began + earned).min(Instant::now()) + self.timeout;
-            let frame = timeout_at(deadline, body.frame()).await;
-            let Some(frame) = frame.map_err(|_| Error::new(408, "the body came too slowly"))? else {
-                let turns = if large.is_some() { &self.large_turns } else { &self.small_turns };
-                return Ok((
-                    bytes,
-                    Lane {
-                        turns: turns.clone(),
-                        slow_turns: large.is_none().then(|| self.slow_turns.clone()),
-                        large: large.map(Arc::new),
-                    },
-                ));
+            // A client may neither stall for the timeout, nor fall that far behind the lowest rate.
+            let earned = Duration::from_secs((bytes.len() / limits::BODY_BYTES_PER_SECOND) as u64);
+            let deadline = (began + earned).min(Instant::now()) + self.body_timeout;
+            let frame = match timeout_at(deadline, body.frame()).await {
+                Ok(Some(Ok(frame))) => frame,
+                Ok(Some(Err(error))) => return Err(Error::new(400, format!("the body could not be read: {error}"))),
+                Ok(None) => return Ok((bytes, self.lane(memory_permit))),
+                Err(_) => return Err(Error::new(408, "the body came too slowly")),
             };
-            let frame = frame.map_err(|error| Error::new(400, format!("the body could not be read: {error}")))?;
-            bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+            if let Some(data) = frame.data_ref() {
+                bytes.extend_from_slice(data);
+            }
             if bytes.len() > limits::BODY_BYTES {
                 return Err(too_large());
             }
-            if bytes.len() > limits::LARGE_BODY_BYTES && large.is_none() {
-                large = Some(acquire(&self.large_bodies).await);
+            if bytes.len() > limits::LARGE_BODY_BYTES && memory_permit.is_none() {
+                memory_permit = Some(acquire(&self.large_bodies).await);
+                // The wait for the permit was not the client's fault.
                 began = Instant::now();
             }
         }
     }
-}
 
-/// Where a request waits for its turns, first come first served.
-pub struct Lane {
-    turns: Arc<Semaphore>,
-    /// Where a turn goes on that is not quick, if others should not have to wait for it.
-    slow_turns: Option<Arc<Semaphore>>,
-    /// A large body's right to be in memory.
-    large: Option<Arc<OwnedSemaphorePermit>>,
-}
+    /// For a request that has turned out to need a large grammar.
+    pub fn move_to_grammar_lane(&self, lane: Lane) -> Lane {
+        Lane { tasks: self.large_grammar_tasks.clone(), slow_tasks: None, memory_permit: lane.memory_permit }
+    }
 
-impl Lane {
-    /// If the client has gone by the end of the work, the result is dropped.
-    pub async fn turn<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        let mut permit = acquire(&self.turns).await;
-        let (slow_turns, large) = (self.slow_turns.clone(), self.large.clone());
-        // The permits stay with the work, which may go on for a moment after a hang-up.
-        let turn = tokio::spawn(async move {
-            let mut work = pin!(blocking(work));
-            let step_aside = async {
-                let Some(slow_turns) = slow_turns else { return future::pending().await };
-                sleep(QUICK_TURN).await;
-                acquire(&slow_turns).await
-            };
-            let outcome = tokio::select! {
-                outcome = &mut work => outcome,
-                slow_permit = step_aside => {
-                    permit = slow_permit;
-                    work.await
-                }
-            };
-            drop((permit, large));
-            outcome?
-        });
-        turn.await.map_err(|_| Error::new(503, "the server is shutting down; send the request again"))?
+    /// Only a large body has a `memory_permit`.
+    fn lane(&self, memory_permit: Option<OwnedSemaphorePermit>) -> Lane {
+        match memory_permit {
+            Some(permit) => {
+                Lane { tasks: self.large_body_tasks.clone(), slow_tasks: None, memory_permit: Some(Arc::new(permit)) }
+            }
+            None => Lane {
+                tasks: self.ordinary_tasks.clone(),
+                slow_tasks: Some(self.slow_tasks.clone()),
+                memory_permit: None,
+            },
+        }
     }
 }
 
-/// A panic fails only its own request.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+/// Where one request's tasks wait for a blocking thread, first come first served.
+pub struct Lane {
+    tasks: Arc<Semaphore>,
+    /// Where a task goes on after [`SLOW_AFTER`]. Only the ordinary lane has this.
+    slow_tasks: Option<Arc<Semaphore>>,
+    /// A large body's right to be in memory.
+    memory_permit: Option<Arc<OwnedSemaphorePermit>>,
+}
+
+impl Lane {
+    /// Waits for the lane, and runs `work` on a blocking thread. If the client has gone by the end of the work, the
+    /// result is dropped.
+    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        let mut task_permit = acquire(&self.tasks).await;
+        let slow_tasks = self.slow_tasks.clone();
+        let memory_permit = self.memory_permit.clone();
+        // A spawned task holds the permits, because the work may go on for a moment after a hang-up drops this future.
+        let task = tokio::spawn(async move {
+            let mut work = pin!(run_blocking(work));
+            let become_slow = async {
+                let Some(slow_tasks) = slow_tasks else { return future::pending().await };
+                sleep(SLOW_AFTER).await;
+                acquire(&slow_tasks).await
+            };
+            let result = tokio::select! {
+                result = &mut work => result,
+                slow_permit = become_slow => {
+                    // This releases the lane's permit to the next request.
+                    task_permit = slow_permit;
+                    work.await
+                }
+            };
+            drop(task_permit);
+            drop(memory_permit);
+            result?
+        });
+        task.await.map_err(|_| Error::shutting_down())?
+    }
+}
+
+/// Runs `work` on a blocking thread, outside any lane. A panic fails only its own request.
+pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     task::spawn_blocking(work).await.map_err(|_| Error::new(500, "the server met a fault of its own in this request"))
 }
 

@@ -1,4 +1,4 @@
-//! Accepts connections, and drains them at the end.
+//! Accepts connections, and drains them when the server stops.
 
 use super::socket::Socket;
 use crate::{error::Error, limits};
@@ -18,74 +18,95 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-/// How long a client has to take the last words of a connection that the server ends.
-const FAREWELL: Duration = Duration::from_secs(2);
-/// After a failed `accept`, usually for want of file descriptors.
+/// How long a client has to take the last bytes of a connection that the server ends.
+const LINGER: Duration = Duration::from_secs(2);
+/// The pause after a failed `accept`, which is usually for want of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
-pub struct Limits {
-    pub connections: usize,
-    /// How long a client may stall in sending its request, and in reading the answer.
-    pub timeout: Duration,
-    pub read_timeout: Duration,
+pub struct ConnectionLimits {
+    pub max_connections: usize,
+    /// How long a client may stall in sending its request.
+    pub request_timeout: Duration,
+    /// How long a client may stall in reading the response.
+    pub response_timeout: Duration,
+    /// How long [`Phase::Draining`] may last.
     pub drain: Duration,
 }
 
-/// Serves until `stops` is 1, and then drains until it is 2 or the time is up.
+/// The stages of a server's life, in order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Serving,
+    /// The port is closed, and the requests under way may finish.
+    Draining,
+    /// The requests that remain get an error.
+    Closing,
+}
+
+/// Serves until the drain begins, and returns when it is over. It sets `shutdown` to end the generations that outlast
+/// the drain.
 pub async fn serve(
     listener: TcpListener,
     router: Router,
-    limits: Limits,
-    closing: Cancel,
-    mut stops: watch::Receiver<u32>,
+    limits: ConnectionLimits,
+    shutdown: Cancel,
+    mut phase: watch::Receiver<Phase>,
 ) {
     let mut connections = JoinSet::new();
     loop {
         let accepted = tokio::select! {
             biased;
-            () = reached(&mut stops, 1) => break,
+            () = wait_for(&mut phase, Phase::Draining) => break,
             Some(_) = connections.join_next() => continue,
             accepted = listener.accept() => accepted,
         };
         match accepted {
-            Ok((stream, _)) if connections.len() >= limits.connections => drop(tokio::spawn(turn_away(stream))),
-            Ok((stream, _)) => drop(connections.spawn(talk(stream, router.clone(), limits, stops.clone()))),
+            Ok((stream, _)) if connections.len() >= limits.max_connections => {
+                tokio::spawn(refuse_connection(stream));
+            }
+            Ok((stream, _)) => {
+                connections.spawn(serve_connection(stream, router.clone(), limits, phase.clone()));
+            }
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
     drop(listener);
-    let mut drained = pin!(connections.join_all());
+    let mut all_closed = pin!(connections.join_all());
     tokio::select! {
-        _ = &mut drained => return,
+        _ = &mut all_closed => return,
         () = sleep(limits.drain) => {}
-        () = reached(&mut stops, 2) => {}
+        () = wait_for(&mut phase, Phase::Closing) => {}
     }
-    closing.cancel();
-    let _ = timeout(FAREWELL, drained).await;
+    shutdown.cancel();
+    let _ = timeout(LINGER, all_closed).await;
 }
 
-async fn reached(stops: &mut watch::Receiver<u32>, count: u32) {
-    let _ = stops.wait_for(|&stops| stops >= count).await;
+/// Waits until the server has reached or passed the `wanted` phase, or is dropped.
+pub async fn wait_for(phase: &mut watch::Receiver<Phase>, wanted: Phase) {
+    let _ = phase.wait_for(|&current| current >= wanted).await;
 }
 
-/// A connection's errors are its client's, so they end it and no more.
-async fn talk(mut stream: TcpStream, router: Router, limits: Limits, mut stops: watch::Receiver<u32>) {
+/// A connection's errors are its client's, so they end it and are not reported.
+async fn serve_connection(
+    mut stream: TcpStream,
+    router: Router,
+    limits: ConnectionLimits,
+    mut phase: watch::Receiver<Phase>,
+) {
+    let socket = Socket::new(&mut stream, limits.response_timeout);
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(limits.timeout)
+        .header_read_timeout(limits.request_timeout)
         .max_buf_size(limits::HEADER_BYTES)
-        .serve_connection(
-            TokioIo::new(Socket::new(&mut stream, limits.read_timeout)),
-            TowerToHyperService::new(router),
-        );
+        .serve_connection(TokioIo::new(socket), TowerToHyperService::new(router));
     tokio::select! {
         biased;
         _ = &mut connection => {
             drop(connection);
-            part(stream, b"").await;
+            close_lingering(stream, b"").await;
         }
-        () = reached(&mut stops, 1) => {
+        () = wait_for(&mut phase, Phase::Draining) => {
             let mut connection = pin!(connection);
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;
@@ -93,25 +114,34 @@ async fn talk(mut stream: TcpStream, router: Router, limits: Limits, mut stops: 
     }
 }
 
-async fn turn_away(stream: TcpStream) {
-    let body = Error::new(503, "the server has all the connections that --connections allows").openai().to_string();
-    let head =
-        "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\nconnection: close";
-    part(stream, format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes()).await;
+/// Answers 503 without parsing the request.
+async fn refuse_connection(stream: TcpStream) {
+    let error = Error::new(503, "the server has all the connections that --connections allows");
+    let body = error.openai_json().to_string();
+    let response = format!(
+        "HTTP/1.1 503 Service Unavailable\r\n\
+         content-type: application/json\r\n\
+         retry-after: 1\r\n\
+         connection: close\r\n\
+         content-length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    close_lingering(stream, response.as_bytes()).await;
 }
 
-/// Closing with a request unread would reset the connection, and the client might never see why it was refused.
-async fn part(mut stream: TcpStream, last_words: &[u8]) {
-    let farewell = async {
-        stream.write_all(last_words).await?;
+/// Sends `last_bytes`, and discards what the client still sends, for a while. Closing with a request unread would reset
+/// the connection, and the client might never see why it was refused.
+async fn close_lingering(mut stream: TcpStream, last_bytes: &[u8]) {
+    let send_and_discard = async {
+        stream.write_all(last_bytes).await?;
         let _ = stream.shutdown().await;
         tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
     };
-    let _ = timeout(FAREWELL, farewell).await;
+    let _ = timeout(LINGER, send_and_discard).await;
 }
 
-/// Counts SIGTERM and Ctrl-C into `stops`, from the moment that this returns.
-pub fn count_signals(stops: &watch::Sender<u32>) -> io::Result<()> {
+/// From the moment that this returns, each SIGTERM or Ctrl-C moves the server on to its next phase.
+pub fn advance_on_signals(phase: &watch::Sender<Phase>) -> io::Result<()> {
     #[cfg(unix)]
     let signals = {
         use tokio::signal::unix::{SignalKind, signal};
@@ -120,10 +150,15 @@ pub fn count_signals(stops: &watch::Sender<u32>) -> io::Result<()> {
     #[cfg(windows)]
     let signals = [tokio::signal::windows::ctrl_c()?];
     for mut signal in signals {
-        let stops = stops.clone();
+        let phase = phase.clone();
         tokio::spawn(async move {
             while signal.recv().await.is_some() {
-                stops.send_modify(|stops| *stops += 1);
+                phase.send_modify(|phase| {
+                    *phase = match phase {
+                        Phase::Serving => Phase::Draining,
+                        Phase::Draining | Phase::Closing => Phase::Closing,
+                    }
+                });
             }
         });
     }

@@ -1,98 +1,131 @@
-//! The table of routes.
+//! The table of routes. A test reads the paths and methods from this file's source, and compares them with
+//! `tests/released/routes.txt`.
 
 use super::{
     exchange::{App, Exchange},
     guard::{self, Guard},
     intake::Intake,
-    json, log, refuse, respond,
+    page::PAGE_FILES,
+    response::{error_response, json_response, typed_response},
 };
 use crate::{
     error::{Error, Result},
-    job::Served,
-    log::Told,
-    metrics,
     protocol::{
-        Context, Parse, chat, completions,
-        fields::Object,
-        messages, models,
+        AnswerFn, ParseFn, chat, completions, messages, metrics, models,
         responses::{self, stored},
-        tokens,
+        skills, tokens,
     },
-    skills,
+    served::ServedModel,
+    telemetry::{ReportedFields, RequestLog},
 };
 use axum::{
     Router,
     body::Body,
-    extract::{Path, State},
-    http::{Method, Uri, header},
-    middleware,
+    extract::{Path, Request, State},
+    http::{Method, Uri},
+    middleware::{self, Next},
+    response::Response,
     routing::{MethodRouter, delete, get, post},
 };
 use serde_json::Value;
 use std::{sync::Arc, time::Duration};
 
-const PAGE: [(&str, &str, &str); 4] = [
-    ("/", "text/html; charset=utf-8", include_str!("../page/index.html")),
-    ("/app.js", "text/javascript; charset=utf-8", include_str!("../page/app.js")),
-    ("/markdown.js", "text/javascript; charset=utf-8", include_str!("../page/markdown.js")),
-    ("/style.css", "text/css; charset=utf-8", include_str!("../page/style.css")),
-];
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
-                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+type AppState = State<Arc<App>>;
 
-type Shared = State<Arc<App>>;
-
-/// Whether a path needs no API key. Probes and scrapers have none, and the page asks for it.
-pub fn is_open(path: &str) -> bool {
-    ["/health", "/metrics"].contains(&path) || PAGE.iter().any(|(page, ..)| *page == path)
-}
-
-/// `threads` is how many requests may be read and tokenized at once.
-pub fn router(served: Served, guard: Guard, timeout: Duration, threads: usize) -> Router {
-    let page = PAGE.into_iter().fold(Router::new(), |router, (path, content_type, text)| {
-        let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::REFERRER_POLICY, "no-referrer")];
-        router.route(path, get(async move || (headers, respond(content_type, text))))
-    });
-    let metrics = async |State(app): Shared| match metrics::render(&app.served) {
-        Ok(text) => respond(prometheus::TEXT_FORMAT, text),
-        Err(error) => refuse("", &Error::new(500, error)),
-    };
-    let retrieve = async |exchange: Exchange, Path(id): Path<String>| exchange.look_up(stored::retrieve, id).await;
-    let forget = async |exchange: Exchange, Path(id): Path<String>| exchange.look_up(stored::delete, id).await;
-    let model = async |State(app): Shared, Path(name): Path<String>| {
-        models::retrieve(&name, &app.served).map_or_else(|error| refuse("", &error), |model| json(model.to_string()))
-    };
-    let unload = async |State(app): Shared, Path(name): Path<String>| {
-        skills::unload(&name, &app.served).map_or_else(|error| refuse("", &error), |gone| json(gone.to_string()))
-    };
-    page.route("/v1/chat/completions", generating(chat::parse))
-        .route("/v1/completions", generating(completions::parse))
-        .route("/v1/responses", generating(responses::parse))
-        .route("/v1/responses/{id}", get(retrieve))
-        .route("/v1/responses/{id}", delete(forget))
-        .route("/v1/messages", generating(messages::parse))
-        .route("/v1/messages/count_tokens", answering(messages::count_tokens))
-        .route("/tokenize", answering(tokens::tokenize))
-        .route("/detokenize", answering(tokens::detokenize))
-        .route("/v1/models", get(async |State(app): Shared| json(models::list(&app.served).to_string())))
-        .route("/v1/models/{*name}", get(model))
-        .route("/v1/skills", answering(skills::load))
-        .route("/v1/skills/{*name}", delete(unload))
-        .route("/health", get(async || json(r#"{"status":"ok"}"#)))
-        .route("/metrics", get(metrics))
-        .fallback(async |uri: Uri| refuse(uri.path(), &Error::new(404, format!("there is no route {}", uri.path()))))
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            refuse(uri.path(), &Error::new(405, format!("{} does not take {method}", uri.path())))
-        })
+/// `tokenizing_threads` is how many ordinary requests may be parsed and tokenized at once.
+pub fn router(served: ServedModel, guard: Guard, body_timeout: Duration, tokenizing_threads: usize) -> Router {
+    let intake = Intake::new(body_timeout, tokenizing_threads);
+    let app = App { served, intake, reported_fields: ReportedFields::default() };
+    let mut router = Router::new();
+    for file in PAGE_FILES {
+        router = router.route(file.path, get(async move || file.response()));
+    }
+    router
+        .route("/v1/chat/completions", post_generating(chat::parse))
+        .route("/v1/completions", post_generating(completions::parse))
+        .route("/v1/responses", post_generating(responses::parse))
+        .route("/v1/responses/{id}", get(retrieve_response))
+        .route("/v1/responses/{id}", delete(delete_response))
+        .route("/v1/messages", post_generating(messages::parse))
+        .route("/v1/messages/count_tokens", post_answering(messages::count_tokens))
+        .route("/tokenize", post_answering(tokens::tokenize))
+        .route("/detokenize", post_answering(tokens::detokenize))
+        .route("/v1/models", get(list_models))
+        .route("/v1/models/{*name}", get(retrieve_model))
+        .route("/v1/skills", post_answering(skills::load))
+        .route("/v1/skills/{*name}", delete(unload_skill))
+        .route("/health", get(async || json_response(r#"{"status":"ok"}"#)))
+        .route("/metrics", get(render_metrics))
+        .fallback(unknown_path)
+        .method_not_allowed_fallback(unknown_method)
+        // The layer that is added last runs first, so the guard's refusals are logged too.
         .layer(middleware::from_fn_with_state(Arc::new(guard), guard::check))
-        .layer(middleware::from_fn(log))
-        .with_state(Arc::new(App { served, intake: Intake::new(timeout, threads), told: Told::default() }))
+        .layer(middleware::from_fn(log_request))
+        .with_state(Arc::new(app))
 }
 
-fn generating(parse: Parse) -> MethodRouter<Arc<App>> {
+/// A POST route that runs the model.
+fn post_generating(parse: ParseFn) -> MethodRouter<Arc<App>> {
     post(async move |exchange: Exchange, body: Body| exchange.generate(parse, body).await)
 }
 
-fn answering(answer: fn(Object, &Context) -> Result<Value>) -> MethodRouter<Arc<App>> {
+/// A POST route that answers without running the model.
+fn post_answering(answer: AnswerFn) -> MethodRouter<Arc<App>> {
     post(async move |exchange: Exchange, body: Body| exchange.answer(answer, body).await)
+}
+
+async fn retrieve_response(exchange: Exchange, Path(id): Path<String>) -> Response {
+    exchange.access_store(stored::retrieve, id).await
+}
+
+async fn delete_response(exchange: Exchange, Path(id): Path<String>) -> Response {
+    exchange.access_store(stored::delete, id).await
+}
+
+async fn list_models(State(app): AppState) -> Response {
+    json_response(models::list(&app.served).to_string())
+}
+
+async fn retrieve_model(State(app): AppState, Path(name): Path<String>) -> Response {
+    json_or_error("/v1/models", models::retrieve(&name, &app.served))
+}
+
+async fn unload_skill(State(app): AppState, Path(name): Path<String>) -> Response {
+    json_or_error("/v1/skills", skills::unload(&name, &app.served))
+}
+
+async fn render_metrics(State(app): AppState) -> Response {
+    match metrics::render(&app.served) {
+        Ok(text) => typed_response(prometheus::TEXT_FORMAT, text),
+        Err(error) => error_response("/metrics", &Error::new(500, error)),
+    }
+}
+
+async fn unknown_path(uri: Uri) -> Response {
+    let path = uri.path();
+    error_response(path, &Error::new(404, format!("there is no route {path}")))
+}
+
+async fn unknown_method(method: Method, uri: Uri) -> Response {
+    let path = uri.path();
+    error_response(path, &Error::new(405, format!("{path} does not take {method}")))
+}
+
+fn json_or_error(path: &str, result: Result<Value>) -> Response {
+    match result {
+        Ok(json) => json_response(json.to_string()),
+        Err(error) => error_response(path, &error),
+    }
+}
+
+/// The middleware that gives each request its line in the log. Handlers find the [`RequestLog`] among the extensions.
+async fn log_request(mut request: Request, next: Next) -> Response {
+    let log = RequestLog::new(&format!("{} {}", request.method(), request.uri().path()));
+    request.extensions_mut().insert(log.clone());
+    let response = next.run(request).await;
+    if let Some(error) = response.extensions().get::<Error>() {
+        log.set_error(error);
+    }
+    log.set_status(response.status().as_u16());
+    response
 }

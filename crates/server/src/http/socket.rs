@@ -12,21 +12,27 @@ use tokio::{
     time::{Sleep, sleep},
 };
 
+/// The most bytes that the kernel holds unsent for one connection.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT_BYTES: u32 = 16 << 10;
+
+/// A TCP stream on which a write fails once it has made no progress for `timeout`.
 pub struct Socket<'a> {
     stream: &'a mut TcpStream,
     timeout: Duration,
-    /// Runs while a write cannot go on.
-    stalled: Option<Pin<Box<Sleep>>>,
+    /// A timer that runs while a write cannot go on.
+    stall_timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl<'a> Socket<'a> {
     pub fn new(stream: &'a mut TcpStream, timeout: Duration) -> Self {
         // An event must not wait for the one before it to be acknowledged. This fails only on a closed socket.
         let _ = stream.set_nodelay(true);
-        // Otherwise megabytes queue up in the kernel, and a write goes on only when the client has read a third of them.
+        // Without this limit, megabytes queue up in the kernel, and a write goes on only when the client has read a
+        // third of them.
         #[cfg(target_os = "linux")]
-        let _ = socket2::SockRef::from(&*stream).set_tcp_notsent_lowat(16 << 10);
-        Self { stream, timeout, stalled: None }
+        let _ = socket2::SockRef::from(&*stream).set_tcp_notsent_lowat(MAX_UNSENT_BYTES);
+        Self { stream, timeout, stall_timer: None }
     }
 }
 
@@ -42,13 +48,13 @@ impl AsyncWrite for Socket<'_> {
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, context: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let Self { stream, timeout, stalled } = self.get_mut();
+        let Self { stream, timeout, stall_timer } = self.get_mut();
         let written = Pin::new(stream).poll_write_vectored(context, slices);
         if written.is_ready() {
-            *stalled = None;
+            *stall_timer = None;
             return written;
         }
-        let timer = stalled.get_or_insert_with(|| Box::pin(sleep(*timeout)));
+        let timer = stall_timer.get_or_insert_with(|| Box::pin(sleep(*timeout)));
         timer.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
 

@@ -1,65 +1,69 @@
 //! A run as a body of server-sent events. All events that are ready go out in one write.
 
 use crate::{
+    generation::Run,
     protocol::{Events, Reply},
-    run::Run,
 };
 use hyper::body::{Body, Bytes, Frame};
 use std::{
     convert::Infallible,
-    mem,
     pin::Pin,
     task::{Context, Poll},
     time::Duration,
 };
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
-const KEEP_ALIVE: Duration = Duration::from_secs(15);
+/// A stream that has been silent for a whole period gets a keep-alive.
+const KEEP_ALIVE_PERIOD: Duration = Duration::from_secs(15);
 
-pub struct Stream {
-    /// Until the last event.
+pub struct EventStream {
+    /// It is `None` once the last event has been written.
     run: Option<Run>,
     reply: Box<dyn Reply>,
+    /// The events that have yet to be sent.
     events: Events,
-    clock: Interval,
-    /// Nothing has been sent since the clock last ticked.
-    quiet: bool,
+    keep_alive_clock: Interval,
+    /// Whether any event has been sent since the clock last ticked.
+    sent_since_tick: bool,
 }
 
-impl Stream {
+impl EventStream {
     pub fn new(run: Run, mut reply: Box<dyn Reply>) -> Self {
         let mut events = Events::default();
-        reply.begin(&run, &mut events);
-        let mut clock = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
-        clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self { run: Some(run), reply, events, clock, quiet: true }
+        reply.on_start(&run, &mut events);
+        let mut keep_alive_clock = interval_at(Instant::now() + KEEP_ALIVE_PERIOD, KEEP_ALIVE_PERIOD);
+        keep_alive_clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self { run: Some(run), reply, events, keep_alive_clock, sent_since_tick: false }
     }
 }
 
-impl Body for Stream {
+impl Body for EventStream {
     type Data = Bytes;
     type Error = Infallible;
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let Self { run: running, reply, events, clock, quiet } = self.get_mut();
-        let Some(run) = running else { return Poll::Ready(None) };
-        let polled = run.poll(context, &mut |run, index, change| reply.change(run, index, change, events));
+        let Self { run: unfinished_run, reply, events, keep_alive_clock, sent_since_tick } = self.get_mut();
+        let Some(run) = unfinished_run else { return Poll::Ready(None) };
+        let polled = run.poll(context, &mut |run, index, change| reply.on_change(run, index, change, events));
         match &polled {
-            Poll::Ready(Ok(())) => reply.end(run, events),
-            Poll::Ready(Err(error)) => reply.fail(run, error, events),
-            Poll::Pending if events.0.is_empty() => {
-                while clock.poll_tick(context).is_ready() {
-                    if mem::replace(quiet, true) {
-                        reply.keep_alive(run, events);
+            Poll::Ready(Ok(())) => reply.on_end(run, events),
+            Poll::Ready(Err(error)) => reply.on_error(run, error, events),
+            Poll::Pending if events.is_empty() => {
+                while keep_alive_clock.poll_tick(context).is_ready() {
+                    if !*sent_since_tick {
+                        reply.on_silence(run, events);
                     }
+                    *sent_since_tick = false;
                 }
             }
-            Poll::Pending => *quiet = false,
+            Poll::Pending => *sent_since_tick = true,
         }
-        running.take_if(|_| polled.is_ready());
-        if events.0.is_empty() {
+        if polled.is_ready() {
+            *unfinished_run = None;
+        }
+        if events.is_empty() {
             return Poll::Pending;
         }
-        Poll::Ready(Some(Ok(Frame::data(mem::take(&mut events.0).into()))))
+        Poll::Ready(Some(Ok(Frame::data(events.take().into()))))
     }
 }

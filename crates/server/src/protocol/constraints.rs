@@ -1,82 +1,126 @@
-//! The ways to ask for JSON, a regular expression or a grammar. A request may use one.
+//! Structured output: the ways to ask for JSON, a regular expression or a grammar. A request may use one.
 
 use super::fields::{Field, Object};
-use crate::{job::Job, limits};
+use crate::{generation::Job, limits};
 use lowbeam::{Constraint, GenerateOptions};
 use serde_json::Value;
 
-type Read = fn(&Field) -> Option<Constraint>;
+/// A kind of constraint that vLLM and other servers take beyond the protocols' own formats.
+struct ConstraintKind {
+    /// Its key in vLLM's `structured_outputs`.
+    key: &'static str,
+    /// Its names at the top level of a request.
+    top_level_names: &'static [&'static str],
+    is_json: bool,
+    read: fn(&Field) -> Option<Constraint>,
+}
 
-/// Each kind's key in vLLM's `structured_outputs`, and its names at the top level in vLLM and other servers.
-const KINDS: [(&str, &[&str], Read); 5] = [
-    ("json", &["guided_json", "json_schema"], |field| schema(field).map(Constraint::json_schema)),
-    ("json_object", &[], |field| field.read::<bool>()?.then(Constraint::json)),
-    ("regex", &["guided_regex", "regex"], |field| Some(Constraint::regex(&source(field)?))),
-    ("grammar", &["guided_grammar", "grammar"], |field| Some(Constraint::grammar(&source(field)?))),
-    ("choice", &["guided_choice"], choice),
+const KINDS: [ConstraintKind; 5] = [
+    ConstraintKind {
+        key: "json",
+        top_level_names: &["guided_json", "json_schema"],
+        is_json: true,
+        read: |field| read_schema(field).map(Constraint::json_schema),
+    },
+    ConstraintKind {
+        key: "json_object",
+        top_level_names: &[],
+        is_json: true,
+        read: |field| field.read::<bool>()?.then(Constraint::json),
+    },
+    ConstraintKind {
+        key: "regex",
+        top_level_names: &["guided_regex", "regex"],
+        is_json: false,
+        read: |field| Some(Constraint::regex(&read_source(field)?)),
+    },
+    ConstraintKind {
+        key: "grammar",
+        top_level_names: &["guided_grammar", "grammar"],
+        is_json: false,
+        read: |field| Some(Constraint::grammar(&read_source(field)?)),
+    },
+    ConstraintKind { key: "choice", top_level_names: &["guided_choice"], is_json: false, read: read_choices },
 ];
 
-/// Gives the job the constraint in `format`, the route's own field for one, or else that in one of the extra parameters.
+/// Gives the job the request's constraint, if it has one. `format` is the route's own field for it, such as
+/// `response_format`.
 pub fn apply(request: &mut Object, format: Option<Field>, job: &mut Job) {
-    job.grammar_bytes += format.as_ref().map_or(0, |field| field.value.to_string().len());
-    let mut chosen = format.and_then(read_format);
+    let mut chosen = None;
+    if let Some(format) = format {
+        job.grammar_bytes += format.value.to_string().len();
+        chosen = read_format(format);
+    }
     job.is_json = chosen.is_some();
-    let mut structured = request.object("structured_outputs");
-    for (key, names, read) in KINDS {
-        for field in structured.take(key).into_iter().chain(names.iter().filter_map(|name| request.take(name))) {
-            let Some(constraint) = read(&field) else { continue };
-            job.grammar_bytes += field.value.to_string().len();
-            job.is_json = key.starts_with("json");
-            if chosen.replace(constraint).is_some() {
+
+    let mut structured_outputs = request.take_object("structured_outputs");
+    for kind in KINDS {
+        let mut fields = Vec::from_iter(structured_outputs.take(kind.key));
+        fields.extend(kind.top_level_names.iter().filter_map(|name| request.take(name)));
+        for field in fields {
+            let Some(constraint) = (kind.read)(&field) else { continue };
+            if chosen.is_some() {
                 field.refuse::<()>("the request already has a format or a constraint; give one");
             }
+            chosen = Some(constraint);
+            job.grammar_bytes += field.value.to_string().len();
+            job.is_json = kind.is_json;
         }
     }
-    structured.take("structural_tag").and_then(|tag| tag.unsupported::<()>("is not supported; use a grammar"));
-    job.set(chosen, GenerateOptions::constraint);
+    if let Some(tag) = structured_outputs.take("structural_tag") {
+        tag.refuse_unsupported::<()>("is not supported; use a grammar");
+    }
+    job.set_option(chosen, GenerateOptions::constraint);
 }
 
-/// OpenAI's `response_format`, or the flat form of it that Responses and Anthropic have.
+/// Reads OpenAI's `response_format`, or the flat form of it that Responses and Anthropic have.
 fn read_format(field: Field) -> Option<Constraint> {
-    let mut format = field.object()?;
-    match format.need("type")?.one_of(&["text", "json_object", "json_schema"])? {
+    let mut format = field.into_object()?;
+    match format.require("type")?.one_of(&["text", "json_object", "json_schema"])? {
         "text" => None,
-        // llama-server takes a schema here too.
+        // llama-server takes a schema with this type too.
         "json_object" if format.peek("schema").is_none() => Some(Constraint::json()),
         _ => {
-            let mut format = format.unwrap("json_schema")?;
+            let mut format = format.nested_or_self("json_schema")?;
             // A schema is enforced whether or not it is called strict.
-            format.skip(&["name", "strict"]);
-            schema(&format.need("schema")?).map(Constraint::json_schema)
+            format.accept(&["name", "strict"]);
+            read_schema(&format.require("schema")?).map(Constraint::json_schema)
         }
     }
 }
 
-pub fn schema(field: &Field) -> Option<Value> {
+/// Checks only that a JSON schema is an object within the limit of size. The library checks the rest.
+pub fn read_schema(field: &Field) -> Option<Value> {
     if !field.value.is_object() {
         return field.refuse("must be a JSON schema, as an object");
     }
-    bounded(field, field.value.to_string()).map(|_| field.value.clone())
+    check_size(field, &field.value.to_string())?;
+    Some(field.value.clone())
 }
 
-/// llama-server's clients send an empty one for none.
-fn source(field: &Field) -> Option<String> {
-    bounded(field, field.read()?).filter(|source| !source.is_empty())
+/// Reads the text of a regular expression or a grammar. llama-server's clients send an empty one for none.
+fn read_source(field: &Field) -> Option<String> {
+    let source: String = field.read()?;
+    check_size(field, &source)?;
+    (!source.is_empty()).then_some(source)
 }
 
-fn choice(field: &Field) -> Option<Constraint> {
+/// Turns a list of strings into a regular expression that matches exactly those.
+fn read_choices(field: &Field) -> Option<Constraint> {
     let choices: Vec<String> = field.read()?;
     if choices.is_empty() {
         return field.refuse("must not be empty");
     }
     let escape = |c: char| if c.is_ascii_alphanumeric() { c.to_string() } else { format!("\\x{{{:x}}}", c as u32) };
-    let choices: Vec<String> = choices.iter().map(|choice| choice.chars().map(escape).collect()).collect();
-    Some(Constraint::regex(&bounded(field, format!("({})", choices.join("|")))?))
+    let escaped: Vec<String> = choices.iter().map(|choice| choice.chars().map(escape).collect()).collect();
+    let regex = format!("({})", escaped.join("|"));
+    check_size(field, &regex)?;
+    Some(Constraint::regex(&regex))
 }
 
-fn bounded(field: &Field, text: String) -> Option<String> {
+fn check_size(field: &Field, text: &str) -> Option<()> {
     if text.len() > limits::SCHEMA_BYTES {
         return field.refuse(format!("has {} bytes, and the limit is {}", text.len(), limits::SCHEMA_BYTES));
     }
-    Some(text)
+    Some(())
 }

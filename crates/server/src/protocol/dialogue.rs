@@ -1,33 +1,40 @@
-//! A conversation as it is gathered from any protocol's messages and tools.
+//! Gathers any protocol's messages and tools into the library's [`Conversation`].
 
-use super::{Context, content, fields::Object, tools::Toolbox};
-use crate::job::{Input, Job};
+use super::{content, context::RequestContext, fields::Object, tools::Toolbox};
+use crate::generation::{Input, Job};
 use lowbeam::{Conversation, Message};
 use serde_json::{Map, Value, json};
 
+/// One message, as the chat template will see it.
 #[derive(Default)]
 pub struct Turn {
+    /// `system`, `user`, `assistant` or `tool`.
     pub role: &'static str,
     pub text: String,
     pub reasoning: String,
-    pub calls: Vec<Value>,
+    /// In the shape of chat's `tool_calls`.
+    pub tool_calls: Vec<Value>,
     /// The call that a tool's message answers.
-    pub call_id: Option<String>,
+    pub tool_call_id: Option<String>,
+    /// The name of the speaker, or of the tool.
     pub name: Option<String>,
 }
 
 impl Turn {
+    /// OpenAI's role `developer` becomes `system`.
     pub fn new(role: &'static str, text: String) -> Self {
-        Self { role: if role == "developer" { "system" } else { role }, text, ..Self::default() }
+        let role = if role == "developer" { "system" } else { role };
+        Self { role, text, ..Self::default() }
     }
 
     /// The arguments are an object, or the JSON of one, or whatever a model left in their place.
-    pub fn call(&mut self, id: Option<String>, name: String, arguments: Value) {
-        self.calls.push(json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } }));
+    pub fn add_tool_call(&mut self, id: Option<String>, name: String, arguments: Value) {
+        let function = json!({ "name": name, "arguments": arguments });
+        self.tool_calls.push(json!({ "id": id, "type": "function", "function": function }));
     }
 
-    /// Adds a paragraph of text.
-    pub fn say(&mut self, text: &str) {
+    /// Adds text on a line of its own.
+    pub fn add_text(&mut self, text: &str) {
         if !self.text.is_empty() && !text.is_empty() {
             self.text.push('\n');
         }
@@ -39,72 +46,88 @@ impl Turn {
             "role": self.role,
             "content": self.text,
             "reasoning_content": (!self.reasoning.is_empty()).then_some(self.reasoning),
-            "tool_calls": (!self.calls.is_empty()).then_some(self.calls),
-            "tool_call_id": self.call_id,
+            "tool_calls": (!self.tool_calls.is_empty()).then_some(self.tool_calls),
+            "tool_call_id": self.tool_call_id,
             "name": self.name,
         }));
         message.expect("a turn has a role and a text")
     }
 }
 
+/// A conversation while a parser is gathering it.
 #[derive(Default)]
 pub struct Dialogue {
     pub turns: Vec<Turn>,
     pub tools: Toolbox,
-    pub parallel: Option<bool>,
+    pub parallel_tool_calls: Option<bool>,
     /// Whether the model is to reason, if the request says.
-    pub thinking: Option<bool>,
-    /// How hard, in the client's word for it.
-    pub effort: Option<String>,
+    pub enable_thinking: Option<bool>,
+    /// How hard it is to reason, in the client's word for it.
+    pub reasoning_effort: Option<String>,
     /// Whether the answer continues the last turn, if that is the assistant's.
-    pub prefill: bool,
+    pub continue_final_message: bool,
 }
 
 impl Dialogue {
     /// Sets OpenAI's effort, which also says whether to reason at all.
-    pub fn set_effort(&mut self, effort: Option<String>) {
-        self.thinking = effort.as_ref().map(|effort| effort != "none");
-        self.effort = effort;
+    pub fn set_openai_effort(&mut self, effort: Option<String>) {
+        self.enable_thinking = effort.as_ref().map(|effort| effort != "none");
+        self.reasoning_effort = effort;
     }
 
-    /// Makes it the job's input. `param` is where the request has its messages.
-    pub fn finish(mut self, request: &mut Object, context: &Context, param: &'static str, job: &mut Job) {
-        for turn in self.turns.iter_mut().filter(|turn| turn.role == "system") {
-            let text = content::without_stamp(&turn.text);
-            if text.len() < turn.text.len() {
-                request.findings.ignore("x-anthropic-billing-header");
-                turn.text = text.to_owned();
-            }
-        }
+    /// Makes it the job's input, with the fields of vLLM that any route takes. `input_param` is the field in which the
+    /// request has its messages.
+    pub fn finish(mut self, request: &mut Object, context: &RequestContext, input_param: &'static str, job: &mut Job) {
+        self.remove_billing_headers(request);
         if let Some(system) = &context.served.defaults.system
             && self.turns.first().is_none_or(|first| first.role != "system")
         {
             self.turns.insert(0, Turn::new("system", system.clone()));
         }
-        // vLLM's switch, which any route takes.
-        let prefill = request.get("continue_final_message").unwrap_or(self.prefill);
-        let prefill =
-            prefill && self.turns.last().is_some_and(|last| last.role == "assistant" && last.calls.is_empty());
+        let should_continue = request.take_as("continue_final_message").unwrap_or(self.continue_final_message);
+        let can_continue = self.turns.last().is_some_and(|last| last.role == "assistant" && last.tool_calls.is_empty());
+        let variables = self.template_variables(request);
 
-        job.grammar_bytes += self.tools.enforced_bytes();
+        job.grammar_bytes += self.tools.enforced_schema_bytes();
         let mut tools = Vec::new();
-        for (tool, shown, name) in self.tools.finish() {
-            tools.push(tool);
-            job.tool_names.insert(shown, name);
+        for offered in self.tools.offered() {
+            tools.push(offered.tool);
+            job.tool_names.insert(offered.name_for_model, offered.name_for_client);
         }
         let mut conversation = Conversation::new(self.turns.into_iter().map(Turn::into_message).collect())
             .tools(tools)
             .tool_choice(self.tools.choice)
-            .parallel_tool_calls(self.parallel.unwrap_or(true))
-            .continue_final_message(prefill);
-        let mut variables = Map::new();
-        variables.extend(self.thinking.map(|thinking| ("enable_thinking".into(), thinking.into())));
-        variables.extend(self.effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-        variables.extend(request.get::<Map<_, _>>("chat_template_kwargs").unwrap_or_default());
+            .parallel_tool_calls(self.parallel_tool_calls.unwrap_or(true))
+            .continue_final_message(should_continue && can_continue);
         for (name, value) in variables {
             conversation = conversation.variable(&name, value);
         }
         job.inputs = vec![Input::Conversation(conversation)];
-        job.param = param;
+        job.input_param = input_param;
+    }
+
+    fn remove_billing_headers(&mut self, request: &Object) {
+        for turn in self.turns.iter_mut().filter(|turn| turn.role == "system") {
+            let text = content::without_billing_header(&turn.text);
+            if text.len() < turn.text.len() {
+                request.findings.ignore("x-anthropic-billing-header");
+                turn.text = text.to_owned();
+            }
+        }
+    }
+
+    /// The variables for the chat template. Those in `chat_template_kwargs` override the others.
+    fn template_variables(&self, request: &mut Object) -> Map<String, Value> {
+        let mut variables = Map::new();
+        if let Some(enable_thinking) = self.enable_thinking {
+            variables.insert("enable_thinking".into(), enable_thinking.into());
+        }
+        if let Some(effort) = &self.reasoning_effort {
+            variables.insert("reasoning_effort".into(), effort.as_str().into());
+        }
+        if let Some(given) = request.take_as::<Map<String, Value>>("chat_template_kwargs") {
+            variables.extend(given);
+        }
+        variables
     }
 }

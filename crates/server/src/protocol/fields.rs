@@ -1,9 +1,9 @@
 //! Reads a request's JSON a field at a time.
 //!
-//! Nothing here stops at a problem: it goes to the [`Findings`], and the field counts as absent, so that one refusal can
-//! list them all. A field that nobody takes is named there as ignored.
+//! Nothing here stops at a problem. It goes to the [`Findings`], and the field counts as absent, so that one refusal
+//! can list them all. A field that no parser takes is named there as ignored, when its [`Object`] is dropped.
 
-use super::Findings;
+use super::findings::Findings;
 use crate::{
     error::{Error, Result},
     limits,
@@ -12,74 +12,58 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use std::{fmt::Display, ops::RangeInclusive};
 
-/// A value, and where in the request it stood.
+const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
+
+/// A value that has been taken from a request.
 pub struct Field {
+    /// Where it stood, such as `messages[0].role`.
     path: String,
     pub value: Value,
     findings: Findings,
 }
 
 impl Field {
-    /// Always `None`, for the caller to return.
+    /// Records a problem with this field. The result is always `None`, for the caller to return.
     pub fn refuse<T>(&self, problem: impl Display) -> Option<T> {
         self.findings.refuse(Error::invalid(&self.path, problem));
         None
     }
 
-    /// Refuses what is valid in the protocol, and what the answer would be wrong without.
-    pub fn unsupported<T>(&self, problem: impl Display) -> Option<T> {
+    /// Like [`refuse`](Self::refuse), for a value that is valid in the protocol but that this server cannot honour.
+    pub fn refuse_unsupported<T>(&self, problem: impl Display) -> Option<T> {
         self.findings.refuse(Error::invalid(&self.path, problem).code("unsupported_parameter"));
         None
     }
 
+    /// Names the field as ignored, although it has been taken.
     pub fn ignore(&self) {
         self.findings.ignore(&self.path);
     }
 
-    /// Reads a copy, so that the field can still be refused.
+    /// Deserializes a copy of the value, or refuses it.
     pub fn read<T: DeserializeOwned>(&self) -> Option<T> {
-        T::deserialize(&self.value).map_or_else(|error| self.refuse(error), Some)
+        match T::deserialize(&self.value) {
+            Ok(value) => Some(value),
+            Err(error) => self.refuse(error),
+        }
     }
 
-    /// A whole number, which spreadsheets and some languages write as `4.0`.
-    pub fn integer(&self) -> Option<i128> {
+    /// The value if it is a whole number, which spreadsheets and some languages write as `4.0`. It refuses nothing.
+    pub fn as_integer(&self) -> Option<i128> {
         let number = self.value.as_number()?;
-        number.as_i128().or(number.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i128))
+        number.as_i128().or(number.as_f64().filter(|float| float.fract() == 0.0).map(|float| float as i128))
     }
 
-    pub fn count(&self, range: RangeInclusive<usize>) -> Option<usize> {
-        let count = self.integer().and_then(|count| usize::try_from(count).ok());
-        count.filter(|count| range.contains(count)).or_else(|| match range.into_inner() {
-            (least, usize::MAX) => self.refuse(format!("must be a whole number, at least {least}")),
-            (least, most) => self.refuse(format!("must be a whole number from {least} to {most}")),
-        })
-    }
-
-    pub fn list(self, most: usize) -> Vec<Field> {
-        match self.value {
-            Value::Array(items) if items.len() <= most => {
-                let field =
-                    |(i, value)| Field { path: format!("{}[{i}]", self.path), value, findings: self.findings.clone() };
-                Some(items.into_iter().enumerate().map(field).collect())
-            }
-            Value::Array(ref items) => self.refuse(format!("has {} items, and the limit is {most}", items.len())),
-            _ => self.refuse("must be a list"),
+    /// Refuses all but a whole number in this range.
+    pub fn count_in(&self, range: RangeInclusive<usize>) -> Option<usize> {
+        if let Some(count) = self.as_integer().and_then(|integer| usize::try_from(integer).ok())
+            && range.contains(&count)
+        {
+            return Some(count);
         }
-        .unwrap_or_default()
-    }
-
-    /// A list with at least one item.
-    pub fn filled_list(self, most: usize) -> Vec<Field> {
-        if self.value.as_array().is_some_and(Vec::is_empty) {
-            self.refuse::<()>("must not be empty");
-        }
-        self.list(most)
-    }
-
-    pub fn object(self) -> Option<Object> {
-        match self.value {
-            Value::Object(map) => Some(Object { path: self.path, map, findings: self.findings }),
-            _ => self.refuse("must be an object"),
+        match range.into_inner() {
+            (min, usize::MAX) => self.refuse(format!("must be a whole number, at least {min}")),
+            (min, max) => self.refuse(format!("must be a whole number from {min} to {max}")),
         }
     }
 
@@ -88,32 +72,76 @@ impl Field {
         let found = choices.iter().copied().find(|choice| self.value == *choice);
         found.or_else(|| self.refuse(format!("{} is not supported; use {}", self.value, choices.join(", "))))
     }
+
+    /// The items of a list. There are none if it is refused.
+    pub fn into_list(self, max_items: usize) -> Vec<Field> {
+        let problem = match self.value {
+            Value::Array(items) if items.len() <= max_items => {
+                let to_field = |(index, value)| Field {
+                    path: format!("{}[{index}]", self.path),
+                    value,
+                    findings: self.findings.clone(),
+                };
+                return items.into_iter().enumerate().map(to_field).collect();
+            }
+            Value::Array(ref items) => format!("has {} items, and the limit is {max_items}", items.len()),
+            _ => "must be a list".to_owned(),
+        };
+        self.refuse::<()>(problem);
+        Vec::new()
+    }
+
+    pub fn into_non_empty_list(self, max_items: usize) -> Vec<Field> {
+        if self.value.as_array().is_some_and(Vec::is_empty) {
+            self.refuse::<()>("must not be empty");
+        }
+        self.into_list(max_items)
+    }
+
+    pub fn into_object(self) -> Option<Object> {
+        match self.value {
+            Value::Object(map) => Some(Object { path: self.path, map, findings: self.findings }),
+            _ => self.refuse("must be an object"),
+        }
+    }
 }
 
-/// An object whose fields have not all been taken. A null counts as absent.
+/// A JSON object whose fields are taken out one by one. A null counts as absent. Dropping it names the fields that are
+/// left as ignored.
 pub struct Object {
+    /// Where it stood. For the request itself this is empty.
     path: String,
     map: Map<String, Value>,
     pub findings: Findings,
 }
 
 impl Object {
+    /// Parses the body of a request.
     pub fn parse(body: &[u8], findings: &Findings) -> Result<Self> {
-        let too_deep = || Error::new(400, format!("the JSON is nested more than {} levels deep", limits::NESTING));
-        match serde_json::from_slice(body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(body)) {
-            Ok(value) if depth(&value) > limits::NESTING => Err(too_deep()),
-            Ok(Value::Object(map)) => Ok(Self { path: String::new(), map, findings: findings.clone() }),
-            Ok(_) => Err(Error::new(400, "the request must be a JSON object")),
+        match serde_json::from_slice(body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body)) {
+            Ok(json) => Self::from_json(json, findings),
             Err(error) if error.to_string().starts_with("recursion limit") => Err(too_deep()),
             Err(error) => Err(Error::new(400, format!("the request is not valid JSON: {error}"))),
         }
     }
 
-    /// The fields that have not been taken.
-    pub fn fields(&self) -> &Map<String, Value> {
+    /// For a request that has been parsed already.
+    pub fn from_json(json: Value, findings: &Findings) -> Result<Self> {
+        if depth(&json) > limits::NESTING {
+            return Err(too_deep());
+        }
+        match json {
+            Value::Object(map) => Ok(Self { path: String::new(), map, findings: findings.clone() }),
+            _ => Err(Error::new(400, "the request must be a JSON object")),
+        }
+    }
+
+    /// The fields, of which those that have been taken are null.
+    pub fn remaining(&self) -> &Map<String, Value> {
         &self.map
     }
 
+    /// Looks at a field without taking it.
     pub fn peek(&self, name: &str) -> Option<&Value> {
         self.map.get(name).filter(|value| !value.is_null())
     }
@@ -124,45 +152,53 @@ impl Object {
     }
 
     /// Takes a field that servers have several names for. The first name that is present counts.
-    pub fn take_any(&mut self, names: &[&str]) -> Option<Field> {
+    pub fn take_first(&mut self, names: &[&str]) -> Option<Field> {
         names.iter().find_map(|name| self.take(name))
     }
 
-    pub fn need(&mut self, name: &str) -> Option<Field> {
-        self.take(name).or_else(|| self.refuse(name, "is required"))
-    }
-
-    pub fn get<T: DeserializeOwned>(&mut self, name: &str) -> Option<T> {
+    /// Takes a field and deserializes it.
+    pub fn take_as<T: DeserializeOwned>(&mut self, name: &str) -> Option<T> {
         self.take(name)?.read()
     }
 
-    pub fn string(&mut self, name: &str) -> Option<String> {
-        self.need(name)?.read()
+    /// An absent flag is false.
+    pub fn take_flag(&mut self, name: &str) -> bool {
+        self.take_as(name).unwrap_or(false)
     }
 
-    pub fn flag(&mut self, name: &str) -> bool {
-        self.get(name).unwrap_or(false)
-    }
-
-    pub fn count(&mut self, name: &str, range: RangeInclusive<usize>) -> Option<usize> {
-        self.take(name)?.count(range)
+    pub fn take_count(&mut self, name: &str, range: RangeInclusive<usize>) -> Option<usize> {
+        self.take(name)?.count_in(range)
     }
 
     /// An absent list is empty.
-    pub fn list(&mut self, name: &str, most: usize) -> Vec<Field> {
-        self.take(name).map_or_else(Vec::new, |field| field.list(most))
+    pub fn take_list(&mut self, name: &str, max_items: usize) -> Vec<Field> {
+        self.take(name).map_or_else(Vec::new, |field| field.into_list(max_items))
     }
 
     /// An absent object is empty.
-    pub fn object(&mut self, name: &str) -> Object {
+    pub fn take_object(&mut self, name: &str) -> Object {
         let empty = Self { path: self.path_of(name), map: Map::new(), findings: self.findings.clone() };
-        self.take(name).and_then(Field::object).unwrap_or(empty)
+        self.take(name).and_then(Field::into_object).unwrap_or(empty)
     }
 
-    /// Chat has the fields of a tool or a call under a key that is named for its type, and Responses beside the type.
-    pub fn unwrap(mut self, name: &str) -> Option<Object> {
+    /// Takes a field, and refuses the request if it is absent.
+    pub fn require(&mut self, name: &str) -> Option<Field> {
+        self.take(name).or_else(|| self.refuse(name, "is required"))
+    }
+
+    pub fn require_string(&mut self, name: &str) -> Option<String> {
+        self.require(name)?.read()
+    }
+
+    pub fn require_non_empty_list(&mut self, name: &str, max_items: usize) -> Vec<Field> {
+        self.require(name).map_or_else(Vec::new, |field| field.into_non_empty_list(max_items))
+    }
+
+    /// The object under `name` if there is one, and otherwise this one. Chat has the fields of a tool or a call under a
+    /// key that is named for its type, where Responses has them beside the type.
+    pub fn nested_or_self(mut self, name: &str) -> Option<Object> {
         match self.take(name) {
-            Some(inner) => inner.object(),
+            Some(nested) => nested.into_object(),
             None => Some(self),
         }
     }
@@ -172,44 +208,50 @@ impl Object {
     }
 
     /// Gives an absent field a value.
-    pub fn fill(&mut self, name: &str, value: Value) {
+    pub fn set_default(&mut self, name: &str, value: Value) {
         if self.peek(name).is_none() {
             self.set(name, value);
         }
     }
 
-    /// Accepts, without naming them, fields that ask for nothing: those of an answer that a client has sent back.
-    pub fn skip(&mut self, names: &[&str]) {
-        names.iter().for_each(|name| drop(self.take(name)));
-    }
-
-    /// Accepts a field whose value asks for what happens anyway. With any other, it is left to be named as ignored.
-    pub fn skip_if(&mut self, name: &str, value: impl Into<Value>) {
-        if self.peek(name) == Some(&value.into()) {
-            self.skip(&[name]);
+    /// Discards fields without naming them as ignored. This is for those that ask for nothing, such as the details of
+    /// an answer that a client has sent back.
+    pub fn accept(&mut self, names: &[&str]) {
+        for name in names {
+            self.take(name);
         }
     }
 
-    /// Accepts a field only with a value that asks for what happens anyway. With any other, the answer would be wrong.
-    pub fn only(&mut self, name: &str, value: impl Into<Value>, problem: &str) {
-        self.skip_if(name, value);
-        self.take(name).and_then(|field| field.unsupported::<()>(problem));
+    /// Accepts a field if it has this value, which asks for what happens anyway. Any other value is named as ignored.
+    pub fn accept_if(&mut self, name: &str, value: impl Into<Value>) {
+        if self.peek(name) == Some(&value.into()) {
+            self.accept(&[name]);
+        }
     }
 
-    /// Leaves out the whole object, which is named by its place and its type.
-    pub fn ignore_as(mut self, kind: &str) {
-        self.findings.ignore(&self.path_of(kind));
+    /// Accepts a field if it has this value, and refuses any other. This is for fields whose neglect would make the
+    /// answer wrong.
+    pub fn accept_only(&mut self, name: &str, value: impl Into<Value>, problem: &str) {
+        self.accept_if(name, value);
+        if let Some(field) = self.take(name) {
+            field.refuse_unsupported::<()>(problem);
+        }
+    }
+
+    /// Ignores the whole object under one name, made of its place and its type: `tools[].web_search`.
+    pub fn ignore_as(mut self, type_name: &str) {
+        self.findings.ignore(&self.path_of(type_name));
         self.map.clear();
     }
 
-    /// Always `None`, for the caller to return.
+    /// Records a problem with one of its fields. The result is always `None`, for the caller to return.
     pub fn refuse<T>(&self, name: &str, problem: impl Display) -> Option<T> {
         self.findings.refuse(Error::invalid(&self.path_of(name), problem));
         None
     }
 
-    /// Refuses the whole object for its type, since the answer would be wrong without it.
-    pub fn unsupported<T>(mut self, problem: impl Display) -> Option<T> {
+    /// Refuses the whole object for its `type`, since the answer would be wrong without it. The result is `None`.
+    pub fn refuse_type<T>(mut self, problem: impl Display) -> Option<T> {
         self.findings.refuse(Error::invalid(&self.path_of("type"), problem).code("unsupported_parameter"));
         self.map.clear();
         None
@@ -222,13 +264,19 @@ impl Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        for (name, _) in self.map.iter().filter(|(_, value)| !value.is_null()) {
-            self.findings.ignore(&self.path_of(name));
+        for (name, value) in &self.map {
+            if !value.is_null() {
+                self.findings.ignore(&self.path_of(name));
+            }
         }
     }
 }
 
-/// The parser's own limit bounds this recursion.
+fn too_deep() -> Error {
+    Error::new(400, format!("the JSON is nested more than {} levels deep", limits::NESTING))
+}
+
+/// The levels of lists and objects. The JSON parser's own limit bounds this recursion.
 fn depth(value: &Value) -> usize {
     match value {
         Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),

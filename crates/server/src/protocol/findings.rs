@@ -1,44 +1,44 @@
-//! What reading a request has turned up besides its job: the fields that were ignored, and the problems that refuse it.
+//! What parsing a request has turned up besides its job: the fields that were ignored, and the problems that refuse it.
 
 use crate::error::{Error, Result};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// The most bytes of names. Proxies take as little as 4 KiB for all of a response's headers.
-const NAMES_BYTES: usize = 2048;
-const NAME_CHARS: usize = 96;
-const LISTED_PROBLEMS: usize = 20;
-/// A name is the client's text, and must stay text in a header and in the log.
+/// The room for the ignored names in their header. Proxies take as little as 4 KiB for all of a response's headers.
+const MAX_HEADER_BYTES: usize = 2048;
+const MAX_NAME_CHARS: usize = 96;
+const MAX_LISTED_PROBLEMS: usize = 20;
+/// The bytes that are percent-encoded. A name is the client's text, and must stay text in a header and in the log.
 const ESCAPED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.').remove(b'[').remove(b']').remove(b'$');
 
-/// Clones share their contents.
+/// The findings of one request. Clones share their contents.
 #[derive(Clone, Default)]
 pub struct Findings(Arc<Mutex<Contents>>);
 
 #[derive(Default)]
 struct Contents {
+    /// Without repeats. If they have run out of room, the last is `...`.
     ignored: Vec<String>,
-    ignored_bytes: usize,
+    /// The length of those names as the value of a header.
+    header_bytes: usize,
     problems: Vec<Error>,
+    /// How many more problems there were than [`MAX_LISTED_PROBLEMS`].
     unlisted_problems: usize,
 }
 
 impl Findings {
-    /// The items of a list share a name: `messages[3].extra` is `messages[].extra`.
+    /// Names the field at this path as ignored.
     pub fn ignore(&self, path: &str) {
         let mut contents = self.contents();
-        if contents.ignored_bytes > NAMES_BYTES {
+        if contents.header_bytes > MAX_HEADER_BYTES {
             return;
         }
-        let path: String = path.chars().take(NAME_CHARS).collect();
-        let mut parts = path.split('[');
-        let first = parts.next().unwrap_or_default().to_owned();
-        let name = parts.fold(first, |name, part| name + "[" + part.trim_start_matches(|c: char| c.is_ascii_digit()));
-        let name = utf8_percent_encode(&name, ESCAPED).to_string();
+        let path: String = path.chars().take(MAX_NAME_CHARS).collect();
+        let name = utf8_percent_encode(&without_indices(&path), ESCAPED).to_string();
         if !contents.ignored.contains(&name) {
-            contents.ignored_bytes += name.len() + ", ".len();
-            let is_full = contents.ignored_bytes > NAMES_BYTES;
+            contents.header_bytes += name.len() + ", ".len();
+            let is_full = contents.header_bytes > MAX_HEADER_BYTES;
             contents.ignored.push(if is_full { "...".into() } else { name });
         }
     }
@@ -47,22 +47,37 @@ impl Findings {
         self.contents().ignored.clone()
     }
 
+    /// Records a problem, for which [`check`](Self::check) will refuse the request.
     pub fn refuse(&self, problem: Error) {
         let mut contents = self.contents();
-        if contents.problems.len() < LISTED_PROBLEMS {
+        if contents.problems.len() < MAX_LISTED_PROBLEMS {
             contents.problems.push(problem);
         } else {
             contents.unlisted_problems += 1;
         }
     }
 
-    /// One error for all the problems, if there are any.
+    /// Returns one error for all the problems, if there are any.
     pub fn check(&self) -> Result<()> {
         let contents = self.contents();
-        Error::join(&contents.problems, contents.unlisted_problems).map_or(Ok(()), Err)
+        match Error::combine(&contents.problems, contents.unlisted_problems) {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
     fn contents(&self) -> MutexGuard<'_, Contents> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Gives the items of a list one name: `messages[3].extra` becomes `messages[].extra`.
+fn without_indices(path: &str) -> String {
+    let mut parts = path.split('[');
+    let mut name = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        name.push('[');
+        name += part.trim_start_matches(|character: char| character.is_ascii_digit());
+    }
+    name
 }

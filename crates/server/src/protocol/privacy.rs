@@ -1,33 +1,48 @@
-//! Whose cached prompts a request may start from. `cached_tokens`, and the time to the first token, would otherwise tell
-//! one client how much of another's prompt it has guessed.
+//! Decides whose cached prefixes a request may start from. Without that, `cached_tokens` and the time to the first
+//! token would tell one client how much of another's prompt it has guessed.
 
 use super::fields::Object;
 use lowbeam::GenerateOptions;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-pub struct Privacy {
+/// A request's scope in the prefix cache.
+pub struct CacheScope {
+    /// Requests with different salts share nothing.
     salt: String,
+    /// Requests of different end users share only the system prompt.
     end_user: Option<String>,
 }
 
-impl Privacy {
-    /// `owner` stands for the API key. No salt of a client's can reach the prefixes of another key.
+impl CacheScope {
+    /// `owner` stands for the API key. It is part of the salt, so no `cache_salt` can reach another key's prefixes.
     pub fn read(request: &mut Object, owner: &str) -> Self {
-        let salt: Option<String> = request.get("cache_salt");
-        let in_metadata = request.peek("metadata").and_then(|metadata| metadata.get("user_id")).cloned();
-        let named = ["user", "safety_identifier"].into_iter().filter_map(|name| Some(request.take(name)?.value));
-        let mut names: Vec<Value> = named.chain(in_metadata).filter(|name| !name.is_null() && name != "").collect();
-        names.dedup();
-        Self { salt: digest(&json!([owner, salt])), end_user: (!names.is_empty()).then(|| digest(&json!(names))) }
+        let client_salt: Option<String> = request.take_as("cache_salt");
+        let mut user_names = Vec::new();
+        for field_name in ["user", "safety_identifier"] {
+            if let Some(field) = request.take(field_name) {
+                user_names.push(field.value);
+            }
+        }
+        if let Some(name) = request.peek("metadata").and_then(|metadata| metadata.get("user_id")) {
+            user_names.push(name.clone());
+        }
+        user_names.retain(|name| !name.is_null() && name != "");
+        user_names.dedup();
+        let end_user = (!user_names.is_empty()).then(|| digest(&json!(user_names)));
+        Self { salt: digest(&json!([owner, client_salt])), end_user }
     }
 
     pub fn apply(self, options: GenerateOptions) -> GenerateOptions {
-        self.end_user.into_iter().fold(options.cache_salt(self.salt), GenerateOptions::end_user)
+        let options = options.cache_salt(self.salt);
+        match self.end_user {
+            Some(end_user) => options.end_user(end_user),
+            None => options,
+        }
     }
 }
 
-/// The cache keeps these with each prefix, so they must be short whatever the client sent.
+/// The cache keeps a scope with each prefix, so it must be short whatever the client sent.
 fn digest(value: &Value) -> String {
     format!("{:x}", Sha256::digest(value.to_string()))
 }

@@ -1,43 +1,46 @@
 //! `/tokenize` and `/detokenize`, with the keys of both vLLM and llama-server.
 
-use super::{Context, chat, fields::Object};
+use super::{chat, context::RequestContext, fields::Object};
 use crate::{
     error::{Error, Result},
-    job::{Input, Job, Served},
+    generation::{Input, Job},
     limits,
+    served::ServedModel,
 };
 use serde_json::{Value, json};
 
-pub fn tokenize(mut request: Object, context: &Context) -> Result<Value> {
+pub fn tokenize(mut request: Object, context: &RequestContext) -> Result<Value> {
     let served = context.served;
-    let mut job = Job { model: request.get("model"), ..Job::default() };
-    let mut special = true;
+    let mut job = Job { model: request.take_as("model"), ..Job::default() };
+    let mut add_special_tokens = true;
     if request.peek("messages").is_some() {
-        chat::conversation(&mut request, context, &mut job);
+        chat::read_conversation(&mut request, context, &mut job);
     } else if let Some(content) = request.take("content") {
+        // This is llama-server's form, which adds no BOS by default.
         job.inputs.extend(content.read().map(Input::Text));
-        special = request.flag("add_special");
+        add_special_tokens = request.take_flag("add_special");
     } else {
-        job.inputs.extend(request.string("prompt").map(Input::Text));
-        special = request.get("add_special_tokens").unwrap_or(true);
+        job.inputs.extend(request.require_string("prompt").map(Input::Text));
+        add_special_tokens = request.take_as("add_special_tokens").unwrap_or(true);
     }
     request.findings.check()?;
-    let mut ids = of_job(&job, served)?;
-    if let (false, [Input::Text(text)]) = (special, job.inputs.as_slice()) {
+
+    let mut ids = prompt_ids(&job, served)?;
+    if !add_special_tokens && let [Input::Text(text)] = job.inputs.as_slice() {
         // A BOS that the text itself starts with stays.
         let tokenizer = served.model.tokenizer().map_err(Error::refused)?;
-        let added = |bos| ids.first() == Some(&bos) && !text.as_bytes().starts_with(&tokenizer.bytes(bos));
-        if tokenizer.bos().is_some_and(added) {
+        let was_added = |bos| ids.first() == Some(&bos) && !text.as_bytes().starts_with(&tokenizer.bytes(bos));
+        if tokenizer.bos().is_some_and(was_added) {
             ids.remove(0);
         }
     }
     Ok(json!({ "count": ids.len(), "max_model_len": served.model.context(), "tokens": ids }))
 }
 
-pub fn detokenize(mut request: Object, context: &Context) -> Result<Value> {
+pub fn detokenize(mut request: Object, context: &RequestContext) -> Result<Value> {
     let served = context.served;
-    let model = request.get::<String>("model");
-    let ids: Vec<u32> = request.need("tokens").and_then(|field| field.read()).unwrap_or_default();
+    let model = request.take_as::<String>("model");
+    let ids: Vec<u32> = request.require("tokens").and_then(|field| field.read()).unwrap_or_default();
     request.findings.check()?;
     served.find(model.as_deref())?;
     if ids.len() > limits::DETOKENIZED_TOKENS {
@@ -52,8 +55,8 @@ pub fn detokenize(mut request: Object, context: &Context) -> Result<Value> {
     Ok(json!({ "prompt": text, "content": text }))
 }
 
-/// The prompt of a job that has one input.
-pub(super) fn of_job(job: &Job, served: &Served) -> Result<Vec<u32>> {
+/// The token ids of a job that has one input. A job for an unknown model is refused.
+pub(super) fn prompt_ids(job: &Job, served: &ServedModel) -> Result<Vec<u32>> {
     served.find(job.model.as_deref())?;
     let ids = served.model.tokenizer().and_then(|tokenizer| match &job.inputs[0] {
         Input::Text(text) => tokenizer.encode(text),

@@ -5,13 +5,18 @@ use crate::limits;
 use lru::LruCache;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+/// One record may have at most this fraction of the room, so that it cannot push out all others.
+const LARGEST_RECORD_DIVISOR: usize = 8;
+
+/// A [`Store`] of a bounded size.
 pub struct MemoryStore {
     max_bytes: usize,
-    contents: Mutex<Contents>,
+    records: Mutex<Records>,
 }
 
-struct Contents {
-    records: LruCache<String, Arc<[u8]>>,
+struct Records {
+    by_key: LruCache<String, Arc<[u8]>>,
+    /// The size of all keys and records together.
     bytes: usize,
 }
 
@@ -23,45 +28,46 @@ impl Default for MemoryStore {
 
 impl MemoryStore {
     fn new(max_bytes: usize) -> Self {
-        Self { max_bytes, contents: Mutex::new(Contents { records: LruCache::unbounded(), bytes: 0 }) }
+        Self { max_bytes, records: Mutex::new(Records { by_key: LruCache::unbounded(), bytes: 0 }) }
     }
 
-    fn contents(&self) -> MutexGuard<'_, Contents> {
-        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+    fn records(&self) -> MutexGuard<'_, Records> {
+        self.records.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Contents {
+impl Records {
     fn remove(&mut self, key: &str) -> bool {
-        self.records.pop(key).map(|record| self.bytes -= key.len() + record.len()).is_some()
+        let Some(record) = self.by_key.pop(key) else { return false };
+        self.bytes -= key.len() + record.len();
+        true
     }
 }
 
 impl Store for MemoryStore {
     fn get(&self, key: &str) -> Option<Arc<[u8]>> {
-        self.contents().records.get(key).cloned()
+        self.records().by_key.get(key).cloned()
     }
 
     fn put(&self, key: &str, record: Arc<[u8]>) {
         let size = key.len() + record.len();
-        // One record must not push out all others.
-        if size > self.max_bytes / 8 {
+        if size > self.max_bytes / LARGEST_RECORD_DIVISOR {
             return;
         }
-        let mut contents = self.contents();
-        contents.remove(key);
-        while contents.bytes + size > self.max_bytes
-            && let Some((oldest, _)) = contents.records.peek_lru()
+        let mut records = self.records();
+        records.remove(key);
+        while records.bytes + size > self.max_bytes
+            && let Some((oldest, _)) = records.by_key.peek_lru()
         {
             let oldest = oldest.clone();
-            contents.remove(&oldest);
+            records.remove(&oldest);
         }
-        contents.bytes += size;
-        contents.records.put(key.to_owned(), record);
+        records.bytes += size;
+        records.by_key.put(key.to_owned(), record);
     }
 
     fn remove(&self, key: &str) -> bool {
-        self.contents().remove(key)
+        self.records().remove(key)
     }
 }
 
@@ -73,13 +79,15 @@ mod tests {
     fn the_least_recently_used_records_make_room() {
         let store = MemoryStore::new(800);
         let put = |key: usize, bytes: usize| store.put(&key.to_string(), vec![0; bytes].into());
-        (0..8).for_each(|key| put(key, 99));
+        for key in 0..8 {
+            put(key, 99);
+        }
         assert!(store.get("0").is_some());
         put(8, 99);
         put(9, 100);
         assert!(store.remove("2") && !store.remove("2"));
         let kept: Vec<usize> = (0..10).filter(|key| store.get(&key.to_string()).is_some()).collect();
         assert_eq!(kept, [0, 3, 4, 5, 6, 7, 8]);
-        assert_eq!(store.contents().bytes, 700);
+        assert_eq!(store.records().bytes, 700);
     }
 }

@@ -7,41 +7,48 @@ use serde::Deserialize;
 use serde_json::Value;
 use std::sync::Arc;
 
-/// Where the records are. The replicas of a cluster share one, so a call may block for as long as a network takes.
+/// Holds records as bytes by key. The replicas of a cluster share one store, so a call may block for as long as a
+/// network takes.
 pub trait Store: Send + Sync {
     fn get(&self, key: &str) -> Option<Arc<[u8]>>;
-    /// It may forget any record to make room.
+    /// The store may forget any record to make room.
     fn put(&self, key: &str, record: Arc<[u8]>);
-    /// Says whether there was one.
+    /// Returns whether there was such a record.
     fn remove(&self, key: &str) -> bool;
 }
 
-/// A reply and all that led to it. Each record is whole, so forgetting one harms no other.
+/// A reply and all that led to it. No record refers to another, so forgetting one harms no other.
 #[derive(Deserialize)]
 pub(crate) struct Record {
+    /// What the protocol needs of the request to continue the conversation.
     pub request: Value,
     pub reply: Value,
 }
 
 /// The part of the store that belongs to one API key.
 #[derive(Clone)]
-pub(crate) struct Shelf {
+pub(crate) struct ScopedStore {
     pub store: Arc<dyn Store>,
+    /// A digest of the API key.
     pub owner: String,
 }
 
-impl Shelf {
-    /// `kind` is the prefix that ids of the wanted kind have.
-    pub fn get(&self, kind: &str, id: &str) -> Option<Record> {
-        id.starts_with(kind).then(|| serde_json::from_slice(&self.store.get(&self.key(id))?).ok())?
+impl ScopedStore {
+    /// Finds a record by its reply's id. An id without `id_prefix` belongs to another protocol, and is not found.
+    pub fn get(&self, id_prefix: &str, id: &str) -> Option<Record> {
+        if !id.starts_with(id_prefix) {
+            return None;
+        }
+        serde_json::from_slice(&self.store.get(&self.key(id))?).ok()
     }
 
-    pub fn remove(&self, kind: &str, id: &str) -> bool {
-        id.starts_with(kind) && self.store.remove(&self.key(id))
+    /// Returns whether there was such a record.
+    pub fn remove(&self, id_prefix: &str, id: &str) -> bool {
+        id.starts_with(id_prefix) && self.store.remove(&self.key(id))
     }
 
-    pub fn keeper(self, request: &Value) -> Keeper {
-        Keeper { shelf: self, request: request.to_string() }
+    pub fn begin_record(self, request: &Value) -> PendingRecord {
+        PendingRecord { store: self, request_json: request.to_string() }
     }
 
     fn key(&self, id: &str) -> String {
@@ -50,17 +57,17 @@ impl Shelf {
 }
 
 /// A record that waits for its reply.
-pub(crate) struct Keeper {
-    shelf: Shelf,
-    /// As JSON.
-    request: String,
+pub(crate) struct PendingRecord {
+    store: ScopedStore,
+    request_json: String,
 }
 
-impl Keeper {
-    /// Stores the reply under its `id`. The client must not hear of its end before this returns.
-    pub fn keep(&self, reply: &Value) {
-        let record = format!(r#"{{"request":{},"reply":{reply}}}"#, self.request);
-        let key = self.shelf.key(reply["id"].as_str().unwrap_or_default());
-        tokio::task::block_in_place(|| self.shelf.store.put(&key, record.into_bytes().into()));
+impl PendingRecord {
+    /// Stores the record under the reply's `id`. The client must not hear of the reply's end before this returns, since
+    /// its next request may refer to it.
+    pub fn save(&self, reply: &Value) {
+        let record = format!(r#"{{"request":{},"reply":{reply}}}"#, self.request_json);
+        let key = self.store.key(reply["id"].as_str().unwrap_or_default());
+        tokio::task::block_in_place(|| self.store.store.put(&key, record.into_bytes().into()));
     }
 }

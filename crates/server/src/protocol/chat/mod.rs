@@ -1,91 +1,104 @@
-//! `/v1/chat/completions`.
+//! Parses requests for OpenAI's `/v1/chat/completions`.
 
 mod reply;
 
 use super::{
-    Context, Reply, constraints, content,
+    Reply, RequestContext, constraints, content,
     dialogue::{Dialogue, Turn},
     fields::{Field, Object},
-    openai, settings,
+    openai::{self, StreamOptions},
+    settings::{self, ZeroTokens},
     tools::custom_arguments,
 };
-use crate::{job::Job, limits};
+use crate::{generation::Job, limits};
 use lowbeam::GenerateOptions;
+use reply::ChatReply;
 use serde_json::{Value, json};
 
-pub fn parse(mut request: Object, context: &Context) -> (Job, Box<dyn Reply>) {
-    let mut job = settings::read(&mut request, 1);
-    job.n = request.count("n", 1..=limits::ANSWERS).unwrap_or(1);
-    let top = request.count("top_logprobs", 0..=limits::TOP_LOGPROBS).unwrap_or(0);
-    let logprobs = request.flag("logprobs") || top > 0;
-    job.set(logprobs.then_some(top), GenerateOptions::logprobs);
+pub fn parse(mut request: Object, context: &RequestContext) -> (Job, Box<dyn Reply>) {
+    let mut job = settings::read(&mut request, ZeroTokens::Refused);
+    job.answers_per_input = request.take_count("n", 1..=limits::ANSWERS).unwrap_or(1);
+    let top_logprobs = request.take_count("top_logprobs", 0..=limits::TOP_LOGPROBS).unwrap_or(0);
+    let wants_logprobs = request.take_flag("logprobs") || top_logprobs > 0;
+    job.set_option(wants_logprobs.then_some(top_logprobs), GenerateOptions::logprobs);
 
-    conversation(&mut request, context, &mut job);
+    read_conversation(&mut request, context, &mut job);
     let format = request.take("response_format");
     constraints::apply(&mut request, format, &mut job);
-    request.only("modalities", ["text"], "this model writes only text; leave it out");
-    request.only("functions", json!([]), "the answer would have no `function_call`; give them as `tools`");
-    openai::skip_defaults(&mut request);
-    (job, Box::new(reply::Chat { logprobs, usage: openai::stream_usage(&mut request) }))
+    request.accept_only("modalities", ["text"], "this model writes only text; leave it out");
+    request.accept_only("functions", json!([]), "the answer would have no `function_call`; give them as `tools`");
+    openai::accept_defaults(&mut request);
+    let stream_options = StreamOptions::read(&mut request);
+    (job, Box::new(ChatReply { wants_logprobs, stream_options }))
 }
 
-/// Reads all that goes into the prompt.
-pub(super) fn conversation(request: &mut Object, context: &Context, job: &mut Job) {
-    let mut dialogue = Dialogue { parallel: request.get("parallel_tool_calls"), ..Dialogue::default() };
+/// Reads all that goes into the prompt, and makes it the job's input.
+pub(super) fn read_conversation(request: &mut Object, context: &RequestContext, job: &mut Job) {
+    let mut dialogue = Dialogue { parallel_tool_calls: request.take_as("parallel_tool_calls"), ..Dialogue::default() };
     // OpenRouter's clients have the effort where Responses has it.
-    dialogue.set_effort(request.get("reasoning_effort").or_else(|| request.object("reasoning").get("effort")));
-    dialogue.tools.add_openai(request.list("tools", limits::TOOLS), None);
-    request.take("tool_choice").and_then(|choice| dialogue.tools.choose_openai(choice));
-    let messages = request.need("messages").map_or_else(Vec::new, |list| list.filled_list(limits::MESSAGES));
-    for mut message in messages.into_iter().filter_map(Field::object) {
-        // Mistral's and DeepSeek's way to ask for a prefill.
-        dialogue.prefill = message.flag("prefix");
-        dialogue.turns.extend(turn(message));
+    let effort = request.take_as("reasoning_effort").or_else(|| request.take_object("reasoning").take_as("effort"));
+    dialogue.set_openai_effort(effort);
+    dialogue.tools.add_openai(request.take_list("tools", limits::TOOLS));
+    if let Some(choice) = request.take("tool_choice") {
+        dialogue.tools.read_openai_choice(choice);
     }
-    let ends_with_assistant = dialogue.turns.last().is_some_and(|last| last.role == "assistant");
-    request.skip_if("add_generation_prompt", true);
-    if ends_with_assistant {
-        dialogue.prefill |= request.get("add_generation_prompt") == Some(false);
+    let messages = request.require_non_empty_list("messages", limits::MESSAGES);
+    for mut message in messages.into_iter().filter_map(Field::into_object) {
+        // This is Mistral's and DeepSeek's way to have the last message continued.
+        dialogue.continue_final_message = message.take_flag("prefix");
+        if let Some(turn) = read_turn(message) {
+            dialogue.turns.push(turn);
+        }
     }
-    request.only("add_generation_prompt", true, "can be false only after a message of the assistant's");
+
+    // vLLM's way is `add_generation_prompt: false`, which makes sense only after the assistant's message.
+    request.accept_if("add_generation_prompt", true);
+    if dialogue.turns.last().is_some_and(|last| last.role == "assistant") {
+        dialogue.continue_final_message |= request.take_as("add_generation_prompt") == Some(false);
+    }
+    request.accept_only("add_generation_prompt", true, "can be false only after a message of the assistant's");
     dialogue.finish(request, context, "messages", job);
 }
 
-fn turn(mut message: Object) -> Option<Turn> {
-    let role = message.need("role")?.one_of(&["system", "developer", "user", "assistant", "tool", "function"])?;
+fn read_turn(mut message: Object) -> Option<Turn> {
+    let role = message.require("role")?.one_of(&["system", "developer", "user", "assistant", "tool", "function"])?;
     let mut turn = match role {
         "tool" | "function" => {
-            Turn { call_id: message.get("tool_call_id"), ..Turn::new("tool", content::result(message.take("content"))) }
+            let tool_call_id = message.take_as("tool_call_id");
+            Turn { tool_call_id, ..Turn::new("tool", content::tool_result(message.take("content"))) }
         }
         "assistant" => {
-            Turn::new(role, message.take_any(&["content", "refusal"]).map(content::text).unwrap_or_default())
+            let text = message.take_first(&["content", "refusal"]).map(content::text);
+            Turn::new(role, text.unwrap_or_default())
         }
-        _ => Turn::new(role, content::text(message.need("content")?)),
+        _ => Turn::new(role, content::text(message.require("content")?)),
     };
-    turn.name = message.get("name");
+    turn.name = message.take_as("name");
     if role == "assistant" {
-        let reasoning = message.take_any(&["reasoning_content", "reasoning"]);
-        turn.reasoning = reasoning.map(content::text).unwrap_or_default();
-        let mut calls = message.list("tool_calls", limits::MESSAGES);
-        calls.extend(message.take("function_call"));
-        for call in calls.into_iter().filter_map(Field::object) {
-            add_call(call, &mut turn);
+        if let Some(reasoning) = message.take_first(&["reasoning_content", "reasoning"]) {
+            turn.reasoning = content::text(reasoning);
         }
-        message.skip(&["annotations", "parsed"]);
+        let mut calls = message.take_list("tool_calls", limits::MESSAGES);
+        calls.extend(message.take("function_call"));
+        for call in calls.into_iter().filter_map(Field::into_object) {
+            add_tool_call(call, &mut turn);
+        }
+        message.accept(&["annotations", "parsed"]);
     }
     Some(turn)
 }
 
-fn add_call(mut call: Object, turn: &mut Turn) -> Option<()> {
-    let id = call.get("id");
-    let is_custom = call.get::<String>("type").is_some_and(|kind| kind == "custom");
-    call.skip(&["index"]);
-    let mut tool = call.unwrap(if is_custom { "custom" } else { "function" })?;
-    tool.skip(&["parsed_arguments"]);
-    let arguments = match is_custom {
-        true => custom_arguments(tool.string("input")?),
-        false => tool.take("arguments").map_or(Value::Null, |arguments| arguments.value),
+fn add_tool_call(mut call: Object, turn: &mut Turn) -> Option<()> {
+    let id = call.take_as("id");
+    let is_custom = call.take_as::<String>("type").as_deref() == Some("custom");
+    call.accept(&["index"]);
+    let mut tool = call.nested_or_self(if is_custom { "custom" } else { "function" })?;
+    tool.accept(&["parsed_arguments"]);
+    let arguments = if is_custom {
+        custom_arguments(tool.require_string("input")?)
+    } else {
+        tool.take("arguments").map_or(Value::Null, |arguments| arguments.value)
     };
-    turn.call(id, tool.string("name")?, arguments);
+    turn.add_tool_call(id, tool.require_string("name")?, arguments);
     Some(())
 }

@@ -1,58 +1,67 @@
-//! `/v1/completions`.
+//! Parses requests for OpenAI's `/v1/completions`.
 
 mod reply;
 
 use super::{
-    Context, Reply, constraints,
+    Reply, RequestContext, constraints,
     fields::{Field, Object},
-    openai, settings,
+    openai::{self, StreamOptions},
+    settings::{self, ZeroTokens},
 };
 use crate::{
-    job::{Input, Job},
+    generation::{Input, Job},
     limits,
 };
 use lowbeam::GenerateOptions;
+use reply::{CompletionReply, Cursor};
 use serde_json::Value;
 
+/// OpenAI's default on this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub fn parse(mut request: Object, _: &Context) -> (Job, Box<dyn Reply>) {
+pub fn parse(mut request: Object, _: &RequestContext) -> (Job, Box<dyn Reply>) {
     if !settings::has_max_tokens(&request) {
-        request.fill("max_tokens", DEFAULT_MAX_TOKENS.into());
+        request.set_default("max_tokens", DEFAULT_MAX_TOKENS.into());
     }
+    let echo = request.take_flag("echo");
     // With no new tokens, an echo scores its prompt.
-    let echo = request.flag("echo");
-    let mut job = settings::read(&mut request, if echo { 0 } else { 1 });
-    job.inputs = request.need("prompt").map_or_else(Vec::new, prompts);
-    job.param = "prompt";
-    job.n = request.count("n", 1..=limits::ANSWERS / job.inputs.len().max(1)).unwrap_or(1);
-    let logprobs = request.count("logprobs", 0..=limits::TOP_LOGPROBS);
-    job.set(logprobs, GenerateOptions::logprobs);
-    job.set(logprobs.filter(|_| echo), GenerateOptions::prompt_logprobs);
+    let zero_tokens = if echo { ZeroTokens::Allowed } else { ZeroTokens::Refused };
+    let mut job = settings::read(&mut request, zero_tokens);
+    job.inputs = request.require("prompt").map_or_else(Vec::new, read_prompts);
+    job.input_param = "prompt";
+    let max_answers_per_input = limits::ANSWERS / job.inputs.len().max(1);
+    job.answers_per_input = request.take_count("n", 1..=max_answers_per_input).unwrap_or(1);
+    let top_logprobs = request.take_count("logprobs", 0..=limits::TOP_LOGPROBS);
+    job.set_option(top_logprobs, GenerateOptions::logprobs);
+    if echo {
+        job.set_option(top_logprobs, GenerateOptions::prompt_logprobs);
+    }
 
     let format = request.take("response_format");
     constraints::apply(&mut request, format, &mut job);
-    openai::skip_defaults(&mut request);
-    request.skip_if("best_of", 1);
-    request.only("best_of", job.n, "answers are not ranked here; ask for `n` with `logprobs`, and choose among them");
-    request.only("suffix", "", "filling in the middle is not supported; leave it out");
-    let reply = reply::Completions {
-        logprobs: logprobs.is_some(),
-        ids: request.flag("return_token_ids"),
-        usage: openai::stream_usage(&mut request),
-        echoes: if echo { job.inputs.clone() } else { Vec::new() },
-        cursors: vec![reply::Cursor::default(); job.n * job.inputs.len()],
+    openai::accept_defaults(&mut request);
+    request.accept_if("best_of", 1);
+    let no_ranking = "answers are not ranked here; ask for `n` with `logprobs`, and choose among them";
+    request.accept_only("best_of", job.answers_per_input, no_ranking);
+    request.accept_only("suffix", "", "filling in the middle is not supported; leave it out");
+    let reply = CompletionReply {
+        wants_logprobs: top_logprobs.is_some(),
+        wants_token_ids: request.take_flag("return_token_ids"),
+        stream_options: StreamOptions::read(&mut request),
+        echoed_prompts: echo.then(|| job.inputs.clone()),
+        answers_per_prompt: job.answers_per_input,
+        cursors: vec![Cursor::default(); job.answer_count()],
     };
     (job, Box::new(reply))
 }
 
-/// A text, token ids, or a list of either.
-fn prompts(field: Field) -> Vec<Input> {
-    let is_one = field.value.is_string() || field.value[0].is_number();
-    let read = |field: Field| match field.value {
+/// The field is a text, a list of token ids, or a list of either.
+fn read_prompts(field: Field) -> Vec<Input> {
+    let is_one_prompt = field.value.is_string() || field.value[0].is_number();
+    let prompts = if is_one_prompt { vec![field] } else { field.into_non_empty_list(limits::ANSWERS) };
+    let read_one = |field: Field| match field.value {
         Value::String(text) => Some(Input::Text(text)),
         _ => field.read().map(Input::Ids),
     };
-    let prompts = if is_one { vec![field] } else { field.filled_list(limits::ANSWERS) };
-    prompts.into_iter().filter_map(read).collect()
+    prompts.into_iter().filter_map(read_one).collect()
 }

@@ -1,109 +1,132 @@
-//! Anthropic's `/v1/messages` and `/v1/messages/count_tokens`.
+//! Parses requests for Anthropic's `/v1/messages` and `/v1/messages/count_tokens`.
 
 mod reply;
 mod thread;
 
 use super::{
-    Context, Reply, constraints, content,
+    Reply, RequestContext, affinity, constraints, content,
     dialogue::{Dialogue, Turn},
     fields::{Field, Object},
-    settings, tokens,
+    settings::{self, ZeroTokens},
+    tokens,
 };
-use crate::{error::Result, job::Job, limits, relay};
+use crate::{error::Result, generation::Job, limits};
+use reply::MessageReply;
 use serde_json::{Value, json};
 
-pub fn parse(mut request: Object, context: &Context) -> (Job, Box<dyn Reply>) {
+/// What the id of every message begins with.
+const ID_PREFIX: &str = "msg";
+
+pub fn parse(mut request: Object, context: &RequestContext) -> (Job, Box<dyn Reply>) {
     if !settings::has_max_tokens(&request) {
-        request.need("max_tokens");
+        request.refuse::<()>("max_tokens", "is required");
     }
-    let route = request.peek("thread").and_then(|_| relay::route(request.fields()));
-    let keeper = thread::resume(&mut request, context);
-    let job = Job { route, ..job(request, context) };
-    (job, Box::new(reply::Messages::new(keeper)))
+    let is_in_thread = request.peek("thread").is_some();
+    let affinity_key = if is_in_thread { affinity::key(request.remaining()) } else { None };
+    let record = thread::resume(&mut request, context);
+    let job = Job { affinity_key, ..read_job(request, context) };
+    (job, Box::new(MessageReply::new(record)))
 }
 
-pub fn count_tokens(mut request: Object, context: &Context) -> Result<Value> {
+pub fn count_tokens(mut request: Object, context: &RequestContext) -> Result<Value> {
     let findings = request.findings.clone();
     thread::resume(&mut request, context);
-    let job = job(request, context);
+    let job = read_job(request, context);
     findings.check()?;
-    Ok(json!({ "input_tokens": tokens::of_job(&job, context.served)?.len() }))
+    Ok(json!({ "input_tokens": tokens::prompt_ids(&job, context.served)?.len() }))
 }
 
-fn job(mut request: Object, context: &Context) -> Job {
-    let mut job = settings::read(&mut request, 1);
-    let mut dialogue = Dialogue { prefill: true, ..Dialogue::default() };
-    dialogue.turns.extend(request.take("system").map(|system| Turn::new("system", content::text(system))));
-    let messages = request.need("messages").map_or_else(Vec::new, |list| list.filled_list(limits::MESSAGES));
-    for message in messages.into_iter().filter_map(Field::object) {
-        add(message, &mut dialogue.turns);
+fn read_job(mut request: Object, context: &RequestContext) -> Job {
+    let mut job = settings::read(&mut request, ZeroTokens::Refused);
+    // In this protocol, a last message of the assistant's is always continued.
+    let mut dialogue = Dialogue { continue_final_message: true, ..Dialogue::default() };
+    if let Some(system) = request.take("system") {
+        dialogue.turns.push(Turn::new("system", content::text(system)));
     }
-    dialogue.tools.add_anthropic(request.list("tools", limits::TOOLS));
-    if let Some(mut choice) = request.take("tool_choice").and_then(Field::object) {
-        dialogue.tools.choose_anthropic(&mut choice);
-        dialogue.parallel = Some(!choice.flag("disable_parallel_tool_use"));
+    let messages = request.require_non_empty_list("messages", limits::MESSAGES);
+    for message in messages.into_iter().filter_map(Field::into_object) {
+        add_message(message, &mut dialogue.turns);
     }
-    let mut thinking = request.object("thinking");
-    dialogue.thinking = thinking.get::<String>("type").map(|kind| kind != "disabled");
-    job.reasoning_budget = thinking.count("budget_tokens", 1..=usize::MAX);
-    thinking.skip_if("display", "summarized");
-    let mut output = request.object("output_config");
-    dialogue.effort = output.get("effort");
+
+    dialogue.tools.add_anthropic(request.take_list("tools", limits::TOOLS));
+    if let Some(mut choice) = request.take("tool_choice").and_then(Field::into_object) {
+        dialogue.tools.read_anthropic_choice(&mut choice);
+        dialogue.parallel_tool_calls = Some(!choice.take_flag("disable_parallel_tool_use"));
+    }
+
+    let mut thinking = request.take_object("thinking");
+    dialogue.enable_thinking = thinking.take_as::<String>("type").map(|mode| mode != "disabled");
+    job.reasoning_budget = thinking.take_count("budget_tokens", 1..=usize::MAX);
+    thinking.accept_if("display", "summarized");
+    let mut output_config = request.take_object("output_config");
+    dialogue.reasoning_effort = output_config.take_as("effort");
     dialogue.finish(&mut request, context, "messages", &mut job);
 
-    let format = output.take("format").or_else(|| request.take("output_format"));
+    let format = output_config.take("format").or_else(|| request.take("output_format"));
     constraints::apply(&mut request, format, &mut job);
     job
 }
 
-/// Tools' results are blocks of a user's message here, and messages of their own, before it, in a template.
-fn add(mut message: Object, turns: &mut Vec<Turn>) -> Option<()> {
-    let role = message.need("role")?.one_of(&["user", "assistant", "system"])?;
-    let blocks = message.need("content")?;
-    if !blocks.value.is_array() {
-        push(Turn::new(role, blocks.read()?), turns);
+/// Adds the turns of one message. Tools' results are blocks of a user's message here, but in a chat template they are
+/// messages of their own, which come before the user's text.
+fn add_message(mut message: Object, turns: &mut Vec<Turn>) -> Option<()> {
+    let role = message.require("role")?.one_of(&["user", "assistant", "system"])?;
+    let content = message.require("content")?;
+    if !content.value.is_array() {
+        push_or_merge(Turn::new(role, content.read()?), turns);
         return Some(());
     }
     let mut turn = Turn::new(role, String::new());
-    let before = turns.len();
-    for block in blocks.list(limits::MESSAGES).into_iter().filter_map(Field::object) {
+    let turns_before = turns.len();
+    for block in content.into_list(limits::MESSAGES).into_iter().filter_map(Field::into_object) {
         add_block(block, &mut turn, turns);
     }
-    if !turn.text.is_empty() || turns.len() == before && role != "system" {
-        push(turn, turns);
+    let had_tool_results = turns.len() > turns_before;
+    let is_needless = turn.text.is_empty() && (had_tool_results || role == "system");
+    if !is_needless {
+        push_or_merge(turn, turns);
     }
     Some(())
 }
 
+/// Adds a content block to its message's `turn`, or to `turns` if it is a tool's result.
 fn add_block(mut block: Object, turn: &mut Turn, turns: &mut Vec<Turn>) -> Option<()> {
-    match (turn.role, block.string("type")?.as_str()) {
+    match (turn.role, block.require_string("type")?.as_str()) {
         ("assistant", "thinking") => {
-            block.skip(&["signature"]);
-            turn.reasoning += &block.string("thinking")?;
+            block.accept(&["signature"]);
+            turn.reasoning += &block.require_string("thinking")?;
         }
         ("assistant", "tool_use") => {
-            block.skip_if("caller", json!({ "type": "direct" }));
-            turn.call(block.string("id"), block.string("name")?, block.need("input")?.value);
+            block.accept_if("caller", json!({ "type": "direct" }));
+            let id = block.require_string("id");
+            let name = block.require_string("name")?;
+            turn.add_tool_call(id, name, block.require("input")?.value);
         }
         ("user", "tool_result") => {
-            let text = content::result(block.take("content"));
-            let text = if block.flag("is_error") { format!("Error: {text}") } else { text };
-            turns.push(Turn { call_id: block.string("tool_use_id"), ..Turn::new("tool", text) });
+            let mut text = content::tool_result(block.take("content"));
+            if block.take_flag("is_error") {
+                text = format!("Error: {text}");
+            }
+            turns.push(Turn { tool_call_id: block.require_string("tool_use_id"), ..Turn::new("tool", text) });
         }
         (role, "tool_use" | "tool_result") => {
             return block.refuse("type", format!("cannot be in the {role}'s message"));
         }
-        // It stands for the part of the conversation that it has replaced.
-        (_, "compaction") => turn.say(&block.get::<String>("content")?),
-        (_, kind) => turn.say(&content::text_of_part(kind, block)?),
+        // Its summary stands for the part of the conversation that it has replaced.
+        (_, "compaction") => turn.add_text(&block.take_as::<String>("content")?),
+        (_, type_name) => turn.add_text(&content::text_of_part(type_name, block)?),
     }
     Some(())
 }
 
 /// Consecutive messages of one role are one turn.
-fn push(turn: Turn, turns: &mut Vec<Turn>) {
-    let Some(last) = turns.last_mut().filter(|last| last.role == turn.role) else { return turns.push(turn) };
-    last.say(&turn.text);
-    last.reasoning += &turn.reasoning;
-    last.calls.extend(turn.calls);
+fn push_or_merge(turn: Turn, turns: &mut Vec<Turn>) {
+    match turns.last_mut() {
+        Some(last) if last.role == turn.role => {
+            last.add_text(&turn.text);
+            last.reasoning += &turn.reasoning;
+            last.tool_calls.extend(turn.tool_calls);
+        }
+        _ => turns.push(turn),
+    }
 }

@@ -1,202 +1,273 @@
-//! A response and its events: an output item for each block of the answer.
+//! Writes a response, or its events. There is one answer, and each of its blocks is an output item.
 
 use super::stored;
 use crate::{
     error::Error,
-    protocol::{Events, Reply, merge, openai::Logprobs, to_json, tools::custom_input},
-    run::{Block, Change, Kind, Run},
-    store::Keeper,
+    generation::{Answer, Block, BlockKind, Change, Run},
+    protocol::{
+        openai::TokenLogprobs,
+        reply::{Events, Reply, to_json},
+        tools::custom_input,
+    },
+    store::PendingRecord,
 };
 use lowbeam::Token;
+use serde::Serialize;
 use serde_json::{Value, json};
 
-pub struct Responses {
-    echo: Value,
-    logprobs: bool,
-    /// Unless the response is not to be stored.
-    keeper: Option<Keeper>,
-    sequence: u64,
+/// The status of a response, or of one of its items.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Status {
+    InProgress,
+    Completed,
+    Incomplete,
+    Failed,
 }
 
-impl Responses {
-    pub fn new(echo: Value, logprobs: bool, keeper: Option<Keeper>) -> Self {
-        Self { echo, logprobs, keeper, sequence: 0 }
+pub struct ResponseReply {
+    /// The request's settings, which every response object repeats.
+    echoed_settings: Value,
+    wants_logprobs: bool,
+    /// Where to store the response, unless the request said not to.
+    record: Option<PendingRecord>,
+    /// The `sequence_number` of the next event.
+    next_sequence_number: u64,
+}
+
+impl ResponseReply {
+    pub fn new(echoed_settings: Value, wants_logprobs: bool, record: Option<PendingRecord>) -> Self {
+        Self { echoed_settings, wants_logprobs, record, next_sequence_number: 0 }
     }
 
-    /// The whole response, once it is stored.
+    /// Makes the whole response, and stores it.
     fn finish(&self, run: &Run) -> Value {
-        let response = self.response(run, ending(run));
-        self.keeper.iter().for_each(|keeper| keeper.keep(&response));
+        let response = self.response_json(run, final_status(run));
+        if let Some(record) = &self.record {
+            record.save(&response);
+        }
         response
     }
 
-    fn response(&self, run: &Run, status: &str) -> Value {
-        let (blocks, usage) = (&run.answers[0].blocks, run.usage());
-        // Only the last item can be unfinished.
-        let item = |i| self.item(run, i, if i + 1 < blocks.len() { "completed" } else { ending(run) });
-        let usage = json!({
-            "input_tokens": usage.prompt,
-            "input_tokens_details": { "cached_tokens": usage.cached, "cache_write_tokens": 0 },
-            "output_tokens": usage.generated,
-            "output_tokens_details": { "reasoning_tokens": usage.reasoning },
-            "total_tokens": usage.prompt + usage.generated,
-        });
+    fn response_json(&self, run: &Run, status: Status) -> Value {
+        let item_count = answer(run).blocks.len();
+        let item_json = |index| {
+            // Only the last item can be unfinished.
+            let status = if index + 1 < item_count { Status::Completed } else { final_status(run) };
+            self.item_json(run, index, status)
+        };
         let response = json!({
-            "id": format!("resp_{}", run.id),
+            "id": stored::response_id(&run.id),
             "object": "response",
             "created_at": run.created,
-            "model": run.name,
+            "model": run.model_name,
             "status": status,
             "error": null,
-            "incomplete_details": (status == "incomplete").then(|| json!({ "reason": "max_output_tokens" })),
-            "output": (0..blocks.len()).map(item).collect::<Value>(),
-            "usage": (status != "in_progress").then_some(usage),
+            "incomplete_details": (status == Status::Incomplete).then(|| json!({ "reason": "max_output_tokens" })),
+            "output": (0..item_count).map(item_json).collect::<Value>(),
+            "usage": (status != Status::InProgress).then(|| usage_json(run)),
         });
-        merge(response, self.echo.clone())
+        merge(response, self.echoed_settings.clone())
     }
 
-    fn item(&self, run: &Run, index: usize, status: &str) -> Value {
-        let block = &run.answers[0].blocks[index];
-        let content: Value = (status != "in_progress").then(|| self.part(run, block)).into_iter().collect();
-        let rest = match &block.kind {
-            Kind::Text => json!({ "type": "message", "role": "assistant", "content": content }),
-            Kind::Reasoning => json!({ "type": "reasoning", "summary": [], "content": content }),
-            Kind::Call(tool) => {
-                let mut call = match tool.is_custom {
-                    true => json!({ "type": "custom_tool_call", "input": custom_input(&block.text) }),
-                    false => json!({ "type": "function_call", "arguments": block.text }),
+    fn item_json(&self, run: &Run, index: usize, status: Status) -> Value {
+        let block = &answer(run).blocks[index];
+        let content = || if status == Status::InProgress { json!([]) } else { json!([self.part_json(run, block)]) };
+        let fields = match &block.kind {
+            BlockKind::Text => json!({ "type": "message", "role": "assistant", "content": content() }),
+            BlockKind::Reasoning => json!({ "type": "reasoning", "summary": [], "content": content() }),
+            BlockKind::ToolCall(tool) => {
+                let mut call = if tool.is_custom {
+                    json!({ "type": "custom_tool_call", "input": custom_input(&block.text) })
+                } else {
+                    json!({ "type": "function_call", "arguments": block.text })
                 };
-                tool.namespace.iter().for_each(|namespace| call["namespace"] = namespace.as_str().into());
+                if let Some(namespace) = &tool.namespace {
+                    call["namespace"] = namespace.as_str().into();
+                }
                 merge(call, json!({ "call_id": block.id, "name": tool.name }))
             }
         };
-        merge(json!({ "id": item_id(run, index), "status": status }), rest)
+        merge(json!({ "id": item_id(run, index), "status": status }), fields)
     }
 
-    fn part(&self, run: &Run, block: &Block) -> Value {
-        if block.kind != Kind::Text {
+    /// The only content part of a block of text or of reasoning.
+    fn part_json(&self, run: &Run, block: &Block) -> Value {
+        if block.kind == BlockKind::Reasoning {
             return json!({ "type": "reasoning_text", "text": block.text });
         }
-        let logprobs = self.logprobs(run, &run.answers[0].tokens[block.tokens.clone()]);
+        let logprobs = self.logprobs(run, &answer(run).tokens[block.tokens.clone()]);
         json!({ "type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs })
     }
 
-    fn logprobs<'a>(&self, run: &'a Run, tokens: &'a [Token]) -> Logprobs<'a> {
-        Logprobs(run, if self.logprobs { tokens } else { &[] })
+    /// The list is empty unless the request asked for it.
+    fn logprobs<'a>(&self, run: &'a Run, tokens: &'a [Token]) -> TokenLogprobs<'a> {
+        TokenLogprobs { run, tokens: if self.wants_logprobs { tokens } else { &[] } }
     }
 
-    fn send(&mut self, kind: &str, fields: Value, events: &mut Events) {
-        events.typed(&merge(json!({ "type": kind, "sequence_number": self.sequence }), fields));
-        self.sequence += 1;
+    fn send(&mut self, event_type: &str, fields: Value, events: &mut Events) {
+        events.push_named(&merge(json!({ "type": event_type, "sequence_number": self.next_sequence_number }), fields));
+        self.next_sequence_number += 1;
     }
 
-    /// An event about the last item.
-    fn send_item(&mut self, run: &Run, block: &Block, kind: &str, mut fields: Value, events: &mut Events) {
-        fields["output_index"] = last(run).into();
-        if !kind.starts_with("output_item") {
-            fields["item_id"] = item_id(run, last(run)).into();
-            if !matches!(block.kind, Kind::Call(_)) {
-                fields["content_index"] = 0.into();
+    /// Sends an event that carries the response as it stands.
+    fn send_in_progress(&mut self, event_type: &str, run: &Run, events: &mut Events) {
+        self.send(event_type, json!({ "response": self.response_json(run, Status::InProgress) }), events);
+    }
+
+    /// Sends an event that carries the last item as a whole.
+    fn send_item(&mut self, event_type: &str, run: &Run, status: Status, events: &mut Events) {
+        let index = last_index(run);
+        self.send(event_type, json!({ "item": self.item_json(run, index, status), "output_index": index }), events);
+    }
+
+    /// Sends an event about something within the last item.
+    fn send_within_item(&mut self, event_type: &str, run: &Run, mut fields: Value, events: &mut Events) {
+        let index = last_index(run);
+        fields["output_index"] = index.into();
+        fields["item_id"] = item_id(run, index).into();
+        if has_content_part(&answer(run).blocks[index]) {
+            fields["content_index"] = 0.into();
+        }
+        self.send(event_type, fields, events);
+    }
+
+    fn on_block_opened(&mut self, run: &Run, block: &Block, events: &mut Events) {
+        self.send_item("response.output_item.added", run, Status::InProgress, events);
+        if has_content_part(block) {
+            let fields = json!({ "part": self.part_json(run, block) });
+            self.send_within_item("response.content_part.added", run, fields, events);
+        }
+    }
+
+    fn on_text_added(&mut self, run: &Run, block: &Block, text: &str, events: &mut Events) {
+        let mut fields = json!({ "delta": text });
+        let event_type = match &block.kind {
+            BlockKind::Text => {
+                fields["logprobs"] = json!(self.logprobs(run, answer(run).unreported_tokens()));
+                "response.output_text.delta"
+            }
+            BlockKind::Reasoning => "response.reasoning_text.delta",
+            // A custom tool's input is known only once its arguments are whole.
+            BlockKind::ToolCall(tool) if tool.is_custom => return,
+            BlockKind::ToolCall(_) => "response.function_call_arguments.delta",
+        };
+        self.send_within_item(event_type, run, fields, events);
+    }
+
+    fn on_block_closed(&mut self, run: &Run, block: &Block, events: &mut Events) {
+        let part = if has_content_part(block) { self.part_json(run, block) } else { Value::Null };
+        let mut send = |event_type, fields| self.send_within_item(event_type, run, fields, events);
+        match &block.kind {
+            BlockKind::Text => {
+                send("response.output_text.done", json!({ "text": block.text, "logprobs": part["logprobs"] }));
+                send("response.content_part.done", json!({ "part": part }));
+            }
+            BlockKind::Reasoning => {
+                send("response.reasoning_text.done", json!({ "text": block.text }));
+                send("response.content_part.done", json!({ "part": part }));
+            }
+            BlockKind::ToolCall(tool) if tool.is_custom => {
+                let input = custom_input(&block.text);
+                send("response.custom_tool_call_input.delta", json!({ "delta": input }));
+                send("response.custom_tool_call_input.done", json!({ "input": input }));
+            }
+            BlockKind::ToolCall(tool) => {
+                send("response.function_call_arguments.done", json!({ "name": tool.name, "arguments": block.text }));
             }
         }
-        self.send(&format!("response.{kind}"), fields, events);
+        let status = if answer(run).is_cut_short() { Status::Incomplete } else { Status::Completed };
+        self.send_item("response.output_item.done", run, status, events);
     }
 }
 
-impl Reply for Responses {
-    fn whole(&self, run: &Run) -> Vec<u8> {
+impl Reply for ResponseReply {
+    fn whole_body(&self, run: &Run) -> Vec<u8> {
         to_json(&self.finish(run))
     }
 
-    fn begin(&mut self, run: &Run, events: &mut Events) {
-        for kind in ["response.created", "response.in_progress"] {
-            self.send(kind, json!({ "response": self.response(run, "in_progress") }), events);
-        }
+    fn on_start(&mut self, run: &Run, events: &mut Events) {
+        self.send_in_progress("response.created", run, events);
+        self.send_in_progress("response.in_progress", run, events);
     }
 
-    fn change(&mut self, run: &Run, _: usize, change: Change, events: &mut Events) {
-        let answer = &run.answers[0];
+    fn on_change(&mut self, run: &Run, _: usize, change: Change, events: &mut Events) {
         match change {
-            Change::Open(block) => {
-                let item = json!({ "item": self.item(run, last(run), "in_progress") });
-                self.send_item(run, block, "output_item.added", item, events);
-                if !matches!(block.kind, Kind::Call(_)) {
-                    self.send_item(run, block, "content_part.added", json!({ "part": self.part(run, block) }), events);
-                }
-            }
-            Change::More(block, text) => {
-                let (kind, fields) = match &block.kind {
-                    // A custom tool's input is known only once its arguments are whole.
-                    Kind::Call(tool) if tool.is_custom => return,
-                    Kind::Text => {
-                        ("output_text.delta", json!({ "delta": text, "logprobs": self.logprobs(run, answer.fresh()) }))
-                    }
-                    Kind::Reasoning => ("reasoning_text.delta", json!({ "delta": text })),
-                    Kind::Call(_) => ("function_call_arguments.delta", json!({ "delta": text })),
-                };
-                self.send_item(run, block, kind, fields, events);
-            }
-            Change::Close(block) => {
-                if matches!(&block.kind, Kind::Call(tool) if tool.is_custom) {
-                    let input = custom_input(&block.text);
-                    self.send_item(run, block, "custom_tool_call_input.delta", json!({ "delta": input }), events);
-                    self.send_item(run, block, "custom_tool_call_input.done", json!({ "input": input }), events);
-                } else if let Kind::Call(tool) = &block.kind {
-                    let fields = json!({ "name": tool.name, "arguments": block.text });
-                    self.send_item(run, block, "function_call_arguments.done", fields, events);
-                } else {
-                    let part = self.part(run, block);
-                    let (kind, fields) = match block.kind {
-                        Kind::Text => ("output_text.done", json!({ "text": block.text, "logprobs": part["logprobs"] })),
-                        _ => ("reasoning_text.done", json!({ "text": block.text })),
-                    };
-                    self.send_item(run, block, kind, fields, events);
-                    self.send_item(run, block, "content_part.done", json!({ "part": part }), events);
-                }
-                let item = self.item(run, last(run), if answer.is_cut() { "incomplete" } else { "completed" });
-                self.send_item(run, block, "output_item.done", json!({ "item": item }), events);
-            }
-            Change::Token | Change::End | Change::Pause => {}
+            Change::BlockOpened(block) => self.on_block_opened(run, block, events),
+            Change::TextAdded(block, text) => self.on_text_added(run, block, text, events),
+            Change::BlockClosed(block) => self.on_block_closed(run, block, events),
+            Change::Token | Change::Ended | Change::Idle => {}
         }
     }
 
-    /// An event, since a client that times a stream's events does not count comments.
-    fn keep_alive(&mut self, run: &Run, events: &mut Events) {
-        match run.answers[0].blocks.is_empty() {
-            true => self.send("response.in_progress", json!({ "response": self.response(run, "in_progress") }), events),
-            false => events.keep_alive(),
+    /// Before any output this sends a real event, since a client that times a stream's events does not count comments.
+    fn on_silence(&mut self, run: &Run, events: &mut Events) {
+        if answer(run).blocks.is_empty() {
+            self.send_in_progress("response.in_progress", run, events);
+        } else {
+            events.push_keep_alive();
         }
     }
 
-    fn end(&mut self, run: &Run, events: &mut Events) {
-        let status = ending(run);
-        self.send(&format!("response.{status}"), json!({ "response": self.finish(run) }), events);
+    fn on_end(&mut self, run: &Run, events: &mut Events) {
+        let is_complete = final_status(run) == Status::Completed;
+        let event_type = if is_complete { "response.completed" } else { "response.incomplete" };
+        self.send(event_type, json!({ "response": self.finish(run) }), events);
     }
 
-    fn fail(&mut self, run: &Run, error: &Error, events: &mut Events) {
-        let cause = json!({ "code": "server_error", "message": error.message, "param": null });
-        self.send("error", error.event(Some("server_error")), events);
-        let response = merge(self.response(run, "failed"), json!({ "error": cause }));
+    fn on_error(&mut self, run: &Run, error: &Error, events: &mut Events) {
+        self.send("error", error.responses_event(Some("server_error")), events);
+        let mut response = self.response_json(run, Status::Failed);
+        response["error"] = json!({ "code": "server_error", "message": error.message, "param": null });
         self.send("response.failed", json!({ "response": response }), events);
     }
 }
 
-fn ending(run: &Run) -> &'static str {
-    let answer = &run.answers[0];
-    if answer.end.is_none() || answer.is_cut() { "incomplete" } else { "completed" }
+/// The run's only answer.
+fn answer(run: &Run) -> &Answer {
+    &run.answers[0]
+}
+
+/// The status that the answer has if nothing more comes.
+fn final_status(run: &Run) -> Status {
+    let answer = answer(run);
+    if answer.end.is_none() || answer.is_cut_short() { Status::Incomplete } else { Status::Completed }
 }
 
 /// The index of the item that is being written.
-fn last(run: &Run) -> usize {
-    run.answers[0].blocks.len() - 1
+fn last_index(run: &Run) -> usize {
+    answer(run).blocks.len() - 1
+}
+
+fn has_content_part(block: &Block) -> bool {
+    matches!(block.kind, BlockKind::Text | BlockKind::Reasoning)
 }
 
 fn item_id(run: &Run, index: usize) -> String {
-    let kind = match &run.answers[0].blocks[index].kind {
-        Kind::Text => "msg",
-        Kind::Reasoning => "rs",
-        Kind::Call(tool) if tool.is_custom => "ctc",
-        Kind::Call(_) => "fc",
+    let prefix = match &answer(run).blocks[index].kind {
+        BlockKind::Text => "msg",
+        BlockKind::Reasoning => "rs",
+        BlockKind::ToolCall(tool) if tool.is_custom => "ctc",
+        BlockKind::ToolCall(_) => "fc",
     };
-    stored::item_id(kind, &run.id, index)
+    stored::item_id(prefix, &run.id, index)
+}
+
+fn usage_json(run: &Run) -> Value {
+    let usage = run.usage();
+    json!({
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": { "cached_tokens": usage.cached_tokens, "cache_write_tokens": 0 },
+        "output_tokens": usage.generated_tokens,
+        "output_tokens_details": { "reasoning_tokens": usage.reasoning_tokens },
+        "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+    })
+}
+
+/// Adds the fields of one JSON object to another.
+fn merge(mut object: Value, more: Value) -> Value {
+    if let (Value::Object(object), Value::Object(more)) = (&mut object, more) {
+        object.extend(more);
+    }
+    object
 }

@@ -1,83 +1,102 @@
 //! Stored responses: `store`, `previous_response_id` and `item_reference`, and the routes that get and delete one.
+//!
+//! A response's record has, as its `request`, the list of all the input items that led to it.
 
 use crate::{
     error::{Error, Result},
-    protocol::{Context, Findings, fields::Object},
-    store::{Keeper, Record},
+    limits,
+    protocol::{Findings, RequestContext, fields::Object},
+    store::PendingRecord,
 };
 use serde_json::{Value, json};
 use std::collections::HashMap;
 
-const PREFIX: &str = "resp";
-const GONE: &str = "responses are kept in memory, for their API key, until newer ones need the room";
+/// What the id of every response begins with.
+const ID_PREFIX: &str = "resp";
+const WHY_MISSING: &str = "responses are kept in memory, for their API key, until newer ones need the room";
 
-/// Makes `input` a list of all the conversation's items, in full. Gives what will keep the response, unless the request
-/// says not to.
-pub fn resume(request: &mut Object, context: &Context) -> Option<Keeper> {
-    let is_stored = request.get("store").unwrap_or(true);
-    let previous = request.get::<String>("previous_response_id");
+pub fn response_id(run_id: &str) -> String {
+    format!("{ID_PREFIX}_{run_id}")
+}
+
+/// The id of an output item, such as `msg_RUN_0`. It holds the run's id, by which a reference finds the response.
+pub fn item_id(prefix: &str, run_id: &str, index: usize) -> String {
+    format!("{prefix}_{run_id}_{index}")
+}
+
+/// Rewrites `input` as a list of all the conversation's items, in full. Returns the record that will store the
+/// response, unless the request says not to.
+pub fn resume(request: &mut Object, context: &RequestContext) -> Option<PendingRecord> {
+    let should_store = request.take_as("store").unwrap_or(true);
+    let previous_id = request.take_as::<String>("previous_response_id");
     let mut items = match request.take("input").map(|input| input.value) {
         Some(Value::Array(items)) => items,
         Some(Value::String(text)) => vec![json!({ "role": "user", "content": text })],
-        None if previous.is_some() => Vec::new(),
+        None if previous_id.is_some() => Vec::new(),
         unusable => {
+            // It goes back into the request, for the parser to refuse.
             request.set("input", unusable.unwrap_or_default());
             return None;
         }
     };
     resolve_references(&mut items, context, &request.findings);
-    if let Some(id) = previous {
-        match context.shelf().get(PREFIX, &id) {
-            Some(Record { request, reply }) => {
-                let earlier = [&request, &reply["output"]].into_iter().filter_map(Value::as_array).flatten();
-                items.splice(..0, earlier.cloned());
-            }
-            None => {
-                let error = Error::invalid("previous_response_id", format!("there is no response {id:?}; {GONE}"));
-                request.findings.refuse(error.code("previous_response_not_found"));
-            }
+    if let Some(id) = previous_id {
+        if let Some(previous) = context.store().get(ID_PREFIX, &id) {
+            let earlier = as_list(&previous.request).iter().chain(as_list(&previous.reply["output"]));
+            items.splice(..0, earlier.cloned());
+        } else {
+            let error = Error::invalid("previous_response_id", format!("there is no response {id:?}; {WHY_MISSING}"));
+            request.findings.refuse(error.code("previous_response_not_found"));
         }
     }
     let items = Value::from(items);
-    let keeper = is_stored.then(|| context.shelf().keeper(&items));
+    let record = should_store.then(|| context.store().begin_record(&items));
     request.set("input", items);
-    keeper
+    record
 }
 
-/// An item's id holds that of its response: `msg_RESPONSE_0`.
-pub fn item_id(kind: &str, run_id: &str, index: usize) -> String {
-    format!("{kind}_{run_id}_{index}")
-}
-
-fn resolve_references(items: &mut [Value], context: &Context, findings: &Findings) {
-    let mut outputs = HashMap::new();
-    for (at, item) in items.iter_mut().enumerate().take(crate::limits::MESSAGES) {
-        let is_reference = item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
-        let Some(id) = item["id"].as_str().filter(|_| is_reference) else { continue };
-        let response = format!("{PREFIX}_{}", id.split('_').nth(1).unwrap_or_default());
-        let output: &Value = outputs.entry(response).or_insert_with_key(|response| {
-            context.shelf().get(PREFIX, response).map_or(Value::Null, |mut record| record.reply["output"].take())
+/// Replaces each reference among the items with the stored output item that it names.
+fn resolve_references(items: &mut [Value], context: &RequestContext, findings: &Findings) {
+    // Several references usually name items of one response, which is then fetched once.
+    let mut outputs_by_response = HashMap::new();
+    for (index, item) in items.iter_mut().enumerate().take(limits::MESSAGES) {
+        let is_reference = item["type"] == "item_reference" || (item["type"].is_null() && item["role"].is_null());
+        if !is_reference {
+            continue;
+        }
+        let Some(id) = item["id"].as_str() else { continue };
+        let run_id = id.split('_').nth(1).unwrap_or_default();
+        let output: &Value = outputs_by_response.entry(response_id(run_id)).or_insert_with_key(|response_id| {
+            context.store().get(ID_PREFIX, response_id).map_or(Value::Null, |mut record| record.reply["output"].take())
         });
-        match output.as_array().into_iter().flatten().find(|stored| stored["id"] == id) {
-            Some(stored) => item.clone_from(stored),
-            None => {
-                let error = Error::invalid(&format!("input[{at}].id"), format!("there is no item {id:?}; {GONE}"));
-                findings.refuse(error.status(404).code("item_not_found"));
-                *item = json!({ "type": "item_reference" });
-            }
+        if let Some(stored) = as_list(output).iter().find(|stored| stored["id"] == id) {
+            *item = stored.clone();
+        } else {
+            let problem = format!("there is no item {id:?}; {WHY_MISSING}");
+            findings.refuse(Error::invalid(&format!("input[{index}].id"), problem).status(404).code("item_not_found"));
+            // The parser passes over such an item, and so finds no second problem with it.
+            *item = json!({ "type": "item_reference" });
         }
     }
 }
 
-pub fn retrieve(id: &str, context: &Context) -> Result<Value> {
-    context.shelf().get(PREFIX, id).map(|record| record.reply).ok_or_else(|| not_found(id))
+/// Anything but a list counts as an empty one.
+fn as_list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
 }
 
-pub fn delete(id: &str, context: &Context) -> Result<Value> {
-    let deleted = json!({ "id": id, "object": "response", "deleted": true });
-    context.shelf().remove(PREFIX, id).then_some(deleted).ok_or_else(|| not_found(id))
+pub fn retrieve(id: &str, context: &RequestContext) -> Result<Value> {
+    let record = context.store().get(ID_PREFIX, id).ok_or_else(|| not_found(id))?;
+    Ok(record.reply)
+}
+
+pub fn delete(id: &str, context: &RequestContext) -> Result<Value> {
+    if !context.store().remove(ID_PREFIX, id) {
+        return Err(not_found(id));
+    }
+    Ok(json!({ "id": id, "object": "response", "deleted": true }))
 }
 
 fn not_found(id: &str) -> Error {
-    Error::new(404, format!("there is no response {id:?}; {GONE}")).code("response_not_found")
+    Error::new(404, format!("there is no response {id:?}; {WHY_MISSING}")).code("response_not_found")
 }

@@ -1,0 +1,189 @@
+//! Sets a server up, starts it and stops it.
+
+use crate::{
+    http::{
+        guard::Guard,
+        listen::{self, ConnectionLimits, Phase},
+        routes,
+    },
+    limits,
+    served::{Defaults, ServedModel},
+    sites::AllowedSites,
+    store::Store,
+};
+use lowbeam::Model;
+use std::{io, net, path::Path, sync::Arc, thread, time::Duration};
+use tokio::{net::TcpListener, runtime::Runtime, sync::watch, task::JoinHandle};
+
+/// Chat templates and grammars recurse deeply. Only the part of a stack that is used takes memory.
+const STACK_BYTES: usize = 16 << 20;
+/// The blocking threads beside those of ordinary requests: one each for large bodies, for large grammars, for writing
+/// whole replies and for storing them.
+const EXTRA_BLOCKING_THREADS: usize = 4;
+
+/// A builder that chooses how a model is served.
+#[must_use]
+pub struct Server {
+    served: ServedModel,
+    guard: Guard,
+    limits: ConnectionLimits,
+}
+
+impl Server {
+    /// The default of [`Server::connections`].
+    pub const CONNECTIONS: usize = 4096;
+    /// How long a client may stall in sending its request, by default.
+    pub const TIMEOUT: Duration = Duration::from_secs(30);
+    /// How long a client may stall in reading its answer, by default. TCP reports a client's progress only in steps of
+    /// up to 64 KiB and more, so one that reads slowly is silent for minutes.
+    pub const READ_TIMEOUT: Duration = Duration::from_secs(600);
+    /// The default of [`Server::drain`]. Kubernetes kills a pod 30 seconds after its SIGTERM.
+    pub const DRAIN: Duration = Duration::from_secs(25);
+
+    /// Serves the model as `name`, whatever model a request asks for.
+    pub fn new(model: Model, name: &str) -> Self {
+        Self {
+            served: ServedModel::new(model, name),
+            guard: Guard::default(),
+            limits: ConnectionLimits {
+                max_connections: Self::CONNECTIONS,
+                request_timeout: Self::TIMEOUT,
+                response_timeout: Self::READ_TIMEOUT,
+                drain: Self::DRAIN,
+            },
+        }
+    }
+
+    /// Adds a name of the model. The first call replaces the name given to [`Server::new`], and from then on requests
+    /// for other names are refused.
+    pub fn name(mut self, name: &str) -> Self {
+        if self.served.accepts_any_name {
+            self.served.accepts_any_name = false;
+            self.served.names.clear();
+        }
+        self.served.names.push(name.to_owned());
+        self
+    }
+
+    /// Also serves a skill (a LoRA adapter or a set of replaced weights). Call it after the model's own names are set.
+    /// Requests for unknown names are then refused.
+    pub fn skill(self, name: &str, skill: Model) -> io::Result<Self> {
+        self.served.add_skill(name, skill).map_err(|error| io::Error::other(error.message))?;
+        Ok(self)
+    }
+
+    /// Lets clients load skills from this folder, and unload any.
+    pub fn skill_folder(mut self, folder: &Path) -> io::Result<Self> {
+        // A folder that cannot be read is best found now.
+        folder.read_dir()?;
+        self.served.skill_folder = Some(folder.canonicalize()?);
+        Ok(self)
+    }
+
+    /// What requests get for the things that they leave out.
+    pub fn defaults(mut self, defaults: Defaults) -> Self {
+        self.served.defaults = defaults;
+        self
+    }
+
+    /// Where stored responses and threads are kept, in place of this process's memory.
+    pub fn store(mut self, store: Arc<dyn Store>) -> Self {
+        self.served.store = store;
+        self
+    }
+
+    /// Adds an API key. Once there is any, a request must bring one. Different keys share nothing in the prefix cache
+    /// or in the store.
+    pub fn api_key(mut self, key: &str) -> Self {
+        self.guard.add_key(key);
+        self
+    }
+
+    /// A name that `Host` may have, besides `localhost`, `host.docker.internal` and IP addresses; `*` is any.
+    pub fn allow_host(mut self, name: &str) -> Self {
+        self.guard.sites.hosts.push(name.to_owned());
+        self
+    }
+
+    /// An origin whose pages may call the server, besides its own; `*` is any.
+    pub fn allow_origin(mut self, origin: &str) -> Self {
+        self.guard.sites.origins.push(origin.to_owned());
+        self
+    }
+
+    /// The most connections at once.
+    pub fn connections(mut self, connections: usize) -> Self {
+        self.limits.max_connections = connections;
+        self
+    }
+
+    /// How long a client may take over its headers, or stall in sending its body or reading the answer.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.limits.request_timeout = timeout;
+        self.limits.response_timeout = timeout;
+        self
+    }
+
+    /// How long answers under way may go on once the server is stopped.
+    pub fn drain(mut self, drain: Duration) -> Self {
+        self.limits.drain = drain;
+        self
+    }
+
+    /// Starts serving on threads of its own, and returns at once.
+    pub fn start(self, listener: net::TcpListener) -> io::Result<Running> {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        // One thread streams tens of thousands of events a second, and the model may need the other cores.
+        let streaming_threads = if cores > 4 { 2 } else { 1 };
+        let tokenizing_threads = (cores / 2).clamp(2, 8);
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(streaming_threads)
+            .max_blocking_threads(tokenizing_threads + limits::SLOW_TASKS + EXTRA_BLOCKING_THREADS)
+            .thread_name("lowbeam-server")
+            .thread_stack_size(STACK_BYTES)
+            .enable_all()
+            .build()?;
+        listener.set_nonblocking(true)?;
+        let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
+
+        let allowed_sites = self.guard.sites.clone();
+        let shutdown = self.served.shutdown.clone();
+        let phase = watch::Sender::new(Phase::Serving);
+        let router = routes::router(self.served, self.guard, self.limits.request_timeout, tokenizing_threads);
+        let task = runtime.spawn(listen::serve(listener, router, self.limits, shutdown, phase.subscribe()));
+        Ok(Running { runtime, phase, task, allowed_sites })
+    }
+}
+
+/// A server at work. Dropping it closes its connections at once.
+pub struct Running {
+    runtime: Runtime,
+    phase: watch::Sender<Phase>,
+    /// The loop that accepts connections. It ends after the drain.
+    task: JoinHandle<()>,
+    allowed_sites: AllowedSites,
+}
+
+impl Running {
+    /// The hosts and origins that it was set up to allow.
+    pub fn allowed_sites(&self) -> &AllowedSites {
+        &self.allowed_sites
+    }
+
+    /// From now on SIGTERM or Ctrl-C stops the server, and a second one cuts its drain short.
+    pub fn stop_on_signals(&self) -> io::Result<()> {
+        self.runtime.block_on(async { listen::advance_on_signals(&self.phase) })
+    }
+
+    /// Waits until the server is told to stop.
+    pub fn wait(&self) {
+        self.runtime.block_on(listen::wait_for(&mut self.phase.subscribe(), Phase::Draining));
+    }
+
+    /// Takes no more requests, and returns when those under way have ended or the drain's time is up.
+    pub fn stop(self) {
+        self.phase.send_modify(|phase| *phase = (*phase).max(Phase::Draining));
+        let _ = self.runtime.block_on(self.task);
+        self.runtime.shutdown_background();
+    }
+}
