@@ -4,9 +4,10 @@ use crate::Cuda;
 use crate::driver::{Allocation, Graph, Kernel, Mailbox, Stream};
 use crate::memory::{Arena, BLOCK_BYTES, GRAIN_BYTES, Slabs};
 use lowbeam_codec::Matrix;
+use lowbeam_gpu::kernel::args::{DeviceStruct, Language, ReadArgs};
 use lowbeam_gpu::kernel::{Schedule, Spec};
 use lowbeam_gpu::{
-    Args, Bucket, Image, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, Scratch, frame, lower,
+    Bucket, Image, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, Scratch, frame, lower,
 };
 use lowbeam_plan::{
     CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Remedy, Result, Skill, Step, StepCheck, Ticket, Value,
@@ -208,7 +209,7 @@ impl Machine {
         let (memory, schedule) =
             (self.stream.allocate(bytes, "timing the bus", SMALLER_MODEL)?, Schedule::choose(&Spec::Read, target)?);
         let function = modules.functions(&[(&Spec::Read, &schedule)], target)?[0];
-        let args = Args::default().addresses([memory.address()]).finish();
+        let args = ReadArgs { memory: memory.address(), ..ReadArgs::default() }.to_bytes(Language::Cuda);
         let kernel = Kernel {
             function,
             grid: [bytes / (128 * schedule.threads), 1, 1],

@@ -1,6 +1,6 @@
 //! LoRAs: a skill's as one run of bytes, and the two launches that make a stack's addends. `adapters.cuh` has the layout.
 
-use crate::args::{Args, DeviceNorm};
+use crate::kernel::args::{LoraArgs, LoraSideArgs, NormArgs};
 use crate::kernel::{MAX_PARTS, Spec};
 use crate::lower::{Lowering, Scratch};
 use crate::model::Loaded;
@@ -64,7 +64,7 @@ pub struct Shrunk {
     sides: Vec<(u64, [usize; 2])>,
     middle: u64,
     rank: usize,
-    norm: Option<DeviceNorm>,
+    norm: NormArgs,
 }
 
 impl Lowering<'_> {
@@ -91,7 +91,7 @@ impl Lowering<'_> {
             // A block of CUDA's keeps its weights for as long as its rows share them.
             let block = if self.target.wgsl.is_some() { 1 } else { rows.div_ceil(64).min(16) };
             let (width, args) = (plan.shape(stack.x).width, self.adapter_args(stack, &shrunk, block));
-            let spec = Spec::Shrink { width, norm: norm.map(DeviceNorm::way) };
+            let spec = Spec::Shrink { width, norm: norm.compiled_kind() };
             self.launch(format!("LoRA down {}x{width}", sides.len() * rank), spec, args, |_| {
                 [rows.div_ceil(block), rank / 4, sides.len()]
             })?;
@@ -114,13 +114,26 @@ impl Lowering<'_> {
         self.rows(stack.x).0 * self.plan.shape(stack.projections[0].out).choices.unwrap_or(1)
     }
 
-    fn adapter_args(&self, stack: &FusedProjections, shrunk: &Shrunk, block: usize) -> Args {
+    fn adapter_args(&self, stack: &FusedProjections, shrunk: &Shrunk, block: usize) -> LoraArgs {
         let (input, choices) =
             (self.plan.shape(stack.x), self.plan.shape(stack.projections[0].out).choices.unwrap_or(1));
-        let args = self.args().addresses([self.address(stack.x), self.optional(stack.route), shrunk.middle]);
-        let counts =
-            [input.width, self.rows(stack.x).1, choices / input.choices.unwrap_or(1), choices, shrunk.rank, block];
-        let args = args.counts(counts).norm(shrunk.norm);
-        shrunk.sides.iter().fold(args, |args, &(out, counts)| args.addresses([out]).counts(counts))
+        let mut sides = [LoraSideArgs::default(); MAX_PARTS];
+        for (side, &(out, [entry, rows])) in sides.iter_mut().zip(&shrunk.sides) {
+            *side = LoraSideArgs { out, entry, rows };
+        }
+        LoraArgs {
+            batch: self.batch(),
+            x: self.address(stack.x),
+            route: self.optional(stack.route),
+            middle: shrunk.middle,
+            width: input.width,
+            count_index: self.rows(stack.x).1,
+            copies: choices / input.choices.unwrap_or(1),
+            choices,
+            rank: shrunk.rank,
+            block_rows: block,
+            norm: shrunk.norm,
+            sides,
+        }
     }
 }

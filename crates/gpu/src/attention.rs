@@ -1,7 +1,7 @@
 //! Lowers attention: the writing of the cache unless the kernel does that, then the attention itself.
 
-use crate::args::Args;
 use crate::frame::Bucket;
+use crate::kernel::args::{AttentionArgs, HeadSourceArgs, KvCacheArgs, StoreArgs};
 use crate::kernel::{AttentionSpec, Spec};
 use crate::lower::{Lowering, Scratch};
 use crate::model::Loaded;
@@ -13,19 +13,31 @@ const SHORT_KEYS: usize = 512;
 impl Lowering<'_> {
     pub fn attend(&mut self, attend: &FusedAttention, loaded: &Loaded) -> Result<()> {
         let Self { model, deterministic, bucket: Bucket { rows, spans, decoding, keys, .. }, .. } = *self;
-        let (attention, wgsl, start) = (&attend.attention, self.target.wgsl.is_some(), self.kept_place(loaded));
+        let (attention, wgsl) = (&attend.attention, self.target.wgsl.is_some());
         let short = (1..=SHORT_KEYS).contains(&keys) && !deterministic;
         let layer = AttentionSpec { tokens: rows, decoding, short, deterministic, ..model.attention_spec(attend) };
-        let source =
-            |heads: &AttentionInput| [self.address(heads.x), heads.rope.as_ref().map_or(0, |rope| self.turns(rope))];
-        let (q, k, v) = (source(&attend.q), source(&attend.k), [self.address(attend.v), 0]);
-        let entries = |args: Args| args.addresses(k).norm(loaded.norms[1]).addresses(v).norm(None);
-        let cache = |args: Args| args.addresses([start]).counts([layer.kv_heads, attention.window.is_some().into()]);
+        let source = |heads: &AttentionInput, norm| HeadSourceArgs {
+            x: self.address(heads.x),
+            cos_sin: heads.rope.as_ref().map_or(0, |rope| self.turns(rope)),
+            norm,
+        };
+        let q = source(&attend.q, loaded.norms[0]);
+        let k = source(&attend.k, loaded.norms[1]);
+        let v = HeadSourceArgs { x: self.address(attend.v), ..HeadSourceArgs::default() };
+        let kv_cache = KvCacheArgs {
+            start: loaded.kept.map_or(0, |kept| kept.start as u64),
+            page_bytes: loaded.kept.map_or(0, |kept| kept.bytes as u64),
+            kv_heads: layer.kv_heads,
+            windowed: attention.window.is_some(),
+        };
         if !layer.stores(wgsl) {
             let teams = 2 * rows * layer.kv_heads;
-            self.launch("cache", Spec::Store(layer), cache(entries(self.args())), |s| {
-                [(teams * s.team).div_ceil(s.threads), 1, 1]
-            })?;
+            self.launch(
+                "cache",
+                Spec::Store(layer),
+                StoreArgs { batch: self.batch(), sources: [k, v], kv_cache },
+                |s| [(teams * s.team).div_ceil(s.threads), 1, 1],
+            )?;
         }
 
         let schedule = self.schedule(&Spec::Attention(layer))?;
@@ -50,12 +62,18 @@ impl Lowering<'_> {
         let partial_bytes = if splits > 1 { units * segments * held * (4 * layer.padded_dim() + 16) } else { 0 };
         let (partials, counters) =
             (self.scratch(Scratch::Partials, partial_bytes), self.scratch(Scratch::Counters, 4 * units));
-        let args = |lowering: &Self| {
-            cache(entries(lowering.args()).addresses(q).norm(loaded.norms[0]))
-                .addresses([lowering.optional(attend.gate), lowering.address(attend.out), partials, counters])
-                .counts([attention.window.unwrap_or(usize::MAX), segments])
-                .float(attention.scale)
-                .float(attention.softcap.unwrap_or(0.0))
+        let args = |lowering: &Self| AttentionArgs {
+            batch: lowering.batch(),
+            sources: [k, v, q],
+            kv_cache,
+            gate: lowering.optional(attend.gate),
+            out: lowering.address(attend.out),
+            partials,
+            counters,
+            window: attention.window.unwrap_or(usize::MAX),
+            max_segments: segments,
+            scale: attention.scale,
+            softcap: attention.softcap.unwrap_or(0.0),
         };
         self.launch("attention", Spec::Attention(layer), args(self), |_| [blocks, layer.kv_heads, splits])?;
         // WGSL has no fence between blocks, so the last of them cannot do this.

@@ -1,17 +1,13 @@
-//! All that varies between steps, as one buffer of words that `Frame` in `common.cuh` reads.
+//! All that varies between steps, as one buffer of words that the kernels read.
 //!
 //! In order: the counts, the rows, the spans, the outputs and the picks, each with room for its bucket; then the same
 //! for each further slice of its outline; then the page tables, the saved states and the tokens that the picks penalise.
 
 use crate::kernel::Target;
+use crate::kernel::args::{HEADER_WORDS, Record, RowRecord, SampleRecord, SpanRecord};
 use crate::model::{Model, STATE};
 use crate::outline::{Outline, Slice};
 use lowbeam_plan::{Capacity, PAGE_TOKENS, Result, Step};
-
-const HEAD_WORDS: usize = 4;
-const ROW_WORDS: usize = 3;
-const SPAN_WORDS: usize = 12;
-const PICK_WORDS: usize = 10;
 
 /// The steps that one recorded graph serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,10 +54,10 @@ impl Bucket {
 
     /// The words at which the spans, the outputs, the picks and the rest begin.
     pub(crate) fn starts(&self) -> [usize; 4] {
-        let spans = (HEAD_WORDS + ROW_WORDS * self.rows).next_multiple_of(2);
-        let outputs = spans + SPAN_WORDS * self.spans;
+        let spans = (HEADER_WORDS + RowRecord::words() * self.rows).next_multiple_of(2);
+        let outputs = spans + SpanRecord::words() * self.spans;
         let picks = outputs + self.outputs;
-        [spans, outputs, picks, (picks + PICK_WORDS * self.outputs).next_multiple_of(2)]
+        [spans, outputs, picks, (picks + SampleRecord::words() * self.outputs).next_multiple_of(2)]
     }
 }
 
@@ -95,17 +91,14 @@ fn write_slice(
     words[outputs..][..step.outputs.len()].copy_from_slice(&step.outputs);
     for (index, span) in step.spans.iter().enumerate() {
         for row in span.rows.clone() {
-            words[start + HEAD_WORDS + ROW_WORDS * row..][..ROW_WORDS].copy_from_slice(&[
-                step.tokens[row],
-                span.position_of(row) as u32,
-                index as u32,
-            ]);
+            let record = RowRecord { token: step.tokens[row], position: span.position_of(row), span: index };
+            record.store(&mut words[start + HEADER_WORDS..], row);
         }
         let mut tables = [0; 2];
         for (kind, window) in model.windows.iter().enumerate() {
             let Some(window) = window else { continue };
             let first = (span.position + 1).saturating_sub(*window) / PAGE_TOKENS;
-            tables[kind] = (words.len() - start) as u32;
+            tables[kind] = words.len() - start;
             words.resize(words.len() + 2 * first, 0);
             for &page in &step.block_table(span, kind == 1)[first..span.end().div_ceil(PAGE_TOKENS)] {
                 words.extend(halves(locate(kind, page)?));
@@ -120,34 +113,33 @@ fn write_slice(
                 .try_for_each(|&slot| locate(STATE, slot).map(|place| words.extend(halves(place))))?;
         }
         let adapters = model.skills.get(&span.skill).map_or(0, |skill| skill.adapters);
-        let pair = |counts: [usize; 2]| counts.map(|count| count as u32);
-        let own = [
-            pair([span.rows.start, span.rows.len()]),
-            [span.position as u32, tables[0]],
-            [tables[1], saves as u32],
-            halves(state),
-            halves(adapters),
-            pair([span.mtp_hidden_row, 0]),
-        ];
-        words[spans + SPAN_WORDS * index..][..SPAN_WORDS].copy_from_slice(own.as_flattened());
+        let record = SpanRecord {
+            first_row: span.rows.start,
+            row_count: span.rows.len(),
+            position: span.position,
+            block_table: tables[0],
+            window_block_table: tables[1],
+            saved_states: saves,
+            state,
+            adapters,
+            mtp_hidden_row: span.mtp_hidden_row,
+        };
+        record.store(&mut words[spans..], index);
     }
     for (index, pick) in step.samples.iter().enumerate() {
-        let settings = [
-            pick.temperature,
-            pick.top_p,
-            pick.min_p,
-            pick.repetition_penalty,
-            pick.presence_penalty,
-            pick.frequency_penalty,
-        ];
-        let counts = [
-            pick.top_k.min(u32::MAX as usize) as u32,
-            (pick.uniform * 2f64.powi(32)) as u32,
-            words.len() as u32,
-            pick.penalized_tokens.len() as u32,
-        ];
-        let own = words[picks + PICK_WORDS * index..].iter_mut();
-        own.zip(settings.map(f32::to_bits).into_iter().chain(counts)).for_each(|(word, value)| *word = value);
+        let record = SampleRecord {
+            temperature: pick.temperature,
+            top_p: pick.top_p,
+            min_p: pick.min_p,
+            repetition_penalty: pick.repetition_penalty,
+            presence_penalty: pick.presence_penalty,
+            frequency_penalty: pick.frequency_penalty,
+            top_k: pick.top_k,
+            random: (pick.uniform * 2f64.powi(32)) as u32,
+            penalized_start: words.len(),
+            penalized_count: pick.penalized_tokens.len(),
+        };
+        record.store(&mut words[picks..], index);
         words.extend(
             step.penalized_tokens[pick.penalized_tokens.clone()].iter().flat_map(|&(token, count)| [token, count]),
         );

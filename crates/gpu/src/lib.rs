@@ -5,7 +5,6 @@
 //! ([`frame`]).
 
 mod adapters;
-mod args;
 mod attention;
 pub mod frame;
 pub mod kernel;
@@ -22,8 +21,8 @@ pub mod tune;
 mod tune_search;
 mod tune_steps;
 
-pub use args::{ARGS_BYTES, Args};
 pub use frame::Bucket;
+pub use kernel::args::ARGS_BYTES;
 pub use ledger::{Ledger, Profile};
 pub use lower::{Launch, Places, Scratch, lower};
 pub use memory::{Memory, Nowhere, SMALLER_MODEL, weight_bytes};

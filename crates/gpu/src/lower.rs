@@ -1,8 +1,11 @@
-//! A model's stages as the launches of one bucket. Each list of arguments follows its template's `Args`.
+//! A model's stages as the launches of one bucket.
 
 use crate::adapters::Shrunk;
-use crate::args::Args;
 use crate::frame::Bucket;
+use crate::kernel::args::{
+    BatchArgs, CombineArgs, ConvArgs, CosSinArgs, CountIndex, DeltaArgs, DeviceStruct, ElementwiseArgs, EmbedArgs,
+    FusedConvArgs, Gather, RopeArgs, RouteArgs, SampleArgs, TimestampArgs,
+};
 use crate::kernel::{Schedule, Spec, Target};
 use crate::model::{Loaded, Model};
 use crate::outline::{Outline, Slice};
@@ -123,8 +126,13 @@ pub fn lower(
     };
     // WGSL's sine is too rough for large angles, so there the host makes the turns.
     for (rope, frequencies, turns) in model.ropes.iter().filter(|_| target.wgsl.is_none()) {
-        let args =
-            lowering.args().addresses([*frequencies, *turns]).counts([rope.frequencies.len()]).float(rope.magnitude);
+        let args = CosSinArgs {
+            batch: lowering.batch(),
+            frequencies: *frequencies,
+            cos_sin: *turns,
+            pairs: rope.frequencies.len(),
+            magnitude: rope.magnitude,
+        };
         lowering.launch("turns", Spec::Turns, args, |_| [bucket.rows, 1, 1])?;
     }
     for (at, shared) in model.stages.iter().enumerate().take(outline.stages.end).skip(outline.stages.start) {
@@ -145,7 +153,7 @@ pub fn lower(
         lowering.pick(model.plan.logits(outline.drafting))?;
     }
     if lowering.places.stamps.is_some() {
-        lowering.launch("end", Spec::Stamp, lowering.args(), |_| [1; 3])?;
+        lowering.launch("end", Spec::Stamp, TimestampArgs { batch: lowering.batch() }, |_| [1; 3])?;
     }
     chosen.note(&lowering.launches);
     Ok((lowering.launches, lowering.needs))
@@ -171,12 +179,11 @@ impl<'a> Lowering<'a> {
     }
 
     /// The frame with which the next launch's arguments begin.
-    pub fn args(&self) -> Args {
+    pub fn batch(&self) -> BatchArgs {
         let frame = self.places.frame + 4 * self.slice.start as u64;
         let [spans, outputs, ..] = self.bucket.starts().map(|word| frame + 4 * word as u64);
         let stamp = self.places.stamps.map_or(0, |stamps| stamps + 8 * self.launches.len() as u64);
-        let args = if self.target.wgsl.is_some() { Args::uniform() } else { Args::default() };
-        args.addresses([frame, spans, outputs, stamp])
+        BatchArgs { words: frame, spans, outputs, timestamp: stamp }
     }
 
     pub fn schedule(&mut self, spec: &Spec) -> Result<Schedule> {
@@ -190,7 +197,7 @@ impl<'a> Lowering<'a> {
         &mut self,
         name: impl Into<String>,
         spec: Spec,
-        args: Args,
+        args: impl DeviceStruct,
         grid: impl FnOnce(&Schedule) -> [usize; 3],
     ) -> Result<()> {
         let schedule = self.schedule(&spec)?;
@@ -200,16 +207,11 @@ impl<'a> Lowering<'a> {
             grid: grid(&schedule),
             spec,
             schedule,
-            args: args.finish(),
+            args: args.to_bytes(self.target.language()),
             banks: self.banks,
             kept: self.kept,
         });
         Ok(())
-    }
-
-    /// CUDA finds a stage's share at its start within a page or state. In WGSL each stage has a buffer of its own shares.
-    pub fn kept_place(&self, loaded: &Loaded) -> u64 {
-        loaded.kept.map_or(0, |kept| if self.target.wgsl.is_some() { kept.bytes } else { kept.start }) as u64
     }
 
     pub fn last_spec(&self) -> Option<&Spec> {
@@ -223,8 +225,12 @@ impl<'a> Lowering<'a> {
     }
 
     /// The most tokens that a value has, and which of the frame's counts gives the true number.
-    pub fn rows(&self, value: Value) -> (usize, usize) {
-        if self.model.plan.shape(value).rows == Rows::Tokens { (self.bucket.rows, 0) } else { (self.bucket.outputs, 1) }
+    pub fn rows(&self, value: Value) -> (usize, CountIndex) {
+        if self.model.plan.shape(value).rows == Rows::Tokens {
+            (self.bucket.rows, CountIndex::Tokens)
+        } else {
+            (self.bucket.outputs, CountIndex::Outputs)
+        }
     }
 
     pub fn optional(&self, value: Option<Value>) -> u64 {
@@ -234,27 +240,41 @@ impl<'a> Lowering<'a> {
     fn stage(&mut self, loaded: &Loaded) -> Result<()> {
         let (model, bucket, out) = (self.model, self.bucket, loaded.stage.outputs()[0]);
         let (plan, width, (rows, count)) = (self.plan, self.plan.shape(out).width, self.rows(out));
+        let (state_start, state_bytes) = loaded.kept.map_or((0, 0), |kept| (kept.start as u64, kept.bytes as u64));
         match &loaded.stage {
             &Stage::Embed { table, index, scale, .. } => loaded.table.iter().try_for_each(|piece| {
-                let (all, by_position) = (plan.weights()[table.0].rows(), usize::from(index == Index::Position));
-                let args = self.args().addresses([piece.address, model.picked, self.address(out)]).counts([
-                    piece.rows.len(),
-                    width,
-                    by_position,
-                ]);
+                let args = EmbedArgs {
+                    batch: self.batch(),
+                    table: piece.address,
+                    sampled: model.picked,
+                    out: self.address(out),
+                    rows: piece.rows.len(),
+                    cols: width,
+                    by_position: index == Index::Position,
+                    scale,
+                    first_row: piece.rows.start,
+                    all_rows: plan.weights()[table.0].rows(),
+                };
                 self.banks = [(piece.address >> 32) as usize; 2];
-                let args = args.float(scale).counts([piece.rows.start, all]);
                 self.launch("embed", Spec::Embed(piece.layout), args, |s| [rows, width.div_ceil(32 * s.threads), 1])
             }),
             Stage::Input { .. } => Ok(()),
             Stage::Rope { x, rope, .. } => {
-                let args = self.args().addresses([self.address(*x), self.turns(rope), self.address(out)]);
-                let args = args.counts([width, rope.head_dim, rope.frequencies.len()]);
+                let args = RopeArgs {
+                    batch: self.batch(),
+                    x: self.address(*x),
+                    cos_sin: self.turns(rope),
+                    out: self.address(out),
+                    width,
+                    head_dim: rope.head_dim,
+                    pairs: rope.frequencies.len(),
+                };
                 self.launch("rope", Spec::Rope, args, |s| [rows, width.div_ceil(s.threads), 1])
             }
-            Stage::Elementwise(map) => self.map(map, loaded, 0),
+            Stage::Elementwise(map) => self.map(map, loaded, Gather::None),
             &Stage::Gather { x, out } | &Stage::MtpHidden { x, out } => {
-                let gathers = if matches!(loaded.stage, Stage::Gather { .. }) { 1 } else { 2 };
+                let gathers =
+                    if matches!(loaded.stage, Stage::Gather { .. }) { Gather::Outputs } else { Gather::MtpHidden };
                 self.map(
                     &Elementwise { x, norm: None, activation: None, times: None, plus: None, out },
                     loaded,
@@ -267,72 +287,102 @@ impl<'a> Lowering<'a> {
             }
             Stage::Attention(attend) => self.attend(attend, loaded),
             &Stage::Conv { x, ref conv, activation, .. } => {
-                let (x, places) = (self.address(x), [loaded.vectors[0], self.address(out), self.kept_place(loaded)]);
-                if self.convolve_in_gemv(x, conv.taps, |args| args.addresses(places).activation(activation))? {
+                let args = ConvArgs {
+                    batch: self.batch(),
+                    x: self.address(x),
+                    weights: loaded.vectors[0],
+                    out: self.address(out),
+                    state_start,
+                    state_bytes,
+                    width,
+                    activation: activation.into(),
+                };
+                let fused =
+                    FusedConvArgs { weights: args.weights, out: args.out, state_start, activation: args.activation };
+                if self.convolve_in_gemv(args.x, conv.taps, fused)? {
                     return Ok(());
                 }
-                let args = self.args().addresses([x]).addresses(places).counts([width]).activation(activation);
                 let blocks = |size: usize| if bucket.decoding { rows } else { rows / size + bucket.spans };
                 let spec = Spec::Conv { taps: conv.taps, decoding: bucket.decoding };
                 self.launch("convolution", spec, args, |s| [blocks(s.tokens), width.div_ceil(s.threads), 1])
             }
             Stage::Delta(FusedDelta { qkv, a, b, delta, gate, .. }) => {
                 let [decay, dt_bias] = loaded.vectors;
-                let args = self.args().addresses([
-                    self.address(*qkv),
-                    self.address(*a),
-                    self.address(*b),
-                    self.optional(*gate),
+                let args = DeltaArgs {
+                    batch: self.batch(),
+                    qkv: self.address(*qkv),
+                    decay_inputs: self.address(*a),
+                    beta_inputs: self.address(*b),
+                    gate: self.optional(*gate),
                     decay,
                     dt_bias,
-                    self.address(out),
-                    self.kept_place(loaded),
-                ]);
-                let args =
-                    args.counts([delta.key_heads, usize::from(delta.order == HeadOrder::Tiled)]).norm(loaded.norms[0]);
+                    out: self.address(out),
+                    state_start,
+                    state_bytes,
+                    key_heads: delta.key_heads,
+                    tiled: delta.order == HeadOrder::Tiled,
+                    norm: loaded.norms[0],
+                };
                 // One kernel for every step keeps the compiler from rounding two of them differently.
                 let (decoding, deterministic) = (bucket.decoding && !self.deterministic, self.deterministic);
                 let spec = Spec::Delta { key_dim: delta.key_dim, value_dim: delta.value_dim, decoding, deterministic };
                 self.launch("delta rule", spec, args, |_| [delta.value_heads, bucket.spans, 1])
             }
             Stage::Route { scores, route, .. } => {
-                let counts = [route.top_k, count, route.sigmoid.into(), route.normalize.into()];
-                let args = self
-                    .args()
-                    .addresses([self.address(*scores), loaded.vectors[0], self.address(out)])
-                    .counts(counts)
-                    .float(route.scale);
+                let args = RouteArgs {
+                    batch: self.batch(),
+                    scores: self.address(*scores),
+                    bias: loaded.vectors[0],
+                    out: self.address(out),
+                    top_k: route.top_k,
+                    count_index: count,
+                    sigmoid: route.sigmoid,
+                    renormalize: route.normalize,
+                    scale: route.scale,
+                };
                 self.launch("route", Spec::Route { experts: model.plan.shape(*scores).width }, args, |s| {
                     [rows.div_ceil(s.warps()), 1, 1]
                 })
             }
             &Stage::Combine { x, route, plus, .. } => {
-                let args = self.args().addresses([
-                    self.address(x),
-                    self.address(route),
-                    self.optional(plus),
-                    self.address(out),
-                ]);
-                let args = args.counts([width, model.plan.shape(route).width / 2, count]);
+                let args = CombineArgs {
+                    batch: self.batch(),
+                    x: self.address(x),
+                    route: self.address(route),
+                    plus: self.optional(plus),
+                    out: self.address(out),
+                    width,
+                    top_k: model.plan.shape(route).width / 2,
+                    count_index: count,
+                };
                 self.launch("combine", Spec::Combine, args, |s| [rows, width.div_ceil(s.threads), 1])
             }
         }
     }
 
-    fn map(&mut self, map: &Elementwise, loaded: &Loaded, gathers: usize) -> Result<()> {
+    fn map(&mut self, map: &Elementwise, loaded: &Loaded, gathers: Gather) -> Result<()> {
         let (plan, (rows, count)) = (self.plan, self.rows(map.out));
         let (width, choices) = (plan.shape(map.out).width, plan.shape(map.out).choices.unwrap_or(1));
         let (run, times_width) = (
             map.norm.as_ref().map_or(MAP_RUN, |norm| norm.weight.len()),
             map.times.map_or(0, |times| plan.shape(times).width),
         );
-        let args =
-            self.args().addresses([Some(map.x), map.times, map.plus, Some(map.out)].map(|value| self.optional(value)));
-        let args = args
-            .counts([width, run, times_width, count, choices, gathers])
-            .norm(loaded.norms[0])
-            .activation(map.activation);
-        self.launch(if gathers > 0 { "gather" } else { "map" }, Spec::Map { run }, args, |_| {
+        let args = ElementwiseArgs {
+            batch: self.batch(),
+            x: self.address(map.x),
+            times: self.optional(map.times),
+            plus: self.optional(map.plus),
+            out: self.address(map.out),
+            width,
+            run,
+            times_width,
+            count_index: count,
+            choices,
+            gather: gathers,
+            norm: loaded.norms[0],
+            activation: map.activation.into(),
+        };
+        self.launch(if gathers != Gather::None { "gather" } else { "map" }, Spec::Map { run }, args, |_| {
             [rows * choices, width.div_ceil(run), 1]
         })
     }
@@ -344,8 +394,15 @@ impl<'a> Lowering<'a> {
         let slices = if self.target.wgsl.is_some() { 1 } else { slices };
         let (summaries, counters) =
             (self.scratch(Scratch::Partials, 16 * rows * slices), self.scratch(Scratch::Counters, 4 * rows));
-        let args =
-            self.args().addresses([picks, model.address(logits), summaries, counters, model.picked]).counts([width]);
+        let args = SampleArgs {
+            batch: self.batch(),
+            params: picks,
+            logits: model.address(logits),
+            summaries,
+            counters,
+            sampled: model.picked,
+            width,
+        };
         self.launch("pick", Spec::Pick, args, |_| [rows, slices, 1])
     }
 }

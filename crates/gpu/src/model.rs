@@ -1,7 +1,7 @@
 //! A plan on the device: its stages with the addresses of their constants, and its buffers.
 
 use crate::adapters::{self, Ranks};
-use crate::args::DeviceNorm;
+use crate::kernel::args::NormArgs;
 use crate::kernel::{AttentionSpec, Target};
 use crate::memory::Memory;
 use crate::stack::{Pass, TablePiece, Uploaded, Uploader};
@@ -50,7 +50,7 @@ pub struct Loaded {
     pub stage: Stage,
     pub passes: Vec<Pass>,
     pub table: Vec<TablePiece>,
-    pub norms: [Option<DeviceNorm>; 2],
+    pub norms: [NormArgs; 2],
     pub vectors: [u64; 2],
     pub kept: Option<CacheRegion>,
     /// The matrices of all stacks before it, which is where its own begin among a skill's adapters.
@@ -244,12 +244,12 @@ fn load_stage(stage: Stage, kept: Option<CacheRegion>, first_entry: usize, uploa
     Ok(Loaded { stage, passes, table, norms, vectors, kept, first_entry })
 }
 
-fn upload_norm(memory: &mut dyn Memory, norm: Option<&Norm>) -> Result<Option<DeviceNorm>> {
-    let Some(Norm { kind, weight: gain, bias, epsilon }) = norm else { return Ok(None) };
-    Ok(Some(DeviceNorm {
-        kind: *kind,
-        gain: memory.floats(Some(gain))?,
+fn upload_norm(memory: &mut dyn Memory, norm: Option<&Norm>) -> Result<NormArgs> {
+    let Some(Norm { kind, weight, bias, epsilon }) = norm else { return Ok(NormArgs::default()) };
+    Ok(NormArgs {
+        kind: (*kind).into(),
+        weight: memory.floats(Some(weight))?,
         bias: memory.floats(bias.as_deref())?,
         epsilon: *epsilon,
-    }))
+    })
 }

@@ -1,7 +1,10 @@
 //! Lowers one pass of a stack: to `gemv` for a few tokens, and otherwise to `prepare` and a `gemm` for each layout.
 
-use crate::args::{Args, DeviceNorm, activation_code};
 use crate::frame::FEW_ROWS;
+use crate::kernel::args::{
+    ActivationArgs, CountIndex, CudaGemvArgs, FusedConvArgs, GemmArgs, NormArgs, PartArgs, Parts, PrepareArgs,
+    SortArgs, WgslGemvArgs,
+};
 use crate::kernel::{CHUNK_COLUMNS, Layout, MAX_PARTS, PartShape, Product, Routing, Schedule, Spec};
 use crate::lower::{Lowering, Scratch};
 use crate::stack::{Part, Pass, Place, Variant};
@@ -21,18 +24,18 @@ type Group<'a> = (Variant, Vec<&'a Part>);
 pub struct LoneRow {
     address: u64,
     product: Product,
-    args: Args,
+    args: CudaGemvArgs,
 }
 
 /// What the launches of a pass share.
 struct Setting<'a> {
     stack: &'a FusedProjections,
     pass: &'a Pass,
-    norm: Option<DeviceNorm>,
+    norm: NormArgs,
     /// With no parts yet.
     product: Product,
     /// Which of the frame's counts is that of the tokens.
-    count: usize,
+    count: CountIndex,
     x: u64,
     /// The output rows that read one input row.
     copies: usize,
@@ -81,7 +84,9 @@ impl Setting<'_> {
             layouts,
             parts: parts.iter().map(shape).collect(),
             two_inputs: self.pass.input == Place::Middle && parts.iter().any(|part| part.matrices[1] != 0),
-            activations: parts.iter().fold(0, |kinds, part| kinds | 1 << activation_code(part.epilogue.activation).0),
+            activations: parts
+                .iter()
+                .fold(0, |kinds, part| kinds | 1 << ActivationArgs::from(part.epilogue.activation).kind as u32),
             times: parts.iter().any(|part| part.epilogue.times.is_some()),
             plus: parts.iter().any(|part| part.epilogue.plus.is_some()),
             ..self.product.clone()
@@ -96,29 +101,23 @@ fn name(kernel: &str, product: &Product) -> String {
 
 impl Lowering<'_> {
     /// Its input is the sum of so many rows. Returns the same of its result, for the next pass.
-    pub fn pass(
-        &mut self,
-        stack: &FusedProjections,
-        norm: Option<DeviceNorm>,
-        pass: &Pass,
-        summands: usize,
-    ) -> Result<usize> {
+    pub fn pass(&mut self, stack: &FusedProjections, norm: NormArgs, pass: &Pass, summands: usize) -> Result<usize> {
         let (plan, (tokens, count)) = (self.plan, self.rows(stack.x));
         let routing = stack.route.and_then(|route| match &plan.nodes()[route.0].op {
             Op::Route { scores, route } => Some(Routing { experts: plan.shape(*scores).width, top_k: route.top_k }),
             _ => None,
         });
         let (own_input, choices) = (pass.input != Place::Middle, routing.map_or(1, |routing| routing.top_k));
-        let norm = norm.filter(|_| own_input);
+        let norm = if own_input { norm } else { NormArgs::default() };
         let lone = self.target.wgsl.is_none() && tokens == 1 && !self.deterministic && routing.is_none();
-        let slices = if lone && norm.is_none() { pass.slices() } else { 1 };
+        let slices = if lone && norm.compiled_kind().is_none() { pass.slices() } else { 1 };
         let product = Product {
             layouts: Vec::new(),
             parts: Vec::new(),
             tokens,
             routing,
             two_inputs: false,
-            norm: norm.map(DeviceNorm::way),
+            norm: norm.compiled_kind(),
             activations: 0,
             times: false,
             plus: false,
@@ -173,17 +172,11 @@ impl Lowering<'_> {
         }
     }
 
-    /// Appends the array of parts, and returns the blocks that they take.
-    fn parts(
-        &mut self,
-        setting: &Setting,
-        mut args: Args,
-        parts: &[&Part],
-        product: &Product,
-        schedule: &Schedule,
-    ) -> (Args, usize) {
+    /// The arguments of the parts, and the blocks that they take.
+    fn parts(&mut self, setting: &Setting, parts: &[&Part], product: &Product, schedule: &Schedule) -> (Parts, usize) {
         let (rows, mut blocks) = (product.tokens * setting.product.choices(), 0);
-        for (part, &own) in parts.iter().zip(&schedule.part_blocks) {
+        let mut args = Parts::default();
+        for (index, (part, &own)) in parts.iter().zip(&schedule.part_blocks).enumerate() {
             let epilogue = &part.epilogue;
             let stride = if epilogue.out == Place::Middle { setting.pass.middle_width } else { epilogue.stride };
             let [times, plus, out] = [epilogue.times, epilogue.plus.map(Place::Value), Some(epilogue.out)]
@@ -193,15 +186,22 @@ impl Lowering<'_> {
                 side.and_then(|side| self.addends.get(&(side + which)))
                     .map_or(0, |start| start + 4 * epilogue.column as u64)
             });
-            args =
-                args.nested().addresses(part.matrices).addresses(addends).addresses([epilogue.bias, times, plus, out]);
-            args = args
-                .counts([part.rows, part.cols, stride, part.first_chunk, blocks, own])
-                .activation(epilogue.activation);
+            args.0[index] = PartArgs {
+                matrices: part.matrices,
+                addends,
+                bias: epilogue.bias,
+                times,
+                plus,
+                out,
+                rows: part.rows,
+                cols: part.cols,
+                stride,
+                first_chunk: part.first_chunk,
+                first_block: blocks,
+                blocks: own,
+                activation: epilogue.activation.into(),
+            };
             blocks += own;
-        }
-        for _ in parts.len()..MAX_PARTS {
-            args = args.addresses([0; 8]).counts([0, 0, 0, 0, usize::MAX, 0]).activation(None);
         }
         (args, blocks)
     }
@@ -215,9 +215,18 @@ impl Lowering<'_> {
             let spec = Spec::Gemv(product.clone());
             let schedule = self.schedule(&spec)?;
             let stride = if copies == 1 { pass.width / product.slices } else { 0 };
-            let args = self.args().addresses([x, self.optional(stack.route)]).counts([stride, count]);
-            let (args, blocks) = self.parts(setting, args.norm(norm), parts, &product, &schedule);
-            self.launch(name("gemv", &product), spec, args.clone(), |_| [blocks, product.choices(), 1])?;
+            let (part_args, blocks) = self.parts(setting, parts, &product, &schedule);
+            let args = CudaGemvArgs {
+                batch: self.batch(),
+                x,
+                route: self.optional(stack.route),
+                x_stride: stride,
+                count_index: count,
+                norm,
+                parts: part_args,
+                convolution: FusedConvArgs::default(),
+            };
+            self.launch(name("gemv", &product), spec, args, |_| [blocks, product.choices(), 1])?;
             if let Place::Value(value) = parts[0].epilogue.out
                 && product.tokens * product.choices() == 1
                 && parts[0].rows == self.plan.shape(value).width
@@ -229,12 +238,14 @@ impl Lowering<'_> {
     }
 
     /// Adds a convolution of the row at `x` to the last launch, if that is a `gemv` which makes it. Says whether it did.
-    pub fn convolve_in_gemv(&mut self, x: u64, taps: usize, append: impl FnOnce(Args) -> Args) -> Result<bool> {
+    pub fn convolve_in_gemv(&mut self, x: u64, taps: usize, convolution: FusedConvArgs) -> Result<bool> {
         let fits = |row: &mut LoneRow| row.address == x && self.bucket.rows == 1 && GEMV_TAPS.contains(&taps);
         let Some(LoneRow { product, args, .. }) = self.lone_row.take_if(fits) else { return Ok(false) };
         self.launches.pop();
         let (name, spec) = (name("gemv", &product), Spec::Gemv(Product { taps, ..product }));
-        self.launch(name, spec, append(args), |schedule| [schedule.part_blocks.iter().sum(), 1, 1])?;
+        self.launch(name, spec, CudaGemvArgs { convolution, ..args }, |schedule| {
+            [schedule.part_blocks.iter().sum(), 1, 1]
+        })?;
         Ok(true)
     }
 
@@ -253,9 +264,21 @@ impl Lowering<'_> {
             let product = setting.product(&parts, layouts);
             let spec = Spec::Gemv(product.clone());
             let schedule = self.schedule(&spec)?;
-            let counts = [pass.width, count, copies, setting.product.choices(), layout, banks[0], banks[1]];
-            let args = self.args().addresses([x, self.optional(stack.route)]).counts(counts).norm(norm);
-            let (args, blocks) = self.parts(setting, args, &parts, &product, &schedule);
+            let (parts, blocks) = self.parts(setting, &parts, &product, &schedule);
+            let args = WgslGemvArgs {
+                batch: self.batch(),
+                x,
+                route: self.optional(stack.route),
+                width: pass.width,
+                count_index: count,
+                copies,
+                top_k: setting.product.choices(),
+                layout_index: layout,
+                first_bank: banks[0],
+                second_bank: banks[1],
+                norm,
+                parts,
+            };
             self.banks = banks;
             self.launch(name("gemv", &product), spec, args, |s| {
                 [blocks, product.tokens.div_ceil(s.tokens), setting.product.choices()]
@@ -273,16 +296,35 @@ impl Lowering<'_> {
             (sorted, experts) =
                 (self.scratch(Scratch::Sorted, 4 * slot_count), self.scratch(Scratch::Experts, 4 * slot_blocks));
             if self.sorted.replace((route, size)) != Some((route, size)) {
-                let args = self.args().addresses([self.address(route), sorted, experts]);
-                let args = args.counts([top_k, count, expert_count, size, slot_blocks]);
+                let args = SortArgs {
+                    batch: self.batch(),
+                    route: self.address(route),
+                    sorted,
+                    experts,
+                    top_k,
+                    count_index: count,
+                    expert_count,
+                    block_slots: size,
+                    blocks: slot_blocks,
+                };
                 self.launch("sort", Spec::Sort { experts: expert_count }, args, |_| [1; 3])?;
             }
         }
         let operand = self.scratch(Scratch::Operand, 2 * slot_count * pass.width.next_multiple_of(CHUNK_COLUMNS));
         let slots = self.scratch(Scratch::Slots, 8 * slot_count);
-        let args = self.args().addresses([x, sorted, operand, slots]).counts([pass.width, count, copies]).norm(norm);
-        let beside = matches!(self.last_spec(), Some(Spec::Shrink { .. }));
-        let args = if self.target.wgsl.is_some() { args } else { args.counts([beside.into()]) };
+        let after_shrink = matches!(self.last_spec(), Some(Spec::Shrink { .. }));
+        let args = PrepareArgs {
+            batch: self.batch(),
+            x,
+            sorted,
+            operand,
+            slots,
+            width: pass.width,
+            count_index: count,
+            copies,
+            norm,
+            after_shrink,
+        };
         let spec = Spec::Prepare { width: pass.width, norm: setting.product.norm, deterministic: self.deterministic };
         self.launch(format!("prepare {}", pass.width), spec, args, |_| [slot_count, 1, 1])?;
         self.expand(stack)?;
@@ -305,13 +347,23 @@ impl Lowering<'_> {
             };
             let (partials, counters) =
                 (self.scratch(Scratch::Partials, 4 * sums), self.scratch(Scratch::Counters, 4 * blocks));
-            let args = self
-                .args()
-                .addresses([operand, slots, experts, partials, counters])
-                .counts([slot_count, count, layout]);
-            let args = if self.target.wgsl.is_some() { args.counts([banks[0], banks[1], pass.width]) } else { args };
+            let (parts, row_blocks) = self.parts(setting, &parts, &product, &schedule);
+            let args = GemmArgs {
+                batch: self.batch(),
+                operand,
+                slots,
+                experts,
+                partials,
+                counters,
+                slot_count,
+                count_index: count,
+                layout_index: layout,
+                first_bank: banks[0],
+                second_bank: banks[1],
+                width: pass.width,
+                parts,
+            };
             self.banks = banks;
-            let (args, row_blocks) = self.parts(setting, args, &parts, &product, &schedule);
             self.launch(name("gemm", &product), spec, args, |s| [slot_blocks, row_blocks, s.splits])?;
         }
         Ok(())

@@ -3,8 +3,9 @@
 use crate::Wgpu;
 use crate::memory::{Caches, Holding, Store, room, shares_memory};
 use crate::program::Program;
+use lowbeam_gpu::kernel::args::{DeviceStruct, Language, ReadArgs};
 use lowbeam_gpu::kernel::{Schedule, Spec};
-use lowbeam_gpu::{Args, Image, Launch, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, frame, lower};
+use lowbeam_gpu::{Image, Launch, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, frame, lower};
 use lowbeam_plan::{
     CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
     check_host_memory, ensure,
@@ -186,7 +187,7 @@ impl Machine {
             spec: Spec::Read,
             schedule: schedule.clone(),
             grid,
-            args: Args::uniform().finish(),
+            args: ReadArgs::default().to_bytes(Language::Wgsl),
             banks: [0; 2],
             kept: None,
         };

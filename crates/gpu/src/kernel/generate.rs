@@ -1,5 +1,6 @@
 //! Spec and schedule to CUDA source: a block of constants, then the fragments and the template that use them.
 
+use crate::kernel::args::{self, Language};
 use crate::kernel::layout::BATCH_BYTES;
 use crate::kernel::{AttentionSpec, Digest, Layout, PartShape, Product, Schedule, Spec, Target};
 use lowbeam_kernels::{Emitted, Platform};
@@ -120,6 +121,7 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
         Spec::Stamp | Spec::Merge { .. } => template!("stamp"),
         Spec::Read => template!("read"),
     };
+    text += &args::declarations(spec, Language::Cuda);
     Source { name, text: text + "#line 1 \"common.cuh\"\n" + body }
 }
 

@@ -1,6 +1,7 @@
 //! The runtime's own kernels. A [`Spec`] says what a kernel computes and a [`Schedule`] how, and [`generate`] turns the
 //! two into source for a [`Target`], as a pure function. [`pack`] writes weights in the layouts that the kernels read.
 
+pub mod args;
 mod candidates;
 mod cost;
 mod generate;

@@ -1,5 +1,6 @@
 //! How a kernel divides its work, and the shared memory that follows from that.
 
+use crate::kernel::args::Language;
 use crate::kernel::{Layout, PartShape, Product, Spec};
 
 /// A GPU, as far as kernels depend on it.
@@ -30,6 +31,10 @@ pub struct Wgsl {
 }
 
 impl Target {
+    pub fn language(&self) -> Language {
+        if self.wgsl.is_some() { Language::Wgsl } else { Language::Cuda }
+    }
+
     /// The shared memory of each of `resident` blocks on a multiprocessor; the driver takes 1 KiB for each.
     pub(crate) fn shared_among(&self, resident: usize) -> usize {
         (self.shared_bytes + 1024) / resident - 1024

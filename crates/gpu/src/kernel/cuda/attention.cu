@@ -7,18 +7,6 @@
 //
 // A value's exponent is added to its score, so that the weights stay within f16; the total takes it out again.
 
-struct Args {
-    Frame frame;
-    Source sources[3];  // keys, values, queries
-    Cache cache;
-    const float* gate;
-    float* out;
-    float4* partials;
-    u32* counters;
-    u32 window, max_segments;
-    float scale, softcap;
-};
-
 constexpr int QUERIES = 16 * QUERY_WARPS, TILE_BLOCKS = KEYS / 16, BLOCKS = TILE_BLOCKS / KEY_WARPS, QUADS = PADDED / 4;
 constexpr float NO_PEAK = -1e30f;
 
@@ -49,21 +37,21 @@ struct Merged {
 
 KERNEL(THREADS, RESIDENT) {
     Shared& memory = *(Shared*)shared;
-    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, kv_head = blockIdx.y, heads = GROUP * a.cache.kv_heads;
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, kv_head = blockIdx.y, heads = GROUP * a.kv_cache.kv_heads;
     const u32 query_warp = warp / KEY_WARPS, key_warp = warp % KEY_WARPS;
 
     u32 first_query;
     Span span;
     if (DECODING) {
         constexpr u32 EACH = (GROUP + QUERIES - 1) / QUERIES;
-        if (blockIdx.x / EACH >= a.frame.count(0)) return;
-        span = a.frame.spans[blockIdx.x / EACH], first_query = blockIdx.x % EACH * QUERIES;
+        if (blockIdx.x / EACH >= count_of(a.batch, COUNT_OF_TOKENS)) return;
+        span = a.batch.spans[blockIdx.x / EACH], first_query = blockIdx.x % EACH * QUERIES;
     } else {
         // The last queries see the most keys, so they start first.
-        span = a.frame.locate(gridDim.x - 1 - blockIdx.x, GROUP, QUERIES, first_query);
-        if (first_query >= span.rows * GROUP) return await_inputs(a.frame);
+        span = locate(a.batch, gridDim.x - 1 - blockIdx.x, GROUP, QUERIES, first_query);
+        if (first_query >= span.row_count * GROUP) return await_inputs(a.batch);
     }
-    const u32 queries = min(QUERIES, span.rows * GROUP - first_query);
+    const u32 queries = min(QUERIES, span.row_count * GROUP - first_query);
     auto position_of = [&](u32 query) { return span.position + (first_query + min(query, queries - 1)) / GROUP; };
     auto first_seen = [&](u32 position) { return position + 1 - min(position + 1, a.window); };
     const u32 last_key = position_of(queries - 1), first_tile = first_seen(position_of(0)) / KEYS, end_tile = last_key / KEYS + 1;
@@ -75,7 +63,7 @@ KERNEL(THREADS, RESIDENT) {
     u32 begin, end;
     auto fetch = [&](u32 tile) {
         if (tile < end) {
-            const Block* from = a.cache.at(a.frame, span, kv_head, tile * KEYS);
+            const Block* from = kv_block(a.kv_cache, a.batch, span, kv_head, tile * KEYS);
             UNROLL for (int b = 0; b < TILE_BLOCKS; b++)
                 if (tile * KEYS + b / BLOCKS * BLOCKS * 16 <= last_key)
                     copy_bytes<sizeof(Block), THREADS>(shared_address(&memory.tiles[(tile - begin) % STAGES][b]) + 16 * threadIdx.x,
@@ -91,18 +79,18 @@ KERNEL(THREADS, RESIDENT) {
     Block* fresh = nullptr;
     if (DECODING) {
         open(blockIdx.z);
-        if ((segments - 1) % splits == blockIdx.z) fresh = a.cache.at(a.frame, span, kv_head, last_key);
-        const float* gain = a.sources[threadIdx.x / 32 % 2 * 2].norm.gain;
+        if ((segments - 1) % splits == blockIdx.z) fresh = kv_block(a.kv_cache, a.batch, span, kv_head, last_key);
+        const float* gain = a.sources[threadIdx.x / 32 % 2 * 2].norm.weight;
         if (gain && 32 * lane < HEAD_DIM) prefetch(gain + 32 * lane);
     }
-    await_inputs(a.frame);
+    await_inputs(a.batch);
     if (!DECODING) open(blockIdx.z);
 
     constexpr u32 ENTRIES = DECODING ? 2 : 0;
     for (u32 item = threadIdx.x / TEAM; item / (32 / TEAM) * (32 / TEAM) < ENTRIES + queries; item += THREADS / TEAM) {
         const bool is_entry = DECODING && item < 2;
         const u32 query = first_query + min(item - ENTRIES, queries - 1);
-        const Head head(a.sources[is_entry ? item : 2], span.first + query / GROUP, is_entry ? a.cache.kv_heads : heads,
+        const Head head(a.sources[is_entry ? item : 2], span.first_row + query / GROUP, is_entry ? a.kv_cache.kv_heads : heads,
             is_entry ? kv_head : kv_head * GROUP + query % GROUP, is_entry);
         if (DECODING) head.store_entry(is_entry && first_query == 0 ? fresh : nullptr, last_key % 16);
         if (is_entry) {
@@ -131,7 +119,7 @@ KERNEL(THREADS, RESIDENT) {
     const u32 warp_low = position_of(16 * query_warp), warp_high = position_of(16 * query_warp + 15);
     auto place = [&](u32 query, u32 dimension) {
         query += first_query;
-        return ((u64)(span.first + query / GROUP) * heads + kv_head * GROUP + query % GROUP) * HEAD_DIM + dimension;
+        return ((u64)(span.first_row + query / GROUP) * heads + kv_head * GROUP + query % GROUP) * HEAD_DIM + dimension;
     };
     constexpr int HELD = DECODING ? least(GROUP, 16) : 16, OWNED = KEY_WARPS > 1 ? div_ceil(HELD * QUADS, THREADS) : 1;
     Merged merged[OWNED];

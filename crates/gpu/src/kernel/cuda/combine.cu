@@ -1,10 +1,8 @@
 // The weighted sum of each token's routed rows, in the order of choice. Grid: x runs over rows, y over columns.
 
-struct Args { Frame frame; const float *x, *route, *plus; float* out; u32 width, top_k, of_outputs; };
-
 KERNEL(THREADS, 1) {
-    const u64 row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x, count = a.frame.count(a.of_outputs);
-    await_inputs(a.frame);
+    const u64 row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x, count = count_of(a.batch, a.count_index);
+    await_inputs(a.batch);
     if (row >= count || column >= a.width) return;
     const float plus = a.plus ? a.plus[row * a.width + column] : 0;
     float sum = 0;

@@ -1,12 +1,9 @@
 // What every kernel shares. LEVEL is the compute capability whose instructions may be used: 75, 80 or 90.
 //
-// A kernel is `main_kernel`, and takes one struct that begins with a Frame. From level 90 it starts while the kernel
+// A kernel is `main_kernel`, and takes one struct that begins with a Batch. From level 90 it starts while the kernel
 // before it still runs: until `await_inputs` it may read only weights, the step, and what earlier steps wrote.
-
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-typedef unsigned long long u64;
+//
+// The integer types, `Args`, the structs within it and the records of the batch metadata are generated from ../args/.
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -22,33 +19,24 @@ constexpr u32 div_ceil(u32 count, u32 size) { return (count + size - 1) / size; 
 
 extern __shared__ __align__(1024) u8 shared[];
 
-struct Row { u32 token, position, span; };
-// `tables` is where the addresses of its full and of its window pages begin, in `words`; and `saves`, unless it is 0,
-// those of the states that are to be left after each row but the last.
-struct Span { u32 first, rows, position, tables[2], saves; u8* state; const uint4* adapters; u32 recalls, unused; };
+// `index` is one of the COUNT_OF_ constants.
+INLINE u32 count_of(const Batch& batch, u32 index) { return batch.words[index]; }
+INLINE Row row_at(const Batch& batch, u32 i) { return ((const Row*)(batch.words + HEADER_WORDS))[i]; }
+INLINE u8* saved_state(const Batch& batch, const Span& span, u32 row) {
+    return ((u8* const*)(batch.words + span.saved_states))[row];
+}
 
-struct Frame {
-    const u32* words;  // the numbers of tokens, outputs and spans, then the rows
-    const Span* spans;
-    const u32* outputs;
-    u64* stamp;  // when profiling: where to note the time at which the inputs were ready
-
-    INLINE u32 count(u32 of_outputs) const { return words[of_outputs]; }
-    INLINE Row row(u32 i) const { return ((const Row*)(words + 4))[i]; }
-    INLINE u8* saved(const Span& span, u32 row) const { return ((u8* const*)(words + span.saves))[row]; }
-
-    // Spans have `each` items a row and are cut into blocks of `size` items. Gives the span of a block and the block's
-    // first item there, which may lie past the span's end.
-    INLINE Span locate(u32 block, u32 each, u32 size, u32& item) const {
-        u32 low = 0, high = words[2];
-        while (high - low > 1) {
-            u32 middle = (low + high) / 2;
-            if (spans[middle].first * each / size + middle <= block) low = middle; else high = middle;
-        }
-        item = (block - (spans[low].first * each / size + low)) * size;
-        return spans[low];
+// Spans have `each` items a row and are cut into blocks of `size` items. Gives the span of a block and the block's
+// first item there, which may lie past the span's end.
+INLINE Span locate(const Batch& batch, u32 block, u32 each, u32 size, u32& item) {
+    u32 low = 0, high = batch.words[COUNT_OF_SPANS];
+    while (high - low > 1) {
+        u32 middle = (low + high) / 2;
+        if (batch.spans[middle].first_row * each / size + middle <= block) low = middle; else high = middle;
     }
-};
+    item = (block - (batch.spans[low].first_row * each / size + low)) * size;
+    return batch.spans[low];
+}
 
 // Once every block has called this or ended, the next kernel's blocks are placed, each on the emptiest multiprocessor.
 // Calling it before the kernel before has ended may pile them up wherever that one ends first, which only short ones gain by.
@@ -59,15 +47,15 @@ INLINE void release_next_kernel() {
 }
 
 // The first block of every kernel must get here: that a kernel has ended then implies that all before it have.
-INLINE void await_inputs(const Frame& frame, bool release = true) {
+INLINE void await_inputs(const Batch& batch, bool release = true) {
 #if LEVEL >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
     if (release) release_next_kernel();
-    if (frame.stamp && (blockIdx.x | blockIdx.y | blockIdx.z | threadIdx.x) == 0) {
+    if (batch.timestamp && (blockIdx.x | blockIdx.y | blockIdx.z | threadIdx.x) == 0) {
         u64 now;
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) :: "memory");
-        *frame.stamp = now;
+        *batch.timestamp = now;
     }
 }
 
@@ -158,12 +146,6 @@ INLINE bool is_last_block(u32* counter, u32 count) {
     }
     return __syncthreads_or(last);
 }
-
-constexpr u32 NO_NORM = 0, RMS = 1, LAYER = 2;
-struct Norm { const float* gain; const float* bias; u32 kind; float epsilon; };
-
-constexpr u32 SILU = 1, GELU_TANH = 2, GELU_ERF = 3, SIGMOID = 4, SOFTCAP = 5, SCALE = 6;
-struct Activation { u32 kind; float constant; };
 
 // `numerator / (1 + e^−x)`.
 INLINE float logistic(float numerator, float x) { return __fmul_rn(numerator, __fdividef(1.0f, 1.0f + exp2_fast(-LOG2_E * x))); }

@@ -1,8 +1,6 @@
 // The causal convolution. Grid: x runs over blocks of ROWS rows of a span, y over channels, a thread each.
 // The state is the last TAPS − 1 inputs, as [tap][channel]. Only a span's first block reads it, so that one renews it.
 
-struct Args { Frame frame; const float *x, *weights; float* out; u64 state_start; u32 width; Activation activation; };
-
 constexpr int KEPT = TAPS - 1;
 static_assert(ROWS >= KEPT || ROWS == 1, "");
 
@@ -11,34 +9,34 @@ KERNEL(THREADS, 1) {
     release_next_kernel();
     const u32 channel = blockIdx.y * THREADS + threadIdx.x;
     // With one row a block, each span has one row.
-    u32 first = blockIdx.x < a.frame.count(0) ? 0 : 1;
-    const Span span = ROWS == 1 ? a.frame.spans[first ? 0 : blockIdx.x] : a.frame.locate(blockIdx.x, 1, ROWS, first);
-    if (first >= span.rows || channel >= a.width) return;
+    u32 first = blockIdx.x < count_of(a.batch, COUNT_OF_TOKENS) ? 0 : 1;
+    const Span span = ROWS == 1 ? a.batch.spans[first ? 0 : blockIdx.x] : locate(a.batch, blockIdx.x, 1, ROWS, first);
+    if (first >= span.row_count || channel >= a.width) return;
     float* state = (float*)(span.state + a.state_start) + channel;
-    const float* x = a.x + (u64)span.first * a.width + channel;
+    const float* x = a.x + (u64)span.first_row * a.width + channel;
     float taps[TAPS], inputs[KEPT + ROWS], renewed[KEPT + 1];
     UNROLL for (int tap = 0; tap < TAPS; tap++) taps[tap] = a.weights[channel * TAPS + tap];
     auto past = [&](int row) { return span.position ? state[(KEPT + row) * a.width] : 0; };
     if (first == 0) {
-        UNROLL for (int i = 0; i < KEPT; i++) inputs[i] = past(i - KEPT), renewed[i] = i + span.rows < KEPT ? past(i + span.rows - KEPT) : 0;
+        UNROLL for (int i = 0; i < KEPT; i++) inputs[i] = past(i - KEPT), renewed[i] = i + span.row_count < KEPT ? past(i + span.row_count - KEPT) : 0;
     }
-    await_inputs(a.frame);
+    await_inputs(a.batch);
     UNROLL for (int i = 0; i < KEPT + ROWS; i++) {
         const int row = first + i - KEPT;
-        if (row >= 0) inputs[i] = row < span.rows ? x[(u64)row * a.width] : 0;
+        if (row >= 0) inputs[i] = row < span.row_count ? x[(u64)row * a.width] : 0;
     }
     if (first == 0) {
-        UNROLL for (int i = 0; i < KEPT; i++) if (i + span.rows >= KEPT) renewed[i] = x[(u64)(i + span.rows - KEPT) * a.width];
+        UNROLL for (int i = 0; i < KEPT; i++) if (i + span.row_count >= KEPT) renewed[i] = x[(u64)(i + span.row_count - KEPT) * a.width];
         UNROLL for (int i = 0; i < KEPT; i++) state[i * a.width] = renewed[i];
         UNROLL for (int row = 0; row + 1 < ROWS; row++) {
-            if (!span.saves || row + 1 >= span.rows) break;
-            float* saved = (float*)(a.frame.saved(span, row) + a.state_start) + channel;
+            if (!span.saved_states || row + 1 >= span.row_count) break;
+            float* saved = (float*)(saved_state(a.batch, span, row) + a.state_start) + channel;
             UNROLL for (int i = 0; i < KEPT; i++) saved[i * a.width] = inputs[row + 1 + i];
         }
     }
     UNROLL for (int i = 0; i < ROWS; i++) {
         float sum = 0;
         UNROLL for (int tap = 0; tap < TAPS; tap++) sum = fmaf(taps[tap], inputs[i + tap], sum);
-        if (first + i < span.rows) a.out[(u64)(span.first + first + i) * a.width + channel] = activate(a.activation, sum);
+        if (first + i < span.row_count) a.out[(u64)(span.first_row + first + i) * a.width + channel] = activate(a.activation, sum);
     }
 }

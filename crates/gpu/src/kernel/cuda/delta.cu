@@ -5,15 +5,6 @@
 //     Δ = (I + A)⁻¹ · β(V − E·K·S)      O = E·Q·S + (Q·Kᵀ ⊙ M)·Δ      S = E[last]·S + Kᵀ·M[last]·Δ
 // where M[i][j] is the decay from token j to i, E that from before the chunk, and A = β(K·Kᵀ ⊙ M) below the diagonal.
 
-struct Args {
-    Frame frame;
-    const float *qkv, *a, *b, *gate, *decay, *dt_bias;
-    float* out;
-    u64 state_start;
-    u32 key_heads, tiled;
-    Norm norm;
-};
-
 constexpr int WARPS = THREADS / 32, KEY_TILES = (KEY_DIM + 7) / 8, KEY_LANES = (KEY_DIM + 31) / 32, VALUE_LANES = (VALUE_DIM + 31) / 32;
 
 struct Shared {
@@ -116,8 +107,8 @@ INLINE void one_token(Shared& memory, float (&state)[KEY_TILES][4], u32 i) {
 
 KERNEL(THREADS, 1) {
     Shared& memory = *(Shared*)shared;
-    if (blockIdx.y >= a.frame.words[2]) return;
-    const Span span = a.frame.spans[blockIdx.y];
+    if (blockIdx.y >= count_of(a.batch, COUNT_OF_SPANS)) return;
+    const Span span = a.batch.spans[blockIdx.y];
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, head = blockIdx.x, heads = gridDim.x;
     const u32 key_head = a.tiled ? head % a.key_heads : head / (heads / a.key_heads), width = 2 * a.key_heads * KEY_DIM + heads * VALUE_DIM;
     auto place = [&](u8* slot) { return (float4*)(slot + a.state_start) + head * KEY_TILES * THREADS + threadIdx.x; };
@@ -128,14 +119,14 @@ KERNEL(THREADS, 1) {
         state[k][0] = s.x, state[k][1] = s.y, state[k][2] = s.z, state[k][3] = s.w;
     }
     auto real = [&](int i) { return lane + 32 * i < VALUE_DIM; };
-    UNROLL for (int i = 0; i < VALUE_LANES; i++) gains[i] = a.norm.gain && real(i) ? a.norm.gain[lane + 32 * i] : 1;
+    UNROLL for (int i = 0; i < VALUE_LANES; i++) gains[i] = a.norm.weight && real(i) ? a.norm.weight[lane + 32 * i] : 1;
     const float rate = a.decay[head], dt_bias = a.dt_bias[head];
-    await_inputs(a.frame);
+    await_inputs(a.batch);
 
     // A warp loads and finishes the tokens with its own number; a chunk is loaded while the one before is worked on.
     constexpr int OWNED = (TOKENS + WARPS - 1) / WARPS;
     float keys[OWNED][2][KEY_LANES], values[OWNED][VALUE_LANES], next_gates[OWNED][VALUE_LANES], gates[OWNED][VALUE_LANES], raw_a, raw_b;
-    const u32 end = span.first + span.rows;
+    const u32 end = span.first_row + span.row_count;
     auto load = [&](u32 first) {
         UNROLL for (int n = 0; n < OWNED; n++) {
             const u64 row = min(first + warp + n * WARPS, end - 1);
@@ -148,10 +139,10 @@ KERNEL(THREADS, 1) {
             }
         }
         const u32 at = min(first + lane % 16, end - 1) * heads + head;
-        if (warp == WARPS - 1) raw_a = a.a[at], raw_b = a.b[at];
+        if (warp == WARPS - 1) raw_a = a.decay_inputs[at], raw_b = a.beta_inputs[at];
     };
-    load(span.first);
-    for (u32 first = span.first; first < end; first += TOKENS) {
+    load(span.first_row);
+    for (u32 first = span.first_row; first < end; first += TOKENS) {
         const u32 count = min(TOKENS, end - first);
         UNROLL for (int n = 0; n < OWNED; n++) {
             const u32 token = warp + n * WARPS;
@@ -182,7 +173,7 @@ KERNEL(THREADS, 1) {
 #endif
         for (u32 i = 0; i < count; i++) {
             one_token(memory, state, i);
-            if (TOKENS > 1 && span.saves && i + 1 < count) store(a.frame.saved(span, i));
+            if (TOKENS > 1 && span.saved_states && i + 1 < count) store(saved_state(a.batch, span, i));
         }
         if (TOKENS == 1) store(span.state);
         __syncthreads();

@@ -1,7 +1,5 @@
 // Looks rows up in a table, decoding in f32. Grid: x runs over rows, y over a row's groups of 32 columns, a thread each.
 
-struct Args { Frame frame; u64 table; const u32* picked; float* out; u32 rows, cols, by_position; float scale; u32 first_row, all_rows; };
-
 // A token with this bit is the one picked for that output of the step before.
 constexpr u32 PICKED = 0x80000000;
 
@@ -26,9 +24,9 @@ template <int R> INLINE void decode(const Args& a, u32 row, u32 first, float (&x
 
 KERNEL(THREADS, 1) {
     const u32 first = 32 * (blockIdx.y * THREADS + threadIdx.x);
-    if (blockIdx.x >= a.frame.count(0) || first >= a.cols) return;
-    const Row row = a.frame.row(blockIdx.x);
-    const u32 token = row.token & PICKED ? a.picked[row.token & ~PICKED] : row.token;
+    if (blockIdx.x >= count_of(a.batch, COUNT_OF_TOKENS) || first >= a.cols) return;
+    const Row row = row_at(a.batch, blockIdx.x);
+    const u32 token = row.token & PICKED ? a.sampled[row.token & ~PICKED] : row.token;
     // A failed pick is no token. The host discards this step once it learns of that.
     const u32 entry = min(a.by_position ? row.position : token, a.rows - 1);
     float x[32];
@@ -37,7 +35,7 @@ KERNEL(THREADS, 1) {
 #else
     if (entry % 16 < 8) decode<0>(a, entry, first, x); else decode<1>(a, entry, first, x);
 #endif
-    await_inputs(a.frame);
+    await_inputs(a.batch);
     float* out = a.out + (u64)blockIdx.x * a.cols + first;
     UNROLL for (int c = 0; c < 32; c++) x[c] *= a.scale;
     UNROLL for (int c = 0; c < 32; c++) {

@@ -3,10 +3,10 @@
 
 KERNEL(THREADS, RESIDENT) {
     const Side& side = a.sides[blockIdx.z];
-    const u32 first = blockIdx.x * a.rows, first_column = blockIdx.y * 4 * THREADS;
+    const u32 first = blockIdx.x * a.block_rows, first_column = blockIdx.y * 4 * THREADS;
     if (first >= all_rows(a) || first_column >= side.rows) return;
-    const u32 count = min(a.rows, all_rows(a) - first);
-    if (a.route) await_inputs(a.frame);
+    const u32 count = min(a.block_rows, all_rows(a) - first);
+    if (a.route) await_inputs(a.batch);
     // Each lane looks up one row's.
     const Adapter adapter = threadIdx.x % 32 < count ? adapter_of(a, first + threadIdx.x % 32) : Adapter{};
     auto column = [&](int i) { return first_column + i * THREADS + threadIdx.x; };
@@ -29,7 +29,7 @@ KERNEL(THREADS, RESIDENT) {
             const u32 eighth = k / 8 + threadIdx.x / 64, own = first_column + threadIdx.x % 64 * 8;
             if (8 * eighth < __shfl_sync(NONE, adapter.rank, row) && up != before && own < side.rows) prefetch((const uint4*)up + eighth * side.rows + own);
         }
-        if (k == 0 && !a.route) await_inputs(a.frame);
+        if (k == 0 && !a.route) await_inputs(a.batch);
         if (k > 0) __syncthreads();
         const u32 row = threadIdx.x / 4, rank = k + threadIdx.x % 4 * 4;
         const bool real = rank < __shfl_sync(NONE, adapter.rank, row);

@@ -6,17 +6,6 @@
 // in turn from zero. The segments are added in turn, by their one block or by the last to finish. So the bits depend on
 // the number of all segments, and on neither TOKENS nor the splits.
 
-struct Args {
-    Frame frame;
-    const u8* operand;
-    const Slot* slots;
-    const u32* experts;  // with a route: of each block of slots, or NONE
-    float4* partials;
-    u32* counters;
-    u32 slot_count, of_outputs, layout;
-    Part parts[MAX_PARTS];
-};
-
 using L = Layout0;
 using M = Matrix<L>;
 constexpr int WARPS = THREADS / 32, INPUTS = 1 + TWO_INPUTS, COLUMNS = TOKENS / 8, HALF_BYTES = TOKENS * 128;
@@ -47,15 +36,15 @@ INLINE u64 descriptor(const u8* x) { return (shared_address(x) & 0x3FFFF) >> 4 |
 
 KERNEL(THREADS, RESIDENT) {
     Shared& memory = *(Shared*)shared;
-    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_slot = blockIdx.x * TOKENS, tokens = a.frame.count(a.of_outputs);
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_slot = blockIdx.x * TOKENS, tokens = count_of(a.batch, a.count_index);
     const Part& part = part_of(a.parts, blockIdx.y);
     u64 handles[2] = {part.matrices[0], part.matrices[PAIRED]};
     if (ROUTED) {
-        await_inputs(a.frame);
+        await_inputs(a.batch);
         const u32 expert = a.experts[blockIdx.x];
         if (expert == NONE) return;
         UNROLL for (int m = 0; m < 2; m++) handles[m] = ((const u64*)handles[m])[expert];
-        if ((handles[0] & 255) != a.layout) return;
+        if ((handles[0] & 255) != a.layout_index) return;
     } else if (first_slot >= tokens) {
         return;
     }
@@ -123,7 +112,7 @@ KERNEL(THREADS, RESIDENT) {
     __syncthreads();
     const u8* const first_input = input(0, member);
     const u64 input_stride = 256ull * a.slot_count;
-    if (!ROUTED) await_inputs(a.frame);
+    if (!ROUTED) await_inputs(a.batch);
     UNROLL for (u32 i = 0; i < STAGES; i++)
         if (member < HALVES && group == i % (WARPS / 4) && i < count) fetch_half(first_input + i * input_stride, i);
     fetch_addends();
@@ -169,7 +158,7 @@ KERNEL(THREADS, RESIDENT) {
         }
         commit_copies();
     };
-    if (!ROUTED) await_inputs(a.frame);
+    if (!ROUTED) await_inputs(a.batch);
     UNROLL for (int i = 0; i < STAGES - 1; i++) fetch(i);
     fetch_addends();
     for (u32 i = 0; i < count; i++) {

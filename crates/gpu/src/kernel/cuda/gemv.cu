@@ -13,16 +13,6 @@
 // ORDERED, for one row, gives the bits of `gemm.cu`. A run is then whole segments, of which a tile has SEGMENTS. Each is
 // one chain of products, and they are added in turn.
 
-struct Args {
-    Frame frame;
-    const float *x, *route;
-    u32 x_stride;  // between the rows of different tokens or choices
-    u32 of_outputs;
-    Norm norm;
-    Part parts[MAX_PARTS];
-    Convolution convolution;  // with TAPS, of the first part's one row
-};
-
 // A pair has two inputs if they differ, or if its column factors do. DECODED keeps the factors apart, before them.
 struct __align__(16) Input {
     u8 x[INPUT_CHUNKS][256];
@@ -91,18 +81,18 @@ template <class L, u32 ROWS, u32 COLS, u32 PAIRED, u32 BLOCKS> INLINE void run(c
     constexpr int ROUNDS = div_ceil(WIDTH, 8 * THREADS);
     float numbers[SUMMANDS][ROUNDS][2][4], gains[ROUNDS][2][4];
     InputRow<div_ceil(TOKENS * WIDTH, 4 * THREADS), THREADS / TOKENS> x, gain;
-    if (NORM != NO_NORM) WHOLE ? D::load(gains, a.norm.gain, WIDTH) : gain.load(a.norm.gain, WIDTH);
+    if (NORM != NO_NORM) WHOLE ? D::load(gains, a.norm.weight, WIDTH) : gain.load(a.norm.weight, WIDTH);
     UNROLL for (u32 s = 0; s <= PAIRED; s++) {
         copy_some<256 * MOST>(memory.headers[s * MOST], matrix(s).headers(first_tile), 256 * tiles);
         if (L::COLUMN_FACTORS) copy_some<256 * CHUNKS>(memory.inputs[0].x[s * CHUNKS], matrix(s).factors(slice), 256 * CHUNKS);
     }
     commit_copies();
     // Each of the first threads will finish one result of each token.
-    const u32 row = 16 * first_tile + threadIdx.x, at = blockIdx.y * part.stride + row, count = TOKENS > 1 ? a.frame.count(a.of_outputs) : 1;
+    const u32 row = 16 * first_tile + threadIdx.x, at = blockIdx.y * part.stride + row, count = TOKENS > 1 ? count_of(a.batch, a.count_index) : 1;
     const bool finishes = threadIdx.x < 16 * tiles && row < ROWS;
     const float bias = finishes && part.bias ? part.bias[row] : 0;
     const bool convolves = TAPS && finishes && &part == a.parts;
-    const Span span = convolves ? a.frame.spans[0] : Span{};
+    const Span span = convolves ? a.batch.spans[0] : Span{};
     u8* const held = (u8*)memory.rings;
     Ring<SLOT, HOLDS + DEPTH, TILE_BYTES, SLICES> ring(memory.rings[min(warp, STREAMS - 1)], matrix(side).chunk(first_tile, slice), begin * M::BYTES, end * M::BYTES);
     UNROLL for (int i = 0; i < DEPTH; i++) ring.advance();
@@ -118,7 +108,7 @@ template <class L, u32 ROWS, u32 COLS, u32 PAIRED, u32 BLOCKS> INLINE void run(c
     // The next kernel's first fetches are best placed right after this one's last. But if some blocks have ended by then,
     // two of its blocks share a multiprocessor, which costs a pair, the longest product, a tenth.
     constexpr u32 LEAD = DEPTH * FETCH + (PAIRED ? 0 : 2);
-    if (!ROUTED) await_inputs(a.frame, false);
+    if (!ROUTED) await_inputs(a.batch, false);
     const u32 token = TOKENS > 1 ? threadIdx.x / (THREADS / TOKENS) : 0;
     Input& input = memory.inputs[token];
     const float* source = a.x + (ROUTED || TOKENS * SLICES > 1 ? (blockIdx.y + min(token, count - 1)) * a.x_stride : 0) + 128 * part.first_chunk;
@@ -233,7 +223,7 @@ template <class L, u32 ROWS, u32 COLS, u32 PAIRED, u32 BLOCKS> INLINE void run(c
 template <u32 ROWS, u32 COLS, u32 PAIRED, u32 BLOCKS, u32 BYTES> INLINE void run_part(const Args& a, const Part& part, u32 block) {
     u64 handles[2] = {part.matrices[0], part.matrices[PAIRED]};
     if (ROUTED) {
-        await_inputs(a.frame, false);
+        await_inputs(a.batch, false);
         const u32 expert = a.route[blockIdx.y];
         UNROLL for (int m = 0; m <= PAIRED; m++) handles[m] = ((const u64*)handles[m])[expert];
     }

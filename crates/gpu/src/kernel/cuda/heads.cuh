@@ -46,8 +46,6 @@ struct Block {
     float value_exponents[16];  // the logarithms of their scales
 };
 
-struct Source { const float* x; const float2* turns; Norm norm; };
-
 // TEAM lanes share a head; it divides HALF, so that the two numbers that rotate together are in one lane.
 struct Head {
     static constexpr int COUNT = PADDED / TEAM;
@@ -58,7 +56,7 @@ struct Head {
     INLINE static u32 dimension(int i) { return threadIdx.x % TEAM + i * TEAM; }
 
     // Whole warps must call this. Leaves `x` below 256.
-    INLINE Head(const Source& source, u32 row, u32 heads, u32 head, bool is_entry) {
+    INLINE Head(const HeadSource& source, u32 row, u32 heads, u32 head, bool is_entry) {
         const float* from = source.x + ((u64)row * heads + head) * HEAD_DIM;
         const Norm& norm = source.norm;
         auto real = [&](int i) { return (i + 1) * TEAM <= HEAD_DIM || dimension(i) < HEAD_DIM; };
@@ -66,8 +64,8 @@ struct Head {
         float2 turns[HALF / TEAM + 1];
         UNROLL for (int i = 0; i < COUNT; i++) {
             x[i] = real(i) ? from[dimension(i)] : 0;
-            gains[i] = norm.gain && real(i) ? norm.gain[dimension(i)] : 1;
-            if (i < HALF / TEAM) turns[i] = source.turns ? source.turns[row * HALF + dimension(i)] : float2{1, 0};
+            gains[i] = norm.weight && real(i) ? norm.weight[dimension(i)] : 1;
+            if (i < HALF / TEAM) turns[i] = source.cos_sin ? source.cos_sin[row * HALF + dimension(i)] : float2{1, 0};
             mean += x[i];
         }
         if (__any_sync(NONE, norm.kind == LAYER)) mean = lanes_sum<TEAM>(mean) / HEAD_DIM;
@@ -114,13 +112,10 @@ struct Head {
     }
 };
 
-struct Cache {
-    u64 start;  // of this layer in a page
-    u32 kv_heads, windowed;
-
-    INLINE Block* at(const Frame& frame, const Span& span, u32 kv_head, u32 position) const {
-        u8* page = ((u8* const*)(frame.words + (windowed ? span.tables[1] : span.tables[0])))[position / PAGE];
-        __builtin_assume(__isGlobal(page));
-        return (Block*)(page + start) + kv_head * (PAGE / 16) + position % PAGE / 16;
-    }
-};
+// The block that holds a position of one head.
+INLINE Block* kv_block(const KvCache& kv_cache, const Batch& batch, const Span& span, u32 kv_head, u32 position) {
+    const u32* block_table = batch.words + (kv_cache.windowed ? span.window_block_table : span.block_table);
+    u8* page = ((u8* const*)block_table)[position / PAGE];
+    __builtin_assume(__isGlobal(page));
+    return (Block*)(page + kv_cache.start) + kv_head * (PAGE / 16) + position % PAGE / 16;
+}

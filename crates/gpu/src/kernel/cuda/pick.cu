@@ -4,11 +4,8 @@
 // finish goes on alone. Each filter is a bound on a token's gap to the best, found from histograms of the gap's bits.
 // Probabilities are whole multiples of 2^−31, so that their sums do not depend on any order.
 
-// `seen` is where `seen_count` pairs of a token and its count in the answer begin, in the frame's words.
 // While a logit is penalised, its raw value takes the place of its count; it is put back at the end.
-struct Pick { float temperature, top_p, min_p, repetition, presence, frequency; u32 top_k, point, seen, seen_count; };
 struct Summary { u64 best; float mass; u32 finite; };
-struct Args { Frame frame; const Pick* picks; float* logits; Summary* summaries; u32 *counters, *picked; u32 width; };
 
 constexpr u32 BINS = 2 * THREADS, CANDIDATES = 2048;
 static_assert(BINS == 2048, "");
@@ -66,28 +63,28 @@ template <class Each, class Target> INLINE u32 select(int bits, Each each, Targe
 KERNEL(THREADS, 1) {
     Shared& memory = *(Shared*)shared;
     const u32 row = blockIdx.x;
-    if (row >= a.frame.count(1)) return;
-    const Pick pick = a.picks[row];
+    if (row >= count_of(a.batch, COUNT_OF_OUTPUTS)) return;
+    const SampleParams params = a.params[row];
     const u32 slice = (a.width + gridDim.y - 1) / gridDim.y, begin = blockIdx.y * slice, end = min(a.width, begin + slice);
     float* logits = a.logits + (u64)row * a.width;
-    const bool greedy = pick.temperature < 1.2e-38f;
-    const float cold = greedy ? 0 : fminf(LOG2_E / pick.temperature, 3e38f);
-    await_inputs(a.frame);
+    const bool greedy = params.temperature < 1.2e-38f;
+    const float cold = greedy ? 0 : fminf(LOG2_E / params.temperature, 3e38f);
+    await_inputs(a.batch);
 
-    u32* seen = (u32*)a.frame.words + pick.seen;
+    u32* seen = (u32*)a.batch.words + params.penalized_start;
     auto finish = [&](u32 token) {
-        if (threadIdx.x == 0) a.picked[row] = token;
-        for (u32 i = threadIdx.x; i < pick.seen_count; i += THREADS)
+        if (threadIdx.x == 0) a.sampled[row] = token;
+        for (u32 i = threadIdx.x; i < params.penalized_count; i += THREADS)
             if (seen[2 * i] < a.width) logits[seen[2 * i]] = __uint_as_float(__ldcg(seen + 2 * i + 1));
     };
-    for (u32 i = threadIdx.x; i < pick.seen_count; i += THREADS) {
+    for (u32 i = threadIdx.x; i < params.penalized_count; i += THREADS) {
         const u32 token = seen[2 * i];
         if (token < begin || token >= end) continue;
         const u32 count = seen[2 * i + 1];
         seen[2 * i + 1] = __float_as_uint(logits[token]);
         if (!isfinite(logits[token])) continue;
-        const float scaled = logits[token] < 0 ? logits[token] * pick.repetition : logits[token] / pick.repetition;
-        logits[token] = fminf(fmaxf(scaled - (count ? pick.presence : 0) - count * pick.frequency, -3.4e38f), 3.4e38f);
+        const float scaled = logits[token] < 0 ? logits[token] * params.repetition_penalty : logits[token] / params.repetition_penalty;
+        logits[token] = fminf(fmaxf(scaled - (count ? params.presence_penalty : 0) - count * params.frequency_penalty, -3.4e38f), 3.4e38f);
     }
     __syncthreads();
     u64 best = entry(-3.4028234e38f, NONE);
@@ -142,9 +139,9 @@ KERNEL(THREADS, 1) {
         __syncthreads();
         listed = memory.count <= CANDIDATES;
     };
-    if (pick.top_k > 0 && pick.top_k < a.width) {
-        auto kth = [&](u32) { return pick.top_k; };
-        if (pick.top_k <= THREADS / 2) {
+    if (params.top_k > 0 && params.top_k < a.width) {
+        auto kth = [&](u32) { return params.top_k; };
+        if (params.top_k <= THREADS / 2) {
             // At least k tokens are as good as the kth best of the threads' own best.
             u32 least = NONE;
             each([&](u32, u32 gap) { least = min(least, gap); });
@@ -154,10 +151,10 @@ KERNEL(THREADS, 1) {
         bound = select(33, [&](auto add) { each([&](u32, u32 gap) { add(gap, 1); }); }, kth);
     }
     auto share = [&](u32 gap) { return __float2uint_rn(weight(gap) * unit); };
-    if (pick.top_p < 1) {
-        bound = select(33, [&](auto add) { each([&](u32, u32 gap) { add(gap, share(gap)); }); }, [&](u32 total) { return __float2uint_ru(pick.top_p * total); });
+    if (params.top_p < 1) {
+        bound = select(33, [&](auto add) { each([&](u32, u32 gap) { add(gap, share(gap)); }); }, [&](u32 total) { return __float2uint_ru(params.top_p * total); });
     }
-    const u32 token = select(22, [&](auto add) { each([&](u32 id, u32 gap) { add(id, weight(gap) >= pick.min_p ? share(gap) : 0); }); },
-        [&](u32 total) { return __umulhi(pick.point, total) + 1; });
+    const u32 token = select(22, [&](auto add) { each([&](u32 id, u32 gap) { add(id, weight(gap) >= params.min_p ? share(gap) : 0); }); },
+        [&](u32 total) { return __umulhi(params.random, total) + 1; });
     finish(token);
 }

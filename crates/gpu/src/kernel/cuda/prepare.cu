@@ -1,23 +1,10 @@
 // Normalises rows and writes them as the operand of `gemm.cu`. Grid: a block a slot.
 
-struct Args {
-    Frame frame;
-    const float* x;
-    const u32* sorted;  // with a route: the output row of each slot
-    u8* operand;
-    Slot* slots;
-    u32 width, of_outputs;
-    u32 copies;  // the output rows that read one input row
-    Norm norm;
-    // After `shrink.cu`, which lets it start only when their common input is ready, it runs beside that.
-    u32 beside;
-};
-
 KERNEL(THREADS, 1) {
     InputRow<HELD> x, gain;
-    if (NORM != NO_NORM) gain.load(a.norm.gain, a.width);
-    const u32 slot = blockIdx.x, count = a.frame.count(a.of_outputs);
-    if (a.beside) release_next_kernel(); else await_inputs(a.frame);
+    if (NORM != NO_NORM) gain.load(a.norm.weight, a.width);
+    const u32 slot = blockIdx.x, count = count_of(a.batch, a.count_index);
+    if (a.after_shrink) release_next_kernel(); else await_inputs(a.batch);
     const u32 row = a.sorted ? a.sorted[slot] : slot < count ? slot : NONE;
     float factor = 0;
     if (row != NONE) {
@@ -34,5 +21,5 @@ KERNEL(THREADS, 1) {
         }
     }
     if (threadIdx.x == 0) a.slots[slot] = {factor, row};
-    if (a.beside && slot == 0) await_inputs(a.frame);
+    if (a.after_shrink && slot == 0) await_inputs(a.batch);
 }

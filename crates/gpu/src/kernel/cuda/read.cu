@@ -1,7 +1,5 @@
 // Only reads memory, to time the bus. Grid: a block for each 128 · THREADS bytes.
 
-struct Args { uint4* memory; };
-
 KERNEL(THREADS, 1) {
     uint4* own = a.memory + (u64)blockIdx.x * 8 * THREADS + threadIdx.x;
     u32 bits = 0;

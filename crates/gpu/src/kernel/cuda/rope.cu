@@ -1,13 +1,11 @@
 // RoPE by itself, for a value that is not only the queries or the keys of one attention.
 // Grid: x runs over rows and y over columns. A thread makes one number.
 
-struct Args { Frame frame; const float* x; const float2* cos_sin; float* out; u32 width, head_dim, pairs; };
-
 KERNEL(THREADS, 1) {
     const u64 row = blockIdx.x;
     const u32 column = blockIdx.y * THREADS + threadIdx.x;
-    const u32 row_count = a.frame.count(0);
-    await_inputs(a.frame);
+    const u32 row_count = count_of(a.batch, COUNT_OF_TOKENS);
+    await_inputs(a.batch);
     if (row >= row_count || column >= a.width) return;
     const u64 index = row * a.width + column;
     const u32 dimension = column % a.head_dim;

@@ -1,12 +1,10 @@
 // Chooses each row's experts: `top_k` numbers, best first, then their weights. Grid: a warp a row.
 
-struct Args { Frame frame; const float *scores, *bias; float* out; u32 top_k, of_outputs, sigmoid, normalize; float scale; };
-
 constexpr int HELD = (EXPERTS + 31) / 32;
 
 KERNEL(THREADS, 1) {
-    const u32 row = (blockIdx.x * THREADS + threadIdx.x) / 32, lane = threadIdx.x % 32, count = a.frame.count(a.of_outputs);
-    await_inputs(a.frame);
+    const u32 row = (blockIdx.x * THREADS + threadIdx.x) / 32, lane = threadIdx.x % 32, count = count_of(a.batch, a.count_index);
+    await_inputs(a.batch);
     if (row >= count) return;
     float scores[HELD], weights[HELD], peak = MINUS_INFINITY, total = 0, kept = 0;
     u32 ranks[HELD];
@@ -35,7 +33,7 @@ KERNEL(THREADS, 1) {
     }
     kept = lanes_sum(kept);
     // A score that is not finite makes the weights NaN, so that the fault reaches the logits.
-    const float factor = !__all_sync(NONE, finite) ? __uint_as_float(0x7FC00000) : a.normalize ? a.scale / kept : a.scale;
+    const float factor = !__all_sync(NONE, finite) ? __uint_as_float(0x7FC00000) : a.renormalize ? a.scale / kept : a.scale;
     __syncwarp();
     for (u32 k = lane; k < a.top_k; k += 32) out[a.top_k + k] *= factor;
 }

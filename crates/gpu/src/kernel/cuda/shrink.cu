@@ -2,10 +2,10 @@
 // Order: a thread sums its columns in turn, then the lanes are added, then the warps.
 
 KERNEL(THREADS, RESIDENT) {
-    const u32 first = blockIdx.x * a.rows, end = min(first + a.rows, all_rows(a)), pitch = (a.width + 7) / 8 * 2;
+    const u32 first = blockIdx.x * a.block_rows, end = min(first + a.block_rows, all_rows(a)), pitch = (a.width + 7) / 8 * 2;
     InputRow<HELD> x, gain;
-    if (NORM != NO_NORM) gain.load(a.norm.gain, a.width);
-    if (a.route) await_inputs(a.frame);
+    if (NORM != NO_NORM) gain.load(a.norm.weight, a.width);
+    if (a.route) await_inputs(a.batch);
     uint2 weights[4][HELD];
     const uint4* held = nullptr;
     float* sums = (float*)shared + 96;
@@ -17,7 +17,7 @@ KERNEL(THREADS, RESIDENT) {
             UNROLL for (int k = 0; k < 4; k++) UNROLL for (int i = 0; i < HELD; i++)
                 weights[k][i] = x.column(i) < a.width ? __ldg((const uint2*)held + (4 * blockIdx.y + k) * pitch + x.column(i) / 4) : uint2{0, 0};
         }
-        if (row == first && !a.route) await_inputs(a.frame);
+        if (row == first && !a.route) await_inputs(a.batch);
         if (!busy) continue;
         x.load(a.x + (u64)(row / a.copies) * a.width, a.width);
         const float factor = x.condition(a.norm, gain, a.width, (float*)shared) * adapter.factor;

@@ -1,7 +1,5 @@
 // What `conv.cu` does, for one row of WIDTH channels, by the threads that make that row. It saves a kernel.
 
-struct Convolution { const float* weights; float* out; u64 state_start; Activation activation; };
-
 // One thread's channel. It does nothing unless it is `used`, which needs TAPS.
 template <u32 WIDTH> struct Channel {
     const Convolution& convolution;

@@ -1,13 +1,11 @@
 // The cosine and sine of each rotated pair at each row's position. Grid: a block a row.
 
-struct Args { Frame frame; const float* frequencies; float2* turns; u32 half; float magnitude; };
-
 KERNEL(THREADS, 1) {
-    await_inputs(a.frame);
-    if (blockIdx.x >= a.frame.count(0)) return;
-    for (u32 i = threadIdx.x; i < a.half; i += THREADS) {
+    await_inputs(a.batch);
+    if (blockIdx.x >= count_of(a.batch, COUNT_OF_TOKENS)) return;
+    for (u32 i = threadIdx.x; i < a.pairs; i += THREADS) {
         float sine, cosine;
-        sincosf(a.frame.row(blockIdx.x).position * a.frequencies[i], &sine, &cosine);
-        a.turns[blockIdx.x * a.half + i] = {cosine * a.magnitude, sine * a.magnitude};
+        sincosf(row_at(a.batch, blockIdx.x).position * a.frequencies[i], &sine, &cosine);
+        a.cos_sin[blockIdx.x * a.pairs + i] = {cosine * a.magnitude, sine * a.magnitude};
     }
 }

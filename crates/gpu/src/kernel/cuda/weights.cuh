@@ -158,20 +158,6 @@ template <class L> struct Chunk {
     }
 };
 
-// What a product's results go through: `activation(y + bias) · times + plus`, `times` being the second matrix's if any.
-struct Part {
-    u64 matrices[2];  // with a route, the addresses of tables of a handle for each expert
-    const float* addends[2];  // from LoRAs, to each matrix's product
-    const float *bias, *times, *plus;
-    float* out;
-    u32 rows, cols, stride;  // `stride` is that of the addends, `times`, `plus` and `out`
-    u32 first_chunk;         // of the input; with two inputs, the second matrix's follows the first's
-    u32 first_block, blocks;
-    Activation activation;
-};
-
-constexpr int MAX_PARTS = 8;
-
 // Adding −0 changes no bit.
 INLINE float addend(const Part& part, int side, u32 at) { return part.addends[side] ? part.addends[side][at] : -0.0f; }
 

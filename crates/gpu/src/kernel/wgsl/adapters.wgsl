@@ -1,29 +1,12 @@
 // What `shrink.wgsl` and `expand.wgsl` share. The layouts are those of `adapters.cuh`.
 
-struct Side { @align(16) results: Address, entry: u32, rows: u32 }
-
-struct Args {
-    frame: Frame,
-    x: Address,
-    route: Address,
-    middle: Address,
-    width: u32,
-    of_outputs: u32,
-    copies: u32,
-    choices: u32,
-    rank: u32,
-    unused: u32,
-    @align(16) norm: Norm,
-    @align(16) sides: array<Side, 8>,
-}
-
 // The first two count vectors from the start of memory.
 struct Adapter { down: u32, up: u32, rank: u32, factor: f32 }
 
 fn adapter_of(row: u32, side: u32) -> Adapter {
     let token = row / a.choices;
     var step_row = token;
-    if a.of_outputs == 1u { step_row = word(a.frame.outputs, token); }
+    if a.count_index == COUNT_OF_OUTPUTS { step_row = word(a.batch.outputs, token); }
     let skill = span_at(row_at(step_row).span).adapters / 16u;
     if skill == 0u { return Adapter(); }
     let entry = vectors[skill + a.sides[side].entry + u32(float_or(a.route, row + token * a.choices, 0.0))];

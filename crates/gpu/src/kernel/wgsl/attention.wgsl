@@ -18,14 +18,14 @@ fn widen(bytes: u32) -> vec4<f32> { return vec4<f32>(bitcast<vec4<i32>>(vec4(byt
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
 #if DECODING
     let place = vec2(block.x / blocks_of(GROUP, QUERIES), block.x % blocks_of(GROUP, QUERIES) * QUERIES);
-    if place.x >= count_of(0u) { return; }
+    if place.x >= count_of(COUNT_OF_TOKENS) { return; }
 #else
     let place = locate(block.x, GROUP, QUERIES);
 #end
     let span = span_at(place.x);
     let first_query = place.y;
-    if first_query >= span.rows * GROUP { return; }
-    let last_query = min(first_query + QUERIES, span.rows * GROUP) - 1u;
+    if first_query >= span.row_count * GROUP { return; }
+    let last_query = min(first_query + QUERIES, span.row_count * GROUP) - 1u;
     let kv_head = block.y;
     let first_key = first_seen(span.position + first_query / GROUP);
     let last_key = span.position + last_query / GROUP;
@@ -36,8 +36,8 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     let item = thread / TEAM;
     let is_entry = item < ENTRIES;
     let query = min(first_query + max(item, ENTRIES) - ENTRIES, last_query);
-    let row = span.first + query / GROUP;
-    let head = select((row * a.kv_heads + kv_head) * GROUP + query % GROUP, row * a.kv_heads + kv_head, is_entry);
+    let row = span.first_row + query / GROUP;
+    let head = select((row * a.kv_cache.kv_heads + kv_head) * GROUP + query % GROUP, row * a.kv_cache.kv_heads + kv_head, is_entry);
     load_heads(thread, a.sources[select(2u, item, is_entry)], row, head * HEAD_DIM);
 #if DECODING
     if is_entry && (segments - 1u) % grid.z == block.z { store_entry(thread, page_start(span, kv_head, last_key), last_key % PAGE); }
@@ -157,7 +157,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
             if lane == 0u { partial[4u * PADDED + quarter] = total_$q; }
             workgroupBarrier();
             let total = add_up(vec4(partial[4u * PADDED], partial[4u * PADDED + 1u], partial[4u * PADDED + 2u], partial[4u * PADDED + 3u]));
-            let at = partial_start(span.first, kv_head * GROUP + first_query + $q, segment);
+            let at = partial_start(span.first_row, kv_head * GROUP + first_query + $q, segment);
 #for i OWNED
             if thread + $i * THREADS < PADDED {
                 let d = thread + $i * THREADS;
@@ -176,7 +176,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
 #for q QUERIES
 #for i OWNED
     if first_query + $q <= last_query {
-        finish(span.first + (first_query + $q) / GROUP, kv_head * GROUP + (first_query + $q) % GROUP, thread + $i * THREADS, merged[$q * OWNED + $i]);
+        finish(span.first_row + (first_query + $q) / GROUP, kv_head * GROUP + (first_query + $q) % GROUP, thread + $i * THREADS, merged[$q * OWNED + $i]);
     }
 #end
 #end

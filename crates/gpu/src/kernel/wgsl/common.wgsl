@@ -1,7 +1,7 @@
 // What every kernel shares. Activations, constants and the step all lie in one buffer, which is bound under several
 // types; an address is a byte offset into it, and 0 is null. For a matrix, the second word numbers its bank instead.
-
-alias Address = vec2<u32>;
+//
+// `Address`, `Args`, the structs within it and the records of the batch metadata are generated from ../args/.
 
 @group(0) @binding(0) var<uniform> a: Args;
 @group(0) @binding(1) var<storage, read_write> memory: array<u32>;
@@ -10,13 +10,6 @@ alias Address = vec2<u32>;
 const NONE = 0xFFFFFFFFu;
 const LOG2_E = 1.44269504;
 const LEAST = -1e30;
-
-// `words` is the numbers of tokens, outputs and spans, then the rows.
-struct Frame { @align(16) words: Address, spans: Address, outputs: Address, unused: Address }
-struct Row { token: u32, position: u32, span: u32 }
-// `tables` is where the places of its full and of its window pages begin, in `words`; and `saves`, unless it is 0,
-// those of the states that are to be left after each row but the last.
-struct Span { first: u32, rows: u32, position: u32, tables: vec2<u32>, saves: u32, state: u32, adapters: u32, recalls: u32 }
 
 fn word(at: Address, i: u32) -> u32 { return memory[at.x / 4u + i]; }
 fn float_at(at: Address, i: u32) -> f32 { return bitcast<f32>(word(at, i)); }
@@ -40,29 +33,23 @@ fn within(column: u32, width: u32) -> vec4<bool> { return vec4(column) + vec4(0u
 fn add_up(x: vec4<f32>) -> f32 { return (x.x + x.y) + (x.z + x.w); }
 fn blocks_of(count: u32, size: u32) -> u32 { return (count + size - 1u) / size; }
 
-fn count_of(which: u32) -> u32 { return word(a.frame.words, which); }
+fn count_of(which: u32) -> u32 { return word(a.batch.words, which); }
 
-fn row_at(i: u32) -> Row {
-    return Row(word(a.frame.words, 4u + 3u * i), word(a.frame.words, 5u + 3u * i), word(a.frame.words, 6u + 3u * i));
-}
+fn row_at(i: u32) -> Row { return load_row(a.batch.words, HEADER_WORDS + ROW_WORDS * i); }
+fn span_at(i: u32) -> Span { return load_span(a.batch.spans + vec2(4u * SPAN_WORDS * i, 0u), 0u); }
 
-fn span_at(i: u32) -> Span {
-    let at = a.frame.spans + vec2(48u * i, 0u);
-    return Span(word(at, 0u), word(at, 1u), word(at, 2u), vec2(word(at, 3u), word(at, 4u)), word(at, 5u), word(at, 6u), word(at, 8u), word(at, 10u));
-}
-
-fn saved(span: Span, row: u32) -> u32 { return word(a.frame.words, span.saves + 2u * row); }
+fn saved_state(span: Span, row: u32) -> u32 { return word(a.batch.words, span.saved_states + 2u * row); }
 
 // Spans have `each` items a row and are cut into blocks of `size` items. Gives the span of a block and the block's first
 // item there, which may lie past the span's end.
 fn locate(block: u32, each: u32, size: u32) -> vec2<u32> {
     var low = 0u;
-    var high = count_of(2u);
+    var high = count_of(COUNT_OF_SPANS);
     while high - low > 1u {
         let middle = (low + high) / 2u;
-        if span_at(middle).first * each / size + middle <= block { low = middle; } else { high = middle; }
+        if span_at(middle).first_row * each / size + middle <= block { low = middle; } else { high = middle; }
     }
-    return vec2(low, (block - (span_at(low).first * each / size + low)) * size);
+    return vec2(low, (block - (span_at(low).first_row * each / size + low)) * size);
 }
 
 // The greatest magnitude, as bits: their order is the same, and a NaN is the greatest. Compilers may assume that no
@@ -78,12 +65,6 @@ const INFINITE = 0x7F800000u;
 fn lift(peak: u32, top: f32) -> f32 {
     return select(0.0, top / bitcast<f32>(peak), peak > 0x0C000000u && peak < INFINITE);
 }
-
-const NO_NORM = 0u;
-const LAYER = 2u;
-struct Norm { @align(16) gain: Address, bias: Address, kind: u32, epsilon: f32 }
-// Heads on their way into attention.
-struct Source { @align(16) x: Address, turns: Address, @align(16) norm: Norm }
 
 fn logistic(numerator: f32, x: f32) -> f32 { return numerator / (1.0 + exp2(min(-LOG2_E * x, 120.0))); }
 fn squash(x: f32) -> f32 { return logistic(2.0, 2.0 * x) - 1.0; }

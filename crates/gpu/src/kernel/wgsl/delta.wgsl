@@ -4,21 +4,6 @@
 // Their keys and queries are brought into shared memory TOKENS at a time. With DECODING each span is one token, and
 // SLICES threads share a value dimension, so that all that a block reads is in flight at once.
 
-struct Args {
-    frame: Frame,
-    qkv: Address,
-    decay_inputs: Address,
-    strength_inputs: Address,
-    gate: Address,
-    decay: Address,
-    dt_bias: Address,
-    results: Address,
-    state_bytes: Address,
-    key_heads: u32,
-    tiled: u32,
-    @align(16) norm: Norm,
-}
-
 @group(0) @binding(5) var<storage, read_write> states: array<vec4<f32>>;
 
 fn softplus(x: f32) -> f32 {
@@ -50,8 +35,8 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     let slice = thread / LANES;
     let d = min(thread % LANES, VALUE_DIM - 1u);
     let value = float_at(a.qkv, start + 2u * a.key_heads * KEY_DIM + block.x * VALUE_DIM + d);
-    let inputs = vec4(float_at(a.decay, block.x), float_at(a.dt_bias, block.x), float_at(a.decay_inputs, head), float_at(a.strength_inputs, head));
-    let epilogue = vec3(float_or(a.norm.gain, d, 1.0), float_or(a.norm.bias, d, 0.0), float_or(a.gate, head * VALUE_DIM + d, 1.0));
+    let inputs = vec4(float_at(a.decay, block.x), float_at(a.dt_bias, block.x), float_at(a.decay_inputs, head), float_at(a.beta_inputs, head));
+    let epilogue = vec3(float_or(a.norm.weight, d, 1.0), float_or(a.norm.bias, d, 0.0), float_or(a.gate, head * VALUE_DIM + d, 1.0));
     let stored = span.state * (a.state_bytes.x / 16u) + block.x * KEY_QUADS * VALUE_DIM + d;
 #for k OWNED
     let quad_$k = $k * SLICES + slice;
@@ -81,7 +66,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     let decay = exp(inputs.x * softplus(inputs.z + inputs.y));
     let change = scales.x * activate(4u, 0.0, inputs.w) * fma(-decay * scales.x, sums.x, value);
     let result = fma(change, squares.z, decay * sums.y) * scales.y;
-    let writes = thread % LANES < VALUE_DIM && span.rows > 0u;
+    let writes = thread % LANES < VALUE_DIM && span.row_count > 0u;
 #for k OWNED
     if writes && quad_$k < KEY_QUADS { states[stored + quad_$k * VALUE_DIM] = fma(vec4(change), key_$k, state_$k * decay); }
 #end
@@ -96,7 +81,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     if slice > 0u || !writes { return; }
     sums = vec2<f32>();
     for (var i = 0u; i < 8u; i++) { sums += results[LANES + i]; }
-    put(a.results, head * VALUE_DIM + d, fma(normalized(result, sums), epilogue.x, epilogue.y) * epilogue.z);
+    put(a.out, head * VALUE_DIM + d, fma(normalized(result, sums), epilogue.x, epilogue.y) * epilogue.z);
 }
 #else
 // For each token: its key, then its query.
@@ -109,7 +94,7 @@ var<workgroup> partial: array<vec2<f32>, 8u * TOKENS>;
 
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
-    if block.y >= count_of(2u) { return; }
+    if block.y >= count_of(COUNT_OF_SPANS) { return; }
     let span = span_at(block.y);
     let head = block.x;
     let key_head = select(head / (grid.x / a.key_heads), head % a.key_heads, a.tiled == 1u);
@@ -119,10 +104,10 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
 #for k KEY_QUADS
     var state_$k = select(states[stored + $k * VALUE_DIM], vec4<f32>(), span.position == 0u);
 #end
-    let gain = float_or(a.norm.gain, d, 1.0);
+    let gain = float_or(a.norm.weight, d, 1.0);
 
-    for (var first = span.first; first < span.first + span.rows; first += TOKENS) {
-        let count = min(TOKENS, span.first + span.rows - first);
+    for (var first = span.first_row; first < span.first_row + span.row_count; first += TOKENS) {
+        let count = min(TOKENS, span.first_row + span.row_count - first);
         for (var i = thread; i < 2u * count * KEY_QUADS; i += THREADS) {
             let start = (first + i / KEY_QUADS / 2u) * width + (select(a.key_heads, 0u, i / KEY_QUADS % 2u == 1u) + key_head) * KEY_DIM;
             keys[i] = read_four(a.qkv, start, 4u * (i % KEY_QUADS), KEY_DIM);
@@ -135,7 +120,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         if thread < count {
             let at = (first + thread) * grid.x + head;
             factors[4u * thread + 2u] = exp(float_at(a.decay, head) * softplus(float_at(a.decay_inputs, at) + float_at(a.dt_bias, head)));
-            factors[4u * thread + 3u] = activate(4u, 0.0, float_at(a.strength_inputs, at));
+            factors[4u * thread + 3u] = activate(4u, 0.0, float_at(a.beta_inputs, at));
         }
         workgroupBarrier();
         if thread < 2u * count {
@@ -158,8 +143,8 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
             result = fma(state_$k, keys[(2u * n + 1u) * KEY_QUADS + $k], result);
 #end
             values[n * THREADS + thread] = add_up(result) * factors[4u * n + 1u];
-            if span.saves > 0u && first + n + 1u < span.first + span.rows && thread < VALUE_DIM {
-                let other = stored + (saved(span, first + n - span.first) - span.state) * (a.state_bytes.x / 16u);
+            if span.saved_states > 0u && first + n + 1u < span.first_row + span.row_count && thread < VALUE_DIM {
+                let other = stored + (saved_state(span, first + n - span.first_row) - span.state) * (a.state_bytes.x / 16u);
 #for k KEY_QUADS
                 states[other + $k * VALUE_DIM] = state_$k;
 #end
@@ -181,7 +166,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
             var sums = vec2<f32>();
             for (var i = 0u; i < 8u; i++) { sums += partial[8u * $n + i]; }
             let y = fma(normalized(values[$n * THREADS + thread], sums), gain, float_or(a.norm.bias, d, 0.0));
-            put(a.results, (row_$n * grid.x + head) * VALUE_DIM + d, y * gate_$n);
+            put(a.out, (row_$n * grid.x + head) * VALUE_DIM + d, y * gate_$n);
         }
 #end
     }

@@ -5,22 +5,6 @@
 // While one half of a chunk is multiplied, the next is decoded and its inputs are loaded.
 // The sums pass through scratch memory on their way to the epilogue. Order: chunk after chunk.
 
-struct Args {
-    frame: Frame,
-    operand: Address,
-    slots: Address,
-    experts: Address,  // with a route: of each block of slots, or NONE
-    sums: Address,
-    unused: Address,
-    slot_count: u32,
-    of_outputs: u32,
-    layout_index: u32,
-    first_bank: u32,
-    second_bank: u32,
-    width: u32,
-    @align(16) parts: array<Part, PARTS>,
-}
-
 @group(0) @binding(5) var<storage, read_write> floats: array<f32>;
 @group(0) @binding(6) var<storage, read_write> halves: array<f16>;
 
@@ -71,8 +55,8 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_i
     let addresses = expert_matrices(part, select(expert, 0u, expert == NONE));
     let idle = expert == NONE || addresses.y == 0u;
 #else
-    let addresses = vec4(part.first, part.second);
-    let idle = first_slot >= count_of(a.of_outputs);
+    let addresses = vec4(part.matrices_0, part.matrices_1);
+    let idle = first_slot >= count_of(a.count_index);
 #end
     let lane = thread % 32u;
     let first_row = (block.y - part.first_block) * OUTPUT_ROWS;
@@ -125,7 +109,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_i
 #end
     }
 
-    let sums = a.sums.x / 4u + (block.y * a.slot_count + first_slot) * ROWS;
+    let sums = a.partials.x / 4u + (block.y * a.slot_count + first_slot) * ROWS;
 #for m DOWN
 #for n ACROSS
     coopStore(sums_$m_$n, &floats[sums + (left + $n * SIDE) * ROWS + top + $m * SIDE], ROWS);
@@ -138,8 +122,8 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_i
     let second = matrix_at(PAIRED, select(addresses.xy, addresses.zw, PAIRED == 1u), part.rows, part.cols);
     let factors = vec2(header_of(first, row).z, header_of(second, row).z) * (UNIT / SHRINK);
     let bias = float_or(part.bias, row, 0.0);
-    let kind = select(part.activation, firstTrailingBit(ACTIVATIONS), countOneBits(ACTIVATIONS) == 1u);
-    let count = count_of(a.of_outputs);
+    let kind = select(part.activation_kind, firstTrailingBit(ACTIVATIONS), countOneBits(ACTIVATIONS) == 1u);
+    let count = count_of(a.count_index);
     for (var token = thread / OUTPUT_ROWS; token < TOKENS; token += 8u * (THREADS / OUTPUT_ROWS)) {
         // Loads come before stores, so that they are in flight together.
 #for i 8
@@ -157,7 +141,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_i
 #end
         results_$i *= float_at(a.slots, 2u * slot_$i);
 #if ADAPTED
-        results_$i += vec2(float_or(part.first_addends, out_$i, 0.0), float_or(part.second_addends, out_$i, 0.0));
+        results_$i += vec2(float_or(part.addends_0, out_$i, 0.0), float_or(part.addends_1, out_$i, 0.0));
 #end
         var times_$i = select(1.0, results_$i.y, PAIRED == 1u);
         var plus_$i = 0.0;
@@ -165,7 +149,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_i
         if PLUS == 1u { plus_$i = float_or(part.plus, out_$i, 0.0); }
 #end
 #for i 8
-        if out_row_$i != NONE { put(part.results, out_$i, fma(activate(kind, part.factor, results_$i.x + bias), times_$i, plus_$i)); }
+        if out_row_$i != NONE { put(part.out, out_$i, fma(activate(kind, part.activation_constant, results_$i.x + bias), times_$i, plus_$i)); }
 #end
     }
 }

@@ -6,21 +6,6 @@
 // thread at once; their high and low bytes then meet the codes in integer dot products.
 // Order: a lane sums its groups in turn, then the lanes of a row are added, warp by warp. TOKENS has no part in it.
 
-struct Args {
-    frame: Frame,
-    x: Address,
-    route: Address,
-    width: u32,
-    of_outputs: u32,
-    copies: u32,  // the output rows that read one input row
-    top_k: u32,
-    layout_index: u32,
-    first_bank: u32,
-    second_bank: u32,
-    @align(16) norm: Norm,
-    @align(16) parts: array<Part, PARTS>,
-}
-
 const TEAMS = THREADS / 32u / SPLITS;
 const BATCH = SPLITS * STEPS;
 const SLAB = BATCH * BATCHES;
@@ -62,7 +47,7 @@ fn read_octet(slab: Slab, item: u32) -> Octet {
     let column = slab.first_column + 8u * (item - row * slab.octets);
     var x = Octet(read_four(a.x, start, column, slab.width), read_four(a.x, start, column + 4u, slab.width), 0.0);
 #if NORM_WAITS
-    x = Octet(x.low * read_four(a.norm.gain, 0u, column, slab.width), x.high * read_four(a.norm.gain, 0u, column + 4u, slab.width), dot(x.low, x.low) + dot(x.high, x.high));
+    x = Octet(x.low * read_four(a.norm.weight, 0u, column, slab.width), x.high * read_four(a.norm.weight, 0u, column + 4u, slab.width), dot(x.low, x.low) + dot(x.high, x.high));
 #end
 #if NORM_FIRST
     x = Octet(normalize_four(x.low, found[row / INPUTS], column, slab.width), normalize_four(x.high, found[row / INPUTS], column + 4u, slab.width), 0.0);
@@ -206,14 +191,14 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
 #if ONE_TOKEN
     let tokens = 1u;
 #else
-    if first_token >= count_of(a.of_outputs) { return; }
-    let tokens = min(TOKENS, count_of(a.of_outputs) - first_token);
+    if first_token >= count_of(a.count_index) { return; }
+    let tokens = min(TOKENS, count_of(a.count_index) - first_token);
 #end
 #if ROUTED
     let addresses = expert_matrices(part, u32(float_at(a.route, 2u * first_token * a.top_k + block.z)));
     if addresses.y == 0u { return; }
 #else
-    let addresses = vec4(part.first, part.second);
+    let addresses = vec4(part.matrices_0, part.matrices_1);
 #end
     let lane = thread % 32u;
     let split = thread / 32u % SPLITS;

@@ -20,8 +20,8 @@ var<workgroup> team_peaks: array<u32, THREADS>;
 
 // The first word of a head's share of the page that holds a position.
 fn page_start(span: Span, kv_head: u32, position: u32) -> u32 {
-    let page = word(a.frame.words, select(span.tables.x, span.tables.y, a.windowed == 1u) + 2u * (position / PAGE));
-    return page * (a.page_bytes.x / 4u) + kv_head * (SCALES + 2u * PAGE);
+    let page = word(a.batch.words, select(span.block_table, span.window_block_table, a.kv_cache.windowed == 1u) + 2u * (position / PAGE));
+    return page * (a.kv_cache.page_bytes.x / 4u) + kv_head * (SCALES + 2u * PAGE);
 }
 
 // Four dimensions of a head as they are, and what normalises them.
@@ -35,32 +35,32 @@ fn gather(at: Address, start: u32, d: vec4<u32>, otherwise: f32) -> vec4<f32> {
 #end
 }
 
-fn raw_at(source: Source, start: u32, d: vec4<u32>) -> Raw {
-    return Raw(gather(source.x, start, d, 0.0), gather(source.norm.gain, 0u, d, 1.0), gather(source.norm.bias, 0u, d, 0.0));
+fn raw_at(source: HeadSource, start: u32, d: vec4<u32>) -> Raw {
+    return Raw(gather(source.x, start, d, 0.0), gather(source.norm.weight, 0u, d, 1.0), gather(source.norm.bias, 0u, d, 0.0));
 }
 
 fn normed(raw: Raw, found: vec2<f32>) -> vec4<f32> { return fma((raw.x - found.x) * found.y, raw.gain, raw.bias); }
 
 // Each of the first ITEMS teams of threads puts a head, which begins at `start`, in its place in `heads`.
-fn load_heads(thread: u32, source: Source, row: u32, start: u32) {
+fn load_heads(thread: u32, source: HeadSource, row: u32, start: u32) {
     let item = thread / TEAM;
     var sums = vec2<f32>();
 #for i ROUNDS
     let first_$i = 4u * (thread % TEAM + $i * TEAM);
     let real_$i = within(first_$i, HEAD_DIM);
     let d_$i = select(vec4(0u, 1u, 2u, 3u) % HEAD_DIM, vec4(first_$i) + vec4(0u, 1u, 2u, 3u), real_$i);
-    let turned_$i = (d_$i < vec4(2u * HALF)) & vec4(source.turns.x != 0u);
+    let turned_$i = (d_$i < vec4(2u * HALF)) & vec4(source.cos_sin.x != 0u);
     let second_$i = d_$i >= vec4(HALF);
     let pair_$i = 2u * (row * HALF + select(d_$i, d_$i - HALF, second_$i)) * vec4<u32>(turned_$i);
     let own_$i = raw_at(source, start, d_$i);
     let other_$i = raw_at(source, start, select(d_$i, select(d_$i + HALF, d_$i - HALF, second_$i), turned_$i));
 #if ALIGNED
-    let turns_$i = array(vector_at(source.turns, pair_$i.x / 4u), vector_at(source.turns, pair_$i.x / 4u + 1u));
+    let turns_$i = array(vector_at(source.cos_sin, pair_$i.x / 4u), vector_at(source.cos_sin, pair_$i.x / 4u + 1u));
     let cosines_$i = vec4(turns_$i[0].xz, turns_$i[1].xz);
     let sines_$i = vec4(turns_$i[0].yw, turns_$i[1].yw);
 #else
-    let cosines_$i = gather(source.turns, 0u, pair_$i, 1.0);
-    let sines_$i = gather(source.turns, 1u, pair_$i, 0.0);
+    let cosines_$i = gather(source.cos_sin, 0u, pair_$i, 1.0);
+    let sines_$i = gather(source.cos_sin, 1u, pair_$i, 0.0);
 #end
     let x_$i = select(vec4<f32>(), own_$i.x, real_$i);
     sums += vec2(add_up(x_$i), dot(x_$i, x_$i));

@@ -19,7 +19,7 @@ fn moments(thread: u32, start: u32, width: u32) -> vec2<f32> {
 // Zeros past the width.
 fn normalize_four(x: vec4<f32>, found: vec2<f32>, column: u32, width: u32) -> vec4<f32> {
     if a.norm.kind == NO_NORM { return x; }
-    let scaled = (x - found.x) * found.y * read_four(a.norm.gain, 0u, column, width);
+    let scaled = (x - found.x) * found.y * read_four(a.norm.weight, 0u, column, width);
     if a.norm.bias.x == 0u { return scaled; }
     return scaled + read_four(a.norm.bias, 0u, column, width);
 }

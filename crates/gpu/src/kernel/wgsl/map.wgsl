@@ -1,31 +1,14 @@
 // `activation(norm(x)) · times + plus`; also gathers the outputs' rows, or recalled ones.
 // Grid: x runs over rows, y over a row's runs.
 
-struct Args {
-    frame: Frame,
-    x: Address,
-    times: Address,
-    plus: Address,
-    results: Address,
-    width: u32,
-    run: u32,
-    times_width: u32,
-    of_outputs: u32,
-    choices: u32,
-    gathers: u32,
-    @align(16) norm: Norm,
-    activation: u32,
-    factor: f32,
-}
-
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
-    if block.x >= count_of(a.of_outputs) * a.choices { return; }
+    if block.x >= count_of(a.count_index) * a.choices { return; }
     var row = block.x;
-    if a.gathers == 1u { row = word(a.frame.outputs, row); }
-    if a.gathers == 2u {
+    if a.gather == GATHER_OUTPUTS { row = word(a.batch.outputs, row); }
+    if a.gather == GATHER_MTP_HIDDEN {
         let span = span_at(row_at(row).span);
-        row += span.recalls - span.first;
+        row += span.mtp_hidden_row - span.first_row;
     }
     let first = block.y * a.run;
     let run = min(a.run, a.width - first);
@@ -35,7 +18,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         let at = block.x * a.width + first + c;
         for (var i = 0u; i < min(4u, run - c); i++) {
             let times = float_or(a.times, select(at + i, block.x, a.times_width == 1u), 1.0);
-            put(a.results, at + i, fma(activate(a.activation, a.factor, x[i]), times, float_or(a.plus, at + i, 0.0)));
+            put(a.out, at + i, fma(activate(a.activation_kind, a.activation_constant, x[i]), times, float_or(a.plus, at + i, 0.0)));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
-    if block.x >= count_of(0u) { return; }
+    if block.x >= count_of(COUNT_OF_TOKENS) { return; }
     let position = row_at(block.x).position;
     let segments = position / SEGMENT + 1u - first_seen(position) / SEGMENT;
     for (var d = thread; d < HEAD_DIM; d += THREADS) {

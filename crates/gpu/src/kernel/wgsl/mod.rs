@@ -5,6 +5,7 @@ mod schedules;
 
 pub use schedules::{candidates, check, choose, part_blocks, shared_bytes};
 
+use crate::kernel::args::{self, Language};
 use crate::kernel::layout::ScaleKind;
 use crate::kernel::{AttentionSpec, Layout, MAX_PARTS, Product, Schedule, Source, Spec, Wgsl};
 
@@ -148,6 +149,7 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
         Spec::Read | Spec::Turns | Spec::Stamp => template!("read"),
     };
     text.extend(constants.iter().map(|(name, value)| format!("const {name} = {value}u;\n")));
+    text += &args::declarations(spec, Language::Wgsl);
     expand::expand(template, &constants, &mut text);
     Source { name, text }
 }

@@ -1,25 +1,6 @@
 // The projections of one launch. A result goes through `activation(y + bias) · times + plus`, where in a pair `times` is
 // the second matrix's result.
 
-struct Part {
-    @align(16) first: Address,  // with a route, of a table of a handle for each expert
-    second: Address,
-    first_addends: Address,  // from LoRAs
-    second_addends: Address,
-    bias: Address,
-    times: Address,
-    plus: Address,
-    results: Address,
-    rows: u32,
-    cols: u32,
-    stride: u32,       // of the addends, `times`, `plus` and `results`
-    first_chunk: u32,  // of the input; with two inputs, the second matrix's follows the first's
-    first_block: u32,
-    blocks: u32,
-    activation: u32,
-    factor: f32,
-}
-
 // Each argument that a kernel reads in turn costs a wait for memory, so for one token the first blocks are constants.
 fn part_of(block: u32) -> Part {
     var index = 0u;
@@ -35,8 +16,8 @@ fn part_of(block: u32) -> Part {
 
 // The addresses of an expert's two matrices; or zeros, if they are of a layout or in banks that another launch reads.
 fn expert_matrices(part: Part, expert: u32) -> vec4<u32> {
-    let second = select(part.first, part.second, PAIRED == 1u);
-    let found = vec4(word(part.first, 2u * expert), word(part.first, 2u * expert + 1u), word(second, 2u * expert), word(second, 2u * expert + 1u));
+    let second = select(part.matrices_0, part.matrices_1, PAIRED == 1u);
+    let found = vec4(word(part.matrices_0, 2u * expert), word(part.matrices_0, 2u * expert + 1u), word(second, 2u * expert), word(second, 2u * expert + 1u));
     return select(vec4<u32>(), found, found.x % 256u == a.layout_index && found.y == a.first_bank && found.w == a.second_bank);
 }
 
@@ -50,8 +31,8 @@ fn finish(part: Part, out_row: u32, row: u32, products: vec2<f32>, epilogue: vec
     let at = out_row * part.stride + row;
     var results = products;
 #if ADAPTED
-    results += vec2(float_or(part.first_addends, at, 0.0), float_or(part.second_addends, at, 0.0));
+    results += vec2(float_or(part.addends_0, at, 0.0), float_or(part.addends_1, at, 0.0));
 #end
     let times = select(epilogue.y, results.y, PAIRED == 1u);
-    put(part.results, at, fma(activate(part.activation, part.factor, results.x + epilogue.x), times, epilogue.z));
+    put(part.out, at, fma(activate(part.activation_kind, part.activation_constant, results.x + epilogue.x), times, epilogue.z));
 }

@@ -3,8 +3,6 @@
 // Grid: a block a row. Each filter is a bound on a token's gap to the best, found from histograms of the gap's bits.
 // Probabilities are whole multiples of 2^−31, so that their sums do not depend on any order.
 
-struct Args { frame: Frame, picks: Address, logits: Address, summaries: Address, counters: Address, picked: Address, width: u32 }
-
 // `unit` turns a weight into a probability, and `bound` is the greatest gap that is kept.
 struct Search { start: u32, top: f32, cold: f32, unit: f32, bound: u32, min_p: f32 }
 
@@ -77,19 +75,18 @@ fn find(thread: u32, search: Search, by: u32, count: u32, part: f32) -> u32 {
 
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
-    if block.x >= count_of(1u) { return; }
+    if block.x >= count_of(COUNT_OF_OUTPUTS) { return; }
     let start = block.x * a.width;
-    // Temperature, top-p, min-p, three penalties, top-k, the point, and where and how many the penalised tokens are.
-    let pick = a.picks + vec2(40u * block.x, 0u);
-    for (var i = thread; i < word(pick, 9u); i += THREADS) {
-        let token = word(a.frame.words, word(pick, 8u) + 2u * i);
-        let count = word(a.frame.words, word(pick, 8u) + 2u * i + 1u);
+    let params = load_sample_params(a.params, SAMPLE_PARAMS_WORDS * block.x);
+    for (var i = thread; i < params.penalized_count; i += THREADS) {
+        let token = word(a.batch.words, params.penalized_start + 2u * i);
+        let count = word(a.batch.words, params.penalized_start + 2u * i + 1u);
         let logit = float_at(a.logits, start + min(token, a.width - 1u));
         // The raw logit waits in the place of its count, and is put back at the end.
-        put(a.frame.words, word(pick, 8u) + 2u * i + 1u, logit);
+        put(a.batch.words, params.penalized_start + 2u * i + 1u, logit);
         if token >= a.width || magnitude(vec4(logit)) >= INFINITE { continue; }
-        let scaled = select(logit / float_at(pick, 3u), logit * float_at(pick, 3u), logit < 0.0);
-        put(a.logits, start + token, clamp(scaled - select(0.0, float_at(pick, 4u), count > 0u) - f32(count) * float_at(pick, 5u), -3.4e38, 3.4e38));
+        let scaled = select(logit / params.repetition_penalty, logit * params.repetition_penalty, logit < 0.0);
+        put(a.logits, start + token, clamp(scaled - select(0.0, params.presence_penalty, count > 0u) - f32(count) * params.frequency_penalty, -3.4e38, 3.4e38));
     }
     storageBarrier();
 
@@ -110,25 +107,25 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     }
     let top = block_max(thread, select(best.x, NONE, peak >= INFINITE));
     var token = select(~block_max(thread, select(0u, ~best.y, best.x == top)), NONE, top == NONE);
-    if float_at(pick, 0u) >= 1.2e-38 && top != NONE {
-        var search = Search(start, float_at(a.logits, start + token), min(LOG2_E / float_at(pick, 0u), 3e38), 0.0, INFINITE, float_at(pick, 2u));
+    if params.temperature >= 1.2e-38 && top != NONE {
+        var search = Search(start, float_at(a.logits, start + token), min(LOG2_E / params.temperature, 3e38), 0.0, INFINITE, params.min_p);
         var mass = 0.0;
         for (var first = 4u * thread; first < a.width; first += 4u * THREADS) {
             let weights = exp2((read_four(a.logits, start, first, a.width) - search.top) * search.cold);
             mass += add_up(select(vec4<f32>(), weights, within(first, a.width)));
         }
         search.unit = 2147483648.0 / block_sum(thread, mass);
-        let wanted = vec3(word(pick, 6u) > 0u && word(pick, 6u) < a.width, float_at(pick, 1u) < 1.0, true);
+        let wanted = vec3(params.top_k > 0u && params.top_k < a.width, params.top_p < 1.0, true);
         for (var by = BY_COUNT; by <= BY_ID; by++) {
             if !wanted[by] { continue; }
-            token = find(thread, search, by, word(pick, 6u), select(float_at(pick, 1u), f32(word(pick, 7u)) / 4294967296.0, by == BY_ID));
+            token = find(thread, search, by, params.top_k, select(params.top_p, f32(params.random) / 4294967296.0, by == BY_ID));
             search.bound = token;
         }
     }
-    if thread == 0u { memory[a.picked.x / 4u + block.x] = token; }
+    if thread == 0u { memory[a.sampled.x / 4u + block.x] = token; }
     storageBarrier();
-    for (var i = thread; i < word(pick, 9u); i += THREADS) {
-        let seen = word(a.frame.words, word(pick, 8u) + 2u * i);
-        if seen < a.width { put(a.logits, start + seen, float_at(a.frame.words, word(pick, 8u) + 2u * i + 1u)); }
+    for (var i = thread; i < params.penalized_count; i += THREADS) {
+        let seen = word(a.batch.words, params.penalized_start + 2u * i);
+        if seen < a.width { put(a.logits, start + seen, float_at(a.batch.words, params.penalized_start + 2u * i + 1u)); }
     }
 }

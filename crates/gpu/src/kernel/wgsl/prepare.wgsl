@@ -1,11 +1,9 @@
 // Normalises rows and writes them as the operand of `gemm.wgsl`. Grid: a block a slot.
 
-struct Args { frame: Frame, x: Address, sorted: Address, operand: Address, slots: Address, width: u32, of_outputs: u32, copies: u32, @align(16) norm: Norm }
-
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
     let slot = block.x;
-    var row = select(NONE, slot, slot < count_of(a.of_outputs));
+    var row = select(NONE, slot, slot < count_of(a.count_index));
     if a.sorted.x != 0u { row = word(a.sorted, slot); }
     if thread == 0u { memory[a.slots.x / 4u + 2u * slot + 1u] = row; }
     if row == NONE { return; }

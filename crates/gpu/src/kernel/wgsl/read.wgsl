@@ -1,7 +1,5 @@
 // Only reads memory, to time the bus. Grid: a block for each 128 · THREADS bytes.
 
-struct Args { frame: Frame }
-
 @group(0) @binding(3) var<storage, read> bank: array<vec4<u32>>;
 
 @compute @workgroup_size(THREADS)

@@ -3,7 +3,7 @@
 
 #if RIDERS
 fn ride(thread: u32, block: u32, part: Part) {
-    let m = matrix_at(1u, part.first, part.rows, part.cols);
+    let m = matrix_at(1u, part.matrices_0, part.rows, part.cols);
     let row = block / 8u * 16u + block % 8u + thread % 2u * 8u;
     let epilogue = epilogue_of(part, 0u, min(row, part.rows - 1u));
     let factor = header_of(m, row).z;
@@ -16,8 +16,8 @@ fn ride(thread: u32, block: u32, part: Part) {
         var high = read_four(a.x, 0u, column + 4u, part.cols);
 #if NORM_WAITS
         sums.z += dot(low, low) + dot(high, high);
-        low *= read_four(a.norm.gain, 0u, column, part.cols);
-        high *= read_four(a.norm.gain, 0u, column + 4u, part.cols);
+        low *= read_four(a.norm.weight, 0u, column, part.cols);
+        high *= read_four(a.norm.weight, 0u, column + 4u, part.cols);
 #end
 #for r 2
         let weights_$r = stored(m, at + 128u * $r);

@@ -1,7 +1,5 @@
 // Chooses each row's experts: `top_k` numbers, best first, then their weights. Grid: a block a row.
 
-struct Args { frame: Frame, scores: Address, bias: Address, results: Address, top_k: u32, of_outputs: u32, sigmoid: u32, normalized: u32, scale: f32 }
-
 var<workgroup> ranks: array<u32, EXPERTS>;
 
 fn weight_of(score: f32, peak: f32, total: f32) -> f32 {
@@ -10,7 +8,7 @@ fn weight_of(score: f32, peak: f32, total: f32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
-    if block.x >= count_of(a.of_outputs) { return; }
+    if block.x >= count_of(a.count_index) { return; }
     let start = block.x * EXPERTS;
     var best = 0u;
     for (var e = thread; e < EXPERTS; e += THREADS) {
@@ -36,13 +34,13 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         var place = 0u;
         for (var other = 0u; other < EXPERTS; other++) { place += u32(ranks[other] > ranks[e] || (ranks[other] == ranks[e] && other < e)); }
         if place >= a.top_k { continue; }
-        put(a.results, results + place, f32(e));
+        put(a.out, results + place, f32(e));
         kept += weight_of(float_at(a.scores, start + e), peak, total);
     }
     kept = block_sum(thread, kept);
     storageBarrier();
     for (var k = thread; k < a.top_k; k += THREADS) {
-        let weight = weight_of(float_at(a.scores, start + u32(float_at(a.results, results + k))), peak, total);
-        put(a.results, results + a.top_k + k, select(weight * a.scale / select(1.0, kept, a.normalized == 1u), peak, best == NONE));
+        let weight = weight_of(float_at(a.scores, start + u32(float_at(a.out, results + k))), peak, total);
+        put(a.out, results + a.top_k + k, select(weight * a.scale / select(1.0, kept, a.renormalize == 1u), peak, best == NONE));
     }
 }

@@ -2,7 +2,7 @@
 
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
-    if block.x >= count_of(a.of_outputs) * a.choices { return; }
+    if block.x >= count_of(a.count_index) * a.choices { return; }
     let adapter = adapter_of(block.x, block.z);
     if 4u * block.y >= adapter.rank { return; }
     let start = block.x / a.copies * a.width;

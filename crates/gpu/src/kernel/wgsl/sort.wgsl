@@ -1,7 +1,5 @@
-// Gives routed rows their slots: each expert's rows fill whole blocks of `size` slots. Grid: one block.
+// Gives routed rows their slots: each expert's rows fill whole blocks of `block_slots` slots. Grid: one block.
 // The order within an expert is left to chance, since no row's result depends on its slot.
-
-struct Args { frame: Frame, route: Address, sorted: Address, experts: Address, top_k: u32, of_outputs: u32, expert_count: u32, size: u32, blocks: u32 }
 
 var<workgroup> counts: array<atomic<u32>, EXPERTS>;
 var<workgroup> next: array<atomic<u32>, EXPERTS>;
@@ -10,9 +8,9 @@ fn expert_of(row: u32) -> u32 { return u32(float_at(a.route, row / a.top_k * 2u 
 
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32) {
-    let rows = count_of(a.of_outputs) * a.top_k;
+    let rows = count_of(a.count_index) * a.top_k;
     for (var e = thread; e < EXPERTS; e += THREADS) { atomicStore(&counts[e], 0u); }
-    for (var slot = thread; slot < a.blocks * a.size; slot += THREADS) { memory[a.sorted.x / 4u + slot] = NONE; }
+    for (var slot = thread; slot < a.blocks * a.block_slots; slot += THREADS) { memory[a.sorted.x / 4u + slot] = NONE; }
     for (var block = thread; block < a.blocks; block += THREADS) { memory[a.experts.x / 4u + block] = NONE; }
     workgroupBarrier();
     storageBarrier();
@@ -20,9 +18,9 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32) {
     workgroupBarrier();
     for (var e = thread; e < EXPERTS; e += THREADS) {
         var first = 0u;
-        for (var before = 0u; before < e; before++) { first += (atomicLoad(&counts[before]) + a.size - 1u) >> firstLeadingBit(a.size); }
-        atomicStore(&next[e], first * a.size);
-        for (var block = 0u; block * a.size < atomicLoad(&counts[e]); block++) { memory[a.experts.x / 4u + first + block] = e; }
+        for (var before = 0u; before < e; before++) { first += (atomicLoad(&counts[before]) + a.block_slots - 1u) >> firstLeadingBit(a.block_slots); }
+        atomicStore(&next[e], first * a.block_slots);
+        for (var block = 0u; block * a.block_slots < atomicLoad(&counts[e]); block++) { memory[a.experts.x / 4u + first + block] = e; }
     }
     workgroupBarrier();
     for (var row = thread; row < rows; row += THREADS) { memory[a.sorted.x / 4u + atomicAdd(&next[expert_of(row)], 1u)] = row; }

@@ -1,0 +1,319 @@
+//! Each kernel's arguments. The kernel knows its own as the struct `Args`, and reads them from the variable `a`.
+//!
+//! Activations are rows of f32, and an optional address is 0 if it is absent.
+
+use super::declare::{Address, device_struct};
+use super::nested::{
+    ActivationArgs, BatchArgs, FusedConvArgs, Gather, HeadSourceArgs, KvCacheArgs, LoraSideArgs, NormArgs, Parts,
+};
+use super::records::CountIndex;
+use crate::kernel::MAX_PARTS;
+
+device_struct! {
+    /// For `gemv.cu`.
+    pub struct CudaGemvArgs as "Args" {
+        batch: BatchArgs,
+        x: Address as "const float*",
+        /// In a MoE layer, the router's result: each token's `top_k` experts, and then their weights.
+        route: Address as "const float*",
+        /// The numbers between the inputs of two tokens, experts or column slices; 0 if the experts share one input.
+        x_stride: usize,
+        count_index: CountIndex,
+        norm: NormArgs,
+        parts: Parts,
+        convolution: FusedConvArgs,
+    }
+
+    /// For `gemv.wgsl`.
+    pub struct WgslGemvArgs as "Args" {
+        batch: BatchArgs,
+        x: Address,
+        /// In a MoE layer, the router's result: each token's `top_k` experts, and then their weights.
+        route: Address,
+        /// The numbers in a row of `x`.
+        width: usize,
+        count_index: CountIndex,
+        /// The output rows that read one input row.
+        copies: usize,
+        /// The experts that each token meets, or 1.
+        top_k: usize,
+        /// The launch skips the experts that have another layout, or lie in other banks than these.
+        layout_index: usize,
+        first_bank: usize,
+        second_bank: usize,
+        norm: NormArgs,
+        parts: Parts,
+    }
+
+    /// For `gemm`, which multiplies what `prepare` wrote.
+    pub struct GemmArgs as "Args" {
+        batch: BatchArgs,
+        operand: Address as "const u8*",
+        slots: Address as "const struct Slot*",
+        /// In a MoE layer, the expert of each block of slots, or `NONE`.
+        experts: Address as "const u32*",
+        /// Scratch memory for the sums: in CUDA those of split-K, and in WGSL all of them.
+        partials: Address as "float4*",
+        /// A counter for each group of CUDA blocks that share a sum.
+        counters: Address as "u32*",
+        slot_count: usize,
+        count_index: CountIndex,
+        /// The launch skips the experts that have another layout, or in WGSL lie in other banks than these.
+        layout_index: usize,
+        first_bank: usize where Wgsl,
+        second_bank: usize where Wgsl,
+        /// The numbers in a row of the operand.
+        width: usize where Wgsl,
+        parts: Parts,
+    }
+
+    /// For `prepare`, which normalises rows and writes them in f16 for `gemm`.
+    pub struct PrepareArgs as "Args" {
+        batch: BatchArgs,
+        x: Address as "const float*",
+        /// In a MoE layer, the output row of each slot.
+        sorted: Address as "const u32*",
+        operand: Address as "u8*",
+        /// Gets each slot's scale and output row.
+        slots: Address as "struct Slot*",
+        width: usize,
+        count_index: CountIndex,
+        /// The output rows that read one input row.
+        copies: usize,
+        norm: NormArgs,
+        /// Whether it follows `shrink`. That lets it start only once their common input is ready, so it need not wait.
+        after_shrink: bool where Cuda,
+    }
+
+    /// For `shrink` and `expand`, which multiply each row by the two matrices of its own LoRA adapters.
+    pub struct LoraArgs as "Args" {
+        batch: BatchArgs,
+        x: Address as "const float*",
+        /// In a MoE layer, the router's result.
+        route: Address as "const float*",
+        /// What `shrink` hands to `expand`, as `[row][side][rank]`.
+        middle: Address as "float*",
+        width: usize,
+        count_index: CountIndex,
+        /// The output rows that read one input row.
+        copies: usize,
+        /// The output rows of each token.
+        choices: usize,
+        /// The greatest rank of any adapter.
+        rank: usize,
+        /// The rows that one block takes.
+        block_rows: usize,
+        norm: NormArgs,
+        sides: [LoraSideArgs; MAX_PARTS],
+    }
+
+    /// For `attention`, and for WGSL's `merge`.
+    pub struct AttentionArgs as "Args" {
+        batch: BatchArgs,
+        /// The keys, the values and the queries.
+        sources: [HeadSourceArgs; 3],
+        kv_cache: KvCacheArgs,
+        /// Multiplies the result.
+        gate: Address as "const float*",
+        out: Address as "float*",
+        /// Scratch memory for the result of each segment of keys, if several blocks share the keys.
+        partials: Address as "float4*",
+        /// A counter for each group of CUDA blocks that share the keys.
+        counters: Address as "u32*",
+        /// The most positions that a query sees.
+        window: usize,
+        /// The segments that `partials` has room for, for each query.
+        max_segments: usize,
+        /// Multiplies the scores.
+        scale: f32,
+        softcap: f32,
+    }
+
+    /// For `store`, which writes a step's keys and values to the KV cache.
+    pub struct StoreArgs as "Args" {
+        batch: BatchArgs,
+        /// The keys and the values.
+        sources: [HeadSourceArgs; 2],
+        kv_cache: KvCacheArgs,
+    }
+
+    /// For `turns.cu`, which computes the RoPE cos and sin of a step's positions.
+    pub struct CosSinArgs as "Args" {
+        batch: BatchArgs,
+        /// The inverse frequency of each rotated pair.
+        frequencies: Address as "const float*",
+        /// The result, as `[row][rotated pair]`.
+        cos_sin: Address as "float2*",
+        /// The rotated pairs of a head.
+        pairs: usize,
+        /// Multiplies both the cos and the sin.
+        magnitude: f32,
+    }
+
+    /// For `rope`.
+    pub struct RopeArgs as "Args" {
+        batch: BatchArgs,
+        x: Address as "const float*",
+        /// The RoPE cos and sin, as `[row][rotated pair]`.
+        cos_sin: Address as "const float2*",
+        out: Address as "float*",
+        width: usize,
+        head_dim: usize,
+        /// The rotated pairs of a head.
+        pairs: usize,
+    }
+
+    /// For `conv`, the causal convolution.
+    pub struct ConvArgs as "Args" {
+        batch: BatchArgs,
+        x: Address as "const float*",
+        /// As `[channel][tap]`.
+        weights: Address as "const float*",
+        out: Address as "float*",
+        /// The offset in bytes of this layer's state within a slot.
+        state_start: u64 where Cuda,
+        /// The bytes that a slot takes in this layer's own buffer.
+        state_bytes: u64 where Wgsl,
+        width: usize,
+        activation: ActivationArgs,
+    }
+
+    /// For `delta`, the gated delta rule with each head's norm and gate.
+    pub struct DeltaArgs as "Args" {
+        batch: BatchArgs,
+        /// Each row has all queries, then all keys, and then all values.
+        qkv: Address as "const float*",
+        /// The paper's `a`, as `[row][value head]`.
+        decay_inputs: Address as "const float*",
+        /// The paper's `b`, whose sigmoid is β, as `[row][value head]`.
+        beta_inputs: Address as "const float*",
+        /// Multiplies the result.
+        gate: Address as "const float*",
+        /// For each value head. The logarithm of the decay is `decay · softplus(decay input + dt_bias)`.
+        decay: Address as "const float*",
+        dt_bias: Address as "const float*",
+        out: Address as "float*",
+        /// The offset in bytes of this layer's state within a slot.
+        state_start: u64 where Cuda,
+        /// The bytes that a slot takes in this layer's own buffer.
+        state_bytes: u64 where Wgsl,
+        key_heads: usize,
+        /// Whether value head `i` uses key head `i % key_heads`. Otherwise neighbouring value heads share one.
+        tiled: bool,
+        norm: NormArgs,
+    }
+
+    /// For `embed`, which looks rows up in a table, or in the piece of it that fits a bank.
+    pub struct EmbedArgs as "Args" {
+        batch: BatchArgs,
+        table: Address,
+        /// The tokens that the step before sampled.
+        sampled: Address as "const u32*",
+        out: Address as "float*",
+        /// The rows of this piece.
+        rows: usize,
+        cols: usize,
+        /// Whether a row's position is its index, and not its token.
+        by_position: bool,
+        scale: f32,
+        /// The row of the whole table at which this piece begins.
+        first_row: usize,
+        /// The rows of the whole table.
+        all_rows: usize,
+    }
+
+    /// For `map`, which computes `activation(norm(x)) · times + plus`.
+    pub struct ElementwiseArgs as "Args" {
+        batch: BatchArgs,
+        x: Address as "const float*",
+        times: Address as "const float*",
+        plus: Address as "const float*",
+        out: Address as "float*",
+        width: usize,
+        /// The columns that one block takes, which are also those that a norm spans.
+        run: usize,
+        /// The numbers in a row of `times`. If it is 1, that number multiplies the whole row.
+        times_width: usize,
+        count_index: CountIndex,
+        /// The rows of each token: one for each of its experts, or 1.
+        choices: usize,
+        gather: Gather,
+        norm: NormArgs,
+        activation: ActivationArgs,
+    }
+
+    /// For `route`, the MoE router.
+    pub struct RouteArgs as "Args" {
+        batch: BatchArgs,
+        scores: Address as "const float*",
+        /// Is added to the weights for choosing the experts only.
+        bias: Address as "const float*",
+        /// Gets each token's `top_k` experts, and then their weights.
+        out: Address as "float*",
+        top_k: usize,
+        count_index: CountIndex,
+        /// Whether the weights are the scores' sigmoids, and not their softmax.
+        sigmoid: bool,
+        /// Whether the chosen weights are scaled to add up to 1.
+        renormalize: bool,
+        scale: f32,
+    }
+
+    /// For `sort`, which groups a MoE layer's rows by expert.
+    pub struct SortArgs as "Args" {
+        batch: BatchArgs,
+        route: Address as "const float*",
+        /// Gets the output row of each slot, or `NONE`.
+        sorted: Address as "u32*",
+        /// Gets the expert of each block of slots, or `NONE`.
+        experts: Address as "u32*",
+        top_k: usize,
+        count_index: CountIndex,
+        expert_count: usize,
+        /// The slots in a block, which is a power of two.
+        block_slots: usize,
+        blocks: usize,
+    }
+
+    /// For `combine`, the weighted sum of the experts' results.
+    pub struct CombineArgs as "Args" {
+        batch: BatchArgs,
+        /// As `[token][top_k][width]`.
+        x: Address as "const float*",
+        route: Address as "const float*",
+        plus: Address as "const float*",
+        out: Address as "float*",
+        width: usize,
+        top_k: usize,
+        count_index: CountIndex,
+    }
+
+    /// For `pick`, which samples a token from each row of logits.
+    pub struct SampleArgs as "Args" {
+        batch: BatchArgs,
+        /// The settings of each output.
+        params: Address as "const SampleParams*",
+        logits: Address as "float*",
+        /// Scratch memory for what each CUDA block finds in its slice of a row.
+        summaries: Address as "struct Summary*",
+        /// A counter for each row.
+        counters: Address as "u32*",
+        /// Gets the tokens.
+        sampled: Address as "u32*",
+        /// The size of the vocabulary.
+        width: usize,
+    }
+
+    /// For `stamp.cu`, whose timestamp closes the last interval of a profile.
+    pub struct TimestampArgs as "Args" {
+        batch: BatchArgs,
+    }
+
+    /// For `read`, which measures the memory bandwidth.
+    pub struct ReadArgs as "Args" {
+        /// It is not read, but the functions that all WGSL kernels share must find it.
+        batch: BatchArgs where Wgsl,
+        /// The zeros to read. WGSL reads the first bank.
+        memory: Address as "uint4*" where Cuda,
+    }
+}
