@@ -1,109 +1,130 @@
-//! Any checkpoint, respelled as CMF spells it. Matrices stay unread; only the small tensors are decoded.
+//! Respells any checkpoint as CMF, from the record of what its model took. The matrices stay unread.
+//!
+//! An export checks itself: it builds the model again from the new header and tensors, and compares the two plans.
 
-use crate::{
-    Model, Result,
-    families::Family,
-    formats::{self, MTP, hf},
-    spec::Spec,
-    stored::Stored,
-    weights::{Part, Side, Source},
-};
-use lowbeam_codec::{Matrix, Tensor};
-use lowbeam_format::{Checkpoint, Format};
-use lowbeam_plan::{Error, ensure};
+use crate::formats::cmf::{self, DESCRIBED_FAMILIES, GGUF_METADATA, HF_CONFIG, PLAIN_NORMS, ZERO_CENTERED_NORMS};
+use crate::formats::gguf::ROPE_FACTORS;
+use crate::load::{build, build_with_whole_head, mtp_layer_count};
+use crate::model::Model;
+use crate::weights::{Layer, Layout, MatrixRecord, Parameter, Record, TensorKey, VectorKind, VectorRecord};
+use crate::{Error, Result};
+use lowbeam_codec::Tensor;
+use lowbeam_format::{Checkpoint, Format, SOURCE_CONFIG_KEY};
+use lowbeam_plan::WeightRole;
 use serde_json::{Value, json};
 
 /// What a converter must know about a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// The embedding or the head.
+    /// The token embedding or the LM head.
     Table,
     /// A matrix of a layer.
     Projection,
-    /// A small matrix where an error costs much: a router, a gate, the delta rule's decays and strengths.
+    /// A small matrix in which an error costs much, such as a router. See [`WeightRole::is_sensitive`].
     Sensitive,
-    /// Not a matrix: a gain, a bias, convolution taps.
+    /// Not a matrix: a norm's weight, a bias, or a convolution's kernel.
     Vector,
 }
 
-type Tensors = Vec<(Tensor, Role)>;
+impl From<WeightRole> for Role {
+    fn from(role: WeightRole) -> Self {
+        if role.is_vocabulary_table() {
+            Self::Table
+        } else if role.is_sensitive() {
+            Self::Sensitive
+        } else {
+            Self::Projection
+        }
+    }
+}
 
 pub struct Export {
     /// The header's `arch`.
     pub arch: Value,
-    /// Under CMF's names, in the order of their use.
-    pub tensors: Tensors,
-    /// The model that those two make, whose matrices are views of the tensors of the same names. `skipped` is what the
-    /// checkpoint holds and they lack.
+    /// The tensors in canonical form, in the order of their use.
+    pub tensors: Vec<(Tensor, Role)>,
+    /// The model that those two make, without its MTP head. Its matrices are views of the tensors of the same names,
+    /// and its `skipped` is what the checkpoint holds and the tensors lack.
     pub model: Model,
 }
 
 impl Export {
-    /// Whether a CMF file stores its gains as these tensors do.
+    /// Whether a CMF file stores its norm weights as these tensors do.
     pub fn norms_match(&self, other: &Checkpoint) -> bool {
-        (self.arch["norm_style"] == "gemma") == (other.config["arch"]["norm_style"] == "gemma")
+        (self.arch["norm_style"] == ZERO_CENTERED_NORMS) == (other.config["arch"]["norm_style"] == ZERO_CENTERED_NORMS)
     }
 }
 
-/// A layer's parts as CMF holds them, less the experts.
-const LAYER: &[Part] = {
-    use {Part::*, Side::*};
-    &[
-        MixerNorm,
-        Query,
-        Key,
-        Value,
-        QueryNorm,
-        KeyNorm,
-        AttentionOut,
-        DeltaQkv,
-        DeltaZ,
-        DeltaA,
-        DeltaB,
-        DeltaConv,
-        DeltaDecay,
-        DeltaBias,
-        DeltaNorm,
-        DeltaOut,
-        MixerOutputNorm,
-        FfnNorm,
-        Ffn(Gate),
-        Ffn(Up),
-        Ffn(Down),
-        Router,
-        RouterBias,
-        SharedWeight,
-        Shared(Gate),
-        Shared(Up),
-        Shared(Down),
-        FfnOutputNorm,
-    ]
-};
-
+/// Describes the model by CMF's own keys if they can, and otherwise by the checkpoint's own config.
 pub fn export(checkpoint: &Checkpoint) -> Result<Export> {
-    let source = crate::build(checkpoint)?;
-    let (family, spec, stored) = crate::read(checkpoint)?;
-    Family::of_cmf(family.name)?;
-    let centred = spec.layout.centred_gains || spec.output_norms || spec.delta.is_some();
-    let mut walk = Walk { spec: &spec, stored, centred, layer: 0, out: Vec::new() };
-    walk.part(Part::Embedding)?;
-    (0..spec.layers).try_for_each(|layer| walk.layer(layer))?;
-    walk.part(Part::FinalNorm)?;
-    walk.part(Part::Head)?;
-    let Walk { stored, out: mut tensors, .. } = walk;
-    let mut skipped = stored.finish(family.name)?;
-    let is_table = |tensor: &(Tensor, Role)| tensor.1 == Role::Table;
-    if let [embedding, .., head] = &tensors[..]
-        && spec.tied
-        && is_table(head)
-        && same_values(&embedding.0, &head.0)?
-    {
-        tensors.pop();
+    let source = build(checkpoint)?;
+    // An MTP head that cannot be built is left out, and stays among what is skipped.
+    let with_head = build_with_whole_head(checkpoint).ok().flatten();
+    let whole = with_head.as_ref().unwrap_or(&source);
+
+    let record = &whole.origin.weights;
+    let zero_centered_norms = record.layout.zero_centered_norms || source.origin.family.hf_layout.zero_centered_norms;
+    let tensors = canonical_tensors(record, zero_centered_norms)?;
+    let mut summary = json!({
+        "arch_name": source.family,
+        "hidden_size": source.hidden,
+        "num_layers": source.layers,
+        "vocab_size": source.plan.output_width(),
+        "norm_style": if zero_centered_norms { ZERO_CENTERED_NORMS } else { PLAIN_NORMS },
+    });
+    if with_head.is_some() {
+        let declared = &checkpoint.config["arch"]["mtp"];
+        summary["mtp"] =
+            if declared.is_object() { declared.clone() } else { json!({"num_layers": mtp_layer_count(whole)}) };
     }
 
-    let tied = tensors.iter().filter(|tensor| is_table(tensor)).count() == 1;
-    let mut arch = formats::arch::describe(family, &spec, &source, &tensors, centred, tied)?;
-    let model = crate::build(&Checkpoint {
+    let mut export = with_cmf_keys(&source, summary.clone(), tensors.clone())
+        .or_else(|_| with_source_config(&source, checkpoint, summary, tensors))
+        .map_err(|error| error.map_cause(|cause| format!("CMF cannot describe this model: {cause}")))?;
+    export.model.skipped = whole.skipped.clone();
+    Ok(export)
+}
+
+fn with_cmf_keys(source: &Model, mut arch: Value, mut tensors: Vec<(Tensor, Role)>) -> Result<Export> {
+    if !DESCRIBED_FAMILIES.contains(&source.family.as_str()) {
+        return Err(Error::new("its keys are not for this family"));
+    }
+    // These become a key.
+    let rope_factors = TensorKey::new(ROPE_FACTORS, Layer::Model(0)).canonical_name();
+    tensors.retain(|(tensor, _)| tensor.name() != rope_factors);
+    let of_model = tensors.iter().map(|(tensor, _)| tensor).filter(|tensor| !tensor.name().starts_with("model.mtp."));
+    cmf::arch::describe(&mut arch, source, &of_model.collect::<Vec<_>>())?;
+    checked(source, arch, tensors)
+}
+
+fn with_source_config(
+    source: &Model,
+    checkpoint: &Checkpoint,
+    mut arch: Value,
+    tensors: Vec<(Tensor, Role)>,
+) -> Result<Export> {
+    let config = &checkpoint.config;
+    match checkpoint.format {
+        Format::HuggingFace => arch[SOURCE_CONFIG_KEY] = json!({HF_CONFIG: config}),
+        Format::Gguf => {
+            let prefix = format!("{}.", source.origin.family.gguf_name);
+            let mut metadata = config.as_object().cloned().unwrap_or_default();
+            metadata.retain(|key, _| key == "general.architecture" || key.starts_with(&prefix));
+            arch[SOURCE_CONFIG_KEY] = json!({GGUF_METADATA: metadata});
+        }
+        // Its header describes it already, in one way or the other.
+        Format::Cmf => {
+            let norm_style = arch["norm_style"].take();
+            arch = config["arch"].clone();
+            arch["norm_style"] = norm_style;
+        }
+    }
+    checked(source, arch, tensors)
+}
+
+/// Builds the model that a header and tensors make, and fails unless it computes what the source does.
+fn checked(source: &Model, arch: Value, tensors: Vec<(Tensor, Role)>) -> Result<Export> {
+    let model = build(&Checkpoint {
         format: Format::Cmf,
         files: Vec::new(),
         config: json!({"arch": arch}),
@@ -111,178 +132,80 @@ pub fn export(checkpoint: &Checkpoint) -> Result<Export> {
         tables: Vec::new(),
         text: Default::default(),
         lineage: Default::default(),
-    });
-    let model = model.map_err(|error| Error::new(format!("CMF cannot describe this model: {error}")))?;
-    if let Some((layers, head)) = draft_head(checkpoint, &spec, centred)? {
-        let declared = &checkpoint.config["arch"]["mtp"];
-        arch["mtp"] = if declared.is_object() { declared.clone() } else { json!({"num_layers": layers}) };
-        tensors.extend(head);
-        skipped.retain(|what| !what.starts_with(MTP));
+    })?;
+    match source.plan.first_difference(&model.plan) {
+        Some(difference) => Err(Error::new(difference)),
+        None => Ok(Export { arch, tensors, model }),
     }
-    Ok(Export { arch, tensors, model: Model { skipped, ..model } })
 }
 
-/// The layers and tensors of a multi-token prediction head, if it is whole and has nothing unknown in it.
-fn draft_head(checkpoint: &Checkpoint, spec: &Spec, centred: bool) -> Result<Option<(usize, Tensors)>> {
-    const OWN: [(&str, Role); 4] =
-        [("enorm", Role::Vector), ("hnorm", Role::Vector), ("eh_proj", Role::Projection), ("norm", Role::Vector)];
-    let mut walk =
-        Walk { spec, stored: crate::draft_head::stored(checkpoint, spec)?, centred, layer: 0, out: Vec::new() };
-    let mut layers = 0;
-    while walk.stored.shape(&format!("model.layers.{layers}.input_layernorm.weight")).is_some() {
-        walk.layer(layers)?;
-        layers += 1;
-    }
-    let inside = |(tensor, role): &(Tensor, Role)| (tensor.renamed(tensor.name().replacen('.', ".mtp.", 1)), *role);
-    let mut tensors: Vec<_> = walk.out.iter().map(inside).collect();
-    for (name, role) in OWN {
-        let Some(tensor) = walk.take(&format!("mtp.{name}.weight")) else { return Ok(None) };
-        tensors.push((tensor.renamed(format!("model.mtp.{name}.weight")), role));
-    }
-    let sound = |(tensor, role): &(Tensor, Role)| *role == Role::Vector || tensor.shape().len() == 2;
-    Ok((layers > 0 && tensors.iter().all(sound) && walk.stored.finish("").is_ok()).then_some((layers, tensors)))
-}
-
-struct Walk<'a> {
-    spec: &'a Spec,
-    stored: Stored<'a>,
-    /// Whether the gains are to be stored less 1.
-    centred: bool,
-    layer: usize,
-    out: Tensors,
-}
-
-impl Walk<'_> {
-    fn layer(&mut self, layer: usize) -> Result<()> {
-        self.layer = layer;
-        // One GGUF name stands for both of the first two, and the delta net's is no stack.
-        let delta = self.spec.delta.as_ref().filter(|delta| delta.layers.contains(layer));
-        let keys = self.spec.attention.kv_heads * self.spec.attention.head_dim;
-        match delta {
-            None => self.unstack(Part::QueryKeyValue, &[Part::Query, Part::Key, Part::Value], keys)?,
-            Some(delta) => {
-                self.unstack(Part::DeltaQkvZ, &[Part::DeltaQkv, Part::DeltaZ], delta.value_heads * delta.value_dim)?;
-                self.unstack(Part::DeltaBA, &[Part::DeltaB, Part::DeltaA], delta.value_heads)?;
+fn canonical_tensors(record: &Record, zero_centered_norms: bool) -> Result<Vec<(Tensor, Role)>> {
+    let mut tensors = Vec::new();
+    for parameter in &record.parameters {
+        match parameter {
+            Parameter::Matrix(matrix) if is_copy_of_tied_embedding(matrix, record)? => {}
+            Parameter::Matrix(matrix) => tensors.push((canonical_matrix(matrix, &record.layout)?, matrix.role.into())),
+            Parameter::Vector(vector) => {
+                tensors.push((canonical_vector(vector, &record.layout, zero_centered_norms), Role::Vector));
             }
         }
-        let wanted = |part: &&Part| self.spec.output_norms || !matches!(part, Part::MixerOutputNorm);
-        LAYER.iter().filter(wanted).collect::<Vec<_>>().into_iter().try_for_each(|&part| self.part(part))?;
-
-        self.unpack(Part::ExpertsGateUp, &[Side::Gate, Side::Up])?;
-        for side in [Side::Gate, Side::Up, Side::Down] {
-            self.unpack(Part::Experts(side), &[side])?;
-            for expert in 0.. {
-                let Some(tensor) = self.weight(Part::Expert(expert, side)) else { break };
-                self.put(Part::Expert(expert, side), tensor, false)?;
-            }
-        }
-        Ok(())
     }
+    Ok(tensors)
+}
 
-    /// A part that is stored on its own, if it is, and its bias.
-    fn part(&mut self, part: Part) -> Result<()> {
-        self.weight(part).map_or(Ok(()), |tensor| self.put(part, tensor, false))?;
-        self.bias(part).map_or(Ok(()), |tensor| self.put(part, tensor, true))
-    }
-
-    /// Parts that are stored one after another. All but the first have `later` rows.
-    fn unstack(&mut self, stack: Part, parts: &[Part], later: usize) -> Result<()> {
-        let Some(matrix) = self.weight(stack).map(|tensor| tensor.matrix()).transpose()? else { return Ok(()) };
-        let bias = self.bias(stack).map(|tensor| tensor.to_f32()).transpose()?;
-        let mut start = 0;
-        for (i, &part) in parts.iter().enumerate() {
-            let end = matrix.rows() - (parts.len() - 1 - i) * later;
-            self.put(part, view(matrix.slice_rows(start..end)?)?, false)?;
-            if let Some(bias) = &bias {
-                self.put(part, Tensor::from_f32("", vec![end - start], &bias[start..end]), true)?;
-            }
-            start = end;
-        }
-        Ok(())
-    }
-
-    /// Experts that are stored as `[experts, the rows of each side in turn, cols]`.
-    fn unpack(&mut self, packed: Part, sides: &[Side]) -> Result<()> {
-        let Some(tensor) = self.weight(packed) else { return Ok(()) };
-        let count = if let [count, _, _] = *tensor.shape() { count } else { 1 };
-        let matrix = tensor.matrix()?;
-        let rows = matrix.rows() / count / sides.len();
-        for (i, &side) in sides.iter().enumerate() {
-            for expert in 0..count {
-                let start = (expert * sides.len() + i) * rows;
-                self.put(Part::Expert(expert, side), view(matrix.slice_rows(start..start + rows)?)?, false)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Undoes what the file's layout did to a part, and keeps it under CMF's name.
-    fn put(&mut self, part: Part, tensor: Tensor, is_bias: bool) -> Result<()> {
-        use Part::*;
-        let namer = if self.spec.output_norms { hf::name_with_output_norms } else { hf::LAYOUT.name };
-        let name = namer(part, self.layer).expect("CMF names every part that is walked");
-        let name = if is_bias { name.replace(".weight", ".bias") } else { name };
-        let is_gain =
-            matches!(part, FinalNorm | MixerNorm | MixerOutputNorm | FfnNorm | FfnOutputNorm | QueryNorm | KeyNorm);
-        let role = match part {
-            _ if is_bias || is_gain => Role::Vector,
-            DeltaConv | DeltaDecay | DeltaBias | DeltaNorm | RouterBias => Role::Vector,
-            DeltaA | DeltaB | Router | SharedWeight => Role::Sensitive,
-            Embedding | Head => Role::Table,
-            _ => Role::Projection,
-        };
-        let layout = self.spec.layout;
-        let tensor = if role == Role::Vector {
-            let mut values = tensor.to_f32()?;
-            let taps = if part == DeltaConv { self.spec.delta.as_ref().map_or(1, |delta| delta.taps) } else { 1 };
-            let len = values.len() / taps;
-            if let Some(order) = layout.order(self.spec, part, len) {
-                values = order.iter().flat_map(|i| &values[i * taps..][..taps]).copied().collect();
-            }
-            if is_gain && self.centred && !layout.centred_gains {
-                values.iter_mut().for_each(|gain| *gain -= 1.0);
-            } else if part == DeltaDecay && !layout.log_decay {
-                values.iter_mut().for_each(|rate| *rate = (-f64::from(*rate)).ln().max(-200.0) as f32);
-            }
-            ensure!(len * taps == values.len(), "tensor {} is not {taps} taps for each channel", tensor.name());
-            Tensor::from_f32(name, if part == DeltaConv { vec![len, 1, taps] } else { vec![len] }, &values)
-        } else {
-            let matrix = tensor.matrix()?;
-            match layout.order(self.spec, part, if part == DeltaOut { matrix.cols() } else { matrix.rows() }) {
-                Some(order) if part == DeltaOut => Tensor::view(name, matrix, Some(order))?,
-                Some(order) => Tensor::view(name, matrix.select_rows(order.iter().copied())?, None)?,
-                None if tensor.shape().len() == 2 => tensor.renamed(name),
-                None => Tensor::view(name, matrix, None)?,
-            }
-        };
-        self.out.push((tensor, role));
-        Ok(())
-    }
-
-    fn weight(&mut self, part: Part) -> Option<Tensor> {
-        self.take(&(self.spec.layout.name)(part, self.layer)?)
-    }
-
-    fn bias(&mut self, part: Part) -> Option<Tensor> {
-        self.take(&format!("{}.bias", (self.spec.layout.name)(part, self.layer)?.strip_suffix(".weight")?))
-    }
-
-    /// Building the model has checked the shapes already.
-    fn take(&mut self, name: &str) -> Option<Tensor> {
-        self.stored.remove(name).cloned()
+fn canonical_matrix(record: &MatrixRecord, layout: &Layout) -> Result<Tensor> {
+    let name = record.key.canonical_name();
+    let matrix = record.matrix.clone();
+    let channel_count = if record.channels.are_columns() { matrix.cols() } else { matrix.rows() };
+    match (record.channels.stored_order(layout, channel_count), &record.whole_tensor) {
+        (Some(order), _) if record.channels.are_columns() => Tensor::view(name, matrix, Some(order)),
+        (Some(order), _) => Tensor::view(name, matrix.select_rows(order.iter().copied())?, None),
+        // This keeps its codec, so a conversion to the same one copies it.
+        (None, Some(tensor)) if tensor.shape().len() == 2 => Ok(tensor.renamed(name)),
+        (None, _) => Tensor::view(name, matrix, None),
     }
 }
 
-fn view(matrix: Matrix) -> Result<Tensor> {
-    Ok(Tensor::view(matrix.name().to_owned(), matrix, None)?)
+fn canonical_vector(record: &VectorRecord, layout: &Layout, zero_centered_norms: bool) -> Tensor {
+    // The logarithm of a decay of 0 is stored as this, whose exponential is 0 in f32.
+    const LEAST_LOG: f64 = -200.0;
+    let per_channel = if let VectorKind::ConvKernel { taps } = record.kind { taps } else { 1 };
+    let channel_count = record.values.len() / per_channel;
+    let mut values: Vec<f32> = match record.channels.stored_order(layout, channel_count) {
+        Some(order) => {
+            order.iter().flat_map(|channel| &record.values[channel * per_channel..][..per_channel]).copied().collect()
+        }
+        None => record.values.to_vec(),
+    };
+    for value in &mut values {
+        match record.kind {
+            VectorKind::NormWeight if zero_centered_norms && !layout.zero_centered_norms => *value -= 1.0,
+            VectorKind::Decay if !layout.log_decay => *value = (-f64::from(*value)).ln().max(LEAST_LOG) as f32,
+            _ => {}
+        }
+    }
+    let shape = match record.kind {
+        VectorKind::ConvKernel { taps } => vec![channel_count, 1, taps],
+        _ => vec![channel_count],
+    };
+    Tensor::from_f32(record.key.canonical_name(), shape, &values)
 }
 
-fn same_values(a: &Tensor, b: &Tensor) -> Result<bool> {
-    let (a, b) = (a.matrix()?.open()?, b.matrix()?.open()?);
-    let (mut left, mut right) = (vec![0.0; a.cols()], vec![0.0; a.cols()]);
-    Ok((0..a.rows()).all(|row| {
-        a.take_rows(row, &mut left);
-        b.take_rows(row, &mut right);
-        left == right
+/// Some checkpoints with tied embeddings store the LM head all the same. The new file need not hold it twice.
+fn is_copy_of_tied_embedding(head: &MatrixRecord, record: &Record) -> Result<bool> {
+    if head.role != WeightRole::LmHead || !record.ties_embeddings {
+        return Ok(false);
+    }
+    let Some(embedding) = record.matrices().find(|matrix| matrix.role == WeightRole::TokenEmbedding) else {
+        return Ok(false);
+    };
+    let head = head.matrix.open()?;
+    let embedding = embedding.matrix.open()?;
+    let mut head_row = vec![0.0; head.cols()];
+    let mut embedding_row = vec![0.0; head.cols()];
+    Ok((0..head.rows()).all(|row| {
+        head.take_rows(row, &mut head_row);
+        embedding.take_rows(row, &mut embedding_row);
+        head_row == embedding_row
     }))
 }

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 pub const MAX_LAYERS: usize = 1 << 10;
-/// The hidden size and the width of a feed-forward network.
+/// This bounds the hidden size, and the intermediate size of a feed-forward network.
 pub const MAX_WIDTH: usize = 1 << 19;
 pub const MAX_VOCABULARY: usize = 1 << 22;
 pub const MAX_HEADS: usize = 1 << 10;
@@ -12,13 +12,14 @@ pub const MAX_EXPERTS: usize = 1 << 12;
 /// Positions are multiplied as f32 numbers, which count exactly up to here.
 pub const MAX_CONTEXT: usize = 1 << 24;
 pub const MAX_CONV_TAPS: usize = 64;
-/// The numbers in one layer's recurrent state, which no tensor's size bounds.
+/// This bounds the numbers in one layer's recurrent state, which no tensor's size bounds.
 pub const MAX_STATE: usize = 1 << 23;
-/// Of a LoRA, and the entries of its `alpha_pattern`.
+/// This bounds the rank of a LoRA adapter.
 pub const MAX_RANK: usize = 1 << 10;
+/// This bounds the entries of an adapter's `alpha_pattern`.
 pub const MAX_PATTERNS: usize = 1 << 12;
 
 pub const EPSILON: RangeInclusive<f64> = 1e-20..=1.0;
 pub const ROPE_BASE: RangeInclusive<f64> = 2.0..=1e12;
-/// Multipliers, scaling factors and soft caps.
+/// The range of multipliers, scaling factors and soft caps.
 pub const FACTOR: RangeInclusive<f64> = 1e-6..=1e6;

@@ -1,107 +1,141 @@
-//! Rotary frequencies and their scalings, in f32 where transformers uses f32.
+//! RoPE's inverse frequencies and their scalings, in f32 where transformers uses f32.
 
-use crate::{Result, config::Config, limits::*};
-use lowbeam_plan::{Rope, ensure};
+use crate::Result;
+use crate::config::Config;
+use crate::limits::{FACTOR, MAX_CONTEXT};
+use lowbeam_error::ensure;
+use lowbeam_plan::Rope;
 use std::f64::consts::TAU;
 
-pub struct RopeSpec {
+#[derive(Clone, PartialEq)]
+pub struct RopeArgs {
     /// How many of a head's numbers rotate.
-    pub dims: usize,
+    pub rotary_dim: usize,
+    /// This is `rope_theta`.
     pub base: f64,
     pub scaling: Scaling,
-    /// Divides each frequency last: how GGUF and CMF spell llama3 scaling.
+    /// These divide the frequencies last. GGUF and CMF store Llama 3's scaling so.
     pub divisors: Option<Vec<f32>>,
+    /// Multiplies the cosine and the sine. This is YaRN's attention factor.
     pub magnitude: f64,
 }
 
+/// The ways to stretch RoPE over a longer context.
+#[derive(Clone, PartialEq)]
 pub enum Scaling {
     None,
+    /// Divides every frequency by a factor.
     Linear(f64),
-    /// Slows the pairs that turn less than `low` times in `original` positions, and keeps those above `high`.
+    /// Slows the pairs that turn fewer than `low_freq_factor` times within the original context, and keeps those that
+    /// turn more than `high_freq_factor` times.
     Llama3 {
         factor: f64,
-        original: usize,
-        low: f64,
-        high: f64,
+        original_context: usize,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
     },
     Yarn(Yarn),
 }
 
-/// Keeps the pairs that turn more than `fast` times in `original` positions, and slows those below `slow`.
+/// YaRN keeps the pairs that turn more than `beta_fast` times within the original context, and slows those that turn
+/// fewer than `beta_slow` times.
+#[derive(Clone, PartialEq)]
 pub struct Yarn {
     pub factor: f64,
-    pub original: usize,
-    pub fast: f64,
-    pub slow: f64,
-    /// Rounds the ends of the ramp between them outwards, to whole pairs.
+    pub original_context: usize,
+    pub beta_fast: f64,
+    pub beta_slow: f64,
+    /// Whether the ends of the ramp between them are rounded outwards, to whole pairs.
     pub truncate: bool,
 }
 
 impl Yarn {
+    /// The paper's defaults.
+    pub const BETA_FAST: f64 = 32.0;
+    pub const BETA_SLOW: f64 = 1.0;
+
     /// Reads the keys that Hugging Face and CMF spell alike.
-    pub fn read(config: &Config, factor: f64, original: usize) -> Result<Self> {
+    pub fn read(config: &Config, factor: f64, original_context: usize) -> Result<Self> {
         Ok(Self {
             factor,
-            original,
-            fast: config.optional_number("beta_fast", FACTOR)?.unwrap_or(32.0),
-            slow: config.optional_number("beta_slow", FACTOR)?.unwrap_or(1.0),
+            original_context,
+            beta_fast: config.optional_number("beta_fast", FACTOR)?.unwrap_or(Self::BETA_FAST),
+            beta_slow: config.optional_number("beta_slow", FACTOR)?.unwrap_or(Self::BETA_SLOW),
             truncate: config.optional_flag("truncate")?.unwrap_or(true),
         })
     }
 
-    /// The factor on the cosine and the sine that the paper recommends, for a `strength` of 1.
-    pub fn magnitude(&self, strength: f64) -> f64 {
-        1.0 + 0.1 * strength * self.factor.max(1.0).ln()
+    /// The factor on the cosine and the sine. The paper recommends an `mscale` of 1.
+    pub fn magnitude(&self, mscale: f64) -> f64 {
+        1.0 + 0.1 * mscale * self.factor.max(1.0).ln()
+    }
+
+    /// The share of its unscaled frequency that a pair keeps, before that is clamped to lie from 0 to 1.
+    fn kept_share(&self, pair: usize, rotary_dim: usize, base: f64) -> f64 {
+        let rotary_dim = rotary_dim as f64;
+        let pair_that_turns =
+            |turns: f64| rotary_dim * (self.original_context as f64 / (turns * TAU)).ln() / (2.0 * base.ln());
+        let mut ramp_start = pair_that_turns(self.beta_fast);
+        let mut ramp_end = pair_that_turns(self.beta_slow);
+        if self.truncate {
+            ramp_start = ramp_start.floor();
+            ramp_end = ramp_end.ceil();
+        }
+        ramp_start = ramp_start.max(0.0);
+        ramp_end = ramp_end.min(rotary_dim - 1.0);
+        // transformers widens an empty ramp by this much.
+        let ramp_len = if ramp_start == ramp_end { 0.001 } else { ramp_end - ramp_start };
+        1.0 - (pair as f64 - ramp_start) / ramp_len
     }
 }
 
-impl RopeSpec {
-    pub fn new(dims: usize, base: f64) -> Self {
-        Self { dims, base, scaling: Scaling::None, divisors: None, magnitude: 1.0 }
+impl RopeArgs {
+    /// RoPE with no scaling.
+    pub fn new(rotary_dim: usize, base: f64) -> Self {
+        Self { rotary_dim, base, scaling: Scaling::None, divisors: None, magnitude: 1.0 }
     }
 
-    /// The positions that YaRN stretches the context to, which configs often leave unsaid; otherwise 0.
+    /// The positions that YaRN stretches the context to, which configs often leave unsaid. It is 0 without YaRN.
     pub fn stretched_context(&self) -> usize {
         let Scaling::Yarn(yarn) = &self.scaling else { return 0 };
-        ((yarn.original as f64 * yarn.factor) as usize).min(MAX_CONTEXT)
+        ((yarn.original_context as f64 * yarn.factor) as usize).min(MAX_CONTEXT)
     }
 
+    /// The parameters of the plan's op, for heads of this size.
     pub fn build(&self, head_dim: usize) -> Result<Rope> {
-        let (dims, pairs) = (self.dims, self.dims / 2);
-        let fits = dims.is_multiple_of(2) && (2..=head_dim).contains(&dims);
-        ensure!(fits, "the config rotates {dims} values of a head of {head_dim}, which must be an even number of them");
-        let usable =
-            |divisors: &Vec<f32>| divisors.len() == pairs && divisors.iter().all(|&d| d >= *FACTOR.start() as f32);
+        let rotary_dim = self.rotary_dim;
+        let pairs = rotary_dim / 2;
         ensure!(
-            self.divisors.as_ref().is_none_or(usable),
-            "the rope's frequency factors must be {pairs} positive numbers"
+            rotary_dim.is_multiple_of(2) && (2..=head_dim).contains(&rotary_dim),
+            "the config rotates {rotary_dim} values of a head of {head_dim}, which must be an even number of them"
         );
-        let frequency = |pair| self.frequency(pair) / self.divisors.as_ref().map_or(1.0, |divisors| divisors[pair]);
-        Ok(Rope { head_dim, frequencies: (0..pairs).map(frequency).collect(), magnitude: self.magnitude as f32 })
+        let mut frequencies: Vec<f32> = (0..pairs).map(|pair| self.frequency(pair)).collect();
+        if let Some(divisors) = &self.divisors {
+            let usable = divisors.len() == pairs && divisors.iter().all(|&divisor| divisor >= *FACTOR.start() as f32);
+            ensure!(usable, "the rope's frequency factors must be {pairs} positive numbers");
+            for (frequency, divisor) in frequencies.iter_mut().zip(divisors) {
+                *frequency /= divisor;
+            }
+        }
+        Ok(Rope { head_dim, frequencies: frequencies.into(), magnitude: self.magnitude as f32 })
     }
 
     fn frequency(&self, pair: usize) -> f32 {
         // The power is taken in f64 and rounded once, so that every platform gets the same bits.
-        let plain = 1.0 / self.base.powf(f64::from((2 * pair) as f32 / self.dims as f32)) as f32;
-        let blend = |factor: f64, kept: f64| {
-            let kept = kept.clamp(0.0, 1.0) as f32;
-            plain / factor as f32 * (1.0 - kept) + plain * kept
+        let exponent = (2 * pair) as f32 / self.rotary_dim as f32;
+        let unscaled = 1.0 / self.base.powf(f64::from(exponent)) as f32;
+        let blend = |factor: f64, kept_share: f64| {
+            let kept_share = kept_share.clamp(0.0, 1.0) as f32;
+            unscaled / factor as f32 * (1.0 - kept_share) + unscaled * kept_share
         };
-        match self.scaling {
-            Scaling::None => plain,
-            Scaling::Linear(factor) => plain / factor as f32,
-            Scaling::Llama3 { factor, original, low, high } => {
-                let turns = original as f64 * f64::from(plain) / TAU;
-                blend(factor, (turns - low) / (high - low).max(f64::MIN_POSITIVE))
+        match &self.scaling {
+            Scaling::None => unscaled,
+            Scaling::Linear(factor) => unscaled / *factor as f32,
+            &Scaling::Llama3 { factor, original_context, low_freq_factor, high_freq_factor } => {
+                let turns = original_context as f64 * f64::from(unscaled) / TAU;
+                blend(factor, (turns - low_freq_factor) / (high_freq_factor - low_freq_factor).max(f64::MIN_POSITIVE))
             }
-            Scaling::Yarn(Yarn { factor, original, fast, slow, truncate }) => {
-                let dims = self.dims as f64;
-                let pair_with = |turns: f64| dims * (original as f64 / (turns * TAU)).ln() / (2.0 * self.base.ln());
-                let (first, last) = (pair_with(fast), pair_with(slow));
-                let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
-                let (first, last) = (first.max(0.0), last.min(dims - 1.0));
-                blend(factor, 1.0 - (pair as f64 - first) / if first == last { 0.001 } else { last - first })
-            }
+            Scaling::Yarn(yarn) => blend(yarn.factor, yarn.kept_share(pair, self.rotary_dim, self.base)),
         }
     }
 }

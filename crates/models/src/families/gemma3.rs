@@ -1,81 +1,126 @@
-//! Gemma 3: norms on both sides of each block, and local layers with a window and a rope of their own.
+//! Gemma 3: norms on both sides of each block, QK-norm, GeGLU, and local layers with a sliding window and a RoPE of
+//! their own.
 
-use super::Family;
-use crate::{
-    Result,
-    config::Config,
-    formats::{gguf, hf},
-    limits::*,
-    rope::RopeSpec,
-    spec::{Layers, Local, Spec},
-    stored::Stored,
+use super::llama::llama_layer;
+use super::prelude::*;
+use crate::blocks::attention::inverse_sqrt;
+use crate::rope::RopeArgs;
+
+pub const GEMMA3: Family = Family {
+    name: "gemma3",
+    class: "Gemma3",
+    gguf_name: "gemma3",
+    hf_layout: Layout { zero_centered_norms: true, ..Layout::HF },
+    gguf_layout: Layout::GGUF,
+    from_hf,
+    from_gguf,
+    tiny_config: |_| {
+        json!({
+            "num_hidden_layers": 3, "sliding_window": 24, "sliding_window_pattern": 2,
+            "query_pre_attn_scalar": 48, "final_logit_softcapping": 30,
+        })
+    },
 };
-use lowbeam_plan::Activation;
-use serde_json::{Value, json};
 
-pub const GEMMA3: Family =
-    Family { name: "gemma3", class: "Gemma3", gguf_name: "gemma3", hf: from_hf, gguf: from_gguf };
+/// By default, the last of every so many layers is global.
+const PATTERN_PERIOD: usize = 6;
+const LOCAL_ROPE_BASE: f64 = 1e4;
 
-const PERIOD: usize = 6;
-const LOCAL_BASE: f64 = 1e4;
+struct Gemma3 {
+    /// Its attention is that of the global layers.
+    config: DecoderConfig,
+    local_layers: LayerSet,
+    window: Option<usize>,
+    local_rope: RopeArgs,
+}
 
-fn from_hf(config: &Config) -> Result<Spec> {
+fn from_hf(config: &Config) -> Result<Box<dyn Architecture>> {
     // The multimodal checkpoints give only the keys that differ from these.
     let config = &config.with_defaults(json!({
         "vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
         "max_position_embeddings": 131_072, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true,
-        "sliding_window": 4096, "sliding_window_pattern": PERIOD, "rope_theta": 1e6, "rope_local_base_freq": LOCAL_BASE,
+        "sliding_window": 4096, "sliding_window_pattern": PATTERN_PERIOD,
+        "rope_theta": 1e6, "rope_local_base_freq": LOCAL_ROPE_BASE,
     }));
-    let mut spec = frame(config, hf::decoder(config)?)?;
-    (spec.layout.name, spec.layout.centred_gains) = (hf::name_with_output_norms, true);
-    spec.ffn.activation = config.text("hidden_activation").and(config.activation("hidden_activation"))?;
-    spec.attention.score_divisor = config.number("query_pre_attn_scalar", FACTOR)?;
+    let mut decoder = with_gemma_blocks(config, hf::decoder(config)?)?;
+    decoder.mlp.activation = config.required_activation("hidden_activation")?;
+    decoder.attention.scale = inverse_sqrt(config.number("query_pre_attn_scalar", FACTOR)?);
 
     // The older `rope_scaling` is for the global layers only.
     let parameters = config.section("rope_parameters")?.unwrap_or_default();
-    let global =
-        parameters.section("full_attention")?.unwrap_or_default().with_overrides(config.section("rope_scaling")?);
+    let global = parameters.section("full_attention")?.unwrap_or_default();
+    let global = global.with_overrides(config.section("rope_scaling")?);
     let local = parameters.section("sliding_attention")?.unwrap_or_default();
     parameters.refuse_unread(&[])?;
-    let rope = |parameters, base| hf::rope(config, parameters, &spec, config.number(base, ROPE_BASE)?, None);
-    let (global, local) = (rope(&global, "rope_theta")?, rope(&local, "rope_local_base_freq")?);
-    let layers = match hf::layer_types(config, spec.layers, "sliding_attention")? {
+    let read_rope = |parameters, base_key| {
+        hf::rope(config, parameters, &decoder, config.number(base_key, ROPE_BASE)?, Rotary::WholeHead)
+    };
+    let global_rope = read_rope(&global, "rope_theta")?;
+    let local_rope = read_rope(&local, "rope_local_base_freq")?;
+    decoder.attention.rope = Some(global_rope);
+
+    let layers = decoder.dimensions.layers;
+    let local_layers = match hf::layer_types(config, layers, "sliding_attention")? {
         Some(listed) => listed,
-        None => Layers::ExceptEvery(config.size("sliding_window_pattern", usize::MAX)?),
+        None => LayerSet::ExceptEvery(config.size("sliding_window_pattern", usize::MAX)?),
     };
     let window = config.optional_size("sliding_window", MAX_CONTEXT)?;
-    if (0..spec.layers).any(|layer| layers.contains(layer)) {
-        spec.attention.local =
-            Some(Local { layers, window: config.required("sliding_window", window)?, rope: Some(local) });
+    if (0..layers).any(|layer| local_layers.contains(layer)) {
+        config.required("sliding_window", window)?;
     }
-    spec.attention.rope = Some(global);
-    Ok(spec)
+    Ok(Box::new(Gemma3 { config: decoder, local_layers, window, local_rope }))
 }
 
-fn from_gguf(config: &Config, stored: &mut Stored) -> Result<Spec> {
+fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architecture>> {
     const PATTERN: &str = "attention.sliding_window_pattern";
     const LAYERS_OF_27B: usize = 62;
-    let mut spec = frame(config, gguf::rotary_decoder(config, stored, false)?)?;
-    spec.ffn.activation = Activation::GeluTanh;
+    let mut decoder = with_gemma_blocks(config, gguf::rotary_decoder(config, weights)?)?;
+    let Dimensions { layers, hidden, .. } = decoder.dimensions;
+    decoder.mlp.activation = Activation::GeluTanh;
     // No key holds `query_pre_attn_scalar`. Of the published sizes, only the 27B has another than the head's size.
-    if spec.layers == LAYERS_OF_27B {
-        spec.attention.score_divisor = spec.hidden as f64 / spec.attention.heads as f64;
+    if layers == LAYERS_OF_27B {
+        decoder.attention.scale = inverse_sqrt(hidden as f64 / decoder.attention.heads as f64);
     }
-    let layers = match config.get(PATTERN).is_some_and(Value::is_array) {
-        true => Layers::Listed(config.list(PATTERN, spec.layers, Value::as_bool)?.unwrap_or_default()),
-        false => Layers::ExceptEvery(config.optional_size(PATTERN, usize::MAX)?.unwrap_or(PERIOD)),
+
+    let pattern = if config.get(PATTERN).is_some_and(serde_json::Value::is_array) {
+        LayerSet::Listed(config.list(PATTERN, layers, serde_json::Value::as_bool)?.unwrap_or_default())
+    } else {
+        LayerSet::ExceptEvery(config.optional_size(PATTERN, usize::MAX)?.unwrap_or(PATTERN_PERIOD))
     };
-    let base = config.optional_number("rope.freq_base_swa", ROPE_BASE)?.unwrap_or(LOCAL_BASE);
-    if let window @ 1.. = config.count("attention.sliding_window", MAX_CONTEXT)? {
-        spec.attention.local = Some(Local { layers, window, rope: Some(RopeSpec::new(spec.attention.head_dim, base)) });
-    }
-    Ok(spec)
+    let local_base = config.optional_number("rope.freq_base_swa", ROPE_BASE)?.unwrap_or(LOCAL_ROPE_BASE);
+    let local_rope = RopeArgs::new(decoder.attention.head_dim, local_base);
+    let window = Some(config.count("attention.sliding_window", MAX_CONTEXT)?).filter(|&window| window > 0);
+    let local_layers = if window.is_some() { pattern } else { LayerSet::Empty };
+    Ok(Box::new(Gemma3 { config: decoder, local_layers, window, local_rope }))
 }
 
-fn frame(config: &Config, mut spec: Spec) -> Result<Spec> {
-    spec.embedding_scale = (spec.hidden as f32).sqrt();
-    (spec.output_norms, spec.attention.head_norms) = (true, true);
-    spec.logit_softcap = config.factor("final_logit_softcapping")?;
-    Ok(spec)
+/// Sets what is the same in both formats.
+fn with_gemma_blocks(config: &Config, mut decoder: DecoderConfig) -> Result<DecoderConfig> {
+    decoder.embedding.scale = (decoder.dimensions.hidden as f32).sqrt();
+    decoder.layer.norms = LayerNorms::SANDWICH;
+    decoder.attention.qk_norm = Some(decoder.layer.norm);
+    decoder.lm_head.softcap = config.factor("final_logit_softcapping")?;
+    Ok(decoder)
+}
+
+impl Architecture for Gemma3 {
+    fn dimensions(&self) -> Dimensions {
+        self.config.dimensions
+    }
+
+    fn forward(&self, model: &mut ModelBuilder) -> Result<Value> {
+        let config = &self.config;
+        let mut x = token_embedding(model, &config.embedding)?;
+        for layer in 0..config.dimensions.layers {
+            model.begin_layer(layer)?;
+            let mut attention_args = config.attention.clone();
+            if self.local_layers.contains(layer) {
+                attention_args.window = self.window;
+                attention_args.rope = Some(self.local_rope.clone());
+            }
+            x = llama_layer(model, x, config, &attention_args)?;
+        }
+        lm_head(model, x, &config.lm_head)
+    }
 }

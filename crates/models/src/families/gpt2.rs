@@ -1,64 +1,92 @@
-//! GPT-2: learned positions, layer norms, biases everywhere and a feed-forward network with no gate.
+//! GPT-2: learned positions, LayerNorm, biases everywhere, and a feed-forward network with no gate.
 
-use super::Family;
-use crate::{
-    Result,
-    config::Config,
-    formats::gguf,
-    limits::*,
-    spec::{AttentionSpec, Spec},
-    stored::Stored,
-    weights::{Part, Side},
+use super::llama::llama_layer;
+use super::prelude::*;
+use crate::blocks::attention::{O_PROJ, Q_PROJ, QKV_PROJ};
+use crate::blocks::ends::{FINAL_NORM, POSITION_EMBEDDING, TOKEN_EMBEDDING};
+use crate::blocks::mlp::{DOWN_PROJ, UP_PROJ};
+
+pub const GPT2: Family = Family {
+    name: "gpt2",
+    class: "GPT2",
+    gguf_name: "gpt2",
+    hf_layout: Layout { layer_prefix: "h", renames: HF_NAMES, transposed: true, ..Layout::HF },
+    gguf_layout: Layout::GGUF,
+    from_hf,
+    from_gguf,
+    tiny_config: |hidden| {
+        json!({
+            "n_layer": 2, "n_embd": hidden, "n_head": 4, "n_inner": 2 * hidden, "n_positions": 512,
+        })
+    },
 };
-use lowbeam_plan::{Activation, NormKind};
-use serde_json::json;
 
-pub const GPT2: Family = Family { name: "gpt2", class: "GPT2", gguf_name: "gpt2", hf: from_hf, gguf: from_gguf };
+const HF_NAMES: &[(Name, &str)] = &[
+    (TOKEN_EMBEDDING, "wte.weight"),
+    (POSITION_EMBEDDING, "wpe.weight"),
+    (LayerNorms::PRE_NORM.before_mixer, "{layer}.ln_1.weight"),
+    (QKV_PROJ, "{layer}.attn.c_attn.weight"),
+    // Q, K and V are always fused, so this only says what a file without them lacks.
+    (Q_PROJ, "{layer}.attn.c_attn.weight"),
+    (O_PROJ, "{layer}.attn.c_proj.weight"),
+    (LayerNorms::PRE_NORM.before_ffn, "{layer}.ln_2.weight"),
+    (UP_PROJ, "{layer}.mlp.c_fc.weight"),
+    (DOWN_PROJ, "{layer}.mlp.c_proj.weight"),
+    (FINAL_NORM, "ln_f.weight"),
+];
 
-fn from_hf(config: &Config) -> Result<Spec> {
+struct Gpt2 {
+    config: DecoderConfig,
+}
+
+fn from_hf(config: &Config) -> Result<Box<dyn Architecture>> {
     let config = &config.with_defaults(json!({
         "vocab_size": 50_257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12,
         "activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true,
     }));
     config.refuse(&["scale_attn_by_inverse_layer_idx"])?;
     config.expect("scale_attn_weights", true)?;
-    let (layers, hidden) = (config.size("n_layer", MAX_LAYERS)?, config.size("n_embd", MAX_WIDTH)?);
-    let (heads, context) = (config.size("n_head", MAX_HEADS)?, config.size("n_positions", MAX_CONTEXT)?);
-    let attention = AttentionSpec::new(heads, heads, config.head_dim("head_dim", hidden, heads)?, None);
-    let mut spec = frame(Spec::new(layers, hidden, context, config.number("layer_norm_epsilon", EPSILON)?, attention));
-    (spec.layout.name, spec.layout.transposed) = (name, true);
-    spec.vocabulary = Some(config.size("vocab_size", MAX_VOCABULARY)?);
-    spec.tied = config.flag("tie_word_embeddings")?;
-    spec.ffn.width = Some(config.optional_size("n_inner", MAX_WIDTH)?.unwrap_or(4 * hidden));
-    spec.ffn.activation = config.text("activation_function").and(config.activation("activation_function"))?;
-    Ok(spec)
+    let layers = config.size("n_layer", MAX_LAYERS)?;
+    let hidden = config.size("n_embd", MAX_WIDTH)?;
+    let heads = config.size("n_head", MAX_HEADS)?;
+    let context = config.size("n_positions", MAX_CONTEXT)?;
+    let norm = NormArgs::layer(config.number("layer_norm_epsilon", EPSILON)?);
+    let attention = AttentionArgs::new(heads, heads, config.head_dim("head_dim", hidden, heads)?);
+
+    let mut decoder = with_gpt2_blocks(DecoderConfig::new(Dimensions { layers, hidden, context }, norm, attention));
+    decoder.embedding.vocabulary = Some(config.size("vocab_size", MAX_VOCABULARY)?);
+    decoder.lm_head.tied = config.flag("tie_word_embeddings")?;
+    decoder.mlp.width = Some(config.optional_size("n_inner", MAX_WIDTH)?.unwrap_or(4 * hidden));
+    decoder.mlp.activation = config.required_activation("activation_function")?;
+    Ok(Box::new(Gpt2 { config: decoder }))
 }
 
-fn from_gguf(config: &Config, stored: &mut Stored) -> Result<Spec> {
-    Ok(frame(gguf::decoder(config, stored, "attention.layer_norm_epsilon")?))
+fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architecture>> {
+    let norm = NormArgs::layer(config.number("attention.layer_norm_epsilon", EPSILON)?);
+    Ok(Box::new(Gpt2 { config: with_gpt2_blocks(gguf::decoder(config, weights, norm)?) }))
 }
 
-fn frame(mut spec: Spec) -> Spec {
-    (spec.norm, spec.learned_positions) = (NormKind::Layer, true);
-    (spec.attention.qkv_bias, spec.attention.out_bias) = (true, true);
-    (spec.ffn.activation, spec.ffn.gated, spec.ffn.bias) = (Activation::GeluTanh, false, true);
-    spec
+/// Sets what is the same in both formats.
+fn with_gpt2_blocks(mut decoder: DecoderConfig) -> DecoderConfig {
+    decoder.attention.qkv_bias = true;
+    decoder.attention.output_bias = true;
+    decoder.mlp = MlpArgs { activation: Activation::GeluTanh, gate: None, bias: true, ..decoder.mlp };
+    decoder
 }
 
-pub fn name(part: Part, layer: usize) -> Option<String> {
-    let stem = match part {
-        Part::Embedding => return Some("wte.weight".into()),
-        Part::Positions => return Some("wpe.weight".into()),
-        Part::FinalNorm => return Some("ln_f.weight".into()),
-        Part::Head => return Some("lm_head.weight".into()),
-        Part::MixerNorm => "ln_1",
-        Part::FfnNorm => "ln_2",
-        // Always stacked, so this is also the name that a file without a query lacks.
-        Part::QueryKeyValue | Part::Query => "attn.c_attn",
-        Part::AttentionOut => "attn.c_proj",
-        Part::Ffn(Side::Up) => "mlp.c_fc",
-        Part::Ffn(Side::Down) => "mlp.c_proj",
-        _ => return None,
-    };
-    Some(format!("h.{layer}.{stem}.weight"))
+impl Architecture for Gpt2 {
+    fn dimensions(&self) -> Dimensions {
+        self.config.dimensions
+    }
+
+    fn forward(&self, model: &mut ModelBuilder) -> Result<Value> {
+        let config = &self.config;
+        let mut x = token_embedding(model, &config.embedding)?;
+        x = add_position_embedding(model, x)?;
+        for layer in 0..config.dimensions.layers {
+            model.begin_layer(layer)?;
+            x = llama_layer(model, x, config, &config.attention)?;
+        }
+        lm_head(model, x, &config.lm_head)
+    }
 }

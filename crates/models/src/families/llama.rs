@@ -1,39 +1,62 @@
-//! Llama, which SmolLM2 also is, and Mistral, which adds a sliding window.
+//! Llama 2 and 3, and the many models that copy them, such as SmolLM2: RMSNorm, GQA with RoPE, and SwiGLU.
 
-use super::Family;
-use crate::{
-    Result,
-    config::Config,
-    formats::{gguf, hf},
-    limits::MAX_CONTEXT,
-    spec::{Layers, Local, Spec},
-    stored::Stored,
+use super::prelude::*;
+
+pub const LLAMA: Family = Family {
+    name: "llama",
+    class: "Llama",
+    gguf_name: "llama",
+    hf_layout: Layout::HF,
+    gguf_layout: GGUF_LAYOUT,
+    from_hf,
+    from_gguf,
+    tiny_config: |_| {
+        json!({
+            "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 128},
+        })
+    },
 };
-use serde_json::json;
 
-pub const LLAMA: Family = Family { name: "llama", class: "Llama", gguf_name: "llama", hf: llama, gguf: from_gguf };
-pub const MISTRAL: Family = Family { name: "mistral", class: "Mistral", hf: mistral, ..LLAMA };
+/// llama.cpp's converter puts the rows of Q and K back in the order of Meta's original checkpoints.
+pub const GGUF_LAYOUT: Layout = Layout { interleaved_rope: true, ..Layout::GGUF };
 
-fn llama(config: &Config) -> Result<Spec> {
+struct Llama {
+    config: DecoderConfig,
+}
+
+/// Reads the keys of `LlamaConfig`, which the families derived from it have too.
+pub fn read_hf(config: &Config) -> Result<DecoderConfig> {
     let config = &config.with_defaults(json!({"max_position_embeddings": 2048}));
-    let mut spec = hf::with_rope(config, hf::decoder(config)?, None)?;
-    spec.ffn.bias = config.flag("mlp_bias")?;
-    Ok(spec)
+    let mut decoder = hf::rotary_decoder(config, Rotary::WholeHead)?;
+    decoder.mlp.bias = config.flag("mlp_bias")?;
+    Ok(decoder)
 }
 
-fn mistral(config: &Config) -> Result<Spec> {
-    let defaults = json!({"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096});
-    let config = &config.with_defaults(defaults);
-    let mut spec = llama(config)?;
-    let layers = hf::layer_types(config, spec.layers, "sliding_attention")?.unwrap_or(Layers::From(0));
-    let window = config.optional_size("sliding_window", MAX_CONTEXT)?;
-    spec.attention.local = window.map(|window| Local { layers, window, rope: None });
-    Ok(spec)
+fn from_hf(config: &Config) -> Result<Box<dyn Architecture>> {
+    Ok(Box::new(Llama { config: read_hf(config)? }))
 }
 
-/// The converter reorders the rows of q and k for this family alone, and does not record Mistral's window.
-fn from_gguf(config: &Config, stored: &mut Stored) -> Result<Spec> {
-    let mut spec = gguf::rotary_decoder(config, stored, false)?;
-    spec.layout.interleaved = true;
-    Ok(spec)
+fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architecture>> {
+    Ok(Box::new(Llama { config: gguf::rotary_decoder(config, weights)? }))
+}
+
+impl Architecture for Llama {
+    fn dimensions(&self) -> Dimensions {
+        self.config.dimensions
+    }
+
+    fn forward(&self, model: &mut ModelBuilder) -> Result<Value> {
+        let config = &self.config;
+        let mut x = token_embedding(model, &config.embedding)?;
+        for layer in 0..config.dimensions.layers {
+            model.begin_layer(layer)?;
+            x = llama_layer(model, x, config, &config.attention)?;
+        }
+        lm_head(model, x, &config.lm_head)
+    }
+}
+
+/// Llama's layer, with this layer's own arguments for its attention.
+pub fn llama_layer(model: &mut ModelBuilder, x: Value, config: &DecoderConfig, args: &AttentionArgs) -> Result<Value> {
+    decoder_layer(model, x, &config.layer, |model, x| attention(model, x, args), |model, x| mlp(model, x, &config.mlp))
 }

@@ -1,9 +1,33 @@
-//! What each format spells alike for all families: the common keys, the tensor names, what may be skipped.
+//! What each format spells alike for most families. A family starts from these, and reads its own keys beside them.
 
-pub mod arch;
 pub mod cmf;
 pub mod gguf;
 pub mod hf;
 
-pub const VISION: &str = "the vision tower";
-pub const MTP: &str = "the multi-token prediction head";
+use crate::blocks::{AttentionArgs, EmbeddingArgs, LayerArgs, LayerNorms, LmHeadArgs, MlpArgs, NormArgs};
+use crate::builder::Dimensions;
+
+/// The arguments of the blocks of a plain decoder, as the keys that most families share give them.
+#[derive(Clone)]
+pub struct DecoderConfig {
+    pub dimensions: Dimensions,
+    pub embedding: EmbeddingArgs,
+    pub layer: LayerArgs,
+    pub attention: AttentionArgs,
+    pub mlp: MlpArgs,
+    pub lm_head: LmHeadArgs,
+}
+
+impl DecoderConfig {
+    /// A decoder like Llama with an LM head of its own, whose vocabulary and intermediate size the tensors give.
+    pub fn new(dimensions: Dimensions, norm: NormArgs, attention: AttentionArgs) -> Self {
+        Self {
+            dimensions,
+            embedding: EmbeddingArgs { vocabulary: None, scale: 1.0 },
+            layer: LayerArgs { norm, norms: LayerNorms::PRE_NORM },
+            attention,
+            mlp: MlpArgs::SWIGLU,
+            lm_head: LmHeadArgs { norm, tied: false, scale: None, softcap: None },
+        }
+    }
+}

@@ -1,122 +1,118 @@
-//! LoRA adapters, fitted to a base in any format.
+//! Fits a LoRA adapter to a base model in any format, by the record of the base's weights.
 //!
-//! Formats stack and reorder rows in their own ways. So each pair is first put in Hugging Face's order, which is CMF's,
-//! and from there in that of the base's plan.
+//! Formats fuse matrices and permute their rows in their own ways. So each pair is first cut to its matrix and put in
+//! canonical order, and from there in the order of the base's plan.
 
+mod bake;
 mod file;
+mod pair;
 
-use crate::{
-    Error, Model, Result,
-    spec::Spec,
-    weights::{Layout, Part},
-};
-use file::{File, Pair};
-use lowbeam_codec::{Codec, Encoder, Matrix, Tensor};
+pub use bake::{bake, exact_enough};
+
+use crate::blocks::ends::{LM_HEAD, TOKEN_EMBEDDING};
+use crate::model::Model;
+use crate::weights::{Channels, Container, Layer, MatrixRecord, Name, TensorKey};
+use crate::{Error, Result};
+use file::AdapterFile;
+use lowbeam_codec::{Matrix, Tensor};
+use lowbeam_error::ensure;
 use lowbeam_format::Checkpoint;
-use lowbeam_plan::{Adapter, Index, Op, Skill, Value, WeightId, ensure};
-use std::collections::{BTreeMap, HashMap, hash_map::Entry};
-use std::sync::Arc;
+use lowbeam_plan::{Adapter, Op, Plan, Section, Skill, Value, WeightRole};
+use std::collections::BTreeMap;
 
-/// It holds no file open.
+/// An adapter that has been fitted to its base. It holds no file open.
 pub struct Lora<'a> {
     base: &'a Model,
-    /// For whole matrices in Hugging Face's order. A query and its gate have the same one.
-    adapters: BTreeMap<WeightId, Adapter>,
+    /// The adapted matrices of the layers, each with its adapter in canonical order.
+    adapters: Vec<(&'a MatrixRecord, Adapter)>,
     embedding: Table,
-    head: Table,
+    lm_head: Table,
     /// What it knowingly leaves out, in words.
     pub skipped: Vec<String>,
 }
 
-/// An embedding or a head. An adapter unties the two.
+/// What an adapter does to the token embedding or to the LM head. Changing either unties the two.
 struct Table {
-    at: Value,
-    /// The base's, unless the adapter has its own.
+    canonical_name: String,
+    /// The result of the op that reads the table.
+    value: Value,
+    /// This is the base's, unless the adapter replaces it.
     matrix: Matrix,
-    is_own: bool,
+    is_replaced: bool,
     adapter: Option<Adapter>,
 }
 
 impl<'a> Lora<'a> {
     pub fn new(base: &'a Model, checkpoint: &Checkpoint) -> Result<Self> {
-        let (anatomy, plan) = (&base.anatomy, &base.plan);
-        let mut file = File::new(checkpoint, anatomy.family)?;
-        let (mut pairs, mut adapters) = (HashMap::new(), BTreeMap::new());
-        for (id, &(layer, part)) in anatomy.parts.iter().enumerate() {
-            let (part, matrix) = (if part == Part::QueryGate { Part::Query } else { part }, &plan.weights()[id]);
-            let Some(places) = places(&anatomy.spec, part, matrix.rows()) else { continue };
-            for (stored, first, all) in places {
-                if let Entry::Vacant(place) = pairs.entry((layer, stored)) {
-                    place.insert(file.pair(stored, layer)?);
-                }
-                let Some(pair) = &pairs[&(layer, stored)] else { continue };
-                let rows =
-                    if part == Part::Query && anatomy.spec.attention.gated { 2 * matrix.rows() } else { matrix.rows() };
-                let adapter = match (stored, part) {
-                    (Part::Experts(_), Part::Expert(expert, _)) => pair.of_expert(expert, [rows, matrix.cols()])?,
-                    _ => pair.cut([all.unwrap_or(rows), matrix.cols()], first..first + rows)?,
-                };
-                let layout = if file.is_gguf { anatomy.family.gguf_layout() } else { crate::formats::hf::LAYOUT };
-                adapters.insert(WeightId(id), reorder(adapter, &anatomy.spec, layout, part, false)?);
-                break;
+        let mut file = AdapterFile::new(checkpoint, base.origin.family)?;
+        let mut adapters = Vec::new();
+        for record in base.origin.weights.matrices().filter(|record| is_of_a_layer(record)) {
+            if let Some(adapter) = read_adapter(&mut file, record)? {
+                let order = record.channels.stored_order(&file.layout, channel_count(&adapter, record.channels));
+                adapters.push((record, permute(adapter, record.channels, order.as_deref())?));
             }
         }
-        let is_embedding = |op: &Op| matches!(op, Op::Embed { index: Index::Token, .. });
-        let ops = || plan.nodes()[..=plan.output().0].iter().map(|node| &node.op);
-        let ends = ops().position(is_embedding).zip(ops().rposition(|op| matches!(op, Op::Linear { .. })));
-        let (embedding, head) = ends.expect("every model has an embedding and a head");
-        let embedding = Table::new(base, Value(embedding), Part::Embedding, &mut file)?;
-        let head = Table::new(base, Value(head), Part::Head, &mut file)?;
-        let skipped = file.stored.finish_with(|tensors| {
-            format!("{tensors} fits no matrix of the base: it is for another base, or is more than a LoRA; merge it with PEFT, and use `lowbeam skill create`")
-        })?;
-        let any =
-            !adapters.is_empty() || [&embedding, &head].iter().any(|table| table.is_own || table.adapter.is_some());
-        ensure!(any, "it adapts none of the base's matrices");
-        Ok(Self { base, adapters, embedding, head, skipped })
+        let embedding_value = find_op(&base.plan, Section::Embedding, |op| matches!(op, Op::Embed { .. }))?;
+        let embedding = Table::new(&base.plan, embedding_value, TOKEN_EMBEDDING, &mut file)?;
+        let head_value = find_op(&base.plan, Section::LmHead, Op::is_matmul)?;
+        let lm_head = Table::new(&base.plan, head_value, LM_HEAD, &mut file)?;
+        let skipped = file.finish()?;
+        let adapts_any = !adapters.is_empty() || embedding.is_changed() || lm_head.is_changed();
+        ensure!(adapts_any, "it adapts none of the base's matrices");
+        Ok(Self { base, adapters, embedding, lm_head, skipped })
     }
 
+    /// The skill that applies the adapter while the base runs.
     pub fn skill(&self) -> Result<Skill> {
-        let (base, anatomy) = (&self.base.plan, &self.base.anatomy);
-        let (mut plan, mut adapters) = (base.clone(), BTreeMap::new());
-        // The plan has undone any interleaving.
-        let (spec, dim) = (&anatomy.spec, anatomy.spec.attention.head_dim);
-        let layout = Layout { interleaved: false, ..spec.layout };
-        for (&id, adapter) in &self.adapters {
-            let (part, mut adapter) = (anatomy.parts[id.0].1, adapter.clone());
-            if spec.attention.gated && matches!(part, Part::Query | Part::QueryGate) {
-                let row = |i: usize| i / dim * 2 * dim + i % dim + if part == Part::Query { 0 } else { dim };
-                adapter.up = adapter.up.select_rows((0..adapter.up.rows() / 2).map(row))?;
+        let base_plan = &self.base.plan;
+        let base_layout = &self.base.origin.weights.layout;
+        let mut adapters = BTreeMap::new();
+        for (record, canonical) in &self.adapters {
+            let order = record.channels.stored_order(base_layout, channel_count(canonical, record.channels));
+            let inverse = order.map(|order| inverse_permutation(&order));
+            let in_base_order = permute(canonical.clone(), record.channels, inverse.as_deref())?;
+            for weight in &record.uses {
+                let mut adapter = in_base_order.clone();
+                if let Some(rows) = &weight.rows {
+                    adapter.up = adapter.up.select_rows(rows.iter().copied())?;
+                }
+                adapters.insert(weight.id, adapter);
             }
-            adapters.insert(id, reorder(adapter, spec, layout, part, true)?);
         }
-        // Only products take adapters, and only those of the base's own matrices.
-        let (head, codec) = (&self.head, |table: &Table| exact_enough(table.matrix.codec()));
-        match head.adapter.clone().filter(|_| !head.is_own) {
-            Some(adapter) => drop(adapters.insert(base.nodes()[head.at.0].op.weights()[0], adapter)),
-            None => head.changed(codec(head))?.map_or(Ok(()), |matrix| plan.replace_weight(head.at, matrix))?,
+
+        // Only matmuls take adapters, and only those with the base's own matrices. Other changes are merged in.
+        let mut plan = base_plan.clone();
+        match &self.lm_head.adapter {
+            Some(adapter) if !self.lm_head.is_replaced => {
+                adapters.insert(base_plan.nodes()[self.lm_head.value.0].op.weights()[0], adapter.clone());
+            }
+            _ => self.lm_head.merge_into(&mut plan)?,
         }
-        let embedding = self.embedding.changed(codec(&self.embedding))?;
-        embedding.map_or(Ok(()), |matrix| plan.replace_weight(self.embedding.at, matrix))?;
-        adapters.values().try_for_each(|adapter| adapter.values().map(drop))?;
-        Skill::new(base, &plan, adapters)
+        self.embedding.merge_into(&mut plan)?;
+        // Decoding each adapter now finds any NaN before a request does.
+        for adapter in adapters.values() {
+            adapter.values()?;
+        }
+        Skill::new(base_plan, &plan, adapters)
     }
 
-    /// For a CMF base: each tensor that it changes, by name, and the matrix and any adapter to [`bake`] that from.
+    /// For a CMF base, each tensor that the adapter changes, by name, with the matrix and any adapter to [`bake`] it
+    /// from.
     pub fn changes(&self, base: &Checkpoint) -> Result<BTreeMap<String, (Matrix, Option<Adapter>)>> {
-        let (plan, mut changes) = (&self.base.plan, BTreeMap::new());
-        for (id, adapter) in &self.adapters {
-            let name = plan.weights()[id.0].name();
-            let whole = base.tensors[name].matrix()?;
-            let alone = whole.rows() == adapter.up.rows();
-            ensure!(alone, "the base stacks several matrices in {name}: convert it with `lowbeam convert` first");
-            changes.insert(name.into(), (whole, Some(adapter.clone())));
+        let mut changes = BTreeMap::new();
+        for (record, adapter) in &self.adapters {
+            let name = record.matrix.name();
+            ensure!(
+                record.whole_tensor.is_some(),
+                "the base stacks several matrices in {name}: convert it with `lowbeam convert` first"
+            );
+            changes.insert(name.into(), (record.matrix.clone(), Some(adapter.clone())));
         }
-        let tables = [("model.embed_tokens.weight", &self.embedding), ("lm_head.weight", &self.head)];
-        for (name, table) in tables {
-            let untied = !base.tensors.contains_key(name) && changes.contains_key(tables[0].0);
-            if table.is_own || table.adapter.is_some() || untied {
-                changes.insert(name.into(), (table.matrix.clone(), table.adapter.clone()));
+        for table in [&self.embedding, &self.lm_head] {
+            // A tied head must keep the old embedding's values when the embedding changes.
+            let is_untied = !base.tensors.contains_key(&table.canonical_name) && self.embedding.is_changed();
+            if table.is_changed() || is_untied {
+                changes.insert(table.canonical_name.clone(), (table.matrix.clone(), table.adapter.clone()));
             }
         }
         Ok(changes)
@@ -124,126 +120,94 @@ impl<'a> Lora<'a> {
 }
 
 impl Table {
-    fn new(base: &Model, at: Value, part: Part, file: &mut File) -> Result<Self> {
-        let old = &base.plan.weights()[base.plan.nodes()[at.0].op.weights()[0].0];
-        let (own, shape) = (file.table(part)?, [old.rows(), old.cols()]);
-        if let Some(own) = &own {
-            ensure!(
-                own.shape() == shape,
-                "tensor {} has shape {:?}, but the base's is {shape:?}",
-                own.name(),
-                own.shape()
-            );
-        }
-        let adapter = file.pair(part, 0)?.map(|pair| match part {
-            Part::Embedding => pair.turned(file.is_gguf)?.cut(shape, 0..shape[0]),
-            _ => pair.cut(shape, 0..shape[0]),
-        });
-        let matrix = own.as_ref().map_or(Ok(old.clone()), Tensor::matrix)?;
-        Ok(Self { at, matrix, is_own: own.is_some(), adapter: adapter.transpose()? })
+    fn new(plan: &Plan, value: Value, name: Name, file: &mut AdapterFile) -> Result<Self> {
+        let key = TensorKey::new(name, Layer::Model(0));
+        let base_matrix = &plan.weights()[plan.nodes()[value.0].op.weights()[0].0];
+        let shape = [base_matrix.rows(), base_matrix.cols()];
+        let replacement = file.whole_table(key)?;
+        let matrix = match &replacement {
+            Some(tensor) => {
+                let found = tensor.shape();
+                ensure!(found == shape, "tensor {} has shape {found:?}, but the base's is {shape:?}", tensor.name());
+                tensor.matrix()?
+            }
+            None => base_matrix.clone(),
+        };
+        let adapter = match file.pair(key)? {
+            Some(pair) if name == TOKEN_EMBEDDING => Some(pair.transposed(file.is_gguf)?.whole(shape)?),
+            Some(pair) => Some(pair.whole(shape)?),
+            None => None,
+        };
+        Ok(Self { canonical_name: key.canonical_name(), value, matrix, is_replaced: replacement.is_some(), adapter })
     }
 
-    fn changed(&self, codec: Codec) -> Result<Option<Matrix>> {
-        match &self.adapter {
-            Some(adapter) => Ok(Some(bake(self.matrix.name(), &self.matrix, Some(adapter), codec)?.matrix()?)),
-            None => Ok(self.is_own.then(|| self.matrix.clone())),
-        }
+    fn is_changed(&self) -> bool {
+        self.is_replaced || self.adapter.is_some()
+    }
+
+    /// Gives the op that reads the table a matrix with all changes merged in, if there are any.
+    fn merge_into(&self, plan: &mut Plan) -> Result<()> {
+        let matrix = match &self.adapter {
+            Some(adapter) => {
+                bake(self.matrix.name(), &self.matrix, Some(adapter), exact_enough(self.matrix.codec()))?.matrix()?
+            }
+            None if self.is_replaced => self.matrix.clone(),
+            None => return Ok(()),
+        };
+        plan.replace_weight(self.value, matrix)
     }
 }
 
-impl Pair {
-    /// Some rows of the adapter of a matrix of this shape.
-    fn cut(&self, [rows, cols]: [usize; 2], own: std::ops::Range<usize>) -> Result<Adapter> {
-        self.check(&[], [rows, cols])?;
-        Ok(Adapter { down: self.down.matrix()?, up: self.up.matrix()?.slice_rows(own)?, scale: self.scale })
-    }
-
-    /// GGUF stacks the pairs of all experts.
-    fn of_expert(&self, expert: usize, [rows, cols]: [usize; 2]) -> Result<Adapter> {
-        let rank = self.check(&[self.up.shape()[0]], [rows, cols])?;
-        let own = |tensor: &Tensor, rows: usize| tensor.matrix()?.slice_rows(expert * rows..(expert + 1) * rows);
-        Ok(Adapter { down: own(&self.down, rank)?, up: own(&self.up, rows)?, scale: self.scale })
-    }
-
-    /// An embedding's pair adapts its transpose, except that GGUF has turned the first tensor already.
-    fn turned(&self, is_gguf: bool) -> Result<Self> {
-        let turn = |tensor: &Tensor| Tensor::view(tensor.name(), tensor.matrix()?.transposed()?, None);
-        Ok(Self {
-            down: turn(&self.up)?,
-            up: if is_gguf { self.down.clone() } else { turn(&self.down)? },
-            scale: self.scale,
-        })
-    }
-
-    /// Returns the rank.
-    fn check(&self, outer: &[usize], [rows, cols]: [usize; 2]) -> Result<usize> {
-        let rank = self.up.shape().last().copied().unwrap_or(0);
-        for (tensor, inner) in [(&self.down, [rank, cols]), (&self.up, [rows, rank])] {
-            let (name, found, wanted) = (tensor.name(), tensor.shape(), [outer, &inner].concat());
-            ensure!(
-                found == wanted,
-                "tensor {name} has shape {found:?}, but the base needs {wanted:?}: it is for another base"
-            );
-        }
-        Ok(rank)
-    }
+/// Whether a matrix belongs to one of the model's layers, and not to its ends or to its MTP head.
+fn is_of_a_layer(record: &MatrixRecord) -> bool {
+    let is_table = record.role.is_vocabulary_table() || record.role == WeightRole::PositionEmbedding;
+    !is_table && matches!(record.key.layer, Layer::Model(_))
 }
 
-/// Where an adapter may keep a part's pair: under which part, from which row on, and among how many if it is stacked.
-fn places(spec: &Spec, part: Part, rows: usize) -> Option<Vec<(Part, usize, Option<usize>)>> {
-    use Part::*;
-    let attention = &spec.attention;
-    let (queries, keys) = (
-        (attention.heads * attention.head_dim) << usize::from(attention.gated),
-        attention.kv_heads * attention.head_dim,
-    );
-    let stacked = |first: usize| Some(vec![(QueryKeyValue, first, Some(queries + 2 * keys)), (part, 0, None)]);
-    match part {
-        Query => stacked(0),
-        Key => stacked(queries),
-        Value => stacked(queries + rows),
-        Expert(_, side) => Some(vec![(Experts(side), 0, None), (part, 0, None)]),
-        Embedding | Positions | Head => None,
-        _ => Some(vec![(part, 0, None)]),
-    }
+/// The result of the first op of a section that passes a test.
+fn find_op(plan: &Plan, section: Section, is_wanted: impl Fn(&Op) -> bool) -> Result<Value> {
+    let index = plan.nodes().iter().position(|node| node.section == section && is_wanted(&node.op));
+    index.map(Value).ok_or_else(|| Error::new("the base has no token embedding or no LM head"))
 }
 
-/// From a layout's order to Hugging Face's, or `back`.
-fn reorder(mut adapter: Adapter, spec: &Spec, layout: Layout, part: Part, back: bool) -> Result<Adapter> {
-    let len = if part == Part::DeltaOut { adapter.down.cols() } else { adapter.up.rows() };
-    let Some(mut order) = layout.order(spec, part, len) else { return Ok(adapter) };
-    if back {
-        let mut inverse: Vec<usize> = (0..len).collect();
-        inverse.sort_by_key(|&i| order[i]);
-        order = inverse.into();
+/// The file's adapter for a matrix, in the file's order. Its pair may be that of a tensor which contains the matrix.
+fn read_adapter(file: &mut AdapterFile, record: &MatrixRecord) -> Result<Option<Adapter>> {
+    let shape = [record.matrix.rows(), record.matrix.cols()];
+    if let Some(Container::Fused { key, rows, total_rows }) = &record.container
+        && let Some(pair) = file.pair(*key)?
+    {
+        return pair.slice([*total_rows, shape[1]], rows.clone()).map(Some);
     }
-    match part {
-        Part::DeltaOut => {
-            adapter.down = Tensor::view(adapter.down.name().to_owned(), adapter.down, Some(order))?.matrix()?
+    if let (Some(Container::Experts { key }), Some(expert)) = (&record.container, record.key.expert)
+        && let Some(pair) = file.pair(*key)?
+    {
+        return pair.of_expert(expert, shape).map(Some);
+    }
+    file.pair(record.key)?.map(|pair| pair.whole(shape)).transpose()
+}
+
+/// The number of the channels that a layout may permute.
+fn channel_count(adapter: &Adapter, channels: Channels) -> usize {
+    if channels.are_columns() { adapter.down.cols() } else { adapter.up.rows() }
+}
+
+/// Makes channel `i` of the result channel `order[i]` of the adapter.
+fn permute(mut adapter: Adapter, channels: Channels, order: Option<&[usize]>) -> Result<Adapter> {
+    match order {
+        Some(order) if channels.are_columns() => {
+            let name = adapter.down.name().to_owned();
+            adapter.down = Tensor::view(name, adapter.down, Some(order.into()))?.matrix()?;
         }
-        _ => adapter.up = adapter.up.select_rows(order.iter().copied())?,
+        Some(order) => adapter.up = adapter.up.select_rows(order.iter().copied())?,
+        None => {}
     }
     Ok(adapter)
 }
 
-/// A codec that keeps a small change to a matrix. The matrix's own would round most of it away.
-pub fn exact_enough(codec: Codec) -> Codec {
-    if codec.is_float() { Codec::F32 } else { Codec::Q8TwoField }
-}
-
-/// A matrix with an adapter's term added in.
-pub fn bake(name: &str, matrix: &Matrix, adapter: Option<&Adapter>, codec: Codec) -> Result<Tensor> {
-    let (open, [down, up]) = (matrix.open()?, adapter.map(Adapter::values).transpose()?.unwrap_or_default());
-    let (rows, cols, rank) = (matrix.rows(), matrix.cols(), adapter.map_or(0, Adapter::rank));
-    let read = |first: usize, out: &mut [f32]| {
-        open.take_rows(first, out);
-        for (row, out) in (first..).zip(out.chunks_mut(cols)) {
-            for (weight, down) in up[row * rank..].iter().zip(down.chunks(cols)) {
-                out.iter_mut().zip(down).for_each(|(out, x)| *out += weight * x);
-            }
-        }
-    };
-    let bytes =
-        Encoder::new(codec, rows, cols).encode(&read).map_err(|error| Error::new(format!("tensor {name}: {error}")))?;
-    Ok(Tensor::new(name, codec, vec![rows, cols], Arc::new(bytes))?)
+fn inverse_permutation(order: &[usize]) -> Vec<usize> {
+    let mut inverse = vec![0; order.len()];
+    for (index, &position) in order.iter().enumerate() {
+        inverse[position] = index;
+    }
+    inverse
 }

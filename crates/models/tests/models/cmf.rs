@@ -25,7 +25,8 @@ fn as_cmf(name: &str, arch: Value) -> Fixture {
     {
         common[key] = config[key].clone();
     }
-    (fixture.checkpoint.format, fixture.checkpoint.config) = (Format::Cmf, json!({"arch": common}));
+    fixture.checkpoint.format = Format::Cmf;
+    fixture.checkpoint.config = json!({"arch": common});
     fixture.set(json!({"arch": arch}))
 }
 
@@ -93,7 +94,9 @@ fn routing_and_score_caps_reach_the_plan() {
 
 #[test]
 fn a_pruned_layer_equals_one_with_silenced_neurons() {
-    let (hidden, width, kept) = (128, 256, 100);
+    let hidden = 128;
+    let width = 256;
+    let kept = 100;
     let [gate, up, down] = ["gate", "up", "down"].map(|side| format!("model.layers.1.mlp.{side}_proj.weight"));
     let whole = Fixture::open("cmf/qwen3-f16");
     let narrow: Vec<_> = whole.values(&down).chunks(width).flat_map(|row| row[..kept].to_vec()).collect();

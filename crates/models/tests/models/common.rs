@@ -103,10 +103,12 @@ impl Fixture {
 
     /// Runs the prompt in one step and the recorded continuation token by token.
     pub fn assert_results(&self) {
-        let (prompt, greedy) = (self.ids("input_ids"), self.ids("greedy_ids"));
+        let prompt = self.ids("input_ids");
+        let greedy = self.ids("greedy_ids");
         let steps: Vec<_> = [&prompt[..]].into_iter().chain(greedy[..greedy.len() - 1].chunks(1)).collect();
         let rows = logits(&self.model(), &steps);
-        let (prompt_rows, greedy_rows) = (&rows[..prompt.len()], &rows[prompt.len() - 1..]);
+        let prompt_rows = &rows[..prompt.len()];
+        let greedy_rows = &rows[prompt.len() - 1..];
         assert_close(&self.name, &greedy_rows[0], &self.recorded("last_logits"));
         let logsumexp = |row: &Vec<f32>| row.iter().map(|logit| logit.exp()).sum::<f32>().ln();
         assert_close(&self.name, &prompt_rows.iter().map(logsumexp).collect::<Vec<_>>(), &self.recorded("logsumexp"));
@@ -135,14 +137,15 @@ impl Fixture {
 
 /// Decompresses a CMF file, or all its shards, and returns the first.
 fn unpack(name: &str, into: &Path) -> PathBuf {
-    let own = |file: &String| file.strip_prefix(name).is_some_and(|rest| rest == ".cmf.gz" || rest.contains("-of-"));
+    let is_its_file =
+        |file: &String| file.strip_prefix(name).is_some_and(|rest| rest == ".cmf.gz" || rest.contains("-of-"));
     let unpack = |file: String| {
         let path = into.join(Path::new(&file).file_stem().unwrap());
         let mut packed = flate2::read::GzDecoder::new(File::open(root().join(file)).unwrap());
         std::io::copy(&mut packed, &mut File::create(&path).unwrap()).unwrap();
         path
     };
-    list("cmf", ".cmf.gz").into_iter().filter(own).map(unpack).min().unwrap()
+    list("cmf", ".cmf.gz").into_iter().filter(is_its_file).map(unpack).min().unwrap()
 }
 
 /// The logits at every position of one sequence, given in steps.
@@ -151,7 +154,8 @@ pub fn logits(model: &Model, steps: &[&[u32]]) -> Vec<Vec<f32>> {
     let pages = length.div_ceil(PAGE_TOKENS);
     let capacity = Capacity { rows: length, outputs: length, context: length, pages, window_pages: pages, slots: 1 };
     let mut executor = Reference.compile(&model.plan, capacity).unwrap();
-    let (table, mut rows) = ((0..pages as u32).collect::<Vec<_>>(), Vec::new());
+    let table: Vec<u32> = (0..pages as u32).collect();
+    let mut rows = Vec::new();
     for tokens in steps {
         let mut step = Step::default();
         step.push(tokens, rows.len(), [&table, &table], 0, tokens.len());

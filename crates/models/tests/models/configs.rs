@@ -120,7 +120,7 @@ fn gguf_takes_yarns_attention_factor_as_transformers_does() {
     with(1.0 / (1.0 + 0.1 * factor.ln())).assert_results();
 }
 
-/// mlx-lm adds 1 to the gains, moves the convolution's taps to the middle, and stacks each side of the experts.
+/// mlx-lm adds 1 to the norm weights, moves the convolution's taps to the middle, and stacks each side of the experts.
 #[test]
 fn a_qwen3_5_folder_from_mlx_gives_the_logits_of_its_source() {
     for name in ["hf/qwen3_5", "hf/qwen3_5_moe"] {
@@ -130,20 +130,23 @@ fn a_qwen3_5_folder_from_mlx_gives_the_logits_of_its_source() {
                 continue;
             }
             let name = format!("language_model.{}", name.replace("language_model.", ""));
-            let (mut shape, mut values) = (tensor.shape().to_vec(), tensor.to_f32().unwrap());
+            let mut shape = tensor.shape().to_vec();
+            let mut values = tensor.to_f32().unwrap();
             if name.ends_with("conv1d.weight") {
                 shape.swap(1, 2);
             } else if name.ends_with("norm.weight") && !name.contains("linear_attn") {
-                values.iter_mut().for_each(|gain| *gain += 1.0);
+                for weight in &mut values {
+                    *weight += 1.0;
+                }
             }
             let stacked =
                 |side: &str| format!("{}switch_mlp.{side}_proj.weight", name.split("experts.").next().unwrap());
             if name.ends_with("experts.gate_up_proj") {
                 shape[1] /= 2;
                 for (first, side) in ["gate", "up"].into_iter().enumerate() {
-                    let own: Vec<f32> =
+                    let of_side: Vec<f32> =
                         values.chunks(shape[1] * shape[2]).skip(first).step_by(2).flatten().copied().collect();
-                    fixture = fixture.insert(&stacked(side), &shape, &own);
+                    fixture = fixture.insert(&stacked(side), &shape, &of_side);
                 }
             } else if name.ends_with("experts.down_proj") {
                 fixture = fixture.insert(&stacked("down"), &shape, &values);

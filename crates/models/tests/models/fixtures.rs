@@ -41,7 +41,8 @@ fn formats_agree_on_the_description() {
 
 #[test]
 fn what_is_skipped_is_reported() {
-    let (vision, mtp) = ("the vision tower", "the multi-token prediction head");
+    let vision = "the vision tower";
+    let mtp = "the multi-token prediction head";
     let cases: [(_, &[_]); 6] = [
         ("hf/llama", &[]),
         ("hf/qwen3_5_moe", &[vision, mtp]),

@@ -4,6 +4,7 @@ mod cmf;
 mod common;
 mod configs;
 mod draft_head;
+mod export;
 mod fixtures;
 mod plans;
 mod random;

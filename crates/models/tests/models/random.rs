@@ -15,7 +15,7 @@ fn shapes_have_the_published_number_of_weights() {
 }
 
 #[test]
-fn blr_spares_the_tables_and_the_steering_matrices() {
+fn blr_spares_the_tables_and_the_sensitive_matrices() {
     for matrix in random("qwen3.8-27b", Codec::Blr).unwrap().plan.weights() {
         let expected = match matrix.rows() {
             248_320 => Codec::Q4tp,

@@ -20,6 +20,7 @@ fn hugging_face_features() {
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         ("llama", json!({"hidden_act": "relu2"}), "relu2"),
         ("llama", json!({"quantization_config": {"quant_method": "awq"}}), "quantization_config"),
+        ("llama", json!({"no_rope_layers": [1, 0]}), "no_rope_layers"),
         ("qwen3", json!({"is_causal": false}), "is_causal"),
         ("qwen3", json!({"layer_types": ["full_attention", "chunked_attention"]}), "chunked_attention"),
         ("qwen3", json!({"layer_types": ["full_attention", "sliding_attention"]}), "sliding_attention"),
@@ -137,7 +138,8 @@ fn unused_tensors() {
 
 #[test]
 fn small_tensors_that_are_not_numbers() {
-    let (norm, decay) = ("model.layers.0.linear_attn.norm.weight", "model.layers.0.linear_attn.A_log");
+    let norm = "model.layers.0.linear_attn.norm.weight";
+    let decay = "model.layers.0.linear_attn.A_log";
     Fixture::open("hf/qwen3_5").insert(norm, &[32], &[f32::NAN; 32]).assert_refused(&[norm, "NaN"]);
     Fixture::open("hf/qwen3_5").insert(decay, &[4], &[100.0; 4]).assert_refused(&[decay]);
     Fixture::open("gguf/llama-f16")

@@ -1,0 +1,22 @@
+//! The blocks that families compose. Each is a function that takes its weights, adds its ops to the plan, and returns
+//! its result. Its arguments may differ from layer to layer, and its file names its tensors in each format.
+//!
+//! Fusion relies on the order of the ops: all linears of one input come together, before anything uses their results.
+
+pub mod attention;
+pub mod delta_net;
+pub mod ends;
+pub mod layer;
+pub mod mlp;
+pub mod moe;
+pub mod mtp;
+pub mod norm;
+
+pub use attention::{AttentionArgs, attention};
+pub use delta_net::{DeltaNetArgs, gated_delta_net};
+pub use ends::{EmbeddingArgs, LmHeadArgs, add_position_embedding, lm_head, token_embedding};
+pub use layer::{LayerArgs, LayerNorms, LayerSet, decoder_layer};
+pub use mlp::{MlpArgs, mlp};
+pub use moe::{MoeArgs, SharedExpertArgs, moe};
+pub use mtp::mtp_head;
+pub use norm::NormArgs;

@@ -1,0 +1,129 @@
+//! The mixture of experts (MoE): a router, gated experts, and perhaps a shared expert that every token uses.
+
+use super::mlp::{MlpArgs, mlp};
+use crate::Result;
+use crate::builder::ModelBuilder;
+use crate::limits::{MAX_EXPERTS, MAX_WIDTH};
+use crate::weights::{Channels, ExpertNames, MatrixSpec, Name, Projection, VectorKind};
+use lowbeam_plan::{Activation, Route, Value, WeightRole};
+
+const ROUTER: Name = Name::new("{layer}.mlp.gate.weight", "{layer}.ffn_gate_inp.weight");
+pub const ROUTER_BIAS: Name = Name::hf_only("{layer}.mlp.expert_bias");
+
+// GGUF always packs its experts, so a single expert's name there only says what a file without them lacks. The
+// `switch_mlp` names are MLX's.
+const GATE_EXPERTS: ExpertNames = ExpertNames {
+    single: Name::new("{layer}.mlp.experts.{expert}.gate_proj.weight", "{layer}.ffn_gate_exps.weight"),
+    packed: &[Name::new("{layer}.mlp.switch_mlp.gate_proj.weight", "{layer}.ffn_gate_exps.weight")],
+};
+const UP_EXPERTS: ExpertNames = ExpertNames {
+    single: Name::new("{layer}.mlp.experts.{expert}.up_proj.weight", "{layer}.ffn_up_exps.weight"),
+    packed: &[Name::new("{layer}.mlp.switch_mlp.up_proj.weight", "{layer}.ffn_up_exps.weight")],
+};
+const DOWN_EXPERTS: ExpertNames = ExpertNames {
+    single: Name::new("{layer}.mlp.experts.{expert}.down_proj.weight", "{layer}.ffn_down_exps.weight"),
+    packed: &[
+        Name::new("{layer}.mlp.experts.down_proj", "{layer}.ffn_down_exps.weight"),
+        Name::hf_only("{layer}.mlp.switch_mlp.down_proj.weight"),
+    ],
+};
+const GATE_UP_EXPERTS: Name = Name::new("{layer}.mlp.experts.gate_up_proj", "{layer}.ffn_gate_up_exps.weight");
+
+const SHARED_GATE_PROJ: Name = Name::new("{layer}.mlp.shared_expert.gate_proj.weight", "{layer}.ffn_gate_shexp.weight");
+const SHARED_UP_PROJ: Name = Name::new("{layer}.mlp.shared_expert.up_proj.weight", "{layer}.ffn_up_shexp.weight");
+pub const SHARED_DOWN_PROJ: Name =
+    Name::new("{layer}.mlp.shared_expert.down_proj.weight", "{layer}.ffn_down_shexp.weight");
+pub const SHARED_EXPERT_GATE: Name =
+    Name::new("{layer}.mlp.shared_expert_gate.weight", "{layer}.ffn_gate_inp_shexp.weight");
+
+#[derive(Clone)]
+pub struct MoeArgs {
+    /// The number of experts. Without it, each layer has as many as its router scores.
+    pub experts: Option<usize>,
+    /// An expert's intermediate size. Without it, each layer has that of its tensors.
+    pub width: Option<usize>,
+    pub activation: Activation,
+    /// The routing, less its bias, which is a tensor.
+    pub route: Route,
+    pub has_router_bias: bool,
+    pub shared_expert: Option<SharedExpertArgs>,
+}
+
+#[derive(Clone, Copy)]
+pub struct SharedExpertArgs {
+    /// Its intermediate size. Without it, each layer has that of its tensors.
+    pub width: Option<usize>,
+    pub bias: bool,
+    /// Whether its result is weighted by the sigmoid of a projection to one number.
+    pub is_gated: bool,
+}
+
+impl MoeArgs {
+    /// A softmax router over SwiGLU experts, whose number and width the tensors give.
+    pub fn new(top_k: usize, normalize: bool) -> Self {
+        Self {
+            experts: None,
+            width: None,
+            activation: Activation::Silu,
+            route: Route { top_k, sigmoid: false, bias: None, normalize, scale: 1.0 },
+            has_router_bias: false,
+            shared_expert: None,
+        }
+    }
+}
+
+pub fn moe(model: &mut ModelBuilder, x: Value, args: &MoeArgs) -> Result<Value> {
+    let hidden = model.dimensions.hidden;
+    let count = model.weights.given_or_rows(args.experts, ROUTER, MAX_EXPERTS)?;
+    let router = model.weights.projection(MatrixSpec::new(ROUTER, count, hidden).role(WeightRole::Router))?;
+    let scores = model.linear(x, &router)?;
+    let shared = args.shared_expert.map(|shared| shared_expert(model, x, shared, args.activation)).transpose()?;
+
+    let weights = &mut model.weights;
+    let width = args.width.map_or_else(|| weights.expert_columns(DOWN_EXPERTS, MAX_WIDTH), Ok)?;
+    let [gate_projs, up_projs] =
+        weights.fusable_experts(GATE_UP_EXPERTS, [GATE_EXPERTS, UP_EXPERTS], count, [width, hidden])?;
+    let down_projs = weights.experts(DOWN_EXPERTS, count, [hidden, width])?;
+    let mut route = args.route.clone();
+    if args.has_router_bias {
+        route.bias = Some(weights.vector(ROUTER_BIAS, VectorKind::Bias, count, Channels::Plain)?);
+    }
+
+    let route = model.plan.route(scores, route)?;
+    let gate = routed_linear(model, x, route, &gate_projs)?;
+    let up = routed_linear(model, x, route, &up_projs)?;
+    let gate = model.plan.activate(gate, args.activation)?;
+    let y = model.plan.mul(gate, up)?;
+    let y = routed_linear(model, y, route, &down_projs)?;
+    let y = model.plan.combine(y, route)?;
+    match shared {
+        Some(shared) => model.plan.add(y, shared),
+        None => Ok(y),
+    }
+}
+
+fn routed_linear(model: &mut ModelBuilder, x: Value, route: Value, experts: &[Projection]) -> Result<Value> {
+    let weights = experts.iter().map(|expert| model.register(expert)).collect();
+    model.plan.experts(x, route, weights)
+}
+
+fn shared_expert(model: &mut ModelBuilder, x: Value, args: SharedExpertArgs, activation: Activation) -> Result<Value> {
+    let mut gate = None;
+    if args.is_gated {
+        let spec = MatrixSpec::new(SHARED_EXPERT_GATE, 1, model.dimensions.hidden).role(WeightRole::ScalarGate);
+        let gate_proj = model.weights.projection(spec)?;
+        gate = Some(model.linear(x, &gate_proj)?);
+    }
+    let network = MlpArgs {
+        width: args.width,
+        activation,
+        bias: args.bias,
+        gate: Some(SHARED_GATE_PROJ),
+        up: SHARED_UP_PROJ,
+        down: SHARED_DOWN_PROJ,
+    };
+    let y = mlp(model, x, &network)?;
+    let Some(gate) = gate else { return Ok(y) };
+    let gate = model.plan.activate(gate, Activation::Sigmoid)?;
+    model.plan.mul(y, gate)
+}

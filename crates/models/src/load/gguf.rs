@@ -1,0 +1,54 @@
+//! Identifies a GGUF file.
+
+use super::{Description, Identified, VISION_TOWER};
+use crate::config::Config;
+use crate::family::{Architecture, Family};
+use crate::formats::gguf::mtp_blocks;
+use crate::weights::{Stored, Weights};
+use crate::{Result, families};
+
+/// The names that converters have given to the usual order of weights.
+const USUAL_DATA_LAYOUTS: &[&str] = &["reference", "Meta AI original pth"];
+
+/// The prefixes of keys that a family may leave unread: the tensors' shapes repeat them, or they do not bear on text.
+const HARMLESS_KEYS: &[&str] = &[
+    "vocab_size",
+    "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
+    "rope.dimension_sections",
+    "rope.scaling.finetuned",
+    "vision.",
+    "mm.",
+];
+
+pub(super) fn identify(metadata: &Config, stored: &mut Stored) -> Result<Identified> {
+    let (family, config) = family_and_config(metadata)?;
+    stored.skip(VISION_TOWER, |name| name.starts_with("v.") || name.starts_with("mm."));
+    let mtp_prefixes = mtp_blocks(&config)?.map(|block| format!("blk.{block}.")).collect();
+    Ok(Identified { family, layout: family.gguf_layout, description: Description::Gguf(config), mtp_prefixes })
+}
+
+/// Finds the metadata's family, and the keys under its architecture's name.
+pub fn family_and_config(metadata: &Config) -> Result<(&'static Family, Config)> {
+    metadata.expect("general.type", "model")?;
+    metadata.expect("general.quantization_version", 2)?;
+    // These files hold weights in a rotated basis, under ordinary names.
+    metadata.under("prism.").refuse_unread(&[])?;
+    let architecture = metadata.text("general.architecture")?;
+    let family = families::of_gguf_architecture(architecture)?;
+    let config = metadata.under(&format!("{architecture}."));
+    config.expect("attention.causal", true)?;
+    if let Some(data_layout) = config.optional_text("tensor_data_layout")?
+        && !USUAL_DATA_LAYOUTS.contains(&data_layout)
+    {
+        return Err(config.unsupported("tensor_data_layout", data_layout));
+    }
+    Ok((family, config))
+}
+
+pub fn read_architecture(family: &Family, config: &Config, weights: &mut Weights) -> Result<Box<dyn Architecture>> {
+    let architecture = (family.from_gguf)(config, weights)?;
+    config.refuse_unread(HARMLESS_KEYS)?;
+    Ok(architecture)
+}

@@ -1,0 +1,112 @@
+//! Identifies a Hugging Face checkpoint.
+
+use super::{Description, Identified, VISION_TOWER};
+use crate::config::Config;
+use crate::family::{Architecture, Family};
+use crate::weights::{Source, Stored};
+use crate::{Result, families};
+use serde_json::Value;
+
+/// No family runs a model that has one of these switched on.
+const REFUSED_KEYS: &[&str] = &[
+    "quantization_config",
+    "quantization",
+    "compression_config",
+    "use_bidirectional_attention",
+    "add_cross_attention",
+];
+
+/// These change what a model computes, so they are refused unless its family reads them.
+const FEATURE_KEYS: &[&str] = &["attn_logit_softcapping", "per_layer_config", "no_rope_layers", "rope_interleaved"];
+
+/// The endings of the classes that generate text.
+const TEXT_TASKS: &[&str] = &["ForCausalLM", "ForConditionalGeneration", "LMHeadModel"];
+
+const VISION_PREFIXES: &[&str] = &["visual.", "vision_tower.", "multi_modal_projector."];
+
+/// The prefixes that the classes around a decoder give its tensors, each with the plain decoder's own.
+const WRAPPER_PREFIXES: &[(&str, &str)] =
+    &[("model.language_model.", "model."), ("language_model.", ""), ("transformer.", "")];
+
+/// How Qwen names the tensors of an MTP head, each with the canonical prefix. They are renamed in this order.
+const MTP_PREFIXES: &[(&str, &str)] = &[
+    ("mtp.", "model.mtp."),
+    ("model.mtp.pre_fc_norm_embedding.", "model.mtp.enorm."),
+    ("model.mtp.pre_fc_norm_hidden.", "model.mtp.hnorm."),
+    ("model.mtp.fc.", "model.mtp.eh_proj."),
+];
+
+pub(super) fn identify(config: &Config, stored: &mut Stored) -> Result<Identified> {
+    let (family, text_config) = family_and_text_config(config)?;
+    stored.skip(VISION_TOWER, is_in_vision_tower);
+    stored.skip("the attention masks", |name| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"));
+    stored.skip("the cached rotary frequencies", |name| name.ends_with(".rotary_emb.inv_freq"));
+    unwrap_names(stored)?;
+    for (from, to) in MTP_PREFIXES {
+        stored.rename(from, to)?;
+    }
+    let mut layout = family.hf_layout;
+    if has_mlx_convolution(stored) {
+        layout.zero_centered_norms = false;
+    }
+    let description = Description::HuggingFace(text_config);
+    Ok(Identified { family, layout, description, mtp_prefixes: vec!["model.mtp.".into()] })
+}
+
+/// Finds a config's family and the config of its text model, which a multimodal model wraps.
+pub fn family_and_text_config(outer: &Config) -> Result<(&'static Family, Config)> {
+    let family = families::of_model_type(outer.text("model_type")?)?;
+    for class in outer.get("architectures").and_then(Value::as_array).into_iter().flatten() {
+        let name = class.as_str().unwrap_or_default();
+        if !TEXT_TASKS.iter().any(|task| name.eq_ignore_ascii_case(&format!("{}{task}", family.class))) {
+            return Err(outer.unsupported("architectures", class));
+        }
+    }
+
+    let mut text = match outer.section("text_config")? {
+        Some(text) => {
+            outer.refuse(FEATURE_KEYS)?;
+            text
+        }
+        None => outer.clone(),
+    };
+    for config in [outer, &text] {
+        config.refuse(REFUSED_KEYS)?;
+        config.expect("is_causal", true)?;
+    }
+    if let Some(inner_type) = text.optional_text("model_type")?
+        && families::of_model_type(inner_type)?.name != family.name
+    {
+        return Err(text.unsupported("model_type", inner_type));
+    }
+    if outer.flag("tie_word_embeddings")? {
+        text.set("tie_word_embeddings", true);
+    }
+    Ok((family, text))
+}
+
+pub fn read_architecture(family: &Family, text_config: &Config) -> Result<Box<dyn Architecture>> {
+    let architecture = (family.from_hf)(text_config)?;
+    text_config.refuse_unless_read(FEATURE_KEYS)?;
+    Ok(architecture)
+}
+
+pub fn is_in_vision_tower(name: &str) -> bool {
+    let name = name.strip_prefix("model.").unwrap_or(name);
+    VISION_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Gives the tensors the names that they have in a plain decoder.
+pub fn unwrap_names(stored: &mut Stored) -> Result<()> {
+    for (from, to) in WRAPPER_PREFIXES {
+        stored.rename(from, to)?;
+    }
+    Ok(())
+}
+
+/// MLX keeps a model's config as it is, but rewrites some tensors. Where it moves a convolution's taps to the middle
+/// dimension, it also adds the 1 to the norm weights.
+fn has_mlx_convolution(stored: &Stored) -> bool {
+    let convolution = stored.names().find(|name| name.ends_with(".linear_attn.conv1d.weight"));
+    matches!(convolution.and_then(|name| stored.shape(name)), Some(&[_, taps, 1]) if taps > 1)
+}

@@ -1,0 +1,92 @@
+//! A checkpoint's tensors, with an account of each: it is used, or knowingly skipped, or a reason to refuse the file.
+
+use super::source::{Purpose, Source, missing_tensor, same_but_for_ones};
+use crate::config::shown;
+use crate::{Error, Result};
+use lowbeam_codec::Tensor;
+use lowbeam_error::ensure;
+use lowbeam_format::Checkpoint;
+use std::collections::BTreeMap;
+
+pub struct Stored<'a> {
+    /// The entries that have been neither used nor skipped. Tables of integers have no tensor.
+    unused: BTreeMap<String, Option<&'a Tensor>>,
+    /// What has been skipped, in words.
+    skipped: Vec<String>,
+}
+
+impl<'a> Stored<'a> {
+    pub fn new(checkpoint: &'a Checkpoint) -> Self {
+        let tensors = checkpoint.tensors.iter().map(|(name, tensor)| (name.clone(), Some(tensor)));
+        let tables = checkpoint.tables.iter().map(|name| (name.clone(), None));
+        Self { unused: tensors.chain(tables).collect(), skipped: Vec::new() }
+    }
+
+    /// Knowingly leaves out the entries whose names match, and notes that for the user if there are any.
+    pub fn skip(&mut self, what: &str, matches: impl Fn(&str) -> bool) {
+        let count_before = self.unused.len();
+        self.ignore(matches);
+        match count_before - self.unused.len() {
+            0 => {}
+            1 => self.skipped.push(format!("{what} (1 tensor)")),
+            count => self.skipped.push(format!("{what} ({count} tensors)")),
+        }
+    }
+
+    /// Leaves out the entries whose names match without a note, because something else uses them.
+    pub fn ignore(&mut self, matches: impl Fn(&str) -> bool) {
+        self.unused.retain(|name, _| !matches(name));
+    }
+
+    /// Replaces a prefix in every name that has it.
+    pub fn rename(&mut self, from: &str, to: &str) -> Result<()> {
+        for (name, tensor) in std::mem::take(&mut self.unused) {
+            let name = name.strip_prefix(from).map(|rest| format!("{to}{rest}")).unwrap_or(name);
+            ensure!(!self.unused.contains_key(&name), "the checkpoint holds {} under two names", shown(name));
+            self.unused.insert(name, tensor);
+        }
+        Ok(())
+    }
+
+    /// The names of the unused entries, in order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.unused.keys().map(String::as_str)
+    }
+
+    /// Takes a tensor of any shape, if it is there.
+    pub fn remove(&mut self, name: &str) -> Option<&'a Tensor> {
+        self.shape(name)?;
+        self.unused.remove(name)?
+    }
+
+    /// Refuses the file if any entry is still unused, and otherwise says what was skipped. `explain` gets words for the
+    /// unused entries, and makes the message.
+    pub fn finish(self, explain: impl FnOnce(String) -> String) -> Result<Vec<String>> {
+        let Some((name, tensor)) = self.unused.first_key_value() else { return Ok(self.skipped) };
+        let name = shown(tensor.map_or(name.as_str(), Tensor::name));
+        let entries = match self.unused.len() - 1 {
+            0 => format!("tensor {name}"),
+            others => format!("tensor {name} and {others} more"),
+        };
+        Err(Error::new(explain(entries)))
+    }
+}
+
+impl Source for Stored<'_> {
+    fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.unused.get(name)?.map(Tensor::shape)
+    }
+
+    fn take(&mut self, name: &str, _: Purpose, shape: &[usize]) -> Result<Tensor> {
+        let Some(tensor) = self.unused.remove(name).ok_or_else(|| missing_tensor(name))? else {
+            return Err(Error::new(format!("tensor {name} holds integers, not weights: use a float model")));
+        };
+        ensure!(
+            same_but_for_ones(tensor.shape(), shape),
+            "tensor {} has shape {:?}, but the config needs {shape:?}: they are not of one model",
+            tensor.name(),
+            tensor.shape()
+        );
+        Ok(tensor.clone())
+    }
+}
