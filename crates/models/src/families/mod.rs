@@ -2,11 +2,13 @@
 
 mod gemma3;
 mod gpt2;
+mod granite;
 mod llama;
 mod mistral;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
+mod smollm3;
 
 use crate::config::shown;
 use crate::family::Family;
@@ -23,6 +25,8 @@ pub const ALL: &[Family] = &[
     qwen3_5::QWEN3_5_MOE,
     gemma3::GEMMA3,
     gpt2::GPT2,
+    smollm3::SMOLLM3,
+    granite::GRANITE,
 ];
 
 /// The family of a Hugging Face `model_type`, or of a CMF `arch_name`.
