@@ -4,8 +4,6 @@
 
 mod base_name;
 mod cmf;
-mod cmf_skills;
-mod cmf_writer;
 mod error;
 mod folder;
 mod gguf;
@@ -14,15 +12,12 @@ mod hugging_face;
 mod json;
 mod mapped;
 mod partial;
-mod parts;
 mod reader;
-mod safetensors;
+mod shards;
 mod sniff;
 mod text;
 
-pub use cmf::SOURCE_CONFIG_KEY;
-pub use cmf_skills::Lineage;
-pub use cmf_writer::{CmfHeader, CmfWriter};
+pub use cmf::{CmfHeader, CmfWriter, Lineage, SOURCE_CONFIG_KEY};
 pub use error::{Error, Result};
 pub use hash::hash64;
 pub use partial::PartialFile;
@@ -30,7 +25,7 @@ pub use text::{GgufVocabulary, SamplingDefaults, TextAssets, Vocabulary};
 
 use error::{Fault, InFile, damaged, ensure};
 use lowbeam_codec::{Codec, Tensor, printable};
-use mapped::{Mapped, Slice};
+use mapped::{MappedFile, MappedPayload};
 use std::{
     collections::BTreeMap,
     fmt,
@@ -38,11 +33,12 @@ use std::{
     sync::Arc,
 };
 
-/// The most tensors in a checkpoint. The largest mixtures of experts have about 200,000.
+/// The most tensors in a checkpoint. The largest MoE models have about 200,000.
 const MAX_TENSORS: usize = 1 << 20;
 /// The longest name of a tensor, in bytes.
 const MAX_NAME_LEN: usize = 1024;
 
+/// The kind of files that a checkpoint was read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     HuggingFace,
@@ -60,20 +56,32 @@ impl fmt::Display for Format {
     }
 }
 
+/// The contents of a model's files, whatever their format. The files stay mapped, and no weight has been read yet.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub format: Format,
-    /// Every weight file, shards in order.
+    /// Every weight file, with the shards in order.
     pub files: Vec<PathBuf>,
-    /// Hugging Face: `config.json`. CMF: the whole header. GGUF: a flat object of the metadata under its own keys, less
-    /// the tokenizer's arrays. Numbers that JSON lacks are the strings `"NaN"`, `"Infinity"` and `"-Infinity"`.
+    /// For Hugging Face this is `config.json`, and for CMF the whole header. For GGUF it is a flat object of the
+    /// metadata under its own keys, without the tokenizer's arrays. Numbers that JSON lacks are the strings `"NaN"`,
+    /// `"Infinity"` and `"-Infinity"`.
     pub config: serde_json::Value,
-    /// By the names in the file, which hold no control characters; shapes outermost first.
+    /// The weights by their names in the file, which hold no control characters. Shapes are outermost first.
     pub tensors: BTreeMap<String, Tensor>,
-    /// Entries that are not weights (integer or boolean tables), which the model must knowingly skip or refuse.
+    /// The names of the integer and boolean tensors. They are not weights, so a model must knowingly skip or refuse
+    /// them.
     pub tables: Vec<String>,
     pub text: TextAssets,
+    /// What a standalone skill recognises its base by. Only CMF files have it.
     pub lineage: Lineage,
+}
+
+/// What an entry in a file's list of tensors holds.
+#[derive(Clone, Copy)]
+enum EntryKind {
+    Weights(Codec),
+    /// Integers or booleans, of which only the name is kept. See [`Checkpoint::tables`].
+    Table,
 }
 
 impl Checkpoint {
@@ -83,7 +91,7 @@ impl Checkpoint {
         if path.is_dir() {
             return folder::open(path);
         }
-        let file = Mapped::open(path).in_file(path)?;
+        let file = MappedFile::open(path).in_file(path)?;
         match sniff::format(file.bytes()).in_file(path)? {
             Format::HuggingFace => hugging_face::open_file(path),
             Format::Gguf => gguf::open(path),
@@ -91,65 +99,79 @@ impl Checkpoint {
         }
     }
 
-    /// Whether `path` is one of its files, under any name. In a Hugging Face folder, that includes all its configuration
-    /// and its tokenizer.
+    /// Opens a LoRA adapter as PEFT saves it (the folder, or a file in it), or else whatever [`open`](Self::open) does.
+    /// An adapter's `config` is its `adapter_config.json`.
+    pub fn open_skill(path: &Path) -> Result<Self> {
+        match hugging_face::open_adapter(path)? {
+            Some(adapter) => Ok(adapter),
+            None => Self::open(path),
+        }
+    }
+
+    /// Whether `path` is one of its files, under any name. In a Hugging Face folder, that includes all its
+    /// configuration and its tokenizer.
     pub fn has_file(&self, path: &Path) -> bool {
         let Ok(target) = path.canonicalize() else { return false };
         let mut files = self.files.clone();
-        if let Some(first) = self.files.first().filter(|_| self.format == Format::HuggingFace) {
-            let folders = [".", "additional_chat_templates"].map(|name| first.with_file_name(name));
-            let entries = folders.iter().filter_map(|folder| folder.read_dir().ok()).flatten().flatten();
-            let is_read = |file: &PathBuf| {
-                ["json", "jinja", "txt", "model"].iter().any(|known| file.extension() == Some(known.as_ref()))
-            };
-            files.extend(entries.map(|entry| entry.path()).filter(is_read));
+        if self.format == Format::HuggingFace
+            && let Some(weights) = self.files.first()
+        {
+            files.extend(hugging_face::text_files_beside(weights));
         }
         files.iter().any(|file| file.canonicalize().is_ok_and(|file| file == target))
     }
 
     /// Whether it is a standalone CMF skill, which opens (for `info` and `verify`) but is no model.
     pub fn is_skill(&self) -> bool {
-        self.format == Format::Cmf && cmf::names_a_base(&self.config)
+        self.format == Format::Cmf && cmf::is_standalone_skill(&self.config)
     }
 
-    /// Opens a LoRA as PEFT saves it (the folder, or a file in it), or else whatever [`open`](Self::open) does. A LoRA's
-    /// `config` is its `adapter_config.json`.
-    pub fn open_skill(path: &Path) -> Result<Self> {
-        hugging_face::open_adapter(path)?.map_or_else(|| Self::open(path), Ok)
-    }
-
-    /// Whether it is a LoRA, from PEFT or in GGUF.
+    /// Whether it is a LoRA adapter, from PEFT or in GGUF.
     pub fn is_adapter(&self) -> bool {
         match self.format {
-            Format::HuggingFace => self.files.iter().any(|file| file.ends_with(hugging_face::ADAPTER)),
+            Format::HuggingFace => self.files.iter().any(|file| file.ends_with(hugging_face::ADAPTER_WEIGHTS)),
             Format::Gguf => self.config["general.type"] == "adapter",
             Format::Cmf => false,
         }
     }
 
-    fn new(format: Format, files: Vec<PathBuf>) -> Self {
-        let (config, tensors, tables, text, lineage) = Default::default();
-        Checkpoint { format, files, config, tensors, tables, text, lineage }
+    /// A checkpoint with nothing in it yet, for a reader to fill.
+    fn empty(format: Format, files: Vec<PathBuf>) -> Self {
+        Checkpoint {
+            format,
+            files,
+            config: serde_json::Value::Null,
+            tensors: BTreeMap::new(),
+            tables: Vec::new(),
+            text: TextAssets::default(),
+            lineage: Lineage::default(),
+        }
     }
 
-    fn entries(&self) -> usize {
+    fn entry_count(&self) -> usize {
         self.tensors.len() + self.tables.len()
     }
 
-    /// Adds a tensor, or with no codec a table.
-    fn add(&mut self, name: &str, codec: Option<Codec>, shape: Vec<usize>, payload: Slice) -> Result<(), Fault> {
-        ensure!(self.entries() < MAX_TENSORS, "the model has more than {MAX_TENSORS} tensors, which is the limit");
+    /// Adds one entry of a file, after checking its name and that its payload fits its shape.
+    fn add(&mut self, name: &str, kind: EntryKind, shape: Vec<usize>, payload: MappedPayload) -> Result<(), Fault> {
+        ensure!(self.entry_count() < MAX_TENSORS, "the model has more than {MAX_TENSORS} tensors, which is the limit");
         if name.len() > MAX_NAME_LEN || name.contains(char::is_control) {
             damaged!("the tensor name \"{}\" has control characters or over {MAX_NAME_LEN} bytes", printable(name));
         }
-        let Some(codec) = codec else {
-            self.tables.push(name.into());
-            return Ok(());
-        };
-        let tensor = Tensor::new(name, codec, shape, Arc::new(payload)).map_err(Fault::damage)?;
-        if self.tensors.insert(name.into(), tensor).is_some() {
-            damaged!("tensor {} occurs twice", printable(name));
+        match kind {
+            EntryKind::Table => self.tables.push(name.into()),
+            EntryKind::Weights(codec) => {
+                let tensor = Tensor::new(name, codec, shape, Arc::new(payload)).map_err(Fault::damage)?;
+                if self.tensors.insert(name.into(), tensor).is_some() {
+                    damaged!("tensor {} occurs twice", printable(name));
+                }
+            }
         }
         Ok(())
     }
+}
+
+/// The bytes of a table with this shape. A size beyond `usize` saturates, and so matches no payload.
+fn table_len(shape: &[usize], element_len: usize) -> usize {
+    shape.iter().fold(element_len, |len, &side| len.saturating_mul(side))
 }

@@ -1,4 +1,7 @@
 //! Files mapped into memory, and the pieces of them that tensors hold.
+//!
+//! Bytes that have been read for the last time are *released*: their pages leave the process's resident memory, so that
+//! a model is not in memory twice, as its file and as a back end's repacked weights.
 
 use crate::{Fault, Format, ensure, hash::hash64_in_chunks, sniff};
 use lowbeam_codec::Storage;
@@ -10,28 +13,30 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-/// The kernel maps a file's pages in aligned runs of this size, so they are released likewise.
-const GRANULE: usize = 64 << 10;
-/// A payload above this size is released while it is hashed. A smaller one stays for the reader that comes next.
-const KEEP_AFTER_HASHING: usize = 8 << 20;
+/// Linux maps a file's pages in aligned runs of this many bytes (fault-around), so they are released likewise.
+const GRANULE_LEN: usize = 64 << 10;
+/// A larger payload is released while it is hashed. One up to this size stays resident for the reader that comes next.
+const MAX_KEPT_AFTER_HASHING: usize = 8 << 20;
 
-/// Opens a regular file. Opening a pipe could block, and a device has no end.
-pub(crate) fn open_regular(path: &Path) -> Result<File, Fault> {
+/// Refuses anything but a regular file: opening a pipe could block, and a device has no end.
+pub(crate) fn open_regular_file(path: &Path) -> Result<File, Fault> {
     ensure!(path.metadata()?.is_file(), "this is not a regular file; save the model to disk and give its path");
     Ok(File::open(path)?)
 }
 
+/// A whole file, mapped read-only. Clones share the mapping.
 #[derive(Clone)]
-pub(crate) struct Mapped(Arc<Mmap>);
+pub(crate) struct MappedFile(Arc<Mmap>);
 
-impl Mapped {
+impl MappedFile {
     pub fn open(path: &Path) -> Result<Self, Fault> {
-        let file = open_regular(path)?;
+        let file = open_regular_file(path)?;
         // SAFETY: the map is read-only and every access is bounds-checked. As with any mapped file, this relies on no
         // other process rewriting or truncating the file while it is open; docs/formats.md says so.
-        Ok(Mapped(Arc::new(unsafe { Mmap::map(&file) }?)))
+        Ok(MappedFile(Arc::new(unsafe { Mmap::map(&file) }?)))
     }
 
+    /// Also checks that the file starts as one of this format does.
     pub fn open_as(path: &Path, format: Format) -> Result<Self, Fault> {
         let file = Self::open(path)?;
         let found = sniff::format(file.bytes())?;
@@ -43,17 +48,16 @@ impl Mapped {
         &self.0
     }
 
-    /// `range` must lie in the file. `hash` is the hash64 recorded for it.
-    pub fn slice(&self, range: Range<usize>, hash: Option<u64>) -> Slice {
-        Slice { file: self.clone(), range, hash, sound: OnceLock::new() }
+    /// A tensor's bytes, with the hash64 that the file records for them. `range` must lie in the file.
+    pub fn payload(&self, range: Range<usize>, recorded_hash: Option<u64>) -> MappedPayload {
+        MappedPayload { file: self.clone(), range, recorded_hash, matches_hash: OnceLock::new() }
     }
 
     /// Releases the granules from the one that holds `range.start` up to, but without, the one that holds `range.end`.
     /// Releasing one small range after another therefore costs one system call a granule.
     pub fn release(&self, range: Range<usize>) {
-        let address = self.0.as_ptr().addr();
-        let [start, end] =
-            [range.start, range.end].map(|at| at.saturating_sub((address + at) % GRANULE).min(self.0.len()));
+        let start = self.granule_start(range.start);
+        let end = self.granule_start(range.end);
         if start < end {
             // SAFETY: the range lies in a shared, read-only mapping of a file, so the next read brings back the same
             // bytes. It is only a hint, and failing to give it does no harm.
@@ -61,39 +65,57 @@ impl Mapped {
             let _ = unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) };
         }
     }
+
+    /// Where the granule that holds this offset starts, kept within the file. Granules are aligned by their address.
+    fn granule_start(&self, offset: usize) -> usize {
+        let address = self.0.as_ptr().addr() + offset;
+        offset.saturating_sub(address % GRANULE_LEN).min(self.0.len())
+    }
 }
 
-pub(crate) struct Slice {
-    file: Mapped,
+/// The bytes of one tensor in a mapped file.
+pub(crate) struct MappedPayload {
+    file: MappedFile,
     range: Range<usize>,
-    hash: Option<u64>,
-    sound: OnceLock<bool>,
+    recorded_hash: Option<u64>,
+    /// The result of the first verification.
+    matches_hash: OnceLock<bool>,
 }
 
-impl Storage for Slice {
+impl MappedPayload {
+    fn compute_hash(&self) -> u64 {
+        let is_large = self.range.len() > MAX_KEPT_AFTER_HASHING;
+        hash64_in_chunks(self.bytes(), |chunk| {
+            if is_large {
+                self.release(chunk);
+            }
+        })
+    }
+}
+
+impl Storage for MappedPayload {
     fn bytes(&self) -> &[u8] {
         &self.file.bytes()[self.range.clone()]
     }
 
     fn verify(&self) -> Result<(), String> {
-        let Some(recorded) = self.hash else { return Ok(()) };
-        // Not `get_or_init`: while rayon waits for the chunks, this thread may take up a job that verifies this same
-        // payload, and it would then wait for itself.
-        let sound = self.sound.get().copied().unwrap_or_else(|| {
-            let large = self.range.len() > KEEP_AFTER_HASHING;
-            let sound = recorded
-                == hash64_in_chunks(self.bytes(), |chunk| {
-                    if large {
-                        self.release(chunk)
-                    }
-                });
-            *self.sound.get_or_init(|| sound)
-        });
-        if sound { Ok(()) } else { Err(Fault::damage("its bytes do not match their hash").0) }
+        let Some(recorded_hash) = self.recorded_hash else { return Ok(()) };
+        // The hash is computed outside `get_or_init`. While rayon waits for the chunks, this thread may take up a job
+        // that verifies this same payload, and it would then wait for itself.
+        let matches = match self.matches_hash.get() {
+            Some(&matches) => matches,
+            None => {
+                let matches = self.compute_hash() == recorded_hash;
+                *self.matches_hash.get_or_init(|| matches)
+            }
+        };
+        if matches { Ok(()) } else { Err(Fault::damage("its bytes do not match their hash").0) }
     }
 
     fn release(&self, range: Range<usize>) {
-        let end = if range.end >= self.range.len() { self.range.len() + GRANULE - 1 } else { range.end };
+        // No later range of this payload would release its last granule, so a range that reaches the end includes it.
+        let payload_len = self.range.len();
+        let end = if range.end >= payload_len { payload_len + GRANULE_LEN - 1 } else { range.end };
         self.file.release(self.range.start + range.start..self.range.start + end);
     }
 }

@@ -3,13 +3,23 @@
 use crate::{Fault, damaged};
 use std::ops::Range;
 
-/// The unread bytes of a header.
+/// A cursor in a header. A copy reads on from the same place, without moving the original.
 #[derive(Clone, Copy)]
-pub(crate) struct Reader<'a>(pub &'a [u8]);
+pub(crate) struct Reader<'a> {
+    unread: &'a [u8],
+}
 
 impl<'a> Reader<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { unread: bytes }
+    }
+
+    pub fn unread_len(&self) -> usize {
+        self.unread.len()
+    }
+
     pub fn take(&mut self, len: usize) -> Result<&'a [u8], Fault> {
-        self.0.split_off(..len).ok_or_else(|| Fault::damage("the header is cut short"))
+        self.unread.split_off(..len).ok_or_else(|| Fault::damage("the header is cut short"))
     }
 
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Fault> {
@@ -24,12 +34,12 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// A `u64` size or offset. One beyond `usize` saturates, and so fails whatever check comes next.
+    /// Reads a `u64` size or offset. One beyond `usize` saturates, and so fails whatever check comes next.
     pub fn size(&mut self) -> Result<usize, Fault> {
         self.u64().map(|size| size.try_into().unwrap_or(usize::MAX))
     }
 
-    /// A `u64` number of things, at most `limit`.
+    /// Reads a `u64` count, and refuses one over `limit`. `things` says in the message what is counted.
     pub fn count(&mut self, things: &str, limit: usize) -> Result<usize, Fault> {
         let count = self.u64()?;
         if count > limit as u64 {
@@ -39,8 +49,9 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// `len` bytes at `offset` within `outer`, if they fit.
-pub(crate) fn within(outer: &Range<usize>, offset: usize, len: usize) -> Option<Range<usize>> {
+/// The `len` bytes that start `offset` bytes into `outer`, if they fit in it.
+pub(crate) fn subrange(outer: &Range<usize>, offset: usize, len: usize) -> Option<Range<usize>> {
     let start = outer.start.checked_add(offset)?;
-    start.checked_add(len).filter(|&end| end <= outer.end).map(|end| start..end)
+    let end = start.checked_add(len)?;
+    (end <= outer.end).then_some(start..end)
 }

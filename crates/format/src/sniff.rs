@@ -3,28 +3,35 @@
 use crate::{Fault, Format};
 
 pub(crate) const PYTORCH_REMEDY: &str = "convert it to safetensors with transformers' `save_pretrained`";
+pub(crate) const BYTE_ORDER_MARK: &str = "\u{feff}";
+/// How far white space is skipped in search of the start of a text.
+const MAX_LEADING_BYTES: usize = 4096;
 
+/// The format of a model file. For any other file, the fault says what it is.
 pub(crate) fn format(bytes: &[u8]) -> Result<Format, Fault> {
-    let refuse = |message: &str| Err(Fault(message.into()));
+    let refuse = |message: &str| Err(Fault::new(message));
     match bytes {
         [b'G', b'G', b'U', b'F', ..] => Ok(Format::Gguf),
         [b'C', b'M', b'F', 1, ..] => Ok(Format::Cmf),
-        // gzip's header can look like a length.
+        // The length at the start of a safetensors file can look like gzip's magic, but a brace follows it.
         [0x1f, 0x8b, 8, ..] if bytes.get(8) != Some(&b'{') => {
             refuse("this is a gzip file; decompress it with `gunzip`")
         }
+        // safetensors has no magic. It starts with a `u64` length, which is under 4 GiB, and then a JSON object.
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Ok(Format::HuggingFace),
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', b'X', b'Z', ..] => {
             refuse("this is a compressed file (zstd or xz); decompress it first")
         }
+        // PyTorch saves a zip archive, and its old versions a bare pickle.
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, 0x8a, ..] => {
             refuse(&format!("this is a PyTorch checkpoint or a zip archive; {PYTORCH_REMEDY}, or unzip it"))
         }
+        // These are "ggml", "ggmf" and "ggjt" as little-endian numbers.
         [b'l', b'm', b'g', b'g', ..] | [b'f', b'm', b'g', b'g', ..] | [b't', b'j', b'g', b'g', ..] => {
             refuse("this is a GGML file, the format before GGUF; get the model as GGUF")
         }
         _ => {
-            refuse_placeholder(bytes)?;
+            refuse_failed_download(bytes)?;
             match text_start(bytes) {
                 [b'{', ..] => refuse("this is JSON, not a model; give the model's folder, or download the model again"),
                 _ => refuse("this is not a GGUF, CMF or safetensors file; check the path, or download it again"),
@@ -33,8 +40,8 @@ pub(crate) fn format(bytes: &[u8]) -> Result<Format, Fault> {
     }
 }
 
-/// Refuses what a failed download leaves behind.
-pub(crate) fn refuse_placeholder(bytes: &[u8]) -> Result<(), Fault> {
+/// Refuses what a failed download leaves behind: an empty file, a web page or a Git LFS pointer.
+pub(crate) fn refuse_failed_download(bytes: &[u8]) -> Result<(), Fault> {
     let message = match text_start(bytes) {
         _ if bytes.is_empty() => "the file is empty; download it again",
         [b'<', b'!' | b'?' | b'a'..=b'z' | b'A'..=b'Z', ..] => {
@@ -45,10 +52,11 @@ pub(crate) fn refuse_placeholder(bytes: &[u8]) -> Result<(), Fault> {
         }
         _ => return Ok(()),
     };
-    Err(Fault(message.into()))
+    Err(Fault::new(message))
 }
 
+/// The first bytes of a file, after any byte order mark and white space.
 fn text_start(bytes: &[u8]) -> &[u8] {
-    let start = &bytes[..bytes.len().min(4096)];
-    start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start()
+    let start = &bytes[..bytes.len().min(MAX_LEADING_BYTES)];
+    start.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(start).trim_ascii_start()
 }

@@ -1,4 +1,7 @@
 //! GGUF's typed keys and values.
+//!
+//! An entry is a key, a `u32` type and a value. A key or a string is a `u64` length and that many bytes. An array is
+//! the `u32` type of its elements, their `u64` number, and the elements.
 
 use crate::{Fault, damaged, reader::Reader};
 use lowbeam_codec::printable;
@@ -13,141 +16,207 @@ const MAX_ARRAY_LEN: usize = 1 << 22;
 const MAX_CONFIG_ELEMENTS: usize = 1 << 20;
 /// The most bytes of metadata. A file may embed a whole `tokenizer.json`.
 const MAX_METADATA_LEN: usize = 256 << 20;
-
 /// How deep arrays may lie within arrays.
 const MAX_NESTING: usize = 8;
 
-const BOOL: u32 = 7;
-const STRING: u32 = 8;
-const ARRAY: u32 = 9;
+/// The ids of the types of values, as in ggml's `gguf_type`.
+mod value_type {
+    pub const UINT8: u32 = 0;
+    pub const INT8: u32 = 1;
+    pub const UINT16: u32 = 2;
+    pub const INT16: u32 = 3;
+    pub const UINT32: u32 = 4;
+    pub const INT32: u32 = 5;
+    pub const FLOAT32: u32 = 6;
+    pub const BOOL: u32 = 7;
+    pub const STRING: u32 = 8;
+    pub const ARRAY: u32 = 9;
+    pub const UINT64: u32 = 10;
+    pub const INT64: u32 = 11;
+    pub const FLOAT64: u32 = 12;
+}
+use value_type::*;
 
 pub(super) struct Metadata<'a> {
     /// An object of everything but the tokenizer's arrays.
     pub config: Value,
-    /// Those arrays, still in the file.
-    arrays: BTreeMap<&'a str, Array<'a>>,
+    /// Those arrays are too large for JSON values, so they stay in the file until they are asked for.
+    tokenizer_arrays: BTreeMap<&'a str, Array<'a>>,
 }
 
+/// An array whose elements are known to lie in the file, and have not been parsed.
 #[derive(Clone, Copy)]
 struct Array<'a> {
-    kind: u32,
+    element_type: u32,
     len: usize,
-    reader: Reader<'a>,
+    /// This stands at the first element.
+    elements: Reader<'a>,
 }
 
 impl<'a> Metadata<'a> {
-    pub fn read(reader: &mut Reader<'a>, keys: usize) -> Result<Self, Fault> {
-        let (mut config, mut arrays) = (Map::new(), BTreeMap::new());
-        let (floor, mut elements) = (reader.0.len().saturating_sub(MAX_METADATA_LEN), 0);
-        for _ in 0..keys {
-            let key = text(reader, MAX_KEY_LEN)?;
-            if config.contains_key(key) || arrays.contains_key(key) {
+    /// Each value is first skipped, which checks it against the limits, and only then parsed.
+    pub fn read(reader: &mut Reader<'a>, key_count: usize) -> Result<Self, Fault> {
+        let mut config = Map::new();
+        let mut tokenizer_arrays = BTreeMap::new();
+        let mut config_elements = 0;
+        let skipper = Skipper { min_unread_len: reader.unread_len().saturating_sub(MAX_METADATA_LEN) };
+        for _ in 0..key_count {
+            let key = read_name(reader, MAX_KEY_LEN)?;
+            if config.contains_key(key) || tokenizer_arrays.contains_key(key) {
                 damaged!("the key {} occurs twice", printable(key));
             }
-            let kind = reader.u32()?;
-            let mut values = match kind {
-                ARRAY => Array { kind: reader.u32()?, len: reader.count("elements", MAX_ARRAY_LEN)?, reader: *reader },
-                _ => Array { kind, len: 1, reader: *reader },
-            };
-            (0..values.len).try_for_each(|_| skip(reader, values.kind, 1, floor))?;
-            if kind != ARRAY {
-                config.insert(key.into(), value(&mut values.reader, kind)?);
-            } else if key.starts_with("tokenizer.") {
-                arrays.insert(key, values);
-            } else {
-                elements += values.len;
-                if elements > MAX_CONFIG_ELEMENTS {
-                    damaged!("the metadata's arrays exceed the limit of {MAX_CONFIG_ELEMENTS} elements");
-                }
-                let list = (0..values.len).map(|_| value(&mut values.reader, values.kind));
-                config.insert(key.into(), list.collect::<Result<_, _>>()?);
+            let value_type = reader.u32()?;
+            if value_type != ARRAY {
+                config.insert(key.into(), scalar_to_json(value_type, skipper.skip_scalar(reader, value_type)?)?);
+                continue;
             }
+            let array = skipper.skip_array(reader, 1)?;
+            if key.starts_with("tokenizer.") {
+                tokenizer_arrays.insert(key, array);
+                continue;
+            }
+            config_elements += array.len;
+            if config_elements > MAX_CONFIG_ELEMENTS {
+                damaged!("the metadata's arrays exceed the limit of {MAX_CONFIG_ELEMENTS} elements");
+            }
+            config.insert(key.into(), array.to_json()?);
         }
-        Ok(Metadata { config: config.into(), arrays })
+        Ok(Metadata { config: config.into(), tokenizer_arrays })
     }
 
-    /// One of the tokenizer's arrays; empty if the file lacks it.
+    /// One of the tokenizer's arrays of strings. Like the others below, it is empty if the file lacks it.
     pub fn strings(&self, key: &str) -> Result<Vec<String>, Fault> {
-        self.array(key, &[STRING], |bytes| String::from_utf8(bytes.into()).ok())
+        self.tokenizer_array(key, &[STRING], |bytes| String::from_utf8(bytes.into()).ok())
     }
 
     pub fn floats(&self, key: &str) -> Result<Vec<f32>, Fault> {
-        self.array(key, &[6], |bytes| bytes.try_into().map(f32::from_le_bytes).ok())
+        self.tokenizer_array(key, &[FLOAT32], |bytes| bytes.try_into().map(f32::from_le_bytes).ok())
     }
 
     pub fn integers(&self, key: &str) -> Result<Vec<i32>, Fault> {
-        self.array(key, &[4, 5], |bytes| bytes.try_into().map(i32::from_le_bytes).ok())
+        self.tokenizer_array(key, &[UINT32, INT32], |bytes| bytes.try_into().map(i32::from_le_bytes).ok())
     }
 
-    fn array<T>(&self, key: &str, kinds: &[u32], read: impl Fn(&[u8]) -> Option<T>) -> Result<Vec<T>, Fault> {
-        let Some(&Array { kind, len, mut reader }) = self.arrays.get(key) else { return Ok(Vec::new()) };
-        let element = |i| {
-            let element = read(raw(&mut reader, kind)?).filter(|_| kinds.contains(&kind));
-            element.ok_or_else(|| Fault::damage(format!("element {i} of {key} has the wrong type or is not UTF-8")))
+    fn tokenizer_array<T>(
+        &self,
+        key: &str,
+        allowed_types: &[u32],
+        parse: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<Vec<T>, Fault> {
+        let mut parsed = Vec::new();
+        let Some(&Array { element_type, len, mut elements }) = self.tokenizer_arrays.get(key) else {
+            return Ok(parsed);
         };
-        (0..len).map(element).collect()
+        for index in 0..len {
+            match parse(scalar_bytes(&mut elements, element_type)?) {
+                Some(element) if allowed_types.contains(&element_type) => parsed.push(element),
+                _ => damaged!("element {index} of {key} has the wrong type or is not UTF-8"),
+            }
+        }
+        Ok(parsed)
     }
 }
 
-/// A key or a tensor's name.
-pub(super) fn text<'a>(reader: &mut Reader<'a>, most: usize) -> Result<&'a str, Fault> {
-    let len = reader.count("bytes in a name", most)?;
+impl Array<'_> {
+    fn to_json(mut self) -> Result<Value, Fault> {
+        // No model's key has arrays within an array. So it is enough that no reader of a key takes one for a value.
+        if self.element_type == ARRAY {
+            return Ok(vec![Value::Object(Map::new()); self.len].into());
+        }
+        (0..self.len)
+            .map(|_| scalar_to_json(self.element_type, scalar_bytes(&mut self.elements, self.element_type)?))
+            .collect()
+    }
+}
+
+/// Passes over values, and keeps them within the limit on the metadata's size.
+struct Skipper {
+    /// A reader with fewer bytes left has gone past that limit.
+    min_unread_len: usize,
+}
+
+impl Skipper {
+    /// Returns the bytes of the value.
+    fn skip_scalar<'a>(&self, reader: &mut Reader<'a>, value_type: u32) -> Result<&'a [u8], Fault> {
+        let bytes = scalar_bytes(reader, value_type)?;
+        self.check_limit(reader)?;
+        Ok(bytes)
+    }
+
+    /// `depth` is 1 for an array that is not in another.
+    fn skip_array<'a>(&self, reader: &mut Reader<'a>, depth: usize) -> Result<Array<'a>, Fault> {
+        if depth > MAX_NESTING {
+            damaged!("the metadata's arrays are nested beyond the limit of {MAX_NESTING}");
+        }
+        let element_type = reader.u32()?;
+        let len = reader.count("elements", MAX_ARRAY_LEN)?;
+        let array = Array { element_type, len, elements: *reader };
+        for _ in 0..len {
+            if element_type == ARRAY {
+                self.skip_array(reader, depth + 1)?;
+            } else {
+                self.skip_scalar(reader, element_type)?;
+            }
+        }
+        self.check_limit(reader)?;
+        Ok(array)
+    }
+
+    fn check_limit(&self, reader: &Reader) -> Result<(), Fault> {
+        if reader.unread_len() < self.min_unread_len {
+            damaged!("the metadata exceeds the limit of {} MiB", MAX_METADATA_LEN >> 20);
+        }
+        Ok(())
+    }
+}
+
+/// Reads a key or a tensor's name.
+pub(super) fn read_name<'a>(reader: &mut Reader<'a>, max_len: usize) -> Result<&'a str, Fault> {
+    let len = reader.count("bytes in a name", max_len)?;
     str::from_utf8(reader.take(len)?).map_err(|_| Fault::damage("a name in the header is not UTF-8"))
 }
 
-/// Passes over a value, which must leave `floor` bytes unread.
-fn skip(reader: &mut Reader, kind: u32, depth: usize, floor: usize) -> Result<(), Fault> {
-    if kind != ARRAY {
-        raw(reader, kind)?;
-    } else if depth < MAX_NESTING {
-        let kind = reader.u32()?;
-        (0..reader.count("elements", MAX_ARRAY_LEN)?).try_for_each(|_| skip(reader, kind, depth + 1, floor))?;
-    } else {
-        damaged!("the metadata's arrays are nested beyond the limit of {MAX_NESTING}");
-    }
-    if reader.0.len() < floor {
-        damaged!("the metadata exceeds the limit of {} MiB", MAX_METADATA_LEN >> 20);
-    }
-    Ok(())
-}
-
-/// The bytes of one value that is no array.
-fn raw<'a>(reader: &mut Reader<'a>, kind: u32) -> Result<&'a [u8], Fault> {
-    let len = match kind {
-        0 | 1 | BOOL => 1,
-        2 | 3 => 2,
-        4..=6 => 4,
-        10..=12 => 8,
+/// Reads the bytes of one value that is no array. A string's come without its length.
+fn scalar_bytes<'a>(reader: &mut Reader<'a>, value_type: u32) -> Result<&'a [u8], Fault> {
+    let len = match value_type {
+        UINT8 | INT8 | BOOL => 1,
+        UINT16 | INT16 => 2,
+        UINT32 | INT32 | FLOAT32 => 4,
+        UINT64 | INT64 | FLOAT64 => 8,
         STRING => reader.size()?,
-        _ => damaged!("a metadata value has the unknown type {kind}"),
+        _ => damaged!("a metadata value has the unknown type {value_type}"),
     };
     reader.take(len)
 }
 
-fn value(reader: &mut Reader, kind: u32) -> Result<Value, Fault> {
-    // No model's key has an array within an array, so it is enough that no reader of a key takes this for a value.
-    if kind == ARRAY {
-        return skip(reader, kind, 1, 0).map(|()| Value::Object(Map::new()));
+fn scalar_to_json(value_type: u32, bytes: &[u8]) -> Result<Value, Fault> {
+    if value_type == STRING {
+        return Ok(String::from_utf8_lossy(bytes).into());
     }
-    let bytes = raw(reader, kind)?;
-    let bits = || bytes.iter().rev().fold(0, |bits, &byte| (bits << 8) | u64::from(byte));
-    let float = |x: f64| match x {
+    let mut widened = [0; 8];
+    widened[..bytes.len()].copy_from_slice(bytes);
+    let bits = u64::from_le_bytes(widened);
+    Ok(match value_type {
+        BOOL if bits > 1 => damaged!("a truth value in the metadata is {bits}"),
+        BOOL => (bits == 1).into(),
+        INT8 => (bits as i8).into(),
+        INT16 => (bits as i16).into(),
+        INT32 => (bits as i32).into(),
+        INT64 => (bits as i64).into(),
+        // By way of its shortest decimal form, an f32 of 1e-5 stays the 1e-5 that it was converted from.
+        FLOAT32 => float_to_json(f32::from_bits(bits as u32).to_string().parse().unwrap_or(f64::NAN)),
+        FLOAT64 => float_to_json(f64::from_bits(bits)),
+        // The unsigned integers are left.
+        _ => bits.into(),
+    })
+}
+
+/// The numbers that JSON lacks become strings, spelled as Python spells them.
+fn float_to_json(number: f64) -> Value {
+    match number {
         f64::INFINITY => "Infinity".into(),
         f64::NEG_INFINITY => "-Infinity".into(),
-        _ if x.is_nan() => "NaN".into(),
-        _ => x.into(),
-    };
-    Ok(match kind {
-        STRING => String::from_utf8_lossy(bytes).into(),
-        BOOL if bits() > 1 => damaged!("a truth value in the metadata is {}", bits()),
-        BOOL => (bits() == 1).into(),
-        1 => (bits() as i8).into(),
-        3 => (bits() as i16).into(),
-        5 => (bits() as i32).into(),
-        11 => (bits() as i64).into(),
-        // By way of its shortest decimal form, an f32 of 1e-5 stays the 1e-5 that it was converted from.
-        6 => float(f32::from_bits(bits() as u32).to_string().parse().unwrap_or(f64::NAN)),
-        12 => float(f64::from_bits(bits())),
-        _ => bits().into(),
-    })
+        _ if number.is_nan() => "NaN".into(),
+        _ => number.into(),
+    }
 }

@@ -1,76 +1,116 @@
-//! The tokenizer, templates and sampling defaults in a GGUF's metadata.
+//! The tokenizer, chat templates and sampling defaults in a GGUF's metadata.
 
 use super::metadata::Metadata;
 use crate::{Fault, GgufVocabulary, SamplingDefaults, TextAssets, Vocabulary, damaged, json};
 use serde_json::Value;
 
-/// GGUF keeps one EOS id where the checkpoint listed several. Like llama.cpp, we know the others by their text.
+/// GGUF keeps one EOS id where the checkpoint listed several. As in llama.cpp, the others are known by their text.
 const END_MARKERS: [&str; 7] =
     ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>", "<|endoftext|>", "<|end_of_text|>"];
-const CONTROL_TOKEN: i32 = 3;
+/// llama.cpp's `LLAMA_TOKEN_TYPE_CONTROL`.
+const CONTROL_TOKEN_TYPE: i32 = 3;
 
 pub(super) fn read(metadata: &Metadata) -> Result<TextAssets, Fault> {
     let config = &metadata.config;
-    let id = |name: &str| json::token_id(config, &format!("tokenizer.ggml.{name}_token_id"));
-    let flag = |key| json::field(config, key, "true or false", Value::as_bool);
-    let string = |key| Ok::<_, Fault>(json::field(config, key, "text", Value::as_str)?.map(str::to_owned));
-    let sampling_key = |key: &str| {
-        let key = match key {
-            "temperature" => "temp",
-            "repetition_penalty" => "penalty_repeat",
-            _ => key,
-        };
-        format!("general.sampling.{key}")
-    };
     let mut text = TextAssets {
-        chat_template: string("tokenizer.chat_template")?,
-        bos_id: id("bos")?,
-        pad_id: id("padding")?,
-        add_bos: flag("tokenizer.ggml.add_bos_token")?,
-        sampling: SamplingDefaults::read(config, sampling_key)?,
+        chat_template: string(config, "tokenizer.chat_template")?,
+        bos_id: json::token_id(config, "tokenizer.ggml.bos_token_id")?,
+        pad_id: json::token_id(config, "tokenizer.ggml.padding_token_id")?,
+        add_bos: flag(config, "tokenizer.ggml.add_bos_token")?,
+        sampling: SamplingDefaults::read_renamed(config, sampling_key)?,
         ..TextAssets::default()
     };
+    // These end the sequence, a turn and a message.
     for name in ["eos", "eot", "eom"] {
-        text.add_eos(config, &format!("tokenizer.ggml.{name}_token_id"))?;
+        text.add_eos_ids(config, &format!("tokenizer.ggml.{name}_token_id"))?;
     }
-    for key in config.as_object().into_iter().flat_map(|object| object.keys()) {
+    for key in config.as_object().expect("the metadata is an object").keys() {
         if let Some(name) = key.strip_prefix("tokenizer.chat_template.") {
-            text.add_template(name, string(key)?.unwrap_or_default());
+            text.add_template(name, string(config, key)?.unwrap_or_default());
         }
     }
-    let Some(model) = string("tokenizer.ggml.model")?.filter(|model| model != "none" && model != "no_vocab") else {
-        return Ok(text);
-    };
+    if let Some(vocabulary) = read_vocabulary(metadata)? {
+        add_special_tokens(config, &vocabulary, &mut text)?;
+        add_end_markers(&vocabulary, &mut text);
+        text.vocabulary = Some(Vocabulary::Gguf(vocabulary));
+    }
+    Ok(text)
+}
 
+fn string(config: &Value, key: &str) -> Result<Option<String>, Fault> {
+    Ok(json::field(config, key, "text", Value::as_str)?.map(str::to_owned))
+}
+
+fn flag(config: &Value, key: &str) -> Result<Option<bool>, Fault> {
+    json::field(config, key, "true or false", Value::as_bool)
+}
+
+/// GGUF's key for a key of transformers' `generation_config.json`.
+fn sampling_key(transformers_key: &str) -> String {
+    let name = match transformers_key {
+        "temperature" => "temp",
+        "repetition_penalty" => "penalty_repeat",
+        same => same,
+    };
+    format!("general.sampling.{name}")
+}
+
+/// Gives `None` for a file without a tokenizer.
+fn read_vocabulary(metadata: &Metadata) -> Result<Option<GgufVocabulary>, Fault> {
+    let config = &metadata.config;
+    let Some(model) = string(config, "tokenizer.ggml.model")? else { return Ok(None) };
+    if model == "none" || model == "no_vocab" {
+        return Ok(None);
+    }
     let vocabulary = GgufVocabulary {
         model,
-        pre: string("tokenizer.ggml.pre")?,
+        pre: string(config, "tokenizer.ggml.pre")?,
         tokens: metadata.strings("tokenizer.ggml.tokens")?,
         token_types: metadata.integers("tokenizer.ggml.token_type")?,
         scores: metadata.floats("tokenizer.ggml.scores")?,
         merges: metadata.strings("tokenizer.ggml.merges")?,
-        unknown_id: id("unknown")?,
-        add_space_prefix: flag("tokenizer.ggml.add_space_prefix")?,
+        unknown_id: json::token_id(config, "tokenizer.ggml.unknown_token_id")?,
+        add_space_prefix: flag(config, "tokenizer.ggml.add_space_prefix")?,
     };
-    let GgufVocabulary { tokens, token_types, scores, .. } = &vocabulary;
-    if tokens.is_empty() || [token_types.len(), scores.len()].iter().any(|&len| len != 0 && len != tokens.len()) {
-        damaged!("the tokenizer has {} tokens, {} types and {} scores", tokens.len(), token_types.len(), scores.len());
+    let token_count = vocabulary.tokens.len();
+    let type_count = vocabulary.token_types.len();
+    let score_count = vocabulary.scores.len();
+    let is_absent_or_whole = |count: usize| count == 0 || count == token_count;
+    if token_count == 0 || !is_absent_or_whole(type_count) || !is_absent_or_whole(score_count) {
+        damaged!("the tokenizer has {token_count} tokens, {type_count} types and {score_count} scores");
     }
-    let needed = text.eos_ids.iter().chain(&text.bos_id).chain(&vocabulary.unknown_id);
-    if let Some(id) = needed.max().filter(|&&id| id as usize >= tokens.len()) {
+    Ok(Some(vocabulary))
+}
+
+/// Checks the special tokens' ids, and looks up their texts for the chat template.
+fn add_special_tokens(config: &Value, vocabulary: &GgufVocabulary, text: &mut TextAssets) -> Result<(), Fault> {
+    let tokens = &vocabulary.tokens;
+    // Padding is never fed to the model, so its id may be anything.
+    let used_ids = text.eos_ids.iter().chain(&text.bos_id).chain(&vocabulary.unknown_id);
+    if let Some(&id) = used_ids.max()
+        && id as usize >= tokens.len()
+    {
         damaged!("the special token {id} is not among the {} tokens", tokens.len());
     }
-    for (name, id) in [("bos", text.bos_id), ("eos", id("eos")?), ("pad", text.pad_id), ("unk", vocabulary.unknown_id)]
-    {
+    for (name, id) in [
+        ("bos_token", text.bos_id),
+        ("eos_token", json::token_id(config, "tokenizer.ggml.eos_token_id")?),
+        ("pad_token", text.pad_id),
+        ("unk_token", vocabulary.unknown_id),
+    ] {
         if let Some(token) = id.and_then(|id| tokens.get(id as usize)) {
-            text.special_tokens.insert(format!("{name}_token"), token.clone());
+            text.special_tokens.insert(name.into(), token.clone());
         }
     }
+    Ok(())
+}
+
+/// Makes each of [`END_MARKERS`] that is a control token end an answer.
+fn add_end_markers(vocabulary: &GgufVocabulary, text: &mut TextAssets) {
     for marker in END_MARKERS {
-        let id = tokens.iter().zip(token_types).position(|(token, &kind)| kind == CONTROL_TOKEN && token == marker);
-        let id = id.map(|id| id as u32).filter(|id| !text.eos_ids.contains(id));
-        text.eos_ids.extend(id);
+        let mut tokens = vocabulary.tokens.iter().zip(&vocabulary.token_types);
+        if let Some(id) = tokens.position(|(token, &token_type)| token_type == CONTROL_TOKEN_TYPE && token == marker) {
+            text.add_eos_id(id as u32);
+        }
     }
-    text.vocabulary = Some(Vocabulary::Gguf(vocabulary));
-    Ok(text)
 }

@@ -11,15 +11,15 @@ use std::{
     path::Path,
 };
 
-thread_local!(static LARGEST: Cell<usize> = const { Cell::new(0) });
+thread_local!(static LARGEST_ALLOCATION: Cell<usize> = const { Cell::new(0) });
 
 /// Records each thread's largest request.
-struct Watching;
+struct WatchingAllocator;
 
 // SAFETY: every call goes unchanged to the system's allocator.
-unsafe impl GlobalAlloc for Watching {
+unsafe impl GlobalAlloc for WatchingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST.set(LARGEST.get().max(layout.size()));
+        LARGEST_ALLOCATION.set(LARGEST_ALLOCATION.get().max(layout.size()));
         // SAFETY: the caller upholds the same contract.
         unsafe { System.alloc(layout) }
     }
@@ -31,17 +31,17 @@ unsafe impl GlobalAlloc for Watching {
 }
 
 #[global_allocator]
-static ALLOCATOR: Watching = Watching;
+static ALLOCATOR: WatchingAllocator = WatchingAllocator;
 
-const PAGE: &str = "\n<!DOCTYPE html>\n<html><style>a { color: red }</style></html>";
-const POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 269060552\n";
+const WEB_PAGE: &str = "\n<!DOCTYPE html>\n<html><style>a { color: red }</style></html>";
+const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 269060552\n";
 
 #[test]
 fn things_that_are_not_models_are_named() {
     let gzip = fs::read(fixture("cmf/qwen3-q1.cmf.gz")).unwrap();
     for (bytes, words) in [
-        (PAGE.as_bytes(), ["HTML page", "/resolve/"]),
-        (POINTER.as_bytes(), ["Git LFS pointer", "git lfs pull"]),
+        (WEB_PAGE.as_bytes(), ["HTML page", "/resolve/"]),
+        (LFS_POINTER.as_bytes(), ["Git LFS pointer", "git lfs pull"]),
         (b"", ["empty", "download"]),
         (&gzip, ["gzip", "gunzip"]),
         (b"PK\x03\x04\0\0\x08\x08\0\0", ["PyTorch", "safetensors"]),
@@ -58,12 +58,12 @@ fn things_that_are_not_models_are_named() {
 }
 
 #[test]
-fn so_are_the_files_beside_the_weights() {
+fn failed_downloads_beside_the_weights_are_named() {
     for name in
         ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
     {
         let folder = Folder::with_hf("llama");
-        for (text, words) in [(PAGE, "HTML page"), (POINTER, "Git LFS pointer"), ("", "empty")] {
+        for (text, words) in [(WEB_PAGE, "HTML page"), (LFS_POINTER, "Git LFS pointer"), ("", "empty")] {
             folder.write(name, text);
             assert_refused(folder.path(), &[name, words]);
         }
@@ -82,49 +82,61 @@ fn odd_paths_are_refused_in_one_line() {
     assert_refused(folder.path(), &["config.json: this is not a regular file"]);
 }
 
-/// Opens a file and reads the ends of every tensor.
+/// Opens a file, and decodes the first and the last row of every tensor.
+fn read_ends(path: &Path) -> lowbeam_format::Result<()> {
+    for tensor in Checkpoint::open(path)?.tensors.values() {
+        let matrix = tensor.matrix()?.open()?;
+        for row in [0, matrix.rows() - 1] {
+            matrix.decode_row(row, &mut vec![0.0; matrix.cols()]);
+        }
+    }
+    Ok(())
+}
+
+/// Reads a file that may be damaged. Either way no allocation may exceed the file or 1 MiB, and an error is one line.
 fn load(path: &Path) -> Result<(), String> {
-    LARGEST.set(0);
-    let read = |checkpoint: Checkpoint| {
-        checkpoint.tensors.values().try_for_each(|tensor| {
-            let open = tensor.matrix()?.open()?;
-            [0, open.rows() - 1].into_iter().for_each(|row| open.decode_row(row, &mut vec![0.0; open.cols()]));
-            Ok::<_, lowbeam_codec::Error>(())
-        })
-    };
-    let result = Checkpoint::open(path)
-        .map_err(|error| error.to_string())
-        .and_then(|found| read(found).map_err(|error| error.to_string()));
-    let (largest, file_len) = (LARGEST.get(), path.metadata().unwrap().len() as usize);
+    LARGEST_ALLOCATION.set(0);
+    let result = read_ends(path).map_err(|error| error.to_string());
+    let largest = LARGEST_ALLOCATION.get();
+    let file_len = path.metadata().unwrap().len() as usize;
     assert!(largest <= file_len.max(1 << 20), "{largest} bytes allocated; {result:?}");
     result.inspect_err(|message| assert_one_line(message))
 }
 
-/// Overwrites places in `headers` and restores them, and then cuts the file ever shorter.
-fn sweep(folder: &Folder, name: &str, sound: &[u8], headers: &[Range<usize>]) {
-    let (path, mut rng) = (folder.write(name, sound), fastrand::Rng::with_seed(1));
+/// Overwrites random places in `headers`, one at a time, and then cuts the file ever shorter.
+fn sweep(folder: &Folder, name: &str, intact: &[u8], headers: &[Range<usize>]) {
+    let path = folder.write(name, intact);
+    let mut rng = fastrand::Rng::with_seed(1);
     let mut file = OpenOptions::new().write(true).open(&path).unwrap();
-    let mut put = |at: usize, bytes: &[u8]| file.seek(SeekFrom::Start(at as u64)).and_then(|_| file.write_all(bytes));
+    let mut overwrite = |offset: usize, bytes: &[u8]| {
+        file.seek(SeekFrom::Start(offset as u64)).unwrap();
+        file.write_all(bytes).unwrap();
+    };
     let mut refused = 0;
     for round in 0..1500 {
-        let at = rng.usize(headers[round % headers.len()].clone());
+        let offset = rng.usize(headers[round % headers.len()].clone());
         let patch = match rng.u8(..4) {
-            0 => vec![sound[at] ^ (1 << rng.u8(..8))],
+            0 => vec![intact[offset] ^ (1 << rng.u8(..8))],
             1 => vec![rng.choice(*b"\0\n\x1b\xff9-\"").unwrap()],
             2 => vec![rng.choice([0, 255]).unwrap(); rng.usize(2..=8)],
             _ => (1u64 << rng.u8(..64)).to_le_bytes().into(),
         };
-        put(at, &patch).unwrap();
-        refused += usize::from(load(&path).is_err());
-        put(at, &sound[at..at + patch.len()]).unwrap();
+        overwrite(offset, &patch);
+        if load(&path).is_err() {
+            refused += 1;
+        }
+        overwrite(offset, &intact[offset..offset + patch.len()]);
     }
     assert!(refused > 500, "only {refused} were refused");
     load(&path).unwrap();
 
-    let mut cuts: Vec<usize> = (0..140).chain([sound.len() - 1]).collect();
-    cuts.extend((0..200).flat_map(|i| [rng.usize(..sound.len()), rng.usize(headers[i % headers.len()].clone())]));
-    cuts.sort();
-    for &len in cuts.iter().rev() {
+    let mut lengths: Vec<usize> = (0..140).chain([intact.len() - 1]).collect();
+    for round in 0..200 {
+        lengths.push(rng.usize(..intact.len()));
+        lengths.push(rng.usize(headers[round % headers.len()].clone()));
+    }
+    lengths.sort();
+    for &len in lengths.iter().rev() {
         file.set_len(len as u64).unwrap();
         assert!(load(&path).is_err(), "{name} opened with {len} bytes");
     }

@@ -18,17 +18,20 @@ fn records(folder: &str) -> Vec<(String, Vec<Value>)> {
     names.filter_map(read).collect()
 }
 
+/// Compares a tensor with its record: by hash where decoding is exact, and otherwise by sums and samples.
 fn check(checkpoint: &Checkpoint, record: &Value) {
     let tensor = &checkpoint.tensors[record["name"].as_str().unwrap()];
     assert_eq!(tensor.codec(), record["dtype"].as_str().unwrap().parse().unwrap());
     assert_eq!(Value::from(tensor.shape()), record["shape"]);
     let values = tensor.to_f32().unwrap();
     if !matches!(tensor.codec(), Codec::Q4tp | Codec::Q2tp | Codec::Blr) {
+        // Adding 0 turns −0 into 0.
         let bytes: Vec<u8> = values.iter().flat_map(|value| (value + 0.0).to_le_bytes()).collect();
         return assert_eq!(format!("{:x}", Sha256::digest(bytes)), record["sha256"], "{tensor:?}");
     }
     let sum = |term: fn(f64) -> f64| values.iter().map(|&value| term(value.into())).sum::<f64>();
-    let (sum_abs, squares) = (sum(f64::abs), sum(|x| x * x));
+    let sum_abs = sum(f64::abs);
+    let squares = sum(|x| x * x);
     let near = |got: f64, want: &Value, scale: f64| {
         assert!((got - want.as_f64().unwrap()).abs() <= 1e-5 * scale, "{tensor:?}: {got} is not {want}");
     };
@@ -48,15 +51,19 @@ fn cmf_tensors_decode_as_cortiq_decodes_them() {
     for (stem, records) in files {
         let folder = Folder::new();
         let parts = match stem.as_str() {
-            "qwen3-sharded" => (1..=3).map(|no| format!("{stem}-0000{no}-of-00003")).collect(),
+            "qwen3-sharded" => (1..=3).map(|number| format!("{stem}-0000{number}-of-00003")).collect(),
             _ => vec![stem.clone()],
         };
-        parts.iter().for_each(|part| drop(folder.write(&format!("{part}.cmf"), cmf_bytes(part))));
+        for part in &parts {
+            folder.write(&format!("{part}.cmf"), cmf_bytes(part));
+        }
         let checkpoint = folder.open();
         assert_eq!(checkpoint.tensors.len(), records.len(), "{stem}");
         assert_eq!(checkpoint.is_skill(), stem == "qwen3-standalone_skill");
         assert_eq!(checkpoint.text.vocabulary.is_none(), checkpoint.is_skill());
-        records.iter().for_each(|record| check(&checkpoint, record));
+        for record in &records {
+            check(&checkpoint, record);
+        }
     }
 }
 
@@ -66,13 +73,18 @@ fn gguf_tensors_decode_as_the_gguf_package_decodes_them() {
     assert!(files.len() >= 5);
     for (stem, records) in files {
         let checkpoint = Checkpoint::open(&fixture(&format!("gguf/{stem}.gguf"))).unwrap();
-        records.iter().for_each(|record| check(&checkpoint, record));
+        for record in &records {
+            check(&checkpoint, record);
+        }
     }
 }
 
+/// The RMS of the error over that of the weights.
 fn encoding_error(source: &Tensor, codec: Codec) -> f64 {
     let open = source.matrix().unwrap().encode(codec).unwrap().open().unwrap();
-    let (mut row, mut error, mut size) = (vec![0.0; open.cols()], 0.0, 0.0);
+    let mut row = vec![0.0; open.cols()];
+    let mut error = 0.0;
+    let mut size = 0.0;
     for (r, want) in source.to_f32().unwrap().chunks(open.cols()).enumerate() {
         open.decode_row(r, &mut row);
         error += row.iter().zip(want).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>();
@@ -91,7 +103,8 @@ fn our_encoders_lose_no_more_than_cortiqs() {
             let codec: Codec = record["dtype"].as_str().unwrap().parse().unwrap();
             let tensor = source.tensors.get(record["name"].as_str().unwrap()).filter(|_| !codec.is_float());
             let Some(tensor) = tensor else { continue };
-            let (ours, theirs) = (encoding_error(tensor, codec), record["source_error"].as_f64().unwrap());
+            let ours = encoding_error(tensor, codec);
+            let theirs = record["source_error"].as_f64().unwrap();
             // Theirs is recorded to five places.
             assert!(ours <= theirs + 5e-6, "{stem} {tensor:?}: {ours} against {theirs}");
             compared += 1;

@@ -1,3 +1,5 @@
+//! Hugging Face folders: shards, the files beside the weights, and what is refused.
+
 use crate::{Folder, assert_refused, assert_same_tensors, fixture};
 use lowbeam_format::{Checkpoint, Format, Vocabulary};
 use serde_json::{Value, json};
@@ -12,12 +14,15 @@ fn safetensors(header: Value, data: &[u8]) -> Vec<u8> {
 
 #[test]
 fn shards_open_with_or_without_their_index() {
-    let (folder, single) = (Folder::with_hf("qwen2"), Checkpoint::open(&fixture("hf/qwen2")).unwrap());
+    let folder = Folder::with_hf("qwen2");
+    let single = Checkpoint::open(&fixture("hf/qwen2")).unwrap();
     folder.remove("model.safetensors");
     let mut index = json!({});
-    let paths = [1, 2].map(|no| {
-        let (name, mut header, mut data) = (format!("model-0000{no}-of-00002.safetensors"), json!({}), Vec::new());
-        for tensor in single.tensors.values().skip(no - 1).step_by(2) {
+    let paths = [1, 2].map(|number| {
+        let name = format!("model-0000{number}-of-00002.safetensors");
+        let mut header = json!({});
+        let mut data = Vec::new();
+        for tensor in single.tensors.values().skip(number - 1).step_by(2) {
             let offsets = [data.len(), data.len() + tensor.payload_len()];
             header[tensor.name()] = json!({"dtype": "BF16", "shape": tensor.shape(), "data_offsets": offsets});
             index["weight_map"][tensor.name()] = json!(name);

@@ -27,6 +27,7 @@ fn cmf_bytes(stem: &str) -> Vec<u8> {
     bytes
 }
 
+/// A temporary folder for a model's files.
 struct Folder(TempDir);
 
 impl Folder {
@@ -34,6 +35,7 @@ impl Folder {
         Folder(TempDir::new().unwrap())
     }
 
+    /// Starts with a copy of a Hugging Face fixture.
     fn with_hf(family: &str) -> Self {
         let folder = Folder::new();
         for name in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
