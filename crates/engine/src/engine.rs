@@ -1,129 +1,69 @@
-//! The requests, from their arrival to their end.
+//! The engine's loop, which joins the scheduler, the KV cache manager, the model runner and the drafters.
 
 use crate::{
-    Client, Drafter, Drafting, Ending, Error, Layout, Limits, Request, Result, Sampler,
-    cache::Cache,
-    prefix::page_start,
-    schedule::Share,
-    sequence::Sequence,
-    skills::Skills,
-    step::{Flight, Member},
+    Client, Drafting, Error, Layout, Limits, Request, Result, Totals, Usage,
+    kv_cache::KvCacheManager,
+    resources::Resources,
+    runner::{ModelRunner, SubmittedStep},
+    scheduler::Scheduler,
+    skills::SkillSlots,
 };
-use lowbeam_plan::{Backend, CacheMemory, Capacity, Executor, Plan, Skill, Step};
+use lowbeam_plan::{Backend, Capacity, Executor, Plan, Skill};
 use std::sync::Arc;
 
-/// What the engine is doing, and has done.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub running: usize,
-    pub waiting: usize,
-    /// The full pages of running sequences.
-    pub pinned_pages: usize,
-    /// These three count the prefix cache too.
-    pub pages: usize,
-    pub window_pages: usize,
-    pub slots: usize,
-    /// The window pages of running sequences, a shared one once for each.
-    pub pinned_window_pages: usize,
-    /// The skills on the device, and how often one has been put there.
-    pub skills: usize,
-    pub skill_loads: u64,
-    pub totals: Totals,
-}
+/// A device that has refused memory is asked again after this many steps.
+const STEPS_BETWEEN_ALLOCATION_RETRIES: u64 = 256;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Totals {
-    pub steps: u64,
-    pub rows: u64,
-    pub prompt_tokens: u64,
-    pub cached_tokens: u64,
-    pub generated_tokens: u64,
-    pub preemptions: u64,
-    pub drafted_tokens: u64,
-    pub accepted_tokens: u64,
-}
-
+/// Runs any number of requests on one compiled plan.
 pub struct Engine {
-    pub(crate) executor: Box<dyn Executor>,
-    /// As much of the executor's as the memory holds.
-    pub(crate) capacity: Capacity,
-    /// The most sequences that run at once.
-    pub(crate) places: usize,
-    /// See [`Limits::interleaved_rows`].
-    pub(crate) interleaved_rows: usize,
-    /// The work that long prompts have earned and not yet done, while short requests run beside them.
-    pub(crate) long_prompt_credit: Option<isize>,
-    pub(crate) cache: Cache,
-    /// What the cache's pages and slots cost.
-    pub(crate) memory: CacheMemory,
-    pub(crate) skills: Skills,
-    pub(crate) drafting: Drafting,
-    /// See [`Limits::saves`].
-    pub(crate) saves: usize,
-    /// Running and waiting alike, oldest first.
-    pub(crate) sequences: Vec<Sequence>,
-    arrivals: u64,
-    pub(crate) totals: Totals,
-    pub(crate) step: Step,
-    /// One for each span of `step`.
-    pub(crate) members: Vec<Member>,
-    /// The step that has not been waited for, and its members.
-    pub(crate) flight: Option<Flight>,
-    pub(crate) in_flight: Vec<Member>,
-    // Scratch space.
-    pub(crate) sampler: Sampler,
-    pub(crate) shares: Vec<Share>,
-    pub(crate) picks: Vec<u32>,
-    pub(crate) steered: Vec<f32>,
+    scheduler: Scheduler,
+    runner: ModelRunner,
+    /// The device, the KV cache manager, the skills and the drafters.
+    resources: Resources,
+    /// As much of the executor's capacity as the memory holds.
+    capacity: Capacity,
 }
 
 impl Engine {
     /// Compiles the plan, which loads its weights.
     pub fn new(backend: &dyn Backend, plan: &Plan, limits: Limits) -> lowbeam_plan::Result<Self> {
         let layout = Layout::of(plan);
-        Ok(Self::with_executor(backend.compile(plan, layout.capacity(limits))?, layout, limits))
+        let executor = backend.compile(plan, layout.capacity(limits))?;
+        Ok(Self::with_executor(executor, layout, limits))
     }
 
-    /// Takes an executor made for `layout.capacity(limits)`.
+    /// Takes an executor that was compiled for `layout.capacity(asked)`.
     pub fn with_executor(executor: Box<dyn Executor>, layout: Layout, asked: Limits) -> Self {
         Self::with_drafting(executor, layout, asked, Drafting::default())
     }
 
+    /// Like [`with_executor`](Self::with_executor), with speculative decoding.
     pub fn with_drafting(executor: Box<dyn Executor>, layout: Layout, asked: Limits, mut drafting: Drafting) -> Self {
         let mut memory = executor.cache_memory();
-        let skill_bytes = asked.skill_bytes.or(memory.room.map(|room| room / 8)).unwrap_or(usize::MAX);
-        if let Some(Drafter::Model(model)) = &drafting.drafter {
-            let own = model.memory();
-            memory.page += own.page;
-            memory.slot += own.slot;
+        if let Some(model) = drafting.model_mut() {
+            // A draft model's KV cache grows with the model's, and so adds to what each page and slot costs.
+            let draft_memory = model.cache_memory();
+            memory.page += draft_memory.page;
+            memory.slot += draft_memory.slot;
         }
         let limits = layout.fit(asked, memory);
         let capacity = layout.capacity(limits);
-        if let Some(Drafter::Model(model)) = drafting.drafter.as_mut().filter(|_| layout.full_attention) {
+        if layout.full_attention
+            && let Some(model) = drafting.model_mut()
+        {
             model.limit_pages(capacity.pages);
         }
         Self {
-            executor,
+            scheduler: Scheduler::new(layout, capacity, limits),
+            runner: ModelRunner::new(layout),
+            resources: Resources {
+                device: executor,
+                cache: KvCacheManager::new(layout, capacity, asked.max_prefixes()),
+                skills: SkillSlots::new(asked.room_for_skills(memory)),
+                drafting,
+                memory,
+            },
             capacity,
-            places: limits.sequences,
-            interleaved_rows: limits.interleaved_rows,
-            long_prompt_credit: None,
-            cache: Cache::new(layout, capacity, asked.max_prefixes()),
-            memory,
-            skills: Skills::new(skill_bytes),
-            drafting,
-            saves: limits.saves,
-            sequences: Vec::new(),
-            arrivals: 0,
-            totals: Totals::default(),
-            step: Step::default(),
-            members: Vec::new(),
-            flight: None,
-            in_flight: Vec::new(),
-            sampler: Sampler::default(),
-            shares: Vec::new(),
-            picks: Vec::new(),
-            steered: Vec::new(),
         }
     }
 
@@ -132,90 +72,123 @@ impl Engine {
         self.capacity
     }
 
-    /// The most sequences that run at once, which may be fewer than were asked for.
+    /// The number of sequence slots: the most sequences that run at once. It may be less than was asked for.
     pub fn places(&self) -> usize {
-        self.places
+        self.scheduler.sequence_slots()
     }
 
-    /// Runs until there is nothing to do, and lends the device, to measure or profile it.
+    /// Runs until there is nothing to do, and then lends the device, to measure or profile it.
     pub fn executor(&mut self) -> &mut dyn Executor {
         while self.step() {}
-        self.executor.as_mut()
+        self.resources.device.as_mut()
     }
 
     pub fn usage(&self) -> Usage {
-        let running = self.sequences.iter().filter(|sequence| sequence.running);
+        let running = self.scheduler.running();
+        let pools = self.resources.cache.pools();
+        let scheduled = self.scheduler.counters();
+        let ran = self.runner.counters();
         Usage {
-            running: running.clone().count(),
-            waiting: self.sequences.len() - running.clone().count(),
-            pinned_pages: self.cache.pins.distinct,
-            pages: self.cache.pages.used(),
-            window_pages: self.cache.window_pages.used(),
-            slots: self.cache.slots.used(),
-            pinned_window_pages: running.map(|sequence| sequence.held.window_pages.held().len()).sum(),
-            skills: self.skills.count(),
-            skill_loads: self.skills.loads,
-            totals: self.totals,
+            running: running.len(),
+            waiting: self.scheduler.waiting().len(),
+            pinned_pages: self.resources.cache.pinned_pages(),
+            pages: pools.pages.used(),
+            window_pages: pools.window_pages.used(),
+            slots: pools.state_slots.used(),
+            pinned_window_pages: running.iter().map(|sequence| sequence.blocks.window.live_pages().len()).sum(),
+            skills: self.resources.skills.len(),
+            skill_loads: self.resources.skills.loads(),
+            totals: Totals {
+                steps: ran.steps,
+                rows: ran.rows,
+                prompt_tokens: scheduled.prompt_tokens,
+                cached_tokens: scheduled.cached_tokens,
+                generated_tokens: ran.generated_tokens,
+                preemptions: scheduled.preemptions,
+                drafted_tokens: ran.drafted_tokens,
+                accepted_tokens: ran.accepted_tokens,
+            },
         }
     }
 
     /// Empties the prefix cache.
     pub fn forget(&mut self) {
-        self.cache.clear_prefixes();
+        self.resources.cache.clear_prefixes();
     }
 
     /// Puts a skill on the device now, unless those in use leave no room for it.
     pub fn load_skill(&mut self, skill: &Arc<Skill>) -> Result<()> {
-        self.place_skill(skill).map(drop)
-    }
-
-    pub(crate) fn place_skill(&mut self, skill: &Arc<Skill>) -> Result<Option<u32>> {
-        let busy: Vec<u32> = self.sequences.iter().filter(|own| own.running).map(|own| own.skill_slot).collect();
-        let placed = self
-            .skills
-            .sweep(self.executor.as_mut())
-            .and_then(|()| self.skills.place(skill, &busy, self.executor.as_mut()));
-        placed.map_err(|error| Error::Skill(error.to_string()))
+        self.resources.load_skill(skill, self.scheduler.running())?;
+        Ok(())
     }
 
     /// Queues a request. One that fails its [check](Request::check) ends at once.
-    pub fn add(&mut self, mut request: Request, client: Box<dyn Client>) {
-        if let Err(error) = request.check(self.capacity.context, self.cache.layout.vocabulary) {
-            return client.end(Err(error));
+    pub fn add(&mut self, request: Request, client: Box<dyn Client>) {
+        match request.check(self.capacity.context, self.resources.cache.layout().vocabulary) {
+            Ok(()) => self.scheduler.add(request, client),
+            Err(error) => client.end(Err(error)),
         }
-        let mut marks = std::mem::take(&mut request.boundaries);
-        if marks.is_empty() {
-            marks.push(request.prompt.len() - 1);
-        }
-        marks.retain(|_| self.cache.layout.forgets() && !request.transient);
-        marks.iter_mut().for_each(|mark| *mark = page_start(request.prompt.len().min(*mark)));
-        self.arrivals += 1;
-        let turn = self.sequences.iter().filter(|older| older.is_in_group(request.group)).count();
-        self.sequences.push(Sequence { marks, turn, ..Sequence::new(self.arrivals, request, client) });
     }
 
-    pub(crate) fn end(&mut self, at: usize, outcome: Result<Ending>) {
-        self.vacate(at, outcome.is_ok());
-        let ended = self.sequences.remove(at);
-        let younger = self.sequences[at..].iter_mut().filter(|younger| younger.is_in_group(ended.group));
-        younger.for_each(|younger| younger.turn -= 1);
-        ended.client.end(outcome);
-    }
-
-    /// Takes a sequence's place and its cache, which goes to the prefix cache if it is `sound`.
-    pub(crate) fn vacate(&mut self, at: usize, sound: bool) {
-        let Sequence { id, held, tokens, transient, running, draft, .. } = &mut self.sequences[at];
-        let tokens = (sound && !*transient).then_some(&tokens[..]);
-        self.cache.give_back(std::mem::take(held), tokens);
-        if let Some(Drafter::Model(model)) = &mut self.drafting.drafter {
-            model.release(*id, tokens);
+    /// Schedules and runs one step, and says whether there was anything to do.
+    ///
+    /// If the device samples, the step usually stays in flight, and the next call hands out its tokens after it has
+    /// submitted the next step. So the device does not wait for the host.
+    ///
+    /// Logits that are not finite fail their own request alone. A failure of the device fails all that are running.
+    pub fn step(&mut self) -> bool {
+        if self.runner.counters().steps.is_multiple_of(STEPS_BETWEEN_ALLOCATION_RETRIES) {
+            self.resources.cache.retry_allocations();
         }
-        draft.tokens.clear();
-        *running = false;
-    }
-}
+        let scheduled = self.scheduler.schedule(&mut self.resources);
+        let has_spans = !scheduled.spans.is_empty();
+        let is_busy = has_spans || scheduled.should_retry || self.runner.has_step_in_flight();
 
-/// Where a sequence is, if it has not ended.
-pub(crate) fn position(sequences: &[Sequence], id: u64) -> Option<usize> {
-    sequences.binary_search_by_key(&id, |sequence| sequence.id).ok()
+        let submitted = has_spans.then(|| self.runner.submit(scheduled, &mut self.resources));
+        if let Err(error) = self.advance_pipeline(submitted) {
+            self.fail_running(error);
+        }
+        is_busy
+    }
+
+    /// Completes the step that was in flight, and puts the one just submitted in its place. If that submission failed,
+    /// the earlier step still gives its tokens first.
+    fn advance_pipeline(&mut self, submitted: Option<lowbeam_plan::Result<SubmittedStep>>) -> lowbeam_plan::Result<()> {
+        self.complete_step_in_flight()?;
+        self.resources.skills.unload_dropped(self.resources.device.as_mut())?;
+        let Some(step) = submitted.transpose()? else { return Ok(()) };
+        self.runner.set_in_flight(step);
+        if step.needs_host || self.resources.drafting.needs_latest_tokens(self.scheduler.running()) {
+            self.complete_step_in_flight()
+        } else {
+            self.runner.note_tokens_in_flight(self.scheduler.running_mut());
+            Ok(())
+        }
+    }
+
+    /// Waits for the step in flight, if there is one. Then it hands out the tokens, drafts for the next step, and ends
+    /// the requests that are done.
+    fn complete_step_in_flight(&mut self) -> lowbeam_plan::Result<()> {
+        if !self.runner.has_step_in_flight() {
+            return Ok(());
+        }
+        self.runner.collect(&mut self.scheduler, &mut self.resources)?;
+        // Drafting comes first, since an MTP head must also see the last rows of a sequence that ends.
+        let spans = self.runner.collected_spans();
+        let Resources { device, cache, drafting, .. } = &mut self.resources;
+        let drafted = drafting.propose(spans, self.scheduler.running_mut(), cache, device.as_mut());
+        for span in spans {
+            if let Some(outcome) = span.outcome.take() {
+                self.scheduler.finish(span.id, outcome, &mut self.resources);
+            }
+        }
+        drafted
+    }
+
+    /// Handles a failure of the device, after which nothing in the KV cache can be trusted.
+    fn fail_running(&mut self, error: lowbeam_plan::Error) {
+        self.scheduler.fail_running(Error::Backend(error), &mut self.resources);
+        self.runner.release_rollback_slots(&mut self.resources.cache);
+        self.resources.cache.discard_contents();
+    }
 }

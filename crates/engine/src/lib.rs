@@ -1,63 +1,45 @@
-//! Runs requests on a back end: the scheduler, the paged cache, the prefix cache, sampling, skills and
-//! speculation. Internal to lowbeam.
+//! Runs requests on a back end, with continuous batching, a paged KV cache, prefix caching, sampling, skills (LoRA
+//! adapters and replaced weights) and speculative decoding. Internal to lowbeam.
 //!
 //! [`Engine::add`] queues a [`Request`], and each [`Engine::step`] advances as many as there is room for, telling their
-//! [`Client`]s. The engine knows no text and no threads, and never waits but on the device.
+//! [`Client`]s. The engine knows no text and no threads, and waits only for the device. It composes four parts:
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `scheduler` | decides which sequences run, which wait, and how many tokens each gets in the next step |
+//! | `kv_cache` | keeps the block tables, the pools of pages and state slots, and the prefix cache |
+//! | `runner` | builds a step from what was scheduled, submits it, and turns its outputs into tokens |
+//! | `draft` | proposes the draft tokens that the next step verifies |
 
-mod admission;
-mod cache;
 mod draft;
+mod draft_state;
 mod engine;
+mod error;
+mod fit;
+mod kv_cache;
 mod layout;
-mod pool;
-mod prefix;
+mod prompt_lookup;
+mod queue;
 mod record;
 mod request;
+mod resources;
 mod row;
-mod sample;
-mod schedule;
+mod runner;
+mod sampling;
+mod scheduler;
 mod scope;
 mod sequence;
 mod skills;
-mod step;
+mod span;
+mod usage;
 
-pub use draft::{DraftModel, Drafter, Drafting, Guesses};
-pub use engine::{Engine, Totals, Usage};
+pub use draft::{DraftModel, Drafter, Drafting};
+pub use engine::Engine;
+pub use error::{Error, Result};
 pub use layout::{Layout, Limits};
 pub use record::Record;
-pub use request::{Client, Ending, Interest, Request};
+pub use request::{Client, Ending, Guesses, Interest, Request};
 pub use row::{is_finite, log_probabilities};
-pub use sample::{Sampler, Sampling};
+pub use sampling::{Sampler, Sampling};
 pub use scope::Scope;
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the prompt has no tokens; give some text")]
-    EmptyPrompt,
-    #[error("the prompt has {tokens} tokens, but the context holds {context}; shorten it or raise the context")]
-    PromptTooLong { tokens: usize, context: usize },
-    #[error("token id {token} is outside the model's vocabulary of {vocabulary}")]
-    UnknownToken { token: u32, vocabulary: usize },
-    #[error("{name} must be {range}, not {value}")]
-    Sampling { name: &'static str, range: &'static str, value: f32 },
-    #[error(
-        "the model computed NaN or infinity at position {position}: its weights are likely damaged; \
-         check them with `lowbeam verify`, or download them again"
-    )]
-    NotFinite { position: usize },
-    #[error(
-        "out of memory: {tokens} tokens need {} MB of KV cache, but it has {} MB and cannot grow ({cause}); \
-         free some memory on the device, or send a shorter prompt",
-        needed.div_ceil(1_000_000),
-        available / 1_000_000
-    )]
-    OutOfMemory { tokens: usize, needed: usize, available: usize, cause: String },
-    #[error("{0}")]
-    Steering(String),
-    #[error("the skill cannot be loaded: {0}")]
-    Skill(String),
-    #[error("{0}")]
-    Backend(lowbeam_plan::Error),
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
+pub use usage::{Totals, Usage};

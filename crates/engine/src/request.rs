@@ -1,33 +1,48 @@
 //! What is asked of the engine, and who hears the answer.
 
-use crate::{Error, Guesses, Result, Sampling, Scope};
+use crate::{Error, Result, Sampling, Scope};
 use lowbeam_plan::Skill;
 use std::sync::Arc;
 
+/// One prompt to run, and how to continue it.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
-    /// The most tokens to pick after the prompt.
+    /// The most tokens to sample after the prompt. With 0, only the prompt runs.
     pub max_tokens: usize,
     pub sampling: Sampling,
-    /// Report the logits of this position and of every later one.
+    /// The client gets the logits of this position and of every later one.
     pub logits_from: Option<usize>,
-    /// Its client sees, and may change, the logits of each pick. Those are then picked from on the host.
+    /// Whether the client is a logits processor: it sees, and may change, the logits of each token before that is
+    /// sampled. Sampling then happens on the host.
     pub steered: bool,
-    /// Positions that later prompts will likely share, such as the ends of messages. With none, the prompt's end.
+    /// Positions up to which later prompts are likely to be the same, such as the ends of messages. A model that needs
+    /// state checkpoints leaves one near each, or near the prompt's end if there are none.
     pub boundaries: Vec<usize>,
-    /// Leaves nothing in the prefix cache.
+    /// Whether it must leave nothing in the prefix cache.
     pub transient: bool,
-    /// Whose cached prefixes it may use, and who may use its own.
+    /// Decides whose cached prefixes it may use, and who may use its own.
     pub scope: Scope,
-    /// Requests of one group, such as several answers to one prompt, get one share of the places and the memory.
+    /// The requests of one group, such as several answers to one prompt, together get one request's share of the
+    /// sequence slots and the memory.
     pub group: Option<u64>,
-    /// Of the engine's plan.
+    /// It must be a skill of the engine's plan.
     pub skill: Option<Arc<Skill>>,
+    /// Draft tokens to verify in place of those that the engine would propose.
     pub guesses: Option<Guesses>,
 }
 
+/// Draft tokens that come with a request, for tests and benchmarks.
+#[derive(Clone, Debug)]
+pub struct Guesses {
+    /// A draft token for each position of the answer.
+    pub answer: Vec<u32>,
+    /// The number of them that each step verifies.
+    pub length: usize,
+}
+
 impl Request {
+    /// Checks that the prompt fits the context, that all tokens exist, and that the sampling settings are in range.
     pub fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
         let tokens = self.prompt.len();
         if tokens == 0 {
@@ -36,13 +51,11 @@ impl Request {
         if tokens > context {
             return Err(Error::PromptTooLong { tokens, context });
         }
-        if let Some(&token) = self
-            .prompt
-            .iter()
-            .chain(self.guesses.iter().flat_map(|guesses| &guesses.answer))
-            .find(|&&token| token as usize >= vocabulary)
-        {
-            return Err(Error::UnknownToken { token, vocabulary });
+        let draft_tokens = self.guesses.iter().flat_map(|draft| &draft.answer);
+        for &token in self.prompt.iter().chain(draft_tokens) {
+            if token as usize >= vocabulary {
+                return Err(Error::UnknownToken { token, vocabulary });
+            }
         }
         self.sampling.check()
     }
@@ -52,17 +65,18 @@ impl Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interest {
     Now,
-    /// It has a backlog. Its place goes to any request that needs one.
+    /// The client has a backlog. Its request pauses, and its sequence slot goes to any request that needs one.
     Later,
+    /// The client has hung up, and its request ends.
     Gone,
 }
 
-/// Why a request ended.
+/// Why a request ended, if it did not fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// It has run its prompt and picked `max_tokens`.
+    /// It has run its prompt and sampled `max_tokens`.
     Done,
-    /// Its last token has no place in the context.
+    /// Its last token does not fit the context, so no further one can be sampled.
     ContextFull,
     /// Its client wanted no token after the last.
     Stopped,
@@ -70,31 +84,33 @@ pub enum Ending {
     Abandoned,
 }
 
-/// The other end of a request. It is called between steps, so it must not block.
+/// The other end of a request. The engine calls it between steps, so it must not block.
 pub trait Client: Send {
-    /// Asked before every step.
+    /// The engine asks this before every step.
     fn interest(&self) -> Interest {
         Interest::Now
     }
 
-    /// The request has its first place, and found so many tokens of its prompt in the cache.
+    /// The request has got a sequence slot for the first time, and found this many prompt tokens in the prefix cache.
     fn started(&mut self, _cached: usize) {}
 
-    /// So many tokens of its prompt have run, and more are to come.
+    /// This many tokens of the prompt have run, and more are to come.
     fn progress(&mut self, _tokens: usize) {}
 
-    /// The logits, all finite, of the next position that the request asked for.
+    /// Takes the logits of the next position that the request asked for. They are all finite.
     fn logits(&mut self, _row: &[f32]) {}
 
-    /// Changes the logits that a steered request's next token is picked from. They must stay finite.
+    /// The logits processor, if the request has asked for one. It changes the logits from which the next token is
+    /// sampled, and must leave them finite. An error ends the request.
     fn steer(&mut self, _row: &mut [f32]) -> std::result::Result<(), String> {
         Ok(())
     }
 
-    /// Takes a token, with the model's own logits if it was picked on the host, and says whether to go on.
+    /// Takes a token, with the model's unprocessed logits if it was sampled on the host, and says whether to go on.
     fn token(&mut self, _id: u32, _logits: Option<&[f32]>) -> bool {
         true
     }
 
+    /// The last call, which every request gets.
     fn end(self: Box<Self>, outcome: Result<Ending>);
 }

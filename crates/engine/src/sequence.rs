@@ -1,121 +1,179 @@
 //! A request, and how far it has come.
 
-use crate::{Client, Ending, Request, Sampling, cache::Held, draft::Draft, scope::Origin};
+use crate::{
+    Client, Ending, Layout, Request, Sampling,
+    draft_state::DraftState,
+    kv_cache::{BlockTables, page_start},
+    scope::Origin,
+};
 use lowbeam_plan::Skill;
 use std::sync::Arc;
 
-/// The order in which sequences get places and memory, lowest first.
+/// Ids ascend in the order of arrival.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SequenceId(pub u64);
+
+/// The order in which sequences get sequence slots and memory. The lowest comes first: the first sequence of every
+/// group before the second of any, and then the older before the younger.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
-    pub turn: usize,
-    pub id: u64,
+    pub index_in_group: usize,
+    pub id: SequenceId,
 }
 
+/// A request inside the engine, whether it is waiting or running.
 pub(crate) struct Sequence {
-    /// Ascending in the order of arrival.
-    pub id: u64,
-    pub group: Option<u64>,
-    /// The older sequences of its group that have not ended.
-    pub turn: usize,
-    pub origin: Origin,
+    pub id: SequenceId,
     pub client: Box<dyn Client>,
-    /// The prompt, then the picked tokens.
+    pub group: Option<u64>,
+    /// The number of older sequences in its group that have not ended.
+    pub index_in_group: usize,
+    /// Whether its client has a backlog. A paused sequence is not scheduled, and is the first to be preempted.
+    pub is_paused: bool,
+
+    /// The prompt, and then the sampled tokens.
     pub tokens: Vec<u32>,
     pub prompt_len: usize,
+    /// The most tokens to sample.
     pub max_tokens: usize,
+    /// The most positions that the model can run.
+    pub context: usize,
+    /// While the device samples its next token, this is the index of that output in the step in flight.
+    pub output_in_flight: Option<u32>,
+
     pub sampling: Sampling,
-    /// The next position whose logits are to be reported.
-    pub logits_from: usize,
-    /// Its logits come to the host, whatever the device.
-    pub on_host: bool,
-    pub steered: bool,
-    pub transient: bool,
-    /// Starts of pages, at which a model that forgets leaves a checkpoint in the prefix cache.
-    pub marks: Vec<usize>,
-    /// Whether it has a place. Without one it holds nothing.
-    pub running: bool,
-    /// The tokens of its prompt that were in the cache when it first got one.
-    pub cached: Option<usize>,
-    pub paused: bool,
-    /// The cache of its first `held.len` tokens, counting those of steps that are only submitted.
-    pub held: Held,
-    /// The output of the step in flight that is its next token.
-    pub output: Option<u32>,
+    /// The next position whose logits the client is to get, if it has asked for logits.
+    pub logits_from: Option<usize>,
+    pub has_logits_processor: bool,
+    pub draft: DraftState,
+
+    /// Its KV cache and recurrent state. They are empty while it waits.
+    pub blocks: BlockTables,
+    /// Decides whose cached prefixes it may use.
+    pub origin: Origin,
+    /// Whether it must leave nothing in the prefix cache.
+    pub is_transient: bool,
+    /// The page boundaries at which it leaves a state checkpoint in the prefix cache, if the model needs checkpoints.
+    pub checkpoint_positions: Vec<usize>,
+    /// The tokens of its prompt that were in the prefix cache when it first started, or `None` before that.
+    pub cached_tokens: Option<usize>,
+
     pub skill: Option<Arc<Skill>>,
-    /// Its skill's, while it runs; 0 with none.
-    pub skill_slot: u32,
-    pub draft: Draft,
+    /// The device's slot for its skill. It is valid only while the sequence runs.
+    pub skill_slot: Option<u32>,
 }
 
 impl Sequence {
-    pub fn new(id: u64, request: Request, client: Box<dyn Client>) -> Self {
-        let Request { prompt, max_tokens, sampling, logits_from, steered, transient, skill, guesses, .. } = request;
+    /// The request must have passed its [check](Request::check).
+    pub fn new(id: SequenceId, request: Request, client: Box<dyn Client>, layout: Layout, context: usize) -> Self {
         Self {
             id,
-            group: request.group,
-            turn: 0,
-            origin: Origin { skill: skill.as_ref().map_or(0, |skill| skill.id()), scope: request.scope },
             client,
-            prompt_len: prompt.len(),
-            tokens: prompt,
-            max_tokens,
-            sampling,
-            logits_from: logits_from.unwrap_or(usize::MAX),
-            on_host: steered || logits_from.is_some(),
-            steered,
-            transient,
-            marks: Vec::new(),
-            running: false,
-            cached: None,
-            paused: false,
-            held: Held::default(),
-            output: None,
-            skill,
-            skill_slot: 0,
-            draft: Draft::new(guesses),
+            group: request.group,
+            index_in_group: 0,
+            is_paused: false,
+            checkpoint_positions: checkpoint_positions(&request, layout),
+            prompt_len: request.prompt.len(),
+            tokens: request.prompt,
+            max_tokens: request.max_tokens,
+            context,
+            output_in_flight: None,
+            sampling: request.sampling,
+            logits_from: request.logits_from,
+            has_logits_processor: request.steered,
+            draft: DraftState::new(request.guesses),
+            blocks: BlockTables::default(),
+            origin: Origin { skill_id: request.skill.as_ref().map(|skill| skill.id()), scope: request.scope },
+            is_transient: request.transient,
+            cached_tokens: None,
+            skill: request.skill,
+            skill_slot: None,
         }
     }
 
-    /// Its tokens, with the one that the device is picking.
+    /// The number of its tokens, with the one that the device may be sampling.
     pub fn len(&self) -> usize {
-        self.tokens.len() + usize::from(self.output.is_some())
+        if self.output_in_flight.is_some() { self.tokens.len() + 1 } else { self.tokens.len() }
+    }
+
+    /// The number of tokens in its KV cache. Those of a step count as soon as it is submitted.
+    pub fn computed_tokens(&self) -> usize {
+        self.blocks.len
+    }
+
+    /// The number of tokens that the next steps can run, for a running sequence.
+    pub fn pending_tokens(&self) -> usize {
+        let is_sampling_last_token = self.output_in_flight.is_some() && self.ending_at(self.len()).is_some();
+        if self.is_paused || is_sampling_last_token { 0 } else { self.len() - self.computed_tokens() }
+    }
+
+    /// Whether a running sequence has exactly one token to run. That may also be the last of its prompt.
+    pub fn is_decoding(&self) -> bool {
+        self.pending_tokens() == 1
+    }
+
+    /// Whether a running sequence has several tokens to run: of its prompt, or to recompute after preemption.
+    pub fn is_prefilling(&self) -> bool {
+        self.pending_tokens() > 1
+    }
+
+    /// Whether its logits must come to the host, even from a device that samples.
+    pub fn samples_on_host(&self) -> bool {
+        self.has_logits_processor || self.logits_from.is_some()
     }
 
     pub fn rank(&self) -> Rank {
-        Rank { turn: self.turn, id: self.id }
+        Rank { index_in_group: self.index_in_group, id: self.id }
     }
 
-    pub fn is_in_group(&self, group: Option<u64>) -> bool {
-        group.is_some() && self.group == group
-    }
-
-    /// The tokens that the next steps can run.
-    pub fn pending(&self, context: usize) -> usize {
-        let ends = self.output.is_some() && self.ending_at(self.len(), context).is_some();
-        if !self.running || self.paused || ends { 0 } else { self.len() - self.held.len }
+    /// Whether both are in one group. A sequence without a group is alone.
+    pub fn shares_group_with(&self, other: &Self) -> bool {
+        self.group.is_some() && self.group == other.group
     }
 
     /// The tokens that may come from the prefix cache. Logits are not cached, so a token whose logits are needed runs.
-    pub fn reusable(&self) -> &[u32] {
-        &self.tokens[..self.logits_from.min(self.tokens.len() - 1)]
+    pub fn reusable_tokens(&self) -> &[u32] {
+        let last = self.tokens.len() - 1;
+        let end = self.logits_from.map_or(last, |position| position.min(last));
+        &self.tokens[..end]
     }
 
-    /// The tokens and outputs of the next span, given the room left in a step.
-    pub fn next_span(&self, rows: usize, outputs: usize) -> (usize, usize) {
-        let start = self.held.len;
-        let picks_at = if self.max_tokens > 0 { self.len() - 1 } else { usize::MAX };
-        let first_output = self.logits_from.min(picks_at).max(start);
-        let mark = self.marks.iter().copied().filter(|&mark| mark > start).min().unwrap_or(usize::MAX);
-        let end = self.len().min(start + rows).min(mark).min(first_output.saturating_add(outputs));
-        (end - start, end.saturating_sub(first_output))
+    /// Whether it may yet grow into a page that its tokens have not reached.
+    pub fn may_need_another_page(&self) -> bool {
+        // The last sampled token is never run, and so needs no room.
+        let final_len = self.prompt_len.saturating_add(self.max_tokens.saturating_sub(1)).min(self.context);
+        page_start(final_len - 1) >= self.tokens.len()
     }
 
-    /// How it ends, if it does once a pick has made it `len` tokens long.
-    pub fn ending_at(&self, len: usize, context: usize) -> Option<Ending> {
+    /// The first position whose logits are needed, to report them or to sample from them.
+    pub fn first_output_position(&self) -> Option<usize> {
+        if self.max_tokens == 0 {
+            return self.logits_from;
+        }
+        let last = self.len() - 1;
+        Some(self.logits_from.map_or(last, |position| position.min(last)))
+    }
+
+    /// How it ends, if it does once sampling has made it `len` tokens long.
+    pub fn ending_at(&self, len: usize) -> Option<Ending> {
         if len - self.prompt_len >= self.max_tokens {
             Some(Ending::Done)
+        } else if len > self.context {
+            Some(Ending::ContextFull)
         } else {
-            (len > context).then_some(Ending::ContextFull)
+            None
         }
+    }
+}
+
+/// The page boundaries at or before a request's boundaries, or else before the end of its prompt.
+fn checkpoint_positions(request: &Request, layout: Layout) -> Vec<usize> {
+    let prompt_len = request.prompt.len();
+    if !layout.forgets() || request.transient {
+        Vec::new()
+    } else if request.boundaries.is_empty() {
+        vec![page_start(prompt_len - 1)]
+    } else {
+        request.boundaries.iter().map(|&boundary| page_start(boundary.min(prompt_len))).collect()
     }
 }

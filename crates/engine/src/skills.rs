@@ -3,57 +3,88 @@
 use lowbeam_plan::{Executor, Result, SKILL_SLOTS, Skill};
 use std::sync::{Arc, Weak};
 
-pub(crate) struct Skills {
-    /// The bytes that they may take together. One alone may take more.
-    pub room: usize,
-    /// Least recently used first.
-    residents: Vec<Resident>,
-    pub loads: u64,
+/// The device's skill slots, which count from 1. Slot 0 stands for the base model.
+pub(crate) struct SkillSlots {
+    /// The bytes that the skills may take together, if there is a limit. One alone may take more.
+    max_bytes: Option<usize>,
+    /// The least recently used comes first.
+    loaded: Vec<LoadedSkill>,
+    loads: u64,
 }
 
-struct Resident {
+struct LoadedSkill {
+    /// The reference is weak, so that a skill leaves the device once its owner has dropped it.
     skill: Weak<Skill>,
     slot: u32,
     bytes: usize,
 }
 
-impl Skills {
-    pub fn new(room: usize) -> Self {
-        Self { room, residents: Vec::new(), loads: 0 }
+impl SkillSlots {
+    pub fn new(max_bytes: Option<usize>) -> Self {
+        Self { max_bytes, loaded: Vec::new(), loads: 0 }
     }
 
-    pub fn count(&self) -> usize {
-        self.residents.len()
+    /// The number of skills on the device.
+    pub fn len(&self) -> usize {
+        self.loaded.len()
     }
 
-    /// The skill's slot; or none, if it must wait for some of the `busy` slots to be free.
-    pub fn place(&mut self, skill: &Arc<Skill>, busy: &[u32], executor: &mut dyn Executor) -> Result<Option<u32>> {
-        if let Some(at) = self.residents.iter().position(|resident| resident.skill.as_ptr() == Arc::as_ptr(skill)) {
-            self.residents[at..].rotate_left(1);
-            return Ok(self.residents.last().map(|resident| resident.slot));
+    /// How often a skill has been put on the device.
+    pub fn loads(&self) -> u64 {
+        self.loads
+    }
+
+    /// Returns a skill's slot, after loading it if need be; or `None` if it must wait for one of the busy slots.
+    pub fn load(&mut self, skill: &Arc<Skill>, busy_slots: &[u32], device: &mut dyn Executor) -> Result<Option<u32>> {
+        if let Some(index) = self.loaded.iter().position(|loaded| loaded.skill.as_ptr() == Arc::as_ptr(skill)) {
+            let slot = self.loaded[index].slot;
+            // It is now the most recently used.
+            self.loaded[index..].rotate_left(1);
+            return Ok(Some(slot));
         }
-        let (bytes, room) = (skill.bytes(), self.room);
-        let fits = |others: &mut dyn Iterator<Item = &Resident>| {
-            let (count, taken) = others.fold((0, bytes), |(count, taken), other| (count + 1, taken + other.bytes));
-            count == 0 || (count < SKILL_SLOTS && taken <= room)
-        };
-        if !fits(&mut self.residents.iter().filter(|resident| busy.contains(&resident.slot))) {
+
+        let bytes = skill.bytes();
+        let is_busy = |loaded: &LoadedSkill| busy_slots.contains(&loaded.slot);
+        if !self.fits_beside(bytes, self.loaded.iter().filter(|loaded| is_busy(loaded))) {
             return Ok(None);
         }
-        while !fits(&mut self.residents.iter()) {
-            let idle = self.residents.iter().position(|resident| !busy.contains(&resident.slot));
-            executor.set_skill(self.residents.remove(idle.expect("it fits beside the busy ones")).slot, None)?;
+        while !self.fits_beside(bytes, self.loaded.iter()) {
+            let idle = self.loaded.iter().position(|loaded| !is_busy(loaded)).expect("it fits beside the busy skills");
+            let evicted = self.loaded.remove(idle);
+            device.set_skill(evicted.slot, None)?;
         }
-        let slot = (1..).find(|&slot| self.residents.iter().all(|resident| resident.slot != slot)).unwrap_or_default();
-        executor.set_skill(slot, Some(skill))?;
-        self.residents.push(Resident { skill: Arc::downgrade(skill), slot, bytes });
+
+        let slot = self.first_free_slot();
+        device.set_skill(slot, Some(skill))?;
+        self.loaded.push(LoadedSkill { skill: Arc::downgrade(skill), slot, bytes });
         self.loads += 1;
         Ok(Some(slot))
     }
 
-    /// Unloads those that nobody can ask for any more.
-    pub fn sweep(&mut self, executor: &mut dyn Executor) -> Result<()> {
-        let mut gone = self.residents.extract_if(.., |resident| resident.skill.strong_count() == 0);
-        gone.try_for_each(|resident| executor.set_skill(resident.slot, None))
+    /// Unloads the skills that no request can ask for any more.
+    pub fn unload_dropped(&mut self, device: &mut dyn Executor) -> Result<()> {
+        for dropped in self.loaded.extract_if(.., |loaded| loaded.skill.strong_count() == 0) {
+            device.set_skill(dropped.slot, None)?;
+        }
+        Ok(())
+    }
+
+    /// Whether a further skill of `bytes` would have a slot and memory beside `others`.
+    fn fits_beside<'a>(&self, bytes: usize, others: impl Iterator<Item = &'a LoadedSkill>) -> bool {
+        let mut count = 0;
+        let mut total_bytes = bytes;
+        for other in others {
+            count += 1;
+            total_bytes += other.bytes;
+        }
+        count == 0 || (count < SKILL_SLOTS && self.max_bytes.is_none_or(|max_bytes| total_bytes <= max_bytes))
+    }
+
+    fn first_free_slot(&self) -> u32 {
+        let mut slot = 1;
+        while self.loaded.iter().any(|loaded| loaded.slot == slot) {
+            slot += 1;
+        }
+        slot
     }
 }

@@ -1,133 +1,223 @@
-//! Drafting with a smaller model, which has a cache of its own. It reads a sequence's new tokens only when a draft is
-//! wanted, and keeps nothing of its guesses.
+//! Drafting with a smaller model, which has a KV cache of its own. It computes a sequence's new tokens only when a
+//! draft is wanted, and rolls its own draft tokens back at once.
 
-use super::run_greedily;
+use super::{DraftRequest, greedy::run_greedily};
 use crate::{
     Layout, Limits,
-    cache::{Cache, Held},
+    kv_cache::{BlockTables, KvCacheManager},
     scope::Origin,
-    sequence::Sequence,
+    sequence::{Sequence, SequenceId},
 };
 use lowbeam_plan::{Backend, CacheMemory, Capacity, Executor, Plan, Result, Step};
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
+/// A compiled draft model.
 pub struct DraftModel {
-    executor: Box<dyn Executor>,
+    device: Box<dyn Executor>,
     capacity: Capacity,
-    cache: Cache,
-    /// By the ids of running sequences.
-    held: HashMap<u64, Held>,
+    cache: KvCacheManager,
+    /// The block tables of the running sequences that it has drafted for. The map is ordered, so that pages are freed
+    /// in the same order on every run.
+    blocks: BTreeMap<SequenceId, BlockTables>,
+}
+
+/// A draft that is being made.
+struct GrowingDraft {
+    request: DraftRequest,
+    /// The token that the last step predicted, which has not joined the draft yet.
+    token: u32,
+}
+
+/// What a sequence got of a step of catching up.
+enum Chunk {
+    /// It has tokens left for a further step.
+    Partial,
+    /// The step runs its last token, and has an output for it.
+    Last,
+    NoMemory,
+}
+
+/// What to restore of a sequence once its draft is made.
+struct Rollback {
+    /// The sequence's index in the running queue.
+    index: usize,
+    /// The slot with a copy of its recurrent state, if the model has one.
+    saved_state: Option<u32>,
 }
 
 impl DraftModel {
+    /// Compiles the plan, which loads its weights.
     pub fn new(backend: &dyn Backend, plan: &Plan, limits: Limits) -> Result<Self> {
         let layout = Layout::of(plan);
-        Ok(Self::with_executor(backend.compile(plan, layout.capacity(limits))?, layout, limits))
+        let executor = backend.compile(plan, layout.capacity(limits))?;
+        Ok(Self::with_executor(executor, layout, limits))
     }
 
+    /// Takes an executor that was compiled for `layout.capacity(limits)`.
     pub fn with_executor(executor: Box<dyn Executor>, layout: Layout, limits: Limits) -> Self {
         let capacity = layout.capacity(limits);
-        Self { executor, capacity, cache: Cache::new(layout, capacity, limits.sequences), held: HashMap::new() }
+        let max_prefixes = limits.sequences;
+        let cache = KvCacheManager::new(layout, capacity, max_prefixes);
+        Self { device: executor, capacity, cache, blocks: BTreeMap::new() }
     }
 
-    /// Its cache grows with the model's, and so adds to what that costs.
-    pub(crate) fn memory(&self) -> CacheMemory {
-        self.executor.cache_memory()
+    pub(crate) fn cache_memory(&self) -> CacheMemory {
+        self.device.cache_memory()
     }
 
     pub(crate) fn limit_pages(&mut self, pages: usize) {
-        self.cache.pages.capacity = self.cache.pages.capacity.min(pages);
+        self.cache.limit_pages(pages);
     }
 
-    /// With the sequence's `tokens`, a later one may start from what was read of them.
-    pub(crate) fn release(&mut self, id: u64, tokens: Option<&[u32]>) {
-        self.held.remove(&id).into_iter().for_each(|held| self.cache.give_back(held, tokens));
+    /// Takes back the memory of a sequence that stops running. A later one may start from what was computed of it.
+    pub(crate) fn release_to_prefix_cache(&mut self, sequence: &Sequence) {
+        if let Some(blocks) = self.blocks.remove(&sequence.id) {
+            self.cache.release_to_prefix_cache(blocks, &sequence.tokens);
+        }
     }
 
-    /// Guesses so many tokens, below `vocabulary`, for each of the sequences at these places. Those that it has no room
-    /// for get none.
-    pub(super) fn run(
+    /// Takes back the memory of a sequence that stops running, and keeps nothing.
+    pub(crate) fn discard(&mut self, sequence: &Sequence) {
+        if let Some(blocks) = self.blocks.remove(&sequence.id) {
+            self.cache.discard(blocks);
+        }
+    }
+
+    /// Makes the drafts that are asked for, of tokens below the model's `vocabulary`. A sequence for which there is no
+    /// room gets a shorter draft, or none.
+    pub(super) fn draft(
         &mut self,
-        sequences: &mut [Sequence],
-        mut asked: Vec<(usize, usize)>,
+        mut requests: Vec<DraftRequest>,
+        running: &mut [Sequence],
         vocabulary: usize,
     ) -> Result<()> {
-        self.cache.forget_refusals();
-        asked.retain(|&(at, count)| self.admit(&sequences[at], count));
-        let (mut unread, mut going) = (asked.clone(), Vec::new());
-        while !unread.is_empty() {
-            let (mut step, first) = (Step::default(), going.len());
-            unread.retain(|&(at, count)| {
-                let Sequence { id, tokens, .. } = &sequences[at];
-                let held = self.held.get_mut(id).expect("it is admitted");
-                let end = tokens.len().min(held.len + self.capacity.rows - step.tokens.len());
-                if self.cache.reserve_span(held, end, self.executor.as_mut()) < end {
-                    return false;
-                }
-                if end > held.len {
-                    self.cache.add_span(held, &tokens[held.len..end], usize::from(end == tokens.len()), &mut step);
-                    held.len = end;
-                    going.extend((end == tokens.len()).then_some((at, count, 0)));
-                }
-                end < tokens.len()
+        self.cache.retry_allocations();
+        requests.retain(|request| self.admit(&running[request.index], request.length));
+        let mut drafts = self.catch_up(requests, running)?;
+        let rollbacks = self.save_states(&mut drafts, running);
+
+        let vocabulary = vocabulary.min(self.cache.layout().vocabulary);
+        loop {
+            let mut step = Step::default();
+            drafts.retain(|draft| {
+                let is_known = (draft.token as usize) < vocabulary;
+                is_known && self.extend_draft(draft, &mut running[draft.request.index], &mut step)
             });
-            if !step.tokens.is_empty() {
-                going[first..].iter_mut().zip(self.step(&mut step)?).for_each(|(own, token)| own.2 = token);
+            if drafts.is_empty() {
+                break;
             }
-            self.held.values_mut().for_each(|held| self.cache.commit(held, held.len));
+            for (draft, token) in drafts.iter_mut().zip(self.run(&mut step)?) {
+                draft.token = token;
+            }
         }
 
-        // A recurrent state is saved before the guesses change it.
-        let mut snapshots = Vec::new();
-        going.retain(|&(at, ..)| {
-            let slot = self.held[&sequences[at].id].slot;
-            let copy = slot.and_then(|slot| self.cache.copy_slot(slot, self.executor.as_mut()));
-            let is_safe = slot.is_none() || copy.is_some();
-            snapshots.extend(is_safe.then_some((at, copy)));
-            is_safe
-        });
-        let vocabulary = vocabulary.min(self.cache.layout.vocabulary);
-        while !going.is_empty() {
-            let mut step = Step::default();
-            going.retain(|&(at, count, token)| {
-                let (Sequence { id, draft, .. }, known) = (&mut sequences[at], (token as usize) < vocabulary);
-                draft.tokens.extend(known.then_some(token));
-                let held = self.held.get_mut(id).filter(|_| known && draft.tokens.len() < count);
-                let Some(held) = held else { return false };
-                let end = held.len + 1;
-                let fits = self.cache.reserve_span(held, end, self.executor.as_mut()) == end;
-                if fits {
-                    self.cache.add_span(held, &[token], 1, &mut step);
-                    held.len = end;
-                }
-                fits
-            });
-            if !going.is_empty() {
-                going.iter_mut().zip(self.step(&mut step)?).for_each(|(own, token)| own.2 = token);
-            }
-        }
-        for (at, snapshot) in snapshots {
-            let held = self.held.get_mut(&sequences[at].id).expect("it is admitted");
-            self.cache.go_back(held, sequences[at].tokens.len(), snapshot);
+        for Rollback { index, saved_state } in rollbacks {
+            let sequence = &running[index];
+            let blocks = self.blocks.get_mut(&sequence.id).expect("the sequence was admitted");
+            self.cache.roll_back(blocks, sequence.tokens.len(), saved_state);
         }
         Ok(())
     }
 
-    fn admit(&mut self, Sequence { id, tokens, origin, .. }: &Sequence, count: usize) -> bool {
-        // Adopting pins pages, for which there is always room.
-        let held = self.held.entry(*id).or_insert_with(|| {
-            let origin = Origin { skill: 0, ..origin.clone() };
-            let found = self.cache.find(&tokens[..tokens.len() - 1], &origin);
-            self.cache.adopt(found, origin, self.executor.as_mut())
+    /// Says whether this model can run a sequence and a draft of `length`, and reserves the pages for that.
+    fn admit(&mut self, sequence: &Sequence, length: usize) -> bool {
+        let tokens = &sequence.tokens;
+        let blocks = self.blocks.entry(sequence.id).or_insert_with(|| {
+            // The draft model has no skills. Adopting a prefix only pins pages, for which there is always room.
+            let origin = Origin { skill_id: None, scope: sequence.origin.scope.clone() };
+            let prefix = self.cache.find_prefix(&tokens[..tokens.len() - 1], &origin);
+            self.cache.adopt(prefix, origin, self.device.as_mut())
         });
-        let (known, end) = (|&token: &u32| (token as usize) < self.cache.layout.vocabulary, tokens.len() + count - 1);
-        tokens[held.len..].iter().all(known)
+        let vocabulary = self.cache.layout().vocabulary;
+        // The last draft token is never run.
+        let end = tokens.len() + length - 1;
+        tokens[blocks.len..].iter().all(|&token| (token as usize) < vocabulary)
             && end <= self.capacity.context
-            && self.cache.reserve(held, end, self.executor.as_mut())
+            && self.cache.reserve_pages(blocks, end, self.device.as_mut())
     }
 
-    fn step(&mut self, step: &mut Step) -> Result<Vec<u32>> {
-        step.state_copies.append(&mut self.cache.copies);
-        run_greedily(self.executor.as_mut(), step, self.cache.layout.logits)
+    /// Runs the tokens that this model has not seen, in as many steps as that takes. Each sequence has at least one:
+    /// the token that was just sampled. Returns the start of a draft for each that found the memory.
+    fn catch_up(&mut self, mut requests: Vec<DraftRequest>, running: &[Sequence]) -> Result<Vec<GrowingDraft>> {
+        let mut drafts = Vec::new();
+        while !requests.is_empty() {
+            let mut step = Step::default();
+            let mut caught_up = Vec::new();
+            requests.retain(|&request| match self.add_chunk(&running[request.index], &mut step) {
+                Chunk::Partial => true,
+                Chunk::Last => {
+                    caught_up.push(request);
+                    false
+                }
+                Chunk::NoMemory => false,
+            });
+            if !step.tokens.is_empty() {
+                for (request, token) in caught_up.into_iter().zip(self.run(&mut step)?) {
+                    drafts.push(GrowingDraft { request, token });
+                }
+            }
+            for blocks in self.blocks.values_mut() {
+                self.cache.commit(blocks, blocks.len);
+            }
+        }
+        Ok(drafts)
+    }
+
+    /// Adds as many of a sequence's unseen tokens to a step as it has rows left.
+    fn add_chunk(&mut self, sequence: &Sequence, step: &mut Step) -> Chunk {
+        let blocks = self.blocks.get_mut(&sequence.id).expect("the sequence was admitted");
+        let start = blocks.len;
+        let free_rows = self.capacity.rows - step.tokens.len();
+        let end = sequence.tokens.len().min(start + free_rows);
+        if self.cache.reserve_span(blocks, end, self.device.as_mut()) < end {
+            return Chunk::NoMemory;
+        }
+        let is_last = end == sequence.tokens.len();
+        if end > start {
+            let outputs = if is_last { 1 } else { 0 };
+            blocks.push_span(step, start, &sequence.tokens[start..end], outputs);
+            blocks.len = end;
+        }
+        if is_last { Chunk::Last } else { Chunk::Partial }
+    }
+
+    /// Copies each recurrent state before draft tokens change it, and drops the drafts for whose copy there is no slot.
+    fn save_states(&mut self, drafts: &mut Vec<GrowingDraft>, running: &[Sequence]) -> Vec<Rollback> {
+        let mut rollbacks = Vec::new();
+        drafts.retain(|draft| {
+            let index = draft.request.index;
+            let mut saved_state = None;
+            if let Some(slot) = self.blocks[&running[index].id].state_slot {
+                saved_state = self.cache.copy_state(slot, self.device.as_mut());
+                if saved_state.is_none() {
+                    return false;
+                }
+            }
+            rollbacks.push(Rollback { index, saved_state });
+            true
+        });
+        rollbacks
+    }
+
+    /// Appends the predicted token to a sequence's draft. If another is wanted and there is the memory, it adds this
+    /// one to the step, and says so.
+    fn extend_draft(&mut self, draft: &GrowingDraft, sequence: &mut Sequence, step: &mut Step) -> bool {
+        sequence.draft.tokens.push(draft.token);
+        if sequence.draft.tokens.len() >= draft.request.length {
+            return false;
+        }
+        let blocks = self.blocks.get_mut(&sequence.id).expect("the sequence was admitted");
+        let end = blocks.len + 1;
+        if self.cache.reserve_span(blocks, end, self.device.as_mut()) < end {
+            return false;
+        }
+        blocks.push_span(step, blocks.len, &[draft.token], 1);
+        blocks.len = end;
+        true
+    }
+
+    fn run(&mut self, step: &mut Step) -> Result<Vec<u32>> {
+        self.cache.move_state_copies_to(step);
+        run_greedily(self.device.as_mut(), step, self.cache.layout().logits)
     }
 }
