@@ -1,6 +1,6 @@
-//! Guesses change the number of steps, and nothing else.
+//! Speculative decoding changes the number of steps, and nothing else.
 
-use crate::{cold, request, simulated};
+use crate::{request, run_cold, simulated};
 use lowbeam_codec::Codec;
 use lowbeam_engine::{DraftModel, Drafter, Drafting, Engine, Guesses, Layout, Limits, Request, Sampling};
 use lowbeam_plan::{Backend, Executor, Plan, Result, Step, Ticket, reference::Reference};
@@ -12,29 +12,36 @@ use std::{
 
 const LIMITS: Limits = Limits { saves: 7, ..Limits::new(256, 1, 32) };
 
-fn engine(plan: &Plan, drafter: Option<Drafter>) -> Engine {
-    let executor = Reference.compile(plan, Layout::of(plan).capacity(LIMITS)).unwrap();
-    Engine::with_drafting(executor, Layout::of(plan), LIMITS, Drafting { drafter, ..Drafting::default() })
+fn reference_engine(plan: &Plan, drafter: Option<Drafter>) -> Engine {
+    let layout = Layout::of(plan);
+    let executor = Reference.compile(plan, layout.capacity(LIMITS)).unwrap();
+    Engine::with_drafting(executor, layout, LIMITS, Drafting { drafter, ..Drafting::default() })
 }
 
 #[test]
-fn every_family_gives_its_own_text_whether_guesses_are_right_wrong_or_mixed() {
+fn every_family_gives_its_own_text_whether_draft_tokens_are_right_wrong_or_mixed() {
     let plain = request(&Vec::from_iter(10..60), 25);
     for family in lowbeam_models::TINY_FAMILIES {
         let plan = lowbeam_models::random_tiny(family, Codec::Bf16).unwrap().plan;
-        let wanted = cold(&mut engine(&plan, None), &plain).tokens;
-        // Every token, every third, or none is wrong.
-        for (period, accepted) in [(1, 0), (3, 16), (100, 19)] {
-            let answer = wanted.iter().enumerate().map(|(at, token)| token ^ u32::from(at % period == 0)).collect();
-            let (mut engine, guesses) = (engine(&plan, None), Some(Guesses { answer, length: 4 }));
-            assert_eq!(cold(&mut engine, &Request { guesses, ..plain.clone() }).tokens, wanted, "{family}");
+        let expected = run_cold(&mut reference_engine(&plan, None), &plain).tokens;
+
+        // Every draft token is wrong, or every third, or none.
+        for (error_period, accepted) in [(1, 0), (3, 16), (100, 19)] {
+            let mut answer = expected.clone();
+            for token in answer.iter_mut().step_by(error_period) {
+                *token ^= 1;
+            }
+            let with_draft = Request { guesses: Some(Guesses { answer, length: 4 }), ..plain.clone() };
+            let mut engine = reference_engine(&plan, None);
+            assert_eq!(run_cold(&mut engine, &with_draft).tokens, expected, "{family}");
             assert_eq!(engine.usage().totals.accepted_tokens, accepted, "{family}");
         }
-        let mut engine =
-            engine(&plan, Some(Drafter::Model(DraftModel::new(&Reference, &plan, LIMITS).unwrap().into())));
-        assert_eq!(cold(&mut engine, &plain).tokens, wanted, "{family}");
-        let totals = engine.usage().totals;
-        assert_eq!((totals.drafted_tokens, totals.accepted_tokens), (21, 21), "{family} drafting for itself");
+
+        let draft_model = DraftModel::new(&Reference, &plan, LIMITS).unwrap();
+        let mut engine = reference_engine(&plan, Some(Drafter::Model(Box::new(draft_model))));
+        assert_eq!(run_cold(&mut engine, &plain).tokens, expected, "{family}");
+        assert_eq!(engine.usage().totals.drafted_tokens, 21, "{family} drafting for itself");
+        assert_eq!(engine.usage().totals.accepted_tokens, 21, "{family} drafting for itself");
     }
 }
 
@@ -43,68 +50,102 @@ fn every_family_gives_its_own_text_whether_guesses_are_right_wrong_or_mixed() {
 fn sampled_tokens_keep_their_distribution() {
     const DRAWS: u64 = 20_000;
     const TEMPERATURE: f32 = 0.5;
-    let mut engine = simulated::engine(simulated::layout(true, None, true), LIMITS);
-    let mut chances = |answer: &[u32]| {
-        let prompt = [&[1, 2], answer].concat();
-        let row =
-            cold(&mut engine, &Request { logits_from: Some(prompt.len() - 1), ..request(&prompt, 0) }).logits.remove(0);
-        let weights: Vec<f64> = row.iter().map(|logit| f64::from(logit / TEMPERATURE).exp()).collect();
-        weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect::<Vec<_>>()
+    const PROMPT: [u32; 2] = [1, 2];
+    const TOKENS: usize = simulated::HYBRID.logits;
+    let mut engine = simulated::engine(simulated::HYBRID, LIMITS);
+
+    let mut probability = |token: usize, answer: &[usize]| {
+        let text: Vec<u32> = PROMPT.into_iter().chain(answer.iter().map(|&token| token as u32)).collect();
+        let record = run_cold(&mut engine, &Request { logits_from: Some(text.len() - 1), ..request(&text, 0) });
+        let weights: Vec<f64> = record.logits[0].iter().map(|logit| f64::from(logit / TEMPERATURE).exp()).collect();
+        weights[token] / weights.iter().sum::<f64>()
     };
-    let mut expected = [0.0; 64];
-    for [a, b, c] in (0..512).map(|all| [all / 64, all / 8 % 8, all % 8]) {
-        let chance = chances(&[])[a as usize] * chances(&[a])[b as usize] * chances(&[a, b])[c as usize];
-        expected[(8 * b + c) as usize] += DRAWS as f64 * chance;
+    // Both tables go by the second token, and then by the third.
+    let mut expected = [0.0; TOKENS * TOKENS];
+    for first in 0..TOKENS {
+        for second in 0..TOKENS {
+            for third in 0..TOKENS {
+                let joint =
+                    probability(first, &[]) * probability(second, &[first]) * probability(third, &[first, second]);
+                expected[second * TOKENS + third] += DRAWS as f64 * joint;
+            }
+        }
     }
-    let mut counts = [0.0; 64];
+    let mut counts = [0.0_f64; TOKENS * TOKENS];
     for seed in 0..DRAWS {
         let sampling = Sampling { temperature: TEMPERATURE, seed, ..Sampling::default() };
-        let guesses = Some(Guesses { answer: vec![0, 3, 5, 0], length: 2 });
-        let tokens = cold(&mut engine, &Request { sampling, guesses, ..request(&[1, 2], 4) }).tokens;
-        counts[(8 * tokens[1] + tokens[2]) as usize] += 1.0;
+        let draft = Guesses { answer: vec![0, 3, 5, 0], length: 2 };
+        let tokens = run_cold(&mut engine, &Request { sampling, guesses: Some(draft), ..request(&PROMPT, 4) }).tokens;
+        counts[tokens[1] as usize * TOKENS + tokens[2] as usize] += 1.0;
     }
-    let statistic: f64 =
-        counts.iter().zip(expected).map(|(count, mean): (&f64, _)| (count - mean).powi(2) / mean).sum();
+
+    let statistic: f64 = counts.iter().zip(expected).map(|(count, mean)| (count - mean).powi(2) / mean).sum();
     // With 63 degrees of freedom, chance passes 103 once in a thousand.
-    assert!(statistic < 103.0 && engine.usage().totals.accepted_tokens > DRAWS / 10, "{statistic}");
+    assert!(statistic < 103.0, "{statistic}");
+    assert!(engine.usage().totals.accepted_tokens > DRAWS / 10);
 }
 
-/// Keeps the tokens of each step of the model.
-struct Spy(Box<dyn Executor>, Arc<Mutex<Vec<Vec<u32>>>>);
+/// An executor that keeps the tokens of each step of the model, but not of the MTP head.
+struct Spy {
+    inner: Box<dyn Executor>,
+    steps: Arc<Mutex<Vec<Vec<u32>>>>,
+}
 
 impl Executor for Spy {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
-        self.1.lock().unwrap().extend((!step.drafting).then(|| step.tokens.clone()));
-        self.0.submit(step)
+        if !step.drafting {
+            self.steps.lock().unwrap().push(step.tokens.clone());
+        }
+        self.inner.submit(step)
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
-        self.0.wait(ticket)
+        self.inner.wait(ticket)
     }
 }
 
+struct HeadRun {
+    answer: Vec<u32>,
+    /// The tokens of each step after prefill: the last sampled one, and then the draft tokens.
+    decode_steps: Vec<Vec<u32>>,
+}
+
+fn run_with_mtp_head(plan: &Plan, prompt: &[u32]) -> HeadRun {
+    let layout = Layout::of(plan);
+    let steps = Arc::new(Mutex::new(Vec::new()));
+    let spy = Spy { inner: Reference.compile(plan, layout.capacity(LIMITS)).unwrap(), steps: steps.clone() };
+    let drafting = Drafting { drafter: Some(Drafter::Head), ..Drafting::default() };
+    let mut engine = Engine::with_drafting(Box::new(spy), layout, LIMITS, drafting);
+    let answer = run_cold(&mut engine, &request(prompt, 20)).tokens;
+    let prefill_steps = prompt.len().div_ceil(LIMITS.rows);
+    let decode_steps = steps.lock().unwrap().split_off(prefill_steps);
+    HeadRun { answer, decode_steps }
+}
+
+fn likeliest_token(logits: Vec<f32>) -> u32 {
+    let (token, _) = (0..).zip(logits).max_by(|(_, a), (_, b)| a.total_cmp(b)).unwrap();
+    token
+}
+
 #[test]
-fn a_head_guesses_as_pytorch_does_and_keeps_nothing_of_wrong_guesses() {
+fn an_mtp_head_drafts_as_pytorch_does_and_keeps_nothing_of_rejected_tokens() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/draft_head");
-    let read = |name| serde_json::from_slice::<Value>(&std::fs::read(folder.join(name)).unwrap()).unwrap();
-    let (own, head) = (read("qwen3_5_mtp/expected.json"), read("expected.json"));
-    let [prompt, greedy] = ["input_ids", "greedy_ids"].map(|key| from_value::<Vec<u32>>(own[key].clone()).unwrap());
-    let best = |row: Vec<f32>| (0..).zip(row).max_by(|a, b| a.1.total_cmp(&b.1)).unwrap().0;
-    let drafts: Vec<u32> = from_value::<Vec<_>>(head["drafts"].clone()).unwrap().into_iter().map(best).collect();
+    let read_json = |name| serde_json::from_slice::<Value>(&std::fs::read(folder.join(name)).unwrap()).unwrap();
+    let model_record = read_json("qwen3_5_mtp/expected.json");
+    let prompt: Vec<u32> = from_value(model_record["input_ids"].clone()).unwrap();
+    let greedy: Vec<u32> = from_value(model_record["greedy_ids"].clone()).unwrap();
+    let draft_logits: Vec<Vec<f32>> = from_value(read_json("expected.json")["drafts"].clone()).unwrap();
+    let first_draft: Vec<u32> = draft_logits.into_iter().map(likeliest_token).collect();
+
     let checkpoint = lowbeam_format::Checkpoint::open(&folder.join("qwen3_5_mtp")).unwrap();
     let plan = lowbeam_models::build_with_head(&checkpoint).unwrap().unwrap().plan;
-    // The answer, and the steps after the prompt.
-    let run = |prompt: &[u32]| {
-        let (steps, layout) = (Arc::<Mutex<Vec<_>>>::default(), Layout::of(&plan));
-        let spy = Spy(Reference.compile(&plan, layout.capacity(LIMITS)).unwrap(), steps.clone());
-        let drafting = Drafting { drafter: Some(Drafter::Head), ..Drafting::default() };
-        let answer =
-            cold(&mut Engine::with_drafting(Box::new(spy), layout, LIMITS, drafting), &request(prompt, 20)).tokens;
-        (answer, steps.lock().unwrap().split_off(prompt.len().div_ceil(LIMITS.rows)))
-    };
-    let (answer, steps) = run(&prompt);
-    assert_eq!((&answer[..8], &steps[0][1..4]), (&greedy[..], &drafts[..]));
+    let whole = run_with_mtp_head(&plan, &prompt);
+    assert_eq!(whole.answer[..8], greedy);
+    assert_eq!(whole.decode_steps[0][1..4], first_draft);
+
+    // A run that has part of the answer in its prompt has rejected nothing, and must draft the same.
     for known in 1..6 {
-        assert_eq!(run(&[&prompt, &greedy[..known]].concat()).1[0], steps[known]);
+        let resumed = run_with_mtp_head(&plan, &[&prompt, &greedy[..known]].concat());
+        assert_eq!(resumed.decode_steps[0], whole.decode_steps[known]);
     }
 }

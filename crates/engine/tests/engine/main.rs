@@ -1,88 +1,38 @@
+//! The engine's tests. Most run on simulated devices, with no model.
+
 mod drafts;
 mod failures;
 mod fairness;
 mod memory;
 mod prefixes;
+mod probe;
 mod reference;
 mod sampling;
 mod scheduling;
 mod simulated;
+mod traffic;
 
-use lowbeam_engine::{Client, Ending, Engine, Interest, Record, Request, Result};
-use std::sync::{Arc, Mutex, MutexGuard};
+use lowbeam_engine::{Engine, Record, Request};
 
-/// Runs a request alone, from an empty cache.
-fn cold(engine: &mut Engine, request: &Request) -> Record {
-    engine.record([Request { transient: true, ..request.clone() }]).unwrap().remove(0)
-}
-
+/// A greedy request.
 fn request(prompt: &[u32], max_tokens: usize) -> Request {
     Request { prompt: prompt.to_vec(), max_tokens, ..Request::default() }
 }
 
-/// A client that a test can watch and direct while it runs.
-#[derive(Clone, Default)]
-struct Probe(Arc<Mutex<Seen>>);
-
-#[derive(Default)]
-struct Seen {
-    record: Record,
-    outcome: Option<Result<Ending>>,
-    interest: Option<Interest>,
-    /// It stops after so many tokens.
-    enough: Option<usize>,
-    /// Its steering allows only this token, or fails if there is no such.
-    forced: Option<usize>,
+/// Runs a request to its end, together with any that the engine has already.
+fn run(engine: &mut Engine, request: Request) -> Record {
+    engine.record([request]).unwrap().remove(0)
 }
 
-impl Probe {
-    fn start(engine: &mut Engine, request: Request) -> Self {
-        let probe = Self::default();
-        engine.add(request, Box::new(probe.clone()));
-        probe
-    }
-
-    fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.0.lock().unwrap()
-    }
-
-    fn error(&self) -> String {
-        self.seen().outcome.clone().unwrap().unwrap_err().to_string()
-    }
-
-    fn ending(&self) -> Option<Ending> {
-        self.seen().outcome.clone().map(Result::unwrap)
-    }
+/// Runs a request so that it leaves nothing in the prefix cache. On an engine that is used only in this way, every
+/// request starts from an empty cache.
+fn run_cold(engine: &mut Engine, request: &Request) -> Record {
+    run(engine, Request { transient: true, ..request.clone() })
 }
 
-impl Client for Probe {
-    fn interest(&self) -> Interest {
-        self.seen().interest.unwrap_or(Interest::Now)
-    }
-
-    fn started(&mut self, cached: usize) {
-        self.seen().record.cached = cached;
-    }
-
-    fn logits(&mut self, row: &[f32]) {
-        self.seen().record.logits.push(row.to_vec());
-    }
-
-    fn steer(&mut self, row: &mut [f32]) -> std::result::Result<(), String> {
-        if let Some(token) = self.seen().forced {
-            row.fill(f32::MIN);
-            *row.get_mut(token).ok_or("no token fits")? = 0.0;
-        }
-        Ok(())
-    }
-
-    fn token(&mut self, id: u32, _: Option<&[f32]>) -> bool {
-        let mut seen = self.seen();
-        seen.record.tokens.push(id);
-        seen.enough != Some(seen.record.tokens.len())
-    }
-
-    fn end(self: Box<Self>, outcome: Result<Ending>) {
-        self.seen().outcome = Some(outcome);
+/// Takes some steps, each of which must find something to do.
+fn take_busy_steps(engine: &mut Engine, count: usize) {
+    for _ in 0..count {
+        assert!(engine.step());
     }
 }
