@@ -65,6 +65,7 @@ impl OutputProcessor {
         loop {
             let outputs = span.outputs.start + accepted..span.outputs.end + accepted;
             let end = span.positions.end + accepted;
+            let known_tokens = sequence.tokens.len();
             let outcome = match step_outputs.get(outputs, sequence)? {
                 SequenceOutput::Logits(rows) => self.process_logits(sequence, rows, end - span.outputs.len()..end),
                 SequenceOutput::Token(NO_SAMPLE) => Err(Error::NotFinite { position: end - 1 }),
@@ -72,9 +73,7 @@ impl OutputProcessor {
             };
             span.outcome = outcome.transpose();
             span.has_next_token = sequence.tokens.len() > end;
-            if span.has_next_token {
-                counters.generated_tokens += 1;
-            }
+            counters.generated_tokens += (sequence.tokens.len() - known_tokens) as u64;
 
             let is_draft_token_right = span.outcome.is_none()
                 && accepted < span.draft_tokens

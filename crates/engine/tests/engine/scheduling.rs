@@ -84,6 +84,14 @@ fn a_step_returns_a_bounded_amount_of_logits() {
 }
 
 #[test]
+fn the_chunks_of_a_prompt_whose_logits_are_reported_count_as_no_generated_tokens() {
+    let mut engine = engine(FULL_ATTENTION, Limits::new(512, 1, 64));
+    let record = run(&mut engine, Request { logits_from: Some(0), ..request(&[1; 300], 2) });
+    assert_eq!(record.tokens.len(), 2);
+    assert_eq!(engine.usage().totals.generated_tokens, 2);
+}
+
+#[test]
 fn requests_that_just_fill_the_kv_cache_all_run_at_once() {
     let mut engine = engine(FULL_ATTENTION, Limits::new(176, 8, 2048));
     for token in 0..8 {
