@@ -29,7 +29,8 @@ jobs:
         if: runner.os == 'Linux'
         run: sudo apt-get update && sudo apt-get install -y libvulkan1 mesa-vulkan-drivers
       - run: rustup update stable && rustup default stable
-      - run: cargo test --workspace --no-fail-fast
+      # These machines lack tools that .ci/run installs, so their tests may skip.
+      - run: CI=false cargo test --workspace --no-fail-fast
       - run: cargo run -- devices
       - run: cargo run -- check --device cpu --deterministic
       - run: cargo run -- check --device wgpu
