@@ -1,66 +1,58 @@
 //! A conversion from its start to its end.
 
 use crate::{
-    Calibration, Options, Report, Result, Watch,
-    blocks::Blocks,
-    calibrate::calibrate,
-    guess,
-    matrix::{self, Encoded, Inputs, Pending},
+    Calibration, Error, Options, Report, Result, WINDOW_TOKENS, Watch,
+    calibration::{BlockRunner, Dataset, Generation, Imatrix, Prepass, encode_in_running_order},
+    codec_choice::{self, CodecChoice},
+    encode::{self, Encoded, InputInfo},
     output::Output,
-    sample::{Sample, WINDOW},
-    size,
-    survey::survey,
-    targets::{self, Targets},
+    pending::{Pending, PendingMatrix},
+    size, weight_count,
 };
-use lowbeam_codec::{Tensor, printable};
+use lowbeam_codec::{Codec, Tensor, printable};
 use lowbeam_format::{Checkpoint, CmfHeader, CmfWriter, TextAssets};
 use lowbeam_models::{Export, Role};
 use lowbeam_plan::Backend;
 use lowbeam_text::Tokenizer;
 use serde_json::json;
-use std::{collections::HashMap, path::Path};
+use std::path::Path;
+
+/// A window has room for BOS, a first token and some more, whatever context the model claims.
+const MIN_WINDOW_TOKENS: usize = 4;
 
 /// A conversion that has been checked, and has not begun.
 pub struct Conversion {
     export: Export,
     text: TextAssets,
     options: Options,
-    targets: Targets,
-    data: Data,
-    /// Whether the layers lose nothing, whatever their inputs.
-    lossless: bool,
+    codecs: CodecChoice,
+    /// This is `None` for a conversion without calibration.
+    data_source: Option<DataSource>,
     notes: Vec<String>,
 }
 
-enum Data {
-    None,
-    Text(Sample),
-    Own { bos: Option<u32> },
+/// Where the calibration tokens come from.
+enum DataSource {
+    Text(Dataset),
+    /// The model will generate them.
+    Model(Generation),
 }
 
 impl Conversion {
+    /// Does all the checks that take no time, and writes nothing.
     pub fn new(checkpoint: &Checkpoint, options: Options) -> Result<Self> {
         options.check()?;
         let export = lowbeam_models::export(checkpoint)?;
         let text = lowbeam_text::portable(&checkpoint.text)?;
-        let mut notes: Vec<_> = export.model.skipped.iter().map(|part| format!("left out {part}")).collect();
-        let skills = Some(checkpoint.skills().join(", ")).filter(|names| !names.is_empty());
-        notes.extend(
-            skills.map(|names| format!("left out skills ({}), which fit only the old file", printable(&names))),
-        );
-        notes.extend(text.vocabulary.is_none().then(|| "the model has no tokenizer, so neither has the file".into()));
-        let (targets, lossless) = targets::choose(&export.tensors, &options, &mut notes)?;
-        let data = Data::new(&export, &text, &options, lossless, &mut notes)?;
-        let main = options.main();
-        let lossy = checkpoint.tensors.values().filter(|tensor| !tensor.codec().is_float() && tensor.codec() != main);
-        let bits = |tensor: &&Tensor| 8 * tensor.payload_len() / tensor.shape().iter().product::<usize>().max(1);
-        if let Some(codec) = lossy.min_by_key(bits).map(Tensor::codec) {
-            notes.push(format!(
-                "the source is already quantised ({codec}): the file keeps that error, and any codec but a float adds \
-                 its own; convert the original for a better model"
-            ));
-        }
-        Ok(Self { export, text, options, targets, data, lossless, notes })
+        let codecs = codec_choice::choose(&export.tensors, &options)?;
+        let mut conversion = Self { export, text, options, codecs, data_source: None, notes: Vec::new() };
+
+        conversion.note_what_is_left_out(checkpoint);
+        conversion.notes.append(&mut conversion.codecs.notes);
+        conversion.note_if_size_is_small();
+        conversion.data_source = conversion.choose_data_source()?;
+        conversion.note_if_already_quantised(checkpoint);
+        Ok(conversion)
     }
 
     /// What the user should know before the work starts.
@@ -68,97 +60,135 @@ impl Conversion {
         &self.notes
     }
 
-    /// The file gets its name only when it is whole. The back end is for calibration, and should be deterministic.
-    pub fn run(self, path: &Path, backend: &dyn Backend, watch: Watch) -> Result<Report> {
-        let Self { export: Export { arch, tensors, model }, text, options, targets, data, lossless, .. } = self;
-        let (codec, plan) = (options.main(), &model.plan);
-        let label = if options.size.is_some() { "mixed" } else { codec.name() };
-        let provenance = json!({"tool": "lowbeam convert", "weight_quant": label});
-        let header = CmfHeader { arch: &arch, codec, provenance, text: &text };
-        let writer = CmfWriter::create(path, header, tensors.iter().map(|(tensor, _)| tensor.name()))
-            .map_err(crate::Error::Output)?;
-        let mut output = Output::new(writer, weights(&tensors), watch);
+    /// Writes the file, which gets its name only when it is whole and rebuilds the same model. The back end is for
+    /// calibration, and should be deterministic.
+    pub fn run(mut self, path: &Path, backend: &dyn Backend, watch: Watch) -> Result<Report> {
+        let data_source = self.data_source.take();
+        let plan = &self.export.model.plan;
+        let mut output = Output::new(self.create_file(path)?, self.weight_count(), watch);
+        let mut pending = self.write_exact_tensors(&mut output)?;
+        // A size that cannot be met is refused here, before any slow work.
+        let budget = size::budget(output.size_so_far(), &pending, plan, &self.options)?;
 
-        let mut pending = Pending::default();
-        for (tensor, role) in &tensors {
-            pending.tables.extend((*role == Role::Table).then(|| tensor.name().into()));
-            match targets.get(tensor.name()) {
-                Some(&target) => drop(pending.matrices.insert(tensor.name().into(), (tensor.clone(), target))),
-                None => output.add(&Encoded { tensor: matrix::exact(tensor)?, error: 0.0 })?,
+        let mut imatrix = Imatrix::default();
+        if let Some(data_source) = data_source {
+            let dataset = match data_source {
+                DataSource::Text(dataset) => dataset,
+                DataSource::Model(generation) => generation.run(plan, backend, &mut output)?,
+            };
+            let runner = BlockRunner { plan, backend, window: dataset.window };
+            let prepass = Prepass::run(&runner, &dataset.tokens, &pending, &self.options, &mut output)?;
+            if let Some(budget) = budget
+                && let Some(sensitivities) = prepass.sensitivities
+            {
+                pending.token_importance = Some(sensitivities.by_token);
+                size::choose_targets(budget, &sensitivities.by_matrix, &mut pending, &self.options)?;
             }
-        }
-        let runs = |name: &str| plan.weights().iter().any(|matrix| matrix.name() == name);
-        let budget = options.size.map(|size| size::budget(size, output.writer.size(), &pending, runs, &options));
-        let budget = budget.transpose()?;
-        let sample = match data {
-            Data::None => None,
-            Data::Text(sample) => Some(sample),
-            Data::Own { bos } => {
-                Some(Sample::of_model(plan, backend, bos, [window(model.context), options.tokens(plan)], &mut output)?)
-            }
-        };
-        let mut sizes = HashMap::new();
-        if let Some(Sample { tokens, window }) = sample {
-            let blocks = Blocks { plan, backend, window };
-            let mut survey = survey(&blocks, &tokens, &pending, budget.is_some(), &mut output)?;
-            pending.usage = std::mem::take(&mut survey.usage);
-            budget.map_or(Ok(()), |budget| size::choose(budget, &survey, &mut pending, &options))?;
-            calibrate(&blocks, &tokens, &survey, &mut pending, &mut output)?;
-        } else if !lossless {
-            let window = window(model.context).min(guess::TOKENS);
-            sizes = guess::input_sizes(&Blocks { plan, backend, window }, &mut output)?;
+            encode_in_running_order(&runner, &dataset.tokens, prepass.tied_head.as_ref(), &mut pending, &mut output)?;
+        } else if !self.codecs.is_lossless {
+            imatrix = Imatrix::estimate(plan, backend, self.window(), &mut output)?;
         }
 
-        for name in tensors.iter().map(|(tensor, _)| tensor.name()) {
-            let inputs = sizes.get(name).map_or(Inputs::Unknown, |sizes| Inputs::Sizes(sizes));
-            pending.encode(name, inputs)?.map_or(Ok(()), |encoded| output.add(&encoded))?;
+        // After calibration, only the matrices that no token reached are left.
+        for (tensor, _) in &self.export.tensors {
+            let inputs = imatrix.get(tensor.name()).map_or(InputInfo::Unknown, InputInfo::Importance);
+            if let Some(encoded) = pending.encode(tensor.name(), inputs)? {
+                output.add(&encoded)?;
+            }
         }
         output.finish(plan)
     }
-}
 
-impl Data {
-    fn new(
-        export: &Export,
-        text: &TextAssets,
-        options: &Options,
-        lossless: bool,
-        notes: &mut Vec<String>,
-    ) -> Result<Self> {
-        if let Some(bits) = options.size.map(|size| 8.0 * size as f64 / weights(&export.tensors) as f64) {
-            let starved = format!("that size leaves {bits:.1} bits a weight; under 4, a model loses much");
-            notes.extend((bits < 4.0).then_some(starved));
+    fn create_file(&self, path: &Path) -> Result<CmfWriter> {
+        let codec = self.options.main_codec();
+        let label = if self.options.size.is_some() { "mixed" } else { codec.name() };
+        let provenance = json!({"tool": "lowbeam convert", "weight_quant": label});
+        let header = CmfHeader { arch: &self.export.arch, codec, provenance, text: &self.text };
+        let names = self.export.tensors.iter().map(|(tensor, _)| tensor.name());
+        CmfWriter::create(path, header, names).map_err(Error::Output)
+    }
+
+    /// Writes the tensors that keep their values, and returns the others.
+    fn write_exact_tensors(&self, output: &mut Output) -> Result<Pending> {
+        let mut pending = Pending::default();
+        for (tensor, role) in &self.export.tensors {
+            if let Some(&target) = self.codecs.targets.get(tensor.name()) {
+                let matrix = PendingMatrix { source: tensor.clone(), target, has_token_rows: *role == Role::Table };
+                pending.matrices.insert(tensor.name().into(), matrix);
+            } else {
+                output.add(&Encoded { tensor: encode::exactly(tensor)?, relative_error: 0.0 })?;
+            }
         }
-        let model = &export.model;
-        Ok(match &options.calibration {
-            Some(_) if lossless => {
-                notes.push("the codec leaves calibration nothing to gain, so it is left out".into());
-                Self::None
+        Ok(pending)
+    }
+
+    fn choose_data_source(&mut self) -> Result<Option<DataSource>> {
+        let plan = &self.export.model.plan;
+        let window = self.window();
+        let max_tokens = self.options.max_calibration_tokens(plan);
+        match &self.options.calibration {
+            None if self.options.size.is_none() => return Ok(None),
+            Some(_) if self.codecs.is_lossless => {
+                self.notes.push("the codec leaves calibration nothing to gain, so it is left out".into());
+                return Ok(None);
             }
             Some(Calibration::Text(content)) => {
-                let (tokenizer, most) = (Tokenizer::new(text)?, options.tokens(&model.plan));
-                let sample = Sample::of_text(content, &tokenizer, &model.plan, window(model.context), most)?;
-                let found = sample.tokens.len();
-                notes.extend(
-                    (2 * found < most)
-                        .then(|| format!("the text fills only {found} of {most} tokens; more calibrate better")),
-                );
-                Self::Text(sample)
+                let dataset = Dataset::from_text(content, &Tokenizer::new(&self.text)?, plan, window, max_tokens)?;
+                let found = dataset.tokens.len();
+                if 2 * found < max_tokens {
+                    self.notes
+                        .push(format!("the text fills only {found} of {max_tokens} tokens; more calibrate better"));
+                }
+                return Ok(Some(DataSource::Text(dataset)));
             }
-            None if options.size.is_none() => Self::None,
-            asked => {
-                notes.extend(asked.is_none().then(|| "a size needs a text, so the model writes its own".into()));
-                let tokenizer = text.vocabulary.is_some().then(|| Tokenizer::new(text)).transpose()?;
-                Self::Own { bos: tokenizer.and_then(|tokenizer| tokenizer.bos()) }
-            }
-        })
+            Some(Calibration::Own) => {}
+            None => self.notes.push("a size needs a text, so the model writes its own".into()),
+        }
+        let bos = if self.text.vocabulary.is_some() { Tokenizer::new(&self.text)?.bos() } else { None };
+        Ok(Some(DataSource::Model(Generation { bos, window, max_tokens })))
     }
-}
 
-fn window(context: usize) -> usize {
-    context.clamp(4, WINDOW)
-}
+    fn note_what_is_left_out(&mut self, checkpoint: &Checkpoint) {
+        for part in &self.export.model.skipped {
+            self.notes.push(format!("left out {part}"));
+        }
+        let skills = checkpoint.skills().join(", ");
+        if !skills.is_empty() {
+            self.notes.push(format!("left out skills ({}), which fit only the old file", printable(&skills)));
+        }
+        if self.text.vocabulary.is_none() {
+            self.notes.push("the model has no tokenizer, so neither has the file".into());
+        }
+    }
 
-fn weights(tensors: &[(Tensor, Role)]) -> u64 {
-    tensors.iter().map(|(tensor, _)| tensor.shape().iter().product::<usize>() as u64).sum()
+    fn note_if_size_is_small(&mut self) {
+        let Some(size) = self.options.size else { return };
+        let bits = 8.0 * size as f64 / self.weight_count() as f64;
+        if bits < 4.0 {
+            self.notes.push(format!("that size leaves {bits:.1} bits a weight; under 4, a model loses much"));
+        }
+    }
+
+    /// Names the source's coarsest codec, unless that is the one asked for and its tensors are only copied.
+    fn note_if_already_quantised(&mut self, checkpoint: &Checkpoint) {
+        let is_requantised = |codec: Codec| !codec.is_float() && codec != self.options.main_codec();
+        let bits_per_weight = |tensor: &&Tensor| 8 * tensor.payload_len() / weight_count(tensor).max(1);
+        let requantised = checkpoint.tensors.values().filter(|tensor| is_requantised(tensor.codec()));
+        if let Some(codec) = requantised.min_by_key(bits_per_weight).map(Tensor::codec) {
+            self.notes.push(format!(
+                "the source is already quantised ({codec}): the file keeps that error, and any codec but a float adds \
+                 its own; convert the original for a better model"
+            ));
+        }
+    }
+
+    /// The tokens that calibration runs as one sequence.
+    fn window(&self) -> usize {
+        self.export.model.context.clamp(MIN_WINDOW_TOKENS, WINDOW_TOKENS)
+    }
+
+    /// The weights in all tensors of the new file.
+    fn weight_count(&self) -> u64 {
+        self.export.tensors.iter().map(|(tensor, _)| weight_count(tensor) as u64).sum()
+    }
 }

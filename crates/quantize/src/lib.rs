@@ -1,58 +1,41 @@
 //! Turns a checkpoint into a quantised CMF file. Internal to lowbeam.
 //!
-//! [`Conversion::new`] gives each matrix a target (`targets`), and says what the user should know before the work.
-//! [`Conversion::run`] then encodes one matrix at a time (`matrix`) and hands it to the file (`output`). With data, a
-//! `survey` of the original comes first, which `size` may choose the targets by, and `calibrate` sets the order.
+//! [`Conversion::new`] gives each matrix a codec (`codec_choice`), and says what the user should know before the work.
+//! [`Conversion::run`] then encodes one matrix at a time (`encode`) and hands it to the file (`output`).
+//!
+//! How well a matrix can be encoded depends on what is known about its inputs, which `calibration` finds out:
+//!
+//! - Without a text, one short run on random tokens gives an importance for each column, like llama.cpp's imatrix.
+//! - With a text, each matrix gets the Hessian of its inputs, and is rounded with GPTQ's error feedback.
+//! - With a size to meet, each matrix's sensitivity is measured first, and `size` chooses the codecs by that.
 
-mod algebra;
-mod allot;
-mod blocks;
-mod calibrate;
+mod calibration;
+mod codec_choice;
 mod conversion;
-mod feedback;
-mod guess;
-mod low_rank;
-mod matrix;
-mod moments;
+mod encode;
+mod error;
+mod input_stats;
+mod knapsack;
+mod linalg;
 mod options;
 mod output;
-mod regression;
-mod sample;
+mod pending;
+mod ridge;
 mod size;
 mod skill;
-mod survey;
-mod targets;
+mod target;
 
 pub use conversion::Conversion;
+pub use error::{Error, Result};
 pub use options::{Calibration, Options};
 pub use output::{Report, Watch, Written};
 pub use skill::{Change, changes};
 
-/// One line that names the cause and, where there is one, the remedy.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    Option(String),
-    #[error("{0}")]
-    Model(lowbeam_error::Error),
-    /// The new file cannot be written.
-    #[error("{0}")]
-    Output(lowbeam_error::Error),
-    #[error("the conversion was cancelled, and no file was written")]
-    Cancelled,
-}
+use lowbeam_codec::Tensor;
 
-pub type Result<T> = std::result::Result<T, Error>;
+/// The tokens that calibration runs as one sequence, if the model's context allows so many.
+const WINDOW_TOKENS: usize = 512;
 
-impl Error {
-    fn model(message: impl Into<String>) -> Self {
-        Self::Model(lowbeam_error::Error::new(message))
-    }
-}
-
-/// Most failures below this crate are faults of the model. Those of the new file are marked where they happen.
-impl From<lowbeam_error::Error> for Error {
-    fn from(error: lowbeam_error::Error) -> Self {
-        Self::Model(error)
-    }
+fn weight_count(tensor: &Tensor) -> usize {
+    tensor.shape().iter().product()
 }

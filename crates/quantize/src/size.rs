@@ -1,81 +1,110 @@
-//! Chooses the codecs that make the best model of a given size.
+//! Mixed-precision quantisation: chooses the codecs that make the best model of a given size.
+//!
+//! A matrix's loss in some codec is taken to be its sensitivity, which was measured in q4tp, times that codec's squared
+//! error relative to q4tp's. The losses of the matrices are taken to add up.
 
 use crate::{
-    Options, Result,
-    allot::{Offer, allot},
-    matrix::{self, Pending},
-    options::Target,
-    survey::Survey,
+    Error, Options, Result,
+    encode::{self, vbit},
+    knapsack::{self, Candidate},
+    pending::{Pending, PendingMatrix},
+    target::Target,
 };
-use lowbeam_codec::{Codec, Encoder, Tensor};
+use lowbeam_codec::Codec;
 use lowbeam_error::ensure;
 use lowbeam_format::CmfWriter;
+use lowbeam_plan::Plan;
+use std::collections::BTreeMap;
 
-/// The squared errors of vbit's 4 bits and of q8_2f, over that of q4tp.
-const FOUR_BITS: f64 = 0.93;
-const EIGHT_BITS: f64 = 0.03;
+/// The squared error of a vbit row of 4 bits, over that of q4tp.
+const VBIT_4_ERROR: f64 = 0.93;
+/// The squared error of q8_2f, over that of q4tp.
+const Q8_ERROR: f64 = 0.03;
 
-/// From the smallest.
-fn choices() -> impl Iterator<Item = Target> {
-    let variable = (7..=17).map(|halves| Target { bits: f64::from(halves) / 2.0, ..Target::of(Codec::VbitRo) });
-    variable.chain([Codec::Q4tp, Codec::Q8TwoField, Codec::F16].map(Target::of))
+/// The targets that a matrix may get. The first is the smallest.
+fn possible_targets() -> Vec<Target> {
+    // These go from 3.5 to 8.5 bits.
+    let vbit = (7..=17).map(|half_bits| Target::Vbit { bits: f64::from(half_bits) / 2.0 });
+    vbit.chain([Codec::Q4tp, Codec::Q8TwoField, Codec::F16].map(Target::Fixed)).collect()
 }
 
-/// Whether a matrix's codec is still open, which it is not for one that the user chose or that fits no groups.
-fn is_free(tensor: &Tensor, target: Target, options: &Options) -> bool {
-    target.codec == Codec::Q4tp && options.kept(tensor.name()).is_none()
+/// Whether a matrix's codec is still open. It is not if the user chose it, or if its width fits no blocks.
+fn is_open(matrix: &PendingMatrix, options: &Options) -> bool {
+    matrix.target.codec() == Codec::Q4tp && options.kept_codec(matrix.source.name()).is_none()
 }
 
-fn room(tensor: &Tensor, target: Target) -> u64 {
-    CmfWriter::room(matrix::most_bytes(tensor, target))
+/// The most bytes that a matrix adds to the file with this target.
+fn bytes_in_file(matrix: &PendingMatrix, target: Target) -> u64 {
+    CmfWriter::room(encode::max_payload_len(&matrix.source, target))
 }
 
-/// The bytes left for the pending matrices, once the file has `taken` so many. Fails if they cannot fit.
-pub fn budget(
-    size: u64,
-    taken: u64,
-    pending: &Pending,
-    measured: impl Fn(&str) -> bool,
-    options: &Options,
-) -> Result<u64> {
-    let least = |&(ref tensor, target): &(Tensor, Target)| {
-        let free = is_free(tensor, target, options) && measured(tensor.name());
-        room(tensor, choices().next().filter(|_| free).unwrap_or(target))
-    };
-    let least = taken + pending.matrices.values().map(least).sum::<u64>();
+/// The bytes that the size in the options, if there is one, leaves for the pending matrices. Fails if they cannot fit.
+pub fn budget(size_so_far: u64, pending: &Pending, plan: &Plan, options: &Options) -> Result<Option<u64>> {
+    let Some(size) = options.size else { return Ok(None) };
+    let smallest_target = possible_targets()[0];
+    let mut least_size = size_so_far;
+    for (name, matrix) in &pending.matrices {
+        // A matrix outside the plan, as an MTP head's are, gets no sensitivity and so keeps its target.
+        let is_measured = plan.weights().iter().any(|weight| weight.name() == name);
+        let target = if is_open(matrix, options) && is_measured { smallest_target } else { matrix.target };
+        least_size += bytes_in_file(matrix, target);
+    }
     ensure!(
-        least <= size,
-        crate::Error::Option(format!(
-            "this model needs at least {least} bytes, not {size}; raise the size, or choose blr"
+        least_size <= size,
+        Error::Option(format!(
+            "this model needs at least {least_size} bytes, not {size}; raise the size, or choose blr"
         ))
     );
-    Ok(size - taken)
+    Ok(Some(size - size_so_far))
 }
 
-pub fn choose(budget: u64, survey: &Survey, pending: &mut Pending, options: &Options) -> Result<()> {
-    let mut menus = Vec::new();
-    for (name, &(ref tensor, target)) in &pending.matrices {
-        let Some(harm) = survey.harm.get(name).filter(|_| is_free(tensor, target, options)) else {
-            menus.push(vec![Offer { bytes: room(tensor, target), cost: 0.0 }]);
-            continue;
-        };
-        let weights = matrix::row_weights(&tensor.matrix()?.open()?, pending.usage(name));
-        let total = weights.iter().sum::<f64>().max(f64::MIN_POSITIVE);
-        let error = |target: Target| match target.codec {
-            Codec::VbitRo => {
-                let each = matrix::widths(&weights, target.bits).into_iter().zip(&weights);
-                let at_width = |width: u8| 0.25f64.powi(i32::from(width) - i32::from(Encoder::WIDTHS[1]));
-                FOUR_BITS * each.map(|(width, weight)| weight * at_width(width)).sum::<f64>() / total
+/// Changes the targets of the pending matrices to those that lose least within the budget.
+pub fn choose_targets(
+    budget: u64,
+    sensitivities: &BTreeMap<String, f64>,
+    pending: &mut Pending,
+    options: &Options,
+) -> Result<()> {
+    // For each matrix in turn, these list its possible targets and what each of them takes and loses.
+    let mut all_targets = Vec::new();
+    let mut all_candidates = Vec::new();
+    for (name, matrix) in &pending.matrices {
+        match sensitivities.get(name) {
+            Some(sensitivity) if is_open(matrix, options) => {
+                let row_energies = vbit::row_energies(&matrix.source.matrix()?.open()?, pending.row_importance(matrix));
+                let candidate = |&target: &Target| Candidate {
+                    size: bytes_in_file(matrix, target),
+                    loss: sensitivity * error_relative_to_q4tp(target, &row_energies),
+                };
+                let targets = possible_targets();
+                all_candidates.push(targets.iter().map(candidate).collect());
+                all_targets.push(targets);
             }
-            Codec::Q8TwoField => EIGHT_BITS,
-            codec => f64::from(codec == Codec::Q4tp),
-        };
-        menus.push(choices().map(|target| Offer { bytes: room(tensor, target), cost: harm * error(target) }).collect());
+            _ => {
+                all_candidates.push(vec![Candidate { size: bytes_in_file(matrix, matrix.target), loss: 0.0 }]);
+                all_targets.push(vec![matrix.target]);
+            }
+        }
     }
-    for ((_, target), (choice, menu)) in
-        pending.matrices.values_mut().zip(allot(&menus, budget).into_iter().zip(&menus))
-    {
-        *target = choices().nth(choice).filter(|_| menu.len() > 1).unwrap_or(*target);
+    let chosen = knapsack::allocate(&all_candidates, budget);
+    for (index, matrix) in pending.matrices.values_mut().enumerate() {
+        matrix.target = all_targets[index][chosen[index]];
     }
     Ok(())
+}
+
+/// Estimates a matrix's squared error with one of [`possible_targets`], over that in q4tp.
+fn error_relative_to_q4tp(target: Target, row_energies: &[f64]) -> f64 {
+    match target {
+        Target::Vbit { bits } => {
+            let rows = vbit::choose_widths(row_energies, bits).into_iter().zip(row_energies);
+            let error: f64 = rows.map(|(width, energy)| energy * vbit::ERROR_PER_BIT.powi(i32::from(width) - 4)).sum();
+            let total_energy = row_energies.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+            VBIT_4_ERROR * error / total_energy
+        }
+        Target::Fixed(Codec::Q4tp) => 1.0,
+        Target::Fixed(Codec::Q8TwoField) => Q8_ERROR,
+        Target::Fixed(Codec::F16) => 0.0,
+        _ => unreachable!("{target:?} is not chosen by size"),
+    }
 }

@@ -1,0 +1,242 @@
+//! Runs a model one block at a time over all the calibration tokens, so that only one block is ever in memory.
+//!
+//! A *residual boundary* is a value that alone carries all that later ops need. The first is the finished embedding,
+//! which may be a sum of several, and the others are the residual stream after each attention or feed-forward block.
+//! Activations are rows of f32, one for each token.
+
+use crate::{Error, Result};
+use lowbeam_codec::Tensor;
+use lowbeam_engine::is_finite;
+use lowbeam_plan::{Backend, CUT_INPUT, Capacity, Op, PAGE_TOKENS, Plan, Step, Value, WeightId, WeightRole};
+use std::collections::BTreeMap;
+
+/// Matrices, by name, that are run in place of the model's own.
+pub type Overrides = BTreeMap<String, Tensor>;
+
+/// Runs the original model.
+pub const NO_OVERRIDES: &Overrides = &Overrides::new();
+
+pub struct BlockRunner<'a> {
+    pub plan: &'a Plan,
+    pub backend: &'a dyn Backend,
+    /// Each run of so many tokens is a sequence of its own, from position 0.
+    pub window: usize,
+}
+
+/// The ops after one residual boundary, up to the next or, after the last, up to the logits.
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub input: Value,
+    pub output: Value,
+}
+
+/// A value that matrices are applied to. They all share its statistics, as Q, K and V do.
+pub struct LinearInput<'a> {
+    pub value: Value,
+    /// An expert's matrices read only the rows that are routed to it.
+    pub expert: Option<Expert>,
+    pub readers: Vec<Reader<'a>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Expert {
+    /// The value that says which experts each token goes to.
+    route: Value,
+    index: usize,
+}
+
+/// One matrix that is applied to a [`LinearInput`].
+pub struct Reader<'a> {
+    pub name: &'a str,
+    /// The value that its op makes.
+    pub output: Value,
+}
+
+/// The routing of a block's tokens to its experts. It is computed when it is first needed and then kept, so that an
+/// expert's rows are the same tokens in the original model and in the quantised one.
+#[derive(Default)]
+pub struct Routing {
+    /// Each token's row has the indices of its experts, and then as many weights.
+    rows: Option<Vec<f32>>,
+}
+
+/// What a part of the model starts from.
+#[derive(Clone, Copy)]
+enum Start<'a> {
+    Tokens(&'a [u32]),
+    /// The activations of the residual boundary at which the plan was cut.
+    Activations(&'a [f32]),
+}
+
+impl Start<'_> {
+    fn token_count(self, part: &Plan) -> usize {
+        match self {
+            Self::Tokens(tokens) => tokens.len(),
+            Self::Activations(rows) => rows.len() / part.shape(cut_input(part)).width,
+        }
+    }
+}
+
+fn cut_input(part: &Plan) -> Value {
+    part.named_input(CUT_INPUT).expect("the plan was cut at a residual boundary")
+}
+
+impl<'a> BlockRunner<'a> {
+    /// The attention and feed-forward blocks, in running order.
+    pub fn layer_blocks(&self) -> Vec<Block> {
+        self.plan.residual_boundaries().windows(2).map(|pair| Block { input: pair[0], output: pair[1] }).collect()
+    }
+
+    /// The final norm and the LM head.
+    pub fn head_block(&self) -> Block {
+        let last_boundary = self.plan.residual_boundaries().pop().expect("the embedding is a residual boundary");
+        Block { input: last_boundary, output: self.plan.output() }
+    }
+
+    pub fn token_embedding_name(&self) -> &'a str {
+        self.name_of_role(WeightRole::TokenEmbedding).expect("every language model has a token embedding")
+    }
+
+    /// With tied embeddings, this is the name of the token embedding.
+    pub fn lm_head_name(&self) -> &'a str {
+        self.name_of_role(WeightRole::LmHead).unwrap_or_else(|| self.token_embedding_name())
+    }
+
+    fn name_of_role(&self, role: WeightRole) -> Option<&'a str> {
+        let weights = self.plan.weights();
+        (0..weights.len()).find(|&index| self.plan.role(WeightId(index)) == role).map(|index| weights[index].name())
+    }
+
+    /// The inputs of a block's matrices, in running order.
+    pub fn linear_inputs(&self, block: Block) -> Vec<LinearInput<'a>> {
+        let mut readers_by_input: BTreeMap<(Value, Option<Expert>), Vec<Reader>> = BTreeMap::new();
+        for node in block.input.0 + 1..=block.output.0 {
+            let op = &self.plan.nodes()[node].op;
+            for (index, weight) in op.weights().iter().enumerate() {
+                let expert = match op {
+                    Op::Experts { route, .. } => Some(Expert { route: *route, index }),
+                    _ => None,
+                };
+                let reader = Reader { name: self.plan.weights()[weight.0].name(), output: Value(node) };
+                readers_by_input.entry((op.inputs()[0], expert)).or_default().push(reader);
+            }
+        }
+        readers_by_input.into_iter().map(|((value, expert), readers)| LinearInput { value, expert, readers }).collect()
+    }
+
+    /// The numbers in each row of a value.
+    pub fn width(&self, value: Value) -> usize {
+        self.plan.shape(value).width
+    }
+
+    /// The activations of the first residual boundary.
+    pub fn embed(&self, tokens: &[u32], overrides: &Overrides) -> Result<Vec<f32>> {
+        let first_boundary = self.plan.residual_boundaries()[0];
+        self.collect(self.plan.cut(None, first_boundary, None)?, Start::Tokens(tokens), overrides)
+    }
+
+    /// The activations of a block's output, from those of its input.
+    pub fn run(&self, block: Block, hidden: &[f32], overrides: &Overrides) -> Result<Vec<f32>> {
+        self.run_up_to(block.output, block, hidden, overrides)
+    }
+
+    /// Like [`run`](Self::run), for any value within the block.
+    pub fn run_up_to(&self, value: Value, block: Block, hidden: &[f32], overrides: &Overrides) -> Result<Vec<f32>> {
+        self.collect(self.plan.cut(Some(block.input), value, None)?, Start::Activations(hidden), overrides)
+    }
+
+    /// Like [`run`](Self::run), but passes on one window's output at a time. All the logits would be too large to keep.
+    pub fn run_by_window(
+        &self,
+        block: Block,
+        hidden: &[f32],
+        overrides: &Overrides,
+        on_window: &mut dyn FnMut(&[f32]),
+    ) -> Result<()> {
+        let part = self.plan.cut(Some(block.input), block.output, None)?;
+        self.execute(part, Start::Activations(hidden), overrides, on_window)
+    }
+
+    /// The activations of one of a block's linear inputs. For an expert they are those of the tokens that are routed to
+    /// it, of which there may be none.
+    pub fn capture(
+        &self,
+        input: &LinearInput,
+        block: Block,
+        hidden: &[f32],
+        routing: &mut Routing,
+        overrides: &Overrides,
+    ) -> Result<Vec<f32>> {
+        let Some(expert) = input.expert else { return self.run_up_to(input.value, block, hidden, overrides) };
+        let routes = match &mut routing.rows {
+            Some(routes) => routes,
+            unknown => unknown.insert(self.run_up_to(expert.route, block, hidden, overrides)?),
+        };
+        let mut routed_hidden = Vec::new();
+        for (row, route) in hidden.chunks(self.width(block.input)).zip(routes.chunks(self.width(expert.route))) {
+            let chosen_experts = &route[..route.len() / 2];
+            if chosen_experts.contains(&(expert.index as f32)) {
+                routed_hidden.extend_from_slice(row);
+            }
+        }
+        if routed_hidden.is_empty() {
+            return Ok(Vec::new());
+        }
+        let part = self.plan.cut(Some(block.input), input.value, Some(expert.index))?;
+        self.collect(part, Start::Activations(&routed_hidden), overrides)
+    }
+
+    /// Runs a part of the model, and returns its output for all tokens.
+    fn collect(&self, part: Plan, start: Start, overrides: &Overrides) -> Result<Vec<f32>> {
+        let mut output = Vec::with_capacity(start.token_count(&part) * part.output_width());
+        self.execute(part, start, overrides, &mut |rows| output.extend_from_slice(rows))?;
+        Ok(output)
+    }
+
+    /// Compiles a part of the model, and runs it with one step for each window.
+    fn execute(
+        &self,
+        mut part: Plan,
+        start: Start,
+        overrides: &Overrides,
+        on_window: &mut dyn FnMut(&[f32]),
+    ) -> Result<()> {
+        part.map_weights(|matrix, _| match overrides.get(matrix.name()) {
+            Some(tensor) => matrix.over(tensor),
+            None if matrix.codec().is_float() => Ok(matrix.clone()),
+            // A back end rounds the activations that meet quantised weights. The original is what all else is measured
+            // against, so a quantised one runs as floats.
+            None => Tensor::view(matrix.name(), matrix.clone(), None)?.matrix(),
+        })?;
+        let rows = self.window;
+        let pages = rows.div_ceil(PAGE_TOKENS);
+        let capacity = Capacity { rows, outputs: rows, context: rows, pages, window_pages: pages, slots: 1 };
+        let mut executor = self.backend.compile(&part, capacity)?;
+        let page_table: Vec<u32> = (0..pages as u32).collect();
+
+        // A part that starts from activations reads only the number of its tokens.
+        let placeholders = vec![0; start.token_count(&part)];
+        let tokens = match start {
+            Start::Tokens(tokens) => tokens,
+            Start::Activations(_) => &placeholders,
+        };
+        for (index, window) in tokens.chunks(self.window).enumerate() {
+            if let Start::Activations(activations) = start {
+                let input = cut_input(&part);
+                let width = part.shape(input).width;
+                executor.write(input, &activations[index * self.window * width..][..window.len() * width])?;
+            }
+            // Every window starts at position 0, with the same pages and the same slot, and outputs all its rows.
+            let used_pages = &page_table[..window.len().div_ceil(PAGE_TOKENS)];
+            let mut step = Step::default();
+            step.push(window, 0, [used_pages; 2], 0, window.len());
+            let ticket = executor.submit(&step)?;
+            let output = executor.wait(ticket)?;
+            if !is_finite(output) {
+                return Err(Error::not_finite());
+            }
+            on_window(output);
+        }
+        Ok(())
+    }
+}
