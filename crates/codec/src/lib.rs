@@ -1,31 +1,56 @@
-//! Weight encodings: layout, size check, scalar decode and encode. Internal to lowbeam.
+//! Weight encodings: their layouts, size checks, scalar decoding and encoding. Internal to lowbeam.
 //!
 //! A [`Tensor`] is a validated payload, a [`Matrix`] a lazy view of one, and an [`OpenMatrix`] that view ready to be
 //! read. Each quantised codec is written once, under `layout/`, as the unpacking of one row into a [`Row`]. Back ends
 //! repack from that form, and the scalar decode is derived from it.
+//!
+//! The terms are ggml's where it has one:
+//!
+//! | Term | Meaning |
+//! | --- | --- |
+//! | codec | a quantisation type or a float type, such as `Q4_K` or `bf16` |
+//! | payload | the bytes of one tensor |
+//! | code | the few bits that are stored for one weight |
+//! | level | the integer that a code stands for, by an offset or through a *codebook* |
+//! | block | consecutive weights of a row that share a *scale*, and perhaps a *min* |
+//! | super-block | 256 weights with one f16 scale, which a small integer *sub-scale* multiplies for each block |
+//! | ladder | 32 scales in geometric steps, of which each block of a row takes one *rung* |
+//! | strip | a part of a payload that has the same number of bytes for every row |
+//! | plane | a matrix of codes with their scales |
 
 mod codec;
+mod decode;
 mod encode;
 mod float;
 mod layout;
-mod matrix;
+mod open_matrix;
 mod payload;
 mod plane;
 mod random;
-mod rows;
+mod row;
+mod row_map;
+mod scheme;
+mod strips;
 mod tensor;
 
 pub use codec::Codec;
 pub use encode::{Band, Encoder, Metric, Rounding};
 pub use layout::blr::BlrPath;
-pub use matrix::{Matrix, OpenMatrix};
+pub use open_matrix::OpenMatrix;
 pub use payload::Storage;
-pub use plane::{Form, Levels, Plane, Row, Scales, Scheme, Term};
-pub use tensor::Tensor;
+pub use plane::{Form, Plane, Term};
+pub use row::Row;
+pub use scheme::{Levels, Scales, Scheme};
+pub use tensor::{Matrix, Tensor};
 
 pub use lowbeam_error::{Error, Result, printable};
 
 use lowbeam_error::ensure;
+
+/// The weights of a block in most codecs.
+const BLOCK_LEN: usize = 32;
+/// The weights of a super-block, which ggml calls `QK_K`.
+const SUPER_BLOCK_LEN: usize = 256;
 
 /// Puts a tensor's name before an error's cause.
 fn in_tensor(error: Error, name: &str) -> Error {

@@ -2,11 +2,12 @@
 
 use crate::{
     Codec, Result, ensure,
-    layout::{blr::Blr, outliers::Outliers, vbit},
+    layout::{blr::BlrLayout, outliers::Outliers, vbit},
+    strips::Strips,
 };
 use std::{ops::Range, sync::Arc};
 
-/// Where a payload lives. Implemented for `Vec<u8>` here and for mapped files by the format crate.
+/// Where a payload lives. It is implemented here for `Vec<u8>`, and by the format crate for mapped files.
 pub trait Storage: Send + Sync {
     fn bytes(&self) -> &[u8];
 
@@ -25,75 +26,101 @@ impl Storage for Vec<u8> {
     }
 }
 
-/// Holding one proves that the length and the inner tables agree with the shape.
+/// A payload whose length and inner tables are known to agree with its shape, so that no row lies out of bounds.
 pub(crate) struct Payload {
     pub codec: Codec,
     pub rows: usize,
     pub cols: usize,
     pub storage: Arc<dyn Storage>,
-    pub index: Index,
-    /// See [`Codec::strips`].
-    strips: [usize; 3],
+    pub tables: Tables,
+    /// The bytes of one row in each strip.
+    row_lens: Strips<usize>,
 }
 
-/// What was read from the tables of a codec of variable length.
-pub(crate) enum Index {
+/// What was read from the tables of a codec whose length depends on its contents.
+pub(crate) enum Tables {
+    /// The codec's length follows from the shape.
     None,
-    /// Where each vbit row's codes start, and where the last end.
-    RowStarts(Vec<usize>),
+    /// The offset of each vbit row's codes, and then the end of the last.
+    VbitRowStarts(Vec<usize>),
     Outliers(Outliers),
-    Blr(Blr),
+    Blr(BlrLayout),
 }
 
 impl Payload {
     pub fn new(codec: Codec, rows: usize, cols: usize, storage: Arc<dyn Storage>) -> Result<Self> {
         let bytes = storage.bytes();
-        let (len, fixed) = (bytes.len(), codec.payload_len(&[rows, cols])?);
-        let least = fixed.unwrap_or(codec.strips_len(rows, cols));
-        ensure!(
-            len == least || (fixed.is_none() && len > least),
-            "{len} bytes do not hold {rows} × {cols} weights in {codec}"
-        );
-        let index = match codec {
-            Codec::Vbit | Codec::VbitRo => Index::RowStarts(vbit::row_starts(codec, rows, cols, bytes)?),
-            Codec::Q1s => Index::Outliers(Outliers::flat(rows, cols, &bytes[least..])?),
-            Codec::Q1t => Index::Outliers(Outliers::by_row(rows, cols, &bytes[least..])?),
-            Codec::Blr => Index::Blr(Blr::read(rows, cols, bytes)?),
-            _ => Index::None,
+        let len = bytes.len();
+        let fixed_len = codec.payload_len(&[rows, cols])?;
+        let strips_len = codec.strips_len(rows, cols);
+        let is_long_enough = match fixed_len {
+            Some(fixed_len) => len == fixed_len,
+            None => len >= strips_len,
         };
-        Ok(Payload { codec, rows, cols, index, strips: codec.strips(cols), storage })
+        ensure!(is_long_enough, "{len} bytes do not hold {rows} × {cols} weights in {codec}");
+        let tables = match codec {
+            Codec::Vbit | Codec::VbitRo => Tables::VbitRowStarts(vbit::row_starts(codec, rows, cols, bytes)?),
+            Codec::Q1s => Tables::Outliers(Outliers::read_q1s(rows, cols, &bytes[strips_len..])?),
+            Codec::Q1t => Tables::Outliers(Outliers::read_q1t(rows, cols, &bytes[strips_len..])?),
+            Codec::Blr => Tables::Blr(BlrLayout::read(rows, cols, bytes)?),
+            _ => Tables::None,
+        };
+        Ok(Payload { codec, rows, cols, tables, row_lens: codec.strips(cols), storage })
     }
 
     pub fn bytes(&self) -> &[u8] {
         self.storage.bytes()
     }
 
-    /// One row's bytes in one strip.
-    pub fn strip(&self, strip: usize, row: usize) -> &[u8] {
-        let start = self.rows * self.strips[..strip].iter().sum::<usize>();
-        &self.bytes()[start + row * self.strips[strip]..][..self.strips[strip]]
+    /// One row's bytes in the main strip.
+    pub fn main_strip(&self, row: usize) -> &[u8] {
+        &self.bytes()[row * self.row_lens.main..][..self.row_lens.main]
     }
 
-    /// Everything after the first `strips` strips.
-    pub fn after(&self, strips: usize) -> &[u8] {
-        &self.bytes()[self.rows * self.strips[..strips].iter().sum::<usize>()..]
+    /// One row's bytes in each strip.
+    pub fn strips(&self, row: usize) -> Strips<&[u8]> {
+        let lens = self.row_lens;
+        let (all_main, rest) = self.bytes().split_at(self.rows * lens.main);
+        let (all_scales, all_tails) = rest.split_at(self.rows * lens.scales);
+        Strips {
+            main: &all_main[row * lens.main..][..lens.main],
+            scales: &all_scales[row * lens.scales..][..lens.scales],
+            tail: &all_tails[row * lens.tail..][..lens.tail],
+        }
     }
 
-    /// Where the codes of these rows lie: the bulk of their bytes.
+    /// The strip of scales, for all rows.
+    pub fn all_scales(&self) -> &[u8] {
+        &self.bytes()[self.rows * self.row_lens.main..][..self.rows * self.row_lens.scales]
+    }
+
+    /// All that follows the strips.
+    pub fn after_strips(&self) -> &[u8] {
+        &self.bytes()[self.rows * self.row_lens.total()..]
+    }
+
+    /// The bits of each code in a row of vbit.
+    pub fn vbit_width(&self, row: usize) -> u8 {
+        self.main_strip(row)[0]
+    }
+
+    /// Where the codes of these rows lie, which are the bulk of their bytes.
     pub fn code_range(&self, rows: Range<usize>) -> Range<usize> {
-        match &self.index {
-            Index::RowStarts(starts) => starts[rows.start]..starts[rows.end],
-            _ => rows.start * self.strips[0]..rows.end * self.strips[0],
+        match &self.tables {
+            Tables::VbitRowStarts(starts) => starts[rows.start]..starts[rows.end],
+            _ => rows.start * self.row_lens.main..rows.end * self.row_lens.main,
         }
     }
 
     /// Releases the codes of these rows, and all that is not codes.
     pub fn release(&self, rows: Range<usize>) {
-        let (codes, len) = (self.code_range(0..self.rows), self.bytes().len());
+        let len = self.bytes().len();
         if rows.len() == self.rows {
-            return self.storage.release(0..len);
+            self.storage.release(0..len);
+            return;
         }
-        for range in [0..codes.start, self.code_range(rows), codes.end..len] {
+        let all_codes = self.code_range(0..self.rows);
+        for range in [0..all_codes.start, self.code_range(rows), all_codes.end..len] {
             if !range.is_empty() {
                 self.storage.release(range);
             }

@@ -1,41 +1,47 @@
-//! The encoders of every CMF codec that is written, but blr. Their bytes do not depend on the number of threads.
+//! The encoders of every CMF codec that is written, except blr. Their bytes do not depend on the number of threads.
 //!
-//! Rows are encoded in bands. In the codecs with a scale for each group, a [`Band`] tries several scales for a group
-//! (`scales`), rounds with each and keeps the best (`search`), and then lays the codes out (`pack`).
+//! Rows are encoded in parallel, a *band* of them at a time. In the codecs with blocks, a [`Band`] takes several
+//! candidate scales for each block (`candidates`), rounds the block with each and keeps the best (`search`), and then
+//! lays out the codes (`pack`). The 8-bit codecs have one scale for a row, and an encoder of their own (`q8`).
 
 mod band;
-mod eight;
+mod candidates;
+mod lanes;
 mod pack;
-mod scales;
+mod q8;
 mod search;
 
 pub use band::Band;
 pub use search::Metric;
 
-use crate::{Codec, Result, ensure, float, layout::vbit, matrix::CHUNK_ROWS};
+use crate::{Codec, Result, ensure, float, layout::vbit, strips::Strips};
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-/// Fills a buffer with whole rows of the source, from the given row on.
-type Read<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
+/// The rows of a band, which one thread encodes at a time.
+const BAND_ROWS: usize = 32;
 
-/// What the codecs with groups minimise. The others just take the nearest value.
+/// Fills a buffer with whole rows of the source, from the given row on.
+type ReadRows<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
+
+/// What the codecs with blocks minimise. The others just take the nearest value.
 #[derive(Clone, Copy)]
 pub enum Rounding<'a> {
-    /// The squared error.
+    /// The squared error. This is the fastest, since it tries the fewest scales.
     Plain,
-    /// The squared error, times a weight for each column.
+    /// The squared error times an importance for each column, as with llama.cpp's imatrix.
     Weighted(&'a [f32]),
-    /// Whatever this does, which must call [`Band::round`] once for every group of every row.
+    /// Whatever this function does, which must call [`Band::round`] once for every block of every row.
     Custom(&'a (dyn Fn(&mut Band) + Sync)),
 }
 
+/// The settings with which one matrix is encoded.
 #[derive(Clone, Copy)]
 pub struct Encoder<'a> {
     pub codec: Codec,
     pub rows: usize,
     pub cols: usize,
-    /// For vbit_ro, each row's bits: one of [`Encoder::WIDTHS`].
+    /// For vbit_ro, each row's bits: one of [`Encoder::WIDTHS`]. Other codecs ignore it.
     pub widths: &'a [u8],
     pub rounding: Rounding<'a>,
 }
@@ -43,125 +49,127 @@ pub struct Encoder<'a> {
 impl Encoder<'_> {
     pub const WIDTHS: [u8; 5] = vbit::WIDTHS;
 
+    /// An encoder with plain rounding and no widths.
     pub fn new(codec: Codec, rows: usize, cols: usize) -> Self {
         Self { codec, rows, cols, widths: &[], rounding: Rounding::Plain }
     }
 
     /// The bytes that [`encode`](Self::encode) makes.
     pub fn payload_len(&self) -> usize {
-        let Self { codec, rows, cols, .. } = *self;
-        let codes = self.widths.iter().map(|&width| cols / 8 * usize::from(width));
-        codec.strips_len(rows, cols) + self.table_len() + if codec == Codec::VbitRo { codes.sum() } else { 0 }
+        let mut len = self.codec.strips_len(self.rows, self.cols) + self.table_len();
+        if self.codec == Codec::VbitRo {
+            len += self.widths.iter().map(|&width| vbit::codes_len(self.cols, width)).sum::<usize>();
+        }
+        len
     }
 
-    /// The payload. `read` fills a buffer with whole rows, from the given row on.
-    pub fn encode(&self, read: Read) -> Result<Vec<u8>> {
-        let Self { codec, rows, cols, widths, .. } = *self;
-        let variable = codec == Codec::VbitRo;
-        ensure!(codec.can_encode() || variable, "{codec} has no encoder here");
-        codec.payload_len(&[rows, cols])?;
-        let legal = widths.len() == rows && widths.iter().all(|width| Self::WIDTHS.contains(width));
-        ensure!(legal || !variable, "{codec} needs a width for each row");
-        ensure!(!variable || u32::try_from(self.payload_len()).is_ok(), "{codec} holds at most 4 GiB; use q4tp");
+    /// Makes the payload. `read_rows` fills a buffer with whole rows, from the given row on.
+    pub fn encode(&self, read_rows: ReadRows) -> Result<Vec<u8>> {
+        self.check()?;
+        let col_factors = if self.codec == Codec::Q8TwoField { Some(q8::col_factors(self, read_rows)?) } else { None };
 
-        let factors = if codec == Codec::Q8TwoField { eight::column_factors(self, read)? } else { Vec::new() };
-        let lens = |row: usize| match codec.strips(cols) {
-            [a, b, _] if variable => [a, b, cols / 8 * usize::from(widths[row])],
-            strips => strips,
-        };
-        let mut bytes = vec![0; self.payload_len()];
-        let (mut a, rest) = bytes.split_at_mut(rows * lens(0)[0]);
-        let (mut b, rest) = rest.split_at_mut(rows * lens(0)[1]);
-        // No codec with a table has a third strip before it. q1t's table of outliers stays empty.
-        let (table, mut c) = rest.split_at_mut(self.table_len());
-        float::encode(Codec::F16, &factors, table);
-        if variable {
-            let mut end = 0;
-            for (row, entry) in table.as_chunks_mut().0[1..].iter_mut().enumerate() {
-                end += lens(row)[2] as u32;
-                *entry = end.to_le_bytes();
-            }
+        // No codec has both a table and a tail, except vbit_ro, whose codes come after its table.
+        let mut payload = vec![0; self.payload_len()];
+        let row_lens = self.codec.strips(self.cols);
+        let (main, rest) = payload.split_at_mut(self.rows * row_lens.main);
+        let (scales, rest) = rest.split_at_mut(self.rows * row_lens.scales);
+        let (table, tail) = rest.split_at_mut(self.table_len());
+        if let Some(col_factors) = &col_factors {
+            float::encode(Codec::F16, col_factors, table);
+        } else if self.codec == Codec::VbitRo {
+            self.write_row_offsets(table);
         }
 
-        let band_lens = |first: usize| {
-            let rows = (first..rows.min(first + CHUNK_ROWS)).map(lens);
-            rows.fold([0; 3], |sums, row| std::array::from_fn(|i| sums[i] + row[i]))
-        };
-        let firsts = (0..rows).step_by(CHUNK_ROWS);
-        let bands: Vec<_> = firsts.map(|first| (first, take([&mut a, &mut b, &mut c], band_lens(first)))).collect();
-        bands.into_par_iter().try_for_each_init(
+        let mut unassigned = Strips { main, scales, tail };
+        let mut tasks = Vec::new();
+        for first_row in (0..self.rows).step_by(BAND_ROWS) {
+            let band_rows = first_row..self.rows.min(first_row + BAND_ROWS);
+            tasks.push((first_row, unassigned.split_off(band_rows.map(|row| self.row_lens(row)).sum())));
+        }
+        tasks.into_par_iter().try_for_each_init(
             || Band::new(self),
-            |band, (first, [mut a, mut b, mut c])| {
-                self.read_band(read, first, &mut band.values)?;
-                if codec.group().is_some() {
-                    band.round_all(first);
-                }
-                for row in 0..band.rows() {
-                    let out = take([&mut a, &mut b, &mut c], lens(first + row));
-                    let values = &mut band.values[row * cols..][..cols];
-                    match codec {
-                        Codec::Q8Row | Codec::Q8TwoField => eight::row(values, &factors, out),
-                        _ if codec.is_float() => float::encode(codec, values, out[0]),
-                        _ => band.pack(row, out),
-                    }
-                }
+            |band, (first_row, out)| {
+                self.read_band(read_rows, first_row, &mut band.values)?;
+                self.encode_band(band, first_row, col_factors.as_deref(), out);
                 Ok(())
             },
         )?;
-        Ok(bytes)
+        Ok(payload)
     }
 
+    fn check(&self) -> Result<()> {
+        let Self { codec, rows, cols, widths, .. } = *self;
+        ensure!(codec.can_encode() || codec == Codec::VbitRo, "{codec} has no encoder here");
+        codec.payload_len(&[rows, cols])?;
+        if codec == Codec::VbitRo {
+            let has_widths = widths.len() == rows && widths.iter().all(|width| Self::WIDTHS.contains(width));
+            ensure!(has_widths, "{codec} needs a width for each row");
+            ensure!(u32::try_from(self.payload_len()).is_ok(), "{codec} holds at most 4 GiB; use q4tp");
+        }
+        Ok(())
+    }
+
+    /// The bytes of one row in each strip, with vbit's codes as its tail.
+    fn row_lens(&self, row: usize) -> Strips<usize> {
+        let mut lens = self.codec.strips(self.cols);
+        if self.codec == Codec::VbitRo {
+            lens.tail = vbit::codes_len(self.cols, self.widths[row]);
+        }
+        lens
+    }
+
+    /// The bytes of the table that follows the scales.
     fn table_len(&self) -> usize {
         match self.codec {
             Codec::Q8TwoField => 2 * self.cols,
-            Codec::VbitRo | Codec::Q1t => 4 * (self.rows + 1),
+            Codec::VbitRo => vbit::offset_table_len(self.codec, self.rows),
+            // No outliers are written, so the table is only its index, and all zeros.
+            Codec::Q1t => 4 * (self.rows + 1),
             _ => 0,
         }
     }
 
-    /// Reads the band that starts at row `first`, and checks that the codec can hold its weights.
-    fn read_band(&self, read: Read, first: usize, values: &mut Vec<f32>) -> Result<()> {
-        values.resize(CHUNK_ROWS.min(self.rows - first) * self.cols, 0.0);
-        read(first, values);
-        let largest = largest(values);
+    /// Fills vbit_ro's table, whose first entry stays 0.
+    fn write_row_offsets(&self, table: &mut [u8]) {
+        let mut row_end = 0;
+        for (entry, &width) in table.as_chunks_mut().0[1..].iter_mut().zip(self.widths) {
+            row_end += vbit::codes_len(self.cols, width) as u32;
+            *entry = row_end.to_le_bytes();
+        }
+    }
+
+    /// Reads the band that starts at `first_row`, and checks that the codec can hold its weights.
+    fn read_band(&self, read_rows: ReadRows, first_row: usize, values: &mut Vec<f32>) -> Result<()> {
+        values.resize(BAND_ROWS.min(self.rows - first_row) * self.cols, 0.0);
+        read_rows(first_row, values);
+        let largest = lanes::max_magnitude(values);
         ensure!(largest.is_finite(), "a weight is NaN or infinite; the checkpoint is damaged");
         let limit = match self.codec {
             Codec::F32 => f32::MAX,
             Codec::Bf16 => bf16::MAX.to_f32(),
+            // The quantised codecs have f16 scales.
             _ => f16::MAX.to_f32(),
         };
         ensure!(largest <= limit, "a weight of {largest:e} is too large for {}; keep the file's own codec", self.codec);
         Ok(())
     }
-}
 
-/// Splits so many bytes off the front of each strip.
-fn take<'a>(rest: [&mut &'a mut [u8]; 3], lens: [usize; 3]) -> [&'a mut [u8]; 3] {
-    std::array::from_fn(|i| rest[i].split_off_mut(..lens[i]).unwrap_or_default())
-}
-
-/// Sums side by side: a fixed order that the compiler can vectorise.
-const LANES: usize = 8;
-/// Adding this to a small f32 rounds it to an integer, ties to even, and leaves that integer in its low bits.
-const ROUNDER: f32 = 12_582_912.0;
-
-/// The largest magnitude, or NaN. As integers, magnitudes keep their order and NaN is the largest.
-#[inline]
-fn largest(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().fold(0, |most, w| most.max(w.abs().to_bits() as i32)) as u32)
-}
-
-/// `f32::clamp` in two instructions.
-#[inline(always)]
-fn clamp(x: f32, low: f32, high: f32) -> f32 {
-    let x = if x < high { x } else { high };
-    if x > low { x } else { low }
-}
-
-/// The smallest scale at which levels from `-below` to `above` reach every weight.
-#[inline]
-fn reaching_scale(weights: &[f32], below: f32, above: f32) -> f32 {
-    let (up, down) = (1.0 / above, -1.0 / below);
-    let needed = |w: f32| if w > 0.0 { w * up } else { w * down };
-    f32::from_bits(weights.iter().fold(0, |most, &w| most.max(needed(w).to_bits() as i32)) as u32)
+    /// Encodes a band that has been read into its part of each strip.
+    fn encode_band(&self, band: &mut Band, first_row: usize, col_factors: Option<&[f32]>, mut out: Strips<&mut [u8]>) {
+        let has_blocks = self.codec.encoded_block_len().is_some();
+        if has_blocks {
+            band.round_all(first_row);
+        }
+        for row in 0..band.rows() {
+            let row_out = out.split_off(self.row_lens(first_row + row));
+            let weights = &mut band.values[row * self.cols..][..self.cols];
+            if has_blocks {
+                band.pack_row(row, row_out);
+            } else if self.codec.is_float() {
+                float::encode(self.codec, weights, row_out.main);
+            } else {
+                q8::encode_row(weights, col_factors, row_out);
+            }
+        }
+    }
 }

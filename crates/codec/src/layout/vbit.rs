@@ -1,56 +1,72 @@
-//! vbit and vbit_ro: `u8 width[rows]` | f16 scales | (vbit_ro) `u32 start[rows + 1]` | rows of big-endian bit fields.
+//! vbit and vbit_ro, in which each row has its own *width*: the bits of its codes.
+//!
+//! A payload has, in this order:
+//!
+//! 1. a byte for each row, with its width
+//! 2. for each row, an f16 scale for each block of 32
+//! 3. only in vbit_ro, the `u32` offset of each row's codes from the first row's, and then their end
+//! 4. for each row, its codes with no gaps, the first in the *highest* bits of the first byte
 
 use super::bits::{halves, u32_at};
-use crate::{Codec, Levels, Result, Row, Scales, Scheme, ensure, payload::Payload};
+use crate::{Codec, Levels, Result, Row, Scales, Scheme, ensure};
 
+/// The widths that a row may have.
 pub(crate) const WIDTHS: [u8; 5] = [3, 4, 5, 6, 8];
 
+/// The code of level 0. So there is one more positive level than there are negative ones.
+pub(crate) fn zero_code(width: u8) -> u8 {
+    (1 << (width - 1)) - 1
+}
+
 pub(crate) fn scheme(width: u8) -> Scheme {
-    Scheme {
-        bits: width,
-        levels: Levels::Offset((1 << (width - 1)) - 1),
-        scales: Scales::Half { group: 32, min: false },
-    }
+    Scheme { bits: width, levels: Levels::Offset(zero_code(width)), scales: Scales::Half { group: 32, min: false } }
 }
 
-pub(super) fn width(payload: &Payload, row: usize) -> u8 {
-    payload.strip(0, row)[0]
+/// The bytes of one row's codes.
+pub(crate) fn codes_len(cols: usize, width: u8) -> usize {
+    cols / 8 * usize::from(width)
 }
 
-pub(crate) fn table_len(codec: Codec, rows: usize) -> usize {
+/// The bytes of the table of offsets.
+pub(crate) fn offset_table_len(codec: Codec, rows: usize) -> usize {
     if codec == Codec::VbitRo { 4 * (rows + 1) } else { 0 }
 }
 
-/// Where each row's codes start in the payload, and where the last end. `bytes` holds at least the strips.
-pub(crate) fn row_starts(codec: Codec, rows: usize, cols: usize, bytes: &[u8]) -> Result<Vec<usize>> {
-    let table = codec.strips_len(rows, cols);
-    let first = table + table_len(codec, rows);
-    let mut starts = vec![first];
-    for (row, width) in bytes[..rows].iter().enumerate() {
-        ensure!(WIDTHS.contains(width), "row {row} has a width of {width} bits, which vbit does not allow");
-        starts.push(starts[row] + cols / 8 * usize::from(*width));
+/// Checks a payload, and returns where each row's codes start in it, and where the last end. `payload` must hold at
+/// least the widths and the scales.
+pub(crate) fn row_starts(codec: Codec, rows: usize, cols: usize, payload: &[u8]) -> Result<Vec<usize>> {
+    let table_start = codec.strips_len(rows, cols);
+    let codes_start = table_start + offset_table_len(codec, rows);
+    let mut starts = vec![codes_start];
+    for (row, &width) in payload[..rows].iter().enumerate() {
+        ensure!(WIDTHS.contains(&width), "row {row} has a width of {width} bits, which vbit does not allow");
+        starts.push(starts[row] + codes_len(cols, width));
     }
-    ensure!(starts[rows] == bytes.len(), "the vbit rows need {} bytes, but there are {}", starts[rows], bytes.len());
-    let recorded = (table..first).step_by(4).map(|at| first + u32_at(bytes, at));
-    ensure!(recorded.zip(&starts).all(|(a, &b)| a == b), "the vbit row offsets disagree with the widths");
+    let end = starts[rows];
+    ensure!(end == payload.len(), "the vbit rows need {end} bytes, but there are {}", payload.len());
+    for (entry, &start) in payload[table_start..codes_start].chunks_exact(4).zip(&starts) {
+        ensure!(codes_start + u32_at(entry, 0) == start, "the vbit row offsets disagree with the widths");
+    }
     Ok(starts)
 }
 
-pub(super) fn unpack(payload: &Payload, row: usize, width: u8, out: &mut Row) {
-    /// `WIDTH` bytes hold eight codes.
-    fn fields<const WIDTH: usize>(bytes: &[u8], codes: &mut [u8]) {
-        for (bytes, codes) in bytes.as_chunks::<WIDTH>().0.iter().zip(codes.as_chunks_mut::<8>().0) {
-            let word = bytes.iter().fold(0, |word, &byte| (word << 8) | u64::from(byte));
-            *codes = std::array::from_fn(|i| ((word >> (WIDTH * (7 - i))) & ((1 << WIDTH) - 1)) as u8);
-        }
-    }
-    out.halves.extend(halves(payload.strip(1, row)));
-    let bytes = &payload.bytes()[payload.code_range(row..row + 1)];
+/// Unpacks a row from the bytes of its scales and of its codes.
+pub(crate) fn unpack(width: u8, scales: &[u8], codes: &[u8], out: &mut Row) {
+    out.halves.extend(halves(scales));
     match width {
-        3 => fields::<3>(bytes, &mut out.codes),
-        4 => fields::<4>(bytes, &mut out.codes),
-        5 => fields::<5>(bytes, &mut out.codes),
-        6 => fields::<6>(bytes, &mut out.codes),
-        _ => out.codes.copy_from_slice(bytes),
+        3 => unpack_codes::<3>(codes, &mut out.codes),
+        4 => unpack_codes::<4>(codes, &mut out.codes),
+        5 => unpack_codes::<5>(codes, &mut out.codes),
+        6 => unpack_codes::<6>(codes, &mut out.codes),
+        8 => out.codes.copy_from_slice(codes),
+        _ => unreachable!("the widths were checked"),
+    }
+}
+
+/// Each `WIDTH` bytes are one big-endian number that holds eight codes.
+fn unpack_codes<const WIDTH: usize>(bytes: &[u8], codes: &mut [u8]) {
+    for (bytes, eight_codes) in bytes.as_chunks::<WIDTH>().0.iter().zip(codes.as_chunks_mut::<8>().0) {
+        let word = bytes.iter().fold(0, |word, &byte| (word << 8) | u64::from(byte));
+        *eight_codes = std::array::from_fn(|i| ((word >> (WIDTH * (7 - i))) & ((1 << WIDTH) - 1)) as u8);
     }
 }

@@ -7,12 +7,17 @@ use std::sync::Arc;
 #[test]
 fn corrupted_payloads_never_panic() {
     let mut rng = fastrand::Rng::with_seed(1);
-    let (mut accepted, mut refused) = (0, 0);
-    for sample in samples().filter(|sample| sample.shape()[1] <= 256) {
-        let (codec, sound) = (sample.codec(), sample.to_bytes().unwrap());
+    let mut accepted = 0;
+    let mut refused = 0;
+    for sample in samples().into_iter().filter(|sample| sample.shape()[1] <= 256) {
+        let codec = sample.codec();
+        let intact = sample.to_bytes().unwrap();
         let has_tables = codec.payload_len(sample.shape()).unwrap().is_none();
-        for _ in 0..if has_tables { 300 } else { 12 } {
-            let (mut bytes, mut shape, len) = (sound.clone(), sample.shape().to_vec(), sound.len());
+        let attempts = if has_tables { 300 } else { 12 };
+        for _ in 0..attempts {
+            let mut bytes = intact.clone();
+            let mut shape = sample.shape().to_vec();
+            let len = intact.len();
             match rng.u8(..7) {
                 0 => bytes.truncate(rng.usize(..len)),
                 1 => bytes.resize(len + rng.usize(1..9), 0),
@@ -29,10 +34,8 @@ fn corrupted_payloads_never_panic() {
                     accepted += 1;
                 }
                 Err(error) => {
-                    assert!(
-                        error.to_string().starts_with("tensor w: ") && !error.to_string().contains('\n'),
-                        "{error}"
-                    );
+                    let message = error.to_string();
+                    assert!(message.starts_with("tensor w: ") && !message.contains('\n'), "{message}");
                     refused += 1;
                 }
             }
@@ -41,28 +44,31 @@ fn corrupted_payloads_never_panic() {
     assert!(accepted > 1000 && refused > 1000, "{accepted} accepted, {refused} refused");
 }
 
-fn tensor(codec: Codec, shape: [usize; 2], parts: &[&[u8]]) -> lowbeam_codec::Result<Vec<f32>> {
+/// Decodes the payload that is made of these parts.
+fn decode_parts(codec: Codec, shape: [usize; 2], parts: &[&[u8]]) -> lowbeam_codec::Result<Vec<f32>> {
     Tensor::new("w", codec, shape.into(), Arc::new(parts.concat()))?.to_f32()
 }
 
-const ONE: &[u8] = &[0x00, 0x3c];
-const FIVE: &[u8] = &[0x00, 0x45];
+const F16_ONE: &[u8] = &[0x00, 0x3c];
+const F16_FIVE: &[u8] = &[0x00, 0x45];
 
 #[test]
 fn outliers_replace_in_any_order_and_the_last_wins() {
-    let entries = [&[9, 0, 0, 0], ONE, &[2, 0, 0, 0], FIVE, &[9, 0, 0, 0], FIVE].concat();
-    let values = tensor(Codec::Q1s, [1, 32], &[ONE, &[0; 4], &[3, 0, 0, 0], &entries]).unwrap();
-    assert_eq!(values, (0..32).map(|c| if c == 2 || c == 9 { 5.0 } else { -1.0 }).collect::<Vec<_>>());
+    let entries = [&[9, 0, 0, 0], F16_ONE, &[2, 0, 0, 0], F16_FIVE, &[9, 0, 0, 0], F16_FIVE].concat();
+    let values = decode_parts(Codec::Q1s, [1, 32], &[F16_ONE, &[0; 4], &[3, 0, 0, 0], &entries]).unwrap();
+    assert_eq!(values, (0..32).map(|col| if col == 2 || col == 9 { 5.0 } else { -1.0 }).collect::<Vec<_>>());
     // 7 is 21 in base 3, so column 1 holds −1 under its outlier.
-    let q1t = |column| tensor(Codec::Q1t, [1, 32], &[ONE, &[7; 7], &[0, 0, 0, 0, 1, 0, 0, 0], &[column, 0], FIVE]);
+    let q1t = |column| {
+        decode_parts(Codec::Q1t, [1, 32], &[F16_ONE, &[7; 7], &[0, 0, 0, 0, 1, 0, 0, 0], &[column, 0], F16_FIVE])
+    };
     assert_eq!(q1t(1).unwrap()[..7], [1.0, 5.0, 0.0, 0.0, 0.0, 1.0, -1.0]);
     assert!(q1t(32).unwrap_err().to_string().contains("outside"));
 }
 
 #[test]
 fn an_mxfp4_scale_of_nan_is_an_error() {
-    assert_eq!(tensor(Codec::Mxfp4, [1, 32], &[&[0xf1; 16], &[127]]).unwrap()[..2], [0.5, -6.0]);
-    assert!(tensor(Codec::Mxfp4, [1, 32], &[&[0xf1; 16], &[255]]).unwrap_err().to_string().contains("NaN"));
+    assert_eq!(decode_parts(Codec::Mxfp4, [1, 32], &[&[0xf1; 16], &[127]]).unwrap()[..2], [0.5, -6.0]);
+    assert!(decode_parts(Codec::Mxfp4, [1, 32], &[&[0xf1; 16], &[255]]).unwrap_err().to_string().contains("NaN"));
 }
 
 #[test]

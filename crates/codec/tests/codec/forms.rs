@@ -1,70 +1,90 @@
 //! What a back end computes from a `Form`, following only its documentation, is what `decode_row` gives.
 
 use crate::{decode, rms, samples};
-use lowbeam_codec::{Codec, Form, OpenMatrix, Plane, Row, Scales, Tensor};
+use half::{bf16, f16};
+use lowbeam_codec::{Codec, Form, OpenMatrix, Plane, Row, Scales, Tensor, Term};
 use std::collections::HashSet;
 
-/// `row` is shared between planes on purpose: nothing may be left in it from the last.
-fn expand_plane(plane: &Plane, row: &mut Row) -> Vec<Vec<f32>> {
-    let (scheme, factors) = (plane.scheme(), plane.col_factors());
-    let expand_row = |r| {
-        plane.unpack_row(r, row);
-        assert_eq!(row.codes.len(), plane.cols().next_multiple_of(32));
-        assert!(row.codes.iter().all(|&code| u32::from(code) < 1 << scheme.bits));
-        let half = |i: usize| row.halves[i].to_f32();
-        let weight = |c: usize| {
-            let (scale, min) = match scheme.scales {
-                Scales::Row => (half(0), 0.0),
-                Scales::Half { group, min } => {
-                    let g = c / usize::from(group);
-                    (half(g), if min { row.half_mins[g].to_f32() } else { 0.0 })
-                }
-                Scales::TwoLevel { group, min } => {
-                    let g = c / usize::from(group);
-                    let min = if min { -row.half_mins[c / 256].to_f32() * f32::from(row.sub_mins[g]) } else { 0.0 };
-                    (half(c / 256) * f32::from(row.subs[g] as i8), min)
-                }
-                Scales::Ladder { zero_rung } => match (row.subs[c / 32], zero_rung) {
-                    (k, false) => ((half(0) + f32::from(k) * half(1)).exp2(), 0.0),
-                    (0, true) => (0.0, 0.0),
-                    (k, true) => ((half(0) + f32::from(k - 1) * half(1)).exp2() / 2.0, 0.0),
-                },
-                Scales::Exponent => ((f32::from(row.subs[c / 32]) - 128.0).exp2(), 0.0),
-            };
-            (scheme.levels.level(row.codes[c]) as f32 * scale + min) * factors.as_ref().map_or(1.0, |t| t[c])
-        };
-        let mut weights: Vec<f32> = (0..plane.cols()).map(weight).collect();
-        assert!(row.outliers.is_sorted_by(|a, b| a.0 < b.0));
-        row.outliers.iter().for_each(|&(c, amount)| weights[c as usize] += amount);
-        weights
-    };
-    (0..plane.rows()).map(expand_row).collect()
+/// The scale and the min of a column, by the formulas of [`Scales`].
+fn scale_and_min(scales: Scales, row: &Row, col: usize) -> (f32, f32) {
+    let half = |index: usize| row.halves[index].to_f32();
+    match scales {
+        Scales::Row => (half(0), 0.0),
+        Scales::Half { group, min: has_min } => {
+            let block = col / usize::from(group);
+            (half(block), if has_min { row.half_mins[block].to_f32() } else { 0.0 })
+        }
+        Scales::TwoLevel { group, min: has_min } => {
+            let block = col / usize::from(group);
+            let super_block = col / 256;
+            let min = if has_min { -row.half_mins[super_block].to_f32() * f32::from(row.sub_mins[block]) } else { 0.0 };
+            (half(super_block) * f32::from(row.subs[block] as i8), min)
+        }
+        Scales::Ladder { zero_rung } => match row.subs[col / 32] {
+            rung if !zero_rung => ((half(0) + f32::from(rung) * half(1)).exp2(), 0.0),
+            0 => (0.0, 0.0),
+            rung => ((half(0) + f32::from(rung - 1) * half(1)).exp2() / 2.0, 0.0),
+        },
+        Scales::Exponent => ((f32::from(row.subs[col / 32]) - 128.0).exp2(), 0.0),
+    }
 }
 
-pub fn expand(open: &OpenMatrix, row: &mut Row) -> Vec<f32> {
-    let value = |codec, bytes: &[u8]| match codec {
-        Codec::F32 => f32::from_le_bytes(bytes.try_into().unwrap()),
-        Codec::F16 => half::f16::from_le_bytes(bytes.try_into().unwrap()).to_f32(),
-        _ => half::bf16::from_le_bytes(bytes.try_into().unwrap()).to_f32(),
-    };
-    match open.form() {
-        Form::Float(codec) => (0..open.rows())
-            .flat_map(|r| open.float_row(r).chunks(open.float_row(r).len() / open.cols()))
-            .map(|bytes| value(codec, bytes))
-            .collect(),
-        Form::Plane(plane) => expand_plane(&plane, row).concat(),
+/// The weights of each row of a plane. `unpacked` is shared between planes on purpose: nothing may be left in it from
+/// the last.
+fn expand_plane(plane: &Plane, unpacked: &mut Row) -> Vec<Vec<f32>> {
+    let scheme = plane.scheme();
+    let col_factors = plane.col_factors().unwrap_or(vec![1.0; plane.cols()]);
+    let mut rows = Vec::new();
+    for row in 0..plane.rows() {
+        plane.unpack_row(row, unpacked);
+        assert_eq!(unpacked.codes.len(), plane.cols().next_multiple_of(32));
+        assert!(unpacked.codes.iter().all(|&code| u32::from(code) < 1 << scheme.bits));
+        assert!(unpacked.outliers.is_sorted_by(|(col, _), (next_col, _)| col < next_col));
+        let weight = |col: usize| {
+            let (scale, min) = scale_and_min(scheme.scales, unpacked, col);
+            (scheme.levels.level(unpacked.codes[col]) as f32 * scale + min) * col_factors[col]
+        };
+        let mut weights: Vec<f32> = (0..plane.cols()).map(weight).collect();
+        for &(col, amount) in &unpacked.outliers {
+            weights[col as usize] += amount;
+        }
+        rows.push(weights);
+    }
+    rows
+}
+
+/// Adds a term's weights to the rows of `sum`.
+fn add_term(term: &Term, unpacked: &mut Row, sum: &mut [Vec<f32>]) {
+    let inner = term.inner.as_ref().map(|plane| expand_plane(plane, unpacked));
+    for (row, outer_row) in expand_plane(&term.outer, unpacked).into_iter().enumerate() {
+        let output = term.rows.as_ref().map_or(row, |rows| rows[row] as usize);
+        for (col, weight) in sum[output].iter_mut().enumerate() {
+            *weight += match &inner {
+                Some(inner) => outer_row.iter().zip(inner).map(|(outer, inner_row)| outer * inner_row[col]).sum(),
+                None => outer_row[col],
+            };
+        }
+    }
+}
+
+fn expand_floats(codec: Codec, bytes: &[u8]) -> Vec<f32> {
+    match codec {
+        Codec::F32 => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect(),
+        Codec::F16 => bytes.as_chunks().0.iter().map(|&value| f16::from_le_bytes(value).to_f32()).collect(),
+        Codec::Bf16 => bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect(),
+        _ => panic!("{codec} is not a float"),
+    }
+}
+
+/// All weights of a matrix, row by row, computed from its form.
+pub fn expand(matrix: &OpenMatrix, unpacked: &mut Row) -> Vec<f32> {
+    match matrix.form() {
+        Form::Float(codec) => (0..matrix.rows()).flat_map(|row| expand_floats(codec, matrix.float_row(row))).collect(),
+        Form::Plane(plane) => expand_plane(&plane, unpacked).concat(),
         Form::Sum(terms) => {
-            let mut sum = vec![vec![0.0; open.cols()]; open.rows()];
-            for term in terms {
-                let inner = term.inner.map(|plane| expand_plane(&plane, row));
-                for (r, outer) in expand_plane(&term.outer, row).into_iter().enumerate() {
-                    for (c, out) in sum[term.rows.as_ref().map_or(r, |rows| rows[r] as usize)].iter_mut().enumerate() {
-                        *out += match &inner {
-                            Some(inner) => outer.iter().zip(inner).map(|(u, v)| u * v[c]).sum(),
-                            None => outer[c],
-                        };
-                    }
-                }
+            let mut sum = vec![vec![0.0; matrix.cols()]; matrix.rows()];
+            for term in &terms {
+                add_term(term, unpacked, &mut sum);
             }
             sum.concat()
         }
@@ -77,7 +97,8 @@ fn forms_agree_with_the_scalar_decode() {
     for tensor in samples() {
         let whole = tensor.matrix().unwrap();
         for matrix in [whole.select_rows([20, 3, 3, 11]).unwrap(), whole.slice_rows(7..8).unwrap(), whole] {
-            let (got, want) = (expand(&matrix.open().unwrap(), &mut row), decode(&matrix));
+            let got = expand(&matrix.open().unwrap(), &mut row);
+            let want = decode(&matrix);
             let slack = 1e-5 * rms(want.iter().copied()) as f32;
             assert_eq!(got.len(), want.len());
             assert!(got.iter().zip(&want).all(|(a, b)| (a - b).abs() <= slack + 1e-5 * b.abs()), "{tensor:?}");
@@ -91,7 +112,8 @@ fn random_weights_are_seeded_centred_and_of_unit_gain() {
         for cols in [256, 2048] {
             let random = |seed| Tensor::random("w", codec, 64, cols, seed).unwrap().to_f32().unwrap();
             let values = random(1);
-            let (size, mean) = (rms(values.iter().copied()), values.iter().sum::<f32>() / values.len() as f32);
+            let size = rms(values.iter().copied());
+            let mean = values.iter().sum::<f32>() / values.len() as f32;
             let gain = size * (cols as f64).sqrt();
             assert!((0.7..1.42).contains(&gain), "{codec}: gain {gain}");
             assert!(f64::from(mean.abs()) < 0.08 * size, "{codec}: mean {mean}");
@@ -110,9 +132,12 @@ fn random_weights_use_every_code_and_outliers() {
             Form::Sum(terms) => terms.into_iter().map(|term| term.outer).collect(),
         };
         assert_eq!(planes.len() == 5, matches!(codec, Codec::Vbit | Codec::VbitRo));
-        let (plane, mut row, mut seen, mut outliers) = (&planes[0], Row::default(), HashSet::new(), 0);
-        for r in 0..plane.rows() {
-            plane.unpack_row(r, &mut row);
+        let plane = &planes[0];
+        let mut row = Row::default();
+        let mut seen = HashSet::new();
+        let mut outliers = 0;
+        for index in 0..plane.rows() {
+            plane.unpack_row(index, &mut row);
             seen.extend(row.codes.iter().copied());
             outliers += row.outliers.len();
         }

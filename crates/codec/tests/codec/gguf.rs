@@ -1,4 +1,5 @@
-//! Vectors from `make_vectors.py`.
+//! GGUF's codecs against the vectors that `make_vectors.py` records. Each file is a payload of 512 weights, and then
+//! those weights in f32.
 
 use lowbeam_codec::{Codec, Tensor};
 use std::{path::Path, sync::Arc};

@@ -9,11 +9,14 @@ mod views;
 
 use lowbeam_codec::{Codec, Matrix, Tensor};
 
+/// All weights of a matrix, row by row.
 fn decode(matrix: &Matrix) -> Vec<f32> {
     let open = matrix.open().unwrap();
     assert_eq!((open.rows(), open.cols()), (matrix.rows(), matrix.cols()));
     let mut values = vec![f32::NAN; open.rows() * open.cols()];
-    values.chunks_mut(open.cols()).enumerate().for_each(|(row, out)| open.decode_row(row, out));
+    for (row, out) in values.chunks_mut(open.cols()).enumerate() {
+        open.decode_row(row, out);
+    }
     values
 }
 
@@ -22,9 +25,17 @@ fn rms(values: impl IntoIterator<Item = f32>) -> f64 {
     (squares.iter().sum::<f64>() / squares.len() as f64).sqrt()
 }
 
-/// Every codec, at widths that leave every kind of remainder.
-fn samples() -> impl Iterator<Item = Tensor> {
-    let widths = Codec::ALL.iter().flat_map(|&codec| [1, 3, 13, 45, 64].map(|n| (codec, n * codec.col_multiple())));
-    let tensors = widths.filter(|&(_, cols)| cols < 4000).map(|(codec, cols)| Tensor::random("w", codec, 27, cols, 5));
-    tensors.chain([Tensor::random_blr("w", 27, 72, 1, 24, 5)]).map(Result::unwrap)
+/// Random tensors in every codec, at widths that leave every kind of remainder.
+fn samples() -> Vec<Tensor> {
+    let mut tensors = Vec::new();
+    for &codec in Codec::ALL {
+        for multiple in [1, 3, 13, 45, 64] {
+            let cols = multiple * codec.col_multiple();
+            if cols < 4000 {
+                tensors.push(Tensor::random("w", codec, 27, cols, 5).unwrap());
+            }
+        }
+    }
+    tensors.push(Tensor::random_blr("w", 27, 72, 1, 24, 5).unwrap());
+    tensors
 }

@@ -30,11 +30,11 @@ fn transposition_combines_with_selection_and_encoding() {
         let matrix = Tensor::random("w", codec, 37, 75, 1).unwrap().matrix().unwrap();
         let values = decode(&matrix);
         let want: Vec<f32> = (0..75 * 37).map(|i| values[i % 37 * 75 + i / 37]).collect();
-        let turned = matrix.transposed().unwrap();
-        assert_eq!(decode(&turned), want);
-        assert_eq!(decode(&turned.slice_rows(3..70).unwrap()), want[3 * 37..70 * 37]);
-        assert_eq!(decode(&turned.slice_rows(3..70).unwrap().encode(Codec::F32).unwrap()), want[3 * 37..70 * 37]);
-        assert_eq!(decode(&turned.transposed().unwrap()), values);
+        let transposed = matrix.transposed().unwrap();
+        assert_eq!(decode(&transposed), want);
+        assert_eq!(decode(&transposed.slice_rows(3..70).unwrap()), want[3 * 37..70 * 37]);
+        assert_eq!(decode(&transposed.slice_rows(3..70).unwrap().encode(Codec::F32).unwrap()), want[3 * 37..70 * 37]);
+        assert_eq!(decode(&transposed.transposed().unwrap()), values);
     }
 }
 
@@ -57,26 +57,28 @@ fn impossible_views_are_errors() {
     }
 }
 
-struct Watched {
+/// Records the ranges that are released.
+struct WatchedStorage {
     bytes: Vec<u8>,
-    sound: bool,
+    passes_check: bool,
     released: Mutex<Vec<Range<usize>>>,
 }
 
-impl Storage for Watched {
+impl Storage for WatchedStorage {
     fn bytes(&self) -> &[u8] {
         &self.bytes
     }
     fn verify(&self) -> Result<(), String> {
-        if self.sound { Ok(()) } else { Err("wrong hash".into()) }
+        if self.passes_check { Ok(()) } else { Err("wrong hash".into()) }
     }
     fn release(&self, range: Range<usize>) {
         self.released.lock().unwrap().push(range);
     }
 }
 
-fn watched(sound: bool) -> (Tensor, Arc<Watched>) {
-    let storage = Arc::new(Watched { bytes: vec![0; 256 * 64], sound, released: Mutex::default() });
+/// An f16 tensor of 256 rows, each of 64 bytes, and its storage.
+fn watched(passes_check: bool) -> (Tensor, Arc<WatchedStorage>) {
+    let storage = Arc::new(WatchedStorage { bytes: vec![0; 256 * 64], passes_check, released: Mutex::default() });
     (Tensor::new("a\nb", Codec::F16, vec![256, 32], storage.clone()).unwrap(), storage)
 }
 

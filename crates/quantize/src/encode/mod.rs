@@ -96,7 +96,7 @@ fn round(source: &Tensor, matrix: &OpenMatrix, codec: Codec, widths: &[u8], inpu
         let encoder = Encoder { codec, rows: matrix.rows(), cols: matrix.cols(), widths, rounding };
         encoder.encode(&|first_row, out| read_corrected_rows(matrix, inputs, first_row, out))
     };
-    let bytes = match (inputs, codec.group()) {
+    let bytes = match (inputs, codec.encoded_block_len()) {
         // The codecs without blocks always round to the nearest value.
         (_, None) => encode_with(Rounding::Plain),
         // Equal importances make the encoder try more scales than `Plain` would.
