@@ -1,118 +1,316 @@
-//! Ways to cut the same three sequences into steps.
+//! Ways to cut the same three sequences into steps. However they are cut, each row must get the same result.
+//!
+//! A script plays the engine's part, as awkwardly as the engine might: its block tables are shuffled, recurrent states
+//! move to another slot between steps, and some spans end in draft tokens that are then rejected.
 
-use lowbeam_plan::{Capacity, Executor, Index, PAGE_TOKENS, Plan, Result, Step, ensure};
+use fastrand::Rng;
+use lowbeam_plan::{Capacity, Executor, Index, PAGE_TOKENS, Plan, Result, Span, Step, Value, ensure};
+use std::ops::RangeInclusive;
 
-/// Spans of so many tokens end in wrong guesses, whose states are then thrown away.
-const GUESSING: std::ops::RangeInclusive<usize> = 2..=5;
-const GUESSES: [u32; 2] = [11, 4];
-/// For each sequence's recurrent states.
-const SLOTS: u32 = 8;
+pub const SEQUENCES: usize = 3;
 
+/// Spans of so many tokens also verify [`REJECTED_DRAFT`], whose results and states are then thrown away.
+const SPANS_WITH_DRAFT: RangeInclusive<usize> = 2..=5;
+const REJECTED_DRAFT: [u32; 2] = [11, 4];
+
+/// Each sequence's recurrent state goes round a ring of so many slots.
+const SLOTS_PER_SEQUENCE: u32 = 8;
+
+/// A number of tokens for each sequence.
+type TokenCounts = [usize; SEQUENCES];
+
+/// One way to cut the sequences into steps.
 pub struct Script {
     pub name: &'static str,
-    /// The first is the longest.
-    lengths: [usize; 3],
-    /// The tokens that each sequence gets in a step. The list repeats until all are done.
-    steps: &'static [[usize; 3]],
+    /// The first sequence is the longest.
+    lengths: TokenCounts,
+    /// The most tokens that each sequence gets in each step. The list repeats until all sequences are done.
+    steps: &'static [TokenCounts],
 }
 
-/// Whole, ragged and decoding.
-pub type Scripts = [Script; 3];
-
-const fn scripts(lengths: [usize; 3], ragged: &'static [[usize; 3]], decoding: &'static [[usize; 3]]) -> Scripts {
-    [
-        Script { name: "all at once", lengths, steps: &[[usize::MAX; 3]] },
-        Script { name: "ragged", lengths, steps: ragged },
-        Script { name: "decoding", lengths, steps: decoding },
-    ]
+/// Three scripts for the same sequences.
+pub struct Scripts {
+    pub all_at_once: Script,
+    /// Prefill chunks of many sizes, mixed with decoding.
+    pub ragged: Script,
+    /// One long prefill, and then steps of at most one token a sequence.
+    pub decoding: Script,
 }
 
-pub const SHORT: Scripts = scripts(
+impl Scripts {
+    const fn new(lengths: TokenCounts, ragged: &'static [TokenCounts], decoding: &'static [TokenCounts]) -> Self {
+        Self {
+            all_at_once: Script { name: "all at once", lengths, steps: &[[usize::MAX; SEQUENCES]] },
+            ragged: Script { name: "ragged", lengths, steps: ragged },
+            decoding: Script { name: "decoding", lengths, steps: decoding },
+        }
+    }
+
+    pub fn all(&self) -> [&Script; 3] {
+        [&self.all_at_once, &self.ragged, &self.decoding]
+    }
+}
+
+pub const SHORT: Scripts = Scripts::new(
     [203, 70, 9],
     &[[37, 1, 0], [1, 1, 1], [2, 0, 0], [0, 3, 2], [64, 17, 1], [5, 9, 0]],
     &[[190, 60, 0], [1, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 0, 1]],
 );
 
-/// Long enough that attention splits its keys among blocks.
-pub const LONG: Scripts = scripts(
+/// These are long enough that attention splits its keys among blocks.
+pub const LONG: Scripts = Scripts::new(
     [1100, 300, 9],
     &[[400, 130, 0], [1, 1, 1], [2, 0, 0], [21, 3, 2], [100, 17, 1]],
     &[[1090, 290, 0], [1, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 0, 1]],
 );
 
+/// What a script gathers of one result: a row for each token, sequence after sequence.
+pub struct Output {
+    /// The name of a named output. The logits have none, and those of an MTP head follow the model's.
+    pub name: Option<String>,
+    pub numbers: Vec<f32>,
+    width: usize,
+}
+
+impl Output {
+    pub fn rows(&self) -> impl Iterator<Item = &[f32]> {
+        self.numbers.chunks(self.width)
+    }
+}
+
 impl Script {
     pub fn capacity(&self) -> Capacity {
-        let (rows, pages) = (self.lengths.iter().sum(), 3 * self.sequence_pages() + 1);
-        let context = self.sequence_pages() * PAGE_TOKENS;
-        Capacity { rows, outputs: rows, context, pages, window_pages: pages, slots: 3 * SLOTS as usize }
+        let rows = self.lengths.iter().sum();
+        let pages = SEQUENCES * self.pages_per_sequence() + 1;
+        let context = self.pages_per_sequence() * PAGE_TOKENS;
+        let slots = SEQUENCES * SLOTS_PER_SEQUENCE as usize;
+        Capacity { rows, outputs: rows, context, pages, window_pages: pages, slots }
     }
 
-    fn sequence_pages(&self) -> usize {
+    fn pages_per_sequence(&self) -> usize {
         self.lengths[0].div_ceil(PAGE_TOKENS)
     }
 
-    /// Every row's logits, sequence after sequence, and then those of any draft head. Between steps the recurrent states
-    /// move to other slots.
-    pub fn run(&self, plan: &Plan, executor: &mut dyn Executor, skills: [u32; 3]) -> Result<Vec<f32>> {
-        let (width, vocabulary) = (plan.output_width(), plan.table_rows(Index::Token).unwrap_or(1) as u32);
-        let mut random = fastrand::Rng::with_seed(1);
-        let tokens = self.lengths.map(|length| (0..length).map(|_| random.u32(..vocabulary)).collect::<Vec<_>>());
-        let mut random = fastrand::Rng::with_seed(self.steps[0][0] as u64);
-        let tables = [self.capacity().pages; 2].map(|count| {
-            let mut pages: Vec<u32> = (0..count as u32).collect();
-            random.shuffle(&mut pages);
-            pages
-        });
-        let tables = |i: usize, end: usize| {
-            [0, 1].map(|kind| &tables[kind][i * self.sequence_pages()..][..end.div_ceil(PAGE_TOKENS)])
-        };
-        let after = |slot: u32, count: usize| slot / SLOTS * SLOTS + (slot + count as u32) % SLOTS;
+    /// Runs all steps, and returns the logits and then each of the plan's named outputs.
+    pub fn run(&self, plan: &Plan, executor: &mut dyn Executor, skill_slots: [u32; SEQUENCES]) -> Result<Vec<Output>> {
+        let mut sequences = self.sequences(plan, skill_slots);
+        let mut logits = Recording::new(plan, plan.output());
+        let mut draft_logits = Recording::new(plan, plan.logits(true));
+        let mut named_outputs: Vec<_> = plan.named_outputs().map(|(_, value)| Recording::new(plan, value)).collect();
 
-        let (mut done, mut logits, mut slots) = ([0; 3], [const { Vec::new() }; 6], [0, SLOTS, 2 * SLOTS]);
-        // Each span has its place in `logits`, and the number of its outputs that go there.
-        let mut submit = |step: &Step, kept: &[(usize, usize)]| -> Result<()> {
-            let ticket = executor.submit(step)?;
-            let rows = executor.wait(ticket)?;
-            ensure!(rows.len() == step.outputs.len() * width, "a step gave too few logits");
-            for (span, &(place, count)) in step.spans.iter().zip(kept) {
-                logits[place].extend_from_slice(&rows[span.rows.start * width..][..count * width]);
-            }
-            Ok(())
-        };
-        for sizes in self.steps.iter().cycle() {
-            if done == self.lengths {
+        for most_tokens in self.steps.iter().cycle() {
+            if sequences.iter().all(|sequence| sequence.remaining() == 0) {
                 break;
             }
-            let counts = (0..3).map(|i| (i, sizes[i].min(self.lengths[i] - done[i])));
-            let counts: Vec<_> = counts.filter(|&(_, count)| count > 0).collect();
-            let (mut step, drafting) = (Step::default(), || Step { drafting: true, ..Step::default() });
-            let (mut head, mut chain, mut ended) = (drafting(), drafting(), Vec::new());
-            for &(i, count) in &counts {
-                if done[i] > 0 && plan.is_recurrent() {
-                    step.state_copies.push((slots[i], after(slots[i], 1)));
-                    slots[i] = after(slots[i], 1);
+            let mut round = Round::new();
+            for (sequence, &most) in sequences.iter_mut().zip(most_tokens) {
+                let count = most.min(sequence.remaining());
+                if count > 0 {
+                    round.add(plan, sequence, count);
                 }
-                let (own, end, first) = (&tokens[i][done[i]..][..count], done[i] + count, step.tokens.len());
-                let all = [own, if GUESSING.contains(&count) { &GUESSES } else { &[] }].concat();
-                step.push(&all, done[i], tables(i, done[i] + all.len()), slots[i], all.len()).skill = skills[i];
-                if all.len() > count && plan.is_recurrent() {
-                    step.save_states(&(1..all.len()).map(|row| after(slots[i], row)).collect::<Vec<_>>());
-                    slots[i] = after(slots[i], count);
-                }
-                head.push(own, done[i], tables(i, end), slots[i], count).mtp_hidden_row = first;
-                if end == self.lengths[i] {
-                    chain.push(&GUESSES[..1], end, tables(i, end + 1), slots[i], 1).mtp_hidden_row =
-                        head.tokens.len() - 1;
-                    ended.push((3 + i, 1));
-                }
-                done[i] = end;
             }
-            submit(&step, &counts)?;
+
+            write_named_inputs(plan, executor, &round.model.step)?;
+            logits.run(executor, &round.model)?;
+            for output in &mut named_outputs {
+                output.read(executor, &round.model)?;
+            }
             if plan.mtp_head().is_some() {
-                submit(&head, &counts.iter().map(|&(i, count)| (3 + i, count)).collect::<Vec<_>>())?;
-                submit(&chain, &ended)?;
+                draft_logits.run(executor, &round.first_draft)?;
+                draft_logits.run(executor, &round.second_draft)?;
             }
         }
-        Ok(logits.concat())
+
+        let mut all_logits = logits.into_output(None);
+        all_logits.numbers.extend(draft_logits.into_output(None).numbers);
+        let mut outputs = vec![all_logits];
+        for ((name, _), recording) in plan.named_outputs().zip(named_outputs) {
+            outputs.push(recording.into_output(Some(name.into())));
+        }
+        Ok(outputs)
+    }
+
+    /// The sequences at their start. All scripts give them the same tokens, but each gives them other pages.
+    fn sequences(&self, plan: &Plan, skill_slots: [u32; SEQUENCES]) -> Vec<Sequence> {
+        let mut page_random = Rng::with_seed(self.steps[0][0] as u64);
+        let mut shuffled_pages = || {
+            let mut pages: Vec<u32> = (0..self.capacity().pages as u32).collect();
+            page_random.shuffle(&mut pages);
+            pages
+        };
+        let pages = shuffled_pages();
+        let window_pages = shuffled_pages();
+
+        let vocabulary = plan.table_rows(Index::Token).unwrap_or(1) as u32;
+        let mut token_random = Rng::with_seed(1);
+        let mut sequences = Vec::new();
+        for (index, length) in self.lengths.into_iter().enumerate() {
+            let page_range = index * self.pages_per_sequence()..(index + 1) * self.pages_per_sequence();
+            sequences.push(Sequence {
+                index,
+                tokens: (0..length).map(|_| token_random.u32(..vocabulary)).collect(),
+                position: 0,
+                pages: pages[page_range.clone()].to_vec(),
+                window_pages: window_pages[page_range].to_vec(),
+                slot: index as u32 * SLOTS_PER_SEQUENCE,
+                skill_slot: skill_slots[index],
+            });
+        }
+        sequences
+    }
+}
+
+struct Sequence {
+    index: usize,
+    tokens: Vec<u32>,
+    /// The number of tokens that have been run.
+    position: usize,
+    pages: Vec<u32>,
+    window_pages: Vec<u32>,
+    /// The slot that holds its recurrent state now.
+    slot: u32,
+    skill_slot: u32,
+}
+
+impl Sequence {
+    fn remaining(&self) -> usize {
+        self.tokens.len() - self.position
+    }
+
+    /// The slot that lies so many places further round this sequence's ring.
+    fn slot_ahead(&self, places: usize) -> u32 {
+        let ring_start = self.slot / SLOTS_PER_SEQUENCE * SLOTS_PER_SEQUENCE;
+        ring_start + (self.slot + places as u32) % SLOTS_PER_SEQUENCE
+    }
+
+    /// The block tables of full and of sliding-window attention, for the positions before `end`.
+    fn block_tables(&self, end: usize) -> [&[u32]; 2] {
+        let page_count = end.div_ceil(PAGE_TOKENS);
+        [&self.pages[..page_count], &self.window_pages[..page_count]]
+    }
+}
+
+/// A step that asks for the logits of every row, and which of its rows count.
+struct Batch {
+    step: Step,
+    /// This has an entry for each span.
+    kept: Vec<KeptRows>,
+}
+
+/// The first rows of a span, which are all but those of rejected draft tokens.
+struct KeptRows {
+    sequence: usize,
+    count: usize,
+}
+
+impl Batch {
+    /// Adds a span of a sequence. The results of its first `kept` tokens count.
+    fn push(&mut self, sequence: &Sequence, tokens: &[u32], position: usize, kept: usize) -> &mut Span {
+        self.kept.push(KeptRows { sequence: sequence.index, count: kept });
+        self.step.push(tokens, position, sequence.block_tables(position + tokens.len()), sequence.slot, tokens.len())
+    }
+}
+
+/// A step of the model, and the two steps of an MTP head that follow it if the plan has one.
+struct Round {
+    model: Batch,
+    /// This runs the head on the same tokens, from the model's hidden states.
+    first_draft: Batch,
+    /// This runs one further token of each sequence that has just ended, from the head's own hidden state.
+    second_draft: Batch,
+}
+
+impl Round {
+    fn new() -> Self {
+        let batch = |step| Batch { step, kept: Vec::new() };
+        let drafting = Step { drafting: true, ..Step::default() };
+        Self { model: batch(Step::default()), first_draft: batch(drafting.clone()), second_draft: batch(drafting) }
+    }
+
+    /// Adds the next `count` tokens of a sequence, and moves the sequence past them.
+    fn add(&mut self, plan: &Plan, sequence: &mut Sequence, count: usize) {
+        let start = sequence.position;
+        let end = start + count;
+        if start > 0 && plan.is_recurrent() {
+            self.model.step.state_copies.push((sequence.slot, sequence.slot_ahead(1)));
+            sequence.slot = sequence.slot_ahead(1);
+        }
+
+        let mut tokens = sequence.tokens[start..end].to_vec();
+        let has_draft = SPANS_WITH_DRAFT.contains(&count);
+        if has_draft {
+            tokens.extend(REJECTED_DRAFT);
+        }
+        let first_row = self.model.step.tokens.len();
+        self.model.push(sequence, &tokens, start, count).skill = sequence.skill_slot;
+        if has_draft && plan.is_recurrent() {
+            let saved_slots: Vec<u32> = (1..tokens.len()).map(|rows| sequence.slot_ahead(rows)).collect();
+            self.model.step.save_states(&saved_slots);
+            // The sequence rolls back to the state after its last real token.
+            sequence.slot = sequence.slot_ahead(count);
+        }
+
+        self.first_draft.push(sequence, &tokens[..count], start, count).mtp_hidden_row = first_row;
+        if end == sequence.tokens.len() {
+            let last_row = self.first_draft.step.tokens.len() - 1;
+            self.second_draft.push(sequence, &REJECTED_DRAFT[..1], end, 1).mtp_hidden_row = last_row;
+        }
+        sequence.position = end;
+    }
+}
+
+/// Gives each named input numbers within ±1. A row depends only on its token and position, and so on no script.
+fn write_named_inputs(plan: &Plan, executor: &mut dyn Executor, step: &Step) -> Result<()> {
+    for (_, input) in plan.named_inputs() {
+        let mut numbers = Vec::new();
+        for (&token, position) in step.tokens.iter().zip(step.positions()) {
+            let mut random = Rng::with_seed(((input.0 as u64) << 48) | ((position as u64) << 32) | u64::from(token));
+            numbers.extend((0..plan.shape(input).width).map(|_| 2.0 * random.f32() - 1.0));
+        }
+        executor.write(input, &numbers)?;
+    }
+    Ok(())
+}
+
+/// The rows of one value that each sequence has had so far.
+struct Recording {
+    value: Value,
+    /// The numbers for one token.
+    width: usize,
+    by_sequence: [Vec<f32>; SEQUENCES],
+}
+
+impl Recording {
+    fn new(plan: &Plan, value: Value) -> Self {
+        let shape = plan.shape(value);
+        Self { value, width: shape.row_count(1, 1) * shape.width, by_sequence: Default::default() }
+    }
+
+    /// Runs a step, and records its logits.
+    fn run(&mut self, executor: &mut dyn Executor, batch: &Batch) -> Result<()> {
+        let ticket = executor.submit(&batch.step)?;
+        let logits = executor.wait(ticket)?;
+        ensure!(logits.len() == batch.step.outputs.len() * self.width, "a step gave too few logits");
+        self.keep(batch, logits);
+        Ok(())
+    }
+
+    /// Records a named output of the step that has just run.
+    fn read(&mut self, executor: &mut dyn Executor, batch: &Batch) -> Result<()> {
+        let mut numbers = vec![f32::NAN; batch.step.tokens.len() * self.width];
+        executor.read(self.value, &mut numbers)?;
+        self.keep(batch, &numbers);
+        Ok(())
+    }
+
+    fn keep(&mut self, batch: &Batch, numbers: &[f32]) {
+        for (span, kept) in batch.step.spans.iter().zip(&batch.kept) {
+            let rows = &numbers[span.rows.start * self.width..][..kept.count * self.width];
+            self.by_sequence[kept.sequence].extend_from_slice(rows);
+        }
+    }
+
+    fn into_output(self, name: Option<String>) -> Output {
+        Output { name, numbers: self.by_sequence.concat(), width: self.width }
     }
 }

@@ -1,37 +1,71 @@
 //! What a scheduler of many sequences asks of an executor, beyond the right numbers.
 
-use super::draft::Draft;
+use super::random_plan::RandomPlan;
 use lowbeam_plan::{Attention, Backend, Capacity, Conv, Error, Executor, Result, SAMPLED, SampleParams, Step, ensure};
 
-/// Far more than any device could hold: only what is used may cost anything.
+/// This is far more than any device could hold, so only the pages and slots that are used may cost anything.
 const GENEROUS: Capacity =
     Capacity { rows: 16, outputs: 16, context: 1 << 18, pages: 1 << 30, window_pages: 1 << 30, slots: 1 << 30 };
 
-/// Checks the order of state copies and, on a device that picks tokens, steps that mix picks with prefill.
+/// The width of the plan's values, and so its number of logits.
+const WIDTH: usize = 16;
+
+/// Checks the order of state copies and, on a device that samples tokens, steps that mix sampling with prefill.
 pub fn check_steps(backend: &dyn Backend) -> Result<()> {
-    let plan = Draft::build(&|d| {
-        let (x, weights) = (d.input(16, 1.0)?, d.vector(16 * 4, 0.0, 1.0));
-        let x = d.plan.conv(x, Conv { taps: 4, weights })?;
-        let attention =
-            Attention { heads: 1, kv_heads: 1, head_dim: 16, value_dim: 16, scale: 0.25, window: None, softcap: None };
-        d.plan.attention(x, x, x, attention)
+    let plan = RandomPlan::build(|plan| {
+        let x = plan.input(WIDTH, 1.0)?;
+        let weights = plan.vector(WIDTH * 4, 0.0, 1.0);
+        let x = plan.builder.conv(x, Conv { taps: 4, weights })?;
+        let attention = Attention {
+            heads: 1,
+            kv_heads: 1,
+            head_dim: WIDTH,
+            value_dim: WIDTH,
+            scale: 0.25,
+            window: None,
+            softcap: None,
+        };
+        plan.builder.attention(x, x, x, attention)
     })?;
     let mut executor = backend.compile(&plan, GENEROUS)?;
     let memory = executor.cache_memory();
-    let told = memory.page > 0 && memory.window_page == 0 && memory.slot > 0 && memory.room != Some(0);
-    ensure!(told, "a model with pages and states has {memory:?}");
-    let elsewhere = std::thread::spawn(move || {
-        copy_states(executor.as_mut())?;
-        if executor.samples_tokens() { mix_picks(executor.as_mut()) } else { Ok(()) }
+    let is_plausible = memory.page > 0 && memory.window_page == 0 && memory.slot > 0 && memory.room != Some(0);
+    ensure!(is_plausible, "a model with pages and states has {memory:?}");
+
+    // The engine too runs an executor on another thread than the one that compiled it.
+    let other_thread = std::thread::spawn(move || {
+        check_state_copies(executor.as_mut())?;
+        if executor.samples_tokens() { check_sampling(executor.as_mut()) } else { Ok(()) }
     });
-    elsewhere.join().map_err(|_| Error::new("the executor panicked on another thread"))?
+    other_thread.join().map_err(|_| Error::new("the executor panicked on another thread"))?
 }
 
-/// Each span is its tokens, position, page, slot and outputs.
-fn step_of(spans: &[(&[u32], usize, u32, u32, usize)]) -> Step {
+/// A span of a sequence that fits in one page.
+#[derive(Clone, Copy)]
+struct ShortSpan<'a> {
+    tokens: &'a [u32],
+    position: usize,
+    page: u32,
+    slot: u32,
+    outputs: usize,
+}
+
+impl<'a> ShortSpan<'a> {
+    /// A span with no logits. The sequence's number is also that of its page and of its slot.
+    fn new(sequence: u32, position: usize, tokens: &'a [u32]) -> Self {
+        Self { tokens, position, page: sequence, slot: sequence, outputs: 0 }
+    }
+
+    /// Asks for the logits of its last token.
+    fn with_logits(self) -> Self {
+        Self { outputs: 1, ..self }
+    }
+}
+
+fn step_of(spans: &[ShortSpan]) -> Step {
     let mut step = Step::default();
-    for &(tokens, position, page, slot, outputs) in spans {
-        step.push(tokens, position, [&[page], &[]], slot, outputs);
+    for span in spans {
+        step.push(span.tokens, span.position, [&[span.page], &[]], span.slot, span.outputs);
     }
     step
 }
@@ -41,31 +75,40 @@ fn logits(executor: &mut dyn Executor, step: &Step) -> Result<Vec<f32>> {
     Ok(executor.wait(ticket)?.to_vec())
 }
 
-fn copy_states(executor: &mut dyn Executor) -> Result<()> {
-    let prompts = step_of(&[(&[1, 2, 3], 0, 0, 0, 0), (&[4, 5, 6], 0, 1, 1, 0)]);
-    let next = |slots: [u32; 2]| step_of(&[(&[7], 3, 0, slots[0], 1), (&[8], 3, 1, slots[1], 1)]);
-    executor.submit(&prompts)?;
-    let wanted = logits(executor, &next([0, 1]))?;
-    executor.submit(&prompts)?;
-    let state_copies = vec![(0, 2), (2, 3), (1, 0), (3, 1), (0, 2), (1, 3)];
-    let found = logits(executor, &Step { state_copies, ..next([3, 2]) })?;
-    ensure!(found == wanted, "a chain of state copies did not run in its order");
+/// Two sequences must go on alike whether their states stay in place, or pass through a chain of copies.
+fn check_state_copies(executor: &mut dyn Executor) -> Result<()> {
+    let prefill = step_of(&[ShortSpan::new(0, 0, &[1, 2, 3]), ShortSpan::new(1, 0, &[4, 5, 6])]);
+    let first = ShortSpan::new(0, 3, &[7]).with_logits();
+    let second = ShortSpan::new(1, 3, &[8]).with_logits();
+    executor.submit(&prefill)?;
+    let expected = logits(executor, &step_of(&[first, second]))?;
+
+    executor.submit(&prefill)?;
+    let mut decode = step_of(&[ShortSpan { slot: 3, ..first }, ShortSpan { slot: 2, ..second }]);
+    decode.state_copies = vec![(0, 2), (2, 3), (1, 0), (3, 1), (0, 2), (1, 3)];
+    ensure!(logits(executor, &decode)? == expected, "a chain of state copies did not run in its order");
     Ok(())
 }
 
-fn mix_picks(executor: &mut dyn Executor) -> Result<()> {
-    let steps = |token: u32| {
-        [
-            step_of(&[(&[1, 2], 0, 1, 1, 0)]),
-            step_of(&[(&[3, 4], 2, 1, 1, 0), (&[5, 6, 7], 0, 0, 0, 1)]),
-            step_of(&[(&[8, 9], 0, 2, 2, 0), (&[token], 3, 0, 0, 1), (&[10, 11], 4, 1, 1, 1)]),
-            step_of(&[(&[12], 2, 2, 2, 0)]),
-        ]
-    };
-    let mut ahead = steps(SAMPLED);
-    // The penalty bans the tokens that it names, which are the first half of a row.
-    let width = ahead[..2].iter().try_fold(0, |_, step| logits(executor, step).map(|row| row.len()))?;
-    let best = |row: &[f32]| (width / 2..width).rev().max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap_or(0) as u32;
+/// Steps of 0, 1, 2 and 0 outputs. In the third, sequence 0 decodes `token` between two sequences that prefill.
+fn mixed_steps(token: u32) -> [Step; 4] {
+    [
+        step_of(&[ShortSpan::new(1, 0, &[1, 2])]),
+        step_of(&[ShortSpan::new(1, 2, &[3, 4]), ShortSpan::new(0, 0, &[5, 6, 7]).with_logits()]),
+        step_of(&[
+            ShortSpan::new(2, 0, &[8, 9]),
+            ShortSpan::new(0, 3, &[token]).with_logits(),
+            ShortSpan::new(1, 4, &[10, 11]).with_logits(),
+        ]),
+        step_of(&[ShortSpan::new(2, 2, &[12])]),
+    ]
+}
+
+/// Tokens below this are banned by a penalty, so that the sampled token is not simply the best of its row.
+const FIRST_ALLOWED_TOKEN: usize = WIDTH / 2;
+
+/// The mixed steps with a sample for each output. All are greedy but the first of the third step.
+fn sampling_steps() -> [Step; 4] {
     let greedy = SampleParams {
         temperature: 0.0,
         top_k: 0,
@@ -75,32 +118,64 @@ fn mix_picks(executor: &mut dyn Executor) -> Result<()> {
         presence_penalty: 1e4,
         frequency_penalty: 0.0,
         uniform: 0.0,
-        penalized_tokens: 0..width / 2,
+        penalized_tokens: 0..FIRST_ALLOWED_TOKEN,
     };
-    for step in &mut ahead[1..3] {
-        step.penalized_tokens = (0..width as u32 / 2).map(|token| (token, 1)).collect();
+    let mut steps = mixed_steps(SAMPLED);
+    for step in &mut steps[1..3] {
+        step.penalized_tokens = (0..FIRST_ALLOWED_TOKEN as u32).map(|token| (token, 1)).collect();
         step.samples = vec![greedy.clone(); step.outputs.len()];
     }
-    ahead[2].samples[0].temperature = 1.0;
+    steps[2].samples[0].temperature = 1.0;
+    steps
+}
 
-    let (mut last, mut picks) = (None, Vec::new());
-    for step in &ahead {
-        if let Some(before) = last.replace(executor.submit(step)?) {
-            picks.push(executor.wait_for_samples(before)?.to_vec());
+/// The token that greedy sampling must give. A tie goes to the lower id.
+fn best_allowed_token(logits: &[f32]) -> u32 {
+    let allowed = (FIRST_ALLOWED_TOKEN..WIDTH).rev();
+    allowed.max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap_or(0) as u32
+}
+
+/// Submits each step before it asks for the tokens of the one before, as the engine does. Returns each step's tokens.
+fn sample_a_step_ahead(executor: &mut dyn Executor, steps: &[Step]) -> Result<Vec<Vec<u32>>> {
+    let mut tokens = Vec::new();
+    let mut pending = None;
+    for step in steps {
+        let ticket = executor.submit(step)?;
+        if let Some(previous) = pending.replace(ticket) {
+            tokens.push(executor.wait_for_samples(previous)?.to_vec());
         }
     }
-    picks.extend(last.map(|last| executor.wait_for_samples(last).map(<[u32]>::to_vec)).transpose()?);
-    ensure!(picks.iter().map(Vec::len).eq([0, 1, 2, 0]), "steps of 0, 1, 2 and 0 outputs picked {picks:?}");
-    let plain = steps(picks[1][0]).iter().map(|step| logits(executor, step)).collect::<Result<Vec<_>>>()?;
-    let (first, second) = plain[2].split_at(width);
-    ensure!([picks[1][0], picks[2][1]] == [best(&plain[1]), best(second)], "steps with prefill picked {picks:?}");
+    if let Some(last) = pending {
+        tokens.push(executor.wait_for_samples(last)?.to_vec());
+    }
+    Ok(tokens)
+}
 
-    for step in &ahead[..3] {
+/// Compares steps that sample on the device with the same steps when they return logits.
+fn check_sampling(executor: &mut dyn Executor) -> Result<()> {
+    // Steps that sample must also work after steps that did not.
+    for step in &mixed_steps(SAMPLED)[..2] {
+        logits(executor, step)?;
+    }
+    let steps = sampling_steps();
+    let sampled = sample_a_step_ahead(executor, &steps)?;
+    ensure!(sampled.iter().map(Vec::len).eq([0, 1, 2, 0]), "steps of 0, 1, 2 and 0 outputs sampled {sampled:?}");
+
+    let mut step_logits = Vec::new();
+    for step in &mixed_steps(sampled[1][0]) {
+        step_logits.push(logits(executor, step)?);
+    }
+    let (first_row, second_row) = step_logits[2].split_at(WIDTH);
+    let are_best =
+        sampled[1][0] == best_allowed_token(&step_logits[1]) && sampled[2][1] == best_allowed_token(second_row);
+    ensure!(are_best, "steps with prefill sampled {sampled:?}");
+
+    for step in &steps[..3] {
         let ticket = executor.submit(step)?;
         executor.wait_for_samples(ticket)?;
     }
-    let raw = executor.logits_of(1..2)? == second && executor.logits_of(0..1)? == first;
-    ensure!(raw, "the logits of a step with picks are not those of the same step without");
+    let are_unpenalised = executor.logits_of(1..2)? == second_row && executor.logits_of(0..1)? == first_row;
+    ensure!(are_unpenalised, "the logits of a step with samples are not those of the same step without");
     ensure!(executor.logits_of(1..3).is_err(), "a step of 2 outputs gave the logits of a third");
     Ok(())
 }

@@ -1,0 +1,151 @@
+//! Attention in many layouts of heads, RoPE by itself, and layers that share a KV cache.
+
+use super::tolerance::{EXACT, HALF};
+use crate::conformance::Case;
+use crate::conformance::random_plan::RandomPlan;
+use lowbeam_plan::{Attention, NormKind, Result, Rope, Value};
+
+/// The usual RoPE, which rotates the first `rotary_dim` numbers of each head. It has a factor, as YaRN does.
+fn rope(head_dim: usize, rotary_dim: usize) -> Rope {
+    let frequencies = (0..rotary_dim / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotary_dim as f32)).collect();
+    Rope { head_dim, frequencies, magnitude: 1.1 }
+}
+
+/// One attention layer, whose queries, keys and values are inputs.
+///
+/// So that few layers cover much, those with fewer than three KV heads have QK-norm, and those with one have a gate.
+#[derive(Clone, Copy)]
+struct Layer {
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    /// How many numbers of each head RoPE rotates, if the layer has RoPE.
+    rotary_dim: Option<usize>,
+    window: Option<usize>,
+    softcap: Option<f32>,
+    /// The values lie within plus or minus this.
+    value_spread: f32,
+}
+
+impl Layer {
+    /// Full attention, with RoPE of the whole head.
+    fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self { heads, kv_heads, head_dim, rotary_dim: Some(head_dim), window: None, softcap: None, value_spread: 1.0 }
+    }
+
+    fn attention(&self) -> Attention {
+        let Self { heads, kv_heads, head_dim, window, softcap, .. } = *self;
+        let scale = (head_dim as f32).powf(-0.5);
+        Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap }
+    }
+
+    fn queries(&self, plan: &mut RandomPlan) -> Result<Value> {
+        self.rotated_heads(plan, self.heads)
+    }
+
+    fn keys(&self, plan: &mut RandomPlan) -> Result<Value> {
+        self.rotated_heads(plan, self.kv_heads)
+    }
+
+    fn values(&self, plan: &mut RandomPlan) -> Result<Value> {
+        plan.input(self.kv_heads * self.head_dim, self.value_spread)
+    }
+
+    /// An input of so many heads, after the layer's QK-norm and RoPE.
+    fn rotated_heads(&self, plan: &mut RandomPlan, heads: usize) -> Result<Value> {
+        let mut x = plan.input(heads * self.head_dim, 2.0)?;
+        let norm = plan.norm(NormKind::Rms, self.head_dim);
+        if self.kv_heads < 3 {
+            x = plan.builder.norm(x, norm)?;
+        }
+        if let Some(rotary_dim) = self.rotary_dim {
+            x = plan.builder.rope(x, rope(self.head_dim, rotary_dim))?;
+        }
+        Ok(x)
+    }
+
+    fn case(self) -> Case {
+        let Self { heads, kv_heads, head_dim, window, value_spread, .. } = self;
+        let name =
+            format!("attention {heads}/{kv_heads} heads of {head_dim}, window {window:?}, values near {value_spread}");
+        Case::of_ops(name, HALF, move |plan| {
+            let q = self.queries(plan)?;
+            let k = self.keys(plan)?;
+            let v = self.values(plan)?;
+            let gate = plan.input(heads * head_dim, 1.0)?;
+            let attended = plan.builder.attention(q, k, v, self.attention())?;
+            if kv_heads == 1 { plan.builder.mul(attended, gate) } else { Ok(attended) }
+        })
+    }
+}
+
+pub fn layer_cases() -> Vec<Case> {
+    let layers = [
+        Layer { rotary_dim: None, ..Layer::new(4, 4, 64) },
+        Layer::new(9, 3, 64),
+        // These values are beyond the range of f16.
+        Layer { value_spread: 3e5, ..Layer::new(8, 2, 128) },
+        Layer { rotary_dim: Some(64), ..Layer::new(6, 1, 256) },
+        Layer { window: Some(100), ..Layer::new(16, 2, 128) },
+        Layer { window: Some(64), ..Layer::new(20, 1, 32) },
+        Layer { rotary_dim: Some(12), window: Some(16), softcap: Some(3.0), ..Layer::new(5, 1, 24) },
+        Layer { window: Some(1), ..Layer::new(2, 1, 80) },
+        Layer { rotary_dim: Some(4), softcap: Some(50.0), ..Layer::new(2, 2, 7) },
+    ];
+    layers.into_iter().map(Layer::case).collect()
+}
+
+/// RoPE with no attention after it, which therefore is a stage of its own.
+pub fn rope_cases() -> Vec<Case> {
+    let case = |heads: usize, head_dim: usize, rotary_dim: usize| {
+        Case::of_ops(format!("rope of {rotary_dim} numbers in {heads} heads of {head_dim}"), EXACT, move |plan| {
+            let x = plan.input(heads * head_dim, 2.0)?;
+            plan.builder.rope(x, rope(head_dim, rotary_dim))
+        })
+    };
+    vec![case(5, 64, 64), case(3, 45, 14), case(1, 3, 2)]
+}
+
+/// Queries and keys that rotate different numbers of pairs, which one attention kernel cannot do.
+pub fn unequal_rope_cases() -> Vec<Case> {
+    let case = |query_pairs: usize, key_pairs: usize| {
+        let name = format!("attention whose queries rotate {query_pairs} pairs, and its keys {key_pairs}");
+        Case::of_ops(name, HALF, move |plan| {
+            let rotating = |pairs| Layer { rotary_dim: (pairs > 0).then_some(2 * pairs), ..Layer::new(4, 2, 32) };
+            let layer = rotating(query_pairs);
+            let q = layer.queries(plan)?;
+            let k = rotating(key_pairs).keys(plan)?;
+            let v = layer.values(plan)?;
+            plan.builder.attention(q, k, v, layer.attention())
+        })
+    };
+    vec![case(16, 5), case(3, 16), case(0, 16)]
+}
+
+pub fn shared_cache_cases() -> Vec<Case> {
+    vec![shared_cache(2, None), shared_cache(3, Some(40))]
+}
+
+/// The sum of several layers that share one KV cache. A layer with a cache of its own comes after the first of them,
+/// so that a back end cannot pass by using whichever cache came last.
+fn shared_cache(sharing_layers: usize, window: Option<usize>) -> Case {
+    let name = format!("attention of {sharing_layers} layers that share a KV cache, window {window:?}");
+    Case::of_ops(name, HALF, move |plan| {
+        let layer = Layer { window, ..Layer::new(4, 2, 32) };
+        let mut with_new_cache = || {
+            let q = layer.queries(plan)?;
+            let k = layer.keys(plan)?;
+            let v = layer.values(plan)?;
+            plan.builder.attention(q, k, v, layer.attention())
+        };
+        let owner = with_new_cache()?;
+        let unrelated = with_new_cache()?;
+        let mut sum = plan.builder.add(owner, unrelated)?;
+        for _ in 1..sharing_layers {
+            let q = layer.queries(plan)?;
+            let attended = plan.builder.attention_with_shared_cache(q, owner, layer.attention())?;
+            sum = plan.builder.add(sum, attended)?;
+        }
+        Ok(sum)
+    })
+}

@@ -1,0 +1,160 @@
+//! Feed-forward blocks, dense and MoE, whose ops a back end fuses into a few stages.
+
+use super::tolerance::{BYTE, HALF};
+use crate::conformance::Case;
+use crate::conformance::random_plan::RandomPlan;
+use lowbeam_codec::Codec;
+use lowbeam_plan::{Activation, NormKind, Result, Route, Value};
+
+/// `x + down · (activation(gate · norm(x) + bias) · (up · norm(x)))`, which with SiLU is SwiGLU.
+#[derive(Clone, Copy)]
+struct GatedBlock {
+    gate: Codec,
+    up: Codec,
+    down: Codec,
+    hidden_size: usize,
+    intermediate_size: usize,
+    norm: NormKind,
+    activation: Activation,
+    /// This multiplies the norm's weight, and so is about the size of the matmuls' input.
+    input_size: f32,
+}
+
+impl GatedBlock {
+    /// A block with RMSNorm and SiLU, whose matrices have the codecs of `gate`, `up` and `down`.
+    fn swiglu([gate, up, down]: [Codec; 3], hidden_size: usize, intermediate_size: usize) -> Self {
+        Self {
+            gate,
+            up,
+            down,
+            hidden_size,
+            intermediate_size,
+            norm: NormKind::Rms,
+            activation: Activation::Silu,
+            input_size: 1.0,
+        }
+    }
+
+    fn case(self) -> Case {
+        let Self { gate, up, down, norm, activation, input_size, .. } = self;
+        let name = format!("fused {gate} {up} {down}, {norm:?} {activation:?}, inputs near {input_size}");
+        Case::of_ops(name, block_tolerance(gate), move |plan| self.add_ops(plan))
+    }
+
+    fn add_ops(&self, plan: &mut RandomPlan) -> Result<Value> {
+        let x = plan.input(self.hidden_size, 1.0)?;
+        let mut norm = plan.norm(self.norm, self.hidden_size);
+        norm.weight = norm.weight.iter().map(|weight| weight * self.input_size).collect();
+        let normed = plan.builder.norm(x, norm)?;
+
+        let gate_weight = plan.weight(self.gate, self.intermediate_size, self.hidden_size)?;
+        let gate_bias = plan.vector(self.intermediate_size, 0.0, 0.5);
+        let gate = plan.builder.linear(normed, gate_weight, Some(gate_bias))?;
+        let up = plan.linear(normed, self.up, self.intermediate_size)?;
+        let gate = plan.builder.activate(gate, self.activation)?;
+        let gated = plan.builder.mul(gate, up)?;
+        let down = plan.linear(gated, self.down, self.hidden_size)?;
+        plan.builder.add(x, down)
+    }
+}
+
+/// With quantised weights, each of a block's two rounds of matmuls may round its input to 8 bits.
+fn block_tolerance(codec: Codec) -> f32 {
+    if codec.is_float() { HALF } else { 2.0 * BYTE }
+}
+
+pub fn fused_cases() -> Vec<Case> {
+    use {Activation::*, Codec::*};
+    let swiglu = GatedBlock::swiglu;
+    let blocks = [
+        swiglu([F32, F32, F32], 72, 100),
+        GatedBlock { norm: NormKind::Layer, activation: GeluErf, ..swiglu([F16, Bf16, F16], 96, 48) },
+        GatedBlock { activation: GeluTanh, ..swiglu([Q4_0, Q4_0, Q8_0], 96, 160) },
+        GatedBlock { norm: NormKind::Layer, ..swiglu([Q4K, Q6K, Q5K], 256, 512) },
+        swiglu([Q8TwoField, Q8TwoField, Q8Row], 72, 100),
+        GatedBlock { activation: Sigmoid, ..swiglu([Q2tp, F16, Q1t], 64, 96) },
+        swiglu([Blr, Blr, Blr], 256, 392),
+        swiglu([Q1g, Q1g, Blr], 128, 8192),
+        swiglu([Q1t, Q1g, Q1], 128, 608),
+        swiglu([VbitRo, Q4tp, Q1s], 64, 96),
+        // These inputs are beyond the range of f16.
+        GatedBlock { input_size: 3e5, ..swiglu([F16, F16, F16], 64, 96) },
+        GatedBlock { input_size: 3e5, ..swiglu([Q4tp, Q4tp, Q4tp], 64, 96) },
+    ];
+    let mut cases: Vec<Case> = blocks.into_iter().map(GatedBlock::case).collect();
+    cases.push(Case::of_ops("fused stack of unequal projections", BYTE, unequal_projections));
+    cases
+}
+
+/// Four projections of one input, in four codecs. One of them makes a single number that scales a whole row.
+fn unequal_projections(plan: &mut RandomPlan) -> Result<Value> {
+    let x = plan.input(256, 1.0)?;
+    let norm = plan.norm(NormKind::Rms, 256);
+    let x = plan.builder.norm(x, norm)?;
+    let first = plan.linear(x, Codec::Q4K, 50)?;
+    let second = plan.linear(x, Codec::Q6K, 50)?;
+    let third = plan.linear(x, Codec::Q4_0, 50)?;
+    let gate = plan.linear(x, Codec::F16, 1)?;
+    let sum = plan.builder.add(first, second)?;
+    let gate = plan.builder.activate(gate, Activation::Sigmoid)?;
+    let gated = plan.builder.mul(third, gate)?;
+    plan.builder.add(sum, gated)
+}
+
+/// An MoE layer of SwiGLU experts. The router's scores are an input, so that no rounding can change its choice.
+#[derive(Clone, Copy)]
+struct MoeBlock {
+    /// The experts take these in turn.
+    codecs: &'static [Codec],
+    hidden_size: usize,
+    intermediate_size: usize,
+    experts: usize,
+    top_k: usize,
+    /// Whether the router has a sigmoid and a bias, in place of a softmax whose kept weights are normalised.
+    sigmoid: bool,
+}
+
+impl MoeBlock {
+    fn case(self) -> Case {
+        let name = format!("experts {:?}, {} of {}", self.codecs, self.top_k, self.experts);
+        Case::of_ops(name, block_tolerance(self.codecs[0]), move |plan| self.add_ops(plan))
+    }
+
+    fn add_ops(&self, plan: &mut RandomPlan) -> Result<Value> {
+        let Self { hidden_size, intermediate_size, experts, top_k, sigmoid, .. } = *self;
+        let x = plan.input(hidden_size, 2.0)?;
+        let scores = plan.input(experts, 2.0)?;
+        let bias = sigmoid.then(|| plan.vector(experts, 0.0, 0.2));
+        let route = plan.builder.route(scores, Route { top_k, sigmoid, bias, normalize: !sigmoid, scale: 1.5 })?;
+
+        let gate = self.project(plan, x, route, intermediate_size)?;
+        let up = self.project(plan, x, route, intermediate_size)?;
+        let gate = plan.builder.activate(gate, Activation::Silu)?;
+        let gated = plan.builder.mul(gate, up)?;
+        let down = self.project(plan, gated, route, hidden_size)?;
+        let combined = plan.builder.combine(down, route)?;
+        plan.builder.add(x, combined)
+    }
+
+    /// Projects `x` to `width` numbers, by a new matrix for each expert.
+    fn project(&self, plan: &mut RandomPlan, x: Value, route: Value, width: usize) -> Result<Value> {
+        let cols = plan.builder.shape(x).width;
+        let codecs = self.codecs.iter().cycle().take(self.experts);
+        let weights = codecs.map(|&codec| plan.weight(codec, width, cols)).collect::<Result<_>>()?;
+        plan.builder.experts(x, route, weights)
+    }
+}
+
+pub fn moe_cases() -> Vec<Case> {
+    use Codec::*;
+    let usual = MoeBlock { codecs: &[], hidden_size: 64, intermediate_size: 96, experts: 5, top_k: 2, sigmoid: false };
+    let blocks = [
+        MoeBlock { codecs: &[Bf16], hidden_size: 72, intermediate_size: 40, ..usual },
+        MoeBlock { codecs: &[Q4tp], hidden_size: 128, intermediate_size: 64, experts: 16, top_k: 4, ..usual },
+        MoeBlock { codecs: &[Q1, Q1t], ..usual },
+        MoeBlock { codecs: &[Blr], hidden_size: 256, intermediate_size: 264, experts: 4, ..usual },
+        MoeBlock { codecs: &[Q8TwoField], experts: 3, top_k: 3, sigmoid: true, ..usual },
+        MoeBlock { codecs: &[Q4tp, Q8TwoField, Q2tp, F16, VbitRo], experts: 7, sigmoid: true, ..usual },
+    ];
+    blocks.into_iter().map(MoeBlock::case).collect()
+}

@@ -1,0 +1,75 @@
+//! Single matmuls and embeddings, in every codec and in awkward shapes.
+
+use super::tolerance::{BYTE, EXACT, HALF};
+use crate::conformance::Case;
+use crate::conformance::random_plan::RandomPlan;
+use lowbeam_codec::{Codec, Matrix, Tensor};
+use lowbeam_plan::{Conv, Index, Result, Value, WeightRole};
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for &codec in Codec::ALL {
+        let whole_blocks = |cols: usize| cols.next_multiple_of(codec.col_multiple());
+        for (rows, cols) in [(64, 512), (37, whole_blocks(75)), (9, whole_blocks(13)), (130, whole_blocks(1300))] {
+            cases.push(linear(codec, rows, cols));
+        }
+        cases.push(embedding(codec, whole_blocks(75)));
+    }
+    // The last is so wide that CUDA cuts its input into slices.
+    for (cols, paths, rank) in [(200, 1, 8), (200, 2, 40), (200, 1, 136), (8704, 2, 24)] {
+        cases.push(binary_low_rank(cols, paths, rank));
+    }
+    // A back end may round the input of such a matmul more finely than others.
+    for codec in [Codec::Q1g, Codec::Q1t] {
+        cases.push(Case::of_ops(format!("linear {codec} before a convolution"), HALF, move |plan| {
+            let matrix = plan.matrix(codec, 70, 256)?;
+            project_and_convolve(plan, matrix, 2)
+        }));
+    }
+    cases.push(Case::of_ops("linear of chosen rows", EXACT, |plan| {
+        let matrix = plan.matrix(Codec::Q4tp, 90, 96)?.select_rows((0..45).rev().map(|row| 2 * row))?;
+        project(plan, matrix)
+    }));
+    cases
+}
+
+fn linear(codec: Codec, rows: usize, cols: usize) -> Case {
+    // A blr matrix is two matmuls, and the input of the second is rounded.
+    let tolerance = if codec == Codec::Blr { BYTE } else { EXACT };
+    Case::of_ops(format!("linear {codec} {rows}x{cols}"), tolerance, move |plan| {
+        let matrix = plan.matrix(codec, rows, cols)?;
+        project(plan, matrix)
+    })
+}
+
+fn embedding(codec: Codec, width: usize) -> Case {
+    Case::of_ops(format!("embed {codec}"), EXACT, move |plan| {
+        let table = plan.weight(codec, 53, width)?;
+        plan.builder.embed(table, Index::Token, 1.5)
+    })
+}
+
+fn binary_low_rank(cols: usize, paths: usize, rank: usize) -> Case {
+    Case::of_ops(format!("linear blr of {cols} columns, {paths} paths of rank {rank}"), BYTE, move |plan| {
+        let weight = plan.builder.weight(Tensor::random_blr("weights", 150, cols, paths, rank, 3)?.matrix()?);
+        let x = plan.input(cols, 1.0)?;
+        plan.builder.linear(x, weight, None)
+    })
+}
+
+/// Multiplies a matrix by an input that no back end needs to round.
+fn project(plan: &mut RandomPlan, matrix: Matrix) -> Result<Value> {
+    let x = plan.rounded_input(&matrix)?;
+    let weight = plan.builder.weight(matrix);
+    plan.builder.linear(x, weight, None)
+}
+
+/// The start of a delta net's layer: a projection into the recurrent state, and a convolution of its result.
+pub fn project_and_convolve(plan: &mut RandomPlan, matrix: Matrix, taps: usize) -> Result<Value> {
+    let channels = matrix.rows();
+    let x = plan.rounded_input(&matrix)?;
+    let weight = plan.builder.named_weight(matrix, WeightRole::RecurrentInput, "qkv");
+    let projected = plan.builder.linear(x, weight, None)?;
+    let weights = plan.vector(channels * taps, 0.0, 1.0);
+    plan.builder.conv(projected, Conv { taps, weights })
+}
