@@ -1,126 +1,98 @@
-//! Compares a device with the reference, on cases and models that are in the binary.
+//! The workings of `lowbeam check`: it compares a device with the reference, on built-in cases and models.
 
 mod fixtures;
-mod picks;
+mod report;
+mod sampling;
 pub mod speed;
+#[cfg(test)]
+mod tests;
 
+pub use report::{Failure, Kind, Report};
+
+use crate::conformance::{cases, check_steps};
 use anyhow::{Result, anyhow};
 use lowbeam_plan::Backend;
-use serde::Serialize;
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::{
-        OnceLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    thread,
-};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
 
-/// Returns the relative error, if the check measures one.
-type Run = dyn Fn(&dyn Backend) -> Result<Option<f32>> + Sync;
+/// The result of a check. One that passes gives its relative error, if it measures one.
+pub type Outcome = Result<Option<f32>>;
 
+type RunCheck = dyn Fn(&dyn Backend) -> Outcome + Sync;
+
+/// One named test of a device.
 pub struct Check {
     /// Its first word is its kind.
     pub name: String,
-    run: Box<Run>,
+    run: Box<RunCheck>,
 }
 
 impl Check {
-    fn new(name: String, run: impl Fn(&dyn Backend) -> Result<Option<f32>> + Sync + 'static) -> Self {
-        Self { name, run: Box::new(run) }
+    /// A check that returns the relative error that it has found.
+    fn measuring(name: String, run: impl Fn(&dyn Backend) -> Result<f32> + Sync + 'static) -> Self {
+        Self { name, run: Box::new(move |backend| run(backend).map(Some)) }
+    }
+
+    /// A check that only passes or fails.
+    fn pass_or_fail(name: String, run: impl Fn(&dyn Backend) -> Result<()> + Sync + 'static) -> Self {
+        Self { name, run: Box::new(move |backend| run(backend).map(|()| None)) }
+    }
+
+    /// Runs the check. A panic is one more way to fail, and does not stop the other checks.
+    fn outcome(&self, backend: &dyn Backend) -> Outcome {
+        catch_unwind(AssertUnwindSafe(|| (self.run)(backend))).unwrap_or_else(|_| Err(anyhow!("the back end panicked")))
     }
 }
 
-#[derive(Default, Serialize)]
-pub struct Kind {
-    pub kind: String,
-    pub passed: usize,
-    pub failed: usize,
-    pub worst_error: Option<f32>,
-}
-
-#[derive(Serialize)]
-pub struct Failure {
-    pub name: String,
-    pub cause: String,
-}
-
-#[derive(Default, Serialize)]
-pub struct Report {
-    pub device: String,
-    pub kinds: Vec<Kind>,
-    pub failures: Vec<Failure>,
-    pub timings: Vec<speed::Timing>,
-}
-
+/// The checks that apply to a back end. If it is `deterministic`, a row's bits must also depend on no batch.
 pub fn all(backend: &dyn Backend, deterministic: bool) -> Result<Vec<Check>> {
-    let mut checks = conformance(deterministic);
+    let mut checks = conformance_checks(deterministic);
     checks.extend(fixtures::checks());
-    checks.push(Check::new("steps of many sequences".into(), |backend| {
-        Ok(crate::conformance::check_steps(backend).map(|()| None)?)
-    }));
-    if picks::are_made_by(backend)? {
-        checks.extend(picks::checks());
+    checks.push(Check::pass_or_fail("steps of many sequences".into(), |backend| Ok(check_steps(backend)?)));
+    if sampling::is_done_by(backend)? {
+        checks.extend(sampling::checks());
     }
     Ok(checks)
 }
 
-fn conformance(deterministic: bool) -> Vec<Check> {
-    let check = |case: crate::conformance::Case| {
-        Check::new(case.name.clone(), move |backend| {
+fn conformance_checks(deterministic: bool) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for case in cases() {
+        checks.push(Check::measuring(case.name.clone(), move |backend| {
             let error = case.check(backend)?;
             if deterministic {
                 case.check_invariance(&[backend])?;
             }
-            Ok(Some(error))
-        })
-    };
-    crate::conformance::cases().into_iter().map(check).collect()
+            Ok(error)
+        }));
+    }
+    checks
 }
 
-/// On plain threads: a back end that blocks inside one of rayon's tasks could wait for itself.
+/// Runs `jobs` checks at a time, calls `on_done` after each, and returns their outcomes in the order of `checks`.
+///
+/// It uses plain threads, since a back end that blocks inside one of rayon's tasks could wait for itself.
 pub fn run_all(
     checks: &[Check],
     backend: &(dyn Backend + Sync),
     jobs: usize,
-    done: impl Fn() + Sync,
-) -> Vec<Result<Option<f32>>> {
-    let outcomes: Vec<_> = checks.iter().map(|_| OnceLock::new()).collect();
+    on_done: impl Fn() + Sync,
+) -> Vec<Outcome> {
+    let outcomes: Vec<OnceLock<Outcome>> = checks.iter().map(|_| OnceLock::new()).collect();
     let started = AtomicUsize::new(0);
-    let work = || {
-        // The last are the longest.
-        while let Some(at) = checks.len().checked_sub(started.fetch_add(1, Relaxed) + 1) {
-            let run = AssertUnwindSafe(|| (checks[at].run)(backend));
-            outcomes[at].get_or_init(|| catch_unwind(run).unwrap_or_else(|_| Err(anyhow!("the back end panicked"))));
-            done();
+    // The longest checks come late in the list. Starting from its end keeps one of them from running alone at last.
+    let next_index = || checks.len().checked_sub(started.fetch_add(1, Relaxed) + 1);
+    thread::scope(|scope| {
+        for _ in 0..jobs {
+            scope.spawn(|| {
+                while let Some(index) = next_index() {
+                    outcomes[index].get_or_init(|| checks[index].outcome(backend));
+                    on_done();
+                }
+            });
         }
-    };
-    thread::scope(|scope| (0..jobs).for_each(|_| drop(scope.spawn(work))));
+    });
     outcomes.into_iter().map(|outcome| outcome.into_inner().expect("every check has run")).collect()
 }
-
-impl Report {
-    pub fn add(&mut self, name: &str, outcome: Result<Option<f32>>) {
-        let word = name.split(' ').next().unwrap_or(name);
-        let at = self.kinds.iter().position(|kind| kind.kind == word).unwrap_or_else(|| {
-            self.kinds.push(Kind { kind: word.into(), ..Kind::default() });
-            self.kinds.len() - 1
-        });
-        let kind = &mut self.kinds[at];
-        match outcome {
-            Ok(error) => {
-                kind.passed += 1;
-                kind.worst_error = kind.worst_error.into_iter().chain(error).reduce(f32::max);
-            }
-            Err(error) => {
-                kind.failed += 1;
-                let cause = format!("{error:#}");
-                let cause = cause.strip_prefix(name).unwrap_or(&cause).trim_start_matches([',', ':', ' ']).into();
-                self.failures.push(Failure { name: name.into(), cause });
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests;

@@ -1,0 +1,62 @@
+//! What `lowbeam check` has found. The fields' names are those of its JSON.
+
+use super::Outcome;
+use super::speed::Timing;
+use serde::Serialize;
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub device: String,
+    pub kinds: Vec<Kind>,
+    pub failures: Vec<Failure>,
+    pub timings: Vec<Timing>,
+}
+
+/// The tally of all checks whose names begin with the same word.
+#[derive(Default, Serialize)]
+pub struct Kind {
+    pub kind: String,
+    pub passed: usize,
+    pub failed: usize,
+    /// The greatest relative error of those that passed, if they measure one.
+    pub worst_error: Option<f32>,
+}
+
+#[derive(Serialize)]
+pub struct Failure {
+    /// The name of the check.
+    pub name: String,
+    pub cause: String,
+}
+
+impl Report {
+    /// Counts the outcome of the check with this name.
+    pub fn add(&mut self, name: &str, outcome: Outcome) {
+        let kind = self.kind_of(name);
+        match outcome {
+            Ok(error) => {
+                kind.passed += 1;
+                if let Some(error) = error {
+                    kind.worst_error = Some(kind.worst_error.map_or(error, |worst| worst.max(error)));
+                }
+            }
+            Err(error) => {
+                kind.failed += 1;
+                // A conformance case begins its messages with its name, which the report shows anyway.
+                let message = format!("{error:#}");
+                let cause = message.strip_prefix(name).unwrap_or(&message).trim_start_matches([',', ':', ' ']);
+                self.failures.push(Failure { name: name.into(), cause: cause.into() });
+            }
+        }
+    }
+
+    /// The tally for a check's kind, which is added if it is new.
+    fn kind_of(&mut self, name: &str) -> &mut Kind {
+        let first_word = name.split(' ').next().unwrap_or(name);
+        let index = self.kinds.iter().position(|kind| kind.kind == first_word).unwrap_or(self.kinds.len());
+        if index == self.kinds.len() {
+            self.kinds.push(Kind { kind: first_word.into(), ..Kind::default() });
+        }
+        &mut self.kinds[index]
+    }
+}
