@@ -1,19 +1,24 @@
 //! An ML Program for `y = x · weightsᵀ`, with the weights as an input, in the package that Core ML compiles.
 //!
-//! The numbers of the fields are those of Core ML's `Model.proto`, `FeatureTypes.proto` and `MIL.proto`.
+//! Each function here makes one message of Core ML's `Model.proto`, `FeatureTypes.proto` or `MIL.proto`. Its constants
+//! are the numbers of that message's fields.
 
-use lowbeam_place::half::{Form, Sides};
+use crate::protobuf::Message;
+use half::f16;
+use lowbeam_place::f16_matmul::{MatmulShape, WeightFormat};
 use std::{fs, io, path::Path};
 
-/// The names of the activations, of the weights and of the result.
-pub const NAMES: [&str; 3] = ["x", "weights", "y"];
+/// The names of the program's two inputs and of its output.
+pub const ACTIVATIONS: &str = "x";
+pub const WEIGHTS: &str = "weights";
+pub const RESULT: &str = "y";
 
 const MANIFEST: &str = r#"{
   "fileFormatVersion": "1.0.0",
   "itemInfoEntries": {
     "6C6F7762-6561-4D00-8000-000000000001": {
       "author": "com.apple.CoreML",
-      "description": "One product of lowbeam",
+      "description": "One matmul of lowbeam",
       "name": "model.mlmodel",
       "path": "com.apple.CoreML/model.mlmodel"
     }
@@ -22,119 +27,176 @@ const MANIFEST: &str = r#"{
 }
 "#;
 
-/// Makes the folder, whose name must end in `.mlpackage`.
-pub fn write_package(folder: &Path, sides: Sides) -> io::Result<()> {
+/// Writes the package as a new folder, whose name must end in `.mlpackage`.
+pub fn write_package(folder: &Path, shape: MatmulShape) -> io::Result<()> {
     let data = folder.join("Data/com.apple.CoreML");
     fs::create_dir_all(&data)?;
-    fs::write(data.join("model.mlmodel"), model(sides).0)?;
+    fs::write(data.join("model.mlmodel"), model(shape))?;
     fs::write(folder.join("Manifest.json"), MANIFEST)
 }
 
-/// A protocol buffer.
-#[derive(Default)]
-struct Message(Vec<u8>);
+/// MIL's `DataType`, with its values.
+#[derive(Clone, Copy)]
+enum DataType {
+    Bool = 1,
+    String = 2,
+    Float16 = 10,
+    Int8 = 21,
+}
 
-impl Message {
-    fn varint(mut self, mut number: usize) -> Self {
-        while number >= 128 {
-            self.0.push(number as u8 | 128);
-            number >>= 7;
-        }
-        self.0.push(number as u8);
-        self
+/// An input or the output of the program.
+#[derive(Clone, Copy)]
+struct Operand {
+    name: &'static str,
+    format: WeightFormat,
+    shape: [usize; 2],
+}
+
+impl Operand {
+    /// Its `ValueType`, for the program.
+    fn value_type(&self) -> Message {
+        let data_type = match self.format {
+            WeightFormat::Int8 => DataType::Int8,
+            WeightFormat::F16 => DataType::Float16,
+        };
+        value_type(data_type, &self.shape)
     }
 
-    fn number(self, field: usize, number: usize) -> Self {
-        self.varint(field << 3).varint(number)
-    }
-
-    fn with(self, field: usize, bytes: impl AsRef<[u8]>) -> Self {
-        let mut message = self.varint(field << 3 | 2).varint(bytes.as_ref().len());
-        message.0.extend(bytes.as_ref());
-        message
-    }
-
-    /// An entry of a map, which is also the form of a name with a type.
-    fn named(self, field: usize, name: &str, value: Message) -> Self {
-        self.with(field, of(1, name).with(2, value))
+    /// Its `FeatureDescription`, for the model's interface.
+    fn feature_description(&self) -> Message {
+        const NAME: usize = 1;
+        const TYPE: usize = 3;
+        const MULTI_ARRAY_TYPE: usize = 5;
+        const ARRAY_SHAPE: usize = 1;
+        const ARRAY_DATA_TYPE: usize = 2;
+        // These are the values of `ArrayDataType`.
+        let data_type = match self.format {
+            WeightFormat::Int8 => 0x2_0008,
+            WeightFormat::F16 => 0x1_0010,
+        };
+        let array = Message::default().integers(ARRAY_SHAPE, &self.shape).integer(ARRAY_DATA_TYPE, data_type);
+        Message::of(NAME, self.name).field(TYPE, Message::of(MULTI_ARRAY_TYPE, array))
     }
 }
 
-impl AsRef<[u8]> for Message {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
+/// The `Model`, which is the whole file.
+fn model(MatmulShape { rows, outputs, inputs, weight_format }: MatmulShape) -> Message {
+    const SPECIFICATION_VERSION: usize = 1;
+    const DESCRIPTION: usize = 2;
+    const ML_PROGRAM: usize = 502;
+    const DESCRIPTION_INPUT: usize = 1;
+    const DESCRIPTION_OUTPUT: usize = 10;
 
-fn of(field: usize, bytes: impl AsRef<[u8]>) -> Message {
-    Message::default().with(field, bytes)
-}
-
-/// MIL's types of numbers.
-const BOOL: usize = 1;
-const STRING: usize = 2;
-const FLOAT16: usize = 10;
-const INT8: usize = 21;
-
-fn tensor_type(kind: usize, shape: &[usize]) -> Message {
-    let dimension = |tensor: Message, &size: &usize| tensor.with(3, of(1, Message::default().number(1, size)));
-    of(1, shape.iter().fold(Message::default().number(1, kind).number(2, shape.len()), dimension))
-}
-
-/// A scalar, given as the list of its bytes.
-fn scalar(kind: usize, bytes: &[u8]) -> Message {
-    let list = match kind {
-        BOOL => 3,
-        STRING => 4,
-        _ => 7,
+    let x = Operand { name: ACTIVATIONS, format: WeightFormat::F16, shape: [rows, inputs] };
+    let weights = Operand { name: WEIGHTS, format: weight_format, shape: [outputs, inputs] };
+    let result = Operand { name: RESULT, format: WeightFormat::F16, shape: [rows, outputs] };
+    // These are the oldest that take such an input: those of macOS 26, and of macOS 13.
+    let (version, opset) = match weight_format {
+        WeightFormat::Int8 => (10, "CoreML9"),
+        WeightFormat::F16 => (7, "CoreML6"),
     };
-    of(2, tensor_type(kind, &[])).with(3, of(1, of(list, of(1, bytes))))
-}
-
-fn operation(kind: &str, inputs: &[(&str, &str)], name: &str, output: Message) -> Message {
-    let bind =
-        |operation: Message, &(parameter, value): &(&str, &str)| operation.named(2, parameter, of(1, of(1, value)));
-    inputs.iter().fold(of(1, kind), bind).named(3, name, output).named(5, "name", scalar(STRING, name.as_bytes()))
-}
-
-fn constant(name: &str, kind: usize, bytes: &[u8]) -> Message {
-    operation("const", &[], name, tensor_type(kind, &[])).named(5, "val", scalar(kind, bytes))
-}
-
-fn feature(name: &str, kind: usize, [rows, columns]: [usize; 2]) -> Message {
-    let kind = if kind == INT8 { 0x2_0008 } else { 0x1_0010 };
-    of(1, name).with(3, of(5, of(1, Message::default().varint(rows).varint(columns)).number(2, kind)))
-}
-
-fn model(Sides { rows, outputs, inputs, form }: Sides) -> Message {
-    let ([x, weights, y], mut block) = (NAMES, of(2, NAMES[2]));
-    let (version, operations, kind, halves) = match form {
-        Form::Int8 => (10, "CoreML9", INT8, "halves"),
-        Form::F16 => (7, "CoreML6", FLOAT16, weights),
-    };
-    if form == Form::Int8 {
-        let widen = operation(
-            "dequantize",
-            &[("input", weights), ("scale", "step")],
-            halves,
-            tensor_type(FLOAT16, &[outputs, inputs]),
-        );
-        block =
-            block.with(3, constant("step", FLOAT16, &half::f16::from_f32(1.0 / 128.0).to_le_bytes())).with(3, widen);
-    }
-    let arguments = [("x", x), ("y", halves), ("transpose_x", "straight"), ("transpose_y", "turned")];
-    let block = (block.with(3, constant("straight", BOOL, &[0])).with(3, constant("turned", BOOL, &[1])))
-        .with(3, operation("matmul", &arguments, y, tensor_type(FLOAT16, &[rows, outputs])));
-    let function = Message::default()
-        .named(1, x, tensor_type(FLOAT16, &[rows, inputs]))
-        .named(1, weights, tensor_type(kind, &[outputs, inputs]))
-        .with(2, operations)
-        .named(3, operations, block);
-    let description = of(1, feature(x, FLOAT16, [rows, inputs]))
-        .with(1, feature(weights, kind, [outputs, inputs]))
-        .with(10, feature(y, FLOAT16, [rows, outputs]));
+    let description = Message::of(DESCRIPTION_INPUT, x.feature_description())
+        .field(DESCRIPTION_INPUT, weights.feature_description())
+        .field(DESCRIPTION_OUTPUT, result.feature_description());
     Message::default()
-        .number(1, version)
-        .with(2, description)
-        .with(502, Message::default().number(1, 1).named(2, "main", function))
+        .integer(SPECIFICATION_VERSION, version)
+        .field(DESCRIPTION, description)
+        .field(ML_PROGRAM, program(opset, x, weights, result))
+}
+
+/// The `Program`, which has one `Function`.
+fn program(opset: &str, x: Operand, weights: Operand, result: Operand) -> Message {
+    const VERSION: usize = 1;
+    const FUNCTIONS: usize = 2;
+    const FUNCTION_INPUTS: usize = 1;
+    const FUNCTION_OPSET: usize = 2;
+    const FUNCTION_BLOCKS: usize = 3;
+    let function = Message::default()
+        .entry(FUNCTION_INPUTS, x.name, x.value_type())
+        .entry(FUNCTION_INPUTS, weights.name, weights.value_type())
+        .field(FUNCTION_OPSET, opset)
+        .entry(FUNCTION_BLOCKS, opset, block(x, weights, result));
+    Message::default().integer(VERSION, 1).entry(FUNCTIONS, "main", function)
+}
+
+/// The function's `Block`: it widens the weights to f16 if they are int8, and then multiplies.
+fn block(x: Operand, weights: Operand, result: Operand) -> Message {
+    const OUTPUTS: usize = 2;
+    const OPERATIONS: usize = 3;
+    let mut operations = Vec::new();
+    let mut f16_weights = weights;
+    if weights.format == WeightFormat::Int8 {
+        f16_weights = Operand { name: "halves", format: WeightFormat::F16, ..weights };
+        operations.push(constant("step", DataType::Float16, &f16::from_f32(1.0 / 128.0).to_le_bytes()));
+        let arguments = [("input", weights.name), ("scale", "step")];
+        operations.push(operation("dequantize", &arguments, f16_weights.name, f16_weights.value_type()));
+    }
+    operations.push(constant("straight", DataType::Bool, &[0]));
+    operations.push(constant("turned", DataType::Bool, &[1]));
+    let arguments = [("x", x.name), ("y", f16_weights.name), ("transpose_x", "straight"), ("transpose_y", "turned")];
+    operations.push(operation("matmul", &arguments, result.name, result.value_type()));
+
+    let mut block = Message::of(OUTPUTS, result.name);
+    for operation in operations {
+        block = block.field(OPERATIONS, operation);
+    }
+    block
+}
+
+const OPERATION_ATTRIBUTES: usize = 5;
+
+/// An `Operation` with one output. Each argument is the name of a parameter, and that of the value that it gets.
+fn operation(kind: &str, arguments: &[(&str, &str)], output_name: &str, output_type: Message) -> Message {
+    const TYPE: usize = 1;
+    const INPUTS: usize = 2;
+    const OUTPUTS: usize = 3;
+    const ARGUMENT_BINDINGS: usize = 1;
+    const BINDING_NAME: usize = 1;
+    let mut operation = Message::of(TYPE, kind);
+    for &(parameter, value) in arguments {
+        let argument = Message::of(ARGUMENT_BINDINGS, Message::of(BINDING_NAME, value));
+        operation = operation.entry(INPUTS, parameter, argument);
+    }
+    let name = scalar(DataType::String, output_name.as_bytes());
+    operation.entry(OUTPUTS, output_name, output_type).entry(OPERATION_ATTRIBUTES, "name", name)
+}
+
+/// The `Operation` that defines a scalar constant.
+fn constant(name: &str, data_type: DataType, bytes: &[u8]) -> Message {
+    let value = scalar(data_type, bytes);
+    operation("const", &[], name, value_type(data_type, &[])).entry(OPERATION_ATTRIBUTES, "val", value)
+}
+
+/// The `Value` of a scalar, which is given as its bytes.
+fn scalar(data_type: DataType, bytes: &[u8]) -> Message {
+    const TYPE: usize = 2;
+    const IMMEDIATE_VALUE: usize = 3;
+    const IMMEDIATE_TENSOR: usize = 1;
+    const TENSOR_BOOLS: usize = 3;
+    const TENSOR_STRINGS: usize = 4;
+    const TENSOR_BYTES: usize = 7;
+    const LIST_VALUES: usize = 1;
+    let list_field = match data_type {
+        DataType::Bool => TENSOR_BOOLS,
+        DataType::String => TENSOR_STRINGS,
+        DataType::Float16 | DataType::Int8 => TENSOR_BYTES,
+    };
+    let tensor = Message::of(list_field, Message::of(LIST_VALUES, bytes));
+    Message::of(TYPE, value_type(data_type, &[])).field(IMMEDIATE_VALUE, Message::of(IMMEDIATE_TENSOR, tensor))
+}
+
+/// The `ValueType` of a tensor with a fixed shape.
+fn value_type(data_type: DataType, shape: &[usize]) -> Message {
+    const TENSOR_TYPE: usize = 1;
+    const TENSOR_DATA_TYPE: usize = 1;
+    const TENSOR_RANK: usize = 2;
+    const TENSOR_DIMENSIONS: usize = 3;
+    const DIMENSION_CONSTANT: usize = 1;
+    const CONSTANT_SIZE: usize = 1;
+    let mut tensor = Message::default().integer(TENSOR_DATA_TYPE, data_type as usize).integer(TENSOR_RANK, shape.len());
+    for &size in shape {
+        let dimension = Message::of(DIMENSION_CONSTANT, Message::default().integer(CONSTANT_SIZE, size));
+        tensor = tensor.field(TENSOR_DIMENSIONS, dimension);
+    }
+    Message::of(TENSOR_TYPE, tensor)
 }

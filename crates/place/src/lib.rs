@@ -1,45 +1,49 @@
-//! One plan on several devices. Internal to lowbeam.
+//! Runs one plan on several devices. Internal to lowbeam.
 //!
-//! [`Split`] gives each stage to one device, and [`arrange`] chooses which. [`Assisted`] lends a device a second engine for
-//! the products of prompts. Both are back ends made of back ends, and know none of them.
+//! There are two ways, and each is a back end made of other back ends, of which it knows only the trait:
+//!
+//! - A [`Split`] is a pipeline split: each stage runs on one device, and [`arrange`] chooses which.
+//! - [`Assisted`] is a main device with a prefill device beside it, which takes over the matmuls of prompts.
+//!
+//! Both rest on one mechanism. Every device compiles the whole plan, but holds only some stages' weights and cache. A
+//! step names a range of stages, and the host carries the values that pass from one range to the next.
+//!
+//! [`f16_matmul`] makes a prefill device of hardware that can do nothing but multiply matrices.
 
-mod arrange;
-mod assisted;
-mod chunks;
-mod flow;
-pub mod half;
-mod layers;
-mod pipeline;
+mod dataflow;
+pub mod f16_matmul;
+mod host_values;
+mod memory;
+mod prefill;
 mod split;
 mod timeline;
-mod trial;
 
-pub use arrange::{Wishes, arrange};
-pub use assisted::{Assisted, Warn};
-pub use split::Split;
+pub use prefill::{Assisted, Warn};
+pub use split::{Split, Wishes, arrange};
 
 use lowbeam_plan::Backend;
 use std::sync::Arc;
 
-/// A device, and what it may take.
+/// A device that shares in running a model, and the memory that it may take.
 #[derive(Clone)]
 pub struct Member {
-    /// As the user names it. Members of one name share a memory.
+    /// The device as the user names it. Members with the same name share one memory.
     pub name: String,
     pub backend: Arc<dyn Backend + Send + Sync>,
-    /// The most bytes that all of that name may take.
+    /// The most bytes that all members of this name may take together.
     pub cap: Option<usize>,
     /// Whether it is the CPU, which gets only what fits nowhere else.
     pub is_host: bool,
 }
 
 impl Member {
+    /// A device that is not the CPU, and has no cap.
     pub fn new(name: impl ToString, backend: Arc<dyn Backend + Send + Sync>) -> Self {
         Self { name: name.to_string(), backend, cap: None, is_host: false }
     }
 
-    /// How many of `all` share its memory, itself included.
-    fn sharers(&self, all: &[Member]) -> usize {
-        all.iter().filter(|other| other.name == self.name).count()
+    /// How many of the members share its memory, itself included.
+    fn memory_sharers(&self, members: &[Member]) -> usize {
+        members.iter().filter(|other| other.name == self.name).count()
     }
 }

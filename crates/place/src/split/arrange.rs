@@ -1,0 +1,252 @@
+//! Chooses each stage's device, from what the user asks and what fits.
+//!
+//! Devices take consecutive layers in their order. GPUs are filled evenly if they hold everything. Otherwise the CPU
+//! gets the embedding, then the experts of as few layers as will do, and then as few whole layers.
+
+use super::Split;
+use super::sections::{EMBEDDING, SectionBytes, Sections, StageSection};
+use crate::Member;
+use crate::dataflow::Dataflow;
+use crate::memory::weight_bytes;
+use lowbeam_plan::{Capacity, Error, Plan, Remedy, Result, ensure};
+
+/// What the user has asked of a split.
+pub struct Wishes {
+    /// The number of layers of each member. That of the last, which also gets the head, may be left out.
+    pub layers: Option<Vec<usize>>,
+    /// Whether all routed experts go to the CPU, even if they would fit a GPU.
+    pub experts_on_host: bool,
+    /// Whether to use no more GPUs than are needed.
+    pub fewest: bool,
+    /// The tokens of KV cache to leave room for.
+    pub cache_tokens: usize,
+    /// The bytes that something else, such as a draft model, will take on the first member.
+    pub reserved: usize,
+}
+
+/// Where each section of a model goes.
+struct Assignment {
+    /// For each section, the index of its member.
+    section_owners: Vec<usize>,
+    /// So many of the first sections have their experts on their own device. The CPU has those of the others.
+    sections_with_experts: usize,
+}
+
+/// Shares a plan out among members. Those that get no stage are left out of the split.
+pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes: &Wishes) -> Result<Split> {
+    let dataflow = Dataflow::new(plan);
+    let sections = Sections::new(plan, &dataflow.stages);
+    let planner = Planner::new(plan, &dataflow, &sections, capacity, &members, wishes);
+    ensure!(!wishes.experts_on_host || sections.has_experts(), "the model has no experts to leave on the CPU");
+
+    let sections_with_experts = if wishes.experts_on_host { 0 } else { sections.count() };
+    let first_is_enough = wishes.fewest && !wishes.experts_on_host && planner.fits_first_member(plan, &dataflow);
+    let assignment = if let Some(layer_counts) = &wishes.layers {
+        Assignment {
+            section_owners: planner.owners_by_counts(layer_counts, sections.layer_count)?,
+            sections_with_experts,
+        }
+    } else if members.len() == 1 || first_is_enough {
+        Assignment { section_owners: vec![0; sections.count()], sections_with_experts: sections.count() }
+    } else {
+        planner.search(sections_with_experts, wishes.fewest).ok_or_else(|| planner.shortage())?
+    };
+    let owner_of = |stage: &StageSection| match planner.host {
+        Some(host) if stage.is_experts && stage.section >= assignment.sections_with_experts => host,
+        _ => assignment.section_owners[stage.section],
+    };
+    let stage_owners: Vec<usize> = sections.by_stage.iter().map(owner_of).collect();
+
+    members[0].cap = members[0].cap.map(|cap| cap.saturating_sub(wishes.reserved));
+    let used: Vec<usize> = (0..members.len()).filter(|member| stage_owners.contains(member)).collect();
+    let index_among_used = |&member: &usize| used.partition_point(|&other| other < member);
+    Ok(Split {
+        members: used.iter().map(|&member| members[member].clone()).collect(),
+        descriptions: used.iter().map(|&member| sections.describe(&stage_owners, member)).collect(),
+        stage_owners: Some(stage_owners.iter().map(index_among_used).collect()),
+    })
+}
+
+/// What each member has room for, and what each section would take there. Members go by their indices.
+struct Planner<'a> {
+    members: &'a [Member],
+    /// The first member that is the CPU.
+    host: Option<usize>,
+    /// The size of each section on each member, as `bytes[member][section]`.
+    bytes: Vec<Vec<SectionBytes>>,
+    /// The bytes that each member has for weights and cache, if that is known.
+    known_rooms: Vec<Option<usize>>,
+}
+
+impl<'a> Planner<'a> {
+    fn new(
+        plan: &Plan,
+        dataflow: &Dataflow,
+        sections: &Sections,
+        capacity: Capacity,
+        members: &'a [Member],
+        wishes: &Wishes,
+    ) -> Self {
+        let activation_bytes = dataflow.activation_bytes(plan, capacity);
+        let mut bytes = Vec::new();
+        let mut known_rooms = Vec::new();
+        for (index, member) in members.iter().enumerate() {
+            bytes.push(sections.bytes(plan, &dataflow.stages, member.backend.as_ref(), wishes.cache_tokens));
+            let free = member.backend.free_memory(member.cap).map(|free| free / member.memory_sharers(members));
+            let reserved = if index == 0 { wishes.reserved } else { 0 };
+            known_rooms.push(free.map(|free| free.saturating_sub(activation_bytes + reserved)));
+        }
+        Self { members, host: members.iter().position(|member| member.is_host), bytes, known_rooms }
+    }
+
+    fn section_count(&self) -> usize {
+        self.bytes[0].len()
+    }
+
+    /// What all sections together would take on a member.
+    fn model_bytes(&self, member: usize) -> usize {
+        self.bytes[member].iter().map(|section| section.dense + section.experts).sum()
+    }
+
+    /// A member that does not tell its free memory is taken to hold the whole model.
+    fn room(&self, member: usize) -> usize {
+        self.known_rooms[member].unwrap_or(self.model_bytes(member))
+    }
+
+    /// Whether a member is a CPU beside some GPU, and so gets only what the GPUs cannot hold.
+    fn is_last_resort(&self, member: usize) -> bool {
+        self.members[member].is_host && self.members.iter().any(|other| !other.is_host)
+    }
+
+    /// Whether the first member can hold the model alone. It then needs a tied embedding only once.
+    fn fits_first_member(&self, plan: &Plan, dataflow: &Dataflow) -> bool {
+        let backend = self.members[0].backend.as_ref();
+        let distinct_bytes: usize = plan.held_weights().map(|(_, matrix)| backend.weight_bytes(matrix)).sum();
+        let counted_twice = weight_bytes(plan, &dataflow.stages, backend).saturating_sub(distinct_bytes);
+        self.model_bytes(0) - counted_twice <= self.room(0)
+    }
+
+    /// The member of each section, when the user has given the numbers of layers.
+    fn owners_by_counts(&self, counts: &[usize], layer_count: usize) -> Result<Vec<usize>> {
+        let member_count = self.members.len();
+        let given = counts.len();
+        ensure!(
+            (member_count - 1..=member_count).contains(&given),
+            [Remedy::ChangeLayerSplit],
+            "{member_count} devices need a number of layers each, but {given} are given"
+        );
+        let sum = counts.iter().copied().fold(0, usize::saturating_add);
+        let last_takes_the_rest = given < member_count;
+        ensure!(
+            sum == layer_count || (sum < layer_count && last_takes_the_rest),
+            [Remedy::ChangeLayerSplit],
+            "the split adds up to {sum}, but the model has {layer_count} layers"
+        );
+
+        let embedding_owner = self.host.unwrap_or(0);
+        let mut owners = vec![embedding_owner];
+        for (member, &count) in counts.iter().enumerate() {
+            owners.extend(std::iter::repeat_n(member, count));
+        }
+        owners.resize(self.section_count(), member_count - 1);
+        Ok(owners)
+    }
+
+    /// Finds the assignment that leaves the least to the CPU, if any fits.
+    fn search(&self, sections_with_experts: usize, fewest_gpus: bool) -> Option<Assignment> {
+        let least_members = if fewest_gpus { 1 } else { self.members.len() };
+        for member_count in least_members..=self.members.len() {
+            if let Some(assignment) = self.fill_evenly(member_count, sections_with_experts) {
+                return Some(assignment);
+            }
+        }
+        let host = self.host?;
+        let by_moving_experts =
+            first_success(sections_with_experts, |moved| self.fill_with_host(0, sections_with_experts - moved));
+        by_moving_experts.or_else(|| first_success(self.model_bytes(host), |bytes| self.fill_with_host(bytes, 0)))
+    }
+
+    /// Fills the GPUs among the first `member_count` members to the same share of their room, as small as will do.
+    fn fill_evenly(&self, member_count: usize, sections_with_experts: usize) -> Option<Assignment> {
+        const SHARES: usize = 1024;
+        // If the CPU takes part anyway, for the experts, it also gets the embedding.
+        let embedding_owner = self.host.filter(|_| sections_with_experts < self.section_count());
+        first_success(SHARES, |shares| {
+            let budget = |member: usize| {
+                let room = self.room(member);
+                let takes_part = member < member_count && !self.is_last_resort(member);
+                if takes_part { room.min(room.div_ceil(SHARES) * shares) } else { 0 }
+            };
+            self.fill(budget, sections_with_experts, embedding_owner)
+        })
+    }
+
+    /// Fills the GPUs wholly. The CPU gets the embedding, and at most `host_bytes` of other sections.
+    fn fill_with_host(&self, host_bytes: usize, sections_with_experts: usize) -> Option<Assignment> {
+        let budget = |member: usize| {
+            if self.is_last_resort(member) { self.room(member).min(host_bytes) } else { self.room(member) }
+        };
+        self.fill(budget, sections_with_experts, self.host)
+    }
+
+    /// Gives each member in turn as many sections as its budget of bytes allows. The embedding, if it has an owner, and
+    /// the experts that are left to the CPU count against no budget, but the CPU must have room for them.
+    fn fill(
+        &self,
+        budget: impl Fn(usize) -> usize,
+        sections_with_experts: usize,
+        embedding_owner: Option<usize>,
+    ) -> Option<Assignment> {
+        let mut section_owners = Vec::new();
+        let mut used_bytes = vec![0; self.members.len()];
+        let mut extra_host_bytes = 0;
+        if let Some(host) = embedding_owner {
+            section_owners.push(host);
+            extra_host_bytes += self.bytes[host][EMBEDDING].dense;
+        }
+
+        let mut member = 0;
+        for section in section_owners.len()..self.section_count() {
+            let keeps_experts = section < sections_with_experts;
+            let cost = |member: usize| {
+                let SectionBytes { dense, experts } = self.bytes[member][section];
+                if keeps_experts { dense + experts } else { dense }
+            };
+            member = (member..self.members.len()).find(|&next| used_bytes[next] + cost(next) <= budget(next))?;
+            used_bytes[member] += cost(member);
+            section_owners.push(member);
+            if !keeps_experts && let Some(host) = self.host {
+                extra_host_bytes += self.bytes[host][section].experts;
+            }
+        }
+        let host_has_room = self.host.is_none_or(|host| used_bytes[host] + extra_host_bytes <= self.room(host));
+        host_has_room.then_some(Assignment { section_owners, sections_with_experts })
+    }
+
+    /// The error for a model that does not fit.
+    fn shortage(&self) -> Error {
+        const MB: usize = 1_000_000;
+        let describe_room = |member: usize| format!("{} MB on {}", self.room(member) / MB, self.members[member].name);
+        let rooms = (0..self.members.len()).map(describe_room).collect::<Vec<_>>().join(" and ");
+        let needed = self.model_bytes(0).div_ceil(MB);
+        let remedy = if self.host.is_some() { Remedy::RaiseMemoryCap } else { Remedy::AddCpu };
+        Error::new(format!("the model and its cache need about {needed} MB in whole layers, but there are {rooms}"))
+            .with_remedies(&[remedy, Remedy::SmallerContext])
+    }
+}
+
+/// What `attempt` gives for the least number up to `most` at which it succeeds. This is a binary search, so it must
+/// succeed at all greater numbers too.
+fn first_success<T>(most: usize, attempt: impl Fn(usize) -> Option<T>) -> Option<T> {
+    let mut low = 0;
+    let mut high = most;
+    while low < high {
+        let middle = low.midpoint(high);
+        if attempt(middle).is_some() {
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    attempt(high)
+}

@@ -1,0 +1,108 @@
+//! A pipeline split: a plan whose stages lie on several devices, which take their turns in each step.
+
+mod arrange;
+mod executor;
+mod sections;
+
+pub use arrange::{Wishes, arrange};
+
+use crate::Member;
+use crate::dataflow::Dataflow;
+use executor::{Partition, SplitExecutor};
+use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, MtpHead, Plan, Result, RowCosts};
+
+/// A back end that runs each stage on one of its members.
+pub struct Split {
+    members: Vec<Member>,
+    /// For each stage of one plan, the index of the member that runs it. Without this, the members take the stages of
+    /// any plan in turn.
+    stage_owners: Option<Vec<usize>>,
+    /// What each member holds, in words for the user.
+    descriptions: Vec<String>,
+}
+
+impl Split {
+    /// Changes device at every stage. This is the slowest split, and the hardest test.
+    pub fn in_turn(members: Vec<Member>) -> Self {
+        Self { descriptions: vec!["stages in turn".into(); members.len()], members, stage_owners: None }
+    }
+
+    /// For each stage, whether the CPU runs it. A split [in turn](Self::in_turn) knows no plan, and gives no entries.
+    pub fn on_host(&self) -> Vec<bool> {
+        let owners = self.stage_owners.as_deref().unwrap_or_default();
+        owners.iter().map(|&owner| self.members[owner].is_host).collect()
+    }
+
+    /// The members that have been given some stage.
+    pub fn members(&self) -> &[Member] {
+        &self.members
+    }
+
+    fn backends(&self) -> impl Iterator<Item = &(dyn Backend + Send + Sync)> {
+        self.members.iter().map(|member| member.backend.as_ref())
+    }
+
+    /// Deals the stages to the members in turn. An MTP head starts from the hidden state that the model has left on
+    /// its own device, so all stages from the first that reads that state go to one member.
+    fn owners_in_turn(&self, plan: &Plan, dataflow: &Dataflow) -> Vec<usize> {
+        let stages = &dataflow.stages;
+        let first_reader = |head: MtpHead| stages.iter().position(|stage| stage.inputs().contains(&head.model_hidden));
+        let last_turn = plan.mtp_head().and_then(first_reader).unwrap_or(stages.len());
+        (0..stages.len()).map(|stage| stage.min(last_turn) % self.members.len()).collect()
+    }
+}
+
+impl Backend for Split {
+    fn describe(&self) -> String {
+        if let [only] = &self.members[..] {
+            return only.backend.describe();
+        }
+        let members = self.backends().zip(&self.descriptions);
+        let phrases: Vec<_> = members.map(|(backend, part)| format!("{} with {part}", backend.describe())).collect();
+        phrases.join("; ")
+    }
+
+    fn preferred_rows(&self) -> usize {
+        self.backends().map(|backend| backend.preferred_rows()).min().unwrap_or(1)
+    }
+
+    fn interleaved_rows(&self) -> usize {
+        self.backends().map(|backend| backend.interleaved_rows()).min().unwrap_or(1)
+    }
+
+    fn row_costs(&self) -> RowCosts {
+        let mut greatest = RowCosts::default();
+        for costs in self.backends().map(|backend| backend.row_costs()) {
+            greatest.fixed = greatest.fixed.max(costs.fixed);
+            greatest.per_row = greatest.per_row.max(costs.per_row);
+        }
+        greatest
+    }
+
+    fn matmul_precision(&self) -> MatmulPrecision {
+        self.backends().map(|backend| backend.matmul_precision()).max().unwrap_or(MatmulPrecision::Exact)
+    }
+
+    fn peak_flops(&self) -> Option<f64> {
+        if let [only] = &self.members[..] { only.backend.peak_flops() } else { None }
+    }
+
+    fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
+        if let [only] = &self.members[..] {
+            return only.backend.compile(&plan.clone().with_memory_cap(only.cap), capacity);
+        }
+        let dataflow = Dataflow::new(plan);
+        let owners = self.stage_owners.clone().unwrap_or_else(|| self.owners_in_turn(plan, &dataflow));
+        let mut partitions = Vec::new();
+        for (index, member) in self.members.iter().enumerate() {
+            let stages = dataflow.stages.iter().zip(&owners).filter(|&(_, &owner)| owner == index);
+            let memory_sharers = member.memory_sharers(&self.members);
+            let cap = member.cap.map(|cap| cap / memory_sharers);
+            let plan = plan.holding(stages.map(|(stage, _)| stage)).with_memory_cap(cap);
+            let executor = member.backend.compile(&plan, capacity)?;
+            let lane = if memory_sharers > 1 { format!("{} #{}", member.name, index + 1) } else { member.name.clone() };
+            partitions.push(Partition { executor, plan, lane, memory_sharers });
+        }
+        Ok(Box::new(SplitExecutor::new(dataflow, owners, partitions)))
+    }
+}
