@@ -1,10 +1,12 @@
-//! Codecs by name, and quantising while loading.
+//! Quantisation types by name, and quantising while loading.
 
-use crate::{Error, ErrorKind, Result, error::OrKind};
+use crate::error::{Error, ErrorKind, OrKind, Result};
+use lowbeam_error::ensure;
 use lowbeam_plan::Plan;
 use std::{fmt, str::FromStr};
 
-/// An encoding of weights. It parses from and displays as its name: `q4tp`, `q8_2f`, `f16`, `Q4_K` and so on.
+/// A quantisation type, or a type of float: how weights are encoded. It parses from and displays as its name: `q4tp`,
+/// `q8_2f`, `f16`, `Q4_K` and so on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Codec(pub(crate) lowbeam_codec::Codec);
 
@@ -14,38 +16,51 @@ impl Codec {
     /// `q8_2f`: 8 bits a weight, nearly without loss.
     pub const Q8_2F: Self = Self(lowbeam_codec::Codec::Q8TwoField);
 
-    pub(crate) fn check_encodable(self) -> Result<()> {
-        if self.0.is_float() || self == Self::Q4TP || self == Self::Q8_2F {
-            return Ok(());
-        }
-        Err(Error::new(ErrorKind::InvalidOption, format!("{self} cannot be made while loading; use q4tp or q8_2f")))
+    /// Refuses a codec that is too slow to encode while a model loads.
+    pub(crate) fn check_usable_at_load(self) -> Result<()> {
+        ensure!(
+            self.0.is_float() || self == Self::Q4TP || self == Self::Q8_2F,
+            Error::invalid_option(format!("{self} cannot be made while loading; use q4tp or q8_2f"))
+        );
+        Ok(())
     }
 
-    /// Has the plan's matrices encoded as they load, and returns what the user should know about it.
-    pub(crate) fn apply(self, plan: &mut Plan) -> Result<Vec<String>> {
+    /// Marks the plan's matrices to be encoded in this codec as they load. Returns notes for the user.
+    pub(crate) fn quantise(self, plan: &mut Plan) -> Result<Vec<String>> {
+        let col_multiple = self.0.col_multiple();
+        // The names of the matrices whose width this codec cannot hold, and which get `q8_2f` instead.
         let mut misfits = Vec::new();
-        let mut twice = 0;
+        let mut requantised = 0;
         plan.map_weights(|matrix, role| {
-            let fits = matrix.cols().is_multiple_of(self.0.col_multiple());
-            let codec = if fits { self.0 } else { Self::Q8_2F.0 };
             if role.is_sensitive() {
                 return Ok(matrix.clone());
             }
-            misfits.extend((!fits).then(|| matrix.name().to_owned()));
+            let mut codec = self.0;
+            if !matrix.cols().is_multiple_of(col_multiple) {
+                misfits.push(matrix.name().to_owned());
+                codec = Self::Q8_2F.0;
+            }
             if matrix.codec() == codec {
                 return Ok(matrix.clone());
             }
-            twice += usize::from(!matrix.codec().is_float() && !codec.is_float());
-            Ok(matrix.encode(codec)?)
+            if !matrix.codec().is_float() && !codec.is_float() {
+                requantised += 1;
+            }
+            matrix.encode(codec)
         })
         .or_kind(ErrorKind::Model)?;
 
-        let misfit = misfits.first().map(|first| {
-            let (count, multiple) = (misfits.len(), self.0.col_multiple());
-            format!("{self} needs a multiple of {multiple} columns, so {count} matrices are in q8_2f, such as {first}")
-        });
-        let twice = (twice > 0).then(|| format!("{twice} matrices were already quantised; {self} adds to their error"));
-        Ok(misfit.into_iter().chain(twice).collect())
+        let mut notes = Vec::new();
+        if let Some(first) = misfits.first() {
+            let count = misfits.len();
+            notes.push(format!(
+                "{self} needs a multiple of {col_multiple} columns, so {count} matrices are in q8_2f, such as {first}"
+            ));
+        }
+        if requantised > 0 {
+            notes.push(format!("{requantised} matrices were already quantised; {self} adds to their error"));
+        }
+        Ok(notes)
     }
 }
 
@@ -86,10 +101,10 @@ mod tests {
         for (family, expected) in cases {
             let checkpoint = lowbeam_format::Checkpoint::open(&fixtures.join(family)).unwrap();
             let mut plan = lowbeam_models::build(&checkpoint).unwrap().plan;
-            Codec::Q4TP.apply(&mut plan).unwrap();
+            Codec::Q4TP.quantise(&mut plan).unwrap();
             let floats = plan.weights().iter().filter(|matrix| matrix.codec().is_float());
-            let kept: HashSet<&str> = floats.filter_map(|matrix| matrix.name().rsplit('.').nth(1)).collect();
-            assert_eq!(kept, expected.iter().copied().collect(), "{family}");
+            let unquantised: HashSet<&str> = floats.filter_map(|matrix| matrix.name().rsplit('.').nth(1)).collect();
+            assert_eq!(unquantised, expected.iter().copied().collect(), "{family}");
         }
     }
 }

@@ -1,4 +1,8 @@
-use lowbeam_error::Remedy;
+//! The public error type, and the translation of the internal crates' errors into it.
+
+use lowbeam_engine::Error as EngineError;
+use lowbeam_error::{Error as InternalError, Remedy};
+use lowbeam_quantize::Error as QuantizeError;
 use std::{any::Any, fmt};
 
 /// The result of everything here that can fail.
@@ -52,8 +56,12 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        // Messages quote untrusted files.
+        // Messages quote untrusted files, whose control characters must not reach a terminal.
         Self { kind, message: message.to_string().replace(char::is_control, " "), overflow: None }
+    }
+
+    pub(crate) fn invalid_option(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidOption, message)
     }
 
     /// The class of the failure.
@@ -66,14 +74,14 @@ impl Error {
         self.overflow
     }
 
-    /// Only a panic ends the worker before its model.
+    /// The error for a call that finds the model's thread gone, which only a panic can cause.
     pub(crate) fn worker_gone() -> Self {
         Self::new(ErrorKind::Device, "the model's thread has stopped on a fault of lowbeam's; load the model again")
     }
 
-    /// Not a `From`, which would put the internal type in the public interface.
-    pub(crate) fn engine(error: lowbeam_engine::Error) -> Self {
-        use lowbeam_engine::Error::*;
+    /// Translates an error of the engine. A `From` would put that internal type in the public interface.
+    pub(crate) fn from_engine(error: EngineError) -> Self {
+        use EngineError::*;
         let kind = match error {
             EmptyPrompt | UnknownToken { .. } | Steering(_) => ErrorKind::InvalidInput,
             PromptTooLong { .. } => ErrorKind::ContextExceeded,
@@ -87,10 +95,20 @@ impl Error {
             _ => None,
         };
         let message = match &error {
-            Backend(internal) => with_option_names(internal),
+            Backend(cause) => with_option_names(cause),
             _ => error.to_string(),
         };
         Self { overflow, ..Self::new(kind, message) }
+    }
+
+    /// Translates an error of a conversion, or of the making of a skill.
+    pub(crate) fn from_quantize(error: QuantizeError) -> Self {
+        match &error {
+            QuantizeError::Option(_) => Self::invalid_option(error),
+            QuantizeError::Model(cause) => Self::new(ErrorKind::Model, with_option_names(cause)),
+            QuantizeError::Output(cause) => Self::new(ErrorKind::Output, with_option_names(cause)),
+            QuantizeError::Cancelled => Self::new(ErrorKind::Cancelled, error),
+        }
     }
 }
 
@@ -109,16 +127,24 @@ pub(crate) trait OrKind<T> {
 
 impl<T, E: fmt::Display + 'static> OrKind<T> for std::result::Result<T, E> {
     fn or_kind(self, kind: ErrorKind) -> Result<T> {
-        self.map_err(|error| match (&error as &dyn Any).downcast_ref() {
+        self.map_err(|error| match (&error as &dyn Any).downcast_ref::<InternalError>() {
             Some(internal) => Error::new(kind, with_option_names(internal)),
             None => Error::new(kind, error),
         })
     }
 }
 
-/// An internal error's message, whose remedies name the options. Those are the same in Rust, in Python and on the
-/// command line, and are spelled here as on the last.
-pub(crate) fn with_option_names(error: &lowbeam_error::Error) -> String {
+/// The message of any error. If it is an internal crate's, its remedies name the options.
+pub fn message_of(error: &(dyn std::error::Error + 'static)) -> String {
+    match error.downcast_ref::<InternalError>() {
+        Some(internal) => with_option_names(internal),
+        None => error.to_string(),
+    }
+}
+
+/// An internal error's message, with remedies that name the options. Use this in place of its `Display`, which names
+/// none. The options are the same in Rust, in Python and on the command line, and are spelled here as flags.
+pub(crate) fn with_option_names(error: &InternalError) -> String {
     error.message(|remedy| {
         let words = match remedy {
             Remedy::Advice(words) => words,
@@ -139,10 +165,19 @@ pub(crate) fn with_option_names(error: &lowbeam_error::Error) -> String {
     })
 }
 
-/// Refuses a count outside `1..=max`.
-pub(crate) fn check_count(name: &str, count: usize, max: usize) -> Result<()> {
-    if (1..=max).contains(&count) {
-        return Ok(());
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_way_out_of_an_internal_error_names_the_option() {
+        let internal = || InternalError::new("no room").with_remedies(&[Remedy::SmallerContext]);
+        let messages = [
+            Err::<(), _>(internal()).or_kind(ErrorKind::Model).unwrap_err().to_string(),
+            Error::from_engine(EngineError::Backend(internal())).to_string(),
+            Error::from_quantize(QuantizeError::Model(internal())).to_string(),
+            message_of(&internal()),
+        ];
+        assert_eq!(messages, ["no room: lower --context"; 4]);
     }
-    Err(Error::new(ErrorKind::InvalidOption, format!("{name} must be from 1 to {max}, not {count}")))
 }

@@ -8,18 +8,20 @@ pub use lowbeam_kernels::{
     Access, Emitted, Error, ErrorKind, Feature, Job, Kernel, Language, Params, Platform, Result, Runner, Trial, Tuned,
 };
 
+use crate::error::with_option_names;
+use lowbeam_wgpu::Wgpu;
 use std::{fmt, time::Duration};
 
-/// A Vulkan, Metal or DirectX device on which kernels are checked and tuned.
-pub struct Gpu(lowbeam_wgpu::Wgpu);
+/// A Vulkan, Metal or DirectX 12 device on which kernels are checked and tuned.
+pub struct Gpu(Wgpu);
 
 impl Gpu {
     /// Opens the device that [`Device::Wgpu`](crate::Device::Wgpu) has under this number.
     pub fn open(ordinal: usize) -> Result<Self> {
-        let opened = lowbeam_wgpu::Wgpu::new(lowbeam_wgpu::Options { ordinal, ..Default::default() });
-        opened
-            .map(Self)
-            .map_err(|cause| Error::new(ErrorKind::Device, format!("wgpu:{ordinal} cannot be used: {cause}")))
+        let wgpu = Wgpu::new(lowbeam_wgpu::Options { ordinal, ..Default::default() }).map_err(|cause| {
+            Error::new(ErrorKind::Device, format!("wgpu:{ordinal} cannot be used: {}", with_option_names(&cause)))
+        })?;
+        Ok(Self(wgpu))
     }
 }
 

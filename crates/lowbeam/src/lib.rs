@@ -8,64 +8,49 @@
 //! [`ModelFiles`] describes, checks and tokenizes without loading the weights.
 #![warn(missing_docs)]
 
-mod answer;
-mod bench;
-mod builder;
-mod chat;
+// Each module uses only those that are listed before it here:
+//
+// 1. `error`, `limits`, `cancel` and `codec` are small types that all the others share.
+// 2. `text` turns conversations into prompts, `device` opens back ends, and `worker` steps an engine on a thread.
+// 3. `files` finds, downloads and describes a model's files.
+// 4. `model` is the loaded model. The modules after it add their own methods to `Model`.
+// 5. `loading`, `generation`, `skill` and `tools` are what users do with it.
+mod cancel;
 mod codec;
-mod constraint;
-mod conversation;
-mod convert;
 mod device;
-mod download;
-mod draft;
 mod error;
 mod files;
 mod generation;
 pub mod kernels;
-mod logits;
-mod mailbox;
-mod message;
+mod limits;
+mod loading;
 mod model;
-mod options;
-mod output;
-mod placement;
-mod profile;
-mod repetition;
 mod skill;
-mod skill_files;
-mod tokenizer;
-mod tune;
+mod text;
+mod tools;
 mod worker;
 
-pub use bench::{Benchmark, Measurement};
-pub use builder::ModelBuilder;
-pub use chat::Chat;
+pub use cancel::Cancel;
 pub use codec::Codec;
-pub use constraint::Constraint;
-pub use conversation::{Conversation, Tool, ToolChoice};
-pub use convert::{Conversion, Converted, ConvertedTensor, Converter};
 pub use device::{Device, devices};
-pub use download::{Download, Progress, downloads, pull};
-pub use draft::Draft;
 pub use error::{ContextOverflow, Error, ErrorKind, Result};
-pub use files::{CodecShare, Info, ModelFiles, Verification};
-pub use generation::{Finish, Generation, Part, Token};
-pub use logits::Logits;
+pub use files::{CodecShare, Download, Info, ModelFiles, Progress, Verification, downloads, pull};
+pub use generation::{Chat, Finish, GenerateOptions, Generation, Logits, Part, Token};
+pub use loading::{Draft, ModelBuilder};
 pub use lowbeam_cpu::Isa as CpuIsa;
-pub use message::Message;
 pub use model::Model;
-pub use options::{Cancel, GenerateOptions};
-pub use profile::OpTime;
-pub use skill_files::{SkillBuilder, SkillInfo, add_skill, remove_skill};
-pub use tokenizer::{Prompt, Tokenizer};
+pub use skill::{SkillBuilder, SkillInfo, add_skill, remove_skill};
+pub use text::{Constraint, Conversation, Message, Prompt, Tokenizer, Tool, ToolChoice};
+pub use tools::{Benchmark, Conversion, Converted, ConvertedTensor, Converter, Measurement, OpTime};
 pub use worker::Activity;
 
-/// What `lowbeam check` and `tune` need to drive a back end directly. It is no part of the interface, and changes without notice.
+/// What the `lowbeam` command needs beyond the interface, such as to drive a back end directly. It changes without
+/// notice.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::device::{Opened, Settings};
-    pub use crate::placement::{Devices, Placement};
-    pub use crate::tune::{Tuner, Tuning};
+    pub use crate::device::{DeviceSet, DeviceSettings, Placement, PrefillDevice};
+    pub use crate::error::message_of;
+    pub use crate::files::check_apart_from_source;
+    pub use crate::tools::{TuneOptions, Tuner};
     pub use lowbeam_gpu::tune::{Kernel, Report, Shape, Speeds};
 }

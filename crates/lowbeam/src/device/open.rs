@@ -1,0 +1,141 @@
+//! Finding the devices of this machine, and opening the back end of one. A new kind of device is added here.
+
+use super::name::Device;
+use crate::error::{Error, ErrorKind, OrKind, Result, with_option_names};
+use lowbeam_cpu::{Cpu, Isa};
+use lowbeam_cuda::Cuda;
+use lowbeam_gpu::tune::Tunable;
+use lowbeam_plan::{Backend, reference::Reference};
+use lowbeam_wgpu::{Wgpu, Without, may_have_gpu};
+
+/// The size of a wgpu device's bindings under [`DeviceSettings::wgpu_baseline`].
+const BASELINE_BINDING_BYTES: usize = 16 << 20;
+
+/// How a device is opened.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DeviceSettings {
+    /// The CPU's threads; by default, all that the process may use.
+    pub threads: Option<usize>,
+    /// The CPU's instruction set; by default, the fastest that it runs.
+    pub cpu_isa: Option<Isa>,
+    /// Whether a row's bits must be independent of the batch that it is in.
+    pub deterministic: bool,
+    /// An older SM architecture, such as 75, whose kernels an NVIDIA GPU is to use in place of its own.
+    pub sm_architecture: Option<u32>,
+    /// Whether a wgpu device is to do without every optional feature, and with small bindings.
+    pub wgpu_baseline: bool,
+}
+
+/// A device that is ready to compile plans.
+pub(crate) struct OpenDevice {
+    /// The device that was opened, which is never [`Device::Auto`].
+    pub device: Device,
+    pub backend: Box<dyn Backend + Send + Sync>,
+    /// A second handle to the back end if it is CUDA, for its count of compiled kernels.
+    pub cuda: Option<Cuda>,
+    /// A second handle to the back end if it is any GPU, for the autotuner.
+    pub tunable: Option<Box<dyn Tunable>>,
+    /// Why `auto` passed over a GPU.
+    pub note: Option<String>,
+}
+
+impl OpenDevice {
+    /// Opens the device, or the one that `auto` stands for.
+    pub fn new(device: Device, settings: DeviceSettings) -> Result<Self> {
+        let DeviceSettings { threads, cpu_isa, deterministic, sm_architecture, .. } = settings;
+        let unusable =
+            |cause| Error::new(ErrorKind::Device, format!("{device} cannot be used: {}", with_option_names(&cause)));
+        match device {
+            Device::Auto => Self::fastest(settings),
+            Device::Cpu => {
+                let options = lowbeam_cpu::Options { threads, deterministic, isa: cpu_isa, emulate_amx: false };
+                Ok(Self::with_backend(device, Cpu::new(options).or_kind(ErrorKind::Device)?))
+            }
+            Device::Reference => Ok(Self::with_backend(device, Reference)),
+            Device::Ane => Ok(Self::with_backend(device, lowbeam_coreml::open().map_err(unusable)?)),
+            Device::Cuda(ordinal) => {
+                let options = lowbeam_cuda::Options { ordinal, deterministic, level: sm_architecture };
+                let cuda = Cuda::new(options).map_err(unusable)?;
+                Ok(Self { cuda: Some(cuda.clone()), ..Self::with_gpu(device, cuda) })
+            }
+            Device::Wgpu(ordinal) => {
+                let wgpu = Wgpu::new(wgpu_options(ordinal, settings)).map_err(unusable)?;
+                Ok(Self::with_gpu(device, wgpu))
+            }
+        }
+    }
+
+    fn with_backend(device: Device, backend: impl Backend + Send + Sync + 'static) -> Self {
+        Self { device, backend: Box::new(backend), cuda: None, tunable: None, note: None }
+    }
+
+    fn with_gpu(device: Device, gpu: impl Tunable + Clone + 'static) -> Self {
+        Self { tunable: Some(Box::new(gpu.clone())), ..Self::with_backend(device, gpu) }
+    }
+
+    /// Opens the first CUDA GPU, or else the first real wgpu adapter, or else the CPU.
+    fn fastest(settings: DeviceSettings) -> Result<Self> {
+        let mut refusals = Vec::new();
+        let mut try_gpu = |gpu: Option<Device>| match Self::new(gpu?, settings) {
+            Ok(opened) => Some(opened),
+            Err(error) => {
+                refusals.push(error.to_string());
+                None
+            }
+        };
+        let mut gpu = try_gpu(cuda_gpus().next());
+        // Looking for adapters takes time, so it waits until CUDA is ruled out.
+        if gpu.is_none() && may_have_gpu() {
+            gpu = try_gpu(wgpu_gpus().next());
+        }
+        let mut opened = match gpu {
+            Some(gpu) => gpu,
+            None => Self::new(Device::Cpu, settings)?,
+        };
+        if !refusals.is_empty() {
+            opened.note = Some(format!("passed over a GPU, because {}", refusals.join("; and ")));
+        }
+        Ok(opened)
+    }
+}
+
+fn wgpu_options(ordinal: usize, settings: DeviceSettings) -> lowbeam_wgpu::Options {
+    let baseline = settings.wgpu_baseline;
+    lowbeam_wgpu::Options {
+        ordinal,
+        deterministic: settings.deterministic,
+        without: Without { subgroups: baseline, matrices: baseline, integer_dots: baseline, mapping: baseline },
+        bank_bytes: baseline.then_some(BASELINE_BINDING_BYTES),
+        like_hardware: false,
+    }
+}
+
+/// The devices here, GPUs first, each with a description or the reason why it cannot be used.
+pub fn devices() -> Vec<(Device, Result<String>)> {
+    let mut found: Vec<Device> = cuda_gpus().chain(wgpu_gpus()).collect();
+    if cfg!(target_os = "macos") {
+        found.push(Device::Ane);
+    }
+    found.push(Device::Cpu);
+    found.extend(wgpu_software_adapters());
+    found.push(Device::Reference);
+
+    let describe = |device| Ok(OpenDevice::new(device, DeviceSettings::default())?.backend.describe());
+    found.into_iter().map(|device| (device, describe(device))).collect()
+}
+
+pub(super) fn cuda_gpus() -> impl Iterator<Item = Device> {
+    (0..lowbeam_cuda::device_count()).map(Device::Cuda)
+}
+
+/// The wgpu adapters that are real GPUs.
+pub(super) fn wgpu_gpus() -> impl Iterator<Item = Device> {
+    let adapters = lowbeam_wgpu::adapters().iter().enumerate();
+    adapters.filter(|(_, adapter)| !adapter.is_software()).map(|(ordinal, _)| Device::Wgpu(ordinal))
+}
+
+/// The wgpu adapters that are emulated on the CPU, such as lavapipe.
+fn wgpu_software_adapters() -> impl Iterator<Item = Device> {
+    let adapters = lowbeam_wgpu::adapters().iter().enumerate();
+    adapters.filter(|(_, adapter)| adapter.is_software()).map(|(ordinal, _)| Device::Wgpu(ordinal))
+}

@@ -1,0 +1,63 @@
+//! A model's files, opened but not loaded.
+
+use super::download::{Progress, resolve};
+use crate::{
+    error::{ErrorKind, OrKind, Result},
+    text::Tokenizer,
+};
+use lowbeam_format::Checkpoint;
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+/// A model's plan and description, before any device has it. Its weights are still in their files.
+pub(crate) use lowbeam_models::Model as PlannedModel;
+
+/// A model's files with their headers parsed and checked. No weights are read.
+pub struct ModelFiles {
+    pub(crate) checkpoint: Checkpoint,
+    /// The file or folder that was opened, which for a hub name is in the Hugging Face cache.
+    pub(super) path: PathBuf,
+}
+
+impl ModelFiles {
+    /// Opens a `.cmf`, `.gguf` or `.safetensors` file, a Hugging Face folder, or a hub name, which is downloaded
+    /// unless it is in the cache.
+    pub fn open(source: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with_progress(source, |_| {})
+    }
+
+    /// Like [`open`](Self::open), and reports on any download.
+    pub fn open_with_progress(source: impl AsRef<Path>, mut progress: impl FnMut(Progress)) -> Result<Self> {
+        let path = resolve(source.as_ref(), &mut progress)?;
+        let checkpoint = Checkpoint::open(&path).or_kind(ErrorKind::Model)?;
+        Ok(Self { checkpoint, path })
+    }
+
+    /// Whether `path` is one of the model's files, under any name, and so must not be overwritten.
+    pub fn has_file(&self, path: impl AsRef<Path>) -> bool {
+        self.checkpoint.has_file(path.as_ref())
+    }
+
+    /// Builds the tokenizer, with the chat template.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::new(&self.checkpoint.text)
+    }
+
+    /// Builds the model's plan, without its MTP head.
+    pub(crate) fn build(&self) -> Result<PlannedModel> {
+        lowbeam_models::build(&self.checkpoint).or_kind(ErrorKind::Model)
+    }
+
+    /// Builds the model's plan with its MTP head. It is `None` for a model that has no such head.
+    pub(crate) fn build_with_mtp_head(&self) -> Result<Option<PlannedModel>> {
+        lowbeam_models::build_with_head(&self.checkpoint).or_kind(ErrorKind::Model)
+    }
+}
+
+impl fmt::Debug for ModelFiles {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("ModelFiles").field("path", &self.path).finish_non_exhaustive()
+    }
+}

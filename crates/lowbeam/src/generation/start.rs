@@ -1,0 +1,44 @@
+//! The methods of a model that start a generation.
+
+use super::{options::GenerateOptions, stream::Generation};
+use crate::{
+    error::Result,
+    model::Model,
+    text::{Conversation, RenderUpTo, RenderedConversation},
+};
+use lowbeam_engine::Request;
+use lowbeam_text::Form;
+
+impl Model {
+    /// Answers the last message of a conversation, through the chat template.
+    pub fn reply(&self, conversation: &Conversation, options: &GenerateOptions) -> Result<Generation<'static>> {
+        let tokenizer = self.tokenizer()?;
+        let deadline = options.deadline();
+        let (prompt, form) = tokenizer.render_up_to(conversation, RenderUpTo::StartOfAnswer, &deadline)?;
+        let mut request = Request { prompt: prompt.ids, ..Request::default() };
+        // A prompt that is too long is refused before any variant of it is rendered.
+        self.check(&request)?;
+
+        let rendered = RenderedConversation { conversation, tokenizer, prompt: &request.prompt, deadline: &deadline };
+        let preamble_len = rendered.preamble_len();
+        request.scope.public_tokens = preamble_len;
+        // A model with a sliding window or a recurrent state can reuse a prefix only from a state checkpoint.
+        if self.shared.layout.forgets() {
+            request.boundaries = rendered.last_message_boundaries();
+            request.boundaries.push(preamble_len);
+        }
+        Generation::start(self, request, form, options)
+    }
+
+    /// Continues a raw prompt, without the chat template. Control tokens in the text are recognised.
+    pub fn complete(&self, prompt: &str, options: &GenerateOptions) -> Result<Generation<'static>> {
+        self.complete_ids(&self.tokenizer()?.encode(prompt)?, options)
+    }
+
+    /// Continues a prompt of token ids. With no tokenizer there is no text, and no end-of-text token either:
+    /// read [`Generation::tokens`].
+    pub fn complete_ids(&self, prompt: &[u32], options: &GenerateOptions) -> Result<Generation<'static>> {
+        let request = Request { prompt: prompt.to_vec(), ..Request::default() };
+        Generation::start(self, request, Form::raw(options.deadline()), options)
+    }
+}

@@ -1,0 +1,8 @@
+//! Loading a model: the options, and the way from files to a running engine.
+
+mod builder;
+mod draft;
+mod load;
+
+pub use builder::ModelBuilder;
+pub use draft::Draft;

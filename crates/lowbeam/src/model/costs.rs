@@ -1,0 +1,58 @@
+//! The least work that a token takes, from which benchmarks derive FLOP/s and memory traffic.
+
+use lowbeam_plan::{Plan, State};
+
+/// A number in the KV cache counts as 16 bits, whatever the device keeps, so that shares of the memory bandwidth
+/// compare between devices.
+const KV_NUMBER_BYTES: usize = 2;
+
+/// The arithmetic and the memory traffic of one token.
+pub(crate) struct TokenCosts {
+    /// The bytes of weights that a step reads.
+    pub weight_bytes: usize,
+    /// The multiply-adds with weights.
+    pub multiply_adds: usize,
+    attention_layers: Vec<AttentionLayer>,
+    /// The bytes of a sequence's recurrent state, counted twice since a step reads and writes it.
+    recurrent_bytes: usize,
+}
+
+struct AttentionLayer {
+    /// The bytes of keys and values for one position.
+    position_bytes: usize,
+    /// The most positions that it attends to, if it has a sliding window.
+    window: Option<usize>,
+}
+
+impl TokenCosts {
+    pub fn of(plan: &Plan) -> Self {
+        let mut attention_layers = Vec::new();
+        let mut recurrent_numbers = 0;
+        // The MTP head's state is left out, since only drafting steps touch it.
+        let drafting = false;
+        for (_, state) in plan.states().filter(|&(value, _)| plan.runs(value, drafting)) {
+            match state {
+                State::KvCache(cache) => {
+                    let position_bytes = state.number_count() * KV_NUMBER_BYTES;
+                    attention_layers.push(AttentionLayer { position_bytes, window: cache.window });
+                }
+                State::ConvHistory { .. } | State::LinearAttention { .. } => recurrent_numbers += state.number_count(),
+            }
+        }
+        Self {
+            weight_bytes: plan.bytes_per_token(),
+            multiply_adds: plan.multiply_adds_per_token(),
+            attention_layers,
+            recurrent_bytes: 2 * recurrent_numbers * size_of::<f32>(),
+        }
+    }
+
+    /// The bytes of KV cache and recurrent state that a decode step moves for a sequence of so many positions.
+    pub fn sequence_bytes(&self, positions: usize) -> usize {
+        let layer_bytes = |layer: &AttentionLayer| {
+            let visible_positions = layer.window.map_or(positions, |window| positions.min(window));
+            layer.position_bytes * visible_positions
+        };
+        self.recurrent_bytes + self.attention_layers.iter().map(layer_bytes).sum::<usize>()
+    }
+}

@@ -1,0 +1,14 @@
+//! What a model is asked in words: messages, tools and constraints, and the tokenizer that makes a prompt of them.
+
+mod constraint;
+mod conversation;
+mod message;
+mod shared_prefix;
+mod tokenizer;
+
+pub use constraint::Constraint;
+pub use conversation::{Conversation, Tool, ToolChoice};
+pub use message::Message;
+pub(crate) use shared_prefix::RenderedConversation;
+pub(crate) use tokenizer::RenderUpTo;
+pub use tokenizer::{Prompt, Tokenizer};

@@ -1,0 +1,200 @@
+//! Converting a model to a quantised CMF file.
+
+use crate::{
+    cancel::Cancel,
+    codec::Codec,
+    error::{Error, ErrorKind, OrKind, Result},
+    files::{ModelFiles, Progress, ProgressFn, check_apart, check_name},
+};
+use lowbeam_cpu::Cpu;
+use lowbeam_format::CmfWriter;
+use lowbeam_quantize::{Calibration, Written};
+use serde::Serialize;
+use std::{
+    fmt,
+    ops::ControlFlow,
+    path::{Path, PathBuf},
+};
+
+/// Chooses how a model is converted to one self-contained CMF file.
+///
+/// ```no_run
+/// # use lowbeam::{Codec, Converter};
+/// let converter = Converter::new().codec(Codec::Q4TP).keep("embed_tokens", Codec::Q8_2F);
+/// let conversion = converter.prepare("HuggingFaceTB/SmolLM2-135M-Instruct", "smol.cmf")?;
+/// for note in conversion.notes() {
+///     eprintln!("{note}");
+/// }
+/// let converted = conversion.run(|stage, done, total| eprintln!("{stage}: {done} of {total}"))?;
+/// println!("{:.2} bits a weight", converted.bits_per_weight);
+/// # Ok::<(), lowbeam::Error>(())
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct Converter {
+    options: lowbeam_quantize::Options,
+    cancel: Cancel,
+    progress: Option<ProgressFn>,
+}
+
+/// A conversion that has been checked, and has not begun.
+#[must_use]
+pub struct Conversion {
+    inner: lowbeam_quantize::Conversion,
+    output: PathBuf,
+    cancel: Cancel,
+}
+
+/// What a conversion wrote.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Converted {
+    /// The size of the file.
+    pub bytes: u64,
+    /// The bytes of all tensors, scales included, in bits for each weight.
+    pub bits_per_weight: f64,
+    /// The tensors, in the file's order.
+    pub tensors: Vec<ConvertedTensor>,
+}
+
+/// One tensor of a [`Converted`] model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ConvertedTensor {
+    /// Its name in the file.
+    pub name: String,
+    /// The codec's name.
+    pub codec: String,
+    /// How many numbers it holds.
+    pub weights: u64,
+    /// The bytes that they take.
+    pub bytes: u64,
+    /// The RMS of its error over that of the original.
+    pub error: f64,
+}
+
+impl Converter {
+    /// The defaults: q4tp, without calibration.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The quantisation type of the matrices. Norms, biases, routers and gates keep their values exactly.
+    pub fn codec(mut self, codec: Codec) -> Self {
+        self.options.codec = Some(codec.0);
+        self
+    }
+
+    /// The mean bits of a weight, scales included, in a codec that has a choice.
+    pub fn bits(mut self, bits: f64) -> Self {
+        self.options.bits = Some(bits);
+        self
+    }
+
+    /// The paths of blr, 1 or 2; by default one, if its rank can be high enough for the bits.
+    pub fn paths(mut self, paths: usize) -> Self {
+        self.options.paths = Some(paths);
+        self
+    }
+
+    /// Rounds each matrix so that the model's results on this text change least. It takes minutes, not seconds.
+    pub fn calibrate(mut self, text: impl Into<String>) -> Self {
+        self.options.calibration = Some(Calibration::Text(text.into()));
+        self
+    }
+
+    /// Calibrates on a text that the model writes itself.
+    pub fn calibrate_on_self(mut self) -> Self {
+        self.options.calibration = Some(Calibration::Own);
+        self
+    }
+
+    /// The most tokens to calibrate on: from 512 to 1,048,576. By default, 3 for each column of the widest matrix, and
+    /// at least 16,384.
+    pub fn calibration_tokens(mut self, tokens: usize) -> Self {
+        self.options.calibration_tokens = Some(tokens);
+        self
+    }
+
+    /// In place of a codec: the most bytes in the file. Each matrix gets bits by its measured effect on the model's
+    /// predictions. With no text to calibrate on, the model writes its own.
+    pub fn size(mut self, bytes: u64) -> Self {
+        self.options.size = Some(bytes);
+        self
+    }
+
+    /// Another codec for the matrices whose names contain `pattern`, in which `*` is any text. The last match counts.
+    pub fn keep(mut self, pattern: &str, codec: Codec) -> Self {
+        self.options.keep.push((pattern.into(), codec.0));
+        self
+    }
+
+    /// Lets another thread end the conversion, which then fails with [`ErrorKind::Cancelled`].
+    pub fn cancel(self, cancel: Cancel) -> Self {
+        Self { cancel, ..self }
+    }
+
+    /// Is told how any download is going.
+    pub fn on_progress(self, progress: impl FnMut(Progress) + Send + 'static) -> Self {
+        Self { progress: Some(Box::new(progress)), ..self }
+    }
+
+    /// Opens a model as [`ModelFiles::open`] does, and checks the options against it. Nothing is written yet.
+    pub fn prepare(self, source: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<Conversion> {
+        let output = output.as_ref().to_owned();
+        // Whatever can be refused without the model is refused before any download.
+        self.options.check().map_err(Error::from_quantize)?;
+        check_name(&output)?;
+        CmfWriter::check(&output).or_kind(ErrorKind::Output)?;
+
+        let files = ModelFiles::open_with_progress(source, self.progress.unwrap_or(Box::new(|_| {})))?;
+        check_apart(&files.checkpoint, &output)?;
+        let inner = lowbeam_quantize::Conversion::new(&files.checkpoint, self.options).map_err(Error::from_quantize)?;
+        Ok(Conversion { inner, output, cancel: self.cancel })
+    }
+}
+
+impl Conversion {
+    /// What the user should know before the work starts: fallbacks, parts left out, options that ruin the model.
+    pub fn notes(&self) -> &[String] {
+        self.inner.notes()
+    }
+
+    /// Does the work on rayon's pool. The file gets its name, replacing any other, only when it is whole.
+    /// `progress` gets the name of a stage, the work done in it and all its work.
+    pub fn run(self, mut progress: impl FnMut(&str, u64, u64)) -> Result<Converted> {
+        let mut watch = |stage, done, total| {
+            progress(stage, done, total);
+            if self.cancel.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        // Calibration runs the model. It does so deterministically, so that the file does not depend on the threads.
+        let options = lowbeam_cpu::Options {
+            threads: Some(rayon::current_num_threads()),
+            deterministic: true,
+            ..Default::default()
+        };
+        let cpu = Cpu::new(options).or_kind(ErrorKind::Device)?;
+        let report = self.inner.run(&self.output, &cpu, &mut watch).map_err(Error::from_quantize)?;
+
+        let mut tensors = Vec::new();
+        for Written { name, codec, weights, bytes, error } in report.tensors {
+            tensors.push(ConvertedTensor { name, codec: codec.to_string(), weights, bytes, error });
+        }
+        let tensor_bytes: u64 = tensors.iter().map(|tensor| tensor.bytes).sum();
+        let weights: u64 = tensors.iter().map(|tensor| tensor.weights).sum();
+        let bits_per_weight = 8.0 * tensor_bytes as f64 / weights as f64;
+        Ok(Converted { bytes: report.bytes, bits_per_weight, tensors })
+    }
+}
+
+impl fmt::Debug for Converter {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Converter").field("codec", &self.options.codec.map(Codec)).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Conversion {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Conversion").field("output", &self.output).finish_non_exhaustive()
+    }
+}

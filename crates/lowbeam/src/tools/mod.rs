@@ -1,0 +1,11 @@
+//! The work behind the commands `bench`, `convert` and `tune`.
+
+mod bench;
+mod convert;
+mod profile;
+mod tune;
+
+pub use bench::{Benchmark, Measurement};
+pub use convert::{Conversion, Converted, ConvertedTensor, Converter};
+pub use profile::OpTime;
+pub use tune::{TuneOptions, Tuner};
