@@ -1,3 +1,5 @@
+//! The `lowbeam` binary. The Python package's command calls the same library.
+
 use std::{env, process::ExitCode};
 
 fn main() -> ExitCode {

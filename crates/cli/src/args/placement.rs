@@ -1,55 +1,71 @@
-//! The options that choose devices.
+//! The options that choose devices, and what each of them holds.
 
+use super::{SetIfGiven, size::parse_size};
+use crate::terminal::output::tell;
 use lowbeam::{Device, ModelBuilder};
 
 #[derive(Clone, clap::Args)]
-pub struct Devices {
-    /// auto, cpu, reference, cuda[:N] or wgpu[:N]; or a list, such as cuda:0,cuda:1,cpu, to split a model by layers
+pub struct DeviceArgs {
+    /// auto, cpu, reference, cuda[:N] or wgpu[:N] (Vulkan, Metal or DirectX 12); or a list, such as cuda:0,cuda:1,cpu,
+    /// to split a model by layers
     #[arg(long, default_value = "auto", value_delimiter = ',', action = clap::ArgAction::Set)]
     pub device: Vec<Device>,
-    /// A second device for the products of prompts: off, auto, cuda[:N], wgpu[:N], or ane, which has not yet run on Apple
-    /// hardware [default: auto with --device auto, or else off]
-    #[arg(long, value_name = "DEVICE", value_parser = prefill)]
-    pub prefill_device: Option<Prefill>,
+    /// A second device for the matmuls of prefill: off, auto, cuda[:N], wgpu[:N], or ane, which has not yet run on
+    /// Apple hardware [default: auto with --device auto, or else off]
+    #[arg(long, value_name = "DEVICE", value_parser = parse_device_or_off)]
+    pub prefill_device: Option<DeviceOrOff>,
 }
 
+/// The value of `--prefill-device`, in which `None` is `off`.
 #[derive(Clone, Copy)]
-pub struct Prefill(pub Option<Device>);
+pub struct DeviceOrOff(pub Option<Device>);
 
-fn prefill(text: &str) -> Result<Prefill, lowbeam::Error> {
-    (!text.eq_ignore_ascii_case("off")).then(|| text.parse()).transpose().map(Prefill)
+fn parse_device_or_off(text: &str) -> Result<DeviceOrOff, lowbeam::Error> {
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(DeviceOrOff(None));
+    }
+    Ok(DeviceOrOff(Some(text.parse()?)))
 }
 
 #[derive(Clone, clap::Args)]
-pub struct Placement {
+pub struct PlacementArgs {
     #[command(flatten)]
-    devices: Devices,
+    devices: DeviceArgs,
     /// The layers of each listed device, such as 20,12; the last may be left out [default: from the free memory]
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', action = clap::ArgAction::Set)]
     layers: Option<Vec<usize>>,
-    /// Leave all routed experts on the CPU [default: those that fit no GPU]
+    /// Leave all routed experts of a MoE model on the CPU [default: those that fit no GPU]
     #[arg(long)]
     experts_on_cpu: bool,
     /// Cap every GPU (without one, the CPU), as in 8GB, or one device, as in cuda:1=8GB or cpu=16GB; can be repeated
-    #[arg(long, value_name = "[DEVICE=]BYTES", value_delimiter = ',', value_parser = cap)]
-    max_memory: Vec<(Device, u64)>,
+    #[arg(long, value_name = "[DEVICE=]BYTES", value_delimiter = ',', value_parser = parse_memory_cap)]
+    max_memory: Vec<MemoryCap>,
 }
 
-fn cap(text: &str) -> Result<(Device, u64), String> {
-    let (device, bytes) = text.split_once('=').unwrap_or(("auto", text));
-    Ok((device.parse().map_err(|error: lowbeam::Error| error.to_string())?, crate::convert::size(bytes)?))
+/// One value of `--max-memory`.
+#[derive(Clone, Copy)]
+struct MemoryCap {
+    device: Device,
+    bytes: u64,
 }
 
-impl Placement {
-    pub fn apply(&self, builder: ModelBuilder) -> ModelBuilder {
-        let builder = builder.devices(self.devices.device.clone()).experts_on_cpu(self.experts_on_cpu);
-        let builder = crate::load::set(builder, self.layers.clone(), ModelBuilder::layers);
-        let builder =
-            crate::load::set(builder, self.devices.prefill_device.map(|own| own.0), ModelBuilder::prefill_device);
-        let cap = |builder: ModelBuilder, &(device, bytes): &(Device, u64)| builder.max_memory(device, bytes as usize);
-        self.max_memory
-            .iter()
-            .fold(builder, cap)
-            .on_warning(|warning| crate::output::tell(format!("warning: {warning}")))
+fn parse_memory_cap(text: &str) -> Result<MemoryCap, String> {
+    let (device, size) = text.split_once('=').unwrap_or(("auto", text));
+    let device = device.parse::<Device>().map_err(|error| error.to_string())?;
+    Ok(MemoryCap { device, bytes: parse_size(size)? })
+}
+
+impl PlacementArgs {
+    /// Passes these options on to a builder.
+    pub fn apply(&self, mut builder: ModelBuilder) -> ModelBuilder {
+        for cap in &self.max_memory {
+            builder = builder.max_memory(cap.device, cap.bytes as usize);
+        }
+        builder
+            .devices(self.devices.device.clone())
+            .experts_on_cpu(self.experts_on_cpu)
+            .set_if_given(self.layers.clone(), ModelBuilder::layers)
+            .set_if_given(self.devices.prefill_device.map(|choice| choice.0), ModelBuilder::prefill_device)
+            .on_warning(|warning| tell(format!("warning: {warning}")))
     }
 }

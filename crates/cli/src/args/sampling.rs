@@ -1,48 +1,67 @@
-//! The options that shape an answer.
+//! The options that shape an answer: sampling, and constrained decoding.
 
-use crate::{input::read_file, load::set};
+use super::SetIfGiven;
+use crate::terminal::input::read_file;
 use anyhow::{Context, Result};
 use lowbeam::{Constraint, GenerateOptions};
 use serde_json::{Map, Value, json};
 use std::path::PathBuf;
 
+/// How answers are to be made, in the two forms that commands need.
+pub struct AnswerSettings {
+    /// The checked options, for the `lowbeam` crate.
+    pub options: GenerateOptions,
+    /// The same as the parameters of an HTTP request, for the server to use as defaults.
+    pub parameters: Map<String, Value>,
+}
+
 #[derive(clap::Args)]
 #[group(multiple = false)]
-pub struct Form {
-    /// Hold the answer to the JSON schema in this file
+pub struct ConstraintArgs {
+    /// Constrain the answer to the JSON schema in this file
     #[arg(long, value_name = "FILE")]
     json_schema: Option<PathBuf>,
-    /// Hold the answer to a regular expression
+    /// Constrain the answer to a regular expression
     #[arg(long, value_name = "PATTERN", allow_hyphen_values = true)]
     regex: Option<String>,
-    /// Hold the answer to the grammar in this file, in GBNF or Lark
+    /// Constrain the answer to the grammar in this file, in GBNF or Lark
     #[arg(long, value_name = "FILE")]
     grammar: Option<PathBuf>,
 }
 
-impl Form {
-    /// The constraint, and the same as a parameter of a request.
-    fn read(&self) -> Result<Option<(Constraint, &'static str, Value)>> {
-        Ok(if let Some(path) = &self.json_schema {
-            let schema = serde_json::from_str(&read_file(path)?);
-            let schema: Value = schema.with_context(|| format!("{} is not JSON", path.display()))?;
-            Some((Constraint::json_schema(schema.clone()), "json_schema", schema))
+impl ConstraintArgs {
+    /// Reads the constraint, if one was given, and adds it to the settings.
+    pub fn add_to(&self, settings: &mut AnswerSettings) -> Result<()> {
+        if let Some(path) = &self.json_schema {
+            let text = read_file(path)?;
+            let schema: Value =
+                serde_json::from_str(&text).with_context(|| format!("{} is not JSON", path.display()))?;
+            settings.constrain(Constraint::json_schema(schema.clone()), "json_schema", schema);
         } else if let Some(path) = &self.grammar {
             let grammar = read_file(path)?;
-            Some((Constraint::grammar(&grammar), "grammar", grammar.into()))
-        } else {
-            self.regex.as_deref().map(|regex| (Constraint::regex(regex), "regex", regex.into()))
-        })
+            settings.constrain(Constraint::grammar(&grammar), "grammar", grammar.into());
+        } else if let Some(regex) = &self.regex {
+            settings.constrain(Constraint::regex(regex), "regex", regex.as_str().into());
+        }
+        Ok(())
     }
 }
 
+impl AnswerSettings {
+    fn constrain(&mut self, constraint: Constraint, parameter: &str, value: Value) {
+        self.options = self.options.clone().constraint(constraint);
+        self.parameters.insert(parameter.into(), value);
+    }
+}
+
+// The fields are named as the parameters of a request are, and are serialised to make those.
 #[derive(clap::Args, serde::Serialize)]
 #[command(next_help_heading = "Sampling (the model's own settings are the defaults)")]
-pub struct Sampling {
+pub struct SamplingArgs {
     /// The most tokens in an answer [default: until the context is full]
     #[arg(short = 'n', long, value_name = "TOKENS")]
     max_tokens: Option<usize>,
-    /// 0 always takes the likeliest token
+    /// 0 is greedy: it always takes the likeliest token
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
     /// Keep the K likeliest tokens; 0 keeps all
@@ -71,30 +90,31 @@ pub struct Sampling {
     stop: Vec<String>,
 }
 
-impl Sampling {
-    /// The checked options, and the same as the parameters of a request.
-    pub fn read(self, form: Option<&Form>) -> Result<(GenerateOptions, Map<String, Value>)> {
-        let mut parameters: Map<String, Value> = serde_json::from_value(json!(self))?;
-        parameters.retain(|_, value| !value.is_null() && *value != json!([]));
-        let mut options = self.options();
-        if let Some((constraint, name, value)) = form.map(Form::read).transpose()?.flatten() {
-            options = options.constraint(constraint);
-            parameters.insert(name.into(), value);
-        }
+impl SamplingArgs {
+    /// Fails if a setting is out of its range.
+    pub fn settings(&self) -> Result<AnswerSettings> {
+        let options = self.options();
         options.check()?;
-        Ok((options, parameters))
+        let mut parameters: Map<String, Value> = serde_json::from_value(json!(self))?;
+        // A flag that was not given sets no default.
+        parameters.retain(|_, value| !value.is_null() && *value != json!([]));
+        Ok(AnswerSettings { options, parameters })
     }
 
-    fn options(self) -> GenerateOptions {
-        let options = self.stop.into_iter().fold(GenerateOptions::new(), GenerateOptions::stop);
-        let options = set(options, self.max_tokens, GenerateOptions::max_tokens);
-        let options = set(options, self.temperature, GenerateOptions::temperature);
-        let options = set(options, self.top_k, GenerateOptions::top_k);
-        let options = set(options, self.top_p, GenerateOptions::top_p);
-        let options = set(options, self.min_p, GenerateOptions::min_p);
-        let options = set(options, self.repetition_penalty, GenerateOptions::repetition_penalty);
-        let options = set(options, self.presence_penalty, GenerateOptions::presence_penalty);
-        let options = set(options, self.frequency_penalty, GenerateOptions::frequency_penalty);
-        set(options, self.seed, GenerateOptions::seed)
+    fn options(&self) -> GenerateOptions {
+        let mut options = GenerateOptions::new()
+            .set_if_given(self.max_tokens, GenerateOptions::max_tokens)
+            .set_if_given(self.temperature, GenerateOptions::temperature)
+            .set_if_given(self.top_k, GenerateOptions::top_k)
+            .set_if_given(self.top_p, GenerateOptions::top_p)
+            .set_if_given(self.min_p, GenerateOptions::min_p)
+            .set_if_given(self.repetition_penalty, GenerateOptions::repetition_penalty)
+            .set_if_given(self.presence_penalty, GenerateOptions::presence_penalty)
+            .set_if_given(self.frequency_penalty, GenerateOptions::frequency_penalty)
+            .set_if_given(self.seed, GenerateOptions::seed);
+        for text in &self.stop {
+            options = options.stop(text);
+        }
+        options
     }
 }

@@ -1,35 +1,40 @@
 //! `lowbeam check`: opens the devices, and prints what the checks and timings find.
 
 use crate::{
-    Usage,
-    load::tell_compiled,
-    output::{bar, print_json, print_line, print_table, tell},
+    args::DeviceArgs,
+    error::{Usage, one_line},
+    model::tell_compiled_kernels,
+    terminal::{
+        output::{print_json, print_line, tell, tell_notes},
+        progress::counting_bar,
+        table::Table,
+    },
 };
 use anyhow::{Result, anyhow, ensure};
 use lowbeam::{
     CpuIsa, Device,
-    internal::{Placement, Settings},
+    internal::{DeviceSet, DeviceSettings, Placement},
 };
 use lowbeam_diagnostics::check::{
-    Failure, Kind, Report, all, run_all,
+    self, Failure, Report,
     speed::{self, Timing},
 };
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, mpsc},
     thread,
 };
 
 /// The most checks at once on a GPU by default, since each takes some of its memory.
-const DEFAULT_JOBS: usize = 16;
+const MAX_DEFAULT_JOBS: usize = 16;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CheckArgs {
     #[command(flatten)]
-    devices: crate::placement::Devices,
+    devices: DeviceArgs,
     /// The CPU's kernels: amx, avx512, avx2, i8mm, neon or portable [default: the fastest that it runs]
     #[arg(long, value_name = "ISA")]
     cpu_isa: Option<CpuIsa>,
-    /// Also check that a row's bits depend on neither its batch nor its chunk
+    /// Also check that a row's bits depend on neither its batch nor the prefill batch size
     #[arg(long)]
     deterministic: bool,
     /// Run only the checks and timings whose names contain this
@@ -44,7 +49,7 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Use the kernels of an older compute capability: 75 or 80
+    /// Use the kernels of an older SM architecture (compute capability): 75 or 80
     #[arg(long, hide = true, value_name = "LEVEL")]
     cuda_level: Option<u32>,
     /// Do without the optional features of a wgpu device
@@ -52,78 +57,124 @@ pub struct Args {
     wgpu_baseline: bool,
 }
 
-pub fn main(args: Args) -> Result<()> {
-    let settings = Settings {
-        threads: None,
-        cpu_isa: args.cpu_isa,
-        deterministic: args.deterministic,
-        cuda_level: args.cuda_level,
-        wgpu_baseline: args.wgpu_baseline,
-    };
-    let (named, warnings) = (&args.devices.device, Arc::new(Mutex::new(Vec::new())));
-    let (prefill, heard) = (Some(args.devices.prefill_device.and_then(|own| own.0)), warnings.clone());
-    let warn = move |warning: &str| heard.lock().unwrap_or_else(PoisonError::into_inner).push(warning.to_owned());
-    let devices = Placement { devices: named.clone(), prefill, warn: Some(Arc::new(warn)), ..Placement::default() }
-        .open(settings)?;
-    let (backend, cuda) = (devices.in_turn(), &devices.cuda);
-    ensure!(!cuda.is_empty() || args.cuda_level.is_none(), Usage("--cuda-level needs --device cuda"));
-    ensure!(!args.time || *named != [Device::Reference], Usage("the reference is not timed; leave out --time"));
+impl CheckArgs {
+    /// Whether `--only` lets the check or the timing of this name run.
+    fn selects(&self, name: &str) -> bool {
+        self.only.as_ref().is_none_or(|text| name.contains(text))
+    }
+}
+
+pub fn main(args: CheckArgs) -> Result<()> {
+    let (warning_sender, warnings) = mpsc::channel();
+    let devices = open_devices(&args, warning_sender)?;
+    let backend = devices.round_robin_backend();
+    let has_cuda = !devices.cuda.is_empty();
+    ensure!(has_cuda || args.cuda_level.is_none(), Usage("--cuda-level needs --device cuda"));
+    let is_reference = args.devices.device == [Device::Reference];
+    ensure!(!(args.time && is_reference), Usage("the reference is not timed; leave out --time"));
     let mut report = Report { device: backend.describe(), ..Report::default() };
     tell(format!("device: {}", report.device));
-    devices.notes.iter().for_each(|note| tell(format!("note: {note}")));
+    tell_notes(&devices.notes);
 
-    let mut checks = all(backend.as_ref(), args.deterministic)?;
-    let wanted = |name: &str| name.contains(args.only.as_deref().unwrap_or_default());
-    checks.retain(|check| wanted(&check.name));
-    let mut trials = if args.time { speed::trials(!cuda.is_empty()) } else { Vec::new() };
-    trials.retain(|trial| wanted(&trial.name));
+    let mut checks = check::all(backend.as_ref(), args.deterministic)?;
+    checks.retain(|check| args.selects(&check.name));
+    let mut trials = if args.time { speed::trials(has_cuda) } else { Vec::new() };
+    trials.retain(|trial| args.selects(&trial.name));
     ensure!(checks.len() + trials.len() > 0, Usage("no check has that in its name; try a kind, such as --only linear"));
 
-    // The CPU gives all its cores to one check. A GPU's checks are mostly compiling.
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    let jobs = args.jobs.map_or(if devices.has_gpu() { cores.min(DEFAULT_JOBS) } else { 1 }, usize::from);
-    let outcomes = run_all(&checks, backend.as_ref(), jobs, counter("checking", checks.len()));
-    checks.iter().zip(outcomes).for_each(|(check, outcome)| report.add(&check.name, outcome));
-    // The main device has made these good, so no check has seen them.
-    for warning in warnings.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+    let jobs = args.jobs.map_or_else(|| default_jobs(&devices), usize::from);
+    let outcomes = check::run_all(&checks, backend.as_ref(), jobs, counter("checking", checks.len(), "checks"));
+    for (check, outcome) in checks.iter().zip(outcomes) {
+        report.add(&check.name, outcome.map_err(|error| anyhow!(one_line(&error))));
+    }
+    // When the prefill device fails, the main device does its work again, so no check has seen the failure.
+    for warning in warnings.try_iter() {
         report.add("prefill device", Err(anyhow!(warning)));
     }
     if !args.json {
-        print_report(&report)?;
+        print_checks(&report)?;
     }
-    let timed = speed::measure(&trials, backend.as_ref(), &mut report.timings, counter("timing", trials.len()));
+
+    // If a timing fails, those before it are still printed.
+    let timed = speed::measure(&trials, backend.as_ref(), &mut report.timings, counter("timing", trials.len(), "ops"));
     if args.json {
         print_json(&report)?;
     } else if !report.timings.is_empty() {
         print_timings(&report.timings)?;
     }
-    cuda.iter().for_each(|cuda| tell_compiled(cuda.compiled()));
+    for gpu in &devices.cuda {
+        tell_compiled_kernels(gpu.compiled());
+    }
     timed?;
-    let (failed, all) = (report.failures.len(), checks.len());
-    ensure!(failed == 0, "{failed} of {all} checks failed, so this device's results cannot be trusted; use another");
+    ensure!(
+        report.failures.is_empty(),
+        "{} of {} checks failed, so this device's results cannot be trusted; use another",
+        report.failures.len(),
+        checks.len()
+    );
     Ok(())
 }
 
-/// Shows a bar until it is dropped, which each call advances.
-fn counter(label: &str, total: usize) -> impl Fn() + Sync + use<> {
-    let bar = bar(label, total as u64, "{pos} of {len}");
-    bar.tick();
+/// Opens the devices to check. Each failure of a prefill device goes to `warnings`.
+fn open_devices(args: &CheckArgs, warnings: mpsc::Sender<String>) -> Result<DeviceSet> {
+    let settings = DeviceSettings {
+        threads: None,
+        cpu_isa: args.cpu_isa,
+        deterministic: args.deterministic,
+        sm_architecture: args.cuda_level,
+        wgpu_baseline: args.wgpu_baseline,
+    };
+    let warn = move |warning: &str| {
+        // The receiver outlives the devices.
+        let _ = warnings.send(warning.to_owned());
+    };
+    let placement = Placement {
+        devices: args.devices.device.clone(),
+        // Unlike the commands that load a model, this one takes a prefill device only if the flag is given.
+        prefill: args.devices.prefill_device.and_then(|choice| choice.0).into(),
+        warn: Some(Arc::new(warn)),
+        ..Placement::default()
+    };
+    Ok(DeviceSet::open(&placement, settings)?)
+}
+
+/// The CPU gives all its cores to one check. A GPU's checks mostly wait for kernels to compile, which takes one core.
+fn default_jobs(devices: &DeviceSet) -> usize {
+    if !devices.has_gpu() {
+        return 1;
+    }
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    cores.min(MAX_DEFAULT_JOBS)
+}
+
+/// A callback that advances a bar by one. The bar shows until the callback is dropped.
+fn counter(label: &str, total: usize, things: &str) -> impl Fn() + Sync + use<> {
+    let bar = counting_bar(label, total, things);
     move || bar.inc(1)
 }
 
-fn print_report(report: &Report) -> Result<()> {
-    let row = |kind: &Kind| {
-        let error = kind.worst_error.map(|error| format!("worst error {error:.1e}")).unwrap_or_default();
-        [kind.kind.clone(), format!("{} of {} passed", kind.passed, kind.passed + kind.failed), error]
-    };
-    print_table(&report.kinds.iter().map(row).collect::<Vec<_>>())?;
-    report.failures.iter().try_for_each(|Failure { name, cause }| print_line(format!("FAILED {name}: {cause}")))
+/// Prints a line for each kind of check, and then each failure.
+fn print_checks(report: &Report) -> Result<()> {
+    let mut table = Table::new();
+    for kind in &report.kinds {
+        table.push([
+            kind.kind.clone(),
+            format!("{} of {} passed", kind.passed, kind.passed + kind.failed),
+            kind.worst_error.map(|error| format!("worst error {error:.1e}")).unwrap_or_default(),
+        ]);
+    }
+    table.print()?;
+    for Failure { name, cause } in &report.failures {
+        print_line(format!("FAILED {name}: {cause}"))?;
+    }
+    Ok(())
 }
 
 fn print_timings(timings: &[Timing]) -> Result<()> {
     let percent = |share: Option<f64>| share.map(|share| format!("{:.0}%", 100.0 * share)).unwrap_or_default();
-    let row = |timing: &Timing| {
-        [
+    let mut table = Table::with_header(["op", "rows", "depth", "µs", "GB/s", "of bandwidth", "TFLOP/s", "of peak"]);
+    for timing in timings {
+        table.push([
             timing.name.trim_start_matches("time ").into(),
             timing.rows.to_string(),
             timing.depth.to_string(),
@@ -132,9 +183,8 @@ fn print_timings(timings: &[Timing]) -> Result<()> {
             percent(timing.bus_share),
             timing.flops.map(|flops| format!("{:.3}", flops / 1e12)).unwrap_or_default(),
             percent(timing.flops_share),
-        ]
-    };
-    let header = ["op", "rows", "depth", "µs", "GB/s", "of bus", "TFLOP/s", "of peak"].map(String::from);
+        ]);
+    }
     print_line("")?;
-    print_table(&[header].into_iter().chain(timings.iter().map(row)).collect::<Vec<_>>())
+    table.print()
 }

@@ -1,24 +1,28 @@
-use crate::output::{print_json, print_table};
+//! `lowbeam devices`: lists the devices, each with a description or the reason why it cannot be used.
+
+use crate::terminal::{output::print_json, table::Table};
 use anyhow::Result;
 use serde_json::json;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DevicesArgs {
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-pub fn main(args: Args) -> Result<()> {
+pub fn main(args: DevicesArgs) -> Result<()> {
     let devices = lowbeam::devices();
     if args.json {
-        let entries = devices.iter().map(|(device, words)| {
-            let error = words.as_ref().err().map(ToString::to_string);
-            json!({ "name": device.to_string(), "description": words.as_ref().ok(), "error": error })
+        let entries = devices.iter().map(|(device, description)| {
+            let error = description.as_ref().err().map(ToString::to_string);
+            json!({ "name": device.to_string(), "description": description.as_ref().ok(), "error": error })
         });
         return print_json(&entries.collect::<Vec<_>>());
     }
-    let rows =
-        devices.into_iter().map(|(device, words)| [device.to_string(), words.unwrap_or_else(|why| why.to_string())]);
-    print_table(&rows.collect::<Vec<_>>())
+    let mut table = Table::new();
+    for (device, description) in devices {
+        table.push([device.to_string(), description.unwrap_or_else(|error| error.to_string())]);
+    }
+    table.print()
 }

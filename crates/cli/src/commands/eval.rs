@@ -1,22 +1,24 @@
-//! Perplexity as llama-perplexity defines it, so that the figures compare.
+//! `lowbeam eval`: perplexity as llama-perplexity defines it, so that the figures compare, and the KL divergence from
+//! an original model.
+//!
+//! The text is cut into windows that each start from an empty context, and the second half of each is scored.
 
 use crate::{
-    input::read_file,
-    load,
-    logits::summarise,
-    output::{bar, print_json, print_table},
+    args::{LoadArgs, MODEL_HELP, SKILL_HELP},
+    softmax::SoftmaxSummary,
+    terminal::{input::read_file, output::print_json, progress::counting_bar, table::Table},
 };
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use lowbeam::{Draft, Model};
-use std::path::PathBuf;
+use std::{iter, path::PathBuf};
 
-const WINDOW: usize = 512;
-/// The first position whose prediction is scored. The last has no next token, which leaves 255 a window.
-const FIRST_SCORED: usize = WINDOW / 2;
+const WINDOW_TOKENS: usize = 512;
+/// The first position whose prediction is scored. The last has no next token, which leaves 255 in each window.
+const FIRST_SCORED: usize = WINDOW_TOKENS / 2;
 
 #[derive(clap::Args)]
-pub struct Args {
-    #[arg(value_name = "MODEL", required = true, help = format!("{}. Several are scored side by side", load::MODEL_HELP))]
+pub struct EvalArgs {
+    #[arg(value_name = "MODEL", required = true, help = format!("{MODEL_HELP}. Several are scored side by side"))]
     models: Vec<PathBuf>,
     /// The text to score; - is standard input
     #[arg(long, value_name = "FILE")]
@@ -30,137 +32,200 @@ pub struct Args {
     /// Print JSON, a line for each model
     #[arg(long)]
     json: bool,
-    #[arg(long, value_name = "NAME_OR_PATH", help = load::SKILL_HELP)]
+    #[arg(long, value_name = "NAME_OR_PATH", help = SKILL_HELP)]
     skill: Option<PathBuf>,
     #[command(flatten)]
-    load: load::Options,
+    load: LoadArgs,
 }
 
+/// One model's result. Its fields are the keys of the JSON output, and the optional ones need `--against`.
 #[derive(serde::Serialize)]
-struct Report {
+struct EvalReport {
     perplexity: f64,
+    /// The mean KL(original ‖ model) in nats.
     kl: Option<f64>,
+    /// The share of positions at which both have the same top token.
     top1_agreement: Option<f64>,
+    /// The number of tokens that were scored.
     tokens: usize,
     against_perplexity: Option<f64>,
 }
 
-/// Sums over the scored tokens, in nats.
-#[derive(Default)]
-struct Sums {
-    tokens: usize,
-    surprise: f64,
-    against_surprise: f64,
-    kl: f64,
-    agreed: usize,
-}
-
-pub fn main(mut args: Args) -> Result<()> {
+pub fn main(mut args: EvalArgs) -> Result<()> {
     args.load.draft = Some(Draft::Off);
     let text = read_file(&args.text)?;
-    let models = args
-        .models
-        .iter()
-        .map(|source| args.load.load(source)?.with_skill(args.skill.as_deref()))
-        .collect::<Result<Vec<_>>>()?;
-    let plain = load::Options { codec: None, cache_bits: None, ..args.load };
-    let against = args.against.map(|source| plain.load(&source)).transpose()?;
-    let (ids, bos) = encode(&models[0], &text)?;
-    for other in models[1..].iter().chain(&against) {
-        let same = encode(other, &text)?.0 == ids;
-        ensure!(same, "the models split the text into different tokens, so their predictions do not compare");
+    let mut models = Vec::new();
+    for source in &args.models {
+        models.push(args.load.load(source)?.with_skill(args.skill.as_deref())?);
     }
-    let (found, file) = (ids.len(), args.text.display());
-    ensure!(found >= WINDOW, "{file} has {found} tokens, but one window takes {WINDOW}; give a longer text");
+    let unquantised = LoadArgs { codec: None, cache_bits: None, ..args.load };
+    let original = args.against.map(|source| unquantised.load(&source)).transpose()?;
 
-    let windows = ids.chunks_exact(WINDOW).take(args.windows.map_or(usize::MAX, |count| count as usize));
-    let bar = bar("scoring", windows.len() as u64, "{pos} of {len} windows");
-    bar.tick();
-    let mut sums: Vec<_> = models.iter().map(|_| Sums::default()).collect();
-    for window in windows {
-        let mut window = window.to_vec();
-        window[0] = bos.unwrap_or(window[0]);
-        let original = against.as_ref().map(|against| predict(against, &window)?.collect::<Result<Vec<_>>>());
-        let original = original.transpose()?.unwrap_or_default();
-        models.iter().zip(&mut sums).try_for_each(|(model, sums)| sums.add_window(model, &original, &window))?;
-        bar.inc(1);
+    let ids = encode(&models[0], &text)?;
+    for other in models[1..].iter().chain(&original) {
+        let is_same = encode(other, &text)? == ids;
+        ensure!(is_same, "the models split the text into different tokens, so their predictions do not compare");
     }
-    drop(bar);
+    ensure!(
+        ids.len() >= WINDOW_TOKENS,
+        "{} has {} tokens, but one window takes {WINDOW_TOKENS}; give a longer text",
+        args.text.display(),
+        ids.len()
+    );
+    let mut windows = cut_into_windows(&ids, models[0].tokenizer()?.bos());
+    if let Some(count) = args.windows {
+        windows.truncate(count as usize);
+    }
 
-    let reports: Vec<_> = sums.iter().map(|sums| sums.report(against.is_some())).collect();
-    if args.json { reports.iter().try_for_each(print_json) } else { print_reports(&args.models, &reports) }
+    let scored: Vec<&Model> = models.iter().map(|model| &**model).collect();
+    let reports = score(&scored, original.as_deref(), &windows)?;
+    if !args.json {
+        return print_table(&args.models, &reports);
+    }
+    for report in &reports {
+        print_json(report)?;
+    }
+    Ok(())
 }
 
-fn print_reports(models: &[PathBuf], reports: &[Report]) -> Result<()> {
-    let line = |name: &str, cell: fn(&Report) -> Option<String>| -> Option<Vec<String>> {
-        [Some(name.into())].into_iter().chain(reports.iter().map(cell)).collect()
-    };
-    let names = [String::new()].into_iter().chain(models.iter().map(|model| model.display().to_string()));
-    let lines = [
-        (models.len() > 1).then(|| names.collect()),
-        line("perplexity", |report| Some(format!("{:.3}", report.perplexity))),
-        line("the original's", |report| Some(format!("{:.3}", report.against_perplexity?))),
-        line("KL divergence", |report| Some(format!("{:.5}", report.kl?))),
-        line("same top token", |report| Some(format!("{:.1}%", 100.0 * report.top1_agreement?))),
-        line("tokens scored", |report| Some(report.tokens.to_string())),
-    ];
-    print_table(&lines.into_iter().flatten().collect::<Vec<_>>())
-}
-
-/// The text's tokens, after BOS if the model wants one, and that BOS. Nothing in the text is a control token.
-fn encode(model: &Model, text: &str) -> Result<(Vec<u32>, Option<u32>)> {
+/// The text's tokens, after BOS if the model wants one. Nothing in the text is a control token.
+fn encode(model: &Model, text: &str) -> Result<Vec<u32>> {
     let tokenizer = model.tokenizer()?;
     let plain = tokenizer.encode_plain(text.strip_suffix('\n').unwrap_or(text))?;
-    Ok((tokenizer.bos().into_iter().chain(plain).collect(), tokenizer.bos()))
+    Ok(tokenizer.bos().into_iter().chain(plain).collect())
+}
+
+/// Cuts the tokens into whole windows. If the model uses BOS, that replaces the first token of each.
+fn cut_into_windows(ids: &[u32], bos: Option<u32>) -> Vec<[u32; WINDOW_TOKENS]> {
+    let (windows, _rest) = ids.as_chunks();
+    let mut windows = windows.to_vec();
+    if let Some(bos) = bos {
+        for window in &mut windows {
+            window[0] = bos;
+        }
+    }
+    windows
+}
+
+/// Scores each model on the windows. The original runs once on each window, for all of them.
+fn score(models: &[&Model], original: Option<&Model>, windows: &[[u32; WINDOW_TOKENS]]) -> Result<Vec<EvalReport>> {
+    let bar = counting_bar("scoring", windows.len(), "windows");
+    let mut totals: Vec<Totals> = models.iter().map(|_| Totals::default()).collect();
+    for window in windows {
+        let expected: Option<Vec<Prediction>> = match original {
+            Some(original) => Some(predict(original, window)?.collect::<Result<_>>()?),
+            None => None,
+        };
+        for (model, totals) in models.iter().zip(&mut totals) {
+            for (position, prediction) in predict(model, window)?.enumerate() {
+                totals.add(&prediction?, expected.as_ref().map(|expected| &expected[position]))?;
+            }
+        }
+        bar.inc(1);
+    }
+    Ok(totals.iter().map(Totals::report).collect())
 }
 
 /// What a model expects at one position.
 struct Prediction {
     logits: Vec<f32>,
-    top: usize,
-    log_sum: f64,
-    /// Of the token that does follow.
-    surprise: f64,
+    softmax: SoftmaxSummary,
+    /// The negative log-likelihood (NLL) of the token that does follow, in nats.
+    nll: f64,
 }
 
+/// The model's predictions at the scored positions of a window.
 fn predict<'a>(model: &'a Model, window: &'a [u32]) -> Result<impl Iterator<Item = Result<Prediction>> + 'a> {
-    Ok(window[FIRST_SCORED + 1..].iter().zip(model.logits(window, FIRST_SCORED)?).map(|(&next, logits)| {
-        let (logits, next) = (logits?, next as usize);
-        ensure!(next < logits.len(), "the text has token {next}, but the model scores only {}", logits.len());
-        let (top, log_sum) = summarise(&logits);
-        Ok(Prediction { top, log_sum, surprise: log_sum - f64::from(logits[next]), logits })
-    }))
+    let next_tokens = &window[FIRST_SCORED + 1..];
+    let rows = model.logits(window, FIRST_SCORED)?;
+    Ok(next_tokens.iter().zip(rows).map(|(&next_token, logits)| Prediction::new(logits?, next_token)))
 }
 
-impl Sums {
-    fn add_window(&mut self, model: &Model, original: &[Prediction], window: &[u32]) -> Result<()> {
-        for (at, own) in predict(model, window)?.enumerate() {
-            let own = own?;
-            self.tokens += 1;
-            self.surprise += own.surprise;
+impl Prediction {
+    fn new(logits: Vec<f32>, next_token: u32) -> Result<Self> {
+        let Some(&logit) = logits.get(next_token as usize) else {
+            bail!("the text has token {next_token}, but the model scores only {}", logits.len());
+        };
+        let softmax = SoftmaxSummary::of(&logits);
+        Ok(Self { nll: -softmax.log_probability(logit), softmax, logits })
+    }
 
-            let Some(base) = original.get(at) else { continue };
-            let (ours, theirs) = (own.logits.len(), base.logits.len());
-            ensure!(ours == theirs, "the models score {ours} and {theirs} tokens");
-            self.against_surprise += base.surprise;
-            self.agreed += usize::from(own.top == base.top);
-            let term = |(&expected, &logit): (&f32, &f32)| {
-                let log_p = f64::from(expected) - base.log_sum;
-                f64::from((log_p as f32).exp()) * (log_p - (f64::from(logit) - own.log_sum))
-            };
-            self.kl += base.logits.iter().zip(&own.logits).map(term).sum::<f64>();
+    /// KL(self ‖ other) = Σ p · (log p − log q), in nats.
+    fn kl_divergence(&self, other: &Self) -> f64 {
+        let term = |(&logit, &other_logit): (&f32, &f32)| {
+            let log_p = self.softmax.log_probability(logit);
+            let log_q = other.softmax.log_probability(other_logit);
+            f64::from((log_p as f32).exp()) * (log_p - log_q)
+        };
+        self.logits.iter().zip(&other.logits).map(term).sum()
+    }
+}
+
+/// One model's sums over the tokens scored so far.
+#[derive(Default)]
+struct Totals {
+    tokens: usize,
+    nll: f64,
+    /// There is none without `--against`.
+    comparison: Option<Comparison>,
+}
+
+/// The sums that compare a model with the original.
+#[derive(Default)]
+struct Comparison {
+    original_nll: f64,
+    kl: f64,
+    same_top_token: usize,
+}
+
+impl Totals {
+    fn add(&mut self, prediction: &Prediction, original: Option<&Prediction>) -> Result<()> {
+        self.tokens += 1;
+        self.nll += prediction.nll;
+
+        let Some(original) = original else { return Ok(()) };
+        let vocabulary = prediction.logits.len();
+        let original_vocabulary = original.logits.len();
+        ensure!(vocabulary == original_vocabulary, "the models score {vocabulary} and {original_vocabulary} tokens");
+        let comparison = self.comparison.get_or_insert_default();
+        comparison.original_nll += original.nll;
+        comparison.kl += original.kl_divergence(prediction);
+        if prediction.softmax.top_token == original.softmax.top_token {
+            comparison.same_top_token += 1;
         }
         Ok(())
     }
 
-    fn report(&self, compared: bool) -> Report {
+    fn report(&self) -> EvalReport {
         let mean = |sum: f64| sum / self.tokens as f64;
-        Report {
-            perplexity: mean(self.surprise).exp(),
-            kl: compared.then_some(mean(self.kl).max(0.0)),
-            top1_agreement: compared.then_some(mean(self.agreed as f64)),
+        let comparison = self.comparison.as_ref();
+        EvalReport {
+            perplexity: mean(self.nll).exp(),
+            // Rounding can take the divergence of nearly equal models just below 0.
+            kl: comparison.map(|sums| mean(sums.kl).max(0.0)),
+            top1_agreement: comparison.map(|sums| mean(sums.same_top_token as f64)),
             tokens: self.tokens,
-            against_perplexity: compared.then_some(mean(self.against_surprise).exp()),
+            against_perplexity: comparison.map(|sums| mean(sums.original_nll).exp()),
         }
     }
+}
+
+/// Prints a column for each model, and a row for each figure that they have.
+fn print_table(sources: &[PathBuf], reports: &[EvalReport]) -> Result<()> {
+    let mut table = Table::new();
+    if sources.len() > 1 {
+        let names = sources.iter().map(|source| source.display().to_string());
+        table.push(iter::once(String::new()).chain(names));
+    }
+    let mut add_row = |name: &str, cell: fn(&EvalReport) -> Option<String>| {
+        if let Some(cells) = reports.iter().map(cell).collect::<Option<Vec<_>>>() {
+            table.push(iter::once(name.to_owned()).chain(cells));
+        }
+    };
+    add_row("perplexity", |report| Some(format!("{:.3}", report.perplexity)));
+    add_row("the original's", |report| Some(format!("{:.3}", report.against_perplexity?)));
+    add_row("KL divergence", |report| Some(format!("{:.5}", report.kl?)));
+    add_row("same top token", |report| Some(format!("{:.1}%", 100.0 * report.top1_agreement?)));
+    add_row("tokens scored", |report| Some(report.tokens.to_string()));
+    table.print()
 }

@@ -1,38 +1,48 @@
 //! `lowbeam kernel`: lists and prints the runtime's GPU kernels.
 
-use crate::{Usage, output};
-use anyhow::{Context, Result};
+use crate::{
+    error::Usage,
+    process::signals,
+    terminal::output::{print_bytes, print_line, tell},
+};
+use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use lowbeam::kernels::{Emitted, Language};
 use lowbeam_diagnostics::kernel::{CATALOGUE, Codec, Order};
-use std::io::{IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use lowbeam_format::PartialFile;
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{self, IsTerminal, Write},
+    path::{Path, PathBuf},
+};
 
+/// The bound on any dimension of a kernel's shape but its tokens.
 const MAX_SIZE: u64 = 1 << 20;
 const MAX_TOKENS: u64 = 8192;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct KernelArgs {
     #[command(subcommand)]
-    command: Command,
+    command: KernelCommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum KernelCommand {
     /// List the kernels, with the options of their shapes
     List,
     /// Print a kernel, headed by the hashes of its meaning and its source
-    Emit(Box<Emit>),
+    Emit(Box<EmitArgs>),
 }
 
 #[derive(clap::Args)]
-struct Emit {
+struct EmitArgs {
     #[arg(value_parser = PossibleValuesParser::new(CATALOGUE.iter().map(|entry| entry.name)))]
     name: String,
     /// wgsl, msl, hlsl, spirv or cuda
     #[arg(long, value_name = "LANGUAGE", default_value = "wgsl")]
     target: Language,
-    /// For the least device: compute capability 7.5, or 256 threads, 16 KiB and no optional feature
+    /// For the least capable device: SM architecture 7.5, or 256 threads, 16 KiB and no optional feature
     #[arg(long)]
     baseline: bool,
     /// Which of several kernels, from 1 [default: all]
@@ -42,19 +52,20 @@ struct Emit {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
-    shape: Shape,
+    shape: ShapeArgs,
     #[command(flatten)]
-    schedule: Overrides,
+    schedule: ScheduleArgs,
 }
 
-fn up_to(most: u64) -> RangedU64ValueParser<usize> {
-    (1..=most).into()
+/// A parser of the numbers from 1 to `max`.
+fn up_to(max: u64) -> RangedU64ValueParser<usize> {
+    (1..=max).into()
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Shape (`lowbeam kernel list` has the defaults)")]
-struct Shape {
-    /// The matrix's outputs; for feed-forward, the width in the middle
+struct ShapeArgs {
+    /// The matrix's outputs; for feed-forward, the intermediate size
     #[arg(long, value_name = "N", value_parser = up_to(MAX_SIZE))]
     rows: Option<usize>,
     /// The width of the input
@@ -66,16 +77,16 @@ struct Shape {
     /// The sequences that are decoded together
     #[arg(long, value_name = "N", value_parser = up_to(MAX_TOKENS))]
     sequences: Option<usize>,
-    /// The encoding of the weights
+    /// The quantisation type of the weights
     #[arg(long)]
     codec: Option<Codec>,
-    /// The heads of the queries
+    /// The query heads
     #[arg(long, value_name = "N", value_parser = up_to(MAX_SIZE))]
     heads: Option<usize>,
-    /// The heads of the keys and values
+    /// The KV heads; with fewer than --heads, attention is GQA
     #[arg(long, value_name = "N", value_parser = up_to(MAX_SIZE))]
     kv_heads: Option<usize>,
-    /// The numbers in a head
+    /// The head dimension
     #[arg(long, value_name = "N", value_parser = up_to(MAX_SIZE))]
     head_size: Option<usize>,
     /// The rank of each path of blr
@@ -84,24 +95,24 @@ struct Shape {
     /// The paths of blr
     #[arg(long, value_name = "N", value_parser = up_to(MAX_SIZE))]
     paths: Option<usize>,
-    /// The experts to choose from
+    /// The experts that a MoE router chooses from
     #[arg(long, value_name = "N", value_parser = up_to(MAX_SIZE))]
     experts: Option<usize>,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Schedule (the cost model has the defaults)")]
-struct Overrides {
+struct ScheduleArgs {
     /// The threads of a block
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// The blocks that must fit a multiprocessor together
+    /// The blocks that must be resident on an SM together
     #[arg(long, value_name = "N")]
     resident: Option<usize>,
     /// The depth of the pipeline from memory
     #[arg(long, value_name = "N")]
     stages: Option<usize>,
-    /// The shares of one sum, over columns or keys
+    /// The split-K factor: the parts of one sum, over columns or keys
     #[arg(long, value_name = "N")]
     splits: Option<usize>,
     /// The tiles of 16 rows that a warp holds
@@ -115,72 +126,101 @@ struct Overrides {
     key_warps: Option<usize>,
 }
 
-pub fn main(args: Args) -> Result<()> {
+pub fn main(args: KernelArgs) -> Result<()> {
     match args.command {
-        Command::List => CATALOGUE.iter().try_for_each(|entry| {
-            let sizes = entry.sizes.iter().map(|(name, default)| format!(" --{name} {default}"));
-            let options: String = sizes.chain(entry.codec.map(|codec| format!(" --codec {codec}"))).collect();
-            output::print_line(format!("{}{options}\n    {}", entry.name, entry.about))
-        }),
-        Command::Emit(args) => emit(&args),
+        KernelCommand::List => list(),
+        KernelCommand::Emit(args) => emit(&args),
     }
 }
 
-impl Emit {
-    fn order(&self) -> Order<'_> {
-        let Self { name, target: language, baseline, part, shape, schedule, .. } = self;
-        let sizes = [
-            ("rows", shape.rows),
-            ("cols", shape.cols),
-            ("tokens", shape.tokens),
-            ("sequences", shape.sequences),
-            ("heads", shape.heads),
-            ("kv-heads", shape.kv_heads),
-            ("head-size", shape.head_size),
-            ("rank", shape.rank),
-            ("paths", shape.paths),
-            ("experts", shape.experts),
-        ];
-        let overrides = [
-            ("threads", schedule.threads),
-            ("resident", schedule.resident),
-            ("stages", schedule.stages),
-            ("splits", schedule.splits),
-            ("warp-tiles", schedule.warp_tiles),
-            ("tile", schedule.tile),
-            ("key-warps", schedule.key_warps),
-        ];
-        let [sizes, schedule] = [&sizes[..], &overrides]
-            .map(|options| options.iter().filter_map(|&(name, given)| Some((name, given?))).collect());
-        Order { name, language: *language, baseline: *baseline, part: *part, codec: shape.codec, sizes, schedule }
-    }
-}
-
-fn emit(args: &Emit) -> Result<()> {
-    let binary = args.target == Language::SpirV;
-    if binary && args.output.is_none() && std::io::stdout().is_terminal() {
-        return Err(Usage("SPIR-V is binary: write it to a file with -o, or to a pipe").into());
-    }
-    let kernels = args.order().emit()?;
-    let bytes = kernels.iter().map(Emitted::bytes).collect::<Vec<_>>().join(&b'\n');
-    crate::signals::remove_partial_files_on_signal()?;
-    match &args.output {
-        Some(path) => save(path, &bytes).with_context(|| format!("cannot write {}", path.display()))?,
-        None => {
-            let mut stdout = std::io::stdout();
-            stdout.write_all(&bytes).and_then(|()| stdout.flush()).context("cannot write the output")?;
+/// Prints each kernel with the options of its shape and their defaults, in a form that `emit` accepts.
+fn list() -> Result<()> {
+    for entry in CATALOGUE {
+        let mut line = entry.name.to_owned();
+        for (name, default) in entry.sizes {
+            line += &format!(" --{name} {default}");
         }
+        if let Some(codec) = entry.codec {
+            line += &format!(" --codec {codec}");
+        }
+        print_line(format!("{line}\n    {}", entry.about))?;
     }
-    kernels.iter().filter(|_| binary).for_each(|kernel| output::tell(kernel.header().trim_end()));
     Ok(())
 }
 
-fn save(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    // A device or a link, such as /dev/stdout, must not be replaced.
-    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-        return std::fs::write(path, bytes);
+fn emit(args: &EmitArgs) -> Result<()> {
+    let is_binary = args.target == Language::SpirV;
+    let goes_to_terminal = args.output.is_none() && io::stdout().is_terminal();
+    ensure!(!(is_binary && goes_to_terminal), Usage("SPIR-V is binary: write it to a file with -o, or to a pipe"));
+    let order = Order {
+        name: &args.name,
+        language: args.target,
+        baseline: args.baseline,
+        part: args.part,
+        codec: args.shape.codec,
+        sizes: args.shape.given_sizes(),
+        schedule: args.schedule.given_overrides(),
+    };
+    let kernels = order.emit()?;
+    let bytes = kernels.iter().map(Emitted::bytes).collect::<Vec<_>>().join(&b'\n');
+
+    signals::remove_partial_files_on_signal()?;
+    match &args.output {
+        Some(path) => save(path, &bytes).with_context(|| format!("cannot write {}", path.display()))?,
+        None => print_bytes(&bytes)?,
     }
-    let mut file = lowbeam_format::PartialFile::create(path)?;
+    // Source text has its header in a comment, for which a binary has no place.
+    if is_binary {
+        for kernel in &kernels {
+            tell(kernel.header().trim_end());
+        }
+    }
+    Ok(())
+}
+
+impl ShapeArgs {
+    fn given_sizes(&self) -> BTreeMap<&'static str, usize> {
+        given(&[
+            ("rows", self.rows),
+            ("cols", self.cols),
+            ("tokens", self.tokens),
+            ("sequences", self.sequences),
+            ("heads", self.heads),
+            ("kv-heads", self.kv_heads),
+            ("head-size", self.head_size),
+            ("rank", self.rank),
+            ("paths", self.paths),
+            ("experts", self.experts),
+        ])
+    }
+}
+
+impl ScheduleArgs {
+    fn given_overrides(&self) -> BTreeMap<&'static str, usize> {
+        given(&[
+            ("threads", self.threads),
+            ("resident", self.resident),
+            ("stages", self.stages),
+            ("splits", self.splits),
+            ("warp-tiles", self.warp_tiles),
+            ("tile", self.tile),
+            ("key-warps", self.key_warps),
+        ])
+    }
+}
+
+/// The values of those flags that were given, by the flags' names.
+fn given(flags: &[(&'static str, Option<usize>)]) -> BTreeMap<&'static str, usize> {
+    flags.iter().filter_map(|&(name, value)| Some((name, value?))).collect()
+}
+
+/// Writes a file whole or not at all.
+fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    // A device or a link, such as /dev/stdout, must not be replaced.
+    if path.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
+        return fs::write(path, bytes);
+    }
+    let mut file = PartialFile::create(path)?;
     file.write_all(bytes)?;
     file.finish()
 }

@@ -1,17 +1,22 @@
-use crate::output::{print_json, print_table, tell};
+//! `lowbeam list`: lists the models in the Hugging Face cache.
+
+use crate::terminal::{
+    output::{print_json, tell},
+    table::Table,
+};
 use anyhow::Result;
 use indicatif::HumanBytes;
 use lowbeam::Download;
 use serde_json::json;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ListArgs {
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-pub fn main(args: Args) -> Result<()> {
+pub fn main(args: ListArgs) -> Result<()> {
     let models = lowbeam::downloads()?;
     if args.json {
         let entry = |Download { name, bytes, path, .. }| json!({ "name": name, "bytes": bytes, "path": path.to_str() });
@@ -20,5 +25,9 @@ pub fn main(args: Args) -> Result<()> {
     if models.is_empty() {
         tell("no models are downloaded; get one with `lowbeam pull owner/name`");
     }
-    print_table(&models.into_iter().map(|model| [model.name, HumanBytes(model.bytes).to_string()]).collect::<Vec<_>>())
+    let mut table = Table::new();
+    for model in models {
+        table.push_named(&model.name, HumanBytes(model.bytes));
+    }
+    table.print()
 }

@@ -1,40 +1,28 @@
+//! `lowbeam skill`: makes CMF skills, and moves them into and out of a model's file.
+
 use crate::{
-    load::{self, set},
-    output::{bar, print_json, print_line, print_table, tell},
+    args::SetIfGiven,
+    model::{open_files, public_name},
+    process::signals,
+    terminal::{
+        output::{print_json, print_line, size_of_tensors, tell, tell_notes},
+        progress::bar,
+        table::Table,
+    },
 };
 use anyhow::Result;
 use lowbeam::{Codec, SkillBuilder, SkillInfo};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+/// The most characters in a skill's name.
+const MAX_NAME_CHARS: usize = 64;
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum SkillCommand {
     /// List the skills in a CMF file
-    List {
-        model: PathBuf,
-        /// Print JSON, with every tensor
-        #[arg(long)]
-        json: bool,
-    },
-    /// Make a skill of the tensors in which a fine-tune differs from a CMF model, or bake a LoRA into one
-    Create {
-        /// The CMF model that the skill is for
-        base: PathBuf,
-        /// A fine-tune in any format, or a LoRA: a path or a hub name
-        #[arg(long, value_name = "FINE_TUNE")]
-        from: PathBuf,
-        /// The file to write [default: NAME.skill.cmf]
-        #[arg(short, long, value_name = "FILE")]
-        output: Option<PathBuf>,
-        /// The skill's name [default: that of --output, or else of --from]
-        #[arg(long)]
-        name: Option<String>,
-        /// The codec of its matrices [default: q8_2f, or floats beside a base of floats]
-        #[arg(long)]
-        codec: Option<Codec>,
-        /// The model that the base was converted from, to tell exactly which tensors were tuned
-        #[arg(long, value_name = "MODEL")]
-        original: Option<PathBuf>,
-    },
+    List(SkillListArgs),
+    /// Make a skill of the tensors in which a fine-tune differs from a CMF model, or merge a LoRA adapter into one
+    Create(CreateArgs),
     /// Put a standalone skill into its base's file
     Add {
         model: PathBuf,
@@ -55,57 +43,106 @@ pub enum Command {
     },
 }
 
-pub fn main(command: Command) -> Result<()> {
-    crate::signals::remove_partial_files_on_signal()?;
-    let file_for = |name: &str| PathBuf::from(format!("{name}.skill.cmf"));
+#[derive(clap::Args)]
+pub struct SkillListArgs {
+    model: PathBuf,
+    /// Print JSON, with every tensor
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct CreateArgs {
+    /// The CMF model that the skill is for
+    base: PathBuf,
+    /// A fine-tune in any format, or a LoRA adapter: a path or a hub name
+    #[arg(long, value_name = "FINE_TUNE")]
+    from: PathBuf,
+    /// The file to write [default: NAME.skill.cmf]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// The skill's name [default: that of --output, or else of --from]
+    #[arg(long)]
+    name: Option<String>,
+    /// The quantisation type of its matrices [default: q8_2f, or floats beside a base of floats]
+    #[arg(long)]
+    codec: Option<Codec>,
+    /// The model that the base was converted from, to tell exactly which tensors were tuned
+    #[arg(long, value_name = "MODEL")]
+    original: Option<PathBuf>,
+}
+
+pub fn main(command: SkillCommand) -> Result<()> {
+    signals::remove_partial_files_on_signal()?;
     match command {
-        Command::List { model, json } => {
-            let skills = load::open(&model)?.skills()?;
-            if skills.is_empty() {
-                tell(format!("note: {} has no skills", model.display()));
-            }
-            let row = |skill: &SkillInfo| [skill.name.clone(), size(skill)];
-            if json { print_json(&skills) } else { print_table(&skills.iter().map(row).collect::<Vec<_>>()) }
+        SkillCommand::List(args) => list(&args),
+        SkillCommand::Create(args) => create(args),
+        SkillCommand::Add { model, skill, name } => {
+            let added = lowbeam::add_skill(&model, skill, name.as_deref())?;
+            report(&added, "added to", &model)
         }
-        Command::Create { base, from, output, name, codec, original } => {
-            let name = name.unwrap_or_else(|| plain_name(&load::name(output.as_ref().unwrap_or(&from))));
-            let builder =
-                set(set(SkillBuilder::new(&name), codec, SkillBuilder::codec), original, SkillBuilder::original);
-            let (output, bar) =
-                (output.unwrap_or_else(|| file_for(&name)), bar("writing", 1, "{pos} of {len} tensors"));
-            let skill = builder.create(&load::open(&base)?, from, &output, |done, total| {
-                bar.set_length(total);
-                bar.set_position(done);
-            });
-            drop(bar);
-            report(&skill?, "written to", &output)
-        }
-        Command::Add { model, skill, name } => {
-            report(&lowbeam::add_skill(&model, skill, name.as_deref())?, "added to", &model)
-        }
-        Command::Remove { model, name } => {
+        SkillCommand::Remove { model, name } => {
             lowbeam::remove_skill(&model, &name)?;
             print_line(format!("skill {name} removed from {}", model.display()))
         }
-        Command::Export { model, name, output } => {
-            let output = output.unwrap_or_else(|| file_for(&plain_name(&name)));
-            report(&load::open(&model)?.export_skill(&name, &output)?, "written to", &output)
+        SkillCommand::Export { model, name, output } => {
+            let output = output.unwrap_or_else(|| default_file(&valid_name(&name)));
+            let exported = open_files(&model)?.export_skill(&name, &output)?;
+            report(&exported, "written to", &output)
         }
     }
 }
 
-/// A file's or a hub model's name, in the characters that a skill's may have.
-fn plain_name(source: &str) -> String {
-    let last = source.rsplit('/').next().unwrap_or(source);
-    let stem = [".cmf", ".gguf", ".skill"].iter().fold(last, |stem, end| stem.trim_end_matches(end));
-    stem.chars().take(64).map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).collect()
+fn list(args: &SkillListArgs) -> Result<()> {
+    let skills = open_files(&args.model)?.skills()?;
+    if skills.is_empty() {
+        tell(format!("note: {} has no skills", args.model.display()));
+    }
+    if args.json {
+        return print_json(&skills);
+    }
+    let mut table = Table::new();
+    for skill in &skills {
+        table.push_named(&skill.name, size_of_tensors(skill.bytes, skill.tensors.len()));
+    }
+    table.print()
 }
 
-fn size(SkillInfo { tensors, bytes, .. }: &SkillInfo) -> String {
-    format!("{:.1} MB in {} tensor{}", *bytes as f64 / 1e6, tensors.len(), if tensors.len() == 1 { "" } else { "s" })
+fn create(args: CreateArgs) -> Result<()> {
+    let name = match args.name {
+        Some(name) => name,
+        None => valid_name(&public_name(args.output.as_ref().unwrap_or(&args.from))),
+    };
+    let output = args.output.unwrap_or_else(|| default_file(&name));
+    let builder = SkillBuilder::new(&name)
+        .set_if_given(args.codec, SkillBuilder::codec)
+        .set_if_given(args.original, SkillBuilder::original);
+    let base = open_files(&args.base)?;
+
+    let bar = bar("writing", 1, "{pos} of {len} tensors");
+    let created = builder.create(&base, args.from, &output, |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    })?;
+    drop(bar);
+    report(&created, "written to", &output)
 }
 
-fn report(skill: &SkillInfo, done: &str, file: &std::path::Path) -> Result<()> {
-    skill.notes.iter().for_each(|note| tell(format!("note: {note}")));
-    print_line(format!("skill {} {done} {}: {}", skill.name, file.display(), size(skill)))
+fn default_file(name: &str) -> PathBuf {
+    format!("{name}.skill.cmf").into()
+}
+
+/// Makes a skill's name of a file's or a hub model's. Any character that a skill's name cannot have becomes `-`.
+fn valid_name(source: &str) -> String {
+    let last_part = source.rsplit('/').next().unwrap_or(source);
+    let stem = last_part.trim_end_matches(".cmf").trim_end_matches(".gguf").trim_end_matches(".skill");
+    let valid = |character: char| if character.is_ascii_alphanumeric() || character == '_' { character } else { '-' };
+    stem.chars().take(MAX_NAME_CHARS).map(valid).collect()
+}
+
+/// Prints what has become of a skill, as in "skill law added to model.cmf: 1.5 MB in 3 tensors".
+fn report(skill: &SkillInfo, action: &str, file: &Path) -> Result<()> {
+    tell_notes(&skill.notes);
+    let size = size_of_tensors(skill.bytes, skill.tensors.len());
+    print_line(format!("skill {} {action} {}: {size}", skill.name, file.display()))
 }

@@ -1,12 +1,18 @@
-use crate::{input::read_file, load, output::print_json};
+//! `lowbeam tokenize`: prints a prompt as the model gets it, without loading the weights.
+
+use crate::{
+    args::MODEL_HELP,
+    model::open_files,
+    terminal::{input::read_file, output::print_json},
+};
 use anyhow::{Context, Result};
 use lowbeam::Message;
 use serde_json::json;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
-pub struct Args {
-    #[arg(help = load::MODEL_HELP)]
+pub struct TokenizeArgs {
+    #[arg(help = MODEL_HELP)]
     model: PathBuf,
     /// A JSON list of {"role", "content"}; - is standard input
     #[arg(long, value_name = "FILE", required_unless_present = "raw")]
@@ -19,16 +25,22 @@ pub struct Args {
     json: bool,
 }
 
-pub fn main(args: Args) -> Result<()> {
-    let read = |file: PathBuf| Message::parse_list(&read_file(&file)?).with_context(|| file.display().to_string());
-    let messages = args.messages.map(read).transpose()?;
-    let tokenizer = load::open(&args.model)?.tokenizer()?;
-    let (prompt, ids) = match messages {
-        Some(messages) => tokenizer.render(&messages).map(|prompt| (prompt.text, prompt.ids))?,
-        None => {
-            let text = args.raw.unwrap_or_default();
-            tokenizer.encode(&text).map(|ids| (text, ids))?
-        }
-    };
-    print_json(&json!({ "prompt": prompt, "input_ids": ids }))
+pub fn main(args: TokenizeArgs) -> Result<()> {
+    // A mistake in the messages shows before any download.
+    let messages = args.messages.as_deref().map(read_messages).transpose()?;
+    let tokenizer = open_files(&args.model)?.tokenizer()?;
+    if let Some(messages) = messages {
+        let prompt = tokenizer.render(&messages)?;
+        return print_prompt(&prompt.text, &prompt.ids);
+    }
+    let text = args.raw.unwrap_or_default();
+    print_prompt(&text, &tokenizer.encode(&text)?)
+}
+
+fn read_messages(path: &Path) -> Result<Vec<Message>> {
+    Message::parse_list(&read_file(path)?).with_context(|| path.display().to_string())
+}
+
+fn print_prompt(text: &str, ids: &[u32]) -> Result<()> {
+    print_json(&json!({ "prompt": text, "input_ids": ids }))
 }

@@ -1,21 +1,27 @@
+//! `lowbeam verify`: checks a model's files for damage.
+
 use crate::{
-    load,
-    output::{bar, print_json, print_line, tell},
+    args::MODEL_HELP,
+    model::open_files,
+    terminal::{
+        output::{print_json, print_line, tell},
+        progress::bar,
+    },
 };
 use anyhow::Result;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
-pub struct Args {
-    #[arg(help = load::MODEL_HELP)]
+pub struct VerifyArgs {
+    #[arg(help = MODEL_HELP)]
     model: PathBuf,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-pub fn main(args: Args) -> Result<()> {
-    let files = load::open(&args.model)?;
+pub fn main(args: VerifyArgs) -> Result<()> {
+    let files = open_files(&args.model)?;
     let bar = bar("checking", 0, "{bytes} of {total_bytes}");
     let checked = files.verify(|done, total| {
         bar.set_length(total);

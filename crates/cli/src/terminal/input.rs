@@ -1,6 +1,6 @@
 //! Text from files and pipes, however it was saved.
 
-use crate::output::tell;
+use super::output::tell;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::{
     fs::File,
@@ -13,6 +13,7 @@ use std::{
 
 /// The most bytes in a text, a list of messages or a piped prompt.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
+/// The most bytes in a file of requests or of their answers.
 const MAX_BATCH_BYTES: u64 = 1 << 30;
 /// How long a pipe may be silent before the user is told what the command waits for.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
@@ -22,50 +23,63 @@ pub fn read_file(path: &Path) -> Result<String> {
     read_at_most(path, MAX_TEXT_BYTES)
 }
 
-/// Whether two paths lead to one file.
-pub fn is_same_file(a: &Path, b: &Path) -> bool {
-    a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
-}
-
-pub fn read_batch(path: &Path) -> Result<String> {
+/// Reads as [`read_file`] does, with the higher limit of `run --batch`.
+pub fn read_batch_file(path: &Path) -> Result<String> {
     read_at_most(path, MAX_BATCH_BYTES)
 }
 
-fn read_at_most(path: &Path, most: u64) -> Result<String> {
-    if path == Path::new("-") {
-        return read(io::stdin(), most).context("standard input");
-    }
-    let read = |file: File| check_size(file.metadata()?.len(), most).and_then(|()| read(file, most));
-    File::open(path).map_err(anyhow::Error::from).and_then(read).with_context(|| path.display().to_string())
+/// Whether two paths lead to one file, which must exist.
+pub fn is_same_file(first: &Path, second: &Path) -> bool {
+    matches!((first.canonicalize(), second.canonicalize()), (Ok(first), Ok(second)) if first == second)
 }
 
-fn check_size(bytes: u64, most: u64) -> Result<()> {
-    ensure!(bytes <= most, "it is over the limit of {} MiB; use a part", most >> 20);
+fn read_at_most(path: &Path, max_bytes: u64) -> Result<String> {
+    if path == Path::new("-") {
+        return read_text(io::stdin(), max_bytes).context("standard input");
+    }
+    read_path(path, max_bytes).with_context(|| path.display().to_string())
+}
+
+fn read_path(path: &Path, max_bytes: u64) -> Result<String> {
+    let file = File::open(path)?;
+    // A plain file that is too large is refused unread.
+    check_size(file.metadata()?.len(), max_bytes)?;
+    read_text(file, max_bytes)
+}
+
+fn check_size(bytes: u64, max_bytes: u64) -> Result<()> {
+    ensure!(bytes <= max_bytes, "it is over the limit of {} MiB; use a part", max_bytes >> 20);
     Ok(())
 }
 
 /// Takes UTF-8, or UTF-16 with a byte order mark, drops the mark, and makes every line end in LF.
-fn read(source: impl Read, most: u64) -> Result<String> {
+fn read_text(source: impl Read, max_bytes: u64) -> Result<String> {
     let mut bytes = Vec::new();
-    source.take(most + 1).read_to_end(&mut bytes)?;
-    check_size(bytes.len() as u64, most)?;
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
-        text.ok().filter(|_| rest.is_empty()).context("its UTF-16 is damaged; save it as UTF-8")
-    };
+    source.take(max_bytes + 1).read_to_end(&mut bytes)?;
+    check_size(bytes.len() as u64, max_bytes)?;
     let text = match bytes[..] {
-        [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            anyhow!("line {} is not UTF-8; save the text as UTF-8", valid.split(|&byte| byte == b'\n').count())
-        })?,
+        [0xFF, 0xFE, ..] => decode_utf16(&bytes, u16::from_le_bytes)?,
+        [0xFE, 0xFF, ..] => decode_utf16(&bytes, u16::from_be_bytes)?,
+        _ => decode_utf8(bytes)?,
     };
-    if text.contains('\0') {
-        bail!("it has zero bytes, as binary files and UTF-16 do; save the text as UTF-8");
-    }
+    ensure!(!text.contains('\0'), "it has zero bytes, as binary files and UTF-16 do; save the text as UTF-8");
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn decode_utf16(bytes: &[u8], code_unit: fn([u8; 2]) -> u16) -> Result<String> {
+    let (pairs, odd_byte) = bytes.as_chunks();
+    match char::decode_utf16(pairs.iter().copied().map(code_unit)).collect() {
+        Ok(text) if odd_byte.is_empty() => Ok(text),
+        _ => bail!("its UTF-16 is damaged; save it as UTF-8"),
+    }
+}
+
+fn decode_utf8(bytes: Vec<u8>) -> Result<String> {
+    String::from_utf8(bytes).map_err(|error| {
+        let valid_bytes = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = valid_bytes.split(|&byte| byte == b'\n').count();
+        anyhow!("line {line} is not UTF-8; save the text as UTF-8")
+    })
 }
 
 /// Standard input, read in the background while the model loads.
@@ -80,11 +94,14 @@ impl Pipe {
     pub fn open() -> Self {
         let (sender, ended) = mpsc::channel();
         let reader = thread::spawn(move || {
+            // The thread owns the sender, so the channel disconnects when the thread ends.
             let _sender = sender;
             let mut stdin = io::stdin().lock();
-            // Nothing can be read from what `nohup` leaves as stdin.
-            let readable = stdin.fill_buf().is_ok();
-            if readable { read(stdin, MAX_TEXT_BYTES).context("standard input") } else { Ok(String::new()) }
+            // Nothing can be read from what `nohup` leaves as stdin, which then counts as empty.
+            if stdin.fill_buf().is_err() {
+                return Ok(String::new());
+            }
+            read_text(stdin, MAX_TEXT_BYTES).context("standard input")
         });
         Self { opened: Instant::now(), ended, reader }
     }
@@ -93,10 +110,11 @@ impl Pipe {
     pub fn text(self) -> Result<String> {
         let patience = QUIET_WAIT.saturating_sub(self.opened.elapsed());
         if self.ended.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
-            tell(match io::stdin().is_terminal() {
-                true => "note: waiting for standard input; end it with Ctrl-D",
-                false => "note: waiting for standard input to end; if there is none, add < /dev/null",
-            });
+            if io::stdin().is_terminal() {
+                tell("note: waiting for standard input; end it with Ctrl-D");
+            } else {
+                tell("note: waiting for standard input to end; if there is none, add < /dev/null");
+            }
         }
         let text = self.reader.join().map_err(|_| anyhow!("standard input could not be read"))??;
         Ok(text.trim_matches('\n').to_owned())

@@ -6,14 +6,14 @@ use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuar
 /// The lines that wait while nothing reads stderr. Later ones are dropped, so that no request ever waits for the log.
 const WAITING_LINES: usize = 4096;
 
-/// Dropping it writes the lines that wait.
+/// The log, which a thread of its own writes. Dropping it writes the lines that still wait.
 pub struct Log {
     writer: NonBlocking,
     _thread: WorkerGuard,
 }
 
 impl Log {
-    /// A process has one log. If it already has, that one stays.
+    /// Sends the events of `tracing` to stderr. If the process has a log already, that one keeps getting them.
     pub fn start() -> Self {
         let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(WAITING_LINES).finish(io::stderr());
         let _ = tracing::subscriber::set_global_default(

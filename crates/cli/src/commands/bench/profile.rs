@@ -1,32 +1,40 @@
-//! `bench --profile` and `--trace`.
+//! `bench --profile` and `--trace`: where the time of a test went, as a table and as a timeline.
 
-use crate::output::{print_line, print_table};
+use crate::{
+    process::signals,
+    terminal::{output::print_line, table::Table},
+};
 use anyhow::{Context, Result, ensure};
 use lowbeam::{Measurement, OpTime};
 use lowbeam_format::PartialFile;
-use serde_json::json;
+use serde_json::{Value, json};
 use std::{
     collections::BTreeSet,
     io::{self, BufWriter, Write},
-    path::PathBuf,
+    ops::Range,
+    path::{Path, PathBuf},
 };
 
 fn title(result: &Measurement) -> String {
     format!("{}, depth {}, batch {}", result.test, result.depth, result.batch)
 }
 
+/// Prints a test's time by op, after a blank line.
 pub fn print(result: &Measurement) -> Result<()> {
-    let row = |op: &OpTime| {
-        let (calls, mean) = (format!("{:.1}", op.calls_per_step), format!("{:.1}", op.mean_microseconds));
-        let name = if op.lane.is_empty() { op.name.clone() } else { format!("{}: {}", op.lane, op.name) };
-        [name, calls.trim_end_matches(".0").into(), mean, format!("{:.1}%", 100.0 * op.share)]
-    };
-    let header = [&title(result), "calls a step", "mean µs", "share"].map(String::from);
+    let mut table = Table::with_header([&title(result), "calls a step", "mean µs", "share"]);
+    for op in &result.profile {
+        table.push([
+            if op.lane.is_empty() { op.name.clone() } else { format!("{}: {}", op.lane, op.name) },
+            format!("{:.1}", op.calls_per_step).trim_end_matches(".0").to_owned(),
+            format!("{:.1}", op.mean_microseconds),
+            format!("{:.1}%", 100.0 * op.share),
+        ]);
+    }
     print_line("")?;
-    print_table(&[header].into_iter().chain(result.profile.iter().map(row)).collect::<Vec<_>>())
+    table.print()
 }
 
-/// A trace in Chrome's JSON format. It has a temporary name until it is whole.
+/// A file for a trace in Chrome's JSON format. It has a temporary name until it is whole.
 pub struct Trace {
     path: PathBuf,
     file: PartialFile,
@@ -34,41 +42,55 @@ pub struct Trace {
 
 impl Trace {
     /// Refuses a path that cannot be written, before anything is measured.
-    pub fn create(path: PathBuf) -> Result<Self> {
-        let replaceable = path.metadata().map_or(true, |old| old.is_file());
-        ensure!(replaceable, "{} is not a plain file; name one for the trace", path.display());
-        crate::signals::remove_partial_files_on_signal()?;
-        let file = PartialFile::create(&path);
-        Ok(Self { file: file.with_context(|| format!("cannot write {}", path.display()))?, path })
+    pub fn create(path: &Path) -> Result<Self> {
+        let is_special = path.metadata().is_ok_and(|existing| !existing.is_file());
+        ensure!(!is_special, "{} is not a plain file; name one for the trace", path.display());
+        signals::remove_partial_files_on_signal()?;
+        let file = PartialFile::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self { path: path.to_owned(), file })
     }
 
-    pub fn save(mut self, results: &[Measurement]) -> Result<()> {
-        let written = write(BufWriter::new(&mut self.file), results);
-        let saved = written.and_then(|()| self.file.finish());
-        saved.with_context(|| format!("cannot write {}", self.path.display()))
+    pub fn save(self, results: &[Measurement]) -> Result<()> {
+        let Self { path, mut file } = self;
+        let written = write_events(BufWriter::new(&mut file), results);
+        written.and_then(|()| file.finish()).with_context(|| format!("cannot write {}", path.display()))
     }
 }
 
-/// A track for each test, and for each of its devices.
-fn write(mut out: impl Write, results: &[Measurement]) -> io::Result<()> {
-    // Whole nanoseconds, in microseconds, so that rounding cannot make neighbours overlap.
-    let nanoseconds = |seconds: f64| (seconds * 1e9).round();
-    out.write_all(br#"{"traceEvents":["#)?;
-    let tracks = results.iter().flat_map(|result| {
+/// Writes a track for each test and each of its devices, with an event for each call of an op.
+fn write_events(mut writer: impl Write, results: &[Measurement]) -> io::Result<()> {
+    writer.write_all(br#"{"traceEvents":["#)?;
+    let mut track = 0;
+    for result in results {
         let lanes: BTreeSet<&str> = result.profile.iter().map(|op| op.lane.as_str()).collect();
-        lanes.into_iter().map(move |lane| (result, lane))
-    });
-    for (track, (result, lane)) in (1..).zip(tracks) {
-        let title = if lane.is_empty() { title(result) } else { format!("{}: {lane}", title(result)) };
-        let name = json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": { "name": title } });
-        write!(out, "{}\n{name}", if track > 1 { "," } else { "" })?;
-        let ops = result.profile.iter().filter(|op| op.lane == lane);
-        for (op, call) in ops.flat_map(|op| op.calls.iter().map(move |call| (op, call))) {
-            let (start, end) = (nanoseconds(call.start), nanoseconds(call.end));
-            let (ts, dur) = (start / 1e3, (end - start) / 1e3);
-            write!(out, ",\n{}", json!({ "ph": "X", "name": op.name, "pid": 1, "tid": track, "ts": ts, "dur": dur }))?;
+        for lane in lanes {
+            if track > 0 {
+                writer.write_all(b",")?;
+            }
+            track += 1;
+            write!(writer, "\n{}", track_name_event(track, result, lane))?;
+            for op in result.profile.iter().filter(|op| op.lane == lane) {
+                for call in &op.calls {
+                    write!(writer, ",\n{}", call_event(track, op, call))?;
+                }
+            }
         }
     }
-    out.write_all(b"\n]}\n")?;
-    out.flush()
+    writer.write_all(b"\n]}\n")?;
+    writer.flush()
+}
+
+/// A metadata ("M") event that names a track, which the format calls a thread.
+fn track_name_event(track: usize, result: &Measurement, lane: &str) -> Value {
+    let name = if lane.is_empty() { title(result) } else { format!("{}: {lane}", title(result)) };
+    json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": { "name": name } })
+}
+
+/// A complete ("X") event, whose start and duration are in microseconds.
+fn call_event(track: usize, op: &OpTime, seconds: &Range<f64>) -> Value {
+    // Both ends are rounded to whole nanoseconds first, so that rounding cannot make neighbours overlap.
+    let start_ns = (seconds.start * 1e9).round();
+    let end_ns = (seconds.end * 1e9).round();
+    let duration_ns = end_ns - start_ns;
+    json!({ "ph": "X", "name": op.name, "pid": 1, "tid": track, "ts": start_ns / 1e3, "dur": duration_ns / 1e3 })
 }

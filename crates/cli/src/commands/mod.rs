@@ -1,0 +1,93 @@
+//! The subcommands. Each module has its arguments and a `main`.
+
+mod bench;
+mod check;
+mod cluster;
+mod completions;
+mod convert;
+mod devices;
+mod eval;
+mod info;
+mod kernel;
+mod list;
+mod logits;
+mod pull;
+mod run;
+mod serve;
+mod skill;
+mod tokenize;
+mod tune;
+mod verify;
+
+pub use serve::ServeArgs;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Runs low-bit language models from CMF, GGUF and Hugging Face files.
+#[derive(Parser)]
+#[command(name = "lowbeam", version)]
+pub enum Command {
+    /// Answer a prompt, or chat if there is none
+    Run(run::RunArgs),
+    /// Serve a model over HTTP, with OpenAI's and Anthropic's routes and a chat page
+    Serve(ServeArgs),
+    /// Serve a model from several replicas on a Ray cluster; needs the Python package
+    Cluster(cluster::ClusterArgs),
+    /// Convert a model to one quantised CMF file
+    Convert(convert::ConvertArgs),
+    /// List, make, add, remove or export the skills of a CMF model: LoRA adapters, or fine-tunes' changed tensors
+    #[command(subcommand)]
+    Skill(skill::SkillCommand),
+    /// Measure the speed of prefill and decode
+    Bench(bench::BenchArgs),
+    /// Measure perplexity on a text, and the distance from another model
+    Eval(eval::EvalArgs),
+    /// Print the logits for a list of token ids, to check a port against its source
+    Logits(logits::LogitsArgs),
+    /// Print the prompt and the token ids for a list of chat messages
+    Tokenize(tokenize::TokenizeArgs),
+    /// Describe a model
+    Info(info::InfoArgs),
+    /// Check a model's hashes and weights
+    Verify(verify::VerifyArgs),
+    /// Download a model from the Hugging Face hub, or bring it up to date
+    Pull(pull::PullArgs),
+    /// List the downloaded models
+    List(list::ListArgs),
+    /// List the devices that can run a model
+    Devices(devices::DevicesArgs),
+    /// Check a device's results against the reference
+    Check(check::CheckArgs),
+    /// List the GPU kernels, or print one as source
+    Kernel(kernel::KernelArgs),
+    /// Find and store the fastest kernel schedules for a model on a GPU
+    Tune(tune::TuneArgs),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::CompletionsArgs),
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Run(args) => run::main(args),
+            Self::Serve(args) => serve::main(args),
+            Self::Cluster(args) => cluster::main(args),
+            Self::Convert(args) => convert::main(args),
+            Self::Skill(args) => skill::main(args),
+            Self::Bench(args) => bench::main(args),
+            Self::Eval(args) => eval::main(args),
+            Self::Logits(args) => logits::main(args),
+            Self::Tokenize(args) => tokenize::main(args),
+            Self::Info(args) => info::main(args),
+            Self::Verify(args) => verify::main(args),
+            Self::Pull(args) => pull::main(args),
+            Self::List(args) => list::main(args),
+            Self::Devices(args) => devices::main(args),
+            Self::Check(args) => check::main(args),
+            Self::Kernel(args) => kernel::main(args),
+            Self::Tune(args) => tune::main(args),
+            Self::Completions(args) => completions::main(args),
+        }
+    }
+}
