@@ -5,7 +5,8 @@ use lowbeam::kernels::{Gpu, Kernel, Language, Params, Platform, Result, Trial};
 const LENGTH: u32 = 100_003;
 
 fn wgsl(params: &Params) -> String {
-    let (threads, width) = (params["threads"], params["width"]);
+    let threads = params["threads"];
+    let width = params["width"];
     let loads: Vec<String> = (0..width).map(|lane| format!("x[first + {lane}]")).collect();
     let loads = loads.join(", ");
     format!(
@@ -31,7 +32,8 @@ fn main() -> Result<()> {
     let kernel =
         Kernel::new("affine", "y = a x + b", wgsl).parameter("threads", [64, 128, 256]).parameter("width", [4, 3, 2]);
 
-    let (a, b) = (1.5, -0.25);
+    let a = 1.5;
+    let b = -0.25;
     let x: Vec<f32> = (0..LENGTH).map(|i| (i as f32).sin()).collect();
     let y: Vec<f32> = x.iter().map(|x| a * x + b).collect();
     let trial = Trial::new(|params| [LENGTH.div_ceil(params["threads"] * params["width"]), 1, 1]);

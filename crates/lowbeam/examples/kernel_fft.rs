@@ -43,14 +43,21 @@ fn root(k: usize) -> [f64; 2] {
     [angle.cos(), angle.sin()]
 }
 
+/// The discrete Fourier transform by its definition, with real and imaginary parts in turn.
 fn oracle(signal: &[[f32; 2]]) -> Vec<f32> {
-    let bin = |k: usize| {
-        signal.iter().enumerate().fold([0.0; 2], |[re, im], (n, point)| {
-            let ([x, y], [cos, sin]) = (point.map(f64::from), root(k * n));
-            [re + x * cos - y * sin, im + x * sin + y * cos]
-        })
-    };
-    (0..POINTS).flat_map(bin).map(|part| part as f32).collect()
+    let mut spectrum = Vec::new();
+    for k in 0..POINTS {
+        let mut re = 0.0;
+        let mut im = 0.0;
+        for (n, point) in signal.iter().enumerate() {
+            let [x, y] = point.map(f64::from);
+            let [cos, sin] = root(k * n);
+            re = re + x * cos - y * sin;
+            im = im + x * sin + y * cos;
+        }
+        spectrum.extend([re as f32, im as f32]);
+    }
+    spectrum
 }
 
 fn main() -> Result<()> {
@@ -62,7 +69,9 @@ fn main() -> Result<()> {
     let trial = Trial::new(|_| [1; 3]).input(&signal).input(&roots).expect_f32(&oracle(&signal), 1e-4);
 
     let gpu = Gpu::open(0)?;
-    kernel.candidates()?.iter().try_for_each(|params| kernel.check(params, &trial, &gpu))?;
+    for params in &kernel.candidates()? {
+        kernel.check(params, &trial, &gpu)?;
+    }
     let tuned = kernel.tune(&trial, &gpu)?;
     println!("{} takes {:?}", tuned.params, tuned.time);
     Ok(())

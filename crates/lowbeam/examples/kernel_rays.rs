@@ -10,7 +10,8 @@ enable wgpu_ray_query;
 @compute @workgroup_size(1)
 fn main_kernel() {
     var query: ray_query;
-    rayQueryInitialize(&query, scene, RayDesc(RAY_FLAG_FORCE_OPAQUE, 0xffu, 0.0, 1e6, vec3f(0.0), vec3f(0.0, 0.0, 1.0)));
+    let ray = RayDesc(RAY_FLAG_FORCE_OPAQUE, 0xffu, 0.0, 1e6, vec3f(0.0), vec3f(0.0, 0.0, 1.0));
+    rayQueryInitialize(&query, scene, ray);
     while rayQueryProceed(&query) {}
     let hit = rayQueryGetCommittedIntersection(&query);
     distance = select(-1.0, hit.t, hit.kind != RAY_QUERY_INTERSECTION_NONE);

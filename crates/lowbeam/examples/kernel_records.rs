@@ -30,7 +30,8 @@ fn main() -> Result<()> {
     let kernel = kernel.parameter("threads", [64, 256]).parameter("each", [1, 2, 8]);
 
     let record = |seed: u32| -> [u32; 16] { std::array::from_fn(|i| (16 * seed + i as u32).wrapping_mul(0x9e37_79b9)) };
-    let (weights, records) = (record(RECORDS), (0..RECORDS).map(record).collect::<Vec<_>>());
+    let weights = record(RECORDS);
+    let records = (0..RECORDS).map(record).collect::<Vec<_>>();
     let oracle =
         |record: &[u32; 16]| record.iter().zip(weights).map(|(x, w)| x.wrapping_mul(w)).fold(0, u32::wrapping_add);
     let sums: Vec<u32> = records.iter().map(oracle).collect();
@@ -38,7 +39,9 @@ fn main() -> Result<()> {
     let trial = trial.uniform(&weights).input(&records).expect_u32(&sums);
 
     let gpu = Gpu::open(0)?;
-    kernel.candidates()?.iter().try_for_each(|params| kernel.check(params, &trial, &gpu))?;
+    for params in &kernel.candidates()? {
+        kernel.check(params, &trial, &gpu)?;
+    }
     let tuned = kernel.tune(&trial, &gpu)?;
     println!("{} takes {:?}", tuned.params, tuned.time);
     Ok(())

@@ -1,19 +1,32 @@
+//! `run --batch` and `--resume`.
+
 use crate::support::*;
 use serde_json::{Value, json};
 
+/// With these options, an answer is the same alone and in any batch.
 const EXACT: [&str; 4] = ["--device", "cpu", "--deterministic", "--temperature=0"];
 
+/// The answer of a plain `run`, without the newline that ends it.
 fn alone(args: &[&str]) -> String {
-    let mut answer = lowbeam("run", fixture("hf/llama"), &[args, &EXACT].concat()).succeeds().0;
+    let mut answer = lowbeam("run", fixture("hf/llama"), &[args, &EXACT].concat()).succeeds().stdout;
     answer.pop();
     answer
 }
 
-/// The exit code, the lines of stdout, and stderr.
-fn together(input: &[u8], args: &[&str]) -> (Option<i32>, Vec<Value>, String) {
+/// What came of a batch.
+struct BatchRun {
+    code: Option<i32>,
+    /// The lines of stdout.
+    results: Vec<Value>,
+    /// All of stderr.
+    notes: String,
+}
+
+/// Runs a batch that is piped in.
+fn together(input: &[u8], args: &[&str]) -> BatchRun {
     let output = lowbeam("run", fixture("hf/llama"), &[args, &EXACT, &["--batch", "-"]].concat()).with_input(input);
-    let lines = text(&output.stdout).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    (output.status.code(), lines, text(&output.stderr))
+    let results = text(&output.stdout).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    BatchRun { code: output.status.code(), results, notes: text(&output.stderr) }
 }
 
 fn lines(requests: &[Value]) -> String {
@@ -29,7 +42,7 @@ fn answers_come_in_order_and_equal_those_of_single_runs() {
     let request =
         |i: usize| json!({ "custom_id": i, "prompt": format!("Question {}", i % 5), "max_tokens": 24 - i % 5 * 5 });
     let input = lines(&(0..300).map(request).collect::<Vec<_>>());
-    let (code, results, notes) = together(input.as_bytes(), &["--sequences", "3", "-n", "1"]);
+    let BatchRun { code, results, notes } = together(input.as_bytes(), &["--sequences", "3", "-n", "1"]);
     assert_eq!((code, results.len()), (Some(0), 300), "{notes}");
     let expected: Vec<_> =
         (0..5).map(|i| alone(&[&format!("Question {i}"), "-n", &(24 - i * 5).to_string()])).collect();
@@ -42,23 +55,30 @@ fn answers_come_in_order_and_equal_those_of_single_runs() {
 
 #[test]
 fn options_are_defaults_for_each_form_of_request() {
-    let (user, system) = (json!({ "role": "user", "content": "Hi" }), json!({ "role": "system", "content": "Own" }));
+    let user = json!({ "role": "user", "content": "Hi" });
+    let system = json!({ "role": "system", "content": "Own" });
     let input = lines(&[
         json!({ "prompt": "Hi" }),
         json!({ "messages": [system, user], "max_completion_tokens": 9 }),
-        json!({ "custom_id": "c", "method": "POST", "url": "/v1/chat/completions", "body": { "messages": [user], "n": 128 } }),
+        json!({
+            "custom_id": "c",
+            "method": "POST",
+            "url": "/v1/chat/completions",
+            "body": { "messages": [user], "n": 128 },
+        }),
     ]);
-    let (code, results, notes) = together(input.as_bytes(), &["-n", "6", "--system", "Brief", "--sequences", "1"]);
+    let BatchRun { code, results, notes } =
+        together(input.as_bytes(), &["-n", "6", "--system", "Brief", "--sequences", "1"]);
     assert_eq!(code, Some(0), "{notes}");
     let brief = alone(&["Hi", "-n", "6", "--system", "Brief"]);
     let contents: Vec<_> = results.iter().map(|result| choice(result)["message"]["content"].clone()).collect();
     assert_eq!(contents, [brief.clone(), alone(&["Hi", "-n", "9", "--system", "Own"]), brief]);
     assert_eq!(results[2]["response"]["body"]["choices"].as_array().unwrap().len(), 128);
 
-    let raw = together(br#"{"prompt": "Hi"}"#, &["--raw", "--context", "40"]).1;
+    let raw = together(br#"{"prompt": "Hi"}"#, &["--raw", "--context", "40"]).results;
     assert_eq!(choice(&raw[0])["text"], alone(&["Hi", "--raw", "--context", "40"]));
-    let held = together(br#"{"prompt": "Hi"}"#, &["--regex", "yes|no"]).1;
-    assert_eq!(choice(&held[0])["message"]["content"], alone(&["Hi", "--regex", "yes|no"]));
+    let constrained = together(br#"{"prompt": "Hi"}"#, &["--regex", "yes|no"]).results;
+    assert_eq!(choice(&constrained[0])["message"]["content"], alone(&["Hi", "--regex", "yes|no"]));
 }
 
 #[test]
@@ -74,7 +94,7 @@ fn a_bad_line_fails_alone() {
     ];
     let good = r#"{"prompt": "Hi"}"#;
     let input = format!("\u{feff}{good}\r\n\r\n{}\r\n{good}", bad.map(|(line, _)| line).join("\r\n"));
-    let (code, results, notes) = together(input.as_bytes(), &["-n", "4"]);
+    let BatchRun { code, results, notes } = together(input.as_bytes(), &["-n", "4"]);
     assert_eq!((code, results.len()), (Some(1), 9));
     assert_has(&notes, &["line 3: ", "7 of 9 requests failed", "ignored, from line 6 on: temprature\n"]);
     for (result, (_, cause)) in results[1..].iter().zip(bad) {
@@ -92,18 +112,18 @@ fn a_bad_line_fails_alone() {
 fn a_json_list_and_whole_numbers_with_a_point_run() {
     let list = json!([{ "prompt": "Hi", "max_tokens": 4.0, "seed": 1.0, "n": 1.0 }, { "prompt": "Ho", "top_k": null }]);
     for input in [list.to_string(), format!("{list:#}\n")] {
-        let (code, results, notes) = together(input.as_bytes(), &["-n", "2"]);
+        let BatchRun { code, results, notes } = together(input.as_bytes(), &["-n", "2"]);
         assert_eq!((code, &results[1]["id"]), (Some(0), &json!("line-2")), "{notes}");
         assert_eq!(choice(&results[0])["message"]["content"], alone(&["Hi", "-n", "4"]));
     }
-    assert_has(&together(b"[\n{\"prompt\": \"Hi\"},\n", &[]).2, &["no JSON list", "line 3"]);
+    assert_has(&together(b"[\n{\"prompt\": \"Hi\"},\n", &[]).notes, &["no JSON list", "line 3"]);
 }
 
 #[test]
 fn resuming_answers_only_the_rest_and_keeps_the_order() {
     let scratch = Scratch::new();
     let mut requests = Vec::from_iter(["A", "B", "A", "C", "D"].map(|prompt| json!({ "prompt": prompt })));
-    let (_, whole, _) = together(lines(&requests).as_bytes(), &["-n", "3"]);
+    let whole = together(lines(&requests).as_bytes(), &["-n", "3"]).results;
     let failed = json!({ "id": "line-2", "response": { "status_code": 503 } });
     let earlier = lines(&[whole[3].clone(), failed, whole[0].clone()]) + &whole[4].to_string()[..30];
     let output = scratch.write("answers.jsonl", earlier);
@@ -111,15 +131,16 @@ fn resuming_answers_only_the_rest_and_keeps_the_order() {
         std::fs::read_to_string(&output).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     };
 
-    let (code, printed, notes) = together(lines(&requests).as_bytes(), &["-n", "3", "--resume", &output]);
+    let BatchRun { code, results: printed, notes } =
+        together(lines(&requests).as_bytes(), &["-n", "3", "--resume", &output]);
     assert_eq!((code, printed.len(), &saved()[0], &saved()[3]), (Some(0), 0, &whole[0], &whole[3]), "{notes}");
     assert!(notes.contains("requests answered: 3") && saved().iter().map(choice).eq(whole.iter().map(choice)));
 
     requests.insert(0, json!({ "prompt": "New" }));
-    let (_, _, notes) = together(lines(&requests).as_bytes(), &["-n", "3", "--resume", &output]);
+    let BatchRun { notes, .. } = together(lines(&requests).as_bytes(), &["-n", "3", "--resume", &output]);
     assert!(notes.contains("requests answered: 1") && saved()[1..].iter().map(choice).eq(whole.iter().map(choice)));
 
-    let (code, _, notes) = together(lines(&requests[..5]).as_bytes(), &["--resume", &output]);
+    let BatchRun { code, notes, .. } = together(lines(&requests[..5]).as_bytes(), &["--resume", &output]);
     assert_eq!((code, saved().len()), (Some(1), 6));
     assert_has(&notes, &["line 6 answers a request that the batch does not have"]);
 }
@@ -129,8 +150,8 @@ fn resuming_answers_only_the_rest_and_keeps_the_order() {
 fn a_signal_writes_the_answers_that_wait_behind_a_long_one() {
     use std::{io::BufRead, process::Stdio};
     let short = json!({ "prompt": "Short", "max_tokens": 1 });
-    let (endless, longer) =
-        (json!({ "prompt": "Long", "ignore_eos": true }), json!({ "prompt": "Hi", "max_tokens": 99 }));
+    let endless = json!({ "prompt": "Long", "ignore_eos": true });
+    let longer = json!({ "prompt": "Hi", "max_tokens": 99 });
     let scratch = Scratch::new();
     // By the time that the first answer is written, all short ones have ended.
     let batch = scratch.write("batch", lines(&[vec![longer, endless], vec![short; 20]].concat()));
@@ -139,7 +160,7 @@ fn a_signal_writes_the_answers_that_wait_behind_a_long_one() {
         let mut child = lowbeam("run", fixture("hf/llama"), &args).stdout(Stdio::piped()).spawn().unwrap();
         let mut written = std::io::BufReader::new(child.stdout.take().unwrap()).lines();
         assert_has(&written.next().unwrap().unwrap(), &["line-1"]);
-        crate::users_files::send(signal, &child);
+        send_signal(signal, &child);
         assert_eq!(written.filter(|line| line.as_ref().unwrap().contains("choices")).count(), 20);
         assert_eq!(child.wait().unwrap().code(), Some(code));
     }

@@ -6,7 +6,7 @@ use std::{fs, path::Path};
 
 #[test]
 fn check_reports_each_kind_of_case() {
-    let (stdout, stderr) = bare("check").args(["--only", "qwen3_5", "--deterministic", "-j", "2"]).succeeds();
+    let Printed { stdout, stderr } = bare("check").args(["--only", "qwen3_5", "--deterministic", "-j", "2"]).succeeds();
     assert_has(&stdout, &["model ", " passed  worst error", "fixture  1 of 1 passed"]);
     assert_has(&stderr, &["device: cpu"]);
     assert_has(&bare("check").args(["--only", "teapot"]).fails(2), &["--only"]);
@@ -39,9 +39,11 @@ fn the_embedded_fixtures_are_the_projects() {
         if copy.is_file() {
             return assert!(fs::read(copy).unwrap() == fs::read(original).unwrap(), "copy {original:?} again");
         }
-        files_in(copy).iter().for_each(|file| compare(file, &original.join(file.file_name().unwrap())));
+        for file in files_in(copy) {
+            compare(&file, &original.join(file.file_name().unwrap()));
+        }
     }
-    compare(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../probe/fixtures"), &fixture(""));
+    compare(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../diagnostics/fixtures"), &fixture(""));
 }
 
 #[test]
@@ -50,21 +52,22 @@ fn time_counts_a_kernels_bytes_and_operations() {
     let timings = report["timings"].as_array().unwrap();
     assert_eq!(timings.len(), 4);
     for (timing, rows) in timings.iter().zip([1.0, 8.0, 64.0, 512.0]) {
-        let per_weight =
-            |key: &str| timing[key].as_f64().unwrap() * timing["microseconds"].as_f64().unwrap() / 4194304e6;
+        let seconds = timing["microseconds"].as_f64().unwrap() / 1e6;
+        let per_weight = |rate: &str| timing[rate].as_f64().unwrap() * seconds / (2048.0 * 2048.0);
+        // Q8_0 has 34 bytes for each 32 weights.
         assert!((per_weight("bytes_per_second") - 34.0 / 32.0).abs() < 1e-6, "{timing}");
         assert!((per_weight("flops") - 2.0 * rows).abs() < 1e-6 && timing["bus_share"].is_number(), "{timing}");
     }
 }
 
-/// The wgpu crate runs every case and fixture. This is the way there from the command, with the picking of tokens.
+/// The wgpu crate runs every case and fixture. This is the way there from the command, with sampling on the GPU.
 #[test]
 fn check_passes_on_wgpu_and_the_driver_adds_no_noise() {
     if !has_wgpu() {
         return;
     }
     for only in [&["--only", "fixture cmf/qwen3-q4tp", "--wgpu-baseline"][..], &["--only", "384"]] {
-        let (stdout, stderr) =
+        let Printed { stdout, stderr } =
             bare("check").args(["--device", "wgpu"]).args(only).env_remove("XDG_RUNTIME_DIR").succeeds();
         assert_has(&stdout, &[" passed"]);
         assert!(stderr.starts_with("device: wgpu:0") && stderr.lines().count() == 1, "{stderr}");

@@ -61,8 +61,8 @@ fn a_flipped_byte_in_a_cmf_tensor_fails_run_and_verify() {
     assert_eq!(numbers(&tensor["index"])[..3], [0.0, 1.0, 2.0]);
     let first: Vec<u8> =
         numbers(&tensor["value"])[..3].iter().flat_map(|&x| half::f16::from_f64(x).to_le_bytes()).collect();
-    let at = bytes.windows(first.len()).position(|window| window == first).unwrap();
-    bytes[at + 500] ^= 1;
+    let tensor_start = bytes.windows(first.len()).position(|window| window == first).unwrap();
+    bytes[tensor_start + 500] ^= 1;
     fs::write(&file, bytes).unwrap();
     for device in ["cpu", "reference"] {
         assert_has(&lowbeam("run", &file, &["Hello", "--device", device]).fails(1), &[name, "hash"]);
@@ -107,7 +107,9 @@ fn activations_past_f16_change_nothing() {
     for (raised, lowered) in cases {
         let scratch = Scratch::with_checkpoint("llama");
         scratch.edit_weights(raised, |_, weight| weight * BIG);
-        lowered.iter().for_each(|tensor| scratch.edit_weights(tensor, |_, weight| weight / BIG));
+        for tensor in lowered {
+            scratch.edit_weights(tensor, |_, weight| weight / BIG);
+        }
         for (device, limit) in [("reference", 1e-3), ("cpu", 0.05), ("cpu,cpu", 0.05)] {
             let error = relative_error(&logits(scratch.path(), &record, &["--device", device]).json(), &record);
             assert!(error < limit, "{raised} on {device}: {error}");
@@ -116,9 +118,8 @@ fn activations_past_f16_change_nothing() {
     let scratch = Scratch::with_checkpoint("llama");
     scratch.edit_weights("post_attention_layernorm.weight", |_, weight| weight * BIG);
     for codec in ["q4tp", "q8_2f"] {
-        let [cpu, reference] = ["cpu", "reference"]
-            .map(|device| logits(scratch.path(), &record, &["--codec", codec, "--device", device]).json());
-        assert!(relative_error(&cpu, &reference) < 0.15, "{codec}");
+        let on = |device| logits(scratch.path(), &record, &["--codec", codec, "--device", device]).json();
+        assert!(relative_error(&on("cpu"), &on("reference")) < 0.15, "{codec}");
     }
 }
 

@@ -14,33 +14,33 @@ fn cramped(command: &Command) -> Command {
 #[test]
 fn a_full_disk_leaves_every_file_as_it_was() {
     let scratch = Scratch::new();
-    let [model, skilled, skill] =
-        ["qwen3-q4tp", "qwen3-skills", "qwen3-standalone_skill"].map(|name| scratch.unpack(name));
-    let [model, skilled, skill, lora] =
-        [model, skilled, skill, fixture("lora/qwen3-plain")].map(|path| path.to_str().unwrap().to_owned());
-    let own = lowbeam("skill", "list", &[&skilled, "--json"]).json()[0]["name"].as_str().unwrap().to_owned();
+    let model = path_text(scratch.unpack("qwen3-q4tp"));
+    let skilled = path_text(scratch.unpack("qwen3-skills"));
+    let skill = path_text(scratch.unpack("qwen3-standalone_skill"));
+    let lora = path_text(fixture("lora/qwen3-plain"));
+    let embedded = lowbeam("skill", "list", &[&skilled, "--json"]).json()[0]["name"].as_str().unwrap().to_owned();
     let old = scratch.write("old", "an earlier file");
-    let contents = || Vec::from_iter(files_in(scratch.path()).iter().map(|file| fs::read(file).unwrap()));
-    let before = contents();
+    let before = contents_of(scratch.path());
     for command in [
         lowbeam("convert", &model, &["-o", &old]),
         lowbeam("skill", "create", &[&model, "--from", &lora, "-o", &old]),
-        lowbeam("skill", "export", &[&skilled, &own, "-o", &old]),
+        lowbeam("skill", "export", &[&skilled, &embedded, "-o", &old]),
         lowbeam("skill", "add", &[&model, &skill]),
-        lowbeam("skill", "remove", &[&skilled, &own]),
+        lowbeam("skill", "remove", &[&skilled, &embedded]),
         lowbeam("kernel", "emit", &["gemm", "--target", "cuda", "-o", &old]),
         lowbeam("bench", &model, &["-p", "0", "-n", "32", "-r", "1", "--trace", &old]),
     ] {
         let output = cramped(&command).output().unwrap();
         assert_eq!(output.status.code(), Some(1), "{command:?}");
         assert_has(&text(&output.stderr), &["error: ", scratch.path().to_str().unwrap(), "too large"]);
-        assert!(contents() == before, "{command:?}");
+        assert!(contents_of(scratch.path()) == before, "{command:?}");
     }
 }
 
 #[test]
 fn a_full_output_is_an_error_and_a_closed_one_is_none() {
-    let (model, scratch) = (fixture("hf/qwen3"), Scratch::new());
+    let model = fixture("hf/qwen3");
+    let scratch = Scratch::new();
     let batch = scratch.write("batch", r#"{"prompt": "Hello"}"#);
     for mut command in [
         lowbeam("run", &model, &["Hello", "-n", "4"]),

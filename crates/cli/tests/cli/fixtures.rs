@@ -43,11 +43,8 @@ pub fn assert_same_tokens(model: &Path, got: &Value, record: &Value, margin: f64
 fn the_reference_gives_the_recorded_logits() {
     for_each_model(|model, record, _| {
         let got = logits(model, record, &["-n", "8", "--device", "reference"]).json();
-        for key in ["last_logits", "logsumexp"] {
-            let (got, expected) = (numbers(&got[key]), numbers(&record[key]));
-            assert_eq!(got.len(), expected.len());
-            assert!(got.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 1e-3), "{model:?}: {key}");
-        }
+        assert_numbers_match(&got, record, "last_logits", &path_text(model));
+        assert_numbers_match(&got, record, "logsumexp", &path_text(model));
         assert_eq!(numbers(&got["greedy_ids"]).len(), 8);
         assert_same_tokens(model, &got, record, 2e-3);
     });
@@ -55,10 +52,10 @@ fn the_reference_gives_the_recorded_logits() {
 
 #[test]
 fn the_cpu_comes_close_to_the_recorded_logits() {
-    for_each_model(|model, record, float| {
+    for_each_model(|model, record, has_floats| {
         let got = logits(model, record, &["-n", "8", "--device", "cpu"]).json();
         let error = relative_error(&got, record);
-        assert!(error <= if float { 0.05 } else { 0.15 }, "{model:?}: {error}");
+        assert!(error <= if has_floats { 0.05 } else { 0.15 }, "{model:?}: {error}");
         assert_same_tokens(model, &got, record, 0.5);
     });
 }
@@ -67,7 +64,7 @@ fn the_cpu_comes_close_to_the_recorded_logits() {
 fn every_fixture_verifies_and_describes_itself() {
     for_each_model(|model, record, _| {
         let hashed = model.extension() == Some("cmf".as_ref());
-        let (stdout, stderr) = lowbeam("verify", model, &[]).succeeds();
+        let Printed { stdout, stderr } = lowbeam("verify", model, &[]).succeeds();
         assert_eq!(
             (stdout.contains("match their hashes"), stderr.contains("no hashes")),
             (hashed, !hashed),
@@ -92,7 +89,8 @@ fn tokenize_gives_the_recorded_prompt_in_every_format() {
 
 #[test]
 fn messages_are_read_however_they_were_saved() {
-    let (scratch, model) = (Scratch::new(), fixture("hf/llama"));
+    let scratch = Scratch::new();
+    let model = fixture("hf/llama");
     let record = read_json(&model.join("expected.json"));
     let saved = format!("\u{feff}\n{:#}\n\n", record["messages"]).replace('\n', "\r\n");
     let utf16: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -130,7 +128,7 @@ fn deterministic_logits_depend_on_neither_threads_nor_chunks() {
 #[test]
 fn an_instruction_set_can_be_forced() {
     let run = |isa| lowbeam("logits", fixture("hf/llama"), &["--ids", "1", "--device", "cpu", "--cpu-isa", isa]);
-    assert_has(&run("portable").succeeds().1, &["portable kernels"]);
+    assert_has(&run("portable").succeeds().stderr, &["portable kernels"]);
     assert_has(&run("mmx").fails(2), &["mmx", "avx2"]);
 }
 
@@ -142,10 +140,11 @@ fn quantising_while_loading_costs_what_the_codec_should() {
         let error = |codec| {
             relative_error(&logits(&model, &record, &["--codec", codec, "--device", "reference"]).json(), &record)
         };
-        let (fine, coarse) = (error("q8_2f"), error("q4tp"));
+        let fine = error("q8_2f");
+        let coarse = error("q4tp");
         assert!(1e-4 < fine && fine < 0.1 && 3.0 * fine < coarse && coarse < 0.9, "{family}: {fine}, {coarse}");
     }
-    let (_, notes) = lowbeam("logits", fixture("hf/qwen3_unaligned"), &["--ids", "1", "--codec", "q4tp"]).succeeds();
+    let notes = lowbeam("logits", fixture("hf/qwen3_unaligned"), &["--ids", "1", "--codec", "q4tp"]).succeeds().stderr;
     assert_has(&notes, &["multiple of 32", "q8_2f"]);
     assert_has(
         &lowbeam("logits", fixture("hf/llama"), &["--ids", "1", "--codec", "Q4_K"]).fails(2),
@@ -155,11 +154,12 @@ fn quantising_while_loading_costs_what_the_codec_should() {
 
 #[test]
 fn a_split_gguf_runs_from_any_part_and_a_missing_one_is_named() {
-    let (scratch, record) = (Scratch::new(), read_json(&fixture("gguf/llama-Q4_0.json")));
+    let scratch = Scratch::new();
+    let record = read_json(&fixture("gguf/llama-Q4_0.json"));
     let copy = |part: &PathBuf| scratch.write(part.file_name().unwrap().to_str().unwrap(), fs::read(part).unwrap());
     let parts: Vec<_> = files_in(&fixture("gguf_split")).iter().map(copy).collect();
     let results = |model: &Path| {
-        let answer = lowbeam("run", model, &["Hello", "-n", "8", "--seed", "1"]).succeeds().0;
+        let answer = lowbeam("run", model, &["Hello", "-n", "8", "--seed", "1"]).succeeds().stdout;
         (logits(model, &record, &["-n", "8"]).json(), answer)
     };
     let whole = results(&fixture("gguf/llama-Q4_0.gguf"));

@@ -1,6 +1,6 @@
 //! A mock hub on loopback, and two real models from the real one.
 
-use crate::{fixtures::assert_same_tokens, support::*};
+use crate::{fixtures::assert_same_tokens, skip, support::*};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use std::{
@@ -17,44 +17,58 @@ use std::{
 const NAME: &str = "owner/tiny:Q8_0";
 const FILE: &str = "tiny-Q8_0.gguf";
 
-/// Serves one file. Its first download stalls halfway; each download's starting offset goes to `offsets`.
-fn serve(mut stream: TcpStream, content: &[u8], offsets: &mpsc::Sender<usize>) -> io::Result<()> {
+/// Starts a hub that has one file, and returns its URL. Each download's starting offset goes to `offsets`.
+fn start_mock_hub(content: Vec<u8>, offsets: mpsc::Sender<usize>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for stream in listener.incoming() {
+            // The client is killed in the middle of a request, which is no failure of the hub.
+            let _ = answer_request(stream.unwrap(), &content, &offsets);
+        }
+    });
+    url
+}
+
+/// A download from the start stalls halfway, and one that resumes gets all the rest.
+fn answer_request(mut stream: TcpStream, content: &[u8], offsets: &mpsc::Sender<usize>) -> io::Result<()> {
     let head: Vec<_> =
         BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let range =
-        head.iter().find_map(|line| line.to_lowercase().strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
-    let mut reply = |status, headers: String, len: usize, body: &[u8]| {
-        write!(stream, "HTTP/1.1 {status} OK\r\nconnection: close\r\ncontent-length: {len}\r\n{headers}\r\n")?;
+    let mut reply = |status: u16, headers: &str, content_length: usize, body: &[u8]| {
+        write!(stream, "HTTP/1.1 {status} OK\r\nconnection: close\r\n")?;
+        write!(stream, "content-length: {content_length}\r\n{headers}\r\n")?;
         stream.write_all(body)
     };
+    let len = content.len();
     if head[0].starts_with("GET /api/") {
         let listing = json!({ "sha": "c".repeat(40), "siblings": [{ "rfilename": FILE }] }).to_string();
-        return reply(200, String::new(), listing.len(), listing.as_bytes());
+        return reply(200, "", listing.len(), listing.as_bytes());
     }
     if head[0].starts_with("HEAD") {
-        return reply(200, format!("etag: \"{:x}\"\r\n", Sha256::digest(content)), content.len(), &[]);
+        return reply(200, &format!("etag: \"{:x}\"\r\n", Sha256::digest(content)), len, &[]);
     }
-    let (offset, len) = (range.unwrap_or(0), content.len());
+    let offset = head.iter().find_map(|header| range_start(header)).unwrap_or(0);
     offsets.send(offset).unwrap();
     if offset > 0 {
-        return reply(
-            206,
-            format!("content-range: bytes {offset}-{}/{len}\r\n", len - 1),
-            len - offset,
-            &content[offset..],
-        );
+        let range = format!("content-range: bytes {offset}-{}/{len}\r\n", len - 1);
+        return reply(206, &range, len - offset, &content[offset..]);
     }
-    reply(200, String::new(), len, &content[..len / 2])?;
-    stream.read_to_end(&mut Vec::new()).map(drop)
+    reply(200, "", len, &content[..len / 2])?;
+    // This waits until the client has gone.
+    stream.read_to_end(&mut Vec::new())?;
+    Ok(())
+}
+
+/// The offset in a header such as `Range: bytes=100-`.
+fn range_start(header: &str) -> Option<usize> {
+    header.to_lowercase().strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok()
 }
 
 #[test]
 fn a_killed_pull_resumes_and_leaves_nothing_half_made() {
     let content = fs::read(fixture("gguf/llama-Q8_0.gguf")).unwrap();
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
-    let ((sender, offsets), served) = (mpsc::channel(), content.clone());
-    thread::spawn(move || listener.incoming().for_each(|stream| drop(serve(stream.unwrap(), &served, &sender))));
+    let (sender, offsets) = mpsc::channel();
+    let endpoint = start_mock_hub(content.clone(), sender);
     let scratch = Scratch::new();
     let at_mock = |mut command: Command| {
         command.env("HF_ENDPOINT", &endpoint).env("HF_HOME", scratch.path()).env("HF_HUB_CACHE", scratch.path());
@@ -80,7 +94,7 @@ fn a_killed_pull_resumes_and_leaves_nothing_half_made() {
     assert_eq!(at_mock(bare("list")).arg("--json").json(), json!([]));
     assert_has(&at_mock(lowbeam("run", NAME, &["Hello"])).fails(1), &["HF_HUB_OFFLINE"]);
 
-    let (path, _) = pull().succeeds();
+    let path = pull().succeeds().stdout;
     assert_eq!(offsets.try_iter().collect::<Vec<_>>(), [0, saved]);
     assert_eq!(fs::read(path.trim_end()).unwrap(), content);
     assert_eq!(at_mock(bare("list")).arg("--json").json()[0]["bytes"], content.len());
@@ -97,13 +111,12 @@ fn a_killed_pull_resumes_and_leaves_nothing_half_made() {
     }
 }
 
-/// Downloads a model, unless the hub is out of reach.
+/// Downloads a model, and returns whether that worked. If the hub is out of reach, it reports the test as skipped.
 fn fetch(name: &str) -> bool {
     let fetched = lowbeam("info", name, &[]).env_remove("HF_HUB_OFFLINE").output().unwrap();
     let why = text(&fetched.stderr);
     if ["cannot reach", " answered "].iter().any(|sign| why.contains(sign)) {
-        // Straight to stderr, which the test harness does not hide.
-        let _ = writeln!(io::stderr(), "SKIPPED {name}, as the hub is out of reach: {why}");
+        skip::for_hardware(format!("the hub is out of reach for {name}: {why}"));
         return false;
     }
     assert!(fetched.status.success(), "{why}");
@@ -125,7 +138,7 @@ fn check_real_model(name: &str) {
         };
         assert_eq!(lowbeam("tokenize", name, &tokenize).json()["input_ids"], case["input_ids"]);
         assert_same_tokens(Path::new(name), &logits(name, case, &["-n", "24"]).json(), case, 0.0);
-        let (answer, _) = lowbeam("run", name, &run).args(["-n", "24", "--temperature=0"]).succeeds();
+        let answer = lowbeam("run", name, &run).args(["-n", "24", "--temperature=0"]).succeeds().stdout;
         assert_eq!(answer.strip_suffix('\n'), case["answer"].as_str());
     }
 }
@@ -149,13 +162,15 @@ fn real_smollm2_does_not_learn_its_calibration_text_by_heart() {
     }
     let scratch = Scratch::new();
     let model = scratch.path().join("two-bit.cmf");
-    let [seen, other] =
-        ["cli", "architecture"].map(|page| format!("{}/../../docs/{page}.md", env!("CARGO_MANIFEST_DIR")));
+    let page = |name: &str| format!("{}/../../docs/{name}.md", env!("CARGO_MANIFEST_DIR"));
+    let seen = page("cli");
+    let other = page("architecture");
     let args = ["--codec", "q2tp", "--calibrate", &seen, "--calibration-tokens", "1024", "-o"];
     lowbeam("convert", NAME, &args).arg(&model).succeeds();
     let perplexity = |text: &str| {
         lowbeam("eval", &model, &["--text", text, "--windows", "1", "--json"]).json()["perplexity"].as_f64().unwrap()
     };
-    let (seen, other) = (perplexity(&seen), perplexity(&other));
+    let seen = perplexity(&seen);
+    let other = perplexity(&other);
     assert!(other < 20.0 * seen, "{seen} and {other}");
 }

@@ -9,6 +9,7 @@ fn kernel(args: &str) -> Command {
     command
 }
 
+/// The values of the header lines `// FIELD: value`, of which each kernel in the text has one.
 fn headers<'a>(text: &'a str, field: &str) -> Vec<&'a str> {
     text.lines()
         .filter_map(|line| line.strip_prefix("// ")?.strip_prefix(field)?.strip_prefix(':'))
@@ -18,14 +19,15 @@ fn headers<'a>(text: &'a str, field: &str) -> Vec<&'a str> {
 
 #[test]
 fn everything_listed_is_emitted_for_every_target() {
-    let list = kernel("list").succeeds().0;
+    let list = kernel("list").succeeds().stdout;
     let names = "gemm gemv ternary-gemv blr rms-norm qkv-rope feed-forward decode-attention top-k".split(' ');
     assert_has(&list, &names.collect::<Vec<_>>());
     for line in list.lines().filter(|line| !line.starts_with(' ')) {
         let small = line.replace("4096", "512").replace("12288", "768").replace("rank 512", "rank 64");
         for target in ["wgsl", "msl", "hlsl", "cuda", "wgsl --baseline", "cuda --baseline"] {
-            let text = kernel(&format!("emit {small} --target {target}")).succeeds().0;
-            let (meanings, sources) = (headers(&text, "meaning"), headers(&text, "source"));
+            let text = kernel(&format!("emit {small} --target {target}")).succeeds().stdout;
+            let meanings = headers(&text, "meaning");
+            let sources = headers(&text, "source");
             assert!(text.starts_with("// kernel:") && text.contains("main_kernel"), "{line} {target}");
             assert!(meanings.len() == sources.len() && meanings.iter().chain(&sources).all(|hash| hash.len() == 64));
             assert!(sources.len() >= if line.starts_with("blr") || line.starts_with("qkv") { 2 } else { 1 });
@@ -39,20 +41,22 @@ fn everything_listed_is_emitted_for_every_target() {
 #[test]
 fn a_schedule_changes_the_source_and_a_shape_the_meaning() {
     for target in ["wgsl", "cuda"] {
-        let hashes = |options: &str| {
-            let text = kernel(&format!("emit gemv --target {target} --cols 512 {options}")).succeeds().0;
-            ["meaning", "source"].map(|field| headers(&text, field)[0].to_owned())
-        };
-        let [first, other, wider] =
-            ["--rows 64 --threads 128", "--rows 64 --threads 256", "--rows 128 --threads 128"].map(hashes);
-        assert!(first[0] == other[0] && first[1] != other[1] && first[0] != wider[0], "{target}");
+        let emit =
+            |options: &str| kernel(&format!("emit gemv --target {target} --cols 512 {options}")).succeeds().stdout;
+        let hash = |text: &str, field: &str| headers(text, field)[0].to_owned();
+        let first = emit("--rows 64 --threads 128");
+        let rescheduled = emit("--rows 64 --threads 256");
+        let wider = emit("--rows 128 --threads 128");
+        assert_eq!(hash(&first, "meaning"), hash(&rescheduled, "meaning"), "{target}");
+        assert_ne!(hash(&first, "source"), hash(&rescheduled, "source"), "{target}");
+        assert_ne!(hash(&first, "meaning"), hash(&wider, "meaning"), "{target}");
     }
 }
 
 #[test]
 fn the_default_splits_follow_the_threads() {
     for threads in [32, 96, 128] {
-        let text = kernel(&format!("emit gemv --rows 64 --threads {threads}")).succeeds().0;
+        let text = kernel(&format!("emit gemv --rows 64 --threads {threads}")).succeeds().stdout;
         assert_has(&text, &[&format!("const THREADS = {threads}u;")]);
     }
 }
@@ -60,8 +64,8 @@ fn the_default_splits_follow_the_threads() {
 #[test]
 fn a_file_gets_what_would_be_printed() {
     let folder = tempfile::tempdir().unwrap();
-    let printed = kernel("emit rms-norm --target msl").succeeds().0;
-    assert_eq!(kernel("emit rms-norm --target msl -o norm.metal").current_dir(&folder).succeeds().0, "");
+    let printed = kernel("emit rms-norm --target msl").succeeds().stdout;
+    assert_eq!(kernel("emit rms-norm --target msl -o norm.metal").current_dir(&folder).succeeds().stdout, "");
     assert_eq!(std::fs::read_to_string(folder.path().join("norm.metal")).unwrap(), printed);
     assert_has(&kernel("emit rms-norm -o missing/norm").current_dir(&folder).fails(1), &["cannot write"]);
 }

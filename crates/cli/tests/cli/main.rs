@@ -18,6 +18,8 @@ mod run;
 mod serve;
 mod skill_files;
 mod skills;
+#[path = "../../../../tests/skip.rs"]
+mod skip;
 mod support;
 mod surface;
 #[cfg(unix)]

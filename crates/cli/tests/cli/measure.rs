@@ -3,6 +3,7 @@
 use crate::support::*;
 use serde_json::{Value, json};
 
+/// Runs `bench`, checks each result, and returns `[test, depth, batch]` for each.
 fn bench(family: &str, args: &[&str]) -> Vec<Value> {
     let results = lowbeam("bench", fixture("hf").join(family), args).args(["-r", "3", "--json"]).json();
     let summarise = |result: &Value| {
@@ -36,7 +37,8 @@ fn a_failed_test_leaves_the_results_before_it() {
 
 #[test]
 fn a_profile_has_every_op_of_exactly_the_tests_steps() {
-    let (scratch, model) = (Scratch::new(), fixture("hf/llama"));
+    let scratch = Scratch::new();
+    let model = fixture("hf/llama");
     let layers = read_json(&model.join("config.json"))["num_hidden_layers"].as_f64().unwrap();
     let bench = |args: &[&str]| {
         let mut command = lowbeam("bench", &model, &["-p", "20", "-n", "7", "--depth", "30", "--chunk", "10"]);
@@ -55,7 +57,7 @@ fn a_profile_has_every_op_of_exactly_the_tests_steps() {
             events.filter(|event| event["tid"] == test + 1 && event["name"] == "attention" && event["ph"] == "X");
         assert_eq!(calls.count() as f64, steps * layers);
     }
-    assert_has(&bench(&["--profile"]).succeeds().0, &["tg7, depth 30, batch 1", "calls a step", "attention"]);
+    assert_has(&bench(&["--profile"]).succeeds().stdout, &["tg7, depth 30, batch 1", "calls a step", "attention"]);
     assert_has(&bench(&["--trace", "gone/trace.json"]).fails(1), &["cannot write gone/trace.json"]);
     assert_has(&bench(&["--trace", "."]).fails(1), &["not a plain file"]);
     assert_has(&bench(&["--profile", "--device", "reference"]).fails(1), &["no profiler"]);
@@ -81,13 +83,15 @@ fn sample_text() -> String {
 fn eval_scores_the_second_half_of_each_window() {
     let expected = read_json(std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/eval.json")));
     let scratch = Scratch::with_checkpoint("llama");
-    let (file, against) = (scratch.write("text", sample_text()), fixture("hf/qwen2"));
+    let file = scratch.write("text", sample_text());
+    let against = fixture("hf/qwen2");
     let eval = |file: &str, args: &[&str]| {
         lowbeam("eval", scratch.path(), &["--text", file, "--json", "--device", "reference"]).args(args).json()
     };
     let check = |got: &Value, expected: &Value| {
         for (key, value) in expected.as_object().unwrap() {
-            let (got, value) = (got[key].as_f64().unwrap(), value.as_f64().unwrap());
+            let got = got[key].as_f64().unwrap();
+            let value = value.as_f64().unwrap();
             assert!((got - value).abs() <= 1e-4 * value, "{key}: {got}, not {value}");
         }
     };
@@ -99,7 +103,8 @@ fn eval_scores_the_second_half_of_each_window() {
 
     let itself = scratch.path().to_str().unwrap();
     check(&eval(&file, &["--against", itself]), &json!({ "kl": 0.0, "top1_agreement": 1.0 }));
-    let both = lowbeam("eval", itself, &["--text", &file, "--against", itself, "--json"]).arg(&against).succeeds().0;
+    let both =
+        lowbeam("eval", itself, &["--text", &file, "--against", itself, "--json"]).arg(&against).succeeds().stdout;
     let kls: Vec<_> = both.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["kl"].as_f64()).collect();
     assert!(kls.len() == 2 && kls[0] == Some(0.0) && kls[1] > Some(0.1), "{both}");
     assert!(eval(&file, &["--against", itself, "--codec", "q4tp"])["kl"].as_f64().unwrap() > 0.01);

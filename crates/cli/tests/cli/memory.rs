@@ -3,6 +3,7 @@
 use crate::support::*;
 use std::process::Command;
 
+/// The command under a limit on its address space.
 fn within(megabytes: usize, command: &Command) -> Command {
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("ulimit -v {}; exec \"$@\"", megabytes << 10), "sh"]).arg(command.get_program());
@@ -19,6 +20,6 @@ fn weights_that_do_not_fit_are_refused_before_they_load() {
 #[test]
 fn the_cache_is_sized_from_what_the_process_may_still_take() {
     let args = ["Hi", "-n", "2", "--device", "cpu", "-t", "1", "-c", "16000000"];
-    let (_, notes) = within(1000, &lowbeam("run", fixture("hf/qwen3"), &args)).succeeds();
-    assert_has(&notes, &["the cache holds", "not 16000000"]);
+    let notes = within(1000, &lowbeam("run", fixture("hf/qwen3"), &args)).succeeds().stderr;
+    assert_has(&notes, &["the KV cache holds", "not 16000000"]);
 }

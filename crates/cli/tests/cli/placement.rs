@@ -13,8 +13,9 @@ fn run(args: &[&str]) -> std::process::Command {
 
 #[test]
 fn the_placement_is_printed_and_keeps_the_results() {
-    let whole = run(&["--device", "cpu", "--deterministic"]).succeeds().0;
-    let (split, told) = run(&["--device", "cpu,cpu", "--layers", "1", "--deterministic"]).succeeds();
+    let whole = run(&["--device", "cpu", "--deterministic"]).succeeds().stdout;
+    let Printed { stdout: split, stderr: told } =
+        run(&["--device", "cpu,cpu", "--layers", "1", "--deterministic"]).succeeds();
     assert_has(&told, &["with the embedding, layer 0; cpu (", "with layers 1 to 2, the head"]);
     assert_eq!(split, whole);
     if !has_wgpu() {
@@ -25,7 +26,7 @@ fn the_placement_is_printed_and_keeps_the_results() {
         (&["--device", "wgpu,cpu", "--max-memory", "5.6MB", "--context", "128"], "; cpu ("),
         (&["--device", "cpu", "--prefill-device", "wgpu", "--max-memory", "50MB"], "prefill from 64 tokens on wgpu:0"),
     ] {
-        let (stdout, stderr) = run(args).succeeds();
+        let Printed { stdout, stderr } = run(args).succeeds();
         assert_has(&stderr, &[words]);
         assert!(
             relative_error(&serde_json::from_str(&stdout).unwrap(), &record()) <= 0.05 && !stderr.contains("warning"),
@@ -43,7 +44,7 @@ fn a_cap_limits_the_cache() {
     let capped = |cap| {
         lowbeam("logits", fixture("hf/llama"), &["--ids", "1", "--chunk", "8", "-c", "100000", "--max-memory", cap])
     };
-    assert_has(&capped("cpu=2MB").succeeds().1, &["the cache holds"]);
+    assert_has(&capped("cpu=2MB").succeeds().stderr, &["the KV cache holds"]);
     assert_has(&capped("1kB").fails(1), &["capped at 1 MB", "--max-memory"]);
 }
 
@@ -66,7 +67,7 @@ fn placements_that_make_no_sense_are_refused() {
     if !cfg!(target_os = "macos") {
         assert_has(&run(&["--prefill-device", "ane"]).fails(1), &["only a Mac"]);
     }
-    let help = bare("run").arg("--help").succeeds().0;
+    let help = bare("run").arg("--help").succeeds().stdout;
     assert_has(
         &help.split_whitespace().collect::<Vec<_>>().join(" "),
         &["ane, which has not yet run on Apple hardware"],
@@ -75,14 +76,16 @@ fn placements_that_make_no_sense_are_refused() {
 
 #[test]
 fn the_trace_has_a_lane_for_each_engine_and_for_the_staging() {
-    let trace = Scratch::new();
-    let trace = trace.path().join("trace.json");
+    let scratch = Scratch::new();
+    let trace = scratch.path().join("trace.json");
     let args = ["-p", "200", "-n", "0", "-r", "1", "--device", "cpu", "--prefill-device", "cpu", "--trace"];
     lowbeam("bench", fixture("hf/llama"), &args).arg(&trace).succeeds();
     let events = read_json(&trace)["traceEvents"].as_array().unwrap().clone();
     let count = |lane: &str, name: &str| {
-        let track =
-            events.iter().find(|event| event["args"]["name"].as_str().is_some_and(|own| own.ends_with(lane))).unwrap();
+        let track = events
+            .iter()
+            .find(|event| event["args"]["name"].as_str().is_some_and(|title| title.ends_with(lane)))
+            .unwrap();
         events.iter().filter(|event| event["tid"] == track["tid"] && event["name"] == name).count()
     };
     // Two layers have three blocks, and the prompt is two chunks.

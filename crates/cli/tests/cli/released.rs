@@ -8,12 +8,14 @@ fn what_each_release_wrote_gives_its_results() {
     assert!(!releases.is_empty());
     for folder in releases {
         for record in read_json(&folder.join("expected.json")).as_array().unwrap() {
-            let (scratch, name) = (Scratch::new(), |key: &str| record[key].as_str());
-            let model = scratch.unpack_from(&folder, name("model").unwrap());
-            let skill = name("skill_file").map(|file| scratch.unpack_from(&folder, file));
-            let skill = skill.or(name("skill").map(Into::into));
+            let scratch = Scratch::new();
+            let model = scratch.unpack_from(&folder, record["model"].as_str().unwrap());
             let mut command = logits(&model, record, &["--device", "reference"]);
-            command.args(skill.iter().flat_map(|skill| ["--skill".as_ref(), skill.as_os_str()]));
+            if let Some(file) = record["skill_file"].as_str() {
+                command.arg("--skill").arg(scratch.unpack_from(&folder, file));
+            } else if let Some(name) = record["skill"].as_str() {
+                command.args(["--skill", name]);
+            }
             assert!(relative_error(&command.json(), record) < 1e-4, "{command:?}");
 
             lowbeam("verify", &model, &[]).succeeds();

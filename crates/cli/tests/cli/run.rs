@@ -1,3 +1,5 @@
+//! `run` with one prompt.
+
 use crate::support::*;
 use serde_json::json;
 use std::{
@@ -15,20 +17,25 @@ fn ask(model: &Path, args: &[&str]) -> Command {
     ask_as_given(model, &[args, &[GREEDY]].concat())
 }
 
+/// Asks the same question with no sampling option but those in `args`.
 fn ask_as_given(model: &Path, args: &[&str]) -> Command {
     lowbeam("run", model, &[&[QUESTION, "--system", SYSTEM, "--device", "reference"], args].concat())
 }
 
+/// A greedy `run` of the Llama fixture.
 fn llama(args: &[&str]) -> Command {
     lowbeam("run", fixture("hf/llama"), &[args, &[GREEDY]].concat())
 }
 
 #[test]
 fn the_answer_goes_to_stdout_and_the_rest_to_stderr() {
-    let (answer, notes) = ask(&fixture("hf/llama"), &["-n", "3", "--stats"]).succeeds();
+    let Printed { stdout: answer, stderr: notes } = ask(&fixture("hf/llama"), &["-n", "3", "--stats"]).succeeds();
     assert_eq!(answer, ">\u{fffd}1\n");
     assert_has(&notes, &["device: reference", "cut by -n 3", "prompt: 77 tokens"]);
-    assert_has(&llama(&["Hello", "-n", "1", "--threads", "1"]).succeeds().1, &["device: cpu", "kernels, 1 thread"]);
+    assert_has(
+        &llama(&["Hello", "-n", "1", "--threads", "1"]).succeeds().stderr,
+        &["device: cpu", "kernels, 1 thread"],
+    );
 }
 
 #[test]
@@ -39,23 +46,23 @@ fn any_listed_eos_or_stop_string_ends_the_answer() {
             scratch.write(file, "{}");
         }
         scratch.edit_json(file, |config| config["eos_token_id"] = json!([0, 122]));
-        let (answer, notes) = ask(scratch.path(), &["-n", "8"]).succeeds();
+        let Printed { stdout: answer, stderr: notes } = ask(scratch.path(), &["-n", "8"]).succeeds();
         assert!(answer == ">\n" && !notes.contains("cut"), "{file}: {answer}{notes}");
         let record = read_json(&scratch.path().join("expected.json"));
         let got = logits(scratch.path(), &record, &["-n", "8", "--device", "reference"]).json();
         assert_eq!(got["greedy_ids"], record["greedy_ids"]);
     }
-    assert_eq!(ask(&fixture("hf/llama"), &["--stop", "never", "--stop", "1"]).succeeds().0, ">\u{fffd}\n");
-    assert_eq!(ask(&fixture("hf/llama"), &["--stop", "1x", "-n", "3"]).succeeds().0, ">\u{fffd}1\n");
+    assert_eq!(ask(&fixture("hf/llama"), &["--stop", "never", "--stop", "1"]).succeeds().stdout, ">\u{fffd}\n");
+    assert_eq!(ask(&fixture("hf/llama"), &["--stop", "1x", "-n", "3"]).succeeds().stdout, ">\u{fffd}1\n");
 }
 
 #[test]
 fn the_context_is_never_exceeded_silently() {
     assert_has(&ask(&fixture("hf/llama"), &["--context", "76"]).fails(1), &["77", "76"]);
-    let (answer, notes) = ask(&fixture("hf/llama"), &["--context", "79"]).succeeds();
+    let Printed { stdout: answer, stderr: notes } = ask(&fixture("hf/llama"), &["--context", "79"]).succeeds();
     assert_eq!(answer, ">\u{fffd}1\n");
     assert_has(&notes, &["context of 79 tokens is full"]);
-    assert_has(&llama(&["Hello", "-n", "1", "--context", "600"]).succeeds().1, &["trained for 512"]);
+    assert_has(&llama(&["Hello", "-n", "1", "--context", "600"]).succeeds().stderr, &["trained for 512"]);
     assert_has(&lowbeam("run", fixture("hf/gpt2"), &["Hello", "--context", "9999"]).fails(2), &["positions", "9999"]);
     let logits = |args: &[&str]| lowbeam("logits", fixture("hf/llama"), args).fails(1);
     assert_has(&logits(&["--ids", "1,2,3", "-n", "3", "--context", "4"]), &["context of 4"]);
@@ -65,7 +72,7 @@ fn the_context_is_never_exceeded_silently() {
 #[test]
 fn sampling_follows_the_seed_the_flags_and_the_model() {
     let scratch = Scratch::with_checkpoint("llama");
-    let answer = |args: &[&str]| ask_as_given(scratch.path(), args).args(["-n", "40"]).succeeds().0;
+    let answer = |args: &[&str]| ask_as_given(scratch.path(), args).args(["-n", "40"]).succeeds().stdout;
     let greedy = answer(&[GREEDY]);
     let warm = answer(&["--temperature", "1.5", "--seed", "1"]);
     assert_ne!(warm, greedy);
@@ -85,16 +92,19 @@ fn sampling_follows_the_seed_the_flags_and_the_model() {
 #[test]
 fn a_model_without_a_template_continues_the_prompt() {
     let scratch = Scratch::with_checkpoint("llama");
-    scratch.edit_json("tokenizer_config.json", |config| drop(config.as_object_mut().unwrap().remove("chat_template")));
-    let (answer, notes) = lowbeam("run", scratch.path(), &["The ferry", "-n", "12", GREEDY]).succeeds();
-    assert_eq!(answer, llama(&["The ferry", "-n", "12", "--raw"]).succeeds().0);
+    scratch.edit_json("tokenizer_config.json", |config| {
+        config.as_object_mut().unwrap().remove("chat_template");
+    });
+    let Printed { stdout: answer, stderr: notes } =
+        lowbeam("run", scratch.path(), &["The ferry", "-n", "12", GREEDY]).succeeds();
+    assert_eq!(answer, llama(&["The ferry", "-n", "12", "--raw"]).succeeds().stdout);
     assert_has(&notes, &["no chat template"]);
     assert_has(&ask(scratch.path(), &[]).fails(1), &["--system"]);
 }
 
 #[test]
 fn piped_input_is_the_prompt_or_goes_before_it() {
-    let typed = |prompt| llama(&[prompt, "--raw", "-n", "12"]).succeeds().0;
+    let typed = |prompt| llama(&[prompt, "--raw", "-n", "12"]).succeeds().stdout;
     let piped =
         |args: &[&str], input: &str| text(&llama(args).args(["--raw", "-n", "12"]).with_input(input.as_bytes()).stdout);
     assert_eq!(piped(&[], "\u{feff}One\r\nferry\r\n\r\n"), typed("One\nferry"));
@@ -103,7 +113,7 @@ fn piped_input_is_the_prompt_or_goes_before_it() {
     assert_eq!(piped(&["Where?"], ""), typed("Where?"));
     let scratch = Scratch::new();
     let file = std::fs::File::open(scratch.write("input", "The ferry")).unwrap();
-    assert_eq!(llama(&["Where?", "--raw", "-n", "12"]).stdin(file).succeeds().0, typed("The ferry\n\nWhere?"));
+    assert_eq!(llama(&["Where?", "--raw", "-n", "12"]).stdin(file).succeeds().stdout, typed("The ferry\n\nWhere?"));
 
     assert_has(&llama(&[]).fails(2), &["no prompt"]);
     assert_has(&llama(&["", "--raw"]).fails(1), &["no tokens"]);
@@ -119,14 +129,14 @@ fn a_pipe_that_is_slow_to_start_is_waited_for_and_read_to_its_end() {
     assert!(notes.any(|line| line.unwrap().contains("waiting for standard input")));
     child.stdin.take().unwrap().write_all(b"The ferry").unwrap();
     let answer = text(&child.wait_with_output().unwrap().stdout);
-    assert_eq!(answer, llama(&["The ferry\n\nWhere?", "--raw", "-n", "12"]).succeeds().0);
+    assert_eq!(answer, llama(&["The ferry\n\nWhere?", "--raw", "-n", "12"]).succeeds().stdout);
 }
 
 #[test]
 fn a_model_with_no_settings_samples_as_llama_cpp_does_and_do_sample_as_transformers_does() {
     let scratch = Scratch::with_checkpoint("llama");
     let answer =
-        |args: &[&str]| lowbeam("run", scratch.path(), &["Hi", "-n", "40", "--seed", "3"]).args(args).succeeds().0;
+        |args: &[&str]| lowbeam("run", scratch.path(), &["Hi", "-n", "40", "--seed", "3"]).args(args).succeeds().stdout;
     let usual = answer(&[]);
     assert_eq!(usual, answer(&["--temperature=0.8", "--top-k=40", "--top-p=0.95", "--min-p=0.05"]));
     let by_transformers = answer(&["--temperature=1", "--top-k=50"]);
@@ -139,14 +149,15 @@ fn a_model_with_no_settings_samples_as_llama_cpp_does_and_do_sample_as_transform
 fn a_schema_file_in_the_wrapping_of_openai_is_enforced() {
     let scratch = Scratch::new();
     let file = scratch.write("schema.json", r#"{"name": "count", "strict": true, "schema": {"const": "twelve"}}"#);
-    let answer = llama(&["Hi", "--json-schema", &file]).succeeds().0;
+    let answer = llama(&["Hi", "--json-schema", &file]).succeeds().stdout;
     assert_eq!(serde_json::from_str::<String>(&answer).unwrap(), "twelve");
 }
 
 #[test]
 fn a_closed_stdout_ends_it_quietly() {
     for mut command in [llama(&["Hello"]), lowbeam("info", fixture("hf/llama"), &[]), bare("devices")] {
-        let writer = std::io::pipe().unwrap().1;
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
         let output = command.stdout(writer).stderr(Stdio::piped()).output().unwrap();
         assert!(output.status.success() && !text(&output.stderr).contains("error"), "{command:?}: {output:?}");
     }
@@ -183,13 +194,13 @@ fn devices_are_listed_and_absent_ones_refused() {
 }
 
 #[test]
-fn an_answer_is_held_to_a_form() {
+fn an_answer_keeps_to_its_constraint() {
     let scratch = Scratch::new();
     let schema = scratch.write("schema.json", r#"{"enum": ["yes"]}"#);
-    assert_eq!(llama(&["Hello", "--json-schema", &schema]).succeeds().0, "\"yes\"\n");
+    assert_eq!(llama(&["Hello", "--json-schema", &schema]).succeeds().stdout, "\"yes\"\n");
     let grammar = scratch.write("answer.lark", "start: \"é\" \"!\"");
-    assert_eq!(llama(&["Hello", "--raw", "--grammar", &grammar]).succeeds().0, "é!\n");
-    assert_eq!(llama(&["Hello", "--regex", "-x{3}"]).succeeds().0, "-xxx\n");
+    assert_eq!(llama(&["Hello", "--raw", "--grammar", &grammar]).succeeds().stdout, "é!\n");
+    assert_eq!(llama(&["Hello", "--regex", "-x{3}"]).succeeds().stdout, "-xxx\n");
     assert_has(&llama(&["Hello", "--json-schema", &grammar]).fails(1), &["answer.lark is not JSON"]);
     assert_has(&llama(&["Hello", "--regex", "a", "--grammar", &grammar]).fails(2), &["--regex", "--grammar"]);
 }
@@ -198,8 +209,9 @@ fn an_answer_is_held_to_a_form() {
 fn reasoning_goes_to_stderr() {
     let scratch = Scratch::with_checkpoint("llama");
     scratch.write("chat_template.jinja", "{{ messages[0].content }}<think>");
-    let (answer, notes) = lowbeam("run", scratch.path(), &["Hello", "-n", "8", GREEDY]).succeeds();
-    let raw = lowbeam("run", scratch.path(), &["Hello<think>", "-n", "8", "--raw", GREEDY]).succeeds().0;
+    let Printed { stdout: answer, stderr: notes } =
+        lowbeam("run", scratch.path(), &["Hello", "-n", "8", GREEDY]).succeeds();
+    let raw = lowbeam("run", scratch.path(), &["Hello<think>", "-n", "8", "--raw", GREEDY]).succeeds().stdout;
     assert_eq!(answer, "\n");
     let letters = |text: &str| text.matches(|c: char| !c.is_ascii()).collect::<String>();
     assert!(!letters(&raw).is_empty() && letters(&notes) == letters(&raw), "{notes}{raw}");

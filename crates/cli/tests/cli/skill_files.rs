@@ -14,6 +14,7 @@ fn skill(action: &str, args: &[&dyn AsRef<OsStr>]) -> Command {
     command
 }
 
+/// The names of the skills in a file.
 fn names(file: &Path) -> Vec<String> {
     let skills = skill("list", &[&file, &"--json"]).json();
     skills.as_array().unwrap().iter().map(|skill| skill["name"].as_str().unwrap().into()).collect()
@@ -24,8 +25,10 @@ fn a_skill_keeps_what_was_tuned_and_gives_the_logits_of_the_fine_tune() {
     for (family, matrix) in
         [("qwen3", "layers.1.mlp.down_proj.weight"), ("qwen3_5", "0.linear_attn.in_proj_qkv.weight")]
     {
-        let (scratch, tuned) = (Scratch::new(), Scratch::with_checkpoint(family));
-        let [base, made] = ["base.cmf", "law.skill.cmf"].map(|name| scratch.path().join(name));
+        let scratch = Scratch::new();
+        let tuned = Scratch::with_checkpoint(family);
+        let base = scratch.path().join("base.cmf");
+        let made = scratch.path().join("law.skill.cmf");
         tuned.edit_weights(matrix, |index, weight| weight + 0.02 * (index % 7) as f32 - 0.06);
         tuned.edit_weights("1.post_attention_layernorm.weight", |_, weight| weight + 0.25);
         let mut record = read_json(&tuned.path().join("expected.json"));
@@ -35,7 +38,7 @@ fn a_skill_keeps_what_was_tuned_and_gives_the_logits_of_the_fine_tune() {
         }
         for codec in ["q4tp", "q8_2f", "bf16"] {
             lowbeam("convert", fixture("hf").join(family), &["--codec", codec, "-o"]).arg(&base).succeeds();
-            let (said, _) = skill("create", &[&base, &"--from", &tuned.path(), &"-o", &made]).succeeds();
+            let said = skill("create", &[&base, &"--from", &tuned.path(), &"-o", &made]).succeeds().stdout;
             assert_has(&said, &["skill law", "in 2 tensors"]);
         }
         let got = logits(&base, &record, &["--device", "reference", "--skill"]).arg(&made).json();
@@ -48,9 +51,10 @@ fn a_skill_keeps_what_was_tuned_and_gives_the_logits_of_the_fine_tune() {
 }
 
 #[test]
-fn a_baked_lora_gives_the_logits_of_peft() {
+fn a_merged_lora_gives_the_logits_of_peft() {
     let scratch = Scratch::new();
-    let [base, made] = ["base.cmf", "made.cmf"].map(|name| scratch.path().join(name));
+    let base = scratch.path().join("base.cmf");
+    let made = scratch.path().join("made.cmf");
     for name in ["llama-plain", "qwen2-saved_head", "qwen3_5-plain", "qwen3_moe-experts", "gemma3_wrapped-embedding"] {
         let lora = fixture("lora").join(name);
         let record = read_json(&lora.join("expected.json"));
@@ -64,10 +68,15 @@ fn a_baked_lora_gives_the_logits_of_peft() {
 #[test]
 fn skills_move_into_and_out_of_a_file() {
     let scratch = Scratch::new();
-    let (model, ferry) = (scratch.unpack("qwen3-q4tp"), scratch.unpack("qwen3-standalone_skill"));
-    let (record, exported) = (read_json(&fixture("cmf/qwen3-standalone_skill.json")), scratch.path().join("out.cmf"));
+    let model = scratch.unpack("qwen3-q4tp");
+    let ferry = scratch.unpack("qwen3-standalone_skill");
+    let record = read_json(&fixture("cmf/qwen3-standalone_skill.json"));
+    let exported = scratch.path().join("out.cmf");
     let plain = || {
-        (logits(&model, &record, &[]).json(), lowbeam("run", &model, &["Hi", "-n", "9", "--seed", "1"]).succeeds().0)
+        (
+            logits(&model, &record, &[]).json(),
+            lowbeam("run", &model, &["Hi", "-n", "9", "--seed", "1"]).succeeds().stdout,
+        )
     };
     let before = plain();
     skill("add", &[&model, &ferry]).succeeds();
@@ -89,7 +98,8 @@ fn skills_move_into_and_out_of_a_file() {
 #[test]
 fn a_tensor_of_the_wrong_shape_is_refused_by_name() {
     let scratch = Scratch::new();
-    let (model, bad) = (scratch.unpack("qwen3-q4tp"), scratch.path().join("bad.cmf"));
+    let model = scratch.unpack("qwen3-q4tp");
+    let bad = scratch.path().join("bad.cmf");
     for name in ["model.layers.0.self_attn.o_proj.weight", "model.layers.99.mlp.up_proj.weight"] {
         let mut writer = lowbeam_format::Checkpoint::open(&model).unwrap().create_skill(&bad, "bad", &[name]).unwrap();
         writer.add(&lowbeam_codec::Tensor::from_f32(name, vec![3, 32], &[0.5; 96])).unwrap();
@@ -102,11 +112,13 @@ fn a_tensor_of_the_wrong_shape_is_refused_by_name() {
 #[test]
 fn neither_a_kill_nor_a_rival_damages_the_file() {
     let scratch = Scratch::new();
-    let (model, ferry) = (scratch.unpack("qwen3-q4tp"), scratch.unpack("qwen3-standalone_skill"));
+    let model = scratch.unpack("qwen3-q4tp");
+    let ferry = scratch.unpack("qwen3-standalone_skill");
     let add = |name: &str| skill("add", &[&model, &ferry, &"--name", &name]).stdout(Stdio::null()).spawn().unwrap();
     let mut known = Vec::new();
     for round in 0..20 {
-        let (files, mut child) = (files_in(scratch.path()), add(&format!("s{round}")));
+        let files = files_in(scratch.path());
+        let mut child = add(&format!("s{round}"));
         // The clock starts when the writing does.
         while files_in(scratch.path()) == files && child.try_wait().unwrap().is_none() {}
         std::thread::sleep(std::time::Duration::from_micros(30 * round * round));

@@ -9,12 +9,11 @@ pub fn assert_results(model: &Path, skill: impl AsRef<Path>, record: &Value) {
     let skill = skill.as_ref();
     let run = |device| logits(model, record, &["-n", "8", "--device", device, "--skill"]).arg(skill).json();
     let got = run("reference");
-    for key in ["last_logits", "logsumexp"] {
-        let close = numbers(&got[key]).iter().zip(numbers(&record[key])).all(|(a, b)| (a - b).abs() <= 1e-3);
-        assert!(close, "{skill:?} on {model:?}: {key}, {}", relative_error(&got, record));
-    }
+    let label = format!("{skill:?} on {model:?}");
+    assert_numbers_match(&got, record, "last_logits", &label);
+    assert_numbers_match(&got, record, "logsumexp", &label);
     assert_same_tokens(skill, &got, record, 2e-3);
-    assert!(relative_error(&run("cpu"), record) <= 0.15, "{skill:?} on {model:?}");
+    assert!(relative_error(&run("cpu"), record) <= 0.15, "{label}");
 }
 
 /// A copy of a LoRA, to change.
@@ -28,10 +27,12 @@ fn copy(lora: &str) -> Scratch {
 
 #[test]
 fn a_lora_in_either_format_gives_the_logits_of_peft_on_a_base_in_any() {
-    let (scratch, mut count) = (Scratch::new(), 0);
+    let scratch = Scratch::new();
+    let mut count = 0;
     for folder in files_in(&fixture("lora")) {
         let record = read_json(&folder.join("expected.json"));
-        let (name, cmf) = (record["base"].as_str().unwrap(), scratch.path().join("base.cmf"));
+        let name = record["base"].as_str().unwrap();
+        let cmf = scratch.path().join("base.cmf");
         let base = fixture("hf").join(name);
         let converted =
             lowbeam("convert", &base, &["--codec", "f32", "-o"]).arg(&cmf).output().unwrap().status.success();
@@ -48,9 +49,11 @@ fn a_lora_in_either_format_gives_the_logits_of_peft_on_a_base_in_any() {
 }
 
 #[test]
-fn a_lora_over_any_codec_equals_the_same_baked_into_floats() {
-    let (scratch, lora) = (Scratch::new(), fixture("lora/qwen3-plain"));
-    let (prompt, baked) = (read_json(&lora.join("expected.json")), scratch.path().join("baked.cmf"));
+fn a_lora_over_any_codec_equals_the_same_merged_into_floats() {
+    let scratch = Scratch::new();
+    let lora = fixture("lora/qwen3-plain");
+    let prompt = read_json(&lora.join("expected.json"));
+    let merged = scratch.path().join("merged.cmf");
     for codec in ["q4tp", "q8_2f", "vbit", "q1t_outliers", "blr"] {
         let base = scratch.unpack(&format!("qwen3-{codec}"));
         lowbeam("skill", "create", &["--codec", "f32"])
@@ -58,12 +61,12 @@ fn a_lora_over_any_codec_equals_the_same_baked_into_floats() {
             .arg("--from")
             .arg(&lora)
             .arg("-o")
-            .arg(&baked)
+            .arg(&merged)
             .succeeds();
         let run = |skill: &Path| logits(&base, &prompt, &["--device", "reference", "--skill"]).arg(skill).json();
         let plain = logits(&base, &prompt, &["--device", "reference"]).json();
         assert!(
-            relative_error(&run(&lora), &run(&baked)) < 1e-4 && relative_error(&run(&lora), &plain) > 0.1,
+            relative_error(&run(&lora), &run(&merged)) < 1e-4 && relative_error(&run(&lora), &plain) > 0.1,
             "{codec}"
         );
     }
@@ -73,7 +76,8 @@ fn a_lora_over_any_codec_equals_the_same_baked_into_floats() {
 fn the_skills_of_cortiq_give_their_recorded_results() {
     let scratch = Scratch::new();
     for name in ["qwen3-skills", "qwen3-appended"] {
-        let (model, record) = (scratch.unpack(name), read_json(&fixture(&format!("cmf/{name}.json"))));
+        let model = scratch.unpack(name);
+        let record = read_json(&fixture(&format!("cmf/{name}.json")));
         assert!(record["skills"].as_object().unwrap().len() >= 2);
         for (skill, results) in record["skills"].as_object().unwrap() {
             let mut results = results.clone();
@@ -82,8 +86,8 @@ fn the_skills_of_cortiq_give_their_recorded_results() {
         }
         assert_has(&lowbeam("run", &model, &["Hi", "--skill", "harbor"]).fails(1), &["harbor", "harbour, orchard"]);
     }
-    let (skill, record) =
-        (scratch.unpack("qwen3-standalone_skill"), read_json(&fixture("cmf/qwen3-standalone_skill.json")));
+    let skill = scratch.unpack("qwen3-standalone_skill");
+    let record = read_json(&fixture("cmf/qwen3-standalone_skill.json"));
     assert_results(&scratch.unpack("qwen3-q4tp"), &skill, &record);
     for other in [scratch.unpack("qwen3-q8_2f"), fixture("hf/qwen3")] {
         assert_has(&lowbeam("run", other, &["Hi", "--skill"]).arg(&skill).fails(1), &["ferry", "another base"]);
@@ -92,16 +96,19 @@ fn the_skills_of_cortiq_give_their_recorded_results() {
 
 #[test]
 fn run_eval_and_bench_take_a_skill() {
-    let (scratch, model, lora) = (Scratch::new(), fixture("hf/qwen3"), fixture("lora/qwen3-plain"));
-    let (lora, text) = (lora.to_str().unwrap(), scratch.write("text.txt", "The ferry leaves at seven. ".repeat(90)));
+    let scratch = Scratch::new();
+    let model = fixture("hf/qwen3");
+    let lora = fixture("lora/qwen3-plain");
+    let lora = lora.to_str().unwrap();
+    let text = scratch.write("text.txt", "The ferry leaves at seven. ".repeat(90));
     let runs: [(_, &[_]); 2] = [("run", &["Hi", "-n", "20", "--seed", "1"]), ("eval", &["--text", &text, "--json"])];
     for (command, args) in runs {
-        let [plain, skilled] =
-            [&[][..], &["--skill", lora]].map(|more| lowbeam(command, &model, args).args(more).succeeds());
-        assert_ne!(plain.0, skilled.0);
+        let plain = lowbeam(command, &model, args).succeeds();
+        let skilled = lowbeam(command, &model, args).args(["--skill", lora]).succeeds();
+        assert_ne!(plain.stdout, skilled.stdout);
     }
     let args = ["--skill", lora, "--skill", lora, "--batch", "3", "-n", "4", "--verify", "3", "-r", "1"];
-    assert_has(&lowbeam("bench", &model, &args).succeeds().0, &["tg4"]);
+    assert_has(&lowbeam("bench", &model, &args).succeeds().stdout, &["tg4"]);
 }
 
 #[test]
@@ -115,7 +122,9 @@ fn what_is_no_lora_of_this_base_is_refused_by_name() {
         ("hf/qwen3", "hf/qwen3", &["skill create"]),
         ("hf/qwen3", "lora/nowhere/at/all", &["nowhere"]),
     ];
-    cases.iter().for_each(|(base, skill, words)| assert_has(&refusal(base, &fixture(skill)), words));
+    for (base, skill, words) in cases {
+        assert_has(&refusal(base, &fixture(skill)), words);
+    }
     let settings = [
         ("use_dora", json!(true), "use_dora"),
         ("bias", json!("all"), "bias"),
@@ -134,7 +143,8 @@ fn what_is_no_lora_of_this_base_is_refused_by_name() {
 
 #[test]
 fn a_lora_is_read_however_its_settings_were_saved() {
-    let (lora, record) = (copy("llama-patterns"), read_json(&fixture("lora/llama-patterns/expected.json")));
+    let lora = copy("llama-patterns");
+    let record = read_json(&fixture("lora/llama-patterns/expected.json"));
     let settings = fs::read_to_string(lora.path().join("adapter_config.json")).unwrap();
     lora.write("adapter_config.json", format!("\u{feff}\n{settings}\n\n").replace('\n', "\r\n"));
     assert_results(&fixture("hf/llama"), lora.path().join("adapter_model.safetensors"), &record);
@@ -142,11 +152,9 @@ fn a_lora_is_read_however_its_settings_were_saved() {
 
 #[test]
 fn a_lora_that_names_another_base_gets_a_warning() {
-    let scratch = Scratch::new();
-    for file in files_in(&fixture("lora/qwen3-plain")) {
-        scratch.write(file.file_name().unwrap().to_str().unwrap(), std::fs::read(&file).unwrap());
-    }
-    let notes = || lowbeam("run", fixture("hf/qwen3"), &["Hi", "-n", "1", "--skill"]).arg(scratch.path()).succeeds().1;
+    let scratch = Scratch::with_copy_of(&fixture("lora/qwen3-plain"));
+    let notes =
+        || lowbeam("run", fixture("hf/qwen3"), &["Hi", "-n", "1", "--skill"]).arg(scratch.path()).succeeds().stderr;
     assert!(!notes().contains("trained on"));
     scratch.edit_json("adapter_config.json", |config| config["base_model_name_or_path"] = "Qwen/Qwen3-Base".into());
     assert_has(&notes(), &["trained on Qwen/Qwen3-Base"]);

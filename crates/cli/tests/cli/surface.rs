@@ -8,16 +8,18 @@ use std::{
     path::{Path, PathBuf},
     process::Command,
 };
-use syn::{Attribute, ImplItem, Item, TraitItem, Type, UseTree, Visibility};
+use syn::{Attribute, Field, ImplItem, Item, ItemImpl, ItemUse, TraitItem, Type, UseTree, Visibility};
 
 type Lines = BTreeSet<String>;
 
+/// Compares lines with a record. It leaves them in a file of the same name, which can become the new record.
 fn assert_recorded(name: &str, found: Lines) {
     let recorded = fs::read_to_string(fixture("../released").join(name)).unwrap_or_default();
     let recorded: Lines = recorded.lines().map(String::from).collect();
     let present = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     fs::write(&present, found.iter().map(|line| format!("{line}\n")).collect::<String>()).unwrap();
-    let (gone, new) = (Vec::from_iter(recorded.difference(&found)), Vec::from_iter(found.difference(&recorded)));
+    let gone: Vec<_> = recorded.difference(&found).collect();
+    let new: Vec<_> = found.difference(&recorded).collect();
     assert!(gone.is_empty(), "these have gone or changed, which breaks programs: {gone:#?}");
     assert!(new.is_empty(), "copy {} to tests/released, to record {new:#?}", present.display());
 }
@@ -26,8 +28,9 @@ fn in_crates(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
+/// Adds the flags and arguments in the help of the subcommand that `words` name, and of those below it.
 fn add_flags(words: &[&str], found: &mut Lines) {
-    let (help, _) = Command::new(env!("CARGO_BIN_EXE_lowbeam")).args(words).arg("-h").succeeds();
+    let help = Command::new(env!("CARGO_BIN_EXE_lowbeam")).args(words).arg("-h").succeeds().stdout;
     let command = [&["lowbeam"], words].concat().join(" ");
     for section in help.split("\n\n") {
         let entries = section.lines().skip(1).filter(|line| line.starts_with("  "));
@@ -61,105 +64,159 @@ fn the_routes_are_those_recorded() {
     assert_recorded("routes.txt", source.split(".route(\"").skip(1).filter_map(route).collect());
 }
 
+/// The top-level items of a Rust file, or of all those in a folder and below it.
 fn items_of(path: &Path) -> Vec<Item> {
     match path.extension() {
         None => files_in(path).iter().flat_map(|path| items_of(path)).collect(),
-        Some(kind) if kind == "rs" => syn::parse_file(&fs::read_to_string(path).unwrap()).unwrap().items,
+        Some(extension) if extension == "rs" => syn::parse_file(&fs::read_to_string(path).unwrap()).unwrap().items,
         Some(_) => Vec::new(),
     }
 }
 
-/// Each name that a `use` brings, with the name that it gives.
-fn exports(tree: &UseTree) -> Vec<[String; 2]> {
+/// One name in a `pub use`.
+struct Export {
+    /// The item's name where it is defined.
+    defined_as: String,
+    /// The name by which users know it.
+    public_name: String,
+}
+
+fn exports(tree: &UseTree) -> Vec<Export> {
+    let export = |defined_as: &syn::Ident, public_name: &syn::Ident| Export {
+        defined_as: defined_as.to_string(),
+        public_name: public_name.to_string(),
+    };
     match tree {
         UseTree::Path(path) => exports(&path.tree),
         UseTree::Group(group) => group.items.iter().flat_map(exports).collect(),
-        UseTree::Name(name) => vec![[name.ident.to_string(), name.ident.to_string()]],
-        UseTree::Rename(pair) => vec![[pair.ident.to_string(), pair.rename.to_string()]],
+        UseTree::Name(name) => vec![export(&name.ident, &name.ident)],
+        UseTree::Rename(pair) => vec![export(&pair.ident, &pair.rename)],
         UseTree::Glob(_) => panic!("the interface names what it exports"),
     }
 }
 
+/// The items among which to look for what the `lowbeam` crate exports from a module of its own, or from another crate.
+fn items_exported_from(origin: &str) -> Vec<Item> {
+    if let Some(other_crate) = origin.strip_prefix("lowbeam_") {
+        return items_of(&in_crates(other_crate).join("src"));
+    }
+    let sources = in_crates("lowbeam/src");
+    let module = sources.join(origin);
+    let mut items = items_of(&if module.is_dir() { module } else { module.with_extension("rs") });
+    // A type's methods may stand in any file of its crate.
+    items.extend(items_of(&sources).into_iter().filter(|item| matches!(item, Item::Impl(_))));
+    items
+}
+
+fn is_public(visibility: &Visibility) -> bool {
+    matches!(visibility, Visibility::Public(_))
+}
+
+fn has_attribute(attributes: &[Attribute], text: &str) -> bool {
+    attributes.iter().any(|attribute| text_of(attribute).contains(text))
+}
+
 /// What users can see of the item with this name, a line for each part.
 fn describe(name: &str, items: &[Item]) -> Vec<String> {
-    let is_public = |visibility: &Visibility| matches!(visibility, Visibility::Public(_));
-    let has = |attributes: &[Attribute], word| attributes.iter().any(|each| text_of(each).contains(word));
     let mut lines = Vec::new();
-    let header = |kind: &str, attributes: &[Attribute]| {
-        let open = if has(attributes, "[non_exhaustive]") { ", not exhaustive" } else { "" };
-        let derived = attributes.iter().filter(|attribute| attribute.path().is_ident("derive"));
-        let derived = derived.map(|attribute| text_of(&attribute.meta.require_list().unwrap().tokens));
-        let traits = derived.flat_map(|list| Vec::from_iter(list.split(", ").map(|name| format!("impl {name}"))));
-        Vec::from_iter(traits.chain([format!("{kind}{open}")]))
-    };
     for item in items {
         match item {
             Item::Fn(item) if item.sig.ident == name && is_public(&item.vis) => lines.push(text_of(&item.sig)),
             Item::Type(item) if item.ident == name && is_public(&item.vis) => lines.push(text_of(&item.ty)),
             Item::Struct(item) if item.ident == name && is_public(&item.vis) => {
-                let fields = item.fields.iter().filter(|field| is_public(&field.vis));
-                lines.extend(fields.map(|syn::Field { ident, ty, .. }| text_of(&quote!(#ident: #ty))));
-                lines.extend(header("struct", &item.attrs));
+                for Field { ident, ty, .. } in item.fields.iter().filter(|field| is_public(&field.vis)) {
+                    lines.push(text_of(&quote!(#ident: #ty)));
+                }
+                lines.extend(describe_attributes("struct", &item.attrs));
             }
             Item::Enum(item) if item.ident == name && is_public(&item.vis) => {
-                lines.extend(item.variants.iter().map(|variant| {
-                    let (name, types) = (&variant.ident, variant.fields.iter().map(|field| &field.ty));
-                    text_of(&quote!(#name(#(#types),*)))
-                }));
-                lines.extend(header("enum", &item.attrs));
+                for variant in &item.variants {
+                    let name = &variant.ident;
+                    let types = variant.fields.iter().map(|field| &field.ty);
+                    lines.push(text_of(&quote!(#name(#(#types),*))));
+                }
+                lines.extend(describe_attributes("enum", &item.attrs));
             }
-            Item::Trait(item) if item.ident == name => lines.extend(item.items.iter().filter_map(|item| match item {
-                TraitItem::Fn(method) => Some(text_of(&method.sig)),
-                _ => None,
-            })),
-            Item::Impl(block) if matches!(&*block.self_ty, Type::Path(own) if own.path.segments[0].ident == name) => {
-                lines.extend(block.trait_.iter().map(|(_, name, _)| format!("impl {}", text_of(name))));
-                lines.extend(block.items.iter().filter_map(|item| match item {
-                    ImplItem::Fn(method) if is_public(&method.vis) && !has(&method.attrs, "doc(hidden)") => {
-                        Some(text_of(&method.sig).replace("(mut self", "(self"))
+            Item::Trait(item) if item.ident == name => {
+                for member in &item.items {
+                    if let TraitItem::Fn(method) = member {
+                        lines.push(text_of(&method.sig));
                     }
-                    ImplItem::Const(constant) if is_public(&constant.vis) => Some(format!("const {}", constant.ident)),
-                    _ => None,
-                }));
+                }
             }
+            Item::Impl(block) if is_impl_of(block, name) => lines.extend(describe_impl(block)),
             _ => {}
         }
     }
     lines
 }
 
+/// The traits that a struct or an enum derives, and whether it is exhaustive.
+fn describe_attributes(keyword: &str, attributes: &[Attribute]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("derive")) {
+        let traits = text_of(&attribute.meta.require_list().unwrap().tokens);
+        lines.extend(traits.split(", ").map(|name| format!("impl {name}")));
+    }
+    let remark = if has_attribute(attributes, "[non_exhaustive]") { ", not exhaustive" } else { "" };
+    lines.push(format!("{keyword}{remark}"));
+    lines
+}
+
+fn is_impl_of(block: &ItemImpl, name: &str) -> bool {
+    matches!(&*block.self_ty, Type::Path(self_type) if self_type.path.segments[0].ident == name)
+}
+
+/// The trait that a block implements, or its public methods and constants.
+fn describe_impl(block: &ItemImpl) -> Vec<String> {
+    let mut lines = Vec::new();
+    if let Some((_, implemented, _)) = &block.trait_ {
+        lines.push(format!("impl {}", text_of(implemented)));
+    }
+    for member in &block.items {
+        match member {
+            ImplItem::Fn(method) if is_public(&method.vis) && !has_attribute(&method.attrs, "doc(hidden)") => {
+                // A caller cannot tell `mut self` from `self`.
+                lines.push(text_of(&method.sig).replace("(mut self", "(self"));
+            }
+            ImplItem::Const(constant) if is_public(&constant.vis) => lines.push(format!("const {}", constant.ident)),
+            _ => {}
+        }
+    }
+    lines
+}
+
+/// Prints tokens about as rustfmt would, without the spaces that `quote` puts between all of them.
 fn text_of(tokens: &impl ToTokens) -> String {
-    let tight =
+    let spacings =
         [(" (", "("), (" ,", ","), (" :", ":"), (":: ", "::"), ("& ", "&"), (" <", "<"), ("< ", "<"), (" >", ">")];
-    tight.iter().fold(tokens.to_token_stream().to_string(), |text, (loose, tight)| text.replace(loose, tight))
+    let mut text = tokens.to_token_stream().to_string();
+    for (loose, tight) in spacings {
+        text = text.replace(loose, tight);
+    }
+    text
+}
+
+/// Adds a description of everything that the `pub use` lines among `items` export. `prefix` is their module's path.
+fn add_exports(prefix: &str, items: &[Item], found: &mut Lines) {
+    for item in items {
+        let Item::Use(ItemUse { vis: Visibility::Public(_), tree: UseTree::Path(path), .. }) = item else { continue };
+        let origin = path.ident.to_string();
+        let candidates = items_exported_from(&origin);
+        for Export { defined_as, public_name } in exports(&path.tree) {
+            let lines = describe(&defined_as, &candidates);
+            assert!(!lines.is_empty(), "{public_name} is not defined in {origin}");
+            found.extend(lines.iter().map(|line| format!("{prefix}{public_name}: {line}")));
+        }
+    }
 }
 
 #[test]
 fn the_rust_api_is_that_recorded() {
     let mut found = Lines::new();
+    add_exports("", &items_of(&in_crates("lowbeam/src/lib.rs")), &mut found);
     let kernels = items_of(&in_crates("lowbeam/src/kernels.rs"));
+    add_exports("kernels::", &kernels, &mut found);
     found.extend(describe("Gpu", &kernels).iter().map(|line| format!("kernels::Gpu: {line}")));
-    for (module, items) in [("", items_of(&in_crates("lowbeam/src/lib.rs"))), ("kernels::", kernels)] {
-        for item in items {
-            let Item::Use(syn::ItemUse { vis: Visibility::Public(_), tree: UseTree::Path(path), .. }) = item else {
-                continue;
-            };
-            let from = path.ident.to_string();
-            let home =
-                from.strip_prefix("lowbeam_").map_or(format!("lowbeam/src/{from}.rs"), |name| format!("{name}/src"));
-            let mut items = items_of(&in_crates(&home));
-            // A type's methods may stand in any file of its crate.
-            if !from.starts_with("lowbeam_") {
-                items.extend(
-                    items_of(&in_crates("lowbeam/src")).into_iter().filter(|item| matches!(item, Item::Impl(_))),
-                );
-            }
-            for [name, public] in exports(&path.tree) {
-                let lines = describe(&name, &items);
-                assert!(!lines.is_empty(), "{public} is not defined in {home}");
-                found.extend(lines.iter().map(|line| format!("{module}{public}: {line}")));
-            }
-        }
-    }
     assert_recorded("rust.txt", found);
 }

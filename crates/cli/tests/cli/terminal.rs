@@ -16,6 +16,7 @@ use std::{
 /// Only keeps a broken build from hanging the tests.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+/// A running command, as its user at a terminal has it.
 struct Terminal {
     child: Child,
     keys: File,
@@ -29,12 +30,16 @@ impl Terminal {
         command.env("TERM", "xterm").stdin(slave.try_clone().unwrap()).stdout(slave.try_clone().unwrap()).stderr(slave);
         // SAFETY: `setsid` and `ioctl` may be called between fork and exec, and this `ioctl` takes no pointer.
         unsafe {
-            command.pre_exec(|| match libc::setsid() >= 0 && libc::ioctl(0, libc::TIOCSCTTY as _, 0) == 0 {
-                true => Ok(()),
-                false => Err(std::io::Error::last_os_error()),
+            command.pre_exec(|| {
+                // The terminal must control the child's own session for Ctrl-C to become a signal.
+                if libc::setsid() < 0 || libc::ioctl(0, libc::TIOCSCTTY as _, 0) != 0 {
+                    return Err(std::io::Error::last_os_error());
+                }
+                Ok(())
             });
         }
-        let (keys, (sender, screen)) = (File::from(master), mpsc::channel());
+        let keys = File::from(master);
+        let (sender, screen) = mpsc::channel();
         let shown = std::io::BufReader::new(keys.try_clone().unwrap());
         thread::spawn(move || shown.bytes().map_while(Result::ok).try_for_each(|byte| sender.send(byte)));
         Self { child: command.spawn().unwrap(), keys, screen }
@@ -59,11 +64,19 @@ impl Terminal {
         self.press(keys);
     }
 
-    /// The numbers in the next line of `--stats`: the prompt's tokens, and those cached.
-    fn stats(&mut self) -> Vec<usize> {
+    /// Reads the next line of `--stats`.
+    fn stats(&mut self) -> PromptStats {
         self.until("prompt: ");
-        self.until("cached").split(' ').filter_map(|word| word.parse().ok()).collect()
+        let counts: Vec<usize> = self.until("cached").split(' ').filter_map(|word| word.parse().ok()).collect();
+        PromptStats { tokens: counts[0], cached: counts[1] }
     }
+}
+
+#[derive(Debug)]
+struct PromptStats {
+    tokens: usize,
+    /// Those of them that were found in the prefix cache.
+    cached: usize,
 }
 
 impl Drop for Terminal {
@@ -81,12 +94,12 @@ fn the_chat_edits_lines_keeps_its_cache_and_survives_a_full_context() {
     let first = terminal.stats();
     terminal.at_prompt("More\r");
     let second = terminal.stats();
-    assert!(first[1] == 0 && second[0] > first[0] && second[1] > 0, "{first:?}, {second:?}");
+    assert!(first.cached == 0 && second.tokens > first.tokens && second.cached > 0, "{first:?}, {second:?}");
     terminal.at_prompt(&format!("{}\r", "7".repeat(600)));
     terminal.until("start afresh with /clear");
     terminal.at_prompt("/clear\r");
     terminal.at_prompt(&format!("Hello {page}\r"));
-    assert_eq!(terminal.stats()[0], first[0]);
+    assert_eq!(terminal.stats().tokens, first.tokens);
     terminal.at_prompt("\x04");
     assert!(terminal.child.wait().unwrap().success());
 }
@@ -108,7 +121,7 @@ fn escaping_model() -> Scratch {
 fn escapes_reach_a_pipe_but_not_a_terminal() {
     let model = escaping_model();
     let run = || lowbeam("run", model.path(), &["Hello", "-n", "3"]);
-    assert_eq!(run().succeeds().0, "\x1b\x1b\x1b\n");
+    assert_eq!(run().succeeds().stdout, "\x1b\x1b\x1b\n");
     let shown = Terminal::start(run()).until("cut by -n");
     assert!(shown.contains(&"\\u001b".repeat(3)) && !shown.contains('\x1b'), "{shown:?}");
 }
@@ -145,5 +158,5 @@ fn the_chat_switches_skills_and_reads_its_history_again() {
     terminal.at_prompt("/skill off\r");
     terminal.until("skill: off");
     terminal.at_prompt("More\r");
-    assert!(second[0] > first[0] && second[1] == 0 && terminal.stats()[1] > 0, "{first:?}, {second:?}");
+    assert!(second.tokens > first.tokens && second.cached == 0 && terminal.stats().cached > 0, "{first:?}, {second:?}");
 }

@@ -1,3 +1,5 @@
+//! `lowbeam tune`.
+
 use crate::support::*;
 use serde_json::Value;
 
@@ -32,8 +34,8 @@ fn tunes_on_wgpu_and_the_next_run_starts_from_the_winners() {
     let first = tune(&[]);
     assert_eq!((list(&first, "shapes").len(), first["stored"].as_u64()), (2, Some(stored() as u64)));
     for shape in list(&first, "shapes") {
-        let [before, after, noise] = ["before", "after", "noise"].map(|name| shape[name].as_f64().unwrap());
-        assert!(after >= before * (1.0 - noise), "{shape}");
+        let number = |key: &str| shape[key].as_f64().unwrap();
+        assert!(number("after") >= number("before") * (1.0 - number("noise")), "{shape}");
     }
     for kernel in list(&first, "kernels").into_iter().chain(list(&report, "kernels")) {
         assert!(kernel["failed"] == 0 && kernel["wrong"] == 0, "{kernel}");

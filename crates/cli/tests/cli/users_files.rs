@@ -4,13 +4,9 @@ use crate::support::*;
 use std::{
     fs,
     os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink},
-    process::{Child, Command, Stdio},
+    process::Stdio,
     time::Duration,
 };
-
-pub fn send(signal: &str, child: &Child) {
-    Command::new("kill").args(["-s", signal, &child.id().to_string()]).succeeds();
-}
 
 #[test]
 fn no_command_overwrites_what_it_reads() {
@@ -18,11 +14,15 @@ fn no_command_overwrites_what_it_reads() {
     let folder = scratch.path().to_str().unwrap();
     let inside = |name: &str| format!("{folder}/{name}");
     let notes = scratch.write("notes.md", "The only copy of my notes. ".repeat(200));
-    let [base, skilled] = ["qwen3-q4tp", "qwen3-skills"].map(|name| scratch.unpack(name).to_str().unwrap().to_owned());
-    let own = lowbeam("skill", "list", &[&skilled, "--json"]).json()[0]["name"].as_str().unwrap().to_owned();
+    let base = path_text(scratch.unpack("qwen3-q4tp"));
+    let skilled = path_text(scratch.unpack("qwen3-skills"));
+    let standalone = path_text(scratch.unpack("qwen3-standalone_skill"));
+    let lora = Scratch::with_copy_of(&fixture("lora/llama-plain"));
+    let lora_file = |name: &str| path_text(lora.path().join(name));
+    let embedded = lowbeam("skill", "list", &[&skilled, "--json"]).json()[0]["name"].as_str().unwrap().to_owned();
     let batch = scratch.write("batch.jsonl", r#"{"prompt": "Hi"}"#);
     symlink(&notes, inside("link")).unwrap();
-    let contents = || Vec::from_iter(files_in(scratch.path()).iter().map(|file| fs::read(file).unwrap()));
+    let contents = || [contents_of(scratch.path()), contents_of(lora.path())];
     let before = contents();
     for mut command in [
         lowbeam("convert", folder, &["--calibrate", &notes, "-o", &notes]),
@@ -31,9 +31,18 @@ fn no_command_overwrites_what_it_reads() {
         lowbeam("convert", inside("model.safetensors"), &["-o", &inside("./tokenizer.json")]),
         lowbeam("convert", folder, &["-o", &inside("new.GGUF")]),
         lowbeam("skill", "create", &[&base, "--from", folder, "-o", &inside("config.json")]),
-        lowbeam("skill", "export", &[&skilled, &own, "-o", &inside("new.gguf")]),
+        lowbeam("skill", "export", &[&skilled, &embedded, "-o", &inside("new.gguf")]),
         lowbeam("bench", &base, &["--trace", &base]),
         lowbeam("bench", folder, &["--trace", &inside("config.json")]),
+        lowbeam("bench", &base, &["--skill", &standalone, "--trace", &standalone]),
+        lowbeam("bench", folder, &["--skill", &lora_file(""), "--trace", &lora_file("adapter_config.json")]),
+        lowbeam("bench", folder, &["--skill", &lora_file(""), "--trace", &lora_file("adapter_model.safetensors")]),
+        lowbeam("bench", folder, &["--skill", &lora_file("adapter.gguf"), "--trace", &lora_file("adapter.gguf")]),
+        lowbeam(
+            "bench",
+            folder,
+            &["--skill", &lora_file("adapter_model.safetensors"), "--trace", &lora_file("adapter_config.json")],
+        ),
         lowbeam("run", folder, &["--batch", &batch, "--resume", &batch]),
     ] {
         command.fails(2);
@@ -46,10 +55,14 @@ fn no_command_overwrites_what_it_reads() {
 #[test]
 fn a_file_of_the_hub_cache_is_never_changed() {
     let scratch = Scratch::new();
-    let (model, ferry) = (scratch.unpack("qwen3-q4tp"), scratch.unpack("qwen3-standalone_skill"));
-    let [blob, link] = ["blobs/0123", "snapshots/4567/m.cmf"].map(|it| scratch.path().join("models--me--m").join(it));
-    [&blob, &link].iter().for_each(|file| fs::create_dir_all(file.parent().unwrap()).unwrap());
-    fs::copy(&model, &blob).and_then(|_| symlink("../../blobs/0123", &link)).unwrap();
+    let model = scratch.unpack("qwen3-q4tp");
+    let ferry = scratch.unpack("qwen3-standalone_skill");
+    let blob = scratch.path().join("models--me--m/blobs/0123");
+    let link = scratch.path().join("models--me--m/snapshots/4567/m.cmf");
+    fs::create_dir_all(blob.parent().unwrap()).unwrap();
+    fs::create_dir_all(link.parent().unwrap()).unwrap();
+    fs::copy(&model, &blob).unwrap();
+    symlink("../../blobs/0123", &link).unwrap();
     for file in [&blob, &link] {
         assert_has(&lowbeam("skill", "add", &[]).args([file, &ferry]).fails(1), &["Hugging Face cache", "a copy"]);
         assert_has(&lowbeam("convert", &model, &["-o"]).arg(file).fails(1), &["Hugging Face cache"]);
@@ -60,7 +73,8 @@ fn a_file_of_the_hub_cache_is_never_changed() {
 #[test]
 fn an_edited_file_keeps_its_owner_and_its_mode() {
     let scratch = Scratch::new();
-    let (model, ferry) = (scratch.unpack("qwen3-q4tp"), scratch.unpack("qwen3-standalone_skill"));
+    let model = scratch.unpack("qwen3-q4tp");
+    let ferry = scratch.unpack("qwen3-standalone_skill");
     fs::set_permissions(&model, fs::Permissions::from_mode(0o640)).unwrap();
     // Only root may do this; for anyone else the file stays their own.
     let _ = chown(&model, Some(1234), Some(4321));
@@ -84,11 +98,11 @@ fn every_catchable_signal_removes_the_partial_file() {
             while files_in(scratch.path()).is_empty() {
                 std::thread::sleep(Duration::from_millis(1));
             }
-            send(signal, &child);
+            send_signal(signal, &child);
             // A test that runs in the background passes on that some signals are to be ignored.
             std::thread::sleep(Duration::from_millis(100));
             if child.try_wait().unwrap().is_none() {
-                send("TERM", &child);
+                send_signal("TERM", &child);
             }
             let code = child.wait().unwrap().code().unwrap();
             assert!([128 + number, 143].contains(&code) && files_in(scratch.path()).is_empty(), "{name}, {signal}");

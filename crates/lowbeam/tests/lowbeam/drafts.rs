@@ -1,6 +1,6 @@
-//! Speculation changes no token.
+//! Speculative decoding changes no token.
 
-use crate::{fixture, warm};
+use crate::{all_tokens, fixture, warm};
 use lowbeam::{Constraint, Draft, ErrorKind, GenerateOptions, Model};
 use std::path::Path;
 
@@ -10,20 +10,20 @@ fn load(path: &Path, draft: Draft) -> Model {
     Model::builder().deterministic(true).draft(draft).load(path).unwrap()
 }
 
-/// Made together, and then one by one.
+/// The tokens of answers with several kinds of options. They are made together, and then one by one.
 fn answers(model: &Model) -> Vec<Vec<u32>> {
     let greedy = GenerateOptions::greedy().max_tokens(120).ignore_eos(true);
     let pattern = greedy.clone().ignore_eos(false).constraint(Constraint::regex("(ferry [0-3]{2} )+"));
     let options = [greedy.clone(), warm(60).temperature(0.3), greedy.repetition_penalty(1.1).logprobs(2), pattern];
     let start = |options| model.complete(PROMPT, options).unwrap();
     let together = options.each_ref().map(start);
-    let tokens = |mut answer: lowbeam::Generation| answer.text().map(|_| answer.tokens().to_vec()).unwrap();
-    together.into_iter().chain(options.iter().map(start)).map(tokens).collect()
+    together.into_iter().chain(options.iter().map(start)).map(all_tokens).collect()
 }
 
 #[test]
 fn each_kind_of_draft_leaves_the_answers_as_they_are() {
-    let (hybrid, llama) = (fixture("draft_head/qwen3_5_mtp"), fixture("hf/llama"));
+    let hybrid = fixture("draft_head/qwen3_5_mtp");
+    let llama = fixture("hf/llama");
     let cases = [
         (&hybrid, Draft::Auto, None),
         (&llama, Draft::Lookup, Some("lora/llama-plain")),
@@ -31,10 +31,12 @@ fn each_kind_of_draft_leaves_the_answers_as_they_are() {
         (&fixture("hf/qwen3_5"), Draft::Model(hybrid.clone()), Some("lora/qwen3_5-plain")),
     ];
     for (path, draft, skill) in cases {
-        let [plain, drafted] = [Draft::Off, draft.clone()].map(|draft| load(path, draft));
+        let plain = load(path, Draft::Off);
+        let drafted = load(path, draft.clone());
         let with_skill = |model: &Model| skill.map_or(model.clone(), |skill| model.skill(fixture(skill)).unwrap());
         assert_eq!(answers(&with_skill(&drafted)), answers(&with_skill(&plain)), "{draft:?}");
-        assert_eq!((plain.activity().drafted_tokens, drafted.activity().drafted_tokens > 0), (0, true), "{draft:?}");
+        assert_eq!(plain.activity().drafted_tokens, 0);
+        assert!(drafted.activity().drafted_tokens > 0, "{draft:?}");
     }
 }
 

@@ -46,7 +46,8 @@ fn a_forced_call_comes_in_parts() {
     for name in ["weather", "now"] {
         let conversation = question().tools(tools.clone()).tool_choice(ToolChoice::Named(name.into()));
         let mut answer = model.reply(&conversation, &GenerateOptions::greedy()).unwrap();
-        let (mut names, mut arguments) = (Vec::new(), String::new());
+        let mut names = Vec::new();
+        let mut arguments = String::new();
         while let Some(part) = answer.next_part() {
             match part.unwrap() {
                 Part::ToolCall(name) => names.push(name),
