@@ -109,7 +109,9 @@ fn an_mtp_head_fuses_as_a_layer_does() {
 fn the_layers_of_real_families_take_so_many_stages() {
     let stage_counts = |family: &str| {
         let plan = lowbeam_models::random_tiny(family, Codec::F16).unwrap().plan;
-        (0..plan.layer_count()).map(|layer| stages_in(&plan, Section::Layer(layer)).len()).collect::<Vec<_>>()
+        // The last layer may gather the rows whose logits are wanted before its feed-forward block.
+        let count = |layer| stages_in(&plan, Section::Layer(layer)).iter().filter(|stage| *stage != "gather").count();
+        (0..plan.layer_count()).map(count).collect::<Vec<_>>()
     };
     for family in ["llama", "mistral", "qwen2", "qwen3", "gpt2"] {
         assert_eq!(stage_counts(family), [5, 5], "{family}");
