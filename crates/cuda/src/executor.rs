@@ -7,7 +7,8 @@ use lowbeam_codec::Matrix;
 use lowbeam_gpu::kernel::args::{DeviceStruct, Language, ReadArgs};
 use lowbeam_gpu::kernel::{Schedule, Spec};
 use lowbeam_gpu::{
-    Bucket, Image, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, Scratch, frame, lower,
+    BlockWeights, Bucket, DeviceModel, GraphKey, Lowered, Profiler, SMALLER_MODEL, Scratch, StepAddresses, StepLog,
+    lower, write_batch_metadata,
 };
 use lowbeam_plan::{
     CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Remedy, Result, Skill, Step, StepCheck, Ticket, Value,
@@ -26,7 +27,7 @@ const SMALLER_CHUNK: &[Remedy] = &[Remedy::SmallerPrefillBatch, Remedy::FewerSeq
 pub struct Machine {
     cuda: Cuda,
     stream: Stream,
-    model: Model,
+    model: DeviceModel,
     check: StepCheck,
     /// What a cap on the memory leaves for the cache.
     left: usize,
@@ -36,7 +37,7 @@ pub struct Machine {
     reserve: Option<Allocation>,
     /// Of the schedules that the programs were made with.
     generation: u64,
-    programs: HashMap<Outline, Program>,
+    programs: HashMap<GraphKey, Program>,
     words: Vec<u32>,
     frame: (Allocation, usize),
     /// Shared by all programs.
@@ -44,7 +45,7 @@ pub struct Machine {
     /// The picks of the last two steps, by the parity of their tickets.
     mailboxes: [Mailbox; 2],
     logits: Vec<f32>,
-    ledger: Ledger,
+    ledger: StepLog,
     /// By the slot of their skill; the model's have 0.
     weights: HashMap<u32, Vec<Allocation>>,
 }
@@ -58,8 +59,13 @@ struct Program {
 }
 
 /// The bytes of a program's counters, what it needs of the shared scratch memory, and its launches.
-fn scratch_needs(cuda: &Cuda, model: &Model, outline: &Outline) -> Result<(usize, BTreeMap<Scratch, usize>, usize)> {
-    let (launches, mut needs) = lower(model, &cuda.schedules, cuda.deterministic, outline, Places::default())?;
+fn scratch_needs(
+    cuda: &Cuda,
+    model: &DeviceModel,
+    outline: &GraphKey,
+) -> Result<(usize, BTreeMap<Scratch, usize>, usize)> {
+    let Lowered { launches, scratch_bytes: mut needs } =
+        lower(model, &cuda.schedules, cuda.deterministic, outline, StepAddresses::default())?;
     Ok((needs.remove(&Scratch::Counters).unwrap_or(0), needs, launches.len()))
 }
 
@@ -70,7 +76,7 @@ impl Machine {
         plan: &Plan,
         capacity: Capacity,
         blocks: Option<&[Range<usize>]>,
-    ) -> Result<(Self, Vec<Image>)> {
+    ) -> Result<(Self, Vec<BlockWeights>)> {
         let (device, target) = (&cuda.modules.device, &cuda.schedules.target);
         device.enter()?;
         let stream = Stream::new(device)?;
@@ -81,17 +87,18 @@ impl Machine {
             return Err(stream.shortage(weights, "the weights", SMALLER_MODEL));
         }
         let mut arena = Arena::new(&stream, BLOCK_BYTES);
-        let (model, images) = Model::load_staged(plan, capacity, target, &mut arena, blocks)?;
+        let (model, images) = DeviceModel::load_staged(plan, capacity, target, &mut arena, blocks)?;
         let (blocks, taken) = (arena.blocks, arena.bytes);
         stream.finish()?;
         let needs = Bucket::largest(capacity)
             .into_iter()
             .filter_map(|bucket| scratch_needs(&cuda, &model, &bucket.into()).ok());
-        let scratch_bytes = needs.map(|(_, needs, _)| Places::packed(0, needs).frame as usize).max().unwrap_or(0);
+        let scratch_bytes =
+            needs.map(|(_, needs, _)| StepAddresses::packed(0, needs).metadata as usize).max().unwrap_or(0);
         let machine = Self {
             left: plan.memory_left_after(taken + scratch_bytes)?,
             check: StepCheck::new(plan, capacity).with_sampling(),
-            kept: model.kept_bytes.map(Slabs::new),
+            kept: model.cache_bytes.map(Slabs::new),
             reserve: None,
             generation: cuda.schedules.generation(),
             programs: HashMap::new(),
@@ -100,7 +107,7 @@ impl Machine {
             scratch: (stream.allocate(scratch_bytes, "a step's scratch memory", SMALLER_CHUNK)?, scratch_bytes),
             mailboxes: [stream.mailbox(capacity.outputs)?, stream.mailbox(capacity.outputs)?],
             logits: Vec::new(),
-            ledger: Ledger::default(),
+            ledger: StepLog::default(),
             cuda,
             stream,
             model,
@@ -109,9 +116,9 @@ impl Machine {
         Ok((machine, images))
     }
 
-    fn record(&mut self, outline: &Outline) -> Result<Program> {
+    fn record(&mut self, outline: &GraphKey) -> Result<Program> {
         let (counter_bytes, needs, launches) = scratch_needs(&self.cuda, &self.model, outline)?;
-        let bytes = Places::packed(0, needs.clone()).frame as usize;
+        let bytes = StepAddresses::packed(0, needs.clone()).metadata as usize;
         if bytes > self.scratch.1 {
             self.forget_programs()?;
             self.scratch = (self.stream.allocate(bytes, "a step's scratch memory", SMALLER_CHUNK)?, bytes);
@@ -121,11 +128,12 @@ impl Machine {
         let stamp_bytes = (8 * (launches + 1)).next_multiple_of(1024);
         let memory = self.stream.allocate(stamp_bytes + counter_bytes, "a step's counters", SMALLER_CHUNK)?;
         let (stamps, frame) = (memory.address(), self.frame.0.address());
-        let mut scratch = Places::packed(self.scratch.0.address(), needs).scratch;
+        let mut scratch = StepAddresses::packed(self.scratch.0.address(), needs).scratch;
         scratch.insert(Scratch::Counters, stamps + stamp_bytes as u64);
-        let places = Places { frame, stamps: self.ledger.profile.as_ref().map(|_| stamps), scratch };
+        let places =
+            StepAddresses { metadata: frame, timestamps: self.ledger.profiler.as_ref().map(|_| stamps), scratch };
 
-        let (launches, _) = lower(&self.model, schedules, *deterministic, outline, places)?;
+        let launches = lower(&self.model, schedules, *deterministic, outline, places)?.launches;
         let functions = modules
             .functions(&launches.iter().map(|launch| (&launch.spec, &launch.schedule)).collect::<Vec<_>>(), target)?;
         let kernels = launches.iter().zip(functions).enumerate().map(|(index, (launch, function))| Kernel {
@@ -141,15 +149,15 @@ impl Machine {
     }
 
     /// Writes the frame's words, and makes what the step's rows lack.
-    fn prepare(&mut self, step: &Step, outline: &Outline) -> Result<()> {
+    fn prepare(&mut self, step: &Step, outline: &GraphKey) -> Result<()> {
         if std::mem::replace(&mut self.generation, self.cuda.schedules.generation()) != self.generation {
             self.forget_programs()?;
         }
-        frame::write(
+        write_batch_metadata(
             step,
             outline,
             &self.model,
-            |kind, number| self.kept[kind].address(number, &self.stream),
+            |kind, number| self.kept[kind as usize].address(number, &self.stream),
             &mut self.words,
         )?;
         if 4 * self.words.len() > self.frame.1 {
@@ -158,7 +166,7 @@ impl Machine {
             self.frame = (self.stream.allocate(8 * self.words.len(), "a step", SMALLER_CHUNK)?, 8 * self.words.len());
         }
         if !self.programs.contains_key(outline) {
-            self.forget_skills(self.programs.len() >= Outline::KEPT)?;
+            self.forget_skills(self.programs.len() >= GraphKey::MAX_CACHED_GRAPHS)?;
             let program = self.record(outline)?;
             self.programs.insert(outline.clone(), program);
         }
@@ -167,7 +175,7 @@ impl Machine {
 
     /// Copies cannot be repeated, so all their memory is found before the first.
     fn copy_states(&mut self, step: &Step) -> Result<()> {
-        let (states, stream) = (&mut self.kept[STATE], &self.stream);
+        let (states, stream) = (&mut self.kept[CacheKind::Slot as usize], &self.stream);
         let copies = if states.bytes > 0 { &step.state_copies[..] } else { &[] };
         copies.iter().flat_map(|&(from, to)| [from, to]).try_for_each(|slot| states.address(slot, stream).map(drop))?;
         copies.iter().try_for_each(|&(from, to)| {
@@ -175,11 +183,11 @@ impl Machine {
         })
     }
 
-    fn run(&mut self, outline: &Outline) -> Result<()> {
+    fn run(&mut self, outline: &GraphKey) -> Result<()> {
         let program = &self.programs[outline];
         self.stream.upload(self.frame.0.address(), bytemuck::cast_slice(&self.words))?;
         self.stream.replay(&program.graph)?;
-        if let Some(profile) = &mut self.ledger.profile {
+        if let Some(profile) = &mut self.ledger.profiler {
             let mut stamps = vec![0u64; program.names.len()];
             self.stream.download(program.stamps, &mut stamps)?;
             profile.add(program.names.iter(), &stamps, 1e-9);
@@ -232,7 +240,7 @@ impl Executor for Machine {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.check.check(step)?;
         self.cuda.modules.device.enter()?;
-        let outline = (!step.tokens.is_empty()).then(|| Outline::of(step, &self.model, &self.cuda.schedules.target));
+        let outline = (!step.tokens.is_empty()).then(|| GraphKey::of(step, &self.model, &self.cuda.schedules.target));
         if let Some(outline) = &outline
             && let Err(error) = self.prepare(step, outline)
         {
@@ -244,22 +252,22 @@ impl Executor for Machine {
         if step.ends() {
             self.ledger.end(step);
             self.stream.post(
-                self.model.picked,
+                self.model.sampled_tokens,
                 step.samples.len(),
-                &mut self.mailboxes[self.ledger.steps as usize % 2],
+                &mut self.mailboxes[self.ledger.ended_steps as usize % 2],
             )?;
         }
-        Ok(Ticket(self.ledger.steps))
+        Ok(Ticket(self.ledger.ended_steps))
     }
 
     fn write(&mut self, value: Value, numbers: &[f32]) -> Result<()> {
         self.cuda.modules.device.enter()?;
-        self.stream.upload(self.model.address_of(value, numbers.len())?, bytemuck::cast_slice(numbers))
+        self.stream.upload(self.model.checked_address(value, numbers.len())?, bytemuck::cast_slice(numbers))
     }
 
     fn read(&mut self, value: Value, numbers: &mut [f32]) -> Result<()> {
         self.cuda.modules.device.enter()?;
-        self.stream.download(self.model.address_of(value, numbers.len())?, numbers)
+        self.stream.download(self.model.checked_address(value, numbers.len())?, numbers)
     }
 
     fn wait(&mut self, ticket: Ticket) -> Result<&[f32]> {
@@ -315,7 +323,7 @@ impl Executor for Machine {
 
     fn wait_for_samples(&mut self, ticket: Ticket) -> Result<&[u32]> {
         self.cuda.modules.device.enter()?;
-        self.mailboxes[self.ledger.mailbox(ticket)?].read()
+        self.mailboxes[self.ledger.sample_buffer(ticket)?].read()
     }
 
     fn measure_bandwidth(&mut self) -> Option<f64> {
@@ -324,7 +332,7 @@ impl Executor for Machine {
 
     fn start_profile(&mut self) -> Result<()> {
         self.cuda.modules.device.enter()?;
-        self.ledger.profile = Some(Profile::default());
+        self.ledger.profiler = Some(Profiler::default());
         self.forget_programs()
     }
 

@@ -1,7 +1,7 @@
 //! Device memory: one arena for all that a model loads, and pools that grow with the cache.
 
 use crate::driver::{Allocation, Stream};
-use lowbeam_gpu::{Memory, SMALLER_MODEL};
+use lowbeam_gpu::{DeviceMemory, SMALLER_MODEL};
 use lowbeam_plan::Remedy;
 use lowbeam_plan::Result;
 
@@ -26,7 +26,7 @@ impl<'a> Arena<'a> {
     }
 }
 
-impl Memory for Arena<'_> {
+impl DeviceMemory for Arena<'_> {
     fn zeroed(&mut self, bytes: usize) -> Result<u64> {
         let size = bytes.max(1).next_multiple_of(256);
         if size as u64 > self.free.end - self.free.start {

@@ -16,7 +16,7 @@ fn skip(why: impl std::fmt::Display) {
 
 fn bucket(rows: usize) -> Bucket {
     let spans = if rows <= 64 { rows } else { 1 };
-    Bucket { rows, outputs: spans, spans, decoding: rows <= 64, picks: true, keys: 0 }
+    Bucket { rows, outputs: spans, spans, decoding: rows <= 64, samples: true, max_kv_len: 0 }
 }
 
 /// The rows of a whole model's steps, by turn. Hopper has an instruction for each size, so it takes all.

@@ -12,7 +12,7 @@ const SHORT_KEYS: usize = 512;
 
 impl Lowering<'_> {
     pub fn attend(&mut self, attend: &FusedAttention, loaded: &Loaded) -> Result<()> {
-        let Self { model, deterministic, bucket: Bucket { rows, spans, decoding, keys, .. }, .. } = *self;
+        let Self { model, deterministic, bucket: Bucket { rows, spans, decoding, max_kv_len: keys, .. }, .. } = *self;
         let (attention, wgsl) = (&attend.attention, self.target.wgsl.is_some());
         let short = (1..=SHORT_KEYS).contains(&keys) && !deterministic;
         let layer = AttentionSpec { tokens: rows, decoding, short, deterministic, ..model.attention_spec(attend) };

@@ -5,9 +5,9 @@
 
 use crate::kernel::Target;
 use crate::kernel::args::{HEADER_WORDS, Record, RowRecord, SampleRecord, SpanRecord};
-use crate::model::{Model, STATE};
-use crate::outline::{Outline, Slice};
-use lowbeam_plan::{Capacity, PAGE_TOKENS, Result, Step};
+use crate::model::DeviceModel;
+use crate::outline::{GraphKey, Slice};
+use lowbeam_plan::{CacheKind, Capacity, PAGE_TOKENS, Result, Step};
 
 /// The steps that one recorded graph serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,9 +17,9 @@ pub struct Bucket {
     pub spans: usize,
     /// Whether each span is one row.
     pub decoding: bool,
-    pub picks: bool,
+    pub samples: bool,
     /// WGSL, when decoding: the most positions that a row sees. Otherwise 0.
-    pub keys: usize,
+    pub max_kv_len: usize,
 }
 
 /// The most rows that CUDA's `gemv` takes.
@@ -41,13 +41,13 @@ impl Bucket {
         let decoding = step.tokens.len() == step.spans.len();
         let longest = step.spans.iter().map(|span| span.end()).max().filter(|_| decoding && target.wgsl.is_some());
         let keys = longest.map_or(0, |keys| keys.next_power_of_two().max(2 * PAGE_TOKENS));
-        Self { rows, outputs, spans, decoding, picks: !step.samples.is_empty(), keys }
+        Self { rows, outputs, spans, decoding, samples: !step.samples.is_empty(), max_kv_len: keys }
     }
 
     /// The steps that need the most scratch memory, or nearly: a whole chunk, and decoding at each size.
     pub fn largest(capacity: Capacity) -> Vec<Self> {
         let [rows, outputs] = [capacity.rows, capacity.outputs.min(capacity.rows)].map(round);
-        let chunk = Self { rows, outputs, spans: outputs.max(1), decoding: false, picks: outputs > 0, keys: 0 };
+        let chunk = Self { rows, outputs, spans: outputs.max(1), decoding: false, samples: outputs > 0, max_kv_len: 0 };
         let sizes = std::iter::successors(Some(1), |size| Some(round(size + 1))).take_while(|&size| size <= outputs);
         sizes.map(|rows| Self { rows, outputs: rows, spans: rows, decoding: true, ..chunk }).chain([chunk]).collect()
     }
@@ -61,12 +61,12 @@ impl Bucket {
     }
 }
 
-/// `locate(kind, number)` gives what the kernels find a page or a state by; the kinds are those of [`Model::kept_bytes`].
-pub fn write(
+/// `locate(kind, number)` gives what the kernels find a page or a state by; the kinds are those of [`DeviceModel::cache_bytes`].
+pub fn write_batch_metadata(
     step: &Step,
-    outline: &Outline,
-    model: &Model,
-    mut locate: impl FnMut(usize, u32) -> Result<u64>,
+    outline: &GraphKey,
+    model: &DeviceModel,
+    mut locate: impl FnMut(CacheKind, u32) -> Result<u64>,
     words: &mut Vec<u32>,
 ) -> Result<()> {
     words.clear();
@@ -80,8 +80,8 @@ pub fn write(
 fn write_slice(
     step: &Step,
     &Slice { bucket, start, .. }: &Slice,
-    model: &Model,
-    mut locate: impl FnMut(usize, u32) -> Result<u64>,
+    model: &DeviceModel,
+    mut locate: impl FnMut(CacheKind, u32) -> Result<u64>,
     words: &mut Vec<u32>,
 ) -> Result<()> {
     let [spans, outputs, picks, _] = bucket.starts().map(|word| start + word);
@@ -101,16 +101,18 @@ fn write_slice(
             tables[kind] = words.len() - start;
             words.resize(words.len() + 2 * first, 0);
             for &page in &step.block_table(span, kind == 1)[first..span.end().div_ceil(PAGE_TOKENS)] {
-                words.extend(halves(locate(kind, page)?));
+                words.extend(halves(locate(CacheKind::ALL[kind], page)?));
             }
         }
         let (mut state, mut saves) = (0, 0);
-        if model.kept_bytes[STATE] > 0 {
-            (state, saves) =
-                (locate(STATE, span.slot)?, if span.saved_states.is_empty() { 0 } else { words.len() - start });
+        if model.cache_bytes[CacheKind::Slot as usize] > 0 {
+            (state, saves) = (
+                locate(CacheKind::Slot, span.slot)?,
+                if span.saved_states.is_empty() { 0 } else { words.len() - start },
+            );
             step.saved_states(span)
                 .iter()
-                .try_for_each(|&slot| locate(STATE, slot).map(|place| words.extend(halves(place))))?;
+                .try_for_each(|&slot| locate(CacheKind::Slot, slot).map(|place| words.extend(halves(place))))?;
         }
         let adapters = model.skills.get(&span.skill).map_or(0, |skill| skill.adapters);
         let record = SpanRecord {

@@ -1,12 +1,12 @@
 //! What the GPU back ends share: a plan's way from stages to kernel launches. Internal to lowbeam.
 //!
-//! A plan's weights are uploaded once ([`Model`]). For each [`Bucket`] of step sizes its stages are lowered to a list of
+//! A plan's weights are uploaded once ([`DeviceModel`]). For each [`Bucket`] of step sizes its stages are lowered to a list of
 //! [`Launch`]es ([`lower`]), which a back end records or encodes; all that varies between steps travels in one buffer
-//! ([`frame`]).
+//! ([`write_batch_metadata`]).
 
 mod adapters;
 mod attention;
-pub mod frame;
+mod frame;
 pub mod kernel;
 mod ledger;
 mod lower;
@@ -21,15 +21,15 @@ pub mod tune;
 mod tune_search;
 mod tune_steps;
 
-pub use frame::Bucket;
+pub use frame::{Bucket, write_batch_metadata};
 pub use kernel::args::ARGS_BYTES;
-pub use ledger::{Ledger, Profile};
-pub use lower::{Launch, Places, Scratch, lower};
-pub use memory::{Memory, Nowhere, SMALLER_MODEL, weight_bytes};
-pub use model::{Model, STATE};
-pub use outline::Outline;
+pub use ledger::{Profiler, StepLog};
+pub use lower::{Launch, Lowered, Scratch, StepAddresses, lower};
+pub use memory::{DeviceMemory, NullMemory, SMALLER_MODEL, weight_bytes};
+pub use model::{DeviceModel, RopeTable};
+pub use outline::GraphKey;
 pub use schedules::Schedules;
-pub use staged::Image;
+pub use staged::BlockWeights;
 
 use crate::kernel::{Source, Target, generate};
 use lowbeam_plan::{Capacity, Plan, Result};
@@ -38,10 +38,10 @@ use lowbeam_plan::{Capacity, Plan, Result};
 pub fn sources(plan: &Plan, target: &Target, deterministic: bool, buckets: &[Bucket]) -> Result<Vec<Source>> {
     let rows = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
     let capacity = Capacity { rows, outputs: rows, context: 4096, pages: 1, window_pages: 1, slots: 1 };
-    let (model, schedules) = (Model::load(plan, capacity, target, &mut Nowhere)?, Schedules::new(*target));
+    let (model, schedules) = (DeviceModel::load(plan, capacity, target, &mut NullMemory)?, Schedules::new(*target));
     let mut sources = Vec::new();
     for &bucket in buckets {
-        let (launches, _) = lower(&model, &schedules, deterministic, &bucket.into(), Places::default())?;
+        let launches = lower(&model, &schedules, deterministic, &bucket.into(), StepAddresses::default())?.launches;
         sources.extend(launches.iter().map(|launch| generate(&launch.spec, &launch.schedule, target)));
     }
     Ok(sources)

@@ -7,8 +7,8 @@ use crate::kernel::args::{
     FusedConvArgs, Gather, RopeArgs, RouteArgs, SampleArgs, TimestampArgs,
 };
 use crate::kernel::{Schedule, Spec, Target};
-use crate::model::{Loaded, Model};
-use crate::outline::{Outline, Slice};
+use crate::model::{DeviceModel, Loaded, RopeTable};
+use crate::outline::{GraphKey, Slice};
 use crate::products::LoneRow;
 use crate::schedules::Schedules;
 use lowbeam_plan::stage::{Elementwise, FusedDelta, Stage};
@@ -28,7 +28,7 @@ pub struct Launch {
     pub args: Vec<u8>,
     /// What it reads beside the common memory, for devices that must bind that.
     pub banks: [usize; 2],
-    pub kept: Option<CacheRegion>,
+    pub cache_region: Option<CacheRegion>,
 }
 
 /// Memory that launches hand to one another. Counters must be zero between launches, and kernels leave them so.
@@ -47,14 +47,14 @@ pub enum Scratch {
 
 /// Where a bucket's own memory is. A first lowering, with all of it null, finds how much is needed.
 #[derive(Clone, Default)]
-pub struct Places {
-    pub frame: u64,
+pub struct StepAddresses {
+    pub metadata: u64,
     /// When profiling: a time stamp for each launch.
-    pub stamps: Option<u64>,
+    pub timestamps: Option<u64>,
     pub scratch: BTreeMap<Scratch, u64>,
 }
 
-impl Places {
+impl StepAddresses {
     /// Lays what a lowering needs out from `start` on, and puts the frame after it.
     pub fn packed(start: u64, needs: BTreeMap<Scratch, usize>) -> Self {
         let mut end = start;
@@ -64,12 +64,17 @@ impl Places {
             (kind, at)
         };
         let scratch = needs.into_iter().map(take).collect();
-        Self { frame: end, stamps: None, scratch }
+        Self { metadata: end, timestamps: None, scratch }
     }
 }
 
+pub struct Lowered {
+    pub launches: Vec<Launch>,
+    pub scratch_bytes: BTreeMap<Scratch, usize>,
+}
+
 pub struct Lowering<'a> {
-    pub model: &'a Model,
+    pub model: &'a DeviceModel,
     pub target: &'a Target,
     pub deterministic: bool,
     /// Of the stage and the slice that are being lowered.
@@ -89,19 +94,19 @@ pub struct Lowering<'a> {
     pub launches: Vec<Launch>,
     kept: Option<CacheRegion>,
     chosen: &'a Schedules,
-    places: Places,
+    places: StepAddresses,
     needs: BTreeMap<Scratch, usize>,
     schedules: HashMap<Spec, Schedule>,
 }
 
 /// Returns the launches, and the bytes of scratch memory that they need.
 pub fn lower(
-    model: &Model,
+    model: &DeviceModel,
     chosen: &Schedules,
     deterministic: bool,
-    outline: &Outline,
-    places: Places,
-) -> Result<(Vec<Launch>, BTreeMap<Scratch, usize>)> {
+    outline: &GraphKey,
+    places: StepAddresses,
+) -> Result<Lowered> {
     let ((needs, schedules, launches), target) = (Default::default(), &chosen.target);
     let whole @ &Slice { bucket, .. } = &outline.slices[0];
     let mut lowering = Lowering {
@@ -125,7 +130,7 @@ pub fn lower(
         launches,
     };
     // WGSL's sine is too rough for large angles, so there the host makes the turns.
-    for (rope, frequencies, turns) in model.ropes.iter().filter(|_| target.wgsl.is_none()) {
+    for RopeTable { rope, frequencies, cos_sin: turns } in model.rope_tables.iter().filter(|_| target.wgsl.is_none()) {
         let args = CosSinArgs {
             batch: lowering.batch(),
             frequencies: *frequencies,
@@ -149,14 +154,14 @@ pub fn lower(
         }
     }
     lowering.enter(&model.plan, whole);
-    if bucket.picks {
+    if bucket.samples {
         lowering.pick(model.plan.logits(outline.drafting))?;
     }
-    if lowering.places.stamps.is_some() {
+    if lowering.places.timestamps.is_some() {
         lowering.launch("end", Spec::Stamp, TimestampArgs { batch: lowering.batch() }, |_| [1; 3])?;
     }
     chosen.note(&lowering.launches);
-    Ok((lowering.launches, lowering.needs))
+    Ok(Lowered { launches: lowering.launches, scratch_bytes: lowering.needs })
 }
 
 impl<'a> Lowering<'a> {
@@ -174,15 +179,15 @@ impl<'a> Lowering<'a> {
 
     /// Likewise of the turns of a rotation.
     pub fn turns(&self, rope: &Rope) -> u64 {
-        let known = self.model.ropes.iter().find(|(known, ..)| known == rope);
-        known.map_or(0, |(.., turns)| turns + (8 * self.slice.before.rows * rope.frequencies.len()) as u64)
+        let known = self.model.rope_tables.iter().find(|table| table.rope == *rope);
+        known.map_or(0, |table| table.cos_sin + (8 * self.slice.before.rows * rope.frequencies.len()) as u64)
     }
 
     /// The frame with which the next launch's arguments begin.
     pub fn batch(&self) -> BatchArgs {
-        let frame = self.places.frame + 4 * self.slice.start as u64;
+        let frame = self.places.metadata + 4 * self.slice.start as u64;
         let [spans, outputs, ..] = self.bucket.starts().map(|word| frame + 4 * word as u64);
-        let stamp = self.places.stamps.map_or(0, |stamps| stamps + 8 * self.launches.len() as u64);
+        let stamp = self.places.timestamps.map_or(0, |stamps| stamps + 8 * self.launches.len() as u64);
         BatchArgs { words: frame, spans, outputs, timestamp: stamp }
     }
 
@@ -209,7 +214,7 @@ impl<'a> Lowering<'a> {
             schedule,
             args: args.to_bytes(self.target.language()),
             banks: self.banks,
-            kept: self.kept,
+            cache_region: self.kept,
         });
         Ok(())
     }
@@ -246,7 +251,7 @@ impl<'a> Lowering<'a> {
                 let args = EmbedArgs {
                     batch: self.batch(),
                     table: piece.address,
-                    sampled: model.picked,
+                    sampled: model.sampled_tokens,
                     out: self.address(out),
                     rows: piece.rows.len(),
                     cols: width,
@@ -389,7 +394,7 @@ impl<'a> Lowering<'a> {
 
     fn pick(&mut self, logits: Value) -> Result<()> {
         let (model, rows) = (self.model, self.bucket.outputs);
-        let (width, picks) = (model.plan.output_width(), self.places.frame + 4 * self.bucket.starts()[2] as u64);
+        let (width, picks) = (model.plan.output_width(), self.places.metadata + 4 * self.bucket.starts()[2] as u64);
         let slices = width.div_ceil(4096).min(PICK_SLICES).min((2 * self.target.multiprocessors).div_ceil(rows));
         let slices = if self.target.wgsl.is_some() { 1 } else { slices };
         let (summaries, counters) =
@@ -400,7 +405,7 @@ impl<'a> Lowering<'a> {
             logits: model.address(logits),
             summaries,
             counters,
-            sampled: model.picked,
+            sampled: model.sampled_tokens,
             width,
         };
         self.launch("pick", Spec::Pick, args, |_| [rows, slices, 1])

@@ -17,12 +17,12 @@ pub fn weight_bytes(matrix: &Matrix) -> usize {
 }
 
 /// Addresses are multiples of 256, and 0 is null.
-pub trait Memory {
+pub trait DeviceMemory {
     fn zeroed(&mut self, bytes: usize) -> Result<u64>;
     fn upload(&mut self, bytes: &[u8]) -> Result<u64>;
 
     /// Where kernels must bind what they read, the address's high half numbers the bank that holds the matrix.
-    fn matrix(&mut self, bytes: &[u8]) -> Result<u64> {
+    fn upload_matrix(&mut self, bytes: &[u8]) -> Result<u64> {
         self.upload(bytes)
     }
 
@@ -42,9 +42,9 @@ pub trait Memory {
 }
 
 /// Keeps nothing: for lowering a plan with no device.
-pub struct Nowhere;
+pub struct NullMemory;
 
-impl Memory for Nowhere {
+impl DeviceMemory for NullMemory {
     fn zeroed(&mut self, _: usize) -> Result<u64> {
         Ok(256)
     }

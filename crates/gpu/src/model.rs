@@ -3,9 +3,9 @@
 use crate::adapters::{self, Ranks};
 use crate::kernel::args::NormArgs;
 use crate::kernel::{AttentionSpec, Target};
-use crate::memory::Memory;
+use crate::memory::DeviceMemory;
 use crate::stack::{Pass, TablePiece, Uploaded, Uploader};
-use crate::staged::{Image, Staged};
+use crate::staged::{BlockWeights, Staged};
 use lowbeam_plan::stage::{FusedAttention, FusedDelta, Stage};
 use lowbeam_plan::{
     Buffers, CacheKind, CacheLayout, CacheRegion, Capacity, Norm, PAGE_TOKENS, Plan, Remedy, Result, Rope, Skill,
@@ -14,18 +14,18 @@ use lowbeam_plan::{
 use std::collections::HashMap;
 use std::ops::Range;
 
-pub struct Model {
+pub struct DeviceModel {
     pub plan: Plan,
     pub context: usize,
     pub(crate) stages: Vec<Loaded>,
     /// Each distinct rotation, with the addresses of its frequencies and of a step's turns.
-    pub ropes: Vec<(Rope, u64, u64)>,
+    pub rope_tables: Vec<RopeTable>,
     /// The bytes of a full page, of a window page, and of a sequence's recurrent state.
-    pub kept_bytes: [usize; 3],
+    pub cache_bytes: [usize; 3],
     /// The positions that a row sees in each kind of page, if the plan has that kind.
     pub windows: [Option<usize>; 2],
     /// The tokens picked in the last step.
-    pub picked: u64,
+    pub sampled_tokens: u64,
     /// By slot.
     pub(crate) skills: HashMap<u32, LoadedSkill>,
     /// Over all of them.
@@ -57,11 +57,15 @@ pub struct Loaded {
     pub first_entry: usize,
 }
 
-/// The index of the recurrent states among the kinds of [`CacheKind::ALL`].
-pub const STATE: usize = CacheKind::Slot as usize;
+/// One RoPE, with the addresses of its frequencies and of the cos and sin of a step.
+pub struct RopeTable {
+    pub rope: Rope,
+    pub frequencies: u64,
+    pub cos_sin: u64,
+}
 
-impl Model {
-    pub fn load(plan: &Plan, capacity: Capacity, target: &Target, memory: &mut dyn Memory) -> Result<Self> {
+impl DeviceModel {
+    pub fn load(plan: &Plan, capacity: Capacity, target: &Target, memory: &mut dyn DeviceMemory) -> Result<Self> {
         let stages = fuse(plan);
         let buffers = Buffers::new(plan, &stages, capacity);
         let small = buffers.lengths.iter().all(|&length| length < 1 << 31);
@@ -86,11 +90,11 @@ impl Model {
             plan,
             context,
             stages: vec![],
-            ropes: vec![],
-            kept_bytes: CacheKind::ALL.map(|kind| layout.bytes(kind)),
+            rope_tables: vec![],
+            cache_bytes: CacheKind::ALL.map(|kind| layout.bytes(kind)),
             layout,
             windows,
-            picked,
+            sampled_tokens: picked,
             skills: HashMap::new(),
             ranks: Ranks::new(),
             uploaded: Uploaded::default(),
@@ -121,16 +125,22 @@ impl Model {
         plan: &Plan,
         capacity: Capacity,
         target: &Target,
-        memory: &mut dyn Memory,
+        memory: &mut dyn DeviceMemory,
         blocks: Option<&[Range<usize>]>,
-    ) -> Result<(Self, Vec<Image>)> {
+    ) -> Result<(Self, Vec<BlockWeights>)> {
         let Some(blocks) = blocks else { return Ok((Self::load(plan, capacity, target, memory)?, Vec::new())) };
         let mut staged = Staged::new(memory, plan, blocks)?;
         Ok((Self::load(plan, capacity, target, &mut staged)?, staged.images))
     }
 
     /// Takes only what the model lacks. Returns whether programs with skills are now out of date.
-    pub fn add_skill(&mut self, slot: u32, skill: &Skill, target: &Target, memory: &mut dyn Memory) -> Result<bool> {
+    pub fn add_skill(
+        &mut self,
+        slot: u32,
+        skill: &Skill,
+        target: &Target,
+        memory: &mut dyn DeviceMemory,
+    ) -> Result<bool> {
         let (units, ranks) = adapters::pack(skill, &self.stages)?;
         let adapters = if units.is_empty() { 0 } else { memory.upload(bytemuck::cast_slice(&units))? };
         let mut uploader = Uploader { plan: skill.plan(), target, memory, done: self.uploaded.clone() };
@@ -158,7 +168,7 @@ impl Model {
     }
 
     /// Each stage's share of the pages and states.
-    pub fn kept(&self) -> impl Iterator<Item = CacheRegion> {
+    pub fn cache_regions(&self) -> impl Iterator<Item = CacheRegion> {
         self.layout.regions().iter().copied()
     }
 
@@ -167,7 +177,7 @@ impl Model {
     }
 
     /// The same, for a value of which the host writes or reads so many numbers.
-    pub fn address_of(&self, value: Value, len: usize) -> Result<u64> {
+    pub fn checked_address(&self, value: Value, len: usize) -> Result<u64> {
         Ok(self.addresses[self.buffers.checked_buffer_of(value, len)?])
     }
 
@@ -189,16 +199,17 @@ impl Model {
     }
 
     /// Gives each RoPE that the stage is the first to use its frequencies, and room for a step's cosines and sines.
-    fn add_ropes(&mut self, stage: &Stage, capacity: Capacity, memory: &mut dyn Memory) -> Result<()> {
+    fn add_ropes(&mut self, stage: &Stage, capacity: Capacity, memory: &mut dyn DeviceMemory) -> Result<()> {
         let ropes = match stage {
             Stage::Attention(attend) => [attend.q.rope.as_ref(), attend.k.rope.as_ref()],
             Stage::Rope { rope, .. } => [Some(rope), None],
             _ => [None, None],
         };
         for rope in ropes.into_iter().flatten() {
-            if !self.ropes.iter().any(|(known, ..)| known == rope) {
+            if !self.rope_tables.iter().any(|table| table.rope == *rope) {
                 let turns = memory.zeroed(8 * capacity.rows * rope.frequencies.len())?;
-                self.ropes.push((rope.clone(), memory.floats(Some(&rope.frequencies))?, turns));
+                let frequencies = memory.floats(Some(&rope.frequencies))?;
+                self.rope_tables.push(RopeTable { rope: rope.clone(), frequencies, cos_sin: turns });
             }
         }
         Ok(())
@@ -244,7 +255,7 @@ fn load_stage(stage: Stage, kept: Option<CacheRegion>, first_entry: usize, uploa
     Ok(Loaded { stage, passes, table, norms, vectors, kept, first_entry })
 }
 
-fn upload_norm(memory: &mut dyn Memory, norm: Option<&Norm>) -> Result<NormArgs> {
+fn upload_norm(memory: &mut dyn DeviceMemory, norm: Option<&Norm>) -> Result<NormArgs> {
     let Some(Norm { kind, weight, bias, epsilon }) = norm else { return Ok(NormArgs::default()) };
     Ok(NormArgs {
         kind: (*kind).into(),

@@ -4,13 +4,13 @@
 //! its own. LoRAs need none of that: each row finds its own through its span.
 
 use crate::kernel::Target;
-use crate::{Bucket, Model};
+use crate::{Bucket, DeviceModel};
 use lowbeam_plan::{Step, StepOffset};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Outline {
+pub struct GraphKey {
     /// The whole step comes first.
     pub(crate) slices: Vec<Slice>,
     /// Each run of the stages that some span has its own of: the stage, the skill's slot or 0, and the slice.
@@ -32,18 +32,18 @@ pub(crate) struct Slice {
     pub start: usize,
 }
 
-impl From<Bucket> for Outline {
+impl From<Bucket> for GraphKey {
     fn from(bucket: Bucket) -> Self {
         let slices = vec![Slice { spans: None, before: StepOffset::default(), bucket, start: 0 }];
         Self { slices, runs: Vec::new(), drafting: false, stages: 0..usize::MAX, adapted: false }
     }
 }
 
-impl Outline {
+impl GraphKey {
     /// Skills mix in endless ways, so a back end that has this many programs drops those with skills.
-    pub const KEPT: usize = 512;
+    pub const MAX_CACHED_GRAPHS: usize = 512;
 
-    pub fn of(step: &Step, model: &Model, target: &Target) -> Self {
+    pub fn of(step: &Step, model: &DeviceModel, target: &Target) -> Self {
         let slots: BTreeSet<u32> = step.spans.iter().map(|span| span.skill).collect();
         let skills = slots.iter().filter_map(|slot| model.skills.get(slot));
         let adapted = skills.clone().any(|skill| skill.adapters != 0);

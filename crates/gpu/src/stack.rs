@@ -5,7 +5,7 @@
 
 use crate::kernel::pack::{self, Packed};
 use crate::kernel::{CHUNK_COLUMNS, Layout, TILE_ROWS, Target};
-use crate::memory::Memory;
+use crate::memory::DeviceMemory;
 use lowbeam_codec::Codec;
 use lowbeam_plan::stage::{FusedProjections, Projection};
 use lowbeam_plan::{Activation, Plan, Remedy, Result, Value, WeightId, ensure};
@@ -125,7 +125,7 @@ impl Factors {
 pub struct Uploader<'a> {
     pub plan: &'a Plan,
     pub target: &'a Target,
-    pub memory: &'a mut dyn Memory,
+    pub memory: &'a mut dyn DeviceMemory,
     pub done: Uploaded,
 }
 
@@ -163,7 +163,7 @@ impl Uploader<'_> {
                 let mut values = vec![0.0; matrix.rows() * matrix.cols()];
                 values.par_chunks_mut(matrix.cols()).enumerate().for_each(|(row, out)| matrix.decode_row(row, out));
                 pieces.push(TablePiece {
-                    address: self.memory.matrix(bytemuck::cast_slice(&values))?,
+                    address: self.memory.upload_matrix(bytemuck::cast_slice(&values))?,
                     layout: None,
                     rows,
                 });
@@ -294,6 +294,6 @@ impl Uploader<'_> {
     }
 
     fn store(&mut self, Packed { layout, rows, cols, bytes }: Packed) -> Result<Stored> {
-        Ok(Stored { address: self.memory.matrix(&bytes)?, layout, rows, cols })
+        Ok(Stored { address: self.memory.upload_matrix(&bytes)?, layout, rows, cols })
     }
 }

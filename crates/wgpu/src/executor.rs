@@ -5,7 +5,10 @@ use crate::memory::{Caches, Holding, Store, room, shares_memory};
 use crate::program::Program;
 use lowbeam_gpu::kernel::args::{DeviceStruct, Language, ReadArgs};
 use lowbeam_gpu::kernel::{Schedule, Spec};
-use lowbeam_gpu::{Image, Launch, Ledger, Model, Outline, Places, Profile, SMALLER_MODEL, STATE, frame, lower};
+use lowbeam_gpu::{
+    BlockWeights, DeviceModel, GraphKey, Launch, Profiler, RopeTable, SMALLER_MODEL, StepAddresses, StepLog, lower,
+    write_batch_metadata,
+};
 use lowbeam_plan::{
     CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
     check_host_memory, ensure,
@@ -18,7 +21,7 @@ use wgpu::{Buffer, BufferUsages};
 
 pub struct Machine {
     wgpu: Wgpu,
-    model: Model,
+    model: DeviceModel,
     check: StepCheck,
     pub store: Store,
     /// By slot.
@@ -27,14 +30,14 @@ pub struct Machine {
     no_bank: Buffer,
     caches: Caches,
     /// Each with the address of its frame.
-    programs: HashMap<Outline, (Program, u64)>,
+    programs: HashMap<GraphKey, (Program, u64)>,
     /// Of the schedules that the programs were made with.
     generation: u64,
     words: Vec<u32>,
     /// The picks of the last two steps, by the parity of their tickets.
     mailboxes: [Mailbox; 2],
     logits: Vec<f32>,
-    ledger: Ledger,
+    ledger: StepLog,
 }
 
 struct Mailbox {
@@ -50,14 +53,15 @@ impl Machine {
         plan: &Plan,
         capacity: Capacity,
         blocks: Option<&[Range<usize>]>,
-    ) -> Result<(Self, Vec<Image>)> {
+    ) -> Result<(Self, Vec<BlockWeights>)> {
         let (device, all) = (&wgpu.device, plan.held_weights().map(|(_, matrix)| matrix.stored_bytes()).sum::<usize>());
         let (mut store, expected) = (Store::new(device)?, blocks.map_or(all, |blocks| all.min(2 * all / blocks.len())));
         if shares_memory(device) {
             check_host_memory(expected, "the model's weights", SMALLER_MODEL)?;
         }
-        let ((model, images), _) = store
-            .load(device, expected, |memory| Model::load_staged(plan, capacity, &device.target, memory, blocks))?;
+        let ((model, images), _) = store.load(device, expected, |memory| {
+            DeviceModel::load_staged(plan, capacity, &device.target, memory, blocks)
+        })?;
         plan.memory_left_after(store.bytes())?;
         let mailbox = || {
             let buffer = device.buffer(4 * capacity.outputs, BufferUsages::MAP_READ | BufferUsages::COPY_DST, "tokens");
@@ -75,26 +79,29 @@ impl Machine {
             words: Vec::new(),
             mailboxes: [mailbox()?, mailbox()?],
             logits: Vec::new(),
-            ledger: Ledger::default(),
+            ledger: StepLog::default(),
             wgpu,
         };
         Ok((machine, images))
     }
 
     /// Makes room for the step and its program. Bind groups hold buffers, so a new buffer ends the old programs.
-    fn prepare(&mut self, step: &Step, outline: &Outline) -> Result<()> {
+    fn prepare(&mut self, step: &Step, outline: &GraphKey) -> Result<()> {
         let Wgpu { device, schedules, deterministic } = &self.wgpu;
-        frame::write(
+        write_batch_metadata(
             step,
             outline,
             &self.model,
-            |kind, number| Ok(self.caches.place(kind, number) as u64),
+            |kind, number| Ok(self.caches.place(kind as usize, number) as u64),
             &mut self.words,
         )?;
-        for slot in
-            step.state_copies.iter().flat_map(|&(from, to)| [from, to]).filter(|_| self.model.kept_bytes[STATE] > 0)
+        for slot in step
+            .state_copies
+            .iter()
+            .flat_map(|&(from, to)| [from, to])
+            .filter(|_| self.model.cache_bytes[CacheKind::Slot as usize] > 0)
         {
-            self.caches.place(STATE, slot);
+            self.caches.place(CacheKind::Slot as usize, slot);
         }
         let retuned = std::mem::replace(&mut self.generation, schedules.generation()) != self.generation;
         if self.caches.reserve(device, &self.model).inspect_err(|_| self.programs.clear())? || retuned {
@@ -105,18 +112,19 @@ impl Machine {
         if step.tokens.is_empty() || self.programs.get(outline).is_some_and(fits) {
             return Ok(());
         }
-        if self.programs.len() >= Outline::KEPT {
+        if self.programs.len() >= GraphKey::MAX_CACHED_GRAPHS {
             self.programs.retain(|outline, _| !outline.has_skills());
         }
-        let (_, needs) = lower(&self.model, schedules, *deterministic, outline, Places::default())?;
-        let places = Places::packed(self.store.fixed() as u64, needs);
-        if self.store.reserve(device, places.frame as usize + frame_bytes)? {
+        let needs = lower(&self.model, schedules, *deterministic, outline, StepAddresses::default())?.scratch_bytes;
+        let places = StepAddresses::packed(self.store.fixed() as u64, needs);
+        if self.store.reserve(device, places.metadata as usize + frame_bytes)? {
             self.programs.clear();
         }
-        let (frame, (launches, _)) = (places.frame, lower(&self.model, schedules, *deterministic, outline, places)?);
+        let frame = places.metadata;
+        let launches = lower(&self.model, schedules, *deterministic, outline, places)?.launches;
         let (heap, bank) = (&self.store.heap, |number: usize| self.store.bank(number).unwrap_or(&self.no_bank));
         let program = Program::new(device, launches, |launch| {
-            let kept = launch.kept.map_or(heap, |kept| &self.caches.buffers[&kept]);
+            let kept = launch.cache_region.map_or(heap, |kept| &self.caches.buffers[&kept]);
             [heap, heap, bank(launch.banks[0]), bank(launch.banks[1]), kept, kept]
         })?;
         self.programs.insert(outline.clone(), (program, frame));
@@ -125,11 +133,14 @@ impl Machine {
 
     /// A buffer cannot be copied onto itself, so states pass through another.
     fn copy_states(&mut self, step: &Step, encoder: &mut wgpu::CommandEncoder) -> Result<()> {
-        for kept in self.model.kept().filter(|kept| kept.kind == CacheKind::Slot && !step.state_copies.is_empty()) {
+        for kept in
+            self.model.cache_regions().filter(|kept| kept.kind == CacheKind::Slot && !step.state_copies.is_empty())
+        {
             let between =
                 self.wgpu.device.buffer(kept.bytes, BufferUsages::COPY_SRC | BufferUsages::COPY_DST, "a state")?;
             for &(from, to) in &step.state_copies {
-                let [from, to] = [from, to].map(|slot| (self.caches.place(STATE, slot) * kept.bytes) as u64);
+                let [from, to] =
+                    [from, to].map(|slot| (self.caches.place(CacheKind::Slot as usize, slot) * kept.bytes) as u64);
                 encoder.copy_buffer_to_buffer(&self.caches.buffers[&kept], from, &between, 0, kept.bytes as u64);
                 encoder.copy_buffer_to_buffer(&between, 0, &self.caches.buffers[&kept], to, kept.bytes as u64);
             }
@@ -138,7 +149,7 @@ impl Machine {
     }
 
     fn write_turns(&self, step: &Step) {
-        for (rope, _, address) in &self.model.ropes {
+        for RopeTable { rope, cos_sin: address, .. } in &self.model.rope_tables {
             let pairs =
                 step.positions().flat_map(|position| (0..rope.frequencies.len()).map(move |i| (position as u32, i)));
             let turns: Vec<[f32; 2]> = pairs.map(|(position, i)| rope.cos_sin(position, i).into()).collect();
@@ -155,7 +166,7 @@ impl Machine {
         Ok(&mailbox.tokens)
     }
 
-    fn note_stamps(&mut self, outline: &Outline, stamps: &wgpu::QuerySet) -> Result<()> {
+    fn note_stamps(&mut self, outline: &GraphKey, stamps: &wgpu::QuerySet) -> Result<()> {
         let (device, dispatches) = (&self.wgpu.device, &self.programs[outline].0.dispatches);
         let mut times = vec![0u64; dispatches.len() + 1];
         let resolved =
@@ -164,7 +175,7 @@ impl Machine {
         encoder.resolve_query_set(stamps, 0..times.len() as u32, &resolved, 0);
         device.queue.submit([encoder.finish()]);
         device.read(&resolved, 0, bytemuck::cast_slice_mut(&mut times))?;
-        if let Some(profile) = &mut self.ledger.profile {
+        if let Some(profile) = &mut self.ledger.profiler {
             let tick = 1e-9 * f64::from(device.queue.get_timestamp_period());
             profile.add(dispatches.iter().map(|dispatch| &dispatch.name), &times, tick);
         }
@@ -189,7 +200,7 @@ impl Machine {
             grid,
             args: ReadArgs::default().to_bytes(Language::Wgsl),
             banks: [0; 2],
-            kept: None,
+            cache_region: None,
         };
         let pass = |reads: usize| {
             let program =
@@ -208,8 +219,8 @@ impl Machine {
 impl Executor for Machine {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.check.check(step)?;
-        let (device, which) = (self.wgpu.device.clone(), (self.ledger.steps + 1) as usize % 2);
-        let outline = &Outline::of(step, &self.model, &device.target);
+        let (device, which) = (self.wgpu.device.clone(), (self.ledger.ended_steps + 1) as usize % 2);
+        let outline = &GraphKey::of(step, &self.model, &device.target);
         self.prepare(step, outline)?;
         if step.ends() {
             self.open_mailbox(which)?;
@@ -219,7 +230,7 @@ impl Executor for Machine {
         let program = self.programs.get(outline).filter(|_| !step.tokens.is_empty());
         let mailbox = &self.mailboxes[which].buffer;
         let (stamps, pending) = device.guarded("running a step", || {
-            let stamps = program.filter(|_| self.ledger.profile.is_some()).map(|(program, _)| {
+            let stamps = program.filter(|_| self.ledger.profiler.is_some()).map(|(program, _)| {
                 let count = program.dispatches.len() as u32 + 1;
                 device.device.create_query_set(&wgpu::QuerySetDescriptor {
                     label: None,
@@ -235,7 +246,7 @@ impl Executor for Machine {
             if step.ends() {
                 encoder.copy_buffer_to_buffer(
                     &self.store.heap,
-                    self.model.picked,
+                    self.model.sampled_tokens,
                     mailbox,
                     0,
                     4 * step.samples.len() as u64,
@@ -251,18 +262,18 @@ impl Executor for Machine {
             self.ledger.end(step);
         }
         stamps.map_or(Ok(()), |stamps| self.note_stamps(outline, &stamps))?;
-        Ok(Ticket(self.ledger.steps))
+        Ok(Ticket(self.ledger.ended_steps))
     }
 
     fn write(&mut self, value: Value, numbers: &[f32]) -> Result<()> {
-        let (device, address) = (&self.wgpu.device, self.model.address_of(value, numbers.len())?);
+        let (device, address) = (&self.wgpu.device, self.model.checked_address(value, numbers.len())?);
         device.guarded("taking activations", || {
             device.queue.write_buffer(&self.store.heap, address, bytemuck::cast_slice(numbers))
         })
     }
 
     fn read(&mut self, value: Value, numbers: &mut [f32]) -> Result<()> {
-        let address = self.model.address_of(value, numbers.len())?;
+        let address = self.model.checked_address(value, numbers.len())?;
         self.wgpu.device.read(&self.store.heap, address, bytemuck::cast_slice_mut(numbers))
     }
 
@@ -278,7 +289,7 @@ impl Executor for Machine {
     }
 
     fn cache_memory(&self) -> CacheMemory {
-        let [page, window_page, slot] = self.model.kept_bytes;
+        let [page, window_page, slot] = self.model.cache_bytes;
         CacheMemory { page, window_page, slot, room: Some(room(&self.wgpu.device, &self.model, self.store.bytes())) }
     }
 
@@ -309,7 +320,7 @@ impl Executor for Machine {
     }
 
     fn wait_for_samples(&mut self, ticket: Ticket) -> Result<&[u32]> {
-        self.open_mailbox(self.ledger.mailbox(ticket)?)
+        self.open_mailbox(self.ledger.sample_buffer(ticket)?)
     }
 
     fn measure_bandwidth(&mut self) -> Option<f64> {
@@ -320,7 +331,7 @@ impl Executor for Machine {
         let device = &self.wgpu.device;
         let timed = device.device.features().contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES);
         ensure!(timed, "{} cannot time single kernels: leave the profile out", device.adapter);
-        self.ledger.profile = Some(Profile::default());
+        self.ledger.profiler = Some(Profiler::default());
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 //! buffer for each stage's share of the cache.
 
 use crate::device::Device;
-use lowbeam_gpu::{Image, Memory, Model};
+use lowbeam_gpu::{BlockWeights, DeviceMemory, DeviceModel};
 use lowbeam_plan::{Error, Remedy, Result, available_memory, check_host_memory, ensure};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -67,7 +67,7 @@ impl Store {
         &mut self,
         device: &Device,
         expected: usize,
-        load: impl FnOnce(&mut dyn Memory) -> Result<T>,
+        load: impl FnOnce(&mut dyn DeviceMemory) -> Result<T>,
     ) -> Result<(T, Holding)> {
         let (holding, constants) = Default::default();
         let mut loader = Loader { device, store: self, holding, open: None, expected, staged: 0, constants, from: 0 };
@@ -123,7 +123,7 @@ impl Loader<'_> {
     }
 }
 
-impl Memory for Loader<'_> {
+impl DeviceMemory for Loader<'_> {
     fn zeroed(&mut self, bytes: usize) -> Result<u64> {
         // Only a skill can find a gap, which is not zeroed; but it writes all that it takes.
         let (size, taken) = (bytes.max(1).next_multiple_of(256), &mut self.store.taken);
@@ -141,7 +141,7 @@ impl Memory for Loader<'_> {
         Ok(address)
     }
 
-    fn matrix(&mut self, bytes: &[u8]) -> Result<u64> {
+    fn upload_matrix(&mut self, bytes: &[u8]) -> Result<u64> {
         let (device, size) = (self.device, bytes.len().next_multiple_of(256));
         let limit = device.bank_bytes;
         ensure!(
@@ -183,7 +183,7 @@ impl Memory for Loader<'_> {
 }
 
 /// Copies a block's matrices into the banks of a [`Store`].
-pub fn stage(device: &Device, banks: &[Option<Buffer>], image: &Image) -> Result<()> {
+pub fn stage(device: &Device, banks: &[Option<Buffer>], image: &BlockWeights) -> Result<()> {
     device.wait(device.guarded("staging weights", || {
         for (address, bytes) in image {
             let bank = banks[(address >> 32) as usize - 1].as_ref().expect("the loader has added it");
@@ -215,18 +215,18 @@ fn moved(device: &Device, old: &Buffer, bytes: usize, new: Buffer) -> Result<Buf
 }
 
 /// The pages or states of a kind that one binding holds.
-fn most_bound(device: &Device, model: &Model, kind: usize) -> usize {
+fn most_bound(device: &Device, model: &DeviceModel, kind: usize) -> usize {
     device.binding_bytes
-        / model.kept().filter(|kept| kept.kind as usize == kind).map(|kept| kept.bytes).max().unwrap_or(1)
+        / model.cache_regions().filter(|kept| kept.kind as usize == kind).map(|kept| kept.bytes).max().unwrap_or(1)
 }
 
 /// What the cache may grow to beside `loaded` bytes: half of what is left, since its buffers grow by halves.
-pub fn room(device: &Device, model: &Model, loaded: usize) -> usize {
+pub fn room(device: &Device, model: &DeviceModel, loaded: usize) -> usize {
     let half_left = match shares_memory(device) {
         true => available_memory().map(|bytes| bytes / 2),
         false => own_bytes(device).map(|bytes| bytes.saturating_sub(loaded).max(bytes / 16) / 2),
     };
-    let kinds = model.kept_bytes.iter().enumerate().filter(|&(_, &bytes)| bytes > 0);
+    let kinds = model.cache_bytes.iter().enumerate().filter(|&(_, &bytes)| bytes > 0);
     let bound = kinds.map(|(kind, bytes)| most_bound(device, model, kind).saturating_mul(*bytes));
     bound.fold(half_left.unwrap_or(GUESSED_ROOM), usize::min).min(model.plan.memory_left_after(loaded).unwrap_or(0) / 2)
 }
@@ -269,8 +269,8 @@ impl Caches {
 
     /// Gives a page or a state its place and the room for it. Returns whether any buffer is a new one, as some may also
     /// be after a failure.
-    pub fn allocate(&mut self, kind: usize, number: u32, device: &Device, model: &Model) -> Result<bool> {
-        if model.kept_bytes[kind] == 0 || self.places[kind].contains_key(&number) {
+    pub fn allocate(&mut self, kind: usize, number: u32, device: &Device, model: &DeviceModel) -> Result<bool> {
+        if model.cache_bytes[kind] == 0 || self.places[kind].contains_key(&number) {
             return Ok(false);
         }
         self.place(kind, number);
@@ -278,7 +278,7 @@ impl Caches {
     }
 
     /// Returns whether any buffer is a new one.
-    pub fn reserve(&mut self, device: &Device, model: &Model) -> Result<bool> {
+    pub fn reserve(&mut self, device: &Device, model: &DeviceModel) -> Result<bool> {
         let mut grown = false;
         for kind in 0..self.places.len() {
             let (needed, had) = (self.places[kind].len(), self.capacities[kind]);
@@ -292,20 +292,20 @@ impl Caches {
                 "a layer's cache needs {needed} pages or states, but {} binds at most {most}",
                 device.adapter
             );
-            let capacity = (needed + needed / 2).max((64 << 20) / model.kept_bytes[kind]).min(16 * needed).min(most);
+            let capacity = (needed + needed / 2).max((64 << 20) / model.cache_bytes[kind]).min(16 * needed).min(most);
             if shares_memory(device) {
                 check_host_memory(
-                    (capacity - had) * model.kept_bytes[kind],
+                    (capacity - had) * model.cache_bytes[kind],
                     "more of the KV cache",
                     &[Remedy::SmallerContext],
                 )?;
             }
-            for kept in model.kept().filter(|kept| kept.kind as usize == kind) {
+            for kept in model.cache_regions().filter(|kept| kept.kind as usize == kind) {
                 let mut buffer = device.buffer(capacity * kept.bytes, READ_WRITE, "the cache")?;
                 if let Some(old) = self.buffers.get(&kept) {
                     buffer = moved(device, old, had * kept.bytes, buffer)?;
                     // Large buffers must be freed one by one, or the whole cache would be held twice.
-                    if had * model.kept_bytes[kind] > STAGED_BYTES {
+                    if had * model.cache_bytes[kind] > STAGED_BYTES {
                         device.wait(None)?;
                     }
                 }

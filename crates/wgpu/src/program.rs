@@ -61,7 +61,7 @@ impl Program {
         let dispatch = |(index, launch): (usize, &Launch)| Dispatch {
             name: launch.name.clone(),
             pipeline: pipelines[&(&launch.spec, &launch.schedule)].clone(),
-            group: groups.entry((launch.banks, launch.kept)).or_insert_with(|| bind(buffers(launch))).clone(),
+            group: groups.entry((launch.banks, launch.cache_region)).or_insert_with(|| bind(buffers(launch))).clone(),
             offset: (index * ARGS_BYTES) as u32,
             grid: launch.grid.map(|blocks| blocks as u32),
         };

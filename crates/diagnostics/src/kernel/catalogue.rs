@@ -119,8 +119,8 @@ impl Entry {
         let spans = Bucket::size(sizes.get("sequences"), target);
         let rows = Bucket::size(sizes.get("tokens"), target).max(spans);
         let decoding = rows == spans;
-        let keys = if decoding { CONTEXT } else { 0 };
-        Bucket { rows, outputs: spans, spans, decoding, picks: self.name == "top-k", keys }
+        let max_kv_len = if decoding { CONTEXT } else { 0 };
+        Bucket { rows, outputs: spans, spans, decoding, samples: self.name == "top-k", max_kv_len }
     }
 
     /// Whether a launch is one of the entry's own, and not just a way into or out of its plan.

@@ -7,7 +7,7 @@ use super::target::ImaginedGpu;
 use anyhow::{Context, Result};
 use lowbeam_codec::Codec;
 use lowbeam_gpu::kernel::{Schedule, Spec, Target, generate};
-use lowbeam_gpu::{Launch, Model, Nowhere, Places, Schedules, lower};
+use lowbeam_gpu::{DeviceModel, Launch, NullMemory, Schedules, StepAddresses, lower};
 use lowbeam_kernels::{Emitted, Language};
 use lowbeam_plan::Capacity;
 use std::collections::{BTreeMap, HashMap};
@@ -88,11 +88,11 @@ impl Order<'_> {
             window_pages: 1,
             slots: 1,
         };
-        let model = Model::load(&plan, capacity, target, &mut Nowhere).map_err(too_large)?;
+        let model = DeviceModel::load(&plan, capacity, target, &mut NullMemory).map_err(too_large)?;
         let schedules = Schedules::new(*target);
         let shown_launches = || -> Result<Vec<Launch>> {
-            let (mut launches, _) =
-                lower(&model, &schedules, false, &bucket.into(), Places::default()).map_err(too_large)?;
+            let mut launches =
+                lower(&model, &schedules, false, &bucket.into(), StepAddresses::default()).map_err(too_large)?.launches;
             launches.retain(|launch| entry.shows(launch));
             Ok(launches)
         };

@@ -31,7 +31,7 @@ fn for_glslang(hlsl: &[u8]) -> Vec<u8> {
 
 fn bucket(rows: usize) -> Bucket {
     let (decoding, spans) = (rows <= 8, if rows <= 8 { rows } else { 1 });
-    Bucket { rows, outputs: spans, spans, decoding, picks: true, keys: if decoding { 4096 } else { 0 } }
+    Bucket { rows, outputs: spans, spans, decoding, samples: true, max_kv_len: if decoding { 4096 } else { 0 } }
 }
 
 /// Every template, and every layout in each template that decodes weights.
