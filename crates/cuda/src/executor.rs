@@ -4,7 +4,7 @@ use crate::Cuda;
 use crate::driver::{Allocation, Graph, Kernel, Mailbox, Stream};
 use crate::memory::{Arena, BLOCK_BYTES, GRAIN_BYTES, Slabs};
 use lowbeam_codec::Matrix;
-use lowbeam_gpu::kernel::args::{DeviceStruct, Language, ReadArgs};
+use lowbeam_gpu::kernel::args::{BandwidthArgs, DeviceStruct, Language};
 use lowbeam_gpu::kernel::{Schedule, Spec};
 use lowbeam_gpu::{
     BlockWeights, Bucket, DeviceModel, GraphKey, Lowered, Profiler, SMALLER_MODEL, Scratch, StepAddresses, StepLog,
@@ -142,7 +142,7 @@ impl Machine {
             threads: launch.schedule.threads,
             shared_bytes: launch.schedule.shared_bytes(&launch.spec, target),
             args: &launch.args,
-            overlaps: index > 0 && target.level >= 90,
+            overlaps: index > 0 && target.profile().has_pdl,
         });
         let graph = self.stream.record(kernels)?;
         Ok(Program { graph, names: launches.into_iter().map(|launch| launch.name).collect(), stamps, _own: memory })
@@ -214,10 +214,12 @@ impl Machine {
         let (modules, target) = (&self.cuda.modules, &self.cuda.schedules.target);
         modules.device.enter()?;
         let bytes = (modules.device.memory()?.0 / 2).min(4 << 30) >> 20 << 20;
-        let (memory, schedule) =
-            (self.stream.allocate(bytes, "timing the bus", SMALLER_MODEL)?, Schedule::choose(&Spec::Read, target)?);
-        let function = modules.functions(&[(&Spec::Read, &schedule)], target)?[0];
-        let args = ReadArgs { memory: memory.address(), ..ReadArgs::default() }.to_bytes(Language::Cuda);
+        let (memory, schedule) = (
+            self.stream.allocate(bytes, "timing the bus", SMALLER_MODEL)?,
+            Schedule::choose(&Spec::Bandwidth, target)?,
+        );
+        let function = modules.functions(&[(&Spec::Bandwidth, &schedule)], target)?[0];
+        let args = BandwidthArgs { memory: memory.address(), ..BandwidthArgs::default() }.to_bytes(Language::Cuda);
         let kernel = Kernel {
             function,
             grid: [bytes / (128 * schedule.threads), 1, 1],

@@ -60,7 +60,7 @@ impl Cuda {
             75 => 64 << 10,
             _ => 99 << 10,
         };
-        let target = Target { level, multiprocessors: device.multiprocessors, shared_bytes, wgsl: None };
+        let target = Target::cuda(level, device.multiprocessors, shared_bytes);
         let compiler = Compiler::find(Some(device.driver_major))?;
         let identity =
             format!("{name}, CUDA {}.{}, NVRTC {:?}", device.driver_major, device.driver_minor, compiler.version);
@@ -90,7 +90,7 @@ impl Tunable for Cuda {
 
 impl Backend for Cuda {
     fn describe(&self) -> String {
-        let (device, level) = (&self.modules.device, self.schedules.target.level);
+        let (device, level) = (&self.modules.device, self.schedules.target.sm_arch().unwrap_or_default());
         format!("cuda:{} ({}, kernels for {}.{})", device.ordinal, device.name, level / 10, level % 10)
     }
 

@@ -58,7 +58,7 @@ fn compiles(capability: u32, level: u32, shared_kib: usize, turn: usize) {
         Ok(compiler) => compiler,
         Err(error) => return skip(error),
     };
-    let kernels = kernels(&Target { level, multiprocessors: 60, shared_bytes: shared_kib << 10, wgsl: None }, turn);
+    let kernels = kernels(&Target::cuda(level, 60, shared_kib << 10), turn);
     assert_eq!(kernels.iter().map(|source| source.name).collect::<HashSet<_>>().len(), 16, "a template is missing");
     // Only Hopper's instructions can draw a remark from the optimiser, which takes most of the time.
     let hasty = (capability != 90 && compiler.version >= (13, 0)).then(|| "--Ofast-compile=max".into());
@@ -91,7 +91,7 @@ fn kernels_compile_for_blackwell() {
 
 #[test]
 fn every_case_has_a_schedule_on_the_smallest_gpu() {
-    let target = Target { level: 75, multiprocessors: 14, shared_bytes: 64 << 10, wgsl: None };
+    let target = Target::cuda(75, 14, 64 << 10);
     for case in cases() {
         for deterministic in [false, true] {
             let sources = sources(&case.plan().unwrap(), &target, deterministic, &[1, 8, 64, 2048].map(bucket));

@@ -89,7 +89,7 @@ impl Lowering<'_> {
                 self.addends.insert(side, addends);
             }
             // A block of CUDA's keeps its weights for as long as its rows share them.
-            let block = if self.target.wgsl.is_some() { 1 } else { rows.div_ceil(64).min(16) };
+            let block = if self.target.wgsl_features().is_some() { 1 } else { rows.div_ceil(64).min(16) };
             let (width, args) = (plan.shape(stack.x).width, self.adapter_args(stack, &shrunk, block));
             let spec = Spec::Shrink { width, norm: norm.compiled_kind() };
             self.launch(format!("LoRA down {}x{width}", sides.len() * rank), spec, args, |_| {
@@ -103,7 +103,8 @@ impl Lowering<'_> {
     pub fn expand(&mut self, stack: &FusedProjections) -> Result<()> {
         let Some(shrunk) = self.shrunk.take() else { return Ok(()) };
         let (rows, widths) = (self.adapted_rows(stack), shrunk.sides.iter().map(|(_, [_, width])| *width));
-        let [block, columns] = if self.target.wgsl.is_some() { [1, 1] } else { [rows.div_ceil(32).clamp(4, 32), 4] };
+        let [block, columns] =
+            if self.target.wgsl_features().is_some() { [1, 1] } else { [rows.div_ceil(32).clamp(4, 32), 4] };
         let (name, widest) = (format!("LoRA up {}", widths.clone().sum::<usize>()), widths.max().unwrap_or(0));
         self.launch(name, Spec::Expand, self.adapter_args(stack, &shrunk, block), |s| {
             [rows.div_ceil(block), widest.div_ceil(columns * s.threads), shrunk.sides.len()]

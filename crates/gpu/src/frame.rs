@@ -32,14 +32,15 @@ fn round(count: usize) -> usize {
 impl Bucket {
     /// The size of the bucket for a count.
     pub fn size(count: usize, target: &Target) -> usize {
-        if (2..=FEW_ROWS).contains(&count) && target.wgsl.is_none() { FEW_ROWS } else { round(count) }
+        if (2..=FEW_ROWS).contains(&count) && target.wgsl_features().is_none() { FEW_ROWS } else { round(count) }
     }
 
     pub fn of(step: &Step, target: &Target) -> Self {
         let [rows, outputs, spans] =
             [step.tokens.len(), step.outputs.len(), step.spans.len()].map(|count| Self::size(count, target));
         let decoding = step.tokens.len() == step.spans.len();
-        let longest = step.spans.iter().map(|span| span.end()).max().filter(|_| decoding && target.wgsl.is_some());
+        let longest =
+            step.spans.iter().map(|span| span.end()).max().filter(|_| decoding && target.wgsl_features().is_some());
         let keys = longest.map_or(0, |keys| keys.next_power_of_two().max(2 * PAGE_TOKENS));
         Self { rows, outputs, spans, decoding, samples: !step.samples.is_empty(), max_kv_len: keys }
     }

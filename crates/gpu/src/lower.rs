@@ -3,8 +3,8 @@
 use crate::adapters::Shrunk;
 use crate::frame::Bucket;
 use crate::kernel::args::{
-    BatchArgs, CombineArgs, ConvArgs, CosSinArgs, CountIndex, DeltaArgs, DeviceStruct, ElementwiseArgs, EmbedArgs,
-    FusedConvArgs, Gather, RopeArgs, RouteArgs, SampleArgs, TimestampArgs,
+    BatchArgs, CombineArgs, ConvArgs, CountIndex, DeltaArgs, DeviceStruct, ElementwiseArgs, EmbedArgs, FusedConvArgs,
+    Gather, RopeArgs, RopeTableArgs, RouteArgs, SampleArgs, TimestampArgs,
 };
 use crate::kernel::{Schedule, Spec, Target};
 use crate::model::{DeviceModel, Loaded, RopeTable};
@@ -130,15 +130,17 @@ pub fn lower(
         launches,
     };
     // WGSL's sine is too rough for large angles, so there the host makes the turns.
-    for RopeTable { rope, frequencies, cos_sin: turns } in model.rope_tables.iter().filter(|_| target.wgsl.is_none()) {
-        let args = CosSinArgs {
+    for RopeTable { rope, frequencies, cos_sin: turns } in
+        model.rope_tables.iter().filter(|_| target.wgsl_features().is_none())
+    {
+        let args = RopeTableArgs {
             batch: lowering.batch(),
             frequencies: *frequencies,
             cos_sin: *turns,
             pairs: rope.frequencies.len(),
             magnitude: rope.magnitude,
         };
-        lowering.launch("turns", Spec::Turns, args, |_| [bucket.rows, 1, 1])?;
+        lowering.launch("turns", Spec::RopeTable, args, |_| [bucket.rows, 1, 1])?;
     }
     for (at, shared) in model.stages.iter().enumerate().take(outline.stages.end).skip(outline.stages.start) {
         let (out, first) = (shared.stage.outputs()[0], outline.runs.partition_point(|run| run.0 < at));
@@ -158,7 +160,7 @@ pub fn lower(
         lowering.pick(model.plan.logits(outline.drafting))?;
     }
     if lowering.places.timestamps.is_some() {
-        lowering.launch("end", Spec::Stamp, TimestampArgs { batch: lowering.batch() }, |_| [1; 3])?;
+        lowering.launch("end", Spec::Timestamp, TimestampArgs { batch: lowering.batch() }, |_| [1; 3])?;
     }
     chosen.note(&lowering.launches);
     Ok(Lowered { launches: lowering.launches, scratch_bytes: lowering.needs })
@@ -387,16 +389,19 @@ impl<'a> Lowering<'a> {
             norm: loaded.norms[0],
             activation: map.activation.into(),
         };
-        self.launch(if gathers != Gather::None { "gather" } else { "map" }, Spec::Map { run }, args, |_| {
-            [rows * choices, width.div_ceil(run), 1]
-        })
+        self.launch(
+            if gathers != Gather::None { "gather" } else { "map" },
+            Spec::Elementwise { block_cols: run },
+            args,
+            |_| [rows * choices, width.div_ceil(run), 1],
+        )
     }
 
     fn pick(&mut self, logits: Value) -> Result<()> {
         let (model, rows) = (self.model, self.bucket.outputs);
         let (width, picks) = (model.plan.output_width(), self.places.metadata + 4 * self.bucket.starts()[2] as u64);
         let slices = width.div_ceil(4096).min(PICK_SLICES).min((2 * self.target.multiprocessors).div_ceil(rows));
-        let slices = if self.target.wgsl.is_some() { 1 } else { slices };
+        let slices = if self.target.wgsl_features().is_some() { 1 } else { slices };
         let (summaries, counters) =
             (self.scratch(Scratch::Partials, 16 * rows * slices), self.scratch(Scratch::Counters, 4 * rows));
         let args = SampleArgs {
@@ -408,6 +413,6 @@ impl<'a> Lowering<'a> {
             sampled: model.sampled_tokens,
             width,
         };
-        self.launch("pick", Spec::Pick, args, |_| [rows, slices, 1])
+        self.launch("pick", Spec::Sample, args, |_| [rows, slices, 1])
     }
 }

@@ -186,14 +186,14 @@ impl DeviceModel {
         let (layer, rope) = (&attend.attention, attend.q.rope.as_ref().or(attend.k.rope.as_ref()));
         AttentionSpec {
             head_dim: layer.head_dim,
-            half: rope.map_or(0, |rope| rope.frequencies.len()),
-            group: layer.heads / layer.kv_heads,
+            rope_pairs: rope.map_or(0, |rope| rope.frequencies.len()),
+            gqa_group: layer.heads / layer.kv_heads,
             kv_heads: layer.kv_heads,
             tokens: 1,
             decoding: true,
-            short: false,
+            short_context: false,
             softcapped: layer.softcap.is_some(),
-            byte_cache: self.plan.has_int8_kv_cache(),
+            int8_kv_cache: self.plan.has_int8_kv_cache(),
             deterministic: false,
         }
     }

@@ -5,7 +5,7 @@ use crate::kernel::args::{
     ActivationArgs, CountIndex, CudaGemvArgs, FusedConvArgs, GemmArgs, NormArgs, PartArgs, Parts, PrepareArgs,
     SortArgs, WgslGemvArgs,
 };
-use crate::kernel::{CHUNK_COLUMNS, Layout, MAX_PARTS, PartShape, Product, Routing, Schedule, Spec};
+use crate::kernel::{CHUNK_COLUMNS, Layout, MAX_PARTS, MatmulSpec, PartShape, Routing, Schedule, Spec};
 use crate::lower::{Lowering, Scratch};
 use crate::stack::{Part, Pass, Place, Variant};
 use lowbeam_plan::stage::FusedProjections;
@@ -23,7 +23,7 @@ type Group<'a> = (Variant, Vec<&'a Part>);
 /// A launch of CUDA's `gemv` whose first part makes the whole of the one row at `address`.
 pub struct LoneRow {
     address: u64,
-    product: Product,
+    product: MatmulSpec,
     args: CudaGemvArgs,
 }
 
@@ -33,7 +33,7 @@ struct Setting<'a> {
     pass: &'a Pass,
     norm: NormArgs,
     /// With no parts yet.
-    product: Product,
+    product: MatmulSpec,
     /// Which of the frame's counts is that of the tokens.
     count: CountIndex,
     x: u64,
@@ -56,7 +56,7 @@ impl Setting<'_> {
 
     /// Takes out a group of a few rows of floats, if they can ride with the first of the others in WGSL.
     fn take_riders<'a>(&self, groups: &mut Vec<Group<'a>>) -> Option<Group<'a>> {
-        let Product { tokens: 1, routing: None, deterministic: false, norm: None | Some(NormKind::Rms), .. } =
+        let MatmulSpec { tokens: 1, routing: None, deterministic: false, norm: None | Some(NormKind::Rms), .. } =
             self.product
         else {
             return None;
@@ -69,34 +69,34 @@ impl Setting<'_> {
         (few && fit).then(|| groups.remove(index))
     }
 
-    fn product(&self, parts: &[&Part], layouts: Vec<Layout>) -> Product {
+    fn product(&self, parts: &[&Part], layouts: Vec<Layout>) -> MatmulSpec {
         let shape = |part: &&Part| {
             let chunk_bytes =
                 part.variants.iter().map(|variant| self.pass.layouts[variant.layout].chunk_bytes()).max().unwrap_or(0);
             PartShape {
                 rows: part.rows,
-                cols: part.cols / self.product.slices,
+                cols: part.cols / self.product.column_slices,
                 paired: part.matrices[1] != 0,
                 chunk_bytes,
             }
         };
-        Product {
+        MatmulSpec {
             layouts,
             parts: parts.iter().map(shape).collect(),
             two_inputs: self.pass.input == Place::Middle && parts.iter().any(|part| part.matrices[1] != 0),
-            activations: parts
+            activation_mask: parts
                 .iter()
                 .fold(0, |kinds, part| kinds | 1 << ActivationArgs::from(part.epilogue.activation).kind as u32),
-            times: parts.iter().any(|part| part.epilogue.times.is_some()),
-            plus: parts.iter().any(|part| part.epilogue.plus.is_some()),
+            has_times: parts.iter().any(|part| part.epilogue.times.is_some()),
+            has_plus: parts.iter().any(|part| part.epilogue.plus.is_some()),
             ..self.product.clone()
         }
     }
 }
 
-fn name(kernel: &str, product: &Product) -> String {
+fn name(kernel: &str, product: &MatmulSpec) -> String {
     let rows: usize = product.parts.iter().map(|part| part.rows << usize::from(part.paired)).sum();
-    format!("{kernel} {rows}x{}", product.parts[0].cols * product.slices)
+    format!("{kernel} {rows}x{}", product.parts[0].cols * product.column_slices)
 }
 
 impl Lowering<'_> {
@@ -109,40 +109,40 @@ impl Lowering<'_> {
         });
         let (own_input, choices) = (pass.input != Place::Middle, routing.map_or(1, |routing| routing.top_k));
         let norm = if own_input { norm } else { NormArgs::default() };
-        let lone = self.target.wgsl.is_none() && tokens == 1 && !self.deterministic && routing.is_none();
+        let lone = self.target.wgsl_features().is_none() && tokens == 1 && !self.deterministic && routing.is_none();
         let slices = if lone && norm.compiled_kind().is_none() { pass.slices() } else { 1 };
-        let product = Product {
+        let product = MatmulSpec {
             layouts: Vec::new(),
             parts: Vec::new(),
             tokens,
             routing,
             two_inputs: false,
             norm: norm.compiled_kind(),
-            activations: 0,
-            times: false,
-            plus: false,
+            activation_mask: 0,
+            has_times: false,
+            has_plus: false,
             // WGSL's compilers may round two kernels differently.
-            adapted: !self.addends.is_empty() || (self.deterministic && self.target.wgsl.is_some()),
-            alone: false,
+            has_lora: !self.addends.is_empty() || (self.deterministic && self.target.wgsl_features().is_some()),
+            exclusive_sm: false,
             deterministic: self.deterministic,
-            segments: 1,
-            slices,
-            summands,
-            taps: 0,
+            k_segments: 1,
+            column_slices: slices,
+            input_summands: summands,
+            conv_taps: 0,
         };
         let copies = if own_input && plan.shape(stack.x).choices.is_none() { choices } else { 1 };
         let x = self.place(pass.input, tokens * choices * pass.width);
         let mut setting = Setting { stack, pass, norm, product, count, x, copies };
         let parts: Vec<&Part> = pass.parts.iter().collect();
-        setting.product.segments = setting.product(&parts, Vec::new()).fixed_segments(self.target);
+        setting.product.k_segments = setting.product(&parts, Vec::new()).deterministic_segments(self.target);
         let rows_a_matrix = routing.map_or(tokens, |routing| 4 * tokens * routing.top_k / routing.experts);
-        let wgsl = self.target.wgsl;
+        let wgsl = self.target.wgsl_features();
         match wgsl {
             None if tokens == 1 && (!self.deterministic || self.gemv_matches_gemm(&setting, &parts)) => {
                 self.gemv(&setting)
             }
             None if tokens <= FEW_ROWS && self.gemv_takes_few(&setting, &parts) => self.gemv(&setting),
-            Some(device) if device.matrices.is_none() || self.deterministic || rows_a_matrix < 16 => {
+            Some(device) if device.cooperative_matrices.is_none() || self.deterministic || rows_a_matrix < 16 => {
                 self.gemv_by_variant(&setting)
             }
             _ => self.gemm(&setting),
@@ -173,7 +173,13 @@ impl Lowering<'_> {
     }
 
     /// The arguments of the parts, and the blocks that they take.
-    fn parts(&mut self, setting: &Setting, parts: &[&Part], product: &Product, schedule: &Schedule) -> (Parts, usize) {
+    fn parts(
+        &mut self,
+        setting: &Setting,
+        parts: &[&Part],
+        product: &MatmulSpec,
+        schedule: &Schedule,
+    ) -> (Parts, usize) {
         let (rows, mut blocks) = (product.tokens * setting.product.choices(), 0);
         let mut args = Parts::default();
         for (index, (part, &own)) in parts.iter().zip(&schedule.part_blocks).enumerate() {
@@ -210,11 +216,11 @@ impl Lowering<'_> {
         let Setting { stack, pass, norm, count, x, copies, .. } = *setting;
         self.expand(stack)?;
         for parts in pass.parts.iter().collect::<Vec<_>>().chunks(MAX_PARTS) {
-            let alone = !matches!(self.last_spec(), Some(Spec::Gemv(Product { alone: true, .. })));
-            let product = Product { alone, ..setting.product(parts, pass.layouts.clone()) };
+            let alone = !matches!(self.last_spec(), Some(Spec::Gemv(MatmulSpec { exclusive_sm: true, .. })));
+            let product = MatmulSpec { exclusive_sm: alone, ..setting.product(parts, pass.layouts.clone()) };
             let spec = Spec::Gemv(product.clone());
             let schedule = self.schedule(&spec)?;
-            let stride = if copies == 1 { pass.width / product.slices } else { 0 };
+            let stride = if copies == 1 { pass.width / product.column_slices } else { 0 };
             let (part_args, blocks) = self.parts(setting, parts, &product, &schedule);
             let args = CudaGemvArgs {
                 batch: self.batch(),
@@ -242,7 +248,7 @@ impl Lowering<'_> {
         let fits = |row: &mut LoneRow| row.address == x && self.bucket.rows == 1 && GEMV_TAPS.contains(&taps);
         let Some(LoneRow { product, args, .. }) = self.lone_row.take_if(fits) else { return Ok(false) };
         self.launches.pop();
-        let (name, spec) = (name("gemv", &product), Spec::Gemv(Product { taps, ..product }));
+        let (name, spec) = (name("gemv", &product), Spec::Gemv(MatmulSpec { conv_taps: taps, ..product }));
         self.launch(name, spec, CudaGemvArgs { convolution, ..args }, |schedule| {
             [schedule.part_blocks.iter().sum(), 1, 1]
         })?;
@@ -289,7 +295,7 @@ impl Lowering<'_> {
 
     fn gemm(&mut self, setting: &Setting) -> Result<()> {
         let Setting { stack, pass, norm, count, x, copies, .. } = *setting;
-        let size = setting.product.slot_size(self.target);
+        let size = setting.product.slots_per_block(self.target);
         let slot_blocks = setting.product.slot_blocks(size);
         let (slot_count, mut sorted, mut experts) = (size * slot_blocks, 0, 0);
         if let Some((route, Routing { experts: expert_count, top_k })) = stack.route.zip(setting.product.routing) {
@@ -330,11 +336,11 @@ impl Lowering<'_> {
         self.expand(stack)?;
 
         for (Variant { layout, banks, .. }, parts) in setting.groups() {
-            let product = Product { norm: None, ..setting.product(&parts, vec![pass.layouts[layout]]) };
+            let product = MatmulSpec { norm: None, ..setting.product(&parts, vec![pass.layouts[layout]]) };
             let spec = Spec::Gemm(product.clone());
             let schedule = self.schedule(&spec)?;
             let blocks = slot_blocks * schedule.part_blocks.iter().sum::<usize>();
-            let sums = if schedule.splits > 1 || self.target.wgsl.is_some() {
+            let sums = if schedule.splits > 1 || self.target.wgsl_features().is_some() {
                 blocks
                     * schedule.splits
                     * schedule.block_segments(&product)

@@ -127,20 +127,20 @@ pub(crate) mod tests {
     use super::*;
     use crate::kernel::AttentionSpec;
 
-    const TARGET: Target = Target { level: 90, multiprocessors: 132, shared_bytes: 227 << 10, wgsl: None };
+    const TARGET: Target = Target::cuda(90, 132, 227 << 10);
 
     pub fn attention(kv_heads: usize, deterministic: bool) -> Spec {
         let (head_dim, half, group, tokens) = (128, 64, 4, 1);
         Spec::Attention(AttentionSpec {
             head_dim,
-            half,
-            group,
+            rope_pairs: half,
+            gqa_group: group,
             kv_heads,
             tokens,
             decoding: true,
-            short: false,
+            short_context: false,
             softcapped: false,
-            byte_cache: false,
+            int8_kv_cache: false,
             deterministic,
         })
     }

@@ -168,7 +168,7 @@ impl Uploader<'_> {
                     rows,
                 });
             } else {
-                let stored = self.store(pack::whole(&matrix, self.target))?;
+                let stored = self.store(pack::whole(&matrix, whole.codec(), self.target)?)?;
                 self.done.pieces.insert((id, rows.start), vec![stored]);
                 pieces.push(TablePiece { address: stored.address, layout: Some(stored.layout), rows });
             }
@@ -269,10 +269,11 @@ impl Uploader<'_> {
         for ids in missing.chunks(EXPERTS_AT_ONCE) {
             let repack = |id: &&WeightId| {
                 let matrix = weights[id.0].slice_rows(rows.clone())?.open()?;
-                Ok(pack::low_rank(&matrix, target).map_or_else(
-                    || vec![pack::whole(&matrix, target)],
-                    |blr| blr.inner.into_iter().chain([blr.outer]).collect(),
-                ))
+                let codec = weights[id.0].codec();
+                Ok(match pack::low_rank(&matrix, codec, target)? {
+                    Some(blr) => blr.inner.into_iter().chain([blr.outer]).collect(),
+                    None => vec![pack::whole(&matrix, codec, target)?],
+                })
             };
             for (&&id, packed) in ids.iter().zip(ids.par_iter().map(repack).collect::<Result<Vec<_>>>()?) {
                 let stored = packed.into_iter().map(|packed| self.store(packed)).collect::<Result<_>>()?;

@@ -164,7 +164,7 @@ impl<'a> Steps<'a> {
                     as f64
             }
             // As much as its output projection.
-            Spec::Attention(layer) => ((layer.head_dim * layer.group * layer.kv_heads) as f64).powi(2),
+            Spec::Attention(layer) => ((layer.head_dim * layer.gqa_group * layer.kv_heads) as f64).powi(2),
             _ => 0.0,
         };
         let (total, mut kernels) = (launches.iter().map(weight).sum::<f64>().max(1e-12), Vec::<Launched>::new());

@@ -76,7 +76,7 @@ impl<'a> Loaded<'a> {
 impl Runner for Wgpu {
     fn platform(&self) -> Platform {
         let (target, enabled) = (&self.device.target, self.device.device.features());
-        let threads = target.wgsl.map_or(0, |wgsl| wgsl.threads);
+        let threads = target.wgsl_features().map_or(0, |wgsl| wgsl.max_threads);
         let features = [
             (Feature::F16, Features::SHADER_F16),
             (Feature::Int64, Features::SHADER_INT64),

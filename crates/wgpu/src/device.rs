@@ -1,7 +1,7 @@
 //! An adapter and its device, with wgpu's failures as errors.
 
 use crate::Options;
-use lowbeam_gpu::kernel::{Digest, Source, Target, Wgsl};
+use lowbeam_gpu::kernel::{CooperativeMatrices, Digest, Isa, Source, Target, WgslFeatures};
 use lowbeam_plan::{Error, Remedy, Result, ensure};
 use pollster::block_on;
 use std::collections::HashMap;
@@ -153,11 +153,16 @@ impl Device {
             limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(MOST_BINDING_BYTES) as usize;
         let emulated = adapter.is_software() && !options.like_hardware;
         let target = Target {
-            level: 0,
             // wgpu does not tell, so this is a guess by the kind of device; tuning corrects what follows from it.
             multiprocessors: if info.device_type == DeviceType::DiscreteGpu { 128 } else { 16 },
             shared_bytes: limits.max_compute_workgroup_storage_size as usize,
-            wgsl: Some(Wgsl { threads, subgroups, matrices, integer_dots: !without.integer_dots, emulated }),
+            isa: Isa::Wgsl(WgslFeatures {
+                max_threads: threads,
+                subgroups,
+                cooperative_matrices: matrices.map(|(side, subgroup_size)| CooperativeMatrices { side, subgroup_size }),
+                integer_dots: !without.integer_dots,
+                emulated,
+            }),
         };
         let bank_bytes = options.bank_bytes.unwrap_or(usize::MAX).min(binding_bytes);
         Ok(Self {

@@ -3,7 +3,7 @@
 use crate::Wgpu;
 use crate::memory::{Caches, Holding, Store, room, shares_memory};
 use crate::program::Program;
-use lowbeam_gpu::kernel::args::{DeviceStruct, Language, ReadArgs};
+use lowbeam_gpu::kernel::args::{BandwidthArgs, DeviceStruct, Language};
 use lowbeam_gpu::kernel::{Schedule, Spec};
 use lowbeam_gpu::{
     BlockWeights, DeviceModel, GraphKey, Launch, Profiler, RopeTable, SMALLER_MODEL, StepAddresses, StepLog, lower,
@@ -187,7 +187,7 @@ impl Machine {
         const SECONDS: f64 = 0.05;
         let device = &self.wgpu.device;
         let (bytes, schedule) =
-            (device.binding_bytes.min(1 << 30) >> 20 << 20, Schedule::choose(&Spec::Read, &device.target)?);
+            (device.binding_bytes.min(1 << 30) >> 20 << 20, Schedule::choose(&Spec::Bandwidth, &device.target)?);
         let (bank, heap, grid) = (
             device.buffer(bytes, BufferUsages::STORAGE, "timing the bus")?,
             &self.store.heap,
@@ -195,10 +195,10 @@ impl Machine {
         );
         let launch = |_| Launch {
             name: "read".into(),
-            spec: Spec::Read,
+            spec: Spec::Bandwidth,
             schedule: schedule.clone(),
             grid,
-            args: ReadArgs::default().to_bytes(Language::Wgsl),
+            args: BandwidthArgs::default().to_bytes(Language::Wgsl),
             banks: [0; 2],
             cache_region: None,
         };

@@ -74,10 +74,9 @@ impl Tunable for Wgpu {
 
 impl Backend for Wgpu {
     fn describe(&self) -> String {
-        let features =
-            self.device.target.wgsl.into_iter().flat_map(|wgsl| {
-                [(wgsl.subgroups, ", subgroups"), (wgsl.matrices.is_some(), ", cooperative matrices")]
-            });
+        let features = self.device.target.wgsl_features().into_iter().flat_map(|wgsl| {
+            [(wgsl.subgroups, ", subgroups"), (wgsl.cooperative_matrices.is_some(), ", cooperative matrices")]
+        });
         let features: String = features.filter_map(|(used, name)| used.then_some(name)).collect();
         format!("wgpu:{} ({}{features})", self.device.ordinal, self.device.adapter)
     }

@@ -128,7 +128,7 @@ impl Entry {
         // This entry ends at the write to the KV cache. When decoding, the attention kernel does that too.
         let ends_before_attention = self.name == "qkv-rope";
         match &launch.spec {
-            Spec::Embed(_) | Spec::Turns => false,
+            Spec::Embed(_) | Spec::RopeTable => false,
             Spec::Attention(layer) => layer.decoding || !ends_before_attention,
             Spec::Merge { .. } => !ends_before_attention,
             _ => launch.name != "gather",

@@ -145,8 +145,8 @@ impl Order<'_> {
         }
 
         // WGSL's GEMV splits a sum among its warps. So by default the splits become the greatest power of two that
-        // divides both their old number and the new number of warps.
-        if target.wgsl.is_some() && matches!(spec, Spec::Gemv(_)) && !self.schedule.contains_key("splits") {
+        // divides both their old number and the new number of warps. In CUDA's they are 1, and stay so.
+        if matches!(spec, Spec::Gemv(_)) && !self.schedule.contains_key("splits") {
             schedule.splits = 1 << (schedule.splits | schedule.warps()).trailing_zeros();
         }
         let schedule = schedule.completed(spec, target);

@@ -1,6 +1,6 @@
 //! The imagined GPUs for which kernels are printed.
 
-use lowbeam_gpu::kernel::{Target, Wgsl};
+use lowbeam_gpu::kernel::{CooperativeMatrices, Target, WgslFeatures};
 use lowbeam_kernels::{Feature, Language, Platform};
 
 const KIB: usize = 1024;
@@ -17,13 +17,20 @@ impl ImaginedGpu {
         const THREADS: usize = 1024;
         const SUBGROUP_SIZE: usize = 32;
         let target = if language == Language::Cuda {
-            Target { level: 90, multiprocessors: 132, shared_bytes: 227 * KIB, wgsl: None }
+            Target::cuda(90, 132, 227 * KIB)
         } else {
             let matrix_side = if language == Language::Msl { 8 } else { 16 };
             let has_matrices = Platform::new(language).has(Feature::CooperativeMatrices);
-            let matrices = has_matrices.then_some((matrix_side, SUBGROUP_SIZE));
-            let wgsl = Wgsl { threads: THREADS, subgroups: true, integer_dots: true, matrices, emulated: false };
-            Target { level: 0, multiprocessors: 64, shared_bytes: 32 * KIB, wgsl: Some(wgsl) }
+            let cooperative_matrices =
+                has_matrices.then_some(CooperativeMatrices { side: matrix_side, subgroup_size: SUBGROUP_SIZE });
+            let wgsl = WgslFeatures {
+                max_threads: THREADS,
+                subgroups: true,
+                integer_dots: true,
+                cooperative_matrices,
+                emulated: false,
+            };
+            Target::wgsl(wgsl, 64, 32 * KIB)
         };
         Self { target, platform: Platform::new(language).limits(THREADS, target.shared_bytes) }
     }
@@ -32,11 +39,16 @@ impl ImaginedGpu {
     pub fn baseline(language: Language) -> Self {
         const THREADS: usize = 256;
         let target = if language == Language::Cuda {
-            Target { level: 75, multiprocessors: 40, shared_bytes: 64 * KIB, wgsl: None }
+            Target::cuda(75, 40, 64 * KIB)
         } else {
-            let wgsl =
-                Wgsl { threads: THREADS, subgroups: false, integer_dots: false, matrices: None, emulated: false };
-            Target { level: 0, multiprocessors: 16, shared_bytes: 16 * KIB, wgsl: Some(wgsl) }
+            let wgsl = WgslFeatures {
+                max_threads: THREADS,
+                subgroups: false,
+                integer_dots: false,
+                cooperative_matrices: None,
+                emulated: false,
+            };
+            Target::wgsl(wgsl, 16, 16 * KIB)
         };
         Self { target, platform: Platform::new(language).limits(THREADS, target.shared_bytes) }
     }

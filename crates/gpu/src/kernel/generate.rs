@@ -1,8 +1,8 @@
 //! Spec and schedule to CUDA source: a block of constants, then the fragments and the template that use them.
 
 use crate::kernel::args::{self, Language};
-use crate::kernel::layout::BATCH_BYTES;
-use crate::kernel::{AttentionSpec, Digest, Layout, PartShape, Product, Schedule, Spec, Target};
+use crate::kernel::layout::FETCH_BYTES;
+use crate::kernel::{AttentionSpec, Digest, Isa, Layout, MatmulSpec, PartShape, Schedule, Spec, Target};
 use lowbeam_kernels::{Emitted, Platform};
 use lowbeam_plan::NormKind;
 
@@ -46,21 +46,37 @@ macro_rules! define {
 }
 
 pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
-    if let Some(device) = target.wgsl {
-        return crate::kernel::wgsl::generate(spec, schedule, device);
-    }
+    let sm_arch = match target.isa {
+        Isa::Cuda { sm_arch } => sm_arch,
+        Isa::Wgsl(features) => return crate::kernel::wgsl::generate(spec, schedule, features),
+    };
     let mut text = String::new();
     let (threads, shared) = (schedule.threads, schedule.shared_bytes(spec, target));
-    define!(text, LEVEL = target.level, THREADS = threads, RESIDENT = schedule.resident, SHARED_BYTES = shared);
+    define!(text, LEVEL = sm_arch, THREADS = threads, RESIDENT = schedule.resident, SHARED_BYTES = shared);
     let (name, body) = match spec {
         Spec::Gemv(product) => {
             define_product(&mut text, product);
-            define!(text, NORM = norm_number(product.norm), DECODED = product.is_decoded(), GROUPS = product.groups());
-            define!(text, MAX_ITEMS = schedule.items(product), RING_BYTES = schedule.ring_bytes(&product.layouts));
-            define!(text, TOKENS = product.tokens, INPUT_CHUNKS = product.input_chunks(), BATCH_BYTES = BATCH_BYTES);
-            let (streams, sums) = schedule.streams(product);
-            define!(text, ORDERED = product.deterministic, SEGMENTS = product.segments, STREAMS = streams, SUMS = sums);
-            define!(text, SLICES = product.slices, SUMMANDS = product.summands, TAPS = product.taps);
+            define!(
+                text,
+                NORM = norm_number(product.norm),
+                DECODED = product.dequantizes_to_f16(),
+                GROUPS = product.scale_groups()
+            );
+            define!(
+                text,
+                MAX_ITEMS = schedule.gemv_block_tiles(product),
+                RING_BYTES = schedule.ring_bytes(&product.layouts)
+            );
+            define!(text, TOKENS = product.tokens, INPUT_CHUNKS = product.input_chunks(), BATCH_BYTES = FETCH_BYTES);
+            let (streams, sums) = (schedule.streaming_warps(product), schedule.gemv_partial_sums(product));
+            define!(
+                text,
+                ORDERED = product.deterministic,
+                SEGMENTS = product.k_segments,
+                STREAMS = streams,
+                SUMS = sums
+            );
+            define!(text, SLICES = product.column_slices, SUMMANDS = product.input_summands, TAPS = product.conv_taps);
             define_shapes(&mut text, product, schedule);
             template!("gemv", "weights", "input", "digits", "ring", "taps")
         }
@@ -74,23 +90,23 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
             template!("gemm", "weights", "operand")
         }
         Spec::Prepare { width, norm, .. } => {
-            define!(text, NORM = norm_number(*norm), HELD = schedule.held(*width));
+            define!(text, NORM = norm_number(*norm), HELD = schedule.quads_per_thread(*width));
             template!("prepare", "input", "operand")
         }
         Spec::Shrink { width, norm } => {
-            define!(text, NORM = norm_number(*norm), HELD = schedule.held(*width));
+            define!(text, NORM = norm_number(*norm), HELD = schedule.quads_per_thread(*width));
             template!("shrink", "input", "adapters")
         }
         Spec::Expand => template!("expand", "adapters"),
         Spec::Attention(layer) => {
             define_heads(&mut text, layer, schedule);
-            define!(text, GROUP = layer.group, DECODING = layer.decoding, SOFTCAPPED = layer.softcapped);
+            define!(text, GROUP = layer.gqa_group, DECODING = layer.decoding, SOFTCAPPED = layer.softcapped);
             define!(text, KEYS = schedule.tokens, STAGES = schedule.stages, LEAST_TILES = schedule.segment_tiles);
             define!(text, KEY_WARPS = schedule.key_warps, QUERY_WARPS = schedule.warps() / schedule.key_warps);
             define!(text, FIXED_TILES = if layer.deterministic { schedule.segment_tiles } else { 0 });
             template!("attention", "heads")
         }
-        Spec::Store(layer) => {
+        Spec::StoreKv(layer) => {
             define_heads(&mut text, layer, schedule);
             template!("store", "heads")
         }
@@ -100,7 +116,7 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
         }
         &Spec::Delta { key_dim, value_dim, decoding, deterministic } => {
             define!(text, KEY_DIM = key_dim, VALUE_DIM = value_dim, TOKENS = if decoding { 1 } else { 16 });
-            define!(text, CHUNKED = !decoding && !deterministic && target.level >= 80);
+            define!(text, CHUNKED = !decoding && !deterministic && sm_arch >= 80);
             template!("delta")
         }
         Spec::Embed(layout) => {
@@ -112,14 +128,14 @@ pub fn generate(spec: &Spec, schedule: &Schedule, target: &Target) -> Source {
             define!(text, EXPERTS = *experts);
             template!("route")
         }
-        Spec::Turns => template!("turns"),
-        Spec::Map { .. } => template!("map"),
+        Spec::RopeTable => template!("turns"),
+        Spec::Elementwise { .. } => template!("map"),
         Spec::Sort { .. } => template!("sort"),
         Spec::Combine => template!("combine"),
         Spec::Rope => template!("rope"),
-        Spec::Pick => template!("pick"),
-        Spec::Stamp | Spec::Merge { .. } => template!("stamp"),
-        Spec::Read => template!("read"),
+        Spec::Sample => template!("pick"),
+        Spec::Timestamp | Spec::Merge { .. } => template!("stamp"),
+        Spec::Bandwidth => template!("read"),
     };
     text += &args::declarations(spec, Language::Cuda);
     Source { name, text: text + "#line 1 \"common.cuh\"\n" + body }
@@ -130,17 +146,23 @@ fn norm_number(norm: Option<NormKind>) -> u32 {
 }
 
 fn define_heads(text: &mut String, layer: &AttentionSpec, schedule: &Schedule) {
-    define!(text, HEAD_DIM = layer.head_dim, HALF = layer.half, TEAM = schedule.team, BYTE_CACHE = layer.byte_cache);
+    define!(
+        text,
+        HEAD_DIM = layer.head_dim,
+        HALF = layer.rope_pairs,
+        TEAM = schedule.team,
+        BYTE_CACHE = layer.int8_kv_cache
+    );
 }
 
-fn define_product(text: &mut String, product: &Product) {
-    define!(text, ROUTED = product.routing.is_some(), TWO_INPUTS = product.two_inputs, ADAPTED = product.adapted);
-    define!(text, ACTIVATIONS = product.activations, TIMES = product.times, PLUS = product.plus);
+fn define_product(text: &mut String, product: &MatmulSpec) {
+    define!(text, ROUTED = product.routing.is_some(), TWO_INPUTS = product.two_inputs, ADAPTED = product.has_lora);
+    define!(text, ACTIVATIONS = product.activation_mask, TIMES = product.has_times, PLUS = product.has_plus);
     define_layouts(text, &product.layouts);
 }
 
 /// Neighbouring parts of one shape share their code.
-fn define_shapes(text: &mut String, product: &Product, schedule: &Schedule) {
+fn define_shapes(text: &mut String, product: &MatmulSpec, schedule: &Schedule) {
     let parts: Vec<_> = product.parts.iter().zip(&schedule.part_blocks).collect();
     let (mut first, mut first_block) = (0, 0);
     *text += "#define EACH_SHAPE(F)";
@@ -154,7 +176,17 @@ fn define_shapes(text: &mut String, product: &Product, schedule: &Schedule) {
 
 fn define_layouts(text: &mut String, layouts: &[Layout]) {
     for (i, layout) in layouts.iter().enumerate() {
-        let Layout { bits, scales, minima, zero_rung, twice_offset, table, column_factors, outliers, .. } = *layout;
+        let Layout {
+            bits,
+            scales,
+            has_min: minima,
+            zero_rung,
+            twice_offset,
+            codebook: table,
+            column_factors,
+            outliers,
+            ..
+        } = *layout;
         let ((lane, quad), [t0, t1, t2, t3]) =
             (layout.scale_bytes(), bytemuck::cast::<_, [u32; 4]>(table.unwrap_or_default()));
         *text += &format!(

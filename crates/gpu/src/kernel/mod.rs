@@ -1,19 +1,34 @@
-//! The runtime's own kernels. A [`Spec`] says what a kernel computes and a [`Schedule`] how, and [`generate`] turns the
-//! two into source for a [`Target`], as a pure function. [`pack`] writes weights in the layouts that the kernels read.
+//! The runtime's own GPU kernels. A [`Spec`] says what a kernel computes and a [`Schedule`] how, and [`generate`] turns
+//! the two into source for a [`Target`], as a pure function.
+//!
+//! | Module | Holds |
+//! | --- | --- |
+//! | `spec` | what each kernel is specialised to: shapes, layouts and fused ops |
+//! | `target`, `profile` | a GPU, and its [`DeviceProfile`]: what its kernels can do, and the fitted constants |
+//! | `schedule`, `scheduling` | a schedule; its limits, the cost model and the candidates for tuning |
+//! | `layout`, [`pack`] | how weights lie in GPU memory, and the repacking into that |
+//! | [`args`] | the structs that the host shares with the kernels |
+//! | `generate`, `cuda/`, `wgsl/` | the generators and their templates |
+//!
+//! The terms are CUDA's in both languages. A *block* is WGSL's workgroup, a *warp* is 32 consecutive threads, a *lane*
+//! is one of those, and an *SM* is a streaming multiprocessor. A *tile* is 16 rows of a weight matrix, and a *chunk* is
+//! 128 columns of a tile.
 
 pub mod args;
-mod candidates;
-mod cost;
 mod generate;
 mod layout;
-mod limits;
 pub mod pack;
+mod profile;
 mod schedule;
+mod scheduling;
 mod spec;
+mod target;
 mod wgsl;
 
 pub use generate::{Source, generate};
 pub use layout::{CHUNK_COLUMNS, Layout, TILE_ROWS};
 pub use lowbeam_kernels::{Cache, Digest};
-pub use schedule::{Schedule, Target, Wgsl};
-pub use spec::{AttentionSpec, MAX_PARTS, PartShape, Product, Routing, Spec};
+pub use profile::DeviceProfile;
+pub use schedule::Schedule;
+pub use spec::{AttentionSpec, MAX_PARTS, MatmulSpec, PartShape, Routing, Spec};
+pub use target::{CooperativeMatrices, Isa, Target, WgslFeatures};

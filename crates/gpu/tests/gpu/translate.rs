@@ -1,7 +1,7 @@
 //! The runtime's WGSL validates and translates, and other people's tools accept the translations.
 
 use lowbeam_diagnostics::conformance::cases;
-use lowbeam_gpu::kernel::{Schedule, Source, Spec, Target, Wgsl, generate};
+use lowbeam_gpu::kernel::{CooperativeMatrices, Schedule, Source, Spec, Target, WgslFeatures, generate};
 use lowbeam_gpu::{Bucket, sources};
 use lowbeam_kernels::{Feature, Language, Platform};
 use lowbeam_plan::NormKind;
@@ -35,9 +35,9 @@ fn bucket(rows: usize) -> Bucket {
 }
 
 /// Every template, and every layout in each template that decodes weights.
-fn kernels(device: Wgsl, shared_bytes: usize) -> Vec<Source> {
-    let target = Target { level: 0, multiprocessors: 60, shared_bytes, wgsl: Some(device) };
-    let others = [Spec::Read, Spec::Shrink { width: 4096, norm: Some(NormKind::Rms) }, Spec::Expand];
+fn kernels(device: WgslFeatures, shared_bytes: usize) -> Vec<Source> {
+    let target = Target::wgsl(device, 60, shared_bytes);
+    let others = [Spec::Bandwidth, Spec::Shrink { width: 4096, norm: Some(NormKind::Rms) }, Spec::Expand];
     let others = others.map(|spec| generate(&spec, &Schedule::choose(&spec, &target).unwrap(), &target));
     let (mut seen, mut kernels) = (HashSet::new(), Vec::from(others));
     for case in cases() {
@@ -46,7 +46,9 @@ fn kernels(device: Wgsl, shared_bytes: usize) -> Vec<Source> {
             _ if has(&["model qwen3_5_moe q4tp"]) => (&[1, 8, 512], &[false]),
             _ if has(&["attention 8/2", "attention 2/2", "recurrent delta rule, 1"]) => (&[1, 512], &[false, true]),
             _ if has(&["fused blr", "model gpt2 bf16"]) => (&[1, 64], &[false]),
-            _ if has(&[" 64x512", "embed"]) => (if device.matrices.is_some() { &[64] } else { &[1] }, &[false]),
+            _ if has(&[" 64x512", "embed"]) => {
+                (if device.cooperative_matrices.is_some() { &[64] } else { &[1] }, &[false])
+            }
             _ => continue,
         };
         let (plan, buckets) = (case.plan().unwrap(), rows.iter().copied().map(bucket).collect::<Vec<_>>());
@@ -75,13 +77,13 @@ fn accepts(command: &str, input: &[u8]) -> Result<(), String> {
     if output.status.success() { Ok(()) } else { Err(format!("{command}: {said}")) }
 }
 
-fn translates(device: Wgsl, shared_bytes: usize, templates: usize) {
+fn translates(device: WgslFeatures, shared_bytes: usize, templates: usize) {
     let kernels = kernels(device, shared_bytes);
     let names: HashSet<_> = kernels.iter().map(|source| source.name).collect();
     assert_eq!(names.len(), templates, "a template is missing from {names:?}");
     let (glslang, spirv_val) = (installed("glslangValidator"), installed("spirv-val"));
     let translate = |source: &Source, language| {
-        let mut platform = Platform::new(language).limits(device.threads, shared_bytes).without(Feature::Int64);
+        let mut platform = Platform::new(language).limits(device.max_threads, shared_bytes).without(Feature::Int64);
         if !device.subgroups {
             platform = platform.without(Feature::Subgroups).without(Feature::F16);
         }
@@ -112,7 +114,13 @@ fn translates(device: Wgsl, shared_bytes: usize, templates: usize) {
 #[test]
 fn kernels_translate_with_no_optional_feature() {
     translates(
-        Wgsl { threads: 256, subgroups: false, integer_dots: false, matrices: None, emulated: false },
+        WgslFeatures {
+            max_threads: 256,
+            subgroups: false,
+            integer_dots: false,
+            cooperative_matrices: None,
+            emulated: false,
+        },
         16 << 10,
         14,
     );
@@ -121,7 +129,13 @@ fn kernels_translate_with_no_optional_feature() {
 #[test]
 fn kernels_translate_with_every_optional_feature() {
     translates(
-        Wgsl { threads: 1024, subgroups: true, integer_dots: true, matrices: Some((8, 32)), emulated: false },
+        WgslFeatures {
+            max_threads: 1024,
+            subgroups: true,
+            integer_dots: true,
+            cooperative_matrices: Some(CooperativeMatrices { side: 8, subgroup_size: 32 }),
+            emulated: false,
+        },
         32 << 10,
         17,
     );

@@ -29,7 +29,7 @@ fn each_case(options: Options, words: &[&str], check: impl Fn(&Case, &Wgpu) -> R
 /// Software is slow, so there each case is cut into steps in only one way.
 fn matches(options: Options, words: &[&str]) {
     each_case(options, words, |case, wgpu| {
-        let brief = wgpu.device.target.wgsl.is_some_and(|device| device.emulated);
+        let brief = wgpu.device.target.wgsl_features().is_some_and(|device| device.emulated);
         if brief { case.check_briefly(wgpu) } else { case.check(wgpu) }.map(drop)
     });
 }

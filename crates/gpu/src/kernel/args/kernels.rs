@@ -7,7 +7,7 @@ use super::nested::{
     ActivationArgs, BatchArgs, FusedConvArgs, Gather, HeadSourceArgs, KvCacheArgs, LoraSideArgs, NormArgs, Parts,
 };
 use super::records::CountIndex;
-use crate::kernel::MAX_PARTS;
+use crate::kernel::spec::MAX_PARTS;
 
 device_struct! {
     /// For `gemv.cu`.
@@ -129,16 +129,16 @@ device_struct! {
         softcap: f32,
     }
 
-    /// For `store`, which writes a step's keys and values to the KV cache.
-    pub struct StoreArgs as "Args" {
+    /// For `store_kv`, which writes a step's keys and values to the KV cache.
+    pub struct StoreKvArgs as "Args" {
         batch: BatchArgs,
         /// The keys and the values.
         sources: [HeadSourceArgs; 2],
         kv_cache: KvCacheArgs,
     }
 
-    /// For `turns.cu`, which computes the RoPE cos and sin of a step's positions.
-    pub struct CosSinArgs as "Args" {
+    /// For `rope_table.cu`, which computes the RoPE cos and sin of a step's positions.
+    pub struct RopeTableArgs as "Args" {
         batch: BatchArgs,
         /// The inverse frequency of each rotated pair.
         frequencies: Address as "const float*",
@@ -222,7 +222,7 @@ device_struct! {
         all_rows: usize,
     }
 
-    /// For `map`, which computes `activation(norm(x)) · times + plus`.
+    /// For `elementwise`, which computes `activation(norm(x)) · times + plus`.
     pub struct ElementwiseArgs as "Args" {
         batch: BatchArgs,
         x: Address as "const float*",
@@ -288,7 +288,7 @@ device_struct! {
         count_index: CountIndex,
     }
 
-    /// For `pick`, which samples a token from each row of logits.
+    /// For `sample`, which samples a token from each row of logits.
     pub struct SampleArgs as "Args" {
         batch: BatchArgs,
         /// The settings of each output.
@@ -304,13 +304,13 @@ device_struct! {
         width: usize,
     }
 
-    /// For `stamp.cu`, whose timestamp closes the last interval of a profile.
+    /// For `timestamp.cu`, whose timestamp closes the last interval of a profile.
     pub struct TimestampArgs as "Args" {
         batch: BatchArgs,
     }
 
-    /// For `read`, which measures the memory bandwidth.
-    pub struct ReadArgs as "Args" {
+    /// For `bandwidth`, which measures the memory bandwidth.
+    pub struct BandwidthArgs as "Args" {
         /// It is not read, but the functions that all WGSL kernels share must find it.
         batch: BatchArgs where Wgsl,
         /// The zeros to read. WGSL reads the first bank.

@@ -1,13 +1,12 @@
 //! Spec and schedule to WGSL: a block of constants, then the fragments and the template that use them.
 
 mod expand;
-mod schedules;
-
-pub use schedules::{candidates, check, choose, part_blocks, shared_bytes};
 
 use crate::kernel::args::{self, Language};
 use crate::kernel::layout::ScaleKind;
-use crate::kernel::{AttentionSpec, Layout, MAX_PARTS, Product, Schedule, Source, Spec, Wgsl};
+use crate::kernel::{
+    AttentionSpec, DeviceProfile, Layout, MAX_PARTS, MatmulSpec, Schedule, Source, Spec, WgslFeatures,
+};
 
 use lowbeam_plan::NormKind;
 
@@ -27,13 +26,13 @@ macro_rules! define {
     };
 }
 
-/// `Spec::Turns` and `Spec::Stamp` have no WGSL, and [`choose`] refuses them.
-pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
+/// `Spec::RopeTable` and `Spec::Timestamp` have no WGSL, and [`Schedule::choose`] refuses them.
+pub fn generate(spec: &Spec, schedule: &Schedule, device: WgslFeatures) -> Source {
     let (mut text, mut constants) = (String::new(), Constants::new());
     define!(constants, THREADS = schedule.threads, ALIGNED = is_aligned(spec));
     let (name, template) = match spec {
         Spec::Gemv(product) => {
-            let inputs = schedules::inputs(product);
+            let inputs = product.rounded_inputs();
             let one_token = product.tokens == 1 && !product.deterministic && !device.emulated;
             define_product(&mut constants, product, schedule, one_token);
             if one_token {
@@ -60,8 +59,8 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
             let cols = product.parts[0].cols;
             let known = one_token && product.parts.iter().all(|part| part.cols == cols);
             define!(constants, COLS = if known { cols } else { 0 });
-            define!(constants, ONE_BATCH = schedules::is_one_batch(product, schedule));
-            let own = product.own_parts().len();
+            define!(constants, ONE_BATCH = schedule.fetches_all_at_once(product));
+            let own = product.main_parts().len();
             define!(constants, RIDERS = own < product.parts.len());
             if own < product.parts.len() {
                 define!(constants, FIRST_RIDER = schedule.part_blocks[..own].iter().sum::<usize>());
@@ -69,37 +68,51 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
             template!("gemv", "reduce", "input", "weights", "parts", "riders")
         }
         Spec::Gemm(product) => {
-            let ((side, _), [down, across]) =
-                (device.matrices.unwrap_or((16, 32)), schedules::matrices(product, schedule, device));
+            let side = device.matrix_shape().side;
+            let [down, across] = schedule.subgroup_matrices(product, device);
             text += "enable f16;\nenable wgpu_cooperative_matrix;\n";
             for (name, role) in [("Left", "f16, A"), ("Right", "f16, B"), ("Sums", "f32, C")] {
                 text += &format!("alias {name} = coop_mat{side}x{side}<{role}>;\n");
             }
             define_product(&mut constants, product, schedule, false);
             define!(constants, SIDE = side, DEPTH = 64 / side, DOWN = down, ACROSS = across);
-            define!(constants, TIMES = product.times, PLUS = product.plus, ACTIVATIONS = product.activations as usize);
+            define!(
+                constants,
+                TIMES = product.has_times,
+                PLUS = product.has_plus,
+                ACTIVATIONS = product.activation_mask as usize
+            );
             template!("gemm", "weights", "parts", "operand")
         }
         Spec::Prepare { .. } => {
-            define!(constants, SIDE = device.matrices.map_or(16, |(side, _)| side));
+            define!(constants, SIDE = device.matrix_shape().side);
             template!("prepare", "reduce", "input", "operand")
         }
         Spec::Shrink { .. } => template!("shrink", "reduce", "input", "adapters"),
         Spec::Expand => template!("expand", "adapters"),
         Spec::Attention(layer) => {
             let (dim, queries) = (layer.padded_dim(), schedule.queries);
-            define_heads(&mut constants, layer, queries + 2 * usize::from(layer.stores(true)));
-            define!(constants, GROUP = layer.group, DECODING = layer.stores(true), SOFTCAPPED = layer.softcapped);
+            define_heads(
+                &mut constants,
+                layer,
+                queries + 2 * usize::from(layer.uses_decode_kernel(&DeviceProfile::WGSL)),
+            );
+            define!(
+                constants,
+                GROUP = layer.gqa_group,
+                DECODING = layer.uses_decode_kernel(&DeviceProfile::WGSL),
+                SOFTCAPPED = layer.softcapped
+            );
             define!(constants, QUERIES = queries, SEGMENT = schedule.segment_tiles * schedule.tokens);
             define!(
                 constants,
-                PIECES = dim.div_ceil(32 << usize::from(layer.byte_cache)),
+                PIECES = dim.div_ceil(32 << usize::from(layer.int8_kv_cache)),
                 WORDS = dim.div_ceil(128),
                 OWNED = dim.div_ceil(schedule.threads)
             );
             template!("attention", "heads", "segments")
         }
-        &Spec::Merge { head_dim, group, segment, .. } => {
+        &Spec::Merge { head_dim, gqa_group: group, segment_keys: segment, .. } => {
             define!(
                 constants,
                 HEAD_DIM = head_dim,
@@ -109,7 +122,7 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
             );
             template!("merge", "segments")
         }
-        Spec::Store(layer) => {
+        Spec::StoreKv(layer) => {
             define_heads(&mut constants, layer, schedule.threads / schedule.team);
             template!("store", "heads")
         }
@@ -142,11 +155,11 @@ pub fn generate(spec: &Spec, schedule: &Schedule, device: Wgsl) -> Source {
             define!(constants, EXPERTS = *experts);
             if matches!(spec, Spec::Route { .. }) { template!("route", "reduce") } else { template!("sort") }
         }
-        Spec::Map { .. } => template!("map", "reduce", "input"),
+        Spec::Elementwise { .. } => template!("map", "reduce", "input"),
         Spec::Combine => template!("combine"),
         Spec::Rope => template!("rope"),
-        Spec::Pick => template!("pick", "reduce"),
-        Spec::Read | Spec::Turns | Spec::Stamp => template!("read"),
+        Spec::Sample => template!("pick", "reduce"),
+        Spec::Bandwidth | Spec::RopeTable | Spec::Timestamp => template!("read"),
     };
     text.extend(constants.iter().map(|(name, value)| format!("const {name} = {value}u;\n")));
     text += &args::declarations(spec, Language::Wgsl);
@@ -159,7 +172,7 @@ fn is_aligned(spec: &Spec) -> bool {
     match spec {
         Spec::Gemv(product) => product.parts.iter().all(|part| part.cols.is_multiple_of(4)),
         Spec::Prepare { width, .. } | Spec::Shrink { width, .. } => width.is_multiple_of(4),
-        Spec::Attention(layer) | Spec::Store(layer) => (layer.head_dim | layer.half).is_multiple_of(4),
+        Spec::Attention(layer) | Spec::StoreKv(layer) => (layer.head_dim | layer.rope_pairs).is_multiple_of(4),
         Spec::Delta { key_dim, value_dim, .. } => (key_dim | value_dim).is_multiple_of(4),
         _ => false,
     }
@@ -171,22 +184,32 @@ fn define_heads(constants: &mut Constants, layer: &AttentionSpec, items: usize) 
         constants,
         HEAD_DIM = layer.head_dim,
         PADDED = dim,
-        HALF = layer.half,
+        HALF = layer.rope_pairs,
         ROUNDS = dim.div_ceil(64),
         ITEMS = items
     );
-    define!(constants, BYTE_CACHE = layer.byte_cache);
+    define!(constants, BYTE_CACHE = layer.int8_kv_cache);
 }
 
-fn define_product(constants: &mut Constants, product: &Product, schedule: &Schedule, one_token: bool) {
+fn define_product(constants: &mut Constants, product: &MatmulSpec, schedule: &Schedule, one_token: bool) {
     define!(constants, ONE_TOKEN = one_token, PARTS = if one_token { product.parts.len() } else { MAX_PARTS });
     define!(constants, ROUTED = product.routing.is_some(), PAIRED = product.parts[0].paired);
-    define!(constants, TWO_INPUTS = product.two_inputs, TOKENS = schedule.tokens, ADAPTED = product.adapted);
+    define!(constants, TWO_INPUTS = product.two_inputs, TOKENS = schedule.tokens, ADAPTED = product.has_lora);
     define_layout(constants, product.layouts[0]);
 }
 
 fn define_layout(constants: &mut Constants, layout: Layout) {
-    let Layout { bits, scales, minima, zero_rung, twice_offset, table, column_factors, outliers, .. } = layout;
+    let Layout {
+        bits,
+        scales,
+        has_min: minima,
+        zero_rung,
+        twice_offset,
+        codebook: table,
+        column_factors,
+        outliers,
+        ..
+    } = layout;
     let ((lane, quad), low) = (layout.scale_bytes(), crate::kernel::layout::low_bits(bits));
     let [t0, t1, t2, t3] = bytemuck::cast::<_, [u32; 4]>(table.unwrap_or_default()).map(|word| word as usize);
     define!(constants, BITS = bits, ODD_BITS = bits % 2, HALF_BITS = bits / 2, LOW = low, HIGH = bits - low);

@@ -1,0 +1,34 @@
+//! Packs any matrix as f16, with a power of two for each row.
+
+use super::chunk::{LANE_COLUMNS, Share};
+use super::matrix::{Packed, RowHeader, Shape};
+use super::range::{lifting_factor, peak};
+use crate::kernel::layout::Layout;
+use half::{f16, slice::HalfFloatSliceExt};
+use lowbeam_codec::OpenMatrix;
+
+/// One row, padded with zeros to whole shares of a lane.
+#[derive(Default)]
+struct Scratch {
+    weights: Vec<f32>,
+    halves: Vec<f16>,
+}
+
+pub fn pack(matrix: &OpenMatrix) -> Packed {
+    let cols = matrix.cols();
+    let shape = Shape::unpadded(matrix.rows(), cols);
+    Packed::from_rows(Layout::FLOATS, shape, &[], |Scratch { weights, halves }: &mut Scratch, row_index, chunks| {
+        weights.resize(cols.next_multiple_of(LANE_COLUMNS), 0.0);
+        halves.resize(weights.len(), f16::ZERO);
+        matrix.decode_row(row_index, &mut weights[..cols]);
+
+        let factor = lifting_factor(peak(weights.iter().copied()), 15);
+        weights[..cols].iter_mut().for_each(|weight| *weight *= factor);
+        halves.convert_from_f32_slice(weights);
+        for (group_index, group) in halves.as_chunks::<LANE_COLUMNS>().0.iter().enumerate() {
+            let words: [u32; LANE_COLUMNS / 2] = bytemuck::cast(*group);
+            Share::of(row_index, group_index, &Layout::FLOATS).write_words(chunks, words);
+        }
+        RowHeader { scale_factor: 0.0, ladder_step: 0.0, result_factor: factor.recip() }
+    })
+}

@@ -1,0 +1,131 @@
+//! Repacks matrices into a [`Layout`](crate::kernel::Layout).
+//!
+//! Integer codes and their scales are kept exactly. Floats become f16 with a power of two for each row, which holds f16
+//! and bf16 and gives f32 the precision of TF32.
+
+mod chunk;
+mod floats;
+mod matrix;
+mod quantized;
+mod range;
+
+pub use matrix::Packed;
+
+use crate::kernel::layout::{CHUNK_COLUMNS, unsupported};
+use crate::kernel::target::Target;
+use lowbeam_codec::{Codec, Form, Levels, OpenMatrix, Plane, Row, Scales, Scheme, Term};
+use lowbeam_plan::{Result, ensure};
+use matrix::Shape;
+use quantized::Quantized;
+
+/// A blr matrix as `outer · concat(inner · x)`. Each inner factor is padded with zero rows to whole chunks of the outer
+/// one.
+pub struct LowRank {
+    pub inner: Vec<Packed>,
+    pub outer: Packed,
+}
+
+/// Packs a matrix of `codec` in one piece. Sums of terms that fit no layout, blr among them, are expanded to floats.
+///
+/// It fails if the kernels cannot read the codec's scheme.
+pub fn whole(matrix: &OpenMatrix, codec: Codec, target: &Target) -> Result<Packed> {
+    let has_own_rows = |term: &Term| term.inner.is_none() && term.rows.is_some();
+    match matrix.form() {
+        Form::Plane(plane) => pack_plane(&plane, plane.rows(), codec, target),
+        Form::Sum(terms) if terms.iter().all(has_own_rows) => pack_vbit(matrix, &terms, codec, target),
+        Form::Float(_) | Form::Sum(_) => Ok(floats::pack(matrix)),
+    }
+}
+
+/// Packs the factors of a blr matrix as sign bits, or gives `None` for any other matrix. The outer factors of its paths
+/// lie side by side, so that one matmul adds them.
+pub fn low_rank(matrix: &OpenMatrix, codec: Codec, target: &Target) -> Result<Option<LowRank>> {
+    let Form::Sum(paths) = matrix.form() else { return Ok(None) };
+    let inner_planes: Option<Vec<&Plane>> = paths.iter().map(|path| path.inner.as_ref()).collect();
+    let (Some(inner_planes), Some(first_path)) = (inner_planes, paths.first()) else { return Ok(None) };
+    let padded_rank = first_path.outer.cols().next_multiple_of(CHUNK_COLUMNS);
+    let inner = inner_planes.into_iter().map(|plane| pack_plane(plane, padded_rank, codec, target));
+    let inner = inner.collect::<Result<_>>()?;
+    let outer = pack_outer_factors(&paths, padded_rank, codec, target)?;
+    Ok(Some(LowRank { inner, outer }))
+}
+
+fn pack_plane(plane: &Plane, padded_rows: usize, codec: Codec, target: &Target) -> Result<Packed> {
+    let quantized = Quantized {
+        codec,
+        scheme: plane.scheme(),
+        shape: Shape { rows: plane.rows(), padded_rows, cols: plane.cols() },
+        column_factors: plane.col_factors(),
+        unpack_row: &|row_index, row| plane.unpack_row(row_index, row),
+    };
+    quantized.pack(target)
+}
+
+/// Joins the outer factors of blr's paths, each padded to `padded_rank` columns. A path's one scale for a row becomes
+/// the scale of each of its chunks.
+fn pack_outer_factors(paths: &[Term], padded_rank: usize, codec: Codec, target: &Target) -> Result<Packed> {
+    let path_scheme = Scheme { scales: Scales::Row, ..paths[0].outer.scheme() };
+    let can_join = |path: &Term| path.outer.scheme() == path_scheme && path.outer.col_factors().is_none();
+    ensure!(paths.iter().all(can_join), unsupported(codec, "outer factors with more than one scale for a row"));
+
+    let cols = paths.len() * padded_rank;
+    let unpack_row = |row_index: usize, row: &mut Row| {
+        let mut codes = Vec::with_capacity(cols);
+        let mut chunk_scales = Vec::new();
+        for (index, path) in paths.iter().enumerate() {
+            let path_end = (index + 1) * padded_rank;
+            path.outer.unpack_row(row_index, row);
+            codes.extend_from_slice(&row.codes);
+            codes.resize(path_end, 0);
+            chunk_scales.resize(path_end / CHUNK_COLUMNS, row.halves[0]);
+        }
+        row.codes = codes;
+        row.halves = chunk_scales;
+    };
+    let quantized = Quantized {
+        codec,
+        scheme: Scheme { scales: Scales::Half { group: CHUNK_COLUMNS as u16, min: false }, ..path_scheme },
+        shape: Shape::unpadded(paths[0].outer.rows(), cols),
+        column_factors: None,
+        unpack_row: &unpack_row,
+    };
+    quantized.pack(target)
+}
+
+/// Packs vbit, which has a term for each width of code, with every row at the widest row's width. Levels and scales are
+/// negated, which makes the offset a power of two.
+fn pack_vbit(matrix: &OpenMatrix, terms: &[Term], codec: Codec, target: &Target) -> Result<Packed> {
+    const SCALES: Scales = Scales::Half { group: 32, min: false };
+    let zero_code = |bits: u8| (1u8 << (bits - 1)) - 1;
+    let can_widen = |term: &Term| {
+        let Scheme { bits, levels, scales } = term.outer.scheme();
+        levels == Levels::Offset(zero_code(bits)) && scales == SCALES && term.outer.col_factors().is_none()
+    };
+    ensure!(terms.iter().all(can_widen), unsupported(codec, "rows that differ in more than their bits"));
+
+    // Each row's term, and its index within that term.
+    let mut sources = vec![(0, 0); matrix.rows()];
+    for (term_index, term) in terms.iter().enumerate() {
+        for (term_row, &row_index) in term.rows.iter().flatten().enumerate() {
+            sources[row_index as usize] = (term_index, term_row);
+        }
+    }
+    let bits = terms.iter().map(|term| term.outer.scheme().bits).max().unwrap_or(8);
+    let offset = 1 << (bits - 1);
+    let unpack_row = |row_index: usize, row: &mut Row| {
+        let (term_index, term_row) = sources[row_index];
+        let plane = &terms[term_index].outer;
+        plane.unpack_row(term_row, row);
+        let top_code = offset + zero_code(plane.scheme().bits);
+        row.codes.iter_mut().for_each(|code| *code = top_code - *code);
+        row.halves.iter_mut().for_each(|scale| *scale = -*scale);
+    };
+    let quantized = Quantized {
+        codec,
+        scheme: Scheme { bits, levels: Levels::Offset(offset), scales: SCALES },
+        shape: Shape::unpadded(matrix.rows(), matrix.cols()),
+        column_factors: None,
+        unpack_row: &unpack_row,
+    };
+    quantized.pack(target)
+}

@@ -1,0 +1,156 @@
+//! The defaults, candidates and limits, on a few typical GPUs.
+
+use crate::kernel::{
+    AttentionSpec, CooperativeMatrices, Layout, MatmulSpec, PartShape, Routing, Schedule, Spec, Target, WgslFeatures,
+};
+use lowbeam_plan::Remedy;
+
+const H100: Target = Target::cuda(90, 132, 227 << 10);
+const A10: Target = Target::cuda(80, 84, 99 << 10);
+const T4: Target = Target::cuda(75, 40, 64 << 10);
+
+const FEATURES: WgslFeatures = WgslFeatures {
+    max_threads: 1024,
+    subgroups: true,
+    integer_dots: true,
+    cooperative_matrices: Some(CooperativeMatrices { side: 16, subgroup_size: 32 }),
+    emulated: false,
+};
+const VULKAN: Target = Target::wgsl(FEATURES, 128, 48 << 10);
+
+fn matmul(rows: usize, cols: usize, tokens: usize, paired: bool) -> MatmulSpec {
+    let layout = Layout { bits: 4, ..Layout::FLOATS };
+    MatmulSpec {
+        layouts: vec![layout],
+        parts: vec![PartShape { rows, cols, paired, chunk_bytes: layout.chunk_bytes() }],
+        tokens,
+        routing: None,
+        two_inputs: false,
+        norm: None,
+        activation_mask: 1,
+        has_times: false,
+        has_plus: false,
+        has_lora: false,
+        exclusive_sm: true,
+        deterministic: false,
+        k_segments: 1,
+        column_slices: 1,
+        input_summands: 1,
+        conv_taps: 0,
+    }
+}
+
+fn attention(decoding: bool) -> Spec {
+    Spec::Attention(AttentionSpec {
+        head_dim: 128,
+        rope_pairs: 64,
+        gqa_group: 4,
+        kv_heads: 8,
+        tokens: if decoding { 1 } else { 512 },
+        decoding,
+        short_context: false,
+        softcapped: false,
+        int8_kv_cache: false,
+        deterministic: false,
+    })
+}
+
+#[test]
+fn candidates_begin_with_the_default_and_are_few() {
+    let mut specs = vec![attention(true), attention(false)];
+    for (rows, cols, paired) in [(4096, 4096, false), (12_288, 4096, true), (151_936, 1024, false), (40, 96, true)] {
+        for routing in [None, Some(Routing { experts: 128, top_k: 8 })] {
+            let of_tokens = |tokens| MatmulSpec { routing, ..matmul(rows, cols, tokens, paired) };
+            specs.extend([Spec::Gemv(of_tokens(1)), Spec::Gemm(of_tokens(8)), Spec::Gemm(of_tokens(512))]);
+        }
+    }
+    for target in [&H100, &A10, &T4, &VULKAN] {
+        for spec in &specs {
+            let candidates = Schedule::candidates(spec, target);
+            assert_eq!(candidates[0], Schedule::choose(spec, target).unwrap(), "{spec:?}");
+            assert!((2..=80).contains(&candidates.len()), "{} for {spec:?} on {target:?}", candidates.len());
+            Schedule::worst(spec, target).unwrap().check(spec, target).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_deterministic_kernel_has_no_candidates() {
+    let spec = Spec::Gemm(MatmulSpec { deterministic: true, ..matmul(4096, 4096, 8, false) });
+    assert_eq!(Schedule::candidates(&spec, &H100), []);
+}
+
+#[test]
+fn a_gemv_with_few_threads_still_has_one_for_each_row() {
+    let spec = Spec::Gemv(matmul(32_768, 20_480, 1, false));
+    let schedule = Schedule::choose(&spec, &T4).unwrap();
+    assert_eq!(schedule.threads, 128);
+    assert!(schedule.part_blocks[0] * schedule.threads >= 32_768);
+}
+
+#[test]
+fn a_layer_that_fits_no_schedule_is_refused_with_a_remedy() {
+    let spec = Spec::Delta { key_dim: 128, value_dim: 2048, decoding: true, deterministic: false };
+    for target in [&H100, &VULKAN] {
+        assert_eq!(Schedule::choose(&spec, target).unwrap_err().remedies(), [Remedy::UseCpu]);
+    }
+}
+
+/// A spec, a change to its default schedule, and some words of the error that the change must cause.
+type Breach<'a> = (&'a Spec, fn(&mut Schedule), &'a str);
+
+fn assert_refused(target: &Target, breaches: &[Breach]) {
+    for (spec, change, words) in breaches {
+        let mut schedule = Schedule::choose(spec, target).unwrap();
+        change(&mut schedule);
+        let error = schedule.check(spec, target).unwrap_err().to_string();
+        assert!(error.contains(words), "{words}: {error}");
+    }
+}
+
+#[test]
+fn an_impossible_cuda_schedule_is_refused_by_its_limit() {
+    let gemv = Spec::Gemv(matmul(4096, 4096, 1, true));
+    let gemm = Spec::Gemm(matmul(4096, 512, 512, true));
+    let decode = attention(true);
+    let prefill = attention(false);
+    let breaches: [Breach; _] = [
+        (&gemv, |schedule| schedule.threads = 2048, "limit of 1024"),
+        (&gemv, |schedule| schedule.threads = 0, "whole warps"),
+        (&gemv, |schedule| schedule.threads = 384, "power of two"),
+        (&gemv, |schedule| schedule.stages = 30, "shared memory"),
+        (&gemv, |schedule| schedule.stages = usize::MAX, "limit of 32"),
+        (&gemv, |schedule| schedule.resident = 5, "resident"),
+        (&gemv, |schedule| schedule.part_blocks = vec![15], "16 to 256 blocks"),
+        (&gemm, |schedule| schedule.stages = 1, "at least 2"),
+        (&gemm, |schedule| schedule.threads = 64, "128 threads"),
+        (&gemm, |schedule| schedule.threads = 512, "registers"),
+        (&gemm, |schedule| schedule.warp_tiles = 1, "pair"),
+        (&gemm, |schedule| schedule.splits = 5, "from 1 to 4"),
+        (&gemm, |schedule| schedule.part_blocks[0] -= 1, "blocks"),
+        (&decode, |schedule| schedule.tokens = 128, "page"),
+        (&decode, |schedule| schedule.threads = 256, "need 128 threads"),
+        (&decode, |schedule| schedule.team = 32, "team"),
+        (&prefill, |schedule| schedule.splits = 2, "2 key warps"),
+    ];
+    assert_refused(&H100, &breaches);
+}
+
+#[test]
+fn an_impossible_wgsl_schedule_is_refused_by_its_limit() {
+    let gemv = Spec::Gemv(matmul(4096, 4096, 1, true));
+    let gemm = Spec::Gemm(matmul(4096, 512, 512, true));
+    let prefill = attention(false);
+    let breaches: [Breach; _] = [
+        (&gemv, |schedule| schedule.threads = 48, "multiple of 32"),
+        (&gemv, |schedule| schedule.splits = 0, "do not divide"),
+        (&gemv, |schedule| schedule.warp_tiles = 1, "limit of 2 to 2"),
+        (&gemv, |schedule| schedule.segment_tiles = 4096, "shared memory"),
+        (&gemm, |schedule| schedule.tokens = 0, "slots"),
+        (&gemm, |schedule| schedule.threads = 96, "power of two"),
+        (&gemm, |schedule| schedule.part_blocks[0] -= 1, "blocks"),
+        (&prefill, |schedule| schedule.queries = 15, "limit of 1 to 14"),
+        (&prefill, |schedule| schedule.splits = 2, "limit of 1 to 1"),
+    ];
+    assert_refused(&VULKAN, &breaches);
+}

@@ -1,0 +1,49 @@
+//! What an attention kernel is specialised to, and the size of the KV cache that it reads.
+
+use crate::kernel::profile::DeviceProfile;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionSpec {
+    pub head_dim: usize,
+    /// The pairs of a head's numbers that RoPE rotates.
+    pub rope_pairs: usize,
+    /// The query heads that share one key/value head (GQA).
+    pub gqa_group: usize,
+    pub kv_heads: usize,
+    /// The most tokens in a step.
+    pub tokens: usize,
+    /// Whether each span is one row.
+    pub decoding: bool,
+    /// Whether each row is known to see only a few pages.
+    pub short_context: bool,
+    pub softcapped: bool,
+    /// Whether the KV cache holds 8-bit integers, and not f16.
+    pub int8_kv_cache: bool,
+    /// Whether a row's bits must not depend on the rest of the batch.
+    pub deterministic: bool,
+}
+
+impl AttentionSpec {
+    /// Whether the kernel is the one for decoding, which also stores the row's key and value. Where two kernels may round
+    /// differently, every deterministic step takes the other.
+    pub fn uses_decode_kernel(&self, profile: &DeviceProfile) -> bool {
+        self.decoding && (profile.kernels_round_alike || !self.deterministic)
+    }
+
+    /// The numbers of a head in the KV cache, which are padded for the tensor cores.
+    pub fn padded_dim(&self) -> usize {
+        self.head_dim.next_multiple_of(16)
+    }
+
+    /// The bytes of 16 positions of one head in the KV cache.
+    pub fn block_bytes(&self) -> usize {
+        Self::block_bytes_of(self.head_dim, self.int8_kv_cache)
+    }
+
+    /// The same for any head: 16 keys and 16 values, each with a scale of 4 bytes.
+    pub fn block_bytes_of(head_dim: usize, int8_kv_cache: bool) -> usize {
+        let number_bytes = if int8_kv_cache { 1 } else { 2 };
+        let vector_bytes = number_bytes * head_dim.next_multiple_of(16) + 4;
+        2 * 16 * vector_bytes
+    }
+}

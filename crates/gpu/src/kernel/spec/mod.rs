@@ -1,0 +1,102 @@
+//! What a kernel computes. The head of each template gives its grid and its order of summation.
+
+mod attention;
+mod matmul;
+
+pub use attention::AttentionSpec;
+pub use matmul::{MAX_PARTS, MatmulSpec, PartShape, Routing};
+
+use crate::kernel::layout::Layout;
+use lowbeam_kernels::Digest;
+use lowbeam_plan::NormKind;
+
+/// A template, and all that it is specialised to. What else a launch needs is in the kernel's arguments.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Spec {
+    /// Multiplies matrices by rows of f32, with the norm before and the epilogue after.
+    ///
+    /// In CUDA it takes one row or a small batch, and any layouts. In WGSL it takes any rows but one layout, and its
+    /// parts are all paired or none is. With one row, a second layout there is that of a few rows of floats, which are
+    /// co-launched as the last parts.
+    Gemv(MatmulSpec),
+    /// Multiplies matrices of one layout, all paired or none, by prepared rows, on the tensor cores.
+    Gemm(MatmulSpec),
+    /// Normalises rows, and writes them in f16 for the GEMM.
+    Prepare {
+        width: usize,
+        norm: Option<NormKind>,
+        /// In CUDA, whether the norm must sum in the order that the GEMV's does.
+        deterministic: bool,
+    },
+    /// Multiplies each row by the first matrix of its own LoRA adapter.
+    Shrink { width: usize, norm: Option<NormKind> },
+    /// Multiplies the result of `Shrink` by the adapter's second matrix.
+    Expand,
+    /// Flash attention over the paged KV cache.
+    Attention(AttentionSpec),
+    /// Writes keys and values to the KV cache, where the attention kernel does not.
+    StoreKv(AttentionSpec),
+    /// Adds up the segments that the blocks of a split attention left. Only WGSL has it.
+    Merge {
+        head_dim: usize,
+        /// The query heads of one key/value head.
+        gqa_group: usize,
+        /// The queries in a block of that attention.
+        queries: usize,
+        segment_keys: usize,
+    },
+    /// Computes the RoPE cos and sin of a step's positions. Only CUDA has it.
+    RopeTable,
+    /// Applies a RoPE that is not fused into attention.
+    Rope,
+    /// The causal convolution of a gated delta net.
+    Conv {
+        taps: usize,
+        /// Whether each span is one row.
+        decoding: bool,
+    },
+    /// The gated delta rule.
+    Delta {
+        key_dim: usize,
+        value_dim: usize,
+        /// Whether each span is one row.
+        decoding: bool,
+        deterministic: bool,
+    },
+    /// Looks rows up in an embedding table. With no layout, the table is plain f32.
+    Embed(Option<Layout>),
+    /// Computes `activation(norm(x)) · times + plus`, or gathers rows.
+    Elementwise {
+        /// The columns that one block takes.
+        block_cols: usize,
+    },
+    /// The MoE router, which chooses each token's experts.
+    Route { experts: usize },
+    /// Groups a MoE layer's rows by expert, for the GEMM.
+    Sort { experts: usize },
+    /// Adds up the weighted results of each token's experts.
+    Combine,
+    /// Samples a token from each row of logits.
+    Sample,
+    /// Notes the time at which a profiled step ends. Only CUDA has it.
+    Timestamp,
+    /// Reads a buffer, to measure the memory bandwidth.
+    Bandwidth,
+}
+
+impl Spec {
+    /// A hash that is equal for specs that mean the same, whatever their schedule and target.
+    pub fn digest(&self) -> Digest {
+        Digest::of(&[format!("{self:?}").as_bytes()])
+    }
+
+    /// Whether tuning may change its schedule. A schedule sets the order of sums, so a deterministic kernel keeps its
+    /// default.
+    pub fn is_tunable(&self) -> bool {
+        match self {
+            Spec::Gemv(matmul) | Spec::Gemm(matmul) => !matmul.deterministic,
+            Spec::Attention(attention) => !attention.deterministic,
+            _ => false,
+        }
+    }
+}
