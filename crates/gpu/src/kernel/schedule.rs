@@ -12,8 +12,8 @@ pub struct Schedule {
     pub threads: usize,
     /// The blocks that must fit an SM together, which limits their registers.
     pub resident: usize,
-    /// The depth of the pipeline from memory. In CUDA's GEMV it is the chunks of the widest layout in a warp's ring, and
-    /// in WGSL's the chunks that a thread fetches ahead.
+    /// The depth of the pipeline from memory. In CUDA's GEMV it is the chunks of the widest layout in a warp's ring,
+    /// and in WGSL's the chunks that a thread fetches ahead.
     pub stages: usize,
     /// The blocks that share one sum, over the columns (split-K) or over the keys. In WGSL's GEMV and delta rule, warps
     /// share it.

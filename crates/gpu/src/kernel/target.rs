@@ -30,7 +30,8 @@ pub struct WgslFeatures {
     pub max_threads: usize,
     /// Whether it has subgroups of at least 4 consecutive threads.
     pub subgroups: bool,
-    /// Whether to use `dot4I8Packed`. wgpu emulates that where the hardware lacks it, and turning it off tests that way.
+    /// Whether to use `dot4I8Packed`. wgpu emulates that where the hardware lacks it, and turning this off tests that
+    /// emulation.
     pub integer_dots: bool,
     pub cooperative_matrices: Option<CooperativeMatrices>,
     /// Whether it is emulated on the CPU, where compiling takes longer than running. Kernels are then few and short.
@@ -91,8 +92,8 @@ impl Target {
 }
 
 impl WgslFeatures {
-    /// The shape of its cooperative matrices. A device that has none gets the usual shape, so that sizes can be computed
-    /// before a schedule is refused.
+    /// The shape of its cooperative matrices. A device that has none gets the usual shape, so that sizes can be
+    /// computed before a schedule is refused.
     pub fn matrix_shape(&self) -> CooperativeMatrices {
         self.cooperative_matrices.unwrap_or(CooperativeMatrices { side: 16, subgroup_size: 32 })
     }

@@ -1,3 +1,5 @@
 //! Lowering and kernel generation, with no GPU.
 
+#[path = "../../../../tests/skip.rs"]
+mod skip;
 mod translate;

@@ -1,12 +1,22 @@
-//! The runtime's WGSL validates and translates, and other people's tools accept the translations.
+//! The runtime's WGSL validates and translates to MSL, HLSL and SPIR-V, and other people's tools accept the results.
 
+use crate::skip;
 use lowbeam_diagnostics::conformance::cases;
 use lowbeam_gpu::kernel::{CooperativeMatrices, Schedule, Source, Spec, Target, WgslFeatures, generate};
 use lowbeam_gpu::{Bucket, sources};
 use lowbeam_kernels::{Feature, Language, Platform};
 use lowbeam_plan::NormKind;
 use rayon::prelude::*;
-use std::{collections::HashSet, io::Write, process::Command};
+use std::collections::{BTreeSet, HashSet};
+use std::{fs, path::Path, process::Command};
+
+/// The templates that a device without cooperative matrices is never given.
+const GEMM_TEMPLATES: [&str; 3] = ["gemm", "prepare", "sort"];
+
+const GLSLANG: &str = "glslangValidator";
+const GLSLANG_OPTIONS: &str = "-D -V -S comp -e main_kernel --target-env vulkan1.2 -Od";
+const SPIRV_VAL: &str = "spirv-val";
+const SPIRV_VAL_OPTIONS: &str = "--target-env vulkan1.2";
 
 /// Intrinsics of shader model 6.4 that glslang lacks.
 const GLSLANG_PRELUDE: &str = "\
@@ -16,127 +26,187 @@ int dot4add_i8packed(uint a, uint b, int c) { return c + dot(signed_bytes(a), si
 uint dot4add_u8packed(uint a, uint b, uint c) { return c + dot(unsigned_bytes(a), unsigned_bytes(b)); }
 ";
 
-/// glslang cannot cast 0 to an array, as in `(float[8])0;`, so a variable stands in for each such cast.
-fn for_glslang(hlsl: &[u8]) -> Vec<u8> {
-    let line = |(number, line): (usize, &str)| {
-        let cast = line.strip_suffix("])0;").and_then(|rest| rest.rsplit_once('('));
-        match cast.and_then(|(before, cast)| Some((before, cast.split_once('[')?))) {
-            Some((before, (kind, sides))) => format!("{kind} zero{number}[{sides}]; {before}zero{number};\n"),
-            None => format!("{line}\n"),
-        }
-    };
-    let lines = str::from_utf8(hlsl).unwrap().lines().enumerate().map(line);
-    [GLSLANG_PRELUDE.to_owned()].into_iter().chain(lines).collect::<String>().into_bytes()
-}
-
-fn bucket(rows: usize) -> Bucket {
-    let (decoding, spans) = (rows <= 8, if rows <= 8 { rows } else { 1 });
-    Bucket { rows, outputs: spans, spans, decoding, samples: true, max_kv_len: if decoding { 4096 } else { 0 } }
-}
-
-/// Every template, and every layout in each template that decodes weights.
-fn kernels(device: WgslFeatures, shared_bytes: usize) -> Vec<Source> {
-    let target = Target::wgsl(device, 60, shared_bytes);
-    let others = [Spec::Bandwidth, Spec::Shrink { width: 4096, norm: Some(NormKind::Rms) }, Spec::Expand];
-    let others = others.map(|spec| generate(&spec, &Schedule::choose(&spec, &target).unwrap(), &target));
-    let (mut seen, mut kernels) = (HashSet::new(), Vec::from(others));
-    for case in cases() {
-        let has = |words: &[&str]| words.iter().any(|word| case.name.contains(word));
-        let (rows, deterministic): (&[usize], &[bool]) = match () {
-            _ if has(&["model qwen3_5_moe q4tp"]) => (&[1, 8, 512], &[false]),
-            _ if has(&["attention 8/2", "attention 2/2", "recurrent delta rule, 1"]) => (&[1, 512], &[false, true]),
-            _ if has(&["fused blr", "model gpt2 bf16"]) => (&[1, 64], &[false]),
-            _ if has(&[" 64x512", "embed"]) => {
-                (if device.cooperative_matrices.is_some() { &[64] } else { &[1] }, &[false])
-            }
-            _ => continue,
-        };
-        let (plan, buckets) = (case.plan().unwrap(), rows.iter().copied().map(bucket).collect::<Vec<_>>());
-        for &deterministic in deterministic {
-            let sources = sources(&plan, &target, deterministic, &buckets).unwrap();
-            kernels.extend(sources.into_iter().filter(|source| seen.insert(source.digest())));
-        }
-    }
-    kernels
-}
-
-/// Says that it is skipped, past the test harness's capture, if it is not.
-fn installed(tool: &str) -> bool {
-    let found = Command::new(tool).arg("--version").output().is_ok();
-    if !found {
-        std::io::stderr().write_all(format!("skipped: {tool} is not installed\n").as_bytes()).unwrap();
-    }
-    found
-}
-
-fn accepts(command: &str, input: &[u8]) -> Result<(), String> {
-    let (folder, mut words) = (tempfile::tempdir().unwrap(), command.split(' '));
-    std::fs::write(folder.path().join("input"), input).unwrap();
-    let output = Command::new(words.next().unwrap()).args(words).arg("input").current_dir(&folder).output().unwrap();
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).chars().take(400).collect::<String>();
-    if output.status.success() { Ok(()) } else { Err(format!("{command}: {said}")) }
-}
-
-fn translates(device: WgslFeatures, shared_bytes: usize, templates: usize) {
-    let kernels = kernels(device, shared_bytes);
-    let names: HashSet<_> = kernels.iter().map(|source| source.name).collect();
-    assert_eq!(names.len(), templates, "a template is missing from {names:?}");
-    let (glslang, spirv_val) = (installed("glslangValidator"), installed("spirv-val"));
-    let translate = |source: &Source, language| {
-        let mut platform = Platform::new(language).limits(device.max_threads, shared_bytes).without(Feature::Int64);
-        if !device.subgroups {
-            platform = platform.without(Feature::Subgroups).without(Feature::F16);
-        }
-        let emitted = source.emit(source.name, source.digest(), &platform);
-        // The one kernel that a device without cooperative matrices is never given.
-        if source.name == "gemm" && language == Language::Hlsl {
-            let refusal = emitted.err().map(|error| error.to_string()).unwrap_or_default();
-            return if refusal.contains("needs cooperative matrices") { Ok(()) } else { Err(refusal) };
-        }
-        let code = emitted.map_err(|error| error.to_string())?.bytes();
-        match language {
-            Language::Hlsl if glslang => {
-                accepts("glslangValidator -D -V -S comp -e main_kernel --target-env vulkan1.2 -Od", &for_glslang(&code))
-            }
-            // Debian's spirv-val is older than cooperative matrices.
-            Language::SpirV if spirv_val && source.name != "gemm" => accepts("spirv-val --target-env vulkan1.2", &code),
-            _ => Ok(()),
-        }
-    };
-    let failures = kernels.par_iter().flat_map_iter(|source| {
-        let failure = |language| Some(format!("{} as {language}: {}", source.name, translate(source, language).err()?));
-        [Language::Msl, Language::Hlsl, Language::SpirV].into_iter().filter_map(failure).collect::<Vec<_>>()
-    });
-    let failures: std::collections::BTreeSet<String> = failures.collect();
-    assert!(failures.is_empty(), "{}", Vec::from_iter(failures).join("\n"));
-}
-
 #[test]
 fn kernels_translate_with_no_optional_feature() {
-    translates(
-        WgslFeatures {
-            max_threads: 256,
-            subgroups: false,
-            integer_dots: false,
-            cooperative_matrices: None,
-            emulated: false,
-        },
-        16 << 10,
-        14,
-    );
+    let features = WgslFeatures {
+        max_threads: 256,
+        subgroups: false,
+        integer_dots: false,
+        cooperative_matrices: None,
+        emulated: false,
+    };
+    assert_all_translate(&Target::wgsl(features, 60, 16 << 10));
 }
 
 #[test]
 fn kernels_translate_with_every_optional_feature() {
-    translates(
-        WgslFeatures {
-            max_threads: 1024,
-            subgroups: true,
-            integer_dots: true,
-            cooperative_matrices: Some(CooperativeMatrices { side: 8, subgroup_size: 32 }),
-            emulated: false,
-        },
-        32 << 10,
-        17,
-    );
+    let features = WgslFeatures {
+        max_threads: 1024,
+        subgroups: true,
+        integer_dots: true,
+        cooperative_matrices: Some(CooperativeMatrices { side: 8, subgroup_size: 32 }),
+        emulated: false,
+    };
+    assert_all_translate(&Target::wgsl(features, 60, 32 << 10));
+}
+
+fn assert_all_translate(target: &Target) {
+    let kernels = kernels(target);
+    assert_covers_every_template(&kernels, target);
+    let tools = Tools { has_glslang: is_installed(GLSLANG), has_spirv_val: is_installed(SPIRV_VAL) };
+    let failures_of = |source: &Source| {
+        [Language::Msl, Language::Hlsl, Language::SpirV].map(|language| {
+            let error = translate(source, language, target, &tools).err()?;
+            Some(format!("{} as {language}: {error}", source.name))
+        })
+    };
+    let failures: BTreeSet<String> = kernels.par_iter().flat_map_iter(failures_of).flatten().collect();
+    assert!(failures.is_empty(), "{}", Vec::from_iter(failures).join("\n"));
+}
+
+/// The distinct kernels to translate: every template, and every layout in the templates that read weights.
+fn kernels(target: &Target) -> Vec<Source> {
+    // No plan launches these without a LoRA adapter or a benchmark.
+    let others = [Spec::Bandwidth, Spec::Shrink { width: 4096, norm: Some(NormKind::Rms) }, Spec::Expand];
+    let mut kernels = Vec::from(others.map(|spec| generate(&spec, &Schedule::choose(&spec, target).unwrap(), target)));
+
+    const FAST: &[bool] = &[false];
+    const ALSO_DETERMINISTIC: &[bool] = &[false, true];
+    // Each codec goes through the GEMM on a device that has one, and through the GEMV on the other.
+    let codec_rows: &[usize] = if target.profile().has_gemm { &[64] } else { &[1] };
+    // These are words in the names of conformance cases, with the rows of the steps to lower.
+    let chosen_cases: [(&str, &[usize], &[bool]); _] = [
+        ("model qwen3_5_moe q4tp", &[1, 8, 512], FAST),
+        ("model gpt2 bf16", &[1, 64], FAST),
+        ("attention 8/2", &[1, 512], ALSO_DETERMINISTIC),
+        ("attention 2/2", &[1, 512], ALSO_DETERMINISTIC),
+        ("recurrent delta rule, 1", &[1, 512], ALSO_DETERMINISTIC),
+        ("rope of", &[1], FAST),
+        ("fused blr", &[1, 64], FAST),
+        (" 64x512", codec_rows, FAST),
+        ("embed", codec_rows, FAST),
+    ];
+    let cases = cases();
+    for (words, rows, modes) in chosen_cases {
+        let buckets: Vec<Bucket> = rows.iter().copied().map(bucket).collect();
+        let matching: Vec<_> = cases.iter().filter(|case| case.name.contains(words)).collect();
+        assert!(!matching.is_empty(), "no conformance case has {words:?} in its name");
+        for case in matching {
+            let plan = case.plan().unwrap();
+            for &deterministic in modes {
+                kernels.extend(sources(&plan, target, deterministic, &buckets).unwrap());
+            }
+        }
+    }
+    let mut seen = HashSet::new();
+    kernels.retain(|source| seen.insert(source.digest()));
+    kernels
+}
+
+/// A step of a few rows decodes so many sequences, and a larger one prefills one.
+fn bucket(rows: usize) -> Bucket {
+    let decoding = rows <= 8;
+    let spans = if decoding { rows } else { 1 };
+    let max_kv_len = if decoding { 4096 } else { 0 };
+    Bucket { rows, outputs: spans, spans, decoding, samples: true, max_kv_len }
+}
+
+/// Compares the kernels with the files, so that a new template cannot go untested.
+fn assert_covers_every_template(kernels: &[Source], target: &Target) {
+    let mut names: BTreeSet<&str> = kernels.iter().map(|source| source.name).collect();
+    if !target.profile().has_gemm {
+        assert!(GEMM_TEMPLATES.iter().all(|name| !names.contains(name)), "a GEMM's template is among {names:?}");
+        names.extend(GEMM_TEMPLATES);
+    }
+    let files = files_with_entry_points(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/kernel/wgsl"));
+    assert!(files.len() >= names.len(), "{files:?} are too few for {names:?}");
+    for file in files {
+        // A template with two entry points has a file for each, such as `delta_decode`.
+        let template = file.rsplit_once('_').map_or(file.as_str(), |(template, _)| template);
+        assert!(names.contains(file.as_str()) || names.contains(template), "no kernel was made from {file}.wgsl");
+    }
+}
+
+/// The stems of the WGSL files under a folder that have an entry point.
+fn files_with_entry_points(folder: &Path) -> Vec<String> {
+    let mut stems = Vec::new();
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            stems.extend(files_with_entry_points(&path));
+        } else if path.extension() == Some("wgsl".as_ref()) && fs::read_to_string(&path).unwrap().contains("@compute") {
+            stems.push(path.file_stem().unwrap().to_string_lossy().into_owned());
+        }
+    }
+    stems
+}
+
+struct Tools {
+    has_glslang: bool,
+    has_spirv_val: bool,
+}
+
+fn is_installed(tool: &str) -> bool {
+    let is_found = Command::new(tool).arg("--version").output().is_ok();
+    if !is_found {
+        skip::for_tool(format!("{tool} is not installed"));
+    }
+    is_found
+}
+
+/// Translates a kernel, and has the language's tool check the result.
+fn translate(source: &Source, language: Language, target: &Target, tools: &Tools) -> Result<(), String> {
+    let features = target.wgsl_features().unwrap();
+    let mut platform =
+        Platform::new(language).limits(features.max_threads, target.shared_bytes).without(Feature::Int64);
+    if !features.subgroups {
+        platform = platform.without(Feature::Subgroups).without(Feature::F16);
+    }
+    let emitted = source.emit(source.name, source.digest(), &platform).map_err(|error| error.to_string());
+
+    // HLSL has no cooperative matrices, so a DirectX device is never given the GEMM.
+    let is_gemm = source.name == "gemm";
+    if is_gemm && language == Language::Hlsl {
+        return match emitted {
+            Err(error) if error.contains("needs cooperative matrices") => Ok(()),
+            Err(error) => Err(error),
+            Ok(_) => Err("it was not refused".into()),
+        };
+    }
+    let code = emitted?.bytes();
+    match language {
+        Language::Hlsl if tools.has_glslang => run_on(GLSLANG, GLSLANG_OPTIONS, adapt_for_glslang(&code).as_bytes()),
+        // Debian's spirv-val is older than cooperative matrices.
+        Language::SpirV if tools.has_spirv_val && !is_gemm => run_on(SPIRV_VAL, SPIRV_VAL_OPTIONS, &code),
+        _ => Ok(()),
+    }
+}
+
+/// Adds the prelude. Also, glslang cannot cast 0 to an array, as in `(float[8])0;`, so a variable stands in for each
+/// such cast.
+fn adapt_for_glslang(hlsl: &[u8]) -> String {
+    let mut adapted = String::from(GLSLANG_PRELUDE);
+    for (number, line) in str::from_utf8(hlsl).unwrap().lines().enumerate() {
+        if let Some(up_to_lengths) = line.strip_suffix("])0;")
+            && let Some((before_cast, array_type)) = up_to_lengths.rsplit_once('(')
+            && let Some((item_type, lengths)) = array_type.split_once('[')
+        {
+            adapted += &format!("{item_type} zero{number}[{lengths}]; {before_cast}zero{number};\n");
+        } else {
+            adapted += &format!("{line}\n");
+        }
+    }
+    adapted
+}
+
+/// Runs a tool on a file that holds `input`. If it fails, the error has the start of what it printed.
+fn run_on(tool: &str, options: &str, input: &[u8]) -> Result<(), String> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("input"), input).unwrap();
+    let output = Command::new(tool).args(options.split(' ')).arg("input").current_dir(&folder).output().unwrap();
+    if output.status.success() {
+        return Ok(());
+    }
+    let printed: String = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).chars().take(400).collect();
+    Err(format!("{tool} {options}: {printed}"))
 }

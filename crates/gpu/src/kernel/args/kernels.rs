@@ -1,4 +1,4 @@
-//! Each kernel's arguments. The kernel knows its own as the struct `Args`, and reads them from the variable `a`.
+//! Each kernel's arguments. The kernel knows its own as the struct `Args`.
 //!
 //! Activations are rows of f32, and an optional address is 0 if it is absent.
 

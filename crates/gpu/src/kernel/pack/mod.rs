@@ -129,3 +129,52 @@ fn pack_vbit(matrix: &OpenMatrix, terms: &[Term], codec: Codec, target: &Target)
     };
     quantized.pack(target)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::target::WgslFeatures;
+    use lowbeam_codec::Tensor;
+    use lowbeam_plan::Remedy;
+
+    const FEATURES: WgslFeatures = WgslFeatures {
+        max_threads: 256,
+        subgroups: false,
+        integer_dots: false,
+        cooperative_matrices: None,
+        emulated: false,
+    };
+    const TARGETS: [Target; 2] = [Target::cuda(90, 132, 227 << 10), Target::wgsl(FEATURES, 16, 16 << 10)];
+
+    #[test]
+    fn every_codec_has_a_layout() {
+        for &codec in Codec::ALL {
+            let matrix = Tensor::random("weight", codec, 24, 512, 1).unwrap().matrix().unwrap().open().unwrap();
+            for target in &TARGETS {
+                let factors = low_rank(&matrix, codec, target).unwrap();
+                assert_eq!(factors.is_some(), codec == Codec::Blr);
+                let packed = factors.map_or_else(|| whole(&matrix, codec, target).unwrap(), |factors| factors.outer);
+                assert_eq!(packed.layout.bits == 16, codec.is_float(), "{codec} must keep its codes");
+            }
+        }
+    }
+
+    #[test]
+    fn a_min_for_each_64_weights_is_refused_before_any_row_is_read() {
+        let quantized = Quantized {
+            codec: Codec::Q4_1,
+            scheme: Scheme { bits: 4, levels: Levels::Offset(0), scales: Scales::Half { group: 64, min: true } },
+            shape: Shape::unpadded(16, 128),
+            column_factors: None,
+            unpack_row: &|_, _| unreachable!("the scheme is checked first"),
+        };
+        for target in &TARGETS {
+            let error = quantized.pack(target).err().unwrap();
+            assert_eq!(
+                error.cause(),
+                "the GPU kernels cannot read Q4_1, which has a scale and a min for each 64 weights"
+            );
+            assert!(error.remedies().contains(&Remedy::UseCpu));
+        }
+    }
+}

@@ -27,7 +27,8 @@ pub struct DeviceProfile {
     /// Whether two kernels with the same arithmetic give the same bits. WGSL's compilers may round them differently, so
     /// there a deterministic op takes one kernel for every step.
     pub kernels_round_alike: bool,
-    /// Whether a kernel computes the RoPE cos and sin. WGSL's sine is too rough for large angles, so there the host does.
+    /// Whether a kernel computes the RoPE cos and sin. WGSL's sine is too rough for large angles, so there the host
+    /// computes them.
     pub rope_table_on_device: bool,
 
     // How the templates are written.

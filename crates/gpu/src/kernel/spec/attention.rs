@@ -24,8 +24,8 @@ pub struct AttentionSpec {
 }
 
 impl AttentionSpec {
-    /// Whether the kernel is the one for decoding, which also stores the row's key and value. Where two kernels may round
-    /// differently, every deterministic step takes the other.
+    /// Whether the kernel is the one for decoding, which also stores the row's key and value. Where two kernels may
+    /// round differently, every deterministic step takes the other.
     pub fn uses_decode_kernel(&self, profile: &DeviceProfile) -> bool {
         self.decoding && (profile.kernels_round_alike || !self.deterministic)
     }

@@ -123,7 +123,7 @@ fn choose_for_large_prefill(attention: &AttentionSpec, target: &Target) -> Optio
     })
 }
 
-/// The schedule whose warps share tiles of `tile_keys`, if it fits. It prefers to leave room for other blocks on its SM.
+/// The schedule whose warps share tiles of `tile_keys`, if it fits. It prefers to leave room on its SM for others.
 fn fit_shared_keys(attention: &AttentionSpec, target: &Target, tile_keys: usize, splits: usize) -> Option<Schedule> {
     let fitted = &target.profile().attention_splits;
     let depths = &target.profile().pipeline_depths;

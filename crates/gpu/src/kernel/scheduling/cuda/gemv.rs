@@ -154,8 +154,8 @@ pub fn deal_blocks(matmul: &MatmulSpec, target: &Target, threads: usize, min_wav
     part_blocks
 }
 
-/// The default has one block for each SM where the tiles allow. If it can, it leaves room for a block of the next kernel
-/// to start beside it.
+/// The default has one block for each SM where the tiles allow. If it can, it leaves room for a block of the next
+/// kernel to start beside it.
 pub fn choose(matmul: &MatmulSpec, target: &Target) -> Option<Schedule> {
     let threads = target.profile().gemv_threads;
     let fit = |threads, resident| fit_block(matmul, target, threads, resident);
