@@ -1,6 +1,5 @@
 //! A GPU, as far as the kernels depend on it.
 
-use crate::kernel::args::Language;
 use crate::kernel::profile::DeviceProfile;
 
 /// The GPU for which kernels are scheduled and generated.
@@ -21,6 +20,13 @@ pub enum Isa {
         sm_arch: u32,
     },
     Wgsl(WgslFeatures),
+}
+
+/// The language of the runtime's kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Language {
+    Cuda,
+    Wgsl,
 }
 
 /// What a WGSL device offers beyond the least.

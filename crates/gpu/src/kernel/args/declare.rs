@@ -10,6 +10,8 @@
 //! array must start at a multiple of 16 bytes. What is smaller than that is therefore flattened: `activation.kind`
 //! becomes `activation_kind`, and `matrices[1]` becomes `matrices_1`.
 
+pub use crate::kernel::target::Language;
+
 /// The size to which every kernel's arguments are padded. The CUDA driver copies the whole struct, and WGSL binds a
 /// window of this size.
 pub const ARGS_BYTES: usize = 1024;
@@ -19,13 +21,6 @@ const UNIFORM_ALIGNMENT: usize = 16;
 
 /// A place in a device's memory, or 0 for none.
 pub type Address = u64;
-
-/// The language of the runtime's kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Language {
-    Cuda,
-    Wgsl,
-}
 
 /// A struct as the kernels see it.
 #[derive(Debug)]

@@ -1,7 +1,7 @@
 //! The structs and enums that the kernels' arguments contain.
 
 use super::declare::{Address, DeviceType, Language, Type, device_enum, device_struct};
-use crate::kernel::MAX_PARTS;
+use crate::kernel::spec::MAX_PARTS;
 use lowbeam_plan::{Activation, NormKind};
 
 device_enum! {

@@ -2,7 +2,7 @@
 
 use super::declare::{Declaration, DeviceStruct, Language, Type};
 use super::{kernels, nested, records};
-use crate::kernel::{MAX_PARTS, Spec};
+use crate::kernel::spec::{MAX_PARTS, Spec};
 
 const CUDA_INTEGERS: &str = "\
 typedef unsigned char u8;

@@ -42,7 +42,8 @@ pub fn whole(matrix: &OpenMatrix, codec: Codec, target: &Target) -> Result<Packe
 pub fn low_rank(matrix: &OpenMatrix, codec: Codec, target: &Target) -> Result<Option<LowRank>> {
     let Form::Sum(paths) = matrix.form() else { return Ok(None) };
     let inner_planes: Option<Vec<&Plane>> = paths.iter().map(|path| path.inner.as_ref()).collect();
-    let (Some(inner_planes), Some(first_path)) = (inner_planes, paths.first()) else { return Ok(None) };
+    let Some(inner_planes) = inner_planes else { return Ok(None) };
+    let Some(first_path) = paths.first() else { return Ok(None) };
     let padded_rank = first_path.outer.cols().next_multiple_of(CHUNK_COLUMNS);
     let inner = inner_planes.into_iter().map(|plane| pack_plane(plane, padded_rank, codec, target));
     let inner = inner.collect::<Result<_>>()?;
