@@ -1,48 +1,24 @@
-//! What the GPU back ends share: a plan's way from stages to kernel launches. Internal to lowbeam.
+//! What the GPU back ends share: the way from a plan to kernel launches. Internal to lowbeam.
 //!
-//! A plan's weights are uploaded once ([`DeviceModel`]). For each [`Bucket`] of step sizes its stages are lowered to a list of
-//! [`Launch`]es ([`lower`]), which a back end records or encodes; all that varies between steps travels in one buffer
-//! ([`write_batch_metadata`]).
+//! 1. `load` packs a plan's weights and uploads them, once. The result is a [`DeviceModel`].
+//! 2. `step` sorts each step into a [`Bucket`] of sizes and gives it a [`GraphKey`]. All that varies between the steps
+//!    of one key travels in one buffer, the batch metadata ([`write_batch_metadata`]).
+//! 3. [`lower()`] turns the model's stages into a list of [`Launch`]es, once for each key. A back end records the list
+//!    as a CUDA graph, or keeps it as wgpu dispatches, and replays it for each step.
+//! 4. [`kernel`] generates the source of each launch, with the schedule that [`Schedules`] gives: the cost model's, or
+//!    a faster one that [`tune`] has found.
+//!
+//! Nothing here calls a GPU's API, so all of it can be tested without a GPU.
 
-mod adapters;
-mod attention;
-mod frame;
 pub mod kernel;
-mod ledger;
+mod load;
 mod lower;
-mod memory;
-mod model;
-mod outline;
-mod products;
 mod schedules;
-mod stack;
-mod staged;
+mod step;
 pub mod tune;
-mod tune_search;
-mod tune_steps;
 
-pub use frame::{Bucket, write_batch_metadata};
 pub use kernel::args::ARGS_BYTES;
-pub use ledger::{Profiler, StepLog};
-pub use lower::{Launch, Lowered, Scratch, StepAddresses, lower};
-pub use memory::{DeviceMemory, NullMemory, SMALLER_MODEL, weight_bytes};
-pub use model::{DeviceModel, RopeTable};
-pub use outline::GraphKey;
+pub use load::{BlockWeights, DeviceMemory, DeviceModel, NullMemory, RopeTable, SMALLER_MODEL, weight_bytes};
+pub use lower::{Launch, Lowered, Scratch, StepAddresses, lower, sources};
 pub use schedules::Schedules;
-pub use staged::BlockWeights;
-
-use crate::kernel::{Source, Target, generate};
-use lowbeam_plan::{Capacity, Plan, Result};
-
-/// The kernels that a plan launches in steps of these sizes. It needs no GPU.
-pub fn sources(plan: &Plan, target: &Target, deterministic: bool, buckets: &[Bucket]) -> Result<Vec<Source>> {
-    let rows = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
-    let capacity = Capacity { rows, outputs: rows, context: 4096, pages: 1, window_pages: 1, slots: 1 };
-    let (model, schedules) = (DeviceModel::load(plan, capacity, target, &mut NullMemory)?, Schedules::new(*target));
-    let mut sources = Vec::new();
-    for &bucket in buckets {
-        let launches = lower(&model, &schedules, deterministic, &bucket.into(), StepAddresses::default())?.launches;
-        sources.extend(launches.iter().map(|launch| generate(&launch.spec, &launch.schedule, target)));
-    }
-    Ok(sources)
-}
+pub use step::{Bucket, GraphKey, Profiler, StepLog, write_batch_metadata};

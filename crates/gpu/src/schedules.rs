@@ -1,19 +1,20 @@
-//! The schedule that a device uses for each spec: the one that tuning stored, or else the cost model's.
+//! The schedule that a device uses for each spec: the one that tuning has stored, or else the cost model's.
 
-use crate::Launch;
 use crate::kernel::{Cache, Digest, Schedule, Spec, Target, generate};
 use lowbeam_plan::{Error, Result};
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// A spec that is absent has its default.
+/// A schedule for each of some specs. A spec that is absent has the cost model's.
 pub(crate) type Choices = HashMap<Spec, Schedule>;
 
+/// One device's schedules, which all its executors share.
 pub struct Schedules {
     pub target: Target,
     /// The device and its driver, in words.
     identity: String,
+    /// The tuned schedules on disk.
     store: Option<Cache>,
     state: Mutex<State>,
 }
@@ -22,94 +23,101 @@ pub struct Schedules {
 struct State {
     generation: u64,
     /// The answers so far. The two lowerings of a step must agree, whatever another process stores between them.
-    known: Choices,
-    /// While tuning: what holds in place of the store.
+    answers: Choices,
+    /// While tuning, these hold in place of the store.
     trial: Option<Choices>,
-    /// While tuning: the names and specs of the last lowering.
-    launched: Vec<(String, Spec)>,
+    /// While tuning, the name and the spec of each launch of the last lowering.
+    last_launches: Vec<(String, Spec)>,
 }
 
 impl Schedules {
-    /// Only the defaults.
+    /// The cost model's schedules only.
     pub fn new(target: Target) -> Self {
         Self { target, identity: String::new(), store: None, state: Mutex::default() }
     }
 
-    /// With what the user has tuned for the device and driver that `identity` names.
+    /// With those that the user has tuned for the device and the driver that `identity` names.
     pub fn of_device(target: Target, identity: String) -> Self {
         Self { identity, store: Cache::of_user().map(|kernels| kernels.beside("schedules")), ..Self::new(target) }
     }
 
+    /// A spec's schedule. It fails if none fits the device.
     pub fn get(&self, spec: &Spec) -> Result<Schedule> {
+        let or_default = |schedule: Option<Schedule>| schedule.map_or_else(|| Schedule::choose(spec, &self.target), Ok);
         let mut state = self.state();
         if let Some(trial) = &state.trial {
-            return trial.get(spec).cloned().map_or_else(|| Schedule::choose(spec, &self.target), Ok);
+            return or_default(trial.get(spec).cloned());
         }
-        if !state.known.contains_key(spec) {
-            let schedule = self.stored(spec).map_or_else(|| Schedule::choose(spec, &self.target), Ok)?;
-            state.known.insert(spec.clone(), schedule);
+        if !state.answers.contains_key(spec) {
+            state.answers.insert(spec.clone(), or_default(self.stored(spec))?);
         }
-        Ok(state.known[spec].clone())
+        Ok(state.answers[spec].clone())
     }
 
-    /// Changes whenever `get` may answer differently, upon which an executor lowers its steps again.
+    /// This changes whenever [`get`](Self::get) may answer differently, upon which an executor lowers its steps again.
     pub fn generation(&self) -> u64 {
         self.state().generation
     }
 
-    /// Puts choices in place of the store, or returns to it.
+    /// Puts some choices in place of the store, or with `None` returns to the store.
     pub fn try_out(&self, trial: Option<Choices>) {
         let mut state = self.state();
         *state = State { generation: state.generation + 1, trial, ..State::default() };
     }
 
-    pub(crate) fn note(&self, launches: &[Launch]) {
+    /// Remembers a lowering's launches during a trial. That is how the tuner learns which kernels a step runs.
+    pub(crate) fn note_launches<'a>(&self, launches: impl Iterator<Item = (&'a str, &'a Spec)>) {
         let mut state = self.state();
         if state.trial.is_some() {
-            state.launched = launches.iter().map(|launch| (launch.name.clone(), launch.spec.clone())).collect();
+            state.last_launches = launches.map(|(name, spec)| (name.to_owned(), spec.clone())).collect();
         }
     }
 
-    pub(crate) fn take_launched(&self) -> Vec<(String, Spec)> {
-        std::mem::take(&mut self.state().launched)
+    /// The name and the spec of each launch of the trial's last lowering.
+    pub(crate) fn take_launches(&self) -> Vec<(String, Spec)> {
+        std::mem::take(&mut self.state().last_launches)
     }
 
-    /// An entry holds the hash of the source that was timed, and is stale once the generator gives another.
+    /// The tuned schedule of a spec, if there is a sound one. An entry holds the hash of the source that was timed, and
+    /// is stale once the generator gives another.
     pub(crate) fn stored(&self, spec: &Spec) -> Option<Schedule> {
-        let entry = self.store.as_ref().filter(|_| spec.is_tunable())?.get(self.key(spec))?;
-        let (source, schedule): (String, Schedule) = serde_json::from_slice(&entry).ok()?;
+        if !spec.is_tunable() {
+            return None;
+        }
+        let entry = self.store.as_ref()?.get(self.key(spec))?;
+        let (timed_source, schedule): (String, Schedule) = serde_json::from_slice(&entry).ok()?;
         schedule.check(spec, &self.target).ok()?;
-        (source == self.source(spec, &schedule)).then_some(schedule)
+        (timed_source == self.source_hash(spec, &schedule)).then_some(schedule)
     }
 
-    /// The folder of the store, which it makes, so that a search need not be wasted.
-    pub(crate) fn folder(&self) -> Result<&Path> {
+    /// Makes the store's folder, and returns it. The tuner does this first, so that no search is wasted.
+    pub(crate) fn create_folder(&self) -> Result<&Path> {
         let folder = self.store()?.folder();
-        std::fs::create_dir_all(folder).map_err(|cause| unwritable(&cause))?;
+        std::fs::create_dir_all(folder).map_err(unwritable)?;
         Ok(folder)
     }
 
-    /// A default leaves no entry, so that it follows the cost model.
+    /// Stores a spec's schedule. The cost model's own leaves no entry, so that it follows any change of that model.
     pub(crate) fn save(&self, spec: &Spec, schedule: &Schedule) -> Result<()> {
-        let saved = if *schedule == Schedule::choose(spec, &self.target)? {
-            self.store()?.remove(self.key(spec))
-        } else {
-            let entry = serde_json::json!([self.source(spec, schedule), schedule]);
-            self.store()?.put(self.key(spec), entry.to_string().as_bytes())
-        };
-        saved.map_err(|cause| unwritable(&cause))
+        if *schedule == Schedule::choose(spec, &self.target)? {
+            return self.store()?.remove(self.key(spec)).map_err(unwritable);
+        }
+        let entry = serde_json::json!([self.source_hash(spec, schedule), schedule]);
+        self.store()?.put(self.key(spec), entry.to_string().as_bytes()).map_err(unwritable)
     }
 
     fn store(&self) -> Result<&Cache> {
-        self.store.as_ref().ok_or_else(|| unwritable(&"no home folder"))
+        self.store.as_ref().ok_or_else(|| unwritable("no home folder"))
     }
 
+    /// The key of a spec's entry in the store.
     fn key(&self, spec: &Spec) -> Digest {
-        let (target, spec) = (format!("{:?}", self.target), spec.digest().to_string());
+        let target = format!("{:?}", self.target);
+        let spec = spec.digest().to_string();
         Digest::of(&[self.identity.as_bytes(), target.as_bytes(), spec.as_bytes()])
     }
 
-    fn source(&self, spec: &Spec, schedule: &Schedule) -> String {
+    fn source_hash(&self, spec: &Spec, schedule: &Schedule) -> String {
         generate(spec, schedule, &self.target).digest().to_string()
     }
 
@@ -118,7 +126,7 @@ impl Schedules {
     }
 }
 
-fn unwritable(cause: &dyn std::fmt::Display) -> Error {
+fn unwritable(cause: impl std::fmt::Display) -> Error {
     Error::new(format!("cannot store tuned schedules ({cause}): set XDG_CACHE_HOME to a writable folder"))
 }
 
@@ -126,17 +134,18 @@ fn unwritable(cause: &dyn std::fmt::Display) -> Error {
 pub(crate) mod tests {
     use super::*;
     use crate::kernel::AttentionSpec;
+    use tempfile::TempDir;
 
-    const TARGET: Target = Target::cuda(90, 132, 227 << 10);
+    const H100: Target = Target::cuda(90, 132, 227 << 10);
 
+    /// The spec of attention for decoding one token.
     pub fn attention(kv_heads: usize, deterministic: bool) -> Spec {
-        let (head_dim, half, group, tokens) = (128, 64, 4, 1);
         Spec::Attention(AttentionSpec {
-            head_dim,
-            rope_pairs: half,
-            gqa_group: group,
+            head_dim: 128,
+            rope_pairs: 64,
+            gqa_group: 4,
             kv_heads,
-            tokens,
+            tokens: 1,
             decoding: true,
             short_context: false,
             softcapped: false,
@@ -145,38 +154,78 @@ pub(crate) mod tests {
         })
     }
 
-    #[test]
-    fn a_later_run_uses_an_entry_only_if_it_is_sound_and_its_own() {
-        let folder = tempfile::tempdir().unwrap();
-        let cache = Cache::new(folder.path().into());
-        let open = |identity: &str| Schedules {
-            identity: identity.into(),
-            store: Some(cache.clone()),
-            ..Schedules::new(TARGET)
-        };
-        let (spec, earlier) = (attention(8, false), open("a"));
-        let default = earlier.get(&spec).unwrap();
-        let winner = Schedule { stages: 1, ..default.clone() };
-        assert_ne!(winner, default);
+    /// An empty store, with a spec and two schedules for it.
+    struct Fixture {
+        folder: TempDir,
+        spec: Spec,
+        default: Schedule,
+        tuned: Schedule,
+    }
 
-        open("a").save(&spec, &winner).unwrap();
-        assert_eq!(open("a").get(&spec).unwrap(), winner);
-        assert_eq!(earlier.get(&spec).unwrap(), default);
-        assert_eq!(open("another driver").get(&spec).unwrap(), default);
-        assert_eq!(open("a").stored(&attention(4, false)), None);
-        open("a").save(&attention(8, true), &winner).unwrap();
-        assert_eq!(open("a").stored(&attention(8, true)), None);
-
-        let (key, impossible) = (earlier.key(&spec), Schedule { threads: 96, ..winner.clone() });
-        let stale = serde_json::json!([earlier.source(&spec, &default), winner]);
-        let impossible = serde_json::json!([earlier.source(&spec, &impossible), impossible]);
-        for entry in [stale.to_string(), impossible.to_string(), "[\"\", {".into()] {
-            cache.put(key, entry.as_bytes()).unwrap();
-            assert_eq!(open("a").get(&spec).unwrap(), default, "{entry}");
+    impl Fixture {
+        fn new() -> Self {
+            let spec = attention(8, false);
+            let default = Schedule::choose(&spec, &H100).unwrap();
+            let tuned = Schedule { stages: 1, ..default.clone() };
+            assert_ne!(tuned, default);
+            Self { folder: tempfile::tempdir().unwrap(), spec, default, tuned }
         }
-        std::fs::write(folder.path().join(key.to_string()), "damaged").unwrap();
-        assert_eq!(open("a").get(&spec).unwrap(), default);
-        open("a").save(&spec, &default).unwrap();
-        assert!(!folder.path().join(key.to_string()).exists());
+
+        /// The schedules of a run that starts now.
+        fn new_run(&self) -> Schedules {
+            let store = Some(Cache::new(self.folder.path().into()));
+            Schedules { identity: "a driver".into(), store, ..Schedules::new(H100) }
+        }
+    }
+
+    #[test]
+    fn a_stored_schedule_holds_from_the_next_run_on() {
+        let fixture = Fixture::new();
+        let Fixture { spec, default, tuned, .. } = &fixture;
+        let earlier_run = fixture.new_run();
+        assert_eq!(earlier_run.get(spec).unwrap(), *default);
+        fixture.new_run().save(spec, tuned).unwrap();
+        assert_eq!(fixture.new_run().get(spec).unwrap(), *tuned);
+        assert_eq!(earlier_run.get(spec).unwrap(), *default);
+    }
+
+    #[test]
+    fn it_holds_only_for_its_own_driver_and_spec_and_never_when_deterministic() {
+        let fixture = Fixture::new();
+        let Fixture { spec, default, tuned, .. } = &fixture;
+        let deterministic = attention(8, true);
+        fixture.new_run().save(spec, tuned).unwrap();
+        fixture.new_run().save(&deterministic, tuned).unwrap();
+        let other_driver = Schedules { identity: "another driver".into(), ..fixture.new_run() };
+        assert_eq!(other_driver.get(spec).unwrap(), *default);
+        assert_eq!(fixture.new_run().stored(&attention(4, false)), None);
+        assert_eq!(fixture.new_run().stored(&deterministic), None);
+    }
+
+    #[test]
+    fn a_stale_impossible_or_damaged_entry_is_ignored() {
+        let fixture = Fixture::new();
+        let Fixture { spec, default, tuned, folder } = &fixture;
+        let run = fixture.new_run();
+        let impossible = Schedule { threads: 96, ..tuned.clone() };
+        let stale_entry = serde_json::json!([run.source_hash(spec, default), tuned]);
+        let impossible_entry = serde_json::json!([run.source_hash(spec, &impossible), impossible]);
+        for entry in [stale_entry.to_string(), impossible_entry.to_string(), "[\"\", {".into()] {
+            run.store().unwrap().put(run.key(spec), entry.as_bytes()).unwrap();
+            assert_eq!(fixture.new_run().get(spec).unwrap(), *default, "{entry}");
+        }
+        std::fs::write(folder.path().join(run.key(spec).to_string()), "damaged").unwrap();
+        assert_eq!(fixture.new_run().get(spec).unwrap(), *default);
+    }
+
+    #[test]
+    fn storing_the_default_removes_the_entry() {
+        let fixture = Fixture::new();
+        let run = fixture.new_run();
+        let entry = fixture.folder.path().join(run.key(&fixture.spec).to_string());
+        run.save(&fixture.spec, &fixture.tuned).unwrap();
+        assert!(entry.exists());
+        run.save(&fixture.spec, &fixture.default).unwrap();
+        assert!(!entry.exists());
     }
 }

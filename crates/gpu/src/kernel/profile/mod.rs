@@ -59,6 +59,8 @@ pub struct DeviceProfile {
     pub small_batch_max_cols: usize,
     /// The rows of activations for each matrix from which the GEMM is faster than the GEMV of one layout.
     pub gemm_min_rows: usize,
+    /// In a MoE layer, how many times the mean rows of an expert count towards that.
+    pub expert_rows_factor: usize,
     /// The slices into which a GEMV of one token may cut the columns of blr's inner factors; 1 if it cannot.
     pub gemv_column_slices: usize,
     /// The width from which it does so.
@@ -73,6 +75,8 @@ pub struct DeviceProfile {
     pub sample_slice_cols: usize,
     /// The most blocks that share one row of logits.
     pub max_sample_slices: usize,
+    /// The blocks of sampling for each SM, past which rows are not cut further.
+    pub sample_blocks_per_sm: usize,
 
     // The fitted constants of the cost model.
     /// The threads in a block of CUDA's GEMV. They also set the order in which a deterministic norm sums.
@@ -109,6 +113,7 @@ impl DeviceProfile {
         small_batch_tokens: Some(4),
         small_batch_max_cols: 6656,
         gemm_min_rows: 16,
+        expert_rows_factor: 4,
         gemv_column_slices: 4,
         min_sliced_cols: 8192,
         max_colaunched_rows: 256,
@@ -116,6 +121,7 @@ impl DeviceProfile {
         elementwise_block_cols: 1024,
         sample_slice_cols: 4096,
         max_sample_slices: 32,
+        sample_blocks_per_sm: 2,
 
         gemv_threads: 512,
         gemm_blocks: &GemmBlock::H100,

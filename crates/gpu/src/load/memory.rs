@@ -1,0 +1,75 @@
+//! What a model asks of a device's memory while it loads.
+
+use lowbeam_codec::{Codec, Matrix};
+use lowbeam_plan::{Remedy, Result};
+
+/// The remedies for weights that do not fit.
+pub const SMALLER_MODEL: &[Remedy] = &[Remedy::SmallerModel, Remedy::AddCpu];
+
+/// A device's allocator. Its addresses are multiples of 256, and 0 is null.
+///
+/// A WGSL kernel can read only the buffers that are bound to it. So there the matrices lie in *banks*, which are
+/// buffers that each fit a binding, and the high half of a matrix's address is the number of its bank.
+pub trait DeviceMemory {
+    /// Allocates so many bytes of zeros.
+    fn zeroed(&mut self, bytes: usize) -> Result<u64>;
+
+    /// Copies constants to the memory that every kernel can read.
+    fn upload(&mut self, bytes: &[u8]) -> Result<u64>;
+
+    /// Copies a packed matrix to the device, and into a bank if there are banks.
+    fn upload_matrix(&mut self, bytes: &[u8]) -> Result<u64> {
+        self.upload(bytes)
+    }
+
+    /// Uploads a vector if there is one, and otherwise returns null.
+    fn upload_floats(&mut self, values: Option<&[f32]>) -> Result<u64> {
+        match values {
+            Some(values) => self.upload(bytemuck::cast_slice(values)),
+            None => Ok(0),
+        }
+    }
+
+    /// Is called with each stage's index before its matrices are uploaded. Returns whether the matrices of the stages
+    /// before it will be gone when it runs, so that it cannot share them.
+    fn begins_block(&mut self, _stage: usize) -> bool {
+        false
+    }
+
+    /// The most bytes in a bank, if there are banks. Larger matrices are cut by rows.
+    fn bank_bytes(&self) -> Option<usize> {
+        None
+    }
+}
+
+/// The number of the bank that holds the matrix at an address.
+pub fn bank_of(address: u64) -> usize {
+    (address >> 32) as usize
+}
+
+/// Memory that keeps nothing, for lowering a plan with no device.
+pub struct NullMemory;
+
+impl DeviceMemory for NullMemory {
+    fn zeroed(&mut self, _: usize) -> Result<u64> {
+        Ok(256)
+    }
+
+    fn upload(&mut self, _: &[u8]) -> Result<u64> {
+        Ok(256)
+    }
+}
+
+/// About how many bytes a matrix takes on a device, once it is packed.
+pub fn weight_bytes(matrix: &Matrix) -> usize {
+    let weights = matrix.rows() * matrix.cols();
+    let bytes = match matrix.codec() {
+        // Every row gets the width of the widest, which may be 8 bits.
+        Codec::Vbit | Codec::VbitRo => weights,
+        // Floats become f16.
+        _ => matrix.stored_bytes().min(2 * weights),
+    };
+    let padding = bytes / 32;
+    let row_headers = 16 * matrix.rows();
+    bytes + padding + row_headers
+}

@@ -1,0 +1,92 @@
+//! Uploads the constants of one stage.
+
+use super::memory::DeviceMemory;
+use super::passes::{Pass, load_passes};
+use super::weights::{TablePiece, Uploader};
+use crate::kernel::args::NormArgs;
+use lowbeam_plan::stage::Stage;
+use lowbeam_plan::{CacheRegion, Norm, Result};
+
+/// A stage with the addresses of its constants. Those that it lacks are empty or null, and so are all if another device
+/// runs the stage.
+pub struct LoadedStage {
+    pub stage: Stage,
+    /// Its share of each page of the KV cache, or of each sequence's recurrent state.
+    pub cache_region: Option<CacheRegion>,
+    /// Where its matrices begin in a skill's table of LoRA adapters: the number of matrices in the projections before.
+    pub first_lora_entry: usize,
+    /// The matrices of fused projections.
+    pub passes: Vec<Pass>,
+    /// An embedding table.
+    pub table: Vec<TablePiece>,
+    /// The stage's norm. In attention this is the QK-norm of the queries.
+    pub norm: NormArgs,
+    /// Attention's QK-norm of the keys.
+    pub key_norm: NormArgs,
+    /// A convolution's weights.
+    pub conv_weights: u64,
+    /// The delta rule's decay of each head.
+    pub decay: u64,
+    /// A MoE router's bias, or the delta rule's `dt_bias`.
+    pub bias: u64,
+}
+
+impl LoadedStage {
+    pub(super) fn load(
+        uploader: &mut Uploader,
+        stage: &Stage,
+        cache_region: Option<CacheRegion>,
+        first_lora_entry: usize,
+    ) -> Result<Self> {
+        let mut loaded = Self {
+            stage: stage.clone(),
+            cache_region,
+            first_lora_entry,
+            passes: Vec::new(),
+            table: Vec::new(),
+            norm: NormArgs::default(),
+            key_norm: NormArgs::default(),
+            conv_weights: 0,
+            decay: 0,
+            bias: 0,
+        };
+        if !uploader.plan.holds(stage.outputs()[0]) {
+            return Ok(loaded);
+        }
+        match stage {
+            Stage::Embed { table, .. } => loaded.table = uploader.table(*table)?,
+            Stage::Projections(fused) => {
+                loaded.passes = load_passes(uploader, fused)?;
+                loaded.norm = upload_norm(uploader.memory, &fused.norm)?;
+            }
+            Stage::Elementwise(elementwise) => loaded.norm = upload_norm(uploader.memory, &elementwise.norm)?,
+            Stage::Route { route, .. } => loaded.bias = uploader.memory.upload_floats(route.bias.as_deref())?,
+            Stage::Attention(fused) => {
+                loaded.norm = upload_norm(uploader.memory, &fused.q.norm)?;
+                loaded.key_norm = upload_norm(uploader.memory, &fused.k.norm)?;
+            }
+            Stage::Conv { conv, .. } => loaded.conv_weights = uploader.memory.upload_floats(Some(&conv.weights))?,
+            Stage::Delta(fused) => {
+                loaded.norm = upload_norm(uploader.memory, &fused.norm)?;
+                loaded.decay = uploader.memory.upload_floats(Some(&fused.delta.decay))?;
+                loaded.bias = uploader.memory.upload_floats(Some(&fused.delta.dt_bias))?;
+            }
+            Stage::Input { .. }
+            | Stage::Rope { .. }
+            | Stage::Combine { .. }
+            | Stage::Gather { .. }
+            | Stage::MtpHidden { .. } => {}
+        }
+        Ok(loaded)
+    }
+}
+
+fn upload_norm(memory: &mut dyn DeviceMemory, norm: &Option<Norm>) -> Result<NormArgs> {
+    let Some(norm) = norm else { return Ok(NormArgs::default()) };
+    Ok(NormArgs {
+        kind: norm.kind.into(),
+        weight: memory.upload_floats(Some(&norm.weight))?,
+        bias: memory.upload_floats(norm.bias.as_deref())?,
+        epsilon: norm.epsilon,
+    })
+}

@@ -1,0 +1,76 @@
+//! Chooses between GEMV and GEMM for each pass of fused projections.
+
+use super::lora::Lora;
+use super::pass::PassLowering;
+use super::{gemm, gemv};
+use crate::kernel::{MAX_PARTS, Spec};
+use crate::load::{Buffer, LoadedStage};
+use crate::lower::context::Lowering;
+use lowbeam_plan::Result;
+use lowbeam_plan::stage::FusedProjections;
+
+enum Way {
+    MixedGemv,
+    GemvByLayout,
+    Gemm,
+}
+
+pub fn projections(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedProjections) -> Result<()> {
+    let mut lora = Lora::shrink(lowering, loaded, fused)?;
+    // A pass that slices its columns leaves a row for each slice, which the next pass adds up.
+    let mut input_summands = 1;
+    for pass in &loaded.passes {
+        let pass = PassLowering::new(lowering, fused, loaded.norm, pass, lora.has_addends(), input_summands);
+        match choose_way(lowering, &pass) {
+            Way::MixedGemv => gemv::mixed(lowering, &pass, &mut lora)?,
+            Way::GemvByLayout => gemv::by_layout(lowering, &pass, &mut lora)?,
+            Way::Gemm => gemm::gemm(lowering, &pass, &mut lora)?,
+        }
+        input_summands = pass.common.column_slices;
+    }
+    Ok(())
+}
+
+fn choose_way(lowering: &mut Lowering, pass: &PassLowering) -> Way {
+    let profile = lowering.profile();
+    if profile.gemv_mixes_layouts {
+        return if suits_mixed_gemv(lowering, pass) { Way::MixedGemv } else { Way::Gemm };
+    }
+    let tokens = pass.common.tokens;
+    let rows_per_matrix = match pass.common.routing {
+        Some(routing) => profile.expert_rows_factor * tokens * routing.top_k / routing.experts,
+        None => tokens,
+    };
+    let needs_one_kernel = lowering.deterministic && !profile.kernels_round_alike;
+    if !profile.has_gemm || needs_one_kernel || rows_per_matrix < profile.gemm_min_rows {
+        Way::GemvByLayout
+    } else {
+        Way::Gemm
+    }
+}
+
+fn suits_mixed_gemv(lowering: &mut Lowering, pass: &PassLowering) -> bool {
+    let profile = lowering.profile();
+    let tokens = pass.common.tokens;
+    if lowering.deterministic {
+        // The GEMV must give the GEMM's bits. So it must round its input as `prepare` does, by the peak of the whole
+        // row, and of blr's second pass it sees the whole row only if there is one part.
+        let sees_whole_rows = pass.pass.input != Buffer::LowRank || pass.pass.parts.len() == 1;
+        return tokens == 1 && sees_whole_rows && mixed_gemv_fits(lowering, pass);
+    }
+    if tokens == 1 {
+        return true;
+    }
+    // A block holds all rows of the input, and must still have room to stream the weights.
+    let is_small_batch = profile.small_batch_tokens.is_some_and(|most| tokens <= most);
+    let is_narrow = pass.pass.width <= profile.small_batch_max_cols;
+    is_small_batch && is_narrow && pass.common.routing.is_none() && mixed_gemv_fits(lowering, pass)
+}
+
+/// Whether each of its launches would have a schedule that fits the device.
+fn mixed_gemv_fits(lowering: &mut Lowering, pass: &PassLowering) -> bool {
+    pass.all_parts().chunks(MAX_PARTS).all(|parts| {
+        let spec = pass.spec(parts, pass.pass.layouts.clone());
+        lowering.schedule(&Spec::Gemv(spec)).is_ok()
+    })
+}

@@ -1,0 +1,25 @@
+//! Lowering: turns a model's stages into the kernel launches of one [`GraphKey`](crate::GraphKey).
+//!
+//! `stages.rs` walks the stages, and hands each to one of these:
+//!
+//! | File | Lowers |
+//! | --- | --- |
+//! | `matmul/` | fused projections: Q, K and V, SwiGLU, the experts, the LM head; and their LoRA adapters |
+//! | `attention.rs` | attention, with the write to the KV cache; RoPE |
+//! | `recurrent.rs` | the gated delta net's convolution and delta rule |
+//! | `moe.rs` | a MoE layer's router, the sorting of its rows, and the sum of its experts |
+//! | `rows.rs` | embeddings, elementwise ops, gathers and sampling |
+//!
+//! All of them add launches through the `Lowering` of `context.rs`. `launch.rs` has the types of the result.
+
+mod attention;
+mod context;
+mod launch;
+mod matmul;
+mod moe;
+mod recurrent;
+mod rows;
+mod stages;
+
+pub use launch::{Launch, Lowered, Scratch, StepAddresses};
+pub use stages::{lower, sources};

@@ -1,0 +1,107 @@
+//! Lowers the work that takes each row by itself: embeddings, elementwise ops, gathers and sampling.
+
+use super::context::Lowering;
+use super::launch::Scratch;
+use crate::kernel::Spec;
+use crate::kernel::args::{ElementwiseArgs, EmbedArgs, Gather, NormArgs, SampleArgs};
+use crate::load::{LoadedStage, bank_of};
+use lowbeam_plan::stage::Elementwise;
+use lowbeam_plan::{Index, Result, Value, WeightId};
+
+/// The columns that a thread of `embed` decodes.
+const EMBED_THREAD_COLS: usize = 32;
+/// The size of what a block of `sample` finds in its slice of a row.
+const SAMPLE_SUMMARY_BYTES: usize = 16;
+
+/// Makes a launch for each piece of the table, which writes only the rows that it finds in that piece.
+pub fn embed(
+    lowering: &mut Lowering,
+    loaded: &LoadedStage,
+    table: WeightId,
+    index: Index,
+    scale: f32,
+    out: Value,
+) -> Result<()> {
+    let tokens = lowering.tokens(out);
+    let width = lowering.plan.shape(out).width;
+    for piece in &loaded.table {
+        let args = EmbedArgs {
+            batch: lowering.batch(),
+            table: piece.address,
+            sampled: lowering.model.sampled_tokens,
+            out: lowering.address(out),
+            rows: piece.rows.len(),
+            cols: width,
+            by_position: index == Index::Position,
+            scale,
+            first_row: piece.rows.start,
+            all_rows: lowering.plan.weights()[table.0].rows(),
+        };
+        lowering.banks = [bank_of(piece.address); 2];
+        lowering.launch("embed", Spec::Embed(piece.layout), args, |schedule| {
+            [tokens, width.div_ceil(EMBED_THREAD_COLS * schedule.threads), 1]
+        })?;
+    }
+    Ok(())
+}
+
+pub fn elementwise(lowering: &mut Lowering, stage: &Elementwise, norm: NormArgs) -> Result<()> {
+    launch_elementwise(lowering, "map", stage, norm, Gather::None)
+}
+
+/// A gather is the elementwise kernel with nothing to compute.
+pub fn gather(lowering: &mut Lowering, x: Value, rows: Gather, out: Value) -> Result<()> {
+    let copy = Elementwise { x, norm: None, activation: None, times: None, plus: None, out };
+    launch_elementwise(lowering, "gather", &copy, NormArgs::default(), rows)
+}
+
+fn launch_elementwise(
+    lowering: &mut Lowering,
+    name: &str,
+    stage: &Elementwise,
+    norm: NormArgs,
+    gather: Gather,
+) -> Result<()> {
+    let shape = lowering.plan.shape(stage.out);
+    let choices = shape.choices.unwrap_or(1);
+    // One block must have all the columns that a norm spans.
+    let block_cols = stage.norm.as_ref().map_or(lowering.profile().elementwise_block_cols, |norm| norm.weight.len());
+    let args = ElementwiseArgs {
+        batch: lowering.batch(),
+        x: lowering.address(stage.x),
+        times: lowering.address_or_null(stage.times),
+        plus: lowering.address_or_null(stage.plus),
+        out: lowering.address(stage.out),
+        width: shape.width,
+        run: block_cols,
+        times_width: stage.times.map_or(0, |times| lowering.plan.shape(times).width),
+        count_index: lowering.count_index(stage.out),
+        choices,
+        gather,
+        norm,
+        activation: stage.activation.into(),
+    };
+    let grid = [lowering.tokens(stage.out) * choices, shape.width.div_ceil(block_cols), 1];
+    lowering.launch(name, Spec::Elementwise { block_cols }, args, |_| grid)
+}
+
+/// Samples a token from each row of logits.
+pub fn sample(lowering: &mut Lowering, logits: Value) -> Result<()> {
+    let model = lowering.model;
+    let profile = lowering.profile();
+    let rows = lowering.bucket.outputs;
+    let vocabulary = model.plan.output_width();
+    // Few rows fill the device only if several blocks share each.
+    let slices_to_fill = (profile.sample_blocks_per_sm * lowering.target.multiprocessors).div_ceil(rows);
+    let slices = vocabulary.div_ceil(profile.sample_slice_cols).min(profile.max_sample_slices).min(slices_to_fill);
+    let args = SampleArgs {
+        batch: lowering.batch(),
+        params: lowering.metadata_address(lowering.bucket.metadata_offsets().samples),
+        logits: model.address(logits),
+        summaries: lowering.scratch(Scratch::Partials, SAMPLE_SUMMARY_BYTES * rows * slices),
+        counters: lowering.scratch_numbers(Scratch::Counters, rows),
+        sampled: model.sampled_tokens,
+        width: vocabulary,
+    };
+    lowering.launch("pick", Spec::Sample, args, |_| [rows, slices, 1])
+}
