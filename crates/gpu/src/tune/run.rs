@@ -110,7 +110,7 @@ fn starting_schedules(defaults: &Choices, schedules: &Schedules, from_worst: boo
     start
 }
 
-/// A matmul is searched in the shape where it counts most. Attention, which differs with the depth, is searched in each.
+/// A matmul is searched in the shape where it counts most. Attention differs with the depth, so it is searched in each.
 fn kernels_to_search(replayer: &mut Replayer, shapes: usize, start: &Choices, target: &Target) -> Result<Vec<Kernel>> {
     let mut shares = Vec::new();
     for shape in 0..shapes {

@@ -1,5 +1,8 @@
 //! Lowering and kernel generation, with no GPU.
 
+mod launches;
+mod skills;
 #[path = "../../../../tests/skip.rs"]
 mod skip;
+mod support;
 mod translate;

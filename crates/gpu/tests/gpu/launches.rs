@@ -1,0 +1,194 @@
+//! Which kernels a layer launches. A lost fusion changes no result, so without a GPU only these tests would show it.
+//!
+//! Each expectation lists a layer's launches in order. `|` divides its attention, or its delta net, from its
+//! feed-forward block.
+
+use crate::support::*;
+use lowbeam_codec::Codec;
+use lowbeam_gpu::kernel::Target;
+use lowbeam_plan::{Plan, Step, WeightRole};
+
+/// QKV with the norm; attention with QK-norm, RoPE and the KV cache; O with the residual; SwiGLU; down.
+const DENSE_DECODE: &str = "gemv attention gemv | gemv gemv";
+const DENSE_PREFILL: &str = "prepare gemm store_kv attention prepare gemm | prepare gemm prepare gemm";
+
+/// The norm is a launch of its own, since both the router and the experts read it. Prefill sorts the rows only once.
+const MOE_DECODE: &str = "gemv attention gemv | elementwise gemv route gemv gemv combine";
+const MOE_PREFILL: &str = "prepare gemm store_kv attention prepare gemm | \
+                           elementwise prepare gemm route sort prepare gemm prepare gemm combine";
+
+/// The projections `a` and `b` are floats. When decoding they share the launch of the quantised ones, and at prefill
+/// they take a second GEMM.
+const DELTA_NET_DECODE: &str = "gemv conv delta gemv | gemv gemv";
+const DELTA_NET_PREFILL: &str = "prepare gemm gemm conv delta prepare gemm | prepare gemm prepare gemm";
+/// For one token, CUDA's GEMV does the convolution too.
+const DELTA_NET_FUSED_DECODE: &str = "gemv+conv delta gemv | gemv gemv";
+
+#[track_caller]
+fn assert_launches(loaded: &Loaded, step: Step, expected: &str) {
+    assert_eq!(loaded.layer_kernels(&step), expected.replace("| ", ""));
+}
+
+fn first_layer(plan: &Plan, target: Target) -> Loaded {
+    Loaded::new(&layer(plan, 0), target)
+}
+
+#[test]
+fn a_dense_layer_decodes_in_five_launches_and_prefills_in_ten() {
+    for family in ["llama", "qwen2", "qwen3", "gpt2"] {
+        for target in [CUDA, WGSL] {
+            let loaded = first_layer(&tiny(family), target);
+            assert_launches(&loaded, decode(), DENSE_DECODE);
+            assert_launches(&loaded, prefill(), DENSE_PREFILL);
+        }
+    }
+}
+
+#[test]
+fn small_batches_keep_the_gemv() {
+    let with_gemms = "prepare gemm attention prepare gemm | prepare gemm prepare gemm";
+    let cuda = first_layer(&tiny("qwen3"), CUDA);
+    assert_launches(&cuda, step(4, 1, 20), DENSE_DECODE);
+    assert_launches(&cuda, step(5, 1, 20), with_gemms);
+    let wgsl = first_layer(&tiny("qwen3"), WGSL);
+    assert_launches(&wgsl, step(8, 1, 20), DENSE_DECODE);
+    assert_launches(&wgsl, step(9, 1, 20), with_gemms);
+}
+
+#[test]
+fn verifying_draft_tokens_adds_only_the_write_to_the_kv_cache() {
+    for target in [CUDA, WGSL] {
+        let loaded = first_layer(&tiny("qwen3"), target);
+        assert_launches(&loaded, step(1, 4, 20), "gemv store_kv attention gemv | gemv gemv");
+    }
+}
+
+#[test]
+fn only_wgsl_needs_a_launch_to_merge_a_long_context() {
+    let plan = tiny("qwen3");
+    assert_launches(&first_layer(&plan, CUDA), step(1, 1, 4000), DENSE_DECODE);
+    assert_launches(&first_layer(&plan, WGSL), step(1, 1, 4000), "gemv attention merge gemv | gemv gemv");
+}
+
+#[test]
+fn without_cooperative_matrices_wgsl_prefills_with_the_gemv() {
+    let loaded = first_layer(&tiny("qwen3"), WGSL_WITHOUT_MATRICES);
+    assert_launches(&loaded, prefill(), "gemv store_kv attention gemv | gemv gemv");
+}
+
+/// WGSL's compilers may round two kernels differently. CUDA's GEMV gives the bits of its GEMM, but only for one row.
+#[test]
+fn deterministic_steps_take_kernels_that_round_alike() {
+    let mut wgsl = first_layer(&tiny("qwen3"), WGSL);
+    wgsl.deterministic = true;
+    for step in [decode(), prefill()] {
+        assert_launches(&wgsl, step, "gemv store_kv attention gemv | gemv gemv");
+    }
+    let mut cuda = first_layer(&tiny("qwen3"), CUDA);
+    cuda.deterministic = true;
+    assert_launches(&cuda, decode(), DENSE_DECODE);
+    assert_launches(&cuda, step(2, 1, 20), "prepare gemm attention prepare gemm | prepare gemm prepare gemm");
+}
+
+#[test]
+fn a_moe_layer_decodes_in_nine_launches() {
+    for target in [CUDA, WGSL] {
+        let loaded = first_layer(&tiny("qwen3_moe"), target);
+        assert_launches(&loaded, decode(), MOE_DECODE);
+        assert_launches(&loaded, prefill(), MOE_PREFILL);
+    }
+}
+
+#[test]
+fn a_gated_delta_net_layer_decodes_in_five_launches_or_six() {
+    let plan = tiny("qwen3_5");
+    let cuda = first_layer(&plan, CUDA);
+    let wgsl = first_layer(&plan, WGSL);
+    assert_launches(&cuda, decode(), DELTA_NET_FUSED_DECODE);
+    assert_launches(&cuda, step(2, 1, 20), DELTA_NET_DECODE);
+    assert_launches(&wgsl, decode(), DELTA_NET_DECODE);
+    for loaded in [cuda, wgsl] {
+        assert_launches(&loaded, prefill(), DELTA_NET_PREFILL);
+    }
+}
+
+#[test]
+fn the_gate_of_a_hybrids_attention_layer_takes_no_launch() {
+    for target in [CUDA, WGSL] {
+        let loaded = Loaded::new(&layer(&tiny("qwen3_5"), 2), target);
+        assert_launches(&loaded, decode(), DENSE_DECODE);
+        assert_launches(&loaded, prefill(), DENSE_PREFILL);
+    }
+}
+
+#[test]
+fn blr_takes_two_matmuls_for_each_stage_of_projections() {
+    let plan = with_codec(tiny("qwen3"), WeightRole::Projection, Codec::Blr);
+    for target in [CUDA, WGSL] {
+        assert_launches(&first_layer(&plan, target), decode(), "gemv gemv attention gemv gemv | gemv gemv gemv gemv");
+    }
+}
+
+/// Real widths must fit the same kernels. Loading packs the weights, so each takes one layer of one-bit codes.
+#[test]
+fn the_layers_of_published_shapes_launch_as_the_tiny_ones_do() {
+    for (shape, cuda_decode, wgsl_decode, expected_prefill) in [
+        ("qwen3-0.6b", DENSE_DECODE, DENSE_DECODE, DENSE_PREFILL),
+        ("qwen3-8b", DENSE_DECODE, DENSE_DECODE, DENSE_PREFILL),
+        ("qwen3-30b-a3b", MOE_DECODE, MOE_DECODE, MOE_PREFILL),
+        ("qwen3.8-27b", DELTA_NET_FUSED_DECODE, DELTA_NET_DECODE, DELTA_NET_PREFILL),
+    ] {
+        let plan = lowbeam_models::random(shape, Codec::Q1).unwrap().plan;
+        for (target, expected_decode) in [(CUDA, cuda_decode), (WGSL, wgsl_decode)] {
+            let loaded = first_layer(&plan, target);
+            assert_launches(&loaded, decode(), expected_decode);
+            assert_launches(&loaded, prefill(), expected_prefill);
+        }
+    }
+}
+
+/// The last layer gathers the rows whose logits are wanted before its feed-forward block, so a prefill ends in GEMVs.
+#[test]
+fn a_whole_step_adds_the_embedding_the_lm_head_and_sampling() {
+    let layers_and_head = [
+        (decode(), "gemv attention gemv gemv gemv | gemv attention gemv elementwise gemv gemv | gemv"),
+        (
+            prefill(),
+            "prepare gemm store_kv attention prepare gemm prepare gemm prepare gemm | \
+             prepare gemm store_kv attention prepare gemm elementwise gemv gemv | gemv",
+        ),
+    ];
+    for (target, prologue) in [(CUDA, "rope_table embed"), (WGSL, "embed")] {
+        let loaded = Loaded::new(&tiny("qwen3"), target);
+        for (step, middle) in &layers_and_head {
+            let expected = format!("{prologue} {} sample", middle.replace("| ", ""));
+            assert_eq!(loaded.kernels(&sampled(step.clone())).join(" "), expected);
+        }
+    }
+}
+
+#[test]
+fn an_unfused_layer_launches_a_kernel_for_each_op() {
+    for target in [CUDA, WGSL] {
+        assert_launches(
+            &first_layer(&tiny("llama").unfused(), target),
+            decode(),
+            "elementwise gemv gemv gemv rope rope attention gemv elementwise | \
+             elementwise gemv gemv elementwise elementwise gemv elementwise",
+        );
+    }
+}
+
+#[test]
+fn every_family_lowers_unfused_too_with_more_launches() {
+    for family in lowbeam_models::TINY_FAMILIES {
+        let plan = tiny(family);
+        for target in [CUDA, WGSL] {
+            let fused = Loaded::new(&plan, target);
+            let unfused = Loaded::new(&plan.clone().unfused(), target);
+            for step in [decode(), prefill()] {
+                assert!(unfused.launches(&step).len() > fused.launches(&step).len(), "{family}");
+            }
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Lowers plans for imagined GPUs, and names the kernels that they launch.
+
+use lowbeam_codec::{Codec, Matrix, Tensor};
+use lowbeam_gpu::kernel::{CooperativeMatrices, Spec, Target, WgslFeatures};
+use lowbeam_gpu::{DeviceModel, GraphKey, Launch, NullMemory, Schedules, StepAddresses, lower};
+use lowbeam_plan::{Capacity, Plan, SampleParams, Section, Skill, Step, WeightRole, fuse};
+
+/// An H100.
+pub const CUDA: Target = Target::cuda(90, 132, 227 << 10);
+
+/// A discrete GPU with every optional feature.
+pub const WGSL: Target = Target::wgsl(EVERY_FEATURE, 128, 48 << 10);
+
+/// The same without cooperative matrices, and so without a GEMM.
+pub const WGSL_WITHOUT_MATRICES: Target =
+    Target::wgsl(WgslFeatures { cooperative_matrices: None, ..EVERY_FEATURE }, 128, 48 << 10);
+
+const EVERY_FEATURE: WgslFeatures = WgslFeatures {
+    max_threads: 1024,
+    subgroups: true,
+    integer_dots: true,
+    cooperative_matrices: Some(CooperativeMatrices { side: 16, subgroup_size: 32 }),
+    emulated: false,
+};
+
+const CAPACITY: Capacity = Capacity { rows: 512, outputs: 16, context: 4096, pages: 8, window_pages: 8, slots: 16 };
+
+pub fn tiny(family: &str) -> Plan {
+    lowbeam_models::random_tiny(family, Codec::Q4_0).unwrap().plan
+}
+
+/// Gives a codec to the matrices that have a role.
+pub fn with_codec(mut plan: Plan, role: WeightRole, codec: Codec) -> Plan {
+    let replace = |matrix: &Matrix, matrix_role: WeightRole| {
+        if matrix_role == role { Ok(random_matrix(codec, matrix.rows(), matrix.cols())) } else { Ok(matrix.clone()) }
+    };
+    plan.map_weights(replace).unwrap();
+    plan
+}
+
+pub fn random_matrix(codec: Codec, rows: usize, cols: usize) -> Matrix {
+    Tensor::random("random", codec, rows, cols, 1).unwrap().matrix().unwrap()
+}
+
+/// The plan for a device that runs only one layer. Loading it packs no other weights.
+pub fn layer(plan: &Plan, layer: usize) -> Plan {
+    let stages = fuse(plan);
+    plan.holding(stages.iter().filter(|stage| plan.section(stage.outputs()[0]) == Section::Layer(layer)))
+}
+
+/// A step in which each of `batch` sequences runs `tokens` tokens after `depth` others, and wants its last logits.
+/// Lowering reads no block tables, so it has none.
+pub fn step(batch: usize, tokens: usize, depth: usize) -> Step {
+    let mut step = Step::default();
+    for slot in 0..batch {
+        step.push(&vec![0; tokens], depth, [&[]; 2], slot as u32, 1);
+    }
+    step
+}
+
+/// One token of one sequence, early in its context.
+pub fn decode() -> Step {
+    step(1, 1, 20)
+}
+
+pub fn prefill() -> Step {
+    step(1, 256, 0)
+}
+
+/// The same step, with greedy sampling of each output.
+pub fn sampled(step: Step) -> Step {
+    let greedy = SampleParams {
+        temperature: 0.0,
+        top_k: 1,
+        top_p: 1.0,
+        min_p: 0.0,
+        repetition_penalty: 1.0,
+        presence_penalty: 0.0,
+        frequency_penalty: 0.0,
+        uniform: 0.0,
+        penalized_tokens: 0..0,
+    };
+    Step { samples: vec![greedy; step.outputs.len()], ..step }
+}
+
+/// A model on a GPU that does not exist.
+pub struct Loaded {
+    model: DeviceModel,
+    schedules: Schedules,
+    pub deterministic: bool,
+}
+
+impl Loaded {
+    pub fn new(plan: &Plan, target: Target) -> Self {
+        let model = DeviceModel::load(plan, CAPACITY, &target, &mut NullMemory).unwrap();
+        Self { model, schedules: Schedules::new(target), deterministic: false }
+    }
+
+    pub fn add_skill(&mut self, slot: u32, skill: &Skill) {
+        self.model.add_skill(slot, skill, &self.schedules.target, &mut NullMemory).unwrap();
+    }
+
+    pub fn key(&self, step: &Step) -> GraphKey {
+        GraphKey::of(step, &self.model, &self.schedules.target)
+    }
+
+    pub fn launches(&self, step: &Step) -> Vec<Launch> {
+        let key = self.key(step);
+        lower(&self.model, &self.schedules, self.deterministic, &key, StepAddresses::default()).unwrap().launches
+    }
+
+    /// The kernel of each launch of a step.
+    pub fn kernels(&self, step: &Step) -> Vec<&'static str> {
+        self.launches(step).iter().map(|launch| kernel_name(&launch.spec)).collect()
+    }
+
+    /// The same with spaces between them, and without the RoPE table, which belongs to the step and not to a layer.
+    pub fn layer_kernels(&self, step: &Step) -> String {
+        let mut kernels = self.kernels(step);
+        kernels.retain(|&kernel| kernel != "rope_table");
+        kernels.join(" ")
+    }
+}
+
+/// The name of a spec's template, and of any other kernel's work that it has taken over.
+fn kernel_name(spec: &Spec) -> &'static str {
+    match spec {
+        Spec::Gemv(matmul) if matmul.conv_taps > 0 => "gemv+conv",
+        Spec::Gemv(_) => "gemv",
+        Spec::Gemm(_) => "gemm",
+        Spec::Prepare { .. } => "prepare",
+        Spec::Shrink { .. } => "shrink",
+        Spec::Expand => "expand",
+        Spec::Attention(_) => "attention",
+        Spec::StoreKv(_) => "store_kv",
+        Spec::Merge { .. } => "merge",
+        Spec::RopeTable => "rope_table",
+        Spec::Rope => "rope",
+        Spec::Conv { .. } => "conv",
+        Spec::Delta { .. } => "delta",
+        Spec::Embed(_) => "embed",
+        Spec::Elementwise { .. } => "elementwise",
+        Spec::Route { .. } => "route",
+        Spec::Sort { .. } => "sort",
+        Spec::Combine => "combine",
+        Spec::Sample => "sample",
+        Spec::Timestamp => "timestamp",
+        Spec::Bandwidth => "bandwidth",
+    }
+}
