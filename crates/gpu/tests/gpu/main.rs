@@ -1,6 +1,7 @@
 //! Lowering and kernel generation, with no GPU.
 
 mod launches;
+mod loading;
 mod skills;
 #[path = "../../../../tests/skip.rs"]
 mod skip;

@@ -23,7 +23,7 @@ const EVERY_FEATURE: WgslFeatures = WgslFeatures {
     emulated: false,
 };
 
-const CAPACITY: Capacity = Capacity { rows: 512, outputs: 16, context: 4096, pages: 8, window_pages: 8, slots: 16 };
+pub const CAPACITY: Capacity = Capacity { rows: 512, outputs: 16, context: 4096, pages: 8, window_pages: 8, slots: 16 };
 
 pub fn tiny(family: &str) -> Plan {
     lowbeam_models::random_tiny(family, Codec::Q4_0).unwrap().plan
