@@ -31,7 +31,7 @@ pub fn rope_tables(lowering: &mut Lowering) -> Result<()> {
             pairs: table.rope.frequencies.len(),
             magnitude: table.rope.magnitude,
         };
-        lowering.launch("turns", Spec::RopeTable, args, |_| [rows, 1, 1])?;
+        lowering.launch("RoPE table", Spec::RopeTable, args, |_| [rows, 1, 1])?;
     }
     Ok(())
 }
@@ -126,7 +126,7 @@ fn store_kv(
 ) -> Result<()> {
     let teams = sources.len() * layer.tokens * layer.kv_heads;
     let args = StoreKvArgs { batch: lowering.batch(), sources, kv_cache };
-    lowering.launch("cache", Spec::StoreKv(layer), args, |schedule| {
+    lowering.launch("KV cache", Spec::StoreKv(layer), args, |schedule| {
         [(teams * schedule.team).div_ceil(schedule.threads), 1, 1]
     })
 }

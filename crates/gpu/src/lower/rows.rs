@@ -103,5 +103,5 @@ pub fn sample(lowering: &mut Lowering, logits: Value) -> Result<()> {
         sampled: model.sampled_tokens,
         width: vocabulary,
     };
-    lowering.launch("pick", Spec::Sample, args, |_| [rows, slices, 1])
+    lowering.launch("sample", Spec::Sample, args, |_| [rows, slices, 1])
 }
