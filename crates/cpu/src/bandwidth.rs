@@ -1,33 +1,37 @@
-//! How fast the threads can read the weights while doing nothing with them: the limit of decoding.
+//! Measures memory bandwidth, the limit of decoding, by reading the weights and doing next to nothing with them.
 
-use crate::ops::Scratch;
-use crate::pool::Pool;
+use crate::prefetch::PREFETCH_BYTES;
 use crate::simd::{Floats, Lanes, Simd, vectorized};
-use crate::weights::{Arena, PREFETCH_BYTES};
+use crate::threads::Pool;
+use crate::weights::Arena;
 use std::time::Instant;
 
-const TASK_BYTES: usize = 1 << 18;
-/// Several times any processor's cache.
-const MOST_TASKS: usize = (2 << 30) / TASK_BYTES;
+const TASK_BYTES: usize = 256 << 10;
+/// A pass reads at most this much, which is several times any processor's cache.
+const MAX_BYTES: usize = 2 << 30;
 const PASSES: usize = 9;
 
 /// The best of several passes, in bytes a second.
-pub fn measure<S: Simd>(s: S, pool: &mut Pool<Scratch>, arena: &Arena) -> f64 {
-    let tasks: Vec<&[u8]> = arena.contents().flat_map(|bytes| bytes.chunks(TASK_BYTES)).take(MOST_TASKS).collect();
-    let bytes: usize = tasks.iter().map(|task| task.len()).sum();
-    let pass = |_| {
+pub fn measure<S: Simd>(simd: S, pool: &mut Pool, arena: &Arena) -> f64 {
+    let chunks: Vec<&[u8]> =
+        arena.contents().flat_map(|bytes| bytes.chunks(TASK_BYTES)).take(MAX_BYTES / TASK_BYTES).collect();
+    let bytes: usize = chunks.iter().map(|chunk| chunk.len()).sum();
+    let mut best = 0.0;
+    for _ in 0..PASSES {
         let start = Instant::now();
-        pool.run(tasks.len(), |_, task| {
-            vectorized!(s, {
-                let mut peak = s.splat(0.0);
-                for line in bytemuck::cast_slice::<_, Lanes>(tasks[task]) {
-                    s.prefetch(line.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
-                    peak = peak.max_abs(s.load(line));
-                }
-                std::hint::black_box(peak.greatest_abs());
-            })
-        });
-        bytes as f64 / start.elapsed().as_secs_f64()
-    };
-    (0..PASSES).map(pass).fold(0.0, f64::max)
+        pool.run(chunks.len(), |_, task| read_all(simd, chunks[task]));
+        best = f64::max(best, bytes as f64 / start.elapsed().as_secs_f64());
+    }
+    best
+}
+
+fn read_all<S: Simd>(simd: S, bytes: &[u8]) {
+    vectorized!(simd, {
+        let mut max = simd.splat(0.0);
+        for line in bytemuck::cast_slice::<_, Lanes>(bytes) {
+            simd.prefetch(line.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
+            max = max.max_abs(simd.load(line));
+        }
+        std::hint::black_box(max.reduce_max_abs());
+    })
 }

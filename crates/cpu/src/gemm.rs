@@ -1,102 +1,100 @@
-//! The float matrix product behind float weights, attention and the chunked delta rule.
+//! The f32 GEMM behind float weights, LoRAs, attention and the chunked delta rule.
 //!
-//! Each result is one chain of multiply-adds in the order of `k`, so its bits do not depend on the register tile.
+//! Each result is one chain of multiply-adds in the order of `k`, so its bits do not depend on the register blocking.
 
+use crate::prefetch::PREFETCH_BYTES;
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
-use crate::weights::PREFETCH_BYTES;
 use half::{bf16, f16};
 use std::ops::Range;
 
-/// Sixteen stored numbers that widen to a vector.
+/// Sixteen stored numbers that widen to a vector of f32.
 pub trait Element: bytemuck::Pod {
-    fn widen<S: Simd>(&self, s: S) -> S::F;
+    fn widen<S: Simd>(&self, simd: S) -> S::F;
 }
 
-macro_rules! element {
+macro_rules! impl_element {
     ($type:ty, $load:ident) => {
         impl Element for [$type; LANES] {
             #[inline(always)]
-            fn widen<S: Simd>(&self, s: S) -> S::F {
-                s.$load(self)
+            fn widen<S: Simd>(&self, simd: S) -> S::F {
+                simd.$load(self)
             }
         }
     };
 }
-element!(f32, load);
-element!(f16, load_f16);
-element!(bf16, load_bf16);
-element!(i16, load_i16);
-element!(i8, load_i8);
+impl_element!(f32, load);
+impl_element!(f16, load_f16);
+impl_element!(bf16, load_bf16);
+impl_element!(i16, load_i16);
+impl_element!(i8, load_i8);
 
-/// Rows of f32 numbers, `stride` apart.
+/// The left operand, usually activations: rows of f32 numbers that begin `stride` apart.
 #[derive(Clone, Copy)]
-pub struct Left<'a> {
+pub struct Lhs<'a> {
     pub data: &'a [f32],
     pub stride: usize,
     pub rows: usize,
 }
 
-impl Left<'_> {
+impl<'a> Lhs<'a> {
     #[inline(always)]
     pub fn slice(self, rows: &Range<usize>) -> Self {
-        Left { data: &self.data[rows.start * self.stride..], rows: rows.len(), ..self }
+        Lhs { data: &self.data[rows.start * self.stride..], rows: rows.len(), ..self }
+    }
+
+    /// The first `width` numbers of a row.
+    #[inline(always)]
+    pub fn row(self, row: usize, width: usize) -> &'a [f32] {
+        &self.data[row * self.stride..][..width]
     }
 }
 
-/// Tiles of 16 columns: row `k` of tile `t` is `data[t · stride + k]`.
+/// The right operand, packed in tiles of 16 outputs. `data[tile · stride + k]` has their 16 factors for input `k`.
 #[derive(Clone, Copy)]
-pub struct Right<'a, E> {
+pub struct Rhs<'a, E> {
     pub data: &'a [E],
     pub stride: usize,
     pub tiles: usize,
 }
 
-/// `out[row · out_stride + tile] = Σ left[row][k] · right[tile][k]` over `k` below `depth`.
-pub fn gemm<S: Simd, E: Element>(
-    s: S,
-    left: Left,
-    right: Right<E>,
-    depth: usize,
-    out: &mut [Lanes],
-    out_stride: usize,
-) {
+/// `out[row · out_stride + tile] = Σ lhs[row][k] · rhs[tile][k]`, over `k` below `depth`.
+pub fn gemm<S: Simd, E: Element>(simd: S, lhs: Lhs, rhs: Rhs<E>, depth: usize, out: &mut [Lanes], out_stride: usize) {
     let mut row = 0;
-    while row < left.rows {
-        let (left, out) = (
-            Left { data: &left.data[row * left.stride..], rows: left.rows - row, ..left },
-            &mut out[row * out_stride..],
-        );
+    while row < lhs.rows {
+        let rest = lhs.slice(&(row..lhs.rows));
+        let out = &mut out[row * out_stride..];
         // Few rows take more tiles at once, to keep enough independent sums in flight.
-        row += match left.rows {
-            1 => band::<S, E, 1, 4>(s, left, right, depth, out, out_stride),
-            2 => band::<S, E, 2, 2>(s, left, right, depth, out, out_stride),
-            3 => band::<S, E, 3, 2>(s, left, right, depth, out, out_stride),
-            12.. if S::ROOMY => band::<S, E, 12, 1>(s, left, right, depth, out, out_stride),
-            8.. if S::ROOMY => band::<S, E, 8, 1>(s, left, right, depth, out, out_stride),
-            4 | 5 | 7 | 8 => band::<S, E, 4, 1>(s, left, right, depth, out, out_stride),
-            _ => band::<S, E, 6, 1>(s, left, right, depth, out, out_stride),
+        row += match rest.rows {
+            1 => gemm_rows::<S, E, 1, 4>(simd, rest, rhs, depth, out, out_stride),
+            2 => gemm_rows::<S, E, 2, 2>(simd, rest, rhs, depth, out, out_stride),
+            3 => gemm_rows::<S, E, 3, 2>(simd, rest, rhs, depth, out, out_stride),
+            12.. if S::MANY_REGISTERS => gemm_rows::<S, E, 12, 1>(simd, rest, rhs, depth, out, out_stride),
+            8.. if S::MANY_REGISTERS => gemm_rows::<S, E, 8, 1>(simd, rest, rhs, depth, out, out_stride),
+            4 | 5 | 7 | 8 => gemm_rows::<S, E, 4, 1>(simd, rest, rhs, depth, out, out_stride),
+            _ => gemm_rows::<S, E, 6, 1>(simd, rest, rhs, depth, out, out_stride),
         };
     }
 }
 
-/// Does the first `ROWS` rows, and returns that number.
-fn band<S: Simd, E: Element, const ROWS: usize, const TILES: usize>(
-    s: S,
-    left: Left,
-    right: Right<E>,
+/// Multiplies the first `ROWS` rows by all tiles, `TILES` at a time. Returns the number of rows done.
+fn gemm_rows<S: Simd, E: Element, const ROWS: usize, const TILES: usize>(
+    simd: S,
+    lhs: Lhs,
+    rhs: Rhs<E>,
     depth: usize,
     out: &mut [Lanes],
     out_stride: usize,
 ) -> usize {
-    vectorized!(s, {
+    vectorized!(simd, {
         let mut tile = 0;
-        while tile < right.tiles {
-            let (rest, out) = (Right { data: &right.data[tile * right.stride..], ..right }, &mut out[tile..]);
-            if TILES > 1 && right.tiles - tile >= TILES {
-                block::<S, E, ROWS, TILES>(s, left, rest, depth, out, out_stride);
+        while tile < rhs.tiles {
+            let rest = Rhs { data: &rhs.data[tile * rhs.stride..], ..rhs };
+            let out = &mut out[tile..];
+            if TILES > 1 && rhs.tiles - tile >= TILES {
+                microkernel::<S, E, ROWS, TILES>(simd, lhs, rest, depth, out, out_stride);
                 tile += TILES;
             } else {
-                block::<S, E, ROWS, 1>(s, left, rest, depth, out, out_stride);
+                microkernel::<S, E, ROWS, 1>(simd, lhs, rest, depth, out, out_stride);
                 tile += 1;
             }
         }
@@ -104,29 +102,28 @@ fn band<S: Simd, E: Element, const ROWS: usize, const TILES: usize>(
     ROWS
 }
 
+/// Multiplies the first `ROWS` rows by the first `TILES` tiles, with all the sums in registers.
 #[inline(always)]
-fn block<S: Simd, E: Element, const ROWS: usize, const TILES: usize>(
-    s: S,
-    left: Left,
-    right: Right<E>,
+fn microkernel<S: Simd, E: Element, const ROWS: usize, const TILES: usize>(
+    simd: S,
+    lhs: Lhs,
+    rhs: Rhs<E>,
     depth: usize,
     out: &mut [Lanes],
     out_stride: usize,
 ) {
-    assert!(
-        (ROWS - 1) * left.stride + depth <= left.data.len() && (TILES - 1) * right.stride + depth <= right.data.len()
-    );
-    let mut sums = [[s.splat(0.0); TILES]; ROWS];
+    assert!((ROWS - 1) * lhs.stride + depth <= lhs.data.len() && (TILES - 1) * rhs.stride + depth <= rhs.data.len());
+    let mut sums = [[simd.splat(0.0); TILES]; ROWS];
     for k in 0..depth {
         for tile in 0..TILES {
-            // SAFETY: asserted above.
-            let stored = unsafe { right.data.get_unchecked(tile * right.stride + k) };
-            s.prefetch((&raw const *stored).cast::<u8>().wrapping_add(PREFETCH_BYTES));
-            let columns = stored.widen(s);
+            // SAFETY: the assertion covers the last `k` of the last tile.
+            let stored = unsafe { rhs.data.get_unchecked(tile * rhs.stride + k) };
+            simd.prefetch((&raw const *stored).cast::<u8>().wrapping_add(PREFETCH_BYTES));
+            let factors = stored.widen(simd);
             for row in 0..ROWS {
-                // SAFETY: asserted above.
-                let x = unsafe { *left.data.get_unchecked(row * left.stride + k) };
-                sums[row][tile] = columns.mul_add(s.splat(x), sums[row][tile]);
+                // SAFETY: the assertion covers the last `k` of the last row.
+                let x = unsafe { *lhs.data.get_unchecked(row * lhs.stride + k) };
+                sums[row][tile] = factors.mul_add(simd.splat(x), sums[row][tile]);
             }
         }
     }

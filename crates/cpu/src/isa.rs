@@ -6,34 +6,26 @@ use crate::simd;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Isa {
-    /// Intel's matrix unit for prompts, in bf16; and AVX-512 for the rest.
+    /// Intel's matrix unit for prefill, in bf16, and AVX-512 for the rest.
     Amx,
-    /// With VNNI.
+    /// AVX-512 with VNNI.
     Avx512,
-    /// With FMA and F16C.
+    /// AVX2 with FMA and F16C.
     Avx2,
-    /// NEON with Arm's 8-bit matrix products.
+    /// NEON with Arm's 8-bit matmul instructions.
     I8mm,
-    /// With dot products.
+    /// NEON with dot products.
     Neon,
-    /// Those of any processor.
+    /// Plain Rust, which any processor runs.
     Portable,
 }
 
-/// Fastest first, each with its name for users and its name in options.
-const ALL: [(Isa, &str, &str); 6] = [
-    (Isa::Amx, "AMX", "amx"),
-    (Isa::Avx512, "AVX-512", "avx512"),
-    (Isa::Avx2, "AVX2", "avx2"),
-    (Isa::I8mm, "NEON i8mm", "i8mm"),
-    (Isa::Neon, "NEON", "neon"),
-    (Isa::Portable, "portable", "portable"),
-];
+const FASTEST_FIRST: [Isa; 6] = [Isa::Amx, Isa::Avx512, Isa::Avx2, Isa::I8mm, Isa::Neon, Isa::Portable];
 
 impl Isa {
     /// The instruction sets that this CPU runs, fastest first.
     pub fn available() -> Vec<Isa> {
-        ALL.into_iter().map(|(isa, ..)| isa).filter(|isa| isa.is_available()).collect()
+        FASTEST_FIRST.into_iter().filter(|isa| isa.is_available()).collect()
     }
 
     fn is_available(self) -> bool {
@@ -50,20 +42,75 @@ impl Isa {
             _ => self == Isa::Portable,
         }
     }
+
+    /// The name that it is parsed from.
+    fn option_name(self) -> &'static str {
+        match self {
+            Isa::Amx => "amx",
+            Isa::Avx512 => "avx512",
+            Isa::Avx2 => "avx2",
+            Isa::I8mm => "i8mm",
+            Isa::Neon => "neon",
+            Isa::Portable => "portable",
+        }
+    }
 }
 
 impl std::str::FromStr for Isa {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let found = ALL.into_iter().find(|(.., name)| text.replace('-', "").eq_ignore_ascii_case(name));
-        let names = || ALL.map(|(.., name)| name).join(", ");
-        found.map(|(isa, ..)| isa).ok_or_else(|| format!("{text:?} is no instruction set; use one of {}", names()))
+        let name = text.replace('-', "");
+        let found = FASTEST_FIRST.into_iter().find(|isa| name.eq_ignore_ascii_case(isa.option_name()));
+        found.ok_or_else(|| {
+            let names = FASTEST_FIRST.map(Isa::option_name).join(", ");
+            format!("{text:?} is no instruction set; use one of {names}")
+        })
     }
 }
 
 impl std::fmt::Display for Isa {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        ALL.iter().filter(|(isa, ..)| isa == self).try_for_each(|(_, name, _)| f.write_str(name))
+        f.write_str(match self {
+            Isa::Amx => "AMX",
+            Isa::Avx512 => "AVX-512",
+            Isa::Avx2 => "AVX2",
+            Isa::I8mm => "NEON i8mm",
+            Isa::Neon => "NEON",
+            Isa::Portable => "portable",
+        })
     }
 }
+
+/// Evaluates `$body` with `$simd` bound to the token of an instruction set, which must be [available](Isa::available).
+macro_rules! with_simd {
+    ($isa:expr, $simd:ident => $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Amx | $crate::Isa::Avx512 => {
+                let $simd = $crate::simd::Avx512::detect().expect("the instruction set is available");
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx2 => {
+                let $simd = $crate::simd::Avx2::detect().expect("the instruction set is available");
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::I8mm => {
+                let $simd = $crate::simd::Neon::<true>::detect().expect("the instruction set is available");
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::Neon => {
+                let $simd = $crate::simd::Neon::<false>::detect().expect("the instruction set is available");
+                $body
+            }
+            _ => {
+                let $simd = $crate::simd::Portable;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_simd;

@@ -1,8 +1,11 @@
 //! The CPU back end. Internal to lowbeam.
 //!
-//! Kernels are written once, over the 16-lane vectors of [`simd::Simd`], and compiled for each instruction set. Every
-//! sum has one order, whatever the batch and the number of threads; the two exceptions, the chunked delta rule and AMX, are
-//! turned off by [`Options::deterministic`].
+//! Kernels are written once, over the 16-lane vectors of `simd::Simd`, and compiled for each instruction set. Every
+//! sum has one order, whatever the batch and the number of threads. The two exceptions, the chunked delta rule and AMX,
+//! are turned off by [`Options::deterministic`].
+//!
+//! From the top down: `executor` runs a step stage by stage, `ops` cuts each stage into tasks for the `threads`,
+//! `weights` and `gemm` have the matmul kernels, and `simd` has the vector instructions.
 
 // Kernels index several register arrays with one counter, which must stay a plain loop to be unrolled.
 #![allow(clippy::needless_range_loop)]
@@ -14,31 +17,37 @@ mod isa;
 mod math;
 mod memory;
 mod ops;
-mod pool;
+mod prefetch;
+mod process;
 mod simd;
+mod threads;
 mod weights;
 
 pub use isa::Isa;
 
-use executor::Machine;
+use executor::CpuExecutor;
+use isa::with_simd;
 use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, Plan, Remedy, Result, RowCosts, ensure};
 use simd::amx::Amx;
 
 /// More threads than any machine has cores.
 pub const MAX_THREADS: usize = 1024;
 
+/// The settings of a [`Cpu`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    /// By default, the cores that affinity and the cgroup's quota allow.
+    /// By default, there is one for each core that the affinity mask and the cgroup's quota allow. All executors of a
+    /// process that have the same count share their threads, and take turns a step at a time.
     pub threads: Option<usize>,
-    /// A row's bits then depend on neither its batch nor its chunk.
+    /// Makes a row's bits depend on neither its batch nor its chunk.
     pub deterministic: bool,
     /// By default, the fastest that this CPU runs.
     pub isa: Option<Isa>,
-    /// Takes AMX's way with a model of the unit, to test it on any CPU.
+    /// Runs the AMX code on a software model of the unit, so that any CPU can test it.
     pub emulate_amx: bool,
 }
 
+/// The CPU as a [`Backend`]. It holds only settings: threads start when a plan is compiled.
 #[derive(Clone, Copy, Debug)]
 pub struct Cpu {
     threads: usize,
@@ -47,61 +56,40 @@ pub struct Cpu {
     amx: Option<Amx>,
 }
 
-/// Evaluates `$body` with `$s` bound to the token of an instruction set that `Cpu::new` found available.
-macro_rules! with_simd {
-    ($isa:expr, $s:ident => $body:expr) => {
-        match $isa {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Amx | Isa::Avx512 => {
-                let $s = simd::Avx512::detect().expect("checked by Cpu::new");
-                $body
-            }
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => {
-                let $s = simd::Avx2::detect().expect("checked by Cpu::new");
-                $body
-            }
-            #[cfg(target_arch = "aarch64")]
-            Isa::I8mm => {
-                let $s = simd::Neon::<true>::detect().expect("checked by Cpu::new");
-                $body
-            }
-            #[cfg(target_arch = "aarch64")]
-            Isa::Neon => {
-                let $s = simd::Neon::<false>::detect().expect("checked by Cpu::new");
-                $body
-            }
-            _ => {
-                let $s = simd::Portable;
-                $body
-            }
-        }
-    };
-}
-
 impl Cpu {
+    /// Checks the options against this machine, and fills in their defaults.
     pub fn new(options: Options) -> Result<Self> {
         let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
         let threads = options.threads.unwrap_or_else(cores);
         ensure!((1..=MAX_THREADS).contains(&threads), "cannot use {threads} threads: choose 1 to {MAX_THREADS}");
-        let (deterministic, mut available) = (options.deterministic, Isa::available());
-        let refused = deterministic && options.isa == Some(Isa::Amx);
+
+        let isa = choose_isa(options)?;
+        let amx = if isa == Isa::Amx { Amx::detect() } else { options.emulate_amx.then_some(Amx::EMULATED) };
+        Ok(Self { threads, deterministic: options.deterministic, isa, amx })
+    }
+}
+
+/// The instruction set that the options ask for, or else the fastest that they allow.
+fn choose_isa(options: Options) -> Result<Isa> {
+    let mut available = Isa::available();
+    if options.deterministic {
         ensure!(
-            !refused,
+            options.isa != Some(Isa::Amx),
             [Remedy::Advice("use avx512"), Remedy::AllowNondeterminism],
             "AMX gives prompts other bits than decoding has"
         );
-        available.retain(|&isa| isa != Isa::Amx || !deterministic);
-        let isa = options.isa.unwrap_or(available[0]);
-        ensure!(available.contains(&isa), "this CPU does not run {isa} kernels: use {}", available[0]);
-        let amx = if isa == Isa::Amx { Amx::detect() } else { options.emulate_amx.then_some(Amx::EMULATED) };
-        Ok(Self { threads, deterministic, isa, amx })
+        available.retain(|&isa| isa != Isa::Amx);
     }
+    let fastest = available[0];
+    let isa = options.isa.unwrap_or(fastest);
+    ensure!(available.contains(&isa), "this CPU does not run {isa} kernels: use {fastest}");
+    Ok(isa)
 }
 
 impl Backend for Cpu {
     fn describe(&self) -> String {
-        format!("cpu ({} kernels, {} thread{})", self.isa, self.threads, if self.threads == 1 { "" } else { "s" })
+        let plural = if self.threads == 1 { "" } else { "s" };
+        format!("cpu ({} kernels, {} thread{plural})", self.isa, self.threads)
     }
 
     fn preferred_rows(&self) -> usize {
@@ -113,7 +101,8 @@ impl Backend for Cpu {
     }
 
     fn row_costs(&self) -> RowCosts {
-        RowCosts { fixed: 0.0, per_row: if matches!(self.isa, Isa::Amx | Isa::Avx512) { 0.12 } else { 0.2 } }
+        let per_row = if matches!(self.isa, Isa::Amx | Isa::Avx512) { 0.12 } else { 0.2 };
+        RowCosts { fixed: 0.0, per_row }
     }
 
     fn matmul_precision(&self) -> MatmulPrecision {
@@ -121,6 +110,6 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
-        with_simd!(self.isa, s => Ok(Box::new(Machine::new(s, self, plan, capacity)?)))
+        with_simd!(self.isa, simd => Ok(Box::new(CpuExecutor::new(simd, self, plan, capacity)?)))
     }
 }

@@ -1,11 +1,13 @@
-//! Large allocations, and views of them that tasks write side by side.
+//! Large allocations, scratch buffers, and slices that several tasks write side by side.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use lowbeam_plan::{Error, Result};
 use memmap2::{MmapMut, MmapRaw};
 use std::{marker::PhantomData, ops::Range};
 
-/// The smallest that any system has.
+pub const CACHE_LINE_BYTES: usize = 64;
+
+/// The smallest page of virtual memory that any system has.
 const SYSTEM_PAGE_BYTES: usize = 4096;
 
 /// Zeroed, page-aligned memory, which costs nothing until it is touched.
@@ -14,10 +16,8 @@ pub struct Region(MmapMut);
 impl Region {
     pub fn new(bytes: usize) -> Result<Self> {
         let map = MmapMut::map_anon(bytes.max(1)).map_err(|cause| {
-            Error::new(format!(
-                "cannot allocate {} MB ({cause}): use a smaller model, codec or context",
-                bytes.div_ceil(1_000_000)
-            ))
+            let megabytes = bytes.div_ceil(1_000_000);
+            Error::new(format!("cannot allocate {megabytes} MB ({cause}): use a smaller model, codec or context"))
         })?;
         // Huge pages spare a TLB miss every 4 KiB of streamed weights. It is only advice, so a refusal changes nothing.
         #[cfg(target_os = "linux")]
@@ -25,69 +25,85 @@ impl Region {
         Ok(Self(map))
     }
 
-    /// Items `range` of the region seen as an array of `T`.
-    pub fn get<T: Pod>(&self, range: Range<usize>) -> &[T] {
-        bytemuck::cast_slice(&self.0[range.start * size_of::<T>()..range.end * size_of::<T>()])
+    /// Some items of the region, seen as an array of `T`.
+    pub fn get<T: Pod>(&self, items: Range<usize>) -> &[T] {
+        cast_slice(&self.0[byte_range::<T>(items)])
     }
 
-    pub fn get_mut<T: Pod>(&mut self, range: Range<usize>) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut self.0[range.start * size_of::<T>()..range.end * size_of::<T>()])
+    pub fn get_mut<T: Pod>(&mut self, items: Range<usize>) -> &mut [T] {
+        cast_slice_mut(&mut self.0[byte_range::<T>(items)])
     }
 
-    pub fn len(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.0.len()
+    }
+
+    /// Writes to every page, since the system counts memory as used only once it is touched.
+    fn touch(&mut self) {
+        for byte in self.0.iter_mut().step_by(SYSTEM_PAGE_BYTES) {
+            *std::hint::black_box(byte) = 0;
+        }
     }
 }
 
-/// Numbered regions of one size, each allocated when first named: cache pages, or recurrent states.
+#[inline(always)]
+fn byte_range<T>(items: Range<usize>) -> Range<usize> {
+    items.start * size_of::<T>()..items.end * size_of::<T>()
+}
+
+/// Numbered regions of one size, each allocated when it is first needed: pages of the KV cache, or recurrent states.
 pub struct Slabs {
-    pub bytes: usize,
+    pub slab_bytes: usize,
     slabs: Vec<Option<MmapRaw>>,
 }
 
 impl Slabs {
-    pub fn new(bytes: usize) -> Self {
-        Self { bytes, slabs: Vec::new() }
+    pub fn new(slab_bytes: usize) -> Self {
+        Self { slab_bytes, slabs: Vec::new() }
     }
 
-    pub fn ensure(&mut self, number: u32) -> Result<()> {
-        let number = number as usize;
-        self.slabs.resize_with(self.slabs.len().max(number + 1), || None);
-        if self.slabs[number].is_none() {
-            let mut region = Region::new(self.bytes)?;
-            // The system counts memory only once it is touched, and the next check of what is free must see this.
-            region.0.iter_mut().step_by(SYSTEM_PAGE_BYTES).for_each(|byte| *std::hint::black_box(byte) = 0);
-            self.slabs[number] = Some(region.0.into());
+    /// Gives a slab its memory, unless it has it already.
+    pub fn allocate(&mut self, number: u32) -> Result<()> {
+        let index = number as usize;
+        if index >= self.slabs.len() {
+            self.slabs.resize_with(index + 1, || None);
+        }
+        if self.slabs[index].is_none() {
+            let mut region = Region::new(self.slab_bytes)?;
+            // The next check of the host's free memory must see this slab.
+            region.touch();
+            self.slabs[index] = Some(region.0.into());
         }
         Ok(())
     }
 
-    /// Of ensured slabs.
+    /// Copies one allocated slab to another.
     pub fn copy(&mut self, from: u32, to: u32) {
         assert_ne!(from, to);
+        let bytes = self.slab_bytes;
         // SAFETY: the slabs differ, and `&mut self` excludes every other view.
-        unsafe { self.share::<u8>(to).part(0, self.bytes).copy_from_slice(self.share(from).view(0, self.bytes)) };
+        unsafe { self.share::<u8>(to).slice_mut(0, bytes).copy_from_slice(self.share(from).slice(0, bytes)) };
     }
 
-    /// An ensured slab, as an array of `T`.
+    /// An allocated slab, as an array of `T`.
     #[inline(always)]
-    pub fn share<T: Pod>(&self, number: u32) -> Shared<'_, T> {
-        let slab = self.slabs[number as usize].as_ref().expect("ensured before the step");
-        Shared { start: slab.as_mut_ptr().cast(), len: self.bytes / size_of::<T>(), borrow: PhantomData }
+    pub fn share<T: Pod>(&self, number: u32) -> SharedSlice<'_, T> {
+        let slab = self.slabs[number as usize].as_ref().expect("slabs are allocated before the step");
+        SharedSlice { start: slab.as_mut_ptr().cast(), len: self.slab_bytes / size_of::<T>(), borrow: PhantomData }
     }
 }
 
-/// A mutable slice whose parts go to different tasks.
-pub struct Shared<'a, T> {
+/// A mutable slice whose parts go to different tasks. It checks bounds, and its users keep the parts apart.
+pub struct SharedSlice<'a, T> {
     start: *mut T,
     len: usize,
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the items are reached only through `part` and `view`, whose callers keep threads apart.
-unsafe impl<T: Send + Sync> Sync for Shared<'_, T> {}
+// SAFETY: the items are reached only through `slice_mut` and `slice`, whose callers keep threads apart.
+unsafe impl<T: Send + Sync> Sync for SharedSlice<'_, T> {}
 
-impl<'a, T> Shared<'a, T> {
+impl<'a, T> SharedSlice<'a, T> {
     pub fn new(items: &'a mut [T]) -> Self {
         Self { start: items.as_mut_ptr(), len: items.len(), borrow: PhantomData }
     }
@@ -95,53 +111,58 @@ impl<'a, T> Shared<'a, T> {
     /// # Safety
     /// No other reference to these items may be in use while the result is.
     #[inline(always)]
-    pub unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
+    pub unsafe fn slice_mut(&self, start: usize, len: usize) -> &'a mut [T] {
         assert!(start <= self.len && len <= self.len - start);
-        // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
+        // SAFETY: the items are in bounds by the assertion, and exclusive by the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
 
     /// # Safety
     /// Nothing may write these items while the result is in use.
     #[inline(always)]
-    pub unsafe fn view(&self, start: usize, len: usize) -> &'a [T] {
+    pub unsafe fn slice(&self, start: usize, len: usize) -> &'a [T] {
         assert!(start <= self.len && len <= self.len - start);
-        // SAFETY: in bounds by the assertion, and unchanging by the caller's promise.
+        // SAFETY: the items are in bounds by the assertion, and unchanging by the caller's promise.
         unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
     }
 }
 
-/// The first `len` items of a scratch list, which grows to its largest use and then stays.
+/// The first `len` items of a scratch list. The list grows if it must and never shrinks, so steps soon stop allocating.
 #[inline(always)]
-pub fn grown<T: Pod>(list: &mut Vec<T>, len: usize) -> &mut [T] {
+pub fn grow_to<T: Pod>(list: &mut Vec<T>, len: usize) -> &mut [T] {
     if list.len() < len {
         list.resize(len, T::zeroed());
     }
     &mut list[..len]
 }
 
-/// Scratch memory that starts on a cache line, so that no vector straddles two.
+/// Reserves `count` items of a list of which `used` are taken, and returns the index of the first.
+#[inline(always)]
+pub fn reserve(used: &mut usize, count: usize) -> usize {
+    let start = *used;
+    *used += count;
+    start
+}
+
+/// Untyped scratch memory that starts on a cache line, so that no vector straddles two.
 #[derive(Default)]
-pub struct Aligned(Vec<Line>);
+pub struct AlignedBuffer(Vec<CacheLine>);
 
-#[derive(Clone, Copy, Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Line([u8; 64]);
+struct CacheLine([u8; CACHE_LINE_BYTES]);
 
-impl Aligned {
-    /// Some of the items that were last taken.
-    pub fn get<T: Pod>(&self, range: Range<usize>) -> &[T] {
-        bytemuck::cast_slice(
-            &bytemuck::cast_slice::<_, u8>(&self.0)[range.start * size_of::<T>()..range.end * size_of::<T>()],
-        )
-    }
-
-    /// Room for `len` items, holding whatever was last left there.
+impl AlignedBuffer {
+    /// Room for `len` items, which holds whatever was last left there.
     #[inline(always)]
     pub fn take<T: Pod>(&mut self, len: usize) -> &mut [T] {
         let bytes = len * size_of::<T>();
-        bytemuck::cast_slice_mut(
-            &mut bytemuck::cast_slice_mut::<_, u8>(grown(&mut self.0, bytes.div_ceil(64)))[..bytes],
-        )
+        let lines = grow_to(&mut self.0, bytes.div_ceil(CACHE_LINE_BYTES));
+        cast_slice_mut(&mut cast_slice_mut::<_, u8>(lines)[..bytes])
+    }
+
+    /// Reads some of the items that were last [taken](Self::take).
+    pub fn get<T: Pod>(&self, items: Range<usize>) -> &[T] {
+        cast_slice(&cast_slice::<_, u8>(&self.0)[byte_range::<T>(items)])
     }
 }

@@ -1,88 +1,94 @@
-//! The gated delta rule, with a task for each value head of each sequence.
+//! The gated delta rule (Gated DeltaNet), with a task for each value head of each sequence.
 //!
-//! A head's state is `[tile of value_dim][key_dim]` vectors. Tokens go one by one, or 16 at a time as matrix products.
+//! A head's state is `[tile of value_dim][key_dim]` vectors. Tokens go through it one by one, or 16 at a time as GEMMs.
 
-use super::Context;
-use crate::gemm::{Left, Right, gemm};
-use crate::math::{normalize, scale, sum_of_squares};
-use crate::memory::Slabs;
+use super::buffers::InputRows;
+use super::{LayerCache, StageContext};
+use crate::gemm::{Lhs, Rhs, gemm};
+use crate::math::{mul_assign, normalize, scale_into, sum_of_squares};
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
 use lowbeam_plan::{Activation, Delta, stage::FusedDelta};
+use std::ops::Range;
 
+/// The tokens in a whole chunk.
 const CHUNK: usize = LANES;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DeltaMode {
+    /// Every token goes through the state by itself, so its bits do not depend on its chunk.
+    Recurrent,
+    /// Whole chunks go through as GEMMs, which is faster and rounds differently.
+    Chunked,
+}
+
+/// The values that the stage reads. See [`Delta`] for their meaning.
+#[derive(Clone, Copy)]
+struct DeltaInputs<'a> {
+    /// A row has all queries, then all keys, and then all values.
+    qkv: InputRows<'a>,
+    a: InputRows<'a>,
+    b: InputRows<'a>,
+}
 
 /// Up to [`CHUNK`] tokens of one head.
 struct Chunk<'a> {
     key_dim: usize,
-    /// Vectors in a value.
-    tiles: usize,
-    /// `CHUNK` keys and then `CHUNK` queries, scaled.
+    /// The vectors in one token's value.
+    value_tiles: usize,
+    /// [`CHUNK`] keys and then as many queries, all normalised.
     keys_and_queries: &'a mut [f32],
-    /// The values on the way in, the results on the way out.
+    /// `[token][tile]`: the values on the way in, and the results on the way out.
     values: &'a mut [Lanes],
-    log_decays: Lanes,
-    strengths: Lanes,
+    log_decays: [f32; CHUNK],
+    /// The strength `β` with which each token writes to the state.
+    betas: [f32; CHUNK],
+    /// The intermediate results of [`Self::run_chunked`].
+    scratch: &'a mut [Lanes],
 }
 
-impl<S: Simd> Context<'_, S> {
-    /// The layer's state begins at vector `start` of each of `states`. Chunks round differently from single tokens.
-    pub fn recur(&mut self, stage: &FusedDelta, states: &Slabs, start: usize, chunked: bool) {
-        let Self { s, step, values, .. } = *self;
-        let delta @ &Delta { key_heads, value_heads, key_dim, value_dim, .. } = &stage.delta;
-        let (qkv, a, b) = (values.input(stage.qkv), values.input(stage.a), values.input(stage.b));
-        let (gate, out) = (stage.gate.map(|gate| values.input(gate)), values.output(stage.out));
-        let tiles = value_dim.div_ceil(LANES);
+impl<S: Simd> StageContext<'_, S> {
+    pub fn delta_rule(&mut self, stage: &FusedDelta, cache: LayerCache, mode: DeltaMode) {
+        let Self { simd, step, buffers, .. } = *self;
+        let Delta { value_heads, key_dim, value_dim, .. } = stage.delta;
+        let inputs =
+            DeltaInputs { qkv: buffers.input(stage.qkv), a: buffers.input(stage.a), b: buffers.input(stage.b) };
+        let gate = stage.gate.map(|value| buffers.input(value));
+        let out = buffers.output(stage.out);
+        let value_tiles = value_dim.div_ceil(LANES);
+        let state_len = value_tiles * key_dim;
+
         self.pool.run(step.spans.len() * value_heads, |scratch, task| {
-            let (span, head) = (&step.spans[task / value_heads], task % value_heads);
+            let span = &step.spans[task / value_heads];
+            let head = task % value_heads;
             // SAFETY: a checked step gives each span its own slot, and each task has its own head.
-            let state =
-                unsafe { states.share::<Lanes>(span.slot).part(start + head * tiles * key_dim, tiles * key_dim) };
+            let state = unsafe { cache.state(span.slot, head * state_len, state_len) };
             if span.position == 0 {
                 state.fill([0.0; LANES]);
             }
-            let room = scratch.floats.take::<Lanes>(2 * key_dim + CHUNK * tiles + Chunk::room(key_dim, tiles));
-            let (keys_and_queries, room) = room.split_at_mut(2 * key_dim);
-            let (keys_and_queries, (values, room)) =
-                (keys_and_queries.as_flattened_mut(), room.split_at_mut(CHUNK * tiles));
-            let mut chunk =
-                Chunk { key_dim, tiles, keys_and_queries, values, log_decays: [0.0; CHUNK], strengths: [0.0; CHUNK] };
-            let parts =
-                [(0, key_heads + delta.key_head(head), 1.0), (CHUNK, delta.key_head(head), (key_dim as f32).sqrt())];
-            let together = if span.saved_states.is_empty() { CHUNK } else { 1 };
-            for (index, first) in span.rows.clone().step_by(together).enumerate() {
-                let rows = first..span.rows.end.min(first + together);
-                vectorized!(s, {
-                    for (i, row) in rows.clone().enumerate() {
-                        for (to, from, divisor) in parts {
-                            let x = &qkv.row(row)[from * key_dim..][..key_dim];
-                            let length = (sum_of_squares(s, x) + Delta::EPSILON).sqrt() * divisor;
-                            scale(x, 1.0 / length, &mut chunk.keys_and_queries[(to + i) * key_dim..]);
-                        }
-                        let value = &qkv.row(row)[2 * key_heads * key_dim + head * value_dim..][..value_dim];
-                        for (to, value) in chunk.values[i * tiles..].iter_mut().zip(value.chunks(LANES)) {
-                            *to = s.read(value).to_array();
-                        }
-                        chunk.log_decays[i] = delta.log_decay(head, a.row(row)[head]);
-                        chunk.strengths[i] = Activation::Sigmoid.apply(b.row(row)[head]);
-                    }
-                });
-                if chunked && rows.len() == CHUNK {
-                    chunk.at_once(s, state, room)
+            let memory = scratch.floats.take(Chunk::memory_len(key_dim, value_tiles));
+            let mut chunk = Chunk::new(key_dim, value_tiles, memory);
+            // A span that verifies draft tokens needs the state after each of them.
+            let chunk_rows = if span.saved_states.is_empty() { CHUNK } else { 1 };
+            for (index, first_row) in span.rows.clone().step_by(chunk_rows).enumerate() {
+                let rows = first_row..span.rows.end.min(first_row + chunk_rows);
+                chunk.load(simd, &stage.delta, inputs, head, rows.clone());
+                if mode == DeltaMode::Chunked && rows.len() == CHUNK {
+                    chunk.run_chunked(simd, state);
                 } else {
-                    chunk.one_by_one(s, state, rows.len())
+                    chunk.run_recurrent(simd, state, rows.len());
                 }
                 if let Some(&slot) = step.saved_states(span).get(index) {
-                    // SAFETY: as for the span's own slot.
-                    unsafe { states.share::<Lanes>(slot).part(start + head * state.len(), state.len()) }
-                        .copy_from_slice(state);
+                    // SAFETY: a checked step also gives each saved state its own slot.
+                    unsafe { cache.state(slot, head * state_len, state_len) }.copy_from_slice(state);
                 }
-                vectorized!(s, {
-                    for (row, result) in rows.zip(chunk.values.chunks(tiles)) {
+                vectorized!(simd, {
+                    for (row, result) in rows.zip(chunk.values.chunks(value_tiles)) {
                         // SAFETY: each task has its own head of its span's rows.
-                        let y = unsafe { out.part(row, head * value_dim, value_dim) };
-                        normalize(s, stage.norm.as_ref(), &result.as_flattened()[..value_dim], y);
-                        let gate = gate.map(|gate| &gate.row(row)[head * value_dim..]).unwrap_or_default();
-                        y.iter_mut().zip(gate).for_each(|(y, gate)| *y *= gate);
+                        let y = unsafe { out.slice_mut(row, head * value_dim, value_dim) };
+                        normalize(simd, stage.norm.as_ref(), &result.as_flattened()[..value_dim], y);
+                        if let Some(gate) = gate {
+                            mul_assign(y, gate.head(row, head, value_dim));
+                        }
                     }
                 });
             }
@@ -90,24 +96,71 @@ impl<S: Simd> Context<'_, S> {
     }
 }
 
-impl Chunk<'_> {
-    fn one_by_one<S: Simd>(&mut self, s: S, state: &mut [Lanes], count: usize) {
+/// `y = x / (|x| · divisor)`.
+#[inline(always)]
+fn l2_normalize<S: Simd>(simd: S, x: &[f32], divisor: f32, y: &mut [f32]) {
+    let length = (sum_of_squares(simd, x) + Delta::EPSILON).sqrt() * divisor;
+    scale_into(x, 1.0 / length, y);
+}
+
+impl<'a> Chunk<'a> {
+    /// The vectors of memory that a chunk needs.
+    fn memory_len(key_dim: usize, value_tiles: usize) -> usize {
+        let tokens = 2 * key_dim + CHUNK * value_tiles;
+        let scratch = 2 * key_dim + CHUNK + 2 * CHUNK * (1 + value_tiles);
+        tokens + scratch
+    }
+
+    fn new(key_dim: usize, value_tiles: usize, memory: &'a mut [Lanes]) -> Self {
+        let (keys_and_queries, memory) = memory.split_at_mut(2 * key_dim);
+        let (values, scratch) = memory.split_at_mut(CHUNK * value_tiles);
+        let keys_and_queries = keys_and_queries.as_flattened_mut();
+        Self { key_dim, value_tiles, keys_and_queries, values, log_decays: [0.0; CHUNK], betas: [0.0; CHUNK], scratch }
+    }
+
+    /// Fetches some rows' inputs for one value head.
+    fn load<S: Simd>(&mut self, simd: S, delta: &Delta, inputs: DeltaInputs, head: usize, rows: Range<usize>) {
+        let Delta { key_heads, key_dim, value_dim, .. } = *delta;
+        let key_head = delta.key_head(head);
+        let query_divisor = (key_dim as f32).sqrt();
+        let value_start = 2 * key_heads * key_dim + head * value_dim;
+        let (keys, queries) = self.keys_and_queries.split_at_mut(CHUNK * key_dim);
+        vectorized!(simd, {
+            for (token, row) in rows.enumerate() {
+                let key = inputs.qkv.head(row, key_heads + key_head, key_dim);
+                l2_normalize(simd, key, 1.0, &mut keys[token * key_dim..]);
+                let query = inputs.qkv.head(row, key_head, key_dim);
+                l2_normalize(simd, query, query_divisor, &mut queries[token * key_dim..]);
+                let value = &inputs.qkv.row(row)[value_start..][..value_dim];
+                for (to, from) in self.values[token * self.value_tiles..].iter_mut().zip(value.chunks(LANES)) {
+                    *to = simd.load_partial(from).to_array();
+                }
+                self.log_decays[token] = delta.log_decay(head, inputs.a.row(row)[head]);
+                self.betas[token] = Activation::Sigmoid.apply(inputs.b.row(row)[head]);
+            }
+        })
+    }
+
+    /// For each token in turn: `Δ = β (v − decay · Sᵀk)`, `S = decay · S + k Δᵀ`, and the result is `Sᵀq`.
+    fn run_recurrent<S: Simd>(&mut self, simd: S, state: &mut [Lanes], token_count: usize) {
         let (keys, queries) = self.keys_and_queries.split_at(CHUNK * self.key_dim);
         let decays = self.log_decays.map(f32::exp);
-        vectorized!(s, {
+        vectorized!(simd, {
             for (tile, state) in state.chunks_mut(self.key_dim).enumerate() {
-                for (i, (key, query)) in
-                    keys.chunks(self.key_dim).zip(queries.chunks(self.key_dim)).take(count).enumerate()
-                {
-                    let (decay, value) = (s.splat(decays[i]), &mut self.values[i * self.tiles + tile]);
-                    let (mut recalled, mut result) = (s.splat(0.0), s.splat(0.0));
+                let tokens = keys.chunks(self.key_dim).zip(queries.chunks(self.key_dim)).take(token_count);
+                for (token, (key, query)) in tokens.enumerate() {
+                    let decay = simd.splat(decays[token]);
+                    let value = &mut self.values[token * self.value_tiles + tile];
+                    let mut predicted = simd.splat(0.0);
                     for (state, &key) in state.iter().zip(key) {
-                        recalled = s.load(state).mul_add(s.splat(key), recalled);
+                        predicted = simd.load(state).mul_add(simd.splat(key), predicted);
                     }
-                    let change = (s.load(value) - recalled * decay) * s.splat(self.strengths[i]);
+                    let delta = (simd.load(value) - predicted * decay) * simd.splat(self.betas[token]);
+                    let mut result = simd.splat(0.0);
                     for (state, (&key, &query)) in state.iter_mut().zip(key.iter().zip(query)) {
-                        let new = change.mul_add(s.splat(key), s.load(state) * decay);
-                        (*state, result) = (new.to_array(), new.mul_add(s.splat(query), result));
+                        let updated = delta.mul_add(simd.splat(key), simd.load(state) * decay);
+                        *state = updated.to_array();
+                        result = updated.mul_add(simd.splat(query), result);
                     }
                     *value = result.to_array();
                 }
@@ -115,61 +168,82 @@ impl Chunk<'_> {
         })
     }
 
-    /// The vectors of scratch memory that `at_once` needs.
-    fn room(key_dim: usize, tiles: usize) -> usize {
-        2 * key_dim + 2 * CHUNK * (1 + tiles) + CHUNK
-    }
-
-    /// With `M[i][j]` the decay from token `j` to token `i`, and `E[i]` that from before the chunk:
-    /// `Δ[i] = β[i] (v[i] − E[i] Sᵀk[i] − Σ_{j<i} M[i][j] (k[i]·k[j]) Δ[j])`,
-    /// `o[i] = E[i] Sᵀq[i] + Σ_{j≤i} M[i][j] (q[i]·k[j]) Δ[j]` and `S = E[last] S + Σ M[last][j] k[j] Δ[j]ᵀ`.
-    fn at_once<S: Simd>(&mut self, s: S, state: &mut [Lanes], room: &mut [Lanes]) {
-        let Self { key_dim, tiles, .. } = *self;
-        let (transposed, room) = room.split_at_mut(key_dim);
-        let (update, room) = room.split_at_mut(key_dim);
-        let (changes, room) = room.split_at_mut(CHUNK);
-        let (overlaps, recalled) = room.split_at_mut(2 * CHUNK);
-        for (i, key) in self.keys_and_queries.chunks(key_dim).take(CHUNK).enumerate() {
-            transposed.iter_mut().zip(key).for_each(|(row, &key)| row[i] = key);
-        }
-        let both = Left { data: self.keys_and_queries, stride: key_dim, rows: 2 * CHUNK };
-        gemm(s, both, Right { data: transposed, stride: 0, tiles: 1 }, key_dim, overlaps, 1);
-        gemm(s, both, Right { data: state, stride: key_dim, tiles }, key_dim, recalled, tiles);
-
-        // Running products, unlike differences of running sums, stay exact after a decay that forgets everything.
-        let (mut from_start, mut between) = ([0.0; CHUNK], [0.0; CHUNK]);
-        for i in 0..CHUNK {
-            let decay = self.log_decays[i].exp();
-            from_start[i] = decay * if i == 0 { 1.0 } else { from_start[i - 1] };
-            between = between.map(|m| m * decay);
-            between[i] = 1.0;
-            for row in [i, CHUNK + i] {
-                overlaps[row].iter_mut().zip(between).for_each(|(overlap, m)| *overlap *= m);
+    /// Runs a whole chunk. With `M[i][j]` the decay from token `j` to token `i`, and `E[i]` that from before the chunk:
+    ///
+    /// - `Δ[i] = β[i] (v[i] − E[i] Sᵀk[i] − Σ_{j<i} M[i][j] (k[i]·k[j]) Δ[j])`
+    /// - `o[i] = E[i] Sᵀq[i] + Σ_{j≤i} M[i][j] (q[i]·k[j]) Δ[j]`
+    /// - `S = E[last] S + Σ M[last][j] k[j] Δ[j]ᵀ`
+    fn run_chunked<S: Simd>(&mut self, simd: S, state: &mut [Lanes]) {
+        let Self { key_dim, value_tiles, .. } = *self;
+        let (transposed_keys, scratch) = self.scratch.split_at_mut(key_dim);
+        let (state_update, scratch) = scratch.split_at_mut(key_dim);
+        let (deltas, scratch) = scratch.split_at_mut(CHUNK);
+        let (key_dots, state_dots) = scratch.split_at_mut(2 * CHUNK);
+        for (token, key) in self.keys_and_queries.chunks(key_dim).take(CHUNK).enumerate() {
+            for (column, &key) in transposed_keys.iter_mut().zip(key) {
+                column[token] = key;
             }
         }
-        vectorized!(s, {
+        // Both results have a row for each key and then for each query: its dot products with the keys, and with `S`.
+        let keys_and_queries = Lhs { data: self.keys_and_queries, stride: key_dim, rows: 2 * CHUNK };
+        gemm(simd, keys_and_queries, Rhs { data: transposed_keys, stride: 0, tiles: 1 }, key_dim, key_dots, 1);
+        let old_state = Rhs { data: state, stride: key_dim, tiles: value_tiles };
+        gemm(simd, keys_and_queries, old_state, key_dim, state_dots, value_tiles);
+        let ChunkDecays { from_start, to_end } = apply_decays(&self.log_decays, key_dots);
+
+        vectorized!(simd, {
             for (tile, state) in state.chunks_mut(key_dim).enumerate() {
                 for i in 0..CHUNK {
-                    let (value, start) = (&mut self.values[i * tiles + tile], s.splat(from_start[i]));
-                    let mut known = s.load(&recalled[i * tiles + tile]) * start;
-                    let mut result = s.load(&recalled[(CHUNK + i) * tiles + tile]) * start;
+                    let value = &mut self.values[i * value_tiles + tile];
+                    let decay = simd.splat(from_start[i]);
+                    let mut predicted = simd.load(&state_dots[i * value_tiles + tile]) * decay;
+                    let mut result = simd.load(&state_dots[(CHUNK + i) * value_tiles + tile]) * decay;
                     for j in 0..i {
-                        known = s.load(&changes[j]).mul_add(s.splat(overlaps[i][j]), known);
-                        result = s.load(&changes[j]).mul_add(s.splat(overlaps[CHUNK + i][j]), result);
+                        predicted = simd.load(&deltas[j]).mul_add(simd.splat(key_dots[i][j]), predicted);
+                        result = simd.load(&deltas[j]).mul_add(simd.splat(key_dots[CHUNK + i][j]), result);
                     }
-                    let change = (s.load(value) - known) * s.splat(self.strengths[i]);
-                    (changes[i], *value) =
-                        (change.to_array(), change.mul_add(s.splat(overlaps[CHUNK + i][i]), result).to_array());
+                    let delta = (simd.load(value) - predicted) * simd.splat(self.betas[i]);
+                    deltas[i] = delta.to_array();
+                    *value = delta.mul_add(simd.splat(key_dots[CHUNK + i][i]), result).to_array();
                 }
+
                 for j in 0..CHUNK {
-                    changes[j] = (s.load(&changes[j]) * s.splat(between[j])).to_array();
+                    deltas[j] = (simd.load(&deltas[j]) * simd.splat(to_end[j])).to_array();
                 }
-                let keys = Left { data: transposed.as_flattened(), stride: CHUNK, rows: key_dim };
-                gemm(s, keys, Right { data: changes, stride: 0, tiles: 1 }, CHUNK, update, 1);
-                for (state, update) in state.iter_mut().zip(&*update) {
-                    *state = s.load(state).mul_add(s.splat(from_start[CHUNK - 1]), s.load(update)).to_array();
+                let keys = Lhs { data: transposed_keys.as_flattened(), stride: CHUNK, rows: key_dim };
+                gemm(simd, keys, Rhs { data: deltas, stride: 0, tiles: 1 }, CHUNK, state_update, 1);
+                for (state, update) in state.iter_mut().zip(&*state_update) {
+                    *state = simd.load(state).mul_add(simd.splat(from_start[CHUNK - 1]), simd.load(update)).to_array();
                 }
             }
         })
     }
+}
+
+/// The decays across a chunk, in the terms of [`Chunk::run_chunked`].
+struct ChunkDecays {
+    /// `E[i]`.
+    from_start: [f32; CHUNK],
+    /// `M[last][j]`.
+    to_end: [f32; CHUNK],
+}
+
+/// Multiplies the keys' and the queries' dot products with the keys by `M`, which also masks later tokens.
+///
+/// It uses running products. Unlike differences of running sums of logarithms, they stay exact after a decay that
+/// forgets everything.
+#[inline(always)]
+fn apply_decays(log_decays: &[f32; CHUNK], key_dots: &mut [Lanes]) -> ChunkDecays {
+    let mut from_start = [0.0; CHUNK];
+    // This is row `i` of `M`.
+    let mut to_token = [0.0; CHUNK];
+    for i in 0..CHUNK {
+        let decay = log_decays[i].exp();
+        from_start[i] = decay * if i == 0 { 1.0 } else { from_start[i - 1] };
+        to_token = to_token.map(|earlier| earlier * decay);
+        to_token[i] = 1.0;
+        mul_assign(&mut key_dots[i], &to_token);
+        mul_assign(&mut key_dots[CHUNK + i], &to_token);
+    }
+    ChunkDecays { from_start, to_end: to_token }
 }

@@ -1,27 +1,35 @@
-//! Intel's matrix unit, which multiplies 16 × 32 bf16 numbers by 32 × 16 in one instruction; and a model of it for tests.
+//! Intel's matrix unit, AMX, which multiplies 16 × 32 bf16 numbers by 32 × 16 in one instruction. A software model of
+//! it lets any CPU test the code around it.
 
 use super::{Floats, LANES, Lanes, Simd, vectorized};
 
-/// Sixteen pairs of bf16 numbers, the first of each in the low half.
-pub type Line = [u32; LANES];
+/// The rows and the columns of an [`AmxBlock`].
+pub const BLOCK_SIDE: usize = 32;
 
-/// 32 columns of 32 rows. Of activations, a line is a row. Of weights, it is two columns of the first 16 rows or, from
-/// line 16 on, of the others.
-pub type Square = [Line; 32];
+/// [`AmxUnit::multiply`] prefetches this many bytes with each pair of blocks.
+pub const PREFETCH_BYTES_PER_BLOCK: usize = 512;
 
-/// The products of two squares: by half of the activations' rows, by half of the weights', and by row of activations.
-pub type Sums = [[[Lanes; 16]; 2]; 2];
+/// One row of a tile register: 16 pairs of bf16 numbers, with the first of each pair in the low half.
+pub type AmxLine = [u32; LANES];
 
-/// One that is not emulated is proof that this process may use the unit.
+/// 32 rows by 32 columns, which fill two tile registers. For activations, a line is a row. For weights, it is two
+/// columns of the first 16 rows or, from line 16 on, of the other 16.
+pub type AmxBlock = [AmxLine; BLOCK_SIDE];
+
+/// The f32 result of multiplying blocks, which fills four tile registers. Its indices are the half of the activations'
+/// rows, the half of the weights' rows, and the row of activations within its half.
+pub type AmxSums = [[[Lanes; 16]; 2]; 2];
+
+/// Unless it is emulated, this is the proof that the process may use the unit.
 #[derive(Clone, Copy, Debug)]
 pub struct Amx {
     emulated: bool,
 }
 
-/// The unit, set up for this thread.
-pub struct Unit {
+/// The unit, configured for this thread until it is dropped.
+pub struct AmxUnit {
     emulated: bool,
-    thread: std::marker::PhantomData<*const ()>,
+    not_send: std::marker::PhantomData<*const ()>,
 }
 
 impl Amx {
@@ -31,44 +39,57 @@ impl Amx {
         hardware::is_allowed().then_some(Self { emulated: false })
     }
 
-    /// A thread may have one at a time.
-    pub fn unit(self) -> Unit {
+    /// Configures the tile registers. A thread may have only one unit at a time.
+    pub fn configure(self) -> AmxUnit {
         if !self.emulated {
             // SAFETY: `detect` has found the unit.
             unsafe { hardware::configure() };
         }
-        Unit { emulated: self.emulated, thread: std::marker::PhantomData }
+        AmxUnit { emulated: self.emulated, not_send: std::marker::PhantomData }
     }
 }
 
-impl Unit {
-    /// Adds each square of `x` times that of `weights`. For each, it asks the cache for 512 bytes from `ahead` on.
-    pub fn multiply<S: Simd>(&self, s: S, x: &[Square], weights: &[Square], sums: &mut Sums, ahead: *const u8) {
+impl AmxUnit {
+    /// Adds each block of `x` times that of `weights` to `sums`. Meanwhile it prefetches from `ahead` on.
+    pub fn multiply<S: Simd>(
+        &self,
+        simd: S,
+        x: &[AmxBlock],
+        weights: &[AmxBlock],
+        sums: &mut AmxSums,
+        ahead: *const u8,
+    ) {
         assert!(x.len() == weights.len() && !x.is_empty());
-        if !self.emulated {
-            // SAFETY: this thread's unit is configured while `self` lives, and the lengths are checked.
-            return unsafe { hardware::multiply(x, weights, sums, ahead) };
-        }
-        let widen = |pair: u32, second: usize| f32::from_bits(pair >> (16 * second) << 16);
-        for (x, weights) in x.iter().zip(weights) {
-            for (half, lines) in weights.chunks(16).enumerate() {
-                let columns: [Lanes; 32] = std::array::from_fn(|k| lines[k / 2].map(|pair| widen(pair, k % 2)));
-                let rows: [[f32; 32]; 32] = x.map(|line| std::array::from_fn(|k| widen(line[k / 2], k % 2)));
-                vectorized!(s, {
-                    for (row, x) in rows.iter().enumerate() {
-                        let mut sum = s.load(&sums[row / 16][half][row % 16]);
-                        for k in 0..32 {
-                            sum = s.load(&columns[k]).mul_add(s.splat(x[k]), sum);
-                        }
-                        sums[row / 16][half][row % 16] = sum.to_array();
-                    }
-                })
+        if self.emulated {
+            for (x, weights) in x.iter().zip(weights) {
+                emulate_multiply(simd, x, weights, sums);
             }
+        } else {
+            // SAFETY: this thread's unit is configured while `self` lives, and the lengths are checked.
+            unsafe { hardware::multiply(x, weights, sums, ahead) };
         }
     }
 }
 
-impl Drop for Unit {
+/// What the hardware does for one pair of blocks, in f32 vectors.
+fn emulate_multiply<S: Simd>(simd: S, x: &AmxBlock, weights: &AmxBlock, sums: &mut AmxSums) {
+    let widen = |pair: u32, index: usize| f32::from_bits(pair >> (16 * index) << 16);
+    let rows: [[f32; BLOCK_SIDE]; BLOCK_SIDE] = x.map(|line| std::array::from_fn(|k| widen(line[k / 2], k % 2)));
+    for (half, lines) in weights.chunks(16).enumerate() {
+        let columns: [Lanes; BLOCK_SIDE] = std::array::from_fn(|k| lines[k / 2].map(|pair| widen(pair, k % 2)));
+        vectorized!(simd, {
+            for (row, x) in rows.iter().enumerate() {
+                let mut sum = simd.load(&sums[row / 16][half][row % 16]);
+                for k in 0..BLOCK_SIDE {
+                    sum = simd.load(&columns[k]).mul_add(simd.splat(x[k]), sum);
+                }
+                sums[row / 16][half][row % 16] = sum.to_array();
+            }
+        })
+    }
+}
+
+impl Drop for AmxUnit {
     fn drop(&mut self) {
         if !self.emulated {
             // SAFETY: `detect` has found the unit.
@@ -79,10 +100,11 @@ impl Drop for Unit {
 
 #[cfg(target_arch = "x86_64")]
 mod hardware {
-    use super::{Square, Sums};
+    use super::{AmxBlock, AmxSums};
     use std::arch::asm;
     use std::arch::x86_64::{__cpuid_count, _xgetbv};
 
+    /// Whether the CPU has the unit, and the operating system saves its registers.
     pub fn is_allowed() -> bool {
         const TILES_AND_BF16: u32 = 1 << 24 | 1 << 22;
         const SAVED_STATE: u64 = 0b11 << 17;
@@ -95,23 +117,30 @@ mod hardware {
 
     /// Linux saves the unit's registers only for a process that has asked.
     fn ask_linux() -> bool {
-        let (arch_prctl, request_permission, tile_data) = (158i64, 0x1023i64, 18i64);
+        const SYS_ARCH_PRCTL: i64 = 158;
+        const ARCH_REQ_XCOMP_PERM: i64 = 0x1023;
+        const XFEATURE_XTILEDATA: i64 = 18;
         let result: i64;
         // SAFETY: on Linux this call reads and writes no memory of the process.
         unsafe {
-            asm!("syscall", inout("rax") arch_prctl => result, in("rdi") request_permission, in("rsi") tile_data,
-                out("rcx") _, out("r11") _, options(nostack));
+            asm!("syscall", inout("rax") SYS_ARCH_PRCTL => result, in("rdi") ARCH_REQ_XCOMP_PERM,
+                in("rsi") XFEATURE_XTILEDATA, out("rcx") _, out("r11") _, options(nostack));
         }
         result == 0
     }
 
     /// # Safety
-    /// [`is_allowed`] must have said so.
+    /// [`is_allowed`] must have returned true.
     pub unsafe fn configure() {
-        // The first palette, with eight registers of 16 rows of 64 bytes.
+        const ROW_BYTES_OFFSET: usize = 16;
+        const ROW_COUNTS_OFFSET: usize = 48;
+        // This is palette 1, with eight registers of 16 rows of 64 bytes.
         let mut configuration = [0u8; 64];
         configuration[0] = 1;
-        (0..8).for_each(|register| (configuration[16 + 2 * register], configuration[48 + register]) = (64, 16));
+        for register in 0..8 {
+            configuration[ROW_BYTES_OFFSET + 2 * register] = 64;
+            configuration[ROW_COUNTS_OFFSET + register] = 16;
+        }
         // SAFETY: by the caller's promise; it reads those 64 bytes.
         unsafe { asm!("ldtilecfg [{}]", in(reg) configuration.as_ptr(), options(nostack, readonly)) };
     }
@@ -125,9 +154,9 @@ mod hardware {
 
     /// # Safety
     /// This thread must have called [`configure`], and the slices must have one length above 0.
-    pub unsafe fn multiply(x: &[Square], weights: &[Square], sums: &mut Sums, ahead: *const u8) {
-        // The weights pass by the first cache, so that the activations stay in it for the next weights.
-        // SAFETY: a register is 1,024 bytes: half a square, or a quarter of the sums. A prefetch never faults.
+    pub unsafe fn multiply(x: &[AmxBlock], weights: &[AmxBlock], sums: &mut AmxSums, ahead: *const u8) {
+        // The weights are loaded with a streaming hint, so that the activations stay in L1 for the next weights.
+        // SAFETY: a register is 1,024 bytes: half a block, or a quarter of the sums. A prefetch never faults.
         unsafe {
             asm!(
                 "tileloadd tmm0, [{sums} + {line}]",
@@ -177,5 +206,5 @@ mod hardware {
     }
     pub unsafe fn configure() {}
     pub unsafe fn release() {}
-    pub unsafe fn multiply(_: &[super::Square], _: &[super::Square], _: &mut super::Sums, _: *const u8) {}
+    pub unsafe fn multiply(_: &[super::AmxBlock], _: &[super::AmxBlock], _: &mut super::AmxSums, _: *const u8) {}
 }

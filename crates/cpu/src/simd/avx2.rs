@@ -4,6 +4,7 @@ use super::{Bytes, Floats, LANES, Lanes, Quads, Simd};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
+/// The proof that this CPU has AVX2, FMA and F16C.
 #[derive(Clone, Copy)]
 pub struct Avx2(());
 
@@ -15,11 +16,13 @@ impl Avx2 {
     }
 }
 
+/// Sixteen floats.
 #[derive(Clone, Copy)]
-pub struct F([__m256; 2]);
+pub struct YmmFloats([__m256; 2]);
 
+/// Sixty-four bytes, or the sums of a dot product.
 #[derive(Clone, Copy)]
-pub struct I([__m256i; 2]);
+pub struct YmmInts([__m256i; 2]);
 
 /// Uses intrinsics that touch no memory.
 macro_rules! avx2 {
@@ -45,21 +48,22 @@ macro_rules! both {
     };
 }
 
-macro_rules! operator {
+/// Implements an arithmetic operator lane by lane.
+macro_rules! impl_operator {
     ($trait:ident, $method:ident, $intrinsic:ident) => {
-        impl std::ops::$trait for F {
-            type Output = F;
+        impl std::ops::$trait for YmmFloats {
+            type Output = Self;
             #[inline(always)]
-            fn $method(self, other: F) -> F {
-                F(both!(i => $intrinsic(self.0[i], other.0[i])))
+            fn $method(self, other: Self) -> Self {
+                Self(both!(i => $intrinsic(self.0[i], other.0[i])))
             }
         }
     };
 }
-operator!(Add, add, _mm256_add_ps);
-operator!(Sub, sub, _mm256_sub_ps);
-operator!(Mul, mul, _mm256_mul_ps);
-operator!(Div, div, _mm256_div_ps);
+impl_operator!(Add, add, _mm256_add_ps);
+impl_operator!(Sub, sub, _mm256_sub_ps);
+impl_operator!(Mul, mul, _mm256_mul_ps);
+impl_operator!(Div, div, _mm256_div_ps);
 
 /// Folds 16 lanes into one by halves.
 macro_rules! fold {
@@ -73,50 +77,50 @@ macro_rules! fold {
     };
 }
 
-/// Magnitudes order as their bits do, with NaN above infinity.
+/// The greater of two magnitudes, which order as their bits do, with NaN above infinity.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn max_bits(a: __m256, b: __m256) -> __m256 {
     _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
 }
 
-impl Floats for F {
+impl Floats for YmmFloats {
     #[inline(always)]
-    fn mul_add(self, a: F, b: F) -> F {
-        F(both!(i => _mm256_fmadd_ps(self.0[i], a.0[i], b.0[i])))
+    fn mul_add(self, a: Self, b: Self) -> Self {
+        Self(both!(i => _mm256_fmadd_ps(self.0[i], a.0[i], b.0[i])))
     }
     #[inline(always)]
-    fn max(self, other: F) -> F {
-        F(both!(i => _mm256_max_ps(self.0[i], other.0[i])))
+    fn max(self, other: Self) -> Self {
+        Self(both!(i => _mm256_max_ps(self.0[i], other.0[i])))
     }
     #[inline(always)]
-    fn min(self, other: F) -> F {
-        F(both!(i => _mm256_min_ps(self.0[i], other.0[i])))
+    fn min(self, other: Self) -> Self {
+        Self(both!(i => _mm256_min_ps(self.0[i], other.0[i])))
     }
     #[inline(always)]
-    fn max_abs(self, other: F) -> F {
+    fn max_abs(self, other: Self) -> Self {
         let sign = avx2!(_mm256_set1_ps(-0.0));
-        F(both!(i => max_bits(_mm256_andnot_ps(sign, self.0[i]), _mm256_andnot_ps(sign, other.0[i]))))
+        Self(both!(i => max_bits(_mm256_andnot_ps(sign, self.0[i]), _mm256_andnot_ps(sign, other.0[i]))))
     }
     #[inline(always)]
-    fn round(self) -> F {
-        F(both!(i => _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0[i])))
+    fn round(self) -> Self {
+        Self(both!(i => _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0[i])))
     }
     #[inline(always)]
-    fn pow2(self) -> F {
+    fn pow2(self) -> Self {
         let biased = both!(i => _mm256_add_epi32(_mm256_cvtps_epi32(self.0[i]), _mm256_set1_epi32(127)));
-        F(both!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased[i]))))
+        Self(both!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased[i]))))
     }
     #[inline(always)]
-    fn sum(self) -> f32 {
+    fn reduce_sum(self) -> f32 {
         fold!(self, _mm256_add_ps)
     }
     #[inline(always)]
-    fn greatest(self) -> f32 {
+    fn reduce_max(self) -> f32 {
         fold!(self, _mm256_max_ps)
     }
     #[inline(always)]
-    fn greatest_abs(self) -> f32 {
+    fn reduce_max_abs(self) -> f32 {
         fold!(self, max_bits)
     }
     #[inline(always)]
@@ -129,9 +133,11 @@ impl Floats for F {
         cast(avx2!(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(a, b))))
     }
     #[inline(always)]
-    fn to_i8(self, next: F) -> ([i8; 32], [[i16; 2]; 2]) {
-        let ([a, b], [c, d]) = (both!(i => _mm256_cvtps_epi32(self.0[i])), both!(i => _mm256_cvtps_epi32(next.0[i])));
+    fn to_i8(self, next: Self) -> ([i8; 32], [[i16; 2]; 2]) {
+        let [a, b] = both!(i => _mm256_cvtps_epi32(self.0[i]));
+        let [c, d] = both!(i => _mm256_cvtps_epi32(next.0[i]));
         avx2!({
+            // Packing works within each half of a register, so the quads must be put back in order.
             let packed = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
             let bytes = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
             let sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
@@ -142,38 +148,38 @@ impl Floats for F {
     }
 }
 
-impl Bytes for I {
+impl Bytes for YmmInts {
     #[inline(always)]
-    fn field(self, by: i32, mask: u8) -> I {
-        let count = avx2!(_mm_cvtsi32_si128(by.abs()));
+    fn shift_and_mask(self, shift: i32, mask: u8) -> Self {
+        let count = avx2!(_mm_cvtsi32_si128(shift.abs()));
         let moved =
-            both!(i => if by < 0 { _mm256_sll_epi16(self.0[i], count) } else { _mm256_srl_epi16(self.0[i], count) });
-        I(both!(i => _mm256_and_si256(moved[i], _mm256_set1_epi8(mask as i8))))
+            both!(i => if shift < 0 { _mm256_sll_epi16(self.0[i], count) } else { _mm256_srl_epi16(self.0[i], count) });
+        Self(both!(i => _mm256_and_si256(moved[i], _mm256_set1_epi8(mask as i8))))
     }
     #[inline(always)]
-    fn or(self, other: I) -> I {
-        I(both!(i => _mm256_or_si256(self.0[i], other.0[i])))
+    fn or(self, other: Self) -> Self {
+        Self(both!(i => _mm256_or_si256(self.0[i], other.0[i])))
     }
     #[inline(always)]
-    fn look_up(self, table: &[u8; 16]) -> I {
-        I(both!(i => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), self.0[i])))
+    fn look_up(self, table: &[u8; 16]) -> Self {
+        Self(both!(i => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), self.0[i])))
     }
     #[inline(always)]
-    fn plus(self, other: I) -> I {
-        I(both!(i => _mm256_add_epi8(self.0[i], other.0[i])))
+    fn wrapping_add(self, other: Self) -> Self {
+        Self(both!(i => _mm256_add_epi8(self.0[i], other.0[i])))
     }
     #[inline(always)]
-    fn look_up_each(self, tables: &Quads) -> I {
+    fn look_up_each(self, tables: &Quads) -> Self {
         let tables: [__m256i; 2] = cast(*tables);
-        I(both!(i => _mm256_shuffle_epi8(tables[i], self.0[i])))
+        Self(both!(i => _mm256_shuffle_epi8(tables[i], self.0[i])))
     }
     #[inline(always)]
-    fn interleave(self) -> I {
-        const WITHIN: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+    fn interleave(self) -> Self {
+        const TRANSPOSE: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
         // First each half of a register gets the 4 × 4 bytes of its four lanes, which are then transposed.
         let [a, b] = both!(i => _mm256_permutevar8x32_epi32(self.0[i], _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7)));
         let squares = avx2!([_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)]);
-        I(both!(i => _mm256_shuffle_epi8(squares[i], cast([WITHIN; 2]))))
+        Self(both!(i => _mm256_shuffle_epi8(squares[i], cast([TRANSPOSE; 2]))))
     }
     #[inline(always)]
     fn to_array(self) -> Quads {
@@ -191,9 +197,9 @@ fn pin(mut x: __m256i) -> __m256i {
 }
 
 impl Simd for Avx2 {
-    type F = F;
-    type B = I;
-    type Sums = I;
+    type F = YmmFloats;
+    type B = YmmInts;
+    type Sums = YmmInts;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -206,62 +212,63 @@ impl Simd for Avx2 {
     }
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
-        // Into the second level, which can wait for more lines at once than the first.
+        // This goes to L2, which can wait for more lines at once than L1.
         // SAFETY: a prefetch is a hint that never faults, whatever the address.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
     #[inline(always)]
-    fn splat(self, x: f32) -> F {
-        F([avx2!(_mm256_set1_ps(x)); 2])
+    fn splat(self, x: f32) -> YmmFloats {
+        YmmFloats([avx2!(_mm256_set1_ps(x)); 2])
     }
     #[inline(always)]
-    fn load(self, x: &Lanes) -> F {
-        F(cast(*x))
+    fn load(self, x: &Lanes) -> YmmFloats {
+        YmmFloats(cast(*x))
     }
     #[inline(always)]
-    fn load_f16(self, x: &[half::f16; LANES]) -> F {
+    fn load_f16(self, x: &[half::f16; LANES]) -> YmmFloats {
         let x: [__m128i; 2] = cast(*x);
-        F(both!(i => _mm256_cvtph_ps(x[i])))
+        YmmFloats(both!(i => _mm256_cvtph_ps(x[i])))
     }
     #[inline(always)]
-    fn load_bf16(self, x: &[half::bf16; LANES]) -> F {
+    fn load_bf16(self, x: &[half::bf16; LANES]) -> YmmFloats {
         let x: [__m128i; 2] = cast(*x);
-        F(both!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(x[i])))))
+        YmmFloats(both!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(x[i])))))
     }
     #[inline(always)]
-    fn load_i16(self, x: &[i16; LANES]) -> F {
+    fn load_i16(self, x: &[i16; LANES]) -> YmmFloats {
         let x: [__m128i; 2] = cast(*x);
-        F(both!(i => _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(x[i]))))
+        YmmFloats(both!(i => _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(x[i]))))
     }
     #[inline(always)]
-    fn load_i8(self, x: &[i8; LANES]) -> F {
+    fn load_i8(self, x: &[i8; LANES]) -> YmmFloats {
         let x: [i64; 2] = cast(*x);
-        F(both!(i => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(x[i])))))
+        YmmFloats(both!(i => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(x[i])))))
     }
     #[inline(always)]
-    fn load_bytes(self, x: &Quads) -> I {
-        I(cast(*x))
+    fn load_bytes(self, x: &Quads) -> YmmInts {
+        YmmInts(cast(*x))
     }
     #[inline(always)]
-    fn start_sums(self, start: &[i16; 2]) -> I {
-        I([avx2!(_mm256_set1_epi32(cast(*start))); 2])
+    fn start_sums(self, start: &[i16; 2]) -> YmmInts {
+        YmmInts([avx2!(_mm256_set1_epi32(cast(*start))); 2])
     }
     #[inline(always)]
-    fn dot(self, sums: I, codes: I, x: &[i8; 4]) -> I {
+    fn dot(self, sums: YmmInts, codes: YmmInts, x: &[i8; 4]) -> YmmInts {
         // Codes below 128 keep `maddubs` from saturating.
         let x = avx2!(_mm256_set1_epi32(cast(*x)));
-        I(both!(i => pin(_mm256_add_epi16(sums.0[i], _mm256_maddubs_epi16(codes.0[i], x)))))
+        YmmInts(both!(i => pin(_mm256_add_epi16(sums.0[i], _mm256_maddubs_epi16(codes.0[i], x)))))
     }
     #[inline(always)]
-    fn finish_sums(self, sums: I, factor: i16) -> F {
-        F(both!(i => _mm256_cvtepi32_ps(_mm256_madd_epi16(sums.0[i], _mm256_set1_epi16(factor)))))
+    fn finish_sums(self, sums: YmmInts, factor: i16) -> YmmFloats {
+        YmmFloats(both!(i => _mm256_cvtepi32_ps(_mm256_madd_epi16(sums.0[i], _mm256_set1_epi16(factor)))))
     }
     #[inline(always)]
-    fn add_nibble_sums(self, low: I, high: I, bias: i16) -> F {
+    fn add_nibble_sums(self, low: YmmInts, high: YmmInts, bias: i16) -> YmmFloats {
         self.load_i16(&cast(avx2!({
-            let (low, high) = (_mm256_add_epi8(low.0[0], low.0[1]), _mm256_add_epi8(high.0[0], high.0[1]));
+            let low = _mm256_add_epi8(low.0[0], low.0[1]);
+            let high = _mm256_add_epi8(high.0[0], high.0[1]);
             let weights = _mm256_set1_epi16(16 << 8 | 1);
-            // Two parts of lanes 0 to 7, and two of lanes 8 to 15.
+            // `a` has two partial sums for each of lanes 0 to 7, and `b` for each of lanes 8 to 15.
             let a = _mm256_maddubs_epi16(_mm256_unpacklo_epi8(low, high), weights);
             let b = _mm256_maddubs_epi16(_mm256_unpackhi_epi8(low, high), weights);
             let sums = _mm256_add_epi16(_mm256_blend_epi32::<0xF0>(a, b), _mm256_permute2x128_si256::<0x21>(a, b));

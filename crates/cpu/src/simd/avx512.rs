@@ -4,7 +4,7 @@ use super::{Avx2, Bytes, Floats, LANES, Lanes, Quads, Simd};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
-/// What has no better form in 512 bits is left to AVX2.
+/// The proof that this CPU has AVX-512 with VNNI. What has no better form in 512 bits is left to AVX2.
 #[derive(Clone, Copy)]
 pub struct Avx512(Avx2);
 
@@ -19,11 +19,13 @@ impl Avx512 {
     }
 }
 
+/// Sixteen floats, with the token that reductions use.
 #[derive(Clone, Copy)]
-pub struct F(__m512, Avx2);
+pub struct ZmmFloats(__m512, Avx2);
 
+/// Sixty-four bytes, or the sums of a dot product.
 #[derive(Clone, Copy)]
-pub struct I(__m512i);
+pub struct ZmmInts(__m512i);
 
 /// Uses intrinsics that touch no memory.
 macro_rules! avx512 {
@@ -33,66 +35,68 @@ macro_rules! avx512 {
     };
 }
 
-macro_rules! operator {
+/// Implements an arithmetic operator lane by lane.
+macro_rules! impl_operator {
     ($trait:ident, $method:ident, $intrinsic:ident) => {
-        impl std::ops::$trait for F {
-            type Output = F;
+        impl std::ops::$trait for ZmmFloats {
+            type Output = Self;
             #[inline(always)]
-            fn $method(self, other: F) -> F {
-                F(avx512!($intrinsic(self.0, other.0)), self.1)
+            fn $method(self, other: Self) -> Self {
+                Self(avx512!($intrinsic(self.0, other.0)), self.1)
             }
         }
     };
 }
-operator!(Add, add, _mm512_add_ps);
-operator!(Sub, sub, _mm512_sub_ps);
-operator!(Mul, mul, _mm512_mul_ps);
-operator!(Div, div, _mm512_div_ps);
+impl_operator!(Add, add, _mm512_add_ps);
+impl_operator!(Sub, sub, _mm512_sub_ps);
+impl_operator!(Mul, mul, _mm512_mul_ps);
+impl_operator!(Div, div, _mm512_div_ps);
 
-impl F {
+impl ZmmFloats {
+    /// The same lanes in two 256-bit registers.
     #[inline(always)]
-    fn halves(self) -> <Avx2 as Simd>::F {
+    fn to_avx2(self) -> <Avx2 as Simd>::F {
         self.1.load(&cast(self.0))
     }
 }
 
-impl Floats for F {
+impl Floats for ZmmFloats {
     #[inline(always)]
-    fn mul_add(self, a: F, b: F) -> F {
-        F(avx512!(_mm512_fmadd_ps(self.0, a.0, b.0)), self.1)
+    fn mul_add(self, a: Self, b: Self) -> Self {
+        Self(avx512!(_mm512_fmadd_ps(self.0, a.0, b.0)), self.1)
     }
     #[inline(always)]
-    fn max(self, other: F) -> F {
-        F(avx512!(_mm512_max_ps(self.0, other.0)), self.1)
+    fn max(self, other: Self) -> Self {
+        Self(avx512!(_mm512_max_ps(self.0, other.0)), self.1)
     }
     #[inline(always)]
-    fn min(self, other: F) -> F {
-        F(avx512!(_mm512_min_ps(self.0, other.0)), self.1)
+    fn min(self, other: Self) -> Self {
+        Self(avx512!(_mm512_min_ps(self.0, other.0)), self.1)
     }
     #[inline(always)]
-    fn max_abs(self, other: F) -> F {
-        F(cast(avx512!(_mm512_max_epi32(cast(_mm512_abs_ps(self.0)), cast(_mm512_abs_ps(other.0))))), self.1)
+    fn max_abs(self, other: Self) -> Self {
+        Self(cast(avx512!(_mm512_max_epi32(cast(_mm512_abs_ps(self.0)), cast(_mm512_abs_ps(other.0))))), self.1)
     }
     #[inline(always)]
-    fn round(self) -> F {
-        F(avx512!(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)), self.1)
+    fn round(self) -> Self {
+        Self(avx512!(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)), self.1)
     }
     #[inline(always)]
-    fn pow2(self) -> F {
+    fn pow2(self) -> Self {
         let biased = avx512!(_mm512_add_epi32(_mm512_cvtps_epi32(self.0), _mm512_set1_epi32(127)));
-        F(cast(avx512!(_mm512_slli_epi32::<23>(biased))), self.1)
+        Self(cast(avx512!(_mm512_slli_epi32::<23>(biased))), self.1)
     }
     #[inline(always)]
-    fn sum(self) -> f32 {
-        self.halves().sum()
+    fn reduce_sum(self) -> f32 {
+        self.to_avx2().reduce_sum()
     }
     #[inline(always)]
-    fn greatest(self) -> f32 {
-        self.halves().greatest()
+    fn reduce_max(self) -> f32 {
+        self.to_avx2().reduce_max()
     }
     #[inline(always)]
-    fn greatest_abs(self) -> f32 {
-        self.halves().greatest_abs()
+    fn reduce_max_abs(self) -> f32 {
+        self.to_avx2().reduce_max_abs()
     }
     #[inline(always)]
     fn to_array(self) -> Lanes {
@@ -103,42 +107,42 @@ impl Floats for F {
         cast(avx512!(_mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(self.0))))
     }
     #[inline(always)]
-    fn to_i8(self, next: F) -> ([i8; 32], [[i16; 2]; 2]) {
-        self.halves().to_i8(next.halves())
+    fn to_i8(self, next: Self) -> ([i8; 32], [[i16; 2]; 2]) {
+        self.to_avx2().to_i8(next.to_avx2())
     }
 }
 
-impl Bytes for I {
+impl Bytes for ZmmInts {
     #[inline(always)]
-    fn field(self, by: i32, mask: u8) -> I {
-        I(avx512!({
-            let count = _mm_cvtsi32_si128(by.abs());
-            let moved = if by < 0 { _mm512_sll_epi16(self.0, count) } else { _mm512_srl_epi16(self.0, count) };
+    fn shift_and_mask(self, shift: i32, mask: u8) -> Self {
+        Self(avx512!({
+            let count = _mm_cvtsi32_si128(shift.abs());
+            let moved = if shift < 0 { _mm512_sll_epi16(self.0, count) } else { _mm512_srl_epi16(self.0, count) };
             _mm512_and_si512(moved, _mm512_set1_epi8(mask as i8))
         }))
     }
     #[inline(always)]
-    fn or(self, other: I) -> I {
-        I(avx512!(_mm512_or_si512(self.0, other.0)))
+    fn or(self, other: Self) -> Self {
+        Self(avx512!(_mm512_or_si512(self.0, other.0)))
     }
     #[inline(always)]
-    fn plus(self, other: I) -> I {
-        I(avx512!(_mm512_add_epi8(self.0, other.0)))
+    fn wrapping_add(self, other: Self) -> Self {
+        Self(avx512!(_mm512_add_epi8(self.0, other.0)))
     }
     #[inline(always)]
-    fn look_up(self, table: &[u8; 16]) -> I {
-        I(avx512!(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0)))
+    fn look_up(self, table: &[u8; 16]) -> Self {
+        Self(avx512!(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0)))
     }
     #[inline(always)]
-    fn look_up_each(self, tables: &Quads) -> I {
-        I(avx512!(_mm512_shuffle_epi8(cast(*tables), self.0)))
+    fn look_up_each(self, tables: &Quads) -> Self {
+        Self(avx512!(_mm512_shuffle_epi8(cast(*tables), self.0)))
     }
     #[inline(always)]
-    fn interleave(self) -> I {
+    fn interleave(self) -> Self {
         // The same transposition of 4 × 4, first of words and then of the bytes in each quarter.
         const WORDS: [u32; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
         const BYTES: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
-        I(avx512!(_mm512_shuffle_epi8(_mm512_permutexvar_epi32(cast(WORDS), self.0), cast([BYTES; 4]))))
+        Self(avx512!(_mm512_shuffle_epi8(_mm512_permutexvar_epi32(cast(WORDS), self.0), cast([BYTES; 4]))))
     }
     #[inline(always)]
     fn to_array(self) -> Quads {
@@ -147,11 +151,11 @@ impl Bytes for I {
 }
 
 impl Simd for Avx512 {
-    type F = F;
-    type B = I;
-    type Sums = I;
+    type F = ZmmFloats;
+    type B = ZmmInts;
+    type Sums = ZmmInts;
     const WIDE_SUMS: bool = true;
-    const ROOMY: bool = true;
+    const MANY_REGISTERS: bool = true;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -167,48 +171,49 @@ impl Simd for Avx512 {
         self.0.prefetch(address)
     }
     #[inline(always)]
-    fn splat(self, x: f32) -> F {
-        F(avx512!(_mm512_set1_ps(x)), self.0)
+    fn splat(self, x: f32) -> ZmmFloats {
+        ZmmFloats(avx512!(_mm512_set1_ps(x)), self.0)
     }
     #[inline(always)]
-    fn load(self, x: &Lanes) -> F {
-        F(cast(*x), self.0)
+    fn load(self, x: &Lanes) -> ZmmFloats {
+        ZmmFloats(cast(*x), self.0)
     }
     #[inline(always)]
-    fn load_f16(self, x: &[half::f16; LANES]) -> F {
-        F(avx512!(_mm512_cvtph_ps(cast(*x))), self.0)
+    fn load_f16(self, x: &[half::f16; LANES]) -> ZmmFloats {
+        ZmmFloats(avx512!(_mm512_cvtph_ps(cast(*x))), self.0)
     }
     #[inline(always)]
-    fn load_bf16(self, x: &[half::bf16; LANES]) -> F {
-        F(cast(avx512!(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*x))))), self.0)
+    fn load_bf16(self, x: &[half::bf16; LANES]) -> ZmmFloats {
+        ZmmFloats(cast(avx512!(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*x))))), self.0)
     }
     #[inline(always)]
-    fn load_i16(self, x: &[i16; LANES]) -> F {
-        F(avx512!(_mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(cast(*x)))), self.0)
+    fn load_i16(self, x: &[i16; LANES]) -> ZmmFloats {
+        ZmmFloats(avx512!(_mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(cast(*x)))), self.0)
     }
     #[inline(always)]
-    fn load_i8(self, x: &[i8; LANES]) -> F {
-        F(avx512!(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*x)))), self.0)
+    fn load_i8(self, x: &[i8; LANES]) -> ZmmFloats {
+        ZmmFloats(avx512!(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*x)))), self.0)
     }
     #[inline(always)]
-    fn load_bytes(self, x: &Quads) -> I {
-        I(cast(*x))
+    fn load_bytes(self, x: &Quads) -> ZmmInts {
+        ZmmInts(cast(*x))
     }
     #[inline(always)]
-    fn start_sums(self, start: &[i16; 2]) -> I {
-        I(avx512!(_mm512_set1_epi32(cast(*start))))
+    fn start_sums(self, start: &[i16; 2]) -> ZmmInts {
+        ZmmInts(avx512!(_mm512_set1_epi32(cast(*start))))
     }
     #[inline(always)]
-    fn dot(self, sums: I, codes: I, x: &[i8; 4]) -> I {
-        I(avx512!(_mm512_dpbusd_epi32(sums.0, codes.0, _mm512_set1_epi32(cast(*x)))))
+    fn dot(self, sums: ZmmInts, codes: ZmmInts, x: &[i8; 4]) -> ZmmInts {
+        ZmmInts(avx512!(_mm512_dpbusd_epi32(sums.0, codes.0, _mm512_set1_epi32(cast(*x)))))
     }
     #[inline(always)]
-    fn finish_sums(self, sums: I, factor: i16) -> F {
-        F(avx512!(_mm512_cvtepi32_ps(_mm512_mullo_epi32(sums.0, _mm512_set1_epi32(factor.into())))), self.0)
+    fn finish_sums(self, sums: ZmmInts, factor: i16) -> ZmmFloats {
+        ZmmFloats(avx512!(_mm512_cvtepi32_ps(_mm512_mullo_epi32(sums.0, _mm512_set1_epi32(factor.into())))), self.0)
     }
     #[inline(always)]
-    fn add_nibble_sums(self, low: I, high: I, bias: i16) -> F {
-        let (low, high) = (self.0.load_bytes(&cast(low.0)), self.0.load_bytes(&cast(high.0)));
+    fn add_nibble_sums(self, low: ZmmInts, high: ZmmInts, bias: i16) -> ZmmFloats {
+        let low = self.0.load_bytes(&cast(low.0));
+        let high = self.0.load_bytes(&cast(high.0));
         self.load(&self.0.add_nibble_sums(low, high, bias).to_array())
     }
 }

@@ -22,67 +22,77 @@ pub use portable::Portable;
 
 use std::ops::{Add, Div, Mul, Sub};
 
+/// The numbers in a vector, and the rows in a tile of weights.
 pub const LANES: usize = 16;
 
 /// Sixteen f32 numbers in memory.
 pub type Lanes = [f32; LANES];
 
-/// Four consecutive byte codes for each lane.
+/// A *quad* is the byte codes of four consecutive columns. This has one for each lane: the operand of [`Simd::dot`].
 pub type Quads = [u8; 4 * LANES];
 
+/// Sixteen f32 numbers in registers.
 pub trait Floats: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     /// `self · a + b`.
     fn mul_add(self, a: Self, b: Self) -> Self;
-    /// Gives `other` where either is NaN.
+    /// The greater of each pair of lanes, and `other` where either is NaN.
     fn max(self, other: Self) -> Self;
-    /// Gives `other` where either is NaN.
+    /// The lesser of each pair of lanes, and `other` where either is NaN.
     fn min(self, other: Self) -> Self;
     /// The greater magnitude, a NaN counting as the greatest.
     fn max_abs(self, other: Self) -> Self;
-    /// To nearest, for magnitudes below 2²².
+    /// Rounds to the nearest whole number, for magnitudes below 2²².
     fn round(self) -> Self;
     /// `2^self`, for whole numbers from −127 (which gives 0) to 127.
     fn pow2(self) -> Self;
-    fn sum(self) -> f32;
-    fn greatest(self) -> f32;
+    /// The sum of the lanes, folded by halves: the same order on every instruction set.
+    fn reduce_sum(self) -> f32;
+    /// The greatest lane.
+    fn reduce_max(self) -> f32;
     /// The greatest lane of a result of `max_abs`, or NaN if it has one.
-    fn greatest_abs(self) -> f32;
+    fn reduce_max_abs(self) -> f32;
     fn to_array(self) -> Lanes;
-    /// Rounds to nearest.
+    /// Rounds each lane to the nearest integer.
     fn to_i16(self) -> [i16; LANES];
-    /// Rounds 32 numbers within ±127. Also gives, for each 16, the sums of those at 0 or 1 and at 2 or 3 modulo 4.
+    /// Rounds these 16 numbers and the `next` 16, all within ±127. For each 16 it also gives two sums, which match
+    /// those of [`Simd::Sums`]: of the first two numbers of every quad, and of the last two.
     fn to_i8(self, next: Self) -> ([i8; 32], [[i16; 2]; 2]);
 }
 
+/// Sixty-four bytes in registers.
 pub trait Bytes: Copy {
-    /// Each byte shifted right (left if `by` is negative) and masked. The mask must drop the bits shifted in.
-    fn field(self, by: i32, mask: u8) -> Self;
+    /// Shifts each byte right, or left if `shift` is negative, and masks it. The mask must drop the bits shifted in.
+    fn shift_and_mask(self, shift: i32, mask: u8) -> Self;
     fn or(self, other: Self) -> Self;
-    /// Wraps around.
-    fn plus(self, other: Self) -> Self;
+    fn wrapping_add(self, other: Self) -> Self;
     /// `table[byte]`, for bytes below 16.
     fn look_up(self, table: &[u8; 16]) -> Self;
-    /// The same with a table for each run of 16 bytes.
+    /// Like `look_up`, but each run of 16 bytes has its own table.
     fn look_up_each(self, tables: &Quads) -> Self;
     /// Moves byte `16i + lane` to `4 · lane + i`.
     fn interleave(self) -> Self;
     fn to_array(self) -> Quads;
 }
 
+/// The token of an instruction set, through which vectors are made.
 pub trait Simd: Copy + Send + Sync + 'static {
+    /// A vector of floats.
     type F: Floats;
+    /// A vector of bytes.
     type B: Bytes;
-    /// Two wrapping i16 sums a lane: of the first two products of each quad, and of the last two.
+    /// The accumulator of integer dot products. Each lane has two wrapping i16 sums: one of the first two products of
+    /// every quad, and one of the last two.
     type Sums: Copy;
-    /// Whether they are one i32 instead, which also lets codes be any byte.
+    /// Whether each lane has one i32 sum instead, which also lets codes be any byte.
     const WIDE_SUMS: bool = false;
-    /// Whether such bytes count as signed.
+    /// Whether [`dot`](Self::dot) takes codes as signed bytes, as Arm's `sdot` does.
     const SIGNED_CODES: bool = false;
-    /// Whether its registers hold 32 vectors, and not 8.
-    const ROOMY: bool = false;
+    /// Whether the registers hold 32 vectors and not 8, so that a microkernel can take more rows.
+    const MANY_REGISTERS: bool = false;
 
     /// Runs `kernel` compiled for this instruction set. Use it through [`vectorized!`].
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+    /// Hints that the cache line at `address` will be read. Any address is allowed.
     fn prefetch(self, address: *const u8);
 
     fn splat(self, x: f32) -> Self::F;
@@ -93,27 +103,28 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_i8(self, x: &[i8; LANES]) -> Self::F;
     fn load_bytes(self, x: &Quads) -> Self::B;
 
+    /// An accumulator with `start` in every lane. With wide sums, its four bytes are one i32.
     fn start_sums(self, start: &[i16; 2]) -> Self::Sums;
     /// Adds the products of each lane's four codes, which are below 128 unless the sums are wide, with `x`.
     fn dot(self, sums: Self::Sums, codes: Self::B, x: &[i8; 4]) -> Self::Sums;
-    /// Each lane's two sums added, times `factor`.
+    /// Each lane's total, times `factor`.
     fn finish_sums(self, sums: Self::Sums, factor: i16) -> Self::F;
     /// For each lane, the sum of `low + 16 · high` at bytes `16i + lane`, less `bias`. The bytes are below 128.
     fn add_nibble_sums(self, low: Self::B, high: Self::B, bias: i16) -> Self::F;
 
     /// Puts unpacked codes in the order that `dot_panel` reads.
     #[inline(always)]
-    fn arrange(self, _panel: &mut [Quads]) {}
+    fn reorder_panel(self, _panel: &mut [Quads]) {}
 
-    /// `dot` for 16 columns and each of some rows.
+    /// Does [`dot`](Self::dot) over 16 columns of a panel, for each of `ROWS` rows of activations.
     #[inline(always)]
     fn dot_panel<const ROWS: usize>(self, sums: &mut [Self::Sums; ROWS], panel: &[Quads; 4], x: [&[[i8; 4]; 4]; ROWS]) {
-        dot_each(self, sums, panel, x);
+        dot_panel_by_rows(self, sums, panel, x);
     }
 
     /// The first 16 numbers of `x`, with zeros for those that it lacks.
     #[inline(always)]
-    fn read(self, x: &[f32]) -> Self::F {
+    fn load_partial(self, x: &[f32]) -> Self::F {
         if let Some(whole) = x.first_chunk() {
             return self.load(whole);
         }
@@ -124,7 +135,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// Stores as many lanes as `y` has room for.
     #[inline(always)]
-    fn write(self, y: &mut [f32], x: Self::F) {
+    fn store_partial(self, y: &mut [f32], x: Self::F) {
         match y.first_chunk_mut() {
             Some(whole) => *whole = x.to_array(),
             None => y.copy_from_slice(&x.to_array()[..y.len()]),
@@ -132,17 +143,18 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
+/// [`Simd::dot_panel`] for instruction sets that have no instruction for several rows.
 #[inline(always)]
-fn dot_each<S: Simd, const ROWS: usize>(
-    s: S,
+fn dot_panel_by_rows<S: Simd, const ROWS: usize>(
+    simd: S,
     sums: &mut [S::Sums; ROWS],
     panel: &[Quads; 4],
     x: [&[[i8; 4]; 4]; ROWS],
 ) {
     unrolled!(j in [0, 1, 2, 3] {
-        let codes = s.load_bytes(&panel[j]);
+        let codes = simd.load_bytes(&panel[j]);
         for row in 0..ROWS {
-            sums[row] = s.dot(sums[row], codes, &x[row][j]);
+            sums[row] = simd.dot(sums[row], codes, &x[row][j]);
         }
     });
 }
@@ -153,11 +165,11 @@ macro_rules! unrolled {
 }
 pub(crate) use unrolled;
 
-/// Compiles a block for the instruction set of `$s`. Whatever it calls with vectors must be `#[inline(always)]`, and
-/// no closure: code left outside is built for the baseline CPU, and calls each intrinsic as a function.
+/// Compiles a block for the instruction set of `$simd`. Whatever it calls with vectors must be `#[inline(always)]`, and
+/// must not be a closure: code left outside is built for the baseline CPU, and calls each intrinsic as a function.
 macro_rules! vectorized {
-    ($s:expr, $body:expr) => {
-        $s.enter(
+    ($simd:expr, $body:expr) => {
+        $simd.enter(
             #[inline(always)]
             || $body,
         )

@@ -1,12 +1,13 @@
-//! Plain arrays, which the compiler vectorises as far as the target's baseline allows.
+//! The fallback for any CPU: plain arrays, which the compiler vectorises as far as the target's baseline allows.
 
 use super::{Bytes, Floats, LANES, Lanes, Quads, Simd};
 
+/// The token that any CPU may have.
 #[derive(Clone, Copy)]
 pub struct Portable;
 
 #[derive(Clone, Copy)]
-pub struct F(Lanes);
+pub struct Array(Lanes);
 
 /// An array of an expression's value at each index.
 macro_rules! each {
@@ -19,71 +20,73 @@ macro_rules! each {
     }};
 }
 
-macro_rules! operator {
+/// Implements an arithmetic operator lane by lane.
+macro_rules! impl_operator {
     ($trait:ident, $method:ident) => {
-        impl std::ops::$trait for F {
-            type Output = F;
+        impl std::ops::$trait for Array {
+            type Output = Self;
             #[inline(always)]
-            fn $method(self, other: F) -> F {
-                F(each!(i < LANES => self.0[i].$method(other.0[i])))
+            fn $method(self, other: Self) -> Self {
+                Self(each!(i < LANES => self.0[i].$method(other.0[i])))
             }
         }
     };
 }
-operator!(Add, add);
-operator!(Sub, sub);
-operator!(Mul, mul);
-operator!(Div, div);
+impl_operator!(Add, add);
+impl_operator!(Sub, sub);
+impl_operator!(Mul, mul);
+impl_operator!(Div, div);
 
 /// Adding 1.5 · 2²³ rounds a number to a whole one and leaves that in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 
+/// The nearest whole number, in the low bits of the result.
 #[inline(always)]
-fn whole(x: f32) -> u32 {
+fn rounded_bits(x: f32) -> u32 {
     (x + ROUNDER).to_bits()
 }
 
-impl Floats for F {
+impl Floats for Array {
     #[inline(always)]
-    fn mul_add(self, a: F, b: F) -> F {
+    fn mul_add(self, a: Self, b: Self) -> Self {
         // Elsewhere the baseline may lack a fused instruction, and its emulation is slow.
         if cfg!(target_arch = "aarch64") {
-            F(each!(i < LANES => self.0[i].mul_add(a.0[i], b.0[i])))
+            Self(each!(i < LANES => self.0[i].mul_add(a.0[i], b.0[i])))
         } else {
             self * a + b
         }
     }
     #[inline(always)]
-    fn max(self, other: F) -> F {
-        F(each!(i < LANES => if self.0[i] > other.0[i] { self.0[i] } else { other.0[i] }))
+    fn max(self, other: Self) -> Self {
+        Self(each!(i < LANES => if self.0[i] > other.0[i] { self.0[i] } else { other.0[i] }))
     }
     #[inline(always)]
-    fn min(self, other: F) -> F {
-        F(each!(i < LANES => if self.0[i] < other.0[i] { self.0[i] } else { other.0[i] }))
+    fn min(self, other: Self) -> Self {
+        Self(each!(i < LANES => if self.0[i] < other.0[i] { self.0[i] } else { other.0[i] }))
     }
     #[inline(always)]
-    fn max_abs(self, other: F) -> F {
-        F(each!(i < LANES => f32::from_bits(self.0[i].abs().to_bits().max(other.0[i].abs().to_bits()))))
+    fn max_abs(self, other: Self) -> Self {
+        Self(each!(i < LANES => f32::from_bits(self.0[i].abs().to_bits().max(other.0[i].abs().to_bits()))))
     }
     #[inline(always)]
-    fn round(self) -> F {
-        F(each!(i < LANES => self.0[i] + ROUNDER - ROUNDER))
+    fn round(self) -> Self {
+        Self(each!(i < LANES => self.0[i] + ROUNDER - ROUNDER))
     }
     #[inline(always)]
-    fn pow2(self) -> F {
-        F(each!(i < LANES => f32::from_bits(whole(self.0[i] + 127.0) << 23)))
+    fn pow2(self) -> Self {
+        Self(each!(i < LANES => f32::from_bits(rounded_bits(self.0[i] + 127.0) << 23)))
     }
     #[inline(always)]
-    fn sum(self) -> f32 {
+    fn reduce_sum(self) -> f32 {
         let x: [f32; 4] = each!(i < 4 => (self.0[i] + self.0[i + 8]) + (self.0[i + 4] + self.0[i + 12]));
         (x[0] + x[2]) + (x[1] + x[3])
     }
     #[inline(always)]
-    fn greatest(self) -> f32 {
+    fn reduce_max(self) -> f32 {
         self.0.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
     #[inline(always)]
-    fn greatest_abs(self) -> f32 {
+    fn reduce_max_abs(self) -> f32 {
         f32::from_bits(self.0.into_iter().map(f32::to_bits).fold(0, u32::max))
     }
     #[inline(always)]
@@ -92,14 +95,16 @@ impl Floats for F {
     }
     #[inline(always)]
     fn to_i16(self) -> [i16; LANES] {
-        each!(i < LANES => whole(self.0[i]) as i16)
+        each!(i < LANES => rounded_bits(self.0[i]) as i16)
     }
     #[inline(always)]
-    fn to_i8(self, next: F) -> ([i8; 32], [[i16; 2]; 2]) {
-        let halves = [self, next].map(|x| each!(i < LANES => whole(x.0[i]) as i8));
+    fn to_i8(self, next: Self) -> ([i8; 32], [[i16; 2]; 2]) {
+        let halves = [self, next].map(|x| each!(i < LANES => rounded_bits(x.0[i]) as i8));
         let mut sums = [[0; 2]; 2];
         for (sums, half) in sums.iter_mut().zip(&halves) {
-            half.iter().enumerate().for_each(|(i, &x)| sums[i / 2 % 2] += i16::from(x));
+            for (i, &x) in half.iter().enumerate() {
+                sums[i / 2 % 2] += i16::from(x);
+            }
         }
         (bytemuck::cast(halves), sums)
     }
@@ -107,8 +112,8 @@ impl Floats for F {
 
 impl Bytes for Quads {
     #[inline(always)]
-    fn field(self, by: i32, mask: u8) -> Self {
-        each!(i < 64 => (if by < 0 { self[i] << -by } else { self[i] >> by }) & mask)
+    fn shift_and_mask(self, shift: i32, mask: u8) -> Self {
+        each!(i < 64 => (if shift < 0 { self[i] << -shift } else { self[i] >> shift }) & mask)
     }
     #[inline(always)]
     fn or(self, other: Self) -> Self {
@@ -119,7 +124,7 @@ impl Bytes for Quads {
         each!(i < 64 => table[usize::from(self[i] & 15)])
     }
     #[inline(always)]
-    fn plus(self, other: Self) -> Self {
+    fn wrapping_add(self, other: Self) -> Self {
         each!(i < 64 => self[i].wrapping_add(other[i]))
     }
     #[inline(always)]
@@ -136,7 +141,7 @@ impl Bytes for Quads {
     }
 }
 
-/// Moves the bits into place and lets a multiplication correct the exponent, which needs no branch.
+/// Converts an f16. It moves the bits into place and lets a multiplication correct the exponent, which needs no branch.
 #[inline(always)]
 fn widen_f16(x: half::f16) -> f32 {
     let bits = u32::from(x.to_bits());
@@ -146,7 +151,7 @@ fn widen_f16(x: half::f16) -> f32 {
 }
 
 impl Simd for Portable {
-    type F = F;
+    type F = Array;
     type B = Quads;
     type Sums = [i16; 2 * LANES];
 
@@ -157,28 +162,28 @@ impl Simd for Portable {
     #[inline(always)]
     fn prefetch(self, _: *const u8) {}
     #[inline(always)]
-    fn splat(self, x: f32) -> F {
-        F([x; LANES])
+    fn splat(self, x: f32) -> Array {
+        Array([x; LANES])
     }
     #[inline(always)]
-    fn load(self, x: &Lanes) -> F {
-        F(*x)
+    fn load(self, x: &Lanes) -> Array {
+        Array(*x)
     }
     #[inline(always)]
-    fn load_f16(self, x: &[half::f16; LANES]) -> F {
-        F(each!(i < LANES => widen_f16(x[i])))
+    fn load_f16(self, x: &[half::f16; LANES]) -> Array {
+        Array(each!(i < LANES => widen_f16(x[i])))
     }
     #[inline(always)]
-    fn load_bf16(self, x: &[half::bf16; LANES]) -> F {
-        F(each!(i < LANES => f32::from_bits(u32::from(x[i].to_bits()) << 16)))
+    fn load_bf16(self, x: &[half::bf16; LANES]) -> Array {
+        Array(each!(i < LANES => f32::from_bits(u32::from(x[i].to_bits()) << 16)))
     }
     #[inline(always)]
-    fn load_i16(self, x: &[i16; LANES]) -> F {
-        F(each!(i < LANES => f32::from(x[i])))
+    fn load_i16(self, x: &[i16; LANES]) -> Array {
+        Array(each!(i < LANES => f32::from(x[i])))
     }
     #[inline(always)]
-    fn load_i8(self, x: &[i8; LANES]) -> F {
-        F(each!(i < LANES => f32::from(x[i])))
+    fn load_i8(self, x: &[i8; LANES]) -> Array {
+        Array(each!(i < LANES => f32::from(x[i])))
     }
     #[inline(always)]
     fn load_bytes(self, x: &Quads) -> Quads {
@@ -195,16 +200,18 @@ impl Simd for Portable {
         let odd: Self::Sums = bytemuck::cast([[i16::from(x[1]), i16::from(x[3])]; LANES]);
         each!(i < 32 => {
             let pair = u16::from_le(pairs[i]);
-            sums[i].wrapping_add(((pair & 255) as i16).wrapping_mul(even[i])).wrapping_add(((pair >> 8) as i16).wrapping_mul(odd[i]))
+            let even_product = ((pair & 255) as i16).wrapping_mul(even[i]);
+            let odd_product = ((pair >> 8) as i16).wrapping_mul(odd[i]);
+            sums[i].wrapping_add(even_product).wrapping_add(odd_product)
         })
     }
     #[inline(always)]
-    fn finish_sums(self, sums: Self::Sums, factor: i16) -> F {
-        F(each!(i < LANES => ((i32::from(sums[2 * i]) + i32::from(sums[2 * i + 1])) * i32::from(factor)) as f32))
+    fn finish_sums(self, sums: Self::Sums, factor: i16) -> Array {
+        Array(each!(i < LANES => ((i32::from(sums[2 * i]) + i32::from(sums[2 * i + 1])) * i32::from(factor)) as f32))
     }
     #[inline(always)]
-    fn add_nibble_sums(self, low: Quads, high: Quads, bias: i16) -> F {
+    fn add_nibble_sums(self, low: Quads, high: Quads, bias: i16) -> Array {
         let parts: [i16; 64] = each!(i < 64 => i16::from(low[i]) + 16 * i16::from(high[i]));
-        F(each!(i < LANES => f32::from(parts[i] + parts[i + 16] + parts[i + 32] + parts[i + 48] - bias)))
+        Array(each!(i < LANES => f32::from(parts[i] + parts[i + 16] + parts[i + 32] + parts[i + 48] - bias)))
     }
 }

@@ -1,208 +1,193 @@
-//! A plan's matrices, repacked for the kernels.
+//! A plan's matrices, repacked for the CPU, and the matmul kernels that read them.
+//!
+//! The terms used throughout:
+//!
+//! - A *tile* is 16 consecutive rows of a matrix, one for each SIMD lane, stored as one run of memory.
+//! - A *group* is 32 consecutive columns. Activations are quantised to 8 bits with a scale for each group.
+//! - A *code* is a weight's stored integer. It stands for a *level*, and the weight is `level · scale + minimum`.
+//! - A *panel* is a tile's codes unpacked to a byte each, so that a GEMM decodes them once for all rows. A GEMV reads
+//!   the stored codes directly.
 
-mod blocks;
+mod activations;
+mod amx_gemm;
+mod arena;
 mod codes;
-mod narrow;
+mod float_tiles;
+mod int_kernels;
+mod low_bit;
+mod operands;
 mod outliers;
-mod products;
-mod rounded;
+mod packed;
+mod q8;
+mod quantized_tiles;
 mod scales;
-mod squares;
-mod tiles;
+mod sign_tables;
+#[cfg(test)]
+mod tests;
 
-pub use rounded::{Input, Rounded, Slot};
-pub use tiles::{TileScratch, Tiles};
+pub use activations::{QuantizedActivations, Reservation};
+pub use arena::Arena;
+pub use operands::{MatmulInput, MatmulScratch};
+pub use packed::PackedMatrix;
 
-use crate::memory::Region;
 use crate::simd::{Lanes, Simd, amx::Amx};
-use lowbeam_codec::{Form, Matrix, OpenMatrix};
-use lowbeam_plan::{Op, Plan, Result, WeightId, WeightRole};
-use std::{ops::Range, sync::Arc};
+use lowbeam_codec::{Form, Matrix, OpenMatrix, Plane, printable};
+use lowbeam_plan::{Op, Plan, Result, WeightId, WeightRole, ensure};
+use quantized_tiles::QuantizedTiles;
+use std::{cmp::Reverse, sync::Arc};
 
-/// How far ahead of a kernel its stream of weights is asked for: several times the memory's latency times its speed.
-pub const PREFETCH_BYTES: usize = 8192;
-
-/// Asks for the stream of weights at a steady pace, so that memory stays busy through every phase of a tile's work.
-#[derive(Clone, Copy)]
-struct Ahead {
-    next: *const u8,
-    /// Bytes for each turn of the loop.
-    pace: usize,
-}
-
-impl Ahead {
-    /// For any pace.
-    #[inline(always)]
-    fn advance_freely(&mut self, s: impl Simd) {
-        for line in 0..self.pace.div_ceil(64) {
-            s.prefetch(self.next.wrapping_add(64 * line));
-        }
-        self.next = self.next.wrapping_add(self.pace);
-    }
-
-    /// `LINES` cache lines must cover the pace.
-    #[inline(always)]
-    fn advance<const LINES: usize>(&mut self, s: impl Simd) {
-        for line in 0..LINES {
-            s.prefetch(self.next.wrapping_add(64 * line));
-        }
-        self.next = self.next.wrapping_add(self.pace);
-    }
-}
-
+/// The matrices of a model, or those that a skill adds to a model.
 pub struct Weights {
     pub arena: Arena,
-    /// A skill's ids begin with those of its base.
+    /// For a skill, the model's weights. The skill's own ids continue where those end.
     base: Option<Arc<Weights>>,
-    /// Those that the plan holds.
+    /// A matrix is `None` if another device holds it.
     matrices: Vec<Option<Weight>>,
 }
 
-/// `source` is kept only for an embedding.
+/// One matrix of a plan. A `source` is kept only for an embedding table, whose rows are then decoded from the file.
 pub enum Weight {
-    Tiled(Tiles),
-    LowRank { paths: Vec<Path>, source: Option<OpenMatrix> },
-    Sum { terms: Vec<Term>, source: Option<OpenMatrix> },
+    Packed(PackedMatrix),
+    /// A sum of low-rank factorisations, as in blr.
+    LowRank {
+        paths: Vec<LowRankPath>,
+        source: Option<OpenMatrix>,
+    },
+    /// A sum of matrices, as in vbit, which has one for the rows of each bit width.
+    Sum {
+        terms: Vec<SumTerm>,
+        source: Option<OpenMatrix>,
+    },
 }
 
 /// `y += outer · (inner · x)`.
-pub struct Path {
-    pub inner: Tiles,
-    pub outer: Tiles,
+pub struct LowRankPath {
+    pub inner: PackedMatrix,
+    pub outer: PackedMatrix,
 }
 
-/// `y[rows] += tiles · x`.
-pub struct Term {
-    pub tiles: Tiles,
+/// `y[rows] += matrix · x`.
+pub struct SumTerm {
+    pub matrix: PackedMatrix,
+    /// The output that each row of the matrix adds to. `None` means all outputs, in order.
     pub rows: Option<Vec<u32>>,
 }
 
 impl Weights {
-    /// One matrix at a time, each in parallel, so that at most one is ever in memory twice.
+    /// Repacks the matrices that the plan holds and `base` lacks. It takes one matrix at a time, each in parallel, so
+    /// that at most one is ever in memory twice.
     pub fn load(plan: &Plan, base: Option<Arc<Weights>>, amx: Option<Amx>) -> Result<Self> {
-        let shared = base.as_ref().map_or(0, |base| base.matrices.len());
-        let mut order: Vec<(WeightId, &Matrix)> = plan.held_weights().filter(|(id, _)| id.0 >= shared).collect();
-        let expected = order.iter().map(|(_, matrix)| matrix.stored_bytes()).sum();
-        let mut arena = Arena { regions: Vec::new(), expected, amx };
-        let table = |op: &Op| if let Op::Embed { table, .. } = op { Some(*table) } else { None };
-        let tables: Vec<WeightId> = plan.nodes().iter().filter_map(|node| table(&node.op)).collect();
-        // The largest go first, while there is the most room beside them.
-        order.sort_by_key(|(_, matrix)| std::cmp::Reverse(matrix.stored_bytes() >> 26));
-        let mut matrices: Vec<Option<Weight>> = plan.weights()[shared..].iter().map(|_| None).collect();
-        for (id, matrix) in order {
-            matrices[id.0 - shared] = Some(Weight::new(&mut arena, matrix.open()?, tables.contains(&id))?);
-        }
-        // The delta rule's results are normalised head by head, which magnifies the rounding of its queries and keys
-        // wherever they are nearly orthogonal; and its state keeps the error.
-        for (index, matrix) in matrices.iter_mut().enumerate() {
-            if plan.role(WeightId(shared + index)) == WeightRole::RecurrentInput
-                && let Some(Weight::Tiled(tiles)) = matrix
-            {
-                tiles.refine();
+        const SIZE_CLASS_BYTES: usize = 64 << 20;
+        let first_id = base.as_ref().map_or(0, |base| base.matrices.len());
+        let mut to_load: Vec<(WeightId, &Matrix)> = plan.held_weights().filter(|(id, _)| id.0 >= first_id).collect();
+        // The largest go first, while there is the most room beside them. The rest keep the plan's order.
+        to_load.sort_by_key(|(_, matrix)| Reverse(matrix.stored_bytes() / SIZE_CLASS_BYTES));
+
+        let mut arena = Arena::new(to_load.iter().map(|(_, matrix)| matrix.stored_bytes()).sum(), amx);
+        let embedding_tables = embedding_tables(plan);
+        let mut matrices: Vec<Option<Weight>> = plan.weights()[first_id..].iter().map(|_| None).collect();
+        for (id, matrix) in to_load {
+            let opened = matrix.open()?;
+            let mut weight = Weight::pack(&mut arena, matrix.name(), &opened)?;
+            match &mut weight {
+                // The delta rule's results are normalised head by head, which magnifies the rounding of its queries
+                // and keys wherever they are nearly orthogonal. And its state keeps the error.
+                Weight::Packed(packed) if plan.role(id) == WeightRole::RecurrentInput => packed.refine_activations(),
+                Weight::Packed(_) => {}
+                Weight::LowRank { source, .. } | Weight::Sum { source, .. } => {
+                    *source = embedding_tables.contains(&id).then_some(opened);
+                }
             }
+            matrices[id.0 - first_id] = Some(weight);
         }
         Ok(Self { arena, base, matrices })
     }
 
     pub fn get(&self, id: WeightId) -> &Weight {
-        let (owner, index) = self.find(id);
+        let (owner, index) = self.locate(id);
         owner.matrices[index].as_ref().expect("only stages that the plan holds are run")
     }
 
+    /// The arena that has a matrix's tiles.
     pub fn arena_of(&self, id: WeightId) -> &Arena {
-        &self.find(id).0.arena
+        let (owner, _) = self.locate(id);
+        &owner.arena
     }
 
-    fn find(&self, id: WeightId) -> (&Weights, usize) {
-        let Some(base) = &self.base else { return (self, id.0) };
-        id.0.checked_sub(base.matrices.len()).map_or((base, id.0), |own| (self, own))
+    /// Whether the model or the skill has a matrix, and at which index.
+    fn locate(&self, id: WeightId) -> (&Weights, usize) {
+        match &self.base {
+            None => (self, id.0),
+            Some(base) if id.0 < base.matrices.len() => (base, id.0),
+            Some(base) => (self, id.0 - base.matrices.len()),
+        }
     }
 
-    pub fn decode_row<S: Simd>(&self, s: S, table: WeightId, row: usize, scratch: &mut TileScratch, out: &mut [f32]) {
+    /// Dequantises one row of an embedding table.
+    pub fn decode_row<S: Simd>(
+        &self,
+        simd: S,
+        table: WeightId,
+        row: usize,
+        scratch: &mut MatmulScratch,
+        out: &mut [f32],
+    ) {
         match self.get(table) {
-            Weight::Tiled(tiles) => tiles.decode_row(s, self.arena_of(table), row, scratch, out),
+            Weight::Packed(matrix) => matrix.decode_row(simd, self.arena_of(table), row, scratch, out),
             Weight::LowRank { source, .. } | Weight::Sum { source, .. } => {
-                source.as_ref().expect("kept for every embedding").decode_row(row, out)
+                source.as_ref().expect("an embedding table keeps its source").decode_row(row, out)
             }
         }
     }
 }
 
+fn embedding_tables(plan: &Plan) -> Vec<WeightId> {
+    let table_of = |op: &Op| if let Op::Embed { table, .. } = op { Some(*table) } else { None };
+    plan.nodes().iter().filter_map(|node| table_of(&node.op)).collect()
+}
+
 impl Weight {
-    /// What the main pass of a stack reads for 16 outputs.
+    /// The bytes that the main pass of a projection reads for one tile of outputs.
     pub fn tile_bytes(&self) -> usize {
         match self {
-            Self::Tiled(tiles) => tiles.tile_bytes,
+            Self::Packed(matrix) => matrix.tile_bytes,
             Self::LowRank { paths, .. } => paths.iter().map(|path| path.outer.tile_bytes).sum(),
             Self::Sum { .. } => size_of::<Lanes>(),
         }
     }
 
-    fn new(arena: &mut Arena, matrix: OpenMatrix, is_table: bool) -> Result<Self> {
+    /// Repacks a matrix into the arena, or says why there is no kernel for it.
+    fn pack(arena: &mut Arena, name: &str, matrix: &OpenMatrix) -> Result<Self> {
+        let name = printable(name);
         let terms = match matrix.form() {
-            Form::Float(codec) => return Ok(Self::Tiled(Tiles::from_floats(arena, &matrix, codec)?)),
-            Form::Plane(plane) => return Ok(Self::Tiled(Tiles::from_plane(arena, &plane, Some(&matrix))?)),
+            Form::Float(codec) => return Ok(Self::Packed(PackedMatrix::from_floats(arena, matrix, codec)?)),
+            Form::Plane(plane) => return Ok(Self::Packed(pack_plane(arena, &name, &plane, Some(matrix))?)),
             Form::Sum(terms) => terms,
         };
-        let (mut paths, mut plain) = (Vec::new(), Vec::new());
+        let mut paths = Vec::new();
+        let mut plain_terms = Vec::new();
         for term in terms {
-            let inner = term.inner.map(|inner| Tiles::from_plane(arena, &inner, None)).transpose()?;
-            let outer = Tiles::from_plane(arena, &term.outer, None)?;
-            match inner {
-                Some(inner) => paths.push(Path { inner, outer }),
-                None => plain.push(Term { tiles: outer, rows: term.rows }),
+            if let Some(inner) = &term.inner {
+                let inner = pack_plane(arena, &name, inner, None)?;
+                let outer = pack_plane(arena, &name, &term.outer, None)?;
+                let is_plain = term.rows.is_none() && outer.col_factors().is_none() && !outer.has_outliers();
+                ensure!(is_plain, "{name}: the CPU has no kernel for the outer factor of this low-rank matrix");
+                paths.push(LowRankPath { inner, outer });
+            } else {
+                plain_terms.push(SumTerm { matrix: pack_plane(arena, &name, &term.outer, None)?, rows: term.rows });
             }
         }
-        assert!(paths.is_empty() || plain.is_empty(), "no codec has terms of both kinds");
-        let source = is_table.then_some(matrix);
-        Ok(if paths.is_empty() { Self::Sum { terms: plain, source } } else { Self::LowRank { paths, source } })
-    }
-}
-
-/// Holds the matrices one after another, so that small ones too lie in huge pages.
-pub struct Arena {
-    /// Each with the bytes taken of it.
-    regions: Vec<(Region, usize)>,
-    /// About the bytes still to come.
-    expected: usize,
-    /// What its tiles may use.
-    pub amx: Option<Amx>,
-}
-
-#[derive(Clone, Copy)]
-struct Place {
-    region: usize,
-    start: usize,
-}
-
-impl Arena {
-    /// All that the matrices take.
-    pub fn contents(&self) -> impl Iterator<Item = &[u8]> {
-        self.regions.iter().map(|(region, used)| region.get(0..*used))
-    }
-
-    /// How many of `count` tiles make a task. Light ones go together, until their work outweighs the handing out of tasks.
-    pub fn tiles_a_task(&self, [count, tile_bytes]: [usize; 2], rows: usize, threads: usize) -> usize {
-        const TASK_BYTES: usize = 12 << 10;
-        if self.amx.is_some() && rows >= squares::LEAST_ROWS {
-            return (count / (2 * threads) / 2 * 2).clamp(2, squares::MOST_TILES);
+        if paths.is_empty() {
+            return Ok(Self::Sum { terms: plain_terms, source: None });
         }
-        (TASK_BYTES / (tile_bytes * rows)).clamp(1, 16)
+        ensure!(plain_terms.is_empty(), "{name}: the CPU has no kernel for a sum of low-rank and full matrices");
+        Ok(Self::LowRank { paths, source: None })
     }
+}
 
-    fn allocate(&mut self, bytes: usize) -> Result<(Place, &mut [u8])> {
-        if self.regions.last().is_none_or(|(region, used)| used + bytes > region.len()) {
-            let size = (self.expected + self.expected / 16).max(bytes).max(64 << 20);
-            self.regions.push((Region::new(size.next_multiple_of(64))?, 0));
-        }
-        let region = self.regions.len() - 1;
-        let place = Place { region, start: self.regions[region].1 };
-        self.regions[region].1 += bytes.next_multiple_of(64);
-        self.expected = self.expected.saturating_sub(bytes);
-        Ok((place, self.regions[place.region].0.get_mut(place.start..place.start + bytes)))
-    }
-
-    fn get(&self, place: Place, range: Range<usize>) -> &[u8] {
-        self.regions[place.region].0.get(place.start + range.start..place.start + range.end)
-    }
+/// `source` is the matrix whose rows are the plane's own, if there is one.
+fn pack_plane(arena: &mut Arena, name: &str, plane: &Plane, source: Option<&OpenMatrix>) -> Result<PackedMatrix> {
+    let format = QuantizedTiles::new(plane.scheme(), plane.cols(), plane.col_factors())
+        .map_err(|error| error.map_cause(|cause| format!("{name}: {cause}")))?;
+    PackedMatrix::from_quantized(arena, format, plane.rows(), source, |row, out| plane.unpack_row(row, out))
 }

@@ -1,0 +1,33 @@
+//! What a matmul needs beside its weights: the activations, and scratch memory.
+
+use super::q8::Q8Block;
+use super::sign_tables::SignTables;
+use crate::gemm::Lhs;
+use crate::memory::AlignedBuffer;
+use crate::simd::amx::AmxBlock;
+
+/// Rows of activations, in each form that one matrix needs. The other forms are empty.
+#[derive(Clone, Copy)]
+pub struct MatmulInput<'a> {
+    /// Float weights and outliers read these.
+    pub(super) floats: Lhs<'a>,
+    /// The integer kernels read these, which are `[row][group]`.
+    pub(super) blocks: &'a [Q8Block],
+    /// The GEMV of binary weights reads one of these with each block.
+    pub(super) sign_tables: &'a [SignTables],
+    /// AMX reads these in place of the blocks.
+    pub(super) amx_blocks: &'a [AmxBlock],
+}
+
+/// One thread's scratch memory for matmuls.
+#[derive(Default)]
+pub struct MatmulScratch {
+    /// A tile's scales and minima, expanded to f32.
+    pub(super) scales: AlignedBuffer,
+    /// A tile's unpacked codes.
+    pub(super) panel: AlignedBuffer,
+    /// Sums that are not yet in their final form.
+    pub(super) partial_sums: AlignedBuffer,
+    /// Weights converted to bf16.
+    pub(super) amx_weights: AlignedBuffer,
+}

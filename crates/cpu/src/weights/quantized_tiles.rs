@@ -1,0 +1,261 @@
+//! Tiles of quantised weights, each of which is its scales and then its codes.
+//!
+//! Three kernels multiply them, and all give the same bits: a GEMV on the stored codes, a GEMM on an unpacked panel,
+//! and a special GEMV for binary and ternary weights.
+
+use super::amx_gemm::AmxWeightWriter;
+use super::codes::CodeLayout;
+use super::int_kernels::{self, Panel};
+use super::low_bit::{LowBitGemv, LowBitKind, TileOutliers};
+use super::operands::{MatmulInput, MatmulScratch};
+use super::outliers::{Outlier, Outliers};
+use super::q8::{GROUP, Q8Block};
+use super::scales::ScaleLayout;
+use crate::math::mul_assign;
+use crate::memory::AlignedBuffer;
+use crate::prefetch::{PREFETCH_BYTES, Prefetcher};
+use crate::simd::{LANES, Lanes, Quads, Simd, vectorized};
+use bytemuck::{cast_slice, cast_slice_mut};
+use lowbeam_codec::{Row, Scheme};
+use lowbeam_plan::{Error, Remedy, Result};
+use std::ops::Range;
+
+/// From this many rows of activations, unpacking a tile into a panel once is cheaper than decoding it for each row.
+const MIN_GEMM_ROWS: usize = 3;
+
+/// The layout of a quantised matrix's tiles, and what it keeps outside them.
+pub struct QuantizedTiles {
+    pub cols: usize,
+    pub tile_bytes: usize,
+    codes: CodeLayout,
+    scales: ScaleLayout,
+    low_bit: Option<LowBitGemv>,
+    /// A factor for each column, which is folded into the activations before they are quantised.
+    pub col_factors: Option<Vec<f32>>,
+    pub outliers: Option<Outliers>,
+    /// Whether each row of activations becomes two rows of blocks: its quantisation, and that of the remaining error.
+    pub refined: bool,
+}
+
+/// A tile whose scales have been expanded to f32.
+struct OpenTile<'a> {
+    scales: &'a [Lanes],
+    /// This is empty for a symmetric quantisation.
+    minima: &'a [Lanes],
+    codes: &'a [Quads],
+    /// Carries on where the expansion of the scales stopped prefetching, with a pace for each group of codes.
+    prefetcher: Prefetcher,
+}
+
+impl QuantizedTiles {
+    /// Lays out rows of `cols` weights. It fails for any scheme that the kernels cannot read exactly.
+    pub fn new(scheme: Scheme, cols: usize, col_factors: Option<Vec<f32>>) -> Result<Self> {
+        let unsupported = || {
+            Error::new(format!("the CPU has no kernel for rows of {cols} weights that are quantised as {scheme:?}"))
+                .with_remedies(&[Remedy::Advice("use another quantisation type")])
+        };
+        let codes = CodeLayout::new(scheme).ok_or_else(unsupported)?;
+        let scales = ScaleLayout::new(scheme.scales, cols, &codes).ok_or_else(unsupported)?;
+        let tile_bytes = scales.tile_bytes() + cols.div_ceil(GROUP) * codes.bits * size_of::<Quads>();
+        let low_bit = LowBitGemv::new(scheme, cols, scales.tile_bytes());
+        Ok(Self { cols, tile_bytes, codes, scales, low_bit, col_factors, outliers: None, refined: false })
+    }
+
+    /// Stores up to 16 rows as a tile, and returns their outliers.
+    pub fn pack_tile(
+        &self,
+        rows: Range<usize>,
+        unpack_row: impl Fn(usize, &mut Row),
+        unpacked: &mut Row,
+        tile: &mut [u8],
+    ) -> Vec<Outlier> {
+        let (stored_scales, stored_codes) = tile.split_at_mut(self.scales.tile_bytes());
+        let mut numbered_outliers = Vec::new();
+        for (lane, row) in rows.enumerate() {
+            unpack_row(row, unpacked);
+            self.scales.pack(lane, unpacked, stored_scales);
+            self.codes.pack(lane, &unpacked.codes, cast_slice_mut(stored_codes));
+            for (number, &(column, amount)) in unpacked.outliers.iter().enumerate() {
+                numbered_outliers.push((number, Outlier { column, amount, lane: lane as u8 }));
+            }
+        }
+        Outliers::interleave(numbered_outliers)
+    }
+
+    /// The rows of blocks that so many rows of activations become.
+    fn block_rows(&self, rows: usize) -> usize {
+        if self.refined { 2 * rows } else { rows }
+    }
+
+    /// The blocks that one row of activations becomes.
+    pub fn blocks_per_row(&self) -> usize {
+        self.block_rows(1) * self.cols.div_ceil(GROUP)
+    }
+
+    /// The vectors that a tile's scales and minima expand to.
+    pub fn expanded_scales_len(&self) -> usize {
+        self.scales.expanded_len()
+    }
+
+    /// The kernel for binary or ternary weights, if that is what multiplies so many rows of activations.
+    fn low_bit_gemv(&self, rows: usize) -> Option<LowBitGemv> {
+        self.low_bit.filter(|_| self.block_rows(rows) < MIN_GEMM_ROWS)
+    }
+
+    /// Whether so many rows of activations need sign tables beside their blocks.
+    pub fn needs_sign_tables(&self, rows: usize) -> bool {
+        self.low_bit_gemv(rows).is_some_and(|gemv| gemv.kind == LowBitKind::Binary)
+    }
+
+    /// Whether both take their activations in the same form.
+    pub fn shares_activations_with(&self, other: &Self) -> bool {
+        let is_plain = |format: &Self| format.col_factors.is_none() && !format.refined;
+        is_plain(self)
+            && is_plain(other)
+            && self.codes.activation_format == other.codes.activation_format
+            && self.needs_sign_tables(1) == other.needs_sign_tables(1)
+    }
+
+    /// Quantises one row of activations.
+    pub fn quantize<S: Simd>(&self, simd: S, x: &[f32], blocks: &mut [Q8Block]) {
+        let (blocks, residuals) = blocks.split_at_mut(x.len().div_ceil(GROUP));
+        self.codes.activation_format.quantize(simd, x, self.col_factors.as_deref(), blocks, residuals);
+    }
+
+    /// Multiplies the consecutive `tiles`, whose bytes are `stored`, by all rows of `x`. `out` is `[tile][row]`.
+    pub fn multiply<S: Simd>(
+        &self,
+        simd: S,
+        stored: &[u8],
+        tiles: Range<usize>,
+        x: MatmulInput,
+        scratch: &mut MatmulScratch,
+        out: &mut [Lanes],
+    ) {
+        let MatmulScratch { scales, panel, partial_sums, .. } = scratch;
+        let rows = x.floats.rows;
+        let results = if self.refined { partial_sums.take(2 * out.len()) } else { &mut *out };
+        let mut pending_outliers = self.outliers.as_ref();
+        if let Some(gemv) = self.low_bit_gemv(rows) {
+            // This kernel can add the outliers itself, unless it sees each row twice.
+            let fused_outliers = pending_outliers.take_if(|_| !self.refined);
+            let fused_outliers = fused_outliers.map(|all| TileOutliers { all, first_tile: tiles.start });
+            gemv.multiply(simd, stored, fused_outliers, x, results);
+        } else {
+            for (tile, results) in stored.chunks(self.tile_bytes).zip(results.chunks_mut(self.block_rows(rows))) {
+                self.multiply_tile(simd, tile, x.blocks, scales, panel, results);
+            }
+        }
+        if self.refined {
+            for ([coarse, residual], out) in partial_sums.take::<[Lanes; 2]>(out.len()).iter().zip(&mut *out) {
+                *out = std::array::from_fn(|lane| coarse[lane] + residual[lane]);
+            }
+        }
+        if let Some(outliers) = pending_outliers {
+            outliers.add_to(simd, tiles, x.floats, out);
+        }
+    }
+
+    /// Multiplies one tile by each row of blocks.
+    fn multiply_tile<S: Simd>(
+        &self,
+        simd: S,
+        stored: &[u8],
+        x: &[Q8Block],
+        scale_scratch: &mut AlignedBuffer,
+        panel_scratch: &mut AlignedBuffer,
+        out: &mut [Lanes],
+    ) {
+        let layout = &self.codes;
+        let tile = self.open_tile(simd, stored, scale_scratch);
+        let rows = out.len();
+        let groups = x.len() / rows;
+        if rows < MIN_GEMM_ROWS {
+            // Each row prefetches its share of the stream.
+            let pace = tile.prefetcher.pace.div_ceil(rows);
+            for (row, (out, x)) in out.iter_mut().zip(x.chunks(groups)).enumerate() {
+                let prefetcher = Prefetcher { next: tile.prefetcher.next.wrapping_add(row * groups * pace), pace };
+                *out = int_kernels::gemv(simd, layout, tile.codes, prefetcher, tile.scales, x);
+            }
+        } else {
+            let codes = panel_scratch.take(groups * layout.panel_vectors::<S>());
+            layout.unpack(simd, tile.codes, codes);
+            vectorized!(simd, simd.reorder_panel(codes));
+            int_kernels::gemm(simd, layout, Panel { codes, scales: tile.scales }, stored, x, out);
+        }
+        if !tile.minima.is_empty() {
+            int_kernels::add_minima(simd, layout, tile.minima, x, out);
+        }
+    }
+
+    /// Dequantises some groups of a tile for AMX. The call for its first groups fills `expanded_scales`, which the
+    /// caller must keep for the rest.
+    pub fn convert_for_amx<S: Simd>(
+        &self,
+        simd: S,
+        tile: &[u8],
+        groups: Range<usize>,
+        expanded_scales: &mut [Lanes],
+        panel_scratch: &mut AlignedBuffer,
+        writer: AmxWeightWriter,
+    ) {
+        let layout = &self.codes;
+        let (stored_scales, stored_codes) = tile.split_at(self.scales.tile_bytes());
+        let (scales, minima) = expanded_scales.split_at_mut(self.scales.count);
+        if groups.start == 0 {
+            self.scales.expand(simd, stored_scales, scales, minima);
+        }
+        let codes = &cast_slice::<_, Quads>(stored_codes)[groups.start * layout.bits..groups.end * layout.bits];
+        // The next call for this tile reads as many bytes, right after these.
+        Prefetcher { next: codes.as_ptr_range().end.cast(), pace: size_of_val(codes) }.advance_any_pace(simd);
+
+        let panel = panel_scratch.take(groups.len() * layout.panel_vectors::<S>());
+        layout.unpack(simd, codes, panel);
+        let first_scale = groups.start * GROUP / layout.cols_per_scale();
+        let minima = minima.get(first_scale..).unwrap_or_default();
+        layout.dequantize_panel(simd, panel, &scales[first_scale..], minima, writer);
+    }
+
+    /// Dequantises one row of the matrix, whose tile is `stored`.
+    pub fn decode_row<S: Simd>(
+        &self,
+        simd: S,
+        stored: &[u8],
+        row: usize,
+        scratch: &mut MatmulScratch,
+        out: &mut [f32],
+    ) {
+        let layout = &self.codes;
+        let lane = row % LANES;
+        let tile = self.open_tile(simd, stored, &mut scratch.scales);
+        let panel = scratch.panel.take(self.cols.div_ceil(GROUP) * layout.panel_vectors::<S>());
+        layout.unpack(simd, tile.codes, panel);
+        for (index, out) in out.chunks_mut(layout.cols_per_scale()).enumerate() {
+            let scale = tile.scales[index][lane];
+            let minimum = tile.minima.get(index).map_or(0.0, |minima| minima[lane]);
+            for (column, out) in (index * layout.cols_per_scale()..).zip(out) {
+                *out = layout.level::<S>(panel, lane, column) * scale + minimum;
+            }
+        }
+        if let Some(factors) = &self.col_factors {
+            mul_assign(out, factors);
+        }
+        if let Some(outliers) = &self.outliers {
+            for outlier in outliers.in_tile(row / LANES) {
+                if usize::from(outlier.lane) == lane {
+                    out[outlier.column as usize] += outlier.amount;
+                }
+            }
+        }
+    }
+
+    fn open_tile<'a, S: Simd>(&self, simd: S, stored: &'a [u8], scratch: &'a mut AlignedBuffer) -> OpenTile<'a> {
+        let (stored_scales, codes) = stored.split_at(self.scales.tile_bytes());
+        let (scales, minima) = scratch.take(self.scales.expanded_len()).split_at_mut(self.scales.count);
+        let next = self.scales.expand(simd, stored_scales, scales, minima);
+        // What remains of this tile's share of the stream is spread evenly over its groups.
+        let remaining_bytes = (stored.as_ptr_range().end.addr() + PREFETCH_BYTES).saturating_sub(next.addr());
+        let pace = (remaining_bytes * self.codes.bits * size_of::<Quads>()).div_ceil(codes.len());
+        OpenTile { scales, minima, codes: cast_slice(codes), prefetcher: Prefetcher { next, pace } }
+    }
+}
