@@ -1,14 +1,14 @@
-//! A kernel in one language, with its two hashes.
+//! A kernel's code in one language, with the hashes of what it computes and of the code itself.
 
-use crate::translate::Shader;
-use crate::{Digest, Language, Platform, Result};
+use crate::{Digest, Language, Platform, Result, translate::Shader};
 
 /// A kernel's code. Its entry point is `main_kernel`.
 #[derive(Clone, Debug)]
 pub struct Emitted {
     name: String,
+    /// The hash of what the kernel computes.
     meaning: Digest,
-    /// With no header.
+    /// Text, or the bytes of SPIR-V, with no header.
     code: Vec<u8>,
     language: Language,
 }

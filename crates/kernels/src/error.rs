@@ -1,3 +1,5 @@
+//! The error type of the kernel API, whose kind tells a wrong kernel from a limited or failing device.
+
 use std::fmt;
 
 /// The result of everything here that can fail.
@@ -34,6 +36,14 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+
+    pub(crate) fn invalid(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn unsupported(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Unsupported, message)
+    }
 }
 
 impl fmt::Display for Error {
@@ -43,14 +53,3 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
-
-/// Returns an error of this kind unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $kind:ident, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)));
-        }
-    };
-}
-pub(crate) use require;

@@ -1,8 +1,8 @@
-//! The GPU kernel generator. Nothing here touches a GPU.
+//! Translating, checking and autotuning your own GPU kernels. Nothing here touches a GPU.
 //!
-//! A [`Kernel`] is your own WGSL, written for each of its schedules. It can be [emitted](Kernel::emit) for a
-//! [`Platform`], [checked](Kernel::check) against the answers in a [`Trial`] on a [`Runner`], and [tuned](Kernel::tune).
-//! The `lowbeam` crate has all of this, and a runner, in `lowbeam::kernels`.
+//! A [`Kernel`] is a function from a *schedule*, which is a value for each tuning parameter, to WGSL. It can be
+//! [emitted](Kernel::emit) for a [`Platform`], [checked](Kernel::check) against the answers in a [`Trial`] on a
+//! [`Runner`], and [tuned](Kernel::tune). The `lowbeam` crate has all of this, and a runner, in `lowbeam::kernels`.
 
 mod cache;
 mod custom;

@@ -1,11 +1,17 @@
 //! What a kernel is emitted for: a language, optional features and limits.
 
-use crate::error::require;
-use crate::{Error, ErrorKind, Result};
-use naga::valid::Capabilities;
 use std::{fmt, str::FromStr};
 
-/// It parses from and displays as `wgsl`, `msl`, `hlsl`, `spirv` or `cuda`.
+use lowbeam_error::ensure;
+use naga::valid::Capabilities;
+
+use crate::{Error, Result};
+
+// The limits on a workgroup, unless [`Platform::limits`] sets others.
+const DEFAULT_MAX_THREADS: usize = 1024;
+const DEFAULT_MAX_SHARED_BYTES: usize = 32 << 10;
+
+/// A shading language. It parses from and displays as `wgsl`, `msl`, `hlsl`, `spirv` or `cuda`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Language {
@@ -21,7 +27,7 @@ pub enum Language {
     Cuda,
 }
 
-/// What not every language or device has.
+/// A capability that not every language or device has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Feature {
@@ -42,8 +48,10 @@ pub enum Feature {
 pub struct Platform {
     pub(crate) language: Language,
     pub(crate) capabilities: Capabilities,
-    pub(crate) threads: usize,
-    pub(crate) shared_bytes: usize,
+    /// The most threads in a workgroup.
+    pub(crate) max_threads: usize,
+    /// The most shared memory of a workgroup.
+    pub(crate) max_shared_bytes: usize,
 }
 
 impl Platform {
@@ -56,17 +64,17 @@ impl Platform {
             Language::SpirV => naga::back::spv::supported_capabilities(),
             Language::Cuda => Capabilities::all() - Feature::RayQueries.capabilities(),
         };
-        Self { language, capabilities, threads: 1024, shared_bytes: 32 << 10 }
+        Self { language, capabilities, max_threads: DEFAULT_MAX_THREADS, max_shared_bytes: DEFAULT_MAX_SHARED_BYTES }
     }
 
-    /// The same, for devices that lack a feature.
+    /// Removes a feature, for devices that lack it.
     pub fn without(self, feature: Feature) -> Self {
         Self { capabilities: self.capabilities - feature.capabilities(), ..self }
     }
 
     /// Sets the most threads and bytes of shared memory in a workgroup.
     pub fn limits(self, threads: usize, shared_bytes: usize) -> Self {
-        Self { threads, shared_bytes, ..self }
+        Self { max_threads: threads, max_shared_bytes: shared_bytes, ..self }
     }
 
     /// Whether kernels may use the feature.
@@ -74,8 +82,12 @@ impl Platform {
         self.capabilities.intersects(feature.capabilities())
     }
 
-    pub(crate) fn require(&self, kernel: &str, feature: Feature) -> Result<()> {
-        require!(self.has(feature), Unsupported, "{kernel} needs {feature}, which this {} target lacks", self.language);
+    /// Fails, naming the kernel, unless the platform has the feature.
+    pub(crate) fn check_feature(&self, kernel: &str, feature: Feature) -> Result<()> {
+        ensure!(
+            self.has(feature),
+            Error::unsupported(format!("{kernel} needs {feature}, which this {} target lacks", self.language))
+        );
         Ok(())
     }
 }
@@ -124,8 +136,8 @@ impl FromStr for Language {
 
     fn from_str(name: &str) -> Result<Self> {
         let all = [Self::Wgsl, Self::Msl, Self::Hlsl, Self::SpirV, Self::Cuda];
-        all.into_iter().find(|language| language.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
-            Error::new(ErrorKind::Invalid, format!("{name:?} is not a language; use wgsl, msl, hlsl, spirv or cuda"))
-        })
+        all.into_iter()
+            .find(|language| language.to_string().eq_ignore_ascii_case(name))
+            .ok_or_else(|| Error::invalid(format!("{name:?} is not a language; use wgsl, msl, hlsl, spirv or cuda")))
     }
 }

@@ -1,15 +1,15 @@
-//! Other programs' kernels.
+//! A user's kernel, and the schedules that its tuning parameters span.
 
 mod trial;
 mod tune;
 
+use std::{collections::BTreeMap, fmt, ops::Index, path::PathBuf};
+
+use lowbeam_error::ensure;
+
+use crate::{Cache, Digest, Emitted, Error, Feature, Language, Platform, Result, translate::Shader};
 pub use trial::{Access, Job, Runner, Trial};
 pub use tune::Tuned;
-
-use crate::error::require;
-use crate::translate::Shader;
-use crate::{Cache, Digest, Emitted, Feature, Language, Platform, Result};
-use std::{collections::BTreeMap, fmt, ops::Index, path::PathBuf};
 
 /// The most schedules that a kernel's parameters may span.
 const MAX_CANDIDATES: usize = 4096;
@@ -19,7 +19,7 @@ const MAX_CANDIDATES: usize = 4096;
 pub struct Params(BTreeMap<String, u32>);
 
 impl Params {
-    /// The same, with one value set.
+    /// Sets one parameter's value.
     pub fn with(mut self, name: &str, value: u32) -> Self {
         self.0.insert(name.to_owned(), value);
         self
@@ -41,16 +41,20 @@ impl fmt::Display for Params {
     }
 }
 
+/// Writes the source for a schedule.
 type Template = Box<dyn Fn(&Params) -> String + Send + Sync>;
 
 /// A kernel of your own: source for each schedule, and the schedules that are worth trying.
 pub struct Kernel {
     name: String,
+    /// The hash of the name and of what the kernel computes.
     meaning: Digest,
     wgsl: Template,
     cuda: Option<Template>,
+    /// The values to try for each parameter, the default first.
     parameters: BTreeMap<String, Vec<u32>>,
     needs: Vec<Feature>,
+    /// Where tuning's winners are saved. `None` if the user has no cache folder.
     cache: Option<Cache>,
 }
 
@@ -71,6 +75,7 @@ impl Kernel {
 
     /// Adds a parameter of the schedule, with the values to try. The first is its default.
     pub fn parameter(mut self, name: &str, values: impl IntoIterator<Item = u32>) -> Self {
+        // The values may be endless. One too many is enough for `candidates` to refuse them.
         self.parameters.insert(name.to_owned(), values.into_iter().take(MAX_CANDIDATES + 1).collect());
         self
     }
@@ -96,13 +101,15 @@ impl Kernel {
         Params(self.parameters.iter().filter_map(|(name, values)| Some((name.clone(), *values.first()?))).collect())
     }
 
-    /// Every combination of the parameters' values, the defaults first. There may be 4,096.
+    /// Every combination of the parameters' values, the defaults first. It fails if there are over 4,096.
     pub fn candidates(&self) -> Result<Vec<Params>> {
         let mut all = vec![self.defaults()];
         for (name, values) in &self.parameters {
-            require!(!values.is_empty(), Invalid, "the parameter {name} of {} has no values", self.name);
-            let few = all.len() * values.len() <= MAX_CANDIDATES;
-            require!(few, Invalid, "{} has over {MAX_CANDIDATES} candidates: list fewer values", self.name);
+            ensure!(!values.is_empty(), Error::invalid(format!("the parameter {name} of {} has no values", self.name)));
+            ensure!(
+                all.len() * values.len() <= MAX_CANDIDATES,
+                Error::invalid(format!("{} has over {MAX_CANDIDATES} candidates: list fewer values", self.name))
+            );
             all = all.iter().flat_map(|params| values.iter().map(|&value| params.clone().with(name, value))).collect();
         }
         Ok(all)
@@ -110,11 +117,16 @@ impl Kernel {
 
     /// Validates one schedule for a platform, and gives its code. It needs no GPU.
     pub fn emit(&self, params: &Params, platform: &Platform) -> Result<Emitted> {
-        let (name, language) = (&self.name, platform.language);
+        let name = &self.name;
+        let language = platform.language;
         let names: Vec<&String> = self.parameters.keys().collect();
-        let complete = params.0.keys().eq(names.iter().copied());
-        require!(complete, Invalid, "the parameters of {name} are {names:?}, but it was given \"{params}\"");
-        self.needs.iter().try_for_each(|&feature| platform.require(name, feature))?;
+        ensure!(
+            params.0.keys().eq(self.parameters.keys()),
+            Error::invalid(format!("the parameters of {name} are {names:?}, but it was given \"{params}\""))
+        );
+        for &feature in &self.needs {
+            platform.check_feature(name, feature)?;
+        }
         let code = match &self.cuda {
             Some(cuda) if language == Language::Cuda => cuda(params).into_bytes(),
             _ => Shader::new(name, &(self.wgsl)(params), platform)?.translate(language)?,
@@ -124,8 +136,13 @@ impl Kernel {
 
     /// Runs one schedule on a device, and compares its outputs with those that the trial expects.
     pub fn check(&self, params: &Params, trial: &Trial, runner: &dyn Runner) -> Result<()> {
-        let job = trial.job(self.emit(params, &runner.platform())?, params)?;
-        trial.compare(&runner.run(&job)?, format!("{} {params}", self.name).trim_end())
+        let outputs = runner.run(&self.job(params, trial, &runner.platform())?)?;
+        trial.compare(&outputs, format!("{} {params}", self.name).trim_end())
+    }
+
+    /// One launch of a schedule on the trial's buffers.
+    fn job<'a>(&self, params: &Params, trial: &'a Trial, platform: &Platform) -> Result<Job<'a>> {
+        trial.job(self.emit(params, platform)?, params)
     }
 }
 

@@ -1,9 +1,14 @@
 //! A kernel's inputs with its oracle's answers, and the devices that run them.
 
-use crate::error::require;
-use crate::{Digest, Emitted, Params, Platform, Result};
-use bytemuck::NoUninit;
 use std::{fmt, time::Duration};
+
+use bytemuck::NoUninit;
+use lowbeam_error::ensure;
+
+use crate::{Digest, Emitted, Error, ErrorKind, Params, Platform, Result};
+
+/// The size of an `f32` or a `u32`, of which every buffer holds a whole number.
+const WORD_BYTES: usize = 4;
 
 /// A device that runs kernels. `lowbeam::kernels::Gpu` is one.
 pub trait Runner {
@@ -33,7 +38,7 @@ pub enum Access {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Job<'a> {
-    /// In the runner's language.
+    /// The kernel, in the runner's language.
     pub code: Emitted,
     /// The workgroups along x, y and z.
     pub grid: [u32; 3],
@@ -41,15 +46,52 @@ pub struct Job<'a> {
     pub buffers: &'a [(Access, Vec<u8>)],
 }
 
+/// Gives a schedule's workgroups along x, y and z.
 type Grid = Box<dyn Fn(&Params) -> [u32; 3] + Send + Sync>;
+
+/// What the oracle says that one output buffer must hold.
+struct ExpectedOutput {
+    /// The bits of each number.
+    words: Vec<u32>,
+    comparison: Comparison,
+}
+
+#[derive(Clone, Copy)]
+enum Comparison {
+    U32,
+    F32 { tolerance: f32 },
+}
+
+impl Comparison {
+    fn agrees(self, actual_bits: u32, expected_bits: u32) -> bool {
+        if actual_bits == expected_bits {
+            return true;
+        }
+        let Self::F32 { tolerance } = self else { return false };
+        let actual = f32::from_bits(actual_bits);
+        let expected = f32::from_bits(expected_bits);
+        if expected.is_finite() {
+            (actual - expected).abs() <= tolerance * expected.abs().max(1.0)
+        } else {
+            actual.is_nan() && expected.is_nan()
+        }
+    }
+
+    fn show(self, bits: u32) -> String {
+        match self {
+            Self::U32 => bits.to_string(),
+            Self::F32 { .. } => format!("{:?}", f32::from_bits(bits)),
+        }
+    }
+}
 
 /// The buffers of a launch, bound from 0 in the order in which they are added, and what your CPU oracle says that the
 /// outputs must be. Outputs start with wrong values, so a number that is never written is noticed.
 pub struct Trial {
     grid: Grid,
     buffers: Vec<(Access, Vec<u8>)>,
-    /// For each output: its words, and a tolerance if they are f32.
-    expected: Vec<(Vec<u32>, Option<f32>)>,
+    /// One for each output buffer, in their order.
+    expected: Vec<ExpectedOutput>,
 }
 
 impl Trial {
@@ -70,17 +112,17 @@ impl Trial {
 
     /// Adds an output whose every number must be within `tolerance · max(1, |expected|)` of the oracle's.
     pub fn expect_f32(mut self, expected: &[f32], tolerance: f32) -> Self {
-        self.expected.push((bytemuck::cast_slice(expected).to_vec(), Some(tolerance)));
-        self.buffer(
-            Access::Output,
-            &expected.iter().map(|x| if x.is_nan() { 0.0 } else { f32::NAN }).collect::<Vec<_>>(),
-        )
+        let words = bytemuck::cast_slice(expected).to_vec();
+        self.expected.push(ExpectedOutput { words, comparison: Comparison::F32 { tolerance } });
+        let wrong_values: Vec<f32> = expected.iter().map(|value| if value.is_nan() { 0.0 } else { f32::NAN }).collect();
+        self.buffer(Access::Output, &wrong_values)
     }
 
     /// Adds an output that must equal the oracle's.
     pub fn expect_u32(mut self, expected: &[u32]) -> Self {
-        self.expected.push((expected.to_vec(), None));
-        self.buffer(Access::Output, &expected.iter().map(|word| !word).collect::<Vec<_>>())
+        self.expected.push(ExpectedOutput { words: expected.to_vec(), comparison: Comparison::U32 });
+        let wrong_values: Vec<u32> = expected.iter().map(|word| !word).collect();
+        self.buffer(Access::Output, &wrong_values)
     }
 
     fn buffer<T: NoUninit>(mut self, access: Access, values: &[T]) -> Self {
@@ -88,42 +130,50 @@ impl Trial {
         self
     }
 
+    /// Checks that the trial is usable, and describes its launch of one schedule.
     pub(super) fn job(&self, code: Emitted, params: &Params) -> Result<Job<'_>> {
-        require!(!self.expected.is_empty(), Invalid, "the trial expects nothing: add expect_f32 or expect_u32");
+        ensure!(!self.expected.is_empty(), Error::invalid("the trial expects nothing: add expect_f32 or expect_u32"));
         for (binding, (_, bytes)) in self.buffers.iter().enumerate() {
-            let whole = !bytes.is_empty() && bytes.len().is_multiple_of(4);
-            require!(whole, Invalid, "buffer {binding} has {} bytes, not a positive multiple of 4", bytes.len());
+            let size = bytes.len();
+            ensure!(
+                size > 0 && size.is_multiple_of(WORD_BYTES),
+                Error::invalid(format!("buffer {binding} has {size} bytes, not a positive multiple of {WORD_BYTES}"))
+            );
         }
-        for tolerance in self.expected.iter().filter_map(|(_, tolerance)| *tolerance) {
-            require!((0.0..f32::INFINITY).contains(&tolerance), Invalid, "{tolerance} is not a tolerance");
+        for output in &self.expected {
+            if let Comparison::F32 { tolerance } = output.comparison {
+                ensure!(
+                    (0.0..f32::INFINITY).contains(&tolerance),
+                    Error::invalid(format!("{tolerance} is not a tolerance"))
+                );
+            }
         }
         Ok(Job { code, grid: (self.grid)(params), buffers: &self.buffers })
     }
 
-    /// Of the sizes of the buffers, on which the best schedule depends.
-    pub(super) fn digest(&self) -> Digest {
+    /// A hash of the buffers' kinds and sizes, on which the best schedule depends.
+    pub(super) fn buffer_sizes_digest(&self) -> Digest {
         Digest::of(&[format!("{self:?}").as_bytes()])
     }
 
+    /// Fails at the first number of the device's `outputs` that is not as expected. `kernel` names what ran.
     pub(super) fn compare(&self, outputs: &[Vec<u8>], kernel: &str) -> Result<()> {
-        let whole = outputs.iter().map(Vec::len).eq(self.expected.iter().map(|(words, _)| 4 * words.len()));
-        require!(whole, Device, "the device did not return the outputs of {kernel} at their sizes");
-        for (output, (bytes, (words, tolerance))) in outputs.iter().zip(&self.expected).enumerate() {
-            for (index, (&got, &expected)) in bytes.as_chunks().0.iter().zip(words).enumerate() {
-                let got = u32::from_ne_bytes(got);
-                let (x, y) = (f32::from_bits(got), f32::from_bits(expected));
-                let near = |tolerance: f32| match y.is_finite() {
-                    true => (x - y).abs() <= tolerance * y.abs().max(1.0),
-                    false => x.is_nan() && y.is_nan(),
-                };
-                let show = |word: u32| tolerance.map_or(word.to_string(), |_| format!("{:?}", f32::from_bits(word)));
-                require!(
-                    got == expected || tolerance.is_some_and(near),
-                    Disagrees,
-                    "{kernel} disagrees with its oracle: number {index} of output {output} is {}, not {}",
-                    show(got),
-                    show(expected)
-                );
+        let expected_sizes = self.expected.iter().map(|output| WORD_BYTES * output.words.len());
+        ensure!(
+            outputs.iter().map(Vec::len).eq(expected_sizes),
+            Error::new(ErrorKind::Device, format!("the device did not return the outputs of {kernel} at their sizes"))
+        );
+        for (output, (bytes, ExpectedOutput { words, comparison })) in outputs.iter().zip(&self.expected).enumerate() {
+            let actual_words = bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word));
+            for (index, (actual, &expected)) in actual_words.zip(words).enumerate() {
+                if !comparison.agrees(actual, expected) {
+                    let message = format!(
+                        "{kernel} disagrees with its oracle: number {index} of output {output} is {}, not {}",
+                        comparison.show(actual),
+                        comparison.show(expected)
+                    );
+                    return Err(Error::new(ErrorKind::Disagrees, message));
+                }
             }
         }
         Ok(())

@@ -1,7 +1,8 @@
-//! The fastest candidate that agrees with the oracle.
+//! Autotuning: finding the fastest schedule whose results are right, and remembering it on disk.
 
-use crate::{Digest, Error, ErrorKind, Kernel, Params, Result, Runner, Trial};
 use std::time::Duration;
+
+use crate::{Digest, Error, Kernel, Params, Result, Runner, Trial};
 
 /// What [`Kernel::tune`] found.
 #[derive(Clone, Debug)]
@@ -15,47 +16,84 @@ pub struct Tuned {
     pub cached: bool,
     /// The candidates that the search passed over because they were refused, failed or disagreed.
     pub rejected: Vec<(Params, Error)>,
-    /// Why the winner could not be kept for the next time, if it could not.
+    /// Why the winner could not be saved for the next time, if it could not.
     pub unsaved: Option<String>,
 }
 
+/// A candidate's time. The cache holds the winner's.
+#[derive(Clone, Copy)]
+struct Timing {
+    /// The index in [`Kernel::candidates`].
+    candidate: usize,
+    time: Duration,
+}
+
+impl Timing {
+    /// Two native `u64`s: the index and the nanoseconds.
+    fn to_bytes(self) -> Vec<u8> {
+        bytemuck::bytes_of(&[self.candidate as u64, self.time.as_nanos() as u64]).to_vec()
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let [candidate, nanos]: [u64; 2] = bytemuck::try_pod_read_unaligned(bytes).ok()?;
+        Some(Self { candidate: candidate as usize, time: Duration::from_nanos(nanos) })
+    }
+}
+
 impl Kernel {
-    /// Checks and times every candidate, and keeps the winner by device, driver, sources and sizes of buffers. A winner
+    /// Checks and times every candidate, and saves the winner by device, driver, sources and sizes of buffers. A winner
     /// from the cache is checked again, and a damaged or stale one is ignored.
     pub fn tune(&self, trial: &Trial, runner: &dyn Runner) -> Result<Tuned> {
-        let (candidates, platform) = (self.candidates()?, runner.platform());
-        let job = |params| trial.job(self.emit(params, &platform)?, params);
-        let summary = |params| job(params).ok().map(|job| (params, job.code.source_hash(), job.grid));
-        let sources: Vec<_> = candidates.iter().map(summary).collect();
-        let key = format!("{} {} {sources:?}", self.meaning, trial.digest());
-        let key = Digest::of(&[key.as_bytes(), runner.identity().as_bytes()]);
-
-        let kept = self.cache.as_ref().and_then(|cache| {
-            let [index, nanos]: [u64; 2] = bytemuck::try_pod_read_unaligned(&cache.get(key)?).ok()?;
-            Some((candidates.get(index as usize)?.clone(), Duration::from_nanos(nanos)))
-        });
-        if let Some((params, time)) = kept.filter(|(params, _)| self.check(params, trial, runner).is_ok()) {
-            return Ok(Tuned { params, time, cached: true, rejected: Vec::new(), unsaved: None });
+        let candidates = self.candidates()?;
+        let key = self.cache_key(&candidates, trial, runner);
+        if let Some(Timing { candidate, time }) = self.load_winner(key)
+            && let Some(params) = candidates.get(candidate)
+            && self.check(params, trial, runner).is_ok()
+        {
+            return Ok(Tuned { params: params.clone(), time, cached: true, rejected: Vec::new(), unsaved: None });
         }
 
-        let (mut times, mut rejected) = (Vec::new(), Vec::new());
-        for (index, params) in candidates.iter().enumerate() {
-            match self.check(params, trial, runner).and_then(|()| runner.time(&job(params)?)) {
-                Ok(time) => times.push((time, index)),
+        let mut timings = Vec::new();
+        let mut rejected = Vec::new();
+        for (candidate, params) in candidates.iter().enumerate() {
+            match self.check_and_time(params, trial, runner) {
+                Ok(time) => timings.push(Timing { candidate, time }),
                 Err(error) => rejected.push((params.clone(), error)),
             }
         }
-        let Some((time, index)) = times.into_iter().min() else {
-            let (kind, first) =
-                rejected.first().map_or((ErrorKind::Invalid, String::new()), |(_, e)| (e.kind(), e.to_string()));
-            return Err(Error::new(kind, format!("no candidate of {} passes; the first: {first}", self.name)));
+        let Some(winner) = timings.into_iter().min_by_key(|timing| timing.time) else {
+            // There is always a candidate, if only the one with no parameters.
+            let (_, first) = &rejected[0];
+            return Err(Error::new(first.kind(), format!("no candidate of {} passes; the first: {first}", self.name)));
         };
-        let unsaved = match &self.cache {
-            Some(cache) => {
-                cache.put(key, bytemuck::bytes_of(&[index as u64, time.as_nanos() as u64])).err().map(|e| e.to_string())
-            }
-            None => Some("the user has no cache folder".into()),
+        let unsaved = self.save_winner(key, winner).err();
+        Ok(Tuned { params: candidates[winner.candidate].clone(), time: winner.time, cached: false, rejected, unsaved })
+    }
+
+    fn check_and_time(&self, params: &Params, trial: &Trial, runner: &dyn Runner) -> Result<Duration> {
+        self.check(params, trial, runner)?;
+        runner.time(&self.job(params, trial, &runner.platform())?)
+    }
+
+    /// A hash of all that decides the winner: what is computed, the buffers' sizes, each candidate's source and grid,
+    /// and the device.
+    fn cache_key(&self, candidates: &[Params], trial: &Trial, runner: &dyn Runner) -> Digest {
+        let platform = runner.platform();
+        let summarize = |params| {
+            let job = self.job(params, trial, &platform).ok()?;
+            Some((params, job.code.source_hash(), job.grid))
         };
-        Ok(Tuned { params: candidates[index].clone(), time, cached: false, rejected, unsaved })
+        let summaries: Vec<_> = candidates.iter().map(summarize).collect();
+        let description = format!("{} {} {summaries:?}", self.meaning, trial.buffer_sizes_digest());
+        Digest::of(&[description.as_bytes(), runner.identity().as_bytes()])
+    }
+
+    fn load_winner(&self, key: Digest) -> Option<Timing> {
+        Timing::from_bytes(&self.cache.as_ref()?.get(key)?)
+    }
+
+    fn save_winner(&self, key: Digest, winner: Timing) -> std::result::Result<(), String> {
+        let cache = self.cache.as_ref().ok_or("the user has no cache folder")?;
+        cache.put(key, &winner.to_bytes()).map_err(|error| error.to_string())
     }
 }
