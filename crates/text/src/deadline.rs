@@ -1,34 +1,48 @@
 //! When to give up on preparing a prompt or a grammar.
 
-use crate::Result;
 use std::{
     fmt,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-/// A limit of time, and a way to learn that nobody wants the result any more. The default has neither.
+use lowbeam_error::ensure;
+
+use crate::Result;
+
+/// A time limit, and a way to learn that the request was cancelled. The default has neither.
 #[derive(Clone, Default)]
 pub struct Deadline {
-    limit: Option<(Instant, Duration)>,
+    limit: Option<TimeLimit>,
     is_cancelled: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
+#[derive(Clone, Copy, Debug)]
+struct TimeLimit {
+    start: Instant,
+    duration: Duration,
+}
+
 impl Deadline {
+    /// The time runs from now.
     pub fn new(limit: Duration, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        Self { limit: Some((Instant::now(), limit)), is_cancelled: Some(Arc::new(is_cancelled)) }
+        let limit = TimeLimit { start: Instant::now(), duration: limit };
+        Self { limit: Some(limit), is_cancelled: Some(Arc::new(is_cancelled)) }
     }
 
     /// Fails if the work must stop.
     pub(crate) fn check(&self) -> Result<()> {
-        ensure!(!self.is_cancelled.as_ref().is_some_and(|is_cancelled| is_cancelled()), "the request was cancelled");
-        let Some((began, limit)) = self.limit else { return Ok(()) };
-        ensure!(
-            began.elapsed() <= limit,
-            "rendering the prompt and compiling its grammar took over {} s; shorten the conversation, or simplify the \
-             constraint or the tools",
-            limit.as_secs()
-        );
+        if let Some(is_cancelled) = &self.is_cancelled {
+            ensure!(!is_cancelled(), "the request was cancelled");
+        }
+        if let Some(limit) = self.limit {
+            ensure!(
+                limit.start.elapsed() <= limit.duration,
+                "rendering the prompt and compiling its grammar took over {} s; shorten the conversation, or simplify \
+                 the constraint or the tools",
+                limit.duration.as_secs()
+            );
+        }
         Ok(())
     }
 }

@@ -1,71 +1,45 @@
-//! From an answer's tokens to its reasoning, content and tool calls.
+//! From an answer's tokens to its reasoning, content and tool calls, as they stream.
 //!
-//! A [`Reader`] decodes tokens to text and parses that. With tools or a constraint it also has a guide, whose grammar
-//! allows only what the parser reads. Both see the same bytes, so they agree however the text is split into tokens.
+//! Tokens pass in turn through the `detokenizer`, the `parser`, the `validator` and the `stop_strings`.
+//!
+//! With tools or a constraint, a [`Reader`] also has a [`Guide`] for constrained decoding, whose grammar allows only
+//! what the parser can read. Both see the same bytes, so they agree however the text is split into tokens.
 
 mod calls;
+mod detokenizer;
 mod parser;
-mod promises;
+mod piece;
 mod scanner;
 mod search;
+mod stop_strings;
+mod validator;
 
 use std::sync::Arc;
 
-use crate::{
-    Constraint, Deadline, Result, Tokenizer, Tools,
-    grammar::Guide,
-    stream::{Decoder, Stops},
-    syntax::{MARKERS, Syntax, Thinking},
-};
-use parser::Parser;
-use promises::Promises;
+use crate::{Constraint, Form, Result, Tokenizer, grammar::Guide, syntax::MARKERS};
+use detokenizer::Detokenizer;
+use parser::{AnswerParser, Ending};
+pub use piece::Piece;
+use piece::push_piece;
+use stop_strings::StopStrings;
+use validator::AnswerValidator;
 
-/// What an answer may hold besides content. The default is nothing, as for a raw prompt.
-#[derive(Clone, Debug, Default)]
-pub struct Form {
-    pub(crate) thinking: Option<Thinking>,
-    /// Whether the prompt has opened the reasoning.
-    pub(crate) is_thinking: bool,
-    pub(crate) tools: Option<(Syntax, Tools)>,
-    /// The start of the content, if the prompt ends with one.
-    pub(crate) prefill: String,
-    /// For compiling its grammar.
-    pub(crate) deadline: Deadline,
-}
-
-impl Form {
-    /// For the answer to a raw prompt.
-    pub fn raw(deadline: Deadline) -> Self {
-        Self { deadline, ..Self::default() }
-    }
-}
-
-/// Never empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Piece {
-    Text(String),
-    Reasoning(String),
-    /// A new call, by name.
-    Call(String),
-    /// More of the last call's arguments.
-    Arguments(String),
-}
-
-/// Reads one answer. The work for a token does not grow with the answer.
+/// Reads one answer, token by token. The work for a token does not grow with the answer.
 pub struct Reader {
     tokenizer: Arc<Tokenizer>,
-    decoder: Decoder,
-    parser: Parser,
-    /// They apply to the content alone.
-    stops: Stops,
+    detokenizer: Detokenizer,
+    parser: AnswerParser,
+    validator: AnswerValidator,
+    /// They apply to the content alone, and not to reasoning or calls.
+    stop_strings: StopStrings,
+    /// `None` if any token may come.
     guide: Option<Guide>,
-    promises: Promises,
-    /// The markers whose control tokens are text here.
-    markers: Vec<&'static str>,
+    /// The markers that the parser must see. Any other control token has no text.
+    visible_markers: Vec<&'static str>,
 }
 
 impl Reader {
-    /// The answer continues `prompt`, so a leading space is kept unless that holds no text. Compiles any grammar.
+    /// A reader for the answer to `prompt`. This compiles the grammar, if there is a constraint or there are tools.
     pub fn new(
         tokenizer: Arc<Tokenizer>,
         prompt: &[u32],
@@ -74,118 +48,121 @@ impl Reader {
         constraint: Option<&Constraint>,
     ) -> Result<Self> {
         let guide = Guide::new(&tokenizer, &form, constraint)?;
-        let markers = match guide {
-            Some(_) => MARKERS.into(),
-            None => form.thinking.iter().flat_map(|marks| [marks.open, marks.close]).collect(),
+        let visible_markers = match form.reasoning {
+            _ if guide.is_some() => MARKERS.into(),
+            Some(markers) => vec![markers.open, markers.close],
+            None => Vec::new(),
         };
-        let strip = guide.is_none() && prompt.iter().all(|&id| tokenizer.is_control(id));
+        // After any text a leading space belongs to the answer. Under a grammar the parser must see every byte.
+        let starts_text = prompt.iter().all(|&id| tokenizer.is_control(id));
+        let strips_space = tokenizer.has_space_prefix() && starts_text && guide.is_none();
         Ok(Self {
-            decoder: Decoder::new(&tokenizer, strip),
-            parser: Parser::new(&form, constraint.is_some()),
-            promises: Promises::new(&form, constraint),
-            stops: Stops::new(stops),
             tokenizer,
+            detokenizer: Detokenizer::new(strips_space),
+            parser: AnswerParser::new(&form, constraint),
+            validator: AnswerValidator::new(&form, constraint),
+            stop_strings: StopStrings::new(stops),
             guide,
-            markers,
+            visible_markers,
         })
     }
 
-    /// Whether each token must be picked from logits that went through [`Reader::mask`].
+    /// Whether each token must be sampled from logits that went through [`Reader::mask`].
     pub fn is_guided(&self) -> bool {
         self.guide.is_some()
     }
 
-    /// The keywords of the schemas that the masks do not enforce.
+    /// The keywords of the schemas that the token masks do not enforce.
     pub fn unenforced(&self) -> Vec<&'static str> {
-        self.guide.iter().flat_map(|guide| &guide.unenforced).copied().collect()
+        self.guide.as_ref().map_or_else(Vec::new, Guide::unenforced)
     }
 
-    /// Sets the logits of the tokens that may not come next to `f32::MIN`. The row may have any length.
+    /// Applies the token mask: sets the logits of the tokens that may not come next to `f32::MIN`. The row may be
+    /// longer or shorter than the vocabulary.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        let has_calls = self.ends_with_usable_calls();
-        self.guide.as_mut().map_or(Ok(()), |guide| guide.mask(logits, has_calls))
+        let reasoning_ends_with_calls = self.reasoning_ends_with_valid_calls();
+        match &mut self.guide {
+            Some(guide) => guide.mask(logits, reasoning_ends_with_calls),
+            None => Ok(()),
+        }
     }
 
-    /// What is safe to send now, maybe nothing. A control token has no text, but stops if it is a stop string.
+    /// Takes the next token, and returns what is now safe to send, which may be nothing. A control token has no text,
+    /// but stops an unguided answer if it is a stop string.
     pub fn push(&mut self, id: u32) -> Result<Vec<Piece>> {
         let bytes = self.tokenizer.bytes(id);
-        let is_silent = self.tokenizer.is_control(id) && !self.markers.iter().any(|marker| marker.as_bytes() == bytes);
-        let pieces = if is_silent { Vec::new() } else { self.parser.push(&self.decoder.push(&bytes)) };
+        let is_hidden =
+            self.tokenizer.is_control(id) && !self.visible_markers.iter().any(|marker| marker.as_bytes() == bytes);
+        let pieces = if is_hidden { Vec::new() } else { self.parser.push(&self.detokenizer.push(&bytes)) };
         if let Some(guide) = &mut self.guide {
             guide.push(id, self.parser.is_reasoning())?;
-        } else if is_silent && self.stops.contains(&bytes) {
-            let rest = self.cut();
-            self.stops.stopped = true;
-            return Ok(rest);
+        } else if is_hidden && self.stop_strings.contains(&bytes) {
+            let held_back = self.cut();
+            self.stop_strings.stop();
+            return Ok(held_back);
         }
-        let pieces = self.promises.pass(pieces)?;
-        Ok(self.pass_stops(pieces))
+        let pieces = self.validator.filter(pieces)?;
+        Ok(self.apply_stop_strings(pieces))
     }
 
     /// Whether a stop string came. Neither it nor anything after it is sent.
     pub fn stopped(&self) -> bool {
-        self.stops.stopped
+        self.stop_strings.has_stopped()
     }
 
-    /// Whether the model has begun to make up a tool's result. The answer should then [`end`](Self::end).
+    /// Whether the model has begun to make up a tool's result. The caller should then [`end`](Self::end) the answer.
     pub fn is_over(&self) -> bool {
-        self.parser.is_over()
+        self.parser.has_overrun_turn()
     }
 
-    /// Whatever was held, for an end-of-text token, which is not pushed. Fails if the answer breaks its grammar or a
-    /// schema that was promised.
+    /// Ends the answer at an EOS token, which is not pushed, and returns what was held back. Fails if the answer breaks
+    /// its grammar, its constraint's schema, or that of a strict tool.
     pub fn end(&mut self) -> Result<Vec<Piece>> {
-        if !self.ends_with_usable_calls() && !self.is_over() {
-            self.guide.as_mut().map_or(Ok(()), Guide::check_end)?;
+        if !self.reasoning_ends_with_valid_calls()
+            && !self.is_over()
+            && let Some(guide) = &mut self.guide
+        {
+            guide.check_end()?;
         }
-        let pieces = self.flush(true)?;
-        self.promises.check_end()?;
+        let pieces = self.flush(Ending::ByModel)?;
+        self.validator.check_end()?;
         Ok(pieces)
     }
 
-    /// Whatever was held, for an answer that a limit has cut. Half a character becomes U+FFFD.
+    /// Ends an answer that a limit has cut short, and returns what was held back. Half a character becomes U+FFFD.
     pub fn cut(&mut self) -> Vec<Piece> {
-        // Held text is only refused for following a broken call, which the limit already stands for.
-        self.flush(false).unwrap_or_default()
+        // This fails only if the text follows a broken call, and the limit is already the reason to report.
+        self.flush(Ending::Truncated).unwrap_or_default()
     }
 
-    fn ends_with_usable_calls(&self) -> bool {
-        self.parser.calls_in_reasoning().is_some_and(|calls| self.promises.would_hold(&calls))
+    /// Whether the model has written calls at the end of its reasoning that will do as the answer.
+    fn reasoning_ends_with_valid_calls(&self) -> bool {
+        self.parser.calls_in_reasoning().is_some_and(|calls| self.validator.accepts_calls(&calls))
     }
 
-    fn flush(&mut self, has_ended: bool) -> Result<Vec<Piece>> {
-        let mut pieces = self.parser.push(&self.decoder.finish());
-        pieces.extend(self.parser.finish(has_ended));
-        let pieces = self.promises.pass(pieces)?;
-        let mut pieces = self.pass_stops(pieces);
-        add(&mut pieces, Piece::Text(self.stops.finish()));
+    fn flush(&mut self, ending: Ending) -> Result<Vec<Piece>> {
+        let mut pieces = self.parser.push(&self.detokenizer.finish());
+        pieces.extend(self.parser.finish(ending));
+        let pieces = self.validator.filter(pieces)?;
+        let mut pieces = self.apply_stop_strings(pieces);
+        push_piece(&mut pieces, Piece::Text(self.stop_strings.finish()));
         Ok(pieces)
     }
 
-    fn pass_stops(&mut self, pieces: Vec<Piece>) -> Vec<Piece> {
-        let mut passed = Vec::new();
+    fn apply_stop_strings(&mut self, pieces: Vec<Piece>) -> Vec<Piece> {
+        let mut to_send = Vec::new();
         for piece in pieces {
-            match piece {
-                _ if self.stops.stopped => break,
-                Piece::Text(text) => add(&mut passed, Piece::Text(self.stops.push(&text))),
-                other => {
-                    add(&mut passed, Piece::Text(self.stops.finish()));
-                    passed.push(other);
-                }
+            if self.stop_strings.has_stopped() {
+                break;
+            }
+            if let Piece::Text(text) = piece {
+                push_piece(&mut to_send, Piece::Text(self.stop_strings.push(&text)));
+            } else {
+                // No stop string spans a call or reasoning, so the content before this one can go.
+                push_piece(&mut to_send, Piece::Text(self.stop_strings.finish()));
+                to_send.push(piece);
             }
         }
-        passed
-    }
-}
-
-/// Drops an empty piece, and joins one to the last if they are of a kind.
-fn add(pieces: &mut Vec<Piece>, piece: Piece) {
-    use Piece::*;
-    match (pieces.last_mut(), piece) {
-        (_, Text(text) | Reasoning(text) | Arguments(text)) if text.is_empty() => {}
-        (Some(Text(last)), Text(text))
-        | (Some(Reasoning(last)), Reasoning(text))
-        | (Some(Arguments(last)), Arguments(text)) => last.push_str(&text),
-        (_, piece) => pieces.push(piece),
+        to_send
     }
 }

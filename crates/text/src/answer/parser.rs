@@ -1,236 +1,315 @@
-//! Splitting an answer's text into reasoning, content and calls. It goes by characters, so cuts make no difference.
+//! Splitting an answer's text into reasoning, content and tool calls.
+//!
+//! The parser is a state machine over characters, so it makes no difference how the text is cut into tokens.
 
 use std::{mem, sync::Arc};
 
 use regex_syntax::escape;
 
 use super::{
-    Form, Piece, add,
-    calls::CallReader,
-    scanner::{Place, Scanner},
+    calls::{CallOrigin, ToolCallParser},
+    piece::{Channel, Piece, push_piece, push_pieces},
+    scanner::CallScanner,
     search::Search,
 };
 use crate::{
-    ToolChoice, Tools,
-    syntax::{self, MAX_SPACES_BEFORE_REASONING, Syntax, Thinking},
+    Constraint, Form, ToolChoice, Tools,
+    syntax::{self, CallSyntax, ReasoningMarkers},
 };
 
-/// The white space before a marker, which is dropped.
-const SPACE_BEFORE_MARKER: &str = r"\s{0,64}";
+/// Why an answer has no more text.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ending {
+    /// The model ended its turn.
+    ByModel,
+    /// A limit or a stop string cut it short.
+    Truncated,
+}
 
-enum State {
-    /// Reasoning may still open.
-    Start(Thinking, Search),
-    Reasoning {
-        marks: Thinking,
-        end: Search,
-        scanner: Option<Box<Scanner>>,
-        has_begun: bool,
+/// The states, in the order in which an answer goes through them.
+enum ParserState {
+    /// Reasoning may still open. The search is for its opening marker.
+    BeforeReasoning(ReasoningMarkers, Search),
+    Reasoning(Reasoning),
+    /// The white space after reasoning is dropped. Constrained content may itself start with white space, so before
+    /// that only so many line breaks are.
+    AfterReasoning {
+        newlines_left: usize,
     },
-    /// Dropping the white space after reasoning: under a constraint, only so many line breaks.
-    Gap(usize),
-    /// The content so far may be the start of a call, which can come nowhere else in this form.
-    Lead(Search),
+    /// The text so far may be the start of a call that can only stand first: Llama's, which has no marker, or one in
+    /// place of constrained content.
+    MaybeLeadingCall(Search),
     Content,
-    Call(CallReader),
+    Call(ToolCallParser),
 }
 
-/// What is needed to find calls in the content.
-struct Calling {
-    syntax: Syntax,
+/// Reasoning that has opened and not closed.
+struct Reasoning {
+    markers: ReasoningMarkers,
+    /// The search for the closing marker.
+    close: Search,
+    /// It looks for calls within the reasoning. `None` if no call can come.
+    scanner: Option<Box<CallScanner>>,
+    /// Whether anything but white space has come. White space before that is dropped.
+    has_text: bool,
+}
+
+impl Reasoning {
+    /// Passes on text that is no part of the closing marker.
+    fn push_text(&mut self, text: &str, pieces: &mut Vec<Piece>) {
+        match &mut self.scanner {
+            Some(scanner) => scanner.push(text, pieces),
+            None => push_piece(pieces, Channel::Reasoning.piece(text)),
+        }
+    }
+
+    fn trailing_calls(&self) -> Option<Vec<Piece>> {
+        self.scanner.as_ref()?.trailing_calls()
+    }
+
+    /// Passes on what the scanner holds back, as reasoning even if it reads as calls.
+    fn flush_scanner(&mut self, pieces: &mut Vec<Piece>) {
+        if let Some(scanner) = &mut self.scanner {
+            scanner.finish_as_text(pieces);
+        }
+    }
+}
+
+/// What it takes to find calls in the content.
+struct CallFinder {
+    syntax: CallSyntax,
     tools: Arc<Tools>,
+    /// The search for the marker that opens a call.
     opener: Search,
-    scanner: Scanner,
+    /// It looks for calls without a marker, in the text that `opener` releases.
+    scanner: CallScanner,
 }
 
-pub(super) struct Parser {
-    state: State,
-    /// Unless no call can come.
-    calling: Option<Calling>,
+impl CallFinder {
+    fn new(syntax: CallSyntax, tools: &Tools) -> Self {
+        let tools = Arc::new(tools.clone());
+        let scanner = CallScanner::new(tools.clone(), syntax, Channel::Content);
+        Self { syntax, tools, opener: marker_search(syntax.opener()), scanner }
+    }
+}
+
+pub(super) struct AnswerParser {
+    state: ParserState,
+    /// `None` if no call can come.
+    call_finder: Option<CallFinder>,
     /// Whether the content is under a constraint, so that it may spell anything, and no call follows it.
     is_constrained: bool,
-    /// The calls that closed reasoning ended with. They are the answer if nothing follows.
-    reasoned_calls: Option<Vec<Piece>>,
+    /// The calls with which the closed reasoning ended. They are the answer if nothing follows.
+    calls_before_close: Option<Vec<Piece>>,
+    /// The pieces that have not been returned yet.
     pieces: Vec<Piece>,
 }
 
-impl Parser {
-    pub fn new(form: &Form, is_constrained: bool) -> Self {
-        let tools = form.tools.as_ref().filter(|(_, tools)| tools.choice != ToolChoice::None);
-        let calling = tools.map(|(syntax, tools)| {
-            let tools = Arc::new(tools.clone());
-            let opener = Search::new(&format!("{SPACE_BEFORE_MARKER}{}", escape(syntax.opener())));
-            Calling { syntax: *syntax, scanner: Scanner::new(tools.clone(), *syntax, Place::Content), tools, opener }
-        });
-        let is_constrained = is_constrained && !tools.is_some_and(|(_, tools)| tools.is_forced());
-        let mut parser =
-            Self { state: State::Content, calling, is_constrained, reasoned_calls: None, pieces: Vec::new() };
-        parser.state = match form.thinking {
-            Some(marks) if form.is_thinking => parser.reasoning(marks),
-            Some(marks) => {
-                let open = format!(r"\s{{0,{MAX_SPACES_BEFORE_REASONING}}}{}", escape(marks.open));
-                State::Start(marks, Search::anchored(&open))
-            }
-            None => parser.body(),
+impl AnswerParser {
+    pub fn new(form: &Form, constraint: Option<&Constraint>) -> Self {
+        let tool_use = form.tool_use.as_ref().filter(|tool_use| tool_use.tools.choice != ToolChoice::None);
+        let mut parser = Self {
+            state: ParserState::Content,
+            call_finder: tool_use.map(|tool_use| CallFinder::new(tool_use.syntax, &tool_use.tools)),
+            is_constrained: constraint.is_some() && form.forced_tool_use().is_none(),
+            calls_before_close: None,
+            pieces: Vec::new(),
+        };
+        parser.state = match form.reasoning {
+            Some(markers) if form.starts_in_reasoning => parser.reasoning_state(markers),
+            Some(markers) => ParserState::BeforeReasoning(markers, Search::anchored(&markers.opening_regex())),
+            None => parser.body_state(),
         };
         parser
     }
 
     pub fn is_reasoning(&self) -> bool {
-        matches!(self.state, State::Reasoning { .. })
+        matches!(self.state, ParserState::Reasoning(_))
     }
 
-    /// Whether the model has gone on past the end of its turn.
-    pub fn is_over(&self) -> bool {
-        self.calling.as_ref().is_some_and(|calling| calling.scanner.is_over)
+    /// Whether the model has gone past the end of its turn, to make up a tool's result.
+    pub fn has_overrun_turn(&self) -> bool {
+        self.call_finder.as_ref().is_some_and(|finder| finder.scanner.has_overrun_turn())
     }
 
     /// The calls at the end of the reasoning, which are the answer if it ends now.
     pub fn calls_in_reasoning(&self) -> Option<Vec<Piece>> {
         match &self.state {
-            State::Reasoning { scanner, end, .. } if end.held().trim().is_empty() => scanner.as_ref()?.calls_at_end(),
-            State::Gap(_) => self.reasoned_calls.clone(),
+            ParserState::Reasoning(reasoning) if reasoning.close.pending().trim().is_empty() => {
+                reasoning.trailing_calls()
+            }
+            ParserState::AfterReasoning { .. } => self.calls_before_close.clone(),
             _ => None,
         }
     }
 
+    /// Takes more text, and returns the pieces that it has decided.
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
         self.read(text);
         mem::take(&mut self.pieces)
     }
 
-    /// What was held. `has_ended`: whether the model ended the answer. Of a call that is cut short, only what has been
-    /// sent remains.
-    pub fn finish(&mut self, has_ended: bool) -> Vec<Piece> {
-        if let Some(calls) = self.calls_in_reasoning().filter(|_| has_ended) {
-            self.state = State::Content;
+    /// Returns what was held back. A call that is cut short gets nothing more.
+    pub fn finish(&mut self, ending: Ending) -> Vec<Piece> {
+        if ending == Ending::ByModel
+            && let Some(calls) = self.calls_in_reasoning()
+        {
+            self.state = ParserState::Content;
             return calls;
         }
-        while let State::Start(_, search) | State::Lead(search) = &mut self.state {
-            let held = search.finish();
-            self.give_up_search(&held);
+        while let ParserState::BeforeReasoning(_, search) | ParserState::MaybeLeadingCall(search) = &mut self.state {
+            let pending = search.finish();
+            self.abandon_leading_search(&pending);
         }
-        match mem::replace(&mut self.state, State::Content) {
-            State::Reasoning { mut end, mut scanner, .. } => {
-                pass(scanner.as_deref_mut(), Place::Reasoning, end.finish().trim_end(), &mut self.pieces);
-                scanner.iter_mut().for_each(|scanner| scanner.finish(false, &mut self.pieces));
+        match mem::replace(&mut self.state, ParserState::Content) {
+            ParserState::Reasoning(mut reasoning) => {
+                let pending = reasoning.close.finish();
+                reasoning.push_text(pending.trim_end(), &mut self.pieces);
+                reasoning.flush_scanner(&mut self.pieces);
             }
-            State::Call(reader) if has_ended => {
-                reader.last_pieces().into_iter().flatten().for_each(|piece| add(&mut self.pieces, piece));
+            ParserState::Call(parser) if ending == Ending::ByModel => {
+                push_pieces(&mut self.pieces, parser.closing_pieces().unwrap_or_default());
             }
             _ => {}
         }
-        if let Some(Calling { opener, scanner, .. }) = self.calling.as_mut().filter(|calling| !calling.scanner.is_over)
+        if let Some(CallFinder { opener, scanner, .. }) = &mut self.call_finder
+            && !scanner.has_overrun_turn()
         {
             scanner.push(&opener.finish(), &mut self.pieces);
-            scanner.finish(has_ended, &mut self.pieces);
+            match ending {
+                Ending::ByModel => scanner.finish_as_calls(&mut self.pieces),
+                Ending::Truncated => scanner.finish_as_text(&mut self.pieces),
+            }
         }
         mem::take(&mut self.pieces)
     }
 
-    fn reasoning(&self, marks: Thinking) -> State {
-        let end = Search::new(&format!("{SPACE_BEFORE_MARKER}{}", escape(marks.close)));
-        let scanner = self.calling.as_ref().map(|it| Scanner::new(it.tools.clone(), it.syntax, Place::Reasoning));
-        State::Reasoning { marks, end, scanner: scanner.map(Box::new), has_begun: false }
+    /// The state just after the opening marker of reasoning.
+    fn reasoning_state(&self, markers: ReasoningMarkers) -> ParserState {
+        let new_scanner =
+            |finder: &CallFinder| CallScanner::new(finder.tools.clone(), finder.syntax, Channel::Reasoning);
+        let scanner = self.call_finder.as_ref().map(new_scanner).map(Box::new);
+        ParserState::Reasoning(Reasoning { markers, close: marker_search(markers.close), scanner, has_text: false })
     }
 
-    /// The state after any reasoning.
-    fn body(&self) -> State {
-        match &self.calling {
-            Some(calling) if self.is_constrained => State::Lead(Search::anchored(&escape(calling.syntax.opener()))),
-            Some(Calling { syntax: Syntax::Llama, tools, .. }) => {
-                State::Lead(Search::anchored(&syntax::llama_head(tools.callable().map(|tool| tool.name.as_str()))))
+    /// The state at the start of the body, which is all that follows any reasoning.
+    fn body_state(&self) -> ParserState {
+        let call_start = match &self.call_finder {
+            Some(finder) if self.is_constrained => escape(finder.syntax.opener()),
+            Some(finder) if finder.syntax == CallSyntax::Llama => {
+                syntax::llama_head(finder.tools.callable().map(|tool| tool.name.as_str()))
             }
-            _ => State::Content,
-        }
+            _ => return ParserState::Content,
+        };
+        ParserState::MaybeLeadingCall(Search::anchored(&call_start))
     }
 
-    /// Reads the text that the search at the start has found to be no marker.
-    fn give_up_search(&mut self, text: &str) {
-        if matches!(self.state, State::Start(..)) {
-            self.state = self.body();
+    /// Moves on from an anchored search that has failed, and reads the text that it had held back in the next state.
+    fn abandon_leading_search(&mut self, text: &str) {
+        if matches!(self.state, ParserState::BeforeReasoning(..)) {
+            self.state = self.body_state();
         } else {
-            self.state = State::Content;
-            self.calling.take_if(|_| self.is_constrained);
+            self.state = ParserState::Content;
+            if self.is_constrained {
+                self.call_finder = None;
+            }
         }
         self.read(text);
     }
 
     fn begin_call(&mut self) {
-        if let Some(calling) = &mut self.calling {
-            calling.scanner.finish(true, &mut self.pieces);
-            self.state = State::Call(CallReader::new(calling.tools.clone(), true));
+        if let Some(finder) = &mut self.call_finder {
+            finder.scanner.finish_as_calls(&mut self.pieces);
+            self.state = ParserState::Call(ToolCallParser::new(finder.tools.clone(), CallOrigin::Announced));
+        }
+    }
+
+    /// Returns to the content. `leftover` is the text that the call's parser took but could not use.
+    fn end_call(&mut self, leftover: &str, call_count: usize) {
+        if let Some(finder) = &mut self.call_finder {
+            finder.scanner.expect_closing_tags();
+        }
+        self.state = ParserState::Content;
+        // An empty list is how some models say that they need no tool.
+        let is_empty_list = call_count == 0 && leftover.split_whitespace().collect::<String>() == "[]";
+        if !is_empty_list {
+            self.read(leftover);
         }
     }
 
     fn read(&mut self, text: &str) {
-        text.chars().for_each(|c| self.step(c));
+        for c in text.chars() {
+            self.step(c);
+        }
     }
 
     fn step(&mut self, c: char) {
         match &mut self.state {
-            State::Start(marks, open) => {
-                let marks = *marks;
+            ParserState::BeforeReasoning(markers, open) => {
+                let markers = *markers;
                 let found = open.push(c);
                 if found.matched.is_some() {
-                    self.state = self.reasoning(marks);
-                } else if !found.before.is_empty() {
-                    self.give_up_search(&found.before);
+                    self.state = self.reasoning_state(markers);
+                } else if !found.released.is_empty() {
+                    self.abandon_leading_search(&found.released);
                 }
             }
-            State::Reasoning { has_begun: false, .. } if c.is_whitespace() => {}
-            State::Reasoning { marks, end, scanner, has_begun } => {
-                *has_begun = true;
-                let found = end.push(c);
-                pass(scanner.as_deref_mut(), Place::Reasoning, &found.before, &mut self.pieces);
+            ParserState::Reasoning(reasoning) if !reasoning.has_text && c.is_whitespace() => {}
+            ParserState::Reasoning(reasoning) => {
+                reasoning.has_text = true;
+                let found = reasoning.close.push(c);
+                reasoning.push_text(&found.released, &mut self.pieces);
                 if found.matched.is_some() {
-                    self.reasoned_calls = scanner.as_deref().and_then(Scanner::calls_at_end);
-                    scanner.iter_mut().for_each(|scanner| scanner.finish(false, &mut self.pieces));
-                    self.state = State::Gap(marks.gap);
+                    self.calls_before_close = reasoning.trailing_calls();
+                    reasoning.flush_scanner(&mut self.pieces);
+                    self.state = ParserState::AfterReasoning { newlines_left: reasoning.markers.newlines_after };
                 }
             }
-            State::Gap(_) if !self.is_constrained && c.is_whitespace() => {}
-            State::Gap(left @ 1..) if c == '\n' => *left -= 1,
-            State::Gap(_) => {
-                self.state = self.body();
+            ParserState::AfterReasoning { .. } if !self.is_constrained && c.is_whitespace() => {}
+            ParserState::AfterReasoning { newlines_left } if *newlines_left > 0 && c == '\n' => *newlines_left -= 1,
+            ParserState::AfterReasoning { .. } => {
+                self.state = self.body_state();
                 self.step(c);
             }
-            State::Lead(start) => {
-                let found = start.push(c);
-                if let Some(start) = found.matched {
+            ParserState::MaybeLeadingCall(search) => {
+                let found = search.push(c);
+                if let Some(call_start) = found.matched {
                     self.begin_call();
-                    // An opening marker has done its job, but Llama's head is a part of the call.
-                    self.read(if self.is_constrained { "" } else { &start });
-                } else if !found.before.is_empty() {
-                    self.give_up_search(&found.before);
-                }
-            }
-            State::Content => match &mut self.calling {
-                None => add(&mut self.pieces, Piece::Text(c.into())),
-                Some(calling) if calling.scanner.is_over => {}
-                Some(calling) => {
-                    let found = calling.opener.push(c);
-                    calling.scanner.push(&found.before, &mut self.pieces);
-                    if found.matched.is_some() {
-                        self.begin_call();
+                    // Under a constraint the match is an opening marker. Otherwise it is a part of Llama's call.
+                    if !self.is_constrained {
+                        self.read(&call_start);
                     }
+                } else if !found.released.is_empty() {
+                    self.abandon_leading_search(&found.released);
                 }
-            },
-            State::Call(reader) => {
-                let Some(unread) = reader.push(c, &mut self.pieces) else { return };
-                let is_empty_list = reader.calls == 0 && unread.split_whitespace().collect::<String>() == "[]";
-                self.calling.iter_mut().for_each(|calling| calling.scanner.follow_call());
-                self.state = State::Content;
-                self.read(if is_empty_list { "" } else { &unread });
             }
+            ParserState::Content => self.step_content(c),
+            ParserState::Call(parser) => {
+                if let Some(leftover) = parser.push(c, &mut self.pieces) {
+                    let call_count = parser.call_count();
+                    self.end_call(&leftover, call_count);
+                }
+            }
+        }
+    }
+
+    fn step_content(&mut self, c: char) {
+        let Some(finder) = &mut self.call_finder else {
+            push_piece(&mut self.pieces, Piece::Text(c.into()));
+            return;
+        };
+        if finder.scanner.has_overrun_turn() {
+            return;
+        }
+        let found = finder.opener.push(c);
+        finder.scanner.push(&found.released, &mut self.pieces);
+        if found.matched.is_some() {
+            self.begin_call();
         }
     }
 }
 
-/// Gives text to a scanner for calls, or if there is none, straight to the pieces.
-fn pass(scanner: Option<&mut Scanner>, place: Place, text: &str, pieces: &mut Vec<Piece>) {
-    match scanner {
-        Some(scanner) => scanner.push(text, pieces),
-        None => add(pieces, place.piece(text)),
-    }
+/// A search for a marker, with the white space before it, which is dropped too.
+fn marker_search(marker: &str) -> Search {
+    Search::new(&format!(r"\s{{0,64}}{}", escape(marker)))
 }

@@ -1,211 +1,234 @@
-//! Finding calls where no opening marker announces them, or where the model may only be thinking aloud.
+//! Finding tool calls where no opening marker announces them, or where the model may only be thinking aloud.
 //!
-//! Such a call could as well be an example in prose, and must then not be run. So its text is held back, and it counts
-//! only if nothing but closing tags follows it. No grammar guides these.
+//! Such a call could as well be an example in prose, and must then not be run. So its text is held back as a
+//! *tentative* call, which counts only if nothing but closing tags follows it. No grammar guides these calls.
 
 use std::{mem, sync::Arc};
 
-use super::{Piece, add, calls::CallReader, search::Search};
+use serde::de::IgnoredAny;
+
+use super::{
+    calls::{CallOrigin, ToolCallParser},
+    piece::{Channel, Piece, push_piece, push_pieces},
+    search::Search,
+};
 use crate::{
     Tools,
-    syntax::{FUNCTION_END, PARAMETER_END, Syntax, TOOL_CALL_END, TOOL_RESPONSE},
+    syntax::{CallSyntax, FUNCTION_END, PARAMETER_END, TOOL_CALL_END, TOOL_RESPONSE},
 };
 
-/// What may be left over after a call's arguments.
-const RESIDUE: [&str; 6] = [TOOL_CALL_END, FUNCTION_END, PARAMETER_END, "}", "]", ";"];
+/// What may be left over after a call's arguments. Brackets count as closing tags here.
+const CLOSING_TAGS: [&str; 6] = [TOOL_CALL_END, FUNCTION_END, PARAMETER_END, "}", "]", ";"];
+/// Markdown's fence around a block of code.
 const FENCE: &str = "```";
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Place {
-    Reasoning,
-    Content,
-}
-
-/// Text that reads as calls.
+/// Text that reads as calls, in both of the forms in which it may yet be sent.
 #[derive(Default)]
-struct Draft {
+struct TentativeCalls {
     text: String,
     pieces: Vec<Piece>,
-    /// Whether it counts if the answer ends with it. JSON after prose does not: that is how examples look.
-    counts_at_end: bool,
+    /// Whether they count if the answer ends with them. JSON after prose does not, since that is how examples look.
+    count_at_end: bool,
 }
 
-pub(super) struct Scanner {
+/// Passes on one channel's text, but for what may be calls.
+pub(super) struct CallScanner {
     tools: Arc<Tools>,
-    place: Place,
+    channel: Channel,
+    /// The marker that opens a call in the model's syntax.
     opener: &'static str,
-    starts: Search,
-    draft: Draft,
-    /// The call of the draft that is being read.
-    reader: Option<CallReader>,
-    /// After a call: the text since then that may still be residue.
-    gap: Option<String>,
-    has_text: bool,
-    /// Whether the model has begun to make up a tool's result, which ends its turn.
-    pub is_over: bool,
+    /// The search for anything that may start a call.
+    call_start: Search,
+    tentative: TentativeCalls,
+    /// It is set while a tentative call is being read.
+    parser: Option<ToolCallParser>,
+    /// It is set while only closing tags have followed a call, and holds the text that may be the start of another.
+    partial_tag: Option<String>,
+    /// Whether anything but white space has been passed on.
+    has_prose: bool,
+    has_overrun_turn: bool,
 }
 
-impl Scanner {
-    pub fn new(tools: Arc<Tools>, syntax: Syntax, place: Place) -> Self {
+impl CallScanner {
+    pub fn new(tools: Arc<Tools>, syntax: CallSyntax, channel: Channel) -> Self {
         let opener = syntax.opener();
-        let starts = match place {
-            Place::Reasoning => format!("{}|<function=", regex_syntax::escape(opener)),
-            Place::Content => {
+        let call_start = match channel {
+            Channel::Reasoning => format!("{}|<function=", regex_syntax::escape(opener)),
+            // In content the answer's parser finds the opening marker itself.
+            Channel::Content => {
                 format!(r#"({FENCE}(json|xml)?\s{{1,4}})?(<function=|(\[\s{{0,16}})?\{{\s{{0,16}}"name")"#)
             }
         };
         Self {
             tools,
-            place,
+            channel,
             opener,
-            starts: Search::new(&format!(r"\s{{0,16}}({starts})")),
-            draft: Draft::default(),
-            reader: None,
-            gap: None,
-            has_text: false,
-            is_over: false,
+            call_start: Search::new(&format!(r"\s{{0,16}}({call_start})")),
+            tentative: TentativeCalls::default(),
+            parser: None,
+            partial_tag: None,
+            has_prose: false,
+            has_overrun_turn: false,
         }
     }
 
-    /// Drops the closing tags of a call that has been read elsewhere.
-    pub fn follow_call(&mut self) {
-        self.gap = Some(String::new());
+    /// Whether the model has begun to make up a tool's result after a call, which ends its turn.
+    pub fn has_overrun_turn(&self) -> bool {
+        self.has_overrun_turn
+    }
+
+    /// Says that a call has just ended, so that closing tags which come next are no text.
+    pub fn expect_closing_tags(&mut self) {
+        self.partial_tag = Some(String::new());
     }
 
     pub fn push(&mut self, text: &str, pieces: &mut Vec<Piece>) {
         for c in text.chars() {
-            if let Some(reader) = &mut self.reader {
-                self.draft.text.push(c);
-                if let Some(unread) = reader.push(c, &mut self.draft.pieces) {
-                    self.end_reading(&unread, pieces);
+            if let Some(parser) = &mut self.parser {
+                self.tentative.text.push(c);
+                if let Some(leftover) = parser.push(c, &mut self.tentative.pieces) {
+                    self.end_tentative_call(&leftover, pieces);
                 }
-                continue;
-            }
-            let found = self.starts.push(c);
-            self.pass(&found.before, pieces);
-            if let Some(start) = found.matched {
-                self.begin_reading(&start, pieces);
+            } else {
+                let found = self.call_start.push(c);
+                self.push_between_calls(&found.released, pieces);
+                if let Some(start) = found.matched {
+                    self.begin_tentative_call(&start, pieces);
+                }
             }
         }
     }
 
-    /// The calls that the answer would have if it ended now.
-    pub fn calls_at_end(&self) -> Option<Vec<Piece>> {
-        let mut pieces = self.draft.counts_at_end.then(|| self.draft.pieces.clone())?;
-        match &self.reader {
-            Some(reader) => reader.last_pieces()?.into_iter().for_each(|piece| add(&mut pieces, piece)),
-            None => {
-                let rest = format!("{}{}", self.gap.as_deref()?, self.starts.held());
-                self.after_residue(&rest).is_empty().then_some(())?;
-            }
+    /// The tentative calls, if they would count were the text to end here.
+    pub fn trailing_calls(&self) -> Option<Vec<Piece>> {
+        if !self.tentative.count_at_end {
+            return None;
         }
-        are_calls(&pieces).then_some(pieces)
-    }
-
-    /// Gives out all that is held: as calls if `may_be_calls` and they are whole, and otherwise as text.
-    pub fn finish(&mut self, may_be_calls: bool, pieces: &mut Vec<Piece>) {
-        if let Some(calls) = self.calls_at_end().filter(|_| may_be_calls) {
-            self.starts.finish();
-            self.draft = Draft::default();
-            pieces.extend(calls);
+        let mut pieces = self.tentative.pieces.clone();
+        if let Some(parser) = &self.parser {
+            push_pieces(&mut pieces, parser.closing_pieces()?);
         } else {
-            let held = self.starts.finish();
-            self.pass(&held, pieces);
-            self.release_draft(pieces);
+            let after_calls = format!("{}{}", self.partial_tag.as_deref()?, self.call_start.pending());
+            if !self.skip_closing_tags(&after_calls).is_empty() {
+                return None;
+            }
         }
-        self.reader = None;
-        self.gap = None;
+        are_whole_calls(&pieces).then_some(pieces)
     }
 
-    fn begin_reading(&mut self, start: &str, pieces: &mut Vec<Piece>) {
-        let call = match start.strip_suffix(self.opener) {
-            Some(_) => "",
-            None => &start[start.find(['<', '[', '{']).unwrap_or(0)..],
-        };
-        if self.draft.text.is_empty() {
-            self.draft.counts_at_end = !self.has_text || !call.ends_with('"');
+    /// Passes on all that is held back: as calls if they count, and otherwise as text.
+    pub fn finish_as_calls(&mut self, pieces: &mut Vec<Piece>) {
+        let Some(calls) = self.trailing_calls() else { return self.finish_as_text(pieces) };
+        pieces.extend(calls);
+        self.call_start.finish();
+        self.tentative = TentativeCalls::default();
+        self.parser = None;
+        self.partial_tag = None;
+    }
+
+    /// Passes on all that is held back, as text.
+    pub fn finish_as_text(&mut self, pieces: &mut Vec<Piece>) {
+        let pending = self.call_start.finish();
+        self.push_between_calls(&pending, pieces);
+        self.reject_tentative(pieces);
+        self.parser = None;
+        self.partial_tag = None;
+    }
+
+    /// `start` is the match of the search. Only the call itself goes to the parser, with no marker or fence.
+    fn begin_tentative_call(&mut self, start: &str, pieces: &mut Vec<Piece>) {
+        let call_offset =
+            if start.ends_with(self.opener) { start.len() } else { start.find(['<', '[', '{']).unwrap_or(0) };
+        let (lead_in, call) = start.split_at(call_offset);
+        if self.tentative.text.is_empty() {
+            let is_bare_json = call.ends_with('"');
+            self.tentative.count_at_end = !(is_bare_json && self.has_prose);
         }
-        self.draft.text += &start[..start.len() - call.len()];
-        self.reader = Some(CallReader::new(self.tools.clone(), false));
+        self.tentative.text += lead_in;
+        self.parser = Some(ToolCallParser::new(self.tools.clone(), CallOrigin::Scanned));
         self.push(call, pieces);
     }
 
-    fn end_reading(&mut self, unread: &str, pieces: &mut Vec<Piece>) {
-        let has_calls = self.reader.take().is_some_and(|reader| reader.calls > 0) && are_calls(&self.draft.pieces);
-        // Of a failed attempt, only a tag that has just begun is looked at again.
-        let again =
-            if has_calls { unread } else { &unread[unread.rfind('<').filter(|&at| at > 0).unwrap_or(unread.len())..] };
-        self.draft.text.truncate(self.draft.text.len() - again.len());
+    /// `leftover` is the text that the parser took but could not use.
+    fn end_tentative_call(&mut self, leftover: &str, pieces: &mut Vec<Piece>) {
+        let has_calls =
+            self.parser.take().is_some_and(|parser| parser.call_count() > 0) && are_whole_calls(&self.tentative.pieces);
+        // Of a failed attempt, only a tag that has just begun is scanned again.
+        let to_rescan = match leftover.rfind('<') {
+            _ if has_calls => leftover,
+            Some(tag_start) if tag_start > 0 => &leftover[tag_start..],
+            _ => "",
+        };
+        self.tentative.text.truncate(self.tentative.text.len() - to_rescan.len());
         if has_calls {
-            self.follow_call();
+            self.expect_closing_tags();
         } else {
-            self.release_draft(pieces);
-            self.gap = None;
+            self.reject_tentative(pieces);
+            self.partial_tag = None;
         }
-        self.push(again, pieces);
+        self.push(to_rescan, pieces);
     }
 
-    /// Takes text that begins no call.
-    fn pass(&mut self, text: &str, pieces: &mut Vec<Piece>) {
-        let Some(gap) = &self.gap else { return self.release(text, pieces) };
-        let gap = format!("{gap}{text}");
-        let rest = self.after_residue(&gap).to_owned();
-        let residue = &gap[..gap.len() - rest.len()];
-        if !self.draft.text.is_empty() {
-            self.draft.text += residue;
+    /// Takes text that starts no call. After a call, it decides whether that counts.
+    fn push_between_calls(&mut self, text: &str, pieces: &mut Vec<Piece>) {
+        let Some(partial_tag) = &self.partial_tag else { return self.emit_text(text, pieces) };
+        let after_call = format!("{partial_tag}{text}");
+        let rest = self.skip_closing_tags(&after_call);
+        let closing_tags = &after_call[..after_call.len() - rest.len()];
+        if !self.tentative.text.is_empty() {
+            self.tentative.text += closing_tags;
             // Prose has no closing marker without an opening one.
-            if self.place == Place::Content && residue.contains(TOOL_CALL_END) {
-                pieces.extend(mem::take(&mut self.draft).pieces);
+            if self.channel == Channel::Content && closing_tags.contains(TOOL_CALL_END) {
+                self.accept_tentative(pieces);
             }
         }
-        if rest.starts_with(TOOL_RESPONSE) && self.place == Place::Content {
-            pieces.extend(mem::take(&mut self.draft).pieces);
-            self.is_over = true;
-        } else if RESIDUE.iter().chain(&[TOOL_RESPONSE, FENCE]).any(|word| word.starts_with(&rest) && *word != rest) {
-            self.gap = Some(rest);
+        let may_become = |tag: &&str| tag.starts_with(rest) && *tag != rest;
+        if self.channel == Channel::Content && rest.starts_with(TOOL_RESPONSE) {
+            self.accept_tentative(pieces);
+            self.has_overrun_turn = true;
+        } else if CLOSING_TAGS.iter().chain(&[TOOL_RESPONSE, FENCE]).any(may_become) {
+            self.partial_tag = Some(rest.into());
         } else {
-            self.gap = None;
-            self.release_draft(pieces);
-            self.release(&rest, pieces);
+            self.partial_tag = None;
+            self.reject_tentative(pieces);
+            self.emit_text(rest, pieces);
         }
     }
 
-    fn after_residue<'a>(&self, mut text: &'a str) -> &'a str {
-        let fence = self.draft.text.trim_start().starts_with(FENCE).then_some(&FENCE);
+    /// Skips white space and closing tags. A fence is one if the tentative calls began with a fence.
+    fn skip_closing_tags<'a>(&self, mut text: &'a str) -> &'a str {
+        let fence = self.tentative.text.trim_start().starts_with(FENCE).then_some(&FENCE);
         loop {
             text = text.trim_start();
-            match RESIDUE.iter().chain(fence).find_map(|word| text.strip_prefix(word)) {
+            match CLOSING_TAGS.iter().chain(fence).find_map(|tag| text.strip_prefix(tag)) {
                 Some(rest) => text = rest,
                 None => return text,
             }
         }
     }
 
-    fn release_draft(&mut self, pieces: &mut Vec<Piece>) {
-        let text = mem::take(&mut self.draft).text;
-        self.release(&text, pieces);
+    /// Passes on the tentative calls as calls.
+    fn accept_tentative(&mut self, pieces: &mut Vec<Piece>) {
+        pieces.extend(mem::take(&mut self.tentative).pieces);
     }
 
-    fn release(&mut self, text: &str, pieces: &mut Vec<Piece>) {
-        self.has_text |= !text.trim().is_empty();
-        add(pieces, self.place.piece(text));
+    /// Passes on the tentative calls as text.
+    fn reject_tentative(&mut self, pieces: &mut Vec<Piece>) {
+        let text = mem::take(&mut self.tentative).text;
+        self.emit_text(&text, pieces);
     }
-}
 
-impl Place {
-    pub fn piece(self, text: &str) -> Piece {
-        match self {
-            Self::Reasoning => Piece::Reasoning(text.into()),
-            Self::Content => Piece::Text(text.into()),
-        }
+    fn emit_text(&mut self, text: &str, pieces: &mut Vec<Piece>) {
+        self.has_prose |= !text.trim().is_empty();
+        push_piece(pieces, self.channel.piece(text));
     }
 }
 
 /// Whether the pieces are one or more calls, each with JSON as its arguments.
-fn are_calls(pieces: &[Piece]) -> bool {
-    let is_call = |call: &[Piece]| match call {
-        [Piece::Call(_), Piece::Arguments(json)] => serde_json::from_str::<serde::de::IgnoredAny>(json).is_ok(),
+fn are_whole_calls(pieces: &[Piece]) -> bool {
+    let is_whole = |call: &[Piece]| match call {
+        [Piece::Call(_), Piece::Arguments(json)] => serde_json::from_str::<IgnoredAny>(json).is_ok(),
         _ => false,
     };
-    !pieces.is_empty() && pieces.chunks(2).all(is_call)
+    !pieces.is_empty() && pieces.chunks(2).all(is_whole)
 }

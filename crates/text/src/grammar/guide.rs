@@ -1,184 +1,271 @@
-//! Keeping an answer to its grammar.
+//! Keeping one answer to its grammar, by masking each step's logits.
 //!
-//! Reasoning and the body have a matcher each, so that a user's grammar is used as it stands. Wherever the text does not
-//! yet show which of the two it is in, both run, and a token may follow either.
+//! An answer has two phases: reasoning, and the *body*, which is the content and the calls. Each has a matcher of its
+//! own, so that a user's grammar is used as it stands. While the text does not yet show which phase it is in, both
+//! run, and a token may follow either.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, iter};
 
 use llguidance::toktrie::SimpleVob;
+use lowbeam_error::ensure;
 
-use super::{Constraint, calls, compile_own, lark::Lark, matcher::Matcher, with_deep_stack};
+use super::{
+    calls,
+    compile::{compile_generated, with_deep_stack},
+    constraint::Constraint,
+    lark::Lark,
+    matcher::Matcher,
+};
 use crate::{
     Form, Result, Tokenizer, ToolChoice,
-    syntax::{MAX_SPACES_BEFORE_REASONING, Syntax, Thinking},
+    form::ToolUse,
+    syntax::{CallSyntax, ReasoningMarkers},
 };
 
+/// The logit of a token that may not be sampled.
+const BANNED: f32 = f32::MIN;
+
+/// The grammar of reasoning or of the body, and how far the answer has come in it.
 #[derive(Clone)]
-struct Stage {
+struct Phase {
     matcher: Matcher,
-    /// The same with only plain spellings of JSON, for as long as the answer has kept to those. A model may spell a value
-    /// as it likes, but one whose first choice is ruled out should be led to `20`, and not to `0.2e+002`.
-    plain: Option<Matcher>,
-    /// The marker that must come first, if it has a token. The model knows it as that token, not spelled out.
-    first: Option<u32>,
+    /// The same grammar with only canonical spellings of JSON, for as long as the answer has kept to those. A model may
+    /// spell a value as it likes, but one whose first choice is masked should be led to `20`, and not to `0.2e+002`.
+    canonical: Option<Matcher>,
+    /// The token of a marker that must come first. The model knows the marker as that token, and not spelled out.
+    forced_token: Option<u32>,
 }
 
+impl Phase {
+    /// Adds the tokens that may come next to `allowed`.
+    fn allow_next(&mut self, allowed: &mut SimpleVob) -> Result<()> {
+        match self.forced_token {
+            Some(id) => allowed.allow_token(id),
+            None => allowed.or(&self.matcher.mask()?),
+        }
+        Ok(())
+    }
+
+    /// Returns whether the tokens fit the grammar.
+    fn consume(&mut self, tokens: &[u32]) -> Result<bool> {
+        self.forced_token = None;
+        if let Some(canonical) = &mut self.canonical
+            && !canonical.consume(tokens).unwrap_or(false)
+        {
+            self.canonical = None;
+        }
+        self.matcher.consume(tokens)
+    }
+}
+
+/// The state of constrained decoding for one answer.
 pub(crate) struct Guide {
-    vocabulary: usize,
-    /// While reasoning, or the line breaks after it, go on or may begin.
-    reasoning: Option<Stage>,
-    body: Option<Stage>,
-    /// The body before its first token, for when reasoning ends.
-    unused_body: Stage,
+    /// It is set while the reasoning, or the line breaks after it, may begin or go on.
+    reasoning: Option<Phase>,
+    /// It is set while the body may begin or go on.
+    body: Option<Phase>,
+    /// The body before its first token, for when the reasoning ends.
+    initial_body: Phase,
     /// Whether the body may be empty, so that the answer may end in its reasoning.
-    may_end_early: bool,
-    ends: Vec<u32>,
-    /// The keywords of the schemas that the masks do not enforce.
-    pub unenforced: BTreeSet<&'static str>,
+    is_body_optional: bool,
+    vocab_size: usize,
+    eos_ids: Vec<u32>,
+    unenforced: BTreeSet<&'static str>,
 }
 
 impl Guide {
-    /// `None` if anything may be written.
+    /// Compiles the answer's grammars. `None` if anything may be written.
     pub fn new(tokenizer: &Tokenizer, form: &Form, constraint: Option<&Constraint>) -> Result<Option<Self>> {
-        if form.tools.is_none() && constraint.is_none() {
+        if form.tool_use.is_none() && constraint.is_none() {
             return Ok(None);
         }
-        with_deep_stack(|| {
-            let mut lark = Lark::new(&form.deadline);
-            let mut matcher = body(&mut lark, tokenizer, form, constraint)?;
-            let has_schema = matches!(constraint, Some(Constraint::Schema(_)))
-                || form.tools.iter().any(|(_, tools)| tools.list.iter().any(|tool| tools.enforces(tool)));
-            let mut plain =
-                has_schema.then(|| body(&mut Lark::plain(&form.deadline), tokenizer, form, constraint).ok()).flatten();
-            form.deadline.check()?;
-            let environment = matcher.environment()?;
-            let forced = form.tools.as_ref().filter(|(_, tools)| tools.is_forced());
-            if constraint.is_some() && forced.is_none() {
-                let prefill = environment.tok_trie().greedy_tokenize(form.prefill.as_bytes());
-                let fits = matcher.takes(&prefill)?;
-                ensure!(fits, "the assistant's last message is not the start of an answer that fits the constraint");
-                plain.take_if(|plain| !plain.takes(&prefill).unwrap_or(false));
-            }
-            let opener = forced.filter(|(syntax, _)| *syntax != Syntax::Llama).map(|(syntax, _)| syntax.opener());
-            let body = Stage { matcher, plain, first: opener.and_then(|opener| tokenizer.id(opener)) };
-            let reasoning = form.thinking.map(|marks| reasoning(tokenizer, marks, form.is_thinking));
-            Ok(Some(Self {
-                reasoning: reasoning.transpose()?,
-                may_end_early: constraint.is_none() && forced.is_none(),
-                ends: environment.tok_trie().eos_tokens().into(),
-                body: (!form.is_thinking).then(|| body.clone()),
-                unused_body: body,
-                vocabulary: tokenizer.vocab_size(),
-                unenforced: lark.unenforced,
-            }))
+        with_deep_stack(|| Self::compile(tokenizer, form, constraint)).map(Some)
+    }
+
+    fn compile(tokenizer: &Tokenizer, form: &Form, constraint: Option<&Constraint>) -> Result<Self> {
+        let mut lark = Lark::new(&form.deadline);
+        let mut body = body_phase(&mut lark, tokenizer, form, constraint)?;
+        form.deadline.check()?;
+
+        let environment = body.matcher.token_environment()?;
+        let trie = environment.tok_trie();
+        let is_call_forced = form.forced_tool_use().is_some();
+        if constraint.is_some() && !is_call_forced {
+            ensure!(
+                body.consume(&trie.greedy_tokenize(form.content_prefix.as_bytes()))?,
+                "the assistant's last message is not the start of an answer that fits the constraint"
+            );
+        }
+        Ok(Self {
+            reasoning: form.reasoning.map(|markers| reasoning_phase(tokenizer, form, markers)).transpose()?,
+            body: if form.starts_in_reasoning { None } else { Some(body.clone()) },
+            initial_body: body,
+            is_body_optional: constraint.is_none() && !is_call_forced,
+            vocab_size: tokenizer.vocab_size(),
+            eos_ids: trie.eos_tokens().into(),
+            unenforced: lark.unenforced,
         })
     }
 
-    /// `has_calls`: whether the reasoning ends with calls that will do as the answer.
-    pub fn mask(&mut self, logits: &mut [f32], has_calls: bool) -> Result<()> {
-        let mut allowed = SimpleVob::alloc(self.vocabulary);
+    /// The keywords of the schemas that the masks do not enforce.
+    pub fn unenforced(&self) -> Vec<&'static str> {
+        self.unenforced.iter().copied().collect()
+    }
+
+    /// Bans the tokens that may not come next. `reasoning_ends_with_calls` lets the answer end without a body, since
+    /// those calls will do as the answer.
+    pub fn mask(&mut self, logits: &mut [f32], reasoning_ends_with_calls: bool) -> Result<()> {
+        let mut allowed = SimpleVob::alloc(self.vocab_size);
         if let Some(reasoning) = &mut self.reasoning {
-            reasoning.allow(&mut allowed)?;
+            reasoning.allow_next(&mut allowed)?;
         }
-        let may_end = has_calls || self.may_end_early && self.body.is_none();
-        self.ends.iter().for_each(|&id| allowed.set(id as usize, may_end));
+        // The end of the reasoning's grammar is not the end of the answer, so that has no say on EOS.
+        let may_end = reasoning_ends_with_calls || (self.is_body_optional && self.body.is_none());
+        for &id in &self.eos_ids {
+            allowed.set(id as usize, may_end);
+        }
         if let Some(body) = &mut self.body {
-            let outside_body = allowed.clone();
-            body.allow(&mut allowed)?;
-            if let Some(plain) = body.plain.as_mut().filter(|_| best(logits, &allowed) < best_of_all(logits))
-                && let Ok(mut narrower) = plain.mask()
+            let allowed_outside_body = allowed.clone();
+            body.allow_next(&mut allowed)?;
+            // If the model's first choice is masked, it is offered only canonical spellings, unless none is left.
+            if let Some(canonical) = &mut body.canonical
+                && best_allowed_logit(logits, &allowed) < best_logit(logits)
+                && let Ok(mut narrowed) = canonical.mask()
             {
-                narrower.or(&outside_body);
-                narrower.and(&allowed);
-                if best(logits, &narrower) > f32::MIN {
-                    allowed = narrower;
+                narrowed.or(&allowed_outside_body);
+                narrowed.and(&allowed);
+                if best_allowed_logit(logits, &narrowed) > BANNED {
+                    allowed = narrowed;
                 }
             }
         }
-        let words = allowed.as_slice().iter().copied().chain(std::iter::repeat(0));
-        for (logits, word) in logits.chunks_mut(32).zip(words) {
-            match word {
-                u32::MAX => {}
-                0 => logits.fill(f32::MIN),
-                _ => (0..).zip(logits).filter(|(bit, _)| word >> bit & 1 == 0).for_each(|(_, logit)| *logit = f32::MIN),
-            }
-        }
-        let is_banned = |&logit: &f32| logit <= f32::MIN;
-        ensure!(!logits.iter().all(is_banned), "logit_bias bans every token that the constraint or the tools allow");
+        apply_mask(logits, &allowed);
+        let are_all_banned = logits.iter().all(|&logit| logit <= BANNED);
+        ensure!(!are_all_banned, "logit_bias bans every token that the constraint or the tools allow");
         Ok(())
     }
 
+    /// Fails if the answer may not end here.
     pub fn check_end(&mut self) -> Result<()> {
-        let is_whole = self.body.as_mut().map_or(Ok(self.may_end_early), |body| body.matcher.is_accepting());
-        ensure!(is_whole?, "the answer ended before its grammar did");
+        let may_end = match &mut self.body {
+            Some(body) => body.matcher.is_accepting()?,
+            None => self.is_body_optional,
+        };
+        ensure!(may_end, "the answer ended before its grammar did");
         Ok(())
     }
 
-    /// `is_reasoning`: whether the text, with this token, is inside reasoning.
+    /// Takes the sampled token. `is_reasoning` says whether the parser, after this token, is inside the reasoning.
     pub fn push(&mut self, id: u32, is_reasoning: bool) -> Result<()> {
         if is_reasoning {
             self.body = None;
         }
         for slot in [&mut self.reasoning, &mut self.body] {
-            let Some(stage) = slot else { continue };
-            stage.first = None;
-            stage.plain.take_if(|plain| !plain.takes(&[id]).unwrap_or(false));
-            if !stage.matcher.takes(&[id])? {
+            if let Some(phase) = slot
+                && !phase.consume(&[id])?
+            {
                 *slot = None;
             }
         }
+        // Wherever the reasoning could end, the body may begin.
         if let Some(reasoning) = &mut self.reasoning
             && reasoning.matcher.is_accepting()?
         {
-            self.body = Some(self.unused_body.clone());
-            self.reasoning.take_if(|stage| stage.matcher.is_stopped());
+            self.body = Some(self.initial_body.clone());
+            if reasoning.matcher.is_stopped() {
+                self.reasoning = None;
+            }
         }
         ensure!(self.reasoning.is_some() || self.body.is_some(), "token {id} does not fit the answer's grammar");
         Ok(())
     }
 }
 
-impl Stage {
-    fn allow(&mut self, allowed: &mut SimpleVob) -> Result<()> {
-        match self.first {
-            Some(id) => allowed.allow_token(id),
-            None => allowed.or(&self.matcher.mask()?),
-        }
-        Ok(())
+/// The phase for any text up to the closing marker, and the line breaks after that.
+fn reasoning_phase(tokenizer: &Tokenizer, form: &Form, markers: ReasoningMarkers) -> Result<Phase> {
+    let mut lark = Lark::default();
+    let mut parts = Vec::new();
+    let mut forced_token = None;
+    if !form.starts_in_reasoning {
+        parts.push(lark.regex(&markers.opening_regex()));
+        forced_token = tokenizer.id(markers.open);
     }
+    parts.push(lark.text_through(&regex_syntax::escape(markers.close)));
+    if markers.newlines_after > 0 {
+        parts.push(lark.regex(&format!(r"\n{{0,{}}}", markers.newlines_after)));
+    }
+    let matcher = compile_generated(tokenizer, "the form of reasoning", &lark, &parts.join(" "))?;
+    Ok(Phase { matcher, canonical: None, forced_token })
 }
 
-/// The matcher for all that follows any reasoning.
-fn body(lark: &mut Lark, tokenizer: &Tokenizer, form: &Form, constraint: Option<&Constraint>) -> Result<Matcher> {
+fn body_phase(lark: &mut Lark, tokenizer: &Tokenizer, form: &Form, constraint: Option<&Constraint>) -> Result<Phase> {
+    let matcher = body_matcher(lark, tokenizer, form, constraint)?;
+
+    let enforces_a_tool = |ToolUse { tools, .. }: &ToolUse| tools.list.iter().any(|tool| tools.enforces(tool));
+    let has_schema =
+        matches!(constraint, Some(Constraint::Schema(_))) || form.tool_use.as_ref().is_some_and(enforces_a_tool);
+    // The canonical grammar is only an aid, so an answer can do without it.
+    let canonical = if has_schema {
+        body_matcher(&mut Lark::canonical(&form.deadline), tokenizer, form, constraint).ok()
+    } else {
+        None
+    };
+
+    // Llama's calls need no marker.
+    let forced_token = match form.forced_tool_use() {
+        Some(tool_use) if tool_use.syntax != CallSyntax::Llama => tokenizer.id(tool_use.syntax.opener()),
+        _ => None,
+    };
+    Ok(Phase { matcher, canonical, forced_token })
+}
+
+fn body_matcher(
+    lark: &mut Lark,
+    tokenizer: &Tokenizer,
+    form: &Form,
+    constraint: Option<&Constraint>,
+) -> Result<Matcher> {
+    // The constraint is compiled even where calls take its place, so that a bad one is always refused.
     let content = constraint.map(|constraint| constraint.compile(tokenizer, lark)).transpose()?;
-    match (content, &form.tools) {
-        (Some(content), Some((_, tools))) if tools.choice == ToolChoice::None => Ok(content),
-        (_, Some((syntax, tools))) => {
-            let start = calls::answer(lark, tokenizer, *syntax, tools, constraint)?;
-            compile_own(tokenizer, "the tools' schemas", lark, &start)
+    match (content, &form.tool_use) {
+        (Some(content), None) => Ok(content),
+        (Some(content), Some(tool_use)) if tool_use.tools.choice == ToolChoice::None => Ok(content),
+        (_, Some(tool_use)) => {
+            let start = calls::body_with_tools(lark, tokenizer, tool_use, constraint)?;
+            compile_generated(tokenizer, "the tools' schemas", lark, &start)
         }
-        (content, None) => Ok(content.expect("there are tools or a constraint")),
+        (None, None) => unreachable!("a guide has tools or a constraint"),
     }
 }
 
-/// The highest logit of an allowed token.
-fn best(logits: &[f32], allowed: &SimpleVob) -> f32 {
-    let mut best = f32::MIN;
-    allowed.iter_set_entries(|id| best = logits.get(id).map_or(best, |logit| logit.max(best)));
+/// Bans each token whose bit is clear, and any past the end of the mask.
+fn apply_mask(logits: &mut [f32], allowed: &SimpleVob) {
+    let words = allowed.as_slice().iter().copied().chain(iter::repeat(0));
+    for (logits, word) in logits.chunks_mut(u32::BITS as usize).zip(words) {
+        match word {
+            u32::MAX => {}
+            0 => logits.fill(BANNED),
+            _ => {
+                for (bit, logit) in logits.iter_mut().enumerate() {
+                    if (word >> bit) & 1 == 0 {
+                        *logit = BANNED;
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn best_allowed_logit(logits: &[f32], allowed: &SimpleVob) -> f32 {
+    let mut best = BANNED;
+    allowed.iter_set_entries(|id| {
+        if let Some(logit) = logits.get(id) {
+            best = logit.max(best);
+        }
+    });
     best
 }
 
-fn best_of_all(logits: &[f32]) -> f32 {
-    logits.iter().copied().fold(f32::MIN, f32::max)
-}
-
-/// `is_open`: whether the prompt has opened the reasoning.
-fn reasoning(tokenizer: &Tokenizer, marks: Thinking, is_open: bool) -> Result<Stage> {
-    let mut lark = Lark::default();
-    let open = format!(r"\s{{0,{MAX_SPACES_BEFORE_REASONING}}}{}", regex_syntax::escape(marks.open));
-    let open = if is_open { String::new() } else { lark.regex(&open) };
-    let rest = lark.up_to(&regex_syntax::escape(marks.close));
-    let gap = if marks.gap > 0 { lark.regex(&format!(r"\n{{0,{}}}", marks.gap)) } else { String::new() };
-    let matcher = compile_own(tokenizer, "the form of reasoning", &lark, &format!("{open} {rest} {gap}"))?;
-    Ok(Stage { matcher, plain: None, first: tokenizer.id(marks.open).filter(|_| !is_open) })
+fn best_logit(logits: &[f32]) -> f32 {
+    logits.iter().copied().fold(BANNED, f32::max)
 }

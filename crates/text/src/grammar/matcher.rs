@@ -1,59 +1,65 @@
 //! One grammar, and how far an answer has come in it.
 
-use super::reason;
-use crate::{Error, Result};
-use llguidance::toktrie::{SimpleVob, TokEnv};
 use std::sync::Arc;
 
-/// llguidance's matcher keeps every state that its lexer has ever met, and fails for good once they are too many. This one
-/// then starts afresh, and reads the answer again.
+use llguidance::toktrie::{SimpleVob, TokEnv};
+
+use super::describe_error;
+use crate::{Error, Result};
+
+/// llguidance's matcher keeps every state that its lexer has ever met, and fails for good once they are too many. This
+/// wrapper then starts afresh, and replays the answer.
 #[derive(Clone)]
 pub(super) struct Matcher {
     inner: llguidance::Matcher,
-    unused: Arc<llguidance::Matcher>,
+    /// The matcher before its first token.
+    initial: Arc<llguidance::Matcher>,
+    /// The tokens that have been consumed.
     tokens: Vec<u32>,
 }
 
 impl Matcher {
     pub fn new(inner: llguidance::Matcher) -> Self {
-        Self { unused: Arc::new(inner.deep_clone()), inner, tokens: Vec::new() }
+        Self { initial: Arc::new(inner.deep_clone()), inner, tokens: Vec::new() }
     }
 
-    pub fn environment(&self) -> Result<TokEnv> {
-        self.inner.tok_env().map_err(failed)
+    /// The vocabulary, as llguidance sees it.
+    pub fn token_environment(&self) -> Result<TokEnv> {
+        self.inner.tok_env().map_err(grammar_failed)
     }
 
-    /// The tokens that may come next.
+    /// The token mask: a bit for each token, set if it may come next.
     pub fn mask(&mut self) -> Result<SimpleVob> {
-        self.attempt(|inner| inner.compute_mask_or_eos().map_err(failed))
+        self.with_retry(|inner| inner.compute_mask_or_eos().map_err(grammar_failed))
     }
 
-    /// Takes these tokens, and says whether they all fit.
-    pub fn takes(&mut self, tokens: &[u32]) -> Result<bool> {
-        let taken = self.attempt(|inner| inner.try_consume_tokens(tokens).map_err(failed))?;
-        self.tokens.extend(&tokens[..taken]);
-        Ok(taken == tokens.len())
+    /// Consumes tokens for as long as they fit the grammar, and returns whether all did.
+    pub fn consume(&mut self, tokens: &[u32]) -> Result<bool> {
+        let count = self.with_retry(|inner| inner.try_consume_tokens(tokens).map_err(grammar_failed))?;
+        self.tokens.extend(&tokens[..count]);
+        Ok(count == tokens.len())
     }
 
-    /// Whether the answer may end here.
+    /// Whether the text may end here.
     pub fn is_accepting(&mut self) -> Result<bool> {
-        self.attempt(|inner| inner.is_accepting().map_err(failed))
+        self.with_retry(|inner| inner.is_accepting().map_err(grammar_failed))
     }
 
-    /// Whether it must.
+    /// Whether the text must end here.
     pub fn is_stopped(&self) -> bool {
         self.inner.is_stopped()
     }
 
-    fn attempt<T>(&mut self, step: impl Fn(&mut llguidance::Matcher) -> Result<T>) -> Result<T> {
-        step(&mut self.inner).or_else(|_| {
-            self.inner = self.unused.deep_clone();
-            self.inner.try_consume_tokens(&self.tokens).map_err(failed)?;
-            step(&mut self.inner)
-        })
+    fn with_retry<T>(&mut self, operation: impl Fn(&mut llguidance::Matcher) -> Result<T>) -> Result<T> {
+        if let Ok(result) = operation(&mut self.inner) {
+            return Ok(result);
+        }
+        self.inner = self.initial.deep_clone();
+        self.inner.try_consume_tokens(&self.tokens).map_err(grammar_failed)?;
+        operation(&mut self.inner)
     }
 }
 
-fn failed(error: impl ToString) -> Error {
-    Error::new(format!("the answer's grammar failed: {}; simplify the constraint or the tools", reason(error)))
+fn grammar_failed(error: impl ToString) -> Error {
+    Error::new(format!("the answer's grammar failed: {}; simplify the constraint or the tools", describe_error(error)))
 }

@@ -1,11 +1,9 @@
-//! Fitting a conversation to a template, so that none of it is refused or dropped.
+//! Adapting a conversation to a template, so that none of it is refused or dropped.
 
-use std::collections::HashMap;
+use serde_json::Value as Json;
 
-use serde_json::{Map, Value as Json, json};
-
-use super::{ChatTemplate, Prompt, RenderOptions, UNPARSED_ARGUMENTS, fallback, fold, size};
-use crate::{Error, Form, Result, Tokenizer, Tool, Tools, syntax::Syntax};
+use super::{ChatTemplate, Prompt, RenderOptions, fallback, fold, inputs, messages};
+use crate::{Error, Form, Result, Tokenizer, Tool, Tools, form::ToolUse, syntax::CallSyntax};
 
 impl ChatTemplate {
     /// The prompt for messages in OpenAI's shape, and the form of its answer. `options.tools` is not read.
@@ -17,69 +15,87 @@ impl ChatTemplate {
         options: &RenderOptions,
     ) -> Result<(Prompt, Form)> {
         tools.check()?;
-        messages.iter().try_for_each(|message| size(message, 0).map(drop))?;
-        let mut messages = (1..).zip(messages).map(|(n, message)| normalize(message, n)).collect::<Result<Vec<_>>>()?;
-        let definitions: Vec<Json> = tools.list.iter().map(Tool::to_json).collect();
-        let mut options = RenderOptions { tools: (!definitions.is_empty()).then_some(definitions), ..options.clone() };
-        self.fit_effort(&mut options.variables);
-        let prefill = prefill(&mut messages, &mut options)?;
+        let mut messages = normalize_all(messages)?;
+        let has_tools = !tools.list.is_empty();
+        let definitions = has_tools.then(|| tools.list.iter().map(Tool::to_json).collect());
+        let mut options = RenderOptions { tools: definitions, ..options.clone() };
+        self.adapt_reasoning_effort(&mut options.variables);
+        let continued_text = continued_text(&mut messages, &mut options)?;
 
-        let abilities = self.abilities.get_or_init(|| self.try_out());
-        let syntax = abilities.syntax.filter(|_| abilities.history_alone || options.tools.is_some());
-        let syntax = syntax.unwrap_or(Syntax::Fallback);
-        if matches!(syntax, Syntax::MistralList | Syntax::MistralArgs) {
-            shorten_ids(&mut messages);
+        let capabilities = self.capabilities.get_or_init(|| self.probe_capabilities());
+        let syntax = match capabilities.call_syntax {
+            Some(syntax) if has_tools || capabilities.calls_without_tools => syntax,
+            _ => CallSyntax::Fallback,
+        };
+        if matches!(syntax, CallSyntax::MistralList | CallSyntax::MistralArgs) {
+            messages::use_mistral_ids(&mut messages);
         }
-        let fit = |mut inputs: Json| {
+        let adapt = |mut inputs: Json| {
             let mut messages = take_list(&mut inputs["messages"]);
-            if syntax == Syntax::Fallback {
-                messages = fallback::spell_out(messages, &take_list(&mut inputs["tools"]));
+            if syntax == CallSyntax::Fallback {
+                messages = fallback::inline_tools(messages, &take_list(&mut inputs["tools"]));
             }
-            inputs["messages"] = fold::fold(messages, abilities).into();
+            inputs["messages"] = fold::fold(messages, capabilities).into();
             inputs
         };
-        let prompt = self.render_fitted(tokenizer, &messages, &options, &fit)?;
-        if let Some(tool) = tools.list.first().filter(|tool| !prompt.text.contains(&tool.name)) {
+        let prompt = self.render_adapted(tokenizer, &messages, &options, &adapt)?;
+        if let Some(tool) = tools.list.first()
+            && !prompt.text.contains(&tool.name)
+        {
             return Err(tool.error("the chat template leaves it out of this conversation; add a user message"));
         }
 
-        let end = prompt.text.trim_end();
-        let mut form = Form {
-            tools: (!tools.list.is_empty()).then(|| (syntax, tools.clone())),
-            ..Form::raw(options.deadline.clone())
-        };
-        match self.thinking {
-            Some(marks)
-                if prefill.contains(marks.open) && !prefill.contains(marks.close) || end.ends_with(marks.open) =>
-            {
-                form.thinking = Some(marks);
-                form.is_thinking = true;
-            }
-            Some(marks) if !prefill.is_empty() => {
-                form.prefill = prefill.split_once(marks.close).map_or(&*prefill, |(_, text)| text.trim_start()).into();
-            }
-            marks => {
-                form.thinking = marks.filter(|marks| !end.ends_with(marks.close));
-                form.prefill = prefill;
-            }
-        }
+        let mut form = Form::raw(options.deadline);
+        form.tool_use = has_tools.then(|| ToolUse { syntax, tools: tools.clone() });
+        self.locate_answer_start(&mut form, &prompt.text, continued_text);
         Ok((prompt, form))
     }
-}
 
-fn take_list(list: &mut Json) -> Vec<Json> {
-    match list.take() {
-        Json::Array(items) => items,
-        _ => Vec::new(),
+    /// Records in `form` whether the prompt ends before, within or after the reasoning, and any content that it has
+    /// begun.
+    fn locate_answer_start(&self, form: &mut Form, prompt: &str, continued_text: String) {
+        let Some(markers) = self.reasoning_markers else {
+            form.content_prefix = continued_text;
+            return;
+        };
+        let prompt = prompt.trim_end();
+        let continues_reasoning = continued_text.contains(markers.open) && !continued_text.contains(markers.close);
+        if continues_reasoning || prompt.ends_with(markers.open) {
+            form.reasoning = Some(markers);
+            form.starts_in_reasoning = true;
+        } else if !continued_text.is_empty() {
+            form.content_prefix = match continued_text.split_once(markers.close) {
+                Some((_, content)) => content.trim_start().into(),
+                None => continued_text,
+            };
+        } else if !prompt.ends_with(markers.close) {
+            // A template turns reasoning off by writing an empty one. This one has not, so the model may open it.
+            form.reasoning = Some(markers);
+        }
     }
 }
 
-/// The text that the answer continues. An empty message asks for no more than a new turn does.
-fn prefill(messages: &mut Vec<Json>, options: &mut RenderOptions) -> Result<String> {
-    let Some(last) = messages.last().filter(|_| options.continue_final_message) else { return Ok(String::new()) };
-    let text = last["content"].as_str().filter(|_| last["role"] == "assistant" && last.get("tool_calls").is_none());
-    let refusal = "only a message of the assistant's that has text and no tool calls can be continued";
-    let text = text.ok_or_else(|| Error::new(refusal))?.to_owned();
+fn normalize_all(messages: &[Json]) -> Result<Vec<Json>> {
+    for message in messages {
+        inputs::check_depth(message)?;
+    }
+    (1..).zip(messages).map(|(number, message)| messages::normalize(message, number)).collect()
+}
+
+/// The text of the last message if the answer is to continue it, and otherwise nothing. An empty message is removed,
+/// since it asks for no more than a new turn does.
+fn continued_text(messages: &mut Vec<Json>, options: &mut RenderOptions) -> Result<String> {
+    if !options.continue_final_message {
+        return Ok(String::new());
+    }
+    let Some(last) = messages.last() else { return Ok(String::new()) };
+    let text = match last["content"].as_str() {
+        Some(text) if last["role"] == "assistant" && last.get("tool_calls").is_none() => text.to_owned(),
+        _ => {
+            let cause = "only a message of the assistant's that has text and no tool calls can be continued";
+            return Err(Error::new(cause));
+        }
+    };
     if text.is_empty() {
         messages.pop();
         options.continue_final_message = false;
@@ -87,63 +103,10 @@ fn prefill(messages: &mut Vec<Json>, options: &mut RenderOptions) -> Result<Stri
     Ok(text)
 }
 
-/// Gives a message the shape that templates expect, with its calls' arguments as objects.
-fn normalize(message: &Json, number: usize) -> Result<Json> {
-    let invalid = |problem: &str| Error::new(format!("message {number} {problem}"));
-    let mut fields = message.as_object().cloned().ok_or_else(|| invalid("is not a JSON object"))?;
-    if message["role"] == "developer" {
-        fields.insert("role".into(), "system".into());
-    }
-    if message["content"].is_null() {
-        fields.insert("content".into(), "".into());
-    }
-    let mut calls = match fields.shift_remove("tool_calls") {
-        Some(Json::Array(calls)) => calls,
-        None | Some(Json::Null) => Vec::new(),
-        Some(_) => return Err(invalid("has tool_calls that are not a list")),
-    };
-    for call in &mut calls {
-        // transformers also takes a call without the wrapping.
-        if call["name"].is_string() && call["function"].is_null() {
-            let function = json!({"name": call["name"], "arguments": call["arguments"]});
-            *call = json!({"id": call["id"], "type": "function", "function": function});
-        }
-        if !call["function"]["name"].is_string() {
-            return Err(invalid("has a tool call without function.name"));
-        }
-        let arguments = &mut call["function"]["arguments"];
-        *arguments = match arguments.take() {
-            Json::Object(arguments) => arguments.into(),
-            Json::Null => Map::new().into(),
-            Json::String(text) if text.trim().is_empty() => Map::new().into(),
-            Json::String(text) => match serde_json::from_str(&text) {
-                Ok(Json::Object(arguments)) => arguments.into(),
-                _ => json!({ UNPARSED_ARGUMENTS: text }),
-            },
-            other => json!({ UNPARSED_ARGUMENTS: other.to_string() }),
-        };
-    }
-    if !calls.is_empty() {
-        ensure!(message["role"] == "assistant", "message {number} has tool_calls, but is not the assistant's");
-        fields.insert("tool_calls".into(), calls.into());
-    }
-    Ok(fields.into())
-}
-
-/// Mistral's templates insist on ids of nine letters and digits. The others are numbered as they occur.
-fn shorten_ids(messages: &mut [Json]) {
-    let mut known = HashMap::new();
-    let mut shorten = |id: &mut Json| {
-        if !id.as_str().is_some_and(|id| id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric())) {
-            let next = known.len();
-            *id = format!("call{:05}", known.entry(id.to_string()).or_insert(next)).into();
-        }
-    };
-    for message in messages {
-        if message["role"] == "tool" {
-            shorten(&mut message["tool_call_id"]);
-        }
-        let calls = message.get_mut("tool_calls").and_then(Json::as_array_mut);
-        calls.into_iter().flatten().for_each(|call| shorten(&mut call["id"]));
+/// Takes a list's items, and leaves null. Any other value has no items.
+fn take_list(list: &mut Json) -> Vec<Json> {
+    match list.take() {
+        Json::Array(items) => items,
+        _ => Vec::new(),
     }
 }

@@ -1,45 +1,54 @@
-//! Joining messages that a template would refuse or drop for where they stand.
+//! Folding a message into its neighbour, where a template would refuse or drop it for where it stands.
 //!
-//! Each is joined to its neighbour. Moving a later system message to the top would change the start of the prompt, and
-//! with it all that the prefix cache holds of the conversation.
+//! No message is moved. Moving a later system message to the top would change the start of the prompt, and so lose all
+//! that the prefix cache holds of the conversation.
 
 use serde_json::{Value as Json, json};
 
-use super::abilities::Abilities;
+use super::{capabilities::Capabilities, messages::append_content};
 
-pub(super) fn fold(messages: Vec<Json>, abilities: &Abilities) -> Vec<Json> {
-    let folded = fold_once(messages, abilities, abilities.system);
-    let drops_system = !abilities.system_without_question && folded.last().is_some_and(|last| role(last) != "user");
-    if drops_system { fold_once(folded, abilities, false) } else { folded }
+/// What becomes of the system messages at the start of a conversation.
+#[derive(Clone, Copy, PartialEq)]
+enum LeadingSystem {
+    Keep,
+    MakeUser,
 }
 
-/// `shows_system`: whether a system message may stay at the start.
-fn fold_once(messages: Vec<Json>, abilities: &Abilities, shows_system: bool) -> Vec<Json> {
+/// Returns a conversation with the same texts, in an order of roles that the template takes.
+pub(super) fn fold(messages: Vec<Json>, capabilities: &Capabilities) -> Vec<Json> {
+    let leading_system = if capabilities.system { LeadingSystem::Keep } else { LeadingSystem::MakeUser };
+    let folded = fold_once(messages, capabilities, leading_system);
+    // Only now is it known whether the last message is the user's.
+    let would_drop_system =
+        !capabilities.system_without_final_user && folded.last().is_some_and(|last| role(last) != "user");
+    if would_drop_system { fold_once(folded, capabilities, LeadingSystem::MakeUser) } else { folded }
+}
+
+fn fold_once(messages: Vec<Json>, capabilities: &Capabilities, leading_system: LeadingSystem) -> Vec<Json> {
     let mut folded: Vec<Json> = Vec::new();
-    // Whether the last message was the system's, and has become the user's.
-    let mut after_system = false;
+    let mut previous_was_demoted = false;
     for mut message in messages {
-        let is_leading = folded.iter().all(|earlier| earlier["role"] == "system");
-        let has_place = if is_leading { shows_system } else { abilities.later_system };
-        let was_system = message["role"] == "system" && !has_place;
-        if was_system {
+        let is_leading = folded.iter().all(|earlier| role(earlier) == "system");
+        let may_be_system = if is_leading { leading_system == LeadingSystem::Keep } else { capabilities.later_system };
+        // A system message that the template cannot show here is demoted to a user's message.
+        let is_demoted = role(&message) == "system" && !may_be_system;
+        if is_demoted {
             message["role"] = "user".into();
         }
-        if message["role"] == "assistant" && is_leading && !abilities.assistant_first {
+        if role(&message) == "assistant" && is_leading && !capabilities.assistant_first {
             folded.push(json!({ "role": "user", "content": "" }));
         }
-        let previous = folded.last().map_or("", role);
-        let joins = match (previous, role(&message)) {
-            ("system", "system") => is_leading && !abilities.two_systems,
-            ("user", "user") => was_system || after_system || !abilities.two_users,
-            ("assistant", "assistant") => !abilities.two_assistants,
-            // As a turn of the user's, it would make reasoning templates drop the reasoning of the calls before it.
-            ("tool", "user") => was_system || !abilities.user_after_tool,
+        let joins_previous = match (folded.last().map_or("", role), role(&message)) {
+            ("system", "system") => is_leading && !capabilities.consecutive_systems,
+            ("user", "user") => is_demoted || previous_was_demoted || !capabilities.consecutive_users,
+            ("assistant", "assistant") => !capabilities.consecutive_assistants,
+            // As a turn of its own, a demoted message would make templates drop the reasoning of the calls before it.
+            ("tool", "user") => is_demoted || !capabilities.user_after_tool,
             _ => false,
         };
-        after_system = was_system;
+        previous_was_demoted = is_demoted;
         match folded.last_mut() {
-            Some(last) if joins => join(last, message),
+            Some(previous) if joins_previous => join(previous, message),
             _ => folded.push(message),
         }
     }
@@ -50,26 +59,13 @@ fn role(message: &Json) -> &str {
     message["role"].as_str().unwrap_or_default()
 }
 
+/// Appends the second message's content, reasoning and calls to the first's.
 fn join(first: &mut Json, mut second: Json) {
     for key in ["content", "reasoning_content", "thinking", "tool_calls"] {
-        match second.get_mut(key).map(Json::take) {
-            Some(more) if first.get(key).is_some() => append(&mut first[key], "\n\n", more),
-            Some(more) => first[key] = more,
-            None => {}
+        let Some(more) = second.get_mut(key).map(Json::take) else { continue };
+        match first.get_mut(key) {
+            Some(existing) => append_content(existing, "\n\n", more),
+            None => first[key] = more,
         }
     }
-}
-
-/// Adds text to text, or parts to parts. If only one of the two is a list, the other becomes a part of it.
-pub(super) fn append(content: &mut Json, separator: &str, more: Json) {
-    let parts = |content| match content {
-        Json::Array(parts) => parts,
-        text => vec![json!({ "type": "text", "text": text })],
-    };
-    *content = match (content.take(), more) {
-        (Json::String(text), more) if text.is_empty() => more,
-        (content, Json::String(more)) if more.is_empty() => content,
-        (Json::String(text), Json::String(more)) => format!("{text}{separator}{more}").into(),
-        (content, more) => [parts(content), parts(more)].concat().into(),
-    };
 }

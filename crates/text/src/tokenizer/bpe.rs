@@ -1,183 +1,185 @@
-//! Merging one word: start from its characters, and keep joining the best pair of neighbours, leftmost first.
+//! Byte-pair encoding of one word: start from its characters, and keep merging the pair of neighbours with the lowest
+//! rank, the leftmost among equals. With a linked list and a heap, a word of n characters takes O(n log n).
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
-use hashbrown::HashMap;
+use super::{
+    byte_level::byte_to_char,
+    merges::{Merge, Merges},
+    vocab::{TokenKind, Vocab},
+};
 
-use super::vocab::{Kind, Vocab};
-use crate::{Error, Result, brief};
+/// The id of a character outside the vocabulary. It is in no merge. An `Option` would add a word to every [`Symbol`]
+/// and a test to the innermost loop.
+const OUT_OF_VOCAB: u32 = u32::MAX;
 
-/// Eight times the longest list in use.
-const MAX_MERGES: usize = 1 << 22;
-/// The id of a character outside the vocabulary.
-const NONE: u32 = u32::MAX;
-
+/// A BPE model. The options have the names that they have in `tokenizer.json`.
 pub(super) struct Bpe {
-    pub rule: Rule,
-    /// Whether tokens spell bytes, by [`char_of`], instead of characters.
+    pub ranking: Ranking,
+    /// Whether tokens spell bytes in the byte-level alphabet, instead of characters.
     pub byte_level: bool,
     /// Whether a word that is a token is taken whole, whatever the merges would make of it.
-    pub whole_words: bool,
-    /// The token for each byte of a character outside the vocabulary; empty without byte fallback.
-    pub byte_ids: Vec<Option<u32>>,
-    pub unknown: Option<u32>,
-    /// Whether a run of unknown characters is one token.
-    pub fuse_unknown: bool,
+    pub ignore_merges: bool,
+    /// The token of each byte, for characters outside the vocabulary. It is empty without byte fallback.
+    pub byte_fallback: Vec<Option<u32>>,
+    /// The token for a character that byte fallback cannot spell either.
+    pub unk_id: Option<u32>,
+    /// Whether a run of such characters is one token.
+    pub fuse_unk: bool,
 }
 
-pub(super) enum Rule {
-    Listed(Merges),
-    /// SentencePiece: any pair that spells a token, the highest score first. Indexed by id.
-    Scored(Vec<f32>),
+/// Which pairs merge, and in what order.
+pub(super) enum Ranking {
+    Merges(Merges),
+    /// As in SentencePiece: any pair that spells a token, the highest score first. The scores are indexed by id.
+    Scores(Vec<f32>),
 }
 
-/// `(left, right)` to `(rank, merged)`; the lowest rank goes first.
-#[derive(Default)]
-pub(super) struct Merges {
-    pairs: HashMap<(u32, u32), (u32, u32)>,
-    count: usize,
-    joined: String,
-}
-
-impl Merges {
-    pub fn push(&mut self, vocab: &Vocab, left: &str, right: &str) -> Result<()> {
-        ensure!(self.count < MAX_MERGES, "the tokenizer has over {MAX_MERGES} merges");
-        self.joined.clear();
-        self.joined.extend([left, right]);
-        let (Some(left_id), Some(right_id), Some(merged)) = (vocab.id(left), vocab.id(right), vocab.id(&self.joined))
-        else {
-            let (left, right) = (brief(left), brief(right));
-            return Err(Error::new(format!("the tokenizer merges {left:?} and {right:?}, but lacks a token for that")));
-        };
-        self.pairs.insert((left_id, right_id), (self.count as u32, merged));
-        self.count += 1;
-        Ok(())
-    }
-
-    /// A merge written as `left right`. The left token may itself be a space.
-    pub fn push_line(&mut self, vocab: &Vocab, line: &str) -> Result<()> {
-        let space = line.bytes().skip(1).position(|byte| byte == b' ');
-        let space =
-            space.ok_or_else(|| Error::new(format!("the tokenizer's merge {:?} is not a pair", brief(line))))? + 1;
-        self.push(vocab, &line[..space], &line[space + 1..])
-    }
-}
-
-/// A stretch of the word, in a linked list whose ends point out of bounds.
-/// One that was merged into its neighbour has `start == end`.
+/// A stretch of the word that is one token so far, in a doubly linked list.
 #[derive(Clone, Copy)]
 struct Symbol {
     id: u32,
+    /// Its bytes in the word. The range is empty once the symbol has been merged into its left neighbour.
     start: u32,
     end: u32,
+    /// The indices of its neighbours. At the ends of the list they are out of bounds.
     previous: u32,
     next: u32,
 }
 
-/// Buffers kept from word to word.
+impl Symbol {
+    fn is_live(&self) -> bool {
+        self.start < self.end
+    }
+}
+
+/// A merge of two symbols that were neighbours when it was queued. The order of the fields is the order of priority.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    rank: u32,
+    left_index: u32,
+    merged_id: u32,
+}
+
+/// Buffers that are reused from word to word.
 #[derive(Default)]
 pub(super) struct Scratch {
-    spelled: String,
+    /// The word in the byte-level alphabet.
+    byte_chars: String,
     symbols: Vec<Symbol>,
-    /// Rank, left symbol and merged id of pairs that were neighbours when pushed.
-    queue: BinaryHeap<Reverse<(u32, u32, u32)>>,
+    queue: BinaryHeap<Reverse<Candidate>>,
 }
 
 impl Bpe {
+    /// Appends the tokens of `word` to `ids`. None of them is a control token or a marker.
     pub fn encode(&self, vocab: &Vocab, word: &str, scratch: &mut Scratch, ids: &mut Vec<u32>) {
-        let Scratch { spelled, symbols, queue } = scratch;
+        let Scratch { byte_chars, symbols, queue } = scratch;
         let word = if self.byte_level {
-            spelled.clear();
-            spelled.extend(word.bytes().map(char_of));
-            spelled
+            byte_chars.clear();
+            byte_chars.extend(word.bytes().map(byte_to_char));
+            byte_chars
         } else {
             word
         };
-        if let Some(id) = self.whole_words.then(|| vocab.plain_id(word)).flatten() {
-            return ids.push(id);
+        if self.ignore_merges
+            && let Some(id) = vocab.plain_id(word)
+        {
+            ids.push(id);
+            return;
         }
+        self.split_into_characters(vocab, word, symbols);
+        self.merge_all(vocab, word, symbols, queue);
+        self.append_ids(word, symbols, ids);
+    }
+
+    /// Fills `symbols` with one for each character.
+    fn split_into_characters(&self, vocab: &Vocab, word: &str, symbols: &mut Vec<Symbol>) {
         symbols.clear();
-        for (at, c) in word.char_indices() {
-            let (index, end) = (symbols.len() as u32, at + c.len_utf8());
-            let id = vocab.plain_id(&word[at..end]).unwrap_or(NONE);
+        for (start, c) in word.char_indices() {
+            let end = start + c.len_utf8();
+            let id = vocab.plain_id(&word[start..end]).unwrap_or(OUT_OF_VOCAB);
             // Byte-level vocabularies may lack rare bytes, and their models were trained with those dropped.
-            if id == NONE && self.unknown.is_none() && self.byte_ids.is_empty() {
+            if id == OUT_OF_VOCAB && self.unk_id.is_none() && self.byte_fallback.is_empty() {
                 continue;
             }
-            let next = index + 1;
-            symbols.push(Symbol { id, start: at as u32, end: end as u32, previous: index.wrapping_sub(1), next });
+            let index = symbols.len() as u32;
+            let previous = index.wrapping_sub(1);
+            symbols.push(Symbol { id, start: start as u32, end: end as u32, previous, next: index + 1 });
         }
+    }
 
-        let candidate = |symbols: &[Symbol], index: u32| {
-            let left = symbols.get(index as usize).filter(|left| left.start < left.end)?;
-            let (rank, merged) = self.merge(vocab, word, left, symbols.get(left.next as usize)?)?;
-            Some(Reverse((rank, index, merged)))
+    /// Applies merges until none is left. The queue is empty before and after.
+    fn merge_all(&self, vocab: &Vocab, word: &str, symbols: &mut [Symbol], queue: &mut BinaryHeap<Reverse<Candidate>>) {
+        let candidate_at = |symbols: &[Symbol], left_index: u32| {
+            let left = symbols.get(left_index as usize).filter(|left| left.is_live())?;
+            let right = symbols.get(left.next as usize)?;
+            let Merge { rank, merged_id } = self.find_merge(vocab, word, left, right)?;
+            Some(Candidate { rank, left_index, merged_id })
         };
-        queue.extend((0..symbols.len() as u32).filter_map(|index| candidate(symbols, index)));
-        while let Some(best @ Reverse((_, index, merged))) = queue.pop() {
-            if candidate(symbols, index) != Some(best) {
+        queue.extend((0..symbols.len() as u32).filter_map(|index| candidate_at(symbols, index)).map(Reverse));
+        while let Some(Reverse(best)) = queue.pop() {
+            // The candidate is stale if either of its symbols has been merged since it was queued.
+            if candidate_at(symbols, best.left_index) != Some(best) {
                 continue;
             }
-            let left = symbols[index as usize];
+            let left = symbols[best.left_index as usize];
             let right = symbols[left.next as usize];
-            symbols[index as usize] = Symbol { id: merged, end: right.end, next: right.next, ..left };
+            symbols[best.left_index as usize] = Symbol { id: best.merged_id, end: right.end, next: right.next, ..left };
             symbols[left.next as usize].end = right.start;
-            if let Some(after) = symbols.get_mut(right.next as usize) {
-                after.previous = index;
+            if let Some(following) = symbols.get_mut(right.next as usize) {
+                following.previous = best.left_index;
             }
-            queue.extend([left.previous, index].into_iter().filter_map(|index| candidate(symbols, index)));
+            // The merged symbol forms a new pair on each side.
+            for index in [left.previous, best.left_index] {
+                if let Some(candidate) = candidate_at(symbols, index) {
+                    queue.push(Reverse(candidate));
+                }
+            }
         }
+    }
 
-        let mut after_unknown = false;
-        for symbol in symbols.iter().filter(|symbol| symbol.start < symbol.end) {
-            let text = &word[symbol.start as usize..symbol.end as usize];
-            let fallback = || text.bytes().map(|byte| self.byte_ids.get(usize::from(byte)).copied().flatten());
-            let is_known = symbol.id != NONE || fallback().all(|id| id.is_some());
-            if symbol.id != NONE {
+    /// The merge of two neighbours, if they have one.
+    fn find_merge(&self, vocab: &Vocab, word: &str, left: &Symbol, right: &Symbol) -> Option<Merge> {
+        match &self.ranking {
+            Ranking::Merges(merges) => {
+                merges.get(left.id, right.id).filter(|merge| !vocab.kind(merge.merged_id).is_protected())
+            }
+            Ranking::Scores(scores) => {
+                let merged_id = vocab.id(&word[left.start as usize..right.end as usize])?;
+                let rank = rank_of_score(scores[merged_id as usize]);
+                let is_mergeable = matches!(vocab.kind(merged_id), TokenKind::Normal | TokenKind::Added);
+                is_mergeable.then_some(Merge { rank, merged_id })
+            }
+        }
+    }
+
+    /// Appends each symbol's id, or for a character outside the vocabulary its bytes' ids or the unknown token.
+    fn append_ids(&self, word: &str, symbols: &[Symbol], ids: &mut Vec<u32>) {
+        let mut follows_unk = false;
+        for symbol in symbols.iter().filter(|symbol| symbol.is_live()) {
+            if symbol.id != OUT_OF_VOCAB {
                 ids.push(symbol.id);
-            } else if is_known {
-                ids.extend(fallback().flatten());
-            } else if !(after_unknown && self.fuse_unknown) {
-                ids.extend(self.unknown);
+                follows_unk = false;
+                continue;
             }
-            after_unknown = !is_known;
-        }
-    }
-
-    /// The rank and the result of joining two neighbours, if they join.
-    fn merge(&self, vocab: &Vocab, word: &str, left: &Symbol, right: &Symbol) -> Option<(u32, u32)> {
-        match &self.rule {
-            Rule::Listed(merges) => {
-                merges.pairs.get(&(left.id, right.id)).copied().filter(|&(_, id)| !vocab.kind(id).is_guarded())
-            }
-            Rule::Scored(scores) => {
-                let id = vocab.id(&word[left.start as usize..right.end as usize])?;
-                // The score's bits, ordered from the highest score to the lowest. Adding 0 turns -0 into +0.
-                let bits = (scores[id as usize] + 0.0).to_bits();
-                let rank = if bits >> 31 == 1 { bits } else { !bits ^ 1 << 31 };
-                matches!(vocab.kind(id), Kind::Normal | Kind::Added).then_some((rank, id))
+            let bytes = word[symbol.start as usize..symbol.end as usize].bytes();
+            let byte_ids = bytes.map(|byte| self.byte_fallback.get(usize::from(byte)).copied().flatten());
+            if byte_ids.clone().all(|id| id.is_some()) {
+                ids.extend(byte_ids.flatten());
+                follows_unk = false;
+            } else if !(follows_unk && self.fuse_unk) {
+                ids.extend(self.unk_id);
+                follows_unk = true;
             }
         }
     }
 }
 
-/// How a byte-level vocabulary spells a byte: printable Latin-1 as itself, the other 68 in order from U+0100.
-fn char_of(byte: u8) -> char {
-    let code = match u32::from(byte) {
-        low @ 0..=32 => 256 + low,
-        middle @ 127..=160 => 162 + middle,
-        173 => 323,
-        printable => printable,
-    };
-    char::from_u32(code).unwrap_or_default()
-}
-
-pub(super) fn byte_of(c: char) -> Option<u8> {
-    match u32::from(c) {
-        printable @ (33..=126 | 161..=172 | 174..=255) => Some(printable as u8),
-        low @ 256..=288 => Some((low - 256) as u8),
-        middle @ 289..=322 => Some((middle - 162) as u8),
-        323 => Some(173),
-        _ => None,
-    }
+/// Maps a score to an integer, such that a higher score has a lower rank.
+fn rank_of_score(score: f32) -> u32 {
+    const SIGN_BIT: u32 = 1 << 31;
+    // Adding 0 turns -0 into +0, so that the two tie.
+    let bits = (score + 0.0).to_bits();
+    // A float's bits grow with its magnitude. That is the order wanted for negative scores, and its reverse for others.
+    if bits & SIGN_BIT != 0 { bits } else { !bits ^ SIGN_BIT }
 }

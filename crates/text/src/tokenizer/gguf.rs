@@ -1,129 +1,199 @@
-//! The tokenizer embedded in a GGUF file, which names its pre-tokenizer instead of describing it.
+//! Reading the tokenizer embedded in a GGUF file, which names its pre-tokenizer instead of describing it.
 
+use lowbeam_error::ensure;
 use lowbeam_format::{GgufVocabulary, TextAssets};
 
 use super::{
-    Parts, SPACE_MARK,
-    added::AddedToken,
-    bpe::{Bpe, Merges, Rule},
-    split::{GPT2_WORDS, Keep, Stage},
-    vocab::{Kind, Vocab},
+    Components, METASPACE, PostProcessor,
+    added_tokens::AddedToken,
+    bpe::{Bpe, Ranking},
+    merges::Merges,
+    pre_tokenizer::{GPT2_PATTERN, PrependScheme, SplitBehavior, Stage},
+    vocab::{TokenKind, Vocab},
 };
-use crate::{Error, Result, brief};
+use crate::{Error, Result, excerpt};
 
-const REMEDY: &str = "run the model from its safetensors, whose tokenizer.json describes it";
+// The values of `tokenizer.ggml.token_type`, which are llama.cpp's `llama_token_type`.
+const TYPE_UNDEFINED: i32 = 0;
+const TYPE_NORMAL: i32 = 1;
+const TYPE_UNKNOWN: i32 = 2;
+const TYPE_CONTROL: i32 = 3;
+const TYPE_USER_DEFINED: i32 = 4;
+const TYPE_UNUSED: i32 = 5;
+const TYPE_BYTE: i32 = 6;
 
-const LLAMA3_WORDS: &str = concat!(
+// The patterns of the `Split` pre-tokenizer in each family's `tokenizer.json`.
+const LLAMA3_PATTERN: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
-const QWEN2_WORDS: &str = concat!(
+const QWEN2_PATTERN: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
-const QWEN35_WORDS: &str = concat!(
+const QWEN35_PATTERN: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
-const TEKKEN_WORDS: &str = concat!(
+const TEKKEN_PATTERN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
+const DEEPSEEK_CODER_PATTERNS: &[&str] = &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"];
 
 /// What a value of `tokenizer.ggml.pre` stands for.
 #[derive(Default)]
-pub(super) struct Pre {
+pub(super) struct NamedPreTokenizer {
+    /// The text is split by each of these in turn.
     pub patterns: &'static [&'static str],
+    /// Whether the text is first normalised to NFC.
     pub nfc: bool,
-    whole_words: bool,
-    /// Where the file does not say.
+    /// See [`Bpe::ignore_merges`].
+    ignore_merges: bool,
+    /// Whether a raw prompt starts with BOS, if the file does not say.
     add_bos: bool,
 }
 
-pub(super) fn pre_tokenizer(name: Option<&str>) -> Result<Pre> {
-    let plain = Pre::default();
-    Ok(match name {
-        Some("gpt-2" | "phi-2") => Pre { patterns: &[GPT2_WORDS], ..plain },
-        Some("mpt" | "olmo") => Pre { patterns: &[GPT2_WORDS], nfc: true, ..plain },
-        Some("smollm" | "starcoder" | "refact" | "command-r") => Pre { patterns: &[r"\p{N}", GPT2_WORDS], ..plain },
-        Some("llama-bpe" | "llama3" | "llama-v3") => {
-            Pre { patterns: &[LLAMA3_WORDS], whole_words: true, add_bos: true, ..plain }
-        }
-        Some("dbrx" | "smaug-bpe") => Pre { patterns: &[LLAMA3_WORDS], ..plain },
-        Some("qwen2" | "deepseek-r1-qwen") => Pre { patterns: &[QWEN2_WORDS], nfc: true, ..plain },
-        Some("qwen35") => Pre { patterns: &[QWEN35_WORDS], nfc: true, ..plain },
-        Some("tekken" | "pixtral") => Pre { patterns: &[TEKKEN_WORDS], whole_words: true, add_bos: true, ..plain },
-        Some("deepseek-coder") => {
-            Pre { patterns: &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"], ..plain }
-        }
-        Some(name) => {
-            return Err(Error::new(format!("the GGUF's pre-tokenizer {:?} is not supported; {REMEDY}", brief(name))));
-        }
-        None => return Err(Error::new("the GGUF does not name its pre-tokenizer; convert the model again")),
-    })
+impl NamedPreTokenizer {
+    pub fn find(name: Option<&str>) -> Result<Self> {
+        let Some(name) = name else {
+            return Err(Error::new("the GGUF does not name its pre-tokenizer; convert the model again"));
+        };
+        let plain = Self::default();
+        Ok(match name {
+            "gpt-2" | "phi-2" => Self { patterns: &[GPT2_PATTERN], ..plain },
+            "mpt" | "olmo" => Self { patterns: &[GPT2_PATTERN], nfc: true, ..plain },
+            "smollm" | "starcoder" | "refact" | "command-r" => Self { patterns: &[r"\p{N}", GPT2_PATTERN], ..plain },
+            "llama-bpe" | "llama3" | "llama-v3" => {
+                Self { patterns: &[LLAMA3_PATTERN], ignore_merges: true, add_bos: true, ..plain }
+            }
+            "dbrx" | "smaug-bpe" => Self { patterns: &[LLAMA3_PATTERN], ..plain },
+            "qwen2" | "deepseek-r1-qwen" => Self { patterns: &[QWEN2_PATTERN], nfc: true, ..plain },
+            "qwen35" => Self { patterns: &[QWEN35_PATTERN], nfc: true, ..plain },
+            "tekken" | "pixtral" => Self { patterns: &[TEKKEN_PATTERN], ignore_merges: true, add_bos: true, ..plain },
+            "deepseek-coder" => Self { patterns: DEEPSEEK_CODER_PATTERNS, ..plain },
+            _ => return Err(unsupported("pre-tokenizer", name)),
+        })
+    }
 }
 
-pub(super) fn read(source: &GgufVocabulary, assets: &TextAssets) -> Result<Parts> {
-    let pre = match source.model.as_str() {
-        "gpt2" => Some(pre_tokenizer(source.pre.as_deref())?),
-        "llama" => None,
-        other => return Err(Error::new(format!("the GGUF's tokenizer {:?} is not supported; {REMEDY}", brief(other)))),
-    };
-    let (mut vocab, added) = tokens(source, assets)?;
-    let space_prefix = source.add_space_prefix.unwrap_or(pre.is_none());
-    let add_bos = assets.add_bos.unwrap_or(pre.as_ref().is_none_or(|pre| pre.add_bos));
-    let bos = assets.bos_id.or(vocab.id("<s>"));
-    ensure!(!add_bos || bos.is_some(), "the GGUF wants a BOS token but names none; convert the model again");
-    let frame = [bos.filter(|_| add_bos).into_iter().collect(), Vec::new()];
+pub(super) fn read(source: &GgufVocabulary, assets: &TextAssets) -> Result<Components> {
+    match source.model.as_str() {
+        "gpt2" => read_byte_level(source, assets),
+        "llama" => read_sentencepiece(source, assets),
+        other => Err(unsupported("tokenizer", other)),
+    }
+}
+
+fn read_byte_level(source: &GgufVocabulary, assets: &TextAssets) -> Result<Components> {
+    let pre_tokenizer = NamedPreTokenizer::find(source.pre.as_deref())?;
+    let (vocab, added_tokens) = read_tokens(source, assets)?;
+    let add_bos = assets.add_bos.unwrap_or(pre_tokenizer.add_bos);
+    let post_processor = post_processor(add_bos, assets, &vocab)?;
+    let has_space_prefix = source.add_space_prefix.unwrap_or(false);
 
     let mut stages = Vec::new();
-    let bpe = if let Some(pre) = pre {
-        stages.extend(pre.nfc.then_some(Stage::Nfc));
-        stages.extend(space_prefix.then_some(Stage::Lead { with: ' ', first_only: false }));
-        for pattern in pre.patterns {
-            stages.push(Stage::regex(pattern, Keep::Apart)?);
-        }
-        ensure!(!source.merges.is_empty(), "the GGUF's tokenizer has no merges; convert the model again");
-        let mut merges = Merges::default();
-        source.merges.iter().try_for_each(|line| merges.push_line(&vocab, line))?;
-        let (rule, whole_words) = (Rule::Listed(merges), pre.whole_words);
-        Bpe { rule, byte_level: true, whole_words, byte_ids: Vec::new(), unknown: None, fuse_unknown: false }
-    } else {
-        stages.extend(space_prefix.then(|| Stage::Prepend(SPACE_MARK.into())));
-        stages.push(Stage::mark_spaces());
-        let (scores, count) = (source.scores.len(), vocab.len());
-        ensure!(scores == count, "the GGUF's tokenizer has {scores} scores for {count} tokens; convert it again");
-        let unknown = source.unknown_id.or(vocab.id("<unk>")).filter(|&id| (id as usize) < count);
-        let (rule, byte_ids) = (Rule::Scored(source.scores.clone()), vocab.mark_bytes());
-        Bpe { rule, byte_level: false, whole_words: false, byte_ids, unknown, fuse_unknown: true }
+    if pre_tokenizer.nfc {
+        stages.push(Stage::Nfc);
+    }
+    if has_space_prefix {
+        stages.push(Stage::AddPrefixSpace { space: ' ', scheme: PrependScheme::Always });
+    }
+    for pattern in pre_tokenizer.patterns {
+        stages.push(Stage::split_regex(pattern, SplitBehavior::Isolated)?);
+    }
+
+    ensure!(!source.merges.is_empty(), "the GGUF's tokenizer has no merges; convert the model again");
+    let mut merges = Merges::default();
+    for line in &source.merges {
+        merges.push_line(&vocab, line)?;
+    }
+    let bpe = Bpe {
+        ranking: Ranking::Merges(merges),
+        byte_level: true,
+        ignore_merges: pre_tokenizer.ignore_merges,
+        byte_fallback: Vec::new(),
+        unk_id: None,
+        fuse_unk: false,
     };
-    Ok(Parts { vocab, added, stages, bpe, frame, space_prefix })
+    Ok(Components { vocab, added_tokens, stages, bpe, post_processor, has_space_prefix })
 }
 
-fn tokens(source: &GgufVocabulary, assets: &TextAssets) -> Result<(Vocab, Vec<AddedToken>)> {
-    let (types, count) = (source.token_types.len(), source.tokens.len());
-    ensure!(count > 0, "the GGUF's tokenizer has no tokens; convert the model again");
+fn read_sentencepiece(source: &GgufVocabulary, assets: &TextAssets) -> Result<Components> {
+    let (mut vocab, added_tokens) = read_tokens(source, assets)?;
+    let add_bos = assets.add_bos.unwrap_or(true);
+    let post_processor = post_processor(add_bos, assets, &vocab)?;
+    let has_space_prefix = source.add_space_prefix.unwrap_or(true);
+
+    let mut stages = Vec::new();
+    if has_space_prefix {
+        stages.push(Stage::Prepend(METASPACE.into()));
+    }
+    stages.push(Stage::spaces_to_metaspace());
+
+    let vocab_size = vocab.len();
     ensure!(
-        types == 0 || types == count,
-        "the GGUF's tokenizer has {types} types for {count} tokens; convert it again"
+        source.scores.len() == vocab_size,
+        "the GGUF's tokenizer has {} scores for {vocab_size} tokens; convert it again",
+        source.scores.len()
     );
-    let (mut vocab, mut added) = (Vocab::default(), Vec::new());
+    let bpe = Bpe {
+        ranking: Ranking::Scores(source.scores.clone()),
+        byte_level: false,
+        ignore_merges: false,
+        byte_fallback: vocab.enable_byte_fallback(),
+        unk_id: source.unknown_id.or(vocab.id("<unk>")).filter(|&id| (id as usize) < vocab_size),
+        fuse_unk: true,
+    };
+    Ok(Components { vocab, added_tokens, stages, bpe, post_processor, has_space_prefix })
+}
+
+fn post_processor(add_bos: bool, assets: &TextAssets, vocab: &Vocab) -> Result<PostProcessor> {
+    if !add_bos {
+        return Ok(PostProcessor::default());
+    }
+    let Some(bos_id) = assets.bos_id.or(vocab.id("<s>")) else {
+        return Err(Error::new("the GGUF wants a BOS token but names none; convert the model again"));
+    };
+    Ok(PostProcessor { prefix: vec![bos_id], suffix: Vec::new() })
+}
+
+/// The vocabulary, and those of its tokens that are added tokens.
+fn read_tokens(source: &GgufVocabulary, assets: &TextAssets) -> Result<(Vocab, Vec<AddedToken>)> {
+    let token_count = source.tokens.len();
+    let type_count = source.token_types.len();
+    ensure!(token_count > 0, "the GGUF's tokenizer has no tokens; convert the model again");
+    ensure!(
+        type_count == 0 || type_count == token_count,
+        "the GGUF's tokenizer has {type_count} types for {token_count} tokens; convert it again"
+    );
+    let mut vocab = Vocab::default();
+    let mut added_tokens = Vec::new();
     for (id, text) in (0..).zip(&source.tokens) {
-        let is_named = assets.bos_id == Some(id) || assets.eos_ids.contains(&id);
-        let kind = match source.token_types.get(id as usize) {
-            // Converters have left a chat's `<|im_end|>` as a normal token; an end such as a line break stays one.
-            None | Some(1) if is_named && text.starts_with('<') && text.ends_with('>') => Kind::Control,
-            None | Some(1 | 6) => Kind::Normal,
-            Some(2 | 3) => Kind::Control,
-            Some(4) => Kind::Added,
-            Some(0 | 5) => Kind::Unused,
-            Some(other) => return Err(Error::new(format!("the GGUF's token {id} has the unknown type {other}"))),
+        let is_bos_or_eos = assets.bos_id == Some(id) || assets.eos_ids.contains(&id);
+        let kind = match source.token_types.get(id as usize).copied().unwrap_or(TYPE_NORMAL) {
+            // Converters have left a chat's `<|im_end|>` as a normal token. An EOS such as a line break stays normal.
+            TYPE_NORMAL if is_bos_or_eos && text.starts_with('<') && text.ends_with('>') => TokenKind::Control,
+            // Byte tokens get their kind when byte fallback is enabled.
+            TYPE_NORMAL | TYPE_BYTE => TokenKind::Normal,
+            TYPE_UNKNOWN | TYPE_CONTROL => TokenKind::Control,
+            TYPE_USER_DEFINED => TokenKind::Added,
+            TYPE_UNDEFINED | TYPE_UNUSED => TokenKind::Unused,
+            other => return Err(Error::new(format!("the GGUF's token {id} has the unknown type {other}"))),
         };
         vocab.insert(id, text, kind)?;
-        if matches!(kind, Kind::Added | Kind::Control) {
-            added.push(AddedToken { id, ..AddedToken::default() });
+        if matches!(kind, TokenKind::Added | TokenKind::Control) {
+            added_tokens.push(AddedToken::new(id));
         }
     }
-    Ok((vocab, added))
+    Ok((vocab, added_tokens))
+}
+
+fn unsupported(component: &str, name: &str) -> Error {
+    Error::new(format!(
+        "the GGUF's {component} {:?} is not supported; run the model from its safetensors, whose tokenizer.json \
+         describes it",
+        excerpt(name)
+    ))
 }

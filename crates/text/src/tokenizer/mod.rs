@@ -1,103 +1,124 @@
-//! Byte-pair tokenizers, byte-level or SentencePiece. Text goes through four stages: added tokens are cut out
-//! (`added`), the rest is normalised and split into words (`split`), and each word is merged (`bpe`) into entries of
-//! the vocabulary (`vocab`). `json` and `gguf` each describe those stages as [`Parts`].
+//! BPE tokenizers, byte-level or SentencePiece, which give the ids of Hugging Face's `tokenizers`.
+//!
+//! Encoding has four steps:
+//!
+//! 1. `added_tokens` cuts the added tokens out of the text.
+//! 2. `pre_tokenizer` normalises the text between them, and splits it into words.
+//! 3. `bpe` merges each word's characters into tokens of the `vocab`.
+//! 4. For a raw prompt, the [`PostProcessor`] adds tokens such as BOS.
+//!
+//! `json` and `gguf` each read their file's description of those steps into [`Components`].
 
-mod added;
+mod added_tokens;
 mod bpe;
+mod byte_level;
+mod export;
 mod gguf;
-mod gguf_json;
 mod json;
-mod split;
+mod merges;
+mod pre_tokenizer;
 mod vocab;
 
-use std::{collections::HashSet, sync::OnceLock};
+use std::{collections::HashSet, ops::Range, sync::OnceLock};
 
 use llguidance::ParserFactory;
+use lowbeam_error::ensure;
 use lowbeam_format::{TextAssets, Vocabulary};
 
 use crate::{Error, Result};
-pub(crate) use added::Added;
-use added::{AddedToken, Segment};
+use added_tokens::{AddedToken, AddedTokens, Segment};
 use bpe::{Bpe, Scratch};
-pub use gguf_json::portable;
-use split::Stage;
-use vocab::{Kind, Vocab};
+pub use export::portable;
+use pre_tokenizer::Stage;
+use vocab::{TokenKind, Vocab};
 
 /// The longest text that is encoded: several times the longest context of any model.
-pub(crate) const MAX_TEXT_BYTES: usize = 16 << 20;
-/// How SentencePiece spells a space.
-const SPACE_MARK: char = '▁';
+const MAX_TEXT_BYTES: usize = 16 << 20;
+/// The character by which SentencePiece spells a space.
+const METASPACE: char = '▁';
 
-/// What a tokenizer file describes.
-struct Parts {
-    vocab: Vocab,
-    added: Vec<AddedToken>,
-    stages: Vec<Stage>,
-    bpe: Bpe,
-    /// The ids that go before and after a raw prompt.
-    frame: [Vec<u32>; 2],
-    /// Whether encoding puts a space before the text, which decoding takes off.
-    space_prefix: bool,
+/// The ids that go around a raw prompt, such as BOS.
+#[derive(Default)]
+struct PostProcessor {
+    prefix: Vec<u32>,
+    suffix: Vec<u32>,
 }
 
-pub struct Tokenizer {
+/// What a tokenizer's file describes.
+struct Components {
     vocab: Vocab,
-    added: Added,
+    added_tokens: Vec<AddedToken>,
     stages: Vec<Stage>,
     bpe: Bpe,
-    frame: [Vec<u32>; 2],
-    space_prefix: bool,
-    eos: Vec<u32>,
-    /// The vocabulary as a trie, made when the first grammar needs it.
-    pub(crate) trie: OnceLock<Result<ParserFactory, String>>,
+    post_processor: PostProcessor,
+    has_space_prefix: bool,
+}
+
+/// Turns text into a model's token ids, and back.
+pub struct Tokenizer {
+    vocab: Vocab,
+    added_tokens: AddedTokens,
+    /// The normalizer's steps, and then the pre-tokenizer's.
+    stages: Vec<Stage>,
+    bpe: Bpe,
+    post_processor: PostProcessor,
+    /// Whether encoding puts a space before the text, which decoding takes off.
+    has_space_prefix: bool,
+    /// Every token that ends an answer.
+    eos_ids: Vec<u32>,
+    /// The vocabulary as llguidance's trie, for constrained decoding. It is built when the first grammar needs it.
+    pub(crate) parser_factory: OnceLock<Result<ParserFactory, String>>,
 }
 
 impl Tokenizer {
-    /// Keeps nothing of `assets`, which may be dropped to free the vocabulary's source.
+    /// The tokenizer borrows nothing from `assets`, which may be dropped to free the vocabulary's source.
     pub fn new(assets: &TextAssets) -> Result<Self> {
-        let Parts { mut vocab, added, stages, bpe, frame, space_prefix } = match &assets.vocabulary {
+        let components = match &assets.vocabulary {
             Some(Vocabulary::Json(text)) => json::read(text, assets),
             Some(Vocabulary::Gguf(vocabulary)) => gguf::read(vocabulary, assets),
             None => Err(Error::new(
                 "the model has no tokenizer, so it cannot read or write text; use a copy that has one (in a folder, \
                  tokenizer.json)",
             )),
-        }?;
-        let mut eos = assets.eos_ids.clone();
-        eos.extend(assets.special_tokens.get("eos_token").and_then(|text| vocab.id(text)));
+        };
+        let Components { mut vocab, added_tokens, stages, bpe, post_processor, has_space_prefix } = components?;
+
+        let mut eos_ids = assets.eos_ids.clone();
+        eos_ids.extend(assets.special_tokens.get("eos_token").and_then(|text| vocab.id(text)));
         // Some files forget to mark the token that ends a turn as special.
-        for &id in eos.iter().chain(&assets.bos_id) {
-            if vocab.kind(id) == Kind::Added {
-                vocab.set_kind(id, Kind::Control);
+        for &id in eos_ids.iter().chain(&assets.bos_id) {
+            if vocab.kind(id) == TokenKind::Added {
+                vocab.set_kind(id, TokenKind::Control);
             }
         }
-        if let Some(id) = frame.iter().flatten().find(|&&id| id as usize >= vocab.len()) {
-            return Err(Error::new(format!("the tokenizer frames text with id {id}, but has {} tokens", vocab.len())));
+        let vocab_size = vocab.len();
+        for &id in post_processor.prefix.iter().chain(&post_processor.suffix) {
+            ensure!((id as usize) < vocab_size, "the tokenizer frames text with id {id}, but has {vocab_size} tokens");
         }
         Ok(Self {
-            added: Added::new(added, &vocab)?,
+            added_tokens: AddedTokens::new(added_tokens, &vocab)?,
             vocab,
             stages,
             bpe,
-            frame,
-            space_prefix,
-            eos,
-            trie: OnceLock::new(),
+            post_processor,
+            has_space_prefix,
+            eos_ids,
+            parser_factory: OnceLock::new(),
         })
     }
 
-    /// A raw prompt: control tokens are recognised, and BOS comes first, once, if the model wants it.
+    /// Encodes a raw prompt: control tokens are recognised, and BOS comes first, once, if the model wants it.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = self.encode(text, |_| true)?;
-        let [before, after] = &self.frame;
-        if !ids.starts_with(before) {
-            ids.splice(..0, before.iter().copied());
+        let PostProcessor { prefix, suffix } = &self.post_processor;
+        if !ids.starts_with(prefix) {
+            ids.splice(..0, prefix.iter().copied());
         }
-        ids.extend(after);
+        ids.extend(suffix);
         Ok(ids)
     }
 
-    /// Text as text: no BOS, no control tokens and no markers.
+    /// Encodes text as ordinary characters, with no BOS, no control tokens and no markers.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
         self.encode(text, |_| false)
     }
@@ -105,69 +126,79 @@ impl Tokenizer {
     /// The text of `ids`, without control tokens and ids past the vocabulary. Broken UTF-8 becomes U+FFFD.
     pub fn decode(&self, ids: &[u32]) -> String {
         let bytes: Vec<u8> = ids.iter().filter(|&&id| !self.is_control(id)).flat_map(|&id| self.bytes(id)).collect();
-        let skip = usize::from(self.space_prefix && bytes.starts_with(b" "));
-        String::from_utf8_lossy(&bytes[skip..]).into_owned()
+        let text = match bytes.strip_prefix(b" ") {
+            Some(rest) if self.has_space_prefix => rest,
+            _ => &bytes,
+        };
+        String::from_utf8_lossy(text).into_owned()
     }
 
-    /// What one token stands for, a control token too. It may be part of a character.
+    /// The bytes that one token stands for, even a control token. They may be only a part of a character.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
         let text = self.vocab.text(id);
-        match (self.vocab.kind(id), self.bpe.byte_level) {
-            (Kind::Unused, _) => Vec::new(),
-            (Kind::Normal, true) => {
-                text.chars().map(bpe::byte_of).collect::<Option<_>>().unwrap_or_else(|| text.into())
-            }
-            (Kind::Control | Kind::Marker, _) | (Kind::Added, true) => text.into(),
-            (Kind::Byte(byte), _) => vec![byte],
-            (Kind::Normal | Kind::Added, false) => text.replace(SPACE_MARK, " ").into(),
+        match self.vocab.kind(id) {
+            TokenKind::Unused => Vec::new(),
+            TokenKind::Byte(byte) => vec![byte],
+            TokenKind::Control | TokenKind::Marker => text.into(),
+            TokenKind::Normal if self.bpe.byte_level => byte_level::decode(text).unwrap_or_else(|| text.into()),
+            TokenKind::Added if self.bpe.byte_level => text.into(),
+            TokenKind::Normal | TokenKind::Added => text.replace(METASPACE, " ").into(),
         }
     }
 
-    /// The token that raw text starts with, if the model wants one.
+    /// The token that a raw prompt starts with, if the model wants one.
     pub fn bos(&self) -> Option<u32> {
-        self.frame[0].first().copied()
+        self.post_processor.prefix.first().copied()
     }
 
     /// Whether the token ends an answer.
     pub fn is_eos(&self, id: u32) -> bool {
-        self.eos.contains(&id)
+        self.eos_ids.contains(&id)
     }
 
-    /// Whether the token gives a prompt its structure, and is neither read from nor written to users' text.
+    /// Whether the token is special: it gives a prompt its structure, and is neither read from nor written to users'
+    /// text.
     pub fn is_control(&self, id: u32) -> bool {
-        self.vocab.kind(id) == Kind::Control
+        self.vocab.kind(id) == TokenKind::Control
     }
 
-    /// One more than the highest id. A model's head may have more rows.
+    /// One more than the highest id. A model's LM head may have more rows.
     pub fn vocab_size(&self) -> usize {
         self.vocab.len()
     }
 
-    /// Makes each of these texts that the vocabulary holds one token in trusted text, and no token in any other.
+    /// Makes a [marker](TokenKind::Marker) of each token whose text is among `texts`.
     pub(crate) fn add_markers(&mut self, texts: HashSet<&str>) -> Result<()> {
-        let mut added = self.added.tokens();
-        let ids = (0..self.vocab.len() as u32).filter(|&id| texts.contains(self.vocab.text(id)));
-        for id in ids.collect::<Vec<_>>() {
+        let mut added_tokens = self.added_tokens.to_vec();
+        let ids: Vec<u32> = (0..self.vocab.len() as u32).filter(|&id| texts.contains(self.vocab.text(id))).collect();
+        for id in ids {
             let text = self.vocab.text(id).to_owned();
-            match self.vocab.kind(id) {
-                _ if self.vocab.id(&text).is_some_and(|chosen| chosen != id) => continue,
-                Kind::Added => {}
-                // A word that merging has learnt, such as `<br>`, is no marker.
-                Kind::Normal if self.encode_plain(&text)?.contains(&id) => continue,
-                Kind::Normal | Kind::Unused => added.push(AddedToken { id, ..AddedToken::default() }),
-                Kind::Byte(_) | Kind::Marker | Kind::Control => continue,
+            let is_shadowed = self.vocab.id(&text).is_some_and(|preferred| preferred != id);
+            if is_shadowed {
+                continue;
             }
-            self.vocab.insert(id, &text, Kind::Marker)?;
+            match self.vocab.kind(id) {
+                TokenKind::Added => {}
+                // A word that the merges produce, such as `<br>`, is ordinary text.
+                TokenKind::Normal if self.encode_plain(&text)?.contains(&id) => continue,
+                TokenKind::Normal | TokenKind::Unused => added_tokens.push(AddedToken::new(id)),
+                TokenKind::Byte(_) | TokenKind::Marker | TokenKind::Control => continue,
+            }
+            // Changing the kind would not be enough, since an unused token cannot yet be found by its text.
+            self.vocab.insert(id, &text, TokenKind::Marker)?;
         }
-        self.added = Added::new(added, &self.vocab)?;
+        self.added_tokens = AddedTokens::new(added_tokens, &self.vocab)?;
         Ok(())
     }
 
     /// Ends answers at this control token or marker too, if the vocabulary has it.
     pub(crate) fn add_end_of_turn(&mut self, text: &str) {
-        if let Some(id) = self.vocab.id(text).filter(|&id| self.vocab.kind(id).is_guarded() && !self.is_eos(id)) {
-            self.vocab.set_kind(id, Kind::Control);
-            self.eos.push(id);
+        if let Some(id) = self.vocab.id(text)
+            && self.vocab.kind(id).is_protected()
+            && !self.is_eos(id)
+        {
+            self.vocab.set_kind(id, TokenKind::Control);
+            self.eos_ids.push(id);
         }
     }
 
@@ -176,26 +207,30 @@ impl Tokenizer {
         self.vocab.id(text)
     }
 
-    pub(crate) fn added(&self) -> &Added {
-        &self.added
+    /// The texts of the control tokens and markers, sorted.
+    pub(crate) fn protected_texts(&self) -> &[Box<str>] {
+        self.added_tokens.protected_texts()
     }
 
     pub(crate) fn has_space_prefix(&self) -> bool {
-        self.space_prefix
+        self.has_space_prefix
     }
 
-    /// `is_trusted` says whether the control token or marker spelled at a range of `text` counts as one.
-    pub(crate) fn encode(&self, text: &str, is_trusted: impl Fn(std::ops::Range<usize>) -> bool) -> Result<Vec<u32>> {
+    /// Encodes without the post-processor. A control token or marker that `text` spells becomes that token only if
+    /// `is_trusted` holds for its range of bytes.
+    pub(crate) fn encode(&self, text: &str, is_trusted: impl Fn(Range<usize>) -> bool) -> Result<Vec<u32>> {
         ensure!(text.len() <= MAX_TEXT_BYTES, "the text is over {} MiB; shorten it", MAX_TEXT_BYTES >> 20);
-        let (mut ids, mut scratch) = (Vec::new(), Scratch::default());
-        self.added.cut(text, is_trusted, |segment| match segment {
+        let mut ids = Vec::new();
+        let mut scratch = Scratch::default();
+        self.added_tokens.split(text, is_trusted, |segment| match segment {
             Segment::Token(id) => {
                 ids.push(id);
                 Ok(())
             }
-            Segment::Text { text, is_first } => split::words(&self.stages, text, is_first, &mut |word| {
-                self.bpe.encode(&self.vocab, word, &mut scratch, &mut ids)
-            }),
+            Segment::Text { text, starts_input } => {
+                let mut encode_word = |word: &str| self.bpe.encode(&self.vocab, word, &mut scratch, &mut ids);
+                pre_tokenizer::for_each_word(&self.stages, text, starts_input, &mut encode_word)
+            }
         })?;
         Ok(ids)
     }

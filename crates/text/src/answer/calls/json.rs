@@ -1,31 +1,31 @@
-//! A call that is a JSON object with a name and arguments, in either order.
+//! Parsing a call that is a JSON object with a name and arguments, in either order.
 
 use std::{mem, sync::Arc};
 
-use serde_json::Value as Json;
-
-use super::{MAX_HEAD_BYTES, Piece, Progress};
+use super::{CallOrigin, MAX_HEAD_BYTES, Piece, Progress, escape_json};
 use crate::Tools;
 
-/// A JSON object, passed on as it comes.
+/// A JSON object that is passed on as it comes. Only its end is looked for.
 #[derive(Default)]
-pub(super) struct Arguments {
+pub(super) struct JsonArguments {
+    /// How many braces are open.
     depth: usize,
     in_string: bool,
-    is_escaped: bool,
+    follows_backslash: bool,
 }
 
-impl Arguments {
-    /// Says whether the object has ended.
+impl JsonArguments {
+    /// Appends the character to `text`, and returns whether it ends the object. The first must be `{`.
     pub fn push(&mut self, c: char, text: &mut String) -> bool {
-        match c {
+        if self.in_string && c < ' ' {
             // Models write line breaks and tabs into strings as they are, which JSON does not allow.
-            '\0'..' ' if self.in_string => text.push_str(Json::from(c.to_string()).to_string().trim_matches('"')),
-            _ => text.push(c),
+            text.push_str(&escape_json(&c.to_string()));
+        } else {
+            text.push(c);
         }
         match c {
-            _ if self.is_escaped => self.is_escaped = false,
-            '\\' => self.is_escaped = true,
+            _ if self.follows_backslash => self.follows_backslash = false,
+            '\\' => self.follows_backslash = true,
             '"' => self.in_string = !self.in_string,
             '{' if !self.in_string => self.depth += 1,
             '}' if !self.in_string => self.depth -= 1,
@@ -35,97 +35,142 @@ impl Arguments {
     }
 }
 
-enum State {
-    Between,
-    /// A key, or the value of one.
-    String(String),
-    Arguments(Arguments),
+/// The keys that a call's object may have.
+#[derive(Clone, Copy, PartialEq)]
+enum Key {
+    Name,
+    Arguments,
+    /// One whose value is a string that does not matter.
+    Ignored,
 }
 
-/// It begins after its `{`.
+impl Key {
+    fn parse(text: &str) -> Option<Self> {
+        match text {
+            "name" => Some(Self::Name),
+            "arguments" | "parameters" => Some(Self::Arguments),
+            "type" | "id" => Some(Self::Ignored),
+            _ => None,
+        }
+    }
+}
+
+enum JsonCallState {
+    /// Outside any key or value.
+    Punctuation,
+    /// Within a key or a string value, whose text so far this is.
+    String(String),
+    Arguments(JsonArguments),
+}
+
+/// Parses one call, from just after its `{`.
 pub(super) struct JsonCall {
     tools: Arc<Tools>,
-    /// Whether a marker announced it. Without one, an object that has only a name is no call.
-    is_announced: bool,
-    state: State,
+    origin: CallOrigin,
+    state: JsonCallState,
     /// The key whose value comes next.
-    key: Option<String>,
+    key: Option<Key>,
     name: Option<String>,
-    /// The arguments that have not been passed on, for want of the name.
-    waiting: String,
-    arguments_ended: bool,
-    is_sent: bool,
+    has_sent_name: bool,
+    /// Arguments wait here until the name is known, since that must be sent first.
+    unsent_arguments: String,
+    have_arguments_ended: bool,
 }
 
 impl JsonCall {
-    pub fn new(tools: Arc<Tools>, is_announced: bool) -> Self {
+    pub fn new(tools: Arc<Tools>, origin: CallOrigin) -> Self {
         Self {
             tools,
-            is_announced,
-            state: State::Between,
+            origin,
+            state: JsonCallState::Punctuation,
             key: None,
             name: None,
-            waiting: String::new(),
-            arguments_ended: false,
-            is_sent: false,
+            has_sent_name: false,
+            unsent_arguments: String::new(),
+            have_arguments_ended: false,
         }
     }
 
     /// Whether its name and all of its arguments have been passed on.
-    pub fn has_arguments(&self) -> bool {
-        self.is_sent && self.arguments_ended
+    pub fn is_fully_sent(&self) -> bool {
+        self.has_sent_name && self.have_arguments_ended
     }
 
     pub fn push(&mut self, c: char, pieces: &mut Vec<Piece>) -> Progress {
-        match &mut self.state {
-            State::Arguments(arguments) => {
-                if arguments.push(c, &mut self.waiting) {
-                    self.arguments_ended = true;
-                    self.state = State::Between;
-                }
-            }
-            State::String(text) if c != '"' && text.len() < MAX_HEAD_BYTES => text.push(c),
-            State::String(text) => {
-                let text = mem::take(text);
-                self.state = State::Between;
-                match self.key.take().as_deref() {
-                    None if ["name", "arguments", "parameters", "type", "id"].contains(&&*text) => {
-                        self.key = Some(text)
-                    }
-                    Some("name") if self.name.is_none() && self.tools.find(&text).is_some() => self.name = Some(text),
-                    Some("type" | "id") => {}
-                    _ => return Progress::Invalid,
-                }
-            }
-            State::Between => match c {
-                '"' => self.state = State::String(String::new()),
-                '{' if !self.arguments_ended && matches!(self.key.as_deref(), Some("arguments" | "parameters")) => {
-                    self.key = None;
-                    self.state = State::Arguments(Arguments::default());
-                    return self.push(c, pieces);
-                }
-                ',' | ':' => {}
-                _ if c.is_whitespace() => {}
-                // A closing tag may stand in place of the last brace.
-                '}' | '<' if self.name.is_some() && (self.arguments_ended || self.is_announced) => {
-                    if !self.arguments_ended {
-                        self.waiting = "{}".into();
-                    }
-                    self.send(pieces);
-                    return Progress::Done(if c == '<' { c.into() } else { String::new() });
-                }
-                _ => return Progress::Invalid,
-            },
+        let progress = self.step(c);
+        if !matches!(progress, Progress::Invalid) {
+            self.send(pieces);
         }
-        self.send(pieces);
-        Progress::More
+        progress
     }
 
-    fn send(&mut self, pieces: &mut Vec<Piece>) {
-        let Some(name) = self.name.as_ref().filter(|_| !self.waiting.is_empty()) else { return };
-        if !mem::replace(&mut self.is_sent, true) {
-            pieces.push(Piece::Call(name.clone()));
+    fn step(&mut self, c: char) -> Progress {
+        match &mut self.state {
+            JsonCallState::Punctuation => return self.step_punctuation(c),
+            JsonCallState::String(text) if c != '"' && text.len() < MAX_HEAD_BYTES => text.push(c),
+            JsonCallState::String(text) => {
+                let text = mem::take(text);
+                return self.end_string(text);
+            }
+            JsonCallState::Arguments(arguments) => {
+                if arguments.push(c, &mut self.unsent_arguments) {
+                    self.have_arguments_ended = true;
+                    self.state = JsonCallState::Punctuation;
+                }
+            }
         }
-        pieces.push(Piece::Arguments(mem::take(&mut self.waiting)));
+        Progress::Incomplete
+    }
+
+    fn step_punctuation(&mut self, c: char) -> Progress {
+        // Without a marker before it, an object that has only a name is no call.
+        let may_end = self.name.is_some() && (self.have_arguments_ended || self.origin == CallOrigin::Announced);
+        match c {
+            '"' => self.state = JsonCallState::String(String::new()),
+            '{' if self.key == Some(Key::Arguments) && !self.have_arguments_ended => {
+                self.key = None;
+                self.state = JsonCallState::Arguments(JsonArguments::default());
+                return self.step(c);
+            }
+            ',' | ':' => {}
+            _ if c.is_whitespace() => {}
+            // A closing tag may stand in place of the last brace.
+            '}' | '<' if may_end => {
+                if !self.have_arguments_ended {
+                    self.unsent_arguments = "{}".into();
+                }
+                return Progress::Complete { leftover: if c == '<' { c.into() } else { String::new() } };
+            }
+            _ => return Progress::Invalid,
+        }
+        Progress::Incomplete
+    }
+
+    /// Takes a whole string, as a key or as the value of the key before it.
+    fn end_string(&mut self, text: String) -> Progress {
+        self.state = JsonCallState::Punctuation;
+        match self.key.take() {
+            None => match Key::parse(&text) {
+                Some(key) => self.key = Some(key),
+                None => return Progress::Invalid,
+            },
+            Some(Key::Name) if self.name.is_none() && self.tools.find(&text).is_some() => self.name = Some(text),
+            Some(Key::Ignored) => {}
+            Some(Key::Name | Key::Arguments) => return Progress::Invalid,
+        }
+        Progress::Incomplete
+    }
+
+    /// Sends nothing until there are both a name and some arguments.
+    fn send(&mut self, pieces: &mut Vec<Piece>) {
+        let Some(name) = &self.name else { return };
+        if self.unsent_arguments.is_empty() {
+            return;
+        }
+        if !self.has_sent_name {
+            pieces.push(Piece::Call(name.clone()));
+            self.has_sent_name = true;
+        }
+        pieces.push(Piece::Arguments(mem::take(&mut self.unsent_arguments)));
     }
 }

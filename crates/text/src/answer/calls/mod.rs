@@ -1,155 +1,187 @@
-//! Reading tool calls, from just after their opening marker.
+//! The tool-call parser, which starts just after an opening marker.
 //!
-//! The reader goes by what it sees, whatever the model's own syntax is. It cannot count on the grammar: calls in
-//! reasoning, and those that lack their marker, are written with no mask.
+//! It takes every syntax, whichever is the model's own. It cannot count on the grammar, because calls in reasoning and
+//! calls that lack their marker are written with no token mask.
 
 mod json;
-mod value;
+mod parameter_type;
 mod xml;
+mod xml_value;
 
 use std::{mem, sync::Arc};
 
-use super::{Piece, add};
+use super::piece::{Piece, push_pieces};
 use crate::{Tools, syntax::ARGS};
-use json::{Arguments, JsonCall};
+use json::{JsonArguments, JsonCall};
 use xml::XmlCall;
 
 /// The most bytes of a tag, a key or a name that are read before the text is taken for something else.
 const MAX_HEAD_BYTES: usize = 512;
+const FUNCTION_TAG: &str = "<function";
+
+/// How a call was found.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CallOrigin {
+    /// It began as the model's syntax demands, so the grammar is guiding it.
+    Announced,
+    /// The scanner found it in free text.
+    Scanned,
+}
 
 /// What a character has done to a call.
 enum Progress {
-    More,
-    /// The call has ended, and this text came after it.
-    Done(String),
+    Incomplete,
+    /// The call has ended. The parser also took `leftover`, which is no part of it.
+    Complete {
+        leftover: String,
+    },
     /// The text is no call after all.
     Invalid,
 }
 
-enum State {
+enum CallsState {
     /// Before a call, or between two in a list.
-    Between,
+    BetweenCalls,
     Json(JsonCall),
     Xml(XmlCall),
-    /// The head of `<function=f>` or of Mistral's `f[ARGS]`, which ends with the tool's name.
+    /// The text so far of what names the tool: `<function=f>`, or Mistral's `f[ARGS]`.
     Head(String),
     /// Arguments that follow such a head as JSON.
-    Arguments(Arguments),
+    Arguments(JsonArguments),
 }
 
-pub(super) struct CallReader {
+/// Parses one call, or one list of JSON calls.
+pub(super) struct ToolCallParser {
     tools: Arc<Tools>,
-    /// Whether the grammar holds these calls to their schemas, where their tools ask for that.
-    is_guided: bool,
-    state: State,
-    /// The text since the last call, for as long as it has given no piece.
-    unread: String,
-    /// The calls that have begun.
-    pub calls: usize,
+    origin: CallOrigin,
+    state: CallsState,
+    /// The text since the last piece or the last call. It is given back if it turns out to be no call.
+    unused_text: String,
+    call_count: usize,
 }
 
-impl CallReader {
-    pub fn new(tools: Arc<Tools>, is_guided: bool) -> Self {
-        Self { tools, is_guided, state: State::Between, unread: String::new(), calls: 0 }
+impl ToolCallParser {
+    pub fn new(tools: Arc<Tools>, origin: CallOrigin) -> Self {
+        Self { tools, origin, state: CallsState::BetweenCalls, unused_text: String::new(), call_count: 0 }
     }
 
-    /// Once the calls have ended, gives back the text that was no part of them.
+    /// How many calls have begun.
+    pub fn call_count(&self) -> usize {
+        self.call_count
+    }
+
+    /// Takes a character. Once the calls have ended, returns the text that was taken but is no part of them.
     pub fn push(&mut self, c: char, pieces: &mut Vec<Piece>) -> Option<String> {
-        self.unread.push(c);
-        let mut new = Vec::new();
-        let progress = self.step(c, &mut new);
-        if !new.is_empty() {
-            self.unread.clear();
+        self.unused_text.push(c);
+        let mut new_pieces = Vec::new();
+        let progress = self.step(c, &mut new_pieces);
+        if !new_pieces.is_empty() {
+            self.unused_text.clear();
         }
-        self.calls += new.iter().filter(|piece| matches!(piece, Piece::Call(_))).count();
-        new.into_iter().for_each(|piece| add(pieces, piece));
+        self.call_count += new_pieces.iter().filter(|piece| matches!(piece, Piece::Call(_))).count();
+        push_pieces(pieces, new_pieces);
         match progress {
-            Progress::More => None,
-            // Only a JSON call can have another in the same list.
-            Progress::Done(rest) if rest.is_empty() && matches!(self.state, State::Json(_)) => {
-                self.state = State::Between;
-                self.unread.clear();
+            Progress::Incomplete => None,
+            // Only a JSON call can be followed by another in the same list.
+            Progress::Complete { leftover } if leftover.is_empty() && matches!(self.state, CallsState::Json(_)) => {
+                self.state = CallsState::BetweenCalls;
+                self.unused_text.clear();
                 None
             }
-            Progress::Done(rest) => Some(rest),
-            Progress::Invalid => Some(mem::take(&mut self.unread)),
+            Progress::Complete { leftover } => Some(leftover),
+            Progress::Invalid => Some(mem::take(&mut self.unused_text)),
         }
     }
 
-    /// The pieces that complete the last call if the answer ends here. `None` if it cannot end here.
-    pub fn last_pieces(&self) -> Option<Vec<Piece>> {
+    /// The pieces that complete the last call if the answer ends here. `None` if the call cannot end here.
+    pub fn closing_pieces(&self) -> Option<Vec<Piece>> {
         match &self.state {
-            State::Between => (self.calls > 0).then(Vec::new),
-            State::Json(call) => call.has_arguments().then(Vec::new),
-            State::Xml(call) => call.last_pieces(),
-            State::Head(_) | State::Arguments(_) => None,
+            CallsState::BetweenCalls if self.call_count > 0 => Some(Vec::new()),
+            CallsState::Json(call) if call.is_fully_sent() => Some(Vec::new()),
+            CallsState::Xml(call) => call.closing_pieces(),
+            _ => None,
         }
     }
 
     fn step(&mut self, c: char, pieces: &mut Vec<Piece>) -> Progress {
         match &mut self.state {
-            State::Between => match c {
-                '{' => self.state = State::Json(JsonCall::new(self.tools.clone(), self.is_guided)),
-                ',' | ';' if self.calls > 0 => {}
-                '[' if self.calls == 0 => {}
-                _ if c.is_whitespace() && self.unread.len() < MAX_HEAD_BYTES => {}
-                _ if self.calls == 0 && (c == '<' || c.is_ascii_graphic() && c != ']') => {
-                    self.state = State::Head(c.into())
-                }
-                _ => return Progress::Invalid,
-            },
-            State::Json(call) => return call.push(c, pieces),
-            State::Xml(call) if c == '{' && call.is_untouched() => {
-                self.state = State::Arguments(Arguments::default());
-                return self.step(c, pieces);
-            }
-            State::Xml(call) => return call.push(c, pieces),
-            State::Head(head) => {
+            CallsState::BetweenCalls => self.step_between_calls(c),
+            CallsState::Json(call) => call.push(c, pieces),
+            // Some models follow `<function=f>` with JSON in place of parameters.
+            CallsState::Xml(call) if c == '{' && call.is_at_start() => self.begin_json_arguments(pieces),
+            CallsState::Xml(call) => call.push(c, pieces),
+            CallsState::Head(head) => {
                 let head = mem::take(head);
-                return self.head(head, c, pieces);
+                self.step_head(head, c, pieces)
             }
-            State::Arguments(arguments) => {
+            CallsState::Arguments(arguments) => {
                 let mut text = String::new();
-                let is_whole = arguments.push(c, &mut text);
+                let has_ended = arguments.push(c, &mut text);
                 pieces.push(Piece::Arguments(text));
-                if is_whole {
-                    return Progress::Done(String::new());
-                }
+                if has_ended { Progress::Complete { leftover: String::new() } } else { Progress::Incomplete }
             }
         }
-        Progress::More
     }
 
-    fn head(&mut self, mut head: String, c: char, pieces: &mut Vec<Piece>) -> Progress {
-        let is_tag = head.starts_with('<');
-        let name = match c {
-            '>' | '\n' if is_tag => head.strip_prefix("<function").map(xml::attribute),
-            '{' if !is_tag => head.split('[').next().map(str::trim),
-            _ => {
-                head.push(c);
-                let is_plausible = match is_tag {
-                    true => head.starts_with("<function") || "<function".starts_with(&head),
-                    false => is_mistral_head(&head, &self.tools),
-                };
-                let is_plausible = is_plausible && head.len() < MAX_HEAD_BYTES;
-                self.state = State::Head(head);
-                return if is_plausible { Progress::More } else { Progress::Invalid };
-            }
-        };
-        let Some(tool) = name.and_then(|name| self.tools.find(name)) else { return Progress::Invalid };
-        pieces.push(Piece::Call(tool.name.clone()));
-        if is_tag {
-            self.state = State::Xml(XmlCall::new(tool.clone(), self.is_guided && self.tools.enforces(tool)));
-            return Progress::More;
+    fn step_between_calls(&mut self, c: char) -> Progress {
+        let is_first = self.call_count == 0;
+        match c {
+            '{' => self.state = CallsState::Json(JsonCall::new(self.tools.clone(), self.origin)),
+            '[' if is_first => {}
+            ',' | ';' if !is_first => {}
+            _ if c.is_whitespace() && self.unused_text.len() < MAX_HEAD_BYTES => {}
+            _ if is_first && c.is_ascii_graphic() && c != ']' => self.state = CallsState::Head(c.into()),
+            _ => return Progress::Invalid,
         }
-        self.state = State::Arguments(Arguments::default());
-        self.step(c, pieces)
+        Progress::Incomplete
+    }
+
+    fn step_head(&mut self, mut head: String, c: char, pieces: &mut Vec<Piece>) -> Progress {
+        let is_tag = head.starts_with('<');
+        if is_tag && matches!(c, '>' | '\n') {
+            let name = head.strip_prefix(FUNCTION_TAG).map(xml::tag_name);
+            let Some(tool) = name.and_then(|name| self.tools.find(name)) else { return Progress::Invalid };
+            pieces.push(Piece::Call(tool.name.clone()));
+            let is_enforced = self.origin == CallOrigin::Announced && self.tools.enforces(tool);
+            self.state = CallsState::Xml(XmlCall::new(tool, is_enforced));
+            return Progress::Incomplete;
+        }
+        if !is_tag && c == '{' {
+            let name = head.split('[').next().unwrap_or_default().trim();
+            let Some(tool) = self.tools.find(name) else { return Progress::Invalid };
+            pieces.push(Piece::Call(tool.name.clone()));
+            return self.begin_json_arguments(pieces);
+        }
+
+        head.push(c);
+        let is_plausible = if is_tag {
+            head.starts_with(FUNCTION_TAG) || FUNCTION_TAG.starts_with(&head)
+        } else {
+            may_start_mistral_head(&head, &self.tools)
+        };
+        let progress =
+            if is_plausible && head.len() < MAX_HEAD_BYTES { Progress::Incomplete } else { Progress::Invalid };
+        self.state = CallsState::Head(head);
+        progress
+    }
+
+    /// Takes the `{` of arguments that follow a head.
+    fn begin_json_arguments(&mut self, pieces: &mut Vec<Piece>) -> Progress {
+        self.state = CallsState::Arguments(JsonArguments::default());
+        self.step('{', pieces)
     }
 }
 
-/// Whether `head` can begin `name[CALL_ID]id[ARGS]`.
-fn is_mistral_head(head: &str, tools: &Tools) -> bool {
+/// Whether `head` can be the start of `name[CALL_ID]id[ARGS]`.
+fn may_start_mistral_head(head: &str, tools: &Tools) -> bool {
     let (name, markers) = head.split_once('[').unwrap_or((head, ""));
+    // The split may have taken the bracket of `[ARGS]`.
     let after_markers = markers.split_once(&ARGS[1..]).map_or("", |(_, after)| after);
     after_markers.trim().is_empty() && tools.callable().any(|tool| tool.name.starts_with(name.trim_end()))
+}
+
+/// Text as it stands between the quotes of a JSON string.
+fn escape_json(text: &str) -> String {
+    let quoted = serde_json::Value::from(text).to_string();
+    quoted[1..quoted.len() - 1].into()
 }

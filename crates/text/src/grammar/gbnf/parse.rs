@@ -4,44 +4,18 @@ use std::collections::HashMap;
 
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
-use crate::{Error, Result, brief};
+use super::graph::{Graph, Node, NodeId};
+use crate::{Error, Result, excerpt, schema::CountRange};
 
+/// How deep brackets may nest.
 const MAX_BRACKETS: usize = 30;
 
-/// An expression's index in [`Graph::nodes`].
-pub(super) type Id = usize;
-
-#[derive(Clone)]
-pub(super) enum Node {
-    /// One character of a class.
-    Character(ClassUnicode),
-    Sequence(Vec<Id>),
-    Choice(Vec<Id>),
-    Repeat {
-        inner: Id,
-        least: u32,
-        most: Option<u32>,
-    },
-}
-
-impl Node {
-    pub fn children(&self) -> &[Id] {
-        match self {
-            Self::Character(_) => &[],
-            Self::Sequence(children) | Self::Choice(children) => children,
-            Self::Repeat { inner, .. } => std::slice::from_ref(inner),
-        }
-    }
-}
-
-/// A use of a rule is its own node, so a recursive grammar has cycles.
-pub(super) struct Graph {
-    pub nodes: Vec<Node>,
-    pub root: Id,
+pub(super) fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '-' || c == '_'
 }
 
 pub(super) fn parse(source: &str) -> Result<Graph> {
-    let mut parser = Parser { rest: source, nodes: Vec::new(), rules: HashMap::new() };
+    let mut parser = GbnfParser { rest: source, nodes: Vec::new(), rules: HashMap::new() };
     let root = parser.rule("root");
     parser.definitions().map_err(|problem| {
         let line = 1 + source[..source.len() - parser.rest.len()].matches('\n').count();
@@ -49,19 +23,21 @@ pub(super) fn parse(source: &str) -> Result<Graph> {
     })?;
     let undefined = parser.rules.iter().filter(|&(_, &id)| parser.nodes[id].children().is_empty());
     if let Some(name) = undefined.map(|(name, _)| name).min() {
-        return Err(Error::new(format!("the GBNF grammar is malformed: it does not define `{}`", brief(name))));
+        return Err(Error::new(format!("the GBNF grammar is malformed: it does not define `{}`", excerpt(name))));
     }
     Ok(Graph { nodes: parser.nodes, root })
 }
 
-struct Parser<'a> {
+/// A recursive-descent parser. Its errors are phrases, to which [`parse`] adds the line.
+struct GbnfParser<'a> {
+    /// The source that has not been read.
     rest: &'a str,
     nodes: Vec<Node>,
     /// Each rule is a choice, which is empty until the rule is defined.
-    rules: HashMap<&'a str, Id>,
+    rules: HashMap<&'a str, NodeId>,
 }
 
-impl<'a> Parser<'a> {
+impl<'a> GbnfParser<'a> {
     fn definitions(&mut self) -> Result<(), String> {
         self.skip_space();
         while !self.rest.is_empty() {
@@ -75,6 +51,7 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
+    /// Sequences separated by `|`, within `depth` brackets.
     fn choice(&mut self, depth: usize) -> Result<Node, String> {
         if depth > MAX_BRACKETS {
             return Err(format!("brackets nest over {MAX_BRACKETS} levels deep"));
@@ -92,23 +69,17 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// `None` at the end of a sequence.
-    fn atom(&mut self, depth: usize) -> Result<Option<Id>, String> {
+    /// A string, a class, a group in brackets or a rule's name. `None` at the end of a sequence.
+    fn atom(&mut self, depth: usize) -> Result<Option<NodeId>, String> {
         self.skip_space();
         let before = self.rest;
         let id = if self.eat("\"") {
-            let mut characters = Vec::new();
-            while !self.take('"') {
-                let character = self.character()?;
-                characters
-                    .push(self.add(Node::Character(ClassUnicode::new([ClassUnicodeRange::new(character, character)]))));
-            }
-            self.add(Node::Sequence(characters))
+            self.literal()?
         } else if self.eat("[") {
             let class = self.class()?;
             self.add(Node::Character(class))
         } else if self.eat(".") {
-            self.add(Node::Character(ClassUnicode::new([ClassUnicodeRange::new('\0', char::MAX)])))
+            self.add_range('\0', char::MAX)
         } else if self.eat("(") {
             let group = self.choice(depth + 1)?;
             if !self.eat(")") {
@@ -129,42 +100,55 @@ impl<'a> Parser<'a> {
         Ok(Some(id))
     }
 
-    fn repeated(&mut self, mut inner: Id) -> Result<Id, String> {
+    /// A string in quotes, after its opening one.
+    fn literal(&mut self) -> Result<NodeId, String> {
+        let mut characters = Vec::new();
+        while !self.eat_char('"') {
+            let c = self.character()?;
+            characters.push(self.add_range(c, c));
+        }
+        Ok(self.add(Node::Sequence(characters)))
+    }
+
+    /// Wraps an atom in the repetitions that follow it.
+    fn repeated(&mut self, mut inner: NodeId) -> Result<NodeId, String> {
         loop {
-            let (least, most) = if self.eat("*") {
-                (0, None)
+            let count = if self.eat("*") {
+                CountRange::ANY
             } else if self.eat("+") {
-                (1, None)
+                CountRange { min: 1, max: None }
             } else if self.eat("?") {
-                (0, Some(1))
+                CountRange { min: 0, max: Some(1) }
             } else if self.eat("{") {
-                self.counts().ok_or("a repetition must be `{m}`, `{m,}` or `{m,n}`, with m at most n")?
+                self.count_range().ok_or("a repetition must be `{m}`, `{m,}` or `{m,n}`, with m at most n")?
             } else {
                 return Ok(inner);
             };
-            inner = match most {
+            inner = match count.max {
                 Some(0) => self.add(Node::Sequence(Vec::new())),
-                _ => self.add(Node::Repeat { inner, least, most }),
+                _ => self.add(Node::Repeat { inner, count }),
             };
         }
     }
 
-    fn counts(&mut self) -> Option<(u32, Option<u32>)> {
-        let (counts, rest) = self.rest.split_once('}')?;
-        let (least, most) = counts.split_once(',').unwrap_or((counts, counts));
-        let least = least.trim().parse().ok()?;
-        let most = if most.trim().is_empty() { None } else { Some(most.trim().parse().ok()?) };
+    /// The bounds of a repetition, after its `{`.
+    fn count_range(&mut self) -> Option<CountRange> {
+        let (bounds, rest) = self.rest.split_once('}')?;
+        let (min, max) = bounds.split_once(',').unwrap_or((bounds, bounds));
+        let min = min.trim().parse().ok()?;
+        let max = if max.trim().is_empty() { None } else { Some(max.trim().parse().ok()?) };
         self.rest = rest;
-        most.is_none_or(|most| least <= most).then_some((least, most))
+        let count = CountRange { min, max };
+        (!count.is_empty()).then_some(count)
     }
 
     /// A class of characters, after its `[`.
     fn class(&mut self) -> Result<ClassUnicode, String> {
-        let is_negated = self.take('^');
+        let is_negated = self.eat_char('^');
         let mut ranges = Vec::new();
-        while !self.take(']') {
+        while !self.eat_char(']') {
             let first = self.character()?;
-            let last = if !self.rest.starts_with("-]") && self.take('-') { self.character()? } else { first };
+            let last = if !self.rest.starts_with("-]") && self.eat_char('-') { self.character()? } else { first };
             if last < first {
                 return Err("a range of characters runs backwards".into());
             }
@@ -177,10 +161,10 @@ impl<'a> Parser<'a> {
         Ok(class)
     }
 
-    /// A character of a string or a class.
+    /// A character of a string or a class, which may be escaped.
     fn character(&mut self) -> Result<char, String> {
-        Ok(match self.next()? {
-            '\\' => match self.next()? {
+        Ok(match self.next_char()? {
+            '\\' => match self.next_char()? {
                 'n' => '\n',
                 'r' => '\r',
                 't' => '\t',
@@ -201,30 +185,36 @@ impl<'a> Parser<'a> {
         Ok(character)
     }
 
-    fn next(&mut self) -> Result<char, String> {
-        let character = self.rest.chars().next().ok_or("a string or a class of characters is not closed")?;
-        self.take(character);
-        Ok(character)
+    fn next_char(&mut self) -> Result<char, String> {
+        let c = self.rest.chars().next().ok_or("a string or a class of characters is not closed")?;
+        self.rest = &self.rest[c.len_utf8()..];
+        Ok(c)
     }
 
+    /// A rule's name. It is empty if none comes next.
     fn name(&mut self) -> &'a str {
-        let end = self.rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_');
-        let (name, rest) = self.rest.split_at(end.unwrap_or(self.rest.len()));
+        let end = self.rest.find(|c| !is_name_char(c)).unwrap_or(self.rest.len());
+        let (name, rest) = self.rest.split_at(end);
         self.rest = rest;
         name
     }
 
     /// Takes the very next character if it is this one.
-    fn take(&mut self, character: char) -> bool {
-        self.rest.strip_prefix(character).map(|rest| self.rest = rest).is_some()
+    fn eat_char(&mut self, c: char) -> bool {
+        let Some(rest) = self.rest.strip_prefix(c) else { return false };
+        self.rest = rest;
+        true
     }
 
-    /// Takes a word if it comes next, after any white space and comments.
-    fn eat(&mut self, word: &str) -> bool {
+    /// Takes a symbol if it comes next, after any white space and comments.
+    fn eat(&mut self, symbol: &str) -> bool {
         self.skip_space();
-        self.rest.strip_prefix(word).map(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(symbol) else { return false };
+        self.rest = rest;
+        true
     }
 
+    /// Skips white space and comments.
     fn skip_space(&mut self) {
         self.rest = self.rest.trim_start();
         while self.rest.starts_with('#') {
@@ -232,14 +222,22 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn add(&mut self, node: Node) -> Id {
+    fn add(&mut self, node: Node) -> NodeId {
         self.nodes.push(node);
         self.nodes.len() - 1
     }
 
-    fn rule(&mut self, name: &'a str) -> Id {
-        let known = self.rules.get(name).copied();
-        let id = known.unwrap_or_else(|| self.add(Node::Choice(Vec::new())));
+    /// Adds a node for one character from `first` to `last`.
+    fn add_range(&mut self, first: char, last: char) -> NodeId {
+        self.add(Node::Character(ClassUnicode::new([ClassUnicodeRange::new(first, last)])))
+    }
+
+    /// The node of a rule, which is added when the rule is first mentioned.
+    fn rule(&mut self, name: &'a str) -> NodeId {
+        if let Some(&id) = self.rules.get(name) {
+            return id;
+        }
+        let id = self.add(Node::Choice(Vec::new()));
         self.rules.insert(name, id);
         id
     }

@@ -1,6 +1,6 @@
-//! The `format`s of strings that are enforced while sampling.
+//! Regular expressions for the `format`s of strings that the token masks enforce.
 
-/// A pattern for the whole string.
+/// The pattern for a whole string of this format, if it is known.
 pub(super) fn pattern(format: &str) -> Option<String> {
     let body = match format {
         "date" => date(),
@@ -18,12 +18,14 @@ pub(super) fn pattern(format: &str) -> Option<String> {
     Some(format!("^({body})$"))
 }
 
+/// A date that exists: 29 February only in a leap year.
 fn date() -> String {
     let any_year = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31";
-    let by_four = "(0[48]|[2468][048]|[13579][26])";
-    format!("[0-9]{{4}}-({any_year})|([0-9]{{2}}{by_four}|({by_four}|00)00)-02-29")
+    let multiple_of_four = "(0[48]|[2468][048]|[13579][26])";
+    format!("[0-9]{{4}}-({any_year})|([0-9]{{2}}{multiple_of_four}|({multiple_of_four}|00)00)-02-29")
 }
 
+/// A time with its zone. A leap second is allowed only in UTC.
 fn time() -> String {
     let clock = "([01][0-9]|2[0-3]):[0-5][0-9]";
     let fraction = r"(\.[0-9]+)?";
@@ -53,12 +55,16 @@ fn ipv6() -> String {
     let group = "[0-9a-fA-F]{1,4}";
     let ipv4 = ipv4();
     let mut forms = vec![format!("({group}:){{6}}({group}:{group}|{ipv4})")];
-    for before in 0..8 {
-        let head = vec![group; before].join(":");
-        let after = 7 - before;
+    for groups_before in 0..8 {
+        let head = vec![group; groups_before].join(":");
+        let max_after = 7 - groups_before;
         forms.push(format!("{head}::"));
-        forms.extend((after >= 1).then(|| format!("{head}::({group}:){{0,{}}}{group}", after - 1)));
-        forms.extend((after >= 2).then(|| format!("{head}::({group}:){{0,{}}}{ipv4}", after - 2)));
+        if max_after >= 1 {
+            forms.push(format!("{head}::({group}:){{0,{}}}{group}", max_after - 1));
+        }
+        if max_after >= 2 {
+            forms.push(format!("{head}::({group}:){{0,{}}}{ipv4}", max_after - 2));
+        }
     }
     forms.join("|")
 }
@@ -68,6 +74,7 @@ fn email() -> String {
     format!(r"{atom}(\.{atom})*@({}|\[{}\])", hostname(), ipv4())
 }
 
+/// An absolute URI, by the grammar of RFC 3986.
 fn uri() -> String {
     let character = |more: &str| format!("([a-zA-Z0-9._~!$&'()*+,;={more}-]|%[0-9a-fA-F]{{2}})");
     let segment = character(":@");

@@ -3,8 +3,10 @@
 //! llguidance has such a compiler, but it allows one spelling of most strings and numbers. A model that writes
 //! `"Jos\u00e9"` or `5e-05` under it is pushed to another value.
 
+mod array;
 mod digits;
 mod formats;
+mod magnitude;
 mod number;
 mod object;
 mod string;
@@ -14,43 +16,45 @@ use std::collections::HashMap;
 use llguidance::derivre::RegexAst;
 use serde_json::Value as Json;
 
-use super::lark::{Lark, repeat};
+use super::lark::Lark;
 use crate::{
     Error, Result,
     schema::{Branch, Resolver, Type},
 };
-use number::Range;
-pub(super) use object::{Order, Properties};
+use number::NumberRange;
+pub(super) use object::{Properties, PropertyOrder};
 pub(super) use string::Spelling;
 use string::quoted;
 
-/// What may stand between two of JSON's words. With no bound, a weak model never ends.
-const SPACE: &str = r"[ \t]{0,2}((\r?\n){1,2}[ \t]{0,32})?";
+/// Matches the white space between two of JSON's tokens. With no bound, a weak model never ends.
+const JSON_SPACE: &str = r"[ \t]{0,2}((\r?\n){1,2}[ \t]{0,32})?";
 
-pub(super) struct Compiler<'a, 'l> {
+/// Writes the rules for the subschemas of one document.
+pub(super) struct SchemaCompiler<'a, 'l> {
     pub lark: &'l mut Lark,
     resolver: Resolver<'a>,
-    order: Order,
+    order: PropertyOrder,
     spelling: Spelling,
-    /// The rule for each set of subschemas, by their addresses; `None` if no value satisfies them all.
+    /// The rule for each set of subschemas, by their sorted addresses. It is `None` if no value satisfies them all.
     rules: HashMap<Vec<*const Json>, Option<String>>,
 }
 
 /// The rule for the values that a schema allows.
-pub(super) fn compile(lark: &mut Lark, schema: &Json, order: Order, spelling: Spelling) -> Result<String> {
-    Compiler::new(lark, schema, order, spelling).value(&[schema])?.ok_or_else(unsatisfiable)
+pub(super) fn compile(lark: &mut Lark, schema: &Json, order: PropertyOrder, spelling: Spelling) -> Result<String> {
+    SchemaCompiler::new(lark, schema, order, spelling).value(&[schema])?.ok_or_else(unsatisfiable)
 }
 
 pub(super) fn unsatisfiable() -> Error {
     Error::new("no value satisfies the schema; check its `type`, `enum`, `minimum` and other bounds")
 }
 
-impl<'a, 'l> Compiler<'a, 'l> {
-    pub fn new(lark: &'l mut Lark, root: &'a Json, order: Order, spelling: Spelling) -> Self {
-        let spelling = if lark.is_plain && spelling == Spelling::Json { Spelling::PlainJson } else { spelling };
+impl<'a, 'l> SchemaCompiler<'a, 'l> {
+    pub fn new(lark: &'l mut Lark, root: &'a Json, order: PropertyOrder, spelling: Spelling) -> Self {
+        let spelling = if lark.is_canonical && spelling == Spelling::Json { Spelling::CanonicalJson } else { spelling };
         Self { lark, resolver: Resolver::new(root), order, spelling, rules: HashMap::new() }
     }
 
+    /// Resolves the subschemas, and records in the grammar the keywords that this loses.
     pub fn branches(&mut self, schemas: &[&'a Json]) -> Result<Vec<Branch<'a>>> {
         let branches = self.resolver.branches(schemas)?;
         self.lark.unenforced.append(&mut self.resolver.unenforced);
@@ -58,7 +62,7 @@ impl<'a, 'l> Compiler<'a, 'l> {
     }
 
     /// The rule for the values that satisfy all of `schemas`, if there are any.
-    pub fn value(&mut self, schemas: &[&'a Json]) -> Result<Option<String>> {
+    fn value(&mut self, schemas: &[&'a Json]) -> Result<Option<String>> {
         let mut key: Vec<*const Json> = schemas.iter().map(|&schema| std::ptr::from_ref(schema)).collect();
         key.sort_unstable();
         key.dedup();
@@ -66,13 +70,14 @@ impl<'a, 'l> Compiler<'a, 'l> {
             return Ok(rule.clone());
         }
         // The name is known before the rule is written, since a recursive schema refers to it.
-        let name = self.lark.name();
+        let name = self.lark.new_rule_name();
         self.rules.insert(key.clone(), Some(name.clone()));
         let mut alternatives = Vec::new();
         for branch in self.branches(schemas)? {
-            let strings = self.strings(&branch, self.spelling);
-            alternatives.extend(strings.map(|strings| self.lark.terminal(&quoted(strings))));
-            alternatives.extend(self.other_than_strings(&branch)?);
+            if let Some(strings) = self.strings(&branch, self.spelling) {
+                alternatives.push(self.lark.terminal(&quoted(strings)));
+            }
+            alternatives.extend(self.non_strings(&branch)?);
         }
         self.lark.define(&name, &alternatives);
         let rule = (!alternatives.is_empty()).then_some(name);
@@ -80,23 +85,17 @@ impl<'a, 'l> Compiler<'a, 'l> {
         Ok(rule)
     }
 
-    /// The strings that a branch allows, without their quotes.
+    /// The strings that a branch allows, without their quotes. `None` if there are none.
     pub fn strings(&mut self, branch: &Branch<'a>, spelling: Spelling) -> Option<RegexAst> {
-        branch.allows(Type::String).then(|| spelling.strings(branch, &mut self.lark.unenforced)).flatten()
+        if branch.allows(Type::String) { spelling.strings(branch, &mut self.lark.unenforced) } else { None }
     }
 
-    /// The Lark expressions for a branch's other values.
-    pub fn other_than_strings(&mut self, branch: &Branch<'a>) -> Result<Vec<String>> {
+    /// The Lark expressions for a branch's values that are not strings.
+    pub fn non_strings(&mut self, branch: &Branch<'a>) -> Result<Vec<String>> {
         self.lark.check_limits()?;
-        let range = Range::of(branch, !branch.allows(Type::Number));
-        if let Some(values) = branch.constants() {
-            let fits = |value: &&Json| !value.is_string() && value.as_f64().is_none_or(|number| range.contains(number));
-            let (numbers, others): (Vec<_>, Vec<_>) = values.into_iter().filter(fits).partition(|it| it.is_number());
-            // As one lexeme, since the lexer tracks each on its own.
-            let numbers: Vec<_> =
-                numbers.into_iter().filter_map(Json::as_number).map(|it| number::constant(it, self.lark)).collect();
-            let numbers = (!numbers.is_empty()).then(|| self.lark.terminal(&RegexAst::Or(numbers)));
-            return Ok(others.into_iter().map(|value| self.constant(value)).chain(numbers).collect());
+        let numbers = NumberRange::new(branch);
+        if let Some(constants) = branch.constants() {
+            return Ok(self.non_string_constants(&constants, &numbers));
         }
         let mut alternatives = Vec::new();
         if branch.allows(Type::Null) {
@@ -105,9 +104,12 @@ impl<'a, 'l> Compiler<'a, 'l> {
         if branch.allows(Type::Boolean) {
             alternatives.push(self.lark.regex("true|false"));
         }
+        // Integers are allowed wherever any numbers are.
         if branch.allows(Type::Integer) {
-            self.lark.unenforced.extend((branch.keyword("multipleOf").count() > 1).then_some("multipleOf"));
-            alternatives.extend(range.grammar(self.lark));
+            if branch.keyword("multipleOf").count() > 1 {
+                self.lark.unenforced.insert("multipleOf");
+            }
+            alternatives.extend(numbers.expression(self.lark));
         }
         if branch.allows(Type::Array) {
             alternatives.extend(self.array(branch)?);
@@ -118,63 +120,62 @@ impl<'a, 'l> Compiler<'a, 'l> {
         Ok(alternatives)
     }
 
-    fn constant(&mut self, value: &Json) -> String {
-        let (open, parts, close): (_, Vec<String>, _) = match value {
-            Json::Null | Json::Bool(_) => return self.lark.regex(&value.to_string()),
-            Json::Number(number) => return self.lark.terminal(&number::constant(number, self.lark)),
-            Json::String(text) => return self.text(text),
-            Json::Array(items) => ('[', items.iter().map(|item| self.constant(item)).collect(), ']'),
-            Json::Object(fields) => {
-                let colon = self.punctuation(':');
-                let member =
-                    |(key, value): (&String, _)| format!("{} {colon} {}", self.text(key), self.constant(value));
-                ('{', fields.iter().map(member).collect(), '}')
+    /// The expressions for the values of an `enum` or a `const`, but for strings, and numbers out of `range`.
+    fn non_string_constants(&mut self, constants: &[&Json], range: &NumberRange) -> Vec<String> {
+        let mut numbers = Vec::new();
+        for constant in constants.iter().filter_map(|constant| constant.as_number()) {
+            if constant.as_f64().is_none_or(|value| range.contains(value)) {
+                numbers.push(number::constant(constant, self.lark));
             }
-        };
-        let parts = parts.join(&format!(" {} ", self.punctuation(',')));
-        format!("{} {parts} {}", self.punctuation(open), self.punctuation(close))
+        }
+        // The numbers are one lexeme, since the lexer follows each lexeme on its own.
+        let numbers = (!numbers.is_empty()).then(|| self.lark.terminal(&RegexAst::Or(numbers)));
+        let others = constants.iter().filter(|constant| !constant.is_string() && !constant.is_number());
+        others.map(|constant| self.constant(constant)).chain(numbers).collect()
     }
 
-    /// The terminal for one string.
-    fn text(&mut self, text: &str) -> String {
+    /// The expression for one value. An object's keys keep their order.
+    fn constant(&mut self, value: &Json) -> String {
+        match value {
+            Json::Null | Json::Bool(_) => self.lark.regex(&value.to_string()),
+            Json::Number(number) => self.lark.terminal(&number::constant(number, self.lark)),
+            Json::String(text) => self.string_constant(text),
+            Json::Array(items) => {
+                let items: Vec<String> = items.iter().map(|item| self.constant(item)).collect();
+                let body = self.comma_separated(&items);
+                self.bracketed('[', &body, ']')
+            }
+            Json::Object(fields) => {
+                let colon = self.punctuation(':');
+                let mut members = Vec::new();
+                for (key, value) in fields {
+                    members.push(format!("{} {colon} {}", self.string_constant(key), self.constant(value)));
+                }
+                let body = self.comma_separated(&members);
+                self.bracketed('{', &body, '}')
+            }
+        }
+    }
+
+    /// The terminal for one string, with its quotes.
+    fn string_constant(&mut self, text: &str) -> String {
         self.lark.terminal(&quoted(self.spelling.literal(text)))
+    }
+
+    fn comma_separated(&mut self, expressions: &[String]) -> String {
+        expressions.join(&format!(" {} ", self.punctuation(',')))
+    }
+
+    fn bracketed(&mut self, open: char, body: &str, close: char) -> String {
+        format!("{} {body} {}", self.punctuation(open), self.punctuation(close))
     }
 
     /// The terminal for a bracket, a comma or a colon, with the white space that belongs to it.
     fn punctuation(&mut self, mark: char) -> String {
         self.lark.regex(&match mark {
-            '[' | '{' => format!(r"\{mark}{SPACE}"),
-            ']' | '}' => format!(r"{SPACE}\{mark}"),
-            _ => format!("{SPACE}{mark}{SPACE}"),
+            '[' | '{' => format!(r"\{mark}{JSON_SPACE}"),
+            ']' | '}' => format!(r"{JSON_SPACE}\{mark}"),
+            _ => format!("{JSON_SPACE}{mark}{JSON_SPACE}"),
         })
-    }
-
-    fn array(&mut self, branch: &Branch<'a>) -> Result<Option<String>> {
-        let (least, mut most) = branch.counts("minItems", "maxItems");
-        // The rules of the first items. The last of them also stands for all further ones.
-        let mut items = Vec::new();
-        for index in 0..=branch.tuple_length() as u32 {
-            if most.is_some_and(|most| index >= most) {
-                break;
-            }
-            match self.value(&branch.item(index as usize))? {
-                Some(item) => items.push(item),
-                None => most = Some(index),
-            }
-        }
-        if most.is_some_and(|most| most < least) {
-            return Ok(None);
-        }
-        let comma = self.punctuation(',');
-        let count = items.len() as u32;
-        let mut rest = items.last().map_or(String::new(), |last| {
-            repeat(&format!("{comma} {last}"), least.saturating_sub(count), most.map(|most| most - count))
-        });
-        for (index, item) in items.iter().enumerate().rev() {
-            let separator = if index > 0 { comma.as_str() } else { "" };
-            let optional = if index as u32 >= least { "?" } else { "" };
-            rest = self.lark.rule(&[format!("{separator} {item} {rest}")]) + optional;
-        }
-        Ok(Some(format!("{} {rest} {}", self.punctuation('['), self.punctuation(']'))))
     }
 }

@@ -1,6 +1,6 @@
 //! Every spelling of the strings that a schema allows: in JSON, `é` may also be `\u00e9`, and `/` may be `\/`.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use llguidance::{
     derivre::RegexAst::{self, And, Concat, Or},
@@ -11,163 +11,204 @@ use serde_json::Value as Json;
 
 use super::{digits, formats};
 use crate::{
-    grammar::lark::{class_pattern, is_empty, regex},
-    schema::Branch,
+    grammar::lark::{ASCII_CLASSES, class_pattern, matches_nothing, regex, repeat_regex},
+    schema::{Branch, CountRange},
 };
 
+/// Each character that JSON has a short escape for, and the pattern for what follows the backslash.
 const SHORT_ESCAPES: [(char, &str); 8] =
     [('"', "\""), ('\\', r"\\"), ('/', "/"), ('\x08', "b"), ('\x0c', "f"), ('\n', "n"), ('\r', "r"), ('\t', "t")];
 
-/// How a string's characters are written.
+// UTF-16 writes a code point from `SUPPLEMENTARY_START` on as a high and a low surrogate. There are `SURROGATES` of
+// each kind.
+const HIGH_SURROGATE_START: u32 = 0xD800;
+const LOW_SURROGATE_START: u32 = 0xDC00;
+const SURROGATES: u32 = 1024;
+const SUPPLEMENTARY_START: u32 = 0x10000;
+
+/// How a string's characters may be written.
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::grammar) enum Spelling {
+    /// With any escapes that JSON allows.
     Json,
-    /// With only the escapes that JSON needs, where a schema says which characters may come.
-    PlainJson,
-    /// Also with bare line breaks and tabs, as models write them. The parser of calls escapes those.
+    /// With only the escapes that JSON needs, wherever a schema says which characters may come.
+    CanonicalJson,
+    /// As JSON, and also with bare line breaks and tabs, as models write them. The tool-call parser escapes those.
     LooseJson,
-    /// As they are, with no escapes.
-    Bare,
+    /// As they are, with no escapes, for the XML syntax.
+    Raw,
 }
 
 impl Spelling {
     /// The strings that a branch allows, without their quotes. `None` if there are none.
     pub fn strings(self, branch: &Branch, unenforced: &mut BTreeSet<&'static str>) -> Option<RegexAst> {
         let mut conditions = Vec::new();
-        if let Some(values) = branch.constants() {
-            let texts: Vec<_> = values.into_iter().filter_map(Json::as_str).map(|text| self.literal(text)).collect();
-            conditions.push((!texts.is_empty()).then_some(Or(texts))?);
+        if let Some(constants) = branch.constants() {
+            let texts: Vec<_> = constants.into_iter().filter_map(Json::as_str).map(|text| self.literal(text)).collect();
+            if texts.is_empty() {
+                return None;
+            }
+            conditions.push(Or(texts));
         }
-        let mut add = |keyword, pattern: Option<&str>| match pattern.and_then(|pattern| self.search(pattern)) {
-            Some(matching) => conditions.push(matching),
-            None => drop(unenforced.insert(keyword)),
+        let mut require_match = |keyword, pattern: Option<&str>| {
+            if let Some(matching) = pattern.and_then(|pattern| self.strings_matching(pattern)) {
+                conditions.push(matching);
+            } else {
+                unenforced.insert(keyword);
+            }
         };
         for pattern in branch.keyword("pattern") {
-            add("pattern", pattern.as_str());
+            require_match("pattern", pattern.as_str());
         }
         for format in branch.keyword("format") {
-            add("format", format.as_str().and_then(formats::pattern).as_deref());
+            require_match("format", format.as_str().and_then(formats::pattern).as_deref());
         }
-        let (least, most) = branch.counts("minLength", "maxLength");
-        if most.is_some_and(|most| most < least) {
+        let length = branch.count_range("minLength", "maxLength");
+        if length.is_empty() {
             return None;
         }
-        if conditions.is_empty() || least > 0 || most.is_some() {
-            conditions.push(RegexAst::Repeat(Box::new(self.any_character()), least, most.unwrap_or(u32::MAX)));
+        if conditions.is_empty() || length != CountRange::ANY {
+            conditions.push(repeat_regex(self.any_character(), length));
         }
         if conditions.len() == 1 {
             return conditions.pop();
         }
-        Some(And(conditions)).filter(|strings| !is_empty(strings))
+        let strings = And(conditions);
+        (!matches_nothing(&strings)).then_some(strings)
     }
 
+    /// Every spelling of one text.
     pub fn literal(self, text: &str) -> RegexAst {
-        Concat(text.chars().map(|c| self.class(&class_of(&[(c, c)]))).collect())
-    }
-
-    pub fn any_text(self) -> RegexAst {
-        RegexAst::Repeat(Box::new(self.any_character()), 0, u32::MAX)
+        Concat(text.chars().map(|c| self.character_in(&class_of(&[c..=c]))).collect())
     }
 
     /// The strings in which a schema's `pattern` finds a match. `None` if it is not regular, as with a look-ahead.
-    pub fn search(self, pattern: &str) -> Option<RegexAst> {
-        // As in ECMAScript, `\d` and `\w` are ASCII.
-        self.translate(&regex_syntax::parse(&regex_to_lark(pattern, "dw")).ok()?, Edges { start: true, end: true })
+    pub fn strings_matching(self, pattern: &str) -> Option<RegexAst> {
+        let parsed = regex_syntax::parse(&regex_to_lark(pattern, ASCII_CLASSES)).ok()?;
+        self.translate(&parsed, OpenEnds { start: true, end: true })
     }
 
+    fn any_text(self) -> RegexAst {
+        repeat_regex(self.any_character(), CountRange::ANY)
+    }
+
+    /// Where any character may come, so may any escape, even in the canonical grammar.
     fn any_character(self) -> RegexAst {
-        let spelling = if self == Self::PlainJson { Self::Json } else { self };
-        spelling.class(&class_of(&[('\0', char::MAX)]))
+        let spelling = if self == Self::CanonicalJson { Self::Json } else { self };
+        spelling.character_in(&class_of(&['\0'..=char::MAX]))
     }
 
-    fn translate(self, hir: &Hir, edges: Edges) -> Option<RegexAst> {
-        let mut padded = edges;
-        let core = match hir.kind() {
-            HirKind::Capture(group) => return self.translate(&group.sub, edges),
+    /// Turns a part of a pattern over characters into one over their spellings.
+    fn translate(self, part: &Hir, mut open: OpenEnds) -> Option<RegexAst> {
+        let core = match part.kind() {
+            HirKind::Capture(group) => return self.translate(&group.sub, open),
             HirKind::Alternation(options) => {
-                return options.iter().map(|option| self.translate(option, edges)).collect::<Option<_>>().map(Or);
+                return options.iter().map(|option| self.translate(option, open)).collect::<Option<_>>().map(Or);
             }
             HirKind::Concat(parts) => {
-                let edges_of = |at| Edges { start: edges.start && at == 0, end: edges.end && at + 1 == parts.len() };
-                let parts = parts.iter().enumerate().map(|(at, part)| self.translate(part, edges_of(at)));
-                return parts.collect::<Option<_>>().map(Concat);
+                let mut translated = Vec::new();
+                for (index, part) in parts.iter().enumerate() {
+                    let ends = OpenEnds { start: open.start && index == 0, end: open.end && index + 1 == parts.len() };
+                    translated.push(self.translate(part, ends)?);
+                }
+                return Some(Concat(translated));
             }
-            HirKind::Look(Look::Start) if edges.start => {
-                padded.start = false;
+            HirKind::Look(Look::Start) if open.start => {
+                open.start = false;
                 self.literal("")
             }
-            HirKind::Look(Look::End) if edges.end => {
-                padded.end = false;
+            HirKind::Look(Look::End) if open.end => {
+                open.end = false;
                 self.literal("")
             }
             HirKind::Look(_) => return None,
             HirKind::Empty => self.literal(""),
             HirKind::Literal(literal) => self.literal(str::from_utf8(&literal.0).ok()?),
-            HirKind::Class(Class::Unicode(class)) => self.class(class),
-            HirKind::Class(Class::Bytes(class)) => self.class(&class.to_unicode_class()?),
+            HirKind::Class(Class::Unicode(class)) => self.character_in(class),
+            HirKind::Class(Class::Bytes(class)) => self.character_in(&class.to_unicode_class()?),
             HirKind::Repetition(repetition) => {
-                let inner = self.translate(&repetition.sub, Edges { start: false, end: false })?;
-                RegexAst::Repeat(Box::new(inner), repetition.min, repetition.max.unwrap_or(u32::MAX))
+                let inner = self.translate(&repetition.sub, OpenEnds { start: false, end: false })?;
+                repeat_regex(inner, CountRange { min: repetition.min, max: repetition.max })
             }
         };
-        let parts = [padded.start.then(|| self.any_text()), Some(core), padded.end.then(|| self.any_text())];
-        Some(Concat(parts.into_iter().flatten().collect()))
+        let mut padded = vec![core];
+        if open.start {
+            padded.insert(0, self.any_text());
+        }
+        if open.end {
+            padded.push(self.any_text());
+        }
+        Some(Concat(padded))
     }
 
-    /// One character of the class.
-    fn class(self, class: &ClassUnicode) -> RegexAst {
-        let mut bare = class.clone();
-        let mut terms = Vec::new();
-        if self != Self::Bare {
-            let mut escaped = class_of(&[('\0', '\x1f'), ('"', '"'), ('\\', '\\')]);
-            if self == Self::LooseJson {
-                escaped.difference(&class_of(&[('\t', '\n'), ('\r', '\r')]));
-            }
-            bare.difference(&escaped);
-            let mut class = class.clone();
-            if self == Self::PlainJson {
-                class.intersect(&escaped);
-            }
-            let contains = |c: char| class.iter().any(|range| (range.start()..=range.end()).contains(&c));
-            terms.extend(SHORT_ESCAPES.iter().filter(|(c, _)| contains(*c)).map(|(_, letter)| format!(r"\\{letter}")));
-            for range in class.iter() {
-                unicode_escapes(range.start().into(), range.end().into(), &mut terms);
+    /// Every spelling of one character of the class.
+    fn character_in(self, class: &ClassUnicode) -> RegexAst {
+        if self == Self::Raw {
+            return regex(class_pattern(class));
+        }
+        let mut needs_escape = class_of(&['\0'..='\x1f', '"'..='"', '\\'..='\\']);
+        if self == Self::LooseJson {
+            needs_escape.difference(&class_of(&['\t'..='\n', '\r'..='\r']));
+        }
+        let mut unescaped = class.clone();
+        unescaped.difference(&needs_escape);
+        let mut escaped = class.clone();
+        if self == Self::CanonicalJson {
+            escaped.intersect(&needs_escape);
+        }
+
+        let mut patterns = Vec::new();
+        for (c, after_backslash) in SHORT_ESCAPES {
+            if escaped.iter().any(|range| (range.start()..=range.end()).contains(&c)) {
+                patterns.push(format!(r"\\{after_backslash}"));
             }
         }
-        terms.push(class_pattern(&bare));
-        regex(terms.join("|"))
+        for range in escaped.iter() {
+            patterns.extend(unicode_escapes(range.start().into(), range.end().into()));
+        }
+        patterns.push(class_pattern(&unescaped));
+        regex(patterns.join("|"))
     }
 }
 
-/// Which ends of the whole pattern a part of it touches. Any text may stand there, unless an anchor does.
+/// Which ends of the whole pattern a part of it touches. A pattern is searched for, so any text may stand there, unless
+/// an anchor does.
 #[derive(Clone, Copy)]
-struct Edges {
+struct OpenEnds {
     start: bool,
     end: bool,
 }
 
-fn class_of(ranges: &[(char, char)]) -> ClassUnicode {
-    ClassUnicode::new(ranges.iter().map(|&(first, last)| ClassUnicodeRange::new(first, last)))
+fn class_of(ranges: &[RangeInclusive<char>]) -> ClassUnicode {
+    ClassUnicode::new(ranges.iter().map(|range| ClassUnicodeRange::new(*range.start(), *range.end())))
 }
 
-/// Adds the `\uXXXX` forms of the code points from `first` to `last`. Past U+FFFF those are surrogate pairs.
-fn unicode_escapes(first: u32, last: u32, terms: &mut Vec<String>) {
-    let escape = |low, high| format!(r"\\u{}", digits::range(low, high, 4, 16));
-    for (low, high) in [(first, last.min(0xD7FF)), (first.max(0xE000), last.min(0xFFFF))] {
-        if low <= high {
-            terms.push(escape(low, high));
+/// The patterns for the `\uXXXX` forms of the code points from `first` to `last`.
+fn unicode_escapes(first: u32, last: u32) -> Vec<String> {
+    let escape = |low, high| format!(r"\\u{}", digits::hexadecimal(low, high, 4));
+    let mut patterns = Vec::new();
+    let below_surrogates = first..=last.min(HIGH_SURROGATE_START - 1);
+    let above_surrogates = first.max(LOW_SURROGATE_START + SURROGATES)..=last.min(SUPPLEMENTARY_START - 1);
+    for range in [below_surrogates, above_surrogates] {
+        if !range.is_empty() {
+            patterns.push(escape(*range.start(), *range.end()));
         }
     }
-    let Some(last) = last.checked_sub(0x10000) else { return };
-    let mut next = first.saturating_sub(0x10000);
-    while next <= last {
-        // Whole blocks of 1,024 share their range of low surrogates. A part of a block has its own.
-        let whole_blocks = if next.is_multiple_of(1024) { (last + 1 - next) / 1024 } else { 0 };
-        let end = if whole_blocks > 0 { next + whole_blocks * 1024 - 1 } else { last.min(next | 1023) };
-        let high_surrogates = escape(0xD800 + next / 1024, 0xD800 + end / 1024);
-        terms.push(high_surrogates + &escape(0xDC00 + next % 1024, 0xDC00 + end % 1024));
-        next = end + 1;
+
+    // The rest are surrogate pairs. From here on, code points count from the first that needs one.
+    let Some(last) = last.checked_sub(SUPPLEMENTARY_START) else { return patterns };
+    let mut start = first.saturating_sub(SUPPLEMENTARY_START);
+    while start <= last {
+        // A block is the code points with one high surrogate. Whole blocks share a pattern, and a part has its own.
+        let whole_blocks = if start.is_multiple_of(SURROGATES) { (last + 1 - start) / SURROGATES } else { 0 };
+        let block_end = start | (SURROGATES - 1);
+        let end = if whole_blocks > 0 { start + whole_blocks * SURROGATES - 1 } else { last.min(block_end) };
+        let high = escape(HIGH_SURROGATE_START + start / SURROGATES, HIGH_SURROGATE_START + end / SURROGATES);
+        let low = escape(LOW_SURROGATE_START + start % SURROGATES, LOW_SURROGATE_START + end % SURROGATES);
+        patterns.push(high + &low);
+        start = end + 1;
     }
+    patterns
 }
 
 pub(super) fn quoted(text: RegexAst) -> RegexAst {
