@@ -10,6 +10,6 @@ static MODEL: LazyLock<Model> = LazyLock::new(|| {
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&route, body)) = data.split_first() else { return };
-    lowbeam_server::relay::conversation(body);
+    lowbeam_server::relay::affinity_key(body);
     lowbeam_server::fuzz_request(&MODEL, route.into(), body);
 });

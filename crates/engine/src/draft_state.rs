@@ -1,6 +1,6 @@
 //! What each sequence keeps for speculative decoding.
 
-use crate::{Guesses, prompt_lookup::PromptLookup};
+use crate::{FixedDraft, prompt_lookup::PromptLookup};
 
 /// The acceptance rate that a drafter is first assumed to have.
 const INITIAL_ACCEPTANCE: f32 = 0.7;
@@ -17,14 +17,14 @@ pub(crate) struct DraftState {
     /// Whether drafting would pay for it. The host must then see each of its tokens before the next step.
     pub wants_to_draft: bool,
     /// The draft tokens that came with the request.
-    pub fixed: Option<Guesses>,
+    pub fixed: Option<FixedDraft>,
     pub lookup: PromptLookup,
     /// A moving average of the chance that one more of the drafter's tokens is accepted.
     drafter_acceptance: f32,
 }
 
 impl DraftState {
-    pub fn new(fixed: Option<Guesses>) -> Self {
+    pub fn new(fixed: Option<FixedDraft>) -> Self {
         Self {
             tokens: Vec::new(),
             is_from_drafter: false,

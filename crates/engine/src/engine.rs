@@ -73,7 +73,7 @@ impl Engine {
     }
 
     /// The number of sequence slots: the most sequences that run at once. It may be less than was asked for.
-    pub fn places(&self) -> usize {
+    pub fn sequence_slots(&self) -> usize {
         self.scheduler.sequence_slots()
     }
 

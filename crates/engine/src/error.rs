@@ -28,7 +28,7 @@ pub enum Error {
     OutOfMemory { tokens: usize, needed: usize, available: usize, cause: String },
     /// The client's logits processor failed, with this message.
     #[error("{0}")]
-    Steering(String),
+    LogitsProcessor(String),
     #[error("the skill cannot be loaded: {0}")]
     Skill(String),
     /// The device failed, which ends every running request.

@@ -137,7 +137,7 @@ impl Layout {
 
     /// Whether the model needs state checkpoints to return to an earlier position. It does if it overwrites a recurrent
     /// state, or frees the pages behind a sliding window.
-    pub fn forgets(&self) -> bool {
+    pub fn needs_checkpoints(&self) -> bool {
         self.recurrent || self.window.is_some()
     }
 

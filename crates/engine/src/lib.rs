@@ -38,7 +38,7 @@ pub use engine::Engine;
 pub use error::{Error, Result};
 pub use layout::{Layout, Limits};
 pub use record::Record;
-pub use request::{Client, Ending, Guesses, Interest, Request};
+pub use request::{Client, Ending, FixedDraft, Interest, Request};
 pub use row::{is_finite, log_probabilities};
 pub use sampling::{Sampler, Sampling};
 pub use scope::Scope;

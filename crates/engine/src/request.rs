@@ -15,7 +15,7 @@ pub struct Request {
     pub logits_from: Option<usize>,
     /// Whether the client is a logits processor: it sees, and may change, the logits of each token before that is
     /// sampled. Sampling then happens on the host.
-    pub steered: bool,
+    pub has_logits_processor: bool,
     /// Positions up to which later prompts are likely to be the same, such as the ends of messages. A model that needs
     /// state checkpoints leaves one near each, or near the prompt's end if there are none.
     pub boundaries: Vec<usize>,
@@ -29,12 +29,12 @@ pub struct Request {
     /// It must be a skill of the engine's plan.
     pub skill: Option<Arc<Skill>>,
     /// Draft tokens to verify in place of those that the engine would propose.
-    pub guesses: Option<Guesses>,
+    pub fixed_draft: Option<FixedDraft>,
 }
 
 /// Draft tokens that come with a request, for tests and benchmarks.
 #[derive(Clone, Debug)]
-pub struct Guesses {
+pub struct FixedDraft {
     /// A draft token for each position of the answer.
     pub answer: Vec<u32>,
     /// The number of them that each step verifies.
@@ -51,7 +51,7 @@ impl Request {
         if tokens > context {
             return Err(Error::PromptTooLong { tokens, context });
         }
-        let draft_tokens = self.guesses.iter().flat_map(|draft| &draft.answer);
+        let draft_tokens = self.fixed_draft.iter().flat_map(|draft| &draft.answer);
         for &token in self.prompt.iter().chain(draft_tokens) {
             if token as usize >= vocabulary {
                 return Err(Error::UnknownToken { token, vocabulary });
@@ -102,7 +102,7 @@ pub trait Client: Send {
 
     /// The logits processor, if the request has asked for one. It changes the logits from which the next token is
     /// sampled, and must leave them finite. An error ends the request.
-    fn steer(&mut self, _row: &mut [f32]) -> std::result::Result<(), String> {
+    fn process_logits(&mut self, _row: &mut [f32]) -> std::result::Result<(), String> {
         Ok(())
     }
 

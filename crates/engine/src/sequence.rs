@@ -80,8 +80,8 @@ impl Sequence {
             output_in_flight: None,
             sampling: request.sampling,
             logits_from: request.logits_from,
-            has_logits_processor: request.steered,
-            draft: DraftState::new(request.guesses),
+            has_logits_processor: request.has_logits_processor,
+            draft: DraftState::new(request.fixed_draft),
             blocks: BlockTables::default(),
             origin: Origin { skill_id: request.skill.as_ref().map(|skill| skill.id()), scope: request.scope },
             is_transient: request.transient,
@@ -169,7 +169,7 @@ impl Sequence {
 /// The page boundaries at or before a request's boundaries, or else before the end of its prompt.
 fn checkpoint_positions(request: &Request, layout: Layout) -> Vec<usize> {
     let prompt_len = request.prompt.len();
-    if !layout.forgets() || request.transient {
+    if !layout.needs_checkpoints() || request.transient {
         Vec::new()
     } else if request.boundaries.is_empty() {
         vec![page_start(prompt_len - 1)]

@@ -19,7 +19,7 @@ use std::{
 use serde::de::IgnoredAny;
 
 use crate::{
-    Cached, Error, Result,
+    CachedModel, Error, Result,
     choose::{self, ALWAYS_RECORDED_TEXT_FILES, TEXT_FILES},
     disk::{create_parent, disk_error, entry_names, files_under, read_json, write_atomically},
     hash::is_commit,
@@ -107,7 +107,7 @@ impl RepoCache {
     }
 
     /// Finds the model if every file of it is here. Otherwise the error says what is not.
-    pub fn find(&self, name: &HubName, completeness: Completeness) -> Result<Cached> {
+    pub fn find(&self, name: &HubName, completeness: Completeness) -> Result<CachedModel> {
         let commit = self.resolve(name.revision()).ok_or_else(|| Error("it is not in the cache".into()))?;
         let snapshot = self.snapshot_path(&commit);
         let lacks = |file: &str| Error(format!("the cached copy lacks {file}"));
@@ -120,7 +120,7 @@ impl RepoCache {
         for file in &chosen.files {
             bytes += fs::metadata(local_path(file)?).map_err(|_| lacks(file))?.len();
         }
-        Ok(Cached { name: name.to_string(), bytes, path: chosen.path_in(&snapshot) })
+        Ok(CachedModel { name: name.to_string(), bytes, path: chosen.path_in(&snapshot) })
     }
 
     /// The commit that a revision stands for.
@@ -187,7 +187,7 @@ impl RepoCache {
     }
 
     /// The complete models of all cached revisions. `repo` is the name that this was made with.
-    fn complete_models(&self, repo: &str) -> Vec<Cached> {
+    fn complete_models(&self, repo: &str) -> Vec<CachedModel> {
         let mut models = Vec::new();
         for Revision { name, commit } in self.revisions() {
             let revision = (name != DEFAULT_REVISION).then_some(name);
@@ -205,7 +205,7 @@ impl RepoCache {
 }
 
 /// The complete models in the whole cache, sorted by name. A cache that does not exist has none.
-pub(crate) fn list(cache_folder: &Path) -> Result<Vec<Cached>> {
+pub(crate) fn list(cache_folder: &Path) -> Result<Vec<CachedModel>> {
     if let Err(error) = fs::read_dir(cache_folder)
         && error.kind() != io::ErrorKind::NotFound
     {

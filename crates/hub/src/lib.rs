@@ -39,7 +39,7 @@ pub struct Progress<'a> {
 
 /// A complete model in the cache.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Cached {
+pub struct CachedModel {
     /// The name that [`Hub::fetch`] finds it under.
     pub name: String,
     /// The size of its files.
@@ -86,7 +86,7 @@ impl Hub {
     }
 
     /// The complete models in the cache, by name.
-    pub fn list(&self) -> Result<Vec<Cached>> {
+    pub fn list(&self) -> Result<Vec<CachedModel>> {
         cache::list(&self.options.cache)
     }
 

@@ -83,7 +83,7 @@ impl Error {
     pub(crate) fn from_engine(error: EngineError) -> Self {
         use EngineError::*;
         let kind = match error {
-            EmptyPrompt | UnknownToken { .. } | Steering(_) => ErrorKind::InvalidInput,
+            EmptyPrompt | UnknownToken { .. } | LogitsProcessor(_) => ErrorKind::InvalidInput,
             PromptTooLong { .. } => ErrorKind::ContextExceeded,
             Sampling { .. } => ErrorKind::InvalidOption,
             NotFinite { .. } | Skill(_) => ErrorKind::Model,

@@ -5,7 +5,7 @@ use crate::errors::exception;
 use lowbeam::ErrorKind;
 use lowbeam_cli::{Log, ServeArgs};
 use lowbeam_server::{
-    AllowedSites, MemoryStore, Running, Store,
+    AllowedSites, MemoryStore, RunningServer, Store,
     relay::{self, Failure},
 };
 use pyo3::{prelude::*, types::PyBytes};
@@ -38,7 +38,7 @@ impl ServerSettings {
 /// One replica's server. It serves until it is dropped.
 #[pyclass(frozen, module = "lowbeam._native")]
 pub struct Server {
-    _running: Mutex<Running>,
+    _running: Mutex<RunningServer>,
     _log: Log,
     #[pyo3(get)]
     port: u16,
@@ -131,7 +131,7 @@ impl From<relay::Refusal> for Refusal {
 /// A key that is the same for every turn of a conversation, or `None` if any replica will do.
 #[pyfunction]
 pub fn affinity_key(body: &[u8]) -> Option<String> {
-    relay::conversation(body)
+    relay::affinity_key(body)
 }
 
 /// Checks a request's `Host` and `Origin` headers as a server with these allowed hosts and origins would.

@@ -23,9 +23,9 @@ mod sites;
 mod store;
 mod telemetry;
 
-pub use batch::{Batch, Line, Outcome};
+pub use batch::{Batch, BatchLine, Outcome};
 pub use served::Defaults;
-pub use server::{Running, Server};
+pub use server::{RunningServer, Server};
 pub use sites::AllowedSites;
 pub use store::{MemoryStore, Store};
 

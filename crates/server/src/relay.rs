@@ -12,7 +12,7 @@ pub const BODY_BYTES: usize = limits::BODY_BYTES;
 
 /// A key that is the same for every turn of a conversation, so that all turns can go to the replica whose prefix cache
 /// has the earlier ones. It is `None` if any replica will do, as for a request that will be refused.
-pub fn conversation(body: &[u8]) -> Option<String> {
+pub fn affinity_key(body: &[u8]) -> Option<String> {
     affinity::key(&serde_json::from_slice(body).ok()?)
 }
 
@@ -96,7 +96,7 @@ mod tests {
     use serde_json::{Value, json};
 
     fn key(request: Value) -> Option<String> {
-        conversation(request.to_string().as_bytes())
+        affinity_key(request.to_string().as_bytes())
     }
 
     #[test]
@@ -136,6 +136,6 @@ mod tests {
 
         let long = "x".repeat(affinity::PROMPT_OPENING_BYTES);
         assert_eq!(key(json!({ "prompt": long })), key(json!({ "prompt": long + "more" })));
-        assert_eq!([key(json!({ "tokens": [1] })), key(json!([])), conversation(b"{")], [None, None, None]);
+        assert_eq!([key(json!({ "tokens": [1] })), key(json!([])), affinity_key(b"{")], [None, None, None]);
     }
 }

@@ -33,10 +33,10 @@ impl Server {
     /// The default of [`Server::connections`].
     pub const CONNECTIONS: usize = 4096;
     /// How long a client may stall in sending its request, by default.
-    pub const TIMEOUT: Duration = Duration::from_secs(30);
+    pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
     /// How long a client may stall in reading its answer, by default. TCP reports a client's progress only in steps of
     /// up to 64 KiB and more, so one that reads slowly is silent for minutes.
-    pub const READ_TIMEOUT: Duration = Duration::from_secs(600);
+    pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(600);
     /// The default of [`Server::drain`]. Kubernetes kills a pod 30 seconds after its SIGTERM.
     pub const DRAIN: Duration = Duration::from_secs(25);
 
@@ -47,8 +47,8 @@ impl Server {
             guard: Guard::default(),
             limits: ConnectionLimits {
                 max_connections: Self::CONNECTIONS,
-                request_timeout: Self::TIMEOUT,
-                response_timeout: Self::READ_TIMEOUT,
+                request_timeout: Self::REQUEST_TIMEOUT,
+                response_timeout: Self::RESPONSE_TIMEOUT,
                 drain: Self::DRAIN,
             },
         }
@@ -131,7 +131,7 @@ impl Server {
     }
 
     /// Starts serving on threads of its own, and returns at once.
-    pub fn start(self, listener: net::TcpListener) -> io::Result<Running> {
+    pub fn start(self, listener: net::TcpListener) -> io::Result<RunningServer> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         // One thread streams tens of thousands of events a second, and the model may need the other cores.
         let streaming_threads = if cores > 4 { 2 } else { 1 };
@@ -151,12 +151,12 @@ impl Server {
         let phase = watch::Sender::new(Phase::Serving);
         let router = routes::router(self.served, self.guard, self.limits.request_timeout, tokenizing_threads);
         let task = runtime.spawn(listen::serve(listener, router, self.limits, shutdown, phase.subscribe()));
-        Ok(Running { runtime, phase, task, allowed_sites })
+        Ok(RunningServer { runtime, phase, task, allowed_sites })
     }
 }
 
 /// A server at work. Dropping it closes its connections at once.
-pub struct Running {
+pub struct RunningServer {
     runtime: Runtime,
     phase: watch::Sender<Phase>,
     /// The loop that accepts connections. It ends after the drain.
@@ -164,7 +164,7 @@ pub struct Running {
     allowed_sites: AllowedSites,
 }
 
-impl Running {
+impl RunningServer {
     /// The hosts and origins that it was set up to allow.
     pub fn allowed_sites(&self) -> &AllowedSites {
         &self.allowed_sites

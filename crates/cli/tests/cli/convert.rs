@@ -54,11 +54,7 @@ fn every_source_keeps_its_logits_and_its_prompt_in_f32() {
     let scratch = Scratch::new();
     let messages = scratch.write("messages.json", json!([{"role": "user", "content": "Hé, 12  <b>!"}]).to_string());
     crate::fixtures::for_each_model(|model, record, _| {
-        let mut command = convert(model, &scratch, &["--codec", "f32"]);
-        if model.to_string_lossy().contains("gpt2") {
-            return assert_has(&command.fails(1), &["CMF cannot describe gpt2"]);
-        }
-        command.succeeds();
+        convert(model, &scratch, &["--codec", "f32"]).succeeds();
         let got = logits(out(&scratch), record, &["--device", "reference"]).json();
         assert_numbers_match(&got, record, "last_logits", &path_text(model));
         let prompt = |model: &Path| lowbeam("tokenize", model, &["--messages", &messages]).output().unwrap().stdout;

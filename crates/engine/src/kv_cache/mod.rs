@@ -219,7 +219,7 @@ impl KvCacheManager {
             self.prefixes.put_back_after_hit(prefix);
             shared
         } else {
-            if !self.layout.forgets() {
+            if !self.layout.needs_checkpoints() {
                 // Others can still use its whole pages.
                 self.publish(&prefix.tokens, &prefix.blocks, device);
             }

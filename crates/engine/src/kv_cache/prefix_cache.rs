@@ -119,7 +119,7 @@ impl PrefixCache {
         let boundary = page_start(common);
         // A prompt may take over a partly filled page and overwrite its end. Taking it from another user would show
         // whether their prompt ends in that page.
-        let takes_last_page = !self.layout.forgets()
+        let takes_last_page = !self.layout.needs_checkpoints()
             && sharing_limit.is_none()
             && boundary == page_start(prefix.len())
             && common >= boundary + MIN_TOKENS_TO_TAKE_PAGE;
@@ -139,7 +139,7 @@ impl PrefixCache {
     /// Takes out the entry that was found, for a prompt to start from. The checkpoints before it count as passed.
     pub fn take_match(&mut self, found: PrefixMatch, origin: &Origin) -> Option<Prefix> {
         let taken = self.remove(found.entry?);
-        if self.layout.forgets() {
+        if self.layout.needs_checkpoints() {
             for checkpoint in &mut self.entries {
                 if checkpoint.is_prefix_of(&taken.tokens[..found.len], origin) {
                     checkpoint.is_passed = true;
@@ -174,7 +174,7 @@ impl PrefixCache {
     pub fn add(&mut self, tokens: &[u32], blocks: BlockTables, pools: &mut Pools) {
         let tokens = tokens[..blocks.len].to_vec();
         let new = Prefix { tokens, blocks, last_used: 0, fallback_len: 0, is_passed: false, hits: 0 };
-        if !self.layout.forgets() {
+        if !self.layout.needs_checkpoints() {
             // The new entry serves every prompt that its own prefixes would.
             while let Some(index) = self.entries.iter().position(|old| old.is_continued_by(&new)) {
                 self.remove(index).blocks.release(pools);
@@ -198,7 +198,7 @@ impl PrefixCache {
         };
         let Some(index) = victim else { return false };
         let prefix = &mut self.entries[index];
-        if self.layout.forgets() || prefix.len() <= PAGE_TOKENS {
+        if self.layout.needs_checkpoints() || prefix.len() <= PAGE_TOKENS {
             self.remove(index).blocks.release(pools);
         } else {
             let len = page_start(prefix.len() - 1);
@@ -224,7 +224,7 @@ impl PrefixCache {
 
     /// The checkpoint of least worth, or the least recently used entry if the model needs no checkpoints.
     fn least_valuable(&self) -> Option<usize> {
-        if !self.layout.forgets() {
+        if !self.layout.needs_checkpoints() {
             return self.least_recently_used();
         }
         // With this added, ages that are short beside the time that it takes to replace all entries count alike.
@@ -239,7 +239,7 @@ impl PrefixCache {
         self.clock += 1;
         new.last_used = self.clock;
         new.fallback_len = 0;
-        if self.layout.forgets() {
+        if self.layout.needs_checkpoints() {
             for old in &mut self.entries {
                 if old.is_continued_by(&new) {
                     old.last_used = self.clock;

@@ -195,7 +195,7 @@ impl ModelRunner {
     fn commit_span(&self, span: &ScheduledSpan, sequence: &mut Sequence, resources: &mut Resources) {
         let end = sequence.computed_tokens() + span.size.rows;
         resources.cache.commit(&mut sequence.blocks, end);
-        let should_publish = if self.layout.forgets() {
+        let should_publish = if self.layout.needs_checkpoints() {
             sequence.checkpoint_positions.contains(&end) && end <= sequence.tokens.len()
         } else {
             span.size.rows > 1 && !sequence.is_transient

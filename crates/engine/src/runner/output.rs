@@ -115,7 +115,7 @@ impl OutputProcessor {
     fn sample(&mut self, sequence: &mut Sequence, model_logits: &[f32]) -> Result<u32> {
         let logits = if sequence.has_logits_processor {
             model_logits.clone_into(&mut self.processed_logits);
-            sequence.client.steer(&mut self.processed_logits).map_err(Error::Steering)?;
+            sequence.client.process_logits(&mut self.processed_logits).map_err(Error::LogitsProcessor)?;
             &self.processed_logits
         } else {
             model_logits

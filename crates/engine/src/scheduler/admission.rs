@@ -156,7 +156,7 @@ impl Scheduler {
             let limit = older.origin.sharing_limit(&newcomer.origin);
             let shared = page_start(common_prefix_len(&older.tokens, newcomer.reusable_tokens(), limit));
             if shared > cached_tokens.max(older.computed_tokens()) {
-                if self.layout.forgets() && !older.checkpoint_positions.contains(&shared) {
+                if self.layout.needs_checkpoints() && !older.checkpoint_positions.contains(&shared) {
                     older.checkpoint_positions.push(shared);
                 }
                 return true;
@@ -168,7 +168,7 @@ impl Scheduler {
     /// Moves a sequence that has got its memory to the running queue.
     fn start(&mut self, id: SequenceId, prefix: PrefixMatch) {
         let mut sequence = self.waiting.remove(id).expect("only a waiting sequence starts");
-        if self.layout.forgets() && !sequence.is_transient {
+        if self.layout.needs_checkpoints() && !sequence.is_transient {
             // Two prompts have parted here, so a third is likely to.
             sequence.checkpoint_positions.push(page_start(prefix.longest_common));
         }

@@ -2,7 +2,7 @@
 
 use crate::{request, run_cold, simulated};
 use lowbeam_codec::Codec;
-use lowbeam_engine::{DraftModel, Drafter, Drafting, Engine, Guesses, Layout, Limits, Request, Sampling};
+use lowbeam_engine::{DraftModel, Drafter, Drafting, Engine, FixedDraft, Layout, Limits, Request, Sampling};
 use lowbeam_plan::{Backend, Executor, Plan, Result, Step, Ticket, reference::Reference};
 use serde_json::{Value, from_value};
 use std::{
@@ -31,7 +31,7 @@ fn every_family_gives_its_own_text_whether_draft_tokens_are_right_wrong_or_mixed
             for token in answer.iter_mut().step_by(error_period) {
                 *token ^= 1;
             }
-            let with_draft = Request { guesses: Some(Guesses { answer, length: 4 }), ..plain.clone() };
+            let with_draft = Request { fixed_draft: Some(FixedDraft { answer, length: 4 }), ..plain.clone() };
             let mut engine = reference_engine(&plan, None);
             assert_eq!(run_cold(&mut engine, &with_draft).tokens, expected, "{family}");
             assert_eq!(engine.usage().totals.accepted_tokens, accepted, "{family}");
@@ -74,8 +74,8 @@ fn sampled_tokens_keep_their_distribution() {
     let mut counts = [0.0_f64; TOKENS * TOKENS];
     for seed in 0..DRAWS {
         let sampling = Sampling { temperature: TEMPERATURE, seed, ..Sampling::default() };
-        let draft = Guesses { answer: vec![0, 3, 5, 0], length: 2 };
-        let tokens = run_cold(&mut engine, &Request { sampling, guesses: Some(draft), ..request(&PROMPT, 4) }).tokens;
+        let draft = FixedDraft { answer: vec![0, 3, 5, 0], length: 2 };
+        let tokens = run_cold(&mut engine, &Request { sampling, fixed_draft: Some(draft), ..request(&PROMPT, 4) }).tokens;
         counts[tokens[1] as usize * TOKENS + tokens[2] as usize] += 1.0;
     }
 

@@ -38,7 +38,7 @@ fn bad_logits_and_a_failed_logits_processor_fail_only_their_request() {
         assert_eq!(run_cold(&mut engine, &sound), expected);
         assert!(poisoned.error().contains("NaN or infinity at position 2"));
 
-        let processed = Probe::start(&mut engine, Request { steered: true, ..sound.clone() });
+        let processed = Probe::start(&mut engine, Request { has_logits_processor: true, ..sound.clone() });
         processed.state().forced_token = Some(99);
         assert_eq!(run_cold(&mut engine, &sound), expected);
         assert_eq!(processed.error(), "no token fits");

@@ -67,7 +67,7 @@ impl Client for Probe {
         self.state().record.logits.push(row.to_vec());
     }
 
-    fn steer(&mut self, row: &mut [f32]) -> std::result::Result<(), String> {
+    fn process_logits(&mut self, row: &mut [f32]) -> std::result::Result<(), String> {
         if let Some(token) = self.state().forced_token {
             row.fill(f32::MIN);
             *row.get_mut(token).ok_or("no token fits")? = 0.0;

@@ -67,7 +67,7 @@ fn a_device_that_samples_is_a_step_ahead_and_sends_only_the_logits_that_are_need
     assert_eq!(*log.lock().unwrap(), expected);
 
     // While a request with a logits processor runs, the host waits for every step.
-    let processed = Probe::start(&mut engine, Request { steered: true, ..request(&[5], 10) });
+    let processed = Probe::start(&mut engine, Request { has_logits_processor: true, ..request(&[5], 10) });
     processed.state().forced_token = Some(6);
     run(&mut engine, request(&[7], 30));
     let expected = SamplingLog { steps: 80, early_steps: 49 + 19, rows: 72 + 40, fetched_logits: 10, lost_step: None };

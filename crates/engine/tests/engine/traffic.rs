@@ -6,7 +6,7 @@ use crate::run_cold;
 use crate::simulated::{HashingDevice, SKILL_BYTES, SamplingDevice, engine, random_layout, random_tokens, skill};
 use fastrand::Rng;
 use lowbeam_engine::{
-    DraftModel, Drafter, Drafting, Ending, Engine, Guesses, Interest, Layout, Limits, Request, Sampling, Usage,
+    DraftModel, Drafter, Drafting, Ending, Engine, FixedDraft, Interest, Layout, Limits, Request, Sampling, Usage,
 };
 use lowbeam_plan::{Executor, RowCosts, Skill};
 use std::sync::Arc;
@@ -43,7 +43,7 @@ fn random_request(rng: &mut Rng, histories: &[Vec<u32>]) -> Request {
             ..Sampling::default()
         },
         logits_from: one_in(rng, 8).then(|| prompt.len().saturating_sub(rng.usize(..4))),
-        steered: one_in(rng, 8),
+        has_logits_processor: one_in(rng, 8),
         boundaries: (0..rng.usize(..3)).map(|_| rng.usize(..=prompt.len())).collect(),
         transient: one_in(rng, 8),
         group: rng.choice([None, Some(0), Some(1)]).unwrap(),
@@ -148,10 +148,10 @@ impl Traffic {
                     *token ^= 1;
                 }
             }
-            fixed_draft = Some(Guesses { answer, length: rng.usize(1..9) });
+            fixed_draft = Some(FixedDraft { answer, length: rng.usize(1..9) });
         }
 
-        let probe = Probe::start(&mut self.engine, Request { guesses: fixed_draft, ..request.clone() });
+        let probe = Probe::start(&mut self.engine, Request { fixed_draft, ..request.clone() });
         probe.state().stop_after = one_in(rng, 4).then(|| rng.usize(1..70));
         self.live.push(LiveRequest { probe, request });
     }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use lowbeam_hub::{Cached, Options};
+use lowbeam_hub::{CachedModel, Options};
 
 use crate::{COMMIT, FILE_BYTES, MODEL_FILES, Setup, WEIGHTS, assert_refused, blob_path, content, name};
 
@@ -13,7 +13,7 @@ fn a_cached_model_needs_no_network_until_it_is_pulled() {
     let path = setup.fetch("").unwrap();
     assert_eq!(path, setup.path("snapshots").join(COMMIT));
     assert_eq!(fs::read_to_string(setup.path("refs/main")).unwrap(), COMMIT);
-    let listed = Cached { name: "owner/name".into(), bytes: 3 * FILE_BYTES as u64, path: path.clone() };
+    let listed = CachedModel { name: "owner/name".into(), bytes: 3 * FILE_BYTES as u64, path: path.clone() };
     assert_eq!(setup.hub().list().unwrap(), [listed]);
 
     let newer = "2".repeat(40);

@@ -177,7 +177,7 @@ impl Client for GenerationClient {
     }
 
     /// Applies the logit biases, and then masks the tokens that the grammar forbids.
-    fn steer(&mut self, logits: &mut [f32]) -> std::result::Result<(), String> {
+    fn process_logits(&mut self, logits: &mut [f32]) -> std::result::Result<(), String> {
         for &LogitBias { token, bias } in &self.logit_biases {
             // A ban must not overflow to minus infinity.
             logits[token] = (logits[token] + bias).max(f32::MIN);

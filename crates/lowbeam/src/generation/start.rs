@@ -23,7 +23,7 @@ impl Model {
         let preamble_len = rendered.preamble_len();
         request.scope.public_tokens = preamble_len;
         // A model with a sliding window or a recurrent state can reuse a prefix only from a state checkpoint.
-        if self.shared.layout.forgets() {
+        if self.shared.layout.needs_checkpoints() {
             request.boundaries = rendered.last_message_boundaries();
             request.boundaries.push(preamble_len);
         }

@@ -56,7 +56,7 @@ impl Generation<'_> {
 
         let (sender, events) = model.shared.worker.open_mailbox()?;
         let client = GenerationClient::new(model, &request.prompt, form, options, sender)?;
-        request.steered = client.needs_logits();
+        request.has_logits_processor = client.needs_logits();
         let prompt_tokens = request.prompt.len();
         let unenforced_keywords = client.unenforced_keywords();
         model.shared.worker.add(request, client);

@@ -262,7 +262,7 @@ fn shortfall_notes(engine: &Engine, asked: Limits) -> Vec<String> {
     if context < asked.context {
         notes.push(format!("the KV cache holds {context} tokens, so that is the context, not {}", asked.context));
     }
-    let slots = engine.places();
+    let slots = engine.sequence_slots();
     if slots < asked.sequences {
         notes.push(format!("the KV cache has room for {slots} sequences at once, not {}", asked.sequences));
     }

@@ -6,7 +6,7 @@ use crate::{
     limits::{MAX_CONTEXT, MAX_SEQUENCES, check_count},
     model::Model,
 };
-use lowbeam_engine::{Engine, Guesses, Layout, Request};
+use lowbeam_engine::{Engine, FixedDraft, Layout, Request};
 use lowbeam_plan::{MAX_DRAFT, PAGE_TOKENS, Skill};
 use serde::Serialize;
 use std::{slice, sync::Arc, time::Instant};
@@ -244,7 +244,7 @@ impl<'a> Runner<'a> {
         // A model with no full attention has no such pages, and needs none.
         let pages = engine.capacity().pages;
         let lacks_pages = pages > 0 && pages < batch * context.div_ceil(PAGE_TOKENS);
-        if batch > engine.places() || lacks_pages {
+        if batch > engine.sequence_slots() || lacks_pages {
             let message = format!("the model has no room for {batch} sequences of {context} tokens; lower either");
             return Err(Error::new(ErrorKind::Busy, message));
         }
@@ -287,7 +287,7 @@ impl<'a> Runner<'a> {
             };
             if verified > 1 {
                 // Random draft tokens are all but sure to be rejected.
-                request.guesses = Some(Guesses { answer: self.random.take(max_tokens), length: verified - 1 });
+                request.fixed_draft = Some(FixedDraft { answer: self.random.take(max_tokens), length: verified - 1 });
             }
             requests.push(request);
         }
@@ -299,7 +299,7 @@ impl<'a> Runner<'a> {
         let mut boundaries = Vec::new();
         // For a batch, that reuse could take more state checkpoints than there is room for. So the cache is emptied,
         // and a lone boundary at 0 asks for no checkpoint inside the prefix.
-        if self.layout.forgets() && self.test.batch > 1 {
+        if self.layout.needs_checkpoints() && self.test.batch > 1 {
             self.engine.forget();
             boundaries.push(0);
         }

@@ -37,7 +37,7 @@ struct EngineThread {
 impl Worker {
     /// Starts the thread. `queue` is the number of requests that may wait for a sequence slot.
     pub fn new(engine: Engine, queue: usize) -> Result<Self> {
-        let permits = Permits::new(engine.places(), queue);
+        let permits = Permits::new(engine.sequence_slots(), queue);
         let activity = Arc::new(Mutex::new(Activity::of(&engine)));
         let published = activity.clone();
         let (jobs, received_jobs) = mpsc::channel();

@@ -5,13 +5,13 @@ use sha2::{Digest, Sha256};
 
 /// A request as a file has it.
 #[derive(Clone, Copy)]
-pub struct Line<'a> {
+pub struct BatchLine<'a> {
     /// The number of its line or, in a JSON list, of its item. The first is 1.
     pub number: usize,
     pub text: &'a str,
 }
 
-impl Line<'_> {
+impl BatchLine<'_> {
     /// The `id` of its outcome.
     pub fn id(&self) -> String {
         format!("line-{}", self.number)
@@ -42,9 +42,9 @@ impl Line<'_> {
 }
 
 /// Splits a file that has one request a line, or a JSON list of them.
-pub fn split(text: &str) -> serde_json::Result<Vec<Line<'_>>> {
-    let to_line = |(number, text)| Line { number, text };
-    let lines: Vec<Line> = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(to_line).collect();
+pub fn split(text: &str) -> serde_json::Result<Vec<BatchLine<'_>>> {
+    let to_line = |(number, text)| BatchLine { number, text };
+    let lines: Vec<BatchLine> = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(to_line).collect();
     // A file of lines may begin with a line that is a list by itself. That is one faulty request among the others.
     let begins_with_whole_line = || lines.len() > 1 && serde_json::from_str::<&RawValue>(lines[0].text).is_ok();
     if !text.trim_start().starts_with('[') || begins_with_whole_line() {

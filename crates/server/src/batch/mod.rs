@@ -3,7 +3,7 @@
 mod line;
 mod request;
 
-pub use line::Line;
+pub use line::BatchLine;
 pub use request::Outcome;
 
 use crate::{
@@ -36,7 +36,7 @@ impl Batch {
     }
 
     /// The requests of a text: one a line, or a JSON list of them.
-    pub fn requests(text: &str) -> serde_json::Result<Vec<Line<'_>>> {
+    pub fn requests(text: &str) -> serde_json::Result<Vec<BatchLine<'_>>> {
         line::split(text)
     }
 
@@ -44,7 +44,7 @@ impl Batch {
     /// set, it writes those that have ended, and leaves out the rest.
     pub fn run<E: From<io::Error>>(
         &self,
-        requests: &[Line],
+        requests: &[BatchLine],
         stop: &Cancel,
         mut on_ended: impl FnMut(),
         mut write: impl FnMut(Outcome) -> Result<(), E>,

@@ -1,6 +1,6 @@
 //! One request of a batch file, from its line to its outcome.
 
-use super::{Batch, line::Line};
+use super::{Batch, line::BatchLine};
 use crate::{
     error::{Error, Result},
     generation::Run,
@@ -17,7 +17,7 @@ const COMPLETIONS_URL: &str = "/v1/completions";
 
 /// The result of a request.
 pub struct Outcome {
-    /// The request's [`Line::number`].
+    /// The request's [`BatchLine::number`].
     pub line: usize,
     /// Its line of output.
     pub json: Value,
@@ -36,7 +36,7 @@ pub struct Outcome {
 pub struct ActiveRequest<'a> {
     /// Its index among the requests of the batch.
     pub index: usize,
-    line: Line<'a>,
+    line: BatchLine<'a>,
     hash: String,
     custom_id: Value,
     newly_ignored: Vec<String>,
@@ -50,7 +50,7 @@ struct Work {
 
 impl<'a> ActiveRequest<'a> {
     /// Parses a line and starts its generations. A refusal is kept as the request's outcome.
-    pub fn start(batch: &Batch, served: &ServedModel, reported: &ReportedFields, index: usize, line: Line<'a>) -> Self {
+    pub fn start(batch: &Batch, served: &ServedModel, reported: &ReportedFields, index: usize, line: BatchLine<'a>) -> Self {
         let json = line.parse();
         let hash = line.hash_parsed(json.as_ref());
         let findings = Findings::default();
@@ -115,8 +115,8 @@ impl<'a> ActiveRequest<'a> {
     }
 }
 
-/// `json` is the result of [`Line::parse`].
-fn to_object(line: Line, json: Option<Value>, findings: &Findings) -> Result<Object> {
+/// `json` is the result of [`BatchLine::parse`].
+fn to_object(line: BatchLine, json: Option<Value>, findings: &Findings) -> Result<Object> {
     if line.text.len() > limits::BODY_BYTES {
         return Err(Error::new(413, format!("the line is over the limit of {} MiB", limits::BODY_BYTES >> 20)));
     }

@@ -10,7 +10,7 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use lowbeam::Cancel;
-use lowbeam_server::{Batch, Line, Outcome};
+use lowbeam_server::{Batch, BatchLine, Outcome};
 use std::{
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
@@ -66,7 +66,7 @@ impl Tally {
 }
 
 /// Answers the requests. Their outcomes go to `answer_file` if there is one, and otherwise to stdout.
-pub fn main(batch: &Batch, requests: &[Line], mut answer_file: Option<AnswerFile>) -> Result<()> {
+pub fn main(batch: &Batch, requests: &[BatchLine], mut answer_file: Option<AnswerFile>) -> Result<()> {
     let stop = Cancel::new();
     let first_signal = stop_on_signal(stop.clone())?;
     let start = Instant::now();

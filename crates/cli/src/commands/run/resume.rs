@@ -3,7 +3,7 @@
 use crate::terminal::input::read_batch_file;
 use anyhow::{Context, Result, ensure};
 use lowbeam_format::PartialFile;
-use lowbeam_server::Line;
+use lowbeam_server::BatchLine;
 use serde_json::Value;
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -24,7 +24,7 @@ pub struct AnswerFile {
 
 impl AnswerFile {
     /// Reads the answers that `path` has, if it exists, and takes their requests off the list. Failed requests stay.
-    pub fn open(path: &Path, requests: &mut Vec<Line>) -> Result<Self> {
+    pub fn open(path: &Path, requests: &mut Vec<BatchLine>) -> Result<Self> {
         let text = if path.exists() { read_batch_file(path)? } else { String::new() };
         let outcomes = match_answers(&text, requests).with_context(|| format!("cannot resume {}", path.display()))?;
         requests.retain(|request| !outcomes.contains_key(&request.number));
@@ -55,7 +55,7 @@ impl AnswerFile {
 
 /// Pairs each successful answer in `text` with its request. An answer to none of them is an error, since replacing the
 /// file would lose it.
-fn match_answers(text: &str, requests: &[Line]) -> Result<Outcomes> {
+fn match_answers(text: &str, requests: &[BatchLine]) -> Result<Outcomes> {
     let mut index = RequestIndex::new(requests);
     let mut answered = Outcomes::new();
     let mut lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).peekable();
@@ -80,13 +80,13 @@ fn match_answers(text: &str, requests: &[Line]) -> Result<Outcomes> {
 
 /// Finds an answer's request by the hash of its content, so that lines may have been added or moved since.
 struct RequestIndex<'a> {
-    by_id: HashMap<String, Line<'a>>,
+    by_id: HashMap<String, BatchLine<'a>>,
     /// Equal requests share a hash. They are queued in the order of the file.
-    by_hash: HashMap<String, VecDeque<Line<'a>>>,
+    by_hash: HashMap<String, VecDeque<BatchLine<'a>>>,
 }
 
 impl<'a> RequestIndex<'a> {
-    fn new(requests: &[Line<'a>]) -> Self {
+    fn new(requests: &[BatchLine<'a>]) -> Self {
         let mut index = Self { by_id: HashMap::new(), by_hash: HashMap::new() };
         for &request in requests {
             index.by_id.insert(request.id(), request);
@@ -97,13 +97,13 @@ impl<'a> RequestIndex<'a> {
 
     /// The request that `outcome` answers: the one on its old line if that is unchanged, or else the first equal one
     /// that is not `answered` yet.
-    fn request_for(&mut self, outcome: &Value, answered: &Outcomes) -> Option<Line<'a>> {
+    fn request_for(&mut self, outcome: &Value, answered: &Outcomes) -> Option<BatchLine<'a>> {
         let on_old_line = outcome["id"].as_str().and_then(|id| self.by_id.get(id)).copied();
         let Some(hash) = outcome["request_hash"].as_str() else {
             // With no hash, only the client's own id can confirm that the line is still the same request.
             return on_old_line.filter(|request| request.custom_id() == outcome["custom_id"]);
         };
-        let is_unanswered = |request: &Line| !answered.contains_key(&request.number);
+        let is_unanswered = |request: &BatchLine| !answered.contains_key(&request.number);
         if let Some(request) = on_old_line.filter(|request| is_unanswered(request) && request.hash() == hash) {
             return Some(request);
         }

@@ -10,7 +10,7 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use lowbeam::{Model, ModelBuilder};
-use lowbeam_server::{Defaults, Running, Server, Store};
+use lowbeam_server::{Defaults, RunningServer, Server, Store};
 use std::{
     collections::HashSet,
     net::{SocketAddr, TcpListener},
@@ -22,7 +22,7 @@ use std::{
 impl ServeArgs {
     /// Loads the model and starts to serve it. Returns the server, the address that it listens on, and the model.
     /// `store` keeps the responses that clients ask to have stored.
-    pub fn start(self, keys: &[String], store: Arc<dyn Store>) -> Result<(Running, SocketAddr, AnnouncedModel)> {
+    pub fn start(self, keys: &[String], store: Arc<dyn Store>) -> Result<(RunningServer, SocketAddr, AnnouncedModel)> {
         // Loading takes long, so whatever can fail without the model comes first.
         let skill_names: HashSet<&str> = self.skill.iter().map(|skill| skill.name.as_str()).collect();
         ensure!(
