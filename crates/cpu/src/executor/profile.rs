@@ -38,7 +38,7 @@ fn stage_name(plan: &Plan, stage: &Stage) -> String {
         Stage::Input { .. } => "input",
         Stage::Rope { .. } => "rope",
         Stage::Embed { .. } => "embed",
-        Stage::Elementwise(_) => "map",
+        Stage::Elementwise(_) => "elementwise",
         Stage::Attention(_) => "attention",
         Stage::Conv { .. } => "convolution",
         Stage::Delta(_) => "delta rule",

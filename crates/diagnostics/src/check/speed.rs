@@ -23,7 +23,7 @@ const MAX_STEPS: usize = 20;
 const MAX_TIME: Duration = Duration::from_millis(300);
 
 /// The kernels that only carry values into and out of the op. Their time does not count.
-const UNTIMED_KERNELS: [&str; 3] = ["embed", "map", "gather"];
+const UNTIMED_KERNELS: [&str; 3] = ["embed", "elementwise", "gather"];
 
 /// How large the trials are on one kind of device.
 #[derive(Clone, Copy)]

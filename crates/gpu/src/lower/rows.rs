@@ -46,7 +46,7 @@ pub fn embed(
 }
 
 pub fn elementwise(lowering: &mut Lowering, stage: &Elementwise, norm: NormArgs) -> Result<()> {
-    launch_elementwise(lowering, "map", stage, norm, Gather::None)
+    launch_elementwise(lowering, "elementwise", stage, norm, Gather::None)
 }
 
 /// A gather is the elementwise kernel with nothing to compute.
