@@ -311,7 +311,7 @@ device_struct! {
 
     /// For `bandwidth`, which measures the memory bandwidth.
     pub struct BandwidthArgs as "Args" {
-        /// It is not read, but the functions that all WGSL kernels share must find it.
+        /// It is not read, but a WGSL struct cannot be empty.
         batch: BatchArgs where Wgsl,
         /// The zeros to read. WGSL reads the first bank.
         memory: Address as "uint4*" where Cuda,

@@ -151,7 +151,7 @@ fn wgsl_type(ty: Type) -> String {
     }
 }
 
-/// A record's struct, its size, and the function that loads it with the `word` of `common.wgsl`.
+/// A record's struct, its size, and the function that loads it with the `word` of `common/prelude.wgsl`.
 fn wgsl_record(snake_name: &str, record: &'static Declaration) -> String {
     let mut fields = String::new();
     let mut loads = String::new();

@@ -1,0 +1,201 @@
+//! The constants that specialise a kernel to one spec and one schedule. The header of each `.wgsl` file says what its
+//! own mean.
+
+use crate::kernel::layout::{ScaleKind, low_bits};
+use crate::kernel::{AttentionSpec, DeviceProfile, Layout, MAX_PARTS, MatmulSpec, Schedule, Spec, WgslFeatures};
+use lowbeam_plan::NormKind;
+
+/// Named whole numbers, where a flag is 0 or 1. The preprocessor reads them, and the kernel sees each as a `u32`.
+#[derive(Default)]
+pub struct Constants(Vec<(String, usize)>);
+
+impl Constants {
+    pub fn of(spec: &Spec, schedule: &Schedule, features: WgslFeatures) -> Self {
+        let mut constants = Self::default();
+        constants.define("THREADS", schedule.threads);
+        constants.define("ALIGNED", has_aligned_rows(spec));
+        match *spec {
+            Spec::Gemv(ref matmul) => constants.define_gemv(matmul, schedule, features),
+            Spec::Gemm(ref matmul) => constants.define_gemm(matmul, schedule, features),
+            Spec::Prepare { .. } => constants.define("MMA_SIDE", features.matrix_shape().side),
+            Spec::Attention(ref attention) => constants.define_attention(attention, schedule),
+            Spec::StoreKv(ref attention) => constants.define_heads(attention, schedule.threads / schedule.team),
+            Spec::Merge { head_dim, gqa_group, segment_keys, .. } => {
+                constants.define("HEAD_DIM", head_dim);
+                constants.define("PADDED_DIM", head_dim.next_multiple_of(16));
+                constants.define("GQA_GROUP", gqa_group);
+                constants.define("SEGMENT_KEYS", segment_keys);
+            }
+            Spec::Conv { taps, .. } => {
+                constants.define("CONV_TAPS", taps);
+                constants.define("BLOCK_ROWS", schedule.tokens);
+            }
+            Spec::Delta { key_dim, value_dim, decoding, .. } => {
+                constants.define("DECODING", decoding);
+                constants.define("KEY_DIM", key_dim);
+                constants.define("VALUE_DIM", value_dim);
+                constants.define("KEY_VECTORS", key_dim.div_ceil(4));
+                constants.define("KEY_SLICES", schedule.splits);
+                constants.define("THREAD_VECTORS", key_dim.div_ceil(4 * schedule.splits));
+                constants.define("TOKENS", schedule.tokens);
+            }
+            Spec::Embed(layout) => {
+                constants.define("F32_TABLE", layout.is_none());
+                constants.define_layout(layout.unwrap_or(Layout::FLOATS));
+            }
+            Spec::Route { experts } | Spec::Sort { experts } => constants.define("EXPERTS", experts),
+            Spec::Shrink { .. }
+            | Spec::Expand
+            | Spec::Rope
+            | Spec::RopeTable
+            | Spec::Elementwise { .. }
+            | Spec::Combine
+            | Spec::Sample
+            | Spec::Timestamp
+            | Spec::Bandwidth => {}
+        }
+        constants
+    }
+
+    pub fn define(&mut self, name: &str, value: impl Into<usize>) {
+        self.0.push((name.to_owned(), value.into()));
+    }
+
+    pub fn get(&self, wanted_name: &str) -> Option<usize> {
+        self.0.iter().find(|(name, _)| name == wanted_name).map(|&(_, value)| value)
+    }
+
+    /// A line of WGSL for each constant.
+    pub fn declarations(&self) -> String {
+        self.0.iter().map(|(name, value)| format!("const {name} = {value}u;\n")).collect()
+    }
+
+    fn define_gemv(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
+        // A one-token kernel has its parts' shapes built in. A deterministic matmul needs one kernel for every step,
+        // and an emulated device is better served by few kernels than by fast ones.
+        let is_one_token = matmul.tokens == 1 && !matmul.deterministic && !features.emulated;
+        let first_block = |part: usize| schedule.part_blocks[..part].iter().sum::<usize>();
+        self.define_matmul(matmul, schedule, is_one_token);
+        if is_one_token {
+            for part in 0..matmul.parts.len() {
+                self.define(&format!("FIRST_BLOCK_{part}"), first_block(part));
+            }
+        }
+        let cols = matmul.parts[0].cols;
+        let are_cols_known = is_one_token && matmul.parts.iter().all(|part| part.cols == cols);
+        self.define("KNOWN_COLS", if are_cols_known { cols } else { 0 });
+        self.define("SIDES", matmul.parts[0].matrices());
+        self.define("INPUT_COPIES", matmul.rounded_inputs());
+        self.define("HAS_SECOND_COPY", matmul.rounded_inputs() > 1);
+        self.define("DEFERRED_RMS", matmul.norm == Some(NormKind::Rms));
+        self.define("NORM_FIRST", matmul.norm == Some(NormKind::Layer));
+
+        self.define("K_SPLITS", schedule.splits);
+        self.define("WARP_TILES", schedule.warp_tiles);
+        self.define("STAGES", schedule.stages);
+        self.define("SLAB_BATCHES", schedule.segment_tiles);
+        self.define("ONE_BATCH", schedule.fetches_all_at_once(matmul));
+        self.define("LOAD_ROUNDS", schedule.rounds);
+        self.define("SUBGROUPS", features.subgroups);
+        self.define("INTEGER_DOTS", features.integer_dots);
+
+        let main_parts = matmul.main_parts().len();
+        let has_co_launched = main_parts < matmul.parts.len();
+        self.define("CO_LAUNCHED", has_co_launched);
+        if has_co_launched {
+            self.define("FIRST_CO_LAUNCHED_BLOCK", first_block(main_parts));
+        }
+    }
+
+    fn define_gemm(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
+        let side = features.matrix_shape().side;
+        let [row_mmas, slot_mmas] = schedule.subgroup_matrices(matmul, features);
+        self.define_matmul(matmul, schedule, false);
+        self.define("MMA_SIDE", side);
+        self.define("MMA_STEPS", 64 / side);
+        self.define("ROW_MMAS", row_mmas);
+        self.define("SLOT_MMAS", slot_mmas);
+        self.define("ACTIVATIONS", matmul.activation_mask as usize);
+        self.define("HAS_TIMES", matmul.has_times);
+        self.define("HAS_PLUS", matmul.has_plus);
+    }
+
+    /// Defines what the GEMV and the GEMM share.
+    fn define_matmul(&mut self, matmul: &MatmulSpec, schedule: &Schedule, is_one_token: bool) {
+        self.define("TOKENS", schedule.tokens);
+        self.define("ONE_TOKEN", is_one_token);
+        self.define("PARTS", if is_one_token { matmul.parts.len() } else { MAX_PARTS });
+        self.define("PAIRED", matmul.parts[0].paired);
+        self.define("TWO_INPUTS", matmul.two_inputs);
+        self.define("ROUTED", matmul.routing.is_some());
+        self.define("HAS_LORA", matmul.has_lora);
+        self.define_layout(matmul.layouts[0]);
+    }
+
+    /// Defines the constants of `weights.wgsl` and `dequantize.wgsl`.
+    fn define_layout(&mut self, layout: Layout) {
+        let (lane_scale_bytes, quad_scale_bytes) = layout.scale_bytes();
+        self.define("BITS", layout.bits);
+        self.define("ODD_BITS", layout.bits % 2);
+        self.define("CODE_VECTORS", layout.bits / 2);
+        self.define("CHUNK_VECTORS", layout.chunk_bytes() / 16);
+        self.define("LANE_SCALE_BYTES", lane_scale_bytes);
+        self.define("QUAD_SCALE_BYTES", quad_scale_bytes);
+        self.define("COLUMN_FACTORS", layout.column_factors);
+        self.define("OUTLIERS", layout.outliers);
+
+        self.define("F16_WEIGHTS", layout.scales == ScaleKind::Floats);
+        self.define("SCALES", layout.scales as usize);
+        self.define("LOW_BITS", low_bits(layout.bits));
+        self.define("HIGH_BITS", layout.bits - low_bits(layout.bits));
+        self.define("TWICE_OFFSET", layout.twice_offset);
+        self.define("MINIMA", layout.has_min);
+        self.define("ZERO_RUNG", layout.zero_rung);
+        self.define("TABLED", layout.codebook.is_some());
+        let table_words: [u32; 4] = bytemuck::cast(layout.codebook.unwrap_or_default());
+        for (index, word) in table_words.into_iter().enumerate() {
+            self.define(&format!("TABLE_{index}"), word as usize);
+        }
+    }
+
+    fn define_attention(&mut self, attention: &AttentionSpec, schedule: &Schedule) {
+        let is_decoding = attention.uses_decode_kernel(&DeviceProfile::WGSL);
+        let new_kv_heads = if is_decoding { 2 } else { 0 };
+        let padded_dim = attention.padded_dim();
+        // Each of the four quarters of a block takes one piece of 16 bytes at a time.
+        let dims_in_four_pieces = if attention.int8_kv_cache { 64 } else { 32 };
+        self.define_heads(attention, new_kv_heads + schedule.queries);
+        self.define("DECODING", is_decoding);
+        self.define("SOFTCAPPED", attention.softcapped);
+        self.define("GQA_GROUP", attention.gqa_group);
+        self.define("QUERIES", schedule.queries);
+        self.define("SEGMENT_KEYS", schedule.segment_tiles * schedule.tokens);
+        self.define("KEY_PIECES", padded_dim.div_ceil(dims_in_four_pieces));
+        self.define("VALUE_PAIRS", padded_dim.div_ceil(128));
+        self.define("OUTPUT_DIMS", padded_dim.div_ceil(schedule.threads));
+    }
+
+    /// Defines the constants of `kv_cache.wgsl` and `head_vector.wgsl`.
+    fn define_heads(&mut self, attention: &AttentionSpec, block_heads: usize) {
+        self.define("HEAD_DIM", attention.head_dim);
+        self.define("PADDED_DIM", attention.padded_dim());
+        self.define("KV_INT8", attention.int8_kv_cache);
+        self.define("ROPE_PAIRS", attention.rope_pairs);
+        self.define("BLOCK_HEADS", block_heads);
+        // In one round, each of a team's 16 threads takes 4 dimensions.
+        self.define("HEAD_ROUNDS", attention.padded_dim().div_ceil(64));
+    }
+}
+
+/// Whether each row that the kernel loads four numbers at a time is known to be whole, aligned vectors.
+fn has_aligned_rows(spec: &Spec) -> bool {
+    match spec {
+        Spec::Gemv(matmul) => matmul.parts.iter().all(|part| part.cols.is_multiple_of(4)),
+        Spec::Prepare { width, .. } | Spec::Shrink { width, .. } => width.is_multiple_of(4),
+        Spec::Attention(attention) | Spec::StoreKv(attention) => {
+            attention.head_dim.is_multiple_of(4) && attention.rope_pairs.is_multiple_of(4)
+        }
+        Spec::Delta { key_dim, value_dim, .. } => key_dim.is_multiple_of(4) && value_dim.is_multiple_of(4),
+        _ => false,
+    }
+}

@@ -1,0 +1,70 @@
+// The MoE router: chooses each token's `top_k` of the EXPERTS from its scores. Of equal experts, that with the lower
+// number wins.
+//
+// Layout: a row of the result has the experts' numbers, best first and as floats, and then their weights.
+// Grid: a block for each token. A thread takes every THREADS-th expert.
+// Order: a thread sums its experts in turn, and then the threads are added as in `reduce.wgsl`.
+
+#include "common/activation.wgsl"
+#include "common/batch.wgsl"
+#include "common/reduce.wgsl"
+
+// The experts are chosen by these, which come from `sort_key`.
+var<workgroup> keys: array<u32, EXPERTS>;
+
+fn weight_of(score: f32, max_score: f32, softmax_sum: f32) -> f32 {
+    return select(exp(score - max_score) / softmax_sum, times_sigmoid(1.0, score), args.sigmoid == 1u);
+}
+
+@compute @workgroup_size(THREADS)
+fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
+    let token = block.x;
+    if token >= count_of(args.count_index) {
+        return;
+    }
+    let scores_start = token * EXPERTS;
+    var max_key = 0u;
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        let score = load_float(args.scores, scores_start + expert);
+        max_key = max(max_key, select(sort_key(score), NONE, max_abs_bits(vec4(score)) >= INFINITY_BITS));
+    }
+    max_key = block_reduce_max(thread, max_key);
+    // This undoes `sort_key`. A score that is not finite makes it NaN, and so the weights, so that the fault reaches
+    // the logits.
+    let max_score = bitcast<f32>(select(~max_key, max_key & 0x7FFFFFFFu, max_key >> 31u == 1u));
+    var softmax_sum = 0.0;
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        softmax_sum += exp(load_float(args.scores, scores_start + expert) - max_score);
+    }
+    softmax_sum = block_reduce_sum(thread, softmax_sum);
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        let score = load_float(args.scores, scores_start + expert);
+        let biased_weight = weight_of(score, max_score, softmax_sum) + load_float_or(args.bias, expert, 0.0);
+        keys[expert] = sort_key(select(score, biased_weight, args.bias.x != 0u));
+    }
+    workgroupBarrier();
+
+    // An expert's rank is the number of those that beat it.
+    let out_start = token * 2u * args.top_k;
+    var chosen_sum = 0.0;
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        var rank = 0u;
+        for (var other = 0u; other < EXPERTS; other++) {
+            rank += u32(keys[other] > keys[expert] || (keys[other] == keys[expert] && other < expert));
+        }
+        if rank >= args.top_k {
+            continue;
+        }
+        store_float(args.out, out_start + rank, f32(expert));
+        chosen_sum += weight_of(load_float(args.scores, scores_start + expert), max_score, softmax_sum);
+    }
+    chosen_sum = block_reduce_sum(thread, chosen_sum);
+    storageBarrier();
+
+    for (var rank = thread; rank < args.top_k; rank += THREADS) {
+        let expert = u32(load_float(args.out, out_start + rank));
+        let weight = weight_of(load_float(args.scores, scores_start + expert), max_score, softmax_sum);
+        let scaled = weight * args.scale / select(1.0, chosen_sum, args.renormalize == 1u);
+        store_float(args.out, out_start + args.top_k + rank, select(scaled, max_score, max_key == NONE));
+    }
+}
