@@ -97,6 +97,12 @@ pub trait Backend {
         cap
     }
 
+    /// Whether it is a GPU whose memory is the host's, as on Apple silicon, a Jetson or any integrated GPU. What a model
+    /// takes there is then missing to the CPU, and the other way round.
+    fn shares_host_memory(&self) -> bool {
+        false
+    }
+
     /// About how many bytes a matrix takes on the device.
     fn weight_bytes(&self, matrix: &Matrix) -> usize {
         matrix.stored_bytes()
