@@ -8,27 +8,30 @@
 //! | `schedule`, `scheduling` | a schedule; its limits, the cost model and the candidates for tuning |
 //! | `layout`, [`pack`] | how weights lie in GPU memory, and the repacking into that |
 //! | [`args`] | the structs that the host shares with the kernels |
-//! | `generate`, `cuda/`, `wgsl/` | the generators and their templates |
+//! | `generate`, `source`, `cuda`, `wgsl` | the generators, their templates and their result |
 //!
 //! The terms are CUDA's in both languages. A *block* is WGSL's workgroup, a *warp* is 32 consecutive threads, a *lane*
 //! is one of those, and an *SM* is a streaming multiprocessor. A *tile* is 16 rows of a weight matrix, and a *chunk* is
 //! 128 columns of a tile.
 
 pub mod args;
+mod cuda;
 mod generate;
 mod layout;
 pub mod pack;
 mod profile;
 mod schedule;
 mod scheduling;
+mod source;
 mod spec;
 mod target;
 mod wgsl;
 
-pub use generate::{Source, generate};
+pub use generate::generate;
 pub use layout::{CHUNK_COLUMNS, Layout, TILE_ROWS};
 pub use lowbeam_kernels::{Cache, Digest};
 pub use profile::DeviceProfile;
 pub use schedule::Schedule;
+pub use source::Source;
 pub use spec::{AttentionSpec, MAX_PARTS, MatmulSpec, PartShape, Routing, Spec};
 pub use target::{CooperativeMatrices, Isa, Target, WgslFeatures};

@@ -1,0 +1,30 @@
+// The sizes that follow from the constants of `attention.cu`, and what a block keeps in shared memory.
+
+#include "attention/kv_cache.cuh"
+
+constexpr int BLOCK_QUERIES = 16 * QUERY_WARPS;
+// The `KvBlock`s in a tile, and those of them that one warp takes.
+constexpr int TILE_KV_BLOCKS = TILE_KEYS / 16;
+constexpr int WARP_KV_BLOCKS = TILE_KV_BLOCKS / KEY_WARPS;
+// A query's result is so many pieces of four dimensions.
+constexpr int RESULT_PIECES = PADDED_DIM / 4;
+// With several key warps: the most queries of a block, and the pieces of their results that each thread merges.
+constexpr int MERGED_QUERIES = DECODING ? constexpr_min(GQA_GROUP, 16) : 16;
+constexpr int THREAD_PIECES = KEY_WARPS > 1 ? div_ceil(MERGED_QUERIES * RESULT_PIECES, THREADS) : 1;
+// The greatest score before any key is seen. It is finite, so that subtracting it from itself gives 0.
+constexpr float NO_MAX_SCORE = -1e30f;
+
+struct Shared {
+    union {
+        KvBlock tiles[STAGES][TILE_KV_BLOCKS];
+        // With several key warps: each one's result for each query, followed by its greatest score and its softmax sum.
+        float4 results[KEY_WARPS][KEY_WARPS > 1 ? 16 : 1][RESULT_PIECES + 1];
+    };
+    F16Vectors queries[QUERY_WARPS];
+    float query_scales[BLOCK_QUERIES];
+    // When decoding: the row's key and value, encoded as in the KV cache.
+    u16 new_kv[2][PADDED_DIM];
+    // That key's scale and that value's exponent. Each is NaN if its vector is not finite.
+    float new_kv_scales[2];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must allot all of the shared memory");

@@ -1,0 +1,19 @@
+// Computes the RoPE cos and sin of each rotated pair at each row's position. All layers with the same RoPE share them.
+//
+// Grid: a block for each row.
+
+#include "common/batch.cuh"
+#include "common/pdl.cuh"
+
+KERNEL(THREADS, 1) {
+    pdl_wait_and_trigger(args.batch);
+    if (blockIdx.x >= count_of(args.batch, COUNT_OF_TOKENS)) {
+        return;
+    }
+    for (u32 pair = threadIdx.x; pair < args.pairs; pair += THREADS) {
+        float sine;
+        float cosine;
+        sincosf(row_at(args.batch, blockIdx.x).position * args.frequencies[pair], &sine, &cosine);
+        args.cos_sin[blockIdx.x * args.pairs + pair] = {cosine * args.magnitude, sine * args.magnitude};
+    }
+}

@@ -1,0 +1,53 @@
+// Normalises rows, and writes them in f16 as the operand of `gemm.cu`.
+//
+// Grid: a block for each slot.
+// Order: a thread sums its squares in turn, then the lanes are added, and then the warps.
+// Constants: NORM and VECTORS_PER_THREAD, for `InputRow`.
+
+#include "common/batch.cuh"
+#include "common/pdl.cuh"
+#include "matmul/gemm_operand.cuh"
+#include "matmul/input_row.cuh"
+
+KERNEL(THREADS, 1) {
+    InputRow<VECTORS_PER_THREAD> x;
+    InputRow<VECTORS_PER_THREAD> norm_weight;
+    if (NORM != NO_NORM) {
+        norm_weight.load(args.norm.weight, args.width);
+    }
+    const u32 slot = blockIdx.x;
+    const u32 row_count = count_of(args.batch, args.count_index);
+    // `shrink.cu` reads the same input, and triggers only once that is ready. So the two can run side by side.
+    if (args.after_shrink) {
+        pdl_trigger();
+    } else {
+        pdl_wait_and_trigger(args.batch);
+    }
+
+    const u32 row = args.sorted ? args.sorted[slot] : slot < row_count ? slot : NONE;
+    float factor = 0;
+    if (row != NONE) {
+        x.load(args.x + (u64)(row / args.copies) * args.width, args.width);
+        factor = x.normalize(args.norm, norm_weight, args.width, (float*)shared);
+        UNROLL
+        for (int i = 0; i < VECTORS_PER_THREAD; i++) {
+            if (x.column(i) / 128 * 128 >= args.width) {
+                break;
+            }
+            // Lanes that are 8 apart trade a pair of numbers, so that each writes 8 consecutive bytes.
+            const uint2 pairs = x.to_f16(i);
+            const bool is_upper = threadIdx.x & 8;
+            const u32 traded = __shfl_xor_sync(FULL_WARP, is_upper ? pairs.x : pairs.y, 8);
+            const u32 column = is_upper ? x.column(i) - 32 + 2 : x.column(i);
+            *(uint2*)(args.operand + operand_offset(gridDim.x, slot, column)) =
+                is_upper ? uint2{traded, pairs.y} : uint2{pairs.x, traded};
+        }
+    }
+    if (threadIdx.x == 0) {
+        args.slots[slot] = {factor, row};
+    }
+    // The first block of every kernel must wait: see `pdl.cuh`.
+    if (args.after_shrink && slot == 0) {
+        pdl_wait_and_trigger(args.batch);
+    }
+}

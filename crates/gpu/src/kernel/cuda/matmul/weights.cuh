@@ -1,0 +1,106 @@
+// Addresses within a repacked weight matrix. `layout.rs` describes the bytes, and `pack` writes them.
+//
+// A tile is 16 rows, and a chunk is 128 columns of a tile. A matrix holds, in order: a header for each row; the column
+// factors, if any; the chunks, tile after tile; the outliers, if any.
+//
+// The type `L` is one of the generated structs `Layout0`, `Layout1` and so on, whose constants describe a layout:
+//   BITS              the bits of a code; 16 for f16 weights
+//   SCALES            one of the SCALES_ constants below
+//   LANE_SCALE_BYTES  the bytes of scales that each lane has to itself in a chunk
+//   QUAD_SCALE_BYTES  those that the four lanes of a quad share
+//   OFFSET            a weight is `scale · (code − OFFSET) + minimum`
+//   HAS_MIN           whether groups have a minimum
+//   ZERO_RUNG         whether rung 0 of a ladder stands for a scale of 0
+//   HAS_CODEBOOK      whether a code is first looked up in the 16 bytes of CODEBOOK_0 to CODEBOOK_3
+//   COLUMN_FACTORS    whether each column has an f16 factor
+//   OUTLIERS          whether each row has a list of corrections to single weights
+
+#include "common/cp_async.cuh"
+
+// How a layout stores its scales. The numbers are those of `ScaleKind` in Rust.
+constexpr int SCALES_FLOATS = 0;        // The weights are f16, and have none.
+constexpr int SCALES_ROW = 1;           // There is only the row's, in its header.
+constexpr int SCALES_GROUP = 2;         // An f16 for each 32 columns.
+constexpr int SCALES_WIDE = 3;          // An f16 for each 128 columns.
+constexpr int SCALES_LADDER = 4;        // A byte for each 32 columns, the rung, which goes into the exponent.
+constexpr int SCALES_TWO_LEVEL_32 = 5;  // An f16 times an integer for each 32 columns, as in Q4_K.
+constexpr int SCALES_TWO_LEVEL_16 = 6;  // An f16 times an integer for each 16 columns, as in Q6_K.
+
+struct __align__(16) RowHeader {
+    // Multiplies the stored scales. For a ladder, a scale is instead 2^(scale + rung · ladder_step).
+    float scale;
+    float ladder_step;
+    // Multiplies the row's results.
+    float result_factor;
+    float padding;
+};
+
+struct Outlier {
+    u32 column;
+    float amount;
+};
+
+// A matrix's handle is its address, with the index of its layout among the kernel's in the low byte.
+constexpr u64 LAYOUT_INDEX_MASK = 255;
+
+// The offset in bytes of a column's f16 in a row of activations or column factors. Each chunk's 256 bytes are permuted,
+// so that the lanes of a quad read neighbouring pieces of 16 bytes.
+INLINE u32 permuted_offset(u32 column) {
+    return column / 128 * 256 + column % 32 / 8 * 64 + column % 128 / 32 * 16 + column % 8 * 2;
+}
+
+template <class L>
+struct Matrix {
+    static constexpr int CODE_BYTES = 256 * L::BITS;
+    static constexpr int CHUNK_BYTES = CODE_BYTES + 32 * L::LANE_SCALE_BYTES + 8 * L::QUAD_SCALE_BYTES;
+    // A chunk in shared memory, followed by its column factors.
+    static constexpr int STAGE_BYTES = CHUNK_BYTES + (L::COLUMN_FACTORS ? 256 : 0);
+
+    const u8* base;
+    u32 tiles;
+    // The chunks of each tile.
+    u32 chunks;
+
+    INLINE Matrix(u64 handle, u32 rows, u32 cols)
+        : base((const u8*)(handle & ~LAYOUT_INDEX_MASK)), tiles((rows + 15) / 16), chunks((cols + 127) / 128) {}
+
+    INLINE const RowHeader* headers(u32 tile) const {
+        return (const RowHeader*)base + 16 * tile;
+    }
+
+    // A tile's headers and a chunk's column factors both take 256 bytes.
+    INLINE const u8* column_factors(u32 chunk) const {
+        return base + 256 * (tiles + chunk);
+    }
+
+    INLINE const u8* chunk(u32 tile, u32 chunk) const {
+        return column_factors(L::COLUMN_FACTORS ? chunks : 0) + (u64)(tile * chunks + chunk) * CHUNK_BYTES;
+    }
+
+    // A warp starts copying a chunk to shared memory. Each lane's addresses are 16 bytes past those of the lane before.
+    INLINE static void fetch_chunk(u32 destination, const u8* chunk, const u8* column_factors) {
+        cp_async_bytes<CHUNK_BYTES, 32>(destination, chunk, threadIdx.x % 32);
+        if (L::COLUMN_FACTORS) {
+            cp_async_bytes<256, 32>(destination + CHUNK_BYTES, column_factors, threadIdx.x % 32);
+        }
+    }
+
+    // The sum of a row's outliers, each times `activation_at(column)`. They are stored as compressed sparse rows.
+    template <class F>
+    INLINE float dot_outliers(u32 row, F activation_at) const {
+        float sum = 0;
+        if (L::OUTLIERS) {
+            const u32* row_starts = (const u32*)chunk(tiles, 0);
+            const Outlier* outliers = (const Outlier*)(row_starts + 16 * tiles + 2);
+            for (u32 i = row_starts[row]; i < row_starts[row + 1]; i++) {
+                sum = fmaf(outliers[i].amount, activation_at(outliers[i].column), sum);
+            }
+        }
+        return sum;
+    }
+};
+
+// What the LoRA adapters add to a result. `side` is 1 for the second matrix of a pair. Adding −0 changes no bit.
+INLINE float lora_addend(const Part& part, int side, u32 index) {
+    return part.addends[side] ? part.addends[side][index] : -0.0f;
+}

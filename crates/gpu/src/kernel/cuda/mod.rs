@@ -1,0 +1,261 @@
+//! Generates the CUDA kernels. A source is the constants that specialise a template, the declarations of `args`, and
+//! then the template with its headers. The comment at the head of each template says what its constants mean.
+//!
+//! | Folder | Holds |
+//! | --- | --- |
+//! | `common` | what all kernels use: PDL, cp.async, `mma`, reductions and the batch metadata |
+//! | `matmul` | the GEMV for decoding, the GEMM for prefill, and the dequantisation that they share |
+//! | `attention` | flash attention, the paged KV cache, and RoPE |
+//! | `recurrent` | the causal convolution and the gated delta rule |
+//! | `moe` | the router, and the sorting and combining around a grouped GEMM |
+//! | `lora` | the two matmuls of each row's own LoRA adapter |
+//! | `sampling` | the sampler |
+//!
+//! A `.cu` file is a template with one kernel, a `.cuh` file is a header, and an `.inc` file is one stage of a
+//! kernel's body. `clang-format` formats them all.
+
+mod files;
+
+use crate::kernel::args::{self, Language};
+use crate::kernel::layout::FETCH_BYTES;
+use crate::kernel::{AttentionSpec, Layout, MatmulSpec, PartShape, Schedule, Source, Spec};
+use lowbeam_plan::NormKind;
+use std::ops::Range;
+
+/// The tokens that `delta.cu` takes together when it is not decoding.
+const DELTA_CHUNK_TOKENS: usize = 16;
+
+/// Appends a `#define` for each whole number or flag.
+macro_rules! define {
+    ($text:expr, $($name:ident = $value:expr),+ $(,)?) => {
+        $($text.push_str(&format!("#define {} {}\n", stringify!($name), $value as u64));)+
+    };
+}
+
+/// `shared_bytes` is the dynamic shared memory with which the kernel will be launched.
+pub(super) fn generate(spec: &Spec, schedule: &Schedule, sm_arch: u32, shared_bytes: usize) -> Source {
+    let mut text = String::new();
+    define!(text, SM_ARCH = sm_arch, THREADS = schedule.threads);
+    define!(text, BLOCKS_PER_SM = schedule.resident, SHARED_BYTES = shared_bytes);
+    define_constants(&mut text, spec, schedule, sm_arch);
+    text += &args::declarations(spec, Language::Cuda);
+    let path = template_of(spec);
+    files::append_with_includes(&mut text, path);
+    let file_name = path.rsplit_once('/').map_or(path, |(_, file_name)| file_name);
+    Source { name: file_name.trim_end_matches(".cu"), text }
+}
+
+fn template_of(spec: &Spec) -> &'static str {
+    match spec {
+        Spec::Gemv(_) => "matmul/gemv.cu",
+        Spec::Gemm(_) => "matmul/gemm.cu",
+        Spec::Prepare { .. } => "matmul/prepare.cu",
+        Spec::Shrink { .. } => "lora/shrink.cu",
+        Spec::Expand => "lora/expand.cu",
+        Spec::Attention(_) => "attention/attention.cu",
+        Spec::StoreKv(_) => "attention/store_kv.cu",
+        Spec::RopeTable => "attention/rope_table.cu",
+        Spec::Rope => "attention/rope.cu",
+        Spec::Conv { .. } => "recurrent/conv.cu",
+        Spec::Delta { .. } => "recurrent/delta.cu",
+        Spec::Route { .. } => "moe/route.cu",
+        Spec::Sort { .. } => "moe/sort.cu",
+        Spec::Combine => "moe/combine.cu",
+        Spec::Sample => "sampling/sample.cu",
+        Spec::Embed(_) => "embed.cu",
+        Spec::Elementwise { .. } => "elementwise.cu",
+        Spec::Bandwidth => "bandwidth.cu",
+        // `attention.cu` merges its own splits, so a merge has nothing left to do.
+        Spec::Timestamp | Spec::Merge { .. } => "timestamp.cu",
+    }
+}
+
+/// Defines the constants that only this spec's template has.
+fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch: u32) {
+    match spec {
+        Spec::Gemv(matmul) => define_gemv(text, matmul, schedule),
+        Spec::Gemm(matmul) => define_gemm(text, matmul, schedule),
+        &Spec::Prepare { width, norm, .. } | &Spec::Shrink { width, norm } => {
+            define!(text, NORM = norm_code(norm), VECTORS_PER_THREAD = schedule.quads_per_thread(width));
+        }
+        Spec::Attention(attention) => define_attention(text, attention, schedule),
+        Spec::StoreKv(attention) => define_heads(text, attention, schedule),
+        &Spec::Conv { taps, .. } => {
+            define!(text, CONV_TAPS = taps, BLOCK_ROWS = schedule.tokens);
+        }
+        &Spec::Delta { key_dim, value_dim, decoding, deterministic } => {
+            define!(text, KEY_DIM = key_dim, VALUE_DIM = value_dim);
+            define!(text, CHUNK_TOKENS = if decoding { 1 } else { DELTA_CHUNK_TOKENS });
+            // The chunked form rounds differently from the recurrent one, and its TF32 came with SM 8.0.
+            define!(text, CHUNKED = !decoding && !deterministic && sm_arch >= 80);
+        }
+        Spec::Embed(layout) => {
+            define!(text, F32_TABLE = layout.is_none());
+            define_layouts(text, layout.as_slice());
+        }
+        &Spec::Route { experts } => {
+            define!(text, EXPERTS = experts);
+        }
+        Spec::Expand
+        | Spec::RopeTable
+        | Spec::Rope
+        | Spec::Sort { .. }
+        | Spec::Combine
+        | Spec::Sample
+        | Spec::Elementwise { .. }
+        | Spec::Bandwidth
+        | Spec::Timestamp
+        | Spec::Merge { .. } => {}
+    }
+}
+
+/// The value of `NO_NORM`, `RMS` or `LAYER`.
+fn norm_code(norm: Option<NormKind>) -> args::NormCode {
+    norm.map_or(args::NormCode::None, args::NormCode::from)
+}
+
+/// Defines the constants of `head_vector.cuh` and `kv_cache.cuh`.
+fn define_heads(text: &mut String, attention: &AttentionSpec, schedule: &Schedule) {
+    define!(
+        text,
+        HEAD_DIM = attention.head_dim,
+        ROPE_PAIRS = attention.rope_pairs,
+        HEAD_LANES = schedule.team,
+        KV_INT8 = attention.int8_kv_cache,
+    );
+}
+
+fn define_attention(text: &mut String, attention: &AttentionSpec, schedule: &Schedule) {
+    define_heads(text, attention, schedule);
+    define!(
+        text,
+        GQA_GROUP = attention.gqa_group,
+        DECODING = attention.decoding,
+        SOFTCAPPED = attention.softcapped,
+        TILE_KEYS = schedule.tokens,
+        STAGES = schedule.stages,
+        MIN_SEGMENT_TILES = schedule.segment_tiles,
+        KEY_WARPS = schedule.key_warps,
+        QUERY_WARPS = schedule.warps() / schedule.key_warps,
+        FIXED_SEGMENT_TILES = if attention.deterministic { schedule.segment_tiles } else { 0 },
+    );
+}
+
+/// Defines the constants that the GEMV and the GEMM share.
+fn define_matmul(text: &mut String, matmul: &MatmulSpec) {
+    define!(
+        text,
+        ROUTED = matmul.routing.is_some(),
+        TWO_INPUTS = matmul.two_inputs,
+        HAS_LORA = matmul.has_lora,
+        ACTIVATIONS = matmul.activation_mask,
+        HAS_TIMES = matmul.has_times,
+        HAS_PLUS = matmul.has_plus,
+    );
+    define_layouts(text, &matmul.layouts);
+}
+
+fn define_gemv(text: &mut String, matmul: &MatmulSpec, schedule: &Schedule) {
+    define_matmul(text, matmul);
+    define!(
+        text,
+        NORM = norm_code(matmul.norm),
+        DEQUANTIZE = matmul.dequantizes_to_f16(),
+        INPUT_GROUPS = matmul.scale_groups(),
+        MAX_BLOCK_TILES = schedule.gemv_block_tiles(matmul),
+        RING_BYTES = schedule.ring_bytes(&matmul.layouts),
+        TOKENS = matmul.tokens,
+        INPUT_CHUNKS = matmul.input_chunks(),
+        MAX_FETCH_BYTES = FETCH_BYTES,
+        DETERMINISTIC = matmul.deterministic,
+        SEGMENTS = matmul.k_segments,
+        STREAMING_WARPS = schedule.streaming_warps(matmul),
+        PARTIAL_SUMS = schedule.gemv_partial_sums(matmul),
+        K_SLICES = matmul.column_slices,
+        INPUT_SLICES = matmul.input_summands,
+        CONV_TAPS = matmul.conv_taps,
+    );
+    define_shapes(text, matmul, schedule);
+}
+
+fn define_gemm(text: &mut String, matmul: &MatmulSpec, schedule: &Schedule) {
+    define_matmul(text, matmul);
+    let segments = schedule.block_segments(matmul);
+    define!(
+        text,
+        TOKENS = schedule.tokens,
+        WARP_TILES = schedule.warp_tiles,
+        STAGES = schedule.stages,
+        PAIRED = matmul.parts[0].paired,
+        SEGMENTS = segments,
+        KEEPS_TOTALS = segments > 1 && schedule.splits == 1,
+    );
+    define_wgmma(text, schedule.tokens);
+}
+
+/// Defines `FOR_EACH_SHAPE(F)`, which calls `F` for each run of neighbouring parts that can share their code.
+fn define_shapes(text: &mut String, matmul: &MatmulSpec, schedule: &Schedule) {
+    let parts: Vec<_> = matmul.parts.iter().zip(&schedule.part_blocks).collect();
+    let mut first_part = 0;
+    let mut first_block = 0;
+    *text += "#define FOR_EACH_SHAPE(F)";
+    for run in parts.chunk_by(|part, next| part == next) {
+        let count = run.len();
+        let (PartShape { rows, cols, paired, chunk_bytes }, blocks) = run[0];
+        *text +=
+            &format!(" F({first_part}, {count}, {first_block}, {blocks}, {rows}, {cols}, {paired}, {chunk_bytes})");
+        first_part += count;
+        first_block += count * blocks;
+    }
+    *text += "\n";
+}
+
+/// Declares the structs `Layout0`, `Layout1` and so on, which `weights.cuh` describes. `FOR_EACH_LAYOUT(F)` calls `F`
+/// with each one's index and name.
+fn define_layouts(text: &mut String, layouts: &[Layout]) {
+    for (index, layout) in layouts.iter().enumerate() {
+        let (lane_scale_bytes, quad_scale_bytes) = layout.scale_bytes();
+        let codebook: [u32; 4] = bytemuck::cast(layout.codebook.unwrap_or_default());
+        let constants = [
+            format!("int BITS = {}", layout.bits),
+            format!("int SCALES = {}", layout.scales as u32),
+            format!("int LANE_SCALE_BYTES = {lane_scale_bytes}"),
+            format!("int QUAD_SCALE_BYTES = {quad_scale_bytes}"),
+            format!("float OFFSET = {} / 2.0f", layout.twice_offset),
+            format!("bool HAS_MIN = {}", layout.has_min),
+            format!("bool ZERO_RUNG = {}", layout.zero_rung),
+            format!("bool HAS_CODEBOOK = {}", layout.codebook.is_some()),
+            format!("unsigned CODEBOOK_0 = {:#x}", codebook[0]),
+            format!("unsigned CODEBOOK_1 = {:#x}", codebook[1]),
+            format!("unsigned CODEBOOK_2 = {:#x}", codebook[2]),
+            format!("unsigned CODEBOOK_3 = {:#x}", codebook[3]),
+            format!("bool COLUMN_FACTORS = {}", layout.column_factors),
+            format!("bool OUTLIERS = {}", layout.outliers),
+        ];
+        *text += &format!("struct Layout{index} {{\n");
+        for constant in constants {
+            *text += &format!("    static constexpr {constant};\n");
+        }
+        *text += "};\n";
+    }
+    let calls: String = (0..layouts.len()).map(|index| format!(" F({index}, Layout{index})")).collect();
+    *text += &format!("#define FOR_EACH_LAYOUT(F){calls}\n");
+}
+
+/// Defines `WGMMA(d, a, b)`, which computes `d += a · b` for a warpgroup, with `a` in registers and `b` a descriptor.
+/// The instruction lists each of its accumulators, so its text depends on the number of tokens.
+fn define_wgmma(text: &mut String, tokens: usize) {
+    fn list(indices: Range<usize>, item: impl Fn(usize) -> String) -> String {
+        indices.map(item).collect::<Vec<_>>().join(", ")
+    }
+    // The 128 threads share 64 rows of results. The operands are numbered in the order d, a, b.
+    let accumulators = tokens / 2;
+    let d = list(0..accumulators, |i| format!("%{i}"));
+    let a = list(accumulators..accumulators + 4, |i| format!("%{i}"));
+    let b = accumulators + 4;
+    let instruction = format!("wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.f16.f16 {{{d}}}, {{{a}}}, %{b}");
+    let ptx = format!("{{.reg .pred add; setp.eq.u32 add, 0, 0; {instruction}, add, 1, 1, 0;}}");
+    let outputs = list(0..accumulators, |i| format!("\"+f\"(d[{}][{}])", i / 4, i % 4));
+    let inputs = list(0..4, |i| format!("\"r\"(a[{i}])"));
+    *text += &format!("#define WGMMA(d, a, b) asm volatile(\"{ptx}\" : {outputs} : {inputs}, \"l\"(b))\n");
+}
