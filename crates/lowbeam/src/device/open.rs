@@ -54,7 +54,7 @@ impl OpenDevice {
             Device::Reference => Ok(Self::with_backend(device, Reference)),
             Device::Ane => Ok(Self::with_backend(device, lowbeam_coreml::open().map_err(unusable)?)),
             Device::Cuda(ordinal) => {
-                let options = lowbeam_cuda::Options { ordinal, deterministic, level: sm_architecture };
+                let options = lowbeam_cuda::Options { ordinal, deterministic, sm_arch: sm_architecture };
                 let cuda = Cuda::new(options).map_err(unusable)?;
                 Ok(Self { cuda: Some(cuda.clone()), ..Self::with_gpu(device, cuda) })
             }
