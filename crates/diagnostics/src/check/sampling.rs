@@ -190,7 +190,7 @@ fn check_generation(backend: &dyn Backend, batch: usize) -> Result<()> {
             prompt: prompt.clone(),
             // Sequences leave from the middle of the batch, so the samples of the others change places.
             max_tokens: ANSWER_TOKENS + sequence * 5 % batch,
-            steered: samples_on_host(sequence),
+            has_logits_processor: samples_on_host(sequence),
             transient: true,
             ..Request::default()
         }))
