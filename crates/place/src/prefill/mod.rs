@@ -18,7 +18,7 @@ use crate::memory::weight_bytes;
 use chunks::MIN_CHUNK_ROWS;
 use executor::{AssistedExecutor, PrefillDevice, Warnings};
 use lowbeam_plan::stage::Stage;
-use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, PAGE_TOKENS, Plan, Result, RowCosts, Rows, ensure};
+use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, PAGE_TOKENS, Plan, Result, RowCosts, Rows};
 use pipeline::Pipeline;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
@@ -173,9 +173,9 @@ impl Backend for Assisted {
             Ok(PrefillDevice { min_rows, .. }) => {
                 self.set_status(format!("prefill from {min_rows} tokens on {}", self.prefill.backend.describe()));
             }
-            Err(cause) => {
-                ensure!(self.is_optional, "{name} cannot be the prefill device: {cause}");
-                self.set_status(format!("no prefill on {name}, since {cause}"));
+            Err(cause) if self.is_optional => self.set_status(format!("no prefill on {name}, since {cause}")),
+            Err(error) => {
+                return Err(error.clone().map_cause(|cause| format!("{name} cannot be the prefill device: {cause}")));
             }
         }
         let pipeline = Pipeline::new(&dataflow, &blocks, &self.main.name, name);
