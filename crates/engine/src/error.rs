@@ -29,8 +29,9 @@ pub enum Error {
     /// The client's logits processor failed, with this message.
     #[error("{0}")]
     LogitsProcessor(String),
-    #[error("the skill cannot be loaded: {0}")]
-    Skill(String),
+    /// The device refused the request's skill.
+    #[error("{0}")]
+    Skill(lowbeam_plan::Error),
     /// The device failed, which ends every running request.
     #[error("{0}")]
     Backend(lowbeam_plan::Error),

@@ -72,7 +72,9 @@ impl Resources {
     /// Puts a skill on the device and returns its slot, or `None` if the running sequences' skills leave no room.
     pub fn load_skill(&mut self, skill: &Arc<Skill>, running: &Queue) -> Result<Option<u32>> {
         let busy_slots: Vec<u32> = running.iter().filter_map(|sequence| sequence.skill_slot).collect();
-        let skill_error = |error: lowbeam_plan::Error| Error::Skill(error.to_string());
+        let skill_error = |error: lowbeam_plan::Error| {
+            Error::Skill(error.map_cause(|cause| format!("the skill cannot be loaded: {cause}")))
+        };
         self.skills.unload_dropped(self.device.as_mut()).map_err(skill_error)?;
         self.skills.load(skill, &busy_slots, self.device.as_mut()).map_err(skill_error)
     }

@@ -95,7 +95,7 @@ impl Error {
             _ => None,
         };
         let message = match &error {
-            Backend(cause) => with_option_names(cause),
+            Backend(cause) | Skill(cause) => with_option_names(cause),
             _ => error.to_string(),
         };
         Self { overflow, ..Self::new(kind, message) }
