@@ -1,0 +1,107 @@
+//! The back end as the engine and the autotuner see it.
+
+use crate::device::Device;
+use crate::executor::WgpuExecutor;
+use crate::memory::upload_block;
+use crate::options::Options;
+use crate::registry::shared_device;
+use lowbeam_codec::Matrix;
+use lowbeam_gpu::kernel::{Schedule, Spec};
+use lowbeam_gpu::tune::Tunable;
+use lowbeam_gpu::{BlockWeights, Schedules};
+use lowbeam_plan::{Assistant, Backend, Capacity, Executor, MatmulPrecision, Plan, Result, RowCosts};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// What a model takes beside its weights and activations, such as its kernels' arguments.
+const MODEL_OVERHEAD_BYTES: usize = 4 << 20;
+
+/// A handle to a Vulkan, Metal or DirectX 12 device. All handles to one adapter share its [`Device`], and clones also
+/// share their schedules.
+#[derive(Clone)]
+pub struct Wgpu {
+    device: Arc<Device>,
+    schedules: Arc<Schedules>,
+    deterministic: bool,
+}
+
+impl Wgpu {
+    pub fn new(options: Options) -> Result<Self> {
+        let device = shared_device(options)?;
+        let schedules = Schedules::of_device(device.capabilities.target, device.adapter.identity());
+        Ok(Self { device, schedules: Arc::new(schedules), deterministic: options.deterministic })
+    }
+
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    fn load(
+        &self,
+        plan: &Plan,
+        capacity: Capacity,
+        blocks: Option<&[Range<usize>]>,
+    ) -> Result<(WgpuExecutor, Vec<BlockWeights>)> {
+        WgpuExecutor::load(self.device.clone(), self.schedules.clone(), self.deterministic, plan, capacity, blocks)
+    }
+}
+
+impl Backend for Wgpu {
+    fn describe(&self) -> String {
+        let features = self.device.capabilities.kernel_features();
+        let subgroups = if features.subgroups { ", subgroups" } else { "" };
+        let matrices = if features.cooperative_matrices.is_some() { ", cooperative matrices" } else { "" };
+        format!("wgpu:{} ({}{subgroups}{matrices})", self.device.ordinal, self.device.adapter)
+    }
+
+    fn preferred_rows(&self) -> usize {
+        // A step's activations must fit one binding.
+        if self.device.capabilities.binding_bytes >= 1 << 30 { 512 } else { 128 }
+    }
+
+    fn matmul_precision(&self) -> MatmulPrecision {
+        MatmulPrecision::F16
+    }
+
+    fn row_costs(&self) -> RowCosts {
+        RowCosts { fixed: 0.4, per_row: 0.2 }
+    }
+
+    fn free_memory(&self, cap: Option<usize>) -> Option<usize> {
+        let limits = [self.device.memory.free_for_model(), cap];
+        let free_bytes = limits.into_iter().flatten().min()?;
+        Some(free_bytes.saturating_sub(MODEL_OVERHEAD_BYTES))
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        self.device.adapter.shares_host_memory()
+    }
+
+    fn weight_bytes(&self, matrix: &Matrix) -> usize {
+        lowbeam_gpu::weight_bytes(matrix)
+    }
+
+    fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
+        let (executor, _) = self.load(plan, capacity, None)?;
+        Ok(Box::new(executor))
+    }
+
+    fn assist(&self, plan: &Plan, capacity: Capacity, blocks: &[Range<usize>]) -> Result<Assistant> {
+        let (executor, block_weights) = self.load(plan, capacity, Some(blocks))?;
+        let device = self.device.clone();
+        let banks = executor.banks().clone();
+        let stage = move |block: usize| upload_block(&device, &banks, &block_weights[block]);
+        Ok(Assistant { executor: Box::new(executor), stage: Box::new(stage) })
+    }
+}
+
+impl Tunable for Wgpu {
+    fn schedules(&self) -> &Schedules {
+        &self.schedules
+    }
+
+    fn precompile(&self, spec: &Spec, schedule: &Schedule) {
+        // The device remembers a failure, and the step that needs the kernel reports it.
+        let _ = self.device.pipeline(spec, schedule);
+    }
+}

@@ -1,0 +1,162 @@
+//! The KV cache and the recurrent states, which grow as sequences need them.
+//!
+//! A *unit* is a page of the KV cache or a state slot, and a region is one layer's share of each unit of a kind. Each
+//! region has a buffer, which is an array with an entry for each unit. The engine's numbers for the units may be far
+//! apart, so those get their indices in the order in which they are first named.
+
+use super::store::{GROWING_USAGE, copy_start};
+use crate::device::{Buffer, Device};
+use lowbeam_gpu::DeviceModel;
+use lowbeam_plan::{CacheKind, CacheRegion, Remedy, Result, available_memory, check_host_memory, ensure};
+use std::collections::HashMap;
+use wgpu::{BufferUsages, CommandEncoder};
+
+/// The room for the KV cache on a discrete GPU that does not tell its memory.
+const GUESSED_ROOM_BYTES: usize = 2 << 30;
+/// Buffers of one kind that together are smaller than this grow by more than half.
+const SMALL_CACHE_BYTES: usize = 64 << 20;
+/// Those that together are larger than this are freed one by one as they grow, or all would be held twice.
+const LARGE_CACHE_BYTES: usize = 256 << 20;
+
+#[derive(Default)]
+pub struct CacheBuffers {
+    /// In the order of [`CacheKind::ALL`].
+    units: [Units; 3],
+    buffers: HashMap<CacheRegion, Buffer>,
+}
+
+/// The units of one kind.
+#[derive(Default)]
+struct Units {
+    /// Each unit's index, by the engine's number for it.
+    indices: HashMap<u32, usize>,
+    /// The units that each of the kind's buffers has room for.
+    capacity: usize,
+}
+
+impl CacheBuffers {
+    /// A region has its buffer once any unit of its kind has been named and [reserved](Self::reserve).
+    pub fn buffer(&self, region: CacheRegion) -> &Buffer {
+        &self.buffers[&region]
+    }
+
+    /// Returns a unit's index, and gives it one if it has none. It has no memory before [`reserve`](Self::reserve).
+    pub fn index_of(&mut self, kind: CacheKind, number: u32) -> usize {
+        let indices = &mut self.units[kind as usize].indices;
+        let next_index = indices.len();
+        *indices.entry(number).or_insert(next_index)
+    }
+
+    /// Gives a unit its index and its memory, or else neither. Returns as [`reserve`](Self::reserve) does.
+    pub fn allocate(&mut self, kind: CacheKind, number: u32, device: &Device, model: &DeviceModel) -> Result<bool> {
+        if model.cache_bytes[kind as usize] == 0 || self.units[kind as usize].indices.contains_key(&number) {
+            return Ok(false);
+        }
+        self.index_of(kind, number);
+        let reserved = self.reserve(device, model);
+        if reserved.is_err() {
+            self.units[kind as usize].indices.remove(&number);
+        }
+        reserved
+    }
+
+    /// Grows the buffers to hold every unit that has an index. Returns whether any buffer is now a new one. After a
+    /// failure, some may be new too.
+    pub fn reserve(&mut self, device: &Device, model: &DeviceModel) -> Result<bool> {
+        let mut has_grown = false;
+        for kind in CacheKind::ALL {
+            let units = &self.units[kind as usize];
+            if units.indices.len() > units.capacity {
+                self.grow(kind, device, model)?;
+                has_grown = true;
+            }
+        }
+        Ok(has_grown)
+    }
+
+    fn grow(&mut self, kind: CacheKind, device: &Device, model: &DeviceModel) -> Result<()> {
+        let unit_bytes = model.cache_bytes[kind as usize];
+        let needed = self.units[kind as usize].indices.len();
+        let old_capacity = self.units[kind as usize].capacity;
+        let limit = max_bound_units(device, model, kind);
+        let unit_name = if kind == CacheKind::Slot { "recurrent states" } else { "pages of the KV cache" };
+        ensure!(
+            needed <= limit,
+            [Remedy::SmallerContext, Remedy::FewerSequences],
+            "a layer needs {needed} {unit_name}, but {} binds at most {limit}",
+            device.adapter
+        );
+        // Growing copies the buffers and ends all lists of dispatches, so it must be rare.
+        let capacity = (needed + needed / 2).max(SMALL_CACHE_BYTES / unit_bytes).min(16 * needed).min(limit);
+        if device.adapter.shares_host_memory() {
+            let added_bytes = (capacity - old_capacity) * unit_bytes;
+            check_host_memory(added_bytes, "more of the KV cache", &[Remedy::SmallerContext])?;
+        }
+
+        for region in regions_of(model, kind) {
+            let buffer = device.allocate(capacity * region.bytes, GROWING_USAGE, "the KV cache")?;
+            if let Some(old_buffer) = self.buffers.get(&region) {
+                copy_start(device, old_buffer, &buffer, old_capacity * region.bytes)?;
+                if old_capacity * unit_bytes > LARGE_CACHE_BYTES {
+                    device.wait(None)?;
+                }
+            }
+            self.buffers.insert(region, buffer);
+        }
+        self.units[kind as usize].capacity = capacity;
+        Ok(())
+    }
+
+    /// Records copies of recurrent states, in their order, from the first slot of each pair to the second. The slots
+    /// must have been reserved.
+    pub fn copy_states(
+        &mut self,
+        copies: &[(u32, u32)],
+        device: &Device,
+        model: &DeviceModel,
+        encoder: &mut CommandEncoder,
+    ) -> Result<()> {
+        if copies.is_empty() {
+            return Ok(());
+        }
+        for region in regions_of(model, CacheKind::Slot) {
+            // A buffer cannot be copied onto itself, so the states pass through another.
+            let usage = BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+            let staging = device.allocate(region.bytes, usage, "a recurrent state")?;
+            let bytes = region.bytes as u64;
+            for &(source_slot, destination_slot) in copies {
+                let source = self.index_of(CacheKind::Slot, source_slot) as u64 * bytes;
+                let destination = self.index_of(CacheKind::Slot, destination_slot) as u64 * bytes;
+                encoder.copy_buffer_to_buffer(self.buffer(region), source, &staging, 0, bytes);
+                encoder.copy_buffer_to_buffer(&staging, 0, self.buffer(region), destination, bytes);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The bytes to which the KV cache and the states may grow, for a model that has taken `model_bytes`. That is half of
+/// what is left, since the buffers grow by halves, and no more than their bindings hold.
+pub fn cache_room(device: &Device, model: &DeviceModel, model_bytes: usize) -> usize {
+    let free_bytes =
+        if device.adapter.shares_host_memory() { available_memory() } else { device.memory.free_for_kv_cache() };
+    let left_by_cap = model.plan.memory_left_after(model_bytes).unwrap_or(0);
+    let mut room = free_bytes.map_or(GUESSED_ROOM_BYTES, |bytes| bytes / 2).min(left_by_cap / 2);
+    for kind in CacheKind::ALL {
+        let unit_bytes = model.cache_bytes[kind as usize];
+        if unit_bytes > 0 {
+            room = room.min(max_bound_units(device, model, kind).saturating_mul(unit_bytes));
+        }
+    }
+    room
+}
+
+fn regions_of(model: &DeviceModel, kind: CacheKind) -> impl Iterator<Item = CacheRegion> {
+    model.cache_regions().filter(move |region| region.kind == kind)
+}
+
+/// The most units of a kind for which every layer's buffer still fits a binding.
+fn max_bound_units(device: &Device, model: &DeviceModel, kind: CacheKind) -> usize {
+    let largest_region = regions_of(model, kind).map(|region| region.bytes).max();
+    device.capabilities.binding_bytes / largest_region.unwrap_or(1)
+}

@@ -1,0 +1,118 @@
+//! The conformance cases and the fixtures, with each of the paths that an adapter's features and limits choose.
+
+use crate::fixtures;
+use crate::support::open;
+use lowbeam_diagnostics::conformance::{Case, cases, check_each};
+use lowbeam_plan::Result;
+use lowbeam_wgpu::{Options, Wgpu, Without, adapters};
+
+/// Every name contains the empty word.
+const ALL: &[&str] = &[""];
+/// The fixtures' embeddings are cut into pieces that fit this, as are most of their matrices.
+const SMALL_BANK_BYTES: Option<usize> = Some(24_000);
+/// The error allowed in a fixture's last logits, relative to their spread.
+const FIXTURE_TOLERANCE: f64 = 0.02;
+
+/// Runs `check` on the cases whose names have one of the words.
+fn for_each_case(options: Options, words: &[&str], check: impl Fn(&Case, &Wgpu) -> Result<()>) {
+    let Some(wgpu) = open(options) else { return };
+    let mut chosen = cases();
+    chosen.retain(|case| words.iter().any(|word| case.name.contains(word)));
+    for word in words {
+        assert!(chosen.iter().any(|case| case.name.contains(word)), "no case is named {word:?}");
+    }
+    check_each(&chosen, |case| check(case, &wgpu)).unwrap_or_else(|failures| panic!("{failures}"));
+}
+
+/// Compares cases with the reference back end. Software is slow, so there each is cut into steps in only one way. The
+/// tolerance is the same.
+fn assert_cases_match(options: Options, words: &[&str]) {
+    for_each_case(options, words, |case, wgpu| {
+        if adapters()[options.ordinal].is_software() && !options.like_hardware {
+            case.check_briefly(wgpu)?;
+        } else {
+            case.check(wgpu)?;
+        }
+        Ok(())
+    });
+}
+
+/// Compares the fixtures whose paths have one of the words with their records.
+fn assert_fixtures_match(options: Options, words: &[&str]) {
+    let Some(wgpu) = open(options) else { return };
+    for fixture in fixtures::among(words) {
+        fixture.open(|plan| {
+            fixture.check(plan, &wgpu, FIXTURE_TOLERANCE);
+        });
+    }
+}
+
+fn options_without(without: Without) -> Options {
+    Options { without, ..Options::default() }
+}
+
+#[test]
+fn every_case_matches_the_reference() {
+    assert_cases_match(Options::default(), ALL);
+}
+
+#[test]
+fn every_fixture_matches_its_record() {
+    assert_fixtures_match(Options::default(), ALL);
+}
+
+#[test]
+fn every_fixture_matches_through_staging_memory_and_small_bindings() {
+    let without = Without { mapping: true, ..Without::default() };
+    assert_fixtures_match(Options { without, bank_bytes: SMALL_BANK_BYTES, ..Options::default() }, ALL);
+}
+
+/// Only the GEMV uses subgroups and integer dot products, and cooperative matrices only take its place.
+#[test]
+fn matmuls_match_without_each_optional_feature() {
+    assert_cases_match(
+        options_without(Without { subgroups: true, ..Without::default() }),
+        &["linear Q6_K 37", "fused f32", "fused q8_2f", "fused blr"],
+    );
+    assert_cases_match(
+        options_without(Without { integer_dots: true, ..Without::default() }),
+        &["linear Q4_0 37", "linear Q8_0 37", "linear Q6_K 37"],
+    );
+    assert_cases_match(
+        options_without(Without { matrices: true, ..Without::default() }),
+        &["linear f16 37", "experts [Q4tp]"],
+    );
+}
+
+#[test]
+fn fixtures_match_without_any_optional_feature() {
+    let without = Without { subgroups: true, matrices: true, integer_dots: true, mapping: true };
+    let options = Options { without, bank_bytes: SMALL_BANK_BYTES, ..Options::default() };
+    assert_fixtures_match(options, &["qwen3-q4tp", "qwen3_moe-q4tp", "gpt2-bf16"]);
+}
+
+#[test]
+fn experts_and_low_rank_factors_larger_than_a_binding_are_split() {
+    let options = Options { bank_bytes: Some(40_000), ..Options::default() };
+    assert_cases_match(options, &["fused q2tp", "fused blr", "experts [Q4tp, "]);
+}
+
+/// A software adapter otherwise gets short kernels, which leave out much of what the templates can do.
+#[test]
+fn the_schedules_of_a_real_gpu_match() {
+    let words = ["linear Q4_0 130", "fused stack", "fused blr", "attention 2/2", "recurrent delta rule, 1"];
+    assert_cases_match(Options { like_hardware: true, ..Options::default() }, &words);
+}
+
+#[test]
+fn deterministic_bits_do_not_depend_on_the_batch() {
+    let options = Options { deterministic: true, ..Options::default() };
+    let words = ["attention 5/1", "convolution of 37", "delta rule, 1", "fused Q4_0", "experts [Q4tp]"];
+    for_each_case(options, &words, |case, wgpu| case.check_invariance(&[wgpu]));
+
+    for_each_case(Options { like_hardware: true, ..options }, &["long 8-bit cache"], |case, wgpu| {
+        case.check_invariance(&[wgpu])?;
+        case.check_briefly(wgpu)?;
+        Ok(())
+    });
+}

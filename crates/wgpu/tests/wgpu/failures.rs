@@ -1,0 +1,44 @@
+//! Failures are errors that name their cause and a remedy.
+
+use crate::support::{SMALL_CAPACITY, decode, open, private_options, tiny_plan};
+use lowbeam_plan::{Backend, Capacity, Remedy};
+use lowbeam_wgpu::{Options, Wgpu};
+
+#[test]
+fn an_adapter_that_is_not_there_is_refused() {
+    let error = Wgpu::new(Options { ordinal: 99, ..Options::default() }).err().unwrap();
+    assert!(error.cause().contains("Vulkan, Metal or DirectX 12"), "{error}");
+    assert!(error.remedies().contains(&Remedy::UseCpu), "{error}");
+}
+
+#[test]
+fn a_kernel_that_does_not_compile_gives_the_compilers_message_and_spares_the_device() {
+    let Some(wgpu) = open(private_options()) else { return };
+    let error = wgpu.device().compile_custom("fn main_kernel() { missing(); }", "broken").unwrap_err();
+    assert!(error.cause().contains("compiling the broken kernel") && error.cause().contains("missing"), "{error}");
+    wgpu.compile(&tiny_plan(), SMALL_CAPACITY).unwrap();
+}
+
+#[test]
+fn activations_larger_than_a_binding_are_refused_and_leave_nothing_allocated() {
+    let Some(wgpu) = open(private_options()) else { return };
+    let error = wgpu.compile(&tiny_plan(), Capacity { rows: 1 << 21, ..SMALL_CAPACITY }).err().unwrap();
+    assert!(error.cause().contains("MB of activations"), "{error}");
+    assert_eq!(error.remedies(), [Remedy::SmallerPrefillBatch]);
+    assert_eq!(wgpu.device().memory.allocated_bytes(), 0);
+}
+
+#[test]
+fn a_lost_device_is_an_error_and_the_next_model_gets_a_new_one() {
+    let options = private_options();
+    let Some(lost) = open(options) else { return };
+    let plan = tiny_plan();
+    let mut executor = lost.compile(&plan, SMALL_CAPACITY).unwrap();
+    lost.device().raw.destroy();
+    let error = decode(executor.as_mut(), 1, 0).unwrap_err();
+    assert!(error.remedies().contains(&Remedy::UseCpu), "{error}");
+
+    let reopened = Wgpu::new(options).unwrap();
+    let mut executor = reopened.compile(&plan, SMALL_CAPACITY).unwrap();
+    decode(executor.as_mut(), 1, 0).unwrap();
+}
