@@ -1,8 +1,9 @@
 //! The instruction sets that there are kernels for.
 
-use crate::simd;
+use crate::simd::{self, AvxVnni, amx::Amx};
 
-/// The instructions that the CPU's kernels use. It parses from `amx`, `avx512`, `avx2`, `i8mm`, `neon` or `portable`.
+/// The instructions that the CPU's kernels use. It parses from `amx`, `avx512`, `avxvnni`, `avx2`, `i8mm`, `neon` or
+/// `portable`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Isa {
@@ -10,6 +11,8 @@ pub enum Isa {
     Amx,
     /// AVX-512 with VNNI.
     Avx512,
+    /// AVX2 with 256-bit VNNI, which Intel's Core processors have from the 12th generation on.
+    AvxVnni,
     /// AVX2 with FMA and F16C.
     Avx2,
     /// NEON with Arm's 8-bit matmul instructions.
@@ -20,7 +23,7 @@ pub enum Isa {
     Portable,
 }
 
-const FASTEST_FIRST: [Isa; 6] = [Isa::Amx, Isa::Avx512, Isa::Avx2, Isa::I8mm, Isa::Neon, Isa::Portable];
+const FASTEST_FIRST: [Isa; 7] = [Isa::Amx, Isa::Avx512, Isa::AvxVnni, Isa::Avx2, Isa::I8mm, Isa::Neon, Isa::Portable];
 
 impl Isa {
     /// The instruction sets that this CPU runs, fastest first.
@@ -30,7 +33,8 @@ impl Isa {
 
     fn is_available(self) -> bool {
         match self {
-            Isa::Amx => simd::amx::Amx::detect().is_some(),
+            Isa::Amx => Amx::detect().is_some(),
+            Isa::AvxVnni => AvxVnni::detect().is_some(),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => simd::Avx512::detect().is_some(),
             #[cfg(target_arch = "x86_64")]
@@ -48,6 +52,7 @@ impl Isa {
         match self {
             Isa::Amx => "amx",
             Isa::Avx512 => "avx512",
+            Isa::AvxVnni => "avxvnni",
             Isa::Avx2 => "avx2",
             Isa::I8mm => "i8mm",
             Isa::Neon => "neon",
@@ -74,11 +79,29 @@ impl std::fmt::Display for Isa {
         f.write_str(match self {
             Isa::Amx => "AMX",
             Isa::Avx512 => "AVX-512",
+            Isa::AvxVnni => "AVX-VNNI",
             Isa::Avx2 => "AVX2",
             Isa::I8mm => "NEON i8mm",
             Isa::Neon => "NEON",
             Isa::Portable => "portable",
         })
+    }
+}
+
+/// The instructions that only matmuls use, beside those of the token that all other kernels are compiled for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MatmulExtensions {
+    pub amx: Option<Amx>,
+    pub avx_vnni: Option<AvxVnni>,
+}
+
+impl MatmulExtensions {
+    pub fn of(isa: Isa) -> Self {
+        match isa {
+            Isa::Amx => Self { amx: Amx::detect(), avx_vnni: None },
+            Isa::AvxVnni => Self { amx: None, avx_vnni: AvxVnni::detect() },
+            _ => Self::default(),
+        }
     }
 }
 
@@ -92,7 +115,7 @@ macro_rules! with_simd {
                 $body
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx2 => {
+            $crate::Isa::AvxVnni | $crate::Isa::Avx2 => {
                 let $simd = $crate::simd::Avx2::detect().expect("the instruction set is available");
                 $body
             }
@@ -114,3 +137,17 @@ macro_rules! with_simd {
     };
 }
 pub(crate) use with_simd;
+
+/// Evaluates `$body` with the token in `$avx_vnni` in place of `$simd`, if there is one. That compiles the integer
+/// kernels for AVX-VNNI, and spares a further copy of all others. Activations must be quantised and multiplied with the
+/// same token, since their sums differ in form.
+macro_rules! with_integer_simd {
+    ($avx_vnni:expr, $simd:ident => $body:expr) => {
+        match $avx_vnni {
+            #[cfg(target_arch = "x86_64")]
+            Some($simd) => $body,
+            _ => $body,
+        }
+    };
+}
+pub(crate) use with_integer_simd;

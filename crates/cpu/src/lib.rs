@@ -26,7 +26,7 @@ mod weights;
 pub use isa::Isa;
 
 use executor::CpuExecutor;
-use isa::with_simd;
+use isa::{MatmulExtensions, with_simd};
 use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, Plan, Remedy, Result, RowCosts, ensure};
 use simd::amx::Amx;
 
@@ -36,8 +36,8 @@ pub const MAX_THREADS: usize = 1024;
 /// The settings of a [`Cpu`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    /// By default, there is one for each core that the affinity mask and the cgroup's quota allow. All executors of a
-    /// process that have the same count share their threads, and take turns a step at a time.
+    /// By default, there is one for each physical performance core that the affinity mask and the cgroup's quota allow.
+    /// All executors of a process that have the same count share their threads, and take turns a step at a time.
     pub threads: Option<usize>,
     /// Makes a row's bits depend on neither its batch nor its chunk.
     pub deterministic: bool,
@@ -53,19 +53,21 @@ pub struct Cpu {
     threads: usize,
     deterministic: bool,
     isa: Isa,
-    amx: Option<Amx>,
+    extensions: MatmulExtensions,
 }
 
 impl Cpu {
     /// Checks the options against this machine, and fills in their defaults.
     pub fn new(options: Options) -> Result<Self> {
-        let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-        let threads = options.threads.unwrap_or_else(cores);
+        let threads = options.threads.unwrap_or_else(|| threads::default_threads().min(MAX_THREADS));
         ensure!((1..=MAX_THREADS).contains(&threads), "cannot use {threads} threads: choose 1 to {MAX_THREADS}");
 
         let isa = choose_isa(options)?;
-        let amx = if isa == Isa::Amx { Amx::detect() } else { options.emulate_amx.then_some(Amx::EMULATED) };
-        Ok(Self { threads, deterministic: options.deterministic, isa, amx })
+        let mut extensions = MatmulExtensions::of(isa);
+        if options.emulate_amx {
+            extensions.amx.get_or_insert(Amx::EMULATED);
+        }
+        Ok(Self { threads, deterministic: options.deterministic, isa, extensions })
     }
 }
 
@@ -106,7 +108,7 @@ impl Backend for Cpu {
     }
 
     fn matmul_precision(&self) -> MatmulPrecision {
-        if self.amx.is_some() { MatmulPrecision::Bf16 } else { MatmulPrecision::Exact }
+        if self.extensions.amx.is_some() { MatmulPrecision::Bf16 } else { MatmulPrecision::Exact }
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {

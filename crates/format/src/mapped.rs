@@ -12,6 +12,8 @@ use std::{
     path::Path,
     sync::{Arc, OnceLock},
 };
+#[cfg(windows)]
+use windows_sys::Win32::System::Memory::VirtualUnlock;
 
 /// Linux maps a file's pages in aligned runs of this many bytes (fault-around), so they are released likewise.
 const GRANULE_LEN: usize = 64 << 10;
@@ -63,6 +65,10 @@ impl MappedFile {
             // bytes. It is only a hint, and failing to give it does no harm.
             #[cfg(unix)]
             let _ = unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) };
+            // Unlocking pages that are not locked takes them out of the working set, and reports an error.
+            // SAFETY: the range lies in the mapping, whose contents the call does not change.
+            #[cfg(windows)]
+            let _ = unsafe { VirtualUnlock(self.0[start..end].as_ptr().cast(), end - start) };
         }
     }
 

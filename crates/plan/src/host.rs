@@ -78,12 +78,24 @@ fn left_to_process(swap: Swap) -> Option<usize> {
     let read = |name: &str| std::fs::read_to_string(Path::new("/proc/self").join(name)).unwrap_or_default();
     // Containers seldom may swap, whatever their host has, so swap space raises only the system's limit.
     let limits = [
-        Some(system.available_memory()).filter(|&bytes| bytes > 0).map(|bytes| bytes + swap_bytes),
+        left_in_system(&system).map(|bytes| bytes + swap_bytes),
         left_in_groups(Path::new("/sys/fs/cgroup"), &read("cgroup")),
         left_under_ulimits(&read("limits"), &read("status")),
     ];
     let least = limits.into_iter().flatten().min()?;
     Some(usize::try_from(least).unwrap_or(usize::MAX))
+}
+
+/// The memory that the system could give without swapping or compressing any, if it tells.
+fn left_in_system(system: &sysinfo::System) -> Option<u64> {
+    // On macOS, "available" includes the pages that other programs are working in. "Used" is Activity Monitor's figure:
+    // programs' own pages, wired ones and the compressor's. What that leaves is free, or holds cached files.
+    let bytes = if cfg!(target_os = "macos") {
+        system.total_memory().saturating_sub(system.used_memory())
+    } else {
+        system.available_memory()
+    };
+    (bytes > 0).then_some(bytes)
 }
 
 /// What `ulimit -v` and `ulimit -d` leave, from the texts of `/proc/self/limits` and `/proc/self/status`.

@@ -11,10 +11,10 @@ use std::path::Path;
 pub struct LoadArgs {
     #[command(flatten)]
     pub placement: PlacementArgs,
-    /// CPU threads [default: all that the process may use]
+    /// CPU threads [default: one for each physical performance core]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
-    /// The CPU's kernels: amx, avx512, avx2, i8mm, neon or portable [default: the fastest that it runs]
+    /// The CPU's kernels: amx, avx512, avxvnni, avx2, i8mm, neon or portable [default: the fastest that it runs]
     #[arg(long, value_name = "ISA")]
     pub cpu_isa: Option<CpuIsa>,
     /// The context length: the most tokens in a prompt and its answer [default: what the model was trained for]

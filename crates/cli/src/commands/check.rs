@@ -31,7 +31,7 @@ const MAX_DEFAULT_JOBS: usize = 16;
 pub struct CheckArgs {
     #[command(flatten)]
     devices: DeviceArgs,
-    /// The CPU's kernels: amx, avx512, avx2, i8mm, neon or portable [default: the fastest that it runs]
+    /// The CPU's kernels: amx, avx512, avxvnni, avx2, i8mm, neon or portable [default: the fastest that it runs]
     #[arg(long, value_name = "ISA")]
     cpu_isa: Option<CpuIsa>,
     /// Also check that a row's bits depend on neither its batch nor the prefill batch size

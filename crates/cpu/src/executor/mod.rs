@@ -66,7 +66,7 @@ impl<S: Simd> CpuExecutor<S> {
         plan.memory_left_after(stored_bytes)?;
         let remedies = [Remedy::SmallerModel, Remedy::Advice("free some memory")];
         check_host_memory(stored_bytes + activation_bytes, "the model's weights and activations", &remedies)?;
-        let weights = Arc::new(Weights::load(plan, None, cpu.amx)?);
+        let weights = Arc::new(Weights::load(plan, None, cpu.extensions)?);
         let packed_bytes: usize = weights.arena.contents().map(<[u8]>::len).sum();
 
         Ok(Self {
@@ -168,7 +168,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
         let changed_stages = skill.stages(self.stages.iter().map(|compiled| &compiled.stage))?;
         let stages =
             changed_stages.into_iter().map(|(index, stage)| (index, CompiledStage::new(index, stage))).collect();
-        let weights = Weights::load(skill.plan(), Some(self.weights.clone()), self.weights.arena.amx)?;
+        let weights = Weights::load(skill.plan(), Some(self.weights.clone()), self.weights.arena.extensions)?;
         let mut loras = SkillLoras::new();
         for (&weight, adapter) in skill.adapters() {
             loras.insert(weight, Lora::new(adapter)?);

@@ -5,7 +5,7 @@ use bytemuck::cast;
 use std::arch::x86_64::*;
 
 /// The proof that this CPU has AVX2, FMA and F16C.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
 
 impl Avx2 {
@@ -22,7 +22,7 @@ pub struct YmmFloats([__m256; 2]);
 
 /// Sixty-four bytes, or the sums of a dot product.
 #[derive(Clone, Copy)]
-pub struct YmmInts([__m256i; 2]);
+pub struct YmmInts(pub(super) [__m256i; 2]);
 
 /// Uses intrinsics that touch no memory.
 macro_rules! avx2 {

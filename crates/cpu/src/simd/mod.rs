@@ -8,10 +8,14 @@ pub mod amx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod avx_vnni;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
 
+#[cfg(target_arch = "x86_64")]
+pub use avx_vnni::AvxVnni;
 #[cfg(target_arch = "x86_64")]
 pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
@@ -21,6 +25,18 @@ pub use neon::Neon;
 pub use portable::Portable;
 
 use std::ops::{Add, Div, Mul, Sub};
+
+/// No CPU of this architecture has AVX-VNNI.
+#[cfg(not(target_arch = "x86_64"))]
+#[derive(Clone, Copy, Debug)]
+pub enum AvxVnni {}
+
+#[cfg(not(target_arch = "x86_64"))]
+impl AvxVnni {
+    pub fn detect() -> Option<Self> {
+        None
+    }
+}
 
 /// The numbers in a vector, and the rows in a tile of weights.
 pub const LANES: usize = 16;

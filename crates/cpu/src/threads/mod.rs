@@ -1,11 +1,13 @@
 //! The threads that kernels run on: a fork-join [`Pool`], and the [`SharedPool`] through which executors take turns
-//! at it.
+//! at it. `topology` says how many there should be.
 
 mod pool;
 mod sharing;
+mod topology;
 
 pub use pool::{Pool, task_range};
 pub use sharing::SharedPool;
+pub use topology::default_threads;
 
 use crate::memory::AlignedBuffer;
 use crate::weights::MatmulScratch;

@@ -1,8 +1,8 @@
 //! The memory of the packed matrices.
 
 use super::amx_gemm;
+use crate::isa::MatmulExtensions;
 use crate::memory::{CACHE_LINE_BYTES, Region};
-use crate::simd::amx::Amx;
 use lowbeam_plan::Result;
 use std::ops::Range;
 
@@ -13,8 +13,8 @@ pub struct Arena {
     regions: Vec<ArenaRegion>,
     /// About how many bytes are still to be allocated.
     expected_bytes: usize,
-    /// The matrix unit, if these matrices may use it.
-    pub amx: Option<Amx>,
+    /// What these matrices may be multiplied with.
+    pub extensions: MatmulExtensions,
 }
 
 struct ArenaRegion {
@@ -30,8 +30,8 @@ pub(super) struct ArenaOffset {
 }
 
 impl Arena {
-    pub(super) fn new(expected_bytes: usize, amx: Option<Amx>) -> Self {
-        Self { regions: Vec::new(), expected_bytes, amx }
+    pub(super) fn new(expected_bytes: usize, extensions: MatmulExtensions) -> Self {
+        Self { regions: Vec::new(), expected_bytes, extensions }
     }
 
     /// All the bytes that the matrices take.
@@ -44,7 +44,7 @@ impl Arena {
     pub fn tiles_per_task(&self, tile_count: usize, tile_bytes: usize, rows: usize, threads: usize) -> usize {
         const TASK_BYTES: usize = 12 << 10;
         const MAX_TILES: usize = 16;
-        if self.amx.is_some() && rows >= amx_gemm::MIN_ROWS {
+        if self.extensions.amx.is_some() && rows >= amx_gemm::MIN_ROWS {
             // AMX takes tiles in pairs, and each thread should get two tasks or more.
             let pairs = tile_count / (2 * threads) / 2;
             return (2 * pairs).clamp(2, amx_gemm::MAX_TILES_PER_TASK);

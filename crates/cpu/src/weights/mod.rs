@@ -30,7 +30,8 @@ pub use arena::Arena;
 pub use operands::{MatmulInput, MatmulScratch};
 pub use packed::PackedMatrix;
 
-use crate::simd::{Lanes, Simd, amx::Amx};
+use crate::isa::MatmulExtensions;
+use crate::simd::{Lanes, Simd};
 use lowbeam_codec::{Form, Matrix, OpenMatrix, Plane, printable};
 use lowbeam_plan::{Op, Plan, Result, WeightId, WeightRole, ensure};
 use quantized_tiles::QuantizedTiles;
@@ -76,14 +77,14 @@ pub struct SumTerm {
 impl Weights {
     /// Repacks the matrices that the plan holds and `base` lacks. It takes one matrix at a time, each in parallel, so
     /// that at most one is ever in memory twice.
-    pub fn load(plan: &Plan, base: Option<Arc<Weights>>, amx: Option<Amx>) -> Result<Self> {
+    pub fn load(plan: &Plan, base: Option<Arc<Weights>>, extensions: MatmulExtensions) -> Result<Self> {
         const SIZE_CLASS_BYTES: usize = 64 << 20;
         let first_id = base.as_ref().map_or(0, |base| base.matrices.len());
         let mut to_load: Vec<(WeightId, &Matrix)> = plan.held_weights().filter(|(id, _)| id.0 >= first_id).collect();
         // The largest go first, while there is the most room beside them. The rest keep the plan's order.
         to_load.sort_by_key(|(_, matrix)| Reverse(matrix.stored_bytes() / SIZE_CLASS_BYTES));
 
-        let mut arena = Arena::new(to_load.iter().map(|(_, matrix)| matrix.stored_bytes()).sum(), amx);
+        let mut arena = Arena::new(to_load.iter().map(|(_, matrix)| matrix.stored_bytes()).sum(), extensions);
         let embedding_tables = embedding_tables(plan);
         let mut matrices: Vec<Option<Weight>> = plan.weights()[first_id..].iter().map(|_| None).collect();
         for (id, matrix) in to_load {

@@ -41,7 +41,7 @@ impl PackedMatrix {
         let tile_bytes = format.tile_bytes(cols);
         let pack_tile = |_: &mut Row, rows, tile: &mut [u8]| format.pack_tile(matrix, rows, tile);
         let (offset, _) = repack(arena, rows, tile_bytes, Some(matrix), pack_tile)?;
-        Ok(Self { rows, cols, tile_bytes, offset, format: TileFormat::Float(format), amx: arena.amx })
+        Ok(Self { rows, cols, tile_bytes, offset, format: TileFormat::Float(format), amx: arena.extensions.amx })
     }
 
     /// Packs the rows that `unpack_row` gives. The pages of `source`, if it has the same rows, are released on the way.
@@ -57,7 +57,8 @@ impl PackedMatrix {
         let pack_tile = |scratch: &mut Row, rows, tile: &mut [u8]| format.pack_tile(rows, &unpack_row, scratch, tile);
         let (offset, outliers_by_tile) = repack(arena, rows, tile_bytes, source, pack_tile)?;
         format.outliers = Outliers::new(&outliers_by_tile);
-        Ok(Self { rows, cols, tile_bytes, offset, format: TileFormat::Quantized(format), amx: arena.amx })
+        format.avx_vnni = arena.extensions.avx_vnni;
+        Ok(Self { rows, cols, tile_bytes, offset, format: TileFormat::Quantized(format), amx: arena.extensions.amx })
     }
 
     pub fn tile_count(&self) -> usize {

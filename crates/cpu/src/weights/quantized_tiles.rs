@@ -11,10 +11,11 @@ use super::operands::{MatmulInput, MatmulScratch};
 use super::outliers::{Outlier, Outliers};
 use super::q8::{GROUP, Q8Block};
 use super::scales::ScaleLayout;
+use crate::isa::with_integer_simd;
 use crate::math::mul_assign;
 use crate::memory::AlignedBuffer;
 use crate::prefetch::{PREFETCH_BYTES, Prefetcher};
-use crate::simd::{LANES, Lanes, Quads, Simd, vectorized};
+use crate::simd::{AvxVnni, LANES, Lanes, Quads, Simd, vectorized};
 use bytemuck::{cast_slice, cast_slice_mut};
 use lowbeam_codec::{Row, Scheme};
 use lowbeam_plan::{Error, Remedy, Result};
@@ -35,6 +36,8 @@ pub struct QuantizedTiles {
     pub outliers: Option<Outliers>,
     /// Whether each row of activations becomes two rows of blocks: its quantisation, and that of the remaining error.
     pub refined: bool,
+    /// If there is this token, it quantises the activations and multiplies them, in place of the caller's.
+    pub avx_vnni: Option<AvxVnni>,
 }
 
 /// A tile whose scales have been expanded to f32.
@@ -58,7 +61,17 @@ impl QuantizedTiles {
         let scales = ScaleLayout::new(scheme.scales, cols, &codes).ok_or_else(unsupported)?;
         let tile_bytes = scales.tile_bytes() + cols.div_ceil(GROUP) * codes.bits * size_of::<Quads>();
         let low_bit = LowBitGemv::new(scheme, cols, scales.tile_bytes());
-        Ok(Self { cols, tile_bytes, codes, scales, low_bit, col_factors, outliers: None, refined: false })
+        Ok(Self {
+            cols,
+            tile_bytes,
+            codes,
+            scales,
+            low_bit,
+            col_factors,
+            outliers: None,
+            refined: false,
+            avx_vnni: None,
+        })
     }
 
     /// Stores up to 16 rows as a tile, and returns their outliers.
@@ -119,7 +132,9 @@ impl QuantizedTiles {
     /// Quantises one row of activations.
     pub fn quantize<S: Simd>(&self, simd: S, x: &[f32], blocks: &mut [Q8Block]) {
         let (blocks, residuals) = blocks.split_at_mut(x.len().div_ceil(GROUP));
-        self.codes.activation_format.quantize(simd, x, self.col_factors.as_deref(), blocks, residuals);
+        let format = self.codes.activation_format;
+        let factors = self.col_factors.as_deref();
+        with_integer_simd!(self.avx_vnni, simd => format.quantize(simd, x, factors, blocks, residuals));
     }
 
     /// Multiplies the consecutive `tiles`, whose bytes are `stored`, by all rows of `x`. `out` is `[tile][row]`.
@@ -140,10 +155,12 @@ impl QuantizedTiles {
             // This kernel can add the outliers itself, unless it sees each row twice.
             let fused_outliers = pending_outliers.take_if(|_| !self.refined);
             let fused_outliers = fused_outliers.map(|all| TileOutliers { all, first_tile: tiles.start });
-            gemv.multiply(simd, stored, fused_outliers, x, results);
+            with_integer_simd!(self.avx_vnni, simd => gemv.multiply(simd, stored, fused_outliers, x, results));
         } else {
             for (tile, results) in stored.chunks(self.tile_bytes).zip(results.chunks_mut(self.block_rows(rows))) {
-                self.multiply_tile(simd, tile, x.blocks, scales, panel, results);
+                with_integer_simd!(self.avx_vnni, simd => {
+                    self.multiply_tile(simd, tile, x.blocks, scales, panel, results)
+                });
             }
         }
         if self.refined {

@@ -1,4 +1,8 @@
 //! Every quantisation scheme, whether a codec has it or not, is either refused at load or multiplied correctly.
+//! The instruction sets of x86 agree to the bit.
+
+#[path = "../../../../tests/skip.rs"]
+mod skip;
 
 use super::*;
 use crate::Isa;
@@ -6,7 +10,7 @@ use crate::gemm::Lhs;
 use crate::isa::with_simd;
 use crate::simd::LANES;
 use half::f16;
-use lowbeam_codec::{Levels, Row, Scales, Scheme};
+use lowbeam_codec::{Codec, Levels, Row, Scales, Scheme, Tensor};
 
 /// One whole tile, and a part of another.
 const ROWS: usize = LANES + 1;
@@ -98,6 +102,26 @@ fn make_activations(rows: usize, cols: usize) -> Vec<f32> {
     (0..rows * cols).map(|index| activation(index / cols, index % cols)).collect()
 }
 
+/// Multiplies a matrix by all rows of `x`. The result is `[tile][row]`.
+fn multiply<S: Simd>(simd: S, arena: &Arena, matrix: &PackedMatrix, x: Lhs) -> Vec<Lanes> {
+    let mut activations = QuantizedActivations::default();
+    let reservation = activations.reserve(matrix, x.rows);
+    let writer = activations.writer();
+    for row in 0..x.rows {
+        // SAFETY: there is no other task.
+        unsafe { writer.write_row(simd, matrix, reservation, row, x.row(row, matrix.cols)) };
+    }
+    let tiles = matrix.tile_count();
+    let mut out = vec![[0.0; LANES]; tiles * x.rows];
+    matrix.multiply(simd, arena, 0..tiles, activations.input(reservation, x), &mut MatmulScratch::default(), &mut out);
+    out
+}
+
+/// An arena whose matrices take the integer kernels of an instruction set.
+fn arena_for(isa: Isa) -> Arena {
+    Arena::new(0, MatmulExtensions { amx: None, ..MatmulExtensions::of(isa) })
+}
+
 /// Checks the dequantisation, the GEMV and the GEMM of a matrix against its `expected` rows.
 fn check_kernels<S: Simd>(simd: S, arena: &Arena, matrix: &PackedMatrix, expected: &[Vec<f64>], name: &str) {
     let cols = matrix.cols;
@@ -113,17 +137,7 @@ fn check_kernels<S: Simd>(simd: S, arena: &Arena, matrix: &PackedMatrix, expecte
     for x_rows in [2, 5] {
         let data = make_activations(x_rows, cols);
         let x = Lhs { data: &data, stride: cols, rows: x_rows };
-        let mut activations = QuantizedActivations::default();
-        let reservation = activations.reserve(matrix, x_rows);
-        let writer = activations.writer();
-        for row in 0..x_rows {
-            // SAFETY: there is no other task.
-            unsafe { writer.write_row(simd, matrix, reservation, row, x.row(row, cols)) };
-        }
-        let tiles = matrix.tile_count();
-        let mut out = vec![[0.0; LANES]; tiles * x_rows];
-        matrix.multiply(simd, arena, 0..tiles, activations.input(reservation, x), &mut scratch, &mut out);
-
+        let out = multiply(simd, arena, matrix, x);
         for (row, weights) in expected.iter().enumerate() {
             for x_row in 0..x_rows {
                 let terms = weights.iter().zip(x.row(x_row, cols)).map(|(weight, &x)| weight * f64::from(x));
@@ -137,36 +151,33 @@ fn check_kernels<S: Simd>(simd: S, arena: &Arena, matrix: &PackedMatrix, expecte
 }
 
 /// Returns whether the scheme was accepted.
-fn check_scheme(arena: &mut Arena, isas: &[Isa], scheme: Scheme, cols: usize) -> bool {
-    let format = match QuantizedTiles::new(scheme, cols, None) {
-        Ok(format) => format,
-        Err(error) => {
-            assert!(error.cause().contains("the CPU has no kernel for"), "{error}");
-            return false;
-        }
-    };
+fn check_scheme(arenas: &mut [(Isa, Arena)], scheme: Scheme, cols: usize) -> bool {
+    if let Err(error) = QuantizedTiles::new(scheme, cols, None) {
+        assert!(error.cause().contains("the CPU has no kernel for"), "{error}");
+        return false;
+    }
     let rows: Vec<Row> = (0..ROWS).map(|row| make_row(scheme, cols, row)).collect();
     let expected: Vec<Vec<f64>> =
         rows.iter().map(|row| (0..cols).map(|col| expected_weight(scheme, row, col)).collect()).collect();
-    let matrix =
-        PackedMatrix::from_quantized(arena, format, ROWS, None, |row, out| out.clone_from(&rows[row])).unwrap();
-    for &isa in isas {
+    for (isa, arena) in arenas {
+        let format = QuantizedTiles::new(scheme, cols, None).unwrap();
+        let matrix =
+            PackedMatrix::from_quantized(arena, format, ROWS, None, |row, out| out.clone_from(&rows[row])).unwrap();
         let name = format!("{scheme:?}, {cols} columns, {isa}");
-        with_simd!(isa, simd => check_kernels(simd, arena, &matrix, &expected, &name));
+        with_simd!(*isa, simd => check_kernels(simd, arena, &matrix, &expected, &name));
     }
     true
 }
 
 #[test]
 fn every_scheme_is_refused_or_multiplied_correctly() {
-    let isas = Isa::available();
-    let mut arena = Arena::new(0, None);
+    let mut arenas: Vec<_> = Isa::available().into_iter().map(|isa| (isa, arena_for(isa))).collect();
     let mut accepted_widths = Vec::new();
     for bits in (0..=9).chain([16, 32, 64, 255]) {
         for levels in all_levels() {
             for scales in all_scales() {
                 for cols in [40, 512] {
-                    if check_scheme(&mut arena, &isas, Scheme { bits, levels, scales }, cols) {
+                    if check_scheme(&mut arenas, Scheme { bits, levels, scales }, cols) {
                         accepted_widths.push(bits);
                     }
                 }
@@ -175,4 +186,43 @@ fn every_scheme_is_refused_or_multiplied_correctly() {
     }
     accepted_widths.dedup();
     assert_eq!(accepted_widths, [1, 2, 3, 4, 5, 6, 8]);
+}
+
+/// The bits of all the matmuls that a codec's matrix is made of, for the GEMV and for every band of the GEMM.
+fn matmul_bits(isa: Isa, codec: Codec, refined: bool) -> Vec<u32> {
+    let mut arena = arena_for(isa);
+    let source = Tensor::random("matrix", codec, 3 * LANES + 1, 768, 1).unwrap().matrix().unwrap();
+    let matrices = match Weight::pack(&mut arena, "matrix", &source.open().unwrap()).unwrap() {
+        Weight::Packed(matrix) => vec![matrix],
+        Weight::LowRank { paths, .. } => paths.into_iter().flat_map(|path| [path.inner, path.outer]).collect(),
+        Weight::Sum { terms, .. } => terms.into_iter().map(|term| term.matrix).collect(),
+    };
+    let mut bits = Vec::new();
+    for mut matrix in matrices {
+        assert!(matrix.quantized().is_none_or(|format| format.avx_vnni.is_some() == (isa == Isa::AvxVnni)));
+        if refined {
+            matrix.refine_activations();
+        }
+        for rows in [1, 2, 23] {
+            let data: Vec<f32> = (0..rows * matrix.cols).map(|i| (noise(rows, i, 6) as f32).sin()).collect();
+            let x = Lhs { data: &data, stride: matrix.cols, rows };
+            let out = with_simd!(isa, simd => multiply(simd, &arena, &matrix, x));
+            bits.extend(out.as_flattened().iter().map(|sum| sum.to_bits()));
+        }
+    }
+    bits
+}
+
+#[test]
+fn avx_vnni_has_the_bits_of_avx2_and_avx512() {
+    if !Isa::available().contains(&Isa::AvxVnni) {
+        return skip::for_hardware("this CPU has no AVX-512 to stand in for AVX-VNNI");
+    }
+    for &codec in Codec::ALL.iter() {
+        for refined in [false, true] {
+            let bits = matmul_bits(Isa::AvxVnni, codec, refined);
+            assert!(bits == matmul_bits(Isa::Avx2, codec, refined), "{codec}, refined: {refined}");
+            assert!(bits == matmul_bits(Isa::Avx512, codec, refined), "{codec}, refined: {refined}");
+        }
+    }
 }

@@ -48,6 +48,11 @@ fn avx512_has_the_bits_of_avx2() {
 }
 
 #[test]
+fn avx_vnni_has_the_bits_of_avx2() {
+    check_all(Isa::AvxVnni, |case| case.check_same_bits([&cpu(Isa::AvxVnni, 2), &cpu(Isa::Avx2, 2)]));
+}
+
+#[test]
 fn amx_matches_the_reference() {
     check_all(Isa::Amx, |case| case.check(&cpu(Isa::Amx, 2)));
 }

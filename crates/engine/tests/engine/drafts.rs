@@ -75,7 +75,8 @@ fn sampled_tokens_keep_their_distribution() {
     for seed in 0..DRAWS {
         let sampling = Sampling { temperature: TEMPERATURE, seed, ..Sampling::default() };
         let draft = FixedDraft { answer: vec![0, 3, 5, 0], length: 2 };
-        let tokens = run_cold(&mut engine, &Request { sampling, fixed_draft: Some(draft), ..request(&PROMPT, 4) }).tokens;
+        let tokens =
+            run_cold(&mut engine, &Request { sampling, fixed_draft: Some(draft), ..request(&PROMPT, 4) }).tokens;
         counts[tokens[1] as usize * TOKENS + tokens[2] as usize] += 1.0;
     }
 

@@ -14,7 +14,7 @@ const BASELINE_BINDING_BYTES: usize = 16 << 20;
 /// How a device is opened.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DeviceSettings {
-    /// The CPU's threads; by default, all that the process may use.
+    /// The CPU's threads; by default, one for each physical performance core.
     pub threads: Option<usize>,
     /// The CPU's instruction set; by default, the fastest that it runs.
     pub cpu_isa: Option<Isa>,

@@ -87,7 +87,7 @@ impl ModelBuilder {
         self
     }
 
-    /// The threads of the CPU device, at most 1,024; by default, as many as the process may use. Loading and the
+    /// The threads of the CPU device, at most 1,024; by default, one for each performance core. Loading and the
     /// reference device use rayon's pool instead.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }

@@ -44,7 +44,8 @@ impl BatchLine<'_> {
 /// Splits a file that has one request a line, or a JSON list of them.
 pub fn split(text: &str) -> serde_json::Result<Vec<BatchLine<'_>>> {
     let to_line = |(number, text)| BatchLine { number, text };
-    let lines: Vec<BatchLine> = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(to_line).collect();
+    let lines: Vec<BatchLine> =
+        (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(to_line).collect();
     // A file of lines may begin with a line that is a list by itself. That is one faulty request among the others.
     let begins_with_whole_line = || lines.len() > 1 && serde_json::from_str::<&RawValue>(lines[0].text).is_ok();
     if !text.trim_start().starts_with('[') || begins_with_whole_line() {

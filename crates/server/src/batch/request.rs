@@ -50,7 +50,13 @@ struct Work {
 
 impl<'a> ActiveRequest<'a> {
     /// Parses a line and starts its generations. A refusal is kept as the request's outcome.
-    pub fn start(batch: &Batch, served: &ServedModel, reported: &ReportedFields, index: usize, line: BatchLine<'a>) -> Self {
+    pub fn start(
+        batch: &Batch,
+        served: &ServedModel,
+        reported: &ReportedFields,
+        index: usize,
+        line: BatchLine<'a>,
+    ) -> Self {
         let json = line.parse();
         let hash = line.hash_parsed(json.as_ref());
         let findings = Findings::default();
