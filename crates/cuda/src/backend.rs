@@ -1,10 +1,12 @@
 //! The back end: opens a GPU, chooses the SM architecture of its kernels, and compiles plans to executors.
 
+use crate::architecture::{least_shared_bytes, runnable_sets};
 use crate::driver::{self, Device, Stream};
 use crate::executor::CudaExecutor;
 use crate::gpu::Gpu;
 use crate::kernels::Kernels;
 use crate::memory::{self, BLOCK_BYTES};
+use crate::report::{Report, dotted};
 use lowbeam_codec::Matrix;
 use lowbeam_gpu::kernel::{Schedule, Spec, Target};
 use lowbeam_gpu::{Schedules, tune::Tunable};
@@ -17,7 +19,7 @@ pub struct Options {
     pub ordinal: usize,
     /// Whether a row's bits must depend on neither its batch nor the prefill batch size.
     pub deterministic: bool,
-    /// Uses the kernels, and no more than the shared memory, of this older SM architecture: 75 or 80.
+    /// Uses the kernels, and no more than the shared memory, of this other SM architecture: 75, 80 or 100.
     pub sm_arch: Option<u32>,
 }
 
@@ -38,19 +40,15 @@ impl Cuda {
     pub fn new(options: Options) -> Result<Self> {
         let gpu = Gpu::shared(options.ordinal)?;
         let device = &gpu.device;
-        // Later generations have dropped Hopper's `wgmma`, so they take the kernels of SM 8.0.
-        let native_arch = if device.capability == 90 { 90 } else { device.capability.min(80) };
+        let runnable = runnable_sets(device.capability);
+        let native_arch = runnable[runnable.len() - 1];
         let sm_arch = options.sm_arch.unwrap_or(native_arch);
         ensure!(
-            [75, 80, 90].contains(&sm_arch) && sm_arch <= native_arch,
-            "{} cannot run the kernels of SM architecture {sm_arch}",
+            runnable.contains(&sm_arch),
+            "{} cannot run the kernels of SM architecture {sm_arch}: choose one of {runnable:?}",
             device.name
         );
-        let shared_bytes = match sm_arch {
-            _ if sm_arch == native_arch => device.shared_bytes,
-            75 => 64 << 10,
-            _ => 99 << 10,
-        };
+        let shared_bytes = if sm_arch == native_arch { device.shared_bytes } else { least_shared_bytes(sm_arch) };
         let target = Target::cuda(sm_arch, device.multiprocessors, shared_bytes);
         let schedules = Schedules::of_device(target, gpu.identity());
         Ok(Self { kernels: Arc::new(Kernels::new(gpu, schedules, options.deterministic)), sm_arch })
@@ -59,6 +57,21 @@ impl Cuda {
     /// The number of kernels that this back end has had to compile so far, because no cache had them.
     pub fn compiled(&self) -> usize {
         self.kernels.compiled_count()
+    }
+
+    /// Names the card, its driver, NVRTC and the set of kernels: all that a remembered result depends on.
+    pub fn identity(&self) -> String {
+        format!("{}, kernels for {}", self.kernels.gpu().identity(), dotted(self.sm_arch))
+    }
+
+    pub fn report(&self) -> Report {
+        Report::new(&self.kernels, self.sm_arch)
+    }
+
+    /// Every matmul kernel is written for tensor cores. A card without them gets right results, but slowly, and is
+    /// better served through Vulkan.
+    pub fn has_tensor_cores(&self) -> bool {
+        self.device().has_tensor_cores()
     }
 
     fn device(&self) -> &Arc<Device> {
@@ -80,11 +93,13 @@ impl Tunable for Cuda {
 impl Backend for Cuda {
     fn describe(&self) -> String {
         let device = self.device();
-        format!("cuda:{} ({}, kernels for {}.{})", device.ordinal, device.name, self.sm_arch / 10, self.sm_arch % 10)
+        let caveat = if self.has_tensor_cores() { "" } else { ", no tensor cores" };
+        format!("cuda:{} ({}, kernels for {}{caveat})", device.ordinal, device.name, dotted(self.sm_arch))
     }
 
+    /// Without tensor cores, a larger step would be no more efficient, and would hold up the display for seconds.
     fn preferred_rows(&self) -> usize {
-        2048
+        if self.has_tensor_cores() { 2048 } else { 256 }
     }
 
     fn row_costs(&self) -> RowCosts {
@@ -95,6 +110,7 @@ impl Backend for Cuda {
     fn peak_flops(&self) -> Option<f64> {
         let device = self.device();
         let flops_per_sm_cycle = match device.capability {
+            _ if !self.has_tensor_cores() => return None,
             75 | 86 | 89 => 1024.0,
             80 => 2048.0,
             90 => 4096.0,
@@ -119,6 +135,10 @@ impl Backend for Cuda {
         let capped = usable.into_iter().chain(cap).min()?;
         // The weights, the KV cache and the recurrent states may each leave a block nearly empty.
         Some(capped.saturating_sub(3 * BLOCK_BYTES))
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        self.device().is_integrated
     }
 
     fn weight_bytes(&self, matrix: &Matrix) -> usize {

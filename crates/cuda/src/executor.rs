@@ -5,9 +5,12 @@ use crate::driver::{Allocation, MemoryUsage, PinnedBuffer, Stream};
 use crate::graphs::Graphs;
 use crate::kernels::Kernels;
 use crate::memory::{self, Arena, BLOCK_BYTES, GRANULE_BYTES, Pool, SMALLER_STEP};
-use lowbeam_gpu::{BlockWeights, DeviceModel, GraphKey, Profiler, SMALLER_MODEL, StepLog, write_batch_metadata};
+use lowbeam_gpu::{
+    BlockWeights, DeviceModel, GraphKey, Profiler, SMALLER_MODEL, StepAddresses, StepLog, write_batch_metadata,
+};
 use lowbeam_plan::{
     CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
+    host_cache_room,
 };
 use std::collections::HashMap;
 use std::ops::Range;
@@ -62,7 +65,10 @@ impl CudaExecutor {
         let (model, block_weights) = DeviceModel::load_staged(plan, capacity, kernels.target(), &mut arena, blocks)?;
         let Arena { allocations, used_bytes, .. } = arena;
         stream.synchronize()?;
-        let scratch_bytes = Graphs::likely_scratch_bytes(&kernels, &model, capacity);
+        let largest_steps = GraphKey::largest(&model, capacity);
+        let scratch_bytes = Graphs::scratch_bytes_for(&kernels, &model, &largest_steps)?;
+        // Loading one step's kernels shows that NVRTC, the driver and the card work together.
+        kernels.functions(&kernels.lower(&model, &largest_steps[0], StepAddresses::default())?.launches)?;
         let executor = Self {
             cache_budget: plan.memory_left_after(used_bytes + scratch_bytes)?,
             check: StepCheck::new(plan, capacity).with_sampling(),
@@ -136,7 +142,9 @@ impl CudaExecutor {
         // Those are guesses, so they never take more than three quarters.
         let within_cap = self.cache_budget.saturating_sub(later_bytes).max(self.cache_budget / 4);
         let within_device = usage.free.saturating_sub(memory::headroom(usage) + later_bytes).max(usage.free / 4);
-        within_device.min(within_cap)
+        // Unified memory must also serve the host's other programs.
+        let within_host = if self.kernels.device().is_integrated { host_cache_room(later_bytes) } else { None };
+        within_device.min(within_cap).min(within_host.unwrap_or(usize::MAX))
     }
 }
 

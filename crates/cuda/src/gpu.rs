@@ -46,12 +46,16 @@ impl Gpu {
             device.name
         );
         Ok(Self {
-            compiler: Compiler::find(Some(device.driver_major))?,
+            compiler: Compiler::find(device.capability, Some(device.driver_major))?,
             device: Arc::new(device),
             disk_cache: Cache::of_user(),
             functions: Mutex::default(),
             cache_warning: Once::new(),
         })
+    }
+
+    pub fn compiler(&self) -> &Compiler {
+        &self.compiler
     }
 
     /// Names all that a tuning result depends on. Stored results are keyed on this text.

@@ -6,8 +6,8 @@
 use crate::driver::{Allocation, Graph, KernelLaunch, Stream};
 use crate::kernels::Kernels;
 use crate::memory::SMALLER_STEP;
-use lowbeam_gpu::{Bucket, DeviceModel, GraphKey, Profiler, Scratch, StepAddresses};
-use lowbeam_plan::{Capacity, Result};
+use lowbeam_gpu::{DeviceModel, GraphKey, Profiler, Scratch, StepAddresses};
+use lowbeam_plan::Result;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
@@ -59,11 +59,14 @@ impl MemoryNeeds {
 }
 
 impl Graphs {
-    /// The scratch memory that is enough for nearly every step within a capacity.
-    pub fn likely_scratch_bytes(kernels: &Kernels, model: &DeviceModel, capacity: Capacity) -> usize {
-        let buckets = Bucket::largest(capacity).into_iter();
-        let needs = buckets.filter_map(|bucket| MemoryNeeds::of(kernels, model, &bucket.into()).ok());
-        needs.map(|needs| needs.scratch_bytes()).max().unwrap_or(0)
+    /// The scratch memory that is enough for the steps of all these keys. It fails if one has a kernel that does not
+    /// fit the GPU.
+    pub fn scratch_bytes_for(kernels: &Kernels, model: &DeviceModel, keys: &[GraphKey]) -> Result<usize> {
+        let mut bytes = 0;
+        for key in keys {
+            bytes = MemoryNeeds::of(kernels, model, key)?.scratch_bytes().max(bytes);
+        }
+        Ok(bytes)
     }
 
     pub fn new(kernels: Arc<Kernels>, stream: &Stream, scratch_bytes: usize) -> Result<Self> {

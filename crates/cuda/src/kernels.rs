@@ -22,6 +22,10 @@ impl Kernels {
         Self { gpu, schedules, deterministic, compiled_count: AtomicUsize::new(0) }
     }
 
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
     pub fn device(&self) -> &Arc<Device> {
         &self.gpu.device
     }

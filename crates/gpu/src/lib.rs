@@ -10,6 +10,7 @@
 //!
 //! Nothing here calls a GPU's API, so all of it can be tested without a GPU.
 
+mod cards;
 pub mod kernel;
 mod load;
 mod lower;
@@ -17,6 +18,7 @@ mod schedules;
 mod step;
 pub mod tune;
 
+pub use cards::lacks_tensor_cores;
 pub use kernel::args::ARGS_BYTES;
 pub use load::{BlockWeights, DeviceMemory, DeviceModel, NullMemory, RopeTable, SMALLER_MODEL, weight_bytes};
 pub use lower::{Launch, Lowered, Scratch, StepAddresses, lower, sources};

@@ -49,7 +49,7 @@ pub struct CheckArgs {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Use the kernels of an older SM architecture (compute capability): 75 or 80
+    /// Use the kernels of another SM architecture (compute capability): 75, 80 or 100
     #[arg(long, hide = true, value_name = "LEVEL")]
     cuda_level: Option<u32>,
     /// Do without the optional features of a wgpu device

@@ -2,7 +2,7 @@
 
 use super::call::{call, check};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute, CUresult};
-use lowbeam_plan::{Error, Remedy, Result, ensure};
+use lowbeam_plan::{Error, Remedy, Result, available_memory, ensure};
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
@@ -57,6 +57,14 @@ pub struct MemoryUsage {
     pub total: usize,
 }
 
+impl MemoryUsage {
+    /// The driver counts the host's cached files as taken, though the host gives them up on demand. After a model's
+    /// file has been read, that can be nearly all. So on unified memory the host's own figure holds, if it has one.
+    fn on_unified_memory(self, host_available: Option<usize>) -> Self {
+        Self { free: host_available.unwrap_or(self.free).min(self.total), ..self }
+    }
+}
+
 pub struct Device {
     pub ordinal: usize,
     pub name: String,
@@ -65,6 +73,8 @@ pub struct Device {
     pub multiprocessors: usize,
     /// The most shared memory that one block can have.
     pub shared_bytes: usize,
+    /// Whether its memory is the host's (unified memory), as on a Jetson or a DGX Spark.
+    pub is_integrated: bool,
     /// The boost clock.
     pub clock_hertz: f64,
     /// The version of CUDA that the driver supports.
@@ -93,6 +103,7 @@ impl Device {
         let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let shared_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let is_integrated = attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
         let clock_kilohertz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?;
         // Nothing fails after this, so `drop` always releases the context.
         let mut context = null_mut();
@@ -103,12 +114,17 @@ impl Device {
             capability: 10 * major + minor,
             multiprocessors: multiprocessors as usize,
             shared_bytes: shared_bytes as usize,
+            is_integrated,
             clock_hertz: 1e3 * f64::from(clock_kilohertz),
             driver_major: version / 1000,
             driver_minor: version % 1000 / 10,
             raw,
             context: Handle(context),
         })
+    }
+
+    pub fn has_tensor_cores(&self) -> bool {
+        !lowbeam_gpu::lacks_tensor_cores(&self.name)
     }
 
     /// Makes this the calling thread's device. Every entry to the back end does so first.
@@ -119,7 +135,7 @@ impl Device {
     pub fn memory(&self) -> Result<MemoryUsage> {
         let mut usage = MemoryUsage::default();
         call!(cuMemGetInfo_v2(&mut usage.free, &mut usage.total))?;
-        Ok(usage)
+        Ok(if self.is_integrated { usage.on_unified_memory(available_memory()) } else { usage })
     }
 
     /// The error for `bytes` that could not be had for a `purpose`.
@@ -147,5 +163,19 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         let _ = call!(cuDevicePrimaryCtxRelease_v2(self.raw));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unified_memory_is_as_free_as_the_host_says() {
+        let free = |host_available| MemoryUsage { free: 300, total: 8000 }.on_unified_memory(host_available).free;
+        assert_eq!(free(Some(6500)), 6500);
+        assert_eq!(free(Some(100)), 100);
+        assert_eq!(free(Some(9000)), 8000);
+        assert_eq!(free(None), 300);
     }
 }

@@ -3,7 +3,7 @@
 use super::call::{call, check};
 use super::device::Device;
 use cudarc::driver::sys::{self, CUresult};
-use lowbeam_plan::{Remedy, Result};
+use lowbeam_plan::{Remedy, Result, check_host_memory};
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -46,6 +46,10 @@ pub struct Allocation {
 impl Allocation {
     /// The memory is not initialised. `purpose` and `remedies` word the error if there is too little.
     pub(super) fn new(device: &Arc<Device>, bytes: usize, purpose: &str, remedies: &[Remedy]) -> Result<Self> {
+        // Where the memory is the host's, taking too much does not fail, but gets some process killed.
+        if device.is_integrated {
+            check_host_memory(bytes, purpose, remedies)?;
+        }
         let mut address = 0;
         // SAFETY: an open device implies that the driver is loaded, and the pointer is to a live `u64`.
         match unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) } {

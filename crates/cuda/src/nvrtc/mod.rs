@@ -2,11 +2,13 @@
 
 mod search;
 
+use crate::report::dotted;
 use libloading::Library;
 use lowbeam_gpu::kernel::Source;
 use lowbeam_plan::{Error, Result};
+use std::collections::BTreeSet;
 use std::ffi::{CString, c_char, c_void};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
 /// The major versions of NVRTC that can compile the kernels, newest first.
@@ -26,9 +28,11 @@ macro_rules! call {
 pub struct Compiler {
     library: Library,
     /// NVRTC opens this library by name, which finds it only if it is already loaded or on the system's path.
-    _builtins: Option<Library>,
+    builtins: Option<Library>,
     /// The major and the minor version.
     pub version: (i32, i32),
+    /// The library's file, or only its name if the system found it.
+    pub path: PathBuf,
 }
 
 /// What NVRTC makes of a source.
@@ -40,31 +44,63 @@ pub struct Compiled {
 }
 
 impl Compiler {
-    /// Looks on the system's path, and then in CUDA toolkits, conda and pip. A driver runs no code from an NVRTC of a
-    /// later major version than its own, so with `driver_major` those are passed over.
-    pub fn find(driver_major: Option<u32>) -> Result<Self> {
+    /// Returns the first NVRTC that can compile for a compute capability, which is 90 for 9.0. It looks on the system's
+    /// path, and then in CUDA toolkits, conda and pip. A driver runs no code from an NVRTC of a later major version
+    /// than its own, so with `driver_major` those are passed over.
+    pub fn find(capability: u32, driver_major: Option<u32>) -> Result<Self> {
         let mut majors = MAJOR_VERSIONS.to_vec();
         majors.retain(|&major| driver_major.is_none_or(|driver_major| major <= driver_major));
         let folders = search::library_folders();
+        let mut rejections = BTreeSet::new();
         for &major in &majors {
-            if let Some(compiler) = folders.iter().find_map(|folder| Self::open(folder, major)) {
-                return Ok(compiler);
+            for compiler in folders.iter().filter_map(|folder| Self::open(folder, major)) {
+                let Some(flaw) = compiler.flaw(capability) else { return Ok(compiler) };
+                let (major, minor) = compiler.version;
+                rejections.insert(format!("version {major}.{minor} ({}) {flaw}", compiler.path.display()));
             }
         }
         let package = if majors.first() == Some(&12) { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+        if rejections.is_empty() {
+            return Err(Error::new(format!(
+                "the CUDA back end needs NVRTC, which was not found: \
+                 run `pip install {package}`, or set CUDA_PATH to a toolkit"
+            )));
+        }
         Err(Error::new(format!(
-            "the CUDA back end needs NVRTC, which was not found: \
-             run `pip install {package}`, or set CUDA_PATH to a toolkit"
+            "no NVRTC here serves this GPU; {}: run `pip install --upgrade {package}`, or set CUDA_PATH to a newer \
+             toolkit",
+            Vec::from_iter(rejections).join("; ")
         )))
     }
 
     fn open(folder: &Path, major: u32) -> Option<Self> {
         // SAFETY: these are NVIDIA's libraries, from places that the user controls.
-        let load = |file_name: String| unsafe { Library::new(folder.join(file_name)) }.ok();
-        let library = load(search::nvrtc_file_name(major))?;
+        let load = |path: &Path| unsafe { Library::new(path) }.ok();
+        let path = folder.join(search::nvrtc_file_name(major));
+        let library = load(&path)?;
         let mut version = (0, 0);
         call!(library, nvrtcVersion(&raw mut version.0 => *mut i32, &raw mut version.1 => *mut i32))?;
-        Some(Self { library, _builtins: load(search::builtins_file_name(major, version.1)), version })
+        let builtins = load(&folder.join(search::builtins_file_name(major, version.1)));
+        Some(Self { library, builtins, version, path })
+    }
+
+    /// Why it cannot compile for a compute capability, as the end of a sentence.
+    fn flaw(&self, capability: u32) -> Option<String> {
+        if !self.supported_capabilities().is_some_and(|supported| supported.contains(&(capability as i32))) {
+            return Some(format!("does not know compute capability {}", dotted(capability)));
+        }
+        // NVRTC may still find its built-ins somewhere else. Only compiling shows that, which takes a while.
+        let empty = Source { name: "empty", text: String::new() };
+        let lacks_builtins = self.builtins.is_none() && self.compile(&empty, &Self::options(capability)).is_err();
+        lacks_builtins.then(|| "lacks its library of built-ins".to_owned())
+    }
+
+    fn supported_capabilities(&self) -> Option<Vec<i32>> {
+        let mut count = 0;
+        call!(self.library, nvrtcGetNumSupportedArchs(&raw mut count => *mut i32))?;
+        let mut capabilities = vec![0; usize::try_from(count).ok()?];
+        call!(self.library, nvrtcGetSupportedArchs(capabilities.as_mut_ptr() => *mut i32))?;
+        Some(capabilities)
     }
 
     /// The options for a device of this compute capability, which is 90 for 9.0.

@@ -4,8 +4,8 @@ use crate::skip;
 use lowbeam_cuda::Compiler;
 use lowbeam_diagnostics::conformance::cases;
 use lowbeam_gpu::kernel::{Schedule, Source, Spec, Target, generate};
-use lowbeam_gpu::{Bucket, sources};
-use lowbeam_plan::NormKind;
+use lowbeam_gpu::{Bucket, DeviceModel, GraphKey, NullMemory, Schedules, StepAddresses, lower, sources};
+use lowbeam_plan::{Capacity, NormKind};
 use rayon::prelude::*;
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
@@ -47,16 +47,23 @@ fn kernels_compile_for_hopper() {
 
 #[test]
 fn kernels_compile_for_blackwell() {
-    compile_all(Architecture { capability: 120, sm_arch: 80, shared_kib: 99, model_rows: &[1, 64], layout_share: 3 });
+    compile_all(Architecture { capability: 120, sm_arch: 100, shared_kib: 99, model_rows: &[1, 64], layout_share: 3 });
 }
 
 #[test]
 fn every_case_has_a_schedule_on_the_smallest_gpu() {
     let target = Target::cuda(75, 14, 64 << 10);
+    let capacity = Capacity { rows: 2048, outputs: 64, context: 4096, pages: 1, window_pages: 1, slots: 1 };
+    let schedules = Schedules::new(target);
     for case in cases() {
-        for deterministic in [false, true] {
-            let sources = sources(&case.plan().unwrap(), &target, deterministic, &[1, 8, 64, 2048].map(bucket));
-            assert!(sources.as_ref().is_ok_and(|sources| !sources.is_empty()), "{}: {:?}", case.name, sources.err());
+        let model = DeviceModel::load(&case.plan().unwrap(), capacity, &target, &mut NullMemory).unwrap();
+        // These are the steps that loading lowers.
+        for key in GraphKey::largest(&model, capacity) {
+            for deterministic in [false, true] {
+                let lowered = lower(&model, &schedules, deterministic, &key, StepAddresses::default());
+                let launches = lowered.unwrap_or_else(|error| panic!("{}: {error}", case.name)).launches;
+                assert!(!launches.is_empty(), "{}", case.name);
+            }
         }
     }
 }
@@ -73,8 +80,33 @@ fn a_fault_in_a_kernel_is_reported_with_its_file_and_line() {
     assert!(error.contains("the timestamp kernel") && error.contains(&format!("timestamp.cu({line})")), "{error}");
 }
 
-fn find_compiler() -> Option<Compiler> {
-    Compiler::find(None).map_err(skip::for_tool).ok()
+#[test]
+fn an_nvrtc_that_does_not_know_the_card_is_refused_with_its_version() {
+    let Some(compiler) = find_compiler() else { return };
+    let (major, minor) = compiler.version;
+    let error = Compiler::find(995, None).err().unwrap().to_string();
+    assert!(error.contains(&format!("version {major}.{minor} ({})", compiler.path.display())), "{error}");
+    assert!(error.contains("does not know compute capability 99.5") && error.contains("--upgrade"), "{error}");
+}
+
+/// With these options a Hopper checks the kernels of Blackwell.
+#[test]
+fn blackwells_gemm_compiles_for_hopper_with_pdl_and_without_wgmma() {
+    let Some(compiler) = find_compiler() else { return };
+    let case = cases().into_iter().find(|case| case.name == "linear Q4_0 64x512").unwrap();
+    let kernels = sources(&case.plan().unwrap(), &Target::cuda(100, 132, 99 << 10), false, &[bucket(64)]).unwrap();
+    let mut gemm = kernels.into_iter().find(|source| source.name == "gemm").unwrap();
+    // An unknown instruction fails the compilation if, and only if, the kernel has it.
+    gemm.text = gemm.text.replace("\"wgmma.", "\"unknown.").replace(" wgmma.", " unknown.");
+    compiler.compile(&gemm, &Compiler::options(90)).unwrap();
+    gemm.text = gemm.text.replace("griddepcontrol.wait", "unknown.wait");
+    let error = compiler.compile(&gemm, &Compiler::options(90)).err().unwrap().to_string();
+    assert!(error.contains("unknown"), "{error}");
+}
+
+/// An NVRTC that knows all the architectures that are tested.
+pub fn find_compiler() -> Option<Compiler> {
+    Compiler::find(120, None).map_err(skip::for_tool).ok()
 }
 
 fn compile_all(architecture: Architecture) {
@@ -112,7 +144,7 @@ fn template_names(folder: &Path) -> BTreeSet<String> {
 }
 
 /// A step of up to 64 rows decodes so many sequences, and a larger one prefills one sequence.
-fn bucket(rows: usize) -> Bucket {
+pub fn bucket(rows: usize) -> Bucket {
     let decoding = rows <= 64;
     let spans = if decoding { rows } else { 1 };
     Bucket { rows, outputs: spans, spans, decoding, samples: true, max_kv_len: 0 }

@@ -22,8 +22,8 @@ fn the_gpu_matches_the_reference() {
 
 /// Their instructions differ, and so do the compiler's faults.
 #[test]
-fn the_kernels_of_older_gpus_match_the_reference() {
-    for sm_arch in [75, 80] {
+fn the_kernels_of_other_gpus_match_the_reference() {
+    for sm_arch in [75, 80, 100] {
         match Cuda::new(Options { sm_arch: Some(sm_arch), ..Options::default() }) {
             Ok(cuda) => check_each(&cases(), |case| case.check(&cuda).map(drop))
                 .unwrap_or_else(|failures| panic!("SM architecture {sm_arch}: {failures}")),

@@ -4,3 +4,4 @@ mod compile;
 mod device;
 #[path = "../../../../tests/skip.rs"]
 mod skip;
+mod wide;

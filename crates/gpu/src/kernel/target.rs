@@ -16,7 +16,7 @@ pub struct Target {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Isa {
     Cuda {
-        /// The SM architecture (compute capability) of the set of kernels: 75, 80 or 90.
+        /// The SM architecture (compute capability) of the set of kernels: 75, 80, 90 or 100.
         sm_arch: u32,
     },
     Wgsl(WgslFeatures),
@@ -65,6 +65,7 @@ impl Target {
     /// What this GPU's kernels can do, and the constants that choose among them.
     pub fn profile(&self) -> &'static DeviceProfile {
         match self.isa {
+            Isa::Cuda { sm_arch: 100.. } => &DeviceProfile::SM100,
             Isa::Cuda { sm_arch: 90.. } => &DeviceProfile::SM90,
             Isa::Cuda { sm_arch: 80.. } => &DeviceProfile::SM80,
             Isa::Cuda { .. } => &DeviceProfile::SM75,

@@ -7,7 +7,7 @@
 use super::bucket::Bucket;
 use crate::kernel::Target;
 use crate::load::DeviceModel;
-use lowbeam_plan::{Step, StepOffset};
+use lowbeam_plan::{Capacity, Step, StepOffset};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -78,6 +78,16 @@ impl GraphKey {
             }
         }
         key
+    }
+
+    /// The keys of the [largest buckets](Bucket::largest), for the model and then for its MTP head. They ask the most of
+    /// a device, so a back end lowers them while loading. The first is that of decoding one sequence, if it can decode.
+    pub fn largest(model: &DeviceModel, capacity: Capacity) -> Vec<Self> {
+        let mut keys: Vec<Self> = Bucket::largest(capacity).into_iter().map(Self::from).collect();
+        if model.plan.mtp_head().is_some() {
+            keys.extend(keys.clone().into_iter().map(|key| Self { drafting: true, ..key }));
+        }
+        keys
     }
 
     /// Whether its launches depend on the skills that are loaded.

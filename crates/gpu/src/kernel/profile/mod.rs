@@ -131,8 +131,11 @@ impl DeviceProfile {
         wgsl_gemv_costs: WgslGemvCosts::H100,
     };
 
-    /// CUDA on Ampere, and on every later generation but Hopper.
+    /// CUDA on Ampere and Ada.
     pub const SM80: Self = Self { has_wgmma: false, has_pdl: false, gemm_block_slots: 8..=64, ..Self::SM90 };
+
+    /// CUDA on Blackwell and later, which keep Hopper's PDL but not its `wgmma`.
+    pub const SM100: Self = Self { has_pdl: true, ..Self::SM80 };
 
     /// CUDA on Turing.
     pub const SM75: Self = Self { has_async_copy: false, pipeline_depths: PipelineDepths::NONE, ..Self::SM80 };

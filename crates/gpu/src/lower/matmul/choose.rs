@@ -19,8 +19,9 @@ pub fn projections(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedP
     let mut lora = Lora::shrink(lowering, loaded, fused)?;
     // A pass that slices its columns leaves a row for each slice, which the next pass adds up.
     let mut input_summands = 1;
+    let may_slice = slices_fit(lowering, loaded, fused, lora.has_addends());
     for pass in &loaded.passes {
-        let pass = PassLowering::new(lowering, fused, loaded.norm, pass, lora.has_addends(), input_summands);
+        let pass = PassLowering::new(lowering, fused, loaded.norm, pass, lora.has_addends(), input_summands, may_slice);
         match choose_way(lowering, &pass) {
             Way::MixedGemv => gemv::mixed(lowering, &pass, &mut lora)?,
             Way::GemvByLayout => gemv::by_layout(lowering, &pass, &mut lora)?,
@@ -29,6 +30,20 @@ pub fn projections(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedP
         input_summands = pass.common.column_slices;
     }
     Ok(())
+}
+
+/// Whether the stage's passes may slice their columns. Only the GEMV can write slices or add them up, so it must have
+/// room for each pass that would do either.
+fn slices_fit(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedProjections, has_addends: bool) -> bool {
+    let mut input_summands = 1;
+    for pass in &loaded.passes {
+        let pass = PassLowering::new(lowering, fused, loaded.norm, pass, has_addends, input_summands, true);
+        if (input_summands > 1 || pass.common.column_slices > 1) && !mixed_gemv_fits(lowering, &pass) {
+            return false;
+        }
+        input_summands = pass.common.column_slices;
+    }
+    true
 }
 
 fn choose_way(lowering: &mut Lowering, pass: &PassLowering) -> Way {
@@ -58,8 +73,10 @@ fn suits_mixed_gemv(lowering: &mut Lowering, pass: &PassLowering) -> bool {
         let sees_whole_rows = pass.pass.input != Buffer::LowRank || pass.pass.parts.len() == 1;
         return tokens == 1 && sees_whole_rows && mixed_gemv_fits(lowering, pass);
     }
+    // A block of the GEMV holds the whole input, which for a large model is more than a small card has room for. The
+    // GEMM streams it.
     if tokens == 1 {
-        return true;
+        return mixed_gemv_fits(lowering, pass);
     }
     // A block holds all rows of the input, and must still have room to stream the weights.
     let is_small_batch = profile.small_batch_tokens.is_some_and(|most| tokens <= most);

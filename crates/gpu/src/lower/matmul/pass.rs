@@ -33,7 +33,7 @@ pub struct Group<'a> {
 }
 
 impl<'a> PassLowering<'a> {
-    /// The pass's input is the sum of `input_summands` rows.
+    /// The pass's input is the sum of `input_summands` rows. Unless it `may_slice`, it leaves one row for each token.
     pub fn new(
         lowering: &mut Lowering,
         fused: &FusedProjections,
@@ -41,6 +41,7 @@ impl<'a> PassLowering<'a> {
         pass: &'a Pass,
         has_addends: bool,
         input_summands: usize,
+        may_slice: bool,
     ) -> Self {
         let profile = lowering.profile();
         let deterministic = lowering.deterministic;
@@ -49,7 +50,7 @@ impl<'a> PassLowering<'a> {
         let top_k = routing.map_or(1, |routing| routing.top_k);
         let reads_stage_input = pass.input != Buffer::LowRank;
         let norm = if reads_stage_input { stage_norm } else { NormArgs::default() };
-        let may_slice = tokens == 1 && !deterministic && routing.is_none() && norm.compiled_kind().is_none();
+        let can_slice = tokens == 1 && !deterministic && routing.is_none() && norm.compiled_kind().is_none();
         let common = MatmulSpec {
             layouts: Vec::new(),
             parts: Vec::new(),
@@ -65,7 +66,7 @@ impl<'a> PassLowering<'a> {
             exclusive_sm: false,
             deterministic,
             k_segments: 1,
-            column_slices: if may_slice { column_slices(pass, profile) } else { 1 },
+            column_slices: if may_slice && can_slice { column_slices(pass, profile) } else { 1 },
             input_summands,
             conv_taps: 0,
         };

@@ -4,7 +4,7 @@
 
 #include "common/prelude.cuh"
 
-#if SM_ARCH >= 90
+#if SM_ARCH == 90
 // A phase of the barrier will end after so many ARRIVALS.
 template <u32 ARRIVALS>
 INLINE void mbarrier_init(u64* barrier) {

@@ -1,6 +1,6 @@
-// Programmatic dependent launch (PDL). On SM 9.0 a kernel starts while the one before it still runs. Until its PDL
-// wait, it may read only weights, the batch metadata, and what earlier steps wrote. On older architectures the wait and
-// the trigger do nothing, because the kernel before has already ended.
+// Programmatic dependent launch (PDL). From SM 9.0 on, a kernel starts while the one before it still runs. Until its
+// PDL wait, it may read only weights, the batch metadata, and what earlier steps wrote. On older architectures the wait
+// and the trigger do nothing, because the kernel before has already ended.
 //
 // The first block of every kernel must reach a PDL wait. That a kernel has ended then implies that all before it have.
 

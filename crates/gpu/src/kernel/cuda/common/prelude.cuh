@@ -3,7 +3,7 @@
 // A kernel is compiled by NVRTC for one shape and one schedule. `files.rs` resolves its `#include`s, and `mod.rs`
 // puts two things before it:
 // - `#define`s. Each kernel's header lists its own. All kernels get these:
-//     SM_ARCH        the SM architecture whose instructions may be used: 75, 80 or 90
+//     SM_ARCH        the SM architecture whose instructions may be used: 75, 80, 90 or 100
 //     THREADS        the threads of a block
 //     BLOCKS_PER_SM  the blocks that must fit an SM together, which limits their registers
 //     SHARED_BYTES   the dynamic shared memory with which it is launched

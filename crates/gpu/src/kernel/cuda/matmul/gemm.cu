@@ -41,7 +41,7 @@ INLINE const Part& find_part(const Part (&parts)[MAX_PARTS], u32 block) {
 KERNEL(THREADS, BLOCKS_PER_SM) {
 #include "matmul/gemm_prologue.inc"
 
-#if SM_ARCH >= 90
+#if SM_ARCH == 90
 #include "matmul/gemm_main_loop_wgmma.inc"
 #else
 #include "matmul/gemm_main_loop_mma.inc"
