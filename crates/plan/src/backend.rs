@@ -97,8 +97,8 @@ pub trait Backend {
         cap
     }
 
-    /// Whether it is a GPU whose memory is the host's, as on Apple silicon, a Jetson or any integrated GPU. What a model
-    /// takes there is then missing to the CPU, and the other way round.
+    /// Whether it is a GPU whose memory is the host's, as on Apple silicon, a Jetson or any integrated GPU. What a
+    /// model takes there is then missing to the CPU, and the other way round.
     fn shares_host_memory(&self) -> bool {
         false
     }
@@ -116,8 +116,8 @@ pub trait Backend {
         true
     }
 
-    /// Compiles a plan as the prefill device. The plan holds only some blocks of stateless stages, each given as a range
-    /// of stage indices. A device with a memory of its own needs room for the weights of two blocks.
+    /// Compiles a plan as the prefill device. The plan holds only some blocks of stateless stages, each given as a
+    /// range of stage indices. A device with a memory of its own needs room for the weights of two blocks.
     fn assist(&self, plan: &Plan, capacity: Capacity, _blocks: &[Range<usize>]) -> Result<Assistant> {
         Ok(Assistant { executor: self.compile(plan, capacity)?, stage: Box::new(|_| Ok(())) })
     }

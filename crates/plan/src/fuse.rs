@@ -174,7 +174,8 @@ impl StageMatcher<'_> {
         }
     }
 
-    /// An attention kernel rotates the same number of pairs in both, so keys that differ keep a RoPE stage of their own.
+    /// An attention kernel rotates the same number of pairs in both, so keys that differ keep a RoPE stage of their
+    /// own.
     fn queries_and_keys(&self, q: Value, k: Value, attention: &Attention) -> (AttentionInput, AttentionInput) {
         let queries = self.attention_input(q, attention.head_dim);
         let keys = self.attention_input(k, attention.head_dim);

@@ -1,4 +1,5 @@
-//! The ops. Each reads values of `[rows, width]` f32 numbers and makes one. The reference back end defines them exactly.
+//! The ops. Each reads values of `[rows, width]` f32 numbers and makes one. The reference back end defines them
+//! exactly.
 
 use crate::{KvCache, KvCacheId, State, Value, WeightId};
 use std::sync::Arc;

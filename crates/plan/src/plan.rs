@@ -234,7 +234,8 @@ impl Plan {
         self.options.int8_kv_cache
     }
 
-    /// Makes [`fuse`](crate::fuse) give every op a stage of its own. Tests use it to show that back ends need no fusion.
+    /// Makes [`fuse`](crate::fuse) give every op a stage of its own. Tests use it to show that back ends need no
+    /// fusion.
     pub fn unfused(mut self) -> Self {
         self.options.unfused = true;
         self

@@ -97,7 +97,8 @@ pub struct AttentionInput {
     pub rope: Option<Rope>,
 }
 
-/// `attention(q, k, v) · gate`, with the write to the KV cache. If `q` and `k` both have RoPE, it rotates as many pairs.
+/// `attention(q, k, v) · gate`, with the write to the KV cache. If `q` and `k` both have RoPE, it rotates as many
+/// pairs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FusedAttention {
     pub q: AttentionInput,

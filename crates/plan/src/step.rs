@@ -213,7 +213,8 @@ impl Step {
         (step, offset)
     }
 
-    /// Makes some rows a step of their own, with no outputs or state copies. They must not cut a span that saves states.
+    /// Makes some rows a step of their own, with no outputs or state copies. They must not cut a span that saves
+    /// states.
     pub fn rows(&self, rows: Range<usize>) -> Step {
         let mut spans = Vec::new();
         for span in &self.spans {

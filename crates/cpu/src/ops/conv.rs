@@ -1,4 +1,5 @@
-//! The causal depthwise convolution. Its state is `[tile of channels][taps − 1]` vectors: the last inputs, oldest first.
+//! The causal depthwise convolution. Its state is `[tile of channels][taps − 1]` vectors: the last inputs, oldest
+//! first.
 
 use super::{LayerCache, StageContext};
 use crate::math::activate;

@@ -1,7 +1,8 @@
 //! Storage for rows of activations, quantised for the matrices that they will meet.
 //!
 //! A pass first [reserves](QuantizedActivations::reserve) room for each matrix's rows. Its tasks then fill that side by
-//! side, through an [`ActivationWriter`]. After that, the matmuls read it as their [input](QuantizedActivations::input).
+//! side, through an [`ActivationWriter`]. After that, the matmuls read it as their
+//! [input](QuantizedActivations::input).
 
 use super::amx_gemm::AmxGemm;
 use super::operands::MatmulInput;

@@ -16,8 +16,8 @@ impl RecurrentStates {
         self.by_slot.insert(to, state);
     }
 
-    /// Calls `advance(row, state)` for each row in turn, with its sequence's state of `state_len` numbers, and joins the
-    /// rows that it returns.
+    /// Calls `advance(row, state)` for each row in turn, with its sequence's state of `state_len` numbers, and joins
+    /// the rows that it returns.
     pub fn scan(&mut self, step: &Step, state_len: usize, advance: impl Fn(usize, &mut [f32]) -> Vec<f32>) -> Vec<f32> {
         let mut out = Vec::new();
         for span in &step.spans {

@@ -180,9 +180,10 @@ fn long_chains_and_huge_counts_are_survived() {
             60,
             &|next| json!({"allOf": [{"anyOf": [next, {"minimum": 1}]}, {"anyOf": [next, {"maximum": 9}]}]}),
         ),
-        Constraint::Schema(
-            json!({"type": "object", "properties": (0..3000).map(|n| (n.to_string(), json!({}))).collect::<Map<_, _>>()}),
-        ),
+        Constraint::Schema(json!({
+            "type": "object",
+            "properties": (0..3000).map(|n| (n.to_string(), json!({}))).collect::<Map<_, _>>(),
+        })),
         Constraint::Schema(json!({"type": "array", "minItems": 4_000_000_000_u64})),
         Constraint::Schema(json!({"type": "string", "minLength": 4_000_000_000_u64})),
         Constraint::Regex("((a{1000}){1000}){1000}".into()),

@@ -137,7 +137,8 @@ impl Model {
         self.allowed(reader).unwrap().contains(&self.eos)
     }
 
-    /// Writes `text` and ends, cut into tokens in several ways, which must all agree. `None` if the masks or the validator forbid it.
+    /// Writes `text` and ends, cut into tokens in several ways, which must all agree. `None` if the masks or the
+    /// validator forbid it.
     #[track_caller]
     pub fn say(&self, text: &str) -> Option<Answer> {
         let first = self.say_cut(text, 0);

@@ -43,8 +43,8 @@ pub struct ProjectionJob {
 #[derive(Clone, Copy)]
 pub struct Operand {
     pub weight: WeightId,
-    /// For [`Weight::Packed`], the index of its [`Quantization`]. For [`Weight::LowRank`], that of its first path in the
-    /// [`LowRankPass`]. For [`Weight::Sum`], that of its first result in the [`TermSums`].
+    /// For [`Weight::Packed`], the index of its [`Quantization`]. For [`Weight::LowRank`], that of its first path in
+    /// the [`LowRankPass`]. For [`Weight::Sum`], that of its first result in the [`TermSums`].
     pub prepared: usize,
 }
 

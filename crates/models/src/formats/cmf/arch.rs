@@ -40,7 +40,11 @@ pub fn describe(arch: &mut Value, model: &Model, tensors: &[&Tensor]) -> Result<
             (Op::Conv { conv, .. }, _) => arch["linear_conv_kernel_dim"] = json!(conv.taps),
             (Op::Delta { delta, .. }, Section::Layer(layer)) => {
                 layer_types[layer] = LINEAR_ATTENTION;
-                arch["linear_core"] = json!({"kind": "gated_delta_net", "num_heads": delta.value_heads, "value_head_dim": delta.value_dim});
+                arch["linear_core"] = json!({
+                    "kind": "gated_delta_net",
+                    "num_heads": delta.value_heads,
+                    "value_head_dim": delta.value_dim,
+                });
                 arch["linear_num_key_heads"] = json!(delta.key_heads);
                 arch["linear_key_head_dim"] = json!(delta.key_dim);
                 arch["linear_num_value_heads"] = json!(delta.value_heads);
