@@ -80,8 +80,8 @@ impl GraphKey {
         key
     }
 
-    /// The keys of the [largest buckets](Bucket::largest), for the model and then for its MTP head. They ask the most of
-    /// a device, so a back end lowers them while loading. The first is that of decoding one sequence, if it can decode.
+    /// The keys of the [largest buckets](Bucket::largest), for the model and then for its MTP head. They ask the most
+    /// of a device, so a back end lowers them while loading. The first decodes one sequence, if steps have outputs.
     pub fn largest(model: &DeviceModel, capacity: Capacity) -> Vec<Self> {
         let mut keys: Vec<Self> = Bucket::largest(capacity).into_iter().map(Self::from).collect();
         if model.plan.mtp_head().is_some() {

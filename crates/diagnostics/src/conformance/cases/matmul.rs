@@ -15,6 +15,8 @@ pub fn cases() -> Vec<Case> {
         }
         cases.push(embedding(codec, whole_blocks(75)));
     }
+    // This is the width of a 70B's down projection, for which a GEMV may lack the shared memory.
+    cases.push(linear(Codec::Q4_0, 17, 28_672));
     // The last is so wide that CUDA cuts its input into slices.
     for (cols, paths, rank) in [(200, 1, 8), (200, 2, 40), (200, 1, 136), (8704, 2, 24)] {
         cases.push(binary_low_rank(cols, paths, rank));
