@@ -1,5 +1,6 @@
 //! Lowering and kernel generation, with no GPU.
 
+mod fxc;
 mod launches;
 mod loading;
 mod skills;

@@ -65,7 +65,7 @@ fn assert_all_translate(target: &Target) {
 }
 
 /// The distinct kernels to translate: every template, and every layout in the templates that read weights.
-fn kernels(target: &Target) -> Vec<Source> {
+pub fn kernels(target: &Target) -> Vec<Source> {
     // No plan launches these without a LoRA adapter or a benchmark.
     let others = [Spec::Bandwidth, Spec::Shrink { width: 4096, norm: Some(NormKind::Rms) }, Spec::Expand];
     let mut kernels = Vec::from(others.map(|spec| generate(&spec, &Schedule::choose(&spec, target).unwrap(), target)));
@@ -112,7 +112,7 @@ fn bucket(rows: usize) -> Bucket {
 }
 
 /// Compares the kernels with the files, so that a new template cannot go untested.
-fn assert_covers_every_template(kernels: &[Source], target: &Target) {
+pub fn assert_covers_every_template(kernels: &[Source], target: &Target) {
     let mut names: BTreeSet<&str> = kernels.iter().map(|source| source.name).collect();
     if !target.profile().has_gemm {
         assert!(GEMM_TEMPLATES.iter().all(|name| !names.contains(name)), "a GEMM's template is among {names:?}");

@@ -14,6 +14,8 @@ impl Constants {
         let mut constants = Self::default();
         constants.define("THREADS", schedule.threads);
         constants.define("ALIGNED", has_aligned_rows(spec));
+        // FXC compiles only for shader model 5.1, which has no subgroups.
+        constants.define("MAY_MEET_FXC", !features.subgroups);
         match *spec {
             Spec::Gemv(ref matmul) => constants.define_gemv(matmul, schedule, features),
             Spec::Gemm(ref matmul) => constants.define_gemm(matmul, schedule, features),

@@ -12,7 +12,7 @@
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
     let row = block.x;
-    if row >= count_of(args.count_index) * args.choices {
+    if row >= as_uniform(thread, count_of(args.count_index)) * args.choices {
         return;
     }
     var input_row = row;

@@ -2,6 +2,7 @@
 
 use crate::kernel::schedule::Schedule;
 use crate::kernel::spec::PartShape;
+use crate::kernel::target::WgslFeatures;
 
 /// The threads that normalise and rotate one head.
 pub const TEAM: usize = 16;
@@ -19,4 +20,9 @@ pub fn block_sum_bytes(threads: usize) -> usize {
 /// The blocks of a part, if each takes `block_tiles` tiles. The two matrices of a pair share those.
 pub fn blocks_of_part(part: &PartShape, block_tiles: usize) -> usize {
     part.tiles().div_ceil((block_tiles / part.matrices()).max(1))
+}
+
+/// The shared memory that `as_uniform` of `common/prelude.wgsl` takes in any kernel, with its padding.
+pub fn prelude_shared_bytes(features: WgslFeatures) -> usize {
+    if features.subgroups { 0 } else { 16 }
 }

@@ -76,10 +76,11 @@ fn part_blocks(schedule: &Schedule, spec: &Spec) -> Vec<usize> {
 
 /// Mirrors each template's workgroup variables.
 pub fn shared_bytes(schedule: &Schedule, spec: &Spec, features: WgslFeatures) -> usize {
-    match spec {
+    let template_bytes = match spec {
         Spec::Gemv(matmul) => gemv::shared_bytes(schedule, matmul, features),
         Spec::Gemm(_) => gemm::shared_bytes(schedule),
         Spec::Attention(attention) => attention::shared_bytes(schedule, attention),
         _ => untuned::shared_bytes(schedule, spec),
-    }
+    };
+    template_bytes + common::prelude_shared_bytes(features)
 }

@@ -57,14 +57,14 @@ fn main_kernel(
             block.x / div_ceil(GQA_GROUP, QUERIES),
             block.x % div_ceil(GQA_GROUP, QUERIES) * QUERIES,
         );
-        if span_and_query.x >= count_of(COUNT_OF_TOKENS) {
+        if span_and_query.x >= as_uniform(thread, count_of(COUNT_OF_TOKENS)) {
             return;
         }
     #else
         let span_and_query = find_span(block.x, GQA_GROUP, QUERIES);
     #end
-    let span = span_at(span_and_query.x);
-    let first_query = span_and_query.y;
+    let span = uniform_span_at(thread, span_and_query.x);
+    let first_query = as_uniform(thread, span_and_query.y);
     if first_query >= span.row_count * GQA_GROUP {
         return;
     }

@@ -18,6 +18,15 @@ fn span_at(index: u32) -> Span {
     return load_span(args.batch.spans + vec2(4u * SPAN_WORDS * index, 0u), 0u);
 }
 
+// The same for a whole block, whose barriers may then depend on the span's rows and position.
+fn uniform_span_at(thread: u32, index: u32) -> Span {
+    var span = span_at(index);
+    span.first_row = as_uniform(thread, span.first_row);
+    span.row_count = as_uniform(thread, span.row_count);
+    span.position = as_uniform(thread, span.position);
+    return span;
+}
+
 // The slot that gets a copy of the recurrent state after this row of the span, so that draft tokens can be rolled back.
 fn saved_state(span: Span, row: u32) -> u32 {
     return word(args.batch.words, span.saved_states + 2u * row);

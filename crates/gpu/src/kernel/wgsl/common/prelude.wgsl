@@ -3,8 +3,9 @@
 // A kernel is compiled for one shape and one schedule. `preprocess.rs` resolves its `#include`, `#if` and `#for` lines,
 // and `mod.rs` puts two things before it:
 // - Constants of type u32, where a flag is 0 or 1. Each kernel's header lists its own. All kernels get these:
-//     THREADS  the threads of a block
-//     ALIGNED  whether each row that is loaded four numbers at a time is known to be whole, aligned vectors
+//     THREADS       the threads of a block
+//     ALIGNED       whether each row that is loaded four numbers at a time is known to be whole, aligned vectors
+//     MAY_MEET_FXC  whether the compiler may be FXC, which DirectX 12 uses on a plain install
 // - The types that it shares with the host, which are declared and documented in `kernel/args/`: `Address`, its `Args`,
 //   the structs within those, and the records of the batch metadata.
 //
@@ -17,6 +18,9 @@
 //   3, 4  two banks, which are buffers of weights
 //   5, 6  the layer's KV cache or recurrent state, under two types; the heap again for a kernel that has neither
 //
+// Compilers take two bindings to be two buffers. So what a kernel has written through one name, it must not read
+// through the other, even after a barrier.
+//
 // The x of an `Address` is a byte offset into the heap, and 0 is null. For a matrix it is an offset into a bank, whose
 // number is y.
 
@@ -26,6 +30,23 @@
 
 // Stands for a missing row, expert or token.
 const NONE = 0xFFFFFFFFu;
+
+#if MAY_MEET_FXC
+    var<workgroup> uniform_word: u32;
+#end
+
+// Returns `x`, which must be the same in all threads. The whole block must call this. FXC lets a number from memory
+// decide whether a barrier is reached only if it has come through shared memory like this.
+fn as_uniform(thread: u32, x: u32) -> u32 {
+    #if MAY_MEET_FXC
+        if thread == 0u {
+            uniform_word = x;
+        }
+        return workgroupUniformLoad(&uniform_word);
+    #else
+        return x;
+    #end
+}
 
 fn div_ceil(count: u32, size: u32) -> u32 {
     return (count + size - 1u) / size;
@@ -67,6 +88,11 @@ fn load_four(address: Address, row_start: u32, column: u32, width: u32) -> vec4<
     if (row_start | width) % 4u == 0u {
         return load_vector(address, (row_start + column) / 4u);
     }
+    return load_four_singly(address, row_start, column, width);
+}
+
+// The same through `heap`, one number at a time.
+fn load_four_singly(address: Address, row_start: u32, column: u32, width: u32) -> vec4<f32> {
     let indices = min(vec4(column) + vec4(0u, 1u, 2u, 3u), vec4(width - 1u)) + row_start;
     let x = vec4(
         load_float(address, indices.x),

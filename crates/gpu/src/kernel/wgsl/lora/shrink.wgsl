@@ -14,13 +14,13 @@ fn main_kernel(
     @builtin(num_workgroups) grid: vec3<u32>,
 ) {
     let row = block.x;
-    if row >= count_of(args.count_index) * args.choices {
+    if row >= as_uniform(thread, count_of(args.count_index)) * args.choices {
         return;
     }
     let side = block.z;
     let adapter = adapter_of(row, side);
     let first_rank = 4u * block.y;
-    if first_rank >= adapter.rank {
+    if first_rank >= as_uniform(thread, adapter.rank) {
         return;
     }
 

@@ -51,15 +51,16 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     #if ONE_TOKEN
         let tokens = 1u;
     #else
-        if first_token >= count_of(args.count_index) {
+        let token_count = as_uniform(thread, count_of(args.count_index));
+        if first_token >= token_count {
             return;
         }
-        let tokens = min(TOKENS, count_of(args.count_index) - first_token);
+        let tokens = min(TOKENS, token_count - first_token);
     #end
     #if ROUTED
         let expert = u32(load_float(args.route, 2u * first_token * args.top_k + block.z));
         let handles = expert_handles(part, expert);
-        if handles.y == 0u {
+        if as_uniform(thread, handles.y) == 0u {
             return;
         }
     #else

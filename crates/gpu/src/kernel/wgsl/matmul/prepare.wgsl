@@ -21,7 +21,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     if thread == 0u {
         heap[args.slots.x / 4u + 2u * slot + 1u] = row;
     }
-    if row == NONE {
+    if as_uniform(thread, row) == NONE {
         return;
     }
 

@@ -19,7 +19,7 @@ fn weight_of(score: f32, max_score: f32, softmax_sum: f32) -> f32 {
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
     let token = block.x;
-    if token >= count_of(args.count_index) {
+    if token >= as_uniform(thread, count_of(args.count_index)) {
         return;
     }
     let scores_start = token * EXPERTS;

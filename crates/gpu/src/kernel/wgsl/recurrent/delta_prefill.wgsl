@@ -27,10 +27,10 @@ fn main_kernel(
     @builtin(workgroup_id) block: vec3<u32>,
     @builtin(num_workgroups) grid: vec3<u32>,
 ) {
-    if block.y >= count_of(COUNT_OF_SPANS) {
+    if block.y >= as_uniform(thread, count_of(COUNT_OF_SPANS)) {
         return;
     }
-    let span = span_at(block.y);
+    let span = uniform_span_at(thread, block.y);
     let head = block.x;
     let value_heads = grid.x;
     let key_head = select(head / (value_heads / args.key_heads), head % args.key_heads, args.tiled == 1u);

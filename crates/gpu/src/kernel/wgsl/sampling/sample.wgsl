@@ -13,9 +13,15 @@
 #include "common/math.wgsl"
 #include "common/reduce.wgsl"
 
+// Where a row of logits begins, and whether this block has changed any of them.
+struct LogitsRow {
+    start: u32,
+    is_penalized: bool,
+}
+
 // A row's softmax, and the filters that are known so far.
 struct Distribution {
-    row_start: u32,
+    row: LogitsRow,
     max_logit: f32,
     // log2(e) / temperature. A token's weight is 2^(−gap · gap_factor), which is 1 for the likeliest.
     gap_factor: f32,
@@ -41,12 +47,29 @@ var<workgroup> coarse_histogram: array<u32, 64>;
 // The bin that a pass chose, and the amount that was still to be reached within it.
 var<workgroup> chosen_bin: vec2<u32>;
 
-// Loads the aligned vector with the logits of the ids from `offset − row_start % 4` on. `offset` is a multiple of 4.
-// Places outside the row get the least f32.
-fn load_logits(row_start: u32, offset: u32) -> vec4<f32> {
-    let logits = load_vector(args.logits, min(row_start / 4u + offset / 4u, (row_start + args.width - 1u) / 4u));
-    let ids = vec4(offset - row_start % 4u) + vec4(0u, 1u, 2u, 3u);
-    return select(vec4(-3.4028234e38), logits, ids < vec4(args.width));
+// Loads eight aligned vectors, THREADS apart. The first has the logits of the ids from `offset − row.start % 4` on, and
+// `offset` is a multiple of 4. Places outside the row get the least f32.
+fn load_logits(row: LogitsRow, offset: u32) -> array<vec4<f32>, 8> {
+    #for v 8
+        let index_$v = min(row.start / 4u + offset / 4u + $v * THREADS, (row.start + args.width - 1u) / 4u);
+    #end
+    var logits: array<vec4<f32>, 8>;
+    // Penalties are written through `heap`, and so must be read through it. One branch holds all the loads, so that
+    // they are in flight together.
+    if row.is_penalized {
+        #for v 8
+            logits[$v] = load_four_singly(args.logits, 4u * index_$v, 0u, 4u);
+        #end
+    } else {
+        #for v 8
+            logits[$v] = load_vector(args.logits, index_$v);
+        #end
+    }
+    #for v 8
+        let ids_$v = vec4(offset + 4u * $v * THREADS - row.start % 4u) + vec4(0u, 1u, 2u, 3u);
+        logits[$v] = select(vec4(-3.4028234e38), logits[$v], ids_$v < vec4(args.width));
+    #end
+    return logits;
 }
 
 // Returns a token's probability times 2^31, or 0 if its weight is under `min_weight`.
@@ -69,13 +92,12 @@ fn radix_select(thread: u32, distribution: Distribution, selection: u32, top_k: 
             atomicStore(&histogram[bin], 0u);
         }
         workgroupBarrier();
-        for (var offset = 4u * thread; offset < args.width + 3u; offset += 16u * THREADS) {
-            #for v 4
-                let logits_$v = load_logits(distribution.row_start, offset + 4u * $v * THREADS);
-            #end
-            #for v 4
+        for (var offset = 4u * thread; offset < args.width + 3u; offset += 32u * THREADS) {
+            let logits = load_logits(distribution.row, offset);
+            #for v 8
+                let logits_$v = logits[$v];
                 for (var i = 0u; i < 4u; i++) {
-                    let id = offset + 4u * $v * THREADS + i - distribution.row_start % 4u;
+                    let id = offset + 4u * $v * THREADS + i - distribution.row.start % 4u;
                     let gap = bitcast<u32>(distribution.max_logit - logits_$v[i]) & 0x7FFFFFFFu;
                     let key = select(gap, id, selection == DRAW) >> shift;
                     if id >= args.width || gap > distribution.max_gap || key >> DIGIT_BITS != prefix {
@@ -128,11 +150,12 @@ fn radix_select(thread: u32, distribution: Distribution, selection: u32, top_k: 
 @compute @workgroup_size(THREADS)
 fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
     let row = block.x;
-    if row >= count_of(COUNT_OF_OUTPUTS) {
+    if row >= as_uniform(thread, count_of(COUNT_OF_OUTPUTS)) {
         return;
     }
     let row_start = row * args.width;
     let params = load_sample_params(args.params, SAMPLE_PARAMS_WORDS * row);
+    let logits_row = LogitsRow(row_start, params.penalized_count > 0u);
 
     // The penalties change the logits in place. Each raw logit waits in the place of its token's count, and is put back
     // at the end.
@@ -156,10 +179,9 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     var best = vec2<u32>();
     var max_abs = 0u;
     for (var offset = 4u * thread; offset < args.width + 3u; offset += 32u * THREADS) {
+        let logits = load_logits(logits_row, offset);
         #for v 8
-            let logits_$v = load_logits(row_start, offset + 4u * $v * THREADS);
-        #end
-        #for v 8
+            let logits_$v = logits[$v];
             max_abs = max(max_abs, max_abs_bits(logits_$v));
             let greatest_$v = max(max(logits_$v.x, logits_$v.y), max(logits_$v.z, logits_$v.w));
             if sort_key(greatest_$v) > best.x {
@@ -175,13 +197,18 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     let best_id = ~block_reduce_max(thread, select(0u, ~best.y, best.x == best_key));
     var token = select(best_id, NONE, best_key == NONE);
 
-    if params.temperature >= 1.2e-38 && best_key != NONE {
+    if as_uniform(thread, u32(params.temperature >= 1.2e-38 && best_key != NONE)) == 1u {
         let max_logit = load_float(args.logits, row_start + token);
         let gap_factor = min(LOG2_E / params.temperature, 3e38);
-        var distribution = Distribution(row_start, max_logit, gap_factor, 0.0, INFINITY_BITS, params.min_p);
+        var distribution = Distribution(logits_row, max_logit, gap_factor, 0.0, INFINITY_BITS, params.min_p);
         var weight_sum = 0.0;
         for (var id = 4u * thread; id < args.width; id += 4u * THREADS) {
-            let logits = load_four(args.logits, row_start, id, args.width);
+            var logits: vec4<f32>;
+            if logits_row.is_penalized {
+                logits = load_four_singly(args.logits, row_start, id, args.width);
+            } else {
+                logits = load_four(args.logits, row_start, id, args.width);
+            }
             let weights = exp2((logits - distribution.max_logit) * distribution.gap_factor);
             weight_sum += sum_of_four(select(vec4<f32>(), weights, are_within(id, args.width)));
         }
@@ -190,7 +217,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         // Until the draw, which comes last, `token` holds a gap.
         let is_wanted = vec3(params.top_k > 0u && params.top_k < args.width, params.top_p < 1.0, true);
         for (var selection = TOP_K; selection <= DRAW; selection++) {
-            if !is_wanted[selection] {
+            if as_uniform(thread, u32(is_wanted[selection])) == 0u {
                 continue;
             }
             let fraction = select(params.top_p, f32(params.random) / 4294967296.0, selection == DRAW);
