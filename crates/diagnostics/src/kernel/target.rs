@@ -15,19 +15,17 @@ impl ImaginedGpu {
     /// A typical recent GPU for a language. In CUDA it is an H100.
     pub fn recent(language: Language) -> Self {
         const THREADS: usize = 1024;
-        const SUBGROUP_SIZE: usize = 32;
         let target = if language == Language::Cuda {
             Target::cuda(90, 132, 227 * KIB)
         } else {
-            let matrix_side = if language == Language::Msl { 8 } else { 16 };
+            let is_apple = language == Language::Msl;
+            let matrices = if is_apple { CooperativeMatrices::APPLE } else { CooperativeMatrices::NVIDIA };
             let has_matrices = Platform::new(language).has(Feature::CooperativeMatrices);
-            let cooperative_matrices =
-                has_matrices.then_some(CooperativeMatrices { side: matrix_side, subgroup_size: SUBGROUP_SIZE });
             let wgsl = WgslFeatures {
                 max_threads: THREADS,
                 subgroups: true,
-                integer_dots: true,
-                cooperative_matrices,
+                integer_dots: !is_apple,
+                cooperative_matrices: has_matrices.then_some(matrices),
                 emulated: false,
             };
             Target::wgsl(wgsl, 64, 32 * KIB)

@@ -36,8 +36,7 @@ pub struct WgslFeatures {
     pub max_threads: usize,
     /// Whether it has subgroups of at least 4 consecutive threads.
     pub subgroups: bool,
-    /// Whether to use `dot4I8Packed`. wgpu emulates that where the hardware lacks it, and turning this off tests that
-    /// emulation.
+    /// Whether `dot4I8Packed` is one instruction. Where wgpu would emulate it, as on Metal, the matmuls use floats.
     pub integer_dots: bool,
     pub cooperative_matrices: Option<CooperativeMatrices>,
     /// Whether it is emulated on the CPU, where compiling takes longer than running. Kernels are then few and short.
@@ -49,8 +48,16 @@ pub struct WgslFeatures {
 pub struct CooperativeMatrices {
     /// The rows, and also the columns, of one matrix.
     pub side: usize,
-    /// The threads that hold one matrix together.
-    pub subgroup_size: usize,
+    /// The least and the most threads that may hold one matrix together. The driver chooses for each kernel.
+    pub min_subgroup_size: usize,
+    pub max_subgroup_size: usize,
+}
+
+impl CooperativeMatrices {
+    /// Those of NVIDIA's GPUs.
+    pub const NVIDIA: Self = Self { side: 16, min_subgroup_size: 32, max_subgroup_size: 32 };
+    /// Those of Apple's GPUs, as wgpu reports them. Their subgroups are really of 32.
+    pub const APPLE: Self = Self { side: 8, min_subgroup_size: 4, max_subgroup_size: 64 };
 }
 
 impl Target {
@@ -102,6 +109,15 @@ impl WgslFeatures {
     /// The shape of its cooperative matrices. A device that has none gets the usual shape, so that sizes can be
     /// computed before a schedule is refused.
     pub fn matrix_shape(&self) -> CooperativeMatrices {
-        self.cooperative_matrices.unwrap_or(CooperativeMatrices { side: 16, subgroup_size: 32 })
+        self.cooperative_matrices.unwrap_or(CooperativeMatrices::NVIDIA)
+    }
+
+    /// How the device multiplies a prompt by quantised weights, in a few words for the user.
+    pub fn matmul_path(&self) -> &'static str {
+        match (self.cooperative_matrices, self.integer_dots) {
+            (Some(_), _) => "cooperative matrices",
+            (None, true) => "tiled, packed integers",
+            (None, false) => "tiled, floats",
+        }
     }
 }

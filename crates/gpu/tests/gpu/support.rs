@@ -19,7 +19,7 @@ const EVERY_FEATURE: WgslFeatures = WgslFeatures {
     max_threads: 1024,
     subgroups: true,
     integer_dots: true,
-    cooperative_matrices: Some(CooperativeMatrices { side: 16, subgroup_size: 32 }),
+    cooperative_matrices: Some(CooperativeMatrices::NVIDIA),
     emulated: false,
 };
 

@@ -44,7 +44,7 @@ fn kernels_translate_with_every_optional_feature() {
         max_threads: 1024,
         subgroups: true,
         integer_dots: true,
-        cooperative_matrices: Some(CooperativeMatrices { side: 8, subgroup_size: 32 }),
+        cooperative_matrices: Some(CooperativeMatrices::APPLE),
         emulated: false,
     };
     assert_all_translate(&Target::wgsl(features, 60, 32 << 10));

@@ -90,7 +90,12 @@ fn cooperative_matrices(adapter: &Adapter) -> Option<CooperativeMatrices> {
         })
     };
     let side = [16, 8].into_iter().find(is_offered)?;
-    Some(CooperativeMatrices { side: side as usize, subgroup_size: subgroup_size as usize })
+    let subgroup_size = subgroup_size as usize;
+    Some(CooperativeMatrices {
+        side: side as usize,
+        min_subgroup_size: subgroup_size,
+        max_subgroup_size: subgroup_size,
+    })
 }
 
 /// The size of the device's largest heap of local memory, which wgpu does not tell but Vulkan does.

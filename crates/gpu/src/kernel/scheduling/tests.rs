@@ -13,7 +13,7 @@ const FEATURES: WgslFeatures = WgslFeatures {
     max_threads: 1024,
     subgroups: true,
     integer_dots: true,
-    cooperative_matrices: Some(CooperativeMatrices { side: 16, subgroup_size: 32 }),
+    cooperative_matrices: Some(CooperativeMatrices::NVIDIA),
     emulated: false,
 };
 const VULKAN: Target = Target::wgsl(FEATURES, 128, 48 << 10);

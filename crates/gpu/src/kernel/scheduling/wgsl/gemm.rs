@@ -12,7 +12,7 @@ impl Schedule {
     ///
     /// Inputs cost more to load than weights, so subgroups share none, unless each must keep to one matrix of a pair.
     pub(crate) fn subgroup_matrices(&self, matmul: &MatmulSpec, features: WgslFeatures) -> [usize; 2] {
-        let CooperativeMatrices { side, subgroup_size } = features.matrix_shape();
+        let CooperativeMatrices { side, max_subgroup_size: subgroup_size, .. } = features.matrix_shape();
         let inputs = if matmul.two_inputs { 2 } else { 1 };
         let subgroups = self.threads / subgroup_size;
         let subgroups_across = (subgroups / inputs).clamp(1, self.tokens.div_ceil(side));
@@ -33,7 +33,7 @@ pub fn shared_bytes(schedule: &Schedule) -> usize {
 
 pub fn check(schedule: &Schedule, matmul: &MatmulSpec, target: &Target, features: WgslFeatures) -> Result<()> {
     let &Schedule { threads, tokens, splits, warp_tiles, .. } = schedule;
-    let Some(CooperativeMatrices { subgroup_size, .. }) = features.cooperative_matrices else {
+    let Some(CooperativeMatrices { max_subgroup_size: subgroup_size, .. }) = features.cooperative_matrices else {
         return Err(Error::new("this gemm needs cooperative matrices, which the target lacks"));
     };
     let slots = matmul.slots_per_block(target);
