@@ -2,9 +2,10 @@
 
 use crate::device::Device;
 use crate::executor::WgpuExecutor;
-use crate::memory::upload_block;
+use crate::memory::{room_after_gaps, upload_block};
 use crate::options::Options;
 use crate::registry::shared_device;
+use crate::report::Report;
 use lowbeam_codec::Matrix;
 use lowbeam_gpu::kernel::{Schedule, Spec};
 use lowbeam_gpu::tune::Tunable;
@@ -36,6 +37,22 @@ impl Wgpu {
         &self.device
     }
 
+    pub fn report(&self) -> Report {
+        Report::of(&self.device)
+    }
+
+    /// Names the GPU, its driver, the profile and the kernels that follow from those. It is the key for what is
+    /// remembered of them.
+    pub fn identity(&self) -> String {
+        let capabilities = &self.device.capabilities;
+        let matmul_path = capabilities.kernel_features().matmul_path();
+        format!("{}{}, {matmul_path}", self.device.adapter.identity(), self.profile_note())
+    }
+
+    fn profile_note(&self) -> String {
+        self.device.capabilities.profile.map_or(String::new(), |profile| format!(", profile {profile}"))
+    }
+
     fn load(
         &self,
         plan: &Plan,
@@ -51,12 +68,12 @@ impl Backend for Wgpu {
         let features = self.device.capabilities.kernel_features();
         let subgroups = if features.subgroups { ", subgroups" } else { "" };
         let matrices = if features.cooperative_matrices.is_some() { ", cooperative matrices" } else { "" };
-        format!("wgpu:{} ({}{subgroups}{matrices})", self.device.ordinal, self.device.adapter)
+        let profile = self.profile_note();
+        format!("wgpu:{} ({}{profile}{subgroups}{matrices})", self.device.ordinal, self.device.adapter)
     }
 
     fn preferred_rows(&self) -> usize {
-        // A step's activations must fit one binding.
-        if self.device.capabilities.binding_bytes >= 1 << 30 { 512 } else { 128 }
+        self.device.capabilities.preferred_rows
     }
 
     fn matmul_precision(&self) -> MatmulPrecision {
@@ -70,7 +87,7 @@ impl Backend for Wgpu {
     fn free_memory(&self, cap: Option<usize>) -> Option<usize> {
         let limits = [self.device.memory.free_for_model(), cap];
         let free_bytes = limits.into_iter().flatten().min()?;
-        Some(free_bytes.saturating_sub(MODEL_OVERHEAD_BYTES))
+        Some(room_after_gaps(&self.device, free_bytes).saturating_sub(MODEL_OVERHEAD_BYTES))
     }
 
     fn shares_host_memory(&self) -> bool {

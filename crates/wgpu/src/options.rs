@@ -1,5 +1,7 @@
 //! How the back end is opened.
 
+use crate::profile::Profile;
+
 /// The fields after `deterministic` let one adapter stand in for lesser or different ones, to check those paths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Options {
@@ -7,6 +9,8 @@ pub struct Options {
     pub ordinal: usize,
     /// Whether a row's bits must depend on neither its batch nor its prefill chunk.
     pub deterministic: bool,
+    /// Holds the adapter to the features and limits of another kind of GPU.
+    pub profile: Option<Profile>,
     pub without: Without,
     /// Lowers the most bytes of weights that one binding holds.
     pub bank_bytes: Option<usize>,

@@ -153,6 +153,18 @@ fn real_gpt2_matches_transformers() {
     check_real_model("openai-community/gpt2");
 }
 
+#[test]
+fn real_smollm2_keeps_the_kv_cache_that_placement_reserved_on_wgpu() {
+    const NAME: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+    if !has_wgpu() || !fetch(NAME) {
+        return;
+    }
+    let placement = ["--device", "wgpu,cpu", "--max-memory", "wgpu=300MB", "--context", "8192"];
+    let told = lowbeam("logits", NAME, &placement).args(["--ids", "1"]).succeeds().stderr;
+    assert_has(&told, &["wgpu:0", "; cpu ("]);
+    assert!(!told.contains("the KV cache holds"), "{told}");
+}
+
 /// The texts are two pages of the manual. On 1,024 tokens, a plain regression leaves a perplexity of many thousands.
 #[test]
 fn real_smollm2_does_not_learn_its_calibration_text_by_heart() {

@@ -6,8 +6,9 @@ use lowbeam_gpu::kernel::{Source, Target, WgslFeatures};
 use naga::back::hlsl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use rayon::prelude::*;
-use std::time::Instant;
-use std::{env, fs, path::Path, process::Command};
+use std::fs::{self, File};
+use std::process::{Command, Stdio};
+use std::{env, path::Path, time::Instant};
 
 /// Shader model 5.1 has no subgroups, f16 or packed dot products.
 const FEATURES: WgslFeatures = WgslFeatures {
@@ -31,7 +32,8 @@ fn every_kernel_compiles() {
 
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fxc");
     fs::create_dir_all(&folder).unwrap();
-    let files: Vec<String> = (0..).zip(&kernels).map(|(index, source)| format!("{}{index}.hlsl", source.name)).collect();
+    let files: Vec<String> =
+        (0..).zip(&kernels).map(|(index, source)| format!("{}{index}.hlsl", source.name)).collect();
     for (file, source) in files.iter().zip(&kernels) {
         fs::write(folder.join(file), hlsl_of(source)).unwrap();
     }
@@ -59,11 +61,15 @@ fn hlsl_of(source: &Source) -> String {
 /// Prints how long the compiler took, and its errors.
 fn compiles(compiler: &str, folder: &Path, file: &str) -> bool {
     let start = Instant::now();
-    let output = Command::new("wine").args([compiler, file]).current_dir(folder).output().unwrap();
+    // Wine's services outlive the compiler, and would keep a pipe open.
+    let log = folder.join(file).with_extension("log");
+    let mut wine = Command::new("wine");
+    wine.args([compiler, file]).current_dir(folder).stdout(Stdio::null()).stderr(File::create(&log).unwrap());
+    let status = wine.status().unwrap();
     println!("{file}: {:.1} s", start.elapsed().as_secs_f64());
-    if !output.status.success() {
-        let printed = String::from_utf8_lossy(&output.stderr);
+    if !status.success() {
+        let printed = fs::read_to_string(log).unwrap();
         printed.lines().filter(|line| !line.contains("warning")).for_each(|line| println!("    {line}"));
     }
-    output.status.success()
+    status.success()
 }

@@ -106,7 +106,7 @@ fn wgpu_options(ordinal: usize, settings: DeviceSettings) -> lowbeam_wgpu::Optio
         deterministic: settings.deterministic,
         without: Without { subgroups: baseline, matrices: baseline, integer_dots: baseline, mapping: baseline },
         bank_bytes: baseline.then_some(BASELINE_BINDING_BYTES),
-        like_hardware: false,
+        ..lowbeam_wgpu::Options::default()
     }
 }
 

@@ -1,19 +1,25 @@
 //! Buffers that are counted against their device's memory for as long as they live.
 
+use crate::native::Budget;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+/// What neither a model nor its KV cache may take. The driver needs some memory for kernels and commands.
+const DRIVER_BYTES: usize = 128 << 20;
+/// wgpu takes memory from the driver in blocks of up to this size, so loading a model may leave one nearly empty.
+const ALLOCATOR_BLOCK_BYTES: usize = 256 << 20;
+
 /// The memory of one device, and what all models of the process have taken of it.
 pub struct MemoryAccount {
-    /// The size of the device's own memory. It is `None` if that is unknown, or if the device shares the host's.
-    total_bytes: Option<usize>,
+    /// Asks the driver, whose answer changes as other programs come and go. It gives `None` if the size is unknown.
+    read_budget: Box<dyn Fn() -> Option<Budget> + Send + Sync>,
     allocated_bytes: Arc<AtomicUsize>,
 }
 
 impl MemoryAccount {
-    pub fn new(total_bytes: Option<usize>) -> Self {
-        Self { total_bytes, allocated_bytes: Arc::default() }
+    pub(super) fn new(read_budget: impl Fn() -> Option<Budget> + Send + Sync + 'static) -> Self {
+        Self { read_budget: Box::new(read_budget), allocated_bytes: Arc::default() }
     }
 
     /// The bytes in all of the device's buffers.
@@ -21,18 +27,26 @@ impl MemoryAccount {
         self.allocated_bytes.load(Ordering::Relaxed)
     }
 
-    /// The bytes that one more model could take. What other programs use is not known, and buffers are made with a
-    /// little to spare, so some memory is held back.
+    /// The bytes that the process may have in all, and those of them that are still free.
+    pub(crate) fn total_and_free_bytes(&self) -> Option<(usize, usize)> {
+        let allocated = self.allocated_bytes();
+        Some(match (self.read_budget)()? {
+            // A driver may not count a buffer before its first use.
+            Budget::Granted { bytes, used_bytes } => (bytes, bytes.saturating_sub(used_bytes.max(allocated))),
+            Budget::Free { bytes } => (bytes + allocated, bytes),
+        })
+    }
+
+    /// The bytes that one more model could take, with its KV cache.
     pub fn free_for_model(&self) -> Option<usize> {
-        let total = self.total_bytes?;
-        let held_back = total / 16 + (768 << 20);
-        Some(total.saturating_sub(held_back + self.allocated_bytes()))
+        let (total, free) = self.total_and_free_bytes()?;
+        Some(free.saturating_sub(held_back(total) + ALLOCATOR_BLOCK_BYTES))
     }
 
     /// The bytes that are left for KV caches. Even a full device is said to have some, since a driver may page.
     pub fn free_for_kv_cache(&self) -> Option<usize> {
-        let total = self.total_bytes?;
-        Some(total.saturating_sub(self.allocated_bytes()).max(total / 16))
+        let (total, free) = self.total_and_free_bytes()?;
+        Some(free.saturating_sub(held_back(total)).max(total / 32))
     }
 
     pub(super) fn track(&self, raw: wgpu::Buffer) -> Buffer {
@@ -44,6 +58,11 @@ impl MemoryAccount {
         self.allocated_bytes.fetch_add(bytes, Ordering::Relaxed);
         Lease { bytes, allocated_bytes: self.allocated_bytes.clone() }
     }
+}
+
+/// Beside the driver's needs, this leaves room for one layer's KV cache to be held twice while it grows.
+fn held_back(total_bytes: usize) -> usize {
+    DRIVER_BYTES + total_bytes / 32
 }
 
 /// Gives its bytes back to the account when it is dropped.
@@ -81,24 +100,35 @@ impl Deref for Buffer {
 
 #[cfg(test)]
 mod tests {
-    use super::MemoryAccount;
+    use super::*;
 
     const MIB: usize = 1 << 20;
 
     #[test]
     fn what_one_model_holds_is_not_offered_to_the_next() {
-        let account = MemoryAccount::new(Some(1600 * MIB));
-        assert_eq!(account.free_for_model(), Some(732 * MIB));
+        let account = MemoryAccount::new(|| Some(Budget::Granted { bytes: 1600 * MIB, used_bytes: 0 }));
+        assert_eq!(account.free_for_model(), Some(1166 * MIB));
 
         let first_model = account.lease(500 * MIB);
-        assert_eq!(account.free_for_model(), Some(232 * MIB));
-        assert_eq!(account.free_for_kv_cache(), Some(1100 * MIB));
+        assert_eq!(account.free_for_model(), Some(666 * MIB));
+        assert_eq!(account.free_for_kv_cache(), Some(922 * MIB));
 
         let second_model = account.lease(1200 * MIB);
         assert_eq!(account.free_for_model(), Some(0));
-        assert_eq!(account.free_for_kv_cache(), Some(100 * MIB));
+        assert_eq!(account.free_for_kv_cache(), Some(50 * MIB));
 
         drop([first_model, second_model]);
-        assert_eq!(account.free_for_model(), Some(732 * MIB));
+        assert_eq!(account.free_for_model(), Some(1166 * MIB));
+    }
+
+    #[test]
+    fn a_buffer_that_the_system_has_counted_is_not_counted_again() {
+        let granted = Budget::Granted { bytes: 1600 * MIB, used_bytes: 600 * MIB };
+        for (budget, expected) in [(granted, (1600 * MIB, 1000 * MIB)), (Budget::Free { bytes: MIB }, (501 * MIB, MIB))]
+        {
+            let account = MemoryAccount::new(move || Some(budget));
+            let _model = account.lease(500 * MIB);
+            assert_eq!(account.total_and_free_bytes(), Some(expected));
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Compiles WGSL into pipelines.
 
 use super::{Device, one_line};
-use lowbeam_gpu::kernel::{Schedule, Spec, generate};
+use lowbeam_gpu::kernel::{Schedule, Source, Spec, generate};
 use lowbeam_plan::{Error, Result};
 use pollster::block_on;
 use std::sync::PoisonError;
@@ -20,11 +20,20 @@ impl Device {
     /// One of the runtime's kernels. Each distinct source is compiled once, for all models.
     pub(crate) fn pipeline(&self, spec: &Spec, schedule: &Schedule) -> Result<ComputePipeline> {
         let source = generate(spec, schedule, &self.capabilities.target);
+        self.compile_once(&source, Author::Runtime)
+    }
+
+    /// Likewise a kernel of this crate that has bindings of its own. It is compiled as a user's is.
+    pub(crate) fn standalone_pipeline(&self, text: &str, name: &'static str) -> Result<ComputePipeline> {
+        self.compile_once(&Source { name, text: text.into() }, Author::User)
+    }
+
+    fn compile_once(&self, source: &Source, author: Author) -> Result<ComputePipeline> {
         let mut pipelines = self.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
         let cell = pipelines.entry(source.digest()).or_default().clone();
         // Other threads may compile other kernels meanwhile.
         drop(pipelines);
-        cell.get_or_init(|| self.compile(&source.text, source.name, Author::Runtime)).clone()
+        cell.get_or_init(|| self.compile(&source.text, source.name, author)).clone()
     }
 
     /// Compiles a user's kernel. `name` is for messages.

@@ -11,9 +11,10 @@ pub use buffer::Buffer;
 pub use readback::PendingRead;
 
 use crate::adapter::{Adapter, adapters};
+use crate::native::memory_budget;
 use crate::options::Options;
 use buffer::MemoryAccount;
-use capabilities::{Capabilities, local_memory_bytes};
+use capabilities::Capabilities;
 use lowbeam_gpu::kernel::Digest;
 use lowbeam_plan::{Error, Remedy, Result, ensure};
 use pollster::block_on;
@@ -61,9 +62,9 @@ impl Device {
                 .with_remedies(&[Remedy::Advice("update its driver"), Remedy::UseCpu])
         })?;
         let fault = watch_for_faults(&raw);
-        let total_bytes = if adapter.shares_host_memory() { None } else { local_memory_bytes(&raw) };
+        let budget_adapter = adapter.clone();
         Ok(Self {
-            memory: MemoryAccount::new(total_bytes),
+            memory: MemoryAccount::new(move || memory_budget(&budget_adapter)),
             ordinal: options.ordinal,
             adapter: adapter.clone(),
             capabilities,

@@ -24,14 +24,14 @@ impl PendingRead {
         Ok(Self { buffer: buffer.clone(), submission, is_mapped })
     }
 
-    /// Waits for the submission, fills `destination` from the start of the buffer, and gives that back to the device.
-    pub fn finish(self, device: &Device, destination: &mut [u8]) -> Result<()> {
+    /// Waits for the submission, lends the buffer's bytes to `read`, and gives the buffer back to the device.
+    pub fn finish(self, device: &Device, read: impl FnOnce(&[u8])) -> Result<()> {
         device.wait(self.submission)?;
         let mut is_copied = false;
         if self.is_mapped.recv() == Ok(true)
             && let Ok(view) = self.buffer.get_mapped_range(..)
         {
-            destination.copy_from_slice(&view[..destination.len()]);
+            read(&view);
             is_copied = true;
         }
         device.guarded(DOING, || self.buffer.unmap())?;
@@ -50,6 +50,7 @@ impl Device {
         let bytes = destination.len() as u64;
         let submission =
             self.submit(DOING, |encoder| encoder.copy_buffer_to_buffer(source, offset, &staging, 0, bytes))?;
-        PendingRead::start(self, &staging, submission)?.finish(self, destination)
+        let pending = PendingRead::start(self, &staging, submission)?;
+        pending.finish(self, |bytes| destination.copy_from_slice(&bytes[..destination.len()]))
     }
 }

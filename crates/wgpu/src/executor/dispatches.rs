@@ -1,16 +1,20 @@
 //! A step's launches as dispatches that are ready to encode. This is wgpu's counterpart of a CUDA graph.
 
+use super::work::Work;
 use crate::device::{Bindings, Buffer, Device};
 use lowbeam_gpu::kernel::{Schedule, Spec};
 use lowbeam_gpu::{ARGS_BYTES, Launch};
 use lowbeam_plan::{Remedy, Result, ensure};
 use rayon::prelude::*;
 use std::collections::{HashMap, HashSet};
-use wgpu::{BufferUsages, CommandEncoder, ComputePipeline, QuerySet};
+use std::ops::Range;
+use wgpu::{BufferUsages, ComputePass, ComputePipeline, QuerySet};
 
 /// Its bind groups hold the buffers that they were made with, so it is out of date once any of those is replaced.
 pub struct DispatchList {
     dispatches: Vec<Dispatch>,
+    /// That of each dispatch.
+    pub work: Vec<Work>,
     /// The arguments of all dispatches, kept here so that they stay in the device's count of its memory.
     _args: Buffer,
 }
@@ -54,26 +58,28 @@ impl DispatchList {
                 });
             }
         })?;
-        Ok(Self { dispatches, _args: args })
+        Ok(Self { dispatches, work: launches.iter().map(|launch| Work::of(&launch.spec)).collect(), _args: args })
     }
 
     pub fn names(&self) -> impl ExactSizeIterator<Item = &String> {
         self.dispatches.iter().map(|dispatch| &dispatch.name)
     }
 
-    /// Records one compute pass. With `timestamps`, the time is noted before the first dispatch and after each.
-    pub fn encode(&self, encoder: &mut CommandEncoder, timestamps: Option<&QuerySet>) {
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        if let Some(timestamps) = timestamps {
+    /// Records some of the dispatches. With `timestamps`, the time is noted before the list's first and after each.
+    pub fn encode(&self, pass: &mut ComputePass, indices: Range<usize>, timestamps: Option<&QuerySet>) {
+        if let Some(timestamps) = timestamps
+            && indices.start == 0
+        {
             pass.write_timestamp(timestamps, 0);
         }
-        for (count, dispatch) in (1..).zip(&self.dispatches) {
+        for index in indices {
+            let dispatch = &self.dispatches[index];
             let [x, y, z] = dispatch.grid;
             pass.set_pipeline(&dispatch.pipeline);
             pass.set_bind_group(0, &dispatch.bind_group, &[dispatch.args_offset]);
             pass.dispatch_workgroups(x, y, z);
             if let Some(timestamps) = timestamps {
-                pass.write_timestamp(timestamps, count);
+                pass.write_timestamp(timestamps, index as u32 + 1);
             }
         }
     }

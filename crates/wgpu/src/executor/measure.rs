@@ -68,6 +68,8 @@ fn time_reads(device: &Device, heap: &Buffer, bank: &Buffer, reads: usize) -> Re
     };
     let launches: Vec<Launch> = std::iter::repeat_with(launch).take(reads).collect();
     let dispatches = DispatchList::new(device, &launches, |_| Bindings { heap, banks: [bank, bank], cache: heap })?;
-    let elapsed = device.time("measuring the memory bandwidth", |encoder| dispatches.encode(encoder, None))?;
+    let elapsed = device.time("measuring the memory bandwidth", |encoder| {
+        dispatches.encode(&mut encoder.begin_compute_pass(&Default::default()), 0..reads, None);
+    })?;
     Ok(elapsed.as_secs_f64())
 }

@@ -2,24 +2,32 @@
 
 mod dispatches;
 mod measure;
+mod receipts;
 mod samples;
+#[cfg(test)]
+mod tests;
+mod work;
 
 use crate::device::{Bindings, Buffer, Device};
-use crate::memory::{Allocations, CacheBuffers, Store, cache_room, load_into};
+use crate::memory::{Allocations, CacheBuffers, Store, load_into};
 use dispatches::DispatchList;
 use lowbeam_gpu::{
     BlockWeights, DeviceModel, GraphKey, Launch, Profiler, SMALLER_MODEL, Schedules, StepAddresses, StepLog, lower,
-    write_batch_metadata,
+    weight_bytes, write_batch_metadata,
 };
 use lowbeam_plan::{
     CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
     check_host_memory, ensure,
 };
+use receipts::Receipts;
 use samples::SampleBuffer;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use wgpu::BufferUsages;
+use work::cut_into_submissions;
+
+const RUNNING: &str = "running a step";
 
 pub struct WgpuExecutor {
     device: Arc<Device>,
@@ -28,6 +36,9 @@ pub struct WgpuExecutor {
     model: DeviceModel,
     step_check: StepCheck,
     step_log: StepLog,
+    /// A step with more work than this is cut into several submissions.
+    max_submission_flops: u64,
+    receipts: Receipts,
 
     store: Store,
     /// What each skill has taken of the store, by its slot.
@@ -66,7 +77,7 @@ impl WgpuExecutor {
         capacity: Capacity,
         blocks: Option<&[Range<usize>]>,
     ) -> Result<(Self, Vec<BlockWeights>)> {
-        let all_weight_bytes: usize = plan.held_weights().map(|(_, matrix)| matrix.stored_bytes()).sum();
+        let all_weight_bytes: usize = plan.held_weights().map(|(_, matrix)| weight_bytes(matrix)).sum();
         let expected_bytes = match blocks {
             // A prefill device holds two blocks at a time.
             Some(blocks) => all_weight_bytes.min(2 * all_weight_bytes / blocks.len()),
@@ -88,6 +99,8 @@ impl WgpuExecutor {
             model,
             step_check: StepCheck::new(plan, capacity).with_sampling(),
             step_log: StepLog::default(),
+            max_submission_flops: device.capabilities.max_submission_flops,
+            receipts: Receipts::new(&device)?,
             store,
             skills: HashMap::new(),
             cache: CacheBuffers::default(),
@@ -118,7 +131,7 @@ impl WgpuExecutor {
                 self.cache.index_of(CacheKind::Slot, destination_slot);
             }
         }
-        let has_grown = self.cache.reserve(&self.device, &self.model);
+        let has_grown = self.cache.reserve(&self.device, &self.model, self.store.bytes_with_scratch());
         self.drop_graphs_if_grown(has_grown)
     }
 
@@ -191,33 +204,48 @@ impl WgpuExecutor {
             // The buffer is still mapped if nobody asked for the tokens of the step before the last.
             self.sample_buffers[buffer_index].wait(device)?;
         }
-        let mut encoder = device.encoder();
-        self.cache.copy_states(&step.state_copies, device, &self.model, &mut encoder)?;
+        let mut state_copies = device.encoder();
+        self.cache.copy_states(&step.state_copies, device, &self.model, &mut state_copies)?;
+        let mut first_encoder = Some(state_copies);
 
         let graph = if step.tokens.is_empty() { None } else { Some(&self.graphs[key]) };
         let mut timestamps = None;
-        let submission = device.guarded("running a step", || {
+        device.guarded(RUNNING, || {
             if let Some(graph) = graph {
                 if self.step_log.profiler.is_some() {
                     timestamps = Some(measure::create_timestamps(device, &graph.dispatches));
                 }
                 self.write_step_inputs(step, graph.metadata_address);
-                graph.dispatches.encode(&mut encoder, timestamps.as_ref());
             }
-            if step.ends() {
-                let sample_buffer = &self.sample_buffers[buffer_index];
-                sample_buffer.encode_copy(
-                    &mut encoder,
-                    &self.store.heap,
-                    self.model.sampled_tokens,
-                    step.samples.len(),
-                );
-            }
-            device.queue.submit([encoder.finish()])
         })?;
+        self.receipts.begin_step(device)?;
+
+        let work = graph.map_or(&[][..], |graph| &graph.dispatches.work);
+        let mut last_submission = None;
+        for indices in cut_into_submissions(work, step, self.max_submission_flops) {
+            let is_last = indices.end == work.len();
+            let mut encoder = first_encoder.take().unwrap_or_else(|| device.encoder());
+            let commands = device.guarded(RUNNING, || {
+                let mut pass = encoder.begin_compute_pass(&Default::default());
+                if let Some(graph) = graph {
+                    graph.dispatches.encode(&mut pass, indices, timestamps.as_ref());
+                }
+                self.receipts.encode_signature(&mut pass);
+                drop(pass);
+                if is_last && step.ends() {
+                    let tokens = self.model.sampled_tokens;
+                    let tokens = tokens..tokens + (size_of::<u32>() * step.samples.len()) as u64;
+                    let sample_buffer = self.sample_buffers[buffer_index].buffer();
+                    self.receipts.encode_copy(&mut encoder, &self.store.heap, tokens, sample_buffer);
+                }
+                encoder.finish()
+            })?;
+            last_submission = self.receipts.submit(device, commands)?;
+        }
 
         if step.ends() {
-            self.sample_buffers[buffer_index].request(device, submission, step.samples.len())?;
+            let pending = self.receipts.request(device, self.sample_buffers[buffer_index].buffer(), last_submission)?;
+            self.sample_buffers[buffer_index].expect(pending, step.samples.len());
             self.step_log.end(step);
         }
         if let (Some(graph), Some(timestamps), Some(profiler)) = (graph, timestamps, &mut self.step_log.profiler) {
@@ -253,17 +281,17 @@ impl Executor for WgpuExecutor {
 
     fn read(&mut self, value: Value, numbers: &mut [f32]) -> Result<()> {
         let address = self.model.checked_address(value, numbers.len())?;
-        self.device.read(&self.store.heap, address, bytemuck::cast_slice_mut(numbers))
+        self.receipts.read(&self.device, &self.store.heap, address, bytemuck::cast_slice_mut(numbers))
     }
 
     fn cache_memory(&self) -> CacheMemory {
         let [page, window_page, slot] = self.model.cache_bytes;
-        let room = cache_room(&self.device, &self.model, self.store.bytes());
+        let room = self.cache.room(&self.device, &self.model, self.store.bytes_with_scratch());
         CacheMemory { page, window_page, slot, room: Some(room) }
     }
 
     fn allocate(&mut self, kind: CacheKind, number: u32) -> Result<()> {
-        let has_grown = self.cache.allocate(kind, number, &self.device, &self.model);
+        let has_grown = self.cache.allocate(kind, number, &self.device, &self.model, self.store.bytes_with_scratch());
         self.drop_graphs_if_grown(has_grown)
     }
 
@@ -277,7 +305,9 @@ impl Executor for WgpuExecutor {
         }
         let Some(skill) = skill else { return Ok(()) };
 
-        let loaded = load_into(&mut self.store, &self.device, skill.bytes(), |memory| {
+        // Packing adds a little to its weights.
+        let expected_bytes = skill.bytes() + skill.bytes() / 8;
+        let loaded = load_into(&mut self.store, &self.device, expected_bytes, |memory| {
             self.model.add_skill(slot, skill, &self.device.capabilities.target, memory)
         });
         match loaded {
@@ -304,7 +334,7 @@ impl Executor for WgpuExecutor {
     fn logits_of(&mut self, outputs: Range<usize>) -> Result<&[f32]> {
         let (address, len) = self.step_log.logits(&self.model, outputs)?;
         self.logits.resize(len, 0.0);
-        self.device.read(&self.store.heap, address, bytemuck::cast_slice_mut(&mut self.logits))?;
+        self.receipts.read(&self.device, &self.store.heap, address, bytemuck::cast_slice_mut(&mut self.logits))?;
         Ok(&self.logits)
     }
 

@@ -7,11 +7,11 @@
 use super::store::{GROWING_USAGE, copy_start};
 use crate::device::{Buffer, Device};
 use lowbeam_gpu::DeviceModel;
-use lowbeam_plan::{CacheKind, CacheRegion, Remedy, Result, available_memory, check_host_memory, ensure};
+use lowbeam_plan::{CacheKind, CacheRegion, Remedy, Result, check_host_memory, ensure};
 use std::collections::HashMap;
 use wgpu::{BufferUsages, CommandEncoder};
 
-/// The room for the KV cache on a discrete GPU that does not tell its memory.
+/// The room for the KV cache on a GPU that does not tell its memory.
 const GUESSED_ROOM_BYTES: usize = 2 << 30;
 /// Buffers of one kind that together are smaller than this grow by more than half.
 const SMALL_CACHE_BYTES: usize = 64 << 20;
@@ -48,60 +48,115 @@ impl CacheBuffers {
     }
 
     /// Gives a unit its index and its memory, or else neither. Returns as [`reserve`](Self::reserve) does.
-    pub fn allocate(&mut self, kind: CacheKind, number: u32, device: &Device, model: &DeviceModel) -> Result<bool> {
+    pub fn allocate(
+        &mut self,
+        kind: CacheKind,
+        number: u32,
+        device: &Device,
+        model: &DeviceModel,
+        model_bytes: usize,
+    ) -> Result<bool> {
         if model.cache_bytes[kind as usize] == 0 || self.units[kind as usize].indices.contains_key(&number) {
             return Ok(false);
         }
         self.index_of(kind, number);
-        let reserved = self.reserve(device, model);
+        let reserved = self.reserve(device, model, model_bytes);
         if reserved.is_err() {
             self.units[kind as usize].indices.remove(&number);
         }
         reserved
     }
 
-    /// Grows the buffers to hold every unit that has an index. Returns whether any buffer is now a new one. After a
-    /// failure, some may be new too.
-    pub fn reserve(&mut self, device: &Device, model: &DeviceModel) -> Result<bool> {
+    /// Grows the buffers to hold every unit that has an index, for a model that takes `model_bytes` beside them.
+    /// Returns whether any buffer is now a new one. After a failure, some may be new too.
+    pub fn reserve(&mut self, device: &Device, model: &DeviceModel, model_bytes: usize) -> Result<bool> {
         let mut has_grown = false;
         for kind in CacheKind::ALL {
             let units = &self.units[kind as usize];
             if units.indices.len() > units.capacity {
-                self.grow(kind, device, model)?;
+                self.grow(kind, device, model, model_bytes)?;
                 has_grown = true;
             }
         }
         Ok(has_grown)
     }
 
-    fn grow(&mut self, kind: CacheKind, device: &Device, model: &DeviceModel) -> Result<()> {
+    /// The bytes to which the buffers may grow in all, for a model that takes `model_bytes` beside them.
+    pub fn room(&self, device: &Device, model: &DeviceModel, model_bytes: usize) -> usize {
+        let mut room = self.memory_limit(device, model, model_bytes);
+        for kind in CacheKind::ALL {
+            let unit_bytes = model.cache_bytes[kind as usize];
+            if unit_bytes > 0 {
+                room = room.min(max_bound_units(device, model, kind).saturating_mul(unit_bytes));
+            }
+        }
+        room
+    }
+
+    /// What the device's memory and the model's cap allow the buffers to take.
+    fn memory_limit(&self, device: &Device, model: &DeviceModel, model_bytes: usize) -> usize {
+        let by_device = device.memory.free_for_kv_cache().map_or(GUESSED_ROOM_BYTES, |free| free + self.bytes());
+        by_device.min(model.plan.memory_left_after(model_bytes).unwrap_or(0))
+    }
+
+    fn bytes(&self) -> usize {
+        self.buffers.values().map(Buffer::bytes).sum()
+    }
+
+    fn grow(&mut self, kind: CacheKind, device: &Device, model: &DeviceModel, model_bytes: usize) -> Result<()> {
         let unit_bytes = model.cache_bytes[kind as usize];
         let needed = self.units[kind as usize].indices.len();
         let old_capacity = self.units[kind as usize].capacity;
-        let limit = max_bound_units(device, model, kind);
+        let max_units = max_bound_units(device, model, kind);
         let unit_name = if kind == CacheKind::Slot { "recurrent states" } else { "pages of the KV cache" };
         ensure!(
-            needed <= limit,
+            needed <= max_units,
             [Remedy::SmallerContext, Remedy::FewerSequences],
-            "a layer needs {needed} {unit_name}, but {} binds at most {limit}",
+            "a layer needs {needed} {unit_name}, but {} binds at most {max_units}",
             device.adapter
         );
-        // Growing copies the buffers and ends all lists of dispatches, so it must be rare.
-        let capacity = (needed + needed / 2).max(SMALL_CACHE_BYTES / unit_bytes).min(16 * needed).min(limit);
+
+        let memory_limit = self.memory_limit(device, model, model_bytes);
+        let missing_bytes = (needed - old_capacity) * unit_bytes;
+        if self.bytes() + missing_bytes > memory_limit {
+            self.give_up_spare_units(device, model)?;
+        }
+        // Growing copies the buffers and ends all lists of dispatches, so it must be rare. But spare units take only
+        // half of the memory that is left, since the other kinds may need it.
+        let wanted = (needed + needed / 2).max(SMALL_CACHE_BYTES / unit_bytes).min(16 * needed);
+        let affordable = needed + memory_limit.saturating_sub(self.bytes() + missing_bytes) / 2 / unit_bytes;
+        let capacity = wanted.min(affordable).min(max_units);
         if device.adapter.shares_host_memory() {
             let added_bytes = (capacity - old_capacity) * unit_bytes;
             check_host_memory(added_bytes, "more of the KV cache", &[Remedy::SmallerContext])?;
         }
+        self.resize(kind, capacity, device, model)
+    }
 
+    fn give_up_spare_units(&mut self, device: &Device, model: &DeviceModel) -> Result<()> {
+        for kind in CacheKind::ALL {
+            let units = &self.units[kind as usize];
+            if units.capacity > units.indices.len() {
+                self.resize(kind, units.indices.len(), device, model)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces a kind's buffers with ones of this capacity, and keeps what fits of their contents.
+    fn resize(&mut self, kind: CacheKind, capacity: usize, device: &Device, model: &DeviceModel) -> Result<()> {
+        let kept_units = capacity.min(self.units[kind as usize].capacity);
+        // Both the old buffers and the new ones hold so many, so this is right after a failure too.
+        self.units[kind as usize].capacity = kept_units;
         for region in regions_of(model, kind) {
             let buffer = device.allocate(capacity * region.bytes, GROWING_USAGE, "the KV cache")?;
             if let Some(old_buffer) = self.buffers.get(&region) {
-                copy_start(device, old_buffer, &buffer, old_capacity * region.bytes)?;
-                if old_capacity * unit_bytes > LARGE_CACHE_BYTES {
-                    device.wait(None)?;
-                }
+                copy_start(device, old_buffer, &buffer, kept_units * region.bytes)?;
             }
             self.buffers.insert(region, buffer);
+            if kept_units * model.cache_bytes[kind as usize] > LARGE_CACHE_BYTES {
+                device.wait(None)?;
+            }
         }
         self.units[kind as usize].capacity = capacity;
         Ok(())
@@ -133,22 +188,6 @@ impl CacheBuffers {
         }
         Ok(())
     }
-}
-
-/// The bytes to which the KV cache and the states may grow, for a model that has taken `model_bytes`. That is half of
-/// what is left, since the buffers grow by halves, and no more than their bindings hold.
-pub fn cache_room(device: &Device, model: &DeviceModel, model_bytes: usize) -> usize {
-    let free_bytes =
-        if device.adapter.shares_host_memory() { available_memory() } else { device.memory.free_for_kv_cache() };
-    let left_by_cap = model.plan.memory_left_after(model_bytes).unwrap_or(0);
-    let mut room = free_bytes.map_or(GUESSED_ROOM_BYTES, |bytes| bytes / 2).min(left_by_cap / 2);
-    for kind in CacheKind::ALL {
-        let unit_bytes = model.cache_bytes[kind as usize];
-        if unit_bytes > 0 {
-            room = room.min(max_bound_units(device, model, kind).saturating_mul(unit_bytes));
-        }
-    }
-    room
 }
 
 fn regions_of(model: &DeviceModel, kind: CacheKind) -> impl Iterator<Item = CacheRegion> {

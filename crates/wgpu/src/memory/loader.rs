@@ -42,6 +42,13 @@ pub fn load_into<T>(
     }
 }
 
+/// How much of `free_bytes` a model can fill. Each shared bank but the last ends in a gap that no matrix fitted, which
+/// is on average at most half of the largest matrix that may begin another.
+pub fn room_after_gaps(device: &Device, free_bytes: usize) -> usize {
+    let shared_bank_bytes = SHARED_BANK_BYTES.min(device.capabilities.bank_bytes);
+    free_bytes - free_bytes.saturating_sub(shared_bank_bytes) / 32
+}
+
 /// Copies the matrices of one block of a prefill device into their banks, and returns when they are there.
 pub fn upload_block(device: &Device, banks: &BTreeMap<usize, Buffer>, weights: &BlockWeights) -> Result<()> {
     let submission = device.guarded("staging weights", || {
@@ -108,7 +115,7 @@ impl Loader<'_> {
             // With a bank of its own, a large matrix does not waste what is left of the shared one.
             Some(_) if padded_bytes > max_shared_bytes / 16 => self.add_bank(bytes)?,
             _ => {
-                let bytes_to_come = self.expected_bytes + self.expected_bytes / 8 + (1 << 20);
+                let bytes_to_come = self.expected_bytes + (1 << 20);
                 self.add_bank(bytes_to_come.min(max_shared_bytes).max(bytes))?
             }
         };

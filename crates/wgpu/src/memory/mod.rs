@@ -10,6 +10,6 @@ mod cache;
 mod loader;
 mod store;
 
-pub use cache::{CacheBuffers, cache_room};
-pub use loader::{load_into, upload_block};
+pub use cache::CacheBuffers;
+pub use loader::{load_into, room_after_gaps, upload_block};
 pub use store::{Allocations, Store};

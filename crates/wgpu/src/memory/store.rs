@@ -43,6 +43,13 @@ impl Store {
         self.heap.bytes() + self.banks.values().map(Buffer::bytes).sum::<usize>()
     }
 
+    /// The same once the heap has grown by the steps' scratch memory, which takes about half as much again as the
+    /// activations. Placement counts on the same.
+    pub fn bytes_with_scratch(&self) -> usize {
+        let heap_bytes = self.persistent_bytes() + self.persistent_bytes() / 2;
+        self.bytes() + heap_bytes.saturating_sub(self.heap.bytes())
+    }
+
     /// The end of all that stays in the heap from one step to the next. A step's scratch memory begins here.
     pub fn persistent_bytes(&self) -> usize {
         self.heap_ranges.last_key_value().map_or(0, |(_, last)| last.end)
@@ -101,7 +108,7 @@ fn allocate_heap(device: &Device, bytes: usize) -> Result<Buffer> {
     device.allocate(bytes, GROWING_USAGE, "activations")
 }
 
-/// Copies the first bytes of a buffer to the larger one that replaces it.
+/// Copies the first bytes of a buffer to the one that replaces it.
 pub fn copy_start(device: &Device, old: &Buffer, new: &Buffer, bytes: usize) -> Result<()> {
     device.submit("growing a buffer", |encoder| encoder.copy_buffer_to_buffer(old, 0, new, 0, bytes as u64))?;
     Ok(())

@@ -2,12 +2,13 @@
 
 use crate::fixtures;
 use crate::support::open;
+use lowbeam_diagnostics::check;
 use lowbeam_diagnostics::conformance::{Case, cases, check_each};
 use lowbeam_plan::Result;
 use lowbeam_wgpu::{Options, Wgpu, Without, adapters};
 
 /// Every name contains the empty word.
-const ALL: &[&str] = &[""];
+pub const ALL: &[&str] = &[""];
 /// The fixtures' embeddings are cut into pieces that fit this, as are most of their matrices.
 const SMALL_BANK_BYTES: Option<usize> = Some(24_000);
 /// The error allowed in a fixture's last logits, relative to their spread.
@@ -26,7 +27,7 @@ fn for_each_case(options: Options, words: &[&str], check: impl Fn(&Case, &Wgpu) 
 
 /// Compares cases with the reference back end. Software is slow, so there each is cut into steps in only one way. The
 /// tolerance is the same.
-fn assert_cases_match(options: Options, words: &[&str]) {
+pub fn assert_cases_match(options: Options, words: &[&str]) {
     for_each_case(options, words, |case, wgpu| {
         if adapters()[options.ordinal].is_software() && !options.like_hardware {
             case.check_briefly(wgpu)?;
@@ -38,7 +39,7 @@ fn assert_cases_match(options: Options, words: &[&str]) {
 }
 
 /// Compares the fixtures whose paths have one of the words with their records.
-fn assert_fixtures_match(options: Options, words: &[&str]) {
+pub fn assert_fixtures_match(options: Options, words: &[&str]) {
     let Some(wgpu) = open(options) else { return };
     for fixture in fixtures::among(words) {
         fixture.open(|plan| {
@@ -82,6 +83,18 @@ fn matmuls_match_without_each_optional_feature() {
         options_without(Without { matrices: true, ..Without::default() }),
         &["linear f16 37", "experts [Q4tp]"],
     );
+}
+
+/// With no subgroups, the kernels also take the further barriers that FXC needs.
+#[test]
+fn sampling_matches_the_host_without_subgroups() {
+    let Some(wgpu) = open(options_without(Without { subgroups: true, ..Without::default() })) else { return };
+    let mut checks = check::all(&wgpu, false).unwrap();
+    checks.retain(|check| check.name.starts_with("pick from 384 logits"));
+    assert_eq!(checks.len(), 2);
+    for outcome in check::run_all(&checks, &wgpu, 1, || {}) {
+        outcome.unwrap();
+    }
 }
 
 #[test]

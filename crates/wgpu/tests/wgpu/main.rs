@@ -7,5 +7,7 @@ mod skip;
 
 mod conformance;
 mod failures;
+mod memory;
+mod profiles;
 mod sharing;
 mod support;

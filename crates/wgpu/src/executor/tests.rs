@@ -1,0 +1,93 @@
+//! Steps that are cut into many submissions, one of which may go missing.
+
+#[path = "../../../../tests/skip.rs"]
+mod skip;
+
+use super::*;
+use crate::{Options, adapters, registry::shared_device};
+use lowbeam_codec::Codec;
+use lowbeam_plan::SampleParams;
+
+const CAPACITY: Capacity = Capacity { rows: 1, outputs: 1, context: 64, pages: 1, window_pages: 1, slots: 1 };
+
+fn open() -> Option<Arc<Device>> {
+    if adapters().is_empty() {
+        skip::for_tool("there is no Vulkan, Metal or DirectX 12 adapter, not even lavapipe");
+        return None;
+    }
+    Some(shared_device(Options::default()).unwrap())
+}
+
+fn load(device: &Arc<Device>) -> WgpuExecutor {
+    let plan = lowbeam_models::random_tiny("qwen3", Codec::Q4_0).unwrap().plan;
+    let schedules = Arc::new(Schedules::new(device.capabilities.target));
+    WgpuExecutor::load(device.clone(), schedules, false, &plan, CAPACITY, None).unwrap().0
+}
+
+fn greedy_step(position: usize) -> Step {
+    let mut step = Step::default();
+    step.push(&[7], position, [&[0], &[0]], 0, 1);
+    step.samples.push(SampleParams {
+        temperature: 0.0,
+        top_k: 1,
+        top_p: 1.0,
+        min_p: 0.0,
+        repetition_penalty: 1.0,
+        presence_penalty: 0.0,
+        frequency_penalty: 0.0,
+        uniform: 0.0,
+        penalized_tokens: 0..0,
+    });
+    step
+}
+
+/// Runs a step, and returns how many submissions it took, its token and its logits.
+fn run(executor: &mut WgpuExecutor, position: usize) -> (usize, Vec<u32>, Vec<f32>) {
+    executor.receipts.submissions_before_loss = Some(usize::MAX);
+    let ticket = executor.submit(&greedy_step(position)).unwrap();
+    let submissions = usize::MAX - executor.receipts.submissions_before_loss.unwrap();
+    let tokens = executor.wait_for_samples(ticket).unwrap().to_vec();
+    (submissions, tokens, executor.wait(ticket).unwrap().to_vec())
+}
+
+#[test]
+fn cutting_a_step_keeps_its_results() {
+    let Some(device) = open() else { return };
+    let mut whole = load(&device);
+    let mut cut = load(&device);
+    cut.max_submission_flops = 1;
+    for position in 0..3 {
+        let (submissions, tokens, logits) = run(&mut whole, position);
+        let (cut_submissions, cut_tokens, cut_logits) = run(&mut cut, position);
+        assert_eq!(submissions, 1);
+        assert!(cut_submissions >= 10, "{cut_submissions}");
+        assert_eq!(cut_tokens, tokens);
+        assert_eq!(cut_logits, logits);
+    }
+}
+
+#[test]
+fn the_loss_of_any_submission_is_an_error_from_then_on() {
+    let Some(device) = open() else { return };
+    for lost in 0.. {
+        let mut executor = load(&device);
+        executor.max_submission_flops = 1;
+        // These leave tokens in both sample buffers.
+        run(&mut executor, 0);
+        let (submissions, ..) = run(&mut executor, 1);
+        if lost == submissions {
+            break;
+        }
+
+        executor.receipts.submissions_before_loss = Some(lost);
+        for position in [2, 3] {
+            let ticket = executor.submit(&greedy_step(position)).unwrap();
+            let errors = [
+                executor.wait_for_samples(ticket).unwrap_err(),
+                executor.wait_for_samples(ticket).unwrap_err(),
+                executor.wait(ticket).unwrap_err(),
+            ];
+            assert!(errors.iter().all(|error| error.cause().contains("did not run all of a step")), "{errors:?}");
+        }
+    }
+}
