@@ -20,6 +20,9 @@ mod options;
 mod profile;
 mod registry;
 mod report;
+#[cfg(test)]
+#[path = "../../../tests/skip.rs"]
+mod skip;
 
 pub use adapter::{Adapter, adapters, may_have_gpu};
 pub use backend::Wgpu;

@@ -27,6 +27,7 @@ fn every_kernel_compiles() {
     let target = Target::wgsl(FEATURES, 128, 32 << 10);
     let mut kernels = kernels(&target);
     assert_covers_every_template(&kernels, &target);
+    kernels.push(Source { name: "receipts", text: include_str!("../../../wgpu/src/executor/receipts.wgsl").into() });
     kernels.retain(|source| templates.is_empty() || templates.split(' ').any(|name| name == source.name));
     assert!(!kernels.is_empty(), "no template is named {templates:?}");
 

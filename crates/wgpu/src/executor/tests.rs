@@ -1,10 +1,7 @@
 //! Steps that are cut into many submissions, one of which may go missing.
 
-#[path = "../../../../tests/skip.rs"]
-mod skip;
-
 use super::*;
-use crate::{Options, adapters, registry::shared_device};
+use crate::{Options, adapters, registry::shared_device, skip};
 use lowbeam_codec::Codec;
 use lowbeam_plan::SampleParams;
 

@@ -19,9 +19,7 @@ pub fn memory_budget(adapter: &Adapter) -> Option<Budget> {
     let local_heaps = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
     let (index, heap) = local_heaps.max_by_key(|(_, heap)| heap.size)?;
 
-    if !has_extended_queries(&vulkan)
-        || !vulkan.physical_device_capabilities().supports_extension(ext::memory_budget::NAME)
-    {
+    if !has_budget_extension(&vulkan) {
         let bytes = (heap.size as usize).saturating_sub(OTHERS_BYTES);
         return (!adapter.shares_host_memory()).then_some(Budget::Granted { bytes, used_bytes: 0 });
     }
@@ -53,8 +51,29 @@ fn hal_adapter(adapter: &Adapter) -> Option<impl Deref<Target = wgpu::hal::vulka
     unsafe { adapter.raw.as_hal::<wgpu::hal::api::Vulkan>() }
 }
 
+fn has_budget_extension(vulkan: &wgpu::hal::vulkan::Adapter) -> bool {
+    has_extended_queries(vulkan) && vulkan.physical_device_capabilities().supports_extension(ext::memory_budget::NAME)
+}
+
 /// Whether the queries that take a chain of structures are there, which came with Vulkan 1.1.
 fn has_extended_queries(vulkan: &wgpu::hal::vulkan::Adapter) -> bool {
     let device_version = vulkan.physical_device_capabilities().properties().api_version;
     vulkan.shared_instance().instance_api_version().min(device_version) >= vk::API_VERSION_1_1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{adapters, skip};
+
+    /// The back end does not ask a software adapter, but lavapipe answers as a GPU would.
+    #[test]
+    fn the_driver_grants_a_budget() {
+        let has_budget = |adapter: &&Adapter| hal_adapter(adapter).is_some_and(|vulkan| has_budget_extension(&vulkan));
+        let Some(adapter) = adapters().iter().find(has_budget) else {
+            return skip::for_tool("no adapter has VK_EXT_memory_budget, as lavapipe 26 does");
+        };
+        let budget = memory_budget(adapter);
+        assert!(matches!(budget, Some(Budget::Granted { bytes, used_bytes }) if bytes > used_bytes), "{budget:?}");
+    }
 }
