@@ -24,6 +24,7 @@ class LoadOptions(TypedDict, total=False):
     prefill_device: str | None
     threads: int | None
     cpu_isa: str | None
+    wgpu_profile: str | None
     context: int | None
     cache_tokens: int | None
     cache_bits: int | None

@@ -21,10 +21,14 @@ pub fn report(error: &anyhow::Error) -> u8 {
         return EXIT_SUCCESS;
     }
     tell(format!("error: {}", one_line(error)));
-    let is_usage = error.is::<Usage>()
+    if is_usage(error) { EXIT_USAGE } else { EXIT_FAILURE }
+}
+
+/// Whether the command was used wrongly.
+pub fn is_usage(error: &anyhow::Error) -> bool {
+    error.is::<Usage>()
         || error.is::<lowbeam_diagnostics::kernel::Invalid>()
-        || kind_of(error) == Some(ErrorKind::InvalidOption);
-    if is_usage { EXIT_USAGE } else { EXIT_FAILURE }
+        || kind_of(error) == Some(ErrorKind::InvalidOption)
 }
 
 /// An error and its causes, outermost first. Unlike `{error:#}`, it words the internal crates' remedies as flags.

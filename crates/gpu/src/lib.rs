@@ -24,3 +24,6 @@ pub use load::{BlockWeights, DeviceMemory, DeviceModel, NullMemory, RopeTable, S
 pub use lower::{Launch, Lowered, Scratch, StepAddresses, lower, sources};
 pub use schedules::Schedules;
 pub use step::{Bucket, GraphKey, Profiler, StepLog, write_batch_metadata};
+
+/// A hash of the kernels and of the code that schedules them. What was found of a GPU holds only for one such version.
+pub const KERNELS_VERSION: &str = env!("LOWBEAM_KERNELS_VERSION");

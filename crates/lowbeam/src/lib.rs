@@ -38,6 +38,7 @@ pub use files::{CodecShare, Download, Info, ModelFiles, Progress, Verification, 
 pub use generation::{Chat, Finish, GenerateOptions, Generation, Logits, Part, Token};
 pub use loading::{Draft, ModelBuilder};
 pub use lowbeam_cpu::Isa as CpuIsa;
+pub use lowbeam_wgpu::Profile as WgpuProfile;
 pub use model::Model;
 pub use skill::{SkillBuilder, SkillInfo, add_skill, remove_skill};
 pub use text::{Constraint, Conversation, Message, Prompt, Tokenizer, Tool, ToolChoice};
@@ -48,7 +49,7 @@ pub use worker::Activity;
 /// notice.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::device::{DeviceSet, DeviceSettings, Placement, PrefillDevice};
+    pub use crate::device::{DeviceSet, DeviceSettings, GpuInfo, Placement, PrefillDevice};
     pub use crate::error::message_of;
     pub use crate::files::check_apart_from_source;
     pub use crate::tools::{TuneOptions, Tuner};

@@ -42,6 +42,11 @@ impl Member {
         Self { name: name.to_string(), backend, cap: None, is_host: false }
     }
 
+    /// Whether what it holds takes the host's memory. That is so for the CPU, and for a GPU with unified memory.
+    fn uses_host_memory(&self) -> bool {
+        self.is_host || self.backend.shares_host_memory()
+    }
+
     /// How many of the members share its memory, itself included.
     fn memory_sharers(&self, members: &[Member]) -> usize {
         members.iter().filter(|other| other.name == self.name).count()

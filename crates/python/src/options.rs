@@ -113,6 +113,9 @@ impl Keywords {
         if let Some(isa) = self.take_parsed("cpu_isa")? {
             builder = builder.cpu_isa(isa);
         }
+        if let Some(profile) = self.take_parsed("wgpu_profile")? {
+            builder = builder.wgpu_profile(profile);
+        }
         if let Some(codec) = self.take_parsed("codec")? {
             builder = builder.codec(codec);
         }

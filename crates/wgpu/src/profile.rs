@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 /// A kind of GPU whose kernels any adapter can be made to take, as far as it can run them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Profile {
     /// Apple silicon through Metal: matrices of 8 × 8, and no packed dot products.
     Apple,

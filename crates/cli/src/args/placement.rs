@@ -2,7 +2,7 @@
 
 use super::{SetIfGiven, size::parse_size};
 use crate::terminal::output::tell;
-use lowbeam::{Device, ModelBuilder};
+use lowbeam::{Device, ModelBuilder, WgpuProfile};
 
 #[derive(Clone, clap::Args)]
 pub struct DeviceArgs {
@@ -14,6 +14,9 @@ pub struct DeviceArgs {
     /// Apple hardware [default: auto with --device auto, or else off]
     #[arg(long, value_name = "DEVICE", value_parser = parse_device_or_off)]
     pub prefill_device: Option<DeviceOrOff>,
+    /// Hold a wgpu device to another GPU's features, limits and kernels: apple, amd, intel or no-matrices
+    #[arg(long, value_name = "NAME")]
+    pub wgpu_profile: Option<WgpuProfile>,
 }
 
 /// The value of `--prefill-device`, in which `None` is `off`.
@@ -66,6 +69,7 @@ impl PlacementArgs {
             .experts_on_cpu(self.experts_on_cpu)
             .set_if_given(self.layers.clone(), ModelBuilder::layers)
             .set_if_given(self.devices.prefill_device.map(|choice| choice.0), ModelBuilder::prefill_device)
+            .set_if_given(self.devices.wgpu_profile, ModelBuilder::wgpu_profile)
             .on_warning(|warning| tell(format!("warning: {warning}")))
     }
 }

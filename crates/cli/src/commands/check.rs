@@ -2,7 +2,7 @@
 
 use crate::{
     args::DeviceArgs,
-    error::{Usage, one_line},
+    error::{Usage, is_usage, one_line},
     model::tell_compiled_kernels,
     terminal::{
         output::{print_json, print_line, tell, tell_notes},
@@ -16,7 +16,7 @@ use lowbeam::{
     internal::{DeviceSet, DeviceSettings, Placement},
 };
 use lowbeam_diagnostics::check::{
-    self, Failure, Report,
+    self, Failure, Report, Verdict,
     speed::{self, Timing},
 };
 use std::{
@@ -46,7 +46,7 @@ pub struct CheckArgs {
     /// Checks run at once [default: one on the CPU; one a core, up to 16, on a GPU]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     jobs: Option<u16>,
-    /// Print JSON
+    /// Print JSON, with all that a bug report about a GPU needs
     #[arg(long)]
     json: bool,
     /// Use the kernels of another SM architecture (compute capability): 75, 80 or 100
@@ -65,16 +65,32 @@ impl CheckArgs {
 }
 
 pub fn main(args: CheckArgs) -> Result<()> {
+    let mut report = Report { deterministic: args.deterministic, ..Report::of_this_machine() };
+    let outcome = run(&args, &mut report);
+    // A bug report needs the JSON most when the device does not even open.
+    if args.json && !outcome.as_ref().is_err_and(is_usage) {
+        if let Err(error) = &outcome {
+            report.error = Some(one_line(error));
+        }
+        print_json(&report)?;
+    }
+    outcome
+}
+
+/// Runs the checks and the timings. What has been found before a failure stays in `report`.
+fn run(args: &CheckArgs, report: &mut Report) -> Result<()> {
     let (warning_sender, warnings) = mpsc::channel();
-    let devices = open_devices(&args, warning_sender)?;
+    let mut devices = open_devices(args, warning_sender)?;
     let backend = devices.round_robin_backend();
-    let has_cuda = !devices.cuda.is_empty();
+    let has_cuda = !devices.cuda().is_empty();
     ensure!(has_cuda || args.cuda_level.is_none(), Usage("--cuda-level needs --device cuda"));
     let is_reference = args.devices.device == [Device::Reference];
     ensure!(!(args.time && is_reference), Usage("the reference is not timed; leave out --time"));
-    let mut report = Report { device: backend.describe(), ..Report::default() };
+    report.device = backend.describe();
+    report.gpus = devices.gpus().map(|(_, gpu)| gpu.report.clone()).collect();
+    report.notes = devices.notes();
     tell(format!("device: {}", report.device));
-    tell_notes(&devices.notes);
+    tell_notes(&report.notes);
 
     let mut checks = check::all(backend.as_ref(), args.deterministic)?;
     checks.retain(|check| args.selects(&check.name));
@@ -84,6 +100,13 @@ pub fn main(args: CheckArgs) -> Result<()> {
 
     let jobs = args.jobs.map_or_else(|| default_jobs(&devices), usize::from);
     let outcomes = check::run_all(&checks, backend.as_ref(), jobs, counter("checking", checks.len(), "checks"));
+    let verdict = Verdict::of(&checks, &outcomes);
+    // One wrong result condemns a GPU, but only all checks together clear it.
+    if args.only.is_none() || matches!(verdict, Verdict::Wrong(_)) {
+        devices.remember(&verdict);
+        let new_notes = devices.notes().into_iter().filter(|note| !report.notes.contains(note));
+        tell_notes(&new_notes.collect::<Vec<_>>());
+    }
     for (check, outcome) in checks.iter().zip(outcomes) {
         report.add(&check.name, outcome.map_err(|error| anyhow!(one_line(&error))));
     }
@@ -92,17 +115,18 @@ pub fn main(args: CheckArgs) -> Result<()> {
         report.add("prefill device", Err(anyhow!(warning)));
     }
     if !args.json {
-        print_checks(&report)?;
+        for (device, gpu) in devices.gpus() {
+            print_line(format!("matmul path of {device}: {}", gpu.matmul_path))?;
+        }
+        print_checks(report)?;
     }
 
     // If a timing fails, those before it are still printed.
     let timed = speed::measure(&trials, backend.as_ref(), &mut report.timings, counter("timing", trials.len(), "ops"));
-    if args.json {
-        print_json(&report)?;
-    } else if !report.timings.is_empty() {
+    if !args.json && !report.timings.is_empty() {
         print_timings(&report.timings)?;
     }
-    for gpu in &devices.cuda {
+    for gpu in devices.cuda() {
         tell_compiled_kernels(gpu.compiled());
     }
     timed?;
@@ -122,6 +146,7 @@ fn open_devices(args: &CheckArgs, warnings: mpsc::Sender<String>) -> Result<Devi
         cpu_isa: args.cpu_isa,
         deterministic: args.deterministic,
         sm_architecture: args.cuda_level,
+        wgpu_profile: args.devices.wgpu_profile,
         wgpu_baseline: args.wgpu_baseline,
     };
     let warn = move |warning: &str| {
@@ -135,7 +160,7 @@ fn open_devices(args: &CheckArgs, warnings: mpsc::Sender<String>) -> Result<Devi
         warn: Some(Arc::new(warn)),
         ..Placement::default()
     };
-    Ok(DeviceSet::open(&placement, settings)?)
+    Ok(DeviceSet::open_to_check(&placement, settings)?)
 }
 
 /// The CPU gives all its cores to one check. A GPU's checks mostly wait for kernels to compile, which takes one core.

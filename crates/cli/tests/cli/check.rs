@@ -1,7 +1,7 @@
 //! `check`. The CPU's own crate runs all the conformance cases.
 
 use crate::support::*;
-use serde_json::json;
+use serde_json::{Value, json};
 use std::{fs, path::Path};
 
 #[test]
@@ -31,6 +31,45 @@ fn check_needs_nothing_but_a_temporary_folder() {
         assert_has(&text(&output.stdout), &["fixture hf/gemma3", "set TMPDIR"]);
         assert_has(&text(&output.stderr), &["6 of 6 checks failed"]);
     }
+}
+
+#[test]
+fn the_json_describes_the_machine_even_if_the_device_does_not_open() {
+    let output = bare("check").args(["--device", "cuda", "--json"]).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["version"], env!("CARGO_PKG_VERSION"));
+    assert_eq!(report["system"]["architecture"], std::env::consts::ARCH);
+    assert!(report["system"]["memory_bytes"].as_u64() > Some(0));
+    assert_has(report["error"].as_str().unwrap(), &["cuda:0 cannot be used"]);
+}
+
+#[test]
+fn a_wgpu_profile_reaches_the_device_and_the_report_names_the_matmul_path() {
+    let unknown = bare("check").args(["--wgpu-profile", "voodoo"]).fails(2);
+    assert_has(&unknown, &["voodoo", "no-matrices"]);
+    let unused = ["--ids", "1", "--device", "cpu", "--wgpu-profile", "apple"];
+    assert_has(&lowbeam("logits", fixture("hf/llama"), &unused).fails(2), &["--device wgpu"]);
+    if !has_wgpu() {
+        return;
+    }
+    let args = ["--device", "wgpu", "--wgpu-profile", "no-matrices", "--only", "embed f16"];
+    let report = bare("check").args(args).arg("--json").json();
+    let gpu = &report["gpus"][0];
+    assert_eq!(gpu["profile"], "no-matrices");
+    let path = gpu["matmul_path"].as_str().unwrap();
+    assert!(!path.contains("cooperative"), "{path}");
+    assert_has(&bare("check").args(args).succeeds().stdout, &[&format!("matmul path of wgpu:0: {path}")]);
+}
+
+#[test]
+fn a_part_of_the_checks_does_not_clear_an_adapter_for_use() {
+    if !has_wgpu() {
+        return;
+    }
+    let cache = Scratch::new();
+    bare("check").args(["--device", "wgpu", "--only", "embed f16"]).env("XDG_CACHE_HOME", cache.path()).succeeds();
+    assert!(!cache.path().join("lowbeam/devices").exists());
 }
 
 #[test]

@@ -21,6 +21,14 @@ fn the_placement_is_printed_and_keeps_the_results() {
     if !has_wgpu() {
         return;
     }
+    // The first run on the adapter checks it, which is slow in software, so this test also covers the record of that.
+    let cache = Scratch::new();
+    let run = |args: &[&str]| {
+        let mut command = run(args);
+        command.env("XDG_CACHE_HOME", cache.path());
+        command
+    };
+    let mut record_times = Vec::new();
     for (args, words) in [
         (&["--device", "wgpu", "--experts-on-cpu"][..], "the experts of layers 0 to 2"),
         (&["--device", "wgpu,cpu", "--max-memory", "5.6MB", "--context", "128"], "; cpu ("),
@@ -32,7 +40,10 @@ fn the_placement_is_printed_and_keeps_the_results() {
             relative_error(&serde_json::from_str(&stdout).unwrap(), &record()) <= 0.05 && !stderr.contains("warning"),
             "{stderr}"
         );
+        let [file] = &files_in(&cache.path().join("lowbeam/devices"))[..] else { panic!("not exactly one record") };
+        record_times.push(file.metadata().unwrap().modified().unwrap());
     }
+    assert_eq!(record_times, [record_times[0]; 3], "the adapter was checked again");
     assert_has(
         &run(&["--device", "cpu", "--prefill-device", "wgpu", "--max-memory", "1000"]).fails(1),
         &["prefill device", "--max-memory"],

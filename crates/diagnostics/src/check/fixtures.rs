@@ -1,6 +1,7 @@
 //! Tiny models in each file format, against what transformers computed from them.
 
 use super::Check;
+use crate::conformance::WrongResult;
 use anyhow::{Context, Result, ensure};
 use flate2::read::GzDecoder;
 use lowbeam_engine::{Engine, Limits, Request};
@@ -97,7 +98,10 @@ impl Fixture {
 
         let tolerance = self.tolerance;
         let error = record.error_of_last_logits(prompt_logits.last().context("the prompt gave no logits")?);
-        ensure!(error <= tolerance, "an error of {error:.1e} in the last logits exceeds {tolerance:.1e}");
+        ensure!(
+            error <= tolerance,
+            WrongResult(format!("an error of {error:.1e} in the last logits exceeds {tolerance:.1e}"))
+        );
         record.check_best_tokens(&prompt_logits)?;
         record.check_answer(&answer)?;
         Ok(error)
@@ -145,7 +149,10 @@ impl Record {
         for (position, (logits, &wanted)) in prompt_logits.iter().zip(&self.top1).enumerate() {
             let found = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap_or(0);
             let is_near_tie = self.top1_margin[position] <= MIN_MARGIN;
-            ensure!(found == wanted || is_near_tie, "the best token at position {position} is {found}, not {wanted}");
+            ensure!(
+                found == wanted || is_near_tie,
+                WrongResult(format!("the best token at position {position} is {found}, not {wanted}"))
+            );
         }
         Ok(())
     }
@@ -154,7 +161,10 @@ impl Record {
     fn check_answer(&self, answer: &[u32]) -> Result<()> {
         let clear_count = self.greedy_margin.iter().take_while(|&&margin| margin > MIN_MARGIN).count();
         let wanted = &self.greedy_ids[..clear_count];
-        ensure!(answer.starts_with(wanted), "the greedy tokens are {answer:?}, but must begin with {wanted:?}");
+        ensure!(
+            answer.starts_with(wanted),
+            WrongResult(format!("the greedy tokens are {answer:?}, but must begin with {wanted:?}"))
+        );
         Ok(())
     }
 }

@@ -1,13 +1,17 @@
 //! The workings of `lowbeam check`: it compares a device with the reference, on built-in cases and models.
 
+mod first_use;
 mod fixtures;
 mod report;
 mod sampling;
 pub mod speed;
+mod system;
 #[cfg(test)]
 mod tests;
 
+pub use first_use::{Verdict, check_briefly};
 pub use report::{Failure, Kind, Report};
+pub use system::System;
 
 use crate::conformance::{cases, check_steps};
 use anyhow::{Result, anyhow};
@@ -61,7 +65,7 @@ fn conformance_checks(deterministic: bool) -> Vec<Check> {
     let mut checks = Vec::new();
     for case in cases() {
         checks.push(Check::measuring(case.name.clone(), move |backend| {
-            let error = case.check(backend)?;
+            let error = case.compare(backend)??;
             if deterministic {
                 case.check_invariance(&[backend])?;
             }

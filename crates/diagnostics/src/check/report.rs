@@ -1,15 +1,26 @@
 //! What `lowbeam check` has found. The fields' names are those of its JSON.
 
-use super::Outcome;
 use super::speed::Timing;
+use super::{Outcome, System};
 use serde::Serialize;
 
 #[derive(Default, Serialize)]
 pub struct Report {
+    /// The version of lowbeam.
+    pub version: &'static str,
+    pub kernels_version: &'static str,
+    pub system: System,
     pub device: String,
+    pub deterministic: bool,
+    /// What each GPU that was checked says of itself, its driver and its matmul path.
+    pub gpus: Vec<serde_json::Value>,
+    /// What the user was told, such as why `auto` passed over a GPU.
+    pub notes: Vec<String>,
     pub kinds: Vec<Kind>,
     pub failures: Vec<Failure>,
     pub timings: Vec<Timing>,
+    /// The error with which the command ended, if it did.
+    pub error: Option<String>,
 }
 
 /// The tally of all checks whose names begin with the same word.
@@ -30,6 +41,16 @@ pub struct Failure {
 }
 
 impl Report {
+    /// A report that so far describes only the program and the machine.
+    pub fn of_this_machine() -> Self {
+        Self {
+            version: env!("CARGO_PKG_VERSION"),
+            kernels_version: lowbeam_gpu::KERNELS_VERSION,
+            system: System::of_this_machine(),
+            ..Self::default()
+        }
+    }
+
     /// Counts the outcome of the check with this name.
     pub fn add(&mut self, name: &str, outcome: Outcome) {
         let kind = self.kind_of(name);
@@ -42,10 +63,7 @@ impl Report {
             }
             Err(error) => {
                 kind.failed += 1;
-                // A conformance case begins its messages with its name, which the report shows anyway.
-                let message = format!("{error:#}");
-                let cause = message.strip_prefix(name).unwrap_or(&message).trim_start_matches([',', ':', ' ']);
-                self.failures.push(Failure { name: name.into(), cause: cause.into() });
+                self.failures.push(Failure { name: name.into(), cause: cause_of(name, &error) });
             }
         }
     }
@@ -59,4 +77,10 @@ impl Report {
         }
         &mut self.kinds[index]
     }
+}
+
+/// Why the check of this name failed. A conformance case begins its messages with its name, which this leaves out.
+pub(super) fn cause_of(name: &str, error: &anyhow::Error) -> String {
+    let message = format!("{error:#}");
+    message.strip_prefix(name).unwrap_or(&message).trim_start_matches([',', ':', ' ']).into()
 }

@@ -1,6 +1,7 @@
 //! The tokens that a device samples, against those that the host samples from the same logits. Their kind is `pick`.
 
 use super::Check;
+use crate::conformance::WrongResult;
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use lowbeam_codec::{Codec, Tensor};
@@ -103,7 +104,7 @@ fn check_settings(backend: &dyn Backend, vocabulary: usize, batch: usize) -> Res
     let logits: Vec<Vec<f32>> = executor.wait(ticket)?.chunks(vocabulary).map(<[f32]>::to_vec).collect();
     let are_finite = logits.iter().map(|row| row.iter().all(|logit| logit.is_finite()));
     let nan_stayed = are_finite.eq((0..ROWS).map(|row| row != NAN_ROW));
-    ensure!(nan_stayed, "the NaN in one row of a table did not stay in that row");
+    ensure!(nan_stayed, WrongResult("the NaN in one row of a table did not stay in that row".into()));
     let histories: Vec<Vec<u32>> = logits.iter().map(|row| random_history(&mut random, row)).collect();
 
     let settings = settings();
@@ -126,7 +127,7 @@ fn check_settings(backend: &dyn Backend, vocabulary: usize, batch: usize) -> Res
                 };
                 let wanted = sample_on_host(params);
                 let agrees = token == wanted || is_within_slack(token, params, &mut sample_on_host);
-                ensure!(agrees, "row {row} gave token {token}, not {wanted}, for {params:?}");
+                ensure!(agrees, WrongResult(format!("row {row} gave token {token}, not {wanted}, for {params:?}")));
             }
         }
     }
@@ -202,7 +203,7 @@ fn check_generation(backend: &dyn Backend, batch: usize) -> Result<()> {
         for (record, host_record) in records.iter().zip(&on_host) {
             let found = &record.tokens;
             let wanted = &host_record.tokens;
-            ensure!(found == wanted, "the device sampled {found:?}, but the host {wanted:?}");
+            ensure!(found == wanted, WrongResult(format!("the device sampled {found:?}, but the host {wanted:?}")));
         }
     }
     Ok(())

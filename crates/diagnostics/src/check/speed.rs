@@ -25,6 +25,15 @@ const MAX_TIME: Duration = Duration::from_millis(300);
 /// The kernels that only carry values into and out of the op. Their time does not count.
 const UNTIMED_KERNELS: [&str; 3] = ["embed", "elementwise", "gather"];
 
+/// The request by which [`request_seconds`] compares devices has a prompt of so many tokens, and an answer of so many.
+const REQUEST_PROMPT_TOKENS: f64 = 512.0;
+const REQUEST_ANSWER_TOKENS: f64 = 256.0;
+/// That request is timed with so many steps of decoding at once, and one step of prefill with so many rows.
+const REQUEST_DECODE_STEPS: usize = 8;
+const REQUEST_PREFILL_ROWS: usize = 64;
+/// The best of so many rounds counts, or of two if they are slow. The first also compiles the kernels.
+const REQUEST_ROUNDS: usize = 3;
+
 /// How large the trials are on one kind of device.
 #[derive(Clone, Copy)]
 struct Sizes {
@@ -126,6 +135,35 @@ pub fn measure(trials: &[Trial], backend: &dyn Backend, timings: &mut Vec<Timing
         on_done();
     }
     Ok(())
+}
+
+/// About how long a device would take for a usual request to a model of 128 MiB in Q4_0, which is more than a
+/// processor's cache holds. It is for comparing devices, takes about a second, and needs no profiler.
+pub fn request_seconds(backend: &dyn Backend) -> Result<f64> {
+    let sizes = Sizes { step_bytes: 128 << 20, ..GPU_SIZES };
+    let trial = Trial { name: String::new(), op: TimedOp::Linear(Codec::Q4_0), sizes };
+    let mut executor = trial.compile(backend, trial.repeats()?)?;
+    let decode = seconds_per_token(executor.as_mut(), 1, REQUEST_DECODE_STEPS)?;
+    let prefill = seconds_per_token(executor.as_mut(), REQUEST_PREFILL_ROWS, 1)?;
+    Ok(REQUEST_PROMPT_TOKENS * prefill + REQUEST_ANSWER_TOKENS * decode)
+}
+
+/// Times steps of so many rows by the host's clock. As in the engine, the host does not wait between them.
+fn seconds_per_token(executor: &mut dyn Executor, rows: usize, steps: usize) -> Result<f64> {
+    let shape = StepShape { rows, depth: 0 };
+    let mut best = f64::MAX;
+    for round in 0..REQUEST_ROUNDS {
+        let start = Instant::now();
+        for _ in 1..steps {
+            executor.submit(&step_of(shape))?;
+        }
+        run_step(executor, shape)?;
+        best = best.min(start.elapsed().as_secs_f64());
+        if round > 0 && start.elapsed() > MAX_TIME {
+            break;
+        }
+    }
+    Ok(best / (rows * steps) as f64)
 }
 
 /// The CPU measures its bandwidth by reading a plan's weights, so this gives it a large plan.
@@ -300,12 +338,16 @@ fn best_step_seconds(executor: &mut dyn Executor, shape: StepShape) -> Result<f6
     Ok(steps.map(|step| step.iter().map(|kernel| kernel.seconds).sum()).fold(f64::MAX, f64::min))
 }
 
-fn run_step(executor: &mut dyn Executor, StepShape { rows, depth }: StepShape) -> Result<()> {
+fn step_of(StepShape { rows, depth }: StepShape) -> Step {
     let tokens: Vec<u32> = (0..rows).map(|row| (row % VOCABULARY) as u32).collect();
     let block_table: Vec<u32> = (0..(depth + rows).div_ceil(PAGE_TOKENS) as u32).collect();
     let mut step = Step::default();
     step.push(&tokens, depth, [&block_table, &[]], 0, 1);
-    let ticket = executor.submit(&step)?;
+    step
+}
+
+fn run_step(executor: &mut dyn Executor, shape: StepShape) -> Result<()> {
+    let ticket = executor.submit(&step_of(shape))?;
     executor.wait(ticket)?;
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! The checks pass a sound device, and catch faulty ones.
 
-use super::{Check, Report, conformance_checks, fixtures, run_all, sampling};
+use super::{Check, Report, Verdict, check_briefly, conformance_checks, fixtures, run_all, sampling};
 use lowbeam_engine::Sampler;
 use lowbeam_plan::reference::Reference;
 use lowbeam_plan::{Backend, Capacity, Executor, NO_SAMPLE, Plan, Result, SAMPLED, SampleParams, Step, Ticket};
@@ -166,4 +166,23 @@ fn wrong_results_and_panics_are_failures() {
     let wrong = failures(conformance_checks(false), "embed f16", reverse_tokens);
     assert!(wrong[0].starts_with("embed f16: all at once: an error of"), "{wrong:?}");
     assert_eq!(failures(conformance_checks(false), "embed f16", |_| panic!()), ["embed f16: the back end panicked"]);
+}
+
+#[test]
+fn the_brief_check_tells_a_wrong_result_from_a_failure_to_run() {
+    let verdict = |fault: Fault| check_briefly(&FaultyBackend(fault));
+    assert!(matches!(verdict(|_| {}), Verdict::Passed));
+
+    // Only the kernels for one row are wrong.
+    let wrong_gemv = verdict(|step| {
+        if let [token] = &mut step.tokens[..] {
+            *token = u32::from(*token == 0);
+        }
+    });
+    assert!(matches!(&wrong_gemv, Verdict::Wrong(cause) if cause.contains("decoding: an error of")), "{wrong_gemv:?}");
+    let wrong_sampler = verdict(|step| change_samples(step, |params| params.presence_penalty = 0.0));
+    assert!(matches!(&wrong_sampler, Verdict::Wrong(cause) if cause.starts_with("pick")), "{wrong_sampler:?}");
+
+    let refused_steps = verdict(|step| step.tokens.push(0));
+    assert!(matches!(refused_steps, Verdict::Unfinished(_)), "{refused_steps:?}");
 }

@@ -1,11 +1,11 @@
 //! A conformance case, and the ways to check a back end on it.
 
 use super::random_plan::RandomPlan;
-use super::script::{Output, SEQUENCES, SHORT, Script, Scripts};
+use super::script::{MEDIUM, Output, SEQUENCES, SHORT, Script, Scripts};
 use super::skills::Skills;
 use lowbeam_codec::Codec;
 use lowbeam_plan::reference::Reference;
-use lowbeam_plan::{Backend, Executor, MatmulPrecision, Plan, Result, Value, ensure};
+use lowbeam_plan::{Backend, Error, Executor, MatmulPrecision, Plan, Result, Value, ensure};
 
 /// The executor's slot for the skill of each sequence. They are far apart and out of order, to catch wrong indexing.
 const SKILL_SLOTS: [u32; SEQUENCES] = [7, 200, 1];
@@ -24,6 +24,21 @@ pub struct Case {
     /// Plans are built only when they are wanted, since making their weights takes time.
     pub(super) build_plan: Box<dyn Fn() -> Result<Plan> + Send + Sync>,
 }
+
+/// A back end ran a check to its end, and its results were wrong. Unlike a back end's own errors, that cannot be blamed
+/// on the state of the machine.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct WrongResult(pub String);
+
+impl From<WrongResult> for Error {
+    fn from(wrong: WrongResult) -> Self {
+        Self::new(wrong.0)
+    }
+}
+
+/// The worst error of a back end that has run, unless that is too great.
+pub type Comparison = Result<f32, WrongResult>;
 
 /// A case's plan on one back end, with its skills loaded.
 struct Compiled<'a> {
@@ -89,18 +104,34 @@ impl Case {
         Self { name: name.into(), build_plan: Box::new(move || build_plan().map(change)), ..self }
     }
 
+    /// The same case on the shortest sequences whose attention a GPU splits.
+    pub(crate) fn with_medium_sequences(self) -> Self {
+        Self { scripts: &MEDIUM, ..self }
+    }
+
     pub fn plan(&self) -> Result<Plan> {
         (self.build_plan)()
     }
 
     /// Compares a back end with the reference under every script, and returns its worst error.
     pub fn check(&self, backend: &dyn Backend) -> Result<f32> {
-        self.check_scripts(backend, &self.scripts.all())
+        Ok(self.compare(backend)??)
+    }
+
+    /// Does as [`check`](Self::check), but keeps a wrong result apart from a failure to run.
+    pub fn compare(&self, backend: &dyn Backend) -> Result<Comparison> {
+        self.compare_scripts(backend, &self.scripts.all())
+    }
+
+    /// Does as [`compare`](Self::compare) with the fewest sizes of step, for each of which a GPU compiles kernels: one
+    /// prefill, one row, and a few rows.
+    pub fn compare_decoding(&self, backend: &dyn Backend) -> Result<Comparison> {
+        self.compare_scripts(backend, &[&self.scripts.decoding])
     }
 
     /// Does as [`check`](Self::check) in a third of the time, with only the ragged steps. Some of those decode.
     pub fn check_briefly(&self, backend: &dyn Backend) -> Result<f32> {
-        self.check_scripts(backend, &[&self.scripts.ragged])
+        Ok(self.compare_scripts(backend, &[&self.scripts.ragged])??)
     }
 
     /// Checks that two back ends give the same bits in the ragged steps.
@@ -139,7 +170,7 @@ impl Case {
         Ok(Compiled { plan, executor, skill_slots })
     }
 
-    fn check_scripts(&self, backend: &dyn Backend, scripts: &[&Script]) -> Result<f32> {
+    fn compare_scripts(&self, backend: &dyn Backend, scripts: &[&Script]) -> Result<Comparison> {
         let name = &self.name;
         let plan = self.plan()?;
         let expected_outputs = self.compile(&Reference, &plan)?.run(&self.scripts.all_at_once)?;
@@ -158,13 +189,17 @@ impl Case {
                     None => format!("{name}, {}", script.name),
                 };
                 let errors = row_errors(found, expected);
-                ensure!(errors.iter().all(|error| error.is_finite()), "{context}: a result is not finite");
+                if !errors.iter().all(|error| error.is_finite()) {
+                    return Ok(Err(WrongResult(format!("{context}: a result is not finite"))));
+                }
                 let error = if self.pooled { rms(errors.into_iter()) } else { errors.into_iter().fold(0.0, f32::max) };
-                ensure!(error <= allowed, "{context}: an error of {error:.1e} exceeds {allowed:.1e}");
+                if error > allowed {
+                    return Ok(Err(WrongResult(format!("{context}: an error of {error:.1e} exceeds {allowed:.1e}"))));
+                }
                 worst = error.max(worst);
             }
         }
-        Ok(worst)
+        Ok(Ok(worst))
     }
 }
 

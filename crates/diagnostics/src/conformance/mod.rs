@@ -13,6 +13,6 @@ mod script;
 mod skills;
 mod steps;
 
-pub use case::{Case, check_each};
+pub use case::{Case, WrongResult, check_each};
 pub use cases::cases;
 pub use steps::check_steps;

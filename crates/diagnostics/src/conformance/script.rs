@@ -64,6 +64,13 @@ pub const LONG: Scripts = Scripts::new(
     &[[1090, 290, 0], [1, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 0, 1]],
 );
 
+/// The first of these is just longer than the 256 keys at which a GPU starts to split attention.
+pub const MEDIUM: Scripts = Scripts::new(
+    [275, 12, 9],
+    &[[130, 7, 0], [1, 1, 1], [2, 0, 0]],
+    &[[270, 10, 0], [1, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 0, 1]],
+);
+
 /// What a script gathers of one result: a row for each token, sequence after sequence.
 pub struct Output {
     /// The name of a named output. The logits have none, and those of an MTP head follow the model's.

@@ -1,14 +1,23 @@
 //! Naming devices, opening their back ends, and placing a model on one or several of them.
+//!
+//! A [`DeviceSet`] holds a model's devices. It gets them from the `chooser`, which knows the computer only through the
+//! trait in `machine`, and keeps a `record` of each GPU that it has checked.
 
+mod chooser;
+mod machine;
 mod name;
 mod open;
 mod placement;
+mod record;
 mod set;
+#[cfg(test)]
+mod tests;
 
+pub(crate) use chooser::open_to_tune;
 pub use name::Device;
-pub(crate) use open::OpenDevice;
-pub use open::{DeviceSettings, devices};
+pub use open::{DeviceSettings, GpuInfo, devices};
+pub(crate) use open::{OpenDevice, SharedBackend};
 pub(crate) use placement::MemoryCap;
 pub use placement::{Placement, PrefillDevice};
 pub use set::DeviceSet;
-pub(crate) use set::{MemoryNeeds, SharedBackend};
+pub(crate) use set::MemoryNeeds;

@@ -7,8 +7,9 @@ use std::{fmt, str::FromStr};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
-    /// The first NVIDIA GPU through CUDA, or else the first real GPU through wgpu, or else the CPU. If a GPU cannot be
-    /// used, the model's [notes](crate::Model::notes) say why. What does not fit goes to further GPUs, then to the CPU.
+    /// The first GPU that works through CUDA, or else through wgpu, or else the CPU. An integrated GPU must be faster
+    /// than the CPU. If a GPU is passed over, the model's [notes](crate::Model::notes) say why. What does not fit goes
+    /// to further discrete GPUs, then to the CPU.
     #[default]
     Auto,
     /// The CPU, with the best kernels that it runs.

@@ -6,7 +6,11 @@ use lowbeam_cpu::{Cpu, Isa};
 use lowbeam_cuda::Cuda;
 use lowbeam_gpu::tune::Tunable;
 use lowbeam_plan::{Backend, reference::Reference};
-use lowbeam_wgpu::{Wgpu, Without, may_have_gpu};
+use lowbeam_wgpu::{Profile, Wgpu, Without};
+use serde_json::json;
+use std::sync::Arc;
+
+pub(crate) type SharedBackend = Arc<dyn Backend + Send + Sync>;
 
 /// The size of a wgpu device's bindings under [`DeviceSettings::wgpu_baseline`].
 const BASELINE_BINDING_BYTES: usize = 16 << 20;
@@ -22,31 +26,69 @@ pub struct DeviceSettings {
     pub deterministic: bool,
     /// An older SM architecture, such as 75, whose kernels an NVIDIA GPU is to use in place of its own.
     pub sm_architecture: Option<u32>,
+    /// The kind of GPU to whose features and limits a wgpu device is held.
+    pub wgpu_profile: Option<Profile>,
     /// Whether a wgpu device is to do without every optional feature, and with small bindings.
     pub wgpu_baseline: bool,
 }
 
+/// What a GPU says of itself.
+#[derive(Clone, Debug)]
+pub struct GpuInfo {
+    /// It names the card, its driver and its profile, and is part of the key of what is remembered about it.
+    pub identity: String,
+    /// The kernels that multiply matrices in prefill, in a few words.
+    pub matmul_path: String,
+    /// Whether it is an NVIDIA card on which CUDA's kernels must emulate tensor cores, as on the GTX 16 series.
+    pub emulates_tensor_cores: bool,
+    /// All that a bug report needs.
+    pub report: serde_json::Value,
+}
+
+impl GpuInfo {
+    fn of_cuda(cuda: &Cuda) -> Self {
+        let report = cuda.report();
+        Self {
+            identity: cuda.identity(),
+            matmul_path: report.matmul_path.to_string(),
+            emulates_tensor_cores: !cuda.has_tensor_cores(),
+            report: json!(report),
+        }
+    }
+
+    fn of_wgpu(wgpu: &Wgpu) -> Self {
+        let report = wgpu.report();
+        Self {
+            identity: wgpu.identity(),
+            matmul_path: report.matmul_path.to_string(),
+            emulates_tensor_cores: false,
+            report: json!(report),
+        }
+    }
+}
+
 /// A device that is ready to compile plans.
+#[derive(Clone)]
 pub(crate) struct OpenDevice {
     /// The device that was opened, which is never [`Device::Auto`].
     pub device: Device,
-    pub backend: Box<dyn Backend + Send + Sync>,
+    pub backend: SharedBackend,
     /// A second handle to the back end if it is CUDA, for its count of compiled kernels.
     pub cuda: Option<Cuda>,
     /// A second handle to the back end if it is any GPU, for the autotuner.
-    pub tunable: Option<Box<dyn Tunable>>,
-    /// Why `auto` passed over a GPU.
-    pub note: Option<String>,
+    pub tunable: Option<Arc<dyn Tunable>>,
+    /// This is there for CUDA and wgpu.
+    pub gpu: Option<GpuInfo>,
 }
 
 impl OpenDevice {
-    /// Opens the device, or the one that `auto` stands for.
-    pub fn new(device: Device, settings: DeviceSettings) -> Result<Self> {
+    /// Opens a device. `auto` must have been resolved before.
+    pub(super) fn new(device: Device, settings: DeviceSettings) -> Result<Self> {
         let DeviceSettings { threads, cpu_isa, deterministic, sm_architecture, .. } = settings;
         let unusable =
             |cause| Error::new(ErrorKind::Device, format!("{device} cannot be used: {}", with_option_names(&cause)));
         match device {
-            Device::Auto => Self::fastest(settings),
+            Device::Auto => Err(Error::invalid_option("auto is no device by itself; name one")),
             Device::Cpu => {
                 let options = lowbeam_cpu::Options { threads, deterministic, isa: cpu_isa, emulate_amx: false };
                 Ok(Self::with_backend(device, Cpu::new(options).or_kind(ErrorKind::Device)?))
@@ -56,46 +98,28 @@ impl OpenDevice {
             Device::Cuda(ordinal) => {
                 let options = lowbeam_cuda::Options { ordinal, deterministic, sm_arch: sm_architecture };
                 let cuda = Cuda::new(options).map_err(unusable)?;
-                Ok(Self { cuda: Some(cuda.clone()), ..Self::with_gpu(device, cuda) })
+                let info = GpuInfo::of_cuda(&cuda);
+                Ok(Self { cuda: Some(cuda.clone()), ..Self::with_gpu(device, cuda, info) })
             }
             Device::Wgpu(ordinal) => {
                 let wgpu = Wgpu::new(wgpu_options(ordinal, settings)).map_err(unusable)?;
-                Ok(Self::with_gpu(device, wgpu))
+                let info = GpuInfo::of_wgpu(&wgpu);
+                Ok(Self::with_gpu(device, wgpu, info))
             }
         }
     }
 
-    fn with_backend(device: Device, backend: impl Backend + Send + Sync + 'static) -> Self {
-        Self { device, backend: Box::new(backend), cuda: None, tunable: None, note: None }
+    pub(super) fn with_backend(device: Device, backend: impl Backend + Send + Sync + 'static) -> Self {
+        Self { device, backend: Arc::new(backend), cuda: None, tunable: None, gpu: None }
     }
 
-    fn with_gpu(device: Device, gpu: impl Tunable + Clone + 'static) -> Self {
-        Self { tunable: Some(Box::new(gpu.clone())), ..Self::with_backend(device, gpu) }
+    fn with_gpu(device: Device, gpu: impl Tunable + Clone + 'static, info: GpuInfo) -> Self {
+        Self { tunable: Some(Arc::new(gpu.clone())), gpu: Some(info), ..Self::with_backend(device, gpu) }
     }
 
-    /// Opens the first CUDA GPU, or else the first real wgpu adapter, or else the CPU.
-    fn fastest(settings: DeviceSettings) -> Result<Self> {
-        let mut refusals = Vec::new();
-        let mut try_gpu = |gpu: Option<Device>| match Self::new(gpu?, settings) {
-            Ok(opened) => Some(opened),
-            Err(error) => {
-                refusals.push(error.to_string());
-                None
-            }
-        };
-        let mut gpu = try_gpu(cuda_gpus().next());
-        // Looking for adapters takes time, so it waits until CUDA is ruled out.
-        if gpu.is_none() && may_have_gpu() {
-            gpu = try_gpu(wgpu_gpus().next());
-        }
-        let mut opened = match gpu {
-            Some(gpu) => gpu,
-            None => Self::new(Device::Cpu, settings)?,
-        };
-        if !refusals.is_empty() {
-            opened.note = Some(format!("passed over a GPU, because {}", refusals.join("; and ")));
-        }
-        Ok(opened)
+    /// Whether it computes on the CPU.
+    pub(super) fn is_host(&self) -> bool {
+        matches!(self.device, Device::Cpu | Device::Reference)
     }
 }
 
@@ -104,6 +128,7 @@ fn wgpu_options(ordinal: usize, settings: DeviceSettings) -> lowbeam_wgpu::Optio
     lowbeam_wgpu::Options {
         ordinal,
         deterministic: settings.deterministic,
+        profile: settings.wgpu_profile,
         without: Without { subgroups: baseline, matrices: baseline, integer_dots: baseline, mapping: baseline },
         bank_bytes: baseline.then_some(BASELINE_BINDING_BYTES),
         ..lowbeam_wgpu::Options::default()

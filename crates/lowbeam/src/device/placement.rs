@@ -57,6 +57,11 @@ impl Placement {
         matches!(self.devices[..], [] | [Device::Auto])
     }
 
+    /// Whether the user has named one main device, though perhaps several times.
+    pub(super) fn names_one_device(&self) -> bool {
+        !self.is_auto() && self.devices.iter().all(|&device| device == self.devices[0])
+    }
+
     /// Whether the prefill device may be left out where it does not help or does not fit.
     pub(super) fn is_prefill_optional(&self) -> bool {
         matches!(self.prefill, PrefillDevice::Unset | PrefillDevice::Named(Device::Auto))
@@ -65,6 +70,11 @@ impl Placement {
     /// The bytes of the last cap whose device `covers` accepts.
     pub(super) fn last_cap(&self, covers: impl Fn(Device) -> bool) -> Option<usize> {
         self.memory_caps.iter().rfind(|cap| covers(cap.device)).map(|cap| cap.bytes)
+    }
+
+    /// The cap on a device other than the CPU.
+    pub(super) fn cap_of_gpu(&self, gpu: Device) -> Option<usize> {
+        self.last_cap(|capped| capped == gpu || capped == Device::Auto)
     }
 
     /// Refuses options that contradict each other.

@@ -4,18 +4,22 @@
 //! runs the matmuls of prefill on a second device.
 
 use super::{
+    chooser::{Chooser, Purpose, require_known_size},
+    machine::{Machine, ThisMachine},
     name::Device,
-    open::{DeviceSettings, OpenDevice, cuda_gpus, wgpu_gpus},
+    open::{DeviceSettings, GpuInfo, OpenDevice, SharedBackend},
     placement::{Placement, PrefillDevice},
 };
 use crate::error::{Error, ErrorKind, OrKind, Result};
 use lowbeam_cuda::Cuda;
+use lowbeam_diagnostics::check::Verdict;
 use lowbeam_error::ensure;
 use lowbeam_place::{Assisted, Member, Split, Wishes, arrange};
 use lowbeam_plan::{Backend, Capacity, Plan};
 use std::sync::Arc;
 
-pub(crate) type SharedBackend = Arc<dyn Backend + Send + Sync>;
+/// To keep a model on a GPU with unified memory, `auto` shortens the KV cache to no fewer tokens than this.
+const MIN_KV_CACHE_TOKENS: usize = 512;
 
 /// What a placement must leave room for beside the model's weights.
 pub(crate) struct MemoryNeeds {
@@ -27,55 +31,80 @@ pub(crate) struct MemoryNeeds {
 /// The devices that a [`Placement`] names, opened.
 pub struct DeviceSet {
     placement: Placement,
-    settings: DeviceSettings,
+    chooser: Chooser,
     /// The devices that may get layers, in order. One device may be in it several times. With `auto`, the last is
     /// the CPU.
     main: Vec<Member>,
     /// The device that was named for prefill, or that `auto` may try for it.
     prefill: Option<Member>,
-    /// Every device that has been opened, once each.
-    opened: Vec<Member>,
-    /// Each NVIDIA GPU among them.
-    pub cuda: Vec<Cuda>,
-    /// What the user should be told, such as why `auto` passed over a GPU.
-    pub notes: Vec<String>,
+    /// Every device that is open, once each. The first is the first of the main devices.
+    opened: Vec<OpenDevice>,
+    /// What the user should be told of these devices.
+    notes: Vec<String>,
 }
 
 impl DeviceSet {
     /// Checks the options and opens the devices. Call it before any download, so that a mistake shows at once.
-    pub fn open(placement: &Placement, settings: DeviceSettings) -> Result<Self> {
+    pub(crate) fn open(placement: &Placement, settings: DeviceSettings) -> Result<Self> {
+        Self::open_on(Arc::new(ThisMachine), placement, settings, Purpose::RunModel)
+    }
+
+    /// Opens devices for `lowbeam check`, whatever is remembered of them. `auto` takes the first GPU that opens.
+    pub fn open_to_check(placement: &Placement, settings: DeviceSettings) -> Result<Self> {
+        Self::open_on(Arc::new(ThisMachine), placement, settings, Purpose::Examine)
+    }
+
+    pub(super) fn open_on(
+        machine: Arc<dyn Machine>,
+        placement: &Placement,
+        settings: DeviceSettings,
+        purpose: Purpose,
+    ) -> Result<Self> {
         placement.check(settings.deterministic)?;
         let mut set = Self {
             placement: placement.clone(),
-            settings,
+            chooser: Chooser::new(machine, settings, purpose),
             main: Vec::new(),
             prefill: None,
             opened: Vec::new(),
-            cuda: Vec::new(),
             notes: Vec::new(),
         };
-        set.open_main_devices()?;
-        set.open_prefill_device()?;
-        if !set.has_gpu() {
-            // A cap that names no device is for the GPUs, and for the CPU only if there are none.
-            let general_cap = placement.last_cap(|device| device == Device::Auto);
-            for member in &mut set.main {
-                member.cap = member.cap.or(general_cap);
-            }
-        }
+        set.open_devices()?;
         set.check_caps()?;
+        set.check_wgpu_profile()?;
         Ok(set)
     }
 
+    /// Closes any open devices, and opens those that the placement now stands for.
+    fn open_devices(&mut self) -> Result<()> {
+        self.main.clear();
+        self.prefill = None;
+        self.opened.clear();
+        self.notes.clear();
+        self.open_main_devices()?;
+        self.open_prefill_device()?;
+        if !self.has_gpu() {
+            // A cap that names no device is for the GPUs, and for the CPU only if there are none.
+            let general_cap = self.placement.last_cap(|device| device == Device::Auto);
+            for member in &mut self.main {
+                member.cap = member.cap.or(general_cap);
+            }
+        }
+        Ok(())
+    }
+
     fn open_main_devices(&mut self) -> Result<()> {
-        let is_auto = self.placement.is_auto();
-        let devices = if is_auto { vec![Device::Auto] } else { self.placement.devices.clone() };
-        for device in devices {
+        if self.placement.is_auto() {
+            let cpu = self.chooser.open(Device::Cpu)?;
+            let gpu = self.chooser.first_gpu_for_layers(&self.placement, &cpu);
+            self.main = gpu.into_iter().chain([cpu]).map(|opened| self.add(opened)).collect();
+            return Ok(());
+        }
+        for device in self.placement.devices.clone() {
             let member = self.open_member(device)?;
             self.main.push(member);
         }
-        let needs_cpu = is_auto || self.placement.experts_on_cpu;
-        if needs_cpu && !self.main.iter().any(|member| member.is_host) {
+        if self.placement.experts_on_cpu && !self.main.iter().any(|member| member.is_host) {
             let cpu = self.open_member(Device::Cpu)?;
             self.main.push(cpu);
         }
@@ -85,13 +114,17 @@ impl DeviceSet {
     fn open_prefill_device(&mut self) -> Result<()> {
         let first_gpu = self.main.iter().find(|member| !member.is_host).cloned();
         self.prefill = match self.placement.prefill {
-            PrefillDevice::Unset if self.placement.is_auto() && !self.settings.deterministic => first_gpu,
+            PrefillDevice::Unset if self.placement.is_auto() && !self.chooser.settings.deterministic => {
+                // It would need a second copy of the CPU's layers, in a memory that is already too small.
+                first_gpu.filter(|gpu| !gpu.backend.shares_host_memory())
+            }
             PrefillDevice::Unset | PrefillDevice::Off => None,
-            PrefillDevice::Named(Device::Auto) if first_gpu.is_some() => first_gpu,
+            PrefillDevice::Named(Device::Auto) => {
+                first_gpu.or_else(|| self.chooser.first_gpu().map(|gpu| self.add(gpu)))
+            }
             PrefillDevice::Named(device) => Some(self.open_member(device)?),
         };
-        if self.placement.is_prefill_optional() && self.prefill.as_ref().is_some_and(|member| member.is_host) {
-            self.prefill = None;
+        if self.placement.prefill == PrefillDevice::Named(Device::Auto) && self.prefill.is_none() {
             self.notes.push("there is no GPU to be the prefill device".into());
         }
         Ok(())
@@ -111,28 +144,98 @@ impl DeviceSet {
         Ok(())
     }
 
-    fn find_opened(&self, device: Device) -> Option<&Member> {
-        self.opened.iter().find(|member| member.name == device.to_string())
+    /// Refuses a profile that would have no effect, since a check or a benchmark would seem to have tried it.
+    fn check_wgpu_profile(&self) -> Result<()> {
+        let has_wgpu = self.opened.iter().any(|opened| matches!(opened.device, Device::Wgpu(_)));
+        if self.chooser.settings.wgpu_profile.is_none() || has_wgpu {
+            return Ok(());
+        }
+        Err(self.with_refusals(Error::invalid_option("--wgpu-profile needs a wgpu device: use --device wgpu")))
+    }
+
+    fn find_opened(&self, device: Device) -> Option<&OpenDevice> {
+        self.opened.iter().find(|opened| opened.device == device)
     }
 
     /// Opens a device unless it is open already.
     fn open_member(&mut self, device: Device) -> Result<Member> {
-        if let Some(member) = self.find_opened(device) {
-            return Ok(member.clone());
+        let opened = match self.find_opened(device) {
+            Some(opened) => opened.clone(),
+            None => self.chooser.open(device)?,
+        };
+        Ok(self.add(opened))
+    }
+
+    /// Counts a device among the open ones, and returns it with its cap.
+    fn add(&mut self, opened: OpenDevice) -> Member {
+        let device = opened.device;
+        let is_host = opened.is_host();
+        let cap = if is_host {
+            self.placement.last_cap(|capped| capped == device)
+        } else {
+            self.placement.cap_of_gpu(device)
+        };
+        let member = Member { cap, is_host, ..Member::new(device, opened.backend.clone()) };
+        if self.find_opened(device).is_none() {
+            self.opened.push(opened);
         }
-        let OpenDevice { device, backend, cuda, note, .. } = OpenDevice::new(device, self.settings)?;
-        let is_host = matches!(device, Device::Cpu | Device::Reference);
-        let cap = self.placement.last_cap(|capped| capped == device || (capped == Device::Auto && !is_host));
-        let member = Member { cap, is_host, ..Member::new(device, backend.into()) };
-        self.cuda.extend(cuda);
-        self.notes.extend(note);
-        self.opened.push(member.clone());
-        Ok(member)
+        member
     }
 
     /// Whether any open device is not the CPU.
     pub fn has_gpu(&self) -> bool {
-        self.opened.iter().any(|member| !member.is_host)
+        self.opened.iter().any(|opened| !opened.is_host())
+    }
+
+    /// Each open NVIDIA GPU.
+    pub fn cuda(&self) -> Vec<Cuda> {
+        self.opened.iter().filter_map(|opened| opened.cuda.clone()).collect()
+    }
+
+    /// Each open GPU of CUDA or wgpu.
+    pub fn gpus(&self) -> impl Iterator<Item = (Device, &GpuInfo)> {
+        self.opened.iter().filter_map(|opened| Some((opened.device, opened.gpu.as_ref()?)))
+    }
+
+    /// What the user should be told, such as why `auto` passed over a GPU.
+    pub fn notes(&self) -> Vec<String> {
+        [self.chooser.notes(), self.notes.clone()].concat()
+    }
+
+    /// Records what `lowbeam check` has found. With several devices it cannot tell which of them that is true of.
+    pub fn remember(&mut self, verdict: &Verdict) {
+        let has_prefill_device = self.prefill.is_some() && !self.placement.is_prefill_optional();
+        if self.placement.devices.len() <= 1 && !has_prefill_device {
+            self.chooser.remember(&self.opened[0], verdict);
+        }
+    }
+
+    /// Calls `load` with these devices. While it fails on a GPU that `auto` chose, `auto` takes the next device: after
+    /// CUDA wgpu, and after wgpu the CPU.
+    pub(crate) fn load_with<T>(&mut self, mut load: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        loop {
+            let error = match load(self) {
+                Ok(loaded) => return Ok(loaded),
+                Err(error) if error.kind() == ErrorKind::InvalidOption => return Err(error),
+                Err(error) => error,
+            };
+            let first = &self.opened[0];
+            if !self.placement.is_auto() || first.is_host() {
+                return Err(self.with_refusals(error));
+            }
+            self.chooser.pass_over_api_of(first.device, &error);
+            self.open_devices()?;
+        }
+    }
+
+    /// Adds why no GPU took the model, which may be what the user has to mend. If the GPUs failed for the same cause as
+    /// the CPU, the fault is the model's.
+    fn with_refusals(&self, error: Error) -> Error {
+        let mut message = error.to_string();
+        for refusal in self.chooser.refusals.iter().filter(|refusal| !refusal.ends_with(&error.to_string())) {
+            message += &format!("; before that, {refusal}");
+        }
+        Error::new(error.kind(), message)
     }
 
     /// The first device's back end, on which a draft model runs.
@@ -159,23 +262,32 @@ impl DeviceSet {
         capacity: impl Fn(usize) -> Capacity,
         needs: MemoryNeeds,
     ) -> Result<SharedBackend> {
-        let wishes = Wishes {
+        self.note_unknown_sizes();
+        let mut wishes = Wishes {
             layers: self.placement.layers.clone(),
             experts_on_host: self.placement.experts_on_cpu,
             fewest: self.placement.is_auto(),
             cache_tokens: needs.kv_cache_tokens,
             reserved: needs.draft_model_bytes,
+            first_is_named_alone: self.placement.names_one_device(),
+            host_memory: self.chooser.machine.host_memory(),
         };
-        let split_among = |members: &[Member], rows: usize| {
-            arrange(plan, capacity(rows), members.to_vec(), &wishes).or_kind(ErrorKind::Device)
+        let split_among = |members: &[Member], rows: usize, wishes: &Wishes| {
+            arrange(plan, capacity(rows), members.to_vec(), wishes).or_kind(ErrorKind::Device)
         };
 
         let rows = self.main[0].backend.preferred_rows();
-        let mut split = split_among(&self.main, rows);
+        let mut split = split_among(&self.main, rows, &wishes);
         let fits_one_gpu = split.as_ref().is_ok_and(|split| matches!(split.members(), [only] if !only.is_host));
         if self.placement.is_auto() && self.main.len() > 1 && !fits_one_gpu {
             self.open_further_gpus();
-            split = split_among(&self.main, rows);
+            split = split_among(&self.main, rows, &wishes);
+        }
+        // The CPU alone would have no more of a unified memory, so a shorter KV cache is better than leaving the GPU.
+        let may_shorten_cache = self.placement.is_auto() && self.main[0].backend.shares_host_memory();
+        while split.is_err() && may_shorten_cache && wishes.cache_tokens / 2 >= MIN_KV_CACHE_TOKENS {
+            wishes.cache_tokens /= 2;
+            split = split_among(&self.main, rows, &wishes);
         }
         let split = split?;
 
@@ -190,7 +302,19 @@ impl DeviceSet {
         };
         // The prefill device changes both the best batch size and the free memory, so the layers are split again.
         let rows = self.assisted(split, prefill.clone()).preferred_rows();
-        Ok(Arc::new(self.assisted(split_among(&members, rows)?, prefill)))
+        Ok(Arc::new(self.assisted(split_among(&members, rows, &wishes)?, prefill)))
+    }
+
+    /// Says which GPUs of a list get no layers, since nobody has told their size.
+    fn note_unknown_sizes(&mut self) {
+        if self.placement.names_one_device() || self.placement.layers.is_some() {
+            return;
+        }
+        for gpu in self.opened.iter().filter(|gpu| !gpu.is_host() && self.placement.devices.contains(&gpu.device)) {
+            if let Err(cause) = require_known_size(gpu, &self.placement) {
+                self.chooser.refusals.push(cause.to_string());
+            }
+        }
     }
 
     /// The main devices, with the cap lowered on a GPU that is also the prefill device, to leave room for that work.
@@ -214,16 +338,12 @@ impl DeviceSet {
         Ok(Some(members))
     }
 
-    /// Adds the other GPUs of the first one's API, before the CPU. Opening a GPU takes time and some of its memory, so
-    /// `auto` waits until the first proves too small.
+    /// Adds the other discrete GPUs of the first one's API, before the CPU. Opening a GPU takes time and some of its
+    /// memory, so `auto` waits until the first proves too small.
     fn open_further_gpus(&mut self) {
-        let gpus: Vec<Device> = if self.cuda.is_empty() { wgpu_gpus().collect() } else { cuda_gpus().collect() };
-        let first_name = self.main[0].name.clone();
-        for device in gpus.into_iter().filter(|device| device.to_string() != first_name) {
-            match self.open_member(device) {
-                Ok(member) => self.main.insert(self.main.len() - 1, member),
-                Err(cause) => self.notes.push(format!("passed over a GPU, because {cause}")),
-            }
+        for gpu in self.chooser.further_gpus(self.opened[0].device, &self.placement) {
+            let member = self.add(gpu);
+            self.main.insert(self.main.len() - 1, member);
         }
     }
 

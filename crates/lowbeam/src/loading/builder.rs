@@ -9,6 +9,7 @@ use crate::{
     limits::{MAX_CHUNK, MAX_CONTEXT, MAX_SEQUENCES, check_count},
 };
 use lowbeam_cpu::Isa as CpuIsa;
+use lowbeam_wgpu::Profile as WgpuProfile;
 use std::{fmt, sync::Arc};
 
 const MAX_THREADS: usize = 1024;
@@ -28,6 +29,7 @@ pub struct ModelBuilder {
     pub(super) placement: Placement,
     pub(super) threads: Option<usize>,
     pub(super) cpu_isa: Option<CpuIsa>,
+    pub(super) wgpu_profile: Option<WgpuProfile>,
     pub(super) context: Option<usize>,
     pub(super) codec: Option<Codec>,
     pub(super) deterministic: bool,
@@ -96,6 +98,12 @@ impl ModelBuilder {
     /// The kernels of the CPU device; by default, the fastest that the processor runs.
     pub fn cpu_isa(self, isa: CpuIsa) -> Self {
         Self { cpu_isa: Some(isa), ..self }
+    }
+
+    /// Holds each wgpu device to the features and limits of another kind of GPU, and gives it the kernels which that
+    /// one would get. [`Device::Auto`] then leaves CUDA out. Loading fails if there is no wgpu device.
+    pub fn wgpu_profile(self, profile: WgpuProfile) -> Self {
+        Self { wgpu_profile: Some(profile), ..self }
     }
 
     /// The context length: the most tokens in a prompt and its answer. By default it is what the model was trained for.

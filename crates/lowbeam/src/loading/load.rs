@@ -17,7 +17,7 @@ use crate::{
     text::Tokenizer,
     worker::Worker,
 };
-use lowbeam_engine::{DraftModel, Drafter, Drafting, Engine, Layout, Limits};
+use lowbeam_engine::{DraftModel, Drafter, Engine, Layout, Limits};
 use lowbeam_format::TextAssets;
 use lowbeam_plan::{Index, MAX_DRAFT, Plan};
 use std::{
@@ -40,8 +40,15 @@ const SPARE_DRAFT_CHECKPOINTS: usize = 2;
 struct DraftSource {
     files: ModelFiles,
     plan: Plan,
-    /// It runs whole on the first device.
-    backend: SharedBackend,
+}
+
+/// A model on its devices.
+struct Loaded {
+    engine: Engine,
+    /// What the engine was asked to make room for.
+    limits: Limits,
+    /// The devices and what each holds, in words for the user.
+    device: String,
 }
 
 impl Model {
@@ -94,6 +101,7 @@ impl ModelBuilder {
         let settings = DeviceSettings {
             threads: self.threads,
             cpu_isa: self.cpu_isa,
+            wgpu_profile: self.wgpu_profile,
             deterministic: self.deterministic,
             ..DeviceSettings::default()
         };
@@ -111,31 +119,21 @@ impl ModelBuilder {
     fn start(mut self, mut devices: DeviceSet, mut base: BaseModel, mut notes: Vec<String>) -> Result<Model> {
         let text_assets = self.take_text_assets(&mut base);
         let sampling = text_assets.sampling.clone();
-        let draft_source = self.open_draft_source(&devices)?;
+        let draft_source = self.open_draft_source()?;
         base.planned.plan = base.planned.plan.with_int8_kv_cache(self.cache_bits == Some(8));
         let plan = &base.planned.plan;
         let layout = Layout::of(plan);
         let wanted_context = self.choose_context(&base.planned, &mut notes)?;
         notes.extend(base.planned.skipped.iter().map(|part| format!("skipped {part}")));
 
-        let needs = MemoryNeeds {
-            kv_cache_tokens: self.cache_tokens.unwrap_or(self.assured_context(wanted_context)),
-            draft_model_bytes: draft_source.as_ref().map_or(0, DraftSource::weight_bytes),
-        };
-        let backend = devices.place(plan, |rows| layout.capacity(self.limits(wanted_context, rows)), needs)?;
-        let limits = Limits {
-            interleaved_rows: backend.interleaved_rows(),
-            ..self.limits(wanted_context, backend.preferred_rows())
-        };
-        let drafting = self.draft.drafting(backend.as_ref(), plan, draft_source.as_ref().map(|source| &source.plan))?;
-
         // The tokenizer is built on another thread while the weights load, and its source is dropped as soon as it is.
-        let (engine, tokenizer) = thread::scope(|scope| {
+        let (loaded, tokenizer) = thread::scope(|scope| {
             let tokenizer = scope.spawn(move || Tokenizer::new(&text_assets));
-            let engine = self.compile_engine(&backend, plan, limits, drafting, draft_source.as_ref());
-            (engine, tokenizer.join())
+            let loaded =
+                devices.load_with(|devices| self.load_on(devices, plan, wanted_context, draft_source.as_ref()));
+            (loaded, tokenizer.join())
         });
-        let engine = engine?;
+        let Loaded { engine, limits, device } = loaded?;
         let tokenizer = tokenizer.unwrap_or_else(|payload| panic::resume_unwind(payload));
         // The model's own template may be broken for as long as nothing uses it, but the user's must work.
         if self.chat_template.is_some() {
@@ -149,14 +147,14 @@ impl ModelBuilder {
         let shared = SharedModel {
             context: engine.capacity().context,
             worker: Worker::new(engine, self.queue.unwrap_or(DEFAULT_QUEUE))?,
-            device: backend.describe(),
-            cuda: devices.cuda,
+            device,
+            cuda: devices.cuda(),
             tokenizer,
             sampling,
             layout,
             costs: TokenCosts::of(plan),
             memory_bandwidth: OnceLock::new(),
-            notes: [devices.notes, notes].concat(),
+            notes: [devices.notes(), notes].concat(),
             base,
         };
         Ok(Model { shared: Arc::new(shared), applied: None })
@@ -176,14 +174,14 @@ impl ModelBuilder {
     }
 
     /// Opens the draft model, if there is to be one. It is quantised as the model is.
-    fn open_draft_source(&mut self, devices: &DeviceSet) -> Result<Option<DraftSource>> {
+    fn open_draft_source(&mut self) -> Result<Option<DraftSource>> {
         let Draft::Model(source) = self.draft.clone() else { return Ok(None) };
         let files = self.open_files(&source)?;
         let mut plan = files.build()?.plan;
         if let Some(codec) = self.codec {
             codec.quantise(&mut plan)?;
         }
-        Ok(Some(DraftSource { files, plan, backend: devices.first_backend() }))
+        Ok(Some(DraftSource { files, plan }))
     }
 
     /// The context length to ask the engine for. A model with a table of position embeddings cannot go past its end.
@@ -218,40 +216,52 @@ impl ModelBuilder {
         }
     }
 
-    /// Loads the weights onto the devices. The draft model goes first, since the model's KV cache takes what is left.
-    fn compile_engine(
+    /// Places a model on the devices, and loads its weights.
+    fn load_on(
         &self,
-        backend: &SharedBackend,
+        devices: &mut DeviceSet,
         plan: &Plan,
-        limits: Limits,
-        mut drafting: Drafting,
+        context: usize,
         draft_source: Option<&DraftSource>,
-    ) -> Result<Engine> {
+    ) -> Result<Loaded> {
+        let layout = Layout::of(plan);
+        // A draft model runs whole on the first device.
+        let draft_backend = devices.first_backend();
+        let needs = MemoryNeeds {
+            kv_cache_tokens: self.cache_tokens.unwrap_or(self.assured_context(context)),
+            draft_model_bytes: draft_source.map_or(0, |source| source.weight_bytes(&draft_backend)),
+        };
+        let backend = devices.place(plan, |rows| layout.capacity(self.limits(context, rows)), needs)?;
+        let limits =
+            Limits { interleaved_rows: backend.interleaved_rows(), ..self.limits(context, backend.preferred_rows()) };
+
+        // The draft model loads first, since the model's KV cache takes what is left.
+        let mut drafting = self.draft.drafting(backend.as_ref(), plan, draft_source.map(|source| &source.plan))?;
         if let Some(source) = draft_source {
             let positions = source.plan.table_rows(Index::Position).unwrap_or(limits.context);
             let draft_limits = Limits {
                 context: limits.context.min(positions),
                 saves: 0,
                 checkpoints: limits.sequences + SPARE_DRAFT_CHECKPOINTS,
-                rows: self.chunk.unwrap_or(source.backend.preferred_rows()),
+                rows: self.chunk.unwrap_or(draft_backend.preferred_rows()),
                 ..limits
             };
             let draft_model =
-                DraftModel::new(source.backend.as_ref(), &source.plan, draft_limits).or_kind(ErrorKind::Model)?;
+                DraftModel::new(draft_backend.as_ref(), &source.plan, draft_limits).or_kind(ErrorKind::Model)?;
             drafting.drafter = Some(Drafter::Model(Box::new(draft_model)));
         } else if plan.mtp_head().is_some() {
             drafting.drafter = Some(Drafter::Head);
         }
-        let layout = Layout::of(plan);
         let executor = backend.compile(plan, layout.capacity(limits)).or_kind(ErrorKind::Model)?;
-        Ok(Engine::with_drafting(executor, layout, limits, drafting))
+        let engine = Engine::with_drafting(executor, layout, limits, drafting);
+        Ok(Loaded { engine, limits, device: backend.describe() })
     }
 }
 
 impl DraftSource {
-    /// The bytes that its weights will take on its device.
-    fn weight_bytes(&self) -> usize {
-        self.plan.held_weights().map(|(_, matrix)| self.backend.weight_bytes(matrix)).sum()
+    /// The bytes that its weights will take on a device.
+    fn weight_bytes(&self, backend: &SharedBackend) -> usize {
+        self.plan.held_weights().map(|(_, matrix)| backend.weight_bytes(matrix)).sum()
     }
 }
 

@@ -2,13 +2,14 @@
 
 use crate::{
     codec::Codec,
-    device::{Device, DeviceSettings, OpenDevice},
+    device::{Device, OpenDevice, open_to_tune},
     error::{Error, ErrorKind, OrKind, Result},
     files::{ModelFiles, PlannedModel},
     limits::{MAX_CHUNK, MAX_CONTEXT, MAX_SEQUENCES, check_count},
 };
 use lowbeam_gpu::tune::{Report, Shape, Tunable, tune};
 use lowbeam_plan::Index;
+use std::sync::Arc;
 
 const MAX_SECONDS: usize = 24 * 60 * 60;
 const MAX_SHAPES: usize = 32;
@@ -65,7 +66,7 @@ impl TuneOptions {
 /// A GPU, ready to be tuned. Its methods tell `progress` the share that is done, and what is under way.
 pub struct Tuner {
     options: TuneOptions,
-    gpu: Box<dyn Tunable>,
+    gpu: Arc<dyn Tunable>,
 }
 
 impl Tuner {
@@ -73,9 +74,9 @@ impl Tuner {
     pub fn open(mut options: TuneOptions) -> Result<Self> {
         options.drop_zeros();
         options.check()?;
-        let OpenDevice { backend, tunable, note, .. } = OpenDevice::new(options.device, DeviceSettings::default())?;
+        let OpenDevice { backend, tunable, .. } = open_to_tune(options.device)?;
         let Some(gpu) = tunable else {
-            let cause = note.unwrap_or_else(|| format!("{} has no schedules to tune", backend.describe()));
+            let cause = format!("{} has no schedules to tune", backend.describe());
             return Err(Error::new(ErrorKind::Device, format!("{cause}; tune needs a GPU: use --device cuda or wgpu")));
         };
         Ok(Self { options, gpu })

@@ -2,6 +2,8 @@
 //!
 //! Devices take consecutive layers in their order. GPUs are filled evenly if they hold everything. Otherwise the CPU
 //! gets the embedding, then the experts of as few layers as will do, and then as few whole layers.
+//!
+//! The choice is a function of the members' sizes and the [`Wishes`]. It asks the system nothing, and opens no weight.
 
 use super::Split;
 use super::sections::{EMBEDDING, SectionBytes, Sections, StageSection};
@@ -10,7 +12,7 @@ use crate::dataflow::Dataflow;
 use crate::memory::weight_bytes;
 use lowbeam_plan::{Capacity, Error, Plan, Remedy, Result, ensure};
 
-/// What the user has asked of a split.
+/// What the user has asked of a split, and what else limits it.
 pub struct Wishes {
     /// The number of layers of each member. That of the last, which also gets the head, may be left out.
     pub layers: Option<Vec<usize>>,
@@ -22,6 +24,11 @@ pub struct Wishes {
     pub cache_tokens: usize,
     /// The bytes that something else, such as a draft model, will take on the first member.
     pub reserved: usize,
+    /// Whether the first member is the only device that the user has named. It then gets layers even if its size is
+    /// unknown, which no other GPU does.
+    pub first_is_named_alone: bool,
+    /// The host's free bytes, if they are known. A GPU with unified memory shares them with the CPU.
+    pub host_memory: Option<usize>,
 }
 
 /// Where each section of a model goes.
@@ -74,8 +81,10 @@ struct Planner<'a> {
     host: Option<usize>,
     /// The size of each section on each member, as `bytes[member][section]`.
     bytes: Vec<Vec<SectionBytes>>,
-    /// The bytes that each member has for weights and cache, if that is known.
-    known_rooms: Vec<Option<usize>>,
+    /// The bytes that each member has for weights and cache.
+    rooms: Vec<usize>,
+    /// Where a GPU has unified memory, the bytes that all members in the host's memory have together.
+    unified_room: Option<usize>,
 }
 
 impl<'a> Planner<'a> {
@@ -89,14 +98,22 @@ impl<'a> Planner<'a> {
     ) -> Self {
         let activation_bytes = dataflow.activation_bytes(plan, capacity);
         let mut bytes = Vec::new();
-        let mut known_rooms = Vec::new();
+        let mut rooms = Vec::new();
         for (index, member) in members.iter().enumerate() {
-            bytes.push(sections.bytes(plan, &dataflow.stages, member.backend.as_ref(), wishes.cache_tokens));
+            let section_bytes = sections.bytes(plan, &dataflow.stages, member.backend.as_ref(), wishes.cache_tokens);
             let free = member.backend.free_memory(member.cap).map(|free| free / member.memory_sharers(members));
             let reserved = if index == 0 { wishes.reserved } else { 0 };
-            known_rooms.push(free.map(|free| free.saturating_sub(activation_bytes + reserved)));
+            let is_named_alone = wishes.first_is_named_alone && member.name == members[0].name;
+            rooms.push(match free {
+                Some(free) => free.saturating_sub(activation_bytes + reserved),
+                // Such a device is taken to hold the whole model, and refuses it while loading if it cannot.
+                None if member.is_host || is_named_alone => total_bytes(&section_bytes),
+                None => 0,
+            });
+            bytes.push(section_bytes);
         }
-        Self { members, host: members.iter().position(|member| member.is_host), bytes, known_rooms }
+        let host = members.iter().position(|member| member.is_host);
+        Self { members, host, bytes, rooms, unified_room: unified_room(members, wishes, activation_bytes) }
     }
 
     fn section_count(&self) -> usize {
@@ -105,12 +122,7 @@ impl<'a> Planner<'a> {
 
     /// What all sections together would take on a member.
     fn model_bytes(&self, member: usize) -> usize {
-        self.bytes[member].iter().map(|section| section.dense + section.experts).sum()
-    }
-
-    /// A member that does not tell its free memory is taken to hold the whole model.
-    fn room(&self, member: usize) -> usize {
-        self.known_rooms[member].unwrap_or(self.model_bytes(member))
+        total_bytes(&self.bytes[member])
     }
 
     /// Whether a member is a CPU beside some GPU, and so gets only what the GPUs cannot hold.
@@ -123,7 +135,7 @@ impl<'a> Planner<'a> {
         let backend = self.members[0].backend.as_ref();
         let distinct_bytes: usize = plan.held_weights().map(|(_, matrix)| backend.weight_bytes(matrix)).sum();
         let counted_twice = weight_bytes(plan, &dataflow.stages, backend).saturating_sub(distinct_bytes);
-        self.model_bytes(0) - counted_twice <= self.room(0)
+        self.model_bytes(0) - counted_twice <= self.rooms[0]
     }
 
     /// The member of each section, when the user has given the numbers of layers.
@@ -173,7 +185,7 @@ impl<'a> Planner<'a> {
         let embedding_owner = self.host.filter(|_| sections_with_experts < self.section_count());
         first_success(SHARES, |shares| {
             let budget = |member: usize| {
-                let room = self.room(member);
+                let room = self.rooms[member];
                 let takes_part = member < member_count && !self.is_last_resort(member);
                 if takes_part { room.min(room.div_ceil(SHARES) * shares) } else { 0 }
             };
@@ -184,7 +196,7 @@ impl<'a> Planner<'a> {
     /// Fills the GPUs wholly. The CPU gets the embedding, and at most `host_bytes` of other sections.
     fn fill_with_host(&self, host_bytes: usize, sections_with_experts: usize) -> Option<Assignment> {
         let budget = |member: usize| {
-            if self.is_last_resort(member) { self.room(member).min(host_bytes) } else { self.room(member) }
+            if self.is_last_resort(member) { self.rooms[member].min(host_bytes) } else { self.rooms[member] }
         };
         self.fill(budget, sections_with_experts, self.host)
     }
@@ -219,20 +231,63 @@ impl<'a> Planner<'a> {
                 extra_host_bytes += self.bytes[host][section].experts;
             }
         }
-        let host_has_room = self.host.is_none_or(|host| used_bytes[host] + extra_host_bytes <= self.room(host));
-        host_has_room.then_some(Assignment { section_owners, sections_with_experts })
+        if let Some(host) = self.host {
+            used_bytes[host] += extra_host_bytes;
+        }
+        self.host_has_room(&used_bytes).then_some(Assignment { section_owners, sections_with_experts })
+    }
+
+    /// Whether the CPU, and any unified memory, have room if each member holds so many bytes.
+    fn host_has_room(&self, used_bytes: &[usize]) -> bool {
+        let in_host_memory = self.members.iter().zip(used_bytes).filter(|(member, _)| member.uses_host_memory());
+        let unified_bytes: usize = in_host_memory.map(|(_, bytes)| bytes).sum();
+        let cpu_has_room = self.host.is_none_or(|host| used_bytes[host] <= self.rooms[host]);
+        cpu_has_room && self.unified_room.is_none_or(|room| unified_bytes <= room)
     }
 
     /// The error for a model that does not fit.
     fn shortage(&self) -> Error {
         const MB: usize = 1_000_000;
-        let describe_room = |member: usize| format!("{} MB on {}", self.room(member) / MB, self.members[member].name);
-        let rooms = (0..self.members.len()).map(describe_room).collect::<Vec<_>>().join(" and ");
+        let mut rooms = Vec::new();
+        let mut sharer_names = Vec::new();
+        let mut sharers_room = 0;
+        for (member, &room) in self.members.iter().zip(&self.rooms) {
+            rooms.push(format!("{} MB on {}", room / MB, member.name));
+            if member.uses_host_memory() {
+                sharer_names.push(member.name.as_str());
+                sharers_room += room;
+            }
+        }
         let needed = self.model_bytes(0).div_ceil(MB);
+        if let Some(room) = self.unified_room.filter(|&room| room < sharers_room) {
+            let sharers = sharer_names.join(" and ");
+            let cause = format!("the model and its cache need about {needed} MB, but {sharers} share {} MB", room / MB);
+            return Error::new(cause).with_remedies(&[Remedy::SmallerModel, Remedy::SmallerContext]);
+        }
+        let rooms = rooms.join(" and ");
         let remedy = if self.host.is_some() { Remedy::RaiseMemoryCap } else { Remedy::AddCpu };
         Error::new(format!("the model and its cache need about {needed} MB in whole layers, but there are {rooms}"))
             .with_remedies(&[remedy, Remedy::SmallerContext])
     }
+}
+
+fn total_bytes(sections: &[SectionBytes]) -> usize {
+    sections.iter().map(|section| section.dense + section.experts).sum()
+}
+
+/// The bytes for weights and cache in the one pool that a GPU with unified memory shares with other members. It is
+/// `None` if there is no such GPU, if it shares with none, or if the host's memory is unknown.
+fn unified_room(members: &[Member], wishes: &Wishes, activation_bytes: usize) -> Option<usize> {
+    let sharer_count = members.iter().filter(|member| member.uses_host_memory()).count();
+    let gpus: Vec<&Member> = members.iter().filter(|member| member.backend.shares_host_memory()).collect();
+    if gpus.is_empty() || sharer_count < 2 {
+        return None;
+    }
+    // A GPU may have more than the host has free, where the firmware has set memory aside for it.
+    let gpu_budgets = gpus.iter().filter_map(|gpu| gpu.backend.free_memory(None));
+    let pool = gpu_budgets.fold(wishes.host_memory?, usize::max);
+    let reserved = if members[0].uses_host_memory() { wishes.reserved } else { 0 };
+    Some(pool.saturating_sub(sharer_count * activation_bytes + reserved))
 }
 
 /// What `attempt` gives for the least number up to `most` at which it succeeds. This is a binary search, so it must

@@ -17,6 +17,8 @@ pub struct Partition {
     pub lane: String,
     /// How many partitions share its device's memory, itself included.
     pub memory_sharers: usize,
+    /// Whether its cache takes the host's memory.
+    pub uses_host_memory: bool,
 }
 
 pub struct SplitExecutor {
@@ -136,10 +138,24 @@ impl Executor for SplitExecutor {
     fn cache_memory(&self) -> CacheMemory {
         let memories: Vec<_> = self.partitions.iter().map(|partition| partition.executor.cache_memory()).collect();
         let total_bytes = |kind| memories.iter().map(|memory| memory.bytes(kind)).sum::<usize>();
+
+        // A partition's cache must fit its share of its device, and all caches in the host's memory must fit together.
+        let mut pools = Vec::new();
+        let mut host_pool = CacheMemory::default();
+        for (partition, &memory) in self.partitions.iter().zip(&memories) {
+            pools.push(CacheMemory { room: memory.room.map(|room| room / partition.memory_sharers), ..memory });
+            if partition.uses_host_memory {
+                host_pool.page += memory.page;
+                host_pool.window_page += memory.window_page;
+                host_pool.slot += memory.slot;
+                host_pool.room = host_pool.room.max(memory.room);
+            }
+        }
+        pools.push(host_pool);
+
         let mut limits = Vec::new();
-        for (partition, memory) in self.partitions.iter().zip(&memories) {
-            let Some(shared_room) = memory.room else { continue };
-            let room = shared_room / partition.memory_sharers;
+        for memory in pools {
+            let Some(room) = memory.room else { continue };
             for kind in CacheKind::ALL {
                 if let Some(units_that_fit) = room.checked_div(memory.bytes(kind)) {
                     limits.push(units_that_fit.saturating_mul(total_bytes(kind)));

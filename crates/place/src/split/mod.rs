@@ -101,7 +101,8 @@ impl Backend for Split {
             let plan = plan.holding(stages.map(|(stage, _)| stage)).with_memory_cap(cap);
             let executor = member.backend.compile(&plan, capacity)?;
             let lane = if memory_sharers > 1 { format!("{} #{}", member.name, index + 1) } else { member.name.clone() };
-            partitions.push(Partition { executor, plan, lane, memory_sharers });
+            let uses_host_memory = member.uses_host_memory();
+            partitions.push(Partition { executor, plan, lane, memory_sharers, uses_host_memory });
         }
         Ok(Box::new(SplitExecutor::new(dataflow, owners, partitions)))
     }

@@ -12,8 +12,15 @@ use std::sync::Arc;
 pub const CAPACITY: Capacity = Capacity { rows: 256, outputs: 8, context: 4096, pages: 64, window_pages: 64, slots: 4 };
 
 /// These use every device that is named.
-pub const WISHES: Wishes =
-    Wishes { layers: None, experts_on_host: false, fewest: false, cache_tokens: 4096, reserved: 0 };
+pub const WISHES: Wishes = Wishes {
+    layers: None,
+    experts_on_host: false,
+    fewest: false,
+    cache_tokens: 4096,
+    reserved: 0,
+    first_is_named_alone: true,
+    host_memory: None,
+};
 
 pub const ALL_FIXTURES: &[&str] = &[""];
 

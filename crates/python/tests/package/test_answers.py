@@ -93,6 +93,7 @@ def test_a_model_can_be_split():
         (lambda _: lowbeam.Model(LLAMA / "config.json"), lowbeam.ModelError, "config.json"),
         (lambda _: lowbeam.Model(LLAMA, device="cuda:99"), lowbeam.DeviceError, "cuda:99"),
         (lambda _: lowbeam.Model(LLAMA, device="gpu"), lowbeam.InvalidOptionError, "not a device"),
+        (lambda _: lowbeam.Model(LLAMA, device="cpu", wgpu_profile="amd"), lowbeam.InvalidOptionError, "wgpu device"),
         (lambda _: lowbeam.Model(LLAMA, contxt=5), TypeError, "contxt"),
         (lambda model: model.generate("a", temperature=-1), lowbeam.InvalidOptionError, "temperature"),
         (lambda model: model.generate("a", top_p=float("nan")), lowbeam.InvalidOptionError, "float"),

@@ -1,0 +1,5 @@
+//! The choice of devices, on machines that are only described.
+
+mod choice;
+mod mock;
+mod placement;
