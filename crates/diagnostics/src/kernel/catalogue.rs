@@ -29,7 +29,7 @@ pub struct Entry {
 pub const CATALOGUE: &[Entry] = &[
     Entry {
         name: "gemm",
-        about: "A matrix times many rows: one kernel prepares the rows and one multiplies; one wide gemv in HLSL",
+        about: "A matrix times many rows: one kernel prepares the rows and one multiplies",
         sizes: &[("rows", 4096), ("cols", 4096), ("tokens", 512)],
         codec: Some(Codec::Q4tp),
         add_ops: plans::matmul,

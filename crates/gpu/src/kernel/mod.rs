@@ -32,6 +32,7 @@ pub use layout::{CHUNK_COLUMNS, Layout, TILE_ROWS};
 pub use lowbeam_kernels::{Cache, Digest};
 pub use profile::DeviceProfile;
 pub use schedule::Schedule;
+pub use scheduling::WgslGemm;
 pub use source::Source;
 pub use spec::{AttentionSpec, MAX_PARTS, MatmulSpec, PartShape, Routing, Spec};
 pub use target::{CooperativeMatrices, Isa, Target, WgslFeatures};

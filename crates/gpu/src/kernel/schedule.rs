@@ -15,8 +15,8 @@ pub struct Schedule {
     /// The depth of the pipeline from memory. In CUDA's GEMV it is the chunks of the widest layout in a warp's ring,
     /// and in WGSL's the chunks that a thread fetches ahead.
     pub stages: usize,
-    /// The blocks that share one sum, over the columns (split-K) or over the keys. In WGSL's GEMV and delta rule, warps
-    /// share it.
+    /// The blocks that share one sum, over the columns (split-K) or over the keys. In WGSL's matmuls and delta rule,
+    /// warps share it.
     pub splits: usize,
     /// The shared memory to ask for even if it is not needed, which limits the blocks on one SM.
     ///
@@ -37,7 +37,8 @@ pub struct Schedule {
     /// In attention, the tiles in a segment of keys: exactly so many if it is deterministic, and otherwise at least. In
     /// WGSL's GEMV, the turns of its loop that one slab of activations serves.
     pub segment_tiles: usize,
-    /// In attention, the lanes that normalise and rotate one head.
+    /// In attention, the lanes that normalise and rotate one head. In WGSL's GEMM on cooperative matrices, the threads
+    /// that a subgroup is expected to have.
     pub team: usize,
     /// In WGSL's GEMV, the groups of eight activations that a thread fetches at once.
     pub rounds: usize,

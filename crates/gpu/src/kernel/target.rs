@@ -76,7 +76,7 @@ impl Target {
             Isa::Cuda { sm_arch: 90.. } => &DeviceProfile::SM90,
             Isa::Cuda { sm_arch: 80.. } => &DeviceProfile::SM80,
             Isa::Cuda { .. } => &DeviceProfile::SM75,
-            Isa::Wgsl(WgslFeatures { cooperative_matrices: Some(_), .. }) => &DeviceProfile::WGSL_WITH_MATRICES,
+            Isa::Wgsl(WgslFeatures { emulated: true, .. }) => &DeviceProfile::WGSL_EMULATED,
             Isa::Wgsl(_) => &DeviceProfile::WGSL,
         }
     }

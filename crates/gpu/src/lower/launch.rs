@@ -35,8 +35,10 @@ pub enum Scratch {
     Counters,
     /// The partial results of such blocks: of split-K, of attention whose keys are split, or of sampling.
     Partials,
-    /// The normalised f16 rows that `prepare` writes for a GEMM.
+    /// The normalised rows that `prepare` writes for a GEMM, as floats.
     GemmOperand,
+    /// The same as integers, for WGSL's packed dot products.
+    GemmIntegers,
     /// The scale and the output row of each of those rows.
     GemmSlots,
     /// A MoE layer's rows, sorted by expert.

@@ -5,7 +5,7 @@
 
 use crate::support::*;
 use lowbeam_codec::Codec;
-use lowbeam_gpu::kernel::Target;
+use lowbeam_gpu::kernel::{Spec, Target, generate};
 use lowbeam_plan::{Plan, Step, WeightRole};
 
 /// QKV with the norm; attention with QK-norm, RoPE and the KV cache; O with the residual; SwiGLU; down.
@@ -45,22 +45,20 @@ fn a_dense_layer_decodes_in_five_launches_and_prefills_in_ten() {
 }
 
 #[test]
-fn small_batches_keep_the_gemv() {
+fn only_cuda_keeps_the_gemv_for_a_small_batch() {
     let with_gemms = "prepare gemm attention prepare gemm | prepare gemm prepare gemm";
     let cuda = first_layer(&tiny("qwen3"), CUDA);
     assert_launches(&cuda, step(4, 1, 20), DENSE_DECODE);
     assert_launches(&cuda, step(5, 1, 20), with_gemms);
     let wgsl = first_layer(&tiny("qwen3"), WGSL);
-    assert_launches(&wgsl, step(8, 1, 20), DENSE_DECODE);
-    assert_launches(&wgsl, step(9, 1, 20), with_gemms);
+    assert_launches(&wgsl, step(2, 1, 20), with_gemms);
 }
 
 #[test]
-fn verifying_draft_tokens_adds_only_the_write_to_the_kv_cache() {
-    for target in [CUDA, WGSL] {
-        let loaded = first_layer(&tiny("qwen3"), target);
-        assert_launches(&loaded, step(1, 4, 20), "gemv store_kv attention gemv | gemv gemv");
-    }
+fn verifying_draft_tokens_adds_only_the_write_to_the_kv_cache_to_a_small_batch() {
+    let plan = tiny("qwen3");
+    assert_launches(&first_layer(&plan, CUDA), step(1, 4, 20), "gemv store_kv attention gemv | gemv gemv");
+    assert_launches(&first_layer(&plan, WGSL), step(1, 4, 20), DENSE_PREFILL);
 }
 
 #[test]
@@ -71,9 +69,20 @@ fn only_wgsl_needs_a_launch_to_merge_a_long_context() {
 }
 
 #[test]
-fn without_cooperative_matrices_wgsl_prefills_with_the_gemv() {
-    let loaded = first_layer(&tiny("qwen3"), WGSL_WITHOUT_MATRICES);
-    assert_launches(&loaded, prefill(), "gemv store_kv attention gemv | gemv gemv");
+fn every_wgsl_device_prefills_with_a_gemm() {
+    for (target, prefill_templates) in
+        [(WGSL, "prepare gemm"), (WGSL_APPLE, "prepare gemm"), (WGSL_WITHOUT_MATRICES, "prepare_plain gemm_tiled")]
+    {
+        let dense = first_layer(&tiny("qwen3"), target);
+        assert_launches(&dense, prefill(), DENSE_PREFILL);
+        assert_eq!(dense.matmul_templates(&decode()), "gemv");
+        assert_eq!(dense.matmul_templates(&step(8, 1, 20)), "prepare_plain gemm_narrow");
+        assert_eq!(dense.matmul_templates(&prefill()), prefill_templates);
+
+        let moe = first_layer(&tiny("qwen3_moe"), target);
+        assert_launches(&moe, prefill(), MOE_PREFILL);
+        assert_eq!(moe.matmul_templates(&prefill()), prefill_templates);
+    }
 }
 
 /// WGSL's compilers may round two kernels differently. CUDA's GEMV gives the bits of its GEMM, but only for one row.
@@ -82,12 +91,30 @@ fn deterministic_steps_take_kernels_that_round_alike() {
     let mut wgsl = first_layer(&tiny("qwen3"), WGSL);
     wgsl.deterministic = true;
     for step in [decode(), prefill()] {
-        assert_launches(&wgsl, step, "gemv store_kv attention gemv | gemv gemv");
+        assert_eq!(wgsl.matmul_templates(&step), "prepare_plain gemm_narrow");
+        assert_launches(&wgsl, step, DENSE_PREFILL);
     }
     let mut cuda = first_layer(&tiny("qwen3"), CUDA);
     cuda.deterministic = true;
     assert_launches(&cuda, decode(), DENSE_DECODE);
     assert_launches(&cuda, step(2, 1, 20), "prepare gemm attention prepare gemm | prepare gemm prepare gemm");
+}
+
+/// The source sets the order of the sums, so it must not follow the size of the step.
+#[test]
+fn deterministic_wgsl_matmuls_have_one_source_for_every_step() {
+    let plan = lowbeam_models::random("qwen3-0.6b", Codec::Q1).unwrap().plan;
+    for plan in [plan, tiny("qwen3_moe")] {
+        let mut loaded = first_layer(&plan, WGSL);
+        loaded.deterministic = true;
+        let sources = |step: Step| -> Vec<_> {
+            let gemms = loaded.launches(&step).into_iter().filter(|launch| matches!(launch.spec, Spec::Gemm(_)));
+            gemms.map(|launch| generate(&launch.spec, &launch.schedule, &WGSL).digest()).collect()
+        };
+        let when_decoding = sources(decode());
+        assert!(when_decoding.len() >= 4);
+        assert!(sources(step(8, 1, 20)) == when_decoding && sources(prefill()) == when_decoding);
+    }
 }
 
 #[test]

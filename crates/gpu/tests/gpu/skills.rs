@@ -104,7 +104,9 @@ fn replaced_weights_repeat_only_their_own_stage_for_each_run_of_spans() {
     for target in [CUDA, WGSL] {
         let mut loaded = Loaded::new(&first_layer, target);
         loaded.add_skill(1, &skill);
-        let kernels = |slots: [u32; 3]| loaded.layer_kernels(&with_skills(step(3, 1, 20), &slots));
+        let launched = |slots: [u32; 3]| loaded.layer_kernels(&with_skills(step(3, 1, 20), &slots));
+        // WGSL takes a GEMM for several rows. Here only the number of matmuls matters.
+        let kernels = |slots: [u32; 3]| launched(slots).replace("prepare gemm", "gemv");
         assert_eq!(kernels([1, 1, 1]), "gemv attention gemv gemv gemv");
         assert_eq!(kernels([1, 1, 0]), "gemv attention gemv gemv gemv gemv");
         assert_eq!(kernels([1, 0, 1]), "gemv attention gemv gemv gemv gemv gemv");

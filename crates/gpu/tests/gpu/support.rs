@@ -1,7 +1,7 @@
 //! Lowers plans for imagined GPUs, and names the kernels that they launch.
 
 use lowbeam_codec::{Codec, Matrix, Tensor};
-use lowbeam_gpu::kernel::{CooperativeMatrices, Spec, Target, WgslFeatures};
+use lowbeam_gpu::kernel::{CooperativeMatrices, Spec, Target, WgslFeatures, generate};
 use lowbeam_gpu::{DeviceModel, GraphKey, Launch, NullMemory, Schedules, StepAddresses, lower};
 use lowbeam_plan::{Capacity, Plan, SampleParams, Section, Skill, Step, WeightRole, fuse};
 
@@ -11,9 +11,16 @@ pub const CUDA: Target = Target::cuda(90, 132, 227 << 10);
 /// A discrete GPU with every optional feature.
 pub const WGSL: Target = Target::wgsl(EVERY_FEATURE, 128, 48 << 10);
 
-/// The same without cooperative matrices, and so without a GEMM.
+/// The same without cooperative matrices.
 pub const WGSL_WITHOUT_MATRICES: Target =
     Target::wgsl(WgslFeatures { cooperative_matrices: None, ..EVERY_FEATURE }, 128, 48 << 10);
+
+/// An Apple GPU, which reports a range of subgroup sizes.
+pub const WGSL_APPLE: Target = Target::wgsl(
+    WgslFeatures { integer_dots: false, cooperative_matrices: Some(CooperativeMatrices::APPLE), ..EVERY_FEATURE },
+    16,
+    32 << 10,
+);
 
 const EVERY_FEATURE: WgslFeatures = WgslFeatures {
     max_threads: 1024,
@@ -114,7 +121,19 @@ impl Loaded {
         self.launches(step).iter().map(|launch| kernel_name(&launch.spec)).collect()
     }
 
-    /// The same with spaces between them, and without the RoPE table, which belongs to the step and not to a layer.
+    /// The distinct templates from which a step's matmuls and their inputs are made, in the order of their first use.
+    pub fn matmul_templates(&self, step: &Step) -> String {
+        let mut templates = Vec::new();
+        for Launch { spec, schedule, .. } in self.launches(step) {
+            let template = generate(&spec, &schedule, &self.schedules.target).name;
+            if matches!(spec, Spec::Gemv(_) | Spec::Gemm(_) | Spec::Prepare { .. }) && !templates.contains(&template) {
+                templates.push(template);
+            }
+        }
+        templates.join(" ")
+    }
+
+    /// The kernels with spaces between them, and without the RoPE table, which belongs to the step and not to a layer.
     pub fn layer_kernels(&self, step: &Step) -> String {
         let mut kernels = self.kernels(step);
         kernels.retain(|&kernel| kernel != "rope_table");

@@ -11,7 +11,9 @@ use std::collections::{BTreeSet, HashSet};
 use std::{fs, path::Path, process::Command};
 
 /// The templates that a device without cooperative matrices is never given.
-const GEMM_TEMPLATES: [&str; 3] = ["gemm", "prepare", "sort"];
+const MATRIX_TEMPLATES: &[&str] = &["gemm", "prepare"];
+/// The template that a device with them is never given.
+const TILED_TEMPLATES: &[&str] = &["gemm_tiled"];
 
 const GLSLANG: &str = "glslangValidator";
 const GLSLANG_OPTIONS: &str = "-D -V -S comp -e main_kernel --target-env vulkan1.2 -Od";
@@ -72,8 +74,8 @@ pub fn kernels(target: &Target) -> Vec<Source> {
 
     const FAST: &[bool] = &[false];
     const ALSO_DETERMINISTIC: &[bool] = &[false, true];
-    // Each codec goes through the GEMM on a device that has one, and through the GEMV on the other.
-    let codec_rows: &[usize] = if target.profile().has_gemm { &[64] } else { &[1] };
+    // Each codec goes through a device's GEMM, and through the GEMV or the narrow GEMM.
+    let codec_rows: &[usize] = if has_matrices(target) { &[8, 64] } else { &[1, 64] };
     // These are words in the names of conformance cases, with the rows of the steps to lower.
     let chosen_cases: [(&str, &[usize], &[bool]); _] = [
         ("model qwen3_5_moe q4tp", &[1, 8, 512], FAST),
@@ -82,9 +84,9 @@ pub fn kernels(target: &Target) -> Vec<Source> {
         ("attention 2/2", &[1, 512], ALSO_DETERMINISTIC),
         ("recurrent delta rule, 1", &[1, 512], ALSO_DETERMINISTIC),
         ("rope of", &[1], FAST),
-        ("fused blr", &[1, 64], FAST),
+        ("fused blr", &[1, 8, 512], FAST),
         (" 64x512", codec_rows, FAST),
-        ("embed", codec_rows, FAST),
+        ("embed", &[1], FAST),
     ];
     let cases = cases();
     for (words, rows, modes) in chosen_cases {
@@ -103,6 +105,10 @@ pub fn kernels(target: &Target) -> Vec<Source> {
     kernels
 }
 
+fn has_matrices(target: &Target) -> bool {
+    target.wgsl_features().unwrap().cooperative_matrices.is_some()
+}
+
 /// A step of a few rows decodes so many sequences, and a larger one prefills one.
 fn bucket(rows: usize) -> Bucket {
     let decoding = rows <= 8;
@@ -114,10 +120,9 @@ fn bucket(rows: usize) -> Bucket {
 /// Compares the kernels with the files, so that a new template cannot go untested.
 pub fn assert_covers_every_template(kernels: &[Source], target: &Target) {
     let mut names: BTreeSet<&str> = kernels.iter().map(|source| source.name).collect();
-    if !target.profile().has_gemm {
-        assert!(GEMM_TEMPLATES.iter().all(|name| !names.contains(name)), "a GEMM's template is among {names:?}");
-        names.extend(GEMM_TEMPLATES);
-    }
+    let unused = if has_matrices(target) { TILED_TEMPLATES } else { MATRIX_TEMPLATES };
+    assert!(unused.iter().all(|name| !names.contains(name)), "one of {unused:?} is among {names:?}");
+    names.extend(unused);
     let files = files_with_entry_points(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/kernel/wgsl"));
     assert!(files.len() >= names.len(), "{files:?} are too few for {names:?}");
     for file in files {
@@ -164,7 +169,7 @@ fn translate(source: &Source, language: Language, target: &Target, tools: &Tools
     }
     let emitted = source.emit(source.name, source.digest(), &platform).map_err(|error| error.to_string());
 
-    // HLSL has no cooperative matrices, so a DirectX device is never given the GEMM.
+    // HLSL has no cooperative matrices, so a DirectX device is never given that GEMM.
     let is_gemm = source.name == "gemm";
     if is_gemm && language == Language::Hlsl {
         return match emitted {

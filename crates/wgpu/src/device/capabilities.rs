@@ -55,8 +55,7 @@ impl Capabilities {
         // The GEMV shuffles among four neighbouring threads.
         let (min_subgroup_size, max_subgroup_size) = offer.subgroup_sizes.into_inner();
         let subgroups = offered.contains(Features::SUBGROUP) && min_subgroup_size >= 4 && !without.subgroups;
-        let suits_gemm = min_subgroup_size == max_subgroup_size && min_subgroup_size >= 32;
-        let matrix_side = offer.matrix_sides.first().filter(|_| subgroups && suits_gemm && !without.matrices);
+        let matrix_side = offer.matrix_sides.first().filter(|_| subgroups && !without.matrices);
         let matrices = matrix_side.map(|&side| CooperativeMatrices { side, min_subgroup_size, max_subgroup_size });
         let kernel_features = WgslFeatures {
             max_threads,
@@ -124,7 +123,9 @@ fn matrix_sides(adapter: &Adapter) -> Vec<usize> {
     // wgpu also offers them on the GPUs of Intel Macs, for which Metal has none.
     let is_intel_mac = adapter.info.backend == Backend::Metal && !adapter.info.name.starts_with("Apple");
     let is_emulated = lacks_tensor_cores(&adapter.info.name);
-    if is_intel_mac || is_emulated || !adapter.raw.features().contains(MATRIX_FEATURES) {
+    // lavapipe offers matrices of 8 × 8 with any size of subgroup, but its compiler crashes on them unless that is 8.
+    let would_crash = adapter.is_software() && adapter.info.subgroup_max_size != 8;
+    if is_intel_mac || is_emulated || would_crash || !adapter.raw.features().contains(MATRIX_FEATURES) {
         return Vec::new();
     }
     let shapes = adapter.raw.cooperative_matrix_properties();

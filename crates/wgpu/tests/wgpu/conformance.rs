@@ -68,7 +68,7 @@ fn every_fixture_matches_through_staging_memory_and_small_bindings() {
     assert_fixtures_match(Options { without, bank_bytes: SMALL_BANK_BYTES, ..Options::default() }, ALL);
 }
 
-/// Only the GEMV uses subgroups and integer dot products, and cooperative matrices only take its place.
+/// Only the matmuls use subgroups, integer dot products and cooperative matrices.
 #[test]
 fn matmuls_match_without_each_optional_feature() {
     assert_cases_match(
@@ -77,11 +77,11 @@ fn matmuls_match_without_each_optional_feature() {
     );
     assert_cases_match(
         options_without(Without { integer_dots: true, ..Without::default() }),
-        &["linear Q4_0 37", "linear Q8_0 37", "linear Q6_K 37"],
+        &["linear Q4_0 37", "linear Q8_0 37", "linear Q6_K 37", "linear Q2_K 37", "linear q1 37"],
     );
     assert_cases_match(
         options_without(Without { matrices: true, ..Without::default() }),
-        &["linear f16 37", "experts [Q4tp]"],
+        &["linear f16 37", "linear Q2_K 37", "linear q1t 37", "experts [Q4tp]"],
     );
 }
 
@@ -110,11 +110,26 @@ fn experts_and_low_rank_factors_larger_than_a_binding_are_split() {
     assert_cases_match(options, &["fused q2tp", "fused blr", "experts [Q4tp, "]);
 }
 
-/// A software adapter otherwise gets short kernels, which leave out much of what the templates can do.
+/// A software adapter otherwise gets short kernels, which leave out much of what the templates can do. Cooperative
+/// matrices would take it minutes to compile, so they are left to `scripts/check_profiles`.
+pub fn like_hardware(options: Options) -> Options {
+    let matrices = adapters().first().is_some_and(|adapter| adapter.is_software());
+    Options { like_hardware: true, without: Without { matrices, ..options.without }, ..options }
+}
+
 #[test]
 fn the_schedules_of_a_real_gpu_match() {
     let words = ["linear Q4_0 130", "fused stack", "fused blr", "attention 2/2", "recurrent delta rule, 1"];
-    assert_cases_match(Options { like_hardware: true, ..Options::default() }, &words);
+    assert_cases_match(like_hardware(Options::default()), &words);
+}
+
+/// The narrow GEMM and the tiled one, with each expert's rows in several blocks, in integers and in floats.
+#[test]
+fn the_grouped_gemms_of_a_real_gpu_match() {
+    for without in [Without::default(), Without { integer_dots: true, subgroups: true, ..Without::default() }] {
+        let options = like_hardware(options_without(without));
+        for_each_case(options, &["skills of both kinds of experts"], |case, wgpu| case.check_briefly(wgpu).map(drop));
+    }
 }
 
 #[test]
@@ -123,7 +138,7 @@ fn deterministic_bits_do_not_depend_on_the_batch() {
     let words = ["attention 5/1", "convolution of 37", "delta rule, 1", "fused Q4_0", "experts [Q4tp]"];
     for_each_case(options, &words, |case, wgpu| case.check_invariance(&[wgpu]));
 
-    for_each_case(Options { like_hardware: true, ..options }, &["long 8-bit cache"], |case, wgpu| {
+    for_each_case(like_hardware(options), &["long 8-bit cache", "linear Q4_K 130", "linear f16 37"], |case, wgpu| {
         case.check_invariance(&[wgpu])?;
         case.check_briefly(wgpu)?;
         Ok(())

@@ -1,6 +1,6 @@
 //! The kernels that other GPUs would get. A few cases reach each of their paths, and `scripts/check_profiles` runs all.
 
-use crate::conformance::{ALL, assert_cases_match, assert_fixtures_match};
+use crate::conformance::{ALL, assert_cases_match, assert_fixtures_match, like_hardware};
 use crate::skip;
 use crate::support::open;
 use lowbeam_plan::Backend;
@@ -20,7 +20,7 @@ fn options_for(profile: Profile) -> Options {
 fn each_profile_says_which_path_it_takes() {
     let Some(plain) = open(Options::default()) else { return };
     let has_matrices = plain.report().matrix_side.is_some();
-    if !has_matrices {
+    if plain.report().matrix_shapes.is_empty() {
         skip::for_tool("the adapter has no cooperative matrices; lavapipe has them from version 26 on");
     }
     let mut identities = HashSet::from([plain.identity()]);
@@ -44,7 +44,7 @@ fn each_profile_says_which_path_it_takes() {
 fn the_matmuls_of_each_profile_match() {
     for profile in Profile::ALL {
         assert_cases_match(options_for(profile), MATMUL_CASES);
-        assert_cases_match(Options { like_hardware: true, ..options_for(profile) }, SCHEDULED_CASES);
+        assert_cases_match(like_hardware(options_for(profile)), SCHEDULED_CASES);
         assert_fixtures_match(options_for(profile), &["qwen3_moe-q4tp"]);
     }
 }
@@ -52,6 +52,7 @@ fn the_matmuls_of_each_profile_match() {
 fn assert_everything_matches(profile: Profile) {
     assert_cases_match(options_for(profile), ALL);
     assert_fixtures_match(options_for(profile), ALL);
+    assert_cases_match(Options { like_hardware: true, ..options_for(profile) }, SCHEDULED_CASES);
 }
 
 #[test]

@@ -52,7 +52,7 @@ device_struct! {
         slots: Address as "const struct Slot*",
         /// In a MoE layer, the expert of each block of slots, or `NONE`.
         experts: Address as "const u32*",
-        /// Scratch memory for the sums: in CUDA those of split-K, and in WGSL all of them.
+        /// Scratch memory for the sums: in CUDA those of split-K, and in WGSL those of cooperative matrices.
         partials: Address as "float4*",
         /// A counter for each group of CUDA blocks that share a sum.
         counters: Address as "u32*",
@@ -67,13 +67,16 @@ device_struct! {
         parts: Parts,
     }
 
-    /// For `prepare`, which normalises rows and writes them in f16 for `gemm`.
+    /// For `prepare`, which normalises rows and writes them for `gemm`.
     pub struct PrepareArgs as "Args" {
         batch: BatchArgs,
         x: Address as "const float*",
         /// In a MoE layer, the output row of each slot.
         sorted: Address as "const u32*",
+        /// Gets the rows as floats, unless it is null.
         operand: Address as "u8*",
+        /// Gets the rows as integers, unless it is null.
+        integers: Address where Wgsl,
         /// Gets each slot's scale and output row.
         slots: Address as "struct Slot*",
         width: usize,

@@ -22,8 +22,6 @@ pub struct DeviceProfile {
     /// Whether a block can see what other blocks of its launch wrote, so that the last to finish can reduce their
     /// results. Without that, split attention needs a `merge` launch, and one block samples a whole row.
     pub has_grid_fence: bool,
-    /// Whether there is a GEMM kernel. Without one, the GEMV takes any number of tokens.
-    pub has_gemm: bool,
     /// Whether two kernels with the same arithmetic give the same bits. WGSL's compilers may round them differently, so
     /// there a deterministic op takes one kernel for every step.
     pub kernels_round_alike: bool,
@@ -35,8 +33,6 @@ pub struct DeviceProfile {
     /// Whether one GEMV launch takes matrices of any layouts, for a small batch at most. Otherwise a launch takes one
     /// layout, and any number of tokens.
     pub gemv_mixes_layouts: bool,
-    /// Whether the GEMM's sums always pass through scratch memory, and not only with split-K.
-    pub gemm_sums_in_scratch: bool,
     /// Whether the grid of decoding attention follows the longest context, which is then part of a step's bucket.
     pub buckets_by_context: bool,
     /// Whether decoding attention keeps partial results only for the queries that a block really has.
@@ -49,7 +45,7 @@ pub struct DeviceProfile {
     pub expand_thread_cols: usize,
     /// Whether packed codes are ordered for dot products of bytes, and not for pairs of f16.
     pub(crate) bytewise_codes: bool,
-    /// The least and the most slots in a block of the GEMM.
+    /// The least and the most slots in a block of the GEMM on tensor cores or cooperative matrices.
     pub(crate) gemm_block_slots: RangeInclusive<usize>,
 
     // The fitted thresholds with which lowering chooses a kernel and its grid.
@@ -96,12 +92,10 @@ impl DeviceProfile {
         has_wgmma: true,
         has_pdl: true,
         has_grid_fence: true,
-        has_gemm: true,
         kernels_round_alike: true,
         rope_table_on_device: true,
 
         gemv_mixes_layouts: true,
-        gemm_sums_in_scratch: false,
         buckets_by_context: false,
         compact_decode_partials: true,
         fused_conv_taps: 2..=4,
@@ -146,12 +140,10 @@ impl DeviceProfile {
         has_wgmma: false,
         has_pdl: false,
         has_grid_fence: false,
-        has_gemm: false,
         kernels_round_alike: false,
         rope_table_on_device: false,
 
         gemv_mixes_layouts: false,
-        gemm_sums_in_scratch: true,
         buckets_by_context: true,
         compact_decode_partials: false,
         lora_blocks_keep_weights: false,
@@ -160,6 +152,8 @@ impl DeviceProfile {
         gemm_block_slots: 32..=128,
 
         small_batch_tokens: None,
+        gemm_min_rows: 8,
+        expert_rows_factor: 2,
         gemv_column_slices: 1,
         max_sample_slices: 1,
 
@@ -167,8 +161,8 @@ impl DeviceProfile {
         ..Self::SM90
     };
 
-    /// WGSL on a device that has cooperative matrices.
-    pub const WGSL_WITH_MATRICES: Self = Self { has_gemm: true, ..Self::WGSL };
+    /// WGSL on a device that is emulated on the CPU. Its GEMV has one kernel for any rows, so it serves for more.
+    pub const WGSL_EMULATED: Self = Self { gemm_min_rows: 16, expert_rows_factor: 4, ..Self::WGSL };
 
     /// The rows that a block of `shrink` takes, in a launch of `rows` rows.
     pub fn shrink_block_rows(&self, rows: usize) -> usize {

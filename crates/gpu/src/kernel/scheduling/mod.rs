@@ -8,6 +8,8 @@ mod cuda;
 mod tests;
 mod wgsl;
 
+pub use wgsl::WgslGemm;
+
 use crate::kernel::schedule::Schedule;
 use crate::kernel::spec::Spec;
 use crate::kernel::target::{Isa, Target};
@@ -50,7 +52,7 @@ impl Schedule {
         }
         match target.isa {
             Isa::Cuda { .. } => cuda::complete(&mut self, spec, target),
-            Isa::Wgsl(_) => wgsl::complete(&mut self, spec),
+            Isa::Wgsl(features) => wgsl::complete(&mut self, spec, features),
         }
         self
     }

@@ -1,5 +1,6 @@
 //! The defaults, candidates and limits, on a few typical GPUs.
 
+use crate::kernel::layout::ScaleKind;
 use crate::kernel::{
     AttentionSpec, CooperativeMatrices, Layout, MatmulSpec, PartShape, Routing, Schedule, Spec, Target, WgslFeatures,
 };
@@ -17,6 +18,9 @@ const FEATURES: WgslFeatures = WgslFeatures {
     emulated: false,
 };
 const VULKAN: Target = Target::wgsl(FEATURES, 128, 48 << 10);
+const NO_MATRICES: Target = Target::wgsl(WgslFeatures { cooperative_matrices: None, ..FEATURES }, 128, 48 << 10);
+const APPLE: Target =
+    Target::wgsl(WgslFeatures { cooperative_matrices: Some(CooperativeMatrices::APPLE), ..FEATURES }, 16, 32 << 10);
 
 fn matmul(rows: usize, cols: usize, tokens: usize, paired: bool) -> MatmulSpec {
     let layout = Layout { bits: 4, ..Layout::FLOATS };
@@ -64,12 +68,35 @@ fn candidates_begin_with_the_default_and_are_few() {
             specs.extend([Spec::Gemv(of_tokens(1)), Spec::Gemm(of_tokens(8)), Spec::Gemm(of_tokens(512))]);
         }
     }
-    for target in [&H100, &A10, &T4, &VULKAN] {
+    for target in [&H100, &A10, &T4, &VULKAN, &NO_MATRICES, &APPLE] {
         for spec in &specs {
             let candidates = Schedule::candidates(spec, target);
             assert_eq!(candidates[0], Schedule::choose(spec, target).unwrap(), "{spec:?}");
             assert!((2..=80).contains(&candidates.len()), "{} for {spec:?} on {target:?}", candidates.len());
             Schedule::worst(spec, target).unwrap().check(spec, target).unwrap();
+        }
+    }
+}
+
+#[test]
+fn every_wgsl_gemm_fits_16_kib_and_256_threads() {
+    let ranges = [(8, 4, 64), (8, 8, 8), (16, 8, 8), (16, 8, 32), (16, 32, 64), (16, 64, 64)];
+    let matrices = ranges.map(|(side, min_subgroup_size, max_subgroup_size)| {
+        Some(CooperativeMatrices { side, min_subgroup_size, max_subgroup_size })
+    });
+    for cooperative_matrices in matrices.into_iter().chain([None]) {
+        // A team of 64 threads needs more shared memory, which every such GPU has.
+        let has_wide_teams = cooperative_matrices.is_some_and(|matrices| matrices.min_subgroup_size == 64);
+        let shared_bytes = if has_wide_teams { 32 << 10 } else { 16 << 10 };
+        for (integer_dots, two_inputs) in [(false, false), (false, true), (true, false), (true, true)] {
+            let subgroups = cooperative_matrices.is_some();
+            let features = WgslFeatures { max_threads: 256, subgroups, integer_dots, cooperative_matrices, ..FEATURES };
+            for tokens in [8, 16, 64, 2048] {
+                let mut matmul = MatmulSpec { two_inputs, ..matmul(4096, 4096, tokens, true) };
+                matmul.layouts[0].scales = ScaleKind::Group;
+                let chosen = Schedule::choose(&Spec::Gemm(matmul), &Target::wgsl(features, 16, shared_bytes));
+                assert!(chosen.is_ok(), "{tokens} tokens with {features:?}: {chosen:?}");
+            }
         }
     }
 }
@@ -153,4 +180,14 @@ fn an_impossible_wgsl_schedule_is_refused_by_its_limit() {
         (&prefill, |schedule| schedule.splits = 2, "limit of 1 to 1"),
     ];
     assert_refused(&VULKAN, &breaches);
+
+    let narrow = Spec::Gemm(matmul(4096, 512, 8, true));
+    let breaches: [Breach; _] = [
+        (&gemm, |schedule| schedule.threads = 96, "power of two"),
+        (&gemm, |schedule| schedule.warp_tiles = 2, "sums a thread"),
+        (&gemm, |schedule| schedule.splits = 2, "one split"),
+        (&narrow, |schedule| schedule.splits = 3, "do not divide"),
+        (&narrow, |schedule| schedule.warp_tiles = 1, "limit of 2 to 2"),
+    ];
+    assert_refused(&NO_MATRICES, &breaches);
 }

@@ -92,8 +92,16 @@ impl MatmulSpec {
         self.routing.map_or(self.column_slices, |routing| routing.top_k)
     }
 
+    /// The rows that one matrix meets. In a MoE layer that is an expert's mean share.
+    pub(crate) fn mean_rows(&self) -> usize {
+        self.routing.map_or(self.tokens, |Routing { experts, top_k }| self.tokens * top_k / experts)
+    }
+
     /// The slots in a block of the GEMM. It is the same for all matmuls of one prepared input.
     pub fn slots_per_block(&self, target: &Target) -> usize {
+        if let Some(slots) = self.wgsl_block_slots(target) {
+            return slots;
+        }
         let rows = match self.routing {
             None => self.tokens,
             // This is half as much again as an expert's mean share of the rows.

@@ -19,14 +19,16 @@ pub enum Spec {
     /// parts are all paired or none is. With one row, a second layout there is that of a few rows of floats, which are
     /// co-launched as the last parts.
     Gemv(MatmulSpec),
-    /// Multiplies matrices of one layout, all paired or none, by prepared rows, on the tensor cores.
+    /// Multiplies matrices of one layout, all paired or none, by prepared rows.
     Gemm(MatmulSpec),
-    /// Normalises rows, and writes them in f16 for the GEMM.
+    /// Normalises rows, and writes them for the GEMM.
     Prepare {
         width: usize,
         norm: Option<NormKind>,
         /// In CUDA, whether the norm must sum in the order that the GEMV's does.
         deterministic: bool,
+        /// Whether it writes f32 or integers, for WGSL's GEMMs without cooperative matrices, and not f16.
+        plain: bool,
     },
     /// Multiplies each row by the first matrix of its own LoRA adapter.
     Shrink { width: usize, norm: Option<NormKind> },

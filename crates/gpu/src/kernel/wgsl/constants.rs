@@ -2,7 +2,10 @@
 //! own mean.
 
 use crate::kernel::layout::{ScaleKind, low_bits};
-use crate::kernel::{AttentionSpec, DeviceProfile, Layout, MAX_PARTS, MatmulSpec, Schedule, Spec, WgslFeatures};
+use crate::kernel::{
+    AttentionSpec, CooperativeMatrices, DeviceProfile, Layout, MAX_PARTS, MatmulSpec, Schedule, Spec, WgslFeatures,
+    WgslGemm,
+};
 use lowbeam_plan::NormKind;
 
 /// Named whole numbers, where a flag is 0 or 1. The preprocessor reads them, and the kernel sees each as a `u32`.
@@ -18,8 +21,12 @@ impl Constants {
         constants.define("MAY_MEET_FXC", !features.subgroups);
         match *spec {
             Spec::Gemv(ref matmul) => constants.define_gemv(matmul, schedule, features),
-            Spec::Gemm(ref matmul) => constants.define_gemm(matmul, schedule, features),
-            Spec::Prepare { .. } => constants.define("MMA_SIDE", features.matrix_shape().side),
+            Spec::Gemm(ref matmul) => match matmul.wgsl_gemm(features) {
+                WgslGemm::Matrices => constants.define_matrix_gemm(matmul, schedule, features),
+                WgslGemm::Tiled => constants.define_tiled_gemm(matmul, schedule, features),
+                WgslGemm::Narrow => constants.define_narrow_gemm(matmul, schedule, features),
+            },
+            Spec::Prepare { plain: false, .. } => constants.define("MMA_SIDE", features.matrix_shape().side),
             Spec::Attention(ref attention) => constants.define_attention(attention, schedule),
             Spec::StoreKv(ref attention) => constants.define_heads(attention, schedule.threads / schedule.team),
             Spec::Merge { head_dim, gqa_group, segment_keys, .. } => {
@@ -46,7 +53,8 @@ impl Constants {
                 constants.define_layout(layout.unwrap_or(Layout::FLOATS));
             }
             Spec::Route { experts } | Spec::Sort { experts } => constants.define("EXPERTS", experts),
-            Spec::Shrink { .. }
+            Spec::Prepare { plain: true, .. }
+            | Spec::Shrink { .. }
             | Spec::Expand
             | Spec::Rope
             | Spec::RopeTable
@@ -73,9 +81,8 @@ impl Constants {
     }
 
     fn define_gemv(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
-        // A one-token kernel has its parts' shapes built in. A deterministic matmul needs one kernel for every step,
-        // and an emulated device is better served by few kernels than by fast ones.
-        let is_one_token = matmul.tokens == 1 && !matmul.deterministic && !features.emulated;
+        // A one-token kernel has its parts' shapes built in, but an emulated device is better served by few kernels.
+        let is_one_token = matmul.tokens == 1 && !features.emulated;
         let first_block = |part: usize| schedule.part_blocks[..part].iter().sum::<usize>();
         self.define_matmul(matmul, schedule, is_one_token);
         if is_one_token {
@@ -99,7 +106,7 @@ impl Constants {
         self.define("ONE_BATCH", schedule.fetches_all_at_once(matmul));
         self.define("LOAD_ROUNDS", schedule.rounds);
         self.define("SUBGROUPS", features.subgroups);
-        self.define("INTEGER_DOTS", features.integer_dots);
+        self.define("INTEGERS", features.integer_dots && matmul.layouts[0].scales != ScaleKind::Floats);
 
         let main_parts = matmul.main_parts().len();
         let has_co_launched = main_parts < matmul.parts.len();
@@ -109,20 +116,52 @@ impl Constants {
         }
     }
 
-    fn define_gemm(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
-        let side = features.matrix_shape().side;
-        let [row_mmas, slot_mmas] = schedule.subgroup_matrices(matmul, features);
+    fn define_matrix_gemm(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
+        let CooperativeMatrices { side, min_subgroup_size, max_subgroup_size } = features.matrix_shape();
+        let [row_mmas, slot_mmas] = schedule.team_matrices(matmul, features);
         self.define_matmul(matmul, schedule, false);
+        self.define("TEAMS", schedule.threads / schedule.team);
+        self.define("TEAMS_ARE_SUBGROUPS", [min_subgroup_size, max_subgroup_size] == [schedule.team; 2]);
         self.define("MMA_SIDE", side);
-        self.define("MMA_STEPS", 64 / side);
+        self.define("SHORT_CODE", features.emulated);
+        self.define("MMA_STEPS", if features.emulated { 1 } else { 64 / side });
         self.define("ROW_MMAS", row_mmas);
         self.define("SLOT_MMAS", slot_mmas);
+        self.define("EPILOGUE_ROUNDS", if features.emulated { 1_usize } else { 8 });
         self.define("ACTIVATIONS", matmul.activation_mask as usize);
         self.define("HAS_TIMES", matmul.has_times);
         self.define("HAS_PLUS", matmul.has_plus);
     }
 
-    /// Defines what the GEMV and the GEMM share.
+    fn define_tiled_gemm(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
+        let [thread_rows, thread_slots] = schedule.thread_tile(matmul, features);
+        self.define_plain_gemm(matmul, schedule, features);
+        self.define("THREAD_ROWS", thread_rows);
+        self.define("THREAD_SLOTS", thread_slots);
+        self.define("THREAD_OUTPUTS", thread_rows / matmul.parts[0].matrices());
+        self.define("INPUT_COPIES", matmul.inputs());
+        self.define("COPY_ROWS", thread_rows / matmul.inputs());
+        self.define("LOAD_ROUNDS", schedule.slab_input_vectors(matmul, features).div_ceil(schedule.threads));
+    }
+
+    fn define_narrow_gemm(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
+        let group_steps: usize = if matmul.multiplies_integers(features) { 1 } else { 8 };
+        self.define_plain_gemm(matmul, schedule, features);
+        self.define("K_SPLITS", schedule.splits);
+        self.define("GROUP_STEPS", group_steps);
+        self.define("SUBGROUPS", features.subgroups);
+    }
+
+    /// Defines what the GEMMs without cooperative matrices share.
+    fn define_plain_gemm(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
+        self.define_matmul(matmul, schedule, false);
+        self.define("INTEGERS", matmul.multiplies_integers(features));
+        self.define("SUB_BLOCK_SCALES", matmul.layouts[0].scales == ScaleKind::TwoLevel16);
+        self.define("SIDES", matmul.parts[0].matrices());
+        self.define("WARP_TILES", schedule.warp_tiles);
+    }
+
+    /// Defines what the GEMV and the GEMMs share.
     fn define_matmul(&mut self, matmul: &MatmulSpec, schedule: &Schedule, is_one_token: bool) {
         self.define("TOKENS", schedule.tokens);
         self.define("ONE_TOKEN", is_one_token);

@@ -7,7 +7,7 @@ mod constants;
 mod preprocess;
 
 use crate::kernel::args::{self, Language};
-use crate::kernel::{Schedule, Source, Spec, WgslFeatures};
+use crate::kernel::{Schedule, Source, Spec, WgslFeatures, WgslGemm};
 use constants::Constants;
 use preprocess::{File, preprocess};
 
@@ -40,14 +40,20 @@ const FILES: &[File] = files![
     "lora/shrink.wgsl",
     "matmul/dequantize.wgsl",
     "matmul/gemm.wgsl",
+    "matmul/gemm_narrow.wgsl",
     "matmul/gemm_operand.wgsl",
+    "matmul/gemm_tiled.wgsl",
     "matmul/gemv.wgsl",
     "matmul/gemv_co_launched.wgsl",
     "matmul/gemv_dot.wgsl",
     "matmul/gemv_input.wgsl",
     "matmul/gemv_shared.wgsl",
     "matmul/parts.wgsl",
+    "matmul/plain_gemm.wgsl",
+    "matmul/plain_operand.wgsl",
     "matmul/prepare.wgsl",
+    "matmul/prepare_plain.wgsl",
+    "matmul/split_bytes.wgsl",
     "matmul/weights.wgsl",
     "moe/combine.wgsl",
     "moe/route.wgsl",
@@ -61,10 +67,10 @@ const FILES: &[File] = files![
 ];
 
 pub fn generate(spec: &Spec, schedule: &Schedule, features: WgslFeatures) -> Source {
-    let path = template_path(spec);
+    let path = template_path(spec, features);
     let constants = Constants::of(spec, schedule, features);
     let mut text = String::new();
-    if let Spec::Gemm(_) = spec {
+    if matches!(spec, Spec::Gemm(matmul) if matmul.wgsl_gemm(features) == WgslGemm::Matrices) {
         text += &cooperative_matrix_types(features.matrix_shape().side);
     }
     text += &constants.declarations();
@@ -73,10 +79,15 @@ pub fn generate(spec: &Spec, schedule: &Schedule, features: WgslFeatures) -> Sou
     Source { name: file_stem(path), text }
 }
 
-fn template_path(spec: &Spec) -> &'static str {
+fn template_path(spec: &Spec, features: WgslFeatures) -> &'static str {
     match spec {
         Spec::Gemv(_) => "matmul/gemv.wgsl",
-        Spec::Gemm(_) => "matmul/gemm.wgsl",
+        Spec::Gemm(matmul) => match matmul.wgsl_gemm(features) {
+            WgslGemm::Matrices => "matmul/gemm.wgsl",
+            WgslGemm::Tiled => "matmul/gemm_tiled.wgsl",
+            WgslGemm::Narrow => "matmul/gemm_narrow.wgsl",
+        },
+        Spec::Prepare { plain: true, .. } => "matmul/prepare_plain.wgsl",
         Spec::Prepare { .. } => "matmul/prepare.wgsl",
         Spec::Shrink { .. } => "lora/shrink.wgsl",
         Spec::Expand => "lora/expand.wgsl",

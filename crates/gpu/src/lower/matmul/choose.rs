@@ -57,11 +57,7 @@ fn choose_way(lowering: &mut Lowering, pass: &PassLowering) -> Way {
         None => tokens,
     };
     let needs_one_kernel = lowering.deterministic && !profile.kernels_round_alike;
-    if !profile.has_gemm || needs_one_kernel || rows_per_matrix < profile.gemm_min_rows {
-        Way::GemvByLayout
-    } else {
-        Way::Gemm
-    }
+    if needs_one_kernel || rows_per_matrix >= profile.gemm_min_rows { Way::Gemm } else { Way::GemvByLayout }
 }
 
 fn suits_mixed_gemv(lowering: &mut Lowering, pass: &PassLowering) -> bool {

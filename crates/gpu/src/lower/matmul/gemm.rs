@@ -1,12 +1,13 @@
-//! Lowers a pass to GEMMs on the tensor cores, or on WGSL's cooperative matrices.
+//! Lowers a pass to GEMMs.
 //!
-//! `prepare` first normalises the input and writes it in f16, each row to a *slot*. A block of the GEMM takes a block
-//! of slots. In a MoE layer the rows are sorted so that each such block has one expert.
+//! `prepare` first normalises the input and writes each row to a *slot*: in f16 for the tensor cores and cooperative
+//! matrices, and *plain*, as f32 or integers, for WGSL's other GEMMs. A block of the GEMM takes a block of slots. In a
+//! MoE layer the rows are sorted so that each such block has one expert.
 
 use super::lora::Lora;
 use super::pass::{Group, PassLowering, launch_name, weight_blocks};
 use crate::kernel::args::{GemmArgs, PrepareArgs};
-use crate::kernel::{CHUNK_COLUMNS, MatmulSpec, Spec, TILE_ROWS};
+use crate::kernel::{CHUNK_COLUMNS, Layout, MatmulSpec, Spec, TILE_ROWS, WgslGemm};
 use crate::lower::context::Lowering;
 use crate::lower::launch::Scratch;
 use crate::lower::moe::{self, SortedRows};
@@ -15,11 +16,14 @@ use lowbeam_plan::Result;
 
 /// The size of a slot's scale and output row.
 const SLOT_BYTES: usize = 8;
+/// The size of a chunk of activations as 16-bit integers, with a vector of scale and sums for each 32.
+const INTEGER_CHUNK_BYTES: usize = 2 * CHUNK_COLUMNS + 4 * 16;
 
 /// The prepared input, which all GEMMs of a pass share.
 struct Operand {
-    /// The address of the rows.
-    rows: u64,
+    /// The addresses of the rows as floats and as integers. Each is null if no GEMM reads it.
+    floats: u64,
+    integers: u64,
     /// The address of their scales and output rows.
     slots: u64,
     sorted: SortedRows,
@@ -37,6 +41,21 @@ pub fn gemm(lowering: &mut Lowering, pass: &PassLowering, lora: &mut Lora) -> Re
     Ok(())
 }
 
+/// The template of the pass's GEMMs, if they are WGSL.
+fn wgsl_gemm(lowering: &Lowering, pass: &PassLowering) -> Option<WgslGemm> {
+    lowering.target.wgsl_features().map(|features| pass.common.wgsl_gemm(features))
+}
+
+fn is_plain(lowering: &Lowering, pass: &PassLowering) -> bool {
+    matches!(wgsl_gemm(lowering, pass), Some(WgslGemm::Tiled | WgslGemm::Narrow))
+}
+
+/// Whether the pass's GEMMs of a layout read their operand as integers.
+fn reads_integers(lowering: &Lowering, pass: &PassLowering, layout: Layout) -> bool {
+    let features = lowering.target.wgsl_features();
+    is_plain(lowering, pass) && features.is_some_and(|features| features.multiplies_integers(layout))
+}
+
 fn prepare(lowering: &mut Lowering, pass: &PassLowering) -> Result<Operand> {
     let block_slots = pass.common.slots_per_block(lowering.target);
     let blocks = pass.common.slot_blocks(block_slots);
@@ -46,14 +65,25 @@ fn prepare(lowering: &mut Lowering, pass: &PassLowering) -> Result<Operand> {
     };
     let slot_count = blocks * block_slots;
     let width = pass.pass.width;
-    let row_bytes = size_of::<f16>() * width.next_multiple_of(CHUNK_COLUMNS);
-    let rows = lowering.scratch(Scratch::GemmOperand, slot_count * row_bytes);
+    let plain = is_plain(lowering, pass);
+    let chunks = slot_count * width.div_ceil(CHUNK_COLUMNS);
+    let float_bytes = if plain { size_of::<f32>() } else { size_of::<f16>() };
+    let mut floats = 0;
+    let mut integers = 0;
+    for &layout in &pass.pass.layouts {
+        if reads_integers(lowering, pass, layout) {
+            integers = lowering.scratch(Scratch::GemmIntegers, chunks * INTEGER_CHUNK_BYTES);
+        } else {
+            floats = lowering.scratch(Scratch::GemmOperand, chunks * CHUNK_COLUMNS * float_bytes);
+        }
+    }
     let slots = lowering.scratch(Scratch::GemmSlots, slot_count * SLOT_BYTES);
     let args = PrepareArgs {
         batch: lowering.batch(),
         x: pass.x,
         sorted: sorted.rows,
-        operand: rows,
+        operand: floats,
+        integers,
         slots,
         width,
         count_index: pass.count_index,
@@ -61,9 +91,9 @@ fn prepare(lowering: &mut Lowering, pass: &PassLowering) -> Result<Operand> {
         norm: pass.norm,
         after_shrink: matches!(lowering.last_spec(), Some(Spec::Shrink { .. })),
     };
-    let spec = Spec::Prepare { width, norm: pass.common.norm, deterministic: lowering.deterministic };
+    let spec = Spec::Prepare { width, norm: pass.common.norm, deterministic: lowering.deterministic, plain };
     lowering.launch(format!("prepare {width}"), spec, args, |_| [slot_count, 1, 1])?;
-    Ok(Operand { rows, slots, sorted, blocks, block_slots })
+    Ok(Operand { floats, integers, slots, sorted, blocks, block_slots })
 }
 
 fn launch_gemm(
@@ -74,22 +104,28 @@ fn launch_gemm(
     group: &Group,
 ) -> Result<()> {
     let variant = group.variant;
+    let layout = pass.pass.layouts[variant.layout];
     // `prepare` has applied the norm.
-    let spec = MatmulSpec { norm: None, ..pass.spec(&group.parts, vec![pass.pass.layouts[variant.layout]]) };
+    let spec = MatmulSpec { norm: None, ..pass.spec(&group.parts, vec![layout]) };
     let schedule = lowering.schedule(&Spec::Gemm(spec.clone()))?;
 
-    // With split-K, several blocks share each block of the result. They leave their sums in scratch memory, and the
-    // last to finish adds those up.
+    // With CUDA's split-K, several blocks share each block of the result. They leave their sums in scratch memory, and
+    // the last to finish adds those up. The sums of cooperative matrices always pass through there.
+    let has_partial_sums = match wgsl_gemm(lowering, pass) {
+        Some(template) => template == WgslGemm::Matrices,
+        None => schedule.splits > 1,
+    };
+    let split_blocks = if has_partial_sums { schedule.splits } else { 1 };
     let result_blocks = operand.blocks * weight_blocks(&schedule);
     let block_sums = schedule.warps() * schedule.warp_tiles * TILE_ROWS * operand.block_slots;
-    let partial_sums = if schedule.splits > 1 || lowering.profile().gemm_sums_in_scratch {
+    let partial_sums = if has_partial_sums {
         result_blocks * schedule.splits * schedule.block_segments(&spec) * block_sums
     } else {
         0
     };
     let args = GemmArgs {
         batch: lowering.batch(),
-        operand: operand.rows,
+        operand: if reads_integers(lowering, pass, layout) { operand.integers } else { operand.floats },
         slots: operand.slots,
         experts: operand.sorted.experts,
         partials: lowering.scratch_numbers(Scratch::Partials, partial_sums),
@@ -102,7 +138,7 @@ fn launch_gemm(
         width: pass.pass.width,
         parts: pass.part_args(lowering, lora, &group.parts, &schedule),
     };
-    let grid = [operand.blocks, weight_blocks(&schedule), schedule.splits];
+    let grid = [operand.blocks, weight_blocks(&schedule), split_blocks];
     lowering.banks = variant.banks;
     lowering.launch(launch_name("gemm", &spec), Spec::Gemm(spec), args, |_| grid)
 }

@@ -97,7 +97,7 @@ pub fn by_layout(lowering: &mut Lowering, pass: &PassLowering, lora: &mut Lora) 
 /// can compute them too. That saves a launch for each token. They lie in that launch's second bank, so it has no pairs.
 fn take_colaunched<'a>(groups: &mut Vec<Group<'a>>, pass: &PassLowering, max_rows: usize) -> Option<Group<'a>> {
     let common = &pass.common;
-    if common.tokens != 1 || common.routing.is_some() || common.deterministic || common.norm == Some(NormKind::Layer) {
+    if common.tokens != 1 || common.routing.is_some() || common.norm == Some(NormKind::Layer) {
         return None;
     }
     let is_floats = |group: &Group| pass.pass.layouts[group.variant.layout] == Layout::FLOATS;

@@ -1,52 +1,105 @@
-//! The schedules of WGSL's GEMM, which runs on cooperative matrices. Only its threads can vary.
+//! Which of WGSL's three GEMM templates a matmul takes. Each has a file of its own for its schedules.
 
-use super::common::{blocks_of_part, with_threads};
-use crate::kernel::layout::TILE_ROWS;
-use crate::kernel::schedule::{Schedule, WARP_THREADS};
+use super::{gemm_matrices, gemm_narrow, gemm_tiled};
+use crate::kernel::layout::{Layout, ScaleKind};
+use crate::kernel::schedule::Schedule;
 use crate::kernel::spec::MatmulSpec;
-use crate::kernel::target::{CooperativeMatrices, Target, WgslFeatures};
-use lowbeam_plan::{Error, Result, ensure};
+use crate::kernel::target::{Target, WgslFeatures};
+use lowbeam_plan::{Result, ensure};
 
-impl Schedule {
-    /// The cooperative matrices that one subgroup of WGSL's GEMM sums: `[down the weights' rows, across the tokens]`.
-    ///
-    /// Inputs cost more to load than weights, so subgroups share none, unless each must keep to one matrix of a pair.
-    pub(crate) fn subgroup_matrices(&self, matmul: &MatmulSpec, features: WgslFeatures) -> [usize; 2] {
-        let CooperativeMatrices { side, max_subgroup_size: subgroup_size, .. } = features.matrix_shape();
-        let inputs = if matmul.two_inputs { 2 } else { 1 };
-        let subgroups = self.threads / subgroup_size;
-        let subgroups_across = (subgroups / inputs).clamp(1, self.tokens.div_ceil(side));
-        // The block has a tile for each warp, and each set of subgroups across the tokens takes its threads' share.
-        let rows = subgroups_across * subgroup_size * TILE_ROWS / WARP_THREADS;
-        [rows / side, self.tokens / subgroups_across / side]
+/// The slots in a block of the narrow GEMM.
+const NARROW_SLOTS: usize = 8;
+/// The least and the most slots in a block of the tiled GEMM.
+const MIN_TILED_SLOTS: usize = 32;
+const MAX_TILED_SLOTS: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WgslGemm {
+    /// Cooperative matrices, on f16.
+    Matrices,
+    /// Tiles in shared memory and in registers, for a device without cooperative matrices.
+    Tiled,
+    /// Weights straight from memory, for a few rows. Every step of a deterministic matmul takes it.
+    Narrow,
+}
+
+impl WgslFeatures {
+    /// Whether the GEMMs without cooperative matrices multiply a layout in packed integers, and not in floats.
+    pub(crate) fn multiplies_integers(&self, layout: Layout) -> bool {
+        self.integer_dots && layout.scales != ScaleKind::Floats && !layout.column_factors
     }
 }
 
-pub fn part_blocks(schedule: &Schedule, matmul: &MatmulSpec) -> Vec<usize> {
-    matmul.parts.iter().map(|part| blocks_of_part(part, schedule.warps())).collect()
+impl MatmulSpec {
+    /// The template of its GEMM. It is the same for all matmuls of one prepared input.
+    pub fn wgsl_gemm(&self, features: WgslFeatures) -> WgslGemm {
+        let (wide_gemm, has_few_rows) = match (features.cooperative_matrices, self.routing) {
+            (Some(_), _) => (WgslGemm::Matrices, self.tokens <= NARROW_SLOTS),
+            (None, Some(_)) => (WgslGemm::Tiled, self.mean_rows() < MIN_TILED_SLOTS),
+            // The tiled GEMM has no split-K, so one block of slots would not fill the device.
+            (None, None) => (WgslGemm::Tiled, self.tokens <= MIN_TILED_SLOTS),
+        };
+        if self.deterministic || (has_few_rows && !features.emulated) { WgslGemm::Narrow } else { wide_gemm }
+    }
+
+    /// The slots in a block of its GEMM, where WGSL does not follow the rule for tensor cores. An emulated device gets
+    /// few, and the same for every step, so that its kernels are short and few.
+    pub(crate) fn wgsl_block_slots(&self, target: &Target) -> Option<usize> {
+        let features = target.wgsl_features()?;
+        // In less than 32 KiB, the two inputs of a pair would not fit.
+        let max_slots = if target.shared_bytes >= 32 << 10 { MAX_TILED_SLOTS } else { MAX_TILED_SLOTS / 2 };
+        // Empty slots cost as much as full ones, so a dense step is cut into several blocks.
+        let wanted_rows = if self.routing.is_some() { self.mean_rows() } else { self.tokens / 4 };
+        match self.wgsl_gemm(features) {
+            WgslGemm::Matrices | WgslGemm::Tiled if features.emulated => Some(16),
+            WgslGemm::Matrices => None,
+            WgslGemm::Tiled => Some(wanted_rows.next_power_of_two().clamp(MIN_TILED_SLOTS, max_slots)),
+            WgslGemm::Narrow if features.emulated => Some(2),
+            WgslGemm::Narrow => Some(NARROW_SLOTS),
+        }
+    }
+
+    /// The same as [`WgslFeatures::multiplies_integers`], for its one layout.
+    pub(crate) fn multiplies_integers(&self, features: WgslFeatures) -> bool {
+        features.multiplies_integers(self.layouts[0])
+    }
+
+    /// The inputs that a part reads.
+    pub(crate) fn inputs(&self) -> usize {
+        if self.two_inputs { 2 } else { 1 }
+    }
 }
 
-pub fn shared_bytes(schedule: &Schedule) -> usize {
-    // A thread dequantises 64 weights to f16, which are padded by four.
-    schedule.threads * 2 * (64 + 4)
+pub fn part_blocks(schedule: &Schedule, matmul: &MatmulSpec, features: WgslFeatures) -> Vec<usize> {
+    match matmul.wgsl_gemm(features) {
+        WgslGemm::Matrices => gemm_matrices::part_blocks(schedule, matmul),
+        WgslGemm::Tiled => gemm_tiled::part_blocks(schedule, matmul),
+        WgslGemm::Narrow => gemm_narrow::part_blocks(schedule, matmul),
+    }
+}
+
+pub fn shared_bytes(schedule: &Schedule, matmul: &MatmulSpec, features: WgslFeatures) -> usize {
+    match matmul.wgsl_gemm(features) {
+        WgslGemm::Matrices => gemm_matrices::shared_bytes(schedule),
+        WgslGemm::Tiled => gemm_tiled::shared_bytes(schedule, matmul, features),
+        WgslGemm::Narrow => gemm_narrow::shared_bytes(schedule, features),
+    }
 }
 
 pub fn check(schedule: &Schedule, matmul: &MatmulSpec, target: &Target, features: WgslFeatures) -> Result<()> {
-    let &Schedule { threads, tokens, splits, warp_tiles, .. } = schedule;
-    let Some(CooperativeMatrices { max_subgroup_size: subgroup_size, .. }) = features.cooperative_matrices else {
-        return Err(Error::new("this gemm needs cooperative matrices, which the target lacks"));
-    };
     let slots = matmul.slots_per_block(target);
-    ensure!(tokens == slots, "the tokens of a block must be the slots' {slots}");
-    let fills_subgroups = threads.is_power_of_two()
-        && threads >= 2 * subgroup_size.max(WARP_THREADS)
-        && !schedule.subgroup_matrices(matmul, features).contains(&0);
-    ensure!(fills_subgroups, "{threads} threads are not a power of two of at least two subgroups");
-    ensure!(splits == 1 && warp_tiles == 1, "this gemm has a limit of one split and one tile a warp");
-    Ok(())
+    ensure!(schedule.tokens == slots, "the tokens of a block must be the slots' {slots}");
+    match matmul.wgsl_gemm(features) {
+        WgslGemm::Matrices => gemm_matrices::check(schedule, matmul, features),
+        WgslGemm::Tiled => gemm_tiled::check(schedule),
+        WgslGemm::Narrow => gemm_narrow::check(schedule, matmul),
+    }
 }
 
-pub fn proposals(matmul: &MatmulSpec, target: &Target) -> Vec<Schedule> {
-    let tokens = matmul.slots_per_block(target);
-    [128, 256, 64].map(|threads| Schedule { tokens, ..with_threads(threads) }).into()
+pub fn proposals(matmul: &MatmulSpec, target: &Target, features: WgslFeatures) -> Vec<Schedule> {
+    match matmul.wgsl_gemm(features) {
+        WgslGemm::Matrices => gemm_matrices::proposals(matmul, target, features),
+        WgslGemm::Tiled => gemm_tiled::proposals(matmul, target, features),
+        WgslGemm::Narrow => gemm_narrow::proposals(matmul, target, features),
+    }
 }

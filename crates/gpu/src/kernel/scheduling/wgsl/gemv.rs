@@ -15,8 +15,6 @@ use std::collections::BTreeSet;
 const MAX_STAGES: usize = 16;
 const MAX_ROUNDS: usize = 8;
 const MAX_BLOCK_TOKENS: usize = 16;
-/// A deterministic matmul has one kernel for every step, which is scheduled as if for so many tokens.
-const DETERMINISTIC_TOKENS: usize = 4;
 
 const CHUNK_OCTETS: usize = CHUNK_COLUMNS / 8;
 /// The shared memory for the scales and sums of a chunk of activations: a vector for each 32.
@@ -63,11 +61,6 @@ fn input_rows(schedule: &Schedule, matmul: &MatmulSpec) -> usize {
     matmul.rounded_inputs() * schedule.tokens
 }
 
-/// The tokens of the step for which the kernel is scheduled.
-fn scheduled_tokens(matmul: &MatmulSpec) -> usize {
-    if matmul.deterministic { DETERMINISTIC_TOKENS } else { matmul.tokens }
-}
-
 pub fn part_blocks(schedule: &Schedule, matmul: &MatmulSpec) -> Vec<usize> {
     let (main_parts, colaunched_parts) = matmul.parts.split_at(matmul.main_parts().len());
     let main_blocks = main_parts.iter().map(|part| blocks_of_part(part, block_tiles(schedule)));
@@ -106,7 +99,7 @@ pub fn check(schedule: &Schedule, matmul: &MatmulSpec) -> Result<()> {
 }
 
 pub fn proposals(matmul: &MatmulSpec, target: &Target, features: WgslFeatures) -> Vec<Schedule> {
-    let max_tokens = if matmul.routing.is_some() { 1 } else { scheduled_tokens(matmul) };
+    let max_tokens = if matmul.routing.is_some() { 1 } else { matmul.tokens };
     let mut schedules = Vec::new();
     for tokens in [8, 4, 1].into_iter().filter(|&tokens| tokens <= max_tokens) {
         for warp_tiles in matmul.parts[0].matrices()..=2 {
@@ -183,7 +176,7 @@ fn cycles(schedule: &Schedule, matmul: &MatmulSpec, target: &Target, features: W
     let costs = &target.profile().wgsl_gemv_costs;
     let main_blocks: usize = matmul.main_parts().iter().map(|part| blocks_of_part(part, block_tiles(schedule))).sum();
     let experts = matmul.routing.map_or(1, |routing| routing.top_k);
-    let grid_blocks = main_blocks * scheduled_tokens(matmul).div_ceil(tokens) * experts;
+    let grid_blocks = main_blocks * matmul.tokens.div_ceil(tokens) * experts;
     let blocks = grid_blocks.div_ceil(target.multiprocessors);
 
     let registers = thread_registers(schedule, matmul);

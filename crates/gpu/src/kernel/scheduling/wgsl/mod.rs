@@ -4,8 +4,13 @@
 mod attention;
 mod common;
 mod gemm;
+mod gemm_matrices;
+mod gemm_narrow;
+mod gemm_tiled;
 mod gemv;
 mod untuned;
+
+pub use gemm::WgslGemm;
 
 use crate::kernel::schedule::{Schedule, WARP_THREADS};
 use crate::kernel::spec::Spec;
@@ -31,11 +36,11 @@ pub fn choose(spec: &Spec, target: &Target, features: WgslFeatures) -> Result<Sc
 pub fn proposals(spec: &Spec, target: &Target, features: WgslFeatures) -> Vec<Schedule> {
     let mut schedules = match spec {
         Spec::Gemv(matmul) => gemv::proposals(matmul, target, features),
-        Spec::Gemm(matmul) => gemm::proposals(matmul, target),
+        Spec::Gemm(matmul) => gemm::proposals(matmul, target, features),
         Spec::Attention(attention) => attention::proposals(attention, target, features),
         _ => untuned::proposals(spec, features),
     };
-    schedules.iter_mut().for_each(|schedule| complete(schedule, spec));
+    schedules.iter_mut().for_each(|schedule| complete(schedule, spec, features));
     schedules.dedup();
     schedules
 }
@@ -53,7 +58,7 @@ pub fn check(schedule: &Schedule, spec: &Spec, target: &Target, features: WgslFe
         Spec::Attention(attention) => attention::check(schedule, attention)?,
         _ => untuned::check(schedule, spec)?,
     }
-    let is_complete = schedule.part_blocks == part_blocks(schedule, spec);
+    let is_complete = schedule.part_blocks == part_blocks(schedule, spec, features);
     ensure!(is_complete, "the blocks of the parts do not follow from the schedule");
     let bytes = shared_bytes(schedule, spec, features);
     let limit = target.shared_bytes;
@@ -61,15 +66,15 @@ pub fn check(schedule: &Schedule, spec: &Spec, target: &Target, features: WgslFe
     Ok(())
 }
 
-pub fn complete(schedule: &mut Schedule, spec: &Spec) {
-    schedule.part_blocks = part_blocks(schedule, spec);
+pub fn complete(schedule: &mut Schedule, spec: &Spec, features: WgslFeatures) {
+    schedule.part_blocks = part_blocks(schedule, spec, features);
 }
 
 /// The blocks of each part that follow from a schedule's other fields.
-fn part_blocks(schedule: &Schedule, spec: &Spec) -> Vec<usize> {
+fn part_blocks(schedule: &Schedule, spec: &Spec, features: WgslFeatures) -> Vec<usize> {
     match spec {
         Spec::Gemv(matmul) => gemv::part_blocks(schedule, matmul),
-        Spec::Gemm(matmul) => gemm::part_blocks(schedule, matmul),
+        Spec::Gemm(matmul) => gemm::part_blocks(schedule, matmul, features),
         _ => Vec::new(),
     }
 }
@@ -78,7 +83,7 @@ fn part_blocks(schedule: &Schedule, spec: &Spec) -> Vec<usize> {
 pub fn shared_bytes(schedule: &Schedule, spec: &Spec, features: WgslFeatures) -> usize {
     let template_bytes = match spec {
         Spec::Gemv(matmul) => gemv::shared_bytes(schedule, matmul, features),
-        Spec::Gemm(_) => gemm::shared_bytes(schedule),
+        Spec::Gemm(matmul) => gemm::shared_bytes(schedule, matmul, features),
         Spec::Attention(attention) => attention::shared_bytes(schedule, attention),
         _ => untuned::shared_bytes(schedule, spec),
     };

@@ -18,6 +18,11 @@ pub fn proposals(spec: &Spec, features: WgslFeatures) -> Vec<Schedule> {
         }
         Spec::Delta { value_dim, decoding, .. } => delta_proposals(value_dim, decoding, features),
         Spec::Sample => vec![with_threads(features.max_threads.min(1024)), with_threads(256)],
+        // A thread takes a group of 32 columns. An emulated device gets one kernel for all widths.
+        Spec::Prepare { plain: true, .. } if features.emulated => vec![with_threads(WARP_THREADS)],
+        Spec::Prepare { plain: true, width, .. } => {
+            vec![with_threads(width.div_ceil(32).next_power_of_two().clamp(WARP_THREADS, 256))]
+        }
         Spec::Prepare { width: cols, .. } | Spec::Elementwise { block_cols: cols } => {
             vec![with_threads(cols.div_ceil(4).next_power_of_two().clamp(WARP_THREADS, 256))]
         }

@@ -25,6 +25,8 @@ const SCALES_TWO_LEVEL_16 = 6u;  // An f16 times an integer for each 16 columns,
 const SIGNED_CODES = BITS == 8u || TABLED == 1u;
 // What is still to be subtracted from the bytes of `four_codes`.
 const CODE_OFFSET = select(f32(TWICE_OFFSET) / 2.0, 0.0, SIGNED_CODES);
+// What is still to be subtracted from the floats of `four_levels`.
+const HALF_OFFSET = f32(TWICE_OFFSET % 2u) * 0.5;
 // Multiplies the z of a row's header. For quantised weights that includes a factor of 2^24, which only CUDA needs.
 const HEADER_UNIT = select(1.0 / 16777216.0, 1.0, F16_WEIGHTS == 1u);
 
@@ -93,6 +95,14 @@ fn scale_and_minimum(fragment: FragmentPointer, half: u32, sub_block: u32, heade
         #end
         return select(codes, codes ^ 0x80808080u, SIGNED_CODES);
     }
+
+    // Returns the codes of the same columns as floats, less the offset's whole part.
+    fn four_levels(fragment: FragmentPointer, half: u32, j: u32) -> vec4<f32> {
+        let unsigned_codes = four_codes(fragment, half, j) ^ select(0u, 0x80808080u, SIGNED_CODES);
+        let bytes = (vec4(unsigned_codes) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
+        // A byte becomes a float by way of the bits of 2^23 + byte.
+        return bitcast<vec4<f32>>(bytes | vec4(0x4B000000u)) - (8388608.0 + f32(TWICE_OFFSET / 2u));
+    }
 #end
 
 // Returns the weights of the lane's columns 4j to 4j + 3, without their column factors and the z of their row's header.
@@ -100,12 +110,7 @@ fn dequantize_four(fragment: FragmentPointer, half: u32, j: u32, header: vec2<f3
     #if F16_WEIGHTS
         return unpack_halves((*fragment).words[16u * half + 2u * j], (*fragment).words[16u * half + 2u * j + 1u]);
     #else
-        let unsigned_codes = four_codes(fragment, half, j) ^ select(0u, 0x80808080u, SIGNED_CODES);
-        let bytes = (vec4(unsigned_codes) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
-        // A byte becomes a float by way of the bits of 2^23 + byte. The offset's whole part is subtracted with the
-        // 2^23, and a remaining half goes into the minimum.
-        let levels = bitcast<vec4<f32>>(bytes | vec4(0x4B000000u)) - (8388608.0 + f32(TWICE_OFFSET / 2u));
         let scaling = scale_and_minimum(fragment, half, j / 4u, header);
-        return fma(levels, vec4(scaling.x), vec4(scaling.y - f32(TWICE_OFFSET % 2u) * 0.5 * scaling.x));
+        return fma(four_levels(fragment, half, j), vec4(scaling.x), vec4(scaling.y - HALF_OFFSET * scaling.x));
     #end
 }

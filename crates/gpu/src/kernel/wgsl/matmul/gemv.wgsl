@@ -1,6 +1,5 @@
 // GEMV: matrices of one layout times one row of activations, or a few. One launch runs all the fused projections of an
-// input, which are its parts, with the norm before them and the epilogue of `parts.wgsl` after. On a device with no
-// cooperative matrices, it also does the prefill.
+// input, which are its parts, with the norm before them and the epilogue of `parts.wgsl` after.
 //
 // Layout: `weights.wgsl` has that of the weights, and `gemv_shared.wgsl` that of the input in shared memory.
 //
@@ -24,7 +23,7 @@
 //   NORM_FIRST       whether it is any other norm, which needs a pass over the input before the main loop
 //   CO_LAUNCHED      whether the blocks from FIRST_CO_LAUNCHED_BLOCK on run `gemv_co_launched.wgsl`
 //   SUBGROUPS        whether the device has shuffles among four neighbouring threads
-//   INTEGER_DOTS     whether `dot4I8Packed` may be used
+//   INTEGERS         whether the weights are codes, and `dot4I8Packed` is one instruction
 
 #include "common/batch.wgsl"
 #include "matmul/gemv_dot.wgsl"

@@ -1,22 +1,10 @@
 // The dot products of `gemv.wgsl`: a lane's fragment, or a row's outliers, times one token's activations.
 //
-// Quantised weights stay integers. Their codes meet the high bytes and the low bytes of the 16-bit activations in two
-// chains of 8-bit dot products, and the scales are applied once for each group.
+// With INTEGERS, the codes meet the high bytes and the low bytes of the 16-bit activations in two chains of packed dot
+// products. Otherwise they become floats, and the activations are f16. The scales are applied once for each group.
 
 #include "matmul/dequantize.wgsl"
 #include "matmul/gemv_shared.wgsl"
-
-// The dot product of four signed bytes with four others.
-fn dot_bytes(x: u32, y: u32) -> i32 {
-    #if INTEGER_DOTS
-        return dot4I8Packed(x, y);
-    #else
-        let shifts = vec4(24u, 16u, 8u, 0u);
-        let wide_x = bitcast<vec4<i32>>(vec4(x) << shifts) >> vec4(24u);
-        let wide_y = bitcast<vec4<i32>>(vec4(y) << shifts) >> vec4(24u);
-        return dot(wide_x, wide_y);
-    #end
-}
 
 // Adds to the sums of the lane's two rows their dot products with one group of a chunk in shared memory. `headers` has
 // the x and y of each row's header.
@@ -45,25 +33,42 @@ fn dot_fragment(
             #end
             sums[$half] = fma(sum_of_four(sum), stats.x, sums[$half]);
         #else
-            var high_sum = 0;
-            var low_sum = 0;
+            #if INTEGERS
+                var high_sum = 0;
+                var low_sum = 0;
+            #else
+                var sum = vec2<f32>();
+            #end
             #for octet 4
             {
-                let first = four_codes(fragment, $half, 2u * $octet);
-                let second = four_codes(fragment, $half, 2u * $octet + 1u);
-                high_sum = dot_bytes(second, x_$octet.z) + (dot_bytes(first, x_$octet.x) + high_sum);
-                low_sum = dot_bytes(second, x_$octet.w) + (dot_bytes(first, x_$octet.y) + low_sum);
+                let x = x_$octet;
+                #if INTEGERS
+                    let first = four_codes(fragment, $half, 2u * $octet);
+                    let second = four_codes(fragment, $half, 2u * $octet + 1u);
+                    high_sum = dot4I8Packed(second, x.z) + (dot4I8Packed(first, x.x) + high_sum);
+                    low_sum = dot4I8Packed(second, x.w) + (dot4I8Packed(first, x.y) + low_sum);
+                #else
+                    let first = four_levels(fragment, $half, 2u * $octet);
+                    let second = four_levels(fragment, $half, 2u * $octet + 1u);
+                    sum = fma(first.zw, unpack2x16float(x.y), fma(first.xy, unpack2x16float(x.x), sum));
+                    sum = fma(second.zw, unpack2x16float(x.w), fma(second.xy, unpack2x16float(x.z), sum));
+                #end
                 // The weights' scale is applied after the last octet that shares it.
                 if $octet == 3 || ($octet == 1 && SCALES == SCALES_TWO_LEVEL_16) {
                     let scaling = scale_and_minimum(fragment, $half, $octet / 2u, header);
                     let x_sum = select(stats.y, stats[1 + $octet / 2], SCALES == SCALES_TWO_LEVEL_16);
-                    let unscaled = fma(f32(256 * high_sum + low_sum), stats.x, -CODE_OFFSET * x_sum);
+                    #if INTEGERS
+                        let unscaled = fma(f32(256 * high_sum + low_sum), stats.x, -CODE_OFFSET * x_sum);
+                        high_sum = 0;
+                        low_sum = 0;
+                    #else
+                        let unscaled = fma(sum.x + sum.y, stats.x, -HALF_OFFSET * x_sum);
+                        sum = vec2<f32>();
+                    #end
                     sums[$half] = fma(scaling.x, unscaled, sums[$half]);
                     if MINIMA == 1u {
                         sums[$half] = fma(scaling.y, x_sum, sums[$half]);
                     }
-                    high_sum = 0;
-                    low_sum = 0;
                 }
             }
             #end

@@ -6,9 +6,10 @@
 
 #include "matmul/dequantize.wgsl"
 #include "matmul/gemv_shared.wgsl"
+#include "matmul/split_bytes.wgsl"
 
-// What a group's greatest magnitude is scaled to. For integers it is 127 · 256, so that the high byte cannot overflow.
-const GROUP_TOP = select(32512.0, 16384.0, F16_WEIGHTS == 1u);
+// What a group's greatest magnitude is scaled to.
+const GROUP_TOP = select(16384.0, INTEGER_TOP, INTEGERS == 1u);
 
 // Says where a slab comes from.
 struct Slab {
@@ -74,16 +75,10 @@ fn load_octet(slab: Slab, item: u32) -> Octet {
 
 // Rounds four numbers within ±GROUP_TOP. For integers, x gets their high bytes and y their low bytes.
 fn round_four(x: vec4<f32>) -> vec2<u32> {
-    #if F16_WEIGHTS
-        return vec2(pack2x16float(x.xy), pack2x16float(x.zw));
+    #if INTEGERS
+        return split_into_bytes(x);
     #else
-        // Adding 128, and taking it from the low byte again, makes both bytes signed.
-        let shifted = fma(x, vec4(1.0 / 32767.0), vec4(128.0 / 32767.0));
-        let even = pack2x16snorm(shifted.xz);
-        let odd = pack2x16snorm(shifted.yw);
-        let high_bytes = ((even >> 8u) & 0x00FF00FFu) | (odd & 0xFF00FF00u);
-        let low_bytes = (even & 0x00FF00FFu) | ((odd & 0x00FF00FFu) << 8u);
-        return vec2(high_bytes, low_bytes ^ 0x80808080u);
+        return vec2(pack2x16float(x.xy), pack2x16float(x.zw));
     #end
 }
 

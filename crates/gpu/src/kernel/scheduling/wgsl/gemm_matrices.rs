@@ -1,0 +1,65 @@
+//! The schedules of WGSL's GEMM on cooperative matrices.
+//!
+//! The block's sums are dealt among *teams* of `team` threads. That is fastest if a team is a subgroup, but the driver
+//! may choose any size in its range. The kernel is right with each, and tuning finds the one that the driver takes.
+
+use super::common::{blocks_of_part, with_threads};
+use crate::kernel::layout::TILE_ROWS;
+use crate::kernel::schedule::{Schedule, WARP_THREADS};
+use crate::kernel::spec::MatmulSpec;
+use crate::kernel::target::{CooperativeMatrices, Target, WgslFeatures};
+use lowbeam_plan::{Result, ensure};
+
+impl Schedule {
+    /// The cooperative matrices that one team of WGSL's GEMM sums: `[down the weights' rows, across the tokens]`.
+    ///
+    /// Inputs cost more to load than weights, so teams share none, unless each must keep to one matrix of a pair.
+    pub(crate) fn team_matrices(&self, matmul: &MatmulSpec, features: WgslFeatures) -> [usize; 2] {
+        let side = features.matrix_shape().side;
+        let teams = self.threads / self.team;
+        let teams_across = (teams / matmul.inputs()).clamp(1, self.tokens.div_ceil(side));
+        // The block has a tile for each warp, and each set of teams across the tokens takes its threads' share.
+        let rows = teams_across * self.team * TILE_ROWS / WARP_THREADS;
+        [rows / side, self.tokens / teams_across / side]
+    }
+}
+
+pub fn part_blocks(schedule: &Schedule, matmul: &MatmulSpec) -> Vec<usize> {
+    matmul.parts.iter().map(|part| blocks_of_part(part, schedule.warps())).collect()
+}
+
+pub fn shared_bytes(schedule: &Schedule) -> usize {
+    // A thread dequantises 64 weights to f16, which are padded by four.
+    schedule.threads * 2 * (64 + 4)
+}
+
+pub fn check(schedule: &Schedule, matmul: &MatmulSpec, features: WgslFeatures) -> Result<()> {
+    let &Schedule { threads, team, splits, warp_tiles, .. } = schedule;
+    ensure!(team.is_power_of_two(), "a team of {team} threads is not a power of two");
+    let min_threads = features.matrix_shape().max_subgroup_size.max(2 * team.max(WARP_THREADS));
+    let fills_subgroups =
+        threads.is_power_of_two() && threads >= min_threads && !schedule.team_matrices(matmul, features).contains(&0);
+    ensure!(fills_subgroups, "{threads} threads are not a power of two of at least two subgroups");
+    ensure!(splits == 1 && warp_tiles == 1, "this gemm has a limit of one split and one tile a warp");
+    Ok(())
+}
+
+pub fn proposals(matmul: &MatmulSpec, target: &Target, features: WgslFeatures) -> Vec<Schedule> {
+    let CooperativeMatrices { min_subgroup_size, max_subgroup_size, .. } = features.matrix_shape();
+    // Where a GPU has a choice, 32 is the usual size. Software has subgroups of 8, and small teams keep its code short.
+    // Within a range it takes another size than its own, so that it runs the passes, or else the spare subgroups.
+    let wanted_size = match features.emulated {
+        false => 32,
+        true if min_subgroup_size < 8 => 4,
+        true => 16,
+    };
+    let likeliest = max_subgroup_size.min(wanted_size).max(min_subgroup_size);
+    // A team may have to be larger than any subgroup, to have a whole matrix.
+    let mut teams = vec![4, 8, 16, 32, 64, 128];
+    teams.retain(|team| (min_subgroup_size..=max_subgroup_size.max(32)).contains(team));
+    teams.sort_by_key(|team| team.abs_diff(likeliest));
+
+    let tokens = matmul.slots_per_block(target);
+    let of_team = |team| [128, 256, 64].map(|threads| Schedule { tokens, team, ..with_threads(threads) });
+    teams.into_iter().flat_map(of_team).collect()
+}
