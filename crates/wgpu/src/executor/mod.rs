@@ -92,6 +92,10 @@ impl WgpuExecutor {
         })?;
         // This fails if the model is over its cap.
         plan.memory_left_after(store.bytes())?;
+        // A layer for which no kernel fits this adapter is refused now, while another device can still be chosen.
+        for key in GraphKey::largest(&model, capacity) {
+            lower(&model, &schedules, deterministic, &key, StepAddresses::default())?;
+        }
 
         let new_sample_buffer = || SampleBuffer::new(&device, capacity.outputs);
         let executor = Self {

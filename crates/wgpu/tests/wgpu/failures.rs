@@ -1,7 +1,8 @@
 //! Failures are errors that name their cause and a remedy.
 
 use crate::support::{SMALL_CAPACITY, decode, open, private_options, tiny_plan};
-use lowbeam_plan::{Backend, Capacity, Remedy};
+use lowbeam_codec::{Codec, Tensor};
+use lowbeam_plan::{Attention, Backend, Builder, Capacity, Index, Remedy};
 use lowbeam_wgpu::{Options, Wgpu};
 
 #[test]
@@ -26,6 +27,28 @@ fn activations_larger_than_a_binding_are_refused_and_leave_nothing_allocated() {
     assert!(error.cause().contains("MB of activations"), "{error}");
     assert_eq!(error.remedies(), [Remedy::SmallerPrefillBatch]);
     assert_eq!(wgpu.device().memory.allocated_bytes(), 0);
+}
+
+#[test]
+fn a_layer_that_no_kernel_fits_is_refused_while_loading() {
+    const HEAD_DIM: usize = 16_384;
+    let Some(wgpu) = open(private_options()) else { return };
+    let mut builder = Builder::default();
+    let table = builder.weight(Tensor::random("table", Codec::F32, 4, HEAD_DIM, 1).unwrap().matrix().unwrap());
+    let x = builder.embed(table, Index::Token, 1.0).unwrap();
+    let attention = Attention {
+        heads: 1,
+        kv_heads: 1,
+        head_dim: HEAD_DIM,
+        value_dim: HEAD_DIM,
+        scale: 1.0,
+        window: None,
+        softcap: None,
+    };
+    let attended = builder.attention(x, x, x, attention).unwrap();
+    let outputs = builder.gather(attended).unwrap();
+    let error = wgpu.compile(&builder.finish(outputs).unwrap(), SMALL_CAPACITY).err().unwrap();
+    assert!(error.cause().contains("shared memory") && error.remedies().contains(&Remedy::UseCpu), "{error}");
 }
 
 #[test]
