@@ -1,3 +1,4 @@
+//! The input is a LoRA adapter: a GGUF header, or a PEFT config, a zero byte and a safetensors header.
 #![no_main]
 
 use lowbeam_format::Checkpoint;

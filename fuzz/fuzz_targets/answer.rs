@@ -1,4 +1,5 @@
-//! A syntax, and what the model writes. If the grammar allows all of it, every call's arguments must be JSON.
+//! The input is a byte that chooses a tool-call syntax, and then what the model writes. Bytes that the masks forbid are
+//! skipped. If the answer can end there, every call's arguments must be JSON.
 #![no_main]
 
 use lowbeam_fuzz::*;
@@ -6,41 +7,49 @@ use lowbeam_text::{ChatTemplate, Form, Piece, Reader, Tokenizer};
 use std::sync::{Arc, LazyLock};
 
 static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| Arc::new(Tokenizer::new(&LLAMA.text).unwrap()));
-static BYTES: LazyLock<[Option<u32>; 256]> = LazyLock::new(|| {
+/// The token for each single byte, where the vocabulary has one.
+static BYTE_TOKENS: LazyLock<[Option<u32>; 256]> = LazyLock::new(|| {
     std::array::from_fn(|byte| (0..TOKENIZER.vocab_size() as u32).find(|&id| TOKENIZER.bytes(id) == [byte as u8]))
 });
-/// Each syntax with tools, and without.
+/// The form of an answer in each syntax, first with tools and then without.
 static FORMS: LazyLock<Vec<Form>> = LazyLock::new(|| {
     let messages = [serde_json::json!({ "role": "user", "content": "Hi" })];
-    let forms = CALLS.iter().flat_map(|(call, _)| {
+    let mut forms = Vec::new();
+    for (call, _) in CALLS {
         let mut tokenizer = Tokenizer::new(&LLAMA.text).unwrap();
         let template = ChatTemplate::new(&with_template(&template(call)), &mut tokenizer).unwrap().unwrap();
-        [tools(), Default::default()].map(|tools| template.converse(&tokenizer, &messages, &tools, &for_an_answer()))
-    });
-    forms.map(|rendered| rendered.unwrap().1).collect()
+        for tools in [tools(), Default::default()] {
+            let (_, form) = template.converse(&tokenizer, &messages, &tools, &with_generation_prompt()).unwrap();
+            forms.push(form);
+        }
+    }
+    forms
 });
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&form, text)) = data.split_first() else { return };
-    let (form, stops) = (FORMS[form as usize % FORMS.len()].clone(), ["STOP", "é\n"].map(String::from));
-    let (mut reader, mut pieces) = (Reader::new(TOKENIZER.clone(), &[], &stops, form, None).unwrap(), Vec::new());
-    for id in text.iter().filter_map(|&byte| BYTES[byte as usize]) {
+    let form = FORMS[form as usize % FORMS.len()].clone();
+    let stops = ["STOP", "é\n"].map(String::from);
+    let mut reader = Reader::new(TOKENIZER.clone(), &[], &stops, form, None).unwrap();
+    let mut pieces = Vec::new();
+    for id in text.iter().filter_map(|&byte| BYTE_TOKENS[byte as usize]) {
         let mut logits = vec![0.0; TOKENIZER.vocab_size()];
         if reader.mask(&mut logits).is_ok() && logits[id as usize] == 0.0 {
             // A call that no grammar has guided may break its schema.
-            let Ok(more) = reader.push(id) else { return };
-            pieces.extend(more);
+            let Ok(released) = reader.push(id) else { return };
+            pieces.extend(released);
         }
         if reader.stopped() {
             return;
         }
     }
     let Ok(last) = reader.end() else { return };
+
     let mut calls = Vec::new();
     for piece in pieces.into_iter().chain(last) {
         match piece {
             Piece::Call(_) => calls.push(String::new()),
-            Piece::Arguments(more) => *calls.last_mut().unwrap() += &more,
+            Piece::Arguments(delta) => *calls.last_mut().unwrap() += &delta,
             _ => {}
         }
     }

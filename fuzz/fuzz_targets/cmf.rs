@@ -1,3 +1,4 @@
+//! The input is the envelope, the header and the directory of a CMF file.
 #![no_main]
 
 use lowbeam_fuzz::*;

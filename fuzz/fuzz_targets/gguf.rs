@@ -1,3 +1,4 @@
+//! The input is the header of a GGUF file.
 #![no_main]
 
 use lowbeam_fuzz::*;

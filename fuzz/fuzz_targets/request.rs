@@ -1,4 +1,4 @@
-//! A route, and the body of a request to it.
+//! The input is a byte that chooses a route, and then the body of a request to it.
 #![no_main]
 
 use lowbeam::{Device, Model};

@@ -1,3 +1,4 @@
+//! The input is a `config.json`, a zero byte, and a safetensors header.
 #![no_main]
 
 use lowbeam_fuzz::*;

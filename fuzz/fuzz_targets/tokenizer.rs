@@ -1,11 +1,11 @@
-//! A text, a zero byte, and a `tokenizer.json`.
+//! The input is a text, a zero byte, and a `tokenizer.json`.
 #![no_main]
 
 use lowbeam_format::{TextAssets, Vocabulary};
 use lowbeam_text::Tokenizer;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    let (text, file) = lowbeam_fuzz::halves(data);
+    let (text, file) = lowbeam_fuzz::split_at_zero(data);
     let vocabulary = Some(Vocabulary::Json(String::from_utf8_lossy(file).into()));
     let Ok(tokenizer) = Tokenizer::new(&TextAssets { vocabulary, ..TextAssets::default() }) else { return };
     let text = String::from_utf8_lossy(text);

@@ -1,4 +1,6 @@
-//! What the targets share. A model's input is only its headers, so that no mutation is wasted on weights: zeros follow.
+//! What the fuzz targets share.
+//!
+//! The input for a model file is only its headers, so that no mutation is wasted on weights. Zeros fill the rest.
 
 use lowbeam_format::{Checkpoint, TextAssets};
 use lowbeam_text::{ChatTemplate, RenderOptions, Tokenizer, Tool, Tools};
@@ -15,6 +17,7 @@ pub const FILE_BYTES: u64 = 2 << 20;
 
 pub static LLAMA: LazyLock<Checkpoint> = LazyLock::new(|| Checkpoint::open(&fixture("hf/llama")).unwrap());
 
+/// The folder where this process writes the files that it then loads.
 pub static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("target/scratch/{}", std::process::id()));
     fs::create_dir_all(&folder).unwrap();
@@ -25,9 +28,10 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name)
 }
 
-/// Writes `parts`, and then zeros up to `len`.
+/// Writes a file of `parts` in the scratch folder, pads it with zeros to `len` bytes, and returns its path.
 pub fn write(name: &str, parts: &[&[u8]], len: u64) -> PathBuf {
-    let (path, bytes) = (SCRATCH.join(name), parts.concat());
+    let path = SCRATCH.join(name);
+    let bytes = parts.concat();
     // Some file systems flush a file that is truncated and written again.
     let _ = fs::remove_file(&path);
     let mut file = File::create(&path).unwrap();
@@ -36,27 +40,35 @@ pub fn write(name: &str, parts: &[&[u8]], len: u64) -> PathBuf {
     path
 }
 
-/// The input is a config, a zero byte, and a safetensors header.
-pub fn write_folder(data: &[u8], config: &str, weights: &str) {
-    let (text, header) = halves(data);
-    write(config, &[text], 0);
+/// Writes a config and a safetensors file in the scratch folder. `data` is the config, a zero byte, and the header.
+pub fn write_folder(data: &[u8], config_name: &str, weights_name: &str) {
+    let (config, header) = split_at_zero(data);
+    write(config_name, &[config], 0);
+
+    // The file ends where the header says that its last tensor does, unless that is too far.
     let tensors: serde_json::Map<_, _> = serde_json::from_slice(header).unwrap_or_default();
-    let end = tensors.values().filter_map(|tensor| tensor["data_offsets"][1].as_u64()).max().unwrap_or(0);
-    write(weights, &[&(header.len() as u64).to_le_bytes(), header], 8 + header.len() as u64 + end.min(FILE_BYTES));
+    let data_len = tensors.values().filter_map(|tensor| tensor["data_offsets"][1].as_u64()).max().unwrap_or(0);
+    let header_len = header.len() as u64;
+    write(weights_name, &[&header_len.to_le_bytes(), header], 8 + header_len + data_len.min(FILE_BYTES));
 }
 
-/// Before the first zero byte, and after it.
-pub fn halves(data: &[u8]) -> (&[u8], &[u8]) {
-    data.iter().position(|&byte| byte == 0).map_or((data, &[]), |at| (&data[..at], &data[at + 1..]))
+/// Returns what comes before the first zero byte and what comes after it. With no zero byte, the second part is empty.
+pub fn split_at_zero(data: &[u8]) -> (&[u8], &[u8]) {
+    match data.iter().position(|&byte| byte == 0) {
+        Some(zero) => (&data[..zero], &data[zero + 1..]),
+        None => (data, &[]),
+    }
 }
 
-/// All that loading does before a back end reads the matrices.
+/// Does all that loading does before a back end reads the matrices.
 pub fn load(path: &Path) {
     let Ok(checkpoint) = Checkpoint::open(path) else { return };
     let _ = lowbeam_models::build(&checkpoint);
     let _ = lowbeam_models::build_with_head(&checkpoint);
     for skill in checkpoint.skills() {
-        let _ = checkpoint.skill_tensors(skill).map(|own| lowbeam_models::replace(&checkpoint, &checkpoint, &own));
+        if let Ok(tensors) = checkpoint.skill_tensors(skill) {
+            let _ = lowbeam_models::replace(&checkpoint, &checkpoint, &tensors);
+        }
     }
     if let Ok(mut tokenizer) = Tokenizer::new(&checkpoint.text) {
         let _ = tokenizer.encode_raw("Hello, 歪 <s>  12").map(|ids| tokenizer.decode(&ids));
@@ -64,11 +76,12 @@ pub fn load(path: &Path) {
     }
 }
 
+/// Returns the Llama fixture's tokenizer files, with `source` as the chat template.
 pub fn with_template(source: &str) -> TextAssets {
     TextAssets { chat_template: Some(source.into()), ..LLAMA.text.clone() }
 }
 
-pub fn for_an_answer() -> RenderOptions {
+pub fn with_generation_prompt() -> RenderOptions {
     RenderOptions { add_generation_prompt: true, ..RenderOptions::default() }
 }
 
@@ -79,7 +92,7 @@ pub fn tools() -> Tools {
     Tools { list: vec![tool("f", Some(parameters)), tool("g", None)], ..Tools::default() }
 }
 
-/// How each syntax writes a call: in a template, and in an answer.
+/// Each tool-call syntax, as the part of a template that renders a call and as an answer that makes one.
 pub const CALLS: [(&str, &str); 5] = [
     (
         r#"<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}</tool_call>"#,
@@ -87,7 +100,8 @@ pub const CALLS: [(&str, &str); 5] = [
     ),
     (
         "<tool_call><function={{ f.name }}>{% for k, v in f.arguments | items %}<parameter={{ k }}>{{ v }}{% endfor %}",
-        "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n<parameter=b>\n1\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n\
+         <parameter=b>\n1\n</parameter>\n</function>\n</tool_call>",
     ),
     (
         r#"<|python_tag|>{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}"#,
@@ -100,11 +114,9 @@ pub const CALLS: [(&str, &str); 5] = [
     ("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", r#"[TOOL_CALLS]f[ARGS]{"a": "\u00e9\n"}"#),
 ];
 
-/// A template that knows of reasoning and tools.
+/// Returns a chat template that knows of reasoning and tools, and renders each tool call with `call`.
 pub fn template(call: &str) -> String {
     let calls = format!("{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}{{% endfor %}}");
-    "{{ tools | tojson }}{% for m in messages %}{{ m.role.upper() }}: {{ (m.content or '').split('</think>')[-1].strip() }}"
-        .to_owned()
-        + &calls
-        + "{% endfor %}"
+    let turn = "{{ m.role.upper() }}: {{ (m.content or '').split('</think>')[-1].strip() }}";
+    ["{{ tools | tojson }}{% for m in messages %}", turn, &calls, "{% endfor %}"].concat()
 }

@@ -1,159 +1,194 @@
+//! How an answer is split into reasoning, content and tool calls, and which calls the masks allow.
+
 use lowbeam_text::{Constraint, Piece, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::{
     assert_refused,
-    model::{Answer, FAMILIES, Model, template, tool, tools},
+    model::{Answer, FAMILIES, MockModel, template, tool, tools},
 };
 
 const ARGUMENTS: &str = r#"{"city": "歪 } \"</tool_call>\\", "days": 2}"#;
 
-/// A call of `weather` with `ARGUMENTS`, then one of `now` if `both`.
-fn calls(family: &str, both: bool) -> String {
-    let second = |text: &str| if both { text.to_owned() } else { String::new() };
-    let json = format!(r#"{{"name": "weather", "arguments": {ARGUMENTS}"#);
+/// Returns a call of `weather` with `ARGUMENTS`, in the family's syntax.
+fn one_call(family: &str) -> String {
+    write_calls(family, false)
+}
+
+/// Returns the same call of `weather`, followed by a call of `now`.
+fn two_calls(family: &str) -> String {
+    write_calls(family, true)
+}
+
+fn write_calls(family: &str, with_second: bool) -> String {
+    let second = |call: &'static str| if with_second { call } else { "" };
+    // The object lacks its closing brace, since one family adds an id.
+    let open_json = format!(r#"{{"name": "weather", "arguments": {ARGUMENTS}"#);
     match family {
         "xml" => {
-            "<tool_call>\n<function=weather>\n<parameter=city>\n歪 } \"</tool_call>\\\n</parameter>\n\
-             <parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
-                .to_owned()
-                + &second("\n<tool_call>\n<function=now>\n</function>\n</tool_call>")
+            let weather = "<tool_call>\n<function=weather>\n<parameter=city>\n歪 } \"</tool_call>\\\n</parameter>\n\
+                           <parameter=days>\n2\n</parameter>\n</function>\n</tool_call>";
+            let now = second("\n<tool_call>\n<function=now>\n</function>\n</tool_call>");
+            format!("{weather}{now}")
         }
         "llama" => {
-            format!(r#"{{"name": "weather", "parameters": {ARGUMENTS}}}"#)
-                + &second(r#"{"name": "now", "parameters": {}}"#)
+            let now = second(r#"{"name": "now", "parameters": {}}"#);
+            format!(r#"{{"name": "weather", "parameters": {ARGUMENTS}}}{now}"#)
         }
         "list" => {
-            format!(r#"[TOOL_CALLS][{json}, "id": "abcdEF123"}}{}]"#, second(r#", {"name": "now", "arguments": {}}"#))
+            let now = second(r#", {"name": "now", "arguments": {}}"#);
+            format!(r#"[TOOL_CALLS][{open_json}, "id": "abcdEF123"}}{now}]"#)
         }
         "args" => {
-            format!("[TOOL_CALLS]weather[ARGS]{ARGUMENTS}") + &second("[TOOL_CALLS]now[CALL_ID]abcdEF123[ARGS]{}")
+            let now = second("[TOOL_CALLS]now[CALL_ID]abcdEF123[ARGS]{}");
+            format!("[TOOL_CALLS]weather[ARGS]{ARGUMENTS}{now}")
         }
-        "plain" => format!("<tool_call>[{json}}}{}]</tool_call>", second(r#", {"name": "now", "arguments": {}}"#)),
+        "plain" => {
+            let now = second(r#", {"name": "now", "arguments": {}}"#);
+            format!("<tool_call>[{open_json}}}{now}]</tool_call>")
+        }
         _ => {
-            format!("<tool_call>\n{json}}}\n</tool_call>")
-                + &second("\n<tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>")
+            let now = second("\n<tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>");
+            format!("<tool_call>\n{open_json}}}\n</tool_call>{now}")
         }
     }
 }
 
-/// Each family, with markers as control tokens and as plain text.
-fn models(choice: ToolChoice) -> impl Iterator<Item = (&'static str, Model)> {
-    let kinds = FAMILIES.into_iter().flat_map(|family| [(family, true), (family, false)]);
-    kinds.map(move |(family, controls)| {
-        let mut model = Model::new(&template(family), controls);
+/// Returns two models of each family: one with its markers as control tokens, then one with them as plain text.
+fn models(choice: ToolChoice) -> impl Iterator<Item = (&'static str, MockModel)> {
+    let variants = FAMILIES.into_iter().flat_map(|family| [(family, true), (family, false)]);
+    variants.map(move |(family, control_tokens)| {
+        let mut model = MockModel::new(&template(family), control_tokens);
         model.tools = tools(choice.clone());
         (family, model)
     })
 }
 
-/// `opened`: whether the prompt ends with `<think>`.
-fn thinker(family: &str, controls: bool, opened: bool) -> Model {
-    Model::new(&(template(family) + if opened { "<think>\n" } else { "{# <think> #}" }), controls)
+/// Returns a model that reasons. With `prompt_opens`, the prompt itself ends with `<think>`.
+fn reasoning_model(family: &str, control_tokens: bool, prompt_opens: bool) -> MockModel {
+    let ending = if prompt_opens { "<think>\n" } else { "{# <think> #}" };
+    MockModel::new(&(template(family) + ending), control_tokens)
 }
 
 #[test]
 fn reasoning_is_set_apart() {
-    for controls in [true, false] {
-        let model = thinker("hermes", controls, false);
+    for control_tokens in [true, false] {
+        let model = reasoning_model("hermes", control_tokens, false);
         let answer = model.say("\n<think>\nIs a < b?\n\nYes </thin.\n</think>\n\nThe end </thin\n");
         assert_eq!(answer.unwrap(), Answer::of("Is a < b?\n\nYes </thin.", "The end </thin\n", &[]));
-        assert_eq!(model.say("<think></think>The").unwrap(), Answer::of("", "The", &[]));
+        assert_eq!(model.say("<think></think>The").unwrap(), Answer::of_text("The"));
         assert_eq!(model.say("<think>cut </th").unwrap(), Answer::of("cut </th", "", &[]));
         for text in [" <thin", "  plain <think>a</think>", &format!("{}<think>a", " ".repeat(40))] {
-            assert_eq!(model.say(text).unwrap(), Answer::of("", text, &[]));
+            assert_eq!(model.say(text).unwrap(), Answer::of_text(text));
         }
-        assert_eq!(thinker("xml", controls, true).say("So.\n</think>\n\nHi").unwrap(), Answer::of("So.", "Hi", &[]));
+        let already_reasoning = reasoning_model("xml", control_tokens, true);
+        assert_eq!(already_reasoning.say("So.\n</think>\n\nHi").unwrap(), Answer::of("So.", "Hi", &[]));
     }
     // Neither a template without reasoning nor one that has closed it looks for any.
     for end in ["", "<think>\n\n</think>\n\n"] {
         let text = "<think>a</think>b";
-        assert_eq!(Model::new(&(template("plain") + end), false).say(text).unwrap(), Answer::of("", text, &[]));
+        let model = MockModel::new(&(template("plain") + end), false);
+        assert_eq!(model.say(text).unwrap(), Answer::of_text(text));
     }
-    let mistral = Model::new(&(template("args") + "{# [THINK] #}"), false);
+    let mistral = MockModel::new(&(template("args") + "{# [THINK] #}"), false);
     assert_eq!(mistral.say("[THINK]a[/THINK]b").unwrap(), Answer::of("a", "b", &[]));
 }
 
 #[test]
 fn each_familys_calls_are_read() {
-    let (one, two) = ([("weather", ARGUMENTS)], [("weather", ARGUMENTS), ("now", "{}")]);
+    let first = [("weather", ARGUMENTS)];
+    let both = [("weather", ARGUMENTS), ("now", "{}")];
+    let not_calls = ["", " Just [TOOL text <tool_ \n", r#"{"name": "Ada", "parameters": {}}"#, r#"{"name": "weather""#];
     for (family, mut model) in models(ToolChoice::Auto).chain(models(ToolChoice::Required)) {
+        assert_eq!(model.say(&one_call(family)), Some(Answer::of_calls(&first)), "{family}");
+        // Llama's syntax has no parallel calls.
+        let expected = (family != "llama").then(|| Answer::of_calls(&both));
+        assert_eq!(model.say(&two_calls(family)), expected, "{family}");
+
+        // Content is allowed only where a call is optional.
         let is_auto = model.tools.choice == ToolChoice::Auto;
-        assert_eq!(model.say(&calls(family, false)), Some(Answer::of("", "", &one)), "{family}");
-        let expected = (family != "llama").then(|| Answer::of("", "", &two));
-        assert_eq!(model.say(&calls(family, true)), expected, "{family}");
         let tag = if family == "llama" { "<|python_tag|>" } else { "" };
-        let introduced = model.say(&format!("One <moment>.\n\n{tag}{}", calls(family, false)));
-        assert_eq!(introduced, is_auto.then(|| Answer::of("", "One <moment>.", &one)), "{family}");
-        for text in ["", " Just [TOOL text <tool_ \n", r#"{"name": "Ada", "parameters": {}}"#, r#"{"name": "weather""#]
-        {
-            assert_eq!(model.say(text), is_auto.then(|| Answer::of("", text, &[])), "{family}");
+        let introduced = model.say(&format!("One <moment>.\n\n{tag}{}", one_call(family)));
+        assert_eq!(introduced, is_auto.then(|| Answer::of("", "One <moment>.", &first)), "{family}");
+        for text in not_calls {
+            assert_eq!(model.say(text), is_auto.then(|| Answer::of_text(text)), "{family}");
         }
+
         model.tools.single = true;
-        assert_eq!(model.say(&calls(family, true)), None, "{family}");
+        assert_eq!(model.say(&two_calls(family)), None, "{family}");
     }
 }
 
 #[test]
 fn llama_spaces_its_calls_in_several_ways() {
-    let mut model = Model::new(&template("llama"), true);
+    let mut model = MockModel::new(&template("llama"), true);
     model.tools = tools(ToolChoice::Auto);
     let heads =
         [r#"{"name":"now","parameters":"#, "{\n  \"type\": \"function\",\n  \"name\": \"now\",\n  \"parameters\": "];
     for head in heads {
-        assert_eq!(model.say(&format!("{head}{{}}\n}}")), Some(Answer::of("", "", &[("now", "{}")])));
+        assert_eq!(model.say(&format!("{head}{{}}\n}}")), Some(Answer::of_calls(&[("now", "{}")])));
     }
 }
 
 #[test]
 fn a_call_that_has_begun_is_well_formed() {
     for (family, model) in models(ToolChoice::Auto) {
-        let call = calls(family, false);
-        let broken = [
-            &call[..call.find('歪').unwrap()],
-            &call.replace("\"days\":", "days:").replace("<parameter=city", "<city"),
-        ];
-        broken.iter().for_each(|text| assert_eq!(model.say(text), None, "{family}: {text}"));
-        assert!(model.say(&call.replace("weather", "whether")).is_none_or(|answer| answer.calls.is_empty()));
+        let call = one_call(family);
+        let truncated = &call[..call.find('歪').unwrap()];
+        let malformed = call.replace("\"days\":", "days:").replace("<parameter=city", "<city");
+        for text in [truncated, &malformed] {
+            assert_eq!(model.say(text), None, "{family}: {text}");
+        }
+        let unknown_tool = call.replace("weather", "whether");
+        assert!(model.say(&unknown_tool).is_none_or(|answer| answer.calls.is_empty()));
     }
 }
 
 #[test]
 fn the_schema_holds_when_a_call_is_forced_or_strict() {
     for (family, mut model) in models(ToolChoice::Auto) {
-        let late = calls(family, false).replace(": 2", ": 20").replace("\n2\n", "\n20\n");
-        assert!(model.say(&late).is_some(), "{family}");
+        let too_many_days = one_call(family).replace(": 2", ": 20").replace("\n2\n", "\n20\n");
+        assert!(model.say(&too_many_days).is_some(), "{family}");
         model.tools.list[0].strict = true;
-        assert!(model.say(&late).is_none() && model.say(&calls(family, false)).is_some(), "{family}");
+        assert!(model.say(&too_many_days).is_none() && model.say(&one_call(family)).is_some(), "{family}");
         model.tools = tools(ToolChoice::Named("now".into()));
-        assert_eq!(model.say(&calls(family, false)), None);
-        assert_eq!(model.babble(1), Answer::of("", "", &[("now", "{}")]));
+        assert_eq!(model.say(&one_call(family)), None);
+        assert_eq!(model.sample_answer(1), Answer::of_calls(&[("now", "{}")]));
     }
+}
+
+/// Returns whether `arguments` fit the schema of `weather`, without the help of the crate's own validator.
+fn fits_weather(arguments: &Value) -> bool {
+    let is_unit = |value: &Value| value == "C" || value == "1";
+    let is_code = |code: &str| code.len() == 2 && code.chars().all(|letter| "abc".contains(letter));
+    let fits = |key: &str, value: &Value| match key {
+        "city" => value.is_string(),
+        "days" => (1..=9).any(|days| value.as_f64() == Some(days.into())),
+        "unit" => is_unit(value),
+        "note" => value.is_string() || value.is_null(),
+        "code" => value.as_str().is_some_and(is_code),
+        "also" => value.as_array().is_some_and(|units| units.len() <= 2 && units.iter().all(is_unit)),
+        "fast" => value.is_boolean(),
+        _ => false,
+    };
+    let has_required = ["city", "days"].iter().all(|key| arguments.get(key).is_some());
+    has_required && arguments.as_object().unwrap().iter().all(|(key, value)| fits(key, value))
 }
 
 #[test]
 fn whatever_a_forced_model_picks_is_a_valid_call() {
-    let is_unit = |value: &Value| value == "C" || value == "1";
     for (family, model) in models(ToolChoice::Required) {
-        for answer in (0..12).map(|seed| model.babble(seed)) {
+        for seed in 0..12 {
+            let answer = model.sample_answer(seed);
             assert!(answer.text.is_empty() && !answer.calls.is_empty(), "{family}: {answer:?}");
             for (name, text) in &answer.calls {
                 let arguments: Value = serde_json::from_str(text).unwrap_or_else(|_| panic!("{family}: {text}"));
-                let fits = |(key, value): (&String, &Value)| match key.as_str() {
-                    "city" => value.is_string(),
-                    "days" => (1..=9).any(|days| value.as_f64() == Some(days.into())),
-                    "unit" => is_unit(value),
-                    "note" => value.is_string() || value.is_null(),
-                    "code" => {
-                        value.as_str().is_some_and(|code| code.len() == 2 && code.chars().all(|c| "abc".contains(c)))
-                    }
-                    "also" => value.as_array().is_some_and(|units| units.len() <= 2 && units.iter().all(is_unit)),
-                    "fast" => value.is_boolean(),
+                let is_valid = match name.as_str() {
+                    "weather" => fits_weather(&arguments),
+                    "now" => arguments == json!({}),
                     _ => false,
                 };
-                let is_whole = ["city", "days"].iter().all(|key| arguments.get(key).is_some());
-                let is_weather = name == "weather" && is_whole && arguments.as_object().unwrap().iter().all(fits);
-                assert!(is_weather || name == "now" && arguments == json!({}), "{family}: {name} {text}");
+                assert!(is_valid, "{family}: {name} {text}");
             }
         }
     }
@@ -162,14 +197,14 @@ fn whatever_a_forced_model_picks_is_a_valid_call() {
 #[test]
 fn none_forbids_calls() {
     for (family, model) in models(ToolChoice::None) {
-        assert_eq!(model.say(&calls(family, false)), None, "{family}");
-        assert_eq!(model.say("No <tool> [TOOL]. "), Some(Answer::of("", "No <tool> [TOOL]. ", &[])));
+        assert_eq!(model.say(&one_call(family)), None, "{family}");
+        assert_eq!(model.say("No <tool> [TOOL]. "), Some(Answer::of_text("No <tool> [TOOL]. ")));
     }
 }
 
 #[test]
 fn xml_values_take_their_types_from_the_schema() {
-    let mut model = Model::new(&template("xml"), true);
+    let mut model = MockModel::new(&template("xml"), true);
     model.tools = tools(ToolChoice::Auto);
     let values = [
         ("fast", "True", json!(true)),
@@ -186,7 +221,8 @@ fn xml_values_take_their_types_from_the_schema() {
         let call = format!(
             "<tool_call>\n<function=weather>\n<parameter={key}>\n{text}\n</parameter>\n</function>\n</tool_call>"
         );
-        let arguments = &model.say(&call).unwrap().calls[0].1;
+        let answer = model.say(&call).unwrap();
+        let (_, arguments) = &answer.calls[0];
         assert_eq!(serde_json::from_str::<Value>(arguments).unwrap(), json!({key: value}));
     }
 }
@@ -194,8 +230,10 @@ fn xml_values_take_their_types_from_the_schema() {
 #[test]
 fn arguments_are_sent_as_they_come() {
     for (family, model) in models(ToolChoice::Auto) {
-        let (mut reader, call) = (model.reader().unwrap(), calls(family, false));
-        let ids = model.tokenizer.encode_raw(&call[..call.find('歪').unwrap() + 3]).unwrap();
+        let mut reader = model.reader().unwrap();
+        let call = one_call(family);
+        let inside_city = call.find('歪').unwrap() + '歪'.len_utf8();
+        let ids = model.tokenizer.encode_raw(&call[..inside_city]).unwrap();
         let last = ids.into_iter().flat_map(|id| reader.push(id).unwrap()).last();
         assert!(matches!(&last, Some(Piece::Arguments(text)) if text.ends_with('歪')), "{family}: {last:?}");
     }
@@ -203,12 +241,13 @@ fn arguments_are_sent_as_they_come() {
 
 #[test]
 fn calls_follow_reasoning() {
-    for (controls, opened) in [(true, true), (true, false), (false, true), (false, false)] {
-        let mut model = thinker("hermes", controls, opened);
-        let thought = format!("{}I may write <tool_call> now.\n", if opened { "" } else { "<think>\n" });
+    for (control_tokens, prompt_opens) in [(true, true), (true, false), (false, true), (false, false)] {
+        let mut model = reasoning_model("hermes", control_tokens, prompt_opens);
+        let opening = if prompt_opens { "" } else { "<think>\n" };
+        let thought = format!("{opening}I may write <tool_call> now.\n");
         for choice in [ToolChoice::Auto, ToolChoice::Required] {
             model.tools = tools(choice.clone());
-            let answer = model.say(&format!("{thought}</think>\n\n{}", calls("hermes", false)));
+            let answer = model.say(&format!("{thought}</think>\n\n{}", one_call("hermes")));
             assert_eq!(answer, Some(Answer::of("I may write <tool_call> now.", "", &[("weather", ARGUMENTS)])));
             assert_eq!(model.say(&thought).is_some(), choice == ToolChoice::Auto);
         }
@@ -217,7 +256,7 @@ fn calls_follow_reasoning() {
 
 #[test]
 fn a_marker_that_must_come_is_its_own_token() {
-    let mut model = thinker("hermes", true, false);
+    let mut model = reasoning_model("hermes", true, false);
     model.tools = tools(ToolChoice::Required);
     let allowed = model.allowed(&mut model.reader().unwrap()).unwrap();
     assert_eq!(allowed, model.tokenizer.encode_raw("<think><tool_call>").unwrap());
@@ -225,11 +264,12 @@ fn a_marker_that_must_come_is_its_own_token() {
 
 #[test]
 fn stop_strings_apply_to_the_content_alone() {
-    let mut model = thinker("hermes", true, false);
-    (model.tools, model.stops) = (tools(ToolChoice::Auto), vec!["days".into()]);
-    let answer = model.say(&format!("<think>days</think>\n\nA day{}", calls("hermes", false)));
+    let mut model = reasoning_model("hermes", true, false);
+    model.tools = tools(ToolChoice::Auto);
+    model.stops = vec!["days".into()];
+    let answer = model.say(&format!("<think>days</think>\n\nA day{}", one_call("hermes")));
     assert_eq!(answer, Some(Answer::of("days", "A day", &[("weather", ARGUMENTS)])));
-    assert_eq!(model.say(&format!("Two days{}", calls("hermes", false))), Some(Answer::of("", "Two ", &[])));
+    assert_eq!(model.say(&format!("Two days{}", one_call("hermes"))), Some(Answer::of_text("Two ")));
 }
 
 #[test]
@@ -240,30 +280,31 @@ fn with_a_schema_the_answer_is_calls_or_content() {
             assert_refused(model.reader(), "tool_choice");
         } else {
             let content = r#"["<tool_call> [TOOL_CALLS]"]"#;
-            assert_eq!(model.say(content), Some(Answer::of("", content, &[])), "{family}");
-            assert_eq!(model.say(&calls(family, false)), Some(Answer::of("", "", &[("weather", ARGUMENTS)])));
+            assert_eq!(model.say(content), Some(Answer::of_text(content)), "{family}");
+            assert_eq!(model.say(&one_call(family)), Some(Answer::of_calls(&[("weather", ARGUMENTS)])));
             assert_eq!(model.say("Hello"), None);
-            assert_eq!(model.say(&format!(" {}", calls(family, false))), None, "{family}");
-            assert_eq!(model.say(&format!("[]{}", calls(family, false))), None, "{family}");
+            assert_eq!(model.say(&format!(" {}", one_call(family))), None, "{family}");
+            assert_eq!(model.say(&format!("[]{}", one_call(family))), None, "{family}");
         }
         model.constraint = Some(Constraint::Regex("a+".into()));
         assert_refused(model.reader(), "tool_choice");
         model.tools.choice = ToolChoice::None;
-        assert!(model.say("aa").is_some() && model.say(&calls(family, false)).is_none());
+        assert!(model.say("aa").is_some() && model.say(&one_call(family)).is_none());
         model.tools.choice = ToolChoice::Required;
-        assert!(model.say("aa").is_none() && model.say(&calls(family, false)).is_some());
+        assert!(model.say("aa").is_none() && model.say(&one_call(family)).is_some());
     }
 }
 
 #[test]
 fn unusable_tools_are_refused() {
     for family in ["hermes", "xml"] {
-        let mut model = Model::new(&template(family), true);
+        let mut model = MockModel::new(&template(family), true);
         let mut start = |list, choice| {
-            (model.tools.list, model.tools.choice) = (list, choice);
+            model.tools.list = list;
+            model.tools.choice = choice;
             model.reader()
         };
-        let with = |property| vec![tool("f", None), tool("g", Some(json!({"properties": {"a": property}})))];
+        let with_property = |property| vec![tool("f", None), tool("g", Some(json!({"properties": {"a": property}})))];
         assert_refused(start(vec![tool("a b", None)], ToolChoice::Auto), "a name is");
         assert_refused(start(vec![tool("f", None); 2], ToolChoice::Auto), "two tools");
         assert_refused(start(vec![tool("f", None); 513], ToolChoice::Auto), "the limit is 512");
@@ -271,10 +312,10 @@ fn unusable_tools_are_refused() {
         assert_refused(start(vec![], ToolChoice::Required), "no tools");
         assert_refused(start(vec![tool("f", None)], ToolChoice::Named("g".into())), "`g`");
         assert_refused(
-            start(with(json!({"pattern": "(unclosed"})), ToolChoice::Required),
+            start(with_property(json!({"pattern": "(unclosed"})), ToolChoice::Required),
             "`g`: the schema is malformed: at #/properties/a/pattern",
         );
-        let unique = || with(json!({"type": "array", "uniqueItems": true}));
+        let unique = || with_property(json!({"type": "array", "uniqueItems": true}));
         assert_eq!(start(unique(), ToolChoice::Required).unwrap().unenforced(), ["uniqueItems"]);
         assert!(start(unique(), ToolChoice::Auto).unwrap().unenforced().is_empty());
     }
@@ -285,7 +326,7 @@ fn a_strict_call_is_validated_when_it_is_finished() {
     let schema = json!({"properties": {"days": {"not": {"const": 2}}, "city": {"type": "string"}}});
     for (family, mut model) in models(ToolChoice::Required) {
         model.tools.list[0].parameters = Some(schema.clone());
-        let call = calls(family, false);
+        let call = one_call(family);
         assert!(model.say(&call).is_some(), "{family}");
         model.tools.list[0].strict = true;
         assert!(model.say(&call.replace('2', "3")).is_some(), "{family}");
@@ -297,13 +338,16 @@ fn a_strict_call_is_validated_when_it_is_finished() {
 
 #[test]
 fn the_most_tools_fit_the_limits_of_work() {
+    // Every second model has its markers as control tokens.
     for (family, mut model) in models(ToolChoice::Required).step_by(2) {
         let parameters = |n| json!({"properties": {format!("p{n}"): {"type": "integer", "minimum": 0, "maximum": n}}});
         model.tools.list = (0..512).map(|n| tool(&format!("tool_{n}"), Some(parameters(n)))).collect();
         model.tools.single = true;
-        assert_eq!(model.babble(2).calls.len(), 1, "{family}");
+        assert_eq!(model.sample_answer(2).calls.len(), 1, "{family}");
         model.tools.choice = ToolChoice::Auto;
-        model.tools.list.iter_mut().for_each(|tool| tool.strict = true);
+        for tool in &mut model.tools.list {
+            tool.strict = true;
+        }
         model.allowed(&mut model.reader().unwrap()).unwrap();
     }
 }

@@ -1,74 +1,79 @@
-//! Calls as models really write them. The forms are those of the bug reports on vLLM's, SGLang's and Ollama's parsers.
+//! Tool calls as models really write them.
+//!
+//! The forms are those of the bug reports on vLLM's, SGLang's and Ollama's parsers.
 
 use lowbeam_text::ToolChoice;
 use serde_json::{Value, json};
 
-use crate::model::{Answer, Model, template, tool, tools};
+use crate::model::{Answer, MockModel, template, tool, tools};
 
 const CITY: &str = "<parameter=city>\nOslo\n</parameter>\n";
 const DAYS: &str = "<parameter=days>\n2\n</parameter>\n";
 const JSON_CALL: &str = r#"{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}"#;
 
-fn model(family: &str, ending: &str, choice: ToolChoice) -> Model {
-    let mut model = Model::new(&(template(family) + ending), true);
+/// Returns a model with the usual tools, whose template is the family's followed by `ending`.
+fn model(family: &str, ending: &str, choice: ToolChoice) -> MockModel {
+    let mut model = MockModel::new(&(template(family) + ending), true);
     model.tools = tools(choice);
     model
 }
 
-fn xml(parameters: &str) -> String {
+fn xml_call(parameters: &str) -> String {
     format!("<tool_call>\n<function=weather>\n{parameters}</function>\n</tool_call>")
 }
 
+/// Returns the arguments of each call that is parsed from `text`.
 #[track_caller]
-fn arguments(model: &Model, text: &str) -> Vec<Value> {
+fn arguments(model: &MockModel, text: &str) -> Vec<Value> {
     let answer = model.say(text).unwrap_or_else(|| panic!("{text:?} is not allowed"));
     answer.calls.iter().map(|(_, arguments)| serde_json::from_str(arguments).unwrap()).collect()
 }
 
+/// Asserts that `text` is parsed as `content` and `count` calls, each for two days in Oslo.
 #[track_caller]
-fn assert_calls(model: &Model, text: &str, content: &str, calls: usize) {
-    assert_eq!(arguments(model, text), vec![json!({"city": "Oslo", "days": 2}); calls], "{text:?}");
+fn assert_calls(model: &MockModel, text: &str, content: &str, count: usize) {
+    assert_eq!(arguments(model, text), vec![json!({"city": "Oslo", "days": 2}); count], "{text:?}");
     assert_eq!(model.say(text).unwrap().text, content, "{text:?}");
 }
 
 #[test]
 fn xml_with_tags_and_line_breaks_missing_or_out_of_place() {
-    let whole = xml(&format!("{CITY}{DAYS}"));
+    let well_formed = xml_call(&format!("{CITY}{DAYS}"));
     let even_when_forced = [
-        whole.replace('\n', ""),
-        whole.replace("\n</parameter>", "</parameter>"),
-        whole.replace(">\n<", ">\n\n  <"),
-        whole.replace("Oslo\n</parameter>", "Oslo"),
-        whole.replace("Oslo\n</parameter>", "Oslo</parameter/>"),
-        whole.replace("\n</tool_call>", ""),
-        whole.replace("</function>\n", ""),
-        whole.replace("=weather>", "=\"weather\">"),
-        format!("{whole}\n</tool_call>\n"),
-        xml(&format!("{DAYS}{CITY}")),
-        xml(&format!("{DAYS}<parameter=city>\nOslo\n")),
+        well_formed.replace('\n', ""),
+        well_formed.replace("\n</parameter>", "</parameter>"),
+        well_formed.replace(">\n<", ">\n\n  <"),
+        well_formed.replace("Oslo\n</parameter>", "Oslo"),
+        well_formed.replace("Oslo\n</parameter>", "Oslo</parameter/>"),
+        well_formed.replace("\n</tool_call>", ""),
+        well_formed.replace("</function>\n", ""),
+        well_formed.replace("=weather>", "=\"weather\">"),
+        format!("{well_formed}\n</tool_call>\n"),
+        xml_call(&format!("{DAYS}{CITY}")),
+        xml_call(&format!("{DAYS}<parameter=city>\nOslo\n")),
     ];
     for text in &even_when_forced {
         assert_calls(&model("xml", "", ToolChoice::Required), text, "", 1);
     }
     let optional = model("xml", "", ToolChoice::Auto);
-    let others = [
-        whole.replace("<tool_call>\n", ""),
-        whole.replace("<tool_call>\n", "").replace("\n</tool_call>", ""),
-        whole.replace("</function>\n</tool_call>", ""),
-        whole.replace("</parameter>\n", "</parameter>\n</parameter>\n"),
-        whole.replace("<parameter=days>", "<parameter name=\"days\">"),
-        whole.replace("<parameter=city>\n", "<parameter=city="),
-        whole.replace("<parameter=city>", "<parameter=city"),
+    let only_when_optional = [
+        well_formed.replace("<tool_call>\n", ""),
+        well_formed.replace("<tool_call>\n", "").replace("\n</tool_call>", ""),
+        well_formed.replace("</function>\n</tool_call>", ""),
+        well_formed.replace("</parameter>\n", "</parameter>\n</parameter>\n"),
+        well_formed.replace("<parameter=days>", "<parameter name=\"days\">"),
+        well_formed.replace("<parameter=city>\n", "<parameter=city="),
+        well_formed.replace("<parameter=city>", "<parameter=city"),
         format!("<tool_call>\n{JSON_CALL}\n</tool_call>"),
         "<tool_call>\n<function=weather>\n{\"city\": \"Oslo\", \"days\": 2}\n</function>\n</tool_call>".into(),
     ];
-    for text in even_when_forced.iter().chain(&others) {
+    for text in even_when_forced.iter().chain(&only_when_optional) {
         assert_calls(&optional, text, "", 1);
         assert_calls(&optional, &format!("Let me look.\n\n{text}"), "Let me look.", 1);
     }
-    let bare = whole.replace("<tool_call>\n", "");
-    assert_calls(&optional, &format!("{bare}\n{whole}\n{bare}\nDone."), "Done.", 3);
-    assert_calls(&optional, &format!("{}{bare}", whole.replace("</tool_call>", "")), "", 2);
+    let unwrapped = well_formed.replace("<tool_call>\n", "");
+    assert_calls(&optional, &format!("{unwrapped}\n{well_formed}\n{unwrapped}\nDone."), "Done.", 3);
+    assert_calls(&optional, &format!("{}{unwrapped}", well_formed.replace("</tool_call>", "")), "", 2);
 }
 
 #[test]
@@ -82,10 +87,10 @@ fn an_xml_value_may_hold_xml() {
             "\n\na < b\n\n",
             "",
         ] {
-            let text = xml(&format!("<parameter=city>\n{value}\n</parameter>\n{DAYS}"));
+            let text = xml_call(&format!("<parameter=city>\n{value}\n</parameter>\n{DAYS}"));
             assert_eq!(arguments(&model, &text), [json!({"city": value, "days": 2})]);
         }
-        let empty = xml(&format!("<parameter=city>\n</parameter>\n{DAYS}"));
+        let empty = xml_call(&format!("<parameter=city>\n</parameter>\n{DAYS}"));
         assert_eq!(arguments(&model, &empty), [json!({"city": "", "days": 2})]);
     }
 }
@@ -120,16 +125,16 @@ fn json_with_tags_and_line_breaks_missing_or_out_of_place() {
 
 #[test]
 fn an_example_in_prose_is_not_run() {
-    let bare = xml(CITY).replace("<tool_call>\n", "").replace("\n</tool_call>", "");
+    let unwrapped = xml_call(CITY).replace("<tool_call>\n", "").replace("\n</tool_call>", "");
     for family in ["hermes", "xml", "llama", "list", "args", "plain"] {
         let model = model(family, "", ToolChoice::Auto);
         for text in [
             format!("You could write\n```json\n{JSON_CALL}\n```"),
-            format!("Write\n{bare}\nto call it."),
+            format!("Write\n{unwrapped}\nto call it."),
             "Use <function=weather> or <function=other>, or {\"name\": \"now\"}.".into(),
             r#"{"name": "weather", "age": 3}"#.into(),
         ] {
-            assert_eq!(model.say(&text), Some(Answer::of("", &text, &[])), "{family}");
+            assert_eq!(model.say(&text), Some(Answer::of_text(&text)), "{family}");
         }
     }
 }
@@ -137,7 +142,7 @@ fn an_example_in_prose_is_not_run() {
 #[test]
 fn calls_at_the_end_of_reasoning_are_made() {
     let json = format!("<tool_call>\n{JSON_CALL}\n</tool_call>");
-    for (family, call) in [("xml", xml(&format!("{CITY}{DAYS}"))), ("hermes", json)] {
+    for (family, call) in [("xml", xml_call(&format!("{CITY}{DAYS}"))), ("hermes", json)] {
         for choice in [ToolChoice::Auto, ToolChoice::Required] {
             let model = model(family, "<think>\n", choice);
             let unclosed = format!("I will look.\n\n{call}");
@@ -155,11 +160,9 @@ fn calls_at_the_end_of_reasoning_are_made() {
         assert_eq!(model.say(&format!("{call}</think>\n\nNo.")), Some(Answer::of(&call, "No.", &[])));
     }
     // A forced call must fit its schema, so one that does not cannot end the answer.
-    assert_eq!(model("xml", "<think>\n", ToolChoice::Required).say(&xml(CITY)), None);
-    assert_eq!(
-        model("hermes", "{# <think> #}", ToolChoice::Auto).say("\n<think>a</think>b"),
-        Some(Answer::of("a", "b", &[]))
-    );
+    assert_eq!(model("xml", "<think>\n", ToolChoice::Required).say(&xml_call(CITY)), None);
+    let may_reason = model("hermes", "{# <think> #}", ToolChoice::Auto);
+    assert_eq!(may_reason.say("\n<think>a</think>b"), Some(Answer::of("a", "b", &[])));
 }
 
 #[test]
@@ -171,23 +174,24 @@ fn the_fallback_syntax_has_one_list_and_then_ends() {
         assert_eq!(model.say(&format!("{list}{more}")), None);
     }
     assert_eq!(model.say("<tool_call>[]</tool_call>"), None);
-    assert_eq!(model.say("<tool_call>[]</tool_call>\nParis."), Some(Answer::of("", "Paris.", &[])));
+    assert_eq!(model.say("<tool_call>[]</tool_call>\nParis."), Some(Answer::of_text("Paris.")));
 }
 
 #[test]
 fn xml_values_take_their_types_through_every_combinator() {
-    let text = json!({"type": "string"});
+    let string = json!({"type": "string"});
+    // Each case is a schema, the text of the parameter `x`, and the value that it is parsed as.
     let cases = [
-        (json!({"properties": {"x": {"oneOf": [text, {"type": "null"}]}}}), "12", json!("12")),
+        (json!({"properties": {"x": {"oneOf": [string, {"type": "null"}]}}}), "12", json!("12")),
         (json!({"properties": {"x": {"allOf": [{"$ref": "#/$defs/s"}], "description": "X."}}}), "12", json!("12")),
         (json!({"properties": {"x": {"$ref": "#/$defs/s", "minLength": 1}}}), "true", json!("true")),
-        (json!({"properties": {"y": text, "x": {"$ref": "#/properties/y"}}}), "[1]", json!("[1]")),
-        (json!({"allOf": [{"properties": {"x": text}}]}), "1.10", json!("1.10")),
-        (json!({"anyOf": [{"properties": {"y": {}}}, {"properties": {"x": text}}]}), "1", json!("1")),
-        (json!({"if": {"required": ["x"]}, "then": {"properties": {"x": text}}}), "1", json!("1")),
+        (json!({"properties": {"y": string, "x": {"$ref": "#/properties/y"}}}), "[1]", json!("[1]")),
+        (json!({"allOf": [{"properties": {"x": string}}]}), "1.10", json!("1.10")),
+        (json!({"anyOf": [{"properties": {"y": {}}}, {"properties": {"x": string}}]}), "1", json!("1")),
+        (json!({"if": {"required": ["x"]}, "then": {"properties": {"x": string}}}), "1", json!("1")),
         (json!({"$ref": "#/$defs/o"}), "null", json!("null")),
-        (json!({"additionalProperties": text}), "1", json!("1")),
-        (json!({"patternProperties": {"^x": text}}), "1", json!("1")),
+        (json!({"additionalProperties": string}), "1", json!("1")),
+        (json!({"patternProperties": {"^x": string}}), "1", json!("1")),
         (json!({"properties": {"x": {"enum": ["1", 2]}}}), "1", json!("1")),
         (json!({"properties": {"x": {"enum": ["1", 2]}}}), "2", json!(2)),
         (json!({"properties": {"x": {"anyOf": [{"enum": ["none"]}, {"type": "null"}]}}}), "null", json!(null)),
@@ -199,45 +203,72 @@ fn xml_values_take_their_types_through_every_combinator() {
     for choice in [ToolChoice::Auto, ToolChoice::Required] {
         let mut model = model("xml", "", choice);
         for (mut schema, written, value) in cases.clone() {
-            schema["$defs"] = json!({"s": text, "o": {"properties": {"x": text}}});
+            schema["$defs"] = json!({"s": string, "o": {"properties": {"x": string}}});
             model.tools.list = vec![tool("weather", Some(schema.clone()))];
-            let call = xml(&format!("<parameter=x>\n{written}\n</parameter>\n"));
+            let call = xml_call(&format!("<parameter=x>\n{written}\n</parameter>\n"));
             assert_eq!(arguments(&model, &call), [json!({"x": value})], "{schema}");
         }
     }
 }
 
-/// The grammar and the parser are written apart, so this holds them together on texts that nobody thought of.
+/// Random answers are made of these. A fragment that is listed twice is twice as likely.
+const FRAGMENTS: [&str; 26] = [
+    "<tool_call>",
+    "</tool_call>",
+    "<function=weather>",
+    "<function=now>",
+    "</function>",
+    "<parameter=city>",
+    "<parameter=days>",
+    "<parameter=",
+    "</parameter>",
+    "</parameter>",
+    "\n",
+    "\n",
+    " ",
+    "2",
+    "a\"",
+    "<",
+    ">",
+    "{",
+    "}",
+    "[",
+    "]",
+    ",",
+    r#"{"name": "weather", "arguments": "#,
+    r#"{"city": "x"}"#,
+    "[TOOL_CALLS]",
+    "weather[ARGS]",
+];
+
+/// Writes `opening` and then random fragments, each as far as the masks allow it. Returns the text and what was parsed
+/// from it, or `None` if the answer has not ended after 200 fragments.
+fn random_answer(model: &MockModel, opening: &str, random: &mut fastrand::Rng) -> Option<(String, Answer)> {
+    let mut reader = model.reader().unwrap();
+    let mut text = String::new();
+    let mut answer = Answer::default();
+    let mut fragment = opening;
+    for _ in 0..200 {
+        for byte in fragment.bytes() {
+            let id = model.token_of(byte);
+            if !model.allowed(&mut reader).unwrap().contains(&id) {
+                break;
+            }
+            text.push(byte.into());
+            answer.add(reader.push(id).unwrap_or_else(|error| panic!("{error}: {text:?}")));
+        }
+        if random.u8(..8) == 0 && model.may_end(&mut reader) {
+            answer.add(reader.end().unwrap_or_else(|error| panic!("{error}: {text:?}")));
+            return Some((text, answer));
+        }
+        fragment = random.choice(FRAGMENTS).unwrap();
+    }
+    None
+}
+
+/// The grammar and the parser are written apart, so this checks that they agree on texts that nobody thought of.
 #[test]
 fn whatever_the_masks_allow_is_read_as_whole_calls() {
-    let bits = [
-        "<tool_call>",
-        "</tool_call>",
-        "<function=weather>",
-        "<function=now>",
-        "</function>",
-        "<parameter=city>",
-        "<parameter=days>",
-        "<parameter=",
-        "</parameter>",
-        "</parameter>",
-        "\n",
-        "\n",
-        " ",
-        "2",
-        "a\"",
-        "<",
-        ">",
-        "{",
-        "}",
-        "[",
-        "]",
-        ",",
-        r#"{"name": "weather", "arguments": "#,
-        r#"{"city": "x"}"#,
-        "[TOOL_CALLS]",
-        "weather[ARGS]",
-    ];
     let mut calls = 0;
     for (family, opening) in [
         ("xml", "<tool_call><function=weather><parameter=city>"),
@@ -247,30 +278,14 @@ fn whatever_the_masks_allow_is_read_as_whole_calls() {
         ("plain", r#"<tool_call>[{"name": "weather", "arguments": {"city": "x"}"#),
     ] {
         let model = model(family, "", ToolChoice::Auto);
-        let random = &mut fastrand::Rng::with_seed(7);
+        let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..60 {
-            let mut reader = model.reader().unwrap();
-            let mut text = String::new();
-            let mut answer = Answer::default();
-            let mut bit = opening;
-            for _ in 0..200 {
-                for byte in bit.bytes() {
-                    if !model.allowed(&mut reader).unwrap().contains(&model.token_of(byte)) {
-                        break;
-                    }
-                    text.push(byte.into());
-                    let pushed = reader.push(model.token_of(byte));
-                    answer.add(pushed.unwrap_or_else(|error| panic!("{error}: {text:?}")));
-                }
-                if random.u8(..8) == 0 && model.may_end(&mut reader) {
-                    answer.add(reader.end().unwrap_or_else(|error| panic!("{error}: {text:?}")));
-                    answer.calls.iter().for_each(|(_, json)| drop(serde_json::from_str::<Value>(json).unwrap()));
-                    assert!(!answer.calls.is_empty(), "{text:?}");
-                    calls += answer.calls.len();
-                    break;
-                }
-                bit = random.choice(bits).unwrap();
+            let Some((text, answer)) = random_answer(&model, opening, &mut random) else { continue };
+            for (_, arguments) in &answer.calls {
+                serde_json::from_str::<Value>(arguments).unwrap();
             }
+            assert!(!answer.calls.is_empty(), "{text:?}");
+            calls += answer.calls.len();
         }
     }
     assert!(calls > 100, "only {calls} calls were made");

@@ -1,22 +1,19 @@
+//! Grammars in llama.cpp's GBNF.
+
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use lowbeam_text::Constraint;
 
-use crate::{
-    assert_refused,
-    model::{Model, template},
-};
+use crate::{assert_refused, model::MockModel};
 
-fn under(grammar: &str) -> Model {
-    let mut model = Model::new(&template("plain"), true);
-    model.constraint = Some(Constraint::Grammar(grammar.into()));
-    model
+fn with_grammar(grammar: &str) -> MockModel {
+    MockModel::constrained(Constraint::Grammar(grammar.into()))
 }
 
 #[test]
 fn every_part_of_the_syntax_is_read() {
-    let model = under(
+    let model = with_grammar(
         "# A list of sums.\r\nroot ::= item{1,2} \"\\x21\"? # the end\n\
          item ::= \"- \" sum \"\\n\"\n\
          sum ::= term ( ws [+*-] ws term )*\n\
@@ -44,67 +41,95 @@ fn a_malformed_grammar_is_refused_with_its_line() {
         ("root ::= <think>", "in quotes"),
         (&format!("root ::= {}", "(".repeat(99)), "30 levels"),
     ] {
-        assert_refused(under(grammar).reader(), words);
+        assert_refused(with_grammar(grammar).reader(), words);
     }
 }
 
 /// The longest text that the random grammars are tried on.
-const LENGTH: usize = 5;
+const MAX_LENGTH: usize = 5;
+/// The texts of at most `MAX_LENGTH` letters that part of a grammar derives.
 type Language = BTreeSet<String>;
 
 fn concatenate(left: &Language, right: &Language) -> Language {
     let pairs = left.iter().flat_map(|left| right.iter().map(move |right| format!("{left}{right}")));
-    pairs.filter(|text| text.len() <= LENGTH).collect()
+    pairs.filter(|text| text.len() <= MAX_LENGTH).collect()
 }
 
-/// A random rule's body, and the short texts that it derives, given those of the three rules.
-fn body(random: &mut Rng, rules: &[Language; 3]) -> (String, Language) {
-    let mut options = Vec::new();
+/// Returns a random literal, character class or reference to one of the three `rules`, with its language.
+fn random_atom(random: &mut Rng, rules: &[Language; 3], may_name_rule: bool) -> (String, Language) {
+    let kinds = if may_name_rule { 7 } else { 4 };
+    match random.usize(..kinds) {
+        kind @ 0..3 => {
+            let literal = ["a", "b", "ab"][kind];
+            (format!("{literal:?}"), Language::from([literal.into()]))
+        }
+        3 => ("[ab]".into(), Language::from(["a".into(), "b".into()])),
+        kind => {
+            let rule = kind - 4;
+            (format!("r{rule}"), rules[rule].clone())
+        }
+    }
+}
+
+/// Returns the body of a random rule and its language, given the languages of the three `rules`.
+fn random_body(random: &mut Rng, rules: &[Language; 3]) -> (String, Language) {
+    let mut alternatives = Vec::new();
     let mut language = Language::new();
-    for option in 0..random.usize(1..=3) {
+    for alternative in 0..random.usize(1..=3) {
         let mut source = String::new();
         let mut texts = Language::from([String::new()]);
         for _ in 0..random.usize(1..=3) {
-            // The first option names no rule, so that every rule derives something.
-            let (atom, mut derived) = match random.usize(..if option == 0 { 4 } else { 7 }) {
-                3 => ("[ab]".into(), Language::from(["a".into(), "b".into()])),
-                literal @ ..3 => {
-                    (format!("{:?}", ["a", "b", "ab"][literal]), [["a", "b", "ab"][literal].into()].into())
-                }
-                rule => (format!("r{}", rule - 4), rules[rule - 4].clone()),
-            };
+            // The first alternative names no rule, so that every rule derives something.
+            let (atom, mut derived) = random_atom(random, rules, alternative > 0);
             let suffix = random.choice(["", "", "?", "*", "+"]).unwrap();
-            for _ in 0..if matches!(suffix, "*" | "+") { 3 } else { 0 } {
-                derived.extend(concatenate(&derived, &derived));
+            if matches!(suffix, "*" | "+") {
+                // Three doublings give up to eight repetitions, which is more than `MAX_LENGTH`.
+                for _ in 0..3 {
+                    derived.extend(concatenate(&derived, &derived));
+                }
             }
-            derived.extend(matches!(suffix, "*" | "?").then(String::new));
+            if matches!(suffix, "*" | "?") {
+                derived.insert(String::new());
+            }
             source += &format!("{atom}{suffix} ");
             texts = concatenate(&texts, &derived);
         }
-        options.push(source);
+        alternatives.push(source);
         language.extend(texts);
     }
-    (options.join("| "), language)
+    (alternatives.join("| "), language)
+}
+
+/// Returns the source of three random rules, `r0` to `r2`, and the language of `r0`.
+fn random_rules(seed: u64) -> (String, Language) {
+    // The rules may be recursive, so the same bodies are drawn again until their languages stop growing.
+    let mut languages: [Language; 3] = Default::default();
+    loop {
+        let mut random = Rng::with_seed(seed);
+        let mut source = String::new();
+        let mut grown: [Language; 3] = Default::default();
+        for (rule, slot) in grown.iter_mut().enumerate() {
+            let (body, language) = random_body(&mut random, &languages);
+            source += &format!("r{rule} ::= {body}\n");
+            *slot = language;
+        }
+        if grown == languages {
+            return (source, grown[0].clone());
+        }
+        languages = grown;
+    }
 }
 
 /// Over two letters, lexemes overlap all the time, so a greedy lexer would lose many of these texts.
 #[test]
 fn random_grammars_allow_exactly_what_they_derive() {
     let letters = Language::from(["".into(), "a".into(), "b".into()]);
-    let all = (1..LENGTH).fold(letters.clone(), |texts, _| concatenate(&texts, &letters));
+    let all_texts = (1..MAX_LENGTH).fold(letters.clone(), |texts, _| concatenate(&texts, &letters));
     for seed in 0..40 {
-        let mut rules: [Language; 3] = Default::default();
-        let source = loop {
-            let random = &mut Rng::with_seed(seed);
-            let bodies = [(); 3].map(|()| body(random, &rules));
-            let grown = bodies.clone().map(|(_, language)| language);
-            if std::mem::replace(&mut rules, grown) == rules {
-                break (0..3).map(|at| format!("r{at} ::= {}\n", bodies[at].0)).collect::<String>();
-            }
-        };
-        let model = under(&format!("root ::= r0\n{source}"));
-        for text in &all {
-            assert_eq!(model.masks_allow(text), rules[0].contains(text), "{text:?} under\n{source}");
+        let (source, language) = random_rules(seed);
+        let model = with_grammar(&format!("root ::= r0\n{source}"));
+        for text in &all_texts {
+            assert_eq!(model.masks_allow(text), language.contains(text), "{text:?} under\n{source}");
         }
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of tokenizers, chat templates, constrained decoding and the parsing of answers.
+//!
 //! Expected values come from transformers and sentencepiece, by way of `data/make_cases.py`.
 
 mod answer;
@@ -25,18 +27,23 @@ fn typed<T: DeserializeOwned>(value: &Value) -> T {
     T::deserialize(value).unwrap()
 }
 
-/// A case with its family's vocabulary and merges put back into its file.
+/// Returns the recorded tokenizer case of this name. The cases of a family share one vocabulary and one list of merges,
+/// which are stored once and are put back into the case's `tokenizer.json` here.
 fn case(name: &str) -> Value {
-    let of =
-        |family: &'static Value| Some((family, family["cases"].as_array()?.iter().find(|case| case["name"] == name)?));
-    let (family, case) = of(&CASES["byte_level"]).or_else(|| of(&CASES["pieces"])).unwrap();
-    let mut case = case.clone();
-    for key in ["vocab", "merges"] {
-        case["file"]["model"][key] = family[key].clone();
+    for family in [&CASES["byte_level"], &CASES["pieces"]] {
+        let cases = family["cases"].as_array().unwrap();
+        if let Some(case) = cases.iter().find(|case| case["name"] == name) {
+            let mut case = case.clone();
+            for key in ["vocab", "merges"] {
+                case["file"]["model"][key] = family[key].clone();
+            }
+            return case;
+        }
     }
-    case
+    panic!("no case is named {name}");
 }
 
+/// Returns what a checkpoint with the tokenizer of `case` would hold.
 fn assets(case: &Value) -> TextAssets {
     TextAssets {
         vocabulary: Some(Vocabulary::Json(case["file"].to_string())),
@@ -60,6 +67,7 @@ fn user(content: impl Into<Value>) -> Value {
     json!({"role": "user", "content": content.into()})
 }
 
+/// Asserts that `result` is an error of one line that contains `words`.
 #[track_caller]
 fn assert_refused<T>(result: Result<T>, words: &str) {
     let message = result.err().unwrap_or_else(|| panic!("no error about {words}")).to_string();

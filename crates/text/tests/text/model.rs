@@ -1,28 +1,32 @@
-//! A stand-in for a model of each family: a small template of our own, and a writer that obeys the masks.
+//! A mock model for each tool-call syntax: a small chat template of our own, and a decoder that obeys the token masks.
 
 use std::sync::Arc;
 
+use fastrand::Rng;
 use lowbeam_format::TextAssets;
 use lowbeam_text::*;
 use serde_json::{Value, json};
 
 use crate::{assets, case, user};
 
+/// A ChatML template, in which `CALLS` stands for the part that renders a message's tool calls.
 const TURNS: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}CALLS<|im_end|>\n{% endfor %}\
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 const HERMES_CALL: &str = r#"<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}</tool_call>"#;
 const XML_CALL: &str = "<tool_call>\n<function={{ f.name }}>\n\
-    {% for k, v in f.arguments | items %}<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>";
+    {% for k, v in f.arguments | items %}<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}\
+    </function>\n</tool_call>";
 const LLAMA_CALL: &str = r#"<|end_header_id|>{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}"#;
 const LIST_CALL: &str = r#"{% if c.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}
 [TOOL_CALLS][{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}, "id": "{{ c.id }}"}]"#;
 const ARGS_CALL: &str = "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}";
 const MARKERS: [&str; 8] =
     ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"];
-/// Tokens that reach over the ends of markers and calls.
+/// These tokens reach over the ends of markers and calls.
 const STRADDLING: [&str; 10] =
     [">\n", ">\n\n", ">The", ">{\"", "}}", "\"}}\n</", "\n</parameter>\n<", "]{", ":{", " <"];
 
+/// The tool-call syntaxes. The template of `plain` knows no tools, so it gets the fallback syntax.
 pub const FAMILIES: [&str; 6] = ["hermes", "xml", "llama", "list", "args", "plain"];
 
 pub fn template(family: &str) -> String {
@@ -38,10 +42,12 @@ pub fn template(family: &str) -> String {
     format!("{{% if tools %}}Tools: {{{{ tools | tojson }}}}{{% endif %}}{}", TURNS.replace("CALLS", &calls))
 }
 
+/// A whole answer, joined from the pieces that a `Reader` streams.
 #[derive(Debug, Default, PartialEq)]
 pub struct Answer {
     pub reasoning: String,
     pub text: String,
+    /// Each call is a name and its arguments as JSON.
     pub calls: Vec<(String, String)>,
 }
 
@@ -51,83 +57,117 @@ impl Answer {
         Self { reasoning: reasoning.into(), text: text.into(), calls }
     }
 
+    pub fn of_text(text: &str) -> Self {
+        Self::of("", text, &[])
+    }
+
+    pub fn of_calls(calls: &[(&str, &str)]) -> Self {
+        Self::of("", "", calls)
+    }
+
     pub fn add(&mut self, pieces: Vec<Piece>) {
+        let append = |field: &mut String, delta: String| {
+            assert!(!delta.is_empty());
+            field.push_str(&delta);
+        };
         for piece in pieces {
-            let (whole, more) = match piece {
-                Piece::Reasoning(more) => (&mut self.reasoning, more),
-                Piece::Text(more) => (&mut self.text, more),
-                Piece::Arguments(more) => (&mut self.calls.last_mut().unwrap().1, more),
-                Piece::Call(name) => {
-                    self.calls.push((name, String::new()));
-                    continue;
+            match piece {
+                Piece::Reasoning(delta) => append(&mut self.reasoning, delta),
+                Piece::Text(delta) => append(&mut self.text, delta),
+                Piece::Call(name) => self.calls.push((name, String::new())),
+                Piece::Arguments(delta) => {
+                    let (_, arguments) = self.calls.last_mut().unwrap();
+                    append(arguments, delta);
                 }
-            };
-            assert!(!more.is_empty());
-            whole.push_str(&more);
+            }
         }
     }
 }
 
-pub struct Model {
+pub struct MockModel {
     pub tokenizer: Arc<Tokenizer>,
     pub template: ChatTemplate,
     pub tools: Tools,
     pub constraint: Option<Constraint>,
     pub stops: Vec<String>,
-    words: Vec<Vec<u8>>,
+    /// The bytes of each token, by id.
+    token_bytes: Vec<Vec<u8>>,
     eos: u32,
 }
 
-impl Model {
-    /// With `controls` the markers are control tokens, and otherwise they have no tokens of their own.
-    pub fn new(template: &str, controls: bool) -> Self {
+impl MockModel {
+    /// With `control_tokens` the markers are control tokens, and otherwise they have no tokens of their own.
+    pub fn new(template: &str, control_tokens: bool) -> Self {
         let mut case = case("qwen2");
-        let added = case["file"]["added_tokens"].as_array_mut().unwrap();
-        added.retain(|token| token["special"] == true);
-        let markers = MARKERS.iter().filter(|_| controls).map(|text| (text, true));
-        for (text, special) in markers.chain(STRADDLING.iter().map(|text| (text, false))) {
-            added.push(
-                json!({"id": added.last().unwrap()["id"].as_u64().unwrap() + 1, "content": text, "special": special}),
-            );
+        let added_tokens = case["file"]["added_tokens"].as_array_mut().unwrap();
+        added_tokens.retain(|token| token["special"] == true);
+        let mut add_tokens = |texts: &[&str], special: bool| {
+            for text in texts {
+                let id = added_tokens.last().unwrap()["id"].as_u64().unwrap() + 1;
+                added_tokens.push(json!({"id": id, "content": text, "special": special}));
+            }
+        };
+        if control_tokens {
+            add_tokens(&MARKERS, true);
         }
+        add_tokens(&STRADDLING, false);
+
         let assets = TextAssets { chat_template: Some(template.into()), ..assets(&case) };
         let mut tokenizer = Tokenizer::new(&assets).unwrap();
         let template = ChatTemplate::new(&assets, &mut tokenizer).unwrap().unwrap();
-        let tokenizer = Arc::new(tokenizer);
-        let ids = 0..tokenizer.vocab_size() as u32;
+        let vocab_size = tokenizer.vocab_size() as u32;
         Self {
             template,
-            words: ids.clone().map(|id| tokenizer.bytes(id)).collect(),
-            eos: ids.into_iter().find(|&id| tokenizer.is_eos(id)).unwrap(),
-            tokenizer,
+            token_bytes: (0..vocab_size).map(|id| tokenizer.bytes(id)).collect(),
+            eos: (0..vocab_size).find(|&id| tokenizer.is_eos(id)).unwrap(),
+            tokenizer: Arc::new(tokenizer),
             tools: Tools::default(),
             constraint: None,
             stops: Vec::new(),
         }
     }
 
-    pub fn prompt(&self, messages: &[Value]) -> Result<(Prompt, Form)> {
+    /// Returns a model with no tools whose answer must fit `constraint`.
+    pub fn constrained(constraint: Constraint) -> Self {
+        Self { constraint: Some(constraint), ..Self::new(&template("plain"), true) }
+    }
+
+    pub fn prompt(&self, messages: &[Value]) -> Result<Prompt> {
+        let (prompt, _) = self.converse(messages)?;
+        Ok(prompt)
+    }
+
+    fn converse(&self, messages: &[Value]) -> Result<(Prompt, Form)> {
         let options = RenderOptions { add_generation_prompt: true, ..RenderOptions::default() };
         self.template.converse(&self.tokenizer, messages, &self.tools, &options)
     }
 
+    /// Starts an answer to a greeting, under the present tools, constraint and stop strings.
     pub fn reader(&self) -> Result<Reader> {
-        let (prompt, form) = self.prompt(&[user("Hi")])?;
+        let (prompt, form) = self.converse(&[user("Hi")])?;
         Reader::new(self.tokenizer.clone(), &prompt.ids, &self.stops, form, self.constraint.as_ref())
     }
 
-    /// The row is wider than the vocabulary, as many models' is.
+    /// Returns the ids that the mask allows next. As in many models, there are more logits than tokens.
     pub fn allowed(&self, reader: &mut Reader) -> Result<Vec<u32>> {
-        let mut logits = vec![0.0; self.words.len() + 70];
+        let mut logits = vec![0.0; self.token_bytes.len() + 70];
         reader.mask(&mut logits)?;
         Ok((0..).zip(logits).filter(|&(_, logit)| logit == 0.0).map(|(id, _)| id).collect())
     }
 
     pub fn token_of(&self, byte: u8) -> u32 {
-        self.words.iter().position(|word| *word == [byte]).unwrap() as u32
+        self.token_bytes.iter().position(|bytes| *bytes == [byte]).unwrap() as u32
     }
 
-    /// Whether the grammar alone allows `text` as the whole answer.
+    /// Pushes `text` as one token a byte, each of which the reader must accept.
+    #[track_caller]
+    pub fn push_bytes(&self, reader: &mut Reader, text: &str) {
+        for byte in text.bytes() {
+            reader.push(self.token_of(byte)).unwrap();
+        }
+    }
+
+    /// Returns whether the grammar alone allows `text` as the whole answer.
     pub fn masks_allow(&self, text: &str) -> bool {
         let mut reader = self.reader().unwrap();
         text.bytes().all(|byte| reader.push(self.token_of(byte)).is_ok()) && self.may_end(&mut reader)
@@ -137,57 +177,77 @@ impl Model {
         self.allowed(reader).unwrap().contains(&self.eos)
     }
 
-    /// Writes `text` and ends, cut into tokens in several ways, which must all agree. `None` if the masks or the
-    /// validator forbid it.
+    /// Generates `text` and ends the answer, in several tokenizations, which must all give the same result. Returns
+    /// `None` if the masks or the validator forbid the text.
     #[track_caller]
     pub fn say(&self, text: &str) -> Option<Answer> {
-        let first = self.say_cut(text, 0);
-        (1..4).for_each(|seed| assert_eq!(self.say_cut(text, seed), first, "{text:?}, cut {seed}"));
-        first
+        let answer = self.say_tokenized(text, 0);
+        for seed in 1..4 {
+            assert_eq!(self.say_tokenized(text, seed), answer, "{text:?}, tokenization {seed}");
+        }
+        answer
     }
 
-    fn say_cut(&self, text: &str, seed: u64) -> Option<Answer> {
-        let (mut reader, mut answer) = (self.reader().unwrap(), Answer::default());
-        let (mut rest, mut random) = (text.as_bytes(), fastrand::Rng::with_seed(seed));
+    /// Seed 0 always takes the longest allowed token that continues the text, and other seeds take a random one.
+    fn say_tokenized(&self, text: &str, seed: u64) -> Option<Answer> {
+        let bytes_of = |id: u32| self.token_bytes.get(id as usize).map_or(&[][..], Vec::as_slice);
+        let mut reader = self.reader().unwrap();
+        let mut answer = Answer::default();
+        let mut random = Rng::with_seed(seed);
+        let mut rest = text.as_bytes();
         while !rest.is_empty() && !reader.stopped() && !reader.is_over() {
-            let word = |id: &u32| self.words.get(*id as usize).map_or(&[][..], Vec::as_slice);
-            let mut fitting = self.allowed(&mut reader).unwrap();
-            fitting.retain(|id| !word(id).is_empty() && rest.starts_with(word(id)));
-            let id =
-                if seed == 0 { fitting.into_iter().max_by_key(|id| word(id).len()) } else { random.choice(fitting) }?;
-            rest = &rest[word(&id).len()..];
+            let mut candidates = self.allowed(&mut reader).unwrap();
+            candidates.retain(|&id| !bytes_of(id).is_empty() && rest.starts_with(bytes_of(id)));
+            let id = match seed {
+                0 => candidates.into_iter().max_by_key(|&id| bytes_of(id).len())?,
+                _ => random.choice(candidates)?,
+            };
+            rest = &rest[bytes_of(id).len()..];
             answer.add(reader.push(id).ok()?);
         }
         if reader.stopped() {
             answer.add(reader.cut());
-        } else {
-            (reader.is_over() || self.may_end(&mut reader)).then_some(())?;
+        } else if reader.is_over() || self.may_end(&mut reader) {
             answer.add(reader.end().ok()?);
+        } else {
+            return None;
         }
         Some(answer)
     }
 
-    /// Picks any allowed tokens, with a liking for those that close something, until the answer ends.
-    pub fn babble(&self, seed: u64) -> Answer {
-        let (mut reader, mut answer, mut random) =
-            (self.reader().unwrap(), Answer::default(), fastrand::Rng::with_seed(seed));
-        let closers = ["\"", "}", "]", ",", "\n</parameter>\n<", "</think>", "<tool_call>", "[TOOL_CALLS]", "</s>"];
+    /// Samples random allowed tokens until the answer ends.
+    pub fn sample_answer(&self, seed: u64) -> Answer {
+        let mut reader = self.reader().unwrap();
+        let mut answer = Answer::default();
+        let mut random = Rng::with_seed(seed);
         for length in 0..5000 {
             let allowed = self.allowed(&mut reader).unwrap();
-            let closes = |id: &&u32| closers.iter().any(|closer| closer.as_bytes() == self.words[**id as usize]);
-            let liked: Vec<&u32> = allowed.iter().filter(closes).filter(|_| random.u8(..4) == 0).collect();
-            // Nested values multiply faster than chance closes them.
-            let bracket = [b'}', b']'].map(|byte| self.token_of(byte)).into_iter().find(|id| allowed.contains(id));
-            let bracket = bracket.filter(|_| length > 500 && random.bool());
-            let id = *bracket.as_ref().or_else(|| random.choice(liked)).or_else(|| random.choice(&allowed)).unwrap();
+            let id = self.sample_token(&mut random, &allowed, length);
             if self.tokenizer.is_eos(id) {
                 answer.add(reader.end().unwrap_or_else(|error| panic!("{error}: {answer:?}")));
                 return answer;
             }
-            let word = String::from_utf8_lossy(&self.words[id as usize]);
-            answer.add(reader.push(id).unwrap_or_else(|error| panic!("{error}: {word:?} after {answer:?}")));
+            let token = String::from_utf8_lossy(&self.token_bytes[id as usize]);
+            answer.add(reader.push(id).unwrap_or_else(|error| panic!("{error}: {token:?} after {answer:?}")));
         }
         panic!("no end after {answer:?}");
+    }
+
+    /// Samples the token that follows `length` others, with a bias towards those that close something.
+    fn sample_token(&self, random: &mut Rng, allowed: &[u32], length: usize) -> u32 {
+        let closers = ["\"", "}", "]", ",", "\n</parameter>\n<", "</think>", "<tool_call>", "[TOOL_CALLS]", "</s>"];
+        let closes = |id: u32| closers.iter().any(|closer| closer.as_bytes() == self.token_bytes[id as usize]);
+        let favoured: Vec<u32> = allowed.iter().copied().filter(|&id| closes(id) && random.u8(..4) == 0).collect();
+
+        // Nested values multiply faster than chance closes them, so a long answer closes brackets half of the time.
+        let brackets = [self.token_of(b'}'), self.token_of(b']')];
+        if let Some(bracket) = brackets.into_iter().find(|id| allowed.contains(id))
+            && length > 500
+            && random.bool()
+        {
+            return bracket;
+        }
+        random.choice(favoured).unwrap_or_else(|| *random.choice(allowed).unwrap())
     }
 }
 
@@ -195,7 +255,7 @@ pub fn tool(name: &str, parameters: Option<Value>) -> Tool {
     Tool { name: name.into(), description: Some("Does it.".into()), parameters, strict: false }
 }
 
-/// `weather` has parameters of several kinds, and `now` has none.
+/// Returns two tools: `weather` has parameters of several kinds, and `now` has none.
 pub fn tools(choice: ToolChoice) -> Tools {
     let parameters = json!({
         "type": "object",

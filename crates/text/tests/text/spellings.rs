@@ -6,12 +6,12 @@ use fastrand::Rng;
 use lowbeam_text::Constraint;
 use serde_json::{Map, Value, json};
 
-use crate::model::{Model, template};
+use crate::model::{MockModel, template};
 
 const CHARACTERS: [char; 14] = ['a', 'b', 'Z', '7', ' ', '/', '"', '\\', '\n', '\x01', '\x7f', 'é', '歪', '😸'];
 const KEYS: [&str; 5] = ["a", "b", "é", "a/b", "😸"];
 const PATTERNS: [&str; 7] = ["^[a-zé]*$", "b", "^a|😸$", r"^\d", "^[^\"]{2}", r"^(\p{L}|/)+$", "[😀-🙏]"];
-/// Each is `digits × 10^exponent`.
+/// Each pair stands for the number `digits × 10^exponent`.
 const NUMBERS: [(i64, i32); 16] = [
     (0, 0),
     (1, 0),
@@ -31,7 +31,7 @@ const NUMBERS: [(i64, i32); 16] = [
     (2, 9),
 ];
 
-fn number(random: &mut Rng) -> Value {
+fn random_number(random: &mut Rng) -> Value {
     let (digits, exponent) = random.choice(NUMBERS).unwrap();
     match exponent {
         0.. => (digits * 10_i64.pow(exponent as u32)).into(),
@@ -39,78 +39,86 @@ fn number(random: &mut Rng) -> Value {
     }
 }
 
-fn text(random: &mut Rng) -> Value {
+fn random_text(random: &mut Rng) -> Value {
     (0..random.usize(..4)).map(|_| random.choice(CHARACTERS).unwrap()).collect::<String>().into()
 }
 
-fn schema(random: &mut Rng, depth: usize) -> Value {
+/// Returns a schema whose arrays, objects and combinators nest index most `depth` levels.
+fn random_schema(random: &mut Rng, depth: usize) -> Value {
     let mut schema = Map::new();
-    let mut maybe = |random: &mut Rng, keyword: &str, value: &dyn Fn(&mut Rng) -> Value| {
+    let mut maybe_add = |random: &mut Rng, keyword: &str, value: &dyn Fn(&mut Rng) -> Value| {
         if random.u8(..3) == 0 {
             schema.insert(keyword.into(), value(random));
         }
     };
-    let inner = |random: &mut Rng| self::schema(random, depth - 1);
+    let subschema = |random: &mut Rng| random_schema(random, depth - 1);
     let count = |random: &mut Rng| random.u8(..4).into();
-    let kind = match random.u8(..if depth == 0 { 6 } else { 11 }) {
+    // The first six kinds have no subschemas.
+    let kinds = if depth == 0 { 6 } else { 11 };
+    let type_name = match random.u8(..kinds) {
         0 | 1 => {
-            maybe(random, "minLength", &count);
-            maybe(random, "maxLength", &count);
-            maybe(random, "pattern", &|random| random.choice(PATTERNS).unwrap().into());
+            maybe_add(random, "minLength", &count);
+            maybe_add(random, "maxLength", &count);
+            maybe_add(random, "pattern", &|random| random.choice(PATTERNS).unwrap().into());
             json!("string")
         }
         2 | 3 => {
             for keyword in ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"] {
-                maybe(random, keyword, &number);
+                maybe_add(random, keyword, &random_number);
             }
             json!(if random.bool() { "integer" } else { "number" })
         }
         4 => json!(["null", "boolean"]),
-        5 => return json!({ "enum": [text(random), number(random), null, [number(random)], {"é": text(random)}] }),
+        5 => {
+            let values = json!([
+                random_text(random),
+                random_number(random),
+                null,
+                [random_number(random)],
+                {"é": random_text(random)},
+            ]);
+            return json!({ "enum": values });
+        }
         6 => {
-            maybe(random, "minItems", &count);
-            maybe(random, "maxItems", &count);
-            maybe(random, "items", &inner);
-            maybe(random, "prefixItems", &|random| json!([inner(random)]));
+            maybe_add(random, "minItems", &count);
+            maybe_add(random, "maxItems", &count);
+            maybe_add(random, "items", &subschema);
+            maybe_add(random, "prefixItems", &|random| json!([subschema(random)]));
             json!("array")
         }
         7 | 8 => {
             let listed = &KEYS[..random.usize(..4)];
-            schema.insert("properties".into(), listed.iter().map(|&key| (key, inner(random))).collect());
-            // One at most, since required properties keep the schema's order.
-            schema.insert(
-                "required".into(),
-                random.choice(listed).filter(|_| random.bool()).into_iter().copied().collect(),
-            );
-            schema.insert(
-                "additionalProperties".into(),
-                if random.bool() { inner(random) } else { random.bool().into() },
-            );
+            schema.insert("properties".into(), listed.iter().map(|&key| (key, subschema(random))).collect());
+            // At most one property is required, since required properties keep the schema's order.
+            let required = random.choice(listed).filter(|_| random.bool());
+            schema.insert("required".into(), required.into_iter().copied().collect());
+            let additional = if random.bool() { subschema(random) } else { random.bool().into() };
+            schema.insert("additionalProperties".into(), additional);
             json!("object")
         }
-        9 => return json!({ "anyOf": [inner(random), inner(random)] }),
-        _ => return json!({ "allOf": [self::schema(random, 0), { "$ref": "#/$defs/not%20null" }] }),
+        9 => return json!({ "anyOf": [subschema(random), subschema(random)] }),
+        _ => return json!({ "allOf": [random_schema(random, 0), { "$ref": "#/$defs/not%20null" }] }),
     };
-    schema.insert("type".into(), kind);
+    schema.insert("type".into(), type_name);
     schema.into()
 }
 
-/// A value that is likely to fit the schema, and often does not.
-fn value(random: &mut Rng, schema: &Value) -> Value {
+/// Returns a value that is likely to fit the schema, and often does not.
+fn random_value(random: &mut Rng, schema: &Value) -> Value {
     let options = |keyword: &str| schema[keyword].as_array().filter(|options| !options.is_empty());
     if let Some(values) = options("enum").filter(|_| random.u8(..4) > 0) {
         return random.choice(values).unwrap().clone();
     }
     if let Some(options) = options("anyOf").or(options("allOf")) {
         let option = random.choice(options).unwrap();
-        return value(random, option);
+        return random_value(random, option);
     }
     match schema["type"].as_str().filter(|_| random.u8(..8) > 0) {
-        Some("string") => text(random),
-        Some("integer" | "number") => number(random),
+        Some("string") => random_text(random),
+        Some("integer" | "number") => random_number(random),
         Some("array") => {
-            let item = |at| schema["prefixItems"].get(at).unwrap_or(&schema["items"]);
-            (0..random.usize(..4)).map(|at| value(random, item(at))).collect()
+            let item = |index| schema["prefixItems"].get(index).unwrap_or(&schema["items"]);
+            (0..random.usize(..4)).map(|index| random_value(random, item(index))).collect()
         }
         Some("object") => {
             let mut keys = KEYS;
@@ -118,15 +126,16 @@ fn value(random: &mut Rng, schema: &Value) -> Value {
             // Unlisted properties come after the required ones.
             keys.sort_by_key(|&key| schema["properties"].get(key).is_none());
             let property = |key| schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
-            keys[..random.usize(..4)].iter().map(|&key| (key, value(random, property(key)))).collect()
+            keys[..random.usize(..4)].iter().map(|&key| (key, random_value(random, property(key)))).collect()
         }
         _ => {
-            let any = [Value::Null, true.into(), text(random), number(random)];
+            let any = [Value::Null, true.into(), random_text(random), random_number(random)];
             random.choice(any).unwrap()
         }
     }
 }
 
+/// Writes `value` as JSON, with random white space, escapes and forms of numbers.
 fn spell(random: &mut Rng, value: &Value) -> String {
     let space = |random: &mut Rng| random.choice(["", "", " ", "\n  ", "\r\n\t"]).unwrap();
     let join = |random: &mut Rng, brackets: &str, parts: Vec<String>| {
@@ -152,19 +161,21 @@ fn spell(random: &mut Rng, value: &Value) -> String {
 }
 
 fn spell_string(random: &mut Rng, text: &str) -> String {
-    let character = |c: char| match random.u8(..3) {
-        0 => c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
-        1 if c == '/' => "\\/".into(),
-        1 if !c.is_ascii() => c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04X}")).collect(),
+    let spell_character = |character: char| match random.u8(..3) {
+        0 => character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
+        1 if character == '/' => "\\/".into(),
+        1 if !character.is_ascii() => {
+            character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04X}")).collect()
+        }
         _ => {
-            let quoted = json!(c).to_string();
+            let quoted = json!(character).to_string();
             quoted[1..quoted.len() - 1].to_owned()
         }
     };
-    format!("\"{}\"", text.chars().map(character).collect::<String>())
+    format!("\"{}\"", text.chars().map(spell_character).collect::<String>())
 }
 
-/// With the point anywhere near the digits, and the exponent that makes up for it.
+/// Writes `number` plainly, or with the point anywhere near the digits and an exponent that makes up for it.
 fn spell_number(random: &mut Rng, number: f64) -> String {
     let sign = if number < 0.0 || number == 0.0 && random.bool() { "-" } else { "" };
     let zeros = "0".repeat(random.usize(..3));
@@ -176,20 +187,20 @@ fn spell_number(random: &mut Rng, number: f64) -> String {
     let scientific = format!("{:e}", number.abs());
     let (mantissa, exponent) = scientific.split_once('e').unwrap();
     let digits = mantissa.replace('.', "") + &zeros;
-    let position = if number == 0.0 { 1 } else { random.i32(-2..=digits.len() as i32) };
-    let mantissa = match usize::try_from(position) {
+    let point_position = if number == 0.0 { 1 } else { random.i32(-2..=digits.len() as i32) };
+    let mantissa = match usize::try_from(point_position) {
         Ok(whole) if whole == digits.len() => digits,
         Ok(whole @ 1..) => format!("{}.{}", &digits[..whole], &digits[whole..]),
-        _ => format!("0.{}{digits}", "0".repeat(-position as usize)),
+        _ => format!("0.{}{digits}", "0".repeat(-point_position as usize)),
     };
-    let exponent = exponent.parse::<i32>().unwrap() + 1 - position;
+    let exponent = exponent.parse::<i32>().unwrap() + 1 - point_position;
     let exponent = if random.bool() { exponent.to_string() } else { format!("{exponent:+03}") };
     format!("{sign}{mantissa}{}{exponent}", random.choice(['e', 'E']).unwrap())
 }
 
-/// Compares the masks with the validator on each text, and on what the masks let a random writer make.
+/// Compares the masks with the validator on each text, and returns how many of the texts are valid.
 #[track_caller]
-fn assert_agrees(model: &mut Model, schema: &Value, texts: &[String]) -> usize {
+fn assert_agrees(model: &mut MockModel, schema: &Value, texts: &[String]) -> usize {
     let validator = jsonschema::options().should_validate_formats(true).build(schema).unwrap();
     let is_valid = |text: &str| validator.is_valid(&serde_json::from_str(text).unwrap());
     model.constraint = Some(Constraint::Schema(schema.clone()));
@@ -205,20 +216,24 @@ fn assert_agrees(model: &mut Model, schema: &Value, texts: &[String]) -> usize {
 }
 
 #[test]
+/// Returns a schema whose arrays, objects and combinators nest index most `depth` levels.
 fn random_schemas_agree_with_a_validator() {
-    let mut model = Model::new(&template("plain"), true);
+    let mut model = MockModel::new(&template("plain"), true);
     let mut valid = 0;
     for seed in 0..150 {
         let random = &mut Rng::with_seed(seed);
-        let mut schema = schema(random, 2);
+        let mut schema = random_schema(random, 2);
         schema["$defs"] = json!({ "not null": { "type": ["string", "number", "boolean", "array", "object"] } });
-        let values: Vec<Value> = (0..10).map(|_| value(random, &schema)).collect();
+        let values: Vec<Value> = (0..10).map(|_| random_value(random, &schema)).collect();
         let texts: Vec<String> = values.iter().map(|value| spell(random, value)).collect();
         let passed = assert_agrees(&mut model, &schema, &texts);
-        // A random writer would never come upon what a pattern searches for.
+        // Random sampling would never come upon what a pattern searches for.
         if passed > 0 && !schema.to_string().contains("pattern") {
-            let made = model.babble(seed).text;
-            assert!(jsonschema::is_valid(&schema, &serde_json::from_str(&made).unwrap()), "{made} under {schema}");
+            let sampled = model.sample_answer(seed).text;
+            assert!(
+                jsonschema::is_valid(&schema, &serde_json::from_str(&sampled).unwrap()),
+                "{sampled} under {schema}"
+            );
         }
         valid += passed;
     }
@@ -227,13 +242,13 @@ fn random_schemas_agree_with_a_validator() {
 
 #[test]
 fn every_number_passes_or_fails_in_every_form() {
-    let mut model = Model::new(&template("plain"), true);
+    let mut model = MockModel::new(&template("plain"), true);
     let random = &mut Rng::with_seed(1);
-    let safe = 9_007_199_254_740_991_i64;
+    let max_safe = 9_007_199_254_740_991_i64;
     for schema in [
         json!({"type": "number"}),
         json!({"type": "integer"}),
-        json!({"type": "integer", "minimum": -safe, "maximum": safe}),
+        json!({"type": "integer", "minimum": -max_safe, "maximum": max_safe}),
         json!({"type": "number", "minimum": 0, "maximum": 1}),
         json!({"type": "number", "exclusiveMinimum": 0.5, "exclusiveMaximum": 101}),
         json!({"type": "number", "minimum": -2.5, "exclusiveMaximum": 0}),
@@ -242,7 +257,7 @@ fn every_number_passes_or_fails_in_every_form() {
         json!({"type": "number", "multipleOf": 0.5, "minimum": -3}),
         json!({"enum": [1, 0.5, 1500, 0]}),
     ] {
-        let numbers: Vec<f64> = (0..60).map(|_| number(random).as_f64().unwrap()).collect();
+        let numbers: Vec<f64> = (0..60).map(|_| random_number(random).as_f64().unwrap()).collect();
         let texts: Vec<String> = numbers.into_iter().map(|number| spell_number(random, number)).collect();
         assert!(assert_agrees(&mut model, &schema, &texts) > 0);
     }
@@ -250,7 +265,7 @@ fn every_number_passes_or_fails_in_every_form() {
 
 #[test]
 fn formats_agree_with_a_validator() {
-    let mut model = Model::new(&template("plain"), true);
+    let mut model = MockModel::new(&template("plain"), true);
     let random = &mut Rng::with_seed(2);
     for (format, samples) in [
         ("date", "2024-02-29 2023-02-29 1900-02-29 2000-02-29 2021-04-31 2021-12-31 21-01-01"),
@@ -272,15 +287,13 @@ fn formats_agree_with_a_validator() {
 
 #[test]
 fn the_keywords_of_objects_agree_with_a_validator() {
-    let mut model = Model::new(&template("plain"), true);
+    let mut model = MockModel::new(&template("plain"), true);
     let texts = [r#"{}"#, r#"{"a":1}"#, r#"{"b":1}"#, r#"{"b":"x"}"#, r#"{"a":1,"b":2}"#, r#"{"a":1,"b":2,"c":3}"#];
     let listed = json!({"a": {}, "b": {}, "c": {}});
-    let many: Map<_, _> = ["a", "b", "c"]
-        .map(String::from)
-        .into_iter()
-        .chain((0..70).map(|n| n.to_string()))
-        .map(|key| (key, json!({})))
-        .collect();
+    let mut many = listed.clone();
+    for index in 0..70 {
+        many[index.to_string()] = json!({});
+    }
     for mut schema in [
         json!({"properties": listed, "additionalProperties": false, "minProperties": 1, "maxProperties": 2}),
         json!({"properties": listed, "additionalProperties": false, "required": ["b"], "maxProperties": 1}),
@@ -294,23 +307,24 @@ fn the_keywords_of_objects_agree_with_a_validator() {
     ] {
         schema["type"] = "object".into();
         assert!(assert_agrees(&mut model, &schema, &texts.map(String::from)) > 0);
-        (0..5).for_each(|seed| drop(model.babble(seed)));
+        for seed in 0..5 {
+            model.sample_answer(seed);
+        }
     }
 }
 
 #[test]
 fn a_model_whose_first_choice_is_ruled_out_is_led_to_a_plain_spelling() {
-    let mut model = Model::new(&template("plain"), true);
-    model.constraint = Some(Constraint::Schema(json!({"enum": [20, "yes"]})));
-    for (start, liked, next) in
-        [("", "x", "\"2"), ("\"y", "x", "e"), ("\"y", "\\", "\\e"), ("2", "x", "0"), ("2", "e", ".0Ee")]
-    {
+    let model = MockModel::constrained(Constraint::Schema(json!({"enum": [20, "yes"]})));
+    // Each case is the text so far, the character with the top logit, and the characters that the mask then allows.
+    let cases = [("", "x", "\"2"), ("\"y", "x", "e"), ("\"y", "\\", "\\e"), ("2", "x", "0"), ("2", "e", ".0Ee")];
+    for (prefix, top, expected) in cases {
         let mut reader = model.reader().unwrap();
-        start.bytes().for_each(|byte| drop(reader.push(model.token_of(byte)).unwrap()));
+        model.push_bytes(&mut reader, prefix);
         let mut logits = vec![0.0; model.tokenizer.vocab_size()];
-        logits[model.token_of(liked.as_bytes()[0]) as usize] = 1.0;
+        logits[model.token_of(top.as_bytes()[0]) as usize] = 1.0;
         reader.mask(&mut logits).unwrap();
         let allowed = (b' '..=b'~').filter(|&byte| logits[model.token_of(byte) as usize] > f32::MIN);
-        assert_eq!(allowed.map(char::from).collect::<String>(), next, "after {start:?}, liking {liked:?}");
+        assert_eq!(allowed.map(char::from).collect::<String>(), expected, "after {prefix:?}, preferring {top:?}");
     }
 }

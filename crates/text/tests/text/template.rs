@@ -1,3 +1,5 @@
+//! Chat templates: agreement with transformers, errors, and the limits on an untrusted template.
+
 use std::path::Path;
 
 use lowbeam_format::{Checkpoint, TextAssets};
@@ -6,19 +8,25 @@ use serde_json::{Value, json};
 
 use crate::{CASES, assert_refused, assets, case, render, typed, user};
 
-fn text(template: &str) -> lowbeam_text::Result<String> {
+/// Renders `template` with one message from the user.
+fn render_text(template: &str) -> lowbeam_text::Result<String> {
     render(&assets(&case("gpt-2")), template, &[user("a")], &RenderOptions::default()).map(|prompt| prompt.text)
 }
 
 #[test]
 fn text_and_ids_are_those_of_transformers() {
-    let (all, assets) = (&CASES["templates"], assets(&case("gpt-2")));
-    let variables = typed(&json!({"value": all["value"]}));
-    let options =
-        RenderOptions { add_generation_prompt: true, tools: typed(&all["tools"]), variables, ..Default::default() };
-    for case in all["cases"].as_array().unwrap() {
+    let recorded = &CASES["templates"];
+    let assets = assets(&case("gpt-2"));
+    let variables = typed(&json!({"value": recorded["value"]}));
+    let options = RenderOptions {
+        add_generation_prompt: true,
+        tools: typed(&recorded["tools"]),
+        variables,
+        ..Default::default()
+    };
+    for case in recorded["cases"].as_array().unwrap() {
         let template = case["template"].as_str().unwrap();
-        let prompt = render(&assets, template, all["messages"].as_array().unwrap(), &options).expect(template);
+        let prompt = render(&assets, template, recorded["messages"].as_array().unwrap(), &options).expect(template);
         assert_eq!(prompt.text, case["text"], "{template}");
         assert_eq!(json!(prompt.ids), case["ids"], "{template}");
     }
@@ -34,10 +42,8 @@ fn the_fixtures_give_their_recorded_prompts() {
         let options = RenderOptions { add_generation_prompt: true, ..RenderOptions::default() };
         let template = assets.chat_template.as_ref().unwrap();
         let prompt = render(&assets, template, expected["messages"].as_array().unwrap(), &options).unwrap();
-        assert_eq!(
-            (json!(prompt.text), json!(prompt.ids)),
-            (expected["prompt"].clone(), expected["input_ids"].clone())
-        );
+        assert_eq!(json!(prompt.text), expected["prompt"]);
+        assert_eq!(json!(prompt.ids), expected["input_ids"]);
     }
 }
 
@@ -77,30 +83,33 @@ fn tools_choose_the_tool_template() {
 
 #[test]
 fn the_clock_gives_a_date() {
-    let date = text("{{ strftime_now('%Y %d %b') }}").unwrap();
+    let date = render_text("{{ strftime_now('%Y %d %b') }}").unwrap();
     assert!(date.len() == 11 && date[..4].parse::<u32>().unwrap() >= 2025, "{date}");
 }
 
 #[test]
 fn broken_templates_and_conversations_are_errors() {
-    assert_refused(text("\n{% for m in messages %}{{ m"), "broken at line 2");
-    assert_refused(text("{% set a = %}{{ 'a }}"), "broken");
-    assert_refused(text("{% include 'other' %}"), "include");
-    assert_refused(text("{{ messages | harbour }}"), "harbour");
+    assert_refused(render_text("\n{% for m in messages %}{{ m"), "broken at line 2");
+    assert_refused(render_text("{% set a = %}{{ 'a }}"), "broken");
+    assert_refused(render_text("{% include 'other' %}"), "include");
+    assert_refused(render_text("{{ messages | harbour }}"), "harbour");
     assert_refused(
-        text("{{ raise_exception('Roles must\nalternate') }}"),
+        render_text("{{ raise_exception('Roles must\nalternate') }}"),
         "refuses the conversation: Roles must alternate",
     );
-    assert_refused(text("{{ strftime_now('%Q') }}"), "%Q");
-    let (assets, options) = (assets(&case("gpt-2")), RenderOptions::default());
+    assert_refused(render_text("{{ strftime_now('%Q') }}"), "%Q");
+
+    let assets = assets(&case("gpt-2"));
+    let options = RenderOptions::default();
     assert_refused(render(&assets, "", &[], &options), "no messages");
     assert_refused(render(&assets, "", &[user("a"), json!("b")], &options), "message 2");
-    assert_refused(render(&assets, "", &[user((0..200).fold(json!(1), |inner, _| json!([inner])))], &options), "nest");
+    let nested = (0..200).fold(json!(1), |inner, _| json!([inner]));
+    assert_refused(render(&assets, "", &[user(nested)], &options), "nest");
 }
 
 #[test]
 fn runaway_templates_meet_a_limit() {
-    let repeat =
+    let in_loop =
         |step: &str| format!("{{% set n = namespace(x=['a']) %}}{{% for _ in range(999) %}}{step}{{% endfor %}}");
     for (template, words) in [
         ("a".repeat(2_000_000), "KiB"),
@@ -111,19 +120,20 @@ fn runaway_templates_meet_a_limit() {
         ("{{ 'x' * 2000000000 }}".into(), "limit of work"),
         ("{{ '{:2000000000}'.format(1) }}".into(), "limit of work"),
         ("{{ [[1]] | tojson(indent=2000000000) }}".into(), "indent"),
-        (repeat("{% for _ in range(99999) %}{% endfor %}"), "limit of work"),
-        (repeat("{% set n.x = [n.x] %}"), "nests"),
-        (repeat("{% set n.x = n %}"), "nests"),
-        (repeat("{% set n.x = [n.x, n.x] %}"), "limit of work"),
+        (in_loop("{% for _ in range(99999) %}{% endfor %}"), "limit of work"),
+        (in_loop("{% set n.x = [n.x] %}"), "nests"),
+        (in_loop("{% set n.x = n %}"), "nests"),
+        (in_loop("{% set n.x = [n.x, n.x] %}"), "limit of work"),
         ("{% macro f(a, b) %}{{ a == b }}{{ f([a, a], [b, b]) }}{% endmacro %}{{ f(1, 1) }}".into(), "limit of work"),
         ("{% for a in [1] recursive %}{{ loop([[a, a]]) }}{% endfor %}".into(), "limit of work"),
         ("{% for a in [[a, a]] %}".repeat(40) + &"{% endfor %}".repeat(40), "limit of work"),
         ("{% with a = [a, a] %}".repeat(40) + &"{% endwith %}".repeat(40), "limit of work"),
     ] {
-        assert_refused(text(&template), words);
+        assert_refused(render_text(&template), words);
     }
     // The longest chains that are allowed fit a thread's stack.
-    assert_eq!(text(&format!("{{{{ {}1 }}}}", "not ".repeat(1022))).unwrap(), "True");
-    assert_eq!(text(&format!("{{{{ {}1 }}}}", "- ".repeat(1022))).unwrap(), "1");
-    assert_eq!(text(&format!("{{% if a %}}{}{{% else %}}b{{% endif %}}", "{% elif a %}".repeat(256))).unwrap(), "b");
+    assert_eq!(render_text(&format!("{{{{ {}1 }}}}", "not ".repeat(1022))).unwrap(), "True");
+    assert_eq!(render_text(&format!("{{{{ {}1 }}}}", "- ".repeat(1022))).unwrap(), "1");
+    let elifs = "{% elif a %}".repeat(256);
+    assert_eq!(render_text(&format!("{{% if a %}}{elifs}{{% else %}}b{{% endif %}}")).unwrap(), "b");
 }

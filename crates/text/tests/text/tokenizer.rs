@@ -1,55 +1,67 @@
+//! Tokenizers from `tokenizer.json` and from GGUF, against transformers and sentencepiece.
+
+use std::collections::BTreeSet;
+
 use lowbeam_format::{GgufVocabulary, TextAssets, Vocabulary};
 use lowbeam_text::Tokenizer;
 use serde_json::{Value, json};
 
 use crate::{CASES, assert_refused, assets, case, tokenizer, typed};
 
+/// GGUF's token types.
+const NORMAL: i32 = 1;
+const CONTROL: i32 = 3;
+const USER_DEFINED: i32 = 4;
+
 fn texts() -> Vec<String> {
     typed(&CASES["texts"])
 }
 
-fn check(tokenizer: &Tokenizer, case: &Value) {
+fn assert_as_recorded(tokenizer: &Tokenizer, case: &Value) {
     for (index, text) in texts().iter().enumerate() {
-        let (name, raw) = (&case["name"], typed::<Vec<u32>>(&case["raw"][index]));
+        let name = &case["name"];
+        let raw: Vec<u32> = typed(&case["raw"][index]);
         // transformers doubles a BOS that the text spells; we do not.
-        let once = &raw[usize::from(tokenizer.bos().is_some() && text.starts_with("<s>"))..];
-        assert_eq!(tokenizer.encode_raw(text).unwrap(), once, "{name} {text:?}");
+        let bos_is_doubled = tokenizer.bos().is_some() && text.starts_with("<s>");
+        let expected = if bos_is_doubled { &raw[1..] } else { &raw[..] };
+        assert_eq!(tokenizer.encode_raw(text).unwrap(), expected, "{name} {text:?}");
         assert_eq!(json!(tokenizer.encode_plain(text).unwrap()), case["plain"][index], "{name} {text:?}");
         assert_eq!(tokenizer.decode(&raw), case["decoded"][index], "{name} {text:?}");
     }
 }
 
+/// Returns the vocabulary of a byte-level case as a GGUF file would hold it.
 fn as_gguf(case: &Value) -> GgufVocabulary {
     let model = &case["file"]["model"];
-    let mut tokens: Vec<_> =
-        model["vocab"].as_object().unwrap().iter().map(|(text, id)| (id.as_u64(), text.clone(), 1)).collect();
+    let mut tokens = Vec::new();
+    for (text, id) in model["vocab"].as_object().unwrap() {
+        tokens.push((id.as_u64(), text.clone(), NORMAL));
+    }
     for added in case["file"]["added_tokens"].as_array().unwrap() {
-        tokens.push((added["id"].as_u64(), typed(&added["content"]), if added["special"] == true { 3 } else { 4 }));
+        let token_type = if added["special"] == true { CONTROL } else { USER_DEFINED };
+        tokens.push((added["id"].as_u64(), typed(&added["content"]), token_type));
     }
     tokens.sort();
     GgufVocabulary {
         model: "gpt2".into(),
         pre: typed(&case["name"]),
-        token_types: tokens.iter().map(|token| token.2).collect(),
-        tokens: tokens.into_iter().map(|token| token.1).collect(),
+        token_types: tokens.iter().map(|&(_, _, token_type)| token_type).collect(),
+        tokens: tokens.into_iter().map(|(_, text, _)| text).collect(),
         merges: typed::<Vec<[String; 2]>>(&model["merges"]).iter().map(|pair| pair.join(" ")).collect(),
         ..GgufVocabulary::default()
     }
 }
 
+/// Loads a GGUF vocabulary, and checks that it tokenizes the same once it is exported as a `tokenizer.json`.
 fn from_gguf(vocabulary: GgufVocabulary) -> lowbeam_text::Result<Tokenizer> {
     let bos_id = vocabulary.tokens.iter().position(|token| token == "<s>").map(|id| id as u32);
     let assets = TextAssets { vocabulary: Some(Vocabulary::Gguf(vocabulary)), bos_id, ..TextAssets::default() };
     let tokenizer = Tokenizer::new(&assets)?;
-    // Written out as a tokenizer.json, it must stay the same.
-    let written = Tokenizer::new(&lowbeam_text::portable(&assets)?)?;
+    let exported = Tokenizer::new(&lowbeam_text::portable(&assets)?)?;
     for text in texts() {
         let ids = tokenizer.encode_raw(&text)?;
-        assert_eq!(
-            (written.encode_raw(&text)?, written.decode(&ids)),
-            (ids.clone(), tokenizer.decode(&ids)),
-            "{text:?}"
-        );
+        assert_eq!(exported.encode_raw(&text)?, ids, "{text:?}");
+        assert_eq!(exported.decode(&ids), tokenizer.decode(&ids), "{text:?}");
     }
     Ok(tokenizer)
 }
@@ -58,9 +70,9 @@ fn from_gguf(vocabulary: GgufVocabulary) -> lowbeam_text::Result<Tokenizer> {
 fn json_and_gguf_give_the_ids_of_transformers() {
     for listed in ["byte_level", "pieces"].iter().flat_map(|family| CASES[family]["cases"].as_array().unwrap()) {
         let case = case(listed["name"].as_str().unwrap());
-        check(&Tokenizer::new(&assets(&case)).unwrap(), &case);
+        assert_as_recorded(&Tokenizer::new(&assets(&case)).unwrap(), &case);
         if case["gguf"] == true {
-            check(&from_gguf(as_gguf(&case)).unwrap(), &case);
+            assert_as_recorded(&from_gguf(as_gguf(&case)).unwrap(), &case);
         }
     }
 }
@@ -68,7 +80,7 @@ fn json_and_gguf_give_the_ids_of_transformers() {
 #[test]
 fn the_texts_tell_the_pre_tokenizers_apart() {
     let cases = CASES["byte_level"]["cases"].as_array().unwrap();
-    let distinct: std::collections::BTreeSet<_> = cases.iter().map(|case| case["plain"].to_string()).collect();
+    let distinct: BTreeSet<_> = cases.iter().map(|case| case["plain"].to_string()).collect();
     assert_eq!(distinct.len(), cases.len());
 }
 
@@ -99,7 +111,8 @@ fn older_spellings_a_bom_and_crlf_change_nothing() {
     case["file"]["model"]["merges"] = json!(as_gguf(&case).merges);
     case["file"]["model"].as_object_mut().unwrap().remove("type");
     let text = format!("\u{feff}{:#}\n\n", case["file"]).replace('\n', "\r\n");
-    check(&Tokenizer::new(&TextAssets { vocabulary: Some(Vocabulary::Json(text)), ..assets(&case) }).unwrap(), &case);
+    let assets = TextAssets { vocabulary: Some(Vocabulary::Json(text)), ..assets(&case) };
+    assert_as_recorded(&Tokenizer::new(&assets).unwrap(), &case);
 }
 
 #[test]
@@ -107,8 +120,8 @@ fn any_text_comes_back() {
     let mut random = fastrand::Rng::with_seed(1);
     for tokenizer in ["gpt-2", "tekken", "prepend", "gemma"].map(tokenizer) {
         for _ in 0..200 {
-            let pick = |_| if random.bool() { random.char('\0'..'\u{180}') } else { random.char('\u{2600}'..) };
-            let text: String = (0..20).map(pick).collect();
+            let character = |_| if random.bool() { random.char('\0'..'\u{180}') } else { random.char('\u{2600}'..) };
+            let text: String = (0..20).map(character).collect();
             assert_eq!(tokenizer.decode(&tokenizer.encode_plain(&text).unwrap()), text);
         }
         assert_eq!(tokenizer.decode(&[tokenizer.vocab_size() as u32, u32::MAX]), "");
@@ -166,8 +179,8 @@ fn a_changed_byte_never_panics() {
     let mut refused = 0;
     for _ in 0..400 {
         let mut bytes = case["file"].to_string().into_bytes();
-        let at = random.usize(..bytes.len());
-        bytes[at] = random.choice(*b"09\"a {").unwrap();
+        let offset = random.usize(..bytes.len());
+        bytes[offset] = random.choice(*b"09\"a {").unwrap();
         let vocabulary = Some(Vocabulary::Json(String::from_utf8_lossy(&bytes).into()));
         match Tokenizer::new(&TextAssets { vocabulary, ..TextAssets::default() }) {
             Ok(tokenizer) => assert!(!tokenizer.decode(&tokenizer.encode_raw(&texts().concat()).unwrap()).is_empty()),
