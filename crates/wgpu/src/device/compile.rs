@@ -36,6 +36,12 @@ impl Device {
         cell.get_or_init(|| self.compile(&source.text, source.name, author)).clone()
     }
 
+    /// How many distinct kernels it has compiled.
+    #[cfg(test)]
+    pub(crate) fn compiled_count(&self) -> usize {
+        self.pipelines.lock().unwrap().len()
+    }
+
     /// Compiles a user's kernel. `name` is for messages.
     pub fn compile_custom(&self, text: &str, name: &str) -> Result<ComputePipeline> {
         self.compile(text, name, Author::User)

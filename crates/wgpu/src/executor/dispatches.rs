@@ -97,7 +97,7 @@ fn check_grids(device: &Device, launches: &[Launch]) -> Result<()> {
 }
 
 /// Compiles each distinct kernel, in parallel.
-fn compile_all<'a>(
+pub fn compile_all<'a>(
     device: &Device,
     launches: &'a [Launch],
 ) -> Result<HashMap<(&'a Spec, &'a Schedule), ComputePipeline>> {

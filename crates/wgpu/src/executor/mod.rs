@@ -10,7 +10,7 @@ mod work;
 
 use crate::device::{Bindings, Buffer, Device};
 use crate::memory::{Allocations, CacheBuffers, Store, load_into};
-use dispatches::DispatchList;
+use dispatches::{DispatchList, compile_all};
 use lowbeam_gpu::{
     BlockWeights, DeviceModel, GraphKey, Launch, Profiler, SMALLER_MODEL, Schedules, StepAddresses, StepLog, lower,
     weight_bytes, write_batch_metadata,
@@ -93,8 +93,12 @@ impl WgpuExecutor {
         // This fails if the model is over its cap.
         plan.memory_left_after(store.bytes())?;
         // A layer for which no kernel fits this adapter is refused now, while another device can still be chosen.
-        for key in GraphKey::largest(&model, capacity) {
-            lower(&model, &schedules, deterministic, &key, StepAddresses::default())?;
+        for (index, key) in GraphKey::largest(&model, capacity).iter().enumerate() {
+            let launches = lower(&model, &schedules, deterministic, key, StepAddresses::default())?.launches;
+            // So is a driver that cannot compile the decoding step. Software compiles too slowly to do that unasked.
+            if index == 0 && !device.capabilities.kernel_features().emulated {
+                compile_all(&device, &launches)?;
+            }
         }
 
         let new_sample_buffer = || SampleBuffer::new(&device, capacity.outputs);

@@ -1,4 +1,4 @@
-//! Steps that are cut into many submissions, one of which may go missing.
+//! What loading compiles, and steps that are cut into many submissions, one of which may go missing.
 
 use super::*;
 use crate::{Options, adapters, registry::shared_device, skip};
@@ -7,12 +7,12 @@ use lowbeam_plan::SampleParams;
 
 const CAPACITY: Capacity = Capacity { rows: 1, outputs: 1, context: 64, pages: 1, window_pages: 1, slots: 1 };
 
-fn open() -> Option<Arc<Device>> {
+fn open(options: Options) -> Option<Arc<Device>> {
     if adapters().is_empty() {
         skip::for_tool("there is no Vulkan, Metal or DirectX 12 adapter, not even lavapipe");
         return None;
     }
-    Some(shared_device(Options::default()).unwrap())
+    Some(shared_device(options).unwrap())
 }
 
 fn load(device: &Arc<Device>) -> WgpuExecutor {
@@ -48,8 +48,20 @@ fn run(executor: &mut WgpuExecutor, position: usize) -> (usize, Vec<u32>, Vec<f3
 }
 
 #[test]
+fn a_real_gpu_compiles_the_kernels_of_decoding_while_loading() {
+    let Some(device) = open(Options { like_hardware: true, ..Options::default() }) else { return };
+    let executor = load(&device);
+    let compiled_at_load = device.compiled_count();
+
+    let key = &GraphKey::largest(&executor.model, CAPACITY)[0];
+    let decoding = lower(&executor.model, &executor.schedules, false, key, StepAddresses::default()).unwrap();
+    assert!(compile_all(&device, &decoding.launches).unwrap().len() >= 5);
+    assert_eq!(device.compiled_count(), compiled_at_load);
+}
+
+#[test]
 fn cutting_a_step_keeps_its_results() {
-    let Some(device) = open() else { return };
+    let Some(device) = open(Options::default()) else { return };
     let mut whole = load(&device);
     let mut cut = load(&device);
     cut.max_submission_flops = 1;
@@ -65,7 +77,7 @@ fn cutting_a_step_keeps_its_results() {
 
 #[test]
 fn the_loss_of_any_submission_is_an_error_from_then_on() {
-    let Some(device) = open() else { return };
+    let Some(device) = open(Options::default()) else { return };
     for lost in 0.. {
         let mut executor = load(&device);
         executor.max_submission_flops = 1;
