@@ -57,6 +57,21 @@ pub struct SampleParams {
     pub penalized_tokens: Range<usize>,
 }
 
+impl SampleParams {
+    /// Takes the token with the greatest logit, with no penalties.
+    pub const GREEDY: Self = Self {
+        temperature: 0.0,
+        top_k: 1,
+        top_p: 1.0,
+        min_p: 0.0,
+        repetition_penalty: 1.0,
+        presence_penalty: 0.0,
+        frequency_penalty: 0.0,
+        uniform: 0.0,
+        penalized_tokens: 0..0,
+    };
+}
+
 /// Consecutive tokens of one sequence. A sequence has at most one span in a step.
 #[derive(Clone, Debug, Default)]
 pub struct Span {

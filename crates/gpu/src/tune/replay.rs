@@ -21,17 +21,6 @@ const CHECKED_ROWS: usize = 8;
 const FILL_ROWS: usize = 512;
 /// The tokens that the reference back end runs. They are few enough for any model.
 const REFERENCE_ROWS: usize = 4;
-const GREEDY: SampleParams = SampleParams {
-    temperature: 0.0,
-    top_k: 1,
-    top_p: 1.0,
-    min_p: 0.0,
-    repetition_penalty: 1.0,
-    presence_penalty: 0.0,
-    frequency_penalty: 0.0,
-    uniform: 0.0,
-    penalized_tokens: 0..0,
-};
 
 /// A back end whose kernels have schedules.
 pub trait Tunable: Backend + Send + Sync {
@@ -107,7 +96,7 @@ impl<'a> Replayer<'a> {
         }
         // The timed step has other tokens, so that a kernel which skips a result does not find the right one there.
         let tokens = self.random_tokens(shape.rows());
-        let timed = Step { tokens, samples: vec![GREEDY; shape.batch], ..checked.clone() };
+        let timed = Step { tokens, samples: vec![SampleParams::GREEDY; shape.batch], ..checked.clone() };
         if shape.depth > 0 && self.plan.is_recurrent() {
             checked.state_copies = slots.map(|slot| (checkpoint, slot)).collect();
         }

@@ -76,18 +76,7 @@ pub fn prefill() -> Step {
 
 /// The same step, with greedy sampling of each output.
 pub fn sampled(step: Step) -> Step {
-    let greedy = SampleParams {
-        temperature: 0.0,
-        top_k: 1,
-        top_p: 1.0,
-        min_p: 0.0,
-        repetition_penalty: 1.0,
-        presence_penalty: 0.0,
-        frequency_penalty: 0.0,
-        uniform: 0.0,
-        penalized_tokens: 0..0,
-    };
-    Step { samples: vec![greedy; step.outputs.len()], ..step }
+    Step { samples: vec![SampleParams::GREEDY; step.outputs.len()], ..step }
 }
 
 /// A model on a GPU that does not exist.

@@ -24,17 +24,7 @@ fn load(device: &Arc<Device>) -> WgpuExecutor {
 fn greedy_step(position: usize) -> Step {
     let mut step = Step::default();
     step.push(&[7], position, [&[0], &[0]], 0, 1);
-    step.samples.push(SampleParams {
-        temperature: 0.0,
-        top_k: 1,
-        top_p: 1.0,
-        min_p: 0.0,
-        repetition_penalty: 1.0,
-        presence_penalty: 0.0,
-        frequency_penalty: 0.0,
-        uniform: 0.0,
-        penalized_tokens: 0..0,
-    });
+    step.samples.push(SampleParams::GREEDY);
     step
 }
 
