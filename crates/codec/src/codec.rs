@@ -1,7 +1,9 @@
 //! The list of codecs, with their names, legal shapes, sizes and schemes. `layout/` describes their bytes.
 
 use crate::{
-    BLOCK_LEN, Error, Result, SUPER_BLOCK_LEN, ensure, printable,
+    BLOCK_LEN, Error, Grid, IntCodec, Result, SUPER_BLOCK_LEN, Zero, ensure,
+    layout::repacked::{FP8_BLOCK_LEN, RowParts},
+    printable,
     scheme::{Levels, Scales, Scheme},
     strips::Strips,
 };
@@ -18,15 +20,31 @@ macro_rules! codecs {
         /// How a tensor's weights are stored: a float type or a quantisation type.
         ///
         /// `Display` and `FromStr` use the users' names, such as `q4tp`, `q8_2f`, `Q4_0` and `Q4_K`. Parsing ignores
-        /// case, except between CMF's `mxfp4` and GGUF's `MXFP4`.
+        /// case, except between GGUF's `MXFP4` and `NVFP4` and their namesakes in lower case.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        pub enum Codec { $($(#[$doc])* $variant,)+ }
+        pub enum Codec {
+            /// The integers of AWQ, GPTQ, MLX and compressed-tensors.
+            Int(IntCodec),
+            $($(#[$doc])* $variant,)+
+        }
 
         impl Codec {
-            pub const ALL: &[Codec] = &[$(Codec::$variant,)+];
+            /// Every codec, but of the integer ones only a sample. [`IntCodec::all`] has the rest.
+            pub const ALL: &[Codec] = &[
+                $(Codec::$variant,)+
+                Codec::AWQ,
+                Codec::GPTQ,
+                Codec::MLX,
+                Codec::Int(IntCodec::known(2, 128, Zero::Min)),
+                Codec::Int(IntCodec::known(3, 32, Zero::Point)),
+                Codec::Int(IntCodec::known(8, 64, Zero::Min)),
+            ];
 
             pub fn name(self) -> &'static str {
-                match self { $(Codec::$variant => $name,)+ }
+                match self {
+                    Codec::Int(int) => int.name(),
+                    $(Codec::$variant => $name,)+
+                }
             }
         }
     };
@@ -67,6 +85,16 @@ codecs! {
     /// Binary low rank: one or two products of two sign matrices.
     Blr = "blr",
 
+    // Quantised safetensors are repacked into these, into `Int` and into `Mxfp4`.
+    /// 8-bit floats, with a scale for each row.
+    Fp8 = "fp8",
+    /// 8-bit floats, with a scale for each 128.
+    Fp8Block = "fp8_block",
+    /// 8-bit floats, with a power of two for each block.
+    Mxfp8 = "mxfp8",
+    /// 4-bit floats, with an 8-bit float for each 16 and a scale for each row.
+    Nvfp4 = "nvfp4",
+
     // GGUF's codecs follow, under ggml's names. They must stay last, with `Q4_0` first among them.
     Q4_0 = "Q4_0",
     Q4_1 = "Q4_1",
@@ -83,6 +111,21 @@ codecs! {
     Tq1_0 = "TQ1_0",
     Tq2_0 = "TQ2_0",
     GgufMxfp4 = "MXFP4",
+    Iq1S = "IQ1_S",
+    Iq1M = "IQ1_M",
+    Iq2Xxs = "IQ2_XXS",
+    Iq2Xs = "IQ2_XS",
+    Iq2S = "IQ2_S",
+    Iq3Xxs = "IQ3_XXS",
+    Iq3S = "IQ3_S",
+    Q1_0 = "Q1_0",
+    Q2_0 = "Q2_0",
+    /// Q2_0 in blocks of 128, from PrismML's fork of llama.cpp.
+    Pq2_0 = "PQ2_0",
+    /// Ternary in base 3, from the same fork.
+    Ptq1_0 = "PTQ1_0",
+    GgufNvfp4 = "NVFP4",
+    GgufFp8 = "F8_E4M3",
 }
 
 use Codec::*;
@@ -95,11 +138,22 @@ const Q2TP_CODEBOOK: [i8; 16] = [-3, -1, 1, 3, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 
 const FP4_CODEBOOK: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 /// ggml's `kvalues_iq4nl`.
 const IQ4_CODEBOOK: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+/// In the codebooks of the grids, the upper half of the codes has the sign bit set. IQ1's levels are −8, 0 and 8, each
+/// plus or minus a delta of 1.
+const IQ1_CODEBOOK: [i8; 16] = [-7, 1, 9, 0, -9, -1, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+const IQ2_CODEBOOK: [i8; 16] = [8, 25, 43, 0, -8, -25, -43, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+const IQ3_XXS_CODEBOOK: [i8; 16] = [4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62];
+const IQ3_S_CODEBOOK: [i8; 16] = [1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15];
 
 /// The bits of a block's rung in q4tp and q2tp.
 pub(crate) const RUNG_BITS: usize = 5;
 
 impl Codec {
+    /// What each of these formats most often holds.
+    const AWQ: Self = Int(IntCodec::known(4, 128, Zero::Point));
+    const GPTQ: Self = Int(IntCodec::known(4, 128, Zero::Symmetric));
+    const MLX: Self = Int(IntCodec::known(4, 64, Zero::Min));
+
     /// The bytes of a payload with this shape (outermost first), or `None` if they depend on its contents. Fails for a
     /// shape that the codec cannot hold.
     pub fn payload_len(self, shape: &[usize]) -> Result<Option<usize>> {
@@ -123,9 +177,13 @@ impl Codec {
     /// The columns of a matrix must be a multiple of this.
     pub fn col_multiple(self) -> usize {
         match self {
-            F32 | F16 | Bf16 | Q8Row | Q8TwoField | Q4Block => 1,
+            F32 | F16 | Bf16 | Q8Row | Q8TwoField | Q4Block | Fp8 | GgufFp8 => 1,
             Blr => 8,
-            Q1g => 128,
+            Int(int) => int.group(),
+            Q2_0 | GgufNvfp4 => 64,
+            Q1g | Q1_0 | Pq2_0 | Ptq1_0 => 128,
+            Fp8Block => FP8_BLOCK_LEN,
+            Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S => SUPER_BLOCK_LEN,
             Q2K | Q3K | Q4K | Q5K | Q6K | Iq4Xs | Tq1_0 | Tq2_0 => SUPER_BLOCK_LEN,
             _ => BLOCK_LEN,
         }
@@ -149,6 +207,11 @@ impl Codec {
     /// Whether it is one of ggml's quantisation types.
     pub(crate) fn is_gguf(self) -> bool {
         self >= Q4_0
+    }
+
+    /// Whether it is one of those in `layout/repacked.rs`.
+    pub(crate) fn is_repacked(self) -> bool {
+        matches!(self, Int(_) | Fp8 | Fp8Block | Mxfp8 | Nvfp4)
     }
 
     /// Whether some blocks lie partly in one row and partly in the next. Only q4_block allows that.
@@ -175,18 +238,27 @@ impl Codec {
             Q1g => with_scales(cols / 8, cols / 64),
             Mxfp4 => with_scales(cols / 2, blocks),
             Blr => main_only(0),
+            Int(_) | Fp8 | Fp8Block | Mxfp8 | Nvfp4 => main_only(RowParts::lens(self, cols).total()),
+            GgufFp8 => main_only(cols),
             Q1 | Q1s => interleaved(6),
             Q1t => interleaved(9),
             GgufMxfp4 => interleaved(17),
-            Q4Tiled | Q4_0 | Iq4Nl => interleaved(18),
+            Q4Tiled | Q4_0 | Iq4Nl | Q1_0 | Q2_0 => interleaved(18),
             Q4_1 => interleaved(20),
             Q5_0 => interleaved(22),
             Q5_1 => interleaved(24),
-            Q8_0 => interleaved(34),
+            Ptq1_0 => interleaved(28),
+            Q8_0 | Pq2_0 => interleaved(34),
+            GgufNvfp4 => interleaved(36),
+            Iq1S => interleaved(50),
             Tq1_0 => interleaved(54),
-            Tq2_0 => interleaved(66),
+            Iq1M => interleaved(56),
+            Tq2_0 | Iq2Xxs => interleaved(66),
+            Iq2Xs => interleaved(74),
+            Iq2S => interleaved(82),
             Q2K => interleaved(84),
-            Q3K => interleaved(110),
+            Iq3Xxs => interleaved(98),
+            Q3K | Iq3S => interleaved(110),
             Iq4Xs => interleaved(136),
             Q4K => interleaved(144),
             Q5K => interleaved(176),
@@ -200,34 +272,54 @@ impl Codec {
     }
 
     /// The scheme of its planes. It is `None` for the floats, and for vbit, where it depends on the row.
-    pub(crate) fn scheme(self) -> Option<Scheme> {
+    pub fn scheme(self) -> Option<Scheme> {
         use Levels::{Offset, Table};
-        use Scales::{Exponent, Half, Ladder, Row, TwoLevel};
-        let (bits, levels, scales) = match self {
-            F32 | F16 | Bf16 | Vbit | VbitRo => return None,
-            Q8Row | Q8TwoField => (8, Offset(128), Row),
-            Q4Block | Q4Tiled | Q4_0 => (4, Offset(8), Half { group: 32, min: false }),
-            Q4tp => (4, Offset(8), Ladder { zero_rung: false }),
-            Q2tp => (2, Table(Q2TP_CODEBOOK), Ladder { zero_rung: true }),
-            Q1 | Q1s => (1, Table(SIGN_CODEBOOK), Half { group: 32, min: false }),
-            Q1g => (1, Table(SIGN_CODEBOOK), Half { group: 128, min: false }),
-            Q1t => (2, Offset(1), Half { group: 32, min: false }),
-            Mxfp4 | GgufMxfp4 => (4, Table(FP4_CODEBOOK), Exponent),
-            Blr => (1, Table(SIGN_CODEBOOK), Row),
-            Q4_1 => (4, Offset(0), Half { group: 32, min: true }),
-            Q5_0 => (5, Offset(16), Half { group: 32, min: false }),
-            Q5_1 => (5, Offset(0), Half { group: 32, min: true }),
-            Q8_0 => (8, Offset(128), Half { group: 32, min: false }),
-            Q2K => (2, Offset(0), TwoLevel { group: 16, min: true }),
-            Q3K => (3, Offset(4), TwoLevel { group: 16, min: false }),
-            Q4K => (4, Offset(0), TwoLevel { group: 32, min: true }),
-            Q5K => (5, Offset(0), TwoLevel { group: 32, min: true }),
-            Q6K => (6, Offset(32), TwoLevel { group: 16, min: false }),
-            Iq4Nl => (4, Table(IQ4_CODEBOOK), Half { group: 32, min: false }),
-            Iq4Xs => (4, Table(IQ4_CODEBOOK), TwoLevel { group: 32, min: false }),
-            Tq1_0 | Tq2_0 => (2, Offset(1), Half { group: 256, min: false }),
+        use Scales::{Exponent, Half, Ladder, OddSteps, Row, TwoLevel};
+        let plain = Scheme::new;
+        let with_row_factor = |bits, levels, scales| Scheme { row_factor: true, ..plain(bits, levels, scales) };
+        let iq = |grid: Grid, codebook, group| Scheme {
+            grid: Some(grid),
+            ..with_row_factor(grid.code_bits(), Table(codebook), OddSteps { group })
         };
-        Some(Scheme { bits, levels, scales })
+        Some(match self {
+            F32 | F16 | Bf16 | Vbit | VbitRo => return None,
+            Q8Row | Q8TwoField => plain(8, Offset(128), Row),
+            Q4Block | Q4Tiled | Q4_0 => plain(4, Offset(8), Half { group: 32, min: false }),
+            Q4tp => plain(4, Offset(8), Ladder { zero_rung: false }),
+            Q2tp => plain(2, Table(Q2TP_CODEBOOK), Ladder { zero_rung: true }),
+            Q1 | Q1s => plain(1, Table(SIGN_CODEBOOK), Half { group: 32, min: false }),
+            Q1g | Q1_0 => plain(1, Table(SIGN_CODEBOOK), Half { group: 128, min: false }),
+            Q1t => plain(2, Offset(1), Half { group: 32, min: false }),
+            Mxfp4 | GgufMxfp4 => plain(4, Table(FP4_CODEBOOK), Exponent),
+            Blr => plain(1, Table(SIGN_CODEBOOK), Row),
+            Q4_1 => plain(4, Offset(0), Half { group: 32, min: true }),
+            Q5_0 => plain(5, Offset(16), Half { group: 32, min: false }),
+            Q5_1 => plain(5, Offset(0), Half { group: 32, min: true }),
+            Q8_0 => plain(8, Offset(128), Half { group: 32, min: false }),
+            Q2K => plain(2, Offset(0), TwoLevel { group: 16, min: true }),
+            Q3K => plain(3, Offset(4), TwoLevel { group: 16, min: false }),
+            Q4K => plain(4, Offset(0), TwoLevel { group: 32, min: true }),
+            Q5K => plain(5, Offset(0), TwoLevel { group: 32, min: true }),
+            Q6K => plain(6, Offset(32), TwoLevel { group: 16, min: false }),
+            Iq4Nl => plain(4, Table(IQ4_CODEBOOK), Half { group: 32, min: false }),
+            Iq4Xs => plain(4, Table(IQ4_CODEBOOK), TwoLevel { group: 32, min: false }),
+            Tq1_0 | Tq2_0 => plain(2, Offset(1), Half { group: 256, min: false }),
+            Q2_0 => plain(2, Offset(1), Half { group: 64, min: false }),
+            Pq2_0 => plain(2, Offset(1), Half { group: 128, min: false }),
+            Ptq1_0 => Scheme { grid: Some(Grid::Ternary), ..plain(2, Offset(1), Half { group: 128, min: false }) },
+            Iq1S => iq(Grid::Iq1S, IQ1_CODEBOOK, 32),
+            Iq1M => iq(Grid::Iq1M, IQ1_CODEBOOK, 16),
+            Iq2Xxs => iq(Grid::Iq2Xxs, IQ2_CODEBOOK, 32),
+            Iq2Xs => iq(Grid::Iq2Xs, IQ2_CODEBOOK, 16),
+            Iq2S => iq(Grid::Iq2S, IQ2_CODEBOOK, 16),
+            Iq3Xxs => iq(Grid::Iq3Xxs, IQ3_XXS_CODEBOOK, 32),
+            Iq3S => iq(Grid::Iq3S, IQ3_S_CODEBOOK, 32),
+            Int(int) => int.scheme(),
+            Fp8 | GgufFp8 => with_row_factor(8, Levels::E4m3, Row),
+            Fp8Block => with_row_factor(8, Levels::E4m3, Half { group: 128, min: false }),
+            Mxfp8 => with_row_factor(8, Levels::E4m3, Exponent),
+            Nvfp4 | GgufNvfp4 => with_row_factor(4, Table(FP4_CODEBOOK), Scales::E4m3),
+        })
     }
 }
 
@@ -261,13 +353,14 @@ impl FromStr for Codec {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let exact = Codec::ALL.iter().find(|codec| codec.name() == name);
-        let in_any_case = Codec::ALL.iter().find(|codec| codec.name().eq_ignore_ascii_case(name));
-        if let Some(&codec) = exact.or(in_any_case) {
+        const ALIASES: [(&str, Codec); 4] =
+            [("q4_tiled", Q4Tiled), ("awq", Codec::AWQ), ("gptq", Codec::GPTQ), ("mlx", Codec::MLX)];
+        let codecs = Codec::ALL.iter().copied().chain(IntCodec::all().map(Int));
+        let named: Vec<_> = codecs.map(|codec| (codec.name(), codec)).chain(ALIASES).collect();
+        let exact = named.iter().find(|(known, _)| *known == name);
+        let in_any_case = named.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        if let Some(&(_, codec)) = exact.or(in_any_case) {
             return Ok(codec);
-        }
-        if name.eq_ignore_ascii_case("q4_tiled") {
-            return Ok(Q4Tiled);
         }
         let names: Vec<_> = Codec::ALL.iter().map(|codec| codec.name()).collect();
         Err(Error::new(format!("unknown codec \"{}\"; use one of {}", printable(name), names.join(", "))))

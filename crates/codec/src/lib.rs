@@ -14,6 +14,7 @@
 //! | level | the integer that a code stands for, by an offset or through a *codebook* |
 //! | block | consecutive weights of a row that share a *scale*, and perhaps a *min* |
 //! | super-block | 256 weights with one f16 scale, which a small integer *sub-scale* multiplies for each block |
+//! | grid | a vector codebook, whose *entries* each hold the codes of several weights |
 //! | ladder | 32 scales in geometric steps, of which each block of a row takes one *rung* |
 //! | strip | a part of a payload that has the same number of bytes for every row |
 //! | plane | a matrix of codes with their scales |
@@ -22,6 +23,9 @@ mod codec;
 mod decode;
 mod encode;
 mod float;
+mod fp8;
+mod grid;
+mod int_codec;
 mod layout;
 mod open_matrix;
 mod payload;
@@ -35,6 +39,9 @@ mod tensor;
 
 pub use codec::Codec;
 pub use encode::{Band, Encoder, Metric, Rounding};
+pub use fp8::{E4M3_STEP, e4m3_is_nan, e4m3_to_f32};
+pub use grid::{Grid, Signs};
+pub use int_codec::{IntCodec, Zero};
 pub use layout::blr::BlrPath;
 pub use open_matrix::OpenMatrix;
 pub use payload::Storage;

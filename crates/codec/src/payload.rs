@@ -1,11 +1,14 @@
 //! The bytes of a matrix, with what it takes to find a row in them.
 
 use crate::{
-    Codec, Result, ensure,
-    layout::{blr::BlrLayout, outliers::Outliers, vbit},
+    Codec, Result, e4m3_is_nan, ensure,
+    layout::{blr::BlrLayout, outliers::Outliers, repacked::RowParts, vbit},
     strips::Strips,
 };
 use std::{ops::Range, sync::Arc};
+
+/// In mxfp4 and mxfp8, this exponent means NaN.
+const NAN_EXPONENT: u8 = 255;
 
 /// Where a payload lives. It is implemented here for `Vec<u8>`, and by the format crate for mapped files.
 pub trait Storage: Send + Sync {
@@ -89,9 +92,21 @@ impl Payload {
         }
     }
 
-    /// The strip of scales, for all rows.
-    pub fn all_scales(&self) -> &[u8] {
-        &self.bytes()[self.rows * self.row_lens.main..][..self.rows * self.row_lens.scales]
+    /// Looks for an 8-bit NaN in one row, and says whether it is a "scale" or a "weight". Kernels would read it as a
+    /// large number, and so give a wrong result that nothing shows.
+    pub fn part_with_nan(&self, row: usize) -> Option<&'static str> {
+        let (exponents, e4m3_codes): (&[u8], &[u8]) = match self.codec {
+            Codec::Mxfp4 => (self.strips(row).scales, &[]),
+            Codec::GgufFp8 => (&[], self.main_strip(row)),
+            Codec::Fp8 | Codec::Fp8Block | Codec::Mxfp8 => {
+                let parts = RowParts::lens(self.codec, self.cols).split(self.main_strip(row));
+                (if self.codec == Codec::Mxfp8 { parts.scales } else { &[] }, parts.codes)
+            }
+            _ => return None,
+        };
+        // Unlike `any`, a fold vectorises.
+        let has_nan_code = e4m3_codes.iter().fold(false, |found, &code| found | e4m3_is_nan(code));
+        if exponents.contains(&NAN_EXPONENT) { Some("scale") } else { has_nan_code.then_some("weight") }
     }
 
     /// All that follows the strips.

@@ -9,7 +9,7 @@ use crate::{
         cmf::{self, StraddledBlock},
         gguf,
         outliers::Outliers,
-        vbit,
+        repacked, vbit,
     },
     payload::{Payload, Tables},
     row_map::RowMap,
@@ -37,7 +37,7 @@ pub struct Term<'a> {
 }
 
 /// A matrix of codes with their scales. The weight in column `c` of a row, in block `b`, is
-/// `(level(code[c]) · scale[b] + min[b]) · col_factor[c] + outlier[c]`.
+/// `(level(code[c]) · scale[b] + min[b]) · row_factor · col_factor[c] + outlier[c]`.
 pub struct Plane<'a> {
     payload: &'a Payload,
     id: PlaneId,
@@ -158,6 +158,7 @@ impl PlaneId {
         out.reset(self.cols(payload));
         match self {
             Self::Only if codec.is_gguf() => gguf::unpack(codec, payload.main_strip(row), out),
+            Self::Only if codec.is_repacked() => repacked::unpack(codec, cols, payload.main_strip(row), out),
             Self::Only => {
                 cmf::unpack(codec, payload.strips(row), out);
                 if let Tables::Outliers(outliers) = &payload.tables {

@@ -3,6 +3,8 @@
 use crate::{
     BLOCK_LEN, SUPER_BLOCK_LEN,
     float::widen,
+    fp8::e4m3_to_f32,
+    layout::repacked::NVFP4_BLOCK_LEN,
     scheme::{Levels, Scales, Scheme},
 };
 use half::f16;
@@ -11,21 +13,43 @@ use half::f16;
 pub(crate) const RUNGS: usize = 32;
 
 /// One row of a plane, unpacked without loss. The plane's [`Scales`] says which fields are filled.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Row {
     /// A code for each column, padded with any valid code to a multiple of 32.
     pub codes: Vec<u8>,
+    /// With a [grid](Scheme::grid), the index of the entry that holds each 8 or 4 of the codes.
+    pub indices: Vec<u16>,
+    /// With a grid that has signs, the top bit of each code: a byte for each 8 columns, the first in its lowest bit.
+    pub signs: Vec<u8>,
+    /// Multiplies all scales and mins of the row. It is 1 unless the scheme [says otherwise](Scheme::row_factor).
+    pub factor: f32,
     /// The f16 scales (ggml's `d`) of the row, its blocks or its super-blocks; or the start and the step of its ladder.
     pub halves: Vec<f16>,
     /// The f16 mins (ggml's `m` or `dmin`) of its blocks or super-blocks.
     pub half_mins: Vec<f16>,
-    /// A byte for each block: its sub-scale, its rung or its exponent.
+    /// A byte for each block: its sub-scale, its rung, its exponent or its 8-bit float.
     pub subs: Vec<u8>,
-    /// For each block, the multiple of its super-block's min.
+    /// For each block, the multiple of its super-block's min, or its zero point.
     pub sub_mins: Vec<u8>,
     /// Each outlier's column, and the amount to add there: the outlier less the coded weight under it. The columns
     /// ascend.
     pub outliers: Vec<(u32, f32)>,
+}
+
+impl Default for Row {
+    fn default() -> Self {
+        Self {
+            codes: Vec::new(),
+            indices: Vec::new(),
+            signs: Vec::new(),
+            factor: 1.0,
+            halves: Vec::new(),
+            half_mins: Vec::new(),
+            subs: Vec::new(),
+            sub_mins: Vec::new(),
+            outliers: Vec::new(),
+        }
+    }
 }
 
 /// A weight of one block is `level · scale + min`.
@@ -46,6 +70,9 @@ impl Row {
     pub(crate) fn reset(&mut self, cols: usize) {
         self.codes.resize(cols.next_multiple_of(BLOCK_LEN), 0);
         self.codes[cols..].fill(0);
+        self.indices.clear();
+        self.signs.clear();
+        self.factor = 1.0;
         self.halves.clear();
         self.half_mins.clear();
         self.subs.clear();
@@ -69,6 +96,17 @@ impl Row {
                     if has_min { -widen(self.half_mins[super_block]) * f32::from(self.sub_mins[block]) } else { 0.0 };
                 BlockScale { scale, min }
             }),
+            Scales::ZeroPoint { group } => self.decode_blocks(levels, group.into(), out, |block| {
+                let scale = widen(self.halves[block]);
+                BlockScale { scale, min: -scale * f32::from(self.sub_mins[block]) }
+            }),
+            Scales::OddSteps { group } => self.decode_blocks(levels, group.into(), out, |block| {
+                let super_block = block * usize::from(group) / SUPER_BLOCK_LEN;
+                BlockScale::symmetric(widen(self.halves[super_block]) * f32::from(2 * self.subs[block] + 1))
+            }),
+            Scales::E4m3 => self.decode_blocks(levels, NVFP4_BLOCK_LEN, out, |block| {
+                BlockScale::symmetric(e4m3_to_f32(self.subs[block]))
+            }),
             Scales::Ladder { zero_rung } => {
                 let ladder = ladder_scales(self.halves[0], self.halves[1]);
                 self.decode_blocks(levels, BLOCK_LEN, out, |block| {
@@ -82,6 +120,11 @@ impl Row {
             Scales::Exponent => self.decode_blocks(levels, BLOCK_LEN, out, |block| {
                 BlockScale::symmetric(halved_power_of_two(self.subs[block]))
             }),
+        }
+        if scheme.row_factor {
+            for weight in out {
+                *weight *= self.factor;
+            }
         }
     }
 

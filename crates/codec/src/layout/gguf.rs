@@ -2,9 +2,15 @@
 //!
 //! Each function unpacks one of them, and its comment lists the fields under the names of ggml's `block_*` structs. `d`
 //! is the f16 scale, and `m` or `dmin` the f16 min. For the order of codes within their bytes, see [`merge_fields`].
+//! The types with a grid are in [`iq`].
 
-use super::bits::{BITS_OF_BYTE, half_at, merge_fields, unpack_blocks, unpack_signed_bytes};
-use crate::{BLOCK_LEN, Codec, Row, SUPER_BLOCK_LEN};
+use super::{
+    bits::{BITS_OF_BYTE, half_at, merge_fields, unpack_1_bit, unpack_2_bit, unpack_blocks, unpack_signed_bytes},
+    iq,
+    repacked::unpack_e4m3,
+};
+use crate::{BLOCK_LEN, Codec, Row, SUPER_BLOCK_LEN, fp8::unsigned_e4m3, grid::ternary_index};
+use half::f16;
 
 type BlockCodes = [u8; BLOCK_LEN];
 type SuperBlockCodes = [u8; SUPER_BLOCK_LEN];
@@ -29,7 +35,20 @@ pub(crate) fn unpack(codec: Codec, row: &[u8], out: &mut Row) {
         Codec::Iq4Xs => unpack_blocks(row, out, iq4_xs),
         Codec::Tq1_0 => unpack_blocks(row, out, tq1_0),
         Codec::Tq2_0 => unpack_blocks(row, out, tq2_0),
-        _ => unreachable!("{codec} is not a GGUF block codec"),
+        Codec::Q1_0 => unpack_blocks(row, out, q1_0),
+        Codec::Q2_0 => unpack_blocks::<18, 64>(row, out, q2_0),
+        Codec::Pq2_0 => unpack_blocks::<34, 128>(row, out, q2_0),
+        Codec::Ptq1_0 => unpack_blocks(row, out, ptq1_0),
+        Codec::GgufNvfp4 => {
+            // The levels are twice the codes' values.
+            out.factor = 0.5;
+            unpack_blocks(row, out, nvfp4);
+        }
+        Codec::GgufFp8 => {
+            out.halves.push(f16::ONE);
+            unpack_e4m3(row, out);
+        }
+        _ => iq::unpack(codec.scheme().and_then(|scheme| scheme.grid).expect("the other types have grids"), row, out),
     }
 }
 
@@ -174,6 +193,44 @@ fn tq1_0(block: &[u8; 54], codes: &mut SuperBlockCodes, row: &mut Row) {
 fn tq2_0(block: &[u8; 66], codes: &mut SuperBlockCodes, row: &mut Row) {
     row.halves.push(half_at(block, 64));
     merge_fields::<32, 2>(&block[..64], 0, codes);
+}
+
+/// - `0..2`: `d`
+/// - `2..18`: `qs`, the signs of 128 weights in order
+#[inline(always)]
+fn q1_0(block: &[u8; 18], codes: &mut [u8; 128], row: &mut Row) {
+    row.halves.push(half_at(block, 0));
+    unpack_1_bit(&block[2..], codes);
+}
+
+/// Q2_0 has 64 weights in a block, and PQ2_0 has 128.
+///
+/// - `0..2`: `d`
+/// - `2..`: `qs`, the 2-bit codes in order
+#[inline(always)]
+fn q2_0<const BYTES: usize, const COLS: usize>(block: &[u8; BYTES], codes: &mut [u8; COLS], row: &mut Row) {
+    row.halves.push(half_at(block, 0));
+    unpack_2_bit(&block[2..], codes);
+}
+
+/// - `0..24`: `qs`, a run of 16 bytes and one of 8, with five ternary codes in each byte
+/// - `24..26`: `qh`, a run of 2 bytes with four in each
+/// - `26..28`: `d`
+#[inline(always)]
+fn ptq1_0(block: &[u8; 28], codes: &mut [u8; 128], row: &mut Row) {
+    row.halves.push(half_at(block, 26));
+    unpack_ternary::<16>(&block[..16], &mut codes[..80]);
+    unpack_ternary::<8>(&block[16..24], &mut codes[80..120]);
+    unpack_ternary::<2>(&block[24..26], &mut codes[120..]);
+    row.indices.extend(codes.as_chunks().0.iter().map(|&four_codes| ternary_index(four_codes)));
+}
+
+/// - `0..4`: `d`, an E4M3 scale for each 16 weights
+/// - `4..36`: `qs`, the 4-bit floats
+#[inline(always)]
+fn nvfp4(block: &[u8; 36], codes: &mut [u8; 64], row: &mut Row) {
+    row.subs.extend(block[..4].iter().map(|&scale| unsigned_e4m3(scale)));
+    merge_fields::<8, 4>(&block[4..], 0, codes);
 }
 
 /// Takes the two f16 at the start of the bytes.

@@ -8,5 +8,7 @@ pub(crate) mod bits;
 pub(crate) mod blr;
 pub(crate) mod cmf;
 pub(crate) mod gguf;
+pub(crate) mod iq;
 pub(crate) mod outliers;
+pub(crate) mod repacked;
 pub(crate) mod vbit;

@@ -19,7 +19,7 @@ pub(crate) fn zero_code(width: u8) -> u8 {
 }
 
 pub(crate) fn scheme(width: u8) -> Scheme {
-    Scheme { bits: width, levels: Levels::Offset(zero_code(width)), scales: Scales::Half { group: 32, min: false } }
+    Scheme::new(width, Levels::Offset(zero_code(width)), Scales::Half { group: 32, min: false })
 }
 
 /// The bytes of one row's codes.

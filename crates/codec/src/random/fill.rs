@@ -2,15 +2,19 @@
 
 use crate::{
     Codec::{self, *},
-    Levels, Scales, Scheme,
+    E4M3_STEP, Grid, Levels, Scales, Scheme,
+    layout::iq,
 };
 use fastrand::Rng;
 use half::f16;
 
 /// The RMS of weights that are made of random bytes under an f16 scale of 1, with mins that centre them.
 pub(super) fn unit_scale_rms(codec: Codec, scheme: Scheme) -> f32 {
-    let code_count = if matches!(codec, Q1t | Tq1_0) { 3 } else { 1 << scheme.bits };
-    let squares = (0..code_count).map(|code| scheme.levels.level(code as u8).pow(2) as f32);
+    if let (Some(grid), Scales::OddSteps { .. }) = (scheme.grid, scheme.scales) {
+        return unit_scale_rms_of_iq(grid, scheme.levels);
+    }
+    let code_count = if matches!(codec, Q1t | Tq1_0 | Ptq1_0) { 3 } else { 1 << scheme.bits };
+    let squares = (0..code_count).map(|code| (scheme.levels.level(code as u8) as f32).powi(2));
     let mean_square = squares.sum::<f32>() / code_count as f32;
     let mean = mean_level(scheme);
     // A uniformly random sub-scale has a mean square of a third of its largest value's square.
@@ -25,6 +29,16 @@ pub(super) fn unit_scale_rms(codec: Codec, scheme: Scheme) -> f32 {
         }
         _ => (mean_square - mean * mean).sqrt(),
     }
+}
+
+/// The same for an IQ type, whose grid favours small levels.
+fn unit_scale_rms_of_iq(grid: Grid, levels: Levels) -> f32 {
+    let field_mask = (1 << (grid.code_bits() - 1)) - 1;
+    let squares = grid.entries().iter().map(|&entry| levels.level(entry as u8 & field_mask).pow(2) as f32);
+    let mean_square = squares.sum::<f32>() / grid.entries().len() as f32;
+    // The first `n` odd numbers have a mean square of about `4n² / 3`.
+    let sub_scale_count = if matches!(grid, Grid::Iq1S | Grid::Iq1M) { 8.0 } else { 16.0 };
+    iq::row_factor(grid) * sub_scale_count * (mean_square * 4.0 / 3.0).sqrt()
 }
 
 /// The mean level of a scheme with mins, whose levels start at 0. Any other scheme counts as centred.
@@ -51,6 +65,28 @@ pub(super) fn exponent(rng: &mut Rng, magnitude: f32) -> u8 {
 /// Fills `out` with f16 of either sign near `magnitude`.
 pub(super) fn f16_scales(rng: &mut Rng, magnitude: f32, out: &mut [u8]) {
     out.as_chunks_mut().0.fill_with(|| f16::from_f32(signed_near(rng, magnitude)).to_le_bytes());
+}
+
+/// Fills `out` with E4M3 of either sign, spread evenly up to a size that gives them an RMS near `rms`. They are never
+/// NaN.
+pub(super) fn e4m3_near(rng: &mut Rng, rms: f32, out: &mut [u8]) {
+    let largest = 3f32.sqrt() * rms;
+    let code_of_byte: [u8; 128] = std::array::from_fn(|byte| e4m3_of((byte as f32 + 0.5) / 128.0 * largest));
+    rng.fill(out);
+    for byte in out {
+        *byte = (*byte & 0x80) | code_of_byte[usize::from(*byte & 0x7f)];
+    }
+}
+
+/// The E4M3 code that is nearest to a positive number.
+pub(super) fn e4m3_of(value: f32) -> u8 {
+    const LARGEST: u32 = 0x7e;
+    const SMALLEST_NORMAL: f32 = 8.0 * E4M3_STEP;
+    if value < SMALLEST_NORMAL {
+        return (value / E4M3_STEP).round() as u8;
+    }
+    // This keeps the exponent and three bits of the mantissa. The exponent's bias goes from 127 to 7.
+    (((value.to_bits() + (1 << 19)) >> 20) - (120 << 3)).min(LARGEST) as u8
 }
 
 /// Turns each 4-bit code 0, which is level −8, into 8, which is level 0.
@@ -91,7 +127,7 @@ pub(super) fn blocks(codec: Codec, rng: &mut Rng, magnitude: f32, out: &mut [u8]
     let block_bytes = codec.strips(codec.col_multiple()).main;
     let scale_offset = match codec {
         Q2K => block_bytes - 4,
-        Q3K | Q6K | Tq1_0 | Tq2_0 => block_bytes - 2,
+        Q3K | Q6K | Tq1_0 | Tq2_0 | Ptq1_0 => block_bytes - 2,
         _ => 0,
     };
     // A min follows its scale, and cancels the mean level. The K-quants subtract theirs.
@@ -107,7 +143,21 @@ pub(super) fn blocks(codec: Codec, rng: &mut Rng, magnitude: f32, out: &mut [u8]
             block[0] = exponent(rng, magnitude);
             continue;
         }
+        if codec == GgufNvfp4 {
+            // The levels are twice the codes' values.
+            block[..4].fill_with(|| e4m3_of(signed_near(rng, 2.0 * magnitude).abs()));
+            continue;
+        }
         let scale = signed_near(rng, magnitude);
+        if codec == Iq1M {
+            // The f16 lies in the top nibbles of the last four `u16`.
+            let bits = f16::from_f32(scale).to_bits();
+            for nibble in 0..4 {
+                let byte = &mut block[49 + 2 * nibble];
+                *byte = (*byte & 15) | ((bits >> (4 * nibble)) << 4) as u8;
+            }
+            continue;
+        }
         block[scale_offset..][..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
         if let Some(min_per_scale) = min_per_scale {
             let min = scale * min_per_scale * (0.9 + 0.2 * rng.f32());

@@ -3,6 +3,7 @@
 //! Every row has a generator of its own, so any selection of rows can be made without the others.
 
 mod fill;
+mod repacked;
 mod writer;
 
 use crate::{
@@ -82,6 +83,14 @@ impl RandomPayload {
             }
             Q4tp | Q2tp => self.write_with_ladders(rows, out),
             Vbit | VbitRo => self.write_vbit(rows, out),
+            GgufFp8 => {
+                let rms = self.rms();
+                out.strip(rows, row_lens.main, |_, rng, bytes| fill::e4m3_near(rng, rms, bytes));
+            }
+            Int(_) | Fp8 | Fp8Block | Mxfp8 | Nvfp4 => {
+                let recipe = repacked::Recipe::new(codec, self.cols, self.rms());
+                out.strip(rows, row_lens.main, |_, rng, bytes| recipe.fill_row(rng, bytes));
+            }
             // All others are blocks that hold their own scales.
             _ => {
                 let scale = self.scale();

@@ -12,8 +12,6 @@ use std::{fmt, sync::Arc};
 
 /// The most values that [`Tensor::to_f32`] expands (1 GiB). A small blr payload can claim a vast shape.
 const MAX_DECODED: usize = 1 << 28;
-/// In CMF's mxfp4, this exponent means NaN.
-const NAN_EXPONENT: u8 = 255;
 
 /// A named, validated payload. Cloning is cheap.
 #[derive(Clone)]
@@ -211,8 +209,8 @@ impl Tensor {
     fn open(&self, shown: RowMap) -> Result<OpenMatrix> {
         self.verify()?;
         let matrix = self.load_rows(shown).map_err(|error| in_tensor(error, self.name()))?;
-        if self.codec() == Codec::Mxfp4 && matrix.payload.all_scales().contains(&NAN_EXPONENT) {
-            return Err(self.error("a scale is NaN; the file is damaged"));
+        if let Some(part) = matrix.rows.iter().find_map(|row| matrix.payload.part_with_nan(row)) {
+            return Err(self.error(format!("a {part} is NaN; the file is damaged")));
         }
         Ok(matrix)
     }

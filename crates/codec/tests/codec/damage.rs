@@ -72,6 +72,15 @@ fn an_mxfp4_scale_of_nan_is_an_error() {
 }
 
 #[test]
+fn an_fp8_weight_of_nan_is_an_error() {
+    assert_eq!(decode_parts(Codec::GgufFp8, [1, 3], &[&[0x01, 0x7e, 0xb8]]).unwrap(), [1.0 / 512.0, 448.0, -1.0]);
+    for nan in [0x7f, 0xff] {
+        let error = decode_parts(Codec::GgufFp8, [1, 3], &[&[0x01, nan, 0xb8]]).unwrap_err();
+        assert!(error.to_string().contains("a weight is NaN"), "{error}");
+    }
+}
+
+#[test]
 fn a_vast_blr_matrix_is_not_expanded() {
     let error = Tensor::random_blr("w", 1 << 17, 1 << 17, 1, 8, 0).unwrap().to_f32().unwrap_err();
     assert!(error.to_string().contains("values to expand"), "{error}");

@@ -1,8 +1,8 @@
 //! What a back end computes from a `Form`, following only its documentation, is what `decode_row` gives.
 
-use crate::{decode, rms, samples};
+use crate::{decode, every_codec, rms, samples};
 use half::{bf16, f16};
-use lowbeam_codec::{Codec, Form, OpenMatrix, Plane, Row, Scales, Tensor, Term};
+use lowbeam_codec::{Codec, Form, Grid, Levels, OpenMatrix, Plane, Row, Scales, Signs, Tensor, Term, e4m3_to_f32};
 use std::collections::HashSet;
 
 /// The scale and the min of a column, by the formulas of [`Scales`].
@@ -20,6 +20,12 @@ fn scale_and_min(scales: Scales, row: &Row, col: usize) -> (f32, f32) {
             let min = if has_min { -row.half_mins[super_block].to_f32() * f32::from(row.sub_mins[block]) } else { 0.0 };
             (half(super_block) * f32::from(row.subs[block] as i8), min)
         }
+        Scales::ZeroPoint { group } => {
+            let block = col / usize::from(group);
+            (half(block), -half(block) * f32::from(row.sub_mins[block]))
+        }
+        Scales::OddSteps { group } => (half(col / 256) * f32::from(2 * row.subs[col / usize::from(group)] + 1), 0.0),
+        Scales::E4m3 => (e4m3_to_f32(row.subs[col / 16]), 0.0),
         Scales::Ladder { zero_rung } => match row.subs[col / 32] {
             rung if !zero_rung => ((half(0) + f32::from(rung) * half(1)).exp2(), 0.0),
             0 => (0.0, 0.0),
@@ -27,6 +33,24 @@ fn scale_and_min(scales: Scales, row: &Row, col: usize) -> (f32, f32) {
         },
         Scales::Exponent => ((f32::from(row.subs[col / 32]) - 128.0).exp2(), 0.0),
     }
+}
+
+/// A row's codes, from only as many bits of its indices and signs as the grid says are needed.
+fn codes_from_grid(grid: Grid, row: &Row) -> Vec<u8> {
+    let field_bits = 16 / grid.entry_len();
+    let code = |col: usize| {
+        let index = usize::from(row.indices[col / grid.entry_len()]) % (1 << grid.index_bits());
+        let field = (grid.entries()[index] >> (col % grid.entry_len() * field_bits)) % (1 << field_bits);
+        let sign = match grid.signs() {
+            Signs::None => 0,
+            Signs::SharedBy32 => row.signs[col / 32 * 4] & 1,
+            Signs::SharedBy8 => row.signs[col / 8] & 1,
+            Signs::EvenParity if col % 8 == 7 => (row.signs[col / 8] & 127).count_ones() as u8 & 1,
+            Signs::EvenParity | Signs::Free => (row.signs[col / 8] >> (col % 8)) & 1,
+        };
+        field as u8 | (sign << (grid.code_bits() - 1))
+    };
+    (0..row.codes.len()).map(code).collect()
 }
 
 /// The weights of each row of a plane. `unpacked` is shared between planes on purpose: nothing may be left in it from
@@ -40,9 +64,13 @@ fn expand_plane(plane: &Plane, unpacked: &mut Row) -> Vec<Vec<f32>> {
         assert_eq!(unpacked.codes.len(), plane.cols().next_multiple_of(32));
         assert!(unpacked.codes.iter().all(|&code| u32::from(code) < 1 << scheme.bits));
         assert!(unpacked.outliers.is_sorted_by(|(col, _), (next_col, _)| col < next_col));
+        assert!(scheme.row_factor || unpacked.factor == 1.0);
+        if let Some(grid) = scheme.grid {
+            assert_eq!(codes_from_grid(grid, unpacked), unpacked.codes);
+        }
         let weight = |col: usize| {
             let (scale, min) = scale_and_min(scheme.scales, unpacked, col);
-            (scheme.levels.level(unpacked.codes[col]) as f32 * scale + min) * col_factors[col]
+            (scheme.levels.level(unpacked.codes[col]) as f32 * scale + min) * unpacked.factor * col_factors[col]
         };
         let mut weights: Vec<f32> = (0..plane.cols()).map(weight).collect();
         for &(col, amount) in &unpacked.outliers {
@@ -108,7 +136,7 @@ fn forms_agree_with_the_scalar_decode() {
 
 #[test]
 fn random_weights_are_seeded_centred_and_of_unit_gain() {
-    for &codec in Codec::ALL {
+    for codec in every_codec() {
         for cols in [256, 2048] {
             let random = |seed| Tensor::random("w", codec, 64, cols, seed).unwrap().to_f32().unwrap();
             let values = random(1);
@@ -124,7 +152,7 @@ fn random_weights_are_seeded_centred_and_of_unit_gain() {
 
 #[test]
 fn random_weights_use_every_code_and_outliers() {
-    for &codec in Codec::ALL {
+    for codec in every_codec() {
         let open = Tensor::random("w", codec, 32, 256, 1).unwrap().matrix().unwrap().open().unwrap();
         let planes = match open.form() {
             Form::Float(_) => continue,
@@ -141,7 +169,16 @@ fn random_weights_use_every_code_and_outliers() {
             seen.extend(row.codes.iter().copied());
             outliers += row.outliers.len();
         }
-        assert_eq!(seen.len(), if matches!(codec, Codec::Q1t | Codec::Tq1_0) { 3 } else { 1 << plane.scheme().bits });
+        let scheme = plane.scheme();
+        let code_count = match codec {
+            Codec::Q1t | Codec::Tq1_0 | Codec::Ptq1_0 => 3,
+            // It has no scale, so only its small codes give weights of the right size.
+            Codec::GgufFp8 => continue,
+            _ if scheme.levels == Levels::E4m3 => 254,
+            _ if scheme.grid.is_some() && scheme.bits == 3 => 6,
+            _ => 1 << scheme.bits,
+        };
+        assert_eq!(seen.len(), code_count, "{codec}");
         assert_eq!(outliers > 0, matches!(codec, Codec::Q1s | Codec::Q1t));
     }
 }

@@ -1,6 +1,7 @@
 //! GGUF's codecs against the vectors that `make_vectors.py` records. Each file is a payload of 512 weights, and then
 //! those weights in f32.
 
+use crate::every_codec;
 use lowbeam_codec::{Codec, Tensor};
 use std::{path::Path, sync::Arc};
 
@@ -22,10 +23,11 @@ fn gguf_codecs_decode_as_the_gguf_package_does() {
 
 #[test]
 fn names_parse_back() {
-    for &codec in Codec::ALL {
+    for codec in every_codec().chain(Codec::ALL.iter().copied()) {
         assert_eq!(codec.to_string().parse::<Codec>().unwrap(), codec);
     }
     assert_eq!("q4_k".parse::<Codec>().unwrap(), Codec::Q4K);
+    assert_eq!("AWQ".parse::<Codec>().unwrap().name(), "int4_g128_zp");
     assert_eq!("Q4TP".parse::<Codec>().unwrap(), Codec::Q4tp);
     assert!("q9\n".parse::<Codec>().unwrap_err().to_string().starts_with("unknown codec \"q9\\n\"; use one of f32, "));
 }

@@ -94,7 +94,7 @@ impl CodeLayout {
     /// The layout for a scheme's codes, if there are kernels for it.
     pub fn new(scheme: Scheme) -> Option<Self> {
         let bits = usize::from(scheme.bits);
-        if !(1..=8).contains(&bits) {
+        if !(1..=8).contains(&bits) || scheme.row_factor || scheme.grid.is_some() {
             return None;
         }
         let code_count = 1 << bits;
@@ -115,6 +115,7 @@ impl CodeLayout {
                     highest = highest.max(level.into());
                 }
             }
+            Levels::E4m3 => return None,
         }
         let split = match highest.max(-lowest) {
             ..=16 if scheme.scales.group_size() != Some(GROUP / 2) => WHOLE,
@@ -122,7 +123,7 @@ impl CodeLayout {
             _ => NIBBLES,
         };
         let table = match scheme.levels {
-            Levels::Offset(_) => None,
+            Levels::Offset(_) | Levels::E4m3 => None,
             Levels::Table(table) => Some(table.map(|level| (i32::from(level) - lowest) as u8)),
         };
         let activation_format = ActivationFormat { split, zero_point: u8::try_from(-lowest).ok()? };

@@ -71,11 +71,13 @@ impl ScaleLayout {
             Scales::TwoLevel { .. } => lists * cols / SUPER_BLOCK,
             Scales::Ladder { .. } => 2 + groups.div_ceil(RUNGS_PER_WORD),
             Scales::Exponent => 0,
+            Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => return None,
         };
         let bytes = match kind {
             Scales::Row | Scales::Half { .. } | Scales::Ladder { .. } => 0,
             Scales::TwoLevel { group: 16, .. } | Scales::Exponent => count,
             Scales::TwoLevel { .. } => lists * count,
+            Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => return None,
         };
         // Scales that are slow to expand also prefetch a share of the codes.
         let code_bytes_per_scale = LANES * cols_per_scale * codes.bits / 8;
@@ -110,6 +112,7 @@ impl ScaleLayout {
         }
         match self.kind {
             Scales::Row | Scales::Half { .. } => {}
+            Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => unreachable!("refused at load"),
             Scales::Ladder { .. } => {
                 for (word, rungs) in words.zip(row.subs.chunks(RUNGS_PER_WORD)) {
                     *word = rungs.iter().rev().fold(0, |word, &rung| RUNGS * word + u16::from(rung));
@@ -147,6 +150,7 @@ impl ScaleLayout {
                     self.expand_halves(simd, lists, group.into(), &mut prefetcher, scales, minima)
                 }
                 Scales::TwoLevel { .. } => self.expand_two_level(simd, lists, &mut prefetcher, scales, minima),
+                Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => unreachable!("refused at load"),
                 Scales::Ladder { zero_rung } => expand_ladder(simd, lists, zero_rung, &mut prefetcher, scales),
                 Scales::Exponent => {
                     for (exponent, out) in lists.bytes.iter().zip(scales) {
@@ -233,6 +237,7 @@ fn can_expand(kind: Scales, cols: usize, cols_per_scale: usize) -> bool {
         // The other kinds have one stored number for each expanded scale.
         Scales::TwoLevel { .. } => group_size == cols_per_scale && cols.is_multiple_of(SUPER_BLOCK),
         Scales::Row | Scales::Ladder { .. } | Scales::Exponent => group_size == cols_per_scale,
+        Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => false,
     }
 }
 

@@ -65,6 +65,7 @@ fn make_row(scheme: Scheme, cols: usize, row: usize) -> Row {
         Scales::TwoLevel { .. } => Row { halves: halves(cols / 256, 1), subs: subs(0, 16, 2), ..plain },
         Scales::Ladder { .. } => Row { halves: halves(2, 1), subs: subs(0, 32, 2), ..plain },
         Scales::Exponent => Row { subs: subs(124, 6, 2), ..plain },
+        Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => plain,
     };
     if scheme.scales.has_min() {
         unpacked.half_mins = halves(unpacked.halves.len(), 3);
@@ -85,6 +86,7 @@ fn expected_weight(scheme: Scheme, row: &Row, col: usize) -> f64 {
         Scales::Ladder { zero_rung: true } if row.subs[group] == 0 => 0.0,
         Scales::Ladder { zero_rung: true } => (half(0) + (sub() - 1.0) * half(1)).exp2() / 2.0,
         Scales::Exponent => (sub() - 128.0).exp2(),
+        Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => unreachable!("refused at load"),
     };
     let minimum = match scheme.scales {
         Scales::Half { min: true, .. } => row.half_mins[group].to_f64(),
@@ -177,7 +179,7 @@ fn every_scheme_is_refused_or_multiplied_correctly() {
         for levels in all_levels() {
             for scales in all_scales() {
                 for cols in [40, 512] {
-                    if check_scheme(&mut arenas, Scheme { bits, levels, scales }, cols) {
+                    if check_scheme(&mut arenas, Scheme::new(bits, levels, scales), cols) {
                         accepted_widths.push(bits);
                     }
                 }

@@ -17,7 +17,7 @@ use lowbeam_codec::printable;
 use metadata::{MAX_KEYS, Metadata};
 use serde_json::Value;
 use std::path::Path;
-use tensor_info::TensorInfo;
+use tensor_info::{TensorInfo, recognise_old_q2_0};
 
 const MAGIC_LEN: usize = 4;
 /// The alignment of the payloads where the metadata gives none.
@@ -120,6 +120,7 @@ impl<'a> Header<'a> {
         let alignment = self.alignment()?;
         let file_len = file.bytes().len();
         let data = (file_len - reader.unread_len()).next_multiple_of(alignment)..file_len;
+        recognise_old_q2_0(&mut infos, alignment, data.len());
         let mut expected_offset = 0;
         for TensorInfo { name, kind, shape, offset, len } in infos {
             let Some(payload) = subrange(&data, offset, len) else {

@@ -47,6 +47,33 @@ impl<'a> TensorInfo<'a> {
     }
 }
 
+/// Older files of Bonsai give Q2_0's id to PQ2_0, whose blocks have 128 weights and not 64. Only the room that the
+/// tensors take shows it. If they are such, this corrects them.
+///
+/// `infos` are in the order of their offsets, and `data_len` is the number of bytes from the first payload on.
+pub(super) fn recognise_old_q2_0(infos: &mut [TensorInfo], alignment: usize, data_len: usize) {
+    let mut corrections = Vec::new();
+    let mut some_lack_room = false;
+    for (index, info) in infos.iter().enumerate() {
+        if !matches!(info.kind, EntryKind::Weights(Codec::Q2_0)) {
+            continue;
+        }
+        let end = infos.get(index + 1).map_or(data_len, |next| next.offset);
+        let room = end.saturating_sub(info.offset);
+        match Codec::Pq2_0.payload_len(&info.shape) {
+            Ok(Some(len)) if (len..=len.next_multiple_of(alignment)).contains(&room) => corrections.push((index, len)),
+            _ => return,
+        }
+        some_lack_room |= room < info.len;
+    }
+    if some_lack_room {
+        for (index, len) in corrections {
+            infos[index].kind = EntryKind::Weights(Codec::Pq2_0);
+            infos[index].len = len;
+        }
+    }
+}
+
 /// The bytes of one element, if the type is I8, I16, I32 or I64.
 fn integer_len(ggml_type: u32) -> Option<usize> {
     match ggml_type {
@@ -79,24 +106,28 @@ fn codec(name: &str, ggml_type: u32) -> Result<Codec, Fault> {
         12 => Ok(Codec::Q4K),
         13 => Ok(Codec::Q5K),
         14 => Ok(Codec::Q6K),
+        16 => Ok(Codec::Iq2Xxs),
+        17 => Ok(Codec::Iq2Xs),
+        18 => Ok(Codec::Iq3Xxs),
+        19 => Ok(Codec::Iq1S),
         20 => Ok(Codec::Iq4Nl),
+        21 => Ok(Codec::Iq3S),
+        22 => Ok(Codec::Iq2S),
         23 => Ok(Codec::Iq4Xs),
+        29 => Ok(Codec::Iq1M),
         30 => Ok(Codec::Bf16),
         34 => Ok(Codec::Tq1_0),
         35 => Ok(Codec::Tq2_0),
         39 => Ok(Codec::GgufMxfp4),
+        40 => Ok(Codec::GgufNvfp4),
+        41 => Ok(Codec::Q1_0),
+        42 => Ok(Codec::Q2_0),
+        43 => Ok(Codec::GgufFp8),
+        142 => Ok(Codec::Pq2_0),
+        143 => Ok(Codec::Ptq1_0),
         9 => unsupported("Q8_1"),
         15 => unsupported("Q8_K"),
-        16 => unsupported("IQ2_XXS"),
-        17 => unsupported("IQ2_XS"),
-        18 => unsupported("IQ3_XXS"),
-        19 => unsupported("IQ1_S"),
-        21 => unsupported("IQ3_S"),
-        22 => unsupported("IQ2_S"),
         28 => unsupported("F64"),
-        29 => unsupported("IQ1_M"),
-        40 => unsupported("NVFP4"),
-        41 => unsupported("Q1_0"),
         _ => unsupported(&format!("number {ggml_type}")),
     }
 }

@@ -21,8 +21,9 @@ const ARRAY: u32 = 9;
 const F32: u32 = 0;
 const Q4_0: u32 = 2;
 const Q8_0: u32 = 8;
-const IQ2_XXS: u32 = 16;
+const Q8_K: u32 = 15;
 const I32: u32 = 26;
+const Q2_0: u32 = 42;
 
 /// Writes the files that no fixture has.
 #[derive(Clone, Default)]
@@ -140,6 +141,19 @@ fn what_the_specification_allows_and_llama_cpp_never_writes_is_read() {
 }
 
 #[test]
+fn the_size_of_q2_0_tensors_shows_their_block_size() {
+    // The first tensor takes the same padded room in either type, so the second must decide for both.
+    let with_bytes_for_128 = |bytes: usize| {
+        Gguf::default().tensor("v", Q2_0, &[128], &vec![0; bytes]).tensor("w", Q2_0, &[64, 128], &vec![0; 64 * bytes])
+    };
+    for (bytes, codec) in [(36, Codec::Q2_0), (34, Codec::Pq2_0)] {
+        let checkpoint = with_bytes_for_128(bytes).open();
+        assert_eq!([checkpoint.tensors["v"].codec(), checkpoint.tensors["w"].codec()], [codec; 2]);
+    }
+    assert_refused(&Folder::new().write("m.gguf", with_bytes_for_128(35).bytes()), &["past the end"]);
+}
+
+#[test]
 fn a_file_may_have_no_tokenizer() {
     assert!(Gguf::default().open().text.vocabulary.is_none());
     for model in ["none", "no_vocab"] {
@@ -152,7 +166,7 @@ fn bad_headers_are_refused() {
     let folder = Folder::new();
     let empty = Gguf::default;
     for (file, words) in [
-        (empty().tensor("w", IQ2_XXS, &[256], &[0; 66]), "tensor w has the unsupported type IQ2_XXS"),
+        (empty().tensor("w", Q8_K, &[256], &[0; 292]), "tensor w has the unsupported type Q8_K"),
         (empty().tensor("w", Q4_0, &[33], &[0; 36]), "multiple of 32"),
         (empty().tensor("w", F32, &[1 << 31, 1 << 31, 4], &[]), "too large"),
         (empty().tensor("w", F32, &[1 << 30], &[]), "past the end"),

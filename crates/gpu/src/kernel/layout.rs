@@ -91,6 +91,9 @@ impl Layout {
         if !matches!(scheme.bits, 1..=6 | 8) {
             return Err(unsupported(codec, format!("codes of {} bits", scheme.bits)));
         }
+        if scheme.row_factor || scheme.grid.is_some() {
+            return Err(unsupported(codec, "a grid or a factor for each row"));
+        }
         let scales = scale_kind(codec, scheme.scales)?;
         let (twice_offset, codebook) = offset_and_codebook(codec, scheme)?;
         Ok(Self {
@@ -163,6 +166,7 @@ fn scale_kind(codec: Codec, scales: Scales) -> Result<ScaleKind> {
         Scales::TwoLevel { group: 16, .. } => Ok(ScaleKind::TwoLevel16),
         Scales::TwoLevel { group: 32, .. } => Ok(ScaleKind::TwoLevel32),
         Scales::TwoLevel { group, .. } => refuse("a sub-scale", group.into()),
+        Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => Err(unsupported(codec, "such scales")),
     }
 }
 
@@ -180,6 +184,7 @@ fn offset_and_codebook(codec: Codec, scheme: Scheme) -> Result<(u16, Option<[u8;
             Ok((levels[0].unsigned_abs().into(), None))
         }
         Levels::Table(levels) if bits == 4 => Ok((2 * 128, Some(levels.map(|level| level as u8 ^ 128)))),
+        Levels::E4m3 => Err(unsupported(codec, "8-bit floats")),
         Levels::Table(_) => Err(unsupported(codec, format!("a codebook for codes of {bits} bits"))),
     }
 }
@@ -192,7 +197,7 @@ fn rise_in_twos(levels: &[i8]) -> bool {
 mod tests {
     use super::*;
 
-    const Q4_0: Scheme = Scheme { bits: 4, levels: Levels::Offset(8), scales: Scales::Half { group: 32, min: false } };
+    const Q4_0: Scheme = Scheme::new(4, Levels::Offset(8), Scales::Half { group: 32, min: false });
     const UNEVEN_LEVELS: Levels = Levels::Table([-9, -2, 1, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]);
 
     fn layout(scheme: Scheme) -> Result<Layout> {

@@ -99,7 +99,7 @@ fn pack_vbit(matrix: &OpenMatrix, terms: &[Term], codec: Codec, target: &Target)
     const SCALES: Scales = Scales::Half { group: 32, min: false };
     let zero_code = |bits: u8| (1u8 << (bits - 1)) - 1;
     let can_widen = |term: &Term| {
-        let Scheme { bits, levels, scales } = term.outer.scheme();
+        let Scheme { bits, levels, scales, .. } = term.outer.scheme();
         levels == Levels::Offset(zero_code(bits)) && scales == SCALES && term.outer.col_factors().is_none()
     };
     ensure!(terms.iter().all(can_widen), unsupported(codec, "rows that differ in more than their bits"));
@@ -123,7 +123,7 @@ fn pack_vbit(matrix: &OpenMatrix, terms: &[Term], codec: Codec, target: &Target)
     };
     let quantized = Quantized {
         codec,
-        scheme: Scheme { bits, levels: Levels::Offset(offset), scales: SCALES },
+        scheme: Scheme::new(bits, Levels::Offset(offset), SCALES),
         shape: Shape::unpadded(matrix.rows(), matrix.cols()),
         column_factors: None,
         unpack_row: &unpack_row,
@@ -164,7 +164,7 @@ mod tests {
     fn a_min_for_each_64_weights_is_refused_before_any_row_is_read() {
         let quantized = Quantized {
             codec: Codec::Q4_1,
-            scheme: Scheme { bits: 4, levels: Levels::Offset(0), scales: Scales::Half { group: 64, min: true } },
+            scheme: Scheme::new(4, Levels::Offset(0), Scales::Half { group: 64, min: true }),
             shape: Shape::unpadded(16, 128),
             column_factors: None,
             unpack_row: &|_, _| unreachable!("the scheme is checked first"),

@@ -79,6 +79,7 @@ fn raise_scales(scales: Scales, row: &Row) -> RowHeader {
             let largest_sub_scale = peak(row.subs.iter().map(|&sub_scale| (sub_scale as i8).into()));
             raise_to_fit((largest_magnitude(&row.halves) * largest_sub_scale).max(largest_min / 4.0))
         }
+        Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => unreachable!("refused by the layout"),
         Scales::Exponent => raise_ladder(-128.0, 1.0, &row.subs),
         Scales::Ladder { zero_rung } => {
             let start = row.halves[0].to_f32();
