@@ -1,6 +1,6 @@
 //! The instruction sets that there are kernels for.
 
-use crate::simd::{self, AvxVnni, amx::Amx};
+use crate::simd::{self, AvxVnni, Vbmi, amx::Amx};
 
 /// The instructions that the CPU's kernels use. It parses from `amx`, `avx512`, `avxvnni`, `avx2`, `i8mm`, `neon` or
 /// `portable`.
@@ -93,13 +93,15 @@ impl std::fmt::Display for Isa {
 pub struct MatmulExtensions {
     pub amx: Option<Amx>,
     pub avx_vnni: Option<AvxVnni>,
+    pub vbmi: Option<Vbmi>,
 }
 
 impl MatmulExtensions {
     pub fn of(isa: Isa) -> Self {
         match isa {
-            Isa::Amx => Self { amx: Amx::detect(), avx_vnni: None },
-            Isa::AvxVnni => Self { amx: None, avx_vnni: AvxVnni::detect() },
+            Isa::Amx => Self { amx: Amx::detect(), vbmi: Vbmi::detect(), ..Self::default() },
+            Isa::Avx512 => Self { vbmi: Vbmi::detect(), ..Self::default() },
+            Isa::AvxVnni => Self { avx_vnni: AvxVnni::detect(), ..Self::default() },
             _ => Self::default(),
         }
     }

@@ -263,6 +263,16 @@ impl Simd for Avx2 {
         YmmFloats(both!(i => _mm256_cvtepi32_ps(_mm256_madd_epi16(sums.0[i], _mm256_set1_epi16(factor)))))
     }
     #[inline(always)]
+    fn dot_widened(self, sums: YmmInts, codes: YmmInts, x: &[i8; 4]) -> YmmInts {
+        let x = avx2!(_mm256_set1_epi32(cast(*x)));
+        let products = both!(i => _mm256_madd_epi16(_mm256_maddubs_epi16(codes.0[i], x), _mm256_set1_epi16(1)));
+        YmmInts(both!(i => pin(_mm256_add_epi32(sums.0[i], products[i]))))
+    }
+    #[inline(always)]
+    fn finish_widened_sums(self, sums: YmmInts) -> YmmFloats {
+        YmmFloats(both!(i => _mm256_cvtepi32_ps(sums.0[i])))
+    }
+    #[inline(always)]
     fn add_nibble_sums(self, low: YmmInts, high: YmmInts, bias: i16) -> YmmFloats {
         self.load_i16(&cast(avx2!({
             let low = _mm256_add_epi8(low.0[0], low.0[1]);

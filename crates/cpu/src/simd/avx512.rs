@@ -5,7 +5,7 @@ use bytemuck::cast;
 use std::arch::x86_64::*;
 
 /// The proof that this CPU has AVX-512 with VNNI. What has no better form in 512 bits is left to AVX2.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Avx512(Avx2);
 
 impl Avx512 {

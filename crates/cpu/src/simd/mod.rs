@@ -13,6 +13,8 @@ mod avx_vnni;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+#[cfg(target_arch = "x86_64")]
+mod vbmi;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx_vnni::AvxVnni;
@@ -23,6 +25,8 @@ pub use avx512::Avx512;
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use vbmi::Vbmi;
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -37,6 +41,21 @@ impl AvxVnni {
         None
     }
 }
+
+/// No CPU of this architecture has AVX-512 VBMI.
+#[cfg(not(target_arch = "x86_64"))]
+#[derive(Clone, Copy, Debug)]
+pub enum Vbmi {}
+
+#[cfg(not(target_arch = "x86_64"))]
+impl Vbmi {
+    pub fn detect() -> Option<Self> {
+        None
+    }
+}
+
+/// [`Simd::load_e4m3`] gives its numbers divided by this.
+pub const E4M3_DIVISOR: f32 = 256.0;
 
 /// The numbers in a vector, and the rows in a tile of weights.
 pub const LANES: usize = 16;
@@ -127,6 +146,31 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn finish_sums(self, sums: Self::Sums, factor: i16) -> Self::F;
     /// For each lane, the sum of `low + 16 · high` at bytes `16i + lane`, less `bias`. The bytes are below 128.
     fn add_nibble_sums(self, low: Self::B, high: Self::B, bias: i16) -> Self::F;
+
+    /// Like [`dot`](Self::dot), but each lane has one i32 sum on every instruction set. The codes are below 128.
+    #[inline(always)]
+    fn dot_widened(self, sums: Self::Sums, codes: Self::B, x: &[i8; 4]) -> Self::Sums {
+        assert!(Self::WIDE_SUMS);
+        self.dot(sums, codes, x)
+    }
+
+    /// Each lane's total after [`dot_widened`](Self::dot_widened).
+    #[inline(always)]
+    fn finish_widened_sums(self, sums: Self::Sums) -> Self::F {
+        assert!(Self::WIDE_SUMS);
+        self.finish_sums(sums, 1)
+    }
+
+    /// Loads 8-bit floats that are not NaN, divided by [`E4M3_DIVISOR`]. That is what their bits mean in an f16.
+    #[inline(always)]
+    fn load_e4m3(self, x: &[i8; LANES]) -> Self::F {
+        let mut halves = [0; LANES];
+        for lane in 0..LANES {
+            // The sign is extended into the top bit of the exponent too, which the mask clears.
+            halves[lane] = (i16::from(x[lane]) << 7) & !0x4000;
+        }
+        self.load_f16(&bytemuck::cast(halves))
+    }
 
     /// Puts unpacked codes in the order that `dot_panel` reads.
     #[inline(always)]

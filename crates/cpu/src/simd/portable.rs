@@ -210,6 +210,17 @@ impl Simd for Portable {
         Array(each!(i < LANES => ((i32::from(sums[2 * i]) + i32::from(sums[2 * i + 1])) * i32::from(factor)) as f32))
     }
     #[inline(always)]
+    fn dot_widened(self, sums: Self::Sums, codes: Quads, x: &[i8; 4]) -> Self::Sums {
+        let sums: [i32; LANES] = bytemuck::cast(sums);
+        let pairs = self.dot([0; 2 * LANES], codes, x);
+        bytemuck::cast(each!(i < LANES => sums[i] + i32::from(pairs[2 * i]) + i32::from(pairs[2 * i + 1])))
+    }
+    #[inline(always)]
+    fn finish_widened_sums(self, sums: Self::Sums) -> Array {
+        let sums: [i32; LANES] = bytemuck::cast(sums);
+        Array(each!(i < LANES => sums[i] as f32))
+    }
+    #[inline(always)]
     fn add_nibble_sums(self, low: Quads, high: Quads, bias: i16) -> Array {
         let parts: [i16; 64] = each!(i < 64 => i16::from(low[i]) + 16 * i16::from(high[i]));
         Array(each!(i < LANES => f32::from(parts[i] + parts[i + 16] + parts[i + 32] + parts[i + 48] - bias)))

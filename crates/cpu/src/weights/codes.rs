@@ -6,7 +6,8 @@
 //! Codes of one bit are stored as they are before [`Bytes::interleave`], which is how `sign_tables` looks them up.
 
 use super::amx_gemm::AmxWeightWriter;
-use super::q8::{ActivationFormat, GROUP, GROUP_QUADS, HALVES, NIBBLES, Split, WHOLE, scales_per_group, sign_flip};
+use super::q8::{ActivationFormat, GROUP, GROUP_QUADS, NIBBLES, Split, scales_per_group, sign_flip};
+use super::q8::{HALVES, WHOLE, WIDENED, WIDENED_HALVES, kernel_split};
 use crate::simd::{Bytes, Floats, LANES, Lanes, Portable, Quads, Simd, unrolled, vectorized};
 use lowbeam_codec::{Levels, Scheme};
 
@@ -31,7 +32,7 @@ macro_rules! call_specialised {
         call_specialised!($layout, $kernel::<$simd> $arguments, else unreachable!("the layout was checked at load"))
     };
     ($layout:expr, $kernel:ident::<$simd:ty> $arguments:tt, else $fallback:expr) => {
-        match ($layout.bits, $layout.has_table(), $layout.activation_format.split) {
+        match ($layout.bits, $layout.has_table(), kernel_split::<$simd>($layout.activation_format.split)) {
             (1, true, WHOLE) => $kernel::<$simd, 1, true, WHOLE> $arguments,
             (2, false, WHOLE) => $kernel::<$simd, 2, false, WHOLE> $arguments,
             (2, true, WHOLE) => $kernel::<$simd, 2, true, WHOLE> $arguments,
@@ -40,7 +41,12 @@ macro_rules! call_specialised {
             (3, false, HALVES) => $kernel::<$simd, 3, false, HALVES> $arguments,
             (4, false, WHOLE) => $kernel::<$simd, 4, false, WHOLE> $arguments,
             (4, true, WHOLE) => $kernel::<$simd, 4, true, WHOLE> $arguments,
+            (4, true, HALVES) => $kernel::<$simd, 4, true, HALVES> $arguments,
             (4, true, NIBBLES) => $kernel::<$simd, 4, true, NIBBLES> $arguments,
+            (4, true, WIDENED) if const { !<$simd>::WIDE_SUMS } => $kernel::<$simd, 4, true, WIDENED> $arguments,
+            (4, true, WIDENED_HALVES) if const { !<$simd>::WIDE_SUMS } => {
+                $kernel::<$simd, 4, true, WIDENED_HALVES> $arguments
+            }
             (5, false, WHOLE) => $kernel::<$simd, 5, false, WHOLE> $arguments,
             (6, false, HALVES) => $kernel::<$simd, 6, false, HALVES> $arguments,
             (8, false, NIBBLES) => $kernel::<$simd, 8, false, NIBBLES> $arguments,
@@ -94,12 +100,12 @@ impl CodeLayout {
     /// The layout for a scheme's codes, if there are kernels for it.
     pub fn new(scheme: Scheme) -> Option<Self> {
         let bits = usize::from(scheme.bits);
-        if !(1..=8).contains(&bits) || scheme.row_factor || scheme.grid.is_some() {
+        if !(1..=8).contains(&bits) {
             return None;
         }
         let code_count = 1 << bits;
-        // Levels from 0 to 31 would need two sums, and those from −16 to 15 need one.
-        let centring = if scheme.scales.has_min() && bits == 5 { 16 } else { 0 };
+        // Centred levels need fewer sums: those from 0 to 31 would need two, and those from −16 to 15 need one.
+        let centring = if scheme.scales.has_min() && bits >= 5 { 1 << (bits - 1) } else { 0 };
 
         // The lowest level is at most 0, so that the zero point is an unsigned code.
         let mut lowest = 0;
@@ -117,9 +123,12 @@ impl CodeLayout {
             }
             Levels::E4m3 => return None,
         }
+        let has_half_scales = scheme.scales.group_size() == Some(GROUP / 2);
         let split = match highest.max(-lowest) {
-            ..=16 if scheme.scales.group_size() != Some(GROUP / 2) => WHOLE,
+            ..=16 if !has_half_scales => WHOLE,
             ..=32 => HALVES,
+            ..=63 if has_half_scales => WIDENED_HALVES,
+            ..=63 => WIDENED,
             _ => NIBBLES,
         };
         let table = match scheme.levels {
@@ -143,7 +152,7 @@ impl CodeLayout {
 
     /// The columns that share one of the expanded scales.
     pub fn cols_per_scale(&self) -> usize {
-        if self.activation_format.split == HALVES { GROUP / 2 } else { GROUP }
+        GROUP / scales_per_group(self.activation_format.split)
     }
 
     /// The vectors that one group takes in a panel.

@@ -4,7 +4,8 @@
 //! times the activations' sum, so they end on the true sum, which fits. That is then scaled and added in f32.
 
 use super::codes::{CodeLayout, CodeTables, StoredGroup, call_specialised, panel_parts};
-use super::q8::{GROUP_QUADS, HALVES, NIBBLES, Q8Block, Split, WHOLE, scales_per_group};
+use super::q8::{GROUP_QUADS, Q8Block, Split, has_halves, is_widened, kernel_split, scales_per_group};
+use super::q8::{HALVES, NIBBLES, WHOLE, WIDENED, WIDENED_HALVES};
 use crate::prefetch::Prefetcher;
 use crate::simd::{Floats, Lanes, Quads, Simd, unrolled, vectorized};
 
@@ -34,9 +35,13 @@ pub fn gemv<S: Simd>(
 /// Multiplies a panel by each row of `x`, with the bits that [`gemv`] would give. Meanwhile it prefetches the tile that
 /// follows `stored_tile`.
 pub fn gemm<S: Simd>(simd: S, layout: &CodeLayout, panel: Panel, stored_tile: &[u8], x: &[Q8Block], out: &mut [Lanes]) {
-    match layout.activation_format.split {
+    match kernel_split::<S>(layout.activation_format.split) {
         WHOLE => gemm_in_bands::<S, WHOLE>(simd, panel, stored_tile, x, out),
         HALVES => gemm_in_bands::<S, HALVES>(simd, panel, stored_tile, x, out),
+        WIDENED if const { !S::WIDE_SUMS } => gemm_in_bands::<S, WIDENED>(simd, panel, stored_tile, x, out),
+        WIDENED_HALVES if const { !S::WIDE_SUMS } => {
+            gemm_in_bands::<S, WIDENED_HALVES>(simd, panel, stored_tile, x, out)
+        }
         _ => gemm_in_bands::<S, NIBBLES>(simd, panel, stored_tile, x, out),
     }
 }
@@ -44,7 +49,7 @@ pub fn gemm<S: Simd>(simd: S, layout: &CodeLayout, panel: Panel, stored_tile: &[
 /// Completes the result of an asymmetric quantisation: adds each minimum times the sum of the activations under it.
 pub fn add_minima<S: Simd>(simd: S, layout: &CodeLayout, minima: &[Lanes], x: &[Q8Block], out: &mut [Lanes]) {
     // A group has one minimum or two, so this serves as both the shift and the mask of a division by their number.
-    let shift = if layout.activation_format.split == HALVES { 1 } else { 0 };
+    let shift = if has_halves(layout.activation_format.split) { 1 } else { 0 };
     vectorized!(simd, {
         for (x, out) in x.chunks_exact(minima.len() >> shift).zip(out) {
             let mut sum = simd.load(out);
@@ -60,7 +65,7 @@ pub fn add_minima<S: Simd>(simd: S, layout: &CodeLayout, minima: &[Lanes], x: &[
 /// One group of codes, stored or in a panel.
 trait CodeGroup<S: Simd> {
     /// Adds the products of one [part](panel_parts) of the codes, over one half of the columns, for each of some rows.
-    fn dot<const ROWS: usize>(
+    fn dot<const SPLIT: Split, const ROWS: usize>(
         &self,
         simd: S,
         part: usize,
@@ -72,7 +77,7 @@ trait CodeGroup<S: Simd> {
 
 impl<S: Simd, const BITS: usize, const HAS_TABLE: bool> CodeGroup<S> for StoredGroup<'_, BITS, HAS_TABLE> {
     #[inline(always)]
-    fn dot<const ROWS: usize>(
+    fn dot<const SPLIT: Split, const ROWS: usize>(
         &self,
         simd: S,
         part: usize,
@@ -83,7 +88,11 @@ impl<S: Simd, const BITS: usize, const HAS_TABLE: bool> CodeGroup<S> for StoredG
         unrolled!(quad in [0, 1, 2, 3] {
             let codes = self.unpack_quad(simd, part, 4 * half + quad);
             for row in 0..ROWS {
-                sums[row] = simd.dot(sums[row], codes, &x[row][quad]);
+                sums[row] = if const { is_widened(SPLIT) } {
+                    simd.dot_widened(sums[row], codes, &x[row][quad])
+                } else {
+                    simd.dot(sums[row], codes, &x[row][quad])
+                };
             }
         });
     }
@@ -91,7 +100,7 @@ impl<S: Simd, const BITS: usize, const HAS_TABLE: bool> CodeGroup<S> for StoredG
 
 impl<S: Simd> CodeGroup<S> for &[Quads] {
     #[inline(always)]
-    fn dot<const ROWS: usize>(
+    fn dot<const SPLIT: Split, const ROWS: usize>(
         &self,
         simd: S,
         part: usize,
@@ -99,7 +108,16 @@ impl<S: Simd> CodeGroup<S> for &[Quads] {
         sums: &mut [S::Sums; ROWS],
         x: [&HalfBlock; ROWS],
     ) {
-        simd.dot_panel(sums, &self.as_chunks().0[2 * part + half], x);
+        let panel = &self.as_chunks().0[2 * part + half];
+        if const { !is_widened(SPLIT) } {
+            return simd.dot_panel(sums, panel, x);
+        }
+        unrolled!(quad in [0, 1, 2, 3] {
+            let codes = simd.load_bytes(&panel[quad]);
+            for row in 0..ROWS {
+                sums[row] = simd.dot_widened(sums[row], codes, &x[row][quad]);
+            }
+        });
     }
 }
 
@@ -112,14 +130,15 @@ fn add_group<S: Simd, const SPLIT: Split, const ROWS: usize>(
     x: [&Q8Block; ROWS],
     totals: &mut [S::F; ROWS],
 ) {
-    let by_nibbles = panel_parts::<S>(SPLIT) == 2;
-    if by_nibbles && ROWS == 1 {
+    let by_halves = const { has_halves(SPLIT) };
+    let by_nibbles = const { panel_parts::<S>(SPLIT) == 2 };
+    if const { panel_parts::<S>(SPLIT) == 2 && ROWS == 1 } {
         // One row has registers for both sums, and so need not keep any codes from one pass to the next.
         let block = x[0];
         let mut sums = [[simd.start_sums(&block.initial_sums[0])], [simd.start_sums(&block.initial_sums[1])]];
         unrolled!(half in [0, 1] {
             unrolled!(part in [0, 1] {
-                group.dot(simd, part, half, &mut sums[part], [&block.quads.as_chunks().0[half]]);
+                group.dot::<SPLIT, 1>(simd, part, half, &mut sums[part], [&block.quads.as_chunks().0[half]]);
             });
         });
         let sum = simd.finish_sums(sums[0][0], 1) + simd.finish_sums(sums[1][0], 16);
@@ -130,24 +149,28 @@ fn add_group<S: Simd, const SPLIT: Split, const ROWS: usize>(
     // Each of the split's sums is a pass: there is one for the whole group, one for each half, or one for each nibble.
     let mut low_nibble_sums = [simd.splat(0.0); ROWS];
     unrolled!(pass in [0, 1] {
-        if pass == 0 || SPLIT == HALVES || by_nibbles {
+        if pass == 0 || by_halves || by_nibbles {
             let part = if by_nibbles { pass } else { 0 };
             let mut sums = [simd.start_sums(&[0; 2]); ROWS];
             for row in 0..ROWS {
                 sums[row] = simd.start_sums(&x[row].initial_sums[pass]);
             }
             unrolled!(half in [0, 1] {
-                if SPLIT != HALVES || half == pass {
+                if !by_halves || half == pass {
                     let mut half_blocks = [&[[0; 4]; 4]; ROWS];
                     for row in 0..ROWS {
                         half_blocks[row] = &x[row].quads.as_chunks().0[half];
                     }
-                    group.dot(simd, part, half, &mut sums, half_blocks);
+                    group.dot::<SPLIT, ROWS>(simd, part, half, &mut sums, half_blocks);
                 }
             });
-            let scale = simd.load(&scales[if SPLIT == HALVES { pass } else { 0 }]);
+            let scale = simd.load(&scales[if by_halves { pass } else { 0 }]);
             for row in 0..ROWS {
-                let sum = simd.finish_sums(sums[row], if part == 1 { 16 } else { 1 });
+                let sum = if const { is_widened(SPLIT) } {
+                    simd.finish_widened_sums(sums[row])
+                } else {
+                    simd.finish_sums(sums[row], if part == 1 { 16 } else { 1 })
+                };
                 if by_nibbles && pass == 0 {
                     low_nibble_sums[row] = sum;
                 } else {

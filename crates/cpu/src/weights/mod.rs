@@ -5,6 +5,7 @@
 //! - A *tile* is 16 consecutive rows of a matrix, one for each SIMD lane, stored as one run of memory.
 //! - A *group* is 32 consecutive columns. Activations are quantised to 8 bits with a scale for each group.
 //! - A *code* is a weight's stored integer. It stands for a *level*, and the weight is `level · scale + minimum`.
+//! - A *grid* is a vector codebook. An index into it stands for the codes of 8 or 4 consecutive columns.
 //! - A *panel* is a tile's codes unpacked to a byte each, so that a GEMM decodes them once for all rows. A GEMV reads
 //!   the stored codes directly.
 
@@ -13,6 +14,8 @@ mod amx_gemm;
 mod arena;
 mod codes;
 mod float_tiles;
+mod fp8_tiles;
+mod grid;
 mod int_kernels;
 mod low_bit;
 mod operands;
@@ -20,6 +23,7 @@ mod outliers;
 mod packed;
 mod q8;
 mod quantized_tiles;
+mod row_factors;
 mod scales;
 mod sign_tables;
 #[cfg(test)]
@@ -34,7 +38,7 @@ use crate::isa::MatmulExtensions;
 use crate::simd::{Lanes, Simd};
 use lowbeam_codec::{Form, Matrix, OpenMatrix, Plane, printable};
 use lowbeam_plan::{Op, Plan, Result, WeightId, WeightRole, ensure};
-use quantized_tiles::QuantizedTiles;
+use packed::PlaneShape;
 use std::{cmp::Reverse, sync::Arc};
 
 /// The matrices of a model, or those that a skill adds to a model.
@@ -188,7 +192,8 @@ impl Weight {
 
 /// `source` is the matrix whose rows are the plane's own, if there is one.
 fn pack_plane(arena: &mut Arena, name: &str, plane: &Plane, source: Option<&OpenMatrix>) -> Result<PackedMatrix> {
-    let format = QuantizedTiles::new(plane.scheme(), plane.cols(), plane.col_factors())
-        .map_err(|error| error.map_cause(|cause| format!("{name}: {cause}")))?;
-    PackedMatrix::from_quantized(arena, format, plane.rows(), source, |row, out| plane.unpack_row(row, out))
+    let shape =
+        PlaneShape { scheme: plane.scheme(), rows: plane.rows(), cols: plane.cols(), col_factors: plane.col_factors() };
+    PackedMatrix::from_quantized(arena, shape, source, |row, out| plane.unpack_row(row, out))
+        .map_err(|error| error.map_cause(|cause| format!("{name}: {cause}")))
 }

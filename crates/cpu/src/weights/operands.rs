@@ -24,10 +24,18 @@ pub struct MatmulInput<'a> {
 pub struct MatmulScratch {
     /// A tile's scales and minima, expanded to f32.
     pub(super) scales: AlignedBuffer,
-    /// A tile's unpacked codes.
-    pub(super) panel: AlignedBuffer,
+    pub(super) tile: TileScratch,
     /// Sums that are not yet in their final form.
     pub(super) partial_sums: AlignedBuffer,
     /// Weights converted to bf16.
     pub(super) amx_weights: AlignedBuffer,
+}
+
+/// Scratch memory for the forms that a tile's codes pass through.
+#[derive(Default)]
+pub struct TileScratch {
+    /// The scalar codes that a grid's indices stand for.
+    pub(super) grid_codes: AlignedBuffer,
+    /// Unpacked codes, or 8-bit floats that have been dequantised to f32.
+    pub(super) panel: AlignedBuffer,
 }

@@ -3,13 +3,15 @@
 use super::amx_gemm::{self, AmxGemm};
 use super::arena::{Arena, ArenaOffset};
 use super::float_tiles::FloatTiles;
+use super::fp8_tiles::Fp8Tiles;
 use super::operands::{MatmulInput, MatmulScratch};
-use super::outliers::Outliers;
+use super::outliers::{Outlier, Outliers};
 use super::q8::GROUP;
 use super::quantized_tiles::QuantizedTiles;
+use super::row_factors::RowFactors;
 use crate::simd::{LANES, Lanes, Simd, amx::Amx};
-use lowbeam_codec::{Codec, OpenMatrix, Row};
-use lowbeam_plan::Result;
+use lowbeam_codec::{Codec, Levels, OpenMatrix, Row, Scheme};
+use lowbeam_plan::{Error, Remedy, Result};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -25,12 +27,22 @@ pub struct PackedMatrix {
     pub tile_bytes: usize,
     offset: ArenaOffset,
     format: TileFormat,
+    row_factors: Option<RowFactors>,
     amx: Option<Amx>,
 }
 
 enum TileFormat {
     Float(FloatTiles),
+    Fp8(Fp8Tiles),
     Quantized(QuantizedTiles),
+}
+
+/// What the packing of a plane depends on beside its rows.
+pub(super) struct PlaneShape {
+    pub scheme: Scheme,
+    pub rows: usize,
+    pub cols: usize,
+    pub col_factors: Option<Vec<f32>>,
 }
 
 impl PackedMatrix {
@@ -41,24 +53,58 @@ impl PackedMatrix {
         let tile_bytes = format.tile_bytes(cols);
         let pack_tile = |_: &mut Row, rows, tile: &mut [u8]| format.pack_tile(matrix, rows, tile);
         let (offset, _) = repack(arena, rows, tile_bytes, Some(matrix), pack_tile)?;
-        Ok(Self { rows, cols, tile_bytes, offset, format: TileFormat::Float(format), amx: arena.extensions.amx })
+        let format = TileFormat::Float(format);
+        Ok(Self { rows, cols, tile_bytes, offset, format, row_factors: None, amx: arena.extensions.amx })
     }
 
     /// Packs the rows that `unpack_row` gives. The pages of `source`, if it has the same rows, are released on the way.
     pub(super) fn from_quantized(
         arena: &mut Arena,
-        mut format: QuantizedTiles,
-        rows: usize,
+        PlaneShape { scheme, rows, cols, col_factors }: PlaneShape,
         source: Option<&OpenMatrix>,
         unpack_row: impl Fn(usize, &mut Row) + Sync,
     ) -> Result<Self> {
-        let cols = format.cols;
-        let tile_bytes = format.tile_bytes;
-        let pack_tile = |scratch: &mut Row, rows, tile: &mut [u8]| format.pack_tile(rows, &unpack_row, scratch, tile);
-        let (offset, outliers_by_tile) = repack(arena, rows, tile_bytes, source, pack_tile)?;
-        format.outliers = Outliers::new(&outliers_by_tile);
-        format.avx_vnni = arena.extensions.avx_vnni;
-        Ok(Self { rows, cols, tile_bytes, offset, format: TileFormat::Quantized(format), amx: arena.extensions.amx })
+        let unsupported = || {
+            Error::new(format!("the CPU has no kernel for rows of {cols} weights that are quantised as {scheme:?}"))
+                .with_remedies(&[Remedy::Advice("use another quantisation type")])
+        };
+        let format = match scheme.levels {
+            Levels::E4m3 if col_factors.is_some() => None,
+            Levels::E4m3 => Fp8Tiles::new(scheme, cols).map(TileFormat::Fp8),
+            _ => QuantizedTiles::new(scheme, cols, col_factors, arena.extensions).map(TileFormat::Quantized),
+        };
+        let mut format = format.ok_or_else(unsupported)?;
+        let tile_bytes = format.tile_bytes(cols);
+
+        let pack_tile = |unpacked: &mut Row, rows: Range<usize>, tile: &mut [u8]| {
+            let mut factors = [1.0; LANES];
+            let mut numbered_outliers = Vec::new();
+            for (lane, row) in rows.enumerate() {
+                unpack_row(row, unpacked);
+                format.pack_row(lane, unpacked, tile);
+                factors[lane..].fill(unpacked.factor);
+                for (number, &(column, amount)) in unpacked.outliers.iter().enumerate() {
+                    numbered_outliers.push((number, Outlier { column, amount, lane: lane as u8 }));
+                }
+            }
+            (factors, Outliers::interleave(numbered_outliers))
+        };
+        let (offset, extras) = repack(arena, rows, tile_bytes, source, pack_tile)?;
+        let (factors_by_tile, outliers_by_tile): (Vec<_>, Vec<_>) = extras.into_iter().unzip();
+        let row_factors = RowFactors::new(factors_by_tile);
+        match (&mut format, Outliers::new(&outliers_by_tile)) {
+            (_, None) => {}
+            // The row factors are applied last, and must not multiply outliers.
+            (TileFormat::Quantized(format), outliers) if row_factors.is_none() => format.outliers = outliers,
+            _ => return Err(unsupported()),
+        }
+        Ok(Self { rows, cols, tile_bytes, offset, format, row_factors, amx: arena.extensions.amx })
+    }
+
+    /// The bytes of its tiles and its row factors.
+    #[cfg(test)]
+    pub(super) fn bytes(&self) -> usize {
+        self.tile_count() * self.tile_bytes + self.row_factors.as_ref().map_or(0, RowFactors::bytes)
     }
 
     pub fn tile_count(&self) -> usize {
@@ -85,10 +131,10 @@ impl PackedMatrix {
         }
     }
 
-    /// Its format, unless it has float weights.
+    /// Its format, unless it takes its activations as floats.
     pub(super) fn quantized(&self) -> Option<&QuantizedTiles> {
         match &self.format {
-            TileFormat::Float(_) => None,
+            TileFormat::Float(_) | TileFormat::Fp8(_) => None,
             TileFormat::Quantized(format) => Some(format),
         }
     }
@@ -132,13 +178,17 @@ impl PackedMatrix {
         if let Some(amx_gemm) = self.amx_gemm(x.floats.rows) {
             self.multiply_on_amx(simd, amx_gemm, stored, x, scratch, out);
             if let Some(outliers) = self.outliers() {
-                outliers.add_to(simd, tiles, x.floats, out);
+                outliers.add_to(simd, tiles.clone(), x.floats, out);
             }
-            return;
+        } else {
+            match &self.format {
+                TileFormat::Float(format) => format.multiply(simd, stored, self.cols, x.floats, out),
+                TileFormat::Fp8(format) => format.multiply(simd, stored, x.floats, scratch, out),
+                TileFormat::Quantized(format) => format.multiply(simd, stored, tiles.clone(), x, scratch, out),
+            }
         }
-        match &self.format {
-            TileFormat::Float(format) => format.multiply(simd, stored, self.cols, x.floats, out),
-            TileFormat::Quantized(format) => format.multiply(simd, stored, tiles, x, scratch, out),
+        if let Some(factors) = &self.row_factors {
+            factors.apply(simd, tiles, out);
         }
     }
 
@@ -151,17 +201,22 @@ impl PackedMatrix {
         scratch: &mut MatmulScratch,
         out: &mut [Lanes],
     ) {
-        let MatmulScratch { scales, panel, partial_sums, amx_weights } = scratch;
+        let MatmulScratch { scales, tile: tile_scratch, partial_sums, amx_weights } = scratch;
         // The tiles are converted a few groups at a time, in turns, so each keeps its expanded scales.
-        let scales_per_tile = self.quantized().map_or(0, QuantizedTiles::expanded_scales_len);
+        let scales_per_tile = match &self.format {
+            TileFormat::Float(_) => 0,
+            TileFormat::Fp8(format) => format.expanded_scales_len(),
+            TileFormat::Quantized(format) => format.expanded_scales_len(),
+        };
         let scales = scales.take::<Lanes>(scales_per_tile * (stored.len() / self.tile_bytes));
         amx_gemm.multiply(simd, x, amx_weights, partial_sums, out, |tile, groups, writer| {
             let stored = &stored[tile * self.tile_bytes..][..self.tile_bytes];
+            let scales = &mut scales[tile * scales_per_tile..][..scales_per_tile];
             match &self.format {
                 TileFormat::Float(format) => format.convert_for_amx(simd, stored, groups, writer),
+                TileFormat::Fp8(format) => format.convert_for_amx(simd, stored, groups, scales, writer),
                 TileFormat::Quantized(format) => {
-                    let scales = &mut scales[tile * scales_per_tile..][..scales_per_tile];
-                    format.convert_for_amx(simd, stored, groups, scales, panel, writer)
+                    format.convert_for_amx(simd, stored, groups, scales, tile_scratch, writer)
                 }
             }
         })
@@ -180,12 +235,37 @@ impl PackedMatrix {
         let stored = self.stored_tiles(arena, tile..tile + 1);
         match &self.format {
             TileFormat::Float(format) => format.decode_row(stored, row % LANES, out),
+            TileFormat::Fp8(format) => format.decode_row(simd, stored, row % LANES, scratch, out),
             TileFormat::Quantized(format) => format.decode_row(simd, stored, row, scratch, out),
+        }
+        if let Some(factors) = &self.row_factors {
+            let factor = factors.of_tile(tile)[row % LANES];
+            for weight in out {
+                *weight *= factor;
+            }
         }
     }
 
     fn stored_tiles<'a>(&self, arena: &'a Arena, tiles: Range<usize>) -> &'a [u8] {
         arena.get(self.offset, tiles.start * self.tile_bytes..tiles.end * self.tile_bytes)
+    }
+}
+
+impl TileFormat {
+    fn tile_bytes(&self, cols: usize) -> usize {
+        match self {
+            Self::Float(format) => format.tile_bytes(cols),
+            Self::Fp8(format) => format.tile_bytes(),
+            Self::Quantized(format) => format.tile_bytes,
+        }
+    }
+
+    fn pack_row(&self, lane: usize, row: &Row, tile: &mut [u8]) {
+        match self {
+            Self::Float(_) => unreachable!("floats are not unpacked to rows"),
+            Self::Fp8(format) => format.pack_row(lane, row, tile),
+            Self::Quantized(format) => format.pack_row(lane, row, tile),
+        }
     }
 }
 

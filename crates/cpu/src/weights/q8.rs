@@ -21,6 +21,10 @@ pub const WHOLE: Split = 0;
 pub const HALVES: Split = 1;
 /// The codes' low and high nibbles have a sum each, unless the instruction set has wide sums. Any levels will do.
 pub const NIBBLES: Split = 2;
+/// Like [`WHOLE`], but the products of each quad are widened to an i32 at once. Levels must lie within ±63.
+pub const WIDENED: Split = 3;
+/// Like [`HALVES`], and widened likewise.
+pub const WIDENED_HALVES: Split = 4;
 
 /// 32 activations, as `scale · quads`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -75,13 +79,15 @@ impl ActivationFormat {
         let whole_sums = [half_sums[0][0] + half_sums[1][0], half_sums[0][1] + half_sums[1][1]];
 
         let zero_point = i16::from(self.zero_point);
+        let is_wide = S::WIDE_SUMS || is_widened(self.split);
+        let initial = |sums, zero_point| initial_sum(sums, zero_point, is_wide);
         let initial_sums = match self.split {
-            WHOLE => [initial_sum::<S>(whole_sums, zero_point); 2],
-            HALVES => [initial_sum::<S>(half_sums[0], zero_point), initial_sum::<S>(half_sums[1], zero_point)],
-            _ if S::WIDE_SUMS => [initial_sum::<S>(whole_sums, zero_point - i16::from(sign_flip::<S>(NIBBLES))); 2],
-            _ => [initial_sum::<S>(whole_sums, zero_point & 15), initial_sum::<S>(whole_sums, zero_point >> 4)],
+            WHOLE | WIDENED => [initial(whole_sums, zero_point); 2],
+            HALVES | WIDENED_HALVES => [initial(half_sums[0], zero_point), initial(half_sums[1], zero_point)],
+            _ if S::WIDE_SUMS => [initial(whole_sums, zero_point - i16::from(sign_flip::<S>(NIBBLES))); 2],
+            _ => [initial(whole_sums, zero_point & 15), initial(whole_sums, zero_point >> 4)],
         };
-        let level_sums = if self.split == HALVES { half_sums } else { [whole_sums; 2] };
+        let level_sums = if has_halves(self.split) { half_sums } else { [whole_sums; 2] };
         let dequantized = |sums: [i16; 2]| scale * f32::from(sums[0] + sums[1]);
         let activation_sums = [dequantized(level_sums[0]), dequantized(level_sums[1])];
         Q8Block { quads: bytemuck::cast(levels), scale, initial_sums, activation_sums }
@@ -103,8 +109,8 @@ pub fn load_group<S: Simd>(simd: S, x: &[f32], factors: Option<&[f32]>, group: u
 
 /// `−zero_point · sums`, in the form that [`Simd::start_sums`] takes.
 #[inline(always)]
-fn initial_sum<S: Simd>(sums: [i16; 2], zero_point: i16) -> [i16; 2] {
-    if S::WIDE_SUMS {
+fn initial_sum(sums: [i16; 2], zero_point: i16, is_wide: bool) -> [i16; 2] {
+    if is_wide {
         bytemuck::cast(i32::from(sums[0] + sums[1]) * -i32::from(zero_point))
     } else {
         [sums[0] * -zero_point, sums[1] * -zero_point]
@@ -118,5 +124,23 @@ pub const fn sign_flip<S: Simd>(split: Split) -> u8 {
 
 /// The weight scales that a group has.
 pub const fn scales_per_group(split: Split) -> usize {
-    if split == HALVES { 2 } else { 1 }
+    if has_halves(split) { 2 } else { 1 }
+}
+
+/// Whether each 16 columns have their own sum.
+pub const fn has_halves(split: Split) -> bool {
+    matches!(split, HALVES | WIDENED_HALVES)
+}
+
+pub const fn is_widened(split: Split) -> bool {
+    matches!(split, WIDENED | WIDENED_HALVES)
+}
+
+/// The split whose kernels an instruction set runs. With wide sums there is nothing to widen, and so fewer kernels.
+pub const fn kernel_split<S: Simd>(split: Split) -> Split {
+    match split {
+        WIDENED if S::WIDE_SUMS => WHOLE,
+        WIDENED_HALVES if S::WIDE_SUMS => HALVES,
+        _ => split,
+    }
 }

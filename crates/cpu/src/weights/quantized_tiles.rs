@@ -1,24 +1,25 @@
 //! Tiles of quantised weights, each of which is its scales and then its codes.
 //!
 //! Three kernels multiply them, and all give the same bits: a GEMV on the stored codes, a GEMM on an unpacked panel,
-//! and a special GEMV for binary and ternary weights.
+//! and a special GEMV for binary and ternary weights. A tile of a grid has indices in place of codes, and is decoded
+//! before the first two.
 
 use super::amx_gemm::AmxWeightWriter;
 use super::codes::CodeLayout;
+use super::grid::GridLayout;
 use super::int_kernels::{self, Panel};
 use super::low_bit::{LowBitGemv, LowBitKind, TileOutliers};
-use super::operands::{MatmulInput, MatmulScratch};
-use super::outliers::{Outlier, Outliers};
+use super::operands::{MatmulInput, MatmulScratch, TileScratch};
+use super::outliers::Outliers;
 use super::q8::{GROUP, Q8Block};
-use super::scales::ScaleLayout;
-use crate::isa::with_integer_simd;
+use super::scales::{ScaleLayout, ScaledCodes};
+use crate::isa::{MatmulExtensions, with_integer_simd};
 use crate::math::mul_assign;
 use crate::memory::AlignedBuffer;
 use crate::prefetch::{PREFETCH_BYTES, Prefetcher};
 use crate::simd::{AvxVnni, LANES, Lanes, Quads, Simd, vectorized};
 use bytemuck::{cast_slice, cast_slice_mut};
 use lowbeam_codec::{Row, Scheme};
-use lowbeam_plan::{Error, Remedy, Result};
 use std::ops::Range;
 
 /// From this many rows of activations, unpacking a tile into a panel once is cheaper than decoding it for each row.
@@ -28,7 +29,9 @@ const MIN_GEMM_ROWS: usize = 3;
 pub struct QuantizedTiles {
     pub cols: usize,
     pub tile_bytes: usize,
+    /// With a grid, this is the layout of the codes that it decodes to.
     codes: CodeLayout,
+    grid: Option<GridLayout>,
     scales: ScaleLayout,
     low_bit: Option<LowBitGemv>,
     /// A factor for each column, which is folded into the activations before they are quantised.
@@ -40,59 +43,59 @@ pub struct QuantizedTiles {
     pub avx_vnni: Option<AvxVnni>,
 }
 
-/// A tile whose scales have been expanded to f32.
+/// A tile whose scales have been expanded to f32, and whose grid has been decoded if it has one.
 struct OpenTile<'a> {
     scales: &'a [Lanes],
     /// This is empty for a symmetric quantisation.
     minima: &'a [Lanes],
+    /// These are the stored codes, or those that a grid has been decoded to.
     codes: &'a [Quads],
     /// Carries on where the expansion of the scales stopped prefetching, with a pace for each group of codes.
     prefetcher: Prefetcher,
 }
 
 impl QuantizedTiles {
-    /// Lays out rows of `cols` weights. It fails for any scheme that the kernels cannot read exactly.
-    pub fn new(scheme: Scheme, cols: usize, col_factors: Option<Vec<f32>>) -> Result<Self> {
-        let unsupported = || {
-            Error::new(format!("the CPU has no kernel for rows of {cols} weights that are quantised as {scheme:?}"))
-                .with_remedies(&[Remedy::Advice("use another quantisation type")])
-        };
-        let codes = CodeLayout::new(scheme).ok_or_else(unsupported)?;
-        let scales = ScaleLayout::new(scheme.scales, cols, &codes).ok_or_else(unsupported)?;
-        let tile_bytes = scales.tile_bytes() + cols.div_ceil(GROUP) * codes.bits * size_of::<Quads>();
-        let low_bit = LowBitGemv::new(scheme, cols, scales.tile_bytes());
-        Ok(Self {
+    /// Lays out rows of `cols` weights. There is no layout for a scheme that the kernels cannot read exactly.
+    pub fn new(
+        scheme: Scheme,
+        cols: usize,
+        col_factors: Option<Vec<f32>>,
+        extensions: MatmulExtensions,
+    ) -> Option<Self> {
+        let mut grid = None;
+        if scheme.grid.is_some() {
+            grid = Some(GridLayout::new(scheme, cols, extensions.vbmi)?);
+        }
+        let code_scheme = grid.as_ref().map_or(scheme, |grid| grid.decoded_scheme);
+        let codes = CodeLayout::new(code_scheme)?;
+        let group_bytes = grid.as_ref().map_or(codes.bits * size_of::<Quads>(), GridLayout::group_bytes);
+        let scaled_codes =
+            ScaledCodes { cols_per_scale: codes.cols_per_scale(), group_bytes, centring: codes.centring };
+        let scales = ScaleLayout::new(scheme.scales, cols, scaled_codes)?;
+        let tile_bytes = scales.tile_bytes() + cols.div_ceil(GROUP) * group_bytes;
+        let low_bit = LowBitGemv::new(code_scheme, cols, scales.tile_bytes());
+        Some(Self {
             cols,
             tile_bytes,
             codes,
+            grid,
             scales,
             low_bit,
             col_factors,
             outliers: None,
             refined: false,
-            avx_vnni: None,
+            avx_vnni: extensions.avx_vnni,
         })
     }
 
-    /// Stores up to 16 rows as a tile, and returns their outliers.
-    pub fn pack_tile(
-        &self,
-        rows: Range<usize>,
-        unpack_row: impl Fn(usize, &mut Row),
-        unpacked: &mut Row,
-        tile: &mut [u8],
-    ) -> Vec<Outlier> {
+    /// Stores a row's scales and codes in one lane of a tile.
+    pub fn pack_row(&self, lane: usize, row: &Row, tile: &mut [u8]) {
         let (stored_scales, stored_codes) = tile.split_at_mut(self.scales.tile_bytes());
-        let mut numbered_outliers = Vec::new();
-        for (lane, row) in rows.enumerate() {
-            unpack_row(row, unpacked);
-            self.scales.pack(lane, unpacked, stored_scales);
-            self.codes.pack(lane, &unpacked.codes, cast_slice_mut(stored_codes));
-            for (number, &(column, amount)) in unpacked.outliers.iter().enumerate() {
-                numbered_outliers.push((number, Outlier { column, amount, lane: lane as u8 }));
-            }
+        self.scales.pack(lane, row, stored_scales);
+        match &self.grid {
+            Some(grid) => grid.pack(lane, row, cast_slice_mut(stored_codes)),
+            None => self.codes.pack(lane, &row.codes, cast_slice_mut(stored_codes)),
         }
-        Outliers::interleave(numbered_outliers)
     }
 
     /// The rows of blocks that so many rows of activations become.
@@ -147,7 +150,7 @@ impl QuantizedTiles {
         scratch: &mut MatmulScratch,
         out: &mut [Lanes],
     ) {
-        let MatmulScratch { scales, panel, partial_sums, .. } = scratch;
+        let MatmulScratch { scales, tile: tile_scratch, partial_sums, .. } = scratch;
         let rows = x.floats.rows;
         let results = if self.refined { partial_sums.take(2 * out.len()) } else { &mut *out };
         let mut pending_outliers = self.outliers.as_ref();
@@ -159,7 +162,7 @@ impl QuantizedTiles {
         } else {
             for (tile, results) in stored.chunks(self.tile_bytes).zip(results.chunks_mut(self.block_rows(rows))) {
                 with_integer_simd!(self.avx_vnni, simd => {
-                    self.multiply_tile(simd, tile, x.blocks, scales, panel, results)
+                    self.multiply_tile(simd, tile, x.blocks, scales, tile_scratch, results)
                 });
             }
         }
@@ -180,11 +183,11 @@ impl QuantizedTiles {
         stored: &[u8],
         x: &[Q8Block],
         scale_scratch: &mut AlignedBuffer,
-        panel_scratch: &mut AlignedBuffer,
+        TileScratch { grid_codes, panel }: &mut TileScratch,
         out: &mut [Lanes],
     ) {
         let layout = &self.codes;
-        let tile = self.open_tile(simd, stored, scale_scratch);
+        let tile = self.open_tile(simd, stored, scale_scratch, grid_codes);
         let rows = out.len();
         let groups = x.len() / rows;
         if rows < MIN_GEMM_ROWS {
@@ -195,7 +198,7 @@ impl QuantizedTiles {
                 *out = int_kernels::gemv(simd, layout, tile.codes, prefetcher, tile.scales, x);
             }
         } else {
-            let codes = panel_scratch.take(groups * layout.panel_vectors::<S>());
+            let codes = panel.take(groups * layout.panel_vectors::<S>());
             layout.unpack(simd, tile.codes, codes);
             vectorized!(simd, simd.reorder_panel(codes));
             int_kernels::gemm(simd, layout, Panel { codes, scales: tile.scales }, stored, x, out);
@@ -213,7 +216,7 @@ impl QuantizedTiles {
         tile: &[u8],
         groups: Range<usize>,
         expanded_scales: &mut [Lanes],
-        panel_scratch: &mut AlignedBuffer,
+        TileScratch { grid_codes, panel }: &mut TileScratch,
         writer: AmxWeightWriter,
     ) {
         let layout = &self.codes;
@@ -222,11 +225,17 @@ impl QuantizedTiles {
         if groups.start == 0 {
             self.scales.expand(simd, stored_scales, scales, minima);
         }
-        let codes = &cast_slice::<_, Quads>(stored_codes)[groups.start * layout.bits..groups.end * layout.bits];
+        let group_bytes = stored_codes.len() / self.cols.div_ceil(GROUP);
+        let mut codes: &[Quads] = cast_slice(&stored_codes[groups.start * group_bytes..groups.end * group_bytes]);
         // The next call for this tile reads as many bytes, right after these.
         Prefetcher { next: codes.as_ptr_range().end.cast(), pace: size_of_val(codes) }.advance_any_pace(simd);
+        if let Some(grid) = &self.grid {
+            // A sweep is a whole number of the grid's blocks.
+            let mut idle = Prefetcher { next: codes.as_ptr().cast(), pace: 0 };
+            codes = grid.decode(simd, codes, &mut idle, grid_codes);
+        }
 
-        let panel = panel_scratch.take(groups.len() * layout.panel_vectors::<S>());
+        let panel = panel.take(groups.len() * layout.panel_vectors::<S>());
         layout.unpack(simd, codes, panel);
         let first_scale = groups.start * GROUP / layout.cols_per_scale();
         let minima = minima.get(first_scale..).unwrap_or_default();
@@ -244,8 +253,8 @@ impl QuantizedTiles {
     ) {
         let layout = &self.codes;
         let lane = row % LANES;
-        let tile = self.open_tile(simd, stored, &mut scratch.scales);
-        let panel = scratch.panel.take(self.cols.div_ceil(GROUP) * layout.panel_vectors::<S>());
+        let tile = self.open_tile(simd, stored, &mut scratch.scales, &mut scratch.tile.grid_codes);
+        let panel = scratch.tile.panel.take(self.cols.div_ceil(GROUP) * layout.panel_vectors::<S>());
         layout.unpack(simd, tile.codes, panel);
         for (index, out) in out.chunks_mut(layout.cols_per_scale()).enumerate() {
             let scale = tile.scales[index][lane];
@@ -266,13 +275,28 @@ impl QuantizedTiles {
         }
     }
 
-    fn open_tile<'a, S: Simd>(&self, simd: S, stored: &'a [u8], scratch: &'a mut AlignedBuffer) -> OpenTile<'a> {
+    fn open_tile<'a, S: Simd>(
+        &self,
+        simd: S,
+        stored: &'a [u8],
+        scale_scratch: &'a mut AlignedBuffer,
+        grid_scratch: &'a mut AlignedBuffer,
+    ) -> OpenTile<'a> {
         let (stored_scales, codes) = stored.split_at(self.scales.tile_bytes());
-        let (scales, minima) = scratch.take(self.scales.expanded_len()).split_at_mut(self.scales.count);
+        let (scales, minima) = scale_scratch.take(self.scales.expanded_len()).split_at_mut(self.scales.count);
         let next = self.scales.expand(simd, stored_scales, scales, minima);
         // What remains of this tile's share of the stream is spread evenly over its groups.
         let remaining_bytes = (stored.as_ptr_range().end.addr() + PREFETCH_BYTES).saturating_sub(next.addr());
-        let pace = (remaining_bytes * self.codes.bits * size_of::<Quads>()).div_ceil(codes.len());
-        OpenTile { scales, minima, codes: cast_slice(codes), prefetcher: Prefetcher { next, pace } }
+        let pace = remaining_bytes.div_ceil(self.cols.div_ceil(GROUP));
+        let mut prefetcher = Prefetcher { next, pace };
+        let mut codes = cast_slice(codes);
+        if let Some(grid) = &self.grid {
+            // Decoding takes about two thirds of a GEMV's time.
+            let pace_after_decoding = pace / 3;
+            prefetcher.pace -= pace_after_decoding;
+            codes = grid.decode(simd, codes, &mut prefetcher, grid_scratch);
+            prefetcher.pace = pace_after_decoding;
+        }
+        OpenTile { scales, minima, codes, prefetcher }
     }
 }

@@ -7,20 +7,21 @@
 //! | --- | --- | --- |
 //! | `Row` | `halves` | |
 //! | `Half` | `halves`, `half_mins` | |
+//! | `ZeroPoint` | `halves` | `sub_mins` |
+//! | `OddSteps` (IQ types) | `halves` | `subs`, two to a byte |
 //! | `TwoLevel` (K-quants) | `halves`, `half_mins` | `subs`, `sub_mins`; Q2_K has a nibble of each in a byte |
 //! | `Ladder` | `halves`, then the rungs in `subs`, three to a word | |
-//! | `Exponent` | | `subs` |
+//! | `Exponent`, `E4m3` | | `subs` |
 
-use super::codes::CodeLayout;
 use super::q8::GROUP;
 use crate::math::{exp2, exp2_fast};
 use crate::prefetch::{PREFETCH_BYTES, Prefetcher};
-use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
+use crate::simd::{E4M3_DIVISOR, Floats, LANES, Lanes, Simd, vectorized};
 use bytemuck::{cast_ref, cast_slice, cast_slice_mut};
 use half::f16;
 use lowbeam_codec::{Row, Scales};
 
-/// The columns under one f16 scale of a K-quant.
+/// The columns under one f16 scale of a K-quant or an IQ type.
 const SUPER_BLOCK: usize = 256;
 
 /// A ladder has this many rungs, so the number of one takes 5 bits.
@@ -29,6 +30,17 @@ const RUNGS_PER_WORD: usize = 3;
 
 /// Bytes are loaded as signed, so unsigned ones that can pass 127 are stored less this.
 const BYTE_BIAS: u8 = 128;
+
+/// What the layout of a matrix's scales depends on in that of its codes.
+#[derive(Clone, Copy)]
+pub struct ScaledCodes {
+    /// The columns under one expanded scale.
+    pub cols_per_scale: usize,
+    /// The stored bytes of one group of a tile's codes.
+    pub group_bytes: usize,
+    /// See [`CodeLayout::centring`](super::codes::CodeLayout::centring).
+    pub centring: u8,
+}
 
 /// How a matrix's scales are stored, and what they expand to.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +54,7 @@ pub struct ScaleLayout {
     cols_per_scale: usize,
     /// The expanded scales of each row.
     pub count: usize,
-    /// See [`CodeLayout::centring`].
+    /// See [`ScaledCodes::centring`].
     centring: f32,
     /// The bytes to prefetch with each expanded scale, in proportion to the time that it takes.
     prefetch_pace: usize,
@@ -57,8 +69,8 @@ struct StoredScales<'a> {
 
 impl ScaleLayout {
     /// The layout for rows of `cols` weights, if [`expand`](Self::expand) can give the scales that `codes` need.
-    pub fn new(kind: Scales, cols: usize, codes: &CodeLayout) -> Option<Self> {
-        let cols_per_scale = codes.cols_per_scale();
+    pub fn new(kind: Scales, cols: usize, codes: ScaledCodes) -> Option<Self> {
+        let cols_per_scale = codes.cols_per_scale;
         if !can_expand(kind, cols, cols_per_scale) {
             return None;
         }
@@ -68,22 +80,24 @@ impl ScaleLayout {
         let words = match kind {
             Scales::Row => 1,
             Scales::Half { group, .. } => lists * cols.div_ceil(group.into()),
-            Scales::TwoLevel { .. } => lists * cols / SUPER_BLOCK,
+            Scales::ZeroPoint { group } => cols.div_ceil(group.into()),
+            Scales::TwoLevel { .. } | Scales::OddSteps { .. } => lists * cols / SUPER_BLOCK,
             Scales::Ladder { .. } => 2 + groups.div_ceil(RUNGS_PER_WORD),
-            Scales::Exponent => 0,
-            Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => return None,
+            Scales::Exponent | Scales::E4m3 => 0,
         };
         let bytes = match kind {
             Scales::Row | Scales::Half { .. } | Scales::Ladder { .. } => 0,
-            Scales::TwoLevel { group: 16, .. } | Scales::Exponent => count,
+            Scales::ZeroPoint { .. } => words,
+            Scales::OddSteps { .. } => count / 2,
+            Scales::TwoLevel { group: 16, .. } | Scales::Exponent | Scales::E4m3 => count,
             Scales::TwoLevel { .. } => lists * count,
-            Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => return None,
         };
         // Scales that are slow to expand also prefetch a share of the codes.
-        let code_bytes_per_scale = LANES * cols_per_scale * codes.bits / 8;
+        let code_bytes_per_scale = codes.group_bytes * cols_per_scale / GROUP;
         let slow_pace = match kind {
             Scales::Ladder { .. } => code_bytes_per_scale * 3 / 8,
-            Scales::TwoLevel { .. } => code_bytes_per_scale * 5 / 16,
+            Scales::TwoLevel { .. } | Scales::E4m3 => code_bytes_per_scale * 5 / 16,
+            Scales::OddSteps { .. } => code_bytes_per_scale / 8,
             _ => 0,
         };
         let prefetch_pace = slow_pace.max((LANES * (2 * words + bytes)).div_ceil(count));
@@ -106,13 +120,13 @@ impl ScaleLayout {
         let mut words = cast_slice_mut::<_, [u16; LANES]>(words).iter_mut().map(|words| &mut words[lane]);
         let bytes = bytes.as_chunks_mut::<LANES>().0.iter_mut().map(|bytes| &mut bytes[lane]);
 
-        let half_mins = if self.kind.has_min() { &row.half_mins[..] } else { &[] };
+        let has_half_mins = matches!(self.kind, Scales::Half { min: true, .. } | Scales::TwoLevel { min: true, .. });
+        let half_mins = if has_half_mins { &row.half_mins[..] } else { &[] };
         for (half, word) in row.halves.iter().chain(half_mins).zip(&mut words) {
             *word = half.to_bits();
         }
         match self.kind {
             Scales::Row | Scales::Half { .. } => {}
-            Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => unreachable!("refused at load"),
             Scales::Ladder { .. } => {
                 for (word, rungs) in words.zip(row.subs.chunks(RUNGS_PER_WORD)) {
                     *word = rungs.iter().rev().fold(0, |word, &rung| RUNGS * word + u16::from(rung));
@@ -123,7 +137,17 @@ impl ScaleLayout {
                     *byte = (sub_scale | sub_min << 4).wrapping_sub(BYTE_BIAS);
                 }
             }
-            Scales::TwoLevel { .. } => {
+            Scales::ZeroPoint { .. } => {
+                for (byte, zero_point) in bytes.zip(&row.sub_mins) {
+                    *byte = zero_point.wrapping_sub(BYTE_BIAS);
+                }
+            }
+            Scales::OddSteps { .. } => {
+                for (byte, [first, second]) in bytes.zip(row.subs.as_chunks().0) {
+                    *byte = (first | second << 4).wrapping_sub(BYTE_BIAS);
+                }
+            }
+            Scales::TwoLevel { .. } | Scales::E4m3 => {
                 for (byte, &sub) in bytes.zip(row.subs.iter().chain(&row.sub_mins)) {
                     *byte = sub;
                 }
@@ -150,7 +174,16 @@ impl ScaleLayout {
                     self.expand_halves(simd, lists, group.into(), &mut prefetcher, scales, minima)
                 }
                 Scales::TwoLevel { .. } => self.expand_two_level(simd, lists, &mut prefetcher, scales, minima),
-                Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => unreachable!("refused at load"),
+                Scales::ZeroPoint { group } => {
+                    self.expand_zero_points(simd, lists, group.into(), &mut prefetcher, scales, minima)
+                }
+                Scales::OddSteps { .. } => self.expand_odd_steps(simd, lists, &mut prefetcher, scales),
+                Scales::E4m3 => {
+                    for (code, out) in lists.bytes.iter().zip(scales) {
+                        prefetcher.advance::<1>(simd);
+                        *out = (simd.load_e4m3(code) * simd.splat(E4M3_DIVISOR)).to_array();
+                    }
+                }
                 Scales::Ladder { zero_rung } => expand_ladder(simd, lists, zero_rung, &mut prefetcher, scales),
                 Scales::Exponent => {
                     for (exponent, out) in lists.bytes.iter().zip(scales) {
@@ -195,6 +228,52 @@ impl ScaleLayout {
     }
 
     #[inline(always)]
+    fn expand_zero_points<S: Simd>(
+        &self,
+        simd: S,
+        StoredScales { words, bytes }: StoredScales,
+        group_size: usize,
+        prefetcher: &mut Prefetcher,
+        scales: &mut [Lanes],
+        minima: &mut [Lanes],
+    ) {
+        let shift = self.word_shift(group_size);
+        let centre = simd.splat(self.centring - f32::from(BYTE_BIAS));
+        for (i, (scale_out, minimum_out)) in scales.iter_mut().zip(minima).enumerate() {
+            prefetcher.advance::<1>(simd);
+            let scale = simd.load_f16(&words[i >> shift]);
+            *scale_out = scale.to_array();
+            *minimum_out = (scale * (centre - simd.load_i8(&bytes[i >> shift]))).to_array();
+        }
+    }
+
+    #[inline(always)]
+    fn expand_odd_steps<S: Simd>(
+        &self,
+        simd: S,
+        StoredScales { words, bytes }: StoredScales,
+        prefetcher: &mut Prefetcher,
+        scales: &mut [Lanes],
+    ) {
+        let pairs_per_word = SUPER_BLOCK / self.cols_per_scale / 2;
+        let super_blocks = bytes.chunks(pairs_per_word).zip(scales.as_chunks_mut().0.chunks_mut(pairs_per_word));
+        for (word, (bytes, pairs)) in words.iter().zip(super_blocks) {
+            let unit = simd.load_f16(word);
+            let step = unit + unit;
+            // The bias of a byte takes 8 off its upper nibble. All these products and sums are exact.
+            let second_base = step.mul_add(simd.splat((BYTE_BIAS / 16).into()), unit);
+            for (byte, [first_out, second_out]) in bytes.iter().zip(pairs) {
+                // One cache line covers the pace of both scales.
+                prefetcher.advance::<1>(simd);
+                prefetcher.advance::<0>(simd);
+                let (second, first) = div_rem(simd, simd.load_i8(byte), 16.0);
+                *first_out = first.mul_add(step, unit).to_array();
+                *second_out = second.mul_add(step, second_base).to_array();
+            }
+        }
+    }
+
+    #[inline(always)]
     fn expand_two_level<S: Simd>(
         &self,
         simd: S,
@@ -233,11 +312,12 @@ fn can_expand(kind: Scales, cols: usize, cols_per_scale: usize) -> bool {
     let Some(group_size) = kind.group_size() else { return true };
     match kind {
         // One of these may serve several expanded scales, which find it by a shift.
-        Scales::Half { .. } => group_size >= GROUP && group_size.is_power_of_two(),
+        Scales::Half { .. } | Scales::ZeroPoint { .. } => group_size >= GROUP && group_size.is_power_of_two(),
         // The other kinds have one stored number for each expanded scale.
-        Scales::TwoLevel { .. } => group_size == cols_per_scale && cols.is_multiple_of(SUPER_BLOCK),
-        Scales::Row | Scales::Ladder { .. } | Scales::Exponent => group_size == cols_per_scale,
-        Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => false,
+        Scales::TwoLevel { .. } | Scales::OddSteps { .. } => {
+            group_size == cols_per_scale && cols.is_multiple_of(SUPER_BLOCK)
+        }
+        Scales::Row | Scales::Ladder { .. } | Scales::Exponent | Scales::E4m3 => group_size == cols_per_scale,
     }
 }
 

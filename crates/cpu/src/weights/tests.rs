@@ -10,7 +10,7 @@ use crate::gemm::Lhs;
 use crate::isa::with_simd;
 use crate::simd::LANES;
 use half::f16;
-use lowbeam_codec::{Codec, Levels, Row, Scales, Scheme, Tensor};
+use lowbeam_codec::{Codec, IntCodec, Levels, Row, Scales, Scheme, Tensor, e4m3_is_nan, e4m3_to_f32};
 
 /// One whole tile, and a part of another.
 const ROWS: usize = LANES + 1;
@@ -18,6 +18,9 @@ const ROWS: usize = LANES + 1;
 fn all_scales() -> Vec<Scales> {
     let mut all =
         vec![Scales::Row, Scales::Exponent, Scales::Ladder { zero_rung: false }, Scales::Ladder { zero_rung: true }];
+    all.push(Scales::E4m3);
+    all.extend([0, 16, 32, 48, 128].map(|group| Scales::ZeroPoint { group }));
+    all.extend([0, 16, 32, 64].map(|group| Scales::OddSteps { group }));
     for min in [false, true] {
         all.extend([0, 1, 8, 16, 24, 32, 48, 64, 96, 128, 256, 1024].map(|group| Scales::Half { group, min }));
         all.extend([0, 8, 16, 24, 32, 64, 128].map(|group| Scales::TwoLevel { group, min }));
@@ -29,9 +32,12 @@ fn all_scales() -> Vec<Scales> {
 fn all_levels() -> Vec<Levels> {
     let offsets = [0, 1, 2, 4, 8, 14, 15, 16, 17, 30, 31, 32, 33, 127, 128, 240, 255];
     let mut all = offsets.map(Levels::Offset).to_vec();
-    for (first, second) in [(-1, 1), (1, -1), (3, 5), (-16, 16), (-17, 3), (-32, 32), (0, 33), (-128, 127)] {
+    for (first, second) in
+        [(-1, 1), (1, -1), (3, 5), (-16, 16), (-17, 3), (-32, 32), (0, 33), (63, -63), (64, -64), (-128, 127)]
+    {
         all.push(Levels::Table([first, second, -1, 2, 0, 1, 3, -3, 4, -4, 6, -6, 8, -8, 12, -12]));
     }
+    all.push(Levels::E4m3);
     all
 }
 
@@ -58,14 +64,19 @@ fn make_row(scheme: Scheme, cols: usize, row: usize) -> Row {
         (0..groups).map(|i| (lowest + noise(row, i, salt) % count) as u8).collect()
     };
 
-    let codes = (0..cols.next_multiple_of(32)).map(|col| code(col) as u8).collect();
-    let plain = Row { codes, ..Row::default() };
+    let without_nan = |code: u8| if scheme.levels == Levels::E4m3 && e4m3_is_nan(code) { code - 1 } else { code };
+    let codes = (0..cols.next_multiple_of(32)).map(|col| without_nan(code(col) as u8)).collect();
+    let factor = if scheme.row_factor { (1 + noise(row, 0, 7) % 4) as f32 / 2.0 } else { 1.0 };
+    let plain = Row { codes, factor, ..Row::default() };
     let mut unpacked = match scheme.scales {
         Scales::Row | Scales::Half { .. } => Row { halves: halves(groups, 1), ..plain },
-        Scales::TwoLevel { .. } => Row { halves: halves(cols / 256, 1), subs: subs(0, 16, 2), ..plain },
+        Scales::TwoLevel { .. } | Scales::OddSteps { .. } => {
+            Row { halves: halves(cols / 256, 1), subs: subs(0, 16, 2), ..plain }
+        }
         Scales::Ladder { .. } => Row { halves: halves(2, 1), subs: subs(0, 32, 2), ..plain },
         Scales::Exponent => Row { subs: subs(124, 6, 2), ..plain },
-        Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => plain,
+        Scales::E4m3 => Row { subs: subs(0, 127, 2), ..plain },
+        Scales::ZeroPoint { .. } => return Row { halves: halves(groups, 1), sub_mins: subs(0, 256, 4), ..plain },
     };
     if scheme.scales.has_min() {
         unpacked.half_mins = halves(unpacked.halves.len(), 3);
@@ -80,20 +91,22 @@ fn expected_weight(scheme: Scheme, row: &Row, col: usize) -> f64 {
     let half = |index: usize| row.halves[index].to_f64();
     let sub = || f64::from(row.subs[group]);
     let scale = match scheme.scales {
-        Scales::Row | Scales::Half { .. } => half(group),
+        Scales::Row | Scales::Half { .. } | Scales::ZeroPoint { .. } => half(group),
         Scales::TwoLevel { .. } => half(col / 256) * sub(),
         Scales::Ladder { zero_rung: false } => (half(0) + sub() * half(1)).exp2(),
         Scales::Ladder { zero_rung: true } if row.subs[group] == 0 => 0.0,
         Scales::Ladder { zero_rung: true } => (half(0) + (sub() - 1.0) * half(1)).exp2() / 2.0,
         Scales::Exponent => (sub() - 128.0).exp2(),
-        Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => unreachable!("refused at load"),
+        Scales::OddSteps { .. } => half(col / 256) * (2.0 * sub() + 1.0),
+        Scales::E4m3 => e4m3_to_f32(row.subs[group]).into(),
     };
     let minimum = match scheme.scales {
         Scales::Half { min: true, .. } => row.half_mins[group].to_f64(),
         Scales::TwoLevel { min: true, .. } => -row.half_mins[col / 256].to_f64() * f64::from(row.sub_mins[group]),
+        Scales::ZeroPoint { .. } => -scale * f64::from(row.sub_mins[group]),
         _ => 0.0,
     };
-    f64::from(scheme.levels.level(row.codes[col])) * scale + minimum
+    (f64::from(scheme.levels.level(row.codes[col])) * scale + minimum) * f64::from(row.factor)
 }
 
 /// Rows of whole numbers that reach 127 in every group, so that quantising them loses nothing. Row 0 is all 127, which
@@ -136,7 +149,7 @@ fn check_kernels<S: Simd>(simd: S, arena: &Arena, matrix: &PackedMatrix, expecte
         }
     }
 
-    for x_rows in [2, 5] {
+    for x_rows in [1, 2, 5] {
         let data = make_activations(x_rows, cols);
         let x = Lhs { data: &data, stride: cols, rows: x_rows };
         let out = multiply(simd, arena, matrix, x);
@@ -154,7 +167,8 @@ fn check_kernels<S: Simd>(simd: S, arena: &Arena, matrix: &PackedMatrix, expecte
 
 /// Returns whether the scheme was accepted.
 fn check_scheme(arenas: &mut [(Isa, Arena)], scheme: Scheme, cols: usize) -> bool {
-    if let Err(error) = QuantizedTiles::new(scheme, cols, None) {
+    let shape = |rows| PlaneShape { scheme, rows, cols, col_factors: None };
+    if let Err(error) = PackedMatrix::from_quantized(&mut arenas[0].1, shape(0), None, |_, _| {}) {
         assert!(error.cause().contains("the CPU has no kernel for"), "{error}");
         return false;
     }
@@ -162,9 +176,8 @@ fn check_scheme(arenas: &mut [(Isa, Arena)], scheme: Scheme, cols: usize) -> boo
     let expected: Vec<Vec<f64>> =
         rows.iter().map(|row| (0..cols).map(|col| expected_weight(scheme, row, col)).collect()).collect();
     for (isa, arena) in arenas {
-        let format = QuantizedTiles::new(scheme, cols, None).unwrap();
         let matrix =
-            PackedMatrix::from_quantized(arena, format, ROWS, None, |row, out| out.clone_from(&rows[row])).unwrap();
+            PackedMatrix::from_quantized(arena, shape(ROWS), None, |row, out| out.clone_from(&rows[row])).unwrap();
         let name = format!("{scheme:?}, {cols} columns, {isa}");
         with_simd!(*isa, simd => check_kernels(simd, arena, &matrix, &expected, &name));
     }
@@ -179,7 +192,8 @@ fn every_scheme_is_refused_or_multiplied_correctly() {
         for levels in all_levels() {
             for scales in all_scales() {
                 for cols in [40, 512] {
-                    if check_scheme(&mut arenas, Scheme::new(bits, levels, scales), cols) {
+                    let scheme = Scheme { row_factor: cols == 40, ..Scheme::new(bits, levels, scales) };
+                    if check_scheme(&mut arenas, scheme, cols) {
                         accepted_widths.push(bits);
                     }
                 }
@@ -190,17 +204,68 @@ fn every_scheme_is_refused_or_multiplied_correctly() {
     assert_eq!(accepted_widths, [1, 2, 3, 4, 5, 6, 8]);
 }
 
-/// The bits of all the matmuls that a codec's matrix is made of, for the GEMV and for every band of the GEMM.
-fn matmul_bits(isa: Isa, codec: Codec, refined: bool) -> Vec<u32> {
-    let mut arena = arena_for(isa);
-    let source = Tensor::random("matrix", codec, 3 * LANES + 1, 768, 1).unwrap().matrix().unwrap();
-    let matrices = match Weight::pack(&mut arena, "matrix", &source.open().unwrap()).unwrap() {
+/// Every codec, with all the integer ones.
+fn all_codecs() -> impl Iterator<Item = Codec> {
+    let named = Codec::ALL.iter().copied().filter(|codec| !matches!(codec, Codec::Int(_)));
+    named.chain(IntCodec::all().map(Codec::Int))
+}
+
+fn random_matrix(codec: Codec, rows: usize, cols: usize) -> Matrix {
+    Tensor::random("matrix", codec, rows, cols, 1).unwrap().matrix().unwrap()
+}
+
+/// All the packed matrices that a codec's matrix is made of.
+fn pack(arena: &mut Arena, source: &Matrix) -> Vec<PackedMatrix> {
+    match Weight::pack(arena, "matrix", &source.open().unwrap()).unwrap() {
         Weight::Packed(matrix) => vec![matrix],
         Weight::LowRank { paths, .. } => paths.into_iter().flat_map(|path| [path.inner, path.outer]).collect(),
         Weight::Sum { terms, .. } => terms.into_iter().map(|term| term.matrix).collect(),
-    };
+    }
+}
+
+#[test]
+fn grids_and_repacked_codecs_are_multiplied_as_they_decode() {
+    const COLS: usize = 768;
+    let mut arenas: Vec<_> = Isa::available().into_iter().map(|isa| (isa, arena_for(isa))).collect();
+    // With no extensions, AVX-512 decodes grids as it does on processors that lack VBMI.
+    arenas.push((arenas[0].0, Arena::new(0, MatmulExtensions::default())));
+    let is_wanted = |scheme: Scheme| scheme.grid.is_some() || scheme.row_factor;
+    for codec in all_codecs().filter(|codec| codec.scheme().is_some_and(is_wanted)) {
+        let source = random_matrix(codec, ROWS, COLS);
+        let opened = source.open().unwrap();
+        let decode_row = |row| {
+            let mut weights = [0.0; COLS];
+            opened.decode_row(row, &mut weights);
+            weights.map(f64::from).to_vec()
+        };
+        let expected: Vec<Vec<f64>> = (0..ROWS).map(decode_row).collect();
+        for (isa, arena) in &mut arenas {
+            let matrix = pack(arena, &source).remove(0);
+            with_simd!(*isa, simd => check_kernels(simd, arena, &matrix, &expected, &format!("{codec}, {isa}")));
+        }
+    }
+}
+
+#[test]
+fn packed_matrices_take_at_most_a_tenth_more_than_stored_ones() {
+    let mut arena = arena_for(Isa::Portable);
+    // Those in base 3 are held in 2 bits a weight, for the sake of the low-bit GEMV. The sums have small parts, whose
+    // last tiles are mostly padding in so few rows.
+    let is_exempt =
+        |codec| matches!(codec, Codec::Tq1_0 | Codec::Q1t) || codec.scheme().is_none() || codec == Codec::Blr;
+    for codec in all_codecs().filter(|&codec| !is_exempt(codec)) {
+        let source = random_matrix(codec, 4 * LANES, 2048);
+        let packed_bytes: usize = pack(&mut arena, &source).iter().map(PackedMatrix::bytes).sum();
+        let stored_bytes = source.stored_bytes();
+        assert!(10 * packed_bytes <= 11 * stored_bytes, "{codec}: {stored_bytes} bytes become {packed_bytes}");
+    }
+}
+
+/// The bits of all the matmuls that a codec's matrix is made of, for the GEMV and for every band of the GEMM.
+fn matmul_bits(isa: Isa, codec: Codec, refined: bool) -> Vec<u32> {
+    let mut arena = arena_for(isa);
     let mut bits = Vec::new();
-    for mut matrix in matrices {
+    for mut matrix in pack(&mut arena, &random_matrix(codec, 3 * LANES + 1, 768)) {
         assert!(matrix.quantized().is_none_or(|format| format.avx_vnni.is_some() == (isa == Isa::AvxVnni)));
         if refined {
             matrix.refine_activations();
@@ -220,7 +285,7 @@ fn avx_vnni_has_the_bits_of_avx2_and_avx512() {
     if !Isa::available().contains(&Isa::AvxVnni) {
         return skip::for_hardware("this CPU has no AVX-512 to stand in for AVX-VNNI");
     }
-    for &codec in Codec::ALL.iter() {
+    for codec in all_codecs() {
         for refined in [false, true] {
             let bits = matmul_bits(Isa::AvxVnni, codec, refined);
             assert!(bits == matmul_bits(Isa::Avx2, codec, refined), "{codec}, refined: {refined}");
