@@ -157,6 +157,10 @@ impl Bytes for YmmInts {
         Self(both!(i => _mm256_and_si256(moved[i], _mm256_set1_epi8(mask as i8))))
     }
     #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        Self(both!(i => _mm256_and_si256(self.0[i], other.0[i])))
+    }
+    #[inline(always)]
     fn or(self, other: Self) -> Self {
         Self(both!(i => _mm256_or_si256(self.0[i], other.0[i])))
     }

@@ -122,6 +122,10 @@ impl Bytes for ZmmInts {
         }))
     }
     #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        Self(avx512!(_mm512_and_si512(self.0, other.0)))
+    }
+    #[inline(always)]
     fn or(self, other: Self) -> Self {
         Self(avx512!(_mm512_or_si512(self.0, other.0)))
     }

@@ -98,6 +98,7 @@ pub trait Floats: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
 pub trait Bytes: Copy {
     /// Shifts each byte right, or left if `shift` is negative, and masks it. The mask must drop the bits shifted in.
     fn shift_and_mask(self, shift: i32, mask: u8) -> Self;
+    fn and(self, other: Self) -> Self;
     fn or(self, other: Self) -> Self;
     fn wrapping_add(self, other: Self) -> Self;
     /// `table[byte]`, for bytes below 16.

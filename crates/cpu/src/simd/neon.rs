@@ -160,6 +160,10 @@ impl Bytes for NeonBytes {
         Self(four!(i => vandq_u8(vshlq_u8(self.0[i], vdupq_n_s8(-shift as i8)), vdupq_n_u8(mask))))
     }
     #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        Self(four!(i => vandq_u8(self.0[i], other.0[i])))
+    }
+    #[inline(always)]
     fn or(self, other: Self) -> Self {
         Self(four!(i => vorrq_u8(self.0[i], other.0[i])))
     }

@@ -116,6 +116,10 @@ impl Bytes for Quads {
         each!(i < 64 => (if shift < 0 { self[i] << -shift } else { self[i] >> shift }) & mask)
     }
     #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        each!(i < 64 => self[i] & other[i])
+    }
+    #[inline(always)]
     fn or(self, other: Self) -> Self {
         each!(i < 64 => self[i] | other[i])
     }

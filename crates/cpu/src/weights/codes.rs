@@ -127,8 +127,8 @@ impl CodeLayout {
         let split = match highest.max(-lowest) {
             ..=16 if !has_half_scales => WHOLE,
             ..=32 => HALVES,
-            ..=63 if has_half_scales => WIDENED_HALVES,
-            ..=63 => WIDENED,
+            33..=63 if has_half_scales => WIDENED_HALVES,
+            33..=63 => WIDENED,
             _ => NIBBLES,
         };
         let table = match scheme.levels {

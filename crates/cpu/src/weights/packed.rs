@@ -34,7 +34,7 @@ pub struct PackedMatrix {
 enum TileFormat {
     Float(FloatTiles),
     Fp8(Fp8Tiles),
-    Quantized(QuantizedTiles),
+    Quantized(Box<QuantizedTiles>),
 }
 
 /// What the packing of a plane depends on beside its rows.
@@ -71,7 +71,9 @@ impl PackedMatrix {
         let format = match scheme.levels {
             Levels::E4m3 if col_factors.is_some() => None,
             Levels::E4m3 => Fp8Tiles::new(scheme, cols).map(TileFormat::Fp8),
-            _ => QuantizedTiles::new(scheme, cols, col_factors, arena.extensions).map(TileFormat::Quantized),
+            _ => QuantizedTiles::new(scheme, cols, col_factors, arena.extensions)
+                .map(Box::new)
+                .map(TileFormat::Quantized),
         };
         let mut format = format.ok_or_else(unsupported)?;
         let tile_bytes = format.tile_bytes(cols);

@@ -73,7 +73,7 @@ impl QuantizedTiles {
             ScaledCodes { cols_per_scale: codes.cols_per_scale(), group_bytes, centring: codes.centring };
         let scales = ScaleLayout::new(scheme.scales, cols, scaled_codes)?;
         let tile_bytes = scales.tile_bytes() + cols.div_ceil(GROUP) * group_bytes;
-        let low_bit = LowBitGemv::new(code_scheme, cols, scales.tile_bytes());
+        let low_bit = LowBitGemv::new(scheme, cols, scales.tile_bytes()).filter(|_| grid.is_none());
         Some(Self {
             cols,
             tile_bytes,
@@ -291,8 +291,8 @@ impl QuantizedTiles {
         let mut prefetcher = Prefetcher { next, pace };
         let mut codes = cast_slice(codes);
         if let Some(grid) = &self.grid {
-            // Decoding takes about two thirds of a GEMV's time.
-            let pace_after_decoding = pace / 3;
+            // Decoding takes about half of a GEMV's time.
+            let pace_after_decoding = pace / 2;
             prefetcher.pace -= pace_after_decoding;
             codes = grid.decode(simd, codes, &mut prefetcher, grid_scratch);
             prefetcher.pace = pace_after_decoding;

@@ -249,8 +249,8 @@ fn grids_and_repacked_codecs_are_multiplied_as_they_decode() {
 #[test]
 fn packed_matrices_take_at_most_a_tenth_more_than_stored_ones() {
     let mut arena = arena_for(Isa::Portable);
-    // Those in base 3 are held in 2 bits a weight, for the sake of the low-bit GEMV. The sums have small parts, whose
-    // last tiles are mostly padding in so few rows.
+    // TQ1_0 and q1t are held in 2 bits a weight, for the sake of the low-bit GEMV. Floats are held as they are. vbit and
+    // blr have small parts, whose last tiles are mostly padding in so few rows.
     let is_exempt =
         |codec| matches!(codec, Codec::Tq1_0 | Codec::Q1t) || codec.scheme().is_none() || codec == Codec::Blr;
     for codec in all_codecs().filter(|&codec| !is_exempt(codec)) {

@@ -1,8 +1,8 @@
 //! The decoder for AVX-512 VBMI. It looks up one byte of 64 entries at a time: in each 128 entries of the table with a
 //! permutation, and then it chooses among those results by the indices' higher bits.
 
+use super::blocks::{BLOCK_INDEX_VECTORS, BlockShape, DecodedGroup, SIGN_BITS};
 use super::tables::GridTables;
-use super::{BLOCK_INDEX_VECTORS, BlockShape, DecodedGroup, SIGN_BITS, eighth_index_vector};
 use crate::prefetch::Prefetcher;
 use crate::simd::{Bytes, Quads, Vbmi, unrolled};
 use bytemuck::cast;
@@ -10,6 +10,9 @@ use std::arch::x86_64::*;
 
 /// The bits of an index that one permutation resolves.
 const PERMUTED_BITS: usize = 7;
+/// The bits of an index within a *part* of a table, which is as much as the registers hold.
+const PART_BITS: usize = 10;
+const PART_VECTORS: usize = (1 << PART_BITS) / size_of::<Quads>();
 
 /// Decodes whole blocks, and returns the prefetcher, advanced once for each group.
 pub fn decode(
@@ -25,7 +28,6 @@ pub fn decode(
         (9, 1) => decode_blocks::<9, 1>,
         (10, 1) => decode_blocks::<10, 1>,
         (11, 1) => decode_blocks::<11, 1>,
-        (7, 2) => decode_blocks::<7, 2>,
         (8, 2) => decode_blocks::<8, 2>,
         (9, 2) => decode_blocks::<9, 2>,
         _ => return super::scalar::decode(token.avx512(), shape, tables, stored, prefetcher, decoded),
@@ -37,72 +39,81 @@ pub fn decode(
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi")]
 fn decode_blocks<const INDEX_BITS: usize, const ENTRIES_PER_WORD: usize>(
     token: Vbmi,
-    shape: BlockShape,
+    mut shape: BlockShape,
     tables: &GridTables,
     stored: &[Quads],
     mut prefetcher: Prefetcher,
     decoded: &mut [DecodedGroup],
 ) -> Prefetcher {
     let simd = token.avx512();
-    let shape = BlockShape { index_bits: INDEX_BITS, entries_per_word: ENTRIES_PER_WORD, ..shape };
+    // As constants, these let the loops be unrolled.
+    shape.index_bits = INDEX_BITS;
+    shape.entries_per_word = ENTRIES_PER_WORD;
+    let mut entries = [[_mm512_setzero_si512(); BLOCK_INDEX_VECTORS]; 2];
     for (block, groups) in stored.chunks_exact(shape.vectors()).zip(decoded.chunks_exact_mut(shape.groups())) {
-        let mut planes = [_mm512_setzero_si512(); 3];
-        for plane in BLOCK_INDEX_VECTORS..INDEX_BITS {
-            planes[plane - BLOCK_INDEX_VECTORS] = transpose_words(block[plane]);
-        }
-        for (number, group) in groups.iter_mut().enumerate() {
-            prefetcher.advance::<3>(simd);
-            let mut entries = [[_mm512_setzero_si512(); 2]; ENTRIES_PER_WORD];
-            for (k, entries) in (ENTRIES_PER_WORD * number..).zip(&mut entries) {
-                let low = if k < INDEX_BITS { block[k] } else { eighth_index_vector(simd, block).to_array() };
-                let low = transpose_words(low);
-                let mut high_bits = [_mm512_movepi8_mask(low); 4];
-                for plane in 0..3 {
-                    high_bits[1 + plane] = _mm512_test_epi8_mask(planes[plane], _mm512_set1_epi8(1 << k));
-                }
-                // SAFETY: this function has the features that the other needs.
-                *entries = unsafe {
-                    [
-                        look_up::<INDEX_BITS>(&tables.bytes[0], low, high_bits),
-                        look_up::<INDEX_BITS>(&tables.bytes[1], low, high_bits),
-                    ]
-                };
+        for (table, bytes) in tables.bytes.iter().zip(&mut entries) {
+            for _ in 0..shape.groups() / 2 {
+                prefetcher.advance::<2>(simd);
             }
-
-            let words = match entries[..] {
-                [low_nibbles, high_nibbles] => words_of_short_entries(low_nibbles, high_nibbles),
-                _ => words_of_long_entries(entries[0]),
+            for (part, table) in table[..(1 << INDEX_BITS) / size_of::<Quads>()].chunks(PART_VECTORS).enumerate() {
+                look_up::<INDEX_BITS>(table, part, block, bytes);
+            }
+        }
+        let [first_bytes, second_bytes] = &entries;
+        for (number, group) in groups.iter_mut().enumerate() {
+            let k = ENTRIES_PER_WORD * number;
+            let words = match ENTRIES_PER_WORD {
+                1 => words_of_long_entries([first_bytes[k], second_bytes[k]]),
+                _ => {
+                    words_of_short_entries([first_bytes[k], second_bytes[k]], [first_bytes[k + 1], second_bytes[k + 1]])
+                }
             };
-            let mut signs = cast(shape.group_signs(simd, block, number).to_array());
-            unrolled!(word in [3, 2, 1, 0] {
-                group[word] = cast(select(SIGN_BITS, signs, words[word]));
-                signs = _mm512_add_epi8(signs, signs);
-            });
+            let signs = cast(shape.group_signs(simd, block, number).to_array());
+            *group = cast([
+                select(SIGN_BITS, _mm512_slli_epi16::<3>(signs), words[0]),
+                select(SIGN_BITS, _mm512_slli_epi16::<2>(signs), words[1]),
+                select(SIGN_BITS, _mm512_slli_epi16::<1>(signs), words[2]),
+                select(SIGN_BITS, signs, words[3]),
+            ]);
         }
     }
     prefetcher
 }
 
-/// One byte of each index's entry. `high_bits` has the indices' bits from 7 up.
-///
-/// # Safety
-/// The CPU must have AVX-512 VBMI.
-#[inline(always)]
-unsafe fn look_up<const INDEX_BITS: usize>(table: &[Quads; 32], low: __m512i, high_bits: [__mmask64; 4]) -> __m512i {
-    let levels = INDEX_BITS - PERMUTED_BITS;
-    let mut candidates = [low; 16];
-    for part in 0..1 << levels {
-        // SAFETY: the caller promises the instruction.
-        candidates[part] = unsafe { _mm512_permutex2var_epi8(cast(table[2 * part]), low, cast(table[2 * part + 1])) };
+/// Looks up a block's indices in one part of a table, which stays in registers. The second part replaces only the
+/// results of its own indices. The results are [transposed](transpose_words).
+#[inline(never)]
+#[target_feature(enable = "avx512bw,avx512vbmi")]
+fn look_up<const INDEX_BITS: usize>(table: &[Quads], part: usize, block: &[Quads], out: &mut [__m512i; 8]) {
+    let levels = INDEX_BITS.min(PART_BITS) - PERMUTED_BITS;
+    let table = &table[..2 << levels];
+    let mut planes = [_mm512_setzero_si512(); 3];
+    for (plane, &stored) in planes.iter_mut().zip(&block[BLOCK_INDEX_VECTORS..INDEX_BITS]) {
+        *plane = transpose_words(stored);
     }
-    unrolled!(level in [0, 1, 2, 3] {
-        for pair in 0..1 << levels >> (level + 1) {
-            let [if_clear, if_set] = [candidates[2 * pair], candidates[2 * pair + 1]];
-            // SAFETY: the caller promises the instruction.
-            candidates[pair] = unsafe { _mm512_mask_blend_epi8(high_bits[level], if_clear, if_set) };
+    let mut plane_bit = _mm512_set1_epi8(1);
+    for (&low, out) in block.iter().zip(out) {
+        let low = transpose_words(low);
+        let high_bits = [
+            _mm512_movepi8_mask(low),
+            _mm512_test_epi8_mask(planes[0], plane_bit),
+            _mm512_test_epi8_mask(planes[1], plane_bit),
+        ];
+        let mut candidates = [low; PART_VECTORS / 2];
+        for i in 0..1 << levels {
+            candidates[i] = _mm512_permutex2var_epi8(cast(table[2 * i]), low, cast(table[2 * i + 1]));
         }
-    });
-    candidates[0]
+        unrolled!(level in [0, 1, 2] {
+            for i in 0..1 << levels >> (level + 1) {
+                candidates[i] = _mm512_mask_blend_epi8(high_bits[level], candidates[2 * i], candidates[2 * i + 1]);
+            }
+        });
+        if INDEX_BITS > PART_BITS && part > 0 {
+            candidates[0] = _mm512_mask_blend_epi8(_mm512_test_epi8_mask(planes[2], plane_bit), *out, candidates[0]);
+        }
+        *out = candidates[0];
+        plane_bit = _mm512_add_epi8(plane_bit, plane_bit);
+    }
 }
 
 /// The words of entries of 8 weights. Each code has 2 bits, and the bits above it are left as they come.
