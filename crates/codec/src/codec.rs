@@ -68,6 +68,8 @@ codecs! {
     Q4tp = "q4tp",
     /// 2 bits, with each block's scale on its row's ladder.
     Q2tp = "q2tp",
+    /// q2tp's bytes with levels from −1 to 2, which hold ternary weights exactly. A file's header declares it.
+    Q2tpAffine = "q2tp_affine",
     /// 3 to 8 bits, chosen for each row.
     Vbit = "vbit",
     /// vbit with a table of its rows' offsets.
@@ -134,6 +136,7 @@ use Codec::*;
 const SIGN_CODEBOOK: [i8; 16] = [-1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 /// q2tp's levels of ±0.5 and ±1.5, doubled to make them integers.
 const Q2TP_CODEBOOK: [i8; 16] = [-3, -1, 1, 3, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+const Q2TP_AFFINE_CODEBOOK: [i8; 16] = [-2, 0, 2, 4, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 /// The 4-bit floats (E2M1), doubled to make them integers. ggml calls this `kvalues_mxfp4`.
 const FP4_CODEBOOK: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 /// ggml's `kvalues_iq4nl`.
@@ -233,7 +236,7 @@ impl Codec {
             Q8Row | Q8TwoField => with_scales(cols, 2),
             Q4Block => with_scales(cols / 2, cols / 16),
             Q4tp => Strips { main: cols / 2, scales: 4, tail: rungs_len },
-            Q2tp => Strips { main: cols / 4, scales: 4, tail: rungs_len },
+            Q2tp | Q2tpAffine => Strips { main: cols / 4, scales: 4, tail: rungs_len },
             Vbit | VbitRo => with_scales(1, cols / 16),
             Q1g => with_scales(cols / 8, cols / 64),
             Mxfp4 => with_scales(cols / 2, blocks),
@@ -287,6 +290,7 @@ impl Codec {
             Q4Block | Q4Tiled | Q4_0 => plain(4, Offset(8), Half { group: 32, min: false }),
             Q4tp => plain(4, Offset(8), Ladder { zero_rung: false }),
             Q2tp => plain(2, Table(Q2TP_CODEBOOK), Ladder { zero_rung: true }),
+            Q2tpAffine => plain(2, Table(Q2TP_AFFINE_CODEBOOK), Ladder { zero_rung: true }),
             Q1 | Q1s => plain(1, Table(SIGN_CODEBOOK), Half { group: 32, min: false }),
             Q1g | Q1_0 => plain(1, Table(SIGN_CODEBOOK), Half { group: 128, min: false }),
             Q1t => plain(2, Offset(1), Half { group: 32, min: false }),

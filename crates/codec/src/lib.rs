@@ -36,6 +36,7 @@ mod row_map;
 mod scheme;
 mod strips;
 mod tensor;
+mod transform;
 
 pub use codec::Codec;
 pub use encode::{Band, Encoder, Metric, Rounding};
@@ -49,6 +50,7 @@ pub use plane::{Form, Plane, Term};
 pub use row::Row;
 pub use scheme::{Levels, Scales, Scheme};
 pub use tensor::{Matrix, Tensor};
+pub use transform::{InputTransform, MAX_HADAMARD_BLOCK_LEN};
 
 pub use lowbeam_error::{Error, Result, printable};
 

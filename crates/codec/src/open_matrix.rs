@@ -1,15 +1,20 @@
 //! A matrix whose bytes are verified and at hand.
 
-use crate::{Form, decode, payload::Payload, row_map::RowMap};
+use crate::{Form, InputTransform, decode, payload::Payload, row_map::RowMap};
 use std::ops::Range;
 
 /// A matrix that is ready to be read. Dropping it releases the source pages of its rows.
 pub struct OpenMatrix {
     pub(crate) payload: Payload,
     pub(crate) rows: RowMap,
+    pub(crate) transform: Option<InputTransform>,
 }
 
 impl OpenMatrix {
+    pub(crate) fn new(payload: Payload, rows: RowMap) -> Self {
+        Self { payload, rows, transform: None }
+    }
+
     pub fn rows(&self) -> usize {
         self.rows.len()
     }
@@ -22,6 +27,7 @@ impl OpenMatrix {
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
         assert_eq!(out.len(), self.cols());
         decode::decode_row(&self.payload, self.rows.get(row), out);
+        self.restore_basis(out);
     }
 
     /// Fills `out` with the weights of whole rows from `first_row` on, and releases those rows.
@@ -29,7 +35,21 @@ impl OpenMatrix {
         let rows = first_row..first_row + out.len() / self.cols();
         let payload_rows: Vec<usize> = rows.clone().map(|row| self.rows.get(row)).collect();
         decode::decode_rows(&self.payload, &payload_rows, out);
+        self.restore_basis(out);
         self.release_rows(rows);
+    }
+
+    fn restore_basis(&self, rows: &mut [f32]) {
+        if let Some(transform) = &self.transform {
+            for row in rows.chunks_mut(self.cols()) {
+                transform.restore(row);
+            }
+        }
+    }
+
+    /// Whether it has an [input transform](crate::Matrix::input_transform). Its rows can then only be decoded.
+    pub fn is_transformed(&self) -> bool {
+        self.transform.is_some()
     }
 
     /// Hints that these rows have been read for the last time. The range may reach past the last row.
@@ -39,13 +59,16 @@ impl OpenMatrix {
         self.payload.storage.release(self.payload.code_range(payload_rows));
     }
 
+    /// # Panics
+    /// If it [is transformed](Self::is_transformed).
     pub fn form(&self) -> Form<'_> {
+        assert!(!self.is_transformed(), "only a matrix in its stored basis has a form");
         Form::new(&self.payload, &self.rows)
     }
 
-    /// The little-endian values of one row, at any alignment. The codec must be a float.
+    /// The little-endian values of one row, at any alignment. The codec must be a float, and not transformed.
     pub fn float_row(&self, row: usize) -> &[u8] {
-        assert!(self.payload.codec.is_float());
+        assert!(self.payload.codec.is_float() && !self.is_transformed());
         self.payload.main_strip(self.rows.get(row))
     }
 }

@@ -127,6 +127,12 @@ impl Config {
     pub fn list<T>(&self, key: &str, len: usize, read_entry: impl Fn(&Value) -> Option<T>) -> Result<Option<Vec<T>>> {
         let Some(list) = self.typed(key, "a list", Value::as_array)? else { return Ok(None) };
         ensure!(list.len() == len, "the config's {}{key} has {} entries, but needs {len}", self.path, list.len());
+        self.entries(key, read_entry)
+    }
+
+    /// The same for a list of any length.
+    pub fn entries<'a, T>(&'a self, key: &str, read_entry: impl Fn(&'a Value) -> Option<T>) -> Result<Option<Vec<T>>> {
+        let Some(list) = self.typed(key, "a list", Value::as_array)? else { return Ok(None) };
         let entries = list.iter().map(|value| read_entry(value).ok_or_else(|| self.unsupported(key, value)));
         entries.collect::<Result<_>>().map(Some)
     }

@@ -4,7 +4,7 @@
 
 use crate::formats::cmf::{self, DESCRIBED_FAMILIES, GGUF_METADATA, HF_CONFIG, PLAIN_NORMS, ZERO_CENTERED_NORMS};
 use crate::formats::gguf::ROPE_FACTORS;
-use crate::load::{build, build_with_whole_head, mtp_layer_count};
+use crate::load::{build, build_with_whole_head, hadamard, mtp_layer_count};
 use crate::model::Model;
 use crate::weights::{Layer, Layout, MatrixRecord, Parameter, Record, TensorKey, VectorKind, VectorRecord};
 use crate::{Error, Result};
@@ -117,6 +117,10 @@ fn with_source_config(
             let norm_style = arch["norm_style"].take();
             arch = config["arch"].clone();
             arch["norm_style"] = norm_style;
+            // The canonical tensors are in the model's own basis.
+            if let Some(keys) = arch.as_object_mut() {
+                keys.remove(hadamard::CMF_KEY);
+            }
         }
     }
     checked(source, arch, tensors)
@@ -161,7 +165,9 @@ fn canonical_matrix(record: &MatrixRecord, layout: &Layout) -> Result<Tensor> {
         (Some(order), _) if record.channels.are_columns() => Tensor::view(name, matrix, Some(order)),
         (Some(order), _) => Tensor::view(name, matrix.select_rows(order.iter().copied())?, None),
         // This keeps its codec, so a conversion to the same one copies it.
-        (None, Some(tensor)) if tensor.shape().len() == 2 => Ok(tensor.renamed(name)),
+        (None, Some(tensor)) if tensor.shape().len() == 2 && tensor.input_transform().is_none() => {
+            Ok(tensor.renamed(name))
+        }
         (None, _) => Tensor::view(name, matrix, None),
     }
 }

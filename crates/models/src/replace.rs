@@ -1,5 +1,6 @@
 //! Skills that replace some tensors of a CMF model.
 
+use crate::load::hadamard;
 use crate::{Error, Result};
 use lowbeam_codec::Tensor;
 use lowbeam_error::ensure;
@@ -19,6 +20,11 @@ pub fn replace(base: &Checkpoint, skill_file: &Checkpoint, tensors: &[Tensor]) -
 /// A skill's tensor must have the shape of its base's. But a feed-forward network may be narrower, and a base with tied
 /// embeddings may get an LM head.
 pub fn check_replacement(base: &Checkpoint, tensor: &Tensor) -> Result<()> {
+    // Nothing says in which basis the skill's tensor would be.
+    ensure!(
+        base.config["arch"][hadamard::CMF_KEY].is_null(),
+        "a skill cannot replace the tensors of a model in a Hadamard basis: load it as a LoRA adapter, or convert the base"
+    );
     let name = tensor.name();
     let shape = tensor.shape();
     let tied_head = base.tensors.get("model.embed_tokens.weight").filter(|_| name == "lm_head.weight");

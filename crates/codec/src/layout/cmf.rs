@@ -43,7 +43,7 @@ pub(crate) fn unpack(codec: Codec, row: Strips<&[u8]>, out: &mut Row) {
             unpack_4_bit(row.main, &mut out.codes);
             unpack_ladder(row, out);
         }
-        Codec::Q2tp => {
+        Codec::Q2tp | Codec::Q2tpAffine => {
             unpack_2_bit(row.main, &mut out.codes);
             unpack_ladder(row, out);
         }

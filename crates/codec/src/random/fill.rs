@@ -13,7 +13,7 @@ pub(super) fn unit_scale_rms(codec: Codec, scheme: Scheme) -> f32 {
     if let (Some(grid), Scales::OddSteps { .. }) = (scheme.grid, scheme.scales) {
         return unit_scale_rms_of_iq(grid, scheme.levels);
     }
-    let code_count = if matches!(codec, Q1t | Tq1_0 | Ptq1_0) { 3 } else { 1 << scheme.bits };
+    let code_count = if matches!(codec, Q1t | Tq1_0 | Ptq1_0 | Q2tpAffine) { 3 } else { 1 << scheme.bits };
     let squares = (0..code_count).map(|code| (scheme.levels.level(code as u8) as f32).powi(2));
     let mean_square = squares.sum::<f32>() / code_count as f32;
     let mean = mean_level(scheme);
@@ -95,6 +95,13 @@ pub(super) fn replace_lowest_4_bit_level(bytes: &mut [u8]) {
         let low = if *byte & 0x0f == 0 { 0x08 } else { 0 };
         let high = if *byte & 0xf0 == 0 { 0x80 } else { 0 };
         *byte |= low | high;
+    }
+}
+
+/// Turns each 2-bit code 3 into 1, which is level 0 in the ternary codecs.
+pub(super) fn replace_highest_2_bit_level(bytes: &mut [u8]) {
+    for byte in bytes {
+        *byte &= !((*byte & 0x55) << 1);
     }
 }
 

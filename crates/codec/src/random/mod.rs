@@ -81,7 +81,7 @@ impl RandomPayload {
                 out.random_bytes(rows, row_lens.main);
                 out.strip(rows, row_lens.scales, |_, rng, bytes| bytes.fill_with(|| fill::exponent(rng, scale)));
             }
-            Q4tp | Q2tp => self.write_with_ladders(rows, out),
+            Q4tp | Q2tp | Q2tpAffine => self.write_with_ladders(rows, out),
             Vbit | VbitRo => self.write_vbit(rows, out),
             GgufFp8 => {
                 let rms = self.rms();
@@ -138,9 +138,13 @@ impl RandomPayload {
                 // Ladders are positive, so level −8 would pull the mean down. Only a row's first codes keep it.
                 fill::replace_lowest_4_bit_level(&mut bytes[4..]);
             }
+            if self.codec == Q2tpAffine {
+                // Likewise its highest level would pull the mean up.
+                fill::replace_highest_2_bit_level(&mut bytes[1..]);
+            }
         });
         // A q2tp ladder holds twice the scales of its integer levels.
-        let log_middle = libm::log2f(if self.codec == Q2tp { 2.0 * self.scale() } else { self.scale() });
+        let log_middle = libm::log2f(if self.codec == Q4tp { self.scale() } else { 2.0 * self.scale() });
         out.strip(rows, row_lens.scales, |_, rng, bytes| {
             let log_step = 0.02 + 0.04 * rng.f32();
             float::encode(F16, &[log_middle - 16.0 * log_step, log_step], bytes);

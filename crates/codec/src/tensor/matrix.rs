@@ -2,7 +2,8 @@
 
 use super::Tensor;
 use crate::{
-    Codec, Encoder, OpenMatrix, Result, codec::Sides, ensure, float, in_tensor, payload::Payload, row_map::RowMap,
+    Codec, Encoder, InputTransform, OpenMatrix, Result, codec::Sides, ensure, float, in_tensor, payload::Payload,
+    row_map::RowMap,
 };
 use rayon::prelude::*;
 use std::{ops::Range, sync::Arc};
@@ -46,6 +47,20 @@ impl Matrix {
         self.cols
     }
 
+    /// Its tensor's [transform](Tensor::input_transform), unless the weights are to be encoded anew.
+    pub fn input_transform(&self) -> Option<&InputTransform> {
+        self.tensor.input_transform().filter(|_| self.codec == self.tensor.codec())
+    }
+
+    /// The matrix without its [input transform](Self::input_transform). A back end that packs this must apply that to
+    /// the input of each matmul.
+    pub fn in_stored_basis(&self) -> Matrix {
+        match self.input_transform() {
+            Some(_) => Matrix { tensor: self.tensor.changed(|inner| inner.transform = None), ..self.clone() },
+            None => self.clone(),
+        }
+    }
+
     /// The bytes of this view's rows in its codec. For a codec of variable length, that is their share of the payload.
     pub fn stored_bytes(&self) -> usize {
         if let Ok(Some(len)) = self.codec.payload_len(&[self.rows(), self.cols]) {
@@ -85,6 +100,8 @@ impl Matrix {
         for codec in [self.tensor.codec(), self.codec] {
             ensure!(codec.is_float(), self.tensor.error(format!("{codec} cannot be transposed; use f32, f16 or bf16")));
         }
+        let is_plain = self.tensor.input_transform().is_none();
+        ensure!(is_plain, self.tensor.error("a matrix with an input transform cannot be transposed"));
         let sides = self.tensor.sides();
         let all_rows = RowMap::all(if self.transposed { sides.cols } else { sides.rows });
         ensure!(self.rows == all_rows, self.tensor.error("a selection of rows cannot be transposed"));
@@ -122,7 +139,7 @@ impl Matrix {
             return Ok(source);
         };
         let payload = Payload::new(self.codec, self.rows(), self.cols, Arc::new(bytes))?;
-        Ok(OpenMatrix { payload, rows: RowMap::all(self.rows()) })
+        Ok(OpenMatrix::new(payload, RowMap::all(self.rows())))
     }
 
     /// The payload of this view in its new codec.

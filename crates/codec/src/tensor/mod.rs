@@ -5,8 +5,8 @@ mod matrix;
 pub use matrix::Matrix;
 
 use crate::{
-    BlrPath, Codec, Error, OpenMatrix, Result, Storage, codec::Sides, ensure, in_tensor, layout::blr::BlrLayout,
-    payload::Payload, random::RandomPayload, row_map::RowMap,
+    BlrPath, Codec, Error, InputTransform, OpenMatrix, Result, Storage, codec::Sides, ensure, in_tensor,
+    layout::blr::BlrLayout, payload::Payload, random::RandomPayload, row_map::RowMap,
 };
 use std::{fmt, sync::Arc};
 
@@ -17,11 +17,13 @@ const MAX_DECODED: usize = 1 << 28;
 #[derive(Clone)]
 pub struct Tensor(Arc<Inner>);
 
+#[derive(Clone)]
 struct Inner {
     name: String,
     codec: Codec,
     shape: Vec<usize>,
     source: Source,
+    transform: Option<InputTransform>,
 }
 
 /// Where a tensor's payload comes from when it is opened.
@@ -123,18 +125,44 @@ impl Tensor {
         let named = |error| in_tensor(error, &name);
         codec.payload_len(&shape).map_err(named)?;
         let source = Sides::of_shape(&shape).and_then(make_source).map_err(named)?;
-        Ok(Tensor(Arc::new(Inner { name, codec, shape, source })))
+        Ok(Tensor(Arc::new(Inner { name, codec, shape, source, transform: None })))
     }
 
     /// Verifies it, and copies it out of its file, which may then change.
     pub fn owned(&self) -> Result<Self> {
-        Self::new(self.name(), self.codec(), self.shape().to_vec(), Arc::new(self.to_bytes()?))
+        let bytes = self.to_bytes()?;
+        Ok(self.changed(|inner| inner.source = Source::Stored(Arc::new(bytes))))
     }
 
     /// The same payload under another name.
     pub fn renamed(&self, name: impl Into<String>) -> Self {
-        let Inner { codec, shape, source, .. } = &*self.0;
-        Tensor(Arc::new(Inner { name: name.into(), codec: *codec, shape: shape.clone(), source: source.clone() }))
+        self.changed(|inner| inner.name = name.into())
+    }
+
+    /// The tensor whose weights are this one's times a transform. Its payload stays as it is.
+    pub fn with_input_transform(&self, transform: InputTransform) -> Result<Self> {
+        let cols = self.sides().cols;
+        ensure!(transform.width() == cols, self.error(format!("its {cols} columns do not fit their transform")));
+        ensure!(self.input_transform().is_none(), self.error("its inputs would be transformed twice"));
+        Ok(self.changed(|inner| inner.transform = Some(transform)))
+    }
+
+    /// Reads a stored q2tp tensor as [`Codec::Q2tpAffine`].
+    pub fn with_affine_levels(&self) -> Result<Self> {
+        let is_q2tp = self.codec() == Codec::Q2tp && matches!(self.0.source, Source::Stored(_));
+        ensure!(is_q2tp, self.error(format!("it is {}, and only q2tp can have affine levels", self.codec())));
+        Ok(self.changed(|inner| inner.codec = Codec::Q2tpAffine))
+    }
+
+    fn changed(&self, change: impl FnOnce(&mut Inner)) -> Self {
+        let mut inner = Inner::clone(&self.0);
+        change(&mut inner);
+        Tensor(Arc::new(inner))
+    }
+
+    /// What its inputs must go through before the stored weights multiply them. Decoding takes it into account.
+    pub fn input_transform(&self) -> Option<&InputTransform> {
+        self.0.transform.as_ref()
     }
 
     pub fn name(&self) -> &str {
@@ -208,7 +236,8 @@ impl Tensor {
     /// Verifies or generates the payload, and shows these rows of it.
     fn open(&self, shown: RowMap) -> Result<OpenMatrix> {
         self.verify()?;
-        let matrix = self.load_rows(shown).map_err(|error| in_tensor(error, self.name()))?;
+        let mut matrix = self.load_rows(shown).map_err(|error| in_tensor(error, self.name()))?;
+        matrix.transform = self.0.transform.clone();
         if let Some(part) = matrix.rows.iter().find_map(|row| matrix.payload.part_with_nan(row)) {
             return Err(self.error(format!("a {part} is NaN; the file is damaged")));
         }
@@ -218,12 +247,11 @@ impl Tensor {
     fn load_rows(&self, shown: RowMap) -> Result<OpenMatrix> {
         let codec = self.codec();
         let Sides { rows, cols } = self.sides();
-        let from_whole_payload = |storage: Arc<dyn Storage>| {
-            Ok(OpenMatrix { payload: Payload::new(codec, rows, cols, storage)?, rows: shown.clone() })
-        };
+        let from_whole_payload =
+            |storage: Arc<dyn Storage>| Ok(OpenMatrix::new(Payload::new(codec, rows, cols, storage)?, shown.clone()));
         let from_shown_rows = |bytes: Vec<u8>| {
             let payload = Payload::new(codec, shown.len(), cols, Arc::new(bytes))?;
-            Ok(OpenMatrix { payload, rows: RowMap::all(shown.len()) })
+            Ok(OpenMatrix::new(payload, RowMap::all(shown.len())))
         };
         match &self.0.source {
             Source::Stored(storage) => from_whole_payload(storage.clone()),

@@ -5,6 +5,7 @@ mod damage;
 mod encode;
 mod forms;
 mod gguf;
+mod transform;
 mod views;
 
 use lowbeam_codec::{Codec, IntCodec, Matrix, Tensor};

@@ -36,7 +36,7 @@ pub use packed::PackedMatrix;
 
 use crate::isa::MatmulExtensions;
 use crate::simd::{Lanes, Simd};
-use lowbeam_codec::{Form, Matrix, OpenMatrix, Plane, printable};
+use lowbeam_codec::{Form, InputTransform, Matrix, OpenMatrix, Plane, printable};
 use lowbeam_plan::{Op, Plan, Result, WeightId, WeightRole, ensure};
 use packed::PlaneShape;
 use std::{cmp::Reverse, sync::Arc};
@@ -48,6 +48,8 @@ pub struct Weights {
     base: Option<Arc<Weights>>,
     /// A matrix is `None` if another device holds it.
     matrices: Vec<Option<Weight>>,
+    /// Each matrix is packed in its stored basis, to which these take its inputs.
+    transforms: Vec<Option<InputTransform>>,
 }
 
 /// One matrix of a plan. A `source` is kept only for an embedding table, whose rows are then decoded from the file.
@@ -92,7 +94,7 @@ impl Weights {
         let embedding_tables = embedding_tables(plan);
         let mut matrices: Vec<Option<Weight>> = plan.weights()[first_id..].iter().map(|_| None).collect();
         for (id, matrix) in to_load {
-            let opened = matrix.open()?;
+            let opened = matrix.in_stored_basis().open()?;
             let mut weight = Weight::pack(&mut arena, matrix.name(), &opened)?;
             match &mut weight {
                 // The delta rule's results are normalised head by head, which magnifies the rounding of its queries
@@ -105,7 +107,13 @@ impl Weights {
             }
             matrices[id.0 - first_id] = Some(weight);
         }
-        Ok(Self { arena, base, matrices })
+        let transforms = plan.weights()[first_id..].iter().map(|matrix| matrix.input_transform().cloned()).collect();
+        Ok(Self { arena, base, matrices, transforms })
+    }
+
+    pub fn input_transform(&self, id: WeightId) -> Option<&InputTransform> {
+        let (owner, index) = self.locate(id);
+        owner.transforms[index].as_ref()
     }
 
     pub fn get(&self, id: WeightId) -> &Weight {
@@ -142,6 +150,9 @@ impl Weights {
             Weight::LowRank { source, .. } | Weight::Sum { source, .. } => {
                 source.as_ref().expect("an embedding table keeps its source").decode_row(row, out)
             }
+        }
+        if let Some(transform) = self.input_transform(table) {
+            transform.restore(out);
         }
     }
 }

@@ -3,7 +3,7 @@
 //! All numbers come from one generator. So changing the order of a case's calls changes its numbers.
 
 use fastrand::Rng;
-use lowbeam_codec::{Codec, Form, Matrix, Tensor};
+use lowbeam_codec::{Codec, Form, InputTransform, Matrix, Tensor};
 use lowbeam_plan::{Builder, Index, Norm, NormKind, Plan, Result, Value, Vector, WeightId};
 
 const VOCABULARY: usize = 97;
@@ -43,6 +43,28 @@ impl RandomPlan {
     pub fn weight(&mut self, codec: Codec, rows: usize, cols: usize) -> Result<WeightId> {
         let matrix = self.matrix(codec, rows, cols)?;
         Ok(self.builder.weight(matrix))
+    }
+
+    /// A random order of `width` inputs, with random signs and a Hadamard transform unless `block_len` is 1.
+    pub fn transform(&mut self, width: usize, block_len: usize) -> Result<InputTransform> {
+        let mut order: Vec<u32> = (0..width as u32).collect();
+        self.random.shuffle(&mut order);
+        let negated: Vec<bool> = (0..width).map(|_| block_len > 1 && self.random.bool()).collect();
+        InputTransform::hadamard(order, Some(&negated), block_len)
+    }
+
+    pub fn weight_in_basis(
+        &mut self,
+        codec: Codec,
+        rows: usize,
+        cols: usize,
+        transform: Option<&InputTransform>,
+    ) -> Result<WeightId> {
+        let mut tensor = Tensor::random("weights", codec, rows, cols, self.random.u64(..))?;
+        if let Some(transform) = transform {
+            tensor = tensor.with_input_transform(transform.clone())?;
+        }
+        Ok(self.builder.weight(tensor.matrix()?))
     }
 
     /// Projects `x` to `width` numbers by a new matrix.

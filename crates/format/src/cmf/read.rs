@@ -102,6 +102,9 @@ impl Shard {
         if header["version"] != VERSION || !header["arch"].is_object() {
             damaged!("the header lacks `version` {VERSION} or `arch`");
         }
+        if envelope.features & (features::HADAMARD_BASIS | features::AFFINE_Q2TP) != features::of_basis(&header) {
+            damaged!("its feature bits and its header disagree on the basis of the weights");
+        }
         if envelope.features & features::SKILL_FILE != 0 && !is_standalone_skill(&header) {
             damaged!("the file is marked as a skill but names no base");
         }

@@ -173,7 +173,7 @@ impl CmfWriter {
     fn write_tensor(&mut self, tensor: &Tensor) -> Result<(), Fault> {
         let shape = tensor.shape();
         let dtype = match dtypes::id(tensor.codec()) {
-            Some(dtype) if shape.len() <= MAX_DIMENSIONS => dtype,
+            Some(dtype) if shape.len() <= MAX_DIMENSIONS && tensor.input_transform().is_none() => dtype,
             _ => return Err(Fault(format!("CMF cannot hold the tensor {tensor:?}"))),
         };
         let payload = tensor.to_bytes()?;
@@ -252,7 +252,7 @@ pub(super) fn tokenizer_section(text: &TextAssets) -> Result<Vec<u8>, Fault> {
 
 /// The feature bits that do not depend on the tensors.
 fn features_of_header(header: &Value) -> u32 {
-    let mut bits = features::TENSOR_DIRECTORY;
+    let mut bits = features::TENSOR_DIRECTORY | features::of_basis(header);
     if is_standalone_skill(header) {
         bits |= features::SKILL_FILE;
     }

@@ -131,7 +131,9 @@ fn features_that_we_lack_are_refused() {
     for bit in (0..32).filter(|bit| ![0, 2, 6, 31].contains(bit)) {
         let mut bytes = intact.clone();
         bytes[FEATURES + bit / 8] |= 1 << (bit % 8);
-        assert_refused(&folder.write("m.cmf", bytes), &[&format!("feature bit {bit})")]);
+        // Bits 7 and 8 are known, but go with a description of the basis in the header.
+        let words = if matches!(bit, 7 | 8) { "disagree on the basis".into() } else { format!("feature bit {bit})") };
+        assert_refused(&folder.write("m.cmf", bytes), &[&words]);
     }
     for (offset, value, words) in
         [(MASKS + 8, 8, "task masks"), (VERSION, 3, "CMF version 3"), (FEATURES, 0x41, "names no base")]

@@ -13,6 +13,7 @@ mod model;
 mod passes;
 mod stage;
 mod streamed;
+mod transform;
 mod weights;
 
 pub use memory::{DeviceMemory, NullMemory, SMALLER_MODEL, bank_of, weight_bytes};
@@ -20,3 +21,4 @@ pub use model::{DeviceModel, RopeTable};
 pub use passes::{Buffer, Part, Pass, Variant};
 pub use stage::LoadedStage;
 pub use streamed::BlockWeights;
+pub(crate) use transform::DeviceTransform;

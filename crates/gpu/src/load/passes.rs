@@ -1,13 +1,15 @@
 //! Arranges the matrices of fused projections in *passes*, each of which multiplies one input.
 //!
 //! Most stages are one pass: Q, K and V are three *parts* of it, and the gate and the up of SwiGLU are one part, a
-//! *pair*. There are two exceptions:
+//! *pair*. There are three exceptions:
 //!
 //! - blr takes two passes. The first multiplies the stage's input by every inner factor, and the second multiplies
 //!   those results by the outer factors.
 //! - An up that cannot pair with its gate, as when their codecs differ, is computed beforehand by passes of its own.
+//! - Matrices that are stored in different bases take different inputs, and so have passes of their own.
 
 use super::memory::bank_of;
+use super::transform::DeviceTransform;
 use super::weights::{DeviceMatrix, Factors, Uploader};
 use crate::kernel::{CHUNK_COLUMNS, Layout};
 use lowbeam_plan::stage::FusedProjections;
@@ -27,6 +29,8 @@ pub enum Buffer {
 pub struct Pass {
     /// This is the stage's own input, to which its norm applies, or [`Buffer::LowRank`].
     pub input: Buffer,
+    /// This takes the stage's input to the stored basis of the matrices, after the norm.
+    pub transform: Option<DeviceTransform>,
     /// The numbers in a row of the input.
     pub width: usize,
     /// The numbers in a row of [`Buffer::LowRank`], if the pass writes there.
@@ -81,7 +85,7 @@ pub struct Epilogue {
 
 impl Pass {
     fn new(input: Buffer, width: usize) -> Self {
-        Self { input, width, low_rank_width: 0, layouts: Vec::new(), parts: Vec::new() }
+        Self { input, transform: None, width, low_rank_width: 0, layouts: Vec::new(), parts: Vec::new() }
     }
 
     /// The index of a layout, which is added if it is new.
@@ -144,15 +148,30 @@ pub fn load_passes(uploader: &mut Uploader, fused: &FusedProjections) -> Result<
         }
     }
     let mut passes = Vec::new();
-    passes.extend(arrange(uploader, fused, unpaired_ups)?);
-    passes.extend(arrange(uploader, fused, matmuls)?);
+    for matmuls in group_by_transform(unpaired_ups).into_iter().chain(group_by_transform(matmuls)) {
+        passes.extend(arrange(uploader, fused, matmuls)?);
+    }
     passes.retain(|pass| !pass.parts.is_empty());
     Ok(passes)
 }
 
-/// Returns the pass over the stage's input, and that of blr's outer factors. Either may have no parts.
+/// The group of the first matmul comes last, since a convolution of its result may join the last launch.
+fn group_by_transform(matmuls: Vec<Matmul>) -> Vec<Vec<Matmul>> {
+    let mut groups: Vec<Vec<Matmul>> = Vec::new();
+    for matmul in matmuls {
+        match groups.iter_mut().find(|group| group[0].sides[0].transform == matmul.sides[0].transform) {
+            Some(group) => group.push(matmul),
+            None => groups.insert(0, vec![matmul]),
+        }
+    }
+    groups
+}
+
+/// For matmuls with one transform, returns the pass over the stage's input and that of blr's outer factors. The second
+/// may have no parts.
 fn arrange(uploader: &mut Uploader, fused: &FusedProjections, matmuls: Vec<Matmul>) -> Result<[Pass; 2]> {
     let mut first = Pass::new(Buffer::Value(fused.x), uploader.plan.shape(fused.x).width);
+    first.transform = matmuls[0].sides[0].transform;
     let mut second = Pass::new(Buffer::LowRank, 0);
     let is_moe = fused.route.is_some();
     for Matmul { sides, epilogue } in matmuls {

@@ -2,6 +2,7 @@
 
 use super::memory::DeviceMemory;
 use super::passes::{Pass, load_passes};
+use super::transform::DeviceTransform;
 use super::weights::{TablePiece, Uploader};
 use crate::kernel::args::NormArgs;
 use lowbeam_plan::stage::Stage;
@@ -19,6 +20,8 @@ pub struct LoadedStage {
     pub passes: Vec<Pass>,
     /// An embedding table.
     pub table: Vec<TablePiece>,
+    /// The transform of a table that is stored in another basis.
+    pub table_transform: Option<DeviceTransform>,
     /// The stage's norm. In attention this is the QK-norm of the queries.
     pub norm: NormArgs,
     /// Attention's QK-norm of the keys.
@@ -44,6 +47,7 @@ impl LoadedStage {
             first_lora_entry,
             passes: Vec::new(),
             table: Vec::new(),
+            table_transform: None,
             norm: NormArgs::default(),
             key_norm: NormArgs::default(),
             conv_weights: 0,
@@ -54,7 +58,10 @@ impl LoadedStage {
             return Ok(loaded);
         }
         match stage {
-            Stage::Embed { table, .. } => loaded.table = uploader.table(*table)?,
+            Stage::Embed { table, .. } => {
+                loaded.table = uploader.table(*table)?;
+                loaded.table_transform = uploader.input_transform(&[*table])?;
+            }
             Stage::Projections(fused) => {
                 loaded.passes = load_passes(uploader, fused)?;
                 loaded.norm = upload_norm(uploader.memory, &fused.norm)?;

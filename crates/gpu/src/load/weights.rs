@@ -1,9 +1,10 @@
 //! Packs matrices and embedding tables for the kernels, and uploads each of them once.
 
 use super::memory::DeviceMemory;
+use super::transform::DeviceTransform;
 use crate::kernel::pack::{self, Packed};
 use crate::kernel::{CHUNK_COLUMNS, Layout, TILE_ROWS, Target};
-use lowbeam_codec::Codec;
+use lowbeam_codec::{Codec, InputTransform};
 use lowbeam_plan::{Plan, Remedy, Result, WeightId, ensure};
 use rayon::prelude::*;
 use std::collections::HashMap;
@@ -27,6 +28,8 @@ pub struct Factors {
     pub inner: Vec<Vec<DeviceMatrix>>,
     /// The matrices themselves, or blr's outer factors.
     pub outer: Vec<DeviceMatrix>,
+    /// They are packed in their stored basis, to which this takes their input.
+    pub transform: Option<DeviceTransform>,
 }
 
 impl Factors {
@@ -34,6 +37,7 @@ impl Factors {
     pub fn pairs_with(&self, other: &Factors) -> bool {
         let mut experts = self.outer.iter().zip(&other.outer);
         self.inner.is_empty() == other.inner.is_empty()
+            && self.transform == other.transform
             && experts.all(|(a, b)| a.layout == b.layout && a.cols == b.cols)
     }
 }
@@ -53,6 +57,8 @@ pub struct UploadedWeights {
     /// The factors of each piece of a matrix, by the matrix and the piece's first row. The outer factor is the last.
     factors: HashMap<(WeightId, usize), Vec<DeviceMatrix>>,
     tables: HashMap<WeightId, Vec<TablePiece>>,
+    /// The key has a transform for each expert, or one for all.
+    pub(super) transforms: HashMap<Vec<Option<InputTransform>>, DeviceTransform>,
 }
 
 /// Uploads the weights of one plan.
@@ -77,12 +83,12 @@ impl Uploader<'_> {
         (0..rows).step_by(piece_rows).map(|first| first..rows.min(first + piece_rows)).collect()
     }
 
-    /// Uploads an embedding table, unless it is there already.
+    /// Uploads an embedding table in its stored basis, unless it is there already.
     pub fn table(&mut self, id: WeightId) -> Result<Vec<TablePiece>> {
         if let Some(pieces) = self.uploaded.tables.get(&id) {
             return Ok(pieces.clone());
         }
-        let table = &self.plan.weights()[id.0];
+        let table = self.plan.weights()[id.0].in_stored_basis();
         let groups_straddle_rows = table.codec() == Codec::Q4Block && !table.cols().is_multiple_of(32);
         let as_f32 = groups_straddle_rows || matches!(table.codec(), Codec::F32 | Codec::Blr);
         let mut pieces = Vec::new();
@@ -107,6 +113,7 @@ impl Uploader<'_> {
     /// Uploads one [piece](Self::row_pieces) of a projection's matrices, but for those that are there already.
     pub fn factors(&mut self, experts: &[WeightId], rows: Range<usize>) -> Result<Factors> {
         self.upload_missing(experts, &rows)?;
+        let transform = self.input_transform(experts)?;
         let by_expert: Vec<&Vec<DeviceMatrix>> =
             experts.iter().map(|&id| &self.uploaded.factors[&(id, rows.start)]).collect();
         let shapes = |factors: &[DeviceMatrix]| factors.iter().map(|one| (one.rows, one.cols)).collect::<Vec<_>>();
@@ -118,14 +125,14 @@ impl Uploader<'_> {
         );
         let of_each_expert = |factor: usize| by_expert.iter().map(|factors| factors[factor]).collect();
         let last = by_expert[0].len() - 1;
-        Ok(Factors { inner: (0..last).map(of_each_expert).collect(), outer: of_each_expert(last) })
+        Ok(Factors { inner: (0..last).map(of_each_expert).collect(), outer: of_each_expert(last), transform })
     }
 
     fn upload_missing(&mut self, experts: &[WeightId], rows: &Range<usize>) -> Result<()> {
         let plan = self.plan;
         let target = self.target;
         let pack_factors = |id: &WeightId| -> Result<Vec<Packed>> {
-            let whole = &plan.weights()[id.0];
+            let whole = plan.weights()[id.0].in_stored_basis();
             let matrix = whole.slice_rows(rows.clone())?.open()?;
             Ok(match pack::low_rank(&matrix, whole.codec(), target)? {
                 Some(blr) => blr.inner.into_iter().chain([blr.outer]).collect(),

@@ -47,6 +47,8 @@ pub enum Scratch {
     BlockExperts,
     /// What lies between two low-rank factors, of blr or of a LoRA adapter.
     LowRank,
+    /// Rows in the basis in which a matrix is stored: the input of a matmul, or what an embedding has looked up.
+    StoredBasis,
     /// The up of the projection with this index, where it cannot share a block with its gate.
     Up(usize),
     /// What LoRA adapters add to the results of the weight list with this index.

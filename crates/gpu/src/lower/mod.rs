@@ -20,6 +20,7 @@ mod moe;
 mod recurrent;
 mod rows;
 mod stages;
+mod transform;
 
 pub use launch::{Launch, Lowered, Scratch, StepAddresses};
 pub use stages::{lower, sources};

@@ -2,6 +2,7 @@
 
 use super::context::Lowering;
 use super::launch::Scratch;
+use super::transform;
 use crate::kernel::Spec;
 use crate::kernel::args::{ElementwiseArgs, EmbedArgs, Gather, NormArgs, SampleArgs};
 use crate::load::{LoadedStage, bank_of};
@@ -24,12 +25,16 @@ pub fn embed(
 ) -> Result<()> {
     let tokens = lowering.tokens(out);
     let width = lowering.plan.shape(out).width;
+    let looked_up = match loaded.table_transform {
+        Some(_) => lowering.scratch_numbers(Scratch::StoredBasis, tokens * width),
+        None => lowering.address(out),
+    };
     for piece in &loaded.table {
         let args = EmbedArgs {
             batch: lowering.batch(),
             table: piece.address,
             sampled: lowering.model.sampled_tokens,
-            out: lowering.address(out),
+            out: looked_up,
             rows: piece.rows.len(),
             cols: width,
             by_position: index == Index::Position,
@@ -42,7 +47,10 @@ pub fn embed(
             [tokens, width.div_ceil(EMBED_THREAD_COLS * schedule.threads), 1]
         })?;
     }
-    Ok(())
+    match loaded.table_transform {
+        Some(table_transform) => transform::restore_rows(lowering, looked_up, table_transform, out),
+        None => Ok(()),
+    }
 }
 
 pub fn elementwise(lowering: &mut Lowering, stage: &Elementwise, norm: NormArgs) -> Result<()> {

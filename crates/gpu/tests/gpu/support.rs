@@ -150,6 +150,7 @@ fn kernel_name(spec: &Spec) -> &'static str {
         Spec::Elementwise { .. } => "elementwise",
         Spec::Route { .. } => "route",
         Spec::Sort { .. } => "sort",
+        Spec::Transform { .. } => "transform",
         Spec::Combine => "combine",
         Spec::Sample => "sample",
         Spec::Timestamp => "timestamp",

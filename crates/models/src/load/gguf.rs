@@ -1,6 +1,6 @@
 //! Identifies a GGUF file.
 
-use super::{Description, Identified, VISION_TOWER};
+use super::{Description, Identified, VISION_TOWER, hadamard};
 use crate::config::Config;
 use crate::family::{Architecture, Family};
 use crate::formats::gguf::mtp_blocks;
@@ -24,6 +24,7 @@ const HARMLESS_KEYS: &[&str] = &[
 
 pub(super) fn identify(metadata: &Config, stored: &mut Stored) -> Result<Identified> {
     let (family, config) = family_and_config(metadata)?;
+    hadamard::apply_to_gguf(metadata, &config, stored)?;
     stored.skip(VISION_TOWER, |name| name.starts_with("v.") || name.starts_with("mm."));
     let mtp_prefixes = mtp_blocks(&config)?.map(|block| format!("blk.{block}.")).collect();
     Ok(Identified { family, layout: family.gguf_layout, description: Description::Gguf(config), mtp_prefixes })
@@ -33,8 +34,6 @@ pub(super) fn identify(metadata: &Config, stored: &mut Stored) -> Result<Identif
 pub fn family_and_config(metadata: &Config) -> Result<(&'static Family, Config)> {
     metadata.expect("general.type", "model")?;
     metadata.expect("general.quantization_version", 2)?;
-    // These files hold weights in a rotated basis, under ordinary names.
-    metadata.under("prism.").refuse_unread(&[])?;
     let architecture = metadata.text("general.architecture")?;
     let family = families::of_gguf_architecture(architecture)?;
     let config = metadata.under(&format!("{architecture}."));

@@ -3,6 +3,7 @@
 
 mod cmf;
 mod gguf;
+pub mod hadamard;
 pub mod hf;
 
 use crate::Result;

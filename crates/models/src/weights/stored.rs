@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 pub struct Stored<'a> {
     /// The entries that have been neither used nor skipped. Tables of integers have no tensor.
     unused: BTreeMap<String, Option<&'a Tensor>>,
+    /// Other readings of some tensors, which are handed out in their place.
+    replacements: BTreeMap<String, Tensor>,
     /// What has been skipped, in words.
     skipped: Vec<String>,
 }
@@ -19,7 +21,7 @@ impl<'a> Stored<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Self {
         let tensors = checkpoint.tensors.iter().map(|(name, tensor)| (name.clone(), Some(tensor)));
         let tables = checkpoint.tables.iter().map(|name| (name.clone(), None));
-        Self { unused: tensors.chain(tables).collect(), skipped: Vec::new() }
+        Self { unused: tensors.chain(tables).collect(), replacements: BTreeMap::new(), skipped: Vec::new() }
     }
 
     /// Knowingly leaves out the entries whose names match, and notes that for the user if there are any.
@@ -45,6 +47,14 @@ impl<'a> Stored<'a> {
             ensure!(!self.unused.contains_key(&name), "the checkpoint holds {} under two names", shown(name));
             self.unused.insert(name, tensor);
         }
+        Ok(())
+    }
+
+    /// Reads the tensor that the file has under this name in another way, with the same shape.
+    pub fn replace(&mut self, name: &str, change: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
+        let stored = self.unused.get(name).copied().flatten().ok_or_else(|| missing_tensor(&shown(name)))?;
+        let changed = change(self.replacements.get(stored.name()).unwrap_or(stored))?;
+        self.replacements.insert(stored.name().into(), changed);
         Ok(())
     }
 
@@ -87,6 +97,6 @@ impl Source for Stored<'_> {
             tensor.name(),
             tensor.shape()
         );
-        Ok(tensor.clone())
+        Ok(self.replacements.get(tensor.name()).unwrap_or(tensor).clone())
     }
 }

@@ -6,6 +6,7 @@ mod configs;
 mod draft_head;
 mod export;
 mod fixtures;
+mod hadamard;
 mod plans;
 mod random;
 mod refusals;

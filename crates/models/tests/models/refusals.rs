@@ -42,7 +42,8 @@ fn gguf_features() {
     for (key, value, word) in [
         ("general.architecture", json!("rwkv7"), "rwkv7"),
         ("general.type", json!("adapter"), "adapter"),
-        ("prism.hadamard.version", json!(1), "prism.hadamard.version"),
+        ("prism.hadamard.version", json!(3), "prism.hadamard.version"),
+        ("prism.shear", json!(true), "prism.shear"),
         ("llama.rope.scaling.type", json!("longrope"), "longrope"),
         ("llama.attention.causal", json!(false), "causal"),
         ("llama.attention.value_length", json!(16), "value_length"),

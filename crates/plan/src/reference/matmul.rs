@@ -58,7 +58,9 @@ impl LoadedPlan {
 /// Multiplies `[tokens, inputs]` by a matrix of `[outputs, inputs]`.
 fn matmul(matrix: &OpenMatrix, x: &[f32]) -> Vec<f32> {
     // blr is multiplied factor by factor, since decoding one of its weights takes as many steps as its rank.
-    if let Form::Sum(terms) = matrix.form() {
+    if !matrix.is_transformed()
+        && let Form::Sum(terms) = matrix.form()
+    {
         let paths = terms.iter().filter_map(|term| {
             let low_rank = matmul_by_plane(term.inner.as_ref()?, x);
             Some(matmul_by_plane(&term.outer, &low_rank))

@@ -24,7 +24,7 @@ pub struct LowRankPass {
     multiply_tasks: usize,
 }
 
-/// One path of one matrix, for a run of sorted rows.
+/// One path of one matrix, for a run of input rows.
 struct PathJob {
     weight: WeightId,
     path: usize,
@@ -81,7 +81,7 @@ impl LowRankPass {
         first_path
     }
 
-    /// Multiplies the sorted rows `x` by every inner factor.
+    /// Multiplies the input rows `x` by every inner factor.
     pub fn multiply_inner<S: Simd>(&mut self, simd: S, pool: &mut Pool, weights: &Weights, x: Lhs) {
         let jobs = &self.jobs;
         let writer = self.inputs.writer();

@@ -1,7 +1,8 @@
 //! Fused projections: all matmuls of one input, dense or MoE, with the norm before them and their epilogues.
 //!
-//! One pass normalises and quantises the rows. LoRAs, low-rank matrices and sums of matrices then have passes of their
-//! own, if there are any. The main pass has tasks over the tiles of every matrix, and finishes the results.
+//! One pass normalises the rows, takes them to any other basis in which a matrix is stored, and quantises them. LoRAs,
+//! low-rank matrices and sums of matrices then have passes of their own, if there are any. The main pass has tasks over
+//! the tiles of every matrix, and finishes the results.
 //!
 //! Routed rows are first sorted by expert, so that each matrix meets one run of rows. A dense stage is one such run.
 
@@ -33,7 +34,7 @@ const QUANTIZE_TASK_ROWS: usize = 4;
 #[derive(Default)]
 pub struct ProjectionWorkspace {
     schedule: Schedule,
-    /// The input's rows, sorted and normalised, unless they need neither.
+    /// The input's rows, sorted, normalised and transformed, unless they need none of that.
     sorted_rows: AlignedBuffer,
     loras: LoraPass,
 }
@@ -46,7 +47,7 @@ impl<'a, S: Simd> StageContext<'a, S> {
         let x = self.prepare_rows(stage, schedule, sorted_rows);
 
         let lora_jobs = self.lora_jobs(stage, &schedule.rows);
-        loras.run(simd, self.pool, &lora_jobs, 2 * stage.projections.len(), x);
+        loras.run(simd, self.pool, &lora_jobs, 2 * stage.projections.len(), x.slice(&(0..schedule.rows.len())));
         schedule.low_rank.multiply_inner(simd, self.pool, weights, x);
         self.multiply_term_sums(schedule, x);
 
@@ -54,7 +55,7 @@ impl<'a, S: Simd> StageContext<'a, S> {
         self.pool.run(schedule.task_count, |scratch, task| main_pass.run_task(scratch, task));
     }
 
-    /// Sorts, normalises and quantises the input's rows. Returns them in f32.
+    /// Sorts, normalises, transforms and quantises the stage's input. Returns the schedule's input rows in f32.
     fn prepare_rows<'x>(
         &mut self,
         stage: &FusedProjections,
@@ -65,14 +66,14 @@ impl<'a, S: Simd> StageContext<'a, S> {
         'a: 'x,
     {
         let Self { simd, weights, buffers, .. } = *self;
-        let Schedule { rows, quantizations, activations, .. } = schedule;
+        let Schedule { rows, input_row_count, transformations, quantizations, activations, .. } = schedule;
         let x = buffers.input(stage.x);
         // Where the input is not yet routed, each of a token's experts reads the same row.
         let readers_per_row = rows.len() / buffers.row_count(stage.x);
-        let in_place = stage.norm.is_none() && stage.route.is_none();
+        let in_place = stage.norm.is_none() && stage.route.is_none() && transformations.is_empty();
         // An extra vector keeps rows whose width is a power of two from competing for the same cache sets.
         let stride = if in_place { x.width } else { x.width.next_multiple_of(LANES) + LANES };
-        let sorted = memory.take::<f32>(if in_place { 0 } else { rows.len() * stride });
+        let sorted = memory.take::<f32>(if in_place { 0 } else { *input_row_count * stride });
 
         let shared_sorted = SharedSlice::new(sorted);
         let writer = activations.writer();
@@ -85,17 +86,29 @@ impl<'a, S: Simd> StageContext<'a, S> {
                     vectorized!(simd, normalize(simd, stage.norm.as_ref(), row, normalized));
                     row = normalized;
                 }
+                let first = transformations.partition_point(|transformation| transformation.rows.end <= index);
+                for transformation in transformations[first..].iter().take_while(|next| next.rows.start <= index) {
+                    let transform = weights.input_transform(transformation.weight).expect("it was scheduled for this");
+                    let input_row = transformation.first_input_row + index - transformation.rows.start;
+                    // SAFETY: this row of each transformation belongs to this task.
+                    let transformed = unsafe { shared_sorted.slice_mut(input_row * stride, x.width) };
+                    vectorized!(simd, transform.apply(row, transformed));
+                }
                 let first = quantizations.partition_point(|quantization| quantization.rows.end <= index);
                 for quantization in quantizations[first..].iter().take_while(|next| next.rows.start <= index) {
                     if let Weight::Packed(matrix) = weights.get(quantization.weight) {
                         let row_in_run = index - quantization.rows.start;
+                        let input_row = quantization.first_input_row + row_in_run;
+                        // SAFETY: this task has just written that input row, and no other task touches it.
+                        let row =
+                            if in_place { row } else { unsafe { shared_sorted.slice(input_row * stride, x.width) } };
                         // SAFETY: this row of each quantisation belongs to this task.
                         unsafe { writer.write_row(simd, matrix, quantization.reservation, row_in_run, row) };
                     }
                 }
             }
         });
-        Lhs { data: if in_place { x.data } else { sorted }, stride, rows: rows.len() }
+        Lhs { data: if in_place { x.data } else { sorted }, stride, rows: *input_row_count }
     }
 
     /// The LoRAs' work on each run of sorted rows that share an expert and a skill.
@@ -132,11 +145,12 @@ impl<'a, S: Simd> StageContext<'a, S> {
             return;
         }
         for job in &schedule.jobs {
-            for Operand { weight, prepared } in std::iter::once(job.main).chain(job.up) {
+            for operand @ Operand { weight, prepared, .. } in std::iter::once(job.main).chain(job.up) {
                 if let Weight::Sum { terms, .. } = self.weights.get(weight) {
                     let arena = self.weights.arena_of(weight);
                     let results = prepared..prepared + job.tile_count * job.rows.len();
-                    schedule.term_sums.multiply(self.simd, self.pool, arena, terms, x.slice(&job.rows), results);
+                    let x = x.slice(&operand.input_rows(job));
+                    schedule.term_sums.multiply(self.simd, self.pool, arena, terms, x, results);
                 }
             }
         }
@@ -151,7 +165,7 @@ struct MainPass<'a, S> {
     buffers: &'a StepBuffers<'a>,
     schedule: &'a Schedule,
     loras: &'a LoraPass,
-    /// The sorted rows.
+    /// The schedule's input rows.
     x: Lhs<'a>,
 }
 
@@ -177,18 +191,19 @@ impl<S: Simd> MainPass<'_, S> {
     fn multiply(
         &self,
         job: &ProjectionJob,
-        Operand { weight, prepared }: Operand,
+        operand: Operand,
         tiles: &Range<usize>,
         scratch: &mut MatmulScratch,
         spare: &mut [Lanes],
         out: &mut [Lanes],
     ) {
         let Self { simd, weights, schedule, .. } = *self;
+        let Operand { weight, prepared, .. } = operand;
         let arena = weights.arena_of(weight);
         match weights.get(weight) {
             Weight::Packed(matrix) => {
                 let reservation = schedule.quantizations[prepared].reservation;
-                let x = schedule.activations.input(reservation, self.x.slice(&job.rows));
+                let x = schedule.activations.input(reservation, self.x.slice(&operand.input_rows(job)));
                 matrix.multiply(simd, arena, tiles.clone(), x, scratch, out);
             }
             Weight::LowRank { paths, .. } => {

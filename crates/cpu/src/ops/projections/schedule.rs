@@ -18,10 +18,20 @@ pub struct SortedRow {
     pub output_row: u32,
 }
 
+/// A run of sorted rows that must be taken to the stored basis of `weight`, and of any matrices that have the same.
+pub struct Transformation {
+    pub rows: Range<usize>,
+    pub weight: WeightId,
+    /// Where the results begin among the input rows.
+    pub first_input_row: usize,
+}
+
 /// A run of sorted rows that must be quantised for `weight`, and for any matrices that take the same format.
 pub struct Quantization {
     pub rows: Range<usize>,
     pub weight: WeightId,
+    /// Where the rows begin among the input rows, in the matrix's basis.
+    pub first_input_row: usize,
     pub reservation: Reservation,
 }
 
@@ -43,16 +53,28 @@ pub struct ProjectionJob {
 #[derive(Clone, Copy)]
 pub struct Operand {
     pub weight: WeightId,
+    /// Where the job's rows begin among the input rows, in the matrix's basis.
+    pub first_input_row: usize,
     /// For [`Weight::Packed`], the index of its [`Quantization`]. For [`Weight::LowRank`], that of its first path in
     /// the [`LowRankPass`]. For [`Weight::Sum`], that of its first result in the [`TermSums`].
     pub prepared: usize,
+}
+
+impl Operand {
+    /// The input rows that it multiplies in a job.
+    pub fn input_rows(&self, job: &ProjectionJob) -> Range<usize> {
+        self.first_input_row..self.first_input_row + job.rows.len()
+    }
 }
 
 /// The work of one stage, with room reserved for the results of the passes before the main one.
 #[derive(Default)]
 pub struct Schedule {
     pub rows: Vec<SortedRow>,
-    /// These are in the order of their rows.
+    /// The number of *input rows*, which are the sorted rows and then the results of each transformation.
+    pub input_row_count: usize,
+    /// These two lists are in the order of their rows.
+    pub transformations: Vec<Transformation>,
     pub quantizations: Vec<Quantization>,
     pub jobs: Vec<ProjectionJob>,
     pub task_count: usize,
@@ -64,6 +86,7 @@ pub struct Schedule {
 impl Schedule {
     /// Replaces the schedule by that of a stage.
     pub fn rebuild(&mut self, stage: &FusedProjections, buffers: &StepBuffers, weights: &Weights, threads: usize) {
+        self.transformations.clear();
         self.quantizations.clear();
         self.jobs.clear();
         self.task_count = 0;
@@ -71,6 +94,7 @@ impl Schedule {
         self.low_rank.clear();
         self.term_sums.clear();
         self.sort_rows(stage, buffers);
+        self.input_row_count = self.rows.len();
 
         let mut first_row = 0;
         while first_row < self.rows.len() {
@@ -83,14 +107,18 @@ impl Schedule {
                 let mut add_operand = |by_expert: &[WeightId]| {
                     let weight = by_expert[expert as usize];
                     tile_bytes += weights.get(weight).tile_bytes();
+                    let first_input_row = self.find_or_add_transformation(weights, weight, &rows);
                     let prepared = match weights.get(weight) {
-                        Weight::Packed(matrix) => self.find_or_add_quantization(weights, weight, matrix, &rows),
+                        Weight::Packed(matrix) => {
+                            self.find_or_add_quantization(weights, weight, matrix, &rows, first_input_row)
+                        }
                         Weight::LowRank { paths, .. } => {
-                            self.low_rank.add(&weights.arena, threads, weight, paths, &rows)
+                            let input_rows = first_input_row..first_input_row + rows.len();
+                            self.low_rank.add(&weights.arena, threads, weight, paths, &input_rows)
                         }
                         Weight::Sum { .. } => self.term_sums.reserve(tile_count * rows.len()),
                     };
-                    Operand { weight, prepared }
+                    Operand { weight, first_input_row, prepared }
                 };
                 let main = add_operand(&projection.weights);
                 let up = projection.up.as_deref().map(add_operand);
@@ -124,6 +152,18 @@ impl Schedule {
         self.rows.sort_unstable();
     }
 
+    /// Where the latest run of rows begins among the input rows, in a matrix's stored basis.
+    fn find_or_add_transformation(&mut self, weights: &Weights, weight: WeightId, rows: &Range<usize>) -> usize {
+        let Some(transform) = weights.input_transform(weight) else { return rows.start };
+        let mut of_run = self.transformations.iter().rev().take_while(|known| known.rows == *rows);
+        if let Some(known) = of_run.find(|known| weights.input_transform(known.weight) == Some(transform)) {
+            return known.first_input_row;
+        }
+        let first_input_row = reserve(&mut self.input_row_count, rows.len());
+        self.transformations.push(Transformation { rows: rows.clone(), weight, first_input_row });
+        first_input_row
+    }
+
     /// The index of a quantisation of the latest run of rows that suits a matrix.
     fn find_or_add_quantization(
         &mut self,
@@ -131,14 +171,17 @@ impl Schedule {
         weight: WeightId,
         matrix: &PackedMatrix,
         rows: &Range<usize>,
+        first_input_row: usize,
     ) -> usize {
         for (index, known) in self.quantizations.iter().enumerate().rev().take_while(|(_, known)| known.rows == *rows) {
-            if matches!(weights.get(known.weight), Weight::Packed(other) if matrix.shares_activations_with(other)) {
+            if known.first_input_row == first_input_row
+                && matches!(weights.get(known.weight), Weight::Packed(other) if matrix.shares_activations_with(other))
+            {
                 return index;
             }
         }
         let reservation = self.activations.reserve(matrix, rows.len());
-        self.quantizations.push(Quantization { rows: rows.clone(), weight, reservation });
+        self.quantizations.push(Quantization { rows: rows.clone(), weight, first_input_row, reservation });
         self.quantizations.len() - 1
     }
 

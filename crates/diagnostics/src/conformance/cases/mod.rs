@@ -4,6 +4,7 @@
 //! parts of their names, so names do not change.
 
 mod attention;
+mod basis;
 mod elementwise;
 mod feed_forward;
 mod host_values;
@@ -48,6 +49,7 @@ pub fn cases() -> Vec<Case> {
         attention::unequal_rope_cases(),
         attention::shared_cache_cases(),
         host_values::cases(),
+        basis::cases(),
     ];
     groups.into_iter().flatten().collect()
 }

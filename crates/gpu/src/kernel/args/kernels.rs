@@ -245,6 +245,28 @@ device_struct! {
         activation: ActivationArgs,
     }
 
+    /// For `transform`, which takes rows to the basis in which a matrix is stored, or back.
+    pub struct TransformArgs as "Args" {
+        batch: BatchArgs,
+        x: Address as "const float*",
+        out: Address as "float*",
+        /// For each stored column, its input's index, with the top bit set where that is negated.
+        sources: Address as "const u32*",
+        /// If this is not null, each expert has sources of its own.
+        route: Address as "const float*",
+        width: usize,
+        count_index: CountIndex,
+        /// The rows of the result for each token.
+        choices: usize,
+        /// The rows of the result that read one row of `x`.
+        copies: usize,
+        /// Whether it applies the inverse.
+        restores: bool,
+        /// Makes the Hadamard transform orthogonal.
+        scale: f32,
+        norm: NormArgs,
+    }
+
     /// For `route`, the MoE router.
     pub struct RouteArgs as "Args" {
         batch: BatchArgs,

@@ -58,6 +58,7 @@ pub fn declaration_of(spec: &Spec, language: Language) -> &'static Declaration {
         Spec::Elementwise { .. } => kernels::ElementwiseArgs::DECLARATION,
         Spec::Route { .. } => kernels::RouteArgs::DECLARATION,
         Spec::Sort { .. } => kernels::SortArgs::DECLARATION,
+        Spec::Transform { .. } => kernels::TransformArgs::DECLARATION,
         Spec::Combine => kernels::CombineArgs::DECLARATION,
         Spec::Sample => kernels::SampleArgs::DECLARATION,
         Spec::Timestamp => kernels::TimestampArgs::DECLARATION,

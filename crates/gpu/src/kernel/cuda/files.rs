@@ -65,6 +65,7 @@ const FILES: &[(&str, &str)] = files![
     "sampling/radix_select.cuh",
     "sampling/sample.cu",
     "timestamp.cu",
+    "transform.cu",
 ];
 
 /// Appends a file to `source`, with each `#include` replaced by its file. A file comes only once, as if it had

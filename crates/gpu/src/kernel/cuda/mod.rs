@@ -18,7 +18,7 @@ mod files;
 
 use crate::kernel::args::{self, Language};
 use crate::kernel::layout::FETCH_BYTES;
-use crate::kernel::{AttentionSpec, Layout, MatmulSpec, PartShape, Schedule, Source, Spec};
+use crate::kernel::{AttentionSpec, Layout, MatmulSpec, PartShape, Schedule, Source, Spec, transform_run_cols};
 use lowbeam_plan::NormKind;
 use std::ops::Range;
 
@@ -60,6 +60,7 @@ fn template_of(spec: &Spec) -> &'static str {
         Spec::Delta { .. } => "recurrent/delta.cu",
         Spec::Route { .. } => "moe/route.cu",
         Spec::Sort { .. } => "moe/sort.cu",
+        Spec::Transform { .. } => "transform.cu",
         Spec::Combine => "moe/combine.cu",
         Spec::Sample => "sampling/sample.cu",
         Spec::Embed(_) => "embed.cu",
@@ -92,6 +93,9 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         Spec::Embed(layout) => {
             define!(text, F32_TABLE = layout.is_none());
             define_layouts(text, layout.as_slice());
+        }
+        &Spec::Transform { block_len } => {
+            define!(text, BLOCK_LEN = block_len, RUN_COLS = transform_run_cols(block_len));
         }
         &Spec::Route { experts } => {
             define!(text, EXPERTS = experts);

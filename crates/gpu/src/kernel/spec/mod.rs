@@ -30,6 +30,11 @@ pub enum Spec {
         /// Whether it writes f32 or integers, for WGSL's GEMMs without cooperative matrices, and not f16.
         plain: bool,
     },
+    /// Normalises rows and takes them to the basis in which a matrix is stored, or takes an embedding's rows back.
+    Transform {
+        /// The columns of a Hadamard block, or 1 for a plain permutation.
+        block_len: usize,
+    },
     /// Multiplies each row by the first matrix of its own LoRA adapter.
     Shrink { width: usize, norm: Option<NormKind> },
     /// Multiplies the result of `Shrink` by the adapter's second matrix.
@@ -84,6 +89,11 @@ pub enum Spec {
     Timestamp,
     /// Reads a buffer, to measure the memory bandwidth.
     Bandwidth,
+}
+
+/// The columns that one block of [`Spec::Transform`] takes.
+pub fn transform_run_cols(block_len: usize) -> usize {
+    block_len.max(512)
 }
 
 impl Spec {

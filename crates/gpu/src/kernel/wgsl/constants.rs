@@ -4,7 +4,7 @@
 use crate::kernel::layout::{ScaleKind, low_bits};
 use crate::kernel::{
     AttentionSpec, CooperativeMatrices, DeviceProfile, Layout, MAX_PARTS, MatmulSpec, Schedule, Spec, WgslFeatures,
-    WgslGemm,
+    WgslGemm, transform_run_cols,
 };
 use lowbeam_plan::NormKind;
 
@@ -51,6 +51,10 @@ impl Constants {
             Spec::Embed(layout) => {
                 constants.define("F32_TABLE", layout.is_none());
                 constants.define_layout(layout.unwrap_or(Layout::FLOATS));
+            }
+            Spec::Transform { block_len } => {
+                constants.define("BLOCK_LEN", block_len);
+                constants.define("RUN_COLS", transform_run_cols(block_len));
             }
             Spec::Route { experts } | Spec::Sort { experts } => constants.define("EXPERTS", experts),
             Spec::Prepare { plain: true, .. }

@@ -64,6 +64,7 @@ const FILES: &[File] = files![
     "recurrent/delta_prefill.wgsl",
     "recurrent/delta_state.wgsl",
     "sampling/sample.wgsl",
+    "transform.wgsl",
 ];
 
 pub fn generate(spec: &Spec, schedule: &Schedule, features: WgslFeatures) -> Source {
@@ -99,6 +100,7 @@ fn template_path(spec: &Spec, features: WgslFeatures) -> &'static str {
         Spec::Delta { .. } => "recurrent/delta.wgsl",
         Spec::Route { .. } => "moe/route.wgsl",
         Spec::Sort { .. } => "moe/sort.wgsl",
+        Spec::Transform { .. } => "transform.wgsl",
         Spec::Combine => "moe/combine.wgsl",
         Spec::Embed(_) => "embed.wgsl",
         Spec::Elementwise { .. } => "elementwise.wgsl",

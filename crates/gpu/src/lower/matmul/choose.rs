@@ -6,6 +6,7 @@ use super::{gemm, gemv};
 use crate::kernel::{MAX_PARTS, Spec};
 use crate::load::{Buffer, LoadedStage};
 use crate::lower::context::Lowering;
+use crate::lower::transform::transform_input;
 use lowbeam_plan::Result;
 use lowbeam_plan::stage::FusedProjections;
 
@@ -21,6 +22,9 @@ pub fn projections(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedP
     let mut input_summands = 1;
     let may_slice = slices_fit(lowering, loaded, fused, lora.has_addends());
     for pass in &loaded.passes {
+        if let Some(transform) = pass.transform {
+            transform_input(lowering, fused, loaded.norm, transform)?;
+        }
         let pass = PassLowering::new(lowering, fused, loaded.norm, pass, lora.has_addends(), input_summands, may_slice);
         match choose_way(lowering, &pass) {
             Way::MixedGemv => gemv::mixed(lowering, &pass, &mut lora)?,

@@ -6,6 +6,7 @@ use crate::kernel::{CHUNK_COLUMNS, DeviceProfile, Layout, MAX_PARTS, MatmulSpec,
 use crate::load::{Buffer, Part, Pass, Variant};
 use crate::lower::context::Lowering;
 use crate::lower::launch::Scratch;
+use crate::lower::transform;
 use lowbeam_plan::stage::FusedProjections;
 use lowbeam_plan::{Op, Plan, Value};
 use std::collections::BTreeSet;
@@ -17,7 +18,7 @@ pub struct PassLowering<'a> {
     pub common: MatmulSpec,
     /// The address of the input.
     pub x: u64,
-    /// The norm of the input. blr's second pass has none.
+    /// The norm of the input. blr's second pass has none, and nor has one whose input is transformed.
     pub norm: NormArgs,
     /// In a MoE layer, the router's result.
     pub route: Option<Value>,
@@ -49,7 +50,7 @@ impl<'a> PassLowering<'a> {
         let routing = fused.route.and_then(|route| routing_of(lowering.plan, route));
         let top_k = routing.map_or(1, |routing| routing.top_k);
         let reads_stage_input = pass.input != Buffer::LowRank;
-        let norm = if reads_stage_input { stage_norm } else { NormArgs::default() };
+        let norm = if reads_stage_input && pass.transform.is_none() { stage_norm } else { NormArgs::default() };
         let can_slice = tokens == 1 && !deterministic && routing.is_none() && norm.compiled_kind().is_none();
         let common = MatmulSpec {
             layouts: Vec::new(),
@@ -70,11 +71,17 @@ impl<'a> PassLowering<'a> {
             input_summands,
             conv_taps: 0,
         };
-        let experts_share_input = reads_stage_input && lowering.plan.shape(fused.x).choices.is_none();
+        let experts_share_basis = pass.transform.is_none_or(|transform| !transform.differs_by_expert);
+        let experts_share_input =
+            reads_stage_input && experts_share_basis && lowering.plan.shape(fused.x).choices.is_none();
+        let x = match pass.transform {
+            Some(_) => transform::input_address(lowering, fused),
+            None => buffer_address(lowering, pass.input, tokens * top_k * pass.width),
+        };
         let mut this = Self {
             pass,
             common,
-            x: buffer_address(lowering, pass.input, tokens * top_k * pass.width),
+            x,
             norm,
             route: fused.route,
             count_index: lowering.count_index(fused.x),

@@ -2,7 +2,7 @@
 
 use super::occupancy::{BLOCK_SUM_BYTES, MAX_THREADS};
 use crate::kernel::schedule::{Schedule, WARP_THREADS};
-use crate::kernel::spec::Spec;
+use crate::kernel::spec::{Spec, transform_run_cols};
 use crate::kernel::target::Target;
 use lowbeam_plan::{Result, ensure};
 
@@ -31,7 +31,7 @@ pub fn choose(spec: &Spec, target: &Target) -> Option<Schedule> {
             with_threads(block_cols.div_ceil(2).next_power_of_two().clamp(WARP_THREADS, MAX_THREADS))
         }
         Spec::Sample | Spec::Sort { .. } => with_threads(MAX_THREADS),
-        Spec::Bandwidth => with_threads(256),
+        Spec::Transform { .. } | Spec::Bandwidth => with_threads(256),
         Spec::Embed(_) | Spec::Combine | Spec::Rope | Spec::Route { .. } => with_threads(128),
         Spec::RopeTable | Spec::Timestamp => with_threads(64),
         Spec::Merge { .. } | Spec::Gemv(_) | Spec::Gemm(_) | Spec::Attention(_) | Spec::StoreKv(_) => return None,
@@ -71,6 +71,7 @@ pub fn shared_bytes(schedule: &Schedule, spec: &Spec) -> usize {
         Spec::Expand => 4 * 32 * 16,
         // It holds a histogram of 2,048 bins, two words for each of as many candidates, and the block's sums.
         Spec::Sample => 3 * 4 * 2048 + 1024,
+        &Spec::Transform { block_len } => BLOCK_SUM_BYTES + 4 * transform_run_cols(block_len),
         _ => BLOCK_SUM_BYTES,
     }
 }

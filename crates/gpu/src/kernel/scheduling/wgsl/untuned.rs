@@ -2,7 +2,7 @@
 
 use super::common::{TEAM, block_sum_bytes, with_threads};
 use crate::kernel::schedule::{Schedule, WARP_THREADS};
-use crate::kernel::spec::Spec;
+use crate::kernel::spec::{Spec, transform_run_cols};
 use crate::kernel::target::WgslFeatures;
 use lowbeam_plan::{Error, Result, ensure};
 
@@ -26,7 +26,7 @@ pub fn proposals(spec: &Spec, features: WgslFeatures) -> Vec<Schedule> {
         Spec::Prepare { width: cols, .. } | Spec::Elementwise { block_cols: cols } => {
             vec![with_threads(cols.div_ceil(4).next_power_of_two().clamp(WARP_THREADS, 256))]
         }
-        Spec::Sort { .. } | Spec::Bandwidth => vec![with_threads(256)],
+        Spec::Sort { .. } | Spec::Transform { .. } | Spec::Bandwidth => vec![with_threads(256)],
         // The router takes a row in each block, and the lowering gives each warp a row.
         Spec::Route { .. } => vec![with_threads(WARP_THREADS)],
         _ => vec![with_threads(64)],
@@ -66,6 +66,10 @@ pub fn check(schedule: &Schedule, spec: &Spec) -> Result<()> {
             );
         }
         Spec::Sample => ensure!(threads >= MIN_SAMPLE_THREADS, "sampling needs at least {MIN_SAMPLE_THREADS} threads"),
+        Spec::Transform { block_len } => {
+            let pairs = transform_run_cols(block_len) / 2;
+            ensure!(pairs.is_multiple_of(threads), "{threads} threads cannot share {pairs} pairs of columns evenly");
+        }
         Spec::RopeTable | Spec::Timestamp => return Err(Error::new("this kernel exists only for CUDA")),
         _ => {}
     }
@@ -86,6 +90,7 @@ pub fn shared_bytes(schedule: &Schedule, spec: &Spec) -> usize {
         Spec::Sort { experts } => 8 * experts.next_multiple_of(4),
         // It holds a histogram of 2,048 bins, and that histogram's sums.
         Spec::Sample => block_sum_bytes(threads) + 4 * (2048 + 68),
+        &Spec::Transform { block_len } => block_sum_bytes(threads) + 4 * transform_run_cols(block_len),
         _ => block_sum_bytes(threads),
     }
 }
