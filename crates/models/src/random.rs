@@ -6,12 +6,15 @@ use crate::load::hf::{family_and_text_config, read_architecture};
 use crate::model::Model;
 use crate::weights::{Layout, Purpose, Source, VectorKind, Weights};
 use crate::{Error, Result, families};
-use lowbeam_codec::{Codec, Tensor};
+use lowbeam_codec::{Codec, InputTransform, Tensor};
 use lowbeam_plan::WeightRole;
 use serde_json::{Value, json};
 
 /// The shapes that [`random`] knows.
-pub const SHAPES: &[&str] = &["qwen3-0.6b", "qwen3-8b", "qwen3-30b-a3b", "qwen3.8-27b"];
+pub const SHAPES: &[&str] = &["qwen3-0.6b", "qwen3-8b", "qwen3-30b-a3b", "qwen3.8-27b", "qwen3-8b-hadamard"];
+
+/// The Hadamard block of Bonsai 2.
+const HADAMARD_BLOCK_LEN: usize = 1024;
 
 /// The families that [`random_tiny`] knows, which is all of them.
 pub const TINY_FAMILIES: &[&str] = &{
@@ -31,7 +34,7 @@ pub fn random(shape: &str, codec: Codec) -> Result<Model> {
             "model_type": "qwen3", "num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072,
             "num_attention_heads": 16, "tie_word_embeddings": true,
         }),
-        "qwen3-8b" => json!({
+        "qwen3-8b" | "qwen3-8b-hadamard" => json!({
             "model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12_288,
         }),
         "qwen3-30b-a3b" => json!({
@@ -49,7 +52,8 @@ pub fn random(shape: &str, codec: Codec) -> Result<Model> {
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
         "vocab_size": 151_936, "max_position_embeddings": 40_960, "rope_theta": 1e6,
     });
-    generate(&Config::new(&particular)?.with_defaults(common), codec)
+    let generator = Generator { has_hadamard_basis: shape.ends_with("-hadamard"), ..Generator::new(codec) };
+    generate(&Config::new(&particular)?.with_defaults(common), generator)
 }
 
 /// A model of two to four layers with all that marks its family, in widths that suit the codec. It has 384 tokens and
@@ -64,7 +68,7 @@ pub fn random_tiny(family_name: &str, codec: Codec) -> Result<Model> {
         "num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": hidden,
         "vocab_size": 384, "max_position_embeddings": 512,
     });
-    generate(&Config::new(&(family.tiny_config)(hidden))?.with_defaults(common), codec)
+    generate(&Config::new(&(family.tiny_config)(hidden))?.with_defaults(common), Generator::new(codec))
 }
 
 fn unknown(what: &str, name: &str, known: &[&str]) -> Error {
@@ -72,11 +76,10 @@ fn unknown(what: &str, name: &str, known: &[&str]) -> Error {
 }
 
 /// Builds the model of a Hugging Face config, with an MTP head if that declares one.
-fn generate(config: &Config, codec: Codec) -> Result<Model> {
+fn generate(config: &Config, mut generator: Generator) -> Result<Model> {
     let (family, config) = family_and_text_config(config)?;
     let architecture = read_architecture(family, &config)?;
     let mtp_head = if config.get("mtp_num_hidden_layers").is_some() { MtpHead::Included } else { MtpHead::Skipped };
-    let mut generator = Generator { codec, rng: fastrand::Rng::with_seed(1) };
     let layout = Layout { zero_centered_norms: false, transposed: false, ..family.hf_layout };
     Model::new(family, architecture.as_ref(), Weights::new(&mut generator, layout), mtp_head)
 }
@@ -84,6 +87,7 @@ fn generate(config: &Config, codec: Codec) -> Result<Model> {
 /// Makes each tensor that is asked for. It stores none, so nothing is fused or packed.
 struct Generator {
     codec: Codec,
+    has_hadamard_basis: bool,
     rng: fastrand::Rng,
 }
 
@@ -94,9 +98,7 @@ impl Source for Generator {
 
     fn take(&mut self, name: &str, purpose: Purpose, shape: &[usize]) -> Result<Tensor> {
         let (low, high) = match purpose {
-            Purpose::Matrix(role) => {
-                return Tensor::random(name, self.codec_for(role), shape[0], shape[1], self.rng.u64(..));
-            }
+            Purpose::Matrix(role) => return self.matrix(name, role, shape[0], shape[1]),
             Purpose::Vector(VectorKind::ConvKernel { .. }) => (-0.8, 0.8),
             // This spans from heads that remember a hundred tokens to heads that forget in a few.
             Purpose::Vector(VectorKind::Decay) => (-4.5, -0.5),
@@ -111,6 +113,22 @@ impl Source for Generator {
 }
 
 impl Generator {
+    fn new(codec: Codec) -> Self {
+        Self { codec, has_hadamard_basis: false, rng: fastrand::Rng::with_seed(1) }
+    }
+
+    fn matrix(&mut self, name: &str, role: WeightRole, rows: usize, cols: usize) -> Result<Tensor> {
+        let tensor = Tensor::random(name, self.codec_for(role), rows, cols, self.rng.u64(..))?;
+        if !self.has_hadamard_basis {
+            return Ok(tensor);
+        }
+        // All matrices of one width have the same signs.
+        let mut rng = fastrand::Rng::with_seed(cols as u64);
+        let negated: Vec<bool> = (0..cols).map(|_| rng.bool()).collect();
+        let in_order = (0..cols as u32).collect();
+        tensor.with_input_transform(InputTransform::hadamard(in_order, Some(&negated), HADAMARD_BLOCK_LEN)?)
+    }
+
     /// As in published files, the sensitive matrices stay in f16, and blr is kept from the vocabulary's tables.
     fn codec_for(&self, role: WeightRole) -> Codec {
         if role.is_sensitive() {

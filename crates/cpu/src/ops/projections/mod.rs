@@ -98,10 +98,11 @@ impl<'a, S: Simd> StageContext<'a, S> {
                 for quantization in quantizations[first..].iter().take_while(|next| next.rows.start <= index) {
                     if let Weight::Packed(matrix) = weights.get(quantization.weight) {
                         let row_in_run = index - quantization.rows.start;
-                        let input_row = quantization.first_input_row + row_in_run;
-                        // SAFETY: this task has just written that input row, and no other task touches it.
-                        let row =
-                            if in_place { row } else { unsafe { shared_sorted.slice(input_row * stride, x.width) } };
+                        if !in_place {
+                            let input_row = quantization.first_input_row + row_in_run;
+                            // SAFETY: this task has just written that input row, and no other task touches it.
+                            row = unsafe { shared_sorted.slice(input_row * stride, x.width) };
+                        }
                         // SAFETY: this row of each quantisation belongs to this task.
                         unsafe { writer.write_row(simd, matrix, quantization.reservation, row_in_run, row) };
                     }
