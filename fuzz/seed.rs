@@ -13,6 +13,8 @@ use std::{
 
 /// Every fixture's GGUF header is shorter than this.
 const GGUF_HEADER_BYTES: usize = 16 << 10;
+/// A seed keeps the tensors' data of a safetensors file up to this size, since repacking checks scales and indices.
+const MAX_PAYLOAD_BYTES: usize = 9 << 10;
 /// The offset at which a seed says that its CMF tensor data starts.
 const CMF_DATA_START: usize = 64 << 10;
 const CMF_ENVELOPE_BYTES: usize = 128;
@@ -39,7 +41,9 @@ fn save_folder(target: &str, config: &Path, weights: &Path) {
     let Ok(config) = fs::read(config) else { return };
     let Ok(weights) = fs::read(weights) else { return };
     let header_len = read_u64(&weights, 0);
-    save(target, &[&config, &[0], &weights[8..8 + header_len]]);
+    let (header, payloads) = weights[8..].split_at(header_len);
+    let payloads = if payloads.len() <= MAX_PAYLOAD_BYTES { payloads } else { &[] };
+    save(target, &[&config, &[0], header, &[0], payloads]);
 }
 
 /// Saves the start of the file, if it exists and is a GGUF file.
@@ -155,7 +159,7 @@ fn seed_models() {
         flate2::read::GzDecoder::new(fs::File::open(path).unwrap()).read_to_end(&mut file).unwrap();
         save("cmf", &[&cmf_headers(&file)]);
     }
-    for folder in fixtures_in("hf") {
+    for folder in ["hf", "quantized/models", "quantized/matrices"].into_iter().flat_map(fixtures_in) {
         for config in ["config.json", "config.v5.json"] {
             save_folder("safetensors", &folder.join(config), &folder.join("model.safetensors"));
         }

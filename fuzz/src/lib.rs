@@ -40,16 +40,18 @@ pub fn write(name: &str, parts: &[&[u8]], len: u64) -> PathBuf {
     path
 }
 
-/// Writes a config and a safetensors file in the scratch folder. `data` is the config, a zero byte, and the header.
+/// Writes a config and a safetensors file in the scratch folder. `data` is the config, a zero byte and the header,
+/// and then perhaps another zero byte and the start of the tensors' data.
 pub fn write_folder(data: &[u8], config_name: &str, weights_name: &str) {
-    let (config, header) = split_at_zero(data);
+    let (config, rest) = split_at_zero(data);
+    let (header, payloads) = split_at_zero(rest);
     write(config_name, &[config], 0);
 
     // The file ends where the header says that its last tensor does, unless that is too far.
     let tensors: serde_json::Map<_, _> = serde_json::from_slice(header).unwrap_or_default();
     let data_len = tensors.values().filter_map(|tensor| tensor["data_offsets"][1].as_u64()).max().unwrap_or(0);
     let header_len = header.len() as u64;
-    write(weights_name, &[&header_len.to_le_bytes(), header], 8 + header_len + data_len.min(FILE_BYTES));
+    write(weights_name, &[&header_len.to_le_bytes(), header, payloads], 8 + header_len + data_len.min(FILE_BYTES));
 }
 
 /// Returns what comes before the first zero byte and what comes after it. With no zero byte, the second part is empty.
@@ -73,6 +75,17 @@ pub fn load(path: &Path) {
     if let Ok(mut tokenizer) = Tokenizer::new(&checkpoint.text) {
         let _ = tokenizer.encode_raw("Hello, 歪 <s>  12").map(|ids| tokenizer.decode(&ids));
         let _ = ChatTemplate::new(&checkpoint.text, &mut tokenizer);
+    }
+}
+
+/// Repacks the first and the last row of each quantised matrix.
+pub fn repack(path: &Path) {
+    let Ok(checkpoint) = Checkpoint::open(path) else { return };
+    for tensor in checkpoint.tensors.values().filter(|tensor| !tensor.codec().is_float()) {
+        let matrix = tensor.matrix().unwrap();
+        if let Ok(rows) = matrix.select_rows([0, matrix.rows() - 1]).unwrap().open() {
+            rows.take_rows(0, &mut vec![0.0; 2 * matrix.cols()]);
+        }
     }
 }
 

@@ -31,6 +31,7 @@ mod open_matrix;
 mod payload;
 mod plane;
 mod random;
+mod repack;
 mod row;
 mod row_map;
 mod scheme;
@@ -47,6 +48,9 @@ pub use layout::blr::BlrPath;
 pub use open_matrix::OpenMatrix;
 pub use payload::Storage;
 pub use plane::{Form, Plane, Term};
+pub use repack::{
+    BlockValues, CodeLayout, Element, GlobalScale, GroupIndices, Number, QuantizedParts, ZeroLayout, ZeroPoints, Zeros,
+};
 pub use row::Row;
 pub use scheme::{Levels, Scales, Scheme};
 pub use tensor::{Matrix, Tensor};

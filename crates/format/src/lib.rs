@@ -67,10 +67,14 @@ pub struct Checkpoint {
     /// `"Infinity"` and `"-Infinity"`.
     pub config: serde_json::Value,
     /// The weights by their names in the file, which hold no control characters. Shapes are outermost first.
+    /// A quantised matrix that the file has in several parts is one tensor here, under the name of the float matrix.
     pub tensors: BTreeMap<String, Tensor>,
     /// The names of the integer and boolean tensors. They are not weights, so a model must knowingly skip or refuse
     /// them.
     pub tables: Vec<String>,
+    /// For each quantised matrix that cannot be read, the cause and the remedy. A model that does not skip such a
+    /// matrix must refuse the checkpoint with that message.
+    pub refusals: BTreeMap<String, String>,
     pub text: TextAssets,
     /// What a standalone skill recognises its base by. Only CMF files have it.
     pub lineage: Lineage,
@@ -143,6 +147,7 @@ impl Checkpoint {
             config: serde_json::Value::Null,
             tensors: BTreeMap::new(),
             tables: Vec::new(),
+            refusals: BTreeMap::new(),
             text: TextAssets::default(),
             lineage: Lineage::default(),
         }

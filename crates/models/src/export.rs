@@ -134,6 +134,7 @@ fn checked(source: &Model, arch: Value, tensors: Vec<(Tensor, Role)>) -> Result<
         config: json!({"arch": arch}),
         tensors: tensors.iter().map(|(tensor, _)| (tensor.name().into(), tensor.clone())).collect(),
         tables: Vec::new(),
+        refusals: Default::default(),
         text: Default::default(),
         lineage: Default::default(),
     })?;

@@ -14,10 +14,10 @@ pub fn for_each_model(check: impl Fn(&Path, &Value, bool)) {
     let name = |record: &Path| record.file_stem().unwrap().to_str().unwrap().to_owned();
     let mut count = 0;
     let mut visit = |model: PathBuf, record: &Path| {
-        check(&model, &read_json(record), model.is_dir() || name(record).ends_with("f16"));
+        check(&model, &read_json(record), model.starts_with(fixture("hf")) || name(record).ends_with("f16"));
         count += 1;
     };
-    for folder in files_in(&fixture("hf")) {
+    for folder in ["hf", "quantized/models"].into_iter().flat_map(|parent| files_in(&fixture(parent))) {
         visit(folder.clone(), &folder.join("expected.json"));
     }
     for record in records("gguf") {

@@ -159,3 +159,37 @@ fn a_lora_that_names_another_base_gets_a_warning() {
     scratch.edit_json("adapter_config.json", |config| config["base_model_name_or_path"] = "Qwen/Qwen3-Base".into());
     assert_has(&notes(), &["trained on Qwen/Qwen3-Base"]);
 }
+
+#[test]
+fn a_lora_over_quantised_safetensors_equals_the_same_over_their_decoded_weights() {
+    const HIDDEN: usize = 64;
+    const RANK: usize = 2;
+    let scratch = Scratch::new();
+    let config = json!({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": ["o_proj"]});
+    scratch.write("adapter_config.json", config.to_string());
+    let name = |half: &str| format!("base_model.model.model.layers.0.self_attn.o_proj.lora_{half}.weight");
+    let len = 4 * RANK * HIDDEN;
+    let header = json!({
+        name("A"): {"dtype": "F32", "shape": [RANK, HIDDEN], "data_offsets": [0, len]},
+        name("B"): {"dtype": "F32", "shape": [HIDDEN, RANK], "data_offsets": [len, 2 * len]},
+    })
+    .to_string();
+    let values: Vec<u8> = (0..2 * RANK * HIDDEN).flat_map(|i| ((i * i) as f32).sin().to_le_bytes()).collect();
+    let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &values].concat();
+    scratch.write("adapter_model.safetensors", file);
+
+    let floats = Scratch::new();
+    let decoded = floats.path().join("decoded.cmf");
+    for name in ["awq", "gptq_act_order", "modelopt_mixed"] {
+        let base = fixture("quantized/models").join(name);
+        let mut record = read_json(&base.join("expected.json"));
+        lowbeam("convert", &base, &["--codec", "f32", "-o"]).arg(&decoded).succeeds();
+        let adapted = logits(&decoded, &record, &["--device", "reference", "--skill"]).arg(scratch.path()).json();
+        assert!(relative_error(&adapted, &record) > 0.3, "{name}");
+        record["last_logits"] = adapted["last_logits"].clone();
+        for (device, tolerance) in [("reference", 1e-4), ("cpu", 0.15)] {
+            let got = logits(&base, &record, &["--device", device, "--skill"]).arg(scratch.path()).json();
+            assert!(relative_error(&got, &record) <= tolerance, "{name} on {device}");
+        }
+    }
+}

@@ -1,12 +1,13 @@
 //! A named payload with its codec and shape.
 
 mod matrix;
+mod repacked;
 
 pub use matrix::Matrix;
 
 use crate::{
     BlrPath, Codec, Error, InputTransform, OpenMatrix, Result, Storage, codec::Sides, ensure, in_tensor,
-    layout::blr::BlrLayout, payload::Payload, random::RandomPayload, row_map::RowMap,
+    layout::blr::BlrLayout, payload::Payload, random::RandomPayload, repack::Repacker, row_map::RowMap,
 };
 use std::{fmt, sync::Arc};
 
@@ -31,6 +32,7 @@ struct Inner {
 enum Source {
     Stored(Arc<dyn Storage>),
     Random(RandomPayload),
+    Repacked(Arc<Repacker>),
     /// The decoded weights of a matrix, perhaps with its columns in another order.
     View {
         matrix: Matrix,
@@ -184,6 +186,7 @@ impl Tensor {
         match &self.0.source {
             Source::Stored(storage) => storage.bytes().len(),
             Source::Random(random) => random.payload_len(&RowMap::all(rows)),
+            Source::Repacked(repacker) => repacker.payload_len(rows),
             Source::View { .. } => size_of::<f32>() * rows * cols,
         }
     }
@@ -192,7 +195,7 @@ impl Tensor {
     pub fn verify(&self) -> Result<()> {
         match &self.0.source {
             Source::Stored(storage) => storage.verify().map_err(|cause| self.error(cause)),
-            Source::Random(_) | Source::View { .. } => Ok(()),
+            Source::Random(_) | Source::Repacked(_) | Source::View { .. } => Ok(()),
         }
     }
 
@@ -260,6 +263,7 @@ impl Tensor {
                 from_whole_payload(Arc::new(random.generate(&RowMap::all(rows))))
             }
             Source::Random(random) => from_shown_rows(random.generate(&shown)),
+            Source::Repacked(repacker) => from_shown_rows(repacker.repack(&shown)?),
             Source::View { matrix, columns } => {
                 from_shown_rows(to_f32_bytes(&matrix.select_rows(shown.iter())?.open()?, columns.as_deref()))
             }

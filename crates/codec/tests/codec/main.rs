@@ -5,6 +5,7 @@ mod damage;
 mod encode;
 mod forms;
 mod gguf;
+mod repack;
 mod transform;
 mod views;
 

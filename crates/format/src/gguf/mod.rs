@@ -4,6 +4,7 @@
 //! tensor info for each tensor, padding to the alignment, and the payloads. All is little-endian.
 
 mod metadata;
+mod scales;
 mod tensor_info;
 mod text;
 
@@ -39,6 +40,7 @@ pub(crate) fn open(path: &Path) -> Result<Checkpoint> {
         let message = format!("the parts hold {found} tensors, not {listed}; download them all again");
         return Err(Fault(message).in_file(path));
     }
+    scales::fold_into_weights(&mut checkpoint).in_file(path)?;
     Ok(checkpoint)
 }
 

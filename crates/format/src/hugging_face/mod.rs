@@ -1,5 +1,6 @@
 //! A Hugging Face folder: safetensors files, with the configuration and the tokenizer beside them.
 
+mod quantized;
 mod safetensors;
 mod text;
 
@@ -9,6 +10,7 @@ use crate::{
     sniff,
 };
 use lowbeam_codec::printable;
+use safetensors::Entries;
 use serde::Deserialize;
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -27,7 +29,7 @@ pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(crate) fn open_folder(folder: &Path) -> Result<Option<Checkpoint>> {
     let weights = folder.join(SINGLE_WEIGHTS);
     if weights.symlink_metadata().is_ok() {
-        return open_files(folder, vec![weights]).map(Some);
+        return open_files(folder, vec![weights], None).map(Some);
     }
     match ShardIndex::read(folder)? {
         Some(index) => index.open(folder).map(Some),
@@ -44,7 +46,7 @@ pub(crate) fn open_file(path: &Path) -> Result<Checkpoint> {
         return index.open(folder);
     }
     let position = ShardName::of_path(path).map_or(ShardPosition::ONLY, |name| name.position);
-    open_files(folder, shards::all_paths(path, position)?)
+    open_files(folder, shards::all_paths(path, position)?, None)
 }
 
 /// Opens a PEFT adapter from its folder or from one of its two files. Gives `None` if there is no sign of one.
@@ -67,7 +69,7 @@ pub(crate) fn open_adapter(path: &Path) -> Result<Option<Checkpoint>> {
     }
     let mut checkpoint = Checkpoint::empty(Format::HuggingFace, vec![weights_path.clone()]);
     checkpoint.config = config;
-    safetensors::read(&weights_path, &mut checkpoint).in_file(&weights_path)?;
+    safetensors::read(&weights_path, &mut checkpoint, &mut Entries::new()).in_file(&weights_path)?;
     Ok(Some(checkpoint))
 }
 
@@ -85,10 +87,14 @@ pub(crate) fn text_files_beside(weights: &Path) -> Vec<PathBuf> {
 }
 
 /// Reads these weight files, and all else from their folder.
-fn open_files(folder: &Path, files: Vec<PathBuf>) -> Result<Checkpoint> {
+fn open_files(folder: &Path, files: Vec<PathBuf>, index: Option<&ShardIndex>) -> Result<Checkpoint> {
     let mut checkpoint = Checkpoint::empty(Format::HuggingFace, files.clone());
+    let mut entries = Entries::new();
     for path in &files {
-        safetensors::read(path, &mut checkpoint).in_file(path)?;
+        safetensors::read(path, &mut checkpoint, &mut entries).in_file(path)?;
+    }
+    if let Some(index) = index {
+        index.check_all_found(folder, &entries)?;
     }
     let config_path = folder.join(CONFIG);
     checkpoint.config = json::read_object(&config_path)?;
@@ -96,6 +102,7 @@ fn open_files(folder: &Path, files: Vec<PathBuf>) -> Result<Checkpoint> {
         let message = "this file is missing; download it into the folder of the weights";
         return Err(Fault::new(message).in_file(&config_path));
     }
+    quantized::assemble(folder, &entries, &mut checkpoint)?;
     checkpoint.text = text::read(folder, &checkpoint.config)?;
     Ok(checkpoint)
 }
@@ -128,18 +135,20 @@ impl ShardIndex {
         Ok(index)
     }
 
-    /// Opens the files that the index names, and checks that they hold every tensor that it lists.
+    /// Opens the files that the index names.
     fn open(&self, folder: &Path) -> Result<Checkpoint> {
         let file_names: BTreeSet<&String> = self.weight_map.values().collect();
         let paths: Vec<PathBuf> = file_names.iter().map(|name| folder.join(name)).collect();
         shards::check_all_exist(&paths)?;
-        let checkpoint = open_files(folder, paths)?;
+        open_files(folder, paths, Some(self))
+    }
 
-        let found: BTreeSet<&String> = checkpoint.tensors.keys().chain(&checkpoint.tables).collect();
-        if let Some((name, file)) = self.weight_map.iter().find(|(name, _)| !found.contains(name)) {
+    /// Checks that the files hold every tensor that it lists.
+    fn check_all_found(&self, folder: &Path, found: &Entries) -> Result<()> {
+        if let Some((name, file)) = self.weight_map.iter().find(|(name, _)| !found.contains_key(*name)) {
             let cause = format!("tensor {} is in the index but not in this file", printable(name));
             return Err(Fault::damage(cause).in_file(&folder.join(file)));
         }
-        Ok(checkpoint)
+        Ok(())
     }
 }

@@ -4,11 +4,12 @@ use crate::{
     Checkpoint, EntryKind, Fault, Format, MAX_TENSORS, damaged,
     mapped::MappedFile,
     reader::{Reader, subrange},
+    table_len,
 };
-use lowbeam_codec::{Codec, printable};
+use lowbeam_codec::{Codec, Storage, printable};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, fmt, path::Path, sync::Arc};
 
 /// The largest header or index of shards. The format's own limit is the same.
 pub(super) const MAX_HEADER_LEN: usize = 100 << 20;
@@ -24,8 +25,35 @@ struct HeaderEntry {
     data_offsets: [usize; 2],
 }
 
-/// Adds the file's tensors to the checkpoint.
-pub(super) fn read(path: &Path, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dtype {
+    F32,
+    F16,
+    Bf16,
+    E4m3,
+    E8m0,
+    Bool,
+    U8,
+    I8,
+    U16,
+    I16,
+    U32,
+    I32,
+    U64,
+    I64,
+}
+
+/// A tensor as the file has it. Its bytes fill its shape.
+pub(super) struct Entry {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub storage: Arc<dyn Storage>,
+}
+
+pub(super) type Entries = BTreeMap<String, Entry>;
+
+/// Adds the file's tensors to the checkpoint, and to `all_entries`, where quantised matrices find their parts.
+pub(super) fn read(path: &Path, checkpoint: &mut Checkpoint, all_entries: &mut Entries) -> Result<(), Fault> {
     let file = MappedFile::open_as(path, Format::HuggingFace)?;
     let mut reader = Reader::new(file.bytes());
     let header_len = reader.count("bytes of JSON", MAX_HEADER_LEN)?;
@@ -44,7 +72,16 @@ pub(super) fn read(path: &Path, checkpoint: &mut Checkpoint) -> Result<(), Fault
             damaged!("tensor {} lies past the end of the file", printable(&name));
         };
         previous_end = end;
-        checkpoint.add(&name, entry_kind(&name, &entry.dtype)?, entry.shape, file.payload(payload, None))?;
+        let (dtype, value_len) = Dtype::parse(&name, &entry.dtype)?;
+        let kind = dtype.codec().map_or(EntryKind::Table, EntryKind::Weights);
+        checkpoint.add(&name, kind, entry.shape.clone(), file.payload(payload.clone(), None))?;
+        if payload.len() != table_len(&entry.shape, value_len) {
+            damaged!("the {} bytes of tensor {} do not fit its type and shape", payload.len(), printable(&name));
+        }
+        if all_entries.contains_key(&name) {
+            damaged!("tensor {} occurs twice", printable(&name));
+        }
+        all_entries.insert(name, Entry { dtype, shape: entry.shape, storage: Arc::new(file.payload(payload, None)) });
     }
     if previous_end != data.len() {
         damaged!("{} bytes follow the last tensor", data.len() - previous_end);
@@ -68,16 +105,51 @@ fn parse_header(header: &[u8]) -> Result<Vec<(String, HeaderEntry)>, Fault> {
     Ok(entries)
 }
 
-fn entry_kind(name: &str, dtype: &str) -> Result<EntryKind, Fault> {
-    match dtype {
-        "F32" => Ok(EntryKind::Weights(Codec::F32)),
-        "F16" => Ok(EntryKind::Weights(Codec::F16)),
-        "BF16" => Ok(EntryKind::Weights(Codec::Bf16)),
-        "BOOL" | "U8" | "I8" | "U16" | "I16" | "U32" | "I32" | "U64" | "I64" => Ok(EntryKind::Table),
-        _ => Err(Fault(format!(
-            "tensor {} has the unsupported type {}; use the model's BF16, F16 or F32 checkpoint, or a GGUF",
-            printable(name),
-            printable(dtype)
-        ))),
+impl Dtype {
+    /// Each type's name in a header, and the bytes of one value.
+    const KNOWN: [(&str, Self, usize); 14] = [
+        ("F32", Self::F32, 4),
+        ("F16", Self::F16, 2),
+        ("BF16", Self::Bf16, 2),
+        ("F8_E4M3", Self::E4m3, 1),
+        ("F8_E8M0", Self::E8m0, 1),
+        ("BOOL", Self::Bool, 1),
+        ("U8", Self::U8, 1),
+        ("I8", Self::I8, 1),
+        ("U16", Self::U16, 2),
+        ("I16", Self::I16, 2),
+        ("U32", Self::U32, 4),
+        ("I32", Self::I32, 4),
+        ("U64", Self::U64, 8),
+        ("I64", Self::I64, 8),
+    ];
+
+    /// The type and the bytes of one value. `tensor` is for the message.
+    fn parse(tensor: &str, name: &str) -> Result<(Self, usize), Fault> {
+        let known = Self::KNOWN.into_iter().find(|&(known, ..)| known == name);
+        known.map(|(_, dtype, len)| (dtype, len)).ok_or_else(|| {
+            Fault(format!(
+                "tensor {} has the unsupported type {}; use the model's BF16, F16 or F32 checkpoint, or a GGUF",
+                printable(tensor),
+                printable(name)
+            ))
+        })
+    }
+
+    /// The codec of the types that are weights by themselves.
+    pub fn codec(self) -> Option<Codec> {
+        match self {
+            Self::F32 => Some(Codec::F32),
+            Self::F16 => Some(Codec::F16),
+            Self::Bf16 => Some(Codec::Bf16),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, ..) = Self::KNOWN.into_iter().find(|(_, dtype, _)| dtype == self).expect("every type is listed");
+        f.pad(name)
     }
 }

@@ -139,7 +139,8 @@ fn tables_are_listed_and_bad_records_refused() {
     assert_eq!(folder.open().tables, ["mask"]);
     write("scalar", "F32", json!([]), [0, 4]);
     assert_eq!(folder.open().tensors["scalar"].to_f32().unwrap(), [1.5]);
-    assert_refused(&write("w", "F8_E4M3", json!([4]), [0, 4]), &["tensor w has the unsupported type F8_E4M3"]);
+    assert_refused(&write("w", "F8_E5M2", json!([4]), [0, 4]), &["tensor w has the unsupported type F8_E5M2"]);
+    assert_refused(&write("w", "I32", json!([2]), [0, 4]), &["4 bytes of tensor w do not fit"]);
     assert_refused(&write("w", "F32", json!([2]), [0, 4]), &["4 bytes do not hold"]);
     assert_refused(&write("w", "F32", json!([1u64 << 60, 16]), [0, 4]), &["too large"]);
     assert_refused(&write("w", "F32", json!([2]), [0, u64::MAX]), &["past the end"]);

@@ -6,6 +6,7 @@ mod damage;
 mod fixtures;
 mod gguf;
 mod hugging_face;
+mod quantized;
 
 use lowbeam_format::Checkpoint;
 use std::{

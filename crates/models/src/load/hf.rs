@@ -4,17 +4,13 @@ use super::{Description, Identified, VISION_TOWER};
 use crate::config::Config;
 use crate::family::{Architecture, Family};
 use crate::weights::{Source, Stored};
-use crate::{Result, families};
+use crate::{Error, Result, families};
+use lowbeam_codec::Codec;
+use lowbeam_format::Checkpoint;
 use serde_json::Value;
 
 /// No family runs a model that has one of these switched on.
-const REFUSED_KEYS: &[&str] = &[
-    "quantization_config",
-    "quantization",
-    "compression_config",
-    "use_bidirectional_attention",
-    "add_cross_attention",
-];
+const REFUSED_KEYS: &[&str] = &["use_bidirectional_attention", "add_cross_attention"];
 
 /// These change what a model computes, so they are refused unless its family reads them.
 const FEATURE_KEYS: &[&str] = &["attn_logit_softcapping", "per_layer_config", "no_rope_layers", "rope_interleaved"];
@@ -36,8 +32,9 @@ const MTP_PREFIXES: &[(&str, &str)] = &[
     ("model.mtp.fc.", "model.mtp.eh_proj."),
 ];
 
-pub(super) fn identify(config: &Config, stored: &mut Stored) -> Result<Identified> {
+pub(super) fn identify(checkpoint: &Checkpoint, config: &Config, stored: &mut Stored) -> Result<Identified> {
     let (family, text_config) = family_and_text_config(config)?;
+    refuse_unreadable_matrices(checkpoint)?;
     stored.skip(VISION_TOWER, is_in_vision_tower);
     stored.skip("the attention masks", |name| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"));
     stored.skip("the cached rotary frequencies", |name| name.ends_with(".rotary_emb.inv_freq"));
@@ -51,6 +48,26 @@ pub(super) fn identify(config: &Config, stored: &mut Stored) -> Result<Identifie
     }
     let description = Description::HuggingFace(text_config);
     Ok(Identified { family, layout, description, mtp_prefixes: vec!["model.mtp.".into()] })
+}
+
+/// The model runs without its vision tower and its MTP head, so those may be quantised in any way.
+fn refuse_unreadable_matrices(checkpoint: &Checkpoint) -> Result<()> {
+    let is_needed = |name: &str| !is_in_vision_tower(name) && !name.starts_with(MTP_PREFIXES[0].0);
+    match checkpoint.refusals.iter().find(|(name, _)| is_needed(name)) {
+        Some((_, refusal)) => Err(Error::new(refusal)),
+        None => Ok(()),
+    }
+}
+
+/// Earlier versions of AutoGPTQ gave every quantised projection a bias, of zeros where the model has none. This leaves
+/// out those that the model has not taken.
+pub(super) fn ignore_zero_biases(checkpoint: &Checkpoint, stored: &mut Stored) {
+    stored.ignore_tensors(|bias| {
+        let weights =
+            bias.name().strip_suffix(".bias").and_then(|stem| checkpoint.tensors.get(&format!("{stem}.weight")));
+        weights.is_some_and(|weights| matches!(weights.codec(), Codec::Int(_)))
+            && bias.to_f32().is_ok_and(|values| values.iter().all(|&value| value == 0.0))
+    });
 }
 
 /// Finds a config's family and the config of its text model, which a multimodal model wraps.

@@ -40,7 +40,7 @@ enum Description {
 pub fn build(checkpoint: &Checkpoint) -> Result<Model> {
     let (identified, mut stored) = identify(checkpoint)?;
     stored.skip(MTP_HEAD, |name| identified.is_in_mtp_head(name));
-    identified.build(stored, MtpHead::Skipped)
+    identified.build(checkpoint, stored, MtpHead::Skipped)
 }
 
 /// Builds the model with its multi-token prediction head, if the checkpoint has any tensors of one.
@@ -57,7 +57,7 @@ pub fn build_with_whole_head(checkpoint: &Checkpoint) -> Result<Option<Model>> {
     if !stored.names().any(|name| identified.is_in_mtp_head(name)) {
         return Ok(None);
     }
-    identified.build(stored, MtpHead::Included).map(Some)
+    identified.build(checkpoint, stored, MtpHead::Included).map(Some)
 }
 
 /// The number of layers in a model's MTP head, which is 0 if it was built without one.
@@ -75,7 +75,7 @@ fn identify(checkpoint: &Checkpoint) -> Result<(Identified, Stored<'_>)> {
     let config = Config::new(&checkpoint.config)?;
     let mut stored = Stored::new(checkpoint);
     let identified = match checkpoint.format {
-        Format::HuggingFace => hf::identify(&config, &mut stored)?,
+        Format::HuggingFace => hf::identify(checkpoint, &config, &mut stored)?,
         Format::Gguf => gguf::identify(&config, &mut stored)?,
         Format::Cmf => cmf::identify(&config, &mut stored)?,
     };
@@ -87,7 +87,7 @@ impl Identified {
         self.mtp_prefixes.iter().any(|prefix| name.starts_with(prefix))
     }
 
-    fn build(&self, mut stored: Stored, mtp_head: MtpHead) -> Result<Model> {
+    fn build(&self, checkpoint: &Checkpoint, mut stored: Stored, mtp_head: MtpHead) -> Result<Model> {
         let family = self.family;
         let mut weights = Weights::new(&mut stored, self.layout);
         let architecture: Box<dyn Architecture> = match &self.description {
@@ -96,6 +96,7 @@ impl Identified {
             Description::CmfKeys(arch) => Box::new(CmfDecoder::read(arch, &weights)?),
         };
         let model = Model::new(family, architecture.as_ref(), weights, mtp_head)?;
+        hf::ignore_zero_biases(checkpoint, &mut stored);
         let skipped = stored.finish(|tensors| {
             format!(
                 "{tensors} would go unused: the file is a variant of {} that lowbeam does not support, or its config \

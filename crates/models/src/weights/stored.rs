@@ -40,6 +40,11 @@ impl<'a> Stored<'a> {
         self.unused.retain(|name, _| !matches(name));
     }
 
+    /// The same for tensors, by anything about them.
+    pub fn ignore_tensors(&mut self, matches: impl Fn(&Tensor) -> bool) {
+        self.unused.retain(|_, tensor| !tensor.is_some_and(&matches));
+    }
+
     /// Replaces a prefix in every name that has it.
     pub fn rename(&mut self, from: &str, to: &str) -> Result<()> {
         for (name, tensor) in std::mem::take(&mut self.unused) {

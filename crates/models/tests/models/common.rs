@@ -48,11 +48,11 @@ pub struct Fixture {
 }
 
 impl Fixture {
-    /// Takes `hf/NAME`, `gguf/NAME` or `cmf/NAME`, with no extension.
+    /// Takes `hf/NAME`, `quantized/models/NAME`, `gguf/NAME` or `cmf/NAME`, with no extension.
     pub fn open(name: &str) -> Self {
         let unpacked = TempDir::new().unwrap();
         let (path, results) = match name.split_once('/').unwrap().0 {
-            "hf" => (root().join(name), format!("{name}/expected.json")),
+            "hf" | "quantized" => (root().join(name), format!("{name}/expected.json")),
             "gguf" => (root().join(format!("{name}.gguf")), format!("{name}.json")),
             _ => (unpack(name, unpacked.path()), format!("{name}.json")),
         };

@@ -8,5 +8,6 @@ mod export;
 mod fixtures;
 mod hadamard;
 mod plans;
+mod quantized;
 mod random;
 mod refusals;
