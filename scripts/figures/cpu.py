@@ -12,10 +12,10 @@ from .page import caching, ratio, speed, versus
 HEAD = "linear 151936x1024"
 
 
-def beside_peer(isa: str, lab: Lab, model: str) -> list[str]:
+def beside_peer(isa: str, sizes: str, lab: Lab, model: str) -> list[str]:
     def one_round() -> list[float]:
-        prefill, decode = lab.on_cpu(lab.model(model), options=f"--cpu-isa {isa} -p 512 -n 128")
-        peer = [test["avg_ts"] for test in lab.peer("llama-bench", model, "-p 512 -n 128 -r 1 -o json")]
+        prefill, decode = lab.on_cpu(lab.model(model), options=f"--cpu-isa {isa} {sizes}")
+        peer = [test["avg_ts"] for test in lab.peer("llama-bench", model, f"{sizes} -r 1 -o json")]
         return [prefill["tokens_per_second"], peer[0], decode["tokens_per_second"], peer[1], decode["bus_share"]]
 
     medians = lab.medians(one_round)

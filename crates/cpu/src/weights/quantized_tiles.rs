@@ -16,7 +16,7 @@ use super::scales::{ScaleLayout, ScaledCodes};
 use crate::isa::{MatmulExtensions, with_integer_simd};
 use crate::math::mul_assign;
 use crate::memory::AlignedBuffer;
-use crate::prefetch::{PREFETCH_BYTES, Prefetcher};
+use crate::prefetch::Prefetcher;
 use crate::simd::{AvxVnni, LANES, Lanes, Quads, Simd, vectorized};
 use bytemuck::{cast_slice, cast_slice_mut};
 use lowbeam_codec::{Row, Scheme};
@@ -71,8 +71,12 @@ impl QuantizedTiles {
         let group_bytes = grid.as_ref().map_or(codes.bits * size_of::<Quads>(), GridLayout::group_bytes);
         let scaled_codes =
             ScaledCodes { cols_per_scale: codes.cols_per_scale(), group_bytes, centring: codes.centring };
-        let scales = ScaleLayout::new(scheme.scales, cols, scaled_codes)?;
+        let mut scales = ScaleLayout::new(scheme.scales, cols, scaled_codes)?;
         let tile_bytes = scales.tile_bytes() + cols.div_ceil(GROUP) * group_bytes;
+        if grid.is_some() {
+            // The decoder reads the whole tile while half of it is prefetched, and must not catch up.
+            scales.prefetch_distance += tile_bytes / 2;
+        }
         let low_bit = LowBitGemv::new(scheme, cols, scales.tile_bytes()).filter(|_| grid.is_none());
         Some(Self {
             cols,
@@ -286,7 +290,8 @@ impl QuantizedTiles {
         let (scales, minima) = scale_scratch.take(self.scales.expanded_len()).split_at_mut(self.scales.count);
         let next = self.scales.expand(simd, stored_scales, scales, minima);
         // What remains of this tile's share of the stream is spread evenly over its groups.
-        let remaining_bytes = (stored.as_ptr_range().end.addr() + PREFETCH_BYTES).saturating_sub(next.addr());
+        let remaining_bytes =
+            (stored.as_ptr_range().end.addr() + self.scales.prefetch_distance).saturating_sub(next.addr());
         let pace = remaining_bytes.div_ceil(self.cols.div_ceil(GROUP));
         let mut prefetcher = Prefetcher { next, pace };
         let mut codes = cast_slice(codes);

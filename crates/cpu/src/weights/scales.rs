@@ -58,6 +58,8 @@ pub struct ScaleLayout {
     centring: f32,
     /// The bytes to prefetch with each expanded scale, in proportion to the time that it takes.
     prefetch_pace: usize,
+    /// How far ahead of a tile's first byte its prefetching begins.
+    pub prefetch_distance: usize,
 }
 
 /// One tile's stored scales.
@@ -101,7 +103,17 @@ impl ScaleLayout {
             _ => 0,
         };
         let prefetch_pace = slow_pace.max((LANES * (2 * words + bytes)).div_ceil(count));
-        Some(Self { kind, words, bytes, cols_per_scale, count, centring: codes.centring.into(), prefetch_pace })
+        let centring = codes.centring.into();
+        Some(Self {
+            kind,
+            words,
+            bytes,
+            cols_per_scale,
+            count,
+            centring,
+            prefetch_pace,
+            prefetch_distance: PREFETCH_BYTES,
+        })
     }
 
     /// The vectors that a tile's scales and minima expand to.
@@ -167,7 +179,7 @@ impl ScaleLayout {
         let lists = StoredScales { words: cast_slice(words), bytes: cast_slice(bytes) };
         vectorized!(simd, {
             let mut prefetcher =
-                Prefetcher { next: stored.as_ptr().wrapping_add(PREFETCH_BYTES), pace: self.prefetch_pace };
+                Prefetcher { next: stored.as_ptr().wrapping_add(self.prefetch_distance), pace: self.prefetch_pace };
             match self.kind {
                 Scales::Row => scales.fill(simd.load_f16(&lists.words[0]).to_array()),
                 Scales::Half { group, .. } => {
