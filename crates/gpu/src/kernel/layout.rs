@@ -4,18 +4,24 @@
 //!
 //! 1. a header of 16 bytes for each row;
 //! 2. an f16 factor for each column, if it has those;
-//! 3. the chunks, tile after tile;
-//! 4. the outliers, if it has any.
+//! 3. for WGSL, the table of its grid, if it has one;
+//! 4. the chunks, tile after tile;
+//! 5. the outliers, if it has any.
 //!
 //! A warp reads a chunk at a time. Lane `4g + t` takes columns `32t` to `32t + 31` of rows `g` and `g + 8`, so the four
-//! lanes of a *quad* have the same two rows. A chunk holds each lane's codes, then each lane's own scales, and then the
-//! scales that each quad shares.
+//! lanes of a *quad* have the same two rows. A chunk holds each lane's codes, then each lane's own scales, then the
+//! scales that each quad shares, and then any zero points. `grid_layout.rs` says what a grid has in place of codes.
 
-use lowbeam_codec::{Codec, Levels, Scales, Scheme};
-use lowbeam_plan::{Error, Remedy, Result};
+use crate::kernel::grid_layout::GridLayout;
+use crate::kernel::schedule::WARP_THREADS;
+use lowbeam_codec::{Codec, E4M3_STEP, Levels, Scales, Scheme};
+use lowbeam_plan::{Error, Remedy, Result, ensure};
 
 pub const TILE_ROWS: usize = 16;
 pub const CHUNK_COLUMNS: usize = 128;
+/// The consecutive columns of a row that one lane reads. They are called a *group*.
+pub(crate) const LANE_COLUMNS: usize = 32;
+pub(crate) const QUAD_LANES: usize = CHUNK_COLUMNS / LANE_COLUMNS;
 
 /// The bytes of the headers of a tile's rows.
 pub(crate) const TILE_HEADER_BYTES: usize = 16 * TILE_ROWS;
@@ -23,21 +29,28 @@ pub(crate) const TILE_HEADER_BYTES: usize = 16 * TILE_ROWS;
 pub(crate) const CHUNK_INPUT_BYTES: usize = 2 * CHUNK_COLUMNS;
 /// CUDA's GEMV fetches small chunks together, up to so many bytes. A matrix is padded by as much.
 pub(crate) const FETCH_BYTES: usize = 1200;
+/// An E4M3 float is so many times the f16 that has its sign, and its other bits moved up by 7.
+pub(crate) const E4M3_IN_F16: f32 = 256.0;
 
 /// What a kernel must know to read a matrix. Codecs that differ only in their files' byte order share a layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
-    /// The bits of a code, or 16 for floats.
+    /// The bits of a code, or 16 for floats. A grid stands for codes of 8 bits.
     pub(crate) bits: usize,
     pub(crate) scales: ScaleKind,
     /// Whether each scale comes with a min, the zero point of asymmetric quantisation.
     pub(crate) has_min: bool,
+    /// Whether each f16 scale comes with a byte that is subtracted from its codes, as in AWQ. There is then no min.
+    pub(crate) has_zero_point: bool,
     /// Whether rung 0 of a ladder stands for a scale of zero.
     pub(crate) zero_rung: bool,
     /// A level is `code − offset`. The offset may be a half, so this is twice it.
     pub(crate) twice_offset: u16,
     /// For levels that are not evenly spaced, the code is first looked up here. Each entry is a level plus 128.
     pub(crate) codebook: Option<[u8; 16]>,
+    /// Whether the codes are E4M3 floats. A kernel moves their bits into an f16, which is a 256th of their value.
+    pub(crate) float_codes: bool,
+    pub(crate) grid: Option<GridLayout>,
     pub(crate) column_factors: bool,
     pub(crate) outliers: bool,
     /// Whether codes are ordered for dot products of bytes (WGSL), and not for pairs of f16 (CUDA).
@@ -53,7 +66,7 @@ pub(crate) enum ScaleKind {
     Row,
     /// Each 32 columns have an f16, and perhaps a min.
     Group,
-    /// Each chunk has an f16 for each row.
+    /// Each chunk has an f16 for each row, and perhaps a min.
     Wide,
     /// Each 32 columns have a byte, which counts steps in the exponent.
     Ladder,
@@ -61,6 +74,15 @@ pub(crate) enum ScaleKind {
     TwoLevel32,
     /// The same with a byte for each 16 columns. With mins, the scale and the min each take half of that byte.
     TwoLevel16,
+    /// Each 64 columns have an f16, and perhaps a min. A quad's scales are those of its two pairs of lanes in turn.
+    Group64,
+    /// NVFP4: each 16 columns have a byte, which is an unsigned E4M3 float.
+    E4m3,
+    /// The IQ types: each chunk has an f16 for each row, and each 32 columns an odd multiple of that. It is
+    /// `2 · sub + 1`, and the sub-scales lie among the grid's indices.
+    OddSteps32,
+    /// The same with a sub-scale for each 16 columns.
+    OddSteps16,
 }
 
 /// The bits of a code that lie in its first plane. Codes of 3, 5 and 6 bits have the others in words of their own.
@@ -77,9 +99,12 @@ impl Layout {
         bits: 16,
         scales: ScaleKind::Floats,
         has_min: false,
+        has_zero_point: false,
         zero_rung: false,
         twice_offset: 0,
         codebook: None,
+        float_codes: false,
+        grid: None,
         column_factors: false,
         outliers: false,
         bytewise: false,
@@ -91,28 +116,55 @@ impl Layout {
         if !matches!(scheme.bits, 1..=6 | 8) {
             return Err(unsupported(codec, format!("codes of {} bits", scheme.bits)));
         }
-        if scheme.row_factor || scheme.grid.is_some() {
-            return Err(unsupported(codec, "a grid or a factor for each row"));
-        }
         let scales = scale_kind(codec, scheme.scales)?;
+        let grid = grid_layout(codec, scheme)?;
         let (twice_offset, codebook) = offset_and_codebook(codec, scheme)?;
-        Ok(Self {
-            bits: scheme.bits.into(),
+        let has_zero_point = matches!(scheme.scales, Scales::ZeroPoint { .. });
+        let layout = Self {
+            bits: if grid.is_some() { 8 } else { scheme.bits.into() },
             scales,
-            has_min: scheme.scales.has_min(),
+            has_min: scheme.scales.has_min() && !has_zero_point,
+            has_zero_point,
             zero_rung: scheme.scales == Scales::Ladder { zero_rung: true },
             twice_offset,
             codebook,
+            float_codes: scheme.levels == Levels::E4m3,
+            grid,
             column_factors,
             outliers: false,
             bytewise,
-        })
+        };
+        if !bytewise && layout.is_new_to_cuda() {
+            return Err(unsupported(codec, "a layout that only WGSL's kernels read"));
+        }
+        Ok(layout)
     }
 
-    /// What `code − offset` must be multiplied by to give one of `levels`. The rows' factors take this up.
+    /// Whether it has something that CUDA's kernels do not read.
+    fn is_new_to_cuda(&self) -> bool {
+        let has_new_scales = matches!(self.scales, ScaleKind::Group64 | ScaleKind::E4m3)
+            || (self.has_min && (self.scales == ScaleKind::Wide || self.bits == 8));
+        has_new_scales || self.has_zero_point || self.float_codes || self.grid.is_some()
+    }
+
+    /// Whether its weights are integers times scales, and so can meet integer activations.
+    pub(crate) fn has_integer_codes(&self) -> bool {
+        self.scales != ScaleKind::Floats && !self.float_codes
+    }
+
+    /// Whether each half of a lane's 32 columns has a scale of its own.
+    pub(crate) fn has_scales_of_16(&self) -> bool {
+        matches!(self.scales, ScaleKind::TwoLevel16 | ScaleKind::E4m3 | ScaleKind::OddSteps16)
+    }
+
+    /// What `code − offset`, or the f16 of a float code, must be multiplied by to give one of `levels`. The rows' factors
+    /// take this up.
     pub(crate) fn level_step(&self, levels: Levels) -> f32 {
-        let replaces_codebook = matches!(levels, Levels::Table(_)) && self.codebook.is_none();
-        if replaces_codebook { 2.0 } else { 1.0 }
+        match levels {
+            Levels::E4m3 => E4M3_IN_F16 / E4M3_STEP,
+            Levels::Table(_) if self.codebook.is_none() && self.grid.is_none() => 2.0,
+            Levels::Table(_) | Levels::Offset(_) => 1.0,
+        }
     }
 
     /// The bytes of a chunk's scales that each lane has to itself, and those that each quad shares.
@@ -121,22 +173,57 @@ impl Layout {
         match self.scales {
             ScaleKind::Floats | ScaleKind::Row => (0, 0),
             ScaleKind::Group => (4 * planes, 0),
-            ScaleKind::Wide => (0, 4),
+            ScaleKind::Group64 => (0, 8 * planes),
+            ScaleKind::Wide => (0, 4 * planes),
             ScaleKind::Ladder => (2, 0),
             ScaleKind::TwoLevel32 => (2 * planes, 4 * planes),
             ScaleKind::TwoLevel16 => (4, 4 * planes),
+            ScaleKind::E4m3 => (4, 0),
+            ScaleKind::OddSteps32 | ScaleKind::OddSteps16 => (0, 4),
         }
     }
 
-    /// The bytes of a chunk's codes.
-    pub(crate) fn code_bytes(&self) -> usize {
-        TILE_ROWS * CHUNK_COLUMNS * self.bits / 8
+    /// The neighbouring lanes that share an f16 scale, with its min or its zero point.
+    pub(crate) fn sharing_lanes(&self) -> usize {
+        match self.scales {
+            ScaleKind::Group => 1,
+            ScaleKind::Group64 => 2,
+            _ => QUAD_LANES,
+        }
     }
 
-    /// The bytes of a chunk: its codes, and the scales of its 32 lanes and 8 quads.
+    /// The bytes of a chunk's zero points. The lanes that share a scale have one for each of their two rows.
+    pub(crate) fn zero_point_bytes(&self) -> usize {
+        if self.has_zero_point { 2 * WARP_THREADS / self.sharing_lanes() } else { 0 }
+    }
+
+    /// The bits that a lane has in place of the 32 codes of one row.
+    pub(crate) fn group_bits(&self) -> usize {
+        self.grid.as_ref().map_or(LANE_COLUMNS * self.bits, GridLayout::row_bits)
+    }
+
+    /// The bytes of a chunk's codes, or of what a grid has in their place.
+    pub(crate) fn code_bytes(&self) -> usize {
+        TILE_ROWS * QUAD_LANES * self.group_bits() / 8
+    }
+
+    /// The bytes of a chunk: its codes, the scales of its 32 lanes and 8 quads, and its zero points.
     pub fn chunk_bytes(&self) -> usize {
         let (lane_bytes, quad_bytes) = self.scale_bytes();
-        self.code_bytes() + 32 * lane_bytes + 8 * quad_bytes
+        self.code_bytes() + 32 * lane_bytes + 8 * quad_bytes + self.zero_point_bytes()
+    }
+
+    /// The bytes of the grid's table that a matrix carries. CUDA's kernels have theirs in their source.
+    pub(crate) fn table_bytes(&self) -> usize {
+        self.grid.filter(|_| self.bytewise).map_or(0, |grid| grid.table_bytes())
+    }
+
+    /// The bytes of a whole matrix, without any outliers.
+    pub(crate) fn matrix_bytes(&self, rows: usize, cols: usize) -> usize {
+        let chunks = cols.div_ceil(CHUNK_COLUMNS);
+        let tile_bytes = TILE_HEADER_BYTES + chunks * self.chunk_bytes();
+        let factor_bytes = if self.column_factors { chunks * CHUNK_INPUT_BYTES } else { 0 };
+        rows.div_ceil(TILE_ROWS) * tile_bytes + factor_bytes + self.table_bytes() + FETCH_BYTES
     }
 
     /// The bytes of a chunk in the GEMM's shared memory, where its column factors lie beside it.
@@ -155,27 +242,43 @@ fn scale_kind(codec: Codec, scales: Scales) -> Result<ScaleKind> {
     let refuse = |what: &str, group: usize| Err(unsupported(codec, format!("{what} for each {group} weights")));
     match scales {
         Scales::Row => Ok(ScaleKind::Row),
-        Scales::Half { group, min } => match usize::from(group) {
+        Scales::Half { group, .. } | Scales::ZeroPoint { group } => match usize::from(group) {
             32 => Ok(ScaleKind::Group),
-            group if min => refuse("a scale and a min", group),
+            64 => Ok(ScaleKind::Group64),
             // A group of several chunks repeats its scale in each.
             group if group > 0 && group.is_multiple_of(CHUNK_COLUMNS) => Ok(ScaleKind::Wide),
             group => refuse("a scale", group),
         },
         Scales::Ladder { .. } | Scales::Exponent => Ok(ScaleKind::Ladder),
+        Scales::E4m3 => Ok(ScaleKind::E4m3),
         Scales::TwoLevel { group: 16, .. } => Ok(ScaleKind::TwoLevel16),
         Scales::TwoLevel { group: 32, .. } => Ok(ScaleKind::TwoLevel32),
-        Scales::TwoLevel { group, .. } => refuse("a sub-scale", group.into()),
-        Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => Err(unsupported(codec, "such scales")),
+        Scales::OddSteps { group: 16 } => Ok(ScaleKind::OddSteps16),
+        Scales::OddSteps { group: 32 } => Ok(ScaleKind::OddSteps32),
+        Scales::TwoLevel { group, .. } | Scales::OddSteps { group } => refuse("a sub-scale", group.into()),
     }
+}
+
+fn grid_layout(codec: Codec, scheme: Scheme) -> Result<Option<GridLayout>> {
+    let Some(grid) = scheme.grid else {
+        let has_odd_steps = matches!(scheme.scales, Scales::OddSteps { .. });
+        ensure!(!has_odd_steps, unsupported(codec, "odd sub-scales but no grid"));
+        return Ok(None);
+    };
+    let has_f16_scales = matches!(scheme.scales, Scales::OddSteps { .. } | Scales::Half { min: false, .. });
+    let layout = GridLayout::of(grid, scheme).filter(|_| has_f16_scales);
+    ensure!(layout.is_some(), unsupported(codec, "a grid with such levels or scales"));
+    Ok(layout)
 }
 
 /// The layout's `twice_offset` and `codebook`.
 fn offset_and_codebook(codec: Codec, scheme: Scheme) -> Result<(u16, Option<[u8; 16]>)> {
     let bits = scheme.bits;
     match scheme.levels {
-        // WGSL's dot products take codes of 8 bits as signed bytes.
-        Levels::Offset(offset) if bits == 8 && offset != 128 => {
+        _ if scheme.grid.is_some() => Ok((2 * 128, None)),
+        Levels::E4m3 => Ok((0, None)),
+        // WGSL's dot products take codes of 8 bits as signed bytes, and only a min can make up for that.
+        Levels::Offset(offset) if bits == 8 && offset != 128 && !(offset == 0 && scheme.scales.has_min()) => {
             Err(unsupported(codec, format!("codes of 8 bits with an offset of {offset}")))
         }
         Levels::Offset(offset) => Ok((2 * u16::from(offset), None)),
@@ -184,7 +287,6 @@ fn offset_and_codebook(codec: Codec, scheme: Scheme) -> Result<(u16, Option<[u8;
             Ok((levels[0].unsigned_abs().into(), None))
         }
         Levels::Table(levels) if bits == 4 => Ok((2 * 128, Some(levels.map(|level| level as u8 ^ 128)))),
-        Levels::E4m3 => Err(unsupported(codec, "8-bit floats")),
         Levels::Table(_) => Err(unsupported(codec, format!("a codebook for codes of {bits} bits"))),
     }
 }
@@ -201,16 +303,17 @@ mod tests {
     const UNEVEN_LEVELS: Levels = Levels::Table([-9, -2, 1, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]);
 
     fn layout(scheme: Scheme) -> Result<Layout> {
-        Layout::of(Codec::Q4_0, scheme, false, false)
+        Layout::of(Codec::Q4_0, scheme, false, true)
     }
 
     #[test]
     fn a_scheme_that_the_kernels_lack_is_refused_with_its_codec_and_a_remedy() {
         let with_scales = |scales| Scheme { scales, ..Q4_0 };
         let cases = [
-            (with_scales(Scales::Half { group: 128, min: true }), "a scale and a min for each 128 weights"),
-            (with_scales(Scales::Half { group: 16, min: true }), "a scale and a min for each 16 weights"),
-            (with_scales(Scales::Half { group: 64, min: false }), "a scale for each 64 weights"),
+            (with_scales(Scales::Half { group: 16, min: true }), "a scale for each 16 weights"),
+            (with_scales(Scales::ZeroPoint { group: 96 }), "a scale for each 96 weights"),
+            (with_scales(Scales::OddSteps { group: 32 }), "odd sub-scales but no grid"),
+            (Scheme { grid: Some(lowbeam_codec::Grid::Iq3S), ..Q4_0 }, "a grid with such levels or scales"),
             (with_scales(Scales::Half { group: 0, min: false }), "a scale for each 0 weights"),
             (with_scales(Scales::TwoLevel { group: 64, min: false }), "a sub-scale for each 64 weights"),
             (Scheme { bits: 0, ..Q4_0 }, "codes of 0 bits"),

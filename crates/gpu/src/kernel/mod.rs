@@ -6,7 +6,7 @@
 //! | `spec` | what each kernel is specialised to: shapes, layouts and fused ops |
 //! | `target`, `profile` | a GPU, and its [`DeviceProfile`]: what its kernels can do, and the fitted constants |
 //! | `schedule`, `scheduling` | a schedule; its limits, the cost model and the candidates for tuning |
-//! | `layout`, [`pack`] | how weights lie in GPU memory, and the repacking into that |
+//! | `layout`, `grid_layout`, [`pack`] | how weights lie in GPU memory, and the repacking into that |
 //! | [`args`] | the structs that the host shares with the kernels |
 //! | `generate`, `source`, `cuda`, `wgsl` | the generators, their templates and their result |
 //!
@@ -17,6 +17,7 @@
 pub mod args;
 mod cuda;
 mod generate;
+mod grid_layout;
 mod layout;
 pub mod pack;
 mod profile;

@@ -1,23 +1,20 @@
 //! Writes one row's codes and scales into the chunks of its tile. `layout.rs` says which lane reads what.
 
-use crate::kernel::layout::{CHUNK_COLUMNS, Layout, ScaleKind, TILE_ROWS, low_bits};
+use crate::kernel::layout::{CHUNK_COLUMNS, LANE_COLUMNS, Layout, QUAD_LANES, ScaleKind, TILE_ROWS, low_bits};
 use crate::kernel::schedule::WARP_THREADS;
 use lowbeam_codec::{Row, Scales};
 
-/// The consecutive columns of a row that one lane reads. They are called a group here.
-pub const LANE_COLUMNS: usize = 32;
-const QUAD_LANES: usize = CHUNK_COLUMNS / LANE_COLUMNS;
 const QUADS: usize = WARP_THREADS / QUAD_LANES;
-/// The columns that share an f16 scale in a K-quant.
+/// The columns that share an f16 scale in a K-quant or an IQ type.
 const SUPER_BLOCK_COLUMNS: usize = 256;
 
 /// Where one group of one row lies among the chunks of its tile.
 pub struct Share {
     /// The offset of its chunk in bytes.
-    chunk_start: usize,
-    lane: usize,
+    pub chunk_start: usize,
+    pub lane: usize,
     /// Which of the lane's two rows it belongs to: 0 or 1.
-    lane_row: usize,
+    pub lane_row: usize,
 }
 
 impl Share {
@@ -42,13 +39,21 @@ impl Share {
         }
     }
 
-    /// The bytes from its lane's own scales on, and those from its quad's scales on.
+    /// The bytes from its lane's own scales on, and those from the scales that it shares on.
     #[inline]
     fn scales<'a>(&self, chunks: &'a mut [u8], layout: &Layout) -> (&'a mut [u8], &'a mut [u8]) {
         let (lane_bytes, quad_bytes) = layout.scale_bytes();
         let scales = &mut chunks[self.chunk_start + layout.code_bytes()..];
         let (lanes, quads) = scales.split_at_mut(WARP_THREADS * lane_bytes);
-        (&mut lanes[self.lane * lane_bytes..], &mut quads[self.lane / QUAD_LANES * quad_bytes..])
+        let first_sharing_lane = self.lane - self.lane % layout.sharing_lanes();
+        (&mut lanes[self.lane * lane_bytes..], &mut quads[first_sharing_lane * quad_bytes / QUAD_LANES..])
+    }
+
+    /// The offset of its zero point.
+    #[inline]
+    fn zero_point_offset(&self, layout: &Layout) -> usize {
+        let start = self.chunk_start + layout.chunk_bytes() - layout.zero_point_bytes();
+        start + self.lane / layout.sharing_lanes() * 2 + self.lane_row
     }
 }
 
@@ -101,16 +106,22 @@ fn compress<const BITS: usize, const FIELD: usize>(spread: [u32; FIELD]) -> [u32
     words
 }
 
-/// Writes a row's scales and mins, apart from what its header holds. Those of a lane's two rows alternate, and signed
-/// bytes are stored plus 128.
+/// Writes a row's scales, mins and zero points, apart from what its header or a grid's strings hold. Those of a lane's
+/// two rows alternate, and signed bytes are stored plus 128.
 pub fn write_scales(layout: &Layout, scales: Scales, row: &Row, row_index: usize, chunks: &mut [u8]) {
-    let columns_per_f16 = if let Scales::Half { group, .. } = scales { group.into() } else { SUPER_BLOCK_COLUMNS };
+    let columns_per_f16 = match scales {
+        Scales::Half { group, .. } | Scales::ZeroPoint { group } => group.into(),
+        _ => SUPER_BLOCK_COLUMNS,
+    };
     for group_index in 0..row.codes.len() / LANE_COLUMNS {
         let share = Share::of(row_index, group_index, layout);
         let lane_row = share.lane_row;
+        let index = group_index * LANE_COLUMNS / columns_per_f16;
+        if layout.has_zero_point {
+            chunks[share.zero_point_offset(layout)] = row.sub_mins[index];
+        }
         let (own, shared) = share.scales(chunks, layout);
         let write_f16s = |place: &mut [u8]| {
-            let index = group_index * LANE_COLUMNS / columns_per_f16;
             place[2 * lane_row..][..2].copy_from_slice(&row.halves[index].to_le_bytes());
             if layout.has_min {
                 place[4 + 2 * lane_row..][..2].copy_from_slice(&row.half_mins[index].to_le_bytes());
@@ -119,7 +130,12 @@ pub fn write_scales(layout: &Layout, scales: Scales, row: &Row, row_index: usize
         match layout.scales {
             ScaleKind::Floats | ScaleKind::Row => return,
             ScaleKind::Group => write_f16s(own),
-            ScaleKind::Wide => write_f16s(shared),
+            ScaleKind::Group64 | ScaleKind::Wide | ScaleKind::OddSteps32 | ScaleKind::OddSteps16 => write_f16s(shared),
+            ScaleKind::E4m3 => {
+                for half in 0..2 {
+                    own[2 * half + lane_row] = row.subs[2 * group_index + half];
+                }
+            }
             ScaleKind::Ladder => own[lane_row] = row.subs[group_index],
             ScaleKind::TwoLevel32 => {
                 own[lane_row] = row.subs[group_index] ^ 128;

@@ -1,9 +1,9 @@
 //! Packs any matrix as f16, with a power of two for each row.
 
-use super::chunk::{LANE_COLUMNS, Share};
+use super::chunk::Share;
 use super::matrix::{Packed, RowHeader, Shape};
 use super::range::{lifting_factor, peak};
-use crate::kernel::layout::Layout;
+use crate::kernel::layout::{LANE_COLUMNS, Layout};
 use half::{f16, slice::HalfFloatSliceExt};
 use lowbeam_codec::OpenMatrix;
 

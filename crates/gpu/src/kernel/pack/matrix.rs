@@ -1,5 +1,6 @@
-//! Lays out the sections of a packed matrix: its headers, column factors, chunks and outliers.
+//! Lays out the sections of a packed matrix: its headers, column factors, grid, chunks and outliers.
 
+use super::grid;
 use crate::kernel::layout::{CHUNK_COLUMNS, FETCH_BYTES, Layout, TILE_HEADER_BYTES, TILE_ROWS};
 use half::f16;
 use rayon::prelude::*;
@@ -55,10 +56,14 @@ impl Packed {
         let header_bytes = tiles * TILE_HEADER_BYTES;
         let factor_bytes = size_of_val(column_factors);
 
-        let mut bytes = vec![0; header_bytes + factor_bytes + tiles * tile_bytes + FETCH_BYTES];
+        let mut bytes = vec![0; layout.matrix_bytes(shape.padded_rows, shape.cols)];
         let (headers, rest) = bytes.split_at_mut(header_bytes);
-        let (factors, chunks) = rest.split_at_mut(factor_bytes);
+        let (factors, rest) = rest.split_at_mut(factor_bytes);
+        let (table, chunks) = rest.split_at_mut(layout.table_bytes());
         factors.copy_from_slice(bytemuck::cast_slice(column_factors));
+        if let Some(grid) = layout.grid.filter(|_| !table.is_empty()) {
+            table.copy_from_slice(&grid::table(&grid));
+        }
 
         let each_tile = headers.par_chunks_mut(TILE_HEADER_BYTES).zip(chunks.par_chunks_mut(tile_bytes));
         each_tile.enumerate().for_each_init(Scratch::default, |scratch, (tile, (headers, chunks))| {

@@ -5,9 +5,14 @@
 
 mod chunk;
 mod floats;
+mod grid;
 mod matrix;
 mod quantized;
 mod range;
+#[cfg(test)]
+mod read_back;
+#[cfg(test)]
+mod tests;
 
 pub use matrix::Packed;
 
@@ -29,10 +34,9 @@ pub struct LowRank {
 ///
 /// It fails if the kernels cannot read the codec's scheme.
 pub fn whole(matrix: &OpenMatrix, codec: Codec, target: &Target) -> Result<Packed> {
-    let has_own_rows = |term: &Term| term.inner.is_none() && term.rows.is_some();
     match matrix.form() {
         Form::Plane(plane) => pack_plane(&plane, plane.rows(), codec, target),
-        Form::Sum(terms) if terms.iter().all(has_own_rows) => pack_vbit(matrix, &terms, codec, target),
+        Form::Sum(terms) if matches!(codec, Codec::Vbit | Codec::VbitRo) => pack_vbit(matrix, &terms, codec, target),
         Form::Float(_) | Form::Sum(_) => Ok(floats::pack(matrix)),
     }
 }
@@ -104,8 +108,8 @@ fn pack_vbit(matrix: &OpenMatrix, terms: &[Term], codec: Codec, target: &Target)
     };
     ensure!(terms.iter().all(can_widen), unsupported(codec, "rows that differ in more than their bits"));
 
-    // Each row's term, and its index within that term.
-    let mut sources = vec![(0, 0); matrix.rows()];
+    // Each row's term, and its index within that term. A term that lists no rows is the only one.
+    let mut sources: Vec<(usize, usize)> = (0..matrix.rows()).map(|row_index| (0, row_index)).collect();
     for (term_index, term) in terms.iter().enumerate() {
         for (term_row, &row_index) in term.rows.iter().flatten().enumerate() {
             sources[row_index as usize] = (term_index, term_row);
@@ -129,53 +133,4 @@ fn pack_vbit(matrix: &OpenMatrix, terms: &[Term], codec: Codec, target: &Target)
         unpack_row: &unpack_row,
     };
     quantized.pack(target)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::kernel::target::WgslFeatures;
-    use lowbeam_codec::Tensor;
-    use lowbeam_plan::Remedy;
-
-    const FEATURES: WgslFeatures = WgslFeatures {
-        max_threads: 256,
-        subgroups: false,
-        integer_dots: false,
-        cooperative_matrices: None,
-        emulated: false,
-    };
-    const TARGETS: [Target; 2] = [Target::cuda(90, 132, 227 << 10), Target::wgsl(FEATURES, 16, 16 << 10)];
-
-    #[test]
-    fn every_codec_has_a_layout() {
-        for &codec in Codec::ALL {
-            let matrix = Tensor::random("weight", codec, 24, 512, 1).unwrap().matrix().unwrap().open().unwrap();
-            for target in &TARGETS {
-                let factors = low_rank(&matrix, codec, target).unwrap();
-                assert_eq!(factors.is_some(), codec == Codec::Blr);
-                let packed = factors.map_or_else(|| whole(&matrix, codec, target).unwrap(), |factors| factors.outer);
-                assert_eq!(packed.layout.bits == 16, codec.is_float(), "{codec} must keep its codes");
-            }
-        }
-    }
-
-    #[test]
-    fn a_min_for_each_64_weights_is_refused_before_any_row_is_read() {
-        let quantized = Quantized {
-            codec: Codec::Q4_1,
-            scheme: Scheme::new(4, Levels::Offset(0), Scales::Half { group: 64, min: true }),
-            shape: Shape::unpadded(16, 128),
-            column_factors: None,
-            unpack_row: &|_, _| unreachable!("the scheme is checked first"),
-        };
-        for target in &TARGETS {
-            let error = quantized.pack(target).err().unwrap();
-            assert_eq!(
-                error.cause(),
-                "the GPU kernels cannot read Q4_1, which has a scale and a min for each 64 weights"
-            );
-            assert!(error.remedies().contains(&Remedy::UseCpu));
-        }
-    }
 }

@@ -1,15 +1,17 @@
 //! Packs a matrix of integer codes and their scales, exactly.
 //!
 //! CUDA takes a code `q` in the low bits of an f16 as the subnormal number `q · 2^−24`. So each row's scales are raised
-//! to just under 2^15, and the row's header has the factor that undoes both.
+//! to just under 2^15, and the row's header has the factor that undoes both. Codes that are floats need no such
+//! factor for their reading.
 
 use super::chunk::{column_factor_index, write_codes, write_scales};
+use super::grid::write_indices;
 use super::matrix::{Outliers, Packed, RowHeader, Shape};
 use super::range::{lifting_exponent, lifting_factor, peak};
-use crate::kernel::layout::{CHUNK_COLUMNS, Layout};
+use crate::kernel::layout::{CHUNK_COLUMNS, E4M3_IN_F16, Layout};
 use crate::kernel::target::Target;
 use half::f16;
-use lowbeam_codec::{Codec, Row, Scales, Scheme};
+use lowbeam_codec::{Codec, Row, Scales, Scheme, e4m3_to_f32};
 use lowbeam_plan::Result;
 use std::sync::{Mutex, PoisonError};
 
@@ -34,19 +36,23 @@ impl Quantized<'_> {
     pub fn pack(&self, target: &Target) -> Result<Packed> {
         let Self { codec, scheme, shape, .. } = *self;
         let layout = Layout::of(codec, scheme, self.column_factors.is_some(), target.profile().bytewise_codes)?;
-        let level_step = layout.level_step(scheme.levels);
+        let reading_factor = if layout.float_codes { 1.0 } else { SUBNORMAL_FACTOR };
+        let code_factor = reading_factor * layout.level_step(scheme.levels);
         let (column_factors, column_lift) = self.lifted_column_factors(&layout);
 
         let outliers = Mutex::new(Outliers::new());
         let mut packed = Packed::from_rows(layout, shape, &column_factors, |row: &mut Row, row_index, chunks| {
             (self.unpack_row)(row_index, row);
-            write_codes(&layout, &row.codes, row_index, chunks);
+            match &layout.grid {
+                Some(grid) => write_indices(&layout, grid, row, row_index, chunks),
+                None => write_codes(&layout, &row.codes, row_index, chunks),
+            }
             write_scales(&layout, scheme.scales, row, row_index, chunks);
             if !row.outliers.is_empty() {
                 outliers.lock().unwrap_or_else(PoisonError::into_inner).insert(row_index, row.outliers.clone());
             }
             let header = raise_scales(scheme.scales, row);
-            RowHeader { result_factor: header.result_factor * SUBNORMAL_FACTOR * level_step / column_lift, ..header }
+            RowHeader { result_factor: header.result_factor * row.factor * code_factor / column_lift, ..header }
         });
         packed.append_outliers(&outliers.into_inner().unwrap_or_else(PoisonError::into_inner));
         Ok(packed)
@@ -66,7 +72,7 @@ impl Quantized<'_> {
 
 /// The header that raises a row's scales to just under 2^15, with the result factor that undoes that.
 fn raise_scales(scales: Scales, row: &Row) -> RowHeader {
-    let largest_min = if scales.has_min() { largest_magnitude(&row.half_mins) } else { 0.0 };
+    let largest_min = largest_magnitude(&row.half_mins);
     match scales {
         Scales::Row => {
             // No scale is stored, so the kernels use the header's alone.
@@ -75,11 +81,16 @@ fn raise_scales(scales: Scales, row: &Row) -> RowHeader {
         }
         // Mins are not multiplied by a code, so they may be raised further than scales.
         Scales::Half { .. } => raise_to_fit(largest_magnitude(&row.halves).max(largest_min / 256.0)),
+        Scales::ZeroPoint { .. } => raise_to_fit(largest_magnitude(&row.halves)),
+        Scales::OddSteps { .. } => raise_to_fit(largest_magnitude(&row.halves) * f32::from(2 * largest_sub(row) + 1)),
+        Scales::E4m3 => {
+            let header = raise_to_fit(e4m3_to_f32(largest_sub(row)));
+            RowHeader { scale_factor: header.scale_factor * E4M3_IN_F16, ..header }
+        }
         Scales::TwoLevel { .. } => {
             let largest_sub_scale = peak(row.subs.iter().map(|&sub_scale| (sub_scale as i8).into()));
             raise_to_fit((largest_magnitude(&row.halves) * largest_sub_scale).max(largest_min / 4.0))
         }
-        Scales::ZeroPoint { .. } | Scales::OddSteps { .. } | Scales::E4m3 => unreachable!("refused by the layout"),
         Scales::Exponent => raise_ladder(-128.0, 1.0, &row.subs),
         Scales::Ladder { zero_rung } => {
             let start = row.halves[0].to_f32();
@@ -101,6 +112,10 @@ fn raise_ladder(start: f32, step: f32, rungs: &[u8]) -> RowHeader {
     let largest_scale = start.max(start + top_rung * step).exp2();
     let exponent = lifting_exponent(largest_scale, SCALE_EXPONENT);
     RowHeader { scale_factor: start + exponent as f32, ladder_step: step, result_factor: 2f32.powi(-exponent) }
+}
+
+fn largest_sub(row: &Row) -> u8 {
+    row.subs.iter().copied().max().unwrap_or(0)
 }
 
 fn largest_magnitude(halves: &[f16]) -> f32 {

@@ -1,6 +1,7 @@
 //! The constants that specialise a kernel to one spec and one schedule. The header of each `.wgsl` file says what its
 //! own mean.
 
+use crate::kernel::grid_layout::GridLayout;
 use crate::kernel::layout::{ScaleKind, low_bits};
 use crate::kernel::{
     AttentionSpec, CooperativeMatrices, DeviceProfile, Layout, MAX_PARTS, MatmulSpec, Schedule, Spec, WgslFeatures,
@@ -110,7 +111,7 @@ impl Constants {
         self.define("ONE_BATCH", schedule.fetches_all_at_once(matmul));
         self.define("LOAD_ROUNDS", schedule.rounds);
         self.define("SUBGROUPS", features.subgroups);
-        self.define("INTEGERS", features.integer_dots && matmul.layouts[0].scales != ScaleKind::Floats);
+        self.define("INTEGERS", features.integer_dots && matmul.layouts[0].has_integer_codes());
 
         let main_parts = matmul.main_parts().len();
         let has_co_launched = main_parts < matmul.parts.len();
@@ -160,7 +161,6 @@ impl Constants {
     fn define_plain_gemm(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
         self.define_matmul(matmul, schedule, false);
         self.define("INTEGERS", matmul.multiplies_integers(features));
-        self.define("SUB_BLOCK_SCALES", matmul.layouts[0].scales == ScaleKind::TwoLevel16);
         self.define("SIDES", matmul.parts[0].matrices());
         self.define("WARP_TILES", schedule.warp_tiles);
     }
@@ -183,23 +183,58 @@ impl Constants {
         self.define("BITS", layout.bits);
         self.define("ODD_BITS", layout.bits % 2);
         self.define("CODE_VECTORS", layout.bits / 2);
+        self.define("FRAGMENT_WORDS", (2 * layout.group_bits()).div_ceil(32));
+        self.define("SCALES_OFFSET", layout.code_bytes() / 16);
         self.define("CHUNK_VECTORS", layout.chunk_bytes() / 16);
         self.define("LANE_SCALE_BYTES", lane_scale_bytes);
         self.define("QUAD_SCALE_BYTES", quad_scale_bytes);
+        self.define("SHARING_LANES", layout.sharing_lanes());
+        self.define("ZERO_POINTS", layout.has_zero_point);
+        self.define("GRID", layout.grid.is_some());
+        self.define("GRID_VECTORS", layout.table_bytes() / 16);
         self.define("COLUMN_FACTORS", layout.column_factors);
         self.define("OUTLIERS", layout.outliers);
 
         self.define("F16_WEIGHTS", layout.scales == ScaleKind::Floats);
+        self.define("FP8_WEIGHTS", layout.float_codes);
         self.define("SCALES", layout.scales as usize);
+        self.define("SUB_BLOCK_SCALES", layout.has_scales_of_16());
         self.define("LOW_BITS", low_bits(layout.bits));
         self.define("HIGH_BITS", layout.bits - low_bits(layout.bits));
-        self.define("TWICE_OFFSET", layout.twice_offset);
-        self.define("MINIMA", layout.has_min);
+        // Codes of 8 bits become signed bytes, and if their offset is not 128, their minimum makes up for that.
+        let is_rebased = layout.bits == 8 && layout.has_integer_codes() && layout.twice_offset == 0;
+        self.define("REBASED", is_rebased);
+        self.define("TWICE_OFFSET", if is_rebased { 2 * 128 } else { layout.twice_offset });
+        self.define("MINIMA", layout.has_min || layout.has_zero_point);
         self.define("ZERO_RUNG", layout.zero_rung);
         self.define("TABLED", layout.codebook.is_some());
         let table_words: [u32; 4] = bytemuck::cast(layout.codebook.unwrap_or_default());
         for (index, word) in table_words.into_iter().enumerate() {
             self.define(&format!("TABLE_{index}"), word as usize);
+        }
+        if let Some(grid) = &layout.grid {
+            self.define_grid(grid);
+        }
+    }
+
+    /// Defines the constants of `grid.wgsl`, and those with which `weights.wgsl` loads a grid's bits.
+    fn define_grid(&mut self, grid: &GridLayout) {
+        let (words, tail_bits) = grid.words_and_tail_bits();
+        self.define("VECTOR_WORDS", words & 4);
+        self.define("PAIR_WORDS", words & 2);
+        self.define("SINGLE_WORDS", words & 1);
+        self.define("TAIL_BITS", tail_bits);
+        self.define("ROW_BITS", grid.row_bits());
+        self.define("SIGN_BITS", grid.sign_bits);
+        self.define("ENTRY_WEIGHTS", grid.entry_len);
+        self.define("INDEX_BITS", grid.index_bits);
+        self.define("SUB_SCALE_BITS", grid.sub_bits);
+        self.define("SIGNS_SHIFT", grid.signs_shift());
+        if grid.signs_shift() {
+            let (step, shift) = grid.step_and_shift();
+            self.define("FIRST_CODE", grid.levels[0] as u8 ^ 128);
+            self.define("FIELD_STEP", step.unsigned_abs());
+            self.define("SIGN_SHIFT", shift.unsigned_abs());
         }
     }
 

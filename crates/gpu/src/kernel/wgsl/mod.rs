@@ -48,6 +48,7 @@ const FILES: &[File] = files![
     "matmul/gemv_dot.wgsl",
     "matmul/gemv_input.wgsl",
     "matmul/gemv_shared.wgsl",
+    "matmul/grid.wgsl",
     "matmul/parts.wgsl",
     "matmul/plain_gemm.wgsl",
     "matmul/plain_operand.wgsl",

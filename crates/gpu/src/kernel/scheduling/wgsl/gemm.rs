@@ -1,7 +1,7 @@
 //! Which of WGSL's three GEMM templates a matmul takes. Each has a file of its own for its schedules.
 
 use super::{gemm_matrices, gemm_narrow, gemm_tiled};
-use crate::kernel::layout::{Layout, ScaleKind};
+use crate::kernel::layout::Layout;
 use crate::kernel::schedule::Schedule;
 use crate::kernel::spec::MatmulSpec;
 use crate::kernel::target::{Target, WgslFeatures};
@@ -26,7 +26,7 @@ pub enum WgslGemm {
 impl WgslFeatures {
     /// Whether the GEMMs without cooperative matrices multiply a layout in packed integers, and not in floats.
     pub(crate) fn multiplies_integers(&self, layout: Layout) -> bool {
-        self.integer_dots && layout.scales != ScaleKind::Floats && !layout.column_factors
+        self.integer_dots && layout.has_integer_codes() && !layout.column_factors
     }
 }
 

@@ -237,7 +237,7 @@ fn thread_registers(schedule: &Schedule, matmul: &MatmulSpec) -> usize {
     let &Schedule { stages, warp_tiles, tokens, rounds, .. } = schedule;
     let layout = matmul.layouts[0];
     // A lane's share of a chunk is two rows of 32 codes, and a word of scales.
-    let batch = stages * warp_tiles * (2 * layout.bits + 1);
+    let batch = stages * warp_tiles * ((2 * layout.group_bits()).div_ceil(32) + 1);
     let next_batch = if schedule.fetches_all_at_once(matmul) { 0 } else { batch };
     // An octet has its numbers, the norm's weights and the column factors.
     let octet = 8 + 8 * usize::from(matmul.norm.is_some()) + 4 * usize::from(layout.column_factors);

@@ -42,7 +42,7 @@ const SLOT_TEAMS = TOKENS / (SLOT_MMAS * MMA_SIDE);
 // A row of a chunk in shared memory has 128 numbers, and some padding.
 const ROW_STRIDE = 136u;
 // Keeps the dequantised weights within the range of f16.
-const WEIGHT_SCALE = select(1.0 / 512.0, 1.0, F16_WEIGHTS == 1u) * select(1.0, 1.0 / 2048.0, COLUMN_FACTORS == 1u);
+const WEIGHT_SCALE = select(1.0 / 512.0, 1.0, FLOAT_WEIGHTS) * select(1.0, 1.0 / 2048.0, COLUMN_FACTORS == 1u);
 
 // One chunk of each of the block's tiles, with permuted columns.
 var<workgroup> dequantized: array<f16, BLOCK_ROWS * ROW_STRIDE>;

@@ -23,7 +23,7 @@
 //   NORM_FIRST       whether it is any other norm, which needs a pass over the input before the main loop
 //   CO_LAUNCHED      whether the blocks from FIRST_CO_LAUNCHED_BLOCK on run `gemv_co_launched.wgsl`
 //   SUBGROUPS        whether the device has shuffles among four neighbouring threads
-//   INTEGERS         whether the weights are codes, and `dot4I8Packed` is one instruction
+//   INTEGERS         whether the weights are integer codes, and `dot4I8Packed` is one instruction
 
 #include "common/batch.wgsl"
 #include "matmul/gemv_dot.wgsl"

@@ -54,9 +54,9 @@ fn dot_fragment(
                     sum = fma(second.zw, unpack2x16float(x.w), fma(second.xy, unpack2x16float(x.z), sum));
                 #end
                 // The weights' scale is applied after the last octet that shares it.
-                if $octet == 3 || ($octet == 1 && SCALES == SCALES_TWO_LEVEL_16) {
+                if $octet == 3 || ($octet == 1 && SUB_BLOCK_SCALES == 1u) {
                     let scaling = scale_and_minimum(fragment, $half, $octet / 2u, header);
-                    let x_sum = select(stats.y, stats[1 + $octet / 2], SCALES == SCALES_TWO_LEVEL_16);
+                    let x_sum = select(stats.y, stats[1 + $octet / 2], SUB_BLOCK_SCALES == 1u);
                     #if INTEGERS
                         let unscaled = fma(f32(256 * high_sum + low_sum), stats.x, -CODE_OFFSET * x_sum);
                         high_sum = 0;

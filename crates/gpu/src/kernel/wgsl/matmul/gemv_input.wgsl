@@ -114,7 +114,7 @@ fn store_octet(slab: Slab, item: u32, x: Octet, exists: bool) {
     let index = octet / 16u * 16u + octet % 4u * 4u + octet % 16u / 4u;
     shared_vectors[index] = vec4(round_four(x.low * factor), round_four(x.high * factor));
     if octet % 4u == 0u {
-        let first_sum = select(sums.x + sums.y, sums.x, SCALES == SCALES_TWO_LEVEL_16);
+        let first_sum = select(sums.x + sums.y, sums.x, SUB_BLOCK_SCALES == 1u);
         group_stats[octet / 4u] = vec4(bitcast<f32>(max_abs) / GROUP_TOP, first_sum, sums.yz);
     }
 }

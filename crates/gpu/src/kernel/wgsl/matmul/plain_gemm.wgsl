@@ -4,9 +4,8 @@
 // of packed dot products, to which the scales are applied once. Otherwise the weights are dequantised to f32.
 //
 // Constants, beside those of `parts.wgsl`, `weights.wgsl` and `dequantize.wgsl`:
-//   INTEGERS          whether the operand is in integers, and not in floats
-//   SUB_BLOCK_SCALES  whether each 16 weights have a scale of their own
-//   SIDES             the matrices of a part: 1, or 2 for a pair
+//   INTEGERS  whether the operand is in integers, and not in floats
+//   SIDES     the matrices of a part: 1, or 2 for a pair
 
 #include "matmul/dequantize.wgsl"
 #include "matmul/parts.wgsl"

@@ -1,18 +1,26 @@
 // Loads from a repacked weight matrix. `layout.rs` describes the bytes, and `pack` writes them.
 //
 // A tile is 16 rows, and a chunk is 128 columns of a tile. A matrix holds, in order: a header for each row; the column
-// factors, if any; the chunks, tile after tile; the outliers, if any. Offsets count vectors of 16 bytes.
+// factors and the table of a grid, if any; the chunks, tile after tile; the outliers, if any. Offsets count vectors of
+// 16 bytes.
 //
 // A warp loads a chunk. Its lane 4g + t holds a group of 32 columns, 32t to 32t + 31, of two rows: g, for which the
 // functions take `half` = 0, and g + 8, for which they take 1. The four lanes with the same g are a quad.
 //
 // A kernel is compiled for one layout, which these constants describe:
-//   BITS              the bits of a code; 16 for f16 weights
+//   BITS              the bits of a code; 16 for f16 weights, and 8 with a grid
 //   ODD_BITS          whether that is odd. A lane then loads its codes two words at a time.
 //   CODE_VECTORS      otherwise, the vectors of codes that a lane loads
+//   FRAGMENT_WORDS    the words that a lane's codes take
+//   SCALES_OFFSET     where a chunk's scales begin
 //   CHUNK_VECTORS     the size of a chunk
 //   LANE_SCALE_BYTES  the bytes of scales that each lane has to itself in a chunk
 //   QUAD_SCALE_BYTES  those that the four lanes of a quad share
+//   SHARING_LANES     the lanes that share an f16 scale. With 2, each half of a quad has half of its bytes.
+//   ZERO_POINTS       whether each such scale has a zero point. Those are the last bytes of a chunk.
+//   GRID              whether a lane has the bits that `grid.wgsl` decodes, in place of codes. They lie in planes of
+//                     VECTOR_WORDS (4 or 0), PAIR_WORDS (2 or 0), SINGLE_WORDS (1 or 0) and TAIL_BITS for each lane.
+//   GRID_VECTORS      the size of the grid's table
 //   COLUMN_FACTORS    whether each column has an f16 factor
 //   OUTLIERS          whether each row has a list of corrections to single weights
 // `dequantize.wgsl` lists those that say what the codes mean.
@@ -36,10 +44,20 @@ struct Matrix {
 // One lane's share of a chunk.
 struct WeightFragment {
     // The codes of its first row, and then those of its second.
-    words: array<u32, 2u * BITS>,
+    words: array<u32, FRAGMENT_WORDS>,
     lane_scales: vec2<u32>,
     quad_scales: vec2<u32>,
+    #if ZERO_POINTS
+        // A byte for each of its rows.
+        zero_points: u32,
+    #end
+    #if GRID
+        // Has the grid's table. Indices are looked up only when they are used, so that no load waits for another here.
+        matrix: Matrix,
+    #end
 }
+
+alias FragmentPointer = ptr<function, WeightFragment>;
 
 // x multiplies the stored scales. For a ladder, a scale is instead 2^(x + rung · y). z multiplies the row's results.
 alias RowHeader = vec4<f32>;
@@ -85,8 +103,12 @@ fn eight_column_factors(matrix: Matrix, column: u32) -> vec4<u32> {
 }
 
 // A tile's headers and a chunk's column factors both take 16 vectors.
+fn grid_offset(matrix: Matrix) -> u32 {
+    return 16u * (matrix.tiles + COLUMN_FACTORS * matrix.chunks);
+}
+
 fn chunk_offset(matrix: Matrix, tile: u32, chunk: u32) -> u32 {
-    return 16u * (matrix.tiles + COLUMN_FACTORS * matrix.chunks) + (tile * matrix.chunks + chunk) * CHUNK_VECTORS;
+    return grid_offset(matrix) + GRID_VECTORS + (tile * matrix.chunks + chunk) * CHUNK_VECTORS;
 }
 
 // Loads an entry of an array whose entries have 0, 2, 4 or 8 bytes.
@@ -103,25 +125,61 @@ fn load_scales(matrix: Matrix, offset: u32, entry_bytes: u32, index: u32) -> vec
     return vec2(matrix_word(matrix, offset, 2u * index), matrix_word(matrix, offset, 2u * index + 1u));
 }
 
-fn load_fragment(matrix: Matrix, tile: u32, chunk: u32, lane: u32) -> WeightFragment {
-    let offset = chunk_offset(matrix, tile, chunk);
-    var fragment: WeightFragment;
-    #if ODD_BITS
-        #for pair BITS
-            fragment.words[2 * $pair] = matrix_word(matrix, offset + 16u * $pair, 2u * lane);
-            fragment.words[2 * $pair + 1] = matrix_word(matrix, offset + 16u * $pair, 2u * lane + 1u);
+// Loads a lane's words from the chunk at `offset`.
+fn load_codes(fragment: FragmentPointer, matrix: Matrix, offset: u32, lane: u32) {
+    #if GRID
+        const WORDS = VECTOR_WORDS + PAIR_WORDS + SINGLE_WORDS;
+        #if VECTOR_WORDS
+            let words = matrix_vector(matrix, offset + lane);
         #end
+        #for i VECTOR_WORDS
+            (*fragment).words[$i] = words[$i];
+        #end
+        #for i PAIR_WORDS
+            (*fragment).words[VECTOR_WORDS + $i] = matrix_word(matrix, offset + 8u * VECTOR_WORDS, 2u * lane + $i);
+        #end
+        #if SINGLE_WORDS
+            (*fragment).words[WORDS - 1u] = matrix_word(matrix, offset + 8u * (WORDS - 1u), lane);
+        #end
+        #if TAIL_BITS
+            let tail_start = lane * TAIL_BITS;
+            var tail = matrix_word(matrix, offset + 8u * WORDS, tail_start / 32u) >> (tail_start % 32u);
+            if 32u % TAIL_BITS != 0u {
+                // The shift is made in two steps, since it may be by 32.
+                let next_word = matrix_word(matrix, offset + 8u * WORDS, tail_start / 32u + 1u);
+                tail |= (next_word << 1u) << (31u - tail_start % 32u);
+            }
+            (*fragment).words[WORDS] = tail;
+        #end
+        (*fragment).matrix = matrix;
     #else
-        #for vector CODE_VECTORS
-            let words_$vector = matrix_vector(matrix, offset + 32u * $vector + lane);
-            #for i 4
-                fragment.words[4 * $vector + $i] = words_$vector[$i];
+        #if ODD_BITS
+            #for pair BITS
+                (*fragment).words[2 * $pair] = matrix_word(matrix, offset + 16u * $pair, 2u * lane);
+                (*fragment).words[2 * $pair + 1] = matrix_word(matrix, offset + 16u * $pair, 2u * lane + 1u);
+            #end
+        #else
+            #for vector CODE_VECTORS
+                let words_$vector = matrix_vector(matrix, offset + 32u * $vector + lane);
+                #for i 4
+                    (*fragment).words[4 * $vector + $i] = words_$vector[$i];
+                #end
             #end
         #end
     #end
-    let scales_offset = offset + 16u * BITS;
-    fragment.lane_scales = load_scales(matrix, scales_offset, LANE_SCALE_BYTES, lane);
-    fragment.quad_scales = load_scales(matrix, scales_offset + 2u * LANE_SCALE_BYTES, QUAD_SCALE_BYTES, lane / 4u);
+}
+
+fn load_fragment(matrix: Matrix, tile: u32, chunk: u32, lane: u32) -> WeightFragment {
+    let offset = chunk_offset(matrix, tile, chunk);
+    var fragment: WeightFragment;
+    load_codes(&fragment, matrix, offset, lane);
+    fragment.lane_scales = load_scales(matrix, offset + SCALES_OFFSET, LANE_SCALE_BYTES, lane);
+    let quads_offset = offset + SCALES_OFFSET + 2u * LANE_SCALE_BYTES;
+    let scale_index = lane / SHARING_LANES;
+    fragment.quad_scales = load_scales(matrix, quads_offset, QUAD_SCALE_BYTES * SHARING_LANES / 4u, scale_index);
+    #if ZERO_POINTS
+        fragment.zero_points = load_scales(matrix, quads_offset + QUAD_SCALE_BYTES / 2u, 2u, scale_index).x;
+    #end
     return fragment;
 }
 
