@@ -1,5 +1,7 @@
 //! What a model asks of a device's memory while it loads.
 
+use super::row_order::{MAX_GROWTH, is_vbit};
+use crate::kernel::Layout;
 use lowbeam_codec::{Codec, Matrix};
 use lowbeam_plan::{Remedy, Result};
 
@@ -60,16 +62,19 @@ impl DeviceMemory for NullMemory {
     }
 }
 
-/// About how many bytes a matrix takes on a device, once it is packed.
+/// About how many bytes a matrix takes on a device, once it is packed. It reads none of the matrix.
 pub fn weight_bytes(matrix: &Matrix) -> usize {
-    let weights = matrix.rows() * matrix.cols();
-    let bytes = match matrix.codec() {
-        // Every row gets the width of the widest, which may be 8 bits.
-        Codec::Vbit | Codec::VbitRo => weights,
-        // Floats become f16.
-        _ => matrix.stored_bytes().min(2 * weights),
-    };
-    let padding = bytes / 32;
-    let row_headers = 16 * matrix.rows();
-    bytes + padding + row_headers
+    let codec = matrix.codec();
+    let rows = matrix.rows();
+    let cols = matrix.cols();
+    let row_headers = 16 * rows;
+    if is_vbit(codec) {
+        // Each row also has its place among the sorted ones.
+        return (matrix.stored_bytes() as f64 * MAX_GROWTH) as usize + row_headers + size_of::<u32>() * rows;
+    }
+    // Floats become f16. A 32nd more allows for what the layout alone does not show: alignment, outliers, blr's padding.
+    let file_bytes = matrix.stored_bytes().min(2 * rows * cols);
+    let layout = codec.scheme().filter(|_| codec != Codec::Blr).map(|scheme| Layout::of(codec, scheme, false, true));
+    let layout_bytes = layout.and_then(Result::ok).map_or(0, |layout| layout.matrix_bytes(rows, cols));
+    layout_bytes.max(file_bytes + file_bytes / 32 + row_headers)
 }

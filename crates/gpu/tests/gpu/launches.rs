@@ -117,6 +117,15 @@ fn deterministic_wgsl_matmuls_have_one_source_for_every_step() {
     }
 }
 
+/// Random vbit has rows of all five widths. CUDA's GEMV takes their bands together, but at most eight parts a launch.
+#[test]
+fn vbit_takes_a_launch_to_put_its_sorted_rows_back_in_order() {
+    let cuda = first_layer(&with_codec(tiny("qwen3"), WeightRole::Projection, Codec::VbitRo), CUDA);
+    let mut kernels = cuda.kernels(&decode());
+    kernels.dedup();
+    assert_eq!(kernels.join(" "), "rope_table gemv unsort attention gemv unsort gemv unsort gemv unsort");
+}
+
 #[test]
 fn a_moe_layer_decodes_in_nine_launches() {
     for target in [CUDA, WGSL] {

@@ -1,16 +1,19 @@
 //! What loading puts on a device.
 
 use crate::support::*;
-use lowbeam_gpu::{DeviceMemory, DeviceModel};
-use lowbeam_plan::{Result, Section, fuse};
+use lowbeam_codec::{Codec, IntCodec, Matrix};
+use lowbeam_gpu::kernel::Target;
+use lowbeam_gpu::{DeviceMemory, DeviceModel, weight_bytes};
+use lowbeam_plan::{Builder, Index, Result, Section, fuse};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-/// Gives distinct addresses, and counts the matrices.
+/// Gives distinct addresses, and counts the matrices and the bytes that are uploaded.
 #[derive(Default)]
 struct CountingMemory {
     last_address: u64,
     matrices: usize,
+    bytes: usize,
 }
 
 impl DeviceMemory for CountingMemory {
@@ -20,6 +23,7 @@ impl DeviceMemory for CountingMemory {
     }
 
     fn upload(&mut self, bytes: &[u8]) -> Result<u64> {
+        self.bytes += bytes.len();
         self.zeroed(bytes.len())
     }
 
@@ -37,6 +41,39 @@ fn each_matrix_is_uploaded_once() {
         let mut memory = CountingMemory::default();
         DeviceModel::load(&plan, CAPACITY, &CUDA, &mut memory).unwrap();
         assert_eq!(memory.matrices, plan.weights().len(), "{family}");
+    }
+}
+
+/// The bytes that a matrix takes as both an embedding table and an LM head.
+fn uploaded_bytes(matrix: &Matrix, target: &Target) -> Result<usize> {
+    let mut builder = Builder::default();
+    let weight = builder.weight(matrix.clone());
+    let x = builder.embed(weight, Index::Token, 1.0)?;
+    let x = builder.gather(x)?;
+    let logits = builder.linear(x, weight, None)?;
+    let mut memory = CountingMemory::default();
+    DeviceModel::load(&builder.finish(logits)?, CAPACITY, target, &mut memory)?;
+    Ok(memory.bytes)
+}
+
+#[test]
+fn a_matrix_takes_at_most_a_tenth_more_than_its_file_and_about_what_is_estimated() {
+    // An embedding table of the first two is held as f32. The others' codes are in base 3, and are held in 2 bits.
+    const EXCEPTIONS: [Codec; 4] = [Codec::F32, Codec::Blr, Codec::Tq1_0, Codec::Q1t];
+    let codecs = Codec::ALL.iter().copied().chain(IntCodec::all().map(Codec::Int));
+    for codec in codecs.filter(|codec| !EXCEPTIONS.contains(codec)) {
+        // More rows would only make what a matrix has just once count for less.
+        let matrix = random_matrix(codec, 256, 4096);
+        for target in [CUDA, WGSL] {
+            let Ok(bytes) = uploaded_bytes(&matrix, &target) else {
+                assert!(target.wgsl_features().is_none(), "{codec}");
+                continue;
+            };
+            let growth = bytes as f64 / matrix.stored_bytes() as f64;
+            assert!(growth <= 1.1, "{codec} takes {growth:.3} times its file");
+            let of_estimate = bytes as f64 / weight_bytes(&matrix) as f64;
+            assert!((0.95..=1.02).contains(&of_estimate), "{codec} takes {of_estimate:.3} times its estimate");
+        }
     }
 }
 

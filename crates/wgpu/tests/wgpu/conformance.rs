@@ -80,8 +80,12 @@ fn matmuls_match_without_each_optional_feature() {
         &["linear Q4_0 37", "linear Q8_0 37", "linear Q6_K 37", "linear Q2_K 37", "linear q1 37"],
     );
     assert_cases_match(
+        options_without(Without { integer_dots: true, matrices: true, subgroups: true, ..Without::default() }),
+        &["linear IQ2_XS 37", "linear int8_g64_min 37"],
+    );
+    assert_cases_match(
         options_without(Without { matrices: true, ..Without::default() }),
-        &["linear f16 37", "linear Q2_K 37", "linear q1t 37", "experts [Q4tp]"],
+        &["linear f16 37", "linear Q2_K 37", "linear q1t 37", "linear IQ1_M 37", "linear fp8 37", "experts [Q4tp]"],
     );
 }
 
@@ -107,7 +111,7 @@ fn fixtures_match_without_any_optional_feature() {
 #[test]
 fn experts_and_low_rank_factors_larger_than_a_binding_are_split() {
     let options = Options { bank_bytes: Some(40_000), ..Options::default() };
-    assert_cases_match(options, &["fused q2tp", "fused blr", "experts [Q4tp, "]);
+    assert_cases_match(options, &["fused q2tp", "fused blr", "experts [Q4tp, ", "linear vbit 130"]);
 }
 
 /// A software adapter otherwise gets short kernels, which leave out much of what the templates can do. Cooperative

@@ -77,6 +77,8 @@ pub fn fused_cases() -> Vec<Case> {
         swiglu([Q1g, Q1g, Blr], 128, 8192),
         swiglu([Q1t, Q1g, Q1], 128, 608),
         swiglu([VbitRo, Q4tp, Q1s], 64, 96),
+        swiglu([Vbit, VbitRo, VbitRo], 64, 96),
+        swiglu([Iq2Xs, Iq2Xs, Iq3S], 256, 256),
         // These inputs are beyond the range of f16.
         GatedBlock { input_size: 3e5, ..swiglu([F16, F16, F16], 64, 96) },
         GatedBlock { input_size: 3e5, ..swiglu([Q4tp, Q4tp, Q4tp], 64, 96) },
@@ -155,6 +157,7 @@ pub fn moe_cases() -> Vec<Case> {
         MoeBlock { codecs: &[Blr], hidden_size: 256, intermediate_size: 264, experts: 4, ..usual },
         MoeBlock { codecs: &[Q8TwoField], experts: 3, top_k: 3, sigmoid: true, ..usual },
         MoeBlock { codecs: &[Q4tp, Q8TwoField, Q2tp, F16, VbitRo], experts: 7, sigmoid: true, ..usual },
+        MoeBlock { codecs: &[Iq2Xxs, Fp8], hidden_size: 256, intermediate_size: 256, experts: 4, ..usual },
     ];
     blocks.into_iter().map(MoeBlock::case).collect()
 }

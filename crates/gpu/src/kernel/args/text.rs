@@ -29,11 +29,12 @@ const RECORDS: [(&str, &Declaration); 3] = [
 ];
 
 /// Every kernel gets all of these, because the fragments that kernels share use them. Each follows those it contains.
-const NESTED: [&Declaration; 8] = [
+const NESTED: [&Declaration; 9] = [
     nested::BatchArgs::DECLARATION,
     nested::NormArgs::DECLARATION,
     nested::ActivationArgs::DECLARATION,
     nested::PartArgs::DECLARATION,
+    nested::UnsortPartArgs::DECLARATION,
     nested::FusedConvArgs::DECLARATION,
     nested::HeadSourceArgs::DECLARATION,
     nested::KvCacheArgs::DECLARATION,
@@ -59,6 +60,7 @@ pub fn declaration_of(spec: &Spec, language: Language) -> &'static Declaration {
         Spec::Route { .. } => kernels::RouteArgs::DECLARATION,
         Spec::Sort { .. } => kernels::SortArgs::DECLARATION,
         Spec::Transform { .. } => kernels::TransformArgs::DECLARATION,
+        Spec::Unsort => kernels::UnsortArgs::DECLARATION,
         Spec::Combine => kernels::CombineArgs::DECLARATION,
         Spec::Sample => kernels::SampleArgs::DECLARATION,
         Spec::Timestamp => kernels::TimestampArgs::DECLARATION,

@@ -1,4 +1,5 @@
-// Looks rows up in an embedding table, and dequantises them in f32.
+// Looks rows up in an embedding table, and dequantises them in f32. A table whose rows are sorted by width has a launch
+// for each of its pieces, which skips the rows that lie in the others.
 //
 // Grid: x runs over rows, and y over a row's groups of 32 columns, a thread for each.
 // Constants: with F32_TABLE the table is plain f32, and otherwise it is a repacked matrix of `Layout0`.
@@ -46,7 +47,14 @@ KERNEL(THREADS, 1) {
     const Row row = row_at(args.batch, blockIdx.x);
     const u32 token = row.token & SAMPLED ? args.sampled[row.token & ~SAMPLED] : row.token;
     // If the sampling failed, the token is NONE. The host discards this step once it learns of that.
-    const u32 table_row = min(args.by_position ? row.position : token, args.rows - 1);
+    const u32 wanted_row = min(args.by_position ? row.position : token, args.all_rows - 1);
+    // For a row before this piece, the difference wraps around.
+    const u32 table_row = (args.positions ? args.positions[wanted_row] : wanted_row) - args.first_row;
+    if (table_row >= args.rows) {
+        // The next kernel waits only for this one, which therefore must not end before the one before it.
+        pdl_wait_and_trigger(args.batch);
+        return;
+    }
     float x[32];
 #if F32_TABLE
     UNROLL

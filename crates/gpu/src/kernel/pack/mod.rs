@@ -97,8 +97,8 @@ fn pack_outer_factors(paths: &[Term], padded_rank: usize, codec: Codec, target: 
     quantized.pack(target)
 }
 
-/// Packs vbit, which has a term for each width of code, with every row at the widest row's width. Levels and scales are
-/// negated, which makes the offset a power of two.
+/// Packs vbit, which has a term for each width of code, with every row at the widest row's width. Loading sorts the
+/// rows into bands of about one width beforehand. Levels and scales are negated, which makes the offset a power of two.
 fn pack_vbit(matrix: &OpenMatrix, terms: &[Term], codec: Codec, target: &Target) -> Result<Packed> {
     const SCALES: Scales = Scales::Half { group: 32, min: false };
     let zero_code = |bits: u8| (1u8 << (bits - 1)) - 1;

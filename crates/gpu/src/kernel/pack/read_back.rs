@@ -27,9 +27,11 @@ pub fn weight(packed: &Packed, row: usize, column: usize) -> f32 {
         lane: row % 8 * 4 + column % 128 / 32,
         lane_row: row % 16 / 8,
     };
-    let [scale_factor, ladder_step, result_factor, _]: [f32; 4] = bytemuck::pod_read_unaligned(&bytes[16 * row..][..16]);
+    let [scale_factor, ladder_step, result_factor, _]: [f32; 4] =
+        bytemuck::pod_read_unaligned(&bytes[16 * row..][..16]);
     let (scale, min) = group.scale_and_min(column % 32 / 16, scale_factor, ladder_step);
-    let column_factor = if layout.column_factors { half_at(factors, column_factor_index(&layout, column)) } else { 1.0 };
+    let column_factor =
+        if layout.column_factors { half_at(factors, column_factor_index(&layout, column)) } else { 1.0 };
     let reading_factor = if layout.has_integer_codes() { 2f32.powi(-24) } else { 1.0 };
     (group.level(column % 32) * scale + min) * column_factor * reading_factor * result_factor
 }
@@ -130,7 +132,10 @@ impl Group<'_> {
             ScaleKind::Row => (1.0, 0.0),
             _ if layout.has_zero_point => (scale, -scale * f32::from(quads[8 * quad_bytes + 2 * entry + lane_row])),
             ScaleKind::Group | ScaleKind::Group64 | ScaleKind::Wide => (scale, min),
-            ScaleKind::TwoLevel32 => (scale * (f32::from(byte(0)) - 128.0), -min * f32::from(byte(1))),
+            ScaleKind::TwoLevel32 if layout.has_min => {
+                (scale * (f32::from(byte(0)) - 128.0), -min * f32::from(byte(1)))
+            }
+            ScaleKind::TwoLevel32 => (scale * (f32::from(byte(0)) - 128.0), 0.0),
             ScaleKind::TwoLevel16 if layout.has_min => {
                 (scale * f32::from(byte(half) & 15), -min * f32::from(byte(half) >> 4))
             }

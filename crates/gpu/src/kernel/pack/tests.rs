@@ -5,8 +5,13 @@ use crate::kernel::target::WgslFeatures;
 use lowbeam_codec::{IntCodec, Matrix, Tensor};
 use lowbeam_plan::Remedy;
 
-const FEATURES: WgslFeatures =
-    WgslFeatures { max_threads: 256, subgroups: false, integer_dots: false, cooperative_matrices: None, emulated: false };
+const FEATURES: WgslFeatures = WgslFeatures {
+    max_threads: 256,
+    subgroups: false,
+    integer_dots: false,
+    cooperative_matrices: None,
+    emulated: false,
+};
 const TARGETS: [Target; 2] = [Target::cuda(90, 132, 227 << 10), Target::wgsl(FEATURES, 16, 16 << 10)];
 
 fn every_codec() -> impl Iterator<Item = Codec> {
@@ -54,7 +59,10 @@ fn every_weight_is_read_back() {
                 let tolerance = 1e-5 * range::peak(expected.iter().copied());
                 for (column, &expected) in expected.iter().enumerate() {
                     let found = read_back::weight(&packed, row, column);
-                    assert!((found - expected).abs() <= tolerance, "{codec} at {row}, {column}: {found} for {expected}");
+                    assert!(
+                        (found - expected).abs() <= tolerance,
+                        "{codec} at {row}, {column}: {found} for {expected}"
+                    );
                 }
             }
         }

@@ -35,6 +35,8 @@ pub enum Spec {
         /// The columns of a Hadamard block, or 1 for a plain permutation.
         block_len: usize,
     },
+    /// Puts the results of matrices whose rows are sorted by width in order, and applies their epilogue.
+    Unsort,
     /// Multiplies each row by the first matrix of its own LoRA adapter.
     Shrink { width: usize, norm: Option<NormKind> },
     /// Multiplies the result of `Shrink` by the adapter's second matrix.

@@ -65,6 +65,7 @@ impl Constants {
             | Spec::RopeTable
             | Spec::Elementwise { .. }
             | Spec::Combine
+            | Spec::Unsort
             | Spec::Sample
             | Spec::Timestamp
             | Spec::Bandwidth => {}

@@ -2,6 +2,7 @@
 
 use super::lora::Lora;
 use super::pass::PassLowering;
+use super::unsort::unsort;
 use super::{gemm, gemv};
 use crate::kernel::{MAX_PARTS, Spec};
 use crate::load::{Buffer, LoadedStage};
@@ -33,7 +34,7 @@ pub fn projections(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedP
         }
         input_summands = pass.common.column_slices;
     }
-    Ok(())
+    unsort(lowering, loaded, fused, &lora)
 }
 
 /// Whether the stage's passes may slice their columns. Only the GEMV can write slices or add them up, so it must have

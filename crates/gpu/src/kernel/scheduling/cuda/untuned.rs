@@ -31,7 +31,7 @@ pub fn choose(spec: &Spec, target: &Target) -> Option<Schedule> {
             with_threads(block_cols.div_ceil(2).next_power_of_two().clamp(WARP_THREADS, MAX_THREADS))
         }
         Spec::Sample | Spec::Sort { .. } => with_threads(MAX_THREADS),
-        Spec::Transform { .. } | Spec::Bandwidth => with_threads(256),
+        Spec::Transform { .. } | Spec::Unsort | Spec::Bandwidth => with_threads(256),
         Spec::Embed(_) | Spec::Combine | Spec::Rope | Spec::Route { .. } => with_threads(128),
         Spec::RopeTable | Spec::Timestamp => with_threads(64),
         Spec::Merge { .. } | Spec::Gemv(_) | Spec::Gemm(_) | Spec::Attention(_) | Spec::StoreKv(_) => return None,

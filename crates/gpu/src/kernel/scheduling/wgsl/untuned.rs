@@ -26,7 +26,7 @@ pub fn proposals(spec: &Spec, features: WgslFeatures) -> Vec<Schedule> {
         Spec::Prepare { width: cols, .. } | Spec::Elementwise { block_cols: cols } => {
             vec![with_threads(cols.div_ceil(4).next_power_of_two().clamp(WARP_THREADS, 256))]
         }
-        Spec::Sort { .. } | Spec::Transform { .. } | Spec::Bandwidth => vec![with_threads(256)],
+        Spec::Sort { .. } | Spec::Transform { .. } | Spec::Unsort | Spec::Bandwidth => vec![with_threads(256)],
         // The router takes a row in each block, and the lowering gives each warp a row.
         Spec::Route { .. } => vec![with_threads(WARP_THREADS)],
         _ => vec![with_threads(64)],
