@@ -5,10 +5,13 @@ mod buffer;
 mod capabilities;
 mod compile;
 mod readback;
+mod transfer;
 
 pub use bindings::Bindings;
 pub use buffer::Buffer;
 pub use readback::PendingRead;
+#[cfg(test)]
+pub use transfer::TRANSFERS_BEFORE_LOSS;
 
 use crate::adapter::{Adapter, adapters};
 use crate::native::memory_budget;

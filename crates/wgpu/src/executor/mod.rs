@@ -212,9 +212,10 @@ impl WgpuExecutor {
             // The buffer is still mapped if nobody asked for the tokens of the step before the last.
             self.sample_buffers[buffer_index].wait(device)?;
         }
-        let mut state_copies = device.encoder();
-        self.cache.copy_states(&step.state_copies, device, &self.model, &mut state_copies)?;
-        let mut first_encoder = Some(state_copies);
+        let mut state_copies = (!step.state_copies.is_empty()).then(|| device.encoder());
+        if let Some(encoder) = &mut state_copies {
+            self.cache.copy_states(&step.state_copies, device, &self.model, encoder)?;
+        }
 
         let graph = if step.tokens.is_empty() { None } else { Some(&self.graphs[key]) };
         let mut timestamps = None;
@@ -226,13 +227,13 @@ impl WgpuExecutor {
                 self.write_step_inputs(step, graph.metadata_address);
             }
         })?;
-        self.receipts.begin_step(device)?;
+        self.receipts.begin_step(device, state_copies.as_mut())?;
 
         let work = graph.map_or(&[][..], |graph| &graph.dispatches.work);
         let mut last_submission = None;
         for indices in cut_into_submissions(work, step, self.max_submission_flops) {
             let is_last = indices.end == work.len();
-            let mut encoder = first_encoder.take().unwrap_or_else(|| device.encoder());
+            let mut encoder = state_copies.take().unwrap_or_else(|| device.encoder());
             let commands = device.guarded(RUNNING, || {
                 let mut pass = encoder.begin_compute_pass(&Default::default());
                 if let Some(graph) = graph {

@@ -16,11 +16,14 @@ use wgpu::{BufferUsages, CommandBuffer, CommandEncoder, ComputePass, SubmissionI
 /// The sum comes first in the device's buffer, where the serial number follows it, and in a readback buffer, where the
 /// results do.
 const SUM_BYTES: usize = size_of::<u32>();
+const SERIAL_BYTES: usize = size_of::<u32>();
 
 const DOING: &str = "returning results";
 
 pub struct Receipts {
     buffer: Buffer,
+    /// In a step that begins with copies, the serial number is uploaded here and goes on with those.
+    relay: Buffer,
     pipeline: wgpu::ComputePipeline,
     bind_group: wgpu::BindGroup,
     /// That of the last step, counted from 1.
@@ -35,7 +38,8 @@ pub struct Receipts {
 impl Receipts {
     pub fn new(device: &Device) -> Result<Self> {
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let buffer = device.allocate(2 * size_of::<u32>(), usage, "receipts")?;
+        let buffer = device.allocate(SUM_BYTES + SERIAL_BYTES, usage, "receipts")?;
+        let relay = device.allocate(SERIAL_BYTES, usage, "receipts")?;
         let pipeline = device.standalone_pipeline(include_str!("receipts.wgsl"), "receipts")?;
         let bind_group = device.guarded("preparing a model", || {
             let layout = &pipeline.get_bind_group_layout(0);
@@ -44,6 +48,7 @@ impl Receipts {
         })?;
         Ok(Self {
             buffer,
+            relay,
             pipeline,
             bind_group,
             serial: 0,
@@ -53,10 +58,17 @@ impl Receipts {
         })
     }
 
-    pub fn begin_step(&mut self, device: &Device) -> Result<()> {
+    /// `copies` holds any copies that the step begins with. They are a command buffer of their own, and may be lost too.
+    pub fn begin_step(&mut self, device: &Device, copies: Option<&mut CommandEncoder>) -> Result<()> {
         self.serial = self.serial.checked_add(1).unwrap_or(1);
         let serial = bytemuck::bytes_of(&self.serial);
-        device.guarded(RUNNING, || device.queue.write_buffer(&self.buffer, SUM_BYTES as u64, serial))
+        device.guarded(RUNNING, || match copies {
+            Some(copies) => {
+                device.queue.write_buffer(&self.relay, 0, serial);
+                copies.copy_buffer_to_buffer(&self.relay, 0, &self.buffer, SUM_BYTES as u64, SERIAL_BYTES as u64);
+            }
+            None => device.queue.write_buffer(&self.buffer, SUM_BYTES as u64, serial),
+        })
     }
 
     /// Records the last dispatch of a pass.

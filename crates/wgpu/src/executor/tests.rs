@@ -1,7 +1,8 @@
-//! What loading compiles, and steps that are cut into many submissions, one of which may go missing.
+//! What loading compiles, and steps that are cut into many submissions, one of which may go missing. So
+//! may an upload or a copy.
 
 use super::*;
-use crate::{Options, adapters, registry::shared_device, skip};
+use crate::{Options, adapters, device::TRANSFERS_BEFORE_LOSS, registry::shared_device, skip};
 use lowbeam_codec::Codec;
 use lowbeam_plan::SampleParams;
 
@@ -16,9 +17,13 @@ fn open(options: Options) -> Option<Arc<Device>> {
 }
 
 fn load(device: &Arc<Device>) -> WgpuExecutor {
+    try_load(device).unwrap()
+}
+
+fn try_load(device: &Arc<Device>) -> Result<WgpuExecutor> {
     let plan = lowbeam_models::random_tiny("qwen3", Codec::Q4_0).unwrap().plan;
     let schedules = Arc::new(Schedules::new(device.capabilities.target));
-    WgpuExecutor::load(device.clone(), schedules, false, &plan, CAPACITY, None).unwrap().0
+    Ok(WgpuExecutor::load(device.clone(), schedules, false, &plan, CAPACITY, None)?.0)
 }
 
 fn greedy_step(position: usize) -> Step {
@@ -88,5 +93,21 @@ fn the_loss_of_any_submission_is_an_error_from_then_on() {
             ];
             assert!(errors.iter().all(|error| error.cause().contains("did not run all of a step")), "{errors:?}");
         }
+    }
+}
+
+#[test]
+fn the_loss_of_any_upload_or_copy_is_an_error() {
+    let Some(device) = open(Options::default()) else { return };
+    let load_and_step = || try_load(&device)?.submit(&greedy_step(0));
+    TRANSFERS_BEFORE_LOSS.set(Some(usize::MAX));
+    load_and_step().unwrap();
+    let transfers = usize::MAX - TRANSFERS_BEFORE_LOSS.get().unwrap();
+    // The weights are uploaded, and the heap grows for the step.
+    assert!(transfers >= 2, "{transfers}");
+    for lost in 0..transfers {
+        TRANSFERS_BEFORE_LOSS.set(Some(lost));
+        let error = load_and_step().unwrap_err();
+        assert!(error.cause().contains("lost a transfer"), "{error}");
     }
 }

@@ -15,8 +15,6 @@ use wgpu::{BufferUsages, CommandEncoder};
 const GUESSED_ROOM_BYTES: usize = 2 << 30;
 /// Buffers of one kind that together are smaller than this grow by more than half.
 const SMALL_CACHE_BYTES: usize = 64 << 20;
-/// Those that together are larger than this are freed one by one as they grow, or all would be held twice.
-const LARGE_CACHE_BYTES: usize = 256 << 20;
 
 #[derive(Default)]
 pub struct CacheBuffers {
@@ -153,10 +151,8 @@ impl CacheBuffers {
             if let Some(old_buffer) = self.buffers.get(&region) {
                 copy_start(device, old_buffer, &buffer, kept_units * region.bytes)?;
             }
+            // The copy has ended, so this frees the old buffer, and only one layer's is ever held twice.
             self.buffers.insert(region, buffer);
-            if kept_units * model.cache_bytes[kind as usize] > LARGE_CACHE_BYTES {
-                device.wait(None)?;
-            }
         }
         self.units[kind as usize].capacity = capacity;
         Ok(())
@@ -171,9 +167,6 @@ impl CacheBuffers {
         model: &DeviceModel,
         encoder: &mut CommandEncoder,
     ) -> Result<()> {
-        if copies.is_empty() {
-            return Ok(());
-        }
         for region in regions_of(model, CacheKind::Slot) {
             // A buffer cannot be copied onto itself, so the states pass through another.
             let usage = BufferUsages::COPY_SRC | BufferUsages::COPY_DST;

@@ -51,14 +51,14 @@ pub fn room_after_gaps(device: &Device, free_bytes: usize) -> usize {
 
 /// Copies the matrices of one block of a prefill device into their banks, and returns when they are there.
 pub fn upload_block(device: &Device, banks: &BTreeMap<usize, Buffer>, weights: &BlockWeights) -> Result<()> {
-    let submission = device.guarded("staging weights", || {
+    const STAGING: &str = "staging weights";
+    device.guarded(STAGING, || {
         for (address, bytes) in weights {
             let place = BankPlace::from_address(*address);
             device.queue.write_buffer(&banks[&place.bank_number], place.offset as u64, bytes);
         }
-        device.queue.submit([])
     })?;
-    device.wait(submission)
+    device.flush_writes(STAGING)
 }
 
 /// A place in a bank. As an address, the bank's number is the high 32 bits, and the offset the low ones.
@@ -145,8 +145,7 @@ impl Loader<'_> {
         self.staged_bytes += bytes.len();
         if self.staged_bytes > MAX_STAGED_BYTES {
             self.staged_bytes = 0;
-            let submission = device.guarded(DOING, || device.queue.submit([]))?;
-            device.wait(submission)?;
+            device.flush_writes(DOING)?;
         }
         Ok(())
     }
@@ -164,8 +163,8 @@ impl Loader<'_> {
             for (address, bytes) in &self.constants {
                 device.queue.write_buffer(&self.store.heap, *address, bytes);
             }
-            device.queue.submit([]);
-        })
+        })?;
+        device.flush_writes(DOING)
     }
 }
 

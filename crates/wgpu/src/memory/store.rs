@@ -108,8 +108,7 @@ fn allocate_heap(device: &Device, bytes: usize) -> Result<Buffer> {
     device.allocate(bytes, GROWING_USAGE, "activations")
 }
 
-/// Copies the first bytes of a buffer to the one that replaces it.
+/// Copies the first bytes of a buffer to the one that replaces it, and waits for that.
 pub fn copy_start(device: &Device, old: &Buffer, new: &Buffer, bytes: usize) -> Result<()> {
-    device.submit("growing a buffer", |encoder| encoder.copy_buffer_to_buffer(old, 0, new, 0, bytes as u64))?;
-    Ok(())
+    device.transfer("growing a buffer", |encoder| encoder.copy_buffer_to_buffer(old, 0, new, 0, bytes as u64))
 }
