@@ -1,0 +1,78 @@
+//! Runs conformance cases in the [emulator](crate::emulator), which needs a C++ compiler but no GPU.
+//!
+//! Compiling takes most of the time, so only a few cases run by default. The ignored tests run all of them.
+
+use crate::emulator::Emulator;
+use crate::skip;
+use lowbeam_diagnostics::conformance::{Case, cases};
+use lowbeam_gpu::kernel::Target;
+use lowbeam_plan::Result;
+use rayon::prelude::*;
+
+// With few SMs, a block of the GEMV has more of a small matrix than it can load at once, and so streams it.
+const TURING: Target = Target::cuda(75, 3, 64 << 10);
+const AMPERE: Target = Target::cuda(80, 1, 99 << 10);
+const HOPPER: Target = Target::cuda(90, 8, 227 << 10);
+
+fn check(target: Target, cases: &[Case], check_case: impl Fn(&Case, &Emulator) -> Result<()> + Sync) {
+    let Some(emulator) = Emulator::new(target) else { return skip::for_tool("no `c++` here knows `_Float16`") };
+    let failure = |case: &Case| check_case(case, &emulator).err().map(|error| format!("{}: {error}", case.name));
+    let failures: Vec<String> = cases.par_iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+fn named(names: &[&str]) -> Vec<Case> {
+    let mut chosen = cases();
+    chosen.retain(|case| names.contains(&case.name.as_str()));
+    assert_eq!(chosen.len(), names.len(), "a case among {names:?} is missing");
+    chosen
+}
+
+/// A prefill takes the GEMM, one row the GEMV of integers, and a few rows the GEMV of f16.
+fn check_briefly(case: &Case, emulator: &Emulator) -> Result<()> {
+    case.compare_decoding(emulator)??;
+    Ok(())
+}
+
+fn check_fully(case: &Case, emulator: &Emulator) -> Result<()> {
+    case.check(emulator).map(drop)
+}
+
+#[test]
+fn some_cases_pass_on_turing() {
+    check(TURING, &named(&["linear Q4_0 64x512"]), check_briefly);
+}
+
+#[test]
+fn some_cases_pass_on_ampere() {
+    check(AMPERE, &named(&["linear Q4_0 64x512"]), check_briefly);
+}
+
+#[test]
+fn some_cases_pass_on_hopper() {
+    check(HOPPER, &named(&["linear Q4_0 64x512"]), check_briefly);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn every_case_passes_on_turing() {
+    check(TURING, &cases(), check_fully);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn every_case_passes_on_ampere() {
+    check(AMPERE, &cases(), check_fully);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn every_case_passes_on_hopper() {
+    check(HOPPER, &cases(), check_fully);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn every_case_is_deterministic_on_hopper() {
+    check(HOPPER, &cases(), |case, emulator| case.check_invariance(&[&emulator.deterministic()]));
+}
