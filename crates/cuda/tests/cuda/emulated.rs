@@ -4,7 +4,7 @@
 
 use crate::emulator::Emulator;
 use crate::skip;
-use lowbeam_diagnostics::conformance::{Case, cases};
+use lowbeam_diagnostics::conformance::{Case, cases, integer_codec_cases};
 use lowbeam_gpu::kernel::Target;
 use lowbeam_plan::Result;
 use rayon::prelude::*;
@@ -40,17 +40,27 @@ fn check_fully(case: &Case, emulator: &Emulator) -> Result<()> {
 
 #[test]
 fn some_cases_pass_on_turing() {
-    check(TURING, &named(&["linear Q4_0 64x512"]), check_briefly);
+    check(TURING, &named(&["linear IQ3_XXS 37x256", "linear int3_g32_zp 37x96", "embed nvfp4"]), check_briefly);
 }
 
 #[test]
 fn some_cases_pass_on_ampere() {
-    check(AMPERE, &named(&["linear Q4_0 64x512"]), check_briefly);
+    let names = ["linear IQ2_XS 130x1536", "linear int4_g64_min 37x128", "linear mxfp8 37x96", "embed IQ1_S"];
+    check(AMPERE, &named(&names), check_briefly);
 }
 
 #[test]
 fn some_cases_pass_on_hopper() {
-    check(HOPPER, &named(&["linear Q4_0 64x512"]), check_briefly);
+    let names = [
+        "linear IQ1_M 37x256",
+        "linear IQ3_S 37x256",
+        "linear PTQ1_0 37x128",
+        "linear nvfp4 37x96",
+        "linear int4_g128_zp 37x128",
+        "embed fp8_block",
+        "rope of 14 numbers in 3 heads of 45",
+    ];
+    check(HOPPER, &named(&names), check_briefly);
 }
 
 #[test]
@@ -75,4 +85,10 @@ fn every_case_passes_on_hopper() {
 #[ignore = "takes minutes"]
 fn every_case_is_deterministic_on_hopper() {
     check(HOPPER, &cases(), |case, emulator| case.check_invariance(&[&emulator.deterministic()]));
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn every_integer_codec_passes_on_hopper() {
+    check(HOPPER, &integer_codec_cases(), check_briefly);
 }

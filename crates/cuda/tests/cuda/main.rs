@@ -1,5 +1,5 @@
-//! The tests of the CUDA back end. Those in `compile` need only NVRTC, those in `emulated` only a C++ compiler, and most
-//! in `device` need a GPU.
+//! The tests of the CUDA back end. Those in `compile` need only NVRTC, those in `emulated` only a C++ compiler, and
+//! most in `device` need a GPU.
 
 mod compile;
 mod device;

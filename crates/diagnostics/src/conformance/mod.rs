@@ -14,5 +14,5 @@ mod skills;
 mod steps;
 
 pub use case::{Case, WrongResult, check_each};
-pub use cases::cases;
+pub use cases::{cases, integer_codec_cases};
 pub use steps::check_steps;

@@ -120,7 +120,7 @@ impl Layout {
         let grid = grid_layout(codec, scheme)?;
         let (twice_offset, codebook) = offset_and_codebook(codec, scheme)?;
         let has_zero_point = matches!(scheme.scales, Scales::ZeroPoint { .. });
-        let layout = Self {
+        Ok(Self {
             bits: if grid.is_some() { 8 } else { scheme.bits.into() },
             scales,
             has_min: scheme.scales.has_min() && !has_zero_point,
@@ -133,18 +133,7 @@ impl Layout {
             column_factors,
             outliers: false,
             bytewise,
-        };
-        if !bytewise && layout.is_new_to_cuda() {
-            return Err(unsupported(codec, "a layout that only WGSL's kernels read"));
-        }
-        Ok(layout)
-    }
-
-    /// Whether it has something that CUDA's kernels do not read.
-    fn is_new_to_cuda(&self) -> bool {
-        let has_new_scales = matches!(self.scales, ScaleKind::Group64 | ScaleKind::E4m3)
-            || (self.has_min && (self.scales == ScaleKind::Wide || self.bits == 8));
-        has_new_scales || self.has_zero_point || self.float_codes || self.grid.is_some()
+        })
     }
 
     /// Whether its weights are integers times scales, and so can meet integer activations.

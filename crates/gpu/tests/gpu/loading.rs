@@ -65,10 +65,7 @@ fn a_matrix_takes_at_most_a_tenth_more_than_its_file_and_about_what_is_estimated
         // More rows would only make what a matrix has just once count for less.
         let matrix = random_matrix(codec, 256, 4096);
         for target in [CUDA, WGSL] {
-            let Ok(bytes) = uploaded_bytes(&matrix, &target) else {
-                assert!(target.wgsl_features().is_none(), "{codec}");
-                continue;
-            };
+            let bytes = uploaded_bytes(&matrix, &target).unwrap();
             let growth = bytes as f64 / matrix.stored_bytes() as f64;
             assert!(growth <= 1.1, "{codec} takes {growth:.3} times its file");
             let of_estimate = bytes as f64 / weight_bytes(&matrix) as f64;

@@ -1,7 +1,8 @@
 // Runs a grid on the host, one block after another. Each thread is a fiber, and runs until it has to wait.
 //
-// The order is as unkind as a GPU's may be, so that a missing barrier or wait shows. A warp runs as far as it can before
-// the next one starts, and blocks alternate between ascending and descending order. Shared memory starts as NaNs.
+// The order is as unkind as a GPU's may be, so that a missing barrier or wait shows. A warp runs as far as it can
+// before the next one starts, and blocks alternate between ascending and descending order. Shared memory starts as
+// NaNs.
 
 #include "block.h"
 

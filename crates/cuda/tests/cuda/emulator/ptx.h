@@ -82,6 +82,16 @@ inline void rcp_approx_ftz_f32(float& d, float a) {
     d = flush_to_zero(1 / flush_to_zero(a));
 }
 
+inline void prmt_b32(u32& d, u32 low, u32 high, u32 selector) {
+    u32 result = __byte_perm(low, high, selector);
+    signed char* bytes = (signed char*)&result;
+    for (int i = 0; i < 4; i++) {
+        const bool spreads_top_bit = selector >> 4 * i & 8;
+        bytes[i] >>= spreads_top_bit ? 7 : 0;
+    }
+    d = result;
+}
+
 inline void dp4a_s32_s32(u32& d, u32 a, u32 b, u32 c) {
     d = c;
     for (int shift = 0; shift < 32; shift += 8) {
@@ -110,9 +120,9 @@ MMA(m8n8k16, s32_u8_s8_s32, U8_S8, u32, 1, 1)
 MMA(m16n8k128, s32_b1_b1_s32_and_popc, BITS, u32, 2, 1)
 
 #define WGMMA_OF(columns) \
-    inline void wgmma_mma_async_sync_aligned_m64n##columns##k16_f32_f16_f16( \
-        Registers<float*, columns / 2> d, Registers<u32, 4> a, u64 b, bool adds, int a_sign, int b_sign, \
-        bool transposes) { \
+    inline void wgmma_mma_async_sync_aligned_m64n##columns##k16_f32_f16_f16(Registers<float*, columns / 2> d, \
+                                                                            Registers<u32, 4> a, u64 b, bool adds, \
+                                                                            int a_sign, int b_sign, bool transposes) { \
         if (!adds || a_sign != 1 || b_sign != 1 || transposes) { \
             block::fail("this form of wgmma is not emulated"); \
         } \

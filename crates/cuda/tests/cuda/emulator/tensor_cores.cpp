@@ -77,14 +77,14 @@ void multiply(Elements elements, void* sums, int rows, const u32* a, const u32* 
     __builtin_memcpy(words + B_START, b, sizeof(u32) * b_words);
     const block::LaneWords* lanes = block::gather(words, B_START + b_words);
     switch (elements) {
-        case Elements::F16:
-            return multiply_as<dot_f16>((float*)sums, lanes, rows, b_words);
-        case Elements::TF32:
-            return multiply_as<dot_tf32>((float*)sums, lanes, rows, b_words);
-        case Elements::U8_S8:
-            return multiply_as<dot_u8_s8>((int*)sums, lanes, rows, b_words);
-        case Elements::BITS:
-            return multiply_as<dot_bits>((int*)sums, lanes, rows, b_words);
+    case Elements::F16:
+        return multiply_as<dot_f16>((float*)sums, lanes, rows, b_words);
+    case Elements::TF32:
+        return multiply_as<dot_tf32>((float*)sums, lanes, rows, b_words);
+    case Elements::U8_S8:
+        return multiply_as<dot_u8_s8>((int*)sums, lanes, rows, b_words);
+    case Elements::BITS:
+        return multiply_as<dot_bits>((int*)sums, lanes, rows, b_words);
     }
 }
 

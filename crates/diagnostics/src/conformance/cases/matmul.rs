@@ -3,7 +3,7 @@
 use super::tolerance::{BYTE, EXACT, HALF};
 use crate::conformance::Case;
 use crate::conformance::random_plan::RandomPlan;
-use lowbeam_codec::{Codec, Matrix, Tensor};
+use lowbeam_codec::{Codec, IntCodec, Matrix, Tensor};
 use lowbeam_plan::{Conv, Index, Result, Value, WeightRole};
 
 pub fn cases() -> Vec<Case> {
@@ -39,6 +39,15 @@ pub fn cases() -> Vec<Case> {
         plan.builder.linear(x, table, None)
     }));
     cases
+}
+
+/// A matmul and an embedding in each integer codec, of which the usual cases have only a sample.
+pub fn integer_codec_cases() -> Vec<Case> {
+    let cases_of = |codec: Codec| {
+        let cols = 150usize.next_multiple_of(codec.col_multiple());
+        [linear(codec, 21, cols), embedding(codec, cols)]
+    };
+    IntCodec::all().map(Codec::Int).flat_map(cases_of).collect()
 }
 
 fn linear(codec: Codec, rows: usize, cols: usize) -> Case {

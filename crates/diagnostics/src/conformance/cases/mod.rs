@@ -13,6 +13,8 @@ mod models;
 mod recurrent;
 mod variants;
 
+pub use matmul::integer_codec_cases;
+
 use super::Case;
 
 /// The errors that cases allow, relative to the size of a row.

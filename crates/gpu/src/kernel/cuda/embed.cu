@@ -20,7 +20,8 @@ INLINE void dequantize_group(const Args& args, u32 row, u32 first_column, float 
     const Matrix<L> matrix(args.table, args.rows, args.cols);
     const RowHeader header = matrix.headers(row / 16)[row % 16];
     const WeightFragment<L> fragment(matrix.chunk(row / 16, first_column / 128),
-                                     matrix.column_factors(first_column / 128), row % 8 * 4 + first_column % 128 / 32);
+                                     matrix.column_factors(first_column / 128), L::grid_table(),
+                                     row % 8 * 4 + first_column % 128 / 32);
     UNROLL
     for (int c = 0; c < 32; c++) {
         if constexpr (L::SCALES == SCALES_FLOATS) {
@@ -28,7 +29,11 @@ INLINE void dequantize_group(const Args& args, u32 row, u32 first_column, float 
         } else {
             const float2 group = fragment.scale_and_minimum(R, c / 16, {header.scale, header.ladder_step});
             const u32 code = (fragment.code_pair(R, c / 2) >> c % 2 * 16 & 0xFFFF) >> fragment.code_shift(c / 2);
-            x[c] = fmaf(code - L::OFFSET, group.x, group.y) * 0x1p-24f;
+            if constexpr (L::FLOAT_CODES) {
+                x[c] = unpack_half(fragment.float_pair(R, c / 2), c % 2) * group.x;
+            } else {
+                x[c] = fmaf(code - fragment.offset(R), group.x, group.y) * 0x1p-24f;
+            }
             if (L::COLUMN_FACTORS) {
                 x[c] *= unpack_half(fragment.column_factors[c / 2], c % 2);
             }

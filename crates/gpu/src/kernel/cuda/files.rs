@@ -50,6 +50,7 @@ const FILES: &[(&str, &str)] = files![
     "matmul/gemv_main_loop.inc",
     "matmul/gemv_prologue.inc",
     "matmul/gemv_shape.cuh",
+    "matmul/grid.cuh",
     "matmul/input_row.cuh",
     "matmul/integer_dot.cuh",
     "matmul/prepare.cu",

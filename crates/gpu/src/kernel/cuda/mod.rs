@@ -15,10 +15,12 @@
 //! kernel's body. `clang-format` formats them all.
 
 mod files;
+mod layouts;
 
 use crate::kernel::args::{self, Language};
 use crate::kernel::layout::FETCH_BYTES;
-use crate::kernel::{AttentionSpec, Layout, MatmulSpec, PartShape, Schedule, Source, Spec, transform_run_cols};
+use crate::kernel::{AttentionSpec, MatmulSpec, PartShape, Schedule, Source, Spec, transform_run_cols};
+use layouts::define_layouts;
 use lowbeam_plan::NormKind;
 use std::ops::Range;
 
@@ -157,6 +159,7 @@ fn define_matmul(text: &mut String, matmul: &MatmulSpec) {
         ACTIVATIONS = matmul.activation_mask,
         HAS_TIMES = matmul.has_times,
         HAS_PLUS = matmul.has_plus,
+        GRID_TABLE_BYTES = matmul.grid_table_bytes(),
     );
     define_layouts(text, &matmul.layouts);
 }
@@ -214,38 +217,6 @@ fn define_shapes(text: &mut String, matmul: &MatmulSpec, schedule: &Schedule) {
         first_block += count * blocks;
     }
     *text += "\n";
-}
-
-/// Declares the structs `Layout0`, `Layout1` and so on, which `weights.cuh` describes. `FOR_EACH_LAYOUT(F)` calls `F`
-/// with each one's index and name.
-fn define_layouts(text: &mut String, layouts: &[Layout]) {
-    for (index, layout) in layouts.iter().enumerate() {
-        let (lane_scale_bytes, quad_scale_bytes) = layout.scale_bytes();
-        let codebook: [u32; 4] = bytemuck::cast(layout.codebook.unwrap_or_default());
-        let constants = [
-            format!("int BITS = {}", layout.bits),
-            format!("int SCALES = {}", layout.scales as u32),
-            format!("int LANE_SCALE_BYTES = {lane_scale_bytes}"),
-            format!("int QUAD_SCALE_BYTES = {quad_scale_bytes}"),
-            format!("float OFFSET = {} / 2.0f", layout.twice_offset),
-            format!("bool HAS_MIN = {}", layout.has_min),
-            format!("bool ZERO_RUNG = {}", layout.zero_rung),
-            format!("bool HAS_CODEBOOK = {}", layout.codebook.is_some()),
-            format!("unsigned CODEBOOK_0 = {:#x}", codebook[0]),
-            format!("unsigned CODEBOOK_1 = {:#x}", codebook[1]),
-            format!("unsigned CODEBOOK_2 = {:#x}", codebook[2]),
-            format!("unsigned CODEBOOK_3 = {:#x}", codebook[3]),
-            format!("bool COLUMN_FACTORS = {}", layout.column_factors),
-            format!("bool OUTLIERS = {}", layout.outliers),
-        ];
-        *text += &format!("struct Layout{index} {{\n");
-        for constant in constants {
-            *text += &format!("    static constexpr {constant};\n");
-        }
-        *text += "};\n";
-    }
-    let calls: String = (0..layouts.len()).map(|index| format!(" F({index}, Layout{index})")).collect();
-    *text += &format!("#define FOR_EACH_LAYOUT(F){calls}\n");
 }
 
 /// Defines `WGMMA(d, a, b)`, which computes `d += a · b` for a warpgroup, with `a` in registers and `b` a descriptor.

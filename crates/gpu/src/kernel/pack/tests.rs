@@ -22,10 +22,8 @@ fn random(codec: Codec, rows: usize, cols: usize) -> Matrix {
     Tensor::random("weight", codec, rows, cols, 1).unwrap().matrix().unwrap()
 }
 
-/// Packs a matrix for each target whose kernels read its layout. WGSL's read all.
 fn pack_for_each_target(matrix: &OpenMatrix, codec: Codec) -> Vec<Packed> {
-    let for_cuda = whole(matrix, codec, &TARGETS[0]).ok();
-    for_cuda.into_iter().chain([whole(matrix, codec, &TARGETS[1]).unwrap()]).collect()
+    TARGETS.iter().map(|target| whole(matrix, codec, target).unwrap()).collect()
 }
 
 #[test]

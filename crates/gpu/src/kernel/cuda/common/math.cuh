@@ -36,6 +36,25 @@ INLINE u32 mul_half2(u32 a, u32 b) {
     return a;
 }
 
+// Each of the selector's four low nibbles picks one of the 8 bytes. If its top bit is set, the byte's own top bit fills
+// the result. `__byte_perm` lacks that, and so spends an instruction on masking a selector that is not a constant.
+INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+    return low;
+}
+
+INLINE void copy_words(u32* destination, uint4 vector) {
+    destination[0] = vector.x;
+    destination[1] = vector.y;
+    destination[2] = vector.z;
+    destination[3] = vector.w;
+}
+
+INLINE void copy_words(u32* destination, uint2 vector) {
+    destination[0] = vector.x;
+    destination[1] = vector.y;
+}
+
 INLINE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -5,9 +5,11 @@
 // to suit.
 //
 // A code q in the low bits of an f16 is the subnormal number q · 2^−24, so one multiply-add turns two codes into two
-// weights. Each row's scales are raised to near 2^15 for that, and its header's `result_factor` undoes both.
+// weights. Each row's scales are raised to near 2^15 for that, and its header's `result_factor` undoes both. An FP8
+// code is instead moved to the bits that it has in an f16.
 
 #include "common/math.cuh"
+#include "matmul/grid.cuh"
 #include "matmul/weights.cuh"
 
 // One lane's share of a chunk. In its methods, `r` is 0 for row g and 1 for row g + 8, and `pair` stands for columns
@@ -21,13 +23,24 @@ struct WeightFragment {
 
     // The codes of row g, and then those of row g + 8. Even columns lie in the words' low halves, and odd ones above.
     u32 words[2 * BITS];
+    // For a grid, these are the sub-scales of each row.
     u32 lane_scales[2];
+    // With groups of 64, each half of a quad has its own.
     u32 quad_scales[2];
+    // A byte for each row.
+    u32 zero_points;
     // A half2 for each pair.
     u32 column_factors[16];
 
-    INLINE WeightFragment(const u8* chunk, const u8* chunk_factors, u32 lane) {
-        if constexpr (BITS % 2 == 0) {
+    INLINE WeightFragment(const u8* chunk, const u8* chunk_factors, const u32* grid_table, u32 lane) {
+        if constexpr (L::GRID_ENTRIES > 0) {
+            const GridFragment<L> grid(chunk, lane);
+            UNROLL
+            for (int r = 0; r < 2; r++) {
+                grid.decode(words + BITS * r, r, grid_table);
+                lane_scales[r] = grid.sub_scales(r);
+            }
+        } else if constexpr (BITS % 2 == 0) {
             UNROLL
             for (int i = 0; i < BITS / 2; i++) {
                 copy_words(words + 4 * i, ((const uint4*)chunk)[32 * i + lane]);
@@ -38,27 +51,20 @@ struct WeightFragment {
                 copy_words(words + 2 * i, ((const uint2*)chunk)[32 * i + lane]);
             }
         }
-        const u8* scales = chunk + Matrix<L>::CODE_BYTES;
+        const u8* scales = chunk + L::CODE_BYTES;
         load_scales<L::LANE_SCALE_BYTES>(lane_scales, scales, lane);
-        load_scales<L::QUAD_SCALE_BYTES>(quad_scales, scales + 32 * L::LANE_SCALE_BYTES, lane / 4);
+        constexpr int QUAD_GROUPS = L::SCALES == SCALES_GROUP_64 ? 2 : 1;
+        load_scales<L::QUAD_SCALE_BYTES / QUAD_GROUPS>(quad_scales, scales + 32 * L::LANE_SCALE_BYTES,
+                                                       lane / (4 / QUAD_GROUPS));
+        if constexpr (L::ZERO_POINT_BYTES > 0) {
+            load_scales<2>(&zero_points, chunk + Matrix<L>::ZERO_POINTS_START, lane / L::SHARING_LANES);
+        }
         UNROLL
         for (int i = 0; i < 4; i++) {
             if (L::COLUMN_FACTORS) {
                 copy_words(column_factors + 4 * i, ((const uint4*)chunk_factors)[4 * i + lane % 4]);
             }
         }
-    }
-
-    INLINE static void copy_words(u32* destination, uint4 vector) {
-        destination[0] = vector.x;
-        destination[1] = vector.y;
-        destination[2] = vector.z;
-        destination[3] = vector.w;
-    }
-
-    INLINE static void copy_words(u32* destination, uint2 vector) {
-        destination[0] = vector.x;
-        destination[1] = vector.y;
     }
 
     // Loads entry `index` of an array whose entries have so many BYTES.
@@ -80,6 +86,11 @@ struct WeightFragment {
         return __uint_as_float(__byte_perm(word, 0x4B000000, 0x7650 + index)) - 0x1p23f;
     }
 
+    // The code that stands for a level of 0.
+    INLINE float offset(int r) const {
+        return L::ZERO_POINT_BYTES ? byte_to_float(zero_points, r) : L::OFFSET;
+    }
+
     // The scale (x) and the minimum (y) of the first or the second `half` of the lane's 32 columns. Signed bytes are
     // stored plus 128.
     INLINE float2 scale_and_minimum(int r, int half, float2 header) const {
@@ -89,8 +100,18 @@ struct WeightFragment {
             scale = unpack_half(lane_scales[0], r);
             minimum = L::HAS_MIN ? unpack_half(lane_scales[1], r) : 0;
         }
-        if (L::SCALES == SCALES_WIDE) {
+        if (L::SCALES == SCALES_WIDE || L::SCALES == SCALES_GROUP_64) {
             scale = unpack_half(quad_scales[0], r);
+            minimum = L::HAS_MIN ? unpack_half(quad_scales[1], r) : 0;
+        }
+        if (L::SCALES == SCALES_E4M3) {
+            // Each byte becomes the f16 that is 2^−8 times its value. The header makes up for that.
+            scale = unpack_half((r ? lane_scales[0] >> 1 : lane_scales[0] << 7) & 0x3F803F80, half);
+        }
+        if constexpr (L::SCALES == SCALES_ODD_STEPS_32 || L::SCALES == SCALES_ODD_STEPS_16) {
+            const u32 sub_scale = lane_scales[r] >> half % L::SUBS * L::SUB_BITS & ((1 << L::SUB_BITS) - 1);
+            // These are the bits of 2^23 + 2 · sub_scale + 1.
+            scale = unpack_half(quad_scales[0], r) * (__uint_as_float(0x4B000001 | sub_scale << 1) - 0x1p23f);
         }
         if (L::SCALES == SCALES_LADDER) {
             const float rung = byte_to_float(lane_scales[0], r);
@@ -120,11 +141,30 @@ struct WeightFragment {
         return HIGH_BITS || L::HAS_CODEBOOK ? 0 : pair * LOW_BITS % 8;
     }
 
+    // Looks up the `code_bytes` of a codebook whose codes are a sign and a magnitude.
+    INLINE u32 mirrored_levels(int r, int set) const {
+        // Each half gets the nibbles of one set, in the order of its bytes.
+        const u32 nibbles = __byte_perm(words[r * BITS + set / 2], 0, 0x3120);
+        const u32 positive = permute_bytes(L::CODEBOOK_0, L::CODEBOOK_1, (nibbles & 0x77777777) >> set % 2 * 16);
+        const u32 by_sign = (nibbles >> 1 & 0x44444444) | 0x32103210;
+        return permute_bytes(positive, negate_levels(positive), by_sign >> set % 2 * 16);
+    }
+
+    // The two FP8 codes of a pair as f16, which are 2^−8 times their values.
+    INLINE u32 float_pair(int r, int pair) const {
+        const u32 in_high_bytes = words[r * BITS + pair / 2] << (pair % 2 ? 0 : 8);
+        return (in_high_bytes & 0x80008000) | (in_high_bytes >> 1 & 0x3F803F80);
+    }
+
     // The two codes of a pair, one in each half of the result.
     INLINE u32 code_pair(int r, int pair) const {
         const u32 word = words[r * BITS + pair * LOW_BITS / 16];
         if (L::SCALES == SCALES_FLOATS) {
             return word;
+        }
+        if constexpr (L::MIRRORS_CODEBOOK || L::GRID_ENTRIES > 0) {
+            const u32 codes = L::MIRRORS_CODEBOOK ? mirrored_levels(r, pair / 2) : word;
+            return __byte_perm(codes, 0, pair % 2 ? 0x4341 : 0x4240);
         }
         if (L::HAS_CODEBOOK) {
             // `__byte_perm` looks four codes up at once, but only among 8 bytes. So both halves of the codebook are
@@ -165,6 +205,9 @@ struct WeightFragment {
             constexpr u32 MASK = (((1u << BITS) - 1) << BYTE_SHIFT) * 0x01010101;
             return (words[r * BITS + set * BITS / 8] << (BYTE_SHIFT - set * BITS % 8)) & MASK;
         }
+        if constexpr (L::MIRRORS_CODEBOOK) {
+            return mirrored_levels(r, set);
+        }
         return BITS == 8 ? words[r * BITS + set] : code_pair(r, 2 * set) + 256 * code_pair(r, 2 * set + 1);
     }
 
@@ -189,7 +232,14 @@ struct WeightFragment {
             const float2 group = scale_and_minimum(r, pair / 8, headers[r]);
             const u32 codes = code_pair(r, pair);
             const int shift = code_shift(pair);
-            if (L::HAS_MIN || L::OFFSET == 1.5f) {
+            if constexpr (L::FLOAT_CODES) {
+                a[i] = mul_half2(float_pair(r, pair), broadcast_half2(group.x));
+            } else if constexpr (L::ZERO_POINT_BYTES > 0) {
+                // The zero point is subtracted first, which is exact.
+                const u32 levels =
+                    fma_half2(codes, power_of_two_half2(14 - shift), broadcast_half2(offset(r) * -0x1p-10f));
+                a[i] = mul_half2(levels, broadcast_half2(group.x * 0x1p-14f));
+            } else if (L::HAS_MIN || L::OFFSET == 1.5f) {
                 // Here the offset times the scale would be rounded, with the same error for a whole group. So the codes
                 // are centred first, which is exact.
                 constexpr float CENTRE = ((1 << BITS) - 1) / 2.0f;

@@ -38,8 +38,9 @@
 
         constexpr int LAST = WARP_TILES - 1;
         const WeightFragment<Layout0> weights[2] = {
-            {memory.weights[warp][stage][0], memory.weights[warp][stage][0] + Weights::CHUNK_BYTES, lane},
-            {memory.weights[warp][stage][LAST], memory.weights[warp][stage][LAST] + Weights::CHUNK_BYTES, lane}};
+            {memory.weights[warp][stage][0], memory.weights[warp][stage][0] + Weights::CHUNK_BYTES, grid_table, lane},
+            {memory.weights[warp][stage][LAST], memory.weights[warp][stage][LAST] + Weights::CHUNK_BYTES, grid_table,
+             lane}};
         // One `ldmatrix` loads the activations of 8 slots for two of the chunk's eight steps.
         UNROLL
         for (int step = 0; step < 8; step += 2) {

@@ -24,6 +24,9 @@
         mbarrier_init<WARPS>(&memory.empty[threadIdx.x]);
         fence_async_proxy();
     }
+    if (Layout0::GRID_ENTRIES > 0) {
+        cp_async_wait<STAGES>();
+    }
     __syncthreads();
     const u8* const first_source = activations_of(0, half);
     const u64 chunk_stride = 256ull * args.slot_count;
@@ -53,7 +56,8 @@
         UNROLL
         for (int m = 0; m < WARP_TILES; m++) {
             const WeightFragment<Layout0> weights(memory.weights[warp][stage][m],
-                                                  memory.weights[warp][stage][m] + Weights::CHUNK_BYTES, lane);
+                                                  memory.weights[warp][stage][m] + Weights::CHUNK_BYTES, grid_table,
+                                                  lane);
             UNROLL
             for (int step = 0; step < 8; step++) {
                 weights.dequantize(a[m][step], step, headers[m]);

@@ -36,6 +36,13 @@ const u32 chunk_count = (blockIdx.z + 1) * tile_chunks / gridDim.z - first_chunk
 
 // 2. The warp's tiles, and the loads.
 
+// Any grid's table is the first group of copies.
+u32* const grid_table = (u32*)(shared + sizeof(Shared));
+if (Layout0::GRID_ENTRIES > 0) {
+    fetch_grid_table<Layout0>(grid_table);
+    cp_async_commit();
+}
+
 // For each tile: this lane's row g, its first 16 bytes of the split's weights, and the headers of its two rows.
 u32 rows[WARP_TILES];
 const u8* sources[WARP_TILES];

@@ -24,4 +24,5 @@ struct Shared {
     u64 full[STAGES];
     u64 empty[STAGES];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must allot all of the shared memory");
+// The table of a grid follows it.
+static_assert(sizeof(Shared) + GRID_TABLE_BYTES <= SHARED_BYTES, "the host must allot all of the shared memory");

@@ -14,7 +14,7 @@
 // Modes:
 //   TOKENS         the rows of activations
 //   DEQUANTIZE     The weights are dequantised to f16 as in `gemm.cu`, and each token takes a column of the `mma`.
-//                  Otherwise there is one token, and quantised weights take the path of `integer_dot.cuh`.
+//                  Otherwise there is one token, and integer codes take the path of `integer_dot.cuh`.
 //   DETERMINISTIC  One token gets the same bits as from `gemm.cu`. A tile is cut into SEGMENTS, each of which is one
 //                  warp's chain of `mma`s, and they are added in turn.
 //   ROUTED         This is a MoE layer, so the router's result chooses the matrices.

@@ -37,7 +37,9 @@ if (NORM != NO_NORM) {
     }
 }
 
-// The rows' headers and any column factors are the first group of copies.
+// Any grid's table, the rows' headers and any column factors are the first group of copies.
+u32* const grid_table = (u32*)(shared + sizeof(Shared));
+fetch_grid_table<L>(grid_table);
 UNROLL
 for (u32 side = 0; side <= S::PAIRED; side++) {
     cp_async_by_block<256 * S::BLOCK_TILES>(memory.headers[side * S::BLOCK_TILES], matrix(side).headers(first_tile),

@@ -6,6 +6,7 @@
 //   PARTIAL_SUMS     the most partial sums of a tile that a block's warps leave
 //   INPUT_CHUNKS     the chunks of one token's input, with any column factors
 //   INPUT_GROUPS     the `ActivationGroup`s of that input
+//   GRID_TABLE_BYTES the largest table among the layouts' grids
 // MAX_FETCH_BYTES limits how many small chunks are fetched together.
 
 #include "matmul/integer_dot.cuh"
@@ -29,7 +30,8 @@ struct Shared {
     float partial_sums[PARTIAL_SUMS][TOKENS][16];
     GemvInput inputs[TOKENS];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must allot all of the shared memory");
+// The table of a grid follows it.
+static_assert(sizeof(Shared) + GRID_TABLE_BYTES <= SHARED_BYTES, "the host must allot all of the shared memory");
 
 // The chunks that a warp takes in one unrolled step. It is the most, up to `max_step`, that divides a tile's `chunks`
 // and lengthens the warps' runs by no more than an eighth.
@@ -52,7 +54,7 @@ struct GemvShape {
     static constexpr u32 PAIRED = IS_PAIR;
     static constexpr u32 BLOCKS = PART_BLOCKS;
     // Whether it takes the path of `integer_dot.cuh`.
-    static constexpr bool INTEGER = !DEQUANTIZE && L::SCALES != SCALES_FLOATS;
+    static constexpr bool INTEGER = !DEQUANTIZE && L::SCALES != SCALES_FLOATS && !L::FLOAT_CODES;
 
     static constexpr u32 TILES = div_ceil(ROWS, 16);
     static constexpr u32 TILE_CHUNKS = div_ceil(COLS, 128);

@@ -52,7 +52,7 @@ template <class L>
 struct ByteDigits {
     using Weights = WeightFragment<L>;
     // The `ActivationGroup`s for each 32 columns. Weights with a scale for each 16 need a sum for each 16.
-    static constexpr int SUBGROUPS = L::SCALES == SCALES_TWO_LEVEL_16 ? 2 : 1;
+    static constexpr int SUBGROUPS = HAS_SCALES_OF_16<L> ? 2 : 1;
     // The columns from the first four activations that a lane quantises to its second four.
     static constexpr int VECTOR_DISTANCE = Weights::PAIR_DISTANCE;
 
@@ -286,7 +286,8 @@ struct IntegerDot : Conditional<USES_BIT_DIGITS<L>, BitDigits<L>, ByteDigits<L>>
             UNROLL
             for (int r = 0; r < 2; r++) {
                 const float2 weight_group = weights.scale_and_minimum(r, subgroup, headers[r]);
-                const float dot = fmaf(dots[subgroup][r], groups[subgroup].scale, -L::OFFSET * groups[subgroup].sum);
+                const float dot =
+                    fmaf(dots[subgroup][r], groups[subgroup].scale, -weights.offset(r) * groups[subgroup].sum);
                 sums[2 * r] = fmaf(weight_group.x, dot, sums[2 * r]);
                 if (L::HAS_MIN) {
                     sums[2 * r] = fmaf(weight_group.y, groups[subgroup].sum, sums[2 * r]);

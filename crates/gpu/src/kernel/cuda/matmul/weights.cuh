@@ -4,27 +4,41 @@
 // factors, if any; the chunks, tile after tile; the outliers, if any.
 //
 // The type `L` is one of the generated structs `Layout0`, `Layout1` and so on, whose constants describe a layout:
-//   BITS              the bits of a code; 16 for f16 weights
+//   BITS              the bits of a code; 16 for f16 weights, and 8 for a grid once it is decoded
+//   FLOAT_CODES       whether a code is an E4M3 number, as in FP8
+//   GRID_ENTRIES      the entries of its grid, or 0 if it has none; `grid.cuh` lists the other constants of a grid
+//   CODE_BYTES        the bytes of a chunk's codes
 //   SCALES            one of the SCALES_ constants below
 //   LANE_SCALE_BYTES  the bytes of scales that each lane has to itself in a chunk
 //   QUAD_SCALE_BYTES  those that the four lanes of a quad share
+//   SHARING_LANES     the neighbouring lanes that have the same f16 scale
+//   ZERO_POINT_BYTES  the bytes of a chunk's zero points, which take the place of OFFSET if there are any
 //   OFFSET            a weight is `scale · (code − OFFSET) + minimum`
 //   HAS_MIN           whether groups have a minimum
 //   ZERO_RUNG         whether rung 0 of a ladder stands for a scale of 0
 //   HAS_CODEBOOK      whether a code is first looked up in the 16 bytes of CODEBOOK_0 to CODEBOOK_3
+//   MIRRORS_CODEBOOK  whether the last 8 of those are found by negating the first 8
 //   COLUMN_FACTORS    whether each column has an f16 factor
 //   OUTLIERS          whether each row has a list of corrections to single weights
 
 #include "common/cp_async.cuh"
 
 // How a layout stores its scales. The numbers are those of `ScaleKind` in Rust.
-constexpr int SCALES_FLOATS = 0;        // The weights are f16, and have none.
-constexpr int SCALES_ROW = 1;           // There is only the row's, in its header.
-constexpr int SCALES_GROUP = 2;         // An f16 for each 32 columns.
-constexpr int SCALES_WIDE = 3;          // An f16 for each 128 columns.
-constexpr int SCALES_LADDER = 4;        // A byte for each 32 columns, the rung, which goes into the exponent.
-constexpr int SCALES_TWO_LEVEL_32 = 5;  // An f16 times an integer for each 32 columns, as in Q4_K.
-constexpr int SCALES_TWO_LEVEL_16 = 6;  // An f16 times an integer for each 16 columns, as in Q6_K.
+constexpr int SCALES_FLOATS = 0;         // The weights are f16, and have none.
+constexpr int SCALES_ROW = 1;            // There is only the row's, in its header.
+constexpr int SCALES_GROUP = 2;          // An f16 for each 32 columns.
+constexpr int SCALES_WIDE = 3;           // An f16 for each 128 columns.
+constexpr int SCALES_LADDER = 4;         // A byte for each 32 columns, the rung, which goes into the exponent.
+constexpr int SCALES_TWO_LEVEL_32 = 5;   // An f16 times an integer for each 32 columns, as in Q4_K.
+constexpr int SCALES_TWO_LEVEL_16 = 6;   // An f16 times an integer for each 16 columns, as in Q6_K.
+constexpr int SCALES_GROUP_64 = 7;       // An f16 for each 64 columns.
+constexpr int SCALES_E4M3 = 8;           // An 8-bit float for each 16 columns, as in NVFP4.
+constexpr int SCALES_ODD_STEPS_32 = 9;   // An f16 times an odd number for each 32 columns, as in IQ3_S.
+constexpr int SCALES_ODD_STEPS_16 = 10;  // An f16 times an odd number for each 16 columns, as in IQ2_XS.
+
+template <class L>
+constexpr bool HAS_SCALES_OF_16 =
+    L::SCALES == SCALES_TWO_LEVEL_16 || L::SCALES == SCALES_E4M3 || L::SCALES == SCALES_ODD_STEPS_16;
 
 struct __align__(16) RowHeader {
     // Multiplies the stored scales. For a ladder, a scale is instead 2^(scale + rung · ladder_step).
@@ -51,8 +65,9 @@ INLINE u32 permuted_offset(u32 column) {
 
 template <class L>
 struct Matrix {
-    static constexpr int CODE_BYTES = 256 * L::BITS;
-    static constexpr int CHUNK_BYTES = CODE_BYTES + 32 * L::LANE_SCALE_BYTES + 8 * L::QUAD_SCALE_BYTES;
+    // A chunk is its codes, the lanes' scales, the quads' scales and the zero points.
+    static constexpr int ZERO_POINTS_START = L::CODE_BYTES + 32 * L::LANE_SCALE_BYTES + 8 * L::QUAD_SCALE_BYTES;
+    static constexpr int CHUNK_BYTES = ZERO_POINTS_START + L::ZERO_POINT_BYTES;
     // A chunk in shared memory, followed by its column factors.
     static constexpr int STAGE_BYTES = CHUNK_BYTES + (L::COLUMN_FACTORS ? 256 : 0);
 

@@ -53,7 +53,7 @@ fn stage_bytes(schedule: &Schedule, matmul: &MatmulSpec) -> usize {
 
 pub fn shared_bytes(schedule: &Schedule, matmul: &MatmulSpec) -> usize {
     const BARRIER_BYTES: usize = 16;
-    let needed = schedule.stages * (stage_bytes(schedule, matmul) + BARRIER_BYTES);
+    let needed = schedule.stages * (stage_bytes(schedule, matmul) + BARRIER_BYTES) + matmul.grid_table_bytes();
     needed.max(schedule.least_shared_bytes)
 }
 

@@ -24,6 +24,12 @@ impl MatmulSpec {
         self.deterministic || self.tokens > 1 || self.norm == Some(NormKind::Layer)
     }
 
+    /// The shared memory in which a block of CUDA's GEMV or GEMM keeps the table of a grid. An entry takes a word.
+    pub(crate) fn grid_table_bytes(&self) -> usize {
+        let grids = self.layouts.iter().filter_map(|layout| layout.grid);
+        grids.map(|grid| size_of::<u32>() * grid.grid.entries().len()).max().unwrap_or(0)
+    }
+
     /// The chunks of input, and of column factors, that a block of CUDA's GEMV keeps for each token.
     pub(crate) fn input_chunks(&self) -> usize {
         let has_factors = self.layouts.iter().any(|layout| layout.column_factors);
@@ -99,7 +105,7 @@ pub fn shared_bytes(schedule: &Schedule, matmul: &MatmulSpec) -> usize {
     let headers = schedule.gemv_block_tiles(matmul) * TILE_HEADER_BYTES;
     let token_sums = schedule.gemv_partial_sums(matmul) * 4 * TILE_ROWS;
     let token_input = matmul.input_chunks() * CHUNK_INPUT_BYTES + 8 * matmul.scale_groups() + BLOCK_SUM_BYTES;
-    let needed = rings + headers + matmul.tokens * (token_sums + token_input);
+    let needed = rings + headers + matmul.tokens * (token_sums + token_input) + matmul.grid_table_bytes();
     needed.max(schedule.least_shared_bytes)
 }
 
