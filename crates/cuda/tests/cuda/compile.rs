@@ -176,6 +176,8 @@ fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
             (&[1, 64], true)
         } else if is_any(&["attention 8/2", "delta rule, 2 heads of 128"]) {
             (&[1, 512], true)
+        } else if is_any(&["basis in order, Q1_0"]) {
+            (&[1, 64], false)
         } else if is_any(&["attention 6/1", "attention 2/2", "recurrent"]) {
             (&[1, 512], false)
         } else if is_any(&[" 64x512", "embed", "fused blr", "fused vbit", "fused Q4_K", "model gpt2 bf16"]) {

@@ -58,6 +58,7 @@ fn some_cases_pass_on_hopper() {
         "linear nvfp4 37x96",
         "linear int4_g128_zp 37x128",
         "embed fp8_block",
+        "basis in order, Q1_0 in blocks of 1024",
         "rope of 14 numbers in 3 heads of 45",
     ];
     check(HOPPER, &named(&names), check_briefly);

@@ -53,6 +53,12 @@ impl RandomPlan {
         InputTransform::hadamard(order, Some(&negated), block_len)
     }
 
+    /// Random signs and a Hadamard transform that keep the inputs' order, as in Bonsai 2.
+    pub fn ordered_transform(&mut self, width: usize, block_len: usize) -> Result<InputTransform> {
+        let negated: Vec<bool> = (0..width).map(|_| self.random.bool()).collect();
+        InputTransform::hadamard((0..width as u32).collect(), Some(&negated), block_len)
+    }
+
     pub fn weight_in_basis(
         &mut self,
         codec: Codec,

@@ -9,6 +9,8 @@ use lowbeam_plan::{Remedy, Result, WeightId, ensure};
 pub struct DeviceTransform {
     /// The address of its sources. Those of the experts follow one another.
     pub sources: u64,
+    /// If it is one transform that keeps the inputs' order, the address of a bit for each, set where it is negated.
+    pub signs: Option<u64>,
     pub differs_by_expert: bool,
     pub block_len: usize,
 }
@@ -41,9 +43,23 @@ impl Uploader<'_> {
                 None => sources.extend(0..first.width() as u32),
             }
         }
+        let signs = if differs_by_expert { None } else { sign_bits(&sources) };
+        let signs = signs.map(|words| self.memory.upload(bytemuck::cast_slice(&words))).transpose()?;
         let sources = self.memory.upload(bytemuck::cast_slice(&sources))?;
-        let transform = DeviceTransform { sources, differs_by_expert, block_len };
+        let transform = DeviceTransform { sources, signs, differs_by_expert, block_len };
         self.uploaded.transforms.insert(by_expert, transform);
         Ok(Some(transform))
     }
+}
+
+/// A bit for each source that is set where it is negated, or `None` if the sources are not in order.
+fn sign_bits(sources: &[u32]) -> Option<Vec<u32>> {
+    let mut words = vec![0; sources.len().div_ceil(32)];
+    for (column, source) in sources.iter().enumerate() {
+        if source & !InputTransform::NEGATED != column as u32 {
+            return None;
+        }
+        words[column / 32] |= u32::from(source & InputTransform::NEGATED != 0) << (column % 32);
+    }
+    Some(words)
 }

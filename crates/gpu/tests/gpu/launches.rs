@@ -165,6 +165,16 @@ fn blr_takes_two_matmuls_for_each_stage_of_projections() {
     }
 }
 
+#[test]
+fn cuda_needs_no_launch_for_a_hadamard_transform_of_one_row_or_of_many() {
+    let plan = lowbeam_models::random("qwen3-8b-hadamard", Codec::Q1_0).unwrap().plan;
+    let mut cuda = first_layer(&plan, CUDA);
+    assert_launches(&cuda, decode(), DENSE_DECODE);
+    assert_launches(&cuda, prefill(), DENSE_PREFILL);
+    cuda.deterministic = true;
+    assert_launches(&cuda, decode(), "transform gemv attention transform gemv | transform gemv transform gemv");
+}
+
 /// Real widths must fit the same kernels. Loading packs the weights, so each takes one layer of one-bit codes.
 #[test]
 fn the_layers_of_published_shapes_launch_as_the_tiny_ones_do() {

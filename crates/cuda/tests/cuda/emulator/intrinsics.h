@@ -38,6 +38,7 @@ using float4 = Vector4<float>;
 #define isfinite __builtin_isfinite
 #define log1pf __builtin_log1pf
 #define sincosf __builtin_sincosf
+#define sqrtf __builtin_sqrtf
 #define tanhf __builtin_tanhf
 #define __expf __builtin_expf
 #define __log2f __builtin_log2f

@@ -18,6 +18,24 @@ pub fn cases() -> Vec<Case> {
             project(plan, x, Codec::F16, 37, Some(&transform))
         }));
     }
+    // CUDA applies a transform that keeps the order within its matmuls' kernels.
+    for (codec, cols, block_len, norm) in [
+        (Codec::Q1_0, 5120, 1024, Some(NormKind::Rms)),
+        (Codec::Pq2_0, 2048, 2048, None),
+        (Codec::Q8TwoField, 768, 256, Some(NormKind::Rms)),
+        (Codec::Q4_0, 512, 512, Some(NormKind::Layer)),
+    ] {
+        cases.push(Case::of_ops(format!("basis in order, {codec} in blocks of {block_len}"), BYTE, move |plan| {
+            let mut x = plan.input(cols, 1.0)?;
+            if let Some(kind) = norm {
+                let norm = plan.norm(kind, cols);
+                x = plan.builder.norm(x, norm)?;
+            }
+            let transform = plan.ordered_transform(cols, block_len)?;
+            project(plan, x, codec, 21, Some(&transform))
+        }));
+    }
+    cases.push(Case::of_ops("basis in order, of experts", 2.0 * BYTE, experts_in_order));
     cases.push(Case::of_ops("basis of an embedding", EXACT, |plan| {
         let transform = plan.transform(640, 128)?;
         let table = plan.weight_in_basis(Codec::Q1_0, 53, 640, Some(&transform))?;
@@ -51,6 +69,22 @@ fn project(
 ) -> Result<Value> {
     let weight = plan.weight_in_basis(codec, rows, plan.builder.shape(x).width, transform)?;
     plan.builder.linear(x, weight, None)
+}
+
+/// The experts of the first matmul share their input, and those of the second each have their own.
+fn experts_in_order(plan: &mut RandomPlan) -> Result<Value> {
+    const EXPERTS: usize = 3;
+    let mut x = plan.input(512, 1.0)?;
+    let scores = plan.input(EXPERTS, 2.0)?;
+    let settings = Route { top_k: 2, sigmoid: false, bias: None, normalize: true, scale: 1.0 };
+    let route = plan.builder.route(scores, settings)?;
+    for (rows, cols) in [(256, 512), (21, 256)] {
+        let transform = plan.ordered_transform(cols, 256)?;
+        let experts = (0..EXPERTS).map(|_| plan.weight_in_basis(Codec::Q1_0, rows, cols, Some(&transform)));
+        let experts = experts.collect::<Result<_>>()?;
+        x = plan.builder.experts(x, route, experts)?;
+    }
+    plan.builder.combine(x, route)
 }
 
 fn tied_head(plan: &mut RandomPlan) -> Result<Value> {

@@ -23,6 +23,8 @@ device_struct! {
         norm: NormArgs,
         parts: Parts,
         convolution: FusedConvArgs,
+        /// For a Hadamard transform of the input, a bit for each column that is set where it is negated.
+        signs: Address as "const u32*",
     }
 
     /// For `gemv.wgsl`.
@@ -87,6 +89,8 @@ device_struct! {
         norm: NormArgs,
         /// Whether it follows `shrink`. That lets it start only once their common input is ready, so it need not wait.
         after_shrink: bool where Cuda,
+        /// For a Hadamard transform of the rows, a bit for each column that is set where it is negated.
+        signs: Address as "const u32*" where Cuda,
     }
 
     /// For `unsort`, which puts the results of sorted rows in order, and applies their epilogue.

@@ -51,6 +51,7 @@ const FILES: &[(&str, &str)] = files![
     "matmul/gemv_prologue.inc",
     "matmul/gemv_shape.cuh",
     "matmul/grid.cuh",
+    "matmul/hadamard.cuh",
     "matmul/input_row.cuh",
     "matmul/integer_dot.cuh",
     "matmul/prepare.cu",

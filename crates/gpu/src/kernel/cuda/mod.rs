@@ -79,7 +79,11 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
     match spec {
         Spec::Gemv(matmul) => define_gemv(text, matmul, schedule),
         Spec::Gemm(matmul) => define_gemm(text, matmul, schedule),
-        &Spec::Prepare { width, norm, .. } | &Spec::Shrink { width, norm } => {
+        &Spec::Prepare { width, norm, hadamard_len, .. } => {
+            define!(text, NORM = norm_code(norm), VECTORS_PER_THREAD = schedule.quads_per_thread(width));
+            define!(text, HADAMARD_LEN = hadamard_len);
+        }
+        &Spec::Shrink { width, norm } => {
             define!(text, NORM = norm_code(norm), VECTORS_PER_THREAD = schedule.quads_per_thread(width));
         }
         Spec::Attention(attention) => define_attention(text, attention, schedule),
@@ -183,6 +187,7 @@ fn define_gemv(text: &mut String, matmul: &MatmulSpec, schedule: &Schedule) {
         K_SLICES = matmul.column_slices,
         INPUT_SLICES = matmul.input_summands,
         CONV_TAPS = matmul.conv_taps,
+        HADAMARD_LEN = matmul.hadamard_len,
     );
     define_shapes(text, matmul, schedule);
 }

@@ -41,6 +41,7 @@ fn matmul(rows: usize, cols: usize, tokens: usize, paired: bool) -> MatmulSpec {
         column_slices: 1,
         input_summands: 1,
         conv_taps: 0,
+        hadamard_len: 0,
     }
 }
 

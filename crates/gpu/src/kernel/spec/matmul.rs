@@ -51,6 +51,8 @@ pub struct MatmulSpec {
     pub input_summands: usize,
     /// In CUDA's GEMV of one row, the taps of a convolution that it also applies to its first part's result, or 0.
     pub conv_taps: usize,
+    /// In CUDA's GEMV, the columns of a block of the Hadamard transform that it applies to its input, or 0.
+    pub hadamard_len: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

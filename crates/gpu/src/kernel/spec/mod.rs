@@ -29,6 +29,8 @@ pub enum Spec {
         deterministic: bool,
         /// Whether it writes f32 or integers, for WGSL's GEMMs without cooperative matrices, and not f16.
         plain: bool,
+        /// In CUDA, the columns of a block of the Hadamard transform that it applies after the norm, or 0.
+        hadamard_len: usize,
     },
     /// Normalises rows and takes them to the basis in which a matrix is stored, or takes an embedding's rows back.
     Transform {

@@ -4,13 +4,17 @@ use super::lora::Lora;
 use super::pass::PassLowering;
 use super::unsort::unsort;
 use super::{gemm, gemv};
-use crate::kernel::{MAX_PARTS, Spec};
+use crate::kernel::{Layout, MAX_PARTS, Spec};
 use crate::load::{Buffer, LoadedStage};
 use crate::lower::context::Lowering;
 use crate::lower::transform::transform_input;
 use lowbeam_plan::Result;
 use lowbeam_plan::stage::FusedProjections;
 
+/// The columns that one warp of CUDA's GEMV holds. It cannot transform shorter Hadamard blocks.
+const MIN_OWN_HADAMARD_LEN: usize = 256;
+
+#[derive(PartialEq)]
 enum Way {
     MixedGemv,
     GemvByLayout,
@@ -23,11 +27,10 @@ pub fn projections(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedP
     let mut input_summands = 1;
     let may_slice = slices_fit(lowering, loaded, fused, lora.has_addends());
     for pass in &loaded.passes {
-        if let Some(transform) = pass.transform {
-            transform_input(lowering, fused, loaded.norm, transform)?;
-        }
         let pass = PassLowering::new(lowering, fused, loaded.norm, pass, lora.has_addends(), input_summands, may_slice);
-        match choose_way(lowering, &pass) {
+        let way = choose_way(lowering, &pass);
+        let pass = with_transformed_input(lowering, loaded, fused, pass, &way)?;
+        match way {
             Way::MixedGemv => gemv::mixed(lowering, &pass, &mut lora)?,
             Way::GemvByLayout => gemv::by_layout(lowering, &pass, &mut lora)?,
             Way::Gemm => gemm::gemm(lowering, &pass, &mut lora)?,
@@ -35,6 +38,32 @@ pub fn projections(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedP
         input_summands = pass.common.column_slices;
     }
     unsort(lowering, loaded, fused, &lora)
+}
+
+/// Sees to any transform of the pass's input: in the pass's own kernels where they can, and otherwise by a launch.
+fn with_transformed_input<'a>(
+    lowering: &mut Lowering,
+    loaded: &LoadedStage,
+    fused: &FusedProjections,
+    pass: PassLowering<'a>,
+    way: &Way,
+) -> Result<PassLowering<'a>> {
+    let Some(transform) = pass.pass.transform else { return Ok(pass) };
+    match pass.with_own_hadamard(lowering, fused, loaded.norm) {
+        Some(transforming) if can_apply_hadamard(lowering, &transforming, way) => Ok(transforming),
+        _ => transform_input(lowering, fused, loaded.norm, transform).map(|()| pass),
+    }
+}
+
+/// CUDA's `prepare` can, and so can its GEMV of integers. They round differently, so deterministic steps use neither.
+fn can_apply_hadamard(lowering: &mut Lowering, pass: &PassLowering, way: &Way) -> bool {
+    let common = &pass.common;
+    let is_cuda = lowering.target.wgsl_features().is_none();
+    if !is_cuda || common.deterministic || common.hadamard_len < MIN_OWN_HADAMARD_LEN {
+        return false;
+    }
+    let multiplies_integers = !common.dequantizes_to_f16() && pass.pass.layouts.iter().all(Layout::has_integer_codes);
+    *way == Way::Gemm || (multiplies_integers && common.column_slices == 1 && mixed_gemv_fits(lowering, pass))
 }
 
 /// Whether the stage's passes may slice their columns. Only the GEMV can write slices or add them up, so it must have

@@ -90,8 +90,10 @@ fn prepare(lowering: &mut Lowering, pass: &PassLowering) -> Result<Operand> {
         copies: pass.copies,
         norm: pass.norm,
         after_shrink: matches!(lowering.last_spec(), Some(Spec::Shrink { .. })),
+        signs: pass.signs,
     };
-    let spec = Spec::Prepare { width, norm: pass.common.norm, deterministic: lowering.deterministic, plain };
+    let MatmulSpec { norm, deterministic, hadamard_len, .. } = pass.common;
+    let spec = Spec::Prepare { width, norm, deterministic, plain, hadamard_len };
     lowering.launch(format!("prepare {width}"), spec, args, |_| [slot_count, 1, 1])?;
     Ok(Operand { floats, integers, slots, sorted, blocks, block_slots })
 }
@@ -105,8 +107,8 @@ fn launch_gemm(
 ) -> Result<()> {
     let variant = group.variant;
     let layout = pass.pass.layouts[variant.layout];
-    // `prepare` has applied the norm.
-    let spec = MatmulSpec { norm: None, ..pass.spec(&group.parts, vec![layout]) };
+    // `prepare` has applied the norm, and any Hadamard transform.
+    let spec = MatmulSpec { norm: None, hadamard_len: 0, ..pass.spec(&group.parts, vec![layout]) };
     let schedule = lowering.schedule(&Spec::Gemm(spec.clone()))?;
 
     // With CUDA's split-K, several blocks share each block of the result. They leave their sums in scratch memory, and

@@ -25,6 +25,7 @@ pub fn mixed(lowering: &mut Lowering, pass: &PassLowering, lora: &mut Lora) -> R
             norm: pass.norm,
             parts: pass.part_args(lowering, lora, parts, &schedule),
             convolution: FusedConvArgs::default(),
+            signs: pass.signs,
         };
         launch_mixed(lowering, &spec, args)?;
 

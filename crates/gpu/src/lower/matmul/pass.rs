@@ -18,8 +18,10 @@ pub struct PassLowering<'a> {
     pub common: MatmulSpec,
     /// The address of the input.
     pub x: u64,
-    /// The norm of the input. blr's second pass has none, and nor has one whose input is transformed.
+    /// The norm of the input. blr's second pass has none, and nor has one whose input another launch transforms.
     pub norm: NormArgs,
+    /// The address of the signs of a Hadamard transform that its own kernels apply, or null.
+    pub signs: u64,
     /// In a MoE layer, the router's result.
     pub route: Option<Value>,
     pub count_index: CountIndex,
@@ -70,6 +72,7 @@ impl<'a> PassLowering<'a> {
             column_slices: if may_slice && can_slice { column_slices(pass, profile) } else { 1 },
             input_summands,
             conv_taps: 0,
+            hadamard_len: 0,
         };
         let experts_share_basis = pass.transform.is_none_or(|transform| !transform.differs_by_expert);
         let experts_share_input =
@@ -83,12 +86,21 @@ impl<'a> PassLowering<'a> {
             common,
             x,
             norm,
+            signs: 0,
             route: fused.route,
             count_index: lowering.count_index(fused.x),
             copies: if experts_share_input { top_k } else { 1 },
         };
         this.common.k_segments = this.spec(&this.all_parts(), Vec::new()).deterministic_segments(lowering.target);
         this
+    }
+
+    /// The same pass with its input's norm and Hadamard transform in its own kernels, if the transform allows that.
+    pub fn with_own_hadamard(&self, lowering: &Lowering, fused: &FusedProjections, norm: NormArgs) -> Option<Self> {
+        let transform = self.pass.transform?;
+        let common =
+            MatmulSpec { norm: norm.compiled_kind(), hadamard_len: transform.block_len, ..self.common.clone() };
+        Some(Self { common, x: lowering.address(fused.x), norm, signs: transform.signs?, ..*self })
     }
 
     pub fn all_parts(&self) -> Vec<&'a Part> {

@@ -36,6 +36,14 @@ if (NORM != NO_NORM) {
         float_norm_weight.load(args.norm.weight, S::INPUT_WIDTH);
     }
 }
+#if HADAMARD_LEN
+static_assert(S::INTEGER, "only the integer path has the Hadamard transform");
+u32 signs[S::ROUNDS];
+UNROLL
+for (int round = 0; round < S::ROUNDS; round++) {
+    signs[round] = load_signs(args.signs, Dot::column(round, 0), S::INPUT_WIDTH);
+}
+#endif
 
 // Any grid's table, the rows' headers and any column factors are the first group of copies.
 u32* const grid_table = (u32*)(shared + sizeof(Shared));
@@ -149,7 +157,8 @@ if constexpr (S::INTEGER) {
     float sum_of_squares = 0;
     UNROLL
     for (int round = 0; round < S::ROUNDS; round++) {
-        if (8 * THREADS * round + 256 * warp >= S::INPUT_WIDTH) {
+        // Every warp must come to the barriers of a Hadamard transform.
+        if (!HADAMARD_LEN && 8 * THREADS * round + 256 * warp >= S::INPUT_WIDTH) {
             break;
         }
         UNROLL
@@ -164,6 +173,13 @@ if constexpr (S::INTEGER) {
                 x *= integer_norm_weight[round][c / 4][c % 4];
             }
         }
+#if HADAMARD_LEN
+        UNROLL
+        for (int vector = 0; vector < 2; vector++) {
+            flip_and_scale(integer_x[0][round][vector], signs[round], Dot::column(round, vector), rsqrtf(HADAMARD_LEN));
+        }
+        hadamard<HADAMARD_LEN, 2>(integer_x[0][round], (float4*)(shared + EXCHANGE_START));
+#endif
         Dot::quantize(input.chunks[0], input.groups, round, CHUNKS, integer_x[0][round]);
         if (S::SECOND_INPUT && !TWO_INPUTS) {
             // The second matrix takes the same row, times column factors of its own.

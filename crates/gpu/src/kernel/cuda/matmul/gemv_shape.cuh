@@ -30,8 +30,10 @@ struct Shared {
     float partial_sums[PARTIAL_SUMS][TOKENS][16];
     GemvInput inputs[TOKENS];
 };
-// The table of a grid follows it.
-static_assert(sizeof(Shared) + GRID_TABLE_BYTES <= SHARED_BYTES, "the host must allot all of the shared memory");
+// The table of a grid follows it, and then the vectors that the warps exchange for a Hadamard transform.
+constexpr u32 EXCHANGE_START = sizeof(Shared) + GRID_TABLE_BYTES;
+static_assert(EXCHANGE_START + (HADAMARD_LEN ? 32 * THREADS : 0) <= SHARED_BYTES,
+              "the host must allot all of the shared memory");
 
 // The chunks that a warp takes in one unrolled step. It is the most, up to `max_step`, that divides a tile's `chunks`
 // and lengthens the warps' runs by no more than an eighth.

@@ -2,12 +2,29 @@
 //
 // Grid: a block for each slot.
 // Order: a thread sums its squares in turn, then the lanes are added, and then the warps.
-// Constants: NORM and VECTORS_PER_THREAD, for `InputRow`.
+// Constants: NORM and VECTORS_PER_THREAD, for `InputRow`. Unless HADAMARD_LEN is 0, the normalised rows go through
+// `hadamard.cuh`.
 
 #include "common/batch.cuh"
 #include "common/pdl.cuh"
 #include "matmul/gemm_operand.cuh"
+#include "matmul/hadamard.cuh"
 #include "matmul/input_row.cuh"
+
+#if HADAMARD_LEN
+// Dividing by the whole length, and not by its root, keeps the row within f16. Returns the factor that makes up for it.
+INLINE float to_hadamard_basis(InputRow<VECTORS_PER_THREAD>& x, const Args& args) {
+    UNROLL
+    for (int i = 0; i < VECTORS_PER_THREAD; i++) {
+        flip_and_scale(x.values[i], load_signs(args.signs, x.column(i), args.width), x.column(i), 1.0f / HADAMARD_LEN);
+    }
+    UNROLL
+    for (int i = 0; i < VECTORS_PER_THREAD; i++) {
+        hadamard<HADAMARD_LEN, 1>(x.values + i, (float4*)((float*)shared + NORM_SCRATCH_WORDS));
+    }
+    return sqrtf(HADAMARD_LEN);
+}
+#endif
 
 KERNEL(THREADS, 1) {
     InputRow<VECTORS_PER_THREAD> x;
@@ -29,6 +46,9 @@ KERNEL(THREADS, 1) {
     if (row != NONE) {
         x.load(args.x + (u64)(row / args.copies) * args.width, args.width);
         factor = x.normalize(args.norm, norm_weight, args.width, (float*)shared);
+#if HADAMARD_LEN
+        factor *= to_hadamard_basis(x, args);
+#endif
         UNROLL
         for (int i = 0; i < VECTORS_PER_THREAD; i++) {
             if (x.column(i) / 128 * 128 >= args.width) {

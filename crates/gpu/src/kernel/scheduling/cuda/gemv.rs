@@ -15,6 +15,9 @@ const FALLBACK_THREADS: usize = 128;
 /// How far a block stays under its share of an SM's shared memory, or goes over it to keep another block out.
 const MARGIN_BYTES: usize = 256;
 
+/// The columns of the input that a thread quantises at a time.
+const THREAD_COLUMNS: usize = 8;
+
 /// The threads and the resident blocks that tuning tries.
 const TUNED_BLOCKS: [(usize, usize); 5] = [(512, 2), (256, 2), (256, 4), (512, 1), (1024, 1)];
 
@@ -105,7 +108,8 @@ pub fn shared_bytes(schedule: &Schedule, matmul: &MatmulSpec) -> usize {
     let headers = schedule.gemv_block_tiles(matmul) * TILE_HEADER_BYTES;
     let token_sums = schedule.gemv_partial_sums(matmul) * 4 * TILE_ROWS;
     let token_input = matmul.input_chunks() * CHUNK_INPUT_BYTES + 8 * matmul.scale_groups() + BLOCK_SUM_BYTES;
-    let needed = rings + headers + matmul.tokens * (token_sums + token_input) + matmul.grid_table_bytes();
+    let exchange = if matmul.hadamard_len > 0 { size_of::<f32>() * THREAD_COLUMNS * schedule.threads } else { 0 };
+    let needed = rings + headers + matmul.tokens * (token_sums + token_input) + matmul.grid_table_bytes() + exchange;
     needed.max(schedule.least_shared_bytes)
 }
 
@@ -113,6 +117,11 @@ pub fn check(schedule: &Schedule, matmul: &MatmulSpec) -> Result<()> {
     let &Schedule { threads, stages, splits, ref part_blocks, .. } = schedule;
     let parts = &matmul.parts;
     ensure!(schedule.warps() >= matmul.tokens, "gemv needs a warp for each of its {} rows", matmul.tokens);
+    ensure!(
+        holds_hadamard_blocks(matmul, threads),
+        "{threads} threads cannot hold whole Hadamard blocks of {}",
+        matmul.hadamard_len
+    );
     ensure!(stages > 0, "gemv needs at least 1 stage");
     ensure!(splits == 1, "gemv splits its sums among warps, so it takes 1 split, not {splits}");
     ensure!(
@@ -130,6 +139,10 @@ pub fn check(schedule: &Schedule, matmul: &MatmulSpec) -> Result<()> {
         );
     }
     Ok(())
+}
+
+fn holds_hadamard_blocks(matmul: &MatmulSpec, threads: usize) -> bool {
+    (THREAD_COLUMNS * threads).is_multiple_of(matmul.hadamard_len.max(1))
 }
 
 /// The fewest blocks for a part. A block holds only so many tiles, and needs a thread to finish each row.
@@ -176,6 +189,9 @@ pub fn choose(matmul: &MatmulSpec, target: &Target) -> Option<Schedule> {
 
 /// The schedule with the deepest useful rings for a shape of block, if any fits.
 fn fit_block(matmul: &MatmulSpec, target: &Target, threads: usize, resident: usize) -> Option<Schedule> {
+    if !holds_hadamard_blocks(matmul, threads) {
+        return None;
+    }
     let part_blocks = deal_blocks(matmul, target, threads, 1);
     let room = room_among(resident, target);
     let mut parts = matmul.parts.iter().zip(&part_blocks);

@@ -16,7 +16,8 @@ pub fn choose(spec: &Spec, target: &Target) -> Option<Schedule> {
     let schedule = match *spec {
         // The threads set the order of the norm's sum, which must be the GEMV's.
         Spec::Prepare { norm: Some(_), deterministic: true, .. } => with_threads(target.profile().gemv_threads),
-        Spec::Prepare { width, .. } => with_threads(threads_for_row(width)),
+        // The threads' vectors of four must cover a whole Hadamard block.
+        Spec::Prepare { width, hadamard_len, .. } => with_threads(threads_for_row(width).max(hadamard_len / 4)),
         Spec::Shrink { width, .. } => {
             let threads = threads_for_row(width);
             // Several resident blocks have few registers each, which lets them start beside the matmul before.
@@ -63,6 +64,8 @@ pub fn shared_bytes(schedule: &Schedule, spec: &Spec) -> usize {
             let token_scalars = 3 * PREFILL_TOKENS;
             4 * (queries_and_keys + values + token_by_token_matrices + token_scalars)
         }
+        // Each thread hands one vector to other warps.
+        Spec::Prepare { hadamard_len: 1.., .. } => BLOCK_SUM_BYTES + 16 * schedule.threads,
         // Each expert has two words.
         Spec::Sort { experts } => 8 * experts,
         // Each warp leaves four sums.
