@@ -22,16 +22,24 @@ fn files_in(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// Returns the fixtures whose paths contain one of the words.
+/// Returns the fixtures whose paths contain one of the words. Quantised safetensors need many kernels of their own, so
+/// they come only when a word is their whole path, as `quantized/models/awq` is.
 pub fn among(words: &[&str]) -> Vec<Fixture> {
     let mut chosen = all();
+    for word in words.iter().filter(|word| word.starts_with("quantized/")) {
+        chosen.push(Fixture::read(root().join(word), &root().join(word).join("expected.json")));
+    }
     chosen.retain(|fixture| words.iter().any(|word| fixture.path.to_string_lossy().contains(word)));
     assert!(chosen.len() >= words.len());
     chosen
 }
 
+fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")
+}
+
 fn all() -> Vec<Fixture> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+    let root = root();
     let mut fixtures = Vec::new();
     for folder in files_in(&root.join("hf")) {
         fixtures.push(Fixture::read(folder.clone(), &folder.join("expected.json")));

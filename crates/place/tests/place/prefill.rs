@@ -46,7 +46,9 @@ fn every_fixture_gives_its_record_with_a_prefill_device() {
             let unit = MockUnit::sound(format);
             fixture.check(plan, &assisted(cpu(), unit.member()), tolerance);
             let has_blr = fixture.path.to_string_lossy().contains("blr");
-            assert!(unit.matmul_count() > 20 || has_blr, "{:?}", fixture.path);
+            // This one has a single layer, of which the unit gets only the attention's projections.
+            let is_tiny = fixture.path.ends_with("qwen3_moe-NVFP4.gguf");
+            assert!(unit.matmul_count() > if is_tiny { 8 } else { 20 } || has_blr, "{:?}", fixture.path);
         }
     });
 }

@@ -63,6 +63,11 @@ fn every_fixture_matches_its_record() {
 }
 
 #[test]
+fn quantised_safetensors_match_their_records() {
+    assert_fixtures_match(Options::default(), &["quantized/models/gptq_act_order", "quantized/models/mlx_mixed"]);
+}
+
+#[test]
 fn every_fixture_matches_through_staging_memory_and_small_bindings() {
     let without = Without { mapping: true, ..Without::default() };
     assert_fixtures_match(Options { without, bank_bytes: SMALL_BANK_BYTES, ..Options::default() }, ALL);
