@@ -116,7 +116,7 @@ fn fixtures_match_without_any_optional_feature() {
 #[test]
 fn experts_and_low_rank_factors_larger_than_a_binding_are_split() {
     let options = Options { bank_bytes: Some(40_000), ..Options::default() };
-    assert_cases_match(options, &["fused q2tp", "fused blr", "experts [Q4tp, ", "linear vbit 130"]);
+    assert_cases_match(options, &["fused q2tp", "fused blr", "experts [Q4tp, ", "linear vbit 64"]);
 }
 
 /// A software adapter otherwise gets short kernels, which leave out much of what the templates can do. Cooperative
