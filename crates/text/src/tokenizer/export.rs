@@ -6,7 +6,7 @@ use serde_json::{Map, Value as Json, json};
 
 use super::{
     METASPACE, Tokenizer,
-    gguf::NamedPreTokenizer,
+    gguf::named_pre_tokenizer,
     vocab::{TokenKind, Vocab},
 };
 use crate::Result;
@@ -62,7 +62,7 @@ fn byte_level_fields(source: &GgufVocabulary, tokenizer: &Tokenizer) -> Result<F
         !tokenizer.has_space_prefix,
         "tokenizer.json cannot describe this GGUF's leading space; convert the safetensors"
     );
-    let named = NamedPreTokenizer::find(source.pre.as_deref())?;
+    let named = named_pre_tokenizer(source)?;
     let mut steps = Vec::new();
     for pattern in named.patterns {
         steps.push(json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}));

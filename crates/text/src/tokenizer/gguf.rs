@@ -8,7 +8,8 @@ use super::{
     added_tokens::AddedToken,
     bpe::{Bpe, Ranking},
     merges::Merges,
-    pre_tokenizer::{GPT2_PATTERN, PrependScheme, SplitBehavior, Stage},
+    named_pre_tokenizers::NamedPreTokenizer,
+    pre_tokenizer::{PrependScheme, SplitBehavior, Stage},
     vocab::{TokenKind, Vocab},
 };
 use crate::{Error, Result, excerpt};
@@ -22,60 +23,12 @@ const TYPE_USER_DEFINED: i32 = 4;
 const TYPE_UNUSED: i32 = 5;
 const TYPE_BYTE: i32 = 6;
 
-// The patterns of the `Split` pre-tokenizer in each family's `tokenizer.json`.
-const LLAMA3_PATTERN: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
-const QWEN2_PATTERN: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
-const QWEN35_PATTERN: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
-const TEKKEN_PATTERN: &str = concat!(
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
-const DEEPSEEK_CODER_PATTERNS: &[&str] = &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"];
-
-/// What a value of `tokenizer.ggml.pre` stands for.
-#[derive(Default)]
-pub(super) struct NamedPreTokenizer {
-    /// The text is split by each of these in turn.
-    pub patterns: &'static [&'static str],
-    /// Whether the text is first normalised to NFC.
-    pub nfc: bool,
-    /// See [`Bpe::ignore_merges`].
-    ignore_merges: bool,
-    /// Whether a raw prompt starts with BOS, if the file does not say.
-    add_bos: bool,
-}
-
-impl NamedPreTokenizer {
-    pub fn find(name: Option<&str>) -> Result<Self> {
-        let Some(name) = name else {
-            return Err(Error::new("the GGUF does not name its pre-tokenizer; convert the model again"));
-        };
-        let plain = Self::default();
-        Ok(match name {
-            "gpt-2" | "phi-2" => Self { patterns: &[GPT2_PATTERN], ..plain },
-            "mpt" | "olmo" => Self { patterns: &[GPT2_PATTERN], nfc: true, ..plain },
-            "smollm" | "starcoder" | "refact" | "command-r" => Self { patterns: &[r"\p{N}", GPT2_PATTERN], ..plain },
-            "llama-bpe" | "llama3" | "llama-v3" => {
-                Self { patterns: &[LLAMA3_PATTERN], ignore_merges: true, add_bos: true, ..plain }
-            }
-            "dbrx" | "smaug-bpe" => Self { patterns: &[LLAMA3_PATTERN], ..plain },
-            "qwen2" | "deepseek-r1-qwen" => Self { patterns: &[QWEN2_PATTERN], nfc: true, ..plain },
-            "qwen35" => Self { patterns: &[QWEN35_PATTERN], nfc: true, ..plain },
-            "tekken" | "pixtral" => Self { patterns: &[TEKKEN_PATTERN], ignore_merges: true, add_bos: true, ..plain },
-            "deepseek-coder" => Self { patterns: DEEPSEEK_CODER_PATTERNS, ..plain },
-            _ => return Err(unsupported("pre-tokenizer", name)),
-        })
-    }
+/// The pre-tokenizer that a byte-level vocabulary names.
+pub(super) fn named_pre_tokenizer(source: &GgufVocabulary) -> Result<NamedPreTokenizer> {
+    let Some(name) = &source.pre else {
+        return Err(Error::new("the GGUF does not name its pre-tokenizer; convert the model again"));
+    };
+    NamedPreTokenizer::find(name).ok_or_else(|| unsupported("pre-tokenizer", name))
 }
 
 pub(super) fn read(source: &GgufVocabulary, assets: &TextAssets) -> Result<Components> {
@@ -87,7 +40,7 @@ pub(super) fn read(source: &GgufVocabulary, assets: &TextAssets) -> Result<Compo
 }
 
 fn read_byte_level(source: &GgufVocabulary, assets: &TextAssets) -> Result<Components> {
-    let pre_tokenizer = NamedPreTokenizer::find(source.pre.as_deref())?;
+    let pre_tokenizer = named_pre_tokenizer(source)?;
     let (vocab, added_tokens) = read_tokens(source, assets)?;
     let add_bos = assets.add_bos.unwrap_or(pre_tokenizer.add_bos);
     let post_processor = post_processor(add_bos, assets, &vocab)?;

@@ -16,6 +16,7 @@ mod export;
 mod gguf;
 mod json;
 mod merges;
+mod named_pre_tokenizers;
 mod pre_tokenizer;
 mod vocab;
 
@@ -192,7 +193,7 @@ impl Tokenizer {
     }
 
     /// Ends answers at this control token or marker too, if the vocabulary has it.
-    pub(crate) fn add_end_of_turn(&mut self, text: &str) {
+    pub fn add_end_of_turn(&mut self, text: &str) {
         if let Some(id) = self.vocab.id(text)
             && self.vocab.kind(id).is_protected()
             && !self.is_eos(id)
@@ -200,6 +201,11 @@ impl Tokenizer {
             self.vocab.set_kind(id, TokenKind::Control);
             self.eos_ids.push(id);
         }
+    }
+
+    /// Whether the text is that of a token which ends an answer.
+    pub fn is_eos_text(&self, text: &str) -> bool {
+        self.vocab.id(text).is_some_and(|id| self.is_eos(id))
     }
 
     /// The token that is written `text`, of any kind.

@@ -9,6 +9,7 @@ mod controls;
 mod conversation;
 mod gbnf;
 mod model;
+mod pre_tokenizers;
 mod spellings;
 mod stream;
 mod template;
