@@ -151,7 +151,7 @@ fn requests() -> [Value; 7] {
 }
 
 fn seed_models() {
-    for path in fixtures_in("gguf") {
+    for path in fixtures_in("gguf").chain(fixtures_in("ollama/blobs")) {
         save_gguf("gguf", &path);
     }
     for path in fixtures_in("cmf").filter(|path| path.extension().is_some_and(|extension| extension == "gz")) {
@@ -200,7 +200,21 @@ fn seed_templates_and_answers() {
     }
 }
 
+fn seed_names() {
+    let layer = |kind: &str| {
+        let media_type = format!("application/vnd.ollama.image.{kind}");
+        json!({ "mediaType": media_type, "digest": format!("sha256:{}", "0".repeat(64)) })
+    };
+    let manifest = json!({ "config": layer("config"), "layers": [layer("model"), layer("params"), layer("system")] });
+    for name in
+        ["a/b:Q8_0@v1", "https://hf.co/a/b/blob/refs/pr/1/x%20y.gguf?show_file_info=z", "hf://a/b/c", "h:1/a/b:c"]
+    {
+        save("name", &[name.as_bytes(), &[0], manifest.to_string().as_bytes(), &[0], br#"{"stop": ["a"]}"#]);
+    }
+}
+
 fn main() {
+    seed_names();
     seed_models();
     seed_adapters();
     seed_payloads();

@@ -3,4 +3,7 @@
 
 use lowbeam_fuzz::*;
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| load(&write("model.gguf", &[data], FILE_BYTES)));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    lowbeam_format::locate_header(data);
+    load(&write("model.gguf", &[data], FILE_BYTES));
+});

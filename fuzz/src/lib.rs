@@ -62,8 +62,9 @@ pub fn split_at_zero(data: &[u8]) -> (&[u8], &[u8]) {
     }
 }
 
-/// Does all that loading does before a back end reads the matrices.
+/// Does all that loading does before a back end reads the matrices, and the check before a download.
 pub fn load(path: &Path) {
+    let _ = Checkpoint::open_headers(path).and_then(lowbeam_models::check_headers);
     let Ok(checkpoint) = Checkpoint::open(path) else { return };
     let _ = lowbeam_models::build(&checkpoint);
     let _ = lowbeam_models::build_with_head(&checkpoint);

@@ -6,7 +6,7 @@ class LowbeamError(Exception):
 
 
 class NotFoundError(LowbeamError, FileNotFoundError):
-    """The source is neither an existing path nor a hub name."""
+    """The source is no existing path, no hub name and no model in Ollama's store."""
 
 
 class DownloadError(LowbeamError, OSError):

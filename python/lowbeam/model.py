@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """A `.cmf` or `.gguf` file, a Hugging Face folder, or a hub name (`owner/name`, `owner/name:Q4_K_M`).
+    """A `.cmf` or `.gguf` file, a Hugging Face folder, a hub name (`owner/name:Q4_K_M`), or `ollama:NAME:TAG`.
 
     Any number of threads and tasks may use it, and all their answers are made in one batch.
     """

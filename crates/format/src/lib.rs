@@ -8,6 +8,7 @@ mod error;
 mod folder;
 mod gguf;
 mod hash;
+mod header;
 mod hugging_face;
 mod json;
 mod mapped;
@@ -20,6 +21,7 @@ mod text;
 pub use cmf::{CmfHeader, CmfWriter, Lineage, SOURCE_CONFIG_KEY};
 pub use error::{Error, Result};
 pub use hash::hash64;
+pub use header::locate_header;
 pub use partial::PartialFile;
 pub use text::{GgufVocabulary, SamplingDefaults, TextAssets, Vocabulary};
 
@@ -99,8 +101,17 @@ impl Checkpoint {
         match sniff::format(file.bytes()).in_file(path)? {
             Format::HuggingFace => hugging_face::open_file(path),
             Format::Gguf => gguf::open(path),
-            Format::Cmf => cmf::open(path),
+            Format::Cmf => cmf::open(path, cmf::Payloads::Present),
         }
+    }
+
+    /// Opens a model or an adapter whose files have only the bytes that [`locate_header`] names, and zeros elsewhere.
+    /// The tensors have their names, shapes and codecs, and values that mean nothing.
+    pub fn open_headers(path: &Path) -> Result<Self> {
+        if MappedFile::open_as(path, Format::Cmf).is_ok() {
+            return cmf::open(path, cmf::Payloads::Absent);
+        }
+        Self::open_skill(path)
     }
 
     /// Opens a LoRA adapter as PEFT saves it (the folder, or a file in it), or else whatever [`open`](Self::open) does.

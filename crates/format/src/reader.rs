@@ -3,6 +3,8 @@
 use crate::{Fault, damaged};
 use std::ops::Range;
 
+const CUT_SHORT: &str = "the header is cut short";
+
 /// A cursor in a header. A copy reads on from the same place, without moving the original.
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a> {
@@ -19,7 +21,12 @@ impl<'a> Reader<'a> {
     }
 
     pub fn take(&mut self, len: usize) -> Result<&'a [u8], Fault> {
-        self.unread.split_off(..len).ok_or_else(|| Fault::damage("the header is cut short"))
+        self.unread.split_off(..len).ok_or_else(|| Fault::damage(CUT_SHORT))
+    }
+
+    /// Whether the fault is only that there were no more bytes to take.
+    pub fn ran_out(fault: &Fault) -> bool {
+        fault.0.starts_with(CUT_SHORT)
     }
 
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Fault> {

@@ -28,6 +28,10 @@ pub struct TextAssets {
     /// `tokenizer_config.json` as it is, or null.
     pub tokenizer_config: Value,
     pub sampling: SamplingDefaults,
+    /// What the user should be told of guesses that the file forced.
+    pub notes: Vec<String>,
+    /// Another such note, which holds only for as long as `chat_template` is not replaced.
+    pub template_note: Option<String>,
 }
 
 /// A tokenizer as its file describes it.

@@ -1,8 +1,8 @@
 //! Downloads one file's bytes. They go to `blobs/HASH.incomplete`, are checked, and only then are renamed to
-//! `blobs/HASH`. A download that was interrupted resumes from what that file holds.
+//! `blobs/HASH`. A download that was interrupted resumes from what that file holds. A very large file comes in
+//! ranges, one after another.
 
 use std::{
-    fmt::Display,
     fs::{self, File},
     io::{self, Read, Write},
     path::Path,
@@ -44,7 +44,7 @@ pub(crate) fn download(
     create_parent(&partial_path)?;
     for _ in 0..MAX_DOWNLOADS {
         let mut partial = PartialBlob::open(&partial_path, remote).map_err(disk_error(&partial_path))?;
-        partial.complete(client, &mut report).map_err(|error| Error(format!("{}: {error}", remote.name)))?;
+        partial.complete(client, &mut report).map_err(|error| error.about(remote.name))?;
         partial.file.sync_all().map_err(disk_error(&partial_path))?;
         drop(partial.file);
         if partial.verifier.matches() {
@@ -53,7 +53,9 @@ pub(crate) fn download(
         fs::remove_file(&partial_path).map_err(disk_error(&partial_path))?;
     }
     let name = remote.name;
-    Err(Error(format!("{name} did not match its hash in {MAX_DOWNLOADS} downloads; check any proxy, or try later")))
+    Err(Error::new(format!(
+        "{name} did not match its hash in {MAX_DOWNLOADS} downloads; check any proxy, or try later"
+    )))
 }
 
 /// A download under way. Its first `done_bytes` are both in the file and in the verifier.
@@ -81,35 +83,34 @@ impl<'a> PartialBlob<'a> {
     /// Downloads the rest of the file, with retries. `report` gets the bytes done so far.
     fn complete(&mut self, client: &Client, report: &mut dyn FnMut(u64)) -> Result<()> {
         let mut retries = client.retries();
-        loop {
+        report(self.done_bytes);
+        while self.done_bytes < self.remote.bytes {
             let done_before = self.done_bytes;
-            let Err(failure) = self.request_rest(client, report) else { return Ok(()) };
+            let outcome = self.request_more(client, report);
             if self.done_bytes > done_before {
                 retries.reset();
             }
-            retries.pause_or_give_up(failure)?;
+            if let Err(failure) = outcome {
+                retries.pause_or_give_up(failure)?;
+            }
         }
+        Ok(())
     }
 
-    /// Makes one request for the rest of the file.
-    fn request_rest(&mut self, client: &Client, report: &mut dyn FnMut(u64)) -> Result<(), Failure> {
-        let total_bytes = self.remote.bytes;
-        report(self.done_bytes);
-        if self.done_bytes == total_bytes {
-            return Ok(());
-        }
-        let (body_offset, body) = client.open_range(&self.remote.url, self.done_bytes)?;
+    /// Makes one request, for the rest of the file or for its next range.
+    fn request_more(&mut self, client: &Client, report: &mut dyn FnMut(u64)) -> Result<(), Failure> {
+        let (sent, body) = client.open_from(self.remote, self.done_bytes)?;
         let mut body = body.into_reader();
         // A server that ignores `Range` sends again what we have.
-        let mut repeated = body.by_ref().take(self.done_bytes - body_offset);
-        io::copy(&mut repeated, &mut io::sink()).map_err(broken_off)?;
+        let mut repeated = body.by_ref().take(self.done_bytes - sent.start);
+        io::copy(&mut repeated, &mut io::sink()).map_err(Failure::broken_off)?;
 
-        let mut rest = body.take(total_bytes - self.done_bytes);
+        let mut rest = body.take(sent.end - self.done_bytes);
         let mut buffer = vec![0; CHUNK_BYTES];
-        while self.done_bytes < total_bytes {
-            let count = rest.read(&mut buffer).map_err(broken_off)?;
+        while self.done_bytes < sent.end {
+            let count = rest.read(&mut buffer).map_err(Failure::broken_off)?;
             if count == 0 {
-                return Err(broken_off(format!("{} of {total_bytes} bytes came", self.done_bytes)));
+                return Err(Failure::broken_off(format!("{} of {} bytes came", self.done_bytes, self.remote.bytes)));
             }
             self.file.write_all(&buffer[..count]).map_err(disk_error(self.path))?;
             self.verifier.update(&buffer[..count]);
@@ -118,8 +119,4 @@ impl<'a> PartialBlob<'a> {
         }
         Ok(())
     }
-}
-
-fn broken_off(cause: impl Display) -> Failure {
-    Failure::Transient(format!("the download broke off: {cause}"))
 }

@@ -108,9 +108,9 @@ impl RepoCache {
 
     /// Finds the model if every file of it is here. Otherwise the error says what is not.
     pub fn find(&self, name: &HubName, completeness: Completeness) -> Result<CachedModel> {
-        let commit = self.resolve(name.revision()).ok_or_else(|| Error("it is not in the cache".into()))?;
+        let commit = self.resolve(name.revision()).ok_or_else(|| Error::new("it is not in the cache".into()))?;
         let snapshot = self.snapshot_path(&commit);
-        let lacks = |file: &str| Error(format!("the cached copy lacks {file}"));
+        let lacks = |file: &str| Error::new(format!("the cached copy lacks {file}"));
         let mut local_path = |file: &str| {
             let path = snapshot.join(file);
             if path.is_file() { Ok(path) } else { Err(lacks(file)) }

@@ -27,9 +27,20 @@ pub(crate) const TEXT_FILES: [&str; 5] = [
 /// Those text files that transformers always either downloads or marks as absent.
 pub(crate) const ALWAYS_RECORDED_TEXT_FILES: [&str; 3] =
     ["generation_config.json", "tokenizer.json", "tokenizer_config.json"];
-/// The quantisation types that are tried, in order, when the name has no tag: about four bits first, then ever larger.
-const DEFAULT_TAGS: [&str; 11] =
-    ["Q4_K_M", "q4tp", "Q4_K_S", "Q4_0", "IQ4_XS", "Q5_K_M", "Q6_K", "Q8_0", "q8_2f", "BF16", "F16"];
+/// The files in which quantisers keep their settings, if `config.json` does not have them.
+const QUANTIZER_FILES: [&str; 3] = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"];
+/// The quantisation types that are tried, in order, when the name has no tag.
+const DEFAULT_TAGS: &[&[&str]] = &[
+    // About four bits are the usual choice, and then more.
+    &["Q4_K_M", "q4tp", "Q4_K_S", "Q4_0", "IQ4_XS", "IQ4_NL", "Q4_K_XL", "Q4_1", "MXFP4", "MXFP4_MOE", "NVFP4"],
+    &["Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "q8_2f", "F8_E4M3"],
+    // Where these are the only quantised files, the model was trained for them, and they lose nothing.
+    &["PQ2_0", "Q2_0", "Q2_0_g64", "TQ2_0", "PTQ1_0", "TQ1_0", "Q1_0", "Q1_0_g128"],
+    &["BF16", "F16"],
+    // Fewer bits cost quality, so the most come first.
+    &["Q3_K_L", "Q3_K_XL", "Q3_K_M", "IQ3_M", "IQ3_S", "Q3_K_S", "IQ3_XS", "IQ3_XXS"],
+    &["Q2_K_XL", "Q2_K", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"],
+];
 /// The most tags that an error lists.
 const MAX_LISTED_TAGS: usize = 40;
 
@@ -44,6 +55,11 @@ pub(crate) struct ModelFiles {
 }
 
 impl ModelFiles {
+    /// Whether one of the files is not among the small ones, which configure the model and its tokenizer.
+    pub fn holds_weights(file: &str) -> bool {
+        !file.ends_with(".json") && !file.ends_with(".jinja")
+    }
+
     /// The path that opens the model.
     pub fn path_in(&self, snapshot: &Path) -> PathBuf {
         if self.is_folder { snapshot.to_owned() } else { snapshot.join(&self.files[0]) }
@@ -73,7 +89,7 @@ pub(crate) fn choose(files: &BTreeSet<String>, tag: Option<&str>, local_path: &m
         None if variants.is_empty() => format!("it holds no {CONFIG} with {WEIGHTS}, and no GGUF or CMF file"),
         None => "it holds several models".into(),
     };
-    Err(Error(format!("{problem}; {}", how_to_choose(files, &variants))))
+    Err(Error::new(format!("{problem}; {}", how_to_choose(files, &variants))))
 }
 
 /// The only variant, or else those that match the first of the [`DEFAULT_TAGS`] that any does.
@@ -81,7 +97,7 @@ fn default_variants<'a>(variants: &'a [Variant<'a>]) -> Vec<&'a Variant<'a>> {
     if let [only] = variants {
         return vec![only];
     }
-    let mut matches_by_tag = DEFAULT_TAGS.iter().map(|tag| variant::matching(variants, tag));
+    let mut matches_by_tag = DEFAULT_TAGS.iter().copied().flatten().map(|tag| variant::matching(variants, tag));
     matches_by_tag.find(|matches| !matches.is_empty()).unwrap_or_default()
 }
 
@@ -136,7 +152,7 @@ fn safetensors_files(files: &BTreeSet<String>, local_path: &mut LocalPath) -> Re
         let index: ShardIndex = read_json(&local_path(SHARD_INDEX)?)?;
         let shards: BTreeSet<String> = index.weight_map.into_values().collect();
         if let Some(missing) = shards.difference(files).next() {
-            return Err(Error(format!("{SHARD_INDEX} names the shard {missing:?}, which is missing")));
+            return Err(Error::new(format!("{SHARD_INDEX} names the shard {missing:?}, which is missing")));
         }
         chosen.push(SHARD_INDEX.into());
         chosen.extend(shards);
@@ -146,6 +162,7 @@ fn safetensors_files(files: &BTreeSet<String>, local_path: &mut LocalPath) -> Re
 
 fn is_config_or_text_file(file: &str) -> bool {
     TEXT_FILES.contains(&file)
+        || QUANTIZER_FILES.contains(&file)
         || [CONFIG, "chat_template.json"].contains(&file)
         || (file.starts_with("additional_chat_templates/") && file.ends_with(".jinja"))
 }

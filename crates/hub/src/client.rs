@@ -1,6 +1,13 @@
 //! The hub's HTTP interface, with redirects and retries.
 
-use std::{collections::BTreeSet, thread, time::Duration};
+use std::{
+    collections::BTreeSet,
+    fmt::Display,
+    io::{self, Read},
+    ops::Range,
+    thread,
+    time::Duration,
+};
 
 use ureq::{
     Agent, Body,
@@ -22,12 +29,20 @@ const MAX_ATTEMPTS: u32 = 5;
 const MAX_REDIRECTS: usize = 10;
 /// The hub's own limit on a repository.
 const MAX_FILES: usize = 100_000;
+/// How much is read and thrown away to get at a small range, if the server ignores `Range`.
+const MAX_SKIPPED_BYTES: u64 = 64 << 20;
 
 /// Why an attempt failed.
 pub(crate) enum Failure {
     /// The network or the server may do better next time. The text is the cause.
     Transient(String),
     Permanent(Error),
+}
+
+impl Failure {
+    pub fn broken_off(cause: impl Display) -> Self {
+        Self::Transient(format!("the download broke off: {cause}"))
+    }
 }
 
 impl From<Error> for Failure {
@@ -57,7 +72,7 @@ impl Retries {
         self.failures += 1;
         if self.failures == MAX_ATTEMPTS {
             let remedy = "check the connection and try again: the download resumes";
-            return Err(Error(format!("{cause} ({MAX_ATTEMPTS} attempts); {remedy}")));
+            return Err(Error::new(format!("{cause} ({MAX_ATTEMPTS} attempts); {remedy}")));
         }
         thread::sleep(self.first_pause.saturating_mul(1 << (self.failures - 1)));
         Ok(())
@@ -92,12 +107,13 @@ pub(crate) struct Client<'a> {
 impl<'a> Client<'a> {
     pub fn new(options: &'a Options) -> Result<Self> {
         let endpoint = options.endpoint.trim_end_matches('/');
-        let origin = Origin::parse(endpoint)
-            .ok_or_else(|| Error(format!("HF_ENDPOINT is {endpoint:?}; set it to an address like https://host")))?;
+        let origin = Origin::parse(endpoint).ok_or_else(|| {
+            Error::new(format!("HF_ENDPOINT is {endpoint:?}; set it to an address like https://host"))
+        })?;
         if let Some(token) = &options.token
             && !token.bytes().all(|byte| byte.is_ascii_graphic())
         {
-            return Err(Error("the hub token holds spaces or odd characters; copy it again into HF_TOKEN".into()));
+            return Err(Error::new("the hub token holds spaces or odd characters; copy it again into HF_TOKEN".into()));
         }
         let agent = new_agent(&origin, options.timeout);
         Ok(Self { options, endpoint, origin, agent })
@@ -135,7 +151,7 @@ impl<'a> Client<'a> {
         let mut linked_etag = None;
         let mut linked_size = None;
         let response = self.with_retries(|| {
-            self.request(Method::HEAD, &url, 0, |response| {
+            self.request(Method::HEAD, &url, None, |response| {
                 if linked_etag.is_none() {
                     linked_etag = header(response, "x-linked-etag").map(str::to_owned);
                 }
@@ -145,7 +161,7 @@ impl<'a> Client<'a> {
                 linked_etag.is_some() && linked_size.is_some()
             })
         });
-        let response = response.map_err(|error| Error(format!("{file}: {error}")))?;
+        let response = response.map_err(|error| error.about(file))?;
         let etag = linked_etag.as_deref().or(header(&response, "etag"));
         let hash = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"')).filter(|hash| is_blob_hash(hash));
         let bytes = linked_size.as_deref().or(header(&response, "content-length")).and_then(|size| size.parse().ok());
@@ -155,17 +171,51 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Asks for the bytes from `offset` on. The body may start earlier, so it comes with its real offset.
-    pub fn open_range(&self, url: &str, offset: u64) -> Result<(u64, Body), Failure> {
-        let refuses_range = |response: &Response<Body>| response.status() == StatusCode::RANGE_NOT_SATISFIABLE;
-        let mut response = self.request(Method::GET, url, offset, |response| offset > 0 && refuses_range(response))?;
-        if refuses_range(&response) {
-            response = self.get(url)?;
+    /// Asks for as much of a file from `offset` on as one request may. The body may start earlier and end later, so it
+    /// comes with the range that it holds.
+    pub fn open_from(&self, remote: &RemoteFile, offset: u64) -> Result<(Range<u64>, Body), Failure> {
+        let end = offset.saturating_add(self.options.max_range_bytes.max(1)).min(remote.bytes);
+        self.open_range(remote, offset..end)
+    }
+
+    /// Reads a small range of a file, with retries. Returns `None` if the server ignores `Range` and that is far in.
+    pub fn read_range(&self, remote: &RemoteFile, range: Range<u64>) -> Result<Option<Vec<u8>>> {
+        if range.is_empty() {
+            return Ok(Some(Vec::new()));
         }
-        let is_partial = response.status() == StatusCode::PARTIAL_CONTENT;
-        let body_offset = if is_partial { content_range_start(&response) } else { Some(0) };
-        match body_offset {
-            Some(body_offset) if body_offset <= offset => Ok((body_offset, response.into_body())),
+        self.with_retries(|| {
+            let (sent, body) = self.open_range(remote, range.clone())?;
+            let skipped_bytes = range.start - sent.start;
+            if skipped_bytes > MAX_SKIPPED_BYTES {
+                return Ok(None);
+            }
+            let mut body = body.into_reader();
+            io::copy(&mut body.by_ref().take(skipped_bytes), &mut io::sink()).map_err(Failure::broken_off)?;
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            body.read_exact(&mut bytes).map_err(Failure::broken_off)?;
+            Ok(Some(bytes))
+        })
+    }
+
+    /// `wanted` must lie in the file, and not be empty. The range that comes with the body contains it.
+    fn open_range(&self, remote: &RemoteFile, wanted: Range<u64>) -> Result<(Range<u64>, Body), Failure> {
+        let range_header = match wanted {
+            Range { start, end } if end < remote.bytes => Some(format!("bytes={start}-{}", end - 1)),
+            Range { start: 0, .. } => None,
+            Range { start, .. } => Some(format!("bytes={start}-")),
+        };
+        let refuses_range = |response: &Response<Body>| {
+            range_header.is_some() && response.status() == StatusCode::RANGE_NOT_SATISFIABLE
+        };
+        let mut response = self.request(Method::GET, &remote.url, range_header.as_deref(), refuses_range)?;
+        if refuses_range(&response) {
+            response = self.get(&remote.url)?;
+        }
+        if response.status() != StatusCode::PARTIAL_CONTENT {
+            return Ok((0..remote.bytes, response.into_body()));
+        }
+        match content_range_start(&response) {
+            Some(start) if start <= wanted.start => Ok((start..wanted.end, response.into_body())),
             _ => Err(self.unexpected_answer("the range that was asked for").into()),
         }
     }
@@ -186,16 +236,16 @@ impl<'a> Client<'a> {
     }
 
     fn get(&self, url: &str) -> Result<Response<Body>, Failure> {
-        self.request(Method::GET, url, 0, |_| false)
+        self.request(Method::GET, url, None, |_| false)
     }
 
-    /// Asks for the bytes from `offset` on, and follows redirects until there is a success or a response that
+    /// Makes a request with this `Range` header, and follows redirects until there is a success or a response that
     /// `is_final`. We follow them ourselves, to read their headers and to keep the token from other origins.
     fn request(
         &self,
         method: Method,
         url: &str,
-        offset: u64,
+        range: Option<&str>,
         mut is_final: impl FnMut(&Response<Body>) -> bool,
     ) -> Result<Response<Body>, Failure> {
         let mut url = url.to_owned();
@@ -209,10 +259,10 @@ impl<'a> Client<'a> {
             {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            if offset > 0 {
-                request = request.header("range", format!("bytes={offset}-"));
+            if let Some(range) = range {
+                request = request.header("range", range);
             }
-            let request = request.body(()).map_err(|error| Error(error.to_string()))?;
+            let request = request.body(()).map_err(|error| Error::new(error.to_string()))?;
             let response = self.agent.run(request).map_err(|error| self.transport_failure(error))?;
             if is_final(&response) || response.status().is_success() {
                 return Ok(response);
@@ -255,12 +305,12 @@ impl<'a> Client<'a> {
             (401 | 403 | 404, _) => "check the name; a private or gated model needs HF_TOKEN",
             _ => "check HF_ENDPOINT",
         };
-        Failure::Permanent(Error(format!("{cause}; {remedy}")))
+        Failure::Permanent(Error::new(format!("{cause}; {remedy}")))
     }
 
     /// The error for an answer that no hub would give.
     fn unexpected_answer(&self, expected: &str) -> Error {
-        Error(format!("{} did not give {expected}; check HF_ENDPOINT and any proxy", self.origin.host))
+        Error::new(format!("{} did not give {expected}; check HF_ENDPOINT and any proxy", self.origin.host))
     }
 }
 

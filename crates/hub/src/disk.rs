@@ -17,7 +17,9 @@ const MAX_DEPTH: usize = 8;
 
 /// A function for `map_err` that names the path and the remedy.
 pub(crate) fn disk_error(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |error| Error(format!("{}: {error}; check its permissions and the free space, or set HF_HOME", path.display()))
+    move |error| {
+        Error::new(format!("{}: {error}; check its permissions and the free space, or set HF_HOME", path.display()))
+    }
 }
 
 /// The names in a folder. One that cannot be read has none.
@@ -46,8 +48,9 @@ fn files_to_depth(folder: &Path, depth: usize) -> Vec<String> {
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let file = File::open(path).map_err(disk_error(path))?;
-    serde_json::from_reader(BufReader::new(file.take(MAX_JSON_BYTES)))
-        .map_err(|error| Error(format!("{} is damaged or over {} MiB: {error}", path.display(), MAX_JSON_BYTES >> 20)))
+    serde_json::from_reader(BufReader::new(file.take(MAX_JSON_BYTES))).map_err(|error| {
+        Error::new(format!("{} is damaged or over {} MiB: {error}", path.display(), MAX_JSON_BYTES >> 20))
+    })
 }
 
 pub(crate) fn create_parent(path: &Path) -> Result<()> {

@@ -20,7 +20,11 @@ pub(crate) fn is_commit(text: &str) -> bool {
 }
 
 pub(crate) fn is_blob_hash(text: &str) -> bool {
-    is_hex(text, SHA1_DIGITS) || is_hex(text, SHA256_DIGITS)
+    is_hex(text, SHA1_DIGITS) || is_sha256(text)
+}
+
+pub(crate) fn is_sha256(text: &str) -> bool {
+    is_hex(text, SHA256_DIGITS)
 }
 
 fn is_hex(text: &str, digits: usize) -> bool {
@@ -67,15 +71,16 @@ impl<'a> Verifier<'a> {
     }
 }
 
-/// If `file` is a blob of the cache or a snapshot's link to one, checks it against the hash that names it. Returns
-/// `None` if it is neither, so that there is nothing to check it against.
+/// If `file` is a blob of the cache or of Ollama's store, or a link to one, checks it against the hash that names it.
+/// Returns `None` if it is neither, so that there is nothing to check it against.
 pub fn verify_cached(file: &Path) -> Result<Option<()>> {
     // Only one link is followed, because the blob may itself be a link into a store that names files differently.
     let blob = match fs::read_link(file) {
         Ok(target) => file.with_file_name(target),
         Err(_) => file.to_owned(),
     };
-    let Some(hash) = blob.file_name().and_then(|name| name.to_str()) else { return Ok(None) };
+    let Some(name) = blob.file_name().and_then(|name| name.to_str()) else { return Ok(None) };
+    let hash = name.strip_prefix("sha256-").unwrap_or(name);
     let Some(folder) = blob.parent().and_then(|folder| folder.canonicalize().ok()) else { return Ok(None) };
     if !is_blob_hash(hash) || !folder.ends_with("blobs") {
         return Ok(None);
@@ -83,8 +88,8 @@ pub fn verify_cached(file: &Path) -> Result<Option<()>> {
     if has_hash(&blob, hash).map_err(disk_error(file))? {
         return Ok(Some(()));
     }
-    let remedy = format!("delete {} and pull the model again", folder.join(hash).display());
-    Err(Error(format!("{} does not match its hash; {remedy}", file.display())))
+    let remedy = format!("delete {} and pull the model again", folder.join(name).display());
+    Err(Error::new(format!("{} does not match its hash; {remedy}", file.display())))
 }
 
 fn has_hash(path: &Path, hash: &str) -> io::Result<bool> {

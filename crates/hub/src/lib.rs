@@ -1,8 +1,10 @@
 //! Downloads models from the Hugging Face hub into the cache that its other clients use. Internal to lowbeam.
 //!
 //! A download asks `client` for the repository's files, and `choose` for those that make the model. `blob` then fetches
-//! each, and `cache` links it into a snapshot, which is the hub's word for the folder of one commit.
+//! each, and `cache` links it into a snapshot, which is the hub's word for the folder of one commit. Before
+//! the weights are fetched, `preview` has the model judged by its headers. `ollama` finds models in Ollama's store.
 
+mod address;
 mod blob;
 mod cache;
 mod choose;
@@ -10,22 +12,43 @@ mod client;
 mod disk;
 mod hash;
 mod name;
+mod ollama;
 mod options;
+mod preview;
 mod url;
 mod variant;
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{collections::BTreeSet, fmt, path::PathBuf};
 
 use cache::{Completeness, RepoCache};
+use choose::ModelFiles;
 use client::{Client, Listing};
 pub use hash::verify_cached;
 pub use name::HubName;
+pub use ollama::{OllamaModel, OllamaName, OllamaStore};
 pub use options::Options;
+use preview::PartlyFetched;
+pub use preview::{HeaderCheck, LocateHeader};
 
 /// One line that names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub String);
+#[error("{message}")]
+pub struct Error {
+    message: String,
+    /// Whether the [`HeaderCheck`] found that the model cannot run. Any other error is one of getting it.
+    pub is_refusal: bool,
+}
+
+impl Error {
+    fn new(message: String) -> Self {
+        Self { message, is_refusal: false }
+    }
+
+    /// Puts the name of a model or a file first. The error may quote the hub or a file, and must still be one line.
+    fn about(self, subject: impl fmt::Display) -> Self {
+        Self { message: format!("{subject}: {}", self.message).replace(char::is_control, " "), ..self }
+    }
+}
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -51,11 +74,17 @@ pub struct CachedModel {
 /// A hub and its local cache.
 pub struct Hub {
     options: Options,
+    header_check: Option<HeaderCheck>,
 }
 
 impl Hub {
     pub fn new(options: Options) -> Self {
-        Self { options }
+        Self { options, header_check: None }
+    }
+
+    /// Has each model judged by its headers before its weights are downloaded.
+    pub fn with_header_check(self, header_check: HeaderCheck) -> Self {
+        Self { header_check: Some(header_check), ..self }
     }
 
     /// Configured by the environment variables that `huggingface_hub` reads.
@@ -69,7 +98,7 @@ impl Hub {
         let find = |completeness| cache.find(name, completeness).map(|cached| cached.path);
         if self.options.offline {
             return find(Completeness::Likely).map_err(|cause| {
-                Error(format!("{name}: {cause}, and HF_HUB_OFFLINE is set; unset it to download the model"))
+                Error::new(format!("{name}: {cause}, and HF_HUB_OFFLINE is set; unset it to download the model"))
             });
         }
         if let Ok(path) = find(Completeness::Certain) {
@@ -81,8 +110,7 @@ impl Hub {
 
     /// Like [`Hub::fetch`], but asks the hub what the revision now stands for, and downloads what has changed.
     pub fn pull(&self, name: &HubName, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-        // The error may quote the hub, and must still be one line.
-        self.download(name, progress).map_err(|error| Error(format!("{name}: {error}").replace(char::is_control, " ")))
+        self.download(name, progress).map_err(|error| error.about(name))
     }
 
     /// The complete models in the cache, by name.
@@ -92,7 +120,7 @@ impl Hub {
 
     fn download(&self, name: &HubName, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
         if self.options.offline {
-            return Err(Error("HF_HUB_OFFLINE is set; unset it to download the model".into()));
+            return Err(Error::new("HF_HUB_OFFLINE is set; unset it to download the model".into()));
         }
         let client = Client::new(&self.options)?;
         let cache = RepoCache::new(&self.options.cache, &name.repo);
@@ -100,9 +128,6 @@ impl Hub {
         let snapshot = cache.snapshot_path(&commit);
         let mut fetched = BTreeSet::new();
         let mut fetch_file = |file: &str| {
-            if !name::is_plain_path(file) {
-                return Err(Error(format!("the hub lists the file {file:?}, whose name is not safe to save")));
-            }
             if fetched.insert(file.to_owned()) {
                 let remote = client.describe(&name.repo, &commit, file)?;
                 blob::download(&client, &remote, &cache, progress)?;
@@ -113,6 +138,24 @@ impl Hub {
             Ok(snapshot.join(file))
         };
         let chosen = choose::choose(&files, name.tag.as_deref(), &mut fetch_file)?;
+        if let Some(file) = chosen.files.iter().find(|file| !name::is_plain_path(file)) {
+            return Err(Error::new(format!("the hub lists the file {file:?}, whose name is not safe to save")));
+        }
+        for file in chosen.files.iter().filter(|file| !ModelFiles::holds_weights(file)) {
+            fetch_file(file)?;
+        }
+        if let Some(header_check) = self.header_check
+            && !chosen.files.iter().all(|file| snapshot.join(file).exists())
+        {
+            let model = PartlyFetched {
+                client: &client,
+                repo: &name.repo,
+                commit: &commit,
+                files: &chosen,
+                snapshot: &snapshot,
+            };
+            model.check(header_check)?;
+        }
         for file in &chosen.files {
             fetch_file(file)?;
         }

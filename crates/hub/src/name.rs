@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::address;
+
 pub(crate) const DEFAULT_REVISION: &str = "main";
 /// The hub's own limit on an owner or a name.
 const MAX_NAME_BYTES: usize = 96;
@@ -20,8 +22,21 @@ pub struct HubName {
 }
 
 impl HubName {
-    /// Returns `None` for anything else, which includes `folder/model.gguf`: that is a path, even if it is mistyped.
+    /// Takes a name, or the address of a model's page, folder or file on the hub. Returns `None` for anything else,
+    /// which includes `folder/model.gguf`: that is a path, even if it is mistyped.
     pub fn parse(text: &str) -> Option<Self> {
+        if !Self::is_address(text) {
+            return Self::parse_name(text);
+        }
+        Self::parse_name(&address::to_name(text).filter(|name| !Self::is_address(name))?)
+    }
+
+    /// Whether the text begins with one of the hub's hosts, such as `hf.co/` or `https://huggingface.co/`.
+    pub fn is_address(text: &str) -> bool {
+        address::is_address(text)
+    }
+
+    fn parse_name(text: &str) -> Option<Self> {
         if text.matches(':').count() > 1 || text.matches('@').count() > 1 {
             return None;
         }

@@ -1,6 +1,10 @@
 //! Where the hub and the cache are, and how the environment variables of `huggingface_hub` say so.
 
-use std::{fs, io, path::PathBuf, time::Duration};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use crate::{Error, Result};
 
@@ -8,6 +12,8 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// The hub's store refuses to send more than 50 GB in one response.
+const DEFAULT_MAX_RANGE_BYTES: u64 = 4 << 30;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// How a [`Hub`](crate::Hub) is set up. It has no `Debug`, which would print the token.
@@ -25,6 +31,8 @@ pub struct Options {
     pub timeout: Duration,
     /// The pause before the first retry; it doubles with each failure in a row.
     pub retry_pause: Duration,
+    /// The most that one request asks for. A larger file is fetched in ranges.
+    pub max_range_bytes: u64,
 }
 
 impl Options {
@@ -36,6 +44,7 @@ impl Options {
             offline: false,
             timeout: DEFAULT_TIMEOUT,
             retry_pause: DEFAULT_RETRY_PAUSE,
+            max_range_bytes: DEFAULT_MAX_RANGE_BYTES,
         }
     }
 
@@ -51,6 +60,14 @@ impl Options {
             timeout: environment.timeout()?,
             ..Self::new(endpoint, cache)
         })
+    }
+}
+
+/// Makes a leading `~` stand for the home folder.
+pub(crate) fn expand_home(path: PathBuf, home: Option<&Path>) -> PathBuf {
+    match (path.strip_prefix("~"), home) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
     }
 }
 
@@ -70,13 +87,8 @@ impl Environment<'_> {
         Some(["1", "on", "yes", "true"].contains(&value.as_str()))
     }
 
-    /// A leading `~` stands for the home folder.
     fn path(&self, name: &str) -> Option<PathBuf> {
-        let path = PathBuf::from(self.text(name)?);
-        match (path.strip_prefix("~"), &self.home) {
-            (Ok(rest), Some(home)) => Some(home.join(rest)),
-            _ => Some(path),
-        }
+        Some(expand_home(self.text(name)?.into(), self.home.as_deref()))
     }
 
     fn hf_home(&self) -> Option<PathBuf> {
@@ -89,7 +101,7 @@ impl Environment<'_> {
         self.path("HF_HUB_CACHE")
             .or_else(|| self.path("HUGGINGFACE_HUB_CACHE"))
             .or_else(|| Some(self.hf_home()?.join("hub")))
-            .ok_or_else(|| Error("there is no home folder to keep models in; set HF_HOME".into()))
+            .ok_or_else(|| Error::new("there is no home folder to keep models in; set HF_HOME".into()))
     }
 
     /// The token from a variable, or else the one that `huggingface_hub` saved at login.
@@ -109,7 +121,7 @@ impl Environment<'_> {
                 Ok((!token.is_empty()).then(|| token.to_owned()))
             }
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
-            Err(error) => Err(Error(format!("{}: {error}; repair it or set HF_TOKEN", file.display()))),
+            Err(error) => Err(Error::new(format!("{}: {error}; repair it or set HF_TOKEN", file.display()))),
         }
     }
 
@@ -118,7 +130,8 @@ impl Environment<'_> {
         let mut timeout = DEFAULT_TIMEOUT;
         for name in ["HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"] {
             let Some(value) = self.text(name) else { continue };
-            let seconds = value.parse().map_err(|_| Error(format!("{name} is {value:?}; set it to whole seconds")))?;
+            let seconds =
+                value.parse().map_err(|_| Error::new(format!("{name} is {value:?}; set it to whole seconds")))?;
             timeout = Duration::from_secs(seconds).clamp(timeout, MAX_TIMEOUT);
         }
         Ok(timeout)

@@ -31,7 +31,9 @@ pub(crate) fn all_in(files: &BTreeSet<String>) -> Vec<Variant<'_>> {
 
 /// The variants that a tag selects. The tag is a file's whole name, or a word in it such as `Q4_K_M`.
 pub(crate) fn matching<'a>(variants: &'a [Variant<'a>], tag: &str) -> Vec<&'a Variant<'a>> {
-    if let Some(named) = variants.iter().find(|variant| variant.name() == tag || variant.first_file() == tag) {
+    // The name of any one part selects them all.
+    let whole_name = Variant::parse(tag).map(|variant| variant.name());
+    if let Some(named) = variants.iter().find(|variant| Some(variant.name()) == whole_name) {
         return vec![named];
     }
     let mut matches: Vec<_> = variants.iter().filter(|variant| variant.has_word(tag)).collect();
@@ -79,7 +81,7 @@ impl<'a> Variant<'a> {
         for number in 1..=self.part_count.unwrap_or(1) {
             let part = self.part_file(number);
             if !available.contains(&part) {
-                return Err(Error(format!("{part} is missing")));
+                return Err(Error::new(format!("{part} is missing")));
             }
             parts.push(part);
         }

@@ -34,7 +34,7 @@ pub use cancel::Cancel;
 pub use codec::Codec;
 pub use device::{Device, devices};
 pub use error::{ContextOverflow, Error, ErrorKind, Result};
-pub use files::{CodecShare, Download, Info, ModelFiles, Progress, Verification, downloads, pull};
+pub use files::{CodecShare, Download, Info, ModelFiles, Progress, Verification, downloads, ollama_models, pull};
 pub use generation::{Chat, Finish, GenerateOptions, Generation, Logits, Part, Token};
 pub use loading::{Draft, ModelBuilder};
 pub use lowbeam_cpu::Isa as CpuIsa;

@@ -60,6 +60,11 @@ impl Config {
         self.values.insert(key.into(), value.into());
     }
 
+    /// Takes a key out, and returns its value.
+    pub fn remove(&mut self, key: &str) -> Option<Value> {
+        self.values.shift_remove(key)
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.values.keys().map(String::as_str)
     }

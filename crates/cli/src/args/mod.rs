@@ -12,8 +12,8 @@ pub use placement::DeviceArgs;
 pub use sampling::{AnswerSettings, ConstraintArgs, SamplingArgs};
 pub use size::parse_size;
 
-pub const MODEL_HELP: &str =
-    "A .cmf or .gguf file, a Hugging Face folder, or a hub name (owner/name, owner/name:Q4_K_M)";
+pub const MODEL_HELP: &str = "A .cmf or .gguf file, a Hugging Face folder, a hub name (owner/name, owner/name:Q4_K_M) \
+    or address, or a model that Ollama has (ollama:NAME:TAG)";
 
 pub const SKILL_HELP: &str = "A LoRA adapter (a PEFT folder, a hub name or a GGUF), or a fine-tune's changed tensors \
                               (a CMF skill, standalone or in the model's file)";

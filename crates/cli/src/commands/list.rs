@@ -1,4 +1,4 @@
-//! `lowbeam list`: lists the models in the Hugging Face cache.
+//! `lowbeam list`: lists the models in the Hugging Face cache and in Ollama's store.
 
 use crate::terminal::{
     output::{print_json, tell},
@@ -17,7 +17,7 @@ pub struct ListArgs {
 }
 
 pub fn main(args: ListArgs) -> Result<()> {
-    let models = lowbeam::downloads()?;
+    let models = [lowbeam::downloads()?, lowbeam::ollama_models()].concat();
     if args.json {
         let entry = |Download { name, bytes, path, .. }| json!({ "name": name, "bytes": bytes, "path": path.to_str() });
         return print_json(&models.into_iter().map(entry).collect::<Vec<_>>());

@@ -53,7 +53,7 @@ pub enum Command {
     Verify(verify::VerifyArgs),
     /// Download a model from the Hugging Face hub, or bring it up to date
     Pull(pull::PullArgs),
-    /// List the downloaded models
+    /// List the downloaded models, and those that Ollama has
     List(list::ListArgs),
     /// List the devices that can run a model
     Devices(devices::DevicesArgs),

@@ -5,7 +5,7 @@ use anyhow::Result;
 
 #[derive(clap::Args)]
 pub struct PullArgs {
-    /// owner/name, or owner/name:Q4_K_M for one of a repository's GGUF or CMF files
+    /// owner/name, or owner/name:Q4_K_M for one of a repository's GGUF or CMF files, or an address on the hub
     name: String,
 }
 

@@ -17,7 +17,8 @@ use std::{
 const NAME: &str = "owner/tiny:Q8_0";
 const FILE: &str = "tiny-Q8_0.gguf";
 
-/// Starts a hub that has one file, and returns its URL. Each download's starting offset goes to `offsets`.
+/// Starts a hub that has one file, and returns its URL. Each download's starting offset goes to `offsets`; a
+/// request for the header is no download.
 fn start_mock_hub(content: Vec<u8>, offsets: mpsc::Sender<usize>) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
@@ -47,7 +48,12 @@ fn answer_request(mut stream: TcpStream, content: &[u8], offsets: &mpsc::Sender<
     if head[0].starts_with("HEAD") {
         return reply(200, &format!("etag: \"{:x}\"\r\n", Sha256::digest(content)), len, &[]);
     }
-    let offset = head.iter().find_map(|header| range_start(header)).unwrap_or(0);
+    let range = head.iter().find_map(|header| byte_range(header));
+    if let Some((first, Some(last))) = range {
+        let header = format!("content-range: bytes {first}-{last}/{len}\r\n");
+        return reply(206, &header, last + 1 - first, &content[first..=last]);
+    }
+    let offset = range.map_or(0, |(first, _)| first);
     offsets.send(offset).unwrap();
     if offset > 0 {
         let range = format!("content-range: bytes {offset}-{}/{len}\r\n", len - 1);
@@ -59,9 +65,35 @@ fn answer_request(mut stream: TcpStream, content: &[u8], offsets: &mpsc::Sender<
     Ok(())
 }
 
-/// The offset in a header such as `Range: bytes=100-`.
-fn range_start(header: &str) -> Option<usize> {
-    header.to_lowercase().strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok()
+/// The first byte and any last one in a header such as `Range: bytes=100-`.
+fn byte_range(header: &str) -> Option<(usize, Option<usize>)> {
+    let header = header.to_lowercase();
+    let (first, last) = header.strip_prefix("range: bytes=")?.split_once('-')?;
+    Some((first.parse().ok()?, last.parse().ok()))
+}
+
+#[test]
+fn what_cannot_run_is_refused_before_its_download_as_loading_would_refuse_it() {
+    let whole = fs::read(fixture("gguf/llama-Q8_0.gguf")).unwrap();
+    let changes: [(&[u8], &[u8]); 3] = [
+        (b"llama.block_count", b"llama.block_xount"),
+        (b"blk.1.ffn_up.weight", b"blk.1.ffn_xp.weight"),
+        (b"\x05\0\0\0\0\0\0\0gpt-2", b"\x05\0\0\0\0\0\0\0gpt-9"),
+    ];
+    for (old, new) in changes {
+        let mut content = whole.clone();
+        let offset = content.windows(old.len()).position(|bytes| bytes == old).unwrap();
+        content[offset..offset + new.len()].copy_from_slice(new);
+        let scratch = Scratch::new();
+        let at_load = lowbeam("run", scratch.write(FILE, &content), &["Hello"]).fails(1);
+
+        let (sender, offsets) = mpsc::channel();
+        let mut run = lowbeam("run", format!("https://hf.co/owner/tiny/resolve/main/{FILE}?download=true"), &["Hello"]);
+        run.env("HF_ENDPOINT", start_mock_hub(content, sender)).env("HF_HUB_CACHE", scratch.path());
+        let before = run.env("HF_HOME", scratch.path()).env_remove("HF_TOKEN").env_remove("HF_HUB_OFFLINE").fails(1);
+        assert_has(&before, &[at_load.trim_start_matches("error: "), "no weights were downloaded"]);
+        assert_eq!(offsets.try_iter().count(), 0);
+    }
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod kernel;
 mod measure;
 #[cfg(target_os = "linux")]
 mod memory;
+mod ollama;
 mod placement;
 mod released;
 mod run;

@@ -23,6 +23,8 @@ pub fn lowbeam(subcommand: &str, model: impl AsRef<OsStr>, args: &[&str]) -> Com
 pub fn bare(subcommand: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lowbeam"));
     command.arg(subcommand).env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "-1").stdin(Stdio::null());
+    // The tests must not see the models that Ollama has on this machine.
+    command.env("OLLAMA_MODELS", fixture("no such folder"));
     command
 }
 

@@ -35,7 +35,7 @@ mod text;
 mod write;
 
 pub use lineage::Lineage;
-pub(crate) use read::open;
+pub(crate) use read::{Payloads, header_ranges, open};
 pub use write::{CmfHeader, CmfWriter};
 
 use serde_json::Value;

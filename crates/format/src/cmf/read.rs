@@ -9,29 +9,54 @@ use crate::{
     shards::{self, ShardPosition},
     table_len,
 };
-use lowbeam_codec::{Codec, printable};
+use lowbeam_codec::{Codec, Tensor, printable};
 use serde_json::Value;
 use std::{ops::Range, path::Path};
 
 /// Tensors may share bytes, but together they may claim at most this many times the tensor data.
 const MAX_SHARING: usize = 4;
 
+/// Where the envelope has the offset and the length of the header, the directory and the tokenizer.
+const HEADER_SECTION_FIELDS: [usize; 3] = [16, 32, 80];
+
+/// Whether a file has its tensors' bytes, or zeros in their place.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Payloads {
+    Present,
+    Absent,
+}
+
+/// The sections that opening a file reads, if `start` holds its envelope. They are not checked.
+pub(crate) fn header_ranges(start: &[u8]) -> Option<Vec<Range<u64>>> {
+    let section = |field: usize| {
+        let mut reader = Reader::new(start.get(field..)?);
+        let offset = reader.u64().ok()?;
+        Some(offset..offset.saturating_add(reader.u64().ok()?))
+    };
+    HEADER_SECTION_FIELDS.into_iter().map(section).collect()
+}
+
 /// Opens the model that a CMF file is all or part of.
-pub(crate) fn open(path: &Path) -> Result<Checkpoint> {
+pub(crate) fn open(path: &Path, payloads: Payloads) -> Result<Checkpoint> {
     let position = Shard::open(path).in_file(path)?.position;
     let paths = shards::all_paths(path, position)?;
     let mut checkpoint = Checkpoint::empty(Format::Cmf, paths.clone());
     for (position, path) in shards::with_positions(&paths) {
-        read_shard(path, position, &mut checkpoint).in_file(path)?;
+        read_shard(path, position, payloads, &mut checkpoint).in_file(path)?;
     }
     Ok(checkpoint)
 }
 
 /// Adds a shard's tensors to the checkpoint. All else comes from the first shard.
-fn read_shard(path: &Path, position: ShardPosition, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
+fn read_shard(
+    path: &Path,
+    position: ShardPosition,
+    payloads: Payloads,
+    checkpoint: &mut Checkpoint,
+) -> Result<(), Fault> {
     let shard = Shard::open(path)?;
     shard.position.check_is(position)?;
-    shard.read_directory(checkpoint)?;
+    shard.read_directory(payloads, checkpoint)?;
     if position.is_first() {
         checkpoint.text = text::read(&shard.header)?;
         checkpoint.text.vocabulary = shard.read_tokenizer()?;
@@ -119,7 +144,7 @@ impl Shard {
     }
 
     /// Adds every tensor to the checkpoint. A payload's hash is checked only when that tensor is loaded.
-    fn read_directory(&self, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
+    fn read_directory(&self, payloads: Payloads, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
         let directory = self.directory();
         let data = &self.envelope.data;
         let mut reader = Reader::new(directory);
@@ -139,7 +164,17 @@ impl Shard {
 
             let (kind, shape) = record.kind_and_shape()?;
             checkpoint.lineage.add_tensor(record.name, record.hash);
-            checkpoint.add(record.name, kind, shape, self.file.payload(payload, Some(record.hash)))?;
+            if payloads == Payloads::Absent
+                && let (EntryKind::Weights(codec), &[rows, columns]) = (kind, &shape[..])
+                && matches!(codec.payload_len(&shape), Ok(None))
+            {
+                // A codec of variable length has tables in its payload, which zeros would not pass for.
+                let stand_in = Tensor::random(record.name, codec, rows, columns, 0).map_err(Fault::damage)?;
+                checkpoint.tensors.insert(record.name.into(), stand_in);
+                continue;
+            }
+            let hash = (payloads == Payloads::Present).then_some(record.hash);
+            checkpoint.add(record.name, kind, shape, self.file.payload(payload, hash))?;
         }
         Ok(())
     }

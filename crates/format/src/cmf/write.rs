@@ -146,7 +146,7 @@ impl CmfWriter {
     ///
     /// `check` must not keep any of the tensors: they keep the file mapped, and Windows does not rename a mapped file.
     pub fn finish_checked(self, check: impl FnOnce(&Checkpoint) -> Result<()>) -> Result<u64> {
-        self.finish_after(|temporary_path| check(&read::open(temporary_path)?))
+        self.finish_after(|temporary_path| check(&read::open(temporary_path, read::Payloads::Present)?))
     }
 
     /// Completes the file, and renames it if `inspect` accepts it at its temporary path.

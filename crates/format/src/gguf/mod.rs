@@ -4,6 +4,7 @@
 //! tensor info for each tensor, padding to the alignment, and the payloads. All is little-endian.
 
 mod metadata;
+mod pre_tokenizer;
 mod scales;
 mod tensor_info;
 mod text;
@@ -44,15 +45,24 @@ pub(crate) fn open(path: &Path) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
+/// Whether the start of a GGUF file goes as far as the end of its tensor infos, or as far as a fault in them.
+pub(crate) fn has_whole_header(start: &[u8]) -> bool {
+    let read = Header::read(start).and_then(|header| {
+        let mut reader = header.tensor_infos;
+        (0..header.tensor_count).try_for_each(|_| TensorInfo::read(&mut reader).map(drop))
+    });
+    !read.is_err_and(|fault| Reader::ran_out(&fault))
+}
+
 fn read_position(path: &Path) -> Result<ShardPosition, Fault> {
     let file = MappedFile::open_as(path, Format::Gguf)?;
-    Header::read(&file)?.position()
+    Header::read(file.bytes())?.position()
 }
 
 /// Adds a shard's tensors to the checkpoint. All else comes from the first shard.
 fn read_shard(path: &Path, position: ShardPosition, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
     let file = MappedFile::open_as(path, Format::Gguf)?;
-    let header = Header::read(&file)?;
+    let header = Header::read(file.bytes())?;
     header.position()?.check_is(position)?;
     let data_start = header.read_tensors(&file, checkpoint)?;
     if position.is_first() {
@@ -72,8 +82,8 @@ struct Header<'a> {
 }
 
 impl<'a> Header<'a> {
-    fn read(file: &'a MappedFile) -> Result<Self, Fault> {
-        let mut reader = Reader::new(&file.bytes()[MAGIC_LEN..]);
+    fn read(file: &'a [u8]) -> Result<Self, Fault> {
+        let mut reader = Reader::new(&file[MAGIC_LEN..]);
         let version = reader.u32()?;
         ensure!(!matches!(version.swap_bytes(), 1..=3), "this GGUF is big-endian; get the usual little-endian file");
         ensure!(matches!(version, 2 | 3), "GGUF version {version} is not supported; get a file of version 2 or 3");

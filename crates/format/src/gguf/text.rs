@@ -1,12 +1,13 @@
 //! The tokenizer, chat templates and sampling defaults in a GGUF's metadata.
 
-use super::metadata::Metadata;
+use super::{metadata::Metadata, pre_tokenizer};
 use crate::{Fault, GgufVocabulary, SamplingDefaults, TextAssets, Vocabulary, damaged, json};
 use serde_json::Value;
 
 /// GGUF keeps one EOS id where the checkpoint listed several. As in llama.cpp, the others are known by their text.
 const END_MARKERS: [&str; 7] =
     ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>", "<|endoftext|>", "<|end_of_text|>"];
+const EOS_LIST: &str = "tokenizer.ggml.eos_token_ids";
 /// llama.cpp's `LLAMA_TOKEN_TYPE_CONTROL`.
 const CONTROL_TOKEN_TYPE: i32 = 3;
 
@@ -24,12 +25,17 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextAssets, Fault> {
     for name in ["eos", "eot", "eom"] {
         text.add_eos_ids(config, &format!("tokenizer.ggml.{name}_token_id"))?;
     }
+    // Ollama's converter keeps the checkpoint's whole list.
+    let listed_eos_ids = serde_json::json!({EOS_LIST: metadata.integers(EOS_LIST)?});
+    text.add_eos_ids(&listed_eos_ids, EOS_LIST)?;
     for key in config.as_object().expect("the metadata is an object").keys() {
         if let Some(name) = key.strip_prefix("tokenizer.chat_template.") {
             text.add_template(name, string(config, key)?.unwrap_or_default());
         }
     }
-    if let Some(vocabulary) = read_vocabulary(metadata)? {
+    if let Some(mut vocabulary) = read_vocabulary(metadata)? {
+        let architecture = config["general.architecture"].as_str().unwrap_or_default();
+        text.notes.extend(pre_tokenizer::name_if_unnamed(&mut vocabulary, architecture));
         add_special_tokens(config, &vocabulary, &mut text)?;
         add_end_markers(&vocabulary, &mut text);
         text.vocabulary = Some(Vocabulary::Gguf(vocabulary));

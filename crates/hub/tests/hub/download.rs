@@ -42,6 +42,26 @@ fn faults_are_survived_and_downloads_resume() {
 }
 
 #[test]
+fn a_very_large_file_comes_in_ranges() {
+    let cases: [(&[Fault], &[usize]); 4] = [
+        (&[], &[0, 15_000, 30_000]),
+        (&[CutHalfway, Status(503)], &[0, 7_500, 7_500, 22_500, 37_500]),
+        (&[CutHalfway, IgnoreRange], &[0, 7_500]),
+        (&[ChangeByte; 3], &[0, 15_000, 30_000, 0, 15_000, 30_000]),
+    ];
+    for (faults, offsets) in cases {
+        let mut setup = Setup::new(&MODEL_FILES);
+        setup.options.max_range_bytes = 15_000;
+        setup.mock.state().faults.extend(faults);
+        assert_whole(&setup);
+        assert_eq!(setup.mock.offsets(), offsets);
+        for request in setup.mock.state().requests.iter().filter(|request| request.offset.is_some()) {
+            assert!(request.last.unwrap_or(FILE_BYTES - 1) - request.offset.unwrap() < 15_000);
+        }
+    }
+}
+
+#[test]
 fn a_rate_limit_is_waited_out_only_if_it_ends_soon() {
     for header in ["ratelimit: \"resolvers\";r=0;t=280", "retry-after: 280"] {
         let setup = Setup::new(&MODEL_FILES);

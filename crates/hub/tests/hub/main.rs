@@ -4,6 +4,8 @@ mod cache;
 mod download;
 mod mock;
 mod names;
+mod ollama;
+mod preview;
 
 use std::{fs, path::PathBuf, time::Duration};
 

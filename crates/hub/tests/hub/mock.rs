@@ -37,6 +37,8 @@ pub struct Request {
     pub path: String,
     /// The start of its `Range`.
     pub offset: Option<usize>,
+    /// The last byte of its `Range`, unless that is open.
+    pub last: Option<usize>,
     pub token: Option<String>,
 }
 
@@ -155,11 +157,13 @@ fn read_request(stream: &TcpStream, server: Server) -> Request {
         BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let header = |prefix: &str| lines.iter().find_map(|line| line.strip_prefix(prefix));
     let request_line: Vec<&str> = lines[0].split(' ').collect();
+    let range = header("range: bytes=").and_then(|range| range.split_once('-'));
     Request {
         server,
         method: request_line[0].into(),
         path: request_line[1].into(),
-        offset: header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
+        offset: range.map(|(first, _)| first.parse().unwrap()),
+        last: range.and_then(|(_, last)| last.parse().ok()),
         token: header("authorization: Bearer ").map(str::to_owned),
     }
 }
@@ -185,7 +189,7 @@ fn respond(state: &State, request: &Request, store_url: &str, fault: Option<Faul
     }
     // After a redirect, the ETag is not the file's hash.
     let etag = if state.redirects { "0".repeat(64) } else { blob_hash };
-    file_content(content.clone(), &etag, request.offset, fault)
+    file_content(content.clone(), &etag, request, fault)
 }
 
 fn listing(state: &State, revision: &str) -> Response {
@@ -197,11 +201,11 @@ fn listing(state: &State, revision: &str) -> Response {
     Response { status: 200, headers: Vec::new(), body }
 }
 
-fn file_content(mut body: Vec<u8>, etag: &str, offset: Option<usize>, fault: Option<Fault>) -> Response {
+fn file_content(mut body: Vec<u8>, etag: &str, request: &Request, fault: Option<Fault>) -> Response {
     if fault == Some(Fault::ChangeByte) {
         *body.last_mut().unwrap() ^= 1;
     }
-    match (fault, offset) {
+    match (fault, request.offset) {
         (Some(Fault::Status(status)), _) => Response::page(status, &[]),
         (Some(Fault::Limited(header)), _) => Response::page(429, &[header]),
         (Some(Fault::RefuseRange), _) => Response::page(416, &[]),
@@ -209,8 +213,9 @@ fn file_content(mut body: Vec<u8>, etag: &str, offset: Option<usize>, fault: Opt
             Response { status: 200, headers: vec![format!("etag: W/\"{etag}\"")], body }
         }
         (_, Some(offset)) => {
-            let range = format!("content-range: bytes {offset}-{}/{}", body.len() - 1, body.len());
-            Response { status: 206, headers: vec![range], body: body[offset..].into() }
+            let last = request.last.unwrap_or(body.len() - 1);
+            let range = format!("content-range: bytes {offset}-{last}/{}", body.len());
+            Response { status: 206, headers: vec![range], body: body[offset..=last].into() }
         }
     }
 }

@@ -25,6 +25,54 @@ fn names_are_told_from_paths() {
 }
 
 #[test]
+fn an_address_is_a_name() {
+    for (address, name) in [
+        ("hf.co/a/b", "a/b"),
+        ("hf.co/a/b:IQ2_M", "a/b:IQ2_M"),
+        ("hf.co/a/b:latest", "a/b"),
+        ("huggingface.co/a/b:Q8_0@v1", "a/b:Q8_0@v1"),
+        ("https://HuggingFace.co/a/b/?library=transformers#usage", "a/b"),
+        ("https://huggingface.co/a/b.git", "a/b"),
+        ("https://huggingface.co/a/b/tree/main", "a/b"),
+        ("https://huggingface.co/a/b/tree/v1/UD-IQ1_S", "a/b:UD-IQ1_S@v1"),
+        ("https://huggingface.co/a/b/tree/refs%2Fpr%2F2", "a/b@refs/pr/2"),
+        ("https://huggingface.co/a/b/blob/refs/pr/2/m.cmf", "a/b:m.cmf@refs/pr/2"),
+        ("https://huggingface.co/a/b/blob/main/model-00001-of-00002.safetensors", "a/b"),
+        ("https://huggingface.co/a/b/resolve/main/x/m%20%231.gguf?download=true", "a/b:x/m #1.gguf"),
+        ("https://huggingface.co/a/b?local-app=x&show_file_info=x%2Fm.gguf", "a/b:x/m.gguf"),
+        ("hf://a/b@v1/m.gguf", "a/b:m.gguf@v1"),
+    ] {
+        let parsed = HubName::parse(address);
+        assert!(parsed.is_some() && parsed == HubName::parse(name), "{address} is {parsed:?}");
+    }
+    for address in [
+        "hf.co/a",
+        "hf.co/datasets/a",
+        "https://hf.co/a/b/discussions/1",
+        "https://hf.co/a/b/blob/main/%2E%2E/m.gguf",
+        "https://hf.co/a/b/blob/main/%FF",
+        "https://hf.co.test/a/b",
+        "https://mirror.test/a/b",
+    ] {
+        assert_eq!(HubName::parse(address), None, "{address}");
+    }
+}
+
+#[test]
+fn without_a_tag_a_low_bit_repository_has_a_default() {
+    for (tags, expected) in [
+        (["F16", "Q2_0", "Q1_0"], "Q2_0"),
+        (["F16", "PQ2_0", "Q2_0"], "PQ2_0"),
+        (["IQ1_M", "IQ2_XS", "UD-IQ3_XXS"], "UD-IQ3_XXS"),
+        (["Q1_0", "IQ2_M", "Q4_K_S"], "Q4_K_S"),
+    ] {
+        let files = tags.map(|tag| format!("m-{tag}.gguf"));
+        let setup = Setup::new(&files.each_ref().map(String::as_str));
+        assert!(setup.fetch("").unwrap().ends_with(format!("m-{expected}.gguf")), "{tags:?}");
+    }
+}
+
+#[test]
 fn safetensors_come_first_and_alone() {
     let others = ["README.md", "onnx/config.json", "consolidated.safetensors", "pytorch_model.bin", "m-Q4_K_M.gguf"];
     let setup = Setup::new(&[&MODEL_FILES[..], &others, &["chat_template.jinja"]].concat());
@@ -51,7 +99,7 @@ fn shards_are_those_of_the_index() {
 #[test]
 fn a_tag_picks_one_model_with_all_its_parts() {
     let split = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
-    let cases: [(&str, &[&str]); 9] = [
+    let cases: [(&str, &[&str]); 10] = [
         ("", &["m-Q4_K_M.gguf"]),
         (":UD-Q4_K_M", &["m-UD-Q4_K_M.gguf"]),
         (":q2_k", &["m.Q2_K.gguf"]),
@@ -59,6 +107,7 @@ fn a_tag_picks_one_model_with_all_its_parts() {
         (":F16", &["m #1-f16.gguf"]),
         (":m-BF16.gguf", &["m-BF16.gguf"]),
         (":Q8_0", &split),
+        (":Q8_0/m-Q8_0-00002-of-00002.gguf", &split),
         (":q4tp", &["m-q4tp-00001-of-00001.cmf"]),
         (":Q6_K", &["m-Q6_K.gguf"]),
     ];

@@ -1,8 +1,9 @@
-//! Models from the Hugging Face hub.
+//! Models from the Hugging Face hub, and the lists of those that are on this machine.
 
-use crate::error::{Error, ErrorKind, OrKind, Result, message_of};
-use lowbeam_hub::{Hub, HubName};
-use std::path::{Path, PathBuf};
+use super::header_check::HEADER_CHECK;
+use crate::error::{Error, ErrorKind, Result};
+use lowbeam_hub::{CachedModel, Hub, HubName, OllamaName, OllamaStore};
+use std::path::PathBuf;
 
 /// How far the download of one file has come.
 #[derive(Clone, Copy, Debug)]
@@ -19,11 +20,11 @@ pub struct Progress<'a> {
 /// A callback that a builder keeps until it has something to download.
 pub(crate) type ProgressFn = Box<dyn FnMut(Progress) + Send>;
 
-/// A complete model in the Hugging Face cache.
+/// A complete model in the Hugging Face cache, or in Ollama's store.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Download {
-    /// The hub name that loads it.
+    /// The name that loads it.
     pub name: String,
     /// The size of its files.
     pub bytes: u64,
@@ -31,45 +32,46 @@ pub struct Download {
     pub path: PathBuf,
 }
 
-/// Downloads the newest revision of `owner/name` or `owner/name:Q4_K_M` into the Hugging Face cache, and returns its
-/// path. `HF_HOME`, `HF_TOKEN`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` are honoured.
+/// Downloads the newest revision of `owner/name`, `owner/name:Q4_K_M` or an address on the hub into the Hugging Face
+/// cache, and returns its path. A model that could not run is refused by its headers, with [`ErrorKind::Model`].
+/// `HF_HOME`, `HF_TOKEN`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` are honoured.
 pub fn pull(name: &str, mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
-    let Some(name) = HubName::parse(name) else {
+    if let Some(ollama_name) = name.strip_prefix(OllamaName::PREFIX) {
+        let message = format!("lowbeam only reads Ollama's store; use `ollama pull {ollama_name}`");
+        return Err(Error::invalid_option(message));
+    }
+    let Some(name) = HubName::parse(name.trim()) else {
         let message = format!("{name:?} is not a hub name; write owner/name or owner/name:Q4_K_M");
         return Err(Error::invalid_option(message));
     };
-    let hub = Hub::from_env().or_kind(ErrorKind::Download)?;
-    hub.pull(&name, &mut hub_progress(&mut progress)).or_kind(ErrorKind::Download)
+    hub()?.pull(&name, &mut hub_progress(&mut progress)).map_err(from_hub)
 }
 
 /// The complete models in the Hugging Face cache.
 pub fn downloads() -> Result<Vec<Download>> {
-    let cached = Hub::from_env().and_then(|hub| hub.list()).or_kind(ErrorKind::Download)?;
-    Ok(cached.into_iter().map(|model| Download { name: model.name, bytes: model.bytes, path: model.path }).collect())
+    Ok(hub()?.list().map_err(from_hub)?.into_iter().map(as_download).collect())
 }
 
-/// Finds the path of a model or a skill. An existing path stands for itself; anything else must be a hub name, which is
-/// downloaded unless it is cached.
-pub(crate) fn resolve(source: &Path, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-    // A path that cannot be looked at, or a dangling link, is left for the reader to explain.
-    if source.is_symlink() || source.try_exists().unwrap_or(true) {
-        return Ok(source.to_owned());
-    }
-    let Some(name) = source.to_str().and_then(HubName::parse) else {
-        let message = format!("{}: no such file or folder, and not a hub name (owner/name)", source.display());
-        return Err(Error::new(ErrorKind::NotFound, message));
-    };
-    let fetched = Hub::from_env().and_then(|hub| hub.fetch(&name, &mut hub_progress(progress)));
-    // In `models/llama`, a folder called `models` makes a mistyped path likelier than a hub name.
-    let looks_like_path = source.parent().is_some_and(Path::is_dir);
-    match fetched {
-        Err(error) if looks_like_path => {
-            let cause = message_of(&error);
-            let message = format!("{}: no such file or folder; as a hub name: {cause}", source.display());
-            Err(Error::new(ErrorKind::NotFound, message))
-        }
-        fetched => fetched.or_kind(ErrorKind::Download),
-    }
+/// The models in Ollama's store, each named `ollama:NAME:TAG`. `OLLAMA_MODELS` is honoured.
+pub fn ollama_models() -> Vec<Download> {
+    OllamaStore::from_env().list().into_iter().map(as_download).collect()
+}
+
+/// The path of a hub name, which is downloaded unless it is cached.
+pub(super) fn fetch(name: &HubName, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+    hub()?.fetch(name, &mut hub_progress(progress)).map_err(from_hub)
+}
+
+fn hub() -> Result<Hub> {
+    Ok(Hub::from_env().map_err(from_hub)?.with_header_check(HEADER_CHECK))
+}
+
+fn from_hub(error: lowbeam_hub::Error) -> Error {
+    Error::new(if error.is_refusal { ErrorKind::Model } else { ErrorKind::Download }, error)
+}
+
+fn as_download(CachedModel { name, bytes, path }: CachedModel) -> Download {
+    Download { name, bytes, path }
 }
 
 /// Wraps a callback for the public [`Progress`] as one for the hub crate's.

@@ -1,16 +1,21 @@
 //! A model's files: finding or downloading them, describing and verifying them, and not overwriting them.
 
 mod download;
+mod header_check;
 mod info;
 mod model_files;
+mod modelfile;
 mod output;
+mod source;
 mod verify;
 
-pub use download::{Download, Progress, downloads, pull};
-pub(crate) use download::{ProgressFn, resolve};
+pub(crate) use download::ProgressFn;
+pub use download::{Download, Progress, downloads, ollama_models, pull};
 pub use info::{CodecShare, Info};
 pub use model_files::ModelFiles;
 pub(crate) use model_files::PlannedModel;
+pub(crate) use modelfile::Modelfile;
 pub use output::check_apart_from_source;
 pub(crate) use output::{check_apart, check_name};
+pub(crate) use source::resolve;
 pub use verify::Verification;

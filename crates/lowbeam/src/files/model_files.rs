@@ -1,6 +1,10 @@
 //! A model's files, opened but not loaded.
 
-use super::download::{Progress, resolve};
+use super::{
+    download::Progress,
+    modelfile::Modelfile,
+    source::{Located, locate},
+};
 use crate::{
     error::{ErrorKind, OrKind, Result},
     text::Tokenizer,
@@ -19,20 +23,30 @@ pub struct ModelFiles {
     pub(crate) checkpoint: Checkpoint,
     /// The file or folder that was opened, which for a hub name is in the Hugging Face cache.
     pub(super) path: PathBuf,
+    pub(crate) modelfile: Modelfile,
 }
 
 impl ModelFiles {
-    /// Opens a `.cmf`, `.gguf` or `.safetensors` file, a Hugging Face folder, or a hub name, which is downloaded
-    /// unless it is in the cache.
+    /// Opens a `.cmf`, `.gguf` or `.safetensors` file, a Hugging Face folder, `ollama:NAME:TAG`, or a hub name or
+    /// address, which is downloaded unless it is in the cache.
     pub fn open(source: impl AsRef<Path>) -> Result<Self> {
         Self::open_with_progress(source, |_| {})
     }
 
     /// Like [`open`](Self::open), and reports on any download.
     pub fn open_with_progress(source: impl AsRef<Path>, mut progress: impl FnMut(Progress)) -> Result<Self> {
-        let path = resolve(source.as_ref(), &mut progress)?;
-        let checkpoint = Checkpoint::open(&path).or_kind(ErrorKind::Model)?;
-        Ok(Self { checkpoint, path })
+        match locate(source.as_ref(), &mut progress)? {
+            Located::Path(path) => {
+                let checkpoint = Checkpoint::open(&path).or_kind(ErrorKind::Model)?;
+                Ok(Self { checkpoint, path, modelfile: Modelfile::default() })
+            }
+            Located::Ollama(model) => {
+                let path = model.weights.clone();
+                let mut checkpoint = Checkpoint::open(&path).or_kind(ErrorKind::Model)?;
+                let modelfile = Modelfile::apply(*model, &mut checkpoint.text)?;
+                Ok(Self { checkpoint, path, modelfile })
+            }
+        }
     }
 
     /// Whether `path` is one of the model's files, under any name, and so must not be overwritten.
@@ -42,7 +56,7 @@ impl ModelFiles {
 
     /// Builds the tokenizer, with the chat template.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::new(&self.checkpoint.text)
+        Tokenizer::with_modelfile(&self.checkpoint.text, &self.modelfile)
     }
 
     /// Builds the model's plan, without its MTP head.

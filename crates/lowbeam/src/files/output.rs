@@ -1,6 +1,6 @@
 //! Where an output file may be written.
 
-use super::download::{Progress, resolve};
+use super::{download::Progress, source::resolve};
 use crate::error::{Error, Result};
 use lowbeam_format::Checkpoint;
 use std::path::Path;

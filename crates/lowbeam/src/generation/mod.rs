@@ -15,6 +15,7 @@ mod stream;
 
 pub use chat::Chat;
 pub use logits::Logits;
+pub(crate) use options::AnswerDefaults;
 pub use options::GenerateOptions;
 pub use part::{Finish, Part, Token};
 pub use stream::Generation;

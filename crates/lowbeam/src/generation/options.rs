@@ -43,6 +43,14 @@ pub struct GenerateOptions {
     pub(super) group: Option<u64>,
 }
 
+/// What a Modelfile sets for each answer whose options do not.
+#[derive(Clone, Default)]
+pub(crate) struct AnswerDefaults {
+    pub stops: Vec<String>,
+    pub max_tokens: Option<usize>,
+    pub seed: Option<u64>,
+}
+
 impl GenerateOptions {
     /// The model's defaults, and no limit on length but the context.
     pub fn new() -> Self {
@@ -190,6 +198,24 @@ impl GenerateOptions {
         }
         self.sampling(&SamplingDefaults::default())?;
         Ok(())
+    }
+
+    /// Like [`check`](Self::check), with the gaps filled by a model's own settings.
+    pub(crate) fn check_with(&self, defaults: &AnswerDefaults, recommended: &SamplingDefaults) -> Result<()> {
+        self.with_defaults(defaults).check()?;
+        self.sampling(recommended)?;
+        Ok(())
+    }
+
+    /// Fills in what is not set. With `ignore_eos` or a constraint, default stop strings would end the answer early.
+    pub(super) fn with_defaults(&self, defaults: &AnswerDefaults) -> Self {
+        let mut options = self.clone();
+        options.max_tokens = self.max_tokens.or(defaults.max_tokens);
+        options.seed = self.seed.or(defaults.seed);
+        if self.stops.is_empty() && !self.ignore_eos && self.constraint.is_none() {
+            options.stops = defaults.stops.clone();
+        }
+        options
     }
 
     /// When to give up on rendering the prompt and compiling its grammar, counted from now.

@@ -42,6 +42,7 @@ pub struct Generation<'chat> {
 impl Generation<'_> {
     /// Completes a request that has its prompt, and hands it to the engine. `form` says how to parse the answer.
     pub(super) fn start(model: &Model, mut request: Request, form: Form, options: &GenerateOptions) -> Result<Self> {
+        let options = &options.with_defaults(&model.shared.answer_defaults);
         options.check()?;
         model.check(&request)?;
         request.sampling = options.sampling(&model.shared.sampling)?;

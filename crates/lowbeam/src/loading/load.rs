@@ -11,7 +11,7 @@ use crate::{
     codec::Codec,
     device::{DeviceSet, DeviceSettings, MemoryNeeds, SharedBackend},
     error::{Error, ErrorKind, OrKind, Result},
-    files::{ModelFiles, PlannedModel},
+    files::{ModelFiles, Modelfile, PlannedModel},
     limits::MAX_CONTEXT,
     model::{BaseModel, Model, SharedModel, TokenCosts},
     text::Tokenizer,
@@ -64,8 +64,9 @@ impl Model {
 }
 
 impl ModelBuilder {
-    /// Loads a `.cmf`, `.gguf` or `.safetensors` file, a Hugging Face folder, or a hub name (`owner/name`,
-    /// `owner/name:Q4_K_M`), which is downloaded unless it is in the cache.
+    /// Loads a `.cmf`, `.gguf` or `.safetensors` file, a Hugging Face folder, a model in Ollama's store
+    /// (`ollama:NAME:TAG`), or a hub name (`owner/name`, `owner/name:Q4_K_M`) or address, which is downloaded unless it
+    /// is in the cache. An Ollama model's adapter is its [skill](Model::skill).
     pub fn load(mut self, source: impl AsRef<Path>) -> Result<Model> {
         if let Some(codec) = self.codec {
             codec.check_usable_at_load()?;
@@ -77,8 +78,13 @@ impl ModelBuilder {
         if let Some(codec) = self.codec {
             notes.extend(codec.quantise(&mut planned.plan)?);
         }
+        let adapter = files.modelfile.open_adapter()?;
         let base = BaseModel { planned, checkpoint: Some(files.checkpoint), codec: self.codec };
-        self.start(devices, base, notes)
+        let model = self.start(devices, base, &files.modelfile, notes)?;
+        match adapter {
+            Some(adapter) => model.with_own_adapter(&adapter),
+            None => Ok(model),
+        }
     }
 
     /// Makes a model of one of the [`shapes`](Self::shapes) with random weights and no tokenizer, for benchmarks.
@@ -87,7 +93,7 @@ impl ModelBuilder {
         let devices = self.open_devices()?;
         let codec = self.codec.unwrap_or(Codec::Q4TP);
         let planned = lowbeam_models::random(shape, codec.0).or_kind(ErrorKind::InvalidOption)?;
-        self.start(devices, BaseModel { planned, checkpoint: None, codec: None }, Vec::new())
+        self.start(devices, BaseModel { planned, checkpoint: None, codec: None }, &Modelfile::default(), Vec::new())
     }
 
     /// The shapes that [`random`](Self::random) knows.
@@ -116,19 +122,26 @@ impl ModelBuilder {
     }
 
     /// Puts a planned model on the devices and starts its engine. `notes` holds what the user is to be told so far.
-    fn start(mut self, mut devices: DeviceSet, mut base: BaseModel, mut notes: Vec<String>) -> Result<Model> {
+    fn start(
+        mut self,
+        mut devices: DeviceSet,
+        mut base: BaseModel,
+        modelfile: &Modelfile,
+        mut notes: Vec<String>,
+    ) -> Result<Model> {
         let text_assets = self.take_text_assets(&mut base);
         let sampling = text_assets.sampling.clone();
+        notes.extend(text_assets.notes.iter().chain(&text_assets.template_note).cloned());
         let draft_source = self.open_draft_source()?;
         base.planned.plan = base.planned.plan.with_int8_kv_cache(self.cache_bits == Some(8));
         let plan = &base.planned.plan;
         let layout = Layout::of(plan);
-        let wanted_context = self.choose_context(&base.planned, &mut notes)?;
+        let wanted_context = self.choose_context(&base.planned, modelfile, &mut notes)?;
         notes.extend(base.planned.skipped.iter().map(|part| format!("skipped {part}")));
 
         // The tokenizer is built on another thread while the weights load, and its source is dropped as soon as it is.
         let (loaded, tokenizer) = thread::scope(|scope| {
-            let tokenizer = scope.spawn(move || Tokenizer::new(&text_assets));
+            let tokenizer = scope.spawn(move || Tokenizer::with_modelfile(&text_assets, modelfile));
             let loaded =
                 devices.load_with(|devices| self.load_on(devices, plan, wanted_context, draft_source.as_ref()));
             (loaded, tokenizer.join())
@@ -144,6 +157,10 @@ impl ModelBuilder {
         }
 
         notes.extend(shortfall_notes(&engine, limits));
+        let mut answer_defaults = modelfile.answer.clone();
+        answer_defaults
+            .stops
+            .retain(|stop| tokenizer.as_ref().is_ok_and(|tokenizer| !tokenizer.inner.is_eos_text(stop)));
         let shared = SharedModel {
             context: engine.capacity().context,
             worker: Worker::new(engine, self.queue.unwrap_or(DEFAULT_QUEUE))?,
@@ -151,6 +168,7 @@ impl ModelBuilder {
             cuda: devices.cuda(),
             tokenizer,
             sampling,
+            answer_defaults,
             layout,
             costs: TokenCosts::of(plan),
             memory_bandwidth: OnceLock::new(),
@@ -169,6 +187,7 @@ impl ModelBuilder {
         if let Some(template) = &self.chat_template {
             assets.chat_template = Some(template.clone());
             assets.named_templates.clear();
+            assets.template_note = None;
         }
         assets
     }
@@ -185,10 +204,12 @@ impl ModelBuilder {
     }
 
     /// The context length to ask the engine for. A model with a table of position embeddings cannot go past its end.
-    fn choose_context(&self, model: &PlannedModel, notes: &mut Vec<String>) -> Result<usize> {
+    fn choose_context(&self, model: &PlannedModel, modelfile: &Modelfile, notes: &mut Vec<String>) -> Result<usize> {
         let trained = model.context;
         let positions = model.plan.table_rows(Index::Position).unwrap_or(MAX_CONTEXT);
-        let context = self.context.unwrap_or(trained.min(positions));
+        // As in Ollama, a Modelfile can only shorten the context.
+        let default = modelfile.context.unwrap_or(trained).min(trained).min(positions);
+        let context = self.context.unwrap_or(default);
         if context > positions {
             let message = format!("the model has {positions} positions, too few for a context of {context}");
             return Err(Error::invalid_option(message));

@@ -10,6 +10,7 @@ use crate::{
     codec::Codec,
     error::{Error, Result},
     files::PlannedModel,
+    generation::AnswerDefaults,
     text::Tokenizer,
     worker::{Activity, Worker},
 };
@@ -42,6 +43,7 @@ pub(crate) struct SharedModel {
     pub tokenizer: Result<Tokenizer>,
     /// The sampling settings that the model's files recommend.
     pub sampling: SamplingDefaults,
+    pub answer_defaults: AnswerDefaults,
     pub layout: Layout,
     /// The context length that the KV cache has room for.
     pub context: usize,

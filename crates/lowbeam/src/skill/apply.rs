@@ -45,9 +45,23 @@ impl Model {
         self.shared.base.embedded_skills()
     }
 
+    /// This model with the LoRA adapter that its Modelfile names.
+    pub(crate) fn with_own_adapter(&self, adapter: &Checkpoint) -> Result<Model> {
+        let mut notes = self.shared.notes.clone();
+        notes.push("the Modelfile's adapter is applied as a skill, so any other skill takes its place".into());
+        let skill = self.shared.base.open_lora(adapter, &mut notes);
+        let skill = skill.map_err(|error| Error::new(error.kind(), format!("the Modelfile's adapter: {error}")))?;
+        Ok(Model { shared: self.shared.clone(), applied: Some(Arc::new(self.give_to_engine(skill, notes)?)) })
+    }
+
     fn load_skill(&self, source: &Path) -> Result<AppliedSkill> {
         let mut notes = self.shared.notes.clone();
-        let skill = Arc::new(self.shared.base.open_skill(source, &mut notes)?);
+        let skill = self.shared.base.open_skill(source, &mut notes)?;
+        self.give_to_engine(skill, notes)
+    }
+
+    fn give_to_engine(&self, skill: Skill, notes: Vec<String>) -> Result<AppliedSkill> {
+        let skill = Arc::new(skill);
         let for_engine = skill.clone();
         self.shared.worker.with_engine(move |engine| engine.load_skill(&for_engine).map_err(Error::from_engine))?;
         Ok(AppliedSkill { skill, notes })

@@ -1,7 +1,10 @@
 //! Turning text and conversations into token ids, and back.
 
 use super::{conversation::Conversation, message::Message};
-use crate::error::{Error, ErrorKind, OrKind, Result};
+use crate::{
+    error::{Error, ErrorKind, OrKind, Result},
+    files::Modelfile,
+};
 use lowbeam_format::TextAssets;
 use lowbeam_text::{ChatTemplate, Deadline, Form, RenderOptions};
 use std::{fmt, sync::Arc};
@@ -35,8 +38,17 @@ pub struct Prompt {
 
 impl Tokenizer {
     pub(crate) fn new(assets: &TextAssets) -> Result<Self> {
+        Self::with_modelfile(assets, &Modelfile::default())
+    }
+
+    pub(crate) fn with_modelfile(assets: &TextAssets, modelfile: &Modelfile) -> Result<Self> {
         let mut inner = lowbeam_text::Tokenizer::new(assets).or_kind(ErrorKind::Model)?;
         let template = ChatTemplate::new(assets, &mut inner).or_kind(ErrorKind::Model);
+        let template = template.map(|template| Some(template?.with_opening(modelfile.opening.clone())));
+        // A control token has no text in an answer, so as a stop string it would never be found.
+        for stop in &modelfile.answer.stops {
+            inner.add_end_of_turn(stop);
+        }
         Ok(Self { inner: Arc::new(inner), template, identity: Arc::new(()) })
     }
 

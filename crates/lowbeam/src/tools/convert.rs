@@ -41,6 +41,7 @@ pub struct Converter {
 #[must_use]
 pub struct Conversion {
     inner: lowbeam_quantize::Conversion,
+    notes: Vec<String>,
     output: PathBuf,
     cancel: Cancel,
 }
@@ -149,15 +150,20 @@ impl Converter {
 
         let files = ModelFiles::open_with_progress(source, self.progress.unwrap_or(Box::new(|_| {})))?;
         check_apart(&files.checkpoint, &output)?;
+        let modelfile_note = files.modelfile.check_convertible()?;
         let inner = lowbeam_quantize::Conversion::new(&files.checkpoint, self.options).map_err(Error::from_quantize)?;
-        Ok(Conversion { inner, output, cancel: self.cancel })
+        let text = &files.checkpoint.text;
+        let mut notes = [inner.notes(), &text.notes].concat();
+        notes.extend(text.template_note.clone());
+        notes.extend(modelfile_note);
+        Ok(Conversion { inner, notes, output, cancel: self.cancel })
     }
 }
 
 impl Conversion {
     /// What the user should know before the work starts: fallbacks, parts left out, options that ruin the model.
     pub fn notes(&self) -> &[String] {
-        self.inner.notes()
+        &self.notes
     }
 
     /// Does the work on rayon's pool. The file gets its name, replacing any other, only when it is whole.

@@ -24,6 +24,7 @@ pub const GEMMA3: Family = Family {
 
 /// By default, the last of every so many layers is global.
 const PATTERN_PERIOD: usize = 6;
+const GLOBAL_ROPE_BASE: f64 = 1e6;
 const LOCAL_ROPE_BASE: f64 = 1e4;
 
 struct Gemma3 {
@@ -41,7 +42,7 @@ fn from_hf(config: &Config) -> Result<Box<dyn Architecture>> {
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
         "max_position_embeddings": 131_072, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true,
         "sliding_window": 4096, "sliding_window_pattern": PATTERN_PERIOD,
-        "rope_theta": 1e6, "rope_local_base_freq": LOCAL_ROPE_BASE,
+        "rope_theta": GLOBAL_ROPE_BASE, "rope_local_base_freq": LOCAL_ROPE_BASE,
     }));
     let mut decoder = with_gemma_blocks(config, hf::decoder(config)?)?;
     decoder.mlp.activation = config.required_activation("hidden_activation")?;
@@ -75,6 +76,7 @@ fn from_hf(config: &Config) -> Result<Box<dyn Architecture>> {
 fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architecture>> {
     const PATTERN: &str = "attention.sliding_window_pattern";
     const LAYERS_OF_27B: usize = 62;
+    let config = &config.with_defaults(json!({"rope.freq_base": GLOBAL_ROPE_BASE}));
     let mut decoder = with_gemma_blocks(config, gguf::rotary_decoder(config, weights)?)?;
     let Dimensions { layers, hidden, .. } = decoder.dimensions;
     decoder.mlp.activation = Activation::GeluTanh;

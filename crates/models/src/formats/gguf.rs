@@ -66,13 +66,14 @@ pub fn partly_rotary_decoder(config: &Config, weights: &mut Weights) -> Result<D
     Ok(decoder)
 }
 
-/// Reads the softmax router of Qwen's MoE layers. No key says whether its weights are normalised: llama.cpp always
-/// does.
+/// Reads the softmax router of Qwen's MoE layers. Only Ollama's files say whether its weights are normalised: llama.cpp
+/// always does.
 pub fn moe(config: &Config) -> Result<MoeArgs> {
     const SOFTMAX: u32 = 1;
     config.expect("expert_gating_func", SOFTMAX)?;
     config.expect("expert_weights_norm", true)?;
-    let moe = MoeArgs::new(config.size("expert_used_count", MAX_EXPERTS)?, true);
+    let is_normalised = config.optional_flag("norm_top_k_prob")?.unwrap_or(true);
+    let moe = MoeArgs::new(config.size("expert_used_count", MAX_EXPERTS)?, is_normalised);
     Ok(MoeArgs { experts: Some(config.size("expert_count", MAX_EXPERTS)?), ..moe })
 }
 

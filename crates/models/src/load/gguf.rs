@@ -1,6 +1,6 @@
 //! Identifies a GGUF file.
 
-use super::{Description, Identified, VISION_TOWER, hadamard};
+use super::{Description, Identified, VISION_TOWER, hadamard, ollama};
 use crate::config::Config;
 use crate::family::{Architecture, Family};
 use crate::formats::gguf::mtp_blocks;
@@ -26,6 +26,7 @@ pub(super) fn identify(metadata: &Config, stored: &mut Stored) -> Result<Identif
     let (family, config) = family_and_config(metadata)?;
     hadamard::apply_to_gguf(metadata, &config, stored)?;
     stored.skip(VISION_TOWER, |name| name.starts_with("v.") || name.starts_with("mm."));
+    ollama::translate_tensors(metadata, stored)?;
     let mtp_prefixes = mtp_blocks(&config)?.map(|block| format!("blk.{block}.")).collect();
     Ok(Identified { family, layout: family.gguf_layout, description: Description::Gguf(config), mtp_prefixes })
 }
@@ -36,7 +37,7 @@ pub fn family_and_config(metadata: &Config) -> Result<(&'static Family, Config)>
     metadata.expect("general.quantization_version", 2)?;
     let architecture = metadata.text("general.architecture")?;
     let family = families::of_gguf_architecture(architecture)?;
-    let config = metadata.under(&format!("{architecture}."));
+    let config = ollama::translate_keys(architecture, metadata.under(&format!("{architecture}.")))?;
     config.expect("attention.causal", true)?;
     if let Some(data_layout) = config.optional_text("tensor_data_layout")?
         && !USUAL_DATA_LAYOUTS.contains(&data_layout)

@@ -4,7 +4,11 @@
 mod cmf;
 mod gguf;
 pub mod hadamard;
+mod headers;
 pub mod hf;
+pub mod ollama;
+
+pub use headers::check_headers;
 
 use crate::Result;
 use crate::builder::MtpHead;

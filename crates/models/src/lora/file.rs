@@ -5,7 +5,7 @@ use crate::blocks::ends::TOKEN_EMBEDDING;
 use crate::config::{Config, shown};
 use crate::family::Family;
 use crate::limits::{MAX_PATTERNS, MAX_RANK};
-use crate::load::{VISION_TOWER, hf};
+use crate::load::{VISION_TOWER, hf, ollama};
 use crate::weights::{Layout, Stored, TensorKey};
 use crate::{Error, Result};
 use fancy_regex::Regex;
@@ -57,6 +57,7 @@ impl<'a> AdapterFile<'a> {
         let taken = HashMap::new();
         if checkpoint.format == Format::Gguf {
             let scaling = read_gguf_metadata(&config, family)?;
+            ollama::check_adapter(&config, &stored)?;
             return Ok(Self { stored, is_gguf: true, layout: family.gguf_layout, scaling, taken });
         }
         let scaling = read_peft_config(&config)?;

@@ -7,6 +7,8 @@ mod draft_head;
 mod export;
 mod fixtures;
 mod hadamard;
+mod headers;
+mod ollama;
 mod plans;
 mod quantized;
 mod random;

@@ -1,11 +1,40 @@
 //! Adapting a conversation to a template, so that none of it is refused or dropped.
 
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use super::{ChatTemplate, Prompt, RenderOptions, fallback, fold, inputs, messages};
 use crate::{Error, Form, Result, Tokenizer, Tool, Tools, form::ToolUse, syntax::CallSyntax};
 
+/// What a model's maker has put at the start of every conversation, as in an Ollama Modelfile.
+#[derive(Clone, Debug, Default)]
+pub struct Opening {
+    /// The system prompt of a conversation that starts without one.
+    pub system: Option<String>,
+    /// The turns that come after the system prompt, and before the conversation's own.
+    pub messages: Vec<Json>,
+}
+
+impl Opening {
+    /// `messages` have been normalised.
+    fn add_to(&self, messages: &mut Vec<Json>) -> Result<()> {
+        if messages.is_empty() {
+            return Ok(());
+        }
+        let system_count = messages.iter().take_while(|message| message["role"] == "system").count();
+        messages.splice(system_count..system_count, normalize_all(&self.messages)?);
+        if let Some(system) = self.system.as_ref().filter(|_| system_count == 0) {
+            messages.insert(0, json!({"role": "system", "content": system}));
+        }
+        Ok(())
+    }
+}
+
 impl ChatTemplate {
+    /// Has [`converse`](Self::converse) open each conversation so.
+    pub fn with_opening(self, opening: Opening) -> Self {
+        Self { opening, ..self }
+    }
+
     /// The prompt for messages in OpenAI's shape, and the form of its answer. `options.tools` is not read.
     pub fn converse(
         &self,
@@ -16,6 +45,7 @@ impl ChatTemplate {
     ) -> Result<(Prompt, Form)> {
         tools.check()?;
         let mut messages = normalize_all(messages)?;
+        self.opening.add_to(&mut messages)?;
         let has_tools = !tools.list.is_empty();
         let definitions = has_tools.then(|| tools.list.iter().map(Tool::to_json).collect());
         let mut options = RenderOptions { tools: definitions, ..options.clone() };

@@ -7,6 +7,7 @@
 mod capabilities;
 mod conversation;
 mod fallback;
+mod families;
 mod fold;
 mod inputs;
 mod jinja;
@@ -23,6 +24,8 @@ use serde_json::{Map, Value as Json};
 
 use crate::{Deadline, Error, Result, Tokenizer, excerpt, syntax::ReasoningMarkers};
 use capabilities::Capabilities;
+pub use conversation::Opening;
+pub use families::FamilyTemplate;
 use taint::{Coverage, TaintedOffsets, Tainter};
 
 /// The longest template in llama.cpp's collection has 152 KiB.
@@ -74,6 +77,7 @@ pub struct ChatTemplate {
     reasoning_markers: Option<ReasoningMarkers>,
     /// These are probed when the first conversation needs them.
     capabilities: OnceLock<Capabilities>,
+    opening: Opening,
 }
 
 impl ChatTemplate {
@@ -102,6 +106,7 @@ impl ChatTemplate {
             has_tool_use_template: tool_use_source.is_some(),
             reasoning_markers: ReasoningMarkers::find_in_template(default_source),
             capabilities: OnceLock::new(),
+            opening: Opening::default(),
         };
         template.register_markers(tokenizer, &sources)?;
         Ok(Some(template))

@@ -7,6 +7,7 @@ mod call_forms;
 mod constraint;
 mod controls;
 mod conversation;
+mod family_templates;
 mod gbnf;
 mod model;
 mod pre_tokenizers;

@@ -1,0 +1,24 @@
+//! Checks a model whose weights have not been downloaded.
+
+use super::build;
+use crate::Result;
+use crate::formats::gguf::ROPE_FACTORS;
+use crate::limits::MAX_HEAD_DIM;
+use crate::weights::{Layer, Layout, TensorKey};
+use lowbeam_codec::Tensor;
+use lowbeam_format::Checkpoint;
+
+/// Fails as [`build`] would, for a checkpoint from [`Checkpoint::open_headers`], whose tensors hold zeros.
+pub fn check_headers(mut checkpoint: Checkpoint) -> Result<()> {
+    // These are divisors, and so the only values that may not be zeros.
+    for layout in [Layout::HF, Layout::GGUF] {
+        let name = layout.describe(TensorKey::new(ROPE_FACTORS, Layer::Model(0)));
+        if let Some(tensor) = checkpoint.tensors.get_mut(&name)
+            && let &[len @ ..=MAX_HEAD_DIM] = tensor.shape()
+        {
+            *tensor = Tensor::from_f32(name, vec![len], &vec![1.0; len]);
+        }
+    }
+    build(&checkpoint)?;
+    Ok(())
+}

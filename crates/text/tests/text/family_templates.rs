@@ -1,0 +1,84 @@
+//! Our templates for files that have none, against the real ones, by way of `data/make_family_templates.py`.
+
+use std::sync::LazyLock;
+
+use lowbeam_text::{FamilyTemplate, RenderOptions, Result};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::{assert_refused, assets, case, render, typed, user};
+
+static RECORD: LazyLock<Value> =
+    LazyLock::new(|| serde_json::from_str(include_str!("../data/family_templates.json")).unwrap());
+
+/// A family, and the least of a Go template that marks it.
+const GO_TEMPLATES: [(&str, &str); 10] = [
+    ("ChatML", "<|im_start|>user\n{{ .Prompt }}<|im_end|>\n<|im_start|>assistant\n"),
+    ("Qwen2.5", "<|im_start|>assistant\n{{ if .ToolCalls }}<tool_call>"),
+    ("Qwen3", "<tool_call> <|im_start|>assistant\n{{ if not $.Think -}}\n<think>\n\n</think>"),
+    ("Qwen3 Thinking", "<tool_call> {{ if $last }}<|im_start|>assistant\r\n<think>\r\n{{ end }}"),
+    ("Gemma 3", "<start_of_turn>user\n{{ .Content }}<end_of_turn>"),
+    ("Llama 3", "<|start_header_id|>user<|end_header_id|>"),
+    ("Llama 3.1", "<|start_header_id|>ipython<|end_header_id|>"),
+    ("Llama 2", "[INST] <<SYS>>{{ .System }}<</SYS>>"),
+    ("Mistral 7B", "[INST] {{ .Prompt }} [/INST]"),
+    ("Zephyr", "<|user|>\n{{ .Prompt }}</s>\n<|assistant|>"),
+];
+
+fn all_templates() -> Vec<FamilyTemplate> {
+    let mut templates = Vec::new();
+    for (family, go_template) in GO_TEMPLATES {
+        let template = FamilyTemplate::of_go_template(go_template).unwrap();
+        assert_eq!(template.family, family);
+        templates.push(template);
+    }
+    templates
+        .extend(["qwen3-coder", "qwen3.5", "qwen3.8"].map(|name| FamilyTemplate::of_ollama_renderer(name).unwrap()));
+    templates
+}
+
+/// `conversation` holds the arguments of transformers' `apply_chat_template`.
+fn prompt(template: FamilyTemplate, conversation: &Value) -> Result<String> {
+    let mut variables = conversation.as_object().unwrap().clone();
+    variables.insert("date_string".into(), RECORD["variables"]["date_string"].clone());
+    let options = RenderOptions {
+        add_generation_prompt: conversation["add_generation_prompt"] != false,
+        tools: typed(&conversation["tools"]),
+        variables,
+        ..RenderOptions::default()
+    };
+    let messages: Vec<Value> = typed(&conversation["messages"]);
+    Ok(render(&assets(&case("gpt-2")), template.source, &messages, &options)?.text)
+}
+
+#[test]
+fn each_gives_the_prompts_of_the_real_template() {
+    let templates = all_templates();
+    assert_eq!(templates.len(), RECORD["hashes"].as_object().unwrap().len());
+    for template in templates {
+        for (name, expected) in RECORD["hashes"][template.family].as_object().unwrap() {
+            let prompt = prompt(template, &RECORD["conversations"][name]);
+            let hash = prompt.as_ref().ok().map(|text| format!("{:.16x}", Sha256::digest(text)));
+            assert_eq!(hash.as_deref(), expected.as_str(), "{}, {name}: {prompt:?}", template.family);
+        }
+    }
+}
+
+#[test]
+fn content_in_parts_is_joined_and_an_image_is_refused() {
+    let with_content = |content: Value| json!({"messages": [user(content)]});
+    for template in all_templates() {
+        let parts = json!([{"type": "text", "text": "The "}, {"type": "text", "text": "ferry"}]);
+        let whole = prompt(template, &with_content("The ferry".into())).unwrap();
+        assert_eq!(prompt(template, &with_content(parts)).unwrap(), whole);
+        assert_refused(prompt(template, &with_content(json!([{"type": "image"}]))), "only text");
+    }
+}
+
+#[test]
+fn an_unknown_template_gets_no_guess() {
+    for go_template in ["{{ .Prompt }}", "### Instruction:\n{{ .Prompt }}", "<|im_start|>user<|im_sep|>"] {
+        assert!(FamilyTemplate::of_go_template(go_template).is_none(), "{go_template}");
+    }
+    assert!(FamilyTemplate::of_ollama_renderer("gemma4").is_none());
+}
