@@ -1,9 +1,9 @@
 //! How a chunk holds the indices of a [`Grid`], in place of codes.
 //!
-//! For each of its two rows a lane has a string of bits: its signs, then its indices, and then its sub-scales. The second
-//! row's string follows the first's at once, and both lie in words from the lowest bit up. The lanes' whole words are
-//! stored in planes of four, two and one, so that a warp's loads are coalesced. The *tails*, the bits that are left of
-//! each lane, follow with no gaps between them.
+//! For each of its two rows a lane has a string of bits: its signs, then its indices, and then its sub-scales. The
+//! second row's string follows the first's at once, and both lie in words from the lowest bit up. The lanes' whole
+//! words are stored in planes of four, two and one, so that a warp's loads are coalesced. The *tails*, the bits that
+//! are left of each lane, follow with no gaps between them.
 //!
 //! A kernel looks the indices up, applies the signs, and so has ordinary codes of 8 bits.
 

@@ -146,8 +146,8 @@ impl Layout {
         matches!(self.scales, ScaleKind::TwoLevel16 | ScaleKind::E4m3 | ScaleKind::OddSteps16)
     }
 
-    /// What `code − offset`, or the f16 of a float code, must be multiplied by to give one of `levels`. The rows' factors
-    /// take this up.
+    /// What `code − offset`, or the f16 of a float code, must be multiplied by to give one of `levels`. The rows'
+    /// factors take this up.
     pub(crate) fn level_step(&self, levels: Levels) -> f32 {
         match levels {
             Levels::E4m3 => E4M3_IN_F16 / E4M3_STEP,

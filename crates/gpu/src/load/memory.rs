@@ -72,7 +72,8 @@ pub fn weight_bytes(matrix: &Matrix) -> usize {
         // Each row also has its place among the sorted ones.
         return (matrix.stored_bytes() as f64 * MAX_GROWTH) as usize + row_headers + size_of::<u32>() * rows;
     }
-    // Floats become f16. A 32nd more allows for what the layout alone does not show: alignment, outliers, blr's padding.
+    // Floats become f16. A 32nd more allows for what the layout alone does not show: alignment, outliers, blr's
+    // padding.
     let file_bytes = matrix.stored_bytes().min(2 * rows * cols);
     let layout = codec.scheme().filter(|_| codec != Codec::Blr).map(|scheme| Layout::of(codec, scheme, false, true));
     let layout_bytes = layout.and_then(Result::ok).map_or(0, |layout| layout.matrix_bytes(rows, cols));

@@ -24,8 +24,8 @@ pub enum Buffer {
     LowRank,
     /// Scratch memory for the unpaired up of the projection with this index.
     Up(usize),
-    /// Scratch memory for the results of the [weight list](FusedProjections::weight_lists) with this index, in the order
-    /// of its sorted rows.
+    /// Scratch memory for the results of the [weight list](FusedProjections::weight_lists) with this index, in the
+    /// order of its sorted rows.
     Sorted(usize),
 }
 

@@ -1,8 +1,8 @@
 //! Sorts the rows of vbit matrices by the width of their codes, so that they take little more than their files' bytes.
 //!
-//! A kernel reads matrices of one width. So the sorted rows are cut into *bands*, and each band is packed as a matrix of
-//! its own, at the width of its widest row. The `unsort` kernel puts the results back in order. A layer's experts share
-//! their cuts, since they share their launches, but each has its own order and its own widths.
+//! A kernel reads matrices of one width. So the sorted rows are cut into *bands*, and each band is packed as a matrix
+//! of its own, at the width of its widest row. The `unsort` kernel puts the results back in order. A layer's experts
+//! share their cuts, since they share their launches, but each has its own order and its own widths.
 
 use crate::kernel::TILE_ROWS;
 use lowbeam_codec::{Codec, Form, Matrix};

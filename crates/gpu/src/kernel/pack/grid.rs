@@ -90,8 +90,8 @@ fn word_index(words: usize, word: usize, lane: usize) -> usize {
     WARP_THREADS * plane_start + lane * plane_words + word - plane_start
 }
 
-/// The table that `grid.wgsl` reads. It has the weights of all entries in turn: their levels as signed bytes or, if signs
-/// shift, their codes without the sign, each 16 in a word like a bytewise layout's codes of 2 bits.
+/// The table that `grid.wgsl` reads. It has the weights of all entries in turn: their levels as signed bytes or, if
+/// signs shift, their codes without the sign, each 16 in a word like a bytewise layout's codes of 2 bits.
 pub fn table(grid: &GridLayout) -> Vec<u8> {
     if !grid.signs_shift() {
         return grid.fields().map(|field| grid.levels[usize::from(field)] as u8).collect();

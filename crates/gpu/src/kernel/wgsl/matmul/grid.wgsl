@@ -1,5 +1,5 @@
-// Decodes every grid, or vector codebook, to the levels of ordinary codes. `grid_layout.rs` describes a lane's bits, and
-// `pack/grid.rs` the table, which lies in the matrix and is read through the cache.
+// Decodes every grid, or vector codebook, to the levels of ordinary codes. `grid_layout.rs` describes a lane's bits,
+// and `pack/grid.rs` the table, which lies in the matrix and is read through the cache.
 //
 // Constants, beside those of `weights.wgsl`:
 //   ROW_BITS        the bits that a lane has for each of its rows: signs, then indices, and then sub-scales
