@@ -158,8 +158,8 @@ fn default_source(spec: &Spec, target: &Target) -> Source {
 fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
     let target = Target::cuda(architecture.sm_arch, 60, architecture.shared_kib << 10);
     let shrink = Spec::Shrink { width: 4096, norm: Some(NormKind::Rms) };
-    let other_specs =
-        [shrink, Spec::Transform { block_len: 1024 }, Spec::Expand, Spec::Rope, Spec::Timestamp, Spec::Bandwidth];
+    let transform = Spec::Transform { block_len: 1024 };
+    let other_specs = [shrink, transform, Spec::Unsort, Spec::Expand, Spec::Rope, Spec::Timestamp, Spec::Bandwidth];
     let mut kernels: Vec<Source> = other_specs.iter().map(|spec| default_source(spec, &target)).collect();
 
     let mut layout_cases = 0;

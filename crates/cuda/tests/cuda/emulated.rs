@@ -40,7 +40,11 @@ fn check_fully(case: &Case, emulator: &Emulator) -> Result<()> {
 
 #[test]
 fn some_cases_pass_on_turing() {
-    check(TURING, &named(&["linear IQ3_XXS 37x256", "linear int3_g32_zp 37x96", "embed nvfp4"]), check_briefly);
+    check(
+        TURING,
+        &named(&["linear IQ3_XXS 37x256", "linear int3_g32_zp 37x96", "linear vbit 9x32", "embed nvfp4"]),
+        check_briefly,
+    );
 }
 
 #[test]
@@ -57,7 +61,8 @@ fn some_cases_pass_on_hopper() {
         "linear PTQ1_0 37x128",
         "linear nvfp4 37x96",
         "linear int4_g128_zp 37x128",
-        "embed fp8_block",
+        "linear fp8_block 37x128",
+        "embed F8_E4M3",
         "basis in order, Q1_0 in blocks of 1024",
         "rope of 14 numbers in 3 heads of 45",
     ];
