@@ -57,7 +57,7 @@ fn some_cases_pass_on_ampere() {
 fn some_cases_pass_on_hopper() {
     let names = [
         "linear IQ1_M 37x256",
-        "linear IQ3_S 37x256",
+        "fused projections in several grids",
         "linear PTQ1_0 37x128",
         "linear nvfp4 37x96",
         "linear int4_g128_zp 37x128",

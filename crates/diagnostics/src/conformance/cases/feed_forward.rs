@@ -85,6 +85,7 @@ pub fn fused_cases() -> Vec<Case> {
     ];
     let mut cases: Vec<Case> = blocks.into_iter().map(GatedBlock::case).collect();
     cases.push(Case::of_ops("fused stack of unequal projections", BYTE, unequal_projections));
+    cases.push(Case::of_ops("fused projections in several grids", BYTE, projections_in_several_grids));
     cases
 }
 
@@ -101,6 +102,20 @@ fn unequal_projections(plan: &mut RandomPlan) -> Result<Value> {
     let gate = plan.builder.activate(gate, Activation::Sigmoid)?;
     let gated = plan.builder.mul(third, gate)?;
     plan.builder.add(sum, gated)
+}
+
+/// As in files whose types were chosen matrix by matrix, one launch needs several tables, and floats beside them.
+fn projections_in_several_grids(plan: &mut RandomPlan) -> Result<Value> {
+    let x = plan.input(256, 1.0)?;
+    let norm = plan.norm(NormKind::Rms, 256);
+    let x = plan.builder.norm(x, norm)?;
+    let mut product = plan.linear(x, Codec::Iq3S, 20)?;
+    for codec in [Codec::Iq1S, Codec::Iq2S, Codec::Fp8] {
+        let gate = plan.linear(x, codec, 20)?;
+        let gate = plan.builder.activate(gate, Activation::Sigmoid)?;
+        product = plan.builder.mul(product, gate)?;
+    }
+    Ok(product)
 }
 
 /// An MoE layer of SwiGLU experts. The router's scores are an input, so that no rounding can change its choice.

@@ -102,6 +102,8 @@ struct GemvShape {
     // The chunk of a `GemvInput` at which the input begins, and the chunks from there to the second matrix's input.
     static constexpr u32 INPUT_START = DEQUANTIZE && L::COLUMN_FACTORS ? TILE_CHUNKS << PAIRED : 0;
     static constexpr u32 SECOND_INPUT = PAIRED && (TWO_INPUTS || (L::COLUMN_FACTORS && !DEQUANTIZE)) ? TILE_CHUNKS : 0;
+    static_assert(!INTEGER || 4 * IntegerDot<L>::SUBGROUPS * (SECOND_INPUT + TILE_CHUNKS) <= INPUT_GROUPS,
+                  "the host must allot all of the input's groups");
     // A thread's share of the input: so many rounds on the integer path, and otherwise such a row.
     static constexpr int ROUNDS = div_ceil(INPUT_WIDTH, 8 * THREADS);
     using FloatRow = InputRow<div_ceil(TOKENS* INPUT_WIDTH, 4 * THREADS), THREADS / TOKENS>;

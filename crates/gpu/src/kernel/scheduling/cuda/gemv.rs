@@ -2,7 +2,7 @@
 //! their chunks through its own ring buffer in shared memory.
 
 use super::occupancy::{BLOCK_SUM_BYTES, deepest_pipeline, shared_bytes_among};
-use crate::kernel::layout::{CHUNK_INPUT_BYTES, FETCH_BYTES, Layout, ScaleKind, TILE_HEADER_BYTES, TILE_ROWS};
+use crate::kernel::layout::{CHUNK_INPUT_BYTES, FETCH_BYTES, Layout, TILE_HEADER_BYTES, TILE_ROWS};
 use crate::kernel::schedule::Schedule;
 use crate::kernel::spec::{MatmulSpec, PartShape};
 use crate::kernel::target::Target;
@@ -52,7 +52,7 @@ impl MatmulSpec {
         if self.dequantizes_to_f16() {
             return PADDING_GROUPS;
         }
-        let has_groups_of_16 = self.layouts.iter().any(|layout| layout.scales == ScaleKind::TwoLevel16);
+        let has_groups_of_16 = self.layouts.iter().any(Layout::has_scales_of_16);
         let groups_per_chunk = if has_groups_of_16 { 8 } else { 4 };
         groups_per_chunk * self.input_chunks()
     }
