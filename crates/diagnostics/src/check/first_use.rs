@@ -3,6 +3,7 @@
 use super::{Check, Outcome, report::cause_of, run_all, sampling};
 use crate::conformance::{Case, WrongResult, cases};
 use anyhow::Result;
+use lowbeam_codec::Codec;
 use lowbeam_plan::{Backend, Error, Remedy};
 
 /// The beginnings of the cases' names. Each case runs as a long prefill, as one row and as a few rows, and so takes
@@ -19,6 +20,9 @@ const CASES: [&str; 7] = [
     "recurrent convolution of 37",
     "recurrent delta rule, 2 heads of 32",
 ];
+
+/// The quantisation types in those cases.
+pub(super) const CHECKED_CODECS: [Codec; 5] = [Codec::Q4_0, Codec::Q4K, Codec::Q5K, Codec::Q6K, Codec::Q4tp];
 
 const SAMPLING_CHECK: &str = "pick from 384 logits, 9 at a time";
 
@@ -62,12 +66,15 @@ fn without_settings(error: &anyhow::Error) -> String {
 
 /// Compares a device with the reference on a few cases, which takes some seconds.
 pub fn check_briefly(backend: &(dyn Backend + Sync)) -> Verdict {
-    let checks = match brief_checks(backend) {
-        Ok(checks) => checks,
-        Err(error) => return Verdict::Unfinished(without_settings(&error)),
-    };
+    match brief_checks(backend) {
+        Ok(checks) => run_briefly(&checks, backend),
+        Err(error) => Verdict::Unfinished(without_settings(&error)),
+    }
+}
+
+pub(super) fn run_briefly(checks: &[Check], backend: &(dyn Backend + Sync)) -> Verdict {
     let jobs = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS);
-    Verdict::of(&checks, &run_all(&checks, backend, jobs, || ()))
+    Verdict::of(checks, &run_all(checks, backend, jobs, || ()))
 }
 
 fn brief_checks(backend: &dyn Backend) -> Result<Vec<Check>> {
@@ -76,9 +83,7 @@ fn brief_checks(backend: &dyn Backend) -> Result<Vec<Check>> {
         checks.extend(sampling::checks().into_iter().filter(|check| check.name == SAMPLING_CHECK));
     }
     let is_chosen = |case: &Case| CASES.iter().any(|prefix| case.name.starts_with(prefix));
-    for case in cases().into_iter().filter(is_chosen).map(Case::with_medium_sequences) {
-        checks.push(Check::measuring(case.name.clone(), move |backend| Ok(case.compare_decoding(backend)??)));
-    }
+    checks.extend(cases().into_iter().filter(is_chosen).map(Case::with_medium_sequences).map(Check::of_decoding));
     Ok(checks)
 }
 
@@ -92,6 +97,9 @@ mod tests {
         for prefix in CASES {
             assert_eq!(cases.iter().filter(|case| case.name.starts_with(prefix)).count(), 1, "{prefix}");
         }
+        assert!(
+            CHECKED_CODECS.iter().all(|codec| CASES.concat().to_lowercase().contains(&codec.name().to_lowercase()))
+        );
         assert!(sampling::checks().iter().any(|check| check.name == SAMPLING_CHECK));
     }
 }

@@ -8,12 +8,14 @@ pub mod speed;
 mod system;
 #[cfg(test)]
 mod tests;
+mod weight_formats;
 
 pub use first_use::{Verdict, check_briefly};
 pub use report::{Failure, Kind, Report};
 pub use system::System;
+pub use weight_formats::{WeightFormat, check_weight_formats};
 
-use crate::conformance::{cases, check_steps};
+use crate::conformance::{Case, cases, check_steps};
 use anyhow::{Result, anyhow};
 use lowbeam_plan::Backend;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -37,6 +39,11 @@ impl Check {
     /// A check that returns the relative error that it has found.
     fn measuring(name: String, run: impl Fn(&dyn Backend) -> Result<f32> + Sync + 'static) -> Self {
         Self { name, run: Box::new(move |backend| run(backend).map(Some)) }
+    }
+
+    /// A case in the fewest sizes of step that take all kinds of kernel.
+    fn of_decoding(case: Case) -> Self {
+        Self::measuring(case.name.clone(), move |backend| Ok(case.compare_decoding(backend)??))
     }
 
     /// A check that only passes or fails.

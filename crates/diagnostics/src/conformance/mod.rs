@@ -14,5 +14,6 @@ mod skills;
 mod steps;
 
 pub use case::{Case, WrongResult, check_each};
+pub(crate) use cases::linear_case;
 pub use cases::{cases, integer_codec_cases};
 pub use steps::check_steps;

@@ -12,9 +12,9 @@ use super::{
     record::{Record, RecordFile},
 };
 use crate::error::{Error, ErrorKind, Result};
-use lowbeam_diagnostics::check::Verdict;
+use lowbeam_diagnostics::check::{Verdict, WeightFormat};
 use lowbeam_error::ensure;
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 /// What devices are opened for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -198,6 +198,31 @@ impl Chooser {
             }
         };
         Err(Error::new(ErrorKind::Device, format!("{device} cannot be used: {cause}")))
+    }
+
+    /// Checks a GPU's kernels for those of a model's formats that it has not yet passed. A failure is not remembered,
+    /// and does not keep the GPU from other models.
+    pub fn require_passed_formats(&mut self, opened: &OpenDevice, formats: &BTreeSet<WeightFormat>) -> Result<()> {
+        if opened.gpu.is_none() || self.purpose == Purpose::Examine {
+            return Ok(());
+        }
+        let mut record = self.read_record(opened).unwrap_or_default();
+        let is_new = |format: &WeightFormat| !record.passed_formats.contains(&format.to_string());
+        let new_formats: Vec<WeightFormat> = formats.iter().copied().filter(is_new).collect();
+        if new_formats.is_empty() {
+            return Ok(());
+        }
+        let cause = match self.machine.check_formats(opened, &new_formats) {
+            Verdict::Passed => {
+                record.passed_formats.extend(new_formats.iter().map(WeightFormat::to_string));
+                self.write_record(opened, &record);
+                return Ok(());
+            }
+            Verdict::Wrong(check) => format!("it gave a wrong result ({check}): use another quantisation type"),
+            Verdict::Unfinished(cause) => format!("their check could not run ({cause}): try again"),
+        };
+        let device = opened.device;
+        Err(Error::new(ErrorKind::Device, format!("{device} cannot run these weights: {cause}, or use --device cpu")))
     }
 
     /// The command that renews the record which these settings read.

@@ -5,7 +5,7 @@ use super::{
     open::{DeviceSettings, OpenDevice, cuda_gpus, wgpu_gpus},
 };
 use crate::error::{ErrorKind, OrKind, Result};
-use lowbeam_diagnostics::check::{Verdict, check_briefly, speed::request_seconds};
+use lowbeam_diagnostics::check::{Verdict, WeightFormat, check_briefly, check_weight_formats, speed::request_seconds};
 use lowbeam_gpu::kernel::Cache;
 
 /// A way to reach GPUs. One card may be reached in both.
@@ -37,11 +37,14 @@ pub(super) trait Machine: Send + Sync {
     /// The host's free bytes, if the system tells.
     fn host_memory(&self) -> Option<usize>;
 
-    /// Where the results of the two methods below are remembered, if the user has a cache folder.
+    /// Where the results of the methods below are remembered, if the user has a cache folder.
     fn records(&self) -> Option<Cache>;
 
     /// Compares a GPU with the reference for a few seconds.
     fn check(&self, gpu: &OpenDevice) -> Verdict;
+
+    /// The same for the kernels that read some formats of weights.
+    fn check_formats(&self, gpu: &OpenDevice, formats: &[WeightFormat]) -> Verdict;
 
     /// Measures how long a device takes for a usual request.
     fn request_seconds(&self, device: &OpenDevice) -> Result<f64>;
@@ -73,6 +76,10 @@ impl Machine for ThisMachine {
 
     fn check(&self, gpu: &OpenDevice) -> Verdict {
         check_briefly(gpu.backend.as_ref())
+    }
+
+    fn check_formats(&self, gpu: &OpenDevice, formats: &[WeightFormat]) -> Verdict {
+        check_weight_formats(gpu.backend.as_ref(), formats)
     }
 
     fn request_seconds(&self, device: &OpenDevice) -> Result<f64> {

@@ -4,13 +4,18 @@ use super::open::{DeviceSettings, GpuInfo};
 use lowbeam_diagnostics::check::System;
 use lowbeam_gpu::kernel::{Cache, Digest};
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 /// A GPU has a record once a check of it has come to an end.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Record {
     /// The check in which it gave a wrong result, if it did.
     pub wrong_result: Option<String>,
+    /// The names of the further formats of weights whose check it has passed.
+    pub passed_formats: BTreeSet<String>,
     /// How many times as fast as the CPU it is, by the CPU's description, which names its kernels and its threads.
     pub speedups: BTreeMap<String, f64>,
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::error::{Error, ErrorKind, OrKind, Result};
 use lowbeam_cuda::Cuda;
-use lowbeam_diagnostics::check::Verdict;
+use lowbeam_diagnostics::check::{Verdict, WeightFormat};
 use lowbeam_error::ensure;
 use lowbeam_place::{Assisted, Member, Split, Wishes, arrange};
 use lowbeam_plan::{Backend, Capacity, Plan};
@@ -290,6 +290,7 @@ impl DeviceSet {
             split = split_among(&self.main, rows, &wishes);
         }
         let split = split?;
+        self.check_weight_formats(plan)?;
 
         let Some(prefill) = self.prefill.clone() else { return Ok(Arc::new(split)) };
         let has_cpu_layers = split.on_host().contains(&true);
@@ -303,6 +304,12 @@ impl DeviceSet {
         // The prefill device changes both the best batch size and the free memory, so the layers are split again.
         let rows = self.assisted(split, prefill.clone()).preferred_rows();
         Ok(Arc::new(self.assisted(split_among(&members, rows, &wishes)?, prefill)))
+    }
+
+    /// Refuses a plan whose weights one of the open GPUs does not multiply rightly.
+    fn check_weight_formats(&mut self, plan: &Plan) -> Result<()> {
+        let formats = WeightFormat::of_plan(plan);
+        self.opened.iter().try_for_each(|opened| self.chooser.require_passed_formats(opened, &formats))
     }
 
     /// Says which GPUs of a list get no layers, since nobody has told their size.

@@ -11,12 +11,12 @@ pub fn cases() -> Vec<Case> {
     for &codec in Codec::ALL {
         let whole_blocks = |cols: usize| cols.next_multiple_of(codec.col_multiple());
         for (rows, cols) in [(64, 512), (37, whole_blocks(75)), (9, whole_blocks(13)), (130, whole_blocks(1300))] {
-            cases.push(linear(codec, rows, cols));
+            cases.push(linear_case(codec, rows, cols));
         }
         cases.push(embedding(codec, whole_blocks(75)));
     }
     // This is the width of a 70B's down projection, for which a GEMV may lack the shared memory.
-    cases.push(linear(Codec::Q4_0, 17, 28_672));
+    cases.push(linear_case(Codec::Q4_0, 17, 28_672));
     // The last is so wide that CUDA cuts its input into slices.
     for (cols, paths, rank) in [(200, 1, 8), (200, 2, 40), (200, 1, 136), (8704, 2, 24)] {
         cases.push(binary_low_rank(cols, paths, rank));
@@ -45,12 +45,13 @@ pub fn cases() -> Vec<Case> {
 pub fn integer_codec_cases() -> Vec<Case> {
     let cases_of = |codec: Codec| {
         let cols = 150usize.next_multiple_of(codec.col_multiple());
-        [linear(codec, 21, cols), embedding(codec, cols)]
+        [linear_case(codec, 21, cols), embedding(codec, cols)]
     };
     IntCodec::all().map(Codec::Int).flat_map(cases_of).collect()
 }
 
-fn linear(codec: Codec, rows: usize, cols: usize) -> Case {
+/// One matmul by a random matrix.
+pub fn linear_case(codec: Codec, rows: usize, cols: usize) -> Case {
     // A blr matrix is two matmuls, and the input of the second is rounded.
     let tolerance = if codec == Codec::Blr { BYTE } else { EXACT };
     Case::of_ops(format!("linear {codec} {rows}x{cols}"), tolerance, move |plan| {

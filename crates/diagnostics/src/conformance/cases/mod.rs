@@ -13,7 +13,7 @@ mod models;
 mod recurrent;
 mod variants;
 
-pub use matmul::integer_codec_cases;
+pub use matmul::{integer_codec_cases, linear_case};
 
 use super::Case;
 

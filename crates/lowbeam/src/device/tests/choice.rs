@@ -7,6 +7,7 @@ use crate::device::{
     machine::{Machine, ThisMachine},
 };
 use crate::{WgpuProfile, error::ErrorKind};
+use lowbeam_codec::Codec;
 use lowbeam_diagnostics::check::Verdict;
 use std::fs;
 
@@ -136,6 +137,23 @@ fn a_verdict_is_remembered_for_one_driver_and_one_choice_of_kernels() {
     let deterministic = DeviceSettings { deterministic: true, ..DeviceSettings::default() };
     machine.open_set(&auto(), deterministic, Purpose::RunModel).unwrap();
     assert_eq!(machine.take_log(), "check wgpu:0");
+}
+
+#[test]
+fn each_further_format_of_weights_is_checked_once_and_rules_out_only_its_models() {
+    let machine = MockMachine::new(HOST_MEGABYTES, [faulty("cuda:0", Fault::WrongGrids)]);
+    let chosen = |codec, shape| machine.load_in(codec, shape, &auto()).unwrap().description;
+    assert_eq!([chosen(Codec::Q1_0, MODEL), chosen(Codec::Q1_0, MODEL)], ["cuda:0"; 2]);
+    assert_eq!(machine.take_log(), "check cuda:0, check Q1_0 on cuda:0");
+    assert_eq!(chosen(Codec::Q1_0, "qwen3-8b-hadamard"), "cuda:0");
+    assert_eq!(machine.take_log(), "check a Hadamard basis on cuda:0");
+
+    let placed = machine.load_in(Codec::Iq2S, MODEL, &auto()).unwrap();
+    assert_eq!(placed.description, "cpu");
+    assert!(placed.notes.concat().contains("wrong result (linear IQ2_S"), "{:?}", placed.notes);
+    let error = machine.load_in(Codec::Iq2S, MODEL, &on("cuda", &[])).err().unwrap();
+    assert!(error.to_string().starts_with("cuda:0 cannot run these weights"), "{error}");
+    assert_eq!(chosen(Codec::Q4_0, MODEL), "cuda:0");
 }
 
 #[test]

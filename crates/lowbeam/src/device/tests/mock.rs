@@ -7,7 +7,7 @@ use crate::device::{
 };
 use crate::error::{Error, ErrorKind, OrKind, Result};
 use lowbeam_codec::{Codec, Matrix};
-use lowbeam_diagnostics::check::Verdict;
+use lowbeam_diagnostics::check::{Verdict, WeightFormat};
 use lowbeam_engine::{Layout, Limits};
 use lowbeam_gpu::kernel::Cache;
 use lowbeam_plan::{Backend, CacheMemory, Capacity, Executor, Plan, Step, Ticket};
@@ -23,6 +23,7 @@ pub const MB: usize = 1_000_000;
 pub enum Fault {
     DoesNotOpen,
     WrongResults,
+    WrongGrids,
     NoMemoryForCheck,
     KernelDoesNotCompile,
 }
@@ -164,7 +165,11 @@ impl MockMachine {
 
     /// Loads a published shape in Q4_0 with a context of 4,096 tokens. No weight is ever made.
     pub fn load(&self, shape: &str, placement: &Placement) -> Result<Placed> {
-        let plan = lowbeam_models::random(shape, Codec::Q4_0).unwrap().plan;
+        self.load_in(Codec::Q4_0, shape, placement)
+    }
+
+    pub fn load_in(&self, codec: Codec, shape: &str, placement: &Placement) -> Result<Placed> {
+        let plan = lowbeam_models::random(shape, codec).unwrap().plan;
         let capacity = |rows| Layout::of(&plan).capacity(Limits::new(4096, 1, rows));
         let mut devices = self.open_set(placement, DeviceSettings::default(), Purpose::RunModel)?;
         let (backend, executor) = devices.load_with(|devices| {
@@ -213,6 +218,15 @@ impl Machine for MockMachine {
         match self.find(gpu.device).fault {
             Some(Fault::WrongResults) => Verdict::Wrong("linear: an error of 1".into()),
             Some(Fault::NoMemoryForCheck) => Verdict::Unfinished("out of memory".into()),
+            _ => Verdict::Passed,
+        }
+    }
+
+    fn check_formats(&self, gpu: &OpenDevice, formats: &[WeightFormat]) -> Verdict {
+        self.log.lock().unwrap().extend(formats.iter().map(|format| format!("check {format} on {}", gpu.device)));
+        let has_grid = formats.contains(&WeightFormat::Codec(Codec::Iq2S));
+        match self.find(gpu.device).fault {
+            Some(Fault::WrongGrids) if has_grid => Verdict::Wrong("linear IQ2_S: an error of 1".into()),
             _ => Verdict::Passed,
         }
     }
