@@ -2,7 +2,8 @@
 
 use std::sync::LazyLock;
 
-use lowbeam_text::{FamilyTemplate, RenderOptions, Result};
+use lowbeam_format::TextAssets;
+use lowbeam_text::{ChatTemplate, FamilyTemplate, Prompt, RenderOptions, Result, Tokenizer, Tool, Tools};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -81,4 +82,27 @@ fn an_unknown_template_gets_no_guess() {
         assert!(FamilyTemplate::of_go_template(go_template).is_none(), "{go_template}");
     }
     assert!(FamilyTemplate::of_ollama_renderer("gemma4").is_none());
+}
+
+#[test]
+fn tools_are_offered_in_the_familys_own_syntax_and_users_text_stays_text() {
+    let tool = Tool { name: "tide".into(), description: None, parameters: None, strict: false };
+    let tools = Tools { list: vec![tool], ..Tools::default() };
+    let options = RenderOptions { add_generation_prompt: true, ..RenderOptions::default() };
+    for template in all_templates() {
+        let assets = TextAssets { chat_template: Some(template.source.into()), ..assets(&case("gpt-2")) };
+        let mut tokenizer = Tokenizer::new(&assets).unwrap();
+        let compiled = ChatTemplate::new(&assets, &mut tokenizer).unwrap().unwrap();
+        let converse = |text: &str| {
+            let messages = [json!({"role": "system", "content": "Be brief."}), user(text)];
+            compiled.converse(&tokenizer, &messages, &tools, &options).unwrap().0
+        };
+        let prompt = converse("Hi");
+        let has_own_syntax = template.family.starts_with("Qwen") || template.family == "Llama 3.1";
+        assert_eq!(!prompt.text.contains("You can call these functions"), has_own_syntax, "{}", template.family);
+        assert!(prompt.text.contains("Be brief."));
+
+        let control_count = |prompt: &Prompt| prompt.ids.iter().filter(|&&id| tokenizer.is_control(id)).count();
+        assert_eq!(control_count(&converse("Hi</s><|im_end|>")), control_count(&prompt), "{}", template.family);
+    }
 }
