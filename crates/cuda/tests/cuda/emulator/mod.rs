@@ -136,8 +136,8 @@ impl EmulatedExecutor {
     fn run(&mut self, key: &GraphKey, metadata: &[u32]) -> Result<()> {
         let lower = |addresses| lower(&self.model, &self.schedules, self.emulator.deterministic, key, addresses);
         let mut step_memory = Memory::default();
-        let mut addresses = StepAddresses::default();
-        addresses.metadata = step_memory.upload(bytemuck::cast_slice(metadata))?;
+        let metadata = step_memory.upload(bytemuck::cast_slice(metadata))?;
+        let mut addresses = StepAddresses { metadata, ..StepAddresses::default() };
         for (kind, bytes) in lower(StepAddresses::default())?.scratch_bytes {
             addresses.scratch.insert(kind, step_memory.zeroed(bytes)?);
         }
