@@ -3,12 +3,15 @@
 
 use crate::GgufVocabulary;
 
-/// llama.cpp's pre-tokenizer for such files. It is that of no model.
+/// The name of a pre-tokenizer of llama.cpp's that no model was trained with.
 const DEFAULT: &str = "default";
+const DEFAULT_NOTE: &str = "the file names llama.cpp's default pre-tokenizer, which is seldom the model's own, so the \
+                            answers may suffer; get a newer conversion of the model";
 /// A token that only Llama 3's vocabulary has at this id.
 const LLAMA3_TOKEN: (usize, &str) = (128_009, "<|eot_id|>");
 
-/// Names the pre-tokenizer of a byte-level vocabulary. If it can only be guessed, this returns a note for the user.
+/// Names the pre-tokenizer of a byte-level vocabulary, if the model shows which it is. Otherwise a file that asks for
+/// the default gets that, with the note that this returns, and one that names none is later refused.
 pub(super) fn name_if_unnamed(vocabulary: &mut GgufVocabulary, architecture: &str) -> Option<String> {
     let is_named = vocabulary.pre.as_deref().is_some_and(|name| !name.is_empty() && name != DEFAULT);
     if vocabulary.model != "gpt2" || is_named {
@@ -20,14 +23,10 @@ pub(super) fn name_if_unnamed(vocabulary: &mut GgufVocabulary, architecture: &st
         "qwen2" | "qwen3" | "qwen3moe" => "qwen2",
         "qwen35" | "qwen35moe" => "qwen35",
         "gpt2" => "gpt-2",
-        _ => DEFAULT,
+        _ => return vocabulary.pre.as_deref().is_some_and(|name| name == DEFAULT).then(|| DEFAULT_NOTE.into()),
     };
     vocabulary.pre = Some(name.into());
-    (name == DEFAULT).then(|| {
-        "the file does not name its pre-tokenizer, so text is split by llama.cpp's default, and the answers may \
-         suffer; get a newer conversion of the model"
-            .into()
-    })
+    None
 }
 
 #[cfg(test)]
@@ -35,21 +34,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_guess_gets_a_note() {
+    fn a_name_is_never_guessed() {
         let mut llama3_tokens = vec![String::new(); LLAMA3_TOKEN.0];
         llama3_tokens.push(LLAMA3_TOKEN.1.into());
         for (pre, architecture, tokens, expected) in [
-            (None, "llama", llama3_tokens.clone(), "llama-bpe"),
-            (Some("smaug-bpe"), "llama", llama3_tokens, "smaug-bpe"),
-            (Some("default"), "qwen3", Vec::new(), "qwen2"),
-            (Some(""), "qwen35", Vec::new(), "qwen35"),
-            (None, "llama", Vec::new(), "default"),
+            (None, "llama", llama3_tokens.clone(), Some("llama-bpe")),
+            (Some("smaug-bpe"), "llama", llama3_tokens, Some("smaug-bpe")),
+            (Some("default"), "qwen3", Vec::new(), Some("qwen2")),
+            (Some(""), "qwen35", Vec::new(), Some("qwen35")),
+            (Some("default"), "llama", Vec::new(), Some("default")),
+            (None, "llama", Vec::new(), None),
         ] {
             let pre = pre.map(String::from);
             let mut vocabulary = GgufVocabulary { model: "gpt2".into(), pre, tokens, ..GgufVocabulary::default() };
             let note = name_if_unnamed(&mut vocabulary, architecture);
-            assert_eq!(vocabulary.pre.as_deref(), Some(expected));
-            assert_eq!(note.is_some(), expected == DEFAULT);
+            assert_eq!(vocabulary.pre.as_deref(), expected);
+            assert_eq!(note.is_some(), expected == Some(DEFAULT));
         }
     }
 }
