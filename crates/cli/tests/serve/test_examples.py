@@ -26,6 +26,7 @@ STAND_INS = {
     "owner/fine-tune": "lora/qwen3-plain",
     "adapters/law": "lora/qwen3-plain",
     "adapters/law-v2": "lora/qwen3-plain",
+    "ollama": "ollama",
 }
 
 
@@ -53,6 +54,8 @@ def folder(tmp_path_factory):
     # A file's format is told by its content, so one file can stand in for all of these.
     for name in ["base.cmf", "model.gguf", "big.gguf", "original.gguf"]:
         shutil.copy(folder / "model.cmf", folder / name)
+    gemma = folder / "ollama/manifests/registry.ollama.ai/library/gemma3"
+    shutil.copy(gemma / "tiny", gemma / "4b")
     for name in ["wiki.txt", "notes.txt"]:
         (folder / name).write_text(" ".join(map(str, range(300))))
     (folder / "questions.jsonl").write_text(json.dumps({"prompt": "Hello"}))
@@ -76,6 +79,7 @@ def run(command, folder):
 @pytest.mark.parametrize("page", sorted(filter(commands, PAGES)))
 def test_commands(page, folder, server, monkeypatch):
     monkeypatch.chdir(folder)
+    monkeypatch.setitem(ENVIRONMENT, "OLLAMA_MODELS", str(folder / "ollama"))
     for command in commands(page):
         if UNRUNNABLE.search(command):
             assert b"Usage" in run(["sh", "-c", f"{command} --help"], folder)
