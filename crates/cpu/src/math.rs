@@ -53,6 +53,7 @@ pub fn activate<S: Simd>(simd: S, activation: Option<Activation>, x: S::F) -> S:
             logistic(simd, x, 2.0 * SQRT_2_OVER_PI, cubic)
         }
         Some(Activation::GeluErf) => simd.load(&x.to_array().map(|x| Activation::GeluErf.apply(x))),
+        Some(Activation::Softplus) => simd.load(&x.to_array().map(|x| Activation::Softplus.apply(x))),
         Some(Activation::Softcap(cap)) => logistic(simd, simd.splat(2.0 * cap), 2.0 / cap, x) - simd.splat(cap),
         Some(Activation::Scale(factor)) => x * simd.splat(factor),
     }

@@ -117,7 +117,7 @@ impl RopeArgs {
                 *frequency /= divisor;
             }
         }
-        Ok(Rope { head_dim, frequencies: frequencies.into(), magnitude: self.magnitude as f32 })
+        Ok(Rope { head_dim, frequencies: frequencies.into(), magnitude: self.magnitude as f32, temperature: None })
     }
 
     fn frequency(&self, pair: usize) -> f32 {

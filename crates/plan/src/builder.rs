@@ -2,8 +2,8 @@
 
 use crate::weight::WeightInfo;
 use crate::{
-    Activation, Attention, Conv, Delta, Error, Index, KvCacheId, MtpHead, Node, Norm, Op, Plan, Result, Rope, Route,
-    Rows, Section, Shape, Value, Vector, WeightId, WeightRole, ensure,
+    Activation, Attention, Conv, Delta, Error, ExpertGroups, Index, KvCacheId, MtpHead, Node, Norm, Op, Plan, Result,
+    Rope, Route, Rows, Section, Shape, Value, Vector, WeightId, WeightRole, ensure,
 };
 use lowbeam_codec::Matrix;
 
@@ -84,6 +84,7 @@ impl Builder {
         let rotary_dim = 2 * rope.frequencies.len();
         ensure!(shape.width.is_multiple_of(head_dim), "rows of {} are not whole heads of {head_dim}", shape.width);
         ensure!((2..=head_dim).contains(&rotary_dim), "cannot rotate {rotary_dim} values of a head of {head_dim}");
+        ensure!(rope.temperature.is_none() || rotary_dim == head_dim, "a temperature needs RoPE of the whole head");
         self.push(Op::Rope { x, rope }, shape)
     }
 
@@ -145,7 +146,8 @@ impl Builder {
     pub fn mul(&mut self, a: Value, b: Value) -> Result<Value> {
         let left = self.shape(a);
         let right = self.shape(b);
-        ensure!(right == left || right == Shape { width: 1, ..left }, "cannot multiply {left:?} by {right:?}");
+        let fits = right == Shape { width: right.width, ..left } && left.width.is_multiple_of(right.width);
+        ensure!(fits, "cannot multiply {left:?} by {right:?}");
         self.push(Op::Mul { a, b }, left)
     }
 
@@ -157,6 +159,17 @@ impl Builder {
         ensure!((1..=experts).contains(&top_k), "cannot choose {top_k} of {experts} experts");
         let bias_fits = route.bias.as_ref().is_none_or(|bias| bias.len() == experts);
         ensure!(bias_fits, "the router's bias must have {experts} values");
+        if let Some(ExpertGroups { count, kept }) = route.groups {
+            let max_count = ExpertGroups::MAX_COUNT.min(experts / 2);
+            let is_even = count <= max_count && experts.is_multiple_of(count);
+            ensure!(
+                is_even,
+                "{experts} experts cannot form {count} groups, which must be equal and at most {max_count}"
+            );
+            let suffices = kept <= count && top_k <= kept * (experts / count);
+            ensure!(suffices, "cannot choose {top_k} of {experts} experts from {kept} of {count} groups");
+            ensure!(route.bias.is_some(), "grouped routing needs a bias");
+        }
         self.push(Op::Route { scores, route }, Shape { width: 2 * top_k, ..shape })
     }
 

@@ -64,6 +64,7 @@ impl Op {
             (Op::Rope { rope: a, .. }, Op::Rope { rope: b, .. }) => {
                 a.head_dim == b.head_dim
                     && is_near(a.magnitude, b.magnitude)
+                    && a.temperature == b.temperature
                     && a.frequencies.len() == b.frequencies.len()
                     && a.frequencies.iter().zip(b.frequencies.iter()).all(|(&a, &b)| is_near(a, b))
             }

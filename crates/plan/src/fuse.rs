@@ -112,7 +112,7 @@ impl StageMatcher<'_> {
     /// The op before the epilogue together with it, if that op's kernel can apply all of the epilogue's parts.
     fn stage_with_epilogue(&self, epilogue: &Elementwise) -> Option<Stage> {
         let &Elementwise { x: core, ref norm, activation, times, plus, out } = epilogue;
-        // Only the elementwise stage can scale a whole row by one number.
+        // Only the elementwise stage can scale a head or a whole row by one number.
         if times.is_some_and(|times| self.plan.shape(times) != self.plan.shape(out)) {
             return None;
         }

@@ -2,7 +2,7 @@
 //! exactly.
 
 use crate::{KvCache, KvCacheId, State, Value, WeightId};
-use std::sync::Arc;
+use std::{num::NonZeroU32, sync::Arc};
 
 /// A small parameter, decoded to f32: a norm's weight, a bias, or a convolution's kernel.
 pub type Vector = Arc<[f32]>;
@@ -63,7 +63,7 @@ pub enum Op {
         a: Value,
         b: Value,
     },
-    /// The elementwise product. A `b` of width 1 scales the whole row.
+    /// The elementwise product. Each number of a narrower `b` scales an equal run of `a`: one head, or the whole row.
     Mul {
         a: Value,
         b: Value,
@@ -228,6 +228,16 @@ pub struct Rope {
     pub frequencies: Vector,
     /// Multiplies the cosine and the sine. This is YaRN's attention factor.
     pub magnitude: f32,
+    /// Multiplies them further, by position.
+    pub temperature: Option<Temperature>,
+}
+
+/// Llama 4's attention temperature, which Ministral 3 has too. It scales the query at a position by
+/// `1 + beta · ln(1 + ⌊position / period⌋)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Temperature {
+    pub beta: f32,
+    pub period: NonZeroU32,
 }
 
 impl Rope {
@@ -235,7 +245,11 @@ impl Rope {
     pub fn cos_sin(&self, position: u32, pair: usize) -> (f32, f32) {
         let angle = position as f32 * self.frequencies[pair];
         let (sin, cos) = f64::from(angle).sin_cos();
-        (cos as f32 * self.magnitude, sin as f32 * self.magnitude)
+        let mut magnitude = self.magnitude;
+        if let Some(Temperature { beta, period }) = self.temperature {
+            magnitude *= 1.0 + beta * ((position / period) as f32).ln_1p();
+        }
+        (cos as f32 * magnitude, sin as f32 * magnitude)
     }
 }
 
@@ -324,11 +338,7 @@ impl Delta {
 
     /// The logarithm of the factor by which a head's state decays.
     pub fn log_decay(&self, head: usize, a: f32) -> f32 {
-        // As in PyTorch, softplus is the identity above this.
-        const SOFTPLUS_THRESHOLD: f32 = 20.0;
-        let x = a + self.dt_bias[head];
-        let softplus = if x > SOFTPLUS_THRESHOLD { x } else { x.exp().ln_1p() };
-        self.decay[head] * softplus
+        self.decay[head] * Activation::Softplus.apply(a + self.dt_bias[head])
     }
 }
 
@@ -341,6 +351,8 @@ pub enum Activation {
     /// The exact GELU.
     GeluErf,
     Sigmoid,
+    /// `ln(1 + eˣ)`.
+    Softplus,
     /// `cap · tanh(x / cap)`.
     Softcap(f32),
     /// `factor · x`.
@@ -350,11 +362,15 @@ pub enum Activation {
 impl Activation {
     pub fn apply(self, x: f32) -> f32 {
         const SQRT_2_OVER_PI: f32 = 0.797_884_6;
+        // As in PyTorch, softplus is the identity above this.
+        const SOFTPLUS_THRESHOLD: f32 = 20.0;
         match self {
             Self::Silu => x / (1.0 + (-x).exp()),
             Self::GeluTanh => 0.5 * x * (1.0 + (SQRT_2_OVER_PI * (x + 0.044715 * x * x * x)).tanh()),
             Self::GeluErf => 0.5 * x * (1.0 + libm::erff(x * std::f32::consts::FRAC_1_SQRT_2)),
             Self::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+            Self::Softplus if x > SOFTPLUS_THRESHOLD => x,
+            Self::Softplus => x.exp().ln_1p(),
             Self::Softcap(cap) => cap * (x / cap).tanh(),
             Self::Scale(factor) => factor * x,
         }
@@ -373,9 +389,52 @@ pub struct Route {
     pub normalize: bool,
     /// Multiplies the weights last.
     pub scale: f32,
+    /// Limits the choice to some groups of experts. This needs a bias.
+    pub groups: Option<ExpertGroups>,
+}
+
+/// DeepSeek V3's grouped routing. The experts are cut into `count` equal groups of neighbours. A group's score is the
+/// sum of its two best biased weights, and experts are chosen only from the `kept` best groups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ExpertGroups {
+    pub count: usize,
+    pub kept: usize,
+}
+
+impl ExpertGroups {
+    /// A GPU ranks the groups with a lane of one warp for each.
+    pub const MAX_COUNT: usize = 32;
+
+    /// A bit for each kept group, given the rank of each of so many experts. A tie goes to the lower index.
+    fn kept_mask(self, experts: usize, rank_of: impl Fn(usize) -> f32) -> u32 {
+        let group_len = experts / self.count;
+        let mut scores = [0.0; Self::MAX_COUNT];
+        for (group, score) in scores[..self.count].iter_mut().enumerate() {
+            let mut best = f32::NEG_INFINITY;
+            let mut second = f32::NEG_INFINITY;
+            for rank in (group * group_len..).take(group_len).map(&rank_of) {
+                second = second.max(rank.min(best));
+                best = best.max(rank);
+            }
+            *score = best + second;
+        }
+
+        let mut mask = 0;
+        for _ in 0..self.kept {
+            let others = (0..self.count).filter(|group| mask >> group & 1 == 0);
+            let best = others.reduce(|best, group| if scores[group] > scores[best] { group } else { best });
+            mask |= 1 << best.unwrap_or(0);
+        }
+        mask
+    }
 }
 
 impl Route {
+    /// A softmax router whose kept weights add up to 1.
+    pub fn softmax(top_k: usize) -> Self {
+        Self { top_k, sigmoid: false, bias: None, normalize: true, scale: 1.0, groups: None }
+    }
+
     /// Routes one token, and fills `out` with the chosen experts and then their weights. A score that is not finite
     /// makes the weights NaN, so that the fault reaches the logits.
     pub fn choose(&self, scores: &[f32], out: &mut [f32]) {
@@ -393,9 +452,14 @@ impl Route {
             None => scores[expert],
         };
 
+        let kept_groups = self.groups.map(|groups| groups.kept_mask(scores.len(), rank_of));
+        let group_len = scores.len() / self.groups.map_or(1, |groups| groups.count);
+        let is_candidate = |expert: &usize| kept_groups.is_none_or(|mask| mask >> (expert / group_len) & 1 == 1);
+        let candidates = (0..scores.len()).filter(is_candidate);
+
         let (chosen, weights) = out.split_at_mut(self.top_k);
         for choice in 0..self.top_k {
-            let unchosen = (0..scores.len()).filter(|&expert| !chosen[..choice].contains(&(expert as f32)));
+            let unchosen = candidates.clone().filter(|&expert| !chosen[..choice].contains(&(expert as f32)));
             let best = unchosen.reduce(|best, expert| if rank_of(expert) > rank_of(best) { expert } else { best });
             let best = best.unwrap_or(0);
             chosen[choice] = best as f32;

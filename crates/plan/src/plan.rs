@@ -1,7 +1,7 @@
 //! A model's compute graph: a list of ops over numbered values, and the record of what they are.
 
 use crate::weight::WeightInfo;
-use crate::{CacheKind, Index, Op, Result, Shape, State, Value, WeightId, WeightRole, ensure};
+use crate::{CacheKind, Index, Op, Result, Rope, Shape, State, Value, Vector, WeightId, WeightRole, ensure};
 use lowbeam_codec::Matrix;
 use std::{collections::HashSet, sync::Arc};
 
@@ -163,6 +163,19 @@ impl Plan {
             let new = map(weight, info.role)?;
             ensure!(new.rows() == weight.rows() && new.cols() == weight.cols(), "{} changed shape", new.name());
             *weight = new;
+        }
+        Ok(())
+    }
+
+    /// Gives every op that has the RoPE `old` other frequencies for the same pairs.
+    pub fn replace_frequencies(&mut self, old: &Rope, frequencies: &Vector) -> Result<()> {
+        ensure!(frequencies.len() == old.frequencies.len(), "a RoPE cannot change its number of pairs");
+        for node in &mut self.nodes {
+            if let Op::Rope { rope, .. } = &mut node.op
+                && rope == old
+            {
+                rope.frequencies = frequencies.clone();
+            }
         }
         Ok(())
     }

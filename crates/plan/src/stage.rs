@@ -56,7 +56,7 @@ pub enum Stage {
     },
 }
 
-/// `activation(norm(x)) · times + plus`, row by row. `times` may have a width of 1.
+/// `activation(norm(x)) · times + plus`, row by row. `times` may be narrower, as in [`Op::Mul`](crate::Op::Mul).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Elementwise {
     pub x: Value,

@@ -49,13 +49,15 @@ impl<S: Simd> StageContext<'_, S> {
                     }
                 }
                 if let Some(times) = times {
-                    match times.row(row) {
-                        &[factor] => {
-                            for y in y.iter_mut() {
-                                *y *= factor;
+                    match y.len() / times.width {
+                        1 => mul_assign(y, times.row(row)),
+                        run_len => {
+                            for (run, factor) in y.chunks_mut(run_len).zip(times.row(row)) {
+                                for y in run {
+                                    *y *= factor;
+                                }
                             }
                         }
-                        factors => mul_assign(y, factors),
                     }
                 }
                 if let Some(plus) = plus {

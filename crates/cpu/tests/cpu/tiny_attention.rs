@@ -28,7 +28,7 @@ pub fn plan(attention: Attention) -> Result<Plan> {
             return builder.attention(q, k, v, attention);
         }
         let gate = builder.input(&format!("{name} gate"), heads * value_dim)?;
-        let rope = Rope { head_dim, frequencies: [1.0, 0.01].into_iter().collect(), magnitude: 1.0 };
+        let rope = Rope { head_dim, frequencies: [1.0, 0.01].into_iter().collect(), magnitude: 1.0, temperature: None };
         q = builder.rope(q, rope.clone())?;
         k = builder.rope(k, rope)?;
         let mixed = builder.attention(q, k, v, attention)?;

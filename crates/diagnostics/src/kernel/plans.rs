@@ -54,7 +54,7 @@ impl EntryBuilder<'_> {
         let q = make_input(self, heads * head_dim)?;
         let k = make_input(self, kv_heads * head_dim)?;
         let v = make_input(self, kv_heads * head_dim)?;
-        let rope = Rope { head_dim, frequencies: vec![1.0; head_dim / 2].into(), magnitude: 1.0 };
+        let rope = Rope { head_dim, frequencies: vec![1.0; head_dim / 2].into(), magnitude: 1.0, temperature: None };
         let q = self.builder.rope(q, rope.clone())?;
         let k = self.builder.rope(k, rope)?;
         let attention =
@@ -122,5 +122,5 @@ pub fn logits(entry: &mut EntryBuilder) -> Result<Value> {
 
 pub fn route(entry: &mut EntryBuilder) -> Result<Value> {
     let scores = entry.input(entry.sizes.get("experts"))?;
-    Ok(entry.builder.route(scores, Route { top_k: 1, sigmoid: false, bias: None, normalize: true, scale: 1.0 })?)
+    Ok(entry.builder.route(scores, Route::softmax(1))?)
 }

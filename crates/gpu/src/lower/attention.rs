@@ -30,6 +30,8 @@ pub fn rope_tables(lowering: &mut Lowering) -> Result<()> {
             cos_sin: table.cos_sin,
             pairs: table.rope.frequencies.len(),
             magnitude: table.rope.magnitude,
+            temperature_beta: table.rope.temperature.map_or(0.0, |temperature| temperature.beta),
+            temperature_period: table.rope.temperature.map_or(0, |temperature| temperature.period.get() as usize),
         };
         lowering.launch("RoPE table", Spec::RopeTable, args, |_| [rows, 1, 1])?;
     }

@@ -21,7 +21,7 @@ pub fn route(lowering: &mut Lowering, loaded: &LoadedStage, scores: Value, route
         renormalize: route.normalize,
         scale: route.scale,
     };
-    let spec = Spec::Route { experts: lowering.model.plan.shape(scores).width };
+    let spec = Spec::Route { experts: lowering.model.plan.shape(scores).width, groups: route.groups };
     lowering.launch("route", spec, args, |schedule| [tokens.div_ceil(schedule.warps()), 1, 1])
 }
 

@@ -83,7 +83,7 @@ fn launch_elementwise(
         out: lowering.address(stage.out),
         width: shape.width,
         run: block_cols,
-        times_width: stage.times.map_or(0, |times| lowering.plan.shape(times).width),
+        times_run: stage.times.map_or(1, |times| shape.width / lowering.plan.shape(times).width),
         count_index: lowering.count_index(stage.out),
         choices,
         gather,

@@ -65,7 +65,7 @@ impl MoeArgs {
             experts: None,
             width: None,
             activation: Activation::Silu,
-            route: Route { top_k, sigmoid: false, bias: None, normalize, scale: 1.0 },
+            route: Route { normalize, ..Route::softmax(top_k) },
             has_router_bias: false,
             shared_expert: None,
         }

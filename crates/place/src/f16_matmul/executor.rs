@@ -208,8 +208,10 @@ impl Epilogue<'_> {
             if let Some(times) = self.times {
                 let factors_per_row = times.len() / row_count;
                 let factors = &times[index * factors_per_row..][..factors_per_row];
-                for (number, factor) in row.iter_mut().zip(factors.iter().cycle()) {
-                    *number *= factor;
+                for (run, factor) in row.chunks_mut(width / factors_per_row).zip(factors) {
+                    for number in run {
+                        *number *= factor;
+                    }
                 }
             }
             if let Some(plus) = self.plus {

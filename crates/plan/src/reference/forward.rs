@@ -134,10 +134,10 @@ impl Forward<'_> {
             Op::Activate { x, activation } => self.all(x).iter().map(|&x| activation.apply(x)).collect(),
             Op::Add { a, b } => self.all(a).iter().zip(self.all(b)).map(|(a, b)| a + b).collect(),
             Op::Mul { a, b } => by_rows(&|row, y| {
-                // Cycling repeats a factor of width 1 across the row.
-                let factors = self.row(b, row).iter().cycle();
-                for ((y, a), factor) in y.iter_mut().zip(self.row(a, row)).zip(factors) {
-                    *y = a * factor;
+                let factors = self.row(b, row);
+                let run_len = shape.width / factors.len();
+                for (column, (y, a)) in y.iter_mut().zip(self.row(a, row)).enumerate() {
+                    *y = a * factors[column / run_len];
                 }
             }),
             Op::Route { scores, ref route } => by_rows(&|row, y| route.choose(self.row(scores, row), y)),

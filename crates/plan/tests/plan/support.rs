@@ -32,7 +32,7 @@ pub fn rms_norm(len: usize) -> Norm {
 /// RoPE that rotates so many pairs of each head.
 pub fn rope(pairs: usize) -> Rope {
     let frequencies = (0..pairs).map(|pair| 0.5f32.powi(pair as i32)).collect();
-    Rope { head_dim: HEAD_DIM, frequencies, magnitude: 1.0 }
+    Rope { head_dim: HEAD_DIM, frequencies, magnitude: 1.0, temperature: None }
 }
 
 /// A block of a layer: it takes the residual stream, and returns it with its own result added.
@@ -179,7 +179,7 @@ impl TestModel {
     pub fn moe_block(&mut self, x: Value) -> Value {
         let normed = self.norm(x);
         let scores = self.linear_as(WeightRole::Router, normed, EXPERTS);
-        let route = Route { top_k: 2, sigmoid: false, bias: None, normalize: true, scale: 1.0 };
+        let route = Route::softmax(2);
         let route = self.builder.route(scores, route).unwrap();
         let gate = self.experts(normed, route, INTERMEDIATE_SIZE);
         let up = self.experts(normed, route, INTERMEDIATE_SIZE);

@@ -3,12 +3,13 @@
 use super::tolerance::{EXACT, HALF};
 use crate::conformance::Case;
 use crate::conformance::random_plan::RandomPlan;
-use lowbeam_plan::{Attention, NormKind, Result, Rope, Value};
+use lowbeam_plan::{Attention, NormKind, Result, Rope, Temperature, Value};
+use std::num::NonZeroU32;
 
 /// The usual RoPE, which rotates the first `rotary_dim` numbers of each head. It has a factor, as YaRN does.
 fn rope(head_dim: usize, rotary_dim: usize) -> Rope {
     let frequencies = (0..rotary_dim / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotary_dim as f32)).collect();
-    Rope { head_dim, frequencies, magnitude: 1.1 }
+    Rope { head_dim, frequencies, magnitude: 1.1, temperature: None }
 }
 
 /// One attention layer, whose queries, keys and values are inputs.
@@ -120,6 +121,20 @@ pub fn unequal_rope_cases() -> Vec<Case> {
         })
     };
     vec![case(16, 5), case(3, 16), case(0, 16)]
+}
+
+/// Queries whose RoPE has a temperature, and so a table that is not the keys'.
+pub fn temperature_cases() -> Vec<Case> {
+    const PERIOD: NonZeroU32 = NonZeroU32::new(23).unwrap();
+    vec![Case::of_ops("attention with a temperature", HALF, |plan| {
+        let layer = Layer::new(4, 2, 32);
+        let temperature = Some(Temperature { beta: 0.4, period: PERIOD });
+        let q = plan.input(layer.heads * layer.head_dim, 2.0)?;
+        let q = plan.builder.rope(q, Rope { temperature, ..rope(layer.head_dim, layer.head_dim) })?;
+        let k = layer.keys(plan)?;
+        let v = layer.values(plan)?;
+        plan.builder.attention(q, k, v, layer.attention())
+    })]
 }
 
 pub fn shared_cache_cases() -> Vec<Case> {

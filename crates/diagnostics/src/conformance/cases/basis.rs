@@ -76,7 +76,7 @@ fn experts_in_order(plan: &mut RandomPlan) -> Result<Value> {
     const EXPERTS: usize = 3;
     let mut x = plan.input(512, 1.0)?;
     let scores = plan.input(EXPERTS, 2.0)?;
-    let settings = Route { top_k: 2, sigmoid: false, bias: None, normalize: true, scale: 1.0 };
+    let settings = Route::softmax(2);
     let route = plan.builder.route(scores, settings)?;
     for (rows, cols) in [(256, 512), (21, 256)] {
         let transform = plan.ordered_transform(cols, 256)?;
@@ -136,7 +136,7 @@ impl GatedBlock {
         let mut route = None;
         if self.experts > 0 {
             let scores = plan.input(self.experts, 2.0)?;
-            let settings = Route { top_k: 2, sigmoid: false, bias: None, normalize: true, scale: 1.0 };
+            let settings = Route::softmax(2);
             route = Some(plan.builder.route(scores, settings)?);
         }
         let norm = plan.norm(self.norm, HIDDEN_SIZE);

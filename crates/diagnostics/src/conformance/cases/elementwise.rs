@@ -8,7 +8,7 @@ use lowbeam_plan::{Activation, Index, NormKind};
 pub fn cases() -> Vec<Case> {
     use Activation::*;
     let mut cases = Vec::new();
-    for activation in [Silu, GeluTanh, GeluErf, Sigmoid, Softcap(5.0), Scale(0.3)] {
+    for activation in [Silu, GeluTanh, GeluErf, Sigmoid, Softplus, Softcap(5.0), Scale(0.3)] {
         // At the wider spread, a careless exponential overflows.
         for spread in [4.0, 1e5] {
             cases.push(Case::of_ops(format!("rows {activation:?} within {spread}"), EXACT, move |plan| {
@@ -20,6 +20,11 @@ pub fn cases() -> Vec<Case> {
     cases.push(gated_norm(NormKind::Rms, 1100, 1100));
     cases.push(gated_norm(NormKind::Layer, 75, 75));
     cases.push(gated_norm(NormKind::Rms, 24, 72));
+    cases.push(Case::of_ops("rows times a gate for each head", EXACT, |plan| {
+        let x = plan.input(47 * 27, 1.0)?;
+        let gates = plan.input(47, 1.0)?;
+        plan.builder.mul(x, gates)
+    }));
     cases.push(Case::of_ops("rows by position", EXACT, |plan| {
         let x = plan.input(40, 0.2)?;
         let table = plan.weight(Codec::F32, 256, 40)?;

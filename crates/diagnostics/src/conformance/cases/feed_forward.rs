@@ -1,10 +1,10 @@
 //! Feed-forward blocks, dense and MoE, whose ops a back end fuses into a few stages.
 
-use super::tolerance::{BYTE, HALF};
+use super::tolerance::{BYTE, EXACT, HALF};
 use crate::conformance::Case;
 use crate::conformance::random_plan::RandomPlan;
 use lowbeam_codec::Codec;
-use lowbeam_plan::{Activation, NormKind, Result, Route, Value};
+use lowbeam_plan::{Activation, ExpertGroups, NormKind, Result, Route, Value};
 
 /// `x + down · (activation(gate · norm(x) + bias) · (up · norm(x)))`, which with SiLU is SwiGLU.
 #[derive(Clone, Copy)]
@@ -142,7 +142,8 @@ impl MoeBlock {
         let x = plan.input(hidden_size, 2.0)?;
         let scores = plan.input(experts, 2.0)?;
         let bias = sigmoid.then(|| plan.vector(experts, 0.0, 0.2));
-        let route = plan.builder.route(scores, Route { top_k, sigmoid, bias, normalize: !sigmoid, scale: 1.5 })?;
+        let settings = Route { top_k, sigmoid, bias, normalize: !sigmoid, scale: 1.5, groups: None };
+        let route = plan.builder.route(scores, settings)?;
 
         let gate = self.project(plan, x, route, intermediate_size)?;
         let up = self.project(plan, x, route, intermediate_size)?;
@@ -174,5 +175,21 @@ pub fn moe_cases() -> Vec<Case> {
         MoeBlock { codecs: &[Q4tp, Q8TwoField, Q2tp, F16, VbitRo], experts: 7, sigmoid: true, ..usual },
         MoeBlock { codecs: &[Iq2Xxs, Fp8], hidden_size: 256, intermediate_size: 256, experts: 4, ..usual },
     ];
-    blocks.into_iter().map(MoeBlock::case).collect()
+    let mut cases: Vec<Case> = blocks.into_iter().map(MoeBlock::case).collect();
+    // The first is DeepSeek V3's router. In the second, groups straddle a warp's lanes.
+    cases.push(grouped_route(256, 8, ExpertGroups { count: 8, kept: 4 }));
+    cases.push(grouped_route(45, 4, ExpertGroups { count: 3, kept: 1 }));
+    cases.push(grouped_route(64, 6, ExpertGroups { count: 32, kept: 3 }));
+    cases
+}
+
+/// A router by itself, whose result is the numbers and the weights of the chosen experts.
+fn grouped_route(experts: usize, top_k: usize, groups: ExpertGroups) -> Case {
+    let name = format!("experts chosen from {} of {} groups, {top_k} of {experts}", groups.kept, groups.count);
+    Case::of_ops(name, EXACT, move |plan| {
+        let scores = plan.input(experts, 2.0)?;
+        let bias = Some(plan.vector(experts, 0.0, 0.2));
+        let route = Route { top_k, sigmoid: true, bias, normalize: true, scale: 2.5, groups: Some(groups) };
+        plan.builder.route(scores, route)
+    })
 }

@@ -49,6 +49,7 @@ pub fn cases() -> Vec<Case> {
         variants::unfused_cases(),
         attention::rope_cases(),
         attention::unequal_rope_cases(),
+        attention::temperature_cases(),
         attention::shared_cache_cases(),
         host_values::cases(),
         basis::cases(),

@@ -167,6 +167,9 @@ device_struct! {
         pairs: usize,
         /// Multiplies both the cos and the sin.
         magnitude: f32,
+        /// The attention temperature, which multiplies them by position. A period of 0 means none.
+        temperature_beta: f32,
+        temperature_period: usize,
     }
 
     /// For `rope`.
@@ -253,8 +256,8 @@ device_struct! {
         width: usize,
         /// The columns that one block takes, which are also those that a norm spans.
         run: usize,
-        /// The numbers in a row of `times`. If it is 1, that number multiplies the whole row.
-        times_width: usize,
+        /// The consecutive numbers of a row that each number of `times` multiplies.
+        times_run: usize,
         count_index: CountIndex,
         /// The rows of each token: one for each of its experts, or 1.
         choices: usize,

@@ -19,6 +19,7 @@ device_enum! {
         Sigmoid as "SIGMOID",
         Softcap as "SOFTCAP",
         Scale as "SCALE",
+        Softplus as "SOFTPLUS",
     }
 
     /// Which row of its input the elementwise kernel reads for each row that it writes.
@@ -187,6 +188,7 @@ impl From<Option<Activation>> for ActivationArgs {
             Some(Activation::GeluTanh) => plain(ActivationCode::GeluTanh),
             Some(Activation::GeluErf) => plain(ActivationCode::GeluErf),
             Some(Activation::Sigmoid) => plain(ActivationCode::Sigmoid),
+            Some(Activation::Softplus) => plain(ActivationCode::Softplus),
             Some(Activation::Softcap(constant)) => Self { kind: ActivationCode::Softcap, constant },
             Some(Activation::Scale(constant)) => Self { kind: ActivationCode::Scale, constant },
         }

@@ -52,7 +52,8 @@ KERNEL(THREADS, 1) {
                                                        : fmaf((x[i] - mean) * inverse_rms, args.norm.weight[i],
                                                               args.norm.bias ? args.norm.bias[i] : 0);
         const float activated = activate(args.activation, normed);
-        const float times = args.times ? args.times[args.times_width == 1 ? row : index] : 1;
+        // A buffer has fewer than 2^31 numbers, so the division can be of 32 bits.
+        const float times = args.times ? args.times[args.times_run == 1 ? index : (u32)index / args.times_run] : 1;
         const float plus = args.plus ? args.plus[index] : 0;
         args.out[index] = fmaf(activated, times, plus);
     }

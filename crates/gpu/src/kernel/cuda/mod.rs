@@ -104,8 +104,9 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         &Spec::Transform { block_len } => {
             define!(text, BLOCK_LEN = block_len, RUN_COLS = transform_run_cols(block_len));
         }
-        &Spec::Route { experts } => {
-            define!(text, EXPERTS = experts);
+        &Spec::Route { experts, groups } => {
+            define!(text, EXPERTS = experts, GROUPS = groups.map_or(0, |groups| groups.count));
+            define!(text, KEPT_GROUPS = groups.map_or(0, |groups| groups.kept));
         }
         Spec::Expand
         | Spec::RopeTable

@@ -8,7 +8,7 @@ pub use matmul::{MAX_PARTS, MatmulSpec, PartShape, Routing};
 
 use crate::kernel::layout::Layout;
 use lowbeam_kernels::Digest;
-use lowbeam_plan::NormKind;
+use lowbeam_plan::{ExpertGroups, NormKind};
 
 /// A template, and all that it is specialised to. What else a launch needs is in the kernel's arguments.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -82,7 +82,7 @@ pub enum Spec {
         block_cols: usize,
     },
     /// The MoE router, which chooses each token's experts.
-    Route { experts: usize },
+    Route { experts: usize, groups: Option<ExpertGroups> },
     /// Groups a MoE layer's rows by expert, for the GEMM.
     Sort { experts: usize },
     /// Adds up the weighted results of each token's experts.

@@ -57,7 +57,12 @@ impl Constants {
                 constants.define("BLOCK_LEN", block_len);
                 constants.define("RUN_COLS", transform_run_cols(block_len));
             }
-            Spec::Route { experts } | Spec::Sort { experts } => constants.define("EXPERTS", experts),
+            Spec::Route { experts, groups } => {
+                constants.define("EXPERTS", experts);
+                constants.define("GROUPS", groups.map_or(0, |groups| groups.count));
+                constants.define("KEPT_GROUPS", groups.map_or(0, |groups| groups.kept));
+            }
+            Spec::Sort { experts } => constants.define("EXPERTS", experts),
             Spec::Prepare { plain: true, .. }
             | Spec::Shrink { .. }
             | Spec::Expand

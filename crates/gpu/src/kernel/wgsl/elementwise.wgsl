@@ -1,7 +1,7 @@
 // Computes `activation(norm(x)) · times + plus`, where no matmul can take that in. It can also gather its rows: those
 // whose logits are wanted, or the hidden states that an MTP head starts from.
 //
-// Layout: all are rows of `args.width` numbers, but `times` may have only one for each row.
+// Layout: all are rows of `args.width` numbers, but `times` has one for each `args.times_run` of them.
 // Grid: x runs over rows, and y over a row's runs of columns. A norm spans one run.
 // Order: that of `norm.wgsl`.
 
@@ -33,7 +33,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         let first_index = row * args.width + first_column + column;
         for (var i = 0u; i < min(4u, columns - column); i++) {
             let index = first_index + i;
-            let times = load_float_or(args.times, select(index, row, args.times_width == 1u), 1.0);
+            let times = load_float_or(args.times, index / args.times_run, 1.0);
             let activated = activate(args.activation_kind, args.activation_constant, normed[i]);
             let plus = load_float_or(args.plus, index, 0.0);
             store_float(args.out, index, fma(activated, times, plus));

@@ -10,10 +10,15 @@ KERNEL(THREADS, 1) {
     if (blockIdx.x >= count_of(args.batch, COUNT_OF_TOKENS)) {
         return;
     }
+    const u32 position = row_at(args.batch, blockIdx.x).position;
+    float magnitude = args.magnitude;
+    if (args.temperature_period != 0) {
+        magnitude *= 1 + args.temperature_beta * log1pf(float(position / args.temperature_period));
+    }
     for (u32 pair = threadIdx.x; pair < args.pairs; pair += THREADS) {
         float sine;
         float cosine;
-        sincosf(row_at(args.batch, blockIdx.x).position * args.frequencies[pair], &sine, &cosine);
-        args.cos_sin[blockIdx.x * args.pairs + pair] = {cosine * args.magnitude, sine * args.magnitude};
+        sincosf(position * args.frequencies[pair], &sine, &cosine);
+        args.cos_sin[blockIdx.x * args.pairs + pair] = {cosine * magnitude, sine * magnitude};
     }
 }

@@ -26,6 +26,9 @@ INLINE float activate(Activation activation, float x) {
     if (is(SIGMOID)) {
         return times_sigmoid(1.0f, x);
     }
+    if (is(SOFTPLUS)) {
+        return x > 20 ? x : log1pf(expf(x));
+    }
     if (is(SOFTCAP)) {
         return __fmul_rn(activation.constant, tanhf(x / activation.constant));
     }

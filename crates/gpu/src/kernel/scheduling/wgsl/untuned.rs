@@ -85,8 +85,11 @@ pub fn shared_bytes(schedule: &Schedule, spec: &Spec) -> usize {
         Spec::Delta { decoding: true, .. } => 16 * (threads + splits + 8),
         // Each token has its query, its key, its values, and 20 factors and sums.
         Spec::Delta { key_dim, .. } => 4 * tokens * (2 * key_dim.next_multiple_of(4) + threads + 20),
-        // Each expert has one word in the router, and two in the sort.
-        Spec::Route { experts } => block_sum_bytes(threads) + 4 * experts.next_multiple_of(4),
+        // Each expert and each group has one word in the router, and each expert two in the sort.
+        Spec::Route { experts, groups } => {
+            let group_count = groups.map_or(0, |groups| groups.count);
+            block_sum_bytes(threads) + 4 * (experts.next_multiple_of(4) + group_count.next_multiple_of(4))
+        }
         Spec::Sort { experts } => 8 * experts.next_multiple_of(4),
         // It holds a histogram of 2,048 bins, and that histogram's sums.
         Spec::Sample => block_sum_bytes(threads) + 4 * (2048 + 68),

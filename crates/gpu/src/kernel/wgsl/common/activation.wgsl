@@ -11,6 +11,13 @@ fn tanh_by_sigmoid(x: f32) -> f32 {
     return times_sigmoid(2.0, 2.0 * x) - 1.0;
 }
 
+// Returns ln(1 + e^x). WGSL has no log1p, so a series takes its place where 1 + e^−|x| would lose digits.
+fn softplus(x: f32) -> f32 {
+    let small = exp(-abs(x));
+    let series = small * (1.0 - small * (0.5 - small / 3.0));
+    return select(0.0, x, x > 0.0) + select(log(1.0 + small), series, small < 0.02);
+}
+
 // `constant` is the cap of SOFTCAP, or the factor of SCALE. A number that is not finite passes through unchanged.
 fn activate(kind: u32, constant: f32, x: f32) -> f32 {
     if kind == NO_ACTIVATION || max_abs_bits(vec4(x)) >= INFINITY_BITS {
@@ -33,6 +40,9 @@ fn activate(kind: u32, constant: f32, x: f32) -> f32 {
         }
         case SIGMOID: {
             return times_sigmoid(1.0, x);
+        }
+        case SOFTPLUS: {
+            return softplus(x);
         }
         case SOFTCAP: {
             return constant * tanh_by_sigmoid(x / constant);
