@@ -58,6 +58,8 @@ pub struct GgufVocabulary {
     pub merges: Vec<String>,
     pub unknown_id: Option<u32>,
     pub add_space_prefix: Option<bool>,
+    /// The ids of the added tokens that take in the white space after them, in order. No key lists these.
+    pub rstrip_ids: Vec<u32>,
 }
 
 /// The model's own recommendations. `do_sample: false` is a temperature of 0, and `true` brings transformers' defaults.

@@ -142,6 +142,11 @@ impl Config {
         entries.collect::<Result<_>>().map(Some)
     }
 
+    /// A list of `len` whole numbers within a range, such as each layer's number of heads.
+    pub fn sizes(&self, key: &str, len: usize, range: RangeInclusive<usize>) -> Result<Option<Vec<usize>>> {
+        self.list(key, len, |entry| as_usize(entry).filter(|size| range.contains(size)))
+    }
+
     /// A list of whole numbers, such as the indices of some layers. It is empty if the key is absent.
     pub fn indices(&self, key: &str) -> Result<BTreeSet<usize>> {
         let read_all = |value: &Value| value.as_array()?.iter().map(as_usize).collect();

@@ -3,7 +3,9 @@
 use crate::Result;
 use crate::builder::{ModelBuilder, MtpHead, RopeUse};
 use crate::family::{Architecture, Family};
+use crate::rope::RopeArgs;
 use crate::weights::{Record, Weights};
+use lowbeam_error::ensure;
 use lowbeam_plan::Plan;
 use std::sync::Arc;
 
@@ -16,6 +18,10 @@ pub struct Model {
     pub hidden: usize,
     /// The most positions that it was trained for.
     pub context: usize,
+    /// With LongRoPE, the longest context that the plan is for, unless it is [fitted](Self::fit_to_context) to more.
+    pub short_context: Option<usize>,
+    /// The context that the plan has been fitted to, which is 0 at first.
+    pub fitted_context: usize,
     /// What the checkpoint holds and the plan knowingly leaves out, in words.
     pub skipped: Vec<String>,
     pub(crate) origin: Arc<Origin>,
@@ -50,8 +56,24 @@ impl Model {
             layers: dimensions.layers,
             hidden: dimensions.hidden,
             context: dimensions.context.max(stretched_context),
+            short_context: ropes.iter().find_map(|used| Some(used.args.long.as_ref()?.original_context)),
+            fitted_context: 0,
             skipped: Vec::new(),
             origin: Arc::new(Origin { family, weights, ropes }),
         })
+    }
+
+    /// Gives LongRoPE its long divisors if the context needs them. Cached keys cannot be rotated anew, so the choice
+    /// holds for sequences of every length.
+    pub fn fit_to_context(&mut self, context: usize) -> Result<()> {
+        ensure!(self.fitted_context == 0, "a model can be fitted to a context only once");
+        self.fitted_context = context;
+        for RopeUse { args, rope } in &self.origin.ropes {
+            if let Some(long) = args.long.as_ref().filter(|long| context > long.original_context) {
+                let stretched = RopeArgs { divisors: Some(long.divisors.clone()), ..args.clone() };
+                self.plan.replace_frequencies(rope, &stretched.build(rope.head_dim)?.frequencies)?;
+            }
+        }
+        Ok(())
     }
 }

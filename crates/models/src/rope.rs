@@ -4,7 +4,7 @@ use crate::Result;
 use crate::config::Config;
 use crate::limits::{FACTOR, MAX_CONTEXT};
 use lowbeam_error::ensure;
-use lowbeam_plan::Rope;
+use lowbeam_plan::{Rope, Temperature};
 use std::f64::consts::TAU;
 
 #[derive(Clone, PartialEq)]
@@ -18,6 +18,16 @@ pub struct RopeArgs {
     pub divisors: Option<Vec<f32>>,
     /// Multiplies the cosine and the sine. This is YaRN's attention factor.
     pub magnitude: f64,
+    pub long: Option<LongRope>,
+    /// This scales the queries, and not the keys.
+    pub temperature: Option<Temperature>,
+}
+
+/// LongRoPE has a second set of divisors, for contexts that are longer than the original one.
+#[derive(Clone, PartialEq)]
+pub struct LongRope {
+    pub original_context: usize,
+    pub divisors: Vec<f32>,
 }
 
 /// The ways to stretch RoPE over a longer context.
@@ -92,7 +102,11 @@ impl Yarn {
 impl RopeArgs {
     /// RoPE with no scaling.
     pub fn new(rotary_dim: usize, base: f64) -> Self {
-        Self { rotary_dim, base, scaling: Scaling::None, divisors: None, magnitude: 1.0 }
+        Self { rotary_dim, base, scaling: Scaling::None, divisors: None, magnitude: 1.0, long: None, temperature: None }
+    }
+
+    pub fn for_keys(&self) -> Self {
+        Self { temperature: None, ..self.clone() }
     }
 
     /// The positions that YaRN stretches the context to, which configs often leave unsaid. It is 0 without YaRN.
@@ -117,7 +131,12 @@ impl RopeArgs {
                 *frequency /= divisor;
             }
         }
-        Ok(Rope { head_dim, frequencies: frequencies.into(), magnitude: self.magnitude as f32, temperature: None })
+        Ok(Rope {
+            head_dim,
+            frequencies: frequencies.into(),
+            magnitude: self.magnitude as f32,
+            temperature: self.temperature,
+        })
     }
 
     fn frequency(&self, pair: usize) -> f32 {

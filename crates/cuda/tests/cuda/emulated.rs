@@ -65,6 +65,7 @@ fn some_cases_pass_on_hopper() {
         "embed F8_E4M3",
         "basis in order, Q1_0 in blocks of 1024",
         "rope of 14 numbers in 3 heads of 45",
+        "experts chosen from 1 of 3 groups, 4 of 45",
     ];
     check(HOPPER, &named(&names), check_briefly);
 }

@@ -20,7 +20,7 @@ pub(super) fn name_if_unnamed(vocabulary: &mut GgufVocabulary, architecture: &st
     let (llama3_id, llama3_text) = LLAMA3_TOKEN;
     let name = match architecture {
         _ if vocabulary.tokens.get(llama3_id).is_some_and(|token| token == llama3_text) => "llama-bpe",
-        "qwen2" | "qwen3" | "qwen3moe" => "qwen2",
+        "qwen2" | "qwen3" | "qwen3moe" | "qwen3next" | "qwen2vl" | "qwen3vl" | "qwen3vlmoe" => "qwen2",
         "qwen35" | "qwen35moe" => "qwen35",
         "gpt2" => "gpt-2",
         _ => return vocabulary.pre.as_deref().is_some_and(|name| name == DEFAULT).then(|| DEFAULT_NOTE.into()),

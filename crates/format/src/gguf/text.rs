@@ -38,6 +38,9 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextAssets, Fault> {
         text.notes.extend(pre_tokenizer::name_if_unnamed(&mut vocabulary, architecture));
         add_special_tokens(config, &vocabulary, &mut text)?;
         add_end_markers(&vocabulary, &mut text);
+        if architecture == "phi3" {
+            complete_phi(&mut vocabulary, &mut text);
+        }
         text.vocabulary = Some(Vocabulary::Gguf(vocabulary));
     }
     Ok(text)
@@ -77,6 +80,7 @@ fn read_vocabulary(metadata: &Metadata) -> Result<Option<GgufVocabulary>, Fault>
         merges: metadata.strings("tokenizer.ggml.merges")?,
         unknown_id: json::token_id(config, "tokenizer.ggml.unknown_token_id")?,
         add_space_prefix: flag(config, "tokenizer.ggml.add_space_prefix")?,
+        rstrip_ids: Vec::new(),
     };
     let token_count = vocabulary.tokens.len();
     let type_count = vocabulary.token_types.len();
@@ -117,6 +121,20 @@ fn add_end_markers(vocabulary: &GgufVocabulary, text: &mut TextAssets) {
         let mut tokens = vocabulary.tokens.iter().zip(&vocabulary.token_types);
         if let Some(id) = tokens.position(|(token, &token_type)| token_type == CONTROL_TOKEN_TYPE && token == marker) {
             text.add_eos_id(id as u32);
+        }
+    }
+}
+
+/// Adds what Phi's files do not record: `<|end|>` ends a turn, and in the SentencePiece vocabulary of Phi-3 the markers
+/// of a chat take in the line break after them.
+fn complete_phi(vocabulary: &mut GgufVocabulary, text: &mut TextAssets) {
+    for (id, token) in (0..).zip(&vocabulary.tokens) {
+        if token == "<|end|>" {
+            text.add_eos_id(id);
+        }
+        let is_marker = token.starts_with("<|") && token.ends_with("|>") && token != "<|endoftext|>";
+        if vocabulary.model == "llama" && (is_marker || token == "</s>") {
+            vocabulary.rstrip_ids.push(id);
         }
     }
 }

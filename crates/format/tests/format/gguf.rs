@@ -154,6 +154,17 @@ fn the_size_of_q2_0_tensors_shows_their_block_size() {
 }
 
 #[test]
+fn only_phi_ends_a_turn_at_its_marker_and_strips_the_space_after_it() {
+    let tokens = ["</s>", "<|endoftext|>", "<|user|>", "<|end|>", "a"].map(string).concat();
+    for (architecture, eos_ids, rstrip_ids) in [("phi3", vec![3], vec![0, 2, 3]), ("llama", vec![], vec![])] {
+        let file = Gguf::default().text("general.architecture", architecture).text("tokenizer.ggml.model", "llama");
+        let text = file.array("tokenizer.ggml.tokens", STRING, 5, &tokens).open().text;
+        let Some(Vocabulary::Gguf(vocabulary)) = text.vocabulary else { panic!("no vocabulary") };
+        assert_eq!((text.eos_ids, vocabulary.rstrip_ids), (eos_ids, rstrip_ids));
+    }
+}
+
+#[test]
 fn a_file_may_have_no_tokenizer() {
     assert!(Gguf::default().open().text.vocabulary.is_none());
     for model in ["none", "no_vocab"] {

@@ -106,7 +106,8 @@ impl ModelBuilder {
         Self { wgpu_profile: Some(profile), ..self }
     }
 
-    /// The context length: the most tokens in a prompt and its answer. By default it is what the model was trained for.
+    /// The context length: the most tokens in a prompt and its answer. By default it is what the model was trained for,
+    /// or with LongRoPE its original context.
     /// The KV cache takes memory only as it fills.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }

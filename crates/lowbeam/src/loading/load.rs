@@ -132,11 +132,12 @@ impl ModelBuilder {
         let text_assets = self.take_text_assets(&mut base);
         let sampling = text_assets.sampling.clone();
         notes.extend(text_assets.notes.iter().chain(&text_assets.template_note).cloned());
-        let draft_source = self.open_draft_source()?;
+        let wanted_context = self.choose_context(&base.planned, modelfile, &mut notes)?;
+        let draft_source = self.open_draft_source(wanted_context)?;
+        base.planned.fit_to_context(wanted_context).or_kind(ErrorKind::Model)?;
         base.planned.plan = base.planned.plan.with_int8_kv_cache(self.cache_bits == Some(8));
         let plan = &base.planned.plan;
         let layout = Layout::of(plan);
-        let wanted_context = self.choose_context(&base.planned, modelfile, &mut notes)?;
         notes.extend(base.planned.skipped.iter().map(|part| format!("skipped {part}")));
 
         // The tokenizer is built on another thread while the weights load, and its source is dropped as soon as it is.
@@ -193,10 +194,12 @@ impl ModelBuilder {
     }
 
     /// Opens the draft model, if there is to be one. It is quantised as the model is.
-    fn open_draft_source(&mut self) -> Result<Option<DraftSource>> {
+    fn open_draft_source(&mut self, context: usize) -> Result<Option<DraftSource>> {
         let Draft::Model(source) = self.draft.clone() else { return Ok(None) };
         let files = self.open_files(&source)?;
-        let mut plan = files.build()?.plan;
+        let mut planned = files.build()?;
+        planned.fit_to_context(context).or_kind(ErrorKind::Model)?;
+        let mut plan = planned.plan;
         if let Some(codec) = self.codec {
             codec.quantise(&mut plan)?;
         }
@@ -208,7 +211,7 @@ impl ModelBuilder {
         let trained = model.context;
         let positions = model.plan.table_rows(Index::Position).unwrap_or(MAX_CONTEXT);
         // As in Ollama, a Modelfile can only shorten the context.
-        let default = modelfile.context.unwrap_or(trained).min(trained).min(positions);
+        let default = modelfile.context.or(model.short_context).unwrap_or(trained).min(trained).min(positions);
         let context = self.context.unwrap_or(default);
         if context > positions {
             let message = format!("the model has {positions} positions, too few for a context of {context}");
@@ -216,6 +219,15 @@ impl ModelBuilder {
         }
         if context > trained {
             notes.push(format!("the model was trained for {trained} tokens, and answers worse beyond them"));
+        }
+        match model.short_context {
+            Some(short) if context > short => notes.push(format!(
+                "a context over {short} tokens takes LongRoPE's long factors, which change short answers too"
+            )),
+            Some(_) if self.context.is_none() && context < trained => notes.push(format!(
+                "the context is {context} tokens, for LongRoPE's short factors; up to {trained} may be asked for"
+            )),
+            _ => {}
         }
         Ok(context)
     }

@@ -141,10 +141,12 @@ impl BaseModel {
         if self.planned.plan.mtp_head().is_some() {
             with_head = lowbeam_models::build_with_head(&changed).or_kind(ErrorKind::Model)?;
         }
-        let mut plan = match with_head {
-            Some(model) => model.plan,
-            None => lowbeam_models::build(&changed).or_kind(ErrorKind::Model)?.plan,
+        let mut planned = match with_head {
+            Some(model) => model,
+            None => lowbeam_models::build(&changed).or_kind(ErrorKind::Model)?,
         };
+        planned.fit_to_context(self.planned.fitted_context).or_kind(ErrorKind::Model)?;
+        let mut plan = planned.plan;
         if let Some(codec) = self.codec {
             codec.quantise(&mut plan)?;
         }

@@ -1,6 +1,6 @@
 //! One generation at a time: its text, its logit biases, and benchmarks.
 
-use crate::{load, warm};
+use crate::{all_tokens, load, warm};
 use lowbeam::{Benchmark, ErrorKind, Finish, GenerateOptions, Model, Part};
 
 #[test]
@@ -42,4 +42,16 @@ fn a_benchmark_leaves_the_model_as_it_was() {
     assert_eq!(test.batch(2).run(&model).unwrap().samples.len(), 2);
     assert_eq!(model.logits(&[1, 2, 3], 1).unwrap().count(), 2);
     assert_eq!(Model::load("no such model").unwrap_err().kind(), ErrorKind::NotFound);
+}
+
+#[test]
+fn the_context_chooses_the_factors_of_longrope() {
+    let sample = |model: &Model| all_tokens(model.complete("The ferry leaves the harbour", &warm(24)).unwrap());
+    let default = load(Model::builder(), "phi3");
+    let short = load(Model::builder().context(100), "phi3");
+    let long = load(Model::builder().context(129), "phi3");
+    assert_eq!(default.context(), 128);
+    assert_eq!(sample(&default), sample(&short));
+    assert_ne!(sample(&default), sample(&long));
+    assert!(long.notes().iter().any(|note| note.contains("long factors")));
 }

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::builder::ModelBuilder;
 use crate::rope::RopeArgs;
 use crate::weights::{Channels, MatrixSpec, Name, Projection};
-use lowbeam_plan::{Activation, Attention, Value};
+use lowbeam_plan::{Activation, Attention, Value, WeightRole};
 
 pub const Q_PROJ: Name = Name::new("{layer}.self_attn.q_proj.weight", "{layer}.attn_q.weight");
 pub const K_PROJ: Name = Name::new("{layer}.self_attn.k_proj.weight", "{layer}.attn_k.weight");
@@ -14,6 +14,7 @@ pub const QKV_PROJ: Name = Name::gguf_only("{layer}.attn_qkv.weight");
 pub const O_PROJ: Name = Name::new("{layer}.self_attn.o_proj.weight", "{layer}.attn_output.weight");
 pub const Q_NORM: Name = Name::new("{layer}.self_attn.q_norm.weight", "{layer}.attn_q_norm.weight");
 pub const K_NORM: Name = Name::new("{layer}.self_attn.k_norm.weight", "{layer}.attn_k_norm.weight");
+pub const GATE_PROJ: Name = Name::new("{layer}.self_attn.gate_proj.weight", "{layer}.attn_gate.weight");
 
 #[derive(Clone)]
 pub struct AttentionArgs {
@@ -32,8 +33,19 @@ pub struct AttentionArgs {
     pub output_bias: bool,
     /// The norm of each head of the queries and the keys.
     pub qk_norm: Option<NormArgs>,
+    /// Whether that norm is of all heads together, with a weight for each of their numbers.
+    pub qk_norm_spans_heads: bool,
     /// Whether each head of the query projection is followed by a sigmoid gate for that head's result.
     pub output_gate: bool,
+    /// A gate of the result that has a projection of its own instead.
+    pub separate_gate: Option<GateArgs>,
+}
+
+#[derive(Clone, Copy)]
+pub struct GateArgs {
+    pub activation: Activation,
+    /// Whether it has one number for each head, and not one for each number of the result.
+    pub is_per_head: bool,
 }
 
 impl AttentionArgs {
@@ -50,7 +62,9 @@ impl AttentionArgs {
             qkv_bias: false,
             output_bias: false,
             qk_norm: None,
+            qk_norm_spans_heads: false,
             output_gate: false,
+            separate_gate: None,
         }
     }
 }
@@ -79,18 +93,27 @@ pub fn attention(model: &mut ModelBuilder, x: Value, args: &AttentionArgs) -> Re
     if args.output_gate {
         gate_proj = Some(half_of_each_head(&q_proj, head_dim, head_dim)?);
         q_proj = half_of_each_head(&q_proj, head_dim, 0)?;
+    } else if let Some(gate) = args.separate_gate {
+        let spec = if gate.is_per_head {
+            MatrixSpec::new(GATE_PROJ, heads, hidden).role(WeightRole::ScalarGate)
+        } else {
+            MatrixSpec::new(GATE_PROJ, width, hidden)
+        };
+        gate_proj = Some(model.weights.projection(spec)?);
     }
 
     let q = model.linear(x, &q_proj)?;
     let k = model.linear(x, &k_proj)?;
     let v = model.linear(x, &v_proj)?;
     let gate = gate_proj.map(|gate_proj| model.linear(x, &gate_proj)).transpose()?;
-    let q = normalize_and_rotate(model, q, Q_NORM, args)?;
-    let k = normalize_and_rotate(model, k, K_NORM, args)?;
+    let key_rope = args.rope.as_ref().map(RopeArgs::for_keys);
+    let q = normalize_and_rotate(model, q, Q_NORM, args.rope.as_ref(), args)?;
+    let k = normalize_and_rotate(model, k, K_NORM, key_rope.as_ref(), args)?;
     let attention = Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap };
     let mut y = model.plan.attention(q, k, v, attention)?;
     if let Some(gate) = gate {
-        let gate = model.plan.activate(gate, Activation::Sigmoid)?;
+        let activation = args.separate_gate.map_or(Activation::Sigmoid, |gate| gate.activation);
+        let gate = model.plan.activate(gate, activation)?;
         y = model.plan.mul(y, gate)?;
     }
 
@@ -108,12 +131,14 @@ fn normalize_and_rotate(
     model: &mut ModelBuilder,
     mut x: Value,
     norm_name: Name,
+    rope: Option<&RopeArgs>,
     args: &AttentionArgs,
 ) -> Result<Value> {
     if let Some(qk_norm) = args.qk_norm {
-        x = norm(model, x, norm_name, args.head_dim, qk_norm)?;
+        let len = if args.qk_norm_spans_heads { model.plan.shape(x).width } else { args.head_dim };
+        x = norm(model, x, norm_name, len, qk_norm)?;
     }
-    if let Some(rope) = &args.rope {
+    if let Some(rope) = rope {
         x = model.rope(x, rope, args.head_dim)?;
     }
     Ok(x)

@@ -40,6 +40,8 @@ impl LayerNorms {
 pub struct LayerArgs {
     pub norm: NormArgs,
     pub norms: LayerNorms,
+    /// The norms after the blocks, if they are not as those before.
+    pub post_norm: Option<NormArgs>,
 }
 
 /// `x + mixer(norm(x))`, and then `x + feed_forward(norm(x))`. The mixer is attention, or what takes its place.
@@ -51,25 +53,25 @@ pub fn decoder_layer(
     feed_forward: impl FnOnce(&mut ModelBuilder, Value) -> Result<Value>,
 ) -> Result<Value> {
     let LayerNorms { before_mixer, after_mixer, before_ffn, after_ffn } = args.norms;
-    let x = residual(model, x, args.norm, before_mixer, after_mixer, mixer)?;
+    let x = residual(model, x, args, before_mixer, after_mixer, mixer)?;
     let x = model.gather_in_last_layer(x)?;
-    residual(model, x, args.norm, before_ffn, after_ffn, feed_forward)
+    residual(model, x, args, before_ffn, after_ffn, feed_forward)
 }
 
 /// `x + block(norm(x))`, with a second norm on the block's result if `post_norm` names one.
 pub fn residual(
     model: &mut ModelBuilder,
     x: Value,
-    args: NormArgs,
+    args: &LayerArgs,
     pre_norm: Name,
     post_norm: Option<Name>,
     block: impl FnOnce(&mut ModelBuilder, Value) -> Result<Value>,
 ) -> Result<Value> {
     let hidden = model.dimensions.hidden;
-    let input = norm(model, x, pre_norm, hidden, args)?;
+    let input = norm(model, x, pre_norm, hidden, args.norm)?;
     let mut output = block(model, input)?;
     if let Some(post_norm) = post_norm {
-        output = norm(model, output, post_norm, hidden, args)?;
+        output = norm(model, output, post_norm, hidden, args.post_norm.unwrap_or(args.norm))?;
     }
     model.plan.add(x, output)
 }

@@ -20,6 +20,8 @@ pub struct MlpArgs {
     pub gate: Option<Name>,
     pub up: Name,
     pub down: Name,
+    /// A tensor that may hold the gate's rows and then those of `up`.
+    pub gate_up: Option<Name>,
 }
 
 impl MlpArgs {
@@ -31,6 +33,7 @@ impl MlpArgs {
         gate: Some(GATE_PROJ),
         up: UP_PROJ,
         down: DOWN_PROJ,
+        gate_up: None,
     };
 }
 
@@ -38,8 +41,15 @@ pub fn mlp(model: &mut ModelBuilder, x: Value, args: &MlpArgs) -> Result<Value> 
     let hidden = model.dimensions.hidden;
     let width = model.weights.given_or_columns(args.width, args.down, MAX_WIDTH)?;
     let spec = |name, rows, columns| MatrixSpec::new(name, rows, columns).bias(args.bias);
-    let gate_proj = args.gate.map(|name| model.weights.projection(spec(name, width, hidden))).transpose()?;
-    let up_proj = model.weights.projection(spec(args.up, width, hidden))?;
+    let gate_spec = args.gate.map(|name| spec(name, width, hidden));
+    let up_spec = spec(args.up, width, hidden);
+    let (gate_proj, up_proj) = if let (Some(gate_spec), Some(fused)) = (gate_spec, args.gate_up) {
+        let [gate_proj, up_proj] = model.weights.fusable_projections(fused, [gate_spec, up_spec])?;
+        (Some(gate_proj), up_proj)
+    } else {
+        let gate_proj = gate_spec.map(|spec| model.weights.projection(spec)).transpose()?;
+        (gate_proj, model.weights.projection(up_spec)?)
+    };
     let down_proj = model.weights.projection(spec(args.down, hidden, width))?;
 
     let y = match gate_proj {

@@ -12,11 +12,11 @@ pub mod moe;
 pub mod mtp;
 pub mod norm;
 
-pub use attention::{AttentionArgs, attention};
+pub use attention::{AttentionArgs, GateArgs, attention};
 pub use delta_net::{DeltaNetArgs, gated_delta_net};
 pub use ends::{EmbeddingArgs, LmHeadArgs, add_position_embedding, lm_head, token_embedding};
 pub use layer::{LayerArgs, LayerNorms, LayerSet, decoder_layer};
 pub use mlp::{MlpArgs, mlp};
-pub use moe::{MoeArgs, SharedExpertArgs, moe};
+pub use moe::{MoeArgs, SharedExpertArgs, moe, moe_or_mlp};
 pub use mtp::mtp_head;
-pub use norm::NormArgs;
+pub use norm::{NormArgs, NormWeight};

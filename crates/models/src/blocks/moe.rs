@@ -8,7 +8,7 @@ use crate::weights::{Channels, ExpertNames, MatrixSpec, Name, Projection, Vector
 use lowbeam_plan::{Activation, Route, Value, WeightRole};
 
 const ROUTER: Name = Name::new("{layer}.mlp.gate.weight", "{layer}.ffn_gate_inp.weight");
-pub const ROUTER_BIAS: Name = Name::hf_only("{layer}.mlp.expert_bias");
+pub const ROUTER_BIAS: Name = Name::new("{layer}.mlp.expert_bias", "{layer}.exp_probs_b.bias");
 
 // GGUF always packs its experts, so a single expert's name there only says what a file without them lacks. The
 // `switch_mlp` names are MLX's.
@@ -70,6 +70,26 @@ impl MoeArgs {
             shared_expert: None,
         }
     }
+
+    /// Makes the experts' weights the sigmoids of their scores, and chooses by those plus a stored bias.
+    pub fn with_sigmoid_router(self) -> Self {
+        Self { route: Route { sigmoid: true, ..self.route }, has_router_bias: true, ..self }
+    }
+}
+
+impl SharedExpertArgs {
+    /// One whose result is simply added.
+    pub fn ungated(width: Option<usize>) -> Self {
+        Self { width, bias: false, is_gated: false }
+    }
+}
+
+/// The MoE if a layer has one, and otherwise the dense network.
+pub fn moe_or_mlp(model: &mut ModelBuilder, x: Value, sparse: Option<&MoeArgs>, dense: &MlpArgs) -> Result<Value> {
+    match sparse {
+        Some(args) => moe(model, x, args),
+        None => mlp(model, x, dense),
+    }
 }
 
 pub fn moe(model: &mut ModelBuilder, x: Value, args: &MoeArgs) -> Result<Value> {
@@ -121,6 +141,7 @@ fn shared_expert(model: &mut ModelBuilder, x: Value, args: SharedExpertArgs, act
         gate: Some(SHARED_GATE_PROJ),
         up: SHARED_UP_PROJ,
         down: SHARED_DOWN_PROJ,
+        gate_up: None,
     };
     let y = mlp(model, x, &network)?;
     let Some(gate) = gate else { return Ok(y) };

@@ -20,8 +20,8 @@ pub const LLAMA: Family = Family {
 /// llama.cpp's converter puts the rows of Q and K back in the order of Meta's original checkpoints.
 pub const GGUF_LAYOUT: Layout = Layout { interleaved_rope: true, ..Layout::GGUF };
 
-struct Llama {
-    config: DecoderConfig,
+pub struct Llama {
+    pub config: DecoderConfig,
 }
 
 /// Reads the keys of `LlamaConfig`, which the families derived from it have too.

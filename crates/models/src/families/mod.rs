@@ -1,31 +1,52 @@
 //! The model families. Each file has one family's config, its tensor names, and its forward pass.
 
 mod gemma3;
+mod glm4_moe;
 mod gpt2;
 mod granite;
+mod laguna;
 mod llama;
+mod minimax_m2;
+mod ministral3;
 mod mistral;
+mod mixtral;
+mod muse_glimmer;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
+mod qwen3_next;
+mod qwen_vl;
 mod smollm3;
 
-use crate::config::shown;
+use crate::config::{Config, shown};
 use crate::family::Family;
+use crate::limits::MAX_EXPERTS;
 use crate::{Error, Result};
 
 /// Where two families have the same GGUF architecture, a GGUF file gets the first.
 pub const ALL: &[Family] = &[
     llama::LLAMA,
     mistral::MISTRAL,
+    mixtral::MIXTRAL,
+    ministral3::MINISTRAL3,
     qwen2::QWEN2,
     qwen3::QWEN3,
     qwen3::QWEN3_MOE,
+    qwen_vl::QWEN2_5_VL,
+    qwen_vl::QWEN3_VL,
+    qwen_vl::QWEN3_VL_MOE,
+    qwen3_next::QWEN3_NEXT,
     qwen3_5::QWEN3_5,
     qwen3_5::QWEN3_5_MOE,
     gemma3::GEMMA3,
     gpt2::GPT2,
     smollm3::SMOLLM3,
+    phi3::PHI3,
+    muse_glimmer::MUSE_GLIMMER,
+    laguna::LAGUNA,
+    glm4_moe::GLM4_MOE,
+    minimax_m2::MINIMAX_M2,
     granite::GRANITE,
 ];
 
@@ -35,8 +56,11 @@ pub fn of_model_type(model_type: &str) -> Result<&'static Family> {
     ALL.iter().find(|family| family.name == name).ok_or_else(|| unsupported(model_type, |family| family.name))
 }
 
-/// The family of a GGUF file's `general.architecture`.
-pub fn of_gguf_architecture(architecture: &str) -> Result<&'static Family> {
+/// The family of a GGUF file, whose `general.architecture` is given. Mixtral's files say that they are Llama.
+pub fn of_gguf_metadata(metadata: &Config, architecture: &str) -> Result<&'static Family> {
+    if architecture == mixtral::MIXTRAL.gguf_name && metadata.count("llama.expert_count", MAX_EXPERTS)? > 0 {
+        return Ok(&mixtral::MIXTRAL);
+    }
     let family = ALL.iter().find(|family| family.gguf_name == architecture);
     family.ok_or_else(|| unsupported(architecture, |family| family.gguf_name))
 }

@@ -33,12 +33,12 @@ pub const QWEN3_5_MOE: Family = Family {
     ..QWEN3_5
 };
 
-struct Qwen35 {
+pub struct Qwen35 {
     config: DecoderConfig,
-    delta_net: DeltaNetArgs,
+    pub delta_net: DeltaNetArgs,
     /// The layers that are delta nets.
     linear_layers: LayerSet,
-    moe: Option<MoeArgs>,
+    pub moe: Option<MoeArgs>,
 }
 
 fn moe_from_hf(config: &Config) -> Result<Box<dyn Architecture>> {
@@ -53,7 +53,7 @@ fn moe_from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Archi
     Ok(Box::new(Qwen35 { moe: Some(moe), ..Qwen35::read_gguf(config, weights)? }))
 }
 
-fn with_shared_expert(moe: MoeArgs, width: Option<usize>) -> MoeArgs {
+pub fn with_shared_expert(moe: MoeArgs, width: Option<usize>) -> MoeArgs {
     MoeArgs { shared_expert: Some(SharedExpertArgs { width, bias: false, is_gated: true }), ..moe }
 }
 
@@ -63,7 +63,7 @@ fn periodic_linear_layers(config: &Config) -> Result<LayerSet> {
 }
 
 impl Qwen35 {
-    fn read_hf(config: &Config) -> Result<Self> {
+    pub fn read_hf(config: &Config) -> Result<Self> {
         let config = &config.with_defaults(json!({
             "head_dim": 256, "max_position_embeddings": 32_768, "linear_conv_kernel_dim": 4,
             "linear_num_key_heads": 16, "linear_num_value_heads": 32,
@@ -86,7 +86,7 @@ impl Qwen35 {
     }
 
     /// llama.cpp puts a delta net's sizes in the keys that it has for Mamba.
-    fn read_gguf(config: &Config, weights: &mut Weights) -> Result<Self> {
+    pub fn read_gguf(config: &Config, weights: &mut Weights) -> Result<Self> {
         let decoder = gguf::partly_rotary_decoder(config, weights)?;
         let blocks = config.size("block_count", MAX_LAYERS)?;
         let listed = config.list("attention.recurrent_layers", blocks, serde_json::Value::as_bool)?;
@@ -101,6 +101,7 @@ impl Qwen35 {
             value_dim: width / value_heads,
             taps: config.size("ssm.conv_kernel", MAX_CONV_TAPS)?,
             epsilon: decoder.layer.norm.epsilon,
+            fused_by_key_head: false,
         };
         Ok(Self { config: decoder, delta_net, linear_layers, moe: None })
     }
@@ -120,10 +121,7 @@ impl Qwen35 {
                     attention(model, x, &attention_args)
                 }
             },
-            |model, x| match &self.moe {
-                Some(moe_args) => moe(model, x, moe_args),
-                None => mlp(model, x, &config.mlp),
-            },
+            |model, x| moe_or_mlp(model, x, self.moe.as_ref(), &config.mlp),
         )
     }
 }

@@ -1,7 +1,7 @@
 //! The common keys of GGUF's metadata, as llama.cpp's converter writes them. Each config here holds the keys under the
 //! architecture's name, without that prefix.
 
-use super::DecoderConfig;
+use super::{DecoderConfig, expert_groups};
 use crate::Result;
 use crate::blocks::attention::{O_PROJ, Q_PROJ, QKV_PROJ};
 use crate::blocks::mlp::{DOWN_PROJ, UP_PROJ};
@@ -11,10 +11,15 @@ use crate::config::Config;
 use crate::limits::*;
 use crate::rope::{RopeArgs, Scaling, Yarn};
 use crate::weights::{Channels, Layer, Name, TensorKey, VectorKind, Weights};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 /// The divisors of RoPE's frequencies, which is how GGUF stores Llama 3's scaling.
 pub const ROPE_FACTORS: Name = Name::new("model.rope_freqs.weight", "rope_freqs.weight");
+/// LongRoPE's two sets of divisors.
+pub const SHORT_ROPE_FACTORS: Name = Name::new("model.rope_factors_short.weight", "rope_factors_short.weight");
+pub const LONG_ROPE_FACTORS: Name = Name::new("model.rope_factors_long.weight", "rope_factors_long.weight");
+
+pub const SLIDING_PATTERN: &str = "attention.sliding_window_pattern";
 
 /// The indices of the blocks that are an MTP head. The blocks before them are the model's layers.
 pub fn mtp_blocks(config: &Config) -> Result<Range<usize>> {
@@ -75,6 +80,37 @@ pub fn moe(config: &Config) -> Result<MoeArgs> {
     let is_normalised = config.optional_flag("norm_top_k_prob")?.unwrap_or(true);
     let moe = MoeArgs::new(config.size("expert_used_count", MAX_EXPERTS)?, is_normalised);
     Ok(MoeArgs { experts: Some(config.size("expert_count", MAX_EXPERTS)?), ..moe })
+}
+
+/// Reads the router of DeepSeek V3 and of those that follow it: sigmoid scores, a bias for choosing, and perhaps groups.
+/// `normalize` is for a file that does not say whether the weights are normalised.
+pub fn sigmoid_moe(config: &Config, normalize: bool) -> Result<MoeArgs> {
+    const SIGMOID: u32 = 2;
+    config.expect("expert_gating_func", SIGMOID)?;
+    let normalize = config.optional_flag("expert_weights_norm")?.unwrap_or(normalize);
+    let mut moe = MoeArgs::new(config.size("expert_used_count", MAX_EXPERTS)?, normalize).with_sigmoid_router();
+    moe.experts = Some(config.size("expert_count", MAX_EXPERTS)?);
+    moe.route.scale = config.factor("expert_weights_scale")?.unwrap_or(1.0);
+    moe.route.groups = expert_groups(config, "expert_group_count", "expert_group_used_count")?;
+    Ok(moe)
+}
+
+/// A size for each layer, from a key that lists them or gives one for all.
+pub fn sizes_by_layer(config: &Config, key: &str, layers: usize, range: RangeInclusive<usize>) -> Result<Vec<usize>> {
+    if config.get(key).is_some_and(serde_json::Value::is_array) {
+        return config.required(key, config.sizes(key, layers, range)?);
+    }
+    Ok(vec![config.size(key, *range.end())?; layers])
+}
+
+/// The size of the sliding window. A size of 0 means none.
+pub fn sliding_window(config: &Config) -> Result<Option<usize>> {
+    Ok(Some(config.count("attention.sliding_window", MAX_CONTEXT)?).filter(|&window| window > 0))
+}
+
+/// The layers that have a sliding window, if the file lists them.
+pub fn sliding_layers(config: &Config, layers: usize) -> Result<Option<LayerSet>> {
+    Ok(config.list(SLIDING_PATTERN, layers, serde_json::Value::as_bool)?.map(LayerSet::Listed))
 }
 
 /// The layers of an MoE model that have a dense feed-forward network. No key lists them, so their tensors must tell.

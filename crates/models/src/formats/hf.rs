@@ -1,8 +1,8 @@
 //! The common keys of Hugging Face's `config.json`, as transformers 4 and 5 spell them.
 
-use super::DecoderConfig;
+use super::{DecoderConfig, expert_groups};
 use crate::Result;
-use crate::blocks::{AttentionArgs, DeltaNetArgs, LayerSet, MoeArgs, NormArgs};
+use crate::blocks::{AttentionArgs, DeltaNetArgs, LayerSet, MoeArgs, NormArgs, SharedExpertArgs};
 use crate::builder::Dimensions;
 use crate::config::Config;
 use crate::limits::*;
@@ -10,7 +10,7 @@ use crate::rope::{RopeArgs, Scaling, Yarn};
 use serde_json::Value;
 
 const PARTIAL_ROTARY_FACTOR: &str = "partial_rotary_factor";
-const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+pub const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 /// How much of each head a family's RoPE rotates.
 #[derive(Clone, Copy)]
@@ -44,12 +44,27 @@ pub fn decoder(config: &Config) -> Result<DecoderConfig> {
 
 /// Reads the keys of Llama, for a family whose layers all have the same RoPE.
 pub fn rotary_decoder(config: &Config, rotary: Rotary) -> Result<DecoderConfig> {
+    decoder_with_rope(config, &rope_parameters(config)?, rotary)
+}
+
+/// The config's `rope_parameters`, with any older `rope_scaling` over them.
+pub fn rope_parameters(config: &Config) -> Result<Config> {
+    Ok(config.section("rope_parameters")?.unwrap_or_default().with_overrides(config.section("rope_scaling")?))
+}
+
+/// As [`rotary_decoder`], for a family that has already read its own keys among the [`rope_parameters`].
+pub fn decoder_with_rope(config: &Config, parameters: &Config, rotary: Rotary) -> Result<DecoderConfig> {
     let mut decoder = decoder(config)?;
-    let parameters = config.section("rope_parameters")?.unwrap_or_default();
-    let parameters = parameters.with_overrides(config.section("rope_scaling")?);
     let base = config.optional_number("rope_theta", ROPE_BASE)?.unwrap_or(1e4);
-    decoder.attention.rope = Some(rope(config, &parameters, &decoder, base, rotary)?);
+    decoder.attention.rope = Some(rope(config, parameters, &decoder, base, rotary)?);
     Ok(decoder)
+}
+
+/// Reads the RoPE that the config's `rope_parameters` give for one of its `layer_types`.
+pub fn rope_of_layer_type(config: &Config, kind: &str, decoder: &DecoderConfig, rotary: Rotary) -> Result<RopeArgs> {
+    let by_kind = config.required("rope_parameters", config.section("rope_parameters")?)?;
+    let parameters = by_kind.required(kind, by_kind.section(kind)?)?;
+    rope(config, &parameters, decoder, parameters.number("rope_theta", ROPE_BASE)?, rotary)
 }
 
 /// Reads `parameters`, which is the config's `rope_scaling` or `rope_parameters`. It may override `default_base`.
@@ -78,7 +93,7 @@ pub fn rope(
     let inner_context = parameters.optional_size(ORIGINAL_CONTEXT, MAX_CONTEXT)?;
     let original_context = config.optional_size(ORIGINAL_CONTEXT, MAX_CONTEXT)?.or(inner_context).unwrap_or(context);
     rope.scaling = match parameters.optional_text("rope_type")?.or(parameters.optional_text("type")?) {
-        None | Some("default") => Scaling::None,
+        None | Some("default" | "mrope") => Scaling::None,
         Some("linear") => Scaling::Linear(parameters.number("factor", FACTOR)?),
         Some("llama3") => Scaling::Llama3 {
             low_freq_factor: parameters.number("low_freq_factor", FACTOR)?,
@@ -129,6 +144,21 @@ pub fn moe(config: &Config, normalize: bool) -> Result<MoeArgs> {
     })
 }
 
+/// Reads the keys of DeepSeek V3's MoE layers, which GLM has too: sigmoid scores, a bias for choosing, perhaps groups,
+/// and shared experts that act as one.
+pub fn grouped_moe(config: &Config) -> Result<MoeArgs> {
+    config.expect("scoring_func", "sigmoid")?;
+    config.expect("topk_method", "noaux_tc")?;
+    let mut moe = moe(config, config.flag("norm_topk_prob")?)?.with_sigmoid_router();
+    moe.experts = Some(config.size("n_routed_experts", MAX_EXPERTS)?);
+    moe.route.scale = config.factor("routed_scaling_factor")?.unwrap_or(1.0);
+    moe.route.groups = expert_groups(config, "n_group", "topk_group")?;
+    let width = config.size("moe_intermediate_size", MAX_WIDTH)?;
+    let shared_width = width * config.count("n_shared_experts", MAX_WIDTH / width)?;
+    moe.shared_expert = (shared_width > 0).then_some(SharedExpertArgs::ungated(Some(shared_width)));
+    Ok(moe)
+}
+
 /// Reads the keys of a gated delta net, which CMF spells alike.
 pub fn delta_net(config: &Config, norm: NormArgs) -> Result<DeltaNetArgs> {
     Ok(DeltaNetArgs {
@@ -138,5 +168,6 @@ pub fn delta_net(config: &Config, norm: NormArgs) -> Result<DeltaNetArgs> {
         value_dim: config.size("linear_value_head_dim", MAX_HEAD_DIM)?,
         taps: config.size("linear_conv_kernel_dim", MAX_CONV_TAPS)?,
         epsilon: norm.epsilon,
+        fused_by_key_head: false,
     })
 }

@@ -36,7 +36,7 @@ pub fn family_and_config(metadata: &Config) -> Result<(&'static Family, Config)>
     metadata.expect("general.type", "model")?;
     metadata.expect("general.quantization_version", 2)?;
     let architecture = metadata.text("general.architecture")?;
-    let family = families::of_gguf_architecture(architecture)?;
+    let family = families::of_gguf_metadata(metadata, architecture)?;
     let config = ollama::translate_keys(architecture, metadata.under(&format!("{architecture}.")))?;
     config.expect("attention.causal", true)?;
     if let Some(data_layout) = config.optional_text("tensor_data_layout")?

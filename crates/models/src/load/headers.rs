@@ -2,7 +2,7 @@
 
 use super::build;
 use crate::Result;
-use crate::formats::gguf::ROPE_FACTORS;
+use crate::formats::gguf::{LONG_ROPE_FACTORS, ROPE_FACTORS, SHORT_ROPE_FACTORS};
 use crate::limits::MAX_HEAD_DIM;
 use crate::weights::{Layer, Layout, TensorKey};
 use lowbeam_codec::Tensor;
@@ -12,11 +12,13 @@ use lowbeam_format::Checkpoint;
 pub fn check_headers(mut checkpoint: Checkpoint) -> Result<()> {
     // These are divisors, and so the only values that may not be zeros.
     for layout in [Layout::HF, Layout::GGUF] {
-        let name = layout.describe(TensorKey::new(ROPE_FACTORS, Layer::Model(0)));
-        if let Some(tensor) = checkpoint.tensors.get_mut(&name)
-            && let &[len @ ..=MAX_HEAD_DIM] = tensor.shape()
-        {
-            *tensor = Tensor::from_f32(name, vec![len], &vec![1.0; len]);
+        for factors in [ROPE_FACTORS, SHORT_ROPE_FACTORS, LONG_ROPE_FACTORS] {
+            let name = layout.describe(TensorKey::new(factors, Layer::Model(0)));
+            if let Some(tensor) = checkpoint.tensors.get_mut(&name)
+                && let &[len @ ..=MAX_HEAD_DIM] = tensor.shape()
+            {
+                *tensor = Tensor::from_f32(name, vec![len], &vec![1.0; len]);
+            }
         }
     }
     build(&checkpoint)?;

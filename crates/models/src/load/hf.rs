@@ -3,6 +3,7 @@
 use super::{Description, Identified, VISION_TOWER};
 use crate::config::Config;
 use crate::family::{Architecture, Family};
+use crate::limits::MAX_LAYERS;
 use crate::weights::{Source, Stored};
 use crate::{Error, Result, families};
 use lowbeam_codec::Codec;
@@ -18,7 +19,12 @@ const FEATURE_KEYS: &[&str] = &["attn_logit_softcapping", "per_layer_config", "n
 /// The endings of the classes that generate text.
 const TEXT_TASKS: &[&str] = &["ForCausalLM", "ForConditionalGeneration", "LMHeadModel"];
 
-const VISION_PREFIXES: &[&str] = &["visual.", "vision_tower.", "multi_modal_projector."];
+const VISION_PREFIXES: &[&str] =
+    &["visual.", "vision_tower.", "vision_adapter.", "vision_projection.", "multi_modal_projector."];
+
+/// The multimodal models whose `text_config` names a family of its own: each `model_type`, and how its class begins.
+/// They all tie their embeddings by default.
+const WRAPPERS: &[(&str, &str)] = &[("mistral3", "Mistral3")];
 
 /// The prefixes that the classes around a decoder give its tensors, each with the plain decoder's own.
 const WRAPPER_PREFIXES: &[(&str, &str)] =
@@ -43,11 +49,21 @@ pub(super) fn identify(checkpoint: &Checkpoint, config: &Config, stored: &mut St
         stored.rename(from, to)?;
     }
     let mut layout = family.hf_layout;
+    stored.respell(layout.synonyms)?;
     if has_mlx_convolution(stored) {
         layout.zero_centered_norms = false;
     }
-    let description = Description::HuggingFace(text_config);
-    Ok(Identified { family, layout, description, mtp_prefixes: vec!["model.mtp.".into()] })
+    let mtp_prefixes = mtp_prefixes(&text_config)?;
+    Ok(Identified { family, layout, description: Description::HuggingFace(text_config), mtp_prefixes })
+}
+
+/// Qwen's MTP head has a prefix of its own. GLM numbers the layers of its head on from the model's.
+fn mtp_prefixes(config: &Config) -> Result<Vec<String>> {
+    let mut prefixes = vec!["model.mtp.".to_owned()];
+    for index in 0..config.count("num_nextn_predict_layers", MAX_LAYERS)? {
+        prefixes.push(format!("model.layers.{}.", config.size("num_hidden_layers", MAX_LAYERS)? + index));
+    }
+    Ok(prefixes)
 }
 
 /// The model runs without its vision tower and its MTP head, so those may be quantised in any way.
@@ -72,10 +88,19 @@ pub(super) fn ignore_zero_biases(checkpoint: &Checkpoint, stored: &mut Stored) {
 
 /// Finds a config's family and the config of its text model, which a multimodal model wraps.
 pub fn family_and_text_config(outer: &Config) -> Result<(&'static Family, Config)> {
-    let family = families::of_model_type(outer.text("model_type")?)?;
+    let model_type = outer.text("model_type")?;
+    let wrapper_class = WRAPPERS.iter().find(|wrapper| wrapper.0 == model_type).map(|wrapper| wrapper.1);
+    let family = match wrapper_class {
+        Some(_) => {
+            let text = outer.required("text_config", outer.section("text_config")?)?;
+            families::of_model_type(text.text("model_type")?)?
+        }
+        None => families::of_model_type(model_type)?,
+    };
+    let class_start = wrapper_class.unwrap_or(family.class);
     for class in outer.get("architectures").and_then(Value::as_array).into_iter().flatten() {
         let name = class.as_str().unwrap_or_default();
-        if !TEXT_TASKS.iter().any(|task| name.eq_ignore_ascii_case(&format!("{}{task}", family.class))) {
+        if !TEXT_TASKS.iter().any(|task| name.eq_ignore_ascii_case(&format!("{class_start}{task}"))) {
             return Err(outer.unsupported("architectures", class));
         }
     }
@@ -96,7 +121,7 @@ pub fn family_and_text_config(outer: &Config) -> Result<(&'static Family, Config
     {
         return Err(text.unsupported("model_type", inner_type));
     }
-    if outer.flag("tie_word_embeddings")? {
+    if outer.optional_flag("tie_word_embeddings")?.unwrap_or(wrapper_class.is_some()) {
         text.set("tie_word_embeddings", true);
     }
     Ok((family, text))

@@ -64,6 +64,7 @@ impl<'a> AdapterFile<'a> {
         stored.rename("base_model.model.", "")?;
         stored.skip(VISION_TOWER, hf::is_in_vision_tower);
         hf::unwrap_names(&mut stored)?;
+        stored.respell(family.hf_layout.synonyms)?;
         Ok(Self { stored, is_gguf: false, layout: family.hf_layout, scaling, taken })
     }
 

@@ -178,6 +178,11 @@ fn read_adapter(file: &mut AdapterFile, record: &MatrixRecord) -> Result<Option<
     {
         return pair.slice([*total_rows, shape[1]], rows.clone()).map(Some);
     }
+    if let Some(Container::Interleaved { key, rows, total_rows }) = &record.container
+        && let Some(pair) = file.pair(*key)?
+    {
+        return permute(pair.whole([*total_rows, shape[1]])?, Channels::Plain, Some(rows)).map(Some);
+    }
     if let (Some(Container::Experts { key }), Some(expert)) = (&record.container, record.key.expert)
         && let Some(pair) = file.pair(*key)?
     {

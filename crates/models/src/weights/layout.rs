@@ -76,10 +76,15 @@ pub struct Layout {
     pub layer_prefix: &'static str,
     /// The names that this family spells otherwise.
     pub renames: &'static [(Name, &'static str)],
+    /// Parts of names in this family's Hugging Face checkpoints and PEFT adapters, each with the canonical part. They
+    /// are replaced in this order. Unlike `renames`, they let one tensor have several spellings.
+    pub synonyms: &'static [(&'static str, &'static str)],
     /// Whether a norm's weight is stored less 1, as in Gemma.
     pub zero_centered_norms: bool,
     /// Whether the layers' matrices are `[inputs, outputs]`, as in GPT-2's `Conv1D`.
     pub transposed: bool,
+    /// Whether packed experts may be `[experts, inputs, outputs]`, which their shape then shows.
+    pub transposable_experts: bool,
     /// Whether the rows of Q and K that RoPE rotates together are neighbours, and not half a head apart.
     pub interleaved_rope: bool,
     /// Whether a delta net's decay is stored as `A_log`, the logarithm of its negative.
@@ -94,8 +99,10 @@ impl Layout {
         naming: Naming::HuggingFace,
         layer_prefix: "model.layers",
         renames: &[],
+        synonyms: &[],
         zero_centered_norms: false,
         transposed: false,
+        transposable_experts: false,
         interleaved_rope: false,
         log_decay: true,
         head_order: HeadOrder::Grouped,

@@ -19,6 +19,7 @@ use lowbeam_error::ensure;
 use lowbeam_plan::{Builder, Vector, WeightId, WeightRole};
 use record::WeightUse;
 use source::missing_tensor;
+use std::sync::Arc;
 
 /// The names of one matrix of every expert in a layer.
 #[derive(Clone, Copy)]
@@ -158,6 +159,29 @@ impl<'a> Weights<'a> {
         Ok(projections.try_into().unwrap_or_else(|_| unreachable!("there is a projection for each spec")))
     }
 
+    /// Two projections of one input with no biases, whether the file stores them apart or as the one tensor `fused`.
+    /// Each comes with the rows that it has there.
+    pub fn interleaved_projections(
+        &mut self,
+        fused: Name,
+        [first, second]: [(MatrixSpec, Arc<[usize]>); 2],
+    ) -> Result<[Projection; 2]> {
+        let total_rows = first.0.rows + second.0.rows;
+        let mut whole = None;
+        if self.has(fused) {
+            whole = Some(self.take_matrix(MatrixSpec { name: fused, rows: total_rows, ..first.0 })?.matrix);
+        }
+        let mut project = |(spec, rows): (MatrixSpec, Arc<[usize]>)| {
+            let taken = match &whole {
+                Some(whole) => Taken::part(whole.select_rows(rows.iter().copied())?),
+                None => self.take_matrix(spec)?,
+            };
+            let container = Container::Interleaved { key: self.key(fused), rows, total_rows };
+            self.record_matrix(spec, self.key(spec.name), taken, Some(container))
+        };
+        Ok([project(first)?, project(second)?])
+    }
+
     /// One matrix of `[rows, columns]` for each of `count` experts, whether the file stores them apart or packed.
     pub fn experts(
         &mut self,
@@ -167,10 +191,7 @@ impl<'a> Weights<'a> {
     ) -> Result<Vec<Projection>> {
         let mut taken = Vec::new();
         if let Some(packed) = self.stored_packing(names) {
-            let all = self.take_tensor(self.key(packed), WeightRole::Projection, &[count, rows, columns])?.matrix()?;
-            for expert in 0..count {
-                taken.push(Taken::part(all.slice_rows(expert * rows..(expert + 1) * rows)?));
-            }
+            taken.extend(self.take_packed(packed, count, [rows, columns])?.into_iter().map(Taken::part));
         } else {
             for expert in 0..count {
                 let key = TensorKey { expert: Some(expert), ..self.key(names.single) };
@@ -193,10 +214,9 @@ impl<'a> Weights<'a> {
         if !self.has(fused) {
             return Ok([self.experts(first, count, [rows, columns])?, self.experts(second, count, [rows, columns])?]);
         }
-        let all = self.take_tensor(self.key(fused), WeightRole::Projection, &[count, 2 * rows, columns])?.matrix()?;
-        let slices_from = |offset: usize| -> Result<Vec<Taken>> {
-            let starts = (0..count).map(|expert| 2 * rows * expert + offset);
-            starts.map(|start| Ok(Taken::part(all.slice_rows(start..start + rows)?))).collect()
+        let pairs = self.take_packed(fused, count, [2 * rows, columns])?;
+        let slices_from = |start: usize| -> Result<Vec<Taken>> {
+            pairs.iter().map(|pair| Ok(Taken::part(pair.slice_rows(start..start + rows)?))).collect()
         };
         Ok([self.record_experts(first, slices_from(0)?)?, self.record_experts(second, slices_from(rows)?)?])
     }
@@ -234,6 +254,26 @@ impl<'a> Weights<'a> {
         let columns = tensor.matrix()?.cols();
         ensure!(Some(&columns) == shape.last(), "tensor {} must have shape {shape:?}", tensor.name());
         Ok(tensor)
+    }
+
+    /// Takes a tensor that packs a matrix of `[rows, columns]` for each expert, and undoes any transposition.
+    fn take_packed(&mut self, name: Name, count: usize, [rows, columns]: [usize; 2]) -> Result<Vec<Matrix>> {
+        let key = self.key(name);
+        let is_transposed = self.layout.transposable_experts && self.shape(key) == Some(&[count, columns, rows]);
+        let [stored_rows, stored_columns] = if is_transposed { [columns, rows] } else { [rows, columns] };
+        let all = self.take_tensor(key, WeightRole::Projection, &[count, stored_rows, stored_columns])?.matrix()?;
+        let experts = (0..count).map(|expert| all.slice_rows(expert * stored_rows..(expert + 1) * stored_rows));
+        if !is_transposed {
+            return experts.collect();
+        }
+        ensure!(
+            rows != columns && all.codec().is_float(),
+            "tensor {} may hold its experts transposed, and is square or quantised: run a GGUF of the model",
+            all.name()
+        );
+        // Only a whole tensor can be transposed. A view is one, in f32, from which the stored floats come back exactly.
+        let transpose = |stored| Tensor::view(all.name(), stored, None)?.matrix()?.transposed()?.encode(all.codec());
+        experts.map(|stored| transpose(stored?)).collect()
     }
 
     /// Takes a matrix and its bias, and undoes any transposition. No layout transposes an embedding or the LM head.

@@ -39,6 +39,8 @@ pub struct MatrixRecord {
 pub enum Container {
     /// Projections of one input, one after another. The matrix is `rows` among `total_rows`.
     Fused { key: TensorKey, rows: Range<usize>, total_rows: usize },
+    /// Projections of one input, whose rows are interleaved. The matrix is `rows` among `total_rows`.
+    Interleaved { key: TensorKey, rows: Arc<[usize]>, total_rows: usize },
     /// The same matrix of every expert, as `[experts, rows, columns]`.
     Experts { key: TensorKey },
 }

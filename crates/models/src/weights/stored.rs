@@ -47,8 +47,17 @@ impl<'a> Stored<'a> {
 
     /// Replaces a prefix in every name that has it.
     pub fn rename(&mut self, from: &str, to: &str) -> Result<()> {
+        self.map_names(|name| name.strip_prefix(from).map(|rest| format!("{to}{rest}")).unwrap_or(name))
+    }
+
+    /// Replaces the first text of each pair by the second, wherever a name has it.
+    pub fn respell(&mut self, synonyms: &[(&str, &str)]) -> Result<()> {
+        self.map_names(|name| synonyms.iter().fold(name, |name, (from, to)| name.replace(from, to)))
+    }
+
+    fn map_names(&mut self, new_name: impl Fn(String) -> String) -> Result<()> {
         for (name, tensor) in std::mem::take(&mut self.unused) {
-            let name = name.strip_prefix(from).map(|rest| format!("{to}{rest}")).unwrap_or(name);
+            let name = new_name(name);
             ensure!(!self.unused.contains_key(&name), "the checkpoint holds {} under two names", shown(name));
             self.unused.insert(name, tensor);
         }

@@ -43,7 +43,9 @@ fn formats_agree_on_the_description() {
 fn what_is_skipped_is_reported() {
     let vision = "the vision tower";
     let mtp = "the multi-token prediction head";
-    let cases: [(_, &[_]); 6] = [
+    let cases: [(_, &[_]); _] = [
+        ("hf/glm4_moe", &[mtp]),
+        ("hf/muse_glimmer", &[vision]),
         ("hf/llama", &[]),
         ("hf/qwen3_5_moe", &[vision, mtp]),
         ("gguf/qwen3_5_moe-bf16", &[mtp]),

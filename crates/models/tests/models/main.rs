@@ -9,6 +9,7 @@ mod fixtures;
 mod hadamard;
 mod headers;
 mod ollama;
+mod options;
 mod plans;
 mod quantized;
 mod random;

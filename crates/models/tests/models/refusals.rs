@@ -48,7 +48,7 @@ fn gguf_features() {
         ("llama.attention.value_length", json!(16), "value_length"),
         ("llama.attention.head_count_kv", json!([2, 1]), "head_count_kv"),
         ("llama.attention.max_alibi_bias", json!(8.0), "max_alibi_bias"),
-        ("llama.expert_count", json!(8), "expert_count"),
+        ("llama.expert_count", json!(8), "expert_used_count"),
         ("llama.pooling_type", json!(1), "pooling_type"),
     ] {
         Fixture::open("gguf/llama-f16").set(json!({key: value})).assert_refused(&[word]);
@@ -154,6 +154,14 @@ const ONE_OF_EACH: &[&str] = &[
     "hf/qwen3_5_moe",
     "hf/gemma3_wrapped",
     "hf/gpt2",
+    "hf/mistral3",
+    "hf/qwen3_next",
+    "hf/phi3",
+    "hf/muse_glimmer",
+    "hf/laguna",
+    "hf/glm4_moe",
+    "gguf/laguna-bf16",
+    "gguf/muse_glimmer-bf16",
     "gguf/llama_yarn-bf16",
     "gguf/qwen3_5-bf16",
     "gguf/qwen3_moe-bf16",
@@ -169,7 +177,7 @@ fn each_tensor_is_needed_in_its_shape() {
     for name in ONE_OF_EACH {
         let mut fixture = Fixture::open(name);
         // GGUF has no key that says whether the head is tied.
-        let spare = ["dummy", "mtp.", ".attn.bias", "masked_bias"];
+        let spare = ["dummy", "mtp.", "enorm", ".attn.bias", "masked_bias"];
         let needed = |tensor: &String| tensor != "output.weight" && !spare.iter().any(|word| tensor.contains(word));
         for (tensor, whole) in fixture.checkpoint.tensors.clone().into_iter().filter(|(tensor, _)| needed(tensor)) {
             fixture.name = format!("{name} with a damaged {tensor}");
@@ -211,10 +219,12 @@ fn no_value_of_any_key_panics_or_makes_a_plan_that_is_not_finite() {
                 *fixture.checkpoint.config.pointer_mut(&pointer).unwrap() = value.clone();
                 match build(&fixture.checkpoint) {
                     Ok(model) => assert!(model.plan.nodes().iter().all(|node| sound(&node.op)), "{name}{pointer}"),
-                    Err(error) => assert!(
-                        error.to_string().lines().count() == 1 && error.to_string().len() < 500,
-                        "{pointer}: {error}"
-                    ),
+                    Err(error) => {
+                        // The list of families is ours, so no file can make it longer.
+                        let message = error.to_string();
+                        let without_list = message.split(": lowbeam runs ").next().unwrap();
+                        assert!(message.lines().count() == 1 && without_list.len() < 500, "{pointer}: {error}");
+                    }
                 }
             }
         }

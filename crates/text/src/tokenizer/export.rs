@@ -40,7 +40,7 @@ fn tokenizer_json(source: &GgufVocabulary, tokenizer: &Tokenizer) -> Result<Json
     let ids_by_text: Map<String, Json> = used_ids(vocab).map(|id| (vocab.text(id).to_owned(), json!(id))).collect();
     Ok(json!({
         "version": "1.0",
-        "added_tokens": added_tokens(vocab),
+        "added_tokens": added_tokens(source, vocab),
         "normalizer": fields.normalizer,
         "pre_tokenizer": fields.pre_tokenizer,
         "post_processor": tokenizer.bos().map(|bos_id| bos_post_processor(bos_id, vocab.text(bos_id))),
@@ -113,7 +113,7 @@ fn merges_from_scores<'a>(vocab: &'a Vocab, scores: &[f32]) -> Vec<[&'a str; 2]>
     merges
 }
 
-fn added_tokens(vocab: &Vocab) -> Vec<Json> {
+fn added_tokens(source: &GgufVocabulary, vocab: &Vocab) -> Vec<Json> {
     let entry = |id: u32| {
         json!({
             "id": id,
@@ -121,7 +121,7 @@ fn added_tokens(vocab: &Vocab) -> Vec<Json> {
             "special": vocab.kind(id) == TokenKind::Control,
             "single_word": false,
             "lstrip": false,
-            "rstrip": false,
+            "rstrip": source.rstrip_ids.binary_search(&id).is_ok(),
             "normalized": false,
         })
     };

@@ -137,7 +137,8 @@ fn read_tokens(source: &GgufVocabulary, assets: &TextAssets) -> Result<(Vocab, V
         };
         vocab.insert(id, text, kind)?;
         if matches!(kind, TokenKind::Added | TokenKind::Control) {
-            added_tokens.push(AddedToken::new(id));
+            let rstrip = source.rstrip_ids.binary_search(&id).is_ok();
+            added_tokens.push(AddedToken { rstrip, ..AddedToken::new(id) });
         }
     }
     Ok((vocab, added_tokens))

@@ -78,6 +78,20 @@ fn json_and_gguf_give_the_ids_of_transformers() {
 }
 
 #[test]
+fn a_gguf_token_may_take_in_the_space_after_it() {
+    let vocabulary = as_gguf(&case("gpt-2"));
+    let id = vocabulary.token_types.iter().position(|&token_type| token_type == CONTROL).unwrap();
+    let marker = vocabulary.tokens[id].clone();
+    let plain = from_gguf(vocabulary.clone()).unwrap();
+    let vocabulary = Some(Vocabulary::Gguf(GgufVocabulary { rstrip_ids: vec![id as u32], ..vocabulary }));
+    let assets = TextAssets { vocabulary, ..TextAssets::default() };
+    for assets in [lowbeam_text::portable(&assets).unwrap(), assets] {
+        let ids = Tokenizer::new(&assets).unwrap().encode_raw(&format!("{marker}\n ferry")).unwrap();
+        assert_eq!(ids, plain.encode_raw(&format!("{marker}ferry")).unwrap());
+    }
+}
+
+#[test]
 fn the_texts_tell_the_pre_tokenizers_apart() {
     let cases = CASES["byte_level"]["cases"].as_array().unwrap();
     let distinct: BTreeSet<_> = cases.iter().map(|case| case["plain"].to_string()).collect();
