@@ -11,6 +11,7 @@ pub mod mlp;
 pub mod moe;
 pub mod mtp;
 pub mod norm;
+pub mod short_conv;
 
 pub use attention::{AttentionArgs, GateArgs, attention};
 pub use delta_net::{DeltaNetArgs, gated_delta_net};
@@ -20,3 +21,4 @@ pub use mlp::{MlpArgs, mlp};
 pub use moe::{MoeArgs, SharedExpertArgs, moe, moe_or_mlp};
 pub use mtp::mtp_head;
 pub use norm::{NormArgs, NormWeight};
+pub use short_conv::gated_short_conv;

@@ -5,6 +5,8 @@ mod glm4_moe;
 mod gpt2;
 mod granite;
 mod laguna;
+mod lfm2;
+mod lfm3;
 mod llama;
 mod minimax_m2;
 mod ministral3;
@@ -47,6 +49,9 @@ pub const ALL: &[Family] = &[
     laguna::LAGUNA,
     glm4_moe::GLM4_MOE,
     minimax_m2::MINIMAX_M2,
+    lfm2::LFM2,
+    lfm2::LFM2_MOE,
+    lfm3::LFM3,
     granite::GRANITE,
 ];
 

@@ -75,6 +75,11 @@ pub fn rope(
     default_base: f64,
     rotary: Rotary,
 ) -> Result<RopeArgs> {
+    let base = parameters.optional_number("rope_theta", ROPE_BASE)?.unwrap_or(default_base);
+    let rope_type = parameters.optional_text("rope_type")?.or(parameters.optional_text("type")?);
+    if rope_type == Some("proportional") {
+        return proportional_rope(config, parameters, decoder.attention.head_dim, base);
+    }
     let share = match rotary {
         Rotary::WholeHead => {
             config.expect(PARTIAL_ROTARY_FACTOR, 1)?;
@@ -86,13 +91,12 @@ pub fn rope(
             parameters.optional_number(PARTIAL_ROTARY_FACTOR, FACTOR)?.or(outer).unwrap_or(default)
         }
     };
-    let base = parameters.optional_number("rope_theta", ROPE_BASE)?.unwrap_or(default_base);
     let mut rope = RopeArgs::new((decoder.attention.head_dim as f64 * share) as usize, base);
 
     let context = decoder.dimensions.context;
     let inner_context = parameters.optional_size(ORIGINAL_CONTEXT, MAX_CONTEXT)?;
     let original_context = config.optional_size(ORIGINAL_CONTEXT, MAX_CONTEXT)?.or(inner_context).unwrap_or(context);
-    rope.scaling = match parameters.optional_text("rope_type")?.or(parameters.optional_text("type")?) {
+    rope.scaling = match rope_type {
         None | Some("default" | "mrope") => Scaling::None,
         Some("linear") => Scaling::Linear(parameters.number("factor", FACTOR)?),
         Some("llama3") => Scaling::Llama3 {
@@ -112,6 +116,19 @@ pub fn rope(
     };
     // Text has the same position in every section of M-RoPE. transformers ignores the other two keys.
     parameters.refuse_unread(&["mrope_", "finetuned", "attn_factor"])?;
+    Ok(rope)
+}
+
+/// A proportional RoPE has the frequencies of a whole head, but only its first pairs rotate.
+fn proportional_rope(config: &Config, parameters: &Config, head_dim: usize, base: f64) -> Result<RopeArgs> {
+    config.expect(PARTIAL_ROTARY_FACTOR, 1)?;
+    let share = parameters.optional_number(PARTIAL_ROTARY_FACTOR, 0.0..=1.0)?.unwrap_or(1.0);
+    let rotating_pairs = (share * head_dim as f64 / 2.0) as usize;
+    let divisor = |pair: usize| if pair < rotating_pairs { 1.0 } else { f32::INFINITY };
+    let mut rope = RopeArgs::new(head_dim, base);
+    rope.scaling = parameters.optional_number("factor", FACTOR)?.map_or(Scaling::None, Scaling::Linear);
+    rope.divisors = Some((0..head_dim / 2).map(divisor).collect());
+    parameters.refuse_unread(&[])?;
     Ok(rope)
 }
 

@@ -26,6 +26,9 @@ fn each_option_moves_the_logits() {
         ("laguna", json!({"sliding_window": 512})),
         ("glm4_moe", json!({"topk_group": 4})),
         ("minimax_m2", json!({"rotary_dim": 16})),
+        ("lfm2_moe", json!({"norm_topk_prob": false})),
+        ("lfm3", json!({"sliding_window": 256})),
+        ("lfm3", json!({"rope_parameters": {"full_attention": {"partial_rotary_factor": 1}}})),
     ] {
         let fixture = Fixture::open(&format!("hf/{name}")).set(patch);
         assert!(distance_from_record(&fixture.model(), &fixture) > 0.02, "{}", fixture.name);
@@ -49,6 +52,8 @@ fn what_a_family_does_not_implement_is_refused() {
         ("hf/glm4_moe", json!({"n_group": 5}), "cannot form 5 groups"),
         ("hf/glm4_moe", json!({"n_group": 6, "topk_group": 1}), "from 1 of 6 groups"),
         ("hf/minimax_m2", json!({"qk_norm_type": "per_head"}), "qk_norm_type"),
+        ("hf/lfm2", json!({"conv_bias": true}), "conv_bias"),
+        ("gguf/lfm3-bf16", json!({"lfm3.attention.head_count_kv": [0, 2, 1]}), "head_count_kv"),
         ("gguf/glm4_moe-bf16", json!({"glm4moe.expert_gating_func": 1}), "expert_gating_func"),
     ] {
         Fixture::open(name).set(patch).assert_refused(&[word]);
@@ -98,4 +103,9 @@ fn experts_may_be_saved_as_transformers_holds_them() {
 #[test]
 fn a_gguf_of_llama_with_experts_is_mixtral() {
     assert_eq!(Fixture::open("gguf/mixtral-bf16").model().family, "mixtral");
+}
+
+#[test]
+fn the_first_lfm2_configs_list_only_their_attention_layers() {
+    Fixture::open("hf/lfm2").unset(&["layer_types"]).set(json!({"full_attn_idxs": [1]})).assert_results();
 }

@@ -160,6 +160,8 @@ const ONE_OF_EACH: &[&str] = &[
     "hf/muse_glimmer",
     "hf/laguna",
     "hf/glm4_moe",
+    "hf/lfm2_moe",
+    "gguf/lfm3-bf16",
     "gguf/laguna-bf16",
     "gguf/muse_glimmer-bf16",
     "gguf/llama_yarn-bf16",

@@ -45,8 +45,10 @@ fn every_family_has_its_sections_in_order_with_one_mixer_in_each_layer() {
         assert_eq!(sections(&plan), expected, "{family}");
 
         let nodes = plan.model_nodes().iter();
-        let mixers = nodes.filter(|node| matches!(node.op, Op::Attention { .. } | Op::Delta { .. }));
-        assert_eq!(mixers.map(|node| node.section).collect::<Vec<_>>(), layers, "{family}");
+        // A convolution is a mixer by itself, or a part of one.
+        let mut mixers: Vec<_> = nodes.filter(|node| node.op.state().is_some()).collect();
+        mixers.dedup_by(|next, node| next.section == node.section && matches!(node.op, Op::Conv { .. }));
+        assert_eq!(mixers.iter().map(|node| node.section).collect::<Vec<_>>(), layers, "{family}");
     }
 }
 
@@ -59,7 +61,10 @@ fn every_family_gives_its_matrices_the_roles_that_their_readers_need() {
         for node in plan.nodes() {
             match node.op {
                 Op::Route { scores, .. } => assert_eq!(role_of(scores), WeightRole::Router, "{family}"),
-                Op::Conv { x, .. } => assert_eq!(role_of(x), WeightRole::RecurrentInput, "{family}"),
+                // The gated input of a short convolution leaves its state within a few tokens.
+                Op::Conv { x, .. } if plan.nodes()[x.0].op.is_matmul() => {
+                    assert_eq!(role_of(x), WeightRole::RecurrentInput, "{family}");
+                }
                 Op::Delta { a, b, .. } => assert_eq!([role_of(a), role_of(b)], [WeightRole::ScalarGate; 2], "{family}"),
                 _ => {}
             }
