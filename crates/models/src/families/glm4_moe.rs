@@ -19,7 +19,11 @@ pub const GLM4_MOE: Family = Family {
     },
     from_hf,
     from_gguf,
-    tiny_config: |_| json!({"n_routed_experts": 3, "routed_scaling_factor": 1.5, "attention_bias": true, "use_qk_norm": true}),
+    tiny_config: |_| {
+        json!({
+            "n_routed_experts": 3, "routed_scaling_factor": 1.5, "attention_bias": true, "use_qk_norm": true,
+        })
+    },
 };
 
 fn from_hf(config: &Config) -> Result<Box<dyn Architecture>> {

@@ -28,7 +28,11 @@ pub const LFM2: Family = Family {
     gguf_layout: Layout { renames: &[(FINAL_NORM, "token_embd_norm.weight")], ..Layout::GGUF },
     from_hf: |config| Ok(Box::new(read_hf(config)?)),
     from_gguf: |config, weights| Ok(Box::new(Lfm::read_gguf(config, weights)?)),
-    tiny_config: |_| json!({"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": false, "num_dense_layers": 1}),
+    tiny_config: |_| {
+        json!({
+            "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": false, "num_dense_layers": 1,
+        })
+    },
 };
 
 pub const LFM2_MOE: Family = Family {

@@ -1,4 +1,4 @@
-//! MiniMax-M2, which is Mixtral with a sigmoid router, RoPE of a part of each head, and a QK-norm of all heads together.
+//! MiniMax-M2, which is Mixtral with a sigmoid router, RoPE of a part of each head, and one QK-norm of all heads.
 
 use super::mixtral::{MIXTRAL, Mixtral};
 use super::prelude::*;

@@ -1,5 +1,5 @@
-//! Muse Glimmer: norms on both sides of each block, gated attention with a QK-norm that has no weights, and local layers
-//! with a sliding window. The global layers have no RoPE.
+//! Muse Glimmer: norms on both sides of each block, gated attention with a QK-norm that has no weights, and local
+//! layers with a sliding window. The global layers have no RoPE.
 
 use super::llama::{GGUF_LAYOUT, llama_layer};
 use super::prelude::*;

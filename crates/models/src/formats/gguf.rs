@@ -82,7 +82,7 @@ pub fn moe(config: &Config) -> Result<MoeArgs> {
     Ok(MoeArgs { experts: Some(config.size("expert_count", MAX_EXPERTS)?), ..moe })
 }
 
-/// Reads the router of DeepSeek V3 and of those that follow it: sigmoid scores, a bias for choosing, and perhaps groups.
+/// Reads a router like that of DeepSeek V3: sigmoid scores, a bias for choosing, and perhaps groups.
 /// `normalize` is for a file that does not say whether the weights are normalised.
 pub fn sigmoid_moe(config: &Config, normalize: bool) -> Result<MoeArgs> {
     const SIGMOID: u32 = 2;
