@@ -45,7 +45,7 @@ pub enum Vocabulary {
 /// The `tokenizer.ggml.*` metadata.
 #[derive(Clone, Debug, Default)]
 pub struct GgufVocabulary {
-    /// `gpt2` for BPE, `llama` for SentencePiece.
+    /// `gpt2` for byte-level BPE, `llama` for SentencePiece, `gemma4` for its pieces with a list of merges.
     pub model: String,
     /// llama.cpp's name for the pre-tokenizer.
     pub pre: Option<String>,

@@ -5,8 +5,20 @@ use crate::{Fault, GgufVocabulary, SamplingDefaults, TextAssets, Vocabulary, dam
 use serde_json::Value;
 
 /// GGUF keeps one EOS id where the checkpoint listed several. As in llama.cpp, the others are known by their text.
-const END_MARKERS: [&str; 7] =
-    ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>", "<|endoftext|>", "<|end_of_text|>"];
+const END_MARKERS: &[&str] = &[
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<eos>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|return|>",
+    "<|call|>",
+];
+/// Gemma 4 writes this after its calls, and then waits for their results. Its converter makes it no control token.
+const GEMMA4_END_OF_CALLS: &str = "<|tool_response>";
 const EOS_LIST: &str = "tokenizer.ggml.eos_token_ids";
 /// llama.cpp's `LLAMA_TOKEN_TYPE_CONTROL`.
 const CONTROL_TOKEN_TYPE: i32 = 3;
@@ -115,13 +127,16 @@ fn add_special_tokens(config: &Value, vocabulary: &GgufVocabulary, text: &mut Te
     Ok(())
 }
 
-/// Makes each of [`END_MARKERS`] that is a control token end an answer.
+/// Makes each of [`END_MARKERS`] that is a control token end an answer, and so does [`GEMMA4_END_OF_CALLS`].
 fn add_end_markers(vocabulary: &GgufVocabulary, text: &mut TextAssets) {
-    for marker in END_MARKERS {
+    for &marker in END_MARKERS {
         let mut tokens = vocabulary.tokens.iter().zip(&vocabulary.token_types);
         if let Some(id) = tokens.position(|(token, &token_type)| token_type == CONTROL_TOKEN_TYPE && token == marker) {
             text.add_eos_id(id as u32);
         }
+    }
+    if let Some(id) = vocabulary.tokens.iter().position(|token| token == GEMMA4_END_OF_CALLS) {
+        text.add_eos_id(id as u32);
     }
 }
 

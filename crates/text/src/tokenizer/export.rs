@@ -6,7 +6,7 @@ use serde_json::{Map, Value as Json, json};
 
 use super::{
     METASPACE, Tokenizer,
-    gguf::named_pre_tokenizer,
+    gguf::{has_merged_pieces, named_pre_tokenizer},
     vocab::{TokenKind, Vocab},
 };
 use crate::Result;
@@ -91,7 +91,11 @@ fn sentencepiece_fields(source: &GgufVocabulary, tokenizer: &Tokenizer) -> Famil
         normalizer: json!({"type": "Sequence", "normalizers": normalizers}),
         pre_tokenizer: Json::Null,
         decoder: json!({"type": "Sequence", "decoders": decoders}),
-        merges: json!(merges_from_scores(&tokenizer.vocab, &source.scores)),
+        merges: if has_merged_pieces(source) {
+            json!(source.merges)
+        } else {
+            json!(merges_from_scores(&tokenizer.vocab, &source.scores))
+        },
     }
 }
 

@@ -34,7 +34,7 @@ pub(super) fn named_pre_tokenizer(source: &GgufVocabulary) -> Result<NamedPreTok
 pub(super) fn read(source: &GgufVocabulary, assets: &TextAssets) -> Result<Components> {
     match source.model.as_str() {
         "gpt2" => read_byte_level(source, assets),
-        "llama" => read_sentencepiece(source, assets),
+        "llama" | "gemma4" => read_sentencepiece(source, assets),
         other => Err(unsupported("tokenizer", other)),
     }
 }
@@ -57,13 +57,8 @@ fn read_byte_level(source: &GgufVocabulary, assets: &TextAssets) -> Result<Compo
         stages.push(Stage::split_regex(pattern, SplitBehavior::Isolated)?);
     }
 
-    ensure!(!source.merges.is_empty(), "the GGUF's tokenizer has no merges; convert the model again");
-    let mut merges = Merges::default();
-    for line in &source.merges {
-        merges.push_line(&vocab, line)?;
-    }
     let bpe = Bpe {
-        ranking: Ranking::Merges(merges),
+        ranking: rank_by_merges(source, &vocab)?,
         byte_level: true,
         ignore_merges: pre_tokenizer.ignore_merges,
         byte_fallback: Vec::new(),
@@ -75,9 +70,11 @@ fn read_byte_level(source: &GgufVocabulary, assets: &TextAssets) -> Result<Compo
 
 fn read_sentencepiece(source: &GgufVocabulary, assets: &TextAssets) -> Result<Components> {
     let (mut vocab, added_tokens) = read_tokens(source, assets)?;
-    let add_bos = assets.add_bos.unwrap_or(true);
+    let is_gemma4 = has_merged_pieces(source);
+    // Early conversions of Gemma 4 say that it takes no BOS, without which it writes nonsense.
+    let add_bos = is_gemma4 || assets.add_bos.unwrap_or(true);
     let post_processor = post_processor(add_bos, assets, &vocab)?;
-    let has_space_prefix = source.add_space_prefix.unwrap_or(true);
+    let has_space_prefix = source.add_space_prefix.unwrap_or(!is_gemma4);
 
     let mut stages = Vec::new();
     if has_space_prefix {
@@ -86,13 +83,8 @@ fn read_sentencepiece(source: &GgufVocabulary, assets: &TextAssets) -> Result<Co
     stages.push(Stage::spaces_to_metaspace());
 
     let vocab_size = vocab.len();
-    ensure!(
-        source.scores.len() == vocab_size,
-        "the GGUF's tokenizer has {} scores for {vocab_size} tokens; convert it again",
-        source.scores.len()
-    );
     let bpe = Bpe {
-        ranking: Ranking::Scores(source.scores.clone()),
+        ranking: if is_gemma4 { rank_by_merges(source, &vocab)? } else { rank_by_scores(source, &vocab)? },
         byte_level: false,
         ignore_merges: false,
         byte_fallback: vocab.enable_byte_fallback(),
@@ -100,6 +92,31 @@ fn read_sentencepiece(source: &GgufVocabulary, assets: &TextAssets) -> Result<Co
         fuse_unk: true,
     };
     Ok(Components { vocab, added_tokens, stages, bpe, post_processor, has_space_prefix })
+}
+
+/// Gemma 4 has SentencePiece's tokens, but a list of merges ranks them. Its scores mean nothing. Ollama names
+/// it as the pre-tokenizer.
+pub(super) fn has_merged_pieces(source: &GgufVocabulary) -> bool {
+    source.model == "gemma4" || source.pre.as_deref() == Some("gemma4")
+}
+
+fn rank_by_merges(source: &GgufVocabulary, vocab: &Vocab) -> Result<Ranking> {
+    ensure!(!source.merges.is_empty(), "the GGUF's tokenizer has no merges; convert the model again");
+    let mut merges = Merges::default();
+    for line in &source.merges {
+        merges.push_line(vocab, line)?;
+    }
+    Ok(Ranking::Merges(merges))
+}
+
+fn rank_by_scores(source: &GgufVocabulary, vocab: &Vocab) -> Result<Ranking> {
+    let score_count = source.scores.len();
+    let vocab_size = vocab.len();
+    ensure!(
+        score_count == vocab_size,
+        "the GGUF's tokenizer has {score_count} scores for {vocab_size} tokens; convert it again"
+    );
+    Ok(Ranking::Scores(source.scores.clone()))
 }
 
 fn post_processor(add_bos: bool, assets: &TextAssets, vocab: &Vocab) -> Result<PostProcessor> {

@@ -30,7 +30,7 @@ fn assert_as_recorded(tokenizer: &Tokenizer, case: &Value) {
     }
 }
 
-/// Returns the vocabulary of a byte-level case as a GGUF file would hold it.
+/// Returns the vocabulary of a case as a GGUF file would hold it.
 fn as_gguf(case: &Value) -> GgufVocabulary {
     let model = &case["file"]["model"];
     let mut tokens = Vec::new();
@@ -41,7 +41,9 @@ fn as_gguf(case: &Value) -> GgufVocabulary {
         let token_type = if added["special"] == true { CONTROL } else { USER_DEFINED };
         tokens.push((added["id"].as_u64(), typed(&added["content"]), token_type));
     }
-    tokens.sort();
+    // An added token that the vocabulary lists too keeps the type of the former.
+    tokens.sort_by_key(|&(id, _, token_type)| (id, token_type == NORMAL));
+    tokens.dedup_by_key(|token| token.0);
     GgufVocabulary {
         model: "gpt2".into(),
         pre: typed(&case["name"]),
@@ -115,6 +117,18 @@ fn scored_gguf_gives_the_ids_of_sentencepiece() {
             let ids = tokenizer.encode_plain(text).unwrap();
             assert_eq!(json!(ids), case["plain"][index], "{text:?}");
             assert_eq!(&tokenizer.decode(&ids), text);
+        }
+    }
+}
+
+#[test]
+fn gemma4s_gguf_ranks_its_pieces_by_their_merges() {
+    let case = case("gemma");
+    for (model, pre) in [("gemma4", None), ("llama", Some("gemma4".into()))] {
+        let tokenizer = from_gguf(GgufVocabulary { model: model.into(), pre, ..as_gguf(&case) }).unwrap();
+        assert_eq!(tokenizer.encode_raw("").unwrap(), [1]);
+        for (index, text) in texts().iter().enumerate() {
+            assert_eq!(json!(tokenizer.encode_plain(text).unwrap()), case["plain"][index], "{model}: {text:?}");
         }
     }
 }
