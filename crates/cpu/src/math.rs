@@ -3,7 +3,7 @@
 //! They are all inlined, so that they are compiled for the instruction set of the `vectorized!` block that calls them.
 
 use crate::simd::{Floats, LANES, Simd};
-use lowbeam_plan::{Activation, Norm, NormKind};
+use lowbeam_plan::{Activation, ClampedSwiglu, Norm, NormKind};
 use std::f32::consts::{LN_2, LOG2_E};
 
 /// The constants of GELU's approximation `x/2 · (1 + tanh(√(2/π) · (x + 0.044715 x³)))`.
@@ -57,6 +57,14 @@ pub fn activate<S: Simd>(simd: S, activation: Option<Activation>, x: S::F) -> S:
         Some(Activation::Softcap(cap)) => logistic(simd, simd.splat(2.0 * cap), 2.0 / cap, x) - simd.splat(cap),
         Some(Activation::Scale(factor)) => x * simd.splat(factor),
     }
+}
+
+#[inline(always)]
+pub fn clamped_swiglu<S: Simd>(simd: S, swiglu: ClampedSwiglu, gate: S::F, up: S::F) -> S::F {
+    let limit = simd.splat(swiglu.limit);
+    let gate = limit.min(gate);
+    let up = limit.min(simd.splat(-swiglu.limit).max(up));
+    logistic(simd, gate, swiglu.alpha, gate) * (up + simd.splat(1.0))
 }
 
 #[inline(always)]

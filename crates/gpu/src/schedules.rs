@@ -149,6 +149,7 @@ pub(crate) mod tests {
             decoding: true,
             short_context: false,
             softcapped: false,
+            has_sinks: false,
             int8_kv_cache: false,
             deterministic,
         })

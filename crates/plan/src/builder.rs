@@ -2,10 +2,11 @@
 
 use crate::weight::WeightInfo;
 use crate::{
-    Activation, Attention, Conv, Delta, Error, ExpertGroups, Index, KvCacheId, MtpHead, Node, Norm, Op, Plan, Result,
-    Rope, Route, Rows, Section, Shape, Value, Vector, WeightId, WeightRole, ensure,
+    Activation, Attention, ClampedSwiglu, Conv, Delta, Error, ExpertGroups, Index, KvCacheId, MtpHead, Node, Norm, Op,
+    Plan, Result, Rope, Route, Rows, Section, Shape, Value, Vector, WeightId, WeightRole, ensure,
 };
 use lowbeam_codec::Matrix;
+use std::ops::Range;
 
 /// A plan under construction. Each method that adds an op returns the value that the op makes.
 pub struct Builder {
@@ -90,9 +91,23 @@ impl Builder {
 
     /// Attention over a new KV cache, which `k` and `v` fill.
     pub fn attention(&mut self, q: Value, k: Value, v: Value, attention: Attention) -> Result<Value> {
+        self.attention_with_sinks(q, k, v, attention, None)
+    }
+
+    /// The same, where each query head may have a sink.
+    pub fn attention_with_sinks(
+        &mut self,
+        q: Value,
+        k: Value,
+        v: Value,
+        attention: Attention,
+        sinks: Option<Vector>,
+    ) -> Result<Value> {
+        let heads = attention.heads;
+        ensure!(sinks.as_ref().is_none_or(|sinks| sinks.len() == heads), "{heads} heads need as many sinks");
         let cache = KvCacheId(self.kv_cache_count);
         self.kv_cache_count += 1;
-        self.attention_over(q, k, v, cache, attention)
+        self.attention_over(q, k, v, cache, attention, sinks)
     }
 
     /// Attention over the KV cache of an earlier attention op, whose result is `owner`. It takes no further memory.
@@ -104,7 +119,7 @@ impl Builder {
         ensure!(fits, "layers that share a KV cache must have the same KV heads and sliding window");
         let same_step = (self.section == Section::MtpHead) == (self.plan.section(owner) == Section::MtpHead);
         ensure!(same_step, "an MTP head cannot share the model's KV cache");
-        self.attention_over(q, k, v, cache, attention)
+        self.attention_over(q, k, v, cache, attention, None)
     }
 
     pub fn conv(&mut self, x: Value, conv: Conv) -> Result<Value> {
@@ -151,14 +166,28 @@ impl Builder {
         self.push(Op::Mul { a, b }, left)
     }
 
+    pub fn clamped_swiglu(&mut self, gate: Value, up: Value, swiglu: ClampedSwiglu) -> Result<Value> {
+        let shape = self.shape(gate);
+        ensure!(shape == self.shape(up), "a gate of {shape:?} does not fit {:?}", self.shape(up));
+        ensure!(swiglu.limit > 0.0, "the limit of a clamped SwiGLU must be positive");
+        self.push(Op::ClampedSwiglu { gate, up, swiglu }, shape)
+    }
+
+    /// Keeps some columns of each token's row.
+    pub fn slice(&mut self, x: Value, columns: Range<usize>) -> Result<Value> {
+        let shape = self.per_token_shape(x)?;
+        ensure!(columns.end <= shape.width, "rows of {} have no columns {columns:?}", shape.width);
+        self.push(Op::Slice { x, start: columns.start }, Shape { width: columns.len(), ..shape })
+    }
+
     pub fn route(&mut self, scores: Value, route: Route) -> Result<Value> {
         let shape = self.shape(scores);
         let experts = shape.width;
         let top_k = route.top_k;
         ensure!(shape.choices.is_none(), "routed rows cannot be routed again");
         ensure!((1..=experts).contains(&top_k), "cannot choose {top_k} of {experts} experts");
-        let bias_fits = route.bias.as_ref().is_none_or(|bias| bias.len() == experts);
-        ensure!(bias_fits, "the router's bias must have {experts} values");
+        let vectors_fit = route.bias.iter().chain(&route.expert_scales).all(|vector| vector.len() == experts);
+        ensure!(vectors_fit, "the router's bias and scales must have {experts} values");
         if let Some(ExpertGroups { count, kept }) = route.groups {
             let max_count = ExpertGroups::MAX_COUNT.min(experts / 2);
             let is_even = count <= max_count && experts.is_multiple_of(count);
@@ -186,6 +215,16 @@ impl Builder {
             ensure!(self.matmul_width(x, weight)? == width, "{name} must have {width} rows, as the first expert has");
         }
         self.push(Op::Experts { x, route, weights }, Shape { width, ..routed })
+    }
+
+    /// Adds a bias of `[experts, width]` to the result of [`experts`](Self::experts).
+    pub fn expert_bias(&mut self, x: Value, bias: Vector) -> Result<Value> {
+        let Node { op: Op::Experts { route, ref weights, .. }, shape, .. } = self.plan.nodes[x.0] else {
+            return Err(Error::new("only the result of experts can take their biases"));
+        };
+        let experts = weights.len();
+        ensure!(bias.len() == experts * shape.width, "{experts} experts need a bias of {} values each", shape.width);
+        self.push(Op::ExpertBias { x, route, bias }, shape)
     }
 
     pub fn combine(&mut self, x: Value, route: Value) -> Result<Value> {
@@ -245,6 +284,7 @@ impl Builder {
         v: Value,
         cache: KvCacheId,
         attention: Attention,
+        sinks: Option<Vector>,
     ) -> Result<Value> {
         let Attention { heads, kv_heads, head_dim, value_dim, window, .. } = attention;
         ensure!(heads.is_multiple_of(kv_heads), "{heads} query heads cannot share {kv_heads} key/value heads");
@@ -253,7 +293,7 @@ impl Builder {
         self.expect_width("the values", v, kv_heads.saturating_mul(value_dim))?;
         let shape = self.expect_width("the queries", q, heads.saturating_mul(head_dim))?;
         let width = heads.saturating_mul(value_dim);
-        self.push(Op::Attention { q, k, v, cache, attention }, Shape { width, ..shape })
+        self.push(Op::Attention { q, k, v, cache, attention, sinks }, Shape { width, ..shape })
     }
 
     /// The width of `weight · x`, if the two fit.

@@ -43,8 +43,11 @@ impl Op {
             Op::Activate { .. } => "Activate",
             Op::Add { .. } => "Add",
             Op::Mul { .. } => "Mul",
+            Op::ClampedSwiglu { .. } => "ClampedSwiglu",
+            Op::Slice { .. } => "Slice",
             Op::Route { .. } => "Route",
             Op::Experts { .. } => "Experts",
+            Op::ExpertBias { .. } => "ExpertBias",
             Op::Combine { .. } => "Combine",
             Op::Gather { .. } => "Gather",
             Op::MtpHidden { .. } => "MtpHidden",
@@ -76,10 +79,15 @@ impl Op {
                 *a == Delta { decay: a.decay.clone(), dt_bias: a.dt_bias.clone(), ..*b }
             }
             (Op::Activate { activation: a, .. }, Op::Activate { activation: b, .. }) => a == b,
-            (Op::Route { route: a, .. }, Op::Route { route: b, .. }) => *a == Route { bias: a.bias.clone(), ..*b },
+            (Op::ClampedSwiglu { swiglu: a, .. }, Op::ClampedSwiglu { swiglu: b, .. }) => a == b,
+            (Op::Slice { start: a, .. }, Op::Slice { start: b, .. }) => a == b,
+            (Op::Route { route: a, .. }, Op::Route { route: b, .. }) => {
+                *a == Route { bias: a.bias.clone(), expert_scales: a.expert_scales.clone(), ..*b }
+            }
             // These have no settings.
             (Op::Linear { .. }, Op::Linear { .. })
             | (Op::Experts { .. }, Op::Experts { .. })
+            | (Op::ExpertBias { .. }, Op::ExpertBias { .. })
             | (Op::Add { .. }, Op::Add { .. })
             | (Op::Mul { .. }, Op::Mul { .. })
             | (Op::Combine { .. }, Op::Combine { .. })
@@ -113,7 +121,12 @@ fn has_same_vectors(op: &Op, other: &Op) -> bool {
             are_near(Some(&a.weight), Some(&b.weight)) && are_near(a.bias.as_deref(), b.bias.as_deref())
         }
         (Op::Linear { bias: a, .. }, Op::Linear { bias: b, .. }) => are_near(a.as_deref(), b.as_deref()),
-        (Op::Route { route: a, .. }, Op::Route { route: b, .. }) => are_near(a.bias.as_deref(), b.bias.as_deref()),
+        (Op::Route { route: a, .. }, Op::Route { route: b, .. }) => {
+            are_near(a.bias.as_deref(), b.bias.as_deref())
+                && are_near(a.expert_scales.as_deref(), b.expert_scales.as_deref())
+        }
+        (Op::ExpertBias { bias: a, .. }, Op::ExpertBias { bias: b, .. }) => are_near(Some(a), Some(b)),
+        (Op::Attention { sinks: a, .. }, Op::Attention { sinks: b, .. }) => are_near(a.as_deref(), b.as_deref()),
         _ => true,
     }
 }

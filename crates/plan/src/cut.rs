@@ -1,7 +1,7 @@
 //! A part of a plan as a plan of its own, so that any back end can compute any value from stored activations.
 //! Calibration runs a model a block at a time this way.
 
-use crate::{Node, Op, Plan, Result, Rows, Section, Shape, Value, ensure};
+use crate::{Node, Op, Plan, Result, Rows, Section, Shape, Value, Vector, ensure};
 
 /// The name of the input of a plan that was [cut](Plan::cut) at a residual boundary.
 pub const CUT_INPUT: &str = "hidden_states";
@@ -27,15 +27,23 @@ impl Plan {
         boundaries
     }
 
+    /// Whether the embedding and every layer have a residual boundary. They have not if layers read more than the
+    /// residual stream, as with per-layer embeddings or a shared KV cache.
+    pub fn has_boundary_in_every_layer(&self) -> bool {
+        let sections: Vec<Section> = self.residual_boundaries().into_iter().map(|value| self.section(value)).collect();
+        let layers = (0..self.layer_count()).map(Section::Layer);
+        layers.chain([Section::Embedding]).all(|section| sections.contains(&section))
+    }
+
     /// The plan whose output is `to`, on every row that a step asks for.
     ///
     /// It starts at the token ids or, with `from`, takes that residual boundary as its input [`CUT_INPUT`]. With an
     /// `expert`, every row goes to that one, whatever the router says.
     pub fn cut(&self, from: Option<Value>, to: Value, expert: Option<usize>) -> Result<Plan> {
-        let op_at = |index: usize| match (&self.nodes[index].op, expert) {
+        let op_at = |index: usize| match expert {
             _ if from == Some(Value(index)) => Op::Input { name: CUT_INPUT.into() },
-            (Op::Experts { x, weights, .. }, Some(expert)) => Op::Linear { x: *x, weight: weights[expert], bias: None },
-            (op, _) => op.clone(),
+            Some(expert) => self.op_for_expert(Value(index), expert, None),
+            None => self.nodes[index].op.clone(),
         };
         let start = from.map_or(0, |boundary| boundary.0);
         let mut is_needed = vec![false; to.0 + 1];
@@ -77,5 +85,17 @@ impl Plan {
         ensure!(shape.choices.is_none(), "routed rows can be cut out only for one expert");
         part.nodes.push(Node { op: Op::Gather { x }, shape, section: self.section(to) });
         Ok(part)
+    }
+
+    /// The op that makes a value if every row goes to one expert. `bias` is that expert's, if a later op adds one.
+    fn op_for_expert(&self, value: Value, expert: usize, bias: Option<Vector>) -> Op {
+        let Node { op, shape, .. } = &self.nodes[value.0];
+        match op {
+            Op::Experts { x, weights, .. } => Op::Linear { x: *x, weight: weights[expert], bias },
+            Op::ExpertBias { x, bias, .. } => {
+                self.op_for_expert(*x, expert, Some(bias[expert * shape.width..][..shape.width].into()))
+            }
+            _ => op.clone(),
+        }
     }
 }

@@ -1,13 +1,16 @@
 //! Operator fusion, shared by every fast back end. It has three passes:
 //!
 //! 1. Going backwards from the outputs, each needed value is peeled into the epilogue
-//!    `activation(norm(x)) · times + plus`. If the op that makes `x` has a kernel with that epilogue, the two become
-//!    one stage. Otherwise the epilogue is an elementwise stage of its own.
+//!    `(activation(norm(x)) · times + plus) · scale`. If the op that makes `x` has a kernel with that epilogue, the two
+//!    become one stage. Otherwise the epilogue is an elementwise stage of its own.
 //! 2. Projections that share an input are merged into one stage.
 //! 3. A norm that only such a stage reads becomes its prologue.
 
-use crate::stage::{AttentionInput, Elementwise, FusedAttention, FusedDelta, FusedProjections, Projection, Stage};
-use crate::{Attention, Op, Plan, Value, Vector, WeightId};
+use crate::stage::{
+    AttentionInput, BiasedRows, Elementwise, ExpertEpilogue, FusedAttention, FusedDelta, FusedProjections, Projection,
+    Stage,
+};
+use crate::{Activation, Attention, ClampedSwiglu, Norm, Op, Plan, Value, Vector, WeightId};
 use std::collections::HashMap;
 
 /// The plan's stages in running order.
@@ -85,10 +88,16 @@ impl StageMatcher<'_> {
         (value == self.out || is_private).then(|| &self.plan.nodes()[value.0].op)
     }
 
-    /// Peels as much of `activation(norm(x)) · times + plus` off the stage's output as there is.
+    /// Peels as much of `(activation(norm(x)) · times + plus) · scale` off the stage's output as there is.
     fn epilogue(&self) -> Elementwise {
-        let out = self.out;
-        let mut epilogue = Elementwise { x: out, norm: None, activation: None, times: None, plus: None, out };
+        let mut epilogue = Elementwise::copy(self.out, self.out);
+        // Any other scaling is an activation, which more kernels can take in.
+        if let Some(&Op::Activate { x, activation: Activation::Scale(factor) }) = self.fusable_op(epilogue.x)
+            && let Some(Op::Add { .. }) = self.fusable_op(x)
+        {
+            epilogue.x = x;
+            epilogue.scale = Some(factor);
+        }
         if let Some(&Op::Add { a, b }) = self.fusable_op(epilogue.x) {
             // The older of the two is the residual.
             epilogue.x = a.max(b);
@@ -111,18 +120,19 @@ impl StageMatcher<'_> {
 
     /// The op before the epilogue together with it, if that op's kernel can apply all of the epilogue's parts.
     fn stage_with_epilogue(&self, epilogue: &Elementwise) -> Option<Stage> {
-        let &Elementwise { x: core, ref norm, activation, times, plus, out } = epilogue;
+        let &Elementwise { x: core, ref norm, activation, times, plus, scale, out } = epilogue;
         // Only the elementwise stage can scale a head or a whole row by one number.
-        if times.is_some_and(|times| self.plan.shape(times) != self.plan.shape(out)) {
+        if scale.is_some() || times.is_some_and(|times| self.plan.shape(times) != self.plan.shape(out)) {
             return None;
         }
         let is_bare = core == out;
         match self.fusable_op(core)?.clone() {
             Op::Linear { .. } | Op::Experts { .. } => self.projection(epilogue).map(Stage::Projections),
-            Op::Attention { q, k, v, attention, .. } => {
+            Op::Attention { q, k, v, attention, sinks, .. } => {
                 let fits = norm.is_none() && activation.is_none() && plus.is_none();
                 let (q, k) = self.queries_and_keys(q, k, &attention);
-                fits.then_some(Stage::Attention(FusedAttention { q, k, v, attention, gate: times, out }))
+                let (v, v_norm) = self.before_head_norm(v, attention.value_dim);
+                fits.then_some(Stage::Attention(FusedAttention { q, k, v, v_norm, attention, sinks, gate: times, out }))
             }
             Op::Delta { qkv, a, b, delta } => {
                 let norm_is_of_heads = norm.as_ref().is_none_or(|norm| norm.weight.len() == delta.value_dim);
@@ -137,6 +147,14 @@ impl StageMatcher<'_> {
                 let fits = norm.is_none() && activation.is_none() && times.is_none();
                 fits.then_some(Stage::Combine { x, route, plus, out })
             }
+            Op::ExpertBias { x, route, bias } => {
+                let x = BiasedRows { x, bias: Some(bias) };
+                is_bare.then_some(Stage::ExpertEpilogue(ExpertEpilogue { x, up: None, route: Some(route), out }))
+            }
+            Op::ClampedSwiglu { gate, up, swiglu } => {
+                is_bare.then(|| Stage::ExpertEpilogue(self.clamped_swiglu(gate, up, swiglu)))
+            }
+            Op::Slice { x, start } => is_bare.then_some(Stage::Slice { x, start, out }),
             Op::Input { .. } => is_bare.then_some(Stage::Input { out }),
             Op::Embed { table, index, scale } => is_bare.then_some(Stage::Embed { table, index, scale, out }),
             Op::Rope { x, rope } => is_bare.then_some(Stage::Rope { x, rope, out }),
@@ -174,6 +192,18 @@ impl StageMatcher<'_> {
         }
     }
 
+    /// Takes in the experts' biases that come before a clamped SwiGLU, as far as they have one route.
+    fn clamped_swiglu(&self, gate: Value, up: Value, swiglu: ClampedSwiglu) -> ExpertEpilogue {
+        let mut shared_route = None;
+        let [x, up] = [gate, up].map(|value| match self.fusable_op(value) {
+            Some(Op::ExpertBias { x, route, bias }) if *shared_route.get_or_insert(*route) == *route => {
+                BiasedRows { x: *x, bias: Some(bias.clone()) }
+            }
+            _ => BiasedRows { x: value, bias: None },
+        });
+        ExpertEpilogue { x, up: Some((up, swiglu)), route: shared_route, out: self.out }
+    }
+
     /// An attention kernel rotates the same number of pairs in both, so keys that differ keep a RoPE stage of their
     /// own.
     fn queries_and_keys(&self, q: Value, k: Value, attention: &Attention) -> (AttentionInput, AttentionInput) {
@@ -196,13 +226,16 @@ impl StageMatcher<'_> {
             input.x = *x;
             input.rope = Some(rope.clone());
         }
-        if let Some(Op::Norm { x, norm }) = self.fusable_op(input.x)
-            && norm.weight.len() == head_dim
-        {
-            input.x = *x;
-            input.norm = Some(norm.clone());
-        }
+        (input.x, input.norm) = self.before_head_norm(input.x, head_dim);
         input
+    }
+
+    /// If a norm of each head makes `value`, and can be taken in, that norm's input and the norm.
+    fn before_head_norm(&self, value: Value, head_dim: usize) -> (Value, Option<Norm>) {
+        match self.fusable_op(value) {
+            Some(Op::Norm { x, norm }) if norm.weight.len() == head_dim => (*x, Some(norm.clone())),
+            _ => (value, None),
+        }
     }
 }
 
@@ -232,7 +265,7 @@ fn fuse_norm_prologues(plan: &Plan, stages: Vec<Stage>) -> Vec<Stage> {
     for mut stage in stages {
         if let Stage::Projections(projections) = &mut stage
             && let Some(Stage::Elementwise(previous)) = fused.last()
-            && let Elementwise { x, norm: Some(norm), activation: None, times: None, plus: None, out } = previous
+            && let Elementwise { x, norm: Some(norm), activation: None, times: None, plus: None, out, .. } = previous
             && projections.x == *out
             && readers[out.0] == 1
             && norm.weight.len() == plan.shape(*out).width

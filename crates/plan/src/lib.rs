@@ -35,8 +35,8 @@ pub use fuse::fuse;
 pub use host::{HostBudget, available_memory, check_host_memory, host_cache_room};
 pub use lowbeam_error::{Error, Remedy, Result, ensure};
 pub use op::{
-    Activation, Attention, Conv, Delta, ExpertGroups, HeadOrder, Index, Norm, NormKind, Op, Rope, Route, Temperature,
-    Vector,
+    Activation, Attention, ClampedSwiglu, Conv, Delta, ExpertGroups, HeadOrder, Index, Norm, NormKind, Op, Rope, Route,
+    Temperature, Vector,
 };
 pub use plan::{MtpHead, Node, Plan, Section};
 pub use skill::{Adapter, SKILL_SLOTS, Skill};

@@ -35,12 +35,15 @@ pub enum Op {
     },
     /// Writes `k` and `v` to a paged KV cache, and attends causally over that cache. Ops that share a cache have the
     /// same `k` and `v`, so each writes the same entries, and each can run on a device of its own.
+    ///
+    /// `sinks` has a score for each query head. It takes its share of the softmax, and has no value.
     Attention {
         q: Value,
         k: Value,
         v: Value,
         cache: KvCacheId,
         attention: Attention,
+        sinks: Option<Vector>,
     },
     /// A causal depthwise convolution over each sequence.
     Conv {
@@ -68,6 +71,17 @@ pub enum Op {
         a: Value,
         b: Value,
     },
+    /// gpt-oss's gated activation, of two values of one shape.
+    ClampedSwiglu {
+        gate: Value,
+        up: Value,
+        swiglu: ClampedSwiglu,
+    },
+    /// The columns of `x` from `start` on, as many as the result is wide.
+    Slice {
+        x: Value,
+        start: usize,
+    },
     /// The top-k routing of an MoE layer. A row holds `top_k` expert indices, best first, and then their weights.
     Route {
         scores: Value,
@@ -78,6 +92,12 @@ pub enum Op {
         x: Value,
         route: Value,
         weights: Vec<WeightId>,
+    },
+    /// Adds its expert's bias to each row of `x`, which an [`Op::Experts`] made. `bias` is `[experts, width]`.
+    ExpertBias {
+        x: Value,
+        route: Value,
+        bias: Vector,
     },
     /// The weighted sum of each token's routed rows, in the order of choice.
     Combine {
@@ -105,11 +125,13 @@ macro_rules! inputs_of {
             | Op::Rope { x, .. }
             | Op::Conv { x, .. }
             | Op::Activate { x, .. }
+            | Op::Slice { x, .. }
             | Op::Route { scores: x, .. }
             | Op::Gather { x }
             | Op::MtpHidden { x } => vec![x],
             Op::Add { a, b } | Op::Mul { a, b } => vec![a, b],
-            Op::Experts { x, route, .. } | Op::Combine { x, route } => vec![x, route],
+            Op::ClampedSwiglu { gate, up, .. } => vec![gate, up],
+            Op::Experts { x, route, .. } | Op::ExpertBias { x, route, .. } | Op::Combine { x, route } => vec![x, route],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
             Op::Delta { qkv, a, b, .. } => vec![qkv, a, b],
         }
@@ -128,7 +150,10 @@ macro_rules! without_matrix {
             | Op::Activate { .. }
             | Op::Add { .. }
             | Op::Mul { .. }
+            | Op::ClampedSwiglu { .. }
+            | Op::Slice { .. }
             | Op::Route { .. }
+            | Op::ExpertBias { .. }
             | Op::Combine { .. }
             | Op::Gather { .. }
             | Op::MtpHidden { .. }
@@ -184,8 +209,11 @@ impl Op {
             | Op::Activate { .. }
             | Op::Add { .. }
             | Op::Mul { .. }
+            | Op::ClampedSwiglu { .. }
+            | Op::Slice { .. }
             | Op::Route { .. }
             | Op::Experts { .. }
+            | Op::ExpertBias { .. }
             | Op::Combine { .. }
             | Op::Gather { .. }
             | Op::MtpHidden { .. } => None,
@@ -377,6 +405,22 @@ impl Activation {
     }
 }
 
+/// `gate · sigmoid(alpha · gate) · (up + 1)`, where `gate` is first held below `limit`, and `up` within `±limit`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ClampedSwiglu {
+    pub alpha: f32,
+    pub limit: f32,
+}
+
+impl ClampedSwiglu {
+    /// Unlike `f32::min`, `clamp` lets a NaN through.
+    pub fn apply(self, gate: f32, up: f32) -> f32 {
+        let gate = gate.clamp(f32::NEG_INFINITY, self.limit);
+        let up = up.clamp(-self.limit, self.limit);
+        gate * Activation::Sigmoid.apply(self.alpha * gate) * (up + 1.0)
+    }
+}
+
 /// The router of an MoE layer. It keeps the `top_k` best experts, and a tie goes to the lower index.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
@@ -389,6 +433,8 @@ pub struct Route {
     pub normalize: bool,
     /// Multiplies the weights last.
     pub scale: f32,
+    /// So does the entry of each weight's own expert.
+    pub expert_scales: Option<Vector>,
     /// Limits the choice to some groups of experts. This needs a bias.
     pub groups: Option<ExpertGroups>,
 }
@@ -432,7 +478,7 @@ impl ExpertGroups {
 impl Route {
     /// A softmax router whose kept weights add up to 1.
     pub fn softmax(top_k: usize) -> Self {
-        Self { top_k, sigmoid: false, bias: None, normalize: true, scale: 1.0, groups: None }
+        Self { top_k, sigmoid: false, bias: None, normalize: true, scale: 1.0, expert_scales: None, groups: None }
     }
 
     /// Routes one token, and fills `out` with the chosen experts and then their weights. A score that is not finite
@@ -468,8 +514,9 @@ impl Route {
 
         let divisor = if self.normalize { weights.iter().sum() } else { 1.0 };
         let scale = if scores.iter().all(|score| score.is_finite()) { self.scale } else { f32::NAN };
-        for weight in weights {
-            *weight = *weight / divisor * scale;
+        for (weight, &expert) in weights.iter_mut().zip(&*chosen) {
+            let expert_scale = self.expert_scales.as_ref().map_or(1.0, |scales| scales[expert as usize]);
+            *weight = *weight / divisor * scale * expert_scale;
         }
     }
 }

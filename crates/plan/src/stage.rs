@@ -2,7 +2,7 @@
 //!
 //! Every op is also a stage by itself, with its optional parts left out. So fusion is only an optimisation.
 
-use crate::{Activation, Attention, Conv, Delta, Index, Norm, Rope, Route, Value, Vector, WeightId};
+use crate::{Activation, Attention, ClampedSwiglu, Conv, Delta, Index, Norm, Rope, Route, Value, Vector, WeightId};
 
 /// One or more ops that a back end runs together. Fields that an [`Op`](crate::Op) has too mean the same here.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,11 +34,17 @@ pub enum Stage {
         out: Value,
     },
     Delta(FusedDelta),
+    Slice {
+        x: Value,
+        start: usize,
+        out: Value,
+    },
     Route {
         scores: Value,
         route: Route,
         out: Value,
     },
+    ExpertEpilogue(ExpertEpilogue),
     /// The weighted sum of the experts' results, and then `+ plus`.
     Combine {
         x: Value,
@@ -56,7 +62,8 @@ pub enum Stage {
     },
 }
 
-/// `activation(norm(x)) · times + plus`, row by row. `times` may be narrower, as in [`Op::Mul`](crate::Op::Mul).
+/// `(activation(norm(x)) · times + plus) · scale`, row by row. `times` may be narrower, as in
+/// [`Op::Mul`](crate::Op::Mul).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Elementwise {
     pub x: Value,
@@ -64,7 +71,33 @@ pub struct Elementwise {
     pub activation: Option<Activation>,
     pub times: Option<Value>,
     pub plus: Option<Value>,
+    /// This is only ever present with `plus`.
+    pub scale: Option<f32>,
     pub out: Value,
+}
+
+impl Elementwise {
+    /// The stage that only copies `x`.
+    pub fn copy(x: Value, out: Value) -> Self {
+        Self { x, norm: None, activation: None, times: None, plus: None, scale: None, out }
+    }
+}
+
+/// What follows the matmuls of experts that have biases: `x + bias`, or the clamped SwiGLU of that and `up + bias`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExpertEpilogue {
+    pub x: BiasedRows,
+    pub up: Option<(BiasedRows, ClampedSwiglu)>,
+    /// This says whose bias each row takes. It is present if there is any bias.
+    pub route: Option<Value>,
+    pub out: Value,
+}
+
+/// Rows to which their experts' biases, of `[experts, width]`, may have yet to be added.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BiasedRows {
+    pub x: Value,
+    pub bias: Option<Vector>,
 }
 
 /// All matmuls of one input, such as the Q, K and V projections, with the norm before them.
@@ -104,7 +137,10 @@ pub struct FusedAttention {
     pub q: AttentionInput,
     pub k: AttentionInput,
     pub v: Value,
+    /// The norm of each head of the values.
+    pub v_norm: Option<Norm>,
     pub attention: Attention,
+    pub sinks: Option<Vector>,
     pub gate: Option<Value>,
     pub out: Value,
 }
@@ -142,9 +178,11 @@ impl Stage {
             }
             Stage::Attention(stage) => vec![Some(stage.q.x), Some(stage.k.x), Some(stage.v), stage.gate],
             Stage::Delta(stage) => vec![Some(stage.qkv), Some(stage.a), Some(stage.b), stage.gate],
+            Stage::ExpertEpilogue(stage) => vec![Some(stage.x.x), stage.up.as_ref().map(|(up, _)| up.x), stage.route],
             Stage::Combine { x, route, plus, .. } => vec![Some(*x), Some(*route), *plus],
             Stage::Rope { x, .. }
             | Stage::Conv { x, .. }
+            | Stage::Slice { x, .. }
             | Stage::Route { scores: x, .. }
             | Stage::Gather { x, .. }
             | Stage::MtpHidden { x, .. } => vec![Some(*x)],
@@ -163,7 +201,9 @@ impl Stage {
             | Stage::Attention(FusedAttention { out, .. })
             | Stage::Conv { out, .. }
             | Stage::Delta(FusedDelta { out, .. })
+            | Stage::Slice { out, .. }
             | Stage::Route { out, .. }
+            | Stage::ExpertEpilogue(ExpertEpilogue { out, .. })
             | Stage::Combine { out, .. }
             | Stage::Gather { out, .. }
             | Stage::MtpHidden { out, .. } => vec![*out],

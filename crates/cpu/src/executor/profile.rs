@@ -42,7 +42,9 @@ fn stage_name(plan: &Plan, stage: &Stage) -> String {
         Stage::Attention(_) => "attention",
         Stage::Conv { .. } => "convolution",
         Stage::Delta(_) => "delta rule",
+        Stage::Slice { .. } => "slice",
         Stage::Route { .. } => "route",
+        Stage::ExpertEpilogue(_) => "expert epilogue",
         Stage::Combine { .. } => "combine",
         Stage::Gather { .. } | Stage::MtpHidden { .. } => "gather",
     };

@@ -47,7 +47,9 @@ impl CompiledStage {
                 context.conv(x, conv, activation, out, cache.layer(self.index));
             }
             Stage::Delta(stage) => context.delta_rule(stage, cache.layer(self.index), delta_mode),
+            &Stage::Slice { x, start, out } => context.slice(x, start, out),
             Stage::Route { scores, route, out } => context.route(*scores, route, *out),
+            Stage::ExpertEpilogue(stage) => context.expert_epilogue(stage),
             &Stage::Combine { x, route, plus, out } => context.combine(x, route, plus, out),
             &Stage::Gather { x, out } => context.gather(x, out),
             &Stage::MtpHidden { x, out } => context.mtp_hidden(x, out),

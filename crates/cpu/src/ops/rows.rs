@@ -1,10 +1,13 @@
 //! The light stages, which make each row of their output on its own.
 
 use super::StageContext;
-use crate::math::{activate, add_assign, mul_assign, normalize};
+use crate::math::{activate, add_assign, clamped_swiglu, mul_assign, normalize};
 use crate::simd::{LANES, Simd, vectorized};
 use crate::threads::{Scratch, task_range};
-use lowbeam_plan::{Index, Rope, Route, Value, WeightId, stage::Elementwise};
+use lowbeam_plan::{
+    Index, Rope, Route, Value, WeightId,
+    stage::{BiasedRows, Elementwise, ExpertEpilogue},
+};
 
 /// Fewer rows than this are not worth waking a thread for.
 const TASK_ROWS: usize = 4;
@@ -62,6 +65,40 @@ impl<S: Simd> StageContext<'_, S> {
                 }
                 if let Some(plus) = plus {
                     add_assign(y, plus.row(row));
+                }
+                if let Some(scale) = stage.scale {
+                    for y in y.iter_mut() {
+                        *y *= scale;
+                    }
+                }
+            })
+        });
+    }
+
+    pub fn slice(&mut self, x: Value, start: usize, out: Value) {
+        let x = self.buffers.input(x);
+        self.fill_rows(out, |_, row, y| y.copy_from_slice(&x.row(row)[start..][..y.len()]));
+    }
+
+    pub fn expert_epilogue(&mut self, stage: &ExpertEpilogue) {
+        let Self { simd, buffers, .. } = *self;
+        let route = stage.route.map(|value| buffers.input(value));
+        let load_biased = |rows: &BiasedRows, row: usize, y: &mut [f32]| {
+            y.copy_from_slice(buffers.input(rows.x).row(row));
+            if let Some((bias, route)) = rows.bias.as_ref().zip(route) {
+                let top_k = route.width / 2;
+                let expert = route.row(row / top_k)[row % top_k] as usize;
+                add_assign(y, &bias[expert * y.len()..]);
+            }
+        };
+        self.fill_rows(stage.out, |scratch, row, y| {
+            load_biased(&stage.x, row, y);
+            let Some((up_rows, swiglu)) = &stage.up else { return };
+            let up = scratch.floats.take(y.len());
+            load_biased(up_rows, row, up);
+            vectorized!(simd, {
+                for (y, up) in y.chunks_mut(LANES).zip(up.chunks(LANES)) {
+                    simd.store_partial(y, clamped_swiglu(simd, *swiglu, simd.load_partial(y), simd.load_partial(up)));
                 }
             })
         });

@@ -159,7 +159,16 @@ fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
     let target = Target::cuda(architecture.sm_arch, 60, architecture.shared_kib << 10);
     let shrink = Spec::Shrink { width: 4096, norm: Some(NormKind::Rms) };
     let transform = Spec::Transform { block_len: 1024 };
-    let other_specs = [shrink, transform, Spec::Unsort, Spec::Expand, Spec::Rope, Spec::Timestamp, Spec::Bandwidth];
+    let other_specs = [
+        shrink,
+        transform,
+        Spec::Unsort,
+        Spec::Expand,
+        Spec::ExpertEpilogue,
+        Spec::Rope,
+        Spec::Timestamp,
+        Spec::Bandwidth,
+    ];
     let mut kernels: Vec<Source> = other_specs.iter().map(|spec| default_source(spec, &target)).collect();
 
     let mut layout_cases = 0;
@@ -178,7 +187,7 @@ fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
             (&[1, 512], true)
         } else if is_any(&["basis in order, Q1_0"]) {
             (&[1, 64], false)
-        } else if is_any(&["attention 6/1", "attention 2/2", "recurrent"]) {
+        } else if is_any(&["attention 6/1", "attention 2/2", "attention 3/1", "recurrent"]) {
             (&[1, 512], false)
         } else if is_any(&[" 64x512", "embed", "fused blr", "fused vbit", "fused Q4_K", "model gpt2 bf16"]) {
             // These cases are dealt to the architectures two at a time.

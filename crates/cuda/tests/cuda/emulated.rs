@@ -49,7 +49,13 @@ fn some_cases_pass_on_turing() {
 
 #[test]
 fn some_cases_pass_on_ampere() {
-    let names = ["linear IQ2_XS 130x1536", "linear int4_g64_min 37x128", "linear mxfp8 37x96", "embed IQ1_S"];
+    let names = [
+        "linear IQ2_XS 130x1536",
+        "linear int4_g64_min 37x128",
+        "linear mxfp8 37x96",
+        "embed IQ1_S",
+        "attention 4/1 heads of 512, window None, values near 30, sinks",
+    ];
     check(AMPERE, &named(&names), check_briefly);
 }
 
@@ -66,6 +72,8 @@ fn some_cases_pass_on_hopper() {
         "basis in order, Q1_0 in blocks of 1024",
         "rope of 14 numbers in 3 heads of 45",
         "experts chosen from 1 of 3 groups, 4 of 45",
+        "attention 3/1 heads of 20, window Some(40), values near 1, sinks",
+        "rows of a clamped SwiGLU within 4",
     ];
     check(HOPPER, &named(&names), check_briefly);
 }

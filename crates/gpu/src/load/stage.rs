@@ -28,6 +28,14 @@ pub struct LoadedStage {
     pub norm: NormArgs,
     /// Attention's QK-norm of the keys.
     pub key_norm: NormArgs,
+    /// Attention's norm of the values.
+    pub value_norm: NormArgs,
+    /// Attention's sinks.
+    pub sinks: u64,
+    /// The experts' biases of the two inputs of their epilogue.
+    pub expert_biases: [u64; 2],
+    /// A MoE router's scale for each expert.
+    pub expert_scales: u64,
     /// A convolution's weights.
     pub conv_weights: u64,
     /// The delta rule's decay of each head.
@@ -53,6 +61,10 @@ impl LoadedStage {
             table_transform: None,
             norm: NormArgs::default(),
             key_norm: NormArgs::default(),
+            value_norm: NormArgs::default(),
+            sinks: 0,
+            expert_biases: [0; 2],
+            expert_scales: 0,
             conv_weights: 0,
             decay: 0,
             bias: 0,
@@ -70,10 +82,20 @@ impl LoadedStage {
                 loaded.norm = upload_norm(uploader.memory, &fused.norm)?;
             }
             Stage::Elementwise(elementwise) => loaded.norm = upload_norm(uploader.memory, &elementwise.norm)?,
-            Stage::Route { route, .. } => loaded.bias = uploader.memory.upload_floats(route.bias.as_deref())?,
+            Stage::Route { route, .. } => {
+                loaded.bias = uploader.memory.upload_floats(route.bias.as_deref())?;
+                loaded.expert_scales = uploader.memory.upload_floats(route.expert_scales.as_deref())?;
+            }
             Stage::Attention(fused) => {
                 loaded.norm = upload_norm(uploader.memory, &fused.q.norm)?;
                 loaded.key_norm = upload_norm(uploader.memory, &fused.k.norm)?;
+                loaded.value_norm = upload_norm(uploader.memory, &fused.v_norm)?;
+                loaded.sinks = uploader.memory.upload_floats(fused.sinks.as_deref())?;
+            }
+            Stage::ExpertEpilogue(epilogue) => {
+                let up_bias = epilogue.up.as_ref().and_then(|(up, _)| up.bias.as_deref());
+                loaded.expert_biases[0] = uploader.memory.upload_floats(epilogue.x.bias.as_deref())?;
+                loaded.expert_biases[1] = uploader.memory.upload_floats(up_bias)?;
             }
             Stage::Conv { conv, .. } => loaded.conv_weights = uploader.memory.upload_floats(Some(&conv.weights))?,
             Stage::Delta(fused) => {
@@ -83,6 +105,7 @@ impl LoadedStage {
             }
             Stage::Input { .. }
             | Stage::Rope { .. }
+            | Stage::Slice { .. }
             | Stage::Combine { .. }
             | Stage::Gather { .. }
             | Stage::MtpHidden { .. } => {}

@@ -59,7 +59,7 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
     let window = fused.attention.window;
     let queries = head_source(lowering, &fused.q, loaded.norm);
     let keys = head_source(lowering, &fused.k, loaded.key_norm);
-    let values = HeadSourceArgs { x: lowering.address(fused.v), ..HeadSourceArgs::default() };
+    let values = HeadSourceArgs { x: lowering.address(fused.v), cos_sin: 0, norm: loaded.value_norm };
     let (start, page_bytes) = lowering.cache_start_and_bytes();
     let kv_cache = KvCacheArgs { start, page_bytes, kv_heads: layer.kv_heads, windowed: window.is_some() };
     if !layer.uses_decode_kernel(lowering.profile()) {
@@ -72,6 +72,7 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
         batch: lowering.batch(),
         sources: [keys, values, queries],
         kv_cache,
+        sinks: loaded.sinks,
         gate: lowering.address_or_null(fused.gate),
         out: lowering.address(fused.out),
         partials: lowering.scratch(Scratch::Partials, work.partial_bytes),
@@ -89,6 +90,7 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
             gqa_group: layer.gqa_group,
             queries: schedule.queries,
             segment_keys: work.segment_keys,
+            has_sinks: layer.has_sinks,
         };
         let args = AttentionArgs { batch: lowering.batch(), ..args };
         lowering.launch("merge", spec, args, |_| [layer.tokens, layer.kv_heads * layer.gqa_group, 1])?;
@@ -109,6 +111,7 @@ fn attention_spec(lowering: &Lowering, fused: &FusedAttention) -> AttentionSpec 
         decoding: lowering.bucket.decoding,
         short_context: is_short && !lowering.deterministic,
         softcapped: attention.softcap.is_some(),
+        has_sinks: fused.sinks.is_some(),
         int8_kv_cache: lowering.model.plan.has_int8_kv_cache(),
         deterministic: lowering.deterministic,
     }

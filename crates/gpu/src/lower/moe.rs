@@ -14,6 +14,7 @@ pub fn route(lowering: &mut Lowering, loaded: &LoadedStage, scores: Value, route
         batch: lowering.batch(),
         scores: lowering.address(scores),
         bias: loaded.bias,
+        expert_scales: loaded.expert_scales,
         out: lowering.address(out),
         top_k: route.top_k,
         count_index: lowering.count_index(out),

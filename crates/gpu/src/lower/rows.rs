@@ -4,13 +4,15 @@ use super::context::Lowering;
 use super::launch::Scratch;
 use super::transform;
 use crate::kernel::Spec;
-use crate::kernel::args::{ElementwiseArgs, EmbedArgs, Gather, NormArgs, SampleArgs};
+use crate::kernel::args::{ElementwiseArgs, EmbedArgs, ExpertEpilogueArgs, Gather, NormArgs, SampleArgs};
 use crate::load::{LoadedStage, bank_of};
-use lowbeam_plan::stage::Elementwise;
+use lowbeam_plan::stage::{Elementwise, ExpertEpilogue};
 use lowbeam_plan::{Index, Result, Value, WeightId};
 
 /// The columns that a thread of `embed` decodes.
 const EMBED_THREAD_COLS: usize = 32;
+/// The columns that a thread of `expert_epilogue` takes.
+const EPILOGUE_THREAD_COLS: usize = 4;
 /// The size of what a block of `sample` finds in its slice of a row.
 const SAMPLE_SUMMARY_BYTES: usize = 16;
 
@@ -55,13 +57,17 @@ pub fn embed(
 }
 
 pub fn elementwise(lowering: &mut Lowering, stage: &Elementwise, norm: NormArgs) -> Result<()> {
-    launch_elementwise(lowering, "elementwise", stage, norm, Gather::None)
+    launch_elementwise(lowering, "elementwise", stage, norm, Gather::None, 0)
 }
 
 /// A gather is the elementwise kernel with nothing to compute.
 pub fn gather(lowering: &mut Lowering, x: Value, rows: Gather, out: Value) -> Result<()> {
-    let copy = Elementwise { x, norm: None, activation: None, times: None, plus: None, out };
-    launch_elementwise(lowering, "gather", &copy, NormArgs::default(), rows)
+    launch_elementwise(lowering, "gather", &Elementwise::copy(x, out), NormArgs::default(), rows, 0)
+}
+
+/// So is a slice of the columns from `start` on.
+pub fn slice(lowering: &mut Lowering, x: Value, start: usize, out: Value) -> Result<()> {
+    launch_elementwise(lowering, "slice", &Elementwise::copy(x, out), NormArgs::default(), Gather::None, start)
 }
 
 fn launch_elementwise(
@@ -70,6 +76,7 @@ fn launch_elementwise(
     stage: &Elementwise,
     norm: NormArgs,
     gather: Gather,
+    x_start: usize,
 ) -> Result<()> {
     let shape = lowering.plan.shape(stage.out);
     let choices = shape.choices.unwrap_or(1);
@@ -82,16 +89,46 @@ fn launch_elementwise(
         plus: lowering.address_or_null(stage.plus),
         out: lowering.address(stage.out),
         width: shape.width,
+        x_width: lowering.plan.shape(stage.x).width,
+        x_start,
         run: block_cols,
         times_run: stage.times.map_or(1, |times| shape.width / lowering.plan.shape(times).width),
         count_index: lowering.count_index(stage.out),
         choices,
         gather,
+        scale: stage.scale.unwrap_or(1.0),
         norm,
         activation: stage.activation.into(),
     };
     let grid = [lowering.tokens(stage.out) * choices, shape.width.div_ceil(block_cols), 1];
     lowering.launch(name, Spec::Elementwise { block_cols }, args, |_| grid)
+}
+
+pub fn expert_epilogue(lowering: &mut Lowering, loaded: &LoadedStage, stage: &ExpertEpilogue) -> Result<()> {
+    let shape = lowering.plan.shape(stage.out);
+    let choices = shape.choices.unwrap_or(1);
+    let [bias, up_bias] = loaded.expert_biases;
+    let mut args = ExpertEpilogueArgs {
+        batch: lowering.batch(),
+        x: lowering.address(stage.x.x),
+        bias,
+        up_bias,
+        route: lowering.address_or_null(stage.route),
+        out: lowering.address(stage.out),
+        width: shape.width,
+        count_index: lowering.count_index(stage.out),
+        choices,
+        ..ExpertEpilogueArgs::default()
+    };
+    if let Some((up, swiglu)) = &stage.up {
+        args.up = lowering.address(up.x);
+        args.alpha = swiglu.alpha;
+        args.limit = swiglu.limit;
+    }
+    let rows = lowering.tokens(stage.out) * choices;
+    lowering.launch("expert epilogue", Spec::ExpertEpilogue, args, |schedule| {
+        [rows, shape.width.div_ceil(EPILOGUE_THREAD_COLS * schedule.threads), 1]
+    })
 }
 
 /// Samples a token from each row of logits.

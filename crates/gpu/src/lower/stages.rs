@@ -57,6 +57,7 @@ fn lower_stage(lowering: &mut Lowering, loaded: &LoadedStage) -> Result<()> {
         Stage::Embed { table, index, scale, out } => rows::embed(lowering, loaded, *table, *index, *scale, *out),
         Stage::Elementwise(stage) => rows::elementwise(lowering, stage, loaded.norm),
         Stage::Gather { x, out } => rows::gather(lowering, *x, Gather::Outputs, *out),
+        Stage::Slice { x, start, out } => rows::slice(lowering, *x, *start, *out),
         Stage::MtpHidden { x, out } => rows::gather(lowering, *x, Gather::MtpHidden, *out),
         Stage::Projections(fused) => matmul::projections(lowering, loaded, fused),
         Stage::Rope { x, rope, out } => attention::rope(lowering, *x, rope, *out),
@@ -64,6 +65,7 @@ fn lower_stage(lowering: &mut Lowering, loaded: &LoadedStage) -> Result<()> {
         Stage::Conv { x, conv, activation, out } => recurrent::conv(lowering, loaded, *x, conv, *activation, *out),
         Stage::Delta(fused) => recurrent::delta_rule(lowering, loaded, fused),
         Stage::Route { scores, route, out } => moe::route(lowering, loaded, *scores, route, *out),
+        Stage::ExpertEpilogue(stage) => rows::expert_epilogue(lowering, loaded, stage),
         Stage::Combine { x, route, plus, out } => moe::combine(lowering, *x, *route, *plus, *out),
     }
 }

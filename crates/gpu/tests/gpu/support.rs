@@ -152,6 +152,7 @@ fn kernel_name(spec: &Spec) -> &'static str {
         Spec::Route { .. } => "route",
         Spec::Sort { .. } => "sort",
         Spec::Transform { .. } => "transform",
+        Spec::ExpertEpilogue => "expert_epilogue",
         Spec::Combine => "combine",
         Spec::Sample => "sample",
         Spec::Timestamp => "timestamp",

@@ -83,6 +83,8 @@ pub fn kernels(target: &Target) -> Vec<Source> {
         ("attention 8/2", &[1, 512], ALSO_DETERMINISTIC),
         ("attention 2/2", &[1, 512], ALSO_DETERMINISTIC),
         ("recurrent delta rule, 1", &[1, 512], ALSO_DETERMINISTIC),
+        ("attention 3/1", &[1], FAST),
+        ("rows of a clamped SwiGLU", &[1], FAST),
         ("rope of", &[1], FAST),
         ("fused blr", &[1, 8, 512], FAST),
         (" 64x512", codec_rows, FAST),

@@ -56,6 +56,11 @@ impl F16Executor {
             plus: stage.plus.map(|plus| self.numbers(plus)),
         };
         epilogue.apply(&mut result, self.plan.shape(stage.out).width);
+        if let Some(scale) = stage.scale {
+            for y in &mut result {
+                *y *= scale;
+            }
+        }
         self.values.insert(stage.out, result);
     }
 

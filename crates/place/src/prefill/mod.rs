@@ -118,7 +118,12 @@ fn find_blocks(
         let stage = &dataflow.stages[index];
         let is_stateless = matches!(
             stage,
-            Stage::Projections(_) | Stage::Elementwise(_) | Stage::Route { .. } | Stage::Combine { .. }
+            Stage::Projections(_)
+                | Stage::Elementwise(_)
+                | Stage::Slice { .. }
+                | Stage::Route { .. }
+                | Stage::ExpertEpilogue(_)
+                | Stage::Combine { .. }
         );
         let runs_on_every_token = plan.shape(stage.outputs()[0]).rows == Rows::Tokens;
         let is_allowed = allowed_stages.is_none_or(|allowed| allowed[index]);

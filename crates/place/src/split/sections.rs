@@ -34,7 +34,7 @@ impl Sections {
     pub fn new(plan: &Plan, stages: &[Stage]) -> Self {
         let layer_count = plan.layer_count();
         let section_of = |stage: &Stage| {
-            let is_routed = matches!(stage, Stage::Combine { .. })
+            let is_routed = matches!(stage, Stage::ExpertEpilogue(_) | Stage::Combine { .. })
                 || matches!(stage, Stage::Projections(projections) if projections.route.is_some());
             match plan.section(stage.outputs()[0]) {
                 Section::Embedding => StageSection { section: EMBEDDING, is_experts: false },

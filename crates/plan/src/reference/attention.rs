@@ -34,7 +34,7 @@ impl PagedKvCache {
     }
 
     /// The result of each query of a step, whose own keys and values have been stored.
-    pub fn attend(&self, attention: &Attention, step: &Step, q: &[f32]) -> Vec<f32> {
+    pub fn attend(&self, attention: &Attention, sinks: Option<&[f32]>, step: &Step, q: &[f32]) -> Vec<f32> {
         let Attention { heads, kv_heads, head_dim, value_dim, .. } = *attention;
         let mut out = vec![0.0; step.tokens.len() * heads * value_dim];
         out.par_chunks_mut(heads * value_dim).enumerate().for_each(|(row, out_row)| {
@@ -48,7 +48,8 @@ impl PagedKvCache {
                 let query = &q[(row * heads + head) * head_dim..][..head_dim];
                 // In GQA, each group of consecutive query heads shares one KV head.
                 let kv_head = head / (heads / kv_heads);
-                attend_one_head(attention, query, kv_head, &visible, out_head);
+                let sink = sinks.map(|sinks| sinks[head]);
+                attend_one_head(attention, query, sink, kv_head, &visible, out_head);
             }
         });
         out
@@ -61,7 +62,14 @@ fn locate(block_table: &[u32], position: usize) -> (u32, usize) {
 }
 
 /// Adds `softmax(scale · query · keysᵀ) · values` to `out`.
-fn attend_one_head(attention: &Attention, query: &[f32], kv_head: usize, visible: &[&Entry], out: &mut [f32]) {
+fn attend_one_head(
+    attention: &Attention,
+    query: &[f32],
+    sink: Option<f32>,
+    kv_head: usize,
+    visible: &[&Entry],
+    out: &mut [f32],
+) {
     let Attention { head_dim, value_dim, scale, softcap, .. } = *attention;
     let mut scores = Vec::with_capacity(visible.len());
     for entry in visible {
@@ -69,6 +77,8 @@ fn attend_one_head(attention: &Attention, query: &[f32], kv_head: usize, visible
         let score = dot(query, key) * scale;
         scores.push(softcap.map_or(score, |cap| cap * (score / cap).tanh()));
     }
+    // A sink is one more score, with no value to go with it.
+    scores.extend(sink);
 
     let max_score = scores.iter().copied().fold(f32::MIN, f32::max);
     let total: f32 = scores.iter().map(|score| (score - max_score).exp()).sum();

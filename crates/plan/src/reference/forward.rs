@@ -110,7 +110,7 @@ impl Forward<'_> {
                     rotate(rope, step.span_of(row).position_of(row), head);
                 }
             }),
-            Op::Attention { q, k, v, cache, ref attention } => {
+            Op::Attention { q, k, v, cache, ref attention, ref sinks } => {
                 let cache = caches.kv.entry(cache).or_default();
                 if plan.has_int8_kv_cache() {
                     let k = round_to_int8(self.all(k), attention.head_dim);
@@ -119,7 +119,7 @@ impl Forward<'_> {
                 } else {
                     cache.store(attention, step, self.all(k), self.all(v));
                 }
-                cache.attend(attention, step, self.all(q))
+                cache.attend(attention, sinks.as_deref(), step, self.all(q))
             }
             Op::Conv { x, ref conv } => {
                 let states = caches.recurrent.entry(value).or_default();
@@ -140,6 +140,10 @@ impl Forward<'_> {
                     *y = a * factors[column / run_len];
                 }
             }),
+            Op::ClampedSwiglu { gate, up, swiglu } => {
+                self.all(gate).iter().zip(self.all(up)).map(|(&gate, &up)| swiglu.apply(gate, up)).collect()
+            }
+            Op::Slice { x, start } => by_rows(&|row, y| y.copy_from_slice(&self.row(x, row)[start..][..shape.width])),
             Op::Route { scores, ref route } => by_rows(&|row, y| route.choose(self.row(scores, row), y)),
             Op::Experts { x, route, ref weights } => by_rows(&|row, y| {
                 let top_k = shape.choices.unwrap_or(1);
@@ -148,6 +152,13 @@ impl Forward<'_> {
                 let is_routed = plan.shape(x).choices.is_some();
                 let input = self.row(x, if is_routed { row } else { token });
                 y.copy_from_slice(&self.model.linear(weights[expert], input));
+            }),
+            Op::ExpertBias { x, route, ref bias } => by_rows(&|row, y| {
+                let top_k = shape.choices.unwrap_or(1);
+                let expert = self.row(route, row / top_k)[row % top_k] as usize;
+                for ((y, x), bias) in y.iter_mut().zip(self.row(x, row)).zip(&bias[expert * shape.width..]) {
+                    *y = x + bias;
+                }
             }),
             Op::Combine { x, route } => by_rows(&|token, y| {
                 let top_k = plan.shape(route).width / 2;

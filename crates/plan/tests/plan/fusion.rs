@@ -3,7 +3,7 @@
 use crate::support::*;
 use lowbeam_codec::Codec;
 use lowbeam_plan::stage::{AttentionInput, Projection, Stage};
-use lowbeam_plan::{Plan, Section, Value, fuse};
+use lowbeam_plan::{Activation, Plan, Section, Value, fuse};
 
 /// Joins the names of the parts that are present.
 fn join(parts: &[(bool, &str)]) -> String {
@@ -16,24 +16,36 @@ fn describe(stage: &Stage) -> String {
         Stage::Input { .. } => "input".into(),
         Stage::Embed { .. } => "embed".into(),
         Stage::Rope { .. } => "rope".into(),
+        Stage::Slice { .. } => "slice".into(),
         Stage::Route { .. } => "route".into(),
         Stage::Gather { .. } => "gather".into(),
         Stage::MtpHidden { .. } => "mtp-hidden".into(),
         Stage::Conv { activation, .. } => join(&[(true, "conv"), (activation.is_some(), "activate")]),
         Stage::Combine { plus, .. } => join(&[(true, "combine"), (plus.is_some(), "add")]),
+        Stage::ExpertEpilogue(stage) => join(&[
+            (stage.x.bias.is_some(), "bias"),
+            (stage.up.as_ref().is_some_and(|(up, _)| up.bias.is_some()), "up-bias"),
+            (stage.up.is_some(), "clamped-swiglu"),
+        ]),
         Stage::Delta(stage) => join(&[(true, "delta"), (stage.norm.is_some(), "norm"), (stage.gate.is_some(), "mul")]),
         Stage::Elementwise(stage) => join(&[
             (stage.norm.is_some(), "norm"),
             (stage.activation.is_some(), "activate"),
             (stage.times.is_some(), "mul"),
             (stage.plus.is_some(), "add"),
+            (stage.scale.is_some(), "scale"),
         ]),
         Stage::Attention(stage) => {
             let input = |name: &str, input: &AttentionInput| {
                 join(&[(true, name), (input.norm.is_some(), "norm"), (input.rope.is_some(), "rope")])
             };
             let inputs = format!("[{}, {}]", input("q", &stage.q), input("k", &stage.k));
-            join(&[(true, &inputs), (true, "attention"), (stage.gate.is_some(), "mul")])
+            join(&[
+                (true, &inputs),
+                (stage.v_norm.is_some(), "v-norm"),
+                (true, "attention"),
+                (stage.gate.is_some(), "mul"),
+            ])
         }
         Stage::Projections(stage) => {
             let projection = |projection: &Projection| {
@@ -222,4 +234,15 @@ fn an_unfused_plan_has_one_stage_for_each_op() {
             assert_eq!(stage.outputs(), [Value(index)], "{}", describe(stage));
         }
     }
+}
+
+#[test]
+fn only_the_scale_of_a_sum_joins_that_sum() {
+    let scaled_sum = stages_of(|model, x| {
+        let y = model.builder.activate(x, Activation::Silu).unwrap();
+        let sum = model.builder.add(x, y).unwrap();
+        model.builder.activate(sum, Activation::Scale(0.5)).unwrap()
+    });
+    assert_eq!(scaled_sum, ["activate add scale"]);
+    assert_eq!(stages_of(|model, x| model.builder.activate(x, Activation::Scale(0.5)).unwrap()), ["activate"]);
 }

@@ -12,7 +12,7 @@ pub use kv_cache::kv_cache_bytes;
 
 use super::buffers::StepBuffers;
 use super::{LayerCache, StageContext};
-use crate::math::mul_assign;
+use crate::math::{mul_assign, normalize};
 use crate::memory::{AlignedBuffer, SharedSlice, reserve};
 use crate::simd::{LANES, Lanes, Simd, vectorized};
 use crate::threads::Pool;
@@ -164,7 +164,7 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
             let query_range = self.query_range(block);
             // SAFETY: no two blocks have the same rows of the same KV head.
             let queries = unsafe { queries.slice_mut(query_range.start, query_range.len()) };
-            let key = scratch.floats.take(head_dim);
+            let (key, value) = scratch.floats.take(head_dim + value_dim).split_at_mut(head_dim);
             vectorized!(simd, {
                 for (row, queries) in block.rows.clone().zip(queries.chunks_mut(gqa_group * head_dim)) {
                     let raw_queries = q.head(row, block.kv_head, gqa_group * head_dim);
@@ -172,8 +172,9 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
                         query_transform.apply(simd, row, x, y);
                     }
                     key_transform.apply(simd, row, k.head(row, block.kv_head, head_dim), key);
+                    normalize(simd, stage.v_norm.as_ref(), v.head(row, block.kv_head, value_dim), value);
                     let offset = step.spans[block.span].position_of(row) % PAGE_TOKENS;
-                    kv_cache::store(simd, head, offset, key, v.head(row, block.kv_head, value_dim));
+                    kv_cache::store(simd, head, offset, key, value);
                 }
             })
         });
@@ -253,7 +254,7 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
                     let head = block.kv_head * gqa_group + query % gqa_group;
                     // SAFETY: each head of each row belongs to one block.
                     let y = unsafe { out.slice_mut(row, head * value_dim, value_dim) };
-                    finish_partial(partial, y);
+                    finish_partial(partial, stage.sinks.as_ref().map(|sinks| sinks[head]), y);
                     if let Some(gate) = gate {
                         mul_assign(y, gate.head(row, head, value_dim));
                     }

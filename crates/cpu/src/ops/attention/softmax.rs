@@ -154,7 +154,9 @@ pub fn merge_partials<S: Simd>(simd: S, partial_len: usize, partials: &[Lanes], 
 
 /// Turns a query's partial over all its pages into the result of attention.
 #[inline(always)]
-pub fn finish_partial(partial: &[Lanes], y: &mut [f32]) {
-    let weight_sum = partial[partial.len() - 1][WEIGHT_SUM];
+pub fn finish_partial(partial: &[Lanes], sink: Option<f32>, y: &mut [f32]) {
+    let statistics = &partial[partial.len() - 1];
+    let sink_weight = sink.map_or(0.0, |sink| (sink * LOG2_E - statistics[MAX_SCORE]).exp2());
+    let weight_sum = statistics[WEIGHT_SUM] + sink_weight;
     scale_into(partial.as_flattened(), 1.0 / weight_sum, y);
 }

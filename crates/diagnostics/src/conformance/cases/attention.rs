@@ -26,12 +26,24 @@ struct Layer {
     softcap: Option<f32>,
     /// The values lie within plus or minus this.
     value_spread: f32,
+    has_value_norm: bool,
+    has_sinks: bool,
 }
 
 impl Layer {
     /// Full attention, with RoPE of the whole head.
     fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
-        Self { heads, kv_heads, head_dim, rotary_dim: Some(head_dim), window: None, softcap: None, value_spread: 1.0 }
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            rotary_dim: Some(head_dim),
+            window: None,
+            softcap: None,
+            value_spread: 1.0,
+            has_value_norm: false,
+            has_sinks: false,
+        }
     }
 
     fn attention(&self) -> Attention {
@@ -49,7 +61,12 @@ impl Layer {
     }
 
     fn values(&self, plan: &mut RandomPlan) -> Result<Value> {
-        plan.input(self.kv_heads * self.head_dim, self.value_spread)
+        let x = plan.input(self.kv_heads * self.head_dim, self.value_spread)?;
+        if !self.has_value_norm {
+            return Ok(x);
+        }
+        let norm = plan.norm(NormKind::Rms, self.head_dim);
+        plan.builder.norm(x, norm)
     }
 
     /// An input of so many heads, after the layer's QK-norm and RoPE.
@@ -67,14 +84,19 @@ impl Layer {
 
     fn case(self) -> Case {
         let Self { heads, kv_heads, head_dim, window, value_spread, .. } = self;
-        let name =
+        let mut name =
             format!("attention {heads}/{kv_heads} heads of {head_dim}, window {window:?}, values near {value_spread}");
+        if self.has_sinks {
+            name += ", sinks";
+        }
         Case::of_ops(name, HALF, move |plan| {
             let q = self.queries(plan)?;
             let k = self.keys(plan)?;
             let v = self.values(plan)?;
             let gate = plan.input(heads * head_dim, 1.0)?;
-            let attended = plan.builder.attention(q, k, v, self.attention())?;
+            // They range from sinks that hardly count to some that outweigh a hundred keys.
+            let sinks = self.has_sinks.then(|| plan.vector(heads, 2.0, 4.0));
+            let attended = plan.builder.attention_with_sinks(q, k, v, self.attention(), sinks)?;
             if kv_heads == 1 { plan.builder.mul(attended, gate) } else { Ok(attended) }
         })
     }
@@ -92,6 +114,9 @@ pub fn layer_cases() -> Vec<Case> {
         Layer { rotary_dim: Some(12), window: Some(16), softcap: Some(3.0), ..Layer::new(5, 1, 24) },
         Layer { window: Some(1), ..Layer::new(2, 1, 80) },
         Layer { rotary_dim: Some(4), softcap: Some(50.0), ..Layer::new(2, 2, 7) },
+        Layer { has_sinks: true, ..Layer::new(12, 4, 64) },
+        Layer { has_sinks: true, has_value_norm: true, window: Some(40), ..Layer::new(3, 1, 20) },
+        Layer { has_sinks: true, has_value_norm: true, value_spread: 30.0, ..Layer::new(4, 1, 512) },
     ];
     layers.into_iter().map(Layer::case).collect()
 }

@@ -3,7 +3,7 @@
 use super::tolerance::EXACT;
 use crate::conformance::Case;
 use lowbeam_codec::Codec;
-use lowbeam_plan::{Activation, Index, NormKind};
+use lowbeam_plan::{Activation, ClampedSwiglu, Index, NormKind};
 
 pub fn cases() -> Vec<Case> {
     use Activation::*;
@@ -31,6 +31,20 @@ pub fn cases() -> Vec<Case> {
         let positions = plan.builder.embed(table, Index::Position, 1.0)?;
         plan.builder.add(x, positions)
     }));
+    cases.push(Case::of_ops("rows of a scaled sum of slices", EXACT, |plan| {
+        let x = plan.input(150, 2.0)?;
+        let aligned = plan.builder.slice(x, 8..48)?;
+        let unaligned = plan.builder.slice(x, 101..141)?;
+        let sum = plan.builder.add(aligned, unaligned)?;
+        plan.builder.activate(sum, Scale(0.3))
+    }));
+    for spread in [4.0, 1e5] {
+        cases.push(Case::of_ops(format!("rows of a clamped SwiGLU within {spread}"), EXACT, move |plan| {
+            let gate = plan.input(555, spread)?;
+            let up = plan.input(555, spread)?;
+            plan.builder.clamped_swiglu(gate, up, ClampedSwiglu { alpha: 1.702, limit: 2.0 })
+        }));
+    }
     cases
 }
 

@@ -4,7 +4,7 @@ use super::tolerance::{BYTE, EXACT, HALF};
 use crate::conformance::Case;
 use crate::conformance::random_plan::RandomPlan;
 use lowbeam_codec::Codec;
-use lowbeam_plan::{Activation, ExpertGroups, NormKind, Result, Route, Value};
+use lowbeam_plan::{Activation, ClampedSwiglu, ExpertGroups, NormKind, Result, Route, Value};
 
 /// `x + down · (activation(gate · norm(x) + bias) · (up · norm(x)))`, which with SiLU is SwiGLU.
 #[derive(Clone, Copy)]
@@ -142,7 +142,7 @@ impl MoeBlock {
         let x = plan.input(hidden_size, 2.0)?;
         let scores = plan.input(experts, 2.0)?;
         let bias = sigmoid.then(|| plan.vector(experts, 0.0, 0.2));
-        let settings = Route { top_k, sigmoid, bias, normalize: !sigmoid, scale: 1.5, groups: None };
+        let settings = Route { sigmoid, bias, normalize: !sigmoid, scale: 1.5, ..Route::softmax(top_k) };
         let route = plan.builder.route(scores, settings)?;
 
         let gate = self.project(plan, x, route, intermediate_size)?;
@@ -176,6 +176,10 @@ pub fn moe_cases() -> Vec<Case> {
         MoeBlock { codecs: &[Iq2Xxs, Fp8], hidden_size: 256, intermediate_size: 256, experts: 4, ..usual },
     ];
     let mut cases: Vec<Case> = blocks.into_iter().map(MoeBlock::case).collect();
+    for codec in [F16, Mxfp4] {
+        let name = format!("experts with biases, scales and a clamped SwiGLU in {codec}");
+        cases.push(Case::of_ops(name, block_tolerance(codec), move |plan| biased_experts(plan, codec)));
+    }
     // The first is DeepSeek V3's router. In the second, groups straddle a warp's lanes.
     cases.push(grouped_route(256, 8, ExpertGroups { count: 8, kept: 4 }));
     cases.push(grouped_route(45, 4, ExpertGroups { count: 3, kept: 1 }));
@@ -189,7 +193,33 @@ fn grouped_route(experts: usize, top_k: usize, groups: ExpertGroups) -> Case {
     Case::of_ops(name, EXACT, move |plan| {
         let scores = plan.input(experts, 2.0)?;
         let bias = Some(plan.vector(experts, 0.0, 0.2));
-        let route = Route { top_k, sigmoid: true, bias, normalize: true, scale: 2.5, groups: Some(groups) };
+        let route = Route { sigmoid: true, bias, scale: 2.5, groups: Some(groups), ..Route::softmax(top_k) };
         plan.builder.route(scores, route)
     })
+}
+
+/// gpt-oss's experts, after Gemma 4's norm and with its scale for each expert.
+fn biased_experts(plan: &mut RandomPlan, codec: Codec) -> Result<Value> {
+    const EXPERTS: usize = 5;
+    const HIDDEN_SIZE: usize = 96;
+    const INTERMEDIATE_SIZE: usize = 160;
+    let x = plan.input(HIDDEN_SIZE, 2.0)?;
+    let scores = plan.input(EXPERTS, 2.0)?;
+    let expert_scales = Some(plan.vector(EXPERTS, 1.0, 0.5));
+    let route = plan.builder.route(scores, Route { expert_scales, ..Route::softmax(2) })?;
+    let norm = plan.norm(NormKind::Rms, HIDDEN_SIZE);
+    let normed = plan.builder.norm(x, norm)?;
+
+    let project = |plan: &mut RandomPlan, x: Value, width: usize| {
+        let cols = plan.builder.shape(x).width;
+        let weights = (0..EXPERTS).map(|_| plan.weight(codec, width, cols)).collect::<Result<_>>()?;
+        let y = plan.builder.experts(x, route, weights)?;
+        let bias = plan.vector(EXPERTS * width, 0.0, 1.0);
+        plan.builder.expert_bias(y, bias)
+    };
+    let gate = project(plan, normed, INTERMEDIATE_SIZE)?;
+    let up = project(plan, normed, INTERMEDIATE_SIZE)?;
+    let gated = plan.builder.clamped_swiglu(gate, up, ClampedSwiglu { alpha: 1.702, limit: 1.5 })?;
+    let down = project(plan, gated, HIDDEN_SIZE)?;
+    plan.builder.combine(down, route)
 }

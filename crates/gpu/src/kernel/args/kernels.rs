@@ -132,6 +132,8 @@ device_struct! {
         /// The keys, the values and the queries.
         sources: [HeadSourceArgs; 3],
         kv_cache: KvCacheArgs,
+        /// For each query head, a score that takes its share of the softmax and has no value.
+        sinks: Address as "const float*",
         /// Multiplies the result.
         gate: Address as "const float*",
         out: Address as "float*",
@@ -246,7 +248,7 @@ device_struct! {
         all_rows: usize,
     }
 
-    /// For `elementwise`, which computes `activation(norm(x)) · times + plus`.
+    /// For `elementwise`, which computes `(activation(norm(x)) · times + plus) · scale`.
     pub struct ElementwiseArgs as "Args" {
         batch: BatchArgs,
         x: Address as "const float*",
@@ -254,6 +256,9 @@ device_struct! {
         plus: Address as "const float*",
         out: Address as "float*",
         width: usize,
+        /// The numbers in a row of `x`, and the first of them that is read.
+        x_width: usize,
+        x_start: usize,
         /// The columns that one block takes, which are also those that a norm spans.
         run: usize,
         /// The consecutive numbers of a row that each number of `times` multiplies.
@@ -262,6 +267,7 @@ device_struct! {
         /// The rows of each token: one for each of its experts, or 1.
         choices: usize,
         gather: Gather,
+        scale: f32,
         norm: NormArgs,
         activation: ActivationArgs,
     }
@@ -294,6 +300,8 @@ device_struct! {
         scores: Address as "const float*",
         /// Is added to the weights for choosing the experts only.
         bias: Address as "const float*",
+        /// Each expert's entry multiplies its weight last.
+        expert_scales: Address as "const float*",
         /// Gets each token's `top_k` experts, and then their weights.
         out: Address as "float*",
         top_k: usize,
@@ -319,6 +327,25 @@ device_struct! {
         /// The slots in a block, which is a power of two.
         block_slots: usize,
         blocks: usize,
+    }
+
+    /// For `expert_epilogue`, which computes `x + bias`, or the clamped SwiGLU of that and `up + up_bias`.
+    pub struct ExpertEpilogueArgs as "Args" {
+        batch: BatchArgs,
+        x: Address as "const float*",
+        up: Address as "const float*",
+        /// Both are `[expert][width]`.
+        bias: Address as "const float*",
+        up_bias: Address as "const float*",
+        /// The router's result, if there is any bias.
+        route: Address as "const float*",
+        out: Address as "float*",
+        width: usize,
+        count_index: CountIndex,
+        /// The rows of each token: one for each of its experts, or 1.
+        choices: usize,
+        alpha: f32,
+        limit: f32,
     }
 
     /// For `combine`, the weighted sum of the experts' results.

@@ -61,6 +61,7 @@ pub fn declaration_of(spec: &Spec, language: Language) -> &'static Declaration {
         Spec::Sort { .. } => kernels::SortArgs::DECLARATION,
         Spec::Transform { .. } => kernels::TransformArgs::DECLARATION,
         Spec::Unsort => kernels::UnsortArgs::DECLARATION,
+        Spec::ExpertEpilogue => kernels::ExpertEpilogueArgs::DECLARATION,
         Spec::Combine => kernels::CombineArgs::DECLARATION,
         Spec::Sample => kernels::SampleArgs::DECLARATION,
         Spec::Timestamp => kernels::TimestampArgs::DECLARATION,

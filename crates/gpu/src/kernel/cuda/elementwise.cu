@@ -1,5 +1,5 @@
-// Computes `activation(norm(x)) · times + plus`, where no matmul can take that in. It can also gather its rows: those
-// whose logits are wanted, or the hidden states that an MTP head starts from.
+// Computes `(activation(norm(x)) · times + plus) · scale`, where no matmul can take that in. It can also read only some
+// columns of `x`, or gather its rows: those whose logits are wanted, or the hidden states that an MTP head starts from.
 //
 // Grid: x runs over rows, and y over a row's runs of columns. A norm spans one run.
 // Order: a thread sums its columns in turn, then the lanes are added, and then the warps.
@@ -26,7 +26,7 @@ KERNEL(THREADS, 1) {
         return;
     }
 
-    const float* x = args.x + (u64)input_row * args.width + first_column;
+    const float* x = args.x + (u64)input_row * args.x_width + args.x_start + first_column;
     const u32 columns = min(args.run, args.width - first_column);
     float mean = 0;
     float inverse_rms = 1;
@@ -55,6 +55,6 @@ KERNEL(THREADS, 1) {
         // A buffer has fewer than 2^31 numbers, so the division can be of 32 bits.
         const float times = args.times ? args.times[args.times_run == 1 ? index : (u32)index / args.times_run] : 1;
         const float plus = args.plus ? args.plus[index] : 0;
-        args.out[index] = fmaf(activated, times, plus);
+        args.out[index] = fmaf(activated, times, plus) * args.scale;
     }
 }

@@ -59,6 +59,7 @@ const FILES: &[(&str, &str)] = files![
     "matmul/weight_ring.cuh",
     "matmul/weights.cuh",
     "moe/combine.cu",
+    "moe/expert_epilogue.cu",
     "moe/route.cu",
     "moe/sort.cu",
     "recurrent/conv.cu",

@@ -64,6 +64,7 @@ fn template_of(spec: &Spec) -> &'static str {
         Spec::Route { .. } => "moe/route.cu",
         Spec::Sort { .. } => "moe/sort.cu",
         Spec::Transform { .. } => "transform.cu",
+        Spec::ExpertEpilogue => "moe/expert_epilogue.cu",
         Spec::Combine => "moe/combine.cu",
         Spec::Sample => "sampling/sample.cu",
         Spec::Embed(_) => "embed.cu",
@@ -112,6 +113,7 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         | Spec::RopeTable
         | Spec::Rope
         | Spec::Sort { .. }
+        | Spec::ExpertEpilogue
         | Spec::Combine
         | Spec::Unsort
         | Spec::Sample
@@ -145,11 +147,13 @@ fn define_attention(text: &mut String, attention: &AttentionSpec, schedule: &Sch
         GQA_GROUP = attention.gqa_group,
         DECODING = attention.decoding,
         SOFTCAPPED = attention.softcapped,
+        HAS_SINKS = attention.has_sinks,
         TILE_KEYS = schedule.tokens,
         STAGES = schedule.stages,
         MIN_SEGMENT_TILES = schedule.segment_tiles,
         KEY_WARPS = schedule.key_warps,
-        QUERY_WARPS = schedule.warps() / schedule.key_warps,
+        VALUE_WARPS = attention.value_warps(),
+        QUERY_WARPS = schedule.warps() / (schedule.key_warps * attention.value_warps()),
         FIXED_SEGMENT_TILES = if attention.deterministic { schedule.segment_tiles } else { 0 },
     );
 }

@@ -55,6 +55,7 @@ fn attention(decoding: bool) -> Spec {
         decoding,
         short_context: false,
         softcapped: false,
+        has_sinks: false,
         int8_kv_cache: false,
         deterministic: false,
     })

@@ -17,6 +17,7 @@ pub struct AttentionSpec {
     /// Whether each row is known to see only a few pages.
     pub short_context: bool,
     pub softcapped: bool,
+    pub has_sinks: bool,
     /// Whether the KV cache holds 8-bit integers, and not f16.
     pub int8_kv_cache: bool,
     /// Whether a row's bits must not depend on the rest of the batch.
@@ -33,6 +34,13 @@ impl AttentionSpec {
     /// The numbers of a head in the KV cache, which are padded for the tensor cores.
     pub fn padded_dim(&self) -> usize {
         self.head_dim.next_multiple_of(16)
+    }
+
+    /// In CUDA, the warps that share out the dimensions of the same queries' results. One warp has the registers for
+    /// the sums of 256, and each takes whole steps of 16.
+    pub fn value_warps(&self) -> usize {
+        let dim = self.padded_dim();
+        if dim > 256 && dim.is_multiple_of(32) { 2 } else { 1 }
     }
 
     /// The bytes of 16 positions of one head in the KV cache.

@@ -55,6 +55,7 @@ pub enum Spec {
         /// The queries in a block of that attention.
         queries: usize,
         segment_keys: usize,
+        has_sinks: bool,
     },
     /// Computes the RoPE cos and sin of a step's positions. Only CUDA has it.
     RopeTable,
@@ -76,7 +77,7 @@ pub enum Spec {
     },
     /// Looks rows up in an embedding table. With no layout, the table is plain f32.
     Embed(Option<Layout>),
-    /// Computes `activation(norm(x)) · times + plus`, or gathers rows.
+    /// Computes `(activation(norm(x)) · times + plus) · scale`, or gathers rows or columns.
     Elementwise {
         /// The columns that one block takes.
         block_cols: usize,
@@ -85,6 +86,8 @@ pub enum Spec {
     Route { experts: usize, groups: Option<ExpertGroups> },
     /// Groups a MoE layer's rows by expert, for the GEMM.
     Sort { experts: usize },
+    /// Adds the experts' biases to their results, and may apply a clamped SwiGLU.
+    ExpertEpilogue,
     /// Adds up the weighted results of each token's experts.
     Combine,
     /// Samples a token from each row of logits.

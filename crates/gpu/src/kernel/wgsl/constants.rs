@@ -30,11 +30,12 @@ impl Constants {
             Spec::Prepare { plain: false, .. } => constants.define("MMA_SIDE", features.matrix_shape().side),
             Spec::Attention(ref attention) => constants.define_attention(attention, schedule),
             Spec::StoreKv(ref attention) => constants.define_heads(attention, schedule.threads / schedule.team),
-            Spec::Merge { head_dim, gqa_group, segment_keys, .. } => {
+            Spec::Merge { head_dim, gqa_group, segment_keys, has_sinks, .. } => {
                 constants.define("HEAD_DIM", head_dim);
                 constants.define("PADDED_DIM", head_dim.next_multiple_of(16));
                 constants.define("GQA_GROUP", gqa_group);
                 constants.define("SEGMENT_KEYS", segment_keys);
+                constants.define("HAS_SINKS", has_sinks);
             }
             Spec::Conv { taps, .. } => {
                 constants.define("CONV_TAPS", taps);
@@ -69,6 +70,7 @@ impl Constants {
             | Spec::Rope
             | Spec::RopeTable
             | Spec::Elementwise { .. }
+            | Spec::ExpertEpilogue
             | Spec::Combine
             | Spec::Unsort
             | Spec::Sample
@@ -253,6 +255,7 @@ impl Constants {
         self.define_heads(attention, new_kv_heads + schedule.queries);
         self.define("DECODING", is_decoding);
         self.define("SOFTCAPPED", attention.softcapped);
+        self.define("HAS_SINKS", attention.has_sinks);
         self.define("GQA_GROUP", attention.gqa_group);
         self.define("QUERIES", schedule.queries);
         self.define("SEGMENT_KEYS", schedule.segment_tiles * schedule.tokens);

@@ -1,7 +1,8 @@
-// Computes `activation(norm(x)) · times + plus`, where no matmul can take that in. It can also gather its rows: those
-// whose logits are wanted, or the hidden states that an MTP head starts from.
+// Computes `(activation(norm(x)) · times + plus) · scale`, where no matmul can take that in. It can also read only some
+// columns of `x`, or gather its rows: those whose logits are wanted, or the hidden states that an MTP head starts from.
 //
-// Layout: all are rows of `args.width` numbers, but `times` has one for each `args.times_run` of them.
+// Layout: all are rows of `args.width` numbers, but `times` has one for each `args.times_run` of them, and `x` has
+// `args.x_width`.
 // Grid: x runs over rows, and y over a row's runs of columns. A norm spans one run.
 // Order: that of `norm.wgsl`.
 
@@ -26,9 +27,10 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
 
     let first_column = block.y * args.run;
     let columns = min(args.run, args.width - first_column);
-    let stats = norm_stats(thread, input_row * args.width + first_column, columns);
+    let input_start = input_row * args.x_width + args.x_start + first_column;
+    let stats = norm_stats(thread, input_start, columns);
     for (var column = 4u * thread; column < columns; column += 4u * THREADS) {
-        let x = load_four(args.x, input_row * args.width + first_column, column, columns);
+        let x = load_four(args.x, input_start, column, columns);
         let normed = normalize_four(x, stats, column, columns);
         let first_index = row * args.width + first_column + column;
         for (var i = 0u; i < min(4u, columns - column); i++) {
@@ -36,7 +38,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
             let times = load_float_or(args.times, index / args.times_run, 1.0);
             let activated = activate(args.activation_kind, args.activation_constant, normed[i]);
             let plus = load_float_or(args.plus, index, 0.0);
-            store_float(args.out, index, fma(activated, times, plus));
+            store_float(args.out, index, fma(activated, times, plus) * args.scale);
         }
     }
 }

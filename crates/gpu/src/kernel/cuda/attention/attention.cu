@@ -14,10 +14,12 @@
 //   GQA_GROUP            the query heads of each KV head
 //   DECODING             Each span is one row, whose key and value this kernel also writes to the KV cache.
 //   SOFTCAPPED           whether the scores go through `softcap · tanh(score / softcap)`
+//   HAS_SINKS            whether each query head has a sink, which joins the softmax's sum last
 //   TILE_KEYS            the keys in a tile
 //   STAGES               the tiles in the cp.async pipeline
 //   QUERY_WARPS          the warps that have different queries, 16 each
 //   KEY_WARPS            the warps that have the same queries, and share each tile's keys
+//   VALUE_WARPS          the warps that have the same queries and keys, and share the results' dimensions
 //   MIN_SEGMENT_TILES    the fewest tiles that are worth a segment
 //   FIXED_SEGMENT_TILES  Unless it is 0, a segment has so many tiles, and then the order does not depend on the batch.
 
@@ -67,7 +69,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
         // The state of this warp's online softmax. The sums are relative to the greatest scores so far.
         // `sums` are the weighted values, with an accumulator for each 8 dimensions. With KV_INT8, `sum_offsets` is
         // what the bytes' offset has added to each. `weight_sums` is this lane's share of the denominators.
-        float sums[PADDED_DIM / 8][4] = {};
+        float sums[WARP_DIMS / 8][4] = {};
         float sum_offsets[4] = {};
         float max_scores[2] = {NO_MAX_SCORE, NO_MAX_SCORE};
         float weight_sums[2] = {};

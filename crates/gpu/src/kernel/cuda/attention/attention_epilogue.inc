@@ -1,4 +1,4 @@
-// The epilogue of `attention.cu`, for several key warps. The last split to finish merges the `partials` of all segments
+// The epilogue of `attention.cu`, with MERGES. The last split to finish merges the `partials` of all segments
 // into `merged`. Then it divides by the softmax's sum, applies any gate, and writes the results.
 //
 // The loads come before all else, so that they are in flight together.
@@ -50,7 +50,7 @@ for (int i = 0; i < THREAD_PIECES; i++) {
     if (threadIdx.x + i * THREADS >= query_count * RESULT_PIECES) {
         break;
     }
-    const float inverse = 1 / merged[i].weight_sum;
+    const float inverse = 1 / softmax_sum(query_of(i), merged[i].max_score, merged[i].weight_sum);
     const float sums[4] = {merged[i].sum.x, merged[i].sum.y, merged[i].sum.z, merged[i].sum.w};
     float* out = args.out + output_index(query_of(i), 4 * piece_of(i));
     UNROLL

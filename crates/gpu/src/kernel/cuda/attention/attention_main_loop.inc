@@ -93,7 +93,7 @@ for (u32 tile = segment_begin; tile < segment_end; tile++) {
         }
         if (__any_sync(FULL_WARP, factors[0] != 1 || factors[1] != 1)) {
             UNROLL
-            for (int i = 0; i < PADDED_DIM / 2; i++) {
+            for (int i = 0; i < WARP_DIMS / 2; i++) {
                 sums[i / 4][i % 4] *= factors[i % 4 / 2];
             }
             UNROLL
@@ -121,8 +121,8 @@ for (u32 tile = segment_begin; tile < segment_end; tile++) {
                 mma_f16(sum_offsets, weights, INT8_OFFSETS, INT8_OFFSETS);
             }
             UNROLL
-            for (int step = 0; step < PADDED_DIM / 16; step++) {
-                blocks[b].values.load_fragment<true>(v, step);
+            for (int step = 0; step < WARP_DIMS / 16; step++) {
+                blocks[b].values.load_fragment<true>(v, warp_dimension / 16 + step);
                 mma_f16(sums[2 * step], weights, v[0], v[1]);
                 mma_f16(sums[2 * step + 1], weights, v[2], v[3]);
             }

@@ -9,8 +9,10 @@ const u32 warp = threadIdx.x / 32;
 const u32 lane = threadIdx.x % 32;
 const u32 kv_head = blockIdx.y;
 const u32 query_heads = GQA_GROUP * args.kv_cache.kv_heads;
-const u32 query_warp = warp / KEY_WARPS;
-const u32 key_warp = warp % KEY_WARPS;
+const u32 query_warp = warp / (VALUE_WARPS * KEY_WARPS);
+const u32 key_warp = warp / VALUE_WARPS % KEY_WARPS;
+// The first dimension of the results that this warp sums.
+const u32 warp_dimension = warp % VALUE_WARPS * WARP_DIMS;
 
 u32 first_query;
 Span span;
@@ -169,4 +171,12 @@ auto output_index = [&](u32 query, u32 dimension) {
     query += first_query;
     const u64 row = span.first_row + query / GQA_GROUP;
     return (row * query_heads + kv_head * GQA_GROUP + query % GQA_GROUP) * HEAD_DIM + dimension;
+};
+// The denominator of a query's softmax: the sum of its keys' weights, and the weight of any sink.
+auto softmax_sum = [&](u32 query, float max_score, float weight_sum) {
+    if (!HAS_SINKS) {
+        return weight_sum;
+    }
+    const float sink = args.sinks[kv_head * GQA_GROUP + (first_query + query) % GQA_GROUP];
+    return __fadd_rn(weight_sum, fast_exp2(fmaf(sink, LOG2_E, -max_score)));
 };

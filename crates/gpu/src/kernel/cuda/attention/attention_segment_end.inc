@@ -1,9 +1,9 @@
-// What `attention.cu` does with the `sums` of a finished segment. With one key warp there is only one segment, so each
-// warp writes its own results and the kernel ends. Several key warps merge theirs by way of shared memory.
+// What `attention.cu` does with the `sums` of a finished segment. Without MERGES there is only one segment, so each
+// warp writes its own results and the kernel ends. Otherwise they are merged by way of shared memory.
 {
     // With KV_INT8, the bytes' offset and their factor of 2^−24 are taken out.
     UNROLL
-    for (int i = 0; i < KV_INT8 * PADDED_DIM / 2; i++) {
+    for (int i = 0; i < KV_INT8 * WARP_DIMS / 2; i++) {
         sums[i / 4][i % 4] = __fsub_rn(sums[i / 4][i % 4], sum_offsets[i % 4]) * 0x1p24f;
     }
     UNROLL
@@ -12,29 +12,30 @@
         if (lane_queries[r] >= query_count) {
             continue;
         }
-        if (KEY_WARPS > 1) {
+        if (MERGES) {
             float2* results = (float2*)memory.results[key_warp][lane_queries[r]];
             UNROLL
-            for (int n = 0; n < PADDED_DIM / 8; n++) {
-                results[4 * n + lane % 4] = {sums[n][2 * r], sums[n][2 * r + 1]};
+            for (int n = 0; n < WARP_DIMS / 8; n++) {
+                results[warp_dimension / 2 + 4 * n + lane % 4] = {sums[n][2 * r], sums[n][2 * r + 1]};
             }
-            if (lane % 4 == 0) {
+            if (lane % 4 == 0 && warp_dimension == 0) {
                 results[2 * RESULT_PIECES] = {max_scores[r], weight_sum};
             }
             continue;
         }
 
-        const u64 index = output_index(lane_queries[r], lane % 4 * 2);
-        const float inverse = 1 / weight_sum;
+        const u32 lane_dimension = warp_dimension + lane % 4 * 2;
+        const u64 index = output_index(lane_queries[r], lane_dimension);
+        const float inverse = 1 / softmax_sum(lane_queries[r], max_scores[r], weight_sum);
         // `i` counts the lane's dimensions, of which it has two in each eight.
-        auto exists = [&](int i) { return PADDED_DIM == HEAD_DIM || i / 2 * 8 + lane % 4 * 2 + i % 2 < HEAD_DIM; };
+        auto exists = [&](int i) { return PADDED_DIM == HEAD_DIM || i / 2 * 8 + lane_dimension + i % 2 < HEAD_DIM; };
         UNROLL
-        for (int i = 0; i < PADDED_DIM / 4; i++) {
+        for (int i = 0; i < WARP_DIMS / 4; i++) {
             sums[i / 2][2 * r + i % 2] *=
                 args.gate && exists(i) ? inverse * args.gate[index + i / 2 * 8 + i % 2] : inverse;
         }
         UNROLL
-        for (int i = 0; i < PADDED_DIM / 4; i += 2) {
+        for (int i = 0; i < WARP_DIMS / 4; i += 2) {
             const float2 pair = {sums[i / 2][2 * r], sums[i / 2][2 * r + 1]};
             if (HEAD_DIM % 2 == 0 && exists(i)) {
                 *(float2*)(args.out + index + 4 * i) = pair;
@@ -47,7 +48,7 @@
             }
         }
     }
-    if (KEY_WARPS == 1) {
+    if (!MERGES) {
         return;
     }
     __syncthreads();

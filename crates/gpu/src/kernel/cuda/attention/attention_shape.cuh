@@ -8,17 +8,21 @@ constexpr int TILE_KV_BLOCKS = TILE_KEYS / 16;
 constexpr int WARP_KV_BLOCKS = TILE_KV_BLOCKS / KEY_WARPS;
 // A query's result is so many pieces of four dimensions.
 constexpr int RESULT_PIECES = PADDED_DIM / 4;
-// With several key warps: the most queries of a block, and the pieces of their results that each thread merges.
+// The dimensions of the results that one warp sums.
+constexpr int WARP_DIMS = PADDED_DIM / VALUE_WARPS;
+// Whether the warps hand their results on through shared memory, to be merged with those of other keys.
+constexpr bool MERGES = QUERY_WARPS == 1 && KEY_WARPS * VALUE_WARPS > 1;
+// With MERGES: the most queries of a block, and the pieces of their results that each thread merges.
 constexpr int MERGED_QUERIES = DECODING ? constexpr_min(GQA_GROUP, 16) : 16;
-constexpr int THREAD_PIECES = KEY_WARPS > 1 ? div_ceil(MERGED_QUERIES * RESULT_PIECES, THREADS) : 1;
+constexpr int THREAD_PIECES = MERGES ? div_ceil(MERGED_QUERIES * RESULT_PIECES, THREADS) : 1;
 // The greatest score before any key is seen. It is finite, so that subtracting it from itself gives 0.
 constexpr float NO_MAX_SCORE = -1e30f;
 
 struct Shared {
     union {
         KvBlock tiles[STAGES][TILE_KV_BLOCKS];
-        // With several key warps: each one's result for each query, followed by its greatest score and its softmax sum.
-        float4 results[KEY_WARPS][KEY_WARPS > 1 ? 16 : 1][RESULT_PIECES + 1];
+        // With MERGES: each key warp's result for each query, followed by its greatest score and its softmax sum.
+        float4 results[KEY_WARPS][MERGES ? 16 : 1][RESULT_PIECES + 1];
     };
     F16Vectors queries[QUERY_WARPS];
     float query_scales[BLOCK_QUERIES];

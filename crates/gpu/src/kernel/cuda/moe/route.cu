@@ -129,6 +129,6 @@ KERNEL(THREADS, 1) {
                                                             : args.scale;
     __syncwarp();
     for (u32 k = lane; k < args.top_k; k += 32) {
-        out[args.top_k + k] *= factor;
+        out[args.top_k + k] *= args.expert_scales ? factor * args.expert_scales[(u32)out[k]] : factor;
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! - In a large prefill, each warp has 16 queries of its own and reads all keys.
 //! - Otherwise the block has 16 queries, its warps share out the keys, and so may several blocks (flash decoding).
+//!
+//! With heads wider than 256, each such warp is several [value warps](AttentionSpec::value_warps).
 
 use super::occupancy::{deepest_pipeline, shared_bytes_among};
 use crate::kernel::schedule::{Schedule, WARP_THREADS};
@@ -23,8 +25,13 @@ const TUNED_PREFILL_BLOCKS: [(usize, usize); 5] = [(64, 1), (128, 1), (128, 3), 
 const TUNED_SEGMENT_KEYS: [usize; 4] = [64, 128, 256, 512];
 
 /// The queries of a block that follow from its threads and key warps.
-pub fn block_queries(schedule: &Schedule) -> usize {
-    MMA_SIDE * (schedule.warps() / schedule.key_warps.max(1))
+pub fn block_queries(schedule: &Schedule, attention: &AttentionSpec) -> usize {
+    MMA_SIDE * (schedule.warps() / (schedule.key_warps.max(1) * attention.value_warps()))
+}
+
+/// Whether the block has the second shape. This is the kernel's `MERGES`.
+fn merges(schedule: &Schedule, attention: &AttentionSpec) -> bool {
+    schedule.key_warps > 1 || (attention.value_warps() > 1 && schedule.queries == MMA_SIDE)
 }
 
 pub fn shared_bytes(schedule: &Schedule, attention: &AttentionSpec) -> usize {
@@ -62,13 +69,15 @@ pub fn check(schedule: &Schedule, attention: &AttentionSpec) -> Result<()> {
         key_warps > 0 && tile_keys.is_multiple_of(MMA_SIDE * key_warps),
         "{key_warps} key warps cannot share a tile of {tile_keys} keys in blocks of {MMA_SIDE}"
     );
-    if key_warps > 1 {
-        let required = WARP_THREADS * key_warps;
+    let warp_set = WARP_THREADS * attention.value_warps();
+    ensure!(threads.is_multiple_of(warp_set), "these heads need a multiple of {warp_set} threads, not {threads}");
+    if merges(schedule, attention) {
+        let required = warp_set * key_warps;
         ensure!(threads == required, "{key_warps} key warps need {required} threads, not {threads}");
     } else {
         ensure!(splits == 1 && !attention.deterministic, "split or deterministic attention needs at least 2 key warps");
     }
-    let required = block_queries(schedule);
+    let required = block_queries(schedule, attention);
     ensure!(queries == required, "{threads} threads in {key_warps} key warps take {required} queries, not {queries}");
     Ok(())
 }
@@ -103,7 +112,12 @@ pub fn choose(attention: &AttentionSpec, target: &Target) -> Option<Schedule> {
         // A few tokens after a long prefix, as in a chat, fill the GPU only if their keys are shared out.
         (fitted.prefill_blocks_per_sm * sms / blocks).clamp(1, fitted.max_prefill_splits)
     };
-    TILE_KEYS.into_iter().find_map(|tile_keys| fit_shared_keys(attention, target, tile_keys, splits))
+    // On the smallest cards, the widest heads leave room for no more than one key warp's share.
+    let narrowest_tile = (attention.value_warps() > 1).then_some(MMA_SIDE);
+    TILE_KEYS
+        .into_iter()
+        .chain(narrowest_tile)
+        .find_map(|tile_keys| fit_shared_keys(attention, target, tile_keys, splits))
 }
 
 fn choose_for_large_prefill(attention: &AttentionSpec, target: &Target) -> Option<Schedule> {
@@ -117,8 +131,13 @@ fn choose_for_large_prefill(attention: &AttentionSpec, target: &Target) -> Optio
     };
     let max_stages = target.profile().pipeline_depths.prefill_attention;
     let best_threads = if attention.head_dim > NARROW_HEAD_DIM { 256 } else { 128 };
-    [(best_threads, 64), (128, 64), (128, 32), (64, 16)].into_iter().find_map(|(threads, tile_keys)| {
-        let schedule = with_own_queries(&base, threads, tile_keys);
+    // Tiles of the widest heads are short, so that two of them fit and one can be fetched while the other is read.
+    let blocks = match attention.value_warps() {
+        1 => [(best_threads, 64), (128, 64), (128, 32), (64, 16)],
+        _ => [(256, 32), (256, 16), (128, 16), (64, 16)],
+    };
+    blocks.into_iter().find_map(|(threads, tile_keys)| {
+        let schedule = with_own_queries(&base, attention, threads, tile_keys);
         deepest_pipeline(&schedule, max_stages, |schedule| shared_bytes(schedule, attention) <= target.shared_bytes)
     })
 }
@@ -129,7 +148,7 @@ fn fit_shared_keys(attention: &AttentionSpec, target: &Target, tile_keys: usize,
     let depths = &target.profile().pipeline_depths;
     let segment_keys = if attention.deterministic { fitted.deterministic_segment_keys } else { fitted.segment_keys };
     let base = Schedule { resident: 1, queries: MMA_SIDE, splits, team: team(attention), ..Schedule::default() };
-    let schedule = with_shared_keys(&base, tile_keys, segment_keys);
+    let schedule = with_shared_keys(&base, attention, tile_keys, segment_keys);
 
     let deepest_among = |blocks: usize, max_stages: usize| {
         let room = shared_bytes_among(blocks, target);
@@ -149,31 +168,33 @@ fn fit_shared_keys(attention: &AttentionSpec, target: &Target, tile_keys: usize,
 }
 
 /// Gives `base` a block in which each warp has its own queries.
-fn with_own_queries(base: &Schedule, threads: usize, tile_keys: usize) -> Schedule {
-    Schedule { threads, tokens: tile_keys, queries: threads / WARP_THREADS * MMA_SIDE, ..base.clone() }
+fn with_own_queries(base: &Schedule, attention: &AttentionSpec, threads: usize, tile_keys: usize) -> Schedule {
+    let queries = threads / (WARP_THREADS * attention.value_warps()) * MMA_SIDE;
+    Schedule { threads, tokens: tile_keys, queries, ..base.clone() }
 }
 
 /// Gives `base` a block in which the warps share out each tile's keys.
-fn with_shared_keys(base: &Schedule, tile_keys: usize, segment_keys: usize) -> Schedule {
+fn with_shared_keys(base: &Schedule, attention: &AttentionSpec, tile_keys: usize, segment_keys: usize) -> Schedule {
     let key_warps = tile_keys / MMA_SIDE;
     let segment_tiles = segment_keys / tile_keys;
-    Schedule { threads: key_warps * WARP_THREADS, tokens: tile_keys, key_warps, segment_tiles, ..base.clone() }
+    let threads = key_warps * attention.value_warps() * WARP_THREADS;
+    Schedule { threads, tokens: tile_keys, key_warps, segment_tiles, ..base.clone() }
 }
 
 /// Varies the default's depth, tiles and splits, but keeps its shape of block.
-pub fn alternatives(default: &Schedule, target: &Target) -> Vec<Schedule> {
+pub fn alternatives(default: &Schedule, attention: &AttentionSpec, target: &Target) -> Vec<Schedule> {
     let mut schedules = Vec::new();
     for stages in 1..=target.profile().pipeline_depths.split_attention {
-        if default.key_warps == 1 {
+        if !merges(default, attention) {
             for (threads, resident) in TUNED_PREFILL_BLOCKS {
                 let base = Schedule { stages, resident, ..default.clone() };
-                schedules.extend(TILE_KEYS.map(|tile_keys| with_own_queries(&base, threads, tile_keys)));
+                schedules.extend(TILE_KEYS.map(|tile_keys| with_own_queries(&base, attention, threads, tile_keys)));
             }
         } else {
             let split_counts = [default.splits, default.splits.div_ceil(2), 2 * default.splits];
             for tile_keys in TILE_KEYS {
                 for segment_keys in TUNED_SEGMENT_KEYS {
-                    let base = with_shared_keys(default, tile_keys, segment_keys);
+                    let base = with_shared_keys(default, attention, tile_keys, segment_keys);
                     schedules.extend(split_counts.map(|splits| Schedule { stages, splits, ..base.clone() }));
                 }
             }

@@ -67,7 +67,7 @@ pub fn complete(schedule: &mut Schedule, spec: &Spec, target: &Target) {
     match spec {
         Spec::Gemv(matmul) => schedule.part_blocks = gemv::deal_blocks(matmul, target, schedule.threads, 1),
         Spec::Gemm(matmul) => schedule.part_blocks = gemm::part_blocks(schedule, matmul),
-        Spec::Attention(_) => schedule.queries = attention::block_queries(schedule),
+        Spec::Attention(layer) => schedule.queries = attention::block_queries(schedule, layer),
         _ => {}
     }
 }
@@ -87,7 +87,7 @@ pub fn alternatives(default: &Schedule, spec: &Spec, target: &Target) -> Vec<Sch
     match spec {
         Spec::Gemv(matmul) => nearest_first(gemv::alternatives(matmul, target), default),
         Spec::Gemm(matmul) => gemm::alternatives(matmul, target),
-        Spec::Attention(_) => nearest_first(attention::alternatives(default, target), default),
+        Spec::Attention(layer) => nearest_first(attention::alternatives(default, layer, target), default),
         _ => Vec::new(),
     }
 }

@@ -33,7 +33,7 @@ pub fn choose(spec: &Spec, target: &Target) -> Option<Schedule> {
         }
         Spec::Sample | Spec::Sort { .. } => with_threads(MAX_THREADS),
         Spec::Transform { .. } | Spec::Unsort | Spec::Bandwidth => with_threads(256),
-        Spec::Embed(_) | Spec::Combine | Spec::Rope | Spec::Route { .. } => with_threads(128),
+        Spec::Embed(_) | Spec::ExpertEpilogue | Spec::Combine | Spec::Rope | Spec::Route { .. } => with_threads(128),
         Spec::RopeTable | Spec::Timestamp => with_threads(64),
         Spec::Merge { .. } | Spec::Gemv(_) | Spec::Gemm(_) | Spec::Attention(_) | Spec::StoreKv(_) => return None,
     };

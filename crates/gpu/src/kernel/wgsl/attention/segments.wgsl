@@ -5,7 +5,10 @@
 //
 // `args.partials` is [row][query head][segment][PADDED_DIM + 4]. Each entry has the sum of the weighted values, then
 // the greatest score, then the sum of the weights, and two numbers of padding.
+//
+// With HAS_SINKS, each query head's sink joins the sum of the weights last.
 
+#include "common/math.wgsl"
 #include "common/prelude.wgsl"
 
 // Stands for −∞ as the greatest of no scores.
@@ -34,7 +37,12 @@ fn partial_start(row: u32, query_head: u32, segment: u32) -> u32 {
 // Stores one number of the attention's result, times its gate, unless the dimension is padding.
 fn store_output(row: u32, query_head: u32, dim: u32, merged: SoftmaxState) {
     let index = (row * args.kv_cache.kv_heads * GQA_GROUP + query_head) * HEAD_DIM + dim;
+    var weight_sum = merged.z;
+    #if HAS_SINKS
+        // The exponent is capped so that the sum stays finite.
+        weight_sum += exp2(min(load_float(args.sinks, query_head) * LOG2_E - merged.y, 120.0));
+    #end
     if dim < HEAD_DIM {
-        store_float(args.out, index, merged.x / merged.z * load_float_or(args.gate, index, 1.0));
+        store_float(args.out, index, merged.x / weight_sum * load_float_or(args.gate, index, 1.0));
     }
 }

@@ -103,7 +103,8 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     for (var rank = thread; rank < args.top_k; rank += THREADS) {
         let expert = u32(load_float(args.out, out_start + rank));
         let weight = weight_of(load_float(args.scores, scores_start + expert), max_score, softmax_sum);
-        let scaled = weight * args.scale / select(1.0, chosen_sum, args.renormalize == 1u);
+        let scale = args.scale * load_float_or(args.expert_scales, expert, 1.0);
+        let scaled = weight * scale / select(1.0, chosen_sum, args.renormalize == 1u);
         store_float(args.out, out_start + args.top_k + rank, select(scaled, max_score, max_key == NONE));
     }
 }
