@@ -11,7 +11,8 @@ use lowbeam_plan::WeightRole;
 use serde_json::{Value, json};
 
 /// The shapes that [`random`] knows.
-pub const SHAPES: &[&str] = &["qwen3-0.6b", "qwen3-8b", "qwen3-30b-a3b", "qwen3.8-27b", "qwen3-8b-hadamard"];
+pub const SHAPES: &[&str] =
+    &["qwen3-0.6b", "qwen3-8b", "qwen3-30b-a3b", "qwen3.8-27b", "qwen3-8b-hadamard", "gemma4-26b-a4b", "gpt-oss-20b"];
 
 /// The Hadamard block of Bonsai 2.
 const HADAMARD_BLOCK_LEN: usize = 1024;
@@ -46,6 +47,18 @@ pub fn random(shape: &str, codec: Codec) -> Result<Model> {
             "num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256, "linear_num_value_heads": 48,
             "vocab_size": 248_320, "max_position_embeddings": 262_144, "rope_theta": 1e7,
         }),
+        "gemma4-26b-a4b" => json!({
+            "model_type": "gemma4", "num_hidden_layers": 30, "hidden_size": 2816, "intermediate_size": 2112,
+            "num_attention_heads": 16, "head_dim": 256, "num_global_key_value_heads": 2, "attention_k_eq_v": true,
+            "enable_moe_block": true, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704,
+            "hidden_size_per_layer_input": 0, "sliding_window": 1024, "final_logit_softcapping": 30,
+            "vocab_size": 262_144, "max_position_embeddings": 262_144,
+        }),
+        "gpt-oss-20b" => json!({
+            "model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880, "intermediate_size": 2880,
+            "num_attention_heads": 64, "head_dim": 64, "num_local_experts": 32,
+            "vocab_size": 201_088, "max_position_embeddings": 131_072, "rope_theta": 150_000,
+        }),
         _ => return Err(unknown("shape", shape, SHAPES)),
     };
     let common = json!({
@@ -79,6 +92,7 @@ fn unknown(what: &str, name: &str, known: &[&str]) -> Error {
 fn generate(config: &Config, mut generator: Generator) -> Result<Model> {
     let (family, config) = family_and_text_config(config)?;
     let architecture = read_architecture(family, &config)?;
+    generator.has_small_key_norms = family.name.starts_with("gemma4");
     let mtp_head = if config.get("mtp_num_hidden_layers").is_some() { MtpHead::Included } else { MtpHead::Skipped };
     let layout = Layout { zero_centered_norms: false, transposed: false, ..family.hf_layout };
     Model::new(family, architecture.as_ref(), Weights::new(&mut generator, layout), mtp_head)
@@ -88,6 +102,9 @@ fn generate(config: &Config, mut generator: Generator) -> Result<Model> {
 struct Generator {
     codec: Codec,
     has_hadamard_basis: bool,
+    /// Gemma 4 does not scale its attention scores, and its trained norms of the keys make up for that. Without this,
+    /// its softmax would be so sharp as to magnify every rounding.
+    has_small_key_norms: bool,
     rng: fastrand::Rng,
 }
 
@@ -99,9 +116,11 @@ impl Source for Generator {
     fn take(&mut self, name: &str, purpose: Purpose, shape: &[usize]) -> Result<Tensor> {
         let (low, high) = match purpose {
             Purpose::Matrix(role) => return self.matrix(name, role, shape[0], shape[1]),
+            Purpose::Vector(_) if self.has_small_key_norms && name.ends_with(".k_norm.weight") => (0.1, 0.2),
             Purpose::Vector(VectorKind::ConvKernel { .. }) => (-0.8, 0.8),
             // This spans from heads that remember a hundred tokens to heads that forget in a few.
             Purpose::Vector(VectorKind::Decay) => (-4.5, -0.5),
+            Purpose::Vector(VectorKind::Scale) => (0.6, 1.0),
             Purpose::Vector(VectorKind::Bias) => (-0.2, 0.2),
             Purpose::Vector(VectorKind::NormWeight | VectorKind::PlainNormWeight | VectorKind::RopeFactors) => {
                 (0.8, 1.2)
@@ -114,7 +133,7 @@ impl Source for Generator {
 
 impl Generator {
     fn new(codec: Codec) -> Self {
-        Self { codec, has_hadamard_basis: false, rng: fastrand::Rng::with_seed(1) }
+        Self { codec, has_hadamard_basis: false, has_small_key_norms: false, rng: fastrand::Rng::with_seed(1) }
     }
 
     fn matrix(&mut self, name: &str, role: WeightRole, rows: usize, cols: usize) -> Result<Tensor> {

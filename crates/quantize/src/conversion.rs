@@ -85,7 +85,7 @@ impl Conversion {
                 size::choose_targets(budget, &sensitivities.by_matrix, &mut pending, &self.options)?;
             }
             encode_in_running_order(&runner, &dataset.tokens, prepass.tied_head.as_ref(), &mut pending, &mut output)?;
-        } else if !self.codecs.is_lossless {
+        } else if !self.codecs.is_lossless && plan.has_boundary_in_every_layer() {
             imatrix = Imatrix::estimate(plan, backend, self.window(), &mut output)?;
         }
 
@@ -131,6 +131,13 @@ impl Conversion {
             Some(_) if self.codecs.is_lossless => {
                 self.notes.push("the codec leaves calibration nothing to gain, so it is left out".into());
                 return Ok(None);
+            }
+            _ if !plan.has_boundary_in_every_layer() => {
+                return Err(Error::Option(
+                    "calibration runs a layer at a time, but this model's layers also read its embeddings or each \
+                     other's KV caches: convert it to a codec, with no calibration and no size"
+                        .into(),
+                ));
             }
             Some(Calibration::Text(content)) => {
                 let dataset = Dataset::from_text(content, &Tokenizer::new(&self.text)?, plan, window, max_tokens)?;

@@ -265,7 +265,9 @@ fn divergence(model: &Path, scratch: &Scratch) -> f64 {
 fn calibration_brings_every_family_nearer_to_its_original() {
     let scratch = Scratch::new();
     let text = sample_text(&scratch, 0);
-    for model in ["hf/qwen2", "hf/gemma3", "hf/qwen3_moe", "hf/qwen3_5", "hf/qwen3_5_moe", "gguf/llama-Q8_0.gguf"] {
+    let dense = ["hf/qwen2", "hf/gemma3", "hf/qwen3_5", "gguf/llama-Q8_0.gguf"];
+    let sparse = ["hf/qwen3_moe", "hf/qwen3_5_moe", "hf/gemma4_moe", "hf/gpt_oss"];
+    for model in dense.into_iter().chain(sparse) {
         let divergence_with = |args: &[&str]| {
             convert(fixture(model), &scratch, args).succeeds();
             divergence(&fixture(model), &scratch)
@@ -273,6 +275,18 @@ fn calibration_brings_every_family_nearer_to_its_original() {
         let plain = divergence_with(&[]);
         let calibrated = divergence_with(&["--calibrate", &text]);
         assert!(calibrated < 0.8 * plain, "{model}: {calibrated}, and {plain} without");
+    }
+}
+
+#[test]
+fn layers_that_read_more_than_the_residual_stream_are_converted_but_not_calibrated() {
+    let scratch = Scratch::new();
+    let model = fixture("hf/gemma4");
+    convert(&model, &scratch, &["--codec", "q8_2f"]).succeeds();
+    let kl = divergence(&model, &scratch);
+    assert!(kl < 0.02, "{kl}");
+    for args in [["--calibrate", "self"], ["--size", "300kB"]] {
+        assert_has(&convert(&model, &scratch, &args).fails(2), &["a layer at a time", "no calibration"]);
     }
 }
 

@@ -136,6 +136,22 @@ fn a_moe_layer_decodes_in_nine_launches() {
 }
 
 #[test]
+fn the_biases_of_experts_take_two_launches_and_sinks_none() {
+    let expected = "gemv attention gemv | elementwise gemv route gemv expert_epilogue gemv expert_epilogue combine";
+    for target in [CUDA, WGSL] {
+        assert_launches(&first_layer(&tiny("gpt_oss"), target), decode(), expected);
+    }
+}
+
+#[test]
+fn the_norm_of_the_values_and_a_layers_scalar_take_no_launch() {
+    let expected = "gemv attention gemv elementwise | gemv gemv elementwise";
+    for target in [CUDA, WGSL] {
+        assert_launches(&first_layer(&tiny("gemma4_unified"), target), decode(), expected);
+    }
+}
+
+#[test]
 fn a_gated_delta_net_layer_decodes_in_five_launches_or_six() {
     let plan = tiny("qwen3_5");
     let cuda = first_layer(&plan, CUDA);

@@ -4,7 +4,7 @@ use super::norm::{NormArgs, norm};
 use crate::Result;
 use crate::builder::ModelBuilder;
 use crate::rope::RopeArgs;
-use crate::weights::{Channels, MatrixSpec, Name, Projection};
+use crate::weights::{Channels, MatrixSpec, Name, Projection, VectorKind};
 use lowbeam_plan::{Activation, Attention, Value, WeightRole};
 
 pub const Q_PROJ: Name = Name::new("{layer}.self_attn.q_proj.weight", "{layer}.attn_q.weight");
@@ -14,6 +14,7 @@ pub const QKV_PROJ: Name = Name::gguf_only("{layer}.attn_qkv.weight");
 pub const O_PROJ: Name = Name::new("{layer}.self_attn.o_proj.weight", "{layer}.attn_output.weight");
 pub const Q_NORM: Name = Name::new("{layer}.self_attn.q_norm.weight", "{layer}.attn_q_norm.weight");
 pub const K_NORM: Name = Name::new("{layer}.self_attn.k_norm.weight", "{layer}.attn_k_norm.weight");
+const SINKS: Name = Name::new("{layer}.self_attn.sinks", "{layer}.attn_sinks.weight");
 pub const GATE_PROJ: Name = Name::new("{layer}.self_attn.gate_proj.weight", "{layer}.attn_gate.weight");
 
 #[derive(Clone)]
@@ -39,6 +40,8 @@ pub struct AttentionArgs {
     pub output_gate: bool,
     /// A gate of the result that has a projection of its own instead.
     pub separate_gate: Option<GateArgs>,
+    /// Whether each head has a learned score that takes its share of the softmax.
+    pub has_sinks: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +68,7 @@ impl AttentionArgs {
             qk_norm_spans_heads: false,
             output_gate: false,
             separate_gate: None,
+            has_sinks: false,
         }
     }
 }
@@ -110,7 +114,8 @@ pub fn attention(model: &mut ModelBuilder, x: Value, args: &AttentionArgs) -> Re
     let q = normalize_and_rotate(model, q, Q_NORM, args.rope.as_ref(), args)?;
     let k = normalize_and_rotate(model, k, K_NORM, key_rope.as_ref(), args)?;
     let attention = Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap };
-    let mut y = model.plan.attention(q, k, v, attention)?;
+    let sinks = args.has_sinks.then(|| model.weights.vector(SINKS, VectorKind::Bias, heads, Channels::Plain));
+    let mut y = model.plan.attention_with_sinks(q, k, v, attention, sinks.transpose()?)?;
     if let Some(gate) = gate {
         let activation = args.separate_gate.map_or(Activation::Sigmoid, |gate| gate.activation);
         let gate = model.plan.activate(gate, activation)?;
@@ -127,7 +132,8 @@ fn half_of_each_head(projection: &Projection, head_dim: usize, offset: usize) ->
     projection.select_rows(head_starts.flat_map(|start| start + offset..start + offset + head_dim))
 }
 
-fn normalize_and_rotate(
+/// The QK-norm and the RoPE of the queries or of the keys.
+pub fn normalize_and_rotate(
     model: &mut ModelBuilder,
     mut x: Value,
     norm_name: Name,

@@ -11,6 +11,7 @@ pub mod mlp;
 pub mod moe;
 pub mod mtp;
 pub mod norm;
+pub mod per_layer_input;
 pub mod short_conv;
 
 pub use attention::{AttentionArgs, GateArgs, attention};

@@ -7,20 +7,20 @@ use crate::limits::{MAX_EXPERTS, MAX_WIDTH};
 use crate::weights::{Channels, ExpertNames, MatrixSpec, Name, Projection, VectorKind};
 use lowbeam_plan::{Activation, Route, Value, WeightRole};
 
-const ROUTER: Name = Name::new("{layer}.mlp.gate.weight", "{layer}.ffn_gate_inp.weight");
+pub const ROUTER: Name = Name::new("{layer}.mlp.gate.weight", "{layer}.ffn_gate_inp.weight");
 pub const ROUTER_BIAS: Name = Name::new("{layer}.mlp.expert_bias", "{layer}.exp_probs_b.bias");
 
 // GGUF always packs its experts, so a single expert's name there only says what a file without them lacks. The
 // `switch_mlp` names are MLX's.
-const GATE_EXPERTS: ExpertNames = ExpertNames {
+pub const GATE_EXPERTS: ExpertNames = ExpertNames {
     single: Name::new("{layer}.mlp.experts.{expert}.gate_proj.weight", "{layer}.ffn_gate_exps.weight"),
     packed: &[Name::new("{layer}.mlp.switch_mlp.gate_proj.weight", "{layer}.ffn_gate_exps.weight")],
 };
-const UP_EXPERTS: ExpertNames = ExpertNames {
+pub const UP_EXPERTS: ExpertNames = ExpertNames {
     single: Name::new("{layer}.mlp.experts.{expert}.up_proj.weight", "{layer}.ffn_up_exps.weight"),
     packed: &[Name::new("{layer}.mlp.switch_mlp.up_proj.weight", "{layer}.ffn_up_exps.weight")],
 };
-const DOWN_EXPERTS: ExpertNames = ExpertNames {
+pub const DOWN_EXPERTS: ExpertNames = ExpertNames {
     single: Name::new("{layer}.mlp.experts.{expert}.down_proj.weight", "{layer}.ffn_down_exps.weight"),
     packed: &[
         Name::new("{layer}.mlp.experts.down_proj", "{layer}.ffn_down_exps.weight"),
@@ -93,36 +93,47 @@ pub fn moe_or_mlp(model: &mut ModelBuilder, x: Value, sparse: Option<&MoeArgs>, 
 }
 
 pub fn moe(model: &mut ModelBuilder, x: Value, args: &MoeArgs) -> Result<Value> {
-    let hidden = model.dimensions.hidden;
-    let count = model.weights.given_or_rows(args.experts, ROUTER, MAX_EXPERTS)?;
-    let router = model.weights.projection(MatrixSpec::new(ROUTER, count, hidden).role(WeightRole::Router))?;
-    let scores = model.linear(x, &router)?;
+    let scores = router_scores(model, x, args)?;
     let shared = args.shared_expert.map(|shared| shared_expert(model, x, shared, args.activation)).transpose()?;
-
-    let weights = &mut model.weights;
-    let width = args.width.map_or_else(|| weights.expert_columns(DOWN_EXPERTS, MAX_WIDTH), Ok)?;
-    let [gate_projs, up_projs] =
-        weights.fusable_experts(GATE_UP_EXPERTS, [GATE_EXPERTS, UP_EXPERTS], count, [width, hidden])?;
-    let down_projs = weights.experts(DOWN_EXPERTS, count, [hidden, width])?;
+    let count = model.plan.shape(scores).width;
     let mut route = args.route.clone();
     if args.has_router_bias {
-        route.bias = Some(weights.vector(ROUTER_BIAS, VectorKind::Bias, count, Channels::Plain)?);
+        route.bias = Some(model.weights.vector(ROUTER_BIAS, VectorKind::Bias, count, Channels::Plain)?);
     }
-
     let route = model.plan.route(scores, route)?;
-    let gate = routed_linear(model, x, route, &gate_projs)?;
-    let up = routed_linear(model, x, route, &up_projs)?;
-    let gate = model.plan.activate(gate, args.activation)?;
-    let y = model.plan.mul(gate, up)?;
-    let y = routed_linear(model, y, route, &down_projs)?;
-    let y = model.plan.combine(y, route)?;
+    let y = routed_experts(model, x, route, count, args)?;
     match shared {
         Some(shared) => model.plan.add(y, shared),
         None => Ok(y),
     }
 }
 
-fn routed_linear(model: &mut ModelBuilder, x: Value, route: Value, experts: &[Projection]) -> Result<Value> {
+/// A score for each expert.
+pub fn router_scores(model: &mut ModelBuilder, x: Value, args: &MoeArgs) -> Result<Value> {
+    let count = model.weights.given_or_rows(args.experts, ROUTER, MAX_EXPERTS)?;
+    let spec = MatrixSpec::new(ROUTER, count, model.dimensions.hidden).role(WeightRole::Router);
+    let router = model.weights.projection(spec)?;
+    model.linear(x, &router)
+}
+
+/// The weighted sum of those of `count` gated experts that a route has chosen.
+pub fn routed_experts(model: &mut ModelBuilder, x: Value, route: Value, count: usize, args: &MoeArgs) -> Result<Value> {
+    let hidden = model.dimensions.hidden;
+    let weights = &mut model.weights;
+    let width = args.width.map_or_else(|| weights.expert_columns(DOWN_EXPERTS, MAX_WIDTH), Ok)?;
+    let [gate_projs, up_projs] =
+        weights.fusable_experts(GATE_UP_EXPERTS, [GATE_EXPERTS, UP_EXPERTS], count, [width, hidden])?;
+    let down_projs = weights.experts(DOWN_EXPERTS, count, [hidden, width])?;
+
+    let gate = routed_linear(model, x, route, &gate_projs)?;
+    let up = routed_linear(model, x, route, &up_projs)?;
+    let gate = model.plan.activate(gate, args.activation)?;
+    let y = model.plan.mul(gate, up)?;
+    let y = routed_linear(model, y, route, &down_projs)?;
+    model.plan.combine(y, route)
+}
+
+pub fn routed_linear(model: &mut ModelBuilder, x: Value, route: Value, experts: &[Projection]) -> Result<Value> {
     let weights = experts.iter().map(|expert| model.register(expert)).collect();
     model.plan.experts(x, route, weights)
 }

@@ -27,12 +27,12 @@ const PATTERN_PERIOD: usize = 6;
 const GLOBAL_ROPE_BASE: f64 = 1e6;
 const LOCAL_ROPE_BASE: f64 = 1e4;
 
-struct Gemma3 {
+pub struct Gemma3 {
     /// Its attention is that of the global layers.
-    config: DecoderConfig,
-    local_layers: LayerSet,
-    window: Option<usize>,
-    local_rope: RopeArgs,
+    pub config: DecoderConfig,
+    pub local_layers: LayerSet,
+    pub window: Option<usize>,
+    pub local_rope: Option<RopeArgs>,
 }
 
 fn from_hf(config: &Config) -> Result<Box<dyn Architecture>> {
@@ -58,7 +58,7 @@ fn from_hf(config: &Config) -> Result<Box<dyn Architecture>> {
         hf::rope(config, parameters, &decoder, config.number(base_key, ROPE_BASE)?, Rotary::WholeHead)
     };
     let global_rope = read_rope(&global, "rope_theta")?;
-    let local_rope = read_rope(&local, "rope_local_base_freq")?;
+    let local_rope = Some(read_rope(&local, "rope_local_base_freq")?);
     decoder.attention.rope = Some(global_rope);
 
     let layers = decoder.dimensions.layers;
@@ -91,14 +91,14 @@ fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architect
         LayerSet::ExceptEvery(config.optional_size(PATTERN, usize::MAX)?.unwrap_or(PATTERN_PERIOD))
     };
     let local_base = config.optional_number("rope.freq_base_swa", ROPE_BASE)?.unwrap_or(LOCAL_ROPE_BASE);
-    let local_rope = RopeArgs::new(decoder.attention.head_dim, local_base);
+    let local_rope = Some(RopeArgs::new(decoder.attention.head_dim, local_base));
     let window = Some(config.count("attention.sliding_window", MAX_CONTEXT)?).filter(|&window| window > 0);
     let local_layers = if window.is_some() { pattern } else { LayerSet::Empty };
     Ok(Box::new(Gemma3 { config: decoder, local_layers, window, local_rope }))
 }
 
 /// Sets what is the same in both formats.
-fn with_gemma_blocks(config: &Config, mut decoder: DecoderConfig) -> Result<DecoderConfig> {
+pub fn with_gemma_blocks(config: &Config, mut decoder: DecoderConfig) -> Result<DecoderConfig> {
     decoder.embedding.scale = (decoder.dimensions.hidden as f32).sqrt();
     decoder.layer.norms = LayerNorms::SANDWICH;
     decoder.attention.qk_norm = Some(decoder.layer.norm);
@@ -119,7 +119,7 @@ impl Architecture for Gemma3 {
             let mut attention_args = config.attention.clone();
             if self.local_layers.contains(layer) {
                 attention_args.window = self.window;
-                attention_args.rope = Some(self.local_rope.clone());
+                attention_args.rope = self.local_rope.clone();
             }
             x = llama_layer(model, x, config, &attention_args)?;
         }

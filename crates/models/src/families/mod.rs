@@ -1,8 +1,11 @@
 //! The model families. Each file has one family's config, its tensor names, and its forward pass.
 
+mod gemma2;
 mod gemma3;
+mod gemma4;
 mod glm4_moe;
 mod gpt2;
+mod gpt_oss;
 mod granite;
 mod laguna;
 mod lfm2;
@@ -42,6 +45,10 @@ pub const ALL: &[Family] = &[
     qwen3_5::QWEN3_5,
     qwen3_5::QWEN3_5_MOE,
     gemma3::GEMMA3,
+    gemma2::GEMMA2,
+    gemma4::GEMMA4,
+    gemma4::GEMMA4_UNIFIED,
+    gpt_oss::GPT_OSS,
     gpt2::GPT2,
     smollm3::SMOLLM3,
     phi3::PHI3,

@@ -10,8 +10,8 @@ use lowbeam_codec::Codec;
 use lowbeam_format::Checkpoint;
 use serde_json::Value;
 
-/// No family runs a model that has one of these switched on.
-const REFUSED_KEYS: &[&str] = &["use_bidirectional_attention", "add_cross_attention"];
+/// No family runs a model that attends to later text. The value `vision` is only about the tokens of an image.
+const BIDIRECTIONAL: &str = "use_bidirectional_attention";
 
 /// These change what a model computes, so they are refused unless its family reads them.
 const FEATURE_KEYS: &[&str] = &["attn_logit_softcapping", "per_layer_config", "no_rope_layers", "rope_interleaved"];
@@ -19,8 +19,16 @@ const FEATURE_KEYS: &[&str] = &["attn_logit_softcapping", "per_layer_config", "n
 /// The endings of the classes that generate text.
 const TEXT_TASKS: &[&str] = &["ForCausalLM", "ForConditionalGeneration", "LMHeadModel"];
 
-const VISION_PREFIXES: &[&str] =
-    &["visual.", "vision_tower.", "vision_adapter.", "vision_projection.", "multi_modal_projector."];
+const VISION_PREFIXES: &[&str] = &[
+    "visual.",
+    "vision_tower.",
+    "vision_adapter.",
+    "vision_projection.",
+    "multi_modal_projector.",
+    "embed_vision.",
+    "vision_embedder.",
+];
+const AUDIO_PREFIXES: &[&str] = &["audio_tower.", "embed_audio."];
 
 /// The multimodal models whose `text_config` names a family of its own: each `model_type`, and how its class begins.
 /// They all tie their embeddings by default.
@@ -41,7 +49,7 @@ const MTP_PREFIXES: &[(&str, &str)] = &[
 pub(super) fn identify(checkpoint: &Checkpoint, config: &Config, stored: &mut Stored) -> Result<Identified> {
     let (family, text_config) = family_and_text_config(config)?;
     refuse_unreadable_matrices(checkpoint)?;
-    stored.skip(VISION_TOWER, is_in_vision_tower);
+    skip_towers(stored);
     stored.skip("the attention masks", |name| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"));
     stored.skip("the cached rotary frequencies", |name| name.ends_with(".rotary_emb.inv_freq"));
     unwrap_names(stored)?;
@@ -66,9 +74,13 @@ fn mtp_prefixes(config: &Config) -> Result<Vec<String>> {
     Ok(prefixes)
 }
 
-/// The model runs without its vision tower and its MTP head, so those may be quantised in any way.
+/// The model runs without its towers and its MTP head, so those may be quantised in any way.
 fn refuse_unreadable_matrices(checkpoint: &Checkpoint) -> Result<()> {
-    let is_needed = |name: &str| !is_in_vision_tower(name) && !name.starts_with(MTP_PREFIXES[0].0);
+    let is_needed = |name: &str| {
+        !is_in_tower(name, VISION_PREFIXES)
+            && !is_in_tower(name, AUDIO_PREFIXES)
+            && !name.starts_with(MTP_PREFIXES[0].0)
+    };
     match checkpoint.refusals.iter().find(|(name, _)| is_needed(name)) {
         Some((_, refusal)) => Err(Error::new(refusal)),
         None => Ok(()),
@@ -113,7 +125,10 @@ pub fn family_and_text_config(outer: &Config) -> Result<(&'static Family, Config
         None => outer.clone(),
     };
     for config in [outer, &text] {
-        config.refuse(REFUSED_KEYS)?;
+        config.refuse(&["add_cross_attention"])?;
+        if config.get(BIDIRECTIONAL).is_some_and(|value| value != "vision") {
+            config.refuse(&[BIDIRECTIONAL])?;
+        }
         config.expect("is_causal", true)?;
     }
     if let Some(inner_type) = text.optional_text("model_type")?
@@ -133,9 +148,15 @@ pub fn read_architecture(family: &Family, text_config: &Config) -> Result<Box<dy
     Ok(architecture)
 }
 
-pub fn is_in_vision_tower(name: &str) -> bool {
+/// Leaves out the tensors that are for images and sound.
+pub fn skip_towers(stored: &mut Stored) {
+    stored.skip(VISION_TOWER, |name| is_in_tower(name, VISION_PREFIXES));
+    stored.skip("the audio tower", |name| is_in_tower(name, AUDIO_PREFIXES));
+}
+
+fn is_in_tower(name: &str, prefixes: &[&str]) -> bool {
     let name = name.strip_prefix("model.").unwrap_or(name);
-    VISION_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+    prefixes.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// Gives the tensors the names that they have in a plain decoder.

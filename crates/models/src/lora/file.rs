@@ -5,7 +5,7 @@ use crate::blocks::ends::TOKEN_EMBEDDING;
 use crate::config::{Config, shown};
 use crate::family::Family;
 use crate::limits::{MAX_PATTERNS, MAX_RANK};
-use crate::load::{VISION_TOWER, hf, ollama};
+use crate::load::{hf, ollama};
 use crate::weights::{Layout, Stored, TensorKey};
 use crate::{Error, Result};
 use fancy_regex::Regex;
@@ -62,7 +62,7 @@ impl<'a> AdapterFile<'a> {
         }
         let scaling = read_peft_config(&config)?;
         stored.rename("base_model.model.", "")?;
-        stored.skip(VISION_TOWER, hf::is_in_vision_tower);
+        hf::skip_towers(&mut stored);
         hf::unwrap_names(&mut stored)?;
         stored.respell(family.hf_layout.synonyms)?;
         Ok(Self { stored, is_gguf: false, layout: family.hf_layout, scaling, taken })

@@ -6,7 +6,7 @@ use lowbeam_plan::HeadOrder;
 use std::sync::Arc;
 
 /// A tensor's name in each format. `{layer}` stands for a layer's prefix, and `{expert}` for an expert's index. The
-/// name of its bias has `.bias` in place of `.weight`.
+/// name of its bias has `.bias` in place of `.weight`, or else ends in `_bias`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Name {
     hf: Option<&'static str>,
@@ -130,7 +130,10 @@ impl Layout {
         if let Some(expert) = key.expert {
             name = name.replace("{expert}", &expert.to_string());
         }
-        Some(if key.is_bias { name.replace(".weight", ".bias") } else { name })
+        if !key.is_bias {
+            return Some(name);
+        }
+        Some(name.strip_suffix(".weight").map_or_else(|| format!("{name}_bias"), |stem| format!("{stem}.bias")))
     }
 
     /// The same name, or else something to call the tensor in a message.

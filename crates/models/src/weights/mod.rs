@@ -1,12 +1,14 @@
 //! Gives the blocks their weights. It hides how a file names, fuses, transposes and transforms them, checks every
 //! shape, and records all that it hands out.
 
+mod biased_experts;
 mod layout;
 mod projection;
 mod record;
 mod source;
 mod stored;
 
+pub use biased_experts::BiasedExperts;
 pub use layout::{Channels, Layer, Layout, Name, TensorKey, ValueHeads};
 pub use projection::{MatrixSpec, Projection};
 pub use record::{Container, MatrixRecord, Parameter, Record, VectorKind, VectorRecord};
@@ -68,6 +70,14 @@ impl<'a> Weights<'a> {
     /// Whether any of so many layers stores a bias for a tensor.
     pub fn any_layer_has_bias(&self, layers: usize, name: Name) -> bool {
         (0..layers).any(|layer| self.shape(TensorKey::new(name, Layer::Model(layer)).bias()).is_some())
+    }
+
+    /// Leaves out a tensor of the present layer that some files store and that the model never reads.
+    pub fn discard(&mut self, name: Name) {
+        let key = self.key(name);
+        for name in [key, key.bias()].into_iter().filter_map(|key| self.layout.name(key)) {
+            self.source.discard(&name);
+        }
     }
 
     /// The size that the config gives or, if it gives none, the rows of a stored matrix, which may be at most `max`.
@@ -271,9 +281,7 @@ impl<'a> Weights<'a> {
             "tensor {} may hold its experts transposed, and is square or quantised: run a GGUF of the model",
             all.name()
         );
-        // Only a whole tensor can be transposed. A view is one, in f32, from which the stored floats come back exactly.
-        let transpose = |stored| Tensor::view(all.name(), stored, None)?.matrix()?.transposed()?.encode(all.codec());
-        experts.map(|stored| transpose(stored?)).collect()
+        experts.map(|stored| transposed_part(&stored?)).collect()
     }
 
     /// Takes a matrix and its bias, and undoes any transposition. No layout transposes an embedding or the LM head.
@@ -342,6 +350,11 @@ impl<'a> Weights<'a> {
     fn record_bias(&mut self, key: TensorKey, channels: Channels, values: Vector) {
         self.parameters.push(Parameter::Vector(VectorRecord { key, kind: VectorKind::Bias, channels, values }));
     }
+}
+
+/// Only a whole tensor can be transposed. A view is one, in f32, from which the stored floats come back exactly.
+fn transposed_part(part: &Matrix) -> Result<Matrix> {
+    Tensor::view(part.name(), part.clone(), None)?.matrix()?.transposed()?.encode(part.codec())
 }
 
 /// A matrix that has been taken from the source, and is not in the record yet.

@@ -67,6 +67,8 @@ pub enum VectorKind {
     /// Every layout stores it as it is.
     PlainNormWeight,
     Bias,
+    /// Multiplies a whole layer, or each expert.
+    Scale,
     /// The kernel of a depthwise convolution, as `[channels, taps]`.
     ConvKernel {
         taps: usize,

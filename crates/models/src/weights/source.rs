@@ -18,6 +18,9 @@ pub trait Source {
 
     /// The tensor, if it has this shape. Each can be taken once.
     fn take(&mut self, name: &str, purpose: Purpose, shape: &[usize]) -> Result<Tensor>;
+
+    /// Accounts for a tensor that the model has no use for, if it is stored.
+    fn discard(&mut self, _name: &str) {}
 }
 
 pub fn missing_tensor(name: &str) -> Error {

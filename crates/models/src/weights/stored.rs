@@ -101,6 +101,10 @@ impl Source for Stored<'_> {
         self.unused.get(name)?.map(Tensor::shape)
     }
 
+    fn discard(&mut self, name: &str) {
+        self.unused.remove(name);
+    }
+
     fn take(&mut self, name: &str, _: Purpose, shape: &[usize]) -> Result<Tensor> {
         let Some(tensor) = self.unused.remove(name).ok_or_else(|| missing_tensor(name))? else {
             return Err(Error::new(format!("tensor {name} holds integers, not weights: use a float model")));

@@ -50,6 +50,7 @@ fn what_is_skipped_is_reported() {
         ("hf/qwen3_5_moe", &[vision, mtp]),
         ("gguf/qwen3_5_moe-bf16", &[mtp]),
         ("hf/gemma3_wrapped", &[vision]),
+        ("hf/gemma4", &[vision, "the audio tower"]),
         ("hf/gpt2", &["the attention masks"]),
         ("cmf/qwen3-skills", &[]),
     ];

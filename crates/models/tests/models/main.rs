@@ -6,6 +6,7 @@ mod configs;
 mod draft_head;
 mod export;
 mod fixtures;
+mod gemma_and_gpt_oss;
 mod hadamard;
 mod headers;
 mod ollama;

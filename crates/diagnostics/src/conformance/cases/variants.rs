@@ -39,7 +39,15 @@ fn original(prefix: &str) -> Case {
 
 pub fn int8_kv_cache_cases() -> Vec<Case> {
     let quantise_cache = |plan: Plan| plan.with_int8_kv_cache(true);
-    let layers = ["attention 9/3", "attention 8/2", "attention 6/1", "attention 5/1", "attention 2/1", "attention 2/2"];
+    let layers = [
+        "attention 9/3",
+        "attention 8/2",
+        "attention 6/1",
+        "attention 5/1",
+        "attention 2/1",
+        "attention 2/2",
+        "attention 4/1",
+    ];
     let mut cases = Vec::new();
     for case in select(originals(), &layers) {
         let name = format!("8-bit cache, {}", case.name);
@@ -53,7 +61,7 @@ pub fn int8_kv_cache_cases() -> Vec<Case> {
 
 /// Attention over so many keys that a back end splits them.
 pub fn long_cases() -> Vec<Case> {
-    let layers = ["attention 8/2", "attention 6/1", "attention 16/2", "8-bit cache, attention 9/3"];
+    let layers = ["attention 8/2", "attention 6/1", "attention 16/2", "attention 4/1", "8-bit cache, attention 9/3"];
     let chosen = select(originals().chain(int8_kv_cache_cases()), &layers);
     chosen.into_iter().map(|case| Case { name: format!("long {}", case.name), scripts: &LONG, ..case }).collect()
 }
@@ -65,7 +73,14 @@ pub fn skill_cases() -> Vec<Case> {
     for case in select(originals(), &with_loras) {
         cases.push(Case { name: format!("skills as LoRAs of {}", case.name), skills: skills::loras, ..case });
     }
-    let with_both_kinds = ["experts [Q4tp]", "model llama q4tp", "model gemma3 bf16", "model qwen3_5 bf16"];
+    let with_both_kinds = [
+        "experts [Q4tp]",
+        "model llama q4tp",
+        "model gemma3 bf16",
+        "model qwen3_5 bf16",
+        "model gemma4 bf16",
+        "model gpt_oss bf16",
+    ];
     for case in select(originals(), &with_both_kinds) {
         cases.push(Case { name: format!("skills of both kinds of {}", case.name), skills: skills::mixed, ..case });
     }
@@ -103,6 +118,8 @@ pub fn unfused_cases() -> Vec<Case> {
         ("experts [Q8TwoField]", "unfused MoE with a sigmoid router"),
         ("rows Rms norm of 24", "unfused norm of each head"),
         ("attention 5/1", "unfused attention with QK-norm, a window and a gate"),
+        ("attention 3/1", "unfused attention with sinks and a norm of the values"),
+        ("experts with biases", "unfused MoE with biases"),
         ("recurrent convolution of 37", "unfused convolution"),
         ("recurrent delta rule, 1", "unfused delta rule"),
         ("model llama q4tp", "unfused model llama q4tp"),

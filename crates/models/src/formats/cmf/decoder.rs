@@ -152,6 +152,7 @@ fn read_attention(arch: &Config, weights: &Weights, layers: usize, norm: NormArg
         qk_norm_spans_heads: false,
         output_gate: query_shape.and_then(|shape| shape.first()) == Some(&(2 * heads * head_dim)),
         separate_gate: None,
+        has_sinks: false,
     })
 }
 
