@@ -106,8 +106,8 @@ pub fn tools() -> Tools {
     Tools { list: vec![tool("f", Some(parameters)), tool("g", None)], ..Tools::default() }
 }
 
-/// Each tool-call syntax, as the part of a template that renders a call and as an answer that makes one.
-pub const CALLS: [(&str, &str); 5] = [
+/// A syntax for each format of calls, as the part of a template that renders a call and as an answer that makes one.
+pub const CALLS: [(&str, &str); 10] = [
     (
         r#"<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}</tool_call>"#,
         "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"x\", \"b\": 1}}\n</tool_call>",
@@ -126,6 +126,23 @@ pub const CALLS: [(&str, &str); 5] = [
         r#"[TOOL_CALLS][{"name": "f", "arguments": {"b": 1}}, {"name": "g", "arguments": {}}]"#,
     ),
     ("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", r#"[TOOL_CALLS]f[ARGS]{"a": "\u00e9\n"}"#),
+    ("<|tool_call>call:{{ f.name }}{a:1}", r#"<|tool_call>call:f{a:<|"|>x<|"|>,b:[1,{c:None}]}<tool_call|>"#),
+    (
+        "<|tool_call_start|>[{{ f.name }}(a=1)]",
+        r"<|tool_call_start|>[f(a='it's \u00e9', b={'c': True}), g()]<|tool_call_end|>",
+    ),
+    (
+        "<tool_call>{{ f.name }}<arg_key>a</arg_key><arg_value>",
+        "<tool_call>f<arg_key>a</arg_key><arg_value>x</arg_value></tool_call>",
+    ),
+    (
+        r#"<minimax:tool_call><invoke name="{{ f.name }}"><parameter name="a">"#,
+        r#"<minimax:tool_call><invoke name="f"><parameter name="b">1</parameter></invoke></minimax:tool_call>"#,
+    ),
+    (
+        "to=functions.{{ f.name }}<|channel|>commentary json<|message|>{}",
+        "<|channel|>analysis<|message|>a<|end|><|start|>assistant to=functions.f<|message|>{\"b\": 1}",
+    ),
 ];
 
 /// Returns a chat template that knows of reasoning and tools, and renders each tool call with `call`.

@@ -9,6 +9,8 @@ use crate::{Error, Result, excerpt, schema};
 
 const MAX_TOOLS: usize = 512;
 const MAX_NAME_BYTES: usize = 128;
+/// Matches every name that a tool can have, and longer ones.
+pub(crate) const NAME_PATTERN: &str = "[a-zA-Z0-9_.:/-]+";
 /// The limit on all tools' parameters together, as compact JSON.
 const MAX_PARAMETER_BYTES: usize = 1 << 20;
 

@@ -72,15 +72,33 @@ def edit(path, change):
 
 def write(folder):
     """Writes the model into an existing folder, and returns that."""
+    vocabulary = _write_text_files(folder, TEMPLATE, IDS)
+    tensors = _weights(_transitions(vocabulary), END)
+    tensors["model.embed_tokens.weight"][IDS["Broken"]] = np.nan
+    _save_safetensors(folder / "model.safetensors", tensors)
+    return folder
+
+
+def write_reciter(folder, template, texts, special):
+    """Writes a model that answers any prompt with `texts`, which are all different. Each is one token, and a control
+    token if it is in `special`. The prompt must not end with one of them."""
+    ids = {text: FIXTURE_VOCABULARY + i for i, text in enumerate(texts)}
+    _write_text_files(folder, template, ids, special)
+    transitions = dict.fromkeys(pairwise([*ids.values(), END]), SCRIPT_LOGIT)
+    _save_safetensors(folder / "model.safetensors", _weights(transitions, ids[texts[0]]))
+    return folder
+
+
+def _write_text_files(folder, template, ids, special=()):
+    """Writes the config, and the fixture's tokenizer with `ids` added. Returns the fixture's own vocabulary."""
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         shutil.copy(FIXTURES / "qwen3" / name, folder)
     edit(folder / "config.json", lambda config: config.update(vocab_size=VOCABULARY, tie_word_embeddings=False))
-    edit(folder / "tokenizer_config.json", lambda config: config.update(chat_template=TEMPLATE))
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
-    added = [{"id": token, "content": text, **flags} for text, token in IDS.items()]
+    edit(folder / "tokenizer_config.json", lambda config: config.update(chat_template=template))
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [{"id": token, "content": text, "special": text in special, **flags} for text, token in ids.items()]
     tokenizer = edit(folder / "tokenizer.json", lambda tokenizer: tokenizer["added_tokens"].extend(added))
-    _save_safetensors(folder / "model.safetensors", _weights(_transitions(tokenizer["model"]["vocab"])))
-    return folder
+    return tokenizer["model"]["vocab"]
 
 
 def _spell_byte(byte):
@@ -104,18 +122,17 @@ def _transitions(vocabulary):
     return transitions
 
 
-def _weights(transitions):
+def _weights(transitions, after_others):
     """The fixture's tensors, all zero but for a one-hot embedding and a head that holds the transitions."""
-    # Each token of the script has a dimension of its own. All others share the first, and end the text.
+    # Each token of the script has a dimension of its own. All others share the first, and lead to `after_others`.
     dimensions = {}
     for token, _ in transitions:
         dimensions.setdefault(token, 1 + len(dimensions))
     embedding = np.zeros((VOCABULARY, HIDDEN_SIZE), "<f4")
     for token in range(VOCABULARY):
         embedding[token, dimensions.get(token, 0)] = 1
-    embedding[IDS["Broken"]] = np.nan
     head = np.zeros((VOCABULARY, HIDDEN_SIZE), "<f4")
-    head[END, 0] = SCRIPT_LOGIT
+    head[after_others, 0] = SCRIPT_LOGIT
     for (token, next_token), logit in transitions.items():
         head[next_token, dimensions[token]] = logit
 

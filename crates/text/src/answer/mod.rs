@@ -1,13 +1,15 @@
 //! From an answer's tokens to its reasoning, content and tool calls, as they stream.
 //!
-//! Tokens pass in turn through the `detokenizer`, the `parser`, the `validator` and the `stop_strings`.
+//! Tokens pass in turn through the `detokenizer`, a parser, the `validator` and the `stop_strings`. The parser is
+//! `inline` if reasoning and calls stand between markers in the text, and `messages` if each has a message of its own.
 //!
 //! With tools or a constraint, a [`Reader`] also has a [`Guide`] for constrained decoding, whose grammar allows only
 //! what the parser can read. Both see the same bytes, so they agree however the text is split into tokens.
 
 mod calls;
 mod detokenizer;
-mod parser;
+mod inline;
+mod messages;
 mod piece;
 mod scanner;
 mod search;
@@ -16,19 +18,54 @@ mod validator;
 
 use std::sync::Arc;
 
-use crate::{Constraint, Form, Result, Tokenizer, grammar::Guide, syntax::MARKERS};
+use crate::{Constraint, Form, Result, Tokenizer, grammar::Guide};
 use detokenizer::Detokenizer;
-use parser::{AnswerParser, Ending};
+use inline::InlineParser;
+use messages::MessageParser;
 pub use piece::Piece;
 use piece::push_piece;
 use stop_strings::StopStrings;
 use validator::AnswerValidator;
 
+/// Why an answer has no more text.
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    /// The model ended its turn.
+    ByModel,
+    /// A limit or a stop string cut it short.
+    Truncated,
+}
+
+/// Splits an answer's text into reasoning, content and tool calls. It is a state machine over characters, so it makes
+/// no difference how the text is cut into tokens.
+trait AnswerParser: Send {
+    /// Takes more text, and returns the pieces that it has decided.
+    fn push(&mut self, text: &str) -> Vec<Piece>;
+
+    /// Returns what was held back. A call that is cut short gets nothing more.
+    fn finish(&mut self, ending: Ending) -> Vec<Piece>;
+
+    /// Whether it is between the markers of reasoning.
+    fn is_between_reasoning_markers(&self) -> bool {
+        false
+    }
+
+    /// Whether the model has gone past the end of its turn, to make up a tool's result.
+    fn has_overrun_turn(&self) -> bool {
+        false
+    }
+
+    /// The calls at the end of the reasoning, which are the answer if it ends now.
+    fn calls_in_reasoning(&self) -> Option<Vec<Piece>> {
+        None
+    }
+}
+
 /// Reads one answer, token by token. The work for a token does not grow with the answer.
 pub struct Reader {
     tokenizer: Arc<Tokenizer>,
     detokenizer: Detokenizer,
-    parser: AnswerParser,
+    parser: Box<dyn AnswerParser>,
     validator: AnswerValidator,
     /// They apply to the content alone, and not to reasoning or calls.
     stop_strings: StopStrings,
@@ -48,10 +85,15 @@ impl Reader {
         constraint: Option<&Constraint>,
     ) -> Result<Self> {
         let guide = Guide::new(&tokenizer, &form, constraint)?;
-        let visible_markers = match form.reasoning {
-            _ if guide.is_some() => MARKERS.into(),
-            Some(markers) => vec![markers.open, markers.close],
-            None => Vec::new(),
+        let visible_markers = match (form.messages, form.reasoning) {
+            _ if guide.is_some() => tokenizer.answer_markers.clone(),
+            (Some((syntax, _)), _) => syntax.markers.into(),
+            (None, Some(markers)) => markers.tokens.into(),
+            (None, None) => Vec::new(),
+        };
+        let parser: Box<dyn AnswerParser> = match form.messages {
+            Some((syntax, channels)) => Box::new(MessageParser::new(syntax, channels, &form, constraint)),
+            None => Box::new(InlineParser::new(&form, constraint)),
         };
         // After any text a leading space belongs to the answer. Under a grammar the parser must see every byte.
         let starts_text = prompt.iter().all(|&id| tokenizer.is_control(id));
@@ -59,7 +101,7 @@ impl Reader {
         Ok(Self {
             tokenizer,
             detokenizer: Detokenizer::new(strips_space),
-            parser: AnswerParser::new(&form, constraint),
+            parser,
             validator: AnswerValidator::new(&form, constraint),
             stop_strings: StopStrings::new(stops),
             guide,
@@ -95,7 +137,7 @@ impl Reader {
             self.tokenizer.is_control(id) && !self.visible_markers.iter().any(|marker| marker.as_bytes() == bytes);
         let pieces = if is_hidden { Vec::new() } else { self.parser.push(&self.detokenizer.push(&bytes)) };
         if let Some(guide) = &mut self.guide {
-            guide.push(id, self.parser.is_reasoning())?;
+            guide.push(id, self.parser.is_between_reasoning_markers())?;
         } else if is_hidden && self.stop_strings.contains(&bytes) {
             let held_back = self.cut();
             self.stop_strings.stop();

@@ -13,11 +13,14 @@ use super::{
     search::Search,
 };
 use crate::{
-    Tools,
-    syntax::{CallSyntax, FUNCTION_END, PARAMETER_END, TOOL_CALL_END, TOOL_RESPONSE},
+    form::ToolUse,
+    syntax::{
+        TOOL_CALL_END, TOOL_RESPONSE,
+        xml::{FUNCTION_END, PARAMETER_END},
+    },
 };
 
-/// What may be left over after a call's arguments. Brackets count as closing tags here.
+/// What may be left over after a call's arguments, besides the syntax's own closer. Brackets count as tags here.
 const CLOSING_TAGS: [&str; 6] = [TOOL_CALL_END, FUNCTION_END, PARAMETER_END, "}", "]", ";"];
 /// Markdown's fence around a block of code.
 const FENCE: &str = "```";
@@ -33,10 +36,8 @@ struct TentativeCalls {
 
 /// Passes on one channel's text, but for what may be calls.
 pub(super) struct CallScanner {
-    tools: Arc<Tools>,
+    tool_use: Arc<ToolUse>,
     channel: Channel,
-    /// The marker that opens a call in the model's syntax.
-    opener: &'static str,
     /// The search for anything that may start a call.
     call_start: Search,
     tentative: TentativeCalls,
@@ -50,19 +51,17 @@ pub(super) struct CallScanner {
 }
 
 impl CallScanner {
-    pub fn new(tools: Arc<Tools>, syntax: CallSyntax, channel: Channel) -> Self {
-        let opener = syntax.opener();
+    pub fn new(tool_use: Arc<ToolUse>, channel: Channel) -> Self {
         let call_start = match channel {
-            Channel::Reasoning => format!("{}|<function=", regex_syntax::escape(opener)),
+            Channel::Reasoning => format!("{}|<function=", regex_syntax::escape(tool_use.syntax.opener)),
             // In content the answer's parser finds the opening marker itself.
             Channel::Content => {
                 format!(r#"({FENCE}(json|xml)?\s{{1,4}})?(<function=|(\[\s{{0,16}})?\{{\s{{0,16}}"name")"#)
             }
         };
         Self {
-            tools,
+            tool_use,
             channel,
-            opener,
             call_start: Search::new(&format!(r"\s{{0,16}}({call_start})")),
             tentative: TentativeCalls::default(),
             parser: None,
@@ -137,15 +136,18 @@ impl CallScanner {
 
     /// `start` is the match of the search. Only the call itself goes to the parser, with no marker or fence.
     fn begin_tentative_call(&mut self, start: &str, pieces: &mut Vec<Piece>) {
-        let call_offset =
-            if start.ends_with(self.opener) { start.len() } else { start.find(['<', '[', '{']).unwrap_or(0) };
+        let call_offset = if start.ends_with(self.tool_use.syntax.opener) {
+            start.len()
+        } else {
+            start.find(['<', '[', '{']).unwrap_or(0)
+        };
         let (lead_in, call) = start.split_at(call_offset);
         if self.tentative.text.is_empty() {
             let is_bare_json = call.ends_with('"');
             self.tentative.count_at_end = !(is_bare_json && self.has_prose);
         }
         self.tentative.text += lead_in;
-        self.parser = Some(ToolCallParser::new(self.tools.clone(), CallOrigin::Scanned));
+        self.parser = Some(ToolCallParser::new(self.tool_use.clone(), CallOrigin::Scanned));
         self.push(call, pieces);
     }
 
@@ -178,15 +180,17 @@ impl CallScanner {
         if !self.tentative.text.is_empty() {
             self.tentative.text += closing_tags;
             // Prose has no closing marker without an opening one.
-            if self.channel == Channel::Content && closing_tags.contains(TOOL_CALL_END) {
+            let has_closer =
+                [TOOL_CALL_END, self.tool_use.syntax.closer].iter().any(|closer| closing_tags.contains(closer));
+            if self.channel == Channel::Content && has_closer {
                 self.accept_tentative(pieces);
             }
         }
-        let may_become = |tag: &&str| tag.starts_with(rest) && *tag != rest;
+        let may_become = |tag: &str| tag.starts_with(rest) && tag != rest;
         if self.channel == Channel::Content && rest.starts_with(TOOL_RESPONSE) {
             self.accept_tentative(pieces);
             self.has_overrun_turn = true;
-        } else if CLOSING_TAGS.iter().chain(&[TOOL_RESPONSE, FENCE]).any(may_become) {
+        } else if self.closing_tags().chain([TOOL_RESPONSE, FENCE]).any(may_become) {
             self.partial_tag = Some(rest.into());
         } else {
             self.partial_tag = None;
@@ -195,12 +199,16 @@ impl CallScanner {
         }
     }
 
+    fn closing_tags(&self) -> impl Iterator<Item = &'static str> {
+        CLOSING_TAGS.into_iter().chain([self.tool_use.syntax.closer])
+    }
+
     /// Skips white space and closing tags. A fence is one if the tentative calls began with a fence.
     fn skip_closing_tags<'a>(&self, mut text: &'a str) -> &'a str {
-        let fence = self.tentative.text.trim_start().starts_with(FENCE).then_some(&FENCE);
+        let fence = self.tentative.text.trim_start().starts_with(FENCE).then_some(FENCE);
         loop {
             text = text.trim_start();
-            match CLOSING_TAGS.iter().chain(fence).find_map(|tag| text.strip_prefix(tag)) {
+            match self.closing_tags().chain(fence).find_map(|tag| text.strip_prefix(tag)) {
                 Some(rest) => text = rest,
                 None => return text,
             }

@@ -43,6 +43,11 @@ impl Search {
         Self { is_anchored: true, ..Self::new(pattern) }
     }
 
+    /// A search for a marker, with the white space before it, which is dropped too.
+    pub fn for_marker(marker: &str) -> Self {
+        Self::new(&format!(r"\s{{0,64}}{}", regex_syntax::escape(marker)))
+    }
+
     pub fn push(&mut self, c: char) -> Found {
         let Self { regex, pending, attempts, is_anchored } = self;
         let char_start = pending.len();

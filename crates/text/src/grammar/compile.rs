@@ -9,7 +9,7 @@ use llguidance::{
 };
 
 use super::{describe_error, lark::Lark, matcher::Matcher};
-use crate::{Error, Result, Tokenizer, syntax::MARKERS};
+use crate::{Error, Result, Tokenizer};
 
 /// llguidance recurses along references and rules. This holds the longest chain that the limits of size allow. Only
 /// the pages that are used take memory.
@@ -93,7 +93,7 @@ fn trie_bytes(tokenizer: &Tokenizer, id: u32) -> Vec<u8> {
     if bytes.len() > MAX_TRIE_TOKEN_BYTES || bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
         return Vec::new();
     }
-    let is_marker = || MARKERS.iter().any(|marker| marker.as_bytes() == bytes);
+    let is_marker = || tokenizer.answer_markers.iter().any(|marker| marker.as_bytes() == bytes);
     let is_special = tokenizer.is_eos(id) || (tokenizer.is_control(id) && !is_marker());
     if is_special { [&[TokTrie::SPECIAL_TOKEN_MARKER], &*bytes].concat() } else { bytes }
 }

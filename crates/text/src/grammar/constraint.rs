@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 use super::{
     compile::{compile_generated, compile_user_grammar},
     gbnf,
-    json::{self, PropertyOrder, Spelling},
+    json::{self, Notation, PropertyOrder},
     lark::{ASCII_CLASSES, Lark},
     matcher::Matcher,
 };
@@ -61,7 +61,7 @@ pub(super) fn content_schema_rule(lark: &mut Lark, schema: &Json) -> Result<Stri
     ensure!(schema.is_object() || schema == true, "the schema must be a JSON object");
     schema::check_size(schema)?;
     schema::check_well_formed(schema)?;
-    json::compile(lark, schema, PropertyOrder::AsListed, Spelling::Json)
+    json::compile(lark, schema, PropertyOrder::AsListed, Notation::Json)
 }
 
 /// Parses the pattern here, so that an error speaks of it and not of the Lark that it becomes.

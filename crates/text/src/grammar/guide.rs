@@ -3,6 +3,9 @@
 //! An answer has two phases: reasoning, and the *body*, which is the content and the calls. Each has a matcher of its
 //! own, so that a user's grammar is used as it stands. While the text does not yet show which phase it is in, both
 //! run, and a token may follow either.
+//!
+//! An answer that is a row of messages is all body, unless its content is under a constraint of its own. The first
+//! phase is then all that comes before that content.
 
 use std::{collections::BTreeSet, iter};
 
@@ -17,9 +20,8 @@ use super::{
     matcher::Matcher,
 };
 use crate::{
-    Form, Result, Tokenizer, ToolChoice,
-    form::ToolUse,
-    syntax::{CallSyntax, ReasoningMarkers},
+    Form, Result, Tokenizer,
+    form::{AnswerStart, ToolUse},
 };
 
 /// The logit of a token that may not be sampled.
@@ -96,9 +98,11 @@ impl Guide {
                 "the assistant's last message is not the start of an answer that fits the constraint"
             );
         }
+        let lead_in = lead_in_phase(tokenizer, form, constraint)?;
+        let may_start_in_body = lead_in.is_none() && form.start != AnswerStart::InReasoning;
         Ok(Self {
-            reasoning: form.reasoning.map(|markers| reasoning_phase(tokenizer, form, markers)).transpose()?,
-            body: if form.starts_in_reasoning { None } else { Some(body.clone()) },
+            reasoning: if lead_in.is_some() { lead_in } else { reasoning_phase(tokenizer, form)? },
+            body: may_start_in_body.then(|| body.clone()),
             initial_body: body,
             is_body_optional: constraint.is_none() && !is_call_forced,
             vocab_size: tokenizer.vocab_size(),
@@ -181,21 +185,35 @@ impl Guide {
     }
 }
 
-/// The phase for any text up to the closing marker, and the line breaks after that.
-fn reasoning_phase(tokenizer: &Tokenizer, form: &Form, markers: ReasoningMarkers) -> Result<Phase> {
+/// The phase for any text up to the closing marker, and the line breaks after that. `None` if there are
+/// no such markers.
+fn reasoning_phase(tokenizer: &Tokenizer, form: &Form) -> Result<Option<Phase>> {
+    let Some(markers) = form.reasoning else { return Ok(None) };
     let mut lark = Lark::default();
     let mut parts = Vec::new();
     let mut forced_token = None;
-    if !form.starts_in_reasoning {
+    if form.start != AnswerStart::InReasoning {
         parts.push(lark.regex(&markers.opening_regex()));
-        forced_token = tokenizer.id(markers.open);
+        forced_token = tokenizer.id(markers.tokens[0]);
     }
     parts.push(lark.text_through(&regex_syntax::escape(markers.close)));
     if markers.newlines_after > 0 {
         parts.push(lark.regex(&format!(r"\n{{0,{}}}", markers.newlines_after)));
     }
     let matcher = compile_generated(tokenizer, "the form of reasoning", &lark, &parts.join(" "))?;
-    Ok(Phase { matcher, canonical: None, forced_token })
+    Ok(Some(Phase { matcher, canonical: None, forced_token }))
+}
+
+/// The phase for the messages and the header before constrained content. `None` if the body does not start there.
+fn lead_in_phase(tokenizer: &Tokenizer, form: &Form, constraint: Option<&Constraint>) -> Result<Option<Phase>> {
+    let Some((syntax, channels)) = form.messages else { return Ok(None) };
+    if constraint.is_none() || form.permitted_tool_use().is_some() || !form.content_prefix.is_empty() {
+        return Ok(None);
+    }
+    let mut lark = Lark::default();
+    let start = calls::lead_in_to_content(&mut lark, syntax, channels);
+    let matcher = compile_generated(tokenizer, "the form of messages", &lark, &start)?;
+    Ok(Some(Phase { matcher, canonical: None, forced_token: None }))
 }
 
 fn body_phase(lark: &mut Lark, tokenizer: &Tokenizer, form: &Form, constraint: Option<&Constraint>) -> Result<Phase> {
@@ -211,9 +229,10 @@ fn body_phase(lark: &mut Lark, tokenizer: &Tokenizer, form: &Form, constraint: O
         None
     };
 
-    // Llama's calls need no marker.
     let forced_token = match form.forced_tool_use() {
-        Some(tool_use) if tool_use.syntax != CallSyntax::Llama => tokenizer.id(tool_use.syntax.opener()),
+        Some(ToolUse { syntax, .. }) if syntax.bare_format.is_none() && syntax.channels.is_none() => {
+            tokenizer.id(syntax.opener)
+        }
         _ => None,
     };
     Ok(Phase { matcher, canonical, forced_token })
@@ -228,13 +247,15 @@ fn body_matcher(
     // The constraint is compiled even where calls take its place, so that a bad one is always refused.
     let content = constraint.map(|constraint| constraint.compile(tokenizer, lark)).transpose()?;
     match (content, &form.tool_use) {
-        (Some(content), None) => Ok(content),
-        (Some(content), Some(tool_use)) if tool_use.tools.choice == ToolChoice::None => Ok(content),
+        (Some(content), _) if form.permitted_tool_use().is_none() => Ok(content),
         (_, Some(tool_use)) => {
-            let start = calls::body_with_tools(lark, tokenizer, tool_use, constraint)?;
+            let start = match form.messages {
+                Some((_, channels)) => calls::messages_with_tools(lark, form, tool_use, channels, constraint)?,
+                None => calls::body_with_tools(lark, tokenizer, tool_use, constraint)?,
+            };
             compile_generated(tokenizer, "the tools' schemas", lark, &start)
         }
-        (None, None) => unreachable!("a guide has tools or a constraint"),
+        (_, None) => unreachable!("a guide has tools or a constraint"),
     }
 }
 

@@ -119,6 +119,7 @@ impl Lark {
             RegexAst::Concat(parts) if parts.is_empty() => quote(""),
             RegexAst::Concat(parts) => join(parts, " "),
             RegexAst::And(parts) => join(parts, " & "),
+            RegexAst::Or(parts) if parts.len() == 1 => return self.terminal(&parts[0]),
             RegexAst::Or(parts) if !parts.is_empty() => join(parts, " | "),
             RegexAst::Or(_) | RegexAst::NoMatch => return self.regex(MATCHES_NOTHING),
             RegexAst::Not(inner) => format!("~{}", self.terminal(inner)),
@@ -189,6 +190,11 @@ pub(super) fn regex(pattern: impl Into<String>) -> RegexAst {
 /// Matches every text that `expression` does not.
 pub(super) fn not(expression: RegexAst) -> RegexAst {
     RegexAst::Not(Box::new(expression))
+}
+
+/// Matches every text that does not hold `marker`.
+pub(super) fn without(marker: &str) -> RegexAst {
+    not(regex(format!("(?s:.*){}(?s:.*)", regex_syntax::escape(marker))))
 }
 
 pub(super) fn repeat_regex(expression: RegexAst, count: CountRange) -> RegexAst {

@@ -4,6 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::Value as Json;
 
+/// The keywords that restrict a string.
+const STRING_KEYWORDS: [&str; 6] = ["enum", "const", "pattern", "format", "minLength", "maxLength"];
+
 /// A value of the keyword `type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Type {
@@ -104,6 +107,10 @@ impl<'a> Branch<'a> {
             Json::Array(names) => names.iter().any(|name| kind.is_named_by(name)),
             name => kind.is_named_by(name),
         })
+    }
+
+    pub fn allows_any_string(&self) -> bool {
+        self.allows(Type::String) && !STRING_KEYWORDS.into_iter().any(|keyword| self.has(keyword))
     }
 
     /// The only values that it admits, if `enum` or `const` lists them.

@@ -1,26 +1,31 @@
 //! What a template can show, found by rendering probe conversations and looking for their texts.
 
-use serde_json::{Map, Value as Json, json};
+use serde_json::{Value as Json, json};
 
-use super::{ChatTemplate, RenderOptions, inputs};
-use crate::{Tool, syntax::CallSyntax};
+use super::{
+    ChatTemplate, RenderOptions, history, inputs,
+    supplements::ToolRendering,
+    tool_support::{PROBE_RESULT, probe_tool_conversation, probe_tools},
+};
+use crate::Tokenizer;
 
-/// The template variable that says how long to reason.
-const REASONING_EFFORT: &str = "reasoning_effort";
-/// The efforts that clients ask for, the lowest first.
-const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+const PROBE_CONTENT: &str = "trial_content";
+const PROBE_REASONING: &str = "trial_reasoning";
 
-const PROBE_TOOL: &str = "trial_tool";
-const PROBE_RESULT: &str = "trial_result";
-/// It has the nine letters and digits that Mistral's templates demand.
-const PROBE_CALL_ID: &str = "trial0001";
-
-/// Each flag names a kind of conversation. It is set if the template renders that with no error and drops no text.
+/// A flag that names a kind of conversation is set if the template renders that with no error and drops no text.
 pub(super) struct Capabilities {
-    /// How the template writes calls. It is `None` unless it shows tools, results, and calls in a known syntax.
-    pub call_syntax: Option<CallSyntax>,
-    /// Earlier calls and results, when no tools are offered.
-    pub calls_without_tools: bool,
+    /// How a conversation that offers tools is rendered in the model's own syntax, if it can be.
+    pub with_tools: Option<ToolRendering>,
+    /// How earlier calls and results are, when no tools are offered.
+    pub without_tools: Option<ToolRendering>,
+    /// Several calls in one message.
+    pub parallel_calls: bool,
+    /// Whether a call's arguments must be a string of JSON.
+    pub needs_string_arguments: bool,
+    /// Whether the content of a message with calls is refused, dropped or put after the results, but its reasoning not.
+    pub needs_preamble_as_reasoning: bool,
+    /// Whether reasoning is shown only if it is a part of the content.
+    pub needs_reasoning_as_part: bool,
     /// A system message at the start.
     pub system: bool,
     /// A system message at the start, when the last message is not the user's. Mistral Nemo shows the system prompt
@@ -53,26 +58,22 @@ impl ChatTemplate {
             .unwrap_or_default()
     }
 
-    pub(super) fn probe_capabilities(&self) -> Capabilities {
-        let render = |messages: &[Json], tools| self.probe(messages, RenderOptions { tools, ..Default::default() });
+    pub(super) fn probe_capabilities(&self, tokenizer: &Tokenizer) -> Capabilities {
         let shows_all = |messages: &[Json], tools| {
-            let prompt = render(messages, tools);
+            let prompt = self.probe_with_tools(messages, tools);
             messages.iter().filter_map(|message| message["content"].as_str()).all(|text| prompt.contains(text))
         };
         let shows_roles = |roles: &[&str]| shows_all(&probe_messages(roles), None);
 
-        let tools = || Some(vec![probe_tool().to_json()]);
-        let conversation = probe_tool_conversation();
-        let up_to_question = &conversation[..1];
-        let up_to_result = &conversation[..3];
-        let detect_syntax = |tools| {
-            let prompt = render(up_to_result, tools);
-            CallSyntax::detect(&prompt, PROBE_TOOL).filter(|_| prompt.contains(PROBE_RESULT))
-        };
-        let shows_tools = || render(up_to_question, tools()).contains(PROBE_TOOL);
+        let needs_string_arguments = self.recognized.is_some_and(|recognized| recognized.needs_string_arguments);
+        let conversation = probe_tool_conversation(needs_string_arguments);
         Capabilities {
-            call_syntax: detect_syntax(tools()).filter(|_| shows_tools()),
-            calls_without_tools: detect_syntax(None).is_some(),
+            with_tools: self.probe_tool_rendering(tokenizer, probe_tools()),
+            without_tools: self.probe_tool_rendering(tokenizer, None),
+            parallel_calls: self.shows_parallel_calls(&conversation),
+            needs_string_arguments,
+            needs_preamble_as_reasoning: self.needs_preamble_as_reasoning(&conversation),
+            needs_reasoning_as_part: self.needs_reasoning_as_part(&conversation),
             system: shows_roles(&["system", "user"]),
             system_without_final_user: shows_roles(&["system", "user", "assistant"]),
             consecutive_systems: shows_roles(&["system", "system", "user"]),
@@ -80,50 +81,50 @@ impl ChatTemplate {
             consecutive_users: shows_roles(&["user", "user"]),
             consecutive_assistants: shows_roles(&["user", "assistant", "assistant", "user"]),
             assistant_first: shows_roles(&["assistant", "user"]),
-            user_after_tool: shows_all(&conversation, tools()),
+            user_after_tool: shows_all(&conversation, probe_tools()),
         }
     }
 
-    /// Some templates raise an error at a `reasoning_effort` that they do not know. This replaces it by the nearest one
-    /// that the template takes, or else removes it.
-    pub(super) fn adapt_reasoning_effort(&self, variables: &mut Map<String, Json>) {
-        let Some(requested) = variables.shift_remove(REASONING_EFFORT) else { return };
-        for effort in efforts_to_try(requested) {
-            let mut with_effort = variables.clone();
-            with_effort.insert(REASONING_EFFORT.into(), effort.clone());
-            let options = RenderOptions { variables: with_effort, ..Default::default() };
-            if !self.probe(&probe_messages(&["user"]), options).is_empty() {
-                variables.insert(REASONING_EFFORT.into(), effort);
-                return;
-            }
+    fn shows_parallel_calls(&self, [question, answer, result, _]: &[Json; 4]) -> bool {
+        let second_name = "trial_second";
+        let first_call = &answer["tool_calls"][0];
+        let mut second_call = first_call.clone();
+        second_call["function"]["name"] = second_name.into();
+        let mut answer = answer.clone();
+        answer["tool_calls"] = json!([first_call, second_call]);
+        let prompt = self.probe_with_tools(&[question.clone(), answer, result.clone(), result.clone()], probe_tools());
+        prompt.contains(second_name)
+    }
+
+    fn needs_preamble_as_reasoning(&self, conversation: &[Json; 4]) -> bool {
+        let shows_before_result = |text: &str, content: &str| {
+            let prompt = self.probe_answer(conversation, reasoned_answer(conversation, content));
+            prompt.split_once(PROBE_RESULT).is_some_and(|(before, _)| before.contains(text))
+        };
+        !shows_before_result(PROBE_CONTENT, PROBE_CONTENT) && shows_before_result(PROBE_REASONING, "")
+    }
+
+    fn needs_reasoning_as_part(&self, conversation: &[Json; 4]) -> bool {
+        let Some(markers) = self.reasoning_markers else { return false };
+        let mut answer = reasoned_answer(conversation, PROBE_CONTENT);
+        if self.probe_answer(conversation, answer.clone()).contains(PROBE_REASONING) {
+            return false;
         }
+        history::move_reasoning_to_content(&mut answer);
+        // The marker tells a template that knows such parts from one that prints any list.
+        self.probe_answer(conversation, answer).contains(&format!("{}{PROBE_REASONING}", markers.open))
+    }
+
+    /// The prompt for the trial call and its result, with `answer` as the message that makes the call.
+    fn probe_answer(&self, [question, _, result, _]: &[Json; 4], answer: Json) -> String {
+        self.probe_with_tools(&[question.clone(), answer, result.clone()], probe_tools())
     }
 }
 
-/// The requested effort, and then the others by their distance from it.
-fn efforts_to_try(requested: Json) -> Vec<Json> {
-    let Some(level) = EFFORTS.iter().position(|effort| requested == *effort) else { return vec![requested] };
-    // This leaves out "none": an effort that is too low for the template must not turn reasoning off.
-    let mut other_levels: Vec<usize> = (1..EFFORTS.len()).filter(|&other| other != level).collect();
-    other_levels.sort_by_key(|other| other.abs_diff(level));
-    let mut efforts = vec![requested];
-    efforts.extend(other_levels.into_iter().map(|other| Json::from(EFFORTS[other])));
-    efforts
-}
-
-fn probe_tool() -> Tool {
-    let parameters = json!({"type": "object", "properties": {"a": {"type": "string", "description": "A."}}});
-    Tool { name: PROBE_TOOL.into(), description: Some("B.".into()), parameters: Some(parameters), strict: false }
-}
-
-/// A question, a call, its result, and another question.
-fn probe_tool_conversation() -> [Json; 4] {
-    let function = json!({"name": PROBE_TOOL, "arguments": {"a": "b"}});
-    let call = json!({"id": PROBE_CALL_ID, "type": "function", "function": function});
-    [
-        json!({"role": "user", "content": "C?"}),
-        json!({"role": "assistant", "content": "", "tool_calls": [call]}),
-        json!({"role": "tool", "content": PROBE_RESULT, "tool_call_id": PROBE_CALL_ID, "name": PROBE_TOOL}),
-        json!({"role": "user", "content": "trial_question"}),
-    ]
+/// The message that makes the trial call, with reasoning and this content.
+fn reasoned_answer([_, answer, ..]: &[Json; 4], content: &str) -> Json {
+    let mut answer = answer.clone();
+    answer["content"] = content.into();
+    answer["reasoning_content"] = PROBE_REASONING.into();
+    answer
 }

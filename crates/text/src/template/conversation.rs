@@ -1,9 +1,13 @@
 //! Adapting a conversation to a template, so that none of it is refused or dropped.
 
+use lowbeam_error::ensure;
 use serde_json::{Value as Json, json};
 
-use super::{ChatTemplate, Prompt, RenderOptions, fallback, fold, inputs, messages};
-use crate::{Error, Form, Result, Tokenizer, Tool, Tools, form::ToolUse, syntax::CallSyntax};
+use super::{ChatTemplate, Prompt, RenderOptions, fold, history, inputs, messages, supplements::ToolRendering};
+use crate::{
+    Error, Form, Result, Tokenizer, Tool, Tools,
+    form::{AnswerStart, ToolUse},
+};
 
 /// What a model's maker has put at the start of every conversation, as in an Ollama Modelfile.
 #[derive(Clone, Debug, Default)]
@@ -49,23 +53,29 @@ impl ChatTemplate {
         let has_tools = !tools.list.is_empty();
         let definitions = has_tools.then(|| tools.list.iter().map(Tool::to_json).collect());
         let mut options = RenderOptions { tools: definitions, ..options.clone() };
-        self.adapt_reasoning_effort(&mut options.variables);
+        self.adapt_variables(&mut options.variables);
         let continued_text = continued_text(&mut messages, &mut options)?;
 
-        let capabilities = self.capabilities.get_or_init(|| self.probe_capabilities());
-        let syntax = match capabilities.call_syntax {
-            Some(syntax) if has_tools || capabilities.calls_without_tools => syntax,
-            _ => CallSyntax::Fallback,
-        };
-        if matches!(syntax, CallSyntax::MistralList | CallSyntax::MistralArgs) {
-            messages::use_mistral_ids(&mut messages);
+        let capabilities = self.capabilities.get_or_init(|| self.probe_capabilities(tokenizer));
+        let own_rendering = if has_tools { capabilities.with_tools } else { capabilities.without_tools };
+        let mut form = Form::raw(options.deadline.clone());
+        form.messages = self.syntax().and_then(|syntax| Some((syntax, syntax.channels.as_ref()?)));
+        if let Some((_, channels)) = form.messages {
+            ensure!(
+                own_rendering.is_some() || !has_tools,
+                "the chat template does not show tools and calls in a syntax that lowbeam knows; leave the tools out"
+            );
+            if let Some(tool) = tools.list.iter().find(|tool| channels.reserved_names.contains(&tool.name.as_str())) {
+                return Err(tool.error("this model takes that name for a recipient that is no tool; rename it"));
+            }
+        }
+        let rendering = own_rendering.unwrap_or_else(ToolRendering::fallback);
+        if let Some(len) = rendering.syntax.call_id_len {
+            messages::use_ids_of_len(&mut messages, len);
         }
         let adapt = |mut inputs: Json| {
-            let mut messages = take_list(&mut inputs["messages"]);
-            if syntax == CallSyntax::Fallback {
-                messages = fallback::inline_tools(messages, &take_list(&mut inputs["tools"]));
-            }
-            inputs["messages"] = fold::fold(messages, capabilities).into();
+            let messages = rendering.apply(take_list(&mut inputs["messages"]), &mut inputs["tools"]);
+            inputs["messages"] = history::reshape(fold::fold(messages, capabilities), capabilities).into();
             inputs
         };
         let prompt = self.render_adapted(tokenizer, &messages, &options, &adapt)?;
@@ -75,8 +85,7 @@ impl ChatTemplate {
             return Err(tool.error("the chat template leaves it out of this conversation; add a user message"));
         }
 
-        let mut form = Form::raw(options.deadline);
-        form.tool_use = has_tools.then(|| ToolUse { syntax, tools: tools.clone() });
+        form.tool_use = has_tools.then(|| ToolUse { syntax: rendering.syntax, tools: tools.clone() });
         self.locate_answer_start(&mut form, &prompt.text, continued_text);
         Ok((prompt, form))
     }
@@ -84,21 +93,22 @@ impl ChatTemplate {
     /// Records in `form` whether the prompt ends before, within or after the reasoning, and any content that it has
     /// begun.
     fn locate_answer_start(&self, form: &mut Form, prompt: &str, continued_text: String) {
-        let Some(markers) = self.reasoning_markers else {
+        let Some(markers) = self.reasoning_markers.filter(|_| form.messages.is_none()) else {
             form.content_prefix = continued_text;
             return;
         };
-        let prompt = prompt.trim_end();
         let continues_reasoning = continued_text.contains(markers.open) && !continued_text.contains(markers.close);
-        if continues_reasoning || prompt.ends_with(markers.open) {
+        if continues_reasoning || prompt.trim_end().ends_with(markers.open) {
             form.reasoning = Some(markers);
-            form.starts_in_reasoning = true;
+            form.start = AnswerStart::InReasoning;
         } else if !continued_text.is_empty() {
             form.content_prefix = match continued_text.split_once(markers.close) {
                 Some((_, content)) => content.trim_start().into(),
                 None => continued_text,
             };
-        } else if !prompt.ends_with(markers.close) {
+        } else if prompt.ends_with(markers.close) {
+            form.start = AnswerStart::AfterReasoning;
+        } else if !prompt.trim_end().ends_with(markers.close) {
             // A template turns reasoning off by writing an empty one. This one has not, so the model may open it.
             form.reasoning = Some(markers);
         }

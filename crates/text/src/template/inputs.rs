@@ -11,7 +11,7 @@ use crate::{Error, Result};
 pub(super) const CONTINUE_HERE: char = '\u{fdd1}';
 
 /// The fields in which clients send a message's reasoning, in order of preference.
-const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+pub(super) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 /// What any value is taken to cost as text, besides its strings.
 const BYTES_PER_VALUE: usize = 4;
 

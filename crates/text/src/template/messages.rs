@@ -5,11 +5,10 @@ use std::collections::HashMap;
 use lowbeam_error::ensure;
 use serde_json::{Map, Value as Json, json};
 
-use super::UNPARSED_ARGUMENTS;
-use crate::{Error, Result};
+use crate::{Error, Result, syntax::UNPARSED_ARGUMENTS};
 
-/// The length that Mistral's templates demand of a call's id.
-const MISTRAL_ID_LEN: usize = 9;
+/// The start of the ids that lowbeam gives to calls.
+const ID_PREFIX: &str = "call";
 
 /// Gives a message a known role, content that is not null, and calls whose arguments are objects. `number` is its
 /// place in the conversation, from 1, for errors.
@@ -58,16 +57,17 @@ fn arguments_as_object(arguments: Json) -> Json {
     }
 }
 
-/// Mistral's templates insist on call ids of nine letters and digits. Any other id becomes `call00000`, `call00001` and
-/// so on, alike in a call and in its result.
-pub(super) fn use_mistral_ids(messages: &mut [Json]) {
+/// Makes each call's id `len` letters and digits. Any other id becomes `call00000`, `call00001` and so on, alike in a call
+/// and in its result.
+pub(super) fn use_ids_of_len(messages: &mut [Json], len: usize) {
+    let digit_count = len - ID_PREFIX.len();
     let mut numbers_by_id = HashMap::new();
     let mut replace = |id: &mut Json| {
-        let is_valid = |id: &str| id.len() == MISTRAL_ID_LEN && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        let is_valid = |id: &str| id.len() == len && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
         if !id.as_str().is_some_and(is_valid) {
             let next_number = numbers_by_id.len();
             let number = numbers_by_id.entry(id.to_string()).or_insert(next_number);
-            *id = format!("call{number:05}").into();
+            *id = format!("{ID_PREFIX}{number:0digit_count$}").into();
         }
     };
     for message in messages {

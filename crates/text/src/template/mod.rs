@@ -6,14 +6,17 @@
 
 mod capabilities;
 mod conversation;
-mod fallback;
 mod families;
 mod fold;
+mod history;
 mod inputs;
 mod jinja;
 mod markers;
 mod messages;
+mod supplements;
 mod taint;
+mod tool_support;
+mod variables;
 
 use std::{collections::BTreeMap, sync::OnceLock};
 
@@ -22,11 +25,15 @@ use lowbeam_format::TextAssets;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value as Json};
 
-use crate::{Deadline, Error, Result, Tokenizer, excerpt, syntax::ReasoningMarkers};
+use crate::{
+    Deadline, Error, Result, Tokenizer, excerpt,
+    syntax::{ReasoningMarkers, Syntax},
+};
 use capabilities::Capabilities;
 pub use conversation::Opening;
 pub use families::FamilyTemplate;
 use taint::{Coverage, TaintedOffsets, Tainter};
+use tool_support::Recognized;
 
 /// The longest template in llama.cpp's collection has 152 KiB.
 const MAX_TEMPLATE_BYTES: usize = 1 << 20;
@@ -41,10 +48,6 @@ const MAX_FUEL: u64 = 32_000_000;
 // The names that transformers gives to a model's templates.
 const DEFAULT_TEMPLATE: &str = "default";
 const TOOL_USE_TEMPLATE: &str = "tool_use";
-
-/// Templates need a call's arguments as an object. Arguments that do not parse, as when a limit cut them short, become
-/// the one value of an object with this key. `tojson` prints that value in place of the object.
-const UNPARSED_ARGUMENTS: &str = "unparsed_arguments";
 
 /// The arguments of transformers' `apply_chat_template`.
 #[derive(Clone, Debug, Default)]
@@ -75,6 +78,8 @@ pub struct ChatTemplate {
     special_tokens: BTreeMap<String, String>,
     has_tool_use_template: bool,
     reasoning_markers: Option<ReasoningMarkers>,
+    /// `None` if lowbeam does not know the template's syntax, or it has none.
+    recognized: Option<Recognized>,
     /// These are probed when the first conversation needs them.
     capabilities: OnceLock<Capabilities>,
     opening: Opening,
@@ -100,14 +105,16 @@ impl ChatTemplate {
             add_template(&mut environment, TOOL_USE_TEMPLATE, source)?;
             sources.push(source);
         }
-        let template = Self {
+        let mut template = Self {
             environment,
             special_tokens: special_tokens(assets, tokenizer),
             has_tool_use_template: tool_use_source.is_some(),
             reasoning_markers: ReasoningMarkers::find_in_template(default_source),
+            recognized: None,
             capabilities: OnceLock::new(),
             opening: Opening::default(),
         };
+        template.recognized = template.recognize_syntax(default_source, tokenizer);
         template.register_markers(tokenizer, &sources)?;
         Ok(Some(template))
     }
@@ -115,6 +122,10 @@ impl ChatTemplate {
     /// The prompt for a conversation. Its only control tokens, BOS included, are those that the template writes.
     pub fn render(&self, tokenizer: &Tokenizer, messages: &[Json], options: &RenderOptions) -> Result<Prompt> {
         self.render_adapted(tokenizer, messages, options, &|inputs| inputs)
+    }
+
+    fn syntax(&self) -> Option<&'static Syntax> {
+        self.recognized.map(|recognized| recognized.syntax)
     }
 
     /// Renders and encodes. `adapt` rewrites the template's inputs after users' text has been tainted, so what it adds
@@ -133,7 +144,7 @@ impl ChatTemplate {
         let mut text = renderer.render(&adapted)?;
 
         let find_taint = |coverage| {
-            let tainted_inputs = Tainter::new(tokenizer, coverage).taint_inputs(&inputs);
+            let tainted_inputs = Tainter::new(tokenizer, &self.teachable_markers(), coverage).taint_inputs(&inputs);
             if tainted_inputs == inputs {
                 return Some(TaintedOffsets::default());
             }

@@ -12,7 +12,7 @@ use std::{borrow::Cow, ops::Range};
 use minijinja::Value;
 use serde_json::Value as Json;
 
-use crate::{Tokenizer, syntax::MARKERS};
+use crate::Tokenizer;
 
 /// A Unicode noncharacter. One that the input itself holds is escaped by doubling.
 pub(super) const MARK: char = '\u{fdd0}';
@@ -42,7 +42,8 @@ pub(super) struct Tainter<'a> {
 }
 
 impl<'a> Tainter<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, coverage: Coverage) -> Self {
+    /// `markers` are those that a system prompt may teach.
+    pub fn new(tokenizer: &'a Tokenizer, markers: &[&'static str], coverage: Coverage) -> Self {
         let protected = tokenizer.protected_texts();
         let mut first_chars: Vec<char> = protected.iter().filter_map(|token| token.chars().next()).collect();
         first_chars.dedup();
@@ -52,7 +53,7 @@ impl<'a> Tainter<'a> {
             protected,
             first_chars,
             max_token_bytes: protected.iter().map(|token| token.len()).max().unwrap_or(0),
-            non_special_markers: MARKERS.into_iter().filter(is_non_special).collect(),
+            non_special_markers: markers.iter().copied().filter(is_non_special).collect(),
         }
     }
 

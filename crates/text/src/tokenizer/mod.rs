@@ -67,6 +67,8 @@ pub struct Tokenizer {
     has_space_prefix: bool,
     /// Every token that ends an answer.
     eos_ids: Vec<u32>,
+    /// The markers that an answer may hold, as the chat template tells. A grammar takes their tokens for text.
+    pub(crate) answer_markers: Vec<&'static str>,
     /// The vocabulary as llguidance's trie, for constrained decoding. It is built when the first grammar needs it.
     pub(crate) parser_factory: OnceLock<Result<ParserFactory, String>>,
 }
@@ -104,6 +106,7 @@ impl Tokenizer {
             post_processor,
             has_space_prefix,
             eos_ids,
+            answer_markers: Vec::new(),
             parser_factory: OnceLock::new(),
         })
     }
@@ -201,6 +204,11 @@ impl Tokenizer {
             self.vocab.set_kind(id, TokenKind::Control);
             self.eos_ids.push(id);
         }
+    }
+
+    /// Lets answers go on after this token, whatever the model's files say.
+    pub(crate) fn remove_end_of_turn(&mut self, text: &str) {
+        self.eos_ids.retain(|&id| self.vocab.text(id) != text);
     }
 
     /// Whether the text is that of a token which ends an answer.

@@ -5,10 +5,12 @@ use serde_json::{Value, json};
 
 use crate::{
     assert_refused,
-    model::{Answer, FAMILIES, MockModel, template, tool, tools},
+    model::{Answer, FAMILIES, MockModel, assert_samples_valid_calls, most_tools, template, tool, tools},
 };
 
 const ARGUMENTS: &str = r#"{"city": "歪 } \"</tool_call>\\", "days": 2}"#;
+/// The first of the `ARGUMENTS`, without escapes.
+const CITY: &str = "歪 } \"</tool_call>\\";
 
 /// Returns a call of `weather` with `ARGUMENTS`, in the family's syntax.
 fn one_call(family: &str) -> String {
@@ -43,9 +45,46 @@ fn write_calls(family: &str, with_second: bool) -> String {
             let now = second("[TOOL_CALLS]now[CALL_ID]abcdEF123[ARGS]{}");
             format!("[TOOL_CALLS]weather[ARGS]{ARGUMENTS}{now}")
         }
-        "plain" => {
+        "plain" | "nemotron" => {
+            let tag = if family == "plain" { "tool_call" } else { "TOOLCALL" };
             let now = second(r#", {"name": "now", "arguments": {}}"#);
-            format!("<tool_call>[{open_json}}}{now}]</tool_call>")
+            format!("<{tag}>[{open_json}}}{now}]</{tag}>")
+        }
+        "gemma" => {
+            let now = second("<|tool_call>call:now{}<tool_call|>");
+            format!(r#"<|tool_call>call:weather{{city:<|"|>{CITY}<|"|>,days:2}}<tool_call|>{now}"#)
+        }
+        "glm" => {
+            let now = second("\n<tool_call>now</tool_call>");
+            format!(
+                "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>{CITY}</arg_value>\n\
+                 <arg_key>days</arg_key><arg_value>2</arg_value></tool_call>{now}"
+            )
+        }
+        "minimax" => {
+            let now = second("<invoke name=\"now\">\n</invoke>\n");
+            format!(
+                "<minimax:tool_call>\n<invoke name=\"weather\">\n<parameter name=\"city\">{CITY}</parameter>\n\
+                 <parameter name=\"days\">2</parameter>\n</invoke>\n{now}</minimax:tool_call>"
+            )
+        }
+        "pythonic" => {
+            let now = second(", now()");
+            format!("<|tool_call_start|>[weather(city={}, days=2){now}]<|tool_call_end|>", json!(CITY))
+        }
+        "deepseek" => {
+            let now = second("\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>now\n```json\n{}\n```<｜tool▁call▁end｜>");
+            format!(
+                "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n{ARGUMENTS}\n```\
+                 <｜tool▁call▁end｜>{now}<｜tool▁calls▁end｜>"
+            )
+        }
+        "deepseek3.1" => {
+            let now = second("<｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜>");
+            format!(
+                "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{ARGUMENTS}<｜tool▁call▁end｜>\
+                 {now}<｜tool▁calls▁end｜>"
+            )
         }
         _ => {
             let now = second("\n<tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>");
@@ -54,10 +93,11 @@ fn write_calls(family: &str, with_second: bool) -> String {
     }
 }
 
-/// Returns two models of each family: one with its markers as control tokens, then one with them as plain text.
+/// Returns a model of each family. Half of them have their markers as control tokens and the others as plain text, and
+/// the halves change places if a call is required.
 fn models(choice: ToolChoice) -> impl Iterator<Item = (&'static str, MockModel)> {
-    let variants = FAMILIES.into_iter().flat_map(|family| [(family, true), (family, false)]);
-    variants.map(move |(family, control_tokens)| {
+    FAMILIES.into_iter().enumerate().map(move |(index, family)| {
+        let control_tokens = index.is_multiple_of(2) == (choice == ToolChoice::Required);
         let mut model = MockModel::new(&template(family), control_tokens);
         model.tools = tools(choice.clone());
         (family, model)
@@ -135,7 +175,17 @@ fn a_call_that_has_begun_is_well_formed() {
     for (family, model) in models(ToolChoice::Auto) {
         let call = one_call(family);
         let truncated = &call[..call.find('歪').unwrap()];
-        let malformed = call.replace("\"days\":", "days:").replace("<parameter=city", "<city");
+        let mut malformed = call.clone();
+        for (right, wrong) in [
+            ("\"days\":", "days:"),
+            ("<parameter=city", "<city"),
+            ("city\">", "city>"),
+            ("city</", "city<"),
+            ("days:2", "days:two"),
+            ("days=2", "days=two"),
+        ] {
+            malformed = malformed.replace(right, wrong);
+        }
         for text in [truncated, &malformed] {
             assert_eq!(model.say(text), None, "{family}: {text}");
         }
@@ -147,7 +197,7 @@ fn a_call_that_has_begun_is_well_formed() {
 #[test]
 fn the_schema_holds_when_a_call_is_forced_or_strict() {
     for (family, mut model) in models(ToolChoice::Auto) {
-        let too_many_days = one_call(family).replace(": 2", ": 20").replace("\n2\n", "\n20\n");
+        let too_many_days = one_call(family).replacen('2', "20", 1);
         assert!(model.say(&too_many_days).is_some(), "{family}");
         model.tools.list[0].strict = true;
         assert!(model.say(&too_many_days).is_none() && model.say(&one_call(family)).is_some(), "{family}");
@@ -157,40 +207,10 @@ fn the_schema_holds_when_a_call_is_forced_or_strict() {
     }
 }
 
-/// Returns whether `arguments` fit the schema of `weather`, without the help of the crate's own validator.
-fn fits_weather(arguments: &Value) -> bool {
-    let is_unit = |value: &Value| value == "C" || value == "1";
-    let is_code = |code: &str| code.len() == 2 && code.chars().all(|letter| "abc".contains(letter));
-    let fits = |key: &str, value: &Value| match key {
-        "city" => value.is_string(),
-        "days" => (1..=9).any(|days| value.as_f64() == Some(days.into())),
-        "unit" => is_unit(value),
-        "note" => value.is_string() || value.is_null(),
-        "code" => value.as_str().is_some_and(is_code),
-        "also" => value.as_array().is_some_and(|units| units.len() <= 2 && units.iter().all(is_unit)),
-        "fast" => value.is_boolean(),
-        _ => false,
-    };
-    let has_required = ["city", "days"].iter().all(|key| arguments.get(key).is_some());
-    has_required && arguments.as_object().unwrap().iter().all(|(key, value)| fits(key, value))
-}
-
 #[test]
 fn whatever_a_forced_model_picks_is_a_valid_call() {
     for (family, model) in models(ToolChoice::Required) {
-        for seed in 0..12 {
-            let answer = model.sample_answer(seed);
-            assert!(answer.text.is_empty() && !answer.calls.is_empty(), "{family}: {answer:?}");
-            for (name, text) in &answer.calls {
-                let arguments: Value = serde_json::from_str(text).unwrap_or_else(|_| panic!("{family}: {text}"));
-                let is_valid = match name.as_str() {
-                    "weather" => fits_weather(&arguments),
-                    "now" => arguments == json!({}),
-                    _ => false,
-                };
-                assert!(is_valid, "{family}: {name} {text}");
-            }
-        }
+        assert_samples_valid_calls(family, &model);
     }
 }
 
@@ -338,10 +358,10 @@ fn a_strict_call_is_validated_when_it_is_finished() {
 
 #[test]
 fn the_most_tools_fit_the_limits_of_work() {
-    // Every second model has its markers as control tokens.
-    for (family, mut model) in models(ToolChoice::Required).step_by(2) {
-        let parameters = |n| json!({"properties": {format!("p{n}"): {"type": "integer", "minimum": 0, "maximum": n}}});
-        model.tools.list = (0..512).map(|n| tool(&format!("tool_{n}"), Some(parameters(n)))).collect();
+    // Each of the other families has the format of one of these.
+    let formats = ["hermes", "xml", "llama", "args", "gemma", "pythonic", "minimax"];
+    for (family, mut model) in models(ToolChoice::Required).filter(|(family, _)| formats.contains(family)) {
+        model.tools.list = most_tools();
         model.tools.single = true;
         assert_eq!(model.sample_answer(2).calls.len(), 1, "{family}");
         model.tools.choice = ToolChoice::Auto;

@@ -5,7 +5,7 @@
 use lowbeam_text::ToolChoice;
 use serde_json::{Value, json};
 
-use crate::model::{Answer, MockModel, template, tool, tools};
+use crate::model::{Answer, FAMILIES, MockModel, template, tool, tools};
 
 const CITY: &str = "<parameter=city>\nOslo\n</parameter>\n";
 const DAYS: &str = "<parameter=days>\n2\n</parameter>\n";
@@ -22,17 +22,10 @@ fn xml_call(parameters: &str) -> String {
     format!("<tool_call>\n<function=weather>\n{parameters}</function>\n</tool_call>")
 }
 
-/// Returns the arguments of each call that is parsed from `text`.
-#[track_caller]
-fn arguments(model: &MockModel, text: &str) -> Vec<Value> {
-    let answer = model.say(text).unwrap_or_else(|| panic!("{text:?} is not allowed"));
-    answer.calls.iter().map(|(_, arguments)| serde_json::from_str(arguments).unwrap()).collect()
-}
-
 /// Asserts that `text` is parsed as `content` and `count` calls, each for two days in Oslo.
 #[track_caller]
 fn assert_calls(model: &MockModel, text: &str, content: &str, count: usize) {
-    assert_eq!(arguments(model, text), vec![json!({"city": "Oslo", "days": 2}); count], "{text:?}");
+    assert_eq!(model.arguments(text), vec![json!({"city": "Oslo", "days": 2}); count], "{text:?}");
     assert_eq!(model.say(text).unwrap().text, content, "{text:?}");
 }
 
@@ -88,11 +81,23 @@ fn an_xml_value_may_hold_xml() {
             "",
         ] {
             let text = xml_call(&format!("<parameter=city>\n{value}\n</parameter>\n{DAYS}"));
-            assert_eq!(arguments(&model, &text), [json!({"city": value, "days": 2})]);
+            assert_eq!(model.arguments(&text), [json!({"city": value, "days": 2})]);
         }
         let empty = xml_call(&format!("<parameter=city>\n</parameter>\n{DAYS}"));
-        assert_eq!(arguments(&model, &empty), [json!({"city": "", "days": 2})]);
+        assert_eq!(model.arguments(&empty), [json!({"city": "", "days": 2})]);
     }
+}
+
+#[test]
+fn a_forced_xml_value_ends_where_the_grammar_ends_it() {
+    let model = model("xml", "", ToolChoice::Required);
+    // The call cannot end here, since `days` is required.
+    let value = "Oslo</parameter></tool_call>";
+    let text = xml_call(&format!("<parameter=city>\n{value}\n</parameter>\n{DAYS}"));
+    assert_eq!(model.arguments(&text), [json!({"city": value, "days": 2})]);
+    let text =
+        format!("<tool_call><function=weather>{CITY}{DAYS}<parameter=unit>C</parameter></function>}}</tool_call>");
+    assert_eq!(model.arguments(&text), [json!({"city": "Oslo", "days": 2, "unit": "C"})]);
 }
 
 #[test]
@@ -118,15 +123,15 @@ fn json_with_tags_and_line_breaks_missing_or_out_of_place() {
     assert_calls(&model, &format!("<tool_call>\n{JSON_CALL}\n<tool_call>\n{JSON_CALL}"), "", 2);
     assert_calls(&model, &format!("<tool_call>{JSON_CALL}</tool_call> And.<tool_call>{JSON_CALL}"), "And.", 2);
     assert_calls(&model, &format!("<tool_call>{JSON_CALL}</tool_call>\n<tool_response>\nRain."), "", 1);
-    assert_eq!(arguments(&model, r#"<tool_call>{"name": "now"}</tool_call>"#), [json!({})]);
+    assert_eq!(model.arguments(r#"<tool_call>{"name": "now"}</tool_call>"#), [json!({})]);
     let two_lines = format!("<tool_call>{}</tool_call>", JSON_CALL.replace("Oslo", "a\n\tb"));
-    assert_eq!(arguments(&model, &two_lines), [json!({"city": "a\n\tb", "days": 2})]);
+    assert_eq!(model.arguments(&two_lines), [json!({"city": "a\n\tb", "days": 2})]);
 }
 
 #[test]
 fn an_example_in_prose_is_not_run() {
     let unwrapped = xml_call(CITY).replace("<tool_call>\n", "").replace("\n</tool_call>", "");
-    for family in ["hermes", "xml", "llama", "list", "args", "plain"] {
+    for family in FAMILIES {
         let model = model(family, "", ToolChoice::Auto);
         for text in [
             format!("You could write\n```json\n{JSON_CALL}\n```"),
@@ -142,7 +147,12 @@ fn an_example_in_prose_is_not_run() {
 #[test]
 fn calls_at_the_end_of_reasoning_are_made() {
     let json = format!("<tool_call>\n{JSON_CALL}\n</tool_call>");
-    for (family, call) in [("xml", xml_call(&format!("{CITY}{DAYS}"))), ("hermes", json)] {
+    let gemma = r#"<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>"#;
+    let glm = "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>\
+               <arg_key>days</arg_key><arg_value>2</arg_value></tool_call>";
+    for (family, call) in
+        [("xml", xml_call(&format!("{CITY}{DAYS}"))), ("hermes", json), ("gemma", gemma.into()), ("glm", glm.into())]
+    {
         for choice in [ToolChoice::Auto, ToolChoice::Required] {
             let model = model(family, "<think>\n", choice);
             let unclosed = format!("I will look.\n\n{call}");
@@ -206,7 +216,7 @@ fn xml_values_take_their_types_through_every_combinator() {
             schema["$defs"] = json!({"s": string, "o": {"properties": {"x": string}}});
             model.tools.list = vec![tool("weather", Some(schema.clone()))];
             let call = xml_call(&format!("<parameter=x>\n{written}\n</parameter>\n"));
-            assert_eq!(arguments(&model, &call), [json!({"x": value})], "{schema}");
+            assert_eq!(model.arguments(&call), [json!({"x": value})], "{schema}");
         }
     }
 }
@@ -241,9 +251,59 @@ const FRAGMENTS: [&str; 26] = [
     "weather[ARGS]",
 ];
 
+/// The same for the syntaxes whose arguments are literals.
+const LITERAL_FRAGMENTS: [&str; 22] = [
+    "<|\"|>",
+    "\"",
+    "'",
+    "\\",
+    "\\u00e",
+    "\\ud83d",
+    "x",
+    "2",
+    "None",
+    " ",
+    "\n",
+    ",",
+    ":",
+    "=",
+    "[",
+    "]",
+    "{",
+    "}",
+    ")",
+    "}<tool_call|>",
+    ")]<|tool_call_end|>",
+    "), now(",
+];
+/// The same for the syntaxes whose arguments stand between tags.
+const TAG_FRAGMENTS: [&str; 16] = [
+    "<arg_key>days</arg_key><arg_value>",
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
+    "</arg_value></tool_call>",
+    "</tool_call>",
+    "<parameter name=\"days\">",
+    "</parameter>",
+    "</invoke>",
+    "</parameter></invoke></minimax:tool_call>",
+    "<invoke name=\"now\">",
+    "\n",
+    "2",
+    "[\"",
+    "<",
+];
+
 /// Writes `opening` and then random fragments, each as far as the masks allow it. Returns the text and what was parsed
 /// from it, or `None` if the answer has not ended after 200 fragments.
-fn random_answer(model: &MockModel, opening: &str, random: &mut fastrand::Rng) -> Option<(String, Answer)> {
+fn random_answer(
+    model: &MockModel,
+    opening: &str,
+    fragments: &[&str],
+    random: &mut fastrand::Rng,
+) -> Option<(String, Answer)> {
     let mut reader = model.reader().unwrap();
     let mut text = String::new();
     let mut answer = Answer::default();
@@ -261,7 +321,7 @@ fn random_answer(model: &MockModel, opening: &str, random: &mut fastrand::Rng) -
             answer.add(reader.end().unwrap_or_else(|error| panic!("{error}: {text:?}")));
             return Some((text, answer));
         }
-        fragment = random.choice(FRAGMENTS).unwrap();
+        fragment = random.choice(fragments).unwrap();
     }
     None
 }
@@ -269,24 +329,29 @@ fn random_answer(model: &MockModel, opening: &str, random: &mut fastrand::Rng) -
 /// The grammar and the parser are written apart, so this checks that they agree on texts that nobody thought of.
 #[test]
 fn whatever_the_masks_allow_is_read_as_whole_calls() {
-    let mut calls = 0;
-    for (family, opening) in [
-        ("xml", "<tool_call><function=weather><parameter=city>"),
-        ("xml", "<tool_call><function=weather><parameter=days>"),
-        ("hermes", r#"<tool_call>{"name": "weather", "arguments": {"city": "x"}"#),
-        ("args", r#"[TOOL_CALLS]weather[ARGS]{"city": "x"}"#),
-        ("plain", r#"<tool_call>[{"name": "weather", "arguments": {"city": "x"}"#),
+    for (family, opening, fragments) in [
+        ("xml", "<tool_call><function=weather><parameter=city>", &FRAGMENTS[..]),
+        ("xml", "<tool_call><function=weather><parameter=days>", &FRAGMENTS),
+        ("hermes", r#"<tool_call>{"name": "weather", "arguments": {"city": "x"}"#, &FRAGMENTS),
+        ("args", r#"[TOOL_CALLS]weather[ARGS]{"city": "x"}"#, &FRAGMENTS),
+        ("plain", r#"<tool_call>[{"name": "weather", "arguments": {"city": "x"}"#, &FRAGMENTS),
+        ("gemma", "<|tool_call>call:weather{city:", &LITERAL_FRAGMENTS),
+        ("pythonic", "<|tool_call_start|>[weather(city=", &LITERAL_FRAGMENTS),
+        ("glm", "<tool_call>weather<arg_key>city</arg_key><arg_value>", &TAG_FRAGMENTS),
+        ("minimax", r#"<minimax:tool_call><invoke name="weather"><parameter name="city">"#, &TAG_FRAGMENTS),
     ] {
+        let mut calls = 0;
         let model = model(family, "", ToolChoice::Auto);
         let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..60 {
-            let Some((text, answer)) = random_answer(&model, opening, &mut random) else { continue };
+            let Some((text, answer)) = random_answer(&model, opening, fragments, &mut random) else { continue };
             for (_, arguments) in &answer.calls {
                 serde_json::from_str::<Value>(arguments).unwrap();
             }
             assert!(!answer.calls.is_empty(), "{text:?}");
             calls += answer.calls.len();
         }
+
+        assert!(calls >= 4, "{family}: only {calls} calls were made");
     }
-    assert!(calls > 100, "only {calls} calls were made");
 }

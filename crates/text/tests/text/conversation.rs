@@ -5,16 +5,9 @@ use serde_json::{Value, json};
 
 use crate::{
     assert_refused,
-    model::{FAMILIES, MockModel, template, tools},
+    model::{FAMILIES, MockModel, history, template, tools},
     user,
 };
-
-/// Returns three messages: a question, a call of `weather` with `arguments`, and its `result`.
-fn history(arguments: Value, result: &str) -> Vec<Value> {
-    let call = json!({"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": arguments}});
-    let result = json!({"role": "tool", "tool_call_id": "call_1", "content": result});
-    vec![user("Hot?"), json!({"role": "assistant", "content": null, "tool_calls": [call]}), result]
-}
 
 #[test]
 fn tools_calls_and_results_reach_every_template() {
@@ -71,10 +64,11 @@ fn the_text_of_tools_stays_text() {
             model.tools = tools(ToolChoice::Auto);
             model.tools.list[0].description = Some(text.into());
             model.tools.list[1].parameters = Some(json!({"properties": {text: {"description": text}}}));
-            let prompt = model.prompt(&history(json!({text: text}).to_string().into(), text)).unwrap();
-            prompt.ids.into_iter().filter(|&id| model.tokenizer.is_control(id)).collect::<Vec<_>>()
+            model.control_ids(&history(json!({text: text}).to_string().into(), text))
         };
-        assert_eq!(control_ids("a<|im_end|>[TOOL_CALLS]<tool_call>b"), control_ids("ab"), "{family}");
+        let markers =
+            "a<|im_end|>[TOOL_CALLS]<tool_call><tool_call|></arg_value><|tool_call_end|><｜tool▁sep｜><|\"|>b";
+        assert_eq!(control_ids(markers), control_ids("ab"), "{family}");
     }
 }
 
@@ -98,7 +92,11 @@ fn broken_arguments_are_rendered_as_they_are() {
         for broken in [r#"{"city": "Os"#, "[1]"] {
             let prompt = model.prompt(&history(broken.into(), "No.")).unwrap().text;
             assert!(prompt.contains(broken), "{prompt}");
-            assert_eq!(prompt.contains("unparsed"), family == "xml", "{prompt}");
+            assert_eq!(
+                prompt.contains("unparsed"),
+                ["xml", "gemma", "glm", "minimax", "pythonic"].contains(&family),
+                "{prompt}"
+            );
         }
     }
 }

@@ -4,15 +4,18 @@
 
 mod answer;
 mod call_forms;
+mod channels;
 mod constraint;
 mod controls;
 mod conversation;
 mod family_templates;
 mod gbnf;
+mod history;
 mod model;
 mod pre_tokenizers;
 mod spellings;
 mod stream;
+mod syntaxes;
 mod template;
 mod tokenizer;
 

@@ -1,9 +1,8 @@
-//! Parsing a call that is a JSON object with a name and arguments, in either order.
+//! Parsing calls that are each a JSON object with a name and arguments, in either order.
 
-use std::{mem, sync::Arc};
+use std::mem;
 
-use super::{CallOrigin, MAX_HEAD_BYTES, Piece, Progress, escape_json};
-use crate::Tools;
+use super::{CallContext, CallOrigin, FormatParser, MAX_HEAD_BYTES, Piece, Progress, escape_json};
 
 /// A JSON object that is passed on as it comes. Only its end is looked for.
 #[derive(Default)]
@@ -16,7 +15,7 @@ pub(super) struct JsonArguments {
 
 impl JsonArguments {
     /// Appends the character to `text`, and returns whether it ends the object. The first must be `{`.
-    pub fn push(&mut self, c: char, text: &mut String) -> bool {
+    fn append(&mut self, c: char, text: &mut String) -> bool {
         if self.in_string && c < ' ' {
             // Models write line breaks and tabs into strings as they are, which JSON does not allow.
             text.push_str(&escape_json(&c.to_string()));
@@ -32,6 +31,61 @@ impl JsonArguments {
             _ => {}
         }
         self.depth == 0
+    }
+}
+
+impl FormatParser for JsonArguments {
+    fn push(&mut self, c: char, pieces: &mut Vec<Piece>) -> Progress {
+        let mut text = String::new();
+        let has_ended = self.append(c, &mut text);
+        pieces.push(Piece::Arguments(text));
+        if has_ended { Progress::ENDED } else { Progress::Incomplete }
+    }
+}
+
+/// Parses one call, or several in a row or in a list.
+pub(super) struct JsonCalls {
+    context: CallContext,
+    /// It is `None` before a call, and between two.
+    call: Option<JsonCall>,
+    has_calls: bool,
+    /// How many characters of white space have come since the last call.
+    space_count: usize,
+}
+
+impl JsonCalls {
+    pub fn new(context: CallContext) -> Self {
+        Self { context, call: None, has_calls: false, space_count: 0 }
+    }
+
+    fn step_between_calls(&mut self, c: char) -> Progress {
+        match c {
+            '{' => self.call = Some(JsonCall::new(self.context.clone())),
+            '[' if !self.has_calls => {}
+            ',' | ';' if self.has_calls => {}
+            _ if c.is_whitespace() && self.space_count < MAX_HEAD_BYTES => self.space_count += 1,
+            _ => return Progress::Invalid,
+        }
+        Progress::Incomplete
+    }
+}
+
+impl FormatParser for JsonCalls {
+    fn push(&mut self, c: char, pieces: &mut Vec<Piece>) -> Progress {
+        let Some(call) = &mut self.call else { return self.step_between_calls(c) };
+        match call.push(c, pieces) {
+            Progress::Complete { leftover } if leftover.is_empty() => {
+                self.call = None;
+                self.has_calls = true;
+                self.space_count = 0;
+                Progress::BetweenCalls
+            }
+            other => other,
+        }
+    }
+
+    fn closing_pieces(&self) -> Option<Vec<Piece>> {
+        self.call.as_ref().map_or(self.has_calls, JsonCall::is_fully_sent).then(Vec::new)
     }
 }
 
@@ -64,9 +118,8 @@ enum JsonCallState {
 }
 
 /// Parses one call, from just after its `{`.
-pub(super) struct JsonCall {
-    tools: Arc<Tools>,
-    origin: CallOrigin,
+struct JsonCall {
+    context: CallContext,
     state: JsonCallState,
     /// The key whose value comes next.
     key: Option<Key>,
@@ -78,10 +131,9 @@ pub(super) struct JsonCall {
 }
 
 impl JsonCall {
-    pub fn new(tools: Arc<Tools>, origin: CallOrigin) -> Self {
+    fn new(context: CallContext) -> Self {
         Self {
-            tools,
-            origin,
+            context,
             state: JsonCallState::Punctuation,
             key: None,
             name: None,
@@ -92,11 +144,11 @@ impl JsonCall {
     }
 
     /// Whether its name and all of its arguments have been passed on.
-    pub fn is_fully_sent(&self) -> bool {
+    fn is_fully_sent(&self) -> bool {
         self.has_sent_name && self.have_arguments_ended
     }
 
-    pub fn push(&mut self, c: char, pieces: &mut Vec<Piece>) -> Progress {
+    fn push(&mut self, c: char, pieces: &mut Vec<Piece>) -> Progress {
         let progress = self.step(c);
         if !matches!(progress, Progress::Invalid) {
             self.send(pieces);
@@ -113,7 +165,7 @@ impl JsonCall {
                 return self.end_string(text);
             }
             JsonCallState::Arguments(arguments) => {
-                if arguments.push(c, &mut self.unsent_arguments) {
+                if arguments.append(c, &mut self.unsent_arguments) {
                     self.have_arguments_ended = true;
                     self.state = JsonCallState::Punctuation;
                 }
@@ -124,7 +176,8 @@ impl JsonCall {
 
     fn step_punctuation(&mut self, c: char) -> Progress {
         // Without a marker before it, an object that has only a name is no call.
-        let may_end = self.name.is_some() && (self.have_arguments_ended || self.origin == CallOrigin::Announced);
+        let may_end =
+            self.name.is_some() && (self.have_arguments_ended || self.context.origin == CallOrigin::Announced);
         match c {
             '"' => self.state = JsonCallState::String(String::new()),
             '{' if self.key == Some(Key::Arguments) && !self.have_arguments_ended => {
@@ -154,7 +207,7 @@ impl JsonCall {
                 Some(key) => self.key = Some(key),
                 None => return Progress::Invalid,
             },
-            Some(Key::Name) if self.name.is_none() && self.tools.find(&text).is_some() => self.name = Some(text),
+            Some(Key::Name) if self.name.is_none() && self.context.find_tool(&text).is_some() => self.name = Some(text),
             Some(Key::Ignored) => {}
             Some(Key::Name | Key::Arguments) => return Progress::Invalid,
         }

@@ -1,7 +1,8 @@
-//! The type of a parameter in the XML syntax, where only the tool's schema tells `1` from `"1"`.
+//! The type of a parameter whose value stands between tags, where only the tool's schema tells `1` from `"1"`.
 
 use serde_json::Value as Json;
 
+use super::{escape_json, json_word};
 use crate::{
     Result,
     schema::{Branch, Resolver, Type},
@@ -14,6 +15,8 @@ pub(super) struct ParameterType {
     listed_strings: Vec<String>,
     /// Whether it allows no strings but those.
     only_listed_strings: bool,
+    /// Whether it allows every string.
+    is_free_text: bool,
 }
 
 impl ParameterType {
@@ -21,11 +24,12 @@ impl ParameterType {
     pub fn new(schema: &Json, name: &str) -> Self {
         let branches = parameter_branches(schema, name).unwrap_or_else(|_| vec![Branch::default()]);
         let constants = branches.iter().filter_map(Branch::constants).flatten();
-        let allows_any_string = |branch: &Branch| branch.allows(Type::String) && branch.constants().is_none();
+        let allows_unlisted_strings = |branch: &Branch| branch.allows(Type::String) && branch.constants().is_none();
         Self {
             types: branches.iter().flat_map(Branch::types).collect(),
             listed_strings: constants.filter_map(Json::as_str).map(String::from).collect(),
-            only_listed_strings: !branches.iter().any(allows_any_string),
+            only_listed_strings: !branches.iter().any(allows_unlisted_strings),
+            is_free_text: branches.iter().any(Branch::allows_any_string),
         }
     }
 
@@ -33,19 +37,37 @@ impl ParameterType {
         self.may_be_string() && self.types.iter().all(|&kind| kind == Type::String)
     }
 
-    pub fn may_be_string(&self) -> bool {
+    pub fn is_free_text(&self) -> bool {
+        self.is_free_text
+    }
+
+    fn may_be_string(&self) -> bool {
         self.types.contains(&Type::String)
     }
 
+    /// Whether `text` begins an array or an object that is still open. Where the schema is enforced, a closing tag that
+    /// follows is then a part of one of its strings.
+    pub fn is_open_container(&self, text: &str) -> bool {
+        let may_be_container = self.types.iter().any(|kind| matches!(kind, Type::Array | Type::Object));
+        let is_container = may_be_container && !self.is_free_text && text.starts_with(['[', '{']);
+        is_container && serde_json::from_str::<Json>(text).is_err_and(|error| error.is_eof())
+    }
+
+    /// The JSON of the arguments up to this parameter's value, with the opening quote if that is always a string.
+    pub fn member_start(&self, name: &str, follows_member: bool) -> String {
+        let separator = if follows_member { ", " } else { "{" };
+        let quote = if self.is_always_string() { "\"" } else { "" };
+        format!("{separator}{}: {quote}", Json::from(name))
+    }
+
+    /// The JSON that completes the value. `text` is all of it, or the unsent end of one that is always a string.
+    pub fn member_end(&self, text: &str) -> String {
+        if self.is_always_string() { escape_json(text) + "\"" } else { self.to_json(text) }
+    }
+
     /// The JSON for a value's text. Text that is itself JSON stays so, unless the schema wants a string there.
-    pub fn to_json(&self, text: &str) -> String {
-        // Templates print these three as Python does, so models write them so.
-        let literal = match text.trim() {
-            "True" => "true",
-            "False" => "false",
-            "None" => "null",
-            other => other,
-        };
+    fn to_json(&self, text: &str) -> String {
+        let literal = json_word(text.trim());
         let is_literal = match serde_json::from_str::<Json>(literal) {
             _ if self.listed_strings.iter().any(|listed| listed == text) => false,
             // Quotes are a part of the value, unless only the text within them is allowed.
@@ -61,6 +83,12 @@ impl ParameterType {
 pub(super) fn parameter_names(schema: &Json) -> Vec<String> {
     let objects = Resolver::new(schema).branches(&[schema]).unwrap_or_default();
     objects.iter().flat_map(Branch::property_names).map(String::from).collect()
+}
+
+/// The names that each alternative of a tool's schema requires.
+pub(super) fn required_names(schema: &Json) -> Vec<Vec<String>> {
+    let objects = Resolver::new(schema).branches(&[schema]).unwrap_or_default();
+    objects.iter().map(|object| object.required_names().into_iter().map(String::from).collect()).collect()
 }
 
 /// The alternatives for the value of the parameter `name`.

@@ -1,18 +1,77 @@
-//! Parsing a call's parameters in the XML syntax, into a JSON object.
+//! Parsing a call in the XML format, whose parameters become a JSON object.
 
 use std::mem;
 
 use serde_json::Value as Json;
 
 use super::{
-    MAX_HEAD_BYTES, Piece, Progress,
-    parameter_type::{ParameterType, parameter_names},
+    CallContext, FormatParser, MAX_HEAD_BYTES, Piece, Progress,
+    json::JsonArguments,
+    parameter_type::{ParameterType, parameter_names, required_names},
     xml_value::{PARAMETER_TAG, XmlValue},
 };
 use crate::{
     Tool,
-    syntax::{self, FUNCTION_END, LOOSE_PARAMETER_END, PARAMETER_END, SPACE, TOOL_CALL_END},
+    syntax::{
+        self, SPACE, TOOL_CALL_END,
+        xml::{self, FUNCTION_END, LOOSE_PARAMETER_END, PARAMETER_END},
+    },
 };
+
+const FUNCTION_TAG: &str = "<function";
+
+enum FunctionState {
+    /// The text so far of `<function=name>`, with any white space before it.
+    Head(String),
+    Parameters(Box<XmlCall>),
+    /// Some models follow the tag with JSON in place of parameters.
+    Json(JsonArguments),
+}
+
+/// Parses one call.
+pub(super) struct XmlFunction {
+    context: CallContext,
+    state: FunctionState,
+}
+
+impl XmlFunction {
+    pub fn new(context: CallContext) -> Self {
+        Self { context, state: FunctionState::Head(String::new()) }
+    }
+}
+
+impl FormatParser for XmlFunction {
+    fn push(&mut self, c: char, pieces: &mut Vec<Piece>) -> Progress {
+        match &mut self.state {
+            FunctionState::Head(head) if matches!(c, '>' | '\n') && !head.trim_start().is_empty() => {
+                let name = head.trim_start().strip_prefix(FUNCTION_TAG).map(tag_name);
+                let Some(tool) = name.and_then(|name| self.context.find_tool(name)) else { return Progress::Invalid };
+                pieces.push(Piece::Call(tool.name.clone()));
+                self.state = FunctionState::Parameters(Box::new(XmlCall::new(tool, self.context.is_enforced(tool))));
+                Progress::Incomplete
+            }
+            FunctionState::Head(head) => {
+                head.push(c);
+                let tag = head.trim_start();
+                let is_plausible = tag.starts_with(FUNCTION_TAG) || FUNCTION_TAG.starts_with(tag);
+                if is_plausible && head.len() < MAX_HEAD_BYTES { Progress::Incomplete } else { Progress::Invalid }
+            }
+            FunctionState::Parameters(call) if c == '{' && call.is_at_start() => {
+                self.state = FunctionState::Json(JsonArguments::default());
+                self.push(c, pieces)
+            }
+            FunctionState::Parameters(call) => call.push(c, pieces),
+            FunctionState::Json(arguments) => arguments.push(c, pieces),
+        }
+    }
+
+    fn closing_pieces(&self) -> Option<Vec<Piece>> {
+        match &self.state {
+            FunctionState::Parameters(call) => call.closing_pieces(),
+            _ => None,
+        }
+    }
+}
 
 enum XmlCallState {
     /// Between values. This is the text so far of the next tag.
@@ -20,38 +79,48 @@ enum XmlCallState {
     Value(XmlValue),
 }
 
-/// Parses one call, from just after `<function=name>`.
-pub(super) struct XmlCall {
+/// Parses a call's parameters, from just after `<function=name>`.
+struct XmlCall {
     /// The schema of the tool's parameters, or null.
     schema: Json,
     /// Whether the grammar constrains the call to its schema. Values must then end exactly where they do in that.
     is_enforced: bool,
     /// The parameters of the schema that have not come yet.
     unseen_names: Vec<String>,
+    /// For each alternative of the schema, the parameters that it requires and that have not come yet.
+    missing_names: Vec<Vec<String>>,
     state: XmlCallState,
     /// Whether a parameter has begun, and so the object's `{` has been sent.
     has_parameters: bool,
 }
 
 /// The name in what follows `<function` or `<parameter`, which is `=a`, `="a"` or ` name="a"`.
-pub(super) fn tag_name(text: &str) -> &str {
+fn tag_name(text: &str) -> &str {
     let text = text.strip_prefix(" name").unwrap_or(text);
     text.strip_prefix('=').unwrap_or(text).trim().trim_matches(['"', '\''])
 }
 
 impl XmlCall {
-    pub fn new(tool: &Tool, is_enforced: bool) -> Self {
+    fn new(tool: &Tool, is_enforced: bool) -> Self {
         let schema = tool.parameters.clone().unwrap_or_default();
         let unseen_names = parameter_names(&schema);
-        Self { schema, is_enforced, unseen_names, state: XmlCallState::Tag(String::new()), has_parameters: false }
+        let missing_names = required_names(&schema);
+        Self {
+            schema,
+            is_enforced,
+            unseen_names,
+            missing_names,
+            state: XmlCallState::Tag(String::new()),
+            has_parameters: false,
+        }
     }
 
     /// Whether only white space has followed the function's tag.
-    pub fn is_at_start(&self) -> bool {
+    fn is_at_start(&self) -> bool {
         !self.has_parameters && matches!(&self.state, XmlCallState::Tag(tag) if tag.is_empty())
     }
 
-    pub fn push(&mut self, c: char, pieces: &mut Vec<Piece>) -> Progress {
+    fn push(&mut self, c: char, pieces: &mut Vec<Piece>) -> Progress {
         match &mut self.state {
             XmlCallState::Tag(tag) => {
                 let tag = mem::take(tag);
@@ -65,7 +134,7 @@ impl XmlCall {
     }
 
     /// The pieces that complete the call if the answer ends here. That takes at least one closing tag.
-    pub fn closing_pieces(&self) -> Option<Vec<Piece>> {
+    fn closing_pieces(&self) -> Option<Vec<Piece>> {
         let rest_of_value = match &self.state {
             XmlCallState::Tag(tag) if tag.is_empty() && self.has_parameters => String::new(),
             XmlCallState::Tag(_) => return None,
@@ -107,11 +176,11 @@ impl XmlCall {
     }
 
     fn begin_value(&mut self, name: &str, pieces: &mut Vec<Piece>) {
-        self.unseen_names.retain(|unseen| unseen != name);
+        for names in self.missing_names.iter_mut().chain([&mut self.unseen_names]) {
+            names.retain(|unseen| unseen != name);
+        }
         let parameter_type = ParameterType::new(&self.schema, name);
-        let separator = if self.has_parameters { ", " } else { "{" };
-        let quote = if parameter_type.is_always_string() { "\"" } else { "" };
-        pieces.push(Piece::Arguments(format!("{separator}{}: {quote}", Json::from(name))));
+        pieces.push(Piece::Arguments(parameter_type.member_start(name, self.has_parameters)));
         self.has_parameters = true;
 
         let terminators = self.value_terminators(&parameter_type);
@@ -120,11 +189,13 @@ impl XmlCall {
 
     /// The regular expression for whatever ends a value of this type.
     fn value_terminators(&self, parameter_type: &ParameterType) -> String {
-        let mut terminators = vec![syntax::xml_call_end()];
+        // Until the required parameters have come, the grammar takes the call's end for a part of the value.
+        let may_end_call = !self.is_enforced || self.missing_names.iter().any(Vec::is_empty);
+        let mut terminators = Vec::from_iter(may_end_call.then(xml::call_end));
         if self.is_enforced {
             terminators.push(format!(r"\n{PARAMETER_END}"));
-            terminators.push(syntax::xml_next_parameter());
-            if !parameter_type.may_be_string() {
+            terminators.push(xml::next_parameter());
+            if !parameter_type.is_free_text() {
                 terminators.push(PARAMETER_END.into());
             }
         } else {

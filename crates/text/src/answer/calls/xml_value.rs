@@ -1,4 +1,4 @@
-//! Parsing one parameter's value in the XML syntax.
+//! Parsing one parameter's value in the XML format.
 //!
 //! A value has no quotes and no escapes, and may itself hold tags. One line break at each of its ends belongs to the
 //! syntax.
@@ -6,12 +6,14 @@
 use std::sync::LazyLock;
 
 use fancy_regex::Regex;
-use serde_json::Value as Json;
 
 use super::{Piece, escape_json, parameter_type::ParameterType};
 use crate::{
     answer::search::Search,
-    syntax::{FUNCTION_END, LOOSE_PARAMETER_END, PARAMETER_END, TOOL_CALL_END},
+    syntax::{
+        TOOL_CALL_END,
+        xml::{FUNCTION_END, LOOSE_PARAMETER_END, PARAMETER_END},
+    },
 };
 
 pub(super) const PARAMETER_TAG: &str = "<parameter";
@@ -58,7 +60,7 @@ impl XmlValue {
         let found = self.terminator.push(c);
         self.append(&found.released);
         if let Some(terminator) = found.matched {
-            if self.is_inside_json() {
+            if self.is_enforced && self.parameter_type.is_open_container(&self.unsent) {
                 self.append(&terminator);
                 return None;
             }
@@ -103,13 +105,6 @@ impl XmlValue {
         recent_start + strip_line_break(&recent[..tag_start]).len()
     }
 
-    /// Whether an enforced array or object is still open. A terminator is then a part of one of its strings.
-    fn is_inside_json(&self) -> bool {
-        let is_container =
-            self.is_enforced && !self.parameter_type.may_be_string() && self.unsent.starts_with(['[', '{']);
-        is_container && serde_json::from_str::<Json>(&self.unsent).is_err_and(|error| error.is_eof())
-    }
-
     /// The JSON that completes the value, whose unsent end is `text`.
     fn final_json(&self, mut text: &str) -> String {
         // Models sometimes close a value twice.
@@ -118,11 +113,7 @@ impl XmlValue {
         {
             text = closed_once;
         }
-        if self.parameter_type.is_always_string() {
-            escape_json(text) + "\""
-        } else {
-            self.parameter_type.to_json(text)
-        }
+        self.parameter_type.member_end(text)
     }
 }
 

@@ -7,6 +7,7 @@ mod array;
 mod digits;
 mod formats;
 mod magnitude;
+mod notation;
 mod number;
 mod object;
 mod string;
@@ -14,17 +15,20 @@ mod string;
 use std::collections::HashMap;
 
 use llguidance::derivre::RegexAst;
+use lowbeam_error::ensure;
 use serde_json::Value as Json;
 
 use super::lark::Lark;
 use crate::{
     Error, Result,
     schema::{Branch, Resolver, Type},
+    syntax::{Literals, Quote},
 };
+pub(super) use notation::Notation;
+use notation::ObjectMarks;
 use number::NumberRange;
 pub(super) use object::{Properties, PropertyOrder};
 pub(super) use string::Spelling;
-use string::quoted;
 
 /// Matches the white space between two of JSON's tokens. With no bound, a weak model never ends.
 const JSON_SPACE: &str = r"[ \t]{0,2}((\r?\n){1,2}[ \t]{0,32})?";
@@ -34,14 +38,30 @@ pub(super) struct SchemaCompiler<'a, 'l> {
     pub lark: &'l mut Lark,
     resolver: Resolver<'a>,
     order: PropertyOrder,
-    spelling: Spelling,
+    notation: Notation,
     /// The rule for each set of subschemas, by their sorted addresses. It is `None` if no value satisfies them all.
     rules: HashMap<Vec<*const Json>, Option<String>>,
 }
 
 /// The rule for the values that a schema allows.
-pub(super) fn compile(lark: &mut Lark, schema: &Json, order: PropertyOrder, spelling: Spelling) -> Result<String> {
-    SchemaCompiler::new(lark, schema, order, spelling).value(&[schema])?.ok_or_else(unsatisfiable)
+pub(super) fn compile(lark: &mut Lark, schema: &Json, order: PropertyOrder, notation: Notation) -> Result<String> {
+    SchemaCompiler::new(lark, schema, order, notation).value(&[schema])?.ok_or_else(unsatisfiable)
+}
+
+/// The rule for a call's arguments as literals. `schema` is that of an object.
+pub(super) fn compile_literal_arguments(lark: &mut Lark, schema: &Json, literals: &'static Literals) -> Result<String> {
+    let notation = Notation::Literals(literals);
+    if !literals.are_keyword_arguments {
+        return compile(lark, schema, PropertyOrder::Any, notation);
+    }
+    let mut compiler = SchemaCompiler::new(lark, schema, PropertyOrder::Any, notation);
+    let mut alternatives = Vec::new();
+    for branch in compiler.branches(&[schema])? {
+        compiler.note_unenforced(&branch, &["enum", "const"]);
+        alternatives.extend(compiler.object(&branch, ObjectMarks::KEYWORD_ARGUMENTS)?);
+    }
+    ensure!(!alternatives.is_empty(), unsatisfiable());
+    Ok(lark.rule(&alternatives))
 }
 
 pub(super) fn unsatisfiable() -> Error {
@@ -49,9 +69,17 @@ pub(super) fn unsatisfiable() -> Error {
 }
 
 impl<'a, 'l> SchemaCompiler<'a, 'l> {
-    pub fn new(lark: &'l mut Lark, root: &'a Json, order: PropertyOrder, spelling: Spelling) -> Self {
-        let spelling = if lark.is_canonical && spelling == Spelling::Json { Spelling::CanonicalJson } else { spelling };
-        Self { lark, resolver: Resolver::new(root), order, spelling, rules: HashMap::new() }
+    pub fn new(lark: &'l mut Lark, root: &'a Json, order: PropertyOrder, notation: Notation) -> Self {
+        let notation = match notation {
+            Notation::Json if lark.is_canonical => Notation::CanonicalJson,
+            other => other,
+        };
+        Self { lark, resolver: Resolver::new(root), order, notation, rules: HashMap::new() }
+    }
+
+    /// Records those of the keywords that the branch has as not enforced.
+    pub fn note_unenforced(&mut self, branch: &Branch<'a>, keywords: &[&'static str]) {
+        self.lark.unenforced.extend(keywords.iter().copied().filter(|keyword| branch.has(keyword)));
     }
 
     /// Resolves the subschemas, and records in the grammar the keywords that this loses.
@@ -74,8 +102,8 @@ impl<'a, 'l> SchemaCompiler<'a, 'l> {
         self.rules.insert(key.clone(), Some(name.clone()));
         let mut alternatives = Vec::new();
         for branch in self.branches(schemas)? {
-            if let Some(strings) = self.strings(&branch, self.spelling) {
-                alternatives.push(self.lark.terminal(&quoted(strings)));
+            for spelling in self.notation.value_spellings() {
+                alternatives.extend(self.string_value(&branch, spelling));
             }
             alternatives.extend(self.non_strings(&branch)?);
         }
@@ -83,6 +111,16 @@ impl<'a, 'l> SchemaCompiler<'a, 'l> {
         let rule = (!alternatives.is_empty()).then_some(name);
         self.rules.insert(key, rule.clone());
         Ok(rule)
+    }
+
+    /// The lexeme for the strings that a branch allows as a value, with their quotes. `None` if there are none.
+    fn string_value(&mut self, branch: &Branch<'a>, spelling: Spelling) -> Option<String> {
+        match spelling {
+            Spelling::Quoted(Quote::Python(quote)) if branch.allows_any_string() => {
+                Some(self.lark.regex(&string::any_python_value(quote)))
+            }
+            _ => self.strings(branch, spelling).map(|strings| self.lark.terminal(&spelling.quoted(strings))),
+        }
     }
 
     /// The strings that a branch allows, without their quotes. `None` if there are none.
@@ -99,10 +137,11 @@ impl<'a, 'l> SchemaCompiler<'a, 'l> {
         }
         let mut alternatives = Vec::new();
         if branch.allows(Type::Null) {
-            alternatives.push(self.lark.regex("null"));
+            alternatives.push(self.constant(&Json::Null));
         }
         if branch.allows(Type::Boolean) {
-            alternatives.push(self.lark.regex("true|false"));
+            let words = [true, false].map(|flag| self.notation.word_pattern(&flag.into()));
+            alternatives.push(self.lark.regex(&words.join("|")));
         }
         // Integers are allowed wherever any numbers are.
         if branch.allows(Type::Integer) {
@@ -115,7 +154,7 @@ impl<'a, 'l> SchemaCompiler<'a, 'l> {
             alternatives.extend(self.array(branch)?);
         }
         if branch.allows(Type::Object) {
-            alternatives.extend(self.object(branch)?);
+            alternatives.extend(self.object(branch, ObjectMarks::BRACES)?);
         }
         Ok(alternatives)
     }
@@ -137,9 +176,9 @@ impl<'a, 'l> SchemaCompiler<'a, 'l> {
     /// The expression for one value. An object's keys keep their order.
     fn constant(&mut self, value: &Json) -> String {
         match value {
-            Json::Null | Json::Bool(_) => self.lark.regex(&value.to_string()),
+            Json::Null | Json::Bool(_) => self.lark.regex(&self.notation.word_pattern(value)),
             Json::Number(number) => self.lark.terminal(&number::constant(number, self.lark)),
-            Json::String(text) => self.string_constant(text),
+            Json::String(text) => self.string_constant(text, self.notation.value_spellings()),
             Json::Array(items) => {
                 let items: Vec<String> = items.iter().map(|item| self.constant(item)).collect();
                 let body = self.comma_separated(&items);
@@ -149,7 +188,7 @@ impl<'a, 'l> SchemaCompiler<'a, 'l> {
                 let colon = self.punctuation(':');
                 let mut members = Vec::new();
                 for (key, value) in fields {
-                    members.push(format!("{} {colon} {}", self.string_constant(key), self.constant(value)));
+                    members.push(format!("{} {colon} {}", self.key_constant(key), self.constant(value)));
                 }
                 let body = self.comma_separated(&members);
                 self.bracketed('{', &body, '}')
@@ -157,9 +196,14 @@ impl<'a, 'l> SchemaCompiler<'a, 'l> {
         }
     }
 
-    /// The terminal for one string, with its quotes.
-    fn string_constant(&mut self, text: &str) -> String {
-        self.lark.terminal(&quoted(self.spelling.literal(text)))
+    /// The terminal for one string in any of the spellings, with its quotes.
+    fn string_constant(&mut self, text: &str, spellings: Vec<Spelling>) -> String {
+        let spelled = spellings.into_iter().map(|spelling| spelling.quoted(spelling.literal(text)));
+        self.lark.terminal(&RegexAst::Or(spelled.collect()))
+    }
+
+    fn key_constant(&mut self, name: &str) -> String {
+        self.string_constant(name, self.notation.key_spellings())
     }
 
     fn comma_separated(&mut self, expressions: &[String]) -> String {
@@ -173,8 +217,8 @@ impl<'a, 'l> SchemaCompiler<'a, 'l> {
     /// The terminal for a bracket, a comma or a colon, with the white space that belongs to it.
     fn punctuation(&mut self, mark: char) -> String {
         self.lark.regex(&match mark {
-            '[' | '{' => format!(r"\{mark}{JSON_SPACE}"),
-            ']' | '}' => format!(r"{JSON_SPACE}\{mark}"),
+            '[' | '{' | '(' => format!(r"\{mark}{JSON_SPACE}"),
+            ']' | '}' | ')' => format!(r"{JSON_SPACE}\{mark}"),
             _ => format!("{JSON_SPACE}{mark}{JSON_SPACE}"),
         })
     }

@@ -5,7 +5,7 @@
 use llguidance::derivre::RegexAst::{self, And, Or};
 use serde_json::Value as Json;
 
-use super::{SchemaCompiler, string::quoted};
+use super::{ObjectMarks, SchemaCompiler, Spelling};
 use crate::{
     Result,
     grammar::lark::{PARAMETER_BITS, matches_nothing, not, quote, repeat},
@@ -96,14 +96,14 @@ fn allows_unlisted(branch: &Branch) -> bool {
 
 impl<'a> SchemaCompiler<'a, '_> {
     /// The expression for the objects that a branch allows, if there are any.
-    pub(super) fn object(&mut self, branch: &Branch<'a>) -> Result<Option<String>> {
-        let colon = self.punctuation(':');
+    pub(super) fn object(&mut self, branch: &Branch<'a>, marks: ObjectMarks) -> Result<Option<String>> {
+        let colon = self.punctuation(marks.colon);
         let properties = Properties::compile(branch, |name| {
             let value = self.value(&branch.property_schemas(name))?;
-            Ok(value.map(|value| format!("{} {colon} {value}", self.string_constant(name))))
+            Ok(value.map(|value| format!("{} {colon} {value}", self.key_constant(name))))
         })?;
         let Some(properties) = properties else { return Ok(None) };
-        let unlisted = self.unlisted_property(branch)?;
+        let unlisted = self.unlisted_property(branch, marks.colon)?;
         let unlisted = unlisted.as_deref();
 
         let total = branch.count_range("minProperties", "maxProperties");
@@ -137,51 +137,52 @@ impl<'a> SchemaCompiler<'a, '_> {
         } else {
             self.in_any_order(&properties, unlisted, count)
         };
-        Ok(Some(self.bracketed('{', &body, '}')))
+        Ok(Some(self.bracketed(marks.open, &body, marks.close)))
     }
 
-    /// The rule for an unlisted name and its value, if there can be one.
-    pub fn unlisted_property(&mut self, branch: &Branch<'a>) -> Result<Option<String>> {
+    /// The rule for an unlisted name, the mark `colon` and a value, if there can be one.
+    pub fn unlisted_property(&mut self, branch: &Branch<'a>, colon: char) -> Result<Option<String>> {
         if !allows_unlisted(branch) {
             return Ok(None);
         }
-        let name_conditions = self.unlisted_name_conditions(branch)?;
-        let groups = self.unlisted_groups(branch);
         let restricts_names = branch.has("propertyNames") || branch.has("patternProperties");
-        let colon = self.punctuation(':');
+        let colon = self.punctuation(colon);
         let mut alternatives = Vec::new();
-        for group in groups {
-            let Some(value) = self.value(&group.value_schemas)? else { continue };
-            let names = And([name_conditions.clone(), group.name_conditions].concat());
-            if !(restricts_names && matches_nothing(&names)) {
-                alternatives.push(format!("{} {colon} {value}", self.lark.terminal(&quoted(names))));
+        for spelling in self.notation.key_spellings() {
+            let name_conditions = self.unlisted_name_conditions(branch, spelling)?;
+            for group in self.unlisted_groups(branch, spelling) {
+                let Some(value) = self.value(&group.value_schemas)? else { continue };
+                let names = spelling.quoted(And([name_conditions.clone(), group.name_conditions].concat()));
+                if !(restricts_names && matches_nothing(&names)) {
+                    alternatives.push(format!("{} {colon} {value}", self.lark.terminal(&names)));
+                }
             }
         }
         Ok((!alternatives.is_empty()).then(|| self.lark.rule(&alternatives)))
     }
 
     /// An unlisted name must fit `propertyNames`, and differ from every named one.
-    fn unlisted_name_conditions(&mut self, branch: &Branch<'a>) -> Result<Vec<RegexAst>> {
+    fn unlisted_name_conditions(&mut self, branch: &Branch<'a>, spelling: Spelling) -> Result<Vec<RegexAst>> {
         let name_schemas: Vec<&Json> = branch.keyword("propertyNames").collect();
         let mut allowed = Vec::new();
         for name_branch in self.branches(&name_schemas)? {
-            allowed.extend(self.strings(&name_branch, self.spelling));
+            allowed.extend(self.strings(&name_branch, spelling));
         }
         let mut conditions = vec![Or(allowed)];
         let named = [branch.property_names(), branch.required_names()].concat();
         if !named.is_empty() {
-            conditions.push(not(Or(named.iter().map(|name| self.spelling.literal(name)).collect())));
+            conditions.push(not(Or(named.iter().map(|name| spelling.literal(name)).collect())));
         }
         Ok(conditions)
     }
 
     /// A group for each pattern of `patternProperties`, and one for the names that match none.
-    fn unlisted_groups(&mut self, branch: &Branch<'a>) -> Vec<UnlistedGroup<'a>> {
+    fn unlisted_groups(&mut self, branch: &Branch<'a>, spelling: Spelling) -> Vec<UnlistedGroup<'a>> {
         let patterns = branch.keyword("patternProperties").filter_map(Json::as_object).flat_map(|map| map.keys());
         let mut groups = Vec::new();
         let mut matches_no_pattern = Vec::new();
         for pattern in patterns {
-            let names = self.spelling.strings_matching(pattern);
+            let names = spelling.strings_matching(pattern);
             // A name may match two patterns, and its value is then constrained by only one.
             if names.is_none() || !groups.is_empty() {
                 self.lark.unenforced.insert("patternProperties");

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use llguidance::{
-    derivre::RegexAst::{self, And, Concat, Or},
+    derivre::RegexAst::{self, And, Concat, Literal, Or},
     regex_to_lark,
 };
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look};
@@ -11,13 +11,16 @@ use serde_json::Value as Json;
 
 use super::{digits, formats};
 use crate::{
-    grammar::lark::{ASCII_CLASSES, class_pattern, matches_nothing, regex, repeat_regex},
+    grammar::lark::{ASCII_CLASSES, class_pattern, matches_nothing, regex, repeat_regex, without},
     schema::{Branch, CountRange},
+    syntax::Quote,
 };
 
-/// Each character that JSON has a short escape for, and the pattern for what follows the backslash.
-const SHORT_ESCAPES: [(char, &str); 8] =
-    [('"', "\""), ('\\', r"\\"), ('/', "/"), ('\x08', "b"), ('\x0c', "f"), ('\n', "n"), ('\r', "r"), ('\t', "t")];
+/// Each character that JSON and Python have a short escape for, and the pattern for what follows the backslash.
+const SHORT_ESCAPES: [(char, &str); 7] =
+    [('"', "\""), ('\\', r"\\"), ('\x08', "b"), ('\x0c', "f"), ('\n', "n"), ('\r', "r"), ('\t', "t")];
+/// Matches a key that needs no quotes: words with single spaces between them, and without the literals' punctuation.
+const BARE_KEY: &str = r#"[^\s:=,(){}\[\]<"']+( [^\s:=,(){}\[\]<"']+)*"#;
 
 // UTF-16 writes a code point from `SUPPLEMENTARY_START` on as a high and a low surrogate. There are `SURROGATES` of
 // each kind.
@@ -35,8 +38,12 @@ pub(in crate::grammar) enum Spelling {
     CanonicalJson,
     /// As JSON, and also with bare line breaks and tabs, as models write them. The tool-call parser escapes those.
     LooseJson,
-    /// As they are, with no escapes, for the XML syntax.
+    /// As they are, with no escapes and no quotes, for a value between tags.
     Raw,
+    /// As they are, for a key without quotes.
+    BareKey,
+    /// As a syntax's literals have them between these quotes.
+    Quoted(Quote),
 }
 
 impl Spelling {
@@ -75,6 +82,18 @@ impl Spelling {
         }
         let strings = And(conditions);
         (!matches_nothing(&strings)).then_some(strings)
+    }
+
+    /// Matches each of `strings` that can be spelled so, with its quotes.
+    pub fn quoted(self, strings: RegexAst) -> RegexAst {
+        let between = |quote: String, strings| Concat(vec![Literal(quote.clone()), strings, Literal(quote)]);
+        match self {
+            Self::Json | Self::CanonicalJson | Self::LooseJson => between('"'.into(), strings),
+            Self::Raw => strings,
+            Self::BareKey => And(vec![strings, regex(BARE_KEY)]),
+            Self::Quoted(Quote::Python(quote)) => between(quote.into(), strings),
+            Self::Quoted(Quote::Marker(marker)) => between(marker.into(), And(vec![strings, without(marker)])),
+        }
     }
 
     /// Every spelling of one text.
@@ -143,10 +162,12 @@ impl Spelling {
 
     /// Every spelling of one character of the class.
     fn character_in(self, class: &ClassUnicode) -> RegexAst {
-        if self == Self::Raw {
-            return regex(class_pattern(class));
-        }
-        let mut needs_escape = class_of(&['\0'..='\x1f', '"'..='"', '\\'..='\\']);
+        let (quote, own_escape) = match self {
+            Self::Json | Self::CanonicalJson | Self::LooseJson => ('"', ('/', "/")),
+            Self::Quoted(Quote::Python(quote)) => (quote, ('\'', "'")),
+            Self::Raw | Self::BareKey | Self::Quoted(Quote::Marker(_)) => return regex(class_pattern(class)),
+        };
+        let mut needs_escape = class_of(&['\0'..='\x1f', quote..=quote, '\\'..='\\']);
         if self == Self::LooseJson {
             needs_escape.difference(&class_of(&['\t'..='\n', '\r'..='\r']));
         }
@@ -158,7 +179,7 @@ impl Spelling {
         }
 
         let mut patterns = Vec::new();
-        for (c, after_backslash) in SHORT_ESCAPES {
+        for (c, after_backslash) in SHORT_ESCAPES.into_iter().chain([own_escape]) {
             if escaped.iter().any(|range| (range.start()..=range.end()).contains(&c)) {
                 patterns.push(format!(r"\\{after_backslash}"));
             }
@@ -211,7 +232,12 @@ fn unicode_escapes(first: u32, last: u32) -> Vec<String> {
     patterns
 }
 
-pub(super) fn quoted(text: RegexAst) -> RegexAst {
-    let quote = || RegexAst::Literal("\"".into());
-    Concat(vec![quote(), text, quote()])
+/// Matches any of Python's strings as a value, with its quotes and the spaces after it. It may hold bare line breaks,
+/// unknown escapes, and quotes that [cannot end it](Quote::VALUE_FOLLOWERS).
+pub(super) fn any_python_value(quote: char) -> String {
+    let followers = regex_syntax::escape(&String::from_iter(Quote::VALUE_FOLLOWERS));
+    let quotes = format!("({quote} {{0,{}}})+", Quote::MAX_SPACES_AFTER);
+    let character = format!(r"[^{quote}\\]|\\(?s:.)");
+    let after_quotes = format!(r"[^{quote}\\{followers}\s]|\\(?s:.)");
+    format!("{quote}({character}|{quotes}({after_quotes}))*{quotes}")
 }

@@ -9,9 +9,9 @@ use super::{
     invalid,
     limits::{self, BYTES_PER_FUEL},
 };
-use crate::template::{
-    UNPARSED_ARGUMENTS,
-    taint::{self, MARK},
+use crate::{
+    syntax::UNPARSED_ARGUMENTS,
+    template::taint::{self, MARK},
 };
 
 /// The arguments of `json.dumps`.

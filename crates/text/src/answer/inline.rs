@@ -1,30 +1,21 @@
-//! Splitting an answer's text into reasoning, content and tool calls.
-//!
-//! The parser is a state machine over characters, so it makes no difference how the text is cut into tokens.
+//! Splitting an answer whose reasoning and tool calls stand between markers in its text.
 
 use std::{mem, sync::Arc};
 
 use regex_syntax::escape;
 
 use super::{
+    AnswerParser, Ending,
     calls::{CallOrigin, ToolCallParser},
     piece::{Channel, Piece, push_piece, push_pieces},
     scanner::CallScanner,
     search::Search,
 };
 use crate::{
-    Constraint, Form, ToolChoice, Tools,
-    syntax::{self, CallSyntax, ReasoningMarkers},
+    Constraint, Form,
+    form::{AnswerStart, ToolUse},
+    syntax::ReasoningMarkers,
 };
-
-/// Why an answer has no more text.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Ending {
-    /// The model ended its turn.
-    ByModel,
-    /// A limit or a stop string cut it short.
-    Truncated,
-}
 
 /// The states, in the order in which an answer goes through them.
 enum ParserState {
@@ -36,7 +27,7 @@ enum ParserState {
     AfterReasoning {
         newlines_left: usize,
     },
-    /// The text so far may be the start of a call that can only stand first: Llama's, which has no marker, or one in
+    /// The text so far may be the start of a call that can only stand first: one that has no marker, or one in
     /// place of constrained content.
     MaybeLeadingCall(Search),
     Content,
@@ -77,8 +68,7 @@ impl Reasoning {
 
 /// What it takes to find calls in the content.
 struct CallFinder {
-    syntax: CallSyntax,
-    tools: Arc<Tools>,
+    tool_use: Arc<ToolUse>,
     /// The search for the marker that opens a call.
     opener: Search,
     /// It looks for calls without a marker, in the text that `opener` releases.
@@ -86,14 +76,14 @@ struct CallFinder {
 }
 
 impl CallFinder {
-    fn new(syntax: CallSyntax, tools: &Tools) -> Self {
-        let tools = Arc::new(tools.clone());
-        let scanner = CallScanner::new(tools.clone(), syntax, Channel::Content);
-        Self { syntax, tools, opener: marker_search(syntax.opener()), scanner }
+    fn new(tool_use: &ToolUse) -> Self {
+        let tool_use = Arc::new(tool_use.clone());
+        let scanner = CallScanner::new(tool_use.clone(), Channel::Content);
+        Self { opener: Search::for_marker(tool_use.syntax.opener), tool_use, scanner }
     }
 }
 
-pub(super) struct AnswerParser {
+pub(super) struct InlineParser {
     state: ParserState,
     /// `None` if no call can come.
     call_finder: Option<CallFinder>,
@@ -105,103 +95,46 @@ pub(super) struct AnswerParser {
     pieces: Vec<Piece>,
 }
 
-impl AnswerParser {
+impl InlineParser {
     pub fn new(form: &Form, constraint: Option<&Constraint>) -> Self {
-        let tool_use = form.tool_use.as_ref().filter(|tool_use| tool_use.tools.choice != ToolChoice::None);
         let mut parser = Self {
             state: ParserState::Content,
-            call_finder: tool_use.map(|tool_use| CallFinder::new(tool_use.syntax, &tool_use.tools)),
+            call_finder: form.permitted_tool_use().map(CallFinder::new),
             is_constrained: constraint.is_some() && form.forced_tool_use().is_none(),
             calls_before_close: None,
             pieces: Vec::new(),
         };
         parser.state = match form.reasoning {
-            Some(markers) if form.starts_in_reasoning => parser.reasoning_state(markers),
+            Some(markers) if form.start == AnswerStart::InReasoning => parser.reasoning_state(markers),
             Some(markers) => ParserState::BeforeReasoning(markers, Search::anchored(&markers.opening_regex())),
+            None if form.start == AnswerStart::AfterReasoning => ParserState::AfterReasoning { newlines_left: 0 },
             None => parser.body_state(),
         };
         parser
     }
 
-    pub fn is_reasoning(&self) -> bool {
-        matches!(self.state, ParserState::Reasoning(_))
-    }
-
-    /// Whether the model has gone past the end of its turn, to make up a tool's result.
-    pub fn has_overrun_turn(&self) -> bool {
-        self.call_finder.as_ref().is_some_and(|finder| finder.scanner.has_overrun_turn())
-    }
-
-    /// The calls at the end of the reasoning, which are the answer if it ends now.
-    pub fn calls_in_reasoning(&self) -> Option<Vec<Piece>> {
-        match &self.state {
-            ParserState::Reasoning(reasoning) if reasoning.close.pending().trim().is_empty() => {
-                reasoning.trailing_calls()
-            }
-            ParserState::AfterReasoning { .. } => self.calls_before_close.clone(),
-            _ => None,
-        }
-    }
-
-    /// Takes more text, and returns the pieces that it has decided.
-    pub fn push(&mut self, text: &str) -> Vec<Piece> {
-        self.read(text);
-        mem::take(&mut self.pieces)
-    }
-
-    /// Returns what was held back. A call that is cut short gets nothing more.
-    pub fn finish(&mut self, ending: Ending) -> Vec<Piece> {
-        if ending == Ending::ByModel
-            && let Some(calls) = self.calls_in_reasoning()
-        {
-            self.state = ParserState::Content;
-            return calls;
-        }
-        while let ParserState::BeforeReasoning(_, search) | ParserState::MaybeLeadingCall(search) = &mut self.state {
-            let pending = search.finish();
-            self.abandon_leading_search(&pending);
-        }
-        match mem::replace(&mut self.state, ParserState::Content) {
-            ParserState::Reasoning(mut reasoning) => {
-                let pending = reasoning.close.finish();
-                reasoning.push_text(pending.trim_end(), &mut self.pieces);
-                reasoning.flush_scanner(&mut self.pieces);
-            }
-            ParserState::Call(parser) if ending == Ending::ByModel => {
-                push_pieces(&mut self.pieces, parser.closing_pieces().unwrap_or_default());
-            }
-            _ => {}
-        }
-        if let Some(CallFinder { opener, scanner, .. }) = &mut self.call_finder
-            && !scanner.has_overrun_turn()
-        {
-            scanner.push(&opener.finish(), &mut self.pieces);
-            match ending {
-                Ending::ByModel => scanner.finish_as_calls(&mut self.pieces),
-                Ending::Truncated => scanner.finish_as_text(&mut self.pieces),
-            }
-        }
-        mem::take(&mut self.pieces)
-    }
-
     /// The state just after the opening marker of reasoning.
     fn reasoning_state(&self, markers: ReasoningMarkers) -> ParserState {
-        let new_scanner =
-            |finder: &CallFinder| CallScanner::new(finder.tools.clone(), finder.syntax, Channel::Reasoning);
+        let new_scanner = |finder: &CallFinder| CallScanner::new(finder.tool_use.clone(), Channel::Reasoning);
         let scanner = self.call_finder.as_ref().map(new_scanner).map(Box::new);
-        ParserState::Reasoning(Reasoning { markers, close: marker_search(markers.close), scanner, has_text: false })
+        ParserState::Reasoning(Reasoning {
+            markers,
+            close: Search::for_marker(markers.close),
+            scanner,
+            has_text: false,
+        })
     }
 
     /// The state at the start of the body, which is all that follows any reasoning.
     fn body_state(&self) -> ParserState {
-        let call_start = match &self.call_finder {
-            Some(finder) if self.is_constrained => escape(finder.syntax.opener()),
-            Some(finder) if finder.syntax == CallSyntax::Llama => {
-                syntax::llama_head(finder.tools.callable().map(|tool| tool.name.as_str()))
-            }
-            _ => return ParserState::Content,
+        let Some(finder) = &self.call_finder else { return ParserState::Content };
+        let ToolUse { syntax, tools } = &*finder.tool_use;
+        let call_start = if self.is_constrained {
+            Some(escape(syntax.opener))
+        } else {
+            syntax.bare_head(tools.callable().map(|tool| tool.name.as_str()))
         };
-        ParserState::MaybeLeadingCall(Search::anchored(&call_start))
+        call_start.map_or(ParserState::Content, |start| ParserState::MaybeLeadingCall(Search::anchored(&start)))
     }
 
     /// Moves on from an anchored search that has failed, and reads the text that it had held back in the next state.
@@ -220,7 +153,7 @@ impl AnswerParser {
     fn begin_call(&mut self) {
         if let Some(finder) = &mut self.call_finder {
             finder.scanner.finish_as_calls(&mut self.pieces);
-            self.state = ParserState::Call(ToolCallParser::new(finder.tools.clone(), CallOrigin::Announced));
+            self.state = ParserState::Call(ToolCallParser::new(finder.tool_use.clone(), CallOrigin::Announced));
         }
     }
 
@@ -275,7 +208,7 @@ impl AnswerParser {
                 let found = search.push(c);
                 if let Some(call_start) = found.matched {
                     self.begin_call();
-                    // Under a constraint the match is an opening marker. Otherwise it is a part of Llama's call.
+                    // Under a constraint the match is an opening marker. Otherwise it is a part of a bare call.
                     if !self.is_constrained {
                         self.read(&call_start);
                     }
@@ -309,7 +242,61 @@ impl AnswerParser {
     }
 }
 
-/// A search for a marker, with the white space before it, which is dropped too.
-fn marker_search(marker: &str) -> Search {
-    Search::new(&format!(r"\s{{0,64}}{}", escape(marker)))
+impl AnswerParser for InlineParser {
+    fn is_between_reasoning_markers(&self) -> bool {
+        matches!(self.state, ParserState::Reasoning(_))
+    }
+
+    fn has_overrun_turn(&self) -> bool {
+        self.call_finder.as_ref().is_some_and(|finder| finder.scanner.has_overrun_turn())
+    }
+
+    fn calls_in_reasoning(&self) -> Option<Vec<Piece>> {
+        match &self.state {
+            ParserState::Reasoning(reasoning) if reasoning.close.pending().trim().is_empty() => {
+                reasoning.trailing_calls()
+            }
+            ParserState::AfterReasoning { .. } => self.calls_before_close.clone(),
+            _ => None,
+        }
+    }
+
+    fn push(&mut self, text: &str) -> Vec<Piece> {
+        self.read(text);
+        mem::take(&mut self.pieces)
+    }
+
+    fn finish(&mut self, ending: Ending) -> Vec<Piece> {
+        if ending == Ending::ByModel
+            && let Some(calls) = self.calls_in_reasoning()
+        {
+            self.state = ParserState::Content;
+            return calls;
+        }
+        while let ParserState::BeforeReasoning(_, search) | ParserState::MaybeLeadingCall(search) = &mut self.state {
+            let pending = search.finish();
+            self.abandon_leading_search(&pending);
+        }
+        match mem::replace(&mut self.state, ParserState::Content) {
+            ParserState::Reasoning(mut reasoning) => {
+                let pending = reasoning.close.finish();
+                reasoning.push_text(pending.trim_end(), &mut self.pieces);
+                reasoning.flush_scanner(&mut self.pieces);
+            }
+            ParserState::Call(parser) if ending == Ending::ByModel => {
+                push_pieces(&mut self.pieces, parser.closing_pieces().unwrap_or_default());
+            }
+            _ => {}
+        }
+        if let Some(CallFinder { opener, scanner, .. }) = &mut self.call_finder
+            && !scanner.has_overrun_turn()
+        {
+            scanner.push(&opener.finish(), &mut self.pieces);
+            match ending {
+                Ending::ByModel => scanner.finish_as_calls(&mut self.pieces),
+                Ending::Truncated => scanner.finish_as_text(&mut self.pieces),
+            }
+        }
+        mem::take(&mut self.pieces)
+    }
 }
