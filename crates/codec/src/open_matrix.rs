@@ -30,6 +30,11 @@ impl OpenMatrix {
         self.restore_basis(out);
     }
 
+    /// Hints that one row will soon be decoded, and those around it will not.
+    pub fn prefetch_row(&self, row: usize) {
+        self.payload.prefetch_row(self.rows.get(row));
+    }
+
     /// Fills `out` with the weights of whole rows from `first_row` on, and releases those rows.
     pub fn take_rows(&self, first_row: usize, out: &mut [f32]) {
         let rows = first_row..first_row + out.len() / self.cols();

@@ -21,6 +21,9 @@ pub trait Storage: Send + Sync {
 
     /// Hints that these bytes need not stay in memory. They remain readable.
     fn release(&self, _range: Range<usize>) {}
+
+    /// Hints that these bytes will soon be read, and those around them will not.
+    fn prefetch(&self, _range: Range<usize>) {}
 }
 
 impl Storage for Vec<u8> {
@@ -124,6 +127,16 @@ impl Payload {
         match &self.tables {
             Tables::VbitRowStarts(starts) => starts[rows.start]..starts[rows.end],
             _ => rows.start * self.row_lens.main..rows.end * self.row_lens.main,
+        }
+    }
+
+    /// Starts reading one row's strips from the disk.
+    pub fn prefetch_row(&self, row: usize) {
+        let Strips { main, scales, tail } = self.row_lens;
+        let mut strip_start = 0;
+        for len in [main, scales, tail].into_iter().filter(|&len| len > 0) {
+            self.storage.prefetch(strip_start + row * len..strip_start + (row + 1) * len);
+            strip_start += self.rows * len;
         }
     }
 

@@ -3,7 +3,7 @@
 //! They are all inlined, so that they are compiled for the instruction set of the `vectorized!` block that calls them.
 
 use crate::simd::{Floats, LANES, Simd};
-use lowbeam_plan::{Activation, ClampedSwiglu, Norm, NormKind};
+use lowbeam_plan::{Activation, ClampedSwiglu, Norm, NormKind, Rope};
 use std::f32::consts::{LN_2, LOG2_E};
 
 /// The constants of GELU's approximation `x/2 · (1 + tanh(√(2/π) · (x + 0.044715 x³)))`.
@@ -127,6 +127,21 @@ pub fn normalize<S: Simd>(simd: S, norm: Option<&Norm>, x: &[f32], y: &mut [f32]
         }
         if let Some(bias) = &norm.bias {
             add_assign(y, bias);
+        }
+    }
+}
+
+/// Applies RoPE to each head of a row, in place.
+#[inline(always)]
+pub fn rotate_heads(rope: &Rope, position: usize, row: &mut [f32]) {
+    let pairs = rope.frequencies.len();
+    for pair in 0..pairs {
+        let (cos, sin) = rope.cos_sin(position as u32, pair);
+        for head in row.chunks_mut(rope.head_dim) {
+            let first = head[pair];
+            let second = head[pair + pairs];
+            head[pair] = first * cos - second * sin;
+            head[pair + pairs] = second * cos + first * sin;
         }
     }
 }

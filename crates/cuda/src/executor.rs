@@ -9,8 +9,8 @@ use lowbeam_gpu::{
     BlockWeights, DeviceModel, GraphKey, Profiler, SMALLER_MODEL, StepAddresses, StepLog, write_batch_metadata,
 };
 use lowbeam_plan::{
-    CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
-    host_cache_room,
+    CacheKind, CacheMemory, Capacity, Executor, Interval, NgramLookups, Plan, Result, Skill, Step, StepCheck, Ticket,
+    Value, host_cache_room,
 };
 use std::collections::HashMap;
 use std::ops::Range;
@@ -23,6 +23,7 @@ pub struct CudaExecutor {
     kernels: Arc<Kernels>,
     stream: Stream,
     model: DeviceModel,
+    ngrams: NgramLookups,
     check: StepCheck,
     /// What a cap on the memory leaves for the KV cache and the recurrent states.
     cache_budget: usize,
@@ -71,6 +72,7 @@ impl CudaExecutor {
         kernels.functions(&kernels.lower(&model, &largest_steps[0], StepAddresses::default())?.launches)?;
         let executor = Self {
             cache_budget: plan.memory_left_after(used_bytes + scratch_bytes)?,
+            ngrams: NgramLookups::new(plan)?,
             check: StepCheck::new(plan, capacity).with_sampling(),
             pools: model.cache_bytes.map(Pool::new),
             reserve: None,
@@ -134,6 +136,15 @@ impl CudaExecutor {
         Ok(())
     }
 
+    /// Uploads the step's n-gram embeddings. The host hashes their tokens, so it waits for any that are being sampled.
+    fn look_up_ngrams(&mut self, step: &Step) -> Result<()> {
+        let last_samples = &mut self.sampled_tokens[self.log.ended_steps as usize % 2];
+        let sampled = if self.ngrams.needs_samples(step) { last_samples.wait()? } else { &[] };
+        self.ngrams.run(step, sampled, |value, numbers| {
+            self.stream.upload(self.model.address(value), bytemuck::cast_slice(numbers))
+        })
+    }
+
     /// The bytes to which the KV cache and the recurrent states may grow.
     fn cache_room(&self, usage: MemoryUsage) -> usize {
         // The scratch memory may have to grow, and each pool may leave a block nearly empty.
@@ -159,10 +170,12 @@ impl Executor for CudaExecutor {
         self.make_current()?;
         if step.tokens.is_empty() {
             self.copy_states(step)?;
+            self.look_up_ngrams(step)?;
         } else {
             let key = GraphKey::of(step, &self.model, self.kernels.target());
             self.prepare_using_reserve(step, &key)?;
             self.copy_states(step)?;
+            self.look_up_ngrams(step)?;
             self.graphs.replay(&self.stream, &key, &self.metadata, self.log.profiler.as_mut())?;
         }
         if step.ends() {

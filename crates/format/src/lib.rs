@@ -74,6 +74,8 @@ pub struct Checkpoint {
     /// The names of the integer and boolean tensors. They are not weights, so a model must knowingly skip or refuse
     /// them.
     pub tables: Vec<String>,
+    /// The values of those tables that are short lists of 64-bit integers, as the constants of a hash are.
+    pub integers: BTreeMap<String, Vec<u64>>,
     /// For each quantised matrix that cannot be read, the cause and the remedy. A model that does not skip such a
     /// matrix must refuse the checkpoint with that message.
     pub refusals: BTreeMap<String, String>,
@@ -158,6 +160,7 @@ impl Checkpoint {
             config: serde_json::Value::Null,
             tensors: BTreeMap::new(),
             tables: Vec::new(),
+            integers: BTreeMap::new(),
             refusals: BTreeMap::new(),
             text: TextAssets::default(),
             lineage: Lineage::default(),

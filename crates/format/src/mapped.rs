@@ -118,6 +118,12 @@ impl Storage for MappedPayload {
         if matches { Ok(()) } else { Err(Fault::damage("its bytes do not match their hash").0) }
     }
 
+    #[cfg(unix)]
+    fn prefetch(&self, range: Range<usize>) {
+        // It is only a hint, and failing to give it does no harm.
+        let _ = self.file.0.advise_range(memmap2::Advice::WillNeed, self.range.start + range.start, range.len());
+    }
+
     fn release(&self, range: Range<usize>) {
         // No later range of this payload would release its last granule, so a range that reaches the end includes it.
         let payload_len = self.range.len();

@@ -147,6 +147,7 @@ pub(crate) mod tests {
             kv_heads,
             tokens: 1,
             decoding: true,
+            sparsity: None,
             short_context: false,
             softcapped: false,
             has_sinks: false,

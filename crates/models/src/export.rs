@@ -2,6 +2,7 @@
 //!
 //! An export checks itself: it builds the model again from the new header and tensors, and compares the two plans.
 
+use crate::config::Config;
 use crate::formats::cmf::{self, DESCRIBED_FAMILIES, GGUF_METADATA, HF_CONFIG, PLAIN_NORMS, ZERO_CENTERED_NORMS};
 use crate::formats::gguf::ROPE_FACTORS;
 use crate::load::{build, build_with_whole_head, hadamard, mtp_layer_count};
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 /// What a converter must know about a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// The token embedding or the LM head.
+    /// The token embedding, the LM head, or a shard of n-gram embeddings.
     Table,
     /// A matrix of a layer.
     Projection,
@@ -28,7 +29,7 @@ pub enum Role {
 
 impl From<WeightRole> for Role {
     fn from(role: WeightRole) -> Self {
-        if role.is_vocabulary_table() {
+        if role.is_vocabulary_table() || role == WeightRole::NgramEmbedding {
             Self::Table
         } else if role.is_sensitive() {
             Self::Sensitive
@@ -104,6 +105,8 @@ fn with_source_config(
     tensors: Vec<(Tensor, Role)>,
 ) -> Result<Export> {
     let config = &checkpoint.config;
+    let qwen4_config =
+        if checkpoint.format == Format::Cmf { cmf::qwen4::hf_config(&Config::new(config)?)? } else { None };
     match checkpoint.format {
         Format::HuggingFace => arch[SOURCE_CONFIG_KEY] = json!({HF_CONFIG: config}),
         Format::Gguf => {
@@ -112,6 +115,7 @@ fn with_source_config(
             metadata.retain(|key, _| key == "general.architecture" || key.starts_with(&prefix));
             arch[SOURCE_CONFIG_KEY] = json!({GGUF_METADATA: metadata});
         }
+        Format::Cmf if qwen4_config.is_some() => arch[SOURCE_CONFIG_KEY] = json!({HF_CONFIG: qwen4_config}),
         // Its header describes it already, in one way or the other.
         Format::Cmf => {
             let norm_style = arch["norm_style"].take();
@@ -134,6 +138,7 @@ fn checked(source: &Model, arch: Value, tensors: Vec<(Tensor, Role)>) -> Result<
         config: json!({"arch": arch}),
         tensors: tensors.iter().map(|(tensor, _)| (tensor.name().into(), tensor.clone())).collect(),
         tables: Vec::new(),
+        integers: Default::default(),
         refusals: Default::default(),
         text: Default::default(),
         lineage: Default::default(),

@@ -14,6 +14,16 @@ pub const MAX_CONTEXT: usize = 1 << 24;
 pub const MAX_CONV_TAPS: usize = 64;
 /// This bounds the numbers in one layer's recurrent state, which no tensor's size bounds.
 pub const MAX_STATE: usize = 1 << 23;
+/// This bounds the residual streams of hyper-connections.
+pub const MAX_STREAMS: usize = 16;
+/// This bounds the keys that a token of sparse attention selects.
+pub const MAX_SPARSE_BUDGET: usize = 1 << 16;
+/// This bounds the layers with n-gram embeddings, and the next two the heads of one order and the tensors of a table.
+pub const MAX_NGRAM_LAYERS: usize = 8;
+pub const MAX_NGRAM_HEADS: usize = 64;
+pub const MAX_NGRAM_SHARDS: usize = 1 << 12;
+/// This bounds the rows of an n-gram head, and those of a table that is one tensor.
+pub const MAX_NGRAM_ROWS: usize = 1 << 30;
 /// This bounds the rank of a LoRA adapter.
 pub const MAX_RANK: usize = 1 << 10;
 /// This bounds the entries of an adapter's `alpha_pattern`.

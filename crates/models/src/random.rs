@@ -11,8 +11,20 @@ use lowbeam_plan::WeightRole;
 use serde_json::{Value, json};
 
 /// The shapes that [`random`] knows.
-pub const SHAPES: &[&str] =
-    &["qwen3-0.6b", "qwen3-8b", "qwen3-30b-a3b", "qwen3.8-27b", "qwen3-8b-hadamard", "gemma4-26b-a4b", "gpt-oss-20b"];
+pub const SHAPES: &[&str] = &[
+    "qwen3-0.6b",
+    "qwen3-8b",
+    "qwen3-30b-a3b",
+    "qwen3.8-27b",
+    "qwen3-8b-hadamard",
+    "gemma4-26b-a4b",
+    "gpt-oss-20b",
+    "qwen3.5-35b-a3b",
+    "qwen4-35b-a3b",
+];
+
+/// The rank of Qwen4's gates.
+const MAX_NARROW_COLS: usize = 320;
 
 /// The Hadamard block of Bonsai 2.
 const HADAMARD_BLOCK_LEN: usize = 1024;
@@ -58,6 +70,16 @@ pub fn random(shape: &str, codec: Codec) -> Result<Model> {
             "model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880, "intermediate_size": 2880,
             "num_attention_heads": 64, "head_dim": 64, "num_local_experts": 32,
             "vocab_size": 201_088, "max_position_embeddings": 131_072, "rope_theta": 150_000,
+        }),
+        // Qwen4 has the sizes of Qwen3.5, and the keys that only it reads.
+        "qwen3.5-35b-a3b" | "qwen4-35b-a3b" => json!({
+            "model_type": if shape.starts_with("qwen4") { "qwen4_moe" } else { "qwen3_5_moe" },
+            "num_hidden_layers": 40, "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2,
+            "head_dim": 256, "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+            "shared_expert_intermediate_size": 512, "vocab_size": 248_320, "max_position_embeddings": 262_144,
+            "rope_theta": 1e7, "partial_rotary_factor": 0.25,
+            "ple_layer_ids": [2], "ngram_vocab_size_base": 10_000_000, "split_ngram_parts": 128,
+            "eos_token_id": 248_044,
         }),
         _ => return Err(unknown("shape", shape, SHAPES)),
     };
@@ -137,7 +159,7 @@ impl Generator {
     }
 
     fn matrix(&mut self, name: &str, role: WeightRole, rows: usize, cols: usize) -> Result<Tensor> {
-        let tensor = Tensor::random(name, self.codec_for(role), rows, cols, self.rng.u64(..))?;
+        let tensor = Tensor::random(name, self.codec_for(role, cols), rows, cols, self.rng.u64(..))?;
         if !self.has_hadamard_basis {
             return Ok(tensor);
         }
@@ -148,12 +170,16 @@ impl Generator {
         tensor.with_input_transform(InputTransform::hadamard(in_order, Some(&negated), HADAMARD_BLOCK_LEN)?)
     }
 
-    /// As in published files, the sensitive matrices stay in f16, and blr is kept from the vocabulary's tables.
-    fn codec_for(&self, role: WeightRole) -> Codec {
+    /// As in published files, the sensitive matrices stay in f16, and blr is kept from the tables. A narrow matrix
+    /// whose width the codec cannot hold gets 8 bits.
+    fn codec_for(&self, role: WeightRole, cols: usize) -> Codec {
+        let is_table = role.is_vocabulary_table() || role == WeightRole::NgramEmbedding;
         if role.is_sensitive() {
             Codec::F16
-        } else if role.is_vocabulary_table() && self.codec == Codec::Blr {
+        } else if is_table && self.codec == Codec::Blr {
             Codec::Q4tp
+        } else if cols <= MAX_NARROW_COLS && !cols.is_multiple_of(self.codec.col_multiple()) {
+            Codec::Q8TwoField
         } else {
             self.codec
         }

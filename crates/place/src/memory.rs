@@ -31,6 +31,7 @@ pub fn cache_bytes(plan: &Plan, stage: &Stage, tokens: usize) -> usize {
             let bytes_per_number = if plan.has_int8_kv_cache() { 1 } else { 2 };
             positions * state.number_count() * bytes_per_number
         }
+        Some(state @ State::IndexKeys { .. }) => tokens * state.number_count() * size_of::<f32>(),
         Some(state @ (State::ConvHistory { .. } | State::LinearAttention { .. })) => {
             RECURRENT_STATES * state.number_count() * size_of::<f32>()
         }

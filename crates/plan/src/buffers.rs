@@ -79,7 +79,7 @@ fn lifetimes(plan: &Plan, stages: &[Stage]) -> Vec<Lifetime> {
         }
         let first_write = match stage {
             // The host writes it before the first stage runs.
-            Stage::Input { .. } => 0,
+            Stage::Input { .. } | Stage::NgramEmbed { .. } => 0,
             Stage::Conv { x, .. } => lifetimes[x.0].first_write,
             _ => index,
         };

@@ -110,6 +110,17 @@ impl Builder {
         self.attention_over(q, k, v, cache, attention, sinks)
     }
 
+    /// Attention over a new KV cache, of which each token sees what a [selection](Self::select_blocks) gives it.
+    pub fn sparse_attention(&mut self, [q, k, v]: [Value; 3], selection: Value, attention: Attention) -> Result<Value> {
+        ensure!(self.plan.sparsity_of(selection).is_some(), "sparse attention needs the result of an indexer");
+        ensure!(attention.window.is_none(), "sparse attention cannot have a sliding window");
+        let out = self.attention(q, k, v, attention)?;
+        if let Op::Attention { selection: unset, .. } = &mut self.plan.nodes[out.0].op {
+            *unset = Some(selection);
+        }
+        Ok(out)
+    }
+
     /// Attention over the KV cache of an earlier attention op, whose result is `owner`. It takes no further memory.
     pub fn attention_with_shared_cache(&mut self, q: Value, owner: Value, attention: Attention) -> Result<Value> {
         let Op::Attention { k, v, cache, attention: owners, .. } = self.plan.nodes[owner.0].op else {
@@ -271,7 +282,7 @@ impl Builder {
         Ok(Plan { mtp_head: Some(head), ..plan })
     }
 
-    fn push(&mut self, op: Op, shape: Shape) -> Result<Value> {
+    pub(crate) fn push(&mut self, op: Op, shape: Shape) -> Result<Value> {
         ensure!(shape.width > 0, "a layer has a width of 0");
         self.plan.nodes.push(Node { op, shape, section: self.section });
         Ok(Value(self.plan.nodes.len() - 1))
@@ -293,7 +304,7 @@ impl Builder {
         self.expect_width("the values", v, kv_heads.saturating_mul(value_dim))?;
         let shape = self.expect_width("the queries", q, heads.saturating_mul(head_dim))?;
         let width = heads.saturating_mul(value_dim);
-        self.push(Op::Attention { q, k, v, cache, attention, sinks }, Shape { width, ..shape })
+        self.push(Op::Attention { q, k, v, cache, attention, sinks, selection: None }, Shape { width, ..shape })
     }
 
     /// The width of `weight · x`, if the two fit.
@@ -311,7 +322,7 @@ impl Builder {
         Ok(shape)
     }
 
-    fn expect_width(&self, what: &str, x: Value, width: usize) -> Result<Shape> {
+    pub(crate) fn expect_width(&self, what: &str, x: Value, width: usize) -> Result<Shape> {
         let shape = self.per_token_shape(x)?;
         ensure!(shape.width == width, "{what} have {} values a token, but the heads need {width}", shape.width);
         Ok(shape)

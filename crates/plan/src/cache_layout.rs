@@ -31,7 +31,7 @@ impl CacheLayout {
                 let mut append = || layout.append(state.kind(), region_bytes(&state));
                 match state {
                     State::KvCache(cache) => *kv_regions.entry(cache.id).or_insert_with(append),
-                    State::ConvHistory { .. } | State::LinearAttention { .. } => append(),
+                    State::IndexKeys { .. } | State::ConvHistory { .. } | State::LinearAttention { .. } => append(),
                 }
             });
             layout.by_stage.push(region);

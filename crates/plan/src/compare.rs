@@ -2,7 +2,7 @@
 //!
 //! Formats round some parameters differently, such as RoPE's frequencies, so numbers are compared with a tolerance.
 
-use crate::{Delta, Node, Op, Plan, Route};
+use crate::{Delta, Node, Op, Plan, Rope, Route};
 
 /// The relative difference that rounding to f32 by two different ways may cause.
 const TOLERANCE: f32 = 1e-5;
@@ -35,6 +35,12 @@ impl Op {
             Op::Input { .. } => "Input",
             Op::Embed { .. } => "Embed",
             Op::Norm { .. } => "Norm",
+            Op::NgramEmbed { .. } => "NgramEmbed",
+            Op::SelectBlocks { .. } => "SelectBlocks",
+            Op::Spread { .. } => "Spread",
+            Op::Mix { .. } => "Mix",
+            Op::StreamNorm { .. } => "StreamNorm",
+            Op::StreamGate { .. } => "StreamGate",
             Op::Linear { .. } => "Linear",
             Op::Rope { .. } => "Rope",
             Op::Attention { .. } => "Attention",
@@ -64,12 +70,19 @@ impl Op {
             (Op::Norm { norm: a, .. }, Op::Norm { norm: b, .. }) => {
                 a.kind == b.kind && a.epsilon == b.epsilon && a.weight.len() == b.weight.len()
             }
-            (Op::Rope { rope: a, .. }, Op::Rope { rope: b, .. }) => {
-                a.head_dim == b.head_dim
-                    && is_near(a.magnitude, b.magnitude)
-                    && a.temperature == b.temperature
-                    && a.frequencies.len() == b.frequencies.len()
-                    && a.frequencies.iter().zip(b.frequencies.iter()).all(|(&a, &b)| is_near(a, b))
+            (Op::Rope { rope: a, .. }, Op::Rope { rope: b, .. }) => is_same_rope(a, b),
+            (Op::NgramEmbed { table: a }, Op::NgramEmbed { table: b }) => a.hash == b.hash,
+            (Op::SelectBlocks { indexer: a, .. }, Op::SelectBlocks { indexer: b, .. }) => {
+                a.heads == b.heads
+                    && a.sparsity == b.sparsity
+                    && a.query_norm.epsilon == b.query_norm.epsilon
+                    && a.key_norm.epsilon == b.key_norm.epsilon
+                    && is_same_rope(&a.rope, &b.rope)
+            }
+            (Op::Spread { scales: a, .. }, Op::Spread { scales: b, .. })
+            | (Op::Mix { scales: a, .. }, Op::Mix { scales: b, .. }) => a == b,
+            (Op::StreamNorm { norm: a, .. }, Op::StreamNorm { norm: b, .. }) => {
+                a.streams == b.streams && a.epsilon == b.epsilon && a.weight.len() == b.weight.len()
             }
             (Op::Attention { attention: a, cache, .. }, Op::Attention { attention: b, cache: other_cache, .. }) => {
                 a == b && cache == other_cache
@@ -88,6 +101,7 @@ impl Op {
             (Op::Linear { .. }, Op::Linear { .. })
             | (Op::Experts { .. }, Op::Experts { .. })
             | (Op::ExpertBias { .. }, Op::ExpertBias { .. })
+            | (Op::StreamGate { .. }, Op::StreamGate { .. })
             | (Op::Add { .. }, Op::Add { .. })
             | (Op::Mul { .. }, Op::Mul { .. })
             | (Op::Combine { .. }, Op::Combine { .. })
@@ -120,6 +134,11 @@ fn has_same_vectors(op: &Op, other: &Op) -> bool {
         (Op::Norm { norm: a, .. }, Op::Norm { norm: b, .. }) => {
             are_near(Some(&a.weight), Some(&b.weight)) && are_near(a.bias.as_deref(), b.bias.as_deref())
         }
+        (Op::StreamNorm { norm: a, .. }, Op::StreamNorm { norm: b, .. }) => are_near(Some(&a.weight), Some(&b.weight)),
+        (Op::SelectBlocks { indexer: a, .. }, Op::SelectBlocks { indexer: b, .. }) => {
+            are_near(Some(&a.query_norm.weight), Some(&b.query_norm.weight))
+                && are_near(Some(&a.key_norm.weight), Some(&b.key_norm.weight))
+        }
         (Op::Linear { bias: a, .. }, Op::Linear { bias: b, .. }) => are_near(a.as_deref(), b.as_deref()),
         (Op::Route { route: a, .. }, Op::Route { route: b, .. }) => {
             are_near(a.bias.as_deref(), b.bias.as_deref())
@@ -129,6 +148,14 @@ fn has_same_vectors(op: &Op, other: &Op) -> bool {
         (Op::Attention { sinks: a, .. }, Op::Attention { sinks: b, .. }) => are_near(a.as_deref(), b.as_deref()),
         _ => true,
     }
+}
+
+fn is_same_rope(a: &Rope, b: &Rope) -> bool {
+    a.head_dim == b.head_dim
+        && is_near(a.magnitude, b.magnitude)
+        && a.temperature == b.temperature
+        && a.frequencies.len() == b.frequencies.len()
+        && a.frequencies.iter().zip(b.frequencies.iter()).all(|(&a, &b)| is_near(a, b))
 }
 
 fn is_near(a: f32, b: f32) -> bool {

@@ -1,14 +1,15 @@
-//! Operator fusion, shared by every fast back end. It has three passes:
+//! Operator fusion, shared by every fast back end. It has four passes:
 //!
 //! 1. Going backwards from the outputs, each needed value is peeled into the epilogue
 //!    `(activation(norm(x)) · times + plus) · scale`. If the op that makes `x` has a kernel with that epilogue, the two
 //!    become one stage. Otherwise the epilogue is an elementwise stage of its own.
 //! 2. Projections that share an input are merged into one stage.
 //! 3. A norm that only such a stage reads becomes its prologue.
+//! 4. The norm of several residual streams joins the stage that makes them.
 
 use crate::stage::{
-    AttentionInput, BiasedRows, Elementwise, ExpertEpilogue, FusedAttention, FusedDelta, FusedProjections, Projection,
-    Stage,
+    AttentionInput, BiasedRows, Elementwise, ExpertEpilogue, FusedAttention, FusedDelta, FusedProjections, FusedSpread,
+    Projection, Stage,
 };
 use crate::{Activation, Attention, ClampedSwiglu, Norm, Op, Plan, Value, Vector, WeightId};
 use std::collections::HashMap;
@@ -19,7 +20,7 @@ pub fn fuse(plan: &Plan) -> Vec<Stage> {
     if plan.options.unfused {
         return stages;
     }
-    fuse_norm_prologues(plan, merge_projections(stages))
+    fuse_stream_norms(fuse_norm_prologues(plan, merge_projections(stages)))
 }
 
 /// The values that are read after the step that makes them: by the host, or by the MTP head's next step.
@@ -128,11 +129,22 @@ impl StageMatcher<'_> {
         let is_bare = core == out;
         match self.fusable_op(core)?.clone() {
             Op::Linear { .. } | Op::Experts { .. } => self.projection(epilogue).map(Stage::Projections),
-            Op::Attention { q, k, v, attention, sinks, .. } => {
+            Op::Attention { q, k, v, attention, sinks, selection, .. } => {
                 let fits = norm.is_none() && activation.is_none() && plus.is_none();
                 let (q, k) = self.queries_and_keys(q, k, &attention);
                 let (v, v_norm) = self.before_head_norm(v, attention.value_dim);
-                fits.then_some(Stage::Attention(FusedAttention { q, k, v, v_norm, attention, sinks, gate: times, out }))
+                let selection = selection.and_then(|selection| Some((selection, self.plan.sparsity_of(selection)?)));
+                fits.then_some(Stage::Attention(FusedAttention {
+                    q,
+                    k,
+                    v,
+                    v_norm,
+                    attention,
+                    sinks,
+                    selection,
+                    gate: times,
+                    out,
+                }))
             }
             Op::Delta { qkv, a, b, delta } => {
                 let norm_is_of_heads = norm.as_ref().is_none_or(|norm| norm.weight.len() == delta.value_dim);
@@ -155,6 +167,15 @@ impl StageMatcher<'_> {
                 is_bare.then(|| Stage::ExpertEpilogue(self.clamped_swiglu(gate, up, swiglu)))
             }
             Op::Slice { x, start } => is_bare.then_some(Stage::Slice { x, start, out }),
+            Op::Spread { x, gates, scales } => {
+                let fits = norm.is_none() && activation.is_none() && times.is_none();
+                fits.then_some(Stage::Spread(FusedSpread { x, gates, scales, plus, out, normed: None }))
+            }
+            Op::Mix { x, gates, scales } => is_bare.then_some(Stage::Mix { x, gates, scales, out }),
+            Op::StreamNorm { x, norm } => is_bare.then_some(Stage::StreamNorm { x, norm, out }),
+            Op::StreamGate { a, b } => is_bare.then_some(Stage::StreamGate { a, b, out }),
+            Op::SelectBlocks { q, k, indexer } => is_bare.then_some(Stage::SelectBlocks { q, k, indexer, out }),
+            Op::NgramEmbed { .. } => is_bare.then_some(Stage::NgramEmbed { out }),
             Op::Input { .. } => is_bare.then_some(Stage::Input { out }),
             Op::Embed { table, index, scale } => is_bare.then_some(Stage::Embed { table, index, scale, out }),
             Op::Rope { x, rope } => is_bare.then_some(Stage::Rope { x, rope, out }),
@@ -273,6 +294,24 @@ fn fuse_norm_prologues(plan: &Plan, stages: Vec<Stage>) -> Vec<Stage> {
             projections.x = *x;
             projections.norm = Some(norm.clone());
             fused.pop();
+        }
+        fused.push(stage);
+    }
+    fused
+}
+
+/// Makes the norm of several streams a second result of the stage right before it, if that spreads them.
+fn fuse_stream_norms(stages: Vec<Stage>) -> Vec<Stage> {
+    let mut fused: Vec<Stage> = Vec::new();
+    for stage in stages {
+        if let Stage::StreamNorm { x, norm, out } = &stage
+            && let Some(Stage::Spread(spread)) = fused.last_mut()
+            && spread.out == *x
+            && spread.scales.len() == norm.streams
+            && spread.normed.is_none()
+        {
+            spread.normed = Some((norm.clone(), *out));
+            continue;
         }
         fused.push(stage);
     }

@@ -14,15 +14,18 @@ mod cost;
 mod cut;
 mod fuse;
 mod host;
+mod ngram;
 mod op;
 mod partition;
 mod plan;
 pub mod reference;
 mod skill;
+mod sparse;
 pub mod stage;
 mod state;
 mod step;
 mod step_check;
+mod streams;
 mod value;
 mod weight;
 
@@ -34,14 +37,17 @@ pub use cut::CUT_INPUT;
 pub use fuse::fuse;
 pub use host::{HostBudget, available_memory, check_host_memory, host_cache_room};
 pub use lowbeam_error::{Error, Remedy, Result, ensure};
+pub use ngram::{NgramHash, NgramLookups, NgramTable};
 pub use op::{
     Activation, Attention, ClampedSwiglu, Conv, Delta, ExpertGroups, HeadOrder, Index, Norm, NormKind, Op, Rope, Route,
     Temperature, Vector,
 };
 pub use plan::{MtpHead, Node, Plan, Section};
 pub use skill::{Adapter, SKILL_SLOTS, Skill};
+pub use sparse::{Indexer, Sparsity};
 pub use state::{CacheKind, KvCache, KvCacheId, State};
 pub use step::{MAX_DRAFT, NO_SAMPLE, PAGE_TOKENS, SAMPLED, SampleParams, Span, Step, StepOffset};
 pub use step_check::StepCheck;
+pub use streams::{StreamNorm, stream_gate};
 pub use value::{Rows, Shape, Value};
 pub use weight::{WeightId, WeightRole};

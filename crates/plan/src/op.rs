@@ -1,7 +1,7 @@
 //! The ops. Each reads values of `[rows, width]` f32 numbers and makes one. The reference back end defines them
 //! exactly.
 
-use crate::{KvCache, KvCacheId, State, Value, WeightId};
+use crate::{Indexer, KvCache, KvCacheId, NgramTable, State, StreamNorm, Value, WeightId};
 use std::{num::NonZeroU32, sync::Arc};
 
 /// A small parameter, decoded to f32: a norm's weight, a bias, or a convolution's kernel.
@@ -18,6 +18,10 @@ pub enum Op {
         table: WeightId,
         index: Index,
         scale: f32,
+    },
+    /// For each token, the rows that its n-grams hash to, side by side. The table is not among the plan's weights.
+    NgramEmbed {
+        table: Arc<NgramTable>,
     },
     Norm {
         x: Value,
@@ -44,6 +48,15 @@ pub enum Op {
         cache: KvCacheId,
         attention: Attention,
         sinks: Option<Vector>,
+        /// The result of a `SelectBlocks`, which makes the attention sparse.
+        selection: Option<Value>,
+    },
+    /// The indices of the blocks that each token attends to, in ascending order. The row of a token that sees all
+    /// earlier positions is undefined, and nothing reads it.
+    SelectBlocks {
+        q: Value,
+        k: Value,
+        indexer: Indexer,
     },
     /// A causal depthwise convolution over each sequence.
     Conv {
@@ -82,6 +95,28 @@ pub enum Op {
         x: Value,
         start: usize,
     },
+    /// Makes several residual streams of one. Stream `s` is `x · scales[s] · gates[s]`.
+    Spread {
+        x: Value,
+        gates: Option<Value>,
+        scales: Vector,
+    },
+    /// Makes one residual stream of several: the sum over `s` of `x[s] · scales[s] · gates[s]`, with a gate for each
+    /// number.
+    Mix {
+        x: Value,
+        gates: Option<Value>,
+        scales: Vector,
+    },
+    StreamNorm {
+        x: Value,
+        norm: StreamNorm,
+    },
+    /// For each stream, the sigmoid of the signed square root of `a · b / sqrt(width of a stream)`.
+    StreamGate {
+        a: Value,
+        b: Value,
+    },
     /// The top-k routing of an MoE layer. A row holds `top_k` expert indices, best first, and then their weights.
     Route {
         scores: Value,
@@ -119,8 +154,9 @@ pub enum Op {
 macro_rules! inputs_of {
     ($op:expr) => {
         match $op {
-            Op::Input { .. } | Op::Embed { .. } => vec![],
+            Op::Input { .. } | Op::Embed { .. } | Op::NgramEmbed { .. } => vec![],
             Op::Norm { x, .. }
+            | Op::StreamNorm { x, .. }
             | Op::Linear { x, .. }
             | Op::Rope { x, .. }
             | Op::Conv { x, .. }
@@ -129,10 +165,12 @@ macro_rules! inputs_of {
             | Op::Route { scores: x, .. }
             | Op::Gather { x }
             | Op::MtpHidden { x } => vec![x],
-            Op::Add { a, b } | Op::Mul { a, b } => vec![a, b],
+            Op::Add { a, b } | Op::Mul { a, b } | Op::StreamGate { a, b } => vec![a, b],
+            Op::Spread { x, gates, .. } | Op::Mix { x, gates, .. } => [x].into_iter().chain(gates).collect(),
             Op::ClampedSwiglu { gate, up, .. } => vec![gate, up],
             Op::Experts { x, route, .. } | Op::ExpertBias { x, route, .. } | Op::Combine { x, route } => vec![x, route],
-            Op::Attention { q, k, v, .. } => vec![q, k, v],
+            Op::Attention { q, k, v, selection, .. } => [q, k, v].into_iter().chain(selection).collect(),
+            Op::SelectBlocks { q, k, .. } => vec![q, k],
             Op::Delta { qkv, a, b, .. } => vec![qkv, a, b],
         }
     };
@@ -143,6 +181,12 @@ macro_rules! without_matrix {
     () => {
         Op::Input { .. }
             | Op::Norm { .. }
+            | Op::NgramEmbed { .. }
+            | Op::SelectBlocks { .. }
+            | Op::Spread { .. }
+            | Op::Mix { .. }
+            | Op::StreamNorm { .. }
+            | Op::StreamGate { .. }
             | Op::Rope { .. }
             | Op::Attention { .. }
             | Op::Conv { .. }
@@ -196,6 +240,12 @@ impl Op {
         match self {
             Op::Attention { cache, attention, .. } => Some(State::KvCache(attention.kv_cache(*cache))),
             Op::Conv { conv, .. } => Some(State::ConvHistory { channels: conv.channels(), positions: conv.taps - 1 }),
+            Op::NgramEmbed { table } => {
+                Some(State::ConvHistory { channels: 1, positions: table.hash.multipliers.len() - 1 })
+            }
+            Op::SelectBlocks { indexer, .. } => {
+                Some(State::IndexKeys { head_dim: indexer.head_dim(), sparsity: indexer.sparsity })
+            }
             Op::Delta { delta, .. } => Some(State::LinearAttention {
                 heads: delta.value_heads,
                 key_dim: delta.key_dim,
@@ -204,6 +254,10 @@ impl Op {
             Op::Input { .. }
             | Op::Embed { .. }
             | Op::Norm { .. }
+            | Op::Spread { .. }
+            | Op::Mix { .. }
+            | Op::StreamNorm { .. }
+            | Op::StreamGate { .. }
             | Op::Linear { .. }
             | Op::Rope { .. }
             | Op::Activate { .. }

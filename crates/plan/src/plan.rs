@@ -1,7 +1,7 @@
 //! A model's compute graph: a list of ops over numbered values, and the record of what they are.
 
 use crate::weight::WeightInfo;
-use crate::{CacheKind, Index, Op, Result, Rope, Shape, State, Value, Vector, WeightId, WeightRole, ensure};
+use crate::{CacheKind, Index, Op, Result, Rope, Shape, Sparsity, State, Value, Vector, WeightId, WeightRole, ensure};
 use lowbeam_codec::Matrix;
 use std::{collections::HashSet, sync::Arc};
 
@@ -214,7 +214,7 @@ impl Plan {
         let states = held.filter_map(|value| Some((value, self.nodes[value.0].op.state()?)));
         states.filter(move |(_, state)| match state {
             State::KvCache(cache) => seen_caches.insert(cache.id),
-            State::ConvHistory { .. } | State::LinearAttention { .. } => true,
+            State::IndexKeys { .. } | State::ConvHistory { .. } | State::LinearAttention { .. } => true,
         })
     }
 
@@ -227,9 +227,15 @@ impl Plan {
     pub fn window(&self) -> Option<usize> {
         let windows = self.states().filter_map(|(_, state)| match state {
             State::KvCache(cache) => cache.window,
-            State::ConvHistory { .. } | State::LinearAttention { .. } => None,
+            State::IndexKeys { .. } | State::ConvHistory { .. } | State::LinearAttention { .. } => None,
         });
         windows.max()
+    }
+
+    /// The sparsity of attention with this selection, if the value is one.
+    pub fn sparsity_of(&self, selection: Value) -> Option<Sparsity> {
+        let Op::SelectBlocks { indexer, .. } = &self.nodes[selection.0].op else { return None };
+        Some(indexer.sparsity)
     }
 
     /// Whether a sequence has a recurrent state, which cannot be rolled back to an earlier position.

@@ -140,6 +140,15 @@ fn with_changed_weights(base: &Plan, changed: &Plan, adapters: &BTreeMap<WeightI
             continue;
         }
         let mut node = new.clone();
+        match (&old.op, &mut node.op) {
+            (Op::SelectBlocks { indexer: base, .. }, Op::SelectBlocks { indexer, .. }) => {
+                indexer.rope = base.rope.clone();
+            }
+            (Op::NgramEmbed { table: base }, Op::NgramEmbed { table }) => {
+                ensure!(table.has_same_weights(base), "the skill changes the n-gram table: run it as a model");
+            }
+            _ => {}
+        }
         for (id, &base_id) in node.op.weights_mut().iter_mut().zip(old.op.weights()) {
             let matrix = &changed.weights()[id.0];
             if matrix.is(&base.weights()[base_id.0]) {

@@ -2,7 +2,10 @@
 //!
 //! Every op is also a stage by itself, with its optional parts left out. So fusion is only an optimisation.
 
-use crate::{Activation, Attention, ClampedSwiglu, Conv, Delta, Index, Norm, Rope, Route, Value, Vector, WeightId};
+use crate::{
+    Activation, Attention, ClampedSwiglu, Conv, Delta, Index, Indexer, Norm, Rope, Route, Sparsity, StreamNorm, Value,
+    Vector, WeightId,
+};
 
 /// One or more ops that a back end runs together. Fields that an [`Op`](crate::Op) has too mean the same here.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,12 +20,39 @@ pub enum Stage {
         scale: f32,
         out: Value,
     },
+    /// The back end's [`NgramLookups`](crate::NgramLookups) have written `out`.
+    NgramEmbed {
+        out: Value,
+    },
     Elementwise(Elementwise),
+    Spread(FusedSpread),
+    Mix {
+        x: Value,
+        gates: Option<Value>,
+        scales: Vector,
+        out: Value,
+    },
+    StreamNorm {
+        x: Value,
+        norm: StreamNorm,
+        out: Value,
+    },
+    StreamGate {
+        a: Value,
+        b: Value,
+        out: Value,
+    },
     Projections(FusedProjections),
     /// RoPE that no attention stage could take in.
     Rope {
         x: Value,
         rope: Rope,
+        out: Value,
+    },
+    SelectBlocks {
+        q: Value,
+        k: Value,
+        indexer: Indexer,
         out: Value,
     },
     Attention(FusedAttention),
@@ -100,6 +130,18 @@ pub struct BiasedRows {
     pub bias: Option<Vector>,
 }
 
+/// `spread(x) + plus`, which adds a block's result to every residual stream.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FusedSpread {
+    pub x: Value,
+    pub gates: Option<Value>,
+    pub scales: Vector,
+    pub plus: Option<Value>,
+    pub out: Value,
+    /// The norm of `out` with which the next block begins, and its result.
+    pub normed: Option<(StreamNorm, Value)>,
+}
+
 /// All matmuls of one input, such as the Q, K and V projections, with the norm before them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FusedProjections {
@@ -141,6 +183,8 @@ pub struct FusedAttention {
     pub v_norm: Option<Norm>,
     pub attention: Attention,
     pub sinks: Option<Vector>,
+    /// The blocks that each token sees, if the attention is sparse.
+    pub selection: Option<(Value, Sparsity)>,
     pub gate: Option<Value>,
     pub out: Value,
 }
@@ -170,17 +214,25 @@ impl Stage {
     /// The values that it reads.
     pub fn inputs(&self) -> Vec<Value> {
         let inputs = match self {
-            Stage::Input { .. } | Stage::Embed { .. } => vec![],
+            Stage::Input { .. } | Stage::Embed { .. } | Stage::NgramEmbed { .. } => vec![],
+            Stage::Spread(stage) => vec![Some(stage.x), stage.gates, stage.plus],
+            Stage::Mix { x, gates, .. } => vec![Some(*x), *gates],
+            Stage::StreamGate { a, b, .. } => vec![Some(*a), Some(*b)],
+            Stage::SelectBlocks { q, k, .. } => vec![Some(*q), Some(*k)],
             Stage::Elementwise(stage) => vec![Some(stage.x), stage.times, stage.plus],
             Stage::Projections(stage) => {
                 let residuals = stage.projections.iter().map(|projection| projection.plus);
                 [Some(stage.x)].into_iter().chain(residuals).chain([stage.route]).collect()
             }
-            Stage::Attention(stage) => vec![Some(stage.q.x), Some(stage.k.x), Some(stage.v), stage.gate],
+            Stage::Attention(stage) => {
+                let selection = stage.selection.map(|(selection, _)| selection);
+                vec![Some(stage.q.x), Some(stage.k.x), Some(stage.v), stage.gate, selection]
+            }
             Stage::Delta(stage) => vec![Some(stage.qkv), Some(stage.a), Some(stage.b), stage.gate],
             Stage::ExpertEpilogue(stage) => vec![Some(stage.x.x), stage.up.as_ref().map(|(up, _)| up.x), stage.route],
             Stage::Combine { x, route, plus, .. } => vec![Some(*x), Some(*route), *plus],
             Stage::Rope { x, .. }
+            | Stage::StreamNorm { x, .. }
             | Stage::Conv { x, .. }
             | Stage::Slice { x, .. }
             | Stage::Route { scores: x, .. }
@@ -194,7 +246,13 @@ impl Stage {
     pub fn outputs(&self) -> Vec<Value> {
         match self {
             Stage::Projections(stage) => stage.projections.iter().map(|projection| projection.out).collect(),
+            Stage::Spread(stage) => [stage.out].into_iter().chain(stage.normed.as_ref().map(|(_, out)| *out)).collect(),
             Stage::Input { out }
+            | Stage::NgramEmbed { out }
+            | Stage::Mix { out, .. }
+            | Stage::StreamNorm { out, .. }
+            | Stage::StreamGate { out, .. }
+            | Stage::SelectBlocks { out, .. }
             | Stage::Embed { out, .. }
             | Stage::Elementwise(Elementwise { out, .. })
             | Stage::Rope { out, .. }

@@ -1,5 +1,7 @@
 //! What ops remember about a sequence from one step to the next: KV caches and recurrent states.
 
+use crate::Sparsity;
+
 /// The three kinds of unit that the engine allocates for sequences. Each kind is numbered by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CacheKind {
@@ -35,7 +37,13 @@ pub struct KvCache {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     KvCache(KvCache),
-    /// The last few inputs of each channel of a causal convolution.
+    /// What the indexer of sparse attention keeps in each page: in f32, each block's key, and the keys of all its
+    /// tokens but the last. A block that a rollback has cut short is pooled again from those.
+    IndexKeys {
+        head_dim: usize,
+        sparsity: Sparsity,
+    },
+    /// The last few inputs of each channel of a causal convolution, or the last few tokens of an n-gram embedding.
     ConvHistory {
         channels: usize,
         positions: usize,
@@ -52,7 +60,7 @@ impl State {
     /// The kind of unit in which it is stored.
     pub fn kind(&self) -> CacheKind {
         match self {
-            Self::KvCache(KvCache { window: None, .. }) => CacheKind::Page,
+            Self::KvCache(KvCache { window: None, .. }) | Self::IndexKeys { .. } => CacheKind::Page,
             Self::KvCache(KvCache { window: Some(_), .. }) => CacheKind::WindowPage,
             Self::ConvHistory { .. } | Self::LinearAttention { .. } => CacheKind::Slot,
         }
@@ -62,6 +70,7 @@ impl State {
     pub fn number_count(&self) -> usize {
         match *self {
             Self::KvCache(cache) => cache.kv_heads * (cache.key_dim + cache.value_dim),
+            Self::IndexKeys { head_dim, .. } => head_dim,
             Self::ConvHistory { channels, positions } => channels * positions,
             Self::LinearAttention { heads, key_dim, value_dim } => heads * key_dim * value_dim,
         }

@@ -13,6 +13,8 @@ pub enum WeightRole {
     TokenEmbedding,
     /// A learned embedding of each position.
     PositionEmbedding,
+    /// A table of hashed n-gram embeddings, or a shard of one.
+    NgramEmbedding,
     /// The projection from the last hidden state to the logits.
     LmHead,
     /// An ordinary matrix of a layer or of an expert.
@@ -35,7 +37,9 @@ impl WeightRole {
     pub fn is_sensitive(self) -> bool {
         match self {
             Self::PositionEmbedding | Self::Router | Self::ScalarGate => true,
-            Self::TokenEmbedding | Self::LmHead | Self::Projection | Self::RecurrentInput => false,
+            Self::TokenEmbedding | Self::NgramEmbedding | Self::LmHead | Self::Projection | Self::RecurrentInput => {
+                false
+            }
         }
     }
 
@@ -43,7 +47,9 @@ impl WeightRole {
     pub fn needs_precise_matmul(self) -> bool {
         match self {
             Self::RecurrentInput | Self::Router | Self::ScalarGate => true,
-            Self::TokenEmbedding | Self::PositionEmbedding | Self::LmHead | Self::Projection => false,
+            Self::TokenEmbedding | Self::PositionEmbedding | Self::NgramEmbedding | Self::LmHead | Self::Projection => {
+                false
+            }
         }
     }
 }

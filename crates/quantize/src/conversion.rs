@@ -76,7 +76,7 @@ impl Conversion {
                 DataSource::Text(dataset) => dataset,
                 DataSource::Model(generation) => generation.run(plan, backend, &mut output)?,
             };
-            let runner = BlockRunner { plan, backend, window: dataset.window };
+            let runner = BlockRunner { plan, backend, tokens: dataset.tokens.clone(), window: dataset.window };
             let prepass = Prepass::run(&runner, &dataset.tokens, &pending, &self.options, &mut output)?;
             if let Some(budget) = budget
                 && let Some(sensitivities) = prepass.sensitivities
@@ -113,7 +113,8 @@ impl Conversion {
         let mut pending = Pending::default();
         for (tensor, role) in &self.export.tensors {
             if let Some(&target) = self.codecs.targets.get(tensor.name()) {
-                let matrix = PendingMatrix { source: tensor.clone(), target, has_token_rows: *role == Role::Table };
+                let has_token_rows = *role == Role::Table && tensor.shape()[0] == self.export.model.plan.output_width();
+                let matrix = PendingMatrix { source: tensor.clone(), target, has_token_rows };
                 pending.matrices.insert(tensor.name().into(), matrix);
             } else {
                 output.add(&Encoded { tensor: encode::exactly(tensor)?, relative_error: 0.0 })?;

@@ -1,6 +1,6 @@
 //! Lazy views of a tensor as a matrix, which may transpose it, select its rows and change its codec.
 
-use super::Tensor;
+use super::{Source, Tensor};
 use crate::{
     Codec, Encoder, InputTransform, OpenMatrix, Result, codec::Sides, ensure, float, in_tensor, payload::Payload,
     row_map::RowMap,
@@ -123,6 +123,11 @@ impl Matrix {
         let fits = tensor.sides() == self.tensor.sides() && !self.transposed;
         ensure!(fits, tensor.error(format!("its shape is not that of {:?}", self.tensor)));
         Ok(Matrix { rows: self.rows.clone(), ..Matrix::whole(tensor.clone()) })
+    }
+
+    /// Whether [`open`](Self::open) shows the stored bytes themselves, and so takes no memory.
+    pub fn opens_in_place(&self) -> bool {
+        matches!(self.tensor.0.source, Source::Stored(_)) && self.codec == self.tensor.codec() && !self.transposed
     }
 
     /// Verifies the hash, and does any pending generation, transposition or encoding. That work is parallel, and

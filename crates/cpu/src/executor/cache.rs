@@ -1,7 +1,7 @@
 //! The memory of an executor's KV cache and recurrent states.
 
 use crate::memory::Slabs;
-use crate::ops::{LayerCache, kv_cache_bytes};
+use crate::ops::{LayerCache, index_keys_bytes, kv_cache_bytes};
 use crate::process::PerProcess;
 use crate::simd::{LANES, Lanes};
 use lowbeam_plan::stage::Stage;
@@ -106,6 +106,7 @@ impl CacheStore {
 fn state_bytes(plan: &Plan, state: &State) -> usize {
     match *state {
         State::KvCache(cache) => kv_cache_bytes(plan, &cache),
+        State::IndexKeys { head_dim, sparsity } => index_keys_bytes(head_dim, sparsity),
         State::ConvHistory { channels, positions } => channels.div_ceil(LANES) * positions * size_of::<Lanes>(),
         State::LinearAttention { heads, key_dim, value_dim } => {
             heads * value_dim.div_ceil(LANES) * key_dim * size_of::<Lanes>()

@@ -11,8 +11,8 @@ use crate::weights::Weights;
 use crate::{Cpu, bandwidth};
 use cache::CacheStore;
 use lowbeam_plan::{
-    Buffers, CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Remedy, Result, SKILL_SLOTS, Skill, Step,
-    StepCheck, StepOffset, Ticket, Value, check_host_memory, ensure, fuse, host_cache_room,
+    Buffers, CacheKind, CacheMemory, Capacity, Executor, Interval, NgramLookups, Plan, Remedy, Result, SKILL_SLOTS,
+    Skill, Step, StepCheck, StepOffset, Ticket, Value, check_host_memory, ensure, fuse, host_cache_room,
 };
 use profile::Profile;
 use stage::{CompiledStage, Workspaces};
@@ -34,6 +34,7 @@ pub struct CpuExecutor<S> {
     activations: ActivationMemory,
     workspaces: Workspaces,
     cache: CacheStore,
+    ngrams: NgramLookups,
     /// The bytes that the plan's cap on memory leaves for the cache.
     cache_cap: usize,
     last_step: FinishedStep,
@@ -76,6 +77,7 @@ impl<S: Simd> CpuExecutor<S> {
             plan: plan.clone(),
             step_check: StepCheck::new(plan, capacity),
             cache: CacheStore::new(plan, &stages),
+            ngrams: NgramLookups::new(plan)?,
             stages: stages.into_iter().enumerate().map(|(index, stage)| CompiledStage::new(index, stage)).collect(),
             weights,
             skills: (0..=SKILL_SLOTS).map(|_| None).collect(),
@@ -132,6 +134,10 @@ impl<S: Simd> Executor for CpuExecutor<S> {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.step_check.check(step)?;
         self.cache.prepare(step)?;
+        self.ngrams.run(step, &[], |value, numbers| {
+            self.activations.value_mut(value, numbers.len())?.copy_from_slice(numbers);
+            Ok(())
+        })?;
         self.run_stages(step)?;
         if step.ends() {
             self.last_step = FinishedStep {

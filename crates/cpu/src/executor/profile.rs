@@ -37,7 +37,9 @@ fn stage_name(plan: &Plan, stage: &Stage) -> String {
         }
         Stage::Input { .. } => "input",
         Stage::Rope { .. } => "rope",
-        Stage::Embed { .. } => "embed",
+        Stage::Embed { .. } | Stage::NgramEmbed { .. } => "embed",
+        Stage::Spread(_) | Stage::Mix { .. } | Stage::StreamNorm { .. } | Stage::StreamGate { .. } => "streams",
+        Stage::SelectBlocks { .. } => "indexer",
         Stage::Elementwise(_) => "elementwise",
         Stage::Attention(_) => "attention",
         Stage::Conv { .. } => "convolution",

@@ -36,7 +36,14 @@ impl CompiledStage {
         delta_mode: DeltaMode,
     ) {
         match &self.stage {
-            Stage::Input { .. } => {}
+            Stage::Input { .. } | Stage::NgramEmbed { .. } => {}
+            Stage::Spread(stage) => context.spread(stage),
+            Stage::Mix { x, gates, scales, out } => context.mix(*x, *gates, scales, *out),
+            Stage::StreamNorm { x, norm, out } => context.stream_norm(*x, norm, *out),
+            &Stage::StreamGate { a, b, out } => context.stream_gate(a, b, out),
+            &Stage::SelectBlocks { q, k, ref indexer, out } => {
+                context.select_blocks([q, k, out], indexer, cache.layer(self.index), &mut workspaces.attention);
+            }
             &Stage::Embed { table, index, scale, out } => context.embed(table, index, scale, out),
             Stage::Rope { x, rope, out } => context.rope(*x, rope, *out),
             Stage::Elementwise(stage) => context.elementwise(stage),

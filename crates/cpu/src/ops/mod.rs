@@ -6,8 +6,9 @@ mod conv;
 mod delta;
 mod projections;
 mod rows;
+mod streams;
 
-pub use attention::{AttentionWorkspace, kv_cache_bytes};
+pub use attention::{AttentionWorkspace, index_keys_bytes, kv_cache_bytes};
 pub use buffers::{ActivationLayout, ActivationMemory, StepBuffers};
 pub use conv::PackedConv;
 pub use delta::DeltaMode;

@@ -1,7 +1,7 @@
 //! The light stages, which make each row of their output on its own.
 
 use super::StageContext;
-use crate::math::{activate, add_assign, clamped_swiglu, mul_assign, normalize};
+use crate::math::{activate, add_assign, clamped_swiglu, mul_assign, normalize, rotate_heads};
 use crate::simd::{LANES, Simd, vectorized};
 use crate::threads::{Scratch, task_range};
 use lowbeam_plan::{
@@ -14,7 +14,7 @@ const TASK_ROWS: usize = 4;
 
 impl<S: Simd> StageContext<'_, S> {
     /// Calls `fill(scratch, row, y)` for each row `y` of a value, in parallel.
-    fn fill_rows(&mut self, out: Value, fill: impl Fn(&mut Scratch, usize, &mut [f32]) + Sync) {
+    pub(super) fn fill_rows(&mut self, out: Value, fill: impl Fn(&mut Scratch, usize, &mut [f32]) + Sync) {
         let out = self.buffers.output(out);
         self.pool.run(out.rows.div_ceil(TASK_ROWS), |scratch, task| {
             for row in task_range(task, TASK_ROWS, out.rows) {
@@ -108,19 +108,9 @@ impl<S: Simd> StageContext<'_, S> {
     pub fn rope(&mut self, x: Value, rope: &Rope, out: Value) {
         let x = self.buffers.input(x);
         let step = self.step;
-        let pairs = rope.frequencies.len();
         self.fill_rows(out, |_, row, y| {
-            let position = step.span_of(row).position_of(row) as u32;
             y.copy_from_slice(x.row(row));
-            for pair in 0..pairs {
-                let (cos, sin) = rope.cos_sin(position, pair);
-                for head in y.chunks_mut(rope.head_dim) {
-                    let first = head[pair];
-                    let second = head[pair + pairs];
-                    head[pair] = first * cos - second * sin;
-                    head[pair + pairs] = second * cos + first * sin;
-                }
-            }
+            rotate_heads(rope, step.span_of(row).position_of(row), y);
         });
     }
 

@@ -187,7 +187,8 @@ fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
             (&[1, 512], true)
         } else if is_any(&["basis in order, Q1_0"]) {
             (&[1, 64], false)
-        } else if is_any(&["attention 6/1", "attention 2/2", "attention 3/1", "recurrent"]) {
+        } else if is_any(&["attention 6/1", "attention 2/2", "attention 3/1", "recurrent", "sparse 8/1", "streams 4x"])
+        {
             (&[1, 512], false)
         } else if is_any(&[" 64x512", "embed", "fused blr", "fused vbit", "fused Q4_K", "model gpt2 bf16"]) {
             // These cases are dealt to the architectures two at a time.

@@ -55,6 +55,7 @@ fn some_cases_pass_on_ampere() {
         "linear mxfp8 37x96",
         "embed IQ1_S",
         "attention 4/1 heads of 512, window None, values near 30, sinks",
+        "streams 3x37",
     ];
     check(AMPERE, &named(&names), check_briefly);
 }
@@ -74,6 +75,7 @@ fn some_cases_pass_on_hopper() {
         "experts chosen from 1 of 3 groups, 4 of 45",
         "attention 3/1 heads of 20, window Some(40), values near 1, sinks",
         "rows of a clamped SwiGLU within 4",
+        "sparse 3/3 heads of 16, 2 blocks of 16",
     ];
     check(HOPPER, &named(&names), check_briefly);
 }

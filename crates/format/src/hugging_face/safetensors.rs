@@ -16,6 +16,9 @@ pub(super) const MAX_HEADER_LEN: usize = 100 << 20;
 /// The longest JSON of one tensor, which bounds its number of dimensions.
 const MAX_RECORD_LEN: usize = 4096;
 
+/// The longest list of integers whose values are read with the header.
+const MAX_INTEGERS: usize = 1024;
+
 /// One tensor's entry in the header.
 #[derive(Deserialize)]
 struct HeaderEntry {
@@ -44,6 +47,7 @@ pub(super) enum Dtype {
 }
 
 /// A tensor as the file has it. Its bytes fill its shape.
+#[derive(Clone)]
 pub(super) struct Entry {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
@@ -77,6 +81,10 @@ pub(super) fn read(path: &Path, checkpoint: &mut Checkpoint, all_entries: &mut E
         checkpoint.add(&name, kind, entry.shape.clone(), file.payload(payload.clone(), None))?;
         if payload.len() != table_len(&entry.shape, value_len) {
             damaged!("the {} bytes of tensor {} do not fit its type and shape", payload.len(), printable(&name));
+        }
+        if dtype == Dtype::I64 && matches!(entry.shape[..], [..=MAX_INTEGERS]) {
+            let (values, _) = file.bytes()[payload.clone()].as_chunks();
+            checkpoint.integers.insert(name.clone(), values.iter().copied().map(u64::from_le_bytes).collect());
         }
         if all_entries.contains_key(&name) {
             damaged!("tensor {} occurs twice", printable(&name));

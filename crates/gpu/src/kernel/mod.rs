@@ -35,5 +35,5 @@ pub use profile::DeviceProfile;
 pub use schedule::Schedule;
 pub use scheduling::WgslGemm;
 pub use source::Source;
-pub use spec::{AttentionSpec, MAX_PARTS, MatmulSpec, PartShape, Routing, Spec, transform_run_cols};
+pub use spec::{AttentionSpec, IndexerSpec, MAX_PARTS, MatmulSpec, PartShape, Routing, Spec, transform_run_cols};
 pub use target::{CooperativeMatrices, Isa, Target, WgslFeatures};

@@ -26,6 +26,8 @@ pub struct DeviceModel {
     pub cache_bytes: [usize; 3],
     /// The address of the tokens that the last step sampled.
     pub sampled_tokens: u64,
+    /// The first position at which some layer's attention is sparse, on any device.
+    pub(crate) first_sparse_position: usize,
     pub(crate) stages: Vec<LoadedStage>,
     /// The skills by their slots.
     pub(crate) skills: HashMap<u32, LoadedSkill>,
@@ -42,10 +44,19 @@ pub struct DeviceModel {
 /// One RoPE, and its memory on the device.
 pub struct RopeTable {
     pub rope: Rope,
+    /// The angles are those of the position that lies so far before each row's.
+    pub lag: usize,
     /// The address of the inverse frequency of each rotated pair.
     pub frequencies: u64,
     /// The address of a step's cos and sin, as `[row][rotated pair][2]` in f32.
     pub cos_sin: u64,
+}
+
+impl RopeTable {
+    /// Whether it has the cos and sin of this RoPE, which do not depend on the size of a head.
+    pub(crate) fn serves(&self, rope: &Rope, lag: usize) -> bool {
+        self.lag == lag && self.rope == Rope { head_dim: self.rope.head_dim, ..rope.clone() }
+    }
 }
 
 pub(crate) struct LoadedSkill {
@@ -90,6 +101,7 @@ impl DeviceModel {
             rope_tables,
             cache_bytes: CacheKind::ALL.map(|kind| cache_layout.bytes(kind)),
             sampled_tokens,
+            first_sparse_position: first_sparse_position(&stages),
             stages: loaded_stages,
             skills: HashMap::new(),
             lora_ranks: LoraRanks::new(),
@@ -188,6 +200,14 @@ fn check_supported(plan: &Plan, buffers: &Buffers, capacity: Capacity) -> Result
     Ok(())
 }
 
+fn first_sparse_position(stages: &[Stage]) -> usize {
+    let positions = stages.iter().filter_map(|stage| match stage {
+        Stage::SelectBlocks { indexer, .. } => Some(indexer.sparsity.first_sparse_position()),
+        _ => None,
+    });
+    positions.min().unwrap_or(usize::MAX)
+}
+
 /// The bytes that a layer takes in one page of the KV cache, or in one sequence's state slot.
 fn region_bytes(plan: &Plan, state: &State) -> usize {
     let bytes = match *state {
@@ -196,6 +216,7 @@ fn region_bytes(plan: &Plan, state: &State) -> usize {
             let blocks = cache.kv_heads * PAGE_TOKENS / 16;
             blocks * AttentionSpec::block_bytes_of(cache.key_dim, plan.has_int8_kv_cache())
         }
+        State::IndexKeys { head_dim, .. } => size_of::<f32>() * PAGE_TOKENS * head_dim,
         State::ConvHistory { channels, positions } => size_of::<f32>() * channels * positions,
         State::LinearAttention { heads, key_dim, value_dim } => {
             size_of::<f32>() * heads * key_dim.next_multiple_of(8) * value_dim.next_multiple_of(16)
@@ -211,16 +232,19 @@ fn add_rope_tables(
     capacity: Capacity,
     memory: &mut dyn DeviceMemory,
 ) -> Result<()> {
-    let ropes = match stage {
-        Stage::Attention(fused) => [fused.q.rope.as_ref(), fused.k.rope.as_ref()],
-        Stage::Rope { rope, .. } => [Some(rope), None],
-        _ => [None, None],
+    let ropes_and_lags = match stage {
+        Stage::Attention(fused) => fused.q.rope.iter().chain(&fused.k.rope).map(|rope| (rope, 0)).collect(),
+        Stage::Rope { rope, .. } => vec![(rope, 0)],
+        Stage::SelectBlocks { indexer, .. } => {
+            vec![(&indexer.rope, 0), (&indexer.rope, indexer.sparsity.block_len - 1)]
+        }
+        _ => Vec::new(),
     };
-    for rope in ropes.into_iter().flatten() {
-        if tables.iter().all(|table| table.rope != *rope) {
+    for (rope, lag) in ropes_and_lags {
+        if !tables.iter().any(|table| table.serves(rope, lag)) {
             let cos_sin = memory.zeroed(size_of::<[f32; 2]>() * capacity.rows * rope.frequencies.len())?;
             let frequencies = memory.upload_floats(Some(&rope.frequencies))?;
-            tables.push(RopeTable { rope: rope.clone(), frequencies, cos_sin });
+            tables.push(RopeTable { rope: rope.clone(), lag, frequencies, cos_sin });
         }
     }
     Ok(())

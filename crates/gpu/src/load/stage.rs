@@ -6,7 +6,7 @@ use super::transform::DeviceTransform;
 use super::weights::{TablePiece, Uploader};
 use crate::kernel::args::NormArgs;
 use lowbeam_plan::stage::Stage;
-use lowbeam_plan::{CacheRegion, Norm, Result};
+use lowbeam_plan::{CacheRegion, Norm, NormKind, Result, StreamNorm};
 
 /// A stage with the addresses of its constants. Those that it lacks are empty or null, and so are all if another device
 /// runs the stage.
@@ -38,6 +38,8 @@ pub struct LoadedStage {
     pub expert_scales: u64,
     /// A convolution's weights.
     pub conv_weights: u64,
+    /// The factor of each residual stream.
+    pub stream_scales: u64,
     /// The delta rule's decay of each head.
     pub decay: u64,
     /// A MoE router's bias, or the delta rule's `dt_bias`.
@@ -66,6 +68,7 @@ impl LoadedStage {
             expert_biases: [0; 2],
             expert_scales: 0,
             conv_weights: 0,
+            stream_scales: 0,
             decay: 0,
             bias: 0,
         };
@@ -103,7 +106,19 @@ impl LoadedStage {
                 loaded.decay = uploader.memory.upload_floats(Some(&fused.delta.decay))?;
                 loaded.bias = uploader.memory.upload_floats(Some(&fused.delta.dt_bias))?;
             }
+            Stage::SelectBlocks { indexer, .. } => {
+                loaded.norm = upload_norm(uploader.memory, &Some(indexer.query_norm.clone()))?;
+                loaded.key_norm = upload_norm(uploader.memory, &Some(indexer.key_norm.clone()))?;
+            }
+            Stage::Spread(fused) => {
+                loaded.stream_scales = uploader.memory.upload_floats(Some(&fused.scales))?;
+                loaded.norm = upload_norm(uploader.memory, &fused.normed.as_ref().map(|(norm, _)| as_norm(norm)))?;
+            }
+            Stage::Mix { scales, .. } => loaded.stream_scales = uploader.memory.upload_floats(Some(scales))?,
+            Stage::StreamNorm { norm, .. } => loaded.norm = upload_norm(uploader.memory, &Some(as_norm(norm)))?,
             Stage::Input { .. }
+            | Stage::NgramEmbed { .. }
+            | Stage::StreamGate { .. }
             | Stage::Rope { .. }
             | Stage::Slice { .. }
             | Stage::Combine { .. }
@@ -112,6 +127,10 @@ impl LoadedStage {
         }
         Ok(loaded)
     }
+}
+
+fn as_norm(norm: &StreamNorm) -> Norm {
+    Norm { kind: NormKind::Rms, weight: norm.weight.clone(), bias: None, epsilon: norm.epsilon }
 }
 
 fn upload_norm(memory: &mut dyn DeviceMemory, norm: &Option<Norm>) -> Result<NormArgs> {

@@ -3,7 +3,7 @@
 //! An attention stage is up to three launches:
 //!
 //! 1. `store_kv` normalises and rotates the step's keys, and writes them and the values to the KV cache. When decoding,
-//!    the attention kernel does that itself.
+//!    the attention kernel does that itself, unless it is sparse.
 //! 2. `attention`. With GQA, the query heads of one KV head share a block, so its keys are read once. Where that makes
 //!    too few blocks, the keys are cut into segments and split among several, as in Flash-Decoding.
 //! 3. `merge` adds up those segments. On a device with a fence between blocks, the last block to finish does that.
@@ -29,6 +29,7 @@ pub fn rope_tables(lowering: &mut Lowering) -> Result<()> {
             frequencies: table.frequencies,
             cos_sin: table.cos_sin,
             pairs: table.rope.frequencies.len(),
+            lag: table.lag,
             magnitude: table.rope.magnitude,
             temperature_beta: table.rope.temperature.map_or(0.0, |temperature| temperature.beta),
             temperature_period: table.rope.temperature.map_or(0, |temperature| temperature.period.get() as usize),
@@ -45,7 +46,7 @@ pub fn rope(lowering: &mut Lowering, x: Value, rope: &Rope, out: Value) -> Resul
     let args = RopeArgs {
         batch: lowering.batch(),
         x: lowering.address(x),
-        cos_sin: lowering.cos_sin_address(rope),
+        cos_sin: lowering.cos_sin_address(rope, 0),
         out: lowering.address(out),
         width,
         head_dim: rope.head_dim,
@@ -62,7 +63,7 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
     let values = HeadSourceArgs { x: lowering.address(fused.v), cos_sin: 0, norm: loaded.value_norm };
     let (start, page_bytes) = lowering.cache_start_and_bytes();
     let kv_cache = KvCacheArgs { start, page_bytes, kv_heads: layer.kv_heads, windowed: window.is_some() };
-    if !layer.uses_decode_kernel(lowering.profile()) {
+    if !layer.stores_kv(lowering.profile()) {
         store_kv(lowering, layer, [keys, values], kv_cache)?;
     }
 
@@ -73,6 +74,7 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
         sources: [keys, values, queries],
         kv_cache,
         sinks: loaded.sinks,
+        selection: lowering.address_or_null(fused.selection.map(|(selection, _)| selection)),
         gate: lowering.address_or_null(fused.gate),
         out: lowering.address(fused.out),
         partials: lowering.scratch(Scratch::Partials, work.partial_bytes),
@@ -91,6 +93,7 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
             queries: schedule.queries,
             segment_keys: work.segment_keys,
             has_sinks: layer.has_sinks,
+            sparsity: layer.sparsity,
         };
         let args = AttentionArgs { batch: lowering.batch(), ..args };
         lowering.launch("merge", spec, args, |_| [layer.tokens, layer.kv_heads * layer.gqa_group, 1])?;
@@ -101,6 +104,7 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
 fn attention_spec(lowering: &Lowering, fused: &FusedAttention) -> AttentionSpec {
     let attention = &fused.attention;
     let rope = fused.q.rope.as_ref().or(fused.k.rope.as_ref());
+    let sparsity = fused.selection.filter(|_| lowering.is_sparse).map(|(_, sparsity)| sparsity);
     let is_short = (1..=lowering.profile().short_context_keys).contains(&lowering.bucket.max_kv_len);
     AttentionSpec {
         head_dim: attention.head_dim,
@@ -108,7 +112,8 @@ fn attention_spec(lowering: &Lowering, fused: &FusedAttention) -> AttentionSpec 
         gqa_group: attention.heads / attention.kv_heads,
         kv_heads: attention.kv_heads,
         tokens: lowering.bucket.rows,
-        decoding: lowering.bucket.decoding,
+        decoding: lowering.bucket.decoding || sparsity.is_some(),
+        sparsity,
         short_context: is_short && !lowering.deterministic,
         softcapped: attention.softcap.is_some(),
         has_sinks: fused.sinks.is_some(),
@@ -118,7 +123,7 @@ fn attention_spec(lowering: &Lowering, fused: &FusedAttention) -> AttentionSpec 
 }
 
 fn head_source(lowering: &Lowering, input: &AttentionInput, norm: NormArgs) -> HeadSourceArgs {
-    let cos_sin = input.rope.as_ref().map_or(0, |rope| lowering.cos_sin_address(rope));
+    let cos_sin = input.rope.as_ref().map_or(0, |rope| lowering.cos_sin_address(rope, 0));
     HeadSourceArgs { x: lowering.address(input.x), cos_sin, norm }
 }
 
@@ -165,6 +170,8 @@ impl WorkSplit {
         let segments_of = |keys: usize| keys.div_ceil(segment_keys).min(window_segments);
         let max_segments = if schedule.splits == 1 {
             1
+        } else if let Some(sparsity) = layer.sparsity {
+            segments_of(sparsity.first_sparse_position())
         } else if profile.buckets_by_context {
             segments_of(lowering.bucket.max_kv_len)
         } else if layer.deterministic {

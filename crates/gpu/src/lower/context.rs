@@ -16,6 +16,9 @@ pub struct Lowering<'a> {
     pub deterministic: bool,
     /// Whether some span of the step has LoRA adapters.
     pub has_lora: bool,
+    /// Whether sparse attention selects and gathers its keys. Otherwise every row sees all, and it runs as dense
+    /// attention does. That rounds differently, so a deterministic step never takes it.
+    pub is_sparse: bool,
     /// The plan of the stage that is being lowered: the model's, or that of a skill which replaces the stage.
     pub plan: &'a Plan,
     /// The bucket of the slice that is being lowered.
@@ -60,6 +63,7 @@ impl<'a> Lowering<'a> {
             target: &schedules.target,
             deterministic,
             has_lora: key.has_lora,
+            is_sparse: key.is_sparse || deterministic,
             plan: &model.plan,
             bucket: whole_step.bucket,
             banks: [0; 2],
@@ -174,9 +178,9 @@ impl<'a> Lowering<'a> {
         value.map_or(0, |value| self.address(value))
     }
 
-    /// The address of the slice's rows of a RoPE's cos and sin.
-    pub fn cos_sin_address(&self, rope: &Rope) -> u64 {
-        let Some(table) = self.model.rope_tables.iter().find(|table| table.rope == *rope) else { return 0 };
+    /// The address of the slice's rows of a RoPE's cos and sin, as they are `lag` positions before each row.
+    pub fn cos_sin_address(&self, rope: &Rope, lag: usize) -> u64 {
+        let Some(table) = self.model.rope_tables.iter().find(|table| table.serves(rope, lag)) else { return 0 };
         table.cos_sin + (size_of::<[f32; 2]>() * self.slice.offset.rows * rope.frequencies.len()) as u64
     }
 

@@ -35,6 +35,10 @@ pub enum Scratch {
     Counters,
     /// The partial results of such blocks: of split-K, of attention whose keys are split, or of sampling.
     Partials,
+    /// The queries of sparse attention's indexer, after their norm and RoPE.
+    IndexQueries,
+    /// The scores that those give to the blocks of keys.
+    BlockScores,
     /// The normalised rows that `prepare` writes for a GEMM, as floats.
     GemmOperand,
     /// The same as integers, for WGSL's packed dot products.

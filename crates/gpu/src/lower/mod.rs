@@ -6,6 +6,8 @@
 //! | --- | --- |
 //! | `matmul/` | fused projections: Q, K and V, SwiGLU, the experts, the LM head; and their LoRA adapters |
 //! | `attention.rs` | attention, with the write to the KV cache; RoPE |
+//! | `indexer.rs` | the selection of the keys that sparse attention sees |
+//! | `streams.rs` | the ops on several residual streams |
 //! | `recurrent.rs` | the gated delta net's convolution and delta rule |
 //! | `moe.rs` | a MoE layer's router, the sorting of its rows, and the sum of its experts |
 //! | `rows.rs` | embeddings, elementwise ops, gathers and sampling |
@@ -14,12 +16,14 @@
 
 mod attention;
 mod context;
+mod indexer;
 mod launch;
 mod matmul;
 mod moe;
 mod recurrent;
 mod rows;
 mod stages;
+mod streams;
 mod transform;
 
 pub use launch::{Launch, Lowered, Scratch, StepAddresses};

@@ -2,7 +2,7 @@
 
 use super::context::Lowering;
 use super::launch::{Lowered, StepAddresses};
-use super::{attention, matmul, moe, recurrent, rows};
+use super::{attention, indexer, matmul, moe, recurrent, rows, streams};
 use crate::kernel::args::{Gather, TimestampArgs};
 use crate::kernel::{Source, Spec, Target, generate};
 use crate::load::{DeviceModel, LoadedStage, NullMemory};
@@ -53,7 +53,12 @@ fn lower_stage(lowering: &mut Lowering, loaded: &LoadedStage) -> Result<()> {
     lowering.banks = [0; 2];
     lowering.cache_region = loaded.cache_region;
     match &loaded.stage {
-        Stage::Input { .. } => Ok(()),
+        Stage::Input { .. } | Stage::NgramEmbed { .. } => Ok(()),
+        Stage::Spread(fused) => streams::spread(lowering, loaded, fused),
+        Stage::StreamNorm { x, norm, out } => streams::norm(lowering, loaded, *x, norm, *out),
+        Stage::Mix { x, gates, out, .. } => streams::mix(lowering, loaded, *x, *gates, *out),
+        Stage::StreamGate { a, b, out } => streams::gate(lowering, *a, *b, *out),
+        Stage::SelectBlocks { q, k, indexer, out } => indexer::select_blocks(lowering, loaded, [*q, *k, *out], indexer),
         Stage::Embed { table, index, scale, out } => rows::embed(lowering, loaded, *table, *index, *scale, *out),
         Stage::Elementwise(stage) => rows::elementwise(lowering, stage, loaded.norm),
         Stage::Gather { x, out } => rows::gather(lowering, *x, Gather::Outputs, *out),

@@ -24,6 +24,8 @@ pub struct GraphKey {
     pub(crate) stages: Range<usize>,
     /// Whether some span has LoRA adapters.
     pub(crate) has_lora: bool,
+    /// Whether some row may lie so far on that sparse attention does not see all its keys.
+    pub(crate) is_sparse: bool,
 }
 
 /// Consecutive spans that are launched together.
@@ -49,10 +51,17 @@ pub(crate) struct StageRun {
 }
 
 impl From<Bucket> for GraphKey {
-    /// The key of a step that runs the whole model, with no skills.
+    /// The key of a step that runs the whole model, with no skills, at any positions.
     fn from(bucket: Bucket) -> Self {
         let whole = Slice { spans: None, offset: StepOffset::default(), bucket, first_word: 0 };
-        Self { slices: vec![whole], runs: Vec::new(), drafting: false, stages: 0..Step::END, has_lora: false }
+        Self {
+            slices: vec![whole],
+            runs: Vec::new(),
+            drafting: false,
+            stages: 0..Step::END,
+            has_lora: false,
+            is_sparse: true,
+        }
     }
 }
 
@@ -64,6 +73,9 @@ impl GraphKey {
         let mut key = Self::from(Bucket::of(step, target));
         key.drafting = step.drafting;
         key.stages = step.stages();
+        // A model with no sparse attention keeps the key that it was lowered with as it loaded.
+        let is_dense = step.spans.iter().all(|span| span.end() <= model.first_sparse_position);
+        key.is_sparse = !is_dense || model.first_sparse_position == usize::MAX;
 
         let slots: BTreeSet<u32> = step.spans.iter().map(|span| span.skill).collect();
         let mut replaced_stages = BTreeSet::new();

@@ -173,6 +173,23 @@ fn the_gate_of_a_hybrids_attention_layer_takes_no_launch() {
     }
 }
 
+/// Two GEMVs and `mix` make a block's input. `spread` adds its result to the streams, and normalises them for the next.
+#[test]
+fn residual_streams_add_four_launches_to_a_block() {
+    let expected = "gemv gemv mix gemv+conv delta gemv spread | gemv gemv mix gemv gemv spread";
+    assert_launches(&first_layer(&tiny("qwen4"), CUDA), decode(), expected);
+}
+
+#[test]
+fn sparse_attention_scores_blocks_only_past_its_budget() {
+    for target in [CUDA, WGSL] {
+        let loaded = Loaded::new(&layer(&tiny("qwen4"), 1), target);
+        assert!(loaded.layer_kernels(&decode()).contains("mix gemv index_keys attention gemv"));
+        let past_budget = loaded.layer_kernels(&step(1, 1, 4000));
+        assert!(past_budget.contains("mix gemv index_keys score_blocks select_blocks store_kv attention"));
+    }
+}
+
 #[test]
 fn blr_takes_two_matmuls_for_each_stage_of_projections() {
     let plan = with_codec(tiny("qwen3"), WeightRole::Projection, Codec::Blr);

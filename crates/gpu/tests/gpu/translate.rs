@@ -85,6 +85,8 @@ pub fn kernels(target: &Target) -> Vec<Source> {
         ("recurrent delta rule, 1", &[1, 512], ALSO_DETERMINISTIC),
         ("attention 3/1", &[1], FAST),
         ("rows of a clamped SwiGLU", &[1], FAST),
+        ("sparse 8/1", &[1, 512], FAST),
+        ("streams 4x", &[1], FAST),
         ("rope of", &[1], FAST),
         ("fused blr", &[1, 8, 512], FAST),
         (" 64x512", codec_rows, FAST),

@@ -1,6 +1,6 @@
 //! The least work that a token takes, from which benchmarks derive FLOP/s and memory traffic.
 
-use lowbeam_plan::{Plan, State};
+use lowbeam_plan::{Op, Plan, Sparsity, State};
 
 /// A number in the KV cache counts as 16 bits, whatever the device keeps, so that shares of the memory bandwidth
 /// compare between devices.
@@ -18,9 +18,9 @@ pub(crate) struct TokenCosts {
 }
 
 struct AttentionLayer {
-    /// The bytes of keys and values for one position.
+    /// The bytes of keys and values for one position, or its share of an indexer's keys.
     position_bytes: usize,
-    /// The most positions that it attends to, if it has a sliding window.
+    /// The most positions that it attends to, if it has a sliding window or is sparse.
     window: Option<usize>,
 }
 
@@ -30,11 +30,20 @@ impl TokenCosts {
         let mut recurrent_numbers = 0;
         // The MTP head's state is left out, since only drafting steps touch it.
         let drafting = false;
-        for (_, state) in plan.states().filter(|&(value, _)| plan.runs(value, drafting)) {
+        for (value, state) in plan.states().filter(|&(value, _)| plan.runs(value, drafting)) {
             match state {
                 State::KvCache(cache) => {
                     let position_bytes = state.number_count() * KV_NUMBER_BYTES;
-                    attention_layers.push(AttentionLayer { position_bytes, window: cache.window });
+                    let sparsity = match plan.nodes()[value.0].op {
+                        Op::Attention { selection: Some(selection), .. } => plan.sparsity_of(selection),
+                        _ => None,
+                    };
+                    let window = sparsity.map(Sparsity::first_sparse_position).or(cache.window);
+                    attention_layers.push(AttentionLayer { position_bytes, window });
+                }
+                State::IndexKeys { head_dim, sparsity } => {
+                    let position_bytes = head_dim * KV_NUMBER_BYTES / sparsity.block_len;
+                    attention_layers.push(AttentionLayer { position_bytes, window: None });
                 }
                 State::ConvHistory { .. } | State::LinearAttention { .. } => recurrent_numbers += state.number_count(),
             }

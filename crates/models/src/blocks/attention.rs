@@ -1,5 +1,6 @@
 //! Multi-head or grouped-query attention (GQA), with its projections, QK-norm and RoPE.
 
+use super::indexer::{IndexerArgs, select_blocks};
 use super::norm::{NormArgs, norm};
 use crate::Result;
 use crate::builder::ModelBuilder;
@@ -38,6 +39,8 @@ pub struct AttentionArgs {
     pub qk_norm_spans_heads: bool,
     /// Whether each head of the query projection is followed by a sigmoid gate for that head's result.
     pub output_gate: bool,
+    /// With an indexer, the attention is sparse.
+    pub indexer: Option<IndexerArgs>,
     /// A gate of the result that has a projection of its own instead.
     pub separate_gate: Option<GateArgs>,
     /// Whether each head has a learned score that takes its share of the softmax.
@@ -69,6 +72,7 @@ impl AttentionArgs {
             output_gate: false,
             separate_gate: None,
             has_sinks: false,
+            indexer: None,
         }
     }
 }
@@ -110,12 +114,16 @@ pub fn attention(model: &mut ModelBuilder, x: Value, args: &AttentionArgs) -> Re
     let k = model.linear(x, &k_proj)?;
     let v = model.linear(x, &v_proj)?;
     let gate = gate_proj.map(|gate_proj| model.linear(x, &gate_proj)).transpose()?;
+    let selection = args.indexer.as_ref().map(|indexer| select_blocks(model, x, indexer)).transpose()?;
     let key_rope = args.rope.as_ref().map(RopeArgs::for_keys);
     let q = normalize_and_rotate(model, q, Q_NORM, args.rope.as_ref(), args)?;
     let k = normalize_and_rotate(model, k, K_NORM, key_rope.as_ref(), args)?;
     let attention = Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap };
     let sinks = args.has_sinks.then(|| model.weights.vector(SINKS, VectorKind::Bias, heads, Channels::Plain));
-    let mut y = model.plan.attention_with_sinks(q, k, v, attention, sinks.transpose()?)?;
+    let mut y = match selection {
+        Some(selection) => model.plan.sparse_attention([q, k, v], selection, attention)?,
+        None => model.plan.attention_with_sinks(q, k, v, attention, sinks.transpose()?)?,
+    };
     if let Some(gate) = gate {
         let activation = args.separate_gate.map_or(Activation::Sigmoid, |gate| gate.activation);
         let gate = model.plan.activate(gate, activation)?;

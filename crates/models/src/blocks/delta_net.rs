@@ -34,6 +34,8 @@ pub struct DeltaNetArgs {
     pub epsilon: f32,
     /// Whether the fused input projections are those of Qwen3-Next, which keep the rows of each key head together.
     pub fused_by_key_head: bool,
+    /// The activation of the gate on that result.
+    pub gate: Activation,
 }
 
 pub fn gated_delta_net(model: &mut ModelBuilder, x: Value, args: &DeltaNetArgs) -> Result<Value> {
@@ -69,7 +71,7 @@ pub fn gated_delta_net(model: &mut ModelBuilder, x: Value, args: &DeltaNetArgs) 
     let qkv = model.plan.activate(qkv, Activation::Silu)?;
     let y = model.plan.delta(qkv, a, b, delta)?;
     let y = model.plan.norm(y, Norm { kind: NormKind::Rms, weight: norm_weight, bias: None, epsilon })?;
-    let z = model.plan.activate(z, Activation::Silu)?;
+    let z = model.plan.activate(z, args.gate)?;
     let y = model.plan.mul(y, z)?;
     model.linear(y, &out_proj)
 }

@@ -47,7 +47,13 @@ pub fn add_position_embedding(model: &mut ModelBuilder, x: Value) -> Result<Valu
 }
 
 /// The final norm and the projection to the logits, on the rows whose logits are wanted.
-pub fn lm_head(model: &mut ModelBuilder, mut x: Value, args: &LmHeadArgs) -> Result<Value> {
+pub fn lm_head(model: &mut ModelBuilder, x: Value, args: &LmHeadArgs) -> Result<Value> {
+    let (x, head) = begin_lm_head(model, x, args)?;
+    logits(model, x, FINAL_NORM, head, args)
+}
+
+/// Returns the rows whose logits are wanted, and the matrix of the LM head.
+pub fn begin_lm_head(model: &mut ModelBuilder, mut x: Value, args: &LmHeadArgs) -> Result<(Value, WeightId)> {
     model.plan.begin(Section::LmHead)?;
     model.ends.last_hidden = Some(x);
     if model.plan.shape(x).rows == Rows::Tokens {
@@ -59,7 +65,7 @@ pub fn lm_head(model: &mut ModelBuilder, mut x: Value, args: &LmHeadArgs) -> Res
         _ => table(model, LM_HEAD, model.ends.vocabulary, WeightRole::LmHead)?,
     };
     model.ends.lm_head = Some(head);
-    logits(model, x, FINAL_NORM, head, args)
+    Ok((x, head))
 }
 
 /// Normalises hidden states, and projects them by a head that is in the plan already.

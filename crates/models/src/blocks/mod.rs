@@ -6,10 +6,13 @@
 pub mod attention;
 pub mod delta_net;
 pub mod ends;
+pub mod hyper_connection;
+pub mod indexer;
 pub mod layer;
 pub mod mlp;
 pub mod moe;
 pub mod mtp;
+pub mod ngram;
 pub mod norm;
 pub mod per_layer_input;
 pub mod short_conv;

@@ -21,6 +21,7 @@ mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_next;
+mod qwen4;
 mod qwen_vl;
 mod smollm3;
 
@@ -44,6 +45,9 @@ pub const ALL: &[Family] = &[
     qwen3_next::QWEN3_NEXT,
     qwen3_5::QWEN3_5,
     qwen3_5::QWEN3_5_MOE,
+    qwen4::QWEN4_EXP,
+    qwen4::QWEN4_MOE,
+    qwen4::QWEN4,
     gemma3::GEMMA3,
     gemma2::GEMMA2,
     gemma4::GEMMA4,

@@ -34,10 +34,10 @@ pub const QWEN3_5_MOE: Family = Family {
 };
 
 pub struct Qwen35 {
-    config: DecoderConfig,
+    pub config: DecoderConfig,
     pub delta_net: DeltaNetArgs,
     /// The layers that are delta nets.
-    linear_layers: LayerSet,
+    pub linear_layers: LayerSet,
     pub moe: Option<MoeArgs>,
 }
 
@@ -102,6 +102,7 @@ impl Qwen35 {
             taps: config.size("ssm.conv_kernel", MAX_CONV_TAPS)?,
             epsilon: decoder.layer.norm.epsilon,
             fused_by_key_head: false,
+            gate: Activation::Silu,
         };
         Ok(Self { config: decoder, delta_net, linear_layers, moe: None })
     }

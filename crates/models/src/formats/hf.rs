@@ -7,6 +7,7 @@ use crate::builder::Dimensions;
 use crate::config::Config;
 use crate::limits::*;
 use crate::rope::{RopeArgs, Scaling, Yarn};
+use lowbeam_plan::Activation;
 use serde_json::Value;
 
 const PARTIAL_ROTARY_FACTOR: &str = "partial_rotary_factor";
@@ -186,5 +187,6 @@ pub fn delta_net(config: &Config, norm: NormArgs) -> Result<DeltaNetArgs> {
         taps: config.size("linear_conv_kernel_dim", MAX_CONV_TAPS)?,
         epsilon: norm.epsilon,
         fused_by_key_head: false,
+        gate: Activation::Silu,
     })
 }

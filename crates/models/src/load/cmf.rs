@@ -3,7 +3,7 @@
 use super::{Description, Identified, gguf, hadamard, hf};
 use crate::config::Config;
 use crate::family::Family;
-use crate::formats::cmf::{DESCRIBED_FAMILIES, GGUF_METADATA, HF_CONFIG, PLAIN_NORMS, ZERO_CENTERED_NORMS};
+use crate::formats::cmf::{DESCRIBED_FAMILIES, GGUF_METADATA, HF_CONFIG, PLAIN_NORMS, ZERO_CENTERED_NORMS, qwen4};
 use crate::weights::{Layout, Stored};
 use crate::{Result, families};
 use lowbeam_error::ensure;
@@ -20,12 +20,13 @@ pub(super) fn identify(header: &Config, stored: &mut Stored) -> Result<Identifie
         Some(ZERO_CENTERED_NORMS) => true,
         Some(other) => return Err(arch.unsupported("norm_style", other)),
     };
-    let (family, description) = match arch.section(SOURCE_CONFIG_KEY)? {
-        Some(source) => {
+    let (family, description) = match (arch.section(SOURCE_CONFIG_KEY)?, qwen4::hf_config(header)?) {
+        (Some(source), _) => {
             arch.refuse_unknown(SUMMARY_KEYS)?;
             read_source_config(&source)?
         }
-        None => {
+        (None, Some(config)) => read_hf_config(&Config::new(&config)?)?,
+        (None, None) => {
             let family = families::of_model_type(arch.text("arch_name")?)?;
             ensure!(
                 DESCRIBED_FAMILIES.contains(&family.name),
@@ -46,10 +47,13 @@ fn read_source_config(source: &Config) -> Result<(&'static Family, Description)>
         let (family, config) = gguf::family_and_config(&metadata)?;
         (family, Description::Gguf(config))
     } else {
-        let config = source.required(HF_CONFIG, source.section(HF_CONFIG)?)?;
-        let (family, text_config) = hf::family_and_text_config(&config)?;
-        (family, Description::HuggingFace(text_config))
+        read_hf_config(&source.required(HF_CONFIG, source.section(HF_CONFIG)?)?)?
     };
     source.refuse_unknown(&[])?;
     Ok(identified)
+}
+
+fn read_hf_config(config: &Config) -> Result<(&'static Family, Description)> {
+    let (family, text_config) = hf::family_and_text_config(config)?;
+    Ok((family, Description::HuggingFace(text_config)))
 }

@@ -21,6 +21,9 @@ pub fn check_headers(mut checkpoint: Checkpoint) -> Result<()> {
             }
         }
     }
+    // A model compares these with its config, so it must not see their zeros.
+    let integers = std::mem::take(&mut checkpoint.integers);
+    checkpoint.tables.retain(|name| !integers.contains_key(name));
     build(&checkpoint)?;
     Ok(())
 }

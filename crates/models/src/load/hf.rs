@@ -7,6 +7,7 @@ use crate::limits::MAX_LAYERS;
 use crate::weights::{Source, Stored};
 use crate::{Error, Result, families};
 use lowbeam_codec::Codec;
+use lowbeam_error::ensure;
 use lowbeam_format::Checkpoint;
 use serde_json::Value;
 
@@ -59,6 +60,9 @@ pub(super) fn identify(checkpoint: &Checkpoint, config: &Config, stored: &mut St
     let mut layout = family.hf_layout;
     stored.respell(layout.synonyms)?;
     if has_mlx_convolution(stored) {
+        // Nothing says to which of such a model's many kinds of norm MLX has added the 1.
+        let has_streams = stored.names().any(|name| name.contains(".hyper_connection_mixer."));
+        ensure!(!has_streams, "lowbeam does not read MLX's files of {}: use the original, or a GGUF", family.name);
         layout.zero_centered_norms = false;
     }
     let mtp_prefixes = mtp_prefixes(&text_config)?;

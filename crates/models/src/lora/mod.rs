@@ -52,9 +52,9 @@ impl<'a> Lora<'a> {
                 adapters.push((record, permute(adapter, record.channels, order.as_deref())?));
             }
         }
-        let embedding_value = find_op(&base.plan, Section::Embedding, |op| matches!(op, Op::Embed { .. }))?;
+        let embedding_value = find_table_reader(&base.plan, Section::Embedding)?;
         let embedding = Table::new(&base.plan, embedding_value, TOKEN_EMBEDDING, &mut file)?;
-        let head_value = find_op(&base.plan, Section::LmHead, Op::is_matmul)?;
+        let head_value = find_table_reader(&base.plan, Section::LmHead)?;
         let lm_head = Table::new(&base.plan, head_value, LM_HEAD, &mut file)?;
         let skipped = file.finish()?;
         let adapts_any = !adapters.is_empty() || embedding.is_changed() || lm_head.is_changed();
@@ -160,13 +160,15 @@ impl Table {
 
 /// Whether a matrix belongs to one of the model's layers, and not to its ends or to its MTP head.
 fn is_of_a_layer(record: &MatrixRecord) -> bool {
-    let is_table = record.role.is_vocabulary_table() || record.role == WeightRole::PositionEmbedding;
+    let is_table = record.role.is_vocabulary_table()
+        || matches!(record.role, WeightRole::PositionEmbedding | WeightRole::NgramEmbedding);
     !is_table && matches!(record.key.layer, Layer::Model(_))
 }
 
-/// The result of the first op of a section that passes a test.
-fn find_op(plan: &Plan, section: Section, is_wanted: impl Fn(&Op) -> bool) -> Result<Value> {
-    let index = plan.nodes().iter().position(|node| node.section == section && is_wanted(&node.op));
+/// The result of the first op of a section that reads the token embedding or the LM head.
+fn find_table_reader(plan: &Plan, section: Section) -> Result<Value> {
+    let reads_table = |op: &Op| op.weights().iter().any(|&id| plan.role(id).is_vocabulary_table());
+    let index = plan.nodes().iter().position(|node| node.section == section && reads_table(&node.op));
     index.map(Value).ok_or_else(|| Error::new("the base has no token embedding or no LM head"))
 }
 

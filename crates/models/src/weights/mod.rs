@@ -140,6 +140,22 @@ impl<'a> Weights<'a> {
         self.record_matrix(spec, self.key(spec.name), taken, None)
     }
 
+    /// One of the tensors into which a table is cut. Its name has its index where an expert's would be.
+    pub fn shard(&mut self, spec: MatrixSpec, index: usize) -> Result<Matrix> {
+        let key = TensorKey { expert: Some(index), ..self.key(spec.name) };
+        let tensor = self.take_tensor(key, spec.role, &[spec.rows, spec.columns])?;
+        let taken = Taken { matrix: tensor.matrix()?, bias: None, whole_tensor: Some(tensor) };
+        Ok(self.record_matrix(spec, key, taken, None)?.matrix)
+    }
+
+    /// Takes a table of integers that follows from the config, if the file stores it, and refuses any other values.
+    pub fn expect_integers(&mut self, name: Name, expected: &[u64]) -> Result<()> {
+        let Some(name) = self.layout.name(self.key(name)) else { return Ok(()) };
+        let is_expected = self.source.take_integers(&name).is_none_or(|stored| stored == expected);
+        ensure!(is_expected, "tensor {name} does not hold what the config implies: they are not of one model");
+        Ok(())
+    }
+
     /// Projections of one input, whether the file stores them apart or, in this order, as the one tensor `fused`.
     pub fn fusable_projections<const N: usize>(
         &mut self,

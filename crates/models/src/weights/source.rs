@@ -21,6 +21,11 @@ pub trait Source {
 
     /// Accounts for a tensor that the model has no use for, if it is stored.
     fn discard(&mut self, _name: &str) {}
+
+    /// The values of a short list of 64-bit integers, if one is stored under this name.
+    fn take_integers(&mut self, _name: &str) -> Option<&[u64]> {
+        None
+    }
 }
 
 pub fn missing_tensor(name: &str) -> Error {

@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 pub struct Stored<'a> {
     /// The entries that have been neither used nor skipped. Tables of integers have no tensor.
     unused: BTreeMap<String, Option<&'a Tensor>>,
+    /// The values of those tables that are short lists.
+    integers: BTreeMap<String, &'a [u64]>,
     /// Other readings of some tensors, which are handed out in their place.
     replacements: BTreeMap<String, Tensor>,
     /// What has been skipped, in words.
@@ -21,7 +23,8 @@ impl<'a> Stored<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Self {
         let tensors = checkpoint.tensors.iter().map(|(name, tensor)| (name.clone(), Some(tensor)));
         let tables = checkpoint.tables.iter().map(|name| (name.clone(), None));
-        Self { unused: tensors.chain(tables).collect(), replacements: BTreeMap::new(), skipped: Vec::new() }
+        let integers = checkpoint.integers.iter().map(|(name, values)| (name.clone(), &values[..])).collect();
+        Self { unused: tensors.chain(tables).collect(), integers, replacements: BTreeMap::new(), skipped: Vec::new() }
     }
 
     /// Knowingly leaves out the entries whose names match, and notes that for the user if there are any.
@@ -56,6 +59,8 @@ impl<'a> Stored<'a> {
     }
 
     fn map_names(&mut self, new_name: impl Fn(String) -> String) -> Result<()> {
+        let integers = std::mem::take(&mut self.integers);
+        self.integers = integers.into_iter().map(|(name, list)| (new_name(name), list)).collect();
         for (name, tensor) in std::mem::take(&mut self.unused) {
             let name = new_name(name);
             ensure!(!self.unused.contains_key(&name), "the checkpoint holds {} under two names", shown(name));
@@ -116,5 +121,11 @@ impl Source for Stored<'_> {
             tensor.shape()
         );
         Ok(self.replacements.get(tensor.name()).unwrap_or(tensor).clone())
+    }
+
+    fn take_integers(&mut self, name: &str) -> Option<&[u64]> {
+        let values = self.integers.remove(name)?;
+        self.unused.remove(name);
+        Some(values)
     }
 }

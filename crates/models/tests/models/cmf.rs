@@ -108,3 +108,38 @@ fn a_pruned_layer_equals_one_with_silenced_neurons() {
     silenced[kept * hidden..].fill(0.0);
     assert_close("pruned", &pruned.last_logits(), &whole.insert(&up, &[width, hidden], &silenced).last_logits());
 }
+
+/// The header is as cortiq's converter writes it. The fixture's n-grams start anew at token 2.
+fn qwen4_as_cmf() -> Fixture {
+    let arch = json!({
+        "arch_name": "qwen4_exp_text", "norm_style": "gemma", "tie_word_embeddings": false, "intermediate_size": 32,
+        "layer_types": ["LinearAttention", "FullAttention"], "rope_theta": 1e4, "partial_rotary_factor": 0.5,
+        "attention_sink": false, "linear_core": {"kind": "gated_delta_net", "num_heads": 4, "value_head_dim": 16},
+        "linear_conv_kernel_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+        "moe": {
+            "num_experts": 4, "top_k": 2, "moe_intermediate_size": 32, "norm_topk_prob": true,
+            "shared_expert_intermediate_size": 32,
+        },
+        "qwen4_exp": {
+            "hc_count": 4, "hc_lowrank": 32, "indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 16,
+            "indexer_budget": 48, "indexer_compress_ratio": 4, "ple_layer_ids": [1], "ple_embed_dim": 128,
+            "ple_conv_kernel_size": 4, "ngram_size": 3, "heads_per_ngram": 2, "ngram_vocab_size_base": 50,
+            "make_ngram_vocab_size_divisible_by": 128, "split_ngram_parts": 3, "seed": 1234,
+        },
+    });
+    let tokens = json!({"pad_token_id": 2, "bos_token_id": 0, "eos_token_ids": [1]});
+    let mut fixture = as_cmf("hf/qwen4_exp", arch).set(json!({"tokenizer_config": tokens}));
+    fixture.checkpoint.tables.clear();
+    fixture.checkpoint.integers.clear();
+    fixture
+}
+
+#[test]
+fn cortiqs_keys_for_qwen4_are_read_and_can_be_converted() {
+    let fixture = qwen4_as_cmf();
+    fixture.assert_results();
+    lowbeam_models::export(&fixture.checkpoint).unwrap();
+    qwen4_as_cmf().set(json!({"arch": {"qwen4_exp": {"hc_sinkhorn": 3}}})).assert_refused(&["qwen4_exp.hc_sinkhorn"]);
+    qwen4_as_cmf().set(json!({"arch": {"sliding_window": 16}})).assert_refused(&["sliding_window"]);
+}

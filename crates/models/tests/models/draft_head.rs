@@ -26,13 +26,22 @@ fn write_cmf(source: &Path, path: &Path) {
 
 #[test]
 fn the_head_gives_the_recorded_logits_in_every_format() {
-    let of_model = json("draft_head/qwen3_5_mtp/expected.json");
-    let of_head = json("draft_head/expected.json");
+    assert_recorded_logits("draft_head/qwen3_5_mtp");
+}
+
+#[test]
+fn so_does_a_head_with_several_streams() {
+    assert_recorded_logits("draft_head/qwen4_mtp");
+}
+
+fn assert_recorded_logits(name: &str) {
+    let of_model = json(&format!("{name}/expected.json"));
+    let of_head = json(&format!("{name}-head.json"));
     let prompt: Vec<u32> = from_value(of_model["input_ids"].clone()).unwrap();
     let first_token: u32 = from_value(of_model["greedy_ids"][0].clone()).unwrap();
 
-    let folder = root().join("draft_head/qwen3_5_mtp");
-    let gguf = root().join("draft_head/qwen3_5_mtp-bf16.gguf");
+    let folder = root().join(name);
+    let gguf = root().join(format!("{name}-bf16.gguf"));
     let scratch = tempfile::tempdir().unwrap();
     let cmf_of_folder = scratch.path().join("of_folder.cmf");
     let cmf_of_gguf = scratch.path().join("of_gguf.cmf");

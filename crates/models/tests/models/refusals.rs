@@ -232,3 +232,12 @@ fn no_value_of_any_key_panics_or_makes_a_plan_that_is_not_finite() {
         }
     }
 }
+
+#[test]
+fn qwen4_with_an_unknown_size_of_block_or_another_hash() {
+    let dense = json!({"qwen4exp.attention.compress_ratios": [0, 0]});
+    Fixture::open("gguf/qwen4_exp-bf16").set(dense).assert_refused(&["compress_ratios", "convert again"]);
+    Fixture::open("hf/qwen4_exp").set(json!({"seed": 5})).assert_refused(&["layer_multipliers"]);
+    Fixture::open("hf/qwen4_exp").set(json!({"indexer_kv_heads": 2})).assert_refused(&["indexer_kv_heads"]);
+    Fixture::open("hf/qwen4_exp").set(json!({"indexer_budget": 50})).assert_refused(&["indexer_budget"]);
+}

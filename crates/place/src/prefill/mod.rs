@@ -124,6 +124,10 @@ fn find_blocks(
                 | Stage::Route { .. }
                 | Stage::ExpertEpilogue(_)
                 | Stage::Combine { .. }
+                | Stage::Spread(_)
+                | Stage::Mix { .. }
+                | Stage::StreamNorm { .. }
+                | Stage::StreamGate { .. }
         );
         let runs_on_every_token = plan.shape(stage.outputs()[0]).rows == Rows::Tokens;
         let is_allowed = allowed_stages.is_none_or(|allowed| allowed[index]);

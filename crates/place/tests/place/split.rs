@@ -15,7 +15,7 @@ fn at_each_layer(plan: &Plan, members: [Member; 2]) -> impl Iterator<Item = Spli
 #[test]
 fn a_change_of_device_at_every_stage_changes_no_bit() {
     let split = Split::in_turn(vec![cpu(), cpu(), cpu()]);
-    let kinds = ["fused", "experts", "model", "8-bit cache, both", "skills", "unfused", "rope", "named"];
+    let kinds = ["fused", "experts", "model", "8-bit cache, both", "skills", "unfused", "rope", "named", "streams"];
     let attention = ["attention whose queries rotate", "attention of 2 layers", "attention of 3 layers"];
     each_case(&[&kinds[..], &attention].concat(), |case| case.check_same_bits([&split, cpu().backend.as_ref()]));
     check_steps(&split).unwrap();

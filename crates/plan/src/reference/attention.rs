@@ -1,7 +1,7 @@
 //! Causal attention over a paged KV cache.
 
 use super::math::dot;
-use crate::{Attention, PAGE_TOKENS, Step};
+use crate::{Attention, PAGE_TOKENS, Sparsity, Step};
 use rayon::prelude::*;
 use std::collections::HashMap;
 
@@ -33,17 +33,32 @@ impl PagedKvCache {
         }
     }
 
-    /// The result of each query of a step, whose own keys and values have been stored.
-    pub fn attend(&self, attention: &Attention, sinks: Option<&[f32]>, step: &Step, q: &[f32]) -> Vec<f32> {
+    /// The result of each query of a step, whose own keys and values have been stored. Sparse attention has the
+    /// indexer's `selections`.
+    pub fn attend(
+        &self,
+        attention: &Attention,
+        sinks: Option<&[f32]>,
+        step: &Step,
+        q: &[f32],
+        selections: Option<(&[f32], Sparsity)>,
+    ) -> Vec<f32> {
         let Attention { heads, kv_heads, head_dim, value_dim, .. } = *attention;
         let mut out = vec![0.0; step.tokens.len() * heads * value_dim];
         out.par_chunks_mut(heads * value_dim).enumerate().for_each(|(row, out_row)| {
             let span = step.span_of(row);
             let position = span.position_of(row);
             let block_table = step.block_table(span, attention.window.is_some());
-            let visible: Vec<&Entry> = (attention.first_visible(position)..=position)
-                .filter_map(|earlier| self.entries.get(&locate(block_table, earlier)))
-                .collect();
+            let positions: Vec<usize> = match selections {
+                Some((selections, sparsity)) => {
+                    let selection = &selections[row * sparsity.kept_blocks..][..sparsity.kept_blocks];
+                    let indices = 0..sparsity.visible_count(position);
+                    indices.map(|index| sparsity.visible_position(selection, position, index)).collect()
+                }
+                None => (attention.first_visible(position)..=position).collect(),
+            };
+            let visible: Vec<&Entry> =
+                positions.into_iter().filter_map(|earlier| self.entries.get(&locate(block_table, earlier))).collect();
             for (head, out_head) in out_row.chunks_mut(value_dim).enumerate() {
                 let query = &q[(row * heads + head) * head_dim..][..head_dim];
                 // In GQA, each group of consecutive query heads shares one KV head.
@@ -57,7 +72,7 @@ impl PagedKvCache {
 }
 
 /// The page that holds a position of a sequence, and the offset within it.
-fn locate(block_table: &[u32], position: usize) -> (u32, usize) {
+pub fn locate(block_table: &[u32], position: usize) -> (u32, usize) {
     (block_table[position / PAGE_TOKENS], position % PAGE_TOKENS)
 }
 

@@ -1,9 +1,11 @@
 //! The forward pass: each op of a plan in turn, on all rows of a step.
 
 use super::attention::{PagedKvCache, round_to_int8};
+use super::indexer::IndexKeys;
 use super::math::{normalize, rotate};
 use super::matmul::LoadedPlan;
-use super::recurrent::{RecurrentStates, convolve, delta_rule};
+use super::recurrent::{RecurrentStates, convolve, delta_rule, ngram_rows};
+use super::streams::{gate_streams, mix, normalize_streams, spread};
 use crate::{Index, KvCacheId, Op, Step, Value};
 use std::collections::HashMap;
 
@@ -16,6 +18,7 @@ pub struct Caches {
     pub kv: HashMap<KvCacheId, PagedKvCache>,
     /// These are found by the value that their op makes.
     pub recurrent: HashMap<Value, RecurrentStates>,
+    pub index_keys: HashMap<Value, IndexKeys>,
 }
 
 /// One pass over spans that all have the same skill.
@@ -92,6 +95,25 @@ impl Forward<'_> {
                     *y *= scale;
                 }
             }),
+            Op::NgramEmbed { ref table } => {
+                let states = caches.recurrent.entry(value).or_default();
+                states.scan(step, state_len, |row, history| {
+                    let position = step.span_of(row).position_of(row);
+                    let rows = ngram_rows(&table.hash, step.tokens[row], position, history);
+                    rows.into_iter().flat_map(|row| self.model.ngram_row(value, table, row)).collect()
+                })
+            }
+            Op::Spread { x, gates, ref scales } => {
+                by_rows(&|row, y| spread(self.row(x, row), gates.map(|gates| self.row(gates, row)), scales, y))
+            }
+            Op::Mix { x, gates, ref scales } => {
+                by_rows(&|row, y| mix(self.row(x, row), gates.map(|gates| self.row(gates, row)), scales, y))
+            }
+            Op::StreamNorm { x, ref norm } => by_rows(&|row, y| normalize_streams(norm, self.row(x, row), y)),
+            Op::StreamGate { a, b } => by_rows(&|row, y| gate_streams(self.row(a, row), self.row(b, row), y)),
+            Op::SelectBlocks { q, k, ref indexer } => {
+                caches.index_keys.entry(value).or_default().select_blocks(indexer, step, self.all(q), self.all(k))
+            }
             Op::Norm { x, ref norm } => {
                 self.all(x).chunks(norm.weight.len()).flat_map(|x| normalize(norm, x)).collect()
             }
@@ -110,7 +132,7 @@ impl Forward<'_> {
                     rotate(rope, step.span_of(row).position_of(row), head);
                 }
             }),
-            Op::Attention { q, k, v, cache, ref attention, ref sinks } => {
+            Op::Attention { q, k, v, cache, ref attention, ref sinks, selection } => {
                 let cache = caches.kv.entry(cache).or_default();
                 if plan.has_int8_kv_cache() {
                     let k = round_to_int8(self.all(k), attention.head_dim);
@@ -119,7 +141,8 @@ impl Forward<'_> {
                 } else {
                     cache.store(attention, step, self.all(k), self.all(v));
                 }
-                cache.attend(attention, sinks.as_deref(), step, self.all(q))
+                let selections = selection.and_then(|value| Some((self.all(value), plan.sparsity_of(value)?)));
+                cache.attend(attention, sinks.as_deref(), step, self.all(q), selections)
             }
             Op::Conv { x, ref conv } => {
                 let states = caches.recurrent.entry(value).or_default();

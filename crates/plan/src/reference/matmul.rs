@@ -1,8 +1,8 @@
 //! The weights of the model or of a skill, and matmuls with them.
 
 use super::math::dot;
-use crate::{Plan, Result, Skill, WeightId};
-use lowbeam_codec::{Form, OpenMatrix, Plane};
+use crate::{NgramTable, Op, Plan, Result, Skill, Value, WeightId};
+use lowbeam_codec::{Form, Matrix, OpenMatrix, Plane};
 use rayon::prelude::*;
 use std::{collections::HashMap, sync::Arc};
 
@@ -15,16 +15,25 @@ pub struct LoadedPlan {
     pub weights: Vec<Arc<OpenMatrix>>,
     /// The decoded `down` and `up` of each LoRA adapter, by the matrix that it adapts.
     adapters: HashMap<WeightId, [Vec<f32>; 2]>,
+    /// The shards of each n-gram table, by the value that is looked up in it.
+    ngram_shards: Arc<HashMap<Value, Vec<OpenMatrix>>>,
 }
 
 impl LoadedPlan {
     pub fn new(plan: &Plan) -> Result<Self> {
-        Self::extending(plan, Vec::new())
+        let mut ngram_shards = HashMap::new();
+        for (index, node) in plan.nodes().iter().enumerate() {
+            if let Op::NgramEmbed { table } = &node.op {
+                ngram_shards.insert(Value(index), table.shards.iter().map(Matrix::open).collect::<Result<_>>()?);
+            }
+        }
+        Ok(Self { ngram_shards: Arc::new(ngram_shards), ..Self::extending(plan, Vec::new())? })
     }
 
     /// Loads a skill of this plan, which shares the matrices that it does not replace.
     pub fn with_skill(&self, skill: &Skill) -> Result<Self> {
         let mut loaded = Self::extending(skill.plan(), self.weights.clone())?;
+        loaded.ngram_shards = self.ngram_shards.clone();
         for (&id, adapter) in skill.adapters() {
             loaded.adapters.insert(id, adapter.values()?);
         }
@@ -36,7 +45,16 @@ impl LoadedPlan {
         for matrix in &plan.weights()[weights.len()..] {
             weights.push(Arc::new(matrix.open()?));
         }
-        Ok(Self { plan: plan.clone(), weights, adapters: HashMap::new() })
+        Ok(Self { plan: plan.clone(), weights, adapters: HashMap::new(), ngram_shards: Arc::default() })
+    }
+
+    /// Decodes a row of the n-gram table in which a value is looked up.
+    pub fn ngram_row(&self, value: Value, table: &NgramTable, row: usize) -> Vec<f32> {
+        let (shard, row) = table.locate(row);
+        let shard = &self.ngram_shards[&value][shard];
+        let mut weights = vec![0.0; shard.cols()];
+        shard.decode_row(row, &mut weights);
+        weights
     }
 
     /// Multiplies each row of `x` by a matrix, and adds the term of that matrix's LoRA adapter.

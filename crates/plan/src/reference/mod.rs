@@ -6,9 +6,11 @@
 mod attention;
 mod executor;
 mod forward;
+mod indexer;
 mod math;
 mod matmul;
 mod recurrent;
+mod streams;
 
 pub use math::normalize;
 

@@ -1,7 +1,7 @@
-//! The ops with a recurrent state: the causal convolution and the gated delta rule.
+//! The ops with a recurrent state: the n-gram hash, the causal convolution and the gated delta rule.
 
 use super::math::dot;
-use crate::{Activation, Conv, Delta, Step};
+use crate::{Activation, Conv, Delta, NgramHash, Step};
 use std::collections::HashMap;
 
 /// One op's state for each sequence, by slot.
@@ -37,6 +37,17 @@ impl RecurrentStates {
         }
         out
     }
+}
+
+/// The rows of an n-gram table for the token at a position. `history` holds the tokens before it, the newest first.
+pub fn ngram_rows(hash: &NgramHash, token: u32, position: usize, history: &mut [f32]) -> Vec<usize> {
+    if position == 0 {
+        history.fill(hash.separator as f32);
+    }
+    let recent: Vec<u32> = [token].into_iter().chain(history.iter().map(|&earlier| earlier as u32)).collect();
+    history.rotate_right(1);
+    history[0] = token as f32;
+    hash.rows(&recent).collect()
 }
 
 /// Convolves one token. `history` holds the last `taps − 1` inputs of each channel, oldest first.

@@ -15,6 +15,14 @@ fn describe(stage: &Stage) -> String {
     match stage {
         Stage::Input { .. } => "input".into(),
         Stage::Embed { .. } => "embed".into(),
+        Stage::NgramEmbed { .. } => "ngram-embed".into(),
+        Stage::SelectBlocks { .. } => "select-blocks".into(),
+        Stage::Mix { .. } => "mix".into(),
+        Stage::StreamNorm { .. } => "stream-norm".into(),
+        Stage::StreamGate { .. } => "stream-gate".into(),
+        Stage::Spread(stage) => {
+            join(&[(true, "spread"), (stage.plus.is_some(), "add"), (stage.normed.is_some(), "stream-norm")])
+        }
         Stage::Rope { .. } => "rope".into(),
         Stage::Slice { .. } => "slice".into(),
         Stage::Route { .. } => "route".into(),

@@ -47,6 +47,7 @@ fn every_family_has_its_sections_in_order_with_one_mixer_in_each_layer() {
         let nodes = plan.model_nodes().iter();
         // A convolution is a mixer by itself, or a part of one.
         let mut mixers: Vec<_> = nodes.filter(|node| node.op.state().is_some()).collect();
+        mixers.retain(|node| !matches!(node.op, Op::SelectBlocks { .. } | Op::NgramEmbed { .. }));
         mixers.dedup_by(|next, node| next.section == node.section && matches!(node.op, Op::Conv { .. }));
         assert_eq!(mixers.iter().map(|node| node.section).collect::<Vec<_>>(), layers, "{family}");
     }

@@ -21,8 +21,9 @@ pub struct Imatrix<'a> {
 impl<'a> Imatrix<'a> {
     /// `max_window` is the most tokens that the model takes as one sequence.
     pub fn estimate(plan: &'a Plan, backend: &'a dyn Backend, max_window: usize, output: &mut Output) -> Result<Self> {
-        let runner = BlockRunner { plan, backend, window: max_window.min(MAX_TOKENS) };
-        let mut hidden = runner.embed(&random_tokens(plan, runner.window), NO_OVERRIDES)?;
+        let tokens = random_tokens(plan, max_window.min(MAX_TOKENS));
+        let runner = BlockRunner { plan, backend, window: tokens.len(), tokens: tokens.clone() };
+        let mut hidden = runner.embed(&tokens, NO_OVERRIDES)?;
         let mut imatrix = Self::default();
         let layer_blocks = runner.layer_blocks();
         let block_count = layer_blocks.len() as u64 + 1;

@@ -19,6 +19,8 @@ pub const NO_OVERRIDES: &Overrides = &Overrides::new();
 pub struct BlockRunner<'a> {
     pub plan: &'a Plan,
     pub backend: &'a dyn Backend,
+    /// The calibration tokens. A block's activations are those of the first of these, whose n-grams it may embed.
+    pub tokens: Vec<u32>,
     /// Each run of so many tokens is a sequence of its own, from position 0.
     pub window: usize,
 }
@@ -64,21 +66,17 @@ pub struct Routing {
 #[derive(Clone, Copy)]
 enum Start<'a> {
     Tokens(&'a [u32]),
-    /// The activations of the residual boundary at which the plan was cut.
-    Activations(&'a [f32]),
+    /// The activations of the residual boundary at which the plan was cut, and the numbers in each of their rows.
+    Activations(&'a [f32], usize),
 }
 
 impl Start<'_> {
-    fn token_count(self, part: &Plan) -> usize {
+    fn token_count(self) -> usize {
         match self {
             Self::Tokens(tokens) => tokens.len(),
-            Self::Activations(rows) => rows.len() / part.shape(cut_input(part)).width,
+            Self::Activations(rows, width) => rows.len() / width,
         }
     }
-}
-
-fn cut_input(part: &Plan) -> Value {
-    part.named_input(CUT_INPUT).expect("the plan was cut at a residual boundary")
 }
 
 impl<'a> BlockRunner<'a> {
@@ -142,7 +140,8 @@ impl<'a> BlockRunner<'a> {
 
     /// Like [`run`](Self::run), for any value within the block.
     pub fn run_up_to(&self, value: Value, block: Block, hidden: &[f32], overrides: &Overrides) -> Result<Vec<f32>> {
-        self.collect(self.plan.cut(Some(block.input), value, None)?, Start::Activations(hidden), overrides)
+        let part = self.plan.cut(Some(block.input), value, None)?;
+        self.collect(part, Start::Activations(hidden, self.width(block.input)), overrides)
     }
 
     /// Like [`run`](Self::run), but passes on one window's output at a time. All the logits would be too large to keep.
@@ -154,7 +153,7 @@ impl<'a> BlockRunner<'a> {
         on_window: &mut dyn FnMut(&[f32]),
     ) -> Result<()> {
         let part = self.plan.cut(Some(block.input), block.output, None)?;
-        self.execute(part, Start::Activations(hidden), overrides, on_window)
+        self.execute(part, Start::Activations(hidden, self.width(block.input)), overrides, on_window)
     }
 
     /// The activations of one of a block's linear inputs. For an expert they are those of the tokens that are routed to
@@ -183,12 +182,12 @@ impl<'a> BlockRunner<'a> {
             return Ok(Vec::new());
         }
         let part = self.plan.cut(Some(block.input), input.value, Some(expert.index))?;
-        self.collect(part, Start::Activations(&routed_hidden), overrides)
+        self.collect(part, Start::Activations(&routed_hidden, self.width(block.input)), overrides)
     }
 
     /// Runs a part of the model, and returns its output for all tokens.
     fn collect(&self, part: Plan, start: Start, overrides: &Overrides) -> Result<Vec<f32>> {
-        let mut output = Vec::with_capacity(start.token_count(&part) * part.output_width());
+        let mut output = Vec::with_capacity(start.token_count() * part.output_width());
         self.execute(part, start, overrides, &mut |rows| output.extend_from_slice(rows))?;
         Ok(output)
     }
@@ -214,16 +213,16 @@ impl<'a> BlockRunner<'a> {
         let mut executor = self.backend.compile(&part, capacity)?;
         let page_table: Vec<u32> = (0..pages as u32).collect();
 
-        // A part that starts from activations reads only the number of its tokens.
-        let placeholders = vec![0; start.token_count(&part)];
+        // The rows of one expert are of other tokens than these, but such a part reads only their number.
         let tokens = match start {
             Start::Tokens(tokens) => tokens,
-            Start::Activations(_) => &placeholders,
+            Start::Activations(..) => &self.tokens[..start.token_count()],
         };
         for (index, window) in tokens.chunks(self.window).enumerate() {
-            if let Start::Activations(activations) = start {
-                let input = cut_input(&part);
-                let width = part.shape(input).width;
+            // A part that only embeds n-grams reads no activations.
+            if let Start::Activations(activations, width) = start
+                && let Some(input) = part.named_input(CUT_INPUT)
+            {
                 executor.write(input, &activations[index * self.window * width..][..window.len() * width])?;
             }
             // Every window starts at position 0, with the same pages and the same slot, and outputs all its rows.

@@ -16,8 +16,8 @@ use lowbeam_gpu::{
     weight_bytes, write_batch_metadata,
 };
 use lowbeam_plan::{
-    CacheKind, CacheMemory, Capacity, Executor, Interval, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
-    check_host_memory, ensure,
+    CacheKind, CacheMemory, Capacity, Executor, Interval, NgramLookups, Plan, Result, Skill, Step, StepCheck, Ticket,
+    Value, check_host_memory, ensure,
 };
 use receipts::Receipts;
 use samples::SampleBuffer;
@@ -34,6 +34,7 @@ pub struct WgpuExecutor {
     schedules: Arc<Schedules>,
     deterministic: bool,
     model: DeviceModel,
+    ngrams: NgramLookups,
     step_check: StepCheck,
     step_log: StepLog,
     /// A step with more work than this is cut into several submissions.
@@ -105,6 +106,7 @@ impl WgpuExecutor {
         let executor = Self {
             deterministic,
             model,
+            ngrams: NgramLookups::new(plan)?,
             step_check: StepCheck::new(plan, capacity).with_sampling(),
             step_log: StepLog::default(),
             max_submission_flops: device.capabilities.max_submission_flops,
@@ -196,12 +198,24 @@ impl WgpuExecutor {
         queue.write_buffer(&self.store.heap, metadata_address, bytemuck::cast_slice(&self.metadata));
         for table in &self.model.rope_tables {
             let mut cos_sin: Vec<[f32; 2]> = Vec::new();
-            for position in step.positions() {
+            for position in step.positions().map(|position| position.saturating_sub(table.lag)) {
                 let pairs = 0..table.rope.frequencies.len();
                 cos_sin.extend(pairs.map(|pair| <[f32; 2]>::from(table.rope.cos_sin(position as u32, pair))));
             }
             queue.write_buffer(&self.store.heap, table.cos_sin, bytemuck::cast_slice(&cos_sin));
         }
+    }
+
+    /// Uploads the step's n-gram embeddings. The host hashes their tokens, so it waits for any that are being sampled.
+    fn look_up_ngrams(&mut self, step: &Step) -> Result<()> {
+        let last_samples = &mut self.sample_buffers[self.step_log.ended_steps as usize % 2];
+        let sampled = if self.ngrams.needs_samples(step) { last_samples.wait(&self.device)? } else { &[] };
+        self.ngrams.run(step, sampled, |value, numbers| {
+            self.device.guarded(RUNNING, || {
+                let address = self.model.address(value);
+                self.device.queue.write_buffer(&self.store.heap, address, bytemuck::cast_slice(numbers));
+            })
+        })
     }
 
     /// Submits a prepared step: its copies of states, its dispatches, and the copy of its sampled tokens.
@@ -273,6 +287,7 @@ impl Executor for WgpuExecutor {
         if !step.tokens.is_empty() {
             self.prepare_graph(&key)?;
         }
+        self.look_up_ngrams(step)?;
         self.encode_and_submit(step, &key)?;
         Ok(Ticket(self.step_log.ended_steps))
     }

@@ -27,7 +27,18 @@ impl Work {
             Spec::Attention(attention) => {
                 // Each number of a query meets one of the key and one of the value.
                 let query_numbers = (attention.kv_heads * attention.gqa_group * attention.head_dim) as u64;
-                Self { fixed_flops: 0, flops_per_key: ATTENTION_COST * 4 * query_numbers }
+                let flops_per_key = ATTENTION_COST * 4 * query_numbers;
+                match attention.sparsity {
+                    Some(sparsity) => {
+                        let keys = (attention.tokens * sparsity.first_sparse_position()) as u64;
+                        Self { fixed_flops: flops_per_key * keys, flops_per_key: 0 }
+                    }
+                    None => Self { fixed_flops: 0, flops_per_key },
+                }
+            }
+            Spec::ScoreBlocks(indexer) => {
+                let query_numbers = (indexer.heads * indexer.head_dim / indexer.sparsity.block_len) as u64;
+                Self { fixed_flops: 0, flops_per_key: ATTENTION_COST * 2 * query_numbers }
             }
             _ => Self::default(),
         }

@@ -10,8 +10,8 @@
 use crate::gemm::Element;
 use crate::math::QuantScale;
 use crate::simd::{Floats, LANES, Lanes, Simd};
-use bytemuck::{cast_slice, cast_slice_mut};
-use lowbeam_plan::{KvCache, PAGE_TOKENS, Plan};
+use bytemuck::{bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
+use lowbeam_plan::{KvCache, PAGE_TOKENS, Plan, Sparsity};
 
 /// The tiles of 16 positions in a page.
 pub const PAGE_TILES: usize = PAGE_TOKENS / LANES;
@@ -100,6 +100,30 @@ pub fn store<S: Simd, V: KvVector>(simd: S, head: &mut [V], offset: usize, key: 
         for (lane, level) in levels.into_iter().enumerate() {
             stored.set(lane, level);
         }
+    }
+}
+
+/// Copies [`Sparsity::RUN_LEN`] positions from one head of a page to another. Both offsets are multiples of that.
+#[inline(always)]
+pub fn copy_run<V: KvVector>(source: &[V], from: usize, destination: &mut [V], to: usize, key_dim: usize) {
+    const RUN_LEN: usize = Sparsity::RUN_LEN;
+    let (scales, levels) = source.split_at(V::SCALE_VECTORS);
+    let (keys, values) = levels.split_at(PAGE_TILES * key_dim);
+    let (new_scales, new_levels) = destination.split_at_mut(V::SCALE_VECTORS);
+    let (new_keys, new_values) = new_levels.split_at_mut(PAGE_TILES * key_dim);
+
+    let scale_rows = cast_slice::<_, f32>(scales).chunks(PAGE_TOKENS);
+    for (new, old) in cast_slice_mut::<_, f32>(new_scales).chunks_mut(PAGE_TOKENS).zip(scale_rows) {
+        new[to..][..RUN_LEN].copy_from_slice(&old[from..][..RUN_LEN]);
+    }
+    let lane_bytes = size_of::<V>() / LANES;
+    let key_tile = &keys[from / LANES * key_dim..][..key_dim];
+    for (new, old) in new_keys[to / LANES * key_dim..].iter_mut().zip(key_tile) {
+        let lanes = &bytes_of(old)[from % LANES * lane_bytes..][..RUN_LEN * lane_bytes];
+        bytes_of_mut(new)[to % LANES * lane_bytes..][..RUN_LEN * lane_bytes].copy_from_slice(lanes);
+    }
+    for (new, old) in new_values.chunks_mut(PAGE_TOKENS).zip(values.chunks(PAGE_TOKENS)) {
+        new[to..][..RUN_LEN].copy_from_slice(&old[from..][..RUN_LEN]);
     }
 }
 

@@ -3,11 +3,16 @@
 //! A query's softmax over one page gives a partial result that depends on nothing else, and a query's partial results
 //! are merged in the order of the pages. So the pages can be shared among threads, or the queries batched, and the bits
 //! stay the same.
+//!
+//! A row of sparse attention gathers the positions that it sees into pages of its own, one at a time, and attends to
+//! those as if they were a whole sequence.
 
+mod indexer;
 mod kv_cache;
 mod rope;
 mod softmax;
 
+pub use indexer::index_keys_bytes;
 pub use kv_cache::kv_cache_bytes;
 
 use super::buffers::StepBuffers;
@@ -16,9 +21,10 @@ use crate::math::{mul_assign, normalize};
 use crate::memory::{AlignedBuffer, SharedSlice, reserve};
 use crate::simd::{LANES, Lanes, Simd, vectorized};
 use crate::threads::Pool;
+use bytemuck::cast_slice_mut;
 use kv_cache::{HeadPage, KvVector, PAGE_TILES};
 use lowbeam_plan::stage::FusedAttention;
-use lowbeam_plan::{Attention, PAGE_TOKENS, Step};
+use lowbeam_plan::{Attention, PAGE_TOKENS, Sparsity, Step};
 use rope::RopeCache;
 use softmax::{Queries, attend_page, finish_partial, merge_partials, partial_len};
 use std::marker::PhantomData;
@@ -47,22 +53,36 @@ struct QueryBlock {
     pages: Range<usize>,
     /// The number of pages that the blocks before it see.
     pages_before: usize,
+    /// This is present if it is one row that sees only some blocks. Its `pages` are then those that it gathers.
+    sparsity: Option<Sparsity>,
 }
 
 /// Cuts a step into blocks of at most `max_rows` rows, and returns the number of pages that they see in all.
-fn cut_into_blocks(attention: &Attention, step: &Step, max_rows: usize, blocks: &mut Vec<QueryBlock>) -> usize {
+fn cut_into_blocks(
+    attention: &Attention,
+    sparsity: Option<Sparsity>,
+    step: &Step,
+    max_rows: usize,
+    blocks: &mut Vec<QueryBlock>,
+) -> usize {
     blocks.clear();
     let mut page_count = 0;
+    let first_sparse_position = sparsity.map_or(usize::MAX, Sparsity::first_sparse_position);
     for kv_head in 0..attention.kv_heads {
         for (index, span) in step.spans.iter().enumerate() {
             let mut row = span.rows.start;
             while row < span.rows.end {
                 let position = span.position_of(row);
                 let left_in_page = PAGE_TOKENS - position % PAGE_TOKENS;
-                let end = span.rows.end.min(row + max_rows.min(left_in_page));
-                let pages = attention.first_visible(position) / PAGE_TOKENS..position / PAGE_TOKENS + 1;
+                let dense_rows = first_sparse_position.saturating_sub(position);
+                let end = span.rows.end.min(row + max_rows.min(left_in_page).min(dense_rows.max(1)));
+                let sparsity = sparsity.filter(|_| dense_rows == 0);
+                let pages = match sparsity {
+                    Some(sparsity) => 0..sparsity.visible_count(position).div_ceil(PAGE_TOKENS),
+                    None => attention.first_visible(position) / PAGE_TOKENS..position / PAGE_TOKENS + 1,
+                };
                 let pages_before = reserve(&mut page_count, pages.len());
-                blocks.push(QueryBlock { span: index, kv_head, rows: row..end, pages, pages_before });
+                blocks.push(QueryBlock { span: index, kv_head, rows: row..end, pages, pages_before, sparsity });
                 row = end;
             }
         }
@@ -107,11 +127,12 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
         let attention = &self.stage.attention;
         let rows = self.step.tokens.len();
         let queries = queries.take::<f32>(rows * attention.heads * attention.head_dim);
-        cut_into_blocks(attention, self.step, PAGE_TOKENS, blocks);
+        cut_into_blocks(attention, None, self.step, PAGE_TOKENS, blocks);
         self.write_cache_and_queries(pool, blocks, rope, queries);
 
         let block_rows = (BLOCK_QUERIES / self.gqa_group).clamp(1, PAGE_TOKENS).next_power_of_two();
-        let page_count = cut_into_blocks(attention, self.step, block_rows, blocks);
+        let sparsity = self.stage.selection.map(|(_, sparsity)| sparsity);
+        let page_count = cut_into_blocks(attention, sparsity, self.step, block_rows, blocks);
         // A few long sequences that decode would leave threads idle, so their pages become tasks.
         let is_decode = rows == self.step.spans.len();
         let has_idle_threads = pool.threads() > 1 && blocks.len() < 4 * pool.threads();
@@ -180,20 +201,54 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
         });
     }
 
-    /// Computes the partial results of a block's queries over one entry of its block table.
+    /// The vectors of scratch memory that [`attend_block`](Self::attend_block) needs.
+    fn scratch_len(&self, block: &QueryBlock) -> usize {
+        let gathered_len = (self.head_len * size_of::<V>()).div_ceil(size_of::<Lanes>());
+        block.rows.len() * self.gqa_group * PAGE_TILES + block.sparsity.map_or(0, |_| gathered_len)
+    }
+
+    /// A block's KV head in one entry of its block table.
+    fn stored_head(&self, block: &QueryBlock, page: usize) -> &'a [V] {
+        let (memory, head_start) = self.locate_head(block, page);
+        // SAFETY: the job that writes the cache has ended.
+        unsafe { memory.slice(head_start, self.head_len) }
+    }
+
+    /// Fills `head` with one page of the positions that a sparse row sees.
+    fn gather_page(&self, block: &QueryBlock, page: usize, head: &mut [V]) {
+        let Some((selection, sparsity)) = self.stage.selection else { return };
+        let selection = self.buffers.input(selection).row(block.rows.start);
+        let position = self.step.spans[block.span].position_of(block.rows.start);
+        let indices = page * PAGE_TOKENS..sparsity.visible_count(position).min((page + 1) * PAGE_TOKENS);
+        for index in indices.step_by(Sparsity::RUN_LEN) {
+            let source = sparsity.visible_position(selection, position, index);
+            let stored = self.stored_head(block, source / PAGE_TOKENS);
+            kv_cache::copy_run(stored, source % PAGE_TOKENS, head, index % PAGE_TOKENS, self.stage.attention.head_dim);
+        }
+    }
+
+    /// Computes the partial results of a block's queries over one of its pages.
     fn attend_block(
         &self,
         block: &QueryBlock,
         page: usize,
         queries: &[f32],
-        scores: &mut [Lanes],
+        scratch: &mut [Lanes],
         partials: &mut [Lanes],
     ) {
         let attention = &self.stage.attention;
-        let (memory, head_start) = self.locate_head(block, page);
-        // SAFETY: the job that writes the cache has ended.
-        let head = HeadPage::new(unsafe { memory.slice(head_start, self.head_len) }, attention.head_dim);
-        let position = self.step.spans[block.span].position_of(block.rows.start);
+        let (scores, gathered) = scratch.split_at_mut(block.rows.len() * self.gqa_group * PAGE_TILES);
+        let mut position = self.step.spans[block.span].position_of(block.rows.start);
+        let head = match block.sparsity {
+            Some(sparsity) => {
+                let gathered = &mut cast_slice_mut(gathered)[..self.head_len];
+                self.gather_page(block, page, gathered);
+                position = sparsity.visible_count(position) - 1;
+                gathered
+            }
+            None => self.stored_head(block, page),
+        };
+        let head = HeadPage::new(head, attention.head_dim);
         let queries = Queries { data: &queries[self.query_range(block)], position };
         attend_page(self.simd, attention, queries, &head, page * PAGE_TOKENS, scores, partials);
     }
@@ -214,7 +269,7 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
             let page = block.pages.start + task - block.pages_before;
             // SAFETY: each task has its own partials.
             let partials = unsafe { partials.slice_mut(task * task_len, task_len) };
-            self.attend_block(block, page, queries, scratch.floats.take(self.gqa_group * PAGE_TILES), partials);
+            self.attend_block(block, page, queries, scratch.floats.take(self.scratch_len(block)), partials);
         });
     }
 
@@ -235,8 +290,8 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
         pool.run(blocks.len(), |scratch, task| {
             let block = &blocks[task];
             let query_count = block.rows.len() * gqa_group;
-            let memory = scratch.floats.take::<Lanes>(query_count * (PAGE_TILES + 2 * partial_len));
-            let (scores, memory) = memory.split_at_mut(query_count * PAGE_TILES);
+            let memory = scratch.floats.take::<Lanes>(self.scratch_len(block) + 2 * query_count * partial_len);
+            let (scratch, memory) = memory.split_at_mut(self.scratch_len(block));
             let (merged, page_partials) = memory.split_at_mut(query_count * partial_len);
             merged.fill([0.0; LANES]);
             for (index, page) in block.pages.clone().enumerate() {
@@ -244,7 +299,7 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
                     let start = (block.pages_before + index) * gqa_group * partial_len;
                     merge_partials(simd, partial_len, &partials[start..], merged);
                 } else {
-                    self.attend_block(block, page, queries, scores, page_partials);
+                    self.attend_block(block, page, queries, scratch, page_partials);
                     merge_partials(simd, partial_len, page_partials, merged);
                 }
             }

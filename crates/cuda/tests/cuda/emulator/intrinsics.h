@@ -168,3 +168,12 @@ inline u32 __reduce_max_sync(u32, u32 x) {
 
 #define __any_sync(mask, vote) (__reduce_max_sync(mask, (bool)(vote)) == 1)
 #define __all_sync(mask, vote) (!__any_sync(mask, !(vote)))
+#define __popc __builtin_popcount
+
+inline u32 __ballot_sync(u32 mask, bool vote) {
+    u32 lanes = (u32)vote << threadIdx.x % 32;
+    for (u32 offset = 1; offset < 32; offset *= 2) {
+        lanes |= __shfl_xor_sync(mask, lanes, offset);
+    }
+    return lanes;
+}

@@ -22,7 +22,8 @@ use lowbeam_gpu::{
     DeviceMemory, DeviceModel, GraphKey, Launch, Schedules, StepAddresses, StepLog, lower, write_batch_metadata,
 };
 use lowbeam_plan::{
-    Backend, CacheKind, Capacity, Error, Executor, MatmulPrecision, Plan, Result, Skill, Step, StepCheck, Ticket, Value,
+    Backend, CacheKind, Capacity, Error, Executor, MatmulPrecision, NgramLookups, Plan, Result, Skill, Step, StepCheck,
+    Ticket, Value,
 };
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -70,6 +71,7 @@ impl Backend for Emulator {
             memory,
             cache_items: HashMap::new(),
             kernels: HashMap::new(),
+            ngrams: NgramLookups::new(plan)?,
             check: StepCheck::new(plan, capacity),
             log: StepLog::default(),
         }))
@@ -108,6 +110,7 @@ struct EmulatedExecutor {
     /// The address of each page and slot that a step has named, by its kind and number.
     cache_items: HashMap<(usize, u32), u64>,
     kernels: HashMap<(Spec, Schedule), Kernel>,
+    ngrams: NgramLookups,
     check: StepCheck,
     log: StepLog,
 }
@@ -164,6 +167,12 @@ impl Executor for EmulatedExecutor {
         self.check.check(step)?;
         let key = (!step.tokens.is_empty()).then(|| GraphKey::of(step, &self.model, &self.emulator.target));
         let metadata = self.prepare(step, key.as_ref())?;
+        self.ngrams.run(step, &[], |value, numbers| {
+            let address = self.model.checked_address(value, numbers.len())?;
+            // SAFETY: the value's buffer has room for so many numbers.
+            unsafe { ptr::copy(numbers.as_ptr(), address as *mut f32, numbers.len()) };
+            Ok(())
+        })?;
         if let Some(key) = key {
             self.run(&key, &metadata)?;
         }

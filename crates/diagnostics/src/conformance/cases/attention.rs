@@ -1,9 +1,10 @@
 //! Attention in many layouts of heads, RoPE by itself, and layers that share a KV cache.
 
-use super::tolerance::{EXACT, HALF};
+use super::tolerance::{EXACT, HALF, TIES};
 use crate::conformance::Case;
 use crate::conformance::random_plan::RandomPlan;
-use lowbeam_plan::{Attention, NormKind, Result, Rope, Temperature, Value};
+use crate::conformance::script::LONG;
+use lowbeam_plan::{Attention, Indexer, NormKind, Result, Rope, Sparsity, Temperature, Value};
 use std::num::NonZeroU32;
 
 /// The usual RoPE, which rotates the first `rotary_dim` numbers of each head. It has a factor, as YaRN does.
@@ -187,5 +188,42 @@ fn shared_cache(sharing_layers: usize, window: Option<usize>) -> Case {
             sum = plan.builder.add(sum, attended)?;
         }
         Ok(sum)
+    })
+}
+
+/// Sparse attention, whose sequences begin within their budget and then outgrow it.
+pub fn sparse_cases() -> Vec<Case> {
+    let partly_rotary = Layer { rotary_dim: Some(64), ..Layer::new(8, 1, 256) };
+    let int8 = sparse(Layer::new(4, 2, 32), [3, 32], Sparsity { block_len: 4, kept_blocks: 18 });
+    let int8_name = format!("{}, 8-bit cache", int8.name);
+    vec![
+        sparse(partly_rotary, [4, 256], Sparsity { block_len: 4, kept_blocks: 32 }),
+        // With one index head, half of all scores tie at 0.
+        sparse(Layer::new(20, 1, 24), [1, 36], Sparsity { block_len: 4, kept_blocks: 11 }),
+        sparse(Layer::new(3, 3, 16), [16, 16], Sparsity { block_len: 16, kept_blocks: 2 }),
+        Case { tolerance: TIES, ..int8.variant(int8_name, |plan| plan.with_int8_kv_cache(true)) },
+        Case { scripts: &LONG, ..sparse(Layer::new(2, 1, 32), [2, 32], Sparsity { block_len: 4, kept_blocks: 150 }) },
+    ]
+}
+
+fn sparse(layer: Layer, [index_heads, index_dim]: [usize; 2], sparsity: Sparsity) -> Case {
+    let Layer { heads, kv_heads, head_dim, .. } = layer;
+    let Sparsity { block_len, kept_blocks } = sparsity;
+    let name = format!("sparse {heads}/{kv_heads} heads of {head_dim}, {kept_blocks} blocks of {block_len}");
+    Case::of_ops(name, HALF, move |plan| {
+        let index_queries = plan.input(index_heads * index_dim, 2.0)?;
+        let index_keys = plan.input(index_dim, 2.0)?;
+        let indexer = Indexer {
+            heads: index_heads,
+            query_norm: plan.norm(NormKind::Rms, index_dim),
+            key_norm: plan.norm(NormKind::Rms, index_dim),
+            rope: rope(index_dim, layer.rotary_dim.unwrap_or(head_dim)),
+            sparsity,
+        };
+        let selection = plan.builder.select_blocks(index_queries, index_keys, indexer)?;
+        let sources = [layer.queries(plan)?, layer.keys(plan)?, layer.values(plan)?];
+        let gate = plan.input(heads * head_dim, 1.0)?;
+        let attended = plan.builder.sparse_attention(sources, selection, layer.attention())?;
+        plan.builder.mul(attended, gate)
     })
 }

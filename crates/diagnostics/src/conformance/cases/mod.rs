@@ -11,6 +11,7 @@ mod host_values;
 mod matmul;
 mod models;
 mod recurrent;
+mod streams;
 mod variants;
 
 pub use matmul::{integer_codec_cases, linear_case};
@@ -53,6 +54,8 @@ pub fn cases() -> Vec<Case> {
         attention::shared_cache_cases(),
         host_values::cases(),
         basis::cases(),
+        attention::sparse_cases(),
+        streams::cases(),
     ];
     groups.into_iter().flatten().collect()
 }

@@ -68,8 +68,16 @@ pub fn long_cases() -> Vec<Case> {
 
 pub fn skill_cases() -> Vec<Case> {
     let mut cases = Vec::new();
-    let with_loras =
-        ["fused f", "fused q4", "fused blr", "fused stack", "experts [Bf16]", "experts [Q4tp,", "model qwen3_5 "];
+    let with_loras = [
+        "fused f",
+        "fused q4",
+        "fused blr",
+        "fused stack",
+        "experts [Bf16]",
+        "experts [Q4tp,",
+        "model qwen3_5 ",
+        "model qwen4_exp bf16",
+    ];
     for case in select(originals(), &with_loras) {
         cases.push(Case { name: format!("skills as LoRAs of {}", case.name), skills: skills::loras, ..case });
     }

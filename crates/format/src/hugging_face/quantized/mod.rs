@@ -16,7 +16,8 @@ use crate::{Checkpoint, Fault, InFile, Result, ensure};
 use config::Method;
 use lowbeam_codec::{QuantizedParts, Tensor, printable};
 use parts::Parts;
-use std::{collections::BTreeSet, path::Path};
+use std::collections::{BTreeSet, btree_map::Entry::Vacant};
+use std::path::Path;
 
 /// The remedy for a quantisation that lowbeam does not run.
 const OTHER_CHECKPOINT: &str = "use the model's float checkpoint, a GGUF, or an AWQ, GPTQ, MLX, FP8 or NVFP4 one";
@@ -42,7 +43,8 @@ const CALIBRATION_ENDINGS: &[&str] = &[
 
 /// Replaces the parts of each quantised matrix by one tensor. `entries` are all that the checkpoint's files hold.
 pub(super) fn assemble(folder: &Path, entries: &Entries, checkpoint: &mut Checkpoint) -> Result<()> {
-    let mut used = BTreeSet::new();
+    let (entries, shared_scales) = &with_scales_of_shards(entries);
+    let mut used: BTreeSet<&str> = shared_scales.iter().map(String::as_str).collect();
     let mut refused = BTreeSet::new();
     let mut matrices = Vec::new();
     if let Some(method) = Method::read(folder, &checkpoint.config, entries)? {
@@ -72,6 +74,24 @@ pub(super) fn assemble(folder: &Path, entries: &Entries, checkpoint: &mut Checkp
     checkpoint.tensors.retain(|name, _| !used.contains(name.as_str()));
     checkpoint.tables.retain(|name| !used.contains(name.as_str()));
     matrices.into_iter().try_for_each(|tensor| add_matrix(tensor, checkpoint)).in_file(folder)
+}
+
+/// The FP8 shards of a table, `TABLE.shard_N.weight`, may share one `TABLE.weight_scale`. Returns the entries with that
+/// scale beside each shard, and the names of the shared scales.
+fn with_scales_of_shards(entries: &Entries) -> (Entries, BTreeSet<String>) {
+    let mut completed = entries.clone();
+    let mut shared_scales = BTreeSet::new();
+    for (name, entry) in entries {
+        if let Some((table, _)) = name.rsplit_once(".shard_")
+            && entry.dtype == Dtype::E4m3
+            && let Some((scale_name, scale)) = entries.get_key_value(&format!("{table}.weight_scale"))
+            && let Vacant(own_scale) = completed.entry(format!("{name}_scale"))
+        {
+            own_scale.insert(scale.clone());
+            shared_scales.insert(scale_name.clone());
+        }
+    }
+    (completed, shared_scales)
 }
 
 fn needs_a_method(name: &str, entry: &Entry) -> bool {

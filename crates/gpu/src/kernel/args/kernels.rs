@@ -134,6 +134,8 @@ device_struct! {
         kv_cache: KvCacheArgs,
         /// For each query head, a score that takes its share of the softmax and has no value.
         sinks: Address as "const float*",
+        /// In sparse attention, the blocks that each row has selected.
+        selection: Address as "const float*",
         /// Multiplies the result.
         gate: Address as "const float*",
         out: Address as "float*",
@@ -158,6 +160,61 @@ device_struct! {
         kv_cache: KvCacheArgs,
     }
 
+    /// For `index_keys`, `score_blocks` and `select_blocks`: the indexer of sparse attention.
+    pub struct IndexerArgs as "Args" {
+        batch: BatchArgs,
+        /// The keys and the queries. A key's cos and sin are those of the first position of the block that it ends.
+        sources: [HeadSourceArgs; 2],
+        /// Only its place within a page is used.
+        kv_cache: KvCacheArgs,
+        /// Scratch memory for the queries after their norm and RoPE.
+        queries: Address as "float*",
+        /// Scratch memory for the scores of this launch's groups of rows, as `[group][row][block]`.
+        scores: Address as "float*",
+        /// Gets the blocks that each row selects.
+        out: Address as "float*",
+        /// The first group of rows that this launch takes.
+        first_group: usize,
+        /// The numbers in a row of `scores`.
+        max_blocks: usize,
+    }
+
+    /// For `spread`, which computes `x · scale · gate + plus` for each residual stream, and the norm of that.
+    pub struct SpreadArgs as "Args" {
+        batch: BatchArgs,
+        /// One stream. Without it, the result is `plus`.
+        x: Address as "const float*",
+        /// A number for each stream of each row.
+        gates: Address as "const float*",
+        /// A number for each stream.
+        scales: Address as "const float*",
+        plus: Address as "const float*",
+        /// Gets the result, unless it is null.
+        out: Address as "float*",
+        /// Gets the result's norm, unless it is null.
+        normed: Address as "float*",
+        streams: usize,
+        count_index: CountIndex,
+        /// An RMSNorm with a weight for each number of all streams.
+        norm: NormArgs,
+    }
+
+    /// For `mix`, which sums `x · scale · gate` over the residual streams, and for `stream_gate`, which compares `x`
+    /// with `gates`.
+    pub struct MixArgs as "Args" {
+        batch: BatchArgs,
+        x: Address as "const float*",
+        /// As many numbers as `x` has.
+        gates: Address as "const float*",
+        /// A number for each stream.
+        scales: Address as "const float*",
+        out: Address as "float*",
+        streams: usize,
+        /// The numbers in a stream.
+        width: usize,
+        count_index: CountIndex,
+    }
+
     /// For `rope_table.cu`, which computes the RoPE cos and sin of a step's positions.
     pub struct RopeTableArgs as "Args" {
         batch: BatchArgs,
@@ -167,6 +224,8 @@ device_struct! {
         cos_sin: Address as "float2*",
         /// The rotated pairs of a head.
         pairs: usize,
+        /// The angles are those of the position that lies so far before each row's.
+        lag: usize,
         /// Multiplies both the cos and the sin.
         magnitude: f32,
         /// The attention temperature, which multiplies them by position. A period of 0 means none.

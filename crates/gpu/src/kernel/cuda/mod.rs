@@ -6,6 +6,8 @@
 //! | `common` | what all kernels use: PDL, cp.async, `mma`, reductions and the batch metadata |
 //! | `matmul` | the GEMV for decoding, the GEMM for prefill, and the dequantisation that they share |
 //! | `attention` | flash attention, the paged KV cache, and RoPE |
+//! | `indexer` | the selection of the keys that sparse attention sees |
+//! | `streams` | the ops on several residual streams |
 //! | `recurrent` | the causal convolution and the gated delta rule |
 //! | `moe` | the router, and the sorting and combining around a grouped GEMM |
 //! | `lora` | the two matmuls of each row's own LoRA adapter |
@@ -59,6 +61,12 @@ fn template_of(spec: &Spec) -> &'static str {
         Spec::StoreKv(_) => "attention/store_kv.cu",
         Spec::RopeTable => "attention/rope_table.cu",
         Spec::Rope => "attention/rope.cu",
+        Spec::IndexKeys(_) => "indexer/index_keys.cu",
+        Spec::ScoreBlocks(_) => "indexer/score_blocks.cu",
+        Spec::SelectBlocks(_) => "indexer/select_blocks.cu",
+        Spec::Spread { .. } => "streams/spread.cu",
+        Spec::Mix => "streams/mix.cu",
+        Spec::StreamGate => "streams/stream_gate.cu",
         Spec::Conv { .. } => "recurrent/conv.cu",
         Spec::Delta { .. } => "recurrent/delta.cu",
         Spec::Route { .. } => "moe/route.cu",
@@ -89,6 +97,12 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         }
         Spec::Attention(attention) => define_attention(text, attention, schedule),
         Spec::StoreKv(attention) => define_heads(text, attention, schedule),
+        Spec::IndexKeys(indexer) | Spec::ScoreBlocks(indexer) | Spec::SelectBlocks(indexer) => {
+            text.extend(indexer.constants().map(|(name, value)| format!("#define {name} {value}\n")));
+        }
+        &Spec::Spread { width } => {
+            define!(text, STREAM_COLS = width);
+        }
         &Spec::Conv { taps, .. } => {
             define!(text, CONV_TAPS = taps, BLOCK_ROWS = schedule.tokens);
         }
@@ -115,6 +129,8 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         | Spec::Sort { .. }
         | Spec::ExpertEpilogue
         | Spec::Combine
+        | Spec::Mix
+        | Spec::StreamGate
         | Spec::Unsort
         | Spec::Sample
         | Spec::Elementwise { .. }
@@ -146,6 +162,9 @@ fn define_attention(text: &mut String, attention: &AttentionSpec, schedule: &Sch
         text,
         GQA_GROUP = attention.gqa_group,
         DECODING = attention.decoding,
+        SPARSE = attention.sparsity.is_some(),
+        BLOCK_LEN = attention.sparsity.map_or(1, |sparsity| sparsity.block_len),
+        KEPT_BLOCKS = attention.sparsity.map_or(0, |sparsity| sparsity.kept_blocks),
         SOFTCAPPED = attention.softcapped,
         HAS_SINKS = attention.has_sinks,
         TILE_KEYS = schedule.tokens,

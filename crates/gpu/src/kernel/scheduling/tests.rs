@@ -47,6 +47,7 @@ fn matmul(rows: usize, cols: usize, tokens: usize, paired: bool) -> MatmulSpec {
 
 fn attention(decoding: bool) -> Spec {
     Spec::Attention(AttentionSpec {
+        sparsity: None,
         head_dim: 128,
         rope_pairs: 64,
         gqa_group: 4,

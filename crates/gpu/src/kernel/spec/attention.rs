@@ -1,6 +1,7 @@
 //! What an attention kernel is specialised to, and the size of the KV cache that it reads.
 
 use crate::kernel::profile::DeviceProfile;
+use lowbeam_plan::Sparsity;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionSpec {
@@ -12,8 +13,10 @@ pub struct AttentionSpec {
     pub kv_heads: usize,
     /// The most tokens in a step.
     pub tokens: usize,
-    /// Whether each span is one row.
+    /// Whether a block's queries are all of one row: because each span is one row, or because each row sees other keys.
     pub decoding: bool,
+    /// This is present if each row gathers the keys that it has selected.
+    pub sparsity: Option<Sparsity>,
     /// Whether each row is known to see only a few pages.
     pub short_context: bool,
     pub softcapped: bool,
@@ -25,10 +28,15 @@ pub struct AttentionSpec {
 }
 
 impl AttentionSpec {
-    /// Whether the kernel is the one for decoding, which also stores the row's key and value. Where two kernels may
-    /// round differently, every deterministic step takes the other.
+    /// Whether the kernel is the one for decoding. Where two kernels may round differently, every deterministic step
+    /// of dense attention takes the other.
     pub fn uses_decode_kernel(&self, profile: &DeviceProfile) -> bool {
-        self.decoding && (profile.kernels_round_alike || !self.deterministic)
+        self.decoding && (profile.kernels_round_alike || !self.deterministic || self.sparsity.is_some())
+    }
+
+    /// Whether the kernel also stores its row's key and value.
+    pub fn stores_kv(&self, profile: &DeviceProfile) -> bool {
+        self.uses_decode_kernel(profile) && self.sparsity.is_none()
     }
 
     /// The numbers of a head in the KV cache, which are padded for the tensor cores.

@@ -1,14 +1,16 @@
 //! What a kernel computes. The head of each template gives its grid and its order of summation.
 
 mod attention;
+mod indexer;
 mod matmul;
 
 pub use attention::AttentionSpec;
+pub use indexer::IndexerSpec;
 pub use matmul::{MAX_PARTS, MatmulSpec, PartShape, Routing};
 
 use crate::kernel::layout::Layout;
 use lowbeam_kernels::Digest;
-use lowbeam_plan::{ExpertGroups, NormKind};
+use lowbeam_plan::{ExpertGroups, NormKind, Sparsity};
 
 /// A template, and all that it is specialised to. What else a launch needs is in the kernel's arguments.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -56,7 +58,23 @@ pub enum Spec {
         queries: usize,
         segment_keys: usize,
         has_sinks: bool,
+        sparsity: Option<Sparsity>,
     },
+    /// Stores and pools the keys of sparse attention's indexer, and normalises and rotates its queries.
+    IndexKeys(IndexerSpec),
+    /// Scores each whole block of keys for each row.
+    ScoreBlocks(IndexerSpec),
+    /// Lists each row's best blocks.
+    SelectBlocks(IndexerSpec),
+    /// Adds a row to several residual streams, normalises each of them, or does both.
+    Spread {
+        /// The numbers in a stream.
+        width: usize,
+    },
+    /// Sums several residual streams into one.
+    Mix,
+    /// Compares two rows stream by stream.
+    StreamGate,
     /// Computes the RoPE cos and sin of a step's positions. Only CUDA has it.
     RopeTable,
     /// Applies a RoPE that is not fused into attention.

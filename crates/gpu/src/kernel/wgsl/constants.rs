@@ -7,7 +7,7 @@ use crate::kernel::{
     AttentionSpec, CooperativeMatrices, DeviceProfile, Layout, MAX_PARTS, MatmulSpec, Schedule, Spec, WgslFeatures,
     WgslGemm, transform_run_cols,
 };
-use lowbeam_plan::NormKind;
+use lowbeam_plan::{NormKind, Sparsity};
 
 /// Named whole numbers, where a flag is 0 or 1. The preprocessor reads them, and the kernel sees each as a `u32`.
 #[derive(Default)]
@@ -30,13 +30,20 @@ impl Constants {
             Spec::Prepare { plain: false, .. } => constants.define("MMA_SIDE", features.matrix_shape().side),
             Spec::Attention(ref attention) => constants.define_attention(attention, schedule),
             Spec::StoreKv(ref attention) => constants.define_heads(attention, schedule.threads / schedule.team),
-            Spec::Merge { head_dim, gqa_group, segment_keys, has_sinks, .. } => {
+            Spec::Merge { head_dim, gqa_group, segment_keys, has_sinks, sparsity, .. } => {
+                constants.define_sparsity(sparsity);
                 constants.define("HEAD_DIM", head_dim);
                 constants.define("PADDED_DIM", head_dim.next_multiple_of(16));
                 constants.define("GQA_GROUP", gqa_group);
                 constants.define("SEGMENT_KEYS", segment_keys);
                 constants.define("HAS_SINKS", has_sinks);
             }
+            Spec::IndexKeys(indexer) | Spec::ScoreBlocks(indexer) | Spec::SelectBlocks(indexer) => {
+                for (name, value) in indexer.constants() {
+                    constants.define(name, value);
+                }
+            }
+            Spec::Spread { width } => constants.define("STREAM_COLS", width),
             Spec::Conv { taps, .. } => {
                 constants.define("CONV_TAPS", taps);
                 constants.define("BLOCK_ROWS", schedule.tokens);
@@ -72,6 +79,8 @@ impl Constants {
             | Spec::Elementwise { .. }
             | Spec::ExpertEpilogue
             | Spec::Combine
+            | Spec::Mix
+            | Spec::StreamGate
             | Spec::Unsort
             | Spec::Sample
             | Spec::Timestamp
@@ -248,12 +257,15 @@ impl Constants {
 
     fn define_attention(&mut self, attention: &AttentionSpec, schedule: &Schedule) {
         let is_decoding = attention.uses_decode_kernel(&DeviceProfile::WGSL);
-        let new_kv_heads = if is_decoding { 2 } else { 0 };
+        let stores_kv = attention.stores_kv(&DeviceProfile::WGSL);
+        let new_kv_heads = if stores_kv { 2 } else { 0 };
         let padded_dim = attention.padded_dim();
         // Each of the four quarters of a block takes one piece of 16 bytes at a time.
         let dims_in_four_pieces = if attention.int8_kv_cache { 64 } else { 32 };
         self.define_heads(attention, new_kv_heads + schedule.queries);
         self.define("DECODING", is_decoding);
+        self.define("STORES_KV", stores_kv);
+        self.define_sparsity(attention.sparsity);
         self.define("SOFTCAPPED", attention.softcapped);
         self.define("HAS_SINKS", attention.has_sinks);
         self.define("GQA_GROUP", attention.gqa_group);
@@ -262,6 +274,13 @@ impl Constants {
         self.define("KEY_PIECES", padded_dim.div_ceil(dims_in_four_pieces));
         self.define("VALUE_PAIRS", padded_dim.div_ceil(128));
         self.define("OUTPUT_DIMS", padded_dim.div_ceil(schedule.threads));
+    }
+
+    /// Defines the constants of `sparse.wgsl`.
+    fn define_sparsity(&mut self, sparsity: Option<Sparsity>) {
+        self.define("SPARSE", sparsity.is_some());
+        self.define("BLOCK_LEN", sparsity.map_or(1, |sparsity| sparsity.block_len));
+        self.define("KEPT_BLOCKS", sparsity.map_or(0, |sparsity| sparsity.kept_blocks));
     }
 
     /// Defines the constants of `kv_cache.wgsl` and `head_vector.wgsl`.

@@ -148,6 +148,7 @@ fn read_attention(arch: &Config, weights: &Weights, layers: usize, norm: NormArg
         rope: Some(read_rope(arch, head_dim)?),
         qkv_bias: weights.any_layer_has_bias(layers, Q_PROJ),
         output_bias: weights.any_layer_has_bias(layers, O_PROJ),
+        indexer: None,
         qk_norm: weights.any_layer_has(layers, Q_NORM).then_some(norm),
         qk_norm_spans_heads: false,
         output_gate: query_shape.and_then(|shape| shape.first()) == Some(&(2 * heads * head_dim)),

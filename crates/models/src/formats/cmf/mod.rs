@@ -2,9 +2,11 @@
 //!
 //! CMF's own keys describe a few families, all in the same way. `decoder` reads those keys and `arch` writes them. Any
 //! other model keeps its source's config in `arch`, which only lowbeam can read, and its family reads that.
+//! `qwen4` reads the keys that cortiq adds for that family, which lowbeam does not write.
 
 pub mod arch;
 pub mod decoder;
+pub mod qwen4;
 
 /// The families that CMF's own keys describe. Other readers take the meaning of an `arch_name` from its name, so no
 /// other family may be written with those keys, or be read by them.

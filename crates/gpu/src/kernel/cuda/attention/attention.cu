@@ -12,7 +12,11 @@
 //   HEAD_DIM, ROPE_PAIRS, HEAD_LANES, KV_INT8
 //                        See `head_vector.cuh` and `kv_cache.cuh`.
 //   GQA_GROUP            the query heads of each KV head
-//   DECODING             Each span is one row, whose key and value this kernel also writes to the KV cache.
+//   DECODING             A block's queries are of one row. Unless SPARSE, that row is a whole span, and this kernel
+//   also
+//                        writes its key and value to the KV cache.
+//   SPARSE, BLOCK_LEN, KEPT_BLOCKS
+//                        See `sparse.cuh`. A key's position is then its index among those that the row sees.
 //   SOFTCAPPED           whether the scores go through `softcap · tanh(score / softcap)`
 //   HAS_SINKS            whether each query head has a sink, which joins the softmax's sum last
 //   TILE_KEYS            the keys in a tile
@@ -25,10 +29,12 @@
 
 #include "attention/attention_shape.cuh"
 #include "attention/head_vector.cuh"
+#include "attention/sparse.cuh"
 #include "common/batch.cuh"
 #include "common/cp_async.cuh"
 #include "common/pdl.cuh"
 
+constexpr bool STORES_KV = DECODING && !SPARSE;
 // The order of `args.sources`, which begins with the keys.
 constexpr u32 VALUE_SOURCE = 1;
 constexpr u32 QUERY_SOURCE = 2;

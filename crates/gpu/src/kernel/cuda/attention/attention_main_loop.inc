@@ -7,7 +7,7 @@ for (u32 tile = segment_begin; tile < segment_end; tile++) {
     KvBlock* blocks = memory.tiles[(tile - segment_begin) % STAGES];
     cp_async_wait<STAGES - 1>();
     __syncthreads();
-    if (DECODING && tile == end_tile - 1) {
+    if (STORES_KV && tile == end_tile - 1) {
         // The last tile may have been fetched before the row's own key and value were in the KV cache.
         KvBlock& block = blocks[last_key % TILE_KEYS / 16];
         for (u32 dimension = threadIdx.x; dimension < PADDED_DIM; dimension += THREADS) {

@@ -16,12 +16,23 @@ const u32 warp_dimension = warp % VALUE_WARPS * WARP_DIMS;
 
 u32 first_query;
 Span span;
+SparseKeys sparse_keys(0, 0, nullptr);
 if (DECODING) {
     constexpr u32 ROW_BLOCKS = div_ceil(GQA_GROUP, BLOCK_QUERIES);
     if (blockIdx.x / ROW_BLOCKS >= count_of(args.batch, COUNT_OF_TOKENS)) {
         return;
     }
-    span = args.batch.spans[blockIdx.x / ROW_BLOCKS];
+    if (SPARSE) {
+        // The row becomes a span of its own.
+        const Row row = row_at(args.batch, blockIdx.x / ROW_BLOCKS);
+        span = args.batch.spans[row.span];
+        span.first_row = blockIdx.x / ROW_BLOCKS;
+        span.row_count = 1;
+        sparse_keys = SparseKeys(span.first_row, row.position, args.selection);
+        span.position = sparse_keys.last;
+    } else {
+        span = args.batch.spans[blockIdx.x / ROW_BLOCKS];
+    }
     first_query = blockIdx.x % ROW_BLOCKS * BLOCK_QUERIES;
 } else {
     // The last queries see the most keys, so they start first. A spare block may thus be the grid's first, which must
@@ -61,7 +72,12 @@ u32 segment_end;
 // Starts copying a tile, if the segment has it, as one group of copies. A warp's share of the tile is left out if it
 // lies wholly past the last key.
 auto fetch_tile = [&](u32 tile) {
-    if (tile < segment_end) {
+    if (SPARSE && tile < segment_end) {
+        for (u32 b = warp; b < TILE_KV_BLOCKS; b += THREADS / 32) {
+            sparse_keys.gather(memory.tiles[(tile - segment_begin) % STAGES][b], tile * TILE_KEYS + 16 * b,
+                               args.kv_cache, args.batch, span, kv_head);
+        }
+    } else if (tile < segment_end) {
         const KvBlock* source = find_kv_block(args.kv_cache, args.batch, span, kv_head, tile * TILE_KEYS);
         UNROLL
         for (int b = 0; b < TILE_KV_BLOCKS; b++) {
@@ -86,7 +102,7 @@ auto start_segment = [&](u32 segment) {
 
 // When decoding, this is where the row's key and value belong. It is null except in the split with the last segment.
 KvBlock* new_kv_block = nullptr;
-if (DECODING) {
+if (STORES_KV) {
     // Earlier steps wrote all that is needed from the KV cache, so fetching can start before the PDL wait.
     start_segment(blockIdx.z);
     if ((segments - 1) % splits == blockIdx.z) {
@@ -99,24 +115,24 @@ if (DECODING) {
     }
 }
 pdl_wait_and_trigger(args.batch);
-if (!DECODING) {
+if (!STORES_KV) {
     start_segment(blockIdx.z);
 }
 
 // 3. The block's vectors go to shared memory: any key and value, and then the queries. Whole warps run each turn.
 
-constexpr u32 KV_VECTORS = DECODING ? 2 : 0;
+constexpr u32 KV_VECTORS = STORES_KV ? 2 : 0;
 constexpr int WARP_VECTORS = 32 / HEAD_LANES;
 for (u32 vector = threadIdx.x / HEAD_LANES; vector / WARP_VECTORS * WARP_VECTORS < KV_VECTORS + query_count;
      vector += THREADS / HEAD_LANES) {
-    const bool is_kv = DECODING && vector < 2;
+    const bool is_kv = STORES_KV && vector < 2;
     const u32 span_query = first_query + min(vector - KV_VECTORS, query_count - 1);
     const HeadSource& source = args.sources[is_kv ? vector : QUERY_SOURCE];
     const u32 row = span.first_row + span_query / GQA_GROUP;
     const u32 heads = is_kv ? args.kv_cache.kv_heads : query_heads;
     const u32 head_index = is_kv ? kv_head : kv_head * GQA_GROUP + span_query % GQA_GROUP;
     const HeadVector head(source, row, heads, head_index, is_kv);
-    if (DECODING) {
+    if (STORES_KV) {
         head.store_to_cache(is_kv && first_query == 0 ? new_kv_block : nullptr, last_key % 16);
     }
     if (is_kv) {

@@ -10,7 +10,7 @@ KERNEL(THREADS, 1) {
     if (blockIdx.x >= count_of(args.batch, COUNT_OF_TOKENS)) {
         return;
     }
-    const u32 position = row_at(args.batch, blockIdx.x).position;
+    const u32 position = max(row_at(args.batch, blockIdx.x).position, args.lag) - args.lag;
     float magnitude = args.magnitude;
     if (args.temperature_period != 0) {
         magnitude *= 1 + args.temperature_beta * log1pf(float(position / args.temperature_period));

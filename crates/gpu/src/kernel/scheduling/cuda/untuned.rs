@@ -28,12 +28,13 @@ pub fn choose(spec: &Spec, target: &Target) -> Option<Schedule> {
             Schedule { tokens: if decoding { 1 } else { PREFILL_TOKENS.max(taps) }, ..with_threads(128) }
         }
         Spec::Delta { value_dim, .. } => with_threads(2 * value_dim.next_multiple_of(16)),
-        Spec::Elementwise { block_cols } => {
+        Spec::Elementwise { block_cols } | Spec::Spread { width: block_cols } => {
             with_threads(block_cols.div_ceil(2).next_power_of_two().clamp(WARP_THREADS, MAX_THREADS))
         }
-        Spec::Sample | Spec::Sort { .. } => with_threads(MAX_THREADS),
+        Spec::Sample | Spec::Sort { .. } | Spec::SelectBlocks(_) => with_threads(MAX_THREADS),
         Spec::Transform { .. } | Spec::Unsort | Spec::Bandwidth => with_threads(256),
         Spec::Embed(_) | Spec::ExpertEpilogue | Spec::Combine | Spec::Rope | Spec::Route { .. } => with_threads(128),
+        Spec::IndexKeys(_) | Spec::ScoreBlocks(_) | Spec::Mix | Spec::StreamGate => with_threads(128),
         Spec::RopeTable | Spec::Timestamp => with_threads(64),
         Spec::Merge { .. } | Spec::Gemv(_) | Spec::Gemm(_) | Spec::Attention(_) | Spec::StoreKv(_) => return None,
     };
@@ -73,7 +74,8 @@ pub fn shared_bytes(schedule: &Schedule, spec: &Spec) -> usize {
         // It holds 16 ranks of each of 32 rows.
         Spec::Expand => 4 * 32 * 16,
         // It holds a histogram of 2,048 bins, two words for each of as many candidates, and the block's sums.
-        Spec::Sample => 3 * 4 * 2048 + 1024,
+        Spec::Sample | Spec::SelectBlocks(_) => 3 * 4 * 2048 + 1024,
+        Spec::IndexKeys(indexer) => BLOCK_SUM_BYTES + 4 * indexer.head_dim,
         &Spec::Transform { block_len } => BLOCK_SUM_BYTES + 4 * transform_run_cols(block_len),
         _ => BLOCK_SUM_BYTES,
     }

@@ -23,10 +23,12 @@ pub fn proposals(spec: &Spec, features: WgslFeatures) -> Vec<Schedule> {
         Spec::Prepare { plain: true, width, .. } => {
             vec![with_threads(width.div_ceil(32).next_power_of_two().clamp(WARP_THREADS, 256))]
         }
-        Spec::Prepare { width: cols, .. } | Spec::Elementwise { block_cols: cols } => {
+        Spec::Prepare { width: cols, .. } | Spec::Elementwise { block_cols: cols } | Spec::Spread { width: cols } => {
             vec![with_threads(cols.div_ceil(4).next_power_of_two().clamp(WARP_THREADS, 256))]
         }
         Spec::Sort { .. } | Spec::Transform { .. } | Spec::Unsort | Spec::Bandwidth => vec![with_threads(256)],
+        // A thread has one bin of a byte's histogram.
+        Spec::SelectBlocks(_) => vec![with_threads(256)],
         // The router takes a row in each block, and the lowering gives each warp a row.
         Spec::Route { .. } => vec![with_threads(WARP_THREADS)],
         _ => vec![with_threads(64)],
@@ -94,6 +96,9 @@ pub fn shared_bytes(schedule: &Schedule, spec: &Spec) -> usize {
         // It holds a histogram of 2,048 bins, and that histogram's sums.
         Spec::Sample => block_sum_bytes(threads) + 4 * (2048 + 68),
         &Spec::Transform { block_len } => block_sum_bytes(threads) + 4 * transform_run_cols(block_len),
+        Spec::IndexKeys(indexer) => block_sum_bytes(threads) + 4 * indexer.head_dim,
+        // Each thread has a bin and two counts.
+        Spec::SelectBlocks(_) => 4 * (3 * threads + 4),
         _ => block_sum_bytes(threads),
     }
 }

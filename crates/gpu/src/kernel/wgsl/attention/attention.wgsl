@@ -13,7 +13,9 @@
 // batch.
 //
 // Constants, beside those of `head_vector.wgsl`:
-//   DECODING     whether each span is one row, whose key and value this kernel also stores
+//   DECODING     whether a block's queries are of one row
+//   STORES_KV    whether that row is a whole span, whose key and value this kernel also stores
+//   SPARSE       See `sparse.wgsl`. A key's position is then its index among those that the row sees.
 //   SOFTCAPPED   whether the scores go through a softcap
 //   KEY_PIECES   the pieces of 16 bytes that a thread loads of its key
 //   VALUE_PAIRS  the pairs of dimensions that a thread loads of each value
@@ -21,11 +23,12 @@
 
 #include "attention/head_vector.wgsl"
 #include "attention/segments.wgsl"
+#include "attention/sparse.wgsl"
 #include "common/activation.wgsl"
 #include "common/batch.wgsl"
 
-// When decoding, the first two of `heads` are the new key and value. The queries follow.
-const NEW_KV_HEADS = 2u * DECODING;
+// With STORES_KV, the first two of `heads` are the new key and value. The queries follow.
+const NEW_KV_HEADS = 2u * STORES_KV;
 // The index of the queries in `args.sources`, after the keys and the values.
 const QUERY_SOURCE = 2u;
 // Where the sums of the weights lie in `quarter_sums`.
@@ -63,7 +66,16 @@ fn main_kernel(
     #else
         let span_and_query = find_span(block.x, GQA_GROUP, QUERIES);
     #end
-    let span = uniform_span_at(thread, span_and_query.x);
+    #if SPARSE
+        // The row becomes a span of its own.
+        let own_row = row_at(span_and_query.x);
+        var span = span_at(own_row.span);
+        span.first_row = span_and_query.x;
+        span.row_count = 1u;
+        span.position = as_uniform(thread, last_seen_index(own_row.position));
+    #else
+        let span = uniform_span_at(thread, span_and_query.x);
+    #end
     let first_query = as_uniform(thread, span_and_query.y);
     if first_query >= span.row_count * GQA_GROUP {
         return;
@@ -87,7 +99,7 @@ fn main_kernel(
     let kv_index = team_row * args.kv_cache.kv_heads + kv_head;
     let head_index = select(kv_index * GQA_GROUP + team_query % GQA_GROUP, kv_index, is_new_kv);
     load_heads(thread, args.sources[select(QUERY_SOURCE, team, is_new_kv)], team_row, head_index * HEAD_DIM);
-    #if DECODING
+    #if STORES_KV
         // Only the split with the last segment reads the new key and value, so that one stores them.
         if is_new_kv && (segment_count - 1u) % grid.z == split {
             store_to_cache(thread, find_page(span, kv_head, last_key), last_key % PAGE_TOKENS);
@@ -115,20 +127,38 @@ fn main_kernel(
         let start_key = max((first_segment + segment) * SEGMENT_KEYS, first_key / PAGE_TOKENS * PAGE_TOKENS);
         for (var page_key = start_key; page_key < end_key; page_key += PAGE_TOKENS) {
             // All loads from the page come first, so that they are in flight together.
-            let page = find_page(span, kv_head, page_key);
+            #if SPARSE
+                let seen_key = seen_position(span.first_row, own_row.position, page_key + lane);
+                let page = find_page(span, kv_head, seen_key);
+                let slot = seen_key % PAGE_TOKENS;
+                // Four values from a multiple of four on lie together.
+                var value_runs: array<u32, 4>;
+                #for run 4
+                    let seen_$run =
+                        seen_position(span.first_row, own_row.position, page_key + 16u * quarter + 4u * $run);
+                    value_runs[$run] = find_page(span, kv_head, seen_$run) + (seen_$run % PAGE_TOKENS & ~3u) * KV_WORDS;
+                #end
+            #else
+                let page = find_page(span, kv_head, page_key);
+                let slot = lane;
+            #end
             #for p KEY_PIECES
                 let piece_$p = 4u * $p + quarter;
-                let key_$p = kv_cache_vectors[page / 4u + min(piece_$p, KV_PIECES - 1u) * PAGE_TOKENS + lane];
+                let key_$p = kv_cache_vectors[page / 4u + min(piece_$p, KV_PIECES - 1u) * PAGE_TOKENS + slot];
             #end
             #for k 16
-                let value_start_$k = page + VALUES_START + (16u * quarter + $k) * KV_WORDS;
+                #if SPARSE
+                    let value_start_$k = value_runs[$k / 4] + VALUES_START + $k % 4u * KV_WORDS;
+                #else
+                    let value_start_$k = page + VALUES_START + (16u * quarter + $k) * KV_WORDS;
+                #end
                 #for pair VALUE_PAIRS
                     let value_word_$k_$pair = min((lane + $pair * PAGE_TOKENS) >> KV_INT8, KV_WORDS - 1u);
                     let value_$k_$pair = kv_cache[value_start_$k + value_word_$k_$pair];
                 #end
             #end
-            let key_scale = bitcast<f32>(kv_cache[page + SCALES_START + lane]) * args.scale;
-            let value_scale = bitcast<f32>(kv_cache[page + SCALES_START + PAGE_TOKENS + lane]);
+            let key_scale = bitcast<f32>(kv_cache[page + SCALES_START + slot]) * args.scale;
+            let value_scale = bitcast<f32>(kv_cache[page + SCALES_START + PAGE_TOKENS + slot]);
             let key_position = page_key + lane;
 
             // Each thread multiplies its pieces of its key by each query.
@@ -253,7 +283,7 @@ fn main_kernel(
                     quarter_sums[WEIGHT_SUMS + 2u],
                     quarter_sums[WEIGHT_SUMS + 3u],
                 ));
-                // Only spans of one row are split, so the query is one of the first row's.
+                // Only blocks of one row are split, so the query is one of the first row's.
                 let partial = partial_start(span.first_row, kv_head * GQA_GROUP + first_query + $q, segment);
                 #for i OUTPUT_DIMS
                     if thread + $i * THREADS < PADDED_DIM {

@@ -5,6 +5,7 @@
 // Order: the segments in turn.
 
 #include "attention/segments.wgsl"
+#include "attention/sparse.wgsl"
 #include "common/batch.wgsl"
 
 @compute @workgroup_size(THREADS)
@@ -14,7 +15,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     if row >= count_of(COUNT_OF_TOKENS) {
         return;
     }
-    let position = row_at(row).position;
+    let position = last_seen_index(row_at(row).position);
     let segment_count = position / SEGMENT_KEYS + 1u - first_visible(position) / SEGMENT_KEYS;
     for (var dim = thread; dim < HEAD_DIM; dim += THREADS) {
         var merged = SoftmaxState(0.0, LOWEST_SCORE, 0.0);
