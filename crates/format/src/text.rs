@@ -13,6 +13,9 @@ const TRANSFORMERS_TOP_K: usize = 50;
 #[derive(Clone, Debug, Default)]
 pub struct TextAssets {
     pub vocabulary: Option<Vocabulary>,
+    /// The `model_type` of a folder's config. It stands for what some families publish only as Python code: the pattern
+    /// of a tiktoken vocabulary, and the chat format.
+    pub model_type: Option<String>,
     /// The source of the Jinja template.
     pub chat_template: Option<String>,
     /// Further templates by name, such as `tool_use`.
@@ -40,6 +43,8 @@ pub enum Vocabulary {
     /// The text of a `tokenizer.json`.
     Json(String),
     Gguf(GgufVocabulary),
+    /// The text of a tiktoken file, in which each line is a token in Base64 and its rank.
+    Tiktoken(String),
 }
 
 /// The `tokenizer.ggml.*` metadata.

@@ -163,6 +163,7 @@ fn safetensors_files(files: &BTreeSet<String>, local_path: &mut LocalPath) -> Re
 fn is_config_or_text_file(file: &str) -> bool {
     TEXT_FILES.contains(&file)
         || QUANTIZER_FILES.contains(&file)
-        || [CONFIG, "chat_template.json"].contains(&file)
+        || [CONFIG, "chat_template.json", "tiktoken.model"].contains(&file)
+        || (file.ends_with(".tiktoken") && !file.contains('/'))
         || (file.starts_with("additional_chat_templates/") && file.ends_with(".jinja"))
 }

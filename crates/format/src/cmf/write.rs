@@ -245,7 +245,9 @@ impl CmfWriter {
 pub(super) fn tokenizer_section(text: &TextAssets) -> Result<Vec<u8>, Fault> {
     match &text.vocabulary {
         Some(Vocabulary::Json(tokenizer)) => Ok(tokenizer.as_bytes().to_vec()),
-        Some(Vocabulary::Gguf(_)) => Err(Fault::new("CMF needs its tokenizer as a tokenizer.json")),
+        Some(Vocabulary::Gguf(_) | Vocabulary::Tiktoken(_)) => {
+            Err(Fault::new("CMF needs its tokenizer as a tokenizer.json"))
+        }
         None => Ok(Vec::new()),
     }
 }

@@ -26,6 +26,7 @@ pub(super) fn read(folder: &Path, config: &Value) -> Result<TextAssets> {
     let generation_config = json::read_object(&generation_path)?;
     add_token_ids(&generation_config, &mut text).in_file(&generation_path)?;
     text.sampling = SamplingDefaults::read(&generation_config).in_file(&generation_path)?;
+    text.model_type = config["model_type"].as_str().map(str::to_owned);
     text.vocabulary = read_vocabulary(folder)?;
     read_tokenizer_config(folder, &mut text)?;
     read_templates(folder, &mut text)?;
@@ -40,10 +41,31 @@ fn add_token_ids(config: &Value, text: &mut TextAssets) -> Result<(), Fault> {
 }
 
 fn read_vocabulary(folder: &Path) -> Result<Option<Vocabulary>> {
-    let path = folder.join("tokenizer.json");
-    let Some(tokenizer) = json::read_text(&path, MAX_TOKENIZER_LEN)? else { return Ok(None) };
-    sniff::refuse_failed_download(tokenizer.as_bytes()).in_file(&path)?;
-    Ok(Some(Vocabulary::Json(tokenizer)))
+    if let Some(tokenizer) = read_vocabulary_file(&folder.join("tokenizer.json"))? {
+        return Ok(Some(Vocabulary::Json(tokenizer)));
+    }
+    let mut tiktoken_files = Vec::new();
+    for entry in folder.read_dir().in_file(folder)? {
+        let entry = entry.in_file(folder)?;
+        if is_tiktoken_file(&entry.file_name().to_string_lossy()) {
+            tiktoken_files.push(entry.path());
+        }
+    }
+    match &tiktoken_files[..] {
+        [] => Ok(None),
+        [path] => Ok(read_vocabulary_file(path)?.map(Vocabulary::Tiktoken)),
+        _ => Err(Fault::new("has several tiktoken vocabularies; remove all but the model's").in_file(folder)),
+    }
+}
+
+fn is_tiktoken_file(name: &str) -> bool {
+    name == "tiktoken.model" || (name.ends_with(".tiktoken") && !name.starts_with('.'))
+}
+
+fn read_vocabulary_file(path: &Path) -> Result<Option<String>> {
+    let Some(text) = json::read_text(path, MAX_TOKENIZER_LEN)? else { return Ok(None) };
+    sniff::refuse_failed_download(text.as_bytes()).in_file(path)?;
+    Ok(Some(text))
 }
 
 /// Fills `tokenizer_config`, `add_bos` and `special_tokens`.

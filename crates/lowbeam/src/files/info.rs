@@ -3,6 +3,7 @@
 use super::model_files::ModelFiles;
 use crate::error::Result;
 use lowbeam_format::{Checkpoint, Format};
+use lowbeam_text::FamilyTemplate;
 use serde::Serialize;
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -64,7 +65,7 @@ impl ModelFiles {
             bytes: tensors.values().map(|tensor| tensor.payload_len() as u64).sum(),
             codecs: self.codec_shares(),
             tokenizer: text.vocabulary.is_some(),
-            chat_template: text.chat_template.is_some(),
+            chat_template: text.chat_template.is_some() || FamilyTemplate::in_place_of_python(text).is_some(),
             files: files.iter().map(|file| file.display().to_string()).collect(),
             ..Info::default()
         };

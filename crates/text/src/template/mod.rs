@@ -90,8 +90,9 @@ impl ChatTemplate {
     ///
     /// The tokenizer learns the template's markers, and the token that ends its turns.
     pub fn new(assets: &TextAssets, tokenizer: &mut Tokenizer) -> Result<Option<Self>> {
-        let Some(default_source) = assets.chat_template.as_ref().or(assets.named_templates.get(DEFAULT_TEMPLATE))
-        else {
+        let own_source = assets.chat_template.as_ref().or(assets.named_templates.get(DEFAULT_TEMPLATE));
+        let family_source = FamilyTemplate::in_place_of_python(assets).map(|template| template.source);
+        let Some(default_source) = own_source.map(String::as_str).or(family_source) else {
             let names = excerpt(assets.named_templates.keys().cloned().collect::<Vec<_>>().join(", "));
             ensure!(names.is_empty(), "the model has the chat templates {names}, but no default; use a raw prompt");
             return Ok(None);
@@ -100,7 +101,7 @@ impl ChatTemplate {
 
         let mut environment = jinja::environment().map_err(explain_error)?;
         add_template(&mut environment, DEFAULT_TEMPLATE, default_source)?;
-        let mut sources = vec![default_source.as_str()];
+        let mut sources = vec![default_source];
         if let Some(source) = tool_use_source {
             add_template(&mut environment, TOOL_USE_TEMPLATE, source)?;
             sources.push(source);

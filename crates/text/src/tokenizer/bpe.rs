@@ -31,7 +31,8 @@ pub(super) struct Bpe {
 /// Which pairs merge, and in what order.
 pub(super) enum Ranking {
     Merges(Merges),
-    /// As in SentencePiece: any pair that spells a token, the highest score first. The scores are indexed by id.
+    /// As in SentencePiece and tiktoken: any pair that spells a token, the highest score first. The scores are indexed
+    /// by id.
     Scores(Vec<f32>),
 }
 

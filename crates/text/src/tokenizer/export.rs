@@ -1,4 +1,6 @@
-//! Writing a GGUF's tokenizer as a `tokenizer.json`, which is what a CMF file holds.
+//! Writing a GGUF's or tiktoken's tokenizer as a `tokenizer.json`, which is what a CMF file holds.
+
+use std::collections::HashMap;
 
 use lowbeam_error::ensure;
 use lowbeam_format::{GgufVocabulary, TextAssets, Vocabulary};
@@ -7,20 +9,38 @@ use serde_json::{Map, Value as Json, json};
 use super::{
     METASPACE, Tokenizer,
     gguf::{has_merged_pieces, named_pre_tokenizer},
+    named_pre_tokenizers::NamedPreTokenizer,
+    tiktoken,
     vocab::{TokenKind, Vocab},
 };
-use crate::Result;
+use crate::{FamilyTemplate, Result};
 
 /// Converts the assets to a form that needs nothing but a `tokenizer.json` and token ids.
 pub fn portable(assets: &TextAssets) -> Result<TextAssets> {
     let mut portable = assets.clone();
+    if let Some(template) = FamilyTemplate::in_place_of_python(assets) {
+        portable.chat_template = Some(template.source.into());
+    }
     let Some(vocabulary) = &assets.vocabulary else { return Ok(portable) };
     let tokenizer = Tokenizer::new(assets)?;
     // The configuration may name an EOS token only by its text.
     portable.eos_ids.extend(tokenizer.eos_ids.iter().filter(|id| !assets.eos_ids.contains(id)));
-    if let Vocabulary::Gguf(source) = vocabulary {
-        portable.vocabulary = Some(Vocabulary::Json(tokenizer_json(source, &tokenizer)?.to_string()));
-    }
+    let fields = match vocabulary {
+        Vocabulary::Json(_) => return Ok(portable),
+        Vocabulary::Gguf(source) if tokenizer.bpe.byte_level => {
+            ensure!(
+                !tokenizer.has_space_prefix,
+                "tokenizer.json cannot describe this GGUF's leading space; convert the safetensors"
+            );
+            byte_level_fields(&named_pre_tokenizer(source)?, json!(source.merges))
+        }
+        Vocabulary::Gguf(source) => sentencepiece_fields(source, &tokenizer),
+        Vocabulary::Tiktoken(_) => {
+            let merges = merges_from_scores(&tokenizer.vocab, &tiktoken::scores(&tokenizer.vocab));
+            byte_level_fields(&tiktoken::pre_tokenizer(assets)?, json!(merges))
+        }
+    };
+    portable.vocabulary = Some(Vocabulary::Json(tokenizer_json(fields, &tokenizer).to_string()));
     Ok(portable)
 }
 
@@ -32,15 +52,12 @@ struct FamilyFields {
     merges: Json,
 }
 
-/// `tokenizer` is the one that was read from `source`.
-fn tokenizer_json(source: &GgufVocabulary, tokenizer: &Tokenizer) -> Result<Json> {
+fn tokenizer_json(fields: FamilyFields, tokenizer: &Tokenizer) -> Json {
     let Tokenizer { vocab, bpe, .. } = tokenizer;
-    let fields =
-        if bpe.byte_level { byte_level_fields(source, tokenizer)? } else { sentencepiece_fields(source, tokenizer) };
     let ids_by_text: Map<String, Json> = used_ids(vocab).map(|id| (vocab.text(id).to_owned(), json!(id))).collect();
-    Ok(json!({
+    json!({
         "version": "1.0",
-        "added_tokens": added_tokens(source, vocab),
+        "added_tokens": added_tokens(tokenizer),
         "normalizer": fields.normalizer,
         "pre_tokenizer": fields.pre_tokenizer,
         "post_processor": tokenizer.bos().map(|bos_id| bos_post_processor(bos_id, vocab.text(bos_id))),
@@ -54,26 +71,21 @@ fn tokenizer_json(source: &GgufVocabulary, tokenizer: &Tokenizer) -> Result<Json
             "vocab": ids_by_text,
             "merges": fields.merges,
         },
-    }))
+    })
 }
 
-fn byte_level_fields(source: &GgufVocabulary, tokenizer: &Tokenizer) -> Result<FamilyFields> {
-    ensure!(
-        !tokenizer.has_space_prefix,
-        "tokenizer.json cannot describe this GGUF's leading space; convert the safetensors"
-    );
-    let named = named_pre_tokenizer(source)?;
+fn byte_level_fields(named: &NamedPreTokenizer, merges: Json) -> FamilyFields {
     let mut steps = Vec::new();
     for pattern in named.patterns {
         steps.push(json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}));
     }
     steps.push(json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false}));
-    Ok(FamilyFields {
+    FamilyFields {
         normalizer: if named.nfc { json!({"type": "NFC"}) } else { Json::Null },
         pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
         decoder: json!({"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": false, "use_regex": false}),
-        merges: json!(source.merges),
-    })
+        merges,
+    }
 }
 
 fn sentencepiece_fields(source: &GgufVocabulary, tokenizer: &Tokenizer) -> FamilyFields {
@@ -117,15 +129,18 @@ fn merges_from_scores<'a>(vocab: &'a Vocab, scores: &[f32]) -> Vec<[&'a str; 2]>
     merges
 }
 
-fn added_tokens(source: &GgufVocabulary, vocab: &Vocab) -> Vec<Json> {
+fn added_tokens(tokenizer: &Tokenizer) -> Vec<Json> {
+    let vocab = &tokenizer.vocab;
+    let by_id: HashMap<u32, _> = tokenizer.added_tokens.to_vec().into_iter().map(|token| (token.id, token)).collect();
     let entry = |id: u32| {
+        let token = by_id.get(&id);
         json!({
             "id": id,
             "content": vocab.text(id),
             "special": vocab.kind(id) == TokenKind::Control,
-            "single_word": false,
-            "lstrip": false,
-            "rstrip": source.rstrip_ids.binary_search(&id).is_ok(),
+            "single_word": token.is_some_and(|token| token.single_word),
+            "lstrip": token.is_some_and(|token| token.lstrip),
+            "rstrip": token.is_some_and(|token| token.rstrip),
             "normalized": false,
         })
     };

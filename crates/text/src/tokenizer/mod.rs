@@ -7,7 +7,7 @@
 //! 3. `bpe` merges each word's characters into tokens of the `vocab`.
 //! 4. For a raw prompt, the [`PostProcessor`] adds tokens such as BOS.
 //!
-//! `json` and `gguf` each read their file's description of those steps into [`Components`].
+//! `json`, `gguf` and `tiktoken` each read their file's description of those steps into [`Components`].
 
 mod added_tokens;
 mod bpe;
@@ -18,6 +18,7 @@ mod json;
 mod merges;
 mod named_pre_tokenizers;
 mod pre_tokenizer;
+mod tiktoken;
 mod vocab;
 
 use std::{collections::HashSet, ops::Range, sync::OnceLock};
@@ -79,6 +80,7 @@ impl Tokenizer {
         let components = match &assets.vocabulary {
             Some(Vocabulary::Json(text)) => json::read(text, assets),
             Some(Vocabulary::Gguf(vocabulary)) => gguf::read(vocabulary, assets),
+            Some(Vocabulary::Tiktoken(text)) => tiktoken::read(text, assets),
             None => Err(Error::new(
                 "the model has no tokenizer, so it cannot read or write text; use a copy that has one (in a folder, \
                  tokenizer.json)",

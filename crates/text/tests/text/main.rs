@@ -13,6 +13,7 @@ mod gbnf;
 mod history;
 mod model;
 mod pre_tokenizers;
+mod qwen4;
 mod spellings;
 mod stream;
 mod syntaxes;

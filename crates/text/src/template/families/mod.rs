@@ -4,6 +4,8 @@
 //! own code. Neither can be run here, but either tells the family. Each template gives the prompts of its family's real
 //! one; the words in them are those that the models were trained on.
 
+use lowbeam_format::TextAssets;
+
 /// Joins the files of a template. Those of the Qwens define macros for the last one to call.
 macro_rules! parts {
     ($($name:literal),+) => {
@@ -31,6 +33,7 @@ const QWEN3_5: FamilyTemplate =
     FamilyTemplate::new("Qwen3.5", parts!("qwen_xml_calls", "qwen_reasoning", "qwen3_5", "qwen_turns"));
 const QWEN3_8: FamilyTemplate =
     FamilyTemplate::new("Qwen3.8", parts!("qwen3_8", "qwen_xml_calls", "qwen_reasoning", "qwen3_5", "qwen_turns"));
+const QWEN4: FamilyTemplate = FamilyTemplate::new("Qwen4", parts!("qwen_reasoning", "qwen4"));
 
 /// The texts that a Go template of each family holds. The first family whose texts are all there is the one.
 const SIGNS: &[(&[&str], FamilyTemplate)] = &[
@@ -58,6 +61,13 @@ pub struct FamilyTemplate {
 impl FamilyTemplate {
     const fn new(family: &'static str, source: &'static str) -> Self {
         Self { family, source }
+    }
+
+    /// The template for a model that has none, because its family publishes the chat format as Python code.
+    pub fn in_place_of_python(assets: &TextAssets) -> Option<Self> {
+        let family = assets.model_type.as_deref()?.trim_end_matches("_text");
+        let has_own = assets.chat_template.is_some() || !assets.named_templates.is_empty();
+        (matches!(family, "qwen4" | "qwen4_moe") && !has_own).then_some(QWEN4)
     }
 
     /// The template that one of Ollama's renderers stands for.

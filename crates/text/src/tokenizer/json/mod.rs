@@ -39,7 +39,7 @@ struct File<'a> {
 /// An item of `added_tokens`, or of the configuration's `added_tokens_decoder`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct AddedEntry {
+pub(super) struct AddedEntry {
     id: u32,
     content: String,
     special: bool,
@@ -106,7 +106,11 @@ pub(super) fn read(text: &str, assets: &TextAssets) -> Result<Components> {
 
 /// Puts the added tokens into the vocabulary: first the file's `entries`, and then those that only the configuration
 /// lists or names as special.
-fn read_added_tokens(mut entries: Vec<AddedEntry>, assets: &TextAssets, vocab: &mut Vocab) -> Result<Vec<AddedToken>> {
+pub(super) fn read_added_tokens(
+    mut entries: Vec<AddedEntry>,
+    assets: &TextAssets,
+    vocab: &mut Vocab,
+) -> Result<Vec<AddedToken>> {
     if let Some(configured) = assets.tokenizer_config["added_tokens_decoder"].as_object() {
         for (id, entry) in configured {
             if let Ok(id) = id.parse()
