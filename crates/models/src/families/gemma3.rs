@@ -92,7 +92,7 @@ fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architect
     };
     let local_base = config.optional_number("rope.freq_base_swa", ROPE_BASE)?.unwrap_or(LOCAL_ROPE_BASE);
     let local_rope = Some(RopeArgs::new(decoder.attention.head_dim, local_base));
-    let window = Some(config.count("attention.sliding_window", MAX_CONTEXT)?).filter(|&window| window > 0);
+    let window = gguf::sliding_window(config)?;
     let local_layers = if window.is_some() { pattern } else { LayerSet::Empty };
     Ok(Box::new(Gemma3 { config: decoder, local_layers, window, local_rope }))
 }

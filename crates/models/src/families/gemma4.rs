@@ -14,7 +14,7 @@ use crate::blocks::layer::residual;
 use crate::blocks::moe::{routed_experts, router_scores};
 use crate::blocks::norm::norm;
 use crate::blocks::per_layer_input::PerLayerInputs;
-use crate::rope::{RopeArgs, Scaling};
+use crate::rope::RopeArgs;
 use crate::weights::{Channels, Layer, MatrixSpec, TensorKey, VectorKind};
 use lowbeam_error::{Error, ensure};
 use lowbeam_plan::{Attention, Norm, NormKind};
@@ -172,23 +172,9 @@ fn by_kind_of_layer<T: Copy + PartialEq>(values: &[T], is_local: &[bool], key: &
     Ok([local, global])
 }
 
-/// Reads the RoPE of the heads that `decoder` has. A proportional one has the frequencies of a whole head, but only
-/// its first pairs rotate.
+/// Reads the RoPE of the heads that `decoder` has.
 fn read_rope(config: &Config, parameters: Option<Config>, decoder: &DecoderConfig, base: f64) -> Result<RopeArgs> {
-    let parameters = parameters.unwrap_or_default();
-    if parameters.optional_text("rope_type")? != Some("proportional") {
-        return hf::rope(config, &parameters, decoder, base, Rotary::WholeHead);
-    }
-    config.expect("partial_rotary_factor", 1)?;
-    let head_dim = decoder.attention.head_dim;
-    let share = parameters.optional_number("partial_rotary_factor", 0.0..=1.0)?.unwrap_or(1.0);
-    let rotating_pairs = (share * head_dim as f64 / 2.0) as usize;
-    let mut rope = RopeArgs::new(head_dim, parameters.optional_number("rope_theta", ROPE_BASE)?.unwrap_or(base));
-    rope.scaling = parameters.optional_number("factor", FACTOR)?.map_or(Scaling::None, Scaling::Linear);
-    let divisor = |pair: usize| if pair < rotating_pairs { 1.0 } else { f32::INFINITY };
-    rope.divisors = Some((0..head_dim / 2).map(divisor).collect());
-    parameters.refuse_unread(&[])?;
-    Ok(rope)
+    hf::rope(config, &parameters.unwrap_or_default(), decoder, base, Rotary::WholeHead)
 }
 
 fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architecture>> {
