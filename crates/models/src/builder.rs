@@ -34,7 +34,7 @@ pub struct SharedEnds {
     /// The rows of the token embedding.
     pub vocabulary: usize,
     pub lm_head: Option<WeightId>,
-    /// The result of the last layer so far: the model's, and later the MTP head's.
+    /// The hidden state that an MTP head starts from: the model's, and later the head's own.
     pub last_hidden: Option<Value>,
 }
 

@@ -27,6 +27,7 @@ fn each_kind_of_draft_leaves_the_answers_as_they_are() {
     let cases = [
         (&hybrid, Draft::Auto, None),
         (&fixture("draft_head/qwen4_mtp"), Draft::Auto, None),
+        (&fixture("draft_head/glm4_moe_mtp"), Draft::Auto, None),
         (&llama, Draft::Lookup, Some("lora/llama-plain")),
         (&llama, Draft::Model(hybrid.clone()), None),
         (&fixture("hf/gemma4"), Draft::Lookup, Some("lora/gemma4-plain")),

@@ -48,8 +48,11 @@ pub fn add_position_embedding(model: &mut ModelBuilder, x: Value) -> Result<Valu
 
 /// The final norm and the projection to the logits, on the rows whose logits are wanted.
 pub fn lm_head(model: &mut ModelBuilder, x: Value, args: &LmHeadArgs) -> Result<Value> {
+    model.plan.begin(Section::LmHead)?;
+    // Only with an MTP head does this still have a row for every token. That head reads the norm's result.
+    let x = norm(model, x, FINAL_NORM, model.dimensions.hidden, args.norm)?;
     let (x, head) = begin_lm_head(model, x, args)?;
-    logits(model, x, FINAL_NORM, head, args)
+    logits(model, x, head, args)
 }
 
 /// Returns the rows whose logits are wanted, and the matrix of the LM head.
@@ -68,9 +71,8 @@ pub fn begin_lm_head(model: &mut ModelBuilder, mut x: Value, args: &LmHeadArgs) 
     Ok((x, head))
 }
 
-/// Normalises hidden states, and projects them by a head that is in the plan already.
-pub fn logits(model: &mut ModelBuilder, x: Value, norm_name: Name, head: WeightId, args: &LmHeadArgs) -> Result<Value> {
-    let x = norm(model, x, norm_name, model.dimensions.hidden, args.norm)?;
+/// Projects normalised hidden states by a head that is in the plan already.
+pub fn logits(model: &mut ModelBuilder, x: Value, head: WeightId, args: &LmHeadArgs) -> Result<Value> {
     let mut logits = model.plan.linear(x, head, None)?;
     if let Some(scale) = args.scale {
         logits = model.plan.activate(logits, Activation::Scale(scale))?;

@@ -47,8 +47,9 @@ pub fn mtp_head(
             break;
         }
     }
+    let x = norm(model, x, OUTPUT_NORM, hidden, head_args.norm)?;
     model.ends.last_hidden = Some(x);
-    logits(model, x, OUTPUT_NORM, head, head_args)
+    logits(model, x, head, head_args)
 }
 
 /// The same for a model with several residual streams, whose head has one layer. Each stream is projected by itself,

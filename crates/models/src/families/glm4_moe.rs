@@ -1,5 +1,5 @@
 //! GLM-4.5 to GLM-4.7: a few dense layers, and then DeepSeek V3's mixture of experts. RoPE rotates half of each head,
-//! and the larger models have QK-norm.
+//! and the larger models have QK-norm. Their checkpoints have an MTP head.
 
 use super::mixtral::Mixtral;
 use super::prelude::*;

@@ -54,6 +54,17 @@ impl Mixtral {
         let moe = MoeArgs { width: decoder.mlp.width, ..hf::moe(config, true)? };
         Ok(Self { config: decoder, moe, dense_layers: 0 })
     }
+
+    fn layer(&self, model: &mut ModelBuilder, x: Value, has_experts: bool) -> Result<Value> {
+        let config = &self.config;
+        decoder_layer(
+            model,
+            x,
+            &config.layer,
+            |model, x| attention(model, x, &config.attention),
+            |model, x| moe_or_mlp(model, x, has_experts.then_some(&self.moe), &config.mlp),
+        )
+    }
 }
 
 impl Architecture for Mixtral {
@@ -62,19 +73,16 @@ impl Architecture for Mixtral {
     }
 
     fn forward(&self, model: &mut ModelBuilder) -> Result<Value> {
-        let config = &self.config;
-        let mut x = token_embedding(model, &config.embedding)?;
-        for layer in 0..config.dimensions.layers {
+        let mut x = token_embedding(model, &self.config.embedding)?;
+        for layer in 0..self.config.dimensions.layers {
             model.begin_layer(layer)?;
-            let moe_args = (layer >= self.dense_layers).then_some(&self.moe);
-            x = decoder_layer(
-                model,
-                x,
-                &config.layer,
-                |model, x| attention(model, x, &config.attention),
-                |model, x| moe_or_mlp(model, x, moe_args, &config.mlp),
-            )?;
+            x = self.layer(model, x, layer >= self.dense_layers)?;
         }
-        lm_head(model, x, &config.lm_head)
+        lm_head(model, x, &self.config.lm_head)
+    }
+
+    /// GLM's checkpoints have such a head, whose layer always has experts.
+    fn mtp_head(&self, model: &mut ModelBuilder) -> Result<Value> {
+        mtp_head(model, &self.config.embedding, &self.config.lm_head, |model, x| self.layer(model, x, true))
     }
 }

@@ -1,6 +1,6 @@
 //! Identifies a GGUF file.
 
-use super::{Description, Identified, VISION_TOWER, hadamard, ollama};
+use super::{Description, Identified, MTP_TABLES, VISION_TOWER, hadamard, ollama};
 use crate::config::Config;
 use crate::family::{Architecture, Family};
 use crate::formats::gguf::mtp_blocks;
@@ -26,6 +26,7 @@ pub(super) fn identify(metadata: &Config, stored: &mut Stored) -> Result<Identif
     let (family, config) = family_and_config(metadata)?;
     hadamard::apply_to_gguf(metadata, &config, stored)?;
     stored.skip(VISION_TOWER, |name| name.starts_with("v.") || name.starts_with("mm."));
+    stored.skip(MTP_TABLES, |name| name.contains(".nextn.embed_tokens.") || name.contains(".nextn.shared_head_head."));
     ollama::translate_tensors(metadata, stored)?;
     let mtp_prefixes = mtp_blocks(&config)?.map(|block| format!("blk.{block}.")).collect();
     Ok(Identified { family, layout: family.gguf_layout, description: Description::Gguf(config), mtp_prefixes })

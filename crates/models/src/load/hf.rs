@@ -1,6 +1,6 @@
 //! Identifies a Hugging Face checkpoint.
 
-use super::{Description, Identified, VISION_TOWER};
+use super::{Description, Identified, MTP_TABLES, VISION_TOWER};
 use crate::config::Config;
 use crate::family::{Architecture, Family};
 use crate::limits::MAX_LAYERS;
@@ -47,6 +47,10 @@ const MTP_PREFIXES: &[(&str, &str)] = &[
     ("model.mtp.fc.", "model.mtp.eh_proj."),
 ];
 
+/// The tensors that GLM keeps in the first layer of its MTP head, each with its canonical name in the head.
+const TRAILING_MTP_PARTS: &[(&str, &str)] =
+    &[("enorm.", "enorm."), ("hnorm.", "hnorm."), ("eh_proj.", "eh_proj."), ("shared_head.norm.", "norm.")];
+
 pub(super) fn identify(checkpoint: &Checkpoint, config: &Config, stored: &mut Stored) -> Result<Identified> {
     let (family, text_config) = family_and_text_config(config)?;
     refuse_unreadable_matrices(checkpoint)?;
@@ -65,17 +69,23 @@ pub(super) fn identify(checkpoint: &Checkpoint, config: &Config, stored: &mut St
         ensure!(!has_streams, "lowbeam does not read MLX's files of {}: use the original, or a GGUF", family.name);
         layout.zero_centered_norms = false;
     }
-    let mtp_prefixes = mtp_prefixes(&text_config)?;
+    rename_trailing_mtp_layers(&text_config, stored)?;
+    let mtp_prefixes = vec!["model.mtp.".into()];
     Ok(Identified { family, layout, description: Description::HuggingFace(text_config), mtp_prefixes })
 }
 
-/// Qwen's MTP head has a prefix of its own. GLM numbers the layers of its head on from the model's.
-fn mtp_prefixes(config: &Config) -> Result<Vec<String>> {
-    let mut prefixes = vec!["model.mtp.".to_owned()];
+/// GLM numbers the layers of its MTP head on from the model's, and keeps the head's other tensors among theirs.
+fn rename_trailing_mtp_layers(config: &Config, stored: &mut Stored) -> Result<()> {
     for index in 0..config.count("num_nextn_predict_layers", MAX_LAYERS)? {
-        prefixes.push(format!("model.layers.{}.", config.size("num_hidden_layers", MAX_LAYERS)? + index));
+        let layer = config.size("num_hidden_layers", MAX_LAYERS)? + index;
+        stored.rename(&format!("model.layers.{layer}."), &format!("model.mtp.layers.{index}."))?;
     }
-    Ok(prefixes)
+    for (from, to) in TRAILING_MTP_PARTS {
+        stored.rename(&format!("model.mtp.layers.0.{from}"), &format!("model.mtp.{to}"))?;
+    }
+    let is_table = |name: &str| name.contains(".embed_tokens.") || name.contains(".shared_head.head.");
+    stored.skip(MTP_TABLES, |name| name.starts_with("model.mtp.layers.") && is_table(name));
+    Ok(())
 }
 
 /// The model runs without its towers and its MTP head, so those may be quantised in any way.

@@ -22,6 +22,8 @@ use lowbeam_format::{Checkpoint, Format};
 
 pub const VISION_TOWER: &str = "the vision tower";
 pub const MTP_HEAD: &str = "the multi-token prediction head";
+/// The head uses the model's own, as in vLLM.
+const MTP_TABLES: &str = "the multi-token prediction head's copies of the embedding and the LM head";
 
 /// What a format's file has found out about a checkpoint.
 struct Identified {

@@ -30,6 +30,11 @@ fn the_head_gives_the_recorded_logits_in_every_format() {
 }
 
 #[test]
+fn so_does_a_head_that_is_stored_as_a_last_layer() {
+    assert_recorded_logits("draft_head/glm4_moe_mtp");
+}
+
+#[test]
 fn so_does_a_head_with_several_streams() {
     assert_recorded_logits("draft_head/qwen4_mtp");
 }
