@@ -135,7 +135,7 @@ fn an_mtp_head_drafts_as_pytorch_does_and_keeps_nothing_of_rejected_tokens() {
     let model_record = read_json("qwen3_5_mtp/expected.json");
     let prompt: Vec<u32> = from_value(model_record["input_ids"].clone()).unwrap();
     let greedy: Vec<u32> = from_value(model_record["greedy_ids"].clone()).unwrap();
-    let draft_logits: Vec<Vec<f32>> = from_value(read_json("expected.json")["drafts"].clone()).unwrap();
+    let draft_logits: Vec<Vec<f32>> = from_value(read_json("qwen3_5_mtp-head.json")["drafts"].clone()).unwrap();
     let first_draft: Vec<u32> = draft_logits.into_iter().map(likeliest_token).collect();
 
     let checkpoint = lowbeam_format::Checkpoint::open(&folder.join("qwen3_5_mtp")).unwrap();
