@@ -88,6 +88,19 @@ fn pythons_numbers_a_bom_and_crlf_are_accepted() {
 }
 
 #[test]
+fn one_tiktoken_file_stands_in_for_a_missing_tokenizer_json() {
+    let folder = Folder::with_hf("qwen4");
+    folder.write("qwen.tiktoken", "YQ== 0\n");
+    assert!(matches!(folder.open().text.vocabulary, Some(Vocabulary::Json(_))));
+    folder.remove("tokenizer.json");
+    let text = folder.open().text;
+    assert!(matches!(text.vocabulary, Some(Vocabulary::Tiktoken(lines)) if lines == "YQ== 0\n"));
+    assert_eq!(text.model_type.as_deref(), Some("qwen4_text"));
+    folder.write("tiktoken.model", "Yg== 0\n");
+    assert_refused(folder.path(), &["several tiktoken"]);
+}
+
+#[test]
 fn blank_lines_after_a_templates_last_block_are_dropped() {
     let folder = Folder::with_hf("llama");
     for (saved, read) in [("{% endif %}\r\n\r\n  \n", "{% endif %}\n"), ("{{ a }}\n\n", "{{ a }}\n\n")] {

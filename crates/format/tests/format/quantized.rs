@@ -295,3 +295,16 @@ fn other_spellings_of_a_config_give_the_same_weights() {
         assert_eq!(case.open().unwrap().to_f32().unwrap(), Case::new(name).open().unwrap().to_f32().unwrap(), "{name}");
     }
 }
+
+#[test]
+fn the_fp8_shards_of_a_table_share_its_scale() {
+    let expected = Case::new("compressed_fp8_tensor").open().unwrap().to_f32().unwrap();
+    let fp8 = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+    let mut case = Case::new("compressed_fp8_tensor").set_in("config.json", "quantization_config", fp8);
+    let weight = case.name_of(".weight");
+    let shard = weight.replace(".weight", ".shard_0.weight");
+    let entry = case.header.remove(&weight).unwrap();
+    case.header.insert(shard.clone(), entry);
+    let tensor = case.set_in("expected.json", "tensors", json!([{"name": shard}])).open().unwrap();
+    assert_eq!(tensor.to_f32().unwrap(), expected);
+}

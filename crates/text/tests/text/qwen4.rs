@@ -3,10 +3,14 @@
 use std::sync::LazyLock;
 
 use lowbeam_format::{TextAssets, Vocabulary};
-use lowbeam_text::{ChatTemplate, RenderOptions, Result, Tokenizer, portable};
+use lowbeam_text::{ChatTemplate, FamilyTemplate, RenderOptions, Result, Tokenizer, portable};
 use serde_json::{Value, json};
 
-use crate::{assert_refused, typed, user};
+use crate::{
+    assert_refused,
+    model::{Answer, MockModel, tool},
+    typed, user,
+};
 
 static RECORD: LazyLock<Value> = LazyLock::new(|| serde_json::from_str(include_str!("../data/tiktoken.json")).unwrap());
 
@@ -105,4 +109,13 @@ fn results_follow_the_order_of_their_calls_if_each_names_one() {
             "{text}"
         );
     }
+}
+
+#[test]
+fn an_answer_begins_within_its_reasoning_and_its_calls_are_read() {
+    let mut model = MockModel::new(FamilyTemplate::in_place_of_python(&assets()).unwrap().source, true);
+    model.tools.list = vec![tool("tide", Some(json!({"properties": {"days": {"type": "integer"}}})))];
+    let call = "<tool_call>\n<function=tide>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>";
+    let answer = model.say(&format!("Look it up.</think>Wait.{call}{call}"));
+    assert_eq!(answer, Some(Answer::of("Look it up.", "Wait.", &[("tide", r#"{"days": 2}"#); 2])));
 }
