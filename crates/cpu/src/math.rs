@@ -54,6 +54,10 @@ pub fn activate<S: Simd>(simd: S, activation: Option<Activation>, x: S::F) -> S:
         }
         Some(Activation::GeluErf) => simd.load(&x.to_array().map(|x| Activation::GeluErf.apply(x))),
         Some(Activation::Softplus) => simd.load(&x.to_array().map(|x| Activation::Softplus.apply(x))),
+        Some(Activation::ReluSquared) => {
+            let positive = simd.splat(0.0).max(x);
+            positive * positive
+        }
         Some(Activation::Softcap(cap)) => logistic(simd, simd.splat(2.0 * cap), 2.0 / cap, x) - simd.splat(cap),
         Some(Activation::Scale(factor)) => x * simd.splat(factor),
     }

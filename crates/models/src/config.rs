@@ -159,6 +159,7 @@ impl Config {
             None | Some("silu" | "swish") => Ok(Activation::Silu),
             Some("gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" | "gelu_tanh") => Ok(Activation::GeluTanh),
             Some("gelu") => Ok(Activation::GeluErf),
+            Some("relu2") => Ok(Activation::ReluSquared),
             Some(other) => Err(self.unsupported(key, other)),
         }
     }

@@ -21,6 +21,7 @@ pub const SHAPES: &[&str] = &[
     "gpt-oss-20b",
     "qwen3.5-35b-a3b",
     "qwen4-35b-a3b",
+    "nemotron3-30b-a3b",
 ];
 
 /// The rank of Qwen4's gates.
@@ -80,6 +81,13 @@ pub fn random(shape: &str, codec: Codec) -> Result<Model> {
             "rope_theta": 1e7, "partial_rotary_factor": 0.25,
             "ple_layer_ids": [2], "ngram_vocab_size_base": 10_000_000, "split_ngram_parts": 128,
             "eos_token_id": 248_044,
+        }),
+        "nemotron3-30b-a3b" => json!({
+            "model_type": "nemotron_h", "hidden_size": 2688, "num_key_value_heads": 2, "mamba_num_heads": 64,
+            "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+            "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856,
+            "moe_shared_expert_intermediate_size": 3712, "routed_scaling_factor": 2.5,
+            "vocab_size": 131_072, "max_position_embeddings": 262_144,
         }),
         _ => return Err(unknown("shape", shape, SHAPES)),
     };

@@ -139,6 +139,8 @@ impl Builder {
         let count = conv.weights.len();
         let fits = taps > 0 && Some(count) == shape.width.checked_mul(taps);
         ensure!(fits, "{count} convolution weights are not {taps} taps for {} channels", shape.width);
+        let bias_fits = conv.bias.as_ref().is_none_or(|bias| bias.len() == shape.width);
+        ensure!(bias_fits, "the bias of a convolution must have {} values", shape.width);
         self.push(Op::Conv { x, conv }, shape)
     }
 
@@ -148,6 +150,8 @@ impl Builder {
         ensure!(heads_fit, "{value_heads} value heads cannot share {key_heads} key heads of {key_dim}");
         let is_complete = delta.decay.len() == value_heads && delta.dt_bias.len() == value_heads;
         ensure!(is_complete, "the delta rule needs a decay and a bias for each of {value_heads} heads");
+        let skip_fits = delta.skip().is_none_or(|skip| skip.len() == value_heads);
+        ensure!(skip_fits, "Mamba-2 needs a skip factor for each of {value_heads} heads");
 
         let key_width = key_heads.saturating_mul(key_dim);
         let value_width = value_heads.saturating_mul(value_dim);

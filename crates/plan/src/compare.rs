@@ -89,7 +89,9 @@ impl Op {
             }
             (Op::Conv { conv: a, .. }, Op::Conv { conv: b, .. }) => a.taps == b.taps && a.channels() == b.channels(),
             (Op::Delta { delta: a, .. }, Op::Delta { delta: b, .. }) => {
-                *a == Delta { decay: a.decay.clone(), dt_bias: a.dt_bias.clone(), ..*b }
+                let trained_alike =
+                    Delta { decay: a.decay.clone(), dt_bias: a.dt_bias.clone(), update: a.update.clone(), ..*b };
+                *a == trained_alike && a.skip().is_some() == b.skip().is_some()
             }
             (Op::Activate { activation: a, .. }, Op::Activate { activation: b, .. }) => a == b,
             (Op::ClampedSwiglu { swiglu: a, .. }, Op::ClampedSwiglu { swiglu: b, .. }) => a == b,

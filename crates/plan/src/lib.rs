@@ -40,7 +40,7 @@ pub use lowbeam_error::{Error, Remedy, Result, ensure};
 pub use ngram::{NgramHash, NgramLookups, NgramTable};
 pub use op::{
     Activation, Attention, ClampedSwiglu, Conv, Delta, ExpertGroups, HeadOrder, Index, Norm, NormKind, Op, Rope, Route,
-    Temperature, Vector,
+    StateUpdate, Temperature, Vector,
 };
 pub use plan::{MtpHead, Node, Plan, Section};
 pub use skill::{Adapter, SKILL_SLOTS, Skill};

@@ -64,7 +64,7 @@ pub enum Op {
         conv: Conv,
     },
     /// The gated delta rule. A row of `qkv` holds all queries, then all keys, then all values. `a` (the decay) and `b`
-    /// (the update's strength) have one number for each value head.
+    /// (the update's strength) have one number for each value head. It can also be Mamba-2's [rule](StateUpdate).
     Delta {
         qkv: Value,
         a: Value,
@@ -371,6 +371,8 @@ pub struct Conv {
     pub taps: usize,
     /// `[channels, taps]`. The last tap meets the current token.
     pub weights: Vector,
+    /// This is added to each channel's result.
+    pub bias: Option<Vector>,
 }
 
 impl Conv {
@@ -379,12 +381,8 @@ impl Conv {
     }
 }
 
-/// The gated delta rule (Gated DeltaNet). Each value head has a state matrix `S`. With `q` and `k` scaled to unit
-/// length, and `q` also by `1 / sqrt(key_dim)`, each token does:
-///
-/// 1. `S *= exp(decay · softplus(a + dt_bias))`
-/// 2. `S += k · (sigmoid(b) · (v − Sᵀk))ᵀ`
-/// 3. The result is `Sᵀq`.
+/// A linear attention with a decay: the gated delta rule, or Mamba-2. Each value head has a state matrix `S`. Each
+/// token multiplies that by `exp(decay · softplus(a + dt_bias))`, and then does what `update` says.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Delta {
     pub key_heads: usize,
@@ -395,6 +393,23 @@ pub struct Delta {
     /// `−exp(A_log)`, for each value head.
     pub decay: Vector,
     pub dt_bias: Vector,
+    pub update: StateUpdate,
+}
+
+/// How a token writes to a decayed state, and reads its result from it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum StateUpdate {
+    /// That of Gated DeltaNet. With `q` and `k` scaled to unit length, and `q` also by `1 / sqrt(key_dim)`:
+    ///
+    /// 1. `S += k · (sigmoid(b) · (v − Sᵀk))ᵀ`
+    /// 2. The result is `Sᵀq`.
+    DeltaRule,
+    /// Mamba-2's selective scan (SSD). Its paper calls the queries `C`, the keys `B`, the values `x`, the key heads
+    /// groups, and `skip`, which has a number for each value head, `D`. Both `a` and `b` are its time step.
+    ///
+    /// 1. `S += k · (softplus(b + dt_bias) · v)ᵀ`
+    /// 2. The result is `Sᵀq + skip · v`.
+    Mamba2 { skip: Vector },
 }
 
 /// Which key head the value head `h` reads.
@@ -410,6 +425,14 @@ impl Delta {
     /// This is added to the sum of squares when `q` and `k` are scaled to unit length.
     pub const EPSILON: f32 = 1e-6;
 
+    /// What profiles call it.
+    pub fn name(&self) -> &'static str {
+        match self.update {
+            StateUpdate::DeltaRule => "delta rule",
+            StateUpdate::Mamba2 { .. } => "selective scan",
+        }
+    }
+
     /// The key head that a value head reads.
     pub fn key_head(&self, value_head: usize) -> usize {
         match self.order {
@@ -421,6 +444,22 @@ impl Delta {
     /// The logarithm of the factor by which a head's state decays.
     pub fn log_decay(&self, head: usize, a: f32) -> f32 {
         self.decay[head] * Activation::Softplus.apply(a + self.dt_bias[head])
+    }
+
+    /// The strength `β` with which a token writes to a head's state.
+    pub fn strength(&self, head: usize, b: f32) -> f32 {
+        match self.update {
+            StateUpdate::DeltaRule => Activation::Sigmoid.apply(b),
+            StateUpdate::Mamba2 { .. } => Activation::Softplus.apply(b + self.dt_bias[head]),
+        }
+    }
+
+    /// Mamba-2's factors of the skip connection. The delta rule has none.
+    pub fn skip(&self) -> Option<&[f32]> {
+        match &self.update {
+            StateUpdate::DeltaRule => None,
+            StateUpdate::Mamba2 { skip } => Some(skip),
+        }
     }
 }
 
@@ -435,6 +474,8 @@ pub enum Activation {
     Sigmoid,
     /// `ln(1 + eˣ)`.
     Softplus,
+    /// ReLU², which is `max(x, 0)²`.
+    ReluSquared,
     /// `cap · tanh(x / cap)`.
     Softcap(f32),
     /// `factor · x`.
@@ -453,6 +494,8 @@ impl Activation {
             Self::Sigmoid => 1.0 / (1.0 + (-x).exp()),
             Self::Softplus if x > SOFTPLUS_THRESHOLD => x,
             Self::Softplus => x.exp().ln_1p(),
+            Self::ReluSquared if x < 0.0 => 0.0,
+            Self::ReluSquared => x * x,
             Self::Softcap(cap) => cap * (x / cap).tanh(),
             Self::Scale(factor) => factor * x,
         }

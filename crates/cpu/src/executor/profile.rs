@@ -43,7 +43,7 @@ fn stage_name(plan: &Plan, stage: &Stage) -> String {
         Stage::Elementwise(_) => "elementwise",
         Stage::Attention(_) => "attention",
         Stage::Conv { .. } => "convolution",
-        Stage::Delta(_) => "delta rule",
+        Stage::Delta(stage) => stage.delta.name(),
         Stage::Slice { .. } => "slice",
         Stage::Route { .. } => "route",
         Stage::ExpertEpilogue(_) => "expert epilogue",

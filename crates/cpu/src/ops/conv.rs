@@ -5,7 +5,7 @@ use super::{LayerCache, StageContext};
 use crate::math::activate;
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
 use crate::threads::task_range;
-use lowbeam_plan::{Activation, Conv, Value};
+use lowbeam_plan::{Activation, Conv, Value, Vector};
 
 /// The tiles of 16 channels that one task takes.
 const TASK_TILES: usize = 32;
@@ -15,6 +15,7 @@ pub struct PackedConv {
     taps: usize,
     /// `[tile of channels][tap]`.
     weights: Vec<Lanes>,
+    bias: Option<Vector>,
 }
 
 impl PackedConv {
@@ -26,7 +27,7 @@ impl PackedConv {
                 weights[channel / LANES * taps + tap][channel % LANES] = weight;
             }
         }
-        Self { taps, weights }
+        Self { taps, weights, bias: conv.bias.clone() }
     }
 }
 
@@ -53,7 +54,10 @@ impl<S: Simd> StageContext<'_, S> {
                     for tile in tiles.clone() {
                         let history = &mut state[(tile - tiles.start) * history_len..][..history_len];
                         let input = simd.load_partial(&x.row(row)[tile * LANES..]);
-                        let sum = convolve_and_shift(simd, &conv.weights[tile * conv.taps..], history, input);
+                        let mut sum = convolve_and_shift(simd, &conv.weights[tile * conv.taps..], history, input);
+                        if let Some(bias) = &conv.bias {
+                            sum = sum + simd.load_partial(&bias[tile * LANES..]);
+                        }
                         // SAFETY: each task has its own channels of its span's rows.
                         let y = unsafe { out.slice_mut(row, tile * LANES, LANES) };
                         simd.store_partial(y, activate(simd, activation, sum));

@@ -1,4 +1,4 @@
-//! The gated delta rule (Gated DeltaNet), with a task for each value head of each sequence.
+//! The gated delta rule (Gated DeltaNet) and Mamba-2's scan, with a task for each value head of each sequence.
 //!
 //! A head's state is `[tile of value_dim][key_dim]` vectors. Tokens go through it one by one, or 16 at a time as GEMMs.
 
@@ -7,7 +7,7 @@ use super::{LayerCache, StageContext};
 use crate::gemm::{Lhs, Rhs, gemm};
 use crate::math::{mul_assign, normalize, scale_into, sum_of_squares};
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
-use lowbeam_plan::{Activation, Delta, stage::FusedDelta};
+use lowbeam_plan::{Delta, StateUpdate, stage::FusedDelta};
 use std::ops::Range;
 
 /// The tokens in a whole chunk.
@@ -35,14 +35,14 @@ struct Chunk<'a> {
     key_dim: usize,
     /// The vectors in one token's value.
     value_tiles: usize,
-    /// [`CHUNK`] keys and then as many queries, all normalised.
+    /// [`CHUNK`] keys and then as many queries. For the delta rule they are normalised.
     keys_and_queries: &'a mut [f32],
     /// `[token][tile]`: the values on the way in, and the results on the way out.
     values: &'a mut [Lanes],
     log_decays: [f32; CHUNK],
     /// The strength `β` with which each token writes to the state.
     betas: [f32; CHUNK],
-    /// The intermediate results of [`Self::run_chunked`].
+    /// The intermediate results of the chunked forms.
     scratch: &'a mut [Lanes],
 }
 
@@ -72,10 +72,12 @@ impl<S: Simd> StageContext<'_, S> {
             for (index, first_row) in span.rows.clone().step_by(chunk_rows).enumerate() {
                 let rows = first_row..span.rows.end.min(first_row + chunk_rows);
                 chunk.load(simd, &stage.delta, inputs, head, rows.clone());
-                if mode == DeltaMode::Chunked && rows.len() == CHUNK {
-                    chunk.run_chunked(simd, state);
-                } else {
-                    chunk.run_recurrent(simd, state, rows.len());
+                let is_chunked = mode == DeltaMode::Chunked && rows.len() == CHUNK;
+                match (stage.delta.skip(), is_chunked) {
+                    (None, true) => chunk.run_chunked(simd, state),
+                    (None, false) => chunk.run_recurrent(simd, state, rows.len()),
+                    (Some(skip), true) => chunk.scan_chunked(simd, state, skip[head]),
+                    (Some(skip), false) => chunk.scan_recurrent(simd, state, skip[head], rows.len()),
                 }
                 if let Some(&slot) = step.saved_states(span).get(index) {
                     // SAFETY: a checked step also gives each saved state its own slot.
@@ -128,15 +130,20 @@ impl<'a> Chunk<'a> {
         vectorized!(simd, {
             for (token, row) in rows.enumerate() {
                 let key = inputs.qkv.head(row, key_heads + key_head, key_dim);
-                l2_normalize(simd, key, 1.0, &mut keys[token * key_dim..]);
                 let query = inputs.qkv.head(row, key_head, key_dim);
-                l2_normalize(simd, query, query_divisor, &mut queries[token * key_dim..]);
+                if let StateUpdate::DeltaRule = delta.update {
+                    l2_normalize(simd, key, 1.0, &mut keys[token * key_dim..]);
+                    l2_normalize(simd, query, query_divisor, &mut queries[token * key_dim..]);
+                } else {
+                    keys[token * key_dim..][..key_dim].copy_from_slice(key);
+                    queries[token * key_dim..][..key_dim].copy_from_slice(query);
+                }
                 let value = &inputs.qkv.row(row)[value_start..][..value_dim];
                 for (to, from) in self.values[token * self.value_tiles..].iter_mut().zip(value.chunks(LANES)) {
                     *to = simd.load_partial(from).to_array();
                 }
                 self.log_decays[token] = delta.log_decay(head, inputs.a.row(row)[head]);
-                self.betas[token] = Activation::Sigmoid.apply(inputs.b.row(row)[head]);
+                self.betas[token] = delta.strength(head, inputs.b.row(row)[head]);
             }
         })
     }
@@ -179,11 +186,7 @@ impl<'a> Chunk<'a> {
         let (state_update, scratch) = scratch.split_at_mut(key_dim);
         let (deltas, scratch) = scratch.split_at_mut(CHUNK);
         let (key_dots, state_dots) = scratch.split_at_mut(2 * CHUNK);
-        for (token, key) in self.keys_and_queries.chunks(key_dim).take(CHUNK).enumerate() {
-            for (column, &key) in transposed_keys.iter_mut().zip(key) {
-                column[token] = key;
-            }
-        }
+        transpose_keys(self.keys_and_queries, transposed_keys);
         // Both results have a row for each key and then for each query: its dot products with the keys, and with `S`.
         let keys_and_queries = Lhs { data: self.keys_and_queries, stride: key_dim, rows: 2 * CHUNK };
         gemm(simd, keys_and_queries, Rhs { data: transposed_keys, stride: 0, tiles: 1 }, key_dim, key_dots, 1);
@@ -210,13 +213,92 @@ impl<'a> Chunk<'a> {
                 for j in 0..CHUNK {
                     deltas[j] = (simd.load(&deltas[j]) * simd.splat(to_end[j])).to_array();
                 }
-                let keys = Lhs { data: transposed_keys.as_flattened(), stride: CHUNK, rows: key_dim };
-                gemm(simd, keys, Rhs { data: deltas, stride: 0, tiles: 1 }, CHUNK, state_update, 1);
-                for (state, update) in state.iter_mut().zip(&*state_update) {
-                    *state = simd.load(state).mul_add(simd.splat(from_start[CHUNK - 1]), simd.load(update)).to_array();
+                advance_state(simd, state, from_start[CHUNK - 1], transposed_keys, deltas, state_update);
+            }
+        })
+    }
+
+    /// Mamba-2, for each token in turn: `S = decay · S + k (β v)ᵀ`, and the result is `Sᵀq + skip · v`.
+    fn scan_recurrent<S: Simd>(&mut self, simd: S, state: &mut [Lanes], skip: f32, token_count: usize) {
+        let (keys, queries) = self.keys_and_queries.split_at(CHUNK * self.key_dim);
+        vectorized!(simd, {
+            let tokens = keys.chunks(self.key_dim).zip(queries.chunks(self.key_dim)).take(token_count);
+            for (token, (key, query)) in tokens.enumerate() {
+                let decay = simd.splat(self.log_decays[token].exp());
+                for (tile, state) in state.chunks_mut(self.key_dim).enumerate() {
+                    let value = &mut self.values[token * self.value_tiles + tile];
+                    let written = simd.load(value) * simd.splat(self.betas[token]);
+                    let mut result = simd.load(value) * simd.splat(skip);
+                    for (state, (&key, &query)) in state.iter_mut().zip(key.iter().zip(query)) {
+                        let updated = written.mul_add(simd.splat(key), simd.load(state) * decay);
+                        *state = updated.to_array();
+                        result = updated.mul_add(simd.splat(query), result);
+                    }
+                    *value = result.to_array();
                 }
             }
         })
+    }
+
+    /// Mamba-2, for a whole chunk. It is [`Self::run_chunked`] with `Δ[i] = β[i] v[i]`, and with the skip connection.
+    fn scan_chunked<S: Simd>(&mut self, simd: S, state: &mut [Lanes], skip: f32) {
+        let Self { key_dim, value_tiles, .. } = *self;
+        let (transposed_keys, scratch) = self.scratch.split_at_mut(key_dim);
+        let (state_update, scratch) = scratch.split_at_mut(key_dim);
+        let (written, scratch) = scratch.split_at_mut(CHUNK);
+        let (key_dots, state_dots) = scratch.split_at_mut(CHUNK);
+        transpose_keys(self.keys_and_queries, transposed_keys);
+        let queries = Lhs { data: &self.keys_and_queries[CHUNK * key_dim..], stride: key_dim, rows: CHUNK };
+        gemm(simd, queries, Rhs { data: transposed_keys, stride: 0, tiles: 1 }, key_dim, key_dots, 1);
+        let old_state = Rhs { data: state, stride: key_dim, tiles: value_tiles };
+        gemm(simd, queries, old_state, key_dim, state_dots, value_tiles);
+        let ChunkDecays { from_start, to_end } = apply_decays(&self.log_decays, key_dots);
+
+        vectorized!(simd, {
+            for (tile, state) in state.chunks_mut(key_dim).enumerate() {
+                for i in 0..CHUNK {
+                    let value = &mut self.values[i * value_tiles + tile];
+                    written[i] = (simd.load(value) * simd.splat(self.betas[i])).to_array();
+                    let mut result = simd.load(&state_dots[i * value_tiles + tile]) * simd.splat(from_start[i]);
+                    for j in 0..=i {
+                        result = simd.load(&written[j]).mul_add(simd.splat(key_dots[i][j]), result);
+                    }
+                    *value = simd.load(value).mul_add(simd.splat(skip), result).to_array();
+                }
+
+                for j in 0..CHUNK {
+                    written[j] = (simd.load(&written[j]) * simd.splat(to_end[j])).to_array();
+                }
+                advance_state(simd, state, from_start[CHUNK - 1], transposed_keys, written, state_update);
+            }
+        })
+    }
+}
+
+/// Turns a chunk's keys, with which `keys` begins, into a vector of tokens for each key dimension.
+#[inline(always)]
+fn transpose_keys(keys: &[f32], transposed: &mut [Lanes]) {
+    for (token, key) in keys.chunks(transposed.len()).take(CHUNK).enumerate() {
+        for (column, &key) in transposed.iter_mut().zip(key) {
+            column[token] = key;
+        }
+    }
+}
+
+/// `S = decay · S + Σ k[j] written[j]ᵀ`, for one tile of a state. `scratch` is as long as that tile.
+#[inline(always)]
+fn advance_state<S: Simd>(
+    simd: S,
+    state: &mut [Lanes],
+    decay: f32,
+    transposed_keys: &[Lanes],
+    written: &[Lanes],
+    scratch: &mut [Lanes],
+) {
+    let keys = Lhs { data: transposed_keys.as_flattened(), stride: CHUNK, rows: transposed_keys.len() };
+    gemm(simd, keys, Rhs { data: written, stride: 0, tiles: 1 }, CHUNK, scratch, 1);
+    for (state, update) in state.iter_mut().zip(&*scratch) {
+        *state = simd.load(state).mul_add(simd.splat(decay), simd.load(update)).to_array();
     }
 }
 
@@ -228,7 +310,7 @@ struct ChunkDecays {
     to_end: [f32; CHUNK],
 }
 
-/// Multiplies the keys' and the queries' dot products with the keys by `M`, which also masks later tokens.
+/// Multiplies each [`CHUNK`] rows of dot products with the keys by `M`, which also masks later tokens.
 ///
 /// It uses running products. Unlike differences of running sums of logarithms, they stay exact after a decay that
 /// forgets everything.
@@ -242,8 +324,9 @@ fn apply_decays(log_decays: &[f32; CHUNK], key_dots: &mut [Lanes]) -> ChunkDecay
         from_start[i] = decay * if i == 0 { 1.0 } else { from_start[i - 1] };
         to_token = to_token.map(|earlier| earlier * decay);
         to_token[i] = 1.0;
-        mul_assign(&mut key_dots[i], &to_token);
-        mul_assign(&mut key_dots[CHUNK + i], &to_token);
+        for dots in key_dots.chunks_exact_mut(CHUNK) {
+            mul_assign(&mut dots[i], &to_token);
+        }
     }
     ChunkDecays { from_start, to_end: to_token }
 }

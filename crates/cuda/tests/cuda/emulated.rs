@@ -75,6 +75,8 @@ fn some_cases_pass_on_hopper() {
         "experts chosen from 1 of 3 groups, 4 of 45",
         "attention 3/1 heads of 20, window Some(40), values near 1, sinks",
         "rows of a clamped SwiGLU within 4",
+        "recurrent Mamba-2, 1 groups of 20 and 3 heads of 27",
+        "recurrent convolution of 150 by 4, with a bias",
         "sparse 3/3 heads of 16, 2 blocks of 16",
     ];
     check(HOPPER, &named(&names), check_briefly);

@@ -5,7 +5,7 @@
 use anyhow::{Context, Result, ensure};
 use lowbeam_codec::{Codec, Matrix, Tensor};
 use lowbeam_plan::{
-    Attention, Backend, Builder, Capacity, Delta, Executor, HeadOrder, Index, PAGE_TOKENS, Step, Value,
+    Attention, Backend, Builder, Capacity, Delta, Executor, HeadOrder, Index, PAGE_TOKENS, StateUpdate, Step, Value,
 };
 use std::time::{Duration, Instant};
 
@@ -306,6 +306,7 @@ fn repeat_delta_rule(builder: &mut Builder, Sizes { heads, .. }: Sizes, repeats:
         order: HeadOrder::Grouped,
         decay: vec![-0.1; heads].into(),
         dt_bias: vec![0.0; heads].into(),
+        update: StateUpdate::DeltaRule,
     };
     let mut sum = random_input(builder, heads * HEAD_DIM, 1)?;
     let qkv = random_input(builder, 2 * heads * HEAD_DIM, 2)?;

@@ -15,7 +15,7 @@ pub fn check_steps(backend: &dyn Backend) -> Result<()> {
     let plan = RandomPlan::build(|plan| {
         let x = plan.input(WIDTH, 1.0)?;
         let weights = plan.vector(WIDTH * 4, 0.0, 1.0);
-        let x = plan.builder.conv(x, Conv { taps: 4, weights })?;
+        let x = plan.builder.conv(x, Conv { taps: 4, weights, bias: None })?;
         let attention = Attention {
             heads: 1,
             kv_heads: 1,

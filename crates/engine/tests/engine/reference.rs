@@ -18,7 +18,7 @@ fn plan(window: Option<usize>, is_recurrent: bool) -> Result<Plan> {
     let table = builder.weight(embeddings.matrix()?);
     let mut x = builder.embed(table, Index::Token, 1.0)?;
     if is_recurrent {
-        x = builder.conv(x, Conv { taps: CONV_TAPS, weights: random(CONV_TAPS * WIDTH).into() })?;
+        x = builder.conv(x, Conv { taps: CONV_TAPS, weights: random(CONV_TAPS * WIDTH).into(), bias: None })?;
     }
     for window in [window, None] {
         let attention = Attention {

@@ -42,7 +42,9 @@ pub struct LoadedStage {
     pub stream_scales: u64,
     /// The delta rule's decay of each head.
     pub decay: u64,
-    /// A MoE router's bias, or the delta rule's `dt_bias`.
+    /// Mamba-2's skip factor of each head.
+    pub skip: u64,
+    /// A MoE router's or a convolution's bias, or the delta rule's `dt_bias`.
     pub bias: u64,
 }
 
@@ -70,6 +72,7 @@ impl LoadedStage {
             conv_weights: 0,
             stream_scales: 0,
             decay: 0,
+            skip: 0,
             bias: 0,
         };
         if !uploader.plan.holds(stage.outputs()[0]) {
@@ -100,11 +103,15 @@ impl LoadedStage {
                 loaded.expert_biases[0] = uploader.memory.upload_floats(epilogue.x.bias.as_deref())?;
                 loaded.expert_biases[1] = uploader.memory.upload_floats(up_bias)?;
             }
-            Stage::Conv { conv, .. } => loaded.conv_weights = uploader.memory.upload_floats(Some(&conv.weights))?,
+            Stage::Conv { conv, .. } => {
+                loaded.conv_weights = uploader.memory.upload_floats(Some(&conv.weights))?;
+                loaded.bias = uploader.memory.upload_floats(conv.bias.as_deref())?;
+            }
             Stage::Delta(fused) => {
                 loaded.norm = upload_norm(uploader.memory, &fused.norm)?;
                 loaded.decay = uploader.memory.upload_floats(Some(&fused.delta.decay))?;
                 loaded.bias = uploader.memory.upload_floats(Some(&fused.delta.dt_bias))?;
+                loaded.skip = uploader.memory.upload_floats(fused.delta.skip())?;
             }
             Stage::SelectBlocks { indexer, .. } => {
                 loaded.norm = upload_norm(uploader.memory, &Some(indexer.query_norm.clone()))?;

@@ -1,4 +1,4 @@
-//! Lowers the two stages of a gated delta net that keep a recurrent state: the causal convolution and the delta rule.
+//! Lowers the stages that keep a recurrent state: the causal convolution, and the delta rule or Mamba-2's scan.
 
 use super::context::Lowering;
 use super::matmul::fuse_conv_into_gemv;
@@ -21,6 +21,7 @@ pub fn conv(
         batch: lowering.batch(),
         x: lowering.address(x),
         weights: loaded.conv_weights,
+        bias: loaded.bias,
         out: lowering.address(out),
         state_start,
         state_bytes,
@@ -28,7 +29,9 @@ pub fn conv(
         activation: activation.into(),
     };
     let fused = FusedConvArgs { weights: args.weights, out: args.out, state_start, activation: args.activation };
-    if fuse_conv_into_gemv(lowering, args.x, conv.taps, fused)? {
+    // The convolution within a GEMV adds no bias.
+    let has_bias = conv.bias.is_some();
+    if !has_bias && fuse_conv_into_gemv(lowering, args.x, conv.taps, fused)? {
         return Ok(());
     }
 
@@ -39,7 +42,7 @@ pub fn conv(
         let row_blocks = if bucket.decoding { tokens } else { tokens / schedule.tokens + bucket.spans };
         [row_blocks, args.width.div_ceil(schedule.threads), 1]
     };
-    lowering.launch("convolution", Spec::Conv { taps: conv.taps, decoding: bucket.decoding }, args, grid)
+    lowering.launch("convolution", Spec::Conv { taps: conv.taps, has_bias, decoding: bucket.decoding }, args, grid)
 }
 
 /// A block takes one value head of one span.
@@ -54,6 +57,7 @@ pub fn delta_rule(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedDe
         gate: lowering.address_or_null(fused.gate),
         decay: loaded.decay,
         dt_bias: loaded.bias,
+        skip: loaded.skip,
         out: lowering.address(fused.out),
         state_start,
         state_bytes,
@@ -64,10 +68,11 @@ pub fn delta_rule(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedDe
     let spec = Spec::Delta {
         key_dim: delta.key_dim,
         value_dim: delta.value_dim,
+        is_mamba2: delta.skip().is_some(),
         // Deterministic steps all take one kernel, which keeps the compiler from rounding two of them differently.
         decoding: lowering.bucket.decoding && !lowering.deterministic,
         deterministic: lowering.deterministic,
     };
     let grid = [delta.value_heads, lowering.bucket.spans, 1];
-    lowering.launch("delta rule", spec, args, |_| grid)
+    lowering.launch(delta.name(), spec, args, |_| grid)
 }

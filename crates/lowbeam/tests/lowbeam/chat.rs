@@ -9,7 +9,7 @@ const PAGE_TOKENS: usize = 64;
 /// The fixtures' answers are noise, whose text encodes to other tokens: each turn has to go back in the cache.
 #[test]
 fn a_chat_that_reuses_its_cache_equals_cold_runs() {
-    for family in ["llama", "gemma3", "mistral", "qwen3_5", "qwen4_moe", "lfm3"] {
+    for family in ["llama", "gemma3", "mistral", "qwen3_5", "qwen4_moe", "lfm3", "nemotron_h"] {
         for device in [Device::Cpu, Device::Reference] {
             let model = load(Model::builder().device(device).context(1024), family);
             let mut chat = model.chat().unwrap();

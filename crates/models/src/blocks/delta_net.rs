@@ -5,7 +5,7 @@ use crate::builder::ModelBuilder;
 use crate::limits::MAX_STATE;
 use crate::weights::{Channels, MatrixSpec, Name, Projection, ValueHeads, VectorKind, Weights};
 use lowbeam_error::ensure;
-use lowbeam_plan::{Activation, Conv, Delta, Norm, NormKind, Value, WeightRole};
+use lowbeam_plan::{Activation, Conv, Delta, Norm, NormKind, StateUpdate, Value, WeightRole};
 use std::sync::Arc;
 
 const QKV_PROJ: Name = Name::new("{layer}.linear_attn.in_proj_qkv.weight", "{layer}.attn_qkv.weight");
@@ -55,10 +55,13 @@ pub fn gated_delta_net(model: &mut ModelBuilder, x: Value, args: &DeltaNetArgs) 
     let gate = |name| MatrixSpec::new(name, value_heads, hidden).role(WeightRole::ScalarGate).channels(row_per_head);
     let [qkv_proj, z_proj, b_proj, a_proj] =
         input_projections(weights, args, [qkv_spec, z_spec, gate(B_PROJ), gate(A_PROJ)])?;
-    let conv = Conv { taps, weights: weights.vector(CONV, VectorKind::ConvKernel { taps }, qkv_width, head_rows)? };
+    let kernel = weights.vector(CONV, VectorKind::ConvKernel { taps }, qkv_width, head_rows)?;
+    let conv = Conv { taps, weights: kernel, bias: None };
     let decay = weights.decay(DECAY, value_heads, row_per_head)?;
     let dt_bias = weights.vector(DT_BIAS, VectorKind::Bias, value_heads, row_per_head)?;
-    let delta = Delta { key_heads, value_heads, key_dim, value_dim, order: weights.layout.head_order, decay, dt_bias };
+    let order = weights.layout.head_order;
+    let update = StateUpdate::DeltaRule;
+    let delta = Delta { key_heads, value_heads, key_dim, value_dim, order, decay, dt_bias, update };
     let norm_weight = weights.vector(NORM, VectorKind::PlainNormWeight, value_dim, Channels::Plain)?;
     let out_spec = MatrixSpec::new(OUT_PROJ, hidden, value_width).channels(Channels::ValueHeadColumns(whole_heads));
     let out_proj = weights.projection(out_spec)?;

@@ -30,7 +30,7 @@ pub const DOWN_EXPERTS: ExpertNames = ExpertNames {
 const GATE_UP_EXPERTS: Name = Name::new("{layer}.mlp.experts.gate_up_proj", "{layer}.ffn_gate_up_exps.weight");
 
 const SHARED_GATE_PROJ: Name = Name::new("{layer}.mlp.shared_expert.gate_proj.weight", "{layer}.ffn_gate_shexp.weight");
-const SHARED_UP_PROJ: Name = Name::new("{layer}.mlp.shared_expert.up_proj.weight", "{layer}.ffn_up_shexp.weight");
+pub const SHARED_UP_PROJ: Name = Name::new("{layer}.mlp.shared_expert.up_proj.weight", "{layer}.ffn_up_shexp.weight");
 pub const SHARED_DOWN_PROJ: Name =
     Name::new("{layer}.mlp.shared_expert.down_proj.weight", "{layer}.ffn_down_shexp.weight");
 pub const SHARED_EXPERT_GATE: Name =
@@ -96,11 +96,7 @@ pub fn moe(model: &mut ModelBuilder, x: Value, args: &MoeArgs) -> Result<Value> 
     let scores = router_scores(model, x, args)?;
     let shared = args.shared_expert.map(|shared| shared_expert(model, x, shared, args.activation)).transpose()?;
     let count = model.plan.shape(scores).width;
-    let mut route = args.route.clone();
-    if args.has_router_bias {
-        route.bias = Some(model.weights.vector(ROUTER_BIAS, VectorKind::Bias, count, Channels::Plain)?);
-    }
-    let route = model.plan.route(scores, route)?;
+    let route = route(model, scores, args)?;
     let y = routed_experts(model, x, route, count, args)?;
     match shared {
         Some(shared) => model.plan.add(y, shared),
@@ -114,6 +110,16 @@ pub fn router_scores(model: &mut ModelBuilder, x: Value, args: &MoeArgs) -> Resu
     let spec = MatrixSpec::new(ROUTER, count, model.dimensions.hidden).role(WeightRole::Router);
     let router = model.weights.projection(spec)?;
     model.linear(x, &router)
+}
+
+/// Chooses each token's experts by their scores.
+pub fn route(model: &mut ModelBuilder, scores: Value, args: &MoeArgs) -> Result<Value> {
+    let count = model.plan.shape(scores).width;
+    let mut route = args.route.clone();
+    if args.has_router_bias {
+        route.bias = Some(model.weights.vector(ROUTER_BIAS, VectorKind::Bias, count, Channels::Plain)?);
+    }
+    model.plan.route(scores, route)
 }
 
 /// The weighted sum of those of `count` gated experts that a route has chosen.

@@ -91,7 +91,7 @@ fn dilated_conv(model: &mut ModelBuilder, channels: usize, taps: usize, dilation
     for (index, &weight) in stored.iter().enumerate() {
         weights[index / taps * reach + index % taps * dilation] = weight;
     }
-    Ok(Conv { taps: reach, weights: weights.into() })
+    Ok(Conv { taps: reach, weights: weights.into(), bias: None })
 }
 
 /// The hash that a Hugging Face config describes. Its heads have consecutive primes for their sizes, and its

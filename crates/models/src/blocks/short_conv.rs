@@ -21,7 +21,7 @@ pub fn gated_short_conv(model: &mut ModelBuilder, input: Value, taps: usize) -> 
     let output_gate = model.linear(input, &third(1)?)?;
     let x = model.linear(input, &third(2)?)?;
     let x = model.plan.mul(input_gate, x)?;
-    let y = model.plan.conv(x, Conv { taps, weights })?;
+    let y = model.plan.conv(x, Conv { taps, weights, bias: None })?;
     let y = model.plan.mul(y, output_gate)?;
     model.linear(y, &out_proj)
 }

@@ -127,17 +127,8 @@ impl Lfm {
         Ok(config)
     }
 
-    /// GGUF lists each layer's KV heads, and marks a convolution by 0.
     pub fn read_gguf(config: &Config, weights: &mut Weights) -> Result<Self> {
-        const KV_HEADS: &str = "attention.head_count_kv";
-        let heads_by_layer = gguf::sizes_by_layer(config, KV_HEADS, gguf::mtp_blocks(config)?.start, 0..=MAX_HEADS)?;
-        let kv_heads = heads_by_layer.iter().copied().fold(1, usize::max);
-        if heads_by_layer.iter().any(|&heads| heads != 0 && heads != kv_heads) {
-            return Err(config.unsupported(KV_HEADS, json!(heads_by_layer)));
-        }
-        let mut config = config.clone();
-        config.set(KV_HEADS, kv_heads);
-        let conv_layers = LayerSet::Listed(heads_by_layer.iter().map(|&heads| heads == 0).collect());
+        let (config, conv_layers) = gguf::hybrid_config(config)?;
         let taps = config.size("shortconv.l_cache", MAX_CONV_TAPS)?;
         Ok(Self::new(gguf::rotary_decoder(&config, weights)?, &conv_layers, taps))
     }

@@ -7,6 +7,7 @@ mod glm4_moe;
 mod gpt2;
 mod gpt_oss;
 mod granite;
+mod granite4;
 mod laguna;
 mod lfm2;
 mod lfm3;
@@ -16,6 +17,7 @@ mod ministral3;
 mod mistral;
 mod mixtral;
 mod muse_glimmer;
+mod nemotron_h;
 mod phi3;
 mod qwen2;
 mod qwen3;
@@ -64,6 +66,9 @@ pub const ALL: &[Family] = &[
     lfm2::LFM2_MOE,
     lfm3::LFM3,
     granite::GRANITE,
+    granite4::GRANITE4,
+    nemotron_h::NEMOTRON_H,
+    nemotron_h::NEMOTRON_H_MOE,
 ];
 
 /// The family of a Hugging Face `model_type`, or of a CMF `arch_name`.

@@ -4,8 +4,9 @@
 use super::{DecoderConfig, expert_groups};
 use crate::Result;
 use crate::blocks::attention::{O_PROJ, Q_PROJ, QKV_PROJ};
+use crate::blocks::mamba2::{CONV_BIAS, OUT_PROJ};
 use crate::blocks::mlp::{DOWN_PROJ, UP_PROJ};
-use crate::blocks::{AttentionArgs, LayerSet, MoeArgs, NormArgs};
+use crate::blocks::{AttentionArgs, LayerSet, Mamba2Args, MoeArgs, NormArgs};
 use crate::builder::Dimensions;
 use crate::config::Config;
 use crate::limits::*;
@@ -93,6 +94,44 @@ pub fn sigmoid_moe(config: &Config, normalize: bool) -> Result<MoeArgs> {
     moe.route.scale = config.factor("expert_weights_scale")?.unwrap_or(1.0);
     moe.route.groups = expert_groups(config, "expert_group_count", "expert_group_used_count")?;
     Ok(moe)
+}
+
+/// A hybrid lists each layer's KV heads, which are 0 where it has no attention. This returns the config with one number
+/// for all the other layers, and the layers without attention.
+pub fn hybrid_config(config: &Config) -> Result<(Config, LayerSet)> {
+    const KV_HEADS: &str = "attention.head_count_kv";
+    let mut config = config.clone();
+    if !config.get(KV_HEADS).is_some_and(serde_json::Value::is_array) {
+        return Ok((config, LayerSet::Empty));
+    }
+    let heads_by_layer = sizes_by_layer(&config, KV_HEADS, mtp_blocks(&config)?.end, 0..=MAX_HEADS)?;
+    let kv_heads = heads_by_layer.iter().copied().fold(1, usize::max);
+    if heads_by_layer.iter().any(|&heads| heads != 0 && heads != kv_heads) {
+        return Err(config.unsupported(KV_HEADS, serde_json::json!(heads_by_layer)));
+    }
+    config.set(KV_HEADS, kv_heads);
+    Ok((config, LayerSet::Listed(heads_by_layer.iter().map(|&heads| heads == 0).collect())))
+}
+
+/// Reads the keys of Mamba-2, whose heads GGUF counts as the rank of its time step.
+pub fn mamba2(config: &Config, weights: &Weights, decoder: &DecoderConfig) -> Result<Mamba2Args> {
+    const INNER_SIZE: &str = "ssm.inner_size";
+    let layers = decoder.dimensions.layers;
+    let heads = config.size("ssm.time_step_rank", MAX_HEADS)?;
+    let inner_width = config.size(INNER_SIZE, heads * MAX_HEAD_DIM)?;
+    if !inner_width.is_multiple_of(heads) {
+        return Err(config.unsupported(INNER_SIZE, inner_width));
+    }
+    Ok(Mamba2Args {
+        heads,
+        head_dim: inner_width / heads,
+        groups: config.size("ssm.group_count", MAX_HEADS)?,
+        state_dim: config.size("ssm.state_size", MAX_HEAD_DIM)?,
+        taps: config.size("ssm.conv_kernel", MAX_CONV_TAPS)?,
+        conv_bias: weights.any_layer_has(layers, CONV_BIAS),
+        projection_bias: weights.any_layer_has_bias(layers, OUT_PROJ),
+        epsilon: decoder.layer.norm.epsilon,
+    })
 }
 
 /// A size for each layer, from a key that lists them or gives one for all.

@@ -177,6 +177,20 @@ pub fn grouped_moe(config: &Config) -> Result<MoeArgs> {
     Ok(moe)
 }
 
+/// Mamba-2 may clamp its time step, which is positive. This refuses any limits that could have an effect.
+pub fn refuse_time_step_limit(config: &Config) -> Result<()> {
+    const KEY: &str = "time_step_limit";
+    // Some configs have this in place of infinity, which JSON lacks. transformers 5 wraps the word in an object.
+    const HUGE: f64 = 1e30;
+    let is_endless = |limit: &Value| {
+        limit == "Infinity" || limit["__float__"] == "Infinity" || limit.as_f64().is_some_and(|limit| limit >= HUGE)
+    };
+    match config.get(KEY) {
+        Some(limits) if !(limits[0] == 0.0 && is_endless(&limits[1])) => Err(config.unsupported(KEY, limits)),
+        _ => Ok(()),
+    }
+}
+
 /// Reads the keys of a gated delta net, which CMF spells alike.
 pub fn delta_net(config: &Config, norm: NormArgs) -> Result<DeltaNetArgs> {
     Ok(DeltaNetArgs {

@@ -76,8 +76,10 @@ pub(super) fn identify(checkpoint: &Checkpoint, config: &Config, stored: &mut St
 
 /// GLM numbers the layers of its MTP head on from the model's, and keeps the head's other tensors among theirs.
 fn rename_trailing_mtp_layers(config: &Config, stored: &mut Stored) -> Result<()> {
+    // Nemotron-H, whose head is named as Qwen's, need not count its layers.
+    let Some(model_layers) = config.optional_size("num_hidden_layers", MAX_LAYERS)? else { return Ok(()) };
     for index in 0..config.count("num_nextn_predict_layers", MAX_LAYERS)? {
-        let layer = config.size("num_hidden_layers", MAX_LAYERS)? + index;
+        let layer = model_layers + index;
         stored.rename(&format!("model.layers.{layer}."), &format!("model.mtp.layers.{index}."))?;
     }
     for (from, to) in TRAILING_MTP_PARTS {

@@ -7,7 +7,7 @@ use crate::family::Family;
 use crate::limits::{MAX_PATTERNS, MAX_RANK};
 use crate::load::{hf, ollama};
 use crate::weights::{Layout, Stored, TensorKey};
-use crate::{Error, Result};
+use crate::{Error, Result, families};
 use fancy_regex::Regex;
 use lowbeam_codec::Tensor;
 use lowbeam_error::ensure;
@@ -135,7 +135,9 @@ impl Scaling {
 fn read_gguf_metadata(metadata: &Config, family: &Family) -> Result<Scaling> {
     let made_for = metadata.text("general.architecture")?;
     let base = family.gguf_name;
-    ensure!(made_for == base, "it is for another base: a {} model, and this is {base}", shown(made_for));
+    // One class of transformers may have several architectures in GGUF, as Nemotron-H has.
+    let fits = families::ALL.iter().any(|other| other.class == family.class && other.gguf_name == made_for);
+    ensure!(fits, "it is for another base: a {} model, and this is {base}", shown(made_for));
     metadata.expect("adapter.type", "lora")?;
     metadata.under("adapter.alora.").refuse_unread(&[])?;
     // To llama.cpp, an alpha of 0 is none.

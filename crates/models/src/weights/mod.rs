@@ -114,6 +114,17 @@ impl<'a> Weights<'a> {
         Ok(if self.layout.zero_centered_norms { stored.iter().map(|weight| 1.0 + weight).collect() } else { stored })
     }
 
+    /// The weight of a norm of so many groups of `len` numbers. Files store it as one row, or as a row for each group.
+    pub fn grouped_norm_weight(&mut self, name: Name, groups: usize, len: usize) -> Result<Vector> {
+        let key = self.key(name);
+        let kind = VectorKind::PlainNormWeight;
+        let shape: &[usize] = if self.shape(key) == Some(&[groups, len]) { &[groups, len] } else { &[groups * len] };
+        let values = self.decode(key, kind, shape)?;
+        let record = VectorRecord { key, kind, channels: Channels::Plain, values: values.clone() };
+        self.parameters.push(Parameter::Vector(record));
+        Ok(values)
+    }
+
     /// The bias that goes with a norm's weight.
     pub fn norm_bias(&mut self, name: Name, len: usize) -> Result<Vector> {
         let key = self.key(name).bias();
@@ -122,7 +133,7 @@ impl<'a> Weights<'a> {
         Ok(values)
     }
 
-    /// `−exp(A_log)` for each head of a delta net.
+    /// `−exp(A_log)` for each head of a delta net or of Mamba-2.
     pub fn decay(&mut self, name: Name, heads: usize, channels: Channels) -> Result<Vector> {
         let stored = self.vector(name, VectorKind::Decay, heads, channels)?;
         let decay = if self.layout.log_decay { stored.iter().map(|log| -log.exp()).collect() } else { stored };

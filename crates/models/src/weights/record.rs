@@ -67,7 +67,7 @@ pub enum VectorKind {
     /// Every layout stores it as it is.
     PlainNormWeight,
     Bias,
-    /// Multiplies a whole layer, or each expert.
+    /// Multiplies a whole layer, or each expert or head.
     Scale,
     /// The kernel of a depthwise convolution, as `[channels, taps]`.
     ConvKernel {

@@ -18,7 +18,7 @@ fn hugging_face_features() {
         ("gemma3", json!({"rope_parameters": {"sliding_attention": {"rope_type": "spiral"}}}), "spiral"),
         ("gemma3", json!({"rope_parameters": {"rope_theta": 5e5}}), "rope_parameters.rope_theta"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
-        ("llama", json!({"hidden_act": "relu2"}), "relu2"),
+        ("llama", json!({"hidden_act": "xielu"}), "xielu"),
         ("llama", json!({"no_rope_layers": [1, 0]}), "no_rope_layers"),
         ("qwen3", json!({"is_causal": false}), "is_causal"),
         ("qwen3", json!({"layer_types": ["full_attention", "chunked_attention"]}), "chunked_attention"),

@@ -1,7 +1,7 @@
-//! The ops with a recurrent state: the n-gram hash, the causal convolution and the gated delta rule.
+//! The ops with a recurrent state: the n-gram hash, the causal convolution, the gated delta rule and Mamba-2's scan.
 
 use super::math::dot;
-use crate::{Activation, Conv, Delta, NgramHash, Step};
+use crate::{Conv, Delta, NgramHash, StateUpdate, Step};
 use std::collections::HashMap;
 
 /// One op's state for each sequence, by slot.
@@ -56,7 +56,8 @@ pub fn convolve(conv: &Conv, x: &[f32], history: &mut [f32]) -> Vec<f32> {
     let mut y = Vec::with_capacity(x.len());
     for (channel, kernel) in conv.weights.chunks(conv.taps).enumerate() {
         let past = &mut history[channel * past_taps..][..past_taps];
-        y.push(dot(&kernel[..past_taps], past) + kernel[past_taps] * x[channel]);
+        let bias = conv.bias.as_ref().map_or(0.0, |bias| bias[channel]);
+        y.push(dot(&kernel[..past_taps], past) + kernel[past_taps] * x[channel] + bias);
         if past_taps > 0 {
             past.rotate_left(1);
             past[past_taps - 1] = x[channel];
@@ -65,7 +66,7 @@ pub fn convolve(conv: &Conv, x: &[f32], history: &mut [f32]) -> Vec<f32> {
     y
 }
 
-/// Applies the gated delta rule to one token. `state` is `[value_heads, value_dim, key_dim]`.
+/// Applies the gated delta rule, or Mamba-2's, to one token. `state` is `[value_heads, value_dim, key_dim]`.
 pub fn delta_rule(delta: &Delta, qkv: &[f32], a: &[f32], b: &[f32], state: &mut [f32]) -> Vec<f32> {
     let Delta { key_heads, key_dim, value_dim, .. } = *delta;
     let (queries, rest) = qkv.split_at(key_heads * key_dim);
@@ -73,22 +74,29 @@ pub fn delta_rule(delta: &Delta, qkv: &[f32], a: &[f32], b: &[f32], state: &mut 
     let mut y = Vec::with_capacity(values.len());
     for (head, head_state) in state.chunks_mut(value_dim * key_dim).enumerate() {
         let key_head = delta.key_head(head);
-        let query = with_length(&queries[key_head * key_dim..][..key_dim], (key_dim as f32).sqrt().recip());
-        let key = with_length(&keys[key_head * key_dim..][..key_dim], 1.0);
+        let mut query = queries[key_head * key_dim..][..key_dim].to_vec();
+        let mut key = keys[key_head * key_dim..][..key_dim].to_vec();
+        if delta.update == StateUpdate::DeltaRule {
+            query = with_length(&query, (key_dim as f32).sqrt().recip());
+            key = with_length(&key, 1.0);
+        }
         let value = &values[head * value_dim..][..value_dim];
         let decay = delta.log_decay(head, a[head]).exp();
-        let beta = Activation::Sigmoid.apply(b[head]);
+        let beta = delta.strength(head, b[head]);
 
         for (state_row, value) in head_state.chunks_mut(key_dim).zip(value) {
             for entry in state_row.iter_mut() {
                 *entry *= decay;
             }
-            // Move what the state predicts for this key towards the value.
-            let correction = beta * (value - dot(state_row, &key));
+            let (written, skipped) = match &delta.update {
+                // Move what the state predicts for this key towards the value.
+                StateUpdate::DeltaRule => (beta * (value - dot(state_row, &key)), 0.0),
+                StateUpdate::Mamba2 { skip } => (beta * value, skip[head] * value),
+            };
             for (entry, key) in state_row.iter_mut().zip(&key) {
-                *entry += key * correction;
+                *entry += key * written;
             }
-            y.push(dot(state_row, &query));
+            y.push(dot(state_row, &query) + skipped);
         }
     }
     y

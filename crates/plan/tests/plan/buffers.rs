@@ -94,7 +94,7 @@ fn a_convolution_shares_no_buffer_with_the_projections_before_it() {
         // Nothing reads this after the projections, so its buffer is free once they are done.
         let input = model.silu(x);
         let projected = model.linear(input, HIDDEN_SIZE);
-        let conv = Conv { taps: 2, weights: vec![1.0; 2 * HIDDEN_SIZE].into() };
+        let conv = Conv { taps: 2, weights: vec![1.0; 2 * HIDDEN_SIZE].into(), bias: None };
         let convolved = model.builder.conv(projected, conv).unwrap();
         model.add(x, convolved)
     });

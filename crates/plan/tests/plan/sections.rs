@@ -49,7 +49,10 @@ fn every_family_has_its_sections_in_order_with_one_mixer_in_each_layer() {
         let mut mixers: Vec<_> = nodes.filter(|node| node.op.state().is_some()).collect();
         mixers.retain(|node| !matches!(node.op, Op::SelectBlocks { .. } | Op::NgramEmbed { .. }));
         mixers.dedup_by(|next, node| next.section == node.section && matches!(node.op, Op::Conv { .. }));
-        assert_eq!(mixers.iter().map(|node| node.section).collect::<Vec<_>>(), layers, "{family}");
+        // Nemotron-H gives each feed-forward network a layer of its own, which is the second of its tiny models.
+        let mut mixer_layers = layers;
+        mixer_layers.retain(|layer| !family.starts_with("nemotron_h") || *layer != Section::Layer(1));
+        assert_eq!(mixers.iter().map(|node| node.section).collect::<Vec<_>>(), mixer_layers, "{family}");
     }
 }
 

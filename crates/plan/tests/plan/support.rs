@@ -4,7 +4,7 @@ use lowbeam_codec::{Codec, Tensor};
 use lowbeam_plan::reference::Reference;
 use lowbeam_plan::{
     Activation, Attention, Backend, Builder, Capacity, Conv, Delta, HeadOrder, Index, Norm, NormKind, Plan, Rope,
-    Route, Section, Step, Value, WeightId, WeightRole,
+    Route, Section, StateUpdate, Step, Value, WeightId, WeightRole,
 };
 
 pub const HIDDEN_SIZE: usize = 16;
@@ -201,7 +201,8 @@ impl TestModel {
         const CHANNELS: usize = 4 * HEAD_DIM;
         let normed = self.norm(x);
         let qkv = self.linear_as(WeightRole::RecurrentInput, normed, CHANNELS);
-        let qkv = self.builder.conv(qkv, Conv { taps: 4, weights: vec![0.25; 4 * CHANNELS].into() }).unwrap();
+        let qkv =
+            self.builder.conv(qkv, Conv { taps: 4, weights: vec![0.25; 4 * CHANNELS].into(), bias: None }).unwrap();
         let qkv = self.silu(qkv);
         let a = self.linear_as(WeightRole::ScalarGate, normed, 2);
         let b = self.linear_as(WeightRole::ScalarGate, normed, 2);
@@ -232,5 +233,6 @@ pub fn delta_rule(order: HeadOrder) -> Delta {
         order,
         decay,
         dt_bias: [0.0; 2].into(),
+        update: StateUpdate::DeltaRule,
     }
 }

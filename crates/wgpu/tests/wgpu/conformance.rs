@@ -144,7 +144,7 @@ fn the_grouped_gemms_of_a_real_gpu_match() {
 #[test]
 fn deterministic_bits_do_not_depend_on_the_batch() {
     let options = Options { deterministic: true, ..Options::default() };
-    let words = ["attention 5/1", "convolution of 37", "delta rule, 1", "fused Q4_0", "experts [Q4tp]"];
+    let words = ["attention 5/1", "convolution of 37", "delta rule, 1", "Mamba-2, 1", "fused Q4_0", "experts [Q4tp]"];
     for_each_case(options, &words, |case, wgpu| case.check_invariance(&[wgpu]));
 
     for_each_case(like_hardware(options), &["long 8-bit cache", "linear Q4_K 130", "linear f16 37"], |case, wgpu| {

@@ -108,7 +108,7 @@ fn delta_net_projections(plan: &mut RandomPlan) -> Result<Value> {
     let second = project(plan, x, Codec::Q1_0, ROWS, Some(&transform))?;
     let small = project(plan, x, Codec::F16, ROWS, None)?;
     let weights = plan.vector(ROWS * TAPS, 0.0, 1.0);
-    let convolved = plan.builder.conv(first, Conv { taps: TAPS, weights })?;
+    let convolved = plan.builder.conv(first, Conv { taps: TAPS, weights, bias: None })?;
     let gated = plan.builder.mul(convolved, second)?;
     plan.builder.add(gated, small)
 }

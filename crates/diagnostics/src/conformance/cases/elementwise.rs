@@ -8,7 +8,7 @@ use lowbeam_plan::{Activation, ClampedSwiglu, Index, NormKind};
 pub fn cases() -> Vec<Case> {
     use Activation::*;
     let mut cases = Vec::new();
-    for activation in [Silu, GeluTanh, GeluErf, Sigmoid, Softplus, Softcap(5.0), Scale(0.3)] {
+    for activation in [Silu, GeluTanh, GeluErf, Sigmoid, Softplus, ReluSquared, Softcap(5.0), Scale(0.3)] {
         // At the wider spread, a careless exponential overflows.
         for spread in [4.0, 1e5] {
             cases.push(Case::of_ops(format!("rows {activation:?} within {spread}"), EXACT, move |plan| {

@@ -129,11 +129,14 @@ struct MoeBlock {
     top_k: usize,
     /// Whether the router has a sigmoid and a bias, in place of a softmax whose kept weights are normalised.
     sigmoid: bool,
+    /// Whether the experts are SwiGLU. Otherwise they have ReLU² and no gate.
+    is_gated: bool,
 }
 
 impl MoeBlock {
     fn case(self) -> Case {
-        let name = format!("experts {:?}, {} of {}", self.codecs, self.top_k, self.experts);
+        let suffix = if self.is_gated { "" } else { ", ungated" };
+        let name = format!("experts {:?}, {} of {}{suffix}", self.codecs, self.top_k, self.experts);
         Case::of_ops(name, block_tolerance(self.codecs[0]), move |plan| self.add_ops(plan))
     }
 
@@ -145,11 +148,15 @@ impl MoeBlock {
         let settings = Route { sigmoid, bias, normalize: !sigmoid, scale: 1.5, ..Route::softmax(top_k) };
         let route = plan.builder.route(scores, settings)?;
 
-        let gate = self.project(plan, x, route, intermediate_size)?;
-        let up = self.project(plan, x, route, intermediate_size)?;
-        let gate = plan.builder.activate(gate, Activation::Silu)?;
-        let gated = plan.builder.mul(gate, up)?;
-        let down = self.project(plan, gated, route, hidden_size)?;
+        let first = self.project(plan, x, route, intermediate_size)?;
+        let activated = if self.is_gated {
+            let up = self.project(plan, x, route, intermediate_size)?;
+            let gate = plan.builder.activate(first, Activation::Silu)?;
+            plan.builder.mul(gate, up)?
+        } else {
+            plan.builder.activate(first, Activation::ReluSquared)?
+        };
+        let down = self.project(plan, activated, route, hidden_size)?;
         let combined = plan.builder.combine(down, route)?;
         plan.builder.add(x, combined)
     }
@@ -165,11 +172,20 @@ impl MoeBlock {
 
 pub fn moe_cases() -> Vec<Case> {
     use Codec::*;
-    let usual = MoeBlock { codecs: &[], hidden_size: 64, intermediate_size: 96, experts: 5, top_k: 2, sigmoid: false };
+    let usual = MoeBlock {
+        codecs: &[],
+        hidden_size: 64,
+        intermediate_size: 96,
+        experts: 5,
+        top_k: 2,
+        sigmoid: false,
+        is_gated: true,
+    };
     let blocks = [
         MoeBlock { codecs: &[Bf16], hidden_size: 72, intermediate_size: 40, ..usual },
         MoeBlock { codecs: &[Q4tp], hidden_size: 128, intermediate_size: 64, experts: 16, top_k: 4, ..usual },
         MoeBlock { codecs: &[Q1, Q1t], ..usual },
+        MoeBlock { codecs: &[Q4_0], is_gated: false, ..usual },
         MoeBlock { codecs: &[Blr], hidden_size: 256, intermediate_size: 264, experts: 4, ..usual },
         MoeBlock { codecs: &[Q8TwoField], experts: 3, top_k: 3, sigmoid: true, ..usual },
         MoeBlock { codecs: &[Q4tp, Q8TwoField, Q2tp, F16, VbitRo], experts: 7, sigmoid: true, ..usual },

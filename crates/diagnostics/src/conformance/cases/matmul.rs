@@ -89,5 +89,5 @@ pub fn project_and_convolve(plan: &mut RandomPlan, matrix: Matrix, taps: usize) 
     let weight = plan.builder.named_weight(matrix, WeightRole::RecurrentInput, "qkv");
     let projected = plan.builder.linear(x, weight, None)?;
     let weights = plan.vector(channels * taps, 0.0, 1.0);
-    plan.builder.conv(projected, Conv { taps, weights })
+    plan.builder.conv(projected, Conv { taps, weights, bias: None })
 }

@@ -252,6 +252,7 @@ device_struct! {
         x: Address as "const float*",
         /// As `[channel][tap]`.
         weights: Address as "const float*",
+        bias: Address as "const float*",
         out: Address as "float*",
         /// The offset in bytes of this layer's state within a slot.
         state_start: u64 where Cuda,
@@ -261,20 +262,22 @@ device_struct! {
         activation: ActivationArgs,
     }
 
-    /// For `delta`, the gated delta rule with each head's norm and gate.
+    /// For `delta`, the gated delta rule or Mamba-2's scan, with each head's norm and gate.
     pub struct DeltaArgs as "Args" {
         batch: BatchArgs,
         /// Each row has all queries, then all keys, and then all values.
         qkv: Address as "const float*",
         /// The paper's `a`, as `[row][value head]`.
         decay_inputs: Address as "const float*",
-        /// The paper's `b`, whose sigmoid is β, as `[row][value head]`.
+        /// The paper's `b`, which gives β, as `[row][value head]`.
         beta_inputs: Address as "const float*",
         /// Multiplies the result.
         gate: Address as "const float*",
         /// For each value head. The logarithm of the decay is `decay · softplus(decay input + dt_bias)`.
         decay: Address as "const float*",
         dt_bias: Address as "const float*",
+        /// Mamba-2's `D`, for each value head.
+        skip: Address as "const float*",
         out: Address as "float*",
         /// The offset in bytes of this layer's state within a slot.
         state_start: u64 where Cuda,

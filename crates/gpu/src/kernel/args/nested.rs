@@ -20,6 +20,7 @@ device_enum! {
         Softcap as "SOFTCAP",
         Scale as "SCALE",
         Softplus as "SOFTPLUS",
+        ReluSquared as "RELU_SQUARED",
     }
 
     /// Which row of its input the elementwise kernel reads for each row that it writes.
@@ -189,6 +190,7 @@ impl From<Option<Activation>> for ActivationArgs {
             Some(Activation::GeluErf) => plain(ActivationCode::GeluErf),
             Some(Activation::Sigmoid) => plain(ActivationCode::Sigmoid),
             Some(Activation::Softplus) => plain(ActivationCode::Softplus),
+            Some(Activation::ReluSquared) => plain(ActivationCode::ReluSquared),
             Some(Activation::Softcap(constant)) => Self { kind: ActivationCode::Softcap, constant },
             Some(Activation::Scale(constant)) => Self { kind: ActivationCode::Scale, constant },
         }

@@ -103,11 +103,11 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         &Spec::Spread { width } => {
             define!(text, STREAM_COLS = width);
         }
-        &Spec::Conv { taps, .. } => {
-            define!(text, CONV_TAPS = taps, BLOCK_ROWS = schedule.tokens);
+        &Spec::Conv { taps, has_bias, .. } => {
+            define!(text, CONV_TAPS = taps, HAS_BIAS = has_bias, BLOCK_ROWS = schedule.tokens);
         }
-        &Spec::Delta { key_dim, value_dim, decoding, deterministic } => {
-            define!(text, KEY_DIM = key_dim, VALUE_DIM = value_dim);
+        &Spec::Delta { key_dim, value_dim, is_mamba2, decoding, deterministic } => {
+            define!(text, KEY_DIM = key_dim, VALUE_DIM = value_dim, MAMBA2 = is_mamba2);
             define!(text, CHUNK_TOKENS = if decoding { 1 } else { DELTA_CHUNK_TOKENS });
             // The chunked form rounds differently from the recurrent one, and its TF32 came with SM 8.0.
             define!(text, CHUNKED = !decoding && !deterministic && sm_arch >= 80);

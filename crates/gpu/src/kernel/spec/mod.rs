@@ -79,16 +79,18 @@ pub enum Spec {
     RopeTable,
     /// Applies a RoPE that is not fused into attention.
     Rope,
-    /// The causal convolution of a gated delta net.
+    /// The causal convolution.
     Conv {
         taps: usize,
+        has_bias: bool,
         /// Whether each span is one row.
         decoding: bool,
     },
-    /// The gated delta rule.
+    /// The gated delta rule, or Mamba-2's scan.
     Delta {
         key_dim: usize,
         value_dim: usize,
+        is_mamba2: bool,
         /// Whether each span is one row.
         decoding: bool,
         deterministic: bool,

@@ -44,11 +44,13 @@ impl Constants {
                 }
             }
             Spec::Spread { width } => constants.define("STREAM_COLS", width),
-            Spec::Conv { taps, .. } => {
+            Spec::Conv { taps, has_bias, .. } => {
+                constants.define("HAS_BIAS", has_bias);
                 constants.define("CONV_TAPS", taps);
                 constants.define("BLOCK_ROWS", schedule.tokens);
             }
-            Spec::Delta { key_dim, value_dim, decoding, .. } => {
+            Spec::Delta { key_dim, value_dim, is_mamba2, decoding, .. } => {
+                constants.define("MAMBA2", is_mamba2);
                 constants.define("DECODING", decoding);
                 constants.define("KEY_DIM", key_dim);
                 constants.define("VALUE_DIM", value_dim);

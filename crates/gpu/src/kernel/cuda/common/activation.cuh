@@ -9,6 +9,11 @@ INLINE float times_sigmoid(float factor, float x) {
     return __fmul_rn(factor, __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)));
 }
 
+// Returns ln(1 + e^x).
+INLINE float softplus(float x) {
+    return x > 20 ? x : log1pf(expf(x));
+}
+
 // KINDS has a bit for each kind of activation that can occur. The code for the others is left out.
 template <u32 KINDS = ALL_ACTIVATIONS>
 INLINE float activate(Activation activation, float x) {
@@ -27,7 +32,10 @@ INLINE float activate(Activation activation, float x) {
         return times_sigmoid(1.0f, x);
     }
     if (is(SOFTPLUS)) {
-        return x > 20 ? x : log1pf(expf(x));
+        return softplus(x);
+    }
+    if (is(RELU_SQUARED)) {
+        return x < 0 ? 0 : __fmul_rn(x, x);
     }
     if (is(SOFTCAP)) {
         return __fmul_rn(activation.constant, tanhf(x / activation.constant));

@@ -1,11 +1,11 @@
-// The causal depthwise convolution of a delta-net layer, with CONV_TAPS taps, and then an activation.
+// The causal depthwise convolution with CONV_TAPS taps, and with a bias if HAS_BIAS, and then an activation.
 //
 // The state is the last CONV_TAPS − 1 inputs, as [tap][channel]. Only a span's first block reads it, so that block also
 // updates it.
 //
 // Grid: x runs over blocks of BLOCK_ROWS rows of a span, and y over channels, a thread for each. When decoding,
 // BLOCK_ROWS is 1 and each span has one row.
-// Order: the taps in turn, from the oldest input on.
+// Order: the bias, and then the taps in turn, from the oldest input on.
 
 #include "common/activation.cuh"
 #include "common/batch.cuh"
@@ -37,6 +37,7 @@ KERNEL(THREADS, 1) {
     for (int tap = 0; tap < CONV_TAPS; tap++) {
         weights[tap] = args.weights[channel * CONV_TAPS + tap];
     }
+    const float bias = HAS_BIAS ? args.bias[channel] : 0;
     // `row` is negative, since it counts from the span's start.
     auto past_input = [&](int row) { return span.position ? state[(STATE_ROWS + row) * args.width] : 0; };
     if (first_row == 0) {
@@ -84,7 +85,7 @@ KERNEL(THREADS, 1) {
 
     UNROLL
     for (int i = 0; i < BLOCK_ROWS; i++) {
-        float sum = 0;
+        float sum = bias;
         UNROLL
         for (int tap = 0; tap < CONV_TAPS; tap++) {
             sum = fmaf(weights[tap], inputs[i + tap], sum);

@@ -1,4 +1,4 @@
-// The gated delta rule of a delta-net layer, and then each head's norm and gate.
+// The gated delta rule of a delta-net layer, or Mamba-2's scan, and then each head's norm and gate.
 //
 // Layout: a block keeps a head's state in its registers, as `delta_state.cuh` describes. A slot stores it in the same
 // order, as [value head][key tile][thread][4].
@@ -9,6 +9,7 @@
 //   KEY_DIM, VALUE_DIM  the dimensions of a head
 //   CHUNK_TOKENS        the tokens that are loaded together: 16, or 1 when decoding
 //   CHUNKED             whether a full chunk takes the form of `delta_chunk.cuh`
+//   MAMBA2              whether the update is Mamba-2's, which scales no keys and corrects no prediction
 
 #include "common/activation.cuh"
 #include "common/batch.cuh"
@@ -102,7 +103,7 @@ struct ChunkInputs {
     }
 
     // Writes the key and the query of the warp's token `n` to shared memory. The key is scaled to a length of 1, and
-    // the query to 1 / sqrt(KEY_DIM).
+    // the query to 1 / sqrt(KEY_DIM), but not for Mamba-2.
     INLINE void stage_key_and_query(Shared& memory, int n, u32 token, u32 lane) const {
         UNROLL
         for (int is_query = 0; is_query < 2; is_query++) {
@@ -112,7 +113,8 @@ struct ChunkInputs {
             for (int i = 0; i < LANE_KEY_DIMS; i++) {
                 sum_of_squares = fmaf(x[i], x[i], sum_of_squares);
             }
-            const float scale = rsqrtf((warp_reduce_sum(sum_of_squares) + 1e-6f) * (is_query ? KEY_DIM : 1));
+            const float scale =
+                MAMBA2 ? 1 : rsqrtf((warp_reduce_sum(sum_of_squares) + 1e-6f) * (is_query ? KEY_DIM : 1));
             UNROLL
             for (int i = 0; i < LANE_KEY_DIMS; i++) {
                 memory.keys_and_queries[16 * is_query + token][lane + 32 * i] = x[i] * scale;
@@ -122,9 +124,7 @@ struct ChunkInputs {
 
     // The last warp writes each token's decay and β to shared memory.
     INLINE void stage_decays(Shared& memory, u32 lane, float decay_rate, float dt_bias) const {
-        const float x = decay_input + dt_bias;
-        const float softplus = x > 20 ? x : log1pf(expf(x));
-        const float log_decay = decay_rate * softplus;
+        const float log_decay = decay_rate * softplus(decay_input + dt_bias);
         // A decay that forgets everything is capped, so that differences of the cumulative sum stay precise.
         float cumulative = log_decay < -40 ? -40 : log_decay;
         UNROLL
@@ -137,7 +137,7 @@ struct ChunkInputs {
         if (lane < 16) {
             memory.log_decays[lane] = log_decay;
             memory.cumulative_log_decays[lane] = cumulative;
-            memory.betas[lane] = times_sigmoid(1, beta_input);
+            memory.betas[lane] = MAMBA2 ? softplus(beta_input + dt_bias) : times_sigmoid(1, beta_input);
         }
     }
 };
@@ -166,6 +166,7 @@ KERNEL(THREADS, 1) {
     }
     const float decay_rate = args.decay[head.value_head];
     const float dt_bias = args.dt_bias[head.value_head];
+    const float skip = MAMBA2 ? args.skip[head.value_head] : 0;
     pdl_wait_and_trigger(args.batch);
 
     ChunkInputs inputs;
@@ -198,11 +199,11 @@ KERNEL(THREADS, 1) {
         }
         if (CHUNKED && token_count == 16) {
 #if CHUNKED
-            chunked_step(memory, state);
+            chunked_step(memory, state, skip);
 #endif
         } else {
             for (u32 token = 0; token < token_count; token++) {
-                recurrent_step(memory, state, token);
+                recurrent_step(memory, state, token, skip);
                 // A span of draft tokens is shorter than a chunk, and saves the state after each token but its last.
                 if (CHUNK_TOKENS > 1 && span.saved_states && token + 1 < token_count) {
                     head.store_state(state, saved_state(args.batch, span, token));

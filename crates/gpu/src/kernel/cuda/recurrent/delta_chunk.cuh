@@ -2,6 +2,7 @@
 //     Δ = (I + A)⁻¹ · β(V − E·K·S)      O = E·Q·S + (Q·Kᵀ ⊙ M)·Δ      S = E[last]·S + Kᵀ·M[last]·Δ
 // M[i][j] is the decay from token j to token i, and E[i] that from before the chunk. A is β(K·Kᵀ ⊙ M) below the
 // diagonal, and zero elsewhere. SM 7.5 lacks TF32, and must not even compile this.
+// For Mamba-2, Δ is simply β·V, and skip·V is added to O.
 
 #include "recurrent/delta_state.cuh"
 
@@ -31,7 +32,8 @@ INLINE float2 load_pair(const float* row, int tile, u32 t) {
 
 // Writes A and Q·Kᵀ ⊙ M to `overlaps`. Each half of each matrix is a task for one warp.
 INLINE void compute_overlaps(Shared& memory, u32 warp, u32 g, u32 t) {
-    for (u32 task = warp; task < 4; task += WARPS) {
+    // Mamba-2 needs no A.
+    for (u32 task = warp + (MAMBA2 ? 2 : 0); task < 4; task += WARPS) {
         const u32 of_queries = task / 2;
         const u32 half = task % 2;
         // Nearly orthogonal vectors cancel, and the norm magnifies what is left. So what TF32 misses is added back.
@@ -82,13 +84,13 @@ INLINE void invert_overlaps(Shared& memory) {
 }
 
 // Takes a whole chunk. The whole block must call this.
-INLINE void chunked_step(Shared& memory, State& state) {
+INLINE void chunked_step(Shared& memory, State& state, float skip) {
     const u32 warp = threadIdx.x / 32;
     const u32 g = threadIdx.x % 32 / 4;
     const u32 t = threadIdx.x % 4;
     compute_overlaps(memory, warp, g, t);
     __syncthreads();
-    if (warp == WARPS - 1) {
+    if (!MAMBA2 && warp == WARPS - 1) {
         invert_overlaps(memory);
     }
 
@@ -99,7 +101,7 @@ INLINE void chunked_step(Shared& memory, State& state) {
     UNROLL
     for (int k = 0; k < KEY_TILES; k++) {
         UNROLL
-        for (int n = 0; n < 4; n++) {
+        for (int n = MAMBA2 ? 2 : 0; n < 4; n++) {
             mma_tf32(products[n], state[k], load_pair(memory.keys_and_queries[8 * n + g], k, t));
         }
     }
@@ -108,14 +110,18 @@ INLINE void chunked_step(Shared& memory, State& state) {
     UNROLL
     for (int i = 0; i < 8; i++) {
         const float decay = __expf(memory.cumulative_log_decays[token(i)]);
-        products[i / 4][i % 4] = memory.betas[token(i)] * (value(i) - decay * products[i / 4][i % 4]);
+        if (MAMBA2) {
+            deltas[i / 4][i % 4] = memory.betas[token(i)] * value(i);
+        } else {
+            products[i / 4][i % 4] = memory.betas[token(i)] * (value(i) - decay * products[i / 4][i % 4]);
+        }
         products[2 + i / 4][i % 4] *= decay;
     }
     __syncthreads();
 
     // These give Δ and then O. Both overlaps are lower triangular, so a quarter of each is skipped.
     UNROLL
-    for (int n = 0; n < 2; n++) {
+    for (int n = 0; n < 2 && !MAMBA2; n++) {
         UNROLL
         for (int k = 0; k <= n; k++) {
             mma_tf32(deltas[n], products[k], load_pair(memory.overlaps[0][8 * n + g], k, t));
@@ -130,7 +136,7 @@ INLINE void chunked_step(Shared& memory, State& state) {
     }
     UNROLL
     for (int i = 0; i < 8; i++) {
-        value(i) = products[2 + i / 4][i % 4];
+        value(i) = MAMBA2 ? fmaf(skip, value(i), products[2 + i / 4][i % 4]) : products[2 + i / 4][i % 4];
         deltas[i / 4][i % 4] *= __expf(memory.cumulative_log_decays[15] - memory.cumulative_log_decays[token(i)]);
     }
 

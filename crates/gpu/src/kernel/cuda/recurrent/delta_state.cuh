@@ -30,7 +30,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must allot all of the sh
 
 // The recurrent form, for one token of the chunk:
 //     δ = β · (v − decay · kᵀS)      S = decay · S + k · δᵀ      o = qᵀS
-INLINE void recurrent_step(Shared& memory, State& state, u32 token) {
+// Mamba-2 has δ = β · v, and adds skip · v to the result.
+INLINE void recurrent_step(Shared& memory, State& state, u32 token, float skip) {
     const float2* key = (const float2*)memory.keys_and_queries[token] + threadIdx.x % 4;
     const float2* query = (const float2*)memory.keys_and_queries[16 + token] + threadIdx.x % 4;
     const float decay = expf(memory.log_decays[token]);
@@ -44,8 +45,10 @@ INLINE void recurrent_step(Shared& memory, State& state, u32 token) {
     }
     UNROLL
     for (int r = 0; r < 2; r++) {
-        deltas[r] = memory.betas[token]
-                    * fmaf(-decay, warp_reduce_sum<4>(predicted[2 * r] + predicted[2 * r + 1]), value[8 * r]);
+        const float error =
+            MAMBA2 ? value[8 * r]
+                   : fmaf(-decay, warp_reduce_sum<4>(predicted[2 * r] + predicted[2 * r + 1]), value[8 * r]);
+        deltas[r] = memory.betas[token] * error;
     }
     UNROLL
     for (int i = 0; i < 4 * KEY_TILES; i++) {
@@ -58,7 +61,7 @@ INLINE void recurrent_step(Shared& memory, State& state, u32 token) {
     for (int r = 0; r < 2; r++) {
         const float result = warp_reduce_sum<4>(results[2 * r] + results[2 * r + 1]);
         if (threadIdx.x % 4 == 0) {
-            value[8 * r] = result;
+            value[8 * r] = MAMBA2 ? fmaf(skip, value[8 * r], result) : result;
         }
     }
 }

@@ -46,7 +46,7 @@ pub fn check(schedule: &Schedule, spec: &Spec, target: &Target) -> Result<()> {
         Spec::Attention(attention) => attention::check(schedule, attention)?,
         Spec::StoreKv(attention) => attention::check_team(schedule, attention)?,
         Spec::Prepare { .. } | Spec::Elementwise { .. } => check_block_sum(threads)?,
-        &Spec::Conv { taps, decoding } => untuned::check_conv(schedule, taps, decoding)?,
+        &Spec::Conv { taps, decoding, .. } => untuned::check_conv(schedule, taps, decoding)?,
         _ => {
             let required = choose(spec, target)?.threads;
             ensure!(threads == required, "this kernel is written for {required} threads, not {threads}");

@@ -24,7 +24,7 @@ pub fn choose(spec: &Spec, target: &Target) -> Option<Schedule> {
             Schedule { resident: (768 / threads).clamp(1, 8), ..with_threads(threads) }
         }
         Spec::Expand => Schedule { resident: 4, ..with_threads(128) },
-        Spec::Conv { taps, decoding } => {
+        Spec::Conv { taps, decoding, .. } => {
             Schedule { tokens: if decoding { 1 } else { PREFILL_TOKENS.max(taps) }, ..with_threads(128) }
         }
         Spec::Delta { value_dim, .. } => with_threads(2 * value_dim.next_multiple_of(16)),

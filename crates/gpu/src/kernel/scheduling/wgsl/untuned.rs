@@ -13,7 +13,7 @@ const MIN_SAMPLE_THREADS: usize = 64;
 pub fn proposals(spec: &Spec, features: WgslFeatures) -> Vec<Schedule> {
     match *spec {
         Spec::StoreKv(_) => vec![with_threads(128), with_threads(32)],
-        Spec::Conv { taps, decoding } => {
+        Spec::Conv { taps, decoding, .. } => {
             vec![Schedule { tokens: if decoding { 1 } else { taps.max(8) }, ..with_threads(128) }]
         }
         Spec::Delta { value_dim, decoding, .. } => delta_proposals(value_dim, decoding, features),
@@ -49,7 +49,7 @@ pub fn check(schedule: &Schedule, spec: &Spec) -> Result<()> {
     let &Schedule { threads, tokens, splits, team, .. } = schedule;
     match *spec {
         Spec::StoreKv(_) => ensure!(team == TEAM, "a team must be {TEAM} threads"),
-        Spec::Conv { taps, decoding } => {
+        Spec::Conv { taps, decoding, .. } => {
             let allowed = if decoding { 1..=1 } else { taps.max(2)..=MAX_CONV_TOKENS };
             ensure!(
                 allowed.contains(&tokens),

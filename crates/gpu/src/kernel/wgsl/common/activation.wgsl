@@ -44,6 +44,9 @@ fn activate(kind: u32, constant: f32, x: f32) -> f32 {
         case SOFTPLUS: {
             return softplus(x);
         }
+        case RELU_SQUARED: {
+            return x * max(x, 0.0);
+        }
         case SOFTCAP: {
             return constant * tanh_by_sigmoid(x / constant);
         }

@@ -1,10 +1,10 @@
-// The causal depthwise convolution of a delta-net layer, with CONV_TAPS taps, and then an activation.
+// The causal depthwise convolution with CONV_TAPS taps, and with a bias if HAS_BIAS, and then an activation.
 //
 // Layout: the state is the last CONV_TAPS − 1 inputs, as [slot][tap][channel]. Only a span's first block reads it, so
 // that block also updates it.
 // Grid: x runs over blocks of BLOCK_ROWS rows of a span, and y over channels, a thread for each. When decoding,
 // BLOCK_ROWS is 1 and each span has one row, or none if it is past the step's.
-// Order: the taps in turn, from the oldest input on.
+// Order: the bias, and then the taps in turn, from the oldest input on.
 
 #include "common/activation.wgsl"
 #include "common/batch.wgsl"
@@ -42,6 +42,12 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     }
 
     var sums: array<f32, BLOCK_ROWS>;
+    #if HAS_BIAS
+        let bias = load_float(args.bias, channel);
+        #for i BLOCK_ROWS
+            sums[$i] = bias;
+        #end
+    #end
     for (var tap = 0u; tap < CONV_TAPS; tap++) {
         let weight = load_float(args.weights, channel * CONV_TAPS + tap);
         #for i BLOCK_ROWS

@@ -74,13 +74,18 @@ fn main_kernel(
     #end
 
     // The new state is `decay · S + key · update`, so its product with the query follows from those of the old one.
-    let scales = inverseSqrt((key_query_dots.xy + LENGTH_EPSILON) * vec2(1.0, f32(KEY_DIM)));
-    let key_scale = scales.x;
-    let query_scale = scales.y;
     let decay = exp(decay_rate * softplus(decay_input + dt_bias));
-    let beta = activate(SIGMOID, 0.0, beta_input);
-    let update = key_scale * beta * fma(-decay * key_scale, sums.x, value);
-    let result = fma(update, key_query_dots.z, decay * sums.y) * query_scale;
+    #if MAMBA2
+        let update = softplus(beta_input + dt_bias) * value;
+        let result = fma(load_float(args.skip, head), value, fma(update, key_query_dots.z, decay * sums.y));
+    #else
+        let scales = inverseSqrt((key_query_dots.xy + LENGTH_EPSILON) * vec2(1.0, f32(KEY_DIM)));
+        let key_scale = scales.x;
+        let query_scale = scales.y;
+        let beta = activate(SIGMOID, 0.0, beta_input);
+        let update = key_scale * beta * fma(-decay * key_scale, sums.x, value);
+        let result = fma(update, key_query_dots.z, decay * sums.y) * query_scale;
+    #end
     let exists = thread % SLICE_LANES < VALUE_DIM && span.row_count > 0u;
     #for i THREAD_VECTORS
         if exists && vector_$i < KEY_VECTORS {

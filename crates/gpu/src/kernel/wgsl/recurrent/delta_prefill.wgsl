@@ -67,41 +67,59 @@ fn main_kernel(
             let decay_rate = load_float(args.decay, head);
             let time_step = softplus(load_float(args.decay_inputs, head_index) + load_float(args.dt_bias, head));
             token_factors[4u * thread + DECAY] = exp(decay_rate * time_step);
-            token_factors[4u * thread + BETA] = activate(SIGMOID, 0.0, load_float(args.beta_inputs, head_index));
+            let beta_input = load_float(args.beta_inputs, head_index);
+            #if MAMBA2
+                token_factors[4u * thread + BETA] = softplus(beta_input + load_float(args.dt_bias, head));
+            #else
+                token_factors[4u * thread + BETA] = activate(SIGMOID, 0.0, beta_input);
+            #end
         }
         workgroupBarrier();
-        if thread < 2u * tokens {
-            // An even thread takes a key, and an odd one a query.
-            var squares = vec4<f32>();
-            for (var i = 0u; i < KEY_VECTORS; i++) {
-                let index = thread * KEY_VECTORS + i;
-                squares = fma(keys_and_queries[index], keys_and_queries[index], squares);
+        #if MAMBA2
+            let skip = load_float(args.skip, head);
+        #else
+            if thread < 2u * tokens {
+                // An even thread takes a key, and an odd one a query.
+                var squares = vec4<f32>();
+                for (var i = 0u; i < KEY_VECTORS; i++) {
+                    let index = thread * KEY_VECTORS + i;
+                    squares = fma(keys_and_queries[index], keys_and_queries[index], squares);
+                }
+                let squared_length = sum_of_four(squares) + LENGTH_EPSILON;
+                let scale = inverseSqrt(squared_length * select(1.0, f32(KEY_DIM), thread % 2u == 1u));
+                token_factors[thread / 2u * 4u + thread % 2u] = scale;
             }
-            let squared_length = sum_of_four(squares) + LENGTH_EPSILON;
-            let scale = inverseSqrt(squared_length * select(1.0, f32(KEY_DIM), thread % 2u == 1u));
-            token_factors[thread / 2u * 4u + thread % 2u] = scale;
-        }
-        workgroupBarrier();
+            workgroupBarrier();
+        #end
 
         // This is the recurrence.
         for (var token = 0u; token < tokens; token++) {
             let key_start = 2u * token * KEY_VECTORS;
             let query_start = (2u * token + 1u) * KEY_VECTORS;
             let decay = token_factors[4u * token + DECAY];
-            var state_dot_key = vec4<f32>();
             var result = vec4<f32>();
-            #for v KEY_VECTORS
-                state_dot_key = fma(state_$v, keys_and_queries[key_start + $v], state_dot_key);
+            #if MAMBA2
+                let value = values[token * THREADS + thread];
+                let update = vec4(token_factors[4u * token + BETA] * value);
+            #else
+                var state_dot_key = vec4<f32>();
+                #for v KEY_VECTORS
+                    state_dot_key = fma(state_$v, keys_and_queries[key_start + $v], state_dot_key);
+                #end
+                let scaled_beta = token_factors[4u * token] * token_factors[4u * token + BETA];
+                let scaled_decay = -decay * token_factors[4u * token];
+                let error = fma(scaled_decay, sum_of_four(state_dot_key), values[token * THREADS + thread]);
+                let update = vec4(scaled_beta * error);
             #end
-            let scaled_beta = token_factors[4u * token] * token_factors[4u * token + BETA];
-            let scaled_decay = -decay * token_factors[4u * token];
-            let error = fma(scaled_decay, sum_of_four(state_dot_key), values[token * THREADS + thread]);
-            let update = vec4(scaled_beta * error);
             #for v KEY_VECTORS
                 state_$v = fma(update, keys_and_queries[key_start + $v], state_$v * decay);
                 result = fma(state_$v, keys_and_queries[query_start + $v], result);
             #end
-            values[token * THREADS + thread] = sum_of_four(result) * token_factors[4u * token + 1u];
+            #if MAMBA2
+                values[token * THREADS + thread] = fma(skip, value, sum_of_four(result));
+            #else
+                values[token * THREADS + thread] = sum_of_four(result) * token_factors[4u * token + 1u];
+            #end
             // The state after each row but the last is saved, if the span asks for that.
             if span.saved_states > 0u && first_row + token + 1u < end_row && thread < VALUE_DIM {
                 let saved_slot = saved_state(span, first_row + token - span.first_row);
