@@ -151,6 +151,7 @@ pub(crate) mod tests {
             short_context: false,
             softcapped: false,
             has_sinks: false,
+            values_are_keys: false,
             int8_kv_cache: false,
             deterministic,
         })

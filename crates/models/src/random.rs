@@ -22,6 +22,7 @@ pub const SHAPES: &[&str] = &[
     "qwen3.5-35b-a3b",
     "qwen4-35b-a3b",
     "nemotron3-30b-a3b",
+    "glm-4.7-flash",
 ];
 
 /// The rank of Qwen4's gates.
@@ -88,6 +89,11 @@ pub fn random(shape: &str, codec: Codec) -> Result<Model> {
             "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856,
             "moe_shared_expert_intermediate_size": 3712, "routed_scaling_factor": 2.5,
             "vocab_size": 131_072, "max_position_embeddings": 262_144,
+        }),
+        "glm-4.7-flash" => json!({
+            "model_type": "glm4_moe_lite", "num_hidden_layers": 47, "hidden_size": 2048, "intermediate_size": 10_240,
+            "num_attention_heads": 20, "num_key_value_heads": 20, "n_routed_experts": 64, "moe_intermediate_size": 1536,
+            "vocab_size": 154_880, "max_position_embeddings": 202_752,
         }),
         _ => return Err(unknown("shape", shape, SHAPES)),
     };

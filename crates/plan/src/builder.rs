@@ -114,6 +114,7 @@ impl Builder {
     pub fn sparse_attention(&mut self, [q, k, v]: [Value; 3], selection: Value, attention: Attention) -> Result<Value> {
         ensure!(self.plan.sparsity_of(selection).is_some(), "sparse attention needs the result of an indexer");
         ensure!(attention.window.is_none(), "sparse attention cannot have a sliding window");
+        ensure!(!attention.values_are_keys, "sparse attention needs values of its own");
         let out = self.attention(q, k, v, attention)?;
         if let Op::Attention { selection: unset, .. } = &mut self.plan.nodes[out.0].op {
             *unset = Some(selection);
@@ -304,6 +305,7 @@ impl Builder {
         let Attention { heads, kv_heads, head_dim, value_dim, window, .. } = attention;
         ensure!(heads.is_multiple_of(kv_heads), "{heads} query heads cannot share {kv_heads} key/value heads");
         ensure!(window != Some(0), "a sliding window must hold at least one position");
+        ensure!(k == v || !attention.values_are_keys, "attention whose values are its keys cannot have other values");
         self.expect_width("the keys", k, kv_heads.saturating_mul(head_dim))?;
         self.expect_width("the values", v, kv_heads.saturating_mul(value_dim))?;
         let shape = self.expect_width("the queries", q, heads.saturating_mul(head_dim))?;
@@ -334,9 +336,8 @@ impl Builder {
 
     /// The rows that a route gives to its experts, and the number of experts.
     fn routed_shape(&self, route: Value) -> Result<(Shape, usize)> {
-        let Node { op: Op::Route { scores, route }, shape, .. } = &self.plan.nodes[route.0] else {
-            return Err(Error::new("experts need the result of a route"));
-        };
-        Ok((Shape { choices: Some(route.top_k), ..*shape }, self.shape(*scores).width))
+        let experts = self.plan.expert_count(route).ok_or_else(|| Error::new("experts need the result of a route"))?;
+        let shape = self.shape(route);
+        Ok((Shape { choices: Some(shape.width / 2), ..shape }, experts))
     }
 }

@@ -51,6 +51,8 @@ impl Op {
             Op::Mul { .. } => "Mul",
             Op::ClampedSwiglu { .. } => "ClampedSwiglu",
             Op::Slice { .. } => "Slice",
+            Op::Regroup { .. } => "Regroup",
+            Op::HeadRoute => "HeadRoute",
             Op::Route { .. } => "Route",
             Op::Experts { .. } => "Experts",
             Op::ExpertBias { .. } => "ExpertBias",
@@ -95,6 +97,7 @@ impl Op {
             }
             (Op::Activate { activation: a, .. }, Op::Activate { activation: b, .. }) => a == b,
             (Op::ClampedSwiglu { swiglu: a, .. }, Op::ClampedSwiglu { swiglu: b, .. }) => a == b,
+            (Op::Regroup { regroup: a, .. }, Op::Regroup { regroup: b, .. }) => a == b,
             (Op::Slice { start: a, .. }, Op::Slice { start: b, .. }) => a == b,
             (Op::Route { route: a, .. }, Op::Route { route: b, .. }) => {
                 *a == Route { bias: a.bias.clone(), expert_scales: a.expert_scales.clone(), ..*b }
@@ -104,6 +107,7 @@ impl Op {
             | (Op::Experts { .. }, Op::Experts { .. })
             | (Op::ExpertBias { .. }, Op::ExpertBias { .. })
             | (Op::StreamGate { .. }, Op::StreamGate { .. })
+            | (Op::HeadRoute, Op::HeadRoute)
             | (Op::Add { .. }, Op::Add { .. })
             | (Op::Mul { .. }, Op::Mul { .. })
             | (Op::Combine { .. }, Op::Combine { .. })

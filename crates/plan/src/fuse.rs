@@ -38,8 +38,16 @@ fn count_readers(plan: &Plan, reads: impl Iterator<Item = Value>) -> Vec<usize> 
     readers
 }
 
+/// An op's inputs. Keys that are also the values are read once, so that their RoPE can be fused.
+fn reads_of(op: &Op) -> Vec<Value> {
+    match *op {
+        Op::Attention { q, k, attention, .. } if attention.values_are_keys => vec![q, k],
+        _ => op.inputs(),
+    }
+}
+
 fn fuse_epilogues(plan: &Plan) -> Vec<Stage> {
-    let readers = count_readers(plan, plan.nodes().iter().flat_map(|node| node.op.inputs()));
+    let readers = count_readers(plan, plan.nodes().iter().flat_map(|node| reads_of(&node.op)));
     let mut is_needed = vec![false; plan.nodes().len()];
     // The host writes every input, so even one that nothing reads needs a buffer.
     let inputs = plan.named_inputs().map(|(_, value)| value);
@@ -132,7 +140,8 @@ impl StageMatcher<'_> {
             Op::Attention { q, k, v, attention, sinks, selection, .. } => {
                 let fits = norm.is_none() && activation.is_none() && plus.is_none();
                 let (q, k) = self.queries_and_keys(q, k, &attention);
-                let (v, v_norm) = self.before_head_norm(v, attention.value_dim);
+                let (v, v_norm) =
+                    if attention.values_are_keys { (k.x, None) } else { self.before_head_norm(v, attention.value_dim) };
                 let selection = selection.and_then(|selection| Some((selection, self.plan.sparsity_of(selection)?)));
                 fits.then_some(Stage::Attention(FusedAttention {
                     q,
@@ -166,6 +175,8 @@ impl StageMatcher<'_> {
             Op::ClampedSwiglu { gate, up, swiglu } => {
                 is_bare.then(|| Stage::ExpertEpilogue(self.clamped_swiglu(gate, up, swiglu)))
             }
+            Op::Regroup { x, tail, regroup } => is_bare.then_some(Stage::Regroup { x, tail, regroup, out }),
+            Op::HeadRoute => is_bare.then_some(Stage::HeadRoute { out }),
             Op::Slice { x, start } => is_bare.then_some(Stage::Slice { x, start, out }),
             Op::Spread { x, gates, scales } => {
                 let fits = norm.is_none() && activation.is_none() && times.is_none();

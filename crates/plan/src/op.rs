@@ -1,7 +1,7 @@
 //! The ops. Each reads values of `[rows, width]` f32 numbers and makes one. The reference back end defines them
 //! exactly.
 
-use crate::{Indexer, KvCache, KvCacheId, NgramTable, State, StreamNorm, Value, WeightId};
+use crate::{Indexer, KvCache, KvCacheId, NgramTable, Regroup, State, StreamNorm, Value, WeightId};
 use std::{num::NonZeroU32, sync::Arc};
 
 /// A small parameter, decoded to f32: a norm's weight, a bias, or a convolution's kernel.
@@ -117,6 +117,14 @@ pub enum Op {
         a: Value,
         b: Value,
     },
+    /// Copies heads. The result's shape says whether they lie side by side, or have a routed row each.
+    Regroup {
+        x: Value,
+        tail: Option<Value>,
+        regroup: Regroup,
+    },
+    /// A route that is the same for every token, and whose choice `h` is matrix `h`.
+    HeadRoute,
     /// The top-k routing of an MoE layer. A row holds `top_k` expert indices, best first, and then their weights.
     Route {
         scores: Value,
@@ -154,7 +162,8 @@ pub enum Op {
 macro_rules! inputs_of {
     ($op:expr) => {
         match $op {
-            Op::Input { .. } | Op::Embed { .. } | Op::NgramEmbed { .. } => vec![],
+            Op::Input { .. } | Op::Embed { .. } | Op::NgramEmbed { .. } | Op::HeadRoute => vec![],
+            Op::Regroup { x, tail, .. } => [x].into_iter().chain(tail).collect(),
             Op::Norm { x, .. }
             | Op::StreamNorm { x, .. }
             | Op::Linear { x, .. }
@@ -196,6 +205,8 @@ macro_rules! without_matrix {
             | Op::Mul { .. }
             | Op::ClampedSwiglu { .. }
             | Op::Slice { .. }
+            | Op::Regroup { .. }
+            | Op::HeadRoute
             | Op::Route { .. }
             | Op::ExpertBias { .. }
             | Op::Combine { .. }
@@ -265,6 +276,8 @@ impl Op {
             | Op::Mul { .. }
             | Op::ClampedSwiglu { .. }
             | Op::Slice { .. }
+            | Op::Regroup { .. }
+            | Op::HeadRoute
             | Op::Route { .. }
             | Op::Experts { .. }
             | Op::ExpertBias { .. }
@@ -350,6 +363,8 @@ pub struct Attention {
     pub window: Option<usize>,
     /// Replaces each scaled score by `softcap · tanh(score / softcap)`.
     pub softcap: Option<f32>,
+    /// Whether each key is its own value, as in multi-head latent attention (MLA). The KV cache then holds only keys.
+    pub values_are_keys: bool,
 }
 
 impl Attention {
@@ -358,9 +373,15 @@ impl Attention {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 
+    /// See [`KvCache::stored_value_dim`].
+    pub fn stored_value_dim(&self) -> usize {
+        self.kv_cache(KvCacheId(0)).stored_value_dim()
+    }
+
     /// The KV cache that such a layer needs.
     pub(crate) fn kv_cache(&self, id: KvCacheId) -> KvCache {
-        KvCache { id, kv_heads: self.kv_heads, key_dim: self.head_dim, value_dim: self.value_dim, window: self.window }
+        let Self { kv_heads, head_dim, value_dim, window, values_are_keys, .. } = *self;
+        KvCache { id, kv_heads, key_dim: head_dim, value_dim, values_are_keys, window }
     }
 }
 

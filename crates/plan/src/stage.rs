@@ -3,8 +3,8 @@
 //! Every op is also a stage by itself, with its optional parts left out. So fusion is only an optimisation.
 
 use crate::{
-    Activation, Attention, ClampedSwiglu, Conv, Delta, Index, Indexer, Norm, Rope, Route, Sparsity, StreamNorm, Value,
-    Vector, WeightId,
+    Activation, Attention, ClampedSwiglu, Conv, Delta, Index, Indexer, Norm, Regroup, Rope, Route, Sparsity,
+    StreamNorm, Value, Vector, WeightId,
 };
 
 /// One or more ops that a back end runs together. Fields that an [`Op`](crate::Op) has too mean the same here.
@@ -67,6 +67,15 @@ pub enum Stage {
     Slice {
         x: Value,
         start: usize,
+        out: Value,
+    },
+    Regroup {
+        x: Value,
+        tail: Option<Value>,
+        regroup: Regroup,
+        out: Value,
+    },
+    HeadRoute {
         out: Value,
     },
     Route {
@@ -178,6 +187,7 @@ pub struct AttentionInput {
 pub struct FusedAttention {
     pub q: AttentionInput,
     pub k: AttentionInput,
+    /// If the values are the keys, this is `k.x`, and the values take the norm and the RoPE of `k`.
     pub v: Value,
     /// The norm of each head of the values.
     pub v_norm: Option<Norm>,
@@ -214,9 +224,10 @@ impl Stage {
     /// The values that it reads.
     pub fn inputs(&self) -> Vec<Value> {
         let inputs = match self {
-            Stage::Input { .. } | Stage::Embed { .. } | Stage::NgramEmbed { .. } => vec![],
+            Stage::Input { .. } | Stage::HeadRoute { .. } | Stage::Embed { .. } | Stage::NgramEmbed { .. } => vec![],
             Stage::Spread(stage) => vec![Some(stage.x), stage.gates, stage.plus],
             Stage::Mix { x, gates, .. } => vec![Some(*x), *gates],
+            Stage::Regroup { x, tail, .. } => vec![Some(*x), *tail],
             Stage::StreamGate { a, b, .. } => vec![Some(*a), Some(*b)],
             Stage::SelectBlocks { q, k, .. } => vec![Some(*q), Some(*k)],
             Stage::Elementwise(stage) => vec![Some(stage.x), stage.times, stage.plus],
@@ -260,6 +271,8 @@ impl Stage {
             | Stage::Conv { out, .. }
             | Stage::Delta(FusedDelta { out, .. })
             | Stage::Slice { out, .. }
+            | Stage::Regroup { out, .. }
+            | Stage::HeadRoute { out }
             | Stage::Route { out, .. }
             | Stage::ExpertEpilogue(ExpertEpilogue { out, .. })
             | Stage::Combine { out, .. }

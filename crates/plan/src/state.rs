@@ -29,8 +29,17 @@ pub struct KvCache {
     pub kv_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
+    /// Whether the keys serve as the values too, which then take no room.
+    pub values_are_keys: bool,
     /// The number of positions that a query sees, if the layer has a sliding window.
     pub window: Option<usize>,
+}
+
+impl KvCache {
+    /// The numbers that a value takes beside its key.
+    pub fn stored_value_dim(&self) -> usize {
+        if self.values_are_keys { 0 } else { self.value_dim }
+    }
 }
 
 /// What one op keeps. All estimates and allocations of cache memory start from this.
@@ -69,7 +78,7 @@ impl State {
     /// The numbers that it holds, before any padding: for one position of a KV cache, and otherwise for one sequence.
     pub fn number_count(&self) -> usize {
         match *self {
-            Self::KvCache(cache) => cache.kv_heads * (cache.key_dim + cache.value_dim),
+            Self::KvCache(cache) => cache.kv_heads * (cache.key_dim + cache.stored_value_dim()),
             Self::IndexKeys { head_dim, .. } => head_dim,
             Self::ConvHistory { channels, positions } => channels * positions,
             Self::LinearAttention { heads, key_dim, value_dim } => heads * key_dim * value_dim,

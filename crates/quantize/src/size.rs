@@ -14,7 +14,7 @@ use lowbeam_codec::Codec;
 use lowbeam_error::ensure;
 use lowbeam_format::CmfWriter;
 use lowbeam_plan::Plan;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The squared error of a vbit row of 4 bits, over that of q4tp.
 const VBIT_4_ERROR: f64 = 0.93;
@@ -43,9 +43,12 @@ pub fn budget(size_so_far: u64, pending: &Pending, plan: &Plan, options: &Option
     let Some(size) = options.size else { return Ok(None) };
     let smallest_target = possible_targets()[0];
     let mut least_size = size_so_far;
+    // A matrix of one head, or one outside the plan as an MTP head's are, gets no sensitivity and so keeps its target.
+    let measured_ops = plan.nodes().iter().map(|node| &node.op).filter(|op| !plan.is_matmul_by_head(op));
+    let measured: BTreeSet<&str> =
+        measured_ops.flat_map(|op| op.weights()).map(|id| plan.weights()[id.0].name()).collect();
     for (name, matrix) in &pending.matrices {
-        // A matrix outside the plan, as an MTP head's are, gets no sensitivity and so keeps its target.
-        let is_measured = plan.weights().iter().any(|weight| weight.name() == name);
+        let is_measured = measured.contains(name.as_str());
         let target = if is_open(matrix, options) && is_measured { smallest_target } else { matrix.target };
         least_size += bytes_in_file(matrix, target);
     }

@@ -266,7 +266,15 @@ fn calibration_brings_every_family_nearer_to_its_original() {
     let scratch = Scratch::new();
     let text = sample_text(&scratch, 0);
     let dense = ["hf/qwen2", "hf/gemma3", "hf/qwen3_5", "gguf/llama-Q8_0.gguf"];
-    let sparse = ["hf/qwen3_moe", "hf/qwen3_5_moe", "hf/qwen4_exp", "hf/gemma4_moe", "hf/gpt_oss", "hf/nemotron_h_moe"];
+    let sparse = [
+        "hf/qwen3_moe",
+        "hf/qwen3_5_moe",
+        "hf/qwen4_exp",
+        "hf/gemma4_moe",
+        "hf/gpt_oss",
+        "hf/nemotron_h_moe",
+        "hf/deepseek_v3",
+    ];
     for model in dense.into_iter().chain(sparse) {
         let divergence_with = |args: &[&str]| {
             convert(fixture(model), &scratch, args).succeeds();

@@ -45,6 +45,7 @@ fn stage_name(plan: &Plan, stage: &Stage) -> String {
         Stage::Conv { .. } => "convolution",
         Stage::Delta(stage) => stage.delta.name(),
         Stage::Slice { .. } => "slice",
+        Stage::Regroup { .. } | Stage::HeadRoute { .. } => "heads",
         Stage::Route { .. } => "route",
         Stage::ExpertEpilogue(_) => "expert epilogue",
         Stage::Combine { .. } => "combine",

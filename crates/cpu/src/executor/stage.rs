@@ -55,6 +55,8 @@ impl CompiledStage {
             }
             Stage::Delta(stage) => context.delta_rule(stage, cache.layer(self.index), delta_mode),
             &Stage::Slice { x, start, out } => context.slice(x, start, out),
+            &Stage::Regroup { x, tail, regroup, out } => context.regroup(x, tail, regroup, out),
+            &Stage::HeadRoute { out } => context.head_route(out),
             Stage::Route { scores, route, out } => context.route(*scores, route, *out),
             Stage::ExpertEpilogue(stage) => context.expert_epilogue(stage),
             &Stage::Combine { x, route, plus, out } => context.combine(x, route, plus, out),

@@ -5,7 +5,7 @@ use crate::math::{activate, add_assign, clamped_swiglu, mul_assign, normalize, r
 use crate::simd::{LANES, Simd, vectorized};
 use crate::threads::{Scratch, task_range};
 use lowbeam_plan::{
-    Index, Rope, Route, Value, WeightId,
+    Index, Regroup, Rope, Route, Value, WeightId, fill_head_route,
     stage::{BiasedRows, Elementwise, ExpertEpilogue},
 };
 
@@ -78,6 +78,17 @@ impl<S: Simd> StageContext<'_, S> {
     pub fn slice(&mut self, x: Value, start: usize, out: Value) {
         let x = self.buffers.input(x);
         self.fill_rows(out, |_, row, y| y.copy_from_slice(&x.row(row)[start..][..y.len()]));
+    }
+
+    pub fn regroup(&mut self, x: Value, tail: Option<Value>, regroup: Regroup, out: Value) {
+        let buffers = self.buffers;
+        let x = buffers.input(x).data;
+        let tail = tail.map_or(&[][..], |tail| buffers.input(tail).data);
+        self.fill_rows(out, |_, row, y| regroup.fill_row(x, tail, row, y));
+    }
+
+    pub fn head_route(&mut self, out: Value) {
+        self.fill_rows(out, |_, _, y| fill_head_route(y));
     }
 
     pub fn expert_epilogue(&mut self, stage: &ExpertEpilogue) {

@@ -165,6 +165,7 @@ fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
         Spec::Unsort,
         Spec::Expand,
         Spec::ExpertEpilogue,
+        Spec::Regroup,
         Spec::Rope,
         Spec::Timestamp,
         Spec::Bandwidth,
@@ -185,6 +186,8 @@ fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
             (&[1, 64], true)
         } else if is_any(&["attention 8/2", "delta rule, 2 heads of 128"]) {
             (&[1, 512], true)
+        } else if is_any(&["latents, 20"]) {
+            (&[1], false)
         } else if is_any(&["basis in order, Q1_0"]) {
             (&[1, 64], false)
         } else if is_any(&["attention 6/1", "attention 2/2", "attention 3/1", "recurrent", "sparse 8/1", "streams 4x"])

@@ -77,6 +77,8 @@ fn some_cases_pass_on_hopper() {
         "rows of a clamped SwiGLU within 4",
         "recurrent Mamba-2, 1 groups of 20 and 3 heads of 27",
         "recurrent convolution of 150 by 4, with a bias",
+        "attention to latents, 3 heads of 75",
+        "experts as 5 heads of 37x45",
         "sparse 3/3 heads of 16, 2 blocks of 16",
     ];
     check(HOPPER, &named(&names), check_briefly);

@@ -286,6 +286,7 @@ fn repeat_attention(builder: &mut Builder, sizes: Sizes, repeats: usize) -> Resu
         scale: (HEAD_DIM as f32).powf(-0.5),
         window: None,
         softcap: None,
+        values_are_keys: false,
     };
     let mut x = random_input(builder, attention.heads * HEAD_DIM, 1)?;
     let k = random_input(builder, attention.kv_heads * HEAD_DIM, 2)?;

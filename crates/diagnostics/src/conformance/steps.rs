@@ -24,6 +24,7 @@ pub fn check_steps(backend: &dyn Backend) -> Result<()> {
             scale: 0.25,
             window: None,
             softcap: None,
+            values_are_keys: false,
         };
         plan.builder.attention(x, x, x, attention)
     })?;

@@ -57,8 +57,16 @@ impl EntryBuilder<'_> {
         let rope = Rope { head_dim, frequencies: vec![1.0; head_dim / 2].into(), magnitude: 1.0, temperature: None };
         let q = self.builder.rope(q, rope.clone())?;
         let k = self.builder.rope(k, rope)?;
-        let attention =
-            Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale: 1.0, window: None, softcap: None };
+        let attention = Attention {
+            heads,
+            kv_heads,
+            head_dim,
+            value_dim: head_dim,
+            scale: 1.0,
+            window: None,
+            softcap: None,
+            values_are_keys: false,
+        };
         Ok(self.builder.attention(q, k, v, attention)?)
     }
 }

@@ -29,6 +29,7 @@ fn plan(window: Option<usize>, is_recurrent: bool) -> Result<Plan> {
             scale: 0.3,
             window,
             softcap: None,
+            values_are_keys: false,
         };
         let attended = builder.attention(x, x, x, attention)?;
         x = builder.add(x, attended)?;

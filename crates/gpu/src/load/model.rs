@@ -214,7 +214,7 @@ fn region_bytes(plan: &Plan, state: &State) -> usize {
         State::KvCache(cache) => {
             // A block has the keys and values of one head at 16 positions.
             let blocks = cache.kv_heads * PAGE_TOKENS / 16;
-            blocks * AttentionSpec::block_bytes_of(cache.key_dim, plan.has_int8_kv_cache())
+            blocks * AttentionSpec::block_bytes_of(cache.key_dim, cache.values_are_keys, plan.has_int8_kv_cache())
         }
         State::IndexKeys { head_dim, .. } => size_of::<f32>() * PAGE_TOKENS * head_dim,
         State::ConvHistory { channels, positions } => size_of::<f32>() * channels * positions,

@@ -128,6 +128,8 @@ impl LoadedStage {
             | Stage::StreamGate { .. }
             | Stage::Rope { .. }
             | Stage::Slice { .. }
+            | Stage::Regroup { .. }
+            | Stage::HeadRoute { .. }
             | Stage::Combine { .. }
             | Stage::Gather { .. }
             | Stage::MtpHidden { .. } => {}

@@ -60,7 +60,11 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
     let window = fused.attention.window;
     let queries = head_source(lowering, &fused.q, loaded.norm);
     let keys = head_source(lowering, &fused.k, loaded.key_norm);
-    let values = HeadSourceArgs { x: lowering.address(fused.v), cos_sin: 0, norm: loaded.value_norm };
+    let values = if layer.values_are_keys {
+        keys
+    } else {
+        HeadSourceArgs { x: lowering.address(fused.v), cos_sin: 0, norm: loaded.value_norm }
+    };
     let (start, page_bytes) = lowering.cache_start_and_bytes();
     let kv_cache = KvCacheArgs { start, page_bytes, kv_heads: layer.kv_heads, windowed: window.is_some() };
     if !layer.stores_kv(lowering.profile()) {
@@ -117,6 +121,7 @@ fn attention_spec(lowering: &Lowering, fused: &FusedAttention) -> AttentionSpec 
         short_context: is_short && !lowering.deterministic,
         softcapped: attention.softcap.is_some(),
         has_sinks: fused.sinks.is_some(),
+        values_are_keys: attention.values_are_keys,
         int8_kv_cache: lowering.model.plan.has_int8_kv_cache(),
         deterministic: lowering.deterministic,
     }

@@ -4,15 +4,17 @@ use super::context::Lowering;
 use super::launch::Scratch;
 use super::transform;
 use crate::kernel::Spec;
-use crate::kernel::args::{ElementwiseArgs, EmbedArgs, ExpertEpilogueArgs, Gather, NormArgs, SampleArgs};
+use crate::kernel::args::{ElementwiseArgs, EmbedArgs, ExpertEpilogueArgs, Gather, NormArgs, RegroupArgs, SampleArgs};
 use crate::load::{LoadedStage, bank_of};
 use lowbeam_plan::stage::{Elementwise, ExpertEpilogue};
-use lowbeam_plan::{Index, Result, Value, WeightId};
+use lowbeam_plan::{Index, Regroup, Result, Value, WeightId};
 
 /// The columns that a thread of `embed` decodes.
 const EMBED_THREAD_COLS: usize = 32;
 /// The columns that a thread of `expert_epilogue` takes.
 const EPILOGUE_THREAD_COLS: usize = 4;
+/// The numbers that a thread of `regroup` takes.
+const REGROUP_THREAD_COLS: usize = 4;
 /// The size of what a block of `sample` finds in its slice of a row.
 const SAMPLE_SUMMARY_BYTES: usize = 16;
 
@@ -102,6 +104,33 @@ fn launch_elementwise(
     };
     let grid = [lowering.tokens(stage.out) * choices, shape.width.div_ceil(block_cols), 1];
     lowering.launch(name, Spec::Elementwise { block_cols }, args, |_| grid)
+}
+
+pub fn regroup(lowering: &mut Lowering, x: Value, tail: Option<Value>, regroup: Regroup, out: Value) -> Result<()> {
+    let inputs = RegroupArgs {
+        x: lowering.address(x),
+        tail: lowering.address_or_null(tail),
+        x_dim: regroup.x_dim,
+        x_start: regroup.start,
+        tail_dim: regroup.tail_dim,
+        ..RegroupArgs::default()
+    };
+    launch_regroup(lowering, "regroup", inputs, out)
+}
+
+/// The same kernel writes the route of heads, when it has no input.
+pub fn head_route(lowering: &mut Lowering, out: Value) -> Result<()> {
+    launch_regroup(lowering, "head route", RegroupArgs::default(), out)
+}
+
+fn launch_regroup(lowering: &mut Lowering, name: &str, inputs: RegroupArgs, out: Value) -> Result<()> {
+    let shape = lowering.plan.shape(out);
+    let width = shape.choices.unwrap_or(1) * shape.width;
+    let tokens = lowering.tokens(out);
+    let args = RegroupArgs { batch: lowering.batch(), out: lowering.address(out), width, ..inputs };
+    lowering.launch(name, Spec::Regroup, args, |schedule| {
+        [tokens, width.div_ceil(REGROUP_THREAD_COLS * schedule.threads), 1]
+    })
 }
 
 pub fn expert_epilogue(lowering: &mut Lowering, loaded: &LoadedStage, stage: &ExpertEpilogue) -> Result<()> {

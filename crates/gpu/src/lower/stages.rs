@@ -63,6 +63,8 @@ fn lower_stage(lowering: &mut Lowering, loaded: &LoadedStage) -> Result<()> {
         Stage::Elementwise(stage) => rows::elementwise(lowering, stage, loaded.norm),
         Stage::Gather { x, out } => rows::gather(lowering, *x, Gather::Outputs, *out),
         Stage::Slice { x, start, out } => rows::slice(lowering, *x, *start, *out),
+        Stage::Regroup { x, tail, regroup, out } => rows::regroup(lowering, *x, *tail, *regroup, *out),
+        Stage::HeadRoute { out } => rows::head_route(lowering, *out),
         Stage::MtpHidden { x, out } => rows::gather(lowering, *x, Gather::MtpHidden, *out),
         Stage::Projections(fused) => matmul::projections(lowering, loaded, fused),
         Stage::Rope { x, rope, out } => attention::rope(lowering, *x, rope, *out),

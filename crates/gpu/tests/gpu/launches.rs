@@ -226,6 +226,17 @@ fn the_layers_of_published_shapes_launch_as_the_tiny_ones_do() {
     }
 }
 
+#[test]
+fn latent_attention_of_real_widths_decodes_in_thirteen_launches() {
+    let attention = "gemv gemv elementwise regroup regroup gemv regroup regroup attention regroup gemv regroup gemv";
+    let plan = lowbeam_models::random("glm-4.7-flash", Codec::Q1).unwrap().plan;
+    for target in [CUDA, WGSL] {
+        let loaded = first_layer(&plan, target);
+        assert_launches(&loaded, decode(), &format!("{attention} | gemv gemv"));
+        assert!(loaded.kernels(&prefill()).contains(&"store_kv"));
+    }
+}
+
 /// The last layer gathers the rows whose logits are wanted before its feed-forward block, so a prefill ends in GEMVs.
 #[test]
 fn a_whole_step_adds_the_embedding_the_lm_head_and_sampling() {

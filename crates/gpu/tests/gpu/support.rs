@@ -158,6 +158,7 @@ fn kernel_name(spec: &Spec) -> &'static str {
         Spec::Route { .. } => "route",
         Spec::Sort { .. } => "sort",
         Spec::Transform { .. } => "transform",
+        Spec::Regroup => "regroup",
         Spec::ExpertEpilogue => "expert_epilogue",
         Spec::Combine => "combine",
         Spec::Sample => "sample",

@@ -84,6 +84,8 @@ pub fn kernels(target: &Target) -> Vec<Source> {
         ("attention 2/2", &[1, 512], ALSO_DETERMINISTIC),
         ("recurrent delta rule, 1", &[1, 512], ALSO_DETERMINISTIC),
         ("attention 3/1", &[1], FAST),
+        ("latents, 3", &[1], FAST),
+        ("experts as 5 heads", &[1], FAST),
         ("rows of a clamped SwiGLU", &[1], FAST),
         ("sparse 8/1", &[1, 512], FAST),
         ("streams 4x", &[1], FAST),

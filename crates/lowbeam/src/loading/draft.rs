@@ -92,7 +92,9 @@ impl Draft {
 fn expert_bytes_per_token(plan: &Plan) -> usize {
     let mut bytes = 0;
     for node in plan.nodes() {
-        if let Op::Experts { weights, .. } = &node.op {
+        if let Op::Experts { weights, .. } = &node.op
+            && !plan.is_matmul_by_head(&node.op)
+        {
             // All experts of an op have the same size.
             let expert_bytes = plan.weights()[weights[0].0].stored_bytes();
             bytes += expert_bytes * node.shape.choices.unwrap_or(1);

@@ -45,7 +45,7 @@ fn a_crowd_in_a_small_cache_gets_the_tokens_and_logprobs_of_lone_runs() {
         let prompt: Vec<u32> = (0..70 + number).map(|position| if position < 66 { position } else { number }).collect();
         model.complete_ids(&prompt, &warm(70).logprobs(2)).unwrap()
     };
-    for family in ["llama", "gemma3", "gemma4", "qwen3_5", "qwen4_moe"] {
+    for family in ["llama", "gemma3", "gemma4", "deepseek_v3", "qwen3_5", "qwen4_moe"] {
         let roomy = load(Model::builder(), family);
         let small = load(Model::builder().cache_tokens(640), family);
         let crowd: Vec<Generation> = (0..32).map(|number| start(&small, number)).collect();

@@ -28,11 +28,13 @@ fn each_kind_of_draft_leaves_the_answers_as_they_are() {
         (&hybrid, Draft::Auto, None),
         (&fixture("draft_head/qwen4_mtp"), Draft::Auto, None),
         (&fixture("draft_head/glm4_moe_mtp"), Draft::Auto, None),
+        (&fixture("draft_head/glm4_moe_lite_mtp"), Draft::Auto, None),
         (&llama, Draft::Lookup, Some("lora/llama-plain")),
         (&llama, Draft::Model(hybrid.clone()), None),
         (&fixture("hf/gemma4"), Draft::Lookup, Some("lora/gemma4-plain")),
         (&fixture("hf/gpt_oss"), Draft::Lookup, None),
         (&fixture("hf/nemotron_h"), Draft::Lookup, Some("lora/nemotron_h-plain")),
+        (&fixture("hf/deepseek_v3"), Draft::Lookup, Some("lora/deepseek_v3-plain")),
         (&fixture("hf/qwen3_5"), Draft::Model(hybrid.clone()), Some("lora/qwen3_5-plain")),
     ];
     for (path, draft, skill) in cases {

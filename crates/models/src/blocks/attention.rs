@@ -118,7 +118,8 @@ pub fn attention(model: &mut ModelBuilder, x: Value, args: &AttentionArgs) -> Re
     let key_rope = args.rope.as_ref().map(RopeArgs::for_keys);
     let q = normalize_and_rotate(model, q, Q_NORM, args.rope.as_ref(), args)?;
     let k = normalize_and_rotate(model, k, K_NORM, key_rope.as_ref(), args)?;
-    let attention = Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap };
+    let attention =
+        Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap, values_are_keys: false };
     let sinks = args.has_sinks.then(|| model.weights.vector(SINKS, VectorKind::Bias, heads, Channels::Plain));
     let mut y = match selection {
         Some(selection) => model.plan.sparse_attention([q, k, v], selection, attention)?,

@@ -245,7 +245,16 @@ impl Gemma4 {
         let is_local = self.is_local[layer];
         let args = if is_local { &self.local_attention } else { &self.config.attention };
         let AttentionArgs { heads, kv_heads, head_dim, scale, window, softcap, .. } = *args;
-        let attention = Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap };
+        let attention = Attention {
+            heads,
+            kv_heads,
+            head_dim,
+            value_dim: head_dim,
+            scale,
+            window,
+            softcap,
+            values_are_keys: false,
+        };
         let hidden = model.dimensions.hidden;
         let spec = |name, heads: usize| MatrixSpec::new(name, heads * head_dim, hidden).bias(args.qkv_bias);
         let q_spec = spec(Q_PROJ, heads);

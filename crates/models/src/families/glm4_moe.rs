@@ -42,8 +42,7 @@ fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architect
     let mut decoder = gguf::partly_rotary_decoder(config, weights)?;
     decoder.attention.qk_norm = weights.any_layer_has(decoder.dimensions.layers, Q_NORM).then_some(decoder.layer.norm);
     let mut moe = gguf::sigmoid_moe(config, false)?;
-    let has_shared_experts = config.count("expert_shared_count", MAX_EXPERTS)? > 0;
-    moe.shared_expert = has_shared_experts.then_some(SharedExpertArgs::ungated(None));
+    moe.shared_expert = gguf::shared_experts(config)?;
     let dense_layers = config.count("leading_dense_block_count", MAX_LAYERS)?;
     Ok(Box::new(Mixtral { config: decoder, moe, dense_layers }))
 }

@@ -1,5 +1,6 @@
 //! The model families. Each file has one family's config, its tensor names, and its forward pass.
 
+mod deepseek_v3;
 mod gemma2;
 mod gemma3;
 mod gemma4;
@@ -61,6 +62,8 @@ pub const ALL: &[Family] = &[
     muse_glimmer::MUSE_GLIMMER,
     laguna::LAGUNA,
     glm4_moe::GLM4_MOE,
+    deepseek_v3::DEEPSEEK_V3,
+    deepseek_v3::GLM4_MOE_LITE,
     minimax_m2::MINIMAX_M2,
     lfm2::LFM2,
     lfm2::LFM2_MOE,

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::blocks::attention::{O_PROJ, Q_PROJ, QKV_PROJ};
 use crate::blocks::mamba2::{CONV_BIAS, OUT_PROJ};
 use crate::blocks::mlp::{DOWN_PROJ, UP_PROJ};
-use crate::blocks::{AttentionArgs, LayerSet, Mamba2Args, MoeArgs, NormArgs};
+use crate::blocks::{AttentionArgs, LayerSet, Mamba2Args, MoeArgs, NormArgs, SharedExpertArgs};
 use crate::builder::Dimensions;
 use crate::config::Config;
 use crate::limits::*;
@@ -132,6 +132,11 @@ pub fn mamba2(config: &Config, weights: &Weights, decoder: &DecoderConfig) -> Re
         projection_bias: weights.any_layer_has_bias(layers, OUT_PROJ),
         epsilon: decoder.layer.norm.epsilon,
     })
+}
+
+/// Reads whether there are shared experts, which act as one whose result is simply added.
+pub fn shared_experts(config: &Config) -> Result<Option<SharedExpertArgs>> {
+    Ok((config.count("expert_shared_count", MAX_EXPERTS)? > 0).then_some(SharedExpertArgs::ungated(None)))
 }
 
 /// A size for each layer, from a key that lists them or gives one for all.

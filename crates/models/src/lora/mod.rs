@@ -185,12 +185,25 @@ fn read_adapter(file: &mut AdapterFile, record: &MatrixRecord) -> Result<Option<
     {
         return permute(pair.whole([*total_rows, shape[1]])?, Channels::Plain, Some(rows)).map(Some);
     }
+    if let Some(Container::Head { key, rows, total_rows, is_transposed }) = &record.container
+        && let Some(pair) = file.pair(*key)?
+    {
+        let columns = if *is_transposed { shape[0] } else { shape[1] };
+        let adapter = pair.slice([*total_rows, columns], rows.clone())?;
+        return if *is_transposed { transpose(adapter).map(Some) } else { Ok(Some(adapter)) };
+    }
     if let (Some(Container::Experts { key }), Some(expert)) = (&record.container, record.key.expert)
         && let Some(pair) = file.pair(*key)?
     {
         return pair.of_expert(expert, shape).map(Some);
     }
     file.pair(record.key)?.map(|pair| pair.whole(shape)).transpose()
+}
+
+/// The adapter of a matrix's transpose.
+fn transpose(Adapter { down, up, scale }: Adapter) -> Result<Adapter> {
+    let transposed = |matrix: Matrix| Tensor::view(matrix.name().to_owned(), matrix, None)?.matrix()?.transposed();
+    Ok(Adapter { down: transposed(up)?, up: transposed(down)?, scale })
 }
 
 /// The number of the channels that a layout may permute.

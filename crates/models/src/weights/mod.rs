@@ -2,6 +2,7 @@
 //! shape, and records all that it hands out.
 
 mod biased_experts;
+mod head_matrices;
 mod layout;
 mod projection;
 mod record;
@@ -9,6 +10,7 @@ mod source;
 mod stored;
 
 pub use biased_experts::BiasedExperts;
+pub use head_matrices::HeadMatrixSpec;
 pub use layout::{Channels, Layer, Layout, Name, TensorKey, ValueHeads};
 pub use projection::{MatrixSpec, Projection};
 pub use record::{Container, MatrixRecord, Parameter, Record, VectorKind, VectorRecord};
@@ -220,22 +222,8 @@ impl<'a> Weights<'a> {
     }
 
     /// One matrix of `[rows, columns]` for each of `count` experts, whether the file stores them apart or packed.
-    pub fn experts(
-        &mut self,
-        names: ExpertNames,
-        count: usize,
-        [rows, columns]: [usize; 2],
-    ) -> Result<Vec<Projection>> {
-        let mut taken = Vec::new();
-        if let Some(packed) = self.stored_packing(names) {
-            taken.extend(self.take_packed(packed, count, [rows, columns])?.into_iter().map(Taken::part));
-        } else {
-            for expert in 0..count {
-                let key = TensorKey { expert: Some(expert), ..self.key(names.single) };
-                let tensor = self.take_tensor(key, WeightRole::Projection, &[rows, columns])?;
-                taken.push(Taken { matrix: tensor.matrix()?, bias: None, whole_tensor: Some(tensor) });
-            }
-        }
+    pub fn experts(&mut self, names: ExpertNames, count: usize, shape: [usize; 2]) -> Result<Vec<Projection>> {
+        let taken = self.take_experts(names, count, shape)?;
         self.record_experts(names, taken)
     }
 
@@ -291,6 +279,20 @@ impl<'a> Weights<'a> {
         let columns = tensor.matrix()?.cols();
         ensure!(Some(&columns) == shape.last(), "tensor {} must have shape {shape:?}", tensor.name());
         Ok(tensor)
+    }
+
+    fn take_experts(&mut self, names: ExpertNames, count: usize, [rows, columns]: [usize; 2]) -> Result<Vec<Taken>> {
+        let mut taken = Vec::new();
+        if let Some(packed) = self.stored_packing(names) {
+            taken.extend(self.take_packed(packed, count, [rows, columns])?.into_iter().map(Taken::part));
+        } else {
+            for expert in 0..count {
+                let key = TensorKey { expert: Some(expert), ..self.key(names.single) };
+                let tensor = self.take_tensor(key, WeightRole::Projection, &[rows, columns])?;
+                taken.push(Taken { matrix: tensor.matrix()?, bias: None, whole_tensor: Some(tensor) });
+            }
+        }
+        Ok(taken)
     }
 
     /// Takes a tensor that packs a matrix of `[rows, columns]` for each expert, and undoes any transposition.

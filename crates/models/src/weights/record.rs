@@ -41,6 +41,8 @@ pub enum Container {
     Fused { key: TensorKey, rows: Range<usize>, total_rows: usize },
     /// Projections of one input, whose rows are interleaved. The matrix is `rows` among `total_rows`.
     Interleaved { key: TensorKey, rows: Arc<[usize]>, total_rows: usize },
+    /// The matrices of all heads of latent attention. The matrix is `rows` among `total_rows`, or their transpose.
+    Head { key: TensorKey, rows: Range<usize>, total_rows: usize, is_transposed: bool },
     /// The same matrix of every expert, as `[experts, rows, columns]`.
     Experts { key: TensorKey },
 }

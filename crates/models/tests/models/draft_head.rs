@@ -32,6 +32,7 @@ fn the_head_gives_the_recorded_logits_in_every_format() {
 #[test]
 fn so_does_a_head_that_is_stored_as_a_last_layer() {
     assert_recorded_logits("draft_head/glm4_moe_mtp");
+    assert_recorded_logits("draft_head/glm4_moe_lite_mtp");
 }
 
 #[test]

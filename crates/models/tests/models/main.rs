@@ -9,6 +9,7 @@ mod fixtures;
 mod gemma_and_gpt_oss;
 mod hadamard;
 mod headers;
+mod latent_attention;
 mod ollama;
 mod options;
 mod plans;

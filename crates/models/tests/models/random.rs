@@ -8,7 +8,7 @@ use lowbeam_models::{SHAPES, TINY_FAMILIES, random, random_tiny};
 fn shapes_have_the_published_number_of_weights() {
     // In millions, with the embedding.
     for (shape, expected) in
-        SHAPES.iter().zip([596, 8190, 30_532, 26_893, 8190, 25_232, 20_908, 34_659, 35_134, 31_577])
+        SHAPES.iter().zip([596, 8190, 30_532, 26_893, 8190, 25_232, 20_908, 34_659, 35_134, 31_577, 29_943])
     {
         let model = random(shape, Codec::Q4_0).unwrap();
         let weights: usize = model.plan.weights().iter().map(|matrix| matrix.rows() * matrix.cols()).sum();

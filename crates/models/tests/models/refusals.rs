@@ -160,6 +160,8 @@ const ONE_OF_EACH: &[&str] = &[
     "hf/muse_glimmer",
     "hf/laguna",
     "hf/glm4_moe",
+    "hf/deepseek_v3",
+    "gguf/deepseek_v3-bf16",
     "hf/lfm2_moe",
     "gguf/lfm3-bf16",
     "gguf/laguna-bf16",

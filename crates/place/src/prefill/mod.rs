@@ -131,7 +131,9 @@ fn find_blocks(
         );
         let runs_on_every_token = plan.shape(stage.outputs()[0]).rows == Rows::Tokens;
         let is_allowed = allowed_stages.is_none_or(|allowed| allowed[index]);
-        is_stateless && runs_on_every_token && is_allowed && prefill.takes(plan, stage)
+        // The matmuls of heads lie between stages that the main device keeps, and are too small to be worth the trip.
+        let is_by_head = stage.inputs().into_iter().any(|input| plan.is_head_route(input));
+        is_stateless && !is_by_head && runs_on_every_token && is_allowed && prefill.takes(plan, stage)
     };
     let indices: Vec<usize> = (0..dataflow.model_stage_count).filter(can_offload).collect();
     let runs = indices.chunk_by(|&a, &b| a + 1 == b).map(|run| run[0]..run[0] + run.len());

@@ -33,9 +33,10 @@ pub struct Sections {
 impl Sections {
     pub fn new(plan: &Plan, stages: &[Stage]) -> Self {
         let layer_count = plan.layer_count();
+        let chooses_experts = |route| !plan.is_head_route(route);
         let section_of = |stage: &Stage| {
             let is_routed = matches!(stage, Stage::ExpertEpilogue(_) | Stage::Combine { .. })
-                || matches!(stage, Stage::Projections(projections) if projections.route.is_some());
+                || matches!(stage, Stage::Projections(projections) if projections.route.is_some_and(chooses_experts));
             match plan.section(stage.outputs()[0]) {
                 Section::Embedding => StageSection { section: EMBEDDING, is_experts: false },
                 Section::Layer(layer) => StageSection { section: layer + 1, is_experts: is_routed },

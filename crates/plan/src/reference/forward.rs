@@ -6,7 +6,7 @@ use super::math::{normalize, rotate};
 use super::matmul::LoadedPlan;
 use super::recurrent::{RecurrentStates, convolve, delta_rule, ngram_rows};
 use super::streams::{gate_streams, mix, normalize_streams, spread};
-use crate::{Index, KvCacheId, Op, Step, Value};
+use crate::{Index, KvCacheId, Op, Step, Value, fill_head_route};
 use std::collections::HashMap;
 
 /// Activations by value, each as `[rows, width]`.
@@ -167,6 +167,10 @@ impl Forward<'_> {
                 self.all(gate).iter().zip(self.all(up)).map(|(&gate, &up)| swiglu.apply(gate, up)).collect()
             }
             Op::Slice { x, start } => by_rows(&|row, y| y.copy_from_slice(&self.row(x, row)[start..][..shape.width])),
+            Op::Regroup { x, tail, regroup } => {
+                by_rows(&|row, y| regroup.fill_row(self.all(x), tail.map_or(&[], |tail| self.all(tail)), row, y))
+            }
+            Op::HeadRoute => by_rows(&|_, y| fill_head_route(y)),
             Op::Route { scores, ref route } => by_rows(&|row, y| route.choose(self.row(scores, row), y)),
             Op::Experts { x, route, ref weights } => by_rows(&|row, y| {
                 let top_k = shape.choices.unwrap_or(1);

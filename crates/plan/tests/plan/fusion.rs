@@ -25,6 +25,8 @@ fn describe(stage: &Stage) -> String {
         }
         Stage::Rope { .. } => "rope".into(),
         Stage::Slice { .. } => "slice".into(),
+        Stage::Regroup { .. } => "regroup".into(),
+        Stage::HeadRoute { .. } => "head-route".into(),
         Stage::Route { .. } => "route".into(),
         Stage::Gather { .. } => "gather".into(),
         Stage::MtpHidden { .. } => "mtp-hidden".into(),

@@ -23,6 +23,7 @@ pub const ATTENTION: Attention = Attention {
     scale: 0.35,
     window: None,
     softcap: None,
+    values_are_keys: false,
 };
 
 pub fn rms_norm(len: usize) -> Norm {

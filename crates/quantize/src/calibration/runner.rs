@@ -105,11 +105,14 @@ impl<'a> BlockRunner<'a> {
         (0..weights.len()).find(|&index| self.plan.role(WeightId(index)) == role).map(|index| weights[index].name())
     }
 
-    /// The inputs of a block's matrices, in running order.
+    /// The inputs of a block's matrices, in running order. Those of latent attention's heads are not calibrated.
     pub fn linear_inputs(&self, block: Block) -> Vec<LinearInput<'a>> {
         let mut readers_by_input: BTreeMap<(Value, Option<Expert>), Vec<Reader>> = BTreeMap::new();
         for node in block.input.0 + 1..=block.output.0 {
             let op = &self.plan.nodes()[node].op;
+            if self.plan.is_matmul_by_head(op) {
+                continue;
+            }
             for (index, weight) in op.weights().iter().enumerate() {
                 let expert = match op {
                     Op::Experts { route, .. } => Some(Expert { route: *route, index }),

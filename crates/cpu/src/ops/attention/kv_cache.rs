@@ -5,7 +5,7 @@
 //!
 //! 1. the 64 scales of the keys, and the 64 of the values
 //! 2. the keys, as `[4 tiles of positions][key_dim][16]`
-//! 3. the values, as `[tiles of value_dim][64 positions][16]`
+//! 3. the values, as `[tiles of value_dim][64 positions][16]`, unless they are the keys
 
 use crate::gemm::Element;
 use crate::math::QuantScale;
@@ -25,6 +25,9 @@ pub trait KvVector: Element + Send + Sync {
     /// `level` must lie within `±MAX_LEVEL`.
     fn set(&mut self, lane: usize, level: i16);
 
+    /// Lane `j` of vector `i` becomes lane `i` of vector `j`.
+    fn transpose(square: [Self; LANES]) -> [Self; LANES];
+
     /// The room that one head takes in a page, in these units.
     #[inline(always)]
     fn head_len(key_dim: usize, value_dim: usize) -> usize {
@@ -41,6 +44,20 @@ macro_rules! impl_kv_vector {
             fn set(&mut self, lane: usize, level: i16) {
                 self[lane] = level as $type;
             }
+
+            #[inline(always)]
+            fn transpose(mut square: [Self; LANES]) -> [Self; LANES] {
+                // Each round interleaves the two halves of all 256 numbers, which compilers turn into shuffles.
+                for _ in 0..LANES.ilog2() {
+                    let before = square;
+                    let (first, second) = before.as_flattened().split_at(LANES * LANES / 2);
+                    let pairs = square.as_flattened_mut().as_chunks_mut::<2>().0;
+                    for ((pair, &first), &second) in pairs.iter_mut().zip(first).zip(second) {
+                        *pair = [first, second];
+                    }
+                }
+                square
+            }
         }
     };
 }
@@ -50,7 +67,7 @@ impl_kv_vector!(i8);
 /// The bytes that one layer takes in a page.
 pub fn kv_cache_bytes(plan: &Plan, cache: &KvCache) -> usize {
     fn bytes_in<V: KvVector>(cache: &KvCache) -> usize {
-        cache.kv_heads * V::head_len(cache.key_dim, cache.value_dim) * size_of::<V>()
+        cache.kv_heads * V::head_len(cache.key_dim, cache.stored_value_dim()) * size_of::<V>()
     }
     if plan.has_int8_kv_cache() { bytes_in::<[i8; LANES]>(cache) } else { bytes_in::<[i16; LANES]>(cache) }
 }
@@ -69,11 +86,23 @@ impl<'a, V: KvVector> HeadPage<'a, V> {
         let (scales, levels) = head.split_at(V::SCALE_VECTORS);
         let (key_scales, value_scales) = cast_slice(scales).split_at(PAGE_TILES);
         let (keys, values) = levels.split_at(PAGE_TILES * key_dim);
+        let value_scales = if values.is_empty() { key_scales } else { value_scales };
         Self { key_scales, value_scales, keys, values }
+    }
+
+    /// Lays the keys out as values: one tile of their dimensions, for the tiles of positions that `out` has room for.
+    #[inline(always)]
+    pub fn keys_as_values(&self, tile: usize, out: &mut [V]) {
+        let keys_by_tile = self.keys.chunks(self.keys.len() / PAGE_TILES);
+        for (keys, out) in keys_by_tile.zip(out.as_chunks_mut::<LANES>().0) {
+            let dimensions = &keys[tile * LANES..];
+            *out = V::transpose(std::array::from_fn(|index| dimensions.get(index).copied().unwrap_or(V::zeroed())));
+        }
     }
 }
 
-/// Quantises a key and a value into one head of a page. `offset` is their position within the page.
+/// Quantises a key and a value into one head of a page. `offset` is their position within the page. `value` is
+/// empty if the key serves as the value.
 #[inline(always)]
 pub fn store<S: Simd, V: KvVector>(simd: S, head: &mut [V], offset: usize, key: &[f32], value: &[f32]) {
     let (scales, levels) = head.split_at_mut(V::SCALE_VECTORS);

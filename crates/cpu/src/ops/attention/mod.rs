@@ -117,8 +117,8 @@ struct AttentionLayer<'a, S, V> {
 impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
     fn new<'c: 'a>(context: &StageContext<'c, S>, stage: &'a FusedAttention, cache: LayerCache<'a>) -> Self {
         let StageContext { simd, step, buffers, .. } = *context;
-        let Attention { heads, kv_heads, head_dim, value_dim, .. } = stage.attention;
-        let head_len = V::head_len(head_dim, value_dim);
+        let Attention { heads, kv_heads, head_dim, .. } = stage.attention;
+        let head_len = V::head_len(head_dim, stage.attention.stored_value_dim());
         Self { simd, stage, step, buffers, cache, gqa_group: heads / kv_heads, head_len, vector: PhantomData }
     }
 
@@ -171,7 +171,8 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
         queries: &mut [f32],
     ) {
         let Self { simd, stage, step, buffers, gqa_group, .. } = *self;
-        let Attention { head_dim, value_dim, .. } = stage.attention;
+        let head_dim = stage.attention.head_dim;
+        let value_dim = stage.attention.stored_value_dim();
         let (query_transform, key_transform) = rope.transforms(stage, step);
         let q = buffers.input(stage.q.x);
         let k = buffers.input(stage.k.x);
@@ -193,7 +194,9 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
                         query_transform.apply(simd, row, x, y);
                     }
                     key_transform.apply(simd, row, k.head(row, block.kv_head, head_dim), key);
-                    normalize(simd, stage.v_norm.as_ref(), v.head(row, block.kv_head, value_dim), value);
+                    if !stage.attention.values_are_keys {
+                        normalize(simd, stage.v_norm.as_ref(), v.head(row, block.kv_head, value_dim), value);
+                    }
                     let offset = step.spans[block.span].position_of(row) % PAGE_TOKENS;
                     kv_cache::store(simd, head, offset, key, value);
                 }

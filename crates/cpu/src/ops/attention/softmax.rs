@@ -69,8 +69,35 @@ pub fn attend_page<S: Simd>(
 
     let first = visible_to_any.start;
     let weights = Lhs { data: &scores.as_flattened()[first..], stride: PAGE_TOKENS, rows: query_count };
+    if attention.values_are_keys {
+        return sum_weighted_keys(simd, weights, page, visible_to_any, partials, partial_len);
+    }
     let values = Rhs { data: &page.values[first..], stride: PAGE_TOKENS, tiles: partial_len - 1 };
     gemm(simd, weights, values, visible_to_any.len(), partials, partial_len);
+}
+
+/// Multiplies the weights of some positions of a page by their keys, which it transposes a few tiles at a time.
+fn sum_weighted_keys<S: Simd, V: KvVector>(
+    simd: S,
+    weights: Lhs,
+    page: &HeadPage<V>,
+    positions: Range<usize>,
+    partials: &mut [Lanes],
+    partial_len: usize,
+) {
+    const TILES_AT_ONCE: usize = 4;
+    let all_tiles = partial_len - 1;
+    let mut transposed = [[V::zeroed(); PAGE_TOKENS]; TILES_AT_ONCE];
+    for first_tile in (0..all_tiles).step_by(TILES_AT_ONCE) {
+        let tiles = TILES_AT_ONCE.min(all_tiles - first_tile);
+        vectorized!(simd, {
+            for (tile, out) in (first_tile..).zip(&mut transposed[..tiles]) {
+                page.keys_as_values(tile, &mut out[..positions.end.next_multiple_of(LANES)]);
+            }
+        });
+        let values = Rhs { data: &transposed.as_flattened()[positions.start..], stride: PAGE_TOKENS, tiles };
+        gemm(simd, weights, values, positions.len(), &mut partials[first_tile..], partial_len);
+    }
 }
 
 /// Turns one query's dot products with the stored keys into the weights of the stored values, and sets its statistics.

@@ -4,6 +4,7 @@ use super::tolerance::{EXACT, HALF, TIES};
 use crate::conformance::Case;
 use crate::conformance::random_plan::RandomPlan;
 use crate::conformance::script::LONG;
+use lowbeam_codec::Codec;
 use lowbeam_plan::{Attention, Indexer, NormKind, Result, Rope, Sparsity, Temperature, Value};
 use std::num::NonZeroU32;
 
@@ -50,7 +51,7 @@ impl Layer {
     fn attention(&self) -> Attention {
         let Self { heads, kv_heads, head_dim, window, softcap, .. } = *self;
         let scale = (head_dim as f32).powf(-0.5);
-        Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap }
+        Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap, values_are_keys: false }
     }
 
     fn queries(&self, plan: &mut RandomPlan) -> Result<Value> {
@@ -161,6 +162,36 @@ pub fn temperature_cases() -> Vec<Case> {
         let v = layer.values(plan)?;
         plan.builder.attention(q, k, v, layer.attention())
     })]
+}
+
+/// Attention whose values are its keys. The first case has the sizes of GLM-4.7-Flash.
+pub fn latent_cases() -> Vec<Case> {
+    let case = |heads: usize, head_dim: usize, rotary_dim: usize| {
+        Case::of_ops(format!("attention to latents, {heads} heads of {head_dim}"), HALF, move |plan| {
+            let layer = Layer { rotary_dim: Some(rotary_dim), ..Layer::new(heads, 1, head_dim) };
+            let q = layer.queries(plan)?;
+            let k = layer.keys(plan)?;
+            plan.builder.attention(q, k, k, Attention { values_are_keys: true, ..layer.attention() })
+        })
+    };
+    vec![case(20, 576, 64), case(3, 75, 6)]
+}
+
+/// Heads that are split off, multiplied by a matrix each, and joined with others. The first case has as many heads as
+/// DeepSeek V3.
+pub fn head_matmul_cases() -> Vec<Case> {
+    let case = |heads: usize, start: usize, [rows, cols]: [usize; 2]| {
+        Case::of_ops(format!("experts as {heads} heads of {rows}x{cols}"), HALF, move |plan| {
+            let x = plan.input(heads * (start + cols), 1.0)?;
+            let front = plan.input(heads * 3, 1.0)?;
+            let weights = (0..heads).map(|_| plan.weight(Codec::F16, rows, cols)).collect::<Result<_>>()?;
+            let route = plan.builder.head_route(heads)?;
+            let split = plan.builder.split_heads(x, heads, start)?;
+            let multiplied = plan.builder.experts(split, route, weights)?;
+            plan.builder.join_heads(front, Some(multiplied), heads)
+        })
+    };
+    vec![case(128, 0, [16, 32]), case(5, 7, [37, 45])]
 }
 
 pub fn shared_cache_cases() -> Vec<Case> {

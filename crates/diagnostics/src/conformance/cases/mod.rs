@@ -52,6 +52,8 @@ pub fn cases() -> Vec<Case> {
         attention::unequal_rope_cases(),
         attention::temperature_cases(),
         attention::shared_cache_cases(),
+        attention::latent_cases(),
+        attention::head_matmul_cases(),
         host_values::cases(),
         basis::cases(),
         attention::sparse_cases(),

@@ -17,6 +17,7 @@ fn originals() -> impl Iterator<Item = Case> {
         feed_forward::moe_cases(),
         elementwise::cases(),
         attention::layer_cases(),
+        attention::latent_cases(),
         recurrent::cases(),
         models::cases(),
     ];
@@ -47,6 +48,7 @@ pub fn int8_kv_cache_cases() -> Vec<Case> {
         "attention 2/1",
         "attention 2/2",
         "attention 4/1",
+        "attention to latents",
     ];
     let mut cases = Vec::new();
     for case in select(originals(), &layers) {
@@ -61,7 +63,14 @@ pub fn int8_kv_cache_cases() -> Vec<Case> {
 
 /// Attention over so many keys that a back end splits them.
 pub fn long_cases() -> Vec<Case> {
-    let layers = ["attention 8/2", "attention 6/1", "attention 16/2", "attention 4/1", "8-bit cache, attention 9/3"];
+    let layers = [
+        "attention 8/2",
+        "attention 6/1",
+        "attention 16/2",
+        "attention 4/1",
+        "8-bit cache, attention 9/3",
+        "attention to latents, 3",
+    ];
     let chosen = select(originals().chain(int8_kv_cache_cases()), &layers);
     chosen.into_iter().map(|case| Case { name: format!("long {}", case.name), scripts: &LONG, ..case }).collect()
 }
@@ -88,6 +97,7 @@ pub fn skill_cases() -> Vec<Case> {
         "model qwen3_5 bf16",
         "model gemma4 bf16",
         "model gpt_oss bf16",
+        "model deepseek_v3 bf16",
     ];
     for case in select(originals(), &with_both_kinds) {
         cases.push(Case { name: format!("skills of both kinds of {}", case.name), skills: skills::mixed, ..case });

@@ -410,6 +410,20 @@ device_struct! {
         limit: f32,
     }
 
+    /// For `regroup`, which copies heads, or without `x` writes the route of heads.
+    pub struct RegroupArgs as "Args" {
+        batch: BatchArgs,
+        x: Address as "const float*",
+        tail: Address as "const float*",
+        out: Address as "float*",
+        /// The numbers of the result that each token has.
+        width: usize,
+        /// The size of a head of `x`, and the first of its numbers that is copied.
+        x_dim: usize,
+        x_start: usize,
+        tail_dim: usize,
+    }
+
     /// For `combine`, the weighted sum of the experts' results.
     pub struct CombineArgs as "Args" {
         batch: BatchArgs,

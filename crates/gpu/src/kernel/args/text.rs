@@ -64,6 +64,7 @@ pub fn declaration_of(spec: &Spec, language: Language) -> &'static Declaration {
         Spec::Sort { .. } => kernels::SortArgs::DECLARATION,
         Spec::Transform { .. } => kernels::TransformArgs::DECLARATION,
         Spec::Unsort => kernels::UnsortArgs::DECLARATION,
+        Spec::Regroup => kernels::RegroupArgs::DECLARATION,
         Spec::ExpertEpilogue => kernels::ExpertEpilogueArgs::DECLARATION,
         Spec::Combine => kernels::CombineArgs::DECLARATION,
         Spec::Sample => kernels::SampleArgs::DECLARATION,

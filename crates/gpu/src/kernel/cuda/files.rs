@@ -18,6 +18,7 @@ const FILES: &[(&str, &str)] = files![
     "attention/attention_shape.cuh",
     "attention/head_vector.cuh",
     "attention/kv_cache.cuh",
+    "attention/regroup.cu",
     "attention/rope.cu",
     "attention/rope_table.cu",
     "attention/sparse.cuh",

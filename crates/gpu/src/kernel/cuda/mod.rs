@@ -72,6 +72,7 @@ fn template_of(spec: &Spec) -> &'static str {
         Spec::Route { .. } => "moe/route.cu",
         Spec::Sort { .. } => "moe/sort.cu",
         Spec::Transform { .. } => "transform.cu",
+        Spec::Regroup => "attention/regroup.cu",
         Spec::ExpertEpilogue => "moe/expert_epilogue.cu",
         Spec::Combine => "moe/combine.cu",
         Spec::Sample => "sampling/sample.cu",
@@ -127,6 +128,7 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         | Spec::RopeTable
         | Spec::Rope
         | Spec::Sort { .. }
+        | Spec::Regroup
         | Spec::ExpertEpilogue
         | Spec::Combine
         | Spec::Mix
@@ -153,6 +155,7 @@ fn define_heads(text: &mut String, attention: &AttentionSpec, schedule: &Schedul
         ROPE_PAIRS = attention.rope_pairs,
         HEAD_LANES = schedule.team,
         KV_INT8 = attention.int8_kv_cache,
+        VALUES_ARE_KEYS = attention.values_are_keys,
     );
 }
 

@@ -57,6 +57,7 @@ fn attention(decoding: bool) -> Spec {
         short_context: false,
         softcapped: false,
         has_sinks: false,
+        values_are_keys: false,
         int8_kv_cache: false,
         deterministic: false,
     })

@@ -21,6 +21,8 @@ pub struct AttentionSpec {
     pub short_context: bool,
     pub softcapped: bool,
     pub has_sinks: bool,
+    /// Whether the KV cache holds only keys, which serve as the values too.
+    pub values_are_keys: bool,
     /// Whether the KV cache holds 8-bit integers, and not f16.
     pub int8_kv_cache: bool,
     /// Whether a row's bits must not depend on the rest of the batch.
@@ -53,13 +55,15 @@ impl AttentionSpec {
 
     /// The bytes of 16 positions of one head in the KV cache.
     pub fn block_bytes(&self) -> usize {
-        Self::block_bytes_of(self.head_dim, self.int8_kv_cache)
+        Self::block_bytes_of(self.head_dim, self.values_are_keys, self.int8_kv_cache)
     }
 
-    /// The same for any head: 16 keys and 16 values, each with a scale of 4 bytes.
-    pub fn block_bytes_of(head_dim: usize, int8_kv_cache: bool) -> usize {
+    /// The same for any head: 16 keys and 16 values, each with a scale of 4 bytes. Values that are the keys have
+    /// only that scale.
+    pub fn block_bytes_of(head_dim: usize, values_are_keys: bool, int8_kv_cache: bool) -> usize {
         let number_bytes = if int8_kv_cache { 1 } else { 2 };
-        let vector_bytes = number_bytes * head_dim.next_multiple_of(16) + 4;
-        2 * 16 * vector_bytes
+        let vector_bytes = number_bytes * head_dim.next_multiple_of(16);
+        let vectors = if values_are_keys { 1 } else { 2 };
+        16 * (vectors * vector_bytes + 2 * 4)
     }
 }

@@ -106,6 +106,8 @@ pub enum Spec {
     Route { experts: usize, groups: Option<ExpertGroups> },
     /// Groups a MoE layer's rows by expert, for the GEMM.
     Sort { experts: usize },
+    /// Copies heads between a token's row and routed rows, or writes the route of heads.
+    Regroup,
     /// Adds the experts' biases to their results, and may apply a clamped SwiGLU.
     ExpertEpilogue,
     /// Adds up the weighted results of each token's experts.

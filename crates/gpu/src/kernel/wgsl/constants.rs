@@ -79,6 +79,7 @@ impl Constants {
             | Spec::Rope
             | Spec::RopeTable
             | Spec::Elementwise { .. }
+            | Spec::Regroup
             | Spec::ExpertEpilogue
             | Spec::Combine
             | Spec::Mix
@@ -290,6 +291,7 @@ impl Constants {
         self.define("HEAD_DIM", attention.head_dim);
         self.define("PADDED_DIM", attention.padded_dim());
         self.define("KV_INT8", attention.int8_kv_cache);
+        self.define("VALUES_ARE_KEYS", attention.values_are_keys);
         self.define("ROPE_PAIRS", attention.rope_pairs);
         self.define("BLOCK_HEADS", block_heads);
         // In one round, each of a team's 16 threads takes 4 dimensions.

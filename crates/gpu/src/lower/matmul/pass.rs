@@ -8,7 +8,7 @@ use crate::lower::context::Lowering;
 use crate::lower::launch::Scratch;
 use crate::lower::transform;
 use lowbeam_plan::stage::FusedProjections;
-use lowbeam_plan::{Op, Plan, Value};
+use lowbeam_plan::{Plan, Value};
 use std::collections::BTreeSet;
 
 /// A pass, in the bucket that is being lowered.
@@ -189,8 +189,8 @@ pub fn weight_blocks(schedule: &Schedule) -> usize {
 }
 
 fn routing_of(plan: &Plan, route: Value) -> Option<Routing> {
-    let Op::Route { scores, route } = &plan.nodes()[route.0].op else { return None };
-    Some(Routing { experts: plan.shape(*scores).width, top_k: route.top_k })
+    // A row of the route has the experts, and then their weights.
+    Some(Routing { experts: plan.expert_count(route)?, top_k: plan.shape(route).width / 2 })
 }
 
 /// Split-K for the GEMV of one row: the slices into which it cuts the columns, for the next pass to add up. blr's inner

@@ -9,7 +9,7 @@
 // block that has them all or else by the last of the splits to finish.
 //
 // Constants:
-//   HEAD_DIM, ROPE_PAIRS, HEAD_LANES, KV_INT8
+//   HEAD_DIM, ROPE_PAIRS, HEAD_LANES, KV_INT8, VALUES_ARE_KEYS
 //                        See `head_vector.cuh` and `kv_cache.cuh`.
 //   GQA_GROUP            the query heads of each KV head
 //   DECODING             A block's queries are of one row. Unless SPARSE, that row is a whole span, and this kernel

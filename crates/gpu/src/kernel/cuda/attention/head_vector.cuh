@@ -120,7 +120,9 @@ struct HeadVector {
         if (!block) {
             return;
         }
-        store(is_value ? block->values : block->keys, index);
+        if (!VALUES_ARE_KEYS || !is_value) {
+            store(is_value ? block->values : block->keys, index);
+        }
         if (threadIdx.x % HEAD_LANES != 0) {
             return;
         }

@@ -5,6 +5,8 @@
 //
 // With KV_INT8 each number is a byte instead: whole 127ths of the vector's greatest magnitude, plus 128. The bytes
 // reach the tensor cores as the subnormal f16 numbers byte · 2^−24, so they need no conversion.
+//
+// With VALUES_ARE_KEYS a value has no numbers of its own, but only its exponent.
 
 #include "common/math.cuh"
 #include "common/mma.cuh"
@@ -69,8 +71,15 @@ using KvVectors = F16Vectors;
 
 // 16 positions of one KV head.
 struct KvBlock {
+#if VALUES_ARE_KEYS
+    union {
+        KvVectors keys;
+        KvVectors values;
+    };
+#else
     KvVectors keys;
     KvVectors values;
+#endif
     // The stored numbers are always finite. If a key or its value was not, the key's scale is NaN.
     float key_scales[16];
     // The base-2 logarithms of the values' scales.

@@ -154,7 +154,12 @@ fn main_kernel(
                 #end
                 #for pair VALUE_PAIRS
                     let value_word_$k_$pair = min((lane + $pair * PAGE_TOKENS) >> KV_INT8, KV_WORDS - 1u);
-                    let value_$k_$pair = kv_cache[value_start_$k + value_word_$k_$pair];
+                    #if VALUES_ARE_KEYS
+                        let key_piece_$k_$pair = value_word_$k_$pair / 4u * PAGE_TOKENS + 16u * quarter + $k;
+                        let value_$k_$pair = kv_cache[page + 4u * key_piece_$k_$pair + value_word_$k_$pair % 4u];
+                    #else
+                        let value_$k_$pair = kv_cache[value_start_$k + value_word_$k_$pair];
+                    #end
                 #end
             #end
             let key_scale = bitcast<f32>(kv_cache[page + SCALES_START + slot]) * args.scale;

@@ -146,7 +146,7 @@ fn store_to_cache(thread: u32, page: u32, slot: u32) {
         let words = select(vec4<u32>(), rounded, max_abs < INFINITY_BITS);
         if team % 2u == 0u {
             kv_cache_vectors[page / 4u + piece * PAGE_TOKENS + slot] = words;
-        } else {
+        } else if VALUES_ARE_KEYS == 0u {
             #for i 4
                 kv_cache[page + VALUES_START + slot * KV_WORDS + 4u * piece + $i] = words[$i];
             #end

@@ -2,7 +2,7 @@
 //
 // A page has PAGE_TOKENS positions. A KV head's share of it holds, in order:
 // - the keys, as [piece of 16 bytes][position], so that neighbouring threads load neighbouring keys;
-// - the values, as [position][dimension];
+// - the values, as [position][dimension], but with VALUES_ARE_KEYS there are none;
 // - an f32 scale for each key, and then one for each value.
 //
 // A vector is f16 within ±256, so that it cannot overflow. With KV_INT8 each number is a signed byte instead: whole
@@ -22,7 +22,7 @@ const KV_WORDS = PADDED_DIM / (2u + 2u * KV_INT8);
 const KV_PIECES = KV_WORDS / 4u;
 // These count words from the start of a KV head's share of a page.
 const VALUES_START = PAGE_TOKENS * KV_WORDS;
-const SCALES_START = 2u * VALUES_START;
+const SCALES_START = (2u - VALUES_ARE_KEYS) * VALUES_START;
 
 // Looks a position up in the span's block table. Returns the first word of a KV head's share of its page.
 fn find_page(span: Span, kv_head: u32, position: u32) -> u32 {
