@@ -39,8 +39,10 @@ fn store_output(row: u32, query_head: u32, dim: u32, merged: SoftmaxState) {
     let index = (row * args.kv_cache.kv_heads * GQA_GROUP + query_head) * HEAD_DIM + dim;
     var weight_sum = merged.z;
     #if HAS_SINKS
-        // The exponent is capped so that the sum stays finite.
-        weight_sum += exp2(min(load_float(args.sinks, query_head) * LOG2_E - merged.y, 120.0));
+        // The `max` keeps compilers from fusing the product with the subtraction in only one of the two kernels, which
+        // would change the bits. The exponent is capped so that the sum stays finite.
+        let sink = max(load_float(args.sinks, query_head) * LOG2_E, LOWEST_SCORE);
+        weight_sum += exp2(min(sink - merged.y, 120.0));
     #end
     if dim < HEAD_DIM {
         store_float(args.out, index, merged.x / weight_sum * load_float_or(args.gate, index, 1.0));
