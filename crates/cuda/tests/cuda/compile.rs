@@ -162,7 +162,6 @@ fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
     let other_specs = [
         shrink,
         transform,
-        Spec::Unsort,
         Spec::Expand,
         Spec::ExpertEpilogue,
         Spec::Regroup,

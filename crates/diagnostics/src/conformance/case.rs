@@ -1,7 +1,7 @@
 //! A conformance case, and the ways to check a back end on it.
 
 use super::random_plan::RandomPlan;
-use super::script::{MEDIUM, Output, SEQUENCES, SHORT, Script, Scripts};
+use super::script::{FEW_ROWS, MEDIUM, Output, SEQUENCES, SHORT, Script, Scripts};
 use super::skills::Skills;
 use lowbeam_codec::Codec;
 use lowbeam_plan::reference::Reference;
@@ -107,6 +107,11 @@ impl Case {
     /// The same case on the shortest sequences whose attention a GPU splits.
     pub(crate) fn with_medium_sequences(self) -> Self {
         Self { scripts: &MEDIUM, ..self }
+    }
+
+    /// The same case on sequences so short that [`check_briefly`](Self::check_briefly) needs no kernel of prefill.
+    pub fn with_few_rows(self) -> Self {
+        Self { scripts: &FEW_ROWS, ..self }
     }
 
     pub fn plan(&self) -> Result<Plan> {

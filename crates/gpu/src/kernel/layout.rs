@@ -10,8 +10,10 @@
 //!
 //! A warp reads a chunk at a time. Lane `4g + t` takes columns `32t` to `32t + 31` of rows `g` and `g + 8`, so the four
 //! lanes of a *quad* have the same two rows. A chunk holds each lane's codes, then each lane's own scales, then the
-//! scales that each quad shares, and then any zero points. `grid_layout.rs` says what a grid has in place of codes.
+//! scales that each quad shares, and then any zero points. `grid_layout.rs` says what a grid has in place of codes,
+//! and `bit_planes.rs` how the chunks differ if each row has its own width of code.
 
+use crate::kernel::bit_planes::{COMMON_PLANES, MAX_EXTRA_PLANE_BYTES};
 use crate::kernel::grid_layout::GridLayout;
 use crate::kernel::schedule::WARP_THREADS;
 use lowbeam_codec::{Codec, E4M3_STEP, Levels, Scales, Scheme};
@@ -23,8 +25,9 @@ pub const CHUNK_COLUMNS: usize = 128;
 pub(crate) const LANE_COLUMNS: usize = 32;
 pub(crate) const QUAD_LANES: usize = CHUNK_COLUMNS / LANE_COLUMNS;
 
+pub(crate) const ROW_HEADER_BYTES: usize = 16;
 /// The bytes of the headers of a tile's rows.
-pub(crate) const TILE_HEADER_BYTES: usize = 16 * TILE_ROWS;
+pub(crate) const TILE_HEADER_BYTES: usize = ROW_HEADER_BYTES * TILE_ROWS;
 /// The bytes of an f16 for each column of a chunk: its activations, or its column factors.
 pub(crate) const CHUNK_INPUT_BYTES: usize = 2 * CHUNK_COLUMNS;
 /// CUDA's GEMV fetches small chunks together, up to so many bytes. A matrix is padded by as much.
@@ -51,6 +54,8 @@ pub struct Layout {
     /// Whether the codes are E4M3 floats. A kernel moves their bits into an f16, which is a 256th of their value.
     pub(crate) float_codes: bool,
     pub(crate) grid: Option<GridLayout>,
+    /// Whether codes of 8 bits are stored as bit planes, of which each row has only as many as its width.
+    pub(crate) bit_planes: bool,
     pub(crate) column_factors: bool,
     pub(crate) outliers: bool,
     /// Whether codes are ordered for dot products of bytes (WGSL), and not for pairs of f16 (CUDA).
@@ -105,6 +110,7 @@ impl Layout {
         codebook: None,
         float_codes: false,
         grid: None,
+        bit_planes: false,
         column_factors: false,
         outliers: false,
         bytewise: false,
@@ -130,6 +136,7 @@ impl Layout {
             codebook,
             float_codes: scheme.levels == Levels::E4m3,
             grid,
+            bit_planes: false,
             column_factors,
             outliers: false,
             bytewise,
@@ -139,6 +146,14 @@ impl Layout {
     /// Whether its weights are integers times scales, and so can meet integer activations.
     pub(crate) fn has_integer_codes(&self) -> bool {
         self.scales != ScaleKind::Floats && !self.float_codes
+    }
+
+    /// Whether each weight is a whole number times a scale that f16 holds exactly, with nothing added or multiplied in.
+    pub(crate) fn is_whole_levels_times_f16(&self) -> bool {
+        use ScaleKind::{E4m3, Group, Group64, Row, Wide};
+        let has_whole_levels = self.has_integer_codes() && self.twice_offset.is_multiple_of(2);
+        let has_further_terms = self.has_min || self.has_zero_point || self.column_factors;
+        has_whole_levels && !has_further_terms && matches!(self.scales, Row | Group | Group64 | Wide | E4m3)
     }
 
     /// Whether each half of a lane's 32 columns has a scale of its own.
@@ -191,15 +206,18 @@ impl Layout {
         self.grid.as_ref().map_or(LANE_COLUMNS * self.bits, GridLayout::row_bits)
     }
 
-    /// The bytes of a chunk's codes, or of what a grid has in their place.
+    /// The bytes before a chunk's scales: its codes, what a grid has in their place, or the planes that all rows have.
     pub(crate) fn code_bytes(&self) -> usize {
-        TILE_ROWS * QUAD_LANES * self.group_bits() / 8
+        let group_bits = if self.bit_planes { COMMON_PLANES * LANE_COLUMNS } else { self.group_bits() };
+        TILE_ROWS * QUAD_LANES * group_bits / 8
     }
 
-    /// The bytes of a chunk: its codes, the scales of its 32 lanes and 8 quads, and its zero points.
+    /// The bytes of a chunk: its codes, the scales of its 32 lanes and 8 quads, and its zero points. With bit
+    /// planes, this is the most that it can have.
     pub fn chunk_bytes(&self) -> usize {
         let (lane_bytes, quad_bytes) = self.scale_bytes();
-        self.code_bytes() + 32 * lane_bytes + 8 * quad_bytes + self.zero_point_bytes()
+        let extra_plane_bytes = if self.bit_planes { MAX_EXTRA_PLANE_BYTES } else { 0 };
+        self.code_bytes() + 32 * lane_bytes + 8 * quad_bytes + self.zero_point_bytes() + extra_plane_bytes
     }
 
     /// The bytes of the grid's table that a matrix carries. CUDA's kernels have theirs in their source.

@@ -6,7 +6,7 @@
 //! | `spec` | what each kernel is specialised to: shapes, layouts and fused ops |
 //! | `target`, `profile` | a GPU, and its [`DeviceProfile`]: what its kernels can do, and the fitted constants |
 //! | `schedule`, `scheduling` | a schedule; its limits, the cost model and the candidates for tuning |
-//! | `layout`, `grid_layout`, [`pack`] | how weights lie in GPU memory, and the repacking into that |
+//! | `layout`, `grid_layout`, `bit_planes`, [`pack`] | how weights lie in GPU memory, and the repacking into that |
 //! | [`args`] | the structs that the host shares with the kernels |
 //! | `generate`, `source`, `cuda`, `wgsl` | the generators, their templates and their result |
 //!
@@ -15,6 +15,7 @@
 //! 128 columns of a tile.
 
 pub mod args;
+mod bit_planes;
 mod cuda;
 mod generate;
 mod grid_layout;
@@ -29,11 +30,15 @@ mod target;
 mod wgsl;
 
 pub use generate::generate;
+pub(crate) use layout::ROW_HEADER_BYTES;
 pub use layout::{CHUNK_COLUMNS, Layout, TILE_ROWS};
 pub use lowbeam_kernels::{Cache, Digest};
 pub use profile::DeviceProfile;
 pub use schedule::Schedule;
+pub(crate) use scheduling::NARROW_SLOTS;
 pub use scheduling::WgslGemm;
 pub use source::Source;
-pub use spec::{AttentionSpec, IndexerSpec, MAX_PARTS, MatmulSpec, PartShape, Routing, Spec, transform_run_cols};
+pub use spec::{
+    AttentionSpec, IndexerSpec, MAX_PARTS, MatmulSpec, OperandFormat, PartShape, Routing, Spec, transform_run_cols,
+};
 pub use target::{CooperativeMatrices, Isa, Target, WgslFeatures};

@@ -1,7 +1,6 @@
 //! What a model asks of a device's memory while it loads.
 
-use super::row_order::{MAX_GROWTH, is_vbit};
-use crate::kernel::Layout;
+use crate::kernel::{Layout, ROW_HEADER_BYTES};
 use lowbeam_codec::{Codec, Matrix};
 use lowbeam_plan::{Remedy, Result};
 
@@ -67,11 +66,7 @@ pub fn weight_bytes(matrix: &Matrix) -> usize {
     let codec = matrix.codec();
     let rows = matrix.rows();
     let cols = matrix.cols();
-    let row_headers = 16 * rows;
-    if is_vbit(codec) {
-        // Each row also has its place among the sorted ones.
-        return (matrix.stored_bytes() as f64 * MAX_GROWTH) as usize + row_headers + size_of::<u32>() * rows;
-    }
+    let row_headers = ROW_HEADER_BYTES * rows;
     // Floats become f16. A 32nd more allows for what the layout alone does not show: alignment, outliers, blr's
     // padding.
     let file_bytes = matrix.stored_bytes().min(2 * rows * cols);

@@ -4,7 +4,6 @@
 //! - `stage.rs` uploads the constants of one stage.
 //! - `passes.rs` arranges the matrices of fused projections for the matmul kernels.
 //! - `weights.rs` packs and uploads matrices and embedding tables, each once.
-//! - `row_order.rs` sorts vbit's rows by width, and cuts them into bands.
 //! - `lora.rs` packs a skill's LoRA adapters.
 //! - `memory.rs` has what all these ask of a device, and `streamed.rs` a way to keep the matrices on the host.
 
@@ -12,7 +11,6 @@ mod lora;
 mod memory;
 mod model;
 mod passes;
-mod row_order;
 mod stage;
 mod streamed;
 mod transform;
@@ -20,7 +18,7 @@ mod weights;
 
 pub use memory::{DeviceMemory, NullMemory, SMALLER_MODEL, bank_of, weight_bytes};
 pub use model::{DeviceModel, RopeTable};
-pub use passes::{Buffer, Part, Pass, SortedProjection, Variant};
+pub use passes::{Buffer, Part, Pass, Variant};
 pub use stage::LoadedStage;
 pub use streamed::BlockWeights;
 pub(crate) use transform::DeviceTransform;

@@ -1,19 +1,18 @@
 //! Arranges the matrices of fused projections in *passes*, each of which multiplies one input.
 //!
 //! Most stages are one pass: Q, K and V are three *parts* of it, and the gate and the up of SwiGLU are one part, a
-//! *pair*. There are some exceptions:
+//! *pair*. There are three exceptions:
 //!
 //! - blr takes two passes. The first multiplies the stage's input by every inner factor, and the second multiplies
 //!   those results by the outer factors.
 //! - An up that cannot pair with its gate, as when their codecs differ, is computed beforehand by passes of its own.
 //! - Matrices that are stored in different bases take different inputs, and so have passes of their own.
-//! - vbit makes a part for each band of its sorted rows. These only store their results, and `unsort` finishes them.
 
 use super::memory::bank_of;
 use super::transform::DeviceTransform;
-use super::weights::{DeviceMatrix, Factors, RowPlaces, Uploader};
+use super::weights::{DeviceMatrix, Factors, Uploader};
 use crate::kernel::{CHUNK_COLUMNS, Layout};
-use lowbeam_plan::stage::{FusedProjections, Projection};
+use lowbeam_plan::stage::FusedProjections;
 use lowbeam_plan::{Activation, Result, Value};
 
 /// Activations that a pass reads or writes.
@@ -24,18 +23,6 @@ pub enum Buffer {
     LowRank,
     /// Scratch memory for the unpaired up of the projection with this index.
     Up(usize),
-    /// Scratch memory for the results of the [weight list](FusedProjections::weight_lists) with this index, in the
-    /// order of its sorted rows.
-    Sorted(usize),
-}
-
-/// A projection whose matrix or up has sorted rows. The results of both go to [`Buffer::Sorted`].
-pub struct SortedProjection {
-    /// Its index among the stage's projections.
-    pub index: usize,
-    /// The [`RowPlaces::positions`] of its matrix and of its up.
-    pub positions: [u64; 2],
-    pub bias: u64,
 }
 
 /// Matmuls of one input.
@@ -130,27 +117,13 @@ struct Matmul {
     epilogue: Epilogue,
 }
 
-/// Uploads a stage's matrices and biases, and returns its passes in the order in which they must run, and the
-/// projections that must be finished after those.
-pub fn load_passes(uploader: &mut Uploader, fused: &FusedProjections) -> Result<(Vec<Pass>, Vec<SortedProjection>)> {
-    let mut sorted_projections = Vec::new();
+/// Uploads a stage's matrices and biases, and returns its passes in the order in which they must run.
+pub fn load_passes(uploader: &mut Uploader, fused: &FusedProjections) -> Result<Vec<Pass>> {
     let mut unpaired_ups = Vec::new();
     let mut matmuls = Vec::new();
     for (index, projection) in fused.projections.iter().enumerate() {
         let stride = uploader.plan.shape(projection.out).width;
-        let places = uploader.row_places(&projection.weights)?;
-        let up_places = uploader.row_places(projection.up.as_deref().unwrap_or_default())?;
-        if places.is_sorted() || up_places.is_sorted() {
-            let bias = uploader.memory.upload_floats(projection.bias.as_deref())?;
-            sorted_projections.push(SortedProjection {
-                index,
-                positions: [places.positions, up_places.positions],
-                bias,
-            });
-            matmuls.extend(sorted_matmuls(uploader, projection, index, [places, up_places])?);
-            continue;
-        }
-        for rows in uploader.row_pieces(projection.weights[0], &places, size_of::<half::f16>()) {
+        for rows in uploader.row_pieces(projection.weights[0], size_of::<half::f16>()) {
             let bias = projection.bias.as_ref().map(|bias| &bias[rows.clone()]);
             let mut epilogue = Epilogue {
                 lora_side: Some(2 * index),
@@ -159,9 +132,9 @@ pub fn load_passes(uploader: &mut Uploader, fused: &FusedProjections) -> Result<
                 plus: projection.plus,
                 ..Epilogue::store(Buffer::Value(projection.out), rows.start, stride)
             };
-            let mut sides = vec![uploader.factors(&projection.weights, &places, rows.clone())?];
+            let mut sides = vec![uploader.factors(&projection.weights, rows.clone())?];
             if let Some(up) = &projection.up {
-                let up = uploader.factors(up, &up_places, rows.clone())?;
+                let up = uploader.factors(up, rows.clone())?;
                 if up.pairs_with(&sides[0]) {
                     sides.push(up);
                 } else {
@@ -179,25 +152,7 @@ pub fn load_passes(uploader: &mut Uploader, fused: &FusedProjections) -> Result<
         passes.extend(arrange(uploader, fused, matmuls)?);
     }
     passes.retain(|pass| !pass.parts.is_empty());
-    Ok((passes, sorted_projections))
-}
-
-/// Uploads the pieces of a projection's matrix and of its up, whose results are only stored.
-fn sorted_matmuls(
-    uploader: &mut Uploader,
-    projection: &Projection,
-    index: usize,
-    places: [RowPlaces; 2],
-) -> Result<Vec<Matmul>> {
-    let stride = uploader.plan.shape(projection.out).width;
-    let mut matmuls = Vec::new();
-    for (side, experts) in [&projection.weights].into_iter().chain(&projection.up).enumerate() {
-        for rows in uploader.row_pieces(experts[0], &places[side], size_of::<half::f16>()) {
-            let epilogue = Epilogue::store(Buffer::Sorted(2 * index + side), rows.start, stride);
-            matmuls.push(Matmul { sides: vec![uploader.factors(experts, &places[side], rows)?], epilogue });
-        }
-    }
-    Ok(matmuls)
+    Ok(passes)
 }
 
 /// The group of the first matmul comes last, since a convolution of its result may join the last launch.

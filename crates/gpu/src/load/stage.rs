@@ -1,7 +1,7 @@
 //! Uploads the constants of one stage.
 
 use super::memory::DeviceMemory;
-use super::passes::{Pass, SortedProjection, load_passes};
+use super::passes::{Pass, load_passes};
 use super::transform::DeviceTransform;
 use super::weights::{TablePiece, Uploader};
 use crate::kernel::args::NormArgs;
@@ -18,8 +18,6 @@ pub struct LoadedStage {
     pub first_lora_entry: usize,
     /// The matrices of fused projections.
     pub passes: Vec<Pass>,
-    /// Those of the projections whose results the passes leave out of order.
-    pub sorted_projections: Vec<SortedProjection>,
     /// An embedding table.
     pub table: Vec<TablePiece>,
     /// The transform of a table that is stored in another basis.
@@ -60,7 +58,6 @@ impl LoadedStage {
             cache_region,
             first_lora_entry,
             passes: Vec::new(),
-            sorted_projections: Vec::new(),
             table: Vec::new(),
             table_transform: None,
             norm: NormArgs::default(),
@@ -84,7 +81,7 @@ impl LoadedStage {
                 loaded.table_transform = uploader.input_transform(&[*table])?;
             }
             Stage::Projections(fused) => {
-                (loaded.passes, loaded.sorted_projections) = load_passes(uploader, fused)?;
+                loaded.passes = load_passes(uploader, fused)?;
                 loaded.norm = upload_norm(uploader.memory, &fused.norm)?;
             }
             Stage::Elementwise(elementwise) => loaded.norm = upload_norm(uploader.memory, &elementwise.norm)?,

@@ -1,16 +1,14 @@
 //! Packs matrices and embedding tables for the kernels, and uploads each of them once.
 
 use super::memory::DeviceMemory;
-use super::row_order::RowOrder;
 use super::transform::DeviceTransform;
 use crate::kernel::pack::{self, Packed};
 use crate::kernel::{CHUNK_COLUMNS, Layout, TILE_ROWS, Target};
-use lowbeam_codec::{Codec, InputTransform, Matrix};
+use lowbeam_codec::{Codec, InputTransform};
 use lowbeam_plan::{Plan, Remedy, Result, WeightId, ensure};
 use rayon::prelude::*;
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 /// The experts that are packed in parallel, and so are in the host's memory together.
 const EXPERTS_AT_ONCE: usize = 32;
@@ -44,58 +42,20 @@ impl Factors {
     }
 }
 
-/// Where the rows of a matrix, or of each of a layer's experts, lie on the device. By default they keep their places.
-#[derive(Clone, Default)]
-pub struct RowPlaces {
-    order: Option<Arc<RowOrder>>,
-    /// The address of the [places](RowOrder::positions) of sorted rows, or else null.
-    pub positions: u64,
-}
-
-impl RowPlaces {
-    pub fn is_sorted(&self) -> bool {
-        self.order.is_some()
-    }
-
-    /// The rows that lie in a range of places, of the expert with an index.
-    fn select(&self, matrix: &Matrix, expert: usize, places: Range<usize>) -> Result<Matrix> {
-        match &self.order {
-            Some(order) => matrix.select_rows(order.sorted_rows[expert][places].iter().map(|&row| row as usize)),
-            None => matrix.slice_rows(places),
-        }
-    }
-
-    fn piece(&self, matrix: WeightId, places: &Range<usize>) -> PieceId {
-        PieceId { matrix, places: places.clone(), is_sorted: self.is_sorted() }
-    }
-}
-
-/// Names some rows of a matrix that are packed together.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct PieceId {
-    matrix: WeightId,
-    places: Range<usize>,
-    is_sorted: bool,
-}
-
-/// The rows of an embedding table that lie in one bank, and in one band if they are sorted.
+/// The rows of an embedding table that lie in one bank.
 #[derive(Clone)]
 pub struct TablePiece {
     pub address: u64,
     /// There is none where packing would round the rows. They are then plain f32.
     pub layout: Option<Layout>,
     pub rows: Range<usize>,
-    /// The table's [`RowPlaces::positions`]. If it has those, `rows` are places among the sorted rows.
-    pub positions: u64,
 }
 
 /// What is on the device already, so that a tied LM head, an MTP head or a skill can share it.
 #[derive(Clone, Default)]
 pub struct UploadedWeights {
-    /// The factors of each piece of a matrix. The outer factor is the last.
-    factors: HashMap<PieceId, Vec<DeviceMatrix>>,
-    /// The places of the rows of each list of experts that has been sorted.
-    row_places: HashMap<Vec<WeightId>, RowPlaces>,
+    /// The factors of each piece of a matrix, by the matrix and the piece's first row. The outer factor is the last.
+    factors: HashMap<(WeightId, usize), Vec<DeviceMatrix>>,
     tables: HashMap<WeightId, Vec<TablePiece>>,
     /// The key has a transform for each expert, or one for all.
     pub(super) transforms: HashMap<Vec<Option<InputTransform>>, DeviceTransform>,
@@ -110,22 +70,8 @@ pub struct Uploader<'a> {
 }
 
 impl Uploader<'_> {
-    /// Sorts the rows of a matrix, or of a layer's experts, if they differ in width, and uploads their places.
-    pub fn row_places(&mut self, experts: &[WeightId]) -> Result<RowPlaces> {
-        if let Some(places) = self.uploaded.row_places.get(experts) {
-            return Ok(places.clone());
-        }
-        let matrices: Vec<&Matrix> = experts.iter().map(|id| &self.plan.weights()[id.0]).collect();
-        let Some(order) = RowOrder::of(&matrices)? else { return Ok(RowPlaces::default()) };
-        let positions = self.memory.upload(bytemuck::cast_slice(&order.positions()))?;
-        let places = RowPlaces { order: Some(Arc::new(order)), positions };
-        self.uploaded.row_places.insert(experts.to_vec(), places.clone());
-        Ok(places)
-    }
-
-    /// Cuts the places of a matrix's rows into pieces that each lie in one band and fit a bank, if no weight takes more
-    /// than `bytes_per_weight`.
-    pub fn row_pieces(&self, id: WeightId, places: &RowPlaces, bytes_per_weight: usize) -> Vec<Range<usize>> {
+    /// Cuts a matrix's rows into pieces that each fit a bank, if no weight takes more than `bytes_per_weight`.
+    pub fn row_pieces(&self, id: WeightId, bytes_per_weight: usize) -> Vec<Range<usize>> {
         let matrix = &self.plan.weights()[id.0];
         let rows = matrix.rows();
         // This allows for each row's header, and the spare tile below for what else a packed matrix has.
@@ -134,14 +80,7 @@ impl Uploader<'_> {
             Some(bank_bytes) => (bank_bytes / (TILE_ROWS * row_bytes)).saturating_sub(1).max(1) * TILE_ROWS,
             None => rows,
         };
-        let cut = |band: &Range<usize>| {
-            let end = band.end;
-            band.clone().step_by(piece_rows).map(move |first| first..end.min(first + piece_rows))
-        };
-        match &places.order {
-            Some(order) => order.bands.iter().flat_map(cut).collect(),
-            None => cut(&(0..rows)).collect(),
-        }
+        (0..rows).step_by(piece_rows).map(|first| first..rows.min(first + piece_rows)).collect()
     }
 
     /// Uploads an embedding table in its stored basis, unless it is there already.
@@ -153,20 +92,18 @@ impl Uploader<'_> {
         let groups_straddle_rows = table.codec() == Codec::Q4Block && !table.cols().is_multiple_of(32);
         let as_f32 = groups_straddle_rows || matches!(table.codec(), Codec::F32 | Codec::Blr);
         let mut pieces = Vec::new();
-        let places = self.row_places(&[id])?;
-        let positions = places.positions;
-        for rows in self.row_pieces(id, &places, if as_f32 { 4 } else { 2 }) {
-            let matrix = places.select(&table, 0, rows.clone())?.open()?;
+        for rows in self.row_pieces(id, if as_f32 { 4 } else { 2 }) {
+            let matrix = table.slice_rows(rows.clone())?.open()?;
             if as_f32 {
                 let mut values = vec![0.0; matrix.rows() * matrix.cols()];
                 values.par_chunks_mut(matrix.cols()).enumerate().for_each(|(row, out)| matrix.decode_row(row, out));
                 let address = self.memory.upload_matrix(bytemuck::cast_slice(&values))?;
-                pieces.push(TablePiece { address, layout: None, rows, positions });
+                pieces.push(TablePiece { address, layout: None, rows });
             } else {
                 let packed = self.upload(pack::whole(&matrix, table.codec(), self.target)?)?;
                 // A tied LM head finds its matrix here.
-                self.uploaded.factors.insert(places.piece(id, &rows), vec![packed]);
-                pieces.push(TablePiece { address: packed.address, layout: Some(packed.layout), rows, positions });
+                self.uploaded.factors.insert((id, rows.start), vec![packed]);
+                pieces.push(TablePiece { address: packed.address, layout: Some(packed.layout), rows });
             }
         }
         self.uploaded.tables.insert(id, pieces.clone());
@@ -174,11 +111,11 @@ impl Uploader<'_> {
     }
 
     /// Uploads one [piece](Self::row_pieces) of a projection's matrices, but for those that are there already.
-    pub fn factors(&mut self, experts: &[WeightId], places: &RowPlaces, rows: Range<usize>) -> Result<Factors> {
-        self.upload_missing(experts, places, &rows)?;
+    pub fn factors(&mut self, experts: &[WeightId], rows: Range<usize>) -> Result<Factors> {
+        self.upload_missing(experts, &rows)?;
         let transform = self.input_transform(experts)?;
         let by_expert: Vec<&Vec<DeviceMatrix>> =
-            experts.iter().map(|&id| &self.uploaded.factors[&places.piece(id, &rows)]).collect();
+            experts.iter().map(|&id| &self.uploaded.factors[&(id, rows.start)]).collect();
         let shapes = |factors: &[DeviceMatrix]| factors.iter().map(|one| (one.rows, one.cols)).collect::<Vec<_>>();
         ensure!(
             by_expert.iter().all(|factors| shapes(factors) == shapes(by_expert[0])),
@@ -191,24 +128,24 @@ impl Uploader<'_> {
         Ok(Factors { inner: (0..last).map(of_each_expert).collect(), outer: of_each_expert(last), transform })
     }
 
-    fn upload_missing(&mut self, experts: &[WeightId], places: &RowPlaces, rows: &Range<usize>) -> Result<()> {
+    fn upload_missing(&mut self, experts: &[WeightId], rows: &Range<usize>) -> Result<()> {
         let plan = self.plan;
         let target = self.target;
-        let pack_factors = |&(expert, id): &(usize, WeightId)| -> Result<Vec<Packed>> {
+        let pack_factors = |id: &WeightId| -> Result<Vec<Packed>> {
             let whole = plan.weights()[id.0].in_stored_basis();
-            let matrix = places.select(&whole, expert, rows.clone())?.open()?;
+            let matrix = whole.slice_rows(rows.clone())?.open()?;
             Ok(match pack::low_rank(&matrix, whole.codec(), target)? {
                 Some(blr) => blr.inner.into_iter().chain([blr.outer]).collect(),
                 None => vec![pack::whole(&matrix, whole.codec(), target)?],
             })
         };
-        let mut missing: Vec<(usize, WeightId)> = experts.iter().copied().enumerate().collect();
-        missing.retain(|&(_, id)| !self.uploaded.factors.contains_key(&places.piece(id, rows)));
-        for batch in missing.chunks(EXPERTS_AT_ONCE) {
-            let packed = batch.par_iter().map(pack_factors).collect::<Result<Vec<_>>>()?;
-            for (&(_, id), factors) in batch.iter().zip(packed) {
+        let mut missing = experts.to_vec();
+        missing.retain(|&id| !self.uploaded.factors.contains_key(&(id, rows.start)));
+        for ids in missing.chunks(EXPERTS_AT_ONCE) {
+            let packed = ids.par_iter().map(pack_factors).collect::<Result<Vec<_>>>()?;
+            for (&id, factors) in ids.iter().zip(packed) {
                 let factors = factors.into_iter().map(|factor| self.upload(factor)).collect::<Result<_>>()?;
-                self.uploaded.factors.insert(places.piece(id, rows), factors);
+                self.uploaded.factors.insert((id, rows.start), factors);
             }
         }
         Ok(())

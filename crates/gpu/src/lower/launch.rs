@@ -55,8 +55,6 @@ pub enum Scratch {
     StoredBasis,
     /// The up of the projection with this index, where it cannot share a block with its gate.
     Up(usize),
-    /// The results of the weight list with this index, where its rows are sorted by width.
-    SortedResults(usize),
     /// What LoRA adapters add to the results of the weight list with this index.
     LoraAddends(usize),
 }

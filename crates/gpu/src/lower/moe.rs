@@ -7,7 +7,7 @@ use crate::kernel::{Routing, Spec};
 use crate::load::LoadedStage;
 use lowbeam_plan::{Result, Route, Value};
 
-/// Chooses each token's top-k experts, with a warp for each token.
+/// Chooses each token's top-k experts.
 pub fn route(lowering: &mut Lowering, loaded: &LoadedStage, scores: Value, route: &Route, out: Value) -> Result<()> {
     let tokens = lowering.tokens(out);
     let args = RouteArgs {
@@ -23,7 +23,7 @@ pub fn route(lowering: &mut Lowering, loaded: &LoadedStage, scores: Value, route
         scale: route.scale,
     };
     let spec = Spec::Route { experts: lowering.model.plan.shape(scores).width, groups: route.groups };
-    lowering.launch("route", spec, args, |schedule| [tokens.div_ceil(schedule.warps()), 1, 1])
+    lowering.launch("route", spec, args, |schedule| [tokens.div_ceil(schedule.tokens), 1, 1])
 }
 
 /// The addresses of what [`sort`] writes. Both are null outside a MoE layer.

@@ -38,7 +38,6 @@ pub fn embed(
             batch: lowering.batch(),
             table: piece.address,
             sampled: lowering.model.sampled_tokens,
-            positions: piece.positions,
             out: looked_up,
             rows: piece.rows.len(),
             cols: width,

@@ -70,13 +70,15 @@ fn only_wgsl_needs_a_launch_to_merge_a_long_context() {
 
 #[test]
 fn every_wgsl_device_prefills_with_a_gemm() {
-    for (target, prefill_templates) in
-        [(WGSL, "prepare gemm"), (WGSL_APPLE, "prepare gemm"), (WGSL_WITHOUT_MATRICES, "prepare_plain gemm_tiled")]
-    {
+    for (target, batch_templates, prefill_templates) in [
+        (WGSL, "prepare gemm_narrow_matrices", "prepare gemm"),
+        (WGSL_APPLE, "prepare gemm_narrow_matrices", "prepare gemm"),
+        (WGSL_WITHOUT_MATRICES, "prepare_plain gemm_narrow", "prepare_plain gemm_tiled"),
+    ] {
         let dense = first_layer(&tiny("qwen3"), target);
         assert_launches(&dense, prefill(), DENSE_PREFILL);
         assert_eq!(dense.matmul_templates(&decode()), "gemv");
-        assert_eq!(dense.matmul_templates(&step(8, 1, 20)), "prepare_plain gemm_narrow");
+        assert_eq!(dense.matmul_templates(&step(8, 1, 20)), batch_templates);
         assert_eq!(dense.matmul_templates(&prefill()), prefill_templates);
 
         let moe = first_layer(&tiny("qwen3_moe"), target);
@@ -117,13 +119,15 @@ fn deterministic_wgsl_matmuls_have_one_source_for_every_step() {
     }
 }
 
-/// Random vbit has rows of all five widths. CUDA's GEMV takes their bands together, but at most eight parts a launch.
+/// Random vbit has rows of all five widths.
 #[test]
-fn vbit_takes_a_launch_to_put_its_sorted_rows_back_in_order() {
-    let cuda = first_layer(&with_codec(tiny("qwen3"), WeightRole::Projection, Codec::VbitRo), CUDA);
-    let mut kernels = cuda.kernels(&decode());
-    kernels.dedup();
-    assert_eq!(kernels.join(" "), "rope_table gemv unsort attention gemv unsort gemv unsort gemv unsort");
+fn vbit_takes_no_more_launches_than_a_codec_of_one_width() {
+    for target in [CUDA, WGSL] {
+        let layer = |codec| first_layer(&with_codec(tiny("qwen3"), WeightRole::Projection, codec), target);
+        for step in [decode(), prefill()] {
+            assert_eq!(layer(Codec::VbitRo).kernels(&step), layer(Codec::Q4_0).kernels(&step));
+        }
+    }
 }
 
 #[test]

@@ -137,7 +137,6 @@ fn kernel_name(spec: &Spec) -> &'static str {
         Spec::Gemv(_) => "gemv",
         Spec::Gemm(_) => "gemm",
         Spec::Prepare { .. } => "prepare",
-        Spec::Unsort => "unsort",
         Spec::Shrink { .. } => "shrink",
         Spec::Expand => "expand",
         Spec::Attention(_) => "attention",

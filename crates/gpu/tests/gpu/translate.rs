@@ -11,7 +11,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::{fs, path::Path, process::Command};
 
 /// The templates that a device without cooperative matrices is never given.
-const MATRIX_TEMPLATES: &[&str] = &["gemm", "prepare"];
+const MATRIX_TEMPLATES: &[&str] = &["gemm", "gemm_narrow_matrices", "prepare"];
 /// The template that a device with them is never given.
 const TILED_TEMPLATES: &[&str] = &["gemm_tiled"];
 
@@ -75,7 +75,7 @@ pub fn kernels(target: &Target) -> Vec<Source> {
     const FAST: &[bool] = &[false];
     const ALSO_DETERMINISTIC: &[bool] = &[false, true];
     // Each codec goes through a device's GEMM, and through the GEMV or the narrow GEMM.
-    let codec_rows: &[usize] = if has_matrices(target) { &[8, 64] } else { &[1, 64] };
+    let codec_rows: &[usize] = if has_matrices(target) { &[8, 64] } else { &[1, 8, 64] };
     // These are words in the names of conformance cases, with the rows of the steps to lower.
     let chosen_cases: [(&str, &[usize], &[bool]); _] = [
         ("model qwen3_5_moe q4tp", &[1, 8, 512], FAST),
@@ -175,8 +175,8 @@ fn translate(source: &Source, language: Language, target: &Target, tools: &Tools
     }
     let emitted = source.emit(source.name, source.digest(), &platform).map_err(|error| error.to_string());
 
-    // HLSL has no cooperative matrices, so a DirectX device is never given that GEMM.
-    let is_gemm = source.name == "gemm";
+    // HLSL has no cooperative matrices, so a DirectX device is never given those GEMMs.
+    let is_gemm = ["gemm", "gemm_narrow_matrices"].contains(&source.name);
     if is_gemm && language == Language::Hlsl {
         return match emitted {
             Err(error) if error.contains("needs cooperative matrices") => Ok(()),

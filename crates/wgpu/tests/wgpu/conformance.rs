@@ -132,6 +132,14 @@ fn the_schedules_of_a_real_gpu_match() {
     assert_cases_match(like_hardware(Options::default()), &words);
 }
 
+/// Only a real GPU's schedules take the narrow GEMM on cooperative matrices. With few rows, no other is compiled.
+#[test]
+fn the_narrow_gemm_on_cooperative_matrices_matches() {
+    let Some(wgpu) = open(Options { like_hardware: true, ..Options::default() }) else { return };
+    let case = cases().into_iter().find(|case| case.name.starts_with("linear Q4_0 130")).unwrap();
+    case.with_few_rows().check_briefly(&wgpu).unwrap();
+}
+
 /// The narrow GEMM and the tiled one, with each expert's rows in several blocks, in integers and in floats.
 #[test]
 fn the_grouped_gemms_of_a_real_gpu_match() {

@@ -92,6 +92,17 @@ inline void prmt_b32(u32& d, u32 low, u32 high, u32 selector) {
     d = result;
 }
 
+// Bit 4a + 2b + c of `table` is the result for the bits a, b and c.
+inline void lop3_b32(u32& d, u32 a, u32 b, u32 c, u32 table) {
+    u32 result = 0;
+    for (int entry = 0; entry < 8; entry++) {
+        if (table >> entry & 1) {
+            result |= (entry & 4 ? a : ~a) & (entry & 2 ? b : ~b) & (entry & 1 ? c : ~c);
+        }
+    }
+    d = result;
+}
+
 inline void dp4a_s32_s32(u32& d, u32 a, u32 b, u32 c) {
     d = c;
     for (int shift = 0; shift < 32; shift += 8) {

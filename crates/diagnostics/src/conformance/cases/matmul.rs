@@ -32,7 +32,7 @@ pub fn cases() -> Vec<Case> {
         let matrix = plan.matrix(Codec::Q4tp, 90, 96)?.select_rows((0..45).rev().map(|row| 2 * row))?;
         project(plan, matrix)
     }));
-    // A GPU sorts the rows of vbit by their widths, and holds one copy for both uses.
+    // A GPU holds one copy for both uses, in which each row has its own width.
     cases.push(Case::of_ops("linear tied to an embedding of vbit", BYTE, |plan| {
         let table = plan.weight(Codec::VbitRo, 70, 64)?;
         let x = plan.builder.embed(table, Index::Token, 1.0)?;

@@ -5,7 +5,6 @@
 use super::declare::{Address, device_struct};
 use super::nested::{
     ActivationArgs, BatchArgs, FusedConvArgs, Gather, HeadSourceArgs, KvCacheArgs, LoraSideArgs, NormArgs, Parts,
-    UnsortPartArgs,
 };
 use super::records::CountIndex;
 use crate::kernel::spec::MAX_PARTS;
@@ -91,17 +90,6 @@ device_struct! {
         after_shrink: bool where Cuda,
         /// For a Hadamard transform of the rows, a bit for each column that is set where it is negated.
         signs: Address as "const u32*" where Cuda,
-    }
-
-    /// For `unsort`, which puts the results of sorted rows in order, and applies their epilogue.
-    pub struct UnsortArgs as "Args" {
-        batch: BatchArgs,
-        /// In a MoE layer, the router's result.
-        route: Address as "const float*",
-        count_index: CountIndex,
-        /// The rows of each token: one for each of its experts, or 1.
-        choices: usize,
-        parts: [UnsortPartArgs; MAX_PARTS],
     }
 
     /// For `shrink` and `expand`, which multiply each row by the two matrices of its own LoRA adapters.
@@ -289,14 +277,12 @@ device_struct! {
         norm: NormArgs,
     }
 
-    /// For `embed`, which looks rows up in a table, or in one piece of it.
+    /// For `embed`, which looks rows up in a table, or in the piece of it that fits a bank.
     pub struct EmbedArgs as "Args" {
         batch: BatchArgs,
         table: Address,
         /// The tokens that the step before sampled.
         sampled: Address as "const u32*",
-        /// If the table's rows are sorted, the place of each. The pieces are then of the sorted rows.
-        positions: Address as "const u32*",
         out: Address as "float*",
         /// The rows of this piece.
         rows: usize,

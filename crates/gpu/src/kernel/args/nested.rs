@@ -85,22 +85,6 @@ device_struct! {
         activation: ActivationArgs,
     }
 
-    /// One projection of a launch of `unsort`. Each array is for its matrix, and then for its up if it has one.
-    pub struct UnsortPartArgs as "UnsortPart" {
-        /// What the matmuls stored.
-        results: [Address; 2] as "const float*",
-        /// The place in a row of `results` of each row of the matrix, as `[expert][row]`, unless they are in order.
-        positions: [Address; 2] as "const u32*",
-        /// What LoRA adapters add.
-        addends: [Address; 2] as "const float*",
-        bias: Address as "const float*",
-        plus: Address as "const float*",
-        out: Address as "float*",
-        /// The rows of each matrix.
-        width: usize,
-        activation: ActivationArgs,
-    }
-
     /// A causal convolution that CUDA's GEMV applies to the one row that its first part makes.
     pub struct FusedConvArgs as "Convolution" {
         weights: Address as "const float*",

@@ -29,12 +29,11 @@ const RECORDS: [(&str, &Declaration); 3] = [
 ];
 
 /// Every kernel gets all of these, because the fragments that kernels share use them. Each follows those it contains.
-const NESTED: [&Declaration; 9] = [
+const NESTED: [&Declaration; 8] = [
     nested::BatchArgs::DECLARATION,
     nested::NormArgs::DECLARATION,
     nested::ActivationArgs::DECLARATION,
     nested::PartArgs::DECLARATION,
-    nested::UnsortPartArgs::DECLARATION,
     nested::FusedConvArgs::DECLARATION,
     nested::HeadSourceArgs::DECLARATION,
     nested::KvCacheArgs::DECLARATION,
@@ -63,7 +62,6 @@ pub fn declaration_of(spec: &Spec, language: Language) -> &'static Declaration {
         Spec::Route { .. } => kernels::RouteArgs::DECLARATION,
         Spec::Sort { .. } => kernels::SortArgs::DECLARATION,
         Spec::Transform { .. } => kernels::TransformArgs::DECLARATION,
-        Spec::Unsort => kernels::UnsortArgs::DECLARATION,
         Spec::Regroup => kernels::RegroupArgs::DECLARATION,
         Spec::ExpertEpilogue => kernels::ExpertEpilogueArgs::DECLARATION,
         Spec::Combine => kernels::CombineArgs::DECLARATION,

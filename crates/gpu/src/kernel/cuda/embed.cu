@@ -1,5 +1,4 @@
-// Looks rows up in an embedding table, and dequantises them in f32. A table whose rows are sorted by width has a launch
-// for each of its pieces, which skips the rows that lie in the others.
+// Looks rows up in an embedding table, and dequantises them in f32.
 //
 // Grid: x runs over rows, and y over a row's groups of 32 columns, a thread for each.
 // Constants: with F32_TABLE the table is plain f32, and otherwise it is a repacked matrix of `Layout0`.
@@ -19,15 +18,16 @@ INLINE void dequantize_group(const Args& args, u32 row, u32 first_column, float 
     using L = Layout0;
     const Matrix<L> matrix(args.table, args.rows, args.cols);
     const RowHeader header = matrix.headers(row / 16)[row % 16];
+    const float2 scaling = {header.scale, header.ladder_step};
     const WeightFragment<L> fragment(matrix.chunk(row / 16, first_column / 128),
-                                     matrix.column_factors(first_column / 128), L::grid_table(),
+                                     matrix.column_factors(first_column / 128), L::grid_table(), {scaling, scaling},
                                      row % 8 * 4 + first_column % 128 / 32);
     UNROLL
     for (int c = 0; c < 32; c++) {
         if constexpr (L::SCALES == SCALES_FLOATS) {
             x[c] = unpack_half(fragment.words[16 * R + c / 2], c % 2);
         } else {
-            const float2 group = fragment.scale_and_minimum(R, c / 16, {header.scale, header.ladder_step});
+            const float2 group = fragment.scale_and_minimum(R, c / 16, scaling);
             const u32 code = (fragment.code_pair(R, c / 2) >> c % 2 * 16 & 0xFFFF) >> fragment.code_shift(c / 2);
             if constexpr (L::FLOAT_CODES) {
                 x[c] = unpack_half(fragment.float_pair(R, c / 2), c % 2) * group.x;
@@ -52,14 +52,7 @@ KERNEL(THREADS, 1) {
     const Row row = row_at(args.batch, blockIdx.x);
     const u32 token = row.token & SAMPLED ? args.sampled[row.token & ~SAMPLED] : row.token;
     // If the sampling failed, the token is NONE. The host discards this step once it learns of that.
-    const u32 wanted_row = min(args.by_position ? row.position : token, args.all_rows - 1);
-    // For a row before this piece, the difference wraps around.
-    const u32 table_row = (args.positions ? args.positions[wanted_row] : wanted_row) - args.first_row;
-    if (table_row >= args.rows) {
-        // The next kernel waits only for this one, which therefore must not end before the one before it.
-        pdl_wait_and_trigger(args.batch);
-        return;
-    }
+    const u32 table_row = min(args.by_position ? row.position : token, args.rows - 1);
     float x[32];
 #if F32_TABLE
     UNROLL

@@ -1,10 +1,12 @@
 //! Describes layouts to the templates, as structs of constants. `weights.cuh` and `grid.cuh` say what those mean.
 
 use crate::kernel::grid_layout::GridLayout;
-use crate::kernel::layout::{Layout, ScaleKind};
+use crate::kernel::layout::Layout;
 
 /// The column of each code among eight of an 8-bit layout.
 const BYTE_ORDER: [usize; 8] = [0, 2, 1, 3, 4, 6, 5, 7];
+/// What is added to the levels of a small codebook.
+const SMALL_OFFSET: u8 = 64;
 
 /// Declares the structs `Layout0`, `Layout1` and so on. `FOR_EACH_LAYOUT(F)` calls `F` with each one's index and name.
 pub(super) fn define_layouts(text: &mut String, layouts: &[Layout]) {
@@ -29,22 +31,25 @@ pub(super) fn define_layouts(text: &mut String, layouts: &[Layout]) {
 
 fn constants_of(layout: &Layout) -> Vec<String> {
     let (lane_scale_bytes, quad_scale_bytes) = layout.scale_bytes();
-    let codebook: [u32; 4] = bytemuck::cast(layout.codebook.unwrap_or_default());
+    let small_codebook = small_codebook(layout);
+    let codebook: [u32; 4] = bytemuck::cast(small_codebook.or(layout.codebook).unwrap_or_default());
+    let twice_offset = if small_codebook.is_some() { 2 * u16::from(SMALL_OFFSET) } else { layout.twice_offset };
     vec![
         format!("int BITS = {}", layout.bits),
         format!("bool FLOAT_CODES = {}", layout.float_codes),
         format!("int GRID_ENTRIES = {}", layout.grid.map_or(0, |grid| grid.grid.entries().len())),
+        format!("bool BIT_PLANES = {}", layout.bit_planes),
         format!("int CODE_BYTES = {}", layout.code_bytes()),
         format!("int SCALES = {}", layout.scales as u32),
         format!("int LANE_SCALE_BYTES = {lane_scale_bytes}"),
         format!("int QUAD_SCALE_BYTES = {quad_scale_bytes}"),
         format!("int SHARING_LANES = {}", layout.sharing_lanes()),
         format!("int ZERO_POINT_BYTES = {}", layout.zero_point_bytes()),
-        format!("float OFFSET = {} / 2.0f", layout.twice_offset),
+        format!("float OFFSET = {twice_offset} / 2.0f"),
         format!("bool HAS_MIN = {}", layout.has_min),
         format!("bool ZERO_RUNG = {}", layout.zero_rung),
         format!("bool HAS_CODEBOOK = {}", layout.codebook.is_some()),
-        format!("bool MIRRORS_CODEBOOK = {}", mirrors_codebook(layout)),
+        format!("bool SMALL_CODEBOOK = {}", small_codebook.is_some()),
         format!("unsigned CODEBOOK_0 = {:#x}", codebook[0]),
         format!("unsigned CODEBOOK_1 = {:#x}", codebook[1]),
         format!("unsigned CODEBOOK_2 = {:#x}", codebook[2]),
@@ -54,13 +59,11 @@ fn constants_of(layout: &Layout) -> Vec<String> {
     ]
 }
 
-/// Whether to take the shorter look-up of a codebook whose codes are a sign and a magnitude. MXFP4 has such a codebook
-/// too, but keeps the look-up with which it was checked and timed on a GPU.
-fn mirrors_codebook(layout: &Layout) -> bool {
-    let is_mirrored = |codebook: [u8; 16]| {
-        (0..8).all(|code| codebook[code] >= 128 && codebook[8 + code] == codebook[code].wrapping_neg())
-    };
-    layout.scales == ScaleKind::E4m3 && layout.codebook.is_some_and(is_mirrored)
+/// A codebook whose levels fit 7 bits, as those of MXFP4 and NVFP4 do, with each top bit clear. It is quicker to
+/// look up.
+fn small_codebook(layout: &Layout) -> Option<[u8; 16]> {
+    let entries = layout.codebook?.map(|entry| entry.wrapping_sub(128 - SMALL_OFFSET));
+    entries.iter().all(|&entry| entry < 128).then_some(entries)
 }
 
 /// The 8-bit code that stands for one of a grid's scalar codes.

@@ -54,7 +54,6 @@ fn template_of(spec: &Spec) -> &'static str {
         Spec::Gemv(_) => "matmul/gemv.cu",
         Spec::Gemm(_) => "matmul/gemm.cu",
         Spec::Prepare { .. } => "matmul/prepare.cu",
-        Spec::Unsort => "matmul/unsort.cu",
         Spec::Shrink { .. } => "lora/shrink.cu",
         Spec::Expand => "lora/expand.cu",
         Spec::Attention(_) => "attention/attention.cu",
@@ -133,7 +132,6 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         | Spec::Combine
         | Spec::Mix
         | Spec::StreamGate
-        | Spec::Unsort
         | Spec::Sample
         | Spec::Elementwise { .. }
         | Spec::Bandwidth

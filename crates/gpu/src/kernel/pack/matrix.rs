@@ -1,7 +1,7 @@
 //! Lays out the sections of a packed matrix: its headers, column factors, grid, chunks and outliers.
 
 use super::grid;
-use crate::kernel::layout::{CHUNK_COLUMNS, FETCH_BYTES, Layout, TILE_HEADER_BYTES, TILE_ROWS};
+use crate::kernel::layout::{CHUNK_COLUMNS, FETCH_BYTES, Layout, ROW_HEADER_BYTES, TILE_HEADER_BYTES, TILE_ROWS};
 use half::f16;
 use rayon::prelude::*;
 use std::collections::BTreeMap;
@@ -29,7 +29,7 @@ impl Shape {
     }
 }
 
-/// What a kernel reads before a row's chunks. It is stored as four f32, of which the last is unused.
+/// What a kernel reads before a row's chunks. It is stored as four f32, of which only `vbit.rs` uses the last.
 pub(super) struct RowHeader {
     /// Multiplies the stored scales. For a ladder it is the base-2 logarithm of the scale at rung 0.
     pub scale_factor: f32,
@@ -67,7 +67,7 @@ impl Packed {
 
         let each_tile = headers.par_chunks_mut(TILE_HEADER_BYTES).zip(chunks.par_chunks_mut(tile_bytes));
         each_tile.enumerate().for_each_init(Scratch::default, |scratch, (tile, (headers, chunks))| {
-            let headers = headers.chunks_mut(TILE_HEADER_BYTES / TILE_ROWS);
+            let headers = headers.chunks_mut(ROW_HEADER_BYTES);
             for (row_index, header) in (tile * TILE_ROWS..shape.rows).zip(headers) {
                 let RowHeader { scale_factor, ladder_step, result_factor } = write_row(scratch, row_index, chunks);
                 header.copy_from_slice(bytemuck::bytes_of(&[scale_factor, ladder_step, result_factor, 0.0]));

@@ -13,12 +13,13 @@ mod range;
 mod read_back;
 #[cfg(test)]
 mod tests;
+mod vbit;
 
 pub use matrix::Packed;
 
 use crate::kernel::layout::{CHUNK_COLUMNS, unsupported};
 use crate::kernel::target::Target;
-use lowbeam_codec::{Codec, Form, Levels, OpenMatrix, Plane, Row, Scales, Scheme, Term};
+use lowbeam_codec::{Codec, Form, OpenMatrix, Plane, Row, Scales, Scheme, Term};
 use lowbeam_plan::{Result, ensure};
 use matrix::Shape;
 use quantized::Quantized;
@@ -36,7 +37,7 @@ pub struct LowRank {
 pub fn whole(matrix: &OpenMatrix, codec: Codec, target: &Target) -> Result<Packed> {
     match matrix.form() {
         Form::Plane(plane) => pack_plane(&plane, plane.rows(), codec, target),
-        Form::Sum(terms) if matches!(codec, Codec::Vbit | Codec::VbitRo) => pack_vbit(matrix, &terms, codec, target),
+        Form::Sum(terms) if matches!(codec, Codec::Vbit | Codec::VbitRo) => vbit::pack(matrix, &terms, codec, target),
         Form::Float(_) | Form::Sum(_) => Ok(floats::pack(matrix)),
     }
 }
@@ -91,44 +92,6 @@ fn pack_outer_factors(paths: &[Term], padded_rank: usize, codec: Codec, target: 
         codec,
         scheme: Scheme { scales: Scales::Half { group: CHUNK_COLUMNS as u16, min: false }, ..path_scheme },
         shape: Shape::unpadded(paths[0].outer.rows(), cols),
-        column_factors: None,
-        unpack_row: &unpack_row,
-    };
-    quantized.pack(target)
-}
-
-/// Packs vbit, which has a term for each width of code, with every row at the widest row's width. Loading sorts the
-/// rows into bands of about one width beforehand. Levels and scales are negated, which makes the offset a power of two.
-fn pack_vbit(matrix: &OpenMatrix, terms: &[Term], codec: Codec, target: &Target) -> Result<Packed> {
-    const SCALES: Scales = Scales::Half { group: 32, min: false };
-    let zero_code = |bits: u8| (1u8 << (bits - 1)) - 1;
-    let can_widen = |term: &Term| {
-        let Scheme { bits, levels, scales, .. } = term.outer.scheme();
-        levels == Levels::Offset(zero_code(bits)) && scales == SCALES && term.outer.col_factors().is_none()
-    };
-    ensure!(terms.iter().all(can_widen), unsupported(codec, "rows that differ in more than their bits"));
-
-    // Each row's term, and its index within that term. A term that lists no rows is the only one.
-    let mut sources: Vec<(usize, usize)> = (0..matrix.rows()).map(|row_index| (0, row_index)).collect();
-    for (term_index, term) in terms.iter().enumerate() {
-        for (term_row, &row_index) in term.rows.iter().flatten().enumerate() {
-            sources[row_index as usize] = (term_index, term_row);
-        }
-    }
-    let bits = terms.iter().map(|term| term.outer.scheme().bits).max().unwrap_or(8);
-    let offset = 1 << (bits - 1);
-    let unpack_row = |row_index: usize, row: &mut Row| {
-        let (term_index, term_row) = sources[row_index];
-        let plane = &terms[term_index].outer;
-        plane.unpack_row(term_row, row);
-        let top_code = offset + zero_code(plane.scheme().bits);
-        row.codes.iter_mut().for_each(|code| *code = top_code - *code);
-        row.halves.iter_mut().for_each(|scale| *scale = -*scale);
-    };
-    let quantized = Quantized {
-        codec,
-        scheme: Scheme::new(bits, Levels::Offset(offset), SCALES),
-        shape: Shape::unpadded(matrix.rows(), matrix.cols()),
         column_factors: None,
         unpack_row: &unpack_row,
     };

@@ -3,6 +3,7 @@
 
 use super::Packed;
 use super::chunk::column_factor_index;
+use crate::kernel::bit_planes::EXTRA_PLANES;
 use crate::kernel::grid_layout::GridLayout;
 use crate::kernel::layout::{Layout, ScaleKind, low_bits};
 use half::f16;
@@ -13,6 +14,8 @@ struct Group<'a> {
     chunk: &'a [u8],
     lane: usize,
     lane_row: usize,
+    /// With bit planes, the places of the row's extra ones.
+    plane_places: [u8; 4],
 }
 
 /// The weight in a row and a column, without any outlier.
@@ -21,14 +24,20 @@ pub fn weight(packed: &Packed, row: usize, column: usize) -> f32 {
     let chunks = packed.cols.div_ceil(128);
     let factors = &bytes[16 * packed.rows.next_multiple_of(16)..];
     let first_chunk = usize::from(layout.column_factors) * 256 * chunks + layout.table_bytes();
+    let header = &bytes[16 * row..][..16];
+    let [_, plane_places, _, tile_place]: [u32; 4] = bytemuck::pod_read_unaligned(header);
+    let chunk_start = match layout.bit_planes {
+        true => 16 * ((tile_place >> 8) as usize * chunks + (tile_place & 255) as usize * (column / 128)),
+        false => (row / 16 * chunks + column / 128) * layout.chunk_bytes(),
+    };
     let group = Group {
         layout,
-        chunk: &factors[first_chunk + (row / 16 * chunks + column / 128) * layout.chunk_bytes()..],
+        chunk: &factors[first_chunk + chunk_start..],
         lane: row % 8 * 4 + column % 128 / 32,
         lane_row: row % 16 / 8,
+        plane_places: plane_places.to_le_bytes(),
     };
-    let [scale_factor, ladder_step, result_factor, _]: [f32; 4] =
-        bytemuck::pod_read_unaligned(&bytes[16 * row..][..16]);
+    let [scale_factor, ladder_step, result_factor, _]: [f32; 4] = bytemuck::pod_read_unaligned(header);
     let (scale, min) = group.scale_and_min(column % 32 / 16, scale_factor, ladder_step);
     let column_factor =
         if layout.column_factors { half_at(factors, column_factor_index(&layout, column)) } else { 1.0 };
@@ -59,6 +68,9 @@ impl Group<'_> {
         if let Some(grid) = &self.layout.grid {
             return grid.levels[self.grid_code(grid, column)].into();
         }
+        if self.layout.bit_planes {
+            return number(8, |plane| self.plane_bit(plane, column)) as f32 - 128.0;
+        }
         let bits = self.layout.bits;
         let low = low_bits(bits);
         let code = self.plane_field(0, low, column) | self.plane_field(low, bits - low, column) << low;
@@ -80,6 +92,20 @@ impl Group<'_> {
         let chunk_word = (word / vector_words * 32 + self.lane) * vector_words + word % vector_words;
         let start = 32 * chunk_word + column % word_fields * field_bits + place % field_bits;
         number(bits, |bit| self.chunk_bit(start + bit))
+    }
+
+    /// One bit of a column's code, in a layout of bit planes.
+    fn plane_bit(&self, plane: usize, column: usize) -> usize {
+        let chunk_word = match EXTRA_PLANES.iter().zip(self.plane_places).find(|(planes, _)| planes.contains(&plane)) {
+            Some((_, 0)) => return 0,
+            Some((planes, place)) => 4 * usize::from(place) + self.lane % 4 * planes.len() + plane - planes.start,
+            None => {
+                let word = 3 * self.lane_row + plane - 5;
+                (word / 2 * 32 + self.lane) * 2 + word % 2
+            }
+        };
+        let byte = if self.layout.bytewise { column % 4 } else { [0, 2, 1, 3][column % 4] };
+        self.chunk_bit(32 * chunk_word + 8 * byte + column / 4)
     }
 
     /// A field of the row's string of bits.

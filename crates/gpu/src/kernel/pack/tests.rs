@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::kernel::target::WgslFeatures;
-use lowbeam_codec::{IntCodec, Matrix, Tensor};
+use lowbeam_codec::{IntCodec, Levels, Matrix, Tensor};
 use lowbeam_plan::Remedy;
 
 const FEATURES: WgslFeatures = WgslFeatures {
@@ -71,7 +71,7 @@ fn every_weight_is_read_back() {
 fn vbit_rows_of_one_width_keep_their_codes() {
     let rows_of_one_width = random(Codec::VbitRo, 20, 128).select_rows([0, 5, 10, 15]).unwrap();
     for packed in pack_for_each_target(&rows_of_one_width.open().unwrap(), Codec::VbitRo) {
-        assert!(packed.layout.has_integer_codes());
+        assert!(packed.layout.has_integer_codes() && !packed.layout.bit_planes);
     }
 }
 

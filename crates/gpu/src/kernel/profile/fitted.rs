@@ -10,6 +10,8 @@ pub struct PipelineDepths {
     pub deterministic_gemv: usize,
     /// The same, in a GEMV of several tokens, whose input takes longer still.
     pub small_batch_gemv: usize,
+    /// The most bytes in the ring of a GEMV of grids. Its look-ups bound it, and a deeper ring only delays its input.
+    pub grid_gemv_bytes: usize,
     pub gemm: usize,
     /// Attention in which each warp has queries of its own.
     pub prefill_attention: usize,
@@ -24,6 +26,7 @@ impl PipelineDepths {
         gemv: 8,
         deterministic_gemv: 4,
         small_batch_gemv: 3,
+        grid_gemv_bytes: 5000,
         gemm: 6,
         prefill_attention: 2,
         split_attention: 3,
@@ -35,6 +38,7 @@ impl PipelineDepths {
         gemv: 1,
         deterministic_gemv: 1,
         small_batch_gemv: 1,
+        grid_gemv_bytes: 0,
         gemm: 1,
         prefill_attention: 1,
         split_attention: 1,

@@ -149,7 +149,7 @@ impl DeviceProfile {
         lora_blocks_keep_weights: false,
         expand_thread_cols: 1,
         bytewise_codes: true,
-        gemm_block_slots: 32..=128,
+        gemm_block_slots: 16..=128,
 
         small_batch_tokens: None,
         gemm_min_rows: 8,

@@ -8,7 +8,7 @@ mod cuda;
 mod tests;
 mod wgsl;
 
-pub use wgsl::WgslGemm;
+pub use wgsl::{NARROW_SLOTS, WgslGemm};
 
 use crate::kernel::schedule::Schedule;
 use crate::kernel::spec::Spec;

@@ -65,6 +65,17 @@ pub struct PartShape {
     pub chunk_bytes: usize,
 }
 
+/// How `prepare` writes the rows for a GEMM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum OperandFormat {
+    /// In f16, for tensor cores or cooperative matrices.
+    Halves,
+    /// In f16, for WGSL's narrow GEMM on cooperative matrices.
+    NarrowHalves,
+    /// In f32 or as integers, for WGSL's GEMMs without cooperative matrices.
+    Plain,
+}
+
 /// The router of a MoE layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Routing {

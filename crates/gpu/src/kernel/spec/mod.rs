@@ -6,7 +6,7 @@ mod matmul;
 
 pub use attention::AttentionSpec;
 pub use indexer::IndexerSpec;
-pub use matmul::{MAX_PARTS, MatmulSpec, PartShape, Routing};
+pub use matmul::{MAX_PARTS, MatmulSpec, OperandFormat, PartShape, Routing};
 
 use crate::kernel::layout::Layout;
 use lowbeam_kernels::Digest;
@@ -29,8 +29,7 @@ pub enum Spec {
         norm: Option<NormKind>,
         /// In CUDA, whether the norm must sum in the order that the GEMV's does.
         deterministic: bool,
-        /// Whether it writes f32 or integers, for WGSL's GEMMs without cooperative matrices, and not f16.
-        plain: bool,
+        format: OperandFormat,
         /// In CUDA, the columns of a block of the Hadamard transform that it applies after the norm, or 0.
         hadamard_len: usize,
     },
@@ -39,8 +38,6 @@ pub enum Spec {
         /// The columns of a Hadamard block, or 1 for a plain permutation.
         block_len: usize,
     },
-    /// Puts the results of matrices whose rows are sorted by width in order, and applies their epilogue.
-    Unsort,
     /// Multiplies each row by the first matrix of its own LoRA adapter.
     Shrink { width: usize, norm: Option<NormKind> },
     /// Multiplies the result of `Shrink` by the adapter's second matrix.

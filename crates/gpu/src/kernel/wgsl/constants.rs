@@ -4,8 +4,8 @@
 use crate::kernel::grid_layout::GridLayout;
 use crate::kernel::layout::{ScaleKind, low_bits};
 use crate::kernel::{
-    AttentionSpec, CooperativeMatrices, DeviceProfile, Layout, MAX_PARTS, MatmulSpec, Schedule, Spec, WgslFeatures,
-    WgslGemm, transform_run_cols,
+    AttentionSpec, CHUNK_COLUMNS, CooperativeMatrices, DeviceProfile, Layout, MAX_PARTS, MatmulSpec, NARROW_SLOTS,
+    OperandFormat, Schedule, Spec, TILE_ROWS, WgslFeatures, WgslGemm, transform_run_cols,
 };
 use lowbeam_plan::{NormKind, Sparsity};
 
@@ -23,11 +23,17 @@ impl Constants {
         match *spec {
             Spec::Gemv(ref matmul) => constants.define_gemv(matmul, schedule, features),
             Spec::Gemm(ref matmul) => match matmul.wgsl_gemm(features) {
-                WgslGemm::Matrices => constants.define_matrix_gemm(matmul, schedule, features),
+                WgslGemm::Matrices => constants.define_wide_matrix_gemm(matmul, schedule, features),
+                WgslGemm::NarrowMatrices => constants.define_narrow_matrix_gemm(matmul, schedule, features),
                 WgslGemm::Tiled => constants.define_tiled_gemm(matmul, schedule, features),
                 WgslGemm::Narrow => constants.define_narrow_gemm(matmul, schedule, features),
             },
-            Spec::Prepare { plain: false, .. } => constants.define("MMA_SIDE", features.matrix_shape().side),
+            Spec::Prepare { format: OperandFormat::Plain, .. } => {}
+            Spec::Prepare { format, width, norm, .. } => {
+                constants.define_half_operand(format, features);
+                constants.define("THREAD_PAIRS", width.next_multiple_of(CHUNK_COLUMNS).div_ceil(8 * schedule.threads));
+                constants.define_norm(norm);
+            }
             Spec::Attention(ref attention) => constants.define_attention(attention, schedule),
             Spec::StoreKv(ref attention) => constants.define_heads(attention, schedule.threads / schedule.team),
             Spec::Merge { head_dim, gqa_group, segment_keys, has_sinks, sparsity, .. } => {
@@ -73,8 +79,7 @@ impl Constants {
                 constants.define("KEPT_GROUPS", groups.map_or(0, |groups| groups.kept));
             }
             Spec::Sort { experts } => constants.define("EXPERTS", experts),
-            Spec::Prepare { plain: true, .. }
-            | Spec::Shrink { .. }
+            Spec::Shrink { .. }
             | Spec::Expand
             | Spec::Rope
             | Spec::RopeTable
@@ -84,7 +89,6 @@ impl Constants {
             | Spec::Combine
             | Spec::Mix
             | Spec::StreamGate
-            | Spec::Unsort
             | Spec::Sample
             | Spec::Timestamp
             | Spec::Bandwidth => {}
@@ -121,8 +125,7 @@ impl Constants {
         self.define("SIDES", matmul.parts[0].matrices());
         self.define("INPUT_COPIES", matmul.rounded_inputs());
         self.define("HAS_SECOND_COPY", matmul.rounded_inputs() > 1);
-        self.define("DEFERRED_RMS", matmul.norm == Some(NormKind::Rms));
-        self.define("NORM_FIRST", matmul.norm == Some(NormKind::Layer));
+        self.define_norm(matmul.norm);
 
         self.define("K_SPLITS", schedule.splits);
         self.define("WARP_TILES", schedule.warp_tiles);
@@ -141,18 +144,53 @@ impl Constants {
         }
     }
 
+    fn define_norm(&mut self, norm: Option<NormKind>) {
+        self.define("DEFERRED_RMS", norm == Some(NormKind::Rms));
+        self.define("NORM_FIRST", norm == Some(NormKind::Layer));
+    }
+
+    /// Defines the constants of `gemm_operand.wgsl`.
+    fn define_half_operand(&mut self, format: OperandFormat, features: WgslFeatures) {
+        let side = features.matrix_shape().side;
+        self.define("MMA_SIDE", side);
+        self.define("PIECE_SLOTS", if format == OperandFormat::NarrowHalves { NARROW_SLOTS } else { side });
+    }
+
+    /// Defines the constants of `matrix_gemm.wgsl`.
     fn define_matrix_gemm(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
-        let CooperativeMatrices { side, min_subgroup_size, max_subgroup_size } = features.matrix_shape();
-        let [row_mmas, slot_mmas] = schedule.team_matrices(matmul, features);
+        let CooperativeMatrices { min_subgroup_size, max_subgroup_size, .. } = features.matrix_shape();
+        let splits_are_even = matmul.parts.iter().all(|part| part.chunks().is_multiple_of(schedule.splits));
         self.define_matmul(matmul, schedule, false);
+        self.define_half_operand(matmul.wgsl_gemm(features).operand_format(), features);
         self.define("TEAMS", schedule.threads / schedule.team);
         self.define("TEAMS_ARE_SUBGROUPS", [min_subgroup_size, max_subgroup_size] == [schedule.team; 2]);
-        self.define("MMA_SIDE", side);
+        self.define("UNEVEN_SPLITS", features.emulated || !splits_are_even);
+        self.define("HALF_ARITHMETIC", matmul.layouts[0].is_whole_levels_times_f16());
+    }
+
+    fn define_narrow_matrix_gemm(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
+        let side = features.matrix_shape().side;
+        let sides = matmul.parts[0].matrices();
+        self.define_matrix_gemm(matmul, schedule, features);
+        self.define("SIDES", sides);
+        self.define("WARP_TILES", schedule.warp_tiles);
+        self.define("OUTPUT_TILES", schedule.warp_tiles / sides);
+        self.define("STAGES", schedule.stages);
+        self.define("FOLDS", side / NARROW_SLOTS);
+        self.define("INPUT_LOADS", NARROW_SLOTS * CHUNK_COLUMNS / (side * side));
+        self.define("ROW_MMAS", TILE_ROWS / side);
+    }
+
+    fn define_wide_matrix_gemm(&mut self, matmul: &MatmulSpec, schedule: &Schedule, features: WgslFeatures) {
+        let side = features.matrix_shape().side;
+        let [row_mmas, slot_mmas] = schedule.team_matrices(matmul, features);
+        self.define_matrix_gemm(matmul, schedule, features);
+        self.define("K_SPLITS", schedule.splits);
         self.define("SHORT_CODE", features.emulated);
         self.define("MMA_STEPS", if features.emulated { 1 } else { 64 / side });
         self.define("ROW_MMAS", row_mmas);
         self.define("SLOT_MMAS", slot_mmas);
-        self.define("EPILOGUE_ROUNDS", if features.emulated { 1_usize } else { 8 });
+        self.define("EPILOGUE_ROUNDS", if features.emulated { 1 } else { schedule.thread_results(matmul).min(8) });
         self.define("ACTIVATIONS", matmul.activation_mask as usize);
         self.define("HAS_TIMES", matmul.has_times);
         self.define("HAS_PLUS", matmul.has_plus);
@@ -210,6 +248,7 @@ impl Constants {
         self.define("QUAD_SCALE_BYTES", quad_scale_bytes);
         self.define("SHARING_LANES", layout.sharing_lanes());
         self.define("ZERO_POINTS", layout.has_zero_point);
+        self.define("BIT_PLANES", layout.bit_planes);
         self.define("GRID", layout.grid.is_some());
         self.define("GRID_VECTORS", layout.table_bytes() / 16);
         self.define("COLUMN_FACTORS", layout.column_factors);

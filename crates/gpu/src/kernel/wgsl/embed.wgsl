@@ -1,5 +1,5 @@
-// Looks rows up in an embedding table, and dequantises them in f32. A table that is larger than a bank, or whose rows
-// are sorted by width, has a launch for each of its pieces, which skips the rows that lie in the others.
+// Looks rows up in an embedding table, and dequantises them in f32. A table that is larger than a bank has a launch for
+// each of its pieces, which skips the rows that lie in the others.
 //
 // Layout: with F32_TABLE the table is plain f32, and otherwise it is a repacked matrix as in `weights.wgsl`.
 // Grid: x runs over rows, and y over a row's groups of 32 columns, a thread for each.
@@ -23,10 +23,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         token = word(args.sampled, token - SAMPLED);
     }
     // If the sampling failed, the token is NONE. The host discards this step once it learns of that.
-    var table_row = min(select(token, row_at(out_row).position, args.by_position == 1u), args.all_rows - 1u);
-    if args.positions.x != 0u {
-        table_row = word(args.positions, table_row);
-    }
+    let table_row = min(select(token, row_at(out_row).position, args.by_position == 1u), args.all_rows - 1u);
     // For a row before this piece, the difference wraps around.
     let row = table_row - args.first_row;
     if row >= args.rows {

@@ -7,7 +7,7 @@ mod constants;
 mod preprocess;
 
 use crate::kernel::args::{self, Language};
-use crate::kernel::{Schedule, Source, Spec, WgslFeatures, WgslGemm};
+use crate::kernel::{OperandFormat, Schedule, Source, Spec, WgslFeatures, WgslGemm};
 use constants::Constants;
 use preprocess::{File, preprocess};
 
@@ -44,9 +44,11 @@ const FILES: &[File] = files![
     "lora/adapters.wgsl",
     "lora/expand.wgsl",
     "lora/shrink.wgsl",
+    "matmul/bit_planes.wgsl",
     "matmul/dequantize.wgsl",
     "matmul/gemm.wgsl",
     "matmul/gemm_narrow.wgsl",
+    "matmul/gemm_narrow_matrices.wgsl",
     "matmul/gemm_operand.wgsl",
     "matmul/gemm_tiled.wgsl",
     "matmul/gemv.wgsl",
@@ -55,13 +57,13 @@ const FILES: &[File] = files![
     "matmul/gemv_input.wgsl",
     "matmul/gemv_shared.wgsl",
     "matmul/grid.wgsl",
+    "matmul/matrix_gemm.wgsl",
     "matmul/parts.wgsl",
     "matmul/plain_gemm.wgsl",
     "matmul/plain_operand.wgsl",
     "matmul/prepare.wgsl",
     "matmul/prepare_plain.wgsl",
     "matmul/split_bytes.wgsl",
-    "matmul/unsort.wgsl",
     "matmul/weights.wgsl",
     "moe/combine.wgsl",
     "moe/expert_epilogue.wgsl",
@@ -83,7 +85,7 @@ pub fn generate(spec: &Spec, schedule: &Schedule, features: WgslFeatures) -> Sou
     let path = template_path(spec, features);
     let constants = Constants::of(spec, schedule, features);
     let mut text = String::new();
-    if matches!(spec, Spec::Gemm(matmul) if matmul.wgsl_gemm(features) == WgslGemm::Matrices) {
+    if matches!(spec, Spec::Gemm(matmul) if matmul.wgsl_gemm(features).uses_matrices()) {
         text += &cooperative_matrix_types(features.matrix_shape().side);
     }
     text += &constants.declarations();
@@ -97,12 +99,12 @@ fn template_path(spec: &Spec, features: WgslFeatures) -> &'static str {
         Spec::Gemv(_) => "matmul/gemv.wgsl",
         Spec::Gemm(matmul) => match matmul.wgsl_gemm(features) {
             WgslGemm::Matrices => "matmul/gemm.wgsl",
+            WgslGemm::NarrowMatrices => "matmul/gemm_narrow_matrices.wgsl",
             WgslGemm::Tiled => "matmul/gemm_tiled.wgsl",
             WgslGemm::Narrow => "matmul/gemm_narrow.wgsl",
         },
-        Spec::Prepare { plain: true, .. } => "matmul/prepare_plain.wgsl",
+        Spec::Prepare { format: OperandFormat::Plain, .. } => "matmul/prepare_plain.wgsl",
         Spec::Prepare { .. } => "matmul/prepare.wgsl",
-        Spec::Unsort => "matmul/unsort.wgsl",
         Spec::Shrink { .. } => "lora/shrink.wgsl",
         Spec::Expand => "lora/expand.wgsl",
         Spec::Attention(_) => "attention/attention.wgsl",
@@ -136,7 +138,7 @@ fn file_stem(path: &str) -> &str {
     file_name.trim_end_matches(".wgsl")
 }
 
-/// What `gemm.wgsl` needs before all else. The side of a cooperative matrix is part of its type's name.
+/// What `matrix_gemm.wgsl` needs before all else. The side of a cooperative matrix is part of its type's name.
 fn cooperative_matrix_types(side: usize) -> String {
     format!(
         "enable f16;\n\

@@ -2,7 +2,6 @@
 
 use super::lora::Lora;
 use super::pass::PassLowering;
-use super::unsort::unsort;
 use super::{gemm, gemv};
 use crate::kernel::{Layout, MAX_PARTS, Spec};
 use crate::load::{Buffer, LoadedStage};
@@ -37,7 +36,7 @@ pub fn projections(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedP
         }
         input_summands = pass.common.column_slices;
     }
-    unsort(lowering, loaded, fused, &lora)
+    Ok(())
 }
 
 /// Sees to any transform of the pass's input: in the pass's own kernels where they can, and otherwise by a launch.

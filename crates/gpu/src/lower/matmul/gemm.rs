@@ -7,7 +7,7 @@
 use super::lora::Lora;
 use super::pass::{Group, PassLowering, launch_name, weight_blocks};
 use crate::kernel::args::{GemmArgs, PrepareArgs};
-use crate::kernel::{CHUNK_COLUMNS, Layout, MatmulSpec, Spec, TILE_ROWS, WgslGemm};
+use crate::kernel::{CHUNK_COLUMNS, Layout, MatmulSpec, OperandFormat, Spec, TILE_ROWS, WgslGemm};
 use crate::lower::context::Lowering;
 use crate::lower::launch::Scratch;
 use crate::lower::moe::{self, SortedRows};
@@ -46,14 +46,15 @@ fn wgsl_gemm(lowering: &Lowering, pass: &PassLowering) -> Option<WgslGemm> {
     lowering.target.wgsl_features().map(|features| pass.common.wgsl_gemm(features))
 }
 
-fn is_plain(lowering: &Lowering, pass: &PassLowering) -> bool {
-    matches!(wgsl_gemm(lowering, pass), Some(WgslGemm::Tiled | WgslGemm::Narrow))
+fn operand_format(lowering: &Lowering, pass: &PassLowering) -> OperandFormat {
+    wgsl_gemm(lowering, pass).map_or(OperandFormat::Halves, WgslGemm::operand_format)
 }
 
 /// Whether the pass's GEMMs of a layout read their operand as integers.
 fn reads_integers(lowering: &Lowering, pass: &PassLowering, layout: Layout) -> bool {
     let features = lowering.target.wgsl_features();
-    is_plain(lowering, pass) && features.is_some_and(|features| features.multiplies_integers(layout))
+    operand_format(lowering, pass) == OperandFormat::Plain
+        && features.is_some_and(|features| features.multiplies_integers(layout))
 }
 
 fn prepare(lowering: &mut Lowering, pass: &PassLowering) -> Result<Operand> {
@@ -65,9 +66,9 @@ fn prepare(lowering: &mut Lowering, pass: &PassLowering) -> Result<Operand> {
     };
     let slot_count = blocks * block_slots;
     let width = pass.pass.width;
-    let plain = is_plain(lowering, pass);
+    let format = operand_format(lowering, pass);
     let chunks = slot_count * width.div_ceil(CHUNK_COLUMNS);
-    let float_bytes = if plain { size_of::<f32>() } else { size_of::<f16>() };
+    let float_bytes = if format == OperandFormat::Plain { size_of::<f32>() } else { size_of::<f16>() };
     let mut floats = 0;
     let mut integers = 0;
     for &layout in &pass.pass.layouts {
@@ -93,7 +94,7 @@ fn prepare(lowering: &mut Lowering, pass: &PassLowering) -> Result<Operand> {
         signs: pass.signs,
     };
     let MatmulSpec { norm, deterministic, hadamard_len, .. } = pass.common;
-    let spec = Spec::Prepare { width, norm, deterministic, plain, hadamard_len };
+    let spec = Spec::Prepare { width, norm, deterministic, format, hadamard_len };
     lowering.launch(format!("prepare {width}"), spec, args, |_| [slot_count, 1, 1])?;
     Ok(Operand { floats, integers, slots, sorted, blocks, block_slots })
 }
@@ -112,19 +113,15 @@ fn launch_gemm(
     let schedule = lowering.schedule(&Spec::Gemm(spec.clone()))?;
 
     // With CUDA's split-K, several blocks share each block of the result. They leave their sums in scratch memory, and
-    // the last to finish adds those up. The sums of cooperative matrices always pass through there.
-    let has_partial_sums = match wgsl_gemm(lowering, pass) {
-        Some(template) => template == WgslGemm::Matrices,
-        None => schedule.splits > 1,
+    // the last to finish adds those up. The sums of WGSL's wide GEMM on cooperative matrices always pass through there.
+    let (has_partial_sums, split_blocks) = match wgsl_gemm(lowering, pass) {
+        Some(template) => (template == WgslGemm::Matrices, 1),
+        None => (schedule.splits > 1, schedule.splits),
     };
-    let split_blocks = if has_partial_sums { schedule.splits } else { 1 };
     let result_blocks = operand.blocks * weight_blocks(&schedule);
     let block_sums = schedule.warps() * schedule.warp_tiles * TILE_ROWS * operand.block_slots;
-    let partial_sums = if has_partial_sums {
-        result_blocks * schedule.splits * schedule.block_segments(&spec) * block_sums
-    } else {
-        0
-    };
+    let partial_sums =
+        if has_partial_sums { result_blocks * split_blocks * schedule.block_segments(&spec) * block_sums } else { 0 };
     let args = GemmArgs {
         batch: lowering.batch(),
         operand: if reads_integers(lowering, pass, layout) { operand.integers } else { operand.floats },

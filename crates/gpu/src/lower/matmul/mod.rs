@@ -7,14 +7,13 @@
 //! | a GEMM | all else | `sort` in a MoE layer; `prepare`; then one for each layout and bank |
 //!
 //! `choose.rs` chooses the way, and `gemv.rs` and `gemm.rs` make its launches, from what `pass.rs` works out for all
-//! three. `lora.rs` adds the launches of LoRA adapters, and `unsort.rs` the one that finishes vbit's sorted rows.
+//! three. `lora.rs` adds the launches of LoRA adapters.
 
 mod choose;
 mod gemm;
 mod gemv;
 mod lora;
 mod pass;
-mod unsort;
 
 pub use choose::projections;
 pub use gemv::fuse_conv_into_gemv;

@@ -208,6 +208,5 @@ fn buffer_address(lowering: &mut Lowering, buffer: Buffer, len: usize) -> u64 {
         Buffer::Value(value) => lowering.address(value),
         Buffer::LowRank => lowering.scratch_numbers(Scratch::LowRank, len),
         Buffer::Up(index) => lowering.scratch_numbers(Scratch::Up(index), len),
-        Buffer::Sorted(side) => lowering.scratch_numbers(Scratch::SortedResults(side), len),
     }
 }

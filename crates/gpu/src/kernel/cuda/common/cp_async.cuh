@@ -14,12 +14,12 @@ INLINE void cp_async_16(u32 destination, const void* source) {
 }
 
 // One thread's share of a copy of BYTES that COPIERS threads make together. `copier` is its index among them, and the
-// addresses are those of its own first 16 bytes.
-template <int BYTES, int COPIERS>
-INLINE void cp_async_bytes(u32 destination, const u8* source, u32 copier) {
+// addresses are those of its own first 16 bytes. The copy may be of more `bytes`, up to MAX_BYTES.
+template <int BYTES, int COPIERS, int MAX_BYTES = BYTES>
+INLINE void cp_async_bytes(u32 destination, const u8* source, u32 copier, u32 bytes = BYTES) {
     UNROLL
-    for (int offset = 0; offset < BYTES; offset += 16 * COPIERS) {
-        if (offset + 16 * COPIERS <= BYTES || offset + 16 * copier < BYTES) {
+    for (int offset = 0; offset < MAX_BYTES; offset += 16 * COPIERS) {
+        if (offset + 16 * COPIERS <= BYTES || offset + 16 * copier < bytes) {
             cp_async_16(destination + offset, source + offset);
         }
     }

@@ -43,6 +43,13 @@ INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     return low;
 }
 
+// Takes the bits of `inside` where the mask has ones, and the others from `outside`. Written with ANDs, that would take
+// two instructions, since each would have its own constant.
+INLINE u32 select_bits(u32 mask, u32 inside, u32 outside) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(inside) : "r"(outside), "r"(mask));
+    return inside;
+}
+
 INLINE void copy_words(u32* destination, uint4 vector) {
     destination[0] = vector.x;
     destination[1] = vector.y;

@@ -9,6 +9,7 @@
 // code is instead moved to the bits that it has in an f16.
 
 #include "common/math.cuh"
+#include "matmul/bit_planes.cuh"
 #include "matmul/grid.cuh"
 #include "matmul/weights.cuh"
 
@@ -32,8 +33,11 @@ struct WeightFragment {
     // A half2 for each pair.
     u32 column_factors[16];
 
-    INLINE WeightFragment(const u8* chunk, const u8* chunk_factors, const u32* grid_table, u32 lane) {
-        if constexpr (L::GRID_ENTRIES > 0) {
+    INLINE WeightFragment(const u8* chunk, const u8* chunk_factors, const u32* grid_table, const float2 (&headers)[2],
+                          u32 lane) {
+        if constexpr (L::BIT_PLANES) {
+            load_bit_planes(words, chunk, headers, lane);
+        } else if constexpr (L::GRID_ENTRIES > 0) {
             const GridFragment<L> grid(chunk, lane);
             UNROLL
             for (int r = 0; r < 2; r++) {
@@ -141,13 +145,12 @@ struct WeightFragment {
         return HIGH_BITS || L::HAS_CODEBOOK ? 0 : pair * LOW_BITS % 8;
     }
 
-    // Looks up the `code_bytes` of a codebook whose codes are a sign and a magnitude.
-    INLINE u32 mirrored_levels(int r, int set) const {
-        // Each half gets the nibbles of one set, in the order of its bytes.
-        const u32 nibbles = __byte_perm(words[r * BITS + set / 2], 0, 0x3120);
-        const u32 positive = permute_bytes(L::CODEBOOK_0, L::CODEBOOK_1, (nibbles & 0x77777777) >> set % 2 * 16);
-        const u32 by_sign = (nibbles >> 1 & 0x44444444) | 0x32103210;
-        return permute_bytes(positive, negate_levels(positive), by_sign >> set % 2 * 16);
+    // Looks up the `code_bytes` of a small codebook. A code with its top bit set makes `permute_bytes` repeat the top
+    // bit of an entry, which is 0. So each half of the codebook gives zeros for the codes of the other.
+    INLINE u32 small_levels(int r, int set) const {
+        const u32 nibbles = words[r * BITS + set / 2] >> set % 2 * 16;
+        return permute_bytes(L::CODEBOOK_0, L::CODEBOOK_1, nibbles)
+               + permute_bytes(L::CODEBOOK_2, L::CODEBOOK_3, nibbles ^ 0x88888888);
     }
 
     // The two FP8 codes of a pair as f16, which are 2^−8 times their values.
@@ -162,9 +165,13 @@ struct WeightFragment {
         if (L::SCALES == SCALES_FLOATS) {
             return word;
         }
-        if constexpr (L::MIRRORS_CODEBOOK || L::GRID_ENTRIES > 0) {
-            const u32 codes = L::MIRRORS_CODEBOOK ? mirrored_levels(r, pair / 2) : word;
-            return __byte_perm(codes, 0, pair % 2 ? 0x4341 : 0x4240);
+        if constexpr (L::BIT_PLANES || L::GRID_ENTRIES > 0) {
+            return __byte_perm(word, 0, pair % 2 ? 0x4341 : 0x4240);
+        }
+        if constexpr (L::SMALL_CODEBOOK) {
+            // The selector's 8s give bytes of zeros.
+            const int even_set = pair / 4 * 2;
+            return permute_bytes(small_levels(r, even_set), small_levels(r, even_set + 1), pair % 4 * 0x101 + 0x8480);
         }
         if (L::HAS_CODEBOOK) {
             // `__byte_perm` looks four codes up at once, but only among 8 bytes. So both halves of the codebook are
@@ -198,15 +205,23 @@ struct WeightFragment {
     // `code_bytes` gives each code times 2^BYTE_SHIFT.
     static constexpr int BYTE_SHIFT = MASKABLE ? 8 - BITS : 0;
 
-    // Four codes, a byte each, for the integer tensor cores. A row has eight such sets. Each is two pairs interleaved:
-    // PAIR_DISTANCE columns apart if the layout is MASKABLE, and otherwise neighbours.
+    // Two sets of `code_bytes` hold 4 neighbouring columns and the 4 that are PAIR_DISTANCE further on. This says which
+    // of those 8 lies in a byte of the first or of the second set.
+    INLINE static constexpr int column_in_byte(int set, int byte) {
+        if (L::SMALL_CODEBOOK) {
+            return 2 * byte + set;
+        }
+        return MASKABLE ? 2 * set + byte % 2 * 4 + byte / 2 : 4 * set + byte % 2 * 2 + byte / 2;
+    }
+
+    // Four codes, a byte each, for the integer tensor cores. A row has eight such sets.
     INLINE u32 code_bytes(int r, int set) const {
         if constexpr (MASKABLE) {
             constexpr u32 MASK = (((1u << BITS) - 1) << BYTE_SHIFT) * 0x01010101;
             return (words[r * BITS + set * BITS / 8] << (BYTE_SHIFT - set * BITS % 8)) & MASK;
         }
-        if constexpr (L::MIRRORS_CODEBOOK) {
-            return mirrored_levels(r, set);
+        if constexpr (L::SMALL_CODEBOOK) {
+            return small_levels(r, set);
         }
         return BITS == 8 ? words[r * BITS + set] : code_pair(r, 2 * set) + 256 * code_pair(r, 2 * set + 1);
     }

@@ -36,11 +36,11 @@
             fetch_chunk(chunk + STAGES - 1);
         }
 
-        constexpr int LAST = WARP_TILES - 1;
-        const WeightFragment<Layout0> weights[2] = {
-            {memory.weights[warp][stage][0], memory.weights[warp][stage][0] + Weights::CHUNK_BYTES, grid_table, lane},
-            {memory.weights[warp][stage][LAST], memory.weights[warp][stage][LAST] + Weights::CHUNK_BYTES, grid_table,
-             lane}};
+        auto fragment_of = [&](int m) {
+            const u8* staged = memory.weights[warp][stage][m];
+            return WeightFragment<Layout0>(staged, staged + Weights::CHUNK_BYTES, grid_table, headers[m], lane);
+        };
+        const WeightFragment<Layout0> weights[2] = {fragment_of(0), fragment_of(WARP_TILES - 1)};
         // One `ldmatrix` loads the activations of 8 slots for two of the chunk's eight steps.
         UNROLL
         for (int step = 0; step < 8; step += 2) {

@@ -57,7 +57,7 @@
         for (int m = 0; m < WARP_TILES; m++) {
             const WeightFragment<Layout0> weights(memory.weights[warp][stage][m],
                                                   memory.weights[warp][stage][m] + Weights::CHUNK_BYTES, grid_table,
-                                                  lane);
+                                                  headers[m], lane);
             UNROLL
             for (int step = 0; step < 8; step++) {
                 weights.dequantize(a[m][step], step, headers[m]);

@@ -43,9 +43,11 @@ if (Layout0::GRID_ENTRIES > 0) {
     cp_async_commit();
 }
 
-// For each tile: this lane's row g, its first 16 bytes of the split's weights, and the headers of its two rows.
+// For each tile: this lane's row g, its first 16 bytes of the split's weights, the size of a chunk, and the headers of
+// its two rows.
 u32 rows[WARP_TILES];
 const u8* sources[WARP_TILES];
+u32 chunk_bytes[WARP_TILES];
 float2 headers[WARP_TILES][2];
 float result_factors[WARP_TILES][2];
 UNROLL
@@ -56,6 +58,7 @@ for (int m = 0; m < WARP_TILES; m++) {
     const u32 tile = min(grid_tile, matrices[m].tiles - 1);
     rows[m] = 16 * grid_tile + lane / 4;
     sources[m] = matrices[m].chunk(tile, first_chunk) + 16 * lane;
+    chunk_bytes[m] = matrices[m].chunk_bytes(tile);
     UNROLL
     for (int r = 0; r < 2; r++) {
         const RowHeader header = matrices[m].headers(tile)[lane / 4 + 8 * r];
@@ -72,7 +75,7 @@ auto fetch_weights = [&](u32 chunk, u32 stage) {
     UNROLL
     for (int m = 0; m < WARP_TILES; m++) {
         Weights::fetch_chunk(shared_address(memory.weights[warp][stage][m]) + 16 * lane,
-                             sources[m] + chunk * Weights::CHUNK_BYTES,
+                             sources[m] + chunk * chunk_bytes[m], chunk_bytes[m],
                              matrices[m].column_factors(first_chunk + chunk) + 16 * lane);
     }
 };

@@ -22,10 +22,10 @@
 //   INPUT_SLICES   The input is the sum of so many rows, which a launch with K_SLICES left.
 //   TWO_INPUTS     The matrices of a pair have different inputs, as in the second matmul of a low-rank codec.
 //   NORM           the kind of norm: see `input_row.cuh`
-//   HADAMARD_LEN   After the norm, the input goes through `hadamard.cuh`, unless this is 0. Only the integer path has
-//   that. ACTIVATIONS    a bit for each kind of activation among the parts HAS_TIMES, HAS_PLUS, HAS_LORA  whether any
-//   part has `times`, `plus` or LoRA addends CONV_TAPS      The first part's result also goes through `fused_conv.cuh`,
-//   unless this is 0.
+//   HADAMARD_LEN   On the integer path, the normalised input goes through `hadamard.cuh`, unless this is 0.
+//   ACTIVATIONS    a bit for each kind of activation among the parts
+//   HAS_TIMES, HAS_PLUS, HAS_LORA  whether any part has `times`, `plus` or LoRA addends
+//   CONV_TAPS      The first part's result also goes through `fused_conv.cuh`, unless this is 0.
 //
 // FOR_EACH_SHAPE lists the parts' shapes, and FOR_EACH_LAYOUT the layouts of their matrices.
 

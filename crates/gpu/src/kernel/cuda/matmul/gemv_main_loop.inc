@@ -47,7 +47,7 @@
         do {
             UNROLL
             for (int i = 0; i < S::STEP_CHUNKS; i++, weight_bytes += S::CHUNK_BYTES, advance_input(1)) {
-                const WeightFragment<L> weights(weight_bytes, column_factors, grid_table, lane);
+                const WeightFragment<L> weights(weight_bytes, column_factors, grid_table, headers, lane);
                 if constexpr (S::INTEGER) {
                     dot.accumulate(sums, weights, headers, activations, groups);
                 } else {

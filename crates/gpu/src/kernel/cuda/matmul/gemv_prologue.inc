@@ -72,8 +72,8 @@ const Span span = convolves ? args.batch.spans[0] : Span{};
 // The weights go to each warp's ring, or all at once to `preloaded`. A warp that does not stream has an empty run, so
 // it never touches the ring that it is given.
 u8* const preloaded = (u8*)memory.rings;
-typename S::Ring ring(memory.rings[min(warp, STREAMING_WARPS - 1)], matrix(warp_side).chunk(first_tile, slice_start),
-                      (begin_chunk * S::CHUNK_BYTES), (end_chunk * S::CHUNK_BYTES));
+auto ring = S::ring(memory.rings[min(warp, STREAMING_WARPS - 1)], matrix(warp_side), first_tile, slice_start,
+                    begin_chunk, end_chunk);
 UNROLL
 for (int stage = 0; stage < S::STAGES; stage++) {
     ring.refill();

@@ -66,7 +66,7 @@ struct GemvShape {
     static constexpr u32 BLOCK_TILES = div_ceil(TILES, BLOCKS);
     static constexpr u32 MATRIX_WARPS = STREAMING_WARPS >> PAIRED;
     // If all of a block's weights fit the rings' memory, it loads them at once, which takes fewer instructions.
-    static constexpr bool PRELOADS = BLOCK_TILES * TILE_BYTES << PAIRED <= sizeof(Shared::rings);
+    static constexpr bool PRELOADS = !L::BIT_PLANES && BLOCK_TILES * TILE_BYTES << PAIRED <= sizeof(Shared::rings);
 
     static constexpr u32 MAX_FETCH_CHUNKS =
         constexpr_min(CHUNK_BYTES < MAX_FETCH_BYTES ? MAX_FETCH_BYTES : CHUNK_BYTES, RING_BYTES) / CHUNK_BYTES;
@@ -87,7 +87,18 @@ struct GemvShape {
     static constexpr u32 STAGES = PRELOADS ? 0 : RING_BYTES / STAGE_BYTES;
     // The groups of cp.async copies of weights that the prologue commits.
     static constexpr u32 WEIGHT_COPY_GROUPS = PRELOADS ? 1 : STAGES;
-    using Ring = WeightRing<STAGE_BYTES, WEIGHT_COPY_GROUPS, TILE_BYTES, K_SLICES>;
+
+    // A warp's ring for chunks `begin` to `end`, which count from the block's first tile.
+    INLINE static auto ring(const u8* buffers, const Matrix<L>& matrix, u32 first_tile, u32 slice_start, u32 begin,
+                            u32 end) {
+        if constexpr (L::BIT_PLANES) {
+            static_assert(STAGE_CHUNKS == 1 && K_SLICES == 1 && BLOCK_TILES <= 32);
+            return BitPlaneRing<L, STAGES, TILE_CHUNKS>(buffers, matrix, first_tile, begin, end);
+        } else {
+            return WeightRing<STAGE_BYTES, WEIGHT_COPY_GROUPS, TILE_BYTES, K_SLICES>(
+                buffers, matrix.chunk(first_tile, slice_start), begin * CHUNK_BYTES, end * CHUNK_BYTES);
+        }
+    }
 
     // A warp gives the PDL trigger when so many of its chunks remain. The next kernel's first fetches are best placed
     // right after this one's last. But if some blocks have ended by then, two of its blocks share an SM. That costs a

@@ -12,7 +12,7 @@
 //   INDEX_BITS          the bits of an index
 //   SIGN_BITS           a row's signs: 32, 28 if every eighth is the parity of the others, 4, 1 or 0
 //   SUB_BITS, SUBS      the bits of a sub-scale, and how many a row has
-//   LEVELS_0, LEVELS_1  for entries of 8, the codes of the four magnitudes with each sign
+//   LEVELS_0, LEVELS_1  for entries of 8, the codes of the four magnitudes with each sign; otherwise those of all 8
 //   grid_table()        the table in global memory
 
 #include "common/cp_async.cuh"
@@ -126,7 +126,12 @@ struct GridFragment {
     INLINE static u32 with_signs(u32 positive, u32 row_signs, int first_bit) {
         constexpr u32 SPREAD_TOP_BITS = 0xBA98;
         const u32 is_negative = permute_bytes(row_signs << (7 - first_bit), 0, SPREAD_TOP_BITS);
-        return (negate_levels(positive) & is_negative) | (positive & ~is_negative);
+        // An odd number is negated by flipping all of its other bits.
+        if constexpr ((L::LEVELS_0 & L::LEVELS_1 & 0x01010101) == 0x01010101) {
+            return positive ^ (is_negative & 0xFEFEFEFE);
+        } else {
+            return (negate_levels(positive) & is_negative) | (positive & ~is_negative);
+        }
     }
 };
 

@@ -74,12 +74,11 @@ struct ByteDigits {
         int digit_sums[2] = {};
         UNROLL
         for (int word = 0; word < 2; word++) {
-            const u32* first_pair = quantized + (Weights::MASKABLE ? 2 : 4) * word;
-            const u32* second_pair = first_pair + (Weights::MASKABLE ? 4 : 2);
-            const u32 even = __byte_perm(first_pair[0], second_pair[0], 0x5140);
-            const u32 odd = __byte_perm(first_pair[1], second_pair[1], 0x5140);
-            words[0][word] = __byte_perm(even, odd, 0x7632);
-            words[1][word] = __byte_perm(even, odd, 0x5410) ^ 0x80808080;
+            auto for_byte = [&](int byte) { return quantized[Weights::column_in_byte(word, byte)]; };
+            const u32 first_two = __byte_perm(for_byte(0), for_byte(1), 0x5140);
+            const u32 last_two = __byte_perm(for_byte(2), for_byte(3), 0x5140);
+            words[0][word] = __byte_perm(first_two, last_two, 0x7632);
+            words[1][word] = __byte_perm(first_two, last_two, 0x5410) ^ 0x80808080;
             UNROLL
             for (int digit = 0; digit < 2; digit++) {
                 asm("dp4a.s32.s32 %0, %1, 0x01010101, %0;" : "+r"(digit_sums[digit]) : "r"(words[digit][word]));
@@ -101,6 +100,7 @@ struct ByteDigits {
 
     // Reads one activation back, as it was rounded.
     INLINE static float activation_at(const u8* digits, const ActivationGroup* groups, u32 column) {
+        static_assert(!L::OUTLIERS || !L::SMALL_CODEBOOK, "the columns of a small codebook have another order");
         const u32 pair = column % 32 / 2;
         const u32 pairs_apart = Weights::MASKABLE ? VECTOR_DISTANCE / 2 : 1;
         const u32 word = pair / (2 * pairs_apart) * pairs_apart + pair % pairs_apart;
@@ -169,7 +169,6 @@ struct BitDigits {
         for (int i = 0; i < 4; i++) {
             words[i] = __byte_perm(quantized[2 * i], quantized[2 * i + 1], 0x5410);
         }
-        auto select_bits = [](u32 mask, u32 inside, u32 outside) { return (inside & mask) | (outside & ~mask); };
         UNROLL
         for (int distance = 1; distance < 4; distance *= 2) {
             UNROLL

@@ -7,7 +7,8 @@
 //   BITS              the bits of a code; 16 for f16 weights, and 8 for a grid once it is decoded
 //   FLOAT_CODES       whether a code is an E4M3 number, as in FP8
 //   GRID_ENTRIES      the entries of its grid, or 0 if it has none; `grid.cuh` lists the other constants of a grid
-//   CODE_BYTES        the bytes of a chunk's codes
+//   BIT_PLANES        whether the rows differ in width, so that tiles differ in size: see `bit_planes.cuh`
+//   CODE_BYTES        the bytes of a chunk that come before its scales
 //   SCALES            one of the SCALES_ constants below
 //   LANE_SCALE_BYTES  the bytes of scales that each lane has to itself in a chunk
 //   QUAD_SCALE_BYTES  those that the four lanes of a quad share
@@ -17,7 +18,7 @@
 //   HAS_MIN           whether groups have a minimum
 //   ZERO_RUNG         whether rung 0 of a ladder stands for a scale of 0
 //   HAS_CODEBOOK      whether a code is first looked up in the 16 bytes of CODEBOOK_0 to CODEBOOK_3
-//   MIRRORS_CODEBOOK  whether the last 8 of those are found by negating the first 8
+//   SMALL_CODEBOOK    whether all of those are under 128
 //   COLUMN_FACTORS    whether each column has an f16 factor
 //   OUTLIERS          whether each row has a list of corrections to single weights
 
@@ -43,11 +44,23 @@ constexpr bool HAS_SCALES_OF_16 =
 struct __align__(16) RowHeader {
     // Multiplies the stored scales. For a ladder, a scale is instead 2^(scale + rung · ladder_step).
     float scale;
+    // With BIT_PLANES, its bytes are instead the places of the row's extra planes.
     float ladder_step;
     // Multiplies the row's results.
     float result_factor;
-    float padding;
+    // With BIT_PLANES, where the tile's chunks lie.
+    u32 tile_place;
 };
+
+// The size of each of a tile's chunks, from its `tile_place`.
+INLINE u32 placed_chunk_bytes(u32 tile_place) {
+    return 16 * (tile_place & 255);
+}
+
+// The offset of one of them from the matrix's first.
+INLINE u64 placed_chunk_offset(u32 tile_place, u32 tile_chunks, u32 chunk) {
+    return 16ull * (tile_place >> 8) * tile_chunks + chunk * placed_chunk_bytes(tile_place);
+}
 
 struct Outlier {
     u32 column;
@@ -65,9 +78,11 @@ INLINE u32 permuted_offset(u32 column) {
 
 template <class L>
 struct Matrix {
-    // A chunk is its codes, the lanes' scales, the quads' scales and the zero points.
+    // A chunk is its codes, the lanes' scales, the quads' scales and the zero points. Any extra bit planes follow, for
+    // which CHUNK_BYTES has the most room that they can take.
     static constexpr int ZERO_POINTS_START = L::CODE_BYTES + 32 * L::LANE_SCALE_BYTES + 8 * L::QUAD_SCALE_BYTES;
-    static constexpr int CHUNK_BYTES = ZERO_POINTS_START + L::ZERO_POINT_BYTES;
+    static constexpr int MIN_CHUNK_BYTES = ZERO_POINTS_START + L::ZERO_POINT_BYTES;
+    static constexpr int CHUNK_BYTES = MIN_CHUNK_BYTES + (L::BIT_PLANES ? 5 * 256 : 0);
     // A chunk in shared memory, followed by its column factors.
     static constexpr int STAGE_BYTES = CHUNK_BYTES + (L::COLUMN_FACTORS ? 256 : 0);
 
@@ -88,13 +103,24 @@ struct Matrix {
         return base + 256 * (tiles + chunk);
     }
 
+    INLINE const u8* first_chunk() const {
+        return column_factors(L::COLUMN_FACTORS ? chunks : 0);
+    }
+
     INLINE const u8* chunk(u32 tile, u32 chunk) const {
-        return column_factors(L::COLUMN_FACTORS ? chunks : 0) + (u64)(tile * chunks + chunk) * CHUNK_BYTES;
+        if constexpr (L::BIT_PLANES) {
+            return first_chunk() + placed_chunk_offset(headers(tile)->tile_place, chunks, chunk);
+        }
+        return first_chunk() + (u64)(tile * chunks + chunk) * CHUNK_BYTES;
+    }
+
+    INLINE u32 chunk_bytes(u32 tile) const {
+        return L::BIT_PLANES ? placed_chunk_bytes(headers(tile)->tile_place) : CHUNK_BYTES;
     }
 
     // A warp starts copying a chunk to shared memory. Each lane's addresses are 16 bytes past those of the lane before.
-    INLINE static void fetch_chunk(u32 destination, const u8* chunk, const u8* column_factors) {
-        cp_async_bytes<CHUNK_BYTES, 32>(destination, chunk, threadIdx.x % 32);
+    INLINE static void fetch_chunk(u32 destination, const u8* chunk, u32 chunk_bytes, const u8* column_factors) {
+        cp_async_bytes<MIN_CHUNK_BYTES, 32, CHUNK_BYTES>(destination, chunk, threadIdx.x % 32, chunk_bytes);
         if (L::COLUMN_FACTORS) {
             cp_async_bytes<256, 32>(destination + CHUNK_BYTES, column_factors, threadIdx.x % 32);
         }

@@ -217,8 +217,14 @@ fn room_among(resident: usize, target: &Target) -> usize {
 fn deepest_rings(schedule: &Schedule, matmul: &MatmulSpec, target: &Target, max_fetches: usize) -> Option<Schedule> {
     let fitting_chunks = matmul.layouts.iter().map(|layout| FETCH_BYTES / layout.chunk_bytes()).min();
     let chunks_per_fetch = fitting_chunks.unwrap_or(1).max(1);
+    let mut max_stages = max_fetches * chunks_per_fetch;
+    let widest = matmul.layouts.iter().max_by_key(|layout| layout.chunk_bytes());
+    if let Some(grid) = widest.filter(|layout| layout.grid.is_some()) {
+        let grid_stages = target.profile().pipeline_depths.grid_gemv_bytes / grid.chunk_bytes();
+        max_stages = max_stages.min(grid_stages.max(chunks_per_fetch));
+    }
     let room = room_among(schedule.resident, target);
-    deepest_pipeline(schedule, max_fetches * chunks_per_fetch, |schedule| shared_bytes(schedule, matmul) <= room)
+    deepest_pipeline(schedule, max_stages, |schedule| shared_bytes(schedule, matmul) <= room)
 }
 
 /// The schedule with just over half of an SM's shared memory, which keeps two of its blocks off one SM. That can help

@@ -32,9 +32,11 @@ pub fn choose(spec: &Spec, target: &Target) -> Option<Schedule> {
             with_threads(block_cols.div_ceil(2).next_power_of_two().clamp(WARP_THREADS, MAX_THREADS))
         }
         Spec::Sample | Spec::Sort { .. } | Spec::SelectBlocks(_) => with_threads(MAX_THREADS),
-        Spec::Transform { .. } | Spec::Regroup | Spec::Unsort | Spec::Bandwidth => with_threads(256),
-        Spec::Embed(_) | Spec::ExpertEpilogue | Spec::Combine | Spec::Rope | Spec::Route { .. } => with_threads(128),
+        Spec::Transform { .. } | Spec::Regroup | Spec::Bandwidth => with_threads(256),
+        Spec::Embed(_) | Spec::ExpertEpilogue | Spec::Combine | Spec::Rope => with_threads(128),
         Spec::IndexKeys(_) | Spec::ScoreBlocks(_) | Spec::Mix | Spec::StreamGate => with_threads(128),
+        // Each warp takes a token.
+        Spec::Route { .. } => Schedule { tokens: 4, ..with_threads(4 * WARP_THREADS) },
         Spec::RopeTable | Spec::Timestamp => with_threads(64),
         Spec::Merge { .. } | Spec::Gemv(_) | Spec::Gemm(_) | Spec::Attention(_) | Spec::StoreKv(_) => return None,
     };

@@ -1,14 +1,14 @@
-//! Which of WGSL's three GEMM templates a matmul takes. Each has a file of its own for its schedules.
+//! Which of WGSL's four GEMM templates a matmul takes. Each has a file of its own for its schedules.
 
-use super::{gemm_matrices, gemm_narrow, gemm_tiled};
+use super::{gemm_matrices, gemm_narrow, gemm_narrow_matrices, gemm_tiled};
 use crate::kernel::layout::Layout;
 use crate::kernel::schedule::Schedule;
-use crate::kernel::spec::MatmulSpec;
+use crate::kernel::spec::{MatmulSpec, OperandFormat};
 use crate::kernel::target::{Target, WgslFeatures};
 use lowbeam_plan::{Result, ensure};
 
-/// The slots in a block of the narrow GEMM.
-const NARROW_SLOTS: usize = 8;
+/// The slots in a block of the narrow GEMMs.
+pub const NARROW_SLOTS: usize = 8;
 /// The least and the most slots in a block of the tiled GEMM.
 const MIN_TILED_SLOTS: usize = 32;
 const MAX_TILED_SLOTS: usize = 128;
@@ -17,10 +17,26 @@ const MAX_TILED_SLOTS: usize = 128;
 pub enum WgslGemm {
     /// Cooperative matrices, on f16.
     Matrices,
+    /// Cooperative matrices for a few rows, with split-K among all of a block's warps.
+    NarrowMatrices,
     /// Tiles in shared memory and in registers, for a device without cooperative matrices.
     Tiled,
     /// Weights straight from memory, for a few rows. Every step of a deterministic matmul takes it.
     Narrow,
+}
+
+impl WgslGemm {
+    pub fn operand_format(self) -> OperandFormat {
+        match self {
+            Self::Matrices => OperandFormat::Halves,
+            Self::NarrowMatrices => OperandFormat::NarrowHalves,
+            Self::Tiled | Self::Narrow => OperandFormat::Plain,
+        }
+    }
+
+    pub fn uses_matrices(self) -> bool {
+        self.operand_format() != OperandFormat::Plain
+    }
 }
 
 impl WgslFeatures {
@@ -33,21 +49,30 @@ impl WgslFeatures {
 impl MatmulSpec {
     /// The template of its GEMM. It is the same for all matmuls of one prepared input.
     pub fn wgsl_gemm(&self, features: WgslFeatures) -> WgslGemm {
-        let (wide_gemm, has_few_rows) = match (features.cooperative_matrices, self.routing) {
-            (Some(_), _) => (WgslGemm::Matrices, self.tokens <= NARROW_SLOTS),
-            (None, Some(_)) => (WgslGemm::Tiled, self.mean_rows() < MIN_TILED_SLOTS),
+        let has_matrices = features.cooperative_matrices.is_some();
+        let has_few_rows = match self.routing {
+            _ if features.emulated => false,
+            Some(_) => !has_matrices && self.mean_rows() < MIN_TILED_SLOTS,
+            None if has_matrices => self.tokens <= NARROW_SLOTS,
             // The tiled GEMM has no split-K, so one block of slots would not fill the device.
-            (None, None) => (WgslGemm::Tiled, self.tokens <= MIN_TILED_SLOTS),
+            None => self.tokens <= MIN_TILED_SLOTS,
         };
-        if self.deterministic || (has_few_rows && !features.emulated) { WgslGemm::Narrow } else { wide_gemm }
+        match (has_matrices, has_few_rows) {
+            _ if self.deterministic => WgslGemm::Narrow,
+            (true, true) => WgslGemm::NarrowMatrices,
+            (true, false) => WgslGemm::Matrices,
+            (false, true) => WgslGemm::Narrow,
+            (false, false) => WgslGemm::Tiled,
+        }
     }
 
     /// The slots in a block of its GEMM, where WGSL does not follow the rule for tensor cores. An emulated device gets
     /// few, and the same for every step, so that its kernels are short and few.
     pub(crate) fn wgsl_block_slots(&self, target: &Target) -> Option<usize> {
         let features = target.wgsl_features()?;
-        // In less than 32 KiB, the two inputs of a pair would not fit.
-        let max_slots = if target.shared_bytes >= 32 << 10 { MAX_TILED_SLOTS } else { MAX_TILED_SLOTS / 2 };
+        // In less than 32 KiB, the two inputs of a pair would not fit. Integers need many registers beside their sums.
+        let has_room = target.shared_bytes >= 32 << 10 && !features.integer_dots;
+        let max_slots = if has_room { MAX_TILED_SLOTS } else { MAX_TILED_SLOTS / 2 };
         // Empty slots cost as much as full ones, so a dense step is cut into several blocks.
         let wanted_rows = if self.routing.is_some() { self.mean_rows() } else { self.tokens / 4 };
         match self.wgsl_gemm(features) {
@@ -55,7 +80,7 @@ impl MatmulSpec {
             WgslGemm::Matrices => None,
             WgslGemm::Tiled => Some(wanted_rows.next_power_of_two().clamp(MIN_TILED_SLOTS, max_slots)),
             WgslGemm::Narrow if features.emulated => Some(2),
-            WgslGemm::Narrow => Some(NARROW_SLOTS),
+            WgslGemm::Narrow | WgslGemm::NarrowMatrices => Some(NARROW_SLOTS),
         }
     }
 
@@ -73,6 +98,7 @@ impl MatmulSpec {
 pub fn part_blocks(schedule: &Schedule, matmul: &MatmulSpec, features: WgslFeatures) -> Vec<usize> {
     match matmul.wgsl_gemm(features) {
         WgslGemm::Matrices => gemm_matrices::part_blocks(schedule, matmul),
+        WgslGemm::NarrowMatrices => gemm_narrow_matrices::part_blocks(schedule, matmul),
         WgslGemm::Tiled => gemm_tiled::part_blocks(schedule, matmul),
         WgslGemm::Narrow => gemm_narrow::part_blocks(schedule, matmul),
     }
@@ -81,6 +107,7 @@ pub fn part_blocks(schedule: &Schedule, matmul: &MatmulSpec, features: WgslFeatu
 pub fn shared_bytes(schedule: &Schedule, matmul: &MatmulSpec, features: WgslFeatures) -> usize {
     match matmul.wgsl_gemm(features) {
         WgslGemm::Matrices => gemm_matrices::shared_bytes(schedule),
+        WgslGemm::NarrowMatrices => gemm_narrow_matrices::shared_bytes(schedule, features),
         WgslGemm::Tiled => gemm_tiled::shared_bytes(schedule, matmul, features),
         WgslGemm::Narrow => gemm_narrow::shared_bytes(schedule, features),
     }
@@ -91,6 +118,7 @@ pub fn check(schedule: &Schedule, matmul: &MatmulSpec, target: &Target, features
     ensure!(schedule.tokens == slots, "the tokens of a block must be the slots' {slots}");
     match matmul.wgsl_gemm(features) {
         WgslGemm::Matrices => gemm_matrices::check(schedule, matmul, features),
+        WgslGemm::NarrowMatrices => gemm_narrow_matrices::check(schedule, matmul, features),
         WgslGemm::Tiled => gemm_tiled::check(schedule),
         WgslGemm::Narrow => gemm_narrow::check(schedule, matmul),
     }
@@ -99,6 +127,7 @@ pub fn check(schedule: &Schedule, matmul: &MatmulSpec, target: &Target, features
 pub fn proposals(matmul: &MatmulSpec, target: &Target, features: WgslFeatures) -> Vec<Schedule> {
     match matmul.wgsl_gemm(features) {
         WgslGemm::Matrices => gemm_matrices::proposals(matmul, target, features),
+        WgslGemm::NarrowMatrices => gemm_narrow_matrices::proposals(matmul, target),
         WgslGemm::Tiled => gemm_tiled::proposals(matmul, target, features),
         WgslGemm::Narrow => gemm_narrow::proposals(matmul, target, features),
     }

@@ -1,16 +1,11 @@
 //! The schedules of WGSL's narrow GEMM. As in its GEMV, a *team* of `splits` warps shares `warp_tiles` tiles, and its
 //! warps take their chunks in turn.
 
-use super::common::{blocks_of_part, with_threads};
+use super::common::{blocks_of_part, splits_to_fill_device, with_threads};
 use crate::kernel::schedule::{Schedule, WARP_THREADS};
-use crate::kernel::spec::{MatmulSpec, PartShape};
+use crate::kernel::spec::MatmulSpec;
 use crate::kernel::target::{Target, WgslFeatures};
 use lowbeam_plan::{Result, ensure};
-
-/// The warps that each SM needs in order to hide the latency of memory.
-const WARPS_PER_SM: usize = 16;
-/// The chunks that a warp should at least take, to be worth its share of the reduction.
-const MIN_WARP_CHUNKS: usize = 2;
 
 pub fn part_blocks(schedule: &Schedule, matmul: &MatmulSpec) -> Vec<usize> {
     let block_tiles = schedule.warps() / schedule.splits.max(1) * schedule.warp_tiles;
@@ -65,8 +60,5 @@ fn wanted_splits(matmul: &MatmulSpec, target: &Target, warp_tiles: usize) -> usi
         true => matmul.choices(),
         false => matmul.slot_blocks(matmul.slots_per_block(target)),
     };
-    let tiles: usize = matmul.parts.iter().map(|part| part.tiles() * part.matrices()).sum();
-    let teams = tiles.div_ceil(warp_tiles) * slot_blocks;
-    let chunks = matmul.parts.iter().map(PartShape::chunks).max().unwrap_or(1);
-    (WARPS_PER_SM * target.multiprocessors).div_ceil(teams.max(1)).min(chunks / MIN_WARP_CHUNKS).max(1)
+    splits_to_fill_device(matmul, target, warp_tiles, slot_blocks)
 }

@@ -10,6 +10,8 @@ use lowbeam_plan::{Result, ensure};
 
 /// The most sums of a thread, past which they would not stay in registers.
 const MAX_THREAD_SUMS: usize = 64;
+/// The warps that each SM should get.
+const SM_WARPS: usize = 8;
 
 impl Schedule {
     /// The sums that one thread of WGSL's tiled GEMM keeps: `[down the weights' rows, across the tokens]`.
@@ -60,12 +62,17 @@ pub fn check(schedule: &Schedule) -> Result<()> {
 pub fn proposals(matmul: &MatmulSpec, target: &Target, features: WgslFeatures) -> Vec<Schedule> {
     let tokens = matmul.slots_per_block(target);
     let tiles: usize = matmul.parts.iter().map(|part| part.tiles() * part.matrices()).sum();
-    // Two tiles a warp need fewer loads, but halve the warps, of which each SM should get eight.
-    let fills_device = tiles / 2 * matmul.slot_blocks(tokens) >= 8 * target.multiprocessors;
-    let tile_counts = if fills_device && !features.emulated { [2, 1] } else { [1, 2] };
+    let fills_device = |warp_tiles: usize| {
+        !features.emulated && tiles / warp_tiles * matmul.slot_blocks(tokens) >= SM_WARPS * target.multiprocessors
+    };
+    // Two tiles a warp need fewer loads, but halve the warps. Integers are bound by their arithmetic, and gain more
+    // from the warps, and from large blocks that share their loads of activations.
+    let multiplies_integers = matmul.multiplies_integers(features);
+    let tile_counts = if fills_device(2) && !multiplies_integers { [2, 1] } else { [1, 2] };
+    let thread_counts = if fills_device(1) && multiplies_integers { [256, 128, 64] } else { [128, 256, 64] };
     let mut schedules = Vec::new();
     for warp_tiles in tile_counts {
-        schedules.extend([128, 256, 64].map(|threads| Schedule { tokens, warp_tiles, ..with_threads(threads) }));
+        schedules.extend(thread_counts.map(|threads| Schedule { tokens, warp_tiles, ..with_threads(threads) }));
     }
     schedules
 }

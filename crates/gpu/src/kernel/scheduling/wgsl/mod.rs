@@ -6,11 +6,12 @@ mod common;
 mod gemm;
 mod gemm_matrices;
 mod gemm_narrow;
+mod gemm_narrow_matrices;
 mod gemm_tiled;
 mod gemv;
 mod untuned;
 
-pub use gemm::WgslGemm;
+pub use gemm::{NARROW_SLOTS, WgslGemm};
 
 use crate::kernel::schedule::{Schedule, WARP_THREADS};
 use crate::kernel::spec::Spec;

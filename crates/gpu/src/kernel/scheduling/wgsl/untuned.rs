@@ -2,7 +2,7 @@
 
 use super::common::{TEAM, block_sum_bytes, with_threads};
 use crate::kernel::schedule::{Schedule, WARP_THREADS};
-use crate::kernel::spec::{Spec, transform_run_cols};
+use crate::kernel::spec::{OperandFormat, Spec, transform_run_cols};
 use crate::kernel::target::WgslFeatures;
 use lowbeam_plan::{Error, Result, ensure};
 
@@ -19,18 +19,24 @@ pub fn proposals(spec: &Spec, features: WgslFeatures) -> Vec<Schedule> {
         Spec::Delta { value_dim, decoding, .. } => delta_proposals(value_dim, decoding, features),
         Spec::Sample => vec![with_threads(features.max_threads.min(1024)), with_threads(256)],
         // A thread takes a group of 32 columns. An emulated device gets one kernel for all widths.
-        Spec::Prepare { plain: true, .. } if features.emulated => vec![with_threads(WARP_THREADS)],
-        Spec::Prepare { plain: true, width, .. } => {
+        Spec::Prepare { format: OperandFormat::Plain, .. } if features.emulated => vec![with_threads(WARP_THREADS)],
+        Spec::Prepare { format: OperandFormat::Plain, width, .. } => {
             vec![with_threads(width.div_ceil(32).next_power_of_two().clamp(WARP_THREADS, 256))]
         }
-        Spec::Prepare { width: cols, .. } | Spec::Elementwise { block_cols: cols } | Spec::Spread { width: cols } => {
+        // A thread takes 8 columns at a time.
+        Spec::Prepare { width, .. } => {
+            [512, 256].map(|most| with_threads(width.div_ceil(8).next_power_of_two().clamp(WARP_THREADS, most))).into()
+        }
+        Spec::Elementwise { block_cols: cols } | Spec::Spread { width: cols } => {
             vec![with_threads(cols.div_ceil(4).next_power_of_two().clamp(WARP_THREADS, 256))]
         }
-        Spec::Sort { .. } | Spec::Transform { .. } | Spec::Unsort | Spec::Bandwidth => vec![with_threads(256)],
+        Spec::Sort { .. } | Spec::Transform { .. } | Spec::Bandwidth => vec![with_threads(256)],
         // A thread has one bin of a byte's histogram.
         Spec::SelectBlocks(_) => vec![with_threads(256)],
-        // The router takes a row in each block, and the lowering gives each warp a row.
-        Spec::Route { .. } => vec![with_threads(WARP_THREADS)],
+        // A block takes one token, with a thread for each expert.
+        Spec::Route { experts, .. } => {
+            vec![Schedule { tokens: 1, ..with_threads(experts.next_power_of_two().clamp(WARP_THREADS, 256)) }]
+        }
         _ => vec![with_threads(64)],
     }
 }

@@ -107,8 +107,12 @@ fn scale_and_minimum(fragment: FragmentPointer, half: u32, sub_block: u32, heade
         #if GRID
             return four_grid_levels(fragment, half, j);
         #else
-            const LOW_MASK = 0x01010101u * ((1u << LOW_BITS) - 1u);
-            var codes = ((*fragment).words[half * BITS + j * LOW_BITS / 8u] >> (j * LOW_BITS % 8u)) & LOW_MASK;
+            #if BIT_PLANES
+                let codes = four_plane_codes(fragment, half, j);
+            #else
+                const LOW_MASK = 0x01010101u * ((1u << LOW_BITS) - 1u);
+                var codes = ((*fragment).words[half * BITS + j * LOW_BITS / 8u] >> (j * LOW_BITS % 8u)) & LOW_MASK;
+            #end
             #if HIGH_BITS
                 const HIGH_MASK = 0x01010101u * ((1u << HIGH_BITS) - 1u);
                 let high_word = (*fragment).words[half * BITS + LOW_BITS + j * HIGH_BITS / 8u];
@@ -122,6 +126,17 @@ fn scale_and_minimum(fragment: FragmentPointer, half: u32, sub_block: u32, heade
             #end
             return select(codes, codes ^ 0x80808080u, SIGNED_CODES);
         #end
+    }
+
+    // Returns the codes of the same columns as they are stored, 16 bits each: those of 4j and 4j + 2 in x, and the
+    // others in y.
+    fn code_pairs(fragment: FragmentPointer, half: u32, j: u32) -> vec2<u32> {
+        if HIGH_BITS + TABLED + GRID + BIT_PLANES == 0u {
+            let word = (*fragment).words[half * BITS + j * BITS / 8u];
+            return (vec2(word) >> (vec2(0u, 8u) + j * BITS % 8u)) & vec2(0x00010001u * ((1u << BITS) - 1u));
+        }
+        let codes = four_codes(fragment, half, j) ^ select(0u, 0x80808080u, SIGNED_CODES);
+        return vec2(codes, codes >> 8u) & vec2(0x00FF00FFu);
     }
 
     // Returns the codes of the same columns as floats, less the offset's whole part.

@@ -8,15 +8,16 @@
 // shared memory; in a pair, half of the warps take each matrix. While one half of a chunk is multiplied, the next half
 // is dequantised and its activations are loaded.
 //
+// Within a block there is split-K, so that a few slots fill the device too. The block's rows are [split][matrix of a
+// pair][row], and the K_SPLITS take the chunks in turn.
+//
 // The block's sums are dealt among TEAMS teams, and a subgroup does the work of one team at a time. The driver chooses
 // the size of a subgroup. If there are fewer subgroups than teams they make several passes over the columns, and if
 // there are more, the spare ones repeat the work of others.
 //
-// Order: chunk after chunk.
+// Order: a split sums its chunks in turn, and then the splits are added in turn.
 //
-// Constants, beside those of `parts.wgsl`, `weights.wgsl` and `dequantize.wgsl`:
-//   TEAMS_ARE_SUBGROUPS  whether the block is known to have one subgroup for each team
-//   MMA_SIDE             the side of a cooperative matrix. Their types are `WeightMatrix`, `InputMatrix`, `SumMatrix`.
+// Constants, beside those of `matrix_gemm.wgsl`:
 //   MMA_STEPS            the cooperative matrices that are unrolled, and loaded ahead: those of half a chunk, or 1
 //   SHORT_CODE           whether that is 1. Software takes a fifth of a second to compile each multiplication.
 //   ROW_MMAS, SLOT_MMAS  those that a team sums: down the rows of the weights, and across the slots
@@ -24,100 +25,67 @@
 //   HAS_TIMES, HAS_PLUS  whether any part has `times` or `plus`
 
 #include "common/batch.wgsl"
-#include "matmul/dequantize.wgsl"
-#include "matmul/gemm_operand.wgsl"
-#include "matmul/parts.wgsl"
+#include "matmul/matrix_gemm.wgsl"
 
-// Both are the heap, under the types that cooperative loads and stores need.
+// The heap, under the type that cooperative stores need.
 @group(0) @binding(5) var<storage, read_write> heap_floats: array<f32>;
-@group(0) @binding(6) var<storage, read_write> heap_halves: array<f16>;
 
-// The rows of weights that a block takes, and the rows of results that they give.
+// The rows of weights that a block holds, those of one split, and the rows of results that they give.
 const BLOCK_ROWS = THREADS / 2u;
-const OUTPUT_ROWS = BLOCK_ROWS >> PAIRED;
+const SPLIT_ROWS = BLOCK_ROWS / K_SPLITS;
+const OUTPUT_ROWS = SPLIT_ROWS >> PAIRED;
 // In the epilogue, the block's threads cover so many slots at a time.
 const EPILOGUE_SLOTS = THREADS / OUTPUT_ROWS;
 // The teams that lie side by side across the slots.
 const SLOT_TEAMS = TOKENS / (SLOT_MMAS * MMA_SIDE);
-// A row of a chunk in shared memory has 128 numbers, and some padding.
-const ROW_STRIDE = 136u;
-// Keeps the dequantised weights within the range of f16.
-const WEIGHT_SCALE = select(1.0 / 512.0, 1.0, FLOAT_WEIGHTS) * select(1.0, 1.0 / 2048.0, COLUMN_FACTORS == 1u);
 
-// One chunk of each of the block's tiles, with permuted columns.
-var<workgroup> dequantized: array<f16, BLOCK_ROWS * ROW_STRIDE>;
-
-// Writes the lane's columns 4j to 4j + 3 to shared memory. A quad's become the permuted columns 16j to 16j + 15.
-fn stage_weights(fragment: FragmentPointer, matrix: Matrix, chunk: u32, j: u32, thread: u32, headers: vec4<f32>) {
-    #for half 2
-        var weights_$half = dequantize_four(fragment, $half, j, vec2(headers[2 * $half], headers[2 * $half + 1]));
-        #if COLUMN_FACTORS
-            weights_$half *= four_column_factors(matrix, 128u * chunk + 32u * (thread % 4u) + 4u * j);
-        #end
-        let rounded_$half = vec4<f16>(weights_$half);
-        let row_$half = thread / 32u * 16u + thread % 32u / 4u + 8u * $half;
-        #for i 4
-            dequantized[row_$half * ROW_STRIDE + 16u * j + 4u * (thread % 4u) + $i] = rounded_$half[$i];
-        #end
-    #end
+// The chunk that one of the block's rows takes in a turn. It may lie past the matrix's last.
+fn chunk_in_turn(turn: u32, block_row: u32) -> u32 {
+    return turn * K_SPLITS + block_row / SPLIT_ROWS;
 }
 
-// The x and y of a row's header, changed so that its scales include WEIGHT_SCALE.
-fn scaled_header(matrix: Matrix, row: u32) -> vec2<f32> {
-    let header = row_header(matrix, row);
-    return vec2(select(header.x * WEIGHT_SCALE, header.x + log2(WEIGHT_SCALE), SCALES == SCALES_LADDER), header.y);
-}
-
-// The sum of a row's outliers, each times its activation. The matrix's input begins at `first_chunk` of the slot.
-fn dot_outliers(matrix: Matrix, row: u32, slot: u32, first_chunk: u32) -> f32 {
-    var sum = 0.0;
-    let range = outlier_range(matrix, row);
-    for (var i = range.x; i < range.y; i++) {
-        let outlier = outlier_at(matrix, i);
-        let column = 128u * first_chunk + permuted_column(outlier.column);
-        sum += outlier.amount * f32(heap_halves[args.operand.x / 2u + operand_index(args.width, slot, column)]);
-    }
-    return sum;
+// The same, where any such chunk becomes the last, so that it can be loaded.
+fn loaded_chunk(matrix: Matrix, turn: u32, block_row: u32) -> u32 {
+    return min(chunk_in_turn(turn, block_row), max(matrix.chunks, 1u) - 1u);
 }
 
 // Multiplies the block's tiles by its slots, and stores one team's sums from `sums_start` on. The whole block must call
 // this. Its warps dequantise `tile` of `matrix`, which has no chunks if the block is idle.
 fn multiply(thread: u32, team: u32, part: Part, matrix: Matrix, tile: u32, first_slot: u32, sums_start: u32) {
     let lane = thread % 32u;
-    let lane_row = 16u * tile + lane / 4u;
-    let headers = vec4(scaled_header(matrix, lane_row), scaled_header(matrix, lane_row + 8u));
+    let headers = scaled_headers(matrix, tile, lane);
 
     // The team finds the first of the block's rows and slots that it multiplies.
     let team_row = team / SLOT_TEAMS * ROW_MMAS * MMA_SIDE;
     let team_slot = team % SLOT_TEAMS * SLOT_MMAS * MMA_SIDE;
-    let input_chunk = part.first_chunk + TWO_INPUTS * (team_row / OUTPUT_ROWS) * matrix.chunks;
+    let input_chunk = part.first_chunk + TWO_INPUTS * (team_row % SPLIT_ROWS / OUTPUT_ROWS) * matrix.chunks;
     #for m ROW_MMAS
         #for n SLOT_MMAS
             var sums_$m_$n = SumMatrix();
         #end
     #end
 
-    // The prologue brings in the weights and the activations of the first half of the first chunk.
+    // The prologue brings in the weights and the activations of the first half of the first turn.
+    let turns = div_ceil(matrix.chunks, K_SPLITS);
     var fragment: WeightFragment;
-    if matrix.chunks > 0u {
-        fragment = load_fragment(matrix, tile, 0u, lane);
+    if turns > 0u {
+        fragment = load_fragment(matrix, tile, loaded_chunk(matrix, 0u, thread / 2u), lane);
     }
+    let first_offset = 128u * loaded_chunk(matrix, 0u, team_row) * MMA_SIDE;
     #for n SLOT_MMAS
-        let input_slot_$n = first_slot + team_slot + $n * MMA_SIDE;
-        let input_start_$n = args.operand.x / 2u + operand_index(args.width, input_slot_$n, 128u * input_chunk);
+        let input_start_$n = input_index(first_slot + team_slot + $n * MMA_SIDE, input_chunk);
         #for k MMA_STEPS
-            var inputs_$k_$n = coopLoad<InputMatrix>(&heap_halves[input_start_$n + $k * MMA_SIDE * MMA_SIDE], MMA_SIDE);
+            var inputs_$k_$n = load_inputs(input_start_$n + first_offset + $k * MMA_SIDE * MMA_SIDE);
         #end
     #end
     #for j 4
-        stage_weights(&fragment, matrix, 0u, $j, thread, headers);
+        stage_weights(&fragment, matrix, chunk_in_turn(0u, thread / 2u), $j, thread, headers);
     #end
     workgroupBarrier();
 
-    for (var chunk = 0u; chunk < matrix.chunks; chunk++) {
+    for (var turn = 0u; turn < turns; turn++) {
         // After the last chunk, that one is loaded again and not used.
-        let next_chunk = min(chunk + 1u, matrix.chunks - 1u);
-        let next_fragment = load_fragment(matrix, tile, next_chunk, lane);
+        let next_fragment = load_fragment(matrix, tile, loaded_chunk(matrix, turn + 1u, thread / 2u), lane);
         #for half 2
             #if SHORT_CODE
                 for (var first_column = 0u; first_column < 64u; first_column += MMA_STEPS * MMA_SIDE) {
@@ -129,20 +97,19 @@ fn multiply(thread: u32, team: u32, part: Part, matrix: Matrix, tile: u32, first
                 {
                     let column = 64u * $half + first_column + $k * MMA_SIDE;
                     #for m ROW_MMAS
-                        let start_$m = (team_row + $m * MMA_SIDE) * ROW_STRIDE + column;
-                        let weights_$m = coopLoadT<WeightMatrix>(&dequantized[start_$m], ROW_STRIDE);
+                        let weights_$m = load_weights(team_row + $m * MMA_SIDE, column);
                         #for n SLOT_MMAS
                             sums_$m_$n = coopMultiplyAdd(weights_$m, inputs_$k_$n, sums_$m_$n);
                         #end
                     #end
                     let ahead = column + MMA_STEPS * MMA_SIDE;
-                    let input_offset = (128u * select(chunk, next_chunk, ahead >= 128u) + ahead % 128u) * MMA_SIDE;
+                    let input_column = 128u * loaded_chunk(matrix, turn + ahead / 128u, team_row) + ahead % 128u;
                     #for n SLOT_MMAS
-                        inputs_$k_$n = coopLoad<InputMatrix>(&heap_halves[input_start_$n + input_offset], MMA_SIDE);
+                        inputs_$k_$n = load_inputs(input_start_$n + input_column * MMA_SIDE);
                     #end
                     if column % 16u == 0u {
-                        let j = (column + 64u) % 128u / 16u;
-                        stage_weights(&fragment, matrix, select(chunk, next_chunk, $half == 1), j, thread, headers);
+                        let chunk = chunk_in_turn(turn + $half, thread / 2u);
+                        stage_weights(&fragment, matrix, chunk, (column + 64u) % 128u / 16u, thread, headers);
                     }
                 }
                 #end
@@ -158,6 +125,16 @@ fn multiply(thread: u32, team: u32, part: Part, matrix: Matrix, tile: u32, first
             coopStore(sums_$m_$n, &heap_floats[index_$m_$n], BLOCK_ROWS);
         #end
     #end
+}
+
+// Adds up one row's sums for one slot. Those of a pair's second matrix go to y.
+fn sum_of_splits(first_index: u32) -> vec2<f32> {
+    var sums = vec2<f32>();
+    #for split K_SPLITS
+        let index_$split = first_index + $split * SPLIT_ROWS;
+        sums += vec2(heap_floats[index_$split], heap_floats[index_$split + PAIRED * OUTPUT_ROWS]);
+    #end
+    return sums;
 }
 
 @compute @workgroup_size(THREADS)
@@ -181,7 +158,7 @@ fn main_kernel(
 
     // The warp finds the tile that it dequantises.
     let first_row = (block.y - part.first_block) * OUTPUT_ROWS;
-    let side = thread / 2u / OUTPUT_ROWS;
+    let side = thread / 2u % SPLIT_ROWS / OUTPUT_ROWS;
     let matrix_handle = select(handles.xy, handles.zw, side == 1u);
     let matrix = matrix_at(side, matrix_handle, select(part.rows, 1u, is_idle), select(part.cols, 0u, is_idle));
     let tile = min((first_row + thread / 2u % OUTPUT_ROWS) / 16u, matrix.tiles - 1u);
@@ -220,8 +197,7 @@ fn main_kernel(
                 let out_row_$i = select(NONE, slot_$i, slot_$i < row_count);
             #end
             let out_index_$i = select(out_row_$i, 0u, out_row_$i == NONE) * part.stride + row;
-            let pair_sums_$i = vec2(heap_floats[sum_index_$i], heap_floats[sum_index_$i + PAIRED * OUTPUT_ROWS]);
-            var results_$i = pair_sums_$i * row_factors;
+            var results_$i = sum_of_splits(sum_index_$i) * row_factors;
             #if OUTLIERS
                 results_$i += vec2(
                     dot_outliers(first_matrix, row, slot_$i, part.first_chunk),

@@ -29,12 +29,11 @@ var<workgroup> shared_sums: array<vec4<f32>, TOKENS * SUMS_PER_SLOT>;
 
 #if INTEGERS
     fn load_inputs(slot: u32, column: u32) -> IntegerInputs {
-        let start = integers_index(slot, column / 32u);
         return IntegerInputs(
             #for i 4
-                operand_vector(start + $i),
+                operand_vector(integers_index(slot, column / 32u, $i)),
             #end
-            bitcast<vec4<f32>>(operand_vector(start + 4u)),
+            bitcast<vec4<f32>>(operand_vector(integers_index(slot, column / 32u, 4u))),
         );
     }
 #else
@@ -147,6 +146,9 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         }
         let tile_sums = select(sums.xz, sums.yw, block_row % 16u >= 8u);
         let pair_sums = select(tile_sums, tile_sums.yy, block_row >= 16u * TEAMS);
-        finish_result(part, handles, first_slot + block_slot, first_row + block_row, pair_sums);
+        let slot = first_slot + block_slot;
+        let out_row = out_row_of(slot);
+        let row = first_row + block_row;
+        finish_result(part, handles, slot, out_row, row, pair_sums, load_result_terms(part, handles, out_row, row));
     }
 }

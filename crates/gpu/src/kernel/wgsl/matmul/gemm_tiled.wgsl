@@ -37,15 +37,23 @@ var<workgroup> slab_weights: array<vec4<u32>, ROW_VECTORS * BLOCK_ROWS>;
 // [input copy][slot][vector].
 var<workgroup> slab_inputs: array<vec4<u32>, INPUT_VECTORS>;
 
-// Where in the operand the first slab has the vector that belongs at `item` of `slab_inputs`. Each later slab lies
-// SLOT_VECTORS further on.
+// Where in the operand the first slab has the vector that belongs at `item` of `slab_inputs`.
 fn input_start(part: Part, first_slot: u32, item: u32) -> u32 {
     let slot = first_slot + item / SLOT_VECTORS % TOKENS;
     let chunk = first_input_chunk(part, item / SLOT_VECTORS / TOKENS);
     #if INTEGERS
-        return integers_index(slot, 4u * chunk) + item % SLOT_VECTORS;
+        return integers_index(slot, 4u * chunk, item % SLOT_VECTORS);
     #else
         return floats_index(slot, 128u * chunk) + item % SLOT_VECTORS;
+    #end
+}
+
+// How much further on a later slab has it.
+fn slab_offset(slab: u32) -> u32 {
+    #if INTEGERS
+        return integers_index(0u, slab, 0u);
+    #else
+        return slab * SLOT_VECTORS;
     #end
 }
 
@@ -152,7 +160,7 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         }
         let next_slab = min(slab + 1u, chunks * CHUNK_SLABS - 1u);
         #for round LOAD_ROUNDS
-            next_input_$round = operand_vector(input_start_$round + next_slab * SLOT_VECTORS);
+            next_input_$round = operand_vector(input_start_$round + slab_offset(next_slab));
         #end
 
         // Floats are multiplied four columns at a time, and a group of integers all at once.
@@ -180,10 +188,18 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     }
 
     // The epilogue is long, so it is a loop. Each turn finishes the first slot's sums, and moves the others down.
+    var next_out_row = out_row_of(first_slot + slot_thread);
     for (var slot = first_slot + slot_thread; slot < first_slot + TOKENS; slot += SLOT_THREADS) {
+        // All loads come before the stores, so that they are in flight together.
+        let out_row = next_out_row;
+        next_out_row = out_row_of(min(slot + SLOT_THREADS, first_slot + TOKENS - 1u));
+        #for m THREAD_OUTPUTS
+            let row_$m = first_row + $m * ROW_THREADS + row_thread;
+            let terms_$m = load_result_terms(part, handles, out_row, row_$m);
+        #end
         #for m THREAD_OUTPUTS
             let pair_sums_$m = vec2(sums[$m], sums[$m + PAIRED * THREAD_OUTPUTS]);
-            finish_result(part, handles, slot, first_row + $m * ROW_THREADS + row_thread, pair_sums_$m);
+            finish_result(part, handles, slot, out_row, row_$m, pair_sums_$m, terms_$m);
         #end
         #for n THREAD_SLOTS
             #for m THREAD_ROWS

@@ -87,6 +87,20 @@ fn operand_vector(index: u32) -> vec4<u32> {
         return sum;
     }
 
+    // Whether no level's magnitude is over 8, as with most codes of up to 4 bits.
+    const HAS_SMALL_LEVELS = TABLED + GRID == 0u
+        && (max(i32(TWICE_OFFSET), i32(2u << BITS) - 2 - i32(TWICE_OFFSET)) << LEVEL_SHIFT) <= 16;
+
+    // Multiplies a group's dot product by the activations' scale.
+    fn times_scale(whole: i32, scale: f32) -> f32 {
+        if HAS_SMALL_LEVELS {
+            // These are the bits of 1.5 · 2^23 + whole. The addition joins those of the dot product, and so saves the
+            // conversion.
+            return fma(bitcast<f32>(whole + 0x4B400000), scale, -12582912.0 * scale);
+        }
+        return f32(whole) * scale;
+    }
+
     // Adds the dot product of a group of weights and a group of activations to a sum.
     fn add_dot(weights: IntegerWeights, x: IntegerInputs, old_sum: f32) -> f32 {
         var sum = old_sum;
@@ -105,7 +119,7 @@ fn operand_vector(index: u32) -> vec4<u32> {
             let high = add_dot_of_bytes(weights.levels_1, x.high_1, add_dot_of_bytes(weights.levels_0, x.high_0, 0));
             let partial = add_dot_of_bytes(weights.levels_0, x.low_0, high << 8u);
             let whole = add_dot_of_bytes(weights.levels_1, x.low_1, partial);
-            sum = fma(weights.scaling.x, f32(whole) * x.stats.x, sum);
+            sum = fma(weights.scaling.x, times_scale(whole, x.stats.x), sum);
             #if MINIMA
                 sum = fma(weights.scaling.y, x.stats.w, sum);
             #end
@@ -114,11 +128,13 @@ fn operand_vector(index: u32) -> vec4<u32> {
     }
 
     fn operand_number(slot: u32, column: u32) -> f32 {
-        let group_start = 4u * integers_index(slot, column / 32u);
-        let high_index = group_start + column % 32u / 16u * 8u + column % 16u / 4u;
-        let high = extractBits(bitcast<i32>(word(args.operand, high_index)), column % 4u * 8u, 8u);
-        let low = extractBits(bitcast<i32>(word(args.operand, high_index + 4u)), column % 4u * 8u, 8u);
-        return f32(256 * high + low) * load_float(args.operand, group_start + 16u);
+        let group = column / 32u;
+        #for digit 2
+            let vector_$digit = integers_index(slot, group, column % 32u / 16u * 2u + $digit);
+            let bytes_$digit = bitcast<i32>(word(args.operand, 4u * vector_$digit + column % 16u / 4u));
+            let digit_$digit = extractBits(bytes_$digit, column % 4u * 8u, 8u);
+        #end
+        return f32(256 * digit_0 + digit_1) * load_float(args.operand, 4u * integers_index(slot, group, 4u));
     }
 #else
     // The weights of the lane's columns 4j to 4j + 3, where the first of its group is `group_column`.
@@ -147,29 +163,50 @@ fn operand_vector(index: u32) -> vec4<u32> {
     }
 #end
 
+// What the epilogue must load for one result.
+struct ResultTerms {
+    terms: EpilogueTerms,
+    // The factor of the row of each matrix of a pair.
+    row_factors: vec2<f32>,
+}
+
+// This has no branch, so that the loads for several results can be in flight together. The result need not exist.
+fn load_result_terms(part: Part, handles: vec4<u32>, out_row: u32, row: u32) -> ResultTerms {
+    let loaded_row = min(row, part.rows - 1u);
+    var row_factors = vec2<f32>();
+    #for side SIDES
+        row_factors[$side] = row_header(matrix_of_side(part, handles, $side), loaded_row).z * HEADER_UNIT;
+    #end
+    return ResultTerms(load_epilogue_terms(part, select(out_row, 0u, out_row == NONE), loaded_row), row_factors);
+}
+
 // Finishes and stores the result of one row of the weights for one slot, if both exist. `sums` has the dot product of
 // each matrix of a pair.
-fn finish_result(part: Part, handles: vec4<u32>, slot: u32, row: u32, sums: vec2<f32>) {
-    let out_row = out_row_of(slot);
+fn finish_result(
+    part: Part,
+    handles: vec4<u32>,
+    slot: u32,
+    out_row: u32,
+    row: u32,
+    sums: vec2<f32>,
+    loaded: ResultTerms,
+) {
     if out_row == NONE || row >= part.rows {
         return;
     }
-    let terms = load_epilogue_terms(part, out_row, row);
-    var results = vec2<f32>();
-    #for side SIDES
-    {
-        let matrix = matrix_of_side(part, handles, $side);
-        var result = sums[$side] * (row_header(matrix, row).z * HEADER_UNIT);
-        #if OUTLIERS
+    var results = sums * loaded.row_factors;
+    #if OUTLIERS
+        #for side SIDES
+        {
+            let matrix = matrix_of_side(part, handles, $side);
             let range = outlier_range(matrix, row);
             for (var i = range.x; i < range.y; i++) {
                 let outlier = outlier_at(matrix, i);
                 let column = 128u * first_input_chunk(part, $side) + outlier.column;
-                result = fma(outlier.amount, operand_number(slot, column), result);
+                results[$side] = fma(outlier.amount, operand_number(slot, column), results[$side]);
             }
+        }
         #end
-        results[$side] = result;
-    }
     #end
-    store_result(part, out_row, row, results, terms);
+    store_result(part, out_row, row, results, loaded.terms);
 }

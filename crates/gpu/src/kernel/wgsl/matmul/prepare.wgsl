@@ -1,8 +1,10 @@
-// Normalises rows, and writes them in f16 as the operand of `gemm.wgsl`.
+// Normalises rows, and writes them in f16 as the operand of the GEMMs on cooperative matrices.
 //
 // Layout: see `gemm_operand.wgsl`.
-// Grid: a block for each slot.
-// Order: that of `norm.wgsl`.
+// Grid: a block for each slot. A thread holds THREAD_PAIRS pairs of vectors, which are 32 columns apart in the row and
+// side by side in the operand.
+// Order: a thread sums its pairs in turn, and then the threads are added as in `reduce.wgsl`.
+// Constants: DEFERRED_RMS and NORM_FIRST are as in `gemv.wgsl`.
 
 #include "common/batch.wgsl"
 #include "common/norm.wgsl"
@@ -25,26 +27,46 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
         return;
     }
 
+    // The row is padded with zeros to whole chunks.
     let row_start = row / args.copies * args.width;
-    let stats = norm_stats(thread, row_start, args.width);
+    #if NORM_FIRST
+        let stats = norm_stats(thread, row_start, args.width);
+    #end
+    var sum_of_squares = 0.0;
     var max_abs = 0u;
-    for (var column = 4u * thread; column < args.width; column += 4u * THREADS) {
-        let x = normalize_four(load_four(args.x, row_start, column, args.width), stats, column, args.width);
-        max_abs = max(max_abs, max_abs_bits(x));
-    }
+    #for i THREAD_PAIRS
+        let column_$i = 8u * $i * THREADS + thread / 8u * 64u + thread % 8u * 4u;
+        #for v 2
+            var x_$i_$v = load_four(args.x, row_start, column_$i + 32u * $v, args.width);
+            #if DEFERRED_RMS
+                sum_of_squares += dot(x_$i_$v, x_$i_$v);
+                x_$i_$v *= load_four(args.norm.weight, 0u, column_$i + 32u * $v, args.width);
+            #end
+            #if NORM_FIRST
+                x_$i_$v = normalize_four(x_$i_$v, stats, column_$i + 32u * $v, args.width);
+            #end
+            max_abs = max(max_abs, max_abs_bits(x_$i_$v));
+        #end
+    #end
     max_abs = block_reduce_max(thread, max_abs);
     // Keeping only the exponent gives a power of two, so that scaling rounds nothing. A NaN stays one.
     max_abs = select(max_abs & INFINITY_BITS, max_abs, max_abs >= INFINITY_BITS);
-    if thread == 0u {
-        store_float(args.slots, 2u * slot, bitcast<f32>(max_abs) / ROW_TOP);
-    }
+    #for i THREAD_PAIRS
+        if column_$i < div_ceil(args.width, 128u) * 128u {
+            #for v 2
+                let scaled_$v = x_$i_$v * scaling_factor(max_abs, ROW_TOP);
+                let words_$v = vec2(pack2x16float(scaled_$v.xz), pack2x16float(scaled_$v.yw));
+            #end
+            let index = operand_index(args.width, slot, permuted_column(column_$i));
+            heap_vectors[args.operand.x / 16u + index / 8u] = vec4(words_0, words_1);
+        }
+    #end
 
-    // The row is padded with zeros to whole chunks.
-    for (var column = 4u * thread; column < div_ceil(args.width, 128u) * 128u; column += 4u * THREADS) {
-        let x = normalize_four(load_four(args.x, row_start, column, args.width), stats, column, args.width);
-        let scaled = x * scaling_factor(max_abs, ROW_TOP);
-        let index = args.operand.x / 4u + operand_index(args.width, slot, permuted_column(column)) / 2u;
-        heap[index] = pack2x16float(scaled.xy);
-        heap[index + 1u] = pack2x16float(scaled.zw);
+    var factor = bitcast<f32>(max_abs) / ROW_TOP;
+    #if DEFERRED_RMS
+        factor *= inverseSqrt(block_reduce_sum(thread, sum_of_squares) / f32(args.width) + args.norm.epsilon);
+    #end
+    if thread == 0u {
+        store_float(args.slots, 2u * slot, factor);
     }
 }

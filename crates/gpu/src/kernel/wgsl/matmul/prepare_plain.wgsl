@@ -44,19 +44,23 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
             #for j 8
                 max_abs = max(max_abs, max_abs_bits(x_$j));
             #end
-            let factor = scaling_factor(max_abs, INTEGER_TOP);
+            let factor = scaling_factor(max_abs, OPERAND_TOP);
             #for j 8
                 let bytes_$j = split_into_bytes(x_$j * factor);
             #end
             let first_sum = sum_of_four((x_0 + x_1) + (x_2 + x_3));
             let last_sum = sum_of_four((x_4 + x_5) + (x_6 + x_7));
-            let group_stats = vec4(bitcast<f32>(max_abs) / INTEGER_TOP, first_sum, last_sum, first_sum + last_sum);
-            let index = args.integers.x / 16u + integers_index(slot, group);
-            heap_vectors[index] = vec4(bytes_0.x, bytes_1.x, bytes_2.x, bytes_3.x);
-            heap_vectors[index + 1u] = vec4(bytes_0.y, bytes_1.y, bytes_2.y, bytes_3.y);
-            heap_vectors[index + 2u] = vec4(bytes_4.x, bytes_5.x, bytes_6.x, bytes_7.x);
-            heap_vectors[index + 3u] = vec4(bytes_4.y, bytes_5.y, bytes_6.y, bytes_7.y);
-            heap_vectors[index + 4u] = bitcast<vec4<u32>>(group_stats);
+            let group_stats = vec4(bitcast<f32>(max_abs) / OPERAND_TOP, first_sum, last_sum, first_sum + last_sum);
+            let vectors = array(
+                vec4(bytes_0.x, bytes_1.x, bytes_2.x, bytes_3.x),
+                vec4(bytes_0.y, bytes_1.y, bytes_2.y, bytes_3.y),
+                vec4(bytes_4.x, bytes_5.x, bytes_6.x, bytes_7.x),
+                vec4(bytes_4.y, bytes_5.y, bytes_6.y, bytes_7.y),
+                bitcast<vec4<u32>>(group_stats),
+            );
+            #for i 5
+                heap_vectors[args.integers.x / 16u + integers_index(slot, group, $i)] = vectors[$i];
+            #end
         }
     }
 }

@@ -20,6 +20,7 @@
 //   ZERO_POINTS       whether each such scale has a zero point. Those are the last bytes of a chunk.
 //   GRID              whether a lane has the bits that `grid.wgsl` decodes, in place of codes. They lie in planes of
 //                     VECTOR_WORDS (4 or 0), PAIR_WORDS (2 or 0), SINGLE_WORDS (1 or 0) and TAIL_BITS for each lane.
+//   BIT_PLANES        whether the rows differ in width, and a lane has what `bit_planes.wgsl` decodes
 //   GRID_VECTORS      the size of the grid's table
 //   COLUMN_FACTORS    whether each column has an f16 factor
 //   OUTLIERS          whether each row has a list of corrections to single weights
@@ -27,6 +28,9 @@
 
 #include "common/math.wgsl"
 #include "common/prelude.wgsl"
+#if BIT_PLANES
+    #include "matmul/bit_planes.wgsl"
+#end
 
 @group(0) @binding(3) var<storage, read> first_bank: array<vec4<u32>>;
 @group(0) @binding(4) var<storage, read> second_bank: array<vec4<u32>>;
@@ -170,9 +174,14 @@ fn load_codes(fragment: FragmentPointer, matrix: Matrix, offset: u32, lane: u32)
 }
 
 fn load_fragment(matrix: Matrix, tile: u32, chunk: u32, lane: u32) -> WeightFragment {
-    let offset = chunk_offset(matrix, tile, chunk);
     var fragment: WeightFragment;
-    load_codes(&fragment, matrix, offset, lane);
+    #if BIT_PLANES
+        let offset = placed_chunk_offset(matrix, tile, chunk);
+        load_planes(&fragment, matrix, tile, offset, lane);
+    #else
+        let offset = chunk_offset(matrix, tile, chunk);
+        load_codes(&fragment, matrix, offset, lane);
+    #end
     fragment.lane_scales = load_scales(matrix, offset + SCALES_OFFSET, LANE_SCALE_BYTES, lane);
     let quads_offset = offset + SCALES_OFFSET + 2u * LANE_SCALE_BYTES;
     let scale_index = lane / SHARING_LANES;

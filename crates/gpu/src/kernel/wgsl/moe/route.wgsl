@@ -84,27 +84,32 @@ fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_
     #end
 
     // An expert's rank is the number of those that beat it.
-    let out_start = token * 2u * args.top_k;
+    var ranks: array<u32, (EXPERTS + THREADS - 1u) / THREADS>;
     var chosen_sum = 0.0;
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        let key = keys[expert];
         var rank = 0u;
         for (var other = 0u; other < EXPERTS; other++) {
-            rank += u32(keys[other] > keys[expert] || (keys[other] == keys[expert] && other < expert));
+            let other_key = keys[other];
+            rank += u32(other_key > key) | (u32(other_key == key) & u32(other < expert));
         }
+        ranks[expert / THREADS] = rank;
+        if rank < args.top_k {
+            chosen_sum += weight_of(load_float(args.scores, scores_start + expert), max_score, softmax_sum);
+        }
+    }
+    chosen_sum = block_reduce_sum(thread, chosen_sum);
+
+    let out_start = token * 2u * args.top_k;
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        let rank = ranks[expert / THREADS];
         if rank >= args.top_k {
             continue;
         }
-        store_float(args.out, out_start + rank, f32(expert));
-        chosen_sum += weight_of(load_float(args.scores, scores_start + expert), max_score, softmax_sum);
-    }
-    chosen_sum = block_reduce_sum(thread, chosen_sum);
-    storageBarrier();
-
-    for (var rank = thread; rank < args.top_k; rank += THREADS) {
-        let expert = u32(load_float(args.out, out_start + rank));
         let weight = weight_of(load_float(args.scores, scores_start + expert), max_score, softmax_sum);
         let scale = args.scale * load_float_or(args.expert_scales, expert, 1.0);
         let scaled = weight * scale / select(1.0, chosen_sum, args.renormalize == 1u);
+        store_float(args.out, out_start + rank, f32(expert));
         store_float(args.out, out_start + args.top_k + rank, select(scaled, max_score, max_key == NONE));
     }
 }
