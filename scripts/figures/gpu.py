@@ -40,6 +40,16 @@ def vulkan(lab: Lab, shape: str, codec: str, peer_prefill: str, peer_decode: str
     return [*against(prompt, peer_prefill), *against(tokens, peer_decode), f"{tokens['bus_share']:.0%}"]
 
 
+def vulkan_options(lab: Lab, shape: str, codec: str, options: str) -> list[str]:
+    [result] = bench(lab, shape, codec, options, "wgpu")
+    return [speed(result["tokens_per_second"])]
+
+
+def types(lab: Lab, shape: str, codec: str) -> list[str]:
+    prompt, tokens = bench(lab, shape, codec, "-p 512 -n 128")
+    return [speed(prompt["tokens_per_second"]), speed(tokens["tokens_per_second"]), f"{tokens['bus_share']:.0%}"]
+
+
 def streams(lab: Lab, shape: str, codec: str) -> list[str]:
     [many], [prefix] = (bench(lab, shape, codec, options) for options in ("--serve -b 32", PREFIX_TEST))
     speeds = [speed(many[f"{kind}_tokens_per_second"]) for kind in ("total", "decode")]
