@@ -78,6 +78,8 @@ pub struct SamplingDefaults {
     pub repetition_penalty: Option<f32>,
     pub presence_penalty: Option<f32>,
     pub frequency_penalty: Option<f32>,
+    /// These are never sampled.
+    pub suppress_tokens: Vec<u32>,
 }
 
 impl TextAssets {
@@ -136,6 +138,7 @@ impl SamplingDefaults {
             repetition_penalty: number("repetition_penalty")?,
             presence_penalty: number("presence_penalty")?,
             frequency_penalty: number("frequency_penalty")?,
+            suppress_tokens: json::token_ids(object, &rename("suppress_tokens"))?,
         })
     }
 
@@ -157,6 +160,9 @@ impl SamplingDefaults {
         }
         if let Some(top_k) = self.top_k {
             object.insert("top_k".into(), top_k.into());
+        }
+        if !self.suppress_tokens.is_empty() {
+            object.insert("suppress_tokens".into(), self.suppress_tokens.clone().into());
         }
         object.into()
     }

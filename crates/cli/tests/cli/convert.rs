@@ -150,7 +150,8 @@ fn patterns_fallbacks_and_ruinous_choices_are_reported() {
 #[test]
 fn ends_templates_and_sampling_defaults_carry_over() {
     let model = Scratch::with_checkpoint("qwen3");
-    model.write("generation_config.json", r#"{"eos_token_id": [7, 2, 9], "temperature": 0.6, "top_k": 20}"#);
+    let generation = r#"{"eos_token_id": [7, 2, 9], "temperature": 0.6, "top_k": 20, "suppress_tokens": [5, 6]}"#;
+    model.write("generation_config.json", generation);
     model.edit_json("tokenizer_config.json", |config| {
         let named = |name, template| json!({"name": name, "template": template});
         config["chat_template"] = json!([named("default", "{{ 1 }}"), named("tool_use", "{{ 2 }}")]);
@@ -160,6 +161,7 @@ fn ends_templates_and_sampling_defaults_carry_over() {
     let new = open(&out(&model)).text;
     assert!([2, 7, 9].iter().all(|id| new.eos_ids.contains(id)));
     assert_eq!((new.sampling.temperature, new.sampling.top_k), (Some(0.6), Some(20)));
+    assert_eq!(new.sampling.suppress_tokens, [5, 6]);
     assert_eq!((new.chat_template.as_deref(), &*new.named_templates["tool_use"]), (Some("{{ 1 }}"), "{{ 2 }}"));
     assert_eq!(
         (old.special_tokens, format!("{:?}", old.vocabulary)),

@@ -57,6 +57,15 @@ fn any_listed_eos_or_stop_string_ends_the_answer() {
 }
 
 #[test]
+fn a_token_that_the_model_suppresses_is_never_sampled() {
+    let scratch = Scratch::with_checkpoint("llama");
+    // Token 122 is the second of the usual answer, and the other id lies outside the vocabulary.
+    scratch.write("generation_config.json", r#"{"suppress_tokens": [122, 1000000]}"#);
+    let answer = ask(scratch.path(), &["-n", "3"]).succeeds().stdout;
+    assert!(answer.starts_with('>') && answer != ">\u{fffd}1\n", "{answer}");
+}
+
+#[test]
 fn the_context_is_never_exceeded_silently() {
     assert_has(&ask(&fixture("hf/llama"), &["--context", "76"]).fails(1), &["77", "76"]);
     let Printed { stdout: answer, stderr: notes } = ask(&fixture("hf/llama"), &["--context", "79"]).succeeds();

@@ -20,6 +20,7 @@ const END_MARKERS: &[&str] = &[
 /// Gemma 4 writes this after its calls, and then waits for their results. Its converter makes it no control token.
 const GEMMA4_END_OF_CALLS: &str = "<|tool_response>";
 const EOS_LIST: &str = "tokenizer.ggml.eos_token_ids";
+const SUPPRESS_LIST: &str = "tokenizer.ggml.suppress_tokens";
 /// llama.cpp's `LLAMA_TOKEN_TYPE_CONTROL`.
 const CONTROL_TOKEN_TYPE: i32 = 3;
 
@@ -37,9 +38,13 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextAssets, Fault> {
     for name in ["eos", "eot", "eom"] {
         text.add_eos_ids(config, &format!("tokenizer.ggml.{name}_token_id"))?;
     }
-    // Ollama's converter keeps the checkpoint's whole list.
-    let listed_eos_ids = serde_json::json!({EOS_LIST: metadata.integers(EOS_LIST)?});
-    text.add_eos_ids(&listed_eos_ids, EOS_LIST)?;
+    // Ollama's converter keeps the checkpoint's whole list of ends.
+    let lists = serde_json::json!({
+        EOS_LIST: metadata.integers(EOS_LIST)?,
+        SUPPRESS_LIST: metadata.integers(SUPPRESS_LIST)?,
+    });
+    text.add_eos_ids(&lists, EOS_LIST)?;
+    text.sampling.suppress_tokens = json::token_ids(&lists, SUPPRESS_LIST)?;
     for key in config.as_object().expect("the metadata is an object").keys() {
         if let Some(name) = key.strip_prefix("tokenizer.chat_template.") {
             text.add_template(name, string(config, key)?.unwrap_or_default());

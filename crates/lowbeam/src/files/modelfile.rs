@@ -129,6 +129,7 @@ impl Parameters {
             repetition_penalty: number("repeat_penalty")?.or(of_gguf.repetition_penalty),
             presence_penalty: number("presence_penalty")?.or(of_gguf.presence_penalty),
             frequency_penalty: number("frequency_penalty")?.or(of_gguf.frequency_penalty),
+            suppress_tokens: of_gguf.suppress_tokens.clone(),
         })
     }
 

@@ -129,7 +129,7 @@ impl GenerationClient {
             events,
             cancel: options.cancel.clone(),
             detokenizer,
-            logit_biases: options.logit_biases(model.shared.layout.logits)?,
+            logit_biases: options.logit_biases(model.shared.layout.logits, &model.shared.sampling.suppress_tokens)?,
             top_logprobs: options.logprobs,
             prompt_logprobs,
             loop_detector: may_loop.then(LoopDetector::default),

@@ -226,8 +226,8 @@ impl GenerateOptions {
         Deadline::new(MAX_PREPARATION, move || !was_cancelled && cancel.is_cancelled())
     }
 
-    /// The logit biases, for a model with `logit_count` logits.
-    pub(super) fn logit_biases(&self, logit_count: usize) -> Result<Vec<LogitBias>> {
+    /// The logit biases, for a model with `logit_count` logits. Its own `suppressed` tokens are banned.
+    pub(super) fn logit_biases(&self, logit_count: usize, suppressed: &[u32]) -> Result<Vec<LogitBias>> {
         let mut biases = Vec::new();
         for (&token, &bias) in &self.biases {
             let token = token as usize;
@@ -239,6 +239,9 @@ impl GenerateOptions {
             let is_ban = bias == -MAX_BIAS;
             biases.push(LogitBias { token, bias: if is_ban { f32::MIN } else { bias } });
         }
+        // As in transformers, an id outside the vocabulary suppresses nothing.
+        let suppressed = suppressed.iter().map(|&token| token as usize).filter(|&token| token < logit_count);
+        biases.extend(suppressed.map(|token| LogitBias { token, bias: f32::MIN }));
         Ok(biases)
     }
 
