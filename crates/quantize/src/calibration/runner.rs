@@ -19,7 +19,8 @@ pub const NO_OVERRIDES: &Overrides = &Overrides::new();
 pub struct BlockRunner<'a> {
     pub plan: &'a Plan,
     pub backend: &'a dyn Backend,
-    /// The calibration tokens. A block's activations are those of the first of these, whose n-grams it may embed.
+    /// The calibration tokens. A block's activations are those of the first of these, whose n-grams it may embed. If
+    /// it has more rows, the tokens repeat.
     pub tokens: Vec<u32>,
     /// Each run of so many tokens is a sequence of its own, from position 0.
     pub window: usize,
@@ -80,6 +81,11 @@ impl Start<'_> {
 }
 
 impl<'a> BlockRunner<'a> {
+    /// A runner for activations that are any number of versions of this one's first window.
+    pub fn of_first_window(&self) -> Self {
+        Self { tokens: self.tokens[..self.window].to_vec(), ..*self }
+    }
+
     /// The attention and feed-forward blocks, in running order.
     pub fn layer_blocks(&self) -> Vec<Block> {
         self.plan.residual_boundaries().windows(2).map(|pair| Block { input: pair[0], output: pair[1] }).collect()
@@ -218,8 +224,8 @@ impl<'a> BlockRunner<'a> {
 
         // The rows of one expert are of other tokens than these, but such a part reads only their number.
         let tokens = match start {
-            Start::Tokens(tokens) => tokens,
-            Start::Activations(..) => &self.tokens[..start.token_count()],
+            Start::Tokens(tokens) => tokens.to_vec(),
+            Start::Activations(..) => self.tokens.iter().copied().cycle().take(start.token_count()).collect(),
         };
         for (index, window) in tokens.chunks(self.window).enumerate() {
             // A part that only embeds n-grams reads no activations.

@@ -52,7 +52,7 @@ impl<'a> Perturbations<'a> {
     /// Runs the perturbations through a block, and adds the block's own. `input` and `output` are the block's in the
     /// original model, on all windows.
     pub fn pass_block(&mut self, block: Block, input: &[f32], output: &[f32]) -> Result<()> {
-        self.perturbed_windows = self.runner.run(block, &self.perturbed_windows, NO_OVERRIDES)?;
+        self.perturbed_windows = self.runner.of_first_window().run(block, &self.perturbed_windows, NO_OVERRIDES)?;
 
         let width = self.runner.width(block.output);
         let first_input = &input[..self.runner.window * width];
@@ -107,7 +107,7 @@ impl<'a> Perturbations<'a> {
         let mut measure = |logits: &[f32]| {
             divergences.push(mean_kl_divergence(&first_window_logprobs, logits, runner.width(head.output)));
         };
-        runner.run_by_window(head, &self.perturbed_windows, NO_OVERRIDES, &mut measure)?;
+        runner.of_first_window().run_by_window(head, &self.perturbed_windows, NO_OVERRIDES, &mut measure)?;
         let head_name = runner.lm_head_name();
         let overrides = fake_quantised(self.pending, head_name, InputInfo::Calibrated(head_stats))?;
         runner.run_by_window(head, &hidden[..runner.window * runner.width(head.input)], &overrides, &mut measure)?;
