@@ -13,6 +13,8 @@ use wgpu::{Backend, CooperativeScalarType, DeviceType, Features};
 const MAX_BINDING_BYTES: u64 = (1 << 31) - 256;
 /// The attention kernel needs workgroups of this size.
 const MIN_WORKGROUP_THREADS: usize = 256;
+/// The GEMMs on cooperative matrices need so much shared memory.
+const MIN_MATRIX_SHARED_BYTES: usize = 32 << 10;
 
 const MATRIX_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16);
 
@@ -55,7 +57,8 @@ impl Capabilities {
         // The GEMV shuffles among four neighbouring threads.
         let (min_subgroup_size, max_subgroup_size) = offer.subgroup_sizes.into_inner();
         let subgroups = offered.contains(Features::SUBGROUP) && min_subgroup_size >= 4 && !without.subgroups;
-        let matrix_side = offer.matrix_sides.first().filter(|_| subgroups && !without.matrices);
+        let can_use_matrices = subgroups && offer.shared_bytes >= MIN_MATRIX_SHARED_BYTES && !without.matrices;
+        let matrix_side = offer.matrix_sides.first().filter(|_| can_use_matrices);
         let matrices = matrix_side.map(|&side| CooperativeMatrices { side, min_subgroup_size, max_subgroup_size });
         let kernel_features = WgslFeatures {
             max_threads,

@@ -83,15 +83,14 @@ fn candidates_begin_with_the_default_and_are_few() {
 }
 
 #[test]
-fn every_wgsl_gemm_fits_16_kib_and_256_threads() {
+fn every_wgsl_gemm_fits_the_least_shared_memory_and_256_threads() {
     let ranges = [(8, 4, 64), (8, 8, 8), (16, 8, 8), (16, 8, 32), (16, 32, 64), (16, 64, 64)];
     let matrices = ranges.map(|(side, min_subgroup_size, max_subgroup_size)| {
         Some(CooperativeMatrices { side, min_subgroup_size, max_subgroup_size })
     });
     for cooperative_matrices in matrices.into_iter().chain([None]) {
-        // A team of 64 threads needs more shared memory, which every such GPU has.
-        let has_wide_teams = cooperative_matrices.is_some_and(|matrices| matrices.min_subgroup_size == 64);
-        let shared_bytes = if has_wide_teams { 32 << 10 } else { 16 << 10 };
+        // The wgpu back end uses no cooperative matrices on an adapter with less than 32 KiB.
+        let shared_bytes = if cooperative_matrices.is_some() { 32 << 10 } else { 16 << 10 };
         for (integer_dots, two_inputs) in [(false, false), (false, true), (true, false), (true, true)] {
             let subgroups = cooperative_matrices.is_some();
             let features = WgslFeatures { max_threads: 256, subgroups, integer_dots, cooperative_matrices, ..FEATURES };
@@ -187,11 +186,22 @@ fn an_impossible_wgsl_schedule_is_refused_by_its_limit() {
 
     let narrow = Spec::Gemm(matmul(4096, 512, 8, true));
     let breaches: [Breach; _] = [
+        (&gemm, |schedule| schedule.splits = 8, "a tile of each matrix"),
+        (&narrow, |schedule| schedule.threads = 64, "at least 128"),
+        (&narrow, |schedule| schedule.splits = 1, "one split"),
+        (&narrow, |schedule| schedule.warp_tiles = 3, "multiple of 2"),
+        (&narrow, |schedule| schedule.stages = 5, "limit of 1 to 8 chunks"),
+    ];
+    assert_refused(&VULKAN, &breaches);
+
+    let breaches: [Breach; _] = [
         (&gemm, |schedule| schedule.threads = 96, "power of two"),
         (&gemm, |schedule| schedule.warp_tiles = 2, "sums a thread"),
         (&gemm, |schedule| schedule.splits = 2, "one split"),
         (&narrow, |schedule| schedule.splits = 3, "do not divide"),
         (&narrow, |schedule| schedule.warp_tiles = 1, "limit of 2 to 2"),
     ];
-    assert_refused(&NO_MATRICES, &breaches);
+    // Only a device that multiplies floats gets enough slots to exceed a thread's sums.
+    let with_floats = WgslFeatures { cooperative_matrices: None, integer_dots: false, ..FEATURES };
+    assert_refused(&Target::wgsl(with_floats, 128, 48 << 10), &breaches);
 }
