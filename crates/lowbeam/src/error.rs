@@ -14,7 +14,13 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     overflow: Option<ContextOverflow>,
+    /// For a load that a shared budget has refused: the models that hold the memory.
+    pub(crate) holders: Vec<HolderId>,
 }
+
+/// Tells a model from the others in its [`MemoryBudget`](crate::MemoryBudget).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct HolderId(pub u64);
 
 /// The numbers behind an error of kind [`ErrorKind::ContextExceeded`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,18 +56,30 @@ pub enum ErrorKind {
     ContextExceeded,
     /// The [queue](crate::ModelBuilder::queue) of generations is full.
     Busy,
-    /// The device has too little free memory for this generation, even with no other beside it.
+    /// The device has too little free memory for this generation, even with no other beside it; or other models hold
+    /// the part of a [`MemoryBudget`](crate::MemoryBudget) that a model needs.
     OutOfMemory,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         // Messages quote untrusted files, whose control characters must not reach a terminal.
-        Self { kind, message: message.to_string().replace(char::is_control, " "), overflow: None }
+        Self { kind, message: message.to_string().replace(char::is_control, " "), overflow: None, holders: Vec::new() }
     }
 
     pub(crate) fn invalid_option(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::InvalidOption, message)
+    }
+
+    /// The error for a model that would have more room if some of these others were gone.
+    pub(crate) fn crowded_out(holders: Vec<HolderId>) -> Self {
+        let message = "other models hold the memory that this one needs; unload one of them";
+        Self { holders, ..Self::new(ErrorKind::OutOfMemory, message) }
+    }
+
+    /// Whether a load failed because other models of its [`MemoryBudget`](crate::MemoryBudget) hold the memory.
+    pub fn is_crowded_out(&self) -> bool {
+        !self.holders.is_empty()
     }
 
     /// The class of the failure.

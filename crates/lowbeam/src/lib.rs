@@ -32,7 +32,7 @@ mod worker;
 
 pub use cancel::Cancel;
 pub use codec::Codec;
-pub use device::{Device, devices};
+pub use device::{Device, DeviceEstimate, MemoryBudget, MemoryEstimate, devices};
 pub use error::{ContextOverflow, Error, ErrorKind, Result};
 pub use files::{CodecShare, Download, Info, ModelFiles, Progress, Verification, downloads, ollama_models, pull};
 pub use generation::{Chat, Finish, GenerateOptions, Generation, Logits, Part, Token};
@@ -51,7 +51,7 @@ pub use worker::Activity;
 pub mod internal {
     pub use crate::device::{DeviceSet, DeviceSettings, GpuInfo, Placement, PrefillDevice};
     pub use crate::error::message_of;
-    pub use crate::files::check_apart_from_source;
+    pub use crate::files::{check_apart_from_source, local_source};
     pub use crate::tools::{TuneOptions, Tuner};
     pub use lowbeam_gpu::tune::{Kernel, Report, Shape, Speeds};
 }

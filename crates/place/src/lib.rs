@@ -12,12 +12,14 @@
 
 mod dataflow;
 pub mod f16_matmul;
+mod footprint;
 mod host_values;
 mod memory;
 mod prefill;
 mod split;
 mod timeline;
 
+pub use footprint::Footprint;
 pub use prefill::{Assisted, Warn};
 pub use split::{Split, Wishes, arrange};
 
@@ -43,7 +45,7 @@ impl Member {
     }
 
     /// Whether what it holds takes the host's memory. That is so for the CPU, and for a GPU with unified memory.
-    fn uses_host_memory(&self) -> bool {
+    pub fn uses_host_memory(&self) -> bool {
         self.is_host || self.backend.shares_host_memory()
     }
 

@@ -1,6 +1,6 @@
 //! The user's options for placing a model on devices, and which of them go together.
 
-use super::name::Device;
+use super::{budget::MemoryBudget, name::Device};
 use crate::error::{Error, Result};
 use lowbeam_error::ensure;
 use lowbeam_place::Warn;
@@ -19,6 +19,8 @@ pub struct Placement {
     pub experts_on_cpu: bool,
     /// The caps on memory. The last one that covers a device counts.
     pub memory_caps: Vec<MemoryCap>,
+    /// The accounts that the model shares with others, for all of which the caps then hold together.
+    pub budget: Option<MemoryBudget>,
     /// The second device that runs the matmuls of prefill.
     pub prefill: PrefillDevice,
     /// Is told when the prefill device fails. By default that goes to stderr.

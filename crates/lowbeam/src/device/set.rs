@@ -4,7 +4,9 @@
 //! runs the matmuls of prefill on a second device.
 
 use super::{
+    budget::Pool,
     chooser::{Chooser, Purpose, require_known_size},
+    demand::{Demands, pools_of},
     machine::{Machine, ThisMachine},
     name::Device,
     open::{DeviceSettings, GpuInfo, OpenDevice, SharedBackend},
@@ -14,7 +16,7 @@ use crate::error::{Error, ErrorKind, OrKind, Result};
 use lowbeam_cuda::Cuda;
 use lowbeam_diagnostics::check::{Verdict, WeightFormat};
 use lowbeam_error::ensure;
-use lowbeam_place::{Assisted, Member, Split, Wishes, arrange};
+use lowbeam_place::{Assisted, Footprint, Member, Split, Wishes, arrange};
 use lowbeam_plan::{Backend, Capacity, Plan};
 use std::sync::Arc;
 
@@ -26,6 +28,12 @@ pub(crate) struct MemoryNeeds {
     pub kv_cache_tokens: usize,
     /// The weights of a draft model, which go on the first device.
     pub draft_model_bytes: usize,
+}
+
+/// A plan that has been shared out among the devices.
+pub(crate) struct Placed {
+    pub backend: SharedBackend,
+    pub demands: Demands,
 }
 
 /// The devices that a [`Placement`] names, opened.
@@ -216,7 +224,7 @@ impl DeviceSet {
         loop {
             let error = match load(self) {
                 Ok(loaded) => return Ok(loaded),
-                Err(error) if error.kind() == ErrorKind::InvalidOption => return Err(error),
+                Err(error) if error.kind() == ErrorKind::InvalidOption || error.is_crowded_out() => return Err(error),
                 Err(error) => error,
             };
             let first = &self.opened[0];
@@ -238,9 +246,15 @@ impl DeviceSet {
         Error::new(error.kind(), message)
     }
 
-    /// The first device's back end, on which a draft model runs.
-    pub(crate) fn first_backend(&self) -> SharedBackend {
-        self.main[0].backend.clone()
+    /// The first device, on which a draft model runs.
+    pub(crate) fn first_member(&self) -> &Member {
+        &self.main[0]
+    }
+
+    /// The error to give for want of memory in some pools: that other models of the budget hold them, if any do.
+    pub(crate) fn blame_other_models(&self, pools: &[Pool], error: Error) -> Error {
+        let holders = self.placement.budget.as_ref().map(|budget| budget.holders_of(pools)).unwrap_or_default();
+        if holders.is_empty() { error } else { Error::crowded_out(holders) }
     }
 
     /// A back end for `lowbeam check`, whose devices take the stages of any plan in turn.
@@ -261,7 +275,7 @@ impl DeviceSet {
         plan: &Plan,
         capacity: impl Fn(usize) -> Capacity,
         needs: MemoryNeeds,
-    ) -> Result<SharedBackend> {
+    ) -> Result<Placed> {
         self.note_unknown_sizes();
         let mut wishes = Wishes {
             layers: self.placement.layers.clone(),
@@ -289,21 +303,47 @@ impl DeviceSet {
             wishes.cache_tokens /= 2;
             split = split_among(&self.main, rows, &wishes);
         }
-        let split = split?;
+        let pools: Vec<Pool> = self.main.iter().flat_map(pools_of).collect();
+        let split = split.map_err(|error| self.blame_other_models(&pools, error))?;
         self.check_weight_formats(plan)?;
 
-        let Some(prefill) = self.prefill.clone() else { return Ok(Arc::new(split)) };
+        let unassisted = |set: &Self, split: Split| Placed {
+            demands: set.demands(plan, &split, capacity(split.preferred_rows())),
+            backend: Arc::new(split),
+        };
+        let Some(prefill) = self.prefill.clone() else { return Ok(unassisted(self, split)) };
         let has_cpu_layers = split.on_host().contains(&true);
         if self.placement.is_prefill_optional() && !has_cpu_layers {
-            return Ok(Arc::new(split));
+            return Ok(unassisted(self, split));
         }
-        let Some(members) = self.reserve_for_prefill(plan, &prefill)? else {
+        let prefill_bytes = Assisted::bytes(plan, prefill.backend.as_ref()).or_kind(ErrorKind::Model)?;
+        let Some(members) = self.reserve_for_prefill(&prefill, prefill_bytes) else {
             self.notes.push(format!("{} has too little memory to prefill the CPU's layers too", prefill.name));
-            return Ok(Arc::new(split));
+            return Ok(unassisted(self, split));
         };
         // The prefill device changes both the best batch size and the free memory, so the layers are split again.
         let rows = self.assisted(split, prefill.clone()).preferred_rows();
-        Ok(Arc::new(self.assisted(split_among(&members, rows, &wishes)?, prefill)))
+        let split = split_among(&members, rows, &wishes).map_err(|error| self.blame_other_models(&pools, error))?;
+        let mut demands = self.demands(plan, &split, capacity(rows));
+        demands.add(&prefill, &Footprint { scratch_bytes: prefill_bytes, ..Footprint::default() });
+        Ok(Placed { backend: Arc::new(self.assisted(split, prefill)), demands })
+    }
+
+    /// What a split asks of each of its devices.
+    fn demands(&self, plan: &Plan, split: &Split, capacity: Capacity) -> Demands {
+        let mut demands = Demands::default();
+        for (member, footprint) in split.members().iter().zip(split.footprints(plan, capacity)) {
+            // The split's caps are lowered by what else goes on a device, which is counted among the demands instead.
+            let with_whole_cap = self.main.iter().find(|main| main.name == member.name);
+            demands.add(with_whole_cap.unwrap_or(member), &footprint);
+        }
+        let cpu_was_asked_for = self.placement.layers.is_some() || self.placement.experts_on_cpu;
+        if split.on_host().contains(&true) && !cpu_was_asked_for {
+            for gpu in self.main.iter().filter(|member| !member.is_host) {
+                demands.mark_too_small(gpu);
+            }
+        }
+        demands
     }
 
     /// Refuses a plan whose weights one of the open GPUs does not multiply rightly.
@@ -326,23 +366,22 @@ impl DeviceSet {
 
     /// The main devices, with the cap lowered on a GPU that is also the prefill device, to leave room for that work.
     /// It is `None` if prefill there is optional and would take over half of the GPU's free memory.
-    fn reserve_for_prefill(&self, plan: &Plan, prefill: &Member) -> Result<Option<Vec<Member>>> {
-        let needed_bytes = Assisted::bytes(plan, prefill.backend.as_ref()).or_kind(ErrorKind::Model)?;
+    fn reserve_for_prefill(&self, prefill: &Member, needed_bytes: usize) -> Option<Vec<Member>> {
         let is_prefill_gpu = |member: &Member| member.name == prefill.name && !member.is_host;
         let mut members = self.main.clone();
         if !members.iter().any(is_prefill_gpu) {
-            return Ok(Some(members));
+            return Some(members);
         }
         let free_bytes = prefill.backend.free_memory(prefill.cap);
         if self.placement.is_prefill_optional() && free_bytes.is_some_and(|free| needed_bytes > free / 2) {
-            return Ok(None);
+            return None;
         }
         for member in &mut members {
             if is_prefill_gpu(member) {
                 member.cap = free_bytes.map(|free| free.saturating_sub(needed_bytes));
             }
         }
-        Ok(Some(members))
+        Some(members)
     }
 
     /// Adds the other discrete GPUs of the first one's API, before the CPU. Opening a GPU takes time and some of its

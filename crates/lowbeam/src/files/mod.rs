@@ -17,5 +17,6 @@ pub(crate) use model_files::PlannedModel;
 pub(crate) use modelfile::Modelfile;
 pub use output::check_apart_from_source;
 pub(crate) use output::{check_apart, check_name};
+pub use source::local_source;
 pub(crate) use source::resolve;
 pub use verify::Verification;

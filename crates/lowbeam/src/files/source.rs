@@ -47,6 +47,15 @@ pub(crate) fn locate(source: &Path, progress: &mut dyn FnMut(Progress)) -> Resul
     })
 }
 
+/// Downloads a model or a skill if need be, and returns a source that opens it from any folder, and never downloads.
+pub fn local_source(source: &Path, mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
+    match locate(source, &mut progress)? {
+        Located::Path(path) => std::path::absolute(&path)
+            .map_err(|error| Error::new(ErrorKind::NotFound, format!("{}: {error}", path.display()))),
+        Located::Ollama(_) => Ok(source.to_owned()),
+    }
+}
+
 /// The path of a skill or of a fine-tune. For one of Ollama's models that is its adapter, if it has one.
 pub(crate) fn resolve(source: &Path, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
     match locate(source, progress)? {

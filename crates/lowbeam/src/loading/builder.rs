@@ -3,7 +3,7 @@
 use super::draft::Draft;
 use crate::{
     codec::Codec,
-    device::{Device, MemoryCap, Placement, PrefillDevice},
+    device::{Device, MemoryBudget, MemoryCap, Placement, PrefillDevice},
     error::{Error, Result},
     files::{Progress, ProgressFn},
     limits::{MAX_CHUNK, MAX_CONTEXT, MAX_SEQUENCES, check_count},
@@ -73,6 +73,15 @@ impl ModelBuilder {
     /// if none is used, of the CPU.
     pub fn max_memory(mut self, device: Device, bytes: usize) -> Self {
         self.placement.memory_caps.push(MemoryCap { device, bytes });
+        self
+    }
+
+    /// Shares the devices with the other models of a budget. The [caps](Self::max_memory) then hold for all of them
+    /// together, and the KV cache has a fixed size: by default one context, or 16,384 tokens if that is more and the
+    /// sequences can use them. A model is never made smaller or slower for the others' sake. Loading fails instead,
+    /// before any weight is read, and [`Model::is_in_the_way_of`](crate::Model::is_in_the_way_of) tells which to drop.
+    pub fn budget(mut self, budget: &MemoryBudget) -> Self {
+        self.placement.budget = Some(budget.clone());
         self
     }
 

@@ -6,10 +6,11 @@
 use super::{
     builder::ModelBuilder,
     draft::{Draft, check_same_vocabulary},
+    sizing,
 };
 use crate::{
     codec::Codec,
-    device::{DeviceSet, DeviceSettings, MemoryNeeds, SharedBackend},
+    device::{DeviceSet, DeviceSettings, MemoryEstimate, MemoryNeeds, Placed, Reservation},
     error::{Error, ErrorKind, OrKind, Result},
     files::{ModelFiles, Modelfile, PlannedModel},
     limits::MAX_CONTEXT,
@@ -19,7 +20,8 @@ use crate::{
 };
 use lowbeam_engine::{DraftModel, Drafter, Engine, Layout, Limits};
 use lowbeam_format::TextAssets;
-use lowbeam_plan::{Index, MAX_DRAFT, Plan};
+use lowbeam_place::Footprint;
+use lowbeam_plan::{Index, Plan, Remedy};
 use std::{
     mem, panic,
     path::Path,
@@ -27,12 +29,7 @@ use std::{
     thread,
 };
 
-const DEFAULT_SEQUENCES: usize = 32;
 const DEFAULT_QUEUE: usize = 1024;
-/// The tokens of KV cache that a model is sure to get room for, unless its context length was asked for.
-const DEFAULT_ASSURED_CONTEXT: usize = 4096;
-/// A recurrent model needs a saved state for each draft token. It gets room for the full drafts of so many sequences.
-const FULLY_DRAFTING_SEQUENCES: usize = 2;
 /// The state checkpoints of a draft model, beyond one for each sequence.
 const SPARE_DRAFT_CHECKPOINTS: usize = 2;
 
@@ -47,8 +44,8 @@ struct Loaded {
     engine: Engine,
     /// What the engine was asked to make room for.
     limits: Limits,
-    /// The devices and what each holds, in words for the user.
-    device: String,
+    memory: MemoryEstimate,
+    reservation: Option<Reservation>,
 }
 
 impl Model {
@@ -68,16 +65,10 @@ impl ModelBuilder {
     /// (`ollama:NAME:TAG`), or a hub name (`owner/name`, `owner/name:Q4_K_M`) or address, which is downloaded unless it
     /// is in the cache. An Ollama model's adapter is its [skill](Model::skill).
     pub fn load(mut self, source: impl AsRef<Path>) -> Result<Model> {
-        if let Some(codec) = self.codec {
-            codec.check_usable_at_load()?;
-        }
-        let devices = self.open_devices()?;
+        let devices = self.open_devices_for_files()?;
         let files = self.open_files(source.as_ref())?;
         let mut notes = Vec::new();
-        let mut planned = self.draft.build_target(&files, &mut notes)?;
-        if let Some(codec) = self.codec {
-            notes.extend(codec.quantise(&mut planned.plan)?);
-        }
+        let planned = self.build_plan(&files, &mut notes)?;
         let adapter = files.modelfile.open_adapter()?;
         let base = BaseModel { planned, checkpoint: Some(files.checkpoint), codec: self.codec };
         let model = self.start(devices, base, &files.modelfile, notes)?;
@@ -85,6 +76,21 @@ impl ModelBuilder {
             Some(adapter) => model.with_own_adapter(&adapter),
             None => Ok(model),
         }
+    }
+
+    /// Tells where a model would run and about what it would take there, without reading its weights. The KV cache is
+    /// counted as in a [`budget`](Self::budget). It fails for a model that could not be loaded with these options.
+    pub fn estimate(mut self, files: &ModelFiles) -> Result<MemoryEstimate> {
+        let mut devices = self.open_devices_for_files()?;
+        let mut planned = self.build_plan(files, &mut Vec::new())?;
+        let context = self.choose_context(&planned, &files.modelfile, &mut Vec::new())?;
+        let draft_source = self.open_draft_source(context)?;
+        planned.fit_to_context(context).or_kind(ErrorKind::Model)?;
+        let plan = planned.plan.with_int8_kv_cache(self.cache_bits == Some(8));
+        devices.load_with(|devices| {
+            let (placed, limits) = self.place(devices, &plan, context, draft_source.as_ref())?;
+            sizing::estimate(&Layout::of(&plan), limits, &placed.demands, placed.backend.describe())
+        })
     }
 
     /// Makes a model of one of the [`shapes`](Self::shapes) with random weights and no tokenizer, for benchmarks.
@@ -99,6 +105,19 @@ impl ModelBuilder {
     /// The shapes that [`random`](Self::random) knows.
     pub fn shapes() -> &'static [&'static str] {
         lowbeam_models::SHAPES
+    }
+
+    /// Fails if an option is out of its range or a device is missing, as loading any model would.
+    pub fn check(&self) -> Result<()> {
+        self.open_devices_for_files().map(drop)
+    }
+
+    /// Like [`open_devices`](Self::open_devices), for weights that come from files and so take only some codecs.
+    fn open_devices_for_files(&self) -> Result<DeviceSet> {
+        if let Some(codec) = self.codec {
+            codec.check_usable_at_load()?;
+        }
+        self.open_devices()
     }
 
     /// Checks the options and opens the devices.
@@ -119,6 +138,15 @@ impl ModelBuilder {
             Some(progress) => ModelFiles::open_with_progress(source, progress),
             None => ModelFiles::open(source),
         }
+    }
+
+    /// Builds the plan, with any MTP head that is to draft, and in the codec that was asked for.
+    fn build_plan(&self, files: &ModelFiles, notes: &mut Vec<String>) -> Result<PlannedModel> {
+        let mut planned = self.draft.build_target(files, notes)?;
+        if let Some(codec) = self.codec {
+            notes.extend(codec.quantise(&mut planned.plan)?);
+        }
+        Ok(planned)
     }
 
     /// Puts a planned model on the devices and starts its engine. `notes` holds what the user is to be told so far.
@@ -147,7 +175,8 @@ impl ModelBuilder {
                 devices.load_with(|devices| self.load_on(devices, plan, wanted_context, draft_source.as_ref()));
             (loaded, tokenizer.join())
         });
-        let Loaded { engine, limits, device } = loaded?;
+        // The reservation is bound first, so that on an error it outlives the engine's memory.
+        let Loaded { reservation, engine, limits, memory } = loaded?;
         let tokenizer = tokenizer.unwrap_or_else(|payload| panic::resume_unwind(payload));
         // The model's own template may be broken for as long as nothing uses it, but the user's must work.
         if self.chat_template.is_some() {
@@ -165,7 +194,7 @@ impl ModelBuilder {
         let shared = SharedModel {
             context: engine.capacity().context,
             worker: Worker::new(engine, self.queue.unwrap_or(DEFAULT_QUEUE))?,
-            device,
+            device: memory.placement.clone(),
             cuda: devices.cuda(),
             tokenizer,
             sampling,
@@ -175,6 +204,8 @@ impl ModelBuilder {
             memory_bandwidth: OnceLock::new(),
             notes: [devices.notes(), notes].concat(),
             base,
+            memory,
+            reservation,
         };
         Ok(Model { shared: Arc::new(shared), applied: None })
     }
@@ -232,21 +263,34 @@ impl ModelBuilder {
         Ok(context)
     }
 
-    /// The part of the context that comes before all else when memory is short.
-    fn assured_context(&self, context: usize) -> usize {
-        self.context.unwrap_or(context.min(DEFAULT_ASSURED_CONTEXT))
-    }
-
-    /// What the engine is to make room for, on a back end whose best prefill batch size is `preferred_rows`.
-    fn limits(&self, context: usize, preferred_rows: usize) -> Limits {
-        let sequences = self.sequences.unwrap_or(DEFAULT_SEQUENCES);
-        Limits {
-            least_context: self.assured_context(context),
-            cache_tokens: self.cache_tokens,
-            saves: MAX_DRAFT * sequences.min(FULLY_DRAFTING_SEQUENCES),
-            skill_bytes: self.skill_memory,
-            ..Limits::new(context, sequences, self.chunk.unwrap_or(preferred_rows))
+    /// Shares a model out among the devices. The limits are those to ask the engine for there.
+    fn place(
+        &self,
+        devices: &mut DeviceSet,
+        plan: &Plan,
+        context: usize,
+        draft_source: Option<&DraftSource>,
+    ) -> Result<(Placed, Limits)> {
+        let layout = Layout::of(plan);
+        let capacity = |rows| layout.capacity(self.limits(context, rows));
+        // A draft model runs whole on the first device.
+        let first = devices.first_member().clone();
+        let draft_footprint = draft_source.map(|source| {
+            Footprint::of(&source.plan, first.backend.as_ref(), capacity(first.backend.preferred_rows()))
+        });
+        let needs = MemoryNeeds {
+            kv_cache_tokens: self.cache_tokens.unwrap_or(self.assured_context(context)),
+            draft_model_bytes: draft_footprint.map_or(0, |footprint| footprint.weight_bytes),
+        };
+        let mut placed = devices.place(plan, capacity, needs)?;
+        if let Some(footprint) = &draft_footprint {
+            placed.demands.add(&first, footprint);
         }
+        let limits = Limits {
+            interleaved_rows: placed.backend.interleaved_rows(),
+            ..self.limits(context, placed.backend.preferred_rows())
+        };
+        Ok((placed, limits))
     }
 
     /// Places a model on the devices, and loads its weights.
@@ -258,15 +302,9 @@ impl ModelBuilder {
         draft_source: Option<&DraftSource>,
     ) -> Result<Loaded> {
         let layout = Layout::of(plan);
-        // A draft model runs whole on the first device.
-        let draft_backend = devices.first_backend();
-        let needs = MemoryNeeds {
-            kv_cache_tokens: self.cache_tokens.unwrap_or(self.assured_context(context)),
-            draft_model_bytes: draft_source.map_or(0, |source| source.weight_bytes(&draft_backend)),
-        };
-        let backend = devices.place(plan, |rows| layout.capacity(self.limits(context, rows)), needs)?;
-        let limits =
-            Limits { interleaved_rows: backend.interleaved_rows(), ..self.limits(context, backend.preferred_rows()) };
+        let draft_backend = devices.first_member().backend.clone();
+        let (Placed { backend, demands }, asked) = self.place(devices, plan, context, draft_source)?;
+        let (limits, reservation) = self.reserve(&layout, asked, &demands)?;
 
         // The draft model loads first, since the model's KV cache takes what is left.
         let mut drafting = self.draft.drafting(backend.as_ref(), plan, draft_source.map(|source| &source.plan))?;
@@ -285,16 +323,19 @@ impl ModelBuilder {
         } else if plan.mtp_head().is_some() {
             drafting.drafter = Some(Drafter::Head);
         }
-        let executor = backend.compile(plan, layout.capacity(limits)).or_kind(ErrorKind::Model)?;
+        let compiled = backend.compile(plan, layout.capacity(limits));
+        let lacks_memory = compiled.as_ref().is_err_and(|error| error.remedies().contains(&Remedy::SmallerModel));
+        let executor = match compiled.or_kind(ErrorKind::Model) {
+            // A reservation is only an estimate, so the device itself may yet find that there is no room.
+            Err(error) if lacks_memory => {
+                drop(reservation);
+                return Err(devices.blame_other_models(&demands.pools(), error));
+            }
+            compiled => compiled?,
+        };
         let engine = Engine::with_drafting(executor, layout, limits, drafting);
-        Ok(Loaded { engine, limits, device: backend.describe() })
-    }
-}
-
-impl DraftSource {
-    /// The bytes that its weights will take on a device.
-    fn weight_bytes(&self, backend: &SharedBackend) -> usize {
-        self.plan.held_weights().map(|(_, matrix)| backend.weight_bytes(matrix)).sum()
+        let memory = demands.estimate(engine.capacity(), backend.describe());
+        Ok(Loaded { engine, limits, memory, reservation })
     }
 }
 

@@ -3,6 +3,7 @@
 mod builder;
 mod draft;
 mod load;
+mod sizing;
 
 pub use builder::ModelBuilder;
 pub use draft::Draft;

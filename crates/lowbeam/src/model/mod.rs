@@ -8,6 +8,7 @@ pub(crate) use costs::TokenCosts;
 
 use crate::{
     codec::Codec,
+    device::{MemoryEstimate, Reservation},
     error::{Error, Result},
     files::PlannedModel,
     generation::AnswerDefaults,
@@ -51,6 +52,9 @@ pub(crate) struct SharedModel {
     /// The device's memory bandwidth in bytes a second, if it can tell. The first benchmark of decode measures it.
     pub memory_bandwidth: OnceLock<Option<f64>>,
     pub notes: Vec<String>,
+    pub memory: MemoryEstimate,
+    /// Its share of a budget. This is the last field, so that it is given back only after the memory itself.
+    pub reservation: Option<Reservation>,
 }
 
 /// The model that skills are fitted to. Its weights stay in their files.
@@ -93,6 +97,17 @@ impl Model {
     /// The device and its kernels, in words.
     pub fn device(&self) -> &str {
         &self.shared.device
+    }
+
+    /// About what the model takes of each device once its KV cache is full.
+    pub fn memory(&self) -> &MemoryEstimate {
+        &self.shared.memory
+    }
+
+    /// Whether this model holds memory for want of which another failed to load, in the same
+    /// [`MemoryBudget`](crate::MemoryBudget).
+    pub fn is_in_the_way_of(&self, failed_load: &Error) -> bool {
+        self.shared.reservation.as_ref().is_some_and(|reservation| failed_load.holders.contains(&reservation.id))
     }
 
     /// The kernels compiled so far for want of a copy in the disk cache; `None` on a device that compiles none.

@@ -1,5 +1,6 @@
 //! The public interface, on the fixtures.
 
+mod budget;
 mod chat;
 mod concurrency;
 mod drafts;

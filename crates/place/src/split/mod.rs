@@ -6,8 +6,8 @@ mod sections;
 
 pub use arrange::{Wishes, arrange};
 
-use crate::Member;
 use crate::dataflow::Dataflow;
+use crate::{Footprint, Member};
 use executor::{Partition, SplitExecutor};
 use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, MtpHead, Plan, Result, RowCosts};
 
@@ -38,6 +38,21 @@ impl Split {
         &self.members
     }
 
+    /// About what each of the [`members`](Self::members) needs for its stages.
+    pub fn footprints(&self, plan: &Plan, capacity: Capacity) -> Vec<Footprint> {
+        let dataflow = Dataflow::new(plan);
+        let owners = self.owners(plan, &dataflow);
+        let footprint = |(index, member): (usize, &Member)| {
+            Footprint::of(&part_of(plan, &dataflow, &owners, index), member.backend.as_ref(), capacity)
+        };
+        self.members.iter().enumerate().map(footprint).collect()
+    }
+
+    /// For each stage, the index of the member that runs it.
+    fn owners(&self, plan: &Plan, dataflow: &Dataflow) -> Vec<usize> {
+        self.stage_owners.clone().unwrap_or_else(|| self.owners_in_turn(plan, dataflow))
+    }
+
     fn backends(&self) -> impl Iterator<Item = &(dyn Backend + Send + Sync)> {
         self.members.iter().map(|member| member.backend.as_ref())
     }
@@ -50,6 +65,12 @@ impl Split {
         let last_turn = plan.mtp_head().and_then(first_reader).unwrap_or(stages.len());
         (0..stages.len()).map(|stage| stage.min(last_turn) % self.members.len()).collect()
     }
+}
+
+/// The plan as one member compiles it: holding only the stages that it owns.
+fn part_of(plan: &Plan, dataflow: &Dataflow, owners: &[usize], member: usize) -> Plan {
+    let owned = dataflow.stages.iter().zip(owners).filter(|&(_, &owner)| owner == member);
+    plan.holding(owned.map(|(stage, _)| stage))
 }
 
 impl Backend for Split {
@@ -92,13 +113,12 @@ impl Backend for Split {
             return only.backend.compile(&plan.clone().with_memory_cap(only.cap), capacity);
         }
         let dataflow = Dataflow::new(plan);
-        let owners = self.stage_owners.clone().unwrap_or_else(|| self.owners_in_turn(plan, &dataflow));
+        let owners = self.owners(plan, &dataflow);
         let mut partitions = Vec::new();
         for (index, member) in self.members.iter().enumerate() {
-            let stages = dataflow.stages.iter().zip(&owners).filter(|&(_, &owner)| owner == index);
             let memory_sharers = member.memory_sharers(&self.members);
             let cap = member.cap.map(|cap| cap / memory_sharers);
-            let plan = plan.holding(stages.map(|(stage, _)| stage)).with_memory_cap(cap);
+            let plan = part_of(plan, &dataflow, &owners, index).with_memory_cap(cap);
             let executor = member.backend.compile(&plan, capacity)?;
             let lane = if memory_sharers > 1 { format!("{} #{}", member.name, index + 1) } else { member.name.clone() };
             let uses_host_memory = member.uses_host_memory();

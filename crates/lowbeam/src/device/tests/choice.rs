@@ -85,7 +85,7 @@ fn a_wgpu_profile_turns_auto_to_wgpu_and_is_never_ignored() {
     let machine = MockMachine::new(HOST_MEGABYTES, [discrete("cuda:0", 8000), discrete("wgpu:0", 8000)]);
     let settings = DeviceSettings { wgpu_profile: Some(WgpuProfile::Apple), ..DeviceSettings::default() };
     let open = |placement| machine.open_set(&placement, settings, Purpose::RunModel);
-    assert_eq!(open(auto()).unwrap().first_backend().describe(), "wgpu:0");
+    assert_eq!(open(auto()).unwrap().first_member().backend.describe(), "wgpu:0");
     assert_eq!(open(on("cuda", &[])).err().unwrap().kind(), ErrorKind::InvalidOption);
 }
 

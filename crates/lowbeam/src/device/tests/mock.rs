@@ -174,7 +174,7 @@ impl MockMachine {
         let mut devices = self.open_set(placement, DeviceSettings::default(), Purpose::RunModel)?;
         let (backend, executor) = devices.load_with(|devices| {
             let backend =
-                devices.place(&plan, capacity, MemoryNeeds { kv_cache_tokens: 4096, draft_model_bytes: 0 })?;
+                devices.place(&plan, capacity, MemoryNeeds { kv_cache_tokens: 4096, draft_model_bytes: 0 })?.backend;
             let executor = backend.compile(&plan, capacity(512)).or_kind(ErrorKind::Model)?;
             Ok((backend, executor))
         })?;
