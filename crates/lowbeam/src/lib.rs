@@ -41,7 +41,7 @@ pub use lowbeam_cpu::Isa as CpuIsa;
 pub use lowbeam_wgpu::Profile as WgpuProfile;
 pub use model::Model;
 pub use skill::{SkillBuilder, SkillInfo, add_skill, remove_skill};
-pub use text::{Constraint, Conversation, Message, Prompt, Tokenizer, Tool, ToolChoice};
+pub use text::{Constraint, Conversation, Infill, InfillPrompt, Message, Prompt, Tokenizer, Tool, ToolChoice};
 pub use tools::{Benchmark, Conversion, Converted, ConvertedTensor, Converter, Measurement, OpTime};
 pub use worker::Activity;
 

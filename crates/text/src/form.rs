@@ -17,6 +17,8 @@ pub struct Form {
     pub(crate) tool_use: Option<ToolUse>,
     /// The start of the answer's content, if the prompt ends within the assistant's message.
     pub(crate) content_prefix: String,
+    /// Whether the answer is the middle of a fill-in-the-middle prompt.
+    pub(crate) is_middle: bool,
     /// When to give up compiling the answer's grammar.
     pub(crate) deadline: Deadline,
 }
@@ -50,6 +52,11 @@ impl Form {
     /// The form of the answer to a raw prompt.
     pub fn raw(deadline: Deadline) -> Self {
         Self { deadline, ..Self::default() }
+    }
+
+    /// The form of the answer to a fill-in-the-middle prompt.
+    pub fn middle(deadline: Deadline) -> Self {
+        Self { is_middle: true, ..Self::raw(deadline) }
     }
 
     /// The tools, if `tool_choice` allows a call.

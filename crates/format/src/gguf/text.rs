@@ -19,6 +19,10 @@ const END_MARKERS: &[&str] = &[
 ];
 /// Gemma 4 writes this after its calls, and then waits for their results. Its converter makes it no control token.
 const GEMMA4_END_OF_CALLS: &str = "<|tool_response>";
+/// The tokens of fill-in-the-middle: before the prefix, the suffix and the middle; padding; before a repository's name
+/// and before a file's.
+const FIM_TOKENS: [&str; 6] =
+    ["fim_pre_token", "fim_suf_token", "fim_mid_token", "fim_pad_token", "fim_rep_token", "fim_sep_token"];
 const EOS_LIST: &str = "tokenizer.ggml.eos_token_ids";
 const SUPPRESS_LIST: &str = "tokenizer.ggml.suppress_tokens";
 /// llama.cpp's `LLAMA_TOKEN_TYPE_CONTROL`.
@@ -125,6 +129,13 @@ fn add_special_tokens(config: &Value, vocabulary: &GgufVocabulary, text: &mut Te
         ("pad_token", text.pad_id),
         ("unk_token", vocabulary.unknown_id),
     ] {
+        if let Some(token) = id.and_then(|id| tokens.get(id as usize)) {
+            text.special_tokens.insert(name.into(), token.clone());
+        }
+    }
+    // The older keys, such as `prefix_token_id`, are not read: converters gave Code Llama's ids to other vocabularies.
+    for name in FIM_TOKENS {
+        let id = json::token_id(config, &format!("tokenizer.ggml.{name}_id"))?;
         if let Some(token) = id.and_then(|id| tokens.get(id as usize)) {
             text.special_tokens.insert(name.into(), token.clone());
         }

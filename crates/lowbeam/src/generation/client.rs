@@ -13,8 +13,8 @@ use crate::{
     worker::mailbox::Sender,
 };
 use lowbeam_engine::{Client, Ending, Interest, log_probabilities};
-use lowbeam_text::{Form, Piece, Reader, Tokenizer as TextTokenizer};
-use std::{sync::Arc, vec};
+use lowbeam_text::{Form, Piece, Reader};
+use std::vec;
 
 /// What the caller's end of a generation hears from the engine's.
 pub(super) enum Event {
@@ -68,7 +68,6 @@ struct PromptLogprobs {
 
 /// Turns tokens into text, reasoning and tool calls. Its reader also holds the grammar, if the answer has one.
 struct Detokenizer {
-    tokenizer: Arc<TextTokenizer>,
     reader: Reader,
     ignore_eos: bool,
 }
@@ -83,18 +82,18 @@ impl Detokenizer {
             Err(error) if needs_text => return Err(error),
             Err(_) => return Ok(None),
         };
-        let reader = Reader::new(tokenizer.clone(), prompt, &options.stops, form, constraint)
-            .or_kind(ErrorKind::InvalidInput)?;
+        let reader =
+            Reader::new(tokenizer, prompt, &options.stops, form, constraint).or_kind(ErrorKind::InvalidInput)?;
         if options.ignore_eos && reader.is_guided() {
             let message = "ignore_eos cannot go with tools or a constraint, whose answers must be able to end";
             return Err(Error::invalid_option(message));
         }
-        Ok(Some(Self { tokenizer, reader, ignore_eos: options.ignore_eos }))
+        Ok(Some(Self { reader, ignore_eos: options.ignore_eos }))
     }
 
     /// Takes the next token, and adds whatever it releases to `pieces`. Returns why the answer ends, if it does.
     fn push(&mut self, id: u32, pieces: &mut Vec<Piece>) -> lowbeam_text::Result<Option<Finish>> {
-        let is_eos = !self.ignore_eos && self.tokenizer.is_eos(id);
+        let is_eos = !self.ignore_eos && self.reader.is_eos(id);
         if !is_eos {
             pieces.extend(self.reader.push(id)?);
         }

@@ -4,7 +4,7 @@ use super::{options::GenerateOptions, stream::Generation};
 use crate::{
     error::Result,
     model::Model,
-    text::{Conversation, RenderUpTo, RenderedConversation},
+    text::{Conversation, InfillPrompt, RenderUpTo, RenderedConversation},
 };
 use lowbeam_engine::Request;
 use lowbeam_text::Form;
@@ -40,5 +40,12 @@ impl Model {
     pub fn complete_ids(&self, prompt: &[u32], options: &GenerateOptions) -> Result<Generation<'static>> {
         let request = Request { prompt: prompt.to_vec(), ..Request::default() };
         Generation::start(self, request, Form::raw(options.deadline()), options)
+    }
+
+    /// Fills in the middle, with a prompt from [`Tokenizer::render_infill`](crate::Tokenizer::render_infill). The
+    /// answer also ends where the model begins another file or another gap.
+    pub fn infill(&self, prompt: &InfillPrompt, options: &GenerateOptions) -> Result<Generation<'static>> {
+        let request = Request { prompt: prompt.ids.clone(), ..Request::default() };
+        Generation::start(self, request, Form::middle(options.deadline()), options)
     }
 }

@@ -2,12 +2,14 @@
 
 mod constraint;
 mod conversation;
+mod infill;
 mod message;
 mod shared_prefix;
 mod tokenizer;
 
 pub use constraint::Constraint;
 pub use conversation::{Conversation, Tool, ToolChoice};
+pub use infill::{Infill, InfillPrompt};
 pub use message::Message;
 pub(crate) use shared_prefix::RenderedConversation;
 pub(crate) use tokenizer::RenderUpTo;

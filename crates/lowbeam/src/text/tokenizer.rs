@@ -14,6 +14,7 @@ pub struct Tokenizer {
     pub(crate) inner: Arc<lowbeam_text::Tokenizer>,
     /// A broken template fails only what needs it.
     template: Result<Option<ChatTemplate>>,
+    template_source: Option<String>,
     /// Its address tells this tokenizer from any other, without keeping the vocabulary alive.
     pub(super) identity: Arc<()>,
 }
@@ -49,7 +50,12 @@ impl Tokenizer {
         for stop in &modelfile.answer.stops {
             inner.add_end_of_turn(stop);
         }
-        Ok(Self { inner: Arc::new(inner), template, identity: Arc::new(()) })
+        Ok(Self {
+            inner: Arc::new(inner),
+            template,
+            template_source: assets.chat_template.clone(),
+            identity: Arc::new(()),
+        })
     }
 
     /// Encodes a raw prompt: with BOS if the model wants it, and with control tokens recognised in the text.
@@ -80,6 +86,11 @@ impl Tokenizer {
     /// Whether the model brings a chat template, even a broken one.
     pub fn has_chat_template(&self) -> bool {
         !matches!(self.template, Ok(None))
+    }
+
+    /// The Jinja source of the chat template, if the model's files or its builder give one.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.template_source.as_deref()
     }
 
     /// Applies the chat template, up to where the model's answer begins.

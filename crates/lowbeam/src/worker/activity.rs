@@ -11,6 +11,8 @@ pub struct Activity {
     pub running: usize,
     /// Those that wait for one.
     pub waiting: usize,
+    /// The sequence slots: how many generations can run at once.
+    pub slots: usize,
     /// The pages of the KV cache.
     pub pages: usize,
     /// The pages that running generations hold. The others are free, or keep prefixes until they are needed.
@@ -46,6 +48,7 @@ impl Activity {
         Self {
             running: usage.running,
             waiting: usage.waiting,
+            slots: engine.sequence_slots(),
             pages: if has_full_attention { capacity.pages } else { capacity.window_pages },
             used_pages: if has_full_attention { usage.pinned_pages } else { usage.pinned_window_pages },
             page_tokens: PAGE_TOKENS,

@@ -73,6 +73,8 @@ pub struct Reader {
     guide: Option<Guide>,
     /// The markers that the parser must see. Any other control token has no text.
     visible_markers: Vec<&'static str>,
+    /// Whether the tokens of fill-in-the-middle end the answer too.
+    ends_at_fim_tokens: bool,
 }
 
 impl Reader {
@@ -96,7 +98,7 @@ impl Reader {
             None => Box::new(InlineParser::new(&form, constraint)),
         };
         // After any text a leading space belongs to the answer. Under a grammar the parser must see every byte.
-        let starts_text = prompt.iter().all(|&id| tokenizer.is_control(id));
+        let starts_text = !form.is_middle && prompt.iter().all(|&id| tokenizer.is_control(id));
         let strips_space = tokenizer.has_space_prefix() && starts_text && guide.is_none();
         Ok(Self {
             tokenizer,
@@ -104,9 +106,16 @@ impl Reader {
             parser,
             validator: AnswerValidator::new(&form, constraint),
             stop_strings: StopStrings::new(stops),
+            // A grammar decides by itself where its answer may end.
+            ends_at_fim_tokens: form.is_middle && guide.is_none(),
             guide,
             visible_markers,
         })
+    }
+
+    /// Whether this token ends the answer. The caller should then [`end`](Self::end) it, and not push the token.
+    pub fn is_eos(&self, id: u32) -> bool {
+        self.tokenizer.is_eos(id) || (self.ends_at_fim_tokens && self.tokenizer.is_fim_token(id))
     }
 
     /// Whether each token must be sampled from logits that went through [`Reader::mask`].

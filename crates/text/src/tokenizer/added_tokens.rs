@@ -89,10 +89,12 @@ impl AddedTokens {
     }
 
     /// Gives `on_segment` the added tokens in `text` and the stretches between them, in order. No stretch is empty.
-    /// A control token or marker counts only if `is_trusted` holds for its range of bytes.
+    /// A control token or marker counts only if `is_trusted` holds for its range of bytes, and an `excluded` token
+    /// never does.
     pub fn split<'a>(
         &self,
         text: &'a str,
+        excluded: &[u32],
         is_trusted: impl Fn(Range<usize>) -> bool,
         mut on_segment: impl FnMut(Segment<'a>) -> Result<()>,
     ) -> Result<()> {
@@ -101,6 +103,7 @@ impl AddedTokens {
         while let Some(found) = self.matcher.find(Input::new(text).range(search_start..)) {
             let TokenPattern { token, is_protected } = self.patterns[found.pattern()];
             let is_plain_text = (is_protected && !is_trusted(found.range()))
+                || excluded.contains(&token.id)
                 || (token.single_word && touches_word(text, found.range()));
             if is_plain_text {
                 // Another token may start within this one.

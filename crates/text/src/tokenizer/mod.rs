@@ -7,13 +7,15 @@
 //! 3. `bpe` merges each word's characters into tokens of the `vocab`.
 //! 4. For a raw prompt, the [`PostProcessor`] adds tokens such as BOS.
 //!
-//! `json`, `gguf` and `tiktoken` each read their file's description of those steps into [`Components`].
+//! `json`, `gguf` and `tiktoken` each read their file's description of those steps into [`Components`]. `infill`
+//! makes the prompts of fill-in-the-middle.
 
 mod added_tokens;
 mod bpe;
 mod byte_level;
 mod export;
 mod gguf;
+mod infill;
 mod json;
 mod merges;
 mod named_pre_tokenizers;
@@ -31,6 +33,8 @@ use crate::{Error, Result};
 use added_tokens::{AddedToken, AddedTokens, Segment};
 use bpe::{Bpe, Scratch};
 pub use export::portable;
+use infill::FimTokens;
+pub use infill::Infill;
 use pre_tokenizer::Stage;
 use vocab::{TokenKind, Vocab};
 
@@ -68,6 +72,8 @@ pub struct Tokenizer {
     has_space_prefix: bool,
     /// Every token that ends an answer.
     eos_ids: Vec<u32>,
+    /// `None` if the model cannot fill in the middle.
+    fim: Option<FimTokens>,
     /// The markers that an answer may hold, as the chat template tells. A grammar takes their tokens for text.
     pub(crate) answer_markers: Vec<&'static str>,
     /// The vocabulary as llguidance's trie, for constrained decoding. It is built when the first grammar needs it.
@@ -102,6 +108,7 @@ impl Tokenizer {
         }
         Ok(Self {
             added_tokens: AddedTokens::new(added_tokens, &vocab)?,
+            fim: FimTokens::find(&vocab, assets),
             vocab,
             stages,
             bpe,
@@ -235,10 +242,20 @@ impl Tokenizer {
     /// Encodes without the post-processor. A control token or marker that `text` spells becomes that token only if
     /// `is_trusted` holds for its range of bytes.
     pub(crate) fn encode(&self, text: &str, is_trusted: impl Fn(Range<usize>) -> bool) -> Result<Vec<u32>> {
+        self.encode_without(text, &[], is_trusted)
+    }
+
+    /// Like [`encode`](Self::encode), but the added tokens with the `excluded` ids stay text.
+    fn encode_without(
+        &self,
+        text: &str,
+        excluded: &[u32],
+        is_trusted: impl Fn(Range<usize>) -> bool,
+    ) -> Result<Vec<u32>> {
         ensure!(text.len() <= MAX_TEXT_BYTES, "the text is over {} MiB; shorten it", MAX_TEXT_BYTES >> 20);
         let mut ids = Vec::new();
         let mut scratch = Scratch::default();
-        self.added_tokens.split(text, is_trusted, |segment| match segment {
+        self.added_tokens.split(text, excluded, is_trusted, |segment| match segment {
             Segment::Token(id) => {
                 ids.push(id);
                 Ok(())
