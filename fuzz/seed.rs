@@ -89,7 +89,7 @@ fn cmf_headers(file: &[u8]) -> Vec<u8> {
 }
 
 /// Returns a request body for each route, in the order in which `lowbeam_server::fuzz_request` numbers them.
-fn requests() -> [Value; 7] {
+fn requests() -> [Value; 11] {
     let schema = json!({
         "type": "object",
         "required": ["a"],
@@ -144,10 +144,20 @@ fn requests() -> [Value; 7] {
             { "role": "user", "content": [{ "type": "tool_result", "tool_use_id": "c", "content": "1" }] },
         ],
     });
+    let ollama_chat = json!({
+        "messages": [user, { "role": "assistant", "tool_calls": [call] }, { "role": "tool", "tool_name": "f" }],
+        "format": schema,
+        "think": "low",
+        "options": { "num_predict": 2, "stop": ["a"] },
+    });
+    let history: Vec<u32> = r#"{"texts":["a","b"]}"#.chars().map(u32::from).collect();
+    let generate = json!({ "prompt": "a", "system": "x", "context": history, "raw": false, "keep_alive": "0s" });
+    let completion = json!({ "prompt": [1, 40], "n_predict": 2, "n_probs": 1, "n_cmpl": 2, "response_fields": ["a"] });
+    let infill = json!({ "input_prefix": "a", "input_suffix": "b", "input_extra": [{ "text": "c" }], "n_indent": 1 });
     let count_tokens = json!({ "messages": [user] });
     let tokenize = json!({ "prompt": "a", "add_special_tokens": false });
     let detokenize = json!({ "tokens": [1, 40] });
-    [chat, completions, responses, messages, count_tokens, tokenize, detokenize]
+    [chat, completions, responses, messages, ollama_chat, generate, completion, infill, count_tokens, tokenize, detokenize]
 }
 
 fn seed_models() {

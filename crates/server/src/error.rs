@@ -1,4 +1,4 @@
-//! A refusal or a failure, and its JSON in OpenAI's shape or in Anthropic's.
+//! A refusal or a failure, and its JSON in the shape of each protocol.
 
 use lowbeam::{ContextOverflow, ErrorKind};
 use serde_json::{Value, json};
@@ -8,6 +8,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// Where a message is cut off. Messages quote what the client sent, which may be megabytes.
 const MAX_MESSAGE_CHARS: usize = 2000;
+
+/// The routes whose errors have llama-server's shape.
+const LLAMA_PATHS: [&str; 4] = ["/completion", "/completions", "/infill", "/props"];
 
 /// An error as a client is told of it.
 #[derive(Clone, Debug)]
@@ -21,7 +24,7 @@ pub struct Error {
     pub param: Option<String>,
     /// A name that programs can match, such as `model_not_found`.
     pub code: Option<&'static str>,
-    /// The sizes, if the prompt did not fit the context. Anthropic's shape words them differently.
+    /// The sizes, if the prompt did not fit the context. Some protocols give them in their own way.
     overflow: Option<ContextOverflow>,
 }
 
@@ -119,7 +122,38 @@ impl Error {
 
     /// The JSON in the shape that a client of this URL path expects.
     pub fn json_for_path(&self, path: &str) -> Value {
-        if path.starts_with("/v1/messages") { self.anthropic_json() } else { self.openai_json() }
+        if path.starts_with("/v1/messages") {
+            self.anthropic_json()
+        } else if path.starts_with("/api/") {
+            self.ollama_json()
+        } else if LLAMA_PATHS.contains(&path) {
+            self.llama_json()
+        } else {
+            self.openai_json()
+        }
+    }
+
+    pub fn ollama_json(&self) -> Value {
+        json!({ "error": self.message })
+    }
+
+    /// The shape of llama-server's own routes.
+    pub fn llama_json(&self) -> Value {
+        let kind = match self.status {
+            _ if self.overflow.is_some() => "exceed_context_size_error",
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            429 | 503 => "unavailable_error",
+            500.. => "server_error",
+            _ => "invalid_request_error",
+        };
+        let mut error = json!({ "code": self.status, "message": self.message, "type": kind });
+        if let Some(ContextOverflow { prompt_tokens, context, .. }) = self.overflow {
+            error["n_prompt_tokens"] = prompt_tokens.into();
+            error["n_ctx"] = context.into();
+        }
+        json!({ "error": error })
     }
 
     pub fn openai_json(&self) -> Value {

@@ -34,9 +34,19 @@ pub use store::{MemoryStore, Store};
 #[cfg(fuzzing)]
 pub fn fuzz_request(model: &lowbeam::Model, route: usize, body: &[u8]) -> Option<()> {
     use protocol::{
-        AnswerFn, Findings, ParseFn, RequestContext, chat, completions, fields::Object, messages, responses, tokens,
+        AnswerFn, Findings, ParseFn, RequestContext, chat, completions, fields::Object, llama, messages, ollama,
+        responses, tokens,
     };
-    const GENERATING: [ParseFn; 4] = [chat::parse, completions::parse, responses::parse, messages::parse];
+    const GENERATING: [ParseFn; 8] = [
+        chat::parse,
+        completions::parse,
+        responses::parse,
+        messages::parse,
+        ollama::parse_chat,
+        ollama::parse_generate,
+        llama::parse_completion,
+        llama::parse_infill,
+    ];
     const ANSWERING: [AnswerFn; 3] = [messages::count_tokens, tokens::tokenize, tokens::detokenize];
 
     let served = served::ServedModel::new(model.clone(), "model");

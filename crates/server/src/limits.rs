@@ -28,5 +28,9 @@ pub const SKILL_NAME_BYTES: usize = 256;
 pub const STOP_STRINGS: usize = 64;
 pub const LOGIT_BIASES: usize = 1024;
 pub const TOP_LOGPROBS: usize = 20;
+/// The items of `/infill`'s `input_extra`.
+pub const INFILL_FILES: usize = 4096;
+/// The paths in llama-server's `response_fields`.
+pub const RESPONSE_FIELDS: usize = 64;
 /// The tokens in one call to `/detokenize`.
 pub const DETOKENIZED_TOKENS: usize = 1 << 20;

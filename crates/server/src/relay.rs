@@ -66,7 +66,8 @@ impl Failure {
         match path {
             "/v1/messages" => events.push_named(&error.anthropic_json()),
             "/v1/responses" => events.push_named(&error.responses_event(error.code)),
-            _ => events.push_data(&error.openai_json()),
+            "/api/chat" | "/api/generate" => events.push_line(&error.ollama_json()),
+            _ => events.push_data(&error.json_for_path(path)),
         }
         events.take()
     }
@@ -112,6 +113,24 @@ mod tests {
         ];
         assert_eq!(metrics(&[page("p", 1), page("q", 2)]), expected.join("\n") + "\n");
         assert_eq!(metrics(&[]), "");
+    }
+
+    #[test]
+    fn a_lost_stream_ends_in_its_own_protocol() {
+        let last_event = |path| String::from_utf8(Failure::ReplicaLost.event(path)).unwrap();
+        let message = "the replica that had this request is gone; send it again";
+        assert_eq!(last_event("/api/generate"), format!("{}\n", json!({ "error": message })));
+        let llama_error = json!({ "error": { "code": 503, "message": message, "type": "unavailable_error" } });
+        assert_eq!(last_event("/infill"), format!("data: {llama_error}\n\n"));
+    }
+
+    #[test]
+    fn an_editor_and_an_ollama_context_keep_their_keys() {
+        let gap = |above, line| key(json!({ "input_prefix": above, "prompt": line, "input_extra": [] })).unwrap();
+        assert_eq!(gap("import os", "p"), gap("import os", "pr"));
+        assert_ne!(gap("import os", "p"), gap("import re", "p"));
+        let context: Vec<u32> = r#"{"texts":["Hello","Hi"]}"#.chars().map(u32::from).collect();
+        assert_eq!(key(json!({ "prompt": "More", "context": context })), key(json!({ "prompt": "Hello" })));
     }
 
     #[test]

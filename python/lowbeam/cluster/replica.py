@@ -16,6 +16,8 @@ from . import board, store
 
 # These headers describe one connection and not the message, so they are not passed on.
 HOP_HEADERS = {"connection", "content-length", "date", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
+# What ends an event in each type of stream.
+EVENT_ENDS = {"text/event-stream": b"\n\n", "application/x-ndjson": b"\n"}
 
 
 class Request(NamedTuple):
@@ -55,14 +57,14 @@ class Replica:
         """Yields the server's `Reply` and then, for a stream, the bytes of its events."""
         async with self._send(request) as response:
             headers = [(name, value) for name, value in response.headers.items() if name.lower() not in HOP_HEADERS]
-            if response.content_type != "text/event-stream":
+            if not (event_end := EVENT_ENDS.get(response.content_type)):
                 yield Reply(response.status, headers, await response.read())
                 return
             yield Reply(response.status, headers, None)
             # Only whole events leave, so that the ingress can follow any of them with an error.
             incomplete = b""
             async for data in response.content.iter_any():
-                events, separator, incomplete = (incomplete + data).rpartition(b"\n\n")
+                events, separator, incomplete = (incomplete + data).rpartition(event_end)
                 if separator:
                     yield events + separator
 

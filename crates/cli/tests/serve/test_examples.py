@@ -91,8 +91,9 @@ def test_commands(page, folder, server, monkeypatch):
             run(["sh", "-c", command.replace("git diff", "cat").replace("curl", "curl --fail")], folder)
 
 
-def test_the_client_in_python(folder, server):
-    (example,) = blocks("server.md", "python")
+@pytest.mark.parametrize("page", ["server.md", "protocols.md"])
+def test_the_client_in_python(page, folder, server):
+    (example,) = blocks(page, "python")
     assert run([sys.executable, "-c", example.replace("8080", str(server.port))], folder).strip()
 
 

@@ -130,6 +130,17 @@ def test_answers_and_refusals_are_the_servers(cluster):
         cluster.chat(user("x" * (8 << 20)))
 
 
+def test_ollamas_lines_come_through_as_they_are_made(cluster):
+    body = json.dumps({"messages": user("Hello"), "options": {"num_predict": 8, "temperature": 0}})
+    address = urllib.parse.urlsplit(cluster.url).netloc
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as connection:
+        connection.request("POST", "/api/chat", body, {"x-api-key": "secret"})
+        response = connection.getresponse()
+        assert response.getheader("content-type") == "application/x-ndjson"
+        assert response.getheader("content-length") is None
+        assert json.loads(response.readline())["done"] is False
+
+
 def test_metrics_check_the_host_and_the_origin_as_one_server_does(cluster):
     until(lambda: cluster.metric("num_requests_running"))
     accepted = [{"Host": "localhost:1"}, {"Host": ALLOWED_HOST}, {"Origin": cluster.url}, {"Origin": ALLOWED_ORIGIN}]

@@ -1,6 +1,6 @@
 //! What one generation has produced so far: its tokens, and its text in blocks.
 
-use super::job::ToolName;
+use super::{job::ToolName, lines::LineLimits};
 use lowbeam::Token;
 use std::ops::Range;
 
@@ -32,7 +32,7 @@ pub enum EndReason {
     StopString(String),
     /// A stop string came within JSON, which is then unfinished.
     StopStringInJson(String),
-    /// It reached the limit of its tokens, or of its reasoning.
+    /// It reached the limit of its tokens, of its reasoning or of its lines.
     MaxTokens,
     ContextFull,
     /// It had fallen into a loop.
@@ -51,11 +51,13 @@ pub struct Answer {
     pub tool_calls: usize,
     /// It is `None` while the answer goes on.
     pub end: Option<EndReason>,
+    pub prompt_tokens: usize,
+    /// Those of the prompt's tokens that were found in the prefix cache.
+    pub cached_tokens: usize,
     /// How many tokens there were when text was last reported.
     pub(super) reported_tokens: usize,
     pub(super) reasoning_tokens: usize,
-    pub(super) prompt_tokens: usize,
-    pub(super) cached_tokens: usize,
+    pub(super) line_limits: LineLimits,
 }
 
 impl Answer {

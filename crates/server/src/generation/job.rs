@@ -1,6 +1,7 @@
 //! What a request asks the model for. Every protocol's parser makes one of these.
 
-use lowbeam::{Conversation, GenerateOptions};
+use super::lines::LineLimits;
+use lowbeam::{Conversation, GenerateOptions, InfillPrompt};
 use std::collections::HashMap;
 
 /// One prompt.
@@ -9,6 +10,7 @@ pub enum Input {
     Text(String),
     Ids(Vec<u32>),
     Conversation(Conversation),
+    Infill(InfillPrompt),
 }
 
 /// A tool as its client knows it.
@@ -25,6 +27,7 @@ pub struct ToolName {
 pub struct Job {
     /// The name of the model or the skill that was asked for.
     pub model: Option<String>,
+    /// There are none if the request only asks for the model to be loaded.
     pub inputs: Vec<Input>,
     /// The request's field that the inputs came in, for errors to name.
     pub input_param: &'static str,
@@ -37,6 +40,7 @@ pub struct Job {
     pub stop_strings: Vec<String>,
     /// An answer ends if it has reasoned for more tokens than this.
     pub reasoning_budget: Option<usize>,
+    pub line_limits: LineLimits,
     pub stream: bool,
     /// Whether the answer is constrained to be JSON, which a stop string can only cut short.
     pub is_json: bool,

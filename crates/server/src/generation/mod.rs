@@ -5,10 +5,12 @@
 
 mod answer;
 mod job;
+mod lines;
 mod run;
 mod start;
 
 pub use answer::{Answer, Block, BlockKind, Change, EndReason};
 pub use job::{Input, Job, ToolName};
+pub use lines::LineLimits;
 pub use run::Run;
 pub use start::StartingJob;

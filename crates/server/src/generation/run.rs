@@ -2,7 +2,7 @@
 
 use super::{
     answer::{Answer, Block, BlockKind, Change, EndReason},
-    job::{Job, ToolName},
+    job::{Input, Job, ToolName},
 };
 use crate::{
     error::{Error, Result},
@@ -52,8 +52,11 @@ impl Run {
         latencies: Latencies,
         log: RequestLog,
     ) -> Self {
-        let empty_answer =
-            |generation: &Generation| Answer { prompt_tokens: generation.prompt_tokens(), ..Answer::default() };
+        let empty_answer = |generation: &Generation| Answer {
+            prompt_tokens: generation.prompt_tokens(),
+            line_limits: job.line_limits,
+            ..Answer::default()
+        };
         Self {
             id: job.affinity_key.clone().unwrap_or_default() + &random_id(RUN_ID_CHARS),
             created: unix_seconds(),
@@ -86,6 +89,23 @@ impl Run {
             Ok(tokenizer) => tokenizer.bytes(id),
             Err(_) => format!("token_id:{id}").into_bytes(),
         }
+    }
+
+    /// A prompt's text, with any control tokens spelled out. A conversation has none.
+    pub fn prompt_text(&self, input: &Input) -> Option<String> {
+        let ids = match input {
+            Input::Text(text) => return Some(text.clone()),
+            Input::Ids(ids) => ids,
+            Input::Infill(prompt) => &prompt.ids,
+            Input::Conversation(_) => return None,
+        };
+        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.token_bytes(id)).collect();
+        Some(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// The timing of the answer with this index.
+    pub fn timing(&self, index: usize) -> Timing {
+        self.timings[index]
     }
 
     /// Takes in the parts that are ready. The run is ready once all answers have ended, or one has failed.
@@ -144,8 +164,12 @@ impl Run {
                 on_change(self, index, Change::Token);
             }
             Part::Text(text) => {
+                let end = self.answers[index].line_limits.find_end(&text, self.timings[index].decode());
                 self.ensure_block(index, BlockKind::Text, on_change);
-                self.append_text(index, &text, on_change);
+                self.append_text(index, &text[..end.unwrap_or(text.len())], on_change);
+                if end.is_some() {
+                    self.end_answer(index, EndReason::MaxTokens, on_change);
+                }
             }
             Part::Reasoning(text) => {
                 let answer = &mut self.answers[index];
@@ -268,7 +292,7 @@ impl Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        let first = &self.answers[0];
+        let Some(first) = self.answers.first() else { return };
         let has_failed = self.generations.is_empty();
         let unfinished = if has_failed { "error" } else { "hung_up" };
         let finish = first.finish_detail().or(first.finish_reason()).unwrap_or(unfinished);

@@ -65,13 +65,14 @@ impl StartingJob {
     /// a costly job needs several calls.
     pub fn advance(mut self) -> Result<Self> {
         let began = Instant::now();
-        loop {
+        while !self.all_started() {
             let generation = self.start_generation(self.generations.len())?;
             self.generations.push(generation);
-            if self.all_started() || began.elapsed() > TIME_SLICE {
-                return Ok(self);
+            if began.elapsed() > TIME_SLICE {
+                break;
             }
         }
+        Ok(self)
     }
 
     /// The keywords of its schemas that the token masks do not enforce, under the names that report them as ignored.
@@ -96,6 +97,7 @@ impl StartingJob {
             Input::Text(text) => model.complete(text, &options),
             Input::Ids(ids) => model.complete_ids(ids, &options),
             Input::Conversation(conversation) => model.reply(conversation, &options),
+            Input::Infill(prompt) => model.infill(prompt, &options),
         };
         started.map_err(|error| match error.kind() {
             ErrorKind::ContextExceeded => Error::refused(error).param(job.input_param),

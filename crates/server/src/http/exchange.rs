@@ -96,7 +96,7 @@ impl Exchange {
         let is_streamed = started.is_streamed();
         let mut run = started.into_run(self.log.clone());
         if is_streamed {
-            let mut response = typed_response("text/event-stream", Body::new(EventStream::new(run, reply)));
+            let mut response = typed_response(reply.stream_content_type(), Body::new(EventStream::new(run, reply)));
             // Without this, nginx gathers events before it passes them on.
             response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
             return Ok(response);

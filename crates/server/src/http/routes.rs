@@ -11,7 +11,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     protocol::{
-        AnswerFn, ParseFn, chat, completions, messages, metrics, models,
+        AnswerFn, ParseFn, chat, completions, llama, messages, metrics, models, ollama,
         responses::{self, stored},
         skills, tokens,
     },
@@ -48,6 +48,12 @@ pub fn router(served: ServedModel, guard: Guard, body_timeout: Duration, tokeniz
         .route("/v1/responses/{id}", delete(delete_response))
         .route("/v1/messages", post_generating(messages::parse))
         .route("/v1/messages/count_tokens", post_answering(messages::count_tokens))
+        .route("/api/chat", post_generating(ollama::parse_chat))
+        .route("/api/generate", post_generating(ollama::parse_generate))
+        .route("/completion", post_generating(llama::parse_completion))
+        .route("/completions", post_generating(llama::parse_completion))
+        .route("/infill", post_generating(llama::parse_infill))
+        .route("/props", get(llama_props))
         .route("/tokenize", post_answering(tokens::tokenize))
         .route("/detokenize", post_answering(tokens::detokenize))
         .route("/v1/models", get(list_models))
@@ -80,6 +86,14 @@ async fn retrieve_response(exchange: Exchange, Path(id): Path<String>) -> Respon
 
 async fn delete_response(exchange: Exchange, Path(id): Path<String>) -> Response {
     exchange.access_store(stored::delete, id).await
+}
+
+/// It is answered as if the query's `model` had come in a body.
+async fn llama_props(exchange: Exchange, uri: Uri) -> Response {
+    let encoded = uri.query().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("model="));
+    let model = encoded
+        .map(|name| percent_encoding::percent_decode_str(&name.replace('+', " ")).decode_utf8_lossy().into_owned());
+    exchange.answer(llama::props, Body::from(serde_json::json!({ "model": model }).to_string())).await
 }
 
 async fn list_models(State(app): AppState) -> Response {

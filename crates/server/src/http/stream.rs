@@ -1,4 +1,4 @@
-//! A run as a body of server-sent events. All events that are ready go out in one write.
+//! A run as a body of server-sent events, or of lines of JSON. All events that are ready go out in one write.
 
 use crate::{
     generation::Run,
@@ -62,7 +62,7 @@ impl Body for EventStream {
             *unfinished_run = None;
         }
         if events.is_empty() {
-            return Poll::Pending;
+            return if polled.is_ready() { Poll::Ready(None) } else { Poll::Pending };
         }
         Poll::Ready(Some(Ok(Frame::data(events.take().into()))))
     }

@@ -1,7 +1,7 @@
 //! The key by which a cluster sends all turns of a conversation to one replica. It is a hash of the conversation's
 //! opening, which every turn repeats.
 
-use super::content::without_billing_header;
+use super::{content::without_billing_header, ollama::History};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
@@ -31,10 +31,23 @@ pub fn key(request: &Map<String, Value>) -> Option<String> {
             append_text(message, &mut opening);
         }
     } else {
-        opening = request.get("prompt")?.to_string().into_bytes();
+        opening = start_of_prompt(request)?.into_bytes();
         opening.truncate(PROMPT_OPENING_BYTES);
     }
     Some(format!("{:x}", Sha256::digest(opening))[..KEY_DIGITS].to_owned())
+}
+
+/// The JSON of what comes first in the prompt of a request that has no messages.
+fn start_of_prompt(request: &Map<String, Value>) -> Option<String> {
+    // Ollama's `context` holds the conversation's first prompt.
+    if let Some(history) = request.get("context").and_then(History::decode)
+        && let Some(first_prompt) = history.texts.into_iter().next()
+    {
+        return Some(Value::from(first_prompt).to_string());
+    }
+    // In `/infill`, other files and the lines above the cursor come before the `prompt`.
+    let first_file = request.get("input_extra").and_then(|files| files.get(0)?.get("text"));
+    first_file.or(request.get("input_prefix")).or(request.get("prompt")).map(Value::to_string)
 }
 
 /// An id is a prefix such as `resp_`, then the key, then random characters.

@@ -8,9 +8,11 @@
 // The routes.
 pub mod chat;
 pub mod completions;
+pub mod llama;
 pub mod messages;
 pub mod metrics;
 pub mod models;
+pub mod ollama;
 pub mod responses;
 pub mod skills;
 pub mod tokens;
@@ -23,6 +25,7 @@ mod context;
 mod dialogue;
 pub mod fields;
 mod findings;
+mod infill;
 mod openai;
 mod privacy;
 mod reply;

@@ -86,15 +86,18 @@ pub fn finite_logprob(logprob: f32) -> f32 {
     logprob.max(LOWEST_LOGPROB)
 }
 
-/// Tokens' log-probabilities, as chat and Responses list them. They are serialized one at a time, since a JSON tree of
+/// Tokens' log-probabilities, as chat lists them, and the other protocols after it. They are serialized one at a time, since a JSON tree of
 /// them would take many times the memory of the reply.
 pub struct TokenLogprobs<'a> {
-    pub run: &'a Run,
-    pub tokens: &'a [Token],
+    run: &'a Run,
+    tokens: &'a [Token],
+    has_ids: bool,
 }
 
 #[derive(Serialize)]
 struct LogprobEntry {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<u32>,
     token: String,
     logprob: f32,
     bytes: Vec<u8>,
@@ -103,11 +106,26 @@ struct LogprobEntry {
     top_logprobs: Option<Vec<LogprobEntry>>,
 }
 
-impl TokenLogprobs<'_> {
+impl<'a> TokenLogprobs<'a> {
+    pub fn new(run: &'a Run, tokens: &'a [Token]) -> Self {
+        Self { run, tokens, has_ids: false }
+    }
+
+    /// Gives each entry its token's id too, as llama-server does.
+    pub fn with_ids(self) -> Self {
+        Self { has_ids: true, ..self }
+    }
+
     fn entry(&self, id: u32, logprob: f32) -> LogprobEntry {
         let bytes = self.run.token_bytes(id);
         let token = String::from_utf8_lossy(&bytes).into_owned();
-        LogprobEntry { token, logprob: finite_logprob(logprob), bytes, top_logprobs: None }
+        LogprobEntry {
+            id: self.has_ids.then_some(id),
+            token,
+            logprob: finite_logprob(logprob),
+            bytes,
+            top_logprobs: None,
+        }
     }
 }
 

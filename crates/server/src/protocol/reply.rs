@@ -1,4 +1,4 @@
-//! The trait by which a protocol writes its replies, and the buffer of server-sent events.
+//! The trait by which a protocol writes its replies, and the buffer of a stream's events.
 
 use crate::{
     error::Error,
@@ -12,6 +12,10 @@ use serde_json::Value;
 pub trait Reply: Send {
     /// The JSON of a run that has ended.
     fn whole_body(&self, run: &Run) -> Vec<u8>;
+
+    fn stream_content_type(&self) -> &'static str {
+        "text/event-stream"
+    }
 
     fn on_start(&mut self, _run: &Run, _events: &mut Events) {}
 
@@ -29,7 +33,7 @@ pub trait Reply: Send {
     fn on_error(&mut self, run: &Run, error: &Error, events: &mut Events);
 }
 
-/// Server-sent events, as their bytes. Compact JSON has no line breaks, so no text can end an event early.
+/// Server-sent events or lines of JSON, as their bytes. Compact JSON has no line breaks, so no text can end an event early.
 #[derive(Default)]
 pub struct Events(Vec<u8>);
 
@@ -47,6 +51,12 @@ impl Events {
         self.0.extend(data["type"].as_str().unwrap_or_default().as_bytes());
         self.0.push(b'\n');
         self.push_data(data);
+    }
+
+    /// Adds a line of JSON, for a stream that has those in place of events.
+    pub fn push_line(&mut self, data: &impl Serialize) {
+        write_json(&mut self.0, data);
+        self.0.push(b'\n');
     }
 
     /// Adds OpenAI's mark for the end of a stream.

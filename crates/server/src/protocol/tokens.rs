@@ -61,6 +61,7 @@ pub(super) fn prompt_ids(job: &Job, served: &ServedModel) -> Result<Vec<u32>> {
     let ids = served.model.tokenizer().and_then(|tokenizer| match &job.inputs[0] {
         Input::Text(text) => tokenizer.encode(text),
         Input::Ids(ids) => Ok(ids.clone()),
+        Input::Infill(prompt) => Ok(prompt.ids.clone()),
         Input::Conversation(conversation) => Ok(tokenizer.render_conversation(conversation)?.ids),
     });
     ids.map_err(Error::refused)

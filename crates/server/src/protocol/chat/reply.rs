@@ -50,7 +50,7 @@ impl ChatReply {
         ChatChoice {
             index,
             payload,
-            logprobs: has_logprobs.then_some(ChatLogprobs { content: TokenLogprobs { run, tokens } }),
+            logprobs: has_logprobs.then_some(ChatLogprobs { content: TokenLogprobs::new(run, tokens) }),
             finish_reason: answer.finish_reason(),
             finish_detail: answer.finish_detail(),
         }

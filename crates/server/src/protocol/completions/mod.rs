@@ -5,6 +5,7 @@ mod reply;
 use super::{
     Reply, RequestContext, constraints,
     fields::{Field, Object},
+    infill,
     openai::{self, StreamOptions},
     settings::{self, ZeroTokens},
 };
@@ -12,14 +13,14 @@ use crate::{
     generation::{Input, Job},
     limits,
 };
-use lowbeam::GenerateOptions;
+use lowbeam::{GenerateOptions, Infill};
 use reply::{CompletionReply, Cursor};
 use serde_json::Value;
 
 /// OpenAI's default on this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub fn parse(mut request: Object, _: &RequestContext) -> (Job, Box<dyn Reply>) {
+pub fn parse(mut request: Object, context: &RequestContext) -> (Job, Box<dyn Reply>) {
     if !settings::has_max_tokens(&request) {
         request.set_default("max_tokens", DEFAULT_MAX_TOKENS.into());
     }
@@ -29,6 +30,9 @@ pub fn parse(mut request: Object, _: &RequestContext) -> (Job, Box<dyn Reply>) {
     let mut job = settings::read(&mut request, zero_tokens);
     job.inputs = request.require("prompt").map_or_else(Vec::new, read_prompts);
     job.input_param = "prompt";
+    if let Some(suffix) = request.take("suffix") {
+        add_suffix(&suffix, echo, context, &mut job.inputs);
+    }
     let max_answers_per_input = limits::ANSWERS / job.inputs.len().max(1);
     job.answers_per_input = request.take_count("n", 1..=max_answers_per_input).unwrap_or(1);
     let top_logprobs = request.take_count("logprobs", 0..=limits::TOP_LOGPROBS);
@@ -43,7 +47,6 @@ pub fn parse(mut request: Object, _: &RequestContext) -> (Job, Box<dyn Reply>) {
     request.accept_if("best_of", 1);
     let no_ranking = "answers are not ranked here; ask for `n` with `logprobs`, and choose among them";
     request.accept_only("best_of", job.answers_per_input, no_ranking);
-    request.accept_only("suffix", "", "filling in the middle is not supported; leave it out");
     let reply = CompletionReply {
         wants_logprobs: top_logprobs.is_some(),
         wants_token_ids: request.take_flag("return_token_ids"),
@@ -55,8 +58,26 @@ pub fn parse(mut request: Object, _: &RequestContext) -> (Job, Box<dyn Reply>) {
     (job, Box::new(reply))
 }
 
+/// Makes each prompt the text before a gap, and `suffix` the text after it.
+fn add_suffix(suffix: &Field, echo: bool, context: &RequestContext, inputs: &mut [Input]) -> Option<()> {
+    // Clients that fill no gaps send an empty one.
+    let text = suffix.read::<String>().filter(|text| !text.is_empty())?;
+    if echo {
+        return suffix.refuse("cannot go with `echo`; leave one of them out");
+    }
+    // Each prompt gets its own copy of the suffix's tokens.
+    if text.len() * inputs.len() > limits::BODY_BYTES {
+        return suffix.refuse(format!("would add over {} MiB to the prompts; send fewer", limits::BODY_BYTES >> 20));
+    }
+    for input in inputs {
+        let Input::Text(prefix) = input else { return suffix.refuse("needs the prompt as text, not as token ids") };
+        *input = Input::Infill(infill::render(&Infill::new(prefix.as_str(), &text), suffix, context)?);
+    }
+    Some(())
+}
+
 /// The field is a text, a list of token ids, or a list of either.
-fn read_prompts(field: Field) -> Vec<Input> {
+pub(super) fn read_prompts(field: Field) -> Vec<Input> {
     let is_one_prompt = field.value.is_string() || field.value[0].is_number();
     let prompts = if is_one_prompt { vec![field] } else { field.into_non_empty_list(limits::ANSWERS) };
     let read_one = |field: Field| match field.value {

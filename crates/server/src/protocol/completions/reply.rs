@@ -92,14 +92,7 @@ impl CompletionReply {
 
     /// The text of an answer's prompt, if it is to be echoed.
     fn echoed_prompt(&self, run: &Run, index: usize) -> Option<String> {
-        match &self.echoed_prompts.as_ref()?[index / self.answers_per_prompt] {
-            Input::Text(text) => Some(text.clone()),
-            Input::Ids(ids) => {
-                let bytes: Vec<u8> = ids.iter().flat_map(|&id| run.token_bytes(id)).collect();
-                Some(String::from_utf8_lossy(&bytes).into_owned())
-            }
-            Input::Conversation(_) => None,
-        }
+        run.prompt_text(&self.echoed_prompts.as_ref()?[index / self.answers_per_prompt])
     }
 }
 

@@ -102,7 +102,7 @@ impl ResponseReply {
 
     /// The list is empty unless the request asked for it.
     fn logprobs<'a>(&self, run: &'a Run, tokens: &'a [Token]) -> TokenLogprobs<'a> {
-        TokenLogprobs { run, tokens: if self.wants_logprobs { tokens } else { &[] } }
+        TokenLogprobs::new(run, if self.wants_logprobs { tokens } else { &[] })
     }
 
     fn send(&mut self, event_type: &str, fields: Value, events: &mut Events) {
