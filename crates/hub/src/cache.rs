@@ -41,6 +41,14 @@ pub(crate) struct RepoCache {
     locks_folder: PathBuf,
 }
 
+/// A complete model, and what it is made of.
+pub(crate) struct Found {
+    pub model: CachedModel,
+    pub commit: String,
+    /// Its files in that commit's snapshot.
+    pub files: Vec<String>,
+}
+
 /// A commit in the cache.
 struct Revision {
     /// A ref that stands for the commit, or else the commit itself.
@@ -55,6 +63,10 @@ impl RepoCache {
         Self { root: cache_folder.join(&folder), locks_folder: cache_folder.join(".locks").join(folder) }
     }
 
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     pub fn blob_path(&self, hash: &str) -> PathBuf {
         self.root.join("blobs").join(hash)
     }
@@ -65,6 +77,29 @@ impl RepoCache {
 
     fn listing_path(&self, commit: &str) -> PathBuf {
         self.root.join("listings").join(format!("{commit}.json"))
+    }
+
+    fn tree_path(&self, commit: &str) -> PathBuf {
+        self.root.join("trees").join(format!("{commit}.json"))
+    }
+
+    fn absence_marks_path(&self, commit: &str) -> PathBuf {
+        self.root.join(".no_exist").join(commit)
+    }
+
+    /// The files that tell about a commit, outside its snapshot: its listings, its marks of absence and its refs.
+    pub fn records_of(&self, commit: &str) -> Vec<PathBuf> {
+        let mut records = vec![self.listing_path(commit), self.tree_path(commit)];
+        let absence_marks = self.absence_marks_path(commit);
+        records.extend(files_under(&absence_marks).iter().map(|file| absence_marks.join(file)));
+        let refs = self.root.join("refs");
+        for revision in files_under(&refs) {
+            if self.resolve(&revision).as_deref() == Some(commit) {
+                records.push(refs.join(revision));
+            }
+        }
+        records.retain(|record| record.exists());
+        records
     }
 
     /// Waits for the lock that `huggingface_hub` also takes on a blob. It is held until the returned file is closed.
@@ -107,7 +142,7 @@ impl RepoCache {
     }
 
     /// Finds the model if every file of it is here. Otherwise the error says what is not.
-    pub fn find(&self, name: &HubName, completeness: Completeness) -> Result<CachedModel> {
+    pub fn find(&self, name: &HubName, completeness: Completeness) -> Result<Found> {
         let commit = self.resolve(name.revision()).ok_or_else(|| Error::new("it is not in the cache".into()))?;
         let snapshot = self.snapshot_path(&commit);
         let lacks = |file: &str| Error::new(format!("the cached copy lacks {file}"));
@@ -120,7 +155,8 @@ impl RepoCache {
         for file in &chosen.files {
             bytes += fs::metadata(local_path(file)?).map_err(|_| lacks(file))?.len();
         }
-        Ok(CachedModel { name: name.to_string(), bytes, path: chosen.path_in(&snapshot) })
+        let model = CachedModel { name: name.to_string(), bytes, path: chosen.path_in(&snapshot) };
+        Ok(Found { model, commit, files: chosen.files })
     }
 
     /// The commit that a revision stands for.
@@ -149,7 +185,7 @@ impl RepoCache {
         if let Ok(files) = read_json(&self.listing_path(commit)) {
             return Some(files);
         }
-        let tree: Tree = read_json(&self.root.join("trees").join(format!("{commit}.json"))).ok()?;
+        let tree: Tree = read_json(&self.tree_path(commit)).ok()?;
         Some(tree.files.into_keys().collect())
     }
 
@@ -159,7 +195,7 @@ impl RepoCache {
             Completeness::Certain => &TEXT_FILES,
             Completeness::Likely => &ALWAYS_RECORDED_TEXT_FILES,
         };
-        let absence_marks = self.root.join(".no_exist").join(commit);
+        let absence_marks = self.absence_marks_path(commit);
         let mut files = BTreeSet::from_iter(files_under(&self.snapshot_path(commit)));
         for &file in expected {
             if !absence_marks.join(file).exists() {
@@ -187,7 +223,7 @@ impl RepoCache {
     }
 
     /// The complete models of all cached revisions. `repo` is the name that this was made with.
-    fn complete_models(&self, repo: &str) -> Vec<CachedModel> {
+    pub fn complete_models(&self, repo: &str) -> Vec<CachedModel> {
         let mut models = Vec::new();
         for Revision { name, commit } in self.revisions() {
             let revision = (name != DEFAULT_REVISION).then_some(name);
@@ -195,8 +231,8 @@ impl RepoCache {
             let snapshot = self.snapshot_path(&commit);
             for tag in choose::tags(&files, |first_file| snapshot.join(first_file).exists()) {
                 let name = HubName { repo: repo.to_owned(), tag, revision: revision.clone() };
-                if let Ok(model) = self.find(&name, Completeness::Likely) {
-                    models.push(model);
+                if let Ok(found) = self.find(&name, Completeness::Likely) {
+                    models.push(found.model);
                 }
             }
         }

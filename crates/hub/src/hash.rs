@@ -92,7 +92,7 @@ pub fn verify_cached(file: &Path) -> Result<Option<()>> {
     Err(Error::new(format!("{} does not match its hash; {remedy}", file.display())))
 }
 
-fn has_hash(path: &Path, hash: &str) -> io::Result<bool> {
+pub(crate) fn has_hash(path: &Path, hash: &str) -> io::Result<bool> {
     let file = File::open(path)?;
     let file_bytes = file.metadata()?.len();
     let mut verifier = Verifier::new(hash, file_bytes);

@@ -1,8 +1,9 @@
 //! Downloads models from the Hugging Face hub into the cache that its other clients use. Internal to lowbeam.
 //!
-//! A download asks `client` for the repository's files, and `choose` for those that make the model. `blob` then fetches
-//! each, and `cache` links it into a snapshot, which is the hub's word for the folder of one commit. Before
-//! the weights are fetched, `preview` has the model judged by its headers. `ollama` finds models in Ollama's store.
+//! A `download` asks `client` for the repository's files, and `choose` for those that make the model. `blob` then
+//! fetches each, and `cache` links it into a snapshot, which is the hub's word for the folder of one commit. Before
+//! the weights are fetched, `preview` has the model judged by its headers. `remove` takes a model out of the cache, and
+//! `ollama` finds models in Ollama's store.
 
 mod address;
 mod blob;
@@ -10,25 +11,26 @@ mod cache;
 mod choose;
 mod client;
 mod disk;
+mod download;
 mod hash;
 mod name;
 mod ollama;
 mod options;
 mod preview;
+mod remove;
 mod url;
 mod variant;
 
-use std::{collections::BTreeSet, fmt, path::PathBuf};
+use std::{fmt, path::PathBuf};
 
 use cache::{Completeness, RepoCache};
-use choose::ModelFiles;
-use client::{Client, Listing};
+use download::Download;
 pub use hash::verify_cached;
 pub use name::HubName;
 pub use ollama::{OllamaModel, OllamaName, OllamaStore};
 pub use options::Options;
-use preview::PartlyFetched;
-pub use preview::{HeaderCheck, LocateHeader};
+pub use preview::{HeaderCheck, LocateHeader, Preview};
+pub use remove::Removal;
 
 /// One line that names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -71,6 +73,13 @@ pub struct CachedModel {
     pub path: PathBuf,
 }
 
+/// What [`Hub::inspect`] finds.
+pub enum Inspected {
+    /// The folder or the first file of a complete model in the cache.
+    Cached(PathBuf),
+    OnHub(Preview),
+}
+
 /// A hub and its local cache.
 pub struct Hub {
     options: Options,
@@ -94,18 +103,13 @@ impl Hub {
 
     /// The model's folder or first file. A complete copy in the cache is used without asking the hub.
     pub fn fetch(&self, name: &HubName, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-        let cache = RepoCache::new(&self.options.cache, &name.repo);
-        let find = |completeness| cache.find(name, completeness).map(|cached| cached.path);
-        if self.options.offline {
-            return find(Completeness::Likely).map_err(|cause| {
-                Error::new(format!("{name}: {cause}, and HF_HUB_OFFLINE is set; unset it to download the model"))
-            });
-        }
-        if let Ok(path) = find(Completeness::Certain) {
-            return Ok(path);
-        }
-        // If the hub fails, a copy that is likely complete is better than none.
-        self.pull(name, progress).or_else(|pull_error| find(Completeness::Likely).map_err(|_| pull_error))
+        self.cached_or(name, |path| path, || self.pull(name, progress))
+    }
+
+    /// Like [`Hub::fetch`], but of a model that is not in the cache it makes a preview, and leaves the cache as it is.
+    pub fn inspect(&self, name: &HubName, locate: LocateHeader) -> Result<Inspected> {
+        let preview = || self.preview(name, locate).map(Inspected::OnHub).map_err(|error| error.about(name));
+        self.cached_or(name, Inspected::Cached, preview)
     }
 
     /// Like [`Hub::fetch`], but asks the hub what the revision now stands for, and downloads what has changed.
@@ -118,48 +122,58 @@ impl Hub {
         cache::list(&self.options.cache)
     }
 
-    fn download(&self, name: &HubName, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-        if self.options.offline {
-            return Err(Error::new("HF_HUB_OFFLINE is set; unset it to download the model".into()));
-        }
-        let client = Client::new(&self.options)?;
+    /// Removes the one model that the name means from the cache. Blobs that other files link to stay.
+    pub fn remove(&self, name: &HubName) -> Result<Removal> {
+        remove::remove_model(&self.options.cache, name).map_err(|error| error.about(name))
+    }
+
+    /// Removes all that the cache holds of a repository. The name must have no tag and no revision.
+    pub fn remove_repository(&self, name: &HubName) -> Result<Removal> {
+        remove::remove_repository(&self.options.cache, name).map_err(|error| error.about(name))
+    }
+
+    /// Gives the path of a complete copy in the cache to `from_cache`, and only without one calls `from_hub`.
+    fn cached_or<T>(
+        &self,
+        name: &HubName,
+        from_cache: impl Fn(PathBuf) -> T,
+        from_hub: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let cache = RepoCache::new(&self.options.cache, &name.repo);
-        let Listing { commit, files } = client.listing(name)?;
-        let snapshot = cache.snapshot_path(&commit);
-        let mut fetched = BTreeSet::new();
-        let mut fetch_file = |file: &str| {
-            if fetched.insert(file.to_owned()) {
-                let remote = client.describe(&name.repo, &commit, file)?;
-                blob::download(&client, &remote, &cache, progress)?;
-                // The listing is saved before any link, because it is what tells a partial snapshot from a whole one.
-                cache.save_listing(&commit, &files)?;
-                cache.link(&commit, file, &remote.hash)?;
-            }
-            Ok(snapshot.join(file))
+        let find = |completeness| cache.find(name, completeness).map(|found| from_cache(found.model.path));
+        if self.options.offline {
+            return find(Completeness::Likely).map_err(|cause| {
+                Error::new(format!("{name}: {cause}, and HF_HUB_OFFLINE is set; unset it to download the model"))
+            });
+        }
+        if let Ok(cached) = find(Completeness::Certain) {
+            return Ok(cached);
+        }
+        // If the hub fails, a copy that is likely complete is better than none.
+        from_hub().or_else(|hub_error| find(Completeness::Likely).map_err(|_| hub_error))
+    }
+
+    fn download(&self, name: &HubName, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+        let cache = RepoCache::new(&self.options.cache, &name.repo);
+        let mut download = Download::begin(&self.options, name, cache, progress)?;
+        let chosen = download.fetch_small_files()?;
+        if let Some(header_check) = self.header_check {
+            download.partly_fetched(&chosen).check(header_check)?;
+        }
+        download.finish(&chosen)
+    }
+
+    fn preview(&self, name: &HubName, locate: LocateHeader) -> Result<Preview> {
+        let failure = || {
+            let causes = "the server ignores ranges, or the temporary folder has no room for sparse files";
+            Error::new(format!("its headers cannot be fetched alone, since {causes}; pull it first"))
         };
-        let chosen = choose::choose(&files, name.tag.as_deref(), &mut fetch_file)?;
-        if let Some(file) = chosen.files.iter().find(|file| !name::is_plain_path(file)) {
-            return Err(Error::new(format!("the hub lists the file {file:?}, whose name is not safe to save")));
-        }
-        for file in chosen.files.iter().filter(|file| !ModelFiles::holds_weights(file)) {
-            fetch_file(file)?;
-        }
-        if let Some(header_check) = self.header_check
-            && !chosen.files.iter().all(|file| snapshot.join(file).exists())
-        {
-            let model = PartlyFetched {
-                client: &client,
-                repo: &name.repo,
-                commit: &commit,
-                files: &chosen,
-                snapshot: &snapshot,
-            };
-            model.check(header_check)?;
-        }
-        for file in &chosen.files {
-            fetch_file(file)?;
-        }
-        cache.save_ref(name.revision(), &commit)?;
-        Ok(chosen.path_in(&snapshot))
+        // The small files go to a cache of their own, which ends with this call.
+        let scratch = preview::temporary_folder().map_err(|_| failure())?;
+        let mut ignore_progress = |_: Progress| {};
+        let cache = RepoCache::new(scratch.path(), &name.repo);
+        let mut download = Download::begin(&self.options, name, cache, &mut ignore_progress)?;
+        let chosen = download.fetch_small_files()?;
+        download.partly_fetched(&chosen).preview(locate)?.ok_or_else(failure)
     }
 }

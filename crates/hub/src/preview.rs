@@ -1,4 +1,4 @@
-//! Has a model judged by its headers, before its weights are downloaded.
+//! Has a model judged or described by its headers, before its weights are downloaded.
 //!
 //! A *preview* is a temporary folder that looks like the model's snapshot. Its small files are whole. Each file of
 //! weights has its full length, but is sparse: only its header has been fetched, by range requests, and the rest reads
@@ -9,9 +9,11 @@ use std::{
     io::{self, Seek, SeekFrom, Write},
     ops::Range,
     panic::resume_unwind,
-    path::{MAIN_SEPARATOR, Path},
+    path::{MAIN_SEPARATOR, Path, PathBuf},
     thread,
 };
+
+use tempfile::TempDir;
 
 use crate::{
     Error, Result,
@@ -41,6 +43,29 @@ pub struct HeaderCheck {
 /// needs a longer start to tell.
 pub type LocateHeader = fn(&[u8]) -> Option<Vec<Range<u64>>>;
 
+/// A model's small files and the headers of its weights. Dropping it removes them.
+pub struct Preview {
+    folder: TempDir,
+    path: PathBuf,
+}
+
+impl Preview {
+    /// The model's folder, or its first file.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Takes the temporary folder out of a path or a message, so that files have the names that they have on the hub.
+    pub fn without_folder(&self, text: &str) -> String {
+        let folder = self.folder.path().display();
+        text.replace(&format!("{folder}{MAIN_SEPARATOR}"), "").replace(&format!("{folder}: "), "")
+    }
+}
+
+pub(crate) fn temporary_folder() -> io::Result<TempDir> {
+    tempfile::Builder::new().prefix("lowbeam-preview-").tempdir()
+}
+
 /// Bytes of a file, and their offset in it.
 struct Piece {
     offset: u64,
@@ -53,30 +78,38 @@ pub(crate) struct PartlyFetched<'a> {
     pub repo: &'a str,
     pub commit: &'a str,
     pub files: &'a ModelFiles,
-    pub snapshot: &'a Path,
+    pub snapshot: PathBuf,
 }
 
 impl PartlyFetched<'_> {
-    /// Fails if the model cannot run. Where no preview can be made, as on a full disk or from a server that ignores
-    /// `Range`, the model passes: loading it will judge it.
+    /// Fails if the model cannot run. One that is in the cache already is not judged again. Where no preview can be
+    /// made, the model passes: loading it will judge it.
     pub fn check(&self, header_check: HeaderCheck) -> Result<()> {
-        let Ok(folder) = tempfile::Builder::new().prefix("lowbeam-preview-").tempdir() else { return Ok(()) };
+        if self.files.files.iter().all(|file| self.snapshot.join(file).exists()) {
+            return Ok(());
+        }
+        let Some(preview) = self.preview(header_check.locate)? else { return Ok(()) };
+        (header_check.judge)(preview.path()).map_err(|cause| {
+            let message = format!("{} (no weights were downloaded)", preview.without_folder(&cause));
+            Error { is_refusal: true, ..Error::new(message) }
+        })
+    }
+
+    /// Returns `None` where no preview can be made, as on a full disk or from a server that ignores `Range`.
+    pub fn preview(&self, locate: LocateHeader) -> Result<Option<Preview>> {
+        let Ok(folder) = temporary_folder() else { return Ok(None) };
         let preview = folder.path();
         for files in self.files.files.chunks(PARALLEL_FILES) {
             let are_added: Result<Vec<bool>> = thread::scope(|scope| {
-                let add = |file| scope.spawn(move || self.add_file(file, preview, header_check.locate));
+                let add = |file| scope.spawn(move || self.add_file(file, preview, locate));
                 let threads: Vec<_> = files.iter().map(String::as_str).map(add).collect();
                 threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
             });
             if are_added?.contains(&false) {
-                return Ok(());
+                return Ok(None);
             }
         }
-        (header_check.judge)(&self.files.path_in(preview)).map_err(|cause| {
-            let folder = preview.display().to_string();
-            let cause = cause.replace(&format!("{folder}{MAIN_SEPARATOR}"), "").replace(&format!("{folder}: "), "");
-            Error { is_refusal: true, ..Error::new(format!("{cause} (no weights were downloaded)")) }
-        })
+        Ok(Some(Preview { path: self.files.path_in(preview), folder }))
     }
 
     /// Puts one file into the preview, and returns whether that could be done.

@@ -51,7 +51,7 @@ pub use worker::Activity;
 pub mod internal {
     pub use crate::device::{DeviceSet, DeviceSettings, GpuInfo, Placement, PrefillDevice};
     pub use crate::error::message_of;
-    pub use crate::files::{check_apart_from_source, local_source};
+    pub use crate::files::{ModelHeaders, check_apart_from_source, local_source, remove_download, remove_repository};
     pub use crate::tools::{TuneOptions, Tuner};
     pub use lowbeam_gpu::tune::{Kernel, Report, Shape, Speeds};
 }

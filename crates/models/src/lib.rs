@@ -21,7 +21,7 @@ mod rope;
 mod weights;
 
 pub use export::{Export, Role, export};
-pub use load::{build, build_with_head, check_headers};
+pub use load::{build, build_with_head, check_headers, replace_absent_values};
 pub use lora::{Lora, bake, exact_enough};
 pub use lowbeam_error::{Error, Result};
 pub use model::Model;

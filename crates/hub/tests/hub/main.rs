@@ -6,6 +6,7 @@ mod mock;
 mod names;
 mod ollama;
 mod preview;
+mod remove;
 
 use std::{fs, path::PathBuf, time::Duration};
 

@@ -2,7 +2,7 @@
 
 use std::{fs, ops::Range, path::Path};
 
-use lowbeam_hub::{HeaderCheck, Result};
+use lowbeam_hub::{HeaderCheck, Inspected, Result};
 
 use crate::{
     Setup, assert_refused,
@@ -73,4 +73,19 @@ fn an_accepted_model_is_downloaded_whole_and_is_not_judged_again() {
         assert_eq!(fs::read(pull(&setup).unwrap()).unwrap(), setup.mock.state().files[FILE]);
     }
     assert_eq!(setup.mock.offsets(), [&HEADER_OFFSETS[..], &[0]].concat());
+}
+
+#[test]
+fn inspecting_leaves_the_cache_as_it_is_and_prefers_a_cached_model() {
+    let setup = setup(b'Y', &[]);
+    let inspect = || setup.hub().inspect(&name(""), locate).unwrap();
+    let Inspected::OnHub(preview) = inspect() else { panic!("nothing is cached") };
+    let path = preview.path().to_owned();
+    judge(&path).unwrap();
+    assert_eq!(setup.mock.offsets(), HEADER_OFFSETS);
+    drop(preview);
+    assert!(!path.exists() && !setup.options.cache.exists());
+
+    let cached = setup.fetch("").unwrap();
+    assert!(matches!(inspect(), Inspected::Cached(path) if path == cached));
 }

@@ -1,6 +1,6 @@
 //! Models from the Hugging Face hub, and the lists of those that are on this machine.
 
-use super::header_check::HEADER_CHECK;
+use super::headers::HEADER_CHECK;
 use crate::error::{Error, ErrorKind, Result};
 use lowbeam_hub::{CachedModel, Hub, HubName, OllamaName, OllamaStore};
 use std::path::PathBuf;
@@ -62,11 +62,11 @@ pub(super) fn fetch(name: &HubName, progress: &mut dyn FnMut(Progress)) -> Resul
     hub()?.fetch(name, &mut hub_progress(progress)).map_err(from_hub)
 }
 
-fn hub() -> Result<Hub> {
+pub(super) fn hub() -> Result<Hub> {
     Ok(Hub::from_env().map_err(from_hub)?.with_header_check(HEADER_CHECK))
 }
 
-fn from_hub(error: lowbeam_hub::Error) -> Error {
+pub(super) fn from_hub(error: lowbeam_hub::Error) -> Error {
     Error::new(if error.is_refusal { ErrorKind::Model } else { ErrorKind::Download }, error)
 }
 

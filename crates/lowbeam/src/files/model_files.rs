@@ -35,7 +35,11 @@ impl ModelFiles {
 
     /// Like [`open`](Self::open), and reports on any download.
     pub fn open_with_progress(source: impl AsRef<Path>, mut progress: impl FnMut(Progress)) -> Result<Self> {
-        match locate(source.as_ref(), &mut progress)? {
+        Self::open_located(locate(source.as_ref(), &mut progress)?)
+    }
+
+    pub(super) fn open_located(located: Located) -> Result<Self> {
+        match located {
             Located::Path(path) => {
                 let checkpoint = Checkpoint::open(&path).or_kind(ErrorKind::Model)?;
                 Ok(Self { checkpoint, path, modelfile: Modelfile::default() })

@@ -14,6 +14,11 @@ pub(crate) enum Located {
 
 /// An existing path stands for itself. A hub name is downloaded unless it is cached.
 pub(crate) fn locate(source: &Path, progress: &mut dyn FnMut(Progress)) -> Result<Located> {
+    locate_with(source, |name| fetch(name, progress))
+}
+
+/// Like [`locate`], with `path_of` to give the path for a hub name.
+pub(super) fn locate_with(source: &Path, path_of: impl FnOnce(&HubName) -> Result<PathBuf>) -> Result<Located> {
     let text = source.to_str().unwrap_or_default().trim();
     let ollama_name = text.strip_prefix(OllamaName::PREFIX);
     let is_address = text.contains("://") || HubName::is_address(text);
@@ -33,7 +38,7 @@ pub(crate) fn locate(source: &Path, progress: &mut dyn FnMut(Progress)) -> Resul
         };
         return Err(Error::new(ErrorKind::NotFound, format!("{}: {problem}{}", source.display(), ollama_hint(text))));
     };
-    fetch(&name, progress).map(Located::Path).map_err(|error| {
+    path_of(&name).map(Located::Path).map_err(|error| {
         if error.kind() != ErrorKind::Download {
             return error;
         }

@@ -8,7 +8,7 @@ mod headers;
 pub mod hf;
 pub mod ollama;
 
-pub use headers::check_headers;
+pub use headers::{check_headers, replace_absent_values};
 
 use crate::Result;
 use crate::builder::MtpHead;
