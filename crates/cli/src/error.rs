@@ -7,7 +7,7 @@ use std::io;
 pub const EXIT_SUCCESS: u8 = 0;
 const EXIT_FAILURE: u8 = 1;
 /// The code that clap also gives to wrong usage.
-const EXIT_USAGE: u8 = 2;
+pub const EXIT_USAGE: u8 = 2;
 
 /// Wrong usage that the parser of arguments cannot see.
 #[derive(Debug, thiserror::Error)]

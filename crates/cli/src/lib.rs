@@ -1,7 +1,7 @@
 //! The `lowbeam` command: a thin edge over the `lowbeam` crate. Internal to lowbeam.
 //!
 //! `commands` has a file or a folder for each subcommand. They share the options in `args`, the input and output in
-//! `terminal`, and the handling of signals and limits in `process`.
+//! `terminal`, and the handling of signals and limits in `process`. `spellings` translates other programs' options.
 
 mod args;
 mod commands;
@@ -9,14 +9,17 @@ mod error;
 mod model;
 mod process;
 mod softmax;
+mod spellings;
+mod suggest;
 mod terminal;
 
 pub use commands::ServeArgs;
 pub use terminal::{log::Log, progress::download_bars};
 
-use clap::Parser;
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use commands::Command;
 use std::{env, ffi::OsString};
+use terminal::output::{tell, tell_notes};
 
 /// The environment variables to set before [`main`], as names and values.
 pub fn environment() -> Vec<(&'static str, &'static str)> {
@@ -29,8 +32,31 @@ pub fn environment() -> Vec<(&'static str, &'static str)> {
 
 /// Runs the command, and returns its exit code. The arguments begin with the program's name.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    match Command::parse_from(arguments).run() {
+    let program = Command::command();
+    let translated = match spellings::translate(&program, arguments.into_iter().collect()) {
+        Ok(translated) => translated,
+        Err(refusal) => {
+            tell(format!("error: {}", error::one_line(&refusal)));
+            return error::EXIT_USAGE;
+        }
+    };
+    let matches = program.get_matches_from(translated.arguments);
+    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    tell_notes(&translated.notes);
+    match command.run() {
         Ok(()) => error::EXIT_SUCCESS,
-        Err(failure) => error::report(&failure),
+        Err(failure) => error::report(&suggest::with_similar_models(failure, &typed_models(&matches))),
     }
+}
+
+/// What the user gave as the command's models.
+fn typed_models(matches: &ArgMatches) -> Vec<String> {
+    let Some((_, arguments)) = matches.subcommand() else { return Vec::new() };
+    let mut typed = Vec::new();
+    for id in ["model", "models", "downloads"] {
+        if let Ok(Some(values)) = arguments.try_get_raw(id) {
+            typed.extend(values.map(|value| value.to_string_lossy().into_owned()));
+        }
+    }
+    typed
 }

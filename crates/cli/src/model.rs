@@ -4,7 +4,7 @@ use crate::terminal::{
     output::{tell, tell_notes},
     progress::download_bars,
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lowbeam::{Model, ModelFiles};
 use std::{ops::Deref, path::Path};
 
@@ -75,6 +75,13 @@ pub fn load_embedded_skills(model: &Model) -> Result<Vec<(String, Model)>> {
 /// Opens a model's files without loading it, with a bar for any download.
 pub fn open_files(source: &Path) -> Result<ModelFiles> {
     Ok(ModelFiles::open_with_progress(source, download_bars())?)
+}
+
+/// Fails for a model whose headers or tokenizer show that it cannot answer a prompt on any device.
+pub fn check_runnable(files: &ModelFiles) -> Result<()> {
+    ensure!(files.info()?.family != "skill", "it is a skill, not a model; run its base with --skill");
+    files.tokenizer()?;
+    Ok(())
 }
 
 /// What to call a model: its hub name, or the last part of its path. Clients need not learn this machine's folders.

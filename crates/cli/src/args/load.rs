@@ -1,6 +1,10 @@
 //! The options of every command that loads a model.
 
-use super::{SetIfGiven, placement::PlacementArgs, size::parse_size};
+use super::{
+    SetIfGiven,
+    placement::PlacementArgs,
+    size::{parse_size, parse_tokens},
+};
 use crate::{model::AnnouncedModel, terminal::progress::download_bars};
 use anyhow::Result;
 use lowbeam::{Codec, CpuIsa, Draft, Model, ModelBuilder};
@@ -17,11 +21,12 @@ pub struct LoadArgs {
     /// The CPU's kernels: amx, avx512, avxvnni, avx2, i8mm, neon or portable [default: the fastest that it runs]
     #[arg(long, value_name = "ISA")]
     pub cpu_isa: Option<CpuIsa>,
-    /// The context length: the most tokens in a prompt and its answer [default: what the model was trained for]
-    #[arg(short, long, value_name = "TOKENS")]
+    /// The context length: the most tokens in a prompt and its answer, such as 8192 or 8k
+    /// [default: what the model was trained for]
+    #[arg(short, long, value_name = "TOKENS", value_parser = parse_tokens)]
     pub context: Option<usize>,
     /// Tokens in the KV cache, over all sequences [default: a context for each, or what the free memory holds]
-    #[arg(long, value_name = "TOKENS")]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_tokens)]
     pub cache_tokens: Option<usize>,
     /// Bits for each number in the KV cache: 16, or 8 for nearly twice the tokens [default: 16]
     #[arg(long, value_name = "BITS")]
@@ -33,7 +38,7 @@ pub struct LoadArgs {
     #[arg(long)]
     pub deterministic: bool,
     /// The prefill batch size: prompt tokens in one step [default: what is fastest on the device]
-    #[arg(long, value_name = "TOKENS")]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_tokens)]
     pub chunk: Option<usize>,
     /// The source of draft tokens for speculative decoding: auto, off, lookup, mtp, or a smaller draft model
     /// [default: auto; off in bench]

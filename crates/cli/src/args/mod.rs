@@ -5,12 +5,14 @@ mod load;
 mod placement;
 mod sampling;
 mod size;
+mod think;
 
 pub use api_keys::{KEY_VARIABLE, api_keys};
 pub use load::LoadArgs;
 pub use placement::DeviceArgs;
 pub use sampling::{AnswerSettings, ConstraintArgs, SamplingArgs};
-pub use size::parse_size;
+pub use size::{parse_size, parse_tokens};
+pub use think::Think;
 
 pub const MODEL_HELP: &str = "A .cmf or .gguf file, a Hugging Face folder, a hub name (owner/name, owner/name:Q4_K_M) \
     or address, or a model that Ollama has (ollama:NAME:TAG)";

@@ -1,11 +1,11 @@
 //! The options that shape an answer: sampling, and constrained decoding.
 
-use super::SetIfGiven;
+use super::{SetIfGiven, size::parse_tokens};
 use crate::terminal::input::read_file;
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, bail};
 use lowbeam::{Constraint, GenerateOptions};
 use serde_json::{Map, Value, json};
-use std::path::PathBuf;
+use std::{path::PathBuf, str::FromStr};
 
 /// How answers are to be made, in the two forms that commands need.
 pub struct AnswerSettings {
@@ -13,6 +13,8 @@ pub struct AnswerSettings {
     pub options: GenerateOptions,
     /// The same as the parameters of an HTTP request, for the server to use as defaults.
     pub parameters: Map<String, Value>,
+    /// The constraint, which `parameters` holds too, and `options` does not.
+    pub constraint: Option<Constraint>,
 }
 
 #[derive(clap::Args)]
@@ -49,17 +51,17 @@ impl ConstraintArgs {
 
 impl AnswerSettings {
     fn constrain(&mut self, constraint: Constraint, parameter: &str, value: Value) {
-        self.options = self.options.clone().constraint(constraint);
+        self.constraint = Some(constraint);
         self.parameters.insert(parameter.into(), value);
     }
 }
 
 // The fields are named as the parameters of a request are, and are serialised to make those.
-#[derive(clap::Args, serde::Serialize)]
+#[derive(Clone, clap::Args, serde::Serialize)]
 #[command(next_help_heading = "Sampling (the model's own settings are the defaults)")]
 pub struct SamplingArgs {
-    /// The most tokens in an answer [default: until the context is full]
-    #[arg(short = 'n', long, value_name = "TOKENS")]
+    /// The most tokens in an answer [default: -1, which is until the context is full]
+    #[arg(short = 'n', long, value_name = "TOKENS", value_parser = parse_tokens)]
     max_tokens: Option<usize>,
     /// 0 is greedy: it always takes the likeliest token
     #[arg(long, value_name = "T")]
@@ -98,7 +100,51 @@ impl SamplingArgs {
         let mut parameters: Map<String, Value> = serde_json::from_value(json!(self))?;
         // A flag that was not given sets no default.
         parameters.retain(|_, value| !value.is_null() && *value != json!([]));
-        Ok(AnswerSettings { options, parameters })
+        Ok(AnswerSettings { options, parameters, constraint: None })
+    }
+
+    /// Each setting under the name of its flag, with its value if it has one.
+    pub fn values(&self) -> Vec<(String, Option<String>)> {
+        let values = [
+            ("max-tokens", self.max_tokens.map(|value| value.to_string())),
+            ("temperature", self.temperature.map(|value| value.to_string())),
+            ("top-k", self.top_k.map(|value| value.to_string())),
+            ("top-p", self.top_p.map(|value| value.to_string())),
+            ("min-p", self.min_p.map(|value| value.to_string())),
+            ("repetition-penalty", self.repetition_penalty.map(|value| value.to_string())),
+            ("presence-penalty", self.presence_penalty.map(|value| value.to_string())),
+            ("frequency-penalty", self.frequency_penalty.map(|value| value.to_string())),
+            ("seed", self.seed.map(|value| value.to_string())),
+            ("stop", (!self.stop.is_empty()).then(|| json!(self.stop).to_string())),
+        ];
+        values.map(|(name, value)| (name.to_owned(), value)).into()
+    }
+
+    /// The same with one of the [`values`](Self::values) changed, or with `None` taken back. A stop string is added to
+    /// the others. It fails for a value out of range.
+    pub fn with(&self, name: &str, value: Option<&str>) -> Result<Self> {
+        let mut changed = self.clone();
+        // As in llama.cpp and Ollama, -1 stands for no limit and for no seed.
+        let count = value.filter(|&value| value != "-1");
+        match name {
+            "max-tokens" => changed.max_tokens = count.map(parse_tokens).transpose().map_err(Error::msg)?,
+            "temperature" => changed.temperature = parse_number(value, "0.7")?,
+            "top-k" => changed.top_k = parse_number(value, "40")?,
+            "top-p" => changed.top_p = parse_number(value, "0.95")?,
+            "min-p" => changed.min_p = parse_number(value, "0.05")?,
+            "repetition-penalty" => changed.repetition_penalty = parse_number(value, "1.1")?,
+            "presence-penalty" => changed.presence_penalty = parse_number(value, "0.5")?,
+            "frequency-penalty" => changed.frequency_penalty = parse_number(value, "0.5")?,
+            "seed" => changed.seed = parse_number(count, "42")?,
+            "stop" => match value {
+                // A JSON string can hold spaces at its ends, and newlines.
+                Some(text) => changed.stop.push(serde_json::from_str(text).unwrap_or_else(|_| text.to_owned())),
+                None => changed.stop.clear(),
+            },
+            _ => bail!("{name} is no sampling setting"),
+        }
+        changed.options().check()?;
+        Ok(changed)
     }
 
     fn options(&self) -> GenerateOptions {
@@ -117,4 +163,9 @@ impl SamplingArgs {
         }
         options
     }
+}
+
+fn parse_number<T: FromStr>(value: Option<&str>, example: &str) -> Result<Option<T>> {
+    let Some(text) = value else { return Ok(None) };
+    Ok(Some(text.parse().ok().with_context(|| format!("{text} is not a number such as {example}"))?))
 }

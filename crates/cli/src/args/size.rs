@@ -1,4 +1,4 @@
-//! Sizes in bytes, as users write them.
+//! Sizes in bytes and in tokens, as users write them.
 
 /// The prefixes of units, each at the index that is its power of 1,000 or of 1,024.
 const PREFIXES: [&str; 5] = ["", "K", "M", "G", "T"];
@@ -22,4 +22,16 @@ fn bytes_in(text: &str) -> Option<f64> {
     let prefix = unit.strip_suffix('I').unwrap_or(unit);
     let power = PREFIXES.iter().position(|&known| known == prefix)?;
     Some(number * base.powi(power as i32))
+}
+
+/// Parses a number of tokens such as `4096`, `4k` or `1M`. As in the context lengths of models, `k` is 1,024.
+pub fn parse_tokens(text: &str) -> Result<usize, String> {
+    let text = text.trim();
+    let (number, unit) = match (text.strip_suffix(['k', 'K']), text.strip_suffix(['m', 'M'])) {
+        (Some(number), _) => (number, 1 << 10),
+        (_, Some(number)) => (number, 1 << 20),
+        _ => (text, 1),
+    };
+    let tokens = number.parse::<usize>().ok().and_then(|number| number.checked_mul(unit));
+    tokens.ok_or_else(|| "give a whole number of tokens, such as 4096 or 4k".into())
 }

@@ -1,13 +1,17 @@
-//! `lowbeam info`: describes a model without loading it.
+//! `lowbeam info`: describes a model from its headers, and says whether it runs here and what it needs.
 
 use crate::{
-    args::MODEL_HELP,
-    model::open_files,
-    terminal::{output::print_json, table::Table},
+    args::{LoadArgs, MODEL_HELP},
+    error::{is_usage, one_line},
+    model::check_runnable,
+    terminal::{
+        output::{print_json, tell},
+        table::Table,
+    },
 };
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
-use lowbeam::Info;
+use lowbeam::{DeviceEstimate, Info, MemoryEstimate, ModelFiles, internal::ModelHeaders};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -17,15 +21,79 @@ pub struct InfoArgs {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    load: LoadArgs,
+}
+
+/// Its fields are the keys of the JSON output. It has either `needs` or `cannot_run`.
+#[derive(serde::Serialize)]
+struct Report {
+    #[serde(flatten)]
+    info: Info,
+    downloaded: bool,
+    needs: Option<MemoryEstimate>,
+    /// Why the model does not run on this machine with these options.
+    cannot_run: Option<String>,
 }
 
 pub fn main(args: InfoArgs) -> Result<()> {
-    let info = open_files(&args.model)?.info()?;
-    if args.json { print_json(&info) } else { print_table(&info) }
+    let headers = ModelHeaders::open(&args.model)?;
+    let info = headers.files().info()?;
+    let mut report = Report { info, downloaded: headers.is_downloaded(), needs: None, cannot_run: None };
+    match estimate(headers.files(), &args.load) {
+        Ok(needs) => report.needs = Some(needs),
+        Err(error) if is_usage(&error) => return Err(error),
+        Err(error) => report.cannot_run = Some(one_line(&error)),
+    }
+    if headers.has_guessed_sizes() {
+        tell("note: the sizes are rough, since those of some codecs show only once the weights are downloaded");
+    }
+    if args.json {
+        return print_json(&report);
+    }
+    let mut table = Table::new();
+    describe(&report.info, &mut table);
+    add_verdict(&report, args.load.context, &mut table);
+    table.print()
 }
 
-fn print_table(info: &Info) -> Result<()> {
-    let mut table = Table::new();
+fn estimate(files: &ModelFiles, load: &LoadArgs) -> Result<MemoryEstimate> {
+    check_runnable(files)?;
+    Ok(load.builder().estimate(files)?)
+}
+
+fn add_verdict(report: &Report, asked_context: Option<usize>, table: &mut Table) {
+    if !report.downloaded {
+        table.push_named("downloaded", "no");
+    }
+    if let Some(cause) = &report.cannot_run {
+        table.push_named("runs here", format!("no: {cause}"));
+    }
+    if let Some(needs) = &report.needs {
+        let verdict = match asked_context {
+            Some(asked) if needs.context < asked => format!("only with a context of {}, not {asked}", needs.context),
+            _ => "yes".to_owned(),
+        };
+        table.push_named("runs here", format!("{verdict}, on {}", needs.placement));
+        for device in &needs.devices {
+            table.push_named(&format!("needs of {}", device.device), memory_in_words(device, needs.context));
+        }
+    }
+}
+
+fn memory_in_words(needs: &DeviceEstimate, context: usize) -> String {
+    let size = |bytes: usize| HumanBytes(bytes as u64);
+    let total = size(needs.total_bytes());
+    let free = needs.free_bytes.map(|bytes| format!(" of {} free", size(bytes))).unwrap_or_default();
+    format!(
+        "{total}{free}: {} of weights, {} of KV cache for {context} tokens, {} of scratch",
+        size(needs.weight_bytes),
+        size(needs.kv_cache_bytes),
+        size(needs.scratch_bytes)
+    )
+}
+
+fn describe(info: &Info, table: &mut Table) {
     table.push_named("format", info.format);
     table.push_named("family", &info.family);
     let shape =
@@ -50,5 +118,4 @@ fn print_table(info: &Info) -> Result<()> {
     for file in &info.files {
         table.push_named("file", file);
     }
-    table.print()
 }

@@ -12,6 +12,7 @@ mod kernel;
 mod list;
 mod logits;
 mod pull;
+mod rm;
 mod run;
 mod serve;
 mod skill;
@@ -47,14 +48,18 @@ pub enum Command {
     Logits(logits::LogitsArgs),
     /// Print the prompt and the token ids for a list of chat messages
     Tokenize(tokenize::TokenizeArgs),
-    /// Describe a model
+    /// Describe a model, and say whether it runs here and what it needs; no weights are downloaded
+    #[command(alias = "show")]
     Info(info::InfoArgs),
     /// Check a model's hashes and weights
     Verify(verify::VerifyArgs),
     /// Download a model from the Hugging Face hub, or bring it up to date
     Pull(pull::PullArgs),
     /// List the downloaded models, and those that Ollama has
+    #[command(alias = "ls")]
     List(list::ListArgs),
+    /// Remove a downloaded model
+    Rm(rm::RmArgs),
     /// List the devices that can run a model
     Devices(devices::DevicesArgs),
     /// Check a device's results against the reference
@@ -83,6 +88,7 @@ impl Command {
             Self::Verify(args) => verify::main(args),
             Self::Pull(args) => pull::main(args),
             Self::List(args) => list::main(args),
+            Self::Rm(args) => rm::main(args),
             Self::Devices(args) => devices::main(args),
             Self::Check(args) => check::main(args),
             Self::Kernel(args) => kernel::main(args),

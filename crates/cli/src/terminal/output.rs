@@ -8,6 +8,11 @@ use std::{
     io::{self, IsTerminal, Write},
 };
 
+/// The context of an error in writing to stdout.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write the output")]
+pub struct OutputFailure;
+
 /// Prints text and flushes it. A pipe gets its control characters unchanged.
 pub fn print(text: &str) -> Result<()> {
     if io::stdout().is_terminal() {
@@ -20,7 +25,7 @@ pub fn print(text: &str) -> Result<()> {
 /// Prints bytes as they are, and flushes them. They must not come from a model.
 pub fn print_bytes(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    stdout.write_all(bytes).and_then(|()| stdout.flush()).context("cannot write the output")
+    stdout.write_all(bytes).and_then(|()| stdout.flush()).context(OutputFailure)
 }
 
 pub fn print_line(line: impl Display) -> Result<()> {

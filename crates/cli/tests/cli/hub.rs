@@ -143,9 +143,28 @@ fn a_killed_pull_resumes_and_leaves_nothing_half_made() {
     }
 }
 
+#[test]
+fn info_says_of_a_model_on_the_hub_what_it_says_of_its_file_and_downloads_no_weights() {
+    let file = fixture("gguf/llama-Q8_0.gguf");
+    let (sender, offsets) = mpsc::channel();
+    let scratch = Scratch::new();
+    let options = ["--device", "cpu", "--max-memory", "1GB", "-c", "256", "--json"];
+    let mut info = lowbeam("info", NAME, &options);
+    info.env("HF_ENDPOINT", start_mock_hub(fs::read(&file).unwrap(), sender)).env("HF_HUB_CACHE", scratch.path());
+    info.env("HF_HOME", scratch.path()).env("TMPDIR", scratch.path());
+    let on_hub = info.env_remove("HF_TOKEN").env_remove("HF_HUB_OFFLINE").json();
+
+    let mut expected = lowbeam("info", &file, &options).json();
+    assert_eq!((&expected["downloaded"], &expected["needs"]["context"]), (&json!(true), &json!(256)));
+    expected["downloaded"] = json!(false);
+    expected["files"] = json!([FILE]);
+    assert_eq!(on_hub, expected);
+    assert_eq!((offsets.try_iter().count(), files_in(scratch.path())), (0, Vec::new()));
+}
+
 /// Downloads a model, and returns whether that worked. If the hub is out of reach, it reports the test as skipped.
 fn fetch(name: &str) -> bool {
-    let fetched = lowbeam("info", name, &[]).env_remove("HF_HUB_OFFLINE").output().unwrap();
+    let fetched = lowbeam("tokenize", name, &["--raw", "Hello"]).env_remove("HF_HUB_OFFLINE").output().unwrap();
     let why = text(&fetched.stderr);
     if ["cannot reach", " answered "].iter().any(|sign| why.contains(sign)) {
         skip::for_hardware(format!("the hub is out of reach for {name}: {why}"));

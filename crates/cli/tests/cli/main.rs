@@ -1,13 +1,17 @@
 //! The real binary, as users run it.
 
 mod batch;
+#[cfg(unix)]
+mod chat;
 mod check;
 mod convert;
 mod damage;
 #[cfg(target_os = "linux")]
 mod disk;
+mod downloads;
 mod fixtures;
 mod hub;
+mod info;
 mod kernel;
 mod measure;
 #[cfg(target_os = "linux")]
@@ -21,6 +25,7 @@ mod skill_files;
 mod skills;
 #[path = "../../../../tests/skip.rs"]
 mod skip;
+mod spellings;
 mod support;
 mod surface;
 #[cfg(unix)]

@@ -17,14 +17,20 @@ use std::{
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A running command, as its user at a terminal has it.
-struct Terminal {
-    child: Child,
+pub struct Terminal {
+    pub child: Child,
     keys: File,
     screen: mpsc::Receiver<u8>,
+    /// Holds the chat's history, unless the command has a folder for that.
+    _state: Scratch,
 }
 
 impl Terminal {
-    fn start(mut command: Command) -> Self {
+    pub fn start(mut command: Command) -> Self {
+        let state = Scratch::new();
+        if command.get_envs().all(|(name, _)| name != "XDG_STATE_HOME") {
+            command.env("XDG_STATE_HOME", state.path());
+        }
         let size = pty::Winsize { ws_row: 24, ws_col: 200, ws_xpixel: 0, ws_ypixel: 0 };
         let pty::OpenptyResult { master, slave } = pty::openpty(&size, None).unwrap();
         command.env("TERM", "xterm").stdin(slave.try_clone().unwrap()).stdout(slave.try_clone().unwrap()).stderr(slave);
@@ -42,11 +48,11 @@ impl Terminal {
         let (sender, screen) = mpsc::channel();
         let shown = std::io::BufReader::new(keys.try_clone().unwrap());
         thread::spawn(move || shown.bytes().map_while(Result::ok).try_for_each(|byte| sender.send(byte)));
-        Self { child: command.spawn().unwrap(), keys, screen }
+        Self { child: command.spawn().unwrap(), keys, screen, _state: state }
     }
 
     /// What is shown up to and including `text`.
-    fn until(&mut self, text: &str) -> String {
+    pub fn until(&mut self, text: &str) -> String {
         let mut shown = Vec::new();
         while !shown.ends_with(text.as_bytes()) {
             let byte = self.screen.recv_timeout(PATIENCE);
@@ -55,17 +61,18 @@ impl Terminal {
         String::from_utf8_lossy(&shown).into_owned()
     }
 
-    fn press(&mut self, keys: &str) {
+    pub fn press(&mut self, keys: &str) {
         self.keys.write_all(keys.as_bytes()).unwrap();
     }
 
-    fn at_prompt(&mut self, keys: &str) {
-        self.until("> ");
+    pub fn at_prompt(&mut self, keys: &str) {
+        // The editor turns bracketed paste on just before it shows a prompt, so no echo or answer is taken for one.
+        self.until("\x1b[?2004h");
         self.press(keys);
     }
 
     /// Reads the next line of `--stats`.
-    fn stats(&mut self) -> PromptStats {
+    pub fn stats(&mut self) -> PromptStats {
         self.until("prompt: ");
         let counts: Vec<usize> = self.until("cached").split(' ').filter_map(|word| word.parse().ok()).collect();
         PromptStats { tokens: counts[0], cached: counts[1] }
@@ -73,10 +80,10 @@ impl Terminal {
 }
 
 #[derive(Debug)]
-struct PromptStats {
-    tokens: usize,
+pub struct PromptStats {
+    pub tokens: usize,
     /// Those of them that were found in the prefix cache.
-    cached: usize,
+    pub cached: usize,
 }
 
 impl Drop for Terminal {
@@ -96,7 +103,7 @@ fn the_chat_edits_lines_keeps_its_cache_and_survives_a_full_context() {
     let second = terminal.stats();
     assert!(first.cached == 0 && second.tokens > first.tokens && second.cached > 0, "{first:?}, {second:?}");
     terminal.at_prompt(&format!("{}\r", "7".repeat(600)));
-    terminal.until("start afresh with /clear");
+    terminal.until("shorten it");
     terminal.at_prompt("/clear\r");
     terminal.at_prompt(&format!("Hello {page}\r"));
     assert_eq!(terminal.stats().tokens, first.tokens);
@@ -105,7 +112,7 @@ fn the_chat_edits_lines_keeps_its_cache_and_survives_a_full_context() {
 }
 
 /// A model that answers every prompt with escape characters, without end.
-fn escaping_model() -> Scratch {
+pub fn escaping_model() -> Scratch {
     let scratch = Scratch::with_checkpoint("llama");
     let escape = lowbeam("tokenize", scratch.path(), &["--raw", "\x1b"]).json()["input_ids"][0].as_u64().unwrap();
     // One large constant in the residual stream, which only that token's row of the head reads.

@@ -228,7 +228,7 @@ def test_control_tokens_in_a_message_stay_text(tiny):
 
 def test_a_real_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    fetched = lowbeam("info", name, env={"HF_HUB_OFFLINE": "0"})
+    fetched = lowbeam("tokenize", name, "--raw", "Hello", env={"HF_HUB_OFFLINE": "0"})
     if any(sign in fetched.stderr for sign in ("cannot reach", " answered ")):
         pytest.skip(f"the hub is out of reach: {fetched.stderr}")
     records = json.loads((FIXTURES.parents[2] / "crates/cli/tests/real_models.json").read_text(encoding="utf-8"))

@@ -1,24 +1,23 @@
 //! `lowbeam run`: answers one prompt, a file of requests, or a chat on the terminal.
 
+mod answer;
 mod batch;
 mod chat;
+mod responder;
 mod resume;
-mod session;
 
 use crate::{
-    args::{AnswerSettings, ConstraintArgs, LoadArgs, MODEL_HELP, SKILL_HELP, SamplingArgs},
+    args::{AnswerSettings, ConstraintArgs, LoadArgs, MODEL_HELP, SKILL_HELP, SamplingArgs, Think},
     error::Usage,
     model::{AnnouncedModel, load_embedded_skills, public_name},
-    terminal::{
-        input::{Pipe, is_same_file, read_batch_file},
-        output::tell,
-    },
+    terminal::input::{Pipe, is_same_file, read_batch_file},
 };
 use anyhow::{Context, Result, ensure};
-use lowbeam::{GenerateOptions, Model};
+use chat::{ChatStart, Settings};
+use lowbeam::{Cancel, Message, Model};
 use lowbeam_server::{Batch, Defaults};
+use responder::{ModelChoice, PromptStyle, Responder};
 use resume::AnswerFile;
-use session::{PromptStyle, Session};
 use std::{
     io::{self, IsTerminal},
     path::{Path, PathBuf},
@@ -40,6 +39,12 @@ pub struct RunArgs {
     /// Instructions that go before the conversation
     #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
     system: Option<String>,
+    /// Whether, or for how long, the model reasons [default: as its chat template has it]
+    #[arg(long, value_name = "MODE", ignore_case = true, conflicts_with_all = ["raw", "batch"])]
+    think: Option<Think>,
+    /// Keep nothing that is typed in the chat in its history
+    #[arg(long)]
+    no_history: bool,
     /// Read standard input even from a terminal
     #[arg(long)]
     stdin: bool,
@@ -70,18 +75,23 @@ pub fn main(args: RunArgs) -> Result<()> {
     args.constraint.add_to(&mut settings)?;
     match &args.batch {
         Some(path) => run_batch(&args, path, settings),
-        None => run_prompt_or_chat(&args, &settings.options),
+        None => run_prompt_or_chat(args, settings),
     }
 }
 
-fn run_prompt_or_chat(args: &RunArgs, options: &GenerateOptions) -> Result<()> {
+fn run_prompt_or_chat(args: RunArgs, AnswerSettings { constraint, .. }: AnswerSettings) -> Result<()> {
     let pipe = (args.stdin || !io::stdin().is_terminal()).then(Pipe::open);
-    let mut model = args.load.load(&args.model)?.with_skill(args.skill.as_deref())?;
-    model.always_report_kernels = args.stats;
-    let mut session = Session::new(model.clone(), prompt_style(args, &model)?, args.system.as_deref())?;
-    session.show_stats = args.stats;
+    let choice = ModelChoice { source: args.model, skill: args.skill, load: args.load, wants_raw: args.raw };
+    let mut responder = Responder::load(&choice)?;
+    responder.always_report_kernels(args.stats);
+    check_system(args.system.as_deref(), responder.model())?;
+    if let Some(think) = args.think {
+        responder.note_if_unheeded(think);
+    }
+    let settings = Settings { sampling: args.sampling, constraint, think: args.think, show_stats: args.stats };
     if pipe.is_none() && args.prompt.is_none() {
-        return chat::main(session, options);
+        let keeps_history = !args.no_history;
+        return chat::main(ChatStart { choice, responder, system: args.system, settings, keeps_history });
     }
 
     let mut paragraphs = Vec::new();
@@ -91,9 +101,12 @@ fn run_prompt_or_chat(args: &RunArgs, options: &GenerateOptions) -> Result<()> {
             paragraphs.push(piped);
         }
     }
-    paragraphs.extend(args.prompt.clone());
+    paragraphs.extend(args.prompt);
     ensure!(!paragraphs.is_empty(), Usage("there is no prompt: give one, pipe one in, or chat on a terminal"));
-    session.answer(&paragraphs.join("\n\n"), options)
+    let mut messages = Vec::from_iter(args.system.as_deref().map(Message::system));
+    messages.push(Message::user(&paragraphs.join("\n\n")));
+    responder.answer(messages, &settings.answer_options(&Cancel::new())?)?;
+    Ok(())
 }
 
 fn run_batch(args: &RunArgs, path: &Path, settings: AnswerSettings) -> Result<()> {
@@ -110,27 +123,20 @@ fn run_batch(args: &RunArgs, path: &Path, settings: AnswerSettings) -> Result<()
     let window = ANSWERS_PER_SLOT * slots;
     let builder = args.load.builder().sequences(slots).queue(Batch::queue(window));
     let model = AnnouncedModel::new(builder.load(&args.model)?).with_skill(args.skill.as_deref())?;
+    check_system(args.system.as_deref(), &model)?;
     let batch = Batch {
         model: model.clone(),
         name: public_name(&args.model),
         skills: load_embedded_skills(&model)?,
         window,
         defaults: Defaults { parameters: settings.parameters, system: args.system.clone() },
-        raw: prompt_style(args, &model)? == PromptStyle::Raw,
+        raw: PromptStyle::choose(&model, args.raw)? == PromptStyle::Raw,
     };
     batch::main(&batch, &requests, answer_file)
 }
 
-/// Prompts are raw if the user asks for that, or if the model has no chat template.
-fn prompt_style(args: &RunArgs, model: &Model) -> Result<PromptStyle> {
+fn check_system(system: Option<&str>, model: &Model) -> Result<()> {
     let has_template = model.tokenizer()?.has_chat_template();
-    ensure!(has_template || args.system.is_none(), "the model has no chat template for --system; put it in the prompt");
-    if args.raw {
-        return Ok(PromptStyle::Raw);
-    }
-    if !has_template {
-        tell("note: the model has no chat template, so it continues the prompt as raw text");
-        return Ok(PromptStyle::Raw);
-    }
-    Ok(PromptStyle::Chat)
+    ensure!(has_template || system.is_none(), "the model has no chat template for --system; put it in the prompt");
+    Ok(())
 }

@@ -1,31 +1,15 @@
-//! Asking a model one prompt after another, and streaming its answers to the terminal.
+//! Streaming one answer to the terminal.
 
-use crate::{
-    model::load_skill,
-    terminal::output::{print, tell, tell_inline},
-};
+use crate::terminal::output::{print, tell, tell_inline};
 use anyhow::Result;
-use lowbeam::{Activity, Chat, Finish, GenerateOptions, Generation, Message, Model, Part};
-use std::{path::Path, time::Instant};
+use lowbeam::{Activity, Finish, Generation, Model, Part};
+use std::time::Instant;
 
-/// How a prompt reaches the model.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum PromptStyle {
-    /// It is a user's message in a conversation, which goes through the chat template.
-    Chat,
-    /// It is continued as it is.
-    Raw,
-}
-
-/// A model, and the conversation with it so far.
-pub struct Session {
-    model: Model,
-    /// There is none for raw prompts.
-    chat: Option<Chat>,
-    /// How many messages the conversation began with. They outlast [`Session::clear`].
-    opening_messages: usize,
-    /// Whether to report tokens and speeds after each answer.
-    pub show_stats: bool,
+/// An answer that has ended.
+pub struct Answer {
+    /// Its text, without any reasoning.
+    pub text: String,
+    pub finish: Option<Finish>,
 }
 
 /// When an answer first showed any text or reasoning.
@@ -36,57 +20,21 @@ struct FirstOutput {
     tokens: usize,
 }
 
-impl Session {
-    pub fn new(model: Model, style: PromptStyle, system_prompt: Option<&str>) -> Result<Self> {
-        let mut session = Self { model, chat: None, opening_messages: 0, show_stats: false };
-        if style == PromptStyle::Chat {
-            let mut chat = session.model.chat()?;
-            if let Some(text) = system_prompt {
-                chat.push(Message::system(text));
-            }
-            session.opening_messages = chat.messages().len();
-            session.chat = Some(chat);
-        }
-        Ok(session)
+/// Streams the answer that `begin` starts on `model`, and says why if it was cut short.
+pub fn show(
+    model: &Model,
+    show_stats: bool,
+    begin: impl FnOnce() -> lowbeam::Result<Generation<'static>>,
+) -> Result<Answer> {
+    let start = Instant::now();
+    let activity_before = model.activity();
+    let mut answer = begin()?;
+    let first_output = stream(&mut answer)?;
+    explain_finish(&answer, model.context());
+    if show_stats {
+        tell(speed_stats(&answer, start, first_output) + &draft_stats(activity_before, model.activity()));
     }
-
-    /// Starts the conversation afresh.
-    pub fn clear(&mut self) {
-        if let Some(chat) = &mut self.chat {
-            chat.truncate(self.opening_messages);
-        }
-    }
-
-    /// Goes on with the skill of this name or path, or with none for `off`.
-    pub fn switch_skill(&mut self, source: &str) -> Result<()> {
-        self.model = if source == "off" { self.model.base() } else { load_skill(&self.model, Path::new(source))? };
-        if let Some(chat) = &mut self.chat {
-            chat.set_model(&self.model);
-        }
-        tell(format!("skill: {source}"));
-        Ok(())
-    }
-
-    /// The names of the skills in the model's own file.
-    pub fn embedded_skills(&self) -> Vec<&str> {
-        self.model.skills()
-    }
-
-    /// Streams the answer to a prompt, and says why if it was cut short.
-    pub fn answer(&mut self, prompt: &str, options: &GenerateOptions) -> Result<()> {
-        let start = Instant::now();
-        let activity_before = self.model.activity();
-        let mut answer = match &mut self.chat {
-            Some(chat) => chat.send(prompt, options)?,
-            None => self.model.complete(prompt, options)?,
-        };
-        let first_output = stream(&mut answer)?;
-        explain_finish(&answer, self.model.context());
-        if self.show_stats {
-            tell(speed_stats(&answer, start, first_output) + &draft_stats(activity_before, self.model.activity()));
-        }
-        Ok(())
-    }
+    Ok(Answer { text: answer.text()?, finish: answer.finish() })
 }
 
 /// Writes the answer's text to stdout and its reasoning to stderr, as they come.
