@@ -1,12 +1,13 @@
-//! OpenAI's and Anthropic's HTTP routes over a [`lowbeam::Model`]. The routes are a public interface; this crate is
-//! internal.
+//! The HTTP routes of OpenAI, Anthropic, Ollama and llama-server, over one [`lowbeam::Model`] or several. The routes are
+//! a public interface; this crate is internal.
 //!
 //! A request passes through these modules:
 //!
 //! 1. `http` accepts the connection, checks the host, the origin and the API key, and reads the body.
-//! 2. `protocol` parses the JSON into a `Job`, which is the same for every API.
-//! 3. `generation` starts the job on the model. The resulting `Run` gathers the model's output into answers.
-//! 4. `protocol` writes those answers as one JSON body, or as server-sent events, and `http` sends them.
+//! 2. `registry` finds the request's model, and waits until it is loaded.
+//! 3. `protocol` parses the JSON into a `Job`, which is the same for every API.
+//! 4. `generation` starts the job on the model. The resulting `Run` gathers the model's output into answers.
+//! 5. `protocol` writes those answers as one JSON body, or as server-sent events, and `http` sends them.
 //!
 //! `batch` takes the place of `http` for requests that come from a file, and [`relay`] helps a cluster's proxy.
 
@@ -15,7 +16,9 @@ mod error;
 mod generation;
 mod http;
 mod limits;
+mod pinned;
 mod protocol;
+mod registry;
 pub mod relay;
 mod served;
 mod server;
@@ -24,6 +27,8 @@ mod store;
 mod telemetry;
 
 pub use batch::{Batch, BatchLine, Outcome};
+pub use pinned::Pinned;
+pub use registry::{Catalog, CatalogEntry, KeepAlive, LoadError, LoadedModel, ModelCard};
 pub use served::Defaults;
 pub use server::{RunningServer, Server};
 pub use sites::AllowedSites;

@@ -1,10 +1,10 @@
-//! The model behind the routes, with its names, its skills and the rest that all requests share.
+//! A loaded model behind the routes, with its names, its skills and the rest that all requests share.
 
 use crate::{
     error::{Error, Result},
-    limits,
+    limits, registry,
     store::{MemoryStore, Store},
-    telemetry::{Latencies, unix_seconds},
+    telemetry::Latencies,
 };
 use lowbeam::{Cancel, Model};
 use serde_json::{Map, Value};
@@ -13,9 +13,6 @@ use std::{
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
-
-/// The most model names that an error lists.
-const MAX_LISTED_NAMES: usize = 40;
 
 /// What a request gets for the things that it leaves out.
 #[derive(Clone, Default)]
@@ -26,7 +23,7 @@ pub struct Defaults {
     pub system: Option<String>,
 }
 
-/// The state that all requests share.
+/// The state that all requests for one model share.
 pub struct ServedModel {
     /// The base model, without any skill.
     pub model: Model,
@@ -42,8 +39,6 @@ pub struct ServedModel {
     pub defaults: Defaults,
     pub store: Arc<dyn Store>,
     pub latencies: Latencies,
-    /// When serving began, in seconds since 1970.
-    pub created: u64,
     /// Cancels all generations, such as those that outlast a drain.
     pub shutdown: Cancel,
 }
@@ -65,7 +60,6 @@ impl ServedModel {
             defaults: Defaults::default(),
             store: Arc::new(MemoryStore::default()),
             latencies: Latencies::default(),
-            created: unix_seconds(),
             shutdown: Cancel::new(),
         }
     }
@@ -93,10 +87,7 @@ impl ServedModel {
         if requested.is_empty() || (self.accepts_any_name && !can_mean_a_skill) {
             return Ok(NamedModel { name: self.names[0].clone(), model: self.model.clone() });
         }
-        let known = self.names.iter().chain(skills.keys());
-        let listed: Vec<&str> = known.take(MAX_LISTED_NAMES).map(String::as_str).collect();
-        let message = format!("this server has {}, and no model {requested:?}", listed.join(", "));
-        Err(Error::new(404, message).param("model").code("model_not_found"))
+        Err(registry::not_found(requested, self.names.iter().chain(skills.keys())))
     }
 
     /// Serves a skill, in place of any of that name. Answers under way keep the one that they began with.

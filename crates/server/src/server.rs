@@ -2,17 +2,19 @@
 
 use crate::{
     http::{
+        exchange::App,
         guard::Guard,
         listen::{self, ConnectionLimits, Phase},
         routes,
     },
     limits,
-    served::{Defaults, ServedModel},
+    pinned::Pinned,
+    registry::{Catalog, Pool, Registry},
     sites::AllowedSites,
-    store::Store,
+    store::{MemoryStore, Store},
 };
-use lowbeam::Model;
-use std::{io, net, path::Path, sync::Arc, thread, time::Duration};
+use lowbeam::Cancel;
+use std::{io, net, sync::Arc, thread, time::Duration};
 use tokio::{net::TcpListener, runtime::Runtime, sync::watch, task::JoinHandle};
 
 /// Chat templates and grammars recurse deeply. Only the part of a stack that is used takes memory.
@@ -21,12 +23,18 @@ const STACK_BYTES: usize = 16 << 20;
 /// whole replies and for storing them.
 const EXTRA_BLOCKING_THREADS: usize = 4;
 
-/// A builder that chooses how a model is served.
+/// A builder that chooses how a server behaves.
 #[must_use]
 pub struct Server {
-    served: ServedModel,
+    models: Models,
+    store: Arc<dyn Store>,
     guard: Guard,
     limits: ConnectionLimits,
+}
+
+enum Models {
+    Pinned(Box<Pinned>),
+    Catalog(Catalog),
 }
 
 impl Server {
@@ -40,10 +48,20 @@ impl Server {
     /// The default of [`Server::drain`]. Kubernetes kills a pod 30 seconds after its SIGTERM.
     pub const DRAIN: Duration = Duration::from_secs(25);
 
-    /// Serves the model as `name`, whatever model a request asks for.
-    pub fn new(model: Model, name: &str) -> Self {
+    /// Serves one model.
+    pub fn new(model: Pinned) -> Self {
+        Self::of(Models::Pinned(Box::new(model)))
+    }
+
+    /// Serves a catalog's models. Each is loaded when a request needs it, and unloaded when it is idle or in the way.
+    pub fn of_catalog(catalog: Catalog) -> Self {
+        Self::of(Models::Catalog(catalog))
+    }
+
+    fn of(models: Models) -> Self {
         Self {
-            served: ServedModel::new(model, name),
+            models,
+            store: Arc::new(MemoryStore::default()),
             guard: Guard::default(),
             limits: ConnectionLimits {
                 max_connections: Self::CONNECTIONS,
@@ -54,41 +72,9 @@ impl Server {
         }
     }
 
-    /// Adds a name of the model. The first call replaces the name given to [`Server::new`], and from then on requests
-    /// for other names are refused.
-    pub fn name(mut self, name: &str) -> Self {
-        if self.served.accepts_any_name {
-            self.served.accepts_any_name = false;
-            self.served.names.clear();
-        }
-        self.served.names.push(name.to_owned());
-        self
-    }
-
-    /// Also serves a skill (a LoRA adapter or a set of replaced weights). Call it after the model's own names are set.
-    /// Requests for unknown names are then refused.
-    pub fn skill(self, name: &str, skill: Model) -> io::Result<Self> {
-        self.served.add_skill(name, skill).map_err(|error| io::Error::other(error.message))?;
-        Ok(self)
-    }
-
-    /// Lets clients load skills from this folder, and unload any.
-    pub fn skill_folder(mut self, folder: &Path) -> io::Result<Self> {
-        // A folder that cannot be read is best found now.
-        folder.read_dir()?;
-        self.served.skill_folder = Some(folder.canonicalize()?);
-        Ok(self)
-    }
-
-    /// What requests get for the things that they leave out.
-    pub fn defaults(mut self, defaults: Defaults) -> Self {
-        self.served.defaults = defaults;
-        self
-    }
-
     /// Where stored responses and threads are kept, in place of this process's memory.
     pub fn store(mut self, store: Arc<dyn Store>) -> Self {
-        self.served.store = store;
+        self.store = store;
         self
     }
 
@@ -147,11 +133,50 @@ impl Server {
         let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
 
         let allowed_sites = self.guard.sites.clone();
-        let shutdown = self.served.shutdown.clone();
+        let shutdown = Cancel::new();
+        let registry = self.models.into_registry(&self.store, &shutdown)?;
+        let end_requests = EndRequests { shutdown, pool: registry.pool().cloned() };
+        let app = App::new(registry, self.store, self.limits.request_timeout, tokenizing_threads);
+        let router = routes::router(app, self.guard);
         let phase = watch::Sender::new(Phase::Serving);
-        let router = routes::router(self.served, self.guard, self.limits.request_timeout, tokenizing_threads);
-        let task = runtime.spawn(listen::serve(listener, router, self.limits, shutdown, phase.subscribe()));
+        let task =
+            runtime.spawn(listen::serve(listener, router, self.limits, || drop(end_requests), phase.subscribe()));
         Ok(RunningServer { runtime, phase, task, allowed_sites })
+    }
+}
+
+impl Models {
+    /// Gives all models the one store, and the one flag that ends their generations.
+    fn into_registry(self, store: &Arc<dyn Store>, shutdown: &Cancel) -> io::Result<Registry> {
+        match self {
+            Self::Pinned(pinned) => {
+                let Pinned { mut served, source } = *pinned;
+                served.store = store.clone();
+                served.shutdown = shutdown.clone();
+                Ok(Registry::single(served, source))
+            }
+            Self::Catalog(catalog) => {
+                let pool = Pool::new(catalog);
+                pool.start_loader(store.clone(), shutdown.clone())?;
+                Ok(Registry::Several(pool))
+            }
+        }
+    }
+}
+
+/// Ends the requests that are running or waiting for their model, when it is dropped. So that happens however the
+/// server ends.
+struct EndRequests {
+    shutdown: Cancel,
+    pool: Option<Arc<Pool>>,
+}
+
+impl Drop for EndRequests {
+    fn drop(&mut self) {
+        self.shutdown.cancel();
+        if let Some(pool) = &self.pool {
+            pool.close();
+        }
     }
 }
 

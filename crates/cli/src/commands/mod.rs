@@ -11,6 +11,7 @@ mod info;
 mod kernel;
 mod list;
 mod logits;
+mod ps;
 mod pull;
 mod rm;
 mod run;
@@ -31,8 +32,10 @@ use clap::Parser;
 pub enum Command {
     /// Answer a prompt, or chat if there is none
     Run(run::RunArgs),
-    /// Serve a model over HTTP, with OpenAI's and Anthropic's routes and a chat page
+    /// Serve models over HTTP, with OpenAI's, Anthropic's and Ollama's routes and a chat page
     Serve(ServeArgs),
+    /// List the models that a running server has loaded
+    Ps(ps::PsArgs),
     /// Serve a model from several replicas on a Ray cluster; needs the Python package
     Cluster(cluster::ClusterArgs),
     /// Convert a model to one quantised CMF file
@@ -77,6 +80,7 @@ impl Command {
         match self {
             Self::Run(args) => run::main(args),
             Self::Serve(args) => serve::main(args),
+            Self::Ps(args) => ps::main(args),
             Self::Cluster(args) => cluster::main(args),
             Self::Convert(args) => convert::main(args),
             Self::Skill(args) => skill::main(args),

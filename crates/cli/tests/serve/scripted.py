@@ -75,7 +75,7 @@ def write(folder):
     vocabulary = _write_text_files(folder, TEMPLATE, IDS)
     tensors = _weights(_transitions(vocabulary), END)
     tensors["model.embed_tokens.weight"][IDS["Broken"]] = np.nan
-    _save_safetensors(folder / "model.safetensors", tensors)
+    save_safetensors(folder / "model.safetensors", tensors)
     return folder
 
 
@@ -85,7 +85,7 @@ def write_reciter(folder, template, texts, special):
     ids = {text: FIXTURE_VOCABULARY + i for i, text in enumerate(texts)}
     _write_text_files(folder, template, ids, special)
     transitions = dict.fromkeys(pairwise([*ids.values(), END]), SCRIPT_LOGIT)
-    _save_safetensors(folder / "model.safetensors", _weights(transitions, ids[texts[0]]))
+    save_safetensors(folder / "model.safetensors", _weights(transitions, ids[texts[0]]))
     return folder
 
 
@@ -146,7 +146,7 @@ def _weights(transitions, after_others):
     return tensors
 
 
-def _save_safetensors(path, tensors):
+def save_safetensors(path, tensors):
     header = {}
     data = b""
     for name, tensor in tensors.items():

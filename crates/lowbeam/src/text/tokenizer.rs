@@ -93,6 +93,11 @@ impl Tokenizer {
         self.template_source.as_deref()
     }
 
+    /// Whether the chat template shows that the model may reason before it answers.
+    pub fn can_reason(&self) -> bool {
+        self.template().is_ok_and(ChatTemplate::can_reason)
+    }
+
     /// Applies the chat template, up to where the model's answer begins.
     pub fn render(&self, messages: &[Message]) -> Result<Prompt> {
         self.render_conversation(&Conversation::new(messages.to_vec()))

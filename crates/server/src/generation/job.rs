@@ -27,7 +27,6 @@ pub struct ToolName {
 pub struct Job {
     /// The name of the model or the skill that was asked for.
     pub model: Option<String>,
-    /// There are none if the request only asks for the model to be loaded.
     pub inputs: Vec<Input>,
     /// The request's field that the inputs came in, for errors to name.
     pub input_param: &'static str,

@@ -292,7 +292,7 @@ impl Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        let Some(first) = self.answers.first() else { return };
+        let first = &self.answers[0];
         let has_failed = self.generations.is_empty();
         let unfinished = if has_failed { "error" } else { "hung_up" };
         let finish = first.finish_detail().or(first.finish_reason()).unwrap_or(unfinished);

@@ -2,16 +2,17 @@
 
 use super::{
     guard::Owner,
-    intake::{self, Intake},
+    intake::{self, Intake, Lane},
     response::{IGNORED_HEADER, error_response, json_response, typed_response},
     stream::EventStream,
 };
 use crate::{
     error::{Error, Result},
     generation::StartingJob,
-    protocol::{AnswerFn, Findings, ParseFn, Reply, RequestContext, fields::Object},
-    served::ServedModel,
-    telemetry::{ReportedFields, RequestLog},
+    protocol::{AnswerFn, Findings, ParseFn, Reply, RequestContext, fields::Object, ollama},
+    registry::{KeepAlive, Lease, Registry, Target},
+    store::{ScopedStore, Store},
+    telemetry::{ReportedFields, RequestLog, unix_seconds},
 };
 use axum::{
     body::Body,
@@ -21,13 +22,24 @@ use axum::{
 };
 use lowbeam::Cancel;
 use serde_json::Value;
-use std::{future, sync::Arc};
+use std::{future, sync::Arc, time::Duration};
 
 /// The state that all handlers share.
 pub struct App {
-    pub served: ServedModel,
-    pub intake: Intake,
-    pub reported_fields: ReportedFields,
+    pub registry: Registry,
+    /// When serving began, in seconds since 1970.
+    pub created: u64,
+    store: Arc<dyn Store>,
+    intake: Intake,
+    reported_fields: ReportedFields,
+}
+
+impl App {
+    /// `tokenizing_threads` is how many ordinary requests may be parsed and tokenized at once.
+    pub fn new(registry: Registry, store: Arc<dyn Store>, body_timeout: Duration, tokenizing_threads: usize) -> Self {
+        let intake = Intake::new(body_timeout, tokenizing_threads);
+        Self { registry, created: unix_seconds(), store, intake, reported_fields: ReportedFields::default() }
+    }
 }
 
 /// All that a handler knows of a request besides its body. Clones share the log entry and the findings, so one can go
@@ -55,48 +67,128 @@ impl FromRequestParts<Arc<App>> for Exchange {
     }
 }
 
+/// A request whose model is loaded, and stays so while the lease has an owner.
+struct Admitted {
+    request: Object,
+    lane: Lane,
+    lease: Arc<Lease>,
+}
+
 impl Exchange {
-    /// Handles a route that runs the model.
-    pub async fn generate(self, parse: ParseFn, body: Body) -> Response {
-        self.finish(self.try_generate(parse, body).await)
+    pub fn app(&self) -> &Arc<App> {
+        &self.app
     }
 
-    /// Handles a route that has its answer as soon as it has read the request.
+    /// Handles a route that runs the model.
+    pub async fn generate(self, parse: ParseFn, body: Body) -> Response {
+        let generate = async {
+            let (request, lane) = self.read_request(body).await?;
+            self.run_job(parse, self.admit(request, lane, None).await?).await
+        };
+        self.finish(generate.await)
+    }
+
+    /// Like [`generate`](Self::generate), where a request also says how long its model is to stay loaded.
+    pub async fn generate_for_ollama(self, parse: ParseFn, body: Body) -> Response {
+        let generate = async {
+            let (mut request, lane) = self.read_request(body).await?;
+            let keep_alive = self.take_keep_alive(&mut request);
+            if ollama::has_nothing_to_answer(&request) {
+                return self.load_or_unload(request, keep_alive).await;
+            }
+            self.run_job(parse, self.admit(request, lane, keep_alive).await?).await
+        };
+        self.finish(generate.await)
+    }
+
+    /// Handles a route that needs the model, but has its answer as soon as it has read the request.
     pub async fn answer(self, answer: AnswerFn, body: Body) -> Response {
-        self.finish(self.try_answer(answer, body).await)
+        let respond = async {
+            let (request, lane) = self.read_request(body).await?;
+            let Admitted { request, lane, lease } = self.admit(request, lane, None).await?;
+            let exchange = self.clone();
+            lane.run(move || Ok(answer(request, &exchange.context(&lease))?.to_string())).await
+        };
+        self.finish(respond.await.map(json_response))
     }
 
     /// Handles a route that gets or deletes a stored reply. It runs on a blocking thread, as the store may be remote.
-    pub async fn access_store(self, access: fn(&str, &RequestContext) -> Result<Value>, id: String) -> Response {
-        let exchange = self.clone();
-        let json = intake::run_blocking(move || Ok(access(&id, &exchange.context())?.to_string())).await;
+    pub async fn access_store(self, access: fn(&str, &ScopedStore) -> Result<Value>, id: String) -> Response {
+        let store = ScopedStore { store: self.app.store.clone(), owner: self.owner.0.clone() };
+        let json = intake::run_blocking(move || Ok(access(&id, &store)?.to_string())).await;
         self.finish(json.flatten().map(json_response))
     }
 
-    fn context(&self) -> RequestContext<'_> {
-        RequestContext { served: &self.app.served, owner: &self.owner.0 }
+    /// Reads the body as a JSON object. The lane is where any further work on it is to run.
+    pub async fn read_request(&self, body: Body) -> Result<(Object, Lane)> {
+        let (bytes, lane) = self.app.intake.read_body(body).await?;
+        let findings = self.findings.clone();
+        let request = lane.run(move || Object::parse(&bytes, &findings)).await?;
+        Ok((request, lane))
     }
 
-    async fn try_answer(&self, answer: AnswerFn, body: Body) -> Result<Response> {
-        let (bytes, lane) = self.app.intake.read_body(body).await?;
-        let exchange = self.clone();
-        let parse_and_answer = move || {
-            let request = Object::parse(&bytes, &exchange.findings)?;
-            Ok(answer(request, &exchange.context())?.to_string())
+    /// Takes the request's `keep_alive`. One that would unload a model that must stay is named as ignored.
+    pub fn take_keep_alive(&self, request: &mut Object) -> Option<KeepAlive> {
+        let keep_alive = ollama::take_keep_alive(request);
+        if keep_alive == Some(KeepAlive::NONE) && self.app.registry.single_model().is_some() {
+            self.findings.ignore("keep_alive");
+        }
+        keep_alive
+    }
+
+    /// Finds the model of a request that is not parsed any further, unless it has had a problem so far.
+    pub async fn find_model(&self, mut request: Object) -> Result<Target> {
+        let name = request.take_as::<String>("model");
+        request.findings.check()?;
+        self.app.registry.find(name.as_deref()).await
+    }
+
+    /// Waits until the request's model is loaded. Its `model` is then spelled as that is served.
+    async fn admit(&self, mut request: Object, lane: Lane, keep_alive: Option<KeepAlive>) -> Result<Admitted> {
+        let name = request.take_as::<String>("model");
+        // A single model's parser goes on to list all of the request's problems, but none is worth a load.
+        if self.app.registry.single_model().is_none() {
+            self.findings.check().inspect_err(|_| request.accept_all())?;
+        }
+        let lease = async {
+            let target = self.app.registry.find(name.as_deref()).await?;
+            Ok((self.app.registry.lease(&target, keep_alive).await?, target.name))
         };
-        Ok(json_response(lane.run(parse_and_answer).await?))
+        let outcome: Result<(Lease, String)> = lease.await;
+        // Fields that were never read because of a refusal have not been ignored.
+        let (lease, served_name) = outcome.inspect_err(|_| request.accept_all())?;
+        request.set("model", served_name.into());
+        Ok(Admitted { request, lane, lease: Arc::new(lease) })
+    }
+
+    async fn load_or_unload(&self, mut request: Object, keep_alive: Option<KeepAlive>) -> Result<Response> {
+        request.accept(&["messages", "prompt", "suffix", "stream", "tools", "options"]);
+        let target = self.find_model(request).await?;
+        let unloads = keep_alive == Some(KeepAlive::NONE);
+        if !unloads {
+            self.app.registry.lease(&target, keep_alive).await?;
+        } else if self.app.registry.single_model().is_none() {
+            self.app.registry.unload(&target)?;
+        }
+        Ok(json_response(ollama::empty_reply(&self.path, &target.name, unloads).to_string()))
+    }
+
+    fn context<'a>(&'a self, lease: &'a Lease) -> RequestContext<'a> {
+        RequestContext { served: &lease.served, owner: &self.owner.0 }
     }
 
     /// A hang-up drops this future or the stream that it made, and the run with it.
-    async fn try_generate(&self, parse: ParseFn, body: Body) -> Result<Response> {
-        let (started, reply) = self.start_job(parse, body).await?;
+    async fn run_job(&self, parse: ParseFn, admitted: Admitted) -> Result<Response> {
+        let lease = admitted.lease.clone();
+        let (started, reply) = self.start_job(parse, admitted).await?;
         for keyword in started.unenforced_keywords() {
             self.findings.ignore(&keyword);
         }
         let is_streamed = started.is_streamed();
         let mut run = started.into_run(self.log.clone());
         if is_streamed {
-            let mut response = typed_response(reply.stream_content_type(), Body::new(EventStream::new(run, reply)));
+            let content_type = reply.stream_content_type();
+            let mut response = typed_response(content_type, Body::new(EventStream::new(run, reply, lease)));
             // Without this, nginx gathers events before it passes them on.
             response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
             return Ok(response);
@@ -105,12 +197,11 @@ impl Exchange {
         intake::run_blocking(move || json_response(reply.whole_body(&run))).await
     }
 
-    /// Reads and parses the request, and starts all of its generations.
-    async fn start_job(&self, parse: ParseFn, body: Body) -> Result<(StartingJob, Box<dyn Reply>)> {
-        let (bytes, mut lane) = self.app.intake.read_body(body).await?;
+    /// Parses the request, and starts all of its generations.
+    async fn start_job(&self, parse: ParseFn, admitted: Admitted) -> Result<(StartingJob, Box<dyn Reply>)> {
+        let Admitted { request, mut lane, lease } = admitted;
         let exchange = self.clone();
-        let prepare = move || exchange.context().prepare(parse, Object::parse(&bytes, &exchange.findings)?);
-        let (mut starting, reply) = lane.run(prepare).await?;
+        let (mut starting, reply) = lane.run(move || exchange.context(&lease).prepare(parse, request)).await?;
         if starting.has_large_grammar() {
             lane = self.app.intake.move_to_grammar_lane(lane);
         }
@@ -121,6 +212,11 @@ impl Exchange {
         }
         cancel_on_hang_up.disarm();
         Ok((starting, reply))
+    }
+
+    /// Like [`finish`](Self::finish), for a reply that is JSON.
+    pub fn finish_json(&self, result: Result<Value>) -> Response {
+        self.finish(result.map(|json| json_response(json.to_string())))
     }
 
     /// Makes the response. It names the ignored fields in a header, and in the log if they are new.

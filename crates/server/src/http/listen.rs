@@ -8,7 +8,6 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use lowbeam::Cancel;
 use std::{io, pin::pin, time::Duration};
 use tokio::{
     io::AsyncWriteExt,
@@ -44,13 +43,13 @@ pub enum Phase {
     Closing,
 }
 
-/// Serves until the drain begins, and returns when it is over. It sets `shutdown` to end the generations that outlast
-/// the drain.
+/// Serves until the drain begins, and returns when it is over. It calls `end_requests` for those that outlast the
+/// drain.
 pub async fn serve(
     listener: TcpListener,
     router: Router,
     limits: ConnectionLimits,
-    shutdown: Cancel,
+    end_requests: impl FnOnce(),
     mut phase: watch::Receiver<Phase>,
 ) {
     let mut connections = JoinSet::new();
@@ -78,7 +77,7 @@ pub async fn serve(
         () = sleep(limits.drain) => {}
         () = wait_for(&mut phase, Phase::Closing) => {}
     }
-    shutdown.cancel();
+    end_requests();
     let _ = timeout(LINGER, all_closed).await;
 }
 

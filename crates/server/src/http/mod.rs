@@ -1,8 +1,9 @@
 //! The transport: connections, guards, request bodies and streams of events.
 
-mod exchange;
+pub mod exchange;
 pub mod guard;
 mod intake;
+mod inventory;
 pub mod listen;
 mod page;
 mod response;

@@ -4,38 +4,31 @@
 use super::{
     exchange::{App, Exchange},
     guard::{self, Guard},
-    intake::Intake,
+    inventory,
     page::PAGE_FILES,
-    response::{error_response, json_response, typed_response},
+    response::{error_response, json_response},
 };
 use crate::{
-    error::{Error, Result},
+    error::Error,
     protocol::{
-        AnswerFn, ParseFn, chat, completions, llama, messages, metrics, models, ollama,
+        AnswerFn, ParseFn, chat, completions, llama, messages, ollama,
         responses::{self, stored},
-        skills, tokens,
+        tokens,
     },
-    served::ServedModel,
-    telemetry::{ReportedFields, RequestLog},
+    telemetry::RequestLog,
 };
 use axum::{
     Router,
     body::Body,
-    extract::{Path, Request, State},
+    extract::{Path, Request},
     http::{Method, Uri},
     middleware::{self, Next},
     response::Response,
     routing::{MethodRouter, delete, get, post},
 };
-use serde_json::Value;
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-type AppState = State<Arc<App>>;
-
-/// `tokenizing_threads` is how many ordinary requests may be parsed and tokenized at once.
-pub fn router(served: ServedModel, guard: Guard, body_timeout: Duration, tokenizing_threads: usize) -> Router {
-    let intake = Intake::new(body_timeout, tokenizing_threads);
-    let app = App { served, intake, reported_fields: ReportedFields::default() };
+pub fn router(app: App, guard: Guard) -> Router {
     let mut router = Router::new();
     for file in PAGE_FILES {
         router = router.route(file.path, get(async move || file.response()));
@@ -48,20 +41,26 @@ pub fn router(served: ServedModel, guard: Guard, body_timeout: Duration, tokeniz
         .route("/v1/responses/{id}", delete(delete_response))
         .route("/v1/messages", post_generating(messages::parse))
         .route("/v1/messages/count_tokens", post_answering(messages::count_tokens))
-        .route("/api/chat", post_generating(ollama::parse_chat))
-        .route("/api/generate", post_generating(ollama::parse_generate))
+        .route("/api/chat", post_ollama(ollama::parse_chat))
+        .route("/api/generate", post_ollama(ollama::parse_generate))
+        .route("/api/tags", get(inventory::ollama_tags))
+        .route("/api/show", post(inventory::ollama_show))
+        .route("/api/ps", get(inventory::ollama_ps))
+        .route("/api/version", get(inventory::ollama_version))
         .route("/completion", post_generating(llama::parse_completion))
         .route("/completions", post_generating(llama::parse_completion))
         .route("/infill", post_generating(llama::parse_infill))
         .route("/props", get(llama_props))
         .route("/tokenize", post_answering(tokens::tokenize))
         .route("/detokenize", post_answering(tokens::detokenize))
-        .route("/v1/models", get(list_models))
-        .route("/v1/models/{*name}", get(retrieve_model))
-        .route("/v1/skills", post_answering(skills::load))
-        .route("/v1/skills/{*name}", delete(unload_skill))
+        .route("/v1/models", get(inventory::list_models))
+        .route("/v1/models/{*name}", get(inventory::retrieve_model))
+        .route("/models/load", post(inventory::load_model))
+        .route("/models/unload", post(inventory::unload_model))
+        .route("/v1/skills", post(inventory::load_skill))
+        .route("/v1/skills/{*name}", delete(inventory::unload_skill))
         .route("/health", get(async || json_response(r#"{"status":"ok"}"#)))
-        .route("/metrics", get(render_metrics))
+        .route("/metrics", get(inventory::render_metrics))
         .fallback(unknown_path)
         .method_not_allowed_fallback(unknown_method)
         // The layer that is added last runs first, so the guard's refusals are logged too.
@@ -73,6 +72,11 @@ pub fn router(served: ServedModel, guard: Guard, body_timeout: Duration, tokeniz
 /// A POST route that runs the model.
 fn post_generating(parse: ParseFn) -> MethodRouter<Arc<App>> {
     post(async move |exchange: Exchange, body: Body| exchange.generate(parse, body).await)
+}
+
+/// A POST route of Ollama's that runs the model, or only loads or unloads it.
+fn post_ollama(parse: ParseFn) -> MethodRouter<Arc<App>> {
+    post(async move |exchange: Exchange, body: Body| exchange.generate_for_ollama(parse, body).await)
 }
 
 /// A POST route that answers without running the model.
@@ -96,25 +100,6 @@ async fn llama_props(exchange: Exchange, uri: Uri) -> Response {
     exchange.answer(llama::props, Body::from(serde_json::json!({ "model": model }).to_string())).await
 }
 
-async fn list_models(State(app): AppState) -> Response {
-    json_response(models::list(&app.served).to_string())
-}
-
-async fn retrieve_model(State(app): AppState, Path(name): Path<String>) -> Response {
-    json_or_error("/v1/models", models::retrieve(&name, &app.served))
-}
-
-async fn unload_skill(State(app): AppState, Path(name): Path<String>) -> Response {
-    json_or_error("/v1/skills", skills::unload(&name, &app.served))
-}
-
-async fn render_metrics(State(app): AppState) -> Response {
-    match metrics::render(&app.served) {
-        Ok(text) => typed_response(prometheus::TEXT_FORMAT, text),
-        Err(error) => error_response("/metrics", &Error::new(500, error)),
-    }
-}
-
 async fn unknown_path(uri: Uri) -> Response {
     let path = uri.path();
     error_response(path, &Error::new(404, format!("there is no route {path}")))
@@ -123,13 +108,6 @@ async fn unknown_path(uri: Uri) -> Response {
 async fn unknown_method(method: Method, uri: Uri) -> Response {
     let path = uri.path();
     error_response(path, &Error::new(405, format!("{path} does not take {method}")))
-}
-
-fn json_or_error(path: &str, result: Result<Value>) -> Response {
-    match result {
-        Ok(json) => json_response(json.to_string()),
-        Err(error) => error_response(path, &error),
-    }
 }
 
 /// The middleware that gives each request its line in the log. Handlers find the [`RequestLog`] among the extensions.

@@ -3,11 +3,13 @@
 use crate::{
     generation::Run,
     protocol::{Events, Reply},
+    registry::Lease,
 };
 use hyper::body::{Body, Bytes, Frame};
 use std::{
     convert::Infallible,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -25,15 +27,17 @@ pub struct EventStream {
     keep_alive_clock: Interval,
     /// Whether any event has been sent since the clock last ticked.
     sent_since_tick: bool,
+    /// It keeps the model loaded, and so comes after the run.
+    _lease: Arc<Lease>,
 }
 
 impl EventStream {
-    pub fn new(run: Run, mut reply: Box<dyn Reply>) -> Self {
+    pub fn new(run: Run, mut reply: Box<dyn Reply>, lease: Arc<Lease>) -> Self {
         let mut events = Events::default();
         reply.on_start(&run, &mut events);
         let mut keep_alive_clock = interval_at(Instant::now() + KEEP_ALIVE_PERIOD, KEEP_ALIVE_PERIOD);
         keep_alive_clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self { run: Some(run), reply, events, keep_alive_clock, sent_since_tick: false }
+        Self { run: Some(run), reply, events, keep_alive_clock, sent_since_tick: false, _lease: lease }
     }
 }
 
@@ -42,7 +46,7 @@ impl Body for EventStream {
     type Error = Infallible;
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let Self { run: unfinished_run, reply, events, keep_alive_clock, sent_since_tick } = self.get_mut();
+        let Self { run: unfinished_run, reply, events, keep_alive_clock, sent_since_tick, .. } = self.get_mut();
         let Some(run) = unfinished_run else { return Poll::Ready(None) };
         let polled = run.poll(context, &mut |run, index, change| reply.on_change(run, index, change, events));
         match &polled {

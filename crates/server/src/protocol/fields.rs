@@ -222,6 +222,11 @@ impl Object {
         }
     }
 
+    /// Discards all fields without naming them as ignored.
+    pub fn accept_all(&mut self) {
+        self.map.clear();
+    }
+
     /// Accepts a field if it has this value, which asks for what happens anyway. Any other value is named as ignored.
     pub fn accept_if(&mut self, name: &str, value: impl Into<Value>) {
         if self.peek(name) == Some(&value.into()) {

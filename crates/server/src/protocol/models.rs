@@ -1,34 +1,35 @@
-//! `/v1/models`, with both OpenAI's fields and Anthropic's.
+//! `/v1/models`, with both OpenAI's fields and Anthropic's, and llama-server's `status`.
 
-use crate::{error::Result, served::ServedModel};
+use crate::registry::ModelStatus;
 use serde_json::{Value, json};
 
-/// The base model under each of its names, and then the skills.
-pub fn list(served: &ServedModel) -> Value {
-    let mut names = served.names.clone();
-    names.extend(served.skills().keys().cloned());
-    let data: Value = names.iter().map(|name| describe(name, served)).collect();
-    json!({ "object": "list", "data": data, "has_more": false, "first_id": names.first(), "last_id": names.last() })
+/// Each model under each of its names, followed by its skills. `created` is when serving began.
+pub fn list(statuses: &[ModelStatus], created: u64) -> Value {
+    let mut data = Vec::new();
+    for status in statuses {
+        data.extend(status.names.iter().chain(&status.skill_names).map(|name| describe(name, status, created)));
+    }
+    let first_id = data.first().map(|model| &model["id"]);
+    let last_id = data.last().map(|model| &model["id"]);
+    json!({ "object": "list", "data": data, "has_more": false, "first_id": first_id, "last_id": last_id })
 }
 
-pub fn retrieve(name: &str, served: &ServedModel) -> Result<Value> {
-    Ok(describe(&served.find(Some(name))?.name, served))
-}
-
-fn describe(name: &str, served: &ServedModel) -> Value {
-    let parent = if served.is_base_name(name) { None } else { Some(&served.names[0]) };
+/// The entry for one of a model's names, or for one of its skills.
+pub fn describe(name: &str, status: &ModelStatus, created: u64) -> Value {
+    let is_skill = !status.names.iter().any(|base_name| base_name == name);
     json!({
         "id": name,
         "object": "model",
-        "created": served.created,
+        "created": created,
         "owned_by": "lowbeam",
-        "max_model_len": served.model.context(),
-        "parent": parent,
+        "max_model_len": status.context(),
+        "parent": is_skill.then(|| status.name()),
+        "status": { "value": status.state() },
         "type": "model",
         "display_name": name,
         // This is Anthropic's date for a release that is not known.
         "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active",
-        "max_input_tokens": served.model.context(),
+        "max_input_tokens": status.context(),
     })
 }

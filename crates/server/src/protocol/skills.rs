@@ -1,8 +1,9 @@
 //! `/v1/skills`: loads and unloads skills (LoRA adapters and CMF skill files) while the server runs.
 
-use super::{context::RequestContext, fields::Object, models};
+use super::fields::Object;
 use crate::{
     error::{Error, Result},
+    registry::Registry,
     served::ServedModel,
 };
 use lowbeam::ErrorKind;
@@ -15,9 +16,9 @@ use std::{
 /// The endings of the files that loading a skill may read.
 const SKILL_FILE_ENDINGS: [&str; 5] = [".json", ".safetensors", ".gguf", ".cmf", ".jinja"];
 
-pub fn load(mut request: Object, context: &RequestContext) -> Result<Value> {
-    let served = context.served;
-    let folder = skill_folder(served)?;
+/// Returns the skill's name.
+pub fn load(mut request: Object, registry: &Registry) -> Result<String> {
+    let (served, folder) = model_and_skill_folder(registry)?;
     let name = request.require_string("name").unwrap_or_default();
     let relative_path = PathBuf::from(request.take_as::<String>("path").unwrap_or_else(|| name.clone()));
     request.findings.check()?;
@@ -34,11 +35,11 @@ pub fn load(mut request: Object, context: &RequestContext) -> Result<Value> {
         Error::new(status, message).param("path")
     })?;
     served.add_skill(&name, skill)?;
-    models::retrieve(&name, served)
+    Ok(name)
 }
 
-pub fn unload(name: &str, served: &ServedModel) -> Result<Value> {
-    skill_folder(served)?;
+pub fn unload(name: &str, registry: &Registry) -> Result<Value> {
+    let (served, _) = model_and_skill_folder(registry)?;
     let removed = served.skills().remove(name);
     if removed.is_none() {
         return Err(Error::new(404, format!("there is no skill {name:?}")).code("model_not_found"));
@@ -46,10 +47,11 @@ pub fn unload(name: &str, served: &ServedModel) -> Result<Value> {
     Ok(json!({ "id": name, "object": "model", "deleted": true }))
 }
 
-/// Refuses the request if the server has no folder of skills.
-fn skill_folder(served: &ServedModel) -> Result<&Path> {
+/// Refuses the request if the server has no folder of skills, which only one with a single model can have.
+fn model_and_skill_folder(registry: &Registry) -> Result<(&ServedModel, &Path)> {
     let message = "skills cannot be loaded or unloaded here; start the server with --skill-folder to allow it";
-    served.skill_folder.as_deref().ok_or_else(|| Error::new(403, message).code("skill_routes_off"))
+    let found = registry.single_model().and_then(|served| Some((served, served.skill_folder.as_deref()?)));
+    found.ok_or_else(|| Error::new(403, message).code("skill_routes_off"))
 }
 
 /// Resolves a client's path within the canonical `folder`. No link may lead out of that: neither on the way, nor among

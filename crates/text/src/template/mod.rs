@@ -125,6 +125,11 @@ impl ChatTemplate {
         self.render_adapted(tokenizer, messages, options, &|inputs| inputs)
     }
 
+    /// Whether its model may reason before it answers.
+    pub fn can_reason(&self) -> bool {
+        self.reasoning_markers.is_some() || self.syntax().is_some_and(|syntax| syntax.channels.is_some())
+    }
+
     fn syntax(&self) -> Option<&'static Syntax> {
         self.recognized.map(|recognized| recognized.syntax)
     }

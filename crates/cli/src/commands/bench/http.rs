@@ -13,7 +13,7 @@ use crate::{
     terminal::{output::print_json, table::Table},
 };
 use anyhow::{Result, ensure};
-use lowbeam_server::Server;
+use lowbeam_server::{Pinned, Server};
 use std::net::TcpListener;
 
 const MAX_STREAMS: usize = 1024;
@@ -40,7 +40,7 @@ pub fn main(args: &BenchArgs) -> Result<()> {
     let model = args.load_model(needed_context)?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let url = format!("http://{}", listener.local_addr()?);
-    let _running = Server::new(model.clone(), "bench").start(listener)?;
+    let _running = Server::new(Pinned::new(model.clone(), "bench")).start(listener)?;
     run(args, &Client::connect(&url, None)?, &workloads)
 }
 

@@ -1,5 +1,6 @@
 //! The options of `lowbeam serve`, which the replicas of `lowbeam cluster` take too.
 
+use super::options::GivenOptions;
 use crate::{
     args::{LoadArgs, MODEL_HELP, SamplingArgs, api_keys},
     model::public_name,
@@ -11,22 +12,36 @@ use clap::{
     value_parser,
 };
 use lowbeam::ModelBuilder;
-use lowbeam_server::Server;
+use lowbeam_server::{KeepAlive, Server};
 use std::path::{Path, PathBuf};
 
 /// The longest that any timeout may be.
 const DAY_SECONDS: u64 = 24 * 60 * 60;
 
+const SEVERAL_MODELS: &str = "Several models";
+
 /// The parsed options of a server.
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub struct ServeArgs {
-    #[arg(help = MODEL_HELP, required_unless_present = "shape")]
-    pub(super) model: Option<PathBuf>,
+    // This must come first, since each field after it takes its values out of clap's matches.
+    #[command(flatten)]
+    pub(super) given: GivenOptions,
+    #[arg(value_name = "MODEL", help = format!("{MODEL_HELP}; or several [default: all that are downloaded]"))]
+    pub(super) models: Vec<PathBuf>,
     /// Random weights of this shape in place of a model, in any --codec; prompts must be token ids
-    #[arg(long, value_name = "NAME", conflicts_with = "model")]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["models", "config", "keep_alive", "default_model"])]
     #[arg(value_parser = PossibleValuesParser::new(ModelBuilder::shapes()))]
     pub(super) shape: Option<String>,
+    /// A TOML file of these options, with a [models.NAME] table for each model that has options of its own
+    #[arg(long, value_name = "FILE", help_heading = SEVERAL_MODELS)]
+    pub(super) config: Option<PathBuf>,
+    /// Unload a model that has been idle for so long, such as 90s or 1h; -1 is never [default: 5m; a lone model stays]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = SEVERAL_MODELS)]
+    pub(super) keep_alive: Option<KeepAlive>,
+    /// The model for requests that name none
+    #[arg(long, value_name = "NAME", help_heading = SEVERAL_MODELS)]
+    pub(super) default_model: Option<String>,
     /// The address to listen on; 0.0.0.0 lets other machines in
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
     pub(super) host: String,
@@ -49,7 +64,7 @@ pub struct ServeArgs {
     /// A Jinja chat template, in place of the model's own
     #[arg(long, value_name = "FILE", conflicts_with = "shape")]
     pub(super) chat_template: Option<PathBuf>,
-    /// The parallel slots, or how many answers are made at once; more wait
+    /// The parallel slots, or how many answers are made at once; more wait. Each of several models has 8
     #[arg(long, value_name = "N", default_value_t = 32)]
     pub sequences: usize,
     /// Answers that may wait; more get status 429
@@ -126,12 +141,25 @@ fn parse_origin(origin: &str) -> Result<String, &'static str> {
 impl ServeArgs {
     /// Parses the options for one of a cluster's servers. Of an option that is given twice, the last counts.
     pub fn for_replica(arguments: &[String]) -> Result<Self> {
-        let command =
-            Self::augment_args(clap::Command::new("lowbeam cluster")).no_binary_name(true).args_override_self(true);
+        let command = Self::command("lowbeam cluster").args_override_self(true);
         let args = Self::from_arg_matches(&command.try_get_matches_from(arguments)?)?;
+        ensure!(
+            args.is_single_model() && args.config.is_none(),
+            "a cluster serves one model and keeps it loaded; name one, with no --config or --keep-alive"
+        );
         ensure!(args.skill_folder.is_none(), "a skill from --skill-folder would reach only one replica; use --skill");
         ensure!(args.sequences > 0, "--sequences must be at least 1");
         Ok(args)
+    }
+
+    /// The parser of these options by themselves, with no program's name before them.
+    pub(super) fn command(name: &'static str) -> clap::Command {
+        Self::augment_args(clap::Command::new(name)).no_binary_name(true)
+    }
+
+    /// Whether they ask for one model that is loaded at the start, and stays.
+    pub(super) fn is_single_model(&self) -> bool {
+        self.shape.is_some() || (self.models.len() == 1 && self.keep_alive.is_none())
     }
 
     /// The API keys that the server accepts. With none, it is open to all.

@@ -1,4 +1,4 @@
-//! From the options of `serve` to a running server.
+//! From the options of `serve` to a running server of one model.
 
 use super::args::ServeArgs;
 use crate::{
@@ -9,12 +9,12 @@ use crate::{
     terminal::input::read_file,
 };
 use anyhow::{Context, Result, ensure};
-use lowbeam::{Model, ModelBuilder};
-use lowbeam_server::{Defaults, RunningServer, Server, Store};
+use lowbeam::{Model, ModelBuilder, internal::local_source};
+use lowbeam_server::{Defaults, Pinned, RunningServer, Server, Store};
 use std::{
     collections::HashSet,
     net::{SocketAddr, TcpListener},
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -22,7 +22,7 @@ use std::{
 impl ServeArgs {
     /// Loads the model and starts to serve it. Returns the server, the address that it listens on, and the model.
     /// `store` keeps the responses that clients ask to have stored.
-    pub fn start(self, keys: &[String], store: Arc<dyn Store>) -> Result<(RunningServer, SocketAddr, AnnouncedModel)> {
+    pub fn start(&self, keys: &[String], store: Arc<dyn Store>) -> Result<(RunningServer, SocketAddr, AnnouncedModel)> {
         // Loading takes long, so whatever can fail without the model comes first.
         let skill_names: HashSet<&str> = self.skill.iter().map(|skill| skill.name.as_str()).collect();
         ensure!(
@@ -33,43 +33,44 @@ impl ServeArgs {
         let chat_template = self.chat_template.as_deref().map(read_file).transpose()?;
         let listener = self.listen()?;
         let address = listener.local_addr()?;
-        allow_connections(self.connections);
 
         let model = self.load_model(chat_template)?;
-        let mut server = Server::new(model.clone(), &self.model_name())
-            .defaults(Defaults { parameters, system: self.system.clone() })
-            .store(store);
-        for name in &self.name {
-            server = server.name(name);
+        let mut pinned = Pinned::new(model.clone(), &self.model_name())
+            .defaults(Defaults { parameters, system: self.system.clone() });
+        if self.shape.is_none() {
+            pinned = pinned.source(local_source(self.source(), |_| {})?);
         }
-        server = self.add_skills(server, &model)?;
-        server = self.add_safety_options(server, keys);
-        Ok((server.start(listener)?, address, model))
+        for name in &self.name {
+            pinned = pinned.name(name);
+        }
+        let server = Server::new(self.add_skills(pinned, &model)?).store(store);
+        Ok((self.add_safety_options(server, keys).start(listener)?, address, model))
     }
 
-    fn listen(&self) -> Result<TcpListener> {
+    /// Opens the port, and raises the limit of open files to what its connections need.
+    pub(super) fn listen(&self) -> Result<TcpListener> {
+        allow_connections(self.connections);
         // An IPv6 address may come in brackets, as in a URL.
         let host = self.host.trim_matches(['[', ']']);
         TcpListener::bind((host, self.port))
             .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", self.host, self.port))
     }
 
-    /// The model's path or hub name. Clap requires one unless there is a `--shape`.
+    /// The model's path or hub name. There is one unless there is a `--shape`.
     fn source(&self) -> &Path {
-        self.model.as_deref().unwrap_or(Path::new(""))
+        self.models.first().map_or(Path::new(""), PathBuf::as_path)
     }
 
     fn model_name(&self) -> String {
         self.shape.clone().unwrap_or_else(|| public_name(self.source()))
     }
 
+    pub(super) fn model_builder(&self) -> ModelBuilder {
+        self.load.builder().sequences(self.sequences).queue(self.queue)
+    }
+
     fn load_model(&self, chat_template: Option<String>) -> Result<AnnouncedModel> {
-        let builder = self
-            .load
-            .builder()
-            .sequences(self.sequences)
-            .queue(self.queue)
-            .set_if_given(chat_template, ModelBuilder::chat_template);
+        let builder = self.model_builder().set_if_given(chat_template, ModelBuilder::chat_template);
         let model = AnnouncedModel::new(match &self.shape {
             Some(shape) => builder.random(shape)?,
             None => builder.load(self.source())?,
@@ -81,22 +82,22 @@ impl ServeArgs {
         Ok(model)
     }
 
-    fn add_skills(&self, mut server: Server, model: &Model) -> Result<Server> {
+    fn add_skills(&self, mut pinned: Pinned, model: &Model) -> Result<Pinned> {
         for (name, skill) in load_embedded_skills(model)? {
-            server = server.skill(&name, skill)?;
+            pinned = pinned.skill(&name, skill)?;
         }
         for skill in &self.skill {
-            server = server.skill(&skill.name, load_skill(model, &skill.source)?)?;
+            pinned = pinned.skill(&skill.name, load_skill(model, &skill.source)?)?;
         }
         if let Some(folder) = &self.skill_folder {
-            server =
-                server.skill_folder(folder).with_context(|| format!("cannot read the folder {}", folder.display()))?;
+            pinned =
+                pinned.skill_folder(folder).with_context(|| format!("cannot read the folder {}", folder.display()))?;
         }
-        Ok(server)
+        Ok(pinned)
     }
 
     /// Says who may call the server, and how many and how slowly.
-    fn add_safety_options(&self, server: Server, keys: &[String]) -> Server {
+    pub(super) fn add_safety_options(&self, server: Server, keys: &[String]) -> Server {
         let mut server = server
             .allow_host(&self.host)
             .connections(self.connections as usize)

@@ -19,7 +19,9 @@ pub fn parse(request: Object, context: &RequestContext) -> (Job, Box<dyn Reply>)
         dialogue.continue_final_message = true;
         dialogue.tools.add_openai(request.take_list("tools", limits::TOOLS));
         let mut calls = Calls::default();
-        for message in request.take_list("messages", limits::MESSAGES).into_iter().filter_map(Field::into_object) {
+        for message in
+            request.require_non_empty_list("messages", limits::MESSAGES).into_iter().filter_map(Field::into_object)
+        {
             dialogue.turns.extend(read_turn(message, &mut calls));
         }
         if !dialogue.turns.is_empty() {

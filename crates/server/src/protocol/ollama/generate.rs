@@ -19,7 +19,7 @@ pub fn parse(request: Object, context: &RequestContext) -> (Job, Box<dyn Reply>)
     (job, Box::new(reply))
 }
 
-/// Gives the job its input, if the request has one. Returns the conversation, if the prompt is a message in one.
+/// Gives the job its input. Returns the conversation, if the prompt is a message in one.
 fn read_input(request: &mut Object, context: &RequestContext, job: &mut Job) -> Option<History> {
     super::refuse_images(request);
     request.accept_only("template", "", "Go templates are not supported; apply it yourself, and set `raw`");
@@ -28,11 +28,11 @@ fn read_input(request: &mut Object, context: &RequestContext, job: &mut Job) -> 
     request.accept_if("suffix", "");
     request.accept_if("context", json!([]));
     job.input_param = "prompt";
-    let prompt: String = request.take_as("prompt").unwrap_or_default();
+    let prompt: String = request.take("prompt").map_or(Some(String::new()), |field| field.read())?;
     if request.take_flag("raw") {
         request.accept_only("system", "", NOT_WITH_RAW);
         request.accept_only("context", json!([]), NOT_WITH_RAW);
-        job.inputs.extend((!prompt.is_empty()).then_some(Input::Text(prompt)));
+        job.inputs.push(Input::Text(prompt));
         None
     } else if let Some(suffix) = request.take("suffix") {
         request.accept_only("context", json!([]), "cannot go with `suffix`; leave it out");
@@ -40,7 +40,7 @@ fn read_input(request: &mut Object, context: &RequestContext, job: &mut Job) -> 
         job.inputs.push(Input::Infill(infill::render(&infill, &suffix, context)?));
         None
     } else if prompt.is_empty() {
-        None
+        request.refuse("prompt", "is required; send messages to /api/chat")
     } else {
         Some(read_message(prompt, request, context, job))
     }

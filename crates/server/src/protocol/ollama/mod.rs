@@ -1,15 +1,19 @@
 //! Ollama's `/api/chat` and `/api/generate`. This file reads the fields that both have.
 //!
-//! A request with nothing to answer asks only that the model be loaded or unloaded. Its job has no inputs.
+//! A request with nothing to answer never gets here: see `residence`. The routes that describe models are in `models`.
 
 mod chat;
 mod generate;
 mod history;
+mod models;
 mod reply;
+mod residence;
 
 pub use chat::parse as parse_chat;
 pub use generate::parse as parse_generate;
 pub(super) use history::History;
+pub use models::{Described, ps, show, tags, version};
+pub use residence::{empty_reply, has_nothing_to_answer, take_keep_alive};
 
 use super::{
     constraints,
@@ -50,9 +54,7 @@ fn parse(mut request: Object, read_input: impl FnOnce(&mut Object, &mut Job) -> 
     // A prompt that does not fit is refused, and a full context ends the answer.
     request.accept_if("truncate", false);
     request.accept_if("shift", false);
-    let unloads = request.take("keep_alive").is_some_and(|field| is_zero_duration(&field.value));
-    job.stream &= !job.inputs.is_empty();
-    (job, OllamaReply::new(route, wants_logprobs, unloads))
+    (job, OllamaReply::new(route, wants_logprobs))
 }
 
 /// Moves the sampling settings to the top level, where they replace the server's defaults.
@@ -84,14 +86,6 @@ fn to_response_format(mut field: Field) -> Option<Field> {
         _ => return field.refuse("must be `json`, or a JSON schema as an object"),
     };
     Some(field)
-}
-
-/// A duration is a number of seconds, or a text such as `1h30m`.
-fn is_zero_duration(duration: &Value) -> bool {
-    match duration {
-        Value::String(text) => text.contains('0') && !text.contains(|character| matches!(character, '1'..='9')),
-        number => number.as_f64() == Some(0.0),
-    }
 }
 
 /// Starts a conversation with the request's `think`, which is a flag or an effort.

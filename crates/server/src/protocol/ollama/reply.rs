@@ -1,6 +1,6 @@
 //! Writes Ollama's replies. A stream is lines of JSON, each in the shape of a whole reply.
 
-use super::history::History;
+use super::{history::History, models::timestamp};
 use crate::{
     error::Error,
     generation::{Answer, Block, BlockKind, Change, Run},
@@ -9,10 +9,9 @@ use crate::{
         reply::{Events, Reply, to_json},
     },
 };
-use chrono::{SecondsFormat, Utc};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 pub enum Route {
     Chat,
@@ -23,8 +22,6 @@ pub enum Route {
 pub struct OllamaReply {
     route: Route,
     wants_logprobs: bool,
-    /// Whether `keep_alive` is 0.
-    unloads: bool,
     /// How many tokens' log-probabilities a stream has sent.
     sent_tokens: usize,
 }
@@ -85,16 +82,16 @@ impl Metrics {
 }
 
 impl OllamaReply {
-    pub fn new(route: Route, wants_logprobs: bool, unloads: bool) -> Self {
-        Self { route, wants_logprobs, unloads, sent_tokens: 0 }
+    pub fn new(route: Route, wants_logprobs: bool) -> Self {
+        Self { route, wants_logprobs, sent_tokens: 0 }
     }
 
     /// A line that is not the last. It has the log-probabilities that have not been sent.
     fn line<'a>(&self, run: &'a Run, content: Content) -> Line<'a> {
-        let tokens = run.answers.first().map_or(&[][..], |answer| &answer.tokens[self.sent_tokens..]);
+        let tokens = &run.answers[0].tokens[self.sent_tokens..];
         Line {
             model: &run.model_name,
-            created_at: Utc::now().to_rfc3339_opts(SecondsFormat::Micros, true),
+            created_at: timestamp(SystemTime::now()),
             content: self.content_json(content),
             done: false,
             done_reason: None,
@@ -143,10 +140,7 @@ impl OllamaReply {
 
 impl Reply for OllamaReply {
     fn whole_body(&self, run: &Run) -> Vec<u8> {
-        let Some(answer) = run.answers.first() else {
-            let done_reason = Some(if self.unloads { "unload" } else { "load" });
-            return to_json(&Line { done: true, done_reason, ..self.line(run, Content::default()) });
-        };
+        let answer = &run.answers[0];
         let text = answer.text_of(&BlockKind::Text);
         let thinking = answer.text_of(&BlockKind::Reasoning);
         to_json(&self.last_line(run, Content { text: &text, thinking: &thinking, tool_calls: tool_calls(answer) }))

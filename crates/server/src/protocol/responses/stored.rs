@@ -6,7 +6,7 @@ use crate::{
     error::{Error, Result},
     limits,
     protocol::{Findings, RequestContext, fields::Object},
-    store::PendingRecord,
+    store::{PendingRecord, ScopedStore},
 };
 use serde_json::{Value, json};
 use std::collections::HashMap;
@@ -85,13 +85,13 @@ fn as_list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-pub fn retrieve(id: &str, context: &RequestContext) -> Result<Value> {
-    let record = context.store().get(ID_PREFIX, id).ok_or_else(|| not_found(id))?;
+pub fn retrieve(id: &str, store: &ScopedStore) -> Result<Value> {
+    let record = store.get(ID_PREFIX, id).ok_or_else(|| not_found(id))?;
     Ok(record.reply)
 }
 
-pub fn delete(id: &str, context: &RequestContext) -> Result<Value> {
-    if !context.store().remove(ID_PREFIX, id) {
+pub fn delete(id: &str, store: &ScopedStore) -> Result<Value> {
+    if !store.remove(ID_PREFIX, id) {
         return Err(not_found(id));
     }
     Ok(json!({ "id": id, "object": "response", "deleted": true }))
