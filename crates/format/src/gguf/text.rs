@@ -17,8 +17,9 @@ const END_MARKERS: &[&str] = &[
     "<|return|>",
     "<|call|>",
 ];
-/// Gemma 4 writes this after its calls, and then waits for their results. Its converter makes it no control token.
-const GEMMA4_END_OF_CALLS: &str = "<|tool_response>";
+/// Gemma 4 writes the first of these after its calls, and then waits for their results. Its converter makes that no
+/// control token, nor the second in the files whose EOS is `<turn|>`.
+const GEMMA4_ENDS: [&str; 2] = ["<|tool_response>", "<eos>"];
 /// The tokens of fill-in-the-middle: before the prefix, the suffix and the middle; padding; before a repository's name
 /// and before a file's.
 const FIM_TOKENS: [&str; 6] =
@@ -143,7 +144,7 @@ fn add_special_tokens(config: &Value, vocabulary: &GgufVocabulary, text: &mut Te
     Ok(())
 }
 
-/// Makes each of [`END_MARKERS`] that is a control token end an answer, and so does [`GEMMA4_END_OF_CALLS`].
+/// Makes each of [`END_MARKERS`] that is a control token end an answer, and so do [`GEMMA4_ENDS`].
 fn add_end_markers(vocabulary: &GgufVocabulary, text: &mut TextAssets) {
     for &marker in END_MARKERS {
         let mut tokens = vocabulary.tokens.iter().zip(&vocabulary.token_types);
@@ -151,7 +152,8 @@ fn add_end_markers(vocabulary: &GgufVocabulary, text: &mut TextAssets) {
             text.add_eos_id(id as u32);
         }
     }
-    if let Some(id) = vocabulary.tokens.iter().position(|token| token == GEMMA4_END_OF_CALLS) {
+    // Only Gemma 4 has the first.
+    for id in GEMMA4_ENDS.iter().map_while(|end| vocabulary.tokens.iter().position(|token| token == end)) {
         text.add_eos_id(id as u32);
     }
 }

@@ -104,15 +104,15 @@ fn a_fixture_agrees_with_its_source() {
 
 #[test]
 fn harmony_and_gemma4_end_their_turns_and_calls_but_not_each_message() {
-    let tokens = ["<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<tool_call|>"];
-    let types = [3, 3, 3, 3, 4, 4].map(i32::to_le_bytes).concat();
+    let tokens = ["<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<tool_call|>", "<eos>"];
+    let types = [3, 3, 3, 3, 4, 4, 1].map(i32::to_le_bytes).concat();
     let file = Gguf::default()
         .text("tokenizer.ggml.model", "gpt2")
-        .array("tokenizer.ggml.tokens", STRING, 6, &tokens.map(string).concat())
-        .array("tokenizer.ggml.token_type", INT32, 6, &types);
+        .array("tokenizer.ggml.tokens", STRING, 7, &tokens.map(string).concat())
+        .array("tokenizer.ggml.token_type", INT32, 7, &types);
     let mut ends = file.open().text.eos_ids;
     ends.sort();
-    assert_eq!(ends, [1, 2, 3, 4]);
+    assert_eq!(ends, [1, 2, 3, 4, 6]);
 }
 
 #[test]
