@@ -74,6 +74,16 @@ pub trait Backend {
     /// The number of tokens in a step at which prefill is fastest.
     fn preferred_rows(&self) -> usize;
 
+    /// The most tokens that a step of this plan can have, whatever the memory.
+    fn max_rows(&self, _: &Plan) -> usize {
+        usize::MAX
+    }
+
+    /// The prefill batch size for a plan, where the user gives none.
+    fn default_rows(&self, plan: &Plan) -> usize {
+        self.preferred_rows().min(self.max_rows(plan))
+    }
+
     /// The number of prompt tokens whose prefill takes about as long as a decode step.
     fn interleaved_rows(&self) -> usize {
         (self.preferred_rows() / 16).max(1)

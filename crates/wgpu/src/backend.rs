@@ -76,6 +76,14 @@ impl Backend for Wgpu {
         self.device.capabilities.preferred_rows
     }
 
+    /// Some kernels have a workgroup for each choice of each token: an expert, or a head of latent attention. Steps
+    /// are padded to a power of two.
+    fn max_rows(&self, plan: &Plan) -> usize {
+        let workgroups = self.device.raw.limits().max_compute_workgroups_per_dimension as usize;
+        let choices = plan.nodes().iter().filter_map(|node| node.shape.choices).max().unwrap_or(1);
+        1 << (workgroups / choices).max(1).ilog2()
+    }
+
     fn matmul_precision(&self) -> MatmulPrecision {
         MatmulPrecision::F16
     }

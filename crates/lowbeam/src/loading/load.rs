@@ -276,7 +276,7 @@ impl ModelBuilder {
         // A draft model runs whole on the first device.
         let first = devices.first_member().clone();
         let draft_footprint = draft_source.map(|source| {
-            Footprint::of(&source.plan, first.backend.as_ref(), capacity(first.backend.preferred_rows()))
+            Footprint::of(&source.plan, first.backend.as_ref(), capacity(first.backend.default_rows(&source.plan)))
         });
         let needs = MemoryNeeds {
             kv_cache_tokens: self.cache_tokens.unwrap_or(self.assured_context(context)),
@@ -288,7 +288,7 @@ impl ModelBuilder {
         }
         let limits = Limits {
             interleaved_rows: placed.backend.interleaved_rows(),
-            ..self.limits(context, placed.backend.preferred_rows())
+            ..self.limits(context, placed.backend.default_rows(plan))
         };
         Ok((placed, limits))
     }
@@ -314,7 +314,7 @@ impl ModelBuilder {
                 context: limits.context.min(positions),
                 saves: 0,
                 checkpoints: limits.sequences + SPARE_DRAFT_CHECKPOINTS,
-                rows: self.chunk.unwrap_or(draft_backend.preferred_rows()),
+                rows: self.chunk.unwrap_or(draft_backend.default_rows(&source.plan)),
                 ..limits
             };
             let draft_model =

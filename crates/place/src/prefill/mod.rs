@@ -153,6 +153,10 @@ impl Backend for Assisted {
         if self.main.is_host { HOST_ROWS } else { main_rows.max(4 * main_rows.min(256)) }
     }
 
+    fn max_rows(&self, plan: &Plan) -> usize {
+        self.main.backend.max_rows(plan)
+    }
+
     fn interleaved_rows(&self) -> usize {
         self.main.backend.interleaved_rows()
     }

@@ -87,6 +87,10 @@ impl Backend for Split {
         self.backends().map(|backend| backend.preferred_rows()).min().unwrap_or(1)
     }
 
+    fn max_rows(&self, plan: &Plan) -> usize {
+        self.backends().map(|backend| backend.max_rows(plan)).min().unwrap_or(1)
+    }
+
     fn interleaved_rows(&self) -> usize {
         self.backends().map(|backend| backend.interleaved_rows()).min().unwrap_or(1)
     }

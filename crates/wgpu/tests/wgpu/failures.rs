@@ -2,7 +2,7 @@
 
 use crate::support::{SMALL_CAPACITY, decode, open, private_options, tiny_plan};
 use lowbeam_codec::{Codec, Tensor};
-use lowbeam_plan::{Attention, Backend, Builder, Capacity, Index, Remedy};
+use lowbeam_plan::{Activation, Attention, Backend, Builder, Capacity, Index, PAGE_TOKENS, Remedy, Step};
 use lowbeam_wgpu::{Options, Wgpu};
 
 #[test]
@@ -27,6 +27,35 @@ fn activations_larger_than_a_binding_are_refused_and_leave_nothing_allocated() {
     assert!(error.cause().contains("MB of activations"), "{error}");
     assert_eq!(error.remedies(), [Remedy::SmallerPrefillBatch]);
     assert_eq!(wgpu.device().memory.allocated_bytes(), 0);
+}
+
+/// The latent attention of DeepSeek V3 has this many heads.
+#[test]
+fn the_default_prefill_batch_stays_within_the_limit_on_workgroups() {
+    const HEADS: usize = 128;
+    let Some(wgpu) = open(private_options()) else { return };
+    let mut builder = Builder::default();
+    let table = builder.weight(Tensor::random("table", Codec::F32, 4, 4 * HEADS, 1).unwrap().matrix().unwrap());
+    let x = builder.embed(table, Index::Token, 1.0).unwrap();
+    let x = builder.split_heads(x, HEADS, 0).unwrap();
+    let x = builder.activate(x, Activation::Silu).unwrap();
+    let x = builder.join_heads(x, None, HEADS).unwrap();
+    let x = builder.gather(x).unwrap();
+    let plan = builder.finish(x).unwrap();
+
+    let prefill = |rows: usize| {
+        let pages = rows.div_ceil(PAGE_TOKENS);
+        let mut executor = wgpu.compile(&plan, Capacity { rows, context: rows, pages, ..SMALL_CAPACITY })?;
+        let table: Vec<u32> = (0..pages as u32).collect();
+        let mut step = Step::default();
+        step.push(&vec![1; rows], 0, [&table, &table], 0, 1);
+        let ticket = executor.submit(&step)?;
+        executor.wait(ticket).map(drop)
+    };
+    let max_rows = wgpu.max_rows(&plan);
+    assert!(wgpu.default_rows(&plan) <= max_rows);
+    prefill(max_rows).unwrap();
+    assert_eq!(prefill(2 * max_rows).unwrap_err().remedies(), [Remedy::SmallerPrefillBatch]);
 }
 
 #[test]
