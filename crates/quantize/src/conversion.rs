@@ -76,7 +76,7 @@ impl Conversion {
                 DataSource::Text(dataset) => dataset,
                 DataSource::Model(generation) => generation.run(plan, backend, &mut output)?,
             };
-            let runner = BlockRunner { plan, backend, tokens: dataset.tokens.clone(), window: dataset.window };
+            let runner = BlockRunner::new(plan, backend, dataset.tokens.clone(), dataset.window);
             let prepass = Prepass::run(&runner, &dataset.tokens, &pending, &self.options, &mut output)?;
             if let Some(budget) = budget
                 && let Some(sensitivities) = prepass.sensitivities
@@ -85,7 +85,7 @@ impl Conversion {
                 size::choose_targets(budget, &sensitivities.by_matrix, &mut pending, &self.options)?;
             }
             encode_in_running_order(&runner, &dataset.tokens, prepass.tied_head.as_ref(), &mut pending, &mut output)?;
-        } else if !self.codecs.is_lossless && plan.has_boundary_in_every_layer() {
+        } else if !self.codecs.is_lossless {
             imatrix = Imatrix::estimate(plan, backend, self.window(), &mut output)?;
         }
 
@@ -133,10 +133,10 @@ impl Conversion {
                 self.notes.push("the codec leaves calibration nothing to gain, so it is left out".into());
                 return Ok(None);
             }
-            _ if !plan.has_boundary_in_every_layer() => {
+            _ if self.options.size.is_some() && plan.has_side_inputs() => {
                 return Err(Error::Option(
-                    "calibration runs a layer at a time, but this model's layers also read its embeddings or each \
-                     other's KV caches: convert it to a codec, with no calibration and no size"
+                    "a size is met by following each matrix's error along the residual stream, but this model's \
+                     layers also read its embeddings or each other's KV caches: convert it to a codec, with no size"
                         .into(),
                 ));
             }

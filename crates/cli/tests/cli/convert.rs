@@ -267,7 +267,7 @@ fn divergence(model: &Path, scratch: &Scratch) -> f64 {
 fn calibration_brings_every_family_nearer_to_its_original() {
     let scratch = Scratch::new();
     let text = sample_text(&scratch, 0);
-    let dense = ["hf/qwen2", "hf/gemma3", "hf/qwen3_5", "gguf/llama-Q8_0.gguf"];
+    let dense = ["hf/qwen2", "hf/gemma3", "hf/gemma4", "hf/qwen3_5", "gguf/llama-Q8_0.gguf"];
     let sparse = [
         "hf/qwen3_moe",
         "hf/qwen3_5_moe",
@@ -289,15 +289,13 @@ fn calibration_brings_every_family_nearer_to_its_original() {
 }
 
 #[test]
-fn layers_that_read_more_than_the_residual_stream_are_converted_but_not_calibrated() {
+fn layers_that_read_more_than_the_residual_stream_are_converted_but_not_to_a_size() {
     let scratch = Scratch::new();
     let model = fixture("hf/gemma4");
     convert(&model, &scratch, &["--codec", "q8_2f"]).succeeds();
     let kl = divergence(&model, &scratch);
     assert!(kl < 0.02, "{kl}");
-    for args in [["--calibrate", "self"], ["--size", "300kB"]] {
-        assert_has(&convert(&model, &scratch, &args).fails(2), &["a layer at a time", "no calibration"]);
-    }
+    assert_has(&convert(&model, &scratch, &["--size", "300kB"]).fails(2), &["KV caches", "no size"]);
 }
 
 #[test]

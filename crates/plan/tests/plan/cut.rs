@@ -58,18 +58,30 @@ fn a_cut_from_inside_a_block_is_refused() {
     assert!(error.cause().contains("only at a residual boundary"), "{error}");
 }
 
-/// Two layers that share a KV cache read the same keys, so the residual stream between them does not carry all.
 #[test]
-fn there_is_no_boundary_between_layers_that_share_a_kv_cache() {
+fn a_block_takes_a_shared_kv_cache_as_inputs_and_makes_per_layer_embeddings_anew() {
     let plan = plan_of(|model, x| {
+        let per_layer = model.linear(x, 2 * HIDDEN_SIZE);
         model.builder.begin(Section::Layer(0)).unwrap();
         let owner = model.attention(x, ATTENTION);
         let x = model.add(x, owner);
+        model.builder.begin(Section::Layer(1)).unwrap();
         let sharer = model.builder.attention_with_shared_cache(x, owner, ATTENTION).unwrap();
-        model.add(x, sharer)
+        let own_embedding = model.builder.slice(per_layer, HIDDEN_SIZE..2 * HIDDEN_SIZE).unwrap();
+        let gated = model.builder.mul(sharer, own_embedding).unwrap();
+        model.add(x, gated)
     });
-    let last_sum = Value(plan.output().0 - 1);
-    assert_eq!(plan.residual_boundaries(), [Value(0), last_sum]);
+    let [embedding, after_owner, after_sharer] = plan.residual_boundaries()[..] else { panic!("not two blocks") };
+    assert_eq!(embedding, Value(0));
+
+    let mut named = plan.shared_keys_and_values();
+    assert_eq!(named.len(), 2);
+    named.insert(after_owner, CUT_INPUT.into());
+    let numbers: Vec<Vec<f32>> = named.keys().map(|&value| numbers_of(&plan, value)).collect();
+    let inputs: Vec<(&str, &[f32])> =
+        named.values().map(String::as_str).zip(numbers.iter().map(Vec::as_slice)).collect();
+    let block = plan.cut(Some(after_owner), after_sharer, None).unwrap();
+    assert_eq!(run(&block, &inputs), numbers_of(&plan, after_sharer));
 }
 
 #[test]

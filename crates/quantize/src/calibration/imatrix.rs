@@ -22,14 +22,14 @@ impl<'a> Imatrix<'a> {
     /// `max_window` is the most tokens that the model takes as one sequence.
     pub fn estimate(plan: &'a Plan, backend: &'a dyn Backend, max_window: usize, output: &mut Output) -> Result<Self> {
         let tokens = random_tokens(plan, max_window.min(MAX_TOKENS));
-        let runner = BlockRunner { plan, backend, window: tokens.len(), tokens: tokens.clone() };
+        let runner = BlockRunner::new(plan, backend, tokens.clone(), tokens.len());
         let mut hidden = runner.embed(&tokens, NO_OVERRIDES)?;
         let mut imatrix = Self::default();
         let layer_blocks = runner.layer_blocks();
         let block_count = layer_blocks.len() as u64 + 1;
         for (done, block) in (1..).zip(layer_blocks) {
             imatrix.add_block(&runner, block, &hidden)?;
-            hidden = runner.run(block, &hidden, NO_OVERRIDES)?;
+            hidden = runner.advance(block, &hidden)?;
             output.report_progress("probing", done, block_count)?;
         }
         imatrix.add_block(&runner, runner.head_block(), &hidden)?;

@@ -39,7 +39,7 @@ impl Prepass {
         let layer_blocks = runner.layer_blocks();
         let block_count = layer_blocks.len() as u64 + 1;
         for (done, block) in (1..).zip(layer_blocks) {
-            let next_hidden = runner.run(block, &hidden, NO_OVERRIDES)?;
+            let next_hidden = runner.advance(block, &hidden)?;
             if let Some(perturbations) = &mut perturbations {
                 perturbations.pass_block(block, &hidden, &next_hidden)?;
             }

@@ -2,13 +2,14 @@
 //!
 //! A *residual boundary* is a value that alone carries all that later ops need. The first is the finished embedding,
 //! which may be a sum of several, and the others are the residual stream after each attention or feed-forward block.
-//! Activations are rows of f32, one for each token.
+//! Activations are rows of f32, one for each token. Per-layer embeddings, and the keys and values of a shared KV cache,
+//! are always those of the original model.
 
 use crate::{Error, Result};
 use lowbeam_codec::Tensor;
 use lowbeam_engine::is_finite;
-use lowbeam_plan::{Backend, CUT_INPUT, Capacity, Op, PAGE_TOKENS, Plan, Step, Value, WeightId, WeightRole};
-use std::collections::BTreeMap;
+use lowbeam_plan::{Backend, CUT_INPUT, Capacity, Op, PAGE_TOKENS, Plan, Section, Step, Value, WeightId, WeightRole};
+use std::{cell::RefCell, collections::BTreeMap};
 
 /// Matrices, by name, that are run in place of the model's own.
 pub type Overrides = BTreeMap<String, Tensor>;
@@ -24,6 +25,8 @@ pub struct BlockRunner<'a> {
     pub tokens: Vec<u32>,
     /// Each run of so many tokens is a sequence of its own, from position 0.
     pub window: usize,
+    /// The activations that [`advance`](Self::advance) has kept, by the name of their input.
+    shared_kv: RefCell<BTreeMap<String, Vec<f32>>>,
 }
 
 /// The ops after one residual boundary, up to the next or, after the last, up to the logits.
@@ -81,9 +84,13 @@ impl Start<'_> {
 }
 
 impl<'a> BlockRunner<'a> {
+    pub fn new(plan: &'a Plan, backend: &'a dyn Backend, tokens: Vec<u32>, window: usize) -> Self {
+        Self { plan, backend, tokens, window, shared_kv: RefCell::default() }
+    }
+
     /// A runner for activations that are any number of versions of this one's first window.
     pub fn of_first_window(&self) -> Self {
-        Self { tokens: self.tokens[..self.window].to_vec(), ..*self }
+        Self::new(self.plan, self.backend, self.tokens[..self.window].to_vec(), self.window)
     }
 
     /// The attention and feed-forward blocks, in running order.
@@ -116,7 +123,8 @@ impl<'a> BlockRunner<'a> {
         let mut readers_by_input: BTreeMap<(Value, Option<Expert>), Vec<Reader>> = BTreeMap::new();
         for node in block.input.0 + 1..=block.output.0 {
             let op = &self.plan.nodes()[node].op;
-            if self.plan.is_matmul_by_head(op) {
+            // The table of per-layer embeddings is looked up in the first block, and has no input.
+            if self.plan.is_matmul_by_head(op) || matches!(op, Op::Embed { .. }) {
                 continue;
             }
             for (index, weight) in op.weights().iter().enumerate() {
@@ -145,6 +153,18 @@ impl<'a> BlockRunner<'a> {
     /// The activations of a block's output, from those of its input.
     pub fn run(&self, block: Block, hidden: &[f32], overrides: &Overrides) -> Result<Vec<f32>> {
         self.run_up_to(block.output, block, hidden, overrides)
+    }
+
+    /// Takes the original model past a block: returns its output, and keeps any of its keys and values that later
+    /// blocks read. Those must then be run on the same tokens.
+    pub fn advance(&self, block: Block, hidden: &[f32]) -> Result<Vec<f32>> {
+        for (value, name) in self.plan.shared_keys_and_values() {
+            if (block.input..block.output).contains(&value) {
+                let activations = self.run_up_to(value, block, hidden, NO_OVERRIDES)?;
+                self.shared_kv.borrow_mut().insert(name, activations);
+            }
+        }
+        self.run(block, hidden, NO_OVERRIDES)
     }
 
     /// Like [`run`](Self::run), for any value within the block.
@@ -209,9 +229,12 @@ impl<'a> BlockRunner<'a> {
         overrides: &Overrides,
         on_window: &mut dyn FnMut(&[f32]),
     ) -> Result<()> {
-        part.map_weights(|matrix, _| match overrides.get(matrix.name()) {
+        let has_lm_head = part.section(part.output()) == Section::LmHead;
+        part.map_weights(|matrix, role| match overrides.get(matrix.name()) {
             Some(tensor) => matrix.over(tensor),
             None if matrix.codec().is_float() => Ok(matrix.clone()),
+            // A table that is only looked up in meets no activations, and would be large as floats.
+            None if role == WeightRole::TokenEmbedding && !has_lm_head => Ok(matrix.clone()),
             // A back end rounds the activations that meet quantised weights. The original is what all else is measured
             // against, so a quantised one runs as floats.
             None => Tensor::view(matrix.name(), matrix.clone(), None)?.matrix(),
@@ -227,11 +250,15 @@ impl<'a> BlockRunner<'a> {
             Start::Tokens(tokens) => tokens.to_vec(),
             Start::Activations(..) => self.tokens.iter().copied().cycle().take(start.token_count()).collect(),
         };
+        let shared_kv = self.shared_kv.borrow();
         for (index, window) in tokens.chunks(self.window).enumerate() {
-            // A part that only embeds n-grams reads no activations.
-            if let Start::Activations(activations, width) = start
-                && let Some(input) = part.named_input(CUT_INPUT)
-            {
+            // A part that only embeds n-grams has no input.
+            for (name, input) in part.named_inputs() {
+                let activations = match start {
+                    Start::Activations(activations, _) if name == CUT_INPUT => activations,
+                    _ => &shared_kv[name],
+                };
+                let width = part.shape(input).width;
                 executor.write(input, &activations[index * self.window * width..][..window.len() * width])?;
             }
             // Every window starts at position 0, with the same pages and the same slot, and outputs all its rows.

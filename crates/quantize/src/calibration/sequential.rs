@@ -31,7 +31,7 @@ pub fn encode_in_running_order(
 
     for block in runner.layer_blocks() {
         let encoded = encode_block(runner, block, &hidden, pending, output)?;
-        hidden.original = runner.run(block, &hidden.original, NO_OVERRIDES)?;
+        hidden.original = runner.advance(block, &hidden.original)?;
         hidden.quantised = runner.run(block, &hidden.quantised, &encoded)?;
     }
     encode_block(runner, runner.head_block(), &hidden, pending, output)?;
