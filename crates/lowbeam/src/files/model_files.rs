@@ -47,7 +47,7 @@ impl ModelFiles {
             Located::Ollama(model) => {
                 let path = model.weights.clone();
                 let mut checkpoint = Checkpoint::open(&path).or_kind(ErrorKind::Model)?;
-                let modelfile = Modelfile::apply(*model, &mut checkpoint.text)?;
+                let modelfile = Modelfile::apply(*model, &mut checkpoint)?;
                 Ok(Self { checkpoint, path, modelfile })
             }
         }

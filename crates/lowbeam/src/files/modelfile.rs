@@ -31,15 +31,16 @@ pub(crate) struct Modelfile {
 }
 
 impl Modelfile {
-    /// Gives the GGUF's `text` the Modelfile's sampling settings, a chat template if it has none, and notes on what is
-    /// not applied. Returns the rest.
-    pub fn apply(model: OllamaModel, text: &mut TextAssets) -> Result<Self> {
+    /// Gives the GGUF the Modelfile's sampling settings, a chat template if it has none, and notes on what is not
+    /// applied. Returns the rest.
+    pub fn apply(model: OllamaModel, checkpoint: &mut Checkpoint) -> Result<Self> {
+        let text = &mut checkpoint.text;
         if model.adapters.len() > 1 {
             return Err(invalid("has several adapters, and lowbeam applies one at a time"));
         }
         let mut unapplied = Vec::new();
         if text.chat_template.is_none() {
-            use_family_template(&model, text);
+            use_family_template(&model, &checkpoint.config, text);
         } else if model.go_template.is_some() || model.renderer.is_some() {
             unapplied.push("Ollama's template, as the GGUF has its own".to_owned());
         }
@@ -96,9 +97,9 @@ impl Modelfile {
 }
 
 /// As in Ollama, a renderer comes before a Go template. A base model has neither, or one that is just the prompt.
-fn use_family_template(model: &OllamaModel, text: &mut TextAssets) {
+fn use_family_template(model: &OllamaModel, metadata: &Value, text: &mut TextAssets) {
     let template = match (&model.renderer, model.go_template.as_deref().map(str::trim)) {
-        (Some(renderer), _) => FamilyTemplate::of_ollama_renderer(renderer),
+        (Some(renderer), _) => FamilyTemplate::of_ollama_renderer(renderer, metadata),
         (None, None | Some("" | "{{ .Prompt }}")) => return,
         (None, Some(go_template)) => FamilyTemplate::of_go_template(go_template),
     };

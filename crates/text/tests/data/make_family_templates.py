@@ -17,7 +17,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 Json = dict[str, Any]
 
-PARAMETERS = {
+PARAMETERS: Json = {
     "type": "object",
     "properties": {
         "port": {"type": "string", "description": "Its name. ", "enum": ["Åbo", "Kiel"]},
@@ -29,10 +29,34 @@ TOOLS = [
     {"type": "function", "function": {"name": "tide", "description": "The <high> tide.", "parameters": PARAMETERS}},
     {"type": "function", "function": {"name": "clock", "parameters": {"type": "object", "properties": {}}}},
 ]
+# Gemma 4 and gpt-oss translate a schema to a notation of their own, so these have a field of every kind.
+PLACE = {"type": "object", "properties": {"x": {"type": "number"}, "Name": {"type": "string"}}, "required": ["x"]}
+FIELDS = {
+    "unit": {"type": "string", "enum": ["m", "ft"], "default": "m"},
+    "note": {"type": "string", "nullable": True, "default": ""},
+    "exact": {"type": "boolean", "default": False},
+    "hours": {"type": "array", "items": {"type": "integer", "minimum": 0}, "description": "From midnight."},
+    "tags": {"type": "array", "items": {"type": ["string", "null"]}, "nullable": True},
+    "route": {"type": "array", "items": PLACE},
+    "rest": {"type": "array"},
+    "place": PLACE,
+    "extra": {"type": "object", "additionalProperties": False},
+    "depth": {"oneOf": [{"type": "number", "description": "Metres.", "default": 1}, PLACE], "default": "low"},
+}
+SCHEMA = {**PARAMETERS, "properties": PARAMETERS["properties"] | FIELDS}
+DETAILED_TOOLS = [
+    {"type": "function", "function": {"name": "tide", "description": "The tide.", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "clock", "description": "The time."}},
+]
 
 
 def say(role: str, content: str, **fields: Any) -> Json:
     return {"role": role, "content": content, **fields}
+
+
+def thinking(text: str) -> Json:
+    """gpt-oss has a name of its own for the reasoning."""
+    return {"reasoning_content": text, "thinking": text}
 
 
 def call(name: str, **arguments: Any) -> Json:
@@ -59,8 +83,8 @@ CONVERSATIONS: dict[str, Json] = {
     },
     "reasoning": {
         "messages": [
-            *[QUESTION, say("assistant", "At noon.", reasoning_content="Hm.\n"), say("user", "And then?")],
-            *[say("assistant", "", reasoning_content="\nLook it up.", tool_calls=[TIDE]), RESULT],
+            *[QUESTION, say("assistant", "At noon.", **thinking("Hm.\n")), say("user", "And then?")],
+            *[say("assistant", "", **thinking("\nLook it up."), tool_calls=[TIDE]), RESULT],
         ],
         "tools": TOOLS,
     },
@@ -68,9 +92,16 @@ CONVERSATIONS: dict[str, Json] = {
     "reasoning off": {"messages": [SYSTEM, QUESTION], "enable_thinking": False},
     "reasoning low": {"messages": [SYSTEM, QUESTION], "reasoning_effort": "low"},
 }
+WITH_TOOLS = [name for name, conversation in CONVERSATIONS.items() if "tools" in conversation]
+DETAILED = {
+    f"{name} detailed": {**CONVERSATIONS[name], "tools": DETAILED_TOOLS, "enable_thinking": True} for name in WITH_TOOLS
+}
+WITH_OWN_NOTATION = ["Gemma 4", "Gemma 4 E2B and E4B", "gpt-oss"]
 # Qwen2.5's real template has a default system prompt, which Ollama keeps in the Modelfile. Qwen3.8's leaves reasoning
-# in the content, and so shows it twice. QwQ's is the nearest to that of Qwen3 Thinking.
+# in the content, and so shows it twice. QwQ's is the nearest to that of Qwen3 Thinking. That of gpt-oss fails on a
+# tool with no description.
 LEFT_OUT = {
+    "gpt-oss": WITH_TOOLS,
     "Qwen2.5": ["plain", "turns", "tools", "reasoning", "reasoning inline"],
     "Qwen3.8": ["reasoning inline"],
     "Qwen3 Thinking": ["answered", "tools", "reasoning", "reasoning off"],
@@ -89,9 +120,15 @@ def real_templates(llama_cpp: Path, ollama: Path) -> dict[str, str]:
     def published(name: str) -> str:
         return (llama_cpp / f"models/templates/{name}.jinja").read_text()
 
+    def rendered(name: str) -> str:
+        return (ollama / "model/renderers/testdata" / name).read_text()
+
     return {
         "ChatML": indexed("chatml", "{% for message in messages %}{{'<|im_start|>'"),
         "Gemma 3": indexed("gemma3-instruct"),
+        "Gemma 4": rendered("gemma4_31b_chat_template.jinja2"),
+        "Gemma 4 E2B and E4B": rendered("gemma4_e2b_chat_template.jinja2"),
+        "gpt-oss": published("openai-gpt-oss-120b").replace('strftime_now("%Y-%m-%d")', "date_string"),
         "Llama 2": indexed("llama2-chat"),
         "Llama 3": indexed("llama3-instruct"),
         "Llama 3.1": published("meta-llama-Llama-3.1-8B-Instruct"),
@@ -102,13 +139,13 @@ def real_templates(llama_cpp: Path, ollama: Path) -> dict[str, str]:
         "Qwen3 Thinking": published("Qwen-QwQ-32B"),
         "Qwen3-Coder": published("Qwen3-Coder"),
         "Qwen3.5": published("Qwen3.5-4B"),
-        "Qwen3.8": (ollama / "model/renderers/testdata/qwen38_chat_template.jinja").read_text(),
+        "Qwen3.8": rendered("qwen38_chat_template.jinja"),
     }
 
 
-def prompt_hash(template: str, conversation: Json) -> str | None:
+def prompt_hash(template: str, conversation: Json, reasons_by_default: bool) -> str | None:
     """There is none if the template refuses the conversation."""
-    arguments = {"add_generation_prompt": True, "enable_thinking": True, **VARIABLES, **conversation}
+    arguments = {"add_generation_prompt": True, "enable_thinking": reasons_by_default, **VARIABLES, **conversation}
     try:
         prompts, _ = render_jinja_template([arguments.pop("messages")], chat_template=template, **arguments)
     except jinja2.TemplateError:
@@ -120,10 +157,10 @@ def main() -> None:
     hashes: dict[str, dict[str, str | None]] = {}
     for family, template in real_templates(Path(sys.argv[1]), Path(sys.argv[2])).items():
         hashes[family] = {}
-        for name, conversation in CONVERSATIONS.items():
+        for name, conversation in (CONVERSATIONS | (DETAILED if family in WITH_OWN_NOTATION else {})).items():
             if name not in LEFT_OUT.get(family, []) and not (family in WITHOUT_TOOLS and "tools" in conversation):
-                hashes[family][name] = prompt_hash(template, conversation)
-    record = {"conversations": CONVERSATIONS, "variables": VARIABLES, "hashes": hashes}
+                hashes[family][name] = prompt_hash(template, conversation, not family.startswith("Gemma 4"))
+    record = {"conversations": CONVERSATIONS | DETAILED, "variables": VARIABLES, "hashes": hashes}
     text = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
     Path(__file__).with_name("family_templates.json").write_text(text + "\n", encoding="utf-8")
 

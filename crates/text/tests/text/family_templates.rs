@@ -13,7 +13,8 @@ static RECORD: LazyLock<Value> =
     LazyLock::new(|| serde_json::from_str(include_str!("../data/family_templates.json")).unwrap());
 
 /// A family, and the least of a Go template that marks it.
-const GO_TEMPLATES: [(&str, &str); 10] = [
+const GO_TEMPLATES: [(&str, &str); 11] = [
+    ("gpt-oss", "<|start|>assistant<|channel|>final<|message|>{{ .Content }}<|end|>"),
     ("ChatML", "<|im_start|>user\n{{ .Prompt }}<|im_end|>\n<|im_start|>assistant\n"),
     ("Qwen2.5", "<|im_start|>assistant\n{{ if .ToolCalls }}<tool_call>"),
     ("Qwen3", "<tool_call> <|im_start|>assistant\n{{ if not $.Think -}}\n<think>\n\n</think>"),
@@ -33,8 +34,9 @@ fn all_templates() -> Vec<FamilyTemplate> {
         assert_eq!(template.family, family);
         templates.push(template);
     }
-    templates
-        .extend(["qwen3-coder", "qwen3.5", "qwen3.8"].map(|name| FamilyTemplate::of_ollama_renderer(name).unwrap()));
+    for renderer in ["qwen3-coder", "qwen3.5", "qwen3.8", "gemma4-small", "gemma4-large"] {
+        templates.push(FamilyTemplate::of_ollama_renderer(renderer, &Value::Null).unwrap());
+    }
     templates
 }
 
@@ -81,7 +83,15 @@ fn an_unknown_template_gets_no_guess() {
     for go_template in ["{{ .Prompt }}", "### Instruction:\n{{ .Prompt }}", "<|im_start|>user<|im_sep|>"] {
         assert!(FamilyTemplate::of_go_template(go_template).is_none(), "{go_template}");
     }
-    assert!(FamilyTemplate::of_ollama_renderer("gemma4").is_none());
+    assert!(FamilyTemplate::of_ollama_renderer("cogito", &Value::Null).is_none());
+}
+
+#[test]
+fn the_renderer_for_any_gemma_4_goes_by_the_models_size() {
+    for (per_layer_width, family) in [(256, "Gemma 4 E2B and E4B"), (0, "Gemma 4")] {
+        let metadata = json!({"gemma4.embedding_length_per_layer_input": per_layer_width});
+        assert_eq!(FamilyTemplate::of_ollama_renderer("gemma4", &metadata).unwrap().family, family);
+    }
 }
 
 #[test]
@@ -98,7 +108,8 @@ fn tools_are_offered_in_the_familys_own_syntax_and_users_text_stays_text() {
             compiled.converse(&tokenizer, &messages, &tools, &options).unwrap().0
         };
         let prompt = converse("Hi");
-        let has_own_syntax = template.family.starts_with("Qwen") || template.family == "Llama 3.1";
+        let has_own_syntax =
+            ["Qwen", "Llama 3.1", "Gemma 4", "gpt-oss"].iter().any(|start| template.family.starts_with(start));
         assert_eq!(!prompt.text.contains("You can call these functions"), has_own_syntax, "{}", template.family);
         assert!(prompt.text.contains("Be brief."));
 

@@ -5,8 +5,9 @@
 //! one; the words in them are those that the models were trained on.
 
 use lowbeam_format::TextAssets;
+use serde_json::Value as Json;
 
-/// Joins the files of a template. Those of the Qwens define macros for the last one to call.
+/// Joins the files of a template. The earlier ones define macros and settings for the last.
 macro_rules! parts {
     ($($name:literal),+) => {
         concat!(include_str!("content.jinja"), $(include_str!(concat!($name, ".jinja"))),+)
@@ -15,6 +16,9 @@ macro_rules! parts {
 
 const CHATML: FamilyTemplate = FamilyTemplate::new("ChatML", parts!("chatml"));
 const GEMMA3: FamilyTemplate = FamilyTemplate::new("Gemma 3", parts!("gemma3"));
+const GEMMA4_SMALL: FamilyTemplate = FamilyTemplate::new("Gemma 4 E2B and E4B", parts!("gemma4_tools", "gemma4"));
+const GEMMA4_LARGE: FamilyTemplate = FamilyTemplate::new("Gemma 4", parts!("gemma4_large", "gemma4_tools", "gemma4"));
+const GPT_OSS: FamilyTemplate = FamilyTemplate::new("gpt-oss", parts!("gpt_oss"));
 const LLAMA2: FamilyTemplate = FamilyTemplate::new("Llama 2", parts!("llama2"));
 const LLAMA3: FamilyTemplate = FamilyTemplate::new("Llama 3", parts!("llama3"));
 const LLAMA3_1: FamilyTemplate = FamilyTemplate::new("Llama 3.1", parts!("llama3_1"));
@@ -37,6 +41,7 @@ const QWEN4: FamilyTemplate = FamilyTemplate::new("Qwen4", parts!("qwen_reasonin
 
 /// The texts that a Go template of each family holds. The first family whose texts are all there is the one.
 const SIGNS: &[(&[&str], FamilyTemplate)] = &[
+    (&["<|start|>", "<|channel|>"], GPT_OSS),
     (&["<|im_start|>assistant\n<think>\n{{"], QWEN3_THINKING),
     (&["<|im_start|>", "<think>"], QWEN3),
     (&["<|im_start|>", "<tool_call>"], QWEN2_5),
@@ -70,9 +75,14 @@ impl FamilyTemplate {
         (matches!(family, "qwen4" | "qwen4_moe") && !has_own).then_some(QWEN4)
     }
 
-    /// The template that one of Ollama's renderers stands for.
-    pub fn of_ollama_renderer(name: &str) -> Option<Self> {
+    /// The template that one of Ollama's renderers stands for, in a GGUF with this `metadata`.
+    pub fn of_ollama_renderer(name: &str, metadata: &Json) -> Option<Self> {
+        // Ollama's first renderer for Gemma 4 is for every size. Only the small models have per-layer embeddings.
+        let is_small_gemma = metadata["gemma4.embedding_length_per_layer_input"].as_u64().is_some_and(|len| len > 0);
         match name {
+            "gemma4" if is_small_gemma => Some(GEMMA4_SMALL),
+            "gemma4-small" => Some(GEMMA4_SMALL),
+            "gemma4" | "gemma4-large" => Some(GEMMA4_LARGE),
             "qwen3-coder" => Some(QWEN3_CODER),
             "qwen3.5" => Some(QWEN3_5),
             "qwen3.8" => Some(QWEN3_8),
