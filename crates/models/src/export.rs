@@ -110,7 +110,8 @@ fn with_source_config(
     match checkpoint.format {
         Format::HuggingFace => arch[SOURCE_CONFIG_KEY] = json!({HF_CONFIG: config}),
         Format::Gguf => {
-            let prefix = format!("{}.", source.origin.family.gguf_name);
+            // Ollama's name for the architecture may not be the family's.
+            let prefix = format!("{}.", config["general.architecture"].as_str().unwrap_or_default());
             let mut metadata = config.as_object().cloned().unwrap_or_default();
             metadata.retain(|key, _| key == "general.architecture" || key.starts_with(&prefix));
             arch[SOURCE_CONFIG_KEY] = json!({GGUF_METADATA: metadata});

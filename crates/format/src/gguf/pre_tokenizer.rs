@@ -20,9 +20,13 @@ pub(super) fn name_if_unnamed(vocabulary: &mut GgufVocabulary, architecture: &st
     let (llama3_id, llama3_text) = LLAMA3_TOKEN;
     let name = match architecture {
         _ if vocabulary.tokens.get(llama3_id).is_some_and(|token| token == llama3_text) => "llama-bpe",
-        "qwen2" | "qwen3" | "qwen3moe" | "qwen3next" | "qwen2vl" | "qwen3vl" | "qwen3vlmoe" => "qwen2",
+        "qwen2" | "qwen3" | "qwen3moe" | "qwen3next" | "qwen2vl" | "qwen25vl" | "qwen3vl" | "qwen3vlmoe" => "qwen2",
         "qwen35" | "qwen35moe" => "qwen35",
         "gpt2" => "gpt-2",
+        "gpt-oss" | "gptoss" => "gpt-4o",
+        "glm4moelite" => "glm4",
+        "lfm2" | "lfm2moe" => "lfm2",
+        "mistral3" | "nemotron_h" | "nemotron_h_moe" | "nemotron_h_omni" => "tekken",
         _ => return vocabulary.pre.as_deref().is_some_and(|name| name == DEFAULT).then(|| DEFAULT_NOTE.into()),
     };
     vocabulary.pre = Some(name.into());
@@ -42,6 +46,8 @@ mod tests {
             (Some("smaug-bpe"), "llama", llama3_tokens, Some("smaug-bpe")),
             (Some("default"), "qwen3", Vec::new(), Some("qwen2")),
             (Some(""), "qwen35", Vec::new(), Some("qwen35")),
+            (Some("default"), "gptoss", Vec::new(), Some("gpt-4o")),
+            (Some("default"), "nemotron_h_moe", Vec::new(), Some("tekken")),
             (Some("default"), "llama", Vec::new(), Some("default")),
             (None, "llama", Vec::new(), None),
         ] {

@@ -20,13 +20,14 @@ const Q_B_PROJ: Name = Name::new("{layer}.self_attn.q_b_proj.weight", "{layer}.a
 const KV_A_PROJ: Name = Name::new("{layer}.self_attn.kv_a_proj_with_mqa.weight", "{layer}.attn_kv_a_mqa.weight");
 const KV_A_NORM: Name = Name::new("{layer}.self_attn.kv_a_layernorm.weight", "{layer}.attn_kv_a_norm.weight");
 const KV_B_PROJ: Name = Name::new("{layer}.self_attn.kv_b_proj.weight", "{layer}.attn_kv_b.weight");
+// GGUF and MLX store that matrix's two halves apart, each with all heads.
 const K_B_PROJS: ExpertNames = ExpertNames {
     single: Name::new("{layer}.self_attn.k_b_proj.{expert}.weight", "{layer}.attn_k_b.weight"),
-    packed: &[Name::gguf_only("{layer}.attn_k_b.weight")],
+    packed: &[Name::new("{layer}.self_attn.embed_q.weight", "{layer}.attn_k_b.weight")],
 };
 const V_B_PROJS: ExpertNames = ExpertNames {
     single: Name::new("{layer}.self_attn.v_b_proj.{expert}.weight", "{layer}.attn_v_b.weight"),
-    packed: &[Name::gguf_only("{layer}.attn_v_b.weight")],
+    packed: &[Name::new("{layer}.self_attn.unembed_out.weight", "{layer}.attn_v_b.weight")],
 };
 
 /// transformers gives the norms of both latents this epsilon, whatever the config's is.

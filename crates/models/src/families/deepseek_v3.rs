@@ -135,10 +135,22 @@ fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architect
         weights.any_layer_has(layers, ROUTER_BIAS) || !weights.any_layer_has(layers, ROUTER),
         "its router has no tensor exp_probs_b, so it is DeepSeek V2 or a relative: lowbeam runs only V3's router"
     );
-    let mut moe = gguf::sigmoid_moe(config, false)?;
+    let mut moe = gguf::sigmoid_moe(&with_groups_of_v3(config)?, false)?;
     moe.shared_expert = gguf::shared_experts(config)?;
     let sparse_layers = LayerSet::From(config.count("leading_dense_block_count", MAX_LAYERS)?);
     Ok(Box::new(DeepseekV3 { config: decoder, attention, moe, sparse_layers }))
+}
+
+/// Older files and Ollama's do not record the router's groups. Those of DeepSeek V3 and R1 are known by its size.
+fn with_groups_of_v3(config: &Config) -> Result<Config> {
+    const LAYERS: usize = 61;
+    const EXPERTS: usize = 256;
+    let is_v3 = gguf::mtp_blocks(config)?.start == LAYERS && config.count("expert_count", MAX_EXPERTS)? == EXPERTS;
+    Ok(config.with_defaults(if is_v3 {
+        json!({"expert_group_count": 8, "expert_group_used_count": 4})
+    } else {
+        json!({})
+    }))
 }
 
 /// The scale of the scores. With YaRN it has the square of a magnitude, which so reaches all numbers of a head.

@@ -23,7 +23,15 @@ pub const GEMMA4: Family = Family {
     name: "gemma4",
     class: "Gemma4",
     gguf_name: "gemma4",
-    hf_layout: Layout { synonyms: &[(".router.proj.", ".mlp.gate."), (".experts.", ".mlp.experts.")], ..Layout::HF },
+    hf_layout: Layout {
+        synonyms: &[
+            (".router.proj.", ".mlp.gate."),
+            // This one is MLX's.
+            (".experts.switch_glu.", ".mlp.switch_mlp."),
+            (".experts.", ".mlp.experts."),
+        ],
+        ..Layout::HF
+    },
     gguf_layout: Layout::GGUF,
     from_hf,
     from_gguf,

@@ -9,7 +9,16 @@ pub const GPT_OSS: Family = Family {
     name: "gpt_oss",
     class: "GptOss",
     gguf_name: "gpt-oss",
-    hf_layout: Layout { synonyms: &[(".mlp.router.", ".mlp.gate.")], ..Layout::HF },
+    hf_layout: Layout {
+        synonyms: &[
+            (".mlp.router.", ".mlp.gate."),
+            // MLX stacks each side of the experts, as it does for other families under this name.
+            (".experts.gate_proj.", ".switch_mlp.gate_proj."),
+            (".experts.up_proj.", ".switch_mlp.up_proj."),
+            (".experts.down_proj.", ".switch_mlp.down_proj."),
+        ],
+        ..Layout::HF
+    },
     gguf_layout: Layout {
         renames: &[(LayerNorms::PRE_NORM.before_ffn, "{layer}.post_attention_norm.weight")],
         ..Layout::GGUF

@@ -10,6 +10,10 @@ pub const GRANITE4: Family = Family {
     gguf_name: "granitehybrid",
     hf_layout: Layout {
         synonyms: &[
+            // These three are MLX's, in a model with no experts.
+            (".mlp.gate_proj.", ".shared_mlp.gate_proj."),
+            (".mlp.up_proj.", ".shared_mlp.up_proj."),
+            (".mlp.down_proj.", ".shared_mlp.output_linear."),
             (".block_sparse_moe.input_linear.weight", ".mlp.experts.gate_up_proj"),
             (".block_sparse_moe.output_linear.weight", ".mlp.experts.down_proj"),
             (".router.layer.", ".router."),
@@ -30,7 +34,7 @@ pub const GRANITE4: Family = Family {
     ..GRANITE
 };
 
-/// The dense network of a model with no experts. Only converted files store its gate and its up apart.
+/// The dense network of a model with no experts. Only converted files and MLX's store its gate and its up apart.
 const MLP: MlpArgs = MlpArgs {
     gate: Some(Name::new("{layer}.shared_mlp.gate_proj.weight", "{layer}.ffn_gate.weight")),
     up: Name::new("{layer}.shared_mlp.up_proj.weight", "{layer}.ffn_up.weight"),

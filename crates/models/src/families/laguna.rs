@@ -15,6 +15,9 @@ pub const LAGUNA: Family = Family {
             (".shared_experts.", ".shared_expert."),
             (".experts.e_score_correction_bias", ".expert_bias"),
             (".gate.e_score_correction_bias", ".expert_bias"),
+            // These two are MLX's.
+            (".gate.proj.", ".gate."),
+            (".switch_mlp.gate_up_proj.weight", ".experts.gate_up_proj"),
         ],
         ..Layout::HF
     },

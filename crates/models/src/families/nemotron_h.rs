@@ -6,7 +6,7 @@ use super::llama::GGUF_LAYOUT;
 use super::prelude::*;
 use crate::blocks::layer::residual;
 use crate::blocks::moe::{self, DOWN_EXPERTS, SHARED_DOWN_PROJ, SHARED_UP_PROJ, UP_EXPERTS};
-use crate::weights::MatrixSpec;
+use crate::weights::{Layer, MatrixSpec, TensorKey};
 
 pub const NEMOTRON_H: Family = Family {
     name: "nemotron_h",
@@ -28,6 +28,9 @@ pub const NEMOTRON_H: Family = Family {
             (".mixer.gate.", ".mlp.gate."),
             (".mixer.experts.", ".mlp.experts."),
             (".mixer.shared_experts.", ".mlp.shared_expert."),
+            // These two are MLX's.
+            (".mixer.switch_mlp.fc1.", ".mlp.switch_mlp.up_proj."),
+            (".mixer.switch_mlp.fc2.", ".mlp.switch_mlp.down_proj."),
             (".mixer.fc", ".mlp.fc"),
             (".mixer.", ".mamba."),
         ],
@@ -168,7 +171,9 @@ fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architect
     if config.count("expert_count", MAX_EXPERTS)? > 0 {
         // However many shared experts the file counts, they are one network.
         config.count("expert_shared_count", MAX_EXPERTS)?;
-        let latent_width = Some(config.count("moe_latent_size", MAX_WIDTH)?).filter(|&width| width > 0);
+        // Ollama's files lack this key.
+        let stated_width = Some(config.count("moe_latent_size", MAX_WIDTH)?).filter(|&width| width > 0);
+        let latent_width = stated_width.or_else(|| stored_latent_width(weights, decoder.dimensions.layers));
         moe = Some(LatentMoe { args: gguf::sigmoid_moe(config, false)?, shared_width: None, latent_width });
     }
     let widths = gguf::sizes_by_layer(config, "feed_forward_length", gguf::mtp_blocks(config)?.end, 0..=MAX_WIDTH)?;
@@ -181,6 +186,11 @@ fn from_gguf(config: &Config, weights: &mut Weights) -> Result<Box<dyn Architect
     let blocks = (0..decoder.dimensions.layers).map(block_of).collect();
     let mamba = gguf::mamba2(config, weights, &decoder)?;
     Ok(Box::new(NemotronH { config: decoder, blocks, mamba, moe }))
+}
+
+fn stored_latent_width(weights: &Weights, layers: usize) -> Option<usize> {
+    let shape = (0..layers).find_map(|layer| weights.shape(TensorKey::new(TO_LATENT_PROJ, Layer::Model(layer))))?;
+    shape.first().copied().filter(|width| (1..=MAX_WIDTH).contains(width))
 }
 
 impl LatentMoe {

@@ -19,11 +19,12 @@ pub const QWEN4_EXP: Family = Family {
     name: "qwen4_exp",
     class: "Qwen4Exp",
     gguf_name: "qwen4exp",
+    // mlx-vlm has its own name for the shards of the n-gram table.
+    hf_layout: Layout { synonyms: &[(".shards.", ".shard_")], ..QWEN3_5.hf_layout },
     gguf_layout: Layout::GGUF,
     from_hf: moe_from_hf,
     from_gguf,
     tiny_config: |hidden| tiny_config(hidden, json!({"ple_layer_ids": [1], "output_gate_type": "sigmoid"})),
-    ..QWEN3_5
 };
 
 pub const QWEN4_MOE: Family = Family {

@@ -1,6 +1,6 @@
 //! Identifies a GGUF file.
 
-use super::{Description, Identified, MTP_TABLES, VISION_TOWER, hadamard, ollama};
+use super::{AUDIO_TOWER, Description, Identified, MTP_TABLES, VISION_TOWER, hadamard, hf, ollama};
 use crate::config::Config;
 use crate::family::{Architecture, Family};
 use crate::formats::gguf::mtp_blocks;
@@ -19,13 +19,16 @@ const HARMLESS_KEYS: &[&str] = &[
     "rope.dimension_sections",
     "rope.scaling.finetuned",
     "vision.",
+    "audio.",
     "mm.",
 ];
 
 pub(super) fn identify(metadata: &Config, stored: &mut Stored) -> Result<Identified> {
     let (family, config) = family_and_config(metadata)?;
     hadamard::apply_to_gguf(metadata, &config, stored)?;
-    stored.skip(VISION_TOWER, |name| name.starts_with("v.") || name.starts_with("mm."));
+    stored.skip(AUDIO_TOWER, |name| name.starts_with("a.") || name.starts_with("mm.a."));
+    // Ollama leaves some of a tower's tensors the names that they have in transformers.
+    stored.skip(VISION_TOWER, |name| name.starts_with("v.") || name.starts_with("mm.") || hf::is_for_images(name));
     stored.skip(MTP_TABLES, |name| name.contains(".nextn.embed_tokens.") || name.contains(".nextn.shared_head_head."));
     ollama::translate_tensors(metadata, stored)?;
     let mtp_prefixes = mtp_blocks(&config)?.map(|block| format!("blk.{block}.")).collect();
@@ -37,7 +40,7 @@ pub fn family_and_config(metadata: &Config) -> Result<(&'static Family, Config)>
     metadata.expect("general.type", "model")?;
     metadata.expect("general.quantization_version", 2)?;
     let architecture = metadata.text("general.architecture")?;
-    let family = families::of_gguf_metadata(metadata, architecture)?;
+    let family = families::of_gguf_metadata(metadata, ollama::usual_architecture(architecture))?;
     let config = ollama::translate_keys(architecture, metadata.under(&format!("{architecture}.")))?;
     config.expect("attention.causal", true)?;
     if let Some(data_layout) = config.optional_text("tensor_data_layout")?

@@ -1,6 +1,6 @@
 //! Identifies a Hugging Face checkpoint.
 
-use super::{Description, Identified, MTP_TABLES, VISION_TOWER};
+use super::{AUDIO_TOWER, Description, Identified, MTP_TABLES, VISION_TOWER};
 use crate::config::Config;
 use crate::family::{Architecture, Family};
 use crate::limits::MAX_LAYERS;
@@ -64,10 +64,7 @@ pub(super) fn identify(checkpoint: &Checkpoint, config: &Config, stored: &mut St
     let mut layout = family.hf_layout;
     stored.respell(layout.synonyms)?;
     if has_mlx_convolution(stored) {
-        // Nothing says to which of such a model's many kinds of norm MLX has added the 1.
-        let has_streams = stored.names().any(|name| name.contains(".hyper_connection_mixer."));
-        ensure!(!has_streams, "lowbeam does not read MLX's files of {}: use the original, or a GGUF", family.name);
-        layout.zero_centered_norms = false;
+        layout.zero_centered_norms = has_zero_centered_stream_norms(checkpoint)?;
     }
     rename_trailing_mtp_layers(&text_config, stored)?;
     let mtp_prefixes = vec!["model.mtp.".into()];
@@ -92,11 +89,8 @@ fn rename_trailing_mtp_layers(config: &Config, stored: &mut Stored) -> Result<()
 
 /// The model runs without its towers and its MTP head, so those may be quantised in any way.
 fn refuse_unreadable_matrices(checkpoint: &Checkpoint) -> Result<()> {
-    let is_needed = |name: &str| {
-        !is_in_tower(name, VISION_PREFIXES)
-            && !is_in_tower(name, AUDIO_PREFIXES)
-            && !name.starts_with(MTP_PREFIXES[0].0)
-    };
+    let is_needed =
+        |name: &str| !is_for_images(name) && !is_in_tower(name, AUDIO_PREFIXES) && !name.starts_with(MTP_PREFIXES[0].0);
     match checkpoint.refusals.iter().find(|(name, _)| is_needed(name)) {
         Some((_, refusal)) => Err(Error::new(refusal)),
         None => Ok(()),
@@ -166,8 +160,12 @@ pub fn read_architecture(family: &Family, text_config: &Config) -> Result<Box<dy
 
 /// Leaves out the tensors that are for images and sound.
 pub fn skip_towers(stored: &mut Stored) {
-    stored.skip(VISION_TOWER, |name| is_in_tower(name, VISION_PREFIXES));
-    stored.skip("the audio tower", |name| is_in_tower(name, AUDIO_PREFIXES));
+    stored.skip(VISION_TOWER, is_for_images);
+    stored.skip(AUDIO_TOWER, |name| is_in_tower(name, AUDIO_PREFIXES));
+}
+
+pub(super) fn is_for_images(name: &str) -> bool {
+    is_in_tower(name, VISION_PREFIXES)
 }
 
 fn is_in_tower(name: &str, prefixes: &[&str]) -> bool {
@@ -184,8 +182,30 @@ pub fn unwrap_names(stored: &mut Stored) -> Result<()> {
 }
 
 /// MLX keeps a model's config as it is, but rewrites some tensors. Where it moves a convolution's taps to the middle
-/// dimension, it also adds the 1 to the norm weights.
+/// dimension, it also adds the 1 to the norm weights of Qwen3.5 and Qwen3-Next.
 fn has_mlx_convolution(stored: &Stored) -> bool {
     let convolution = stored.names().find(|name| name.ends_with(".linear_attn.conv1d.weight"));
     matches!(convolution.and_then(|name| stored.shape(name)), Some(&[_, taps, 1]) if taps > 1)
+}
+
+/// MLX's files of Qwen4 have the same names and shapes whether or not their converter has added the 1 to the norm
+/// weights, so only the values can tell. Trained ones are near 0 on average. A model with one stream has had it added.
+fn has_zero_centered_stream_norms(checkpoint: &Checkpoint) -> Result<bool> {
+    const MAX_DISTANCE: f64 = 0.35;
+    let mut weights = Vec::new();
+    for (name, tensor) in &checkpoint.tensors {
+        if name.ends_with(".attn_hyper_connection.hc_norm.weight") {
+            weights.extend(tensor.to_f32()?);
+        }
+    }
+    if weights.is_empty() {
+        return Ok(false);
+    }
+    let mean = weights.iter().copied().map(f64::from).sum::<f64>() / weights.len() as f64;
+    ensure!(
+        mean.abs() < MAX_DISTANCE || (mean - 1.0).abs() < MAX_DISTANCE,
+        "the norm weights of this MLX file have a mean of {mean:.2}, which does not tell whether 1 has been added to \
+         them: use the original, or a GGUF"
+    );
+    Ok(mean < 0.5)
 }

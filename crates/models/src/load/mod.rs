@@ -21,6 +21,7 @@ use lowbeam_error::{Remedy, ensure};
 use lowbeam_format::{Checkpoint, Format};
 
 pub const VISION_TOWER: &str = "the vision tower";
+const AUDIO_TOWER: &str = "the audio tower";
 pub const MTP_HEAD: &str = "the multi-token prediction head";
 /// The head uses the model's own, as in vLLM.
 const MTP_TABLES: &str = "the multi-token prediction head's copies of the embedding and the LM head";

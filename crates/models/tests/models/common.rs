@@ -60,6 +60,12 @@ impl Fixture {
         Self { name: name.into(), checkpoint, expected: json(&results), _unpacked: unpacked }
     }
 
+    /// A file or a folder that another program made of the fixture `source`, with that fixture's results.
+    pub fn converted(path: &str, source: &str) -> Self {
+        let checkpoint = Checkpoint::open(&root().join(path)).unwrap_or_else(|error| panic!("{path}: {error}"));
+        Self { name: path.into(), checkpoint, ..Self::open(source) }
+    }
+
     pub fn set(mut self, patch: Value) -> Self {
         self.name = format!("{} with {patch}", self.name);
         merge(&mut self.checkpoint.config, patch);

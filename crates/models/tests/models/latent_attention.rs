@@ -1,7 +1,8 @@
 //! What is peculiar to DeepSeek V3 and GLM-4.7-Flash.
 
 use crate::common::Fixture;
-use lowbeam_codec::Codec;
+use lowbeam_codec::{Codec, Tensor};
+use lowbeam_plan::{ExpertGroups, Op};
 use serde_json::json;
 
 #[test]
@@ -30,4 +31,36 @@ fn a_gguf_of_deepseek_v2_is_refused() {
     let mut fixture = Fixture::open("gguf/glm4_moe_lite-bf16");
     fixture.checkpoint.tensors.retain(|name, _| !name.contains("exp_probs_b"));
     fixture.assert_refused(&["DeepSeek V2"]);
+}
+
+#[test]
+fn a_gguf_of_the_size_of_v3_that_records_no_groups_has_those_of_v3() {
+    const LAYERS: usize = 61;
+    const COPIES_OF_EXPERTS: usize = 32;
+    let groups_with = |dense_layers: usize| {
+        let mut fixture = Fixture::open("gguf/deepseek_v3-bf16")
+            .unset(&["deepseek2.expert_group_count", "deepseek2.expert_group_used_count"])
+            .set(json!({
+                "deepseek2.block_count": dense_layers + 1, "deepseek2.leading_dense_block_count": dense_layers,
+                "deepseek2.expert_count": 256,
+            }));
+        let tensors = &mut fixture.checkpoint.tensors;
+        for (name, mut tensor) in std::mem::take(tensors) {
+            if ["_exps.", "ffn_gate_inp.", "exp_probs_b."].iter().any(|part| name.contains(part)) {
+                let mut shape = tensor.shape().to_vec();
+                shape[0] *= COPIES_OF_EXPERTS;
+                tensor = Tensor::from_f32(&name, shape, &tensor.to_f32().unwrap().repeat(COPIES_OF_EXPERTS));
+            }
+            match name.strip_prefix("blk.0.") {
+                Some(part) => {
+                    tensors.extend((0..dense_layers).map(|layer| (format!("blk.{layer}.{part}"), tensor.clone())))
+                }
+                None => tensors.extend([(name.replace("blk.1.", &format!("blk.{dense_layers}.")), tensor)]),
+            }
+        }
+        let groups_of = |op: &Op| if let Op::Route { route, .. } = op { route.groups } else { None };
+        fixture.model().plan.nodes().iter().find_map(|node| groups_of(&node.op))
+    };
+    assert_eq!(groups_with(LAYERS - 1), Some(ExpertGroups { count: 8, kept: 4 }));
+    assert_eq!(groups_with(1), None);
 }

@@ -10,6 +10,7 @@ mod gemma_and_gpt_oss;
 mod hadamard;
 mod headers;
 mod latent_attention;
+mod mlx;
 mod ollama;
 mod options;
 mod plans;

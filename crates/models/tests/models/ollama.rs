@@ -1,6 +1,6 @@
 //! Ollama's dialect of GGUF gives the results of the checkpoints that Ollama converted.
 
-use crate::common::{Fixture, assert_close, json, root};
+use crate::common::{Fixture, assert_close, json, list, root};
 use lowbeam_format::Checkpoint;
 use lowbeam_models::Lora;
 use serde_json::{Value, json};
@@ -9,10 +9,12 @@ use serde_json::{Value, json};
 fn converted(model_and_tag: &str, source: &str) -> Fixture {
     let manifest = json(&format!("ollama/manifests/registry.ollama.ai/library/{model_and_tag}"));
     let blob = manifest["layers"][0]["digest"].as_str().unwrap().replace(':', "-");
-    let mut fixture = Fixture::open(source);
-    fixture.name = format!("Ollama's {model_and_tag}");
-    fixture.checkpoint = Checkpoint::open(&root().join("ollama/blobs").join(blob)).unwrap();
-    fixture
+    Fixture::converted(&format!("ollama/blobs/{blob}"), source)
+}
+
+/// The same for a file that is in no store.
+fn in_dialect(source: &str) -> Fixture {
+    Fixture::converted(&format!("ollama_dialect/{source}.gguf"), &format!("hf/{source}"))
 }
 
 fn gemma3() -> Fixture {
@@ -39,6 +41,35 @@ fn they_convert_to_cmf() {
         // An export compares its plan with the source's.
         assert_eq!(lowbeam_models::export(&fixture.checkpoint).unwrap().model.layers, fixture.model().layers);
     }
+}
+
+#[test]
+fn so_do_those_of_the_other_families_that_ollama_spells_its_own_way() {
+    for file in list("ollama_dialect", ".gguf") {
+        let fixture = in_dialect(file.trim_start_matches("ollama_dialect/").trim_end_matches(".gguf"));
+        fixture.assert_results();
+        assert_eq!(lowbeam_models::export(&fixture.checkpoint).unwrap().model.layers, fixture.model().layers);
+        assert!(fixture.checkpoint.text.notes.is_empty(), "{file} has no known pre-tokenizer");
+    }
+    assert_eq!(in_dialect("gemma4").model().skipped, ["the audio tower (1 tensor)", "the vision tower (1 tensor)"]);
+}
+
+/// These are the differences that the source of Ollama's converters and of its `llama/compat` shows.
+#[test]
+fn so_do_the_files_of_other_versions() {
+    let yarn = ["type", "factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"];
+    let yarn = yarn.map(|key| format!("mistral3.rope.scaling.{key}"));
+    in_dialect("mistral3").unset(&yarn.each_ref().map(String::as_str)).assert_results();
+    in_dialect("gemma4").set(json!({"gemma4.audio.block_count": 12})).assert_results();
+
+    let expert_scales = |name: &str| name.replace("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale");
+    Fixture::open("gguf/gemma4_moe-bf16").rename(expert_scales).assert_results();
+    Fixture::open("gguf/lfm2-bf16").rename(|name| name.replace("token_embd_norm", "output_norm")).assert_results();
+
+    let mut omni = in_dialect("nemotron_h_latent");
+    let metadata = omni.checkpoint.config.to_string().replace("nemotron_h_moe", "nemotron_h_omni");
+    omni.checkpoint.config = serde_json::from_str(&metadata).unwrap();
+    omni.assert_results();
 }
 
 #[test]
@@ -83,6 +114,14 @@ fn what_would_be_misread_is_refused() {
     refused("qwen35moe.attention.head_count_kv", json!([0, 1, 2]));
     refused("qwen35moe.attention.head_count_kv", json!([0, 0, 0]));
     refused("qwen35moe.attention.head_count_kv", json!([0, 1]));
+    for (source, key, value) in [
+        ("qwen3_next", "qwen3next.ssm.v_head_reordered", json!(true)),
+        ("mistral3", "mistral3.rope.scaling.mscale", json!(0.7)),
+        ("laguna", "laguna.rope.swa.scaling.factor", json!(2)),
+        ("laguna", "laguna.attention.sink_enabled", json!(true)),
+    ] {
+        in_dialect(source).set(json!({key: value})).assert_refused(&[key]);
+    }
     Fixture::open("gguf/llama_yarn-bf16").unset(&["general.name"]).assert_refused(&["Ollama", "biases"]);
 }
 
