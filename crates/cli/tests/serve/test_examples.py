@@ -16,8 +16,9 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="the examples are for
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 COMMAND = re.compile(r"^(?:    )?((?:git diff \| |echo .* \| )?lowbeam (?!cluster).*|curl .*)$", re.MULTILINE)
-# These need a GPU, or minutes and gigabytes. Other tests run their like, and here only their options are checked.
-UNRUNNABLE = re.compile(r"cuda|wgpu|\bane\b|--shape|--time")
+# These need a GPU, a hub, or minutes and gigabytes. Other tests run their like, and here only their options are
+# checked.
+UNRUNNABLE = re.compile(r"cuda|wgpu|\bane\b|--shape|--time|owner/name|--config")
 # The fixture that stands in for each model that the examples name.
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "hf/qwen3",
@@ -52,7 +53,7 @@ def folder(tmp_path_factory):
     skill_options = ["--from", folder / "adapters/law", "-o", folder / "code.skill.cmf"]
     assert lowbeam("skill", "create", folder / "model.cmf", *skill_options).returncode == 0
     # A file's format is told by its content, so one file can stand in for all of these.
-    for name in ["base.cmf", "model.gguf", "big.gguf", "original.gguf"]:
+    for name in ["base.cmf", "model.gguf", "big.gguf", "original.gguf", "chat.gguf", "coder.gguf"]:
         shutil.copy(folder / "model.cmf", folder / name)
     gemma = folder / "ollama/manifests/registry.ollama.ai/library/gemma3"
     shutil.copy(gemma / "tiny", gemma / "4b")
@@ -79,6 +80,7 @@ def run(command, folder):
 @pytest.mark.parametrize("page", sorted(filter(commands, PAGES)))
 def test_commands(page, folder, server, monkeypatch):
     monkeypatch.chdir(folder)
+    monkeypatch.setitem(ENVIRONMENT, "HF_HUB_CACHE", str(folder / "hub"))
     monkeypatch.setitem(ENVIRONMENT, "OLLAMA_MODELS", str(folder / "ollama"))
     for command in commands(page):
         if UNRUNNABLE.search(command):
@@ -87,6 +89,7 @@ def test_commands(page, folder, server, monkeypatch):
             with Server(*shlex.split(command.replace("--port 8080", ""))[2:]) as example_server:
                 assert example_server.json("/health")["status"] == "ok"
         else:
+            command = command.replace("lowbeam ps", f"lowbeam ps --url {server.url}")
             command = command.replace("8080", str(server.port)).replace("localhost", "127.0.0.1")
             run(["sh", "-c", command.replace("git diff", "cat").replace("curl", "curl --fail")], folder)
 
