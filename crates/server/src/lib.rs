@@ -10,6 +10,7 @@
 //! 5. `protocol` writes those answers as one JSON body, or as server-sent events, and `http` sends them.
 //!
 //! `batch` takes the place of `http` for requests that come from a file, and [`relay`] helps a cluster's proxy.
+//! The folder `page` holds the chat page, for which `render` turns Markdown into HTML.
 
 mod batch;
 mod error;
@@ -20,6 +21,7 @@ mod pinned;
 mod protocol;
 mod registry;
 pub mod relay;
+mod render;
 mod served;
 mod server;
 mod sites;

@@ -65,7 +65,7 @@ def test_the_api_key(source, tmp_path):
         assert status(server, Authorization="Bearer secret") == status(server, **{"x-api-key": "secret"}) == 200
         for wrong in ("Bearer secre", "Bearer secret2", "Bearer other", "Bearer ", "secret", "Basic secret"):
             assert status(server, Authorization=wrong) == 401
-        paths = {"/health": 200, "/metrics": 200, "/": 200, "/app.js": 200, "/v1/models": 401, "/tokenize": 401}
+        paths = {"/health": 200, "/metrics": 200, "/": 200, "/page/app.js": 200, "/v1/models": 401, "/tokenize": 401}
         assert {path: server.request(path).status for path in paths} == paths
         if source == "flag":
             ask = {"model": "any", "messages": HELLO, "max_tokens": 1}
@@ -91,7 +91,7 @@ def test_it_warns_when_exposed():
 
 
 def test_the_page_has_a_strict_policy(tiny):
-    for path, kind in {"/": "text/html", "/app.js": "text/javascript", "/style.css": "text/css"}.items():
+    for path, kind in {"/": "text/html", "/page/app.js": "text/javascript", "/page/style.css": "text/css"}.items():
         response = tiny.request(path)
         assert response.getheader("content-type").startswith(kind)
         policy = response.getheader("content-security-policy")

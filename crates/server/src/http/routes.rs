@@ -5,7 +5,7 @@ use super::{
     exchange::{App, Exchange},
     guard::{self, Guard},
     inventory,
-    page::PAGE_FILES,
+    page::{self, PAGE_FILES},
     response::{error_response, json_response},
 };
 use crate::{
@@ -59,6 +59,7 @@ pub fn router(app: App, guard: Guard) -> Router {
         .route("/models/unload", post(inventory::unload_model))
         .route("/v1/skills", post(inventory::load_skill))
         .route("/v1/skills/{*name}", delete(inventory::unload_skill))
+        .route("/render", post(page::render_markdown))
         .route("/health", get(async || json_response(r#"{"status":"ok"}"#)))
         .route("/metrics", get(inventory::render_metrics))
         .fallback(unknown_path)

@@ -15,8 +15,8 @@ const MAX_ROUTE_CHARS: usize = 120;
 const MAX_REPORTED_FIELDS: usize = 1024;
 /// nginx's status for a client that has hung up.
 const STATUS_HUNG_UP: u16 = 499;
-/// These get no line when they succeed, since probes and scrapers would drown the rest.
-const QUIET_ROUTES: [&str; 2] = ["GET /health", "GET /metrics"];
+/// These get no line when they succeed, since probes, scrapers and the chat page would drown the rest.
+const QUIET_ROUTES: [&str; 3] = ["GET /health", "GET /metrics", "POST /render"];
 
 /// What is known of a request. Its line is written when the last clone is dropped, which for a stream is at its end.
 #[derive(Clone)]
@@ -103,7 +103,7 @@ impl Drop for LogEntry {
     fn drop(&mut self) {
         let Some(route) = &self.route else { return };
         let status = self.status.unwrap_or(STATUS_HUNG_UP);
-        if status == 200 && QUIET_ROUTES.contains(&route.as_str()) {
+        if status == 200 && (QUIET_ROUTES.contains(&route.as_str()) || route.starts_with("GET /page/")) {
             return;
         }
         let generation = self.generation.as_ref();
