@@ -121,7 +121,7 @@ impl Demands {
         let mut host_claim = Claim { pool: Pool::Host, bytes: 0, is_exclusive: false, free_bytes: host_cache_room(0) };
         for (index, demand) in self.devices.iter().enumerate() {
             let skill_bytes = if index == 0 { skill_bytes } else { 0 };
-            let bytes = demand.estimate(capacity).total_bytes().saturating_add(skill_bytes);
+            let bytes = demand.with_overhead(demand.estimate(capacity).total_bytes().saturating_add(skill_bytes));
             let is_exclusive = demand.is_too_small || !demand.has_room_for(capacity);
             let pool = Pool::Device(demand.member.name.clone());
             claims.push(Claim { pool, bytes, is_exclusive, free_bytes: demand.free_bytes() });
@@ -160,6 +160,12 @@ pub(super) fn pools_of(member: &Member) -> Vec<Pool> {
 impl Demand {
     fn free_bytes(&self) -> Option<usize> {
         [self.offered_bytes, self.host_free_bytes].into_iter().flatten().min()
+    }
+
+    /// Adds what the device's allocator loses on a model of so many bytes, which it takes off any cap of that size.
+    fn with_overhead(&self, bytes: usize) -> usize {
+        let usable_bytes = self.member.backend.free_memory(Some(bytes)).unwrap_or(bytes);
+        bytes.saturating_add(bytes.saturating_sub(usable_bytes))
     }
 
     /// The bytes that are left for the KV cache, if that is known.
