@@ -83,6 +83,7 @@ def test_a_file_gives_models_their_names_and_options(folder, encoding, newline):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("\n", "the file is empty"),
         ("port = ", "line 1 is not valid TOML"),
         ('\n[models.a]\nmodel = "C:\\Users\\me"', "line 3 is not valid TOML.*single quotes"),
         ("temprature = 1", "`temprature` is not an option; did you mean `temperature`"),

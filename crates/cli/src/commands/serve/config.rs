@@ -56,6 +56,8 @@ impl Config {
     }
 
     fn parse(text: &str, folder: &Path) -> Result<Self> {
+        // That would serve every download, and without any key that the file was to set.
+        ensure!(!text.trim().is_empty(), "the file is empty; give it options, or leave --config out");
         let mut table: Table = text.parse().map_err(|error| syntax_error(text, &error))?;
         let mut config = Self::default();
         match table.remove("models") {
