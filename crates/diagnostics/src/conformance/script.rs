@@ -71,8 +71,8 @@ pub const MEDIUM: Scripts = Scripts::new(
     &[[270, 10, 0], [1, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 0, 1]],
 );
 
-/// No ragged step of these has more than 8 rows.
-pub const FEW_ROWS: Scripts = Scripts::new([8, 2, 1], &[[6, 1, 1], [1, 1, 0], [1, 0, 0]], &[[6, 1, 0], [1, 1, 1]]);
+/// No ragged step of these has more than 8 rows, and no span of any step has a draft.
+pub const FEW_ROWS: Scripts = Scripts::new([8, 1, 1], &[[6, 1, 1], [1, 0, 0]], &[[6, 1, 0], [1, 1, 1]]);
 
 /// What a script gathers of one result: a row for each token, sequence after sequence.
 pub struct Output {
