@@ -4,7 +4,7 @@
 
 use crate::simd::{Floats, LANES, Simd};
 use lowbeam_plan::{Activation, ClampedSwiglu, Norm, NormKind, Rope};
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 /// The constants of GELU's approximation `x/2 · (1 + tanh(√(2/π) · (x + 0.044715 x³)))`.
 const SQRT_2_OVER_PI: f32 = 0.797_884_6;
@@ -41,6 +41,21 @@ fn logistic<S: Simd>(simd: S, numerator: S::F, rate: f32, x: S::F) -> S::F {
     numerator / (simd.splat(1.0) + exp2(simd, x * simd.splat(-rate * LOG2_E)))
 }
 
+/// The exact GELU, as `max(x, 0) − |x|/2 · erfc(|x| / √2)`. Its `erfc` is Abramowitz and Stegun's 7.1.26, to 1.5e-7.
+#[inline(always)]
+fn gelu_erf<S: Simd>(simd: S, x: S::F) -> S::F {
+    let zero = simd.splat(0.0);
+    let one = simd.splat(1.0);
+    let magnitude = (zero - x).max(x);
+    let t = one / magnitude.mul_add(simd.splat(0.327_591_1 * FRAC_1_SQRT_2), one);
+    let mut polynomial = simd.splat(1.061_405_4);
+    for coefficient in [-1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6] {
+        polynomial = polynomial.mul_add(t, simd.splat(coefficient));
+    }
+    let erfc = polynomial * t * exp2(simd, x * x * simd.splat(-0.5 * LOG2_E));
+    (magnitude * simd.splat(-0.5)).mul_add(erfc, zero.max(x))
+}
+
 /// Applies an activation function, if there is one. Those with a `tanh` use `tanh(x) = 2 · sigmoid(2x) − 1`.
 #[inline(always)]
 pub fn activate<S: Simd>(simd: S, activation: Option<Activation>, x: S::F) -> S::F {
@@ -52,7 +67,7 @@ pub fn activate<S: Simd>(simd: S, activation: Option<Activation>, x: S::F) -> S:
             let cubic = (x * x * simd.splat(GELU_CUBIC)).mul_add(x, x);
             logistic(simd, x, 2.0 * SQRT_2_OVER_PI, cubic)
         }
-        Some(Activation::GeluErf) => simd.load(&x.to_array().map(|x| Activation::GeluErf.apply(x))),
+        Some(Activation::GeluErf) => gelu_erf(simd, x),
         Some(Activation::Softplus) => simd.load(&x.to_array().map(|x| Activation::Softplus.apply(x))),
         Some(Activation::ReluSquared) => {
             let positive = simd.splat(0.0).max(x);
