@@ -27,8 +27,12 @@ class Model:
 
     device: str
     """The devices and their kernels, in words."""
+    task: str
+    """What it is for: `generate`, `embed` or `rerank`."""
+    dimensions: int | None
+    """The numbers in an embedding, if it makes those."""
     context: int
-    """The most tokens in a prompt and its answer."""
+    """The most tokens in a prompt and its answer, or in a text to embed."""
     vocabulary: int
     """The number of token ids."""
     notes: list[str]
@@ -89,6 +93,36 @@ class Model:
             for stream in running:
                 stream.close()
 
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+    ) -> "NDArray[np.float32]":
+        """A row for each text, or the one vector of a `str`. What is left out is as the model's files say."""
+        import numpy as np
+
+        options = {"prompt_name": prompt_name, "prompt": prompt, "truncate": truncate}
+        options_json = _to_json({**options, "dimensions": dimensions, "normalize": normalize})
+        numbers = self._native_model.embed([texts] if isinstance(texts, str) else list(texts), options_json)
+        vectors = np.frombuffer(numbers, np.float32)
+        return vectors if isinstance(texts, str) else vectors.reshape(-1, dimensions or self.dimensions or 1)
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, prompt: str | None = None, truncate: bool = False
+    ) -> "NDArray[np.float32]":
+        """A score for each document, in their order. The greatest answers the query best."""
+        import numpy as np
+
+        if isinstance(documents, str):
+            raise InvalidInputError("rerank takes a list of documents")
+        options_json = _to_json({"prompt": prompt, "truncate": truncate})
+        return np.frombuffer(self._native_model.rerank(query, list(documents), options_json), np.float32)
+
     def logits(self, prompt: str | Sequence[int], first: int = 0) -> "NDArray[np.float32]":
         """A row of logits for each position from `first` on. A negative one counts from the end."""
         # The command shares this package, and starts faster without numpy.
@@ -120,6 +154,8 @@ class Model:
         earlier_notes = self.notes
         self._loaded = loaded
         self.device = loaded.device
+        self.task = loaded.task
+        self.dimensions = loaded.dimensions
         self.context = loaded.context
         self.vocabulary = loaded.vocabulary
         self.notes = loaded.notes

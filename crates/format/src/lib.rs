@@ -22,6 +22,7 @@ pub use cmf::{CmfHeader, CmfWriter, Lineage, SOURCE_CONFIG_KEY};
 pub use error::{Error, Result};
 pub use hash::hash64;
 pub use header::locate_header;
+pub use hugging_face::{Module, Pipeline};
 pub use partial::PartialFile;
 pub use text::{GgufVocabulary, SamplingDefaults, TextAssets, Vocabulary};
 
@@ -80,6 +81,8 @@ pub struct Checkpoint {
     /// matrix must refuse the checkpoint with that message.
     pub refusals: BTreeMap<String, String>,
     pub text: TextAssets,
+    /// Only a folder with the files of sentence-transformers has it.
+    pub pipeline: Option<Pipeline>,
     /// What a standalone skill recognises its base by. Only CMF files have it.
     pub lineage: Lineage,
 }
@@ -163,6 +166,7 @@ impl Checkpoint {
             integers: BTreeMap::new(),
             refusals: BTreeMap::new(),
             text: TextAssets::default(),
+            pipeline: None,
             lineage: Lineage::default(),
         }
     }

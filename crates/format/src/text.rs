@@ -50,7 +50,8 @@ pub enum Vocabulary {
 /// The `tokenizer.ggml.*` metadata.
 #[derive(Clone, Debug, Default)]
 pub struct GgufVocabulary {
-    /// `gpt2` for byte-level BPE, `llama` for SentencePiece, `gemma4` for its pieces with a list of merges.
+    /// `gpt2` for byte-level BPE, `llama` for SentencePiece, `gemma4` for its pieces with a list of merges, `bert` for
+    /// WordPiece and `t5` for Unigram.
     pub model: String,
     /// llama.cpp's name for the pre-tokenizer.
     pub pre: Option<String>,
@@ -65,6 +66,13 @@ pub struct GgufVocabulary {
     pub add_space_prefix: Option<bool>,
     /// The ids of the added tokens that take in the white space after them, in order. No key lists these.
     pub rstrip_ids: Vec<u32>,
+    /// The token that ends each text of a model of embeddings.
+    pub suffix_id: Option<u32>,
+    /// SentencePiece's precompiled normalizer, or nothing.
+    pub charsmap: Vec<u8>,
+    /// What BERT's normalizer does, which only newer files record.
+    pub lowercase: Option<bool>,
+    pub strip_accents: Option<bool>,
 }
 
 /// The model's own recommendations. `do_sample: false` is a temperature of 0, and `true` brings transformers' defaults.

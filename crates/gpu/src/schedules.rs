@@ -152,6 +152,7 @@ pub(crate) mod tests {
             softcapped: false,
             has_sinks: false,
             values_are_keys: false,
+            bidirectional: false,
             int8_kv_cache: false,
             deterministic,
         })

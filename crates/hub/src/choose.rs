@@ -29,6 +29,8 @@ pub(crate) const ALWAYS_RECORDED_TEXT_FILES: [&str; 3] =
     ["generation_config.json", "tokenizer.json", "tokenizer_config.json"];
 /// The files in which quantisers keep their settings, if `config.json` does not have them.
 const QUANTIZER_FILES: [&str; 3] = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"];
+/// The files in which sentence-transformers says how a model embeds, beside the folders of its modules.
+const PIPELINE_FILES: [&str; 3] = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"];
 /// The quantisation types that are tried, in order, when the name has no tag.
 const DEFAULT_TAGS: &[&[&str]] = &[
     // About four bits are the usual choice, and then more.
@@ -157,7 +159,17 @@ fn safetensors_files(files: &BTreeSet<String>, local_path: &mut LocalPath) -> Re
         chosen.push(SHARD_INDEX.into());
         chosen.extend(shards);
     }
+    if files.contains(PIPELINE_FILES[0]) {
+        chosen.extend(files.iter().filter(|file| is_pipeline_file(file)).cloned());
+    }
     Ok(ModelFiles { files: chosen, is_folder: true })
+}
+
+/// The modules of sentence-transformers have folders such as `1_Pooling` and `2_Dense`.
+fn is_pipeline_file(file: &str) -> bool {
+    let Some((folder, name)) = file.split_once('/') else { return PIPELINE_FILES.contains(&file) };
+    let is_module = folder.split_once('_').is_some_and(|(index, _)| index.parse::<u8>().is_ok_and(|index| index > 0));
+    is_module && [CONFIG, WEIGHTS].contains(&name)
 }
 
 fn is_config_or_text_file(file: &str) -> bool {

@@ -71,6 +71,11 @@ impl Error {
         Self::new(ErrorKind::InvalidOption, message)
     }
 
+    pub(crate) fn context_exceeded(message: impl fmt::Display, prompt_tokens: usize, context: usize) -> Self {
+        let overflow = Some(ContextOverflow { prompt_tokens, context });
+        Self { overflow, ..Self::new(ErrorKind::ContextExceeded, message) }
+    }
+
     /// The error for a model that would have more room if some of these others were gone.
     pub(crate) fn crowded_out(holders: Vec<HolderId>) -> Self {
         let message = "other models hold the memory that this one needs; unload one of them";

@@ -10,14 +10,15 @@
 
 // Each module uses only those that are listed before it here:
 //
-// 1. `error`, `limits`, `cancel` and `codec` are small types that all the others share.
+// 1. `error`, `limits`, `cancel`, `codec` and `task` are small types that all the others share.
 // 2. `text` turns conversations into prompts, `device` opens back ends, and `worker` steps an engine on a thread.
 // 3. `files` finds, downloads and describes a model's files.
 // 4. `model` is the loaded model. The modules after it add their own methods to `Model`.
-// 5. `loading`, `generation`, `skill` and `tools` are what users do with it.
+// 5. `loading`, `generation`, `encoding`, `skill` and `tools` are what users do with it.
 mod cancel;
 mod codec;
 mod device;
+mod encoding;
 mod error;
 mod files;
 mod generation;
@@ -26,6 +27,7 @@ mod limits;
 mod loading;
 mod model;
 mod skill;
+mod task;
 mod text;
 mod tools;
 mod worker;
@@ -33,6 +35,7 @@ mod worker;
 pub use cancel::Cancel;
 pub use codec::Codec;
 pub use device::{Device, DeviceEstimate, MemoryBudget, MemoryEstimate, devices};
+pub use encoding::{EmbedOptions, Encoding, RerankOptions};
 pub use error::{ContextOverflow, Error, ErrorKind, Result};
 pub use files::{CodecShare, Download, Info, ModelFiles, Progress, Verification, downloads, ollama_models, pull};
 pub use generation::{Chat, Finish, GenerateOptions, Generation, Logits, Part, Token};
@@ -41,6 +44,7 @@ pub use lowbeam_cpu::Isa as CpuIsa;
 pub use lowbeam_wgpu::Profile as WgpuProfile;
 pub use model::Model;
 pub use skill::{SkillBuilder, SkillInfo, add_skill, remove_skill};
+pub use task::Task;
 pub use text::{Constraint, Conversation, Infill, InfillPrompt, Message, Prompt, Tokenizer, Tool, ToolChoice};
 pub use tools::{Benchmark, Conversion, Converted, ConvertedTensor, Converter, Measurement, OpTime};
 pub use worker::Activity;

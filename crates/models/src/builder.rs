@@ -21,6 +21,13 @@ pub enum MtpHead {
     Included,
 }
 
+/// Which positions an encoder's attention sees.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Causal,
+    Bidirectional,
+}
+
 /// A distinct RoPE of the model: its settings, and the op's parameters that they gave.
 pub struct RopeUse {
     pub args: RopeArgs,
@@ -44,6 +51,8 @@ pub struct ModelBuilder<'a> {
     pub weights: Weights<'a>,
     pub dimensions: Dimensions,
     pub ends: SharedEnds,
+    /// This is present for an encoder, whose plan ends before the LM head.
+    pub encoding: Option<Direction>,
     mtp_head: MtpHead,
     /// Whether no op after the present layer's attention will mix rows.
     is_last_layer: bool,
@@ -54,7 +63,7 @@ impl<'a> ModelBuilder<'a> {
     pub fn new(dimensions: Dimensions, weights: Weights<'a>, mtp_head: MtpHead) -> Self {
         let plan = Builder::default();
         let ends = SharedEnds::default();
-        Self { plan, weights, dimensions, ends, mtp_head, is_last_layer: false, ropes: Vec::new() }
+        Self { plan, weights, dimensions, ends, encoding: None, mtp_head, is_last_layer: false, ropes: Vec::new() }
     }
 
     /// Makes the ops and the tensors that follow those of a layer.

@@ -59,6 +59,11 @@ impl Export {
 /// Describes the model by CMF's own keys if they can, and otherwise by the checkpoint's own config.
 pub fn export(checkpoint: &Checkpoint) -> Result<Export> {
     let source = build(checkpoint)?;
+    if source.encoder.is_some() {
+        return Err(Error::new(
+            "CMF cannot hold a model that embeds or reranks: quantise it as it loads, or use a GGUF",
+        ));
+    }
     // An MTP head that cannot be built is left out, and stays among what is skipped.
     let with_head = build_with_whole_head(checkpoint).ok().flatten();
     let whole = with_head.as_ref().unwrap_or(&source);
@@ -142,6 +147,7 @@ fn checked(source: &Model, arch: Value, tensors: Vec<(Tensor, Role)>) -> Result<
         integers: Default::default(),
         refusals: Default::default(),
         text: Default::default(),
+        pipeline: None,
         lineage: Default::default(),
     })?;
     match source.plan.first_difference(&model.plan) {

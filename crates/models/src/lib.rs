@@ -7,6 +7,7 @@
 mod blocks;
 mod builder;
 mod config;
+mod encoder;
 mod export;
 mod families;
 mod family;
@@ -20,6 +21,8 @@ mod replace;
 mod rope;
 mod weights;
 
+pub use blocks::token_types::TOKEN_TYPES_INPUT;
+pub use encoder::{Dense, Encoder, HeadActivation, PairFormat, Pooling};
 pub use export::{Export, Role, export};
 pub use load::{build, build_with_head, check_headers, replace_absent_values};
 pub use lora::{Lora, bake, exact_enough};

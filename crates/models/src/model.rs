@@ -2,6 +2,7 @@
 
 use crate::Result;
 use crate::builder::{ModelBuilder, MtpHead, RopeUse};
+use crate::encoder::Encoder;
 use crate::family::{Architecture, Family};
 use crate::rope::RopeArgs;
 use crate::weights::{Record, Weights};
@@ -24,6 +25,8 @@ pub struct Model {
     pub fitted_context: usize,
     /// What the checkpoint holds and the plan knowingly leaves out, in words.
     pub skipped: Vec<String>,
+    /// This is present if the model embeds or reranks. The plan's output is then its last hidden states.
+    pub encoder: Option<Encoder>,
     pub(crate) origin: Arc<Origin>,
 }
 
@@ -59,6 +62,7 @@ impl Model {
             short_context: ropes.iter().find_map(|used| Some(used.args.long.as_ref()?.original_context)),
             fitted_context: 0,
             skipped: Vec::new(),
+            encoder: None,
             origin: Arc::new(Origin { family, weights, ropes }),
         })
     }

@@ -105,15 +105,28 @@ impl Builder {
     ) -> Result<Value> {
         let heads = attention.heads;
         ensure!(sinks.as_ref().is_none_or(|sinks| sinks.len() == heads), "{heads} heads need as many sinks");
-        let cache = KvCacheId(self.kv_cache_count);
-        self.kv_cache_count += 1;
+        let cache = self.reusable_cache(attention).unwrap_or_else(|| {
+            self.kv_cache_count += 1;
+            KvCacheId(self.kv_cache_count - 1)
+        });
         self.attention_over(q, k, v, cache, attention, sinks)
+    }
+
+    /// For bidirectional attention, the cache of an earlier such op that has the same shape.
+    fn reusable_cache(&self, wanted: Attention) -> Option<KvCacheId> {
+        self.plan.nodes.iter().find_map(|node| match node.op {
+            Op::Attention { cache, attention, .. } if wanted.bidirectional && attention.bidirectional => {
+                (attention.kv_cache(cache) == wanted.kv_cache(cache)).then_some(cache)
+            }
+            _ => None,
+        })
     }
 
     /// Attention over a new KV cache, of which each token sees what a [selection](Self::select_blocks) gives it.
     pub fn sparse_attention(&mut self, [q, k, v]: [Value; 3], selection: Value, attention: Attention) -> Result<Value> {
         ensure!(self.plan.sparsity_of(selection).is_some(), "sparse attention needs the result of an indexer");
         ensure!(attention.window.is_none(), "sparse attention cannot have a sliding window");
+        ensure!(!attention.bidirectional, "sparse attention cannot be bidirectional");
         ensure!(!attention.values_are_keys, "sparse attention needs values of its own");
         let out = self.attention(q, k, v, attention)?;
         if let Op::Attention { selection: unset, .. } = &mut self.plan.nodes[out.0].op {

@@ -40,6 +40,9 @@ pub enum Op {
     /// Writes `k` and `v` to a paged KV cache, and attends causally over that cache. Ops that share a cache have the
     /// same `k` and `v`, so each writes the same entries, and each can run on a device of its own.
     ///
+    /// [Bidirectional](Attention::bidirectional) ops keep nothing from step to step. Their cache is scratch memory,
+    /// which each overwrites with its own keys and values, so they share one whatever their `k` and `v`.
+    ///
     /// `sinks` has a score for each query head. It takes its share of the softmax, and has no value.
     Attention {
         q: Value,
@@ -365,12 +368,24 @@ pub struct Attention {
     pub softcap: Option<f32>,
     /// Whether each key is its own value, as in multi-head latent attention (MLA). The KV cache then holds only keys.
     pub values_are_keys: bool,
+    /// Whether a query sees the later positions too, as in an encoder. Each span must then be a whole sequence, and a
+    /// window reaches as far ahead as it reaches back.
+    pub bidirectional: bool,
 }
 
 impl Attention {
     /// The first position that a query at `position` sees.
     pub fn first_visible(&self, position: usize) -> usize {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+
+    /// The last position that a query at `position` sees, in a span whose positions lie before `span_end`.
+    pub fn last_visible(&self, position: usize, span_end: usize) -> usize {
+        match self.window {
+            _ if !self.bidirectional => position,
+            Some(window) => position.saturating_add(window).min(span_end) - 1,
+            None => span_end - 1,
+        }
     }
 
     /// See [`KvCache::stored_value_dim`].

@@ -232,6 +232,11 @@ impl Plan {
         windows.max()
     }
 
+    /// Whether some layer attends to later positions, so that a sequence cannot be cut into several steps.
+    pub fn is_bidirectional(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.op, Op::Attention { attention, .. } if attention.bidirectional))
+    }
+
     /// The sparsity of attention with this selection, if the value is one.
     pub fn sparsity_of(&self, selection: Value) -> Option<Sparsity> {
         let Op::SelectBlocks { indexer, .. } = &self.nodes[selection.0].op else { return None };

@@ -13,6 +13,7 @@ pub struct StepCheck {
     has_full_attention: bool,
     window: Option<usize>,
     is_recurrent: bool,
+    is_bidirectional: bool,
     /// For each slot, whether it holds a skill. Slot 0 is the base model.
     filled_skill_slots: Vec<bool>,
     /// How many tokens the last step sampled, if the device samples at all.
@@ -32,6 +33,7 @@ impl StepCheck {
             has_full_attention: plan.has_full_attention(),
             window: plan.window(),
             is_recurrent: plan.is_recurrent(),
+            is_bidirectional: plan.is_bidirectional(),
             filled_skill_slots: (0..=SKILL_SLOTS).map(|slot| slot == 0).collect(),
             last_sample_count: None,
             last_hidden_rows: plan.mtp_head().map(|_| 0),
@@ -115,6 +117,7 @@ impl StepCheck {
         let max_positions = self.max_positions;
         let fits = span.position < max_positions && span.rows.len() <= max_positions - span.position;
         ensure!(fits, "a sequence is longer than the context of {max_positions} tokens");
+        ensure!(span.position == 0 || !self.is_bidirectional, "an encoder must get each sequence whole, in one step");
         if self.has_full_attention {
             self.check_block_table(step, span, None)?;
         }

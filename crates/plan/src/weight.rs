@@ -11,7 +11,7 @@ pub struct WeightId(pub usize);
 pub enum WeightRole {
     /// The token embedding. With tied embeddings it is the LM head too.
     TokenEmbedding,
-    /// A learned embedding of each position.
+    /// A learned embedding of each position, or of each token type.
     PositionEmbedding,
     /// A table of hashed n-gram embeddings, or a shard of one.
     NgramEmbedding,

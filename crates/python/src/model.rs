@@ -6,7 +6,7 @@ use crate::{
     options::Keywords,
     waiting::{block_on, run_on_thread},
 };
-use lowbeam::{Cancel, Message};
+use lowbeam::{Cancel, Encoding, Message};
 use pyo3::{prelude::*, types::PyByteArray};
 use std::path::PathBuf;
 
@@ -42,6 +42,16 @@ impl Model {
     #[getter]
     fn device(&self) -> &str {
         self.0.device()
+    }
+
+    #[getter]
+    fn task(&self) -> &str {
+        self.0.task().name()
+    }
+
+    #[getter]
+    fn dimensions(&self) -> Option<usize> {
+        self.0.dimensions()
     }
 
     #[getter]
@@ -93,6 +103,28 @@ impl Model {
         Ok(Generation::new(generation, cancel))
     }
 
+    /// The embeddings, as the bytes of a row-major f32 array `[texts, dimensions]`.
+    fn embed<'py>(&self, py: Python<'py>, texts: Vec<String>, options: &str) -> PyResult<Bound<'py, PyByteArray>> {
+        let mut keywords = Keywords::new(options)?;
+        let options = keywords.take_embed_options()?;
+        keywords.refuse_unknown("embed")?;
+        gather_vectors(py, self.run(py, move |model| model.start_embedding(&texts, &options))?)
+    }
+
+    /// The documents' scores, as the bytes of an f32 array.
+    fn rerank<'py>(
+        &self,
+        py: Python<'py>,
+        query: String,
+        documents: Vec<String>,
+        options: &str,
+    ) -> PyResult<Bound<'py, PyByteArray>> {
+        let mut keywords = Keywords::new(options)?;
+        let options = keywords.take_rerank_options()?;
+        keywords.refuse_unknown("rerank")?;
+        gather_vectors(py, self.run(py, move |model| model.start_reranking(&query, &documents, &options))?)
+    }
+
     /// The logits of the positions from `first` on, as the bytes of a row-major f32 array `[positions, vocabulary]`.
     fn logits<'py>(&self, py: Python<'py>, ids: Vec<u32>, first: usize) -> PyResult<Bound<'py, PyByteArray>> {
         let mut rows = self.0.logits(&ids, first).map_err(to_exception)?;
@@ -104,4 +136,13 @@ impl Model {
         }
         Ok(bytes)
     }
+}
+
+fn gather_vectors(py: Python, mut encoding: Encoding) -> PyResult<Bound<PyByteArray>> {
+    let mut numbers = Vec::new();
+    while let Some(vector) = block_on(py, |context| encoding.poll_vector(context))? {
+        numbers.extend(vector.map_err(to_exception)?);
+        py.check_signals()?;
+    }
+    Ok(PyByteArray::new(py, bytemuck::cast_slice(&numbers)))
 }

@@ -1,7 +1,10 @@
 //! Reads the keyword arguments of `lowbeam.Model` and of its methods. `python/lowbeam/options.py` declares them.
 
 use crate::errors::exception;
-use lowbeam::{Constraint, Conversation, Device, ErrorKind, GenerateOptions, Message, ModelBuilder, Tool, ToolChoice};
+use lowbeam::{
+    Constraint, Conversation, Device, EmbedOptions, ErrorKind, GenerateOptions, Message, ModelBuilder, RerankOptions,
+    Tool, ToolChoice,
+};
 use pyo3::{exceptions::PyTypeError, prelude::*};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
@@ -97,6 +100,26 @@ impl Keywords {
             Some(name) => Err(PyTypeError::new_err(format!("{name:?} is no option of {subject}"))),
             None => Ok(()),
         }
+    }
+
+    pub fn take_embed_options(&mut self) -> PyResult<EmbedOptions> {
+        let mut options = EmbedOptions::new();
+        pass_on!(self, options: truncate, dimensions, normalize);
+        match (self.take::<String>("prompt_name")?, self.take::<String>("prompt")?) {
+            (Some(_), Some(_)) => Err(invalid_option("give a prompt or a prompt_name, but not both")),
+            (Some(name), None) => Ok(options.prompt_name(name)),
+            (None, Some(text)) => Ok(options.prompt(text)),
+            (None, None) => Ok(options),
+        }
+    }
+
+    pub fn take_rerank_options(&mut self) -> PyResult<RerankOptions> {
+        let mut options = RerankOptions::new();
+        pass_on!(self, options: truncate);
+        if let Some(text) = self.take::<String>("prompt")? {
+            options = options.prompt(text);
+        }
+        Ok(options)
     }
 
     /// Takes the keywords of `LoadOptions`.

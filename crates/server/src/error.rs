@@ -88,6 +88,11 @@ impl Error {
         }
     }
 
+    /// For a request to a model that is for another task.
+    pub fn wrong_task(error: lowbeam::Error) -> Self {
+        Self::new(400, error).param("model").code("model_not_supported")
+    }
+
     /// For a generation that ended in an error.
     pub fn failed(error: lowbeam::Error) -> Self {
         match error.kind() {

@@ -32,5 +32,9 @@ pub const TOP_LOGPROBS: usize = 20;
 pub const INFILL_FILES: usize = 4096;
 /// The paths in llama-server's `response_fields`.
 pub const RESPONSE_FIELDS: usize = 64;
+/// The texts to embed, or the documents to rerank, in one request.
+pub const ENCODED_TEXTS: usize = 8192;
+/// The text of all token ids in one request for embeddings.
+pub const DECODED_TEXT_BYTES: usize = BODY_BYTES;
 /// The tokens in one call to `/detokenize`.
 pub const DETOKENIZED_TOKENS: usize = 1 << 20;

@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | `tokenizer` | BPE tokenizers, read from `tokenizer.json` or from a GGUF |
+//! | `tokenizer` | BPE, WordPiece and Unigram tokenizers, read from `tokenizer.json` or from a GGUF |
 //! | `template` | chat templates: from messages and tools to a prompt |
 //! | `answer` | streaming detokenisation, stop strings, and the reasoning and tool-call parsers |
 //! | `grammar` | constrained decoding: from schemas, grammars and tools to a token mask |
@@ -24,7 +24,7 @@ pub use deadline::Deadline;
 pub use form::Form;
 pub use grammar::Constraint;
 pub use template::{ChatTemplate, FamilyTemplate, Opening, Prompt, RenderOptions};
-pub use tokenizer::{Infill, Tokenizer, portable};
+pub use tokenizer::{EncoderInput, Infill, Tokenizer, portable};
 pub use tools::{Tool, ToolChoice, Tools};
 
 pub use lowbeam_error::{Error, Result};

@@ -96,6 +96,10 @@ fn memory_in_words(needs: &DeviceEstimate, context: usize) -> String {
 fn describe(info: &Info, table: &mut Table) {
     table.push_named("format", info.format);
     table.push_named("family", &info.family);
+    table.push_named("task", info.task.name());
+    if let Some(dimensions) = info.dimensions {
+        table.push_named("dimensions", dimensions);
+    }
     let shape =
         [("layers", info.layers), ("hidden", info.hidden), ("vocabulary", info.vocabulary), ("context", info.context)];
     for (name, size) in shape {

@@ -6,6 +6,7 @@ mod cluster;
 mod completions;
 mod convert;
 mod devices;
+mod embed;
 mod eval;
 mod info;
 mod kernel;
@@ -32,6 +33,8 @@ use clap::Parser;
 pub enum Command {
     /// Answer a prompt, or chat if there is none
     Run(run::RunArgs),
+    /// Write the embedding of each line of some files
+    Embed(embed::EmbedArgs),
     /// Serve models over HTTP, with OpenAI's, Anthropic's and Ollama's routes and a chat page
     Serve(ServeArgs),
     /// List the models that a running server has loaded
@@ -79,6 +82,7 @@ impl Command {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Run(args) => run::main(args),
+            Self::Embed(args) => embed::main(args),
             Self::Serve(args) => serve::main(args),
             Self::Ps(args) => ps::main(args),
             Self::Cluster(args) => cluster::main(args),

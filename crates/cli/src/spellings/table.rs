@@ -176,7 +176,7 @@ pub const OPTIONS: &[Spelling] = &[
     spelling(
         "--embedding --embeddings --rerank --reranking --pooling",
         Nothing,
-        Refused("lowbeam only generates text"),
+        Refused("a model's own files say whether it embeds or reranks, and how it pools; leave this out"),
     ),
     // What has no effect on the answers.
     spelling("--verbose", Nothing, Is("--stats")),

@@ -139,7 +139,7 @@ def test_bodies_that_are_no_request(tiny, body, words):
 
 
 def test_unknown_routes_and_methods(tiny):
-    assert "/v1/embeddings" in tiny.json("/v1/embeddings", {}, 404)["error"]["message"]
+    assert "/v1/moderations" in tiny.json("/v1/moderations", {}, 404)["error"]["message"]
     assert "GET" in tiny.json(CHAT, None, 405)["error"]["message"]
 
 

@@ -13,7 +13,17 @@ const CAPACITY: Capacity =
 /// GQA with two KV heads.
 pub fn attention(head_dim: usize, value_dim: usize) -> Attention {
     let scale = (head_dim as f32).powf(-0.5);
-    Attention { heads: 6, kv_heads: 2, head_dim, value_dim, scale, window: None, softcap: None, values_are_keys: false }
+    Attention {
+        heads: 6,
+        kv_heads: 2,
+        head_dim,
+        value_dim,
+        scale,
+        window: None,
+        softcap: None,
+        values_are_keys: false,
+        bidirectional: false,
+    }
 }
 
 /// The sum of two layers, whose parts of a page lie side by side. One has RoPE and a gate. The host gives all inputs.

@@ -185,6 +185,8 @@ fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
             (&[1, 64], true)
         } else if is_any(&["attention 8/2", "delta rule, 2 heads of 128"]) {
             (&[1, 512], true)
+        } else if is_any(&["encoder attention, 3/3"]) {
+            (&[512], false)
         } else if is_any(&["latents, 20"]) {
             (&[1], false)
         } else if is_any(&["basis in order, Q1_0"]) {

@@ -34,6 +34,11 @@ fn check_briefly(case: &Case, emulator: &Emulator) -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn bidirectional_attention_matches_the_reference() {
+    check(AMPERE, &named(&["encoder attention, 3/1 heads of 32"]), check_briefly);
+}
+
 fn check_fully(case: &Case, emulator: &Emulator) -> Result<()> {
     case.check(emulator).map(drop)
 }

@@ -287,6 +287,7 @@ fn repeat_attention(builder: &mut Builder, sizes: Sizes, repeats: usize) -> Resu
         window: None,
         softcap: None,
         values_are_keys: false,
+        bidirectional: false,
     };
     let mut x = random_input(builder, attention.heads * HEAD_DIM, 1)?;
     let k = random_input(builder, attention.kv_heads * HEAD_DIM, 2)?;

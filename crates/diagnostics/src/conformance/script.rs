@@ -74,6 +74,9 @@ pub const MEDIUM: Scripts = Scripts::new(
 /// No ragged step of these has more than 8 rows, and no span of any step has a draft.
 pub const FEW_ROWS: Scripts = Scripts::new([8, 1, 1], &[[6, 1, 1], [1, 0, 0]], &[[6, 1, 0], [1, 1, 1]]);
 
+/// No step of these cuts a sequence, as an encoder needs. The sequence of one token takes the kernels of decoding.
+pub const WHOLE: Scripts = Scripts::new([275, 70, 1], &[[0, 70, 1], [275, 0, 0]], &[[275, 70, 0], [0, 0, 1]]);
+
 /// What a script gathers of one result: a row for each token, sequence after sequence.
 pub struct Output {
     /// The name of a named output. The logits have none, and those of an MTP head follow the model's.

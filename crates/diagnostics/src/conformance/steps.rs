@@ -25,6 +25,7 @@ pub fn check_steps(backend: &dyn Backend) -> Result<()> {
             window: None,
             softcap: None,
             values_are_keys: false,
+            bidirectional: false,
         };
         plan.builder.attention(x, x, x, attention)
     })?;

@@ -66,6 +66,7 @@ impl EntryBuilder<'_> {
             window: None,
             softcap: None,
             values_are_keys: false,
+            bidirectional: false,
         };
         Ok(self.builder.attention(q, k, v, attention)?)
     }

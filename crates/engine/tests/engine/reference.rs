@@ -30,6 +30,7 @@ fn plan(window: Option<usize>, is_recurrent: bool) -> Result<Plan> {
             window,
             softcap: None,
             values_are_keys: false,
+            bidirectional: false,
         };
         let attended = builder.attention(x, x, x, attention)?;
         x = builder.add(x, attended)?;

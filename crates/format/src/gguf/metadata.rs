@@ -93,6 +93,10 @@ impl<'a> Metadata<'a> {
         self.tokenizer_array(key, &[FLOAT32], |bytes| bytes.try_into().map(f32::from_le_bytes).ok())
     }
 
+    pub fn bytes(&self, key: &str) -> Result<Vec<u8>, Fault> {
+        self.tokenizer_array(key, &[UINT8, INT8], |bytes| bytes.first().copied())
+    }
+
     pub fn integers(&self, key: &str) -> Result<Vec<i32>, Fault> {
         self.tokenizer_array(key, &[UINT32, INT32], |bytes| bytes.try_into().map(i32::from_le_bytes).ok())
     }

@@ -63,6 +63,9 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextAssets, Fault> {
         if architecture == "phi3" {
             complete_phi(&mut vocabulary, &mut text);
         }
+        if config[format!("{architecture}.pooling_type")].as_u64().is_some_and(|pooling| pooling > 0) {
+            complete_encoder(config, &mut vocabulary, &mut text)?;
+        }
         text.vocabulary = Some(Vocabulary::Gguf(vocabulary));
     }
     Ok(text)
@@ -103,6 +106,10 @@ fn read_vocabulary(metadata: &Metadata) -> Result<Option<GgufVocabulary>, Fault>
         unknown_id: json::token_id(config, "tokenizer.ggml.unknown_token_id")?,
         add_space_prefix: flag(config, "tokenizer.ggml.add_space_prefix")?,
         rstrip_ids: Vec::new(),
+        suffix_id: None,
+        charsmap: metadata.bytes("tokenizer.ggml.precompiled_charsmap")?,
+        lowercase: flag(config, "tokenizer.ggml.normalizer.lowercase")?,
+        strip_accents: flag(config, "tokenizer.ggml.normalizer.strip_accents")?,
     };
     let token_count = vocabulary.tokens.len();
     let type_count = vocabulary.token_types.len();
@@ -170,4 +177,17 @@ fn complete_phi(vocabulary: &mut GgufVocabulary, text: &mut TextAssets) {
             vocabulary.rstrip_ids.push(id);
         }
     }
+}
+
+/// Adds the EOS that ends an encoder's texts. A reranker's template has places in braces, and is respelled as Jinja.
+fn complete_encoder(config: &Value, vocabulary: &mut GgufVocabulary, text: &mut TextAssets) -> Result<(), Fault> {
+    if flag(config, "tokenizer.ggml.add_eos_token")? == Some(true) {
+        vocabulary.suffix_id = json::token_id(config, "tokenizer.ggml.eos_token_id")?;
+    }
+    text.chat_template = text.named_templates.remove("rerank").map(|template| {
+        let template = template.replace("{query}", "{{ messages[-2].content }}");
+        // Without the comment, Jinja would drop the last line break.
+        template.replace("{document}", "{{ messages[-1].content }}") + "{# #}"
+    });
+    Ok(())
 }

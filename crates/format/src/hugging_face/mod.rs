@@ -1,8 +1,11 @@
 //! A Hugging Face folder: safetensors files, with the configuration and the tokenizer beside them.
 
+mod pipeline;
 mod quantized;
 mod safetensors;
 mod text;
+
+pub use pipeline::{Module, Pipeline};
 
 use crate::{
     Checkpoint, Fault, Format, InFile, Result, ensure, json,
@@ -104,6 +107,7 @@ fn open_files(folder: &Path, files: Vec<PathBuf>, index: Option<&ShardIndex>) ->
     }
     quantized::assemble(folder, &entries, &mut checkpoint)?;
     checkpoint.text = text::read(folder, &checkpoint.config)?;
+    pipeline::read(folder, &mut checkpoint)?;
     Ok(checkpoint)
 }
 

@@ -122,6 +122,7 @@ fn attention_spec(lowering: &Lowering, fused: &FusedAttention) -> AttentionSpec 
         softcapped: attention.softcap.is_some(),
         has_sinks: fused.sinks.is_some(),
         values_are_keys: attention.values_are_keys,
+        bidirectional: attention.bidirectional,
         int8_kv_cache: lowering.model.plan.has_int8_kv_cache(),
         deterministic: lowering.deterministic,
     }

@@ -187,3 +187,14 @@ fn a_lora_comes_as_a_folder_of_its_two_files() {
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
     assert_eq!(setup.fetch_offline("").unwrap(), folder);
 }
+
+#[test]
+fn an_encoder_comes_with_its_modules() {
+    let wanted =
+        ["config.json", "model.safetensors", "modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"];
+    let unwanted = ["onnx/config.json", "2_Dense/pytorch_model.bin"];
+    let folder_has = |setup: &Setup, file: &str| setup.fetch("").unwrap().join(file).exists();
+    let setup = Setup::new(&[&wanted[..], &unwanted].concat());
+    assert!(wanted.iter().all(|file| folder_has(&setup, file)));
+    assert!(!unwanted.iter().any(|file| folder_has(&setup, file)));
+}

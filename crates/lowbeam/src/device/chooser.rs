@@ -218,6 +218,9 @@ impl Chooser {
                 self.write_record(opened, &record);
                 return Ok(());
             }
+            Verdict::Wrong(check) if new_formats.contains(&WeightFormat::BidirectionalAttention) => {
+                format!("it gave a wrong result ({check}): update its driver")
+            }
             Verdict::Wrong(check) => format!("it gave a wrong result ({check}): use another quantisation type"),
             Verdict::Unfinished(cause) => format!("their check could not run ({cause}): try again"),
         };

@@ -312,6 +312,12 @@ impl DeviceSet {
             backend: Arc::new(split),
         };
         let Some(prefill) = self.prefill.clone() else { return Ok(unassisted(self, split)) };
+        if plan.is_bidirectional() {
+            if !self.placement.is_prefill_optional() {
+                self.notes.push("an encoder takes no prefill device".into());
+            }
+            return Ok(unassisted(self, split));
+        }
         let has_cpu_layers = split.on_host().contains(&true);
         if self.placement.is_prefill_optional() && !has_cpu_layers {
             return Ok(unassisted(self, split));

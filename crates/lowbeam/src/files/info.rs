@@ -1,8 +1,9 @@
 //! Describing a model from the headers of its files.
 
 use super::model_files::ModelFiles;
-use crate::error::Result;
+use crate::{error::Result, task::Task};
 use lowbeam_format::{Checkpoint, Format};
+use lowbeam_plan::Index;
 use lowbeam_text::FamilyTemplate;
 use serde::Serialize;
 use std::{cmp::Reverse, collections::BTreeMap};
@@ -15,13 +16,17 @@ pub struct Info {
     pub format: &'static str,
     /// The architecture, or `skill` for a standalone CMF skill, whose other figures of shape are 0.
     pub family: String,
+    /// What it is for.
+    pub task: Task,
+    /// The numbers in an embedding, if it makes those.
+    pub dimensions: Option<usize>,
     /// The number of layers.
     pub layers: usize,
     /// The width of the residual stream.
     pub hidden: usize,
     /// The size of the vocabulary: the number of logits at each position.
     pub vocabulary: usize,
-    /// The longest context that it was trained for.
+    /// The longest context that it was trained for. For an encoder it is the most tokens in an input.
     pub context: usize,
     /// The weights in all tensors.
     pub parameters: u64,
@@ -82,6 +87,12 @@ impl ModelFiles {
         info.vocabulary = model.plan.output_width();
         info.context = model.context;
         info.skipped = model.skipped;
+        if let Some(encoder) = &model.encoder {
+            info.task = Task::of(Some(encoder));
+            info.dimensions = (info.task == Task::Embed).then(|| encoder.output_width(model.hidden));
+            info.vocabulary = model.plan.table_rows(Index::Token).unwrap_or_default();
+            info.context = encoder.max_tokens;
+        }
         Ok(info)
     }
 

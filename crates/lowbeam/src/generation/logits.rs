@@ -36,8 +36,8 @@ impl Model {
             ..Request::default()
         };
         self.check(&request)?;
-        let (sender, rows) = self.shared.worker.open_mailbox()?;
-        self.shared.worker.add(request, LogitsClient { rows: sender });
+        let (sender, rows) = self.worker()?.open_mailbox()?;
+        self.worker()?.add(request, LogitsClient { rows: sender });
         Ok(Logits { rows: Some(rows), model: self.clone() })
     }
 }
@@ -51,7 +51,7 @@ impl Logits {
             self.rows = None;
         }
         // The engine may have gone idle on a full backlog.
-        self.model.shared.worker.wake();
+        self.model.wake();
         Poll::Ready(row.transpose())
     }
 }
@@ -91,7 +91,7 @@ impl Drop for Logits {
     /// Wakes an idle engine, so that it notices and frees the request's pages.
     fn drop(&mut self) {
         self.rows = None;
-        self.model.shared.worker.wake();
+        self.model.wake();
     }
 }
 

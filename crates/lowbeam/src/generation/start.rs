@@ -4,6 +4,7 @@ use super::{options::GenerateOptions, stream::Generation};
 use crate::{
     error::Result,
     model::Model,
+    task::Task,
     text::{Conversation, InfillPrompt, RenderUpTo, RenderedConversation},
 };
 use lowbeam_engine::Request;
@@ -12,6 +13,7 @@ use lowbeam_text::Form;
 impl Model {
     /// Answers the last message of a conversation, through the chat template.
     pub fn reply(&self, conversation: &Conversation, options: &GenerateOptions) -> Result<Generation<'static>> {
+        self.task().require(Task::Generate)?;
         let tokenizer = self.tokenizer()?;
         let deadline = options.deadline();
         let (prompt, form) = tokenizer.render_up_to(conversation, RenderUpTo::StartOfAnswer, &deadline)?;

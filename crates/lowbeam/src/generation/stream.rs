@@ -55,12 +55,12 @@ impl Generation<'_> {
             request.logits_from = Some(0);
         }
 
-        let (sender, events) = model.shared.worker.open_mailbox()?;
+        let (sender, events) = model.worker()?.open_mailbox()?;
         let client = GenerationClient::new(model, &request.prompt, form, options, sender)?;
         request.has_logits_processor = client.needs_logits();
         let prompt_tokens = request.prompt.len();
         let unenforced_keywords = client.unenforced_keywords();
-        model.shared.worker.add(request, client);
+        model.worker()?.add(request, client);
         Ok(Self {
             events: Some(events),
             cancel: options.cancel.clone(),

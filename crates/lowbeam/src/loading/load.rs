@@ -14,7 +14,8 @@ use crate::{
     error::{Error, ErrorKind, OrKind, Result},
     files::{ModelFiles, Modelfile, PlannedModel},
     limits::MAX_CONTEXT,
-    model::{BaseModel, Model, SharedModel, TokenCosts},
+    model::{BaseModel, Model, Runtime, SharedModel, TokenCosts},
+    task::Task,
     text::Tokenizer,
     worker::Worker,
 };
@@ -29,7 +30,7 @@ use std::{
     thread,
 };
 
-const DEFAULT_QUEUE: usize = 1024;
+pub(super) const DEFAULT_QUEUE: usize = 1024;
 /// The state checkpoints of a draft model, beyond one for each sequence.
 const SPARE_DRAFT_CHECKPOINTS: usize = 2;
 
@@ -83,6 +84,9 @@ impl ModelBuilder {
     pub fn estimate(mut self, files: &ModelFiles) -> Result<MemoryEstimate> {
         let mut devices = self.open_devices_for_files()?;
         let mut planned = self.build_plan(files, &mut Vec::new())?;
+        if let Some(encoder) = &planned.encoder {
+            return self.estimate_encoder(devices, &planned, encoder, &files.modelfile);
+        }
         let context = self.choose_context(&planned, &files.modelfile, &mut Vec::new())?;
         let draft_source = self.open_draft_source(context)?;
         planned.fit_to_context(context).or_kind(ErrorKind::Model)?;
@@ -157,6 +161,9 @@ impl ModelBuilder {
         modelfile: &Modelfile,
         mut notes: Vec<String>,
     ) -> Result<Model> {
+        if let Some(encoder) = base.planned.encoder.clone() {
+            return self.start_encoder(devices, base, &encoder, modelfile, notes);
+        }
         let text_assets = self.take_text_assets(&mut base);
         let sampling = text_assets.sampling.clone();
         notes.extend(text_assets.notes.iter().chain(&text_assets.template_note).cloned());
@@ -193,7 +200,7 @@ impl ModelBuilder {
             .retain(|stop| tokenizer.as_ref().is_ok_and(|tokenizer| !tokenizer.inner.is_eos_text(stop)));
         let shared = SharedModel {
             context: engine.capacity().context,
-            worker: Worker::new(engine, self.queue.unwrap_or(DEFAULT_QUEUE))?,
+            runtime: Runtime::Generator(Worker::new(engine, self.queue.unwrap_or(DEFAULT_QUEUE))?),
             device: memory.placement.clone(),
             cuda: devices.cuda(),
             tokenizer,
@@ -211,7 +218,7 @@ impl ModelBuilder {
     }
 
     /// Takes the tokenizer's source out of the checkpoint, with the user's chat template in place of the model's.
-    fn take_text_assets(&self, base: &mut BaseModel) -> TextAssets {
+    pub(super) fn take_text_assets(&self, base: &mut BaseModel) -> TextAssets {
         let mut assets = match &mut base.checkpoint {
             Some(checkpoint) => mem::take(&mut checkpoint.text),
             None => TextAssets::default(),
@@ -229,6 +236,7 @@ impl ModelBuilder {
         let Draft::Model(source) = self.draft.clone() else { return Ok(None) };
         let files = self.open_files(&source)?;
         let mut planned = files.build()?;
+        Task::of(planned.encoder.as_ref()).require(Task::Generate)?;
         planned.fit_to_context(context).or_kind(ErrorKind::Model)?;
         let mut plan = planned.plan;
         if let Some(codec) = self.codec {

@@ -2,6 +2,7 @@
 
 mod builder;
 mod draft;
+mod encoder;
 mod load;
 mod sizing;
 

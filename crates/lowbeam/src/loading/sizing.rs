@@ -9,9 +9,9 @@ use crate::{
     error::{Error, ErrorKind, Result},
 };
 use lowbeam_engine::{Layout, Limits};
-use lowbeam_plan::MAX_DRAFT;
+use lowbeam_plan::{Capacity, MAX_DRAFT};
 
-const DEFAULT_SEQUENCES: usize = 32;
+pub(super) const DEFAULT_SEQUENCES: usize = 32;
 /// The tokens of KV cache that a model is sure to get room for, unless its context length was asked for.
 const DEFAULT_ASSURED_CONTEXT: usize = 4096;
 /// A recurrent model needs a saved state for each draft token. It gets room for the full drafts of so many sequences.
@@ -48,18 +48,30 @@ impl ModelBuilder {
         asked: Limits,
         demands: &Demands,
     ) -> Result<(Limits, Option<Reservation>)> {
-        let Some(budget) = &self.placement.budget else { return Ok((asked, None)) };
+        if self.placement.budget.is_none() {
+            return Ok((asked, None));
+        }
         let limits = bounded(layout, asked, demands);
         let capacity = layout.capacity(limits);
+        let reservation = self.reserve_capacity(capacity, limits.skill_bytes.unwrap_or(0), demands)?;
+        // A model that has a device to itself and still lacks room takes what there is, as it would without a budget.
+        let limits = if demands.has_room_for(capacity) { limits } else { asked };
+        Ok((limits, reservation))
+    }
+
+    /// Reserves what a model of this capacity takes of the budget, if there is one.
+    pub(super) fn reserve_capacity(
+        &self,
+        capacity: Capacity,
+        skill_bytes: usize,
+        demands: &Demands,
+    ) -> Result<Option<Reservation>> {
+        let Some(budget) = &self.placement.budget else { return Ok(None) };
         // No other model should have to go for one that cannot fit anyway.
         for device in demands.estimate(capacity, String::new()).devices {
             check_weights_fit(&device, budget.size_of(&device.device))?;
         }
-        let claims = demands.claims(capacity, limits.skill_bytes.unwrap_or(0));
-        let reservation = budget.reserve(claims).map_err(Error::crowded_out)?;
-        // A model that has a device to itself and still lacks room takes what there is, as it would without a budget.
-        let limits = if demands.has_room_for(capacity) { limits } else { asked };
-        Ok((limits, Some(reservation)))
+        budget.reserve(demands.claims(capacity, skill_bytes)).map(Some).map_err(Error::crowded_out)
     }
 }
 
@@ -70,6 +82,11 @@ pub(super) fn estimate(layout: &Layout, asked: Limits, demands: &Demands, placem
     if !demands.has_room_for(capacity) {
         capacity = layout.capacity(layout.fit(asked, demands.cache_memory(capacity)));
     }
+    estimate_with(capacity, demands, placement)
+}
+
+/// What a model of this capacity needs. It fails if the weights do not fit.
+pub(super) fn estimate_with(capacity: Capacity, demands: &Demands, placement: String) -> Result<MemoryEstimate> {
     let estimate = demands.estimate(capacity, placement);
     for device in &estimate.devices {
         check_weights_fit(device, device.free_bytes)?;

@@ -1,6 +1,6 @@
 //! A loaded model, and what can be asked of it without running it.
 //!
-//! Its other methods are with their jobs, in the modules `loading`, `generation` and `skill`.
+//! Its other methods are with their jobs, in the modules `loading`, `generation`, `encoding` and `skill`.
 
 mod costs;
 
@@ -12,8 +12,9 @@ use crate::{
     error::{Error, Result},
     files::PlannedModel,
     generation::AnswerDefaults,
+    task::Task,
     text::Tokenizer,
-    worker::{Activity, Worker},
+    worker::{Activity, Batcher, Worker},
 };
 use lowbeam_cuda::Cuda;
 use lowbeam_engine::{Layout, Request};
@@ -34,7 +35,7 @@ pub struct Model {
 
 /// What all clones of a [`Model`] share, whatever their skills.
 pub(crate) struct SharedModel {
-    pub worker: Worker,
+    pub runtime: Runtime,
     pub base: BaseModel,
     /// The devices and their kernels, in words.
     pub device: String,
@@ -57,6 +58,12 @@ pub(crate) struct SharedModel {
     pub reservation: Option<Reservation>,
 }
 
+/// The thread that runs a model.
+pub(crate) enum Runtime {
+    Generator(Worker),
+    Encoder(Batcher),
+}
+
 /// The model that skills are fitted to. Its weights stay in their files.
 pub(crate) struct BaseModel {
     pub planned: PlannedModel,
@@ -74,12 +81,17 @@ pub(crate) struct AppliedSkill {
 }
 
 impl Model {
+    /// What the model is for.
+    pub fn task(&self) -> Task {
+        Task::of(self.shared.base.planned.encoder.as_ref())
+    }
+
     /// The tokenizer, or why there is none.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.shared.tokenizer.as_ref().map_err(Error::clone)
     }
 
-    /// The context length: the most tokens in a prompt and its answer.
+    /// The context length: the most tokens in a prompt and its answer, or in one input of an encoder.
     pub fn context(&self) -> usize {
         self.shared.context
     }
@@ -91,7 +103,10 @@ impl Model {
 
     /// The generations under way and the use of the KV cache, as of the last step. It never waits for the device.
     pub fn activity(&self) -> Activity {
-        self.shared.worker.activity()
+        match &self.shared.runtime {
+            Runtime::Generator(worker) => worker.activity(),
+            Runtime::Encoder(batcher) => batcher.activity(),
+        }
     }
 
     /// The device and its kernels, in words.
@@ -131,8 +146,31 @@ impl Model {
         self.applied.as_ref().map(|applied| applied.skill.clone())
     }
 
+    /// The thread of a model that generates. Any other model gives an error that says what it is for.
+    pub(crate) fn worker(&self) -> Result<&Worker> {
+        match &self.shared.runtime {
+            Runtime::Generator(worker) => Ok(worker),
+            Runtime::Encoder(_) => Err(self.task().refusal(Task::Generate)),
+        }
+    }
+
+    pub(crate) fn batcher(&self) -> Result<&Batcher> {
+        match &self.shared.runtime {
+            Runtime::Generator(_) => Err(self.task().refusal(Task::Embed)),
+            Runtime::Encoder(batcher) => Ok(batcher),
+        }
+    }
+
+    /// Makes an idle engine ask its clients again whether they want more.
+    pub(crate) fn wake(&self) {
+        if let Runtime::Generator(worker) = &self.shared.runtime {
+            worker.wake();
+        }
+    }
+
     /// Refuses a request whose prompt is empty, is too long or has unknown tokens.
     pub(crate) fn check(&self, request: &Request) -> Result<()> {
+        self.task().require(Task::Generate)?;
         request.check(self.context(), self.vocabulary()).map_err(Error::from_engine)
     }
 }
@@ -142,7 +180,7 @@ impl Drop for Model {
     fn drop(&mut self) {
         let was_last_handle = self.applied.take().and_then(Arc::into_inner).is_some();
         if was_last_handle {
-            self.shared.worker.wake();
+            self.wake();
         }
     }
 }

@@ -4,6 +4,7 @@ use crate::{
     error::{Error, ErrorKind, OrKind, Result},
     files::resolve,
     model::{AppliedSkill, BaseModel, Model},
+    task::Task,
 };
 use lowbeam_codec::Tensor;
 use lowbeam_format::Checkpoint;
@@ -55,6 +56,9 @@ impl Model {
     }
 
     fn load_skill(&self, source: &Path) -> Result<AppliedSkill> {
+        if self.task() != Task::Generate {
+            return Err(Error::invalid_option("only a generative model takes skills; merge this one into the weights"));
+        }
         let mut notes = self.shared.notes.clone();
         let skill = self.shared.base.open_skill(source, &mut notes)?;
         self.give_to_engine(skill, notes)
@@ -63,7 +67,7 @@ impl Model {
     fn give_to_engine(&self, skill: Skill, notes: Vec<String>) -> Result<AppliedSkill> {
         let skill = Arc::new(skill);
         let for_engine = skill.clone();
-        self.shared.worker.with_engine(move |engine| engine.load_skill(&for_engine).map_err(Error::from_engine))?;
+        self.worker()?.with_engine(move |engine| engine.load_skill(&for_engine).map_err(Error::from_engine))?;
         Ok(AppliedSkill { skill, notes })
     }
 }

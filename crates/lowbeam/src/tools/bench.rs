@@ -130,7 +130,7 @@ impl Benchmark {
         let test = *self;
         let layout = model.shared.layout;
         let skills: Vec<_> = models.iter().map(Model::request_skill).collect();
-        let timings = model.shared.worker.with_engine(move |engine| {
+        let timings = model.worker()?.with_engine(move |engine| {
             engine.forget();
             let timings = Runner::new(test, engine, layout, &skills).and_then(Runner::measure);
             engine.forget();
@@ -198,7 +198,7 @@ fn median(samples: &[f64]) -> f64 {
 
 /// The device's memory bandwidth in bytes a second. It is measured once for each loaded model.
 fn memory_bandwidth(model: &Model) -> Option<f64> {
-    let measure = || model.shared.worker.with_engine(|engine| Ok(engine.executor().measure_bandwidth())).ok()?;
+    let measure = || model.worker().ok()?.with_engine(|engine| Ok(engine.executor().measure_bandwidth())).ok()?;
     *model.shared.memory_bandwidth.get_or_init(measure)
 }
 

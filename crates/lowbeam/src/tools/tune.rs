@@ -6,6 +6,7 @@ use crate::{
     error::{Error, ErrorKind, OrKind, Result},
     files::{ModelFiles, PlannedModel},
     limits::{MAX_CHUNK, MAX_CONTEXT, MAX_SEQUENCES, check_count},
+    task::Task,
 };
 use lowbeam_gpu::tune::{Report, Shape, Tunable, tune};
 use lowbeam_plan::Index;
@@ -88,6 +89,7 @@ impl Tuner {
             codec.check_usable_at_load()?;
         }
         let mut model = files.build()?;
+        Task::of(model.encoder.as_ref()).require(Task::Generate)?;
         if let Some(codec) = self.options.codec {
             codec.quantise(&mut model.plan)?;
         }

@@ -4,34 +4,22 @@ use super::{
     activity::Activity,
     lock,
     mailbox::{self, Receiver, Sender},
+    owned_thread::OwnedThread,
     permit::Permits,
 };
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use lowbeam_engine::{Client, Engine, Request};
-use std::{
-    sync::{Arc, Mutex, mpsc},
-    thread::{self, JoinHandle},
-};
-
-/// As much as a main thread has, since lowering a plan and compiling its shaders recurse deeply.
-const STACK_BYTES: usize = 8 << 20;
+use std::sync::{Arc, Mutex, mpsc};
 
 /// Work that another thread hands to the engine. It runs between two steps.
 type Job = Box<dyn FnOnce(&mut Engine) + Send>;
 
 /// The handle of a model's thread.
 pub(crate) struct Worker {
-    /// It is `None` only while the worker is being dropped.
-    thread: Option<EngineThread>,
+    thread: OwnedThread<Job>,
     /// The thread updates it before each step.
     activity: Arc<Mutex<Activity>>,
     permits: Permits,
-}
-
-struct EngineThread {
-    /// The thread ends when this is dropped.
-    jobs: mpsc::Sender<Job>,
-    handle: JoinHandle<()>,
 }
 
 impl Worker {
@@ -40,13 +28,8 @@ impl Worker {
         let permits = Permits::new(engine.sequence_slots(), queue);
         let activity = Arc::new(Mutex::new(Activity::of(&engine)));
         let published = activity.clone();
-        let (jobs, received_jobs) = mpsc::channel();
-        let handle = thread::Builder::new()
-            .name("lowbeam".into())
-            .stack_size(STACK_BYTES)
-            .spawn(move || run_engine(engine, &received_jobs, &published))
-            .map_err(|error| Error::new(ErrorKind::Device, format!("cannot start a thread: {error}")))?;
-        Ok(Self { thread: Some(EngineThread { jobs, handle }), activity, permits })
+        let thread = OwnedThread::spawn(move |jobs| run_engine(engine, &jobs, &published))?;
+        Ok(Self { thread, activity, permits })
     }
 
     pub fn activity(&self) -> Activity {
@@ -60,12 +43,12 @@ impl Worker {
 
     /// Adds a request to the engine, whose results go to `client`.
     pub fn add(&self, request: Request, client: impl Client + 'static) {
-        self.send(Box::new(move |engine| engine.add(request, Box::new(client))));
+        self.thread.send(Box::new(move |engine| engine.add(request, Box::new(client))));
     }
 
     /// Makes an idle engine try another step, in which it asks its clients again whether they want more.
     pub fn wake(&self) {
-        self.send(Box::new(|_| {}));
+        self.thread.send(Box::new(|_| {}));
     }
 
     /// Runs a job between two steps, and waits for its result.
@@ -74,18 +57,11 @@ impl Worker {
         job: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (sender, outcome) = mpsc::channel();
-        self.send(Box::new(move |engine| {
+        self.thread.send(Box::new(move |engine| {
             // The caller is waiting below, so this cannot fail.
             let _ = sender.send(job(engine));
         }));
         outcome.recv().unwrap_or_else(|_| Err(Error::worker_gone()))
-    }
-
-    fn send(&self, job: Job) {
-        if let Some(thread) = &self.thread {
-            // If the thread has panicked, the job is dropped with its channel or mailbox, which its owner notices.
-            let _ = thread.jobs.send(job);
-        }
     }
 }
 
@@ -103,15 +79,5 @@ fn run_engine(mut engine: Engine, jobs: &mpsc::Receiver<Job>, activity: &Mutex<A
             }
         }
         *lock(activity) = Activity::of(&engine);
-    }
-}
-
-impl Drop for Worker {
-    /// Waits for the thread, so that the device's memory is free once the model is gone.
-    fn drop(&mut self) {
-        if let Some(EngineThread { jobs, handle }) = self.thread.take() {
-            drop(jobs);
-            let _ = handle.join();
-        }
     }
 }

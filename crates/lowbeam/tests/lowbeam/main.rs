@@ -4,6 +4,7 @@ mod budget;
 mod chat;
 mod concurrency;
 mod drafts;
+mod encoders;
 mod generation;
 mod guided;
 mod kernels;

@@ -3,7 +3,7 @@
 use super::indexer::{IndexerArgs, select_blocks};
 use super::norm::{NormArgs, norm};
 use crate::Result;
-use crate::builder::ModelBuilder;
+use crate::builder::{Direction, ModelBuilder};
 use crate::rope::RopeArgs;
 use crate::weights::{Channels, MatrixSpec, Name, Projection, VectorKind};
 use lowbeam_plan::{Activation, Attention, Value, WeightRole};
@@ -118,8 +118,17 @@ pub fn attention(model: &mut ModelBuilder, x: Value, args: &AttentionArgs) -> Re
     let key_rope = args.rope.as_ref().map(RopeArgs::for_keys);
     let q = normalize_and_rotate(model, q, Q_NORM, args.rope.as_ref(), args)?;
     let k = normalize_and_rotate(model, k, K_NORM, key_rope.as_ref(), args)?;
-    let attention =
-        Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap, values_are_keys: false };
+    let attention = Attention {
+        heads,
+        kv_heads,
+        head_dim,
+        value_dim: head_dim,
+        scale,
+        window,
+        softcap,
+        values_are_keys: false,
+        bidirectional: model.encoding == Some(Direction::Bidirectional),
+    };
     let sinks = args.has_sinks.then(|| model.weights.vector(SINKS, VectorKind::Bias, heads, Channels::Plain));
     let mut y = match selection {
         Some(selection) => model.plan.sparse_attention([q, k, v], selection, attention)?,

@@ -46,11 +46,14 @@ pub fn add_position_embedding(model: &mut ModelBuilder, x: Value) -> Result<Valu
     model.plan.add(x, positions)
 }
 
-/// The final norm and the projection to the logits, on the rows whose logits are wanted.
+/// The final norm and the projection to the logits, on the rows whose logits are wanted. An encoder has only the norm.
 pub fn lm_head(model: &mut ModelBuilder, x: Value, args: &LmHeadArgs) -> Result<Value> {
     model.plan.begin(Section::LmHead)?;
     // Only with an MTP head does this still have a row for every token. That head reads the norm's result.
     let x = norm(model, x, FINAL_NORM, model.dimensions.hidden, args.norm)?;
+    if model.encoding.is_some() {
+        return Ok(x);
+    }
     let (x, head) = begin_lm_head(model, x, args)?;
     logits(model, x, head, args)
 }

@@ -94,6 +94,7 @@ pub fn latent_attention(model: &mut ModelBuilder, x: Value, args: &LatentAttenti
         window: None,
         softcap: None,
         values_are_keys: true,
+        bidirectional: false,
     };
     let y = model.plan.attention(q, k, k, attention)?;
 

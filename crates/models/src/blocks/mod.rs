@@ -18,6 +18,7 @@ pub mod ngram;
 pub mod norm;
 pub mod per_layer_input;
 pub mod short_conv;
+pub mod token_types;
 
 pub use attention::{AttentionArgs, GateArgs, attention};
 pub use delta_net::{DeltaNetArgs, gated_delta_net};

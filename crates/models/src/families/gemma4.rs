@@ -262,6 +262,7 @@ impl Gemma4 {
             window,
             softcap,
             values_are_keys: false,
+            bidirectional: false,
         };
         let hidden = model.dimensions.hidden;
         let spec = |name, heads: usize| MatrixSpec::new(name, heads * head_dim, hidden).bias(args.qkv_bias);

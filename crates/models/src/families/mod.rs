@@ -1,5 +1,6 @@
 //! The model families. Each file has one family's config, its tensor names, and its forward pass.
 
+mod bert;
 mod deepseek_v3;
 mod gemma2;
 mod gemma3;
@@ -19,6 +20,7 @@ mod mistral;
 mod mixtral;
 mod muse_glimmer;
 mod nemotron_h;
+mod nomic_bert;
 mod phi3;
 mod qwen2;
 mod qwen3;
@@ -74,6 +76,13 @@ pub const ALL: &[Family] = &[
     nemotron_h::NEMOTRON_H_MOE,
 ];
 
+/// The families that are only ever encoders.
+pub mod encoders {
+    use super::{Family, bert, nomic_bert};
+
+    pub const ALL: &[Family] = &[bert::BERT, bert::XLM_ROBERTA, nomic_bert::NOMIC_BERT];
+}
+
 /// The family of a Hugging Face `model_type`, or of a CMF `arch_name`.
 pub fn of_model_type(model_type: &str) -> Result<&'static Family> {
     let name = model_type.strip_suffix("_text").unwrap_or(model_type);
@@ -90,7 +99,7 @@ pub fn of_gguf_metadata(metadata: &Config, architecture: &str) -> Result<&'stati
 }
 
 fn unsupported(architecture: &str, name_of: fn(&Family) -> &'static str) -> Error {
-    let mut known: Vec<&str> = ALL.iter().map(name_of).collect();
+    let mut known: Vec<&str> = ALL.iter().chain(encoders::ALL).map(name_of).collect();
     known.dedup();
     Error::new(format!("the architecture {} is not supported: lowbeam runs {}", shown(architecture), known.join(", ")))
 }

@@ -2,7 +2,7 @@
 //! supports and sets aside the tensors that are not the text model's.
 
 mod cmf;
-mod gguf;
+pub mod gguf;
 pub mod hadamard;
 mod headers;
 pub mod hf;
@@ -13,6 +13,7 @@ pub use headers::{check_headers, replace_absent_values};
 use crate::Result;
 use crate::builder::MtpHead;
 use crate::config::Config;
+use crate::encoder;
 use crate::family::{Architecture, Family};
 use crate::formats::cmf::decoder::CmfDecoder;
 use crate::model::Model;
@@ -45,6 +46,9 @@ enum Description {
 /// Builds a checkpoint's model. It reads only the small tensors; the matrices stay unread until a back end compiles
 /// the plan.
 pub fn build(checkpoint: &Checkpoint) -> Result<Model> {
+    if encoder::is_encoder(checkpoint) {
+        return encoder::build(checkpoint);
+    }
     let (identified, mut stored) = identify(checkpoint)?;
     stored.skip(MTP_HEAD, |name| identified.is_in_mtp_head(name));
     identified.build(checkpoint, stored, MtpHead::Skipped)
@@ -60,6 +64,9 @@ pub fn build_with_head(checkpoint: &Checkpoint) -> Result<Option<Model>> {
 
 /// Builds the model with every layer of its MTP head. That suits a conversion, but nothing says how to draft with it.
 pub fn build_with_whole_head(checkpoint: &Checkpoint) -> Result<Option<Model>> {
+    if encoder::is_encoder(checkpoint) {
+        return Ok(None);
+    }
     let (identified, stored) = identify(checkpoint)?;
     if !stored.names().any(|name| identified.is_in_mtp_head(name)) {
         return Ok(None);

@@ -114,6 +114,10 @@ fn find_blocks(
     if plan.named_inputs().next().is_some() || plan.named_outputs().next().is_some() {
         return Vec::new();
     }
+    // Nor can an encoder's sequences be cut.
+    if plan.is_bidirectional() {
+        return Vec::new();
+    }
     let can_offload = |&index: &usize| {
         let stage = &dataflow.stages[index];
         let is_stateless = matches!(

@@ -24,6 +24,7 @@ pub const ATTENTION: Attention = Attention {
     window: None,
     softcap: None,
     values_are_keys: false,
+    bidirectional: false,
 };
 
 pub fn rms_norm(len: usize) -> Norm {

@@ -9,7 +9,12 @@ use super::{
 use crate::{
     error::{Error, Result},
     generation::StartingJob,
-    protocol::{AnswerFn, Findings, ParseFn, Reply, RequestContext, fields::Object, ollama},
+    protocol::{
+        AnswerFn, Findings, ParseFn, Reply, RequestContext,
+        encoding::{EncoderJob, EncoderRoute},
+        fields::Object,
+        ollama,
+    },
     registry::{KeepAlive, Lease, Registry, Target},
     store::{ScopedStore, Store},
     telemetry::{ReportedFields, RequestLog, unix_seconds},
@@ -20,7 +25,7 @@ use axum::{
     http::{HeaderValue, request::Parts},
     response::Response,
 };
-use lowbeam::Cancel;
+use lowbeam::{Cancel, Task};
 use serde_json::Value;
 use std::{future, sync::Arc, time::Duration};
 
@@ -83,7 +88,7 @@ impl Exchange {
     pub async fn generate(self, parse: ParseFn, body: Body) -> Response {
         let generate = async {
             let (request, lane) = self.read_request(body).await?;
-            self.run_job(parse, self.admit(request, lane, None).await?).await
+            self.run_job(parse, self.admit(request, lane, None, Some(Task::Generate)).await?).await
         };
         self.finish(generate.await)
     }
@@ -96,16 +101,39 @@ impl Exchange {
             if ollama::has_nothing_to_answer(&request) {
                 return self.load_or_unload(request, keep_alive).await;
             }
-            self.run_job(parse, self.admit(request, lane, keep_alive).await?).await
+            self.run_job(parse, self.admit(request, lane, keep_alive, Some(Task::Generate)).await?).await
         };
         self.finish(generate.await)
+    }
+
+    /// Handles a route that runs an encoder. A hang-up drops this future, and the work with it.
+    pub async fn encode(self, route: EncoderRoute, body: Body) -> Response {
+        let encode = async {
+            let (mut request, lane) = self.read_request(body).await?;
+            let keep_alive = if self.path.starts_with("/api/") { self.take_keep_alive(&mut request) } else { None };
+            let Admitted { request, lane, lease } = self.admit(request, lane, keep_alive, Some(route.task)).await?;
+            let exchange = self.clone();
+            let shared_lease = lease.clone();
+            let job = lane.run(move || (route.start)(request, &exchange.context(&shared_lease))).await?;
+            let EncoderJob { mut encoding, write_reply } = job;
+            let mut vectors = Vec::new();
+            while let Some(vector) = future::poll_fn(|context| encoding.poll_vector(context)).await {
+                if lease.served.shutdown.is_cancelled() {
+                    return Err(Error::shutting_down());
+                }
+                vectors.push(vector.map_err(Error::failed)?);
+            }
+            let json = intake::run_blocking(move || write_reply(vectors)).await?;
+            json.map(json_response).map_err(|error| Error::new(500, error))
+        };
+        self.finish(encode.await)
     }
 
     /// Handles a route that needs the model, but has its answer as soon as it has read the request.
     pub async fn answer(self, answer: AnswerFn, body: Body) -> Response {
         let respond = async {
             let (request, lane) = self.read_request(body).await?;
-            let Admitted { request, lane, lease } = self.admit(request, lane, None).await?;
+            let Admitted { request, lane, lease } = self.admit(request, lane, None, None).await?;
             let exchange = self.clone();
             lane.run(move || Ok(answer(request, &exchange.context(&lease))?.to_string())).await
         };
@@ -143,8 +171,15 @@ impl Exchange {
         self.app.registry.find(name.as_deref()).await
     }
 
-    /// Waits until the request's model is loaded. Its `model` is then spelled as that is served.
-    async fn admit(&self, mut request: Object, lane: Lane, keep_alive: Option<KeepAlive>) -> Result<Admitted> {
+    /// Waits until the request's model is loaded. Its `model` is then spelled as that is served. A model that is not
+    /// for the `task` is refused, and not loaded.
+    async fn admit(
+        &self,
+        mut request: Object,
+        lane: Lane,
+        keep_alive: Option<KeepAlive>,
+        task: Option<Task>,
+    ) -> Result<Admitted> {
         let name = request.take_as::<String>("model");
         // A single model's parser goes on to list all of the request's problems, but none is worth a load.
         if self.app.registry.single_model().is_none() {
@@ -152,6 +187,9 @@ impl Exchange {
         }
         let lease = async {
             let target = self.app.registry.find(name.as_deref()).await?;
+            if let Some(task) = task {
+                self.app.registry.status_of(&target)?.task.require(task).map_err(Error::wrong_task)?;
+            }
             Ok((self.app.registry.lease(&target, keep_alive).await?, target.name))
         };
         let outcome: Result<(Lease, String)> = lease.await;

@@ -11,7 +11,9 @@ use super::{
 use crate::{
     error::Error,
     protocol::{
-        AnswerFn, ParseFn, chat, completions, llama, messages, ollama,
+        AnswerFn, ParseFn, chat, completions,
+        encoding::{EncoderRoute, embeddings, rerank},
+        llama, messages, ollama,
         responses::{self, stored},
         tokens,
     },
@@ -41,6 +43,11 @@ pub fn router(app: App, guard: Guard) -> Router {
         .route("/v1/responses/{id}", delete(delete_response))
         .route("/v1/messages", post_generating(messages::parse))
         .route("/v1/messages/count_tokens", post_answering(messages::count_tokens))
+        .route("/v1/embeddings", post_encoding(embeddings::OPENAI))
+        .route("/v1/rerank", post_encoding(rerank::V1))
+        .route("/v2/rerank", post_encoding(rerank::V2))
+        .route("/api/embed", post_encoding(embeddings::OLLAMA))
+        .route("/api/embeddings", post_encoding(embeddings::OLLAMA_SINGLE))
         .route("/api/chat", post_ollama(ollama::parse_chat))
         .route("/api/generate", post_ollama(ollama::parse_generate))
         .route("/api/tags", get(inventory::ollama_tags))
@@ -78,6 +85,11 @@ fn post_generating(parse: ParseFn) -> MethodRouter<Arc<App>> {
 /// A POST route of Ollama's that runs the model, or only loads or unloads it.
 fn post_ollama(parse: ParseFn) -> MethodRouter<Arc<App>> {
     post(async move |exchange: Exchange, body: Body| exchange.generate_for_ollama(parse, body).await)
+}
+
+/// A POST route that runs an encoder.
+fn post_encoding(route: EncoderRoute) -> MethodRouter<Arc<App>> {
+    post(async move |exchange: Exchange, body: Body| exchange.encode(route, body).await)
 }
 
 /// A POST route that answers without running the model.

@@ -29,7 +29,8 @@ export async function refreshModels() {
   let failure = null;
   try {
     const { data } = await requestJson("v1/models");
-    statuses = new Map(data.map(({ id, status }) => [id, status?.value ?? "loaded"]));
+    const generators = data.filter(({ task }) => (task ?? "generate") === "generate");
+    statuses = new Map(generators.map(({ id, status }) => [id, status?.value ?? "loaded"]));
     clearNotice("server");
     connection.dispatchEvent(new Event("restored"));
   } catch (error) {

@@ -8,6 +8,7 @@
 // The routes.
 pub mod chat;
 pub mod completions;
+pub mod encoding;
 pub mod llama;
 pub mod messages;
 pub mod metrics;

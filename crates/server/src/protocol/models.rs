@@ -25,6 +25,7 @@ pub fn describe(name: &str, status: &ModelStatus, created: u64) -> Value {
         "max_model_len": status.context(),
         "parent": is_skill.then(|| status.name()),
         "status": { "value": status.state() },
+        "task": status.task,
         "type": "model",
         "display_name": name,
         // This is Anthropic's date for a release that is not known.

@@ -6,7 +6,7 @@ use super::{
     schedule::{ModelId, Slot},
 };
 use crate::{served::ServedModel, telemetry::Latencies};
-use lowbeam::{Activity, MemoryEstimate};
+use lowbeam::{Activity, MemoryEstimate, Task};
 use std::{
     sync::Arc,
     time::{Instant, SystemTime},
@@ -19,6 +19,7 @@ pub struct ModelStatus {
     /// Its name, and then its aliases.
     pub names: Vec<String>,
     pub skill_names: Vec<String>,
+    pub task: Task,
     /// It is `None` unless the model is loaded.
     pub residence: Option<Residence>,
     /// The requests that wait for it to load, or for its turn in memory.
@@ -45,6 +46,7 @@ impl ModelStatus {
             entry: None,
             names: served.names.clone(),
             skill_names: served.skills().keys().cloned().collect(),
+            task: served.model.task(),
             residence: Some(Residence::of(served, None)),
             waiting: 0,
             is_loading: false,
@@ -68,6 +70,7 @@ impl ModelStatus {
             entry: Some(entry.clone()),
             names: entry.names.clone(),
             skill_names: entry.skill_names.clone(),
+            task: entry.card.info.task,
             residence: slot.model.as_ref().map(|served| Residence::of(served, expires)),
             waiting: slot.waiting_count(),
             is_loading: slot.is_loading || (slot.model.is_none() && slot.waiting_count() > 0),

@@ -7,13 +7,14 @@ use lowbeam_format::{GgufVocabulary, TextAssets, Vocabulary};
 use serde_json::{Map, Value as Json, json};
 
 use super::{
-    METASPACE, Tokenizer,
+    METASPACE, Tokenizer, WordModel,
+    bpe::Bpe,
     gguf::{has_merged_pieces, named_pre_tokenizer},
     named_pre_tokenizers::NamedPreTokenizer,
     tiktoken,
     vocab::{TokenKind, Vocab},
 };
-use crate::{FamilyTemplate, Result};
+use crate::{Error, FamilyTemplate, Result};
 
 /// Converts the assets to a form that needs nothing but a `tokenizer.json` and token ids.
 pub fn portable(assets: &TextAssets) -> Result<TextAssets> {
@@ -25,9 +26,10 @@ pub fn portable(assets: &TextAssets) -> Result<TextAssets> {
     let tokenizer = Tokenizer::new(assets)?;
     // The configuration may name an EOS token only by its text.
     portable.eos_ids.extend(tokenizer.eos_ids.iter().filter(|id| !assets.eos_ids.contains(id)));
+    let WordModel::Bpe(bpe) = &tokenizer.model else { return Err(Error::new("only BPE tokenizers can be converted")) };
     let fields = match vocabulary {
         Vocabulary::Json(_) => return Ok(portable),
-        Vocabulary::Gguf(source) if tokenizer.bpe.byte_level => {
+        Vocabulary::Gguf(source) if bpe.byte_level => {
             ensure!(
                 !tokenizer.has_space_prefix,
                 "tokenizer.json cannot describe this GGUF's leading space; convert the safetensors"
@@ -40,7 +42,7 @@ pub fn portable(assets: &TextAssets) -> Result<TextAssets> {
             byte_level_fields(&tiktoken::pre_tokenizer(assets)?, json!(merges))
         }
     };
-    portable.vocabulary = Some(Vocabulary::Json(tokenizer_json(fields, &tokenizer).to_string()));
+    portable.vocabulary = Some(Vocabulary::Json(tokenizer_json(fields, &tokenizer, bpe).to_string()));
     Ok(portable)
 }
 
@@ -52,8 +54,8 @@ struct FamilyFields {
     merges: Json,
 }
 
-fn tokenizer_json(fields: FamilyFields, tokenizer: &Tokenizer) -> Json {
-    let Tokenizer { vocab, bpe, .. } = tokenizer;
+fn tokenizer_json(fields: FamilyFields, tokenizer: &Tokenizer, bpe: &Bpe) -> Json {
+    let vocab = &tokenizer.vocab;
     let ids_by_text: Map<String, Json> = used_ids(vocab).map(|id| (vocab.text(id).to_owned(), json!(id))).collect();
     json!({
         "version": "1.0",

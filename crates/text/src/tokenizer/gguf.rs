@@ -4,9 +4,10 @@ use lowbeam_error::ensure;
 use lowbeam_format::{GgufVocabulary, TextAssets};
 
 use super::{
-    Components, METASPACE, PostProcessor,
+    Components, METASPACE, PostProcessor, WordModel,
     added_tokens::AddedToken,
     bpe::{Bpe, Ranking},
+    gguf_encoders,
     merges::Merges,
     named_pre_tokenizers::NamedPreTokenizer,
     pre_tokenizer::{PrependScheme, SplitBehavior, Stage},
@@ -32,11 +33,15 @@ pub(super) fn named_pre_tokenizer(source: &GgufVocabulary) -> Result<NamedPreTok
 }
 
 pub(super) fn read(source: &GgufVocabulary, assets: &TextAssets) -> Result<Components> {
-    match source.model.as_str() {
+    let mut components = match source.model.as_str() {
         "gpt2" => read_byte_level(source, assets),
         "llama" | "gemma4" => read_sentencepiece(source, assets),
+        "bert" => return gguf_encoders::read_word_piece(source),
+        "t5" => return gguf_encoders::read_unigram(source, assets),
         other => Err(unsupported("tokenizer", other)),
-    }
+    }?;
+    components.post_processor.suffix.extend(source.suffix_id);
+    Ok(components)
 }
 
 fn read_byte_level(source: &GgufVocabulary, assets: &TextAssets) -> Result<Components> {
@@ -65,7 +70,7 @@ fn read_byte_level(source: &GgufVocabulary, assets: &TextAssets) -> Result<Compo
         unk_id: None,
         fuse_unk: false,
     };
-    Ok(Components { vocab, added_tokens, stages, bpe, post_processor, has_space_prefix })
+    Ok(Components { vocab, added_tokens, stages, model: WordModel::Bpe(bpe), post_processor, has_space_prefix })
 }
 
 fn read_sentencepiece(source: &GgufVocabulary, assets: &TextAssets) -> Result<Components> {
@@ -91,7 +96,7 @@ fn read_sentencepiece(source: &GgufVocabulary, assets: &TextAssets) -> Result<Co
         unk_id: source.unknown_id.or(vocab.id("<unk>")).filter(|&id| (id as usize) < vocab_size),
         fuse_unk: true,
     };
-    Ok(Components { vocab, added_tokens, stages, bpe, post_processor, has_space_prefix })
+    Ok(Components { vocab, added_tokens, stages, model: WordModel::Bpe(bpe), post_processor, has_space_prefix })
 }
 
 /// Gemma 4 has SentencePiece's tokens, but a list of merges ranks them. Its scores mean nothing. Ollama names
@@ -126,11 +131,11 @@ fn post_processor(add_bos: bool, assets: &TextAssets, vocab: &Vocab) -> Result<P
     let Some(bos_id) = assets.bos_id.or(vocab.id("<s>")) else {
         return Err(Error::new("the GGUF wants a BOS token but names none; convert the model again"));
     };
-    Ok(PostProcessor { prefix: vec![bos_id], suffix: Vec::new() })
+    Ok(PostProcessor { prefix: vec![bos_id], ..PostProcessor::default() })
 }
 
 /// The vocabulary, and those of its tokens that are added tokens.
-fn read_tokens(source: &GgufVocabulary, assets: &TextAssets) -> Result<(Vocab, Vec<AddedToken>)> {
+pub(super) fn read_tokens(source: &GgufVocabulary, assets: &TextAssets) -> Result<(Vocab, Vec<AddedToken>)> {
     let token_count = source.tokens.len();
     let type_count = source.token_types.len();
     ensure!(token_count > 0, "the GGUF's tokenizer has no tokens; convert the model again");

@@ -1,27 +1,32 @@
-//! BPE tokenizers, byte-level or SentencePiece, which give the ids of Hugging Face's `tokenizers`.
+//! Tokenizers that give the ids of Hugging Face's `tokenizers`: BPE, WordPiece and Unigram.
 //!
 //! Encoding has four steps:
 //!
 //! 1. `added_tokens` cuts the added tokens out of the text.
 //! 2. `pre_tokenizer` normalises the text between them, and splits it into words.
-//! 3. `bpe` merges each word's characters into tokens of the `vocab`.
+//! 3. `bpe`, `word_piece` or `unigram` turns each word into tokens of the `vocab`.
 //! 4. For a raw prompt, the [`PostProcessor`] adds tokens such as BOS.
 //!
 //! `json`, `gguf` and `tiktoken` each read their file's description of those steps into [`Components`]. `infill`
-//! makes the prompts of fill-in-the-middle.
+//! makes the prompts of fill-in-the-middle, and `framing` the inputs of encoders.
 
 mod added_tokens;
 mod bpe;
 mod byte_level;
+mod charsmap;
 mod export;
+mod framing;
 mod gguf;
+mod gguf_encoders;
 mod infill;
 mod json;
 mod merges;
 mod named_pre_tokenizers;
 mod pre_tokenizer;
 mod tiktoken;
+mod unigram;
 mod vocab;
+mod word_piece;
 
 use std::{collections::HashSet, ops::Range, sync::OnceLock};
 
@@ -33,10 +38,13 @@ use crate::{Error, Result};
 use added_tokens::{AddedToken, AddedTokens, Segment};
 use bpe::{Bpe, Scratch};
 pub use export::portable;
+pub use framing::EncoderInput;
 use infill::FimTokens;
 pub use infill::Infill;
 use pre_tokenizer::Stage;
+use unigram::Unigram;
 use vocab::{TokenKind, Vocab};
+use word_piece::WordPiece;
 
 /// The longest text that is encoded: several times the longest context of any model.
 const MAX_TEXT_BYTES: usize = 16 << 20;
@@ -48,6 +56,21 @@ const METASPACE: char = '▁';
 struct PostProcessor {
     prefix: Vec<u32>,
     suffix: Vec<u32>,
+    pair: Option<PairFrame>,
+}
+
+/// How a pair of texts is joined, between the prefix and the suffix.
+struct PairFrame {
+    separator: Vec<u32>,
+    /// Whether the second text and the suffix have the token type 1.
+    has_second_type: bool,
+}
+
+/// How a word becomes tokens.
+enum WordModel {
+    Bpe(Bpe),
+    WordPiece(WordPiece),
+    Unigram(Unigram),
 }
 
 /// What a tokenizer's file describes.
@@ -55,7 +78,7 @@ struct Components {
     vocab: Vocab,
     added_tokens: Vec<AddedToken>,
     stages: Vec<Stage>,
-    bpe: Bpe,
+    model: WordModel,
     post_processor: PostProcessor,
     has_space_prefix: bool,
 }
@@ -66,7 +89,7 @@ pub struct Tokenizer {
     added_tokens: AddedTokens,
     /// The normalizer's steps, and then the pre-tokenizer's.
     stages: Vec<Stage>,
-    bpe: Bpe,
+    model: WordModel,
     post_processor: PostProcessor,
     /// Whether encoding puts a space before the text, which decoding takes off.
     has_space_prefix: bool,
@@ -92,7 +115,7 @@ impl Tokenizer {
                  tokenizer.json)",
             )),
         };
-        let Components { mut vocab, added_tokens, stages, bpe, post_processor, has_space_prefix } = components?;
+        let Components { mut vocab, added_tokens, stages, model, post_processor, has_space_prefix } = components?;
 
         let mut eos_ids = assets.eos_ids.clone();
         eos_ids.extend(assets.special_tokens.get("eos_token").and_then(|text| vocab.id(text)));
@@ -111,7 +134,7 @@ impl Tokenizer {
             fim: FimTokens::find(&vocab, assets),
             vocab,
             stages,
-            bpe,
+            model,
             post_processor,
             has_space_prefix,
             eos_ids,
@@ -123,7 +146,7 @@ impl Tokenizer {
     /// Encodes a raw prompt: control tokens are recognised, and BOS comes first, once, if the model wants it.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = self.encode(text, |_| true)?;
-        let PostProcessor { prefix, suffix } = &self.post_processor;
+        let PostProcessor { prefix, suffix, .. } = &self.post_processor;
         if !ids.starts_with(prefix) {
             ids.splice(..0, prefix.iter().copied());
         }
@@ -153,10 +176,17 @@ impl Tokenizer {
             TokenKind::Unused => Vec::new(),
             TokenKind::Byte(byte) => vec![byte],
             TokenKind::Control | TokenKind::Marker => text.into(),
-            TokenKind::Normal if self.bpe.byte_level => byte_level::decode(text).unwrap_or_else(|| text.into()),
-            TokenKind::Added if self.bpe.byte_level => text.into(),
+            TokenKind::Normal if self.is_byte_level() => byte_level::decode(text).unwrap_or_else(|| text.into()),
+            TokenKind::Added if self.is_byte_level() => text.into(),
+            TokenKind::Normal | TokenKind::Added if matches!(self.model, WordModel::WordPiece(_)) => {
+                text.strip_prefix(word_piece::CONTINUATION).map_or_else(|| format!(" {text}").into(), Vec::from)
+            }
             TokenKind::Normal | TokenKind::Added => text.replace(METASPACE, " ").into(),
         }
+    }
+
+    fn is_byte_level(&self) -> bool {
+        matches!(&self.model, WordModel::Bpe(bpe) if bpe.byte_level)
     }
 
     /// The token that a raw prompt starts with, if the model wants one.
@@ -261,7 +291,11 @@ impl Tokenizer {
                 Ok(())
             }
             Segment::Text { text, starts_input } => {
-                let mut encode_word = |word: &str| self.bpe.encode(&self.vocab, word, &mut scratch, &mut ids);
+                let mut encode_word = |word: &str| match &self.model {
+                    WordModel::Bpe(bpe) => bpe.encode(&self.vocab, word, &mut scratch, &mut ids),
+                    WordModel::WordPiece(word_piece) => word_piece.encode(&self.vocab, word, &mut ids),
+                    WordModel::Unigram(unigram) => unigram.encode(&self.vocab, word, &mut ids),
+                };
                 pre_tokenizer::for_each_word(&self.stages, text, starts_input, &mut encode_word)
             }
         })?;

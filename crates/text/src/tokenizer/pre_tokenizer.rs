@@ -1,4 +1,4 @@
-//! The normalizer and the pre-tokenizer, as one list of stages that turns text into the words that BPE merges.
+//! The normalizer and the pre-tokenizer, as one list of stages that turns text into the words that become tokens.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use fancy_regex::{Regex, RegexBuilder};
 use lowbeam_error::ensure;
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
-use super::{MAX_TEXT_BYTES, METASPACE};
+use super::{MAX_TEXT_BYTES, METASPACE, charsmap::CharsMap, word_piece::BertNormalizer};
 use crate::{Error, Result, excerpt};
 
 const MAX_PATTERN_BYTES: usize = 16 << 10;
@@ -22,6 +22,8 @@ pub(super) const GPT2_PATTERN: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}
 pub(super) enum Stage {
     Nfc,
     Nfkc,
+    BertNormalize(BertNormalizer),
+    CharsMap(CharsMap),
     Replace {
         from: String,
         to: String,
@@ -74,6 +76,10 @@ impl Stage {
         }
     }
 
+    pub fn split_at_white_space() -> Result<Self> {
+        Self::split_regex(r"\s+", SplitBehavior::Removed)
+    }
+
     /// Spells spaces as SentencePiece does.
     pub fn spaces_to_metaspace() -> Self {
         Self::Replace { from: " ".into(), to: METASPACE.into() }
@@ -100,6 +106,8 @@ pub(super) fn for_each_word(
         Stage::Nfc if is_nfc_quick(text.chars()) == IsNormalized::Yes => pass_on(text),
         Stage::Nfc => pass_on(&text.nfc().collect::<String>()),
         Stage::Nfkc => pass_on(&text.nfkc().collect::<String>()),
+        Stage::BertNormalize(normalizer) => pass_on(&normalizer.apply(text)),
+        Stage::CharsMap(map) => pass_on(&map.apply(text)),
         Stage::Replace { from, to } => {
             let inserted_bytes = text.matches(from).count().saturating_mul(to.len());
             ensure!(

@@ -6,7 +6,7 @@ use lowbeam_error::ensure;
 use lowbeam_format::TextAssets;
 
 use super::{
-    Components, PostProcessor,
+    Components, PostProcessor, WordModel,
     bpe::{Bpe, Ranking},
     byte_level::byte_to_char,
     json::read_added_tokens,
@@ -63,8 +63,8 @@ pub(super) fn read(text: &str, assets: &TextAssets) -> Result<Components> {
         unk_id: None,
         fuse_unk: false,
     };
-    let post_processor = PostProcessor { prefix, suffix: Vec::new() };
-    Ok(Components { vocab, added_tokens, stages, bpe, post_processor, has_space_prefix: false })
+    let post_processor = PostProcessor { prefix, ..PostProcessor::default() };
+    Ok(Components { vocab, added_tokens, stages, model: WordModel::Bpe(bpe), post_processor, has_space_prefix: false })
 }
 
 /// The token in the alphabet of byte-level BPE, and its rank.

@@ -180,7 +180,8 @@ fn what_is_unsupported_or_damaged_is_refused_by_name() {
         ("/model/vocab/a", json!(4_000_000_000u32), "limit"),
         ("/model/merges/0", json!(["no\nsuch", "a"]), "no such"),
         ("/model/merges/0", json!("é"), "not a pair"),
-        ("/normalizer", json!({"type": "Precompiled"}), "Precompiled"),
+        ("/normalizer", json!({"type": "Precompiled"}), "character map is damaged"),
+        ("/normalizer", json!({"type": "Nmt"}), "Nmt"),
         ("/normalizer", json!({"normalizers": vec![json!({"type": "NFC"}); 99]}), "over 32"),
         ("/pre_tokenizer", json!({"type": "Whitespace"}), "Whitespace"),
         ("/pre_tokenizer/pretokenizers/0/pattern/Regex", json!("(a"), "(a"),
@@ -194,7 +195,7 @@ fn what_is_unsupported_or_damaged_is_refused_by_name() {
     let good = as_gguf(&case("qwen2"));
     assert_refused(from_gguf(GgufVocabulary { pre: Some("harbour".into()), ..good.clone() }), "harbour");
     assert_refused(from_gguf(GgufVocabulary { pre: None, ..good.clone() }), "pre-tokenizer");
-    assert_refused(from_gguf(GgufVocabulary { model: "bert".into(), ..good.clone() }), "bert");
+    assert_refused(from_gguf(GgufVocabulary { model: "rwkv".into(), ..good.clone() }), "rwkv");
     assert_refused(from_gguf(GgufVocabulary { model: "llama".into(), ..good.clone() }), "0 scores");
     assert_refused(from_gguf(GgufVocabulary { token_types: vec![1], ..good.clone() }), "1 types");
     assert_refused(from_gguf(GgufVocabulary { merges: Vec::new(), ..good }), "no merges");

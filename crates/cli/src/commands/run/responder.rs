@@ -7,7 +7,7 @@ use crate::{
     terminal::output::tell,
 };
 use anyhow::Result;
-use lowbeam::{Conversation, GenerateOptions, Message, Model};
+use lowbeam::{Conversation, GenerateOptions, Message, Model, Task};
 use std::path::{Path, PathBuf};
 
 /// How a prompt reaches the model.
@@ -22,6 +22,7 @@ pub enum PromptStyle {
 impl PromptStyle {
     /// Prompts are raw if the user asks for that, or if the model has no chat template.
     pub fn choose(model: &Model, wants_raw: bool) -> Result<Self> {
+        model.task().require(Task::Generate)?;
         let has_template = model.tokenizer()?.has_chat_template();
         if wants_raw {
             return Ok(Self::Raw);

@@ -49,7 +49,7 @@ struct QueryBlock {
     span: usize,
     kv_head: usize,
     rows: Range<usize>,
-    /// The entries of the block table that the rows see. The last is the page of their own positions.
+    /// The entries of the block table that the rows see.
     pages: Range<usize>,
     /// The number of pages that the blocks before it see.
     pages_before: usize,
@@ -77,9 +77,10 @@ fn cut_into_blocks(
                 let dense_rows = first_sparse_position.saturating_sub(position);
                 let end = span.rows.end.min(row + max_rows.min(left_in_page).min(dense_rows.max(1)));
                 let sparsity = sparsity.filter(|_| dense_rows == 0);
+                let last_visible = attention.last_visible(span.position_of(end - 1), span.end());
                 let pages = match sparsity {
                     Some(sparsity) => 0..sparsity.visible_count(position).div_ceil(PAGE_TOKENS),
-                    None => attention.first_visible(position) / PAGE_TOKENS..position / PAGE_TOKENS + 1,
+                    None => attention.first_visible(position) / PAGE_TOKENS..last_visible / PAGE_TOKENS + 1,
                 };
                 let pages_before = reserve(&mut page_count, pages.len());
                 blocks.push(QueryBlock { span: index, kv_head, rows: row..end, pages, pages_before, sparsity });
@@ -180,7 +181,8 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
         let queries = SharedSlice::new(queries);
         pool.run(blocks.len(), |scratch, task| {
             let block = &blocks[task];
-            let (page, head_start) = self.locate_head(block, block.pages.end - 1);
+            let own_page = step.spans[block.span].position_of(block.rows.start) / PAGE_TOKENS;
+            let (page, head_start) = self.locate_head(block, own_page);
             // SAFETY: a checked step writes each page from one span, so each head of it belongs to one block.
             let head = unsafe { page.slice_mut(head_start, self.head_len) };
             let query_range = self.query_range(block);
@@ -241,7 +243,8 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
     ) {
         let attention = &self.stage.attention;
         let (scores, gathered) = scratch.split_at_mut(block.rows.len() * self.gqa_group * PAGE_TILES);
-        let mut position = self.step.spans[block.span].position_of(block.rows.start);
+        let span = &self.step.spans[block.span];
+        let mut position = span.position_of(block.rows.start);
         let head = match block.sparsity {
             Some(sparsity) => {
                 let gathered = &mut cast_slice_mut(gathered)[..self.head_len];
@@ -252,7 +255,7 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
             None => self.stored_head(block, page),
         };
         let head = HeadPage::new(head, attention.head_dim);
-        let queries = Queries { data: &queries[self.query_range(block)], position };
+        let queries = Queries { data: &queries[self.query_range(block)], position, span_end: span.end() };
         attend_page(self.simd, attention, queries, &head, page * PAGE_TOKENS, scores, partials);
     }
 

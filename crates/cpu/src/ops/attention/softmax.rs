@@ -29,6 +29,8 @@ pub struct Queries<'a> {
     pub data: &'a [f32],
     /// The position of the first row.
     pub position: usize,
+    /// The position after the last of their span.
+    pub span_end: usize,
 }
 
 /// Computes each query's partial over the page that begins at position `page_start`. `scores` is scratch memory for a
@@ -50,7 +52,8 @@ pub fn attend_page<S: Simd>(
     let visible = |row: usize| {
         let position = queries.position + row;
         let offset_of = |position: usize| position.saturating_sub(page_start).min(PAGE_TOKENS);
-        offset_of(attention.first_visible(position))..offset_of(position + 1)
+        let last = attention.last_visible(position, queries.span_end);
+        offset_of(attention.first_visible(position))..offset_of(last + 1)
     };
     let visible_to_any = visible(0).start..visible(query_count / gqa_group - 1).end;
 

@@ -3,7 +3,7 @@
 use super::tolerance::{EXACT, HALF, TIES};
 use crate::conformance::Case;
 use crate::conformance::random_plan::RandomPlan;
-use crate::conformance::script::LONG;
+use crate::conformance::script::{LONG, WHOLE};
 use lowbeam_codec::Codec;
 use lowbeam_plan::{Attention, Indexer, NormKind, Result, Rope, Sparsity, Temperature, Value};
 use std::num::NonZeroU32;
@@ -51,7 +51,17 @@ impl Layer {
     fn attention(&self) -> Attention {
         let Self { heads, kv_heads, head_dim, window, softcap, .. } = *self;
         let scale = (head_dim as f32).powf(-0.5);
-        Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window, softcap, values_are_keys: false }
+        Attention {
+            heads,
+            kv_heads,
+            head_dim,
+            value_dim: head_dim,
+            scale,
+            window,
+            softcap,
+            values_are_keys: false,
+            bidirectional: false,
+        }
     }
 
     fn queries(&self, plan: &mut RandomPlan) -> Result<Value> {
@@ -220,6 +230,29 @@ fn shared_cache(sharing_layers: usize, window: Option<usize>) -> Case {
         }
         Ok(sum)
     })
+}
+
+/// Bidirectional attention. Each case adds up two full layers, which share their scratch memory, and one with a window.
+pub fn bidirectional_cases() -> Vec<Case> {
+    let case = |layer: Layer, window: usize| {
+        let Layer { heads, kv_heads, head_dim, .. } = layer;
+        let name = format!("encoder attention, {heads}/{kv_heads} heads of {head_dim}");
+        let case = Case::of_ops(name, HALF, move |plan| {
+            let mut attend = |layer: Layer| {
+                let q = layer.queries(plan)?;
+                let k = layer.keys(plan)?;
+                let v = layer.values(plan)?;
+                plan.builder.attention(q, k, v, Attention { bidirectional: true, ..layer.attention() })
+            };
+            let first = attend(layer)?;
+            let second = attend(layer)?;
+            let windowed = attend(Layer { window: Some(window), ..layer })?;
+            let sum = plan.builder.add(first, second)?;
+            plan.builder.add(sum, windowed)
+        });
+        Case { scripts: &WHOLE, ..case }
+    };
+    vec![case(Layer { rotary_dim: None, ..Layer::new(3, 3, 64) }, 20), case(Layer::new(3, 1, 32), 129)]
 }
 
 /// Sparse attention, whose sequences begin within their budget and then outgrow it.

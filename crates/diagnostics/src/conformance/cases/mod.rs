@@ -58,6 +58,7 @@ pub fn cases() -> Vec<Case> {
         basis::cases(),
         attention::sparse_cases(),
         streams::cases(),
+        attention::bidirectional_cases(),
     ];
     groups.into_iter().flatten().collect()
 }

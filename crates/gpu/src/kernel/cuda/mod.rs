@@ -166,6 +166,7 @@ fn define_attention(text: &mut String, attention: &AttentionSpec, schedule: &Sch
         SPARSE = attention.sparsity.is_some(),
         BLOCK_LEN = attention.sparsity.map_or(1, |sparsity| sparsity.block_len),
         KEPT_BLOCKS = attention.sparsity.map_or(0, |sparsity| sparsity.kept_blocks),
+        BIDIRECTIONAL = attention.bidirectional,
         SOFTCAPPED = attention.softcapped,
         HAS_SINKS = attention.has_sinks,
         TILE_KEYS = schedule.tokens,

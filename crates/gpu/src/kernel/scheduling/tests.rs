@@ -58,6 +58,7 @@ fn attention(decoding: bool) -> Spec {
         softcapped: false,
         has_sinks: false,
         values_are_keys: false,
+        bidirectional: false,
         int8_kv_cache: false,
         deterministic: false,
     })

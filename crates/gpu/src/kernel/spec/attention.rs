@@ -23,6 +23,8 @@ pub struct AttentionSpec {
     pub has_sinks: bool,
     /// Whether the KV cache holds only keys, which serve as the values too.
     pub values_are_keys: bool,
+    /// Whether a query sees the later positions of its span too.
+    pub bidirectional: bool,
     /// Whether the KV cache holds 8-bit integers, and not f16.
     pub int8_kv_cache: bool,
     /// Whether a row's bits must not depend on the rest of the batch.

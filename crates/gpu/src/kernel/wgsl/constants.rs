@@ -308,6 +308,7 @@ impl Constants {
         self.define("DECODING", is_decoding);
         self.define("STORES_KV", stores_kv);
         self.define_sparsity(attention.sparsity);
+        self.define("BIDIRECTIONAL", attention.bidirectional);
         self.define("SOFTCAPPED", attention.softcapped);
         self.define("HAS_SINKS", attention.has_sinks);
         self.define("GQA_GROUP", attention.gqa_group);

@@ -2,6 +2,7 @@
 
 use crate::registry::{Abilities, ModelCard, ModelStatus, Residence};
 use chrono::{DateTime, SecondsFormat, Utc};
+use lowbeam::Task;
 use serde_json::{Value, json};
 use std::{
     sync::Arc,
@@ -53,14 +54,14 @@ pub fn show(name: &str, model: &Described) -> Value {
         "template": template(card.abilities()),
         "parameters": format!("num_ctx {context}"),
         "details": details(name, model),
-        "capabilities": capabilities(card.abilities()),
+        "capabilities": capabilities(status.task, card.abilities()),
         "model_info": {
             "general.architecture": family,
             "general.basename": name,
             "general.parameter_count": info.parameters,
             format!("{family}.block_count"): info.layers,
             format!("{family}.context_length"): context,
-            format!("{family}.embedding_length"): info.hidden,
+            format!("{family}.embedding_length"): info.dimensions.unwrap_or(info.hidden),
             format!("{family}.vocab_size"): info.vocabulary,
         },
     })
@@ -123,7 +124,13 @@ fn template(abilities: &Abilities) -> String {
     format!("{}{comment}", abilities.chat_template.as_deref().unwrap_or_default())
 }
 
-fn capabilities(abilities: &Abilities) -> Vec<&'static str> {
+fn capabilities(task: Task, abilities: &Abilities) -> Vec<&'static str> {
+    match task {
+        Task::Embed => return vec!["embedding"],
+        // Ollama has no such capability, and its clients pass over a model with none that they know.
+        Task::Rerank => return vec!["reranking"],
+        _ => {}
+    }
     // Tools work with any chat template.
     let all = [
         ("completion", true),

@@ -1,5 +1,6 @@
 //! Reading `tokenizer.json`, with what `tokenizer_config.json` adds to it.
 
+mod encoders;
 mod pipeline;
 mod tables;
 
@@ -11,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value as Json, value::RawValue};
 
 use super::{
-    Components, METASPACE,
+    Components, METASPACE, WordModel,
     added_tokens::AddedToken,
     bpe::{Bpe, Ranking},
     pre_tokenizer::Stage,
@@ -65,11 +66,23 @@ struct Model<'a> {
     fuse_unk: bool,
     byte_fallback: bool,
     ignore_merges: bool,
+    max_input_chars_per_word: Option<usize>,
+    unk_id: Option<u32>,
 }
 
 pub(super) fn read(text: &str, assets: &TextAssets) -> Result<Components> {
     let file: File = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(damaged)?;
     let model = &file.model;
+    // Without a type, the model is known by the fields that only it has.
+    match (model.kind.as_deref(), model.vocab) {
+        (Some("WordPiece") | None, Some(vocab)) if model.max_input_chars_per_word.is_some() => {
+            return encoders::read_word_piece(file, vocab, assets);
+        }
+        (Some("Unigram") | None, Some(vocab)) if model.unk_id.is_some() => {
+            return encoders::read_unigram(file, vocab, assets);
+        }
+        _ => {}
+    }
     let not_bpe = || unsupported("model", model.kind.as_deref().unwrap_or("without merges"));
     ensure!(matches!(model.kind.as_deref(), None | Some("BPE")), not_bpe());
     let raw_vocab = model.vocab.ok_or_else(not_bpe)?;
@@ -101,7 +114,7 @@ pub(super) fn read(text: &str, assets: &TextAssets) -> Result<Components> {
         let named_bos = assets.special_tokens.get("bos_token").and_then(|text| vocab.id(text));
         post_processor.prefix.extend(named_bos.or(assets.bos_id));
     }
-    Ok(Components { vocab, added_tokens, stages, bpe, post_processor, has_space_prefix })
+    Ok(Components { vocab, added_tokens, stages, model: WordModel::Bpe(bpe), post_processor, has_space_prefix })
 }
 
 /// Puts the added tokens into the vocabulary: first the file's `entries`, and then those that only the configuration
@@ -157,7 +170,8 @@ fn damaged(error: serde_json::Error) -> Error {
 /// The error for a `component`, such as "normalizer", whose `definition` lowbeam cannot run.
 fn unsupported(component: &str, definition: impl Display) -> Error {
     Error::new(format!(
-        "tokenizer.json has the {component} {}, which is not supported; lowbeam reads byte-level and SentencePiece BPE",
+        "tokenizer.json has the {component} {}, which is not supported; lowbeam reads byte-level and SentencePiece \
+         BPE, BERT's WordPiece and XLM-R's Unigram",
         excerpt(definition)
     ))
 }

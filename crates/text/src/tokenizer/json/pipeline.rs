@@ -4,13 +4,14 @@ use lowbeam_error::ensure;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::{damaged, unsupported};
+use super::{damaged, encoders, unsupported};
 use crate::{
     Result,
     tokenizer::{
-        METASPACE, PostProcessor,
+        METASPACE, PairFrame, PostProcessor,
         pre_tokenizer::{GPT2_PATTERN, Pattern, PrependScheme, SplitBehavior, Stage},
         vocab::MAX_TOKEN_BYTES,
+        word_piece,
     },
 };
 
@@ -29,7 +30,10 @@ pub(super) struct PreTokenizer {
 pub(super) fn read_pre_tokenizer(normalizer: &Json, pre_tokenizer: &Json, config: &Json) -> Result<PreTokenizer> {
     let mut result = PreTokenizer::default();
     for step in flatten_steps(normalizer, "normalizers")? {
-        result.stages.push(normalizer_stage(step).ok_or_else(|| unsupported("normalizer", step))?);
+        result.stages.push(match step_type(step) {
+            "Precompiled" => Stage::CharsMap(encoders::charsmap(step)?),
+            _ => normalizer_stage(step).ok_or_else(|| unsupported("normalizer", step))?,
+        });
     }
     for step in flatten_steps(pre_tokenizer, "pretokenizers")? {
         result.push_step(step)?;
@@ -51,6 +55,7 @@ fn normalizer_stage(step: &Json) -> Option<Stage> {
     match step_type(step) {
         "NFC" => Some(Stage::Nfc),
         "NFKC" => Some(Stage::Nfkc),
+        "BertNormalizer" => Some(Stage::BertNormalize(encoders::bert_normalizer(step))),
         "Replace" => Some(Stage::Replace { from: literal_pattern(step)?, to: short_string(&step["content"])? }),
         "Prepend" => Some(Stage::Prepend(short_string(&step["prepend"])?)),
         _ => None,
@@ -75,6 +80,8 @@ impl PreTokenizer {
                 let pattern = if step["individual_digits"] == true { r"\p{N}" } else { r"\p{N}+" };
                 self.stages.push(Stage::split_regex(pattern, SplitBehavior::Isolated)?);
             }
+            "BertPreTokenizer" => self.stages.push(word_piece::split_into_words()?),
+            "WhitespaceSplit" => self.stages.push(Stage::split_at_white_space()?),
             "Split" => self.stages.push(split_stage(step)?),
             "Metaspace" if step["replacement"] == METASPACE.to_string() => {
                 self.stages.push(Stage::spaces_to_metaspace());
@@ -149,12 +156,26 @@ pub(super) fn read_post_processor(post_processor: &Json) -> Result<PostProcessor
                 None => side = &mut result.suffix,
             }
         }
+        result.pair = read_pair_frame(step);
     }
     Ok(result)
 }
 
+/// Reads what lies between the two texts in the template for a pair, if there is one.
+fn read_pair_frame(step: &Json) -> Option<PairFrame> {
+    let template = step["pair"].as_array().filter(|template| template.len() <= MAX_STEPS)?;
+    let place_of = |text: &str| template.iter().position(|item| item["Sequence"]["id"] == text);
+    let second = place_of("B")?;
+    let mut separator = Vec::new();
+    for item in template.get(place_of("A")? + 1..second)? {
+        let name = item["SpecialToken"]["id"].as_str()?;
+        separator.extend(Vec::<u32>::deserialize(&step["special_tokens"][name]["ids"]).ok()?);
+    }
+    Some(PairFrame { separator, has_second_type: template[second]["Sequence"]["type_id"] == 1 })
+}
+
 /// A component's steps: none for null, those under `list_key` for a `Sequence`, and otherwise the component itself.
-fn flatten_steps<'a>(component: &'a Json, list_key: &str) -> Result<Vec<&'a Json>> {
+pub(super) fn flatten_steps<'a>(component: &'a Json, list_key: &str) -> Result<Vec<&'a Json>> {
     if component.is_null() {
         return Ok(Vec::new());
     }

@@ -24,7 +24,7 @@ pub(super) fn read_merges(json: &RawValue, vocab: &Vocab) -> serde_json::Result<
 
 /// A string that borrows from the file unless it has escapes.
 #[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 struct VocabVisitor;
 

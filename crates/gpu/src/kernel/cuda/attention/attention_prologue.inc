@@ -48,10 +48,14 @@ const u32 query_count = min(BLOCK_QUERIES, span_queries - first_query);
 auto position_of = [&](u32 query) { return span.position + (first_query + min(query, query_count - 1)) / GQA_GROUP; };
 // The first position in the sliding window of a query at `position`.
 auto window_start = [&](u32 position) { return position + 1 - min(position + 1, args.window); };
+// The last position that such a query sees.
+auto last_visible = [&](u32 position) {
+    return BIDIRECTIONAL ? position + min(span.position + span.row_count - position, args.window) - 1 : position;
+};
 
 // 2. The keys that those queries see, and the cp.async pipeline that brings them from the KV cache.
 
-const u32 last_key = position_of(query_count - 1);
+const u32 last_key = last_visible(position_of(query_count - 1));
 const u32 first_tile = window_start(position_of(0)) / TILE_KEYS;
 const u32 end_tile = last_key / TILE_KEYS + 1;
 // Segment i has `segment_tiles` tiles from `origin_tile + i · segment_tiles` on, as far as the queries see them.
@@ -167,8 +171,8 @@ float query_scales[2];
 UNROLL
 for (int r = 0; r < 2; r++) {
     lane_queries[r] = 16 * query_warp + lane / 4 + 8 * r;
-    last_keys[r] = position_of(lane_queries[r]);
-    first_keys[r] = window_start(last_keys[r]);
+    last_keys[r] = last_visible(position_of(lane_queries[r]));
+    first_keys[r] = window_start(position_of(lane_queries[r]));
     query_scales[r] =
         lane_queries[r] < query_count ? memory.query_scales[lane_queries[r]] * (KV_INT8 ? 0x1p24f : 1) : 0;
 }

@@ -1,4 +1,4 @@
-// Causal attention over the paged KV cache, with an online softmax as in FlashAttention. It also applies the norm and
+// Attention over the paged KV cache, with an online softmax as in FlashAttention. It also applies the norm and
 // RoPE to the queries. With GQA, each row has GQA_GROUP queries for a KV head, and a block's queries share their loads.
 //
 // Layout: `kv_cache.wgsl` has that of the KV cache, and `segments.wgsl` that of the partial results.
@@ -16,6 +16,7 @@
 //   DECODING     whether a block's queries are of one row
 //   STORES_KV    whether that row is a whole span, whose key and value this kernel also stores
 //   SPARSE       See `sparse.wgsl`. A key's position is then its index among those that the row sees.
+//   BIDIRECTIONAL  whether a query sees the later positions of its span too, as far as the window reaches
 //   SOFTCAPPED   whether the scores go through a softcap
 //   KEY_PIECES   the pieces of 16 bytes that a thread loads of its key
 //   VALUE_PAIRS  the pairs of dimensions that a thread loads of each value
@@ -46,6 +47,15 @@ var<workgroup> value_scales: array<f32, PAGE_TOKENS>;
 // Widens four signed bytes. This is cheaper than `unpack4x8snorm`, which also divides and clamps.
 fn unpack_bytes(bytes: u32) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(vec4(bytes) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u));
+}
+
+// The last position that a query at this one sees, in a span whose positions lie before `span_end`.
+fn last_visible(span_end: u32, position: u32) -> u32 {
+    #if BIDIRECTIONAL
+        return position + min(span_end - position, args.window) - 1u;
+    #else
+        return position;
+    #end
 }
 
 @compute @workgroup_size(THREADS)
@@ -82,8 +92,9 @@ fn main_kernel(
     }
     let last_query = min(first_query + QUERIES, span.row_count * GQA_GROUP) - 1u;
     let kv_head = block.y;
+    let span_end = span.position + span.row_count;
     let first_key = first_visible(span.position + first_query / GQA_GROUP);
-    let last_key = span.position + last_query / GQA_GROUP;
+    let last_key = last_visible(span_end, span.position + last_query / GQA_GROUP);
     let first_segment = first_key / SEGMENT_KEYS;
     let segment_count = last_key / SEGMENT_KEYS + 1u - first_segment;
     let split = block.z;
@@ -213,7 +224,7 @@ fn main_kernel(
                 scores[query * PAGE_TOKENS + lane] = select(
                     2.0 * LOWEST_SCORE,
                     score * LOG2_E,
-                    key_position >= first_visible(position) && key_position <= position,
+                    key_position >= first_visible(position) && key_position <= last_visible(span_end, position),
                 );
             }
             workgroupBarrier();
