@@ -32,7 +32,17 @@ impl OpenMatrix {
 
     /// Hints that one row will soon be decoded, and those around it will not.
     pub fn prefetch_row(&self, row: usize) {
-        self.payload.prefetch_row(self.rows.get(row));
+        self.prefetch_rows(row..row + 1);
+    }
+
+    /// Hints that these rows will soon be read, and those around them will not.
+    pub fn prefetch_rows(&self, rows: Range<usize>) {
+        self.payload.prefetch(self.rows.covering_span(rows));
+    }
+
+    /// Hints that these rows, and those around them, will not be read for a while.
+    pub fn release_around(&self, rows: Range<usize>) {
+        self.payload.release_around(self.rows.covering_span(rows));
     }
 
     /// Fills `out` with the weights of whole rows from `first_row` on, and releases those rows.

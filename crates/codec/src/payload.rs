@@ -9,6 +9,8 @@ use std::{ops::Range, sync::Arc};
 
 /// In mxfp4 and mxfp8, this exponent means NaN.
 const NAN_EXPONENT: u8 = 255;
+/// One page fault may map this many bytes of a file, if the page cache holds them as one piece.
+const MAX_MAPPED_TOGETHER: usize = 2 << 20;
 
 /// Where a payload lives. It is implemented here for `Vec<u8>`, and by the format crate for mapped files.
 pub trait Storage: Send + Sync {
@@ -130,14 +132,20 @@ impl Payload {
         }
     }
 
-    /// Starts reading one row's strips from the disk.
-    pub fn prefetch_row(&self, row: usize) {
+    /// Starts reading some rows' strips from the disk.
+    pub fn prefetch(&self, rows: Range<usize>) {
         let Strips { main, scales, tail } = self.row_lens;
         let mut strip_start = 0;
         for len in [main, scales, tail].into_iter().filter(|&len| len > 0) {
-            self.storage.prefetch(strip_start + row * len..strip_start + (row + 1) * len);
+            self.storage.prefetch(strip_start + rows.start * len..strip_start + rows.end * len);
             strip_start += self.rows * len;
         }
+    }
+
+    /// Releases these rows, and those that the system may have mapped along with them.
+    pub fn release_around(&self, rows: Range<usize>) {
+        let margin = MAX_MAPPED_TOGETHER.div_ceil(self.row_lens.main.max(1));
+        self.release(rows.start.saturating_sub(margin)..self.rows.min(rows.end + margin));
     }
 
     /// Releases the codes of these rows, and all that is not codes.

@@ -27,6 +27,7 @@ pub use isa::Isa;
 
 use executor::CpuExecutor;
 use isa::{MatmulExtensions, with_simd};
+use lowbeam_codec::Matrix;
 use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, Plan, Remedy, Result, RowCosts, ensure};
 use simd::amx::Amx;
 
@@ -109,6 +110,14 @@ impl Backend for Cpu {
 
     fn matmul_precision(&self) -> MatmulPrecision {
         if self.extensions.amx.is_some() { MatmulPrecision::Bf16 } else { MatmulPrecision::Exact }
+    }
+
+    fn weight_bytes(&self, matrix: &Matrix) -> usize {
+        weights::PackedMatrix::tile_bytes_of(matrix, self.extensions).unwrap_or_else(|| matrix.stored_bytes())
+    }
+
+    fn can_leave_in_file(&self, matrix: &Matrix) -> bool {
+        matrix.opens_in_place() && matrix.has_plain_rows()
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {

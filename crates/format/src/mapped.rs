@@ -120,8 +120,13 @@ impl Storage for MappedPayload {
 
     #[cfg(unix)]
     fn prefetch(&self, range: Range<usize>) {
-        // It is only a hint, and failing to give it does no harm.
-        let _ = self.file.0.advise_range(memmap2::Advice::WillNeed, self.range.start + range.start, range.len());
+        // Linux cuts each such hint to the disk's read-ahead, which by default is this long.
+        const PIECE_LEN: usize = 128 << 10;
+        for start in range.clone().step_by(PIECE_LEN) {
+            let len = PIECE_LEN.min(range.end - start);
+            // It is only a hint, and failing to give it does no harm.
+            let _ = self.file.0.advise_range(memmap2::Advice::WillNeed, self.range.start + start, len);
+        }
     }
 
     fn release(&self, range: Range<usize>) {

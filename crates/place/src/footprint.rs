@@ -9,7 +9,10 @@ const SCALE_BYTES_PER_HEAD: usize = 2 * size_of::<f32>();
 /// About what a device needs. Back ends differ from it by their padding.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
+    /// The weights that are in memory.
     pub weight_bytes: usize,
+    /// The weights that stay in their mapped file, and so take none.
+    pub file_bytes: usize,
     /// The activations, and the kernels' scratch memory.
     pub scratch_bytes: usize,
     /// The size of a page and of a slot. It has no room.
@@ -21,8 +24,10 @@ impl Footprint {
     pub fn of(plan: &Plan, device: &dyn Backend, capacity: Capacity) -> Self {
         let dataflow = Dataflow::new(plan);
         let layout = CacheLayout::new(plan, &dataflow.stages, |state| state_bytes(plan, state));
+        let in_file = plan.held_weights().filter(|&(id, _)| plan.is_in_file(id));
         Self {
-            weight_bytes: plan.held_weights().map(|(_, matrix)| device.weight_bytes(matrix)).sum(),
+            weight_bytes: plan.resident_weights().map(|(_, matrix)| device.weight_bytes(matrix)).sum(),
+            file_bytes: in_file.map(|(_, matrix)| matrix.stored_bytes()).sum(),
             scratch_bytes: dataflow.activation_bytes(plan, capacity),
             cache_units: CacheMemory {
                 page: layout.bytes(CacheKind::Page),
@@ -36,6 +41,7 @@ impl Footprint {
     /// Adds something else that lies on the same device.
     pub fn add(&mut self, other: &Self) {
         self.weight_bytes += other.weight_bytes;
+        self.file_bytes += other.file_bytes;
         self.scratch_bytes += other.scratch_bytes;
         self.cache_units.page += other.cache_units.page;
         self.cache_units.window_page += other.cache_units.window_page;

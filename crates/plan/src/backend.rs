@@ -118,6 +118,11 @@ pub trait Backend {
         matrix.stored_bytes()
     }
 
+    /// Whether it can use a matrix that [stays in its mapped file](Plan::with_weights_in_file), with the same results.
+    fn can_leave_in_file(&self, _: &Matrix) -> bool {
+        false
+    }
+
     /// Loads the weights that the plan [holds](Plan::holds), checks their hashes, and prepares the kernels.
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>>;
 

@@ -31,6 +31,23 @@ impl Plan {
         ids.into_iter().map(|id| (id, &self.weights[id.0]))
     }
 
+    /// Has the device leave these matrices in their mapped file, and read them whenever a step needs them. It must
+    /// [be able to](crate::Backend::can_leave_in_file).
+    pub fn with_weights_in_file(mut self, weights: BTreeSet<WeightId>) -> Plan {
+        self.options.weights_in_file = weights.into();
+        self
+    }
+
+    /// Whether this device leaves a matrix in its file.
+    pub fn is_in_file(&self, weight: WeightId) -> bool {
+        self.options.weights_in_file.contains(&weight)
+    }
+
+    /// Those of the [held matrices](Self::held_weights) that take this device's memory.
+    pub fn resident_weights(&self) -> impl Iterator<Item = (WeightId, &Matrix)> {
+        self.held_weights().filter(|&(id, _)| !self.is_in_file(id))
+    }
+
     /// The bytes that the memory cap still allows once `taken` bytes are in use.
     pub fn memory_left_after(&self, taken: usize) -> Result<usize> {
         let cap = self.options.memory_cap.unwrap_or(usize::MAX);

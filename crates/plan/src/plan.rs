@@ -3,7 +3,10 @@
 use crate::weight::WeightInfo;
 use crate::{CacheKind, Index, Op, Result, Rope, Shape, Sparsity, State, Value, Vector, WeightId, WeightRole, ensure};
 use lowbeam_codec::Matrix;
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+};
 
 /// The part of a model that an op belongs to. Sections come in this order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -47,6 +50,8 @@ pub(crate) struct RunOptions {
     pub held_nodes: Option<Arc<[bool]>>,
     /// The most bytes that the weights, the activations and the cache may take together on this device.
     pub memory_cap: Option<usize>,
+    /// The matrices that this device leaves in their mapped file.
+    pub weights_in_file: Arc<BTreeSet<WeightId>>,
 }
 
 /// A checked list of ops in running order, made by a [`Builder`](crate::Builder).

@@ -85,12 +85,16 @@ fn memory_in_words(needs: &DeviceEstimate, context: usize) -> String {
     let size = |bytes: usize| HumanBytes(bytes as u64);
     let total = size(needs.total_bytes());
     let free = needs.free_bytes.map(|bytes| format!(" of {} free", size(bytes))).unwrap_or_default();
-    format!(
+    let mut words = format!(
         "{total}{free}: {} of weights, {} of KV cache for {context} tokens, {} of scratch",
         size(needs.weight_bytes),
         size(needs.kv_cache_bytes),
         size(needs.scratch_bytes)
-    )
+    );
+    if needs.file_bytes > 0 {
+        words += &format!("; {} of weights stay in the file", size(needs.file_bytes));
+    }
+    words
 }
 
 fn describe(info: &Info, table: &mut Table) {

@@ -130,6 +130,13 @@ impl Matrix {
         matches!(self.tensor.0.source, Source::Stored(_)) && self.codec == self.tensor.codec() && !self.transposed
     }
 
+    /// Whether its [form](OpenMatrix::form) is floats or one plane without outliers. Any rows can then be repacked by
+    /// themselves.
+    pub fn has_plain_rows(&self) -> bool {
+        let has_tables = matches!(self.codec, Codec::Vbit | Codec::VbitRo | Codec::Blr | Codec::Q1s | Codec::Q1t);
+        !has_tables && !self.codec.straddles_rows(self.cols)
+    }
+
     /// Verifies the hash, and does any pending generation, transposition or encoding. That work is parallel, and
     /// releases the source's pages as it goes. A weight that is not finite is an error when encoding.
     pub fn open(&self) -> Result<OpenMatrix> {

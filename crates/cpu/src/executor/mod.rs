@@ -63,7 +63,7 @@ impl<S: Simd> CpuExecutor<S> {
         let activation_bytes = activation_layout.bytes();
 
         // A model that cannot fit is refused before any time goes into repacking it.
-        let stored_bytes: usize = plan.held_weights().map(|(_, matrix)| matrix.stored_bytes()).sum();
+        let stored_bytes: usize = plan.resident_weights().map(|(_, matrix)| matrix.stored_bytes()).sum();
         plan.memory_left_after(stored_bytes)?;
         let remedies = [Remedy::SmallerModel, Remedy::Advice("free some memory")];
         check_host_memory(stored_bytes + activation_bytes, "the model's weights and activations", &remedies)?;
@@ -211,6 +211,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
 
     fn measure_bandwidth(&mut self) -> Option<f64> {
         let mut pool = self.pool.take_turn().ok()?;
-        Some(bandwidth::measure(self.simd, &mut pool, &self.weights.arena))
+        // There is nothing to measure on if all weights are in their file.
+        Some(bandwidth::measure(self.simd, &mut pool, &self.weights.arena)).filter(|&bandwidth| bandwidth > 0.0)
     }
 }

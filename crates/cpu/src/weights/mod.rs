@@ -13,6 +13,7 @@ mod activations;
 mod amx_gemm;
 mod arena;
 mod codes;
+mod file_tiles;
 mod float_tiles;
 mod fp8_tiles;
 mod grid;
@@ -82,7 +83,7 @@ pub struct SumTerm {
 
 impl Weights {
     /// Repacks the matrices that the plan holds and `base` lacks. It takes one matrix at a time, each in parallel, so
-    /// that at most one is ever in memory twice.
+    /// that at most one is ever in memory twice. Those that stay in their file are only checked.
     pub fn load(plan: &Plan, base: Option<Arc<Weights>>, extensions: MatmulExtensions) -> Result<Self> {
         const SIZE_CLASS_BYTES: usize = 64 << 20;
         let first_id = base.as_ref().map_or(0, |base| base.matrices.len());
@@ -90,20 +91,27 @@ impl Weights {
         // The largest go first, while there is the most room beside them. The rest keep the plan's order.
         to_load.sort_by_key(|(_, matrix)| Reverse(matrix.stored_bytes() / SIZE_CLASS_BYTES));
 
-        let mut arena = Arena::new(to_load.iter().map(|(_, matrix)| matrix.stored_bytes()).sum(), extensions);
+        let resident = to_load.iter().filter(|&&(id, _)| !plan.is_in_file(id));
+        let mut arena = Arena::new(resident.map(|(_, matrix)| matrix.stored_bytes()).sum(), extensions);
         let embedding_tables = embedding_tables(plan);
         let mut matrices: Vec<Option<Weight>> = plan.weights()[first_id..].iter().map(|_| None).collect();
         for (id, matrix) in to_load {
             let opened = matrix.in_stored_basis().open()?;
-            let mut weight = Weight::pack(&mut arena, matrix.name(), &opened)?;
-            match &mut weight {
-                // The delta rule's results are normalised head by head, which magnifies the rounding of its queries
-                // and keys wherever they are nearly orthogonal. And its state keeps the error.
-                Weight::Packed(packed) if plan.role(id) == WeightRole::RecurrentInput => packed.refine_activations(),
-                Weight::Packed(_) => {}
-                Weight::LowRank { source, .. } | Weight::Sum { source, .. } => {
+            let mut weight = if plan.is_in_file(id) {
+                Weight::leave_in_file(matrix.name(), opened, extensions)?
+            } else {
+                let mut weight = Weight::pack(&mut arena, matrix.name(), &opened)?;
+                if let Weight::LowRank { source, .. } | Weight::Sum { source, .. } = &mut weight {
                     *source = embedding_tables.contains(&id).then_some(opened);
                 }
+                weight
+            };
+            // The delta rule's results are normalised head by head, which magnifies the rounding of its queries and
+            // keys wherever they are nearly orthogonal. And its state keeps the error.
+            if let Weight::Packed(packed) = &mut weight
+                && plan.role(id) == WeightRole::RecurrentInput
+            {
+                packed.refine_activations();
             }
             matrices[id.0 - first_id] = Some(weight);
         }
@@ -170,6 +178,21 @@ impl Weight {
             Self::LowRank { paths, .. } => paths.iter().map(|path| path.outer.tile_bytes).sum(),
             Self::Sum { .. } => size_of::<Lanes>(),
         }
+    }
+
+    /// The matrix itself, if it stays in its file.
+    pub fn in_file(&self) -> Option<&OpenMatrix> {
+        match self {
+            Self::Packed(matrix) => matrix.in_file(),
+            Self::LowRank { .. } | Self::Sum { .. } => None,
+        }
+    }
+
+    fn leave_in_file(name: &str, matrix: OpenMatrix, extensions: MatmulExtensions) -> Result<Self> {
+        // Checking its hash has mapped its pages.
+        matrix.release_around(0..matrix.rows());
+        let packed = PackedMatrix::from_file(matrix, extensions);
+        Ok(Self::Packed(packed.map_err(|error| error.map_cause(|cause| format!("{}: {cause}", printable(name))))?))
     }
 
     /// Repacks a matrix into the arena, or says why there is no kernel for it.

@@ -9,8 +9,9 @@ use super::outliers::{Outlier, Outliers};
 use super::q8::GROUP;
 use super::quantized_tiles::QuantizedTiles;
 use super::row_factors::RowFactors;
+use crate::isa::MatmulExtensions;
 use crate::simd::{LANES, Lanes, Simd, amx::Amx};
-use lowbeam_codec::{Codec, Levels, OpenMatrix, Row, Scheme};
+use lowbeam_codec::{Codec, Form, Levels, Matrix, OpenMatrix, Row, Scheme};
 use lowbeam_plan::{Error, Remedy, Result};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -20,18 +21,34 @@ const RELEASE_BYTES: usize = 4 << 20;
 /// More threads than this do not make the batches between two releases any larger.
 const MAX_RELEASE_THREADS: usize = 8;
 
-/// A matrix of `rows` outputs by `cols` inputs, whose tiles lie in an [`Arena`]. The last tile is padded to 16 rows.
+/// A matrix of `rows` outputs by `cols` inputs, in tiles. The last tile is padded to 16 rows.
 pub struct PackedMatrix {
     pub rows: usize,
     pub cols: usize,
     pub tile_bytes: usize,
-    offset: ArenaOffset,
+    home: Home,
     format: TileFormat,
     row_factors: Option<RowFactors>,
     amx: Option<Amx>,
 }
 
-enum TileFormat {
+/// Where a matrix's weights are between matmuls.
+enum Home {
+    /// Its tiles lie in an [`Arena`].
+    Arena(ArenaOffset),
+    /// It stays in its mapped file, from which [tiles are repacked](super::file_tiles) for each use.
+    File(Box<OpenMatrix>),
+}
+
+/// Consecutive tiles that are ready for a kernel.
+struct Tiles<'a> {
+    stored: &'a [u8],
+    /// Their numbers among the row factors and the outliers.
+    numbers: Range<usize>,
+    row_factors: Option<&'a RowFactors>,
+}
+
+pub(super) enum TileFormat {
     Float(FloatTiles),
     Fp8(Fp8Tiles),
     Quantized(Box<QuantizedTiles>),
@@ -54,7 +71,15 @@ impl PackedMatrix {
         let pack_tile = |_: &mut Row, rows, tile: &mut [u8]| format.pack_tile(matrix, rows, tile);
         let (offset, _) = repack(arena, rows, tile_bytes, Some(matrix), pack_tile)?;
         let format = TileFormat::Float(format);
-        Ok(Self { rows, cols, tile_bytes, offset, format, row_factors: None, amx: arena.extensions.amx })
+        Ok(Self {
+            rows,
+            cols,
+            tile_bytes,
+            home: Home::Arena(offset),
+            format,
+            row_factors: None,
+            amx: arena.extensions.amx,
+        })
     }
 
     /// Packs the rows that `unpack_row` gives. The pages of `source`, if it has the same rows, are released on the way.
@@ -64,18 +89,7 @@ impl PackedMatrix {
         source: Option<&OpenMatrix>,
         unpack_row: impl Fn(usize, &mut Row) + Sync,
     ) -> Result<Self> {
-        let unsupported = || {
-            Error::new(format!("the CPU has no kernel for rows of {cols} weights that are quantised as {scheme:?}"))
-                .with_remedies(&[Remedy::Advice("use another quantisation type")])
-        };
-        let format = match scheme.levels {
-            Levels::E4m3 if col_factors.is_some() => None,
-            Levels::E4m3 => Fp8Tiles::new(scheme, cols).map(TileFormat::Fp8),
-            _ => QuantizedTiles::new(scheme, cols, col_factors, arena.extensions)
-                .map(Box::new)
-                .map(TileFormat::Quantized),
-        };
-        let mut format = format.ok_or_else(unsupported)?;
+        let mut format = TileFormat::of_plane(scheme, cols, col_factors, arena.extensions)?;
         let tile_bytes = format.tile_bytes(cols);
 
         let pack_tile = |unpacked: &mut Row, rows: Range<usize>, tile: &mut [u8]| {
@@ -98,9 +112,38 @@ impl PackedMatrix {
             (_, None) => {}
             // The row factors are applied last, and must not multiply outliers.
             (TileFormat::Quantized(format), outliers) if row_factors.is_none() => format.outliers = outliers,
-            _ => return Err(unsupported()),
+            _ => return Err(unsupported(scheme, cols)),
         }
-        Ok(Self { rows, cols, tile_bytes, offset, format, row_factors, amx: arena.extensions.amx })
+        Ok(Self { rows, cols, tile_bytes, home: Home::Arena(offset), format, row_factors, amx: arena.extensions.amx })
+    }
+
+    /// Leaves a matrix that [has plain rows](lowbeam_codec::Matrix::has_plain_rows) where it is, and reads none of it.
+    pub(super) fn from_file(source: OpenMatrix, extensions: MatmulExtensions) -> Result<Self> {
+        let rows = source.rows();
+        let cols = source.cols();
+        let format = match source.form() {
+            Form::Float(codec) => TileFormat::Float(FloatTiles::new(codec)),
+            Form::Plane(plane) => TileFormat::of_plane(plane.scheme(), cols, plane.col_factors(), extensions)?,
+            Form::Sum(_) => return Err(Error::new("a sum of matrices cannot stay in its file")),
+        };
+        let tile_bytes = format.tile_bytes(cols);
+        let home = Home::File(Box::new(source));
+        Ok(Self { rows, cols, tile_bytes, home, format, row_factors: None, amx: extensions.amx })
+    }
+
+    /// The bytes that all tiles of a quantised matrix will take, if that shows before it is opened.
+    pub fn tile_bytes_of(matrix: &Matrix, extensions: MatmulExtensions) -> Option<usize> {
+        let scheme = matrix.codec().scheme().filter(|_| matrix.has_plain_rows())?;
+        let format = TileFormat::of_plane(scheme, matrix.cols(), None, extensions).ok()?;
+        Some(matrix.rows().div_ceil(LANES) * format.tile_bytes(matrix.cols()))
+    }
+
+    /// The matrix itself, if it stays in its file.
+    pub(super) fn in_file(&self) -> Option<&OpenMatrix> {
+        match &self.home {
+            Home::Arena(_) => None,
+            Home::File(source) => Some(source),
+        }
     }
 
     /// The bytes of its tiles and its row factors.
@@ -176,7 +219,18 @@ impl PackedMatrix {
         scratch: &mut MatmulScratch,
         out: &mut [Lanes],
     ) {
-        let stored = self.stored_tiles(arena, tiles.clone());
+        let rows = LANES * tiles.start..self.rows.min(LANES * tiles.end);
+        self.with_tiles(arena, rows, scratch, |tiles, scratch| self.multiply_tiles(simd, tiles, x, scratch, out));
+    }
+
+    fn multiply_tiles<S: Simd>(
+        &self,
+        simd: S,
+        Tiles { stored, numbers: tiles, row_factors }: Tiles,
+        x: MatmulInput,
+        scratch: &mut MatmulScratch,
+        out: &mut [Lanes],
+    ) {
         if let Some(amx_gemm) = self.amx_gemm(x.floats.rows) {
             self.multiply_on_amx(simd, amx_gemm, stored, x, scratch, out);
             if let Some(outliers) = self.outliers() {
@@ -189,7 +243,7 @@ impl PackedMatrix {
                 TileFormat::Quantized(format) => format.multiply(simd, stored, tiles.clone(), x, scratch, out),
             }
         }
-        if let Some(factors) = &self.row_factors {
+        if let Some(factors) = row_factors {
             factors.apply(simd, tiles, out);
         }
     }
@@ -203,7 +257,7 @@ impl PackedMatrix {
         scratch: &mut MatmulScratch,
         out: &mut [Lanes],
     ) {
-        let MatmulScratch { scales, tile: tile_scratch, partial_sums, amx_weights } = scratch;
+        let MatmulScratch { scales, tile: tile_scratch, partial_sums, amx_weights, .. } = scratch;
         // The tiles are converted a few groups at a time, in turns, so each keeps its expanded scales.
         let scales_per_tile = match &self.format {
             TileFormat::Float(_) => 0,
@@ -233,28 +287,80 @@ impl PackedMatrix {
         scratch: &mut MatmulScratch,
         out: &mut [f32],
     ) {
-        let tile = row / LANES;
-        let stored = self.stored_tiles(arena, tile..tile + 1);
+        let Some(source) = self.in_file() else {
+            return self.with_tiles(arena, row..row + 1, scratch, |tile, scratch| {
+                self.decode_lane(simd, tile, row % LANES, scratch, out)
+            });
+        };
+        // The row is repacked by itself, and so gets the first lane.
+        source.prefetch_row(row);
+        self.with_tiles(arena, row..row + 1, scratch, |tile, scratch| self.decode_lane(simd, tile, 0, scratch, out));
+        source.release_around(row..row + 1);
+    }
+
+    fn decode_lane<S: Simd>(&self, simd: S, tile: Tiles, lane: usize, scratch: &mut MatmulScratch, out: &mut [f32]) {
+        let Tiles { stored, numbers, row_factors } = tile;
         match &self.format {
-            TileFormat::Float(format) => format.decode_row(stored, row % LANES, out),
-            TileFormat::Fp8(format) => format.decode_row(simd, stored, row % LANES, scratch, out),
-            TileFormat::Quantized(format) => format.decode_row(simd, stored, row, scratch, out),
+            TileFormat::Float(format) => format.decode_row(stored, lane, out),
+            TileFormat::Fp8(format) => format.decode_row(simd, stored, lane, scratch, out),
+            TileFormat::Quantized(format) => {
+                format.decode_row(simd, stored, LANES * numbers.start + lane, scratch, out)
+            }
         }
-        if let Some(factors) = &self.row_factors {
-            let factor = factors.of_tile(tile)[row % LANES];
+        if let Some(factors) = row_factors {
+            let factor = factors.of_tile(numbers.start)[lane];
             for weight in out {
                 *weight *= factor;
             }
         }
     }
 
-    fn stored_tiles<'a>(&self, arena: &'a Arena, tiles: Range<usize>) -> &'a [u8] {
-        arena.get(self.offset, tiles.start * self.tile_bytes..tiles.end * self.tile_bytes)
+    /// Calls `read` with the tiles that have some rows. From a file, just those rows are repacked.
+    fn with_tiles(
+        &self,
+        arena: &Arena,
+        rows: Range<usize>,
+        scratch: &mut MatmulScratch,
+        read: impl FnOnce(Tiles, &mut MatmulScratch),
+    ) {
+        match &self.home {
+            Home::Arena(offset) => {
+                let numbers = rows.start / LANES..rows.end.div_ceil(LANES);
+                let stored = arena.get(*offset, numbers.start * self.tile_bytes..numbers.end * self.tile_bytes);
+                read(Tiles { stored, numbers, row_factors: self.row_factors.as_ref() }, scratch);
+            }
+            Home::File(source) => {
+                let numbers = 0..rows.len().div_ceil(LANES);
+                let mut repacked = scratch.file_tiles.take().unwrap_or_default();
+                repacked.repack(source, &self.format, rows);
+                read(Tiles { stored: repacked.bytes(), numbers, row_factors: repacked.row_factors.as_ref() }, scratch);
+                scratch.file_tiles = Some(repacked);
+            }
+        }
     }
 }
 
+fn unsupported(scheme: Scheme, cols: usize) -> Error {
+    Error::new(format!("the CPU has no kernel for rows of {cols} weights that are quantised as {scheme:?}"))
+        .with_remedies(&[Remedy::Advice("use another quantisation type")])
+}
+
 impl TileFormat {
-    fn tile_bytes(&self, cols: usize) -> usize {
+    fn of_plane(
+        scheme: Scheme,
+        cols: usize,
+        col_factors: Option<Vec<f32>>,
+        extensions: MatmulExtensions,
+    ) -> Result<Self> {
+        let format = match scheme.levels {
+            Levels::E4m3 if col_factors.is_some() => None,
+            Levels::E4m3 => Fp8Tiles::new(scheme, cols).map(Self::Fp8),
+            _ => QuantizedTiles::new(scheme, cols, col_factors, extensions).map(Box::new).map(Self::Quantized),
+        };
+        format.ok_or_else(|| unsupported(scheme, cols))
+    }
+
+    pub(super) fn tile_bytes(&self, cols: usize) -> usize {
         match self {
             Self::Float(format) => format.tile_bytes(cols),
             Self::Fp8(format) => format.tile_bytes(),
@@ -262,7 +368,7 @@ impl TileFormat {
         }
     }
 
-    fn pack_row(&self, lane: usize, row: &Row, tile: &mut [u8]) {
+    pub(super) fn pack_row(&self, lane: usize, row: &Row, tile: &mut [u8]) {
         match self {
             Self::Float(_) => unreachable!("floats are not unpacked to rows"),
             Self::Fp8(format) => format.pack_row(lane, row, tile),

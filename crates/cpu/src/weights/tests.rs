@@ -293,3 +293,33 @@ fn avx_vnni_has_the_bits_of_avx2_and_avx512() {
         }
     }
 }
+
+#[test]
+fn a_matrix_that_stays_in_its_file_gives_the_same_bits() {
+    const COLS: usize = 768;
+    let isa = Isa::available()[0];
+    let mut arena = arena_for(isa);
+    // All codecs share one scratch memory, as they do in a model.
+    let mut scratch = MatmulScratch::default();
+    for codec in all_codecs() {
+        let source = random_matrix(codec, 2 * LANES + 1, COLS);
+        if !source.has_plain_rows() {
+            continue;
+        }
+        let packed = pack(&mut arena, &source).remove(0);
+        let in_file = PackedMatrix::from_file(source.open().unwrap(), arena.extensions).unwrap();
+        let foreseen_bytes = PackedMatrix::tile_bytes_of(&source, arena.extensions);
+        assert!(codec.is_float() || foreseen_bytes == Some(packed.tile_count() * packed.tile_bytes), "{codec}");
+        let [expected, found] = [&packed, &in_file].map(|matrix| {
+            let mut numbers = vec![0.0; COLS];
+            with_simd!(isa, simd => matrix.decode_row(simd, &arena, LANES + 3, &mut scratch, &mut numbers));
+            for rows in [1, 5] {
+                let data = make_activations(rows, COLS);
+                let x = Lhs { data: &data, stride: COLS, rows };
+                numbers.extend(with_simd!(isa, simd => multiply(simd, &arena, matrix, x)).as_flattened());
+            }
+            numbers.into_iter().map(f32::to_bits).collect::<Vec<_>>()
+        });
+        assert!(found == expected, "{codec}");
+    }
+}

@@ -25,8 +25,11 @@ pub struct DeviceEstimate {
     pub device: String,
     /// Whether it is the CPU.
     pub is_cpu: bool,
-    /// The weights, with those of any draft model.
+    /// The weights in memory, with those of any draft model.
     pub weight_bytes: usize,
+    /// The weights that do not fit, and so are read from the model's file as they are needed. They are no part of the
+    /// [total](Self::total_bytes).
+    pub file_bytes: usize,
     /// The KV cache and the recurrent states, once they are full.
     pub kv_cache_bytes: usize,
     /// The activations and the kernels' scratch memory.
@@ -122,7 +125,10 @@ impl Demands {
         for (index, demand) in self.devices.iter().enumerate() {
             let skill_bytes = if index == 0 { skill_bytes } else { 0 };
             let bytes = demand.with_overhead(demand.estimate(capacity).total_bytes().saturating_add(skill_bytes));
-            let is_exclusive = demand.is_too_small || !demand.has_room_for(capacity);
+            // With more of the host's memory, fewer weights might stay in the file.
+            let reads_from_file = demand.footprint.file_bytes > 0;
+            host_claim.is_exclusive |= reads_from_file;
+            let is_exclusive = demand.is_too_small || reads_from_file || !demand.has_room_for(capacity);
             let pool = Pool::Device(demand.member.name.clone());
             claims.push(Claim { pool, bytes, is_exclusive, free_bytes: demand.free_bytes() });
             if demand.member.uses_host_memory() {
@@ -185,6 +191,7 @@ impl Demand {
             device: self.member.name.clone(),
             is_cpu: self.member.is_host,
             weight_bytes: self.footprint.weight_bytes,
+            file_bytes: self.footprint.file_bytes,
             kv_cache_bytes: self.footprint.cache_bytes(capacity),
             scratch_bytes: self.footprint.scratch_bytes,
             free_bytes: self.free_bytes(),

@@ -319,7 +319,8 @@ impl DeviceSet {
             return Ok(unassisted(self, split));
         }
         let has_cpu_layers = split.on_host().contains(&true);
-        if self.placement.is_prefill_optional() && !has_cpu_layers {
+        // A prefill device needs a second copy of the CPU's weights, for which a CPU that reads the file has no room.
+        if self.placement.is_prefill_optional() && (!has_cpu_layers || split.reads_from_file()) {
             return Ok(unassisted(self, split));
         }
         let prefill_bytes = Assisted::bytes(plan, prefill.backend.as_ref()).or_kind(ErrorKind::Model)?;

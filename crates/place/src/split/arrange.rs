@@ -1,11 +1,13 @@
 //! Chooses each stage's device, from what the user asks and what fits.
 //!
 //! Devices take consecutive layers in their order. GPUs are filled evenly if they hold everything. Otherwise the CPU
-//! gets the embedding, then the experts of as few layers as will do, and then as few whole layers.
+//! gets the embedding, then the experts of as few layers as will do, and then as few whole layers. If
+//! it has no room for those, it [leaves some weights in the file](super::in_file).
 //!
 //! The choice is a function of the members' sizes and the [`Wishes`]. It asks the system nothing, and opens no weight.
 
 use super::Split;
+use super::in_file::{InFile, Room};
 use super::sections::{EMBEDDING, SectionBytes, Sections, StageSection};
 use crate::Member;
 use crate::dataflow::Dataflow;
@@ -27,7 +29,7 @@ pub struct Wishes {
     /// Whether the first member is the only device that the user has named. It then gets layers even if its size is
     /// unknown, which no other GPU does.
     pub first_is_named_alone: bool,
-    /// The host's free bytes, if they are known. A GPU with unified memory shares them with the CPU.
+    /// The host's free bytes, if they are known. They limit the CPU, and a GPU with unified memory shares them.
     pub host_memory: Option<usize>,
 }
 
@@ -48,6 +50,7 @@ pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes
 
     let sections_with_experts = if wishes.experts_on_host { 0 } else { sections.count() };
     let first_is_enough = wishes.fewest && !wishes.experts_on_host && planner.fits_first_member(plan, &dataflow);
+    let mut overfills_host = false;
     let assignment = if let Some(layer_counts) = &wishes.layers {
         Assignment {
             section_owners: planner.owners_by_counts(layer_counts, sections.layer_count)?,
@@ -55,8 +58,11 @@ pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes
         }
     } else if members.len() == 1 || first_is_enough {
         Assignment { section_owners: vec![0; sections.count()], sections_with_experts: sections.count() }
+    } else if let Some(assignment) = planner.search(sections_with_experts, wishes.fewest) {
+        assignment
     } else {
-        planner.search(sections_with_experts, wishes.fewest).ok_or_else(|| planner.shortage())?
+        overfills_host = true;
+        planner.without_host_cap().search(sections_with_experts, wishes.fewest).ok_or_else(|| planner.shortage())?
     };
     let owner_of = |stage: &StageSection| match planner.host {
         Some(host) if stage.is_experts && stage.section >= assignment.sections_with_experts => host,
@@ -64,17 +70,30 @@ pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes
     };
     let stage_owners: Vec<usize> = sections.by_stage.iter().map(owner_of).collect();
 
-    members[0].cap = members[0].cap.map(|cap| cap.saturating_sub(wishes.reserved));
     let used: Vec<usize> = (0..members.len()).filter(|member| stage_owners.contains(member)).collect();
+    let choose_in_file = |&member: &usize| {
+        let owned = dataflow.stages.iter().zip(&stage_owners).filter(|&(_, &owner)| owner == member);
+        let stages: Vec<_> = owned.map(|(stage, _)| stage).collect();
+        let room = planner.room_of(member, wishes);
+        InFile::choose(plan, &stages, members[member].backend.as_ref(), wishes.cache_tokens, room)
+    };
+    let in_file: Vec<InFile> = used.iter().map(choose_in_file).collect();
+    if overfills_host && used.iter().zip(&in_file).any(|(&member, left)| members[member].is_host && left.exceeds_cap) {
+        return Err(planner.shortage());
+    }
+
+    members[0].cap = members[0].cap.map(|cap| cap.saturating_sub(wishes.reserved));
     let index_among_used = |&member: &usize| used.partition_point(|&other| other < member);
     Ok(Split {
         members: used.iter().map(|&member| members[member].clone()).collect(),
         descriptions: used.iter().map(|&member| sections.describe(&stage_owners, member)).collect(),
         stage_owners: Some(stage_owners.iter().map(index_among_used).collect()),
+        in_file,
     })
 }
 
 /// What each member has room for, and what each section would take there. Members go by their indices.
+#[derive(Clone)]
 struct Planner<'a> {
     members: &'a [Member],
     /// The first member that is the CPU.
@@ -85,6 +104,8 @@ struct Planner<'a> {
     rooms: Vec<usize>,
     /// Where a GPU has unified memory, the bytes that all members in the host's memory have together.
     unified_room: Option<usize>,
+    /// What each member needs for activations.
+    activation_bytes: usize,
 }
 
 impl<'a> Planner<'a> {
@@ -113,7 +134,28 @@ impl<'a> Planner<'a> {
             bytes.push(section_bytes);
         }
         let host = members.iter().position(|member| member.is_host);
-        Self { members, host, bytes, rooms, unified_room: unified_room(members, wishes, activation_bytes) }
+        let unified_room = unified_room(members, wishes, activation_bytes);
+        Self { members, host, bytes, rooms, unified_room, activation_bytes }
+    }
+
+    /// The same, if the CPU's cap allowed the whole model.
+    fn without_host_cap(&self) -> Self {
+        let mut planner = self.clone();
+        if let Some(host) = self.host {
+            planner.rooms[host] = self.model_bytes(host);
+        }
+        planner
+    }
+
+    /// The limits on what a member keeps in memory.
+    fn room_of(&self, index: usize, wishes: &Wishes) -> Room {
+        let member = &self.members[index];
+        let reserved = if self.members[0].uses_host_memory() { wishes.reserved } else { 0 };
+        let share_of_host = |free: usize| free.saturating_sub(reserved) / member.memory_sharers(self.members);
+        Room {
+            under_cap: member.cap.map(|_| self.rooms[index]),
+            in_host: wishes.host_memory.map(|free| share_of_host(free).saturating_sub(self.activation_bytes)),
+        }
     }
 
     fn section_count(&self) -> usize {

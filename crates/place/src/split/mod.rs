@@ -2,6 +2,7 @@
 
 mod arrange;
 mod executor;
+mod in_file;
 mod sections;
 
 pub use arrange::{Wishes, arrange};
@@ -9,6 +10,7 @@ pub use arrange::{Wishes, arrange};
 use crate::dataflow::Dataflow;
 use crate::{Footprint, Member};
 use executor::{Partition, SplitExecutor};
+use in_file::InFile;
 use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, MtpHead, Plan, Result, RowCosts};
 
 /// A back end that runs each stage on one of its members.
@@ -19,12 +21,20 @@ pub struct Split {
     stage_owners: Option<Vec<usize>>,
     /// What each member holds, in words for the user.
     descriptions: Vec<String>,
+    /// What each member leaves in the model's file.
+    in_file: Vec<InFile>,
 }
 
 impl Split {
     /// Changes device at every stage. This is the slowest split, and the hardest test.
     pub fn in_turn(members: Vec<Member>) -> Self {
-        Self { descriptions: vec!["stages in turn".into(); members.len()], members, stage_owners: None }
+        let descriptions = vec!["stages in turn".into(); members.len()];
+        Self { descriptions, in_file: vec![InFile::default(); members.len()], members, stage_owners: None }
+    }
+
+    /// Whether some weights stay in the model's file, for want of memory.
+    pub fn reads_from_file(&self) -> bool {
+        self.in_file.iter().any(|in_file| !in_file.weights.is_empty())
     }
 
     /// For each stage, whether the CPU runs it. A split [in turn](Self::in_turn) knows no plan, and gives no entries.
@@ -43,7 +53,7 @@ impl Split {
         let dataflow = Dataflow::new(plan);
         let owners = self.owners(plan, &dataflow);
         let footprint = |(index, member): (usize, &Member)| {
-            Footprint::of(&part_of(plan, &dataflow, &owners, index), member.backend.as_ref(), capacity)
+            Footprint::of(&self.part_of(plan, &dataflow, &owners, index), member.backend.as_ref(), capacity)
         };
         self.members.iter().enumerate().map(footprint).collect()
     }
@@ -65,21 +75,23 @@ impl Split {
         let last_turn = plan.mtp_head().and_then(first_reader).unwrap_or(stages.len());
         (0..stages.len()).map(|stage| stage.min(last_turn) % self.members.len()).collect()
     }
-}
 
-/// The plan as one member compiles it: holding only the stages that it owns.
-fn part_of(plan: &Plan, dataflow: &Dataflow, owners: &[usize], member: usize) -> Plan {
-    let owned = dataflow.stages.iter().zip(owners).filter(|&(_, &owner)| owner == member);
-    plan.holding(owned.map(|(stage, _)| stage))
+    /// The plan as one member compiles it: holding only the stages that it owns.
+    fn part_of(&self, plan: &Plan, dataflow: &Dataflow, owners: &[usize], member: usize) -> Plan {
+        let owned = dataflow.stages.iter().zip(owners).filter(|&(_, &owner)| owner == member);
+        plan.holding(owned.map(|(stage, _)| stage)).with_weights_in_file(self.in_file[member].weights.clone())
+    }
 }
 
 impl Backend for Split {
     fn describe(&self) -> String {
         if let [only] = &self.members[..] {
-            return only.backend.describe();
+            return only.backend.describe() + &self.in_file[0].describe();
         }
-        let members = self.backends().zip(&self.descriptions);
-        let phrases: Vec<_> = members.map(|(backend, part)| format!("{} with {part}", backend.describe())).collect();
+        let mut phrases = Vec::new();
+        for ((backend, part), in_file) in self.backends().zip(&self.descriptions).zip(&self.in_file) {
+            phrases.push(format!("{} with {part}{}", backend.describe(), in_file.describe()));
+        }
         phrases.join("; ")
     }
 
@@ -114,7 +126,8 @@ impl Backend for Split {
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
         if let [only] = &self.members[..] {
-            return only.backend.compile(&plan.clone().with_memory_cap(only.cap), capacity);
+            let plan = plan.clone().with_memory_cap(only.cap).with_weights_in_file(self.in_file[0].weights.clone());
+            return only.backend.compile(&plan, capacity);
         }
         let dataflow = Dataflow::new(plan);
         let owners = self.owners(plan, &dataflow);
@@ -122,7 +135,7 @@ impl Backend for Split {
         for (index, member) in self.members.iter().enumerate() {
             let memory_sharers = member.memory_sharers(&self.members);
             let cap = member.cap.map(|cap| cap / memory_sharers);
-            let plan = part_of(plan, &dataflow, &owners, index).with_memory_cap(cap);
+            let plan = self.part_of(plan, &dataflow, &owners, index).with_memory_cap(cap);
             let executor = member.backend.compile(&plan, capacity)?;
             let lane = if memory_sharers > 1 { format!("{} #{}", member.name, index + 1) } else { member.name.clone() };
             let uses_host_memory = member.uses_host_memory();

@@ -100,7 +100,7 @@ impl Sections {
 }
 
 /// Names the range that some layers cover, if there are any. They are in order, and may repeat.
-fn describe_layers(layers: &[usize]) -> Option<String> {
+pub fn describe_layers(layers: &[usize]) -> Option<String> {
     let first = layers.first()?;
     let last = layers.last()?;
     Some(if first < last { format!("layers {first} to {last}") } else { format!("layer {first}") })

@@ -3,6 +3,7 @@
 mod arrange;
 #[path = "../../../../tests/fixtures.rs"]
 mod fixtures;
+mod in_file;
 mod mock_unit;
 mod prefill;
 #[path = "../../../../tests/skip.rs"]

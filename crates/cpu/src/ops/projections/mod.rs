@@ -6,6 +6,7 @@
 //!
 //! Routed rows are first sorted by expert, so that each matrix meets one run of rows. A dense stage is one such run.
 
+mod from_file;
 mod lora;
 mod low_rank;
 mod schedule;
@@ -52,7 +53,11 @@ impl<'a, S: Simd> StageContext<'a, S> {
         self.multiply_term_sums(schedule, x);
 
         let main_pass = MainPass { simd, stage, weights, buffers, schedule, loras, x };
-        self.pool.run(schedule.task_count, |scratch, task| main_pass.run_task(scratch, task));
+        if main_pass.reads_from_file() {
+            main_pass.run_from_file(self.pool);
+        } else {
+            self.pool.run(schedule.task_count, |scratch, task| main_pass.run_task(scratch, task));
+        }
     }
 
     /// Sorts, normalises, transforms and quantises the stage's input. Returns the schedule's input rows in f32.
