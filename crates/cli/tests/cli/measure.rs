@@ -30,6 +30,20 @@ fn bench_runs_the_tests_that_were_asked_for() {
 }
 
 #[test]
+fn bench_counts_each_expert_that_a_batch_reads_once() {
+    let step_bytes = |tokens: &str| {
+        let args = ["-p", "0", "-n", "2", "-r", "1", "--verify", tokens, "--json"];
+        let result = &lowbeam("bench", fixture("gguf/qwen3_moe-bf16.gguf"), &args).json()[0];
+        result["bytes_per_second"].as_f64().unwrap() / result["tokens_per_second"].as_f64().unwrap()
+    };
+    // Each of 2 layers has 8 experts, with 3 matrices of 64 × 64 in bf16. A token chooses 2, and a second token shares
+    // half an expert with it on average.
+    let expert_bytes = f64::from(2 * 3 * 64 * 64 * 2);
+    let further_experts = (step_bytes("2") - step_bytes("1")) / expert_bytes;
+    assert!((further_experts - 1.5).abs() < 1e-6, "{further_experts}");
+}
+
+#[test]
 fn a_failed_test_leaves_the_results_before_it() {
     let output = lowbeam("bench", fixture("hf/llama"), &["-p", "8,200", "-c", "100"]).output().unwrap();
     assert!(output.status.code() == Some(1) && text(&output.stdout).contains("pp8"));

@@ -6,13 +6,15 @@ use crate::{
     limits::{MAX_CONTEXT, MAX_SEQUENCES, check_count},
     model::Model,
 };
-use lowbeam_engine::{Engine, FixedDraft, Layout, Request};
+use lowbeam_engine::{Engine, FixedDraft, Layout, Request, Sampling};
 use lowbeam_plan::{MAX_DRAFT, PAGE_TOKENS, Skill};
 use serde::Serialize;
 use std::{slice, sync::Arc, time::Instant};
 
 const DEFAULT_REPETITIONS: usize = 5;
 const MAX_REPETITIONS: usize = 10_000;
+/// At this temperature all tokens are about equally likely, whatever the logits.
+const UNIFORM_TEMPERATURE: f32 = 1e6;
 
 /// What a benchmark times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +57,8 @@ pub struct Measurement {
     pub device: String,
     /// Prefill: twice the multiply-adds with weights, in billions a second.
     pub gflops: Option<f64>,
-    /// Decode: the weights, KV cache and recurrent state that the steps must move, in bytes a second.
+    /// Decode: the weights, KV cache and recurrent state that the steps must move, in bytes a second. Of a MoE
+    /// model it counts the distinct experts that a step's tokens are expected to choose.
     pub bytes_per_second: Option<f64>,
     /// Decode: the device's memory bandwidth, as measured by reading.
     pub bus_bytes_per_second: Option<f64>,
@@ -80,7 +83,8 @@ impl Benchmark {
         }
     }
 
-    /// Generates `tokens` greedily, one a step.
+    /// Generates `tokens`, one a step. They are sampled greedily, but for a MoE model at random: a greedy answer may
+    /// loop, and then needs only a few experts.
     pub fn decode(tokens: usize) -> Self {
         Self { phase: Phase::Decode, ..Self::prefill(tokens) }
     }
@@ -130,9 +134,10 @@ impl Benchmark {
         let test = *self;
         let layout = model.shared.layout;
         let skills: Vec<_> = models.iter().map(Model::request_skill).collect();
+        let temperature = if model.shared.costs.has_routed_experts() { UNIFORM_TEMPERATURE } else { 0.0 };
         let timings = model.worker()?.with_engine(move |engine| {
             engine.forget();
-            let timings = Runner::new(test, engine, layout, &skills).and_then(Runner::measure);
+            let timings = Runner::new(test, engine, layout, &skills, temperature).and_then(Runner::measure);
             engine.forget();
             timings
         })?;
@@ -177,7 +182,8 @@ impl Benchmark {
             Phase::Decode => {
                 let batch = self.batch as f64;
                 let mean_length = self.depth + self.tokens / 2;
-                let step_bytes = costs.weight_bytes as f64 + batch * costs.sequence_bytes(mean_length) as f64;
+                let weight_bytes = costs.step_weight_bytes(self.batch * self.verified);
+                let step_bytes = weight_bytes + batch * costs.sequence_bytes(mean_length) as f64;
                 let bytes_per_second = step_bytes * tokens_per_second / batch;
                 let bandwidth = memory_bandwidth(model);
                 measurement.bytes_per_second = Some(bytes_per_second);
@@ -216,6 +222,7 @@ struct Runner<'a> {
     layout: Layout,
     random: RandomTokens,
     sequences: Vec<Sequence>,
+    temperature: f32,
 }
 
 /// What stays the same about one sequence of the batch in every run.
@@ -238,7 +245,13 @@ impl RandomTokens {
 
 impl<'a> Runner<'a> {
     /// Fails unless all sequences of the batch can run at once.
-    fn new(test: Benchmark, engine: &'a mut Engine, layout: Layout, skills: &[Option<Arc<Skill>>]) -> Result<Self> {
+    fn new(
+        test: Benchmark,
+        engine: &'a mut Engine,
+        layout: Layout,
+        skills: &[Option<Arc<Skill>>],
+        temperature: f32,
+    ) -> Result<Self> {
         let batch = test.batch;
         let context = test.context();
         // A model with no full attention has no such pages, and needs none.
@@ -253,7 +266,7 @@ impl<'a> Runner<'a> {
         for skill in skills.iter().cycle().take(batch) {
             sequences.push(Sequence { prefix: random.take(test.depth), skill: skill.clone() });
         }
-        Ok(Self { test, engine, layout, random, sequences })
+        Ok(Self { test, engine, layout, random, sequences, temperature })
     }
 
     fn measure(mut self) -> Result<Timings> {
@@ -281,6 +294,11 @@ impl<'a> Runner<'a> {
             let mut request = Request {
                 prompt: [sequence.prefix.clone(), self.random.take(prompt_tokens)].concat(),
                 max_tokens,
+                sampling: Sampling {
+                    temperature: self.temperature,
+                    seed: self.random.rng.u64(..),
+                    ..Sampling::default()
+                },
                 transient: true,
                 skill: sequence.skill.clone(),
                 ..Request::default()
