@@ -39,7 +39,7 @@ pub use encoding::{EmbedOptions, Encoding, RerankOptions};
 pub use error::{ContextOverflow, Error, ErrorKind, Result};
 pub use files::{CodecShare, Download, Info, ModelFiles, Progress, Verification, downloads, ollama_models, pull};
 pub use generation::{Chat, Finish, GenerateOptions, Generation, Logits, Part, Token};
-pub use loading::{Draft, ModelBuilder};
+pub use loading::{Draft, LoadProgress, ModelBuilder};
 pub use lowbeam_cpu::Isa as CpuIsa;
 pub use lowbeam_wgpu::Profile as WgpuProfile;
 pub use model::Model;

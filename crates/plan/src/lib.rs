@@ -19,6 +19,7 @@ mod ngram;
 mod op;
 mod partition;
 mod plan;
+mod progress;
 pub mod reference;
 mod skill;
 mod sparse;

@@ -1,5 +1,6 @@
 //! A model's compute graph: a list of ops over numbered values, and the record of what they are.
 
+use crate::progress::LoadObserver;
 use crate::weight::WeightInfo;
 use crate::{CacheKind, Index, Op, Result, Rope, Shape, Sparsity, State, Value, Vector, WeightId, WeightRole, ensure};
 use lowbeam_codec::Matrix;
@@ -52,6 +53,7 @@ pub(crate) struct RunOptions {
     pub memory_cap: Option<usize>,
     /// The matrices that this device leaves in their mapped file.
     pub weights_in_file: Arc<BTreeSet<WeightId>>,
+    pub load_observer: Option<LoadObserver>,
 }
 
 /// A checked list of ops in running order, made by a [`Builder`](crate::Builder).

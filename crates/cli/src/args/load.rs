@@ -5,7 +5,10 @@ use super::{
     placement::PlacementArgs,
     size::{parse_size, parse_tokens},
 };
-use crate::{model::AnnouncedModel, terminal::progress::download_bars};
+use crate::{
+    model::AnnouncedModel,
+    terminal::progress::{download_bars, loading_bar},
+};
 use anyhow::Result;
 use lowbeam::{Codec, CpuIsa, Draft, Model, ModelBuilder};
 use std::path::Path;
@@ -78,6 +81,7 @@ impl LoadArgs {
             .set_if_given(self.draft.clone(), ModelBuilder::draft)
             .set_if_given(self.skill_memory.map(|bytes| bytes as usize), ModelBuilder::skill_memory)
             .on_progress(download_bars())
+            .on_load_progress(loading_bar())
     }
 
     /// Loads a model for one sequence at a time.

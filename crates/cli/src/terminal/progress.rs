@@ -2,7 +2,7 @@
 
 use super::output::{escape_controls, tell};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use lowbeam::Progress;
+use lowbeam::{LoadProgress, Progress};
 
 /// A bar that shows at its first change. `counts` is an indicatif template for the numbers beside it.
 pub fn bar(label: &str, total: u64, counts: &str) -> ProgressBar {
@@ -50,6 +50,18 @@ pub fn download_bars() -> impl FnMut(Progress) + Send + 'static {
         bar.set_position(done);
         if done >= total {
             bar.finish_and_clear();
+        }
+    }
+}
+
+/// A callback that shows a bar while a model's weights load.
+pub fn loading_bar() -> impl FnMut(LoadProgress) + Send + 'static {
+    let mut shown = None;
+    move |LoadProgress { done, total, .. }| {
+        if done < total {
+            shown.get_or_insert_with(|| bar("loading", total, "{bytes} of {total_bytes}")).set_position(done);
+        } else {
+            shown = None;
         }
     }
 }

@@ -129,7 +129,10 @@ fn escapes_reach_a_pipe_but_not_a_terminal() {
     let model = escaping_model();
     let run = || lowbeam("run", model.path(), &["Hello", "-n", "3"]);
     assert_eq!(run().succeeds().stdout, "\x1b\x1b\x1b\n");
-    let shown = Terminal::start(run()).until("cut by -n");
+    let mut terminal = Terminal::start(run());
+    // The progress bar before this line has escapes of its own.
+    terminal.until("device: ");
+    let shown = terminal.until("cut by -n");
     assert!(shown.contains(&"\\u001b".repeat(3)) && !shown.contains('\x1b'), "{shown:?}");
 }
 
@@ -166,4 +169,13 @@ fn the_chat_switches_skills_and_reads_its_history_again() {
     terminal.until("skill: off");
     terminal.at_prompt("More\r");
     assert!(second.tokens > first.tokens && second.cached == 0 && terminal.stats().cached > 0, "{first:?}, {second:?}");
+}
+
+#[test]
+fn loading_shows_a_bar_only_on_a_terminal() {
+    let command = || lowbeam("logits", fixture("hf/llama"), &["--ids", "1", "--device", "cpu"]);
+    assert!(!command().succeeds().stderr.contains("loading"));
+    let mut terminal = Terminal::start(command());
+    assert_has(&terminal.until("device: cpu"), &["loading", "0 B of"]);
+    assert!(terminal.child.wait().unwrap().success());
 }

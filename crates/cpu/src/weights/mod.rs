@@ -114,6 +114,7 @@ impl Weights {
                 packed.refine_activations();
             }
             matrices[id.0 - first_id] = Some(weight);
+            plan.report_loaded(id);
         }
         let transforms = plan.weights()[first_id..].iter().map(|matrix| matrix.input_transform().cloned()).collect();
         Ok(Self { arena, base, matrices, transforms })

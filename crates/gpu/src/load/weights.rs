@@ -107,6 +107,7 @@ impl Uploader<'_> {
             }
         }
         self.uploaded.tables.insert(id, pieces.clone());
+        self.plan.report_loaded(id);
         Ok(pieces)
     }
 
@@ -146,6 +147,9 @@ impl Uploader<'_> {
             for (&id, factors) in ids.iter().zip(packed) {
                 let factors = factors.into_iter().map(|factor| self.upload(factor)).collect::<Result<_>>()?;
                 self.uploaded.factors.insert((id, rows.start), factors);
+                if rows.end == plan.weights()[id.0].rows() {
+                    plan.report_loaded(id);
+                }
             }
         }
         Ok(())

@@ -1,6 +1,9 @@
 //! The options for loading a model.
 
-use super::draft::Draft;
+use super::{
+    draft::Draft,
+    progress::{LoadProgress, LoadProgressFn},
+};
 use crate::{
     codec::Codec,
     device::{Device, MemoryBudget, MemoryCap, Placement, PrefillDevice},
@@ -10,7 +13,10 @@ use crate::{
 };
 use lowbeam_cpu::Isa as CpuIsa;
 use lowbeam_wgpu::Profile as WgpuProfile;
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+};
 
 const MAX_THREADS: usize = 1024;
 const MAX_QUEUE: usize = 1 << 20;
@@ -42,6 +48,7 @@ pub struct ModelBuilder {
     pub(super) skill_memory: Option<usize>,
     pub(super) chat_template: Option<String>,
     pub(super) progress: Option<ProgressFn>,
+    pub(super) load_progress: Option<LoadProgressFn>,
 }
 
 impl ModelBuilder {
@@ -185,6 +192,12 @@ impl ModelBuilder {
     /// Is told how any download is going.
     pub fn on_progress(self, progress: impl FnMut(Progress) + Send + 'static) -> Self {
         Self { progress: Some(Box::new(progress)), ..self }
+    }
+
+    /// Is told how the loading of the weights is going, on any device. The count starts again from 0 if
+    /// [`Device::Auto`] has to pass over a GPU.
+    pub fn on_load_progress(self, progress: impl FnMut(LoadProgress) + Send + 'static) -> Self {
+        Self { load_progress: Some(Arc::new(Mutex::new(progress))), ..self }
     }
 
     /// Refuses numbers that are out of their range.

@@ -6,6 +6,7 @@
 use super::{
     builder::ModelBuilder,
     draft::{Draft, check_same_vocabulary},
+    progress::LoadTracker,
     sizing,
 };
 use crate::{
@@ -331,7 +332,8 @@ impl ModelBuilder {
         } else if plan.mtp_head().is_some() {
             drafting.drafter = Some(Drafter::Head);
         }
-        let compiled = backend.compile(plan, layout.capacity(limits));
+        let compile = |plan: &Plan| backend.compile(plan, layout.capacity(limits));
+        let compiled = LoadTracker::follow(plan, self.load_progress.as_ref(), compile);
         let lacks_memory = compiled.as_ref().is_err_and(|error| error.remedies().contains(&Remedy::SmallerModel));
         let executor = match compiled.or_kind(ErrorKind::Model) {
             // A reservation is only an estimate, so the device itself may yet find that there is no room.

@@ -4,7 +4,9 @@ mod builder;
 mod draft;
 mod encoder;
 mod load;
+mod progress;
 mod sizing;
 
 pub use builder::ModelBuilder;
 pub use draft::Draft;
+pub use progress::LoadProgress;

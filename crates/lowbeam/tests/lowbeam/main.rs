@@ -8,6 +8,7 @@ mod encoders;
 mod generation;
 mod guided;
 mod kernels;
+mod progress;
 mod skills;
 #[path = "../../../../tests/skip.rs"]
 mod skip;

@@ -43,7 +43,9 @@ impl LoadedPlan {
     /// Opens those of the plan's matrices that come after `weights`.
     fn extending(plan: &Plan, mut weights: Vec<Arc<OpenMatrix>>) -> Result<Self> {
         for matrix in &plan.weights()[weights.len()..] {
+            let id = WeightId(weights.len());
             weights.push(Arc::new(matrix.open()?));
+            plan.report_loaded(id);
         }
         Ok(Self { plan: plan.clone(), weights, adapters: HashMap::new(), ngram_shards: Arc::default() })
     }
