@@ -38,6 +38,11 @@ impl Region {
         self.0.len()
     }
 
+    /// The memory, for tasks to write through a [`SharedSlice`].
+    pub fn into_raw(self) -> MmapRaw {
+        self.0.into()
+    }
+
     /// Writes to every page, since the system counts memory as used only once it is touched.
     fn touch(&mut self) {
         for byte in self.0.iter_mut().step_by(SYSTEM_PAGE_BYTES) {
@@ -72,7 +77,7 @@ impl Slabs {
             let mut region = Region::new(self.slab_bytes)?;
             // The next check of the host's free memory must see this slab.
             region.touch();
-            self.slabs[index] = Some(region.0.into());
+            self.slabs[index] = Some(region.into_raw());
         }
         Ok(())
     }
@@ -102,6 +107,14 @@ pub struct SharedSlice<'a, T> {
 
 // SAFETY: the items are reached only through `slice_mut` and `slice`, whose callers keep threads apart.
 unsafe impl<T: Send + Sync> Sync for SharedSlice<'_, T> {}
+
+impl<'a> SharedSlice<'a, u8> {
+    /// Some bytes of a [raw region](Region::into_raw).
+    pub fn of_map(map: &'a MmapRaw, bytes: Range<usize>) -> Self {
+        assert!(bytes.start <= bytes.end && bytes.end <= map.len());
+        Self { start: map.as_mut_ptr().wrapping_add(bytes.start), len: bytes.len(), borrow: PhantomData }
+    }
+}
 
 impl<'a, T> SharedSlice<'a, T> {
     pub fn new(items: &'a mut [T]) -> Self {

@@ -9,9 +9,9 @@ const SCALE_BYTES_PER_HEAD: usize = 2 * size_of::<f32>();
 /// About what a device needs. Back ends differ from it by their padding.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
-    /// The weights that are in memory.
+    /// The weights that are in memory, those in a full expert cache included.
     pub weight_bytes: usize,
-    /// The weights that stay in their mapped file, and so take none.
+    /// The weights that are then only in their mapped file.
     pub file_bytes: usize,
     /// The activations, and the kernels' scratch memory.
     pub scratch_bytes: usize,
@@ -24,10 +24,12 @@ impl Footprint {
     pub fn of(plan: &Plan, device: &dyn Backend, capacity: Capacity) -> Self {
         let dataflow = Dataflow::new(plan);
         let layout = CacheLayout::new(plan, &dataflow.stages, |state| state_bytes(plan, state));
-        let in_file = plan.held_weights().filter(|&(id, _)| plan.is_in_file(id));
+        let held_bytes: usize = plan.held_weights().map(|(_, matrix)| device.weight_bytes(matrix)).sum();
+        let resident_bytes: usize = plan.resident_weights().map(|(_, matrix)| device.weight_bytes(matrix)).sum();
+        let weight_bytes = resident_bytes + plan.expert_cache_bytes();
         Self {
-            weight_bytes: plan.resident_weights().map(|(_, matrix)| device.weight_bytes(matrix)).sum(),
-            file_bytes: in_file.map(|(_, matrix)| matrix.stored_bytes()).sum(),
+            weight_bytes,
+            file_bytes: held_bytes - weight_bytes,
             scratch_bytes: dataflow.activation_bytes(plan, capacity),
             cache_units: CacheMemory {
                 page: layout.bytes(CacheKind::Page),

@@ -38,6 +38,16 @@ impl Plan {
         self
     }
 
+    /// Gives the device so many bytes in which to keep recent experts that it has read from the file.
+    pub fn with_expert_cache(mut self, bytes: usize) -> Plan {
+        self.options.expert_cache_bytes = bytes;
+        self
+    }
+
+    pub fn expert_cache_bytes(&self) -> usize {
+        self.options.expert_cache_bytes
+    }
+
     /// Whether this device leaves a matrix in its file.
     pub fn is_in_file(&self, weight: WeightId) -> bool {
         self.options.weights_in_file.contains(&weight)

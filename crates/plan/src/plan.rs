@@ -53,6 +53,8 @@ pub(crate) struct RunOptions {
     pub memory_cap: Option<usize>,
     /// The matrices that this device leaves in their mapped file.
     pub weights_in_file: Arc<BTreeSet<WeightId>>,
+    /// The bytes in which the device keeps the most recent of the experts among those.
+    pub expert_cache_bytes: usize,
     pub load_observer: Option<LoadObserver>,
 }
 

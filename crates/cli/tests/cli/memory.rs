@@ -32,7 +32,8 @@ fn experts_that_exceed_the_cap_are_read_from_the_file_with_the_same_results() {
     let cap = (weight_bytes / 2 + other_bytes).to_string();
     let [in_memory, in_file, _] = needs(&cap);
     assert_eq!((in_file_when_roomy, in_memory + in_file), (0, weight_bytes));
-    assert!(in_memory <= weight_bytes / 2, "{in_memory} of {weight_bytes}");
+    // The expert cache takes what the other weights leave.
+    assert!((weight_bytes * 4 / 10..=weight_bytes / 2).contains(&in_memory), "{in_memory} of {weight_bytes}");
 
     for skill in [&[][..], &["--skill", lora.to_str().unwrap()]] {
         let run = |cap: &str| logits(&model, &record, &options).args(skill).args(["--max-memory", cap]).succeeds();

@@ -7,7 +7,7 @@ mod stage;
 use crate::ops::{ActivationLayout, ActivationMemory, DeltaMode, Lora, SkillLoras, StageContext};
 use crate::simd::Simd;
 use crate::threads::SharedPool;
-use crate::weights::Weights;
+use crate::weights::{ExpertCache, Weights};
 use crate::{Cpu, bandwidth};
 use cache::CacheStore;
 use lowbeam_plan::{
@@ -63,16 +63,18 @@ impl<S: Simd> CpuExecutor<S> {
         let activation_bytes = activation_layout.bytes();
 
         // A model that cannot fit is refused before any time goes into repacking it.
-        let stored_bytes: usize = plan.resident_weights().map(|(_, matrix)| matrix.stored_bytes()).sum();
+        let resident_bytes: usize = plan.resident_weights().map(|(_, matrix)| matrix.stored_bytes()).sum();
+        let stored_bytes = resident_bytes + plan.expert_cache_bytes();
         plan.memory_left_after(stored_bytes)?;
         let remedies = [Remedy::SmallerModel, Remedy::Advice("free some memory")];
         check_host_memory(stored_bytes + activation_bytes, "the model's weights and activations", &remedies)?;
         let weights = Arc::new(Weights::load(plan, None, cpu.extensions)?);
         let packed_bytes: usize = weights.arena.contents().map(<[u8]>::len).sum();
+        let expert_cache = ExpertCache::new(plan, &weights)?;
 
         Ok(Self {
             simd,
-            cache_cap: plan.memory_left_after(packed_bytes + activation_bytes)?,
+            cache_cap: plan.memory_left_after(packed_bytes + plan.expert_cache_bytes() + activation_bytes)?,
             delta_mode: if cpu.deterministic { DeltaMode::Recurrent } else { DeltaMode::Chunked },
             plan: plan.clone(),
             step_check: StepCheck::new(plan, capacity),
@@ -84,7 +86,7 @@ impl<S: Simd> CpuExecutor<S> {
             loras: (0..=SKILL_SLOTS).map(|_| SkillLoras::new()).collect(),
             pool: SharedPool::join(cpu.threads)?,
             activations: ActivationMemory::new(activation_layout)?,
-            workspaces: Workspaces::default(),
+            workspaces: Workspaces::new(expert_cache),
             last_step: FinishedStep { ticket: Ticket(0), logits: plan.output(), logit_rows: 0 },
             profile: None,
         })
@@ -186,8 +188,8 @@ impl<S: Simd> Executor for CpuExecutor<S> {
     }
 
     fn cache_memory(&self) -> CacheMemory {
-        // The activations are still untouched, so the system counts them as free.
-        let host_room = host_cache_room(self.activations.bytes());
+        // The activations and the expert cache are still untouched, so the system counts them as free.
+        let host_room = host_cache_room(self.activations.bytes() + self.plan.expert_cache_bytes());
         CacheMemory {
             page: self.cache.bytes(CacheKind::Page),
             window_page: self.cache.bytes(CacheKind::WindowPage),

@@ -3,6 +3,7 @@
 use super::cache::CacheStore;
 use crate::ops::{AttentionWorkspace, DeltaMode, PackedConv, ProjectionWorkspace, StageContext};
 use crate::simd::Simd;
+use crate::weights::ExpertCache;
 use lowbeam_plan::{Value, stage::Stage};
 
 pub struct CompiledStage {
@@ -16,10 +17,15 @@ pub struct CompiledStage {
 }
 
 /// The memory that stages reuse from layer to layer and from step to step.
-#[derive(Default)]
 pub struct Workspaces {
     projections: ProjectionWorkspace,
     attention: AttentionWorkspace,
+}
+
+impl Workspaces {
+    pub fn new(expert_cache: ExpertCache) -> Self {
+        Self { projections: ProjectionWorkspace::new(expert_cache), attention: AttentionWorkspace::default() }
+    }
 }
 
 impl CompiledStage {

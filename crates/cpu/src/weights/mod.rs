@@ -13,6 +13,7 @@ mod activations;
 mod amx_gemm;
 mod arena;
 mod codes;
+mod expert_cache;
 mod file_tiles;
 mod float_tiles;
 mod fp8_tiles;
@@ -32,6 +33,7 @@ mod tests;
 
 pub use activations::{QuantizedActivations, Reservation};
 pub use arena::Arena;
+pub use expert_cache::ExpertCache;
 pub use operands::{MatmulInput, MatmulScratch};
 pub use packed::PackedMatrix;
 

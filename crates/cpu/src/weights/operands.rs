@@ -1,6 +1,6 @@
 //! What a matmul needs beside its weights: the activations, and scratch memory.
 
-use super::file_tiles::FileTiles;
+use super::file_tiles::RepackScratch;
 use super::q8::Q8Block;
 use super::sign_tables::SignTables;
 use crate::gemm::Lhs;
@@ -31,7 +31,7 @@ pub struct MatmulScratch {
     /// Weights converted to bf16.
     pub(super) amx_weights: AlignedBuffer,
     /// This is taken out while it is in use, since the kernels borrow the rest.
-    pub(super) file_tiles: Option<Box<FileTiles>>,
+    pub(super) repack: Option<Box<RepackScratch>>,
 }
 
 /// Scratch memory for the forms that a tile's codes pass through.

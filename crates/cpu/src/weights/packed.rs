@@ -2,15 +2,19 @@
 
 use super::amx_gemm::{self, AmxGemm};
 use super::arena::{Arena, ArenaOffset};
+use super::expert_cache::Slot;
+use super::file_tiles::{FileMatrix, RepackScratch};
 use super::float_tiles::FloatTiles;
 use super::fp8_tiles::Fp8Tiles;
 use super::operands::{MatmulInput, MatmulScratch};
 use super::outliers::{Outlier, Outliers};
 use super::q8::GROUP;
 use super::quantized_tiles::QuantizedTiles;
-use super::row_factors::RowFactors;
+use super::row_factors::{RowFactors, TileFactors};
 use crate::isa::MatmulExtensions;
+use crate::memory::CACHE_LINE_BYTES;
 use crate::simd::{LANES, Lanes, Simd, amx::Amx};
+use bytemuck::{cast_slice, cast_slice_mut};
 use lowbeam_codec::{Codec, Form, Levels, Matrix, OpenMatrix, Row, Scheme};
 use lowbeam_plan::{Error, Remedy, Result};
 use rayon::prelude::*;
@@ -36,8 +40,8 @@ pub struct PackedMatrix {
 enum Home {
     /// Its tiles lie in an [`Arena`].
     Arena(ArenaOffset),
-    /// It stays in its mapped file, from which [tiles are repacked](super::file_tiles) for each use.
-    File(Box<OpenMatrix>),
+    /// It stays in its mapped file, from which [tiles are repacked](super::file_tiles) as they are needed.
+    File(Box<FileMatrix>),
 }
 
 /// Consecutive tiles that are ready for a kernel.
@@ -45,7 +49,7 @@ struct Tiles<'a> {
     stored: &'a [u8],
     /// Their numbers among the row factors and the outliers.
     numbers: Range<usize>,
-    row_factors: Option<&'a RowFactors>,
+    row_factors: Option<TileFactors<'a>>,
 }
 
 pub(super) enum TileFormat {
@@ -127,7 +131,7 @@ impl PackedMatrix {
             Form::Sum(_) => return Err(Error::new("a sum of matrices cannot stay in its file")),
         };
         let tile_bytes = format.tile_bytes(cols);
-        let home = Home::File(Box::new(source));
+        let home = Home::File(Box::new(FileMatrix::new(source)));
         Ok(Self { rows, cols, tile_bytes, home, format, row_factors: None, amx: extensions.amx })
     }
 
@@ -142,7 +146,7 @@ impl PackedMatrix {
     pub(super) fn in_file(&self) -> Option<&OpenMatrix> {
         match &self.home {
             Home::Arena(_) => None,
-            Home::File(source) => Some(source),
+            Home::File(file) => Some(&file.source),
         }
     }
 
@@ -219,8 +223,58 @@ impl PackedMatrix {
         scratch: &mut MatmulScratch,
         out: &mut [Lanes],
     ) {
-        let rows = LANES * tiles.start..self.rows.min(LANES * tiles.end);
+        let rows = self.rows_of(&tiles);
         self.with_tiles(arena, rows, scratch, |tiles, scratch| self.multiply_tiles(simd, tiles, x, scratch, out));
+    }
+
+    /// The bytes that it takes in the expert cache, where all its tiles are followed by their row factors.
+    pub(super) fn slot_bytes(&self) -> usize {
+        (self.tile_count() * (self.tile_bytes + self.factor_bytes_in_slot())).next_multiple_of(CACHE_LINE_BYTES)
+    }
+
+    fn factor_bytes_in_slot(&self) -> usize {
+        match &self.home {
+            Home::Arena(_) => 0,
+            Home::File(file) => file.factors_per_tile * size_of::<Lanes>(),
+        }
+    }
+
+    /// Does as [`multiply`](Self::multiply) with the tiles in the matrix's slot of the expert cache. If that is not
+    /// filled, it first repacks those tiles into it.
+    ///
+    /// # Safety
+    /// If the slot is not filled, no other task may use these tiles of it.
+    pub unsafe fn multiply_in_slot<S: Simd>(
+        &self,
+        simd: S,
+        slot: &Slot,
+        tiles: Range<usize>,
+        x: MatmulInput,
+        scratch: &mut MatmulScratch,
+        out: &mut [Lanes],
+    ) {
+        let tiles_start = tiles.start * self.tile_bytes;
+        let tiles_len = tiles.len() * self.tile_bytes;
+        let factors_start = self.tile_count() * self.tile_bytes + tiles.start * self.factor_bytes_in_slot();
+        let factors_len = tiles.len() * self.factor_bytes_in_slot();
+        if let (Home::File(file), false) = (&self.home, slot.is_filled) {
+            // SAFETY: the caller has these tiles to itself.
+            let stored = unsafe { slot.memory.slice_mut(tiles_start, tiles_len) };
+            // SAFETY: so it has their factors, which lie after all tiles.
+            let factors = cast_slice_mut(unsafe { slot.memory.slice_mut(factors_start, factors_len) });
+            let unpacked = &mut scratch.repack.get_or_insert_default().unpacked;
+            file.repack(&self.format, self.rows_of(&tiles), unpacked, stored, factors);
+        }
+        // SAFETY: no task writes a filled slot, and no other task writes these tiles of one that is being filled.
+        let stored = unsafe { slot.memory.slice(tiles_start, tiles_len) };
+        // SAFETY: the same holds for their factors.
+        let factors = cast_slice(unsafe { slot.memory.slice(factors_start, factors_len) });
+        let tiles = Tiles { stored, numbers: 0..tiles.len(), row_factors: TileFactors::new(factors) };
+        self.multiply_tiles(simd, tiles, x, scratch, out);
+    }
+
+    fn rows_of(&self, tiles: &Range<usize>) -> Range<usize> {
+        LANES * tiles.start..self.rows.min(LANES * tiles.end)
     }
 
     fn multiply_tiles<S: Simd>(
@@ -327,14 +381,20 @@ impl PackedMatrix {
             Home::Arena(offset) => {
                 let numbers = rows.start / LANES..rows.end.div_ceil(LANES);
                 let stored = arena.get(*offset, numbers.start * self.tile_bytes..numbers.end * self.tile_bytes);
-                read(Tiles { stored, numbers, row_factors: self.row_factors.as_ref() }, scratch);
+                read(
+                    Tiles { stored, numbers, row_factors: self.row_factors.as_ref().map(RowFactors::by_tile) },
+                    scratch,
+                );
             }
-            Home::File(source) => {
-                let numbers = 0..rows.len().div_ceil(LANES);
-                let mut repacked = scratch.file_tiles.take().unwrap_or_default();
-                repacked.repack(source, &self.format, rows);
-                read(Tiles { stored: repacked.bytes(), numbers, row_factors: repacked.row_factors.as_ref() }, scratch);
-                scratch.file_tiles = Some(repacked);
+            Home::File(file) => {
+                let count = rows.len().div_ceil(LANES);
+                let mut repack_scratch = scratch.repack.take().unwrap_or_default();
+                let RepackScratch { unpacked, tiles, factors } = &mut *repack_scratch;
+                let stored = tiles.take(count * self.tile_bytes);
+                let factors = factors.take(count * file.factors_per_tile);
+                file.repack(&self.format, rows, unpacked, stored, factors);
+                read(Tiles { stored, numbers: 0..count, row_factors: TileFactors::new(factors) }, scratch);
+                scratch.repack = Some(repack_scratch);
             }
         }
     }

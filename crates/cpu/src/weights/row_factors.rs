@@ -20,13 +20,33 @@ impl RowFactors {
         Some(Self(by_tile))
     }
 
+    pub fn by_tile(&self) -> TileFactors<'_> {
+        TileFactors(&self.0)
+    }
+
+    #[cfg(test)]
+    pub fn bytes(&self) -> usize {
+        size_of_val(self.0.as_slice())
+    }
+}
+
+/// The factors of some tiles, wherever they are kept. Tiles past the end of the list have those of the last.
+#[derive(Clone, Copy)]
+pub struct TileFactors<'a>(&'a [Lanes]);
+
+impl<'a> TileFactors<'a> {
+    /// An empty list stands for no factors.
+    pub fn new(by_tile: &'a [Lanes]) -> Option<Self> {
+        (!by_tile.is_empty()).then_some(Self(by_tile))
+    }
+
     #[inline(always)]
-    pub fn of_tile(&self, tile: usize) -> &Lanes {
+    pub fn of_tile(self, tile: usize) -> &'a Lanes {
         &self.0[tile.min(self.0.len() - 1)]
     }
 
     /// Multiplies the results of some tiles, which are `[tile][row of activations]`.
-    pub fn apply<S: Simd>(&self, simd: S, tiles: Range<usize>, results: &mut [Lanes]) {
+    pub fn apply<S: Simd>(self, simd: S, tiles: Range<usize>, results: &mut [Lanes]) {
         let results_per_tile = results.len() / tiles.len();
         vectorized!(simd, {
             for (tile, results) in tiles.zip(results.chunks_mut(results_per_tile)) {
@@ -36,10 +56,5 @@ impl RowFactors {
                 }
             }
         })
-    }
-
-    #[cfg(test)]
-    pub fn bytes(&self) -> usize {
-        size_of_val(self.0.as_slice())
     }
 }

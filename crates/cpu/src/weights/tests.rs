@@ -8,7 +8,9 @@ use super::*;
 use crate::Isa;
 use crate::gemm::Lhs;
 use crate::isa::with_simd;
+use crate::memory::{AlignedBuffer, SharedSlice};
 use crate::simd::LANES;
+use expert_cache::Slot;
 use half::f16;
 use lowbeam_codec::{Codec, IntCodec, Levels, Row, Scales, Scheme, Tensor, e4m3_is_nan, e4m3_to_f32};
 
@@ -119,6 +121,28 @@ fn make_activations(rows: usize, cols: usize) -> Vec<f32> {
 
 /// Multiplies a matrix by all rows of `x`. The result is `[tile][row]`.
 fn multiply<S: Simd>(simd: S, arena: &Arena, matrix: &PackedMatrix, x: Lhs) -> Vec<Lanes> {
+    multiply_by(simd, matrix, x, |x, out| {
+        matrix.multiply(simd, arena, 0..matrix.tile_count(), x, &mut MatmulScratch::default(), out)
+    })
+}
+
+/// Multiplies a tile at a time, in a slot of the expert cache.
+fn multiply_in_slot<S: Simd>(simd: S, slot: &Slot, matrix: &PackedMatrix, x: Lhs) -> Vec<Lanes> {
+    multiply_by(simd, matrix, x, |input, out| {
+        for (tile, out) in out.chunks_mut(x.rows).enumerate() {
+            // SAFETY: there is no other task.
+            unsafe { matrix.multiply_in_slot(simd, slot, tile..tile + 1, input, &mut MatmulScratch::default(), out) };
+        }
+    })
+}
+
+/// Prepares the activations for a matrix, and has `kernel` fill in the results.
+fn multiply_by<S: Simd>(
+    simd: S,
+    matrix: &PackedMatrix,
+    x: Lhs,
+    kernel: impl FnOnce(MatmulInput, &mut [Lanes]),
+) -> Vec<Lanes> {
     let mut activations = QuantizedActivations::default();
     let reservation = activations.reserve(matrix, x.rows);
     let writer = activations.writer();
@@ -126,9 +150,8 @@ fn multiply<S: Simd>(simd: S, arena: &Arena, matrix: &PackedMatrix, x: Lhs) -> V
         // SAFETY: there is no other task.
         unsafe { writer.write_row(simd, matrix, reservation, row, x.row(row, matrix.cols)) };
     }
-    let tiles = matrix.tile_count();
-    let mut out = vec![[0.0; LANES]; tiles * x.rows];
-    matrix.multiply(simd, arena, 0..tiles, activations.input(reservation, x), &mut MatmulScratch::default(), &mut out);
+    let mut out = vec![[0.0; LANES]; matrix.tile_count() * x.rows];
+    kernel(activations.input(reservation, x), &mut out);
     out
 }
 
@@ -301,6 +324,7 @@ fn a_matrix_that_stays_in_its_file_gives_the_same_bits() {
     let mut arena = arena_for(isa);
     // All codecs share one scratch memory, as they do in a model.
     let mut scratch = MatmulScratch::default();
+    let mut slot_memory = AlignedBuffer::default();
     for codec in all_codecs() {
         let source = random_matrix(codec, 2 * LANES + 1, COLS);
         if !source.has_plain_rows() {
@@ -321,5 +345,14 @@ fn a_matrix_that_stays_in_its_file_gives_the_same_bits() {
             numbers.into_iter().map(f32::to_bits).collect::<Vec<_>>()
         });
         assert!(found == expected, "{codec}");
+
+        let data = make_activations(1, COLS);
+        let x = Lhs { data: &data, stride: COLS, rows: 1 };
+        let expected = with_simd!(isa, simd => multiply(simd, &arena, &packed, x));
+        for is_filled in [false, true] {
+            let slot = Slot { memory: SharedSlice::new(slot_memory.take(in_file.slot_bytes())), is_filled };
+            let found = with_simd!(isa, simd => multiply_in_slot(simd, &slot, &in_file, x));
+            assert!(found == expected, "{codec}, filled: {is_filled}");
+        }
     }
 }

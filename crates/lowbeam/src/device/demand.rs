@@ -27,8 +27,8 @@ pub struct DeviceEstimate {
     pub is_cpu: bool,
     /// The weights in memory, with those of any draft model.
     pub weight_bytes: usize,
-    /// The weights that do not fit, and so are read from the model's file as they are needed. They are no part of the
-    /// [total](Self::total_bytes).
+    /// The weights beyond those, for which there is no room. They are read from the model's file as they are needed,
+    /// and are no part of the [total](Self::total_bytes).
     pub file_bytes: usize,
     /// The KV cache and the recurrent states, once they are full.
     pub kv_cache_bytes: usize,

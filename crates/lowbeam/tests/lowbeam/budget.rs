@@ -77,13 +77,14 @@ fn a_cap_holds_for_all_models_of_a_budget_together() {
 }
 
 #[test]
-fn a_model_that_reads_its_file_has_the_cpu_to_itself() {
+fn a_model_that_reads_its_file_keeps_to_its_cap_and_fills_the_budget() {
     let budget = MemoryBudget::new();
     let one_sequence = || on_cpu().sequences(1);
     let whole = estimate(one_sequence(), "qwen3_moe").unwrap().devices.remove(0);
     let cap = whole.total_bytes() - whole.weight_bytes / 2;
-    let capped = load(one_sequence().max_memory(Device::Cpu, cap).budget(&budget), "qwen3_moe");
+    let try_load = || one_sequence().max_memory(Device::Cpu, cap).budget(&budget).load(fixture("hf/qwen3_moe"));
+    let capped = try_load().unwrap();
     let cpu = &capped.memory().devices[0];
     assert!(cpu.file_bytes > 0 && cpu.total_bytes() <= cap, "{cpu:?}");
-    assert!(capped.is_in_the_way_of(&on_cpu().budget(&budget).load(fixture("hf/qwen3")).unwrap_err()));
+    assert!(capped.is_in_the_way_of(&try_load().unwrap_err()));
 }

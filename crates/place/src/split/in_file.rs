@@ -1,7 +1,8 @@
 //! Chooses the weights that a CPU with too little memory leaves in their mapped file.
 //!
 //! Only weights of which a token reads a small part are worth leaving there. The embedding tables go first, and then
-//! the routed experts of as few layers as will do, from the last layer down.
+//! the routed experts of as few layers as will do, from the last layer down. The memory that remains is a cache of
+//! the most recent of those experts, and it is to hold half of them if it can.
 
 use super::sections::describe_layers;
 use crate::memory::{cache_bytes, weights_of};
@@ -10,10 +11,12 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// This much of the host's free memory is left to the rest of the program, and to the pages that are being read.
-const HOST_RESERVE_BYTES: usize = 256 << 20;
-/// Once experts are read from the file, the host's free memory divided by this is left, if that is more. The page cache
-/// keeps the most recent experts there, and other programs may take it back.
-const PAGE_CACHE_DIVISOR: usize = 8;
+const HOST_RESERVE_BYTES: usize = 192 << 20;
+/// Once experts are read from the file, the host's free memory divided by this is left, if that is more. Other
+/// programs need the machine too, and the KV cache may grow there.
+const HOST_RESERVE_DIVISOR: usize = 8;
+/// Further layers leave the memory until the expert cache holds the experts in the file divided by this.
+const CACHED_EXPERTS_DIVISOR: usize = 2;
 
 /// The bytes that a member has for its weights and its cache. Either limit may be unknown.
 #[derive(Clone, Copy)]
@@ -22,12 +25,24 @@ pub struct Room {
     pub in_host: Option<usize>,
 }
 
+impl Room {
+    /// The lower of the limits, with the host's less its reserve.
+    fn least(self, reads_experts: bool) -> usize {
+        let less_reserve = |free: usize| {
+            let share = if reads_experts { free / HOST_RESERVE_DIVISOR } else { 0 };
+            free.saturating_sub(HOST_RESERVE_BYTES.max(share))
+        };
+        [self.under_cap, self.in_host.map(less_reserve)].into_iter().flatten().min().unwrap_or(usize::MAX)
+    }
+}
+
 /// The weights that one member leaves in the file.
 #[derive(Clone, Default)]
 pub struct InFile {
-    pub weights: BTreeSet<WeightId>,
+    weights: BTreeSet<WeightId>,
     groups: Vec<Group>,
-    /// Whether the rest, with the cache, still exceeds the member's cap.
+    expert_cache_bytes: usize,
+    /// Whether the other weights, with the KV cache, still exceed the member's cap.
     pub exceeds_cap: bool,
 }
 
@@ -44,28 +59,39 @@ impl InFile {
     pub fn choose(plan: &Plan, stages: &[&Stage], device: &dyn Backend, cache_tokens: usize, room: Room) -> Self {
         let bytes_of = |id: &WeightId| device.weight_bytes(&plan.weights()[id.0]);
         let held: BTreeSet<WeightId> = stages.iter().flat_map(|stage| weights_of(stage)).collect();
-        let cache_bytes: usize = stages.iter().map(|stage| cache_bytes(plan, stage, cache_tokens)).sum();
-        let fits_cap = |weight_bytes: usize| room.under_cap.is_none_or(|cap| weight_bytes + cache_bytes <= cap);
+        let kv_cache_bytes: usize = stages.iter().map(|stage| cache_bytes(plan, stage, cache_tokens)).sum();
+        let room_for_weights = |expert_bytes| room.least(expert_bytes > 0).saturating_sub(kv_cache_bytes);
 
         let mut chosen = Self::default();
         let mut resident_bytes: usize = held.iter().map(bytes_of).sum();
+        // These are the bytes of the experts that stay in the file.
+        let mut expert_bytes = 0;
         for (group, weights) in candidates(plan, stages, device) {
-            let fits_host = room.in_host.is_none_or(|free| {
-                let page_cache_bytes = if chosen.has_experts() { free / PAGE_CACHE_DIVISOR } else { 0 };
-                resident_bytes + cache_bytes + HOST_RESERVE_BYTES.max(page_cache_bytes) <= free
-            });
-            if fits_host && fits_cap(resident_bytes) {
+            if resident_bytes + expert_bytes / CACHED_EXPERTS_DIVISOR <= room_for_weights(expert_bytes) {
                 break;
             }
-            resident_bytes -= weights.difference(&chosen.weights).map(bytes_of).sum::<usize>();
+            let group_bytes: usize = weights.difference(&chosen.weights).map(bytes_of).sum();
+            resident_bytes -= group_bytes;
+            if group != Group::Embeddings {
+                expert_bytes += group_bytes;
+            }
             chosen.weights.extend(weights);
             chosen.groups.push(group);
         }
-        Self { exceeds_cap: !fits_cap(resident_bytes), ..chosen }
+        Self {
+            expert_cache_bytes: room_for_weights(expert_bytes).saturating_sub(resident_bytes).min(expert_bytes),
+            exceeds_cap: room.under_cap.is_some_and(|cap| resident_bytes + kv_cache_bytes > cap),
+            ..chosen
+        }
     }
 
-    fn has_experts(&self) -> bool {
-        self.groups.iter().any(|group| matches!(group, Group::Experts(_)))
+    pub fn is_empty(&self) -> bool {
+        self.weights.is_empty()
+    }
+
+    /// Puts the choice in the member's plan.
+    pub fn apply_to(&self, plan: Plan) -> Plan {
+        plan.with_weights_in_file(self.weights.clone()).with_expert_cache(self.expert_cache_bytes)
     }
 
     /// Words to follow the member's description, as in ", reading the embedding from the file". They may be none.

@@ -34,7 +34,7 @@ impl Split {
 
     /// Whether some weights stay in the model's file, for want of memory.
     pub fn reads_from_file(&self) -> bool {
-        self.in_file.iter().any(|in_file| !in_file.weights.is_empty())
+        self.in_file.iter().any(|in_file| !in_file.is_empty())
     }
 
     /// For each stage, whether the CPU runs it. A split [in turn](Self::in_turn) knows no plan, and gives no entries.
@@ -79,7 +79,7 @@ impl Split {
     /// The plan as one member compiles it: holding only the stages that it owns.
     fn part_of(&self, plan: &Plan, dataflow: &Dataflow, owners: &[usize], member: usize) -> Plan {
         let owned = dataflow.stages.iter().zip(owners).filter(|&(_, &owner)| owner == member);
-        plan.holding(owned.map(|(stage, _)| stage)).with_weights_in_file(self.in_file[member].weights.clone())
+        self.in_file[member].apply_to(plan.holding(owned.map(|(stage, _)| stage)))
     }
 }
 
@@ -126,7 +126,7 @@ impl Backend for Split {
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
         if let [only] = &self.members[..] {
-            let plan = plan.clone().with_memory_cap(only.cap).with_weights_in_file(self.in_file[0].weights.clone());
+            let plan = self.in_file[0].apply_to(plan.clone().with_memory_cap(only.cap));
             return only.backend.compile(&plan, capacity);
         }
         let dataflow = Dataflow::new(plan);

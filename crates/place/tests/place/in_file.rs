@@ -20,6 +20,11 @@ fn every_fixture_keeps_its_bits() {
         if split.reads_from_file() {
             let in_memory = fixture.check(plan, cpu().backend.as_ref(), tolerance);
             assert!(fixture.check(plan, &split, tolerance) == in_memory, "{:?}", fixture.path);
+            // This cap leaves an expert cache that is too small for all that the steps use.
+            let wishes = Wishes { cache_tokens: 0, ..WISHES };
+            let needs = split.footprints(plan, CAPACITY)[0];
+            let cached = on_cpu(plan, Some(needs.fixed_bytes() + needs.file_bytes / 2), &wishes);
+            assert!(fixture.check(plan, &cached, tolerance) == in_memory, "{:?}", fixture.path);
             with_experts.set(with_experts.get() + usize::from(split.describe().contains("the experts of")));
         }
     });
@@ -67,7 +72,7 @@ fn a_capped_cpu_beside_a_gpu_reads_its_experts_from_the_file() {
         let capped = Member { cap: Some(needs.scratch_bytes + needs.weight_bytes / 2), ..cpu() };
         let wishes = Wishes { experts_on_host: true, ..WISHES };
         let split = arrange(plan, CAPACITY, vec![gpu.clone(), capped], &wishes).unwrap();
-        assert!(split.describe().ends_with("2 from the file"), "{}", split.describe());
+        assert!(split.describe().contains("reading the embedding and the experts of"), "{}", split.describe());
         assert!(fixture.check(plan, &split, tolerance) == fixture.check(plan, &in_memory, tolerance));
     });
 }

@@ -21,7 +21,7 @@ use crate::math::{activate, add_assign, normalize};
 use crate::memory::{AlignedBuffer, SharedSlice};
 use crate::simd::{LANES, Lanes, Simd, vectorized};
 use crate::threads::{Scratch, task_range};
-use crate::weights::{MatmulScratch, Weight, Weights};
+use crate::weights::{ExpertCache, MatmulScratch, Weight, Weights};
 use lora::{LoraJob, LoraPass};
 use lowbeam_plan::Rows;
 use lowbeam_plan::stage::FusedProjections;
@@ -38,12 +38,19 @@ pub struct ProjectionWorkspace {
     /// The input's rows, sorted, normalised and transformed, unless they need none of that.
     sorted_rows: AlignedBuffer,
     loras: LoraPass,
+    expert_cache: ExpertCache,
+}
+
+impl ProjectionWorkspace {
+    pub fn new(expert_cache: ExpertCache) -> Self {
+        Self { expert_cache, ..Self::default() }
+    }
 }
 
 impl<'a, S: Simd> StageContext<'a, S> {
     pub fn projections(&mut self, stage: &FusedProjections, workspace: &mut ProjectionWorkspace) {
         let Self { simd, weights, buffers, .. } = *self;
-        let ProjectionWorkspace { schedule, sorted_rows, loras } = workspace;
+        let ProjectionWorkspace { schedule, sorted_rows, loras, expert_cache } = workspace;
         schedule.rebuild(stage, buffers, weights, self.pool.threads());
         let x = self.prepare_rows(stage, schedule, sorted_rows);
 
@@ -52,9 +59,14 @@ impl<'a, S: Simd> StageContext<'a, S> {
         schedule.low_rank.multiply_inner(simd, self.pool, weights, x);
         self.multiply_term_sums(schedule, x);
 
-        let main_pass = MainPass { simd, stage, weights, buffers, schedule, loras, x };
-        if main_pass.reads_from_file() {
+        let may_read_file = stage.route.is_some() && !expert_cache.is_idle();
+        if may_read_file {
+            expert_cache.begin_pass(schedule.jobs.iter().flat_map(ProjectionJob::weights));
+        }
+        let main_pass = MainPass { simd, stage, weights, buffers, schedule, loras, expert_cache, x };
+        if may_read_file {
             main_pass.run_from_file(self.pool);
+            expert_cache.end_pass();
         } else {
             self.pool.run(schedule.task_count, |scratch, task| main_pass.run_task(scratch, task));
         }
@@ -171,6 +183,7 @@ struct MainPass<'a, S> {
     buffers: &'a StepBuffers<'a>,
     schedule: &'a Schedule,
     loras: &'a LoraPass,
+    expert_cache: &'a ExpertCache,
     /// The schedule's input rows.
     x: Lhs<'a>,
 }
@@ -210,7 +223,11 @@ impl<S: Simd> MainPass<'_, S> {
             Weight::Packed(matrix) => {
                 let reservation = schedule.quantizations[prepared].reservation;
                 let x = schedule.activations.input(reservation, self.x.slice(&operand.input_rows(job)));
-                matrix.multiply(simd, arena, tiles.clone(), x, scratch, out);
+                match self.expert_cache.slot(weight) {
+                    // SAFETY: only one job has a slot that is being filled, and each of its tiles belongs to one task.
+                    Some(slot) => unsafe { matrix.multiply_in_slot(simd, &slot, tiles.clone(), x, scratch, out) },
+                    None => matrix.multiply(simd, arena, tiles.clone(), x, scratch, out),
+                }
             }
             Weight::LowRank { paths, .. } => {
                 for (index, path) in paths.iter().enumerate() {

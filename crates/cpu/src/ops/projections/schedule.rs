@@ -49,6 +49,13 @@ pub struct ProjectionJob {
     pub first_task: usize,
 }
 
+impl ProjectionJob {
+    /// Its one or two matrices.
+    pub fn weights(&self) -> impl Iterator<Item = WeightId> + Clone + use<> {
+        std::iter::once(self.main).chain(self.up).map(|operand| operand.weight)
+    }
+}
+
 /// A matrix of a job, with the place of what the earlier passes leave for it.
 #[derive(Clone, Copy)]
 pub struct Operand {
