@@ -1,6 +1,6 @@
 //! Loads a model that embeds or reranks. It has no engine: no KV cache outlives an input, and nothing is sampled.
 
-use super::{builder::ModelBuilder, load::DEFAULT_QUEUE, sizing};
+use super::{builder::ModelBuilder, load::DEFAULT_QUEUE, progress::LoadTracker, sizing};
 use crate::{
     device::{DeviceSet, MemoryEstimate, MemoryNeeds, Placed, Reservation},
     error::{Error, ErrorKind, OrKind, Result},
@@ -12,6 +12,7 @@ use crate::{
 use lowbeam_engine::Layout;
 use lowbeam_error::ensure;
 use lowbeam_models::Encoder;
+use lowbeam_plan::Plan;
 use std::sync::{Arc, OnceLock};
 
 /// An encoder on its devices. On an error, the memory is freed before its reservation is.
@@ -104,7 +105,9 @@ impl ModelBuilder {
     ) -> Result<LoadedEncoder> {
         let (Placed { backend, demands }, limits) = self.place_encoder(devices, planned, encoder, context)?;
         let reservation = self.reserve_capacity(limits.capacity, 0, &demands)?;
-        let executor = backend.compile(&planned.plan, limits.capacity).or_kind(ErrorKind::Model)?;
+        let compile = |plan: &Plan| backend.compile(plan, limits.capacity);
+        let executor =
+            LoadTracker::follow(&planned.plan, self.load_progress.as_ref(), compile).or_kind(ErrorKind::Model)?;
         let runner = EncoderRunner::new(executor, &planned.plan, encoder, limits)?;
         Ok(LoadedEncoder { runner, memory: demands.estimate(limits.capacity, backend.describe()), reservation })
     }
