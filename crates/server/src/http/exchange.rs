@@ -188,7 +188,7 @@ impl Exchange {
         let lease = async {
             let target = self.app.registry.find(name.as_deref()).await?;
             if let Some(task) = task {
-                self.app.registry.status_of(&target)?.task.require(task).map_err(Error::wrong_task)?;
+                target.task.require(task).map_err(Error::wrong_task)?;
             }
             Ok((self.app.registry.lease(&target, keep_alive).await?, target.name))
         };

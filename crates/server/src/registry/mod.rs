@@ -23,6 +23,7 @@ use crate::{
     error::{Error, Result},
     served::ServedModel,
 };
+use lowbeam::Task;
 use pool::Hold;
 use std::{
     path::PathBuf,
@@ -54,6 +55,7 @@ pub struct Lease {
 pub struct Target {
     /// The name as it is served, which the request may have spelled another way.
     pub name: String,
+    pub task: Task,
     /// Which model of a pool it is. A single model has 0.
     id: schedule::ModelId,
 }
@@ -70,7 +72,8 @@ impl Registry {
             Self::Single(SingleModel { served, .. }) => {
                 let is_served = |name: &String| served.is_base_name(name) || served.skills().contains_key(name);
                 let spelling = names::spellings(requested).into_iter().find(is_served);
-                Ok(Target { name: served.find(Some(spelling.as_deref().unwrap_or(requested)))?.name, id: 0 })
+                let name = served.find(Some(spelling.as_deref().unwrap_or(requested)))?.name;
+                Ok(Target { name, task: served.model.task(), id: 0 })
             }
             Self::Several(pool) => pool.find(requested).await,
         }

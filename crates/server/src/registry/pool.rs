@@ -178,11 +178,11 @@ impl State {
         if requested.is_empty() {
             let default = listed().find(|(_, entry)| entry.is_default || self.listed.len() == 1);
             let (id, entry) = default.ok_or_else(|| names::not_named(served_names()))?;
-            return Ok(Target { name: entry.names[0].clone(), id });
+            return Ok(Target { name: entry.names[0].clone(), task: entry.card.info.task, id });
         }
         for name in names::spellings(requested) {
-            if let Some((id, _)) = listed().find(|(_, entry)| entry.served_names().any(|served| *served == name)) {
-                return Ok(Target { name, id });
+            if let Some((id, entry)) = listed().find(|(_, entry)| entry.served_names().any(|served| *served == name)) {
+                return Ok(Target { name, task: entry.card.info.task, id });
             }
         }
         Err(names::not_found(requested, served_names()))

@@ -70,6 +70,7 @@ impl Recipe {
             .model_builder()
             .set_if_given(self.chat_template.clone(), ModelBuilder::chat_template)
             .on_warning(|warning| tracing::warn!("{warning}"))
+            .on_load_progress(|_| {})
             .budget(budget)
             .load(&self.source)?;
         let skills = self.args.skill.iter().map(|skill| model.skill(&skill.source));
