@@ -23,6 +23,8 @@ UNRUNNABLE = re.compile(r"cuda|wgpu|\bane\b|--shape|--time|owner/name|--config")
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "hf/qwen3",
     "openai-community/gpt2": "hf/gpt2",
+    "sentence-transformers/all-MiniLM-L6-v2": "encoders/bert",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "encoders/bert_reranker",
     "experts.gguf": "gguf/qwen3_moe-bf16.gguf",
     "owner/fine-tune": "lora/qwen3-plain",
     "adapters/law": "lora/qwen3-plain",
@@ -59,6 +61,7 @@ def folder(tmp_path_factory):
     shutil.copy(gemma / "tiny", gemma / "4b")
     for name in ["wiki.txt", "notes.txt"]:
         (folder / name).write_text(" ".join(map(str, range(300))))
+    (folder / "sentences.txt").write_text("The ferry leaves.\nIt is late.\n")
     (folder / "questions.jsonl").write_text(json.dumps({"prompt": "Hello"}))
     return folder
 
