@@ -31,6 +31,8 @@ class Model:
     metadata: dict[str, Any]
     is_tied: bool = False
     other_tensors: Tensors = field(default_factory=dict)
+    # What stands in place of the usual norm before the head.
+    final_norm: Tensors | None = None
 
 
 def weights(**dimensions: tuple[int, ...]) -> Tensors:
@@ -97,6 +99,33 @@ def qwen3_5() -> Model:
     return Model("qwen35moe", hidden, 248_320, 40, [common | mixer for mixer in (delta, delta, delta, full)], metadata)
 
 
+def qwen4() -> Model:
+    """Qwen3.5's layers, with four residual streams and an indexer. Its one layer of n-gram embeddings is left out."""
+    model = qwen3_5()
+    hidden = model.hidden
+    streams = 4 * hidden
+    mixing: Tensors = {}
+    for block in ("hc_attn", "hc_ffn"):
+        sides = {"norm": (streams,), "down_inject": (streams, 324), "up": (320, streams)}
+        mixing |= {f"{block}_{side}.weight": shape for side, shape in sides.items()}
+    delta = weights(attn_qkv_gate=(hidden, 12_288), ssm_beta_alpha=(hidden, 64))
+    full = {"indexer.q_proj.weight": (hidden, 4096), "indexer.k_proj.weight": (hidden, 256)}
+    indexer_norms = norms(256, "indexer.q_norm indexer.k_norm")
+    replaced = ("attn_norm", "post_attention_norm", "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")
+    for layer in model.layers:
+        for name in replaced:
+            layer.pop(f"{name}.weight", None)
+        layer |= mixing | weights(ffn_gate_inp_shexp=(hidden, 1))
+        layer |= delta if "ssm_a" in layer else full | indexer_norms
+    model.architecture = "qwen4exp"
+    model.final_norm = weights(output_hc_norm=(streams,), output_hc_down=(streams, 320), output_hc_up=(320, streams))
+    model.metadata |= {"hyper_connection.count": 4, "hyper_connection.low_rank": 320}
+    model.metadata |= {"attention.recurrent_layers": [True] * 3 + [False], "attention.compress_ratios": [0, 0, 0, 4]}
+    indexer = {"head_count": 16, "key_length": 256, "top_k": 2048}
+    model.metadata |= {f"attention.indexer.{key}": value for key, value in indexer.items()}
+    return model
+
+
 def gemma4() -> Model:
     hidden = 2816
     common = norms(
@@ -139,7 +168,7 @@ def nemotron3() -> Model:
     metadata = heads(32, [2 * (kind == "*") for kind in pattern], 128) | experts(128, 6, 1856) | state_space(8, 64)
     metadata |= {"feed_forward_length": [1856 * (kind == "E") for kind in pattern], "rope.scaling.finetuned": False}
     metadata |= {"expert_shared_feed_forward_length": 3712, "expert_shared_count": 1}
-    metadata |= {"expert_weights_norm": True, "expert_weights_scale": 2.5}
+    metadata |= {"expert_weights_norm": True, "expert_weights_scale": 2.5, "attention.layer_norm_epsilon": 1e-6}
     layers = [kinds[kind] | norms(hidden, "attn_norm") for kind in pattern]
     return Model("nemotron_h_moe", hidden, 131_072, 52, layers, metadata)
 
@@ -161,6 +190,7 @@ def glm4_7_flash() -> Model:
 
 
 MODELS = {
+    "Qwen4-35B-A3B": qwen4,
     "Qwen3.5-35B-A3B": qwen3_5,
     "Gemma-4-26B-A4B": gemma4,
     "gpt-oss-20b": gpt_oss,
@@ -205,7 +235,7 @@ def write(model: Model, path: Path) -> None:
         writer.add_key_value(f"{model.architecture}.{key}", value, value_type)
 
     table = (model.hidden, vocabulary)
-    tensors = model.other_tensors | weights(token_embd=table, output_norm=(model.hidden,))
+    tensors = model.other_tensors | weights(token_embd=table) | (model.final_norm or norms(model.hidden, "output_norm"))
     tensors |= {} if model.is_tied else weights(output=table)
     for index, layer in enumerate(model.layers):
         tensors |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
@@ -226,9 +256,10 @@ def write(model: Model, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    for name, describe in MODELS.items():
-        write(describe(), folder / f"{name}.gguf")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    args = parser.parse_args()
+    for name in args.models:
+        write(MODELS[name](), args.folder / f"{name}.gguf")
 
 
 main()

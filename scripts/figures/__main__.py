@@ -18,6 +18,7 @@ from .page import ROOT, Table, line
 
 TABLES: dict[str, Callable[..., list[str]]] = {
     **{isa: partial(cpu.beside_peer, isa, "-p 512 -n 128") for isa in ("avx2", "avx512", "amx")},
+    "families": partial(cpu.beside_peer, "avx2", "-p 256 -n 64"),
     "low_bit": partial(cpu.beside_peer, "avx512", "-p 256 -n 64"),
     **{row.__name__: row for row in (cpu.codecs, cpu.start, cpu.serving, cpu.perplexity, drafts)},
     **{row.__name__: row for row in (gpu.decode, gpu.prefill, gpu.types, gpu.vulkan, gpu.vulkan_options)},
