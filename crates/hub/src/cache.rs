@@ -24,6 +24,7 @@ use crate::{
     disk::{create_parent, disk_error, entry_names, files_under, read_json, write_atomically},
     hash::is_commit,
     name::{DEFAULT_REVISION, HubName, is_plain_path},
+    tower::is_only_for_images,
 };
 
 /// What a snapshot must show to count as complete, if there is no listing of its commit's files.
@@ -150,7 +151,9 @@ impl RepoCache {
             let path = snapshot.join(file);
             if path.is_file() { Ok(path) } else { Err(lacks(file)) }
         };
-        let chosen = choose::choose(&self.files_on_hub(&commit, completeness), name.tag.as_deref(), &mut local_path)?;
+        let on_hub = self.files_on_hub(&commit, completeness);
+        let mut chosen = choose::choose(&on_hub, name.tag.as_deref(), &mut local_path)?;
+        chosen.files.retain(|file| !is_only_for_images(file) || local_path(file).is_ok());
         let mut bytes = 0;
         for file in &chosen.files {
             bytes += fs::metadata(local_path(file)?).map_err(|_| lacks(file))?.len();
@@ -223,7 +226,7 @@ impl RepoCache {
     }
 
     /// The complete models of all cached revisions. `repo` is the name that this was made with.
-    pub fn complete_models(&self, repo: &str) -> Vec<CachedModel> {
+    pub fn complete_models(&self, repo: &str) -> Vec<Found> {
         let mut models = Vec::new();
         for Revision { name, commit } in self.revisions() {
             let revision = (name != DEFAULT_REVISION).then_some(name);
@@ -231,9 +234,7 @@ impl RepoCache {
             let snapshot = self.snapshot_path(&commit);
             for tag in choose::tags(&files, |first_file| snapshot.join(first_file).exists()) {
                 let name = HubName { repo: repo.to_owned(), tag, revision: revision.clone() };
-                if let Ok(found) = self.find(&name, Completeness::Likely) {
-                    models.push(found.model);
-                }
+                models.extend(self.find(&name, Completeness::Likely).ok());
             }
         }
         models
@@ -251,7 +252,8 @@ pub(crate) fn list(cache_folder: &Path) -> Result<Vec<CachedModel>> {
     for folder in entry_names(cache_folder) {
         if let Some(escaped_repo) = folder.strip_prefix("models--") {
             let repo = escaped_repo.replace("--", "/");
-            models.extend(RepoCache::new(cache_folder, &repo).complete_models(&repo));
+            let complete = RepoCache::new(cache_folder, &repo).complete_models(&repo);
+            models.extend(complete.into_iter().map(|found| found.model));
         }
     }
     models.sort_by(|a, b| a.name.cmp(&b.name));

@@ -8,6 +8,7 @@ use std::{
 use crate::{
     Error, Result,
     disk::read_json,
+    tower::{self, PREPROCESSOR_FILES},
     variant::{self, Variant},
 };
 
@@ -83,7 +84,9 @@ pub(crate) fn choose(files: &BTreeSet<String>, tag: Option<&str>, local_path: &m
         None => default_variants(&variants),
     };
     if let [variant] = matches[..] {
-        return Ok(ModelFiles { files: variant.part_files(files)?, is_folder: false });
+        let mut chosen = variant.part_files(files)?;
+        chosen.extend(tower::mmproj_for(&variant.first_file(), files).cloned());
+        return Ok(ModelFiles { files: chosen, is_folder: false });
     }
     let problem = match tag {
         Some(tag) if matches.is_empty() => format!("no GGUF or CMF file has the tag {tag}"),
@@ -175,6 +178,7 @@ fn is_pipeline_file(file: &str) -> bool {
 fn is_config_or_text_file(file: &str) -> bool {
     TEXT_FILES.contains(&file)
         || QUANTIZER_FILES.contains(&file)
+        || PREPROCESSOR_FILES.contains(&file)
         || [CONFIG, "chat_template.json", "tiktoken.model"].contains(&file)
         || (file.ends_with(".tiktoken") && !file.contains('/'))
         || (file.starts_with("additional_chat_templates/") && file.ends_with(".jinja"))

@@ -10,6 +10,7 @@ use crate::{
     name::{HubName, is_plain_path},
     options::Options,
     preview::PartlyFetched,
+    tower::is_only_for_images,
 };
 
 /// A download under way, from the commit that the name's revision stood for when it began.
@@ -65,7 +66,9 @@ impl<'a> Download<'a> {
 
     /// Fetches the rest of the files, and returns the path that opens the model.
     pub fn finish(mut self, chosen: &ModelFiles) -> Result<PathBuf> {
-        for file in &chosen.files {
+        // The tower comes first, since a download that broke off before it would look complete.
+        let towers = chosen.files.iter().filter(|file| is_only_for_images(file));
+        for file in towers.chain(&chosen.files) {
             self.fetch_file(file)?;
         }
         self.cache.save_ref(self.name.revision(), &self.listing.commit)?;

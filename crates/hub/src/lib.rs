@@ -18,6 +18,7 @@ mod ollama;
 mod options;
 mod preview;
 mod remove;
+mod tower;
 mod url;
 mod variant;
 

@@ -33,10 +33,15 @@ pub struct Removal {
 pub(crate) fn remove_model(cache_folder: &Path, name: &HubName) -> Result<Removal> {
     let cache = RepoCache::new(cache_folder, &name.repo);
     let models = cache.complete_models(&name.repo);
-    let Ok(found) = cache.find(name, Completeness::Likely) else {
-        return Err(explain_absence(&cache, &name.repo, models.into_iter().map(|model| model.name).collect()));
+    let Ok(mut found) = cache.find(name, Completeness::Likely) else {
+        return Err(explain_absence(&cache, &name.repo, models.into_iter().map(|other| other.model.name).collect()));
     };
-    let listed = models.into_iter().find(|model| model.path == found.model.path).unwrap_or(found.model);
+    // The quantisations of a model share its vision tower, which goes with the last of them.
+    for other in models.iter().filter(|other| other.commit == found.commit && other.model.path != found.model.path) {
+        found.files.retain(|file| !other.files.contains(file));
+    }
+    let mut listed = models.into_iter().map(|other| other.model);
+    let listed = listed.find(|model| model.path == found.model.path).unwrap_or(found.model);
     let root = cache.root().canonicalize().map_err(disk_error(cache.root()))?;
     let snapshot = cache.snapshot_path(&found.commit);
     let files: Vec<PathBuf> = found.files.iter().map(|file| snapshot.join(file)).collect();

@@ -24,6 +24,8 @@ const REPAIR: &str = "have Ollama pull or create the model again";
 pub struct OllamaModel {
     /// The GGUF file.
     pub weights: PathBuf,
+    /// The vision tower, if that is a GGUF file of its own.
+    pub projector: Option<PathBuf>,
     /// `ADAPTER`: LoRA adapters in GGUF.
     pub adapters: Vec<PathBuf>,
     /// `TEMPLATE`: a chat template in Go's template language.
@@ -36,7 +38,7 @@ pub struct OllamaModel {
     pub messages: Vec<Value>,
     /// `PARAMETER`: settings by Ollama's names.
     pub parameters: Map<String, Value>,
-    /// The kinds of its other layers, such as `projector`. Licences are left out.
+    /// The kinds of its other layers, such as `draft`. Licences are left out.
     pub other_layers: Vec<String>,
 }
 
@@ -76,6 +78,7 @@ impl OllamaModel {
         for layer in &layers {
             match layer.kind() {
                 "model" => model.weights = layer.blob(store)?,
+                "projector" => model.projector = Some(layer.blob(store)?),
                 "adapter" => model.adapters.push(layer.blob(store)?),
                 "template" | "prompt" => model.go_template = Some(read_text(&layer.blob(store)?)?),
                 "system" => model.system = Some(read_text(&layer.blob(store)?)?).filter(|text| !text.is_empty()),

@@ -87,7 +87,9 @@ impl OllamaStore {
             if let Ok(model) = OllamaModel::read(folder, &manifest)
                 && let Ok(metadata) = fs::metadata(&model.weights)
             {
-                models.push(CachedModel { name: name.to_string(), bytes: metadata.len(), path: model.weights });
+                let projector = model.projector.and_then(|path| fs::metadata(path).ok());
+                let bytes = metadata.len() + projector.map_or(0, |metadata| metadata.len());
+                models.push(CachedModel { name: name.to_string(), bytes, path: model.weights });
             }
         }
         models

@@ -7,6 +7,7 @@ mod names;
 mod ollama;
 mod preview;
 mod remove;
+mod towers;
 
 use std::{fs, path::PathBuf, time::Duration};
 

@@ -112,7 +112,7 @@ fn a_tag_picks_one_model_with_all_its_parts() {
         (":Q6_K", &["m-Q6_K.gguf"]),
     ];
     let mut files: Vec<&str> = cases.iter().flat_map(|case| case.1).copied().collect();
-    files.extend(["mmproj-F16.gguf", "mtp-m-Q4_K_M.gguf"]);
+    files.extend(["imatrix.gguf", "mtp-m-Q4_K_M.gguf"]);
     files.extend(["config.json", "m-Q6_K-00001-of-00001.gguf", "m-Q5_0-00001-of-00002.gguf"]);
     for (tag, expected) in cases {
         let setup = Setup::new(&files);
