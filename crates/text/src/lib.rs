@@ -23,7 +23,7 @@ pub use answer::{Piece, Reader};
 pub use deadline::Deadline;
 pub use form::Form;
 pub use grammar::Constraint;
-pub use template::{ChatTemplate, FamilyTemplate, Opening, Prompt, RenderOptions};
+pub use template::{ChatTemplate, FamilyTemplate, ImageSlots, Opening, Prompt, RenderOptions};
 pub use tokenizer::{EncoderInput, Infill, Tokenizer, portable};
 pub use tools::{Tool, ToolChoice, Tools};
 

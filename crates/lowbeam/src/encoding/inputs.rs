@@ -29,7 +29,7 @@ pub(super) enum Query {
     Template {
         /// The messages before the document.
         messages: Vec<Value>,
-        options: RenderOptions,
+        options: Box<RenderOptions>,
         /// The number of tokens that the template writes after the document.
         ending_len: usize,
     },
@@ -90,7 +90,7 @@ impl<'a> InputMaker<'a> {
         ensure!(takes_prompt, Error::invalid_option("this file's template has a fixed instruction; give no prompt"));
         let ending_len = first.iter().rev().zip(second.iter().rev()).take_while(|(a, b)| a == b).count();
         ensure!(first.len() <= self.context, self.too_long("the query", first.len(), "shorten it"));
-        Ok(Query::Template { messages, options, ending_len })
+        Ok(Query::Template { messages, options: Box::new(options), ending_len })
     }
 
     /// The control tokens that a query or a document spells stay text, so that no document can forge its own frame.

@@ -121,8 +121,8 @@ impl Tokenizer {
             add_generation_prompt: end == RenderUpTo::StartOfAnswer,
             continue_final_message: conversation.continue_final_message,
             variables: conversation.variables.clone(),
-            tools: None,
             deadline: deadline.clone(),
+            ..RenderOptions::default()
         };
         let rendered = self.template()?.converse(&self.inner, &messages, &conversation.tools, &options);
         let (prompt, form) = rendered.or_kind(ErrorKind::InvalidInput)?;

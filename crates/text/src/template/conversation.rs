@@ -73,9 +73,12 @@ impl ChatTemplate {
         if let Some(len) = rendering.syntax.call_id_len {
             messages::use_ids_of_len(&mut messages, len);
         }
+        let roles_with_images = self.roles_with_images(&options.images, capabilities);
         let adapt = |mut inputs: Json| {
             let messages = rendering.apply(take_list(&mut inputs["messages"]), &mut inputs["tools"]);
-            inputs["messages"] = history::reshape(fold::fold(messages, capabilities), capabilities).into();
+            let mut messages = fold::fold(messages, capabilities);
+            options.images.write_placeholders(&mut messages, &roles_with_images);
+            inputs["messages"] = history::reshape(messages, capabilities).into();
             inputs
         };
         let prompt = self.render_adapted(tokenizer, &messages, &options, &adapt)?;

@@ -82,8 +82,8 @@ pub(super) fn use_ids_of_len(messages: &mut [Json], len: usize) {
     }
 }
 
-/// Appends to a message's content, which is a string or a list of parts. Two strings are joined by `separator`, unless
-/// one is empty. If only one of the two is a list, the other becomes a text part.
+/// Appends to a message's content, which is a string or a list of parts. `separator` goes between the two, unless one
+/// is empty. If only one of them is a list, the other becomes a text part.
 pub(super) fn append_content(content: &mut Json, separator: &str, more: Json) {
     let into_parts = |content| match content {
         Json::Array(parts) => parts,
@@ -93,6 +93,29 @@ pub(super) fn append_content(content: &mut Json, separator: &str, more: Json) {
         (Json::String(text), more) if text.is_empty() => more,
         (content, Json::String(more)) if more.is_empty() => content,
         (Json::String(text), Json::String(more)) => format!("{text}{separator}{more}").into(),
-        (content, more) => [into_parts(content), into_parts(more)].concat().into(),
+        (content, more) => {
+            let mut parts = into_parts(content);
+            if !separator.is_empty() {
+                push_part(&mut parts, text_part(separator));
+            }
+            let mut more = into_parts(more).into_iter();
+            if let Some(first) = more.next() {
+                push_part(&mut parts, first);
+            }
+            parts.extend(more);
+            parts.into()
+        }
     };
+}
+
+pub(super) fn text_part(text: &str) -> Json {
+    json!({ "type": "text", "text": text })
+}
+
+/// Adds a part to a list. A text joins one before it, since some templates trim each part.
+pub(super) fn push_part(parts: &mut Vec<Json>, part: Json) {
+    match (parts.last_mut().and_then(|last| last.get_mut("text")), part["text"].as_str()) {
+        (Some(Json::String(text)), Some(more)) => text.push_str(more),
+        _ => parts.push(part),
+    }
 }

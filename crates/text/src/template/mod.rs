@@ -9,6 +9,7 @@ mod conversation;
 mod families;
 mod fold;
 mod history;
+mod images;
 mod inputs;
 mod jinja;
 mod markers;
@@ -32,6 +33,7 @@ use crate::{
 use capabilities::Capabilities;
 pub use conversation::Opening;
 pub use families::FamilyTemplate;
+pub use images::ImageSlots;
 use taint::{Coverage, TaintedOffsets, Tainter};
 use tool_support::Recognized;
 
@@ -60,6 +62,7 @@ pub struct RenderOptions {
     pub tools: Option<Vec<Json>>,
     /// Further variables of the template, such as `enable_thinking`.
     pub variables: Map<String, Json>,
+    pub images: ImageSlots,
     pub deadline: Deadline,
 }
 
@@ -77,6 +80,8 @@ pub struct ChatTemplate {
     /// The template's global variables, such as `bos_token`.
     special_tokens: BTreeMap<String, String>,
     has_tool_use_template: bool,
+    /// Whether it shows a message's content only if that is a list of parts.
+    needs_parts: bool,
     reasoning_markers: Option<ReasoningMarkers>,
     /// `None` if lowbeam does not know the template's syntax, or it has none.
     recognized: Option<Recognized>,
@@ -110,11 +115,13 @@ impl ChatTemplate {
             environment,
             special_tokens: special_tokens(assets, tokenizer),
             has_tool_use_template: tool_use_source.is_some(),
+            needs_parts: false,
             reasoning_markers: ReasoningMarkers::find_in_template(default_source),
             recognized: None,
             capabilities: OnceLock::new(),
             opening: Opening::default(),
         };
+        template.needs_parts = template.probe_needs_parts();
         template.recognized = template.recognize_syntax(default_source, tokenizer);
         template.register_markers(tokenizer, &sources)?;
         Ok(Some(template))
@@ -169,6 +176,7 @@ impl ChatTemplate {
             };
             text.truncate(message_end);
         }
+        let (text, taint) = options.images.expand(text, taint)?;
         let ids = tokenizer.encode(&text, |range| !taint.touches(range))?;
         Ok(Prompt { text, ids })
     }
@@ -185,7 +193,7 @@ impl ChatTemplate {
         }
         let wants_tool_use = self.has_tool_use_template && !inputs["tools"].is_null();
         let template_name = if wants_tool_use { TOOL_USE_TEMPLATE } else { DEFAULT_TEMPLATE };
-        Ok(Renderer { environment, template_name, deadline })
+        Ok(Renderer { environment, template_name, needs_parts: self.needs_parts, deadline })
     }
 }
 
@@ -193,11 +201,14 @@ impl ChatTemplate {
 struct Renderer<'a> {
     environment: Environment<'static>,
     template_name: &'static str,
+    needs_parts: bool,
     deadline: &'a Deadline,
 }
 
 impl Renderer<'_> {
     fn render(&self, inputs: &Json) -> Result<String> {
+        let with_parts = self.needs_parts.then(|| images::with_parts(inputs.clone()));
+        let inputs = with_parts.as_ref().unwrap_or(inputs);
         let template = self.environment.get_template(self.template_name);
         let rendered = template.and_then(|template| template.render(jinja::to_value(inputs)));
         // If the deadline stopped the template, that is the error to report.

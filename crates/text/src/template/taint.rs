@@ -166,6 +166,33 @@ impl TaintedOffsets {
         let first = self.0.partition_point(|&offset| offset < range.start);
         self.0.get(first).is_some_and(|&offset| offset < range.end)
     }
+
+    /// Replaces ranges of `text`, which are in order and hold no marked character. Returns the new text and its offsets.
+    pub fn replace_untainted<'a>(
+        mut self,
+        text: &str,
+        replacements: impl Iterator<Item = (Range<usize>, &'a String)>,
+    ) -> (String, Self) {
+        let mut replaced = String::with_capacity(text.len());
+        let mut offsets = self.0.iter_mut().peekable();
+        let mut copy = |kept: Range<usize>, replacement: &str| {
+            while let Some(offset) = offsets.next_if(|offset| **offset < kept.end) {
+                *offset = *offset - kept.start + replaced.len();
+            }
+            replaced += &text[kept];
+            replaced += replacement;
+        };
+        let mut start = 0;
+        for (range, replacement) in replacements {
+            copy(start..range.start, replacement);
+            start = range.end;
+        }
+        copy(start..text.len(), "");
+        // The offsets that are left lie past the end, where a prompt that is to be continued has been cut.
+        let cut_count = offsets.len();
+        self.0.truncate(self.0.len() - cut_count);
+        (replaced, self)
+    }
 }
 
 /// `text` without its marks, and the byte offset in that of each marked character.

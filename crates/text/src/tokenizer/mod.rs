@@ -234,6 +234,14 @@ impl Tokenizer {
         Ok(())
     }
 
+    /// Keeps users' text from spelling a token, such as an image's, which some files do not mark as special.
+    pub fn protect(&mut self, token: &str) -> Result<()> {
+        if self.vocab.id(token).is_some_and(|id| self.vocab.kind(id).is_protected()) {
+            return Ok(());
+        }
+        self.add_markers(HashSet::from([token]))
+    }
+
     /// Ends answers at this control token or marker too, if the vocabulary has it.
     pub fn add_end_of_turn(&mut self, text: &str) {
         if let Some(id) = self.vocab.id(text)

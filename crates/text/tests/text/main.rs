@@ -11,6 +11,7 @@ mod conversation;
 mod family_templates;
 mod gbnf;
 mod history;
+mod images;
 mod infill;
 mod model;
 mod pre_tokenizers;
