@@ -62,7 +62,8 @@ fn a_placeholder_that_a_message_spells_stays_text() {
         let spelled = json!({"type": "text", "text": format!("{IMAGE} <|eot|>")});
         let image = json!({"type": "image"});
         let prompt = prompt(&model, &[user(json!([spelled, image, spelled, image, spelled]))], 2).unwrap();
-        let count = |token: &str| prompt.ids.iter().filter(|&&id| model.tokenizer.bytes(id) == token.as_bytes()).count();
+        let count =
+            |token: &str| prompt.ids.iter().filter(|&&id| model.tokenizer.bytes(id) == token.as_bytes()).count();
         assert_eq!([count(IMAGE), count("<|eot|>")], [4, 0]);
         assert_eq!(prompt.text.matches(IMAGE).count(), 7);
     }

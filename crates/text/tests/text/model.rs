@@ -254,14 +254,14 @@ impl MockModel {
         self.allowed(reader).unwrap().contains(&self.eos)
     }
 
-    /// Generates `text` and ends the answer, in several tokenizations, which must all give the same result. Returns
+    /// Generates `text` and ends the answer, in two tokenizations, which must give the same result. Returns
     /// `None` if the masks or the validator forbid the text.
     #[track_caller]
     pub fn say(&self, text: &str) -> Option<Answer> {
         let answer = self.say_tokenized(text, 0);
-        for seed in 1..4 {
-            assert_eq!(self.say_tokenized(text, seed), answer, "{text:?}, tokenization {seed}");
-        }
+        // Each tokenization compiles the grammar anew, so there is one random one, and its seed varies with the text.
+        let seed = 1 + text.bytes().map(u64::from).sum::<u64>();
+        assert_eq!(self.say_tokenized(text, seed), answer, "{text:?}, tokenization {seed}");
         answer
     }
 

@@ -129,8 +129,11 @@ fn runaway_templates_meet_a_limit() {
         ("{% for a in [[a, a]] %}".repeat(40) + &"{% endfor %}".repeat(40), "limit of work"),
         ("{% with a = [a, a] %}".repeat(40) + &"{% endwith %}".repeat(40), "limit of work"),
     ] {
-        assert_refused(render_text(&template), words);
+        // The probes of a new template ask for the generation prompt, and would each run into the same limit.
+        assert_refused(render_text(&format!("{{% if not add_generation_prompt %}}{template}{{% endif %}}")), words);
     }
+    // A probe meets the limit too.
+    assert_refused(render_text("{{ 'x' * 2000000000 }}"), "limit of work");
     // The longest chains that are allowed fit a thread's stack.
     assert_eq!(render_text(&format!("{{{{ {}1 }}}}", "not ".repeat(1022))).unwrap(), "True");
     assert_eq!(render_text(&format!("{{{{ {}1 }}}}", "- ".repeat(1022))).unwrap(), "1");
