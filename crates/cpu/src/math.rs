@@ -3,7 +3,7 @@
 //! They are all inlined, so that they are compiled for the instruction set of the `vectorized!` block that calls them.
 
 use crate::simd::{Floats, LANES, Simd};
-use lowbeam_plan::{Activation, ClampedSwiglu, Norm, NormKind, Rope};
+use lowbeam_plan::{Activation, ClampedSwiglu, Norm, NormKind, Rope, RopePosition};
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 /// The constants of GELU's approximation `x/2 · (1 + tanh(√(2/π) · (x + 0.044715 x³)))`.
@@ -75,6 +75,8 @@ pub fn activate<S: Simd>(simd: S, activation: Option<Activation>, x: S::F) -> S:
         }
         Some(Activation::Softcap(cap)) => logistic(simd, simd.splat(2.0 * cap), 2.0 / cap, x) - simd.splat(cap),
         Some(Activation::Scale(factor)) => x * simd.splat(factor),
+        Some(Activation::AtLeast(bound)) => simd.splat(bound).max(x),
+        Some(Activation::AtMost(bound)) => simd.splat(bound).min(x),
     }
 }
 
@@ -152,10 +154,10 @@ pub fn normalize<S: Simd>(simd: S, norm: Option<&Norm>, x: &[f32], y: &mut [f32]
 
 /// Applies RoPE to each head of a row, in place.
 #[inline(always)]
-pub fn rotate_heads(rope: &Rope, position: usize, row: &mut [f32]) {
+pub fn rotate_heads(rope: &Rope, position: RopePosition, row: &mut [f32]) {
     let pairs = rope.frequencies.len();
     for pair in 0..pairs {
-        let (cos, sin) = rope.cos_sin(position as u32, pair);
+        let (cos, sin) = rope.cos_sin(position, pair);
         for head in row.chunks_mut(rope.head_dim) {
             let first = head[pair];
             let second = head[pair + pairs];

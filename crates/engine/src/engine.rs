@@ -122,9 +122,11 @@ impl Engine {
         Ok(())
     }
 
-    /// Queues a request. One that fails its [check](Request::check) ends at once.
+    /// Queues a request. One that fails its [check](Request::check), or whose images do not fit, ends at once.
     pub fn add(&mut self, request: Request, client: Box<dyn Client>) {
-        match request.check(self.capacity.context, self.resources.cache.layout().vocabulary) {
+        let layout = self.resources.cache.layout();
+        let checked = request.check(self.capacity.context, layout.vocabulary);
+        match checked.and_then(|()| request.check_images(layout, self.capacity)) {
             Ok(()) => self.scheduler.add(request, client),
             Err(error) => client.end(Err(error)),
         }

@@ -9,6 +9,14 @@ pub enum Error {
     PromptTooLong { tokens: usize, context: usize },
     #[error("token id {token} is outside the model's vocabulary of {vocabulary}")]
     UnknownToken { token: u32, vocabulary: usize },
+    /// The request's images do not fit its prompt or the model.
+    #[error("{0}")]
+    Image(String),
+    #[error(
+        "an image has {tokens} tokens, which this model must see in one step, but a chunk holds {rows}; \
+         raise the chunk or send a smaller image"
+    )]
+    ImageTooLarge { tokens: usize, rows: usize },
     /// A sampling setting is out of its range.
     #[error("{name} must be {range}, not {value}")]
     Sampling { name: &'static str, range: &'static str, value: f32 },

@@ -31,6 +31,10 @@ pub struct Layout {
     pub logits: usize,
     /// The position at which a token's attention takes as long as all the rest of its work.
     pub attention_parity: usize,
+    /// The number of features for each token of an image. It is 0 if the model takes no images.
+    pub image_width: usize,
+    /// Whether an image's tokens see each other, so that no span may end within one.
+    pub needs_whole_images: bool,
 }
 
 /// What the user asks room for.
@@ -113,6 +117,8 @@ impl Layout {
             vocabulary: plan.table_rows(Index::Token).unwrap_or(plan.output_width()),
             logits: plan.output_width(),
             attention_parity: parity.max(MIN_ATTENTION_PARITY),
+            image_width: plan.image_width(),
+            needs_whole_images: plan.needs_whole_images(),
         }
     }
 

@@ -1,13 +1,15 @@
 //! What is asked of the engine, and who hears the answer.
 
-use crate::{Error, Result, Sampling, Scope};
-use lowbeam_plan::Skill;
+use crate::{Error, Layout, Result, Sampling, Scope};
+use lowbeam_plan::{Capacity, Images, Skill};
 use std::sync::Arc;
 
 /// One prompt to run, and how to continue it.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// Their features take the place of some tokens' embeddings. Those tokens must still be in the vocabulary.
+    pub images: Images,
     /// The most tokens to sample after the prompt. With 0, only the prompt runs.
     pub max_tokens: usize,
     pub sampling: Sampling,
@@ -58,6 +60,34 @@ impl Request {
             }
         }
         self.sampling.check()
+    }
+
+    /// Checks that the images lie within the prompt, fit the model, and can each run in one step if they must.
+    pub(crate) fn check_images(&self, layout: Layout, capacity: Capacity) -> Result<()> {
+        let refuse = |cause: &str| Err(Error::Image(cause.into()));
+        for image in self.images.iter() {
+            let tokens = image.positions.len();
+            if layout.image_width == 0 {
+                return refuse("this model takes no images; send only text, or choose another model");
+            }
+            if image.embedding.features.len() != tokens * layout.image_width {
+                return refuse("the vision tower's results do not fit this model; use the tower that was made for it");
+            }
+            if image.positions.end > self.prompt.len() {
+                return refuse("an image reaches past the end of the prompt; give it a token for each of its rows");
+            }
+            if !layout.needs_whole_images {
+                continue;
+            }
+            if tokens > capacity.rows {
+                return Err(Error::ImageTooLarge { tokens, rows: capacity.rows });
+            }
+            let outputs = self.logits_from.map_or(0, |first| image.positions.end.saturating_sub(first).min(tokens));
+            if outputs > capacity.outputs {
+                return refuse("one step cannot return the logits of a whole image; ask only for those after it");
+            }
+        }
+        Ok(())
     }
 }
 

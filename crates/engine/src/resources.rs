@@ -32,11 +32,11 @@ impl Resources {
         sequence.blocks = self.cache.adopt(prefix, sequence.origin.clone(), self.device.as_mut());
     }
 
-    /// Reserves full-attention pages for all of a sequence's tokens, and the window page and the state slot for the
-    /// next one that it computes. Says whether there were enough.
+    /// Reserves full-attention pages for all of a sequence's tokens, and the window pages and the state slot for its
+    /// shortest next span. Says whether there were enough.
     pub fn reserve_next_token(&mut self, sequence: &mut Sequence) -> bool {
         let len = sequence.len();
-        let next_end = sequence.computed_tokens() + 1;
+        let next_end = sequence.computed_tokens() + sequence.min_span_rows();
         self.cache.reserve_pages(&mut sequence.blocks, len, self.device.as_mut())
             && self.reserve_span(sequence, next_end) == next_end
     }

@@ -4,10 +4,10 @@ use crate::{
     Client, Ending, Layout, Request, Sampling,
     draft_state::DraftState,
     kv_cache::{BlockTables, page_start},
-    scope::Origin,
+    scope::{ImageKey, Origin},
 };
-use lowbeam_plan::Skill;
-use std::sync::Arc;
+use lowbeam_plan::{Images, Skill};
+use std::{ops::Range, sync::Arc};
 
 /// Ids ascend in the order of arrival.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +34,9 @@ pub(crate) struct Sequence {
     /// The prompt, and then the sampled tokens.
     pub tokens: Vec<u32>,
     pub prompt_len: usize,
+    pub images: Images,
+    /// Whether no span may end within an image.
+    needs_whole_images: bool,
     /// The most tokens to sample.
     pub max_tokens: usize,
     /// The most positions that the model can run.
@@ -66,6 +69,7 @@ pub(crate) struct Sequence {
 impl Sequence {
     /// The request must have passed its [check](Request::check).
     pub fn new(id: SequenceId, request: Request, client: Box<dyn Client>, layout: Layout, context: usize) -> Self {
+        let skill_id = request.skill.as_ref().map(|skill| skill.id());
         Self {
             id,
             client,
@@ -83,7 +87,9 @@ impl Sequence {
             has_logits_processor: request.has_logits_processor,
             draft: DraftState::new(request.fixed_draft),
             blocks: BlockTables::default(),
-            origin: Origin { skill_id: request.skill.as_ref().map(|skill| skill.id()), scope: request.scope },
+            origin: Origin { skill_id, scope: request.scope, images: ImageKey::of_all(&request.images) },
+            images: request.images,
+            needs_whole_images: layout.needs_whole_images,
             is_transient: request.transient,
             cached_tokens: None,
             skill: request.skill,
@@ -115,6 +121,21 @@ impl Sequence {
     /// Whether a running sequence has several tokens to run: of its prompt, or to recompute after preemption.
     pub fn is_prefilling(&self) -> bool {
         self.pending_tokens() > 1
+    }
+
+    /// The positions of the image, if any, that forbids a span to end before `end`.
+    pub fn image_in_the_way(&self, end: usize) -> Option<Range<usize>> {
+        self.images.cut_at(end).filter(|_| self.needs_whole_images)
+    }
+
+    /// The first position from `end` on before which a span may end.
+    pub fn span_end_from(&self, end: usize) -> usize {
+        self.image_in_the_way(end).map_or(end, |image| image.end)
+    }
+
+    /// The fewest tokens that its next span can have: one, or all that is left of an image that must stay whole.
+    pub fn min_span_rows(&self) -> usize {
+        self.span_end_from(self.computed_tokens() + 1) - self.computed_tokens()
     }
 
     /// Whether its logits must come to the host, even from a device that samples.

@@ -106,7 +106,9 @@ impl Error {
     pub(crate) fn from_engine(error: EngineError) -> Self {
         use EngineError::*;
         let kind = match error {
-            EmptyPrompt | UnknownToken { .. } | LogitsProcessor(_) => ErrorKind::InvalidInput,
+            EmptyPrompt | UnknownToken { .. } | Image(_) | ImageTooLarge { .. } | LogitsProcessor(_) => {
+                ErrorKind::InvalidInput
+            }
             PromptTooLong { .. } => ErrorKind::ContextExceeded,
             Sampling { .. } => ErrorKind::InvalidOption,
             NotFinite { .. } | Skill(_) => ErrorKind::Model,

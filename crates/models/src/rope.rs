@@ -136,6 +136,7 @@ impl RopeArgs {
             frequencies: frequencies.into(),
             magnitude: self.magnitude as f32,
             temperature: self.temperature,
+            axes: None,
         })
     }
 

@@ -1,11 +1,12 @@
 //! Memory planning for activations: values whose lifetimes do not overlap share a buffer.
 
-use crate::{Capacity, Error, Plan, Result, Value, stage::Stage};
+use crate::{Capacity, Error, Op, Plan, Result, Value, stage::Stage};
 
 /// Says which buffer holds each value.
 ///
-/// A stage's outputs never share a buffer with each other or with its inputs. A convolution's output also counts as an
-/// output of the stage that makes its input, so that one kernel may make both.
+/// A stage's outputs never share a buffer with each other or with its inputs, except that images' features are written
+/// in place. A convolution's output also counts as an output of the stage that makes its input, so that one kernel may
+/// make both.
 #[derive(Clone, Debug)]
 pub struct Buffers {
     /// The length of each buffer in f32 numbers, at full capacity.
@@ -37,6 +38,13 @@ impl Buffers {
                 continue;
             }
             let lifetime = lifetimes[value.0];
+            if let Op::ImageFeatures { x, .. } = plan.nodes()[value.0].op
+                && let Some(buffer) = by_value[x.0]
+            {
+                occupants[buffer] = lifetime;
+                by_value[value.0] = Some(buffer);
+                continue;
+            }
             let shape = plan.shape(value);
             let length = shape.row_count(capacity.rows, capacity.outputs) * shape.width;
             let is_free = |&buffer: &usize| occupants[buffer].last_read.is_some_and(|read| read < lifetime.first_write);
@@ -80,7 +88,7 @@ fn lifetimes(plan: &Plan, stages: &[Stage]) -> Vec<Lifetime> {
         let first_write = match stage {
             // The host writes it before the first stage runs.
             Stage::Input { .. } | Stage::NgramEmbed { .. } => 0,
-            Stage::Conv { x, .. } => lifetimes[x.0].first_write,
+            Stage::Conv { x, .. } | Stage::ImageFeatures { x, .. } => lifetimes[x.0].first_write,
             _ => index,
         };
         for output in stage.outputs() {

@@ -10,8 +10,8 @@ use std::ops::Range;
 
 /// A plan under construction. Each method that adds an op returns the value that the op makes.
 pub struct Builder {
-    plan: Plan,
-    section: Section,
+    pub(crate) plan: Plan,
+    pub(crate) section: Section,
     kv_cache_count: usize,
 }
 
@@ -44,7 +44,7 @@ impl Builder {
         self.plan.shape(value)
     }
 
-    /// Declares rows of `width` numbers that the host gives for each token, such as the embeddings of an image.
+    /// Declares rows of `width` numbers that the host gives for each token, such as the patches of an image.
     pub fn input(&mut self, name: &str, width: usize) -> Result<Value> {
         ensure!(self.plan.named_input(name).is_none(), "a plan cannot have two inputs named {name}");
         ensure!(self.section != Section::MtpHead, "an MTP head cannot have a named input");
@@ -84,7 +84,7 @@ impl Builder {
         let head_dim = rope.head_dim;
         let rotary_dim = 2 * rope.frequencies.len();
         ensure!(shape.width.is_multiple_of(head_dim), "rows of {} are not whole heads of {head_dim}", shape.width);
-        ensure!((2..=head_dim).contains(&rotary_dim), "cannot rotate {rotary_dim} values of a head of {head_dim}");
+        rope.check()?;
         ensure!(rope.temperature.is_none() || rotary_dim == head_dim, "a temperature needs RoPE of the whole head");
         self.push(Op::Rope { x, rope }, shape)
     }
@@ -126,7 +126,7 @@ impl Builder {
     pub fn sparse_attention(&mut self, [q, k, v]: [Value; 3], selection: Value, attention: Attention) -> Result<Value> {
         ensure!(self.plan.sparsity_of(selection).is_some(), "sparse attention needs the result of an indexer");
         ensure!(attention.window.is_none(), "sparse attention cannot have a sliding window");
-        ensure!(!attention.bidirectional, "sparse attention cannot be bidirectional");
+        ensure!(!attention.bidirectional && !attention.sees_whole_images, "sparse attention cannot be bidirectional");
         ensure!(!attention.values_are_keys, "sparse attention needs values of its own");
         let out = self.attention(q, k, v, attention)?;
         if let Op::Attention { selection: unset, .. } = &mut self.plan.nodes[out.0].op {
@@ -178,6 +178,18 @@ impl Builder {
 
     pub fn activate(&mut self, x: Value, activation: Activation) -> Result<Value> {
         self.push(Op::Activate { x, activation }, self.shape(x))
+    }
+
+    /// Holds each number within two bounds, either of which may be infinite.
+    pub fn clamp(&mut self, mut x: Value, min: f32, max: f32) -> Result<Value> {
+        ensure!(min <= max, "cannot clamp numbers to lie from {min} to {max}");
+        if min.is_finite() {
+            x = self.activate(x, Activation::AtLeast(min))?;
+        }
+        if max.is_finite() {
+            x = self.activate(x, Activation::AtMost(max))?;
+        }
+        Ok(x)
     }
 
     pub fn add(&mut self, a: Value, b: Value) -> Result<Value> {
@@ -282,6 +294,7 @@ impl Builder {
         let is_last = logits.0 + 1 == self.plan.nodes.len();
         let is_gathered = shape.rows == Rows::Outputs && shape.choices.is_none();
         ensure!(is_last && is_gathered, "a plan must end with its logits, on the gathered rows");
+        self.plan.check_image_ops()?;
         Ok(self.plan)
     }
 
@@ -335,7 +348,7 @@ impl Builder {
     }
 
     /// The shape of a value that must have exactly one row for every token.
-    fn per_token_shape(&self, x: Value) -> Result<Shape> {
+    pub(crate) fn per_token_shape(&self, x: Value) -> Result<Shape> {
         let shape = self.shape(x);
         ensure!(shape.rows == Rows::Tokens && shape.choices.is_none(), "this op needs one row for every token");
         Ok(shape)

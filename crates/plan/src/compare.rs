@@ -34,6 +34,7 @@ impl Op {
         match self {
             Op::Input { .. } => "Input",
             Op::Embed { .. } => "Embed",
+            Op::ImageFeatures { .. } => "ImageFeatures",
             Op::Norm { .. } => "Norm",
             Op::NgramEmbed { .. } => "NgramEmbed",
             Op::SelectBlocks { .. } => "SelectBlocks",
@@ -98,7 +99,8 @@ impl Op {
             (Op::Activate { activation: a, .. }, Op::Activate { activation: b, .. }) => a == b,
             (Op::ClampedSwiglu { swiglu: a, .. }, Op::ClampedSwiglu { swiglu: b, .. }) => a == b,
             (Op::Regroup { regroup: a, .. }, Op::Regroup { regroup: b, .. }) => a == b,
-            (Op::Slice { start: a, .. }, Op::Slice { start: b, .. }) => a == b,
+            (Op::Slice { start: a, .. }, Op::Slice { start: b, .. })
+            | (Op::ImageFeatures { start: a, .. }, Op::ImageFeatures { start: b, .. }) => a == b,
             (Op::Route { route: a, .. }, Op::Route { route: b, .. }) => {
                 *a == Route { bias: a.bias.clone(), expert_scales: a.expert_scales.clone(), ..*b }
             }
@@ -160,6 +162,7 @@ fn is_same_rope(a: &Rope, b: &Rope) -> bool {
     a.head_dim == b.head_dim
         && is_near(a.magnitude, b.magnitude)
         && a.temperature == b.temperature
+        && a.axes == b.axes
         && a.frequencies.len() == b.frequencies.len()
         && a.frequencies.iter().zip(b.frequencies.iter()).all(|(&a, &b)| is_near(a, b))
 }

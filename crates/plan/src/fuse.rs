@@ -187,6 +187,7 @@ impl StageMatcher<'_> {
             Op::StreamGate { a, b } => is_bare.then_some(Stage::StreamGate { a, b, out }),
             Op::SelectBlocks { q, k, indexer } => is_bare.then_some(Stage::SelectBlocks { q, k, indexer, out }),
             Op::NgramEmbed { .. } => is_bare.then_some(Stage::NgramEmbed { out }),
+            Op::ImageFeatures { x, start } => is_bare.then_some(Stage::ImageFeatures { x, start, out }),
             Op::Input { .. } => is_bare.then_some(Stage::Input { out }),
             Op::Embed { table, index, scale } => is_bare.then_some(Stage::Embed { table, index, scale, out }),
             Op::Rope { x, rope } => is_bare.then_some(Stage::Rope { x, rope, out }),

@@ -15,6 +15,7 @@ mod cut;
 mod fuse;
 mod heads;
 mod host;
+mod images;
 mod ngram;
 mod op;
 mod partition;
@@ -39,6 +40,7 @@ pub use cut::CUT_INPUT;
 pub use fuse::fuse;
 pub use heads::{Regroup, fill_head_route};
 pub use host::{HostBudget, available_memory, check_host_memory, host_cache_room};
+pub use images::{ImageEmbedding, Images, PlacedImage, RopePosition};
 pub use lowbeam_error::{Error, Remedy, Result, ensure};
 pub use ngram::{NgramHash, NgramLookups, NgramTable};
 pub use op::{

@@ -1,7 +1,10 @@
 //! The ops. Each reads values of `[rows, width]` f32 numbers and makes one. The reference back end defines them
 //! exactly.
 
-use crate::{Indexer, KvCache, KvCacheId, NgramTable, Regroup, State, StreamNorm, Value, WeightId};
+use crate::{
+    Indexer, KvCache, KvCacheId, NgramTable, Regroup, Result, RopePosition, Span, State, StreamNorm, Value, WeightId,
+    ensure,
+};
 use std::{num::NonZeroU32, sync::Arc};
 
 /// A small parameter, decoded to f32: a norm's weight, a bias, or a convolution's kernel.
@@ -22,6 +25,12 @@ pub enum Op {
     /// For each token, the rows that its n-grams hash to, side by side. The table is not among the plan's weights.
     NgramEmbed {
         table: Arc<NgramTable>,
+    },
+    /// `x`, but for the rows of [images'](crate::Images) tokens. Their features from `start` on are added to those rows
+    /// or, if `start` is 0, replace them. Fast back ends work in place, so a step without images has nothing to do.
+    ImageFeatures {
+        x: Value,
+        start: usize,
     },
     Norm {
         x: Value,
@@ -174,6 +183,7 @@ macro_rules! inputs_of {
             | Op::Conv { x, .. }
             | Op::Activate { x, .. }
             | Op::Slice { x, .. }
+            | Op::ImageFeatures { x, .. }
             | Op::Route { scores: x, .. }
             | Op::Gather { x }
             | Op::MtpHidden { x } => vec![x],
@@ -194,6 +204,7 @@ macro_rules! without_matrix {
         Op::Input { .. }
             | Op::Norm { .. }
             | Op::NgramEmbed { .. }
+            | Op::ImageFeatures { .. }
             | Op::SelectBlocks { .. }
             | Op::Spread { .. }
             | Op::Mix { .. }
@@ -267,6 +278,7 @@ impl Op {
             }),
             Op::Input { .. }
             | Op::Embed { .. }
+            | Op::ImageFeatures { .. }
             | Op::Norm { .. }
             | Op::Spread { .. }
             | Op::Mix { .. }
@@ -328,6 +340,8 @@ pub struct Rope {
     pub magnitude: f32,
     /// Multiplies them further, by position.
     pub temperature: Option<Temperature>,
+    /// For M-RoPE and 2-D RoPE, which coordinate of a [`RopePosition`] each pair takes. By default all take the first.
+    pub axes: Option<Arc<[u8]>>,
 }
 
 /// Llama 4's attention temperature, which Ministral 3 has too. It scales the query at a position by
@@ -340,14 +354,26 @@ pub struct Temperature {
 
 impl Rope {
     /// The cosine and the sine by which a pair rotates at a position.
-    pub fn cos_sin(&self, position: u32, pair: usize) -> (f32, f32) {
-        let angle = position as f32 * self.frequencies[pair];
+    pub fn cos_sin(&self, position: RopePosition, pair: usize) -> (f32, f32) {
+        let axis = self.axes.as_ref().map_or(0, |axes| usize::from(axes[pair]));
+        let angle = position[axis] as f32 * self.frequencies[pair];
         let (sin, cos) = f64::from(angle).sin_cos();
         let mut magnitude = self.magnitude;
         if let Some(Temperature { beta, period }) = self.temperature {
-            magnitude *= 1.0 + beta * ((position / period) as f32).ln_1p();
+            magnitude *= 1.0 + beta * ((position[0] / period) as f32).ln_1p();
         }
         (cos as f32 * magnitude, sin as f32 * magnitude)
+    }
+
+    /// Checks that its pairs fit its head, and that any axes fit its pairs.
+    pub(crate) fn check(&self) -> Result<()> {
+        let head_dim = self.head_dim;
+        let pairs = self.frequencies.len();
+        let rotary_dim = 2 * pairs;
+        ensure!((2..=head_dim).contains(&rotary_dim), "cannot rotate {rotary_dim} values of a head of {head_dim}");
+        let axes_fit = self.axes.as_ref().is_none_or(|axes| axes.len() == pairs && axes.iter().all(|&axis| axis < 3));
+        ensure!(axes_fit, "M-RoPE needs one of three axes for each of its {pairs} pairs");
+        Ok(())
     }
 }
 
@@ -371,6 +397,9 @@ pub struct Attention {
     /// Whether a query sees the later positions too, as in an encoder. Each span must then be a whole sequence, and a
     /// window reaches as far ahead as it reaches back.
     pub bidirectional: bool,
+    /// Whether, in a causal layer, an image's tokens also see its later tokens, whatever the window. A span must then
+    /// not end within an image. It may begin there.
+    pub sees_whole_images: bool,
 }
 
 impl Attention {
@@ -379,12 +408,14 @@ impl Attention {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 
-    /// The last position that a query at `position` sees, in a span whose positions lie before `span_end`.
-    pub fn last_visible(&self, position: usize, span_end: usize) -> usize {
+    /// The last position that a query at `position` of a span sees.
+    #[inline]
+    pub fn last_visible(&self, position: usize, span: &Span) -> usize {
         match self.window {
+            _ if self.sees_whole_images => span.images.last_of_image(position),
             _ if !self.bidirectional => position,
-            Some(window) => position.saturating_add(window).min(span_end) - 1,
-            None => span_end - 1,
+            Some(window) => position.saturating_add(window).min(span.end()) - 1,
+            None => span.end() - 1,
         }
     }
 
@@ -516,6 +547,10 @@ pub enum Activation {
     Softcap(f32),
     /// `factor · x`.
     Scale(f32),
+    /// `max(x, bound)`, except that a NaN stays.
+    AtLeast(f32),
+    /// `min(x, bound)`, likewise.
+    AtMost(f32),
 }
 
 impl Activation {
@@ -534,6 +569,9 @@ impl Activation {
             Self::ReluSquared => x * x,
             Self::Softcap(cap) => cap * (x / cap).tanh(),
             Self::Scale(factor) => factor * x,
+            Self::AtLeast(bound) if x < bound => bound,
+            Self::AtMost(bound) if x > bound => bound,
+            Self::AtLeast(_) | Self::AtMost(_) => x,
         }
     }
 }

@@ -89,7 +89,6 @@ impl Builder {
         let Sparsity { block_len, kept_blocks } = indexer.sparsity;
         let heads = indexer.heads;
         let head_dim = indexer.head_dim();
-        let rotary_dim = 2 * indexer.rope.frequencies.len();
         ensure!(
             block_len.is_multiple_of(RUN_LEN) && PAGE_TOKENS.is_multiple_of(block_len),
             "sparse attention needs blocks of a power of two from {RUN_LEN} to {PAGE_TOKENS} keys, not {block_len}"
@@ -98,7 +97,7 @@ impl Builder {
             heads <= MAX_HEADS && head_dim.is_multiple_of(4),
             "an indexer needs at most {MAX_HEADS} heads of a multiple of 4 values, not {heads} of {head_dim}"
         );
-        ensure!((2..=head_dim).contains(&rotary_dim), "cannot rotate {rotary_dim} values of a head of {head_dim}");
+        indexer.rope.check()?;
         for norm in [&indexer.query_norm, &indexer.key_norm] {
             let fits = norm.kind == NormKind::Rms && norm.bias.is_none() && norm.weight.len() == head_dim;
             ensure!(fits, "an indexer's norms must be RMSNorms of {head_dim} weights");

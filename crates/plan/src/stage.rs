@@ -9,6 +9,7 @@ use crate::{
 
 /// One or more ops that a back end runs together. Fields that an [`Op`](crate::Op) has too mean the same here.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a plan has few stages, and they are made once")]
 pub enum Stage {
     /// There is nothing to compute: the host has written `out`.
     Input {
@@ -22,6 +23,12 @@ pub enum Stage {
     },
     /// The back end's [`NgramLookups`](crate::NgramLookups) have written `out`.
     NgramEmbed {
+        out: Value,
+    },
+    /// This works in place: `out` has the buffer of `x`.
+    ImageFeatures {
+        x: Value,
+        start: usize,
         out: Value,
     },
     Elementwise(Elementwise),
@@ -246,6 +253,7 @@ impl Stage {
             | Stage::StreamNorm { x, .. }
             | Stage::Conv { x, .. }
             | Stage::Slice { x, .. }
+            | Stage::ImageFeatures { x, .. }
             | Stage::Route { scores: x, .. }
             | Stage::Gather { x, .. }
             | Stage::MtpHidden { x, .. } => vec![Some(*x)],
@@ -271,6 +279,7 @@ impl Stage {
             | Stage::Conv { out, .. }
             | Stage::Delta(FusedDelta { out, .. })
             | Stage::Slice { out, .. }
+            | Stage::ImageFeatures { out, .. }
             | Stage::Regroup { out, .. }
             | Stage::HeadRoute { out }
             | Stage::Route { out, .. }

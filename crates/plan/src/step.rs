@@ -1,5 +1,6 @@
 //! One step's work: a ragged batch of rows. Prefill, decode and the verification of draft tokens are shapes of it.
 
+use crate::{Images, RopePosition};
 use std::ops::Range;
 
 /// The positions in one page of the KV cache. Attention also splits its sums at pages, whatever the batch.
@@ -93,6 +94,8 @@ pub struct Span {
     /// When drafting, this is the row of the step before whose hidden state the span's first row starts from. Its other
     /// rows take those that follow.
     pub mtp_hidden_row: usize,
+    /// All of its sequence's images. Those before the span still decide its RoPE positions.
+    pub images: Images,
 }
 
 /// Where some spans begin within their step.
@@ -113,6 +116,16 @@ impl Span {
     /// The position in its sequence of one of the step's rows.
     pub fn position_of(&self, row: usize) -> usize {
         self.position + row - self.rows.start
+    }
+
+    /// The RoPE position of one of the step's rows.
+    pub fn rope_position_of(&self, row: usize) -> RopePosition {
+        self.images.rope_position(self.position_of(row))
+    }
+
+    /// Whether any of its rows belongs to an image.
+    pub fn has_image_rows(&self) -> bool {
+        !self.images.within(self.position..self.end()).is_empty()
     }
 }
 
@@ -194,6 +207,13 @@ impl Step {
     /// The position of each row.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
         self.spans.iter().flat_map(|span| span.position..span.end())
+    }
+
+    /// For each row, the RoPE position of the token that lies `lag` positions before it, or else of the first token.
+    pub fn rope_positions(&self, lag: usize) -> impl Iterator<Item = RopePosition> {
+        self.spans.iter().flat_map(move |span| {
+            (span.position..span.end()).map(move |position| span.images.rope_position(position.saturating_sub(lag)))
+        })
     }
 
     /// Groups neighbouring spans that can run one stage together. `replaces_stage` says whether the skill in a slot has

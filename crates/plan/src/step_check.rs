@@ -14,6 +14,8 @@ pub struct StepCheck {
     window: Option<usize>,
     is_recurrent: bool,
     is_bidirectional: bool,
+    image_width: usize,
+    needs_whole_images: bool,
     /// For each slot, whether it holds a skill. Slot 0 is the base model.
     filled_skill_slots: Vec<bool>,
     /// How many tokens the last step sampled, if the device samples at all.
@@ -34,6 +36,8 @@ impl StepCheck {
             window: plan.window(),
             is_recurrent: plan.is_recurrent(),
             is_bidirectional: plan.is_bidirectional(),
+            image_width: plan.image_width(),
+            needs_whole_images: plan.needs_whole_images(),
             filled_skill_slots: (0..=SKILL_SLOTS).map(|slot| slot == 0).collect(),
             last_sample_count: None,
             last_hidden_rows: plan.mtp_head().map(|_| 0),
@@ -118,6 +122,7 @@ impl StepCheck {
         let fits = span.position < max_positions && span.rows.len() <= max_positions - span.position;
         ensure!(fits, "a sequence is longer than the context of {max_positions} tokens");
         ensure!(span.position == 0 || !self.is_bidirectional, "an encoder must get each sequence whole, in one step");
+        self.check_images(span)?;
         if self.has_full_attention {
             self.check_block_table(step, span, None)?;
         }
@@ -150,6 +155,17 @@ impl StepCheck {
                 "a draft must start from rows of the step before, and have no skill"
             );
         }
+        Ok(())
+    }
+
+    fn check_images(&self, span: &Span) -> Result<()> {
+        let width = self.image_width;
+        for image in span.images.within(span.position..span.end()) {
+            let fits = image.embedding.features.len() == image.positions.len() * width;
+            ensure!(fits, "an image must have the model's {width} features for each token");
+        }
+        let cuts_image = self.needs_whole_images && span.images.cut_at(span.end()).is_some();
+        ensure!(!cuts_image, "this model attends both ways within an image, so a span cannot end there");
         Ok(())
     }
 

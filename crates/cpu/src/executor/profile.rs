@@ -37,7 +37,7 @@ fn stage_name(plan: &Plan, stage: &Stage) -> String {
         }
         Stage::Input { .. } => "input",
         Stage::Rope { .. } => "rope",
-        Stage::Embed { .. } | Stage::NgramEmbed { .. } => "embed",
+        Stage::Embed { .. } | Stage::NgramEmbed { .. } | Stage::ImageFeatures { .. } => "embed",
         Stage::Spread(_) | Stage::Mix { .. } | Stage::StreamNorm { .. } | Stage::StreamGate { .. } => "streams",
         Stage::SelectBlocks { .. } => "indexer",
         Stage::Elementwise(_) => "elementwise",

@@ -51,6 +51,7 @@ impl CompiledStage {
                 context.select_blocks([q, k, out], indexer, cache.layer(self.index), &mut workspaces.attention);
             }
             &Stage::Embed { table, index, scale, out } => context.embed(table, index, scale, out),
+            &Stage::ImageFeatures { start, out, .. } => context.image_features(start, out),
             Stage::Rope { x, rope, out } => context.rope(*x, rope, *out),
             Stage::Elementwise(stage) => context.elementwise(stage),
             Stage::Projections(stage) => context.projections(stage, &mut workspaces.projections),

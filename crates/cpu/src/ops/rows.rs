@@ -5,7 +5,7 @@ use crate::math::{activate, add_assign, clamped_swiglu, mul_assign, normalize, r
 use crate::simd::{LANES, Simd, vectorized};
 use crate::threads::{Scratch, task_range};
 use lowbeam_plan::{
-    Index, Regroup, Rope, Route, Value, WeightId, fill_head_route,
+    Index, Regroup, Rope, Route, Span, Value, WeightId, fill_head_route,
     stage::{BiasedRows, Elementwise, ExpertEpilogue},
 };
 
@@ -36,6 +36,17 @@ impl<S: Simd> StageContext<'_, S> {
                 *y *= scale;
             }
         });
+    }
+
+    /// `out` already has the rows of the stage's input, whose buffer it shares.
+    pub fn image_features(&mut self, start: usize, out: Value) {
+        let step = self.step;
+        if step.spans.iter().any(Span::has_image_rows) {
+            self.fill_rows(out, |_, row, y| {
+                let span = step.span_of(row);
+                span.images.apply_features(span.position_of(row), start, y);
+            });
+        }
     }
 
     pub fn elementwise(&mut self, stage: &Elementwise) {
@@ -121,7 +132,7 @@ impl<S: Simd> StageContext<'_, S> {
         let step = self.step;
         self.fill_rows(out, |_, row, y| {
             y.copy_from_slice(x.row(row));
-            rotate_heads(rope, step.span_of(row).position_of(row), y);
+            rotate_heads(rope, step.span_of(row).rope_position_of(row), y);
         });
     }
 

@@ -23,6 +23,7 @@ pub fn attention(head_dim: usize, value_dim: usize) -> Attention {
         softcap: None,
         values_are_keys: false,
         bidirectional: false,
+        sees_whole_images: false,
     }
 }
 
@@ -38,7 +39,13 @@ pub fn plan(attention: Attention) -> Result<Plan> {
             return builder.attention(q, k, v, attention);
         }
         let gate = builder.input(&format!("{name} gate"), heads * value_dim)?;
-        let rope = Rope { head_dim, frequencies: [1.0, 0.01].into_iter().collect(), magnitude: 1.0, temperature: None };
+        let rope = Rope {
+            head_dim,
+            frequencies: [1.0, 0.01].into_iter().collect(),
+            magnitude: 1.0,
+            temperature: None,
+            axes: None,
+        };
         q = builder.rope(q, rope.clone())?;
         k = builder.rope(k, rope)?;
         let mixed = builder.attention(q, k, v, attention)?;

@@ -165,6 +165,7 @@ fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
         Spec::Expand,
         Spec::ExpertEpilogue,
         Spec::Regroup,
+        Spec::ImageFeatures,
         Spec::Rope,
         Spec::Timestamp,
         Spec::Bandwidth,

@@ -39,6 +39,12 @@ fn bidirectional_attention_matches_the_reference() {
     check(AMPERE, &named(&["encoder attention, 3/1 heads of 32"]), check_briefly);
 }
 
+#[test]
+fn images_match_the_reference() {
+    let names = ["images in the embedding, and after two layers", "images with M-RoPE by itself", "images seen whole"];
+    check(AMPERE, &named(&names), check_briefly);
+}
+
 fn check_fully(case: &Case, emulator: &Emulator) -> Result<()> {
     case.check(emulator).map(drop)
 }

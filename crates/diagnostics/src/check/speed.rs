@@ -288,6 +288,7 @@ fn repeat_attention(builder: &mut Builder, sizes: Sizes, repeats: usize) -> Resu
         softcap: None,
         values_are_keys: false,
         bidirectional: false,
+        sees_whole_images: false,
     };
     let mut x = random_input(builder, attention.heads * HEAD_DIM, 1)?;
     let k = random_input(builder, attention.kv_heads * HEAD_DIM, 2)?;

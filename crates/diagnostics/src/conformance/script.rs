@@ -4,8 +4,10 @@
 //! move to another slot between steps, and some spans end in draft tokens that are then rejected.
 
 use fastrand::Rng;
-use lowbeam_plan::{Capacity, Executor, Index, PAGE_TOKENS, Plan, Result, Span, Step, Value, ensure};
-use std::ops::RangeInclusive;
+use lowbeam_plan::{
+    Capacity, Executor, ImageEmbedding, Images, Index, PAGE_TOKENS, Plan, Result, Span, Step, Value, ensure,
+};
+use std::{ops::RangeInclusive, sync::Arc};
 
 pub const SEQUENCES: usize = 3;
 
@@ -19,6 +21,14 @@ const SLOTS_PER_SEQUENCE: u32 = 8;
 /// A number of tokens for each sequence.
 type TokenCounts = [usize; SEQUENCES];
 
+/// An image in one of the sequences, whose tokens lie on a grid.
+struct ScriptImage {
+    sequence: usize,
+    position: usize,
+    height: u32,
+    width: u32,
+}
+
 /// One way to cut the sequences into steps.
 pub struct Script {
     pub name: &'static str,
@@ -26,6 +36,7 @@ pub struct Script {
     lengths: TokenCounts,
     /// The most tokens that each sequence gets in each step. The list repeats until all sequences are done.
     steps: &'static [TokenCounts],
+    images: &'static [ScriptImage],
 }
 
 /// Three scripts for the same sequences.
@@ -40,10 +51,17 @@ pub struct Scripts {
 impl Scripts {
     const fn new(lengths: TokenCounts, ragged: &'static [TokenCounts], decoding: &'static [TokenCounts]) -> Self {
         Self {
-            all_at_once: Script { name: "all at once", lengths, steps: &[[usize::MAX; SEQUENCES]] },
-            ragged: Script { name: "ragged", lengths, steps: ragged },
-            decoding: Script { name: "decoding", lengths, steps: decoding },
+            all_at_once: Script { name: "all at once", lengths, steps: &[[usize::MAX; SEQUENCES]], images: &[] },
+            ragged: Script { name: "ragged", lengths, steps: ragged, images: &[] },
+            decoding: Script { name: "decoding", lengths, steps: decoding, images: &[] },
         }
+    }
+
+    const fn with_images(mut self, images: &'static [ScriptImage]) -> Self {
+        self.all_at_once.images = images;
+        self.ragged.images = images;
+        self.decoding.images = images;
+        self
     }
 
     pub fn all(&self) -> [&Script; 3] {
@@ -77,6 +95,19 @@ pub const FEW_ROWS: Scripts = Scripts::new([8, 1, 1], &[[6, 1, 1], [1, 0, 0]], &
 /// No step of these cuts a sequence, as an encoder needs. The sequence of one token takes the kernels of decoding.
 pub const WHOLE: Scripts = Scripts::new([275, 70, 1], &[[0, 70, 1], [275, 0, 0]], &[[275, 70, 0], [0, 0, 1]]);
 
+/// The ragged steps of these cut two of the images, unless the plan needs them whole. The last sequence has none.
+pub const WITH_IMAGES: Scripts = SHORT.with_images(&[
+    ScriptImage { sequence: 0, position: 5, height: 4, width: 3 },
+    ScriptImage { sequence: 0, position: 50, height: 7, width: 12 },
+    ScriptImage { sequence: 1, position: 0, height: 2, width: 3 },
+]);
+
+/// The sequences of these are the patches of an image each, as a vision tower gets them.
+pub const PATCHES: Scripts = WHOLE.with_images(&[
+    ScriptImage { sequence: 0, position: 0, height: 11, width: 25 },
+    ScriptImage { sequence: 1, position: 0, height: 10, width: 7 },
+]);
+
 /// What a script gathers of one result: a row for each token, sequence after sequence.
 pub struct Output {
     /// The name of a named output. The logits have none, and those of an MTP head follow the model's.
@@ -106,7 +137,7 @@ impl Script {
 
     /// Runs all steps, and returns the logits and then each of the plan's named outputs.
     pub fn run(&self, plan: &Plan, executor: &mut dyn Executor, skill_slots: [u32; SEQUENCES]) -> Result<Vec<Output>> {
-        let mut sequences = self.sequences(plan, skill_slots);
+        let mut sequences = self.sequences(plan, skill_slots)?;
         let mut logits = Recording::new(plan, plan.output());
         let mut draft_logits = Recording::new(plan, plan.logits(true));
         let mut named_outputs: Vec<_> = plan.named_outputs().map(|(_, value)| Recording::new(plan, value)).collect();
@@ -144,7 +175,7 @@ impl Script {
     }
 
     /// The sequences at their start. All scripts give them the same tokens, but each gives them other pages.
-    fn sequences(&self, plan: &Plan, skill_slots: [u32; SEQUENCES]) -> Vec<Sequence> {
+    fn sequences(&self, plan: &Plan, skill_slots: [u32; SEQUENCES]) -> Result<Vec<Sequence>> {
         let mut page_random = Rng::with_seed(self.steps[0][0] as u64);
         let mut shuffled_pages = || {
             let mut pages: Vec<u32> = (0..self.capacity().pages as u32).collect();
@@ -162,6 +193,7 @@ impl Script {
             sequences.push(Sequence {
                 index,
                 tokens: (0..length).map(|_| token_random.u32(..vocabulary)).collect(),
+                images: self.images_of(index, plan)?,
                 position: 0,
                 pages: pages[page_range.clone()].to_vec(),
                 window_pages: window_pages[page_range].to_vec(),
@@ -169,13 +201,26 @@ impl Script {
                 skill_slot: skill_slots[index],
             });
         }
-        sequences
+        Ok(sequences)
+    }
+
+    /// A sequence's images, with features within ±1.
+    fn images_of(&self, sequence: usize, plan: &Plan) -> Result<Images> {
+        let mut random = Rng::with_seed(sequence as u64);
+        let embed = |&ScriptImage { position, height, width, .. }: &ScriptImage| {
+            let positions: Vec<_> = (0..height * width).map(|index| [0, index / width, index % width]).collect();
+            let tokens = positions.len();
+            let features = (0..tokens * plan.image_width()).map(|_| 2.0 * random.f32() - 1.0).collect();
+            (position, Arc::new(ImageEmbedding { tokens, features, positions, ..ImageEmbedding::default() }))
+        };
+        Images::new(self.images.iter().filter(|image| image.sequence == sequence).map(embed).collect())
     }
 }
 
 struct Sequence {
     index: usize,
     tokens: Vec<u32>,
+    images: Images,
     /// The number of tokens that have been run.
     position: usize,
     pages: Vec<u32>,
@@ -220,7 +265,10 @@ impl Batch {
     /// Adds a span of a sequence. The results of its first `kept` tokens count.
     fn push(&mut self, sequence: &Sequence, tokens: &[u32], position: usize, kept: usize) -> &mut Span {
         self.kept.push(KeptRows { sequence: sequence.index, count: kept });
-        self.step.push(tokens, position, sequence.block_tables(position + tokens.len()), sequence.slot, tokens.len())
+        let block_tables = sequence.block_tables(position + tokens.len());
+        let span = self.step.push(tokens, position, block_tables, sequence.slot, tokens.len());
+        span.images = sequence.images.clone();
+        span
     }
 }
 
@@ -240,17 +288,19 @@ impl Round {
         Self { model: batch(Step::default()), first_draft: batch(drafting.clone()), second_draft: batch(drafting) }
     }
 
-    /// Adds the next `count` tokens of a sequence, and moves the sequence past them.
+    /// Adds the next `count` tokens of a sequence and the rest of an image that must stay whole, and moves past them.
     fn add(&mut self, plan: &Plan, sequence: &mut Sequence, count: usize) {
         let start = sequence.position;
-        let end = start + count;
+        let image_cut_at = |end: usize| sequence.images.cut_at(end).filter(|_| plan.needs_whole_images());
+        let end = image_cut_at(start + count).map_or(start + count, |image| image.end);
+        let count = end - start;
+        let has_draft = SPANS_WITH_DRAFT.contains(&count) && image_cut_at(end + REJECTED_DRAFT.len()).is_none();
         if start > 0 && plan.is_recurrent() {
             self.model.step.state_copies.push((sequence.slot, sequence.slot_ahead(1)));
             sequence.slot = sequence.slot_ahead(1);
         }
 
         let mut tokens = sequence.tokens[start..end].to_vec();
-        let has_draft = SPANS_WITH_DRAFT.contains(&count);
         if has_draft {
             tokens.extend(REJECTED_DRAFT);
         }

@@ -26,6 +26,7 @@ pub fn check_steps(backend: &dyn Backend) -> Result<()> {
             softcap: None,
             values_are_keys: false,
             bidirectional: false,
+            sees_whole_images: false,
         };
         plan.builder.attention(x, x, x, attention)
     })?;

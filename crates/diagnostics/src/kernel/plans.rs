@@ -54,7 +54,13 @@ impl EntryBuilder<'_> {
         let q = make_input(self, heads * head_dim)?;
         let k = make_input(self, kv_heads * head_dim)?;
         let v = make_input(self, kv_heads * head_dim)?;
-        let rope = Rope { head_dim, frequencies: vec![1.0; head_dim / 2].into(), magnitude: 1.0, temperature: None };
+        let rope = Rope {
+            head_dim,
+            frequencies: vec![1.0; head_dim / 2].into(),
+            magnitude: 1.0,
+            temperature: None,
+            axes: None,
+        };
         let q = self.builder.rope(q, rope.clone())?;
         let k = self.builder.rope(k, rope)?;
         let attention = Attention {
@@ -67,6 +73,7 @@ impl EntryBuilder<'_> {
             softcap: None,
             values_are_keys: false,
             bidirectional: false,
+            sees_whole_images: false,
         };
         Ok(self.builder.attention(q, k, v, attention)?)
     }

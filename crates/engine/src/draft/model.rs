@@ -123,9 +123,10 @@ impl DraftModel {
     fn admit(&mut self, sequence: &Sequence, length: usize) -> bool {
         let tokens = &sequence.tokens;
         let blocks = self.blocks.entry(sequence.id).or_insert_with(|| {
-            // The draft model has no skills. Adopting a prefix only pins pages, for which there is always room.
-            let origin = Origin { skill_id: None, scope: sequence.origin.scope.clone() };
+            // The draft model has no skills, and reads an image's tokens as text.
+            let origin = Origin { scope: sequence.origin.scope.clone(), ..Origin::default() };
             let prefix = self.cache.find_prefix(&tokens[..tokens.len() - 1], &origin);
+            // Adopting a prefix only pins pages, for which there is always room.
             self.cache.adopt(prefix, origin, self.device.as_mut())
         });
         let vocabulary = self.cache.layout().vocabulary;

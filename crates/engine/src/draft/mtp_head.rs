@@ -2,7 +2,7 @@
 //!
 //! At each position the head takes the model's hidden state there and the token that follows, and predicts the token
 //! after that. Its keys and values lie in the sequence's own pages. So it must run every row that the model has run,
-//! whether or not a draft is wanted.
+//! whether or not a draft is wanted. It gives an image's tokens their RoPE positions, but embeds them as text.
 
 use super::{DraftRequest, greedy::run_greedily};
 use crate::{kv_cache::KvCacheManager, queue::Queue, span::SubmittedSpan};
@@ -46,6 +46,7 @@ pub(super) fn draft(
                 // The head now goes on from its own hidden state.
                 let span = sequence.blocks.push_span(&mut next.step, end - 1, &[token], 1);
                 span.mtp_hidden_row = output;
+                span.images = sequence.images.clone();
                 next.requests.push(request);
             }
         }
@@ -74,6 +75,7 @@ fn first_step(spans: &[SubmittedSpan], requests: &[DraftRequest], running: &Queu
         let tables = sequence.blocks.tables_up_to(sequence.computed_tokens());
         let head_span = first.step.push(next_tokens, start, tables, sequence.blocks.slot_in_step(), outputs);
         head_span.mtp_hidden_row = span.first_row;
+        head_span.images = sequence.images.clone();
         if let Some(&request) = request {
             first.requests.push(request);
         }

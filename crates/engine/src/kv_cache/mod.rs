@@ -232,7 +232,12 @@ impl KvCacheManager {
     /// Lets others start from the whole pages of a sequence that goes on, unless there is no slot for a copy of its
     /// state. If the model needs checkpoints, the sequence must be at a page boundary.
     pub fn publish(&mut self, tokens: &[u32], blocks: &BlockTables, device: &mut dyn Executor) {
-        let len = page_start(blocks.len);
+        self.publish_first(page_start(blocks.len), tokens, blocks, device);
+    }
+
+    /// Does so for the tokens before a page boundary. The block tables must still have the window before that, and any
+    /// recurrent state must be the one there.
+    pub fn publish_first(&mut self, len: usize, tokens: &[u32], blocks: &BlockTables, device: &mut dyn Executor) {
         if !self.prefixes.refresh(&tokens[..len], &blocks.origin)
             && let Some(shared) = self.share(blocks, len, device)
         {

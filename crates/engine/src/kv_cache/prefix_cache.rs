@@ -100,7 +100,7 @@ impl PrefixCache {
         for (index, prefix) in self.entries.iter().enumerate() {
             let limit = prefix.blocks.origin.sharing_limit(origin);
             let common = common_prefix_len(&prefix.tokens, tokens, limit);
-            let len = self.reusable_len(prefix, common, limit);
+            let len = self.reusable_len(prefix, common, origin);
             let is_better = match best.entry {
                 Some(entry) if len == best.len => prefix.last_used >= self.entries[entry].last_used,
                 _ => len > best.len,
@@ -115,12 +115,12 @@ impl PrefixCache {
     }
 
     /// The number of tokens that a prompt can skip if it has `common` tokens in common with a prefix.
-    fn reusable_len(&self, prefix: &Prefix, common: usize, sharing_limit: Option<usize>) -> usize {
+    fn reusable_len(&self, prefix: &Prefix, common: usize, origin: &Origin) -> usize {
         let boundary = page_start(common);
         // A prompt may take over a partly filled page and overwrite its end. Taking it from another user would show
         // whether their prompt ends in that page.
         let takes_last_page = !self.layout.needs_checkpoints()
-            && sharing_limit.is_none()
+            && prefix.blocks.origin.limit_but_for_images(origin).is_none()
             && boundary == page_start(prefix.len())
             && common >= boundary + MIN_TOKENS_TO_TAKE_PAGE;
         if common == prefix.len() || takes_last_page {

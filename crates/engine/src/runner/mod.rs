@@ -150,6 +150,7 @@ impl ModelRunner {
         if let Some(slot) = sequence.skill_slot {
             added.skill = slot;
         }
+        added.images = sequence.images.clone();
         sequence.tokens.truncate(known_tokens);
         self.step.save_states(&span.rollback_slots);
 
@@ -193,7 +194,15 @@ impl ModelRunner {
     /// Counts a submitted span's tokens as computed, and offers them to the prefix cache where they may be of use: at a
     /// state checkpoint, or after each chunk of prefill if the model needs no checkpoints.
     fn commit_span(&self, span: &ScheduledSpan, sequence: &mut Sequence, resources: &mut Resources) {
-        let end = sequence.computed_tokens() + span.size.rows;
+        let start = sequence.computed_tokens();
+        let end = start + span.size.rows;
+        // A span passes the checkpoints within an image that must stay whole. Only a recurrent state is lost by then.
+        for &checkpoint in &sequence.checkpoint_positions {
+            if start < checkpoint && checkpoint < end && !self.layout.recurrent {
+                let device = resources.device.as_mut();
+                resources.cache.publish_first(checkpoint, &sequence.tokens, &sequence.blocks, device);
+            }
+        }
         resources.cache.commit(&mut sequence.blocks, end);
         let should_publish = if self.layout.needs_checkpoints() {
             sequence.checkpoint_positions.contains(&end) && end <= sequence.tokens.len()

@@ -3,6 +3,9 @@
 //! Every decoding sequence gets its row. Prefilling sequences share the rest of the step by *cost*, which counts a row
 //! at the start of a sequence as 1 and grows with the row's position. Beside a short request, long prompts get about
 //! half of the time, however deep they are.
+//!
+//! Some models need each image whole in one step. A chunk with no room for all of one ends before it, and the image
+//! then gets a step of its own.
 
 use crate::{
     Layout, Limits,
@@ -72,11 +75,27 @@ impl Batcher {
     /// Returns the next step's spans. Each running sequence must have the memory for its next token already.
     pub fn fill_step(&mut self, running: &mut [Sequence], resources: &mut Resources) -> &mut [ScheduledSpan] {
         self.spans.clear();
+        if self.schedule_image(running, resources) {
+            return &mut self.spans;
+        }
         let decode = self.schedule_decode(running, resources);
         self.schedule_prefill(running, decode, resources);
         // A back end runs neighbouring spans of one skill together.
         self.spans.sort_by_key(|span| running[span.index].skill_slot);
         &mut self.spans
+    }
+
+    /// Gives the whole step to the first sequence in rank that stands at an image which must stay whole, and says
+    /// whether there is one. Its chunk ends with the image if others wait, so that they get the next step.
+    fn schedule_image(&mut self, running: &mut [Sequence], resources: &mut Resources) -> bool {
+        let is_at_image = |&index: &usize| running[index].is_prefilling() && running[index].min_span_rows() > 1;
+        let first = (0..running.len()).filter(is_at_image).min_by_key(|&index| running[index].rank());
+        let Some(index) = first else { return false };
+        let Capacity { rows, outputs, .. } = self.capacity;
+        let available = Load { rows, outputs, cost: if running.len() == 1 { rows } else { 0 } };
+        let budget = ChunkBudget { available, min_rows: running[index].min_span_rows(), ignores_depth: false };
+        self.schedule_chunk(running, index, budget, resources);
+        true
     }
 
     /// Gives a row to each decoding sequence, and to as many of its draft tokens as there is room for.
@@ -220,20 +239,20 @@ impl Batcher {
     }
 }
 
-/// A sequence's largest next span within `max`. A span also ends wherever a state checkpoint is due.
+/// A sequence's largest next span within `max`. A span also ends wherever a state checkpoint is due, but never within
+/// an image that must stay whole.
 fn next_span(sequence: &Sequence, max: SpanSize) -> SpanSize {
     let start = sequence.computed_tokens();
     let mut end = sequence.len().min(start + max.rows);
     for &checkpoint in &sequence.checkpoint_positions {
         if checkpoint > start {
-            end = end.min(checkpoint);
+            end = end.min(sequence.span_end_from(checkpoint));
         }
     }
-    let mut outputs = 0;
-    if let Some(position) = sequence.first_output_position() {
-        let first_output = position.max(start);
-        end = end.min(first_output.saturating_add(max.outputs));
-        outputs = end.saturating_sub(first_output);
+    let first_output = sequence.first_output_position().map_or(usize::MAX, |position| position.max(start));
+    end = end.min(first_output.saturating_add(max.outputs));
+    if let Some(image) = sequence.image_in_the_way(end) {
+        end = image.start.max(start);
     }
-    SpanSize { rows: end - start, outputs }
+    SpanSize { rows: end - start, outputs: end.saturating_sub(first_output) }
 }

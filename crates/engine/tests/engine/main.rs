@@ -3,6 +3,7 @@
 mod drafts;
 mod failures;
 mod fairness;
+mod images;
 mod memory;
 mod prefixes;
 mod probe;

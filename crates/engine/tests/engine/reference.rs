@@ -31,6 +31,7 @@ fn plan(window: Option<usize>, is_recurrent: bool) -> Result<Plan> {
             softcap: None,
             values_are_keys: false,
             bidirectional: false,
+            sees_whole_images: false,
         };
         let attended = builder.attention(x, x, x, attention)?;
         x = builder.add(x, attended)?;

@@ -1,20 +1,25 @@
 //! Seeded random traffic. Requests keep coming, continue each other, pause, stop early and hang up, with every kind of
-//! state, of device and of drafting, and with more skills than there is room for.
+//! state, of device and of drafting, with images, and with more skills than there is room for.
 
 use crate::probe::Probe;
 use crate::run_cold;
-use crate::simulated::{HashingDevice, SKILL_BYTES, SamplingDevice, engine, random_layout, random_tokens, skill};
+use crate::simulated::{
+    HashingDevice, SKILL_BYTES, SamplingDevice, engine, images, random_layout, random_tokens, skill,
+};
 use fastrand::Rng;
 use lowbeam_engine::{
     DraftModel, Drafter, Drafting, Ending, Engine, FixedDraft, Interest, Layout, Limits, Request, Sampling, Usage,
 };
-use lowbeam_plan::{Executor, RowCosts, Skill};
+use lowbeam_plan::{Executor, Images, RowCosts, Skill};
 use std::sync::Arc;
 
 const CONTEXT: usize = 400;
 /// New requests arrive in this many rounds, of one step each.
 const ARRIVAL_ROUNDS: usize = 1000;
 const MAX_LIVE_REQUESTS: usize = 8;
+/// The seeds from this one on send images, and about half of their models need those whole.
+const FIRST_SEED_WITH_IMAGES: u64 = 60;
+const SEEDS: u64 = 90;
 
 fn one_in(rng: &mut Rng, times: u8) -> bool {
     rng.u8(..times) == 0
@@ -50,6 +55,20 @@ fn random_request(rng: &mut Rng, histories: &[Vec<u32>]) -> Request {
         prompt,
         ..Request::default()
     }
+}
+
+/// Makes an image of each run of at least two zeros, up to `max_tokens` of them. Its content is mostly the same, so
+/// that requests with a common history often have common images.
+fn random_images(rng: &mut Rng, prompt: &[u32], max_tokens: usize) -> Images {
+    let mut runs = Vec::new();
+    let mut start = 0;
+    for run in prompt.chunk_by(|a, b| a == b) {
+        if run[0] == 0 && run.len() > 1 {
+            runs.push((start, run.len().min(max_tokens), u8::from(one_in(rng, 12))));
+        }
+        start += run.len();
+    }
+    images(&runs)
 }
 
 fn random_engine(rng: &mut Rng, layout: Layout, seed: u64) -> Engine {
@@ -105,6 +124,8 @@ impl Traffic {
     fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let layout = random_layout(&mut rng, &[1, 16, 64, 65, 150, 1000]);
+        let needs_whole_images = seed >= FIRST_SEED_WITH_IMAGES && rng.bool();
+        let layout = Layout { needs_whole_images, ..layout };
         let skill_count = if seed.is_multiple_of(2) { 0 } else { 3 };
         Self {
             seed,
@@ -136,7 +157,13 @@ impl Traffic {
     fn add_request(&mut self) {
         let rng = &mut self.rng;
         let skill = rng.choice(&self.skills).unwrap().clone();
-        let request = Request { skill, ..random_request(rng, &self.histories) };
+        let mut request = Request { skill, ..random_request(rng, &self.histories) };
+        if self.seed >= FIRST_SEED_WITH_IMAGES {
+            let prompt = &mut request.prompt;
+            let new_image = prompt.len().saturating_sub(rng.usize(..140))..prompt.len().saturating_sub(rng.usize(..40));
+            prompt.get_mut(new_image).unwrap_or_default().fill(0);
+            request.images = random_images(rng, prompt, self.engine.capacity().rows);
+        }
 
         // Some bring their own draft tokens, of which none, some or all are wrong.
         let mut fixed_draft = None;
@@ -230,7 +257,7 @@ struct Coverage {
 #[test]
 fn any_mix_of_requests_equals_cold_runs_starves_nobody_and_leaks_nothing() {
     let mut coverage = Coverage::default();
-    for seed in 0..60 {
+    for seed in 0..SEEDS {
         let mut traffic = Traffic::new(seed);
         traffic.run();
         traffic.check_for_leaks();

@@ -28,6 +28,8 @@ pub struct DeviceModel {
     pub sampled_tokens: u64,
     /// The first position at which some layer's attention is sparse, on any device.
     pub(crate) first_sparse_position: usize,
+    /// Whether the plan is an encoder's.
+    pub(crate) is_bidirectional: bool,
     pub(crate) stages: Vec<LoadedStage>,
     /// The skills by their slots.
     pub(crate) skills: HashMap<u32, LoadedSkill>,
@@ -48,6 +50,8 @@ pub struct RopeTable {
     pub lag: usize,
     /// The address of the inverse frequency of each rotated pair.
     pub frequencies: u64,
+    /// The address of the axis of each rotated pair, or 0 if the RoPE has no axes.
+    pub axes: u64,
     /// The address of a step's cos and sin, as `[row][rotated pair][2]` in f32.
     pub cos_sin: u64,
 }
@@ -102,6 +106,7 @@ impl DeviceModel {
             cache_bytes: CacheKind::ALL.map(|kind| cache_layout.bytes(kind)),
             sampled_tokens,
             first_sparse_position: first_sparse_position(&stages),
+            is_bidirectional: plan.is_bidirectional(),
             stages: loaded_stages,
             skills: HashMap::new(),
             lora_ranks: LoraRanks::new(),
@@ -244,7 +249,9 @@ fn add_rope_tables(
         if !tables.iter().any(|table| table.serves(rope, lag)) {
             let cos_sin = memory.zeroed(size_of::<[f32; 2]>() * capacity.rows * rope.frequencies.len())?;
             let frequencies = memory.upload_floats(Some(&rope.frequencies))?;
-            tables.push(RopeTable { rope: rope.clone(), lag, frequencies, cos_sin });
+            let axes: Vec<u32> = rope.axes.as_deref().unwrap_or_default().iter().map(|&axis| axis.into()).collect();
+            let axes = if axes.is_empty() { 0 } else { memory.upload(bytemuck::cast_slice(&axes))? };
+            tables.push(RopeTable { rope: rope.clone(), lag, frequencies, axes, cos_sin });
         }
     }
     Ok(())

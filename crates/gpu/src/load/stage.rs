@@ -122,6 +122,7 @@ impl LoadedStage {
             Stage::StreamNorm { norm, .. } => loaded.norm = upload_norm(uploader.memory, &Some(as_norm(norm)))?,
             Stage::Input { .. }
             | Stage::NgramEmbed { .. }
+            | Stage::ImageFeatures { .. }
             | Stage::StreamGate { .. }
             | Stage::Rope { .. }
             | Stage::Slice { .. }

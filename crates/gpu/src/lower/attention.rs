@@ -23,13 +23,15 @@ pub fn rope_tables(lowering: &mut Lowering) -> Result<()> {
         return Ok(());
     }
     let rows = lowering.bucket.rows;
-    for table in &lowering.model.rope_tables {
+    for (table_index, table) in lowering.model.rope_tables.iter().enumerate() {
         let args = RopeTableArgs {
             batch: lowering.batch(),
             frequencies: table.frequencies,
+            axes: table.axes,
             cos_sin: table.cos_sin,
             pairs: table.rope.frequencies.len(),
             lag: table.lag,
+            table_index,
             magnitude: table.rope.magnitude,
             temperature_beta: table.rope.temperature.map_or(0.0, |temperature| temperature.beta),
             temperature_period: table.rope.temperature.map_or(0, |temperature| temperature.period.get() as usize),
@@ -72,7 +74,8 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
     }
 
     let schedule = lowering.schedule(&Spec::Attention(layer))?;
-    let work = WorkSplit::new(lowering, &layer, window, &schedule);
+    // Where queries also see ahead, a window does not bound their keys.
+    let work = WorkSplit::new(lowering, &layer, window.filter(|_| !layer.bidirectional), &schedule);
     let args = AttentionArgs {
         batch: lowering.batch(),
         sources: [keys, values, queries],
@@ -84,6 +87,7 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
         partials: lowering.scratch(Scratch::Partials, work.partial_bytes),
         counters: lowering.scratch_numbers(Scratch::Counters, work.query_blocks * layer.kv_heads),
         window: window.unwrap_or(usize::MAX),
+        max_ahead: window.filter(|_| fused.attention.bidirectional).map_or(usize::MAX, |window| window - 1),
         max_segments: work.max_segments,
         scale: fused.attention.scale,
         softcap: fused.attention.softcap.unwrap_or(0.0),
@@ -110,6 +114,8 @@ fn attention_spec(lowering: &Lowering, fused: &FusedAttention) -> AttentionSpec 
     let rope = fused.q.rope.as_ref().or(fused.k.rope.as_ref());
     let sparsity = fused.selection.filter(|_| lowering.is_sparse).map(|(_, sparsity)| sparsity);
     let is_short = (1..=lowering.profile().short_context_keys).contains(&lowering.bucket.max_kv_len);
+    // Two kernels might round differently, so deterministic steps take the same one with images and without.
+    let sees_images = attention.sees_whole_images && (lowering.has_images || lowering.deterministic);
     AttentionSpec {
         head_dim: attention.head_dim,
         rope_pairs: rope.map_or(0, |rope| rope.frequencies.len()),
@@ -122,7 +128,7 @@ fn attention_spec(lowering: &Lowering, fused: &FusedAttention) -> AttentionSpec 
         softcapped: attention.softcap.is_some(),
         has_sinks: fused.sinks.is_some(),
         values_are_keys: attention.values_are_keys,
-        bidirectional: attention.bidirectional,
+        bidirectional: attention.bidirectional || sees_images,
         int8_kv_cache: lowering.model.plan.has_int8_kv_cache(),
         deterministic: lowering.deterministic,
     }

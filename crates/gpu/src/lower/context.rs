@@ -16,6 +16,8 @@ pub struct Lowering<'a> {
     pub deterministic: bool,
     /// Whether some span of the step has LoRA adapters.
     pub has_lora: bool,
+    /// Whether some row is an image's token.
+    pub has_images: bool,
     /// Whether sparse attention selects and gathers its keys. Otherwise every row sees all, and it runs as dense
     /// attention does. That rounds differently, so a deterministic step never takes it.
     pub is_sparse: bool,
@@ -63,6 +65,7 @@ impl<'a> Lowering<'a> {
             target: &schedules.target,
             deterministic,
             has_lora: key.has_lora,
+            has_images: key.has_images,
             is_sparse: key.is_sparse || deterministic,
             plan: &model.plan,
             bucket: whole_step.bucket,

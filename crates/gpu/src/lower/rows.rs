@@ -4,7 +4,9 @@ use super::context::Lowering;
 use super::launch::Scratch;
 use super::transform;
 use crate::kernel::Spec;
-use crate::kernel::args::{ElementwiseArgs, EmbedArgs, ExpertEpilogueArgs, Gather, NormArgs, RegroupArgs, SampleArgs};
+use crate::kernel::args::{
+    ElementwiseArgs, EmbedArgs, ExpertEpilogueArgs, Gather, ImageFeaturesArgs, NormArgs, RegroupArgs, SampleArgs,
+};
 use crate::load::{LoadedStage, bank_of};
 use lowbeam_plan::stage::{Elementwise, ExpertEpilogue};
 use lowbeam_plan::{Index, Regroup, Result, Value, WeightId};
@@ -55,6 +57,18 @@ pub fn embed(
         Some(table_transform) => transform::restore_rows(lowering, looked_up, table_transform, out),
         None => Ok(()),
     }
+}
+
+/// `out` has the buffer of the stage's input, so a step without images needs no launch.
+pub fn image_features(lowering: &mut Lowering, start: usize, out: Value) -> Result<()> {
+    if !lowering.has_images {
+        return Ok(());
+    }
+    let tokens = lowering.tokens(out);
+    let width = lowering.plan.shape(out).width;
+    let args = ImageFeaturesArgs { batch: lowering.batch(), x: lowering.address(out), width, start };
+    lowering
+        .launch("image features", Spec::ImageFeatures, args, |schedule| [tokens, width.div_ceil(schedule.threads), 1])
 }
 
 pub fn elementwise(lowering: &mut Lowering, stage: &Elementwise, norm: NormArgs) -> Result<()> {

@@ -60,6 +60,7 @@ fn lower_stage(lowering: &mut Lowering, loaded: &LoadedStage) -> Result<()> {
         Stage::StreamGate { a, b, out } => streams::gate(lowering, *a, *b, *out),
         Stage::SelectBlocks { q, k, indexer, out } => indexer::select_blocks(lowering, loaded, [*q, *k, *out], indexer),
         Stage::Embed { table, index, scale, out } => rows::embed(lowering, loaded, *table, *index, *scale, *out),
+        Stage::ImageFeatures { start, out, .. } => rows::image_features(lowering, *start, *out),
         Stage::Elementwise(stage) => rows::elementwise(lowering, stage, loaded.norm),
         Stage::Gather { x, out } => rows::gather(lowering, *x, Gather::Outputs, *out),
         Stage::Slice { x, start, out } => rows::slice(lowering, *x, *start, *out),

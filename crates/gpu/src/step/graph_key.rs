@@ -7,7 +7,7 @@
 use super::bucket::Bucket;
 use crate::kernel::Target;
 use crate::load::DeviceModel;
-use lowbeam_plan::{Capacity, Step, StepOffset};
+use lowbeam_plan::{Capacity, Span, Step, StepOffset};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -24,6 +24,8 @@ pub struct GraphKey {
     pub(crate) stages: Range<usize>,
     /// Whether some span has LoRA adapters.
     pub(crate) has_lora: bool,
+    /// Whether some row is an image's token, in a step of a decoder.
+    pub(crate) has_images: bool,
     /// Whether some row may lie so far on that sparse attention does not see all its keys.
     pub(crate) is_sparse: bool,
 }
@@ -60,6 +62,7 @@ impl From<Bucket> for GraphKey {
             drafting: false,
             stages: 0..Step::END,
             has_lora: false,
+            has_images: false,
             is_sparse: true,
         }
     }
@@ -73,6 +76,7 @@ impl GraphKey {
         let mut key = Self::from(Bucket::of(step, target));
         key.drafting = step.drafting;
         key.stages = step.stages();
+        key.has_images = !step.drafting && !model.is_bidirectional && step.spans.iter().any(Span::has_image_rows);
         // A model with no sparse attention keeps the key that it was lowered with as it loaded.
         let is_dense = step.spans.iter().all(|span| span.end() <= model.first_sparse_position);
         key.is_sparse = !is_dense || model.first_sparse_position == usize::MAX;

@@ -8,7 +8,7 @@
 //! | the outputs | the rows whose logits are wanted |
 //! | the samples | each output's sampling settings |
 //! | further slices | the same five parts for each further [`Slice`] of the key |
-//! | the lists | the block tables of the KV cache, the slots of saved states, and the penalised tokens |
+//! | the lists | block tables, slots of saved states, penalised tokens, and images' features and RoPE positions |
 //!
 //! All but the lists have room for their bucket, so their addresses are constants of the graph. The records are
 //! declared in `kernel/args/records.rs`.
@@ -16,6 +16,7 @@
 use super::graph_key::{GraphKey, Slice};
 use crate::kernel::args::{CountIndex, HEADER_WORDS, Record, RowRecord, SampleRecord, SpanRecord};
 use crate::load::DeviceModel;
+use lowbeam_plan::stage::Stage;
 use lowbeam_plan::{CacheKind, PAGE_TOKENS, Result, SampleParams, Span, Step};
 
 /// Replaces the contents of `words` with a step's batch metadata.
@@ -31,11 +32,21 @@ pub fn write_batch_metadata(
 ) -> Result<()> {
     words.clear();
     words.resize(key.fixed_metadata_words(), 0);
+    let needs_features = key.has_images && reads_image_features(key, model);
     for slice in &key.slices {
         let sliced = slice.spans.clone().map(|spans| step.slice(spans).0);
-        SliceWriter { step: sliced.as_ref().unwrap_or(step), slice, model, locate: &mut locate, words }.write()?;
+        let step = sliced.as_ref().unwrap_or(step);
+        // No skill replaces the stages that read the features, so those run on the whole step.
+        let needs_features = needs_features && slice.spans.is_none();
+        SliceWriter { step, slice, model, needs_features, locate: &mut locate, words }.write()?;
     }
     Ok(())
+}
+
+/// Whether any of the stages that a step runs on this device takes images' features.
+fn reads_image_features(key: &GraphKey, model: &DeviceModel) -> bool {
+    let mut stages = model.stages.iter().take(key.stages.end).skip(key.stages.start);
+    stages.any(|loaded| matches!(loaded.stage, Stage::ImageFeatures { out, .. } if model.plan.holds(out)))
 }
 
 struct SliceWriter<'a> {
@@ -43,6 +54,7 @@ struct SliceWriter<'a> {
     step: &'a Step,
     slice: &'a Slice,
     model: &'a DeviceModel,
+    needs_features: bool,
     locate: &'a mut dyn FnMut(CacheKind, u32) -> Result<u64>,
     /// The whole buffer.
     words: &'a mut Vec<u32>,
@@ -59,7 +71,7 @@ impl SliceWriter<'_> {
         self.words[start + offsets.outputs..][..step.outputs.len()].copy_from_slice(&step.outputs);
         for (index, span) in step.spans.iter().enumerate() {
             for row in span.rows.clone() {
-                let record = RowRecord { token: step.tokens[row], position: span.position_of(row), span: index };
+                let record = self.row_record(index, row);
                 record.store(&mut self.words[start + HEADER_WORDS..], row);
             }
             let record = self.span_record(span)?;
@@ -70,6 +82,36 @@ impl SliceWriter<'_> {
             record.store(&mut self.words[start + offsets.samples..], index);
         }
         Ok(())
+    }
+
+    /// Appends the lists of a row of a sequence with images, and returns the record that points to them.
+    fn row_record(&mut self, span_index: usize, row: usize) -> RowRecord {
+        let span = &self.step.spans[span_index];
+        let position = span.position_of(row);
+        let last_visible =
+            if self.model.is_bidirectional { span.end() - 1 } else { span.images.last_of_image(position) };
+        let mut record = RowRecord {
+            token: self.step.tokens[row],
+            position,
+            span: span_index,
+            rows_ahead: last_visible - position,
+            image_features: 0,
+            rope_positions: 0,
+        };
+        if span.images.is_empty() {
+            return record;
+        }
+        record.rope_positions = self.next_list();
+        for table in &self.model.rope_tables {
+            self.words.extend(span.images.rope_position(position.saturating_sub(table.lag)));
+        }
+        if let Some(features) = span.images.features(position).filter(|_| self.needs_features) {
+            record.image_features = self.next_list();
+            self.words.extend_from_slice(bytemuck::cast_slice(features));
+        }
+        // The next list may hold 64-bit addresses.
+        self.words.resize(self.words.len().next_multiple_of(2), 0);
+        record
     }
 
     /// Appends a span's lists, and returns the record that points to them.

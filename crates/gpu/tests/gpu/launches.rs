@@ -6,7 +6,8 @@
 use crate::support::*;
 use lowbeam_codec::Codec;
 use lowbeam_gpu::kernel::{Spec, Target, generate};
-use lowbeam_plan::{Plan, Step, WeightRole};
+use lowbeam_plan::{Builder, ImageEmbedding, Images, Index, Plan, Result, Step, WeightRole};
+use std::sync::Arc;
 
 /// QKV with the norm; attention with QK-norm, RoPE and the KV cache; O with the residual; SwiGLU; down.
 const DENSE_DECODE: &str = "gemv attention gemv | gemv gemv";
@@ -259,6 +260,31 @@ fn a_whole_step_adds_the_embedding_the_lm_head_and_sampling() {
             assert_eq!(loaded.kernels(&sampled(step.clone())).join(" "), expected);
         }
     }
+}
+
+#[test]
+fn images_take_launches_only_in_the_steps_that_have_their_tokens() -> Result<()> {
+    let mut builder = Builder::default();
+    let weight = builder.weight(random_matrix(Codec::Q4_0, 256, 256));
+    let embedded = builder.embed(weight, Index::Token, 1.0)?;
+    let x = builder.embed_images(embedded)?;
+    let projected = builder.linear(x, weight, None)?;
+    let sum = builder.add(x, projected)?;
+    let x = builder.add_image_features(sum)?;
+    let logits = builder.gather(x)?;
+    let plan = builder.finish(logits)?;
+    let with_image_at = |position| -> Result<Step> {
+        let mut step = decode();
+        let image = ImageEmbedding { tokens: 4, ..ImageEmbedding::default() };
+        step.spans[0].images = Images::new(vec![(position, Arc::new(image))])?;
+        Ok(step)
+    };
+    for target in [CUDA, WGSL] {
+        let loaded = Loaded::new(&plan, target);
+        assert_launches(&loaded, with_image_at(16)?, "embed gemv elementwise");
+        assert_launches(&loaded, with_image_at(17)?, "embed image_features gemv image_features elementwise");
+    }
+    Ok(())
 }
 
 #[test]

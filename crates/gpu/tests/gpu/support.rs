@@ -157,6 +157,7 @@ fn kernel_name(spec: &Spec) -> &'static str {
         Spec::Route { .. } => "route",
         Spec::Sort { .. } => "sort",
         Spec::Transform { .. } => "transform",
+        Spec::ImageFeatures => "image_features",
         Spec::Regroup => "regroup",
         Spec::ExpertEpilogue => "expert_epilogue",
         Spec::Combine => "combine",

@@ -128,6 +128,7 @@ pub fn attention(model: &mut ModelBuilder, x: Value, args: &AttentionArgs) -> Re
         softcap,
         values_are_keys: false,
         bidirectional: model.encoding == Some(Direction::Bidirectional),
+        sees_whole_images: false,
     };
     let sinks = args.has_sinks.then(|| model.weights.vector(SINKS, VectorKind::Bias, heads, Channels::Plain));
     let mut y = match selection {

@@ -95,6 +95,7 @@ pub fn latent_attention(model: &mut ModelBuilder, x: Value, args: &LatentAttenti
         softcap: None,
         values_are_keys: true,
         bidirectional: false,
+        sees_whole_images: false,
     };
     let y = model.plan.attention(q, k, k, attention)?;
 

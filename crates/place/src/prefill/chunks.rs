@@ -20,7 +20,8 @@ pub struct Cut {
 /// Cuts all rows of a step into chunks. Those that stay on the main device have about `main_chunk_rows`.
 ///
 /// Prompt tokens of the base model are offloaded, if there is a prefill device and they come to its `min_rows` in all.
-pub fn cut(step: &Step, min_rows: Option<usize>, main_chunk_rows: usize) -> Vec<Cut> {
+/// With `whole_images`, no chunk ends within an image.
+pub fn cut(step: &Step, min_rows: Option<usize>, main_chunk_rows: usize, whole_images: bool) -> Vec<Cut> {
     let mut chunks = Vec::new();
     for Cut { rows, is_offloaded } in regions(step, min_rows) {
         // An offloaded region becomes at least two chunks, so that both devices have one to work on.
@@ -33,11 +34,21 @@ pub fn cut(step: &Step, min_rows: Option<usize>, main_chunk_rows: usize) -> Vec<
             if !last_span.saved_states.is_empty() {
                 end = last_span.rows.end;
             }
-            chunks.push(Cut { rows: start..end, is_offloaded });
+            if whole_images && let Some(image) = last_span.images.cut_at(last_span.position_of(end)) {
+                end = end_beside_image(last_span, image, start);
+            }
+            chunks.push(Cut { rows: start..end, is_offloaded: is_offloaded && end - start <= MAX_CHUNK_ROWS });
             start = end;
         }
     }
     chunks
+}
+
+/// The end of a chunk from the row `start` on that would cut the image at some positions of a span. It ends before the
+/// image, unless it would then be empty.
+fn end_beside_image(span: &Span, image: Range<usize>, start: usize) -> usize {
+    let row_of = |position: usize| span.rows.start + position.clamp(span.position, span.end()) - span.position;
+    if row_of(image.start) > start { row_of(image.start) } else { row_of(image.end) }
 }
 
 /// Divides a step's rows into the longest runs that are offloaded, and those between them.
@@ -75,6 +86,8 @@ pub fn blank_step(rows: usize) -> Step {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use lowbeam_plan::{ImageEmbedding, Images};
+    use std::sync::Arc;
 
     /// Each span is given as its number of rows and its skill.
     fn step_of(spans: &[(usize, u32)]) -> Step {
@@ -96,11 +109,22 @@ mod tests {
     #[test]
     fn prompts_are_offloaded_in_buckets_and_the_rest_stays() {
         let prompt = step_of(&[(1100, 0)]);
-        assert_eq!(cut(&prompt, Some(64), 256), [offloaded(0..512), offloaded(512..1024), offloaded(1024..1100)]);
+        assert_eq!(
+            cut(&prompt, Some(64), 256, false),
+            [offloaded(0..512), offloaded(512..1024), offloaded(1024..1100)]
+        );
         let mixed = step_of(&[(1, 0), (9, 0), (70, 3), (100, 0), (50, 0)]);
-        assert_eq!(cut(&mixed, Some(64), 256), [on_main(0..80), offloaded(80..208), offloaded(208..230)]);
-        assert_eq!(cut(&mixed, Some(151), 200), [on_main(0..200), on_main(200..230)]);
-        assert_eq!(cut(&mixed, None, 256), [on_main(0..230)]);
+        assert_eq!(cut(&mixed, Some(64), 256, false), [on_main(0..80), offloaded(80..208), offloaded(208..230)]);
+        assert_eq!(cut(&mixed, Some(151), 200, false), [on_main(0..200), on_main(200..230)]);
+        assert_eq!(cut(&mixed, None, 256, false), [on_main(0..230)]);
+    }
+
+    #[test]
+    fn an_image_stays_whole_and_on_the_main_device_if_it_fits_no_bucket() {
+        let image = |tokens| Arc::new(ImageEmbedding { tokens, ..ImageEmbedding::default() });
+        let mut step = step_of(&[(1100, 0)]);
+        step.spans[0].images = Images::new(vec![(400, image(600))]).unwrap();
+        assert_eq!(cut(&step, Some(64), 256, true), [offloaded(0..400), on_main(400..1000), offloaded(1000..1100)]);
     }
 
     #[test]
@@ -108,6 +132,6 @@ mod tests {
         let mut step = step_of(&[(6, 1), (4, 0)]);
         step.save_states(&[1, 2, 3]);
         step.push(&[0], 0, [&[]; 2], 0, 0);
-        assert_eq!(cut(&step, Some(64), 8), [on_main(0..10), on_main(10..11)]);
+        assert_eq!(cut(&step, Some(64), 8, false), [on_main(0..10), on_main(10..11)]);
     }
 }

@@ -56,6 +56,8 @@ pub struct AssistedExecutor {
     pipeline: Pipeline,
     /// The size of the chunks that stay on the main device.
     main_chunk_rows: usize,
+    /// Whether the plan forbids a chunk to end within an image.
+    needs_whole_images: bool,
     /// The chunks of earlier steps leave these, so that their memory is reused.
     spare_values: Vec<HostValues>,
     warnings: Warnings,
@@ -67,9 +69,10 @@ impl AssistedExecutor {
         prefill: Option<PrefillDevice>,
         pipeline: Pipeline,
         main_chunk_rows: usize,
+        needs_whole_images: bool,
         warnings: Warnings,
     ) -> Self {
-        Self { main, prefill, pipeline, main_chunk_rows, spare_values: Vec::new(), warnings }
+        Self { main, prefill, pipeline, main_chunk_rows, needs_whole_images, spare_values: Vec::new(), warnings }
     }
 
     fn run_in_chunks(&mut self, step: &Step, chunks: &mut [Chunk]) -> Result<Ticket> {
@@ -95,7 +98,8 @@ impl Executor for AssistedExecutor {
         if step.drafting || step.tokens.len() < MIN_CHUNK_ROWS {
             return self.main.submit(step);
         }
-        let cuts = chunks::cut(step, self.prefill.as_ref().map(|prefill| prefill.min_rows), self.main_chunk_rows);
+        let min_rows = self.prefill.as_ref().map(|prefill| prefill.min_rows);
+        let cuts = chunks::cut(step, min_rows, self.main_chunk_rows, self.needs_whole_images);
         if let [Cut { is_offloaded: false, .. }] = cuts[..] {
             return self.main.submit(step);
         }

@@ -200,6 +200,7 @@ impl Backend for Assisted {
         let pipeline = Pipeline::new(&dataflow, &blocks, &self.main.name, name);
         let warnings = Warnings::new(self.warn.clone(), &self.main.name, name);
         let main_chunk_rows = self.main.backend.preferred_rows();
-        Ok(Box::new(AssistedExecutor::new(main, prefill.ok(), pipeline, main_chunk_rows, warnings)))
+        let whole_images = plan.needs_whole_images();
+        Ok(Box::new(AssistedExecutor::new(main, prefill.ok(), pipeline, main_chunk_rows, whole_images, warnings)))
     }
 }

@@ -26,6 +26,7 @@ fn chunks_on_two_devices_change_no_bit() {
     for main in [cpu(), as_main_device(Split::in_turn(vec![cpu(), cpu()]))] {
         let both = assisted(main, cpu());
         let chosen = ["fused Q4_0", "experts [Q4tp]", "model", "skills of both", "unfused model qwen3_moe", "named"];
+        let chosen = [&chosen[..], &["images in", "images seen whole"]].concat();
         each_case(&chosen, |case| case.check_invariance(&[cpu().backend.as_ref(), &both]));
     }
 }

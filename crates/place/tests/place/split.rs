@@ -16,7 +16,7 @@ fn at_each_layer(plan: &Plan, members: [Member; 2]) -> impl Iterator<Item = Spli
 fn a_change_of_device_at_every_stage_changes_no_bit() {
     let split = Split::in_turn(vec![cpu(), cpu(), cpu()]);
     let kinds = ["fused", "experts", "model", "8-bit cache, both", "skills", "unfused", "rope", "named", "streams"];
-    let attention = ["attention whose queries rotate", "attention of 2 layers", "attention of 3 layers"];
+    let attention = ["attention whose queries rotate", "attention of 2 layers", "attention of 3 layers", "images"];
     each_case(&[&kinds[..], &attention].concat(), |case| case.check_same_bits([&split, cpu().backend.as_ref()]));
     check_steps(&split).unwrap();
 }
@@ -71,7 +71,8 @@ fn a_gpu_shares_a_model_with_the_cpu_and_with_itself() {
         }
     });
     let split = Split::in_turn(vec![gpu.clone(), gpu, cpu()]);
-    let chosen = ["skills of both kinds of model qwen3_5", "experts [Bf16]", "attention of 3 layers", "named"];
+    let chosen =
+        ["skills of both kinds of model qwen3_5", "experts [Bf16]", "attention of 3 layers", "named", "images in the"];
     each_case(&chosen, |case| case.check_briefly(&split));
     check_steps(&split).unwrap();
 }

@@ -55,7 +55,7 @@ impl PagedKvCache {
                     let indices = 0..sparsity.visible_count(position);
                     indices.map(|index| sparsity.visible_position(selection, position, index)).collect()
                 }
-                None => (attention.first_visible(position)..=attention.last_visible(position, span.end())).collect(),
+                None => (attention.first_visible(position)..=attention.last_visible(position, span)).collect(),
             };
             let visible: Vec<&Entry> =
                 positions.into_iter().filter_map(|earlier| self.entries.get(&locate(block_table, earlier))).collect();

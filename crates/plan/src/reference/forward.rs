@@ -103,6 +103,11 @@ impl Forward<'_> {
                     rows.into_iter().flat_map(|row| self.model.ngram_row(value, table, row)).collect()
                 })
             }
+            Op::ImageFeatures { x, start } => by_rows(&|row, y| {
+                y.copy_from_slice(self.row(x, row));
+                let span = step.span_of(row);
+                span.images.apply_features(span.position_of(row), start, y);
+            }),
             Op::Spread { x, gates, ref scales } => {
                 by_rows(&|row, y| spread(self.row(x, row), gates.map(|gates| self.row(gates, row)), scales, y))
             }
@@ -129,7 +134,7 @@ impl Forward<'_> {
             Op::Rope { x, ref rope } => by_rows(&|row, y| {
                 y.copy_from_slice(self.row(x, row));
                 for head in y.chunks_mut(rope.head_dim) {
-                    rotate(rope, step.span_of(row).position_of(row), head);
+                    rotate(rope, step.span_of(row).rope_position_of(row), head);
                 }
             }),
             Op::Attention { q, k, v, cache, ref attention, ref sinks, selection } => {

@@ -31,7 +31,7 @@ impl IndexKeys {
                 for head in 0..indexer.heads {
                     let projected = &q[(row * indexer.heads + head) * head_dim..][..head_dim];
                     let mut query = normalize(&indexer.query_norm, projected);
-                    rotate(&indexer.rope, position, &mut query);
+                    rotate(&indexer.rope, span.rope_position_of(row), &mut query);
                     for (score, key) in scores.iter_mut().zip(&block_keys) {
                         *score += dot(&query, key).max(0.0);
                     }
@@ -54,7 +54,7 @@ impl IndexKeys {
             }
         }
         let mut key = normalize(&indexer.key_norm, &mean);
-        rotate(&indexer.rope, first_position, &mut key);
+        rotate(&indexer.rope, span.images.rope_position(first_position), &mut key);
         key
     }
 }

@@ -1,6 +1,6 @@
 //! The dot product, the norms and RoPE.
 
-use crate::{Norm, NormKind, Rope};
+use crate::{Norm, NormKind, Rope, RopePosition};
 
 /// Sums in eight interleaved parts, which rounds less than one running sum and lets the compiler vectorise.
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
@@ -30,10 +30,10 @@ pub fn normalize(norm: &Norm, x: &[f32]) -> Vec<f32> {
 }
 
 /// Applies RoPE to one head, in place.
-pub fn rotate(rope: &Rope, position: usize, head: &mut [f32]) {
+pub fn rotate(rope: &Rope, position: RopePosition, head: &mut [f32]) {
     let pairs = rope.frequencies.len();
     for pair in 0..pairs {
-        let (cos, sin) = rope.cos_sin(position as u32, pair);
+        let (cos, sin) = rope.cos_sin(position, pair);
         let first = head[pair];
         let second = head[pair + pairs];
         head[pair] = first * cos - second * sin;

@@ -16,6 +16,7 @@ fn describe(stage: &Stage) -> String {
         Stage::Input { .. } => "input".into(),
         Stage::Embed { .. } => "embed".into(),
         Stage::NgramEmbed { .. } => "ngram-embed".into(),
+        Stage::ImageFeatures { .. } => "image-features".into(),
         Stage::SelectBlocks { .. } => "select-blocks".into(),
         Stage::Mix { .. } => "mix".into(),
         Stage::StreamNorm { .. } => "stream-norm".into(),

@@ -25,6 +25,7 @@ pub const ATTENTION: Attention = Attention {
     softcap: None,
     values_are_keys: false,
     bidirectional: false,
+    sees_whole_images: false,
 };
 
 pub fn rms_norm(len: usize) -> Norm {
@@ -34,7 +35,7 @@ pub fn rms_norm(len: usize) -> Norm {
 /// RoPE that rotates so many pairs of each head.
 pub fn rope(pairs: usize) -> Rope {
     let frequencies = (0..pairs).map(|pair| 0.5f32.powi(pair as i32)).collect();
-    Rope { head_dim: HEAD_DIM, frequencies, magnitude: 1.0, temperature: None }
+    Rope { head_dim: HEAD_DIM, frequencies, magnitude: 1.0, temperature: None, axes: None }
 }
 
 /// A block of a layer: it takes the residual stream, and returns it with its own result added.

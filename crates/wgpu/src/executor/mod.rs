@@ -198,9 +198,9 @@ impl WgpuExecutor {
         queue.write_buffer(&self.store.heap, metadata_address, bytemuck::cast_slice(&self.metadata));
         for table in &self.model.rope_tables {
             let mut cos_sin: Vec<[f32; 2]> = Vec::new();
-            for position in step.positions().map(|position| position.saturating_sub(table.lag)) {
+            for position in step.rope_positions(table.lag) {
                 let pairs = 0..table.rope.frequencies.len();
-                cos_sin.extend(pairs.map(|pair| <[f32; 2]>::from(table.rope.cos_sin(position as u32, pair))));
+                cos_sin.extend(pairs.map(|pair| <[f32; 2]>::from(table.rope.cos_sin(position, pair))));
             }
             queue.write_buffer(&self.store.heap, table.cos_sin, bytemuck::cast_slice(&cos_sin));
         }

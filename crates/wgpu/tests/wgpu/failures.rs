@@ -75,6 +75,7 @@ fn a_layer_that_no_kernel_fits_is_refused_while_loading() {
         softcap: None,
         values_are_keys: false,
         bidirectional: false,
+        sees_whole_images: false,
     };
     let attended = builder.attention(x, x, x, attention).unwrap();
     let outputs = builder.gather(attended).unwrap();

@@ -116,7 +116,7 @@ impl<S: Simd> StageContext<'_, S> {
                         *sum /= block_len as f32;
                     }
                     normalize(simd, Some(&indexer.key_norm), mean, block_key);
-                    rotate_heads(&indexer.rope, position + 1 - block_len, block_key);
+                    rotate_heads(&indexer.rope, span.images.rope_position(position + 1 - block_len), block_key);
                     for (lanes, number) in tile.chunks_mut(LANES).zip(&*block_key) {
                         lanes[block] = *number;
                     }
@@ -139,7 +139,7 @@ impl<S: Simd> StageContext<'_, S> {
         vectorized!(simd, {
             for (row, queries) in rows.clone().zip(queries.chunks_mut(q.width)) {
                 normalize(simd, Some(&indexer.query_norm), q.row(row), queries);
-                rotate_heads(&indexer.rope, span.position_of(row), queries);
+                rotate_heads(&indexer.rope, span.rope_position_of(row), queries);
             }
         });
         let queries = Lhs { data: queries, stride: page.head_dim, rows: rows.len() * indexer.heads };

@@ -77,7 +77,7 @@ fn cut_into_blocks(
                 let dense_rows = first_sparse_position.saturating_sub(position);
                 let end = span.rows.end.min(row + max_rows.min(left_in_page).min(dense_rows.max(1)));
                 let sparsity = sparsity.filter(|_| dense_rows == 0);
-                let last_visible = attention.last_visible(span.position_of(end - 1), span.end());
+                let last_visible = attention.last_visible(span.position_of(end - 1), span);
                 let pages = match sparsity {
                     Some(sparsity) => 0..sparsity.visible_count(position).div_ceil(PAGE_TOKENS),
                     None => attention.first_visible(position) / PAGE_TOKENS..last_visible / PAGE_TOKENS + 1,
@@ -255,7 +255,7 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
             None => self.stored_head(block, page),
         };
         let head = HeadPage::new(head, attention.head_dim);
-        let queries = Queries { data: &queries[self.query_range(block)], position, span_end: span.end() };
+        let queries = Queries { data: &queries[self.query_range(block)], position, span };
         attend_page(self.simd, attention, queries, &head, page * PAGE_TOKENS, scores, partials);
     }
 

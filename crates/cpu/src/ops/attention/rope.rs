@@ -3,12 +3,12 @@
 use crate::math::normalize;
 use crate::simd::Simd;
 use lowbeam_plan::stage::{AttentionInput, FusedAttention};
-use lowbeam_plan::{Norm, Rope, Step};
+use lowbeam_plan::{Norm, Rope, RopePosition, Step};
 
 /// RoPE's cos and sin at the positions of the present step, for each distinct [`Rope`] that has been met.
 #[derive(Default)]
 pub struct RopeCache {
-    positions: Vec<usize>,
+    positions: Vec<RopePosition>,
     tables: Vec<RopeTable>,
 }
 
@@ -34,9 +34,9 @@ impl RopeCache {
         stage: &'a FusedAttention,
         step: &Step,
     ) -> (HeadTransform<'a>, HeadTransform<'a>) {
-        if !step.positions().eq(self.positions.iter().copied()) {
+        if !step.rope_positions(0).eq(self.positions.iter().copied()) {
             self.positions.clear();
-            self.positions.extend(step.positions());
+            self.positions.extend(step.rope_positions(0));
             for table in &mut self.tables {
                 table.fill(&self.positions);
             }
@@ -67,12 +67,12 @@ impl RopeCache {
 }
 
 impl RopeTable {
-    fn fill(&mut self, positions: &[usize]) {
+    fn fill(&mut self, positions: &[RopePosition]) {
         let pairs = self.rope.frequencies.len();
         self.cos_sin.resize(positions.len() * 2 * pairs, 0.0);
         for (row, &position) in self.cos_sin.chunks_mut(2 * pairs).zip(positions) {
             for pair in 0..pairs {
-                let (cos, sin) = self.rope.cos_sin(position as u32, pair);
+                let (cos, sin) = self.rope.cos_sin(position, pair);
                 row[pair] = cos;
                 row[pairs + pair] = sin;
             }

@@ -7,7 +7,7 @@ use super::kv_cache::{HeadPage, KvVector, PAGE_TILES};
 use crate::gemm::{Lhs, Rhs, gemm};
 use crate::math::{activate, exp2, scale_into};
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
-use lowbeam_plan::{Activation, Attention, PAGE_TOKENS};
+use lowbeam_plan::{Activation, Attention, PAGE_TOKENS, Span};
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
@@ -29,8 +29,7 @@ pub struct Queries<'a> {
     pub data: &'a [f32],
     /// The position of the first row.
     pub position: usize,
-    /// The position after the last of their span.
-    pub span_end: usize,
+    pub span: &'a Span,
 }
 
 /// Computes each query's partial over the page that begins at position `page_start`. `scores` is scratch memory for a
@@ -52,7 +51,7 @@ pub fn attend_page<S: Simd>(
     let visible = |row: usize| {
         let position = queries.position + row;
         let offset_of = |position: usize| position.saturating_sub(page_start).min(PAGE_TOKENS);
-        let last = attention.last_visible(position, queries.span_end);
+        let last = attention.last_visible(position, queries.span);
         offset_of(attention.first_visible(position))..offset_of(last + 1)
     };
     let visible_to_any = visible(0).start..visible(query_count / gqa_group - 1).end;

@@ -11,30 +11,32 @@ use std::num::NonZeroU32;
 /// The usual RoPE, which rotates the first `rotary_dim` numbers of each head. It has a factor, as YaRN does.
 fn rope(head_dim: usize, rotary_dim: usize) -> Rope {
     let frequencies = (0..rotary_dim / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotary_dim as f32)).collect();
-    Rope { head_dim, frequencies, magnitude: 1.1, temperature: None }
+    Rope { head_dim, frequencies, magnitude: 1.1, temperature: None, axes: None }
 }
 
 /// One attention layer, whose queries, keys and values are inputs.
 ///
 /// So that few layers cover much, those with fewer than three KV heads have QK-norm, and those with one have a gate.
 #[derive(Clone, Copy)]
-struct Layer {
-    heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
+pub struct Layer {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
     /// How many numbers of each head RoPE rotates, if the layer has RoPE.
-    rotary_dim: Option<usize>,
-    window: Option<usize>,
-    softcap: Option<f32>,
+    pub rotary_dim: Option<usize>,
+    pub window: Option<usize>,
+    pub softcap: Option<f32>,
     /// The values lie within plus or minus this.
-    value_spread: f32,
-    has_value_norm: bool,
-    has_sinks: bool,
+    pub value_spread: f32,
+    pub has_value_norm: bool,
+    pub has_sinks: bool,
+    /// Whether RoPE's pairs take the three axes of M-RoPE in turn.
+    pub has_mrope: bool,
 }
 
 impl Layer {
     /// Full attention, with RoPE of the whole head.
-    fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
         Self {
             heads,
             kv_heads,
@@ -45,10 +47,11 @@ impl Layer {
             value_spread: 1.0,
             has_value_norm: false,
             has_sinks: false,
+            has_mrope: false,
         }
     }
 
-    fn attention(&self) -> Attention {
+    pub fn attention(&self) -> Attention {
         let Self { heads, kv_heads, head_dim, window, softcap, .. } = *self;
         let scale = (head_dim as f32).powf(-0.5);
         Attention {
@@ -61,18 +64,25 @@ impl Layer {
             softcap,
             values_are_keys: false,
             bidirectional: false,
+            sees_whole_images: false,
         }
     }
 
-    fn queries(&self, plan: &mut RandomPlan) -> Result<Value> {
+    /// Its kind of RoPE, for heads of any size.
+    pub fn rope(&self, head_dim: usize, rotary_dim: usize) -> Rope {
+        let axes = self.has_mrope.then(|| (0..rotary_dim / 2).map(|pair| (pair % 3) as u8).collect());
+        Rope { axes, ..rope(head_dim, rotary_dim) }
+    }
+
+    pub fn queries(&self, plan: &mut RandomPlan) -> Result<Value> {
         self.rotated_heads(plan, self.heads)
     }
 
-    fn keys(&self, plan: &mut RandomPlan) -> Result<Value> {
+    pub fn keys(&self, plan: &mut RandomPlan) -> Result<Value> {
         self.rotated_heads(plan, self.kv_heads)
     }
 
-    fn values(&self, plan: &mut RandomPlan) -> Result<Value> {
+    pub fn values(&self, plan: &mut RandomPlan) -> Result<Value> {
         let x = plan.input(self.kv_heads * self.head_dim, self.value_spread)?;
         if !self.has_value_norm {
             return Ok(x);
@@ -89,7 +99,7 @@ impl Layer {
             x = plan.builder.norm(x, norm)?;
         }
         if let Some(rotary_dim) = self.rotary_dim {
-            x = plan.builder.rope(x, rope(self.head_dim, rotary_dim))?;
+            x = plan.builder.rope(x, self.rope(self.head_dim, rotary_dim))?;
         }
         Ok(x)
     }
@@ -270,7 +280,7 @@ pub fn sparse_cases() -> Vec<Case> {
     ]
 }
 
-fn sparse(layer: Layer, [index_heads, index_dim]: [usize; 2], sparsity: Sparsity) -> Case {
+pub fn sparse(layer: Layer, [index_heads, index_dim]: [usize; 2], sparsity: Sparsity) -> Case {
     let Layer { heads, kv_heads, head_dim, .. } = layer;
     let Sparsity { block_len, kept_blocks } = sparsity;
     let name = format!("sparse {heads}/{kv_heads} heads of {head_dim}, {kept_blocks} blocks of {block_len}");
@@ -281,7 +291,7 @@ fn sparse(layer: Layer, [index_heads, index_dim]: [usize; 2], sparsity: Sparsity
             heads: index_heads,
             query_norm: plan.norm(NormKind::Rms, index_dim),
             key_norm: plan.norm(NormKind::Rms, index_dim),
-            rope: rope(index_dim, layer.rotary_dim.unwrap_or(head_dim)),
+            rope: layer.rope(index_dim, layer.rotary_dim.unwrap_or(head_dim)),
             sparsity,
         };
         let selection = plan.builder.select_blocks(index_queries, index_keys, indexer)?;

@@ -8,6 +8,7 @@ mod basis;
 mod elementwise;
 mod feed_forward;
 mod host_values;
+mod images;
 mod matmul;
 mod models;
 mod recurrent;
@@ -59,6 +60,7 @@ pub fn cases() -> Vec<Case> {
         attention::sparse_cases(),
         streams::cases(),
         attention::bidirectional_cases(),
+        images::cases(),
     ];
     groups.into_iter().flatten().collect()
 }

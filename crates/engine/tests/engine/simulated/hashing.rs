@@ -1,5 +1,5 @@
 //! A device whose logits are a hash of all that a token reads from the KV cache and the recurrent state. So any wrong
-//! page, slot or skill changes them. It also checks that each step stays within the capacity and the allocated memory.
+//! page, slot, skill or image changes them. It also checks that steps keep to the capacity and the allocated memory.
 
 use super::LOGITS;
 use lowbeam_engine::{Layout, Limits};
@@ -61,8 +61,8 @@ pub struct HashingDevice {
     layout: Layout,
     capacity: Capacity,
     memory: Arc<Mutex<DeviceMemory>>,
-    /// Each entry is a token, tagged with its skill.
-    kv_cache: HashMap<KvAddress, u32>,
+    /// Each entry is a token, tagged with its skill and with what images add to it.
+    kv_cache: HashMap<KvAddress, u64>,
     /// Each slot has a hash of its sequence's tagged tokens.
     states: HashMap<u32, u64>,
     /// The id of the skill in each skill slot.
@@ -73,6 +73,13 @@ pub struct HashingDevice {
 
 fn mix(a: u64, b: u64) -> u64 {
     (a.rotate_left(23) ^ b).wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+}
+
+/// A hash of a token's features and of how far images have moved its RoPE position. It is 0 before the first image.
+fn image_tag(span: &Span, position: usize) -> u64 {
+    let feature = span.images.features(position).map_or(0, |features| features[0].to_bits() + 1);
+    let shift = position as u32 - span.images.rope_position(position)[0];
+    (u64::from(feature) << 32) ^ (u64::from(shift) << 20)
 }
 
 impl HashingDevice {
@@ -107,6 +114,10 @@ impl HashingDevice {
         let mut written_slots = HashSet::new();
         for span in &step.spans {
             assert!(span.end() <= self.capacity.context);
+            assert!(
+                !self.layout.needs_whole_images || span.images.cut_at(span.end()).is_none(),
+                "a span cuts an image"
+            );
             if self.layout.recurrent {
                 for &slot in step.saved_states(span).iter().chain([&span.slot]) {
                     assert!((slot as usize) < allocated.slots);
@@ -118,7 +129,7 @@ impl HashingDevice {
 
     fn run_row(&mut self, step: &Step, span: &Span, row: usize, allocated: UnitCounts) {
         let position = span.position_of(row);
-        let tagged_token = step.tokens[row] + (self.skill_ids[&span.skill] << 8);
+        let tagged_token = u64::from(step.tokens[row] + (self.skill_ids[&span.skill] << 8)) ^ image_tag(span, position);
         let is_output = step.outputs.contains(&(row as u32));
         let mut read = RowHash { hash: position as u64, is_poisoned: false };
 
@@ -140,15 +151,15 @@ impl HashingDevice {
                 let first_visible = window.map_or(0, |window| (position + 1).saturating_sub(window));
                 for visible in first_visible..=position {
                     let entry = self.kv_cache[&address(visible)];
-                    read.hash = mix(read.hash, entry.into());
-                    read.is_poisoned |= entry == POISON;
+                    read.hash = mix(read.hash, entry);
+                    read.is_poisoned |= entry == u64::from(POISON);
                 }
             }
         }
 
         if self.layout.recurrent {
             let previous = if position == 0 { 0 } else { self.states[&span.slot] };
-            let state = mix(previous, tagged_token.into());
+            let state = mix(previous, tagged_token);
             self.states.insert(span.slot, state);
             if let Some(&rollback_slot) = step.saved_states(span).get(row - span.rows.start) {
                 self.states.insert(rollback_slot, state);

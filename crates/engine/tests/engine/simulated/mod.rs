@@ -8,7 +8,7 @@ pub use sampling::{SamplingDevice, SamplingLog};
 
 use lowbeam_codec::Tensor;
 use lowbeam_engine::{Engine, Layout, Limits};
-use lowbeam_plan::{Builder, Executor, Index, Plan, Result, Skill};
+use lowbeam_plan::{Builder, Executor, ImageEmbedding, Images, Index, Plan, Result, Skill};
 use std::sync::{Arc, Mutex};
 
 /// The number of tokens that have logits. [`POISON`] and [`FAULT`] come after them.
@@ -24,6 +24,8 @@ pub const FULL_ATTENTION: Layout = Layout {
     vocabulary: LOGITS + 2,
     logits: LOGITS,
     attention_parity: 1024,
+    image_width: 1,
+    needs_whole_images: false,
 };
 /// A model with full attention and a recurrent state.
 pub const HYBRID: Layout = Layout { recurrent: true, ..FULL_ATTENTION };
@@ -60,6 +62,16 @@ fn tiny_plan() -> Result<Plan> {
     let embedded = builder.embed(table, Index::Token, 1.0)?;
     let output = builder.gather(embedded)?;
     builder.finish(output)
+}
+
+/// Images, each given as its first position, its number of tokens and its content. Each has three columns.
+pub fn images(images: &[(usize, usize, u8)]) -> Images {
+    let embed = |&(start, tokens, content): &(usize, usize, u8)| {
+        let features = (0..tokens).map(|index| (256 * index + usize::from(content)) as f32).collect();
+        let positions = (0..tokens as u32).map(|index| [0, index / 3, index % 3]).collect();
+        (start, Arc::new(ImageEmbedding { hash: [content; 32], tokens, features, positions }))
+    };
+    Images::new(images.iter().map(embed).collect()).unwrap()
 }
 
 pub fn random_tokens(rng: &mut fastrand::Rng, count: usize) -> Vec<u32> {

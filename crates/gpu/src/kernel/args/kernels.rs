@@ -131,8 +131,10 @@ device_struct! {
         partials: Address as "float4*",
         /// A counter for each group of CUDA blocks that share the keys.
         counters: Address as "u32*",
-        /// The most positions that a query sees.
+        /// The most positions that a query sees, up to its own.
         window: usize,
+        /// The most positions after its own that a query sees, if the attention is bidirectional.
+        max_ahead: usize,
         /// The segments that `partials` has room for, for each query.
         max_segments: usize,
         /// Multiplies the scores.
@@ -208,12 +210,16 @@ device_struct! {
         batch: BatchArgs,
         /// The inverse frequency of each rotated pair.
         frequencies: Address as "const float*",
+        /// Which of a row's three coordinates each pair takes. If this is null, all take the first.
+        axes: Address as "const u32*",
         /// The result, as `[row][rotated pair]`.
         cos_sin: Address as "float2*",
         /// The rotated pairs of a head.
         pairs: usize,
         /// The angles are those of the position that lies so far before each row's.
         lag: usize,
+        /// The place of this table in a row's list of RoPE coordinates.
+        table_index: usize,
         /// Multiplies both the cos and the sin.
         magnitude: f32,
         /// The attention temperature, which multiplies them by position. A period of 0 means none.
@@ -394,6 +400,16 @@ device_struct! {
         choices: usize,
         alpha: f32,
         limit: f32,
+    }
+
+    /// For `image_features`.
+    pub struct ImageFeaturesArgs as "Args" {
+        batch: BatchArgs,
+        /// The rows, which it changes in place.
+        x: Address as "float*",
+        width: usize,
+        /// The first of a token's features that it takes. From 0 they replace the row, and otherwise they are added.
+        start: usize,
     }
 
     /// For `regroup`, which copies heads, or without `x` writes the route of heads.

@@ -19,6 +19,8 @@ device_enum! {
         Sigmoid as "SIGMOID",
         Softcap as "SOFTCAP",
         Scale as "SCALE",
+        AtLeast as "AT_LEAST",
+        AtMost as "AT_MOST",
         Softplus as "SOFTPLUS",
         ReluSquared as "RELU_SQUARED",
     }
@@ -177,6 +179,8 @@ impl From<Option<Activation>> for ActivationArgs {
             Some(Activation::ReluSquared) => plain(ActivationCode::ReluSquared),
             Some(Activation::Softcap(constant)) => Self { kind: ActivationCode::Softcap, constant },
             Some(Activation::Scale(constant)) => Self { kind: ActivationCode::Scale, constant },
+            Some(Activation::AtLeast(constant)) => Self { kind: ActivationCode::AtLeast, constant },
+            Some(Activation::AtMost(constant)) => Self { kind: ActivationCode::AtMost, constant },
         }
     }
 }

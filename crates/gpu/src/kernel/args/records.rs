@@ -28,6 +28,12 @@ device_struct! {
         position: usize,
         /// The index of its span.
         span: usize,
+        /// The later tokens of its span that bidirectional attention lets it see, if no window is in the way.
+        rows_ahead: usize,
+        /// The index in the batch's `words` of its features, or 0 if it is no image's token.
+        image_features: usize,
+        /// Likewise that of its three RoPE coordinates for each RoPE table, or 0 if they follow from `position`.
+        rope_positions: usize,
     }
 
     /// Consecutive tokens of one sequence.

@@ -62,6 +62,7 @@ pub fn declaration_of(spec: &Spec, language: Language) -> &'static Declaration {
         Spec::Route { .. } => kernels::RouteArgs::DECLARATION,
         Spec::Sort { .. } => kernels::SortArgs::DECLARATION,
         Spec::Transform { .. } => kernels::TransformArgs::DECLARATION,
+        Spec::ImageFeatures => kernels::ImageFeaturesArgs::DECLARATION,
         Spec::Regroup => kernels::RegroupArgs::DECLARATION,
         Spec::ExpertEpilogue => kernels::ExpertEpilogueArgs::DECLARATION,
         Spec::Combine => kernels::CombineArgs::DECLARATION,

@@ -35,6 +35,7 @@ const FILES: &[(&str, &str)] = files![
     "common/reduce.cuh",
     "elementwise.cu",
     "embed.cu",
+    "image_features.cu",
     "indexer/index_cache.cuh",
     "indexer/index_keys.cu",
     "indexer/score_blocks.cu",

@@ -76,6 +76,7 @@ fn template_of(spec: &Spec) -> &'static str {
         Spec::Combine => "moe/combine.cu",
         Spec::Sample => "sampling/sample.cu",
         Spec::Embed(_) => "embed.cu",
+        Spec::ImageFeatures => "image_features.cu",
         Spec::Elementwise { .. } => "elementwise.cu",
         Spec::Bandwidth => "bandwidth.cu",
         // `attention.cu` merges its own splits, so a merge has nothing left to do.
@@ -128,6 +129,7 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         | Spec::Rope
         | Spec::Sort { .. }
         | Spec::Regroup
+        | Spec::ImageFeatures
         | Spec::ExpertEpilogue
         | Spec::Combine
         | Spec::Mix

@@ -23,7 +23,7 @@ pub struct AttentionSpec {
     pub has_sinks: bool,
     /// Whether the KV cache holds only keys, which serve as the values too.
     pub values_are_keys: bool,
-    /// Whether a query sees the later positions of its span too.
+    /// Whether a query sees later positions of its span too: all in an encoder, or those of its image.
     pub bidirectional: bool,
     /// Whether the KV cache holds 8-bit integers, and not f16.
     pub int8_kv_cache: bool,

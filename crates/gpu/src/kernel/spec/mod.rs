@@ -94,6 +94,8 @@ pub enum Spec {
     },
     /// Looks rows up in an embedding table. With no layout, the table is plain f32.
     Embed(Option<Layout>),
+    /// Writes the features of images' tokens over their rows, or adds them to those.
+    ImageFeatures,
     /// Computes `(activation(norm(x)) · times + plus) · scale`, or gathers rows or columns.
     Elementwise {
         /// The columns that one block takes.

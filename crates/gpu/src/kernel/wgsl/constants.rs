@@ -85,6 +85,7 @@ impl Constants {
             | Spec::RopeTable
             | Spec::Elementwise { .. }
             | Spec::Regroup
+            | Spec::ImageFeatures
             | Spec::ExpertEpilogue
             | Spec::Combine
             | Spec::Mix

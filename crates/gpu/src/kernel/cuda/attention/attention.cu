@@ -17,7 +17,7 @@
 //                        writes its key and value to the KV cache.
 //   SPARSE, BLOCK_LEN, KEPT_BLOCKS
 //                        See `sparse.cuh`. A key's position is then its index among those that the row sees.
-//   BIDIRECTIONAL        whether a query sees the later positions of its span too, as far as the window reaches
+//   BIDIRECTIONAL        whether a query also sees rows after its own, as many as the batch metadata says
 //   SOFTCAPPED           whether the scores go through `softcap · tanh(score / softcap)`
 //   HAS_SINKS            whether each query head has a sink, which joins the softmax's sum last
 //   TILE_KEYS            the keys in a tile

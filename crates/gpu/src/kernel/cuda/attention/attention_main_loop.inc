@@ -27,7 +27,7 @@ for (u32 tile = segment_begin; tile < segment_end; tile++) {
     blocks += key_warp * WARP_KV_BLOCKS;
     const u32 first_key = tile * TILE_KEYS + key_warp * WARP_KV_BLOCKS * 16;
     const u32 end_key = first_key + WARP_KV_BLOCKS * 16;
-    if (first_key <= last_visible(warp_last_position) && end_key > window_start(warp_first_position)
+    if (first_key <= warp_last_key && end_key > window_start(warp_first_position)
         && 16 * query_warp < query_count) {
         // 1. Q · Kᵀ of the vectors as they are stored, with an accumulator for each 8 keys.
         float scores[2 * WARP_KV_BLOCKS][4];
@@ -64,7 +64,7 @@ for (u32 tile = segment_begin; tile < segment_end; tile++) {
         }
 
         // 3. The causal mask and the sliding window, unless all of the warp's queries see all of its keys.
-        if (end_key > last_visible(warp_first_position) + 1 || first_key < window_start(warp_last_position)) {
+        if (end_key > warp_last_common_key + 1 || first_key < window_start(warp_last_position)) {
             UNROLL
             for (int n = 0; n < 2 * WARP_KV_BLOCKS; n++) {
                 UNROLL

@@ -50,7 +50,8 @@ auto position_of = [&](u32 query) { return span.position + (first_query + min(qu
 auto window_start = [&](u32 position) { return position + 1 - min(position + 1, args.window); };
 // The last position that such a query sees.
 auto last_visible = [&](u32 position) {
-    return BIDIRECTIONAL ? position + min(span.position + span.row_count - position, args.window) - 1 : position;
+    const u32 row = span.first_row + position - span.position;
+    return BIDIRECTIONAL ? position + min(row_at(args.batch, row).rows_ahead, args.max_ahead) : position;
 };
 
 // 2. The keys that those queries see, and the cp.async pipeline that brings them from the KV cache.
@@ -186,6 +187,9 @@ for (int step = 0; step < KV_INT8 * PADDED_DIM / 16; step++) {
 }
 const u32 warp_first_position = position_of(16 * query_warp);
 const u32 warp_last_position = position_of(16 * query_warp + 15);
+// The last key that all of the warp's queries see, and the last that any of them sees.
+const u32 warp_last_common_key = last_visible(warp_first_position);
+const u32 warp_last_key = last_visible(warp_last_position);
 // The index of a result in `out` and in `gate`, which lie as [row][query head][dimension].
 auto output_index = [&](u32 query, u32 dimension) {
     query += first_query;

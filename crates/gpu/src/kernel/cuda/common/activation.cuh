@@ -40,5 +40,11 @@ INLINE float activate(Activation activation, float x) {
     if (is(SOFTCAP)) {
         return __fmul_rn(activation.constant, tanhf(x / activation.constant));
     }
+    if (is(AT_LEAST)) {
+        return x < activation.constant ? activation.constant : x;
+    }
+    if (is(AT_MOST)) {
+        return x > activation.constant ? activation.constant : x;
+    }
     return is(SCALE) ? __fmul_rn(activation.constant, x) : x;
 }

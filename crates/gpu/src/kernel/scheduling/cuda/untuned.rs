@@ -32,7 +32,7 @@ pub fn choose(spec: &Spec, target: &Target) -> Option<Schedule> {
             with_threads(block_cols.div_ceil(2).next_power_of_two().clamp(WARP_THREADS, MAX_THREADS))
         }
         Spec::Sample | Spec::Sort { .. } | Spec::SelectBlocks(_) => with_threads(MAX_THREADS),
-        Spec::Transform { .. } | Spec::Regroup | Spec::Bandwidth => with_threads(256),
+        Spec::Transform { .. } | Spec::Regroup | Spec::ImageFeatures | Spec::Bandwidth => with_threads(256),
         Spec::Embed(_) | Spec::ExpertEpilogue | Spec::Combine | Spec::Rope => with_threads(128),
         Spec::IndexKeys(_) | Spec::ScoreBlocks(_) | Spec::Mix | Spec::StreamGate => with_threads(128),
         // Each warp takes a token.

@@ -16,7 +16,7 @@
 //   DECODING     whether a block's queries are of one row
 //   STORES_KV    whether that row is a whole span, whose key and value this kernel also stores
 //   SPARSE       See `sparse.wgsl`. A key's position is then its index among those that the row sees.
-//   BIDIRECTIONAL  whether a query sees the later positions of its span too, as far as the window reaches
+//   BIDIRECTIONAL  whether a query also sees rows after its own, as many as the batch metadata says
 //   SOFTCAPPED   whether the scores go through a softcap
 //   KEY_PIECES   the pieces of 16 bytes that a thread loads of its key
 //   VALUE_PAIRS  the pairs of dimensions that a thread loads of each value
@@ -49,10 +49,10 @@ fn unpack_bytes(bytes: u32) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(vec4(bytes) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u));
 }
 
-// The last position that a query at this one sees, in a span whose positions lie before `span_end`.
-fn last_visible(span_end: u32, position: u32) -> u32 {
+// The last position that a query at this position of a span sees.
+fn last_visible(span: Span, position: u32) -> u32 {
     #if BIDIRECTIONAL
-        return position + min(span_end - position, args.window) - 1u;
+        return position + min(row_at(span.first_row + position - span.position).rows_ahead, args.max_ahead);
     #else
         return position;
     #end
@@ -92,9 +92,12 @@ fn main_kernel(
     }
     let last_query = min(first_query + QUERIES, span.row_count * GQA_GROUP) - 1u;
     let kv_head = block.y;
-    let span_end = span.position + span.row_count;
     let first_key = first_visible(span.position + first_query / GQA_GROUP);
-    let last_key = last_visible(span_end, span.position + last_query / GQA_GROUP);
+    #if BIDIRECTIONAL
+        let last_key = as_uniform(thread, last_visible(span, span.position + last_query / GQA_GROUP));
+    #else
+        let last_key = span.position + last_query / GQA_GROUP;
+    #end
     let first_segment = first_key / SEGMENT_KEYS;
     let segment_count = last_key / SEGMENT_KEYS + 1u - first_segment;
     let split = block.z;
@@ -224,7 +227,7 @@ fn main_kernel(
                 scores[query * PAGE_TOKENS + lane] = select(
                     2.0 * LOWEST_SCORE,
                     score * LOG2_E,
-                    key_position >= first_visible(position) && key_position <= last_visible(span_end, position),
+                    key_position >= first_visible(position) && key_position <= last_visible(span, position),
                 );
             }
             workgroupBarrier();

@@ -18,7 +18,7 @@ fn softplus(x: f32) -> f32 {
     return select(0.0, x, x > 0.0) + select(log(1.0 + small), series, small < 0.02);
 }
 
-// `constant` is the cap of SOFTCAP, or the factor of SCALE. A number that is not finite passes through unchanged.
+// `constant` is the cap of SOFTCAP, the factor of SCALE, or a bound. A number that is not finite stays as it is.
 fn activate(kind: u32, constant: f32, x: f32) -> f32 {
     if kind == NO_ACTIVATION || max_abs_bits(vec4(x)) >= INFINITY_BITS {
         return x;
@@ -49,6 +49,12 @@ fn activate(kind: u32, constant: f32, x: f32) -> f32 {
         }
         case SOFTCAP: {
             return constant * tanh_by_sigmoid(x / constant);
+        }
+        case AT_LEAST: {
+            return max(x, constant);
+        }
+        case AT_MOST: {
+            return min(x, constant);
         }
         default: {
             // This is SCALE.
