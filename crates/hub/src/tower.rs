@@ -32,7 +32,8 @@ pub(crate) fn mmproj_for<'a>(model: &str, files: &'a BTreeSet<String>) -> Option
         let type_rank = PREFERRED_TYPES.iter().position(|preferred| *preferred == type_name);
         (Reverse(shared_words), type_rank.unwrap_or(PREFERRED_TYPES.len()))
     };
-    let best_in = |folder| files.iter().filter(|file| is_mmproj(file) && split_folder(file).0 == folder).min_by_key(rank);
+    let best_in =
+        |folder| files.iter().filter(|file| is_mmproj(file) && split_folder(file).0 == folder).min_by_key(rank);
     best_in(folder).or_else(|| best_in(split_folder(folder).0))
 }
 

@@ -10,7 +10,7 @@
 
 // Each module uses only those that are listed before it here:
 //
-// 1. `error`, `limits`, `cancel`, `codec` and `task` are small types that all the others share.
+// 1. `error`, `limits`, `cancel`, `codec`, `image` and `task` are small types that all the others share.
 // 2. `text` turns conversations into prompts, `device` opens back ends, and `worker` steps an engine on a thread.
 // 3. `files` finds, downloads and describes a model's files.
 // 4. `model` is the loaded model. The modules after it add their own methods to `Model`.
@@ -22,6 +22,7 @@ mod encoding;
 mod error;
 mod files;
 mod generation;
+mod image;
 pub mod kernels;
 mod limits;
 mod loading;
@@ -39,6 +40,7 @@ pub use encoding::{EmbedOptions, Encoding, RerankOptions};
 pub use error::{ContextOverflow, Error, ErrorKind, Result};
 pub use files::{CodecShare, Download, Info, ModelFiles, Progress, Verification, downloads, ollama_models, pull};
 pub use generation::{Chat, Finish, GenerateOptions, Generation, Logits, Part, Token};
+pub use image::Image;
 pub use loading::{Draft, LoadProgress, ModelBuilder};
 pub use lowbeam_cpu::Isa as CpuIsa;
 pub use lowbeam_wgpu::Profile as WgpuProfile;

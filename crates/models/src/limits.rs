@@ -28,6 +28,8 @@ pub const MAX_NGRAM_ROWS: usize = 1 << 30;
 pub const MAX_RANK: usize = 1 << 10;
 /// This bounds the entries of an adapter's `alpha_pattern`.
 pub const MAX_PATTERNS: usize = 1 << 12;
+/// This bounds the tokens of an image, or of one of its tiles.
+pub const MAX_IMAGE_TOKENS: usize = 1 << 14;
 
 pub const EPSILON: RangeInclusive<f64> = 1e-20..=1.0;
 pub const ROPE_BASE: RangeInclusive<f64> = 2.0..=1e12;

@@ -38,6 +38,8 @@ pub struct Info {
     pub tokenizer: bool,
     /// Whether it brings a chat template.
     pub chat_template: bool,
+    /// Whether it takes images.
+    pub images: bool,
     /// The parts that are left out when it runs.
     pub skipped: Vec<String>,
     /// The files of weights.

@@ -53,6 +53,11 @@ impl ModelFiles {
         }
     }
 
+    /// Takes the vision tower from this mmproj file. It fails if that does not fit the model.
+    pub fn with_mmproj(self, path: impl AsRef<Path>) -> Result<Self> {
+        Err(format!("{}: lowbeam does not run this vision tower", path.as_ref().display())).or_kind(ErrorKind::Model)
+    }
+
     /// Whether `path` is one of the model's files, under any name, and so must not be overwritten.
     pub fn has_file(&self, path: impl AsRef<Path>) -> bool {
         self.checkpoint.has_file(path.as_ref())

@@ -57,7 +57,11 @@ impl Chat {
     /// Says `text` as the user. The answer joins the conversation when it ends or is dropped, as far as it came.
     /// If it fails, or is stopped before its first word, the conversation stays as it was.
     pub fn send(&mut self, text: &str, options: &GenerateOptions) -> Result<Generation<'_>> {
-        let question = Message::user(text);
+        self.send_message(Message::user(text), options)
+    }
+
+    /// Like [`send`](Self::send), for a message that may have [images](Message::with_image).
+    pub fn send_message(&mut self, question: Message, options: &GenerateOptions) -> Result<Generation<'_>> {
         let mut messages = self.messages.clone();
         messages.push(question.clone());
         let mut generation = self.model.reply(&Conversation::new(messages), options)?;

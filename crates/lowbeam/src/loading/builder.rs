@@ -12,9 +12,11 @@ use crate::{
     limits::{MAX_CHUNK, MAX_CONTEXT, MAX_SEQUENCES, check_count},
 };
 use lowbeam_cpu::Isa as CpuIsa;
+use lowbeam_models::limits::MAX_IMAGE_TOKENS;
 use lowbeam_wgpu::Profile as WgpuProfile;
 use std::{
     fmt,
+    path::PathBuf,
     sync::{Arc, Mutex},
 };
 
@@ -47,6 +49,9 @@ pub struct ModelBuilder {
     pub(super) draft: Draft,
     pub(super) skill_memory: Option<usize>,
     pub(super) chat_template: Option<String>,
+    pub(super) mmproj: Option<PathBuf>,
+    pub(super) refuses_images: bool,
+    pub(super) image_tokens: Option<usize>,
     pub(super) progress: Option<ProgressFn>,
     pub(super) load_progress: Option<LoadProgressFn>,
 }
@@ -189,6 +194,23 @@ impl ModelBuilder {
         Self { chat_template: Some(source.into()), ..self }
     }
 
+    /// The mmproj file with the model's vision tower. Loading fails if it does not fit the model. By default the tower
+    /// is the one in the model's own files, or else an mmproj file beside its GGUF.
+    pub fn mmproj(self, path: impl Into<PathBuf>) -> Self {
+        Self { mmproj: Some(path.into()), ..self }
+    }
+
+    /// Whether a model that has a vision tower takes images, as it does by default.
+    pub fn images(self, wanted: bool) -> Self {
+        Self { refuses_images: !wanted, ..self }
+    }
+
+    /// The most tokens of one image, up to 16,384. More show finer detail, and fewer are faster. By default it is 4,096
+    /// for Qwen, 280 for Gemma 4, and all tiles for SmolVLM. Gemma 3 always has 256.
+    pub fn image_tokens(self, most: usize) -> Self {
+        Self { image_tokens: Some(most), ..self }
+    }
+
     /// Is told how any download is going.
     pub fn on_progress(self, progress: impl FnMut(Progress) + Send + 'static) -> Self {
         Self { progress: Some(Box::new(progress)), ..self }
@@ -207,6 +229,10 @@ impl ModelBuilder {
         check("the context", self.context, MAX_CONTEXT)?;
         check("the number of sequences", self.sequences, MAX_SEQUENCES)?;
         check("the KV cache's tokens", self.cache_tokens, MAX_CACHE_TOKENS)?;
+        check("an image's tokens", self.image_tokens, MAX_IMAGE_TOKENS)?;
+        if self.refuses_images && self.mmproj.is_some() {
+            return Err(Error::invalid_option("an mmproj file is given, but images are switched off; leave one out"));
+        }
         // The queue alone may be empty.
         check("the queue", self.queue.filter(|&queue| queue > 0), MAX_QUEUE)?;
         check("the chunk (the prefill batch size)", self.chunk, MAX_CHUNK)?;

@@ -68,7 +68,10 @@ impl ModelBuilder {
     /// is in the cache. An Ollama model's adapter is its [skill](Model::skill).
     pub fn load(mut self, source: impl AsRef<Path>) -> Result<Model> {
         let devices = self.open_devices_for_files()?;
-        let files = self.open_files(source.as_ref())?;
+        let mut files = self.open_files(source.as_ref())?;
+        if let Some(mmproj) = &self.mmproj {
+            files = files.with_mmproj(mmproj)?;
+        }
         let mut notes = Vec::new();
         let planned = self.build_plan(&files, &mut notes)?;
         let adapter = files.modelfile.open_adapter()?;

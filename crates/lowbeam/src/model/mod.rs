@@ -91,6 +91,16 @@ impl Model {
         self.shared.tokenizer.as_ref().map_err(Error::clone)
     }
 
+    /// Whether messages may have [images](crate::Message::with_image).
+    pub fn takes_images(&self) -> bool {
+        self.check_takes_images().is_ok()
+    }
+
+    /// Fails for a model that takes no images, with the cause and the remedy.
+    pub fn check_takes_images(&self) -> Result<()> {
+        self.tokenizer()?.check_takes_images()
+    }
+
     /// The context length: the most tokens in a prompt and its answer, or in one input of an encoder.
     pub fn context(&self) -> usize {
         self.shared.context

@@ -1,6 +1,7 @@
 //! What a model is asked to reply to.
 
 use super::message::Message;
+use crate::image::Image;
 use lowbeam_text::Tools;
 use serde_json::{Map, Value};
 use std::sync::{Arc, OnceLock};
@@ -109,5 +110,10 @@ impl Conversation {
         self.preamble.take();
         self.variables.insert(name.into(), value);
         self
+    }
+
+    /// The images of all messages, in their order.
+    pub(crate) fn images(&self) -> impl Iterator<Item = &Image> {
+        self.messages.iter().flat_map(Message::images)
     }
 }

@@ -1,11 +1,18 @@
 //! The messages of a conversation, kept as the JSON that the chat template gets.
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    image::Image,
+};
 use serde_json::{Value, json};
 
 /// One turn of a conversation. Its text is always text: nothing in it becomes a control token.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Message(pub(super) Value);
+pub struct Message {
+    pub(super) json: Value,
+    /// One for each part of the content whose type is `image`, in their order.
+    images: Vec<Image>,
+}
 
 impl Message {
     /// Instructions for the model, which go first.
@@ -37,18 +44,40 @@ impl Message {
         };
         let mut messages = Vec::new();
         for (number, message) in (1..).zip(list) {
-            messages.push(Self::checked(message).map_err(|fault| invalid(format!("message {number} {fault}")))?);
+            let checked = Self::checked(message, Vec::new());
+            messages.push(checked.map_err(|fault| invalid(format!("message {number} {fault}")))?);
         }
         Ok(messages)
     }
 
     /// Takes one message in the form that [`parse_list`](Self::parse_list) reads.
     pub fn from_json(message: Value) -> Result<Self> {
-        Self::checked(message).map_err(|fault| Error::new(ErrorKind::InvalidInput, format!("a message {fault}")))
+        Self::from_json_with_images(message, Vec::new())
+    }
+
+    /// Takes a message whose content is a list of parts. Each `{"type": "image"}` stands for the next of `images`.
+    pub fn from_json_with_images(message: Value, images: Vec<Image>) -> Result<Self> {
+        let checked = Self::checked(message, images);
+        checked.map_err(|fault| Error::new(ErrorKind::InvalidInput, format!("a message {fault}")))
+    }
+
+    /// Adds an image before the message's text, and after any images that it begins with.
+    #[must_use]
+    pub fn with_image(mut self, image: Image) -> Self {
+        let mut parts = match self.json["content"].take() {
+            Value::Array(parts) => parts,
+            Value::String(text) if !text.is_empty() => vec![json!({"type": "text", "text": text})],
+            _ => Vec::new(),
+        };
+        let index = parts.iter().take_while(|part| is_image(part)).count();
+        parts.insert(index, json!({"type": "image"}));
+        self.json["content"] = parts.into();
+        self.images.insert(index, image);
+        self
     }
 
     /// The error says what the message lacks, as the rest of a sentence about it.
-    fn checked(message: Value) -> std::result::Result<Self, &'static str> {
+    fn checked(message: Value, images: Vec<Image>) -> std::result::Result<Self, &'static str> {
         if !message["role"].is_string() {
             return Err("has no \"role\"");
         }
@@ -57,20 +86,44 @@ impl Message {
         if !(content.is_string() || content.is_array() || has_only_tool_calls) {
             return Err("has no text as its \"content\"");
         }
-        Ok(Self(message))
+        let image_parts = content.as_array().map_or(0, |parts| parts.iter().filter(|part| is_image(part)).count());
+        if image_parts != images.len() {
+            return Err("does not come with one image for each of its parts of the type \"image\"");
+        }
+        Ok(Self { json: message, images })
     }
 
     /// `system`, `user`, `assistant`, or whatever a parsed message has.
     pub fn role(&self) -> &str {
-        self.0["role"].as_str().unwrap_or_default()
+        self.json["role"].as_str().unwrap_or_default()
     }
 
-    /// The content, unless a parsed message has none or has it in parts.
+    /// The text, unless a parsed message has none or has it in several parts.
     pub fn text(&self) -> Option<&str> {
-        self.0["content"].as_str()
+        let Value::Array(parts) = &self.json["content"] else { return self.json["content"].as_str() };
+        let mut texts = parts.iter().filter(|part| !is_image(part));
+        let first = texts.next()?;
+        first["text"].as_str().filter(|_| texts.next().is_none())
+    }
+
+    /// Its images, in their order.
+    pub fn images(&self) -> &[Image] {
+        &self.images
+    }
+
+    /// Removes its text, and keeps any images.
+    pub(super) fn clear_text(&mut self) {
+        match &mut self.json["content"] {
+            Value::Array(parts) if !self.images.is_empty() => parts.retain(is_image),
+            content => *content = "".into(),
+        }
     }
 
     fn new(role: &str, text: &str) -> Self {
-        Self(json!({ "role": role, "content": text }))
+        Self { json: json!({ "role": role, "content": text }), images: Vec::new() }
     }
+}
+
+fn is_image(part: &Value) -> bool {
+    part["type"] == "image"
 }

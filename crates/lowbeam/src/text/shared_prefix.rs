@@ -43,7 +43,7 @@ impl RenderedConversation<'_> {
     pub fn last_message_boundaries(&self) -> Vec<usize> {
         let mut blanked = self.conversation.clone();
         if let Some(last) = blanked.messages.last_mut() {
-            last.0["content"] = "".into();
+            last.clear_text();
         }
         let variants = [&blanked, self.conversation];
         variants.into_iter().filter_map(|variant| self.render(variant)).map(|ids| self.shared_len(&ids)).collect()

@@ -116,7 +116,10 @@ impl Tokenizer {
         end: RenderUpTo,
         deadline: &Deadline,
     ) -> Result<(Prompt, Form)> {
-        let messages: Vec<_> = conversation.messages.iter().map(|message| message.0.clone()).collect();
+        if conversation.images().next().is_some() {
+            self.check_takes_images()?;
+        }
+        let messages: Vec<_> = conversation.messages.iter().map(|message| message.json.clone()).collect();
         let options = RenderOptions {
             add_generation_prompt: end == RenderUpTo::StartOfAnswer,
             continue_final_message: conversation.continue_final_message,
@@ -127,6 +130,10 @@ impl Tokenizer {
         let rendered = self.template()?.converse(&self.inner, &messages, &conversation.tools, &options);
         let (prompt, form) = rendered.or_kind(ErrorKind::InvalidInput)?;
         Ok((Prompt { text: prompt.text, ids: prompt.ids }, form))
+    }
+
+    pub(crate) fn check_takes_images(&self) -> Result<()> {
+        Err(Error::new(ErrorKind::InvalidInput, "this model takes no images; leave them out"))
     }
 
     /// The chat template, or why there is no working one.

@@ -33,6 +33,7 @@ use std::{
 #[must_use]
 pub struct Converter {
     options: lowbeam_quantize::Options,
+    mmproj: Option<PathBuf>,
     cancel: Cancel,
     progress: Option<ProgressFn>,
 }
@@ -130,6 +131,11 @@ impl Converter {
         self
     }
 
+    /// The mmproj file whose vision tower the new file is to hold. By default it holds the tower that loading finds.
+    pub fn mmproj(self, path: impl Into<PathBuf>) -> Self {
+        Self { mmproj: Some(path.into()), ..self }
+    }
+
     /// Lets another thread end the conversion, which then fails with [`ErrorKind::Cancelled`].
     pub fn cancel(self, cancel: Cancel) -> Self {
         Self { cancel, ..self }
@@ -148,7 +154,10 @@ impl Converter {
         check_name(&output)?;
         CmfWriter::check(&output).or_kind(ErrorKind::Output)?;
 
-        let files = ModelFiles::open_with_progress(source, self.progress.unwrap_or(Box::new(|_| {})))?;
+        let mut files = ModelFiles::open_with_progress(source, self.progress.unwrap_or(Box::new(|_| {})))?;
+        if let Some(mmproj) = &self.mmproj {
+            files = files.with_mmproj(mmproj)?;
+        }
         check_apart(&files.checkpoint, &output)?;
         let modelfile_note = files.modelfile.check_convertible()?;
         let inner = lowbeam_quantize::Conversion::new(&files.checkpoint, self.options).map_err(Error::from_quantize)?;
