@@ -38,23 +38,6 @@ impl Share {
             chunks[offset..][..4].copy_from_slice(&word.to_le_bytes());
         }
     }
-
-    /// The bytes from its lane's own scales on, and those from the scales that it shares on.
-    #[inline]
-    fn scales<'a>(&self, chunks: &'a mut [u8], layout: &Layout) -> (&'a mut [u8], &'a mut [u8]) {
-        let (lane_bytes, quad_bytes) = layout.scale_bytes();
-        let scales = &mut chunks[self.chunk_start + layout.code_bytes()..];
-        let (lanes, quads) = scales.split_at_mut(WARP_THREADS * lane_bytes);
-        let first_sharing_lane = self.lane - self.lane % layout.sharing_lanes();
-        (&mut lanes[self.lane * lane_bytes..], &mut quads[first_sharing_lane * quad_bytes / QUAD_LANES..])
-    }
-
-    /// The offset of its zero point.
-    #[inline]
-    fn zero_point_offset(&self, layout: &Layout) -> usize {
-        let start = self.chunk_start + layout.chunk_bytes() - layout.zero_point_bytes();
-        start + self.lane / layout.sharing_lanes() * 2 + self.lane_row
-    }
 }
 
 /// Writes a row's codes, which come a byte each.
@@ -75,84 +58,159 @@ pub fn write_codes(layout: &Layout, codes: &[u8], row_index: usize, chunks: &mut
 /// Orders the codes so that one shift and mask of a word gives two neighbouring columns in its halves or, in a bytewise
 /// layout, four in its bytes.
 fn write_codes_of<const BITS: usize>(layout: &Layout, codes: &[u8], row_index: usize, chunks: &mut [u8]) {
-    for (group_index, group) in codes.as_chunks::<LANE_COLUMNS>().0.iter().enumerate() {
-        let words = if layout.bytewise {
-            compress::<BITS, 8>(bytemuck::cast(*group))
-        } else {
-            let pairs: [[u8; 2]; 16] = bytemuck::cast(*group);
-            compress::<BITS, 16>(pairs.map(|[even, odd]| u32::from(even) | u32::from(odd) << 16))
-        };
-        Share::of(row_index, group_index, layout).write_words(chunks, words);
+    if layout.bytewise {
+        write_groups(layout, codes, row_index, chunks, compress::<BITS, 8>);
+    } else {
+        write_groups(layout, codes, row_index, chunks, compress::<BITS, 16>);
     }
 }
 
-/// Compresses a group's codes into `BITS` words. They come as `FIELD` words, with one code in each field of `FIELD`
-/// bits. Each code stays in its field, where those of successive words are laid side by side. The codes' high bits, if
-/// they have any, follow in words of their own.
 #[inline(always)]
-fn compress<const BITS: usize, const FIELD: usize>(spread: [u32; FIELD]) -> [u32; BITS] {
+fn write_groups<const WORDS: usize>(
+    layout: &Layout,
+    codes: &[u8],
+    row_index: usize,
+    chunks: &mut [u8],
+    words_of: impl Fn(&[u8; LANE_COLUMNS]) -> [u32; WORDS],
+) {
+    let first = Share::of(row_index, 0, layout);
+    let groups = codes.as_chunks::<LANE_COLUMNS>().0;
+    for (chunk, groups) in chunks.chunks_exact_mut(layout.chunk_bytes()).zip(groups.chunks(QUAD_LANES)) {
+        for (lane, group) in (first.lane..).zip(groups) {
+            Share { lane, ..first }.write_words(chunk, words_of(group));
+        }
+    }
+}
+
+/// Compresses a group's codes into `BITS` words, each of which has fields of `FIELD` bits. The codes are dealt to the
+/// fields in turn, and fill one word after another. Their high bits, if they have any, follow in words of their own.
+#[inline(always)]
+fn compress<const BITS: usize, const FIELD: usize>(group: &[u8; LANE_COLUMNS]) -> [u32; BITS] {
+    let mut words = [0; BITS];
+    if BITS == 8 {
+        for (word, &four) in words.iter_mut().zip(group.as_chunks().0) {
+            let four = u32::from_le_bytes(four);
+            let middle_swapped = four & 0xff00_00ff | four >> 8 & 0xff00 | four << 8 & 0xff_0000;
+            *word = if FIELD == 8 { four } else { middle_swapped };
+        }
+        return words;
+    }
     let low = const { low_bits(BITS) };
     let high = BITS - low;
-    let one_in_each_field = u32::MAX / ((1 << FIELD) - 1);
-    let mask = |bits: usize| one_in_each_field * ((1 << bits) - 1);
-
-    let mut words = [0; BITS];
-    for (index, codes) in spread.into_iter().enumerate() {
-        words[index * low / FIELD] |= (codes & mask(low)) << (index * low % FIELD);
+    for (index, &octet) in group.as_chunks().0.iter().enumerate() {
+        let octet = u64::from_le_bytes(octet);
+        words[index * low / 4] |= deal_octet::<FIELD>(octet, low) << (index * low % 4 * FIELD / 4);
         if high > 0 {
-            words[low + index * high / FIELD] |= (codes >> low & mask(high)) << (index * high % FIELD);
+            words[low + index * high / 4] |= deal_octet::<FIELD>(octet >> low, high) << (index * high % 4 * FIELD / 4);
         }
     }
     words
 }
 
+/// Deals the low `bits` of each of eight bytes to the fields of a word in turn. `bits` is at most 4.
+#[inline(always)]
+fn deal_octet<const FIELD: usize>(octet: u64, bits: usize) -> u32 {
+    let mask = (1 << bits) - 1;
+    if FIELD == 8 {
+        let codes = octet & (mask * 0x0101_0101_0101_0101);
+        return (codes | codes >> (32 - bits)) as u32;
+    }
+    // The product has a copy of each second byte at the right place in its top 16 bits. No two copies overlap.
+    let gather = 1 << 48 | 1 << (32 + bits) | 1 << (16 + 2 * bits) | 1 << (3 * bits);
+    let every_second = |bytes: u64| ((bytes & (mask * 0x0001_0001_0001_0001)).wrapping_mul(gather) >> 48) as u32;
+    every_second(octet) | every_second(octet >> 8) << 16
+}
+
+/// A part of each chunk that has an entry for each lane, or for each few neighbouring lanes.
+#[derive(Clone, Copy)]
+struct Entries {
+    /// The offset of the first within a chunk.
+    start: usize,
+    /// The bytes of each.
+    bytes: usize,
+    /// The lanes that share one.
+    lanes: usize,
+}
+
+/// One row's view of the chunks of its tile.
+struct RowChunks<'a> {
+    chunks: &'a mut [u8],
+    chunk_bytes: usize,
+    quad: usize,
+    groups: usize,
+}
+
+impl RowChunks<'_> {
+    /// Calls `write` for each entry that the row has, with the index of its first group and the bytes from it on.
+    #[inline(always)]
+    fn for_each(&mut self, entries: Entries, write: impl Fn(usize, &mut [u8])) {
+        let quad_entries = QUAD_LANES / entries.lanes;
+        for entry in 0..quad_entries {
+            let offset = entries.start + (self.quad * quad_entries + entry) * entries.bytes;
+            let group_indices = (entry * entries.lanes..self.groups).step_by(QUAD_LANES);
+            for (group_index, chunk) in group_indices.zip(self.chunks.chunks_mut(self.chunk_bytes)) {
+                write(group_index, &mut chunk[offset..]);
+            }
+        }
+    }
+}
+
 /// Writes a row's scales, mins and zero points, apart from what its header or a grid's strings hold. Those of a lane's
 /// two rows alternate, and signed bytes are stored plus 128.
 pub fn write_scales(layout: &Layout, scales: Scales, row: &Row, row_index: usize, chunks: &mut [u8]) {
-    let columns_per_f16 = match scales {
-        Scales::Half { group, .. } | Scales::ZeroPoint { group } => group.into(),
-        _ => SUPER_BLOCK_COLUMNS,
+    let Row { halves, half_mins, subs, sub_mins, .. } = row;
+    let Share { lane, lane_row, .. } = Share::of(row_index, 0, layout);
+    let chunk_bytes = layout.chunk_bytes();
+    let mut chunks = RowChunks { chunks, chunk_bytes, quad: lane / QUAD_LANES, groups: row.codes.len() / LANE_COLUMNS };
+
+    let (lane_bytes, quad_bytes) = layout.scale_bytes();
+    let lanes = layout.sharing_lanes();
+    let own = Entries { start: layout.code_bytes(), bytes: lane_bytes, lanes: 1 };
+    let shared =
+        Entries { start: own.start + WARP_THREADS * lane_bytes, bytes: quad_bytes * lanes / QUAD_LANES, lanes };
+    let groups_per_f16 = match scales {
+        Scales::Half { group, .. } | Scales::ZeroPoint { group } => usize::from(group) / LANE_COLUMNS,
+        _ => SUPER_BLOCK_COLUMNS / LANE_COLUMNS,
     };
-    for group_index in 0..row.codes.len() / LANE_COLUMNS {
-        let share = Share::of(row_index, group_index, layout);
-        let lane_row = share.lane_row;
-        let index = group_index * LANE_COLUMNS / columns_per_f16;
-        if layout.has_zero_point {
-            chunks[share.zero_point_offset(layout)] = row.sub_mins[index];
+    let has_min = layout.has_min;
+    let write_f16s = |index: usize, entry: &mut [u8]| {
+        entry[2 * lane_row..][..2].copy_from_slice(&halves[index].to_le_bytes());
+        if has_min {
+            entry[4 + 2 * lane_row..][..2].copy_from_slice(&half_mins[index].to_le_bytes());
         }
-        let (own, shared) = share.scales(chunks, layout);
-        let write_f16s = |place: &mut [u8]| {
-            place[2 * lane_row..][..2].copy_from_slice(&row.halves[index].to_le_bytes());
-            if layout.has_min {
-                place[4 + 2 * lane_row..][..2].copy_from_slice(&row.half_mins[index].to_le_bytes());
+    };
+
+    match layout.scales {
+        ScaleKind::Group => chunks.for_each(own, write_f16s),
+        ScaleKind::Ladder => chunks.for_each(own, |group, entry| entry[lane_row] = subs[group]),
+        ScaleKind::E4m3 => chunks.for_each(own, |group, entry| {
+            for half in 0..2 {
+                entry[2 * half + lane_row] = subs[2 * group + half];
             }
-        };
-        match layout.scales {
-            ScaleKind::Floats | ScaleKind::Row => return,
-            ScaleKind::Group => write_f16s(own),
-            ScaleKind::Group64 | ScaleKind::Wide | ScaleKind::OddSteps32 | ScaleKind::OddSteps16 => write_f16s(shared),
-            ScaleKind::E4m3 => {
-                for half in 0..2 {
-                    own[2 * half + lane_row] = row.subs[2 * group_index + half];
-                }
+        }),
+        ScaleKind::TwoLevel32 => chunks.for_each(own, |group, entry| {
+            entry[lane_row] = subs[group] ^ 128;
+            if has_min {
+                entry[2 + lane_row] = sub_mins[group];
             }
-            ScaleKind::Ladder => own[lane_row] = row.subs[group_index],
-            ScaleKind::TwoLevel32 => {
-                own[lane_row] = row.subs[group_index] ^ 128;
-                if layout.has_min {
-                    own[2 + lane_row] = row.sub_mins[group_index];
-                }
-                write_f16s(shared);
+        }),
+        ScaleKind::TwoLevel16 => chunks.for_each(own, |group, entry| {
+            for half in 0..2 {
+                let block = 2 * group + half;
+                entry[2 * half + lane_row] =
+                    if has_min { subs[block] | sub_mins[block] << 4 } else { subs[block] ^ 128 };
             }
-            ScaleKind::TwoLevel16 => {
-                for half in 0..2 {
-                    let block = 2 * group_index + half;
-                    own[2 * half + lane_row] =
-                        if layout.has_min { row.subs[block] | row.sub_mins[block] << 4 } else { row.subs[block] ^ 128 };
-                }
-                write_f16s(shared);
-            }
-        }
+        }),
+        // A lane has no scales of its own in these.
+        ScaleKind::Floats | ScaleKind::Row | ScaleKind::Group64 | ScaleKind::Wide => {}
+        ScaleKind::OddSteps32 | ScaleKind::OddSteps16 => {}
+    }
+    if quad_bytes > 0 {
+        chunks.for_each(shared, |group, entry| write_f16s(group / groups_per_f16, entry));
+    }
+    if layout.has_zero_point {
+        let zero_points = Entries { start: chunk_bytes - layout.zero_point_bytes(), bytes: 2, lanes };
+        chunks.for_each(zero_points, |group, entry| entry[lane_row] = sub_mins[group / groups_per_f16]);
     }
 }
 

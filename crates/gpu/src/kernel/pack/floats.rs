@@ -1,23 +1,17 @@
 //! Packs any matrix as f16, with a power of two for each row.
 
 use super::chunk::Share;
-use super::matrix::{Packed, RowHeader, Shape};
+use super::matrix::{Packer, RowHeader, Scratch, Shape};
 use super::range::{lifting_factor, peak};
 use crate::kernel::layout::{LANE_COLUMNS, Layout};
 use half::{f16, slice::HalfFloatSliceExt};
 use lowbeam_codec::OpenMatrix;
 
-/// One row, padded with zeros to whole shares of a lane.
-#[derive(Default)]
-struct Scratch {
-    weights: Vec<f32>,
-    halves: Vec<f16>,
-}
-
-pub fn pack(matrix: &OpenMatrix) -> Packed {
+pub fn packer(matrix: &OpenMatrix) -> Packer<'_> {
     let cols = matrix.cols();
     let shape = Shape::unpadded(matrix.rows(), cols);
-    Packed::from_rows(Layout::FLOATS, shape, &[], |Scratch { weights, halves }: &mut Scratch, row_index, chunks| {
+    Packer::of_rows(Layout::FLOATS, shape, &[], move |Scratch { weights, halves, .. }, row_index, chunks| {
+        // The row is padded with zeros to whole shares of a lane.
         weights.resize(cols.next_multiple_of(LANE_COLUMNS), 0.0);
         halves.resize(weights.len(), f16::ZERO);
         matrix.decode_row(row_index, &mut weights[..cols]);

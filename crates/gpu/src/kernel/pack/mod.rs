@@ -2,6 +2,9 @@
 //!
 //! Integer codes and their scales are kept exactly. Floats become f16 with a power of two for each row, which holds f16
 //! and bf16 and gives f32 the precision of TF32.
+//!
+//! Most matrices have [`Sections`] that are known before a byte of them is read, and a [`Packer`] writes them to any
+//! memory. [`whole`] and [`low_rank`] take every matrix, and allocate their results.
 
 mod chunk;
 mod floats;
@@ -15,11 +18,11 @@ mod read_back;
 mod tests;
 mod vbit;
 
-pub use matrix::Packed;
+pub use matrix::{Packed, Packer, Sections};
 
-use crate::kernel::layout::{CHUNK_COLUMNS, unsupported};
+use crate::kernel::layout::{CHUNK_COLUMNS, Layout, unsupported};
 use crate::kernel::target::Target;
-use lowbeam_codec::{Codec, Form, OpenMatrix, Plane, Row, Scales, Scheme, Term};
+use lowbeam_codec::{Codec, Form, Matrix, OpenMatrix, Plane, Row, Scales, Scheme, Term};
 use lowbeam_plan::{Result, ensure};
 use matrix::Shape;
 use quantized::Quantized;
@@ -31,6 +34,35 @@ pub struct LowRank {
     pub outer: Packed,
 }
 
+impl Sections {
+    /// Those of a matrix in its stored basis, without reading it. It gives `None` where they depend on its contents.
+    ///
+    /// It fails if the kernels cannot read the codec's scheme.
+    pub fn of(matrix: &Matrix, target: &Target) -> Result<Option<Self>> {
+        if !matrix.has_plain_rows() {
+            return Ok(None);
+        }
+        let codec = matrix.codec();
+        let layout = match codec.scheme() {
+            Some(scheme) => Layout::of(codec, scheme, codec == Codec::Q8TwoField, target.profile().bytewise_codes)?,
+            None => Layout::FLOATS,
+        };
+        Ok(Some(Self { layout, rows: matrix.rows(), cols: matrix.cols() }))
+    }
+}
+
+impl<'a> Packer<'a> {
+    /// `sections` must be [those of the matrix](Sections::of).
+    pub fn new(matrix: &'a OpenMatrix, sections: &Sections) -> Self {
+        let Form::Plane(plane) = matrix.form() else { return floats::packer(matrix) };
+        let scheme = plane.scheme();
+        let shape = Shape::unpadded(plane.rows(), plane.cols());
+        let column_factors = plane.col_factors();
+        let unpack_row = move |row_index: usize, row: &mut Row| plane.unpack_row(row_index, row);
+        quantized::packer(sections.layout, scheme, shape, column_factors.as_deref(), unpack_row)
+    }
+}
+
 /// Packs a matrix of `codec` in one piece. Sums of terms that fit no layout, blr among them, are expanded to floats.
 ///
 /// It fails if the kernels cannot read the codec's scheme.
@@ -38,7 +70,7 @@ pub fn whole(matrix: &OpenMatrix, codec: Codec, target: &Target) -> Result<Packe
     match matrix.form() {
         Form::Plane(plane) => pack_plane(&plane, plane.rows(), codec, target),
         Form::Sum(terms) if matches!(codec, Codec::Vbit | Codec::VbitRo) => vbit::pack(matrix, &terms, codec, target),
-        Form::Float(_) | Form::Sum(_) => Ok(floats::pack(matrix)),
+        Form::Float(_) | Form::Sum(_) => Ok(floats::packer(matrix).pack()),
     }
 }
 

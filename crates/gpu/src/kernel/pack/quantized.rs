@@ -6,7 +6,7 @@
 
 use super::chunk::{column_factor_index, write_codes, write_scales};
 use super::grid::write_indices;
-use super::matrix::{Outliers, Packed, RowHeader, Shape};
+use super::matrix::{Outliers, Packed, Packer, RowHeader, Scratch, Shape};
 use super::range::{lifting_exponent, lifting_factor, peak};
 use crate::kernel::layout::{CHUNK_COLUMNS, E4M3_IN_F16, Layout};
 use crate::kernel::target::Target;
@@ -36,38 +36,51 @@ impl Quantized<'_> {
     pub fn pack(&self, target: &Target) -> Result<Packed> {
         let Self { codec, scheme, shape, .. } = *self;
         let layout = Layout::of(codec, scheme, self.column_factors.is_some(), target.profile().bytewise_codes)?;
-        let reading_factor = if layout.float_codes { 1.0 } else { SUBNORMAL_FACTOR };
-        let code_factor = reading_factor * layout.level_step(scheme.levels);
-        let (column_factors, column_lift) = self.lifted_column_factors(&layout);
-
         let outliers = Mutex::new(Outliers::new());
-        let mut packed = Packed::from_rows(layout, shape, &column_factors, |row: &mut Row, row_index, chunks| {
+        let unpack_row = |row_index: usize, row: &mut Row| {
             (self.unpack_row)(row_index, row);
-            match &layout.grid {
-                Some(grid) => write_indices(&layout, grid, row, row_index, chunks),
-                None => write_codes(&layout, &row.codes, row_index, chunks),
-            }
-            write_scales(&layout, scheme.scales, row, row_index, chunks);
             if !row.outliers.is_empty() {
                 outliers.lock().unwrap_or_else(PoisonError::into_inner).insert(row_index, row.outliers.clone());
             }
-            let header = raise_scales(scheme.scales, row);
-            RowHeader { result_factor: header.result_factor * row.factor * code_factor / column_lift, ..header }
-        });
+        };
+        let mut packed = packer(layout, scheme, shape, self.column_factors.as_deref(), unpack_row).pack();
         packed.append_outliers(&outliers.into_inner().unwrap_or_else(PoisonError::into_inner));
         Ok(packed)
     }
+}
 
-    /// The column factors as they are stored, if there are any, and the power of two by which they were multiplied.
-    fn lifted_column_factors(&self, layout: &Layout) -> (Vec<f16>, f32) {
-        let Some(factors) = &self.column_factors else { return (Vec::new(), 1.0) };
-        let lift = lifting_factor(peak(factors.iter().copied()), COLUMN_FACTOR_EXPONENT);
-        let mut stored = vec![f16::ZERO; self.shape.cols.next_multiple_of(CHUNK_COLUMNS)];
-        for (column, factor) in factors.iter().enumerate() {
-            stored[column_factor_index(layout, column)] = f16::from_f32(factor * lift);
+/// Packs the codes and scales of the rows that `unpack_row` gives, without any outliers.
+pub fn packer<'a>(
+    layout: Layout,
+    scheme: Scheme,
+    shape: Shape,
+    column_factors: Option<&[f32]>,
+    unpack_row: impl Fn(usize, &mut Row) + Sync + 'a,
+) -> Packer<'a> {
+    let reading_factor = if layout.float_codes { 1.0 } else { SUBNORMAL_FACTOR };
+    let code_factor = reading_factor * layout.level_step(scheme.levels);
+    let (column_factors, column_lift) = lift_column_factors(&layout, column_factors);
+    Packer::of_rows(layout, shape, &column_factors, move |Scratch { row, .. }, row_index, chunks| {
+        unpack_row(row_index, row);
+        match &layout.grid {
+            Some(grid) => write_indices(&layout, grid, row, row_index, chunks),
+            None => write_codes(&layout, &row.codes, row_index, chunks),
         }
-        (stored, lift)
+        write_scales(&layout, scheme.scales, row, row_index, chunks);
+        let header = raise_scales(scheme.scales, row);
+        RowHeader { result_factor: header.result_factor * row.factor * code_factor / column_lift, ..header }
+    })
+}
+
+/// The column factors as they are stored, if there are any, and the power of two by which they were multiplied.
+fn lift_column_factors(layout: &Layout, factors: Option<&[f32]>) -> (Vec<f16>, f32) {
+    let Some(factors) = factors else { return (Vec::new(), 1.0) };
+    let lift = lifting_factor(peak(factors.iter().copied()), COLUMN_FACTOR_EXPONENT);
+    let mut stored = vec![f16::ZERO; factors.len().next_multiple_of(CHUNK_COLUMNS)];
+    for (column, factor) in factors.iter().enumerate() {
+        stored[column_factor_index(layout, column)] = f16::from_f32(factor * lift);
     }
+    (stored, lift)
 }
 
 /// The header that raises a row's scales to just under 2^15, with the result factor that undoes that.
