@@ -38,6 +38,16 @@ impl Plan {
         self
     }
 
+    /// Has a GPU compile the kernels for every size of step ahead of their use, and not when a step first needs them.
+    pub fn with_precompiled_kernels(mut self, wanted: bool) -> Plan {
+        self.options.precompiles_kernels = wanted;
+        self
+    }
+
+    pub fn precompiles_kernels(&self) -> bool {
+        self.options.precompiles_kernels
+    }
+
     /// Gives the device so many bytes in which to keep recent experts that it has read from the file.
     pub fn with_expert_cache(mut self, bytes: usize) -> Plan {
         self.options.expert_cache_bytes = bytes;

@@ -55,6 +55,7 @@ pub(crate) struct RunOptions {
     pub weights_in_file: Arc<BTreeSet<WeightId>>,
     /// The bytes in which the device keeps the most recent of the experts among those.
     pub expert_cache_bytes: usize,
+    pub precompiles_kernels: bool,
     pub load_observer: Option<LoadObserver>,
 }
 
