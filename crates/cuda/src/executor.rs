@@ -6,7 +6,8 @@ use crate::graphs::Graphs;
 use crate::kernels::Kernels;
 use crate::memory::{self, Arena, BLOCK_BYTES, GRANULE_BYTES, Pool, SMALLER_STEP};
 use lowbeam_gpu::{
-    BlockWeights, DeviceModel, GraphKey, Profiler, SMALLER_MODEL, StepAddresses, StepLog, write_batch_metadata,
+    BlockWeights, DeviceModel, GraphKey, Precompiler, Profiler, SMALLER_MODEL, StepAddresses, StepLog,
+    write_batch_metadata,
 };
 use lowbeam_plan::{
     CacheKind, CacheMemory, Capacity, Executor, Interval, NgramLookups, Plan, Result, Skill, Step, StepCheck, Ticket,
@@ -21,6 +22,7 @@ const RESERVE_BYTES: usize = 128 << 20;
 
 pub struct CudaExecutor {
     kernels: Arc<Kernels>,
+    precompiler: Precompiler,
     stream: Stream,
     model: DeviceModel,
     ngrams: NgramLookups,
@@ -64,10 +66,13 @@ impl CudaExecutor {
 
         let mut arena = Arena::new(&stream, BLOCK_BYTES);
         let (model, block_weights) = DeviceModel::load_staged(plan, capacity, kernels.target(), &mut arena, blocks)?;
-        let Arena { allocations, used_bytes, .. } = arena;
-        stream.synchronize()?;
+        let used_bytes = arena.used_bytes;
+        tracing::debug!("allocated {} MB on the device", used_bytes / 1_000_000);
+        let precompiler = kernels.precompile(&model, capacity)?;
         let largest_steps = GraphKey::largest(&model, capacity);
         let scratch_bytes = Graphs::scratch_bytes_for(&kernels, &model, &largest_steps)?;
+        let allocations = arena.finish(plan)?;
+        precompiler.wait_for_essentials();
         // Loading one step's kernels shows that NVRTC, the driver and the card work together.
         kernels.functions(&kernels.lower(&model, &largest_steps[0], StepAddresses::default())?.launches)?;
         let executor = Self {
@@ -85,6 +90,7 @@ impl CudaExecutor {
             logits: Vec::new(),
             log: StepLog::default(),
             kernels,
+            precompiler,
             stream,
             model,
             _model_memory: allocations,
@@ -173,6 +179,7 @@ impl Executor for CudaExecutor {
             self.look_up_ngrams(step)?;
         } else {
             let key = GraphKey::of(step, &self.model, self.kernels.target());
+            let key = self.precompiler.ready_key(key, &self.model, &self.kernels.schedules);
             self.prepare_using_reserve(step, &key)?;
             self.copy_states(step)?;
             self.look_up_ngrams(step)?;
@@ -240,7 +247,10 @@ impl Executor for CudaExecutor {
 
         let mut arena = Arena::new(&self.stream, GRANULE_BYTES);
         let graphs_are_outdated = self.model.add_skill(slot, skill, self.kernels.target(), &mut arena)?;
-        self.skill_memory.insert(slot, arena.allocations);
+        let allocations = arena.finish(skill.plan()).inspect_err(|_| {
+            self.model.remove_skill(slot);
+        })?;
+        self.skill_memory.insert(slot, allocations);
         if graphs_are_outdated {
             self.graphs.clear_those_with_skills(&self.stream)?;
         }

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::time::Instant;
 
 /// The GPUs by ordinal. The references are weak, so a GPU's context and memory are released with its last user.
 static REGISTRY: Mutex<BTreeMap<usize, Weak<Gpu>>> = Mutex::new(BTreeMap::new());
@@ -39,6 +40,7 @@ impl Gpu {
 
     fn open(ordinal: usize) -> Result<Self> {
         let device = Device::open(ordinal)?;
+        tracing::debug!("opened a CUDA context");
         ensure!(
             device.capability >= 75,
             [Remedy::UseCpu],
@@ -88,7 +90,9 @@ impl Gpu {
             return Ok(cubin);
         }
 
+        let start = Instant::now();
         let cubin = self.compiler.compile(source, &options)?.cubin;
+        tracing::debug!("compiled the {} kernel in {} ms", source.name, start.elapsed().as_millis());
         compiled_count.fetch_add(1, Relaxed);
         let stored = match &self.disk_cache {
             Some(cache) => cache.put(key, &cubin),

@@ -10,6 +10,7 @@ use lowbeam_gpu::{DeviceModel, GraphKey, Profiler, Scratch, StepAddresses};
 use lowbeam_plan::Result;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Instant;
 
 const INITIAL_METADATA_BYTES: usize = 1 << 20;
 /// The kernels' timestamps count nanoseconds.
@@ -124,12 +125,14 @@ impl Graphs {
         if self.graphs.len() >= GraphKey::MAX_CACHED_GRAPHS {
             self.clear_those_with_skills(stream)?;
         }
+        let start = Instant::now();
         let needs = MemoryNeeds::of(&self.kernels, model, key)?;
         if needs.scratch_bytes() > self.scratch.bytes() {
             self.clear(stream)?;
             self.scratch = allocate_scratch(stream, needs.scratch_bytes())?;
         }
         let graph = self.capture(stream, model, key, needs, profiling)?;
+        tracing::debug!("recorded a graph in {} ms for {:?}", start.elapsed().as_millis(), key.bucket());
         self.graphs.insert(key.clone(), graph);
         Ok(())
     }

@@ -3,8 +3,8 @@
 use crate::driver::{Device, Function};
 use crate::gpu::Gpu;
 use lowbeam_gpu::kernel::{Schedule, Spec, Target, generate};
-use lowbeam_gpu::{DeviceModel, GraphKey, Launch, Lowered, Schedules, StepAddresses, lower};
-use lowbeam_plan::Result;
+use lowbeam_gpu::{DeviceModel, GraphKey, Launch, Lowered, Precompiler, Schedules, StepAddresses, lower};
+use lowbeam_plan::{Capacity, Result};
 use rayon::prelude::*;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -46,6 +46,13 @@ impl Kernels {
     pub fn function(&self, spec: &Spec, schedule: &Schedule) -> Result<Function> {
         let source = generate(spec, schedule, self.target());
         self.gpu.function(&source, schedule.shared_bytes(spec, self.target()), &self.compiled_count)
+    }
+
+    /// Starts to compile and load a model's kernels on other threads.
+    pub fn precompile(self: &Arc<Self>, model: &DeviceModel, capacity: Capacity) -> Result<Precompiler> {
+        let kernels = self.clone();
+        let compile = move |spec: &Spec, schedule: &Schedule| drop(kernels.function(spec, schedule));
+        Precompiler::start(model, &self.schedules, self.deterministic, capacity, compile)
     }
 
     /// Returns the function of each launch. Those that are missing are compiled in parallel.

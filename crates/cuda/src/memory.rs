@@ -1,8 +1,8 @@
 //! Allocators of device memory: an arena for all that a model loads, and pools that grow with the KV cache.
 
-use crate::driver::{Allocation, MemoryUsage, Stream};
-use lowbeam_gpu::{DeviceMemory, SMALLER_MODEL};
-use lowbeam_plan::{Remedy, Result};
+use crate::driver::{Allocation, MemoryUsage, StagingMemory, Stream};
+use lowbeam_gpu::{DeviceMemory, SMALLER_MODEL, UnpackedMatrix, UploadQueue};
+use lowbeam_plan::{Plan, Remedy, Result};
 use std::ops::Range;
 
 /// The driver rounds each allocation up to a multiple of this.
@@ -23,21 +23,30 @@ pub fn headroom(usage: MemoryUsage) -> usize {
     GRAPH_AND_KERNEL_BYTES + usage.total / 50
 }
 
-/// A bump allocator for things that are all freed together, by dropping its `allocations`.
+/// A bump allocator for things that are all freed together, by dropping what [`finish`](Self::finish) returns.
 pub struct Arena<'a> {
     stream: &'a Stream,
     /// The size of its shared blocks.
     block_bytes: usize,
     /// The addresses that are left in the last shared block.
     free: Range<u64>,
-    pub allocations: Vec<Allocation>,
+    queue: UploadQueue,
+    allocations: Vec<Allocation>,
     /// What those take of the device's memory.
     pub used_bytes: usize,
 }
 
 impl<'a> Arena<'a> {
     pub fn new(stream: &'a Stream, block_bytes: usize) -> Self {
-        Self { stream, block_bytes, free: 0..0, allocations: Vec::new(), used_bytes: 0 }
+        Self { stream, block_bytes, free: 0..0, queue: UploadQueue::default(), allocations: Vec::new(), used_bytes: 0 }
+    }
+
+    /// Uploads the queued matrices, which are those of `plan`, and waits until all is on the device.
+    pub fn finish(self, plan: &Plan) -> Result<Vec<Allocation>> {
+        let stream = self.stream;
+        self.queue.run(plan, |bytes| StagingMemory::new(stream.device(), bytes), |copies| stream.upload_all(copies))?;
+        stream.synchronize()?;
+        Ok(self.allocations)
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<u64> {
@@ -69,6 +78,12 @@ impl DeviceMemory for Arena<'_> {
         let address = self.zeroed(bytes.len())?;
         self.stream.upload(address, bytes)?;
         Ok(address)
+    }
+
+    fn queue_matrix(&mut self, matrix: UnpackedMatrix) -> Result<Option<u64>> {
+        let address = self.zeroed(matrix.sections.bytes())?;
+        self.queue.push(address, matrix);
+        Ok(Some(address))
     }
 }
 

@@ -6,7 +6,7 @@
 //! 3. [`lower()`] turns the model's stages into a list of [`Launch`]es, once for each key. A back end records the list
 //!    as a CUDA graph, or keeps it as wgpu dispatches, and replays it for each step.
 //! 4. [`kernel`] generates the source of each launch, with the schedule that [`Schedules`] gives: the cost model's, or
-//!    a faster one that [`tune`] has found.
+//!    a faster one that [`tune`] has found. The [`Precompiler`] has a back end compile them before steps need them.
 //!
 //! Nothing here calls a GPU's API, so all of it can be tested without a GPU.
 
@@ -14,6 +14,7 @@ mod cards;
 pub mod kernel;
 mod load;
 mod lower;
+mod precompile;
 mod schedules;
 mod step;
 pub mod tune;
@@ -21,7 +22,9 @@ pub mod tune;
 pub use cards::lacks_tensor_cores;
 pub use kernel::args::ARGS_BYTES;
 pub use load::{BlockWeights, DeviceMemory, DeviceModel, NullMemory, RopeTable, SMALLER_MODEL, weight_bytes};
+pub use load::{DeviceCopy, UnpackedMatrix, UploadQueue};
 pub use lower::{Launch, Lowered, Scratch, StepAddresses, lower, sources};
+pub use precompile::Precompiler;
 pub use schedules::Schedules;
 pub use step::{Bucket, GraphKey, Profiler, StepLog, write_batch_metadata};
 

@@ -87,6 +87,7 @@ pub struct Device {
 impl Device {
     pub fn open(ordinal: usize) -> Result<Self> {
         let count = device_count()?;
+        tracing::debug!("started the CUDA driver");
         ensure!(ordinal < count, "there is no device cuda:{ordinal} among {count}: see `lowbeam devices`");
         let mut raw = 0;
         call!(cuDeviceGet(&mut raw, ordinal as i32))?;

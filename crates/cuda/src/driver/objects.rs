@@ -5,6 +5,7 @@ use super::device::Device;
 use cudarc::driver::sys::{self, CUresult};
 use lowbeam_plan::{Remedy, Result, check_host_memory};
 use std::ffi::c_void;
+use std::ops::{Deref, DerefMut};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -65,6 +66,38 @@ impl Allocation {
 
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+}
+
+/// Pinned (page-locked) host memory, from which the device copies at the full speed of its link.
+pub struct StagingMemory {
+    start: Owned<*mut c_void>,
+    len: usize,
+}
+
+impl StagingMemory {
+    pub fn new(device: &Arc<Device>, len: usize) -> Result<Self> {
+        let mut start = null_mut();
+        call!(cuMemHostAlloc(&mut start, len.max(1), 0))?;
+        // SAFETY: the driver has just allocated so many bytes, and does not promise to initialise them.
+        unsafe { start.cast::<u8>().write_bytes(0, len) };
+        Ok(Self { start: Owned::new(device, start, sys::cuMemFreeHost), len })
+    }
+}
+
+impl Deref for StagingMemory {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: it owns so many initialised bytes, which the device never writes.
+        unsafe { std::slice::from_raw_parts(self.start.raw.cast(), self.len) }
+    }
+}
+
+impl DerefMut for StagingMemory {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: it owns so many initialised bytes, which the device reads only while `upload_all` borrows them.
+        unsafe { std::slice::from_raw_parts_mut(self.start.raw.cast(), self.len) }
     }
 }
 

@@ -4,6 +4,7 @@ use super::call::call;
 use super::device::{Device, Function};
 use super::objects::{Allocation, Graph, Owned, PinnedBuffer};
 use cudarc::driver::sys;
+use lowbeam_gpu::DeviceCopy;
 use lowbeam_plan::{Remedy, Result};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -32,7 +33,7 @@ impl Stream {
         self.0.raw
     }
 
-    fn device(&self) -> &Arc<Device> {
+    pub fn device(&self) -> &Arc<Device> {
         &self.0.device
     }
 
@@ -47,6 +48,13 @@ impl Stream {
     /// The bytes are not pinned, so the driver has taken a copy of them by the time that this returns.
     pub fn upload(&self, destination: u64, bytes: &[u8]) -> Result<()> {
         call!(cuMemcpyHtoDAsync_v2(destination, bytes.as_ptr().cast(), bytes.len(), self.raw()))
+    }
+
+    /// Copies bytes that may be pinned. The device reads those in its own time, so this waits for it, even after a
+    /// failure.
+    pub fn upload_all(&self, copies: &[DeviceCopy]) -> Result<()> {
+        let started = copies.iter().try_for_each(|&(destination, bytes)| self.upload(destination, bytes));
+        started.and(self.synchronize())
     }
 
     /// Copies to the host, and waits for that.

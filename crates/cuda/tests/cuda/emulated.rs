@@ -95,6 +95,24 @@ fn some_cases_pass_on_hopper() {
     check(HOPPER, &named(&names), check_briefly);
 }
 
+/// A step runs in the largest bucket while the kernels of its own are being compiled.
+#[test]
+fn steps_of_a_few_rows_are_right_in_a_large_bucket() {
+    let names = [
+        "linear nvfp4 37x96",
+        "experts chosen from 1 of 3 groups, 4 of 45",
+        "attention 3/1 heads of 20, window Some(40), values near 1, sinks",
+        "recurrent convolution of 150 by 4, with a bias",
+    ];
+    check(HOPPER, &named(&names), |case, emulator| check_briefly(case, &emulator.with_stand_ins()));
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn every_case_passes_in_a_large_bucket() {
+    check(HOPPER, &cases(), |case, emulator| check_fully(case, &emulator.with_stand_ins()));
+}
+
 #[test]
 #[ignore = "takes minutes"]
 fn every_case_passes_on_turing() {

@@ -1,5 +1,6 @@
 //! What a model asks of a device's memory while it loads.
 
+use super::queue::UnpackedMatrix;
 use crate::kernel::{Layout, ROW_HEADER_BYTES};
 use lowbeam_codec::{Codec, Matrix};
 use lowbeam_plan::{Remedy, Result};
@@ -21,6 +22,12 @@ pub trait DeviceMemory {
     /// Copies a packed matrix to the device, and into a bank if there are banks.
     fn upload_matrix(&mut self, bytes: &[u8]) -> Result<u64> {
         self.upload(bytes)
+    }
+
+    /// Gives a matrix its address, and puts it in an [`UploadQueue`](crate::UploadQueue) that is run once the model has
+    /// loaded. A memory with no such queue returns `None`, and is then given the matrix packed, which is slower.
+    fn queue_matrix(&mut self, _: UnpackedMatrix) -> Result<Option<u64>> {
+        Ok(None)
     }
 
     /// Uploads a vector if there is one, and otherwise returns null.
@@ -58,6 +65,10 @@ impl DeviceMemory for NullMemory {
 
     fn upload(&mut self, _: &[u8]) -> Result<u64> {
         Ok(256)
+    }
+
+    fn queue_matrix(&mut self, _: UnpackedMatrix) -> Result<Option<u64>> {
+        Ok(Some(256))
     }
 }
 

@@ -1,8 +1,9 @@
 //! Packs matrices and embedding tables for the kernels, and uploads each of them once.
 
 use super::memory::DeviceMemory;
+use super::queue::UnpackedMatrix;
 use super::transform::DeviceTransform;
-use crate::kernel::pack::{self, Packed};
+use crate::kernel::pack::{self, Packed, Sections};
 use crate::kernel::{CHUNK_COLUMNS, Layout, TILE_ROWS, Target};
 use lowbeam_codec::{Codec, InputTransform};
 use lowbeam_plan::{Plan, Remedy, Result, WeightId, ensure};
@@ -10,7 +11,7 @@ use rayon::prelude::*;
 use std::collections::HashMap;
 use std::ops::Range;
 
-/// The experts that are packed in parallel, and so are in the host's memory together.
+/// So many experts that cannot be queued are packed in parallel, and are in the host's memory together.
 const EXPERTS_AT_ONCE: usize = 32;
 
 /// A packed matrix on the device.
@@ -93,21 +94,21 @@ impl Uploader<'_> {
         let as_f32 = groups_straddle_rows || matches!(table.codec(), Codec::F32 | Codec::Blr);
         let mut pieces = Vec::new();
         for rows in self.row_pieces(id, if as_f32 { 4 } else { 2 }) {
-            let matrix = table.slice_rows(rows.clone())?.open()?;
             if as_f32 {
+                let matrix = table.slice_rows(rows.clone())?.open()?;
                 let mut values = vec![0.0; matrix.rows() * matrix.cols()];
                 values.par_chunks_mut(matrix.cols()).enumerate().for_each(|(row, out)| matrix.decode_row(row, out));
                 let address = self.memory.upload_matrix(bytemuck::cast_slice(&values))?;
+                self.report_loaded(id, &rows);
                 pieces.push(TablePiece { address, layout: None, rows });
             } else {
-                let packed = self.upload(pack::whole(&matrix, table.codec(), self.target)?)?;
-                // A tied LM head finds its matrix here.
-                self.uploaded.factors.insert((id, rows.start), vec![packed]);
+                // A tied LM head shares this matrix.
+                self.upload_missing(&[id], &rows)?;
+                let packed = self.uploaded.factors[&(id, rows.start)][0];
                 pieces.push(TablePiece { address: packed.address, layout: Some(packed.layout), rows });
             }
         }
         self.uploaded.tables.insert(id, pieces.clone());
-        self.plan.report_loaded(id);
         Ok(pieces)
     }
 
@@ -140,19 +141,43 @@ impl Uploader<'_> {
                 None => vec![pack::whole(&matrix, whole.codec(), target)?],
             })
         };
-        let mut missing = experts.to_vec();
-        missing.retain(|&id| !self.uploaded.factors.contains_key(&(id, rows.start)));
+        let mut missing = Vec::new();
+        for &id in experts {
+            if !self.uploaded.factors.contains_key(&(id, rows.start)) && !self.queue(id, rows)? {
+                missing.push(id);
+            }
+        }
         for ids in missing.chunks(EXPERTS_AT_ONCE) {
             let packed = ids.par_iter().map(pack_factors).collect::<Result<Vec<_>>>()?;
             for (&id, factors) in ids.iter().zip(packed) {
                 let factors = factors.into_iter().map(|factor| self.upload(factor)).collect::<Result<_>>()?;
                 self.uploaded.factors.insert((id, rows.start), factors);
-                if rows.end == plan.weights()[id.0].rows() {
-                    plan.report_loaded(id);
-                }
+                self.report_loaded(id, rows);
             }
         }
         Ok(())
+    }
+
+    /// Leaves some rows of a matrix to the memory's queue, and returns whether it could.
+    fn queue(&mut self, id: WeightId, rows: &Range<usize>) -> Result<bool> {
+        let matrix = self.plan.weights()[id.0].in_stored_basis().slice_rows(rows.clone())?;
+        let Some(sections) = Sections::of(&matrix, self.target)? else { return Ok(false) };
+        let unpacked = UnpackedMatrix { matrix, sections, completes: self.completed_by(id, rows) };
+        let Some(address) = self.memory.queue_matrix(unpacked)? else { return Ok(false) };
+        let Sections { layout, rows: row_count, cols } = sections;
+        self.uploaded.factors.insert((id, rows.start), vec![DeviceMatrix { address, layout, rows: row_count, cols }]);
+        Ok(true)
+    }
+
+    /// The weight, if these are its last rows.
+    fn completed_by(&self, id: WeightId, rows: &Range<usize>) -> Option<WeightId> {
+        (rows.end == self.plan.weights()[id.0].rows()).then_some(id)
+    }
+
+    fn report_loaded(&self, id: WeightId, rows: &Range<usize>) {
+        if let Some(id) = self.completed_by(id, rows) {
+            self.plan.report_loaded(id);
+        }
     }
 
     fn upload(&mut self, packed: Packed) -> Result<DeviceMatrix> {

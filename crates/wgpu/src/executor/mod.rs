@@ -11,9 +11,10 @@ mod work;
 use crate::device::{Bindings, Buffer, Device};
 use crate::memory::{Allocations, CacheBuffers, Store, load_into};
 use dispatches::{DispatchList, compile_all};
+use lowbeam_gpu::kernel::{Schedule, Spec};
 use lowbeam_gpu::{
-    BlockWeights, DeviceModel, GraphKey, Launch, Profiler, SMALLER_MODEL, Schedules, StepAddresses, StepLog, lower,
-    weight_bytes, write_batch_metadata,
+    BlockWeights, DeviceModel, GraphKey, Launch, Precompiler, Profiler, SMALLER_MODEL, Schedules, StepAddresses,
+    StepLog, lower, weight_bytes, write_batch_metadata,
 };
 use lowbeam_plan::{
     CacheKind, CacheMemory, Capacity, Executor, Interval, NgramLookups, Plan, Result, Skill, Step, StepCheck, Ticket,
@@ -33,6 +34,7 @@ pub struct WgpuExecutor {
     device: Arc<Device>,
     schedules: Arc<Schedules>,
     deterministic: bool,
+    precompiler: Precompiler,
     model: DeviceModel,
     ngrams: NgramLookups,
     step_check: StepCheck,
@@ -88,9 +90,16 @@ impl WgpuExecutor {
             check_host_memory(expected_bytes, "the model's weights", SMALLER_MODEL)?;
         }
         let mut store = Store::new(&device)?;
-        let ((model, block_weights), _) = load_into(&mut store, &device, expected_bytes, |memory| {
-            DeviceModel::load_staged(plan, capacity, &device.capabilities.target, memory, blocks)
-        })?;
+        let ((model, block_weights, precompiler), _) =
+            load_into(&mut store, &device, plan, expected_bytes, |memory| {
+                let (model, block_weights) =
+                    DeviceModel::load_staged(plan, capacity, &schedules.target, memory, blocks)?;
+                let device = device.clone();
+                let compile = move |spec: &Spec, schedule: &Schedule| drop(device.pipeline(spec, schedule));
+                let precompiler = Precompiler::start(&model, &schedules, deterministic, capacity, compile)?;
+                Ok((model, block_weights, precompiler))
+            })?;
+        precompiler.wait_for_essentials();
         // This fails if the model is over its cap.
         plan.memory_left_after(store.bytes())?;
         // A layer for which no kernel fits this adapter is refused now, while another device can still be chosen.
@@ -105,6 +114,7 @@ impl WgpuExecutor {
         let new_sample_buffer = || SampleBuffer::new(&device, capacity.outputs);
         let executor = Self {
             deterministic,
+            precompiler,
             model,
             ngrams: NgramLookups::new(plan)?,
             step_check: StepCheck::new(plan, capacity).with_sampling(),
@@ -281,7 +291,10 @@ impl WgpuExecutor {
 impl Executor for WgpuExecutor {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.step_check.check(step)?;
-        let key = GraphKey::of(step, &self.model, &self.device.capabilities.target);
+        let mut key = GraphKey::of(step, &self.model, &self.device.capabilities.target);
+        if !step.tokens.is_empty() {
+            key = self.precompiler.ready_key(key, &self.model, &self.schedules);
+        }
         self.prepare_metadata(step, &key)?;
         // A step with no tokens only copies states.
         if !step.tokens.is_empty() {
@@ -331,7 +344,7 @@ impl Executor for WgpuExecutor {
 
         // Packing adds a little to its weights.
         let expected_bytes = skill.bytes() + skill.bytes() / 8;
-        let loaded = load_into(&mut self.store, &self.device, expected_bytes, |memory| {
+        let loaded = load_into(&mut self.store, &self.device, skill.plan(), expected_bytes, |memory| {
             self.model.add_skill(slot, skill, &self.device.capabilities.target, memory)
         });
         match loaded {

@@ -4,7 +4,9 @@
 use super::*;
 use crate::{Options, adapters, device::TRANSFERS_BEFORE_LOSS, registry::shared_device, skip};
 use lowbeam_codec::Codec;
-use lowbeam_plan::SampleParams;
+use lowbeam_diagnostics::conformance::{cases, check_each};
+use lowbeam_plan::{Backend, MatmulPrecision, SampleParams};
+use std::{collections::HashSet, thread, time::Duration};
 
 const CAPACITY: Capacity = Capacity { rows: 1, outputs: 1, context: 64, pages: 1, window_pages: 1, slots: 1 };
 
@@ -52,6 +54,70 @@ fn a_real_gpu_compiles_the_kernels_of_decoding_while_loading() {
     let decoding = lower(&executor.model, &executor.schedules, false, key, StepAddresses::default()).unwrap();
     assert!(compile_all(&device, &decoding.launches).unwrap().len() >= 5);
     assert_eq!(device.compiled_count(), compiled_at_load);
+}
+
+/// A back end whose compiler never gets beyond the essential kernels, so that steps run in the largest bucket.
+struct StalledCompiler {
+    device: Arc<Device>,
+    deterministic: bool,
+}
+
+impl Backend for StalledCompiler {
+    fn describe(&self) -> String {
+        "wgpu with a stalled compiler".into()
+    }
+
+    fn preferred_rows(&self) -> usize {
+        128
+    }
+
+    fn matmul_precision(&self) -> MatmulPrecision {
+        MatmulPrecision::F16
+    }
+
+    fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
+        let deterministic = self.deterministic;
+        let schedules = Arc::new(Schedules::new(self.device.capabilities.target));
+        let (mut executor, _) =
+            WgpuExecutor::load(self.device.clone(), schedules.clone(), deterministic, plan, capacity, None)?;
+        executor.model.plan = plan.clone().with_precompiled_kernels(true);
+        let mut essential = HashSet::new();
+        for key in GraphKey::essential(&executor.model, capacity) {
+            let lowered = lower(&executor.model, &schedules, deterministic, &key, StepAddresses::default())?;
+            essential.extend(lowered.launches.into_iter().map(|launch| launch.spec));
+        }
+        // An executor drops its schedules before its precompiler, which waits for these calls.
+        let owner = Arc::downgrade(&schedules);
+        let compile = move |spec: &Spec, _: &Schedule| {
+            while !essential.contains(spec) && owner.strong_count() > 0 {
+                thread::sleep(Duration::from_millis(1));
+            }
+        };
+        executor.precompiler = Precompiler::start(&executor.model, &schedules, deterministic, capacity, compile)?;
+        executor.precompiler.wait_for_essentials();
+        Ok(Box::new(executor))
+    }
+}
+
+#[test]
+fn steps_are_right_in_the_largest_bucket_and_deterministic_ones_keep_their_bits() {
+    let Some(device) = open(Options::default()) else { return };
+    let names = [
+        "linear nvfp4 37x96",
+        "experts chosen from 1 of 3 groups, 4 of 45",
+        "attention 3/1 heads of 20, window Some(40), values near 1, sinks",
+        "recurrent Mamba-2, 1 groups of 20 and 3 heads of 27",
+    ];
+    let mut chosen = cases();
+    chosen.retain(|case| names.contains(&case.name.as_str()));
+    assert_eq!(chosen.len(), names.len());
+    let stalled = |deterministic| StalledCompiler { device: device.clone(), deterministic };
+    let usual = crate::Wgpu::new(Options { deterministic: true, ..Options::default() }).unwrap();
+    check_each(&chosen, |case| {
+        case.compare_decoding(&stalled(false))??;
+        case.check_same_bits([&usual, &stalled(true)])
+    })
+    .unwrap();
 }
 
 #[test]

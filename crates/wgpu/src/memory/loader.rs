@@ -2,8 +2,8 @@
 
 use super::store::{ALIGNMENT, Allocations, Store};
 use crate::device::{Buffer, Device, one_line};
-use lowbeam_gpu::{BlockWeights, DeviceMemory};
-use lowbeam_plan::{Error, Remedy, Result, ensure};
+use lowbeam_gpu::{BlockWeights, DeviceCopy, DeviceMemory, UnpackedMatrix, UploadQueue};
+use lowbeam_plan::{Error, Plan, Remedy, Result, ensure};
 use std::collections::BTreeMap;
 use wgpu::BufferUsages;
 
@@ -14,11 +14,12 @@ const MAX_STAGED_BYTES: usize = 256 << 20;
 
 const DOING: &str = "loading weights";
 
-/// Lends the store's memory to `load`, which will upload about `expected_bytes` of weights. After a failure, nothing
-/// stays taken.
+/// Lends the store's memory to `load`, which will upload about `expected_bytes` of the plan's weights. After a
+/// failure, nothing stays taken.
 pub fn load_into<T>(
     store: &mut Store,
     device: &Device,
+    plan: &Plan,
     expected_bytes: usize,
     load: impl FnOnce(&mut dyn DeviceMemory) -> Result<T>,
 ) -> Result<(T, Allocations)> {
@@ -30,8 +31,9 @@ pub fn load_into<T>(
         expected_bytes,
         staged_bytes: 0,
         constants: Vec::new(),
+        queue: UploadQueue::default(),
     };
-    let loaded = load(&mut loader).and_then(|loaded| loader.finish().map(|()| loaded));
+    let loaded = load(&mut loader).and_then(|loaded| loader.finish(plan).map(|()| loaded));
     let allocations = loader.allocations;
     match loaded {
         Ok(loaded) => Ok((loaded, allocations)),
@@ -90,6 +92,7 @@ struct Loader<'a> {
     staged_bytes: usize,
     /// These wait, each with its address, until the size of the heap is known.
     constants: Vec<(u64, Vec<u8>)>,
+    queue: UploadQueue,
 }
 
 impl Loader<'_> {
@@ -108,6 +111,14 @@ impl Loader<'_> {
 
     /// Finds room for a matrix: in the shared bank, in a bank of its own, or in a new shared bank.
     fn place_matrix(&mut self, bytes: usize) -> Result<BankPlace> {
+        // A larger matrix has been cut into pieces that fit, unless even one tile of 16 rows does not.
+        let limit = self.device.capabilities.bank_bytes;
+        ensure!(
+            bytes <= limit,
+            [Remedy::UseCpu],
+            "16 rows of a matrix take {bytes} bytes, but {} binds at most {limit}",
+            self.device.adapter
+        );
         let padded_bytes = bytes.next_multiple_of(ALIGNMENT);
         let max_shared_bytes = SHARED_BANK_BYTES.min(self.device.capabilities.bank_bytes);
         let place = match self.shared_bank_end {
@@ -126,6 +137,14 @@ impl Loader<'_> {
         }
         self.expected_bytes = self.expected_bytes.saturating_sub(padded_bytes);
         Ok(place)
+    }
+
+    fn write(&mut self, place: BankPlace, bytes: &[u8]) -> Result<()> {
+        if self.device.capabilities.maps_weights {
+            self.write_in_place(place, bytes)
+        } else {
+            self.write_through_staging(place, bytes)
+        }
     }
 
     fn write_in_place(&self, place: BankPlace, bytes: &[u8]) -> Result<()> {
@@ -150,8 +169,13 @@ impl Loader<'_> {
         Ok(())
     }
 
-    /// Gives the heap its size and its constants, and hands the banks to the device.
-    fn finish(&mut self) -> Result<()> {
+    /// Writes the queued matrices, gives the heap its size and its constants, and hands the banks to the device.
+    fn finish(&mut self, plan: &Plan) -> Result<()> {
+        let queue = std::mem::take(&mut self.queue);
+        let write = |copies: &[DeviceCopy]| {
+            copies.iter().try_for_each(|&(address, bytes)| self.write(BankPlace::from_address(address), bytes))
+        };
+        queue.run(plan, |bytes| Ok(vec![0; bytes]), write)?;
         let device = self.device;
         self.store.reserve_heap(device, self.store.persistent_bytes())?;
         device.guarded(DOING, || {
@@ -185,22 +209,15 @@ impl DeviceMemory for Loader<'_> {
     }
 
     fn upload_matrix(&mut self, bytes: &[u8]) -> Result<u64> {
-        // A larger matrix has been cut into pieces that fit, unless even one tile of 16 rows does not.
-        let limit = self.device.capabilities.bank_bytes;
-        ensure!(
-            bytes.len() <= limit,
-            [Remedy::UseCpu],
-            "16 rows of a matrix take {} bytes, but {} binds at most {limit}",
-            bytes.len(),
-            self.device.adapter
-        );
         let place = self.place_matrix(bytes.len())?;
-        if self.device.capabilities.maps_weights {
-            self.write_in_place(place, bytes)?;
-        } else {
-            self.write_through_staging(place, bytes)?;
-        }
+        self.write(place, bytes)?;
         Ok(place.address())
+    }
+
+    fn queue_matrix(&mut self, matrix: UnpackedMatrix) -> Result<Option<u64>> {
+        let address = self.place_matrix(matrix.sections.bytes())?.address();
+        self.queue.push(address, matrix);
+        Ok(Some(address))
     }
 
     fn bank_bytes(&self) -> Option<usize> {

@@ -31,21 +31,29 @@ use std::{ptr, slice};
 
 static RUNTIME: LazyLock<Option<Runtime>> = LazyLock::new(|| Runtime::can_be_built().then(|| Runtime::new().unwrap()));
 
+const STAND_IN_ROWS: usize = 512;
+
 #[derive(Clone, Copy)]
 pub struct Emulator {
     runtime: &'static Runtime,
     target: Target,
     deterministic: bool,
+    /// Whether every step runs in a bucket of [`STAND_IN_ROWS`], as while its own kernels are being compiled.
+    uses_stand_ins: bool,
 }
 
 impl Emulator {
     /// Gives `None` if there is no C++ compiler that can build it.
     pub fn new(target: Target) -> Option<Self> {
-        Some(Self { runtime: RUNTIME.as_ref()?, target, deterministic: false })
+        Some(Self { runtime: RUNTIME.as_ref()?, target, deterministic: false, uses_stand_ins: false })
     }
 
     pub fn deterministic(self) -> Self {
         Self { deterministic: true, ..self }
+    }
+
+    pub fn with_stand_ins(self) -> Self {
+        Self { uses_stand_ins: true, ..self }
     }
 }
 
@@ -116,6 +124,16 @@ struct EmulatedExecutor {
 }
 
 impl EmulatedExecutor {
+    fn key_of(&self, step: &Step) -> GraphKey {
+        let key = GraphKey::of(step, &self.model, &self.emulator.target);
+        if !self.emulator.uses_stand_ins {
+            return key;
+        }
+        let rows = STAND_IN_ROWS;
+        let capacity = Capacity { rows, outputs: rows, context: 0, pages: 0, window_pages: 0, slots: 0 };
+        GraphKey::essential(&self.model, capacity)[1..].iter().find_map(|larger| key.within(larger)).unwrap_or(key)
+    }
+
     /// Copies the step's recurrent states, and returns its batch metadata.
     fn prepare(&mut self, step: &Step, key: Option<&GraphKey>) -> Result<Vec<u32>> {
         let mut locate = |kind: CacheKind, number: u32| {
@@ -165,7 +183,7 @@ impl EmulatedExecutor {
 impl Executor for EmulatedExecutor {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         self.check.check(step)?;
-        let key = (!step.tokens.is_empty()).then(|| GraphKey::of(step, &self.model, &self.emulator.target));
+        let key = (!step.tokens.is_empty()).then(|| self.key_of(step));
         let metadata = self.prepare(step, key.as_ref())?;
         self.ngrams.run(step, &[], |value, numbers| {
             let address = self.model.checked_address(value, numbers.len())?;
