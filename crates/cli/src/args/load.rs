@@ -7,7 +7,10 @@ use super::{
 };
 use crate::{
     model::AnnouncedModel,
-    terminal::progress::{download_bars, loading_bar},
+    terminal::{
+        log,
+        progress::{download_bars, loading_bar},
+    },
 };
 use anyhow::Result;
 use lowbeam::{Codec, CpuIsa, Draft, Model, ModelBuilder};
@@ -51,6 +54,9 @@ pub struct LoadArgs {
     /// [default: an eighth of the KV cache's]
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
     pub skill_memory: Option<u64>,
+    /// Log the time of each phase of the start, and of each CUDA kernel that is compiled
+    #[arg(long)]
+    pub debug: bool,
 }
 
 impl LoadArgs {
@@ -60,8 +66,11 @@ impl LoadArgs {
         command.get_arguments().map(|argument| argument.get_id().clone()).collect()
     }
 
-    /// A builder with these options and one sequence slot. It also sizes rayon's global pool.
+    /// A builder with these options and one sequence slot. It also sizes rayon's global pool, and starts any debug log.
     pub fn builder(&self) -> ModelBuilder {
+        if self.debug {
+            log::show_debug_events();
+        }
         let threads = self.threads.map(usize::from);
         if let Some(threads) = threads {
             // Loading and the reference device run on this pool. For a second model it is already there.

@@ -41,6 +41,7 @@ pub struct ModelBuilder {
     pub(super) context: Option<usize>,
     pub(super) codec: Option<Codec>,
     pub(super) deterministic: bool,
+    pub(super) precompile: bool,
     pub(super) sequences: Option<usize>,
     pub(super) queue: Option<usize>,
     pub(super) cache_tokens: Option<usize>,
@@ -145,6 +146,12 @@ impl ModelBuilder {
     /// the KV cache.
     pub fn deterministic(self, deterministic: bool) -> Self {
         Self { deterministic, ..self }
+    }
+
+    /// Has a GPU compile its kernels for every size of step in the background, as a server should, so that no generation
+    /// waits for the compiler. By default each is compiled when it is first needed, which suits a short run.
+    pub fn precompile(self, precompile: bool) -> Self {
+        Self { precompile, ..self }
     }
 
     /// The parallel slots: how many generations run in one batch. It is 32 by default, and at most 1,024. More

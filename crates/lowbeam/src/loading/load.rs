@@ -68,12 +68,15 @@ impl ModelBuilder {
     /// is in the cache. An Ollama model's adapter is its [skill](Model::skill).
     pub fn load(mut self, source: impl AsRef<Path>) -> Result<Model> {
         let devices = self.open_devices_for_files()?;
+        tracing::debug!("opened the devices");
         let mut files = self.open_files(source.as_ref())?;
         if let Some(mmproj) = &self.mmproj {
             files = files.with_mmproj(mmproj)?;
         }
+        tracing::debug!("opened the files");
         let mut notes = Vec::new();
         let planned = self.build_plan(&files, &mut notes)?;
+        tracing::debug!("built the plan");
         let adapter = files.modelfile.open_adapter()?;
         let base = BaseModel { planned, checkpoint: Some(files.checkpoint), codec: self.codec };
         let model = self.start(devices, base, &files.modelfile, notes)?;
@@ -165,6 +168,7 @@ impl ModelBuilder {
         modelfile: &Modelfile,
         mut notes: Vec<String>,
     ) -> Result<Model> {
+        base.planned.plan = base.planned.plan.with_precompiled_kernels(self.precompile);
         if let Some(encoder) = base.planned.encoder.clone() {
             return self.start_encoder(devices, base, &encoder, modelfile, notes);
         }
@@ -181,7 +185,9 @@ impl ModelBuilder {
 
         // The tokenizer is built on another thread while the weights load, and its source is dropped as soon as it is.
         let (loaded, tokenizer) = thread::scope(|scope| {
-            let tokenizer = scope.spawn(move || Tokenizer::with_modelfile(&text_assets, modelfile));
+            let tokenizer = scope.spawn(move || {
+                Tokenizer::with_modelfile(&text_assets, modelfile).inspect(|_| tracing::debug!("built the tokenizer"))
+            });
             let loaded =
                 devices.load_with(|devices| self.load_on(devices, plan, wanted_context, draft_source.as_ref()));
             (loaded, tokenizer.join())
@@ -218,6 +224,7 @@ impl ModelBuilder {
             memory,
             reservation,
         };
+        tracing::debug!("the model is ready");
         Ok(Model { shared: Arc::new(shared), applied: None })
     }
 
@@ -242,7 +249,7 @@ impl ModelBuilder {
         let mut planned = files.build()?;
         Task::of(planned.encoder.as_ref()).require(Task::Generate)?;
         planned.fit_to_context(context).or_kind(ErrorKind::Model)?;
-        let mut plan = planned.plan;
+        let mut plan = planned.plan.with_precompiled_kernels(self.precompile);
         if let Some(codec) = self.codec {
             codec.quantise(&mut plan)?;
         }
@@ -317,6 +324,7 @@ impl ModelBuilder {
         let draft_backend = devices.first_member().backend.clone();
         let (Placed { backend, demands }, asked) = self.place(devices, plan, context, draft_source)?;
         let (limits, reservation) = self.reserve(&layout, asked, &demands)?;
+        tracing::debug!("placed the model on the devices");
 
         // The draft model loads first, since the model's KV cache takes what is left.
         let mut drafting = self.draft.drafting(backend.as_ref(), plan, draft_source.map(|source| &source.plan))?;

@@ -66,7 +66,7 @@ impl ServeArgs {
     }
 
     pub(super) fn model_builder(&self) -> ModelBuilder {
-        self.load.builder().sequences(self.sequences).queue(self.queue)
+        self.load.builder().sequences(self.sequences).queue(self.queue).precompile(true)
     }
 
     fn load_model(&self, chat_template: Option<String>) -> Result<AnnouncedModel> {
