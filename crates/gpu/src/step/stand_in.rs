@@ -11,10 +11,9 @@ use lowbeam_plan::Capacity;
 impl GraphKey {
     /// The key of decoding one sequence, and keys that can stand in for any step without skills.
     pub fn essential(model: &DeviceModel, capacity: Capacity) -> Vec<Self> {
-        let mut keys = Self::largest(model, capacity);
-        let first = keys.remove(0);
-        keys.retain(|key| !key.bucket().decoding);
-        keys.insert(0, first);
+        let buckets = Bucket::largest(capacity);
+        let mut keys = vec![Self::from(buckets[0])];
+        keys.extend(Self::variants(buckets[buckets.len() - 1], model).into_iter().filter(|key| key.is_sparse));
         keys
     }
 
@@ -47,19 +46,23 @@ impl GraphKey {
         keys
     }
 
-    /// The keys of one bucket: for the model and for any MTP head, and for both ways of any sparse attention.
+    /// The keys of one bucket: for text, images and an MTP head, and for both ways of sparse attention, as far as the
+    /// model has those.
     fn variants(bucket: Bucket, model: &DeviceModel) -> Vec<Self> {
-        let mut keys = Vec::new();
-        for drafting in [false, true] {
-            for is_sparse in [false, true] {
-                let has_stages = !drafting || model.plan.mtp_head().is_some();
-                if has_stages && (is_sparse || model.first_sparse_position != usize::MAX) {
-                    let mut key = Self::from(bucket);
-                    key.drafting = drafting;
-                    key.is_sparse = is_sparse;
-                    keys.push(key);
-                }
-            }
+        let variant = |key: &Self, change: fn(&mut Self)| {
+            let mut key = key.clone();
+            change(&mut key);
+            key
+        };
+        let mut keys = vec![Self::from(bucket)];
+        if model.plan.image_width() > 0 && !bucket.decoding {
+            keys.push(variant(&keys[0], |key| key.has_images = true));
+        }
+        if model.plan.mtp_head().is_some() {
+            keys.push(variant(&keys[0], |key| key.drafting = true));
+        }
+        if model.first_sparse_position != usize::MAX {
+            keys.extend(keys.clone().iter().map(|key| variant(key, |key| key.is_sparse = false)));
         }
         keys
     }
@@ -71,7 +74,8 @@ impl GraphKey {
         let has_room = own.rows <= room.rows && own.outputs <= room.outputs && own.spans <= room.spans;
         let has_attention = (!room.decoding || own.decoding && own.max_kv_len == room.max_kv_len)
             && (larger.is_sparse || !self.is_sparse);
-        if !has_room || !has_attention || self.drafting != larger.drafting || self.has_skills() {
+        let has_stages = self.drafting == larger.drafting && self.has_images == larger.has_images;
+        if !has_room || !has_attention || !has_stages || self.has_skills() {
             return None;
         }
         // A step with no outputs still skips the LM head.
