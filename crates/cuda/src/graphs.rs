@@ -13,6 +13,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 const INITIAL_METADATA_BYTES: usize = 1 << 20;
+/// The metadata's buffer grows to twice what a step needs, but by no more than this. Images' features can be large.
+const MAX_SPARE_METADATA_BYTES: usize = 16 << 20;
 /// The kernels' timestamps count nanoseconds.
 const TICK_SECONDS: f64 = 1e-9;
 
@@ -112,7 +114,7 @@ impl Graphs {
     pub fn reserve_metadata(&mut self, stream: &Stream, bytes: usize) -> Result<()> {
         if bytes > self.metadata.bytes() {
             self.clear(stream)?;
-            self.metadata = allocate_metadata(stream, 2 * bytes)?;
+            self.metadata = allocate_metadata(stream, bytes + bytes.min(MAX_SPARE_METADATA_BYTES))?;
         }
         Ok(())
     }
