@@ -16,6 +16,9 @@ use crate::load::LoadedStage;
 use lowbeam_plan::stage::{AttentionInput, FusedAttention};
 use lowbeam_plan::{Result, Rope, Value};
 
+/// A grid in WGSL has at most 65,535 blocks each way, which a vision tower's keys and values can exceed.
+const MAX_GRID_WIDTH: usize = 1 << 15;
+
 /// Computes the cos and sin of each RoPE at the step's positions, once for all layers. WGSL's sine is too rough for
 /// large angles, so there the back end writes the tables from the host.
 pub fn rope_tables(lowering: &mut Lowering) -> Result<()> {
@@ -149,7 +152,8 @@ fn store_kv(
     let teams = sources.len() * layer.tokens * layer.kv_heads;
     let args = StoreKvArgs { batch: lowering.batch(), sources, kv_cache };
     lowering.launch("KV cache", Spec::StoreKv(layer), args, |schedule| {
-        [(teams * schedule.team).div_ceil(schedule.threads), 1, 1]
+        let blocks = (teams * schedule.team).div_ceil(schedule.threads);
+        [blocks.min(MAX_GRID_WIDTH), blocks.div_ceil(MAX_GRID_WIDTH), 1]
     })
 }
 

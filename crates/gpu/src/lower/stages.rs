@@ -78,7 +78,7 @@ fn lower_stage(lowering: &mut Lowering, loaded: &LoadedStage) -> Result<()> {
     }
 }
 
-/// The source of each kernel that a plan launches in steps of these sizes. It needs no GPU.
+/// The source of each kernel that a plan launches in steps of these sizes, with any images. It needs no GPU.
 pub fn sources(plan: &Plan, target: &Target, deterministic: bool, buckets: &[Bucket]) -> Result<Vec<Source>> {
     let rows = buckets.iter().map(|bucket| bucket.rows).max().unwrap_or(1);
     let capacity = Capacity { rows, outputs: rows, context: 4096, pages: 1, window_pages: 1, slots: 1 };
@@ -86,7 +86,9 @@ pub fn sources(plan: &Plan, target: &Target, deterministic: bool, buckets: &[Buc
     let schedules = Schedules::new(*target);
     let mut sources = Vec::new();
     for &bucket in buckets {
-        let lowered = lower(&model, &schedules, deterministic, &bucket.into(), StepAddresses::default())?;
+        let mut key = GraphKey::from(bucket);
+        key.has_images = plan.image_width() > 0;
+        let lowered = lower(&model, &schedules, deterministic, &key, StepAddresses::default())?;
         sources.extend(lowered.launches.iter().map(|launch| generate(&launch.spec, &launch.schedule, target)));
     }
     Ok(sources)

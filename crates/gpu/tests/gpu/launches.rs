@@ -6,7 +6,7 @@
 use crate::support::*;
 use lowbeam_codec::Codec;
 use lowbeam_gpu::kernel::{Spec, Target, generate};
-use lowbeam_plan::{Builder, ImageEmbedding, Images, Index, Plan, Result, Step, WeightRole};
+use lowbeam_plan::{Attention, Builder, ImageEmbedding, Images, Index, Plan, Result, Step, WeightRole};
 use std::sync::Arc;
 
 /// QKV with the norm; attention with QK-norm, RoPE and the KV cache; O with the residual; SwiGLU; down.
@@ -285,6 +285,37 @@ fn images_take_launches_only_in_the_steps_that_have_their_tokens() -> Result<()>
         assert_launches(&loaded, with_image_at(17)?, "embed image_features gemv image_features elementwise");
     }
     Ok(())
+}
+
+/// The layer has the heads and widths of Qwen's tower, and the patches of an image of 2,048 by 2,048 pixels.
+#[test]
+fn a_vision_tower_keeps_within_the_grids_of_wgsl() {
+    let attention = Attention {
+        heads: 16,
+        kv_heads: 16,
+        head_dim: 72,
+        value_dim: 72,
+        scale: 1.0,
+        window: None,
+        softcap: None,
+        values_are_keys: false,
+        bidirectional: true,
+        sees_whole_images: false,
+    };
+    let mut builder = Builder::default();
+    let mut x = builder.input("patches", 1152).unwrap();
+    x = builder.attention(x, x, x, attention).unwrap();
+    for [rows, cols] in [[4304, 1152], [1152, 4304]] {
+        let weight = builder.weight(random_matrix(Codec::F16, rows, cols));
+        x = builder.linear(x, weight, None).unwrap();
+    }
+    let output = builder.gather(x).unwrap();
+    let plan = builder.finish(output).unwrap();
+    for target in [WGSL, WGSL_WITHOUT_MATRICES, WGSL_APPLE] {
+        for launch in Loaded::new(&plan, target).launches(&step(1, 16_384, 0)) {
+            assert!(launch.grid.iter().all(|&blocks| blocks <= 65_535), "{} has {:?}", launch.name, launch.grid);
+        }
+    }
 }
 
 #[test]

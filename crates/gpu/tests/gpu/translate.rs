@@ -85,6 +85,7 @@ pub fn kernels(target: &Target) -> Vec<Source> {
         ("recurrent delta rule, 1", &[1, 512], ALSO_DETERMINISTIC),
         ("attention 3/1", &[1], FAST),
         ("encoder attention, 3/3", &[512], FAST),
+        ("images in the embedding", &[1], FAST),
         ("latents, 3", &[1], FAST),
         ("experts as 5 heads", &[1], FAST),
         ("rows of a clamped SwiGLU", &[1], FAST),

@@ -27,8 +27,7 @@ for (u32 tile = segment_begin; tile < segment_end; tile++) {
     blocks += key_warp * WARP_KV_BLOCKS;
     const u32 first_key = tile * TILE_KEYS + key_warp * WARP_KV_BLOCKS * 16;
     const u32 end_key = first_key + WARP_KV_BLOCKS * 16;
-    if (first_key <= warp_last_key && end_key > window_start(warp_first_position)
-        && 16 * query_warp < query_count) {
+    if (first_key <= warp_last_key && end_key > window_start(warp_first_position) && 16 * query_warp < query_count) {
         // 1. Q · Kᵀ of the vectors as they are stored, with an accumulator for each 8 keys.
         float scores[2 * WARP_KV_BLOCKS][4];
         UNROLL
