@@ -5,6 +5,7 @@
 
 mod args;
 mod commands;
+mod endpoint;
 mod error;
 mod model;
 mod process;

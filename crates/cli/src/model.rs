@@ -57,10 +57,13 @@ pub fn tell_compiled_kernels(count: usize) {
 /// Loads a skill, and tells the user what its loading left out.
 pub fn load_skill(model: &Model, source: &Path) -> Result<Model> {
     let skill = model.skill(source)?;
-    // A skill's notes begin with its base's, which the user has seen.
-    let base_note_count = model.base().notes().len();
-    tell_notes(&skill.notes()[base_note_count..]);
+    tell_notes(skill_notes(&skill));
     Ok(skill)
+}
+
+/// The notes on a skill's loading, without its base's, which come first.
+pub fn skill_notes(skill: &Model) -> &[String] {
+    &skill.notes()[skill.base().notes().len()..]
 }
 
 /// Loads the skills in the model's own file, and returns each with its name.

@@ -57,7 +57,8 @@ pub fn fuzz_request(model: &lowbeam::Model, route: usize, body: &[u8]) -> Option
     const ANSWERING: [AnswerFn; 3] = [messages::count_tokens, tokens::tokenize, tokens::detokenize];
 
     let served = served::ServedModel::new(model.clone(), "model");
-    let context = RequestContext { served: &served, owner: "" };
+    let target = served.named("model".into()).ok()?;
+    let context = RequestContext { served: &served, target: &target, owner: "" };
     let request = Object::parse(body, &Findings::default()).ok()?;
     let route = route % (GENERATING.len() + ANSWERING.len());
     if let Some(&parse) = GENERATING.get(route) {

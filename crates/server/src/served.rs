@@ -44,6 +44,7 @@ pub struct ServedModel {
 }
 
 /// The base model or a skill, with the name that its replies carry.
+#[derive(Clone)]
 pub struct NamedModel {
     pub name: String,
     pub model: Model,
@@ -73,21 +74,23 @@ impl ServedModel {
         self.names.iter().any(|base_name| base_name == name)
     }
 
-    /// Finds what a request's `model` field stands for. No name, or an empty one, means the base model.
-    pub fn find(&self, requested: Option<&str>) -> Result<NamedModel> {
-        let requested = requested.unwrap_or_default();
+    /// The served name that a request's `model` stands for. An empty one means the base model.
+    pub fn resolve(&self, requested: &str) -> Result<String> {
         let skills = self.skills();
-        if let Some(skill) = skills.get(requested) {
-            return Ok(NamedModel { name: requested.into(), model: skill.clone() });
-        }
-        if self.is_base_name(requested) {
-            return Ok(NamedModel { name: requested.into(), model: self.model.clone() });
+        if skills.contains_key(requested) || self.is_base_name(requested) {
+            return Ok(requested.into());
         }
         let can_mean_a_skill = !skills.is_empty() || self.skill_folder.is_some();
         if requested.is_empty() || (self.accepts_any_name && !can_mean_a_skill) {
-            return Ok(NamedModel { name: self.names[0].clone(), model: self.model.clone() });
+            return Ok(self.names[0].clone());
         }
         Err(registry::not_found(requested, self.names.iter().chain(skills.keys())))
+    }
+
+    /// The base model or the skill of a served name. A skill may have been unloaded since its name was resolved.
+    pub fn named(&self, name: String) -> Result<NamedModel> {
+        let model = if self.is_base_name(&name) { Some(self.model.clone()) } else { self.skills().get(&name).cloned() };
+        Ok(NamedModel { name, model: model.ok_or_else(registry::removed)? })
     }
 
     /// Serves a skill, in place of any of that name. Answers under way keep the one that they began with.

@@ -2,6 +2,7 @@
 
 use crate::{
     args::{KEY_VARIABLE, api_keys},
+    endpoint::Endpoint,
     terminal::{
         output::{print_json, tell},
         table::Table,
@@ -86,16 +87,9 @@ pub fn main(args: PsArgs) -> Result<()> {
 
 /// The server's reply, or null if that is not JSON.
 fn fetch(url: &str) -> Result<Value> {
-    let scheme = if url.contains("://") { "" } else { "http://" };
-    let base_url = url.trim_end_matches('/').trim_end_matches("/v1");
-    let config = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
-    let agent = ureq::Agent::from(config.timeout_global(Some(TIMEOUT)).build());
-    let mut request = agent.get(format!("{scheme}{base_url}/api/ps"));
-    if let Some(key) = api_keys(None, None)?.first() {
-        request = request.header("authorization", format!("Bearer {key}"));
-    }
-    let mut response = request
-        .call()
+    let keys = api_keys(None, None)?;
+    let mut response = Endpoint::new(url, keys.first().map(String::as_str), TIMEOUT)
+        .get("/api/ps")
         .with_context(|| format!("no server answers at {url}; start one with `lowbeam serve`, or give its --url"))?;
     let reply: Value = serde_json::from_slice(&response.body_mut().read_to_vec()?).unwrap_or_default();
     match (response.status().as_u16(), reply["error"].as_str()) {

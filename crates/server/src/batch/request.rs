@@ -136,8 +136,10 @@ fn to_object(line: BatchLine, json: Option<Value>, findings: &Findings) -> Resul
 fn start_work(batch: &Batch, served: &ServedModel, mut request: Object) -> Result<Work> {
     let findings = request.findings.clone();
     let parse = route(batch, &mut request);
+    let name = request.take_as::<String>("model").unwrap_or_default();
     findings.check()?;
-    let (mut starting, reply) = RequestContext { served, owner: "" }.prepare(parse, request)?;
+    let target = served.resolve(&name).and_then(|name| served.named(name)).inspect_err(|_| request.accept_all())?;
+    let (mut starting, reply) = RequestContext { served, target: &target, owner: "" }.prepare(parse, request)?;
     while !starting.all_started() {
         starting = starting.advance()?;
     }

@@ -25,8 +25,6 @@ pub struct ToolName {
 /// The prompts and the settings of a request.
 #[derive(Default)]
 pub struct Job {
-    /// The name of the model or the skill that was asked for.
-    pub model: Option<String>,
     pub inputs: Vec<Input>,
     /// The request's field that the inputs came in, for errors to name.
     pub input_param: &'static str,

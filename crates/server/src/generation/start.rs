@@ -33,15 +33,14 @@ pub struct StartingJob {
 }
 
 impl StartingJob {
-    /// Finds the job's model. No generation starts before [`advance`](Self::advance).
-    pub fn new(served: &ServedModel, mut job: Job) -> Result<Self> {
+    /// No generation starts before [`advance`](Self::advance).
+    pub fn new(served: &ServedModel, target: NamedModel, mut job: Job) -> Self {
         let cancel = served.shutdown.child();
         job.options = job.options.cancel(&cancel).group(NEXT_GROUP.fetch_add(1, Ordering::Relaxed));
         for stop in &job.stop_strings {
             job.options = job.options.stop(stop);
         }
-        let target = served.find(job.model.as_deref())?;
-        Ok(Self { target, latencies: served.latencies.clone(), job, generations: Vec::new(), cancel })
+        Self { target, latencies: served.latencies.clone(), job, generations: Vec::new(), cancel }
     }
 
     /// A flag that interrupts an [`advance`](Self::advance) that is under way on another thread.

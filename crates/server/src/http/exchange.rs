@@ -16,6 +16,7 @@ use crate::{
         ollama,
     },
     registry::{KeepAlive, Lease, Registry, Target},
+    served::NamedModel,
     store::{ScopedStore, Store},
     telemetry::{ReportedFields, RequestLog, unix_seconds},
 };
@@ -76,6 +77,14 @@ impl FromRequestParts<Arc<App>> for Exchange {
 struct Admitted {
     request: Object,
     lane: Lane,
+    model: LeasedModel,
+}
+
+/// The base model or the skill that a request has asked for.
+#[derive(Clone)]
+struct LeasedModel {
+    target: NamedModel,
+    /// It comes last, so that the model has no other user by the time that the lease ends.
     lease: Arc<Lease>,
 }
 
@@ -110,11 +119,11 @@ impl Exchange {
     pub async fn encode(self, route: EncoderRoute, body: Body) -> Response {
         let encode = async {
             let (mut request, lane) = self.read_request(body).await?;
-            let keep_alive = if self.path.starts_with("/api/") { self.take_keep_alive(&mut request) } else { None };
-            let Admitted { request, lane, lease } = self.admit(request, lane, keep_alive, Some(route.task)).await?;
+            let keep_alive = if route.takes_keep_alive { self.take_keep_alive(&mut request) } else { None };
+            let Admitted { request, lane, model } = self.admit(request, lane, keep_alive, Some(route.task)).await?;
             let exchange = self.clone();
-            let shared_lease = lease.clone();
-            let job = lane.run(move || (route.start)(request, &exchange.context(&shared_lease))).await?;
+            let lease = model.lease.clone();
+            let job = lane.run(move || (route.start)(request, &exchange.context(&model))).await?;
             let EncoderJob { mut encoding, write_reply } = job;
             let mut vectors = Vec::new();
             while let Some(vector) = future::poll_fn(|context| encoding.poll_vector(context)).await {
@@ -133,9 +142,9 @@ impl Exchange {
     pub async fn answer(self, answer: AnswerFn, body: Body) -> Response {
         let respond = async {
             let (request, lane) = self.read_request(body).await?;
-            let Admitted { request, lane, lease } = self.admit(request, lane, None, None).await?;
+            let Admitted { request, lane, model } = self.admit(request, lane, None, None).await?;
             let exchange = self.clone();
-            lane.run(move || Ok(answer(request, &exchange.context(&lease))?.to_string())).await
+            lane.run(move || Ok(answer(request, &exchange.context(&model))?.to_string())).await
         };
         self.finish(respond.await.map(json_response))
     }
@@ -158,7 +167,7 @@ impl Exchange {
     /// Takes the request's `keep_alive`. One that would unload a model that must stay is named as ignored.
     pub fn take_keep_alive(&self, request: &mut Object) -> Option<KeepAlive> {
         let keep_alive = ollama::take_keep_alive(request);
-        if keep_alive == Some(KeepAlive::NONE) && self.app.registry.single_model().is_some() {
+        if keep_alive == Some(KeepAlive::NONE) && !self.app.registry.can_unload() {
             self.findings.ignore("keep_alive");
         }
         keep_alive
@@ -171,8 +180,7 @@ impl Exchange {
         self.app.registry.find(name.as_deref()).await
     }
 
-    /// Waits until the request's model is loaded. Its `model` is then spelled as that is served. A model that is not
-    /// for the `task` is refused, and not loaded.
+    /// Waits until the request's model is loaded. A model that is not for the `task` is refused, and not loaded.
     async fn admit(
         &self,
         mut request: Object,
@@ -181,43 +189,40 @@ impl Exchange {
         task: Option<Task>,
     ) -> Result<Admitted> {
         let name = request.take_as::<String>("model");
-        // A single model's parser goes on to list all of the request's problems, but none is worth a load.
-        if self.app.registry.single_model().is_none() {
-            self.findings.check().inspect_err(|_| request.accept_all())?;
-        }
-        let lease = async {
+        let lease_model = async {
+            self.findings.check()?;
             let target = self.app.registry.find(name.as_deref()).await?;
             if let Some(task) = task {
                 target.task.require(task).map_err(Error::wrong_task)?;
             }
-            Ok((self.app.registry.lease(&target, keep_alive).await?, target.name))
+            let lease = Arc::new(self.app.registry.lease(&target, keep_alive).await?);
+            Ok(LeasedModel { target: lease.served.named(target.name)?, lease })
         };
-        let outcome: Result<(Lease, String)> = lease.await;
+        let outcome: Result<LeasedModel> = lease_model.await;
         // Fields that were never read because of a refusal have not been ignored.
-        let (lease, served_name) = outcome.inspect_err(|_| request.accept_all())?;
-        request.set("model", served_name.into());
-        Ok(Admitted { request, lane, lease: Arc::new(lease) })
+        let model = outcome.inspect_err(|_| request.accept_all())?;
+        Ok(Admitted { request, lane, model })
     }
 
     async fn load_or_unload(&self, mut request: Object, keep_alive: Option<KeepAlive>) -> Result<Response> {
         request.accept(&["messages", "prompt", "suffix", "stream", "tools", "options"]);
         let target = self.find_model(request).await?;
         let unloads = keep_alive == Some(KeepAlive::NONE);
-        if !unloads {
+        if unloads {
+            self.app.registry.unload(&target);
+        } else {
             self.app.registry.lease(&target, keep_alive).await?;
-        } else if self.app.registry.single_model().is_none() {
-            self.app.registry.unload(&target)?;
         }
         Ok(json_response(ollama::empty_reply(&self.path, &target.name, unloads).to_string()))
     }
 
-    fn context<'a>(&'a self, lease: &'a Lease) -> RequestContext<'a> {
-        RequestContext { served: &lease.served, owner: &self.owner.0 }
+    fn context<'a>(&'a self, model: &'a LeasedModel) -> RequestContext<'a> {
+        RequestContext { served: &model.lease.served, target: &model.target, owner: &self.owner.0 }
     }
 
     /// A hang-up drops this future or the stream that it made, and the run with it.
     async fn run_job(&self, parse: ParseFn, admitted: Admitted) -> Result<Response> {
-        let lease = admitted.lease.clone();
+        let lease = admitted.model.lease.clone();
         let (started, reply) = self.start_job(parse, admitted).await?;
         for keyword in started.unenforced_keywords() {
             self.findings.ignore(&keyword);
@@ -237,9 +242,9 @@ impl Exchange {
 
     /// Parses the request, and starts all of its generations.
     async fn start_job(&self, parse: ParseFn, admitted: Admitted) -> Result<(StartingJob, Box<dyn Reply>)> {
-        let Admitted { request, mut lane, lease } = admitted;
+        let Admitted { request, mut lane, model } = admitted;
         let exchange = self.clone();
-        let (mut starting, reply) = lane.run(move || exchange.context(&lease).prepare(parse, request)).await?;
+        let (mut starting, reply) = lane.run(move || exchange.context(&model).prepare(parse, request)).await?;
         if starting.has_large_grammar() {
             lane = self.app.intake.move_to_grammar_lane(lane);
         }

@@ -48,7 +48,13 @@ pub async fn load_model(exchange: Exchange, body: Body) -> Response {
 pub async fn unload_model(exchange: Exchange, body: Body) -> Response {
     let unload = async {
         let (request, _) = exchange.read_request(body).await?;
-        exchange.app().registry.unload(&exchange.find_model(request).await?)?;
+        let target = exchange.find_model(request).await?;
+        let registry = &exchange.app().registry;
+        if !registry.can_unload() {
+            let message = "this server keeps its one model loaded; start it with --keep-alive to change that";
+            return Err(Error::new(400, message).code("model_is_pinned"));
+        }
+        registry.unload(&target);
         Ok(json!({ "success": true }))
     };
     exchange.finish_json(unload.await)

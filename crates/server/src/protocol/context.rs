@@ -4,7 +4,7 @@ use super::{fields::Object, privacy::CacheScope, reply::Reply, settings};
 use crate::{
     error::Result,
     generation::{Job, StartingJob},
-    served::ServedModel,
+    served::{NamedModel, ServedModel},
     store::ScopedStore,
 };
 use serde_json::Value;
@@ -18,6 +18,8 @@ pub type AnswerFn = fn(Object, &RequestContext) -> Result<Value>;
 /// Which model is asked, and by whom.
 pub struct RequestContext<'a> {
     pub served: &'a ServedModel,
+    /// The base model or the skill that the request has named.
+    pub target: &'a NamedModel,
     /// A digest of the request's API key.
     pub owner: &'a str,
 }
@@ -36,6 +38,6 @@ impl RequestContext<'_> {
         let (mut job, reply) = parse(request, self);
         job.options = cache_scope.apply(job.options);
         findings.check()?;
-        Ok((StartingJob::new(self.served, job)?, reply))
+        Ok((StartingJob::new(self.served, self.target.clone(), job), reply))
     }
 }

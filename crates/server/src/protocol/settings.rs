@@ -55,9 +55,8 @@ fn has_any(request: &Object, names: &[&str]) -> bool {
 
 /// Makes a job for one answer with the request's settings, and with no inputs yet.
 pub fn read(request: &mut Object, zero_tokens: ZeroTokens) -> Job {
-    let model = request.take_as("model");
     let stream = request.take_flag("stream");
-    let mut job = Job { model, stream, answers_per_input: 1, ..Job::default() };
+    let mut job = Job { stream, answers_per_input: 1, ..Job::default() };
     job.options = job.options.ignore_eos(request.take_flag("ignore_eos"));
     for (names, setter) in FLOAT_SETTINGS {
         let value = request.take_first(names).and_then(|field| read_float(&field, setter));

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 pub fn tokenize(mut request: Object, context: &RequestContext) -> Result<Value> {
     let served = context.served;
-    let mut job = Job { model: request.take_as("model"), ..Job::default() };
+    let mut job = Job::default();
     let mut add_special_tokens = true;
     if request.peek("messages").is_some() {
         chat::read_conversation(&mut request, context, &mut job);
@@ -39,10 +39,8 @@ pub fn tokenize(mut request: Object, context: &RequestContext) -> Result<Value> 
 
 pub fn detokenize(mut request: Object, context: &RequestContext) -> Result<Value> {
     let served = context.served;
-    let model = request.take_as::<String>("model");
     let ids: Vec<u32> = request.require("tokens").and_then(|field| field.read()).unwrap_or_default();
     request.findings.check()?;
-    served.find(model.as_deref())?;
     if ids.len() > limits::DETOKENIZED_TOKENS {
         let problem = format!("has {} items, and the limit is {}", ids.len(), limits::DETOKENIZED_TOKENS);
         return Err(Error::invalid("tokens", problem));
@@ -55,9 +53,8 @@ pub fn detokenize(mut request: Object, context: &RequestContext) -> Result<Value
     Ok(json!({ "prompt": text, "content": text }))
 }
 
-/// The token ids of a job that has one input. A job for an unknown model is refused.
+/// The token ids of a job that has one input.
 pub(super) fn prompt_ids(job: &Job, served: &ServedModel) -> Result<Vec<u32>> {
-    served.find(job.model.as_deref())?;
     let ids = served.model.tokenizer().and_then(|tokenizer| match &job.inputs[0] {
         Input::Text(text) => tokenizer.encode(text),
         Input::Ids(ids) => Ok(ids.clone()),

@@ -5,9 +5,16 @@ use crate::served::Defaults;
 use lowbeam::{MemoryBudget, Model};
 use std::sync::Arc;
 
-/// Lists the models to serve. It is called again when a client lists them or names one that is not loaded, and may
-/// block. A model that has not changed must come as the same `Arc` each time.
-pub type Catalog = Box<dyn FnMut() -> Vec<Arc<CatalogEntry>> + Send>;
+/// The models to serve.
+pub struct Catalog {
+    /// Those that there are at the start.
+    pub entries: Vec<Arc<CatalogEntry>>,
+    pub rescan: RescanFn,
+}
+
+/// Lists the models again, when a client lists them or names one that is not loaded. It may block. A model that has not
+/// changed must come as the same `Arc` each time.
+pub type RescanFn = Box<dyn FnMut() -> Vec<Arc<CatalogEntry>> + Send>;
 
 /// Loads a model within the budget that all of a server's models share.
 pub type LoadFn = Box<dyn Fn(&MemoryBudget) -> Result<LoadedModel, LoadError> + Send + Sync>;

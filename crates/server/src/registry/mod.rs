@@ -15,14 +15,11 @@ mod status;
 pub use card::{Abilities, ModelCard};
 pub use catalog::{Catalog, CatalogEntry, LoadError, LoadedModel};
 pub use keep_alive::KeepAlive;
-pub use names::not_found;
+pub use names::{not_found, removed};
 pub use pool::Pool;
 pub use status::{ModelStatus, Residence};
 
-use crate::{
-    error::{Error, Result},
-    served::ServedModel,
-};
+use crate::{error::Result, served::ServedModel};
 use lowbeam::Task;
 use pool::Hold;
 use std::{
@@ -72,7 +69,7 @@ impl Registry {
             Self::Single(SingleModel { served, .. }) => {
                 let is_served = |name: &String| served.is_base_name(name) || served.skills().contains_key(name);
                 let spelling = names::spellings(requested).into_iter().find(is_served);
-                let name = served.find(Some(spelling.as_deref().unwrap_or(requested)))?.name;
+                let name = served.resolve(spelling.as_deref().unwrap_or(requested))?;
                 Ok(Target { name, task: served.model.task(), id: 0 })
             }
             Self::Several(pool) => pool.find(requested).await,
@@ -87,17 +84,15 @@ impl Registry {
         }
     }
 
-    /// Unloads a model as soon as it has no requests.
-    pub fn unload(&self, target: &Target) -> Result<()> {
-        match self {
-            Self::Single(_) => {
-                let message = "this server keeps its one model loaded; start it with --keep-alive to change that";
-                Err(Error::new(400, message).code("model_is_pinned"))
-            }
-            Self::Several(pool) => {
-                pool.unload_when_idle(target.id);
-                Ok(())
-            }
+    /// Whether models are ever unloaded. A single one is not.
+    pub fn can_unload(&self) -> bool {
+        self.pool().is_some()
+    }
+
+    /// Unloads a model as soon as it has no requests, if it [can be](Self::can_unload).
+    pub fn unload(&self, target: &Target) {
+        if let Some(pool) = self.pool() {
+            pool.unload_when_idle(target.id);
         }
     }
 
@@ -135,7 +130,10 @@ impl Registry {
 
     /// The status of the model that a target is, or is a skill of.
     pub fn status_of(&self, target: &Target) -> Result<ModelStatus> {
-        self.statuses().into_iter().find(|status| status.id == target.id).ok_or_else(names::removed)
+        match self {
+            Self::Single(single) => Ok(ModelStatus::of_single(&single.served)),
+            Self::Several(pool) => pool.status(target.id).ok_or_else(names::removed),
+        }
     }
 
     /// What the headers say of a model. For a single model the first call reads them, and so may block.

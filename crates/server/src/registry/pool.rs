@@ -2,7 +2,7 @@
 
 use super::{
     Lease, Target,
-    catalog::{Catalog, CatalogEntry},
+    catalog::{Catalog, CatalogEntry, RescanFn},
     keep_alive::KeepAlive,
     names,
     schedule::{ModelId, Schedule, Slot},
@@ -42,7 +42,7 @@ pub(super) struct State {
 }
 
 struct Scanner {
-    catalog: Catalog,
+    rescan: RescanFn,
     /// When the last scan began.
     began: Instant,
 }
@@ -57,12 +57,10 @@ pub(super) struct Hold {
 struct WakeOnDrop<'a>(&'a Pool);
 
 impl Pool {
-    /// Reads the catalog for the first time.
-    pub fn new(mut catalog: Catalog) -> Arc<Self> {
-        let began = Instant::now();
+    pub fn new(Catalog { entries, rescan }: Catalog) -> Arc<Self> {
         let mut state = State::default();
-        state.set_catalog(catalog());
-        let scanner = Arc::new(tokio::sync::Mutex::new(Scanner { catalog, began }));
+        state.set_catalog(entries);
+        let scanner = Arc::new(tokio::sync::Mutex::new(Scanner { rescan, began: Instant::now() }));
         Arc::new(Self { state: Mutex::new(state), changed: Condvar::new(), scanner })
     }
 
@@ -80,7 +78,7 @@ impl Pool {
         let pool = self.clone();
         let scan = task::spawn_blocking(move || {
             scanner.began = Instant::now();
-            let entries = (scanner.catalog)();
+            let entries = (scanner.rescan)();
             pool.state().set_catalog(entries);
             pool.changed.notify_one();
         });
@@ -125,8 +123,13 @@ impl Pool {
 
     pub(super) fn statuses(&self) -> Vec<ModelStatus> {
         let state = self.state();
-        let status = |id: &ModelId| ModelStatus::of_slot(*id, &state.entries[id], &state.schedule.slots[id]);
-        state.listed.iter().map(status).collect()
+        state.listed.iter().map(|&id| state.status(id)).collect()
+    }
+
+    /// `None` if the model has left the catalog.
+    pub(super) fn status(&self, id: ModelId) -> Option<ModelStatus> {
+        let state = self.state();
+        state.listed.contains(&id).then(|| state.status(id))
     }
 
     /// Ends the loader, and gives the requests that still wait an error. A load under way is not waited for.
@@ -139,6 +142,10 @@ impl Pool {
 }
 
 impl State {
+    fn status(&self, id: ModelId) -> ModelStatus {
+        ModelStatus::of_slot(&self.entries[&id], &self.schedule.slots[&id])
+    }
+
     fn set_catalog(&mut self, catalog: Vec<Arc<CatalogEntry>>) {
         self.listed = catalog.into_iter().map(|entry| self.id_of(entry)).collect();
         self.forget_unlisted();

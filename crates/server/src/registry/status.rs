@@ -1,10 +1,6 @@
 //! A model's state at one moment, for the routes that report on it. A status does not keep its model loaded.
 
-use super::{
-    catalog::CatalogEntry,
-    keep_alive::KeepAlive,
-    schedule::{ModelId, Slot},
-};
+use super::{catalog::CatalogEntry, keep_alive::KeepAlive, schedule::Slot};
 use crate::{served::ServedModel, telemetry::Latencies};
 use lowbeam::{Activity, MemoryEstimate, Task};
 use std::{
@@ -13,7 +9,6 @@ use std::{
 };
 
 pub struct ModelStatus {
-    pub(super) id: ModelId,
     /// A single model has none.
     pub entry: Option<Arc<CatalogEntry>>,
     /// Its name, and then its aliases.
@@ -42,7 +37,6 @@ pub struct Residence {
 impl ModelStatus {
     pub(super) fn of_single(served: &ServedModel) -> Self {
         Self {
-            id: 0,
             entry: None,
             names: served.names.clone(),
             skill_names: served.skills().keys().cloned().collect(),
@@ -54,11 +48,7 @@ impl ModelStatus {
         }
     }
 
-    pub(super) fn of_slot<Waiter>(
-        id: ModelId,
-        entry: &Arc<CatalogEntry>,
-        slot: &Slot<Arc<ServedModel>, Waiter>,
-    ) -> Self {
+    pub(super) fn of_slot<Waiter>(entry: &Arc<CatalogEntry>, slot: &Slot<Arc<ServedModel>, Waiter>) -> Self {
         let time_left = match (slot.expiry(), slot.keep_alive) {
             (Some(expiry), _) => Some(expiry.saturating_duration_since(Instant::now())),
             (None, KeepAlive::For(time)) => Some(time),
@@ -66,7 +56,6 @@ impl ModelStatus {
         };
         let expires = time_left.map(|time| SystemTime::now() + time);
         Self {
-            id,
             entry: Some(entry.clone()),
             names: entry.names.clone(),
             skill_names: entry.skill_names.clone(),

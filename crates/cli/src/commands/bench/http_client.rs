@@ -1,5 +1,6 @@
 //! A client that streams completions of random token ids from an OpenAI-compatible server, and times their events.
 
+use crate::endpoint::Endpoint;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
@@ -13,7 +14,6 @@ use std::{
 
 /// These ids are ordinary tokens in any vocabulary.
 const ORDINARY_IDS: Range<u32> = 16..256;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// The requests of one test.
@@ -70,36 +70,20 @@ struct CompletionEvent {
 }
 
 pub struct Client {
-    agent: ureq::Agent,
-    /// The server's URL, without `/v1`.
-    base_url: String,
-    /// The value of the `Authorization` header.
-    authorization: String,
+    endpoint: Endpoint,
     model: String,
 }
 
 impl Client {
     /// Asks the server for its models, and takes the first.
     pub fn connect(url: &str, key: Option<&str>) -> Result<Self> {
-        let config = ureq::Agent::config_builder()
-            .proxy(None)
-            .max_redirects(0)
-            .http_status_as_error(false)
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_global(Some(REQUEST_TIMEOUT))
-            .max_idle_connections(0)
-            .build();
-        let agent = ureq::Agent::from(config);
-        let base_url = url.trim_end_matches('/').trim_end_matches("/v1").to_owned();
-        let authorization = format!("Bearer {}", key.unwrap_or("none"));
-
-        let response = agent.get(format!("{base_url}/v1/models")).header("authorization", &authorization).call();
-        let body = successful_body(response, &base_url)?.read_to_vec()?;
+        let endpoint = Endpoint::new(url, key, REQUEST_TIMEOUT);
+        let body = successful_body(endpoint.get("/v1/models"), &endpoint.base_url)?.read_to_vec()?;
         let models: Value = serde_json::from_slice(&body).unwrap_or_default();
         let Some(model) = models["data"][0]["id"].as_str() else {
             bail!("{url} lists no model; give the address of an OpenAI-compatible server");
         };
-        Ok(Self { agent, base_url, authorization, model: model.to_owned() })
+        Ok(Self { endpoint, model: model.to_owned() })
     }
 
     /// Sends one of the workload's requests alone.
@@ -138,10 +122,9 @@ impl Client {
 
     /// Sends a request and reads its answer, which must have `expected_tokens`.
     fn stream(&self, request_body: &str, expected_tokens: usize) -> Result<StreamTiming> {
-        let request = self.agent.post(format!("{}/v1/completions", self.base_url)).content_type("application/json");
         let sent = Instant::now();
-        let response = request.header("authorization", &self.authorization).send(request_body);
-        let events = BufReader::new(successful_body(response, &self.base_url)?.into_reader());
+        let response = self.endpoint.post("/v1/completions", request_body);
+        let events = BufReader::new(successful_body(response, &self.endpoint.base_url)?.into_reader());
 
         let mut token_times = Vec::new();
         let mut usage = Value::Null;

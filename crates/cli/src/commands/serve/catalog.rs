@@ -38,26 +38,31 @@ pub fn build(args: &ServeArgs, shared: &Options, configured: Vec<ConfiguredModel
     let named =
         args.models.iter().map(|source| ConfiguredModel { source: source.clone(), options: Options::default() });
     let models: Vec<ConfiguredModel> = named.chain(configured).collect();
-    let mut catalog = if models.is_empty() { of_downloads(args, shared)? } else { of_named(&models, &shared)? };
-    check_names(&catalog(), args.default_model.as_deref())?;
+    let catalog = if models.is_empty() { of_downloads(args, shared)? } else { of_named(&models, &shared)? };
+    check_names(&catalog.entries, args.default_model.as_deref())?;
     Ok(catalog)
 }
 
 /// Downloads whatever is missing, and fails if any model could not run.
 fn of_named(models: &[ConfiguredModel], shared: &Options) -> Result<Catalog> {
     let mut entries = Vec::new();
+    // A check opens the devices, which is slow, so models with equal options share one.
+    let mut checked = HashSet::new();
     for ConfiguredModel { source, options } in models {
-        let mut args = shared.overridden_by(options).parse(&[])?;
+        let all_options = shared.overridden_by(options);
+        let mut args = all_options.parse(&[])?;
         if args.name.is_empty() {
             args.name.push(crate::model::public_name(source));
         }
         let name = args.name[0].clone();
         let which = || format!("model {name}");
-        args.model_builder().check().with_context(which)?;
+        if checked.insert(all_options.without(&MODEL_OPTIONS)) {
+            args.model_builder().check().with_context(which)?;
+        }
         let recipe = Recipe::new(args, source, !options.has("context")).with_context(which)?;
         entries.push(Arc::new(recipe.into_entry()));
     }
-    Ok(Box::new(move || entries.clone()))
+    Ok(Catalog { entries: entries.clone(), rescan: Box::new(move || entries.clone()) })
 }
 
 /// Looks in the Hugging Face cache and in Ollama's store each time that it is asked.
@@ -70,17 +75,19 @@ fn of_downloads(args: &ServeArgs, shared: Options) -> Result<Catalog> {
     args.sampling.settings()?;
     let mut downloads = Downloads { shared, known: HashMap::new() };
     // A cache that cannot be read is an error now, and later leaves the list as it was.
-    let mut entries = downloads.scan(&|problem| tell(format!("note: {problem}")))?;
+    let entries = downloads.scan(&|problem| tell(format!("note: {problem}")))?;
     if entries.is_empty() {
         tell("note: no models are downloaded; any that you get with `lowbeam pull owner/name` will be served");
     }
-    Ok(Box::new(move || {
+    let mut latest = entries.clone();
+    let rescan = Box::new(move || {
         match downloads.scan(&|problem| tracing::warn!("{problem}")) {
-            Ok(scanned) => entries = scanned,
+            Ok(scanned) => latest = scanned,
             Err(error) => tracing::warn!("the downloaded models cannot be listed: {}", one_line(&error)),
         }
-        entries.clone()
-    }))
+        latest.clone()
+    });
+    Ok(Catalog { entries, rescan })
 }
 
 struct Downloads {

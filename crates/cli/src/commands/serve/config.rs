@@ -4,7 +4,7 @@ use super::{
     args::ServeArgs,
     options::{Options, Setting},
 };
-use crate::terminal::input::read_file;
+use crate::{suggest, terminal::input::read_file};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::{
     env,
@@ -139,9 +139,8 @@ fn read_options(table: Table, folder: &Path) -> Result<Options> {
 /// What to add to the error for an unknown key.
 fn suggestion(name: &str, command: &clap::Command) -> String {
     let known = command.get_arguments().filter_map(clap::Arg::get_long).chain(["model", "models", "aliases"]);
-    let nearest = known.map(|known| (strsim::jaro(name, known), known)).max_by(|a, b| a.0.total_cmp(&b.0));
-    match nearest {
-        Some((similarity, known)) if similarity > 0.8 && known != name => format!("; did you mean `{known}`?"),
+    match suggest::nearest(name, known) {
+        Some(known) if known != name => format!("; did you mean `{known}`?"),
         _ => " here; see `lowbeam serve --help`".into(),
     }
 }

@@ -40,8 +40,8 @@ pub fn main(typed: ServeArgs) -> Result<()> {
     }
     let listener = args.listen()?;
     let address = listener.local_addr()?;
-    let mut catalog = catalog::build(&args, &shared_options, config.models)?;
-    let names: Vec<String> = catalog().iter().map(|entry| entry.names[0].clone()).collect();
+    let catalog = catalog::build(&args, &shared_options, config.models)?;
+    let names: Vec<&str> = catalog.entries.iter().map(|entry| entry.names[0].as_str()).collect();
     let summary = format!("models, each loaded at its first request: {}", names.join(", "));
     let running = args.add_safety_options(Server::of_catalog(catalog), &keys).start(listener)?;
     serve(&args, !keys.is_empty(), running, address, &summary, log)

@@ -7,10 +7,10 @@ use clap::{ArgMatches, Args, FromArgMatches, parser::ValueSource};
 use std::{collections::BTreeMap, ffi::OsString, path::PathBuf};
 
 /// Options by their long names, without the dashes.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Options(BTreeMap<String, Setting>);
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Setting {
     /// An option that takes no value is given, or is taken back.
     Switch(bool),
@@ -25,6 +25,11 @@ impl Options {
 
     pub fn has(&self, name: &str) -> bool {
         self.0.contains_key(name)
+    }
+
+    pub fn without(mut self, names: &[&str]) -> Self {
+        self.0.retain(|name, _| !names.contains(&name.as_str()));
+        self
     }
 
     /// These options, with those of `stronger` in place of any of the same name.

@@ -6,6 +6,7 @@
 use super::args::{NamedSkill, ServeArgs};
 use crate::{
     args::SetIfGiven,
+    model::skill_notes,
     terminal::{input::read_file, progress::download_bars},
 };
 use anyhow::{Result, ensure};
@@ -76,10 +77,7 @@ impl Recipe {
         let skills = self.args.skill.iter().map(|skill| model.skill(&skill.source));
         let skills: Vec<Model> = skills.collect::<lowbeam::Result<_>>()?;
 
-        // A skill's notes begin with its base's.
-        let base_note_count = model.base().notes().len();
-        let skill_notes = skills.iter().flat_map(|skill| &skill.notes()[base_note_count..]);
-        for note in model.notes().iter().chain(skill_notes) {
+        for note in model.notes().iter().chain(skills.iter().flat_map(skill_notes)) {
             tracing::info!("{}: {note}", self.args.name[0]);
         }
         Ok(LoadedModel { model, skills })

@@ -1,6 +1,6 @@
 //! OpenAI's `/v1/embeddings`, and Ollama's `/api/embed` and its older `/api/embeddings`.
 
-use super::{EncoderJob, EncoderRoute, find_model, refusal, take_truncate};
+use super::{EncoderJob, EncoderRoute, refusal, take_truncate};
 use crate::{
     error::Result,
     limits,
@@ -15,9 +15,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use std::time::Instant;
 
-pub const OPENAI: EncoderRoute = EncoderRoute { task: Task::Embed, start: start_openai };
-pub const OLLAMA: EncoderRoute = EncoderRoute { task: Task::Embed, start: start_ollama };
-pub const OLLAMA_SINGLE: EncoderRoute = EncoderRoute { task: Task::Embed, start: start_ollama_single };
+pub const OPENAI: EncoderRoute = EncoderRoute { task: Task::Embed, takes_keep_alive: false, start: start_openai };
+pub const OLLAMA: EncoderRoute = EncoderRoute { task: Task::Embed, takes_keep_alive: true, start: start_ollama };
+pub const OLLAMA_SINGLE: EncoderRoute =
+    EncoderRoute { task: Task::Embed, takes_keep_alive: true, start: start_ollama_single };
 
 // The replies are structs since a `Value` would widen each f32, and write it with twice the digits.
 
@@ -67,9 +68,9 @@ fn start_openai(mut request: Object, context: &RequestContext) -> Result<Encoder
         options = options.normalize(normalize);
     }
     request.accept(&["user"]);
-    let target = find_model(request, context)?;
+    request.findings.check()?;
 
-    let encoding = target.model.start_embedding(&texts, &options).map_err(|error| refusal(error, "input"))?;
+    let encoding = context.target.model.start_embedding(&texts, &options).map_err(|error| refusal(error, "input"))?;
     let usage = json!({ "prompt_tokens": encoding.tokens(), "total_tokens": encoding.tokens() });
     let to_item = move |(index, vector): (usize, Vec<f32>)| {
         let embedding = if format == Some("base64") {
@@ -80,9 +81,10 @@ fn start_openai(mut request: Object, context: &RequestContext) -> Result<Encoder
         };
         OpenAiItem { object: "embedding", index, embedding }
     };
+    let model = context.target.name.clone();
     let write_reply = Box::new(move |vectors: Vec<Vec<f32>>| {
         let data = vectors.into_iter().enumerate().map(to_item).collect();
-        serde_json::to_string(&OpenAiReply { object: "list", data, model: target.name, usage })
+        serde_json::to_string(&OpenAiReply { object: "list", data, model, usage })
     });
     Ok(EncoderJob { encoding, write_reply })
 }
@@ -100,13 +102,14 @@ fn start_ollama(mut request: Object, context: &RequestContext) -> Result<Encoder
     let options = read_options(&mut request).truncate(truncate).normalize(true);
     // This names each of the options as ignored.
     request.take_object("options");
-    let target = find_model(request, context)?;
+    request.findings.check()?;
 
-    let encoding = target.model.start_embedding(&texts, &options).map_err(|error| refusal(error, "input"))?;
+    let encoding = context.target.model.start_embedding(&texts, &options).map_err(|error| refusal(error, "input"))?;
     let prompt_eval_count = encoding.tokens();
+    let model = context.target.name.clone();
     let write_reply = Box::new(move |embeddings| {
         let total_duration = began.elapsed().as_nanos() as u64;
-        serde_json::to_string(&OllamaReply { model: target.name, embeddings, total_duration, prompt_eval_count })
+        serde_json::to_string(&OllamaReply { model, embeddings, total_duration, prompt_eval_count })
     });
     Ok(EncoderJob { encoding, write_reply })
 }
@@ -115,9 +118,9 @@ fn start_ollama(mut request: Object, context: &RequestContext) -> Result<Encoder
 fn start_ollama_single(mut request: Object, context: &RequestContext) -> Result<EncoderJob> {
     let texts = Vec::from_iter(request.take_as::<String>("prompt").filter(|text| !text.is_empty()));
     request.take_object("options");
-    let target = find_model(request, context)?;
+    request.findings.check()?;
     let options = EmbedOptions::new().normalize(false);
-    let encoding = target.model.start_embedding(&texts, &options).map_err(|error| refusal(error, "prompt"))?;
+    let encoding = context.target.model.start_embedding(&texts, &options).map_err(|error| refusal(error, "prompt"))?;
     let write_reply =
         Box::new(|vectors: Vec<Vec<f32>>| serde_json::to_string(&OllamaSingleReply { embedding: vectors.concat() }));
     Ok(EncoderJob { encoding, write_reply })

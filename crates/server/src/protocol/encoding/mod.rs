@@ -4,7 +4,7 @@ pub mod embeddings;
 pub mod rerank;
 
 use super::{context::RequestContext, fields::Object};
-use crate::{error::Error, error::Result, served::NamedModel};
+use crate::error::{Error, Result};
 use lowbeam::{Encoding, ErrorKind, Task};
 
 /// A route that runs an encoder.
@@ -12,6 +12,8 @@ use lowbeam::{Encoding, ErrorKind, Task};
 pub struct EncoderRoute {
     /// What its model must be for.
     pub task: Task,
+    /// Whether a request may say how long its model is to stay loaded, as Ollama's do.
+    pub takes_keep_alive: bool,
     /// Parses the request, tokenizes its texts, and starts them.
     pub start: fn(Object, &RequestContext) -> Result<EncoderJob>,
 }
@@ -23,13 +25,6 @@ type WriteReply = Box<dyn FnOnce(Vec<Vec<f32>>) -> serde_json::Result<String> + 
 pub struct EncoderJob {
     pub encoding: Encoding,
     pub write_reply: WriteReply,
-}
-
-/// Finds the request's model, once all other fields have been read, unless there has been a problem.
-fn find_model(mut request: Object, context: &RequestContext) -> Result<NamedModel> {
-    let name = request.take_as::<String>("model");
-    request.findings.check()?;
-    context.served.find(name.as_deref())
 }
 
 /// Whether the request asks for truncation, in any server's words. Of a limit that it gives, only so much is honoured:

@@ -1,6 +1,6 @@
 //! `/v1/rerank` and `/v2/rerank`, with the fields of both Cohere and Jina.
 
-use super::{EncoderJob, EncoderRoute, find_model, refusal, take_truncate};
+use super::{EncoderJob, EncoderRoute, refusal, take_truncate};
 use crate::{
     error::Result,
     limits,
@@ -12,11 +12,17 @@ use crate::{
 use lowbeam::{RerankOptions, Task};
 use serde_json::{Value, json};
 
-pub const V1: EncoderRoute =
-    EncoderRoute { task: Task::Rerank, start: |request, context| start(request, context, false) };
+pub const V1: EncoderRoute = EncoderRoute {
+    task: Task::Rerank,
+    takes_keep_alive: false,
+    start: |request, context| start(request, context, false),
+};
 /// Cohere's second version cuts long documents unasked.
-pub const V2: EncoderRoute =
-    EncoderRoute { task: Task::Rerank, start: |request, context| start(request, context, true) };
+pub const V2: EncoderRoute = EncoderRoute {
+    task: Task::Rerank,
+    takes_keep_alive: false,
+    start: |request, context| start(request, context, true),
+};
 
 fn start(mut request: Object, context: &RequestContext, truncates_by_default: bool) -> Result<EncoderJob> {
     let query = request.require_string("query").unwrap_or_default();
@@ -30,11 +36,12 @@ fn start(mut request: Object, context: &RequestContext, truncates_by_default: bo
         options = options.prompt(instruction);
     }
     request.accept_only("rank_fields", json!(["text"]), "only a document's `text` is ranked; put the rest there");
-    let target = find_model(request, context)?;
+    request.findings.check()?;
 
-    let encoding = target.model.start_reranking(&query, &documents, &options);
+    let encoding = context.target.model.start_reranking(&query, &documents, &options);
     let encoding = encoding.map_err(|error| refusal(error, "documents"))?;
     let tokens = encoding.tokens();
+    let model = context.target.name.clone();
     let write_reply = Box::new(move |vectors: Vec<Vec<f32>>| {
         let mut ranking: Vec<(usize, f32)> = vectors.concat().into_iter().enumerate().collect();
         ranking.sort_by(|(_, a), (_, b)| b.total_cmp(a));
@@ -48,7 +55,7 @@ fn start(mut request: Object, context: &RequestContext, truncates_by_default: bo
         let results: Vec<Value> = ranking.into_iter().take(top_n).map(to_result).collect();
         serde_json::to_string(&json!({
             "object": "list",
-            "model": target.name,
+            "model": model,
             "results": results,
             "usage": { "prompt_tokens": tokens, "total_tokens": tokens },
             "meta": { "tokens": { "input_tokens": tokens } },

@@ -97,9 +97,8 @@ fn read_line_limits(request: &mut Object) -> LineLimits {
 }
 
 /// What clients ask of a model before they use it, above all its context.
-pub fn props(mut request: Object, context: &RequestContext) -> Result<Value> {
-    let served = context.served;
-    let target = served.find(request.take_as::<String>("model").as_deref())?;
+pub fn props(_request: Object, context: &RequestContext) -> Result<Value> {
+    let RequestContext { served, target, .. } = context;
     let llama_name = |name: &str| match name {
         "max_tokens" => "n_predict".to_owned(),
         "repetition_penalty" => "repeat_penalty".to_owned(),
