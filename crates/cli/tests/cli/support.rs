@@ -25,6 +25,8 @@ pub fn bare(subcommand: &str) -> Command {
     command.arg(subcommand).env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "-1").stdin(Stdio::null());
     // The tests must not see the models that Ollama has on this machine.
     command.env("OLLAMA_MODELS", fixture("no such folder"));
+    // lavapipe is slow to compile. It keeps its usual cache even where a test gives lowbeam an empty one.
+    command.envs(std::env::home_dir().map(|home| ("MESA_SHADER_CACHE_DIR", home.join(".cache"))));
     command
 }
 

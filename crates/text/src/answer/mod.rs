@@ -156,6 +156,13 @@ impl Reader {
         Ok(self.apply_stop_strings(pieces))
     }
 
+    /// Whether the grammar lets the answer go on with these tokens, outside any reasoning, and then end. The reader
+    /// stays where it is, so many texts can be tried with one compiled grammar.
+    pub fn may_end_with(&self, ids: impl IntoIterator<Item = u32>) -> bool {
+        let Some(mut guide) = self.guide.clone() else { return true };
+        ids.into_iter().all(|id| guide.push(id, false).is_ok()) && guide.check_end().is_ok()
+    }
+
     /// Whether a stop string came. Neither it nor anything after it is sent.
     pub fn stopped(&self) -> bool {
         self.stop_strings.has_stopped()

@@ -61,6 +61,7 @@ impl Phase {
 }
 
 /// The state of constrained decoding for one answer.
+#[derive(Clone)]
 pub(crate) struct Guide {
     /// It is set while the reasoning, or the line breaks after it, may begin or go on.
     reasoning: Option<Phase>,

@@ -128,8 +128,9 @@ fn random_grammars_allow_exactly_what_they_derive() {
     for seed in 0..40 {
         let (source, language) = random_rules(seed);
         let model = with_grammar(&format!("root ::= r0\n{source}"));
+        let reader = model.reader().unwrap();
         for text in &all_texts {
-            assert_eq!(model.masks_allow(text), language.contains(text), "{text:?} under\n{source}");
+            assert_eq!(model.grammar_allows(&reader, text), language.contains(text), "{text:?} under\n{source}");
         }
     }
 }

@@ -250,6 +250,11 @@ impl MockModel {
         text.bytes().all(|byte| reader.push(self.token_of(byte)).is_ok()) && self.may_end(&mut reader)
     }
 
+    /// Like [`masks_allow`](Self::masks_allow), with a `reader` that many texts share.
+    pub fn grammar_allows(&self, reader: &Reader, text: &str) -> bool {
+        reader.may_end_with(text.bytes().map(|byte| self.token_of(byte)))
+    }
+
     pub fn may_end(&self, reader: &mut Reader) -> bool {
         self.allowed(reader).unwrap().contains(&self.eos)
     }

@@ -210,7 +210,7 @@ fn assert_agrees(model: &mut MockModel, schema: &Value, texts: &[String]) -> usi
     };
     assert_eq!(reader.unenforced(), [""; 0]);
     for text in texts {
-        assert_eq!(model.masks_allow(text), is_valid(text), "{text} under {schema}");
+        assert_eq!(model.grammar_allows(&reader, text), is_valid(text), "{text} under {schema}");
     }
     texts.iter().filter(|text| is_valid(text)).count()
 }
