@@ -17,6 +17,7 @@
 // 5. `loading`, `generation`, `encoding`, `skill` and `tools` are what users do with it.
 mod cancel;
 mod codec;
+mod data_url;
 mod device;
 mod encoding;
 mod error;

@@ -64,6 +64,11 @@ impl ModelHeaders {
         Ok(Self { files, preview: Some(preview) })
     }
 
+    /// As [`ModelFiles::with_mmproj`].
+    pub fn with_mmproj(self, path: &Path) -> Result<Self> {
+        Ok(Self { files: self.files.with_mmproj(path)?, preview: self.preview })
+    }
+
     /// The model. Unless it [is downloaded](Self::is_downloaded), its weights mean nothing.
     pub fn files(&self) -> &ModelFiles {
         &self.files

@@ -30,7 +30,8 @@ impl Message {
         Self::new("assistant", text)
     }
 
-    /// Reads a JSON list of `{"role": …, "content": …}`. Further keys go to the chat template as they are.
+    /// Reads a JSON list of `{"role": …, "content": …}`. Further keys go to the chat template as they are. A part
+    /// of the type `image_url` is an image, and must have a `data:` URL.
     pub fn parse_list(json: &str) -> Result<Vec<Self>> {
         let invalid = |problem: String| {
             let expected = r#"expected a JSON list such as [{"role": "user", "content": "Hello"}]"#;
@@ -44,7 +45,9 @@ impl Message {
         };
         let mut messages = Vec::new();
         for (number, message) in (1..).zip(list) {
-            let checked = Self::checked(message, Vec::new());
+            let (message, images) = without_image_urls(message)
+                .map_err(|error| Error::new(ErrorKind::InvalidInput, format!("message {number}: {error}")))?;
+            let checked = Self::checked(message, images);
             messages.push(checked.map_err(|fault| invalid(format!("message {number} {fault}")))?);
         }
         Ok(messages)
@@ -52,7 +55,8 @@ impl Message {
 
     /// Takes one message in the form that [`parse_list`](Self::parse_list) reads.
     pub fn from_json(message: Value) -> Result<Self> {
-        Self::from_json_with_images(message, Vec::new())
+        let (message, images) = without_image_urls(message)?;
+        Self::from_json_with_images(message, images)
     }
 
     /// Takes a message whose content is a list of parts. Each `{"type": "image"}` stands for the next of `images`.
@@ -126,4 +130,16 @@ impl Message {
 
 fn is_image(part: &Value) -> bool {
     part["type"] == "image"
+}
+
+/// Takes out the images of OpenAI's parts, and leaves `{"type": "image"}` in the place of each.
+fn without_image_urls(mut message: Value) -> Result<(Value, Vec<Image>)> {
+    let mut images = Vec::new();
+    let parts = message.get_mut("content").and_then(Value::as_array_mut);
+    for part in parts.into_iter().flatten().filter(|part| part["type"] == "image_url") {
+        let url = part["image_url"].get("url").unwrap_or(&part["image_url"]);
+        images.push(Image::from_base64(url.as_str().unwrap_or_default())?);
+        *part = json!({"type": "image"});
+    }
+    Ok((message, images))
 }
