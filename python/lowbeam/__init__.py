@@ -16,7 +16,7 @@ from .errors import (
     OutOfMemoryError,
 )
 from .model import Model
-from .options import LoadOptions, Message, Options, Prompt
+from .options import Image, LoadOptions, Message, Options, Prompt
 from .stream import Stream
 
 __version__: str = _native.VERSION
@@ -28,6 +28,7 @@ __all__ = [
     "DeviceError",
     "DownloadError",
     "Finish",
+    "Image",
     "InvalidInputError",
     "InvalidOptionError",
     "LoadOptions",

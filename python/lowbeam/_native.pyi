@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 
 BODY_BYTES: int
+IMAGE_BYTES: int
 VERSION: str
 
 def main(arguments: Sequence[str]) -> int: ...
@@ -48,6 +49,7 @@ class Generation:
 class Model:
     device: str
     task: str
+    takes_images: bool
     dimensions: int | None
     context: int
     vocabulary: int

@@ -6,9 +6,10 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from . import _native, _nvrtc
+from ._images import with_inline_images
 from .answer import Answer
 from .errors import BusyError, InvalidInputError, LoadWarning, LowbeamError
 from .options import LoadOptions, Message, Options, Prompt, _to_json
@@ -29,6 +30,8 @@ class Model:
     """The devices and their kernels, in words."""
     task: str
     """What it is for: `generate`, `embed` or `rerank`."""
+    takes_images: bool
+    """Whether its messages may have images."""
     dimensions: int | None
     """The numbers in an embedding, if it makes those."""
     context: int
@@ -59,16 +62,18 @@ class Model:
         """Answers the last message, through the chat template. A text is one message from the user."""
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        return Stream(self._native_model.reply(_to_json(messages), _to_json(options))).result()
+        return self._reply(messages, options).result()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Answer:
         """Continues raw text or token ids, or answers messages."""
         return self.stream(prompt, **options).result()
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
-        """Starts what `generate` does, and returns at once."""
+        """Starts what `generate` does, and returns at once, or as soon as any images are encoded."""
         if not isinstance(prompt, str) and any(isinstance(item, Mapping) for item in prompt):
-            return Stream(self._native_model.reply(_to_json(prompt), _to_json(options)))
+            return self._reply(cast(Sequence[Message], prompt), options)
+        if options.pop("images", None):
+            raise InvalidInputError("a raw prompt can have no images; give messages, or use chat")
         return Stream(self._native_model.complete(self._token_ids(prompt), _to_json(options)))
 
     def batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Answer]:
@@ -149,12 +154,17 @@ class Model:
             raise LowbeamError("a model's threads do not survive a fork; start processes by `spawn`, and load it there")
         return self._loaded
 
+    def _reply(self, messages: Sequence[Message], options: Options) -> Stream:
+        messages = with_inline_images(messages, options.pop("images", None))
+        return Stream(self._native_model.reply(_to_json(messages), _to_json(options)))
+
     def _adopt(self, loaded: _native.Model) -> None:
         """Makes `loaded` this object's model, and warns of those of its notes that are new."""
         earlier_notes = self.notes
         self._loaded = loaded
         self.device = loaded.device
         self.task = loaded.task
+        self.takes_images = loaded.takes_images
         self.dimensions = loaded.dimensions
         self.context = loaded.context
         self.vocabulary = loaded.vocabulary

@@ -3,9 +3,19 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Protocol, TypeAlias, TypedDict
 
 from .errors import InvalidOptionError
+
+
+class _PillowImage(Protocol):
+    """Stands for `PIL.Image.Image`, so that lowbeam need not depend on Pillow."""
+
+    def getexif(self) -> Any: ...
+
+
+Image: TypeAlias = str | os.PathLike[str] | bytes | _PillowImage
+"""The path, the bytes or the `data:` URL of a PNG, JPEG or WebP file; or a PIL image."""
 
 Message: TypeAlias = Mapping[str, Any]
 """`{"role": ..., "content": ...}`. Its text is always text: nothing in it becomes a control token."""
@@ -33,6 +43,9 @@ class LoadOptions(TypedDict, total=False):
     chunk: int | None
     draft: str | os.PathLike[str] | None
     skill_memory: int | None
+    mmproj: str | os.PathLike[str] | None
+    no_mmproj: bool | None
+    image_max_tokens: int | None
     sequences: int | None
     queue: int | None
 
@@ -60,7 +73,8 @@ class Options(TypedDict, total=False):
     schema: Mapping[str, Any] | type | None
     regex: str | None
     grammar: str | None
-    # Only with messages.
+    # Only with messages. The images go before the text of the last.
+    images: Sequence[Image] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | None
     parallel_tool_calls: bool | None

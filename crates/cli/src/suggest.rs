@@ -65,7 +65,8 @@ fn similar_files(typed: &Path) -> Vec<(f64, String)> {
         let path = typed.with_file_name(entry.file_name());
         let forms = [path.file_name(), path.file_stem()].into_iter().flatten();
         let score = forms.map(|form| similarity(&typed_name, &form.to_string_lossy())).fold(0.0, f64::max);
-        let is_model_file = path.extension().is_some_and(|ending| ending == "gguf" || ending == "cmf");
+        let is_model_file = path.extension().is_some_and(|ending| ending == "gguf" || ending == "cmf")
+            && !entry.file_name().to_string_lossy().contains("mmproj");
         if score >= MIN_SIMILARITY && (is_model_file || path.join("config.json").exists()) {
             scored.push((score, path.display().to_string()));
         }

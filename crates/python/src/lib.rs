@@ -37,5 +37,7 @@ mod _native {
     #[pymodule_export]
     const BODY_BYTES: usize = lowbeam_server::relay::BODY_BYTES;
     #[pymodule_export]
+    const IMAGE_BYTES: usize = lowbeam::Image::MAX_BYTES;
+    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

@@ -50,6 +50,11 @@ impl Model {
     }
 
     #[getter]
+    fn takes_images(&self) -> bool {
+        self.0.takes_images()
+    }
+
+    #[getter]
     fn dimensions(&self) -> Option<usize> {
         self.0.dimensions()
     }
@@ -99,7 +104,9 @@ impl Model {
         let cancel = Cancel::new();
         let options = keywords.take_generate_options()?.cancel(&cancel);
         keywords.refuse_unknown("a chat")?;
-        let generation = self.run(py, move |model| model.reply(&conversation, &options))?;
+        // After Ctrl-C, the flag stops the encoding of any images.
+        let started = self.run(py, move |model| model.reply(&conversation, &options));
+        let generation = started.inspect_err(|_| cancel.cancel())?;
         Ok(Generation::new(generation, cancel))
     }
 

@@ -127,6 +127,13 @@ impl Keywords {
         let mut builder = lowbeam::Model::builder();
         pass_on!(self, builder: threads, context, deterministic, sequences, queue);
         pass_on!(self, builder: cache_tokens, cache_bits, chunk, skill_memory, experts_on_cpu);
+        builder = builder.images(self.take("no_mmproj")? != Some(true));
+        if let Some(path) = self.take::<String>("mmproj")? {
+            builder = builder.mmproj(path);
+        }
+        if let Some(tokens) = self.take("image_max_tokens")? {
+            builder = builder.image_tokens(tokens);
+        }
         let device_lists = self.take_strings("device")?;
         let device_names = device_lists.iter().flat_map(|list| list.split(','));
         builder = builder.devices(device_names.map(parse).collect::<PyResult<Vec<Device>>>()?);

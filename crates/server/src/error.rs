@@ -1,5 +1,6 @@
 //! A refusal or a failure, and its JSON in the shape of each protocol.
 
+use crate::limits;
 use lowbeam::{ContextOverflow, ErrorKind};
 use serde_json::{Value, json};
 use std::fmt::Display;
@@ -39,6 +40,12 @@ impl Error {
     /// A 400 that names the parameter.
     pub fn invalid(param: &str, problem: impl Display) -> Self {
         Self::new(400, format!("`{}`: {problem}", shorten(param))).param(param)
+    }
+
+    pub fn too_large() -> Self {
+        let text = limits::JSON_BYTES >> 20;
+        let all = limits::BODY_BYTES >> 20;
+        Self::new(413, format!("the request is over the limit of {text} MiB, or {all} MiB with its images"))
     }
 
     pub fn shutting_down() -> Self {

@@ -1,7 +1,10 @@
 //! The most that a client may ask for. `docs/server.md` states each of these.
 
 pub const HEADER_BYTES: usize = 64 << 10;
-pub const BODY_BYTES: usize = 8 << 20;
+/// A whole body. A conversation brings all its images again in each request, and a photo is some 5 MB of base64.
+pub const BODY_BYTES: usize = 64 << 20;
+/// A body without its base64.
+pub const JSON_BYTES: usize = 8 << 20;
 /// Bodies past this size are processed one at a time, in their own queue, so that they hold up no ordinary request.
 pub const LARGE_BODY_BYTES: usize = 256 << 10;
 /// The large bodies in memory at once.
@@ -19,6 +22,8 @@ pub const ANSWERS: usize = 128;
 pub const SCHEMA_BYTES: usize = 256 << 10;
 /// Requests with more than this to compile are processed one at a time, in their own queue.
 pub const LARGE_GRAMMAR_BYTES: usize = 16 << 10;
+/// The requests whose images are decoded and encoded at once, in their own queue.
+pub const IMAGE_TASKS: usize = 2;
 /// The blocking tasks that may go on beside the ordinary ones, because they have proved slow.
 pub const SLOW_TASKS: usize = 8;
 /// All stored responses and threads together. One may have an eighth of it.
@@ -35,6 +40,6 @@ pub const RESPONSE_FIELDS: usize = 64;
 /// The texts to embed, or the documents to rerank, in one request.
 pub const ENCODED_TEXTS: usize = 8192;
 /// The text of all token ids in one request for embeddings.
-pub const DECODED_TEXT_BYTES: usize = BODY_BYTES;
+pub const DECODED_TEXT_BYTES: usize = JSON_BYTES;
 /// The tokens in one call to `/detokenize`.
 pub const DETOKENIZED_TOKENS: usize = 1 << 20;

@@ -20,8 +20,8 @@ use tokio::{net::TcpListener, runtime::Runtime, sync::watch, task::JoinHandle};
 /// Chat templates and grammars recurse deeply. Only the part of a stack that is used takes memory.
 const STACK_BYTES: usize = 16 << 20;
 /// The blocking threads beside those of ordinary requests: one each for large bodies, for large grammars, for writing
-/// whole replies and for storing them.
-const EXTRA_BLOCKING_THREADS: usize = 4;
+/// whole replies and for storing them, and those for images.
+const EXTRA_BLOCKING_THREADS: usize = 4 + limits::IMAGE_TASKS;
 
 /// A builder that chooses how a server behaves.
 #[must_use]

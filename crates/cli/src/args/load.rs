@@ -14,7 +14,7 @@ use crate::{
 };
 use anyhow::Result;
 use lowbeam::{Codec, CpuIsa, Draft, Model, ModelBuilder};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Loading")]
@@ -57,6 +57,15 @@ pub struct LoadArgs {
     /// Log the time of each phase of the start, and of each CUDA kernel that is compiled
     #[arg(long)]
     pub debug: bool,
+    /// The vision tower of a GGUF [default: an mmproj file beside it]
+    #[arg(long, value_name = "FILE")]
+    pub mmproj: Option<PathBuf>,
+    /// Use no vision tower, and so refuse images
+    #[arg(long, conflicts_with = "mmproj")]
+    pub no_mmproj: bool,
+    /// The most tokens of one image; a larger one is scaled down [default: the model's own limit]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_tokens)]
+    pub image_max_tokens: Option<usize>,
 }
 
 impl LoadArgs {
@@ -89,6 +98,9 @@ impl LoadArgs {
             .set_if_given(self.chunk, ModelBuilder::chunk)
             .set_if_given(self.draft.clone(), ModelBuilder::draft)
             .set_if_given(self.skill_memory.map(|bytes| bytes as usize), ModelBuilder::skill_memory)
+            .images(!self.no_mmproj)
+            .set_if_given(self.mmproj.clone(), ModelBuilder::mmproj)
+            .set_if_given(self.image_max_tokens, ModelBuilder::image_tokens)
             .on_progress(download_bars())
             .on_load_progress(loading_bar())
     }

@@ -47,6 +47,9 @@ pub struct ConvertArgs {
     /// Another codec for the matrices whose names contain PATTERN, in which * is any text; the last match counts
     #[arg(long, value_name = "PATTERN=CODEC", value_parser = parse_override)]
     keep: Vec<CodecOverride>,
+    /// The vision tower of a GGUF, which is carried over [default: an mmproj file beside it]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
     /// CPU threads [default: all that the process may use]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -88,6 +91,7 @@ fn converter(args: &ConvertArgs) -> Result<Converter> {
         .set_if_given(args.codec, Converter::codec)
         .set_if_given(args.bits, Converter::bits)
         .set_if_given(args.paths, Converter::paths)
+        .set_if_given(args.mmproj.clone(), Converter::mmproj)
         .set_if_given(args.size, Converter::size)
         .set_if_given(args.calibration_tokens, Converter::calibration_tokens);
     for CodecOverride { pattern, codec } in &args.keep {

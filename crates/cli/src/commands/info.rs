@@ -37,8 +37,12 @@ struct Report {
 }
 
 pub fn main(args: InfoArgs) -> Result<()> {
-    let headers = ModelHeaders::open(&args.model)?;
-    let info = headers.files().info()?;
+    let mut headers = ModelHeaders::open(&args.model)?;
+    if let Some(mmproj) = &args.load.mmproj {
+        headers = headers.with_mmproj(mmproj)?;
+    }
+    let mut info = headers.files().info()?;
+    info.images &= !args.load.no_mmproj;
     let mut report = Report { info, downloaded: headers.is_downloaded(), needs: None, cannot_run: None };
     match estimate(headers.files(), &args.load) {
         Ok(needs) => report.needs = Some(needs),
@@ -120,6 +124,7 @@ fn describe(info: &Info, table: &mut Table) {
     }
     table.push_named("tokenizer", if info.tokenizer { "yes" } else { "no" });
     table.push_named("chat template", if info.chat_template { "yes" } else { "no" });
+    table.push_named("images", if info.images { "yes" } else { "no" });
     for part in &info.skipped {
         table.push_named("skipped", part);
     }

@@ -61,7 +61,6 @@ const PARALLEL: &str = "-np --parallel";
 const ALWAYS_ON: Meaning = Ignored("lowbeam always works so");
 const NO_SUCH_SETTING: Meaning = Ignored("lowbeam has no such setting");
 const CHAT_MODE: Meaning = Ignored("`run` answers a prompt once, and chats if there is none");
-const TEXT_ONLY: Meaning = Ignored("lowbeam runs only the text model");
 const NO_SUCH_SAMPLER: Meaning = Refused(
     "leave it out: lowbeam samples with the penalties, --temperature, --top-k, --top-p and --min-p, in that order",
 );
@@ -160,6 +159,9 @@ pub const OPTIONS: &[Spelling] = &[
         Value,
         Refused("lowbeam takes that from the model's own configuration"),
     ),
+    // Images.
+    spelling("-mm", Value, Is("--mmproj")),
+    spelling("-mmu --mmproj-url", Value, Refused("`lowbeam pull` fetches a model's tower; or give --mmproj a file")),
     // The server.
     spelling(PARALLEL, OneOf("-1"), Unsets("--sequences")),
     spelling(PARALLEL, Value, Is("--sequences")),
@@ -186,8 +188,7 @@ pub const OPTIONS: &[Spelling] = &[
         Nothing,
         ALWAYS_ON,
     ),
-    spelling("-mm --mmproj", Value, TEXT_ONLY),
-    spelling("--no-mmproj", Nothing, TEXT_ONLY),
+    spelling("--mmproj-auto --mmproj-offload --no-mmproj-offload", Nothing, NO_SUCH_SETTING),
     spelling("-co --color", Switch, NO_SUCH_SETTING),
     spelling(
         "--mlock --mmap --no-mmap --no-warmup -nkvo --no-kv-offload --swa-full --context-shift --no-webui --slots \

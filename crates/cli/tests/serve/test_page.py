@@ -288,7 +288,7 @@ def test_model_output_is_never_markup(visit, script):
 def test_text_attachments(visit, script):
     def attach(files):
         with page.expect_file_chooser() as chooser:
-            button(page, "Attach text files").click()
+            button(page, "Attach images or text files").click()
         chooser.value.set_files([{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()])
 
     page = visit(script)
@@ -296,8 +296,8 @@ def test_text_attachments(visit, script):
     as_saved = text.replace("\n", "\r\n")
     attach({"a.txt": as_saved.encode("utf-8-sig"), "b.txt": as_saved.encode("utf-16"), "c.txt": b"Unwanted"})
     button(page, "Remove c.txt").click()
-    attach({"photo.png": b"\x89PNG\0", "huge.log": b"a" * (2**20 + 1)})
-    expect(page.locator("#notices")).to_contain_text("“photo.png” is not text")
+    attach({"tool.exe": b"MZ\x90\0", "huge.log": b"a" * (2**20 + 1)})
+    expect(page.locator("#notices")).to_contain_text("“tool.exe” is not text")
     expect(page.locator("#notices")).to_contain_text("“huge.log” is over the limit of 1 MiB")
     page.reload()
     blocks = [f"File: {name}\n````\n{text}````" for name in ("a.txt", "b.txt")]

@@ -100,12 +100,12 @@ def test_the_page_has_a_strict_policy(tiny):
 
 def test_sizes(tiny):
     # A declared length is refused before any of the body is sent.
-    assert tiny.request(COMPLETIONS, b"", {"Content-Length": str(8 * 2**20 + 1)}).status == 413
+    assert tiny.request(COMPLETIONS, b"", {"Content-Length": str(64 * 2**20 + 1)}).status == 413
     with pytest.raises(openai.APIStatusError, match="413.*8 MiB"):
-        tiny.chat([{"role": "user", "content": "a" * 2**24}])
+        tiny.chat([{"role": "user", "content": "a " * 2**23}])
     with tiny.socket() as client:
         client.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n")
-        client.sendall(b"800001\r\n" + b" " * 0x800001)
+        client.sendall(b"4000001\r\n" + b" " * 0x4000001)
         assert client.recv(12) == b"HTTP/1.1 413"
     assert tiny.request(COMPLETIONS, json.dumps(SHORT).encode().ljust(8 * 2**20)).status == 200
     with tiny.socket() as client:

@@ -127,7 +127,7 @@ def test_answers_and_refusals_are_the_servers(cluster):
     with pytest.raises(openai.PermissionDeniedError, match="--allow-host"):
         cluster.chat(user("Hello"), extra_headers={"Host": "example.com"})
     with pytest.raises(openai.APIStatusError, match="over the limit of 8 MiB"):
-        cluster.chat(user("x" * (8 << 20)))
+        cluster.chat(user("x " * (4 << 20)))
 
 
 def test_ollamas_lines_come_through_as_they_are_made(cluster):

@@ -2,10 +2,12 @@
 
 use super::{Batch, line::BatchLine};
 use crate::{
-    error::{Error, Result},
+    error::Result,
     generation::Run,
-    limits,
-    protocol::{Findings, ParseFn, Reply, RequestContext, chat, completions, fields::Object},
+    protocol::{
+        Findings, ParseFn, Reply, RequestContext, chat, completions,
+        fields::{Object, check_size},
+    },
     served::ServedModel,
     telemetry::{ReportedFields, RequestLog},
 };
@@ -123,11 +125,8 @@ impl<'a> ActiveRequest<'a> {
 
 /// `json` is the result of [`BatchLine::parse`].
 fn to_object(line: BatchLine, json: Option<Value>, findings: &Findings) -> Result<Object> {
-    if line.text.len() > limits::BODY_BYTES {
-        return Err(Error::new(413, format!("the line is over the limit of {} MiB", limits::BODY_BYTES >> 20)));
-    }
     match json {
-        Some(json) => Object::from_json(json, findings),
+        Some(json) => check_size(line.text.as_bytes()).and_then(|()| Object::from_json(json, findings)),
         // The routes' parser says what is wrong with the line, or else accepts it after a byte order mark.
         None => Object::parse(line.text.as_bytes(), findings),
     }

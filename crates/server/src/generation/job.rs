@@ -43,6 +43,8 @@ pub struct Job {
     pub is_json: bool,
     /// About the size of the schemas and grammars that must be compiled for each answer.
     pub grammar_bytes: usize,
+    /// Whether it has images, which take long to encode.
+    pub has_images: bool,
     /// The tools as the client knows them, by the names that the model does.
     pub tool_names: HashMap<String, ToolName>,
     /// For a reply that may be stored: the key by which a cluster chooses its conversation's replica. The reply's id

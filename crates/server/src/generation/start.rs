@@ -52,6 +52,10 @@ impl StartingJob {
         self.job.grammar_bytes > limits::LARGE_GRAMMAR_BYTES
     }
 
+    pub fn has_images(&self) -> bool {
+        self.job.has_images
+    }
+
     pub fn is_streamed(&self) -> bool {
         self.job.stream
     }

@@ -245,7 +245,9 @@ impl Exchange {
         let Admitted { request, mut lane, model } = admitted;
         let exchange = self.clone();
         let (mut starting, reply) = lane.run(move || exchange.context(&model).prepare(parse, request)).await?;
-        if starting.has_large_grammar() {
+        if starting.has_images() {
+            lane = self.app.intake.move_to_image_lane(lane);
+        } else if starting.has_large_grammar() {
             lane = self.app.intake.move_to_grammar_lane(lane);
         }
         // While a blocking thread owns the job, dropping this future does not drop the job.

@@ -1,8 +1,8 @@
 //! Reads a request's body, and runs the CPU work on it away from the threads that stream.
 //!
-//! That work is parsing, rendering the chat template, tokenizing and compiling grammars. It waits for a blocking thread
-//! in one of three lanes, so that costly requests hold up no ordinary one. Large bodies have a lane, large grammars
-//! have another, and each of those runs one task at a time.
+//! That work is parsing, rendering the chat template, tokenizing, compiling grammars and encoding images. It waits for a
+//! blocking thread in one of four lanes, so that costly requests hold up no ordinary one. Large bodies have a lane, and
+//! so have large grammars and images.
 
 use crate::{
     error::{Error, Result},
@@ -27,6 +27,7 @@ pub struct Intake {
     ordinary_tasks: Arc<Semaphore>,
     large_body_tasks: Arc<Semaphore>,
     large_grammar_tasks: Arc<Semaphore>,
+    image_tasks: Arc<Semaphore>,
     slow_tasks: Arc<Semaphore>,
     /// A permit is the right to hold one large body in memory.
     large_bodies: Arc<Semaphore>,
@@ -40,6 +41,7 @@ impl Intake {
             ordinary_tasks: permits(ordinary_tasks),
             large_body_tasks: permits(1),
             large_grammar_tasks: permits(1),
+            image_tasks: permits(limits::IMAGE_TASKS),
             slow_tasks: permits(limits::SLOW_TASKS),
             large_bodies: permits(limits::LARGE_BODIES),
         }
@@ -47,9 +49,8 @@ impl Intake {
 
     /// Reads a whole body, and chooses the request's lane by its size.
     pub async fn read_body(&self, mut body: Body) -> Result<(Vec<u8>, Lane)> {
-        let too_large = || Error::new(413, format!("the body is over the limit of {} MiB", limits::BODY_BYTES >> 20));
         if body.size_hint().lower() > limits::BODY_BYTES as u64 {
-            return Err(too_large());
+            return Err(Error::too_large());
         }
         let mut bytes = Vec::new();
         let mut memory_permit = None;
@@ -68,7 +69,7 @@ impl Intake {
                 bytes.extend_from_slice(data);
             }
             if bytes.len() > limits::BODY_BYTES {
-                return Err(too_large());
+                return Err(Error::too_large());
             }
             if bytes.len() > limits::LARGE_BODY_BYTES && memory_permit.is_none() {
                 memory_permit = Some(acquire(&self.large_bodies).await);
@@ -81,6 +82,11 @@ impl Intake {
     /// For a request that has turned out to need a large grammar.
     pub fn move_to_grammar_lane(&self, lane: Lane) -> Lane {
         Lane { tasks: self.large_grammar_tasks.clone(), slow_tasks: None, memory_permit: lane.memory_permit }
+    }
+
+    /// For a request that has turned out to have images.
+    pub fn move_to_image_lane(&self, lane: Lane) -> Lane {
+        Lane { tasks: self.image_tasks.clone(), slow_tasks: None, memory_permit: lane.memory_permit }
     }
 
     /// Only a large body has a `memory_permit`.

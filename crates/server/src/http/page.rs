@@ -39,6 +39,7 @@ pub const PAGE_FILES: &[PageFile] = page_files![
     "conversation.js",
     "dom.js",
     "editing.js",
+    "images.js",
     "markdown.css",
     "markdown.js",
     "markup.js",

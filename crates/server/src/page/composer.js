@@ -1,9 +1,10 @@
 // The message box, with its attachments and its buttons. What is unsent is kept for each conversation.
 
 import { jobOf, stopAnswer } from "./answering.js";
-import { MAX_ATTACHMENTS, readAttachment } from "./attachments.js";
-import { byId, fitToText, focusMessageBox, fromTemplate, isSendKey, onRedraw } from "./dom.js";
+import { MAX_ATTACHMENTS, imageView, readAttachment } from "./attachments.js";
+import { byId, fitToText, focusMessageBox, fromTemplate, isSendKey, onRedraw, redraw } from "./dom.js";
 import { ask, mayAnswer } from "./editing.js";
+import { chosenModel, readsOnlyText } from "./models.js";
 import { openConversation } from "./navigation.js";
 import { clearNotice, showNotice } from "./notices.js";
 import { recall, remember } from "./preferences.js";
@@ -32,6 +33,7 @@ function showAttachments() {
   const chips = attachments.map((attachment) => {
     const chip = fromTemplate("chip-template");
     chip.querySelector(".name").textContent = attachment.name;
+    if (attachment.image) chip.querySelector("svg").replaceWith(imageView("", attachment.image));
     chip.querySelector("button").ariaLabel = `Remove ${attachment.name}`;
     chip.querySelector("button").addEventListener("click", () => {
       setAttachments(attachments.filter((other) => other !== attachment));
@@ -45,6 +47,7 @@ function showAttachments() {
 function setAttachments(changed) {
   attachments = changed;
   showAttachments();
+  redraw();
   if (!remember(`attachments.${draftId}`, changed.length > 0 ? changed : null)) {
     showNotice("attachments", "The browser cannot keep these files over a reload until they are sent.");
   }
@@ -66,12 +69,19 @@ async function attach(files) {
   focusMessageBox();
 }
 
+/** Such a message is held back, since its turn would fail and then be sent along with each later one. */
+function hasUnreadableImages() {
+  return attachments.some(({ image }) => image) && readsOnlyText(chosenModel());
+}
+
 onRedraw(() => {
   const conversation = openConversation();
   const isBusy = Boolean(jobOf(conversation));
   if ((conversation?.id ?? "new") !== draftId) showDraft(conversation?.id ?? "new");
   if (!isBusy && document.activeElement === byId("stop")) focusMessageBox();
   if (!isBusy) clearNotice("busy");
+  if (!hasUnreadableImages()) clearNotice("images");
+  else showNotice("images", `“${chosenModel()}” reads only text. Remove the images, or choose another model.`);
   // Stop has a place of its own. If it took Send's, a double click would stop the answer.
   byId("stop").hidden = !isBusy;
   byId("send").classList.toggle("waiting", isBusy);
@@ -91,7 +101,7 @@ byId("composer").addEventListener("submit", (event) => {
   focusMessageBox();
   const question = box.value.toWellFormed();
   const sent = attachments;
-  if ((!question.trim() && sent.length === 0) || !mayAnswer()) return;
+  if ((!question.trim() && sent.length === 0) || hasUnreadableImages() || !mayAnswer()) return;
   discardDraft(draftId);
   showDraft(draftId);
   ask(question, sent);
@@ -110,7 +120,8 @@ byId("files").addEventListener("change", ({ target }) => {
 });
 box.addEventListener("paste", (event) => {
   // An office program offers a picture of the copied text beside the text.
-  if (event.clipboardData.files.length === 0 || event.clipboardData.types.includes("text/html")) return;
+  const isRichText = ["text/html", "text/plain"].every((type) => event.clipboardData.types.includes(type));
+  if (event.clipboardData.files.length === 0 || isRichText) return;
   event.preventDefault();
   attach([...event.clipboardData.files]);
 });

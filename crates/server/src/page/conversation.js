@@ -27,7 +27,7 @@ export function newId() {
   return crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 }
 
-/** An attachment is {name, text}. */
+/** An attachment is {name, text}. That of an image has no text, and a `data:` URL as its `image`. */
 export function newTurn(parent, question, attachments) {
   return { id: newId(), parent, question, attachments, ...NO_ANSWER };
 }
@@ -110,9 +110,13 @@ export function removeBranch(conversation, id) {
   conversation.turns = conversation.turns.filter((turn) => !removed.has(turn.id));
 }
 
-/** The question as the model reads it: each attachment in a fenced block under its name, and then the text. */
+export function imagesOf({ attachments }) {
+  return attachments.filter(({ image }) => image);
+}
+
+/** The question as the model reads it: each text file in a fenced block under its name, and then the text. */
 export function fullQuestion({ question, attachments }) {
-  const blocks = attachments.map(({ name, text }) => {
+  const blocks = attachments.filter(({ image }) => !image).map(({ name, text }) => {
     const longestRun = (text.match(/`+/g) ?? []).reduce((longest, run) => Math.max(longest, run.length), 2);
     const fence = "`".repeat(longestRun + 1);
     return `File: ${name}\n${fence}\n${text.replace(/\n$/, "")}\n${fence}`;

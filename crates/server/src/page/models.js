@@ -17,6 +17,8 @@ const STATUS_LABELS = { loaded: "Ready", loading: "Loading…", unloaded: "Not l
 const picker = byId("model");
 /** The status of each served model and skill, by its name. It is null until the server has answered. */
 let statuses = null;
+/** The names of those that take no images. */
+let textOnlyNames = new Set();
 /** The names whose loading this tab is waiting for. */
 const awaited = new Set();
 let pollTimer = null;
@@ -31,6 +33,8 @@ export async function refreshModels() {
     const { data } = await requestJson("v1/models");
     const generators = data.filter(({ task }) => (task ?? "generate") === "generate");
     statuses = new Map(generators.map(({ id, status }) => [id, status?.value ?? "loaded"]));
+    const textOnly = generators.filter(({ architecture }) => !architecture?.input_modalities.includes("image"));
+    textOnlyNames = new Set(textOnly.map(({ id }) => id));
     clearNotice("server");
     connection.dispatchEvent(new Event("restored"));
   } catch (error) {
@@ -48,6 +52,10 @@ export async function refreshModels() {
 /** It is "loaded", "loading" or "unloaded", or undefined for a name that is not served. */
 export function statusOf(name) {
   return awaited.has(name) ? "loading" : statuses?.get(name);
+}
+
+export function readsOnlyText(name) {
+  return textOnlyNames.has(name);
 }
 
 function defaultModel() {

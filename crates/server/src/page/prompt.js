@@ -1,7 +1,7 @@
 // Makes the request for a turn's answer, with as much of the thread as the model's context has room for.
 
 import { requestJson } from "./api.js";
-import { fullQuestion } from "./conversation.js";
+import { fullQuestion, imagesOf } from "./conversation.js";
 import { counted } from "./dom.js";
 import { reasoningFields } from "./reasoning.js";
 import { samplingFields, systemPrompt } from "./settings.js";
@@ -26,13 +26,22 @@ export class TooLongError extends Error {
 /** The last turn is the one to be answered. */
 function messagesOf(turns) {
   const messages = systemPrompt() ? [{ role: "system", content: systemPrompt() }] : [];
+  let asked = [];
   for (const turn of turns) {
     // A question that got no answer joins the next, since some chat templates insist that the roles alternate.
-    if (messages.at(-1)?.role === "user") messages.at(-1).content += `\n\n${fullQuestion(turn)}`;
-    else messages.push({ role: "user", content: fullQuestion(turn) });
-    if (turn.answer && turn !== turns.at(-1)) messages.push({ role: "assistant", content: turn.answer });
+    asked.push(turn);
+    if (!turn.answer || turn === turns.at(-1)) continue;
+    messages.push(userMessage(asked), { role: "assistant", content: turn.answer });
+    asked = [];
   }
-  return messages;
+  return [...messages, userMessage(asked)];
+}
+
+/** One message with the images of these turns, and then their questions. */
+function userMessage(turns) {
+  const text = turns.map(fullQuestion).join("\n\n");
+  const images = turns.flatMap(imagesOf).map(({ image }) => ({ type: "image_url", image_url: { url: image } }));
+  return { role: "user", content: images.length > 0 ? [...images, { type: "text", text }] : text };
 }
 
 /** The least index up to `last` for which `holds`, which is taken to hold for `last` and to stay true once it is. */

@@ -1,6 +1,6 @@
 // Takes conversations out of the browser as files, and brings them in.
 
-import { ROOT, fullQuestion, newConversation, newTurn, threadOf, titleFor } from "./conversation.js";
+import { ROOT, fullQuestion, imagesOf, newConversation, newTurn, threadOf, titleFor } from "./conversation.js";
 import { navigateTo } from "./navigation.js";
 import { load, save } from "./preferences.js";
 import { addConversation, allConversations } from "./store.js";
@@ -8,6 +8,7 @@ import { addConversation, allConversations } from "./store.js";
 /** It names the layout of an exported file. */
 const FORMAT = "lowbeam-chats-1";
 const MAX_IMPORT_BYTES = 256 << 20;
+const DATA_URL = /^data:image\/\w+;base64,[A-Za-z0-9+/=]+$/;
 
 function download(name, type, text) {
   const url = URL.createObjectURL(new Blob([text], { type }));
@@ -19,7 +20,7 @@ function download(name, type, text) {
 export function exportMarkdown(conversation) {
   const sections = [`# ${conversation.title}`];
   for (const turn of threadOf(conversation)) {
-    sections.push("## You", fullQuestion(turn));
+    sections.push("## You", ...imagesOf(turn).map(({ image }) => `![](${image})`), fullQuestion(turn));
     if (turn.answer) sections.push(`## ${turn.model || "Answer"}`, turn.answer);
   }
   download(`${conversation.title}.md`, "text/markdown", `${sections.join("\n\n")}\n`);
@@ -36,6 +37,12 @@ function fieldsLike(defaults, given) {
   return Object.fromEntries(Object.entries(defaults).map(pick));
 }
 
+function readAttachment(given) {
+  const { image, ...file } = fieldsLike({ name: "", text: "", image: "" }, given);
+  if (image && !DATA_URL.test(image)) throw new Error("An image is not within the file.");
+  return image ? { ...file, image } : file;
+}
+
 /** Builds a conversation afresh from a file's, and throws if that is not a tree of turns. */
 function readConversation(given) {
   const conversation = newConversation("Untitled", "");
@@ -43,7 +50,7 @@ function readConversation(given) {
   const ids = new Set([ROOT]);
   for (const givenTurn of given.turns) {
     const turn = fieldsLike(newTurn(ROOT, "", []), givenTurn);
-    turn.attachments = turn.attachments.map((attachment) => fieldsLike({ name: "", text: "" }, attachment));
+    turn.attachments = turn.attachments.map(readAttachment);
     if (!ids.has(turn.parent) || ids.has(turn.id)) throw new Error("The turns are not a tree.");
     if (given.chosen?.[turn.parent] === turn.id) conversation.chosen[turn.parent] = turn.id;
     ids.add(turn.id);

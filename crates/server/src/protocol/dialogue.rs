@@ -1,6 +1,6 @@
 //! Gathers any protocol's messages and tools into the library's [`Conversation`].
 
-use super::{content, context::RequestContext, fields::Object, tools::Toolbox};
+use super::{content::Content, context::RequestContext, fields::Object, tools::Toolbox};
 use crate::generation::{Input, Job};
 use lowbeam::{Conversation, Message};
 use serde_json::{Map, Value, json};
@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 pub struct Turn {
     /// `system`, `user`, `assistant` or `tool`.
     pub role: &'static str,
-    pub text: String,
+    pub content: Content,
     pub reasoning: String,
     /// In the shape of chat's `tool_calls`.
     pub tool_calls: Vec<Value>,
@@ -22,9 +22,9 @@ pub struct Turn {
 
 impl Turn {
     /// OpenAI's role `developer` becomes `system`.
-    pub fn new(role: &'static str, text: String) -> Self {
+    pub fn new(role: &'static str, content: impl Into<Content>) -> Self {
         let role = if role == "developer" { "system" } else { role };
-        Self { role, text, ..Self::default() }
+        Self { role, content: content.into(), ..Self::default() }
     }
 
     /// The arguments are an object, or the JSON of one, or whatever a model left in their place.
@@ -33,24 +33,22 @@ impl Turn {
         self.tool_calls.push(json!({ "id": id, "type": "function", "function": function }));
     }
 
-    /// Adds text on a line of its own.
-    pub fn add_text(&mut self, text: &str) {
-        if !self.text.is_empty() && !text.is_empty() {
-            self.text.push('\n');
-        }
-        self.text += text;
+    /// Adds content. Its text begins a line of its own.
+    pub fn add(&mut self, content: impl Into<Content>) {
+        self.content.append("\n", content.into());
     }
 
     fn into_message(self) -> Message {
-        let message = Message::from_json(json!({
+        let (content, images) = self.content.into_json();
+        let message = json!({
             "role": self.role,
-            "content": self.text,
+            "content": content,
             "reasoning_content": (!self.reasoning.is_empty()).then_some(self.reasoning),
             "tool_calls": (!self.tool_calls.is_empty()).then_some(self.tool_calls),
             "tool_call_id": self.tool_call_id,
             "name": self.name,
-        }));
-        message.expect("a turn has a role and a text")
+        });
+        Message::from_json_with_images(message, images).expect("a turn has a role, and a part for each image")
     }
 }
 
@@ -88,6 +86,7 @@ impl Dialogue {
         let can_continue = self.turns.last().is_some_and(|last| last.role == "assistant" && last.tool_calls.is_empty());
         let variables = self.template_variables(request);
 
+        job.has_images = self.turns.iter().any(|turn| turn.content.has_images());
         job.grammar_bytes += self.tools.enforced_schema_bytes();
         let mut tools = Vec::new();
         for offered in self.tools.offered() {
@@ -108,10 +107,8 @@ impl Dialogue {
 
     fn remove_billing_headers(&mut self, request: &Object) {
         for turn in self.turns.iter_mut().filter(|turn| turn.role == "system") {
-            let text = content::without_billing_header(&turn.text);
-            if text.len() < turn.text.len() {
+            if turn.content.remove_billing_header() {
                 request.findings.ignore("x-anthropic-billing-header");
-                turn.text = text.to_owned();
             }
         }
     }

@@ -13,6 +13,8 @@ use serde_json::{Map, Value};
 use std::{fmt::Display, ops::RangeInclusive};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
+/// So long a run of the characters of base64 counts as that.
+const MIN_BASE64_BYTES: usize = 1024;
 
 /// A value that has been taken from a request.
 pub struct Field {
@@ -33,6 +35,11 @@ impl Field {
     pub fn refuse_unsupported<T>(&self, problem: impl Display) -> Option<T> {
         self.findings.refuse(Error::invalid(&self.path, problem).code("unsupported_parameter"));
         None
+    }
+
+    /// The field without its value, for a refusal after that has been consumed.
+    pub fn place(&self) -> Self {
+        Self { path: self.path.clone(), value: Value::Null, findings: self.findings.clone() }
     }
 
     /// Names the field as ignored, although it has been taken.
@@ -118,6 +125,7 @@ pub struct Object {
 impl Object {
     /// Parses the body of a request.
     pub fn parse(body: &[u8], findings: &Findings) -> Result<Self> {
+        check_size(body)?;
         match serde_json::from_slice(body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body)) {
             Ok(json) => Self::from_json(json, findings),
             Err(error) if error.to_string().starts_with("recursion limit") => Err(too_deep()),
@@ -275,6 +283,22 @@ impl Drop for Object {
             }
         }
     }
+}
+
+/// Refuses a request that is too large. JSON takes many times its size once it is parsed, and base64 does not, so that
+/// has a higher limit.
+pub fn check_size(json: &[u8]) -> Result<()> {
+    if json.len() > limits::BODY_BYTES {
+        return Err(Error::too_large());
+    }
+    if json.len() <= limits::JSON_BYTES {
+        return Ok(());
+    }
+    // Some writers of JSON escape the slashes, and some of base64 break its lines.
+    let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/=\\".contains(byte);
+    let run_lengths = json.split(|byte| !is_base64(byte)).map(<[u8]>::len);
+    let base64_bytes: usize = run_lengths.filter(|&length| length >= MIN_BASE64_BYTES).sum();
+    if json.len() - base64_bytes > limits::JSON_BYTES { Err(Error::too_large()) } else { Ok(()) }
 }
 
 fn too_deep() -> Error {

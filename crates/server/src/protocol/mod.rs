@@ -26,6 +26,7 @@ mod context;
 mod dialogue;
 pub mod fields;
 mod findings;
+mod images;
 mod infill;
 mod openai;
 mod privacy;

@@ -1,4 +1,4 @@
-//! `/v1/models`, with both OpenAI's fields and Anthropic's, and llama-server's `status`.
+//! `/v1/models`, with both OpenAI's fields and Anthropic's, and llama-server's `status` and `architecture`.
 
 use crate::registry::ModelStatus;
 use serde_json::{Value, json};
@@ -17,6 +17,7 @@ pub fn list(statuses: &[ModelStatus], created: u64) -> Value {
 /// The entry for one of a model's names, or for one of its skills.
 pub fn describe(name: &str, status: &ModelStatus, created: u64) -> Value {
     let is_skill = !status.names.iter().any(|base_name| base_name == name);
+    let inputs: &[&str] = if status.takes_images { &["text", "image"] } else { &["text"] };
     json!({
         "id": name,
         "object": "model",
@@ -26,6 +27,7 @@ pub fn describe(name: &str, status: &ModelStatus, created: u64) -> Value {
         "parent": is_skill.then(|| status.name()),
         "status": { "value": status.state() },
         "task": status.task,
+        "architecture": { "input_modalities": inputs },
         "type": "model",
         "display_name": name,
         // This is Anthropic's date for a release that is not known.

@@ -28,6 +28,8 @@ pub struct CatalogEntry {
     pub card: Arc<ModelCard>,
     /// The context length that it is loaded with, if that is not its own.
     pub context: Option<usize>,
+    /// Whether it takes images with the options that it is loaded with.
+    pub takes_images: bool,
     pub defaults: Defaults,
     /// Whether it answers the requests that name no model.
     pub is_default: bool,

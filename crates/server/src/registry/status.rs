@@ -15,6 +15,7 @@ pub struct ModelStatus {
     pub names: Vec<String>,
     pub skill_names: Vec<String>,
     pub task: Task,
+    pub takes_images: bool,
     /// It is `None` unless the model is loaded.
     pub residence: Option<Residence>,
     /// The requests that wait for it to load, or for its turn in memory.
@@ -41,6 +42,7 @@ impl ModelStatus {
             names: served.names.clone(),
             skill_names: served.skills().keys().cloned().collect(),
             task: served.model.task(),
+            takes_images: served.model.takes_images(),
             residence: Some(Residence::of(served, None)),
             waiting: 0,
             is_loading: false,
@@ -60,6 +62,7 @@ impl ModelStatus {
             names: entry.names.clone(),
             skill_names: entry.skill_names.clone(),
             task: entry.card.info.task,
+            takes_images: entry.takes_images,
             residence: slot.model.as_ref().map(|served| Residence::of(served, expires)),
             waiting: slot.waiting_count(),
             is_loading: slot.is_loading || (slot.model.is_none() && slot.waiting_count() > 0),

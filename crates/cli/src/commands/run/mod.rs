@@ -14,7 +14,7 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use chat::{ChatStart, Settings};
-use lowbeam::{Cancel, Message, Model};
+use lowbeam::{Cancel, Image, Message, Model};
 use lowbeam_server::{Batch, Defaults};
 use responder::{ModelChoice, PromptStyle, Responder};
 use resume::AnswerFile;
@@ -33,6 +33,9 @@ pub struct RunArgs {
     model: PathBuf,
     /// What to ask. Piped input goes before it
     prompt: Option<String>,
+    /// A PNG, JPEG or WebP file that goes before the prompt, or with the chat's first message; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "batch"])]
+    image: Vec<PathBuf>,
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
@@ -81,17 +84,21 @@ pub fn main(args: RunArgs) -> Result<()> {
 
 fn run_prompt_or_chat(args: RunArgs, AnswerSettings { constraint, .. }: AnswerSettings) -> Result<()> {
     let pipe = (args.stdin || !io::stdin().is_terminal()).then(Pipe::open);
+    let images: Vec<Image> = args.image.iter().map(Image::open).collect::<lowbeam::Result<_>>()?;
     let choice = ModelChoice { source: args.model, skill: args.skill, load: args.load, wants_raw: args.raw };
     let mut responder = Responder::load(&choice)?;
     responder.always_report_kernels(args.stats);
     check_system(args.system.as_deref(), responder.model())?;
+    if !images.is_empty() {
+        responder.check_takes_images()?;
+    }
     if let Some(think) = args.think {
         responder.note_if_unheeded(think);
     }
     let settings = Settings { sampling: args.sampling, constraint, think: args.think, show_stats: args.stats };
     if pipe.is_none() && args.prompt.is_none() {
         let keeps_history = !args.no_history;
-        return chat::main(ChatStart { choice, responder, system: args.system, settings, keeps_history });
+        return chat::main(ChatStart { choice, responder, system: args.system, images, settings, keeps_history });
     }
 
     let mut paragraphs = Vec::new();
@@ -102,9 +109,10 @@ fn run_prompt_or_chat(args: RunArgs, AnswerSettings { constraint, .. }: AnswerSe
         }
     }
     paragraphs.extend(args.prompt);
-    ensure!(!paragraphs.is_empty(), Usage("there is no prompt: give one, pipe one in, or chat on a terminal"));
+    let has_prompt = !paragraphs.is_empty() || !images.is_empty();
+    ensure!(has_prompt, Usage("there is no prompt: give one, pipe one in, or chat on a terminal"));
     let mut messages = Vec::from_iter(args.system.as_deref().map(Message::system));
-    messages.push(Message::user(&paragraphs.join("\n\n")));
+    messages.push(images.into_iter().fold(Message::user(&paragraphs.join("\n\n")), Message::with_image));
     responder.answer(messages, &settings.answer_options(&Cancel::new())?)?;
     Ok(())
 }

@@ -6,7 +6,7 @@ use crate::{
     model::{AnnouncedModel, load_skill},
     terminal::output::tell,
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lowbeam::{Conversation, GenerateOptions, Message, Model, Task};
 use std::path::{Path, PathBuf};
 
@@ -84,6 +84,12 @@ impl Responder {
         self.style
     }
 
+    pub fn check_takes_images(&self) -> Result<()> {
+        self.model.check_takes_images()?;
+        ensure!(self.style == PromptStyle::Chat, "a raw prompt can have no images, since they need a chat template");
+        Ok(())
+    }
+
     /// Goes on with the skill of this name or path, or with none.
     pub fn switch_skill(&mut self, source: Option<&Path>) -> Result<()> {
         self.model = match source {
@@ -95,6 +101,9 @@ impl Responder {
 
     /// Streams the answer to the last message. A raw prompt is that message alone.
     pub fn answer(&self, messages: Vec<Message>, options: &AnswerOptions) -> Result<Answer> {
+        if messages.last().is_some_and(|last| !last.images().is_empty()) {
+            self.check_takes_images()?;
+        }
         answer::show(&self.model, options.show_stats, || match self.style {
             PromptStyle::Chat => self.model.reply(&conversation(messages, options.think), &options.generate),
             PromptStyle::Raw => self.model.complete(last_text(&messages), &options.generate),

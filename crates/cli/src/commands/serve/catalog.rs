@@ -29,7 +29,7 @@ pub fn build(args: &ServeArgs, shared: &Options, configured: Vec<ConfiguredModel
     let has_one_model = args.models.len() == 1 && configured.is_empty();
     ensure!(
         has_one_model || !MODEL_OPTIONS.iter().any(|name| shared.has(name)),
-        Usage("--name, --skill and --chat-template are for one model; with several, give them in a --config file")
+        Usage("--name, --skill, --mmproj and --chat-template are for one model; with several, use a --config file")
     );
     let mut defaults = Options::default();
     defaults.set("sequences", Setting::Values(vec![DEFAULT_SEQUENCES.into()]));

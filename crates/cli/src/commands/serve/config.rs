@@ -28,7 +28,7 @@ const SERVER_OPTIONS: [&str; 11] = [
     "default-model",
 ];
 /// The options that make sense for only one model at a time.
-pub const MODEL_OPTIONS: [&str; 3] = ["name", "skill", "chat-template"];
+pub const MODEL_OPTIONS: [&str; 4] = ["name", "skill", "chat-template", "mmproj"];
 /// The options that a file cannot have.
 const COMMAND_LINE_OPTIONS: [&str; 3] = ["config", "shape", "skill-folder"];
 
@@ -160,7 +160,7 @@ fn texts_of(key: &str, value: Value) -> Result<Vec<String>> {
 /// Makes any path in an option's value start from the file's folder.
 fn with_paths_resolved(option: &str, value: &str, folder: &Path) -> OsString {
     match (option, value.split_once('=')) {
-        ("api-key-file" | "chat-template", _) => path_from(value, folder).into(),
+        ("api-key-file" | "chat-template" | "mmproj", _) => path_from(value, folder).into(),
         ("skill", Some((name, source))) => [name.as_ref(), path_or_name(source, folder).as_os_str()].join("=".as_ref()),
         ("skill", None) => path_or_name(value, folder).into(),
         ("draft", _) if matches!(value.parse(), Ok(lowbeam::Draft::Model(_))) => path_or_name(value, folder).into(),

@@ -10,7 +10,7 @@ use crate::{
     terminal::{input::read_file, progress::download_bars},
 };
 use anyhow::{Result, ensure};
-use lowbeam::{Draft, MemoryBudget, Model, ModelBuilder, internal::local_source};
+use lowbeam::{Draft, MemoryBudget, Model, ModelBuilder, ModelFiles, internal::local_source};
 use lowbeam_server::{CatalogEntry, Defaults, KeepAlive, LoadError, LoadedModel, ModelCard};
 use std::{
     path::{MAIN_SEPARATOR, Path, PathBuf},
@@ -34,6 +34,9 @@ impl Recipe {
         let source = local_source(source, download_bars())?;
         let card = Arc::new(ModelCard::read(&source)?);
         ensure!(card.info.layers > 0, "this is a skill, not a model; serve its base, with --skill");
+        if let Some(mmproj) = &args.load.mmproj {
+            ModelFiles::open(&source)?.with_mmproj(mmproj)?.info()?;
+        }
         if shares_context {
             args.load.context = args.load.context.map(|context| context.min(card.info.context));
         }
@@ -57,6 +60,7 @@ impl Recipe {
             skill_names: args.skill.iter().map(|skill| skill.name.clone()).collect(),
             card: self.card.clone(),
             context: args.load.context,
+            takes_images: !args.load.no_mmproj && (self.card.info.images || args.load.mmproj.is_some()),
             defaults: self.defaults.clone(),
             is_default: args.default_model.as_ref().is_some_and(|default| args.name.contains(default)),
             keep_alive: args.keep_alive.unwrap_or(KeepAlive::DEFAULT),
@@ -92,6 +96,7 @@ impl Recipe {
         let mut paths = vec![self.source.as_path()];
         paths.extend(self.card.info.files.iter().map(Path::new));
         paths.extend(self.args.skill.iter().map(|skill| skill.source.as_path()));
+        paths.extend(self.args.load.mmproj.as_deref());
         if let Some(Draft::Model(draft)) = &self.args.load.draft {
             paths.push(draft);
         }

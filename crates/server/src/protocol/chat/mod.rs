@@ -11,7 +11,7 @@ use super::{
     tools::custom_arguments,
 };
 use crate::{generation::Job, limits};
-use lowbeam::GenerateOptions;
+use lowbeam::{GenerateOptions, Model};
 use reply::ChatReply;
 use serde_json::{Value, json};
 
@@ -46,7 +46,7 @@ pub(super) fn read_conversation(request: &mut Object, context: &RequestContext, 
     for mut message in messages.into_iter().filter_map(Field::into_object) {
         // This is Mistral's and DeepSeek's way to have the last message continued.
         dialogue.continue_final_message = message.take_flag("prefix");
-        if let Some(turn) = read_turn(message) {
+        if let Some(turn) = read_turn(message, &context.target.model) {
             dialogue.turns.push(turn);
         }
     }
@@ -60,23 +60,23 @@ pub(super) fn read_conversation(request: &mut Object, context: &RequestContext, 
     dialogue.finish(request, context, "messages", job);
 }
 
-fn read_turn(mut message: Object) -> Option<Turn> {
+fn read_turn(mut message: Object, model: &Model) -> Option<Turn> {
     let role = message.require("role")?.one_of(&["system", "developer", "user", "assistant", "tool", "function"])?;
     let mut turn = match role {
         "tool" | "function" => {
             let tool_call_id = message.take_as("tool_call_id");
-            Turn { tool_call_id, ..Turn::new("tool", content::tool_result(message.take("content"))) }
+            Turn { tool_call_id, ..Turn::new("tool", content::tool_result(message.take("content"), model)) }
         }
         "assistant" => {
-            let text = message.take_first(&["content", "refusal"]).map(content::text);
-            Turn::new(role, text.unwrap_or_default())
+            let said = message.take_first(&["content", "refusal"]).map(|field| content::read(field, model));
+            Turn::new(role, said.unwrap_or_default())
         }
-        _ => Turn::new(role, content::text(message.require("content")?)),
+        _ => Turn::new(role, content::read(message.require("content")?, model)),
     };
     turn.name = message.take_as("name");
     if role == "assistant" {
         if let Some(reasoning) = message.take_first(&["reasoning_content", "reasoning"]) {
-            turn.reasoning = content::text(reasoning);
+            turn.reasoning = content::text(reasoning, model);
         }
         let mut calls = message.take_list("tool_calls", limits::MESSAGES);
         calls.extend(message.take("function_call"));

@@ -66,8 +66,8 @@ fn add_suffix(suffix: &Field, echo: bool, context: &RequestContext, inputs: &mut
         return suffix.refuse("cannot go with `echo`; leave one of them out");
     }
     // Each prompt gets its own copy of the suffix's tokens.
-    if text.len() * inputs.len() > limits::BODY_BYTES {
-        return suffix.refuse(format!("would add over {} MiB to the prompts; send fewer", limits::BODY_BYTES >> 20));
+    if text.len() * inputs.len() > limits::JSON_BYTES {
+        return suffix.refuse(format!("would add over {} MiB to the prompts; send fewer", limits::JSON_BYTES >> 20));
     }
     for input in inputs {
         let Input::Text(prefix) = input else { return suffix.refuse("needs the prompt as text, not as token ids") };

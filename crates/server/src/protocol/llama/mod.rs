@@ -25,7 +25,13 @@ const MAX_ANSWER_ROOM: usize = 1024;
 const INFILL_MIN_P: f64 = 0.2;
 
 pub fn parse_completion(mut request: Object, context: &RequestContext) -> (Job, Box<dyn Reply>) {
-    let inputs = request.require("prompt").map_or_else(Vec::new, completions::read_prompts);
+    const NO_IMAGES: &str = "a raw prompt can have no images; send messages to /v1/chat/completions";
+    request.accept_only("image_data", json!([]), NO_IMAGES);
+    let inputs = match request.require("prompt") {
+        Some(prompt) if prompt.value.get("multimodal_data").is_some() => prompt.refuse_unsupported(NO_IMAGES),
+        prompt => prompt.map(completions::read_prompts),
+    };
+    let inputs = inputs.unwrap_or_default();
     read_job(request, context, inputs, "prompt")
 }
 
@@ -113,7 +119,7 @@ pub fn props(_request: Object, context: &RequestContext) -> Result<Value> {
         "model_alias": target.name,
         // Clients show this as the model's name. Where its files lie is not their business.
         "model_path": target.name,
-        "modalities": { "vision": false, "audio": false },
+        "modalities": { "vision": target.model.takes_images(), "audio": false },
         "chat_template": template.unwrap_or_default(),
         "build_info": concat!("lowbeam-", env!("CARGO_PKG_VERSION")),
         "is_sleeping": false,

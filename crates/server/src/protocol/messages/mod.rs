@@ -4,13 +4,15 @@ mod reply;
 mod thread;
 
 use super::{
-    Reply, RequestContext, affinity, constraints, content,
+    Reply, RequestContext, affinity, constraints,
+    content::{self, Content},
     dialogue::{Dialogue, Turn},
     fields::{Field, Object},
     settings::{self, ZeroTokens},
     tokens,
 };
 use crate::{error::Result, generation::Job, limits};
+use lowbeam::Model;
 use reply::MessageReply;
 use serde_json::{Value, json};
 
@@ -40,12 +42,13 @@ fn read_job(mut request: Object, context: &RequestContext) -> Job {
     let mut job = settings::read(&mut request, ZeroTokens::Refused);
     // In this protocol, a last message of the assistant's is always continued.
     let mut dialogue = Dialogue { continue_final_message: true, ..Dialogue::default() };
+    let model = &context.target.model;
     if let Some(system) = request.take("system") {
-        dialogue.turns.push(Turn::new("system", content::text(system)));
+        dialogue.turns.push(Turn::new("system", content::read(system, model)));
     }
     let messages = request.require_non_empty_list("messages", limits::MESSAGES);
     for message in messages.into_iter().filter_map(Field::into_object) {
-        add_message(message, &mut dialogue.turns);
+        add_message(message, model, &mut dialogue.turns);
     }
 
     dialogue.tools.add_anthropic(request.take_list("tools", limits::TOOLS));
@@ -69,20 +72,20 @@ fn read_job(mut request: Object, context: &RequestContext) -> Job {
 
 /// Adds the turns of one message. Tools' results are blocks of a user's message here, but in a chat template they are
 /// messages of their own, which come before the user's text.
-fn add_message(mut message: Object, turns: &mut Vec<Turn>) -> Option<()> {
+fn add_message(mut message: Object, model: &Model, turns: &mut Vec<Turn>) -> Option<()> {
     let role = message.require("role")?.one_of(&["user", "assistant", "system"])?;
     let content = message.require("content")?;
     if !content.value.is_array() {
-        push_or_merge(Turn::new(role, content.read()?), turns);
+        push_or_merge(Turn::new(role, content.read::<String>()?), turns);
         return Some(());
     }
-    let mut turn = Turn::new(role, String::new());
+    let mut turn = Turn::new(role, Content::default());
     let turns_before = turns.len();
     for block in content.into_list(limits::MESSAGES).into_iter().filter_map(Field::into_object) {
-        add_block(block, &mut turn, turns);
+        add_block(block, model, &mut turn, turns);
     }
     let had_tool_results = turns.len() > turns_before;
-    let is_needless = turn.text.is_empty() && (had_tool_results || role == "system");
+    let is_needless = turn.content.is_empty() && (had_tool_results || role == "system");
     if !is_needless {
         push_or_merge(turn, turns);
     }
@@ -90,7 +93,7 @@ fn add_message(mut message: Object, turns: &mut Vec<Turn>) -> Option<()> {
 }
 
 /// Adds a content block to its message's `turn`, or to `turns` if it is a tool's result.
-fn add_block(mut block: Object, turn: &mut Turn, turns: &mut Vec<Turn>) -> Option<()> {
+fn add_block(mut block: Object, model: &Model, turn: &mut Turn, turns: &mut Vec<Turn>) -> Option<()> {
     match (turn.role, block.require_string("type")?.as_str()) {
         ("assistant", "thinking") => {
             block.accept(&["signature"]);
@@ -103,18 +106,17 @@ fn add_block(mut block: Object, turn: &mut Turn, turns: &mut Vec<Turn>) -> Optio
             turn.add_tool_call(id, name, block.require("input")?.value);
         }
         ("user", "tool_result") => {
-            let mut text = content::tool_result(block.take("content"));
-            if block.take_flag("is_error") {
-                text = format!("Error: {text}");
-            }
-            turns.push(Turn { tool_call_id: block.require_string("tool_use_id"), ..Turn::new("tool", text) });
+            let prefix = if block.take_flag("is_error") { "Error: " } else { "" };
+            let mut result = Content::from(prefix.to_owned());
+            result.append("", content::tool_result(block.take("content"), model));
+            turns.push(Turn { tool_call_id: block.require_string("tool_use_id"), ..Turn::new("tool", result) });
         }
         (role, "tool_use" | "tool_result") => {
             return block.refuse("type", format!("cannot be in the {role}'s message"));
         }
         // Its summary stands for the part of the conversation that it has replaced.
-        (_, "compaction") => turn.add_text(&block.take_as::<String>("content")?),
-        (_, type_name) => turn.add_text(&content::text_of_part(type_name, block)?),
+        (_, "compaction") => turn.add(block.take_as::<String>("content")?),
+        (_, type_name) => turn.add(content::read_part(type_name, block, model)?),
     }
     Some(())
 }
@@ -123,7 +125,7 @@ fn add_block(mut block: Object, turn: &mut Turn, turns: &mut Vec<Turn>) -> Optio
 fn push_or_merge(turn: Turn, turns: &mut Vec<Turn>) {
     match turns.last_mut() {
         Some(last) if last.role == turn.role => {
-            last.add_text(&turn.text);
+            last.add(turn.content);
             last.reasoning += &turn.reasoning;
             last.tool_calls.extend(turn.tool_calls);
         }

@@ -8,8 +8,10 @@ use crate::{
         Reply, RequestContext, content,
         dialogue::Turn,
         fields::{Field, Object},
+        images,
     },
 };
+use lowbeam::Model;
 use serde_json::Value;
 
 pub fn parse(request: Object, context: &RequestContext) -> (Job, Box<dyn Reply>) {
@@ -22,7 +24,7 @@ pub fn parse(request: Object, context: &RequestContext) -> (Job, Box<dyn Reply>)
         for message in
             request.require_non_empty_list("messages", limits::MESSAGES).into_iter().filter_map(Field::into_object)
         {
-            dialogue.turns.extend(read_turn(message, &mut calls));
+            dialogue.turns.extend(read_turn(message, &context.target.model, &mut calls));
         }
         if !dialogue.turns.is_empty() {
             dialogue.finish(request, context, "messages", job);
@@ -32,22 +34,25 @@ pub fn parse(request: Object, context: &RequestContext) -> (Job, Box<dyn Reply>)
     (job, Box::new(reply))
 }
 
-fn read_turn(mut message: Object, calls: &mut Calls) -> Option<Turn> {
-    super::refuse_images(&mut message);
+fn read_turn(mut message: Object, model: &Model, calls: &mut Calls) -> Option<Turn> {
     let mut role = message.require("role")?;
     if let Value::String(name) = &mut role.value {
         name.make_ascii_lowercase();
     }
     let role = role.one_of(&["system", "developer", "user", "assistant", "tool"])?;
+    // As in Ollama, the images come before the text.
+    let mut turn = Turn::new(role, images::take_list(&mut message, model));
     if role == "tool" {
-        let mut turn = Turn::new(role, content::tool_result(message.take("content")));
+        turn.add(content::tool_result(message.take("content"), model));
         turn.tool_call_id = message.take_as("tool_call_id");
         turn.name = message.take_first(&["tool_name", "name"]).and_then(|name| name.read());
         calls.match_result(&mut turn);
         return Some(turn);
     }
     // The Python client leaves out an empty text.
-    let mut turn = Turn::new(role, message.take("content").map(content::text).unwrap_or_default());
+    if let Some(text) = message.take("content") {
+        turn.add(content::read(text, model));
+    }
     if role == "assistant" {
         turn.reasoning = message.take_as("thinking").unwrap_or_default();
         calls.unanswered.clear();

@@ -6,7 +6,7 @@ use crate::{
     protocol::{
         Reply, RequestContext,
         fields::{Field, Object},
-        infill,
+        images, infill,
     },
 };
 use lowbeam::{Infill, Tokenizer};
@@ -15,13 +15,17 @@ use serde_json::json;
 const NOT_WITH_RAW: &str = "cannot go with `raw`, whose prompt has no template; write it into the prompt";
 
 pub fn parse(request: Object, context: &RequestContext) -> (Job, Box<dyn Reply>) {
-    let (job, reply) = super::parse(request, |request, job| Route::Generate(read_input(request, context, job)));
+    let (job, reply) = super::parse(request, |request, job| {
+        let history = read_input(request, context, job);
+        // A message has taken its images by now.
+        request.accept_only("images", json!([]), "need a chat template, and cannot go with `raw` or `suffix`");
+        Route::Generate(history)
+    });
     (job, Box::new(reply))
 }
 
 /// Gives the job its input. Returns the conversation, if the prompt is a message in one.
 fn read_input(request: &mut Object, context: &RequestContext, job: &mut Job) -> Option<History> {
-    super::refuse_images(request);
     request.accept_only("template", "", "Go templates are not supported; apply it yourself, and set `raw`");
     // Clients send these for none.
     request.accept_if("system", "");
@@ -53,6 +57,10 @@ fn read_message(prompt: String, request: &mut Object, context: &RequestContext, 
         history.system = request.take_as("system").or(history.system);
         let mut dialogue = super::new_dialogue(request);
         dialogue.turns = history.turns();
+        if let Some(question) = dialogue.turns.last_mut() {
+            let text = std::mem::replace(&mut question.content, images::take_list(request, &context.target.model));
+            question.add(text);
+        }
         dialogue.finish(request, context, "prompt", job);
     } else {
         // As in Ollama, a base model continues the text.

@@ -98,7 +98,3 @@ fn new_dialogue(request: &mut Object) -> Dialogue {
     }
     dialogue
 }
-
-fn refuse_images(holder: &mut Object) {
-    holder.accept_only("images", json!([]), "this model reads only text; leave them out");
-}

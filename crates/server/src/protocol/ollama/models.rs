@@ -54,7 +54,7 @@ pub fn show(name: &str, model: &Described) -> Value {
         "template": template(card.abilities()),
         "parameters": format!("num_ctx {context}"),
         "details": details(name, model),
-        "capabilities": capabilities(status.task, card.abilities()),
+        "capabilities": capabilities(status, card.abilities()),
         "model_info": {
             "general.architecture": family,
             "general.basename": name,
@@ -124,8 +124,8 @@ fn template(abilities: &Abilities) -> String {
     format!("{}{comment}", abilities.chat_template.as_deref().unwrap_or_default())
 }
 
-fn capabilities(task: Task, abilities: &Abilities) -> Vec<&'static str> {
-    match task {
+fn capabilities(status: &ModelStatus, abilities: &Abilities) -> Vec<&'static str> {
+    match status.task {
         Task::Embed => return vec!["embedding"],
         // Ollama has no such capability, and its clients pass over a model with none that they know.
         Task::Rerank => return vec!["reranking"],
@@ -134,6 +134,7 @@ fn capabilities(task: Task, abilities: &Abilities) -> Vec<&'static str> {
     // Tools work with any chat template.
     let all = [
         ("completion", true),
+        ("vision", status.takes_images),
         ("tools", abilities.chats),
         ("insert", abilities.infills),
         ("thinking", abilities.reasons),

@@ -10,14 +10,15 @@ use crate::{
         tools::custom_arguments,
     },
 };
+use lowbeam::Model;
 use serde_json::Value;
 
-pub fn add(mut item: Object, dialogue: &mut Dialogue) -> Option<()> {
+pub fn add(mut item: Object, model: &Model, dialogue: &mut Dialogue) -> Option<()> {
     let Dialogue { turns, tools, .. } = dialogue;
     item.accept(&["id", "status", "phase"]);
     match item.take_as::<String>("type").as_deref().unwrap_or("message") {
-        "message" => add_message(item, turns)?,
-        "reasoning" => add_reasoning(item, turns),
+        "message" => add_message(item, model, turns)?,
+        "reasoning" => add_reasoning(item, model, turns),
         type_name @ ("function_call" | "custom_tool_call") => {
             item.accept(&["parsed_arguments"]);
             let arguments = if type_name == "function_call" {
@@ -31,7 +32,7 @@ pub fn add(mut item: Object, dialogue: &mut Dialogue) -> Option<()> {
         }
         "function_call_output" | "custom_tool_call_output" => {
             item.accept(&["namespace"]);
-            let turn = Turn::new("tool", content::tool_result(item.take("output")));
+            let turn = Turn::new("tool", content::tool_result(item.take("output"), model));
             turns.push(Turn { tool_call_id: item.take_as("call_id"), name: item.take_as("name"), ..turn });
         }
         "additional_tools" | "tool_search_output" => tools.add_openai(item.take_list("tools", limits::TOOLS)),
@@ -42,17 +43,17 @@ pub fn add(mut item: Object, dialogue: &mut Dialogue) -> Option<()> {
     Some(())
 }
 
-fn add_message(mut item: Object, turns: &mut Vec<Turn>) -> Option<()> {
+fn add_message(mut item: Object, model: &Model, turns: &mut Vec<Turn>) -> Option<()> {
     let role = item.require("role")?.one_of(&["system", "developer", "user", "assistant"])?;
-    let turn = Turn::new(role, content::text(item.require("content")?));
+    let turn = Turn::new(role, content::read(item.require("content")?, model));
     match (turn.role, turns.as_mut_slice()) {
         // The instructions and the system messages that directly follow them are one system prompt.
-        ("system", [only]) if only.role == "system" => only.text += &format!("\n\n{}", turn.text),
+        ("system", [only]) if only.role == "system" => only.content.append("\n\n", turn.content),
         // The assistant's text joins the reasoning or the tool calls before it.
         ("assistant", [.., last])
-            if last.role == "assistant" && (last.text.is_empty() || !last.tool_calls.is_empty()) =>
+            if last.role == "assistant" && (last.content.is_empty() || !last.tool_calls.is_empty()) =>
         {
-            last.add_text(&turn.text);
+            last.add(turn.content);
         }
         _ => turns.push(turn),
     }
@@ -60,9 +61,10 @@ fn add_message(mut item: Object, turns: &mut Vec<Turn>) -> Option<()> {
 }
 
 /// The summary serves if the item lacks the full reasoning.
-fn add_reasoning(mut item: Object, turns: &mut Vec<Turn>) {
-    let full = item.take("content").map(content::text).unwrap_or_default();
-    let summary = item.take("summary").map(content::text).unwrap_or_default();
+fn add_reasoning(mut item: Object, model: &Model, turns: &mut Vec<Turn>) {
+    let mut take_text = |name| item.take(name).map(|field| content::text(field, model)).unwrap_or_default();
+    let full = take_text("content");
+    let summary = take_text("summary");
     let text = if full.is_empty() { summary } else { full };
     if !text.is_empty() {
         assistant_turn(turns).reasoning += &text;

@@ -12,7 +12,7 @@ use super::{
     settings::{self, ZeroTokens},
 };
 use crate::{generation::Job, limits};
-use lowbeam::GenerateOptions;
+use lowbeam::{GenerateOptions, Model};
 use reply::ResponseReply;
 use serde_json::{Map, Value, json};
 
@@ -38,7 +38,7 @@ pub fn parse(mut request: Object, context: &RequestContext) -> (Job, Box<dyn Rep
     }
     job.set_option(wants_logprobs.then_some(top_logprobs), GenerateOptions::logprobs);
 
-    read_dialogue(&mut request).finish(&mut request, context, "input", &mut job);
+    read_dialogue(&mut request, &context.target.model).finish(&mut request, context, "input", &mut job);
     let format = request.take_object("text").take("format");
     constraints::apply(&mut request, format, &mut job);
     request.accept_only("conversation", Value::Null, "this server has no conversations; use `previous_response_id`");
@@ -77,16 +77,16 @@ fn echoed_settings(request: &Object) -> Value {
     echoed.into()
 }
 
-fn read_dialogue(request: &mut Object) -> Dialogue {
+fn read_dialogue(request: &mut Object, model: &Model) -> Dialogue {
     let mut dialogue = Dialogue { parallel_tool_calls: request.take_as("parallel_tool_calls"), ..Dialogue::default() };
     dialogue.set_openai_effort(request.take_object("reasoning").take_as("effort"));
     dialogue.tools.add_openai(request.take_list("tools", limits::TOOLS));
     if let Some(instructions) = request.take("instructions") {
-        dialogue.turns.push(Turn::new("system", content::text(instructions)));
+        dialogue.turns.push(Turn::new("system", content::read(instructions, model)));
     }
     let input = request.require_non_empty_list("input", limits::MESSAGES);
     for item in input.into_iter().filter_map(Field::into_object) {
-        items::add(item, &mut dialogue);
+        items::add(item, model, &mut dialogue);
     }
     // The choice comes last, because items may add tools.
     if let Some(choice) = request.take("tool_choice") {

@@ -1,4 +1,4 @@
-//! The chat's commands for files: `/read`, `/save`, and `/load` of a saved conversation.
+//! The chat's commands for files: `/read`, `/image`, `/save`, and `/load` of a saved conversation.
 
 use super::{Chat, input::typed_path, transcript::Transcript};
 use crate::{
@@ -6,6 +6,7 @@ use crate::{
     terminal::{input::read_file, output::tell},
 };
 use anyhow::{Context, Result, ensure};
+use lowbeam::Image;
 use std::path::{Path, PathBuf};
 
 /// A text file that goes with the next message.
@@ -33,15 +34,44 @@ fn is_json(path: &Path) -> bool {
     path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"))
 }
 
+fn is_image(path: &Path) -> bool {
+    let ending = path.extension().unwrap_or_default();
+    ["png", "jpg", "jpeg", "webp"].iter().any(|known| ending.eq_ignore_ascii_case(known))
+}
+
 impl Chat {
+    /// Drops the text files and the images that were to go with the next message.
+    pub(super) fn drop_files(&mut self) {
+        self.attachments.clear();
+        self.images.clear();
+    }
+
+    pub(super) fn read_image(&mut self, argument: &str) -> Result<()> {
+        if argument == "off" {
+            self.images.clear();
+            tell("no image goes with the next message");
+            return Ok(());
+        }
+        ensure!(!argument.is_empty(), "/image takes a PNG, JPEG or WebP file, or off");
+        self.responder()?.check_takes_images()?;
+        let path = typed_path(argument);
+        let image = Image::open(&path)?;
+        tell(format!("{} goes with the next message: {} × {} pixels", path.display(), image.width(), image.height()));
+        self.images.push(image);
+        Ok(())
+    }
+
     pub(super) fn read(&mut self, argument: &str) -> Result<()> {
         if argument == "off" {
-            self.attachments.clear();
+            self.drop_files();
             tell("no file goes with the next message");
             return Ok(());
         }
         ensure!(!["", "-"].contains(&argument), "/read takes a text file, or off");
         let path = typed_path(argument);
+        if is_image(&path) {
+            return self.read_image(argument);
+        }
         let text = read_file(&path)?.trim_matches('\n').to_owned();
         ensure!(!text.is_empty(), "{} is empty", path.display());
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();

@@ -10,6 +10,7 @@ const QUOTES: &str = r#"""""#;
 pub const HELP: &str = r#"/load MODEL        go on with another model
 /save FILE         save the conversation as JSON; /load FILE brings it back
 /read FILE         send a text file with the next message; /read off drops it
+/image FILE        send a PNG, JPEG or WebP file with it; /image off drops it
 /system TEXT       set the system prompt; /system off removes it
 /set NAME VALUE    change a setting, such as temperature; /set lists them
 /think MODE        reasoning: on, off, low, medium, high or default
@@ -24,6 +25,7 @@ pub enum Command {
     Bye,
     Clear,
     Help,
+    Image,
     Load,
     NoThink,
     Read,
@@ -36,13 +38,14 @@ pub enum Command {
 }
 
 /// The names of the commands, with those that llama.cpp, Ollama and Qwen's models have for them.
-const NAMES: [(&str, Command); 18] = [
+const NAMES: [(&str, Command); 19] = [
     ("/bye", Command::Bye),
     ("/exit", Command::Bye),
     ("/quit", Command::Bye),
     ("/clear", Command::Clear),
     ("/help", Command::Help),
     ("/?", Command::Help),
+    ("/image", Command::Image),
     ("/load", Command::Load),
     ("/nothink", Command::NoThink),
     ("/no_think", Command::NoThink),

@@ -23,6 +23,7 @@ use ctrl_c::CtrlC;
 use editor::{Editor, Entered};
 use files::Attachment;
 use input::{Command, HELP, Input};
+use lowbeam::Image;
 use std::{ops::ControlFlow, path::PathBuf};
 use transcript::Transcript;
 
@@ -33,6 +34,8 @@ pub struct ChatStart {
     pub choice: ModelChoice,
     pub responder: Responder,
     pub system: Option<String>,
+    /// These go with the first message.
+    pub images: Vec<Image>,
     pub settings: Settings,
     pub keeps_history: bool,
 }
@@ -46,8 +49,10 @@ struct Chat {
     responder: Option<Responder>,
     settings: Settings,
     transcript: Transcript,
-    /// The files that go with the next message.
+    /// The text files that go with the next message.
     attachments: Vec<Attachment>,
+    /// The images that go with it.
+    images: Vec<Image>,
     /// The last message, if it got no answer and so is not in the transcript.
     unanswered: Option<String>,
     /// The file that this conversation was last saved to or loaded from.
@@ -63,6 +68,7 @@ pub fn main(start: ChatStart) -> Result<()> {
         settings: start.settings,
         transcript: Transcript::with_system(start.system),
         attachments: Vec::new(),
+        images: start.images,
         unanswered: None,
         saved_as: None,
     };
@@ -95,6 +101,7 @@ impl Chat {
                 Command::Bye => return Ok(ControlFlow::Break(())),
                 Command::Clear => self.clear(),
                 Command::Help => tell(HELP),
+                Command::Image => self.read_image(argument)?,
                 Command::Load => self.load(argument)?,
                 Command::NoThink => self.set_think("off")?,
                 Command::Read => self.read(argument)?,
@@ -117,7 +124,7 @@ impl Chat {
     fn clear(&mut self) {
         let system = self.transcript.system.take();
         self.begin_conversation(Transcript::with_system(system), None);
-        self.attachments.clear();
+        self.drop_files();
         tell("the conversation is cleared");
     }
 

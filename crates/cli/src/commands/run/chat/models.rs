@@ -11,12 +11,14 @@ use anyhow::{Context, Result};
 use std::path::PathBuf;
 
 impl Chat {
-    /// Goes on with another model, under the same options but for the skill.
+    /// Goes on with another model, under the same options but for the skill and the vision tower.
     pub(super) fn load_model(&mut self, source: PathBuf) -> Result<()> {
         // Most failures show in the headers, while the present model is still loaded.
         let typed = [source.to_string_lossy().into_owned()];
         check_runnable(&open_files(&source).map_err(|error| with_similar_models(error, &typed))?)?;
-        self.switch_to(ModelChoice { source, skill: None, ..self.choice.clone() })
+        let mut choice = ModelChoice { source, skill: None, ..self.choice.clone() };
+        choice.load.mmproj = None;
+        self.switch_to(choice)
     }
 
     /// Loads the model again with this context length, or with its default one.

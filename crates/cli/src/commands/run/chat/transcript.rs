@@ -2,7 +2,7 @@
 
 use crate::terminal::input::read_file;
 use anyhow::{Context, Result, bail, ensure};
-use lowbeam::Message;
+use lowbeam::{Image, Message};
 use lowbeam_format::PartialFile;
 use serde_json::{Value, json};
 use std::{io::Write, path::Path};
@@ -62,8 +62,13 @@ impl Transcript {
         self.messages.len()
     }
 
-    pub fn push(&mut self, role: &str, text: &str) {
-        self.messages.push(json!({ "role": role, "content": text }));
+    /// Images are kept as `data:` URLs, so that a saved conversation needs no other file.
+    pub fn push(&mut self, role: &str, images: &[Image], text: &str) {
+        let to_part = |url| json!({ "type": "image_url", "image_url": { "url": url } });
+        let mut parts: Vec<Value> = images.iter().filter_map(Image::to_data_url).map(to_part).collect();
+        parts.push(json!({ "type": "text", "text": text }));
+        let content = if images.is_empty() { Value::from(text) } else { parts.into() };
+        self.messages.push(json!({ "role": role, "content": content }));
     }
 
     /// The conversation up to the user's last message, if there is one.

@@ -17,13 +17,13 @@ impl Chat {
         let mut paragraphs: Vec<String> = self.attachments.iter().map(|file| file.as_paragraph(style)).collect();
         paragraphs.push(message.to_owned());
         let mut asking = self.transcript.clone();
-        asking.push("user", &paragraphs.join("\n\n"));
+        asking.push("user", &self.images, &paragraphs.join("\n\n"));
 
         let outcome = self.answer(asking, Stopped::Keep);
         if self.unanswered.is_none() {
-            self.attachments.clear();
-        } else if !self.attachments.is_empty() {
-            tell("note: the files from /read still go with the next message; /read off drops them");
+            self.drop_files();
+        } else if !self.attachments.is_empty() || !self.images.is_empty() {
+            tell("note: the files still go with the next message; /read off drops them");
         }
         outcome
     }
@@ -53,7 +53,7 @@ impl Chat {
                 return Ok(());
             }
             self.transcript = asking.clone();
-            self.transcript.push("assistant", &answer.text);
+            self.transcript.push("assistant", &[], &answer.text);
             self.unanswered = None;
 
             if answer.finish != Some(Finish::ContextFull) {
