@@ -81,3 +81,11 @@ def test_the_latency_histograms_count_generations_and_tokens():
     assert metrics["inter_token_latency_seconds_count"] == 4
     parts = sum(metrics[f"{phase}_seconds_sum"] for phase in phases[:3])
     assert abs(parts - metrics["e2e_request_latency_seconds_sum"]) < 1e-6 < metrics["time_to_first_token_seconds_sum"]
+
+
+def test_the_phases_of_the_start_are_logged_only_with_debug():
+    for options, is_logged in ([], False), (["--debug"], True):
+        with Server(MODEL, *options) as server:
+            server.json(COMPLETIONS, SHORT)
+            log_entries(server, 1)
+        assert ("DEBUG the model is ready" in server.log) == is_logged
