@@ -155,6 +155,19 @@ impl Checkpoint {
         }
     }
 
+    /// Whether it is a GGUF with only a vision tower, or one for sound.
+    pub fn is_mmproj(&self) -> bool {
+        self.format == Format::Gguf && self.config["general.architecture"] == "clip"
+    }
+
+    /// Reads the settings of transformers' image processor, if it is from a folder that has them.
+    pub fn image_processor_config(&self) -> Result<Option<serde_json::Value>> {
+        match (self.format, self.files.first()) {
+            (Format::HuggingFace, Some(weights)) => hugging_face::image_processor_config(weights),
+            _ => Ok(None),
+        }
+    }
+
     /// A checkpoint with nothing in it yet, for a reader to fill.
     fn empty(format: Format, files: Vec<PathBuf>) -> Self {
         Checkpoint {

@@ -105,7 +105,6 @@ impl Image {
     }
 
     /// Its pixels, turned upright, and on white where they are transparent.
-    #[expect(dead_code)]
     pub(crate) fn decode(&self) -> Result<RgbImage> {
         let Content { format, ref bytes, width, height, .. } = *self.0;
         let Some(format) = format else {
@@ -191,5 +190,36 @@ impl Eq for Image {}
 impl fmt::Debug for Image {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Image").field("width", &self.width()).field("height", &self.height()).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_give_the_pixels_that_transformers_reads() {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/images/pictures/formats");
+        // The decoders of lossy formats may round and interpolate colours differently.
+        let cases = [
+            ("rotated.png", 0.0),
+            ("palette.png", 0.0),
+            ("grey_alpha.png", 0.0),
+            ("alpha.webp", 0.0),
+            ("lossy.webp", 1.0),
+            ("rotated.jpg", 1.0),
+            ("progressive.jpg", 1.0),
+            ("cmyk.jpg", 1.0),
+            ("grey.jpg", 1.0),
+        ];
+        for (name, tolerance) in cases {
+            let image = Image::open(folder.join(name)).unwrap();
+            let expected = ::image::open(folder.join(format!("{name}.rgb.png"))).unwrap().into_rgb8();
+            let found = image.decode().unwrap();
+            assert_eq!([found.dimensions(), (image.width(), image.height())], [expected.dimensions(); 2], "{name}");
+            let total: f64 = found.iter().zip(expected.iter()).map(|(&a, &b)| f64::from(a.abs_diff(b))).sum();
+            let mean_difference = total / found.len() as f64;
+            assert!(mean_difference <= tolerance, "{name}: {mean_difference}");
+        }
     }
 }

@@ -12,7 +12,7 @@
 //
 // 1. `error`, `limits`, `cancel`, `codec`, `image` and `task` are small types that all the others share.
 // 2. `text` turns conversations into prompts, `device` opens back ends, and `worker` steps an engine on a thread.
-// 3. `files` finds, downloads and describes a model's files.
+// 3. `files` finds, downloads and describes a model's files, and `vision` encodes images.
 // 4. `model` is the loaded model. The modules after it add their own methods to `Model`.
 // 5. `loading`, `generation`, `encoding`, `skill` and `tools` are what users do with it.
 mod cancel;
@@ -32,6 +32,7 @@ mod skill;
 mod task;
 mod text;
 mod tools;
+mod vision;
 mod worker;
 
 pub use cancel::Cancel;

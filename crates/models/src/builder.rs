@@ -1,6 +1,7 @@
 //! A model under construction. The blocks add their ops to it, and take their weights through it.
 
-use crate::rope::RopeArgs;
+use crate::rope::{Axes, RopeArgs};
+use crate::vision::ImageInput;
 use crate::weights::{Layer, Projection, Record, Weights};
 use crate::{Error, Result};
 use lowbeam_plan::{Builder, Plan, Rope, Section, Value, WeightId};
@@ -53,6 +54,8 @@ pub struct ModelBuilder<'a> {
     pub ends: SharedEnds,
     /// This is present for an encoder, whose plan ends before the LM head.
     pub encoding: Option<Direction>,
+    /// This is present for a model that is loaded with a vision tower.
+    pub images: Option<ImageInput>,
     mtp_head: MtpHead,
     /// Whether no op after the present layer's attention will mix rows.
     is_last_layer: bool,
@@ -63,7 +66,17 @@ impl<'a> ModelBuilder<'a> {
     pub fn new(dimensions: Dimensions, weights: Weights<'a>, mtp_head: MtpHead) -> Self {
         let plan = Builder::default();
         let ends = SharedEnds::default();
-        Self { plan, weights, dimensions, ends, encoding: None, mtp_head, is_last_layer: false, ropes: Vec::new() }
+        Self {
+            plan,
+            weights,
+            dimensions,
+            ends,
+            encoding: None,
+            images: None,
+            mtp_head,
+            is_last_layer: false,
+            ropes: Vec::new(),
+        }
     }
 
     /// Makes the ops and the tensors that follow those of a layer.
@@ -102,12 +115,25 @@ impl<'a> ModelBuilder<'a> {
         let rope = match self.ropes.iter().find(|known| known.args == *args && known.rope.head_dim == head_dim) {
             Some(known) => known.rope.clone(),
             None => {
-                let rope = args.build(head_dim)?;
+                let rope = self.build_rope(args, head_dim)?;
                 self.ropes.push(RopeUse { args: args.clone(), rope: rope.clone() });
                 rope
             }
         };
         self.plan.rope(x, rope)
+    }
+
+    /// The parameters of a RoPE op, with M-RoPE if the model's images need that.
+    pub fn build_rope(&self, args: &RopeArgs, head_dim: usize) -> Result<Rope> {
+        match self.images.and_then(|images| images.mrope_sections) {
+            Some(sections) => RopeArgs { axes: Axes::Interleaved(sections), ..args.clone() }.build(head_dim),
+            None => args.build(head_dim),
+        }
+    }
+
+    /// Whether an image's tokens see its later ones, in a layer with this sliding window.
+    pub fn sees_whole_images(&self, window: Option<usize>) -> bool {
+        self.images.is_some_and(|images| images.sees_whole_images(window))
     }
 
     /// Ends the plan at the last logits, which are the MTP head's if there is one.

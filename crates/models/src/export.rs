@@ -5,8 +5,9 @@
 use crate::config::Config;
 use crate::formats::cmf::{self, DESCRIBED_FAMILIES, GGUF_METADATA, HF_CONFIG, PLAIN_NORMS, ZERO_CENTERED_NORMS};
 use crate::formats::gguf::ROPE_FACTORS;
-use crate::load::{build, build_with_whole_head, hadamard, mtp_layer_count};
+use crate::load::{VISION_TOWER, build, build_with_whole_head, hadamard, mtp_layer_count};
 use crate::model::Model;
+use crate::vision::{self, Tower};
 use crate::weights::{Layer, Layout, MatrixRecord, Parameter, Record, TensorKey, VectorKind, VectorRecord};
 use crate::{Error, Result};
 use lowbeam_codec::Tensor;
@@ -23,7 +24,9 @@ pub enum Role {
     Projection,
     /// A small matrix in which an error costs much, such as a router. See [`WeightRole::is_sensitive`].
     Sensitive,
-    /// Not a matrix: a norm's weight, a bias, or a convolution's kernel.
+    /// A large matrix of a vision tower.
+    Tower,
+    /// A norm's weight, a bias, a convolution's kernel, or any other tensor of a vision tower.
     Vector,
 }
 
@@ -50,6 +53,15 @@ pub struct Export {
 }
 
 impl Export {
+    /// Adds the model's vision tower, with the keys and the names that it has in an mmproj file.
+    pub fn add_tower(&mut self, tower: &Tower) {
+        self.arch[vision::CMF_KEY] = tower.source.keys.clone().into();
+        for (tensor, may_be_quantised) in tower.tensors() {
+            self.tensors.push((tensor.clone(), if may_be_quantised { Role::Tower } else { Role::Vector }));
+        }
+        self.model.skipped.retain(|part| !part.starts_with(VISION_TOWER));
+    }
+
     /// Whether a CMF file stores its norm weights as these tensors do.
     pub fn norms_match(&self, other: &Checkpoint) -> bool {
         (self.arch["norm_style"] == ZERO_CENTERED_NORMS) == (other.config["arch"]["norm_style"] == ZERO_CENTERED_NORMS)
@@ -65,7 +77,7 @@ pub fn export(checkpoint: &Checkpoint) -> Result<Export> {
         ));
     }
     // An MTP head that cannot be built is left out, and stays among what is skipped.
-    let with_head = build_with_whole_head(checkpoint).ok().flatten();
+    let with_head = build_with_whole_head(checkpoint, None).ok().flatten();
     let whole = with_head.as_ref().unwrap_or(&source);
 
     let record = &whole.origin.weights;
@@ -130,6 +142,7 @@ fn with_source_config(
             // The canonical tensors are in the model's own basis.
             if let Some(keys) = arch.as_object_mut() {
                 keys.remove(hadamard::CMF_KEY);
+                keys.remove(vision::CMF_KEY);
             }
         }
     }

@@ -19,12 +19,13 @@ mod model;
 mod random;
 mod replace;
 mod rope;
+pub mod vision;
 mod weights;
 
 pub use blocks::token_types::TOKEN_TYPES_INPUT;
 pub use encoder::{Dense, Encoder, HeadActivation, PairFormat, Pooling};
 pub use export::{Export, Role, export};
-pub use load::{build, build_with_head, check_headers, replace_absent_values};
+pub use load::{build, build_for, build_with_head, build_with_head_for, check_headers, replace_absent_values};
 pub use lora::{Lora, bake, exact_enough};
 pub use lowbeam_error::{Error, Result};
 pub use model::Model;

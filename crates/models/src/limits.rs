@@ -30,6 +30,13 @@ pub const MAX_RANK: usize = 1 << 10;
 pub const MAX_PATTERNS: usize = 1 << 12;
 /// This bounds the tokens of an image, or of one of its tiles.
 pub const MAX_IMAGE_TOKENS: usize = 1 << 14;
+pub const MAX_TILE_PATCHES: usize = 1 << 16;
+pub const MAX_TILE_PIXELS: usize = 1 << 26;
+/// This bounds the side of a patch in pixels, and the next the side of a token in patches.
+pub const MAX_PATCH_SIZE: usize = 64;
+pub const MAX_MERGE_SIZE: usize = 16;
+/// This bounds the pixels along an image that is cut into tiles. transformers has the same bound.
+pub const MAX_TILED_SIDE: usize = 4096;
 
 pub const EPSILON: RangeInclusive<f64> = 1e-20..=1.0;
 pub const ROPE_BASE: RangeInclusive<f64> = 2.0..=1e12;

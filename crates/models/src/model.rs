@@ -5,6 +5,7 @@ use crate::builder::{ModelBuilder, MtpHead, RopeUse};
 use crate::encoder::Encoder;
 use crate::family::{Architecture, Family};
 use crate::rope::RopeArgs;
+use crate::vision::ImageInput;
 use crate::weights::{Record, Weights};
 use lowbeam_error::ensure;
 use lowbeam_plan::Plan;
@@ -27,6 +28,8 @@ pub struct Model {
     pub skipped: Vec<String>,
     /// This is present if the model embeds or reranks. The plan's output is then its last hidden states.
     pub encoder: Option<Encoder>,
+    /// How the plan takes images, if it was built for a vision tower.
+    pub images: Option<ImageInput>,
     pub(crate) origin: Arc<Origin>,
 }
 
@@ -44,9 +47,11 @@ impl Model {
         architecture: &dyn Architecture,
         weights: Weights,
         mtp_head: MtpHead,
+        images: Option<ImageInput>,
     ) -> Result<Self> {
         let dimensions = architecture.dimensions();
         let mut builder = ModelBuilder::new(dimensions, weights, mtp_head);
+        builder.images = images;
         let mut logits = architecture.forward(&mut builder)?;
         if mtp_head == MtpHead::Included {
             logits = architecture.mtp_head(&mut builder)?;
@@ -63,6 +68,7 @@ impl Model {
             fitted_context: 0,
             skipped: Vec::new(),
             encoder: None,
+            images,
             origin: Arc::new(Origin { family, weights, ropes }),
         })
     }

@@ -131,7 +131,7 @@ fn generate(config: &Config, mut generator: Generator) -> Result<Model> {
     generator.has_small_key_norms = family.name.starts_with("gemma4");
     let mtp_head = if config.get("mtp_num_hidden_layers").is_some() { MtpHead::Included } else { MtpHead::Skipped };
     let layout = Layout { zero_centered_norms: false, transposed: false, ..family.hf_layout };
-    Model::new(family, architecture.as_ref(), Weights::new(&mut generator, layout), mtp_head)
+    Model::new(family, architecture.as_ref(), Weights::new(&mut generator, layout), mtp_head, None)
 }
 
 /// Makes each tensor that is asked for. It stores none, so nothing is fused or packed.

@@ -21,6 +21,18 @@ pub struct RopeArgs {
     pub long: Option<LongRope>,
     /// This scales the queries, and not the keys.
     pub temperature: Option<Temperature>,
+    pub axes: Axes,
+}
+
+/// Which of a token's coordinates turns each pair.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Axes {
+    /// There is only the position in the sequence.
+    One,
+    /// Qwen3-VL's M-RoPE. The time, the row and the column take turns, until the last two have so many pairs.
+    Interleaved([usize; 3]),
+    /// A vision tower's 2-D RoPE. The row has the first half of the pairs, and the column the same frequencies again.
+    Axial,
 }
 
 /// LongRoPE has a second set of divisors, for contexts that are longer than the original one.
@@ -102,7 +114,21 @@ impl Yarn {
 impl RopeArgs {
     /// RoPE with no scaling.
     pub fn new(rotary_dim: usize, base: f64) -> Self {
-        Self { rotary_dim, base, scaling: Scaling::None, divisors: None, magnitude: 1.0, long: None, temperature: None }
+        Self {
+            rotary_dim,
+            base,
+            scaling: Scaling::None,
+            divisors: None,
+            magnitude: 1.0,
+            long: None,
+            temperature: None,
+            axes: Axes::One,
+        }
+    }
+
+    /// 2-D RoPE over a whole head.
+    pub fn axial(head_dim: usize, base: f64) -> Self {
+        Self { axes: Axes::Axial, ..Self::new(head_dim, base) }
     }
 
     pub fn for_keys(&self) -> Self {
@@ -124,6 +150,17 @@ impl RopeArgs {
             "the config rotates {rotary_dim} values of a head of {head_dim}, which must be an even number of them"
         );
         let mut frequencies: Vec<f32> = (0..pairs).map(|pair| self.frequency(pair)).collect();
+        let axes = match self.axes {
+            Axes::One => None,
+            Axes::Interleaved(sections) => {
+                Some((0..pairs).map(|pair| if pair / 3 < sections[pair % 3] { (pair % 3) as u8 } else { 0 }).collect())
+            }
+            Axes::Axial => {
+                ensure!(pairs.is_multiple_of(2), "2-D RoPE cannot rotate a head of {head_dim} numbers");
+                frequencies = (0..pairs).map(|pair| frequencies[2 * pair % pairs]).collect();
+                Some((0..pairs).map(|pair| u8::from(2 * pair >= pairs)).collect())
+            }
+        };
         if let Some(divisors) = &self.divisors {
             let usable = divisors.len() == pairs && divisors.iter().all(|&divisor| divisor >= *FACTOR.start() as f32);
             ensure!(usable, "the rope's frequency factors must be {pairs} positive numbers");
@@ -136,7 +173,7 @@ impl RopeArgs {
             frequencies: frequencies.into(),
             magnitude: self.magnitude as f32,
             temperature: self.temperature,
-            axes: None,
+            axes,
         })
     }
 

@@ -6,7 +6,7 @@ use lowbeam_codec::{
     Tensor,
 };
 use lowbeam_error::ensure;
-use lowbeam_models::Role;
+use lowbeam_models::{Role, vision::Tower};
 use std::collections::BTreeMap;
 
 /// The codecs of models that were trained binary or ternary, from the smallest. Each holds without loss all that those
@@ -89,6 +89,7 @@ impl<'a> Chooser<'a> {
                 self.exceptions.spared_tables.entry(codec).or_default().push(tensor.name());
                 Some(codec)
             }
+            (Role::Tower, None) => Some(Tower::codec_beside(main)),
             (Role::Table | Role::Projection, None) => Some(main),
         })
     }

@@ -11,7 +11,7 @@ use crate::{
 };
 use lowbeam_codec::{Codec, Tensor, printable};
 use lowbeam_format::{Checkpoint, CmfHeader, CmfWriter, TextAssets};
-use lowbeam_models::{Export, Role};
+use lowbeam_models::{Export, Role, vision::Tower};
 use lowbeam_plan::Backend;
 use lowbeam_text::Tokenizer;
 use serde_json::json;
@@ -41,8 +41,16 @@ enum DataSource {
 impl Conversion {
     /// Does all the checks that take no time, and writes nothing.
     pub fn new(checkpoint: &Checkpoint, options: Options) -> Result<Self> {
+        Self::with_tower(checkpoint, None, options)
+    }
+
+    /// The same for a file that also holds the model's vision tower, if there is one.
+    pub fn with_tower(checkpoint: &Checkpoint, tower: Option<&Tower>, options: Options) -> Result<Self> {
         options.check()?;
-        let export = lowbeam_models::export(checkpoint)?;
+        let mut export = lowbeam_models::export(checkpoint)?;
+        if let Some(tower) = tower {
+            export.add_tower(tower);
+        }
         let text = lowbeam_text::portable(&checkpoint.text)?;
         let codecs = codec_choice::choose(&export.tensors, &options)?;
         let mut conversion = Self { export, text, options, codecs, data_source: None, notes: Vec::new() };

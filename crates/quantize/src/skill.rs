@@ -75,7 +75,9 @@ pub fn changes(base: &Checkpoint, tuned: &Checkpoint, original: Option<&Checkpoi
 
 /// A fine-tune's tensors, under the names of the base's tensors that they would replace.
 fn tensors_by_base_name<'a>(tuned: &'a Export, base: &Checkpoint) -> Result<BTreeMap<&'a str, &'a (Tensor, Role)>> {
-    let can_be_replaced = |name: &str| !name.starts_with("skill.") && !name.starts_with("model.mtp.");
+    let can_be_replaced = |name: &str| {
+        !name.starts_with("skill.") && !name.starts_with("model.mtp.") && !lowbeam_models::vision::is_in_mmproj(name)
+    };
     let mut tensors = BTreeMap::new();
     for entry @ (tensor, _) in &tuned.tensors {
         if can_be_replaced(tensor.name()) {
@@ -113,7 +115,7 @@ fn changes_of_fine_tune(
         }
         let change = match role {
             Role::Vector | Role::Sensitive => Change::Whole(tensor.clone()),
-            Role::Table | Role::Projection => Change::Matrix(tensor.matrix()?, None),
+            Role::Table | Role::Projection | Role::Tower => Change::Matrix(tensor.matrix()?, None),
         };
         changes.insert(name.into(), change);
     }

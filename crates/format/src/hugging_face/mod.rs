@@ -89,6 +89,15 @@ pub(crate) fn text_files_beside(weights: &Path) -> Vec<PathBuf> {
     files
 }
 
+/// The image processor's settings beside a weight file. transformers 5 saves them within the whole processor's.
+pub(crate) fn image_processor_config(weights: &Path) -> Result<Option<serde_json::Value>> {
+    let mut config = json::read_object(&weights.with_file_name("processor_config.json"))?["image_processor"].take();
+    if config.is_null() {
+        config = json::read_object(&weights.with_file_name("preprocessor_config.json"))?;
+    }
+    Ok(config.is_object().then_some(config))
+}
+
 /// Reads these weight files, and all else from their folder.
 fn open_files(folder: &Path, files: Vec<PathBuf>, index: Option<&ShardIndex>) -> Result<Checkpoint> {
     let mut checkpoint = Checkpoint::empty(Format::HuggingFace, files.clone());

@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, OrKind, Result};
 use lowbeam_cuda::Cuda;
 use lowbeam_diagnostics::check::{Verdict, WeightFormat};
 use lowbeam_error::ensure;
-use lowbeam_place::{Assisted, Footprint, Member, Split, Wishes, arrange};
+use lowbeam_place::{Assisted, Footprint, Member, Split, Warn, Wishes, arrange};
 use lowbeam_plan::{Backend, Capacity, Plan};
 use std::sync::Arc;
 
@@ -251,6 +251,16 @@ impl DeviceSet {
         &self.main[0]
     }
 
+    /// The devices that may hold a vision tower, best first.
+    pub(crate) fn members(&self) -> &[Member] {
+        &self.main
+    }
+
+    /// Where warnings go once the model runs.
+    pub(crate) fn warner(&self) -> Warn {
+        self.placement.warn.clone().unwrap_or(Arc::new(|warning| eprintln!("warning: {warning}")))
+    }
+
     /// The error to give for want of memory in some pools: that other models of the budget hold them, if any do.
     pub(crate) fn blame_other_models(&self, pools: &[Pool], error: Error) -> Error {
         let holders = self.placement.budget.as_ref().map(|budget| budget.holders_of(pools)).unwrap_or_default();
@@ -354,7 +364,7 @@ impl DeviceSet {
     }
 
     /// Refuses a plan whose weights one of the open GPUs does not multiply rightly.
-    fn check_weight_formats(&mut self, plan: &Plan) -> Result<()> {
+    pub(crate) fn check_weight_formats(&mut self, plan: &Plan) -> Result<()> {
         let formats = WeightFormat::of_plan(plan);
         self.opened.iter().try_for_each(|opened| self.chooser.require_passed_formats(opened, &formats))
     }
@@ -406,10 +416,9 @@ impl DeviceSet {
         let names: Vec<&str> = split.members().iter().map(|member| member.name.as_str()).collect();
         let name = names.join(" and ");
         let main = Member { is_host: !on_host.contains(&false), ..Member::new(name, Arc::new(split)) };
-        let warn = self.placement.warn.clone().unwrap_or(Arc::new(|warning| eprintln!("warning: {warning}")));
         let prefill_has_layers = !prefill.is_host && self.main.iter().any(|member| member.name == prefill.name);
 
-        let assisted = Assisted::new(main, prefill, warn).optional(self.placement.is_prefill_optional());
+        let assisted = Assisted::new(main, prefill, self.warner()).optional(self.placement.is_prefill_optional());
         // A GPU that has layers of its own helps only with the CPU's.
         if prefill_has_layers && on_host.contains(&true) { assisted.only(on_host) } else { assisted }
     }

@@ -60,7 +60,8 @@ impl ModelHeaders {
         for file in &mut checkpoint.files {
             *file = preview.without_folder(&file.to_string_lossy()).into();
         }
-        let files = ModelFiles { checkpoint, path: preview.path().to_owned(), modelfile: Modelfile::default() };
+        let files =
+            ModelFiles { checkpoint, path: preview.path().to_owned(), modelfile: Modelfile::default(), mmproj: None };
         Ok(Self { files, preview: Some(preview) })
     }
 

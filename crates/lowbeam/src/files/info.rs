@@ -80,9 +80,13 @@ impl ModelFiles {
             info.family = "skill".into();
             return Ok(info);
         }
+        let found = self.find_tower(None).ok();
+        let images = found.as_ref().map(|found| found.tower.input);
+        info.images = images.is_some();
+        info.files.extend(found.and_then(|found| found.mmproj).map(|file| file.display().to_string()));
         // By default a model runs with its MTP head if that is usable, and the head then does not count as skipped.
-        let without_head = self.build()?;
-        let model = self.build_with_mtp_head().ok().flatten().unwrap_or(without_head);
+        let without_head = self.build(images)?;
+        let model = self.build_with_mtp_head(images).ok().flatten().unwrap_or(without_head);
         info.family = model.family;
         info.layers = model.layers;
         info.hidden = model.hidden;

@@ -3,6 +3,7 @@
 mod download;
 mod headers;
 mod info;
+mod mmproj;
 mod model_files;
 mod modelfile;
 mod output;

@@ -10,6 +10,7 @@ use crate::{
     text::Tokenizer,
 };
 use lowbeam_format::Checkpoint;
+use lowbeam_models::vision::ImageInput;
 use std::{
     fmt,
     path::{Path, PathBuf},
@@ -24,6 +25,8 @@ pub struct ModelFiles {
     /// The file or folder that was opened, which for a hub name is in the Hugging Face cache.
     pub(super) path: PathBuf,
     pub(crate) modelfile: Modelfile,
+    /// The mmproj file that the user or Ollama's manifest names.
+    pub(crate) mmproj: Option<PathBuf>,
 }
 
 impl ModelFiles {
@@ -42,20 +45,16 @@ impl ModelFiles {
         match located {
             Located::Path(path) => {
                 let checkpoint = Checkpoint::open(&path).or_kind(ErrorKind::Model)?;
-                Ok(Self { checkpoint, path, modelfile: Modelfile::default() })
+                Ok(Self { checkpoint, path, modelfile: Modelfile::default(), mmproj: None })
             }
             Located::Ollama(model) => {
                 let path = model.weights.clone();
                 let mut checkpoint = Checkpoint::open(&path).or_kind(ErrorKind::Model)?;
+                let mmproj = model.projector.clone();
                 let modelfile = Modelfile::apply(*model, &mut checkpoint)?;
-                Ok(Self { checkpoint, path, modelfile })
+                Ok(Self { checkpoint, path, modelfile, mmproj })
             }
         }
-    }
-
-    /// Takes the vision tower from this mmproj file. It fails if that does not fit the model.
-    pub fn with_mmproj(self, path: impl AsRef<Path>) -> Result<Self> {
-        Err(format!("{}: lowbeam does not run this vision tower", path.as_ref().display())).or_kind(ErrorKind::Model)
     }
 
     /// Whether `path` is one of the model's files, under any name, and so must not be overwritten.
@@ -65,17 +64,18 @@ impl ModelFiles {
 
     /// Builds the tokenizer, with the chat template.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::with_modelfile(&self.checkpoint.text, &self.modelfile)
+        let processor = self.find_tower(None).map(|found| found.tower.processor);
+        Tokenizer::with_modelfile(&self.checkpoint.text, &self.modelfile, processor)
     }
 
-    /// Builds the model's plan, without its MTP head.
-    pub(crate) fn build(&self) -> Result<PlannedModel> {
-        lowbeam_models::build(&self.checkpoint).or_kind(ErrorKind::Model)
+    /// Builds the model's plan, without its MTP head. With `images` it takes those of its vision tower.
+    pub(crate) fn build(&self, images: Option<ImageInput>) -> Result<PlannedModel> {
+        lowbeam_models::build_for(&self.checkpoint, images).or_kind(ErrorKind::Model)
     }
 
     /// Builds the model's plan with its MTP head. It is `None` for a model that has no such head.
-    pub(crate) fn build_with_mtp_head(&self) -> Result<Option<PlannedModel>> {
-        lowbeam_models::build_with_head(&self.checkpoint).or_kind(ErrorKind::Model)
+    pub(crate) fn build_with_mtp_head(&self, images: Option<ImageInput>) -> Result<Option<PlannedModel>> {
+        lowbeam_models::build_with_head_for(&self.checkpoint, images).or_kind(ErrorKind::Model)
     }
 }
 

@@ -6,22 +6,27 @@ use crate::{
     model::Model,
     task::Task,
     text::{Conversation, InfillPrompt, RenderUpTo, RenderedConversation},
+    vision::PromptImages,
 };
 use lowbeam_engine::Request;
 use lowbeam_text::Form;
 
 impl Model {
-    /// Answers the last message of a conversation, through the chat template.
+    /// Answers the last message of a conversation, through the chat template. It returns once any new images are encoded,
+    /// which takes a CPU some seconds for each.
     pub fn reply(&self, conversation: &Conversation, options: &GenerateOptions) -> Result<Generation<'static>> {
         self.task().require(Task::Generate)?;
         let tokenizer = self.tokenizer()?;
         let deadline = options.deadline();
         let (prompt, form) = tokenizer.render_up_to(conversation, RenderUpTo::StartOfAnswer, &deadline)?;
-        let mut request = Request { prompt: prompt.ids, ..Request::default() };
+        let mut request = Request { prompt: prompt.ids.clone(), ..Request::default() };
+        for tile in &prompt.tiles {
+            request.prompt[tile.clone()].fill(tokenizer.images()?.stand_in);
+        }
         // A prompt that is too long is refused before any variant of it is rendered.
         self.check(&request)?;
 
-        let rendered = RenderedConversation { conversation, tokenizer, prompt: &request.prompt, deadline: &deadline };
+        let rendered = RenderedConversation { conversation, tokenizer, prompt: &prompt.ids, deadline: &deadline };
         let preamble_len = rendered.preamble_len();
         request.scope.public_tokens = preamble_len;
         // A model with a sliding window or a recurrent state can reuse a prefix only from a state checkpoint.
@@ -29,7 +34,8 @@ impl Model {
             request.boundaries = rendered.last_message_boundaries();
             request.boundaries.push(preamble_len);
         }
-        Generation::start(self, request, form, options)
+        let images = PromptImages { images: conversation.images().collect(), tiles: &prompt.tiles };
+        Generation::start_with_images(self, request, images, form, options)
     }
 
     /// Continues a raw prompt, without the chat template. Control tokens in the text are recognised.

@@ -10,9 +10,11 @@ use crate::{
     error::Result,
     model::Model,
     text::Message,
+    vision::PromptImages,
     worker::mailbox::{Receiver, block_on},
 };
 use lowbeam_engine::Request;
+use lowbeam_plan::Images;
 use lowbeam_text::Form;
 use std::{
     fmt,
@@ -41,7 +43,18 @@ pub struct Generation<'chat> {
 
 impl Generation<'_> {
     /// Completes a request that has its prompt, and hands it to the engine. `form` says how to parse the answer.
-    pub(super) fn start(model: &Model, mut request: Request, form: Form, options: &GenerateOptions) -> Result<Self> {
+    pub(super) fn start(model: &Model, request: Request, form: Form, options: &GenerateOptions) -> Result<Self> {
+        Self::start_with_images(model, request, PromptImages::default(), form, options)
+    }
+
+    /// The same for a prompt that may have images. They are encoded last, when nothing else can refuse the request.
+    pub(super) fn start_with_images(
+        model: &Model,
+        mut request: Request,
+        images: PromptImages,
+        form: Form,
+        options: &GenerateOptions,
+    ) -> Result<Self> {
         let options = &options.with_defaults(&model.shared.answer_defaults);
         options.check()?;
         model.check(&request)?;
@@ -60,7 +73,14 @@ impl Generation<'_> {
         request.has_logits_processor = client.needs_logits();
         let prompt_tokens = request.prompt.len();
         let unenforced_keywords = client.unenforced_keywords();
-        model.worker()?.add(request, client);
+        let encoded = match &model.shared.vision {
+            Some(vision) => vision.encode(&images, &request.scope, &options.cancel)?,
+            None => Some(Images::default()),
+        };
+        // If it was cancelled meanwhile, the engine never sees it, and the first poll ends it.
+        if let Some(images) = encoded {
+            model.worker()?.add(Request { images, ..request }, client);
+        }
         Ok(Self {
             events: Some(events),
             cancel: options.cancel.clone(),

@@ -10,6 +10,7 @@ use crate::{
     error::{Error, Result},
     files::{Progress, ProgressFn},
     limits::{MAX_CHUNK, MAX_CONTEXT, MAX_SEQUENCES, check_count},
+    vision::TowerNeeds,
 };
 use lowbeam_cpu::Isa as CpuIsa;
 use lowbeam_models::limits::MAX_IMAGE_TOKENS;
@@ -53,6 +54,8 @@ pub struct ModelBuilder {
     pub(super) mmproj: Option<PathBuf>,
     pub(super) refuses_images: bool,
     pub(super) image_tokens: Option<usize>,
+    /// This is no option. Loading fills it in once it has found the vision tower.
+    pub(super) tower_needs: TowerNeeds,
     pub(super) progress: Option<ProgressFn>,
     pub(super) load_progress: Option<LoadProgressFn>,
 }
@@ -105,7 +108,8 @@ impl ModelBuilder {
         self
     }
 
-    /// Is told when a prefill device fails and its work is done again. By default that goes to stderr.
+    /// Is told when a prefill device fails and its work is done again, or when a vision tower has to go to another
+    /// device. By default that goes to stderr.
     pub fn on_warning(mut self, warn: impl Fn(&str) + Send + Sync + 'static) -> Self {
         self.placement.warn = Some(Arc::new(warn));
         self

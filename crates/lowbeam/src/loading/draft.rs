@@ -6,6 +6,7 @@ use crate::{
     text::Tokenizer,
 };
 use lowbeam_engine::Drafting;
+use lowbeam_models::vision::ImageInput;
 use lowbeam_plan::{Backend, Op, Plan, RowCosts};
 use std::{convert::Infallible, path::PathBuf, str::FromStr};
 
@@ -51,13 +52,18 @@ impl FromStr for Draft {
 
 impl Draft {
     /// Builds the plan of the target model, with its MTP head if that is to draft.
-    pub(super) fn build_target(&self, files: &ModelFiles, notes: &mut Vec<String>) -> Result<PlannedModel> {
+    pub(super) fn build_target(
+        &self,
+        files: &ModelFiles,
+        images: Option<ImageInput>,
+        notes: &mut Vec<String>,
+    ) -> Result<PlannedModel> {
         // This comes first so that a fault of the model itself is not blamed on the head.
-        let without_head = files.build()?;
+        let without_head = files.build(images)?;
         if !matches!(self, Self::Auto | Self::Mtp) {
             return Ok(without_head);
         }
-        match files.build_with_mtp_head() {
+        match files.build_with_mtp_head(images) {
             Ok(with_head) => Ok(with_head.unwrap_or(without_head)),
             Err(cause) if *self == Self::Mtp => {
                 Err(Error::new(ErrorKind::Model, format!("the multi-token prediction head is unusable: {cause}")))

@@ -46,6 +46,7 @@ impl ModelBuilder {
             device: loaded.memory.placement.clone(),
             cuda: devices.cuda(),
             tokenizer: Ok(tokenizer),
+            vision: None,
             sampling: Default::default(),
             answer_defaults: Default::default(),
             layout: Layout::of(&planned.plan),

@@ -18,10 +18,12 @@ use crate::{
     model::{BaseModel, Model, Runtime, SharedModel, TokenCosts},
     task::Task,
     text::Tokenizer,
+    vision::{TowerNeeds, Vision},
     worker::Worker,
 };
 use lowbeam_engine::{DraftModel, Drafter, Engine, Layout, Limits};
 use lowbeam_format::TextAssets;
+use lowbeam_models::vision::Tower;
 use lowbeam_place::Footprint;
 use lowbeam_plan::{Index, Plan, Remedy};
 use std::{
@@ -70,16 +72,14 @@ impl ModelBuilder {
         let devices = self.open_devices_for_files()?;
         tracing::debug!("opened the devices");
         let mut files = self.open_files(source.as_ref())?;
-        if let Some(mmproj) = &self.mmproj {
-            files = files.with_mmproj(mmproj)?;
-        }
+        files.mmproj = self.mmproj.clone().or(files.mmproj);
         tracing::debug!("opened the files");
         let mut notes = Vec::new();
-        let planned = self.build_plan(&files, &mut notes)?;
+        let (planned, tower) = self.build_plans(&files, &devices, &mut notes)?;
         tracing::debug!("built the plan");
         let adapter = files.modelfile.open_adapter()?;
         let base = BaseModel { planned, checkpoint: Some(files.checkpoint), codec: self.codec };
-        let model = self.start(devices, base, &files.modelfile, notes)?;
+        let model = self.start(devices, base, tower, &files.modelfile, notes)?;
         match adapter {
             Some(adapter) => model.with_own_adapter(&adapter),
             None => Ok(model),
@@ -90,7 +90,7 @@ impl ModelBuilder {
     /// counted as in a [`budget`](Self::budget). It fails for a model that could not be loaded with these options.
     pub fn estimate(mut self, files: &ModelFiles) -> Result<MemoryEstimate> {
         let mut devices = self.open_devices_for_files()?;
-        let mut planned = self.build_plan(files, &mut Vec::new())?;
+        let (mut planned, _) = self.build_plans(files, &devices, &mut Vec::new())?;
         if let Some(encoder) = &planned.encoder {
             return self.estimate_encoder(devices, &planned, encoder, &files.modelfile);
         }
@@ -110,7 +110,14 @@ impl ModelBuilder {
         let devices = self.open_devices()?;
         let codec = self.codec.unwrap_or(Codec::Q4TP);
         let planned = lowbeam_models::random(shape, codec.0).or_kind(ErrorKind::InvalidOption)?;
-        self.start(devices, BaseModel { planned, checkpoint: None, codec: None }, &Modelfile::default(), Vec::new())
+        let no_tower = Err(Error::new(ErrorKind::Model, "its weights are random"));
+        self.start(
+            devices,
+            BaseModel { planned, checkpoint: None, codec: None },
+            no_tower,
+            &Modelfile::default(),
+            Vec::new(),
+        )
     }
 
     /// The shapes that [`random`](Self::random) knows.
@@ -151,13 +158,39 @@ impl ModelBuilder {
         }
     }
 
-    /// Builds the plan, with any MTP head that is to draft, and in the codec that was asked for.
-    fn build_plan(&self, files: &ModelFiles, notes: &mut Vec<String>) -> Result<PlannedModel> {
-        let mut planned = self.draft.build_target(files, notes)?;
+    /// Builds the plan, with any MTP head that is to draft, and in the codec that was asked for. Beside it is the vision
+    /// tower, or why there is none.
+    fn build_plans(
+        &mut self,
+        files: &ModelFiles,
+        devices: &DeviceSet,
+        notes: &mut Vec<String>,
+    ) -> Result<(PlannedModel, Result<Tower>)> {
+        let tower = self.build_tower(files, notes);
+        let mut planned = self.draft.build_target(files, tower.as_ref().ok().map(|tower| tower.input), notes)?;
         if let Some(codec) = self.codec {
             notes.extend(codec.quantise(&mut planned.plan)?);
         }
-        Ok(planned)
+        match &tower {
+            Ok(tower) => {
+                self.tower_needs = TowerNeeds::of(tower, &planned.plan, devices.first_member().backend.as_ref())
+            }
+            Err(error) if self.mmproj.is_some() => return Err(error.clone()),
+            Err(_) => {}
+        }
+        Ok((planned, tower))
+    }
+
+    fn build_tower(&self, files: &ModelFiles, notes: &mut Vec<String>) -> Result<Tower> {
+        if self.refuses_images {
+            return Err(Error::invalid_option("they are switched off; load it without --no-mmproj"));
+        }
+        let mut found = files.find_tower(self.image_tokens)?;
+        if let Some(codec) = self.codec {
+            found.tower.encode_beside(codec.0).or_kind(ErrorKind::Model)?;
+        }
+        notes.extend(found.note);
+        Ok(found.tower)
     }
 
     /// Puts a planned model on the devices and starts its engine. `notes` holds what the user is to be told so far.
@@ -165,6 +198,7 @@ impl ModelBuilder {
         mut self,
         mut devices: DeviceSet,
         mut base: BaseModel,
+        tower: Result<Tower>,
         modelfile: &Modelfile,
         mut notes: Vec<String>,
     ) -> Result<Model> {
@@ -183,10 +217,12 @@ impl ModelBuilder {
         let layout = Layout::of(plan);
         notes.extend(base.planned.skipped.iter().map(|part| format!("skipped {part}")));
 
+        let processor = tower.as_ref().map(|tower| tower.processor.clone()).map_err(Error::clone);
         // The tokenizer is built on another thread while the weights load, and its source is dropped as soon as it is.
         let (loaded, tokenizer) = thread::scope(|scope| {
             let tokenizer = scope.spawn(move || {
-                Tokenizer::with_modelfile(&text_assets, modelfile).inspect(|_| tracing::debug!("built the tokenizer"))
+                Tokenizer::with_modelfile(&text_assets, modelfile, processor)
+                    .inspect(|_| tracing::debug!("built the tokenizer"))
             });
             let loaded =
                 devices.load_with(|devices| self.load_on(devices, plan, wanted_context, draft_source.as_ref()));
@@ -220,6 +256,7 @@ impl ModelBuilder {
             costs: TokenCosts::of(plan),
             memory_bandwidth: OnceLock::new(),
             notes: [devices.notes(), notes].concat(),
+            vision: tower.ok().map(|tower| Vision::new(tower, devices)),
             base,
             memory,
             reservation,
@@ -246,7 +283,7 @@ impl ModelBuilder {
     fn open_draft_source(&mut self, context: usize) -> Result<Option<DraftSource>> {
         let Draft::Model(source) = self.draft.clone() else { return Ok(None) };
         let files = self.open_files(&source)?;
-        let mut planned = files.build()?;
+        let mut planned = files.build(None)?;
         Task::of(planned.encoder.as_ref()).require(Task::Generate)?;
         planned.fit_to_context(context).or_kind(ErrorKind::Model)?;
         let mut plan = planned.plan.with_precompiled_kernels(self.precompile);

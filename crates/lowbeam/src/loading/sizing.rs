@@ -37,7 +37,7 @@ impl ModelBuilder {
             cache_tokens: self.cache_tokens,
             saves: MAX_DRAFT * sequences.min(FULLY_DRAFTING_SEQUENCES),
             skill_bytes: self.skill_memory,
-            ..Limits::new(context, sequences, self.chunk.unwrap_or(preferred_rows))
+            ..Limits::new(context, sequences, self.chunk.unwrap_or(preferred_rows).max(self.tower_needs.step_rows))
         }
     }
 
@@ -53,17 +53,19 @@ impl ModelBuilder {
         }
         let limits = bounded(layout, asked, demands);
         let capacity = layout.capacity(limits);
-        let reservation = self.reserve_capacity(capacity, limits.skill_bytes.unwrap_or(0), demands)?;
+        let later_bytes = limits.skill_bytes.unwrap_or(0).saturating_add(self.tower_needs.bytes);
+        let reservation = self.reserve_capacity(capacity, later_bytes, demands)?;
         // A model that has a device to itself and still lacks room takes what there is, as it would without a budget.
         let limits = if demands.has_room_for(capacity) { limits } else { asked };
         Ok((limits, reservation))
     }
 
-    /// Reserves what a model of this capacity takes of the budget, if there is one.
+    /// Reserves what a model of this capacity takes of the budget, if there is one. `later_bytes` are for what may come
+    /// after the load: skills, and a vision tower.
     pub(super) fn reserve_capacity(
         &self,
         capacity: Capacity,
-        skill_bytes: usize,
+        later_bytes: usize,
         demands: &Demands,
     ) -> Result<Option<Reservation>> {
         let Some(budget) = &self.placement.budget else { return Ok(None) };
@@ -71,7 +73,7 @@ impl ModelBuilder {
         for device in demands.estimate(capacity, String::new()).devices {
             check_weights_fit(&device, budget.size_of(&device.device))?;
         }
-        budget.reserve(demands.claims(capacity, skill_bytes)).map(Some).map_err(Error::crowded_out)
+        budget.reserve(demands.claims(capacity, later_bytes)).map(Some).map_err(Error::crowded_out)
     }
 }
 

@@ -14,6 +14,7 @@ use crate::{
     generation::AnswerDefaults,
     task::Task,
     text::Tokenizer,
+    vision::Vision,
     worker::{Activity, Batcher, Worker},
 };
 use lowbeam_cuda::Cuda;
@@ -43,6 +44,7 @@ pub(crate) struct SharedModel {
     pub cuda: Vec<Cuda>,
     /// A missing or broken tokenizer fails only what needs text.
     pub tokenizer: Result<Tokenizer>,
+    pub vision: Option<Vision>,
     /// The sampling settings that the model's files recommend.
     pub sampling: SamplingDefaults,
     pub answer_defaults: AnswerDefaults,
@@ -98,7 +100,7 @@ impl Model {
 
     /// Fails for a model that takes no images, with the cause and the remedy.
     pub fn check_takes_images(&self) -> Result<()> {
-        self.tokenizer()?.check_takes_images()
+        self.tokenizer()?.images().map(drop)
     }
 
     /// The context length: the most tokens in a prompt and its answer, or in one input of an encoder.

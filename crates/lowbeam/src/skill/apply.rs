@@ -143,11 +143,11 @@ impl BaseModel {
         let changed = lowbeam_models::replace(base, file, tensors).or_kind(ErrorKind::Model)?;
         let mut with_head = None;
         if self.planned.plan.mtp_head().is_some() {
-            with_head = lowbeam_models::build_with_head(&changed).or_kind(ErrorKind::Model)?;
+            with_head = lowbeam_models::build_with_head_for(&changed, self.planned.images).or_kind(ErrorKind::Model)?;
         }
         let mut planned = match with_head {
             Some(model) => model,
-            None => lowbeam_models::build(&changed).or_kind(ErrorKind::Model)?,
+            None => lowbeam_models::build_for(&changed, self.planned.images).or_kind(ErrorKind::Model)?,
         };
         planned.fit_to_context(self.planned.fitted_context).or_kind(ErrorKind::Model)?;
         let mut plan = planned.plan;

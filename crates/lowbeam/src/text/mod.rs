@@ -2,6 +2,7 @@
 
 mod constraint;
 mod conversation;
+mod images;
 mod infill;
 mod message;
 mod shared_prefix;
@@ -9,6 +10,7 @@ mod tokenizer;
 
 pub use constraint::Constraint;
 pub use conversation::{Conversation, Tool, ToolChoice};
+pub(crate) use images::size_of_image;
 pub use infill::{Infill, InfillPrompt};
 pub use message::Message;
 pub(crate) use shared_prefix::RenderedConversation;

@@ -1,13 +1,14 @@
 //! Turning text and conversations into token ids, and back.
 
-use super::{conversation::Conversation, message::Message};
+use super::{conversation::Conversation, images::ImageTokenizer, message::Message};
 use crate::{
     error::{Error, ErrorKind, OrKind, Result},
     files::Modelfile,
 };
 use lowbeam_format::TextAssets;
+use lowbeam_models::vision::Processor;
 use lowbeam_text::{ChatTemplate, Deadline, Form, RenderOptions};
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 /// A model's tokenizer and chat template.
 pub struct Tokenizer {
@@ -15,6 +16,8 @@ pub struct Tokenizer {
     /// A broken template fails only what needs it.
     template: Result<Option<ChatTemplate>>,
     template_source: Option<String>,
+    /// The error says why the model takes no images.
+    images: Result<ImageTokenizer>,
     /// Its address tells this tokenizer from any other, without keeping the vocabulary alive.
     pub(super) identity: Arc<()>,
 }
@@ -31,18 +34,25 @@ pub(crate) enum RenderUpTo {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Prompt {
-    /// What the chat template wrote.
+    /// What the chat template wrote. An image's token stands once for each of its tiles.
     pub text: String,
-    /// Its tokens.
+    /// Its tokens, with all those of its images.
     pub ids: Vec<u32>,
+    /// The positions of each tile of each image.
+    pub(crate) tiles: Vec<Range<usize>>,
 }
 
 impl Tokenizer {
     pub(crate) fn new(assets: &TextAssets) -> Result<Self> {
-        Self::with_modelfile(assets, &Modelfile::default())
+        Self::with_modelfile(assets, &Modelfile::default(), Err(Error::new(ErrorKind::Model, "it reads only text")))
     }
 
-    pub(crate) fn with_modelfile(assets: &TextAssets, modelfile: &Modelfile) -> Result<Self> {
+    /// `processor` is that of the model's vision tower, or why it has none.
+    pub(crate) fn with_modelfile(
+        assets: &TextAssets,
+        modelfile: &Modelfile,
+        processor: Result<Processor>,
+    ) -> Result<Self> {
         let mut inner = lowbeam_text::Tokenizer::new(assets).or_kind(ErrorKind::Model)?;
         let template = ChatTemplate::new(assets, &mut inner).or_kind(ErrorKind::Model);
         let template = template.map(|template| Some(template?.with_opening(modelfile.opening.clone())));
@@ -50,8 +60,11 @@ impl Tokenizer {
         for stop in &modelfile.answer.stops {
             inner.add_end_of_turn(stop);
         }
+        let images = processor.and_then(|processor| ImageTokenizer::new(&processor, &mut inner));
+        let refusal = |cause| Error::new(ErrorKind::InvalidInput, format!("this model takes no images: {cause}"));
         Ok(Self {
             inner: Arc::new(inner),
+            images: images.map_err(refusal),
             template,
             template_source: assets.chat_template.clone(),
             identity: Arc::new(()),
@@ -116,24 +129,26 @@ impl Tokenizer {
         end: RenderUpTo,
         deadline: &Deadline,
     ) -> Result<(Prompt, Form)> {
-        if conversation.images().next().is_some() {
-            self.check_takes_images()?;
-        }
+        let images: Vec<_> = conversation.images().collect();
+        let layouts = if images.is_empty() { Vec::new() } else { self.images()?.layouts(&images)? };
         let messages: Vec<_> = conversation.messages.iter().map(|message| message.json.clone()).collect();
         let options = RenderOptions {
             add_generation_prompt: end == RenderUpTo::StartOfAnswer,
             continue_final_message: conversation.continue_final_message,
             variables: conversation.variables.clone(),
+            tools: None,
             deadline: deadline.clone(),
-            ..RenderOptions::default()
+            images: self.images.as_ref().map(|images| images.slots(&layouts)).unwrap_or_default(),
         };
         let rendered = self.template()?.converse(&self.inner, &messages, &conversation.tools, &options);
-        let (prompt, form) = rendered.or_kind(ErrorKind::InvalidInput)?;
-        Ok((Prompt { text: prompt.text, ids: prompt.ids }, form))
+        let (mut prompt, form) = rendered.or_kind(ErrorKind::InvalidInput)?;
+        let tiles = if images.is_empty() { Vec::new() } else { self.images()?.expand(&mut prompt.ids, &layouts)? };
+        Ok((Prompt { text: prompt.text, ids: prompt.ids, tiles }, form))
     }
 
-    pub(crate) fn check_takes_images(&self) -> Result<()> {
-        Err(Error::new(ErrorKind::InvalidInput, "this model takes no images; leave them out"))
+    /// What gives images their tokens, or why the model takes none.
+    pub(crate) fn images(&self) -> Result<&ImageTokenizer> {
+        self.images.as_ref().map_err(Error::clone)
     }
 
     /// The chat template, or why there is no working one.

@@ -160,11 +160,15 @@ impl Converter {
         }
         check_apart(&files.checkpoint, &output)?;
         let modelfile_note = files.modelfile.check_convertible()?;
-        let inner = lowbeam_quantize::Conversion::new(&files.checkpoint, self.options).map_err(Error::from_quantize)?;
+        let found = files.find_tower(None).ok();
+        let tower = found.as_ref().map(|found| &found.tower);
+        let inner = lowbeam_quantize::Conversion::with_tower(&files.checkpoint, tower, self.options)
+            .map_err(Error::from_quantize)?;
         let text = &files.checkpoint.text;
         let mut notes = [inner.notes(), &text.notes].concat();
         notes.extend(text.template_note.clone());
         notes.extend(modelfile_note);
+        notes.extend(found.and_then(|found| found.note));
         Ok(Conversion { inner, notes, output, cancel: self.cancel })
     }
 }

@@ -88,7 +88,7 @@ impl Tuner {
         if let Some(codec) = self.options.codec {
             codec.check_usable_at_load()?;
         }
-        let mut model = files.build()?;
+        let mut model = files.build(None)?;
         Task::of(model.encoder.as_ref()).require(Task::Generate)?;
         if let Some(codec) = self.options.codec {
             codec.quantise(&mut model.plan)?;

@@ -7,6 +7,7 @@ mod drafts;
 mod encoders;
 mod generation;
 mod guided;
+mod images;
 mod kernels;
 mod progress;
 mod skills;

@@ -128,7 +128,7 @@ pub fn attention(model: &mut ModelBuilder, x: Value, args: &AttentionArgs) -> Re
         softcap,
         values_are_keys: false,
         bidirectional: model.encoding == Some(Direction::Bidirectional),
-        sees_whole_images: false,
+        sees_whole_images: model.sees_whole_images(window),
     };
     let sinks = args.has_sinks.then(|| model.weights.vector(SINKS, VectorKind::Bias, heads, Channels::Plain));
     let mut y = match selection {

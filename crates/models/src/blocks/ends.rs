@@ -31,12 +31,14 @@ pub struct LmHeadArgs {
     pub softcap: Option<f32>,
 }
 
+/// Each token's vector, or an image's in its place.
 pub fn token_embedding(model: &mut ModelBuilder, args: &EmbeddingArgs) -> Result<Value> {
     let vocabulary = model.weights.given_or_rows(args.vocabulary, TOKEN_EMBEDDING, MAX_VOCABULARY)?;
     let table = table(model, TOKEN_EMBEDDING, vocabulary, WeightRole::TokenEmbedding)?;
     model.ends.token_embedding = Some(table);
     model.ends.vocabulary = vocabulary;
-    model.plan.embed(table, Index::Token, args.scale)
+    let embedding = model.plan.embed(table, Index::Token, args.scale)?;
+    if model.images.is_some() { model.plan.embed_images(embedding) } else { Ok(embedding) }
 }
 
 /// Adds a learned vector for each position of the context.

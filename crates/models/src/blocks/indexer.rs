@@ -32,6 +32,6 @@ pub fn select_blocks(model: &mut ModelBuilder, x: Value, args: &IndexerArgs) -> 
     let rms_norm = |weight| Norm { kind: NormKind::Rms, weight, bias: None, epsilon };
     let query_norm = rms_norm(model.weights.norm_weight(Q_NORM, head_dim)?);
     let key_norm = rms_norm(model.weights.norm_weight(K_NORM, head_dim)?);
-    let rope = args.rope.build(head_dim)?;
+    let rope = model.build_rope(&args.rope, head_dim)?;
     model.plan.select_blocks(q, k, Indexer { heads, query_norm, key_norm, rope, sparsity })
 }

@@ -150,7 +150,7 @@ struct Headless {
 
 impl Headless {
     fn build(self, family: &'static Family, weights: Weights) -> Result<Model> {
-        Model::new(family, &self, weights, MtpHead::Skipped)
+        Model::new(family, &self, weights, MtpHead::Skipped, None)
     }
 }
 

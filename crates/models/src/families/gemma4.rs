@@ -263,7 +263,7 @@ impl Gemma4 {
             softcap,
             values_are_keys: false,
             bidirectional: false,
-            sees_whole_images: false,
+            sees_whole_images: model.sees_whole_images(window),
         };
         let hidden = model.dimensions.hidden;
         let spec = |name, heads: usize| MatrixSpec::new(name, heads * head_dim, hidden).bias(args.qkv_bias);

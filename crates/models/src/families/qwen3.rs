@@ -75,6 +75,10 @@ impl Architecture for Qwen3 {
                     _ => mlp(model, x, &config.mlp),
                 },
             )?;
+            // This is Qwen3-VL's DeepStack.
+            if model.images.is_some_and(|images| layer < images.deepstack_layers) {
+                x = model.plan.add_image_features(x)?;
+            }
         }
         lm_head(model, x, &config.lm_head)
     }

@@ -1,5 +1,5 @@
-//! The text models of Qwen2.5-VL and Qwen3-VL. Their M-RoPE and their DeepStack bear only on images, so for text they
-//! are Qwen2 and Qwen3.
+//! The text models of Qwen2.5-VL and Qwen3-VL. They are Qwen2 and Qwen3, since their M-RoPE and their DeepStack bear
+//! only on images, and come with the vision tower.
 
 use super::prelude::*;
 use super::qwen2::QWEN2;

@@ -1,11 +1,11 @@
 //! Identifies a CMF file. Its tensors are always in canonical form, whichever way its header describes the model.
 
-use super::{Description, Identified, gguf, hadamard, hf};
+use super::{Description, Identified, VISION_TOWER, gguf, hadamard, hf};
 use crate::config::Config;
 use crate::family::Family;
 use crate::formats::cmf::{DESCRIBED_FAMILIES, GGUF_METADATA, HF_CONFIG, PLAIN_NORMS, ZERO_CENTERED_NORMS, qwen4};
 use crate::weights::{Layout, Stored};
-use crate::{Result, families};
+use crate::{Result, families, vision};
 use lowbeam_error::ensure;
 use lowbeam_format::SOURCE_CONFIG_KEY;
 
@@ -15,6 +15,9 @@ const SUMMARY_KEYS: &[&str] = &["arch_name", "hidden_size", "num_layers", "vocab
 pub(super) fn identify(header: &Config, stored: &mut Stored) -> Result<Identified> {
     let arch = header.required("arch", header.section("arch")?)?;
     hadamard::apply_to_cmf(&arch, stored)?;
+    if arch.get(vision::CMF_KEY).is_some() {
+        stored.skip(VISION_TOWER, vision::is_in_mmproj);
+    }
     let zero_centered_norms = match arch.optional_text("norm_style")? {
         None | Some(PLAIN_NORMS) => false,
         Some(ZERO_CENTERED_NORMS) => true,

@@ -4,6 +4,7 @@ use super::{AUDIO_TOWER, Description, Identified, MTP_TABLES, VISION_TOWER, hada
 use crate::config::Config;
 use crate::family::{Architecture, Family};
 use crate::formats::gguf::mtp_blocks;
+use crate::vision::is_in_mmproj;
 use crate::weights::{Stored, Weights};
 use crate::{Result, families};
 
@@ -28,7 +29,7 @@ pub(super) fn identify(metadata: &Config, stored: &mut Stored) -> Result<Identif
     hadamard::apply_to_gguf(metadata, &config, stored)?;
     stored.skip(AUDIO_TOWER, |name| name.starts_with("a.") || name.starts_with("mm.a."));
     // Ollama leaves some of a tower's tensors the names that they have in transformers.
-    stored.skip(VISION_TOWER, |name| name.starts_with("v.") || name.starts_with("mm.") || hf::is_for_images(name));
+    stored.skip(VISION_TOWER, |name| is_in_mmproj(name) || hf::is_for_images(name));
     stored.skip(MTP_TABLES, |name| name.contains(".nextn.embed_tokens.") || name.contains(".nextn.shared_head_head."));
     ollama::translate_tensors(metadata, stored)?;
     let mtp_prefixes = mtp_blocks(&config)?.map(|block| format!("blk.{block}.")).collect();

@@ -9,7 +9,7 @@ use crate::{Error, Result, families};
 use lowbeam_codec::Codec;
 use lowbeam_error::ensure;
 use lowbeam_format::Checkpoint;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// No family runs a model that attends to later text. The value `vision` is only about the tokens of an image.
 const BIDIRECTIONAL: &str = "use_bidirectional_attention";
@@ -28,16 +28,33 @@ const VISION_PREFIXES: &[&str] = &[
     "multi_modal_projector.",
     "embed_vision.",
     "vision_embedder.",
+    "vision_model.",
+    "connector.",
 ];
 const AUDIO_PREFIXES: &[&str] = &["audio_tower.", "embed_audio."];
 
-/// The multimodal models whose `text_config` names a family of its own: each `model_type`, and how its class begins.
-/// They all tie their embeddings by default.
-const WRAPPERS: &[(&str, &str)] = &[("mistral3", "Mistral3")];
+/// The multimodal models whose `text_config` names a family of its own.
+const WRAPPERS: &[Wrapper] = &[
+    Wrapper { model_type: "mistral3", class: "Mistral3", ties_by_default: true },
+    Wrapper { model_type: "idefics3", class: "Idefics3", ties_by_default: false },
+    Wrapper { model_type: "smolvlm", class: "SmolVLM", ties_by_default: false },
+];
+
+struct Wrapper {
+    model_type: &'static str,
+    /// How the names of its classes begin.
+    class: &'static str,
+    /// Whether its embeddings are tied if its config does not say.
+    ties_by_default: bool,
+}
 
 /// The prefixes that the classes around a decoder give its tensors, each with the plain decoder's own.
-const WRAPPER_PREFIXES: &[(&str, &str)] =
-    &[("model.language_model.", "model."), ("language_model.", ""), ("transformer.", "")];
+const WRAPPER_PREFIXES: &[(&str, &str)] = &[
+    ("model.language_model.", "model."),
+    ("model.text_model.", "model."),
+    ("language_model.", ""),
+    ("transformer.", ""),
+];
 
 /// How Qwen names the tensors of an MTP head, each with the canonical prefix. They are renamed in this order.
 const MTP_PREFIXES: &[(&str, &str)] = &[
@@ -111,15 +128,15 @@ pub(super) fn ignore_zero_biases(checkpoint: &Checkpoint, stored: &mut Stored) {
 /// Finds a config's family and the config of its text model, which a multimodal model wraps.
 pub fn family_and_text_config(outer: &Config) -> Result<(&'static Family, Config)> {
     let model_type = outer.text("model_type")?;
-    let wrapper_class = WRAPPERS.iter().find(|wrapper| wrapper.0 == model_type).map(|wrapper| wrapper.1);
-    let family = match wrapper_class {
+    let wrapper = WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type);
+    let family = match wrapper {
         Some(_) => {
             let text = outer.required("text_config", outer.section("text_config")?)?;
             families::of_model_type(text.text("model_type")?)?
         }
         None => families::of_model_type(model_type)?,
     };
-    let class_start = wrapper_class.unwrap_or(family.class);
+    let class_start = wrapper.map_or(family.class, |wrapper| wrapper.class);
     for class in outer.get("architectures").and_then(Value::as_array).into_iter().flatten() {
         let name = class.as_str().unwrap_or_default();
         if !TEXT_TASKS.iter().any(|task| name.eq_ignore_ascii_case(&format!("{class_start}{task}"))) {
@@ -146,8 +163,12 @@ pub fn family_and_text_config(outer: &Config) -> Result<(&'static Family, Config
     {
         return Err(text.unsupported("model_type", inner_type));
     }
-    if outer.optional_flag("tie_word_embeddings")?.unwrap_or(wrapper_class.is_some()) {
+    if outer.optional_flag("tie_word_embeddings")?.unwrap_or(wrapper.is_some_and(|wrapper| wrapper.ties_by_default)) {
         text.set("tie_word_embeddings", true);
+    }
+    if model_type == "smolvlm" {
+        // The 2.2B leaves out this default of Llama's.
+        text = text.with_defaults(json!({"num_attention_heads": 32}));
     }
     Ok((family, text))
 }
@@ -164,7 +185,7 @@ pub fn skip_towers(stored: &mut Stored) {
     stored.skip(AUDIO_TOWER, |name| is_in_tower(name, AUDIO_PREFIXES));
 }
 
-pub(super) fn is_for_images(name: &str) -> bool {
+pub fn is_for_images(name: &str) -> bool {
     is_in_tower(name, VISION_PREFIXES)
 }
 

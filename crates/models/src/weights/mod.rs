@@ -14,7 +14,7 @@ pub use head_matrices::HeadMatrixSpec;
 pub use layout::{Channels, Layer, Layout, Name, TensorKey, ValueHeads};
 pub use projection::{MatrixSpec, Projection};
 pub use record::{Container, MatrixRecord, Parameter, Record, VectorKind, VectorRecord};
-pub use source::{Purpose, Source, same_but_for_ones};
+pub use source::{Purpose, Source, missing_tensor, same_but_for_ones};
 pub use stored::Stored;
 
 use crate::Result;
@@ -22,7 +22,6 @@ use lowbeam_codec::{Matrix, Tensor};
 use lowbeam_error::ensure;
 use lowbeam_plan::{Builder, Vector, WeightId, WeightRole};
 use record::WeightUse;
-use source::missing_tensor;
 use std::sync::Arc;
 
 /// The names of one matrix of every expert in a layer.

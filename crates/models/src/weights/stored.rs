@@ -21,10 +21,16 @@ pub struct Stored<'a> {
 
 impl<'a> Stored<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Self {
-        let tensors = checkpoint.tensors.iter().map(|(name, tensor)| (name.clone(), Some(tensor)));
-        let tables = checkpoint.tables.iter().map(|name| (name.clone(), None));
-        let integers = checkpoint.integers.iter().map(|(name, values)| (name.clone(), &values[..])).collect();
-        Self { unused: tensors.chain(tables).collect(), integers, replacements: BTreeMap::new(), skipped: Vec::new() }
+        let mut stored = Self::of_tensors(&checkpoint.tensors);
+        stored.unused.extend(checkpoint.tables.iter().map(|name| (name.clone(), None)));
+        stored.integers = checkpoint.integers.iter().map(|(name, values)| (name.clone(), &values[..])).collect();
+        stored
+    }
+
+    /// An account of these tensors alone.
+    pub fn of_tensors(tensors: &'a BTreeMap<String, Tensor>) -> Self {
+        let unused = tensors.iter().map(|(name, tensor)| (name.clone(), Some(tensor))).collect();
+        Self { unused, integers: BTreeMap::new(), replacements: BTreeMap::new(), skipped: Vec::new() }
     }
 
     /// Knowingly leaves out the entries whose names match, and notes that for the user if there are any.

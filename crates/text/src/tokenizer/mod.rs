@@ -264,7 +264,7 @@ impl Tokenizer {
     }
 
     /// The token that is written `text`, of any kind.
-    pub(crate) fn id(&self, text: &str) -> Option<u32> {
+    pub fn id(&self, text: &str) -> Option<u32> {
         self.vocab.id(text)
     }
 
