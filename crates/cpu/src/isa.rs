@@ -94,6 +94,8 @@ pub struct MatmulExtensions {
     pub amx: Option<Amx>,
     pub avx_vnni: Option<AvxVnni>,
     pub vbmi: Option<Vbmi>,
+    /// Whether float weights and attention go through [16-bit integers](crate::int16).
+    pub int16: bool,
 }
 
 impl MatmulExtensions {

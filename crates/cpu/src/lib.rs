@@ -2,10 +2,10 @@
 //!
 //! Kernels are written once, over the 16-lane vectors of `simd::Simd`, and compiled for each instruction set. Every
 //! sum has one order, whatever the batch and the number of threads. The two exceptions, the chunked delta rule and AMX,
-//! are turned off by [`Options::deterministic`].
+//! are turned off by [`Options::deterministic`]. So are the 16-bit matmuls of vision towers, which not every CPU has.
 //!
 //! From the top down: `executor` runs a step stage by stage, `ops` cuts each stage into tasks for the `threads`,
-//! `weights` and `gemm` have the matmul kernels, and `simd` has the vector instructions.
+//! `weights`, `gemm` and `int16` have the matmul kernels, and `simd` has the vector instructions.
 
 // Kernels index several register arrays with one counter, which must stay a plain loop to be unrolled.
 #![allow(clippy::needless_range_loop)]
@@ -13,6 +13,7 @@
 mod bandwidth;
 mod executor;
 mod gemm;
+mod int16;
 mod isa;
 mod math;
 mod memory;
@@ -28,7 +29,7 @@ pub use isa::Isa;
 use executor::CpuExecutor;
 use isa::{MatmulExtensions, with_simd};
 use lowbeam_codec::Matrix;
-use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, Plan, Remedy, Result, RowCosts, ensure};
+use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, Op, Plan, Remedy, Result, RowCosts, ensure};
 use simd::amx::Amx;
 
 /// More threads than any machine has cores.
@@ -121,6 +122,10 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn Executor>> {
-        with_simd!(self.isa, simd => Ok(Box::new(CpuExecutor::new(simd, self, plan, capacity)?)))
+        // A vision tower is an encoder without tokens. It spends all its time in large matmuls.
+        let is_tower = plan.is_bidirectional() && !plan.nodes().iter().any(|node| matches!(node.op, Op::Embed { .. }));
+        let mut cpu = *self;
+        cpu.extensions.int16 = is_tower && !self.deterministic && matches!(self.isa, Isa::Avx2 | Isa::AvxVnni);
+        with_simd!(self.isa, simd => Ok(Box::new(CpuExecutor::new(simd, &cpu, plan, capacity)?)))
     }
 }

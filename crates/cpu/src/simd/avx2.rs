@@ -1,6 +1,6 @@
 //! AVX2 with FMA and F16C: a vector is two 256-bit registers.
 
-use super::{Bytes, Floats, LANES, Lanes, Quads, Simd};
+use super::{Bytes, Floats, LANES, Lanes, Pair, Pairs, Quads, Simd};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -242,6 +242,36 @@ impl Simd for Avx2 {
     fn load_i16(self, x: &[i16; LANES]) -> YmmFloats {
         let x: [__m128i; 2] = cast(*x);
         YmmFloats(both!(i => _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(x[i]))))
+    }
+    #[inline(always)]
+    fn pair_up(self, first: &[i16; LANES], second: &[i16; LANES]) -> Pairs {
+        // Unpacking works within each half of a register, so the halves are put back in order.
+        cast(avx2!({
+            let low = _mm256_unpacklo_epi16(cast(*first), cast(*second));
+            let high = _mm256_unpackhi_epi16(cast(*first), cast(*second));
+            [_mm256_permute2x128_si256::<0x20>(low, high), _mm256_permute2x128_si256::<0x31>(low, high)]
+        }))
+    }
+    #[inline(always)]
+    fn dot_pairs<const ROWS: usize>(self, mut x: [&[Pair]; ROWS], weights: &[Pairs]) -> [YmmFloats; ROWS] {
+        for x in &mut x {
+            *x = &x[..weights.len()];
+        }
+        let mut sums = [[avx2!(_mm256_setzero_si256()); 2]; ROWS];
+        for (index, pairs) in weights.iter().enumerate() {
+            let pairs: [__m256i; 2] = cast(*pairs);
+            for row in 0..ROWS {
+                // SAFETY: each row has been cut to the length of `weights`.
+                let pair: i32 = cast(unsafe { *x[row].get_unchecked(index) });
+                let pair = avx2!(_mm256_set1_epi32(pair));
+                sums[row] = both!(i => _mm256_add_epi32(sums[row][i], _mm256_madd_epi16(pairs[i], pair)));
+            }
+        }
+        let mut results = [self.splat(0.0); ROWS];
+        for row in 0..ROWS {
+            results[row] = YmmFloats(both!(i => _mm256_cvtepi32_ps(sums[row][i])));
+        }
+        results
     }
     #[inline(always)]
     fn load_i8(self, x: &[i8; LANES]) -> YmmFloats {

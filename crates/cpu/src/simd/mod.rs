@@ -66,6 +66,12 @@ pub type Lanes = [f32; LANES];
 /// A *quad* is the byte codes of four consecutive columns. This has one for each lane: the operand of [`Simd::dot`].
 pub type Quads = [u8; 4 * LANES];
 
+/// The 16-bit levels of two consecutive columns.
+pub type Pair = [i16; 2];
+
+/// A pair for each lane: the operand of [`Simd::dot_pairs`].
+pub type Pairs = [Pair; LANES];
+
 /// Sixteen f32 numbers in registers.
 pub trait Floats: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     /// `self · a + b`.
@@ -160,6 +166,21 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn finish_widened_sums(self, sums: Self::Sums) -> Self::F {
         assert!(Self::WIDE_SUMS);
         self.finish_sums(sums, 1)
+    }
+
+    /// Interleaves two columns of levels.
+    #[inline(always)]
+    fn pair_up(self, first: &[i16; LANES], second: &[i16; LANES]) -> Pairs {
+        std::array::from_fn(|lane| [first[lane], second[lane]])
+    }
+
+    /// The dot product of each lane's weights with the start of each row of `x`. It must fit an i32.
+    #[inline(always)]
+    fn dot_pairs<const ROWS: usize>(self, x: [&[Pair]; ROWS], weights: &[Pairs]) -> [Self::F; ROWS] {
+        let dot = |a: Pair, b: Pair| i32::from(a[0]) * i32::from(b[0]) + i32::from(a[1]) * i32::from(b[1]);
+        let of_lane =
+            |x: &[Pair], lane: usize| weights.iter().zip(x).map(|(pairs, &x)| dot(pairs[lane], x)).sum::<i32>();
+        x.map(|x| self.load(&std::array::from_fn(|lane| of_lane(x, lane) as f32)))
     }
 
     /// Loads 8-bit floats that are not NaN, divided by [`E4M3_DIVISOR`]. That is what their bits mean in an f16.

@@ -5,14 +5,15 @@
 //! [input](QuantizedActivations::input).
 
 use super::amx_gemm::AmxGemm;
+use super::int16_tiles::Int16Tiles;
 use super::operands::MatmulInput;
 use super::packed::PackedMatrix;
 use super::q8::{GROUP, Q8Block};
 use super::sign_tables::{SignTables, fill_sign_tables};
 use crate::gemm::Lhs;
 use crate::memory::{AlignedBuffer, SharedSlice, grow_to, reserve};
-use crate::simd::Simd;
 use crate::simd::amx::{AmxLine, BLOCK_SIDE};
+use crate::simd::{Pair, Simd};
 use std::ops::Range;
 
 /// The quantised activations of one pass. It keeps its memory from step to step.
@@ -21,6 +22,7 @@ pub struct QuantizedActivations {
     blocks: Vec<Q8Block>,
     sign_tables: Vec<SignTables>,
     amx_blocks: AlignedBuffer,
+    pairs: AlignedBuffer,
     reserved: ReservedCounts,
 }
 
@@ -30,6 +32,7 @@ struct ReservedCounts {
     blocks: usize,
     sign_tables: usize,
     amx_blocks: usize,
+    pairs: usize,
 }
 
 /// Where one matrix's rows lie in [`QuantizedActivations`].
@@ -49,6 +52,10 @@ enum ReservedForm {
         gemm: AmxGemm,
         first_block: usize,
     },
+    Int16 {
+        format: Int16Tiles,
+        first_pair: usize,
+    },
 }
 
 /// Lets tasks fill [`QuantizedActivations`] side by side.
@@ -56,6 +63,7 @@ pub struct ActivationWriter<'a> {
     blocks: SharedSlice<'a, Q8Block>,
     sign_tables: SharedSlice<'a, SignTables>,
     amx_lines: SharedSlice<'a, AmxLine>,
+    pairs: SharedSlice<'a, Pair>,
 }
 
 impl QuantizedActivations {
@@ -71,6 +79,10 @@ impl QuantizedActivations {
             let first_block = reserve(&mut reserved.amx_blocks, gemm.activation_blocks(rows));
             return Reservation(ReservedForm::Amx { gemm, first_block });
         }
+        if let Some(format) = matrix.int16() {
+            let first_pair = reserve(&mut reserved.pairs, rows * format.row_len());
+            return Reservation(ReservedForm::Int16 { format, first_pair });
+        }
         let Some(format) = matrix.quantized() else { return Reservation(ReservedForm::Floats) };
         let blocks_per_row = format.blocks_per_row();
         let count = rows * blocks_per_row;
@@ -85,12 +97,13 @@ impl QuantizedActivations {
             blocks: SharedSlice::new(grow_to(&mut self.blocks, self.reserved.blocks)),
             sign_tables: SharedSlice::new(grow_to(&mut self.sign_tables, self.reserved.sign_tables)),
             amx_lines: SharedSlice::new(self.amx_blocks.take(BLOCK_SIDE * self.reserved.amx_blocks)),
+            pairs: SharedSlice::new(self.pairs.take(self.reserved.pairs)),
         }
     }
 
     /// A filled reservation as the input of a matmul. `floats` are the same rows before they were quantised.
     pub fn input<'a>(&'a self, reservation: Reservation, floats: Lhs<'a>) -> MatmulInput<'a> {
-        let mut input = MatmulInput { floats, blocks: &[], sign_tables: &[], amx_blocks: &[] };
+        let mut input = MatmulInput { floats, blocks: &[], sign_tables: &[], amx_blocks: &[], pairs: &[] };
         match reservation.0 {
             ReservedForm::Floats => {}
             ReservedForm::Q8 { first_block, blocks_per_row, first_sign_table } => {
@@ -102,6 +115,9 @@ impl QuantizedActivations {
             }
             ReservedForm::Amx { gemm, first_block } => {
                 input.amx_blocks = self.amx_blocks.get(first_block..first_block + gemm.activation_blocks(floats.rows));
+            }
+            ReservedForm::Int16 { format, first_pair } => {
+                input.pairs = self.pairs.get(first_pair..first_pair + floats.rows * format.row_len());
             }
         }
         input
@@ -176,6 +192,12 @@ impl ActivationWriter<'_> {
                 let first_line = BLOCK_SIDE * first_block + gemm.activation_line(row, blocks.start);
                 // SAFETY: reservations do not overlap, and the caller has these groups of this row to itself.
                 unsafe { gemm.write_activations(simd, &self.amx_lines, first_line, x, matrix.col_factors()) };
+            }
+            ReservedForm::Int16 { format, first_pair } => {
+                assert_eq!(x.len(), matrix.cols, "these weights take whole rows");
+                // SAFETY: reservations do not overlap, and the caller has this whole row to itself.
+                let pairs = unsafe { self.pairs.slice_mut(first_pair + row * format.row_len(), format.row_len()) };
+                format.quantize_row(simd, x, pairs);
             }
         }
     }

@@ -18,6 +18,7 @@ mod file_tiles;
 mod float_tiles;
 mod fp8_tiles;
 mod grid;
+mod int16_tiles;
 mod int_kernels;
 mod low_bit;
 mod operands;

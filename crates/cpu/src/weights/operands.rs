@@ -5,7 +5,7 @@ use super::q8::Q8Block;
 use super::sign_tables::SignTables;
 use crate::gemm::Lhs;
 use crate::memory::AlignedBuffer;
-use crate::simd::amx::AmxBlock;
+use crate::simd::{Pair, amx::AmxBlock};
 
 /// Rows of activations, in each form that one matrix needs. The other forms are empty.
 #[derive(Clone, Copy)]
@@ -18,6 +18,8 @@ pub struct MatmulInput<'a> {
     pub(super) sign_tables: &'a [SignTables],
     /// AMX reads these in place of the blocks.
     pub(super) amx_blocks: &'a [AmxBlock],
+    /// Weights in 16-bit integers read these rows.
+    pub(super) pairs: &'a [Pair],
 }
 
 /// One thread's scratch memory for matmuls.

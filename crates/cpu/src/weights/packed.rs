@@ -1,4 +1,4 @@
-//! A matrix repacked without loss into tiles, and the choice of the kernel that multiplies it.
+//! A matrix repacked into tiles, and the choice of the kernel that multiplies it. Only `Int16` changes the weights.
 
 use super::amx_gemm::{self, AmxGemm};
 use super::arena::{Arena, ArenaOffset};
@@ -6,6 +6,7 @@ use super::expert_cache::Slot;
 use super::file_tiles::{FileMatrix, RepackScratch};
 use super::float_tiles::FloatTiles;
 use super::fp8_tiles::Fp8Tiles;
+use super::int16_tiles::Int16Tiles;
 use super::operands::{MatmulInput, MatmulScratch};
 use super::outliers::{Outlier, Outliers};
 use super::q8::GROUP;
@@ -54,6 +55,7 @@ struct Tiles<'a> {
 
 pub(super) enum TileFormat {
     Float(FloatTiles),
+    Int16(Int16Tiles),
     Fp8(Fp8Tiles),
     Quantized(Box<QuantizedTiles>),
 }
@@ -70,11 +72,15 @@ impl PackedMatrix {
     pub(super) fn from_floats(arena: &mut Arena, matrix: &OpenMatrix, codec: Codec) -> Result<Self> {
         let rows = matrix.rows();
         let cols = matrix.cols();
-        let format = FloatTiles::new(codec);
+        let floats = FloatTiles::new(codec);
+        let integers = arena.extensions.int16.then(|| Int16Tiles::new(cols));
+        let format = integers.map_or(TileFormat::Float(floats), TileFormat::Int16);
         let tile_bytes = format.tile_bytes(cols);
-        let pack_tile = |_: &mut Row, rows, tile: &mut [u8]| format.pack_tile(matrix, rows, tile);
+        let pack_tile = |_: &mut Row, rows, tile: &mut [u8]| match integers {
+            Some(integers) => integers.pack_tile(matrix, rows, tile),
+            None => floats.pack_tile(matrix, rows, tile),
+        };
         let (offset, _) = repack(arena, rows, tile_bytes, Some(matrix), pack_tile)?;
-        let format = TileFormat::Float(format);
         Ok(Self {
             rows,
             cols,
@@ -176,14 +182,18 @@ impl PackedMatrix {
     pub fn shares_activations_with(&self, other: &Self) -> bool {
         match (self.quantized(), other.quantized()) {
             (Some(format), Some(other)) => format.shares_activations_with(other),
-            _ => false,
+            _ => self.int16().is_some() && other.int16().is_some(),
         }
     }
 
-    /// Its format, unless it takes its activations as floats.
+    pub(super) fn int16(&self) -> Option<Int16Tiles> {
+        if let TileFormat::Int16(format) = self.format { Some(format) } else { None }
+    }
+
+    /// Its format, if it takes its activations in 8 bits.
     pub(super) fn quantized(&self) -> Option<&QuantizedTiles> {
         match &self.format {
-            TileFormat::Float(_) | TileFormat::Fp8(_) => None,
+            TileFormat::Float(_) | TileFormat::Int16(_) | TileFormat::Fp8(_) => None,
             TileFormat::Quantized(format) => Some(format),
         }
     }
@@ -203,7 +213,7 @@ impl PackedMatrix {
 
     /// The AMX kernel, if that is what multiplies so many rows of activations.
     pub(super) fn amx_gemm(&self, rows: usize) -> Option<AmxGemm> {
-        let amx = self.amx.filter(|_| rows >= amx_gemm::MIN_ROWS)?;
+        let amx = self.amx.filter(|_| rows >= amx_gemm::MIN_ROWS && self.int16().is_none())?;
         let coarse = AmxGemm { amx, groups: self.cols.div_ceil(GROUP), activation_planes: 1, weight_planes: 1 };
         Some(match &self.format {
             TileFormat::Quantized(format) if !format.refined => coarse,
@@ -293,6 +303,7 @@ impl PackedMatrix {
         } else {
             match &self.format {
                 TileFormat::Float(format) => format.multiply(simd, stored, self.cols, x.floats, out),
+                TileFormat::Int16(format) => format.multiply(simd, stored, x.pairs, out),
                 TileFormat::Fp8(format) => format.multiply(simd, stored, x.floats, scratch, out),
                 TileFormat::Quantized(format) => format.multiply(simd, stored, tiles.clone(), x, scratch, out),
             }
@@ -314,7 +325,7 @@ impl PackedMatrix {
         let MatmulScratch { scales, tile: tile_scratch, partial_sums, amx_weights, .. } = scratch;
         // The tiles are converted a few groups at a time, in turns, so each keeps its expanded scales.
         let scales_per_tile = match &self.format {
-            TileFormat::Float(_) => 0,
+            TileFormat::Float(_) | TileFormat::Int16(_) => 0,
             TileFormat::Fp8(format) => format.expanded_scales_len(),
             TileFormat::Quantized(format) => format.expanded_scales_len(),
         };
@@ -324,6 +335,7 @@ impl PackedMatrix {
             let scales = &mut scales[tile * scales_per_tile..][..scales_per_tile];
             match &self.format {
                 TileFormat::Float(format) => format.convert_for_amx(simd, stored, groups, writer),
+                TileFormat::Int16(_) => unreachable!("these tiles never go to AMX"),
                 TileFormat::Fp8(format) => format.convert_for_amx(simd, stored, groups, scales, writer),
                 TileFormat::Quantized(format) => {
                     format.convert_for_amx(simd, stored, groups, scales, tile_scratch, writer)
@@ -356,6 +368,7 @@ impl PackedMatrix {
         let Tiles { stored, numbers, row_factors } = tile;
         match &self.format {
             TileFormat::Float(format) => format.decode_row(stored, lane, out),
+            TileFormat::Int16(_) => unreachable!("a vision tower has no embedding table"),
             TileFormat::Fp8(format) => format.decode_row(simd, stored, lane, scratch, out),
             TileFormat::Quantized(format) => {
                 format.decode_row(simd, stored, LANES * numbers.start + lane, scratch, out)
@@ -423,6 +436,7 @@ impl TileFormat {
     pub(super) fn tile_bytes(&self, cols: usize) -> usize {
         match self {
             Self::Float(format) => format.tile_bytes(cols),
+            Self::Int16(format) => format.tile_bytes(),
             Self::Fp8(format) => format.tile_bytes(),
             Self::Quantized(format) => format.tile_bytes,
         }
@@ -430,7 +444,7 @@ impl TileFormat {
 
     pub(super) fn pack_row(&self, lane: usize, row: &Row, tile: &mut [u8]) {
         match self {
-            Self::Float(_) => unreachable!("floats are not unpacked to rows"),
+            Self::Float(_) | Self::Int16(_) => unreachable!("floats are not unpacked to rows"),
             Self::Fp8(format) => format.pack_row(lane, row, tile),
             Self::Quantized(format) => format.pack_row(lane, row, tile),
         }

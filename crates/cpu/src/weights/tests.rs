@@ -356,3 +356,33 @@ fn a_matrix_that_stays_in_its_file_gives_the_same_bits() {
         }
     }
 }
+
+#[test]
+fn float_weights_in_16_bit_integers_lose_about_what_f16_would() {
+    const X_ROWS: usize = 7;
+    for cols in [1, 48, 256, 588] {
+        // The first rows on both sides are constant, which gives the largest sum that there can be.
+        let number = |index: usize| if index < cols { 5e3 } else { (index as f32 * 0.7).sin() };
+        let weights: Vec<f32> = (0..ROWS * cols).map(number).collect();
+        let mut data: Vec<f32> = (0..X_ROWS * cols).map(number).collect();
+        data[cols..2 * cols].fill(0.0);
+        data[X_ROWS * cols - 1] = f32::NAN;
+        let x = Lhs { data: &data, stride: cols, rows: X_ROWS };
+        let opened = Tensor::from_f32("w", vec![ROWS, cols], &weights).matrix().unwrap().open().unwrap();
+        let mut arena = Arena::new(0, MatmulExtensions { int16: true, ..MatmulExtensions::default() });
+        let matrix = PackedMatrix::from_floats(&mut arena, &opened, Codec::F32).unwrap();
+        let length = |numbers: &[f32]| numbers.iter().map(|number| number * number).sum::<f32>().sqrt();
+        for isa in Isa::available() {
+            let out = with_simd!(isa, simd => multiply(simd, &arena, &matrix, x));
+            for (row, weights) in weights.chunks(cols).enumerate() {
+                for (x_row, x) in data.chunks(cols).enumerate() {
+                    let expected: f32 = weights.iter().zip(x).map(|(weight, x)| weight * x).sum();
+                    let found = out[row / LANES * X_ROWS + x_row][row % LANES];
+                    let is_close = (found - expected).abs() <= 5e-4 * length(weights) * length(x);
+                    let are_nan = found.is_nan() && expected.is_nan();
+                    assert!(is_close || are_nan, "{isa}, {cols} columns: {found} is not {expected}");
+                }
+            }
+        }
+    }
+}

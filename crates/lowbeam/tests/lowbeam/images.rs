@@ -99,6 +99,13 @@ fn checkpoints_give_the_results_of_transformers() {
 }
 
 #[test]
+fn so_do_the_fastest_kernels() {
+    for name in ["smolvlm", "qwen3_vl", "gemma4"] {
+        assert_matches(&on_cpu().deterministic(false).load(path(name, "hf")).unwrap(), name, 0.05);
+    }
+}
+
+#[test]
 fn so_do_mmproj_files_and_ollamas() {
     for name in ["smolvlm", "qwen3_vl", "gemma4_unified"] {
         assert_matches(&as_the_checkpoint(name).load(path(name, "gguf/model.gguf")).unwrap(), name, TOLERANCE);
@@ -322,7 +329,8 @@ fn a_model_without_a_working_tower_says_why() {
 
 #[test]
 fn real_smolvlm_matches_transformers() {
-    let model = match on_cpu().image_tokens(64).load("HuggingFaceTB/SmolVLM-256M-Instruct") {
+    let model = match Model::builder().device(Device::Cpu).image_tokens(64).load("HuggingFaceTB/SmolVLM-256M-Instruct")
+    {
         Err(error) if error.kind() == ErrorKind::Download => return crate::skip::for_hardware(error),
         loaded => loaded.unwrap(),
     };

@@ -17,6 +17,7 @@ pub use kv_cache::kv_cache_bytes;
 
 use super::buffers::StepBuffers;
 use super::{LayerCache, StageContext};
+use crate::int16;
 use crate::math::{mul_assign, normalize};
 use crate::memory::{AlignedBuffer, SharedSlice, reserve};
 use crate::simd::{LANES, Lanes, Simd, vectorized};
@@ -112,6 +113,8 @@ struct AttentionLayer<'a, S, V> {
     gqa_group: usize,
     /// The vectors that a KV head takes in a page.
     head_len: usize,
+    /// The vectors of scratch memory for matmuls in 16-bit integers, if it takes those.
+    int16_scratch_len: Option<usize>,
     vector: PhantomData<V>,
 }
 
@@ -120,7 +123,23 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
         let StageContext { simd, step, buffers, .. } = *context;
         let Attention { heads, kv_heads, head_dim, .. } = stage.attention;
         let head_len = V::head_len(head_dim, stage.attention.stored_value_dim());
-        Self { simd, stage, step, buffers, cache, gqa_group: heads / kv_heads, head_len, vector: PhantomData }
+        let takes_int16 = context.weights.arena.extensions.int16
+            && !buffers.model.has_int8_kv_cache()
+            && head_dim <= int16::MAX_DEPTH;
+        let for_keys = int16::scratch_len(PAGE_TILES, head_dim);
+        let for_values = int16::scratch_len(stage.attention.value_dim.div_ceil(LANES), PAGE_TOKENS);
+        let int16_scratch_len = takes_int16.then_some(for_keys.max(for_values));
+        Self {
+            simd,
+            stage,
+            step,
+            buffers,
+            cache,
+            gqa_group: heads / kv_heads,
+            head_len,
+            int16_scratch_len,
+            vector: PhantomData,
+        }
     }
 
     fn run(&self, pool: &mut Pool, workspace: &mut AttentionWorkspace) {
@@ -209,7 +228,9 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
     /// The vectors of scratch memory that [`attend_block`](Self::attend_block) needs.
     fn scratch_len(&self, block: &QueryBlock) -> usize {
         let gathered_len = (self.head_len * size_of::<V>()).div_ceil(size_of::<Lanes>());
-        block.rows.len() * self.gqa_group * PAGE_TILES + block.sparsity.map_or(0, |_| gathered_len)
+        block.rows.len() * self.gqa_group * PAGE_TILES
+            + self.int16_scratch_len.unwrap_or(0)
+            + block.sparsity.map_or(0, |_| gathered_len)
     }
 
     /// A block's KV head in one entry of its block table.
@@ -242,7 +263,9 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
         partials: &mut [Lanes],
     ) {
         let attention = &self.stage.attention;
-        let (scores, gathered) = scratch.split_at_mut(block.rows.len() * self.gqa_group * PAGE_TILES);
+        let (scores, rest) = scratch.split_at_mut(block.rows.len() * self.gqa_group * PAGE_TILES);
+        let (int16_scratch, gathered) = rest.split_at_mut(self.int16_scratch_len.unwrap_or(0));
+        let scratch = (scores, self.int16_scratch_len.and(Some(int16_scratch)));
         let span = &self.step.spans[block.span];
         let mut position = span.position_of(block.rows.start);
         let head = match block.sparsity {
@@ -256,7 +279,7 @@ impl<'a, S: Simd, V: KvVector> AttentionLayer<'a, S, V> {
         };
         let head = HeadPage::new(head, attention.head_dim);
         let queries = Queries { data: &queries[self.query_range(block)], position, span };
-        attend_page(self.simd, attention, queries, &head, page * PAGE_TOKENS, scores, partials);
+        attend_page(self.simd, attention, queries, &head, page * PAGE_TOKENS, scratch, partials);
     }
 
     /// Split-K for decoding, where each block is one row: a task for each page of each block.

@@ -5,6 +5,7 @@
 
 use super::kv_cache::{HeadPage, KvVector, PAGE_TILES};
 use crate::gemm::{Lhs, Rhs, gemm};
+use crate::int16;
 use crate::math::{activate, exp2, scale_into};
 use crate::simd::{Floats, LANES, Lanes, Simd, vectorized};
 use lowbeam_plan::{Activation, Attention, PAGE_TOKENS, Span};
@@ -33,16 +34,20 @@ pub struct Queries<'a> {
 }
 
 /// Computes each query's partial over the page that begins at position `page_start`. `scores` is scratch memory for a
-/// page of scores for each query.
-pub fn attend_page<S: Simd>(
+/// page of scores for each query. With `int16_scratch`, both matmuls are in 16-bit integers.
+pub fn attend_page<S: Simd, V: KvVector>(
     simd: S,
     attention: &Attention,
     queries: Queries,
-    page: &HeadPage<impl KvVector>,
+    page: &HeadPage<V>,
     page_start: usize,
-    scores: &mut [Lanes],
+    (scores, mut int16_scratch): (&mut [Lanes], Option<&mut [Lanes]>),
     partials: &mut [Lanes],
 ) {
+    let mut gemm = |lhs: Lhs, rhs: Rhs<V>, depth, out: &mut [Lanes], out_stride| match &mut int16_scratch {
+        Some(scratch) => int16::gemm(simd, lhs, rhs, depth, scratch, (out, out_stride)),
+        None => gemm(simd, lhs, rhs, depth, out, out_stride),
+    };
     let key_dim = attention.head_dim;
     let gqa_group = attention.heads / attention.kv_heads;
     let query_count = queries.data.len() / key_dim;
@@ -57,7 +62,7 @@ pub fn attend_page<S: Simd>(
     let visible_to_any = visible(0).start..visible(query_count / gqa_group - 1).end;
 
     let keys = Rhs { data: page.keys, stride: key_dim, tiles: visible_to_any.end.div_ceil(LANES) };
-    gemm(simd, Lhs { data: queries.data, stride: key_dim, rows: query_count }, keys, key_dim, scores, PAGE_TILES);
+    gemm(Lhs { data: queries.data, stride: key_dim, rows: query_count }, keys, key_dim, scores, PAGE_TILES);
 
     vectorized!(simd, {
         let score_rows = scores.as_chunks_mut::<PAGE_TILES>().0.chunks_mut(gqa_group);
@@ -75,7 +80,7 @@ pub fn attend_page<S: Simd>(
         return sum_weighted_keys(simd, weights, page, visible_to_any, partials, partial_len);
     }
     let values = Rhs { data: &page.values[first..], stride: PAGE_TOKENS, tiles: partial_len - 1 };
-    gemm(simd, weights, values, visible_to_any.len(), partials, partial_len);
+    gemm(weights, values, visible_to_any.len(), partials, partial_len);
 }
 
 /// Multiplies the weights of some positions of a page by their keys, which it transposes a few tiles at a time.
