@@ -50,6 +50,9 @@ pub struct ConvertArgs {
     /// The vision tower of a GGUF, which is carried over [default: an mmproj file beside it]
     #[arg(long, value_name = "FILE")]
     mmproj: Option<PathBuf>,
+    /// Leave the vision tower out, so that the file is for text alone
+    #[arg(long, conflicts_with = "mmproj")]
+    no_mmproj: bool,
     /// CPU threads [default: all that the process may use]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -91,6 +94,7 @@ fn converter(args: &ConvertArgs) -> Result<Converter> {
         .set_if_given(args.codec, Converter::codec)
         .set_if_given(args.bits, Converter::bits)
         .set_if_given(args.paths, Converter::paths)
+        .images(!args.no_mmproj)
         .set_if_given(args.mmproj.clone(), Converter::mmproj)
         .set_if_given(args.size, Converter::size)
         .set_if_given(args.calibration_tokens, Converter::calibration_tokens);

@@ -12,8 +12,8 @@ use lowbeam_engine::Request;
 use lowbeam_text::Form;
 
 impl Model {
-    /// Answers the last message of a conversation, through the chat template. It returns once any new images are encoded,
-    /// which takes a CPU some seconds for each.
+    /// Answers the last message of a conversation, through the chat template. It returns once any new images are
+    /// encoded, which takes a CPU some seconds for each.
     pub fn reply(&self, conversation: &Conversation, options: &GenerateOptions) -> Result<Generation<'static>> {
         self.task().require(Task::Generate)?;
         let tokenizer = self.tokenizer()?;

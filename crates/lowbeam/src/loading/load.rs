@@ -158,8 +158,8 @@ impl ModelBuilder {
         }
     }
 
-    /// Builds the plan, with any MTP head that is to draft, and in the codec that was asked for. Beside it is the vision
-    /// tower, or why there is none.
+    /// Builds the plan, with any MTP head that is to draft, and in the codec that was asked for. Beside it is the
+    /// vision tower, or why there is none.
     fn build_plans(
         &mut self,
         files: &ModelFiles,

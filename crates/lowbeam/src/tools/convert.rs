@@ -34,6 +34,7 @@ use std::{
 pub struct Converter {
     options: lowbeam_quantize::Options,
     mmproj: Option<PathBuf>,
+    omits_tower: bool,
     cancel: Cancel,
     progress: Option<ProgressFn>,
 }
@@ -136,6 +137,11 @@ impl Converter {
         Self { mmproj: Some(path.into()), ..self }
     }
 
+    /// Whether the new file holds the model's vision tower, as it does by default.
+    pub fn images(self, wanted: bool) -> Self {
+        Self { omits_tower: !wanted, ..self }
+    }
+
     /// Lets another thread end the conversion, which then fails with [`ErrorKind::Cancelled`].
     pub fn cancel(self, cancel: Cancel) -> Self {
         Self { cancel, ..self }
@@ -160,7 +166,7 @@ impl Converter {
         }
         check_apart(&files.checkpoint, &output)?;
         let modelfile_note = files.modelfile.check_convertible()?;
-        let found = files.find_tower(None).ok();
+        let found = if self.omits_tower { None } else { files.find_tower(None).ok() };
         let tower = found.as_ref().map(|found| &found.tower);
         let inner = lowbeam_quantize::Conversion::with_tower(&files.checkpoint, tower, self.options)
             .map_err(Error::from_quantize)?;

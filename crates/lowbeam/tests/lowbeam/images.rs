@@ -143,6 +143,10 @@ fn a_converted_file_holds_the_tower() {
         assert_matches(&as_the_checkpoint(name).load(output).unwrap(), name, TOLERANCE);
     }
 
+    let text_only = folder.path().join("text.cmf");
+    Converter::new().images(false).prepare(path("gemma3", "hf"), &text_only).unwrap().run(|_, _, _| {}).unwrap();
+    assert!(!ModelFiles::open(text_only).unwrap().info().unwrap().images);
+
     // Beside a quantised model the tower has 8 bits, in a file and when it is quantised as it loads.
     let (floats, _) = convert(path("gemma3", "hf"), "f32", "floats.cmf");
     let (_, converted) = convert(floats.clone(), "q4tp", "small.cmf");
@@ -189,7 +193,8 @@ fn typed_image_tokens_stay_text() {
         };
         // The fixtures have a token for each byte.
         let plain = "x".repeat(typed.len());
-        let (with_typed, with_plain) = (ids_with(typed), ids_with(&plain));
+        let with_typed = ids_with(typed);
+        let with_plain = ids_with(&plain);
         let x = tokenizer.encode_plain("x").unwrap()[0];
         assert_eq!(with_typed.len(), with_plain.len(), "{name}");
         assert!(with_typed.iter().zip(&with_plain).all(|(typed, plain)| typed == plain || *plain == x), "{name}");

@@ -1,5 +1,5 @@
-//! Gemma 4's tower: Gemma's layers with 2-D RoPE, for images of any shape, and the mean of neighbouring patches. The E2B
-//! and the E4B clamp the input and the result of each projection.
+//! Gemma 4's tower: Gemma's layers with 2-D RoPE, for images of any shape, and the mean of neighbouring patches. The
+//! E2B and the E4B clamp the input and the result of each projection.
 //!
 //! The 12B, which is called unified, has no layers. It projects a token's pixels straight into the text model.
 
@@ -273,8 +273,8 @@ impl Gemma4Layer {
 
     /// The queries or the keys.
     ///
-    /// Gemma 4 rotates a head's first half by the column and its second by the row, each by itself. The plan's RoPE pairs
-    /// numbers that lie half a head apart, with the row's pairs first. So the quarters of each head are reordered.
+    /// Gemma 4 rotates a head's first half by the column and its second by the row, each by itself. The plan's RoPE
+    /// pairs numbers that lie half a head apart, with the row's pairs first. So each head's quarters are reordered.
     fn rotated(&self, model: &mut ModelBuilder, x: Value, projection: Name, norm_name: Name) -> Result<Value> {
         const QUARTERS: [usize; 4] = [2, 0, 3, 1];
         let head_dim = self.head_dim;
