@@ -1,6 +1,7 @@
 //! The chat's commands, multi-line input and history, on a pseudo-terminal.
 
 use crate::{
+    images::{self, part, picture},
     support::*,
     terminal::{Terminal, escaping_model},
 };
@@ -226,4 +227,22 @@ fn the_history_is_private_and_outlasts_the_run() {
     let mut chat = Chat::start_in(folder, run(&[]));
     chat.terminal.until("the history is not saved");
     chat.ask("Hello");
+}
+
+#[test]
+fn images_go_with_the_next_message_and_are_saved_with_it() {
+    let mut chat = Chat::start(fixture(images::MODEL), &["-n", "2", GREEDY, "--image", &picture("wide.png")]);
+    chat.enter(&format!("/image '{}'", picture("tall.webp")), "23 × 50 pixels");
+    chat.enter("/image nothing.png", "error: nothing.png");
+    chat.ask("What?");
+    chat.enter(&format!("/read {}", picture("clear.png")), "68 × 75 pixels");
+    chat.enter("/image off", "no image goes");
+    chat.ask("Sure?");
+    chat.enter("/save saved", "saved 4 messages");
+    chat.enter("/load saved", "loaded 4 messages");
+    chat.enter(&format!("/load {}", path_text(fixture("hf/llama"))), "the chat goes on");
+    chat.enter("/retry", "image");
+    let saved = read_json(&chat.leave().path().join("saved.json"));
+    assert_eq!(saved[0]["content"], json!([part("wide.png"), part("tall.webp"), { "type": "text", "text": "What?" }]));
+    assert_eq!(saved[2], user("Sure?"));
 }

@@ -11,6 +11,7 @@ mod disk;
 mod downloads;
 mod fixtures;
 mod hub;
+mod images;
 mod info;
 mod kernel;
 mod measure;

@@ -22,6 +22,8 @@ UNRUNNABLE = re.compile(r"cuda|wgpu|\bane\b|--shape|--time|owner/name|--config")
 # The fixture that stands in for each model that the examples name.
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "hf/qwen3",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "images/smolvlm/hf",
+    "photo.jpg": "images/pictures/formats/rotated.jpg",
     "openai-community/gpt2": "hf/gpt2",
     "sentence-transformers/all-MiniLM-L6-v2": "encoders/bert",
     "cross-encoder/ms-marco-MiniLM-L6-v2": "encoders/bert_reranker",
@@ -49,7 +51,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     for name, fixture in STAND_INS.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        copy = shutil.copy if name.endswith(".gguf") else shutil.copytree
+        copy = shutil.copy if name.endswith((".gguf", ".jpg")) else shutil.copytree
         copy(FIXTURES.parent / fixture, folder / name)
     assert lowbeam("convert", FIXTURES / "qwen3", "-o", folder / "model.cmf").returncode == 0
     skill_options = ["--from", folder / "adapters/law", "-o", folder / "code.skill.cmf"]
