@@ -2,7 +2,7 @@
 
 use crate::{
     cancel::Cancel,
-    device::DeviceSet,
+    device::{Device, DeviceSet},
     error::{Error, ErrorKind, OrKind, Result},
 };
 use lowbeam_error::ensure;
@@ -156,7 +156,8 @@ impl LoadedPlan {
     fn new(member: &Member, plan: &Plan, capacity: Capacity) -> Result<Self> {
         let executor = member.backend.compile(plan, capacity).or_kind(ErrorKind::Model)?;
         // A CPU takes seconds for an image. Between stages, it can stop, and answers that are under way get their turn.
-        let single_stages = if member.is_host { fuse(plan).len() - 1 } else { 0 };
+        // The reference back end has no stages.
+        let single_stages = if member.name == Device::Cpu.to_string() { fuse(plan).len() - 1 } else { 0 };
         Ok(Self { plan: plan.clone(), executor, single_stages })
     }
 
