@@ -1,8 +1,8 @@
 //! Reads a request's body, and runs the CPU work on it away from the threads that stream.
 //!
-//! That work is parsing, rendering the chat template, tokenizing, compiling grammars and encoding images. It waits for a
-//! blocking thread in one of four lanes, so that costly requests hold up no ordinary one. Large bodies have a lane, and
-//! so have large grammars and images.
+//! That work is parsing, rendering the chat template, tokenizing, compiling grammars and encoding images. It waits for
+//! a blocking thread in one of four lanes, so that costly requests hold up no ordinary one. Large bodies have a lane,
+//! and so have large grammars and images.
 
 use crate::{
     error::{Error, Result},

@@ -57,7 +57,8 @@ fn key_in_reply_id(id: &str) -> Option<String> {
     key.bytes().all(|byte| byte.is_ascii_hexdigit()).then(|| key.to_owned())
 }
 
-/// Only the text and the images count, because clients respell a message from turn to turn, and move their `cache_control` hints.
+/// Only the text and the images count, because clients respell a message from turn to turn, and move their
+/// `cache_control` hints.
 fn append_text(value: &Value, opening: &mut Vec<u8>) {
     match value {
         Value::String(text) => opening.extend(without_billing_header(text).bytes()),

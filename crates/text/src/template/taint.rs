@@ -167,7 +167,7 @@ impl TaintedOffsets {
         self.0.get(first).is_some_and(|&offset| offset < range.end)
     }
 
-    /// Replaces ranges of `text`, which are in order and hold no marked character. Returns the new text and its offsets.
+    /// Replaces ranges of `text`, which are in order and hold no marked character. Returns the new text and offsets.
     pub fn replace_untainted<'a>(
         mut self,
         text: &str,
