@@ -65,6 +65,14 @@ KERNEL(THREADS, 1) {
     const u32 token = (blockIdx.x * THREADS + threadIdx.x) / 32;
     const u32 lane = threadIdx.x % 32;
     const u32 token_count = count_of(args.batch, args.count_index);
+    auto exists = [&](int i) { return lane + 32 * i < EXPERTS; };
+    float biases[LANE_EXPERTS];
+    float expert_scales[LANE_EXPERTS];
+    UNROLL
+    for (int i = 0; i < LANE_EXPERTS; i++) {
+        biases[i] = args.bias && exists(i) ? args.bias[lane + 32 * i] : 0;
+        expert_scales[i] = args.expert_scales && exists(i) ? args.expert_scales[lane + 32 * i] : 1;
+    }
     pdl_wait_and_trigger(args.batch);
     if (token >= token_count) {
         return;
@@ -78,7 +86,6 @@ KERNEL(THREADS, 1) {
     // The experts are chosen by these. A key is 0 if its expert is already chosen, is ruled out, or does not exist.
     u32 keys[LANE_EXPERTS];
     bool all_finite = true;
-    auto exists = [&](int i) { return lane + 32 * i < EXPERTS; };
     UNROLL
     for (int i = 0; i < LANE_EXPERTS; i++) {
         scores[i] = exists(i) ? args.scores[token * EXPERTS + lane + 32 * i] : MINUS_INFINITY;
@@ -95,29 +102,35 @@ KERNEL(THREADS, 1) {
     UNROLL
     for (int i = 0; i < LANE_EXPERTS; i++) {
         weights[i] = args.sigmoid ? 1 / (1 + expf(-scores[i])) : weights[i] / softmax_sum;
-        const float merit = args.bias && exists(i) ? weights[i] + args.bias[lane + 32 * i] : scores[i];
+        const float merit = args.bias ? weights[i] + biases[i] : scores[i];
         keys[i] = exists(i) ? key_of(merit) : 0;
     }
 #if GROUPS
     keep_best_groups(keys, lane);
 #endif
 
-    float* out = args.out + token * 2 * args.top_k;
+    // The place of each expert among those that are chosen, or NONE.
+    u32 ranks[LANE_EXPERTS];
+    UNROLL
+    for (int i = 0; i < LANE_EXPERTS; i++) {
+        ranks[i] = NONE;
+    }
     for (u32 k = 0; k < args.top_k; k++) {
-        // A key is in the high word, and its expert's inverted number in the low one.
-        u64 best = 0;
+        u32 lane_key = 0;
+        u32 lane_expert = 0;
         UNROLL
         for (int i = 0; i < LANE_EXPERTS; i++) {
-            best = max(best, (u64)keys[i] << 32 | ~(lane + 32 * i));
+            lane_expert = keys[i] > lane_key ? lane + 32 * i : lane_expert;
+            lane_key = max(lane_key, keys[i]);
         }
-        const u32 expert = ~(u32)warp_reduce_max(best);
+        const u32 best_key = warp_reduce_max(lane_key);
+        const u32 expert = ~warp_reduce_max(lane_key == best_key ? ~lane_expert : 0u);
         UNROLL
         for (int i = 0; i < LANE_EXPERTS; i++) {
             if (expert == lane + 32 * i) {
                 keys[i] = 0;
+                ranks[i] = k;
                 chosen_sum += weights[i];
-                out[k] = expert;
-                out[args.top_k + k] = weights[i];
             }
         }
     }
@@ -127,8 +140,12 @@ KERNEL(THREADS, 1) {
     const float factor = !__all_sync(FULL_WARP, all_finite) ? QUIET_NAN
                          : args.renormalize                 ? args.scale / chosen_sum
                                                             : args.scale;
-    __syncwarp();
-    for (u32 k = lane; k < args.top_k; k += 32) {
-        out[args.top_k + k] *= args.expert_scales ? factor * args.expert_scales[(u32)out[k]] : factor;
+    float* out = args.out + token * 2 * args.top_k;
+    UNROLL
+    for (int i = 0; i < LANE_EXPERTS; i++) {
+        if (ranks[i] != NONE) {
+            out[ranks[i]] = lane + 32 * i;
+            out[args.top_k + ranks[i]] = weights[i] * (factor * expert_scales[i]);
+        }
     }
 }

@@ -27,15 +27,19 @@ KERNEL(THREADS, 1) {
     }
 
     const u64 start = (row * args.streams + stream) * STREAM_COLS;
+    // The loads come before all else, so that they are in flight together.
+    float x[THREAD_COLUMNS];
+    float results[THREAD_COLUMNS];
+    UNROLL
+    for (int i = 0; i < THREAD_COLUMNS; i++) {
+        x[i] = args.x && column_of(i) < STREAM_COLS ? args.x[row * STREAM_COLS + column_of(i)] : 0;
+        results[i] = args.plus && column_of(i) < STREAM_COLS ? args.plus[start + column_of(i)] : 0;
+    }
     const float factor = args.gates ? scale * args.gates[row * args.streams + stream] : scale;
-    float results[THREAD_COLUMNS] = {};
     float sum_of_squares = 0;
     UNROLL
     for (int i = 0; i < THREAD_COLUMNS; i++) {
-        if (column_of(i) < STREAM_COLS) {
-            const float x = args.x ? args.x[row * STREAM_COLS + column_of(i)] : 0;
-            results[i] = fmaf(x, factor, args.plus ? args.plus[start + column_of(i)] : 0);
-        }
+        results[i] = fmaf(x[i], factor, results[i]);
         sum_of_squares = fmaf(results[i], results[i], sum_of_squares);
     }
     const float inverse_rms =
