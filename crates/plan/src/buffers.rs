@@ -6,7 +6,7 @@ use crate::{Capacity, Error, Op, Plan, Result, Value, stage::Stage};
 ///
 /// A stage's outputs never share a buffer with each other or with its inputs, except that images' features are written
 /// in place. A convolution's output also counts as an output of the stage that makes its input, so that one kernel may
-/// make both.
+/// make both. Whatever reads regrouped heads also counts as reading their sources, so that it may do so in their place.
 #[derive(Clone, Debug)]
 pub struct Buffers {
     /// The length of each buffer in f32 numbers, at full capacity.
@@ -84,6 +84,11 @@ fn lifetimes(plan: &Plan, stages: &[Stage]) -> Vec<Lifetime> {
     for (index, stage) in stages.iter().enumerate() {
         for input in stage.inputs() {
             lifetimes[input.0].last_read = Some(index);
+            if let Op::Regroup { x, tail, .. } = plan.nodes()[input.0].op {
+                for source in [x].into_iter().chain(tail) {
+                    lifetimes[source.0].last_read = Some(index);
+                }
+            }
         }
         let first_write = match stage {
             // The host writes it before the first stage runs.

@@ -113,7 +113,9 @@ fn compile_all(architecture: Architecture) {
     let Some(compiler) = find_compiler() else { return };
     let kernels = kernels_to_compile(&architecture);
     let covered: BTreeSet<String> = kernels.iter().map(|source| source.name.to_owned()).collect();
-    let templates = template_names(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../gpu/src/kernel/cuda"));
+    let mut templates = template_names(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../gpu/src/kernel/cuda"));
+    // The chunked delta rule needs TF32.
+    templates.retain(|name| architecture.sm_arch >= 80 || !name.starts_with("delta_"));
     assert_eq!(covered, templates, "every template must be compiled");
 
     let mut options = Compiler::options(architecture.capability);
@@ -189,7 +191,7 @@ fn kernels_to_compile(architecture: &Architecture) -> Vec<Source> {
         } else if is_any(&["encoder attention, 3/3"]) {
             (&[512], false)
         } else if is_any(&["latents, 20"]) {
-            (&[1], false)
+            (&[1, 512], false)
         } else if is_any(&["basis in order, Q1_0"]) {
             (&[1, 64], false)
         } else if is_any(&["attention 6/1", "attention 2/2", "attention 3/1", "recurrent", "sparse 8/1", "streams 4x"])

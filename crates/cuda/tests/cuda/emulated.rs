@@ -4,6 +4,7 @@
 
 use crate::emulator::Emulator;
 use crate::skip;
+use lowbeam_diagnostics::check;
 use lowbeam_diagnostics::conformance::{Case, cases, integer_codec_cases};
 use lowbeam_gpu::kernel::Target;
 use lowbeam_plan::Result;
@@ -90,9 +91,20 @@ fn some_cases_pass_on_hopper() {
         "recurrent convolution of 150 by 4, with a bias",
         "attention to latents, 3 heads of 75",
         "experts as 5 heads of 37x45",
+        "experts as 3 heads of 20x64",
+        "attention to latents, 5 heads of 32 and 288",
+        "recurrent delta rule, 2 heads of 32 and 4 of 32",
         "sparse 3/3 heads of 16, 2 blocks of 16",
     ];
     check(HOPPER, &named(&names), check_briefly);
+}
+
+#[test]
+fn sampled_tokens_are_those_of_the_host() {
+    let Some(emulator) = Emulator::new(HOPPER) else { return skip::for_tool("no `c++` here knows `_Float16`") };
+    let mut checks = check::all(&emulator, false).unwrap();
+    checks.retain(|check| check.name == "pick from 384 logits, 9 at a time");
+    check::run_all(&checks, &emulator, 1, || ()).remove(0).unwrap();
 }
 
 /// A step runs in the largest bucket while the kernels of its own are being compiled.

@@ -39,6 +39,7 @@ pub(crate) use scheduling::NARROW_SLOTS;
 pub use scheduling::WgslGemm;
 pub use source::Source;
 pub use spec::{
-    AttentionSpec, IndexerSpec, MAX_PARTS, MatmulSpec, OperandFormat, PartShape, Routing, Spec, transform_run_cols,
+    AttentionSpec, DELTA_CHUNK_BYTES, DELTA_CHUNK_TOKENS, IndexerSpec, MAX_PARTS, MatmulSpec, OperandFormat, PartShape,
+    Routing, Spec, transform_run_cols,
 };
 pub use target::{CooperativeMatrices, Isa, Target, WgslFeatures};

@@ -32,7 +32,8 @@ pub struct Schedule {
     pub tokens: usize,
     /// In attention, the queries in a block.
     pub queries: usize,
-    /// In attention, the warps that share a tile's keys. The other warps take more queries.
+    /// In attention, the warps that share a tile's keys. The other warps take more queries. In the
+    /// chunked delta rule, those that share the key dimensions.
     pub key_warps: usize,
     /// In attention, the tiles in a segment of keys: exactly so many if it is deterministic, and otherwise at least. In
     /// WGSL's GEMV, the turns of its loop that one slab of activations serves.
@@ -50,13 +51,18 @@ impl Schedule {
         self.threads / WARP_THREADS
     }
 
+    /// In `prepare` and the elementwise kernel, the teams among which a block's threads are divided.
+    pub(crate) fn teams(&self) -> usize {
+        self.tokens.max(1)
+    }
+
     /// The blocks of a matmul, for one block of tokens and one split.
     pub(crate) fn blocks_of_all_parts(&self) -> usize {
         self.part_blocks.iter().sum()
     }
 
-    /// The groups of four numbers that each thread holds, when a block holds a row of `width` numbers.
+    /// The groups of four numbers that each thread holds, when a team holds a row of `width` numbers.
     pub(crate) fn quads_per_thread(&self, width: usize) -> usize {
-        width.div_ceil(4 * self.threads)
+        width.div_ceil(4 * self.threads / self.teams())
     }
 }

@@ -9,15 +9,13 @@
 //! 3. `merge` adds up those segments. On a device with a fence between blocks, the last block to finish does that.
 
 use super::context::Lowering;
-use super::launch::Scratch;
+use super::launch::{Scratch, folded_grid};
+use super::views::View;
 use crate::kernel::args::{AttentionArgs, HeadSourceArgs, KvCacheArgs, NormArgs, RopeArgs, RopeTableArgs, StoreKvArgs};
 use crate::kernel::{AttentionSpec, Schedule, Spec};
 use crate::load::LoadedStage;
 use lowbeam_plan::stage::{AttentionInput, FusedAttention};
 use lowbeam_plan::{Result, Rope, Value};
-
-/// A grid in WGSL has at most 65,535 blocks each way, which a vision tower's keys and values can exceed.
-const MAX_GRID_WIDTH: usize = 1 << 15;
 
 /// Computes the cos and sin of each RoPE at the step's positions, once for all layers. WGSL's sine is too rough for
 /// large angles, so there the back end writes the tables from the host.
@@ -68,7 +66,7 @@ pub fn attention(lowering: &mut Lowering, loaded: &LoadedStage, fused: &FusedAtt
     let values = if layer.values_are_keys {
         keys
     } else {
-        HeadSourceArgs { x: lowering.address(fused.v), cos_sin: 0, norm: loaded.value_norm }
+        HeadSourceArgs { x: lowering.address(fused.v), norm: loaded.value_norm, ..HeadSourceArgs::default() }
     };
     let (start, page_bytes) = lowering.cache_start_and_bytes();
     let kv_cache = KvCacheArgs { start, page_bytes, kv_heads: layer.kv_heads, windowed: window.is_some() };
@@ -139,7 +137,12 @@ fn attention_spec(lowering: &Lowering, fused: &FusedAttention) -> AttentionSpec 
 
 fn head_source(lowering: &Lowering, input: &AttentionInput, norm: NormArgs) -> HeadSourceArgs {
     let cos_sin = input.rope.as_ref().map_or(0, |rope| lowering.cos_sin_address(rope, 0));
-    HeadSourceArgs { x: lowering.address(input.x), cos_sin, norm }
+    match lowering.views.get(input.x) {
+        Some(View { x, tail, .. }) => {
+            HeadSourceArgs { x: lowering.address(x), tail: lowering.address_or_null(tail), cos_sin, norm }
+        }
+        None => HeadSourceArgs { x: lowering.address(input.x), tail: 0, cos_sin, norm },
+    }
 }
 
 /// Writes the step's keys and values to the KV cache. A team of threads takes one head of one of them.
@@ -152,8 +155,7 @@ fn store_kv(
     let teams = sources.len() * layer.tokens * layer.kv_heads;
     let args = StoreKvArgs { batch: lowering.batch(), sources, kv_cache };
     lowering.launch("KV cache", Spec::StoreKv(layer), args, |schedule| {
-        let blocks = (teams * schedule.team).div_ceil(schedule.threads);
-        [blocks.min(MAX_GRID_WIDTH), blocks.div_ceil(MAX_GRID_WIDTH), 1]
+        folded_grid((teams * schedule.team).div_ceil(schedule.threads))
     })
 }
 

@@ -1,6 +1,7 @@
 //! A lowering in progress: the launches so far, and the addresses and sizes that the next one needs.
 
 use super::launch::{Launch, Lowered, Scratch, StepAddresses};
+use super::views::{View, Views};
 use crate::kernel::args::{BatchArgs, CountIndex, CudaGemvArgs, DeviceStruct};
 use crate::kernel::{DeviceProfile, MatmulSpec, Schedule, Spec, Target};
 use crate::load::DeviceModel;
@@ -33,6 +34,7 @@ pub struct Lowering<'a> {
     pub sorted_for: Option<(Value, usize)>,
     /// The last launch, if a convolution could still join it.
     pub last_gemv: Option<OneRowGemv>,
+    pub views: Views,
     slice: &'a Slice,
     addresses: StepAddresses,
     schedules: &'a Schedules,
@@ -73,6 +75,7 @@ impl<'a> Lowering<'a> {
             cache_region: None,
             sorted_for: None,
             last_gemv: None,
+            views: Views::new(model, key, schedules.target.profile().takes_strided_heads),
             slice: whole_step,
             addresses,
             schedules,
@@ -172,6 +175,7 @@ impl<'a> Lowering<'a> {
     /// The address of the slice's rows of a value. A skill's rows may be narrower than the model's, but they begin
     /// where those would.
     pub fn address(&self, value: Value) -> u64 {
+        let value = self.views.get(value).filter(View::is_reshape).map_or(value, |view| view.x);
         let shape = self.model.plan.shape(value);
         let rows_before = shape.row_count(self.slice.offset.rows, self.slice.offset.outputs);
         self.model.address(value) + (size_of::<f32>() * rows_before * shape.width) as u64

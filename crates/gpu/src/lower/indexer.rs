@@ -37,6 +37,7 @@ pub fn select_blocks(
         group_rows,
     };
     let source = |x, lag, norm| HeadSourceArgs {
+        tail: 0,
         x: lowering.address(x),
         cos_sin: lowering.cos_sin_address(&indexer.rope, lag),
         norm,

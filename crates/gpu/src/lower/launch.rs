@@ -27,13 +27,21 @@ pub struct Launch {
     pub cache_region: Option<CacheRegion>,
 }
 
+/// A grid of at least so many blocks, for a kernel in which y continues x. WGSL allows only 65,535 each way.
+pub fn folded_grid(blocks: usize) -> [usize; 3] {
+    const MAX_WIDTH: usize = 1 << 15;
+    let height = blocks.div_ceil(MAX_WIDTH).max(1);
+    [blocks.div_ceil(height), height, 1]
+}
+
 /// Memory that launches hand to one another. All stages of a step reuse it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scratch {
     /// By these the blocks that share a sum find which of them is the last. They must be zero between launches, and
     /// kernels leave them so.
     Counters,
-    /// The partial results of such blocks: of split-K, of attention whose keys are split, or of sampling.
+    /// The partial results of such blocks: of split-K, of attention whose keys are split, or of sampling. Also
+    /// what the chunked delta rule works out ahead for each chunk.
     Partials,
     /// The queries of sparse attention's indexer, after their norm and RoPE.
     IndexQueries,

@@ -11,6 +11,7 @@
 //! | `recurrent.rs` | the gated delta net's convolution and delta rule |
 //! | `moe.rs` | a MoE layer's router, the sorting of its rows, and the sum of its experts |
 //! | `rows.rs` | embeddings, elementwise ops, gathers and sampling |
+//! | `views.rs` | nothing: it finds the regrouped heads that need no copy |
 //!
 //! All of them add launches through the `Lowering` of `context.rs`. `launch.rs` has the types of the result.
 
@@ -25,6 +26,7 @@ mod rows;
 mod stages;
 mod streams;
 mod transform;
+mod views;
 
 pub use launch::{Launch, Lowered, Scratch, StepAddresses};
 pub use stages::{lower, sources};

@@ -63,7 +63,7 @@ pub fn sort(
         block_slots,
         blocks,
     };
-    lowering.launch("sort", Spec::Sort { experts: routing.experts }, args, |_| [1; 3])?;
+    lowering.launch("sort", Spec::Sort { experts: routing.experts }, args, |schedule| [schedule.splits, 1, 1])?;
     Ok(sorted)
 }
 

@@ -17,8 +17,8 @@ const EMBED_THREAD_COLS: usize = 32;
 const EPILOGUE_THREAD_COLS: usize = 4;
 /// The numbers that a thread of `regroup` takes.
 const REGROUP_THREAD_COLS: usize = 4;
-/// The size of what a block of `sample` finds in its slice of a row.
-const SAMPLE_SUMMARY_BYTES: usize = 16;
+/// The size of what CUDA's `sample` finds in a row: 16 bytes for each of at most 1,024 runs.
+const SAMPLE_SUMMARY_BYTES: usize = 16 * 1024;
 
 /// Makes a launch for each piece of the table, which writes only the rows that it finds in that piece.
 pub fn embed(
@@ -95,7 +95,7 @@ fn launch_elementwise(
 ) -> Result<()> {
     let shape = lowering.plan.shape(stage.out);
     let choices = shape.choices.unwrap_or(1);
-    // One block must have all the columns that a norm spans.
+    // One team must have all the columns that a norm spans.
     let block_cols = stage.norm.as_ref().map_or(lowering.profile().elementwise_block_cols, |norm| norm.weight.len());
     let args = ElementwiseArgs {
         batch: lowering.batch(),
@@ -115,8 +115,10 @@ fn launch_elementwise(
         norm,
         activation: stage.activation.into(),
     };
-    let grid = [lowering.tokens(stage.out) * choices, shape.width.div_ceil(block_cols), 1];
-    lowering.launch(name, Spec::Elementwise { block_cols }, args, |_| grid)
+    let rows = lowering.tokens(stage.out) * choices;
+    lowering.launch(name, Spec::Elementwise { block_cols }, args, |schedule| {
+        [rows, shape.width.div_ceil(block_cols * schedule.teams()), 1]
+    })
 }
 
 pub fn regroup(lowering: &mut Lowering, x: Value, tail: Option<Value>, regroup: Regroup, out: Value) -> Result<()> {
@@ -182,11 +184,12 @@ pub fn sample(lowering: &mut Lowering, logits: Value) -> Result<()> {
     // Few rows fill the device only if several blocks share each.
     let slices_to_fill = (profile.sample_blocks_per_sm * lowering.target.multiprocessors).div_ceil(rows);
     let slices = vocabulary.div_ceil(profile.sample_slice_cols).min(profile.max_sample_slices).min(slices_to_fill);
+    let summary_bytes = if profile.has_grid_fence { SAMPLE_SUMMARY_BYTES * rows } else { 0 };
     let args = SampleArgs {
         batch: lowering.batch(),
         params: lowering.metadata_address(lowering.bucket.metadata_offsets().samples),
         logits: model.address(logits),
-        summaries: lowering.scratch(Scratch::Partials, SAMPLE_SUMMARY_BYTES * rows * slices),
+        summaries: lowering.scratch(Scratch::Partials, summary_bytes),
         counters: lowering.scratch_numbers(Scratch::Counters, rows),
         sampled: model.sampled_tokens,
         width: vocabulary,

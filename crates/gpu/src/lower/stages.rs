@@ -64,6 +64,7 @@ fn lower_stage(lowering: &mut Lowering, loaded: &LoadedStage) -> Result<()> {
         Stage::Elementwise(stage) => rows::elementwise(lowering, stage, loaded.norm),
         Stage::Gather { x, out } => rows::gather(lowering, *x, Gather::Outputs, *out),
         Stage::Slice { x, start, out } => rows::slice(lowering, *x, *start, *out),
+        Stage::Regroup { out, .. } if lowering.views.get(*out).is_some() => Ok(()),
         Stage::Regroup { x, tail, regroup, out } => rows::regroup(lowering, *x, *tail, *regroup, *out),
         Stage::HeadRoute { out } => rows::head_route(lowering, *out),
         Stage::MtpHidden { x, out } => rows::gather(lowering, *x, Gather::MtpHidden, *out),

@@ -6,7 +6,7 @@
 use crate::support::*;
 use lowbeam_codec::Codec;
 use lowbeam_gpu::kernel::{Spec, Target, generate};
-use lowbeam_plan::{Attention, Builder, ImageEmbedding, Images, Index, Plan, Result, Step, WeightRole};
+use lowbeam_plan::{Attention, Builder, ImageEmbedding, Images, Index, Plan, Result, Route, Step, WeightRole};
 use std::sync::Arc;
 
 /// QKV with the norm; attention with QK-norm, RoPE and the KV cache; O with the residual; SwiGLU; down.
@@ -22,6 +22,9 @@ const MOE_PREFILL: &str = "prepare gemm store_kv attention prepare gemm | \
 /// they take a second GEMM.
 const DELTA_NET_DECODE: &str = "gemv conv delta gemv | gemv gemv";
 const DELTA_NET_PREFILL: &str = "prepare gemm gemm conv delta prepare gemm | prepare gemm prepare gemm";
+/// CUDA takes long spans through the chunked form, which leaves the norm and the gate to a launch of their own.
+const DELTA_NET_CHUNKED_PREFILL: &str =
+    "prepare gemm gemm conv delta delta_chunks delta_scan elementwise prepare gemm | prepare gemm prepare gemm";
 /// For one token, CUDA's GEMV does the convolution too.
 const DELTA_NET_FUSED_DECODE: &str = "gemv+conv delta gemv | gemv gemv";
 
@@ -159,14 +162,15 @@ fn the_norm_of_the_values_and_a_layers_scalar_take_no_launch() {
 #[test]
 fn a_gated_delta_net_layer_decodes_in_five_launches_or_six() {
     let plan = tiny("qwen3_5");
-    let cuda = first_layer(&plan, CUDA);
+    let mut cuda = first_layer(&plan, CUDA);
     let wgsl = first_layer(&plan, WGSL);
     assert_launches(&cuda, decode(), DELTA_NET_FUSED_DECODE);
     assert_launches(&cuda, step(2, 1, 20), DELTA_NET_DECODE);
     assert_launches(&wgsl, decode(), DELTA_NET_DECODE);
-    for loaded in [cuda, wgsl] {
-        assert_launches(&loaded, prefill(), DELTA_NET_PREFILL);
-    }
+    assert_launches(&cuda, prefill(), DELTA_NET_CHUNKED_PREFILL);
+    assert_launches(&wgsl, prefill(), DELTA_NET_PREFILL);
+    cuda.deterministic = true;
+    assert_launches(&cuda, prefill(), DELTA_NET_PREFILL);
 }
 
 #[test]
@@ -216,14 +220,16 @@ fn cuda_needs_no_launch_for_a_hadamard_transform_of_one_row_or_of_many() {
 /// Real widths must fit the same kernels. Loading packs the weights, so each takes one layer of one-bit codes.
 #[test]
 fn the_layers_of_published_shapes_launch_as_the_tiny_ones_do() {
-    for (shape, cuda_decode, wgsl_decode, expected_prefill) in [
-        ("qwen3-0.6b", DENSE_DECODE, DENSE_DECODE, DENSE_PREFILL),
-        ("qwen3-8b", DENSE_DECODE, DENSE_DECODE, DENSE_PREFILL),
-        ("qwen3-30b-a3b", MOE_DECODE, MOE_DECODE, MOE_PREFILL),
-        ("qwen3.8-27b", DELTA_NET_FUSED_DECODE, DELTA_NET_DECODE, DELTA_NET_PREFILL),
+    let dense = [DENSE_DECODE, DENSE_PREFILL];
+    let moe = [MOE_DECODE, MOE_PREFILL];
+    for (shape, cuda, wgsl) in [
+        ("qwen3-0.6b", dense, dense),
+        ("qwen3-8b", dense, dense),
+        ("qwen3-30b-a3b", moe, moe),
+        ("qwen3.8-27b", [DELTA_NET_FUSED_DECODE, DELTA_NET_CHUNKED_PREFILL], [DELTA_NET_DECODE, DELTA_NET_PREFILL]),
     ] {
         let plan = lowbeam_models::random(shape, Codec::Q1).unwrap().plan;
-        for (target, expected_decode) in [(CUDA, cuda_decode), (WGSL, wgsl_decode)] {
+        for (target, [expected_decode, expected_prefill]) in [(CUDA, cuda), (WGSL, wgsl)] {
             let loaded = first_layer(&plan, target);
             assert_launches(&loaded, decode(), expected_decode);
             assert_launches(&loaded, prefill(), expected_prefill);
@@ -231,11 +237,14 @@ fn the_layers_of_published_shapes_launch_as_the_tiny_ones_do() {
     }
 }
 
+/// The first `regroup` writes the route of heads. CUDA copies no heads, and WGSL only those that are joined or cut.
 #[test]
-fn latent_attention_of_real_widths_decodes_in_thirteen_launches() {
-    let attention = "gemv gemv elementwise regroup regroup gemv regroup regroup attention regroup gemv regroup gemv";
+fn latent_attention_of_real_widths_decodes_in_eight_launches_or_eleven() {
     let plan = lowbeam_models::random("glm-4.7-flash", Codec::Q1).unwrap().plan;
-    for target in [CUDA, WGSL] {
+    for (target, attention) in [
+        (CUDA, "gemv gemv elementwise regroup gemv attention gemv gemv"),
+        (WGSL, "gemv gemv elementwise regroup gemv regroup regroup attention regroup gemv gemv"),
+    ] {
         let loaded = first_layer(&plan, target);
         assert_launches(&loaded, decode(), &format!("{attention} | gemv gemv"));
         assert!(loaded.kernels(&prefill()).contains(&"store_kv"));
@@ -310,10 +319,34 @@ fn a_vision_tower_keeps_within_the_grids_of_wgsl() {
         x = builder.linear(x, weight, None).unwrap();
     }
     let output = builder.gather(x).unwrap();
-    let plan = builder.finish(output).unwrap();
+    assert_within_the_grids_of_wgsl(&builder.finish(output).unwrap(), 16_384);
+}
+
+/// wgpu allows as many tokens as leave a workgroup for each of their choices. The slots of a GEMM are more than those.
+#[test]
+fn routed_matmuls_keep_within_the_grids_of_wgsl() -> Result<()> {
+    for (experts, top_k, tokens) in [(128, 128, 256), (96, 96, 512), (512, 10, 4096), (256, 15, 4096)] {
+        let mut builder = Builder::default();
+        let x = builder.input("x", 32)?;
+        let scores = builder.input("scores", experts)?;
+        let route = builder.route(scores, Route::softmax(top_k))?;
+        let weights = (0..experts).map(|_| builder.weight(random_matrix(Codec::Q4_0, 16, 32))).collect();
+        let results = builder.experts(x, route, weights)?;
+        let sum = builder.combine(results, route)?;
+        let output = builder.gather(sum)?;
+        assert_within_the_grids_of_wgsl(&builder.finish(output)?, tokens);
+    }
+    Ok(())
+}
+
+fn assert_within_the_grids_of_wgsl(plan: &Plan, tokens: usize) {
     for target in [WGSL, WGSL_WITHOUT_MATRICES, WGSL_APPLE] {
-        for launch in Loaded::new(&plan, target).launches(&step(1, 16_384, 0)) {
-            assert!(launch.grid.iter().all(|&blocks| blocks <= 65_535), "{} has {:?}", launch.name, launch.grid);
+        let mut loaded = Loaded::new(plan, target);
+        for deterministic in [false, true] {
+            loaded.deterministic = deterministic;
+            for launch in loaded.launches(&step(1, tokens, 0)) {
+                assert!(launch.grid.iter().all(|&blocks| blocks <= 65_535), "{} has {:?}", launch.name, launch.grid);
+            }
         }
     }
 }

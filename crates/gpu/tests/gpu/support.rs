@@ -152,6 +152,8 @@ fn kernel_name(spec: &Spec) -> &'static str {
         Spec::Rope => "rope",
         Spec::Conv { .. } => "conv",
         Spec::Delta { .. } => "delta",
+        Spec::DeltaChunks { .. } => "delta_chunks",
+        Spec::DeltaScan { .. } => "delta_scan",
         Spec::Embed(_) => "embed",
         Spec::Elementwise { .. } => "elementwise",
         Spec::Route { .. } => "route",

@@ -80,8 +80,9 @@ impl Backend for Emulator {
             cache_items: HashMap::new(),
             kernels: HashMap::new(),
             ngrams: NgramLookups::new(plan)?,
-            check: StepCheck::new(plan, capacity),
+            check: StepCheck::new(plan, capacity).with_sampling(),
             log: StepLog::default(),
+            sampled_tokens: Default::default(),
         }))
     }
 }
@@ -121,6 +122,8 @@ struct EmulatedExecutor {
     ngrams: NgramLookups,
     check: StepCheck,
     log: StepLog,
+    /// The sampled tokens of the last two steps, by the parity of their tickets.
+    sampled_tokens: [Vec<u32>; 2],
 }
 
 impl EmulatedExecutor {
@@ -185,7 +188,7 @@ impl Executor for EmulatedExecutor {
         self.check.check(step)?;
         let key = (!step.tokens.is_empty()).then(|| self.key_of(step));
         let metadata = self.prepare(step, key.as_ref())?;
-        self.ngrams.run(step, &[], |value, numbers| {
+        self.ngrams.run(step, &self.sampled_tokens[self.log.ended_steps as usize % 2], |value, numbers| {
             let address = self.model.checked_address(value, numbers.len())?;
             // SAFETY: the value's buffer has room for so many numbers.
             unsafe { ptr::copy(numbers.as_ptr(), address as *mut f32, numbers.len()) };
@@ -196,6 +199,9 @@ impl Executor for EmulatedExecutor {
         }
         if step.ends() {
             self.log.end(step);
+            // SAFETY: the model has room for a token for each output.
+            let tokens = unsafe { slice::from_raw_parts(self.model.sampled_tokens as *const u32, step.samples.len()) };
+            self.sampled_tokens[self.log.ended_steps as usize % 2] = tokens.to_vec();
         }
         Ok(Ticket(self.log.ended_steps))
     }
@@ -204,6 +210,14 @@ impl Executor for EmulatedExecutor {
         let (address, len) = self.log.logits(&self.model, self.log.outputs(ticket)?)?;
         // SAFETY: the logits lie in one of the model's buffers, which nothing writes while `self` is borrowed.
         Ok(unsafe { slice::from_raw_parts(address as *const f32, len) })
+    }
+
+    fn samples_tokens(&self) -> bool {
+        true
+    }
+
+    fn wait_for_samples(&mut self, ticket: Ticket) -> Result<&[u32]> {
+        Ok(&self.sampled_tokens[self.log.sample_buffer(ticket)?])
     }
 
     fn write(&mut self, value: Value, numbers: &[f32]) -> Result<()> {

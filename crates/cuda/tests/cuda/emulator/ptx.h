@@ -56,10 +56,6 @@ inline void cvt_rn_f16x2_f32(u32& d, float high, float low) {
     mov_b32(d, {narrow(low), narrow(high)});
 }
 
-inline void cvt_rna_tf32_f32(u32& d, float a) {
-    d = (__float_as_uint(a) + 0x1000) & 0xFFFFE000;
-}
-
 inline void fma_rn_f16x2(u32& d, u32 a, u32 b, u32 c) {
     auto half = [&](int shift) { return narrow((double)widen(a >> shift) * widen(b >> shift) + widen(c >> shift)); };
     mov_b32(d, {half(0), half(16)});
@@ -130,20 +126,33 @@ MMA(m16n8k32, s32_u8_s8_s32, U8_S8, u32, 2, 2)
 MMA(m8n8k16, s32_u8_s8_s32, U8_S8, u32, 1, 1)
 MMA(m16n8k128, s32_b1_b1_s32_and_popc, BITS, u32, 2, 1)
 
+// The first form has `a` in registers, and the second in shared memory.
 #define WGMMA_OF(columns) \
     inline void wgmma_mma_async_sync_aligned_m64n##columns##k16_f32_f16_f16(Registers<float*, columns / 2> d, \
                                                                             Registers<u32, 4> a, u64 b, bool adds, \
                                                                             int a_sign, int b_sign, bool transposes) { \
-        if (!adds || a_sign != 1 || b_sign != 1 || transposes) { \
+        if (!adds || a_sign != 1 || b_sign != 1) { \
             block::fail("this form of wgmma is not emulated"); \
         } \
-        tensor_cores::multiply_shared(d, columns, a, b); \
+        tensor_cores::multiply_shared(d, columns, a, b, transposes); \
+    } \
+    inline void wgmma_mma_async_sync_aligned_m64n##columns##k16_f32_f16_f16(Registers<float*, columns / 2> d, u64 a, \
+                                                                            u64 b, bool adds, int a_sign, int b_sign, \
+                                                                            bool transposes_a, bool transposes_b) { \
+        u32 words[4]; \
+        tensor_cores::load_shared(words, a, transposes_a); \
+        wgmma_mma_async_sync_aligned_m64n##columns##k16_f32_f16_f16(d, words, b, adds, a_sign, b_sign, transposes_b); \
     }
 WGMMA_OF(8)
 WGMMA_OF(16)
 WGMMA_OF(32)
+WGMMA_OF(48)
 WGMMA_OF(64)
+WGMMA_OF(80)
+WGMMA_OF(96)
 WGMMA_OF(128)
+WGMMA_OF(144)
+WGMMA_OF(160)
 WGMMA_OF(256)
 
 // Lanes 8i to 8i + 7 give the rows of matrix i.

@@ -61,6 +61,28 @@ void multiply_as(Sum* sums, const block::LaneWords* lanes, int rows, int b_words
     }
 }
 
+// Loads the 16 numbers of a row of a `wgmma`'s `a`, or of a column of its `b`.
+void load_line(u32 (&words)[8], u64 descriptor, bool is_transposed, u32 line) {
+    const u32 swizzle_mode = descriptor >> 62;
+    if (swizzle_mode > 1 || (swizzle_mode == 1 && is_transposed)) {
+        block::fail("this layout of an operand of wgmma is not emulated");
+    }
+    const u32 start = 16 * (descriptor & 0x3FFF) + line / 8 * 16 * (descriptor >> 32 & 0x3FFF);
+    const u32 leading_offset = 16 * (descriptor >> 16 & 0x3FFF);
+    for (u32 half = 0; half < 2; half++) {
+        u16* numbers = (u16*)words + 8 * half;
+        if (swizzle_mode == 1) {
+            const u32 address = start + line % 8 * 128 + 16 * half;
+            __builtin_memcpy(numbers, block::shared_at(address ^ (address >> 3 & 0x70), 16, 16), 16);
+            continue;
+        }
+        const u16* matrix = (const u16*)block::shared_at(start + half * leading_offset, 128, 16);
+        for (u32 i = 0; i < 8; i++) {
+            numbers[i] = is_transposed ? matrix[8 * i + line % 8] : matrix[line % 8 * 8 + i];
+        }
+    }
+}
+
 }  // namespace
 
 float widen(u16 half) {
@@ -88,20 +110,24 @@ void multiply(Elements elements, void* sums, int rows, const u32* a, const u32* 
     }
 }
 
-void multiply_shared(float* const* sums, int columns, const u32* a, u64 descriptor) {
-    if (descriptor >> 62 != 1) {
-        block::fail("only the swizzle of 128 bytes is emulated");
-    }
-    const u32 start = 16 * (descriptor & 0x3FFF);
-    const u32 stride_of_8_columns = 16 * (descriptor >> 32 & 0x3FFF);
+void multiply_shared(float* const* sums, int columns, const u32* a, u64 descriptor, bool is_transposed) {
     const block::LaneWords* lanes = block::gather(a, 4);
-    for (int i = 0; i < columns / 2; i++) {
-        const u32 column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-        const u32 address = start + column / 8 * stride_of_8_columns + column % 8 * 128;
-        const u32 swizzle = address >> 3 & 0x70;
-        const u32* pieces[2] = {(const u32*)block::shared_at(address ^ swizzle, 16, 16),
-                                (const u32*)block::shared_at((address + 16) ^ swizzle, 16, 16)};
-        add_products<dot_f16>(*sums[i], lanes, i / 2 % 2, 2, 8, [&](int word) { return pieces[word / 4][word % 4]; });
+    for (int i = 0; i < columns / 4; i++) {
+        u32 words[8];
+        load_line(words, descriptor, is_transposed, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2);
+        for (int row = 0; row < 2; row++) {
+            add_products<dot_f16>(*sums[i / 2 * 4 + 2 * row + i % 2], lanes, row, 2, 8,
+                                  [&](int word) { return words[word]; });
+        }
+    }
+}
+
+void load_shared(u32* a, u64 descriptor, bool is_transposed) {
+    for (int row = 0; row < 2; row++) {
+        u32 words[8];
+        load_line(words, descriptor, is_transposed, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * row);
+        a[row] = words[threadIdx.x % 4];
+        a[2 + row] = words[4 + threadIdx.x % 4];
     }
 }
 

@@ -17,7 +17,10 @@ enum class Elements { F16, TF32, U8_S8, BITS };
 void multiply(Elements elements, void* sums, int rows, const u32* a, const u32* b, int b_words);
 
 // Likewise for one warp's 16 rows of a `wgmma`, whose `b` has so many `columns` and lies in shared memory.
-void multiply_shared(float* const* sums, int columns, const u32* a, u64 descriptor);
+void multiply_shared(float* const* sums, int columns, const u32* a, u64 descriptor, bool is_transposed);
+
+// Loads this lane's four words of an `a` that lies in shared memory.
+void load_shared(u32* a, u64 descriptor, bool is_transposed);
 
 }  // namespace tensor_cores
 

@@ -194,7 +194,24 @@ pub fn latent_cases() -> Vec<Case> {
             plan.builder.attention(q, k, k, Attention { values_are_keys: true, ..layer.attention() })
         })
     };
-    vec![case(20, 576, 64), case(3, 75, 6)]
+    vec![case(20, 576, 64), case(3, 75, 6), joined_latents(5, 32, 288)]
+}
+
+/// The same with heads that are joined from a part that RoPE rotates and a latent, which CUDA reads where they are.
+fn joined_latents(heads: usize, rotary_dim: usize, latent_dim: usize) -> Case {
+    Case::of_ops(format!("attention to latents, {heads} heads of {rotary_dim} and {latent_dim}"), HALF, move |plan| {
+        let head_dim = rotary_dim + latent_dim;
+        let mut joined = |heads: usize| {
+            let front = plan.input(heads * rotary_dim, 2.0)?;
+            let latent = plan.input(heads * latent_dim, 1.0)?;
+            let x = plan.builder.join_heads(front, Some(latent), heads)?;
+            plan.builder.rope(x, rope(head_dim, rotary_dim))
+        };
+        let q = joined(heads)?;
+        let k = joined(1)?;
+        let attention = Attention { values_are_keys: true, ..Layer::new(heads, 1, head_dim).attention() };
+        plan.builder.attention(q, k, k, attention)
+    })
 }
 
 /// Heads that are split off, multiplied by a matrix each, and joined with others. The first case has as many heads as
@@ -211,7 +228,7 @@ pub fn head_matmul_cases() -> Vec<Case> {
             plan.builder.join_heads(front, Some(multiplied), heads)
         })
     };
-    vec![case(128, 0, [16, 32]), case(5, 7, [37, 45])]
+    vec![case(128, 0, [16, 32]), case(5, 7, [37, 45]), case(3, 8, [20, 64])]
 }
 
 pub fn shared_cache_cases() -> Vec<Case> {

@@ -81,7 +81,10 @@ device_struct! {
         integers: Address where Wgsl,
         /// Gets each slot's scale and output row.
         slots: Address as "struct Slot*",
+        slot_count: usize,
         width: usize,
+        /// The numbers from one row of `x` to the next.
+        x_stride: usize where Cuda,
         count_index: CountIndex,
         /// The output rows that read one input row.
         copies: usize,
@@ -256,7 +259,7 @@ device_struct! {
         activation: ActivationArgs,
     }
 
-    /// For `delta`, the gated delta rule or Mamba-2's scan, with each head's norm and gate.
+    /// For `delta`, the gated delta rule or Mamba-2's scan, with each head's norm and gate; and for its chunked form.
     pub struct DeltaArgs as "Args" {
         batch: BatchArgs,
         /// Each row has all queries, then all keys, and then all values.
@@ -272,6 +275,8 @@ device_struct! {
         dt_bias: Address as "const float*",
         /// Mamba-2's `D`, for each value head.
         skip: Address as "const float*",
+        /// Scratch memory of the chunked form. Unless it is null, `delta` leaves the long spans to that.
+        chunks: Address as "struct Chunk*" where Cuda,
         out: Address as "float*",
         /// The offset in bytes of this layer's state within a slot.
         state_start: u64 where Cuda,
@@ -314,7 +319,7 @@ device_struct! {
         x_width: usize,
         x_start: usize,
         /// The columns that one block takes, which are also those that a norm spans.
-        run: usize,
+        run: usize where Wgsl,
         /// The consecutive numbers of a row that each number of `times` multiplies.
         times_run: usize,
         count_index: CountIndex,
@@ -445,7 +450,7 @@ device_struct! {
         /// The settings of each output.
         params: Address as "const SampleParams*",
         logits: Address as "float*",
-        /// Scratch memory for what each CUDA block finds in its slice of a row.
+        /// Scratch memory for what CUDA finds in each run of a row.
         summaries: Address as "struct Summary*",
         /// A counter for each row.
         counters: Address as "u32*",

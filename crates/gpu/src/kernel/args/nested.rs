@@ -99,6 +99,8 @@ device_struct! {
     /// Queries, keys or values on their way into attention, with the norm and the RoPE that they still need.
     pub struct HeadSourceArgs as "HeadSource" {
         x: Address as "const float*",
+        /// Unless it is null, `x` has only the numbers of each head that RoPE rotates, and this has the others.
+        tail: Address as "const float*" where Cuda,
         /// The RoPE cos and sin, as `[row][rotated pair]`.
         cos_sin: Address as "const float2*",
         norm: NormArgs,

@@ -56,7 +56,7 @@ pub fn declaration_of(spec: &Spec, language: Language) -> &'static Declaration {
         Spec::RopeTable => kernels::RopeTableArgs::DECLARATION,
         Spec::Rope => kernels::RopeArgs::DECLARATION,
         Spec::Conv { .. } => kernels::ConvArgs::DECLARATION,
-        Spec::Delta { .. } => kernels::DeltaArgs::DECLARATION,
+        Spec::Delta { .. } | Spec::DeltaChunks { .. } | Spec::DeltaScan { .. } => kernels::DeltaArgs::DECLARATION,
         Spec::Embed(_) => kernels::EmbedArgs::DECLARATION,
         Spec::Elementwise { .. } => kernels::ElementwiseArgs::DECLARATION,
         Spec::Route { .. } => kernels::RouteArgs::DECLARATION,

@@ -21,13 +21,12 @@ mod layouts;
 
 use crate::kernel::args::{self, Language};
 use crate::kernel::layout::FETCH_BYTES;
-use crate::kernel::{AttentionSpec, MatmulSpec, PartShape, Schedule, Source, Spec, transform_run_cols};
+use crate::kernel::{
+    AttentionSpec, DELTA_CHUNK_TOKENS, MatmulSpec, PartShape, Schedule, Source, Spec, transform_run_cols,
+};
 use layouts::define_layouts;
 use lowbeam_plan::NormKind;
 use std::ops::Range;
-
-/// The tokens that `delta.cu` takes together when it is not decoding.
-const DELTA_CHUNK_TOKENS: usize = 16;
 
 /// Appends a `#define` for each whole number or flag.
 macro_rules! define {
@@ -68,6 +67,8 @@ fn template_of(spec: &Spec) -> &'static str {
         Spec::StreamGate => "streams/stream_gate.cu",
         Spec::Conv { .. } => "recurrent/conv.cu",
         Spec::Delta { .. } => "recurrent/delta.cu",
+        Spec::DeltaChunks { .. } => "recurrent/delta_chunks.cu",
+        Spec::DeltaScan { .. } => "recurrent/delta_scan.cu",
         Spec::Route { .. } => "moe/route.cu",
         Spec::Sort { .. } => "moe/sort.cu",
         Spec::Transform { .. } => "transform.cu",
@@ -91,12 +92,12 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         Spec::Gemm(matmul) => define_gemm(text, matmul, schedule),
         &Spec::Prepare { width, norm, hadamard_len, .. } => {
             define!(text, NORM = norm_code(norm), VECTORS_PER_THREAD = schedule.quads_per_thread(width));
-            define!(text, HADAMARD_LEN = hadamard_len);
+            define!(text, HADAMARD_LEN = hadamard_len, TEAMS = schedule.teams());
         }
         &Spec::Shrink { width, norm } => {
             define!(text, NORM = norm_code(norm), VECTORS_PER_THREAD = schedule.quads_per_thread(width));
         }
-        Spec::Attention(attention) => define_attention(text, attention, schedule),
+        Spec::Attention(attention) => define_attention(text, attention, schedule, sm_arch),
         Spec::StoreKv(attention) => define_heads(text, attention, schedule),
         Spec::IndexKeys(indexer) | Spec::ScoreBlocks(indexer) | Spec::SelectBlocks(indexer) => {
             text.extend(indexer.constants().map(|(name, value)| format!("#define {name} {value}\n")));
@@ -107,11 +108,16 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         &Spec::Conv { taps, has_bias, .. } => {
             define!(text, CONV_TAPS = taps, HAS_BIAS = has_bias, BLOCK_ROWS = schedule.tokens);
         }
-        &Spec::Delta { key_dim, value_dim, is_mamba2, decoding, deterministic } => {
+        &Spec::Delta { key_dim, value_dim, is_mamba2, decoding } => {
             define!(text, KEY_DIM = key_dim, VALUE_DIM = value_dim, MAMBA2 = is_mamba2);
             define!(text, CHUNK_TOKENS = if decoding { 1 } else { DELTA_CHUNK_TOKENS });
-            // The chunked form rounds differently from the recurrent one, and its TF32 came with SM 8.0.
-            define!(text, CHUNKED = !decoding && !deterministic && sm_arch >= 80);
+        }
+        &Spec::DeltaChunks { key_dim, value_dim, is_mamba2 } | &Spec::DeltaScan { key_dim, value_dim, is_mamba2 } => {
+            define!(text, KEY_DIM = key_dim, VALUE_DIM = value_dim, MAMBA2 = is_mamba2, STAGES = schedule.stages);
+            define!(text, KEY_WARPS = schedule.key_warps);
+        }
+        &Spec::Elementwise { block_cols } => {
+            define!(text, RUN_COLS = block_cols, TEAMS = schedule.teams());
         }
         Spec::Embed(layout) => {
             define!(text, F32_TABLE = layout.is_none());
@@ -135,7 +141,6 @@ fn define_constants(text: &mut String, spec: &Spec, schedule: &Schedule, sm_arch
         | Spec::Mix
         | Spec::StreamGate
         | Spec::Sample
-        | Spec::Elementwise { .. }
         | Spec::Bandwidth
         | Spec::Timestamp
         | Spec::Merge { .. } => {}
@@ -159,11 +164,22 @@ fn define_heads(text: &mut String, attention: &AttentionSpec, schedule: &Schedul
     );
 }
 
-fn define_attention(text: &mut String, attention: &AttentionSpec, schedule: &Schedule) {
+fn define_attention(text: &mut String, attention: &AttentionSpec, schedule: &Schedule, sm_arch: u32) {
     define_heads(text, attention, schedule);
+    let uses_wgmma = sm_arch == 90 && schedule.suits_wgmma(attention);
+    if uses_wgmma {
+        // One instruction gives at most 256 columns.
+        let warp_dims = attention.padded_dim() / attention.value_warps();
+        let wgmma_dims = if warp_dims > 256 { warp_dims / 2 } else { warp_dims };
+        define!(text, WGMMA_DIMS = wgmma_dims);
+        define_wgmma(text, "WGMMA_SCORES", schedule.tokens, WgmmaForm::SharedA);
+        define_wgmma(text, "WGMMA_VALUES", wgmma_dims, WgmmaForm::TransposedB);
+    }
     define!(
         text,
+        USES_WGMMA = uses_wgmma,
         GQA_GROUP = attention.gqa_group,
+        BLOCK_QUERIES = schedule.queries,
         DECODING = attention.decoding,
         SPARSE = attention.sparsity.is_some(),
         BLOCK_LEN = attention.sparsity.map_or(1, |sparsity| sparsity.block_len),
@@ -232,7 +248,15 @@ fn define_gemm(text: &mut String, matmul: &MatmulSpec, schedule: &Schedule) {
         SEGMENTS = segments,
         KEEPS_TOTALS = segments > 1 && schedule.splits == 1,
     );
-    define_wgmma(text, schedule.tokens);
+    define_wgmma(text, "WGMMA", schedule.tokens, WgmmaForm::Plain);
+    // With fewer slots, dequantising takes longer than multiplying.
+    let skips_quarters = matmul.routing.is_some() && schedule.tokens >= 64;
+    define!(text, SKIPS_QUARTERS = skips_quarters);
+    if skips_quarters {
+        for quarters in 1..4 {
+            define_wgmma(text, &format!("WGMMA_{quarters}_QUARTERS"), schedule.tokens * quarters / 4, WgmmaForm::Plain);
+        }
+    }
 }
 
 /// Defines `FOR_EACH_SHAPE(F)`, which calls `F` for each run of neighbouring parts that can share their code.
@@ -252,20 +276,35 @@ fn define_shapes(text: &mut String, matmul: &MatmulSpec, schedule: &Schedule) {
     *text += "\n";
 }
 
-/// Defines `WGMMA(d, a, b)`, which computes `d += a · b` for a warpgroup, with `a` in registers and `b` a descriptor.
-/// The instruction lists each of its accumulators, so its text depends on the number of tokens.
-fn define_wgmma(text: &mut String, tokens: usize) {
+enum WgmmaForm {
+    /// `a` is four registers, and `b` is a descriptor of shared memory.
+    Plain,
+    /// `a` is a descriptor too.
+    SharedA,
+    /// `b` lies with its columns side by side, and not with the numbers that are summed.
+    TransposedB,
+}
+
+/// Defines a macro `name(d, a, b)`, which computes `d += a · b` for a warpgroup. The instruction lists each of its
+/// accumulators, so its text depends on the number of columns.
+fn define_wgmma(text: &mut String, name: &str, columns: usize, form: WgmmaForm) {
     fn list(indices: Range<usize>, item: impl Fn(usize) -> String) -> String {
         indices.map(item).collect::<Vec<_>>().join(", ")
     }
-    // The 128 threads share 64 rows of results. The operands are numbered in the order d, a, b.
-    let accumulators = tokens / 2;
+    // The 128 threads share 64 rows of results. The operands are numbered in the order d, b, a.
+    let accumulators = columns / 2;
     let d = list(0..accumulators, |i| format!("%{i}"));
-    let a = list(accumulators..accumulators + 4, |i| format!("%{i}"));
-    let b = accumulators + 4;
-    let instruction = format!("wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.f16.f16 {{{d}}}, {{{a}}}, %{b}");
-    let ptx = format!("{{.reg .pred add; setp.eq.u32 add, 0, 0; {instruction}, add, 1, 1, 0;}}");
+    let first_a = accumulators + 1;
+    let a_registers = format!("{{{}}}", list(first_a..first_a + 4, |i| format!("%{i}")));
+    let a_words = list(0..4, |i| format!("\"r\"(a[{i}])"));
+    let (a, a_inputs, transposes) = match form {
+        WgmmaForm::Plain => (a_registers, a_words, "0"),
+        WgmmaForm::SharedA => (format!("%{first_a}"), "\"l\"(a)".into(), "0, 0"),
+        WgmmaForm::TransposedB => (a_registers, a_words, "1"),
+    };
+    let instruction =
+        format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 {{{d}}}, {a}, %{accumulators}");
+    let ptx = format!("{{.reg .pred add; setp.eq.u32 add, 0, 0; {instruction}, add, 1, 1, {transposes};}}");
     let outputs = list(0..accumulators, |i| format!("\"+f\"(d[{}][{}])", i / 4, i % 4));
-    let inputs = list(0..4, |i| format!("\"r\"(a[{i}])"));
-    *text += &format!("#define WGMMA(d, a, b) asm volatile(\"{ptx}\" : {outputs} : {inputs}, \"l\"(b))\n");
+    *text += &format!("#define {name}(d, a, b) asm volatile(\"{ptx}\" : {outputs} : \"l\"(b), {a_inputs})\n");
 }

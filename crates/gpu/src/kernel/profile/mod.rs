@@ -15,7 +15,7 @@ pub struct DeviceProfile {
     // What the hardware and the language can do.
     /// Whether copies from global to shared memory are asynchronous (`cp.async`), which a pipeline of stages needs.
     pub has_async_copy: bool,
-    /// Whether the GEMM uses Hopper's `wgmma`, and its copy engine.
+    /// Whether the GEMM and attention use Hopper's `wgmma`, and the GEMM its copy engine.
     pub has_wgmma: bool,
     /// Whether a kernel can start before the one before it has ended (programmatic dependent launch, PDL).
     pub has_pdl: bool,
@@ -30,6 +30,10 @@ pub struct DeviceProfile {
     pub rope_table_on_device: bool,
 
     // How the templates are written.
+    /// Whether matmuls can skip the start of each head, and attention can join the two parts of each.
+    pub takes_strided_heads: bool,
+    /// Whether a prefill can take the chunked form of the delta rule, which needs TF32.
+    pub has_chunked_delta: bool,
     /// Whether one GEMV launch takes matrices of any layouts, for a small batch at most. Otherwise a launch takes one
     /// layout, and any number of tokens.
     pub gemv_mixes_layouts: bool,
@@ -92,6 +96,8 @@ impl DeviceProfile {
         has_wgmma: true,
         has_pdl: true,
         has_grid_fence: true,
+        takes_strided_heads: true,
+        has_chunked_delta: true,
         kernels_round_alike: true,
         rope_table_on_device: true,
 
@@ -132,7 +138,8 @@ impl DeviceProfile {
     pub const SM100: Self = Self { has_pdl: true, ..Self::SM80 };
 
     /// CUDA on Turing.
-    pub const SM75: Self = Self { has_async_copy: false, pipeline_depths: PipelineDepths::NONE, ..Self::SM80 };
+    pub const SM75: Self =
+        Self { has_async_copy: false, has_chunked_delta: false, pipeline_depths: PipelineDepths::NONE, ..Self::SM80 };
 
     /// WGSL on any device.
     pub const WGSL: Self = Self {
@@ -140,6 +147,8 @@ impl DeviceProfile {
         has_wgmma: false,
         has_pdl: false,
         has_grid_fence: false,
+        takes_strided_heads: false,
+        has_chunked_delta: false,
         kernels_round_alike: false,
         rope_table_on_device: false,
 

@@ -121,7 +121,7 @@ fn a_gemv_with_few_threads_still_has_one_for_each_row() {
 
 #[test]
 fn a_layer_that_fits_no_schedule_is_refused_with_a_remedy() {
-    let spec = Spec::Delta { key_dim: 128, value_dim: 2048, is_mamba2: false, decoding: true, deterministic: false };
+    let spec = Spec::Delta { key_dim: 128, value_dim: 2048, is_mamba2: false, decoding: true };
     for target in [&H100, &VULKAN] {
         assert_eq!(Schedule::choose(&spec, target).unwrap_err().remedies(), [Remedy::UseCpu]);
     }

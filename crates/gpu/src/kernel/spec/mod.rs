@@ -83,22 +83,25 @@ pub enum Spec {
         /// Whether each span is one row.
         decoding: bool,
     },
-    /// The gated delta rule, or Mamba-2's scan.
+    /// The gated delta rule, or Mamba-2's scan, token by token.
     Delta {
         key_dim: usize,
         value_dim: usize,
         is_mamba2: bool,
         /// Whether each span is one row.
         decoding: bool,
-        deterministic: bool,
     },
+    /// For the chunked form of those, works out all that does not depend on the state. Only CUDA has it.
+    DeltaChunks { key_dim: usize, value_dim: usize, is_mamba2: bool },
+    /// Takes the state through those chunks. Only CUDA has it.
+    DeltaScan { key_dim: usize, value_dim: usize, is_mamba2: bool },
     /// Looks rows up in an embedding table. With no layout, the table is plain f32.
     Embed(Option<Layout>),
     /// Writes the features of images' tokens over their rows, or adds them to those.
     ImageFeatures,
     /// Computes `(activation(norm(x)) · times + plus) · scale`, or gathers rows or columns.
     Elementwise {
-        /// The columns that one block takes.
+        /// The columns that one team of threads takes.
         block_cols: usize,
     },
     /// The MoE router, which chooses each token's experts.
@@ -118,6 +121,11 @@ pub enum Spec {
     /// Reads a buffer, to measure the memory bandwidth.
     Bandwidth,
 }
+
+/// The tokens that CUDA's delta rule takes together in a prefill.
+pub const DELTA_CHUNK_TOKENS: usize = 16;
+/// The size of the `Chunk` that [`Spec::DeltaChunks`] leaves for each of them: two padded matrices, and five lists.
+pub const DELTA_CHUNK_BYTES: usize = 4 * DELTA_CHUNK_TOKENS * (2 * 24 + 5);
 
 /// The columns that one block of [`Spec::Transform`] takes.
 pub fn transform_run_cols(block_len: usize) -> usize {

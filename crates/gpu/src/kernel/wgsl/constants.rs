@@ -55,7 +55,7 @@ impl Constants {
                 constants.define("CONV_TAPS", taps);
                 constants.define("BLOCK_ROWS", schedule.tokens);
             }
-            Spec::Delta { key_dim, value_dim, is_mamba2, decoding, .. } => {
+            Spec::Delta { key_dim, value_dim, is_mamba2, decoding } => {
                 constants.define("MAMBA2", is_mamba2);
                 constants.define("DECODING", decoding);
                 constants.define("KEY_DIM", key_dim);
@@ -83,6 +83,8 @@ impl Constants {
             | Spec::Expand
             | Spec::Rope
             | Spec::RopeTable
+            | Spec::DeltaChunks { .. }
+            | Spec::DeltaScan { .. }
             | Spec::Elementwise { .. }
             | Spec::Regroup
             | Spec::ImageFeatures

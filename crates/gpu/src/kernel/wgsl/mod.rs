@@ -131,7 +131,9 @@ fn template_path(spec: &Spec, features: WgslFeatures) -> &'static str {
         Spec::Elementwise { .. } => "elementwise.wgsl",
         Spec::Sample => "sampling/sample.wgsl",
         Spec::Bandwidth => "bandwidth.wgsl",
-        Spec::RopeTable | Spec::Timestamp => unreachable!("no schedule for WGSL is valid for {spec:?}"),
+        Spec::RopeTable | Spec::DeltaChunks { .. } | Spec::DeltaScan { .. } | Spec::Timestamp => {
+            unreachable!("no schedule for WGSL is valid for {spec:?}")
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use super::pass::{Group, PassLowering, launch_name, weight_blocks};
 use crate::kernel::args::{GemmArgs, PrepareArgs};
 use crate::kernel::{CHUNK_COLUMNS, Layout, MatmulSpec, OperandFormat, Spec, TILE_ROWS, WgslGemm};
 use crate::lower::context::Lowering;
-use crate::lower::launch::Scratch;
+use crate::lower::launch::{Scratch, folded_grid};
 use crate::lower::moe::{self, SortedRows};
 use half::f16;
 use lowbeam_plan::Result;
@@ -86,7 +86,9 @@ fn prepare(lowering: &mut Lowering, pass: &PassLowering) -> Result<Operand> {
         operand: floats,
         integers,
         slots,
+        slot_count,
         width,
+        x_stride: pass.x_stride,
         count_index: pass.count_index,
         copies: pass.copies,
         norm: pass.norm,
@@ -95,7 +97,7 @@ fn prepare(lowering: &mut Lowering, pass: &PassLowering) -> Result<Operand> {
     };
     let MatmulSpec { norm, deterministic, hadamard_len, .. } = pass.common;
     let spec = Spec::Prepare { width, norm, deterministic, format, hadamard_len };
-    lowering.launch(format!("prepare {width}"), spec, args, |_| [slot_count, 1, 1])?;
+    lowering.launch(format!("prepare {width}"), spec, args, |schedule| folded_grid(slot_count / schedule.teams()))?;
     Ok(Operand { floats, integers, slots, sorted, blocks, block_slots })
 }
 

@@ -20,7 +20,7 @@ pub fn mixed(lowering: &mut Lowering, pass: &PassLowering, lora: &mut Lora) -> R
             batch: lowering.batch(),
             x: pass.x,
             route: lowering.address_or_null(pass.route),
-            x_stride: if pass.copies == 1 { pass.pass.width / spec.column_slices } else { 0 },
+            x_stride: if pass.copies == 1 { pass.x_stride / spec.column_slices } else { 0 },
             count_index: pass.count_index,
             norm: pass.norm,
             parts: pass.part_args(lowering, lora, parts, &schedule),

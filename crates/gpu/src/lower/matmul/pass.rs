@@ -18,6 +18,8 @@ pub struct PassLowering<'a> {
     pub common: MatmulSpec,
     /// The address of the input.
     pub x: u64,
+    /// The numbers from one row of the input to the next.
+    pub x_stride: usize,
     /// The norm of the input. blr's second pass has none, and nor has one whose input another launch transforms.
     pub norm: NormArgs,
     /// The address of the signs of a Hadamard transform that its own kernels apply, or null.
@@ -77,14 +79,17 @@ impl<'a> PassLowering<'a> {
         let experts_share_basis = pass.transform.is_none_or(|transform| !transform.differs_by_expert);
         let experts_share_input =
             reads_stage_input && experts_share_basis && lowering.plan.shape(fused.x).choices.is_none();
-        let x = match pass.transform {
-            Some(_) => transform::input_address(lowering, fused),
-            None => buffer_address(lowering, pass.input, tokens * top_k * pass.width),
+        let view = lowering.views.get(fused.x).filter(|view| reads_stage_input && !view.is_reshape());
+        let x = match (view, pass.transform) {
+            (Some(view), _) => lowering.address(view.x) + (size_of::<f32>() * view.regroup.start) as u64,
+            (None, Some(_)) => transform::input_address(lowering, fused),
+            (None, None) => buffer_address(lowering, pass.input, tokens * top_k * pass.width),
         };
         let mut this = Self {
             pass,
             common,
             x,
+            x_stride: view.map_or(pass.width, |view| view.regroup.x_dim),
             norm,
             signs: 0,
             route: fused.route,

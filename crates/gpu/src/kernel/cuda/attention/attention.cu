@@ -1,7 +1,7 @@
 // Flash attention over the paged KV cache, with grouped-query attention (GQA). It normalises and rotates the queries
 // first, and multiplies the result by any gate. `kv_cache.cuh` has the layout of the cache.
 //
-// Grid: x runs over blocks of 16 · QUERY_WARPS queries of a span, in which each row has GQA_GROUP queries. y runs over
+// Grid: x runs over blocks of BLOCK_QUERIES queries of a span, in which each row has GQA_GROUP queries. y runs over
 // KV heads, and z over the splits of the keys, as in flash decoding. Keys come in tiles, and tiles in segments, which
 // are dealt to the splits in turn.
 //
@@ -13,8 +13,7 @@
 //                        See `head_vector.cuh` and `kv_cache.cuh`.
 //   GQA_GROUP            the query heads of each KV head
 //   DECODING             A block's queries are of one row. Unless SPARSE, that row is a whole span, and this kernel
-//   also
-//                        writes its key and value to the KV cache.
+//                        also writes its key and value to the KV cache.
 //   SPARSE, BLOCK_LEN, KEPT_BLOCKS
 //                        See `sparse.cuh`. A key's position is then its index among those that the row sees.
 //   BIDIRECTIONAL        whether a query also sees rows after its own, as many as the batch metadata says
@@ -23,6 +22,8 @@
 //   TILE_KEYS            the keys in a tile
 //   STAGES               the tiles in the cp.async pipeline
 //   QUERY_WARPS          the warps that have different queries, 16 each
+//   BLOCK_QUERIES        the queries of those warps; fewer than 16 where a few wide heads must spread over the GPU
+//   USES_WGMMA           whether the matmuls are those of `attention_wgmma.cuh`
 //   KEY_WARPS            the warps that have the same queries, and share each tile's keys
 //   VALUE_WARPS          the warps that have the same queries and keys, and share the results' dimensions
 //   MIN_SEGMENT_TILES    the fewest tiles that are worth a segment

@@ -4,12 +4,16 @@
 // Each value was stored with a scale of its own. Its exponent is added to its key's score, so that the softmax weights
 // undo that scale and still fit f16. The softmax's sum takes the exponent out again.
 for (u32 tile = segment_begin; tile < segment_end; tile++) {
-    KvBlock* blocks = memory.tiles[(tile - segment_begin) % STAGES];
-    cp_async_wait<STAGES - 1>();
+    Tile& stage = memory.tiles[(tile - segment_begin) % STAGES];
+    cp_async_wait<STAGES - REFILLS_LATE - 1>();
+#if USES_WGMMA
+    fence_async_proxy();
+    __syncthreads();
+#else
     __syncthreads();
     if (STORES_KV && tile == end_tile - 1) {
         // The last tile may have been fetched before the row's own key and value were in the KV cache.
-        KvBlock& block = blocks[last_key % TILE_KEYS / 16];
+        KvBlock& block = stage.blocks[last_key % TILE_KEYS / 16];
         for (u32 dimension = threadIdx.x; dimension < PADDED_DIM; dimension += THREADS) {
             block.keys.at(last_key % 16, dimension) = memory.new_kv[0][dimension];
             block.values.at(last_key % 16, dimension) = memory.new_kv[1][dimension];
@@ -22,18 +26,28 @@ for (u32 tile = segment_begin; tile < segment_end; tile++) {
         }
         __syncthreads();
     }
+#endif
 
-    // A warp skips its keys of the tile if none of its queries sees any.
-    blocks += key_warp * WARP_KV_BLOCKS;
+    // A warp that multiplies by itself skips its keys of the tile if none of its queries sees any.
+    const auto* blocks = stage.blocks + key_warp * WARP_KV_BLOCKS;
     const u32 first_key = tile * TILE_KEYS + key_warp * WARP_KV_BLOCKS * 16;
     const u32 end_key = first_key + WARP_KV_BLOCKS * 16;
-    if (first_key <= warp_last_key && end_key > window_start(warp_first_position) && 16 * query_warp < query_count) {
+    if (USES_WGMMA
+        || (first_key <= warp_last_key && end_key > window_start(warp_first_position)
+            && 16 * query_warp < query_count)) {
         // 1. Q · Kᵀ of the vectors as they are stored, with an accumulator for each 8 keys.
         float scores[2 * WARP_KV_BLOCKS][4];
         UNROLL
         for (int i = 0; i < 8 * WARP_KV_BLOCKS; i++) {
             scores[i / 4][i % 4] = KV_INT8 ? -score_offsets[i % 4] : 0;
         }
+#if USES_WGMMA
+        start_adding_scores(scores, memory.queries[query_warp / 4], stage);
+        if (REFILLS_LATE) {
+            fetch_tile(tile + STAGES - 1);
+        }
+        wait_for_sums(scores);
+#else
         UNROLL
         for (int step = 0; step < PADDED_DIM / 16; step++) {
             u32 q[4];
@@ -46,6 +60,7 @@ for (u32 tile = segment_begin; tile < segment_end; tile++) {
                 mma_f16(scores[2 * b + 1], q, k[1], k[3]);
             }
         }
+#endif
 
         // 2. The scales of the keys and the queries, any softcap, and the values' exponents.
         float2 exponents[2 * WARP_KV_BLOCKS];
@@ -102,10 +117,9 @@ for (u32 tile = segment_begin; tile < segment_end; tile++) {
         }
 
         // 5. The scores become the weights P, and P · V is added to the sums.
+        u32 weights[WARP_KV_BLOCKS][4];
         UNROLL
         for (int b = 0; b < WARP_KV_BLOCKS; b++) {
-            u32 weights[4];
-            u32 v[4];
             UNROLL
             for (int i = 0; i < 4; i++) {
                 const int n = 2 * b + i / 2;
@@ -114,19 +128,27 @@ for (u32 tile = segment_begin; tile < segment_end; tile++) {
                 const float second = fast_exp2(scores[n][2 * r + 1] - max_scores[r]);
                 weight_sums[r] =
                     fmaf(first, fast_exp2(-exponents[n].x), fmaf(second, fast_exp2(-exponents[n].y), weight_sums[r]));
-                weights[i] = pack_half2(first, second);
+                weights[b][i] = pack_half2(first, second);
             }
+#if !USES_WGMMA
             if (KV_INT8) {
-                mma_f16(sum_offsets, weights, INT8_OFFSETS, INT8_OFFSETS);
+                mma_f16(sum_offsets, weights[b], INT8_OFFSETS, INT8_OFFSETS);
             }
             UNROLL
             for (int step = 0; step < WARP_DIMS / 16; step++) {
+                u32 v[4];
                 blocks[b].values.load_fragment<true>(v, warp_dimension / 16 + step);
-                mma_f16(sums[2 * step], weights, v[0], v[1]);
-                mma_f16(sums[2 * step + 1], weights, v[2], v[3]);
+                mma_f16(sums[2 * step], weights[b], v[0], v[1]);
+                mma_f16(sums[2 * step + 1], weights[b], v[2], v[3]);
             }
+#endif
         }
+#if USES_WGMMA
+        add_values(sums, weights, stage, warp_dimension);
+#endif
     }
-    __syncthreads();
-    fetch_tile(tile + STAGES);
+    if (!REFILLS_LATE) {
+        __syncthreads();
+        fetch_tile(tile + STAGES);
+    }
 }

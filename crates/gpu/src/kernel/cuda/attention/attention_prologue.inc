@@ -9,10 +9,10 @@ const u32 warp = threadIdx.x / 32;
 const u32 lane = threadIdx.x % 32;
 const u32 kv_head = blockIdx.y;
 const u32 query_heads = GQA_GROUP * args.kv_cache.kv_heads;
-const u32 query_warp = warp / (VALUE_WARPS * KEY_WARPS);
-const u32 key_warp = warp / VALUE_WARPS % KEY_WARPS;
+const u32 query_warp = warp / KEY_WARPS % QUERY_WARPS;
+const u32 key_warp = warp % KEY_WARPS;
 // The first dimension of the results that this warp sums.
-const u32 warp_dimension = warp % VALUE_WARPS * WARP_DIMS;
+const u32 warp_dimension = warp / (KEY_WARPS * QUERY_WARPS) % VALUE_WARPS * WARP_DIMS;
 
 u32 first_query;
 Span span;
@@ -77,30 +77,35 @@ u32 segment_end;
 // Starts copying a tile, if the segment has it, as one group of copies. A warp's share of the tile is left out if it
 // lies wholly past the last key.
 auto fetch_tile = [&](u32 tile) {
+    Tile& stage = memory.tiles[(tile - segment_begin) % STAGES];
+#if USES_WGMMA
+    if (tile < segment_end) {
+        stage.fetch(find_kv_block(args.kv_cache, args.batch, span, kv_head, tile * TILE_KEYS));
+    }
+#else
     if (SPARSE && tile < segment_end) {
         for (u32 b = warp; b < TILE_KV_BLOCKS; b += THREADS / 32) {
-            sparse_keys.gather(memory.tiles[(tile - segment_begin) % STAGES][b], tile * TILE_KEYS + 16 * b,
-                               args.kv_cache, args.batch, span, kv_head);
+            sparse_keys.gather(stage.blocks[b], tile * TILE_KEYS + 16 * b, args.kv_cache, args.batch, span, kv_head);
         }
     } else if (tile < segment_end) {
         const KvBlock* source = find_kv_block(args.kv_cache, args.batch, span, kv_head, tile * TILE_KEYS);
         UNROLL
         for (int b = 0; b < TILE_KV_BLOCKS; b++) {
             if (tile * TILE_KEYS + b / WARP_KV_BLOCKS * WARP_KV_BLOCKS * 16 <= last_key) {
-                const u32 destination =
-                    shared_address(&memory.tiles[(tile - segment_begin) % STAGES][b]) + 16 * threadIdx.x;
+                const u32 destination = shared_address(&stage.blocks[b]) + 16 * threadIdx.x;
                 cp_async_bytes<sizeof(KvBlock), THREADS>(destination, (const u8*)(source + b) + 16 * threadIdx.x,
                                                          threadIdx.x);
             }
         }
     }
+#endif
     cp_async_commit();
 };
 auto start_segment = [&](u32 segment) {
     segment_begin = max(first_tile, origin_tile + segment * segment_tiles);
     segment_end = min(end_tile, origin_tile + (segment + 1) * segment_tiles);
     UNROLL
-    for (int i = 0; i < STAGES; i++) {
+    for (int i = 0; i < STAGES - REFILLS_LATE; i++) {
         fetch_tile(segment_begin + i);
     }
 };
@@ -150,7 +155,7 @@ for (u32 vector = threadIdx.x / HEAD_LANES; vector / WARP_VECTORS * WARP_VECTORS
                 vector == VALUE_SOURCE && head.is_finite ? head.exponent : head.scale_or_nan();
         }
     } else if (vector - KV_VECTORS < query_count) {
-        head.store(memory.queries[(vector - KV_VECTORS) / 16], (vector - KV_VECTORS) % 16);
+        head.store(memory.queries[(vector - KV_VECTORS) / MMA_QUERIES], (vector - KV_VECTORS) % MMA_QUERIES);
         if (threadIdx.x % HEAD_LANES == 0) {
             // The softmax works in base 2. With a softcap, that factor is applied after the tanh.
             memory.query_scales[vector - KV_VECTORS] =

@@ -23,7 +23,12 @@ struct HeadVector {
 
     // Loads one of the `heads` of a row. `is_kv` says that it is for the KV cache. Whole warps must call this.
     INLINE HeadVector(const HeadSource& source, u32 row, u32 heads, u32 head, bool is_kv) {
-        const float* input = source.x + ((u64)row * heads + head) * HEAD_DIM;
+        constexpr int ROTATED_DIMS = 2 * ROPE_PAIRS;
+        const u64 index = (u64)row * heads + head;
+        const bool has_tail = VALUES_ARE_KEYS && source.tail;
+        const float* input = source.x + index * (has_tail ? ROTATED_DIMS : HEAD_DIM);
+        // The dimensions past the rotated ones count from here.
+        const float* tail = has_tail ? source.tail + index * (HEAD_DIM - ROTATED_DIMS) - ROTATED_DIMS : input;
         const Norm& norm = source.norm;
         auto exists = [&](int i) { return (i + 1) * HEAD_LANES <= HEAD_DIM || dimension(i) < HEAD_DIM; };
         float norm_weights[LANE_DIMS];
@@ -33,7 +38,7 @@ struct HeadVector {
         float2 cos_sin[LANE_PAIRS + 1];
         UNROLL
         for (int i = 0; i < LANE_DIMS; i++) {
-            x[i] = exists(i) ? input[dimension(i)] : 0;
+            x[i] = exists(i) ? (i < 2 * LANE_PAIRS ? input : tail)[dimension(i)] : 0;
             norm_weights[i] = norm.weight && exists(i) ? norm.weight[dimension(i)] : 1;
             if (i < LANE_PAIRS) {
                 cos_sin[i] = source.cos_sin ? source.cos_sin[row * ROPE_PAIRS + dimension(i)] : float2{1, 0};
@@ -112,11 +117,11 @@ struct HeadVector {
         }
     }
 
-    // Writes it with its scale, unless `block` is null. Vectors 2n and 2n + 1 of a warp must be a key and its value,
-    // and whole warps must call this.
+    // Writes it with its scale, unless `block` is null. Vectors 2n and 2n + 1 must be a key and its value, and in
+    // one warp unless they are the same. Whole warps must call this.
     INLINE void store_to_cache(KvBlock* block, u32 index) const {
         const bool is_value = threadIdx.x / HEAD_LANES % 2;
-        const bool partner_is_finite = __shfl_xor_sync(FULL_WARP, is_finite, HEAD_LANES);
+        const bool partner_is_finite = VALUES_ARE_KEYS || __shfl_xor_sync(FULL_WARP, is_finite, HEAD_LANES);
         if (!block) {
             return;
         }

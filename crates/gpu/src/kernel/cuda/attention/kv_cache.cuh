@@ -15,9 +15,10 @@ constexpr int PAGE_TOKENS = 64;
 // HEAD_DIM is padded with zeros to whole `mma` steps.
 constexpr int PADDED_DIM = (HEAD_DIM + 15) / 16 * 16;
 
-// 16 vectors in f16. They lie as [8 dimensions][vector][8], which `ldmatrix` reads without bank conflicts.
+// COUNT vectors in f16. They lie as [8 dimensions][vector][8], which the tensor cores read without bank conflicts.
+template <int COUNT>
 struct F16Vectors {
-    u16 numbers[PADDED_DIM / 8][16][8];
+    u16 numbers[PADDED_DIM / 8][COUNT][8];
 
     INLINE static u16 encode(float number) {
         return pack_half2(number, 0);
@@ -27,7 +28,7 @@ struct F16Vectors {
         return numbers[dimension / 8][vector][dimension % 8];
     }
 
-    // Loads the `mma` fragment for dimensions 16 · step to 16 · step + 15 of all the vectors, from shared memory.
+    // Loads the `mma` fragment for dimensions 16 · step to 16 · step + 15 of 16 vectors, from shared memory.
     template <bool TRANSPOSED>
     INLINE void load_fragment(u32 (&fragment)[4], int step) const {
         ldmatrix_x4<TRANSPOSED>(fragment, (const u8*)numbers + 512 * step + 16 * (threadIdx.x % 32));
@@ -66,7 +67,7 @@ struct Int8Vectors {
 };
 using KvVectors = Int8Vectors;
 #else
-using KvVectors = F16Vectors;
+using KvVectors = F16Vectors<16>;
 #endif
 
 // 16 positions of one KV head.

@@ -1,6 +1,6 @@
 // Hopper's asynchronous instructions: barriers in shared memory (`mbarrier`), bulk copies by the tensor memory
 // accelerator (TMA), and what surrounds `wgmma`. That instruction names each of its accumulators, so `mod.rs`
-// writes the macro `WGMMA(d, a, b)` for the kernel's shape.
+// writes macros such as `WGMMA(d, a, b)` for the kernel's shape.
 
 #include "common/prelude.cuh"
 
@@ -11,7 +11,7 @@ INLINE void mbarrier_init(u64* barrier) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "n"(ARRIVALS));
 }
 
-// Makes this thread's writes to shared memory visible to the TMA.
+// Makes this thread's writes to shared memory visible to the TMA and to `wgmma`.
 INLINE void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -49,6 +49,12 @@ INLINE u64 wgmma_descriptor(const u8* operand) {
     constexpr u64 STRIDE_OF_1024_BYTES = 64ull << 32;
     constexpr u64 SWIZZLE_128_BYTES = 1ull << 62;
     return (shared_address(operand) & 0x3FFFF) >> 4 | LEADING_OFFSET | STRIDE_OF_1024_BYTES | SWIZZLE_128_BYTES;
+}
+
+// Describes an operand that lies in matrices of 8 rows of 16 bytes. Those are `sum_stride` bytes apart along the
+// dimension that is summed, and `stride` along the other.
+INLINE u64 unswizzled_wgmma_descriptor(const void* operand, u32 sum_stride, u32 stride) {
+    return (shared_address(operand) & 0x3FFFF) >> 4 | sum_stride / 16 << 16 | (u64)(stride / 16) << 32;
 }
 
 INLINE void wgmma_fence() {

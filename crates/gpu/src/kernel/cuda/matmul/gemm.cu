@@ -17,6 +17,8 @@
 //   PAIRED        whether all parts are pairs of matrices, as in SwiGLU; otherwise none is
 //   KEEPS_TOTALS  The block has several segments and is the only split, so it adds them up in its registers.
 //   ROUTED        This is the grouped GEMM of a MoE layer: each block of slots has an expert, from `sort.cu`.
+//   SKIPS_QUARTERS
+//                 An expert seldom fills its last block, so the quarters of the slots that have no rows are left out.
 //   TWO_INPUTS, ACTIVATIONS, HAS_TIMES, HAS_PLUS, HAS_LORA
 //                 These are as in `gemv.cu`.
 

@@ -44,6 +44,9 @@
     constexpr int PASS_SLOTS = 2 * PASS_ACCUMULATORS;
     UNROLL
     for (int first = 0; first < TILE_ACCUMULATORS; first += PASS_ACCUMULATORS) {
+        if (SKIPS_QUARTERS && 8 * first >= used_quarters * TOKENS / 4) {
+            break;
+        }
         auto slot_index = [&](int s) { return first_slot + (first + s / 2) * 8 + lane % 4 * 2 + s % 2; };
         Slot slots[PASS_SLOTS];
         UNROLL

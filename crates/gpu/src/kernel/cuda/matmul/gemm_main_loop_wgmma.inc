@@ -72,17 +72,32 @@
         mbarrier_wait(&memory.full[stage], phase);
         __syncwarp();
         const u64 b = wgmma_descriptor(memory.activations[stage][0]);
-        wgmma_fence();
-        UNROLL
-        for (int step = 0; step < 8; step++) {
+        // `multiply(d, a, b)` is a `wgmma` of some number of slots.
+        auto multiply_chunk = [&](auto multiply) {
+            wgmma_fence();
             UNROLL
-            for (int m = 0; m < WARP_TILES; m++) {
-                // A step takes 32 bytes of each slot's activations.
-                WGMMA(sums[m], a[m][step],
-                      b + ((2 * TWO_INPUTS * m + step / 4) * HALF_CHUNK_BYTES + step % 4 * 32) / 16);
+            for (int step = 0; step < 8; step++) {
+                UNROLL
+                for (int m = 0; m < WARP_TILES; m++) {
+                    // A step takes 32 bytes of each slot's activations.
+                    multiply(sums[m], a[m][step],
+                             b + ((2 * TWO_INPUTS * m + step / 4) * HALF_CHUNK_BYTES + step % 4 * 32) / 16);
+                }
             }
+            wgmma_commit();
+        };
+#if SKIPS_QUARTERS
+        if (used_quarters == 1) {
+            multiply_chunk([](auto& d, auto& a, u64 b) { WGMMA_1_QUARTERS(d, a, b); });
+        } else if (used_quarters == 2) {
+            multiply_chunk([](auto& d, auto& a, u64 b) { WGMMA_2_QUARTERS(d, a, b); });
+        } else if (used_quarters == 3) {
+            multiply_chunk([](auto& d, auto& a, u64 b) { WGMMA_3_QUARTERS(d, a, b); });
+        } else
+#endif
+        {
+            multiply_chunk([](auto& d, auto& a, u64 b) { WGMMA(d, a, b); });
         }
-        wgmma_commit();
 
         // The rings are refilled while the `wgmma`s run.
         fetch_weights(chunk + STAGES, stage);

@@ -10,8 +10,14 @@ const u32 first_slot = blockIdx.x * TOKENS;
 const u32 token_count = count_of(args.batch, args.count_index);
 const Part& part = find_part(args.parts, blockIdx.y);
 u64 handles[2] = {part.matrices[0], part.matrices[PAIRED]};
+// With SKIPS_QUARTERS, so many quarters of the slots have any rows. An expert's empty slots are its last.
+u32 used_quarters = 4;
 if (ROUTED) {
     pdl_wait_and_trigger(args.batch);
+    if (SKIPS_QUARTERS) {
+        const bool is_used = lane < 4 && args.slots[first_slot + lane * TOKENS / 4].row != NONE;
+        used_quarters = __popc(__ballot_sync(FULL_WARP, is_used));
+    }
     const u32 expert = args.experts[blockIdx.x];
     if (expert == NONE) {
         return;

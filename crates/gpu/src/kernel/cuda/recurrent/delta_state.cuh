@@ -1,16 +1,14 @@
-// The recurrent state of `delta.cu`, what a block keeps in shared memory, and the step for a single token.
+// What a block of `delta.cu` keeps in shared memory, and the step for a single token.
 
 #include "common/reduce.cuh"
+#include "recurrent/delta_head.cuh"
 
 constexpr int WARPS = THREADS / 32;
-// The `mma` accumulators of a warp's state, each for 8 key dimensions.
-constexpr int KEY_TILES = (KEY_DIM + 7) / 8;
 // When a warp holds one token's vectors, a lane has so many dimensions of each.
 constexpr int LANE_KEY_DIMS = (KEY_DIM + 31) / 32;
 constexpr int LANE_VALUE_DIMS = (VALUE_DIM + 31) / 32;
 
-// One lane's share of the state. A warp has 16 value dimensions. Of tile k, lane 4g + t holds key dimensions 8k + 2t
-// and 8k + 2t + 1: those for value dimension g in entries 0 and 1, and those for g + 8 in entries 2 and 3.
+// One lane's share of the state.
 using State = float[KEY_TILES][4];
 
 // A chunk of up to 16 tokens. The rows are padded against bank conflicts.
@@ -19,12 +17,8 @@ struct Shared {
     float keys_and_queries[32][32 * LANE_KEY_DIMS + 8];
     // The results take the place of the values.
     float values[16][32 * LANE_VALUE_DIMS + 4];
-    // The two matrices of `delta_chunk.cuh`. The first is A, and later (I + A)⁻¹. The second is Q·Kᵀ ⊙ M.
-    float overlaps[2][16][24];
     float log_decays[16];
     float betas[16];
-    // The sum of the logarithms from the chunk's start up to and including each token.
-    float cumulative_log_decays[16];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must allot all of the shared memory");
 

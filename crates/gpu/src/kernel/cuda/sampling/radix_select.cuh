@@ -7,11 +7,10 @@ constexpr int RADIX_BITS = 11;
 constexpr u32 BINS = 2 * THREADS;
 static_assert(BINS == 1 << RADIX_BITS, "each thread must have two bins");
 // The most tokens that are listed in shared memory, so that later passes need not read the whole row.
-constexpr u32 MAX_LISTED = 2048;
+constexpr u32 MAX_LISTED = 4096;
 
 struct Shared {
     u32 bins[BINS];
-    u32 listed_ids[MAX_LISTED];
     u32 listed_gaps[MAX_LISTED];
     // These three have an entry for each warp.
     u64 warp_bests[32];

@@ -4,9 +4,11 @@
 // A token's gap is the best logit minus its own. Each filter is a bound on the gap, and `radix_select.cuh` finds it
 // from the gaps' bits, so nothing is sorted.
 //
-// Grid: x runs over rows, and y over at most 32 slices of a row. Each block sums up its slice, and the last to finish
-// goes on alone.
-// Order: probabilities are whole multiples of 2^−31, so that their sums do not depend on any order.
+// A row is cut into at most THREADS runs. Their summaries let the filters skip most runs, and the draw read only one.
+//
+// Grid: x runs over rows, and y over slices of a row's runs. A warp sums up a run, and the last block to finish goes on
+// alone, with a thread for each run.
+// Order: the runs do not depend on the grid. Probabilities are whole multiples of 2^−31, whose sums have no order.
 
 #include "common/batch.cuh"
 #include "common/math.cuh"
@@ -14,19 +16,53 @@
 #include "common/reduce.cuh"
 #include "sampling/radix_select.cuh"
 
-// The bits of a gap and of a token's id, rounded up to whole passes of the select.
+// The bits of a gap, rounded up to whole passes of the select.
 constexpr int GAP_BITS = 33;
-constexpr int ID_BITS = 22;
 // So many logits are loaded together.
 constexpr int LOADS_PER_THREAD = 8;
+constexpr u32 WARPS = THREADS / 32;
 
-// What a block finds in its slice.
+// What a warp finds in a run.
 struct Summary {
     // From `pack_score`.
     u64 best;
     // The sum of the tokens' weights, where that of the best is 1.
     float mass;
     u32 all_finite;
+};
+
+// This follows the select's own shared memory.
+struct SharedRuns {
+    // The gap of each run's best token.
+    u32 gaps[THREADS];
+    u32 probabilities[THREADS];
+};
+static_assert(sizeof(Shared) + sizeof(SharedRuns) <= SHARED_BYTES, "the host must allot all of the shared memory");
+
+// The runs of a row of logits.
+struct Runs {
+    const float* logits;
+    const u32 width;
+    const u32 len = div_ceil(width, THREADS * 32 * LOADS_PER_THREAD) * 32 * LOADS_PER_THREAD;
+    const u32 count = div_ceil(width, len);
+
+    // A warp takes a run. This calls `visit(id, logit)` for each of this lane's tokens.
+    template <class F>
+    INLINE void for_each_token(u32 run, F visit) const {
+        for (u32 first = run * len + threadIdx.x % 32; first < (run + 1) * len; first += 32 * LOADS_PER_THREAD) {
+            float scores[LOADS_PER_THREAD];
+            UNROLL
+            for (int i = 0; i < LOADS_PER_THREAD; i++) {
+                scores[i] = __ldcg(logits + min(first + 32 * i, width - 1));
+            }
+            UNROLL
+            for (int i = 0; i < LOADS_PER_THREAD; i++) {
+                if (first + 32 * i < width) {
+                    visit(first + 32 * i, scores[i]);
+                }
+            }
+        }
+    }
 };
 
 // Packs a score and its token into one number, so that the higher score is greater, and then the lower id. Adding 0
@@ -74,81 +110,81 @@ INLINE void finish_row(const Args& args, const SampleParams& params, const u32* 
     }
 }
 
-// The whole block must call this. A token's weight is 2^(−gap · gap_scale).
-INLINE Summary summarize_slice(const float* logits, u32 begin, u32 end, bool is_greedy, float gap_scale) {
-    Shared& memory = *(Shared*)shared;
+// A whole warp must call this. A token's weight is 2^(−gap · gap_scale).
+INLINE Summary summarize_run(const Runs& runs, u32 run, bool is_greedy, float gap_scale) {
     u64 best = pack_score(-3.4028234e38f, NONE);
     bool all_finite = true;
-    for (u32 first = begin + threadIdx.x; first < end; first += LOADS_PER_THREAD * THREADS) {
-        float scores[LOADS_PER_THREAD];
-        UNROLL
-        for (int i = 0; i < LOADS_PER_THREAD; i++) {
-            scores[i] = logits[min(first + i * THREADS, end - 1)];
-        }
-        UNROLL
-        for (int i = 0; i < LOADS_PER_THREAD; i++) {
-            best = max(best, pack_score(scores[i], min(first + i * THREADS, end - 1)));
-            all_finite &= isfinite(scores[i]);
-        }
-    }
-    best = block_reduce_max<THREADS>(best, memory.warp_bests);
-    all_finite = __syncthreads_and(all_finite);
+    runs.for_each_token(run, [&](u32 id, float logit) {
+        best = max(best, pack_score(logit, id));
+        all_finite &= isfinite(logit);
+    });
+    best = warp_reduce_max(best);
     float mass = 0;
     if (!is_greedy) {
-        for (u32 id = begin + threadIdx.x; id < end; id += THREADS) {
-            mass += fast_exp2((logits[id] - unpack_score(best)) * gap_scale);
-        }
-        mass = block_reduce_sum<THREADS>(mass, memory.warp_masses);
+        runs.for_each_token(run,
+                            [&](u32, float logit) { mass += fast_exp2((logit - unpack_score(best)) * gap_scale); });
     }
-    return {best, mass, all_finite};
+    return {best, warp_reduce_sum(mass), (u32)__all_sync(FULL_WARP, all_finite)};
 }
 
 // The tokens of a row that have passed the filters so far. Gaps are given as the bits of floats, which have their
 // order. The whole block must call the filters and the draw.
 struct Candidates {
-    const Args& args;
-    const float* logits;
+    const Runs& runs;
+    SharedRuns& run_memory;
     const float best_logit;
     const float gap_scale;
-    // Turns a weight into a probability, times 2^31.
-    const float weight_scale;
+    // The sum of all tokens' weights.
+    const float mass;
     // Whether shared memory lists them all.
     bool are_listed = false;
     u32 max_gap = INFINITY_BITS;
+
+    INLINE bool are_filtered() const {
+        return max_gap != INFINITY_BITS;
+    }
 
     // A token's probability relative to that of the best.
     INLINE float weight(u32 gap) const {
         return fast_exp2(-__uint_as_float(gap) * gap_scale);
     }
 
-    INLINE u32 probability(u32 gap) const {
-        return __float2uint_rn(weight(gap) * weight_scale);
+    // Turns a weight into a probability, times 2^31.
+    INLINE u32 probability(float weight) const {
+        return __float2uint_rn(weight * (0x1p31f / mass));
     }
 
-    // Calls `visit(id, gap)` for each of this thread's candidates.
+    // Calls `visit(run)` for each of this warp's runs that has a candidate.
+    template <class F>
+    INLINE void for_each_run(F visit) const {
+        for (u32 run = threadIdx.x / 32; run < runs.count; run += WARPS) {
+            if (run_memory.gaps[run] <= max_gap) {
+                visit(run);
+            }
+        }
+    }
+
+    // Calls `visit(id, gap)` for each of this lane's candidates in a run.
+    template <class F>
+    INLINE void for_each_in(u32 run, F visit) const {
+        runs.for_each_token(run, [&](u32 id, float logit) {
+            const u32 gap = abs_bits(best_logit - logit);
+            if (gap <= max_gap) {
+                visit(id, gap);
+            }
+        });
+    }
+
+    // Calls `visit(gap)` for each of this thread's candidates.
     template <class F>
     INLINE void for_each(F visit) const {
         const Shared& memory = *(Shared*)shared;
-        if (are_listed) {
-            for (u32 i = threadIdx.x; i < memory.listed_count; i += THREADS) {
-                if (memory.listed_gaps[i] <= max_gap) {
-                    visit(memory.listed_ids[i], memory.listed_gaps[i]);
-                }
-            }
-            return;
+        if (!are_listed) {
+            return for_each_run([&](u32 run) { for_each_in(run, [&](u32, u32 gap) { visit(gap); }); });
         }
-        for (u32 first = threadIdx.x; first < args.width; first += LOADS_PER_THREAD * THREADS) {
-            u32 gaps[LOADS_PER_THREAD];
-            UNROLL
-            for (int i = 0; i < LOADS_PER_THREAD; i++) {
-                gaps[i] = first + i * THREADS < args.width ? abs_bits(best_logit - __ldcg(logits + first + i * THREADS))
-                                                           : NONE;
-            }
-            UNROLL
-            for (int i = 0; i < LOADS_PER_THREAD; i++) {
-                if (gaps[i] <= max_gap) {
-                    visit(first + i * THREADS, gaps[i]);
-                }
+        for (u32 i = threadIdx.x; i < memory.listed_count; i += THREADS) {
+            if (memory.listed_gaps[i] <= max_gap) {
+                visit(memory.listed_gaps[i]);
             }
         }
     }
@@ -163,10 +199,9 @@ struct Candidates {
             memory.listed_count = 0;
         }
         __syncthreads();
-        for_each([&](u32 id, u32 gap) {
+        for_each([&](u32 gap) {
             const u32 i = atomicAdd(&memory.listed_count, 1);
             if (i < MAX_LISTED) {
-                memory.listed_ids[i] = id;
                 memory.listed_gaps[i] = gap;
             }
         });
@@ -176,76 +211,121 @@ struct Candidates {
 
     INLINE void keep_top_k(u32 top_k) {
         auto target = [&](u32) { return top_k; };
-        if (top_k <= THREADS / 2) {
-            // At least k tokens are as good as the kth best of the threads' own best, so that is a cheap first bound.
-            u32 thread_gap = NONE;
-            for_each([&](u32, u32 gap) { thread_gap = min(thread_gap, gap); });
-            max_gap = radix_select(GAP_BITS, [&](auto add) { add(thread_gap, thread_gap != NONE); }, target);
+        if (top_k <= runs.count) {
+            // At least k tokens are as good as the kth best of the runs' own best, so that is a cheap first bound.
+            auto run_bests = [&](auto add) { add(run_memory.gaps[threadIdx.x], threadIdx.x < runs.count); };
+            max_gap = radix_select(GAP_BITS, run_bests, target);
             try_to_list();
         }
-        max_gap = radix_select(GAP_BITS, [&](auto add) { for_each([&](u32, u32 gap) { add(gap, 1); }); }, target);
+        max_gap = radix_select(GAP_BITS, [&](auto add) { for_each([&](u32 gap) { add(gap, 1); }); }, target);
+    }
+
+    // This is min-p.
+    INLINE void keep_weights_from(float min_weight) {
+        if (min_weight > 0) {
+            max_gap = min(max_gap, abs_bits(__log2f(fminf(min_weight, 1)) / gap_scale));
+        }
     }
 
     INLINE void keep_top_p(float top_p) {
-        auto items = [&](auto add) { for_each([&](u32, u32 gap) { add(gap, probability(gap)); }); };
-        max_gap = radix_select(GAP_BITS, items, [&](u32 total) { return __float2uint_ru(top_p * total); });
+        const bool had_all = !are_filtered();
+        if (had_all) {
+            // All tokens that are less likely than this have less than 1 − p together, so that is a cheap first bound.
+            keep_weights_from(0.99f * (1 - top_p) * mass / runs.width);
+            try_to_list();
+        }
+        auto items = [&](auto add) { for_each([&](u32 gap) { add(gap, probability(weight(gap))); }); };
+        auto target = [&](u32 total) { return __float2uint_ru(top_p * (had_all ? 0x1p31f : total)); };
+        max_gap = radix_select(GAP_BITS, items, target);
     }
 
-    // Applies min-p, and returns a token. `random` is a uniform number in [0, 1), times 2^32.
-    INLINE u32 draw(float min_p, u32 random) const {
-        auto items = [&](auto add) {
-            for_each([&](u32 id, u32 gap) { add(id, weight(gap) >= min_p ? probability(gap) : 0); });
+    // Draws a run, and then a token within it. `run_mass` is the weight of all tokens of this thread's run, and
+    // `random` is a uniform number in [0, 1), times 2^32.
+    INLINE u32 draw(float run_mass, u32 random) const {
+        const Shared& memory = *(Shared*)shared;
+        run_memory.probabilities[threadIdx.x] = are_filtered() ? 0 : probability(run_mass);
+        if (are_filtered()) {
+            __syncthreads();
+            for_each_run([&](u32 run) {
+                u32 sum = 0;
+                for_each_in(run, [&](u32, u32 gap) { sum += probability(weight(gap)); });
+                sum = warp_reduce_sum(sum);
+                if (threadIdx.x % 32 == 0) {
+                    run_memory.probabilities[run] = sum;
+                }
+            });
+        }
+        auto all_runs = [&](auto add) { add(threadIdx.x, run_memory.probabilities[threadIdx.x]); };
+        const u32 run = radix_select(RADIX_BITS, all_runs, [&](u32 total) { return __umulhi(random, total) + 1; });
+
+        // Within the run, weights are relative to its own best, so that they cannot all round to 0.
+        const float share = (float)(memory.remaining - 1) / run_memory.probabilities[run];
+        const float scale = 0x1p31f / runs.len / weight(run_memory.gaps[run]);
+        auto tokens = [&](auto add) {
+            if (threadIdx.x < 32) {
+                for_each_in(run,
+                            [&](u32 id, u32 gap) { add(id - run * runs.len, __float2uint_rn(weight(gap) * scale)); });
+            }
         };
-        return radix_select(ID_BITS, items, [&](u32 total) { return __umulhi(random, total) + 1; });
+        const int id_bits = runs.len <= BINS ? RADIX_BITS : 2 * RADIX_BITS;
+        return run * runs.len + radix_select(id_bits, tokens, [&](u32 total) { return (u32)(share * total) + 1; });
     }
 };
 
 KERNEL(THREADS, 1) {
+    Shared& memory = *(Shared*)shared;
     const u32 row = blockIdx.x;
     if (row >= count_of(args.batch, COUNT_OF_OUTPUTS)) {
         return;
     }
     const SampleParams params = args.params[row];
-    const u32 slice_width = (args.width + gridDim.y - 1) / gridDim.y;
-    const u32 begin = blockIdx.y * slice_width;
-    const u32 end = min(args.width, begin + slice_width);
     float* logits = args.logits + (u64)row * args.width;
+    const Runs runs{logits, args.width};
+    const u32 slice_runs = div_ceil(runs.count, gridDim.y);
+    const u32 first_run = blockIdx.y * slice_runs;
+    const u32 end_run = min(runs.count, first_run + slice_runs);
     // A subnormal temperature counts as 0.
     const bool is_greedy = params.temperature < 1.2e-38f;
     const float gap_scale = is_greedy ? 0 : fminf(LOG2_E / params.temperature, 3e38f);
     pdl_wait_and_trigger(args.batch);
 
     u32* penalized = (u32*)args.batch.words + params.penalized_start;
-    apply_penalties(params, penalized, logits, begin, end);
+    apply_penalties(params, penalized, logits, first_run * runs.len, min(args.width, end_run * runs.len));
     __syncthreads();
-    const Summary summary = summarize_slice(logits, begin, end, is_greedy, gap_scale);
-    Summary* summaries = args.summaries + row * gridDim.y;
-    if (threadIdx.x == 0) {
-        summaries[blockIdx.y] = summary;
+    Summary* summaries = args.summaries + row * THREADS;
+    for (u32 run = first_run + threadIdx.x / 32; run < end_run; run += WARPS) {
+        const Summary summary = summarize_run(runs, run, is_greedy, gap_scale);
+        if (threadIdx.x % 32 == 0) {
+            summaries[run] = summary;
+        }
     }
     if (!is_last_block(args.counters + row, gridDim.y)) {
         return;
     }
 
-    // Each lane loads the `Summary` of one slice, as four words.
-    const bool has_slice = threadIdx.x % 32 < gridDim.y;
-    const uint4 slice = __ldcg((const uint4*)summaries + (has_slice ? threadIdx.x % 32 : 0));
-    const u64 slice_best = (u64)slice.y << 32 | slice.x;
-    const u64 best = warp_reduce_max(slice_best);
-    const bool all_finite = __all_sync(FULL_WARP, slice.w);
+    // Each thread loads the `Summary` of one run, as four words.
+    const bool has_run = threadIdx.x < runs.count;
+    const uint4 summary = __ldcg((const uint4*)summaries + (has_run ? threadIdx.x : 0));
+    const u64 run_best = (u64)summary.y << 32 | summary.x;
+    const u64 best = block_reduce_max<THREADS>(run_best, memory.warp_bests);
+    const bool all_finite = __syncthreads_and(summary.w);
     if (is_greedy || !all_finite) {
         return finish_row(args, params, penalized, logits, row, all_finite ? ~(u32)best : NONE);
     }
     const float best_logit = unpack_score(best);
-    const float slice_mass =
-        has_slice ? __uint_as_float(slice.z) * fast_exp2((unpack_score(slice_best) - best_logit) * gap_scale) : 0;
+    const float run_gap = best_logit - unpack_score(run_best);
+    const float run_mass = has_run ? __uint_as_float(summary.z) * fast_exp2(-run_gap * gap_scale) : 0;
+    SharedRuns& run_memory = *(SharedRuns*)(shared + sizeof(Shared));
+    run_memory.gaps[threadIdx.x] = abs_bits(run_gap);
+    const float mass = block_reduce_sum<THREADS>(run_mass, memory.warp_masses);
 
-    Candidates candidates{args, logits, best_logit, gap_scale, 0x1p31f / warp_reduce_sum(slice_mass)};
+    Candidates candidates{runs, run_memory, best_logit, gap_scale, mass};
     if (params.top_k > 0 && params.top_k < args.width) {
         candidates.keep_top_k(params.top_k);
     }
     if (params.top_p < 1) {
         candidates.keep_top_p(params.top_p);
     }
-    finish_row(args, params, penalized, logits, row, candidates.draw(params.min_p, params.random));
+    candidates.keep_weights_from(params.min_p);
+    finish_row(args, params, penalized, logits, row, candidates.draw(run_mass, params.random));
 }

@@ -1,7 +1,7 @@
 //! The schedules of CUDA's attention. A block has one of two shapes:
 //!
-//! - In a large prefill, each warp has 16 queries of its own and reads all keys.
-//! - Otherwise the block has 16 queries, its warps share out the keys, and so may several blocks (flash decoding).
+//! - In a large prefill, each warp has 16 queries of its own and reads all keys. On Hopper, four multiply together.
+//! - Otherwise it has up to 16 queries, its warps share out the keys, and so may several blocks (flash decoding).
 //!
 //! With heads wider than 256, each such warp is several [value warps](AttentionSpec::value_warps).
 
@@ -13,8 +13,15 @@ use lowbeam_plan::{PAGE_TOKENS, Result, ensure};
 
 /// The queries, and also the keys, that a warp multiplies at a time.
 const MMA_SIDE: usize = 16;
-/// The most lanes that normalise and rotate one head.
+/// The queries that the four warps of a warpgroup multiply at a time, and also the keys.
+const WGMMA_SIDE: usize = 64;
+/// The most lanes that normalise and rotate one head, where a key and its value must share a warp.
 const MAX_TEAM: usize = 16;
+/// A block that has 16 queries of the widest heads spends more time on loading, merging and writing them than on its
+/// keys. So in a step that decodes few tokens, and leaves SMs free, each block takes only this many.
+const FEW_QUERIES: usize = 4;
+/// The most tokens of such a step.
+const FEW_TOKENS: usize = 4;
 /// Heads that are wider than this take more threads and registers.
 const NARROW_HEAD_DIM: usize = 128;
 /// The keys in a tile, in order of preference.
@@ -24,14 +31,32 @@ const TILE_KEYS: [usize; 2] = [64, 32];
 const TUNED_PREFILL_BLOCKS: [(usize, usize); 5] = [(64, 1), (128, 1), (128, 3), (256, 1), (256, 2)];
 const TUNED_SEGMENT_KEYS: [usize; 4] = [64, 128, 256, 512];
 
+impl Schedule {
+    /// Whether attention with this schedule takes `wgmma` on a GPU that has it.
+    pub fn suits_wgmma(&self, attention: &AttentionSpec) -> bool {
+        let has_whole_warpgroups = self.queries.is_multiple_of(WGMMA_SIDE) && self.tokens == WGMMA_SIDE;
+        let fits_two_instructions = attention.padded_dim() <= 512 * attention.value_warps();
+        has_whole_warpgroups && fits_two_instructions && !attention.decoding && !attention.int8_kv_cache
+    }
+}
+
+fn has_few_queries(attention: &AttentionSpec) -> bool {
+    attention.decoding && attention.tokens <= FEW_TOKENS && attention.value_warps() > 1
+}
+
+/// The queries of a block whose warps share out the keys.
+fn shared_queries(attention: &AttentionSpec) -> usize {
+    if has_few_queries(attention) { FEW_QUERIES } else { MMA_SIDE }
+}
+
 /// The queries of a block that follow from its threads and key warps.
 pub fn block_queries(schedule: &Schedule, attention: &AttentionSpec) -> usize {
-    MMA_SIDE * (schedule.warps() / (schedule.key_warps.max(1) * attention.value_warps()))
+    shared_queries(attention) * (schedule.warps() / (schedule.key_warps.max(1) * attention.value_warps()))
 }
 
 /// Whether the block has the second shape. This is the kernel's `MERGES`.
 fn merges(schedule: &Schedule, attention: &AttentionSpec) -> bool {
-    schedule.key_warps > 1 || (attention.value_warps() > 1 && schedule.queries == MMA_SIDE)
+    schedule.key_warps > 1 || (attention.value_warps() > 1 && schedule.queries <= MMA_SIDE)
 }
 
 pub fn shared_bytes(schedule: &Schedule, attention: &AttentionSpec) -> usize {
@@ -39,7 +64,7 @@ pub fn shared_bytes(schedule: &Schedule, attention: &AttentionSpec) -> usize {
     let tiles = schedule.stages * schedule.tokens / MMA_SIDE * attention.block_bytes();
     // The warps' results, in f32, take the place of the tiles in the end.
     let warp_results = schedule.key_warps * MMA_SIDE * (4 * dim + 16);
-    let queries = schedule.queries * (2 * dim + 4);
+    let queries = schedule.queries.next_multiple_of(MMA_SIDE) * (2 * dim + 4);
     let new_key_and_value = 4 * dim + 16;
     tiles.max(warp_results) + queries + new_key_and_value
 }
@@ -47,9 +72,10 @@ pub fn shared_bytes(schedule: &Schedule, attention: &AttentionSpec) -> usize {
 pub fn check_team(schedule: &Schedule, attention: &AttentionSpec) -> Result<()> {
     let team = schedule.team;
     let pairs = attention.rope_pairs;
+    let most = max_team(attention);
     ensure!(
-        team.is_power_of_two() && team <= MAX_TEAM && pairs.is_multiple_of(team),
-        "a team must be a power of two, at most {MAX_TEAM}, that divides the {pairs} rotated pairs, not {team}"
+        team.is_power_of_two() && team <= most && pairs.is_multiple_of(team),
+        "a team must be a power of two, at most {most}, that divides the {pairs} rotated pairs, not {team}"
     );
     Ok(())
 }
@@ -82,13 +108,17 @@ pub fn check(schedule: &Schedule, attention: &AttentionSpec) -> Result<()> {
     Ok(())
 }
 
+fn max_team(attention: &AttentionSpec) -> usize {
+    if attention.values_are_keys && attention.value_warps() > 1 { WARP_THREADS } else { MAX_TEAM }
+}
+
 /// The lanes for one head. They must divide the rotated pairs, and must not vary with the batch where that would change
 /// the bits.
 fn team(attention: &AttentionSpec) -> usize {
     let wants_most = attention.decoding || attention.deterministic || attention.head_dim > NARROW_HEAD_DIM;
-    let max_team = if wants_most { MAX_TEAM } else { MAX_TEAM / 2 };
+    let most = if wants_most { max_team(attention) } else { MAX_TEAM / 2 };
     // This is the greatest power of two that divides both.
-    1 << (attention.rope_pairs | max_team).trailing_zeros()
+    1 << (attention.rope_pairs | most).trailing_zeros()
 }
 
 pub fn choose_for_store_kv(attention: &AttentionSpec) -> Schedule {
@@ -100,8 +130,10 @@ pub fn choose(attention: &AttentionSpec, target: &Target) -> Option<Schedule> {
     let fitted = &target.profile().attention_splits;
     let sms = target.multiprocessors;
     let splits = if attention.decoding {
-        let blocks = tokens * gqa_group.div_ceil(MMA_SIDE) * kv_heads;
-        (fitted.decode_blocks_per_sm * sms / blocks).clamp(1, fitted.max_decode_splits)
+        let blocks = tokens * gqa_group.div_ceil(shared_queries(attention)) * kv_heads;
+        // An SM has room for only one block of the widest heads.
+        let blocks_per_sm = if has_few_queries(attention) { 1 } else { fitted.decode_blocks_per_sm };
+        (blocks_per_sm * sms / blocks).clamp(1, fitted.max_decode_splits)
     } else if attention.deterministic {
         1
     } else {
@@ -131,9 +163,11 @@ fn choose_for_large_prefill(attention: &AttentionSpec, target: &Target) -> Optio
     };
     let max_stages = target.profile().pipeline_depths.prefill_attention;
     let best_threads = if attention.head_dim > NARROW_HEAD_DIM { 256 } else { 128 };
-    // Tiles of the widest heads are short, so that two of them fit and one can be fetched while the other is read.
+    // Tiles of the widest heads are short, so that two of them fit and one can be fetched while the other is read. But
+    // `wgmma` gains more than that.
     let blocks = match attention.value_warps() {
         1 => [(best_threads, 64), (128, 64), (128, 32), (64, 16)],
+        _ if target.profile().has_wgmma && !attention.int8_kv_cache => [(256, 64), (256, 16), (128, 16), (64, 16)],
         _ => [(256, 32), (256, 16), (128, 16), (64, 16)],
     };
     blocks.into_iter().find_map(|(threads, tile_keys)| {
@@ -146,8 +180,16 @@ fn choose_for_large_prefill(attention: &AttentionSpec, target: &Target) -> Optio
 fn fit_shared_keys(attention: &AttentionSpec, target: &Target, tile_keys: usize, splits: usize) -> Option<Schedule> {
     let fitted = &target.profile().attention_splits;
     let depths = &target.profile().pipeline_depths;
-    let segment_keys = if attention.deterministic { fitted.deterministic_segment_keys } else { fitted.segment_keys };
-    let base = Schedule { resident: 1, queries: MMA_SIDE, splits, team: team(attention), ..Schedule::default() };
+    // The results of a few queries cost little to merge, so shorter segments are worth it.
+    let min_segment_keys = if has_few_queries(attention) { fitted.segment_keys / 2 } else { fitted.segment_keys };
+    let segment_keys = if attention.deterministic { fitted.deterministic_segment_keys } else { min_segment_keys };
+    let base = Schedule {
+        resident: 1,
+        queries: shared_queries(attention),
+        splits,
+        team: team(attention),
+        ..Schedule::default()
+    };
     let schedule = with_shared_keys(&base, attention, tile_keys, segment_keys);
 
     let deepest_among = |blocks: usize, max_stages: usize| {

@@ -78,7 +78,9 @@ pub fn check(schedule: &Schedule, spec: &Spec) -> Result<()> {
             let pairs = transform_run_cols(block_len) / 2;
             ensure!(pairs.is_multiple_of(threads), "{threads} threads cannot share {pairs} pairs of columns evenly");
         }
-        Spec::RopeTable | Spec::Timestamp => return Err(Error::new("this kernel exists only for CUDA")),
+        Spec::RopeTable | Spec::DeltaChunks { .. } | Spec::DeltaScan { .. } | Spec::Timestamp => {
+            return Err(Error::new("this kernel exists only for CUDA"));
+        }
         _ => {}
     }
     Ok(())

@@ -1,8 +1,8 @@
 // Normalises rows, and writes them in f16 as the operand of the GEMMs on cooperative matrices.
 //
 // Layout: see `gemm_operand.wgsl`.
-// Grid: a block for each slot. A thread holds THREAD_PAIRS pairs of vectors, which are 32 columns apart in the row and
-// side by side in the operand.
+// Grid: a block for each slot; y continues x. A thread holds THREAD_PAIRS pairs of vectors, which are 32 columns apart
+// in the row and side by side in the operand.
 // Order: a thread sums its pairs in turn, and then the threads are added as in `reduce.wgsl`.
 // Constants: DEFERRED_RMS and NORM_FIRST are as in `gemv.wgsl`.
 
@@ -14,8 +14,15 @@
 const ROW_TOP = 16384.0;
 
 @compute @workgroup_size(THREADS)
-fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
-    let slot = block.x;
+fn main_kernel(
+    @builtin(local_invocation_index) thread: u32,
+    @builtin(workgroup_id) block: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+) {
+    let slot = block.y * grid.x + block.x;
+    if slot >= args.slot_count {
+        return;
+    }
     var row = select(NONE, slot, slot < count_of(args.count_index));
     if args.sorted.x != 0u {
         row = word(args.sorted, slot);

@@ -2,7 +2,7 @@
 // `args.operand` and as integers to `args.integers`, unless that address is null.
 //
 // Layout: see `plain_operand.wgsl`.
-// Grid: a block for each slot. A thread takes a group at a time.
+// Grid: a block for each slot; y continues x. A thread takes a group at a time.
 // Order: that of `norm.wgsl`.
 
 #include "common/batch.wgsl"
@@ -11,8 +11,15 @@
 #include "matmul/split_bytes.wgsl"
 
 @compute @workgroup_size(THREADS)
-fn main_kernel(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) block: vec3<u32>) {
-    let slot = block.x;
+fn main_kernel(
+    @builtin(local_invocation_index) thread: u32,
+    @builtin(workgroup_id) block: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+) {
+    let slot = block.y * grid.x + block.x;
+    if slot >= args.slot_count {
+        return;
+    }
     var row = select(NONE, slot, slot < count_of(args.count_index));
     if args.sorted.x != 0u {
         row = word(args.sorted, slot);
