@@ -1,9 +1,6 @@
 """The CPU's tables. Each function takes the labels that begin a row, and gives the rest of the row."""
 
-import os
 import re
-import subprocess
-import time
 
 from .lab import PREFIX_TEST, Lab, run
 from .page import caching, ratio, speed, versus
@@ -34,18 +31,7 @@ def codecs(lab: Lab, codec: str) -> list[str]:
 
 
 def start(lab: Lab, model: str, options: str, _weights: str) -> list[str]:
-    def one_round() -> list[float]:
-        command = [str(lab.lowbeam), "run", lab.model(model), "Hello", "-n", "1", "--device", "cpu", *options.split()]
-        began = time.perf_counter()
-        child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, child.returncode, usage = os.wait4(child.pid, 0)
-        if child.returncode:
-            raise SystemExit(f"{' '.join(command)} failed")
-        return [time.perf_counter() - began, usage.ru_maxrss * 1024]
-
-    one_round()
-    seconds, peak = lab.medians(one_round)
-    return [f"{seconds:.2f} s", f"{peak / 1e6:.0f} MB"]
+    return lab.time_and_memory("run", lab.model(model), "Hello", "-n", "1", "--device", "cpu", *options.split())
 
 
 def serving(lab: Lab, model: str) -> list[str]:

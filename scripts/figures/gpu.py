@@ -35,6 +35,17 @@ def prefill(lab: Lab, shape: str, codec: str, tokens: str, peer: str) -> list[st
     return [*against(result, peer), f"{result['gflops'] / 1000:.0f}"]
 
 
+def experts(lab: Lab, model: str, options: str, peer_prefill: str, peer_decode: str) -> list[str]:
+    prompt, tokens = lab.ours("bench", lab.model(model), "-p", 4096, "-n", 128, "-r", lab.rounds, options=options)
+    shares = tokens["experts"]
+    bandwidths = [f"{(shares[f'{who}_bytes_per_second'] or 0) / 1e9:.0f}" for who in ("link", "cpu")]
+    return [*against(prompt, peer_prefill), *against(tokens, peer_decode), f"{shares['hit_rate']:.0%}", *bandwidths]
+
+
+def gpu_start(lab: Lab, model: str, options: str, _peer: str) -> list[str]:
+    return lab.time_and_memory("logits", lab.model(model), "--ids", "1,2,3,4,5,6,7,8", *options.split())
+
+
 def vulkan(lab: Lab, shape: str, codec: str, peer_prefill: str, peer_decode: str) -> list[str]:
     prompt, tokens = bench(lab, shape, codec, "-p 512 -n 128", "wgpu")
     return [*against(prompt, peer_prefill), *against(tokens, peer_decode), f"{tokens['bus_share']:.0%}"]

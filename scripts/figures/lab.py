@@ -1,8 +1,10 @@
 """Runs lowbeam and llama.cpp's tools, and takes medians over rounds in which they alternate."""
 
 import json
+import os
 import statistics
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,3 +45,19 @@ class Lab:
 
     def medians(self, one_round: Callable[[], Sequence[float]]) -> list[float]:
         return [statistics.median(column) for column in zip(*(one_round() for _ in range(self.rounds)), strict=True)]
+
+    def time_and_memory(self, *words: str) -> list[str]:
+        """The cells for a command's seconds from start to exit and its peak memory, after one run to warm up."""
+        command = [str(self.lowbeam), *words]
+
+        def one_round() -> list[float]:
+            began = time.perf_counter()
+            child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            _, child.returncode, usage = os.wait4(child.pid, 0)
+            if child.returncode:
+                raise SystemExit(f"{' '.join(command)} failed")
+            return [time.perf_counter() - began, usage.ru_maxrss * 1024]
+
+        one_round()
+        seconds, peak = self.medians(one_round)
+        return [f"{seconds:.2f} s", f"{peak / 1e6:,.0f} MB"]

@@ -103,7 +103,7 @@ pub fn gemm<S: Simd, E: Element>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Isa, gemm, isa::with_simd};
+    use crate::{Isa, gemm, with_simd};
 
     #[test]
     fn it_agrees_with_the_f32_gemm_even_where_the_sums_are_largest() {

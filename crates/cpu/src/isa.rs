@@ -110,6 +110,7 @@ impl MatmulExtensions {
 }
 
 /// Evaluates `$body` with `$simd` bound to the token of an instruction set, which must be [available](Isa::available).
+#[macro_export]
 macro_rules! with_simd {
     ($isa:expr, $simd:ident => $body:expr) => {
         match $isa {
@@ -140,7 +141,6 @@ macro_rules! with_simd {
         }
     };
 }
-pub(crate) use with_simd;
 
 /// Evaluates `$body` with the token in `$avx_vnni` in place of `$simd`, if there is one. That compiles the integer
 /// kernels for AVX-VNNI, and spares a further copy of all others. Activations must be quantised and multiplied with the

@@ -5,7 +5,8 @@
 //! are turned off by [`Options::deterministic`]. So are the 16-bit matmuls of vision towers, which not every CPU has.
 //!
 //! From the top down: `executor` runs a step stage by stage, `ops` cuts each stage into tasks for the `threads`,
-//! `weights`, `gemm` and `int16` have the matmul kernels, and `simd` has the vector instructions.
+//! `weights`, `gemm` and `int16` have the matmul kernels, and `simd` has the vector instructions. The `offload` crate
+//! builds its own kernel from those, `math` and the threads.
 
 // Kernels index several register arrays with one counter, which must stay a plain loop to be unrolled.
 #![allow(clippy::needless_range_loop)]
@@ -15,19 +16,22 @@ mod executor;
 mod gemm;
 mod int16;
 mod isa;
-mod math;
+pub mod math;
 mod memory;
 mod ops;
 mod prefetch;
 mod process;
-mod simd;
+pub mod simd;
 mod threads;
 mod weights;
 
 pub use isa::Isa;
+pub use memory::{Region, SharedSlice};
+pub use prefetch::{PREFETCH_BYTES, Prefetcher};
+pub use threads::{Pool, SharedPool};
 
 use executor::CpuExecutor;
-use isa::{MatmulExtensions, with_simd};
+use isa::MatmulExtensions;
 use lowbeam_codec::Matrix;
 use lowbeam_plan::{Backend, Capacity, Executor, MatmulPrecision, Op, Plan, Remedy, Result, RowCosts, ensure};
 use simd::amx::Amx;
@@ -70,6 +74,14 @@ impl Cpu {
             extensions.amx.get_or_insert(Amx::EMULATED);
         }
         Ok(Self { threads, deterministic: options.deterministic, isa, extensions })
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
     }
 }
 

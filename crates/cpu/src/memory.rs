@@ -51,6 +51,12 @@ impl Region {
     }
 }
 
+impl AsRef<[u8]> for Region {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 #[inline(always)]
 fn byte_range<T>(items: Range<usize>) -> Range<usize> {
     items.start * size_of::<T>()..items.end * size_of::<T>()

@@ -9,7 +9,7 @@ use crate::memory::{self, BLOCK_BYTES};
 use crate::report::{Report, dotted};
 use lowbeam_codec::Matrix;
 use lowbeam_gpu::kernel::{Schedule, Spec, Target};
-use lowbeam_gpu::{Schedules, tune::Tunable};
+use lowbeam_gpu::{Schedules, SlotBackend, SlotExecutor, tune::Tunable};
 use lowbeam_plan::{Assistant, Backend, Capacity, Executor, MatmulPrecision, Plan, Result, RowCosts, ensure};
 use std::{ops::Range, sync::Arc};
 
@@ -87,6 +87,21 @@ impl Tunable for Cuda {
     fn precompile(&self, spec: &Spec, schedule: &Schedule) {
         // A kernel that fails here fails again in the step that needs it, which reports that.
         let _ = self.kernels.function(spec, schedule);
+    }
+}
+
+impl SlotBackend for Cuda {
+    fn target(&self) -> Target {
+        *self.kernels.target()
+    }
+
+    fn has_dma(&self) -> bool {
+        true
+    }
+
+    fn compile_with_slots(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn SlotExecutor>> {
+        let (executor, _) = CudaExecutor::new(self.kernels.clone(), plan, capacity, None)?;
+        Ok(Box::new(executor))
     }
 }
 

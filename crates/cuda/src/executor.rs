@@ -1,13 +1,13 @@
 //! A model on a GPU: its weights, its KV cache and recurrent states, and the stream on which its steps run.
 
 use crate::bandwidth;
-use crate::driver::{Allocation, MemoryUsage, PinnedBuffer, Stream};
+use crate::driver::{Allocation, MemoryUsage, PinnedBuffer, PinnedMemory, Stream};
 use crate::graphs::Graphs;
 use crate::kernels::Kernels;
 use crate::memory::{self, Arena, BLOCK_BYTES, GRANULE_BYTES, Pool, SMALLER_STEP};
 use lowbeam_gpu::{
-    BlockWeights, DeviceModel, GraphKey, Precompiler, Profiler, SMALLER_MODEL, StepAddresses, StepLog,
-    write_batch_metadata,
+    BlockWeights, DeviceCopy, DeviceModel, GraphKey, HostBytes, Precompiler, Profiler, SMALLER_MODEL, SlotExecutor,
+    StepAddresses, StepLog, write_batch_metadata,
 };
 use lowbeam_plan::{
     CacheKind, CacheMemory, Capacity, Executor, Interval, NgramLookups, Plan, Result, Skill, Step, StepCheck, Ticket,
@@ -24,6 +24,8 @@ pub struct CudaExecutor {
     kernels: Arc<Kernels>,
     precompiler: Precompiler,
     stream: Stream,
+    /// This copies experts while `stream` runs.
+    copy_stream: Stream,
     model: DeviceModel,
     ngrams: NgramLookups,
     check: StepCheck,
@@ -44,6 +46,8 @@ pub struct CudaExecutor {
     _model_memory: Vec<Allocation>,
     /// The memory of each skill, by its slot.
     skill_memory: HashMap<u32, Vec<Allocation>>,
+    /// The host's memory of offloaded experts, which queued copies read.
+    pinned_experts: Vec<PinnedMemory>,
 }
 
 impl CudaExecutor {
@@ -87,6 +91,7 @@ impl CudaExecutor {
                 PinnedBuffer::new(device, capacity.outputs)?,
                 PinnedBuffer::new(device, capacity.outputs)?,
             ],
+            copy_stream: Stream::new(device)?,
             logits: Vec::new(),
             log: StepLog::default(),
             kernels,
@@ -95,6 +100,7 @@ impl CudaExecutor {
             model,
             _model_memory: allocations,
             skill_memory: HashMap::new(),
+            pinned_experts: Vec::new(),
         };
         Ok((executor, block_weights))
     }
@@ -167,7 +173,7 @@ impl CudaExecutor {
 
 /// A lower bound on what a plan's weights take on the device, where f32 becomes f16.
 fn min_weight_bytes(plan: &Plan) -> usize {
-    plan.held_weights().map(|(_, matrix)| matrix.stored_bytes().min(2 * matrix.rows() * matrix.cols())).sum()
+    plan.resident_weights().map(|(_, matrix)| matrix.stored_bytes().min(2 * matrix.rows() * matrix.cols())).sum()
 }
 
 impl Executor for CudaExecutor {
@@ -282,6 +288,35 @@ impl Executor for CudaExecutor {
         self.make_current()?;
         self.graphs.clear(&self.stream)?;
         Ok(self.log.take_profile())
+    }
+}
+
+impl SlotExecutor for CudaExecutor {
+    fn model(&self) -> &DeviceModel {
+        &self.model
+    }
+
+    fn pin(&mut self, memory: HostBytes) -> Result<()> {
+        self.make_current()?;
+        self.pinned_experts.extend(PinnedMemory::new(self.kernels.device(), memory));
+        Ok(())
+    }
+
+    /// The only pinned bytes that it can be given are those of `pinned_experts`, which outlive the copy.
+    fn upload(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.make_current()?;
+        self.stream.upload(address, bytes)
+    }
+
+    fn upload_beside(&mut self, copies: &[DeviceCopy]) -> Result<()> {
+        self.make_current()?;
+        self.copy_stream.upload_all(copies)?;
+        self.stream.synchronize()
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        self.make_current()?;
+        self.stream.synchronize()
     }
 }
 

@@ -21,7 +21,7 @@ mod timeline;
 
 pub use footprint::Footprint;
 pub use prefill::{Assisted, Warn};
-pub use split::{Split, Wishes, arrange};
+pub use split::{AllOnHost, Offload, Split, Wishes, arrange};
 
 use lowbeam_plan::Backend;
 use std::sync::Arc;
@@ -36,12 +36,14 @@ pub struct Member {
     pub cap: Option<usize>,
     /// Whether it is the CPU, which gets only what fits nowhere else.
     pub is_host: bool,
+    /// How a GPU runs with experts in the host's memory, if it can.
+    pub offload: Option<Arc<dyn Offload>>,
 }
 
 impl Member {
     /// A device that is not the CPU, and has no cap.
     pub fn new(name: impl ToString, backend: Arc<dyn Backend + Send + Sync>) -> Self {
-        Self { name: name.to_string(), backend, cap: None, is_host: false }
+        Self { name: name.to_string(), backend, cap: None, is_host: false, offload: None }
     }
 
     /// Whether what it holds takes the host's memory. That is so for the CPU, and for a GPU with unified memory.

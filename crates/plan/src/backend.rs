@@ -1,6 +1,6 @@
 //! The contract between the engine and a device.
 
-use crate::{CacheKind, Error, Plan, Remedy, Result, Skill, Step, Value, stage::Stage};
+use crate::{CacheKind, Error, ExpertTraffic, Plan, Remedy, Result, Skill, Step, Value, stage::Stage};
 use lowbeam_codec::Matrix;
 use std::ops::Range;
 
@@ -118,7 +118,7 @@ pub trait Backend {
         matrix.stored_bytes()
     }
 
-    /// Whether it can use a matrix that [stays in its mapped file](Plan::with_weights_in_file), with the same results.
+    /// Whether it can use a matrix that [stays in its mapped file](Plan::with_offloaded_weights), with the same results.
     fn can_leave_in_file(&self, _: &Matrix) -> bool {
         false
     }
@@ -227,6 +227,11 @@ pub trait Executor: Send {
 
     /// Measures the device's memory bandwidth in bytes a second, which is the limit of decoding.
     fn measure_bandwidth(&mut self) -> Option<f64> {
+        None
+    }
+
+    /// What has become of the experts that steps have needed since the last call, if a GPU has any in the host's memory.
+    fn take_expert_traffic(&mut self) -> Option<ExpertTraffic> {
         None
     }
 }

@@ -31,10 +31,10 @@ impl Plan {
         ids.into_iter().map(|id| (id, &self.weights[id.0]))
     }
 
-    /// Has the device leave these matrices in their mapped file, and read them whenever a step needs them. It must
-    /// [be able to](crate::Backend::can_leave_in_file).
-    pub fn with_weights_in_file(mut self, weights: BTreeSet<WeightId>) -> Plan {
-        self.options.weights_in_file = weights.into();
+    /// Has the device leave these matrices outside its own memory, and read them whenever a step needs them. A CPU
+    /// [leaves them in their mapped file](crate::Backend::can_leave_in_file), and a GPU in the host's memory.
+    pub fn with_offloaded_weights(mut self, weights: BTreeSet<WeightId>) -> Plan {
+        self.options.offloaded_weights = weights.into();
         self
     }
 
@@ -48,7 +48,7 @@ impl Plan {
         self.options.precompiles_kernels
     }
 
-    /// Gives the device so many bytes in which to keep recent experts that it has read from the file.
+    /// Gives the device so many bytes in which to keep the most recent of its offloaded experts.
     pub fn with_expert_cache(mut self, bytes: usize) -> Plan {
         self.options.expert_cache_bytes = bytes;
         self
@@ -58,14 +58,14 @@ impl Plan {
         self.options.expert_cache_bytes
     }
 
-    /// Whether this device leaves a matrix in its file.
-    pub fn is_in_file(&self, weight: WeightId) -> bool {
-        self.options.weights_in_file.contains(&weight)
+    /// Whether this device leaves a matrix outside its own memory.
+    pub fn is_offloaded(&self, weight: WeightId) -> bool {
+        self.options.offloaded_weights.contains(&weight)
     }
 
     /// Those of the [held matrices](Self::held_weights) that take this device's memory.
     pub fn resident_weights(&self) -> impl Iterator<Item = (WeightId, &Matrix)> {
-        self.held_weights().filter(|&(id, _)| !self.is_in_file(id))
+        self.held_weights().filter(|&(id, _)| !self.is_offloaded(id))
     }
 
     /// The bytes that the memory cap still allows once `taken` bytes are in use.

@@ -51,8 +51,8 @@ pub(crate) struct RunOptions {
     pub held_nodes: Option<Arc<[bool]>>,
     /// The most bytes that the weights, the activations and the cache may take together on this device.
     pub memory_cap: Option<usize>,
-    /// The matrices that this device leaves in their mapped file.
-    pub weights_in_file: Arc<BTreeSet<WeightId>>,
+    /// The matrices that this device leaves outside its own memory.
+    pub offloaded_weights: Arc<BTreeSet<WeightId>>,
     /// The bytes in which the device keeps the most recent of the experts among those.
     pub expert_cache_bytes: usize,
     pub precompiles_kernels: bool,

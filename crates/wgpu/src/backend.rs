@@ -2,14 +2,14 @@
 
 use crate::device::Device;
 use crate::executor::WgpuExecutor;
-use crate::memory::{room_after_gaps, upload_block};
+use crate::memory::{room_after_gaps, upload_to_banks};
 use crate::options::Options;
 use crate::registry::shared_device;
 use crate::report::Report;
 use lowbeam_codec::Matrix;
-use lowbeam_gpu::kernel::{Schedule, Spec};
+use lowbeam_gpu::kernel::{Schedule, Spec, Target};
 use lowbeam_gpu::tune::Tunable;
-use lowbeam_gpu::{BlockWeights, Schedules};
+use lowbeam_gpu::{BlockWeights, Schedules, SlotBackend, SlotExecutor};
 use lowbeam_plan::{Assistant, Backend, Capacity, Executor, MatmulPrecision, Plan, Result, RowCosts};
 use std::ops::Range;
 use std::sync::Arc;
@@ -115,8 +115,27 @@ impl Backend for Wgpu {
         let (executor, block_weights) = self.load(plan, capacity, Some(blocks))?;
         let device = self.device.clone();
         let banks = executor.banks().clone();
-        let stage = move |block: usize| upload_block(&device, &banks, &block_weights[block]);
+        let stage = move |block: usize| {
+            let copies: Vec<_> = block_weights[block].iter().map(|(address, bytes)| (*address, &bytes[..])).collect();
+            upload_to_banks(&device, &banks, &copies)
+        };
         Ok(Assistant { executor: Box::new(executor), stage: Box::new(stage) })
+    }
+}
+
+impl SlotBackend for Wgpu {
+    fn target(&self) -> Target {
+        self.schedules.target
+    }
+
+    /// wgpu cannot pin memory, so the host first copies everything to staging memory.
+    fn has_dma(&self) -> bool {
+        false
+    }
+
+    fn compile_with_slots(&self, plan: &Plan, capacity: Capacity) -> Result<Box<dyn SlotExecutor>> {
+        let (executor, _) = self.load(plan, capacity, None)?;
+        Ok(Box::new(executor))
     }
 }
 

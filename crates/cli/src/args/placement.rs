@@ -37,7 +37,8 @@ pub struct PlacementArgs {
     /// The layers of each listed device, such as 20,12; the last may be left out [default: from the free memory]
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', action = clap::ArgAction::Set)]
     layers: Option<Vec<usize>>,
-    /// Leave all routed experts of a MoE model on the CPU [default: those that fit no GPU]
+    /// Leave all routed experts of a MoE model in the host's memory, and cache none on the GPU [default: those that
+    /// fit no GPU, with a cache]
     #[arg(long)]
     experts_on_cpu: bool,
     /// Cap every GPU (without one, the CPU), as in 8GB, or one device, as in cuda:1=8GB or cpu=16GB; can be repeated

@@ -37,6 +37,9 @@ pub struct CheckArgs {
     /// Also check that a row's bits depend on neither its batch nor the prefill batch size
     #[arg(long)]
     deterministic: bool,
+    /// Leave the experts of MoE layers in the host's memory, and check the GPU's cache of them and the CPU's help
+    #[arg(long)]
+    experts_on_cpu: bool,
     /// Run only the checks and timings whose names contain this
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
@@ -81,7 +84,7 @@ pub fn main(args: CheckArgs) -> Result<()> {
 fn run(args: &CheckArgs, report: &mut Report) -> Result<()> {
     let (warning_sender, warnings) = mpsc::channel();
     let mut devices = open_devices(args, warning_sender)?;
-    let backend = devices.round_robin_backend();
+    let backend = if args.experts_on_cpu { devices.offloading_backend()? } else { devices.round_robin_backend() };
     let has_cuda = !devices.cuda().is_empty();
     ensure!(has_cuda || args.cuda_level.is_none(), Usage("--cuda-level needs --device cuda"));
     let is_reference = args.devices.device == [Device::Reference];
@@ -155,6 +158,7 @@ fn open_devices(args: &CheckArgs, warnings: mpsc::Sender<String>) -> Result<Devi
     };
     let placement = Placement {
         devices: args.devices.device.clone(),
+        experts_on_cpu: args.experts_on_cpu,
         // Unlike the commands that load a model, this one takes a prefill device only if the flag is given.
         prefill: args.devices.prefill_device.and_then(|choice| choice.0).into(),
         warn: Some(Arc::new(warn)),

@@ -151,10 +151,26 @@ impl Floats for YmmFloats {
 impl Bytes for YmmInts {
     #[inline(always)]
     fn shift_and_mask(self, shift: i32, mask: u8) -> Self {
+        self.shift_and_mask_u16(shift, u16::from_le_bytes([mask; 2]))
+    }
+    #[inline(always)]
+    fn shift_and_mask_u16(self, shift: i32, mask: u16) -> Self {
         let count = avx2!(_mm_cvtsi32_si128(shift.abs()));
         let moved =
             both!(i => if shift < 0 { _mm256_sll_epi16(self.0[i], count) } else { _mm256_srl_epi16(self.0[i], count) });
-        Self(both!(i => _mm256_and_si256(moved[i], _mm256_set1_epi8(mask as i8))))
+        Self(both!(i => _mm256_and_si256(moved[i], _mm256_set1_epi16(mask as i16))))
+    }
+    #[inline(always)]
+    fn deinterleave_words(self, next: Self) -> [Self; 2] {
+        // A shuffle works within each half of a register, so its result's quarters must be put in order.
+        const IN_ORDER: i32 = 0b11_01_10_00;
+        let words: [[__m256; 2]; 2] = cast([self.0, next.0]);
+        let even = both!(i => _mm256_shuffle_ps::<0b10_00_10_00>(words[i][0], words[i][1]));
+        let odd = both!(i => _mm256_shuffle_ps::<0b11_01_11_01>(words[i][0], words[i][1]));
+        [
+            Self(both!(i => _mm256_permute4x64_epi64::<IN_ORDER>(cast(even[i])))),
+            Self(both!(i => _mm256_permute4x64_epi64::<IN_ORDER>(cast(odd[i])))),
+        ]
     }
     #[inline(always)]
     fn and(self, other: Self) -> Self {
@@ -291,6 +307,11 @@ impl Simd for Avx2 {
         // Codes below 128 keep `maddubs` from saturating.
         let x = avx2!(_mm256_set1_epi32(cast(*x)));
         YmmInts(both!(i => pin(_mm256_add_epi16(sums.0[i], _mm256_maddubs_epi16(codes.0[i], x)))))
+    }
+    #[inline(always)]
+    fn dot_i16(self, sums: YmmInts, codes: YmmInts, x: &[[i16; 2]; 4]) -> YmmInts {
+        let x = avx2!(_mm256_broadcastsi128_si256(cast(*x)));
+        YmmInts(both!(i => pin(_mm256_add_epi32(sums.0[i], _mm256_madd_epi16(codes.0[i], x)))))
     }
     #[inline(always)]
     fn finish_sums(self, sums: YmmInts, factor: i16) -> YmmFloats {

@@ -115,11 +115,26 @@ impl Floats for ZmmFloats {
 impl Bytes for ZmmInts {
     #[inline(always)]
     fn shift_and_mask(self, shift: i32, mask: u8) -> Self {
+        self.shift_and_mask_u16(shift, u16::from_le_bytes([mask; 2]))
+    }
+    #[inline(always)]
+    fn shift_and_mask_u16(self, shift: i32, mask: u16) -> Self {
         Self(avx512!({
             let count = _mm_cvtsi32_si128(shift.abs());
             let moved = if shift < 0 { _mm512_sll_epi16(self.0, count) } else { _mm512_srl_epi16(self.0, count) };
-            _mm512_and_si512(moved, _mm512_set1_epi8(mask as i8))
+            _mm512_and_si512(moved, _mm512_set1_epi16(mask as i16))
         }))
+    }
+    #[inline(always)]
+    fn deinterleave_words(self, next: Self) -> [Self; 2] {
+        avx512!({
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            [
+                Self(_mm512_permutex2var_epi32(self.0, even, next.0)),
+                Self(_mm512_permutex2var_epi32(self.0, odd, next.0)),
+            ]
+        })
     }
     #[inline(always)]
     fn and(self, other: Self) -> Self {
@@ -209,6 +224,10 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn dot(self, sums: ZmmInts, codes: ZmmInts, x: &[i8; 4]) -> ZmmInts {
         ZmmInts(avx512!(_mm512_dpbusd_epi32(sums.0, codes.0, _mm512_set1_epi32(cast(*x)))))
+    }
+    #[inline(always)]
+    fn dot_i16(self, sums: ZmmInts, codes: ZmmInts, x: &[[i16; 2]; 4]) -> ZmmInts {
+        ZmmInts(avx512!(_mm512_dpwssd_epi32(sums.0, codes.0, _mm512_broadcast_i32x4(cast(*x)))))
     }
     #[inline(always)]
     fn finish_sums(self, sums: ZmmInts, factor: i16) -> ZmmFloats {

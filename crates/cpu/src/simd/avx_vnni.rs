@@ -95,6 +95,10 @@ impl Simd for AvxVnni {
         })
     }
     #[inline(always)]
+    fn dot_i16(self, sums: Self::Sums, codes: YmmInts, x: &[[i16; 2]; 4]) -> Self::Sums {
+        self.0.dot_i16(YmmInts(sums), codes, x).0
+    }
+    #[inline(always)]
     fn finish_sums(self, sums: Self::Sums, factor: i16) -> YmmFloats {
         self.load(&cast(avx_vnni!({
             let factor = _mm256_set1_epi32(factor.into());

@@ -3,7 +3,7 @@
 //! A vector has 16 lanes: one for each row of a weight tile. A token such as [`Avx2`] can be made only on a CPU that
 //! runs its instructions, and vectors only through a token, so holding either is the proof.
 
-pub mod amx;
+pub(crate) mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -104,6 +104,8 @@ pub trait Floats: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
 pub trait Bytes: Copy {
     /// Shifts each byte right, or left if `shift` is negative, and masks it. The mask must drop the bits shifted in.
     fn shift_and_mask(self, shift: i32, mask: u8) -> Self;
+    /// Does the same to each little-endian number of 16 bits. Zeros are shifted in.
+    fn shift_and_mask_u16(self, shift: i32, mask: u16) -> Self;
     fn and(self, other: Self) -> Self;
     fn or(self, other: Self) -> Self;
     fn wrapping_add(self, other: Self) -> Self;
@@ -113,6 +115,8 @@ pub trait Bytes: Copy {
     fn look_up_each(self, tables: &Quads) -> Self;
     /// Moves byte `16i + lane` to `4 · lane + i`.
     fn interleave(self) -> Self;
+    /// Of the 32-bit words of `self` and then of `next`, those at even places and those at odd ones.
+    fn deinterleave_words(self, next: Self) -> [Self; 2];
     fn to_array(self) -> Quads;
 }
 
@@ -161,7 +165,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.dot(sums, codes, x)
     }
 
-    /// Each lane's total after [`dot_widened`](Self::dot_widened).
+    /// Adds the products of each lane's two 16-bit codes with `x[lane % 4]`. Each lane has one i32 sum.
+    fn dot_i16(self, sums: Self::Sums, codes: Self::B, x: &[[i16; 2]; 4]) -> Self::Sums;
+
+    /// Each lane's total after [`dot_widened`](Self::dot_widened) or [`dot_i16`](Self::dot_i16).
     #[inline(always)]
     fn finish_widened_sums(self, sums: Self::Sums) -> Self::F {
         assert!(Self::WIDE_SUMS);
@@ -242,6 +249,7 @@ fn dot_panel_by_rows<S: Simd, const ROWS: usize>(
 }
 
 /// Repeats a block with a constant counter: the optimiser declines to unroll loops with bodies this large.
+#[macro_export]
 macro_rules! unrolled {
     ($i:ident in [$($value:literal),*] $body:block) => { $({ let $i: usize = $value; $body })* };
 }
@@ -249,6 +257,7 @@ pub(crate) use unrolled;
 
 /// Compiles a block for the instruction set of `$simd`. Whatever it calls with vectors must be `#[inline(always)]`, and
 /// must not be a closure: code left outside is built for the baseline CPU, and calls each intrinsic as a function.
+#[macro_export]
 macro_rules! vectorized {
     ($simd:expr, $body:expr) => {
         $simd.enter(

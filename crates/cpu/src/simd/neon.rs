@@ -160,6 +160,18 @@ impl Bytes for NeonBytes {
         Self(four!(i => vandq_u8(vshlq_u8(self.0[i], vdupq_n_s8(-shift as i8)), vdupq_n_u8(mask))))
     }
     #[inline(always)]
+    fn shift_and_mask_u16(self, shift: i32, mask: u16) -> Self {
+        Self(four!(i => cast(vandq_u16(vshlq_u16(cast(self.0[i]), vdupq_n_s16(-shift as i16)), vdupq_n_u16(mask)))))
+    }
+    #[inline(always)]
+    fn deinterleave_words(self, next: Self) -> [Self; 2] {
+        let words: [[uint32x4_t; 2]; 4] = cast([self.0, next.0]);
+        [
+            Self(four!(i => cast(vuzp1q_u32(words[i][0], words[i][1])))),
+            Self(four!(i => cast(vuzp2q_u32(words[i][0], words[i][1])))),
+        ]
+    }
+    #[inline(always)]
     fn and(self, other: Self) -> Self {
         Self(four!(i => vandq_u8(self.0[i], other.0[i])))
     }
@@ -263,6 +275,15 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     #[inline(always)]
     fn dot(self, sums: Self::Sums, codes: NeonBytes, x: &[i8; 4]) -> Self::Sums {
         four!(i => sdot(sums[i], codes.0[i], cast(*x)))
+    }
+    #[inline(always)]
+    fn dot_i16(self, sums: Self::Sums, codes: NeonBytes, x: &[[i16; 2]; 4]) -> Self::Sums {
+        let x: int16x8_t = cast(*x);
+        four!(i => {
+            let codes: int16x8_t = cast(codes.0[i]);
+            let first_products = vmull_s16(vget_low_s16(codes), vget_low_s16(x));
+            vaddq_s32(sums[i], vpaddq_s32(first_products, vmull_high_s16(codes, x)))
+        })
     }
     #[inline(always)]
     fn finish_sums(self, sums: Self::Sums, factor: i16) -> NeonFloats {

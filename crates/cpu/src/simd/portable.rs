@@ -116,6 +116,16 @@ impl Bytes for Quads {
         each!(i < 64 => (if shift < 0 { self[i] << -shift } else { self[i] >> shift }) & mask)
     }
     #[inline(always)]
+    fn shift_and_mask_u16(self, shift: i32, mask: u16) -> Self {
+        let numbers: [u16; 32] = bytemuck::cast(self);
+        bytemuck::cast(each!(i < 32 => (if shift < 0 { numbers[i] << -shift } else { numbers[i] >> shift }) & mask))
+    }
+    #[inline(always)]
+    fn deinterleave_words(self, next: Self) -> [Self; 2] {
+        let words: [[u32; 2]; LANES] = bytemuck::cast([self, next]);
+        bytemuck::cast([each!(i < LANES => words[i][0]), each!(i < LANES => words[i][1])])
+    }
+    #[inline(always)]
     fn and(self, other: Self) -> Self {
         each!(i < 64 => self[i] & other[i])
     }
@@ -208,6 +218,13 @@ impl Simd for Portable {
             let odd_product = ((pair >> 8) as i16).wrapping_mul(odd[i]);
             sums[i].wrapping_add(even_product).wrapping_add(odd_product)
         })
+    }
+    #[inline(always)]
+    fn dot_i16(self, sums: Self::Sums, codes: Quads, x: &[[i16; 2]; 4]) -> Self::Sums {
+        let sums: [i32; LANES] = bytemuck::cast(sums);
+        let codes: [[i16; 2]; LANES] = bytemuck::cast(codes);
+        let product = |lane: usize, side: usize| i32::from(codes[lane][side]) * i32::from(x[lane % 4][side]);
+        bytemuck::cast(each!(i < LANES => sums[i] + product(i, 0) + product(i, 1)))
     }
     #[inline(always)]
     fn finish_sums(self, sums: Self::Sums, factor: i16) -> Array {

@@ -60,7 +60,7 @@ impl ExpertCache {
     pub fn new(plan: &Plan, weights: &Weights) -> Result<Self> {
         let mut ids_by_size: BTreeMap<usize, BTreeSet<WeightId>> = BTreeMap::new();
         for node in plan.nodes().iter().filter(|node| matches!(node.op, Op::Experts { .. })) {
-            for &id in node.op.weights().iter().filter(|&&id| plan.is_in_file(id)) {
+            for &id in node.op.weights().iter().filter(|&&id| plan.is_offloaded(id)) {
                 if let Weight::Packed(matrix) = weights.get(id) {
                     ids_by_size.entry(matrix.slot_bytes()).or_default().insert(id);
                 }

@@ -94,13 +94,13 @@ impl Weights {
         // The largest go first, while there is the most room beside them. The rest keep the plan's order.
         to_load.sort_by_key(|(_, matrix)| Reverse(matrix.stored_bytes() / SIZE_CLASS_BYTES));
 
-        let resident = to_load.iter().filter(|&&(id, _)| !plan.is_in_file(id));
+        let resident = to_load.iter().filter(|&&(id, _)| !plan.is_offloaded(id));
         let mut arena = Arena::new(resident.map(|(_, matrix)| matrix.stored_bytes()).sum(), extensions);
         let embedding_tables = embedding_tables(plan);
         let mut matrices: Vec<Option<Weight>> = plan.weights()[first_id..].iter().map(|_| None).collect();
         for (id, matrix) in to_load {
             let opened = matrix.in_stored_basis().open()?;
-            let mut weight = if plan.is_in_file(id) {
+            let mut weight = if plan.is_offloaded(id) {
                 Weight::leave_in_file(matrix.name(), opened, extensions)?
             } else {
                 let mut weight = Weight::pack(&mut arena, matrix.name(), &opened)?;

@@ -6,5 +6,5 @@ mod objects;
 mod stream;
 
 pub use device::{Device, Function, MemoryUsage, device_count, is_present};
-pub use objects::{Allocation, Graph, PinnedBuffer, StagingMemory};
+pub use objects::{Allocation, Graph, PinnedBuffer, PinnedMemory, StagingMemory};
 pub use stream::{KernelLaunch, Stream};

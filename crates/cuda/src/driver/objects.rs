@@ -3,6 +3,7 @@
 use super::call::{call, check};
 use super::device::Device;
 use cudarc::driver::sys::{self, CUresult};
+use lowbeam_gpu::HostBytes;
 use lowbeam_plan::{Remedy, Result, check_host_memory};
 use std::ffi::c_void;
 use std::ops::{Deref, DerefMut};
@@ -98,6 +99,23 @@ impl DerefMut for StagingMemory {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: it owns so many initialised bytes, which the device reads only while `upload_all` borrows them.
         unsafe { std::slice::from_raw_parts_mut(self.start.raw.cast(), self.len) }
+    }
+}
+
+/// Host memory that was allocated elsewhere, and is pinned for as long as this lives.
+pub struct PinnedMemory {
+    // The memory must be unpinned before it is freed, and fields are dropped in their order.
+    _registration: Owned<*mut c_void>,
+    _memory: HostBytes,
+}
+
+impl PinnedMemory {
+    /// Returns `None` if the system refuses, as Windows does past half of its memory.
+    pub fn new(device: &Arc<Device>, memory: HostBytes) -> Option<Self> {
+        let bytes: &[u8] = (*memory).as_ref();
+        let start = bytes.as_ptr().cast_mut().cast();
+        call!(cuMemHostRegister_v2(start, bytes.len(), 0)).ok()?;
+        Some(Self { _registration: Owned::new(device, start, sys::cuMemHostUnregister), _memory: memory })
     }
 }
 

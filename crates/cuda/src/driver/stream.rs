@@ -45,7 +45,8 @@ impl Stream {
         Ok(allocation)
     }
 
-    /// The bytes are not pinned, so the driver has taken a copy of them by the time that this returns.
+    /// Unless the bytes are pinned, the driver has taken a copy of them by the time that this returns. Pinned ones must
+    /// stay as they are until the stream has caught up.
     pub fn upload(&self, destination: u64, bytes: &[u8]) -> Result<()> {
         call!(cuMemcpyHtoDAsync_v2(destination, bytes.as_ptr().cast(), bytes.len(), self.raw()))
     }

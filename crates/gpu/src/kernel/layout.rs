@@ -27,7 +27,7 @@ pub(crate) const QUAD_LANES: usize = CHUNK_COLUMNS / LANE_COLUMNS;
 
 pub(crate) const ROW_HEADER_BYTES: usize = 16;
 /// The bytes of the headers of a tile's rows.
-pub(crate) const TILE_HEADER_BYTES: usize = ROW_HEADER_BYTES * TILE_ROWS;
+pub const TILE_HEADER_BYTES: usize = ROW_HEADER_BYTES * TILE_ROWS;
 /// The bytes of an f16 for each column of a chunk: its activations, or its column factors.
 pub(crate) const CHUNK_INPUT_BYTES: usize = 2 * CHUNK_COLUMNS;
 /// CUDA's GEMV fetches small chunks together, up to so many bytes. A matrix is padded by as much.
@@ -39,18 +39,18 @@ pub(crate) const E4M3_IN_F16: f32 = 256.0;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     /// The bits of a code, or 16 for floats. A grid stands for codes of 8 bits.
-    pub(crate) bits: usize,
-    pub(crate) scales: ScaleKind,
+    pub bits: usize,
+    pub scales: ScaleKind,
     /// Whether each scale comes with a min, the zero point of asymmetric quantisation.
-    pub(crate) has_min: bool,
+    pub has_min: bool,
     /// Whether each f16 scale comes with a byte that is subtracted from its codes, as in AWQ. There is then no min.
-    pub(crate) has_zero_point: bool,
+    pub has_zero_point: bool,
     /// Whether rung 0 of a ladder stands for a scale of zero.
-    pub(crate) zero_rung: bool,
+    pub zero_rung: bool,
     /// A level is `code − offset`. The offset may be a half, so this is twice it.
-    pub(crate) twice_offset: u16,
+    pub twice_offset: u16,
     /// For levels that are not evenly spaced, the code is first looked up here. Each entry is a level plus 128.
-    pub(crate) codebook: Option<[u8; 16]>,
+    pub codebook: Option<[u8; 16]>,
     /// Whether the codes are E4M3 floats. A kernel moves their bits into an f16, which is a 256th of their value.
     pub(crate) float_codes: bool,
     pub(crate) grid: Option<GridLayout>,
@@ -59,12 +59,12 @@ pub struct Layout {
     pub(crate) column_factors: bool,
     pub(crate) outliers: bool,
     /// Whether codes are ordered for dot products of bytes (WGSL), and not for pairs of f16 (CUDA).
-    pub(crate) bytewise: bool,
+    pub bytewise: bool,
 }
 
 /// The ways of storing scales that the kernels can read. The templates' `weights` number them in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum ScaleKind {
+pub enum ScaleKind {
     /// The weights are f16, and the row's header has a power of two.
     Floats,
     /// The row's header has its one scale.
@@ -91,7 +91,7 @@ pub(crate) enum ScaleKind {
 }
 
 /// The bits of a code that lie in its first plane. Codes of 3, 5 and 6 bits have the others in words of their own.
-pub(crate) const fn low_bits(bits: usize) -> usize {
+pub const fn low_bits(bits: usize) -> usize {
     match bits {
         3 => 2,
         5 | 6 => 4,
@@ -148,6 +148,11 @@ impl Layout {
         self.scales != ScaleKind::Floats && !self.float_codes
     }
 
+    /// Whether its chunks hold plain integer codes, and with its headers say all about its weights.
+    pub fn has_plain_chunks(&self) -> bool {
+        self.has_integer_codes() && self.grid.is_none() && !(self.bit_planes || self.column_factors || self.outliers)
+    }
+
     /// Whether each weight is a whole number times a scale that f16 holds exactly, with nothing added or multiplied in.
     pub(crate) fn is_whole_levels_times_f16(&self) -> bool {
         use ScaleKind::{E4m3, Group, Group64, Row, Wide};
@@ -172,7 +177,7 @@ impl Layout {
     }
 
     /// The bytes of a chunk's scales that each lane has to itself, and those that each quad shares.
-    pub(crate) fn scale_bytes(&self) -> (usize, usize) {
+    pub fn scale_bytes(&self) -> (usize, usize) {
         let planes = 1 + usize::from(self.has_min);
         match self.scales {
             ScaleKind::Floats | ScaleKind::Row => (0, 0),
@@ -197,7 +202,7 @@ impl Layout {
     }
 
     /// The bytes of a chunk's zero points. The lanes that share a scale have one for each of their two rows.
-    pub(crate) fn zero_point_bytes(&self) -> usize {
+    pub fn zero_point_bytes(&self) -> usize {
         if self.has_zero_point { 2 * WARP_THREADS / self.sharing_lanes() } else { 0 }
     }
 
@@ -207,7 +212,7 @@ impl Layout {
     }
 
     /// The bytes before a chunk's scales: its codes, what a grid has in their place, or the planes that all rows have.
-    pub(crate) fn code_bytes(&self) -> usize {
+    pub fn code_bytes(&self) -> usize {
         let group_bits = if self.bit_planes { COMMON_PLANES * LANE_COLUMNS } else { self.group_bits() };
         TILE_ROWS * QUAD_LANES * group_bits / 8
     }

@@ -31,7 +31,7 @@ mod wgsl;
 
 pub use generate::generate;
 pub(crate) use layout::ROW_HEADER_BYTES;
-pub use layout::{CHUNK_COLUMNS, Layout, TILE_ROWS};
+pub use layout::{CHUNK_COLUMNS, Layout, ScaleKind, TILE_HEADER_BYTES, TILE_ROWS, low_bits};
 pub use lowbeam_kernels::{Cache, Digest};
 pub use profile::DeviceProfile;
 pub use schedule::Schedule;

@@ -24,6 +24,11 @@ pub trait DeviceMemory {
         self.upload(bytes)
     }
 
+    /// Allocates room for matrices that are copied there later, in one bank if there are banks.
+    fn reserve_matrix(&mut self, bytes: usize) -> Result<u64> {
+        self.zeroed(bytes)
+    }
+
     /// Gives a matrix its address, and puts it in an [`UploadQueue`](crate::UploadQueue) that is run once the model has
     /// loaded. A memory with no such queue returns `None`, and is then given the matrix packed, which is slower.
     fn queue_matrix(&mut self, _: UnpackedMatrix) -> Result<Option<u64>> {

@@ -1,5 +1,6 @@
 //! A plan on a device: its stages with their constants, its activation buffers, and the skills that are loaded.
 
+use super::expert_slots::ExpertSlots;
 use super::lora::{LoraRanks, PackedLora, pack_lora};
 use super::memory::DeviceMemory;
 use super::stage::LoadedStage;
@@ -26,6 +27,8 @@ pub struct DeviceModel {
     pub cache_bytes: [usize; 3],
     /// The address of the tokens that the last step sampled.
     pub sampled_tokens: u64,
+    /// The room for the experts that lie in the host's memory.
+    pub expert_slots: ExpertSlots,
     /// The first position at which some layer's attention is sparse, on any device.
     pub(crate) first_sparse_position: usize,
     /// Whether the plan is an encoder's.
@@ -84,6 +87,7 @@ impl DeviceModel {
         let sampled_tokens = memory.zeroed(size_of::<u32>() * capacity.outputs)?;
 
         let mut uploader = Uploader { plan, target, memory, uploaded: UploadedWeights::default() };
+        let expert_slots = ExpertSlots::load(&mut uploader, &stages)?;
         let mut rope_tables = Vec::new();
         let mut loaded_stages = Vec::new();
         let mut lora_entries = 0;
@@ -105,6 +109,7 @@ impl DeviceModel {
             rope_tables,
             cache_bytes: CacheKind::ALL.map(|kind| cache_layout.bytes(kind)),
             sampled_tokens,
+            expert_slots,
             first_sparse_position: first_sparse_position(&stages),
             is_bidirectional: plan.is_bidirectional(),
             stages: loaded_stages,

@@ -26,6 +26,7 @@ pub enum Buffer {
 }
 
 /// Matmuls of one input.
+#[derive(Clone)]
 pub struct Pass {
     /// This is the stage's own input, to which its norm applies, or [`Buffer::LowRank`].
     pub input: Buffer,
@@ -119,6 +120,10 @@ struct Matmul {
 
 /// Uploads a stage's matrices and biases, and returns its passes in the order in which they must run.
 pub fn load_passes(uploader: &mut Uploader, fused: &FusedProjections) -> Result<Vec<Pass>> {
+    let mut offloaded = uploader.uploaded.offloaded_passes.iter();
+    if let Some((_, passes)) = offloaded.find(|(projections, _)| *projections == fused.projections) {
+        return Ok(passes.clone());
+    }
     let mut unpaired_ups = Vec::new();
     let mut matmuls = Vec::new();
     for (index, projection) in fused.projections.iter().enumerate() {

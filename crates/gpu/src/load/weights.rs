@@ -1,12 +1,13 @@
 //! Packs matrices and embedding tables for the kernels, and uploads each of them once.
 
 use super::memory::DeviceMemory;
+use super::passes::Pass;
 use super::queue::UnpackedMatrix;
 use super::transform::DeviceTransform;
 use crate::kernel::pack::{self, Packed, Sections};
 use crate::kernel::{CHUNK_COLUMNS, Layout, TILE_ROWS, Target};
 use lowbeam_codec::{Codec, InputTransform};
-use lowbeam_plan::{Plan, Remedy, Result, WeightId, ensure};
+use lowbeam_plan::{Plan, Remedy, Result, WeightId, ensure, stage::Projection};
 use rayon::prelude::*;
 use std::collections::HashMap;
 use std::ops::Range;
@@ -60,6 +61,15 @@ pub struct UploadedWeights {
     tables: HashMap<WeightId, Vec<TablePiece>>,
     /// The key has a transform for each expert, or one for all.
     pub(super) transforms: HashMap<Vec<Option<InputTransform>>, DeviceTransform>,
+    /// The passes of the projections whose experts lie in the host's memory.
+    pub(super) offloaded_passes: Vec<(Vec<Projection>, Vec<Pass>)>,
+}
+
+impl UploadedWeights {
+    /// Takes a whole matrix to be on the device.
+    pub(super) fn assume_uploaded(&mut self, id: WeightId, matrix: DeviceMatrix) {
+        self.factors.insert((id, 0), vec![matrix]);
+    }
 }
 
 /// Uploads the weights of one plan.

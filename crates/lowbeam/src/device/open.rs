@@ -4,7 +4,8 @@ use super::name::Device;
 use crate::error::{Error, ErrorKind, OrKind, Result, with_option_names};
 use lowbeam_cpu::{Cpu, Isa};
 use lowbeam_cuda::Cuda;
-use lowbeam_gpu::tune::Tunable;
+use lowbeam_gpu::{SlotBackend, tune::Tunable};
+use lowbeam_offload::Offloader;
 use lowbeam_plan::{Backend, reference::Reference};
 use lowbeam_wgpu::{Profile, Wgpu, Without};
 use serde_json::json;
@@ -79,42 +80,48 @@ pub(crate) struct OpenDevice {
     pub tunable: Option<Arc<dyn Tunable>>,
     /// This is there for CUDA and wgpu.
     pub gpu: Option<GpuInfo>,
+    /// This is there for CUDA and wgpu too, which can leave experts in the host's memory.
+    pub offloader: Option<Offloader>,
 }
 
 impl OpenDevice {
     /// Opens a device. `auto` must have been resolved before.
     pub(super) fn new(device: Device, settings: DeviceSettings) -> Result<Self> {
         let DeviceSettings { threads, cpu_isa, deterministic, sm_architecture, .. } = settings;
+        let cpu = lowbeam_cpu::Options { threads, deterministic, isa: cpu_isa, emulate_amx: false };
         let unusable =
             |cause| Error::new(ErrorKind::Device, format!("{device} cannot be used: {}", with_option_names(&cause)));
         match device {
             Device::Auto => Err(Error::invalid_option("auto is no device by itself; name one")),
-            Device::Cpu => {
-                let options = lowbeam_cpu::Options { threads, deterministic, isa: cpu_isa, emulate_amx: false };
-                Ok(Self::with_backend(device, Cpu::new(options).or_kind(ErrorKind::Device)?))
-            }
+            Device::Cpu => Ok(Self::with_backend(device, Cpu::new(cpu).or_kind(ErrorKind::Device)?)),
             Device::Reference => Ok(Self::with_backend(device, Reference)),
             Device::Ane => Ok(Self::with_backend(device, lowbeam_coreml::open().map_err(unusable)?)),
             Device::Cuda(ordinal) => {
                 let options = lowbeam_cuda::Options { ordinal, deterministic, sm_arch: sm_architecture };
                 let cuda = Cuda::new(options).map_err(unusable)?;
                 let info = GpuInfo::of_cuda(&cuda);
-                Ok(Self { cuda: Some(cuda.clone()), ..Self::with_gpu(device, cuda, info) })
+                Ok(Self { cuda: Some(cuda.clone()), ..Self::with_gpu(device, cuda, info, cpu) })
             }
             Device::Wgpu(ordinal) => {
                 let wgpu = Wgpu::new(wgpu_options(ordinal, settings)).map_err(unusable)?;
                 let info = GpuInfo::of_wgpu(&wgpu);
-                Ok(Self::with_gpu(device, wgpu, info))
+                Ok(Self::with_gpu(device, wgpu, info, cpu))
             }
         }
     }
 
     pub(super) fn with_backend(device: Device, backend: impl Backend + Send + Sync + 'static) -> Self {
-        Self { device, backend: Arc::new(backend), cuda: None, tunable: None, gpu: None }
+        Self { device, backend: Arc::new(backend), cuda: None, tunable: None, gpu: None, offloader: None }
     }
 
-    fn with_gpu(device: Device, gpu: impl Tunable + Clone + 'static, info: GpuInfo) -> Self {
-        Self { tunable: Some(Arc::new(gpu.clone())), gpu: Some(info), ..Self::with_backend(device, gpu) }
+    fn with_gpu(
+        device: Device,
+        gpu: impl Tunable + SlotBackend + Clone + 'static,
+        info: GpuInfo,
+        cpu: lowbeam_cpu::Options,
+    ) -> Self {
+        let offloader = Some(Offloader::new(Arc::new(gpu.clone()), cpu));
+        Self { tunable: Some(Arc::new(gpu.clone())), gpu: Some(info), offloader, ..Self::with_backend(device, gpu) }
     }
 
     /// Whether it computes on the CPU.

@@ -16,12 +16,16 @@ use crate::error::{Error, ErrorKind, OrKind, Result};
 use lowbeam_cuda::Cuda;
 use lowbeam_diagnostics::check::{Verdict, WeightFormat};
 use lowbeam_error::ensure;
-use lowbeam_place::{Assisted, Footprint, Member, Split, Warn, Wishes, arrange};
+use lowbeam_place::{AllOnHost, Assisted, Footprint, Member, Offload, Split, Warn, Wishes, arrange};
 use lowbeam_plan::{Backend, Capacity, Plan};
 use std::sync::Arc;
 
 /// To keep a model on a GPU with unified memory, `auto` shortens the KV cache to no fewer tokens than this.
 const MIN_KV_CACHE_TOKENS: usize = 512;
+/// Each step of prefill copies all offloaded experts to the GPU, so its steps are so many times as large as usual.
+const STREAMED_ROWS_FACTOR: usize = 4;
+/// They have at most so many rows, since their activations take memory from the expert cache.
+const MAX_STREAMED_ROWS: usize = 4096;
 
 /// What a placement must leave room for beside the model's weights.
 pub(crate) struct MemoryNeeds {
@@ -183,7 +187,13 @@ impl DeviceSet {
         } else {
             self.placement.cap_of_gpu(device)
         };
-        let member = Member { cap, is_host, ..Member::new(device, opened.backend.clone()) };
+        // With unified memory, offloading would free nothing. Another prefill device needs the CPU to run the experts.
+        let has_other_prefill_device = !self.placement.is_prefill_optional()
+            && ![PrefillDevice::Off, PrefillDevice::Named(device)].contains(&self.placement.prefill);
+        let offloader =
+            opened.offloader.clone().filter(|_| !opened.backend.shares_host_memory() && !has_other_prefill_device);
+        let offload = offloader.map(|offloader| Arc::new(offloader) as Arc<dyn Offload>);
+        let member = Member { cap, is_host, offload, ..Member::new(device, opened.backend.clone()) };
         if self.find_opened(device).is_none() {
             self.opened.push(opened);
         }
@@ -213,7 +223,7 @@ impl DeviceSet {
     /// Records what `lowbeam check` has found. With several devices it cannot tell which of them that is true of.
     pub fn remember(&mut self, verdict: &Verdict) {
         let has_prefill_device = self.prefill.is_some() && !self.placement.is_prefill_optional();
-        if self.placement.devices.len() <= 1 && !has_prefill_device {
+        if self.placement.devices.len() <= 1 && !has_prefill_device && !self.placement.experts_on_cpu {
             self.chooser.remember(&self.opened[0], verdict);
         }
     }
@@ -278,6 +288,16 @@ impl DeviceSet {
         }
     }
 
+    /// A back end for `lowbeam check`, whose one GPU leaves the experts of any plan in the host's memory.
+    pub fn offloading_backend(&self) -> Result<SharedBackend> {
+        let is_alone = self.placement.devices.len() <= 1 && !matches!(self.placement.prefill, PrefillDevice::Named(_));
+        let Some(offloader) = self.opened[0].offloader.clone().filter(|_| is_alone) else {
+            return Err(Error::invalid_option("--experts-on-cpu checks one GPU: use --device cuda or --device wgpu"));
+        };
+        let offload = Arc::new(offloader.for_checking());
+        Ok(Arc::new(AllOnHost(Member { offload: Some(offload), ..self.main[0].clone() })))
+    }
+
     /// Shares a plan's layers out among the devices, and returns the back end that runs it so.
     /// `capacity` gives the sizes to compile for, from the back end's preferred prefill batch size.
     pub(crate) fn place(
@@ -302,10 +322,19 @@ impl DeviceSet {
 
         let rows = self.main[0].backend.preferred_rows();
         let mut split = split_among(&self.main, rows, &wishes);
-        let fits_one_gpu = split.as_ref().is_ok_and(|split| matches!(split.members(), [only] if !only.is_host));
+        let offloads = |split: &Result<Split>| split.as_ref().is_ok_and(|split| split.offloaded_bytes() > 0);
+        let has_one_gpu = split.as_ref().is_ok_and(|split| matches!(split.members(), [only] if !only.is_host));
+        let fits_one_gpu = has_one_gpu && !offloads(&split);
         if self.placement.is_auto() && self.main.len() > 1 && !fits_one_gpu {
             self.open_further_gpus();
             split = split_among(&self.main, rows, &wishes);
+        }
+        if offloads(&split) {
+            let streamed_rows = (STREAMED_ROWS_FACTOR * rows).min(MAX_STREAMED_ROWS);
+            let with_larger_steps = split_among(&self.main, streamed_rows, &wishes);
+            if offloads(&with_larger_steps) {
+                split = with_larger_steps;
+            }
         }
         // The CPU alone would have no more of a unified memory, so a shorter KV cache is better than leaving the GPU.
         let may_shorten_cache = self.placement.is_auto() && self.main[0].backend.shares_host_memory();
@@ -321,7 +350,10 @@ impl DeviceSet {
             demands: set.demands(plan, &split, capacity(split.preferred_rows())),
             backend: Arc::new(split),
         };
-        let Some(prefill) = self.prefill.clone() else { return Ok(unassisted(self, split)) };
+        // A GPU that offloads experts prefills them itself.
+        let Some(prefill) = self.prefill.clone().filter(|_| split.offloaded_bytes() == 0) else {
+            return Ok(unassisted(self, split));
+        };
         if plan.is_bidirectional() {
             if !self.placement.is_prefill_optional() {
                 self.notes.push("an encoder takes no prefill device".into());
@@ -354,8 +386,11 @@ impl DeviceSet {
             let with_whole_cap = self.main.iter().find(|main| main.name == member.name);
             demands.add(with_whole_cap.unwrap_or(member), &footprint);
         }
+        if let Some(cpu) = self.main.iter().find(|member| member.is_host && split.offloaded_bytes() > 0) {
+            demands.add(cpu, &Footprint { weight_bytes: split.offloaded_bytes(), ..Footprint::default() });
+        }
         let cpu_was_asked_for = self.placement.layers.is_some() || self.placement.experts_on_cpu;
-        if split.on_host().contains(&true) && !cpu_was_asked_for {
+        if (split.on_host().contains(&true) || split.offloaded_bytes() > 0) && !cpu_was_asked_for {
             for gpu in self.main.iter().filter(|member| !member.is_host) {
                 demands.mark_too_small(gpu);
             }
@@ -385,7 +420,7 @@ impl DeviceSet {
     /// It is `None` if prefill there is optional and would take over half of the GPU's free memory.
     fn reserve_for_prefill(&self, prefill: &Member, needed_bytes: usize) -> Option<Vec<Member>> {
         let is_prefill_gpu = |member: &Member| member.name == prefill.name && !member.is_host;
-        let mut members = self.main.clone();
+        let mut members: Vec<Member> = self.main.iter().map(|main| Member { offload: None, ..main.clone() }).collect();
         if !members.iter().any(is_prefill_gpu) {
             return Some(members);
         }

@@ -79,7 +79,8 @@ impl ModelBuilder {
         self
     }
 
-    /// Leaves all routed experts of a MoE model on the CPU; by default, only those that fit no GPU.
+    /// Leaves all routed experts of a MoE model in the host's memory, and caches none on the GPU. By default only those
+    /// leave that fit no GPU, which keeps a cache of them.
     pub fn experts_on_cpu(mut self, wanted: bool) -> Self {
         self.placement.experts_on_cpu = wanted;
         self

@@ -7,7 +7,7 @@ use crate::{
     model::Model,
 };
 use lowbeam_engine::{Engine, FixedDraft, Layout, Request, Sampling};
-use lowbeam_plan::{MAX_DRAFT, PAGE_TOKENS, Skill};
+use lowbeam_plan::{ExpertTraffic, MAX_DRAFT, PAGE_TOKENS, Skill};
 use serde::Serialize;
 use std::{slice, sync::Arc, time::Instant};
 
@@ -64,9 +64,41 @@ pub struct Measurement {
     pub bus_bytes_per_second: Option<f64>,
     /// Decode: the share of that bandwidth that was reached. It can pass 1 when the model fits a processor's cache.
     pub bus_share: Option<f64>,
+    /// Where the experts were found, if a GPU leaves some in the host's memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub experts: Option<ExpertShares>,
     /// The time by op, longest first, if [`Benchmark::profile`] asked for it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub profile: Vec<OpTime>,
+}
+
+/// What became of the offloaded experts that a benchmark's steps needed. The three shares add up to 1.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ExpertShares {
+    /// The share that the GPU's expert cache had.
+    pub hit_rate: f64,
+    /// The share that was copied to the GPU.
+    pub fetched: f64,
+    /// The share that the CPU computed.
+    pub computed: f64,
+    /// The speed of those copies, as measured at load.
+    pub link_bytes_per_second: f64,
+    /// The speed at which the CPU read its experts, if it had any.
+    pub cpu_bytes_per_second: Option<f64>,
+}
+
+impl ExpertShares {
+    fn of(traffic: ExpertTraffic) -> Self {
+        let share = |count: u64| count as f64 / (traffic.hits + traffic.fetched + traffic.computed).max(1) as f64;
+        Self {
+            hit_rate: share(traffic.hits),
+            fetched: share(traffic.fetched),
+            computed: share(traffic.computed),
+            link_bytes_per_second: traffic.link_bytes_per_second,
+            cpu_bytes_per_second: (traffic.computed > 0).then_some(traffic.cpu_bytes_per_second),
+        }
+    }
 }
 
 impl Benchmark {
@@ -174,6 +206,7 @@ impl Benchmark {
             bytes_per_second: None,
             bus_bytes_per_second: None,
             bus_share: None,
+            experts: timings.expert_traffic.map(ExpertShares::of),
             profile: timings.profile,
         };
         let costs = &model.shared.costs;
@@ -212,6 +245,8 @@ fn memory_bandwidth(model: &Model) -> Option<f64> {
 struct Timings {
     /// The tokens a second of each repetition.
     samples: Vec<f64>,
+    /// That of the last repetition.
+    expert_traffic: Option<ExpertTraffic>,
     profile: Vec<OpTime>,
 }
 
@@ -277,10 +312,13 @@ impl<'a> Runner<'a> {
         let mut samples = Vec::new();
         for _ in 0..self.test.repetitions {
             let requests = self.prepare_run()?;
+            // What went before, such as the prefill of the depth, does not count.
+            self.engine.executor().take_expert_traffic();
             samples.push(self.time_run(requests)?);
         }
+        let expert_traffic = self.engine.executor().take_expert_traffic();
         let profile = if self.test.profile { self.profile_run()? } else { Vec::new() };
-        Ok(Timings { samples, profile })
+        Ok(Timings { samples, expert_traffic, profile })
     }
 
     /// Brings the depth into the prefix cache, and returns the requests to time.

@@ -5,7 +5,7 @@ mod convert;
 mod profile;
 mod tune;
 
-pub use bench::{Benchmark, Measurement};
+pub use bench::{Benchmark, ExpertShares, Measurement};
 pub use convert::{Conversion, Converted, ConvertedTensor, Converter};
 pub use profile::OpTime;
 pub use tune::{TuneOptions, Tuner};

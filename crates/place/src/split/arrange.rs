@@ -1,13 +1,15 @@
 //! Chooses each stage's device, from what the user asks and what fits.
 //!
-//! Devices take consecutive layers in their order. GPUs are filled evenly if they hold everything. Otherwise the CPU
-//! gets the embedding, then the experts of as few layers as will do, and then as few whole layers. If
-//! it has no room for those, it [leaves some weights in the file](super::in_file).
+//! Devices take consecutive layers in their order. GPUs are filled evenly if they hold everything. Otherwise they
+//! [leave experts in the host's memory](super::on_host), if they can. Else the CPU gets the embedding, then the experts
+//! of as few layers as will do, and then as few whole layers. If it has no room for those, it
+//! [leaves some weights in the file](super::in_file).
 //!
 //! The choice is a function of the members' sizes and the [`Wishes`]. It asks the system nothing, and opens no weight.
 
 use super::Split;
 use super::in_file::{InFile, Room};
+use super::on_host::{ExpertRoom, OnHost};
 use super::sections::{EMBEDDING, SectionBytes, Sections, StageSection};
 use crate::Member;
 use crate::dataflow::Dataflow;
@@ -64,6 +66,9 @@ pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes
         overfills_host = true;
         planner.without_host_cap().search(sections_with_experts, wishes.fewest).ok_or_else(|| planner.shortage())?
     };
+    let has_experts_on_cpu = assignment.sections_with_experts < sections.count();
+    let offloading = has_experts_on_cpu.then(|| planner.offload(plan, &dataflow, &sections, &assignment, wishes));
+    let (assignment, on_host) = offloading.flatten().unwrap_or((assignment, vec![OnHost::default(); members.len()]));
     let owner_of = |stage: &StageSection| match planner.host {
         Some(host) if stage.is_experts && stage.section >= assignment.sections_with_experts => host,
         _ => assignment.section_owners[stage.section],
@@ -89,6 +94,8 @@ pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes
         descriptions: used.iter().map(|&member| sections.describe(&stage_owners, member)).collect(),
         stage_owners: Some(stage_owners.iter().map(index_among_used).collect()),
         in_file,
+        streamed_rows: on_host.iter().any(|on_host| !on_host.is_empty()).then_some(capacity.rows),
+        on_host: used.iter().map(|&member| on_host[member].clone()).collect(),
     })
 }
 
@@ -208,9 +215,11 @@ impl<'a> Planner<'a> {
 
     /// Finds the assignment that leaves the least to the CPU, if any fits.
     fn search(&self, sections_with_experts: usize, fewest_gpus: bool) -> Option<Assignment> {
+        // If the CPU takes part anyway, for the experts, it also gets the embedding.
+        let embedding_owner = self.host.filter(|_| sections_with_experts < self.section_count());
         let least_members = if fewest_gpus { 1 } else { self.members.len() };
         for member_count in least_members..=self.members.len() {
-            if let Some(assignment) = self.fill_evenly(member_count, sections_with_experts) {
+            if let Some(assignment) = self.fill_evenly(member_count, sections_with_experts, embedding_owner) {
                 return Some(assignment);
             }
         }
@@ -220,11 +229,57 @@ impl<'a> Planner<'a> {
         by_moving_experts.or_else(|| first_success(self.model_bytes(host), |bytes| self.fill_with_host(bytes, 0)))
     }
 
+    /// In place of an assignment that gives experts to the CPU, finds one whose GPUs run all layers and leave experts in
+    /// the host's memory. The CPU gets at most the embedding.
+    fn offload(
+        &self,
+        plan: &Plan,
+        dataflow: &Dataflow,
+        sections: &Sections,
+        usual: &Assignment,
+        wishes: &Wishes,
+    ) -> Option<(Assignment, Vec<OnHost>)> {
+        let host = self.host?;
+        let layers = plan.expert_layers(&dataflow.stages);
+        let try_owners = |section_owners: Vec<usize>| {
+            if layers.is_empty() || section_owners[EMBEDDING + 1..].contains(&host) {
+                return None;
+            }
+            let dense_bytes = |member: usize| -> usize {
+                let owned = self.bytes[member].iter().zip(&section_owners).filter(|&(_, &owner)| owner == member);
+                owned.map(|(section, _)| section.dense).sum()
+            };
+            let mut host_room = self.room_of(host, wishes).least(true).checked_sub(dense_bytes(host))?;
+            let mut on_host = vec![OnHost::default(); self.members.len()];
+            for (index, member) in self.members.iter().enumerate() {
+                let mut owned = layers.clone();
+                owned.retain(|layer| section_owners[sections.by_stage[layer.stages.start].section] == index);
+                if !owned.is_empty() {
+                    let room =
+                        ExpertRoom { on_gpu: self.rooms[index].checked_sub(dense_bytes(index))?, on_host: host_room };
+                    on_host[index] =
+                        OnHost::choose(plan, &dataflow.stages, &owned, member, room, wishes.experts_on_host)?;
+                    host_room -= on_host[index].bytes;
+                }
+            }
+            Some((Assignment { section_owners, sections_with_experts: sections.count() }, on_host))
+        };
+        if wishes.layers.is_some() {
+            return try_owners(usual.section_owners.clone());
+        }
+        let unlimited = self.without_host_cap();
+        let fill = |embedding_owner| unlimited.fill_evenly(self.members.len(), 0, embedding_owner);
+        [None, Some(host)].into_iter().find_map(|embedding_owner| try_owners(fill(embedding_owner)?.section_owners))
+    }
+
     /// Fills the GPUs among the first `member_count` members to the same share of their room, as small as will do.
-    fn fill_evenly(&self, member_count: usize, sections_with_experts: usize) -> Option<Assignment> {
+    fn fill_evenly(
+        &self,
+        member_count: usize,
+        sections_with_experts: usize,
+        embedding_owner: Option<usize>,
+    ) -> Option<Assignment> {
         const SHARES: usize = 1024;
-        // If the CPU takes part anyway, for the experts, it also gets the embedding.
-        let embedding_owner = self.host.filter(|_| sections_with_experts < self.section_count());
         first_success(SHARES, |shares| {
             let budget = |member: usize| {
                 let room = self.rooms[member];

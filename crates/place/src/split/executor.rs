@@ -4,7 +4,7 @@ use crate::dataflow::{Dataflow, Segment};
 use crate::host_values::HostValues;
 use crate::timeline::Timeline;
 use lowbeam_plan::{
-    CacheKind, CacheMemory, Error, Executor, Interval, Plan, Result, Skill, Step, Ticket, Value, ensure,
+    CacheKind, CacheMemory, Error, Executor, ExpertTraffic, Interval, Plan, Result, Skill, Step, Ticket, Value, ensure,
 };
 use std::{collections::HashMap, ops::Range};
 
@@ -189,6 +189,17 @@ impl Executor for SplitExecutor {
             }
         }
         outcome
+    }
+
+    /// The speeds are those of the last device.
+    fn take_expert_traffic(&mut self) -> Option<ExpertTraffic> {
+        let each = self.partitions.iter_mut().filter_map(|partition| partition.executor.take_expert_traffic());
+        each.reduce(|sum, next| ExpertTraffic {
+            hits: sum.hits + next.hits,
+            fetched: sum.fetched + next.fetched,
+            computed: sum.computed + next.computed,
+            ..next
+        })
     }
 
     fn start_profile(&mut self) -> Result<()> {

@@ -26,10 +26,10 @@ pub struct Room {
 }
 
 impl Room {
-    /// The lower of the limits, with the host's less its reserve.
-    fn least(self, reads_experts: bool) -> usize {
+    /// The lower of the limits, with the host's less its reserve, which is larger if experts would fill the memory.
+    pub fn least(self, is_filled: bool) -> usize {
         let less_reserve = |free: usize| {
-            let share = if reads_experts { free / HOST_RESERVE_DIVISOR } else { 0 };
+            let share = if is_filled { free / HOST_RESERVE_DIVISOR } else { 0 };
             free.saturating_sub(HOST_RESERVE_BYTES.max(share))
         };
         [self.under_cap, self.in_host.map(less_reserve)].into_iter().flatten().min().unwrap_or(usize::MAX)
@@ -91,7 +91,7 @@ impl InFile {
 
     /// Puts the choice in the member's plan.
     pub fn apply_to(&self, plan: Plan) -> Plan {
-        plan.with_weights_in_file(self.weights.clone()).with_expert_cache(self.expert_cache_bytes)
+        plan.with_offloaded_weights(self.weights.clone()).with_expert_cache(self.expert_cache_bytes)
     }
 
     /// Words to follow the member's description, as in ", reading the embedding from the file". They may be none.

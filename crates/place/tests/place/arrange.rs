@@ -2,8 +2,8 @@
 
 use crate::support::{CAPACITY, WISHES};
 use lowbeam_codec::Codec;
-use lowbeam_place::{Member, Wishes, arrange};
-use lowbeam_plan::{Backend, Capacity, Error, Executor, Plan, Remedy, Result};
+use lowbeam_place::{Member, Offload, Wishes, arrange};
+use lowbeam_plan::{Backend, Capacity, Error, Executor, ExpertLayer, Plan, Remedy, Result, stage::Stage};
 use std::sync::Arc;
 
 const MB: usize = 1_000_000;
@@ -117,4 +117,49 @@ fn what_cannot_be_done_is_refused_with_a_remedy() {
     layers_refused(&[30, 5], "adds up to 35");
     layers_refused(&[usize::MAX, 1], "adds up to");
     layers_refused(&[1, 2, 33], "2 devices need a number of layers each, but 3 are given");
+}
+
+/// It takes every layer, and can run nothing.
+struct AnyOffload;
+
+impl Offload for AnyOffload {
+    fn takes(&self, _: &Plan, _: &[Stage], _: &ExpertLayer, _: bool) -> bool {
+        true
+    }
+
+    fn compile(&self, _: &Plan, _: Capacity, _: bool) -> Result<Box<dyn Executor>> {
+        Err(Error::new("it has only a size"))
+    }
+}
+
+/// The experts of one layer of this model take 340 MB, and all but the experts about 1,400.
+#[test]
+fn a_gpu_that_can_offload_experts_caches_about_half_of_as_few_layers_as_will_do() {
+    let gpu = |name, megabytes| Member { offload: Some(Arc::new(AnyOffload)), ..gpu(name, megabytes) };
+    let on = |members: &[Member], wishes| place("qwen3-30b-a3b", members, wishes).unwrap();
+    let caching =
+        |percent, layers| format!("caching {percent}% of the experts of layers {layers} from the host's memory");
+    assert_eq!(on(&[gpu("a", 24_000), cpu()], AUTO), "a");
+    assert_eq!(on(&[gpu("a", 16_000), cpu()], AUTO), format!("a, {}", caching(44, "37 to 47")));
+    assert_eq!(on(&[gpu("a", 8000), cpu()], AUTO), format!("a, {}", caching(38, "0 to 47")));
+    assert_eq!(
+        on(&[gpu("a", 24_000), cpu()], Wishes { experts_on_host: true, ..AUTO }),
+        "a, leaving the experts of layers 0 to 47 in the host's memory"
+    );
+    assert_eq!(
+        on(&[gpu("a", 6000), gpu("b", 6000), cpu()], AUTO),
+        format!(
+            "a with the embedding, layers 0 to 23, {}; b with layers 24 to 47, the head, {}",
+            caching(47, "6 to 23"),
+            caching(47, "30 to 47")
+        )
+    );
+
+    // The host holds the cached experts too, so where it is short of room, fewer layers leave the GPU.
+    assert_eq!(on(&[gpu("a", 8000), capped_cpu(12_000)], AUTO), format!("a, {}", caching(15, "13 to 47")));
+    // A GPU with no room for one layer's experts leaves them to the CPU.
+    assert_eq!(
+        on(&[gpu("a", 1500), cpu()], AUTO),
+        "a with layers 0 to 47, the head; cpu with the embedding, the experts of layers 0 to 47"
+    );
 }

@@ -5,6 +5,7 @@ mod arrange;
 mod fixtures;
 mod in_file;
 mod mock_unit;
+mod on_host;
 mod prefill;
 #[path = "../../../../tests/skip.rs"]
 mod skip;

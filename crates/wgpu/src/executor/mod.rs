@@ -4,6 +4,7 @@ mod dispatches;
 mod measure;
 mod receipts;
 mod samples;
+mod slots;
 #[cfg(test)]
 mod tests;
 mod work;
@@ -80,11 +81,11 @@ impl WgpuExecutor {
         capacity: Capacity,
         blocks: Option<&[Range<usize>]>,
     ) -> Result<(Self, Vec<BlockWeights>)> {
-        let all_weight_bytes: usize = plan.held_weights().map(|(_, matrix)| weight_bytes(matrix)).sum();
+        let all_weight_bytes: usize = plan.resident_weights().map(|(_, matrix)| weight_bytes(matrix)).sum();
         let expected_bytes = match blocks {
             // A prefill device holds two blocks at a time.
             Some(blocks) => all_weight_bytes.min(2 * all_weight_bytes / blocks.len()),
-            None => all_weight_bytes,
+            None => all_weight_bytes + plan.expert_cache_bytes(),
         };
         if device.adapter.shares_host_memory() {
             check_host_memory(expected_bytes, "the model's weights", SMALLER_MODEL)?;

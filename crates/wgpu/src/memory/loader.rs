@@ -2,8 +2,9 @@
 
 use super::store::{ALIGNMENT, Allocations, Store};
 use crate::device::{Buffer, Device, one_line};
-use lowbeam_gpu::{BlockWeights, DeviceCopy, DeviceMemory, UnpackedMatrix, UploadQueue};
+use lowbeam_gpu::{DeviceCopy, DeviceMemory, UnpackedMatrix, UploadQueue};
 use lowbeam_plan::{Error, Plan, Remedy, Result, ensure};
+use rayon::prelude::*;
 use std::collections::BTreeMap;
 use wgpu::BufferUsages;
 
@@ -51,16 +52,19 @@ pub fn room_after_gaps(device: &Device, free_bytes: usize) -> usize {
     free_bytes - free_bytes.saturating_sub(shared_bank_bytes) / 32
 }
 
-/// Copies the matrices of one block of a prefill device into their banks, and returns when they are there.
-pub fn upload_block(device: &Device, banks: &BTreeMap<usize, Buffer>, weights: &BlockWeights) -> Result<()> {
+/// Copies matrices into their banks, and returns when they are there. All cores fill the staging memory.
+pub fn upload_to_banks(device: &Device, banks: &BTreeMap<usize, Buffer>, copies: &[DeviceCopy]) -> Result<()> {
     const STAGING: &str = "staging weights";
-    device.guarded(STAGING, || {
-        for (address, bytes) in weights {
-            let place = BankPlace::from_address(*address);
-            device.queue.write_buffer(&banks[&place.bank_number], place.offset as u64, bytes);
-        }
-    })?;
-    device.flush_writes(STAGING)
+    let largest_bytes = copies.iter().map(|(_, bytes)| bytes.len()).max().unwrap_or(0);
+    for batch in copies.chunks((MAX_STAGED_BYTES / largest_bytes.max(1)).max(1)) {
+        batch.par_iter().try_for_each(|&(address, bytes)| {
+            let place = BankPlace::from_address(address);
+            device
+                .guarded(STAGING, || device.queue.write_buffer(&banks[&place.bank_number], place.offset as u64, bytes))
+        })?;
+        device.flush_writes(STAGING)?;
+    }
+    Ok(())
 }
 
 /// A place in a bank. As an address, the bank's number is the high 32 bits, and the offset the low ones.
@@ -212,6 +216,10 @@ impl DeviceMemory for Loader<'_> {
         let place = self.place_matrix(bytes.len())?;
         self.write(place, bytes)?;
         Ok(place.address())
+    }
+
+    fn reserve_matrix(&mut self, bytes: usize) -> Result<u64> {
+        Ok(self.place_matrix(bytes)?.address())
     }
 
     fn queue_matrix(&mut self, matrix: UnpackedMatrix) -> Result<Option<u64>> {

@@ -11,5 +11,5 @@ mod loader;
 mod store;
 
 pub use cache::CacheBuffers;
-pub use loader::{load_into, room_after_gaps, upload_block};
+pub use loader::{load_into, room_after_gaps, upload_to_banks};
 pub use store::{Allocations, Store};

@@ -11,7 +11,7 @@ use crate::{
     terminal::{output::print_json, progress::download_bars, table::Table},
 };
 use anyhow::{Result, bail};
-use lowbeam::{Benchmark, Measurement, internal::check_apart_from_source};
+use lowbeam::{Benchmark, ExpertShares, Measurement, internal::check_apart_from_source};
 use std::path::Path;
 
 const BYTES_PER_GB: f64 = 1e9;
@@ -97,6 +97,9 @@ fn print_tables(args: &BenchArgs, results: &[Measurement]) -> Result<()> {
 
 /// How hard the device worked: its arithmetic in prefill, and its memory traffic in decode.
 fn describe_load(result: &Measurement) -> String {
+    if let Some(experts) = &result.experts {
+        return describe_experts(experts);
+    }
     let Some(bytes_per_second) = result.bytes_per_second else {
         return format!("{:.0} GFLOP/s", result.gflops.unwrap_or(0.0));
     };
@@ -105,4 +108,15 @@ fn describe_load(result: &Measurement) -> String {
         load += &format!(", {:.0}% of the memory bandwidth ({:.1})", 100.0 * share, bandwidth / BYTES_PER_GB);
     }
     load
+}
+
+/// Where the experts in the host's memory went, and how fast.
+fn describe_experts(experts: &ExpertShares) -> String {
+    let at = |share: f64, how: &str, bytes_per_second: f64| {
+        format!(", {:.0}% {how} at {:.1} GB/s", 100.0 * share, bytes_per_second / BYTES_PER_GB)
+    };
+    let mut text = format!("experts: {:.0}% cached", 100.0 * experts.hit_rate);
+    text += &at(experts.fetched, "copied", experts.link_bytes_per_second);
+    text.extend(experts.cpu_bytes_per_second.map(|speed| at(experts.computed, "on the CPU", speed)));
+    text
 }
