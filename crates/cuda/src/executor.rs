@@ -1,7 +1,7 @@
 //! A model on a GPU: its weights, its KV cache and recurrent states, and the stream on which its steps run.
 
 use crate::bandwidth;
-use crate::driver::{Allocation, MemoryUsage, PinnedBuffer, PinnedMemory, Stream};
+use crate::driver::{Allocation, MemoryUsage, PinnedBuffer, PinnedMemory, StagingMemory, Stream};
 use crate::graphs::Graphs;
 use crate::kernels::Kernels;
 use crate::memory::{self, Arena, BLOCK_BYTES, GRANULE_BYTES, Pool, SMALLER_STEP};
@@ -40,7 +40,8 @@ pub struct CudaExecutor {
     metadata: Vec<u32>,
     /// The sampled tokens of the last two steps, by the parity of their tickets.
     sampled_tokens: [PinnedBuffer; 2],
-    logits: Vec<f32>,
+    /// The rows of logits that were last asked for. They are pinned, which makes their copy several times as fast.
+    logits: StagingMemory,
     log: StepLog,
     /// The memory of `model`, which knows it only by address.
     _model_memory: Vec<Allocation>,
@@ -92,7 +93,7 @@ impl CudaExecutor {
                 PinnedBuffer::new(device, capacity.outputs)?,
             ],
             copy_stream: Stream::new(device)?,
-            logits: Vec::new(),
+            logits: StagingMemory::new(device, 0)?,
             log: StepLog::default(),
             kernels,
             precompiler,
@@ -216,9 +217,12 @@ impl Executor for CudaExecutor {
     fn logits_of(&mut self, outputs: Range<usize>) -> Result<&[f32]> {
         let (address, len) = self.log.logits(&self.model, outputs)?;
         self.make_current()?;
-        self.logits.resize(len, 0.0);
-        self.stream.download(address, &mut self.logits)?;
-        Ok(&self.logits)
+        let bytes = len * size_of::<f32>();
+        if bytes > self.logits.len() {
+            self.logits = StagingMemory::new(self.kernels.device(), bytes.next_power_of_two())?;
+        }
+        self.stream.download(address, &mut self.logits[..bytes])?;
+        Ok(bytemuck::cast_slice(&self.logits[..bytes]))
     }
 
     fn cache_memory(&self) -> CacheMemory {

@@ -13,6 +13,7 @@ use crate::{
 use anyhow::{Context, Result, bail, ensure};
 use lowbeam::{EmbedOptions, Model, Task};
 use lowbeam_format::PartialFile;
+use rayon::prelude::*;
 use serde_json::Value;
 use std::{
     fmt,
@@ -155,8 +156,9 @@ impl fmt::Display for Text<'_> {
 /// Refuses a text that is too long before any time goes into the others.
 fn check_lengths(model: &Model, texts: &[Text], options: &EmbedOptions) -> Result<()> {
     let context = model.context();
-    for text in texts {
-        let tokens = model.count_tokens(&text.content, options)?;
+    let counts: Vec<_> = texts.par_iter().map(|text| model.count_tokens(&text.content, options)).collect();
+    for (text, tokens) in texts.iter().zip(counts) {
+        let tokens = tokens?;
         let remedy = "split it, or give --truncate";
         ensure!(tokens <= context, "{text} has {tokens} tokens, but the model takes at most {context}; {remedy}");
     }

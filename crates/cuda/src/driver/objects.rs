@@ -70,7 +70,7 @@ impl Allocation {
     }
 }
 
-/// Pinned (page-locked) host memory, from which the device copies at the full speed of its link.
+/// Pinned (page-locked) host memory, which the device reads and writes at the full speed of its link.
 pub struct StagingMemory {
     start: Owned<*mut c_void>,
     len: usize,
@@ -90,14 +90,14 @@ impl Deref for StagingMemory {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: it owns so many initialised bytes, which the device never writes.
+        // SAFETY: it owns so many initialised bytes, which the device writes only while `download` borrows them.
         unsafe { std::slice::from_raw_parts(self.start.raw.cast(), self.len) }
     }
 }
 
 impl DerefMut for StagingMemory {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: it owns so many initialised bytes, which the device reads only while `upload_all` borrows them.
+        // SAFETY: it owns so many initialised bytes, which the device uses only while a stream's call borrows them.
         unsafe { std::slice::from_raw_parts_mut(self.start.raw.cast(), self.len) }
     }
 }

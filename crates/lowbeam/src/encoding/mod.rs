@@ -14,6 +14,7 @@ use crate::{
 use inputs::InputMaker;
 use lowbeam_error::ensure;
 use lowbeam_text::EncoderInput;
+use rayon::prelude::*;
 use std::{
     fmt,
     task::{Context, Poll, ready},
@@ -21,6 +22,8 @@ use std::{
 
 /// As in PyTorch, a shorter vector is divided by this in place of its length.
 const MIN_LENGTH: f32 = 1e-12;
+/// No thread is given fewer texts to tokenize.
+const TEXTS_PER_TASK: usize = 16;
 
 /// Texts that are being embedded or scored. It gives a vector for each in their order; a score is a vector of one
 /// number. Dropping it stops the work.
@@ -63,7 +66,7 @@ impl Model {
             Error::invalid_option(format!("the dimensions must be from 1 to {whole_width}, not {dimensions}"))
         );
         let prompt = maker.prompt(&options.prompt)?;
-        let inputs = texts.iter().map(|text| maker.text(prompt, text.as_ref()));
+        let inputs = tokenize_all(texts, |text| maker.text(prompt, text));
         let inputs = maker.require_fit(inputs, "text", options.truncate)?;
         self.start_encoding(inputs, dimensions, options.normalize.unwrap_or(maker.encoder.normalizes))
     }
@@ -77,7 +80,7 @@ impl Model {
     ) -> Result<Encoding> {
         let maker = InputMaker::new(self, Task::Rerank)?;
         let query = maker.query(maker.prompt(&options.prompt)?, query)?;
-        let inputs = documents.iter().map(|document| maker.pair(&query, document.as_ref()));
+        let inputs = tokenize_all(documents, |document| maker.pair(&query, document));
         self.start_encoding(maker.require_fit(inputs, "the query with document", options.truncate)?, 1, false)
     }
 
@@ -109,6 +112,15 @@ impl Model {
             _model: self.clone(),
         })
     }
+}
+
+/// Tokenizes on all cores, unless the texts are few.
+fn tokenize_all(
+    texts: &[impl AsRef<str>],
+    tokenize: impl Fn(&str) -> Result<EncoderInput> + Send + Sync,
+) -> impl Iterator<Item = Result<EncoderInput>> {
+    let texts: Vec<&str> = texts.iter().map(AsRef::as_ref).collect();
+    texts.into_par_iter().with_min_len(TEXTS_PER_TASK).map(tokenize).collect::<Vec<_>>().into_iter()
 }
 
 impl Encoding {

@@ -6,10 +6,13 @@ use crate::error::{ErrorKind, OrKind, Result};
 use lowbeam_models::{Dense, Encoder, HeadActivation, Pooling, TOKEN_TYPES_INPUT};
 use lowbeam_plan::{Activation, Capacity, Executor, PAGE_TOKENS, Plan, Step, Value};
 use lowbeam_text::EncoderInput;
+use rayon::prelude::*;
 
 /// Each input takes a page, however short it is. A step has pages for inputs of so many tokens on average.
 const SHORT_INPUT_TOKENS: usize = 8;
 const MAX_INPUTS: usize = 256;
+/// A GPU makes hidden states faster than one core can pool them. All cores share a step with so many numbers.
+const PARALLEL_POOLING_NUMBERS: usize = 1 << 19;
 
 /// How much one step may have.
 #[derive(Clone, Copy)]
@@ -93,8 +96,11 @@ impl EncoderRunner {
 
         self.write_token_types(inputs)?;
         let ticket = self.executor.submit(&step)?;
-        let mut rows = self.executor.wait(ticket)?.chunks(self.hidden);
-        Ok(output_counts.into_iter().map(|count| mean(rows.by_ref().take(count), self.hidden)).collect())
+        let hidden = self.hidden;
+        let mut rest = self.executor.wait(ticket)?;
+        let inputs_per_task = if rest.len() < PARALLEL_POOLING_NUMBERS { usize::MAX } else { 1 };
+        let states: Vec<&[f32]> = output_counts.iter().filter_map(|count| rest.split_off(..count * hidden)).collect();
+        Ok(states.into_par_iter().with_min_len(inputs_per_task).map(|rows| mean(rows.chunks(hidden), hidden)).collect())
     }
 
     /// Returns the position of the last chunk. That is 0 unless the input is a long one of a causal model.
