@@ -1,4 +1,5 @@
-//! CMF, GGUF and safetensors, parsed and validated into one [`Checkpoint`], and a writer of CMF. Internal to lowbeam.
+//! CMF, GGUF and safetensors, parsed and validated into one [`Checkpoint`], and writers of the first two.
+//! Internal to lowbeam.
 //!
 //! Files are untrusted. Every count and offset is checked against the file's size before anything is allocated for it.
 
@@ -20,6 +21,7 @@ mod text;
 
 pub use cmf::{CmfHeader, CmfWriter, Lineage, SOURCE_CONFIG_KEY};
 pub use error::{Error, Result};
+pub use gguf::{GgufEntry, GgufMetadata, GgufValue, GgufWriter};
 pub use hash::hash64;
 pub use header::locate_header;
 pub use hugging_face::{Module, Pipeline};

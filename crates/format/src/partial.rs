@@ -1,5 +1,6 @@
 //! Files that get their name only when they are whole.
 
+use crate::Fault;
 use std::{
     fs::{self, File, Metadata},
     io::{self, Seek, SeekFrom, Write},
@@ -134,4 +135,17 @@ fn leads_into_hub_cache(path: &Path) -> bool {
             && repository.to_string_lossy().starts_with("models--")
     };
     path.canonicalize().is_ok_and(|resolved| resolved.ancestors().any(is_store))
+}
+
+/// Starts the file of a model.
+pub(crate) fn create_partial_file(path: &Path) -> Result<PartialFile, Fault> {
+    PartialFile::create(path).map_err(|error| match error.kind() {
+        // These are `PartialFile`'s own refusals, which come with their remedies.
+        io::ErrorKind::Other => Fault(error.to_string()),
+        _ => unwritable(error),
+    })
+}
+
+pub(crate) fn unwritable(error: io::Error) -> Fault {
+    Fault(format!("cannot be written ({}); make room there, or choose another place", error.kind()))
 }

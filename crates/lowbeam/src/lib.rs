@@ -50,7 +50,9 @@ pub use model::Model;
 pub use skill::{SkillBuilder, SkillInfo, add_skill, remove_skill};
 pub use task::Task;
 pub use text::{Constraint, Conversation, Infill, InfillPrompt, Message, Prompt, Tokenizer, Tool, ToolChoice};
-pub use tools::{Benchmark, Conversion, Converted, ConvertedTensor, Converter, ExpertShares, Measurement, OpTime};
+pub use tools::{
+    Benchmark, Conversion, Converted, ConvertedTensor, Converter, ExpertShares, Measurement, OpTime, Quality,
+};
 pub use worker::Activity;
 
 /// What the `lowbeam` command needs beyond the interface, such as to drive a back end directly. It changes without

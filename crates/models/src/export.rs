@@ -224,7 +224,7 @@ fn canonical_vector(record: &VectorRecord, layout: &Layout, zero_centered_norms:
 }
 
 /// Some checkpoints with tied embeddings store the LM head all the same. The new file need not hold it twice.
-fn is_copy_of_tied_embedding(head: &MatrixRecord, record: &Record) -> Result<bool> {
+pub(crate) fn is_copy_of_tied_embedding(head: &MatrixRecord, record: &Record) -> Result<bool> {
     if head.role != WeightRole::LmHead || !record.ties_embeddings {
         return Ok(false);
     }

@@ -56,7 +56,7 @@ pub fn choose(tensors: &[(Tensor, Role)], options: &Options) -> Result<CodecChoi
 }
 
 /// Refuses a pattern that matches no matrix.
-fn check_patterns(tensors: &[(Tensor, Role)], options: &Options) -> Result<()> {
+pub fn check_patterns(tensors: &[(Tensor, Role)], options: &Options) -> Result<()> {
     let matrices = tensors.iter().filter(|(_, role)| *role != Role::Vector);
     let names: Vec<&str> = matrices.map(|(tensor, _)| tensor.name()).collect();
     let projection = tensors.iter().find(|(_, role)| *role == Role::Projection);
@@ -128,15 +128,7 @@ struct Exceptions<'a> {
 
 impl Exceptions<'_> {
     fn into_notes(self, main: Codec) -> Vec<String> {
-        let mut notes = Vec::new();
-        for ((wanted, codec), names) in self.misfits {
-            let multiple = wanted.col_multiple();
-            let which = match names[..] {
-                [name] => name.to_owned(),
-                _ => format!("{} matrices, such as {}", names.len(), names[0]),
-            };
-            notes.push(format!("{wanted} needs a multiple of {multiple} columns, so {codec} holds {which}"));
-        }
+        let mut notes = note_misfits(self.misfits);
         for (codec, names) in self.spared_tables {
             notes.push(format!("{main} would ruin the token tables, so {codec} holds {}", names.join(" and ")));
         }
@@ -148,6 +140,20 @@ impl Exceptions<'_> {
         }
         notes
     }
+}
+
+/// Words which matrices a codec cannot hold. The keys are that codec and the one that they get instead.
+pub fn note_misfits(misfits: BTreeMap<(Codec, Codec), Vec<&str>>) -> Vec<String> {
+    let mut notes = Vec::new();
+    for ((wanted, codec), names) in misfits {
+        let multiple = wanted.col_multiple();
+        let which = match names[..] {
+            [name] => name.to_owned(),
+            _ => format!("{} matrices, such as {}", names.len(), names[0]),
+        };
+        notes.push(format!("{wanted} needs a multiple of {multiple} columns, so {codec} holds {which}"));
+    }
+    notes
 }
 
 /// Whether a codec has under three bits a weight, which ruins a matrix that was not trained for it.

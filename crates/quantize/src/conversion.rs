@@ -1,17 +1,19 @@
 //! A conversion from its start to its end.
 
 use crate::{
-    Calibration, Error, Options, Report, Result, WINDOW_TOKENS, Watch,
+    Calibration, Error, Options, OutputFormat, Report, Result, WINDOW_TOKENS, Watch,
     calibration::{BlockRunner, Dataset, Generation, Imatrix, Prepass, encode_in_running_order},
     codec_choice::{self, CodecChoice},
     encode::{self, Encoded, InputInfo},
-    output::Output,
+    gguf::{self, GgufFile, Mix, SizeChoice},
+    output::{Output, Writer},
     pending::{Pending, PendingMatrix},
+    quality::TestText,
     size, weight_count,
 };
 use lowbeam_codec::{Codec, Tensor, printable};
-use lowbeam_format::{Checkpoint, CmfHeader, CmfWriter, TextAssets};
-use lowbeam_models::{Export, Role, vision::Tower};
+use lowbeam_format::{Checkpoint, CmfHeader, CmfWriter, GgufEntry, GgufMetadata, GgufWriter, TextAssets};
+use lowbeam_models::{Export, Model, Role, vision::Tower};
 use lowbeam_plan::Backend;
 use lowbeam_text::Tokenizer;
 use serde_json::json;
@@ -22,13 +24,29 @@ const MIN_WINDOW_TOKENS: usize = 4;
 
 /// A conversion that has been checked, and has not begun.
 pub struct Conversion {
-    export: Export,
+    /// Its matrices are views of the tensors of the same names.
+    model: Model,
+    tensors: Vec<(Tensor, Role)>,
+    header: Header,
     text: TextAssets,
     options: Options,
     codecs: CodecChoice,
     /// This is `None` for a conversion without calibration.
     data_source: Option<DataSource>,
     notes: Vec<String>,
+}
+
+/// What the new file says about its tensors.
+enum Header {
+    Cmf { arch: serde_json::Value },
+    Gguf { metadata: GgufMetadata, entries: Vec<GgufEntry> },
+}
+
+/// What is left to decide about a file of a given size.
+enum Budget {
+    /// The bytes for the pending matrices.
+    Cmf(u64),
+    Gguf(SizeChoice),
 }
 
 /// Where the calibration tokens come from.
@@ -44,16 +62,24 @@ impl Conversion {
         Self::with_tower(checkpoint, None, options)
     }
 
-    /// The same for a file that also holds the model's vision tower, if there is one.
+    /// The same for a CMF file that also holds the model's vision tower, if there is one.
     pub fn with_tower(checkpoint: &Checkpoint, tower: Option<&Tower>, options: Options) -> Result<Self> {
         options.check()?;
-        let mut export = lowbeam_models::export(checkpoint)?;
-        if let Some(tower) = tower {
-            export.add_tower(tower);
-        }
-        let text = lowbeam_text::portable(&checkpoint.text)?;
-        let codecs = codec_choice::choose(&export.tensors, &options)?;
-        let mut conversion = Self { export, text, options, codecs, data_source: None, notes: Vec::new() };
+        let (model, tensors, header, text, codecs) = if let OutputFormat::Gguf { name } = &options.format {
+            let GgufFile { model, metadata, entries, tensors, codecs } = gguf::plan(checkpoint, name, &options)?;
+            (model, tensors, Header::Gguf { metadata, entries }, checkpoint.text.clone(), codecs)
+        } else {
+            let mut export = lowbeam_models::export(checkpoint)?;
+            if let Some(tower) = tower {
+                export.add_tower(tower);
+            }
+            let Export { arch, tensors, model } = export;
+            let text = lowbeam_text::portable(&checkpoint.text)?;
+            let codecs = codec_choice::choose(&tensors, &options)?;
+            (model, tensors, Header::Cmf { arch }, text, codecs)
+        };
+        let mut conversion =
+            Self { model, tensors, header, text, options, codecs, data_source: None, notes: Vec::new() };
 
         conversion.note_what_is_left_out(checkpoint);
         conversion.notes.append(&mut conversion.codecs.notes);
@@ -68,15 +94,21 @@ impl Conversion {
         &self.notes
     }
 
+    /// Whether the model embeds or reranks.
+    pub fn is_encoder(&self) -> bool {
+        self.model.encoder.is_some()
+    }
+
     /// Writes the file, which gets its name only when it is whole and rebuilds the same model. The back end is for
     /// calibration, and should be deterministic.
     pub fn run(mut self, path: &Path, backend: &dyn Backend, watch: Watch) -> Result<Report> {
         let data_source = self.data_source.take();
-        let plan = &self.export.model.plan;
+        let plan = &self.model.plan;
         let mut output = Output::new(self.create_file(path)?, self.weight_count(), watch);
         let mut pending = self.write_exact_tensors(&mut output)?;
         // A size that cannot be met is refused here, before any slow work.
-        let budget = size::budget(output.size_so_far(), &pending, plan, &self.options)?;
+        let budget = self.budget(output.size_so_far(), &pending)?;
+        let test_text = self.test_text(data_source.as_ref());
 
         let mut imatrix = Imatrix::default();
         if let Some(data_source) = data_source {
@@ -90,53 +122,103 @@ impl Conversion {
                 && let Some(sensitivities) = prepass.sensitivities
             {
                 pending.token_importance = Some(sensitivities.by_token);
-                size::choose_targets(budget, &sensitivities.by_matrix, &mut pending, &self.options)?;
+                match budget {
+                    Budget::Cmf(bytes) => {
+                        size::choose_targets(bytes, &sensitivities.by_matrix, &mut pending, &self.options)?;
+                    }
+                    Budget::Gguf(choice) => {
+                        choice.choose_targets(&sensitivities.by_matrix, &mut pending);
+                        if let Some(codec) = gguf::commonest_codec(&pending) {
+                            output.set_mix(Mix::named(codec.name())?);
+                        }
+                    }
+                }
             }
             encode_in_running_order(&runner, &dataset.tokens, prepass.tied_head.as_ref(), &mut pending, &mut output)?;
-        } else if !self.codecs.is_lossless {
+        } else if !self.codecs.is_lossless && self.model.encoder.is_none() {
             imatrix = Imatrix::estimate(plan, backend, self.window(), &mut output)?;
         }
 
         // After calibration, only the matrices that no token reached are left.
-        for (tensor, _) in &self.export.tensors {
+        for (tensor, _) in &self.tensors {
             let inputs = imatrix.get(tensor.name()).map_or(InputInfo::Unknown, InputInfo::Importance);
             if let Some(encoded) = pending.encode(tensor.name(), inputs)? {
                 output.add(&encoded)?;
             }
         }
-        output.finish(plan)
+        output.finish(plan, test_text, backend)
     }
 
-    fn create_file(&self, path: &Path) -> Result<CmfWriter> {
-        let codec = self.options.main_codec();
-        let label = if self.options.size.is_some() { "mixed" } else { codec.name() };
-        let provenance = json!({"tool": "lowbeam convert", "weight_quant": label});
-        let header = CmfHeader { arch: &self.export.arch, codec, provenance, text: &self.text };
-        let names = self.export.tensors.iter().map(|(tensor, _)| tensor.name());
-        CmfWriter::create(path, header, names).map_err(Error::Output)
+    fn create_file(&self, path: &Path) -> Result<Writer> {
+        let created = match &self.header {
+            Header::Cmf { arch } => {
+                let codec = self.options.main_codec();
+                let label = if self.options.size.is_some() { "mixed" } else { codec.name() };
+                let provenance = json!({"tool": "lowbeam convert", "weight_quant": label});
+                let header = CmfHeader { arch, codec, provenance, text: &self.text };
+                let names = self.tensors.iter().map(|(tensor, _)| tensor.name());
+                CmfWriter::create(path, header, names).map(Writer::Cmf)
+            }
+            Header::Gguf { metadata, entries } => {
+                let file_type = self.options.gguf_mix()?.file_type;
+                GgufWriter::create(path, metadata.clone(), file_type, entries).map(Writer::Gguf)
+            }
+        };
+        created.map_err(Error::Output)
+    }
+
+    /// Gives `None` if the options have no size.
+    fn budget(&self, size_so_far: u64, pending: &Pending) -> Result<Option<Budget>> {
+        let plan = &self.model.plan;
+        Ok(match &self.header {
+            Header::Cmf { .. } => size::budget(size_so_far, pending, plan, &self.options)?.map(Budget::Cmf),
+            Header::Gguf { entries, .. } => {
+                SizeChoice::new(size_so_far, entries, pending, plan, &self.options)?.map(Budget::Gguf)
+            }
+        })
+    }
+
+    /// The text on which the new model is compared with its source, unless it cannot predict text.
+    fn test_text(&self, data_source: Option<&DataSource>) -> Option<TestText> {
+        if let Some(DataSource::Text(dataset)) = data_source
+            && let Some(left_over) = TestText::left_over(dataset)
+        {
+            return Some(left_over);
+        }
+        if self.model.encoder.is_some() {
+            return None;
+        }
+        TestText::sample(&Tokenizer::new(&self.text).ok()?, &self.model.plan, self.window())
     }
 
     /// Writes the tensors that keep their values, and returns the others.
     fn write_exact_tensors(&self, output: &mut Output) -> Result<Pending> {
         let mut pending = Pending::default();
-        for (tensor, role) in &self.export.tensors {
+        for (tensor, role) in &self.tensors {
             if let Some(&target) = self.codecs.targets.get(tensor.name()) {
-                let has_token_rows = *role == Role::Table && tensor.shape()[0] == self.export.model.plan.output_width();
+                let has_token_rows = *role == Role::Table && tensor.shape()[0] == self.model.plan.output_width();
                 let matrix = PendingMatrix { source: tensor.clone(), target, has_token_rows };
                 pending.matrices.insert(tensor.name().into(), matrix);
             } else {
-                output.add(&Encoded { tensor: encode::exactly(tensor)?, relative_error: 0.0 })?;
+                // llama.cpp reads most small tensors in only one type, so a GGUF's stay in theirs.
+                let tensor = if self.options.is_gguf() { tensor.clone() } else { encode::exactly(tensor)? };
+                output.add(&Encoded { tensor, relative_error: 0.0 })?;
             }
         }
         Ok(pending)
     }
 
     fn choose_data_source(&mut self) -> Result<Option<DataSource>> {
-        let plan = &self.export.model.plan;
+        let plan = &self.model.plan;
         let window = self.window();
         let max_tokens = self.options.max_calibration_tokens(plan);
         match &self.options.calibration {
             None if self.options.size.is_none() => return Ok(None),
+            _ if self.model.encoder.is_some() => {
+                return Err(Error::Option(
+                    "a model that embeds or reranks cannot be calibrated: convert it to a codec, with no size".into(),
+                ));
+            }
             Some(_) if self.codecs.is_lossless => {
                 self.notes.push("the codec leaves calibration nothing to gain, so it is left out".into());
                 return Ok(None);
@@ -165,7 +247,7 @@ impl Conversion {
     }
 
     fn note_what_is_left_out(&mut self, checkpoint: &Checkpoint) {
-        for part in &self.export.model.skipped {
+        for part in &self.model.skipped {
             self.notes.push(format!("left out {part}"));
         }
         let skills = checkpoint.skills().join(", ");
@@ -200,11 +282,11 @@ impl Conversion {
 
     /// The tokens that calibration runs as one sequence.
     fn window(&self) -> usize {
-        self.export.model.context.clamp(MIN_WINDOW_TOKENS, WINDOW_TOKENS)
+        self.model.context.clamp(MIN_WINDOW_TOKENS, WINDOW_TOKENS)
     }
 
     /// The weights in all tensors of the new file.
     fn weight_count(&self) -> u64 {
-        self.export.tensors.iter().map(|(tensor, _)| weight_count(tensor) as u64).sum()
+        self.tensors.iter().map(|(tensor, _)| weight_count(tensor) as u64).sum()
     }
 }

@@ -1,7 +1,8 @@
-//! Turns a checkpoint into a quantised CMF file. Internal to lowbeam.
+//! Turns a checkpoint into a quantised CMF or GGUF file. Internal to lowbeam.
 //!
-//! [`Conversion::new`] gives each matrix a codec (`codec_choice`), and says what the user should know before the work.
-//! [`Conversion::run`] then encodes one matrix at a time (`encode`) and hands it to the file (`output`).
+//! [`Conversion::new`] gives each matrix a codec (`codec_choice`, or `gguf`), and says what the user should know
+//! before the work. [`Conversion::run`] then encodes one matrix at a time (`encode`) and hands it to the file
+//! (`output`). Last, the new model is compared with its source (`quality`).
 //!
 //! How well a matrix can be encoded depends on what is known about its inputs, which `calibration` finds out:
 //!
@@ -14,12 +15,14 @@ mod codec_choice;
 mod conversion;
 mod encode;
 mod error;
+mod gguf;
 mod input_stats;
 mod knapsack;
 mod linalg;
 mod options;
 mod output;
 mod pending;
+mod quality;
 mod ridge;
 mod size;
 mod skill;
@@ -27,8 +30,9 @@ mod target;
 
 pub use conversion::Conversion;
 pub use error::{Error, Result};
-pub use options::{Calibration, Options};
+pub use options::{Calibration, Options, OutputFormat};
 pub use output::{Report, Watch, Written};
+pub use quality::Quality;
 pub use skill::{Change, changes};
 
 use lowbeam_codec::Tensor;

@@ -1,6 +1,6 @@
 //! What the user asks for, and the checks that need no model.
 
-use crate::{Error, Result, WINDOW_TOKENS, target::Target};
+use crate::{Error, Result, WINDOW_TOKENS, gguf::Mix, target::Target};
 use lowbeam_codec::Codec::{self, *};
 use lowbeam_error::ensure;
 use lowbeam_plan::Plan;
@@ -9,6 +9,7 @@ use std::ops::RangeInclusive;
 const WRITABLE_CODECS: &[Codec] =
     &[F32, F16, Bf16, Q8Row, Q8TwoField, Q4Tiled, Q4tp, VbitRo, Q2tp, Q1, Q1g, Q1t, Mxfp4, Blr];
 const DEFAULT_CODEC: Codec = Q4tp;
+const DEFAULT_MIX: &str = "Q4_K_M";
 const DEFAULT_VBIT_BITS: f64 = 5.0;
 const DEFAULT_BLR_BITS: f64 = 0.55;
 
@@ -19,8 +20,11 @@ const DEFAULT_TOKENS_PER_COLUMN: usize = 3;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// The codec of the matrices, which is q4tp by default.
+    pub format: OutputFormat,
+    /// The codec of the matrices, which is q4tp by default. In a GGUF it stands for llama.cpp's mix of that name.
     pub codec: Option<Codec>,
+    /// The name of one of llama.cpp's mixes, in place of a codec. A GGUF's default is Q4_K_M.
+    pub mix: Option<String>,
     /// The mean bits of a weight, scales included, in the codecs that have a choice.
     pub bits: Option<f64>,
     /// Patterns of names, each with the codec of the matrices that it matches. The last match counts.
@@ -34,6 +38,14 @@ pub struct Options {
     pub size: Option<u64>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum OutputFormat {
+    #[default]
+    Cmf,
+    /// `name` is the model's, for a source that is no GGUF.
+    Gguf { name: String },
+}
+
 /// What to calibrate on.
 #[derive(Clone, Debug)]
 pub enum Calibration {
@@ -45,6 +57,14 @@ pub enum Calibration {
 impl Options {
     /// Refuses values that are out of range, and options that contradict each other or would have no effect.
     pub fn check(&self) -> Result<()> {
+        if let Some(mix) = &self.mix {
+            let mix = Mix::named(mix)?.name;
+            ensure!(self.is_gguf(), Error::Option(format!("{mix} is for GGUF; give the output a name in .gguf")));
+        }
+        if self.is_gguf() {
+            self.gguf_mix()?;
+            ensure!(self.bits.is_none(), Error::Option("the bits of GGUF's types are fixed; give a size".into()));
+        }
         for codec in self.named_codecs() {
             self.check_codec(codec)?;
         }
@@ -62,14 +82,21 @@ impl Options {
             );
         }
         ensure!(
-            self.size.is_none() || self.codec.is_none(),
+            self.size.is_none() || (self.codec.is_none() && self.mix.is_none()),
             Error::Option("a size chooses the codecs; give it or a codec".into())
         );
         self.check_calibration_tokens()
     }
 
     fn check_codec(&self, codec: Codec) -> Result<()> {
+        if self.is_gguf() {
+            return Mix::named(codec.name()).map(drop);
+        }
         if !WRITABLE_CODECS.contains(&codec) {
+            ensure!(
+                Mix::named(codec.name()).is_err(),
+                Error::Option(format!("{codec} is not written to CMF; give the output a name in .gguf"))
+            );
             let writable = list_names(WRITABLE_CODECS.iter());
             return Err(Error::Option(format!("{codec} can be read but not written; use one of {writable}")));
         }
@@ -108,7 +135,20 @@ impl Options {
 
     /// The codec of the matrices that no pattern matches.
     pub(crate) fn main_codec(&self) -> Codec {
-        self.codec.unwrap_or(DEFAULT_CODEC)
+        match self.gguf_mix() {
+            Ok(mix) if self.is_gguf() => mix.main,
+            _ => self.codec.unwrap_or(DEFAULT_CODEC),
+        }
+    }
+
+    pub(crate) fn is_gguf(&self) -> bool {
+        self.format != OutputFormat::Cmf
+    }
+
+    /// The mix of a GGUF. For a size it is the one in which sensitivities are measured.
+    pub(crate) fn gguf_mix(&self) -> Result<Mix> {
+        let default = if self.size.is_some() { Q4_0.name() } else { DEFAULT_MIX };
+        Mix::named(self.mix.as_deref().or(self.codec.map(Codec::name)).unwrap_or(default))
     }
 
     /// A codec with the settings that these options give it.

@@ -1,9 +1,9 @@
 //! The file that is being written, the report of what went into it, and the progress that the user sees.
 
-use crate::{Error, Result, encode::Encoded, weight_count};
+use crate::{Error, Quality, Result, encode::Encoded, gguf::Mix, quality::TestText, weight_count};
 use lowbeam_codec::Codec;
-use lowbeam_format::{Checkpoint, CmfWriter};
-use lowbeam_plan::Plan;
+use lowbeam_format::{Checkpoint, CmfWriter, GgufWriter};
+use lowbeam_plan::{Backend, Plan};
 use std::ops::ControlFlow;
 
 /// A callback for progress. It gets the name of a stage, the work done in it and all its work, and may cancel the
@@ -17,6 +17,8 @@ pub struct Report {
     pub bytes: u64,
     /// The tensors in the file's order.
     pub tensors: Vec<Written>,
+    /// This is `None` if no weight has changed, or if the model cannot predict text.
+    pub quality: Option<Quality>,
 }
 
 /// One tensor of the new file.
@@ -31,8 +33,13 @@ pub struct Written {
     pub error: f64,
 }
 
+pub enum Writer {
+    Cmf(CmfWriter),
+    Gguf(GgufWriter),
+}
+
 pub struct Output<'a> {
-    writer: CmfWriter,
+    writer: Writer,
     written: Vec<Written>,
     watch: Watch<'a>,
     written_weights: u64,
@@ -40,19 +47,33 @@ pub struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    pub fn new(writer: CmfWriter, total_weights: u64, watch: Watch<'a>) -> Self {
+    pub fn new(writer: Writer, total_weights: u64, watch: Watch<'a>) -> Self {
         Self { writer, written: Vec::new(), watch, written_weights: 0, total_weights }
     }
 
     /// The most bytes that the file would have with no further tensor.
     pub fn size_so_far(&self) -> u64 {
-        self.writer.size()
+        match &self.writer {
+            Writer::Cmf(writer) => writer.size(),
+            Writer::Gguf(writer) => writer.size(),
+        }
+    }
+
+    /// Says in a GGUF's metadata which mix it resembles most.
+    pub fn set_mix(&mut self, mix: Mix) {
+        if let Writer::Gguf(writer) = &mut self.writer {
+            writer.set_file_type(mix.file_type);
+        }
     }
 
     /// Writes a tensor, and reports the progress.
     pub fn add(&mut self, encoded: &Encoded) -> Result<()> {
         let tensor = &encoded.tensor;
-        self.writer.add(tensor).map_err(Error::Output)?;
+        let added = match &mut self.writer {
+            Writer::Cmf(writer) => writer.add(tensor),
+            Writer::Gguf(writer) => writer.add(tensor),
+        };
+        added.map_err(Error::Output)?;
         let weights = weight_count(tensor) as u64;
         self.written.push(Written {
             name: tensor.name().into(),
@@ -67,39 +88,49 @@ impl<'a> Output<'a> {
 
     /// Fails if the user has cancelled.
     pub fn report_progress(&mut self, stage: &'static str, done: u64, total: u64) -> Result<()> {
-        match (self.watch)(stage, done, total) {
-            ControlFlow::Continue(()) => Ok(()),
-            ControlFlow::Break(()) => Err(Error::Cancelled),
-        }
+        report_progress(self.watch, stage, done, total)
     }
 
-    /// Gives the file its name, provided that loading it gives the `expected` plan.
-    pub fn finish(self, expected: &Plan) -> Result<Report> {
-        // A file that fails the check shows a fault in the model's description, and not in the place it is written to.
-        let mut failed_check = false;
-        let finished = self.writer.finish_checked(|written| {
-            let checked = check_rebuilds(written, expected);
-            failed_check = checked.is_err();
-            checked
-        });
-        match finished {
-            Ok(bytes) => Ok(Report { bytes, tensors: self.written }),
-            Err(error) if failed_check => Err(Error::Model(error)),
-            Err(error) => Err(Error::Output(error)),
-        }
+    /// Gives the file its name, provided that loading it gives the `expected` plan. Before that, the two models are
+    /// compared on the text, if there is one and any weight has changed.
+    pub fn finish(self, expected: &Plan, text: Option<TestText>, backend: &dyn Backend) -> Result<Report> {
+        let Self { writer, written: tensors, watch, .. } = self;
+        let text = text.filter(|_| tensors.iter().any(|tensor| tensor.error > 0.0));
+        let mut examine = |written: &Checkpoint| {
+            let rebuilt = rebuild(written, expected)?;
+            let mut progress = |done, total| report_progress(watch, "scoring", done, total);
+            text.as_ref().map(|text| text.compare(expected, &rebuilt, backend, &mut progress)).transpose()
+        };
+        // A failure here is the model's, or the user's wish, and has nothing to do with the place of the file.
+        let mut examined = Ok(None);
+        let check = |written: &Checkpoint| {
+            examined = examine(written);
+            examined.as_ref().map(drop).map_err(|error| lowbeam_error::Error::new(error.to_string()))
+        };
+        let finished = match writer {
+            Writer::Cmf(writer) => writer.finish_checked(check),
+            Writer::Gguf(writer) => writer.finish_checked(check),
+        };
+        let quality = examined?;
+        Ok(Report { bytes: finished.map_err(Error::Output)?, tensors, quality })
     }
 }
 
-/// Checks that the written file builds the plan that was converted, apart from the values of its matrices.
-fn check_rebuilds(written: &Checkpoint, expected: &Plan) -> lowbeam_error::Result<()> {
-    let difference = match lowbeam_models::build(written) {
-        Ok(rebuilt) => expected.first_difference(&rebuilt.plan),
-        Err(error) => Some(error.cause().to_owned()),
-    };
-    match difference {
-        None => Ok(()),
-        Some(difference) => Err(lowbeam_error::Error::new(format!(
-            "the written file does not rebuild the same model, so it was not kept: {difference}"
-        ))),
+fn report_progress(watch: Watch, stage: &'static str, done: u64, total: u64) -> Result<()> {
+    match watch(stage, done, total) {
+        ControlFlow::Continue(()) => Ok(()),
+        ControlFlow::Break(()) => Err(Error::Cancelled),
     }
+}
+
+/// The plan of the written file, which must be the one that was converted, apart from the values of its matrices.
+fn rebuild(written: &Checkpoint, expected: &Plan) -> Result<Plan> {
+    let difference = match lowbeam_models::build(written) {
+        Ok(rebuilt) => match expected.first_difference(&rebuilt.plan) {
+            None => return Ok(rebuilt.plan),
+            Some(difference) => difference,
+        },
+        Err(error) => error.cause().to_owned(),
+    };
+    Err(Error::model(format!("the written file does not rebuild the same model, so it was not kept: {difference}")))
 }

@@ -38,15 +38,19 @@ fn bytes_in_file(matrix: &PendingMatrix, target: Target) -> u64 {
     CmfWriter::room(encode::max_payload_len(&matrix.source, target))
 }
 
+/// The matrices that get a sensitivity. One of a single head does not, nor one outside the plan as an MTP head's are.
+/// Those keep their targets.
+pub fn measured_matrices(plan: &Plan) -> BTreeSet<&str> {
+    let measured_ops = plan.nodes().iter().map(|node| &node.op).filter(|op| !plan.is_matmul_by_head(op));
+    measured_ops.flat_map(|op| op.weights()).map(|id| plan.weights()[id.0].name()).collect()
+}
+
 /// The bytes that the size in the options, if there is one, leaves for the pending matrices. Fails if they cannot fit.
 pub fn budget(size_so_far: u64, pending: &Pending, plan: &Plan, options: &Options) -> Result<Option<u64>> {
     let Some(size) = options.size else { return Ok(None) };
     let smallest_target = possible_targets()[0];
     let mut least_size = size_so_far;
-    // A matrix of one head, or one outside the plan as an MTP head's are, gets no sensitivity and so keeps its target.
-    let measured_ops = plan.nodes().iter().map(|node| &node.op).filter(|op| !plan.is_matmul_by_head(op));
-    let measured: BTreeSet<&str> =
-        measured_ops.flat_map(|op| op.weights()).map(|id| plan.weights()[id.0].name()).collect();
+    let measured = measured_matrices(plan);
     for (name, matrix) in &pending.matrices {
         let is_measured = measured.contains(name.as_str());
         let target = if is_open(matrix, options) && is_measured { smallest_target } else { matrix.target };

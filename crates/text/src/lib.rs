@@ -24,7 +24,7 @@ pub use deadline::Deadline;
 pub use form::Form;
 pub use grammar::Constraint;
 pub use template::{ChatTemplate, FamilyTemplate, ImageSlots, Opening, Prompt, RenderOptions};
-pub use tokenizer::{EncoderInput, Infill, Tokenizer, portable};
+pub use tokenizer::{EncoderInput, Infill, Tokenizer, for_gguf, portable};
 pub use tools::{Tool, ToolChoice, Tools};
 
 pub use lowbeam_error::{Error, Result};

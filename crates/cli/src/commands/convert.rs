@@ -1,4 +1,4 @@
-//! `lowbeam convert`: quantises a model into one CMF file, and reports what that cost.
+//! `lowbeam convert`: quantises a model into one CMF or GGUF file, and reports what that cost.
 
 use crate::{
     args::{MODEL_HELP, SetIfGiven, parse_size},
@@ -13,22 +13,42 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use lowbeam::{Codec, Converted, ConvertedTensor, Converter};
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 /// The report lists so many of the tensors with the largest errors.
 const LISTED_ERRORS: usize = 5;
 
+const CODECS_HELP: &str = "\
+Codecs of CMF, and what each resembles in llama.cpp:
+  f32, f16, bf16   F32, F16, BF16
+  q8_2f, q8_row    Q8_0
+  vbit_ro          Q3_K to Q6_K, by --bits
+  q4_tiled         Q4_0
+  q4tp             IQ4_XS or Q4_0, in fewer bytes than either
+  mxfp4            MXFP4
+  q2tp             Q2_K, in fewer bytes; it ruins most models
+  q1t              TQ1_0, for models that were trained ternary
+  q1, q1g          Q1_0, for models that were trained binary
+  blr              nothing; it is for experiments under 2 bits
+
+Types and mixes of GGUF, which llama.cpp and Ollama run too:
+  Q2_K_S, Q2_K, Q3_K_S, Q3_K_M, Q3_K_L, IQ4_XS, IQ4_NL, Q4_0, Q4_1, Q4_K_S, Q4_K_M, Q5_0, Q5_1, Q5_K_S, Q5_K_M, Q6_K,
+  Q8_0, F16, BF16, F32";
+
 #[derive(clap::Args)]
+#[command(after_help = CODECS_HELP)]
 pub struct ConvertArgs {
     #[arg(help = MODEL_HELP)]
     model: PathBuf,
-    /// The CMF file to write
+    /// The file to write: a GGUF if its name ends in .gguf, and otherwise CMF
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// The quantisation type: f32, f16, bf16, q8_row, q8_2f, q4_tiled, q4tp, vbit_ro, mxfp4, q2tp, q1t, q1, q1g or blr
-    /// [default: q4tp]
-    #[arg(long)]
-    codec: Option<Codec>,
+    /// The quantisation type, from the lists below [default: q4tp, or Q4_K_M for a GGUF]
+    #[arg(long, value_parser = parse_types)]
+    codec: Option<Types>,
     /// The mean bits of a weight, scales included, in vbit_ro or blr [default: 5, or 0.55]
     #[arg(long, value_name = "B")]
     bits: Option<f64>,
@@ -61,6 +81,19 @@ pub struct ConvertArgs {
     json: bool,
 }
 
+/// The value of `--codec`.
+#[derive(Clone)]
+enum Types {
+    Codec(Codec),
+    /// The name of a mix, such as Q4_K_M. The converter checks it.
+    Mix(String),
+}
+
+fn parse_types(text: &str) -> Result<Types, lowbeam::Error> {
+    let is_mix = ["_K_", "_M"].iter().any(|mark| text.to_ascii_uppercase().contains(mark));
+    if is_mix { Ok(Types::Mix(text.into())) } else { text.parse().map(Types::Codec) }
+}
+
 /// One value of `--keep`.
 #[derive(Clone)]
 struct CodecOverride {
@@ -85,19 +118,23 @@ pub fn main(args: ConvertArgs) -> Result<()> {
     let conversion = converter(&args)?.prepare(&args.model, &args.output)?;
     tell_notes(conversion.notes());
     let converted = conversion.run(stage_bars())?;
-    if args.json { print_json(&converted) } else { print_report(&converted) }
+    if args.json { print_json(&converted) } else { print_report(&converted, &args.output) }
 }
 
 fn converter(args: &ConvertArgs) -> Result<Converter> {
     let mut converter = Converter::new()
         .on_progress(download_bars())
-        .set_if_given(args.codec, Converter::codec)
         .set_if_given(args.bits, Converter::bits)
         .set_if_given(args.paths, Converter::paths)
         .images(!args.no_mmproj)
         .set_if_given(args.mmproj.clone(), Converter::mmproj)
         .set_if_given(args.size, Converter::size)
         .set_if_given(args.calibration_tokens, Converter::calibration_tokens);
+    converter = match &args.codec {
+        Some(Types::Codec(codec)) => converter.codec(*codec),
+        Some(Types::Mix(name)) => converter.mix(name),
+        None => converter,
+    };
     for CodecOverride { pattern, codec } in &args.keep {
         converter = converter.keep(pattern, *codec);
     }
@@ -121,8 +158,9 @@ fn stage_bars() -> impl FnMut(&str, u64, u64) {
     }
 }
 
-fn print_report(converted: &Converted) -> Result<()> {
+fn print_report(converted: &Converted, output: &Path) -> Result<()> {
     let mut table = Table::new();
+    table.push_named("source", megabytes(converted.source_bytes));
     table.push_named("size", format!("{} ({} bytes)", megabytes(converted.bytes), converted.bytes));
     table.push_named("bits a weight", format!("{:.2}", converted.bits_per_weight));
 
@@ -144,5 +182,24 @@ fn print_report(converted: &Converted) -> Result<()> {
         let heading = if rank == 0 { "largest errors" } else { "" };
         table.push_named(heading, format!("{:.2}% in {name} ({codec})", 100.0 * error));
     }
+
+    if let Some(quality) = &converted.quality {
+        table.push_named(
+            "KL divergence",
+            format!("{:.4}, on {} tokens of {}", quality.kl, quality.tokens, quality.text),
+        );
+        table.push_named("same top token", format!("{:.1}%", 100.0 * quality.top1_agreement));
+        table.push_named("verdict", quality.verdict);
+    }
+    let command = if converted.is_encoder { "embed" } else { "run" };
+    table.push_named("run it with", format!("lowbeam {command} {}", as_argument(output)));
     table.print()
+}
+
+/// A path as one argument in a shell.
+fn as_argument(path: &Path) -> String {
+    let text = path.display().to_string();
+    let text = if text.starts_with('-') { format!("./{text}") } else { text };
+    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "-_.:/".contains(c) || std::path::is_separator(c));
+    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

@@ -41,7 +41,7 @@ pub enum Command {
     Ps(ps::PsArgs),
     /// Serve a model from several replicas on a Ray cluster; needs the Python package
     Cluster(cluster::ClusterArgs),
-    /// Convert a model to one quantised CMF file
+    /// Convert a model to one quantised CMF or GGUF file
     Convert(convert::ConvertArgs),
     /// List, make, add, remove or export the skills of a CMF model: LoRA adapters, or fine-tunes' changed tensors
     #[command(subcommand)]

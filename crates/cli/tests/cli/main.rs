@@ -5,6 +5,7 @@ mod batch;
 mod chat;
 mod check;
 mod convert;
+mod convert_gguf;
 mod damage;
 #[cfg(target_os = "linux")]
 mod disk;

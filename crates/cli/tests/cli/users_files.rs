@@ -29,7 +29,7 @@ fn no_command_overwrites_what_it_reads() {
         lowbeam("convert", folder, &["--calibrate", &inside("link"), "-o", &notes]),
         lowbeam("convert", folder, &["-o", &inside("config.json")]),
         lowbeam("convert", inside("model.safetensors"), &["-o", &inside("./tokenizer.json")]),
-        lowbeam("convert", folder, &["-o", &inside("new.GGUF")]),
+        lowbeam("convert", folder, &["-o", &inside("new.SafeTensors")]),
         lowbeam("skill", "create", &[&base, "--from", folder, "-o", &inside("config.json")]),
         lowbeam("skill", "export", &[&skilled, &embedded, "-o", &inside("new.gguf")]),
         lowbeam("bench", &base, &["--trace", &base]),

@@ -7,7 +7,10 @@ use super::{
     MAGIC, MAX_DIMENSIONS, PAGE_LEN, PAYLOAD_ALIGNMENT, SOURCE_CONFIG_KEY, VERSION, dtypes, features, hex,
     is_standalone_skill, read, text,
 };
-use crate::{Checkpoint, Fault, InFile, PartialFile, Result, TextAssets, Vocabulary, ensure, hash64, json};
+use crate::{
+    Checkpoint, Fault, InFile, PartialFile, Result, TextAssets, Vocabulary, ensure, hash64, json,
+    partial::{create_partial_file, unwritable},
+};
 use lowbeam_codec::{Codec, Tensor};
 use serde_json::{Value, json};
 use std::{
@@ -262,16 +265,4 @@ fn features_of_header(header: &Value) -> u32 {
         bits |= features::LOWBEAM_ONLY;
     }
     bits
-}
-
-fn create_partial_file(path: &Path) -> Result<PartialFile, Fault> {
-    PartialFile::create(path).map_err(|error| match error.kind() {
-        // These are `PartialFile`'s own refusals, which come with their remedies.
-        io::ErrorKind::Other => Fault(error.to_string()),
-        _ => unwritable(error),
-    })
-}
-
-fn unwritable(error: io::Error) -> Fault {
-    Fault(format!("cannot be written ({}); make room there, or choose another place", error.kind()))
 }

@@ -20,7 +20,7 @@ const MAX_METADATA_LEN: usize = 256 << 20;
 const MAX_NESTING: usize = 8;
 
 /// The ids of the types of values, as in ggml's `gguf_type`.
-mod value_type {
+pub(super) mod value_type {
     pub const UINT8: u32 = 0;
     pub const INT8: u32 = 1;
     pub const UINT16: u32 = 2;
@@ -172,6 +172,23 @@ impl Skipper {
         }
         Ok(())
     }
+}
+
+/// Each key, with the bytes of its type and its value.
+pub(super) fn raw_entries(mut reader: Reader, key_count: usize) -> Result<Vec<(String, Vec<u8>)>, Fault> {
+    let skipper = Skipper { min_unread_len: 0 };
+    let mut entries = Vec::new();
+    for _ in 0..key_count {
+        let key = read_name(&mut reader, MAX_KEY_LEN)?;
+        let mut value = reader;
+        match reader.u32()? {
+            ARRAY => skipper.skip_array(&mut reader, 1).map(drop)?,
+            value_type => skipper.skip_scalar(&mut reader, value_type).map(drop)?,
+        }
+        let len = value.unread_len() - reader.unread_len();
+        entries.push((key.into(), value.take(len)?.into()));
+    }
+    Ok(entries)
 }
 
 /// Reads a key or a tensor's name.

@@ -4,10 +4,15 @@
 //! tensor info for each tensor, padding to the alignment, and the payloads. All is little-endian.
 
 mod metadata;
+mod new_metadata;
 mod pre_tokenizer;
 mod scales;
 mod tensor_info;
 mod text;
+mod write;
+
+pub use new_metadata::{GgufMetadata, GgufValue};
+pub use write::{GgufEntry, GgufWriter};
 
 use crate::{
     Checkpoint, Fault, Format, InFile, MAX_TENSORS, Result, damaged, ensure, json,
@@ -76,6 +81,9 @@ fn read_shard(path: &Path, position: ShardPosition, checkpoint: &mut Checkpoint)
 /// A file, read as far as the end of its metadata.
 struct Header<'a> {
     metadata: Metadata<'a>,
+    key_count: usize,
+    /// This stands at the first key.
+    entries: Reader<'a>,
     tensor_count: usize,
     /// This stands at the first tensor info.
     tensor_infos: Reader<'a>,
@@ -89,8 +97,9 @@ impl<'a> Header<'a> {
         ensure!(matches!(version, 2 | 3), "GGUF version {version} is not supported; get a file of version 2 or 3");
         let tensor_count = reader.count("tensors", MAX_TENSORS)?;
         let key_count = reader.count("keys", MAX_KEYS)?;
+        let entries = reader;
         let metadata = Metadata::read(&mut reader, key_count)?;
-        Ok(Header { metadata, tensor_count, tensor_infos: reader })
+        Ok(Header { metadata, key_count, entries, tensor_count, tensor_infos: reader })
     }
 
     fn whole_number(&self, key: &str) -> Result<Option<u64>, Fault> {

@@ -85,6 +85,11 @@ fn integer_len(ggml_type: u32) -> Option<usize> {
     }
 }
 
+/// The id of a codec's type, if GGUF has one.
+pub(super) fn ggml_type(wanted: Codec) -> Option<u32> {
+    (0..=u8::MAX.into()).find(|&id| codec("", id).is_ok_and(|found| found == wanted))
+}
+
 /// The codec of a type of weights. `name` is the tensor's, for the message.
 fn codec(name: &str, ggml_type: u32) -> Result<Codec, Fault> {
     let unsupported = |type_name: &str| {

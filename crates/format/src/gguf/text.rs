@@ -80,7 +80,7 @@ fn flag(config: &Value, key: &str) -> Result<Option<bool>, Fault> {
 }
 
 /// GGUF's key for a key of transformers' `generation_config.json`.
-fn sampling_key(transformers_key: &str) -> String {
+pub(super) fn sampling_key(transformers_key: &str) -> String {
     let name = match transformers_key {
         "temperature" => "temp",
         "repetition_penalty" => "penalty_repeat",

@@ -10,7 +10,8 @@ pub(crate) fn check_name(output: &Path) -> Result<()> {
     let extension = output.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
     if ["gguf", "safetensors"].contains(&extension.as_str()) {
         let better = output.with_extension("cmf");
-        let message = format!("lowbeam writes CMF files, not {extension}; name the output {}", better.display());
+        let message =
+            format!("for skills lowbeam writes CMF files, not {extension}; name the output {}", better.display());
         return Err(Error::invalid_option(message));
     }
     Ok(())

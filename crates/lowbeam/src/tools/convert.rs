@@ -1,14 +1,15 @@
-//! Converting a model to a quantised CMF file.
+//! Converting a model to a quantised CMF or GGUF file.
 
 use crate::{
     cancel::Cancel,
     codec::Codec,
     error::{Error, ErrorKind, OrKind, Result},
-    files::{ModelFiles, Progress, ProgressFn, check_apart, check_name},
+    files::{ModelFiles, Progress, ProgressFn, check_apart},
 };
 use lowbeam_cpu::Cpu;
+use lowbeam_error::ensure;
 use lowbeam_format::CmfWriter;
-use lowbeam_quantize::{Calibration, Written};
+use lowbeam_quantize::{Calibration, OutputFormat, Written};
 use serde::Serialize;
 use std::{
     fmt,
@@ -16,7 +17,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// Chooses how a model is converted to one self-contained CMF file.
+/// Chooses how a model is converted to one self-contained file: a GGUF if its name ends in `.gguf`, and
+/// otherwise CMF.
 ///
 /// ```no_run
 /// # use lowbeam::{Codec, Converter};
@@ -44,6 +46,7 @@ pub struct Converter {
 pub struct Conversion {
     inner: lowbeam_quantize::Conversion,
     notes: Vec<String>,
+    source_bytes: u64,
     output: PathBuf,
     cancel: Cancel,
 }
@@ -54,17 +57,55 @@ pub struct Conversion {
 pub struct Converted {
     /// The size of the file.
     pub bytes: u64,
+    /// The size of the source's files of weights.
+    pub source_bytes: u64,
+    /// How near the new model is to its source. It is `None` if no weight has changed, if the model has no tokenizer,
+    /// or if it embeds or reranks.
+    pub quality: Option<Quality>,
     /// The bytes of all tensors, scales included, in bits for each weight.
     pub bits_per_weight: f64,
+    /// Whether the model embeds or reranks, and does not generate.
+    pub is_encoder: bool,
     /// The tensors, in the file's order.
     pub tensors: Vec<ConvertedTensor>,
+}
+
+/// How a [`Converted`] model's predictions compare with its source's, on a text that calibration did not see.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Quality {
+    /// The mean KL(source ‖ new) in nats.
+    pub kl: f64,
+    /// The share of positions at which both have the same top token.
+    pub top1_agreement: f64,
+    /// The number of positions that were scored.
+    pub tokens: usize,
+    /// Which text that was, in words.
+    pub text: &'static str,
+    /// What the divergence means for the model's use, in words.
+    pub verdict: &'static str,
+}
+
+impl Quality {
+    fn new(measured: lowbeam_quantize::Quality) -> Self {
+        let lowbeam_quantize::Quality { kl, top1_agreement, tokens, is_from_calibration_text } = measured;
+        let text = if is_from_calibration_text { "the text, which calibration left out" } else { "a built-in sample" };
+        let verdict = match kl {
+            ..0.01 => "excellent: it is hard to tell from its source",
+            ..0.05 => "good: it loses little",
+            ..0.15 => "usable: it makes somewhat more mistakes than its source",
+            ..0.5 => "poor: it is clearly worse than its source; calibrate it, or give it more bits",
+            _ => "ruined: its answers will be of little use; give it more bits",
+        };
+        Self { kl, top1_agreement, tokens, text, verdict }
+    }
 }
 
 /// One tensor of a [`Converted`] model.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ConvertedTensor {
-    /// Its name in the file.
+    /// Its name in the file. Each matrix of a GGUF's packed experts is listed, with its index in brackets.
     pub name: String,
     /// The codec's name.
     pub codec: String,
@@ -77,7 +118,7 @@ pub struct ConvertedTensor {
 }
 
 impl Converter {
-    /// The defaults: q4tp, without calibration.
+    /// The defaults: q4tp, or Q4_K_M for a GGUF, without calibration.
     pub fn new() -> Self {
         Self::default()
     }
@@ -85,6 +126,14 @@ impl Converter {
     /// The quantisation type of the matrices. Norms, biases, routers and gates keep their values exactly.
     pub fn codec(mut self, codec: Codec) -> Self {
         self.options.codec = Some(codec.0);
+        self.options.mix = None;
+        self
+    }
+
+    /// In place of a codec, for a GGUF: one of llama.cpp's mixes of types, such as `Q4_K_M` or `Q3_K_S`.
+    pub fn mix(mut self, name: &str) -> Self {
+        self.options.codec = None;
+        self.options.mix = Some(name.into());
         self
     }
 
@@ -153,11 +202,29 @@ impl Converter {
     }
 
     /// Opens a model as [`ModelFiles::open`] does, and checks the options against it. Nothing is written yet.
-    pub fn prepare(self, source: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<Conversion> {
+    pub fn prepare(mut self, source: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<Conversion> {
         let output = output.as_ref().to_owned();
+        let has_extension = |name: &str| output.extension().is_some_and(|found| found.eq_ignore_ascii_case(name));
+        let is_gguf = has_extension("gguf");
+        if is_gguf {
+            let name = source.as_ref().file_name().unwrap_or("model".as_ref()).to_string_lossy().into();
+            self.options.format = OutputFormat::Gguf { name };
+        }
         // Whatever can be refused without the model is refused before any download.
         self.options.check().map_err(Error::from_quantize)?;
-        check_name(&output)?;
+        ensure!(
+            !has_extension("safetensors"),
+            Error::invalid_option(format!(
+                "lowbeam writes CMF files and GGUF, not safetensors; name the output {}",
+                output.with_extension("cmf").display()
+            ))
+        );
+        ensure!(
+            !is_gguf || self.mmproj.is_none(),
+            Error::invalid_option(
+                "a GGUF holds no vision tower; leave the mmproj file out, and keep it beside the new one"
+            )
+        );
         CmfWriter::check(&output).or_kind(ErrorKind::Output)?;
 
         let mut files = ModelFiles::open_with_progress(source, self.progress.unwrap_or(Box::new(|_| {})))?;
@@ -166,7 +233,7 @@ impl Converter {
         }
         check_apart(&files.checkpoint, &output)?;
         let modelfile_note = files.modelfile.check_convertible()?;
-        let found = if self.omits_tower { None } else { files.find_tower(None).ok() };
+        let found = if self.omits_tower || is_gguf { None } else { files.find_tower(None).ok() };
         let tower = found.as_ref().map(|found| &found.tower);
         let inner = lowbeam_quantize::Conversion::with_tower(&files.checkpoint, tower, self.options)
             .map_err(Error::from_quantize)?;
@@ -175,7 +242,9 @@ impl Converter {
         notes.extend(text.template_note.clone());
         notes.extend(modelfile_note);
         notes.extend(found.and_then(|found| found.note));
-        Ok(Conversion { inner, notes, output, cancel: self.cancel })
+        let sizes = files.checkpoint.files.iter().filter_map(|file| file.metadata().ok());
+        let source_bytes = sizes.map(|metadata| metadata.len()).sum();
+        Ok(Conversion { inner, notes, source_bytes, output, cancel: self.cancel })
     }
 }
 
@@ -199,6 +268,7 @@ impl Conversion {
             ..Default::default()
         };
         let cpu = Cpu::new(options).or_kind(ErrorKind::Device)?;
+        let is_encoder = self.inner.is_encoder();
         let report = self.inner.run(&self.output, &cpu, &mut watch).map_err(Error::from_quantize)?;
 
         let mut tensors = Vec::new();
@@ -208,7 +278,15 @@ impl Conversion {
         let tensor_bytes: u64 = tensors.iter().map(|tensor| tensor.bytes).sum();
         let weights: u64 = tensors.iter().map(|tensor| tensor.weights).sum();
         let bits_per_weight = 8.0 * tensor_bytes as f64 / weights as f64;
-        Ok(Converted { bytes: report.bytes, bits_per_weight, tensors })
+        let quality = report.quality.map(Quality::new);
+        Ok(Converted {
+            bytes: report.bytes,
+            source_bytes: self.source_bytes,
+            quality,
+            is_encoder,
+            bits_per_weight,
+            tensors,
+        })
     }
 }
 

@@ -6,6 +6,6 @@ mod profile;
 mod tune;
 
 pub use bench::{Benchmark, ExpertShares, Measurement};
-pub use convert::{Conversion, Converted, ConvertedTensor, Converter};
+pub use convert::{Conversion, Converted, ConvertedTensor, Converter, Quality};
 pub use profile::OpTime;
 pub use tune::{TuneOptions, Tuner};

@@ -9,6 +9,8 @@ use lowbeam_text::Tokenizer;
 
 /// Fewer tokens would mislead more than they tell.
 const MIN_TEXT_TOKENS: usize = 128;
+/// The most windows that are kept for comparing the new model with its source.
+const SPARE_WINDOWS: usize = 2;
 /// The windows that are generated side by side.
 const PARALLEL_SEQUENCES: usize = 32;
 /// The tokens that each sequence generates between two reports of progress.
@@ -17,6 +19,8 @@ const TOKENS_PER_ROUND: usize = 32;
 pub struct Dataset {
     /// This is a whole number of windows.
     pub tokens: Vec<u32>,
+    /// A few windows of the same text that are not among those, if it has any left.
+    pub spare_tokens: Vec<u32>,
     /// The tokens that run as one sequence.
     pub window: usize,
 }
@@ -42,13 +46,21 @@ impl Dataset {
         let window = window.min(count);
         let available_windows = count / window;
         let used_windows = max_tokens.div_ceil(window).min(available_windows);
-        let mut tokens = Vec::new();
-        for index in 0..used_windows {
-            let start = index * available_windows / used_windows * window;
-            tokens.extend(tokenizer.bos().iter().chain(&ids[start..]).take(window));
-        }
-        Ok(Self { tokens, window })
+        let all: Vec<usize> = (0..available_windows).collect();
+        let used = spread_evenly(&all, used_windows);
+        let unused: Vec<usize> = all.into_iter().filter(|index| used.binary_search(index).is_err()).collect();
+        let tokens_of = |indices: &[usize]| -> Vec<u32> {
+            let with_bos = |index: &usize| tokenizer.bos().into_iter().chain(ids[index * window..].iter().copied());
+            indices.iter().flat_map(|index| with_bos(index).take(window)).collect()
+        };
+        Ok(Self { tokens: tokens_of(&used), spare_tokens: tokens_of(&spread_evenly(&unused, SPARE_WINDOWS)), window })
     }
+}
+
+/// So many of the items, or all if there are fewer.
+fn spread_evenly(items: &[usize], count: usize) -> Vec<usize> {
+    let count = count.min(items.len());
+    (0..count).map(|index| items[index * items.len() / count]).collect()
 }
 
 /// The settings of a dataset that the model is to generate.
@@ -100,6 +112,6 @@ impl Generation {
                 output.report_progress("writing a text", done, total)?;
             }
         }
-        Ok(Dataset { tokens: sequences.concat(), window })
+        Ok(Dataset { tokens: sequences.concat(), spare_tokens: Vec::new(), window })
     }
 }

@@ -14,5 +14,6 @@ mod sequential;
 pub use dataset::{Dataset, Generation};
 pub use imatrix::Imatrix;
 pub use prepass::Prepass;
-pub use runner::BlockRunner;
+pub use runner::{BlockRunner, NO_OVERRIDES};
+pub use sensitivity::log_softmax;
 pub use sequential::encode_in_running_order;

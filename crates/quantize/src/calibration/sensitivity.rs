@@ -1,4 +1,5 @@
 //! Measures each matrix's sensitivity: the KL divergence of the model's output when only that matrix is in q4tp.
+//! For a GGUF, Q4_0 takes the place of q4tp throughout.
 //!
 //! Running the rest of the model once for each matrix would take too long, so it is done once for each block. The
 //! changes that a block's matrices make to its output are added up, and that one *perturbation* runs on to the logits.
@@ -169,7 +170,7 @@ fn relative_size(change: &[f32], activations: &[f32], width: usize) -> f64 {
     rows.map(|(change, row)| sum_of_squares(change) / sum_of_squares(row).max(f64::MIN_POSITIVE)).sum()
 }
 
-fn log_softmax(logits: &mut [f32]) {
+pub fn log_softmax(logits: &mut [f32]) {
     let max = logits.iter().copied().fold(f32::MIN, f32::max);
     let sum: f64 = logits.iter().map(|logit| f64::from((logit - max).exp())).sum();
     let log_normaliser = max + sum.ln() as f32;

@@ -63,8 +63,15 @@ impl Gptq {
 
     /// Rounds every block of every row of the band.
     pub fn round(&self, band: &mut Band) {
-        let rows = band.rows();
+        let values = band.values().to_vec();
+        self.round_rows(&values, |row, columns, weights, metric| band.round(row, columns, weights, metric));
+    }
+
+    /// Has every block of these rows rounded. `round_block` gets a row's index, the block's columns and their weights
+    /// with the errors fed in, which it must replace by their rounded values.
+    pub fn round_rows(&self, values: &[f32], mut round_block: impl FnMut(usize, &[usize], &mut [f32], Metric)) {
         let width = self.block_len * self.blocks.len();
+        let rows = values.len() / width;
         // These two have a column for each row of weights, and are in the order of rounding.
         let mut errors = Mat::<f32>::zeros(width, rows);
         let mut adjusted_weights = Mat::<f32>::zeros(self.block_len, rows);
@@ -75,11 +82,11 @@ impl Gptq {
                 let weights = adjusted_weights.col_as_slice_mut(row);
                 let block_errors = &mut errors.col_as_slice_mut(row)[done..];
                 for (k, column) in columns.iter().enumerate() {
-                    let original = band.values()[row * width + column];
+                    let original = values[row * width + column];
                     weights[k] += original;
                     block_errors[k] = original;
                 }
-                band.round(row, columns, weights, Metric { importance, feedback: inner_feedback });
+                round_block(row, columns, weights, Metric { importance, feedback: inner_feedback });
                 for (error, rounded) in block_errors.iter_mut().zip(weights) {
                     *error -= *rounded;
                 }

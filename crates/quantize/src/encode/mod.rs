@@ -1,9 +1,10 @@
 //! Encodes one tensor, with whatever is known about its inputs.
 //!
 //! The codec crate searches scales and lays out the bytes. This adds what needs linear algebra or a view of the whole
-//! matrix: GPTQ's error feedback, the widths of vbit's rows, and blr's factorisation.
+//! matrix: GPTQ's error feedback, the widths of vbit's rows, and blr's factorisation. `ggml` writes GGUF's types.
 
 mod blr;
+mod ggml;
 mod gptq;
 pub mod vbit;
 
@@ -15,6 +16,7 @@ use crate::{
 };
 use blr::BlrShape;
 use faer::Mat;
+use ggml::GgmlType;
 use gptq::Gptq;
 use lowbeam_codec::{Band, BlrPath, Codec, Encoder, OpenMatrix, Rounding, Tensor};
 use lowbeam_engine::is_finite;
@@ -44,7 +46,13 @@ pub fn matrix(source: &Tensor, target: Target, inputs: InputInfo, row_importance
     match target {
         Target::Fixed(codec) if codec.is_float() => round(source, &matrix, codec, &[], InputInfo::Unknown),
         Target::Fixed(codec) if codec == source.codec() => Ok(source.clone()),
-        Target::Fixed(codec) => round(source, &matrix, codec, &[], inputs),
+        Target::Fixed(codec) => match GgmlType::of(codec) {
+            Some(kind) => {
+                let payload = kind.encode(source.name(), &matrix, inputs)?;
+                Ok(Tensor::new(source.name(), codec, source.shape().to_vec(), Arc::new(payload))?)
+            }
+            None => round(source, &matrix, codec, &[], inputs),
+        },
         Target::Vbit { bits } => {
             let widths = vbit::choose_widths(&vbit::row_energies(&matrix, row_importance), bits);
             round(source, &matrix, Codec::VbitRo, &widths, inputs)
@@ -61,7 +69,10 @@ pub fn max_payload_len(source: &Tensor, target: Target) -> usize {
     let cols = source.shape()[1];
     match target {
         Target::Fixed(codec) if codec == source.codec() => source.payload_len(),
-        Target::Fixed(codec) => Encoder::new(codec, rows, cols).payload_len(),
+        Target::Fixed(codec) => match codec.payload_len(source.shape()) {
+            Ok(Some(len)) => len,
+            _ => Encoder::new(codec, rows, cols).payload_len(),
+        },
         Target::Vbit { bits } => {
             // An encoder without widths counts all but the codes.
             let without_codes = Encoder::new(Codec::VbitRo, rows, cols).payload_len();

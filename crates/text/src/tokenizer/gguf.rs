@@ -17,12 +17,12 @@ use crate::{Error, Result, excerpt};
 
 // The values of `tokenizer.ggml.token_type`, which are llama.cpp's `llama_token_type`.
 const TYPE_UNDEFINED: i32 = 0;
-const TYPE_NORMAL: i32 = 1;
+pub(super) const TYPE_NORMAL: i32 = 1;
 const TYPE_UNKNOWN: i32 = 2;
-const TYPE_CONTROL: i32 = 3;
-const TYPE_USER_DEFINED: i32 = 4;
-const TYPE_UNUSED: i32 = 5;
-const TYPE_BYTE: i32 = 6;
+pub(super) const TYPE_CONTROL: i32 = 3;
+pub(super) const TYPE_USER_DEFINED: i32 = 4;
+pub(super) const TYPE_UNUSED: i32 = 5;
+pub(super) const TYPE_BYTE: i32 = 6;
 
 /// The pre-tokenizer that a byte-level vocabulary names.
 pub(super) fn named_pre_tokenizer(source: &GgufVocabulary) -> Result<NamedPreTokenizer> {
