@@ -124,7 +124,7 @@ impl Graphs {
         if self.graphs.contains_key(key) {
             return Ok(());
         }
-        if self.graphs.len() >= GraphKey::MAX_CACHED_GRAPHS {
+        if GraphKey::are_too_many(self.graphs.keys(), model) {
             self.clear_those_with_skills(stream)?;
         }
         let start = Instant::now();

@@ -5,10 +5,10 @@ use crate::host::{Choice, HostExperts, Network};
 use crate::sharing::Sharing;
 use crate::store::PackedExperts;
 use lowbeam_cpu::Cpu;
-use lowbeam_gpu::{DeviceCopy, OffloadedLayer, SlotExecutor, SlotPool};
+use lowbeam_gpu::{DeviceCopy, OffloadedLayer, SlotExecutor, SlotPool, weight_bytes};
 use lowbeam_plan::{
-    CacheKind, CacheMemory, Executor, ExpertTraffic, Interval, Result, Shape, Skill, Step, Ticket, Value, ensure, fuse,
-    stage::Stage,
+    CacheKind, CacheMemory, Executor, ExpertTraffic, Interval, Remedy, Result, Shape, Skill, Step, Ticket, Value,
+    ensure, fuse, stage::Stage,
 };
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -317,15 +317,38 @@ impl OffloadExecutor {
         Ok(seconds)
     }
 
-    fn changes_experts(&self, skill: &Skill) -> Result<bool> {
+    /// Whether a skill changes what some offloaded expert computes. It fails if the GPU has no room for that.
+    fn examine_skill(&self, skill: &Skill) -> Result<bool> {
         let changed_stages = skill.stages(self.stages.iter())?;
-        Ok(self.layers.iter().map(|layer| &layer.slots.experts).any(|experts| {
-            changed_stages.range(experts.stages.clone()).next().is_some()
-                || experts.weights().any(|id| skill.adapters().contains_key(&id))
-        }))
+        let mut changes_experts = false;
+        // A stage in which a skill replaces any expert has all its experts on the GPU.
+        let mut resident_bytes = 0;
+        for layer in &self.layers {
+            let experts = &layer.slots.experts;
+            changes_experts |= experts.weights().any(|id| skill.adapters().contains_key(&id));
+            for (&index, stage) in changed_stages.range(experts.stages.clone()) {
+                changes_experts = true;
+                if let (Stage::Projections(new), Stage::Projections(old)) = (stage, &self.stages[index])
+                    && new.projections != old.projections
+                {
+                    let weights = new.weight_lists().flatten();
+                    resident_bytes += weights.map(|id| weight_bytes(&skill.plan().weights()[id.0])).sum::<usize>();
+                }
+            }
+        }
+        if resident_bytes > 0 {
+            ensure!(
+                self.gpu.cache_memory().room.is_none_or(|room| resident_bytes <= room),
+                [Remedy::RaiseMemoryCap, Remedy::Advice("give its layers to the CPU, or run it as a model")],
+                "the skill replaces experts whose layers would take {} MB more of the GPU",
+                resident_bytes.div_ceil(1_000_000)
+            );
+        }
+        Ok(changes_experts)
     }
 }
 
+/// It measures no memory bandwidth, since that of the GPU is not what limits it.
 impl Executor for OffloadExecutor {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         if step.drafting || step.tokens.is_empty() {
@@ -361,13 +384,12 @@ impl Executor for OffloadExecutor {
 
     fn set_skill(&mut self, slot: u32, skill: Option<&Skill>) -> Result<()> {
         self.skills_of_experts.remove(&slot);
-        self.gpu.set_skill(slot, skill)?;
-        if let Some(skill) = skill
-            && self.changes_experts(skill)?
-        {
+        self.gpu.set_skill(slot, None)?;
+        let Some(skill) = skill else { return Ok(()) };
+        if self.examine_skill(skill)? {
             self.skills_of_experts.insert(slot);
         }
-        Ok(())
+        self.gpu.set_skill(slot, Some(skill))
     }
 
     fn samples_tokens(&self) -> bool {

@@ -145,7 +145,7 @@ impl Tunable for Wgpu {
     }
 
     fn precompile(&self, spec: &Spec, schedule: &Schedule) {
-        // The device remembers a failure, and the step that needs the kernel reports it.
+        // A kernel that fails here fails again in the step that needs it, which reports that.
         let _ = self.device.pipeline(spec, schedule);
     }
 }

@@ -69,8 +69,14 @@ impl From<Bucket> for GraphKey {
 }
 
 impl GraphKey {
-    /// Skills mix in endless ways, so a back end that has this many graphs drops those whose keys have skills.
-    pub const MAX_CACHED_GRAPHS: usize = 512;
+    /// Whether a back end that has graphs for these keys is to drop those with skills, which mix in endless ways.
+    pub fn are_too_many<'a>(keys: impl Iterator<Item = &'a Self>, model: &DeviceModel) -> bool {
+        const MAX_GRAPHS: usize = 512;
+        const MAX_STEPS_IN_PARTS: usize = 32;
+        // A step is cut before and after each layer's offloaded experts.
+        let parts_of_a_step = 1 + 2 * model.expert_slots.layers.len();
+        keys.filter(|key| key.has_skills()).count() >= MAX_GRAPHS.max(MAX_STEPS_IN_PARTS * parts_of_a_step)
+    }
 
     pub fn of(step: &Step, model: &DeviceModel, target: &Target) -> Self {
         let mut key = Self::from(Bucket::of(step, target));

@@ -33,7 +33,12 @@ impl Device {
         let cell = pipelines.entry(source.digest()).or_default().clone();
         // Other threads may compile other kernels meanwhile.
         drop(pipelines);
-        cell.get_or_init(|| self.compile(&source.text, source.name, author)).clone()
+        let outcome = cell.get_or_init(|| self.compile(&source.text, source.name, author)).clone();
+        if outcome.is_err() {
+            // A failure is not remembered, since a compiler that lacked memory may succeed later.
+            self.pipelines.lock().unwrap_or_else(PoisonError::into_inner).remove(&source.digest());
+        }
+        outcome
     }
 
     /// How many distinct kernels it has compiled.

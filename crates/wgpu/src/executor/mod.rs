@@ -18,8 +18,8 @@ use lowbeam_gpu::{
     StepLog, lower, weight_bytes, write_batch_metadata,
 };
 use lowbeam_plan::{
-    CacheKind, CacheMemory, Capacity, Executor, Interval, NgramLookups, Plan, Result, Skill, Step, StepCheck, Ticket,
-    Value, check_host_memory, ensure,
+    CacheKind, CacheMemory, Capacity, Executor, Interval, NgramLookups, Plan, Result, RopePosition, Skill, Step,
+    StepCheck, Ticket, Value, check_host_memory, ensure,
 };
 use receipts::Receipts;
 use samples::SampleBuffer;
@@ -57,6 +57,8 @@ pub struct WgpuExecutor {
     schedules_generation: u64,
     /// The batch metadata of the step that is being submitted.
     metadata: Vec<u32>,
+    /// For each RoPE table, the positions whose cos and sin it holds.
+    rope_positions: Vec<Vec<RopePosition>>,
     /// The sampled tokens of the last two steps, by the parity of their tickets.
     sample_buffers: [SampleBuffer; 2],
     /// The rows of logits that were last asked for.
@@ -116,6 +118,7 @@ impl WgpuExecutor {
         let executor = Self {
             deterministic,
             precompiler,
+            rope_positions: vec![Vec::new(); model.rope_tables.len()],
             model,
             ngrams: NgramLookups::new(plan)?,
             step_check: StepCheck::new(plan, capacity).with_sampling(),
@@ -177,7 +180,7 @@ impl WgpuExecutor {
         {
             return Ok(());
         }
-        if self.graphs.len() >= GraphKey::MAX_CACHED_GRAPHS {
+        if GraphKey::are_too_many(self.graphs.keys(), &self.model) {
             self.graphs.retain(|key, _| !key.has_skills());
         }
 
@@ -202,19 +205,24 @@ impl WgpuExecutor {
         Bindings { heap, banks, cache }
     }
 
-    /// Queues the writes of all that the step's kernels take from the host: the batch metadata, and the RoPE cos and
-    /// sin, which WGSL cannot compute precisely enough.
-    fn write_step_inputs(&self, step: &Step, metadata_address: u64) {
-        let queue = &self.device.queue;
-        queue.write_buffer(&self.store.heap, metadata_address, bytemuck::cast_slice(&self.metadata));
-        for table in &self.model.rope_tables {
+    /// Queues the writes of the RoPE cos and sin, which WGSL cannot compute precisely enough. The later parts of a step
+    /// find them there.
+    fn write_rope_tables(&mut self, step: &Step) -> Result<()> {
+        for (table, written) in self.model.rope_tables.iter().zip(&mut self.rope_positions) {
+            if step.rope_positions(table.lag).eq(written.iter().copied()) {
+                continue;
+            }
+            written.clear();
             let mut cos_sin: Vec<[f32; 2]> = Vec::new();
             for position in step.rope_positions(table.lag) {
                 let pairs = 0..table.rope.frequencies.len();
                 cos_sin.extend(pairs.map(|pair| <[f32; 2]>::from(table.rope.cos_sin(position, pair))));
             }
-            queue.write_buffer(&self.store.heap, table.cos_sin, bytemuck::cast_slice(&cos_sin));
+            let bytes = bytemuck::cast_slice(&cos_sin);
+            self.device.guarded(RUNNING, || self.device.queue.write_buffer(&self.store.heap, table.cos_sin, bytes))?;
+            written.extend(step.rope_positions(table.lag));
         }
+        Ok(())
     }
 
     /// Uploads the step's n-gram embeddings. The host hashes their tokens, so it waits for any that are being sampled.
@@ -249,7 +257,8 @@ impl WgpuExecutor {
                 if self.step_log.profiler.is_some() {
                     timestamps = Some(measure::create_timestamps(device, &graph.dispatches));
                 }
-                self.write_step_inputs(step, graph.metadata_address);
+                let metadata = bytemuck::cast_slice(&self.metadata);
+                device.queue.write_buffer(&self.store.heap, graph.metadata_address, metadata);
             }
         })?;
         self.receipts.begin_step(device, state_copies.as_mut())?;
@@ -300,6 +309,7 @@ impl Executor for WgpuExecutor {
         // A step with no tokens only copies states.
         if !step.tokens.is_empty() {
             self.prepare_graph(&key)?;
+            self.write_rope_tables(step)?;
         }
         self.look_up_ngrams(step)?;
         self.encode_and_submit(step, &key)?;
