@@ -17,7 +17,7 @@ use lowbeam_cuda::Cuda;
 use lowbeam_diagnostics::check::{Verdict, WeightFormat};
 use lowbeam_error::ensure;
 use lowbeam_place::{AllOnHost, Assisted, Footprint, Member, Offload, Split, Warn, Wishes, arrange};
-use lowbeam_plan::{Backend, Capacity, Plan};
+use lowbeam_plan::{Backend, Capacity, PAGE_TOKENS, Plan};
 use std::sync::Arc;
 
 /// To keep a model on a GPU with unified memory, `auto` shortens the KV cache to no fewer tokens than this.
@@ -53,6 +53,8 @@ pub struct DeviceSet {
     opened: Vec<OpenDevice>,
     /// What the user should be told of these devices.
     notes: Vec<String>,
+    /// The bytes of KV cache for which the last placement has left room.
+    assured_cache_bytes: usize,
 }
 
 impl DeviceSet {
@@ -80,6 +82,7 @@ impl DeviceSet {
             prefill: None,
             opened: Vec::new(),
             notes: Vec::new(),
+            assured_cache_bytes: 0,
         };
         set.open_devices()?;
         set.check_caps()?;
@@ -266,6 +269,16 @@ impl DeviceSet {
         &self.main
     }
 
+    /// Refuses to load so many more bytes on a GPU, if they would take the room that the KV cache has been promised.
+    pub(crate) fn check_room_beside_cache(&self, gpu: &Member, bytes: usize) -> Result<()> {
+        let Some(free) = gpu.backend.free_memory(None) else { return Ok(()) };
+        let room = free.saturating_sub(self.assured_cache_bytes);
+        let [needed_mb, room_mb] = [bytes, room].map(|bytes| bytes.div_ceil(1_000_000));
+        let message = format!("{needed_mb} MB are needed, but the model and its KV cache leave {room_mb} MB");
+        ensure!(bytes <= room, Error::new(ErrorKind::OutOfMemory, message));
+        Ok(())
+    }
+
     /// Where warnings go once the model runs.
     pub(crate) fn warner(&self) -> Warn {
         self.placement.warn.clone().unwrap_or(Arc::new(|warning| eprintln!("warning: {warning}")))
@@ -345,6 +358,10 @@ impl DeviceSet {
         let pools: Vec<Pool> = self.main.iter().flat_map(pools_of).collect();
         let split = split.map_err(|error| self.blame_other_models(&pools, error))?;
         self.check_weight_formats(plan)?;
+        let pages = wishes.cache_tokens.div_ceil(PAGE_TOKENS);
+        let assured =
+            Capacity { pages, window_pages: pages.min(capacity(rows).window_pages), slots: 1, ..capacity(rows) };
+        self.assured_cache_bytes = split.footprints(plan, assured)[0].cache_bytes(assured);
 
         let unassisted = |set: &Self, split: Split| Placed {
             demands: set.demands(plan, &split, capacity(split.preferred_rows())),

@@ -25,12 +25,8 @@ pub(crate) struct TowerNeeds {
 impl TowerNeeds {
     pub fn of(tower: &Tower, text_plan: &Plan, device: &dyn Backend) -> Self {
         let tokens = tower.processor.max_tile_tokens;
-        let bytes_of = |(plan, capacity)| {
-            let footprint = Footprint::of(plan, device, capacity);
-            footprint.fixed_bytes() + footprint.cache_bytes(capacity)
-        };
         let step_rows = if text_plan.needs_whole_images() { tokens } else { 0 };
-        Self { step_rows, bytes: plans(tower, tokens).map(bytes_of).iter().sum() }
+        Self { step_rows, bytes: tower_bytes(tower, tokens, device) }
     }
 }
 
@@ -84,7 +80,11 @@ impl TowerRunner {
         let mut members = self.devices.members().to_vec().into_iter().peekable();
         loop {
             let member = members.next().expect("a model has a device");
-            let checked = if member.is_host { Ok(()) } else { self.devices.check_weight_formats(&tower.encoder) };
+            let mut checked = if member.is_host { Ok(()) } else { self.devices.check_weight_formats(&tower.encoder) };
+            if !member.is_host && members.peek().is_some() {
+                let bytes = tower_bytes(tower, tokens, member.backend.as_ref());
+                checked = checked.and_then(|()| self.devices.check_room_beside_cache(&member, bytes));
+            }
             match (checked.and_then(|()| LoadedTower::new(&member, tower, tokens)), members.peek()) {
                 (Ok(loaded), _) => return Ok(loaded),
                 (Err(error), Some(next)) => {
@@ -105,6 +105,15 @@ impl TowerRunner {
 fn plans(tower: &Tower, tokens: usize) -> [(&Plan, Capacity); 2] {
     let patches = tokens * tower.processor.merge_size.pow(2);
     [(&tower.encoder, patches), (&tower.projector, tokens)].map(|(plan, rows)| (plan, capacity(plan, rows)))
+}
+
+/// About what a tower takes of a device, for a tile of so many tokens.
+fn tower_bytes(tower: &Tower, tokens: usize, device: &dyn Backend) -> usize {
+    let bytes_of = |(plan, capacity)| {
+        let footprint = Footprint::of(plan, device, capacity);
+        footprint.fixed_bytes() + footprint.cache_bytes(capacity)
+    };
+    plans(tower, tokens).map(bytes_of).iter().sum()
 }
 
 /// For one sequence of so many rows, all of which are outputs.
