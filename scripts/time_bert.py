@@ -72,6 +72,8 @@ def main() -> None:
     parser.add_argument("binary", help="the lowbeam command")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="further options for `lowbeam embed`")
     args = parser.parse_args()
+    # cuDNN's attention plans anew for each shape of batch, which would take most of transformers' time.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     rng = random.Random(1)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
