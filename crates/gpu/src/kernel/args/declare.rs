@@ -64,7 +64,7 @@ pub struct Member {
 }
 
 impl Type {
-    pub fn size(self, language: Language) -> usize {
+    pub const fn size(self, language: Language) -> usize {
         match self {
             Type::U32 | Type::F32 => 4,
             Type::U64 => 8,
@@ -73,20 +73,18 @@ impl Type {
         }
     }
 
-    fn alignment(self, language: Language) -> usize {
+    const fn alignment(self, language: Language) -> usize {
         match self {
             Type::U32 | Type::F32 | Type::U64 => self.size(language),
-            Type::Struct(_) if language == Language::Wgsl && !self.is_flattened(language) => UNIFORM_ALIGNMENT,
-            Type::Struct(declaration) => {
-                declaration.fields_in(language).map(|field| field.ty.alignment(language)).max().unwrap_or(1)
-            }
+            Type::Struct(_) if matches!(language, Language::Wgsl) && !self.is_flattened(language) => UNIFORM_ALIGNMENT,
+            Type::Struct(declaration) => declaration.greatest_alignment(language),
             Type::Array { item, .. } => item.alignment(language),
         }
     }
 
     /// Whether its fields or items become members of the struct that contains it.
-    pub(super) fn is_flattened(self, language: Language) -> bool {
-        language == Language::Wgsl
+    pub(super) const fn is_flattened(self, language: Language) -> bool {
+        matches!(language, Language::Wgsl)
             && match self {
                 Type::U32 | Type::F32 | Type::U64 => false,
                 Type::Struct(declaration) => declaration.end(language) < UNIFORM_ALIGNMENT,
@@ -98,7 +96,7 @@ impl Type {
 impl Field {
     /// Finds the field's offset after fields that end at `end`, and moves `end` past it. Gives `None` if the language
     /// does not have the field.
-    pub(super) fn place(&self, end: &mut usize, language: Language) -> Option<usize> {
+    const fn place(&self, end: &mut usize, language: Language) -> Option<usize> {
         if !self.exists_in(language) {
             return None;
         }
@@ -107,8 +105,11 @@ impl Field {
         Some(offset)
     }
 
-    fn exists_in(&self, language: Language) -> bool {
-        self.only.is_none_or(|only| only == language)
+    const fn exists_in(&self, language: Language) -> bool {
+        match self.only {
+            Some(only) => only as usize == language as usize,
+            None => true,
+        }
     }
 }
 
@@ -126,17 +127,40 @@ impl Declaration {
         members
     }
 
-    fn fields_in(&self, language: Language) -> impl Iterator<Item = &Field> {
-        self.fields.iter().filter(move |field| field.exists_in(language))
+    /// The offset of each of its `FIELDS` fields that the language has. A step writes a record for each token, so these
+    /// are worked out at compile time, where there are no iterators.
+    pub(super) const fn offsets<const FIELDS: usize>(&self, language: Language) -> [Option<usize>; FIELDS] {
+        let mut offsets = [None; FIELDS];
+        let mut end = 0;
+        let mut index = 0;
+        while index < FIELDS {
+            offsets[index] = self.fields[index].place(&mut end, language);
+            index += 1;
+        }
+        offsets
     }
 
     /// The offset after its last field.
-    fn end(&self, language: Language) -> usize {
+    const fn end(&self, language: Language) -> usize {
         let mut end = 0;
-        for field in self.fields {
+        let mut fields = self.fields;
+        while let [field, rest @ ..] = fields {
             field.place(&mut end, language);
+            fields = rest;
         }
         end
+    }
+
+    const fn greatest_alignment(&self, language: Language) -> usize {
+        let mut greatest = 1;
+        let mut fields = self.fields;
+        while let [field, rest @ ..] = fields {
+            if field.exists_in(language) && field.ty.alignment(language) > greatest {
+                greatest = field.ty.alignment(language);
+            }
+            fields = rest;
+        }
+        greatest
     }
 }
 
@@ -269,9 +293,12 @@ macro_rules! device_struct {
                 const TYPE: Type = Type::Struct(Self::DECLARATION);
 
                 fn write(&self, bytes: &mut [u8], language: Language) {
-                    let mut fields = Self::DECLARATION.fields.iter();
-                    let mut end = 0;
-                    $(if let Some(offset) = fields.next().and_then(|field| field.place(&mut end, language)) {
+                    const FIELDS: usize = <$name>::DECLARATION.fields.len();
+                    let mut offsets = match language {
+                        Language::Cuda => const { Self::DECLARATION.offsets::<FIELDS>(Language::Cuda) }.into_iter(),
+                        Language::Wgsl => const { Self::DECLARATION.offsets::<FIELDS>(Language::Wgsl) }.into_iter(),
+                    };
+                    $(if let Some(offset) = offsets.next().flatten() {
                         self.$field.write(&mut bytes[offset..], language);
                     })*
                 }

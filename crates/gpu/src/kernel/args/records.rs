@@ -80,7 +80,7 @@ device_struct! {
 pub trait Record: DeviceStruct {
     /// Its size in 32-bit words.
     fn words() -> usize {
-        Self::TYPE.size(Language::Cuda) / 4
+        const { Self::TYPE.size(Language::Cuda) / 4 }
     }
 
     /// Writes it as entry `index` of the array with which `words` begins.
