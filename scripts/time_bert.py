@@ -22,7 +22,7 @@ import transformers
 TEXT_COUNT = 20_000
 MIN_WORDS = 5
 MAX_WORDS = 400
-BATCH_SIZES = (32, 128)
+BATCH_SIZES = (64, 256)
 ROUNDS = 3
 
 

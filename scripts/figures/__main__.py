@@ -22,7 +22,7 @@ TABLES: dict[str, Callable[..., list[str]]] = {
     "low_bit": partial(cpu.beside_peer, "avx512", "-p 256 -n 64"),
     **{row.__name__: row for row in (cpu.codecs, cpu.start, cpu.serving, cpu.perplexity, drafts)},
     **{row.__name__: row for row in (gpu.decode, gpu.prefill, gpu.types, gpu.vulkan, gpu.vulkan_options)},
-    **{row.__name__: row for row in (gpu.streams, gpu.costs, gpu.tuning, gpu.experts, gpu.gpu_start)},
+    **{row.__name__: row for row in (gpu.streams, gpu.costs, gpu.tuning, gpu.moe_families, gpu.experts, gpu.gpu_start)},
     "determinism": gpu.costs,
 }
 

@@ -35,6 +35,10 @@ def prefill(lab: Lab, shape: str, codec: str, tokens: str, peer: str) -> list[st
     return [*against(result, peer), f"{result['gflops'] / 1000:.0f}"]
 
 
+def moe_families(lab: Lab, shape: str, codec: str) -> list[str]:
+    return both_phases(lab, shape, codec, prompt_tokens=4096)
+
+
 def experts(lab: Lab, model: str, options: str, peer_prefill: str, peer_decode: str) -> list[str]:
     prompt, tokens = lab.ours("bench", lab.model(model), "-p", 4096, "-n", 128, "-r", lab.rounds, options=options)
     shares = tokens["experts"]
@@ -57,7 +61,11 @@ def vulkan_options(lab: Lab, shape: str, codec: str, options: str) -> list[str]:
 
 
 def types(lab: Lab, shape: str, codec: str) -> list[str]:
-    prompt, tokens = bench(lab, shape, codec, "-p 512 -n 128")
+    return both_phases(lab, shape, codec, prompt_tokens=512)
+
+
+def both_phases(lab: Lab, shape: str, codec: str, prompt_tokens: int) -> list[str]:
+    prompt, tokens = bench(lab, shape, codec, f"-p {prompt_tokens} -n 128")
     return [speed(prompt["tokens_per_second"]), speed(tokens["tokens_per_second"]), f"{tokens['bus_share']:.0%}"]
 
 
