@@ -1,6 +1,8 @@
 //! The files that earlier releases wrote, in `tests/released`, still give the results that they gave then.
 
+use crate::images::part;
 use crate::support::*;
+use serde_json::{Value, json};
 
 #[test]
 fn what_each_release_wrote_gives_its_results() {
@@ -18,6 +20,9 @@ fn what_each_release_wrote_gives_its_results() {
             }
             assert!(relative_error(&command.json(), record) < 1e-4, "{command:?}");
 
+            if let Some(expected) = record["logprob_after_image"].as_f64() {
+                assert!((logprob_after_image(&model) - expected).abs() < 1e-3, "{}", record["model"]);
+            }
             lowbeam("verify", &model, &[]).succeeds();
             let messages = scratch.write("messages.json", r#"[{"role": "user", "content": "Hello"}]"#);
             assert_eq!(
@@ -26,4 +31,13 @@ fn what_each_release_wrote_gives_its_results() {
             );
         }
     }
+}
+
+/// That of the likeliest first token of the answer to a picture.
+fn logprob_after_image(model: &str) -> f64 {
+    let messages = json!([{ "role": "user", "content": [part("wide.png")] }]);
+    let request = json!({ "messages": messages, "logprobs": true, "max_tokens": 1, "temperature": 0 }).to_string();
+    let output = lowbeam("run", model, &["--batch", "-", "--device", "reference"]).with_input(request.as_bytes());
+    let line: Value = serde_json::from_slice(&output.stdout).unwrap();
+    line["response"]["body"]["choices"][0]["logprobs"]["content"][0]["logprob"].as_f64().unwrap()
 }
