@@ -52,8 +52,8 @@ struct State {
 }
 
 impl Precompiler {
-    /// Starts the threads, which call `compile` for each kernel. That is to leave it where a step will find it. A kernel
-    /// that fails is left to the step that needs it, which reports the failure.
+    /// Starts the threads, which call `compile` for each kernel. That is to leave it where a step will find it. A
+    /// kernel that fails is left to the step that needs it, which reports the failure.
     pub fn start(
         model: &DeviceModel,
         schedules: &Schedules,

@@ -119,7 +119,8 @@ impl ExpertCache {
         slots
     }
 
-    /// Notes that tokens of the present visit chose these experts, of which some have just been [inserted](Self::insert).
+    /// Notes that tokens of the present visit chose these experts, of which some have just been
+    /// [inserted](Self::insert).
     pub fn record_use(
         &mut self,
         layer: usize,

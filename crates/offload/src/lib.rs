@@ -3,8 +3,8 @@
 //! The experts lie in the host's memory once, packed for the GPU (`store`), and the GPU keeps the most recent ones in
 //! its slots (`cache`). The `executor` runs a step a layer at a time:
 //!
-//! - With few tokens, it waits for the router. Of the experts that the cache lacks, it copies some to the GPU, while the
-//!   CPU computes the others from the same memory (`host`). `sharing` divides them so that both finish together.
+//! - With few tokens, it waits for the router. Of the experts that the cache lacks, it copies some to the GPU, while
+//!   the CPU computes the others from the same memory (`host`). `sharing` divides them so that both finish together.
 //! - With many tokens, every expert is needed. So it copies all of the next layer's while the GPU runs this one.
 
 // Kernels index several register arrays with one counter, which must stay a plain loop to be unrolled.

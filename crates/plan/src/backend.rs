@@ -118,7 +118,8 @@ pub trait Backend {
         matrix.stored_bytes()
     }
 
-    /// Whether it can use a matrix that [stays in its mapped file](Plan::with_offloaded_weights), with the same results.
+    /// Whether it can use a matrix that [stays in its mapped file](Plan::with_offloaded_weights), with the same
+    /// results.
     fn can_leave_in_file(&self, _: &Matrix) -> bool {
         false
     }
@@ -230,7 +231,8 @@ pub trait Executor: Send {
         None
     }
 
-    /// What has become of the experts that steps have needed since the last call, if a GPU has any in the host's memory.
+    /// What has become of the experts that steps have needed since the last call, if a GPU has any in the host's
+    /// memory.
     fn take_expert_traffic(&mut self) -> Option<ExpertTraffic> {
         None
     }

@@ -153,8 +153,8 @@ impl ModelBuilder {
         Self { deterministic, ..self }
     }
 
-    /// Has a GPU compile its kernels for every size of step in the background, as a server should, so that no generation
-    /// waits for the compiler. By default each is compiled when it is first needed, which suits a short run.
+    /// Has a GPU compile its kernels for every size of step in the background, as a server should, so that no
+    /// generation waits for the compiler. By default each is compiled when it is first needed, which suits a short run.
     pub fn precompile(self, precompile: bool) -> Self {
         Self { precompile, ..self }
     }

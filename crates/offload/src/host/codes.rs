@@ -1,7 +1,7 @@
 //! The exact dot products of one chunk's codes with integer activations.
 //!
-//! A vector stands for half of the warp that would read the chunk on a GPU, with a lane for each of its lanes. Each step
-//! takes two codes of each lane, as numbers of 16 bits.
+//! A vector stands for half of the warp that would read the chunk on a GPU, with a lane for each of its lanes. Each
+//! step takes two codes of each lane, as numbers of 16 bits.
 
 use super::input::{InputChunk, STEPS};
 use lowbeam_cpu::simd::{Bytes, Quads, Simd};
@@ -78,7 +78,8 @@ fn dot_codes<S: Simd, const BITS: usize, const FIELD: usize, const HAS_CODEBOOK:
     });
 }
 
-/// Gives each of a lane's `2 · BITS` words a vector. In memory, a lane has four words together, or two if `BITS` is odd.
+/// Gives each of a lane's `2 · BITS` words a vector. In memory, a lane has four words together, or two if `BITS` is
+/// odd.
 #[inline(always)]
 fn transpose<S: Simd, const BITS: usize>(
     simd: S,

@@ -1,5 +1,5 @@
-//! Multiplies one tile of a matrix in a GPU's layout by one row of activations. `layout.rs` in the `gpu` crate describes
-//! a tile.
+//! Multiplies one tile of a matrix in a GPU's layout by one row of activations. `layout.rs` in the `gpu` crate
+//! describes a tile.
 
 use super::codes::{self, Dots};
 use super::input::InputChunk;

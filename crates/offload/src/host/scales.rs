@@ -1,4 +1,5 @@
-//! Applies one chunk's scales and mins to the dot products of its codes. [`ScaleKind`] describes each way to store them.
+//! Applies one chunk's scales and mins to the dot products of its codes. [`ScaleKind`] describes each way to store
+//! them.
 
 use super::codes::Dots;
 use super::input::InputChunk;

@@ -1,4 +1,5 @@
-//! The CPU's kernel gives the matmul of the codec's own weights, in both orders of the codes and on each instruction set.
+//! The CPU's kernel gives the matmul of the codec's own weights, in both orders of the codes and on each instruction
+//! set.
 
 use super::*;
 use lowbeam_codec::{Codec, IntCodec, OpenMatrix, Tensor};

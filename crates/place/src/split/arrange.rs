@@ -229,8 +229,8 @@ impl<'a> Planner<'a> {
         by_moving_experts.or_else(|| first_success(self.model_bytes(host), |bytes| self.fill_with_host(bytes, 0)))
     }
 
-    /// In place of an assignment that gives experts to the CPU, finds one whose GPUs run all layers and leave experts in
-    /// the host's memory. The CPU gets at most the embedding.
+    /// In place of an assignment that gives experts to the CPU, finds one whose GPUs run all layers and leave experts
+    /// in the host's memory. The CPU gets at most the embedding.
     fn offload(
         &self,
         plan: &Plan,

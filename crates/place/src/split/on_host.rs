@@ -74,7 +74,8 @@ impl OnHost {
         }
         let wanted_bytes = if leaves_all { chosen.bytes_of_layers(STREAMED_LAYERS) } else { chosen.bytes };
         let free_bytes = room.on_gpu.checked_sub(resident_bytes)?;
-        // The cache would take all that is free. So the KV cache gets one layer's bytes to grow into, if they can be spared.
+        // The cache would take all that is free. So the KV cache gets one layer's bytes to grow into, if they can be
+        // spared.
         let layer_bytes = chosen.layer_sizes.keys().next().copied().unwrap_or(0);
         let spare_bytes = free_bytes.saturating_sub(chosen.bytes_of_layers(STREAMED_LAYERS)).min(layer_bytes);
         chosen.slot_bytes = (free_bytes - spare_bytes).min(wanted_bytes);
