@@ -1,7 +1,7 @@
 //! The list of codecs, with their names, legal shapes, sizes and schemes. `layout/` describes their bytes.
 
 use crate::{
-    BLOCK_LEN, Error, Grid, IntCodec, Result, SUPER_BLOCK_LEN, Zero, ensure,
+    BLOCK_LEN, Error, Grid, IntCodec, Result, SUPER_BLOCK_LEN, Trellis, Zero, ensure,
     layout::repacked::{FP8_BLOCK_LEN, RowParts},
     printable,
     scheme::{Levels, Scales, Scheme},
@@ -25,11 +25,13 @@ macro_rules! codecs {
         pub enum Codec {
             /// The integers of AWQ, GPTQ, MLX and compressed-tensors.
             Int(IntCodec),
+            /// A trellis code, in a rotated basis.
+            Trellis(Trellis),
             $($(#[$doc])* $variant,)+
         }
 
         impl Codec {
-            /// Every codec, but of the integer ones only a sample. [`IntCodec::all`] has the rest.
+            /// Every codec, but of the integer ones and the trellis codes only a sample. [`every`](Self::every) has all.
             pub const ALL: &[Codec] = &[
                 $(Codec::$variant,)+
                 Codec::AWQ,
@@ -38,11 +40,14 @@ macro_rules! codecs {
                 Codec::Int(IntCodec::known(2, 128, Zero::Min)),
                 Codec::Int(IntCodec::known(3, 32, Zero::Point)),
                 Codec::Int(IntCodec::known(8, 64, Zero::Min)),
+                Codec::TRELLIS,
+                Codec::Trellis(Trellis::known(9)),
             ];
 
             pub fn name(self) -> &'static str {
                 match self {
                     Codec::Int(int) => int.name(),
+                    Codec::Trellis(trellis) => trellis.name(),
                     $(Codec::$variant => $name,)+
                 }
             }
@@ -130,6 +135,7 @@ codecs! {
     GgufFp8 = "F8_E4M3",
 }
 
+// The variant `Trellis` is written `Self::Trellis`, apart from the type of that name.
 use Codec::*;
 
 /// The codebook of the 1-bit codecs.
@@ -156,6 +162,14 @@ impl Codec {
     const AWQ: Self = Int(IntCodec::known(4, 128, Zero::Point));
     const GPTQ: Self = Int(IntCodec::known(4, 128, Zero::Symmetric));
     const MLX: Self = Int(IntCodec::known(4, 64, Zero::Min));
+    /// What the plain name `trellis` stands for.
+    pub const TRELLIS: Self = Self::Trellis(Trellis::DEFAULT);
+
+    /// Every codec, once.
+    pub fn every() -> impl Iterator<Item = Self> {
+        let single = Self::ALL.iter().copied().filter(|codec| !matches!(codec, Int(_) | Self::Trellis(_)));
+        single.chain(IntCodec::all().map(Int)).chain(Trellis::all().map(Self::Trellis))
+    }
 
     /// The bytes of a payload with this shape (outermost first), or `None` if they depend on its contents. Fails for a
     /// shape that the codec cannot hold.
@@ -183,6 +197,7 @@ impl Codec {
             F32 | F16 | Bf16 | Q8Row | Q8TwoField | Q4Block | Fp8 | GgufFp8 => 1,
             Blr => 8,
             Int(int) => int.group(),
+            Self::Trellis(_) => Trellis::COL_MULTIPLE,
             Q2_0 | GgufNvfp4 => 64,
             Q1g | Q1_0 | Pq2_0 | Ptq1_0 => 128,
             Fp8Block => FP8_BLOCK_LEN,
@@ -241,6 +256,7 @@ impl Codec {
             Q1g => with_scales(cols / 8, cols / 64),
             Mxfp4 => with_scales(cols / 2, blocks),
             Blr => main_only(0),
+            Self::Trellis(trellis) => trellis.strips(cols),
             Int(_) | Fp8 | Fp8Block | Mxfp8 | Nvfp4 => main_only(RowParts::lens(self, cols).total()),
             GgufFp8 => main_only(cols),
             Q1 | Q1s => interleaved(6),
@@ -319,6 +335,7 @@ impl Codec {
             Iq3Xxs => iq(Grid::Iq3Xxs, IQ3_XXS_CODEBOOK, 32),
             Iq3S => iq(Grid::Iq3S, IQ3_S_CODEBOOK, 32),
             Int(int) => int.scheme(),
+            Self::Trellis(trellis) => trellis.scheme(),
             Fp8 | GgufFp8 => with_row_factor(8, Levels::E4m3, Row),
             Fp8Block => with_row_factor(8, Levels::E4m3, Half { group: 128, min: false }),
             Mxfp8 => with_row_factor(8, Levels::E4m3, Exponent),
@@ -357,10 +374,14 @@ impl FromStr for Codec {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        const ALIASES: [(&str, Codec); 4] =
-            [("q4_tiled", Q4Tiled), ("awq", Codec::AWQ), ("gptq", Codec::GPTQ), ("mlx", Codec::MLX)];
-        let codecs = Codec::ALL.iter().copied().chain(IntCodec::all().map(Int));
-        let named: Vec<_> = codecs.map(|codec| (codec.name(), codec)).chain(ALIASES).collect();
+        const ALIASES: [(&str, Codec); 5] = [
+            ("q4_tiled", Q4Tiled),
+            ("trellis", Codec::TRELLIS),
+            ("awq", Codec::AWQ),
+            ("gptq", Codec::GPTQ),
+            ("mlx", Codec::MLX),
+        ];
+        let named: Vec<_> = Codec::every().map(|codec| (codec.name(), codec)).chain(ALIASES).collect();
         let exact = named.iter().find(|(known, _)| *known == name);
         let in_any_case = named.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
         if let Some(&(_, codec)) = exact.or(in_any_case) {

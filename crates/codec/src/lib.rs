@@ -15,6 +15,7 @@
 //! | block | consecutive weights of a row that share a *scale*, and perhaps a *min* |
 //! | super-block | 256 weights with one f16 scale, which a small integer *sub-scale* multiplies for each block |
 //! | grid | a vector codebook, whose *entries* each hold the codes of several weights |
+//! | trellis | a code whose *symbols* each stand for two weights, and for other ones after other symbols |
 //! | ladder | 32 scales in geometric steps, of which each block of a row takes one *rung* |
 //! | strip | a part of a payload that has the same number of bytes for every row |
 //! | plane | a matrix of codes with their scales |
@@ -44,7 +45,10 @@ pub use encode::{Band, Encoder, Metric, Rounding};
 pub use fp8::{E4M3_STEP, e4m3_is_nan, e4m3_to_f32};
 pub use grid::{Grid, Signs};
 pub use int_codec::{IntCodec, Zero};
-pub use layout::blr::BlrPath;
+pub use layout::{
+    blr::BlrPath,
+    trellis::{Trellis, TrellisRow},
+};
 pub use open_matrix::OpenMatrix;
 pub use payload::Storage;
 pub use plane::{Form, Plane, Term};

@@ -160,6 +160,9 @@ impl PlaneId {
             Self::Only if codec.is_gguf() => gguf::unpack(codec, payload.main_strip(row), out),
             Self::Only if codec.is_repacked() => repacked::unpack(codec, cols, payload.main_strip(row), out),
             Self::Only => {
+                if let Codec::Trellis(trellis) = codec {
+                    return trellis.unpack(payload.strips(row), out);
+                }
                 cmf::unpack(codec, payload.strips(row), out);
                 if let Tables::Outliers(outliers) = &payload.tables {
                     add_outliers(outliers, row, self.scheme(payload), out);

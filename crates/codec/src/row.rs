@@ -17,7 +17,8 @@ pub(crate) const RUNGS: usize = 32;
 pub struct Row {
     /// A code for each column, padded with any valid code to a multiple of 32.
     pub codes: Vec<u8>,
-    /// With a [grid](Scheme::grid), the index of the entry that holds each 8 or 4 of the codes.
+    /// With a [grid](Scheme::grid), the index of the entry that holds each 8 or 4 of the codes. With a
+    /// [trellis](Scheme::trellis), the symbol of each two.
     pub indices: Vec<u16>,
     /// With a grid that has signs, the top bit of each code: a byte for each 8 columns, the first in its lowest bit.
     pub signs: Vec<u8>,

@@ -1,6 +1,6 @@
 //! How a plane's codes and scales make its weights. Back ends have kernels for schemes, and never for codecs.
 
-use crate::{BLOCK_LEN, Grid, fp8::e4m3_steps, layout::repacked::NVFP4_BLOCK_LEN};
+use crate::{BLOCK_LEN, Grid, Trellis, fp8::e4m3_steps, layout::repacked::NVFP4_BLOCK_LEN};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Scheme {
@@ -10,14 +10,16 @@ pub struct Scheme {
     pub scales: Scales,
     /// The grid, if rows also give their codes as its indices. Those take fewer bits than the codes do.
     pub grid: Option<Grid>,
+    /// The trellis, if rows also give their codes as its symbols, which likewise take fewer bits.
+    pub trellis: Option<Trellis>,
     /// Whether a row's [factor](crate::Row::factor) can differ from 1.
     pub row_factor: bool,
 }
 
 impl Scheme {
-    /// A scheme with no grid and no row factors.
+    /// A scheme with no grid, no trellis and no row factors.
     pub const fn new(bits: u8, levels: Levels, scales: Scales) -> Self {
-        Self { bits, levels, scales, grid: None, row_factor: false }
+        Self { bits, levels, scales, grid: None, trellis: None, row_factor: false }
     }
 }
 

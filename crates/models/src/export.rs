@@ -191,9 +191,7 @@ fn canonical_matrix(record: &MatrixRecord, layout: &Layout) -> Result<Tensor> {
         (Some(order), _) if record.channels.are_columns() => Tensor::view(name, matrix, Some(order)),
         (Some(order), _) => Tensor::view(name, matrix.select_rows(order.iter().copied())?, None),
         // This keeps its codec, so a conversion to the same one copies it.
-        (None, Some(tensor)) if tensor.shape().len() == 2 && tensor.input_transform().is_none() => {
-            Ok(tensor.renamed(name))
-        }
+        (None, Some(tensor)) if tensor.shape().len() == 2 && tensor.is_self_contained() => Ok(tensor.renamed(name)),
         (None, _) => Tensor::view(name, matrix, None),
     }
 }

@@ -174,7 +174,7 @@ impl Generator {
 
     fn matrix(&mut self, name: &str, role: WeightRole, rows: usize, cols: usize) -> Result<Tensor> {
         let tensor = Tensor::random(name, self.codec_for(role, cols), rows, cols, self.rng.u64(..))?;
-        if !self.has_hadamard_basis {
+        if !self.has_hadamard_basis || tensor.input_transform().is_some() {
             return Ok(tensor);
         }
         // All matrices of one width have the same signs.

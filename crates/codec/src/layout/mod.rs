@@ -11,4 +11,5 @@ pub(crate) mod gguf;
 pub(crate) mod iq;
 pub(crate) mod outliers;
 pub(crate) mod repacked;
+pub(crate) mod trellis;
 pub(crate) mod vbit;

@@ -10,6 +10,9 @@ use half::f16;
 
 /// The RMS of weights that are made of random bytes under an f16 scale of 1, with mins that centre them.
 pub(super) fn unit_scale_rms(codec: Codec, scheme: Scheme) -> f32 {
+    if scheme.trellis.is_some() {
+        return crate::Trellis::LEVEL_RMS;
+    }
     if let (Some(grid), Scales::OddSteps { .. }) = (scheme.grid, scheme.scales) {
         return unit_scale_rms_of_iq(grid, scheme.levels);
     }

@@ -69,7 +69,7 @@ impl RandomPayload {
                 out.random_bytes(&blocks, BLOCK_LEN / 2);
                 out.f16_scales(&blocks, 2, self.scale());
             }
-            Q8Row | Q8TwoField | Q4Block | Q1g => {
+            Q8Row | Q8TwoField | Q4Block | Q1g | Trellis(_) => {
                 out.random_bytes(rows, row_lens.main);
                 out.f16_scales(rows, row_lens.scales, self.scale());
                 if codec == Q8TwoField {

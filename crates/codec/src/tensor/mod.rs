@@ -6,7 +6,7 @@ mod repacked;
 pub use matrix::Matrix;
 
 use crate::{
-    BlrPath, Codec, Error, InputTransform, OpenMatrix, Result, Storage, codec::Sides, ensure, in_tensor,
+    BlrPath, Codec, Error, InputTransform, OpenMatrix, Result, Storage, Trellis, codec::Sides, ensure, in_tensor,
     layout::blr::BlrLayout, payload::Payload, random::RandomPayload, repack::Repacker, row_map::RowMap,
 };
 use std::{fmt, sync::Arc};
@@ -126,8 +126,11 @@ impl Tensor {
     ) -> Result<Self> {
         let named = |error| in_tensor(error, &name);
         codec.payload_len(&shape).map_err(named)?;
-        let source = Sides::of_shape(&shape).and_then(make_source).map_err(named)?;
-        Ok(Tensor(Arc::new(Inner { name, codec, shape, source, transform: None })))
+        let sides = Sides::of_shape(&shape).map_err(named)?;
+        let source = make_source(sides).map_err(named)?;
+        let is_rotated = matches!(codec, Codec::Trellis(_));
+        let transform = is_rotated.then(|| Trellis::rotation(sides.cols)).transpose().map_err(named)?;
+        Ok(Tensor(Arc::new(Inner { name, codec, shape, source, transform })))
     }
 
     /// Verifies it, and copies it out of its file, which may then change.
@@ -165,6 +168,12 @@ impl Tensor {
     /// What its inputs must go through before the stored weights multiply them. Decoding takes it into account.
     pub fn input_transform(&self) -> Option<&InputTransform> {
         self.0.transform.as_ref()
+    }
+
+    /// Whether its codec and its payload alone give its weights. That holds for trellis, whose codec implies its
+    /// transform, and for no other tensor that has one.
+    pub fn is_self_contained(&self) -> bool {
+        self.input_transform().is_none() || matches!(self.codec(), Codec::Trellis(_))
     }
 
     pub fn name(&self) -> &str {

@@ -1,6 +1,6 @@
 //! What a back end computes from a `Form`, following only its documentation, is what `decode_row` gives.
 
-use crate::{decode, every_codec, rms, samples};
+use crate::{decode, rms, samples};
 use half::{bf16, f16};
 use lowbeam_codec::{Codec, Form, Grid, Levels, OpenMatrix, Plane, Row, Scales, Signs, Tensor, Term, e4m3_to_f32};
 use std::collections::HashSet;
@@ -136,7 +136,7 @@ fn forms_agree_with_the_scalar_decode() {
 
 #[test]
 fn random_weights_are_seeded_centred_and_of_unit_gain() {
-    for codec in every_codec() {
+    for codec in Codec::every() {
         for cols in [256, 2048] {
             let random = |seed| Tensor::random("w", codec, 64, cols, seed).unwrap().to_f32().unwrap();
             let values = random(1);
@@ -152,7 +152,7 @@ fn random_weights_are_seeded_centred_and_of_unit_gain() {
 
 #[test]
 fn random_weights_use_every_code_and_outliers() {
-    for codec in every_codec() {
+    for codec in Codec::every() {
         let open = Tensor::random("w", codec, 32, 256, 1).unwrap().matrix().unwrap().open().unwrap();
         let planes = match open.form() {
             Form::Float(_) => continue,

@@ -1,7 +1,6 @@
 //! GGUF's codecs against the vectors that `make_vectors.py` records. Each file is a payload of 512 weights, and then
 //! those weights in f32.
 
-use crate::every_codec;
 use lowbeam_codec::{Codec, Tensor};
 use std::{path::Path, sync::Arc};
 
@@ -23,7 +22,7 @@ fn gguf_codecs_decode_as_the_gguf_package_does() {
 
 #[test]
 fn names_parse_back() {
-    for codec in every_codec().chain(Codec::ALL.iter().copied()) {
+    for codec in Codec::every().chain(Codec::ALL.iter().copied()) {
         assert_eq!(codec.to_string().parse::<Codec>().unwrap(), codec);
     }
     assert_eq!("q4_k".parse::<Codec>().unwrap(), Codec::Q4K);

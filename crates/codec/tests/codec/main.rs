@@ -11,12 +11,6 @@ mod views;
 
 use lowbeam_codec::{Codec, IntCodec, Matrix, Tensor};
 
-/// `Codec::ALL`, with every integer codec in place of its sample.
-fn every_codec() -> impl Iterator<Item = Codec> {
-    let others = Codec::ALL.iter().copied().filter(|codec| !matches!(codec, Codec::Int(_)));
-    others.chain(IntCodec::all().map(Codec::Int))
-}
-
 /// All weights of a matrix, row by row.
 fn decode(matrix: &Matrix) -> Vec<f32> {
     let open = matrix.open().unwrap();
@@ -36,7 +30,7 @@ fn rms(values: impl IntoIterator<Item = f32>) -> f64 {
 /// Random tensors in every codec, at widths that leave every kind of remainder.
 fn samples() -> Vec<Tensor> {
     let mut tensors = Vec::new();
-    for codec in every_codec() {
+    for codec in Codec::every() {
         for multiple in [1, 3, 13, 45, 64] {
             let cols = multiple * codec.col_multiple();
             if cols < 4000 {

@@ -89,7 +89,8 @@ impl RandomPlan {
     /// the same numbers. In some rows every code is ±127, which is where sums overflow.
     pub fn rounded_input(&mut self, matrix: &Matrix) -> Result<Value> {
         // A back end multiplies the activations by a matrix's column factors before it quantises them.
-        let column_factors = if let Form::Plane(plane) = matrix.open()?.form() { plane.col_factors() } else { None };
+        let column_factors =
+            if let Form::Plane(plane) = matrix.in_stored_basis().open()?.form() { plane.col_factors() } else { None };
         let width = matrix.cols();
         let mut table = Vec::new();
         for token in 0..VOCABULARY {

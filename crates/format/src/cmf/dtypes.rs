@@ -1,9 +1,12 @@
 //! The ids by which a CMF directory names a tensor's type.
 
-use lowbeam_codec::Codec;
+use lowbeam_codec::{Codec, Trellis};
 
-/// The dtype id of each codec. Ids from 200 are reserved for lowbeam's own codecs, of which there are none yet; a file
-/// that uses one must set the feature bit [`LOWBEAM_ONLY`](super::features::LOWBEAM_ONLY).
+/// The ids from here on are lowbeam's own. A file that uses one must set the feature bit
+/// [`LOWBEAM_ONLY`](super::features::LOWBEAM_ONLY).
+pub(super) const FIRST_OWN: u8 = 200;
+
+/// The dtype id of each codec that other readers know.
 const CODECS: &[(u8, Codec)] = &[
     (0, Codec::F32),
     (1, Codec::F16),
@@ -24,14 +27,19 @@ const CODECS: &[(u8, Codec)] = &[
     (21, Codec::Mxfp4),
 ];
 
+/// Every id with its codec. Ours are the trellis codecs, from the fewest bits up.
+fn all() -> impl Iterator<Item = (u8, Codec)> {
+    CODECS.iter().copied().chain((FIRST_OWN..).zip(Trellis::all().map(Codec::Trellis)))
+}
+
 /// The codec that a dtype stands for, if it is one of weights.
 pub(super) fn codec(dtype: u8) -> Option<Codec> {
-    CODECS.iter().find(|&&(id, _)| id == dtype).map(|&(_, codec)| codec)
+    all().find(|&(id, _)| id == dtype).map(|(_, codec)| codec)
 }
 
 /// The dtype of a codec. GGUF's block codecs have none.
 pub(super) fn id(codec: Codec) -> Option<u8> {
-    CODECS.iter().find(|&&(_, listed)| listed == codec).map(|&(id, _)| id)
+    all().find(|&(_, listed)| listed == codec).map(|(id, _)| id)
 }
 
 /// The bytes of one element, if the dtype is one of the integer types.

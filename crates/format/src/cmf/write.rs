@@ -176,7 +176,7 @@ impl CmfWriter {
     fn write_tensor(&mut self, tensor: &Tensor) -> Result<(), Fault> {
         let shape = tensor.shape();
         let dtype = match dtypes::id(tensor.codec()) {
-            Some(dtype) if shape.len() <= MAX_DIMENSIONS && tensor.input_transform().is_none() => dtype,
+            Some(dtype) if shape.len() <= MAX_DIMENSIONS && tensor.is_self_contained() => dtype,
             _ => return Err(Fault(format!("CMF cannot hold the tensor {tensor:?}"))),
         };
         let payload = tensor.to_bytes()?;
@@ -199,6 +199,9 @@ impl CmfWriter {
         self.name_pool.extend(tensor.name().as_bytes());
         if matches!(tensor.codec(), Codec::Vbit | Codec::Q8TwoField) {
             self.features |= features::TWO_FIELD_CODECS;
+        }
+        if dtype >= dtypes::FIRST_OWN {
+            self.features |= features::LOWBEAM_ONLY;
         }
         Ok(())
     }

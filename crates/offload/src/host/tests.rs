@@ -31,10 +31,10 @@ fn multiply(isa: Isa, matrix: &OpenMatrix, sections: &Sections, x: &[f32]) -> Ve
 
 /// Visits each codec that the kernel takes, for each target and instruction set.
 fn each_layout(mut test: impl FnMut(Codec, Isa, &OpenMatrix, &Sections)) {
-    for codec in Codec::ALL.iter().copied().chain(IntCodec::all().map(Codec::Int)) {
+    for codec in Codec::every() {
         // The last chunk is not full, where the codec allows that.
         let cols = 296_usize.next_multiple_of(codec.col_multiple());
-        let matrix = Tensor::random("weight", codec, ROWS, cols, 1).unwrap().matrix().unwrap();
+        let matrix = Tensor::random("weight", codec, ROWS, cols, 1).unwrap().matrix().unwrap().in_stored_basis();
         let all_sections = TARGETS.iter().filter_map(|target| Sections::of(&matrix, target).unwrap());
         for sections in all_sections.filter(|sections| sections.layout.has_plain_chunks()) {
             for isa in Isa::available() {

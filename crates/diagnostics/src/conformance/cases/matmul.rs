@@ -52,8 +52,8 @@ pub fn integer_codec_cases() -> Vec<Case> {
 
 /// One matmul by a random matrix.
 pub fn linear_case(codec: Codec, rows: usize, cols: usize) -> Case {
-    // A blr matrix is two matmuls, and the input of the second is rounded.
-    let tolerance = if codec == Codec::Blr { BYTE } else { EXACT };
+    // A blr matrix is two matmuls, and the input of the second is rounded. So is a trellis's, after its rotation.
+    let tolerance = if matches!(codec, Codec::Blr | Codec::Trellis(_)) { BYTE } else { EXACT };
     Case::of_ops(format!("linear {codec} {rows}x{cols}"), tolerance, move |plan| {
         let matrix = plan.matrix(codec, rows, cols)?;
         project(plan, matrix)
