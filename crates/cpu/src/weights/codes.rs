@@ -139,6 +139,11 @@ impl CodeLayout {
         Some(Self { bits, activation_format, centring, table }).filter(Self::has_kernels)
     }
 
+    /// The layout of codes that something else decodes, and that exist only in a panel.
+    pub fn of_panel(activation_format: ActivationFormat) -> Self {
+        Self { bits: 8, activation_format, centring: 0, table: None }
+    }
+
     fn has_kernels(&self) -> bool {
         fn is_listed<S: Simd, const BITS: usize, const HAS_TABLE: bool, const SPLIT: Split>(_: S) -> bool {
             true

@@ -192,6 +192,20 @@ pub fn add_ternary_group<S: Simd>(simd: S, codes: &[Quads; 2], scale: S::F, x: &
     totals[0]
 }
 
+/// `total` plus the dot products with one row of a group of a panel, which has not been reordered.
+#[inline(always)]
+pub fn add_widened_group<S: Simd>(
+    simd: S,
+    codes: &[Quads; GROUP_QUADS],
+    scale: &Lanes,
+    x: &Q8Block,
+    total: S::F,
+) -> S::F {
+    let mut totals = [total];
+    add_group::<S, WIDENED, 1>(simd, &codes[..], std::slice::from_ref(scale), [x], &mut totals);
+    totals[0]
+}
+
 fn gemv_kernel<S: Simd, const BITS: usize, const HAS_TABLE: bool, const SPLIT: Split>(
     simd: S,
     tables: CodeTables,

@@ -31,6 +31,7 @@ mod scales;
 mod sign_tables;
 #[cfg(test)]
 mod tests;
+mod trellis;
 
 pub use activations::{QuantizedActivations, Reservation};
 pub use arena::Arena;

@@ -2,7 +2,7 @@
 //!
 //! Three kernels multiply them, and all give the same bits: a GEMV on the stored codes, a GEMM on an unpacked panel,
 //! and a special GEMV for binary and ternary weights. A tile of a grid has indices in place of codes, and is decoded
-//! before the first two.
+//! before the first two. One of a trellis has symbols, which are decoded to a panel for any number of rows.
 
 use super::amx_gemm::AmxWeightWriter;
 use super::codes::CodeLayout;
@@ -11,15 +11,16 @@ use super::int_kernels::{self, Panel};
 use super::low_bit::{LowBitGemv, LowBitKind, TileOutliers};
 use super::operands::{MatmulInput, MatmulScratch, TileScratch};
 use super::outliers::Outliers;
-use super::q8::{GROUP, Q8Block};
+use super::q8::{GROUP, GROUP_QUADS, Q8Block};
 use super::scales::{ScaleLayout, ScaledCodes};
+use super::trellis::TrellisLayout;
 use crate::isa::{MatmulExtensions, with_integer_simd};
 use crate::math::mul_assign;
 use crate::memory::AlignedBuffer;
 use crate::prefetch::Prefetcher;
 use crate::simd::{AvxVnni, LANES, Lanes, Quads, Simd, vectorized};
 use bytemuck::{cast_slice, cast_slice_mut};
-use lowbeam_codec::{Row, Scheme};
+use lowbeam_codec::{Row, Scales, Scheme};
 use std::ops::Range;
 
 /// From this many rows of activations, unpacking a tile into a panel once is cheaper than decoding it for each row.
@@ -29,9 +30,10 @@ const MIN_GEMM_ROWS: usize = 3;
 pub struct QuantizedTiles {
     pub cols: usize,
     pub tile_bytes: usize,
-    /// With a grid, this is the layout of the codes that it decodes to.
+    /// With a grid or a trellis, this is the layout of the codes that it decodes to.
     codes: CodeLayout,
     grid: Option<GridLayout>,
+    trellis: Option<TrellisLayout>,
     scales: ScaleLayout,
     low_bit: Option<LowBitGemv>,
     /// A factor for each column, which is folded into the activations before they are quantised.
@@ -66,9 +68,15 @@ impl QuantizedTiles {
         if scheme.grid.is_some() {
             grid = Some(GridLayout::new(scheme, cols, extensions.vbmi)?);
         }
-        let code_scheme = grid.as_ref().map_or(scheme, |grid| grid.decoded_scheme);
-        let codes = CodeLayout::new(code_scheme)?;
-        let group_bytes = grid.as_ref().map_or(codes.bits * size_of::<Quads>(), GridLayout::group_bytes);
+        let mut trellis = None;
+        if let Some(code) = scheme.trellis {
+            trellis = Some(TrellisLayout::new(code, cols).filter(|_| scheme.scales == Scales::Row)?);
+        }
+        let (codes, group_bytes) = match (&grid, trellis) {
+            (Some(grid), _) => (CodeLayout::new(grid.decoded_scheme)?, grid.group_bytes()),
+            (_, Some(trellis)) => (trellis.code_layout(), trellis.group_bytes()),
+            _ => (CodeLayout::new(scheme)?, usize::from(scheme.bits) * size_of::<Quads>()),
+        };
         let scaled_codes =
             ScaledCodes { cols_per_scale: codes.cols_per_scale(), group_bytes, centring: codes.centring };
         let mut scales = ScaleLayout::new(scheme.scales, cols, scaled_codes)?;
@@ -83,6 +91,7 @@ impl QuantizedTiles {
             tile_bytes,
             codes,
             grid,
+            trellis,
             scales,
             low_bit,
             col_factors,
@@ -96,9 +105,10 @@ impl QuantizedTiles {
     pub fn pack_row(&self, lane: usize, row: &Row, tile: &mut [u8]) {
         let (stored_scales, stored_codes) = tile.split_at_mut(self.scales.tile_bytes());
         self.scales.pack(lane, row, stored_scales);
-        match &self.grid {
-            Some(grid) => grid.pack(lane, row, cast_slice_mut(stored_codes)),
-            None => self.codes.pack(lane, &row.codes, cast_slice_mut(stored_codes)),
+        match (&self.grid, self.trellis) {
+            (Some(grid), _) => grid.pack(lane, row, cast_slice_mut(stored_codes)),
+            (_, Some(trellis)) => trellis.pack(lane, row, cast_slice_mut(stored_codes)),
+            _ => self.codes.pack(lane, &row.codes, cast_slice_mut(stored_codes)),
         }
     }
 
@@ -194,7 +204,10 @@ impl QuantizedTiles {
         let tile = self.open_tile(simd, stored, scale_scratch, grid_codes);
         let rows = out.len();
         let groups = x.len() / rows;
-        if rows < MIN_GEMM_ROWS {
+        if let (Some(trellis), [out]) = (self.trellis, &mut *out) {
+            *out =
+                trellis.gemv(simd, tile.codes, tile.prefetcher, &tile.scales[0], x, panel.take(groups * GROUP_QUADS));
+        } else if rows < MIN_GEMM_ROWS && self.trellis.is_none() {
             // Each row prefetches its share of the stream.
             let pace = tile.prefetcher.pace.div_ceil(rows);
             for (row, (out, x)) in out.iter_mut().zip(x.chunks(groups)).enumerate() {
@@ -203,7 +216,7 @@ impl QuantizedTiles {
             }
         } else {
             let codes = panel.take(groups * layout.panel_vectors::<S>());
-            layout.unpack(simd, tile.codes, codes);
+            self.unpack_tile(simd, tile.codes, codes);
             vectorized!(simd, simd.reorder_panel(codes));
             int_kernels::gemm(simd, layout, Panel { codes, scales: tile.scales }, stored, x, out);
         }
@@ -240,7 +253,11 @@ impl QuantizedTiles {
         }
 
         let panel = panel.take(groups.len() * layout.panel_vectors::<S>());
-        layout.unpack(simd, codes, panel);
+        match self.trellis {
+            // Its first windows reach back into the groups before these.
+            Some(trellis) => trellis.unpack(simd, cast_slice(stored_codes), groups.clone(), panel),
+            None => layout.unpack(simd, codes, panel),
+        }
         let first_scale = groups.start * GROUP / layout.cols_per_scale();
         let minima = minima.get(first_scale..).unwrap_or_default();
         layout.dequantize_panel(simd, panel, &scales[first_scale..], minima, writer);
@@ -259,7 +276,7 @@ impl QuantizedTiles {
         let lane = row % LANES;
         let tile = self.open_tile(simd, stored, &mut scratch.scales, &mut scratch.tile.grid_codes);
         let panel = scratch.tile.panel.take(self.cols.div_ceil(GROUP) * layout.panel_vectors::<S>());
-        layout.unpack(simd, tile.codes, panel);
+        self.unpack_tile(simd, tile.codes, panel);
         for (index, out) in out.chunks_mut(layout.cols_per_scale()).enumerate() {
             let scale = tile.scales[index][lane];
             let minimum = tile.minima.get(index).map_or(0.0, |minima| minima[lane]);
@@ -276,6 +293,14 @@ impl QuantizedTiles {
                     out[outlier.column as usize] += outlier.amount;
                 }
             }
+        }
+    }
+
+    /// Unpacks the codes of an open tile into a panel.
+    fn unpack_tile<S: Simd>(&self, simd: S, codes: &[Quads], panel: &mut [Quads]) {
+        match self.trellis {
+            Some(trellis) => trellis.unpack(simd, codes, 0..self.cols / GROUP, panel),
+            None => self.codes.unpack(simd, codes, panel),
         }
     }
 

@@ -227,14 +227,8 @@ fn every_scheme_is_refused_or_multiplied_correctly() {
     assert_eq!(accepted_widths, [1, 2, 3, 4, 5, 6, 8]);
 }
 
-/// Every codec, with all the integer ones.
-fn all_codecs() -> impl Iterator<Item = Codec> {
-    let named = Codec::ALL.iter().copied().filter(|codec| !matches!(codec, Codec::Int(_)));
-    named.chain(IntCodec::all().map(Codec::Int))
-}
-
 fn random_matrix(codec: Codec, rows: usize, cols: usize) -> Matrix {
-    Tensor::random("matrix", codec, rows, cols, 1).unwrap().matrix().unwrap()
+    Tensor::random("matrix", codec, rows, cols, 1).unwrap().matrix().unwrap().in_stored_basis()
 }
 
 /// All the packed matrices that a codec's matrix is made of.
@@ -247,13 +241,13 @@ fn pack(arena: &mut Arena, source: &Matrix) -> Vec<PackedMatrix> {
 }
 
 #[test]
-fn grids_and_repacked_codecs_are_multiplied_as_they_decode() {
+fn grids_trellises_and_repacked_codecs_are_multiplied_as_they_decode() {
     const COLS: usize = 768;
     let mut arenas: Vec<_> = Isa::available().into_iter().map(|isa| (isa, arena_for(isa))).collect();
     // With no extensions, AVX-512 decodes grids as it does on processors that lack VBMI.
     arenas.push((arenas[0].0, Arena::new(0, MatmulExtensions::default())));
-    let is_wanted = |scheme: Scheme| scheme.grid.is_some() || scheme.row_factor;
-    for codec in all_codecs().filter(|codec| codec.scheme().is_some_and(is_wanted)) {
+    let is_wanted = |scheme: Scheme| scheme.grid.is_some() || scheme.trellis.is_some() || scheme.row_factor;
+    for codec in Codec::every().filter(|codec| codec.scheme().is_some_and(is_wanted)) {
         let source = random_matrix(codec, ROWS, COLS);
         let opened = source.open().unwrap();
         let decode_row = |row| {
@@ -276,7 +270,7 @@ fn packed_matrices_take_at_most_a_tenth_more_than_stored_ones() {
     // blr have small parts, whose last tiles are mostly padding in so few rows.
     let is_exempt =
         |codec| matches!(codec, Codec::Tq1_0 | Codec::Q1t) || codec.scheme().is_none() || codec == Codec::Blr;
-    for codec in all_codecs().filter(|&codec| !is_exempt(codec)) {
+    for codec in Codec::every().filter(|&codec| !is_exempt(codec)) {
         let source = random_matrix(codec, 4 * LANES, 2048);
         let packed_bytes: usize = pack(&mut arena, &source).iter().map(PackedMatrix::bytes).sum();
         let stored_bytes = source.stored_bytes();
@@ -308,7 +302,7 @@ fn avx_vnni_has_the_bits_of_avx2_and_avx512() {
     if !Isa::available().contains(&Isa::AvxVnni) {
         return skip::for_hardware("this CPU has no AVX-512 to stand in for AVX-VNNI");
     }
-    for codec in all_codecs() {
+    for codec in Codec::every() {
         for refined in [false, true] {
             let bits = matmul_bits(Isa::AvxVnni, codec, refined);
             assert!(bits == matmul_bits(Isa::Avx2, codec, refined), "{codec}, refined: {refined}");
@@ -325,7 +319,7 @@ fn a_matrix_that_stays_in_its_file_gives_the_same_bits() {
     // All codecs share one scratch memory, as they do in a model.
     let mut scratch = MatmulScratch::default();
     let mut slot_memory = AlignedBuffer::default();
-    for codec in all_codecs() {
+    for codec in Codec::every() {
         let source = random_matrix(codec, 2 * LANES + 1, COLS);
         if !source.has_plain_rows() {
             continue;
