@@ -1,13 +1,16 @@
 //! What the user asks for, and the checks that need no model.
 
 use crate::{Error, Result, WINDOW_TOKENS, gguf::Mix, target::Target};
-use lowbeam_codec::Codec::{self, *};
+use lowbeam_codec::{
+    Codec::{self, *},
+    Trellis,
+};
 use lowbeam_error::ensure;
 use lowbeam_plan::Plan;
 use std::ops::RangeInclusive;
 
 const WRITABLE_CODECS: &[Codec] =
-    &[F32, F16, Bf16, Q8Row, Q8TwoField, Q4Tiled, Q4tp, VbitRo, Q2tp, Q1, Q1g, Q1t, Mxfp4, Blr];
+    &[F32, F16, Bf16, Q8Row, Q8TwoField, Q4Tiled, Q4tp, Codec::TRELLIS, VbitRo, Q2tp, Q1, Q1g, Q1t, Mxfp4, Blr];
 const DEFAULT_CODEC: Codec = Q4tp;
 const DEFAULT_MIX: &str = "Q4_K_M";
 const DEFAULT_VBIT_BITS: f64 = 5.0;
@@ -68,12 +71,8 @@ impl Options {
         for codec in self.named_codecs() {
             self.check_codec(codec)?;
         }
-        if self.bits.is_some() && self.named_codecs().all(|codec| allowed_bits(codec).is_none()) {
-            let adjustable = list_names(WRITABLE_CODECS.iter().filter(|&&codec| allowed_bits(codec).is_some()));
-            let codec = self.main_codec();
-            return Err(Error::Option(format!(
-                "the bits of {codec} are fixed; they can be chosen only in {adjustable}"
-            )));
+        if let Some(bits) = self.bits {
+            self.check_bits(bits)?;
         }
         if let Some(paths) = self.paths {
             ensure!(
@@ -92,12 +91,12 @@ impl Options {
         if self.is_gguf() {
             return Mix::named(codec.name()).map(drop);
         }
-        if !WRITABLE_CODECS.contains(&codec) {
+        if !WRITABLE_CODECS.contains(&codec) && !matches!(codec, Codec::Trellis(_)) {
             ensure!(
                 Mix::named(codec.name()).is_err(),
                 Error::Option(format!("{codec} is not written to CMF; give the output a name in .gguf"))
             );
-            let writable = list_names(WRITABLE_CODECS.iter());
+            let writable = list_names(WRITABLE_CODECS);
             return Err(Error::Option(format!("{codec} can be read but not written; use one of {writable}")));
         }
         if let Some(bits) = self.bits
@@ -107,6 +106,25 @@ impl Options {
             let (low, high) = allowed.into_inner();
             return Err(Error::Option(format!("{codec} takes from {low} to {high} bits a weight, not {bits}")));
         }
+        Ok(())
+    }
+
+    /// The bits are those of a main codec that is plain `trellis`, and of every vbit_ro and blr.
+    fn check_bits(&self, bits: f64) -> Result<()> {
+        if self.codec == Some(Codec::TRELLIS) {
+            ensure!(
+                Trellis::with_bits(bits).is_some(),
+                Error::Option(format!(
+                    "trellis takes from 1.5 to 5 bits a weight in steps of 0.5, not {bits}; a size mixes those widths"
+                ))
+            );
+            return Ok(());
+        }
+        let codec = self.main_codec();
+        ensure!(
+            self.named_codecs().any(|codec| allowed_bits(codec).is_some()),
+            Error::Option(format!("the bits of {codec} are fixed; they can be chosen only in trellis, vbit_ro, blr"))
+        );
         Ok(())
     }
 
@@ -137,6 +155,9 @@ impl Options {
     pub(crate) fn main_codec(&self) -> Codec {
         match self.gguf_mix() {
             Ok(mix) if self.is_gguf() => mix.main,
+            _ if self.codec == Some(Codec::TRELLIS) => {
+                self.bits.and_then(Trellis::with_bits).map_or(Codec::TRELLIS, Codec::Trellis)
+            }
             _ => self.codec.unwrap_or(DEFAULT_CODEC),
         }
     }
@@ -180,8 +201,12 @@ fn allowed_bits(codec: Codec) -> Option<RangeInclusive<f64>> {
     }
 }
 
-fn list_names<'a>(codecs: impl Iterator<Item = &'a Codec>) -> String {
-    codecs.map(|codec| codec.name()).collect::<Vec<_>>().join(", ")
+fn list_names(codecs: &[Codec]) -> String {
+    codecs
+        .iter()
+        .map(|&codec| if codec == Codec::TRELLIS { "trellis" } else { codec.name() })
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// Whether the pattern occurs anywhere in the name, with `*` standing for any text.

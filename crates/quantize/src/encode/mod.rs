@@ -1,11 +1,13 @@
 //! Encodes one tensor, with whatever is known about its inputs.
 //!
 //! The codec crate searches scales and lays out the bytes. This adds what needs linear algebra or a view of the whole
-//! matrix: GPTQ's error feedback, the widths of vbit's rows, and blr's factorisation. `ggml` writes GGUF's types.
+//! matrix: GPTQ's error feedback, the widths of vbit's rows, the search of a trellis, and blr's factorisation. `ggml`
+//! writes GGUF's types.
 
 mod blr;
 mod ggml;
 mod gptq;
+pub mod trellis;
 pub mod vbit;
 
 use crate::{
@@ -18,11 +20,12 @@ use blr::BlrShape;
 use faer::Mat;
 use ggml::GgmlType;
 use gptq::Gptq;
-use lowbeam_codec::{Band, BlrPath, Codec, Encoder, OpenMatrix, Rounding, Tensor};
+use lowbeam_codec::{Band, BlrPath, Codec, Encoder, OpenMatrix, Rounding, Tensor, Trellis};
 use lowbeam_engine::is_finite;
 use lowbeam_error::ensure;
 use rayon::prelude::*;
 use std::sync::Arc;
+use trellis::Ldlq;
 
 /// What is known about a matrix's inputs.
 #[derive(Clone, Copy)]
@@ -46,6 +49,7 @@ pub fn matrix(source: &Tensor, target: Target, inputs: InputInfo, row_importance
     match target {
         Target::Fixed(codec) if codec.is_float() => round(source, &matrix, codec, &[], InputInfo::Unknown),
         Target::Fixed(codec) if codec == source.codec() => Ok(source.clone()),
+        Target::Fixed(Codec::Trellis(trellis)) => search_trellis(source, &matrix, trellis, inputs),
         Target::Fixed(codec) => match GgmlType::of(codec) {
             Some(kind) => {
                 let payload = kind.encode(source.name(), &matrix, inputs)?;
@@ -122,6 +126,25 @@ fn round(source: &Tensor, matrix: &OpenMatrix, codec: Codec, widths: &[u8], inpu
     Ok(Tensor::new(source.name(), codec, source.shape().to_vec(), Arc::new(bytes))?)
 }
 
+/// Encodes a matrix in a trellis codec.
+fn search_trellis(source: &Tensor, matrix: &OpenMatrix, trellis: Trellis, inputs: InputInfo) -> Result<Tensor> {
+    let ldlq = match inputs {
+        InputInfo::Unknown => Ldlq::new(Mat::identity(matrix.cols(), matrix.cols()).as_ref())?,
+        InputInfo::Importance(importance) => Ldlq::new(diagonal_matrix(importance).as_ref())?,
+        InputInfo::Calibrated(stats) => Ldlq::new(stats.hessian.as_ref())?,
+    };
+    let read_rows = |first_row: usize, out: &mut [f32]| {
+        read_corrected_rows(matrix, inputs, first_row, out);
+        check_finite(source, out)
+    };
+    let payload = trellis::encode(source.name(), trellis, &ldlq, matrix.rows(), &read_rows)?;
+    Ok(Tensor::new(source.name(), Codec::Trellis(trellis), source.shape().to_vec(), Arc::new(payload))?)
+}
+
+fn diagonal_matrix(diagonal: &[f32]) -> Mat<f32> {
+    Mat::from_fn(diagonal.len(), diagonal.len(), |row, col| if row == col { diagonal[row] } else { 0.0 })
+}
+
 /// Encodes a matrix in blr.
 fn factorise(source: &Tensor, matrix: &OpenMatrix, shape: BlrShape, inputs: InputInfo) -> Result<Tensor> {
     let cols = matrix.cols();
@@ -130,10 +153,8 @@ fn factorise(source: &Tensor, matrix: &OpenMatrix, shape: BlrShape, inputs: Inpu
     check_finite(source, &weights)?;
     let weights = row_major(&weights, cols);
 
-    let encode_with_diagonal = |diagonal: &[f32]| {
-        let hessian = Mat::from_fn(cols, cols, |row, col| if row == col { diagonal[row] } else { 0.0 });
-        blr::encode(weights, hessian.as_ref(), shape, blr::ADMM_ROUNDS)
-    };
+    let encode_with_diagonal =
+        |diagonal: &[f32]| blr::encode(weights, diagonal_matrix(diagonal).as_ref(), shape, blr::ADMM_ROUNDS);
     let paths = match inputs {
         InputInfo::Unknown => encode_with_diagonal(&vec![1.0; cols])?,
         InputInfo::Importance(importance) => encode_with_diagonal(importance)?,
