@@ -1,6 +1,7 @@
-//! The API in one pass, as docs/rust.md and docs/tools.md quote it. It needs a LoRA for the model in `adapters/law`.
+//! The API in one pass, as docs/rust.md and docs/tools.md quote it. It needs a LoRA for the model in `adapters/law`,
+//! and a `photo.jpg`.
 
-use lowbeam::{Codec, Conversation, Device, Finish, GenerateOptions, Message, Model, Part, Tool};
+use lowbeam::{Codec, Conversation, Device, Finish, GenerateOptions, Image, Message, Model, Part, Tool};
 
 fn main() -> lowbeam::Result<()> {
     let model = Model::builder()
@@ -39,5 +40,9 @@ fn main() -> lowbeam::Result<()> {
     let lawyer = model.skill("adapters/law")?;
     let answer = lawyer.complete("A tort is", &options)?.text()?;
     println!("\n{answer}");
+
+    let model = Model::builder().device(Device::Cpu).load("HuggingFaceTB/SmolVLM-256M-Instruct")?;
+    let question = Message::user("What is this?").with_image(Image::open("photo.jpg")?);
+    println!("{}", model.chat()?.send_message(question, &options)?.text()?);
     Ok(())
 }

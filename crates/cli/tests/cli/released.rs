@@ -3,6 +3,7 @@
 use crate::images::part;
 use crate::support::*;
 use serde_json::{Value, json};
+use std::path::Path;
 
 #[test]
 fn what_each_release_wrote_gives_its_results() {
@@ -34,7 +35,7 @@ fn what_each_release_wrote_gives_its_results() {
 }
 
 /// That of the likeliest first token of the answer to a picture.
-fn logprob_after_image(model: &str) -> f64 {
+fn logprob_after_image(model: &Path) -> f64 {
     let messages = json!([{ "role": "user", "content": [part("wide.png")] }]);
     let request = json!({ "messages": messages, "logprobs": true, "max_tokens": 1, "temperature": 0 }).to_string();
     let output = lowbeam("run", model, &["--batch", "-", "--device", "reference"]).with_input(request.as_bytes());
