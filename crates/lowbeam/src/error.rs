@@ -54,7 +54,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// The prompt is longer than the context.
     ContextExceeded,
-    /// The [queue](crate::ModelBuilder::queue) of generations is full.
+    /// The [queue](crate::ModelBuilder::queue) of generations is full, or their images take too much memory.
     Busy,
     /// The device has too little free memory for this generation, even with no other beside it; or other models hold
     /// the part of a [`MemoryBudget`](crate::MemoryBudget) that a model needs.

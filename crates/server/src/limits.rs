@@ -3,12 +3,14 @@
 pub const HEADER_BYTES: usize = 64 << 10;
 /// A whole body. A conversation brings all its images again in each request, and a photo is some 5 MB of base64.
 pub const BODY_BYTES: usize = 64 << 20;
-/// A body without its base64.
+/// A body without its images.
 pub const JSON_BYTES: usize = 8 << 20;
 /// Bodies past this size are processed one at a time, in their own queue, so that they hold up no ordinary request.
 pub const LARGE_BODY_BYTES: usize = 256 << 10;
 /// The large bodies in memory at once.
 pub const LARGE_BODIES: usize = 16;
+/// The large bodies that have turned out to have images, which then no longer count among those.
+pub const IMAGE_BODIES_BYTES: usize = 1 << 30;
 /// A body gets a second more than the timeout for each so many bytes that have come.
 pub const BODY_BYTES_PER_SECOND: usize = 32 << 10;
 /// The depth of a request's JSON.

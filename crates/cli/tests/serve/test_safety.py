@@ -101,8 +101,10 @@ def test_the_page_has_a_strict_policy(tiny):
 def test_sizes(tiny):
     # A declared length is refused before any of the body is sent.
     assert tiny.request(COMPLETIONS, b"", {"Content-Length": str(64 * 2**20 + 1)}).status == 413
-    with pytest.raises(openai.APIStatusError, match="413.*8 MiB"):
-        tiny.chat([{"role": "user", "content": "a " * 2**23}])
+    # The second text looks like base64, but is no image.
+    for text in ("a " * 2**23, "a" * (2**23 + 1)):
+        with pytest.raises(openai.APIStatusError, match="413.*8 MiB"):
+            tiny.chat([{"role": "user", "content": text}])
     with tiny.socket() as client:
         client.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n")
         client.sendall(b"4000001\r\n" + b" " * 0x4000001)

@@ -4,6 +4,7 @@
 //! bounds the memory for pixels.
 
 mod cache;
+mod live;
 mod pixels;
 mod runner;
 
@@ -17,6 +18,7 @@ use crate::{
     text::size_of_image,
 };
 use cache::{EncodedImage, ImageCache, Key};
+use live::LiveEmbeddings;
 use lowbeam_engine::Scope;
 use lowbeam_models::vision::Tower;
 use lowbeam_plan::{ImageEmbedding, Images};
@@ -30,6 +32,7 @@ use std::{
 pub(crate) struct Vision {
     tower: Tower,
     cache: Mutex<ImageCache>,
+    live: Mutex<LiveEmbeddings>,
     runner: Mutex<TowerRunner>,
 }
 
@@ -42,7 +45,7 @@ pub(crate) struct PromptImages<'a> {
 
 impl Vision {
     pub fn new(tower: Tower, devices: DeviceSet) -> Self {
-        Self { tower, cache: Mutex::default(), runner: Mutex::new(TowerRunner::new(devices)) }
+        Self { tower, cache: Mutex::default(), live: Mutex::default(), runner: Mutex::new(TowerRunner::new(devices)) }
     }
 
     /// The embeddings of a prompt's images. It is `None` if it was cancelled.
@@ -51,6 +54,9 @@ impl Vision {
             |image: &Image| Key { image: image.hash(), salt: scope.salt.clone(), end_user: scope.end_user.clone() };
         // All are looked up first, so that encoding one cannot push a later one out of the cache.
         let cached: Vec<_> = prompt.images.iter().map(|image| lock(&self.cache).get(&key(image))).collect();
+        if cached.iter().any(Option::is_none) {
+            lock(&self.live).check_room()?;
+        }
         let mut tiles = Vec::new();
         for (image, mut encoded) in prompt.images.iter().zip(cached) {
             if encoded.is_none() {
@@ -92,12 +98,13 @@ impl Vision {
                 positions: positions.clone(),
             }));
         }
+        lock(&self.live).add(&encoded);
         lock(&self.cache).insert(key, encoded.clone());
         Ok(Some(encoded))
     }
 }
 
-/// Neither the cache nor the runner is ever left half changed, so a panic elsewhere does not spoil them.
+/// Nothing that is locked here is ever left half changed, so a panic elsewhere does not spoil it.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -246,7 +246,7 @@ impl Exchange {
         let exchange = self.clone();
         let (mut starting, reply) = lane.run(move || exchange.context(&model).prepare(parse, request)).await?;
         if starting.has_images() {
-            lane = self.app.intake.move_to_image_lane(lane);
+            lane = self.app.intake.move_to_image_lane(lane)?;
         } else if starting.has_large_grammar() {
             lane = self.app.intake.move_to_grammar_lane(lane);
         }

@@ -31,6 +31,8 @@ pub struct Intake {
     slow_tasks: Arc<Semaphore>,
     /// A permit is the right to hold one large body in memory.
     large_bodies: Arc<Semaphore>,
+    /// A permit is the right to hold one byte of a large body that has images.
+    image_body_bytes: Arc<Semaphore>,
 }
 
 impl Intake {
@@ -44,6 +46,7 @@ impl Intake {
             image_tasks: permits(limits::IMAGE_TASKS),
             slow_tasks: permits(limits::SLOW_TASKS),
             large_bodies: permits(limits::LARGE_BODIES),
+            image_body_bytes: permits(limits::IMAGE_BODIES_BYTES),
         }
     }
 
@@ -62,7 +65,10 @@ impl Intake {
             let frame = match timeout_at(deadline, body.frame()).await {
                 Ok(Some(Ok(frame))) => frame,
                 Ok(Some(Err(error))) => return Err(Error::new(400, format!("the body could not be read: {error}"))),
-                Ok(None) => return Ok((bytes, self.lane(memory_permit))),
+                Ok(None) => {
+                    let lane = self.lane(bytes.len(), memory_permit);
+                    return Ok((bytes, lane));
+                }
                 Err(_) => return Err(Error::new(408, "the body came too slowly")),
             };
             if let Some(data) = frame.data_ref() {
@@ -81,23 +87,34 @@ impl Intake {
 
     /// For a request that has turned out to need a large grammar.
     pub fn move_to_grammar_lane(&self, lane: Lane) -> Lane {
-        Lane { tasks: self.large_grammar_tasks.clone(), slow_tasks: None, memory_permit: lane.memory_permit }
+        Lane { tasks: self.large_grammar_tasks.clone(), slow_tasks: None, ..lane }
     }
 
-    /// For a request that has turned out to have images.
-    pub fn move_to_image_lane(&self, lane: Lane) -> Lane {
-        Lane { tasks: self.image_tasks.clone(), slow_tasks: None, memory_permit: lane.memory_permit }
+    /// For a request that has turned out to have images. It may wait long, so a large body gives up its permit for one
+    /// of another pool. To wait for that one would hold up large texts too.
+    pub fn move_to_image_lane(&self, mut lane: Lane) -> Result<Lane> {
+        if lane.memory_permit.is_some() {
+            let is_full = |_| Error::new(429, "too many images wait to be encoded; retry later").code("queue_full");
+            let permit =
+                self.image_body_bytes.clone().try_acquire_many_owned(lane.body_bytes as u32).map_err(is_full)?;
+            lane.memory_permit = Some(Arc::new(permit));
+        }
+        Ok(Lane { tasks: self.image_tasks.clone(), slow_tasks: None, ..lane })
     }
 
     /// Only a large body has a `memory_permit`.
-    fn lane(&self, memory_permit: Option<OwnedSemaphorePermit>) -> Lane {
+    fn lane(&self, body_bytes: usize, memory_permit: Option<OwnedSemaphorePermit>) -> Lane {
         match memory_permit {
-            Some(permit) => {
-                Lane { tasks: self.large_body_tasks.clone(), slow_tasks: None, memory_permit: Some(Arc::new(permit)) }
-            }
+            Some(permit) => Lane {
+                tasks: self.large_body_tasks.clone(),
+                slow_tasks: None,
+                body_bytes,
+                memory_permit: Some(Arc::new(permit)),
+            },
             None => Lane {
                 tasks: self.ordinary_tasks.clone(),
                 slow_tasks: Some(self.slow_tasks.clone()),
+                body_bytes,
                 memory_permit: None,
             },
         }
@@ -109,6 +126,7 @@ pub struct Lane {
     tasks: Arc<Semaphore>,
     /// Where a task goes on after [`SLOW_AFTER`]. Only the ordinary lane has this.
     slow_tasks: Option<Arc<Semaphore>>,
+    body_bytes: usize,
     /// A large body's right to be in memory.
     memory_permit: Option<Arc<OwnedSemaphorePermit>>,
 }
@@ -151,4 +169,23 @@ pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + '
 
 async fn acquire(semaphore: &Arc<Semaphore>) -> OwnedSemaphorePermit {
     semaphore.clone().acquire_owned().await.expect("the semaphores are never closed")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waiting_images_leave_room_for_large_texts_and_are_bounded_themselves() {
+        let intake = Intake::new(Duration::MAX, 1);
+        let send_image = || {
+            let permit = intake.large_bodies.clone().try_acquire_owned().unwrap();
+            intake.move_to_image_lane(intake.lane(limits::BODY_BYTES / 2, Some(permit))).ok()
+        };
+        let mut waiting: Vec<Lane> = std::iter::from_fn(send_image).collect();
+        assert_eq!(waiting.len(), 32);
+        assert_eq!(intake.large_bodies.available_permits(), limits::LARGE_BODIES);
+        waiting.pop();
+        assert!(send_image().is_some());
+    }
 }

@@ -15,6 +15,8 @@ use std::{fmt::Display, ops::RangeInclusive};
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 /// So long a run of the characters of base64 counts as that.
 const MIN_BASE64_BYTES: usize = 1024;
+/// The `type` of each protocol's object that holds an image. Ollama has a list `images` instead.
+const IMAGE_TYPES: [&str; 3] = ["image_url", "input_image", "image"];
 
 /// A value that has been taken from a request.
 pub struct Field {
@@ -137,6 +139,9 @@ impl Object {
     pub fn from_json(json: Value, findings: &Findings) -> Result<Self> {
         if depth(&json) > limits::NESTING {
             return Err(too_deep());
+        }
+        if text_bytes(&json) > limits::JSON_BYTES {
+            return Err(Error::too_large());
         }
         match json {
             Value::Object(map) => Ok(Self { path: String::new(), map, findings: findings.clone() }),
@@ -286,7 +291,7 @@ impl Drop for Object {
 }
 
 /// Refuses a request that is too large. JSON takes many times its size once it is parsed, and base64 does not, so that
-/// has a higher limit.
+/// has a higher limit. Whether the base64 is an image's shows only after parsing, in [`text_bytes`].
 pub fn check_size(json: &[u8]) -> Result<()> {
     if json.len() > limits::BODY_BYTES {
         return Err(Error::too_large());
@@ -299,6 +304,18 @@ pub fn check_size(json: &[u8]) -> Result<()> {
     let run_lengths = json.split(|byte| !is_base64(byte)).map(<[u8]>::len);
     let base64_bytes: usize = run_lengths.filter(|&length| length >= MIN_BASE64_BYTES).sum();
     if json.len() - base64_bytes > limits::JSON_BYTES { Err(Error::too_large()) } else { Ok(()) }
+}
+
+/// The bytes of all keys and strings but those of images.
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(text_bytes).sum(),
+        Value::Object(map) if !IMAGE_TYPES.iter().any(|name| value["type"] == *name) => {
+            map.iter().filter(|(key, _)| *key != "images").map(|(key, value)| key.len() + text_bytes(value)).sum()
+        }
+        _ => 0,
+    }
 }
 
 fn too_deep() -> Error {
