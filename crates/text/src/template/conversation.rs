@@ -78,7 +78,8 @@ impl ChatTemplate {
             let messages = rendering.apply(take_list(&mut inputs["messages"]), &mut inputs["tools"]);
             let mut messages = fold::fold(messages, capabilities);
             options.images.write_placeholders(&mut messages, &roles_with_images);
-            inputs["messages"] = history::reshape(messages, capabilities).into();
+            let has_images = !options.images.expansions.is_empty();
+            inputs["messages"] = history::reshape(messages, capabilities, has_images).into();
             inputs
         };
         let prompt = self.render_adapted(tokenizer, &messages, &options, &adapt)?;

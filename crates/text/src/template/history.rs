@@ -6,7 +6,7 @@ use super::{capabilities::Capabilities, inputs::REASONING_FIELDS, messages::appe
 use crate::syntax::arguments_text;
 
 /// Returns a conversation with the same texts and calls, in the shape that the template takes.
-pub(super) fn reshape(mut messages: Vec<Json>, capabilities: &Capabilities) -> Vec<Json> {
+pub(super) fn reshape(mut messages: Vec<Json>, capabilities: &Capabilities, has_images: bool) -> Vec<Json> {
     for message in messages.iter_mut().filter(|message| message["role"] == "assistant") {
         if capabilities.needs_preamble_as_reasoning && message["tool_calls"].is_array() {
             move_content_to_reasoning(message);
@@ -18,7 +18,7 @@ pub(super) fn reshape(mut messages: Vec<Json>, capabilities: &Capabilities) -> V
             stringify_arguments(message);
         }
     }
-    if capabilities.parallel_calls { messages } else { one_call_a_message(messages) }
+    if capabilities.parallel_calls { messages } else { one_call_a_message(messages, has_images) }
 }
 
 pub(super) fn stringify_arguments(message: &mut Json) {
@@ -56,12 +56,13 @@ fn take_reasoning(message: &mut Json) -> Option<String> {
     Some(preferred?.as_str()?.to_owned()).filter(|reasoning| !reasoning.is_empty())
 }
 
-/// Gives each call a message of its own, which its result follows.
-fn one_call_a_message(messages: Vec<Json>) -> Vec<Json> {
+/// Gives each call a message of its own, which its result follows. Images fill their places in the order in which they
+/// came, so with images the results keep their order and the calls take it.
+fn one_call_a_message(messages: Vec<Json>, has_images: bool) -> Vec<Json> {
     let mut separate = Vec::new();
     let mut messages = messages.into_iter().peekable();
     while let Some(mut message) = messages.next() {
-        let calls = match message.get_mut("tool_calls") {
+        let mut calls = match message.get_mut("tool_calls") {
             Some(Json::Array(calls)) if calls.len() > 1 => std::mem::take(calls),
             _ => {
                 separate.push(message);
@@ -72,17 +73,27 @@ fn one_call_a_message(messages: Vec<Json>) -> Vec<Json> {
         while let Some(result) = messages.next_if(|next| next["role"] == "tool") {
             results.push(result);
         }
+        if has_images {
+            calls.sort_by_key(|call| position_of_result(call, &results).unwrap_or(usize::MAX));
+        }
         // The first call keeps the message's text and reasoning.
         let mut first = Some(message);
         for call in calls {
-            let answers_call = |result: &Json| result["tool_call_id"].is_null() || result["tool_call_id"] == call["id"];
-            let result = results.iter().position(answers_call).map(|index| results.remove(index));
+            let following = match position_of_result(&call, &results) {
+                Some(index) if has_images => 0..index + 1,
+                Some(index) => index..index + 1,
+                None => 0..0,
+            };
             let mut message = first.take().unwrap_or_else(|| json!({"role": "assistant", "content": ""}));
             message["tool_calls"] = json!([call]);
             separate.push(message);
-            separate.extend(result);
+            separate.extend(results.drain(following));
         }
         separate.append(&mut results);
     }
     separate
+}
+
+fn position_of_result(call: &Json, results: &[Json]) -> Option<usize> {
+    results.iter().position(|result| result["tool_call_id"].is_null() || result["tool_call_id"] == call["id"])
 }

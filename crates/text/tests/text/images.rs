@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     assert_refused,
-    model::{FAMILIES, MockModel, history, template},
+    model::{FAMILIES, MockModel, history, template, weather_call},
     user,
 };
 
@@ -53,6 +53,21 @@ fn images_reach_a_template_that_knows_none_in_every_role() {
             assert!(text.contains(expected), "{family}: {text}");
         }
     }
+}
+
+#[test]
+fn images_stay_with_their_results_where_calls_take_turns() {
+    let calls = [weather_call("a", json!({"days": 1})), weather_call("b", json!({"days": 2}))];
+    let messages = [
+        user("Hot?"),
+        json!({"role": "assistant", "tool_calls": calls}),
+        json!({"role": "tool", "tool_call_id": "b", "content": captioned("Later.")}),
+        json!({"role": "tool", "tool_call_id": "a", "content": captioned("Sooner.")}),
+    ];
+    let first_only = template("gemma").replace("in m.tool_calls", "in (m.tool_calls or [])[:1]");
+    let text = prompt(&MockModel::new(&first_only, true), &messages, 2).unwrap().text;
+    let places = ["days:2", "1<|eom|>Later.", "days:1", "2<|eom|>Sooner."].map(|part| text.find(part));
+    assert!(places[0].is_some() && places.is_sorted(), "{text}");
 }
 
 #[test]
