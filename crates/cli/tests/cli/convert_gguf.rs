@@ -170,6 +170,30 @@ fn a_sentencepiece_tokenizer_keeps_its_tokens() {
 }
 
 #[test]
+fn only_added_tokens_may_lie_past_the_embedding() {
+    let model = Scratch::with_checkpoint("qwen3");
+    let rows = read_json(&model.path().join("config.json"))["vocab_size"].as_u64().unwrap();
+    model.edit_json("tokenizer.json", |tokenizer| {
+        let added_tokens = tokenizer["added_tokens"].as_array_mut().unwrap();
+        let mut token = added_tokens[0].clone();
+        token["id"] = json!(rows);
+        token["content"] = json!("<image_soft_token>");
+        added_tokens.push(token);
+    });
+    convert(model.path(), &model, &["--codec", "f16"]).succeeds();
+    model.edit_json("tokenizer.json", |tokenizer| tokenizer["model"]["vocab"]["word"] = json!(rows + 1));
+    let source = model.path().join("model.safetensors");
+    assert_has(&convert(source, &model, &["--codec", "f16"]).fails(1), &["cannot hold a tokenizer"]);
+}
+
+#[test]
+fn no_pattern_quantises_the_token_types() {
+    let scratch = Scratch::new();
+    convert(fixture("encoders/bert.gguf"), &scratch, &["--keep", "weight=Q8_0"]).succeeds();
+    assert!(Checkpoint::open(&out(&scratch)).unwrap().tensors["token_types.weight"].codec().is_float());
+}
+
+#[test]
 fn what_gguf_cannot_hold_is_refused_by_name_and_leaves_no_file() {
     let scratch = Scratch::new();
     let cases: [(&str, &[&str], i32, &str); 9] = [

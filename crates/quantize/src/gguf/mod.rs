@@ -89,7 +89,8 @@ pub fn plan(checkpoint: &Checkpoint, name: &str, options: &Options) -> Result<Gg
 /// Gives `None` for a tensor that is copied.
 fn wanted_type(tensor: &GgufTensor, mix: Mix, shape: &ModelShape, options: &Options) -> Option<Codec> {
     let name = tensor.stored.name();
-    if tensor.role == Role::Vector {
+    // llama.cpp adds a row of the token types as it is stored, so it cannot run them quantised.
+    if tensor.role == Role::Vector || name == "token_types.weight" {
         return None;
     }
     // Models such as gpt-oss are trained in MXFP4, so any other type would only add bytes or errors.

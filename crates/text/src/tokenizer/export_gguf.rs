@@ -31,23 +31,30 @@ pub fn for_gguf(assets: &TextAssets, rows: usize) -> Result<TextAssets> {
     let mut text = portable(assets)?;
     let Some(Vocabulary::Json(json)) = &text.vocabulary else { return Ok(text) };
     let original = Tokenizer::new(&text)?;
-    let token_count = original.vocab.len();
-    ensure!(token_count <= rows, "GGUF cannot hold a tokenizer of {token_count} tokens for {rows} embeddings");
     let merges = read_merges(json)?;
     let is_byte_level = matches!(&original.model, WordModel::Bpe(bpe) if bpe.byte_level);
+    // Added tokens past the embedding are left out, as is the image token of the Gemma 3 models that take no images.
+    let token_count = original.vocab.len();
+    let is_needed = |id: usize| matches!(typed_token(&original, id as u32, is_byte_level).1, TYPE_NORMAL | TYPE_BYTE);
+    ensure!(
+        !(rows..token_count).any(is_needed),
+        "GGUF cannot hold a tokenizer of {token_count} tokens for {rows} embeddings"
+    );
+    let has_row = |id: &u32| (*id as usize) < rows;
 
     let special_id = |name: &str| original.vocab.id(assets.special_tokens.get(name)?);
-    text.add_bos = Some(original.bos().is_some());
-    text.bos_id = original.bos().or(special_id("bos_token")).or(text.bos_id);
-    text.pad_id = special_id("pad_token").or(text.pad_id).filter(|&id| (id as usize) < rows);
+    text.add_bos = Some(original.bos().filter(has_row).is_some());
+    text.bos_id = original.bos().or(special_id("bos_token")).or(text.bos_id).filter(has_row);
+    text.pad_id = special_id("pad_token").or(text.pad_id).filter(has_row);
     // The first is the chat template's `eos_token`.
     if let Some(eos_id) = special_id("eos_token") {
         text.eos_ids.retain(|&id| id != eos_id);
         text.eos_ids.insert(0, eos_id);
     }
+    text.eos_ids.retain(has_row);
 
     let (tokens, token_types) = (0..rows as u32).map(|id| typed_token(&original, id, is_byte_level)).unzip();
-    let unknown_id = special_id("unk_token");
+    let unknown_id = special_id("unk_token").filter(has_row);
     let mut vocabulary = GgufVocabulary { tokens, token_types, unknown_id, ..GgufVocabulary::default() };
     if is_byte_level {
         vocabulary.model = "gpt2".into();
