@@ -3,7 +3,7 @@
 use crate::{
     args::MODEL_HELP,
     model::open_files,
-    terminal::{input::read_file, output::print_json},
+    terminal::{input::read_batch_file, output::print_json},
 };
 use anyhow::{Context, Result};
 use lowbeam::Message;
@@ -38,7 +38,7 @@ pub fn main(args: TokenizeArgs) -> Result<()> {
 }
 
 fn read_messages(path: &Path) -> Result<Vec<Message>> {
-    Message::parse_list(&read_file(path)?).with_context(|| path.display().to_string())
+    Message::parse_list(&read_batch_file(path)?).with_context(|| path.display().to_string())
 }
 
 fn print_prompt(text: &str, ids: &[u32]) -> Result<()> {

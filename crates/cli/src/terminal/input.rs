@@ -11,9 +11,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// The most bytes in a text, a list of messages or a piped prompt.
+/// The most bytes in a text or a piped prompt.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
-/// The most bytes in a file of requests or of their answers.
+/// The most bytes in a file of requests, of their answers or of messages, all of which may have images.
 const MAX_BATCH_BYTES: u64 = 1 << 30;
 /// How long a pipe may be silent before the user is told what the command waits for.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
@@ -23,7 +23,7 @@ pub fn read_file(path: &Path) -> Result<String> {
     read_at_most(path, MAX_TEXT_BYTES)
 }
 
-/// Reads as [`read_file`] does, with the higher limit of `run --batch`.
+/// Reads as [`read_file`] does, with the higher limit of `run --batch` and of conversations.
 pub fn read_batch_file(path: &Path) -> Result<String> {
     read_at_most(path, MAX_BATCH_BYTES)
 }

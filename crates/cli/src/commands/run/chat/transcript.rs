@@ -1,6 +1,6 @@
 //! The conversation so far, and the file that it is saved in: a JSON list of messages, as OpenAI's API has them.
 
-use crate::terminal::input::read_file;
+use crate::terminal::input::read_batch_file;
 use anyhow::{Context, Result, bail, ensure};
 use lowbeam::{Image, Message};
 use lowbeam_format::PartialFile;
@@ -26,7 +26,7 @@ impl Transcript {
 
     /// Reads a list of messages, or an object that has one as its `messages`.
     pub fn load(path: &Path) -> Result<Self> {
-        let text = read_file(path)?;
+        let text = read_batch_file(path)?;
         Self::parse(&text).with_context(|| format!("{} is no saved conversation", path.display()))
     }
 
