@@ -36,6 +36,13 @@ pub(crate) enum Completeness {
     Likely,
 }
 
+/// Whether a folder is a snapshot in some cache, or lies within one.
+pub fn is_in_snapshot(folder: &Path) -> bool {
+    let is_repository =
+        |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("models--"));
+    folder.ancestors().skip(1).any(|above| above.ends_with("snapshots") && above.parent().is_some_and(is_repository))
+}
+
 /// One repository's part of the cache.
 pub(crate) struct RepoCache {
     root: PathBuf,

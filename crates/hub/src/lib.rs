@@ -24,6 +24,7 @@ mod variant;
 
 use std::{fmt, path::PathBuf};
 
+pub use cache::is_in_snapshot;
 use cache::{Completeness, RepoCache};
 use download::Download;
 pub use hash::verify_cached;
@@ -32,6 +33,7 @@ pub use ollama::{OllamaModel, OllamaName, OllamaStore};
 pub use options::Options;
 pub use preview::{HeaderCheck, LocateHeader, Preview};
 pub use remove::Removal;
+pub use tower::mmproj_type_rank;
 
 /// One line that names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]

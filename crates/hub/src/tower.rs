@@ -6,7 +6,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 /// The files in which transformers says how images become a tower's input.
 pub(crate) const PREPROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
-/// The types of a tower, in the order in which loading prefers them.
+/// The types of a tower, best first.
 const PREFERRED_TYPES: [&str; 3] = ["f16", "bf16", "f32"];
 
 pub(crate) fn is_only_for_images(file: &str) -> bool {
@@ -26,15 +26,22 @@ pub(crate) fn mmproj_for<'a>(model: &str, files: &'a BTreeSet<String>) -> Option
     let (folder, model_name) = split_folder(model);
     let model_words = words(model_name);
     let rank = |file: &&String| {
-        let mut words = words(split_folder(file).1);
-        let type_name = words.pop().unwrap_or_default();
+        let name = split_folder(file).1;
+        let mut words = words(name);
+        words.pop();
         let shared_words = words.iter().filter(|word| model_words.contains(word)).count();
-        let type_rank = PREFERRED_TYPES.iter().position(|preferred| *preferred == type_name);
-        (Reverse(shared_words), type_rank.unwrap_or(PREFERRED_TYPES.len()))
+        (Reverse(shared_words), mmproj_type_rank(name))
     };
     let best_in =
         |folder| files.iter().filter(|file| is_mmproj(file) && split_folder(file).0 == folder).min_by_key(rank);
     best_in(folder).or_else(|| best_in(split_folder(folder).0))
+}
+
+/// Of several mmproj files, downloading and loading both take the one whose name has the lowest rank.
+pub fn mmproj_type_rank(name: &str) -> usize {
+    let words = words(&name.replace('_', "-"));
+    let is_named = |preferred: &&str| words.iter().any(|word| word == preferred);
+    PREFERRED_TYPES.iter().position(is_named).unwrap_or(PREFERRED_TYPES.len())
 }
 
 /// A path's folder, which is empty at the top of the repository, and its last part.

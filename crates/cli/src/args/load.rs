@@ -63,7 +63,7 @@ pub struct LoadArgs {
     /// Use no vision tower, and so refuse images
     #[arg(long, conflicts_with = "mmproj")]
     pub no_mmproj: bool,
-    /// The most tokens of one image; a larger one is scaled down [default: the model's own limit]
+    /// The most tokens of one image; a larger one is scaled down [default: 4096 for Qwen, 280 for Gemma 4]
     #[arg(long, value_name = "TOKENS", value_parser = parse_tokens)]
     pub image_max_tokens: Option<usize>,
 }

@@ -1,14 +1,15 @@
 //! Finds a model's vision tower: in its own files, or in an mmproj file that is named or lies beside it.
 
 use super::model_files::ModelFiles;
-use crate::error::{Error, ErrorKind, OrKind, Result};
+use crate::{
+    error::{Error, ErrorKind, OrKind, Result},
+    text::check_image_tokens,
+};
 use lowbeam_error::printable;
-use lowbeam_format::{Checkpoint, Format};
-use lowbeam_models::vision::Tower;
+use lowbeam_format::{Checkpoint, Format, Vocabulary};
+use lowbeam_hub::{is_in_snapshot, mmproj_type_rank};
+use lowbeam_models::vision::{ImageTokens, Tower};
 use std::path::{Path, PathBuf};
-
-/// Of several mmproj files, the one whose name has the earliest of these is taken.
-const PREFERRED_TYPES: [&str; 3] = ["-f16", "bf16", "f32"];
 
 /// A model's tower, and where it is from.
 pub(crate) struct FoundTower {
@@ -62,6 +63,7 @@ impl ModelFiles {
     fn open_mmproj(&self, path: &Path, max_tokens: Option<usize>) -> Result<FoundTower> {
         let file = Checkpoint::open(path).or_kind(ErrorKind::Model)?;
         let tower = Tower::new(&self.checkpoint, Some(&file), max_tokens).or_kind(ErrorKind::Model);
+        let tower = tower.and_then(|tower| self.check_vocabulary(tower.processor.tokens).map(|()| tower));
         let tower = tower.map_err(|error| Error::new(error.kind(), format!("{}: {error}", path.display())))?;
         let [own_name, model_name] = [&file, &self.checkpoint].map(|file| file.config["general.name"].as_str());
         let note = match (own_name, model_name) {
@@ -75,17 +77,29 @@ impl ModelFiles {
         Ok(FoundTower { tower, mmproj: Some(path.to_owned()), note })
     }
 
-    /// The mmproj files in a GGUF's folder, best first. Shards often have a folder of their own, within that one.
+    /// A model for text alone may have the family and the width of a stray tower, but it lacks the tower's tokens.
+    fn check_vocabulary(&self, tokens: &ImageTokens) -> Result<()> {
+        let text = &self.checkpoint.text;
+        // A GGUF lists its tokens, which saves building the tokenizer twice.
+        if let Some(Vocabulary::Gguf(vocabulary)) = &text.vocabulary {
+            return check_image_tokens(tokens, |wanted| vocabulary.tokens.iter().any(|token| token == wanted));
+        }
+        let tokenizer = lowbeam_text::Tokenizer::new(text).or_kind(ErrorKind::Model)?;
+        check_image_tokens(tokens, |wanted| tokenizer.id(wanted).is_some())
+    }
+
+    /// The mmproj files in a GGUF's folder, best first. Shards often have a folder of their own, within that one, and
+    /// so may any GGUF in a repository of the hub.
     fn mmproj_files_beside(&self) -> Vec<PathBuf> {
         let Checkpoint { format: Format::Gguf, files, .. } = &self.checkpoint else { return Vec::new() };
         let Ok(model) = std::path::absolute(&files[0]) else { return Vec::new() };
-        let folders = model.ancestors().skip(1).take(if files.len() > 1 { 2 } else { 1 });
+        let looks_above = files.len() > 1 || model.ancestors().nth(2).is_some_and(is_in_snapshot);
+        let folders = model.ancestors().skip(1).take(if looks_above { 2 } else { 1 });
         let mut found = Vec::new();
         for entry in folders.filter_map(|folder| folder.read_dir().ok()).flatten().flatten() {
             let name = entry.file_name().to_string_lossy().to_lowercase().replace(['.', '_'], "-");
             if name.contains("mmproj") && name.ends_with("-gguf") && !name.starts_with('-') {
-                let rank = PREFERRED_TYPES.iter().position(|kind| name.contains(kind));
-                found.push((rank.unwrap_or(PREFERRED_TYPES.len()), entry.path()));
+                found.push((mmproj_type_rank(&name), entry.path()));
             }
         }
         found.sort();

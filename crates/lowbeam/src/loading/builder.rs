@@ -217,8 +217,8 @@ impl ModelBuilder {
         Self { refuses_images: !wanted, ..self }
     }
 
-    /// The most tokens of one image, up to 16,384. More show finer detail, and fewer are faster. By default it is 4,096
-    /// for Qwen, 280 for Gemma 4, and all tiles for SmolVLM. Gemma 3 always has 256.
+    /// The most tokens of one image, up to 16,384, or 7,281 for Gemma 4. More show finer detail, and fewer are faster.
+    /// By default it is 4,096 for Qwen, 280 for Gemma 4, and all tiles for SmolVLM. Gemma 3 always has 256.
     pub fn image_tokens(self, most: usize) -> Self {
         Self { image_tokens: Some(most), ..self }
     }

@@ -175,10 +175,15 @@ impl ModelBuilder {
             Ok(tower) => {
                 self.tower_needs = TowerNeeds::of(tower, &planned.plan, devices.first_member().backend.as_ref())
             }
-            Err(error) if self.mmproj.is_some() => return Err(error.clone()),
+            Err(error) if self.mmproj.is_some() || self.is_image_limit_at_fault(files) => return Err(error.clone()),
             Err(_) => {}
         }
         Ok((planned, tower))
+    }
+
+    /// Whether a tower that has failed would load without the user's limit on an image's tokens.
+    fn is_image_limit_at_fault(&self, files: &ModelFiles) -> bool {
+        self.image_tokens.is_some() && !self.refuses_images && files.find_tower(None).is_ok()
     }
 
     fn build_tower(&self, files: &ModelFiles, notes: &mut Vec<String>) -> Result<Tower> {

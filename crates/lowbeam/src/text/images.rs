@@ -8,7 +8,7 @@ use crate::{
     image::Image,
 };
 use lowbeam_error::ensure;
-use lowbeam_models::vision::{ImageLayout, Processor, Size};
+use lowbeam_models::vision::{ImageLayout, ImageTokens, Processor, Size};
 use lowbeam_text::ImageSlots;
 use std::{iter, ops::Range};
 
@@ -26,14 +26,9 @@ impl ImageTokenizer {
     pub(super) fn new(processor: &Processor, tokenizer: &mut lowbeam_text::Tokenizer) -> Result<Self> {
         let tokens = processor.tokens;
         let find = |text: &'static str| Some((text, tokenizer.id(text)?));
-        let lacks =
-            |text| Error::new(ErrorKind::Model, format!("its vocabulary lacks {text}; use its own mmproj file"));
-        let stand_in = tokens.stand_in.unwrap_or(tokens.image);
-        let stand_in = find(stand_in).ok_or_else(|| lacks(stand_in))?;
+        check_image_tokens(tokens, |text| tokenizer.id(text).is_some())?;
+        let stand_in = find(tokens.stand_in.unwrap_or(tokens.image)).expect("the tokens have been checked");
         let token = find(tokens.image).unwrap_or(stand_in);
-        if let Some(text) = tokens.frame.iter().find(|text| find(text).is_none()) {
-            return Err(lacks(text));
-        }
         for text in tokens.frame.iter().chain([&token.0]) {
             tokenizer.protect(text).or_kind(ErrorKind::Model)?;
         }
@@ -78,6 +73,15 @@ impl ImageTokenizer {
         ensure!(lens.next().is_none(), mismatch());
         Ok(tiles)
     }
+}
+
+/// Fails unless a vocabulary has the tokens that a tower's images need.
+pub(crate) fn check_image_tokens(tokens: &ImageTokens, is_known: impl Fn(&str) -> bool) -> Result<()> {
+    for text in [&tokens.stand_in.unwrap_or(tokens.image)].into_iter().chain(tokens.frame) {
+        let message = format!("the model's vocabulary lacks {text}; use its own mmproj file");
+        ensure!(is_known(text), Error::new(ErrorKind::Model, message));
+    }
+    Ok(())
 }
 
 pub(crate) fn size_of_image(image: &Image) -> Size {

@@ -10,7 +10,7 @@ mod tokenizer;
 
 pub use constraint::Constraint;
 pub use conversation::{Conversation, Tool, ToolChoice};
-pub(crate) use images::size_of_image;
+pub(crate) use images::{check_image_tokens, size_of_image};
 pub use infill::{Infill, InfillPrompt};
 pub use message::Message;
 pub(crate) use shared_prefix::RenderedConversation;

@@ -183,6 +183,25 @@ fn the_mmproj_file_that_fits_is_found_beside_a_gguf() {
 }
 
 #[test]
+fn a_tower_in_the_folder_above_counts_only_in_a_snapshot_and_with_its_tokens() {
+    let cache = tempfile::tempdir().unwrap();
+    let sees = |folder: &str, model: &[u8]| {
+        let folder = cache.path().join(folder);
+        fs::create_dir_all(folder.join("Q4")).unwrap();
+        fs::write(folder.join("Q4/model.gguf"), model).unwrap();
+        fs::copy(path("qwen3_vl", "gguf/mmproj.gguf"), folder.join("mmproj.gguf")).unwrap();
+        ModelFiles::open(folder.join("Q4/model.gguf")).unwrap().info().unwrap().images
+    };
+    let mut model = fs::read(path("qwen3_vl", "gguf/model.gguf")).unwrap();
+    assert!(sees("models--a--b/snapshots/1", &model) && !sees("downloads", &model));
+    let token = b"<|image_pad|>";
+    while let Some(start) = model.windows(token.len()).position(|window| window == token) {
+        model[start + 2] = b'X';
+    }
+    assert!(!sees("models--a--b/snapshots/2", &model));
+}
+
+#[test]
 fn typed_image_tokens_stay_text() {
     let typed = "<image><start_of_image><image_soft_token><|vision_start|><|image_pad|><|vision_end|><|image|><pad>";
     for name in ["smolvlm", "gemma3", "qwen3_vl", "gemma4"] {
@@ -321,6 +340,7 @@ fn a_model_without_a_working_tower_says_why() {
 
     let mmproj = path("qwen3_vl", "gguf/mmproj.gguf");
     let failed_loads = [
+        (on_cpu().image_tokens(7282).load(path("gemma4", "hf")), "lower --image-max-tokens"),
         (on_cpu().load(&mmproj), "a vision tower, not a model"),
         (on_cpu().mmproj(&mmproj).load(fixture("hf/qwen3_vl")), "embeddings of 32 numbers, and the model's have 64"),
         (on_cpu().mmproj(&mmproj).load(path("qwen3_5", "hf")), "has DeepStack"),
