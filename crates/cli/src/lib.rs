@@ -9,7 +9,6 @@ mod endpoint;
 mod error;
 mod model;
 mod process;
-mod softmax;
 mod spellings;
 mod suggest;
 mod terminal;

@@ -30,6 +30,7 @@ mod scheduler;
 mod scope;
 mod sequence;
 mod skills;
+mod softmax;
 mod span;
 mod usage;
 
@@ -42,4 +43,5 @@ pub use request::{Client, Ending, FixedDraft, Interest, Request};
 pub use row::{is_finite, log_probabilities};
 pub use sampling::{Sampler, Sampling};
 pub use scope::Scope;
+pub use softmax::Softmax;
 pub use usage::{Totals, Usage};

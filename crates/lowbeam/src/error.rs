@@ -131,6 +131,7 @@ impl Error {
         match &error {
             QuantizeError::Option(_) => Self::invalid_option(error),
             QuantizeError::Model(cause) => Self::new(ErrorKind::Model, with_option_names(cause)),
+            QuantizeError::NotFinite | QuantizeError::Ruined => Self::new(ErrorKind::Model, error),
             QuantizeError::Output(cause) => Self::new(ErrorKind::Output, with_option_names(cause)),
             QuantizeError::Cancelled => Self::new(ErrorKind::Cancelled, error),
         }

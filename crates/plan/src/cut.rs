@@ -10,6 +10,11 @@ use std::collections::BTreeMap;
 /// The name of the input of a plan that was [cut](Plan::cut) at a residual boundary.
 pub const CUT_INPUT: &str = "hidden_states";
 
+/// The name of the input by which a [cut](Plan::cut_with_known) plan takes a value that is known already.
+pub fn known_input_name(value: Value) -> String {
+    format!("value_{}", value.0)
+}
+
 impl Plan {
     /// The values that alone carry all that later ops need, but for side inputs: the finished embedding, and the
     /// residual stream after each attention or feed-forward block.
@@ -48,7 +53,7 @@ impl Plan {
     pub fn shared_keys_and_values(&self) -> BTreeMap<Value, String> {
         let side_inputs = self.nodes.iter().flat_map(|node| self.side_inputs(node));
         let shared = side_inputs.filter(|&value| self.section(value) != Section::Embedding);
-        shared.map(|value| (value, format!("shared_kv_{}", value.0))).collect()
+        shared.map(|value| (value, known_input_name(value))).collect()
     }
 
     fn side_inputs(&self, node: &Node) -> Vec<Value> {
@@ -71,9 +76,22 @@ impl Plan {
     /// It starts at the token ids or, with `from`, takes that residual boundary as its input [`CUT_INPUT`]. With an
     /// `expert`, every row goes to that one, whatever the router says.
     pub fn cut(&self, from: Option<Value>, to: Value, expert: Option<usize>) -> Result<Plan> {
+        self.cut_with_known(from, &[], to, expert)
+    }
+
+    /// Like [`cut`](Self::cut), but the `known` values, which have a row for each token, are inputs too. The ops that
+    /// only they needed are left out.
+    pub fn cut_with_known(
+        &self,
+        from: Option<Value>,
+        known: &[Value],
+        to: Value,
+        expert: Option<usize>,
+    ) -> Result<Plan> {
         let start = from.map_or(0, |boundary| boundary.0);
         let mut input_names = self.shared_keys_and_values();
         input_names.retain(|value, _| value.0 < start);
+        input_names.extend(known.iter().map(|&value| (value, known_input_name(value))));
         input_names.extend(from.map(|boundary| (boundary, CUT_INPUT.into())));
         let op_at = |index: usize| match expert {
             _ if input_names.contains_key(&Value(index)) => {

@@ -37,7 +37,7 @@ pub use backend::{Assistant, Backend, CacheMemory, Capacity, Executor, Interval,
 pub use buffers::Buffers;
 pub use builder::Builder;
 pub use cache_layout::{CacheLayout, CacheRegion};
-pub use cut::CUT_INPUT;
+pub use cut::{CUT_INPUT, known_input_name};
 pub use experts::{ExpertLayer, ExpertTraffic};
 pub use fuse::fuse;
 pub use heads::{Regroup, fill_head_route};

@@ -146,7 +146,7 @@ impl Conversion {
                 output.add(&encoded)?;
             }
         }
-        output.finish(plan, test_text, backend)
+        output.finish(path, plan, test_text, backend)
     }
 
     fn create_file(&self, path: &Path) -> Result<Writer> {

@@ -9,6 +9,11 @@ pub enum Error {
     /// The source is damaged, or cannot be converted.
     #[error("{0}")]
     Model(lowbeam_error::Error),
+    /// The model's activations are not finite, or a factorisation failed for that reason.
+    #[error("the model computed NaN or infinity: check it with `lowbeam verify`, or download it again")]
+    NotFinite,
+    #[error("the quantised model computes NaN or infinity where its source does not: give it more bits")]
+    Ruined,
     /// The new file cannot be written.
     #[error("{0}")]
     Output(lowbeam_error::Error),
@@ -23,9 +28,9 @@ impl Error {
         Self::Model(lowbeam_error::Error::new(message))
     }
 
-    /// The model's activations are not finite, or a factorisation failed for that reason.
-    pub(crate) fn not_finite() -> Self {
-        Self::model("the model computed NaN or infinity: check it with `lowbeam verify`, or download it again")
+    /// Rewords a failure of the quantised model, at a point that its source has passed.
+    pub(crate) fn in_new_model(self) -> Self {
+        if let Self::NotFinite = self { Self::Ruined } else { self }
     }
 }
 

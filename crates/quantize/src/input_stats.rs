@@ -6,37 +6,73 @@
 
 use crate::{
     Result,
-    linalg::{self, Damping, difference, gram, row_major, sum_of_squares},
-    ridge,
+    linalg::{self, Damping, add_gram, difference, gram, row_major, sum_of_squares},
+    ridge::{self, Strength},
 };
-use faer::{Accum, Mat, MatMut, Par, linalg::matmul::matmul};
+use faer::{Accum, Mat, MatMut, MatRef, Par, linalg::matmul::matmul};
+use std::{
+    any::Any,
+    borrow::Cow,
+    sync::{Arc, Mutex},
+};
 
 /// With [`Outliers::Shrink`], no token's activations count as longer than this many times the median.
 const MAX_NORM_OVER_MEDIAN: f64 = 3.0;
 
 /// One value of the model on the same tokens, with a row for each, in the original model and in the one that is being
 /// quantised.
-pub struct Paired {
-    pub original: Vec<f32>,
-    pub quantised: Vec<f32>,
+pub struct Paired<Rows = Vec<f32>> {
+    pub original: Rows,
+    pub quantised: Rows,
 }
 
-impl Paired {
-    /// What the quantised model lacks.
-    fn error(&self) -> Vec<f32> {
-        difference(&self.original, &self.quantised)
-    }
-}
-
-/// What a matrix meets on the calibration tokens.
+/// What the matrices that share an input meet on the calibration tokens.
 pub struct Observations<'a> {
-    /// The matrix's inputs, in rows of `width`.
-    pub inputs: Paired,
+    /// The inputs, in rows of `width`.
+    pub inputs: Paired<&'a [f32]>,
     pub width: usize,
     /// The number of tokens that ran as one sequence.
     pub window: usize,
+    /// With this, the errors of one matrix's results are fitted, and not those of the inputs.
+    pub sole_reader: Option<SoleReader<'a>>,
+}
+
+/// The only matrix that reads an input.
+pub struct SoleReader<'a> {
+    /// Its weights, row by row.
+    pub weights: Vec<f32>,
     /// The residual stream, if the matrix's results are added straight to it.
     pub residual: Option<&'a Paired>,
+}
+
+impl Observations<'_> {
+    /// How much each token counts.
+    fn token_scales(&self, outliers: Outliers) -> Vec<f32> {
+        let mut token_scales = vec![1.0; self.inputs.quantised.len() / self.width];
+        if let Outliers::Shrink = outliers {
+            shrink_outliers(self.inputs.quantised, &mut token_scales);
+            shrink_outliers(self.inputs.original, &mut token_scales);
+            if let Some(SoleReader { residual: Some(residual), .. }) = self.sole_reader {
+                shrink_outliers(&residual.original, &mut token_scales);
+            }
+        }
+        token_scales
+    }
+
+    /// What the quantised model lacks, with a row for each token: in the inputs, or after their sole reader.
+    fn errors(&self) -> Vec<f32> {
+        let input_errors = difference(self.inputs.original, self.inputs.quantised);
+        let Some(SoleReader { weights, residual }) = &self.sole_reader else { return input_errors };
+        let by_token = linalg::matmul(row_major(weights, self.width), row_major(&input_errors, self.width).transpose());
+        let mut errors: Vec<f32> =
+            (0..by_token.ncols()).flat_map(|token| by_token.col_as_slice(token)).copied().collect();
+        if let Some(Paired { original, quantised }) = residual {
+            for (error, stream_error) in errors.iter_mut().zip(difference(original, quantised)) {
+                *error += stream_error;
+            }
+        }
+        errors
+    }
 }
 
 /// What to do about the few tokens with huge activations.
@@ -51,75 +87,88 @@ pub struct InputStats {
     /// `Σ x·xᵀ` over the inputs `x`, damped. An error `e` in a row of weights costs `eᵀ · hessian · e`.
     pub hessian: Mat<f32>,
     correction: Option<Correction>,
+    /// What [`factorised`](Self::factorised) has made, each with its block length.
+    factorisations: Mutex<Vec<(usize, Arc<dyn Any + Send + Sync>)>>,
 }
 
-/// Linear maps that predict the quantised model's errors from the matrix's inputs `x` in that model.
-struct Correction {
-    /// `[inputs, inputs]`: the error of the inputs is about `xᵀ · input_error`.
-    input_error: Mat<f32>,
-    /// `[inputs, outputs]`: the error of the residual stream is about `xᵀ · residual_error`.
-    residual_error: Option<Mat<f32>>,
+/// A linear map that predicts the quantised model's errors from the inputs `x` in that model, as `xᵀ · map`.
+enum Correction {
+    /// `[inputs, inputs]`, for the error of the inputs.
+    OfInputs(Mat<f32>),
+    /// `[inputs, outputs]`, for the error after their sole reader.
+    OfOutputs(Mat<f32>),
 }
 
 impl InputStats {
-    /// Takes only the Hessian, from inputs in rows of `width`.
-    pub fn new(inputs: &[f32], width: usize) -> Self {
-        let inputs = row_major(inputs, width);
-        Self { hessian: damped(gram(inputs), inputs.nrows()), correction: None }
+    /// Takes only the Hessian, from inputs with a row for each token.
+    pub fn new(inputs: MatRef<f32>) -> Self {
+        Self { hessian: damped(gram(inputs), inputs.nrows()), correction: None, factorisations: Mutex::default() }
     }
 
-    /// Takes the Hessian, and fits a correction. There is none if no fit helps on tokens that it has not seen.
-    pub fn with_correction(observations: Observations, outliers: Outliers) -> Result<Self> {
-        let Observations { inputs, width, window, residual } = observations;
-        let token_count = inputs.quantised.len() / width;
-        let mut token_scales = vec![1.0; token_count];
+    /// Takes the Hessian, and fits a correction. There is none if no fit helps on tokens that it has not seen. The
+    /// search for its ridge starts from `strength`, and leaves the best one there.
+    pub fn with_correction(observations: Observations, outliers: Outliers, strength: &mut Strength) -> Result<Self> {
+        let token_scales = observations.token_scales(outliers);
+        let token_count = token_scales.len();
+        let mut x = Cow::from(observations.inputs.quantised);
+        let mut errors = observations.errors();
         if let Outliers::Shrink = outliers {
-            shrink_outliers(&inputs.quantised, &mut token_scales);
-            shrink_outliers(&inputs.original, &mut token_scales);
-            if let Some(residual) = residual {
-                shrink_outliers(&residual.original, &mut token_scales);
-            }
+            scale_rows(x.to_mut(), &token_scales);
+            scale_rows(&mut errors, &token_scales);
         }
 
-        let mut errors = vec![inputs.error()];
-        errors.extend(residual.map(Paired::error));
-        let mut x = inputs.quantised;
-        drop(inputs.original);
-        scale_rows(&mut x, &token_scales);
-        for error in &mut errors {
-            scale_rows(error, &token_scales);
-        }
-
-        let x = row_major(&x, width);
-        let training_rows = ridge::training_rows(token_count, window);
+        let x = row_major(&x, observations.width);
+        let errors = row_major(&errors, errors.len() / token_count);
+        let training_rows = ridge::training_rows(token_count, observations.window);
         let (training, held_out) = x.split_at_row(training_rows);
         let mut hessian = gram(training);
-        let targets: Vec<_> = errors.iter().map(|error| row_major(error, error.len() / token_count)).collect();
-        let correction = ridge::fit(x, training_rows, &hessian, &targets)?.map(|mut maps| {
-            let input_error = maps.remove(0);
-            Correction { input_error, residual_error: maps.pop() }
-        });
-        hessian += gram(held_out);
-        Ok(Self { hessian: damped(hessian, token_count), correction })
+        let map = ridge::fit(x, errors, training_rows, hessian.as_ref(), strength)?;
+        let correction = if observations.sole_reader.is_some() {
+            map.map(Correction::OfOutputs)
+        } else {
+            map.map(Correction::OfInputs)
+        };
+        add_gram(&mut hessian, held_out);
+        Ok(Self { hessian: damped(hessian, token_count), correction, factorisations: Mutex::default() })
+    }
+
+    /// The result of `factorise(hessian, block_len)`. It is made once for each type and block length, and shared by the
+    /// matrices that read these inputs.
+    pub fn factorised<T: Any + Send + Sync>(
+        &self,
+        block_len: usize,
+        factorise: impl FnOnce(MatRef<f32>, usize) -> Result<T>,
+    ) -> Result<Arc<T>> {
+        let factorisations = || self.factorisations.lock().expect("nothing panics with the lock");
+        for (_, made) in factorisations().iter().filter(|(len, _)| *len == block_len) {
+            if let Ok(made) = made.clone().downcast() {
+                return Ok(made);
+            }
+        }
+        let made = Arc::new(factorise(self.hessian.as_ref(), block_len)?);
+        factorisations().push((block_len, made.clone()));
+        Ok(made)
     }
 
     /// The sum of `rowᵀ · hessian · row`: the squared size of the results that these rows of weights give.
     pub fn output_energy(&self, rows: &[f32]) -> f64 {
-        let columns = row_major(rows, self.hessian.nrows()).transpose();
-        let weighted = linalg::matmul(self.hessian.as_ref(), columns);
-        (0..columns.ncols()).map(|index| f64::from(columns.col(index).transpose() * weighted.col(index))).sum()
+        let rows = row_major(rows, self.hessian.nrows());
+        let weighted = linalg::matmul(rows, self.hessian.as_ref());
+        (0..rows.nrows()).map(|index| f64::from(rows.row(index) * weighted.row(index).transpose())).sum()
     }
 
     /// Changes whole rows of the matrix, from `first_row` on, to those that come nearest to the original's results.
     pub fn correct_weights(&self, first_row: usize, weights: &mut [f32]) {
-        let Some(Correction { input_error, residual_error }) = &self.correction else { return };
-        let original = weights.to_vec();
-        let width = input_error.nrows();
-        let row_count = original.len() / width;
-        let mut corrected = MatMut::from_row_major_slice_mut(weights, row_count, width);
-        matmul(corrected.as_mut(), Accum::Add, row_major(&original, width), input_error.transpose(), 1.0, Par::Seq);
-        if let Some(residual_error) = residual_error {
-            corrected += residual_error.subcols(first_row, row_count).transpose();
+        let width = self.hessian.nrows();
+        let row_count = weights.len() / width;
+        let mut corrected = MatMut::from_column_major_slice_mut(weights, width, row_count);
+        match &self.correction {
+            None => {}
+            Some(Correction::OfInputs(map)) => {
+                let original = corrected.to_owned();
+                matmul(corrected, Accum::Add, map, original, 1.0, Par::Seq);
+            }
+            Some(Correction::OfOutputs(map)) => corrected += map.subcols(first_row, row_count),
         }
     }
 }
@@ -158,12 +207,19 @@ mod tests {
 
     const WIDTH: usize = 64;
 
-    /// How far the correction moves a row of ones, as a share of its squared length.
-    fn correction_size(inputs: Paired, outliers: Outliers) -> f64 {
-        let observations = Observations { inputs, width: WIDTH, window: 32, residual: None };
-        let mut weights = [1.0; WIDTH];
-        InputStats::with_correction(observations, outliers).unwrap().correct_weights(0, &mut weights);
-        sum_of_squares(&difference(&weights, &[1.0; WIDTH])) / WIDTH as f64
+    /// How far the correction moves a row of ones, as a share of its squared length: if the row shares its inputs, and
+    /// if it is the first of their sole reader.
+    fn correction_sizes(inputs: Paired, outliers: Outliers) -> [f64; 2] {
+        let other_rows = random_rows(3, WIDTH / 2).into_iter().map(f32::signum);
+        let weights = [1.0; WIDTH].into_iter().chain(other_rows).collect();
+        [None, Some(SoleReader { weights, residual: None })].map(|sole_reader| {
+            let inputs = Paired { original: &inputs.original[..], quantised: &inputs.quantised[..] };
+            let observations = Observations { inputs, width: WIDTH, window: 32, sole_reader };
+            let stats = InputStats::with_correction(observations, outliers, &mut Strength::default()).unwrap();
+            let mut weights = [1.0; WIDTH];
+            stats.correct_weights(0, &mut weights);
+            sum_of_squares(&difference(&weights, &[1.0; WIDTH])) / WIDTH as f64
+        })
     }
 
     fn random_rows(seed: u64, tokens: usize) -> Vec<f32> {
@@ -181,8 +237,8 @@ mod tests {
             let mut noise = random_rows(2, tokens);
             scale_rows(&mut noise[..WIDTH], &[first_token_scale]);
             let original = noise.iter().zip(&quantised).map(|(noise, x)| noise + x).collect();
-            let size = correction_size(Paired { original, quantised }, outliers);
-            assert!(size < 0.05, "{size} for {tokens} tokens");
+            let sizes = correction_sizes(Paired { original, quantised }, outliers);
+            assert!(sizes.iter().all(|&size| size < 0.05), "{sizes:?} for {tokens} tokens");
         }
     }
 
@@ -190,6 +246,16 @@ mod tests {
     fn a_loss_that_every_token_has_is_made_up_for() {
         let quantised = random_rows(1, 1024);
         let original = quantised.iter().map(|x| 2.0 * x).collect();
-        assert!((0.9..1.0).contains(&correction_size(Paired { original, quantised }, Outliers::Keep)));
+        let sizes = correction_sizes(Paired { original, quantised }, Outliers::Keep);
+        assert!(sizes.iter().all(|size| (0.9..1.0).contains(size)), "{sizes:?}");
+    }
+
+    #[test]
+    fn a_factorisation_is_made_once_for_each_type_and_block_length() {
+        let stats = InputStats::new(row_major(&random_rows(1, 8), WIDTH));
+        assert_eq!(*stats.factorised(16, |_, len| Ok(len)).unwrap(), 16);
+        assert_eq!(*stats.factorised(32, |_, len| Ok(len)).unwrap(), 32);
+        assert_eq!(*stats.factorised(16, |_, _| Ok("another type")).unwrap(), "another type");
+        assert_eq!(*stats.factorised(16, |_, _| Ok(0_usize)).unwrap(), 16);
     }
 }

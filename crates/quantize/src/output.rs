@@ -4,7 +4,7 @@ use crate::{Error, Quality, Result, encode::Encoded, gguf::Mix, quality::TestTex
 use lowbeam_codec::Codec;
 use lowbeam_format::{Checkpoint, CmfWriter, GgufWriter};
 use lowbeam_plan::{Backend, Plan};
-use std::ops::ControlFlow;
+use std::{ops::ControlFlow, path::Path};
 
 /// A callback for progress. It gets the name of a stage, the work done in it and all its work, and may cancel the
 /// conversion.
@@ -17,8 +17,10 @@ pub struct Report {
     pub bytes: u64,
     /// The tensors in the file's order.
     pub tensors: Vec<Written>,
-    /// This is `None` if no weight has changed, or if the model cannot predict text.
+    /// This is `None` if no weight has changed, if the model cannot predict text, or if scoring failed.
     pub quality: Option<Quality>,
+    /// What the user should know about the result.
+    pub notes: Vec<String>,
 }
 
 /// One tensor of the new file.
@@ -91,29 +93,40 @@ impl<'a> Output<'a> {
         report_progress(self.watch, stage, done, total)
     }
 
-    /// Gives the file its name, provided that loading it gives the `expected` plan. Before that, the two models are
-    /// compared on the text, if there is one and any weight has changed.
-    pub fn finish(self, expected: &Plan, text: Option<TestText>, backend: &dyn Backend) -> Result<Report> {
+    /// Gives the file its name, which is `path`, provided that loading it gives the `expected` plan. Then the two
+    /// models are compared on the text, if there is one and any weight has changed. The file stays even if that fails.
+    pub fn finish(self, path: &Path, expected: &Plan, text: Option<TestText>, backend: &dyn Backend) -> Result<Report> {
         let Self { writer, written: tensors, watch, .. } = self;
-        let text = text.filter(|_| tensors.iter().any(|tensor| tensor.error > 0.0));
-        let mut examine = |written: &Checkpoint| {
-            let rebuilt = rebuild(written, expected)?;
-            let mut progress = |done, total| report_progress(watch, "scoring", done, total);
-            text.as_ref().map(|text| text.compare(expected, &rebuilt, backend, &mut progress)).transpose()
-        };
-        // A failure here is the model's, or the user's wish, and has nothing to do with the place of the file.
-        let mut examined = Ok(None);
+        // A failure here is the model's, and has nothing to do with the place of the file.
+        let mut rebuilt = Ok(());
         let check = |written: &Checkpoint| {
-            examined = examine(written);
-            examined.as_ref().map(drop).map_err(|error| lowbeam_error::Error::new(error.to_string()))
+            rebuilt = check_rebuild(written, expected);
+            rebuilt.as_ref().copied().map_err(|error| lowbeam_error::Error::new(error.to_string()))
         };
         let finished = match writer {
             Writer::Cmf(writer) => writer.finish_checked(check),
             Writer::Gguf(writer) => writer.finish_checked(check),
         };
-        let quality = examined?;
-        Ok(Report { bytes: finished.map_err(Error::Output)?, tensors, quality })
+        rebuilt?;
+        let mut report = Report { bytes: finished.map_err(Error::Output)?, tensors, quality: None, notes: Vec::new() };
+
+        if let Some(text) = text
+            && report.tensors.iter().any(|tensor| tensor.error > 0.0)
+        {
+            match score(path, expected, &text, backend, watch) {
+                Ok(quality) => report.quality = Some(quality),
+                Err(Error::Cancelled) => report.notes.push("the file is whole, but its scoring was cancelled".into()),
+                Err(error) => report.notes.push(format!("the file was written, but could not be scored: {error}")),
+            }
+        }
+        Ok(report)
     }
+}
+
+/// Compares the model in a file with its original.
+fn score(path: &Path, original: &Plan, text: &TestText, backend: &dyn Backend, watch: Watch) -> Result<Quality> {
+    let new = lowbeam_models::build(&Checkpoint::open(path)?)?;
+    text.compare(original, &new.plan, backend, &mut |done, total| report_progress(watch, "scoring", done, total))
 }
 
 fn report_progress(watch: Watch, stage: &'static str, done: u64, total: u64) -> Result<()> {
@@ -123,11 +136,11 @@ fn report_progress(watch: Watch, stage: &'static str, done: u64, total: u64) -> 
     }
 }
 
-/// The plan of the written file, which must be the one that was converted, apart from the values of its matrices.
-fn rebuild(written: &Checkpoint, expected: &Plan) -> Result<Plan> {
+/// The plan of the written file must be the one that was converted, apart from the values of its matrices.
+fn check_rebuild(written: &Checkpoint, expected: &Plan) -> Result<()> {
     let difference = match lowbeam_models::build(written) {
         Ok(rebuilt) => match expected.first_difference(&rebuilt.plan) {
-            None => return Ok(rebuilt.plan),
+            None => return Ok(()),
             Some(difference) => difference,
         },
         Err(error) => error.cause().to_owned(),

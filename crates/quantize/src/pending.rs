@@ -52,16 +52,8 @@ impl Pending {
         Ok(Some(Encoded { tensor, relative_error }))
     }
 
-    /// The values that a matrix would have in q4tp or Q4_0, if that is its target. The matrix stays on the list.
-    ///
-    /// They come as floats, so that a back end adds no error of its own by rounding the activations.
-    pub fn fake_quantised(&self, name: &str, inputs: InputInfo) -> Result<Option<Tensor>> {
-        match self.matrices.get(name) {
-            Some(matrix) if matches!(matrix.target, Target::Fixed(Codec::Q4tp | Codec::Q4_0)) => {
-                let quantised = encode::matrix(&matrix.source, matrix.target, inputs, None)?;
-                Ok(Some(Tensor::view(name, quantised.matrix()?, None)?))
-            }
-            _ => Ok(None),
-        }
+    /// The matrix of this name, if its target is the one in which sensitivities are measured: q4tp or Q4_0.
+    pub fn to_measure(&self, name: &str) -> Option<&PendingMatrix> {
+        self.matrices.get(name).filter(|matrix| matches!(matrix.target, Target::Fixed(Codec::Q4tp | Codec::Q4_0)))
     }
 }

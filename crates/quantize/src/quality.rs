@@ -3,10 +3,10 @@
 //! As in `lowbeam eval`, the second half of each window is scored. Both models run one block at a time.
 
 use crate::{
-    Result,
-    calibration::{BlockRunner, Dataset, NO_OVERRIDES, log_softmax},
+    Error, Result,
+    calibration::{BlockRunner, Dataset, NO_OVERRIDES},
 };
-use lowbeam_engine::Layout;
+use lowbeam_engine::{Layout, Softmax};
 use lowbeam_plan::{Backend, Plan};
 use lowbeam_text::Tokenizer;
 use rayon::prelude::*;
@@ -68,16 +68,15 @@ impl TestText {
             done += 1;
             progress(done, total)
         };
-        let mut original_logprobs = Vec::new();
-        self.predict(original, backend, &mut after_block, &mut |rows| original_logprobs.extend_from_slice(rows))?;
+        let mut expected = Vec::new();
+        self.predict(original, backend, &mut after_block, &mut |rows| expected.extend(rows))?;
 
-        let vocabulary = original.output_width();
         let mut scores: Vec<(f64, bool)> = Vec::new();
-        self.predict(new, backend, &mut after_block, &mut |rows| {
-            let original_rows = original_logprobs[scores.len() * vocabulary..].par_chunks(vocabulary);
-            let pairs = original_rows.zip(rows.par_chunks(vocabulary));
-            scores.par_extend(pairs.map(|(p, q)| (kl_divergence(p, q), top_token(p) == top_token(q))));
-        })?;
+        let mut score = |rows: Vec<Softmax>| {
+            let pairs = expected[scores.len()..].par_iter().zip(rows);
+            scores.par_extend(pairs.map(|(p, q)| (p.kl_divergence(&q), p.top_token == q.top_token)));
+        };
+        self.predict(new, backend, &mut after_block, &mut score).map_err(Error::in_new_model)?;
         let tokens = scores.len();
         Ok(Quality {
             // Rounding can take the divergence of nearly equal models just below 0.
@@ -88,39 +87,26 @@ impl TestText {
         })
     }
 
-    /// Runs a model, and passes on the log-probabilities of the scored positions, some rows at a time.
+    /// Runs a model, and passes on its predictions at the scored positions, some rows at a time.
     fn predict(
         &self,
         plan: &Plan,
         backend: &dyn Backend,
         after_block: &mut dyn FnMut() -> Result<()>,
-        on_rows: &mut dyn FnMut(&[f32]),
+        on_rows: &mut dyn FnMut(Vec<Softmax>),
     ) -> Result<()> {
         let runner = BlockRunner::new(plan, backend, self.tokens.clone(), self.window);
         let mut hidden = runner.embed(&self.tokens, NO_OVERRIDES)?;
         for block in runner.layer_blocks() {
-            hidden = runner.advance(block, &hidden)?;
+            hidden = runner.start(block, &hidden).advance()?;
             after_block()?;
         }
-        let head = runner.head_block();
-        let width = runner.width(head.input);
+        let width = runner.width(runner.head_block().input);
         let second_halves = hidden.chunks(self.window * width).flat_map(|rows| &rows[self.window / 2 * width..]);
         let scored: Vec<f32> = second_halves.copied().collect();
         // The LM head treats each row by itself, so its windows may have any length.
         let head_runner = BlockRunner::new(plan, backend, self.tokens.clone(), LOGIT_ROWS);
-        head_runner.run_by_window(head, &scored, NO_OVERRIDES, &mut |logits| {
-            let mut logprobs = logits.to_vec();
-            logprobs.par_chunks_mut(plan.output_width()).for_each(log_softmax);
-            on_rows(&logprobs);
-        })?;
+        head_runner.predict(&scored, NO_OVERRIDES, on_rows)?;
         after_block()
     }
-}
-
-fn kl_divergence(logprobs: &[f32], other_logprobs: &[f32]) -> f64 {
-    logprobs.iter().zip(other_logprobs).map(|(&p, &q)| f64::from(p.exp()) * f64::from(p - q)).sum()
-}
-
-fn top_token(logprobs: &[f32]) -> Option<usize> {
-    (0..logprobs.len()).max_by(|&a, &b| logprobs[a].total_cmp(&logprobs[b]))
 }

@@ -118,6 +118,7 @@ pub fn main(args: ConvertArgs) -> Result<()> {
     let conversion = converter(&args)?.prepare(&args.model, &args.output)?;
     tell_notes(conversion.notes());
     let converted = conversion.run(stage_bars())?;
+    tell_notes(&converted.notes);
     if args.json { print_json(&converted) } else { print_report(&converted, &args.output) }
 }
 

@@ -5,11 +5,10 @@
 
 use crate::{
     args::{LoadArgs, MODEL_HELP, SKILL_HELP},
-    softmax::SoftmaxSummary,
     terminal::{input::read_file, output::print_json, progress::counting_bar, table::Table},
 };
 use anyhow::{Result, bail, ensure};
-use lowbeam::{Draft, Model};
+use lowbeam::{Draft, Model, internal::Softmax};
 use std::{iter, path::PathBuf};
 
 const WINDOW_TOKENS: usize = 512;
@@ -128,8 +127,7 @@ fn score(models: &[&Model], original: Option<&Model>, windows: &[[u32; WINDOW_TO
 
 /// What a model expects at one position.
 struct Prediction {
-    logits: Vec<f32>,
-    softmax: SoftmaxSummary,
+    softmax: Softmax,
     /// The negative log-likelihood (NLL) of the token that does follow, in nats.
     nll: f64,
 }
@@ -146,18 +144,8 @@ impl Prediction {
         let Some(&logit) = logits.get(next_token as usize) else {
             bail!("the text has token {next_token}, but the model scores only {}", logits.len());
         };
-        let softmax = SoftmaxSummary::of(&logits);
-        Ok(Self { nll: -softmax.log_probability(logit), softmax, logits })
-    }
-
-    /// KL(self ‖ other) = Σ p · (log p − log q), in nats.
-    fn kl_divergence(&self, other: &Self) -> f64 {
-        let term = |(&logit, &other_logit): (&f32, &f32)| {
-            let log_p = self.softmax.log_probability(logit);
-            let log_q = other.softmax.log_probability(other_logit);
-            f64::from((log_p as f32).exp()) * (log_p - log_q)
-        };
-        self.logits.iter().zip(&other.logits).map(term).sum()
+        let softmax = Softmax::new(logits);
+        Ok(Self { nll: softmax.log_sum_exp - f64::from(logit), softmax })
     }
 }
 
@@ -184,12 +172,12 @@ impl Totals {
         self.nll += prediction.nll;
 
         let Some(original) = original else { return Ok(()) };
-        let vocabulary = prediction.logits.len();
-        let original_vocabulary = original.logits.len();
+        let vocabulary = prediction.softmax.logits.len();
+        let original_vocabulary = original.softmax.logits.len();
         ensure!(vocabulary == original_vocabulary, "the models score {vocabulary} and {original_vocabulary} tokens");
         let comparison = self.comparison.get_or_insert_default();
         comparison.original_nll += original.nll;
-        comparison.kl += original.kl_divergence(prediction);
+        comparison.kl += original.softmax.kl_divergence(&prediction.softmax);
         if prediction.softmax.top_token == original.softmax.top_token {
             comparison.same_top_token += 1;
         }

@@ -2,11 +2,10 @@
 
 use crate::{
     args::{LoadArgs, MODEL_HELP, SKILL_HELP},
-    softmax::SoftmaxSummary,
     terminal::output::print_json,
 };
 use anyhow::{Result, ensure};
-use lowbeam::GenerateOptions;
+use lowbeam::{GenerateOptions, internal::Softmax};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -71,11 +70,10 @@ pub fn main(args: LogitsArgs) -> Result<()> {
 
     let mut report = LogitsReport::default();
     for row in rows {
-        let logits = row?;
-        let summary = SoftmaxSummary::of(&logits);
-        report.top1.push(summary.top_token);
-        report.logsumexp.push(summary.log_sum_exp as f32);
-        report.last_logits = logits;
+        let softmax = Softmax::new(row?);
+        report.top1.push(softmax.top_token);
+        report.logsumexp.push(softmax.log_sum_exp as f32);
+        report.last_logits = softmax.logits;
     }
     if new_tokens > 0 {
         let options = GenerateOptions::greedy().max_tokens(new_tokens).ignore_eos(true);

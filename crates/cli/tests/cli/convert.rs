@@ -252,6 +252,29 @@ fn refusals_leave_the_folder_as_it_was() {
     assert_eq!((files_in(scratch.path()), fs::read(out(&scratch)).unwrap()), (vec![out(&scratch)], b"older".into()));
 }
 
+#[test]
+fn a_finished_file_outlives_its_scoring() {
+    let scratch = Scratch::new();
+    let cancel = lowbeam::Cancel::new();
+    let conversion = lowbeam::Converter::new().cancel(cancel.clone()).prepare(fixture("hf/qwen3"), out(&scratch));
+    let converted = conversion.unwrap().run(|stage, _, _| {
+        if stage == "scoring" {
+            cancel.cancel()
+        }
+    });
+    let converted = converted.unwrap();
+    assert!(converted.quality.is_none());
+    assert_has(&converted.notes[0], &["scoring was cancelled"]);
+    lowbeam("verify", out(&scratch), &[]).succeeds();
+
+    // Nothing runs this model before it is scored, and then it overflows.
+    let model = Scratch::with_checkpoint("qwen3");
+    model.edit_weights("model.norm.weight", |_, _| 3e38);
+    let notes = convert(model.path(), &model, &["--codec", "f16"]).succeeds().stderr;
+    assert_has(&notes, &["was written, but could not be scored", "NaN or infinity"]);
+    assert!(out(&model).exists());
+}
+
 fn sample_text(scratch: &Scratch, from: usize) -> String {
     let line = |i: usize| format!("The ferry {i} leaves the harbour at {}:{}.\n", i * 7 % 24, i * 13 % 60);
     scratch.write(&format!("text{from}"), (from..from + 160).map(line).collect::<String>())

@@ -19,7 +19,7 @@ pub use model_files::ModelFiles;
 pub(crate) use model_files::PlannedModel;
 pub(crate) use modelfile::Modelfile;
 pub use output::check_apart_from_source;
-pub(crate) use output::{check_apart, check_name};
+pub(crate) use output::{Contents, check_apart, check_name};
 pub use remove::{remove_download, remove_repository};
 pub use source::local_source;
 pub(crate) use source::resolve;

@@ -5,16 +5,24 @@ use crate::error::{Error, Result};
 use lowbeam_format::Checkpoint;
 use std::path::Path;
 
+/// What a new file is to hold.
+#[derive(Clone, Copy)]
+pub(crate) enum Contents {
+    Model,
+    /// A skill, or a model with skills.
+    Skills,
+}
+
 /// Refuses a name for a CMF file that promises another format.
-pub(crate) fn check_name(output: &Path) -> Result<()> {
+pub(crate) fn check_name(output: &Path, contents: Contents) -> Result<()> {
     let extension = output.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-    if ["gguf", "safetensors"].contains(&extension.as_str()) {
-        let better = output.with_extension("cmf");
-        let message =
-            format!("for skills lowbeam writes CMF files, not {extension}; name the output {}", better.display());
-        return Err(Error::invalid_option(message));
-    }
-    Ok(())
+    let what_is_written = match (contents, extension.as_str()) {
+        (Contents::Model, "safetensors") => "lowbeam writes CMF files and GGUF",
+        (Contents::Skills, "safetensors" | "gguf") => "for skills lowbeam writes CMF files",
+        _ => return Ok(()),
+    };
+    let better = output.with_extension("cmf");
+    Err(Error::invalid_option(format!("{what_is_written}, not {extension}; name the output {}", better.display())))
 }
 
 /// Refuses to overwrite any part of a model or a skill that is being read.

@@ -6,7 +6,7 @@ use super::apply::standalone_name;
 use crate::{
     codec::Codec,
     error::{Error, ErrorKind, OrKind, Result},
-    files::{ModelFiles, check_apart, check_name, resolve},
+    files::{Contents, ModelFiles, check_apart, check_name, resolve},
     model::BaseModel,
 };
 use lowbeam_codec::Tensor;
@@ -67,7 +67,7 @@ impl SkillBuilder {
         let base = &base.checkpoint;
         let output = output.as_ref();
         // An empty skill, which is dropped unfinished, shows a bad name or path before any download or work.
-        check_name(output)?;
+        check_name(output, Contents::Skills)?;
         base.create_skill(output, &self.name, &[]).or_kind(ErrorKind::Output)?;
 
         let tuned = open_source(from.as_ref())?;
@@ -125,7 +125,7 @@ impl ModelFiles {
 
     /// Writes one of the model's own skills as a standalone file.
     pub fn export_skill(&self, name: &str, output: impl AsRef<Path>) -> Result<SkillInfo> {
-        check_name(output.as_ref())?;
+        check_name(output.as_ref(), Contents::Skills)?;
         let tensors = self.checkpoint.skill_tensors(name).or_kind(ErrorKind::NotFound)?;
         let names: Vec<&str> = tensors.iter().map(Tensor::name).collect();
         let mut writer = self.checkpoint.create_skill(output.as_ref(), name, &names).or_kind(ErrorKind::Output)?;

@@ -4,7 +4,7 @@ use crate::{
     cancel::Cancel,
     codec::Codec,
     error::{Error, ErrorKind, OrKind, Result},
-    files::{ModelFiles, Progress, ProgressFn, check_apart},
+    files::{Contents, ModelFiles, Progress, ProgressFn, check_apart, check_name},
 };
 use lowbeam_cpu::Cpu;
 use lowbeam_error::ensure;
@@ -60,8 +60,10 @@ pub struct Converted {
     /// The size of the source's files of weights.
     pub source_bytes: u64,
     /// How near the new model is to its source. It is `None` if no weight has changed, if the model has no tokenizer,
-    /// or if it embeds or reranks.
+    /// if it embeds or reranks, or if a note says why it could not be scored.
     pub quality: Option<Quality>,
+    /// What the user should know about the result.
+    pub notes: Vec<String>,
     /// The bytes of all tensors, scales included, in bits for each weight.
     pub bits_per_weight: f64,
     /// Whether the model embeds or reranks, and does not generate.
@@ -191,7 +193,8 @@ impl Converter {
         Self { omits_tower: !wanted, ..self }
     }
 
-    /// Lets another thread end the conversion, which then fails with [`ErrorKind::Cancelled`].
+    /// Lets another thread end the conversion, which then fails with [`ErrorKind::Cancelled`]. Once the file is whole,
+    /// only its scoring is ended.
     pub fn cancel(self, cancel: Cancel) -> Self {
         Self { cancel, ..self }
     }
@@ -204,21 +207,14 @@ impl Converter {
     /// Opens a model as [`ModelFiles::open`] does, and checks the options against it. Nothing is written yet.
     pub fn prepare(mut self, source: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<Conversion> {
         let output = output.as_ref().to_owned();
-        let has_extension = |name: &str| output.extension().is_some_and(|found| found.eq_ignore_ascii_case(name));
-        let is_gguf = has_extension("gguf");
+        let is_gguf = output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
         if is_gguf {
             let name = source.as_ref().file_name().unwrap_or("model".as_ref()).to_string_lossy().into();
             self.options.format = OutputFormat::Gguf { name };
         }
         // Whatever can be refused without the model is refused before any download.
         self.options.check().map_err(Error::from_quantize)?;
-        ensure!(
-            !has_extension("safetensors"),
-            Error::invalid_option(format!(
-                "lowbeam writes CMF files and GGUF, not safetensors; name the output {}",
-                output.with_extension("cmf").display()
-            ))
-        );
+        check_name(&output, Contents::Model)?;
         ensure!(
             !is_gguf || self.mmproj.is_none(),
             Error::invalid_option(
@@ -283,6 +279,7 @@ impl Conversion {
             bytes: report.bytes,
             source_bytes: self.source_bytes,
             quality,
+            notes: report.notes,
             is_encoder,
             bits_per_weight,
             tensors,

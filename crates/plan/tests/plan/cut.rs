@@ -1,7 +1,7 @@
 //! Parts of a plan, run by themselves as calibration runs them.
 
 use crate::support::*;
-use lowbeam_plan::{CUT_INPUT, Op, Plan, Section, Value};
+use lowbeam_plan::{CUT_INPUT, Op, Plan, Section, Value, known_input_name};
 
 /// The numbers of a value in the whole plan, computed from the tokens.
 fn numbers_of(plan: &Plan, value: Value) -> Vec<f32> {
@@ -48,6 +48,18 @@ fn a_model_runs_a_block_at_a_time() {
     }
     // Each block has only its own matrices. The two that are left are the embedding and the LM head.
     assert_eq!(weight_count + 2, plan.weights().len());
+}
+
+#[test]
+fn a_cut_continues_from_a_known_value() {
+    let plan = model(&[LLAMA_LAYER]);
+    let boundaries = plan.residual_boundaries();
+    let attended = first_value(&plan, |op| matches!(op, Op::Attention { .. }));
+    let rest = plan.cut_with_known(Some(boundaries[0]), &[attended], boundaries[1], None).unwrap();
+    assert_eq!(rest.weights().len(), 1);
+    let hidden = numbers_of(&plan, boundaries[0]);
+    let output = run(&rest, &[(CUT_INPUT, &hidden), (&known_input_name(attended), &numbers_of(&plan, attended))]);
+    assert_eq!(output, numbers_of(&plan, boundaries[1]));
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! An importance matrix without data: how large each matrix's inputs are, from one short run on random tokens.
 
-use super::runner::{Block, BlockRunner, NO_OVERRIDES, Routing};
+use super::{
+    block_run::{BlockRun, Routing},
+    runner::{Block, BlockRunner, NO_OVERRIDES},
+};
 use crate::{Result, output::Output};
 use lowbeam_engine::Layout;
 use lowbeam_plan::{Backend, Plan};
@@ -28,11 +31,13 @@ impl<'a> Imatrix<'a> {
         let layer_blocks = runner.layer_blocks();
         let block_count = layer_blocks.len() as u64 + 1;
         for (done, block) in (1..).zip(layer_blocks) {
-            imatrix.add_block(&runner, block, &hidden)?;
-            hidden = runner.advance(block, &hidden)?;
+            let mut run = runner.start(block, &hidden);
+            imatrix.add_block(&runner, block, &mut run)?;
+            hidden = run.advance()?;
             output.report_progress("probing", done, block_count)?;
         }
-        imatrix.add_block(&runner, runner.head_block(), &hidden)?;
+        let head = runner.head_block();
+        imatrix.add_block(&runner, head, &mut runner.start(head, &hidden))?;
         output.report_progress("probing", block_count, block_count)?;
         Ok(imatrix)
     }
@@ -42,10 +47,10 @@ impl<'a> Imatrix<'a> {
         self.by_name.get(name).map(Vec::as_slice)
     }
 
-    fn add_block(&mut self, runner: &BlockRunner<'a>, block: Block, hidden: &[f32]) -> Result<()> {
+    fn add_block(&mut self, runner: &BlockRunner<'a>, block: Block, run: &mut BlockRun) -> Result<()> {
         let mut routing = Routing::default();
         for input in runner.linear_inputs(block) {
-            let activations = runner.capture(&input, block, hidden, &mut routing, NO_OVERRIDES)?;
+            let activations = run.capture(&input, &mut routing, NO_OVERRIDES)?;
             if let Some(importance) = column_importance(&activations, runner.width(input.value)) {
                 for reader in &input.readers {
                     self.by_name.insert(reader.name, importance.clone());

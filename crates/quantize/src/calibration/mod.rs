@@ -4,8 +4,10 @@
 //! [`Dataset`], a [`Prepass`] over the original model comes first, and [`encode_in_running_order`] then does the work.
 //! Without one, an [`Imatrix`] is all that is learned.
 
+mod block_run;
 mod dataset;
 mod imatrix;
+mod noise;
 mod prepass;
 mod runner;
 mod sensitivity;
@@ -15,5 +17,4 @@ pub use dataset::{Dataset, Generation};
 pub use imatrix::Imatrix;
 pub use prepass::Prepass;
 pub use runner::{BlockRunner, NO_OVERRIDES};
-pub use sensitivity::log_softmax;
 pub use sequential::encode_in_running_order;

@@ -1,10 +1,11 @@
 //! A pass over the original model, on a few windows, for what must be known before the first matrix is encoded.
 
 use super::{
+    block_run::Routing,
     runner::{BlockRunner, NO_OVERRIDES},
     sensitivity::{Perturbations, Sensitivities},
 };
-use crate::{Options, Result, input_stats::InputStats, output::Output, pending::Pending};
+use crate::{Options, Result, input_stats::InputStats, linalg::row_major, output::Output, pending::Pending};
 
 const MAX_WINDOWS: usize = 8;
 
@@ -35,15 +36,14 @@ impl Prepass {
         let tokens = &tokens[..tokens.len().min(MAX_WINDOWS * runner.window)];
         let mut hidden = runner.embed(tokens, NO_OVERRIDES)?;
         let mut perturbations =
-            if needs_sensitivities { Some(Perturbations::at_embedding(runner, pending, tokens)?) } else { None };
+            if needs_sensitivities { Some(Perturbations::at_embedding(runner, pending)?) } else { None };
         let layer_blocks = runner.layer_blocks();
         let block_count = layer_blocks.len() as u64 + 1;
         for (done, block) in (1..).zip(layer_blocks) {
-            let next_hidden = runner.advance(block, &hidden)?;
-            if let Some(perturbations) = &mut perturbations {
-                perturbations.pass_block(block, &hidden, &next_hidden)?;
-            }
-            hidden = next_hidden;
+            hidden = match &mut perturbations {
+                Some(perturbations) => perturbations.pass_block(block, &hidden)?,
+                None => runner.start(block, &hidden).advance()?,
+            };
             output.report_progress("surveying", done, block_count)?;
         }
 
@@ -52,10 +52,10 @@ impl Prepass {
             .linear_inputs(head)
             .into_iter()
             .find(|input| input.readers.iter().any(|reader| reader.name == head_name))
-            .expect("the LM head comes after the last residual boundary")
-            .value;
-        let head_stats =
-            InputStats::new(&runner.run_up_to(head_input, head, &hidden, NO_OVERRIDES)?, runner.width(head_input));
+            .expect("the LM head comes after the last residual boundary");
+        let mut head_run = runner.start(head, &hidden);
+        let activations = head_run.capture(&head_input, &mut Routing::default(), NO_OVERRIDES)?;
+        let head_stats = InputStats::new(row_major(&activations, runner.width(head_input.value)));
         let sensitivities = match perturbations {
             Some(perturbations) => Some(perturbations.finish(&hidden, &head_stats)?),
             None => None,

@@ -5,10 +5,14 @@
 //! Activations are rows of f32, one for each token. Per-layer embeddings, and the keys and values of a shared KV cache,
 //! are always those of the original model.
 
+use super::block_run::BlockRun;
 use crate::{Error, Result};
 use lowbeam_codec::Tensor;
-use lowbeam_engine::is_finite;
-use lowbeam_plan::{Backend, CUT_INPUT, Capacity, Op, PAGE_TOKENS, Plan, Section, Step, Value, WeightId, WeightRole};
+use lowbeam_engine::{Softmax, is_finite};
+use lowbeam_plan::{
+    Backend, CUT_INPUT, Capacity, Op, PAGE_TOKENS, Plan, Section, Step, Value, WeightId, WeightRole, known_input_name,
+};
+use rayon::prelude::*;
 use std::{cell::RefCell, collections::BTreeMap};
 
 /// Matrices, by name, that are run in place of the model's own.
@@ -16,6 +20,9 @@ pub type Overrides = BTreeMap<String, Tensor>;
 
 /// Runs the original model.
 pub const NO_OVERRIDES: &Overrides = &Overrides::new();
+
+/// The activations of some values.
+pub(super) type Known = BTreeMap<Value, Vec<f32>>;
 
 pub struct BlockRunner<'a> {
     pub plan: &'a Plan,
@@ -25,8 +32,8 @@ pub struct BlockRunner<'a> {
     pub tokens: Vec<u32>,
     /// Each run of so many tokens is a sequence of its own, from position 0.
     pub window: usize,
-    /// The activations that [`advance`](Self::advance) has kept, by the name of their input.
-    shared_kv: RefCell<BTreeMap<String, Vec<f32>>>,
+    /// The keys and values that [`BlockRun::advance`] has kept.
+    pub(super) shared_kv: RefCell<Known>,
 }
 
 /// The ops after one residual boundary, up to the next or, after the last, up to the logits.
@@ -47,8 +54,8 @@ pub struct LinearInput<'a> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Expert {
     /// The value that says which experts each token goes to.
-    route: Value,
-    index: usize,
+    pub route: Value,
+    pub index: usize,
 }
 
 /// One matrix that is applied to a [`LinearInput`].
@@ -58,27 +65,24 @@ pub struct Reader<'a> {
     pub output: Value,
 }
 
-/// The routing of a block's tokens to its experts. It is computed when it is first needed and then kept, so that an
-/// expert's rows are the same tokens in the original model and in the quantised one.
-#[derive(Default)]
-pub struct Routing {
-    /// Each token's row has the indices of its experts, and then as many weights.
-    rows: Option<Vec<f32>>,
-}
-
 /// What a part of the model starts from.
 #[derive(Clone, Copy)]
-enum Start<'a> {
+pub(super) enum Start<'a> {
     Tokens(&'a [u32]),
-    /// The activations of the residual boundary at which the plan was cut, and the numbers in each of their rows.
-    Activations(&'a [f32], usize),
+    /// The activations of the residual boundary at which the plan was cut, the numbers in each of their rows, and the
+    /// later values that are known.
+    Activations {
+        hidden: &'a [f32],
+        width: usize,
+        known: &'a Known,
+    },
 }
 
 impl Start<'_> {
     fn token_count(self) -> usize {
         match self {
             Self::Tokens(tokens) => tokens.len(),
-            Self::Activations(rows, width) => rows.len() / width,
+            Self::Activations { hidden, width, .. } => hidden.len() / width,
         }
     }
 }
@@ -88,9 +92,10 @@ impl<'a> BlockRunner<'a> {
         Self { plan, backend, tokens, window, shared_kv: RefCell::default() }
     }
 
-    /// A runner for activations that are any number of versions of this one's first window.
-    pub fn of_first_window(&self) -> Self {
-        Self::new(self.plan, self.backend, self.tokens[..self.window].to_vec(), self.window)
+    /// A runner for activations that are any number of versions of this one's first tokens, up to a window of them.
+    pub fn of_first_tokens(&self, count: usize) -> Self {
+        let window = count.min(self.window);
+        Self::new(self.plan, self.backend, self.tokens[..window].to_vec(), window)
     }
 
     /// The attention and feed-forward blocks, in running order.
@@ -150,72 +155,29 @@ impl<'a> BlockRunner<'a> {
         self.collect(self.plan.cut(None, first_boundary, None)?, Start::Tokens(tokens), overrides)
     }
 
-    /// The activations of a block's output, from those of its input.
-    pub fn run(&self, block: Block, hidden: &[f32], overrides: &Overrides) -> Result<Vec<f32>> {
-        self.run_up_to(block.output, block, hidden, overrides)
+    /// Begins a run through a block, from the activations of its input.
+    pub fn start<'r>(&'r self, block: Block, hidden: &'r [f32]) -> BlockRun<'r> {
+        BlockRun::new(self, block, hidden)
     }
 
-    /// Takes the original model past a block: returns its output, and keeps any of its keys and values that later
-    /// blocks read. Those must then be run on the same tokens.
-    pub fn advance(&self, block: Block, hidden: &[f32]) -> Result<Vec<f32>> {
-        for (value, name) in self.plan.shared_keys_and_values() {
-            if (block.input..block.output).contains(&value) {
-                let activations = self.run_up_to(value, block, hidden, NO_OVERRIDES)?;
-                self.shared_kv.borrow_mut().insert(name, activations);
-            }
-        }
-        self.run(block, hidden, NO_OVERRIDES)
-    }
-
-    /// Like [`run`](Self::run), for any value within the block.
-    pub fn run_up_to(&self, value: Value, block: Block, hidden: &[f32], overrides: &Overrides) -> Result<Vec<f32>> {
-        let part = self.plan.cut(Some(block.input), value, None)?;
-        self.collect(part, Start::Activations(hidden, self.width(block.input)), overrides)
-    }
-
-    /// Like [`run`](Self::run), but passes on one window's output at a time. All the logits would be too large to keep.
-    pub fn run_by_window(
+    /// Runs the LM head on the last residual boundary, and passes on one window's predictions at a time. All the logits
+    /// would be too large to keep.
+    pub fn predict(
         &self,
-        block: Block,
         hidden: &[f32],
         overrides: &Overrides,
-        on_window: &mut dyn FnMut(&[f32]),
+        on_window: &mut dyn FnMut(Vec<Softmax>),
     ) -> Result<()> {
-        let part = self.plan.cut(Some(block.input), block.output, None)?;
-        self.execute(part, Start::Activations(hidden, self.width(block.input)), overrides, on_window)
-    }
-
-    /// The activations of one of a block's linear inputs. For an expert they are those of the tokens that are routed to
-    /// it, of which there may be none.
-    pub fn capture(
-        &self,
-        input: &LinearInput,
-        block: Block,
-        hidden: &[f32],
-        routing: &mut Routing,
-        overrides: &Overrides,
-    ) -> Result<Vec<f32>> {
-        let Some(expert) = input.expert else { return self.run_up_to(input.value, block, hidden, overrides) };
-        let routes = match &mut routing.rows {
-            Some(routes) => routes,
-            unknown => unknown.insert(self.run_up_to(expert.route, block, hidden, overrides)?),
-        };
-        let mut routed_hidden = Vec::new();
-        for (row, route) in hidden.chunks(self.width(block.input)).zip(routes.chunks(self.width(expert.route))) {
-            let chosen_experts = &route[..route.len() / 2];
-            if chosen_experts.contains(&(expert.index as f32)) {
-                routed_hidden.extend_from_slice(row);
-            }
-        }
-        if routed_hidden.is_empty() {
-            return Ok(Vec::new());
-        }
-        let part = self.plan.cut(Some(block.input), input.value, Some(expert.index))?;
-        self.collect(part, Start::Activations(&routed_hidden, self.width(block.input)), overrides)
+        let head = self.head_block();
+        let start = Start::Activations { hidden, width: self.width(head.input), known: &Known::new() };
+        let vocabulary = self.width(head.output);
+        self.execute(self.plan.cut(Some(head.input), head.output, None)?, start, overrides, &mut |logits| {
+            on_window(logits.par_chunks(vocabulary).map(|row| Softmax::new(row.to_vec())).collect());
+        })
     }
 
     /// Runs a part of the model, and returns its output for all tokens.
-    fn collect(&self, part: Plan, start: Start, overrides: &Overrides) -> Result<Vec<f32>> {
+    pub(super) fn collect(&self, part: Plan, start: Start, overrides: &Overrides) -> Result<Vec<f32>> {
         let mut output = Vec::with_capacity(start.token_count() * part.output_width());
         self.execute(part, start, overrides, &mut |rows| output.extend_from_slice(rows))?;
         Ok(output)
@@ -248,18 +210,19 @@ impl<'a> BlockRunner<'a> {
         // The rows of one expert are of other tokens than these, but such a part reads only their number.
         let tokens = match start {
             Start::Tokens(tokens) => tokens.to_vec(),
-            Start::Activations(..) => self.tokens.iter().copied().cycle().take(start.token_count()).collect(),
+            Start::Activations { .. } => self.tokens.iter().copied().cycle().take(start.token_count()).collect(),
         };
         let shared_kv = self.shared_kv.borrow();
+        let mut inputs: BTreeMap<String, &[f32]> = BTreeMap::new();
+        if let Start::Activations { hidden, known, .. } = start {
+            inputs.insert(CUT_INPUT.into(), hidden);
+            inputs.extend(shared_kv.iter().chain(known).map(|(&value, rows)| (known_input_name(value), &rows[..])));
+        }
         for (index, window) in tokens.chunks(self.window).enumerate() {
             // A part that only embeds n-grams has no input.
             for (name, input) in part.named_inputs() {
-                let activations = match start {
-                    Start::Activations(activations, _) if name == CUT_INPUT => activations,
-                    _ => &shared_kv[name],
-                };
                 let width = part.shape(input).width;
-                executor.write(input, &activations[index * self.window * width..][..window.len() * width])?;
+                executor.write(input, &inputs[name][index * self.window * width..][..window.len() * width])?;
             }
             // Every window starts at position 0, with the same pages and the same slot, and outputs all its rows.
             let used_pages = &page_table[..window.len().div_ceil(PAGE_TOKENS)];
@@ -268,7 +231,7 @@ impl<'a> BlockRunner<'a> {
             let ticket = executor.submit(&step)?;
             let output = executor.wait(ticket)?;
             if !is_finite(output) {
-                return Err(Error::not_finite());
+                return Err(Error::NotFinite);
             }
             on_window(output);
         }

@@ -1,22 +1,33 @@
 //! Measures each matrix's sensitivity: the KL divergence of the model's output when only that matrix is in q4tp.
 //! For a GGUF, Q4_0 takes the place of q4tp throughout.
 //!
-//! Running the rest of the model once for each matrix would take too long, so it is done once for each block. The
-//! changes that a block's matrices make to its output are added up, and that one *perturbation* runs on to the logits.
-//! Its divergence is shared among the matrices by the sizes of their own changes. All this uses the first window only.
+//! Running the rest of the model once for each matrix would take time in the square of the layers. So the changes that
+//! a block's matrices make to its output are added up, and that one *perturbation* runs on towards the logits. Only a
+//! fixed number run at a time: to make room, two neighbours that have both come some way are added up too. Whenever
+//! changes are added, their sizes say how they will share the divergence of their sum.
 
-use super::runner::{Block, BlockRunner, NO_OVERRIDES, Overrides, Routing};
+use super::{
+    block_run::{BlockRun, Routing},
+    noise::{SegmentedStats, with_rounding_noise},
+    runner::{Block, BlockRunner, NO_OVERRIDES, Overrides},
+};
 use crate::{
     Result,
-    encode::InputInfo,
+    encode::{self, InputInfo},
     input_stats::InputStats,
     linalg::{difference, sum_of_squares},
     pending::Pending,
 };
+use lowbeam_codec::Tensor;
+use lowbeam_engine::Softmax;
 use lowbeam_plan::Value;
 use rayon::prelude::*;
 use std::collections::{BTreeMap, HashSet};
 
+/// Perturbations are followed on so many of the first tokens.
+const PROBE_TOKENS: usize = 256;
+/// The most perturbations that pass through a block.
+const MAX_PERTURBATIONS: usize = 10;
 /// The share of importance that is spread over all tokens alike, for the texts that calibration has not seen.
 const UNIFORM_SHARE: f64 = 0.2;
 
@@ -28,95 +39,146 @@ pub struct Sensitivities {
     pub by_token: Vec<f64>,
 }
 
-/// The names of the matrices that cause one perturbation, each with its share of it.
-type Shares = Vec<(String, f64)>;
+/// A change to the present residual boundary, on the probe's tokens.
+struct Perturbation {
+    change: Vec<f32>,
+    /// The names of the matrices that cause it, each with its share. The shares add up to 1.
+    causes: Vec<(String, f64)>,
+    /// The blocks that it has passed since its last cause.
+    age: usize,
+    /// The number of blocks that its causes are in.
+    span: usize,
+}
+
+impl Perturbation {
+    /// The change that these matrices, in equal shares, make to the `original` activations.
+    fn new(perturbed: &[f32], original: &[f32], overrides: &Overrides) -> Self {
+        let causes = overrides.keys().map(|name| (name.clone(), 1.0 / overrides.len() as f64)).collect();
+        Self { change: difference(perturbed, original), causes, age: 0, span: 1 }
+    }
+
+    /// Adds up changes to the `original` activations, which have rows of `width`. The sum counts as one block's.
+    fn sum(parts: Vec<Self>, original: &[f32], width: usize) -> Self {
+        let sizes: Vec<f64> = parts.iter().map(|part| relative_size(&part.change, original, width)).collect();
+        let total = sizes.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        let mut sum = Self { change: vec![0.0; original.len()], causes: Vec::new(), age: 0, span: 1 };
+        for (part, size) in parts.into_iter().zip(sizes) {
+            for (sum, change) in sum.change.iter_mut().zip(part.change) {
+                *sum += change;
+            }
+            sum.causes.extend(part.causes.into_iter().map(|(name, share)| (name, share * size / total)));
+        }
+        sum
+    }
+}
 
 /// The perturbations so far, which follow the original model from block to block.
 pub(super) struct Perturbations<'a> {
     runner: &'a BlockRunner<'a>,
+    /// This runs the first [`PROBE_TOKENS`] alone.
+    probe: BlockRunner<'a>,
     pending: &'a Pending,
-    /// The present residual boundary on the first window, once for each perturbation.
-    perturbed_windows: Vec<f32>,
-    /// This has an entry for each of those windows.
-    causes: Vec<Shares>,
+    /// The oldest comes first.
+    running: Vec<Perturbation>,
 }
 
 impl<'a> Perturbations<'a> {
     /// Starts with the perturbation that the token embedding causes.
-    pub fn at_embedding(runner: &'a BlockRunner<'a>, pending: &'a Pending, tokens: &[u32]) -> Result<Self> {
-        let name = runner.token_embedding_name();
-        let overrides = fake_quantised(pending, name, InputInfo::Unknown)?;
-        let perturbed_windows = runner.embed(&tokens[..runner.window], &overrides)?;
-        Ok(Self { runner, pending, perturbed_windows, causes: vec![vec![(name.into(), 1.0)]] })
+    pub fn at_embedding(runner: &'a BlockRunner<'a>, pending: &'a Pending) -> Result<Self> {
+        let probe = runner.of_first_tokens(PROBE_TOKENS);
+        let overrides = fake_quantised(pending, runner.token_embedding_name(), InputInfo::Unknown)?;
+        let original = probe.embed(&probe.tokens, NO_OVERRIDES)?;
+        let running = vec![Perturbation::new(&probe.embed(&probe.tokens, &overrides)?, &original, &overrides)];
+        Ok(Self { runner, probe, pending, running })
     }
 
-    /// Runs the perturbations through a block, and adds the block's own. `input` and `output` are the block's in the
-    /// original model, on all windows.
-    pub fn pass_block(&mut self, block: Block, input: &[f32], output: &[f32]) -> Result<()> {
-        self.perturbed_windows = self.runner.of_first_window().run(block, &self.perturbed_windows, NO_OVERRIDES)?;
-
+    /// Runs the perturbations through a block, and adds the block's own. `input` is the block's in the original model,
+    /// on all windows. Returns its output there.
+    pub fn pass_block(&mut self, block: Block, input: &[f32]) -> Result<Vec<f32>> {
+        let mut run = self.runner.start(block, input);
+        let noisy_ops = self.add_noise_to_each_op(block, &mut run)?;
+        let output = run.advance()?;
         let width = self.runner.width(block.output);
-        let first_input = &input[..self.runner.window * width];
-        let first_output = &output[..self.runner.window * width];
-        let mut perturbed = first_output.to_vec();
-        let mut shares = Shares::new();
-        for overrides in self.fake_quantise_each_op(block, input)? {
-            let change = difference(&self.runner.run(block, first_input, &overrides)?, first_output);
-            for (value, change) in perturbed.iter_mut().zip(&change) {
-                *value += change;
-            }
-            let size_per_matrix = relative_size(&change, first_output, width) / overrides.len() as f64;
-            shares.extend(overrides.into_keys().map(|name| (name, size_per_matrix)));
+        let original = &output[..self.probe.window * width];
+        let mut changes = Vec::new();
+        for (op, overrides) in noisy_ops {
+            changes.push(Perturbation::new(&run.rewound(&self.probe, op).output(&overrides)?, original, &overrides));
         }
-        let total = shares.iter().map(|(_, size)| size).sum::<f64>().max(f64::MIN_POSITIVE);
-        for (_, share) in &mut shares {
-            *share /= total;
+
+        let passed = self.probe.start(block, &self.perturbed(input)).output(NO_OVERRIDES)?;
+        for (perturbation, perturbed) in self.running.iter_mut().zip(passed.chunks(original.len())) {
+            perturbation.change = difference(perturbed, original);
+            perturbation.age += 1;
         }
-        self.perturbed_windows.extend(perturbed);
-        self.causes.push(shares);
-        Ok(())
+        if self.running.len() == MAX_PERTURBATIONS {
+            self.merge_two(original, width);
+        }
+        self.running.push(Perturbation::sum(changes, original, width));
+        Ok(output)
     }
 
-    /// For each of a block's ops, its matrices as they would be in q4tp. The experts of one op come together.
-    fn fake_quantise_each_op(&self, block: Block, hidden: &[f32]) -> Result<Vec<Overrides>> {
+    /// The probe's rows of `hidden`, once with each perturbation.
+    fn perturbed(&self, hidden: &[f32]) -> Vec<f32> {
+        let changed = self.running.iter().flat_map(|perturbation| perturbation.change.iter().zip(hidden));
+        changed.map(|(change, original)| original + change).collect()
+    }
+
+    /// Adds up the two neighbours whose causes lie closest together for their age. The longer two changes have run, the
+    /// more alike they have become, and the better their sizes tell their harm.
+    fn merge_two(&mut self, original: &[f32], width: usize) {
+        let spread = |index: usize| {
+            let older = &self.running[index];
+            let younger = &self.running[index + 1];
+            (older.span + younger.span) as f64 / younger.age as f64
+        };
+        let pairs = 0..self.running.len() - 1;
+        let index = pairs.min_by(|&a, &b| spread(a).total_cmp(&spread(b))).expect("several are running");
+        let pair: Vec<Perturbation> = self.running.drain(index..index + 2).collect();
+        let age = pair[1].age;
+        let span = pair[0].span + pair[1].span;
+        self.running.insert(index, Perturbation { age, span, ..Perturbation::sum(pair, original, width) });
+    }
+
+    /// For each of a block's ops, its matrices with errors like those of q4tp. The experts of one op come together.
+    fn add_noise_to_each_op(&self, block: Block, run: &mut BlockRun) -> Result<BTreeMap<Value, Overrides>> {
         let mut by_op: BTreeMap<Value, Overrides> = BTreeMap::new();
         let mut routing = Routing::default();
-        for input in self.runner.linear_inputs(block) {
-            let activations = self.runner.capture(&input, block, hidden, &mut routing, NO_OVERRIDES)?;
-            let width = self.runner.width(input.value);
-            let stats = (!activations.is_empty()).then(|| InputStats::new(&activations, width));
-            let inputs = stats.as_ref().map_or(InputInfo::Unknown, InputInfo::Calibrated);
-            for reader in &input.readers {
-                by_op.entry(reader.output).or_default().extend(fake_quantised(self.pending, reader.name, inputs)?);
-            }
-        }
         // Two ops may read different rows of one tensor, which must count only once.
         let mut seen_names = HashSet::new();
-        let mut ops: Vec<Overrides> = by_op.into_values().collect();
-        ops.retain(|overrides| overrides.keys().next().is_some_and(|name| seen_names.insert(name.clone())));
-        Ok(ops)
+        for input in self.runner.linear_inputs(block) {
+            let activations = run.capture(&input, &mut routing, NO_OVERRIDES)?;
+            let mut stats = None;
+            for reader in input.readers.iter().filter(|reader| seen_names.insert(reader.name)) {
+                let Some(matrix) = self.pending.to_measure(reader.name) else { continue };
+                if stats.is_none() && !activations.is_empty() {
+                    let block_len = matrix.target.codec().col_multiple();
+                    stats = Some(SegmentedStats::new(&activations, self.runner.width(input.value), block_len));
+                }
+                let noisy = with_rounding_noise(matrix, stats.as_ref(), reader.output.0 as u64)?;
+                by_op.entry(reader.output).or_default().insert(reader.name.into(), noisy);
+            }
+        }
+        Ok(by_op)
     }
 
     /// Runs the perturbations to the logits, and adds the LM head's own. `hidden` is the original model's last residual
     /// boundary on all windows, and `head_stats` describes the LM head's inputs there.
-    pub fn finish(mut self, hidden: &[f32], head_stats: &InputStats) -> Result<Sensitivities> {
-        let runner = self.runner;
-        let head = runner.head_block();
-        let OriginalOutput { first_window_logprobs, token_importance } = OriginalOutput::compute(runner, hidden)?;
+    pub fn finish(self, hidden: &[f32], head_stats: &InputStats) -> Result<Sensitivities> {
+        let probe = &self.probe;
+        let OriginalOutput { first_predictions, token_importance } = OriginalOutput::compute(self.runner, hidden)?;
 
         let mut divergences = Vec::new();
-        let mut measure = |logits: &[f32]| {
-            divergences.push(mean_kl_divergence(&first_window_logprobs, logits, runner.width(head.output)));
-        };
-        runner.of_first_window().run_by_window(head, &self.perturbed_windows, NO_OVERRIDES, &mut measure)?;
-        let head_name = runner.lm_head_name();
+        let mut measure =
+            |predictions: Vec<Softmax>| divergences.push(mean_divergence(&first_predictions, &predictions));
+        probe.predict(&self.perturbed(hidden), NO_OVERRIDES, &mut measure)?;
+        let head_name = probe.lm_head_name();
         let overrides = fake_quantised(self.pending, head_name, InputInfo::Calibrated(head_stats))?;
-        runner.run_by_window(head, &hidden[..runner.window * runner.width(head.input)], &overrides, &mut measure)?;
-        self.causes.push(vec![(head_name.into(), 1.0)]);
+        probe.predict(&hidden[..probe.window * probe.width(probe.head_block().input)], &overrides, &mut measure)?;
 
         // A tied matrix gets the sum of its two uses.
+        let causes = self.running.into_iter().map(|perturbation| perturbation.causes);
         let mut by_matrix = BTreeMap::new();
-        for (divergence, shares) in divergences.into_iter().zip(self.causes) {
+        for (divergence, shares) in divergences.into_iter().zip(causes.chain([vec![(head_name.into(), 1.0)]])) {
             for (name, share) in shares {
                 *by_matrix.entry(name).or_default() += divergence * share;
             }
@@ -127,7 +189,8 @@ impl<'a> Perturbations<'a> {
 
 /// What is kept of the original model's logits.
 struct OriginalOutput {
-    first_window_logprobs: Vec<f32>,
+    /// The predictions on the first window.
+    first_predictions: Vec<Softmax>,
     /// See [`Sensitivities::by_token`].
     token_importance: Vec<f64>,
 }
@@ -140,28 +203,27 @@ impl OriginalOutput {
         let token_count = hidden.len() / runner.width(head.input);
         let importance_per_probability = (1.0 - UNIFORM_SHARE) * vocabulary as f64 / token_count as f64;
         let mut token_importance = vec![UNIFORM_SHARE; vocabulary];
-        let mut first_window_logprobs = None;
-        runner.run_by_window(head, hidden, NO_OVERRIDES, &mut |logits| {
-            let mut logprobs = logits.to_vec();
-            logprobs.par_chunks_mut(vocabulary).for_each(log_softmax);
-            for row in logprobs.chunks(vocabulary) {
-                for (importance, logprob) in token_importance.iter_mut().zip(row) {
-                    *importance += importance_per_probability * f64::from(logprob.exp());
+        let mut first_predictions = None;
+        runner.predict(hidden, NO_OVERRIDES, &mut |predictions| {
+            for prediction in &predictions {
+                for (importance, probability) in token_importance.iter_mut().zip(prediction.probabilities()) {
+                    *importance += importance_per_probability * probability;
                 }
             }
-            first_window_logprobs.get_or_insert(logprobs);
+            first_predictions.get_or_insert(predictions);
         })?;
-        Ok(Self { first_window_logprobs: first_window_logprobs.expect("there is a window"), token_importance })
+        Ok(Self { first_predictions: first_predictions.expect("there is a window"), token_importance })
     }
 }
 
-/// The override of one matrix by its values in q4tp. It is empty if the matrix has another target.
+/// The override of the embedding or the LM head by its values in q4tp. It is empty if the matrix has another target.
+///
+/// So few of their rows matter on a short text that no sample can stand for them. They come as floats, so that a back
+/// end adds no error of its own by rounding the activations.
 fn fake_quantised(pending: &Pending, name: &str, inputs: InputInfo) -> Result<Overrides> {
-    let mut overrides = Overrides::new();
-    if let Some(tensor) = pending.fake_quantised(name, inputs)? {
-        overrides.insert(name.into(), tensor);
-    }
-    Ok(overrides)
+    let Some(matrix) = pending.to_measure(name) else { return Ok(Overrides::new()) };
+    let quantised = encode::matrix(&matrix.source, matrix.target, inputs, None)?;
+    Ok(Overrides::from([(name.into(), Tensor::view(name, quantised.matrix()?, None)?)]))
 }
 
 /// The squared size of a change to activations. Each row counts relative to its own size, since a norm comes next.
@@ -170,31 +232,20 @@ fn relative_size(change: &[f32], activations: &[f32], width: usize) -> f64 {
     rows.map(|(change, row)| sum_of_squares(change) / sum_of_squares(row).max(f64::MIN_POSITIVE)).sum()
 }
 
-pub fn log_softmax(logits: &mut [f32]) {
-    let max = logits.iter().copied().fold(f32::MIN, f32::max);
-    let sum: f64 = logits.iter().map(|logit| f64::from((logit - max).exp())).sum();
-    let log_normaliser = max + sum.ln() as f32;
-    for logit in logits {
-        *logit -= log_normaliser;
-    }
-}
-
-/// The KL divergence of `logits` from the original's log-probabilities, averaged over their rows of `vocabulary`.
-fn mean_kl_divergence(logprobs: &[f32], logits: &[f32], vocabulary: usize) -> f64 {
-    let rows = logprobs.par_chunks(vocabulary).zip(logits.par_chunks(vocabulary));
-    let divergences: Vec<f64> = rows.map(|(logprobs, logits)| kl_divergence(logprobs, logits)).collect();
+/// The mean KL divergence of some predictions from the first of the original's.
+fn mean_divergence(original: &[Softmax], predictions: &[Softmax]) -> f64 {
+    let divergences: Vec<f64> = original.par_iter().zip(predictions).map(|(p, q)| second_order_kl(p, q)).collect();
     divergences.iter().sum::<f64>() / divergences.len() as f64
 }
 
 /// The divergence to second order, which no rounding makes negative: half the variance of the change in the logits,
 /// under the original's probabilities.
-fn kl_divergence(logprobs: &[f32], logits: &[f32]) -> f64 {
+fn second_order_kl(original: &Softmax, other: &Softmax) -> f64 {
     let mut total_probability = 0.0;
     let mut sum = 0.0;
     let mut sum_of_squares = 0.0;
-    for (&logprob, &logit) in logprobs.iter().zip(logits) {
-        let probability = f64::from(logprob.exp());
-        let change = f64::from(logit) - f64::from(logprob);
+    for (probability, (&before, &after)) in original.probabilities().zip(original.logits.iter().zip(&other.logits)) {
+        let change = f64::from(after) - f64::from(before);
         total_probability += probability;
         sum += probability * change;
         sum_of_squares += probability * change * change;

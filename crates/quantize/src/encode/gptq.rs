@@ -7,11 +7,15 @@
 //! The columns with the largest inputs go first, as in GPTQ's act-order. But the columns of a block share a scale and
 //! are rounded together, so it is the blocks that are sorted, and the columns within each.
 
-use crate::{Result, linalg::cholesky};
+use crate::{
+    Result,
+    linalg::{cholesky, from_fn},
+};
 use faer::{Accum, Mat, MatRef, Par, linalg::matmul::matmul, linalg::triangular_solve};
 use lowbeam_codec::{Band, Metric};
+use rayon::prelude::*;
 
-/// The factorised Hessian of one matrix.
+/// The factorised Hessian of one linear input.
 pub struct Gptq {
     block_len: usize,
     /// The blocks of a row, in the order of their rounding.
@@ -36,10 +40,9 @@ impl Gptq {
 
         // If the Hessian is reversed in both directions, its Cholesky factor is `√D · F`, transposed and reversed.
         let reverse = |k: usize| width - 1 - k;
-        let reversed_hessian = Mat::from_fn(width, width, |i, j| hessian[(order[reverse(i)], order[reverse(j)])]);
-        let factorisation = cholesky(reversed_hessian.as_ref())?;
-        drop(reversed_hessian);
-        let lower = factorisation.L();
+        let reversed_hessian = from_fn(width, width, |i, j| hessian[(order[reverse(i)], order[reverse(j)])]);
+        let factorisation = cholesky(reversed_hessian)?;
+        let lower = factorisation.lower();
         let sqrt_d = |k: usize| lower[(reverse(k), reverse(k))];
         let f = |k: usize, j: usize| if j <= k { lower[(reverse(j), reverse(k))] / sqrt_d(k) } else { 0.0 };
 
@@ -58,7 +61,7 @@ impl Gptq {
                 outer_feedback,
             }
         };
-        Ok(Self { block_len, blocks: (0..width).step_by(block_len).map(block_at).collect() })
+        Ok(Self { block_len, blocks: (0..width).into_par_iter().step_by(block_len).map(block_at).collect() })
     }
 
     /// Rounds every block of every row of the band.

@@ -118,7 +118,7 @@ fn round(source: &Tensor, matrix: &OpenMatrix, codec: Codec, widths: &[u8], inpu
         (InputInfo::Unknown, Some(_)) => encode_with(Rounding::Weighted(&vec![1.0; matrix.cols()])),
         (InputInfo::Importance(importance), Some(_)) => encode_with(Rounding::Weighted(importance)),
         (InputInfo::Calibrated(stats), Some(block_len)) => {
-            let gptq = Gptq::new(stats.hessian.as_ref(), block_len)?;
+            let gptq = stats.factorised(block_len, Gptq::new)?;
             encode_with(Rounding::Custom(&|band: &mut Band| gptq.round(band)))
         }
     };
@@ -129,9 +129,9 @@ fn round(source: &Tensor, matrix: &OpenMatrix, codec: Codec, widths: &[u8], inpu
 /// Encodes a matrix in a trellis codec.
 fn search_trellis(source: &Tensor, matrix: &OpenMatrix, trellis: Trellis, inputs: InputInfo) -> Result<Tensor> {
     let ldlq = match inputs {
-        InputInfo::Unknown => Ldlq::new(Mat::identity(matrix.cols(), matrix.cols()).as_ref())?,
-        InputInfo::Importance(importance) => Ldlq::new(diagonal_matrix(importance).as_ref())?,
-        InputInfo::Calibrated(stats) => Ldlq::new(stats.hessian.as_ref())?,
+        InputInfo::Unknown => Ldlq::new(Mat::identity(matrix.cols(), matrix.cols()).as_ref())?.into(),
+        InputInfo::Importance(importance) => Ldlq::new(diagonal_matrix(importance).as_ref())?.into(),
+        InputInfo::Calibrated(stats) => stats.factorised(0, |hessian, _| Ldlq::new(hessian))?,
     };
     let read_rows = |first_row: usize, out: &mut [f32]| {
         read_corrected_rows(matrix, inputs, first_row, out);
@@ -178,40 +178,54 @@ fn check_finite(source: &Tensor, values: &[f32]) -> Result<()> {
     Ok(())
 }
 
-/// The RMS of the error over that of the original. With calibration it is measured on the matrix's results, and
-/// otherwise on its weights.
+/// The RMS of the error over that of the original. With calibration it is measured on the results of a sample of the
+/// rows, and otherwise on all weights.
 pub fn relative_error(source: &Tensor, encoded: &Tensor, inputs: InputInfo) -> Result<f64> {
-    const ROWS_PER_TASK: usize = 128;
-    struct Energies {
-        error: f64,
-        original: f64,
-    }
-
     let source = source.matrix()?.open()?;
     let encoded = encoded.matrix()?.open()?;
+    let (error, original) = match inputs {
+        InputInfo::Calibrated(stats) => output_energies(&source, &encoded, stats),
+        InputInfo::Unknown | InputInfo::Importance(_) => weight_energies(&source, &encoded),
+    };
+    Ok((error / original.max(f64::MIN_POSITIVE)).sqrt())
+}
+
+/// The sums of squares of the weights' errors, and of the weights.
+fn weight_energies(source: &OpenMatrix, encoded: &OpenMatrix) -> (f64, f64) {
+    const ROWS_PER_TASK: usize = 128;
     let measure_rows = |first_row: usize| {
-        let read = |matrix: &OpenMatrix| {
-            let mut values = vec![0.0; ROWS_PER_TASK.min(matrix.rows() - first_row) * matrix.cols()];
-            matrix.take_rows(first_row, &mut values);
-            values
-        };
-        let mut wanted = read(&source);
-        let decoded = read(&encoded);
-        let InputInfo::Calibrated(stats) = inputs else {
-            return Energies {
-                error: sum_of_squares(&difference(&decoded, &wanted)),
-                original: sum_of_squares(&wanted),
-            };
-        };
+        let wanted = read_rows(source, first_row, ROWS_PER_TASK);
+        let decoded = read_rows(encoded, first_row, ROWS_PER_TASK);
+        (sum_of_squares(&difference(&decoded, &wanted)), sum_of_squares(&wanted))
+    };
+    // The parts are collected before they are summed, so that the sums do not depend on the threads.
+    let (errors, originals): (Vec<f64>, Vec<f64>) =
+        (0..source.rows()).into_par_iter().step_by(ROWS_PER_TASK).map(measure_rows).unzip();
+    (errors.iter().sum(), originals.iter().sum())
+}
+
+/// The sums of squares of the results' errors, and of the results, for a few runs of rows from all over the matrix.
+fn output_energies(source: &OpenMatrix, encoded: &OpenMatrix, stats: &InputStats) -> (f64, f64) {
+    const RUNS: usize = 8;
+    const ROWS_PER_RUN: usize = 8;
+    let mut errors = Vec::new();
+    let mut all_wanted = Vec::new();
+    for first_row in (0..source.rows()).step_by(source.rows().div_ceil(RUNS).max(ROWS_PER_RUN)) {
+        let mut wanted = read_rows(source, first_row, ROWS_PER_RUN);
+        let decoded = read_rows(encoded, first_row, ROWS_PER_RUN);
         // Rows that were only copied did not aim at the corrected weights, and have no error.
         if wanted != decoded {
             stats.correct_weights(first_row, &mut wanted);
         }
-        Energies { error: stats.output_energy(&difference(&decoded, &wanted)), original: stats.output_energy(&wanted) }
-    };
-    // The parts are collected before they are summed, so that the sums do not depend on the threads.
-    let parts: Vec<Energies> = (0..source.rows()).into_par_iter().step_by(ROWS_PER_TASK).map(measure_rows).collect();
-    let error: f64 = parts.iter().map(|part| part.error).sum();
-    let original: f64 = parts.iter().map(|part| part.original).sum();
-    Ok((error / original.max(f64::MIN_POSITIVE)).sqrt())
+        errors.extend(difference(&decoded, &wanted));
+        all_wanted.extend(wanted);
+    }
+    (stats.output_energy(&errors), stats.output_energy(&all_wanted))
+}
+
+/// So many rows from `first_row` on, or as many as there are.
+fn read_rows(matrix: &OpenMatrix, first_row: usize, count: usize) -> Vec<f32> {
+    let mut values = vec![0.0; count.min(matrix.rows() - first_row) * matrix.cols()];
+    matrix.take_rows(first_row, &mut values);
+    values
 }

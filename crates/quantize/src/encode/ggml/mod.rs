@@ -65,7 +65,7 @@ impl GgmlType {
             InputInfo::Unknown => vec![1.0; cols],
             InputInfo::Importance(importance) => importance.to_vec(),
             InputInfo::Calibrated(stats) => {
-                gptq = Some(Gptq::new(stats.hessian.as_ref(), self.block_len)?);
+                gptq = Some(stats.factorised(self.block_len, Gptq::new)?);
                 (0..cols).map(|col| stats.hessian[(col, col)]).collect()
             }
         };
@@ -75,7 +75,7 @@ impl GgmlType {
             let mut weights = vec![0.0; out.len() / row_len * cols];
             read_corrected_rows(matrix, inputs, task * ROWS_PER_TASK, &mut weights);
             ensure!(is_finite(&weights), "tensor {name} holds a NaN or an infinity: download the model again");
-            let rows = self.round_rows(&mut weights, &importance, gptq.as_ref());
+            let rows = self.round_rows(&mut weights, &importance, gptq.as_deref());
             // The weights have their rounded values now.
             ensure!(
                 is_finite(&weights),
@@ -229,7 +229,7 @@ mod tests {
         for index in 1..inputs.len() {
             inputs[index] += 0.95 * inputs[index - 1];
         }
-        let stats = InputStats::new(&inputs, COLS);
+        let stats = InputStats::new(crate::linalg::row_major(&inputs, COLS));
         let calibrated = InputInfo::Calibrated(&stats);
         let source = matrix_of(&gaussian(8 * COLS));
         for (codec, _) in LLAMA_CPP_ERRORS {

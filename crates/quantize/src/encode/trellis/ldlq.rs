@@ -47,9 +47,9 @@ impl Ldlq {
             rotate_rows(row_major(&rotate_rows(hessian.transpose(), &rotation), width).transpose(), &rotation);
 
         // If the Hessian is reversed in both directions, its Cholesky factor is `√D · F`, transposed and reversed.
-        let factorisation = cholesky(row_major(&rotated, width).transpose().reverse_rows_and_cols())?;
+        let factorisation = cholesky(row_major(&rotated, width).transpose().reverse_rows_and_cols().to_owned())?;
         drop(rotated);
-        let scaled_f = factorisation.L().reverse_rows_and_cols().transpose();
+        let scaled_f = factorisation.lower().reverse_rows_and_cols().transpose();
         let d = |k: usize| scaled_f[(k, k)].powi(2);
         let f = |k: usize, j: usize| if j < k && k < width { scaled_f[(k, j)] / scaled_f[(k, k)] } else { 0.0 };
         let mean_d = (0..width).map(|k| d(k) / width as f32).sum::<f32>();
