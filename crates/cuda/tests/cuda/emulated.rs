@@ -54,7 +54,13 @@ fn check_fully(case: &Case, emulator: &Emulator) -> Result<()> {
 fn some_cases_pass_on_turing() {
     check(
         TURING,
-        &named(&["linear IQ3_XXS 37x256", "linear int3_g32_zp 37x96", "linear vbit 9x32", "embed nvfp4"]),
+        &named(&[
+            "linear IQ3_XXS 37x256",
+            "linear int3_g32_zp 37x96",
+            "linear vbit 9x32",
+            "embed nvfp4",
+            "embed trellis3",
+        ]),
         check_briefly,
     );
 }
@@ -65,6 +71,7 @@ fn some_cases_pass_on_ampere() {
         "linear IQ2_XS 130x1536",
         "linear int4_g64_min 37x128",
         "linear mxfp8 37x96",
+        "linear trellis4.5 unrotated",
         "embed IQ1_S",
         "attention 4/1 heads of 512, window None, values near 30, sinks",
         "streams 3x37",
@@ -77,6 +84,7 @@ fn some_cases_pass_on_hopper() {
     let names = [
         "linear IQ1_M 37x256",
         "fused projections in several grids",
+        "fused projections in several trellis codes",
         "linear PTQ1_0 37x128",
         "linear nvfp4 37x96",
         "linear int4_g128_zp 37x128",

@@ -10,12 +10,13 @@
 //!
 //! A warp reads a chunk at a time. Lane `4g + t` takes columns `32t` to `32t + 31` of rows `g` and `g + 8`, so the four
 //! lanes of a *quad* have the same two rows. A chunk holds each lane's codes, then each lane's own scales, then the
-//! scales that each quad shares, and then any zero points. `grid_layout.rs` says what a grid has in place of codes,
-//! and `bit_planes.rs` how the chunks differ if each row has its own width of code.
+//! scales that each quad shares, and then any zero points. `grid_layout.rs` and `trellis_layout.rs` say what a grid and
+//! a trellis have in place of codes, and `bit_planes.rs` how the chunks differ if each row has its own width of code.
 
 use crate::kernel::bit_planes::{COMMON_PLANES, MAX_EXTRA_PLANE_BYTES};
 use crate::kernel::grid_layout::GridLayout;
 use crate::kernel::schedule::WARP_THREADS;
+use crate::kernel::trellis_layout::TrellisLayout;
 use lowbeam_codec::{Codec, E4M3_STEP, Levels, Scales, Scheme};
 use lowbeam_plan::{Error, Remedy, Result, ensure};
 
@@ -24,6 +25,7 @@ pub const CHUNK_COLUMNS: usize = 128;
 /// The consecutive columns of a row that one lane reads. They are called a *group*.
 pub(crate) const LANE_COLUMNS: usize = 32;
 pub(crate) const QUAD_LANES: usize = CHUNK_COLUMNS / LANE_COLUMNS;
+pub(crate) const QUADS: usize = WARP_THREADS / QUAD_LANES;
 
 pub(crate) const ROW_HEADER_BYTES: usize = 16;
 /// The bytes of the headers of a tile's rows.
@@ -38,7 +40,7 @@ pub(crate) const E4M3_IN_F16: f32 = 256.0;
 /// What a kernel must know to read a matrix. Codecs that differ only in their files' byte order share a layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
-    /// The bits of a code, or 16 for floats. A grid stands for codes of 8 bits.
+    /// The bits of a code, or 16 for floats. A grid and a trellis stand for codes of 8 bits.
     pub bits: usize,
     pub scales: ScaleKind,
     /// Whether each scale comes with a min, the zero point of asymmetric quantisation.
@@ -54,6 +56,7 @@ pub struct Layout {
     /// Whether the codes are E4M3 floats. A kernel moves their bits into an f16, which is a 256th of their value.
     pub(crate) float_codes: bool,
     pub(crate) grid: Option<GridLayout>,
+    pub(crate) trellis: Option<TrellisLayout>,
     /// Whether codes of 8 bits are stored as bit planes, of which each row has only as many as its width.
     pub(crate) bit_planes: bool,
     pub(crate) column_factors: bool,
@@ -110,6 +113,7 @@ impl Layout {
         codebook: None,
         float_codes: false,
         grid: None,
+        trellis: None,
         bit_planes: false,
         column_factors: false,
         outliers: false,
@@ -136,6 +140,7 @@ impl Layout {
             codebook,
             float_codes: scheme.levels == Levels::E4m3,
             grid,
+            trellis: scheme.trellis.map(TrellisLayout),
             bit_planes: false,
             column_factors,
             outliers: false,
@@ -150,7 +155,8 @@ impl Layout {
 
     /// Whether its chunks hold plain integer codes, and with its headers say all about its weights.
     pub fn has_plain_chunks(&self) -> bool {
-        self.has_integer_codes() && self.grid.is_none() && !(self.bit_planes || self.column_factors || self.outliers)
+        let needs_decoding = self.grid.is_some() || self.trellis.is_some() || self.bit_planes;
+        self.has_integer_codes() && !(needs_decoding || self.column_factors || self.outliers)
     }
 
     /// Whether each weight is a whole number times a scale that f16 holds exactly, with nothing added or multiplied in.
@@ -206,14 +212,29 @@ impl Layout {
         if self.has_zero_point { 2 * WARP_THREADS / self.sharing_lanes() } else { 0 }
     }
 
-    /// The bits that a lane has in place of the 32 codes of one row.
-    pub(crate) fn group_bits(&self) -> usize {
-        self.grid.as_ref().map_or(LANE_COLUMNS * self.bits, GridLayout::row_bits)
+    /// The words that a lane loads for the codes of its two rows.
+    pub(crate) fn fragment_words(&self) -> usize {
+        match (self.grid, self.trellis) {
+            (Some(grid), _) => (2 * grid.row_bits()).div_ceil(32),
+            (None, Some(trellis)) => trellis.middle_len() + 2,
+            (None, None) => 2 * self.bits,
+        }
     }
 
-    /// The bytes before a chunk's scales: its codes, what a grid has in their place, or the planes that all rows have.
+    /// The instructions that a warp spends on a chunk beyond those that the cost models' constants allow for.
+    pub(crate) fn extra_decoding_instructions(&self) -> usize {
+        if self.trellis.is_some() { TrellisLayout::HASH_INSTRUCTIONS } else { 0 }
+    }
+
+    /// The bytes before a chunk's scales: its codes, what a grid or a trellis has in their place, or the planes that
+    /// all rows have.
     pub fn code_bytes(&self) -> usize {
-        let group_bits = if self.bit_planes { COMMON_PLANES * LANE_COLUMNS } else { self.group_bits() };
+        let group_bits = match (self.grid, self.trellis) {
+            (Some(grid), _) => grid.row_bits(),
+            (None, Some(trellis)) => return trellis.chunk_bytes(),
+            (None, None) if self.bit_planes => COMMON_PLANES * LANE_COLUMNS,
+            (None, None) => self.bits * LANE_COLUMNS,
+        };
         TILE_ROWS * QUAD_LANES * group_bits / 8
     }
 
@@ -289,6 +310,8 @@ fn offset_and_codebook(codec: Codec, scheme: Scheme) -> Result<(u16, Option<[u8;
     match scheme.levels {
         _ if scheme.grid.is_some() => Ok((2 * 128, None)),
         Levels::E4m3 => Ok((0, None)),
+        // These codes are under 128, so they are signed bytes as they are.
+        Levels::Offset(offset) if scheme.trellis.is_some() => Ok((2 * u16::from(offset), None)),
         // WGSL's dot products take codes of 8 bits as signed bytes, and only a min can make up for that.
         Levels::Offset(offset) if bits == 8 && offset != 128 && !(offset == 0 && scheme.scales.has_min()) => {
             Err(unsupported(codec, format!("codes of 8 bits with an offset of {offset}")))

@@ -6,7 +6,8 @@
 //! | `spec` | what each kernel is specialised to: shapes, layouts and fused ops |
 //! | `target`, `profile` | a GPU, and its [`DeviceProfile`]: what its kernels can do, and the fitted constants |
 //! | `schedule`, `scheduling` | a schedule; its limits, the cost model and the candidates for tuning |
-//! | `layout`, `grid_layout`, `bit_planes`, [`pack`] | how weights lie in GPU memory, and the repacking into that |
+//! | `layout`, [`pack`] | how weights lie in GPU memory, and the repacking into that |
+//! | `grid_layout`, `trellis_layout`, `bit_planes` | what some layouts hold in place of plain codes |
 //! | [`args`] | the structs that the host shares with the kernels |
 //! | `generate`, `source`, `cuda`, `wgsl` | the generators, their templates and their result |
 //!
@@ -27,6 +28,7 @@ mod scheduling;
 mod source;
 mod spec;
 mod target;
+mod trellis_layout;
 mod wgsl;
 
 pub use generate::generate;

@@ -4,7 +4,7 @@
 //! feed-forward block.
 
 use crate::support::*;
-use lowbeam_codec::Codec;
+use lowbeam_codec::{Codec, Matrix, Trellis};
 use lowbeam_gpu::kernel::{Spec, Target, generate};
 use lowbeam_plan::{Attention, Builder, ImageEmbedding, Images, Index, Plan, Result, Route, Step, WeightRole};
 use std::sync::Arc;
@@ -215,6 +215,37 @@ fn cuda_needs_no_launch_for_a_hadamard_transform_of_one_row_or_of_many() {
     assert_launches(&cuda, prefill(), DENSE_PREFILL);
     cuda.deterministic = true;
     assert_launches(&cuda, decode(), "transform gemv attention transform gemv | transform gemv transform gemv");
+}
+
+#[test]
+fn cuda_needs_no_launch_to_rotate_the_input_of_a_trellis() {
+    for (shape, [expected_decode, expected_prefill]) in
+        [("qwen3-8b", [DENSE_DECODE, DENSE_PREFILL]), ("qwen3-30b-a3b", [MOE_DECODE, MOE_PREFILL])]
+    {
+        let cuda = first_layer(&lowbeam_models::random(shape, Codec::TRELLIS).unwrap().plan, CUDA);
+        assert_launches(&cuda, decode(), expected_decode);
+        assert_launches(&cuda, prefill(), expected_prefill);
+    }
+
+    // This shape's LM head is its embedding, whose rows are rotated back once they are looked up.
+    let tied = Loaded::new(&lowbeam_models::random("qwen3-0.6b", Codec::TRELLIS).unwrap().plan, CUDA);
+    let kernels = tied.layer_kernels(&decode());
+    assert!(kernels.starts_with("embed transform gemv") && kernels.matches("transform").count() == 1, "{kernels}");
+}
+
+/// Q differs from K and V, and the down projection from the gate and the up.
+#[test]
+fn trellis_codes_of_several_widths_share_a_gemv_and_a_prepared_input() {
+    let mut plan = lowbeam_models::random("qwen3-0.6b", Codec::TRELLIS).unwrap().plan;
+    let wider = Codec::Trellis(Trellis::with_bits(4.5).unwrap());
+    let widen = |matrix: &Matrix, _| match matrix.rows() {
+        1024 => Ok(random_matrix(wider, matrix.rows(), matrix.cols())),
+        _ => Ok(matrix.clone()),
+    };
+    plan.map_weights(widen).unwrap();
+    let cuda = first_layer(&plan, CUDA);
+    assert_launches(&cuda, decode(), DENSE_DECODE);
+    assert_launches(&cuda, prefill(), "prepare gemm gemm store_kv attention prepare gemm | prepare gemm prepare gemm");
 }
 
 /// Real widths must fit the same kernels. Loading packs the weights, so each takes one layer of one-bit codes.

@@ -1,7 +1,7 @@
 //! What loading puts on a device.
 
 use crate::support::*;
-use lowbeam_codec::{Codec, IntCodec, Matrix};
+use lowbeam_codec::{Codec, Matrix};
 use lowbeam_gpu::kernel::Target;
 use lowbeam_gpu::{DeviceMemory, DeviceModel, weight_bytes};
 use lowbeam_plan::{Builder, Index, Result, Section, fuse};
@@ -60,14 +60,16 @@ fn uploaded_bytes(matrix: &Matrix, target: &Target) -> Result<usize> {
 fn a_matrix_takes_at_most_a_tenth_more_than_its_file_and_about_what_is_estimated() {
     // An embedding table of the first two is held as f32. The others' codes are in base 3, and are held in 2 bits.
     const EXCEPTIONS: [Codec; 4] = [Codec::F32, Codec::Blr, Codec::Tq1_0, Codec::Q1t];
-    let codecs = Codec::ALL.iter().copied().chain(IntCodec::all().map(Codec::Int));
-    for codec in codecs.filter(|codec| !EXCEPTIONS.contains(codec)) {
+    for codec in Codec::every().filter(|codec| !EXCEPTIONS.contains(codec)) {
         // More rows would only make what a matrix has just once count for less.
-        let matrix = random_matrix(codec, 256, 4096);
+        // All matrices of one width share a rotation.
+        let matrix = random_matrix(codec, 256, 4096).in_stored_basis();
+        // A trellis takes an eighth of a bit more for each weight, which at 1.5 bits is a twelfth.
+        let max_growth = if codec.name() == "trellis1.5" { 1.11 } else { 1.1 };
         for target in [CUDA, WGSL] {
             let bytes = uploaded_bytes(&matrix, &target).unwrap();
             let growth = bytes as f64 / matrix.stored_bytes() as f64;
-            assert!(growth <= 1.1, "{codec} takes {growth:.3} times its file");
+            assert!(growth <= max_growth, "{codec} takes {growth:.3} times its file");
             let of_estimate = bytes as f64 / weight_bytes(&matrix) as f64;
             assert!((0.95..=1.02).contains(&of_estimate), "{codec} takes {of_estimate:.3} times its estimate");
         }

@@ -22,7 +22,9 @@ fn experts_are_right_from_the_cache_the_link_and_the_cpu() {
     let chosen =
         ["experts [Q4tp], 4 of 16", "experts [Q4_0]", "experts with biases, scales and a clamped SwiGLU in mxfp4"];
     each_case(&chosen, |case| case.check(&backend));
-    each_case(&["skills of both kinds of experts [Q4tp]"], |case| case.check_briefly(&backend));
+    each_case(&["skills of both kinds of experts [Q4tp]", "experts in one trellis code"], |case| {
+        case.check_briefly(&backend)
+    });
 }
 
 /// The banks are so small that the cache lies in several.

@@ -86,7 +86,7 @@ fn matmuls_match_without_each_optional_feature() {
     );
     assert_cases_match(
         options_without(Without { integer_dots: true, matrices: true, subgroups: true, ..Without::default() }),
-        &["linear IQ2_XS 37", "linear int8_g64_min 37"],
+        &["linear IQ2_XS 37", "linear int8_g64_min 37", "linear trellis3 unrotated"],
     );
     assert_cases_match(
         options_without(Without { matrices: true, ..Without::default() }),

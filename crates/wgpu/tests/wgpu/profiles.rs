@@ -58,7 +58,7 @@ fn matmuls_match_as_amd() {
 
 #[test]
 fn matmuls_match_as_intel() {
-    assert_matmuls_match(Profile::Intel, &["linear Q6_K 37", "experts [Q4tp]"]);
+    assert_matmuls_match(Profile::Intel, &["linear Q6_K 37", "linear trellis2.5 unrotated", "experts [Q4tp]"]);
 }
 
 #[test]

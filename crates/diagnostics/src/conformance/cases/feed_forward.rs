@@ -3,7 +3,7 @@
 use super::tolerance::{BYTE, EXACT, HALF};
 use crate::conformance::Case;
 use crate::conformance::random_plan::RandomPlan;
-use lowbeam_codec::Codec;
+use lowbeam_codec::{Codec, Trellis};
 use lowbeam_plan::{Activation, ClampedSwiglu, ExpertGroups, NormKind, Result, Route, Value};
 
 /// `x + down · (activation(gate · norm(x) + bias) · (up · norm(x)))`, which with SiLU is SwiGLU.
@@ -63,6 +63,10 @@ fn block_tolerance(codec: Codec) -> f32 {
     if codec.is_float() { HALF } else { 2.0 * BYTE }
 }
 
+fn trellis(bits: f64) -> Codec {
+    Codec::Trellis(Trellis::with_bits(bits).expect("the cases name widths that exist"))
+}
+
 pub fn fused_cases() -> Vec<Case> {
     use {Activation::*, Codec::*};
     let swiglu = GatedBlock::swiglu;
@@ -79,13 +83,17 @@ pub fn fused_cases() -> Vec<Case> {
         swiglu([VbitRo, Q4tp, Q1s], 64, 96),
         swiglu([Vbit, VbitRo, VbitRo], 64, 96),
         swiglu([Iq2Xs, Iq2Xs, Iq3S], 256, 256),
+        // The rotation of 576 columns also permutes them.
+        swiglu([2.5, 4.0, 3.0].map(trellis), 576, 64),
         // These inputs are beyond the range of f16.
         GatedBlock { input_size: 3e5, ..swiglu([F16, F16, F16], 64, 96) },
         GatedBlock { input_size: 3e5, ..swiglu([Q4tp, Q4tp, Q4tp], 64, 96) },
     ];
     let mut cases: Vec<Case> = blocks.into_iter().map(GatedBlock::case).collect();
     cases.push(Case::of_ops("fused stack of unequal projections", BYTE, unequal_projections));
-    cases.push(Case::of_ops("fused projections in several grids", BYTE, projections_in_several_grids));
+    // One launch needs several tables, and floats beside them.
+    cases.push(mixed_projections("grids", 256, vec![Iq3S, Iq1S, Iq2S, Fp8]));
+    cases.push(mixed_projections("trellis codes", 1536, [3.0, 1.5, 5.0].map(trellis).into()));
     cases
 }
 
@@ -104,25 +112,27 @@ fn unequal_projections(plan: &mut RandomPlan) -> Result<Value> {
     plan.builder.add(sum, gated)
 }
 
-/// As in files whose types were chosen matrix by matrix, one launch needs several tables, and floats beside them.
-fn projections_in_several_grids(plan: &mut RandomPlan) -> Result<Value> {
-    let x = plan.input(256, 1.0)?;
-    let norm = plan.norm(NormKind::Rms, 256);
-    let x = plan.builder.norm(x, norm)?;
-    let mut product = plan.linear(x, Codec::Iq3S, 20)?;
-    for codec in [Codec::Iq1S, Codec::Iq2S, Codec::Fp8] {
-        let gate = plan.linear(x, codec, 20)?;
-        let gate = plan.builder.activate(gate, Activation::Sigmoid)?;
-        product = plan.builder.mul(product, gate)?;
-    }
-    Ok(product)
+/// A projection of one input in each codec, as in files whose types were chosen matrix by matrix.
+fn mixed_projections(kind: &str, width: usize, codecs: Vec<Codec>) -> Case {
+    Case::of_ops(format!("fused projections in several {kind}"), BYTE, move |plan| {
+        let x = plan.input(width, 1.0)?;
+        let norm = plan.norm(NormKind::Rms, width);
+        let x = plan.builder.norm(x, norm)?;
+        let mut product = plan.linear(x, codecs[0], 20)?;
+        for &codec in &codecs[1..] {
+            let gate = plan.linear(x, codec, 20)?;
+            let gate = plan.builder.activate(gate, Activation::Sigmoid)?;
+            product = plan.builder.mul(product, gate)?;
+        }
+        Ok(product)
+    })
 }
 
 /// An MoE layer of SwiGLU experts. The router's scores are an input, so that no rounding can change its choice.
 #[derive(Clone, Copy)]
-struct MoeBlock {
+struct MoeBlock<'a> {
     /// The experts take these in turn.
-    codecs: &'static [Codec],
+    codecs: &'a [Codec],
     hidden_size: usize,
     intermediate_size: usize,
     experts: usize,
@@ -133,8 +143,11 @@ struct MoeBlock {
     is_gated: bool,
 }
 
-impl MoeBlock {
-    fn case(self) -> Case {
+impl MoeBlock<'_> {
+    fn case(self) -> Case
+    where
+        Self: 'static,
+    {
         let suffix = if self.is_gated { "" } else { ", ungated" };
         let name = format!("experts {:?}, {} of {}{suffix}", self.codecs, self.top_k, self.experts);
         Case::of_ops(name, block_tolerance(self.codecs[0]), move |plan| self.add_ops(plan))
@@ -192,6 +205,14 @@ pub fn moe_cases() -> Vec<Case> {
         MoeBlock { codecs: &[Iq2Xxs, Fp8], hidden_size: 256, intermediate_size: 256, experts: 4, ..usual },
     ];
     let mut cases: Vec<Case> = blocks.into_iter().map(MoeBlock::case).collect();
+    // Only experts of one size can share a GPU's cache.
+    for (name, codecs) in
+        [("one trellis code", vec![trellis(3.0)]), ("two trellis codes", vec![trellis(2.0), trellis(3.5)])]
+    {
+        cases.push(Case::of_ops(format!("experts in {name}"), block_tolerance(codecs[0]), move |plan| {
+            MoeBlock { codecs: &codecs, hidden_size: 256, intermediate_size: 256, experts: 4, ..usual }.add_ops(plan)
+        }));
+    }
     for codec in [F16, Mxfp4] {
         let name = format!("experts with biases, scales and a clamped SwiGLU in {codec}");
         cases.push(Case::of_ops(name, block_tolerance(codec), move |plan| biased_experts(plan, codec)));

@@ -3,7 +3,7 @@
 use super::tolerance::{BYTE, EXACT, HALF};
 use crate::conformance::Case;
 use crate::conformance::random_plan::RandomPlan;
-use lowbeam_codec::{Codec, IntCodec, Matrix, Tensor};
+use lowbeam_codec::{Codec, IntCodec, Matrix, Tensor, Trellis};
 use lowbeam_plan::{Conv, Index, Result, Value, WeightRole};
 
 pub fn cases() -> Vec<Case> {
@@ -33,12 +33,22 @@ pub fn cases() -> Vec<Case> {
         project(plan, matrix)
     }));
     // A GPU holds one copy for both uses, in which each row has its own width.
-    cases.push(Case::of_ops("linear tied to an embedding of vbit", BYTE, |plan| {
-        let table = plan.weight(Codec::VbitRo, 70, 64)?;
-        let x = plan.builder.embed(table, Index::Token, 1.0)?;
-        plan.builder.linear(x, table, None)
-    }));
+    cases.push(Case::of_ops("linear tied to an embedding of vbit", BYTE, |plan| tied_head(plan, Codec::VbitRo, 64)));
+    cases.push(Case::of_ops("linear tied to a table of trellis", BYTE, |plan| tied_head(plan, Codec::TRELLIS, 512)));
+    // With no rotation, nothing is rounded and a single wrong weight shows. A GPU's last chunk is half full.
+    for codec in Trellis::all().map(Codec::Trellis) {
+        cases.push(Case::of_ops(format!("linear {codec} unrotated"), EXACT, move |plan| {
+            let matrix = plan.matrix(codec, 21, 320)?.in_stored_basis();
+            project(plan, matrix)
+        }));
+    }
     cases
+}
+
+fn tied_head(plan: &mut RandomPlan, codec: Codec, width: usize) -> Result<Value> {
+    let table = plan.weight(codec, 70, width)?;
+    let x = plan.builder.embed(table, Index::Token, 1.0)?;
+    plan.builder.linear(x, table, None)
 }
 
 /// A matmul and an embedding in each integer codec, of which the usual cases have only a sample.

@@ -64,6 +64,7 @@ const FILES: &[(&str, &str)] = files![
     "matmul/input_row.cuh",
     "matmul/integer_dot.cuh",
     "matmul/prepare.cu",
+    "matmul/trellis.cuh",
     "matmul/weight_ring.cuh",
     "matmul/weights.cuh",
     "moe/combine.cu",

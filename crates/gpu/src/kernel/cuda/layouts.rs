@@ -1,4 +1,4 @@
-//! Describes layouts to the templates, as structs of constants. `weights.cuh` and `grid.cuh` say what those mean.
+//! Describes layouts to the templates, as structs of constants. `weights.cuh` says what those mean.
 
 use crate::kernel::grid_layout::GridLayout;
 use crate::kernel::layout::Layout;
@@ -19,6 +19,9 @@ pub(super) fn define_layouts(text: &mut String, layouts: &[Layout]) {
             let words: String = grid_table(grid).map(|word| format!("{word:#x},")).collect();
             *text += &format!("__device__ __align__(16) const unsigned {table_name}[] = {{{words}}};\n");
         }
+        if let Some(trellis) = layout.trellis {
+            constants.extend(trellis.hash_constants().map(|(name, value)| format!("unsigned {name} = {value:#x}")));
+        }
         *text += &format!("struct Layout{index} {{\n");
         for constant in constants {
             *text += &format!("    static constexpr {constant};\n");
@@ -38,6 +41,7 @@ fn constants_of(layout: &Layout) -> Vec<String> {
         format!("int BITS = {}", layout.bits),
         format!("bool FLOAT_CODES = {}", layout.float_codes),
         format!("int GRID_ENTRIES = {}", layout.grid.map_or(0, |grid| grid.grid.entries().len())),
+        format!("int SYMBOL_BITS = {}", layout.trellis.map_or(0, |trellis| trellis.0.symbol_bits())),
         format!("bool BIT_PLANES = {}", layout.bit_planes),
         format!("int CODE_BYTES = {}", layout.code_bytes()),
         format!("int SCALES = {}", layout.scales as u32),

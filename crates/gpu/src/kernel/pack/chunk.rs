@@ -1,10 +1,9 @@
 //! Writes one row's codes and scales into the chunks of its tile. `layout.rs` says which lane reads what.
 
-use crate::kernel::layout::{CHUNK_COLUMNS, LANE_COLUMNS, Layout, QUAD_LANES, ScaleKind, TILE_ROWS, low_bits};
+use crate::kernel::layout::{CHUNK_COLUMNS, LANE_COLUMNS, Layout, QUAD_LANES, QUADS, ScaleKind, TILE_ROWS, low_bits};
 use crate::kernel::schedule::WARP_THREADS;
 use lowbeam_codec::{Row, Scales};
 
-const QUADS: usize = WARP_THREADS / QUAD_LANES;
 /// The columns that share an f16 scale in a K-quant or an IQ type.
 const SUPER_BLOCK_COLUMNS: usize = 256;
 
@@ -38,6 +37,17 @@ impl Share {
             chunks[offset..][..4].copy_from_slice(&word.to_le_bytes());
         }
     }
+}
+
+/// The index among a chunk's words of one of a lane's `words`, if those lie in planes of four, two and one.
+#[inline]
+pub fn lane_word_index(words: usize, word: usize, lane: usize) -> usize {
+    let (plane_start, plane_words) = match word {
+        _ if word < words & !3 => (word & !3, 4),
+        _ if word < words & !1 => (words & !3, 2),
+        _ => (words & !1, 1),
+    };
+    WARP_THREADS * plane_start + lane * plane_words + word - plane_start
 }
 
 /// Writes a row's codes, which come a byte each.

@@ -1,6 +1,6 @@
 //! Writes a row's indices, signs and sub-scales as `grid_layout.rs` describes them, and makes WGSL's table of a grid.
 
-use super::chunk::Share;
+use super::chunk::{Share, lane_word_index};
 use crate::kernel::grid_layout::GridLayout;
 use crate::kernel::layout::{LANE_COLUMNS, Layout};
 use crate::kernel::schedule::WARP_THREADS;
@@ -69,7 +69,7 @@ fn write_string(grid: &GridLayout, share: &Share, string: &BitString, chunks: &m
     for word in first_bit / 32..(first_bit + string.len).div_ceil(32) {
         let value = (shifted >> (32 * (word - first_bit / 32))) as u32;
         let chunk_bit = if word < words {
-            32 * word_index(words, word, share.lane)
+            32 * lane_word_index(words, word, share.lane)
         } else {
             32 * WARP_THREADS * words + share.lane * tail_bits
         };
@@ -77,17 +77,6 @@ fn write_string(grid: &GridLayout, share: &Share, string: &BitString, chunks: &m
         let bytes = chunk[chunk_bit / 8..].first_chunk_mut().expect("a chunk ends with scales");
         *bytes = (u32::from_le_bytes(*bytes) | value << (chunk_bit % 8)).to_le_bytes();
     }
-}
-
-/// The index among a chunk's words of one of a lane's `words`.
-#[inline]
-fn word_index(words: usize, word: usize, lane: usize) -> usize {
-    let (plane_start, plane_words) = match word {
-        _ if word < words & 4 => (0, 4),
-        _ if word < words & 6 => (words & 4, 2),
-        _ => (words & 6, 1),
-    };
-    WARP_THREADS * plane_start + lane * plane_words + word - plane_start
 }
 
 /// The table that `grid.wgsl` reads. It has the weights of all entries in turn: their levels as signed bytes or, if

@@ -16,6 +16,7 @@ mod range;
 mod read_back;
 #[cfg(test)]
 mod tests;
+mod trellis;
 mod vbit;
 
 pub use matrix::{Packed, Packer, Sections};

@@ -8,6 +8,7 @@ use super::chunk::{column_factor_index, write_codes, write_scales};
 use super::grid::write_indices;
 use super::matrix::{Outliers, Packed, Packer, RowHeader, Scratch, Shape};
 use super::range::{lifting_exponent, lifting_factor, peak};
+use super::trellis::write_symbols;
 use crate::kernel::layout::{CHUNK_COLUMNS, E4M3_IN_F16, Layout};
 use crate::kernel::target::Target;
 use half::f16;
@@ -62,9 +63,10 @@ pub fn packer<'a>(
     let (column_factors, column_lift) = lift_column_factors(&layout, column_factors);
     Packer::of_rows(layout, shape, &column_factors, move |Scratch { row, .. }, row_index, chunks| {
         unpack_row(row_index, row);
-        match &layout.grid {
-            Some(grid) => write_indices(&layout, grid, row, row_index, chunks),
-            None => write_codes(&layout, &row.codes, row_index, chunks),
+        match (&layout.grid, layout.trellis) {
+            (Some(grid), _) => write_indices(&layout, grid, row, row_index, chunks),
+            (None, Some(trellis)) => write_symbols(&layout, trellis, &row.indices, row_index, chunks),
+            (None, None) => write_codes(&layout, &row.codes, row_index, chunks),
         }
         write_scales(&layout, scheme.scales, row, row_index, chunks);
         let header = raise_scales(scheme.scales, row);

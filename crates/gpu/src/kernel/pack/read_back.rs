@@ -1,5 +1,5 @@
-//! Reads a packed matrix a weight at a time, from the descriptions in `layout.rs` and `grid_layout.rs` alone. No test
-//! machine needs a GPU for that, so it also covers CUDA's order of the bits.
+//! Reads a packed matrix a weight at a time, from the descriptions in `layout.rs` and the files that it names alone.
+//! No test machine needs a GPU for that, so it also covers CUDA's order of the bits.
 
 use super::Packed;
 use super::chunk::column_factor_index;
@@ -7,6 +7,7 @@ use crate::kernel::bit_planes::EXTRA_PLANES;
 use crate::kernel::grid_layout::GridLayout;
 use crate::kernel::layout::{Layout, ScaleKind, low_bits};
 use half::f16;
+use lowbeam_codec::Trellis;
 
 /// One row of one lane's share of a chunk.
 struct Group<'a> {
@@ -68,6 +69,9 @@ impl Group<'_> {
         if let Some(grid) = &self.layout.grid {
             return grid.levels[self.grid_code(grid, column)].into();
         }
+        if let Some(trellis) = self.layout.trellis {
+            return f32::from(self.trellis_code(trellis.0, column)) - f32::from(self.layout.twice_offset) / 2.0;
+        }
         if self.layout.bit_planes {
             return number(8, |plane| self.plane_bit(plane, column)) as f32 - 128.0;
         }
@@ -108,20 +112,41 @@ impl Group<'_> {
         self.chunk_bit(32 * chunk_word + 8 * byte + column / 4)
     }
 
+    /// One of the bits that the lane has in planes of four words, of two and of one, and then in a tail.
+    fn lane_bit(&self, words: usize, tail_bits: usize, bit: usize) -> usize {
+        let planes = std::iter::repeat_n(128, words / 4).chain([32 * (words & 2), 32 * (words & 1), tail_bits]);
+        let mut plane_start = 0;
+        for plane_bits in planes {
+            if bit < plane_start + plane_bits {
+                return self.chunk_bit(32 * plane_start + self.lane * plane_bits + bit - plane_start);
+            }
+            plane_start += plane_bits;
+        }
+        unreachable!("the planes hold both rows")
+    }
+
+    fn trellis_code(&self, trellis: Trellis, column: usize) -> u8 {
+        let symbol_bits = trellis.symbol_bits() as usize;
+        let middle_len = symbol_bits - 1;
+        // `place` counts from the highest bit of the edge before the lane's columns.
+        let string_bit = |place: usize| {
+            if (1..=middle_len).contains(&(place / 16)) {
+                let from_highest = 16 * middle_len * self.lane_row + place - 16;
+                return self.lane_bit(middle_len, 0, from_highest ^ 31);
+            }
+            let edge = self.lane % 4 + usize::from(place >= 16);
+            let word = 32 * middle_len + 8 * edge + self.lane / 4;
+            self.chunk_bit(32 * word + 16 * self.lane_row + 15 - place % 16)
+        };
+        let window_end = 16 + (column / 2 + 1) * symbol_bits;
+        let window = number(16 + symbol_bits, |bit| string_bit(window_end - 1 - bit));
+        trellis.codes(window as u32)[column % 2]
+    }
+
     /// A field of the row's string of bits.
     fn grid_field(&self, grid: &GridLayout, start: usize, bits: usize) -> usize {
         let (words, tail_bits) = grid.words_and_tail_bits();
-        number(bits, |bit| {
-            let bit = self.lane_row * grid.row_bits() + start + bit;
-            let mut plane_start = 0;
-            for plane_bits in [32 * (words & 4), 32 * (words & 2), 32 * (words & 1), tail_bits] {
-                if bit < plane_start + plane_bits {
-                    return self.chunk_bit(32 * plane_start + self.lane * plane_bits + bit - plane_start);
-                }
-                plane_start += plane_bits;
-            }
-            unreachable!("the planes hold both rows")
-        })
+        number(bits, |bit| self.lane_bit(words, tail_bits, self.lane_row * grid.row_bits() + start + bit))
     }
 
     fn grid_code(&self, grid: &GridLayout, column: usize) -> usize {

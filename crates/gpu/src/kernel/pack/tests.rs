@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::kernel::target::WgslFeatures;
-use lowbeam_codec::{IntCodec, Levels, Matrix, Tensor};
+use lowbeam_codec::{Levels, Matrix, Tensor};
 use lowbeam_plan::Remedy;
 
 const FEATURES: WgslFeatures = WgslFeatures {
@@ -14,12 +14,8 @@ const FEATURES: WgslFeatures = WgslFeatures {
 };
 const TARGETS: [Target; 2] = [Target::cuda(90, 132, 227 << 10), Target::wgsl(FEATURES, 16, 16 << 10)];
 
-fn every_codec() -> impl Iterator<Item = Codec> {
-    Codec::ALL.iter().copied().chain(IntCodec::all().map(Codec::Int))
-}
-
 fn random(codec: Codec, rows: usize, cols: usize) -> Matrix {
-    Tensor::random("weight", codec, rows, cols, 1).unwrap().matrix().unwrap()
+    Tensor::random("weight", codec, rows, cols, 1).unwrap().matrix().unwrap().in_stored_basis()
 }
 
 fn pack_for_each_target(matrix: &OpenMatrix, codec: Codec) -> Vec<Packed> {
@@ -28,7 +24,7 @@ fn pack_for_each_target(matrix: &OpenMatrix, codec: Codec) -> Vec<Packed> {
 
 #[test]
 fn every_codec_keeps_its_codes() {
-    for codec in every_codec() {
+    for codec in Codec::every() {
         let matrix = random(codec, 24, 512).open().unwrap();
         for target in &TARGETS {
             let outer_bits = low_rank(&matrix, codec, target).unwrap().map(|factors| factors.outer.layout.bits);
@@ -44,7 +40,7 @@ fn every_codec_keeps_its_codes() {
 #[test]
 fn every_weight_is_read_back() {
     // Outliers are left to the kernels' tests, and these two codecs are rounded to f16.
-    for codec in every_codec().filter(|codec| !matches!(codec, Codec::F32 | Codec::Blr)) {
+    for codec in Codec::every().filter(|codec| !matches!(codec, Codec::F32 | Codec::Blr)) {
         let cols = 288_usize.next_multiple_of(codec.col_multiple());
         let matrix = random(codec, 19, cols).open().unwrap();
         let mut expected = vec![0.0; cols];

@@ -107,6 +107,8 @@ impl GemmBlock {
 pub struct GemmCosts {
     /// To dequantise one chunk.
     pub dequantize_cycles: f64,
+    /// The rate at which an SM issues its warps' instructions, for layouts that take more of those.
+    pub instructions_per_cycle: f64,
     /// The traffic between L2 and one SM.
     pub l2_bytes_per_cycle: f64,
     /// The share of dequantisation and traffic that hides behind nothing.
@@ -131,6 +133,7 @@ pub struct GemmCosts {
 impl GemmCosts {
     pub const H100: Self = Self {
         dequantize_cycles: 40.0,
+        instructions_per_cycle: 4.0,
         l2_bytes_per_cycle: 32.0,
         exposed_share: 0.1,
         chunk_latency: 300.0,

@@ -3,6 +3,7 @@
 
 use crate::kernel::grid_layout::GridLayout;
 use crate::kernel::layout::{ScaleKind, low_bits};
+use crate::kernel::trellis_layout::TrellisLayout;
 use crate::kernel::{
     AttentionSpec, CHUNK_COLUMNS, CooperativeMatrices, DeviceProfile, Layout, MAX_PARTS, MatmulSpec, NARROW_SLOTS,
     OperandFormat, Schedule, Spec, TILE_ROWS, WgslFeatures, WgslGemm, transform_run_cols,
@@ -244,7 +245,7 @@ impl Constants {
         self.define("BITS", layout.bits);
         self.define("ODD_BITS", layout.bits % 2);
         self.define("CODE_VECTORS", layout.bits / 2);
-        self.define("FRAGMENT_WORDS", (2 * layout.group_bits()).div_ceil(32));
+        self.define("FRAGMENT_WORDS", layout.fragment_words());
         self.define("SCALES_OFFSET", layout.code_bytes() / 16);
         self.define("CHUNK_VECTORS", layout.chunk_bytes() / 16);
         self.define("LANE_SCALE_BYTES", lane_scale_bytes);
@@ -253,6 +254,7 @@ impl Constants {
         self.define("ZERO_POINTS", layout.has_zero_point);
         self.define("BIT_PLANES", layout.bit_planes);
         self.define("GRID", layout.grid.is_some());
+        self.define("SYMBOL_BITS", layout.trellis.map_or(0, |trellis| trellis.0.symbol_bits() as usize));
         self.define("GRID_VECTORS", layout.table_bytes() / 16);
         self.define("COLUMN_FACTORS", layout.column_factors);
         self.define("OUTLIERS", layout.outliers);
@@ -274,17 +276,32 @@ impl Constants {
         for (index, word) in table_words.into_iter().enumerate() {
             self.define(&format!("TABLE_{index}"), word as usize);
         }
-        if let Some(grid) = &layout.grid {
-            self.define_grid(grid);
+        match (&layout.grid, layout.trellis) {
+            (Some(grid), _) => self.define_grid(grid),
+            (None, Some(trellis)) => self.define_trellis(trellis),
+            (None, None) => self.define_lane_words(0),
+        }
+    }
+
+    /// Defines the constants with which `weights.wgsl` loads so many words for a lane, in planes of four, two and one.
+    fn define_lane_words(&mut self, words: usize) {
+        self.define("LANE_WORDS", words);
+        self.define("LANE_VECTORS", words / 4);
+        self.define("PAIR_WORDS", words & 2);
+        self.define("SINGLE_WORDS", words & 1);
+    }
+
+    fn define_trellis(&mut self, trellis: TrellisLayout) {
+        self.define_lane_words(trellis.middle_len());
+        for (name, value) in trellis.hash_constants() {
+            self.define(name, value as usize);
         }
     }
 
     /// Defines the constants of `grid.wgsl`, and those with which `weights.wgsl` loads a grid's bits.
     fn define_grid(&mut self, grid: &GridLayout) {
         let (words, tail_bits) = grid.words_and_tail_bits();
-        self.define("VECTOR_WORDS", words & 4);
-        self.define("PAIR_WORDS", words & 2);
-        self.define("SINGLE_WORDS", words & 1);
+        self.define_lane_words(words);
         self.define("TAIL_BITS", tail_bits);
         self.define("ROW_BITS", grid.row_bits());
         self.define("SIGN_BITS", grid.sign_bits);

@@ -65,6 +65,7 @@ const FILES: &[File] = files![
     "matmul/prepare.wgsl",
     "matmul/prepare_plain.wgsl",
     "matmul/split_bytes.wgsl",
+    "matmul/trellis.wgsl",
     "matmul/weights.wgsl",
     "moe/combine.wgsl",
     "moe/expert_epilogue.wgsl",

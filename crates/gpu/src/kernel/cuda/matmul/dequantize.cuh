@@ -11,6 +11,7 @@
 #include "common/math.cuh"
 #include "matmul/bit_planes.cuh"
 #include "matmul/grid.cuh"
+#include "matmul/trellis.cuh"
 #include "matmul/weights.cuh"
 
 // One lane's share of a chunk. In its methods, `r` is 0 for row g and 1 for row g + 8, and `pair` stands for columns
@@ -23,6 +24,7 @@ struct WeightFragment {
     static constexpr int HIGH_BITS = BITS - LOW_BITS;
 
     // The codes of row g, and then those of row g + 8. Even columns lie in the words' low halves, and odd ones above.
+    // For a trellis, they are instead the string from which each code is found when it is used.
     u32 words[2 * BITS];
     // For a grid, these are the sub-scales of each row.
     u32 lane_scales[2];
@@ -44,6 +46,8 @@ struct WeightFragment {
                 grid.decode(words + BITS * r, r, grid_table);
                 lane_scales[r] = grid.sub_scales(r);
             }
+        } else if constexpr (L::SYMBOL_BITS > 0) {
+            load_trellis_string<L>(words, chunk, lane);
         } else if constexpr (BITS % 2 == 0) {
             UNROLL
             for (int i = 0; i < BITS / 2; i++) {
@@ -161,6 +165,9 @@ struct WeightFragment {
 
     // The two codes of a pair, one in each half of the result.
     INLINE u32 code_pair(int r, int pair) const {
+        if constexpr (L::SYMBOL_BITS > 0) {
+            return __byte_perm(trellis_codes<L>(words, r, pair), 0, 0x4342);
+        }
         const u32 word = words[r * BITS + pair * LOW_BITS / 16];
         if (L::SCALES == SCALES_FLOATS) {
             return word;
@@ -222,6 +229,9 @@ struct WeightFragment {
         }
         if constexpr (L::SMALL_CODEBOOK) {
             return small_levels(r, set);
+        }
+        if constexpr (L::SYMBOL_BITS > 0) {
+            return __byte_perm(trellis_codes<L>(words, r, 2 * set), trellis_codes<L>(words, r, 2 * set + 1), 0x7362);
         }
         return BITS == 8 ? words[r * BITS + set] : code_pair(r, 2 * set) + 256 * code_pair(r, 2 * set + 1);
     }

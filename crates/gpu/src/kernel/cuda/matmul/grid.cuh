@@ -17,6 +17,7 @@
 
 #include "common/cp_async.cuh"
 #include "common/math.cuh"
+#include "matmul/weights.cuh"
 
 // Turns four codes that are a positive level plus 128 into those of the opposite levels. No byte borrows from another.
 INLINE u32 negate_levels(u32 codes) {
@@ -31,23 +32,13 @@ struct GridFragment {
     static constexpr int ROW_BITS = SUBS_START + L::SUBS * L::SUB_BITS;
     static constexpr int WHOLE_WORDS = 2 * ROW_BITS / 32;
     static constexpr int TAIL_BITS = 2 * ROW_BITS % 32;
-    static_assert(L::CODE_BYTES == 8 * ROW_BITS && WHOLE_WORDS < 8);
+    static_assert(L::CODE_BYTES == 8 * ROW_BITS);
 
     u32 words[WHOLE_WORDS + 1];
 
-    // A chunk has the lanes' vectors of four words, of two and of one, and then their tails with no gaps between them.
+    // A chunk has the lanes' whole words, and then their tails with no gaps between them.
     INLINE GridFragment(const u8* chunk, u32 lane) {
-        constexpr int PAIR_START = WHOLE_WORDS & 4;
-        constexpr int SINGLE_START = WHOLE_WORDS & 6;
-        if constexpr (WHOLE_WORDS & 4) {
-            copy_words(words, ((const uint4*)chunk)[lane]);
-        }
-        if constexpr (WHOLE_WORDS & 2) {
-            copy_words(words + PAIR_START, ((const uint2*)(chunk + 128 * PAIR_START))[lane]);
-        }
-        if constexpr (WHOLE_WORDS & 1) {
-            words[SINGLE_START] = ((const u32*)(chunk + 128 * SINGLE_START))[lane];
-        }
+        load_lane_words<WHOLE_WORDS>(words, chunk, lane);
         const u8* tails = chunk + 128 * WHOLE_WORDS;
         if constexpr (TAIL_BITS == 16) {
             words[WHOLE_WORDS] = ((const u16*)tails)[lane];

@@ -4,9 +4,10 @@
 // factors, if any; the chunks, tile after tile; the outliers, if any.
 //
 // The type `L` is one of the generated structs `Layout0`, `Layout1` and so on, whose constants describe a layout:
-//   BITS              the bits of a code; 16 for f16 weights, and 8 for a grid once it is decoded
+//   BITS              the bits of a code; 16 for f16 weights, and 8 for a grid or a trellis once it is decoded
 //   FLOAT_CODES       whether a code is an E4M3 number, as in FP8
 //   GRID_ENTRIES      the entries of its grid, or 0 if it has none; `grid.cuh` lists the other constants of a grid
+//   SYMBOL_BITS       the bits of a symbol of its trellis, or 0 if it has none: see `trellis.cuh`
 //   BIT_PLANES        whether the rows differ in width, so that tiles differ in size: see `bit_planes.cuh`
 //   CODE_BYTES        the bytes of a chunk that come before its scales
 //   SCALES            one of the SCALES_ constants below
@@ -23,6 +24,7 @@
 //   OUTLIERS          whether each row has a list of corrections to single weights
 
 #include "common/cp_async.cuh"
+#include "common/math.cuh"
 
 // How a layout stores its scales. The numbers are those of `ScaleKind` in Rust.
 constexpr int SCALES_FLOATS = 0;         // The weights are f16, and have none.
@@ -74,6 +76,23 @@ constexpr u64 LAYOUT_INDEX_MASK = 255;
 // so that the lanes of a quad read neighbouring pieces of 16 bytes.
 INLINE u32 permuted_offset(u32 column) {
     return column / 128 * 256 + column % 32 / 8 * 64 + column % 128 / 32 * 16 + column % 8 * 2;
+}
+
+// Loads a lane's WORDS from a chunk that has the lanes' vectors of four words, then those of two, and then single ones.
+template <int WORDS>
+INLINE void load_lane_words(u32* words, const u8* chunk, u32 lane) {
+    constexpr int PAIR_START = WORDS & ~3;
+    constexpr int SINGLE_START = WORDS & ~1;
+    UNROLL
+    for (int i = 0; i < WORDS / 4; i++) {
+        copy_words(words + 4 * i, ((const uint4*)chunk)[32 * i + lane]);
+    }
+    if constexpr (WORDS & 2) {
+        copy_words(words + PAIR_START, ((const uint2*)(chunk + 128 * PAIR_START))[lane]);
+    }
+    if constexpr (WORDS & 1) {
+        words[SINGLE_START] = ((const u32*)(chunk + 128 * SINGLE_START))[lane];
+    }
 }
 
 template <class L>

@@ -193,7 +193,8 @@ pub fn cycles(schedule: &Schedule, matmul: &MatmulSpec, target: &Target) -> f64 
 
     // For each chunk, a block keeps three units busy, which mostly overlap.
     let multiply = tiles * tokens;
-    let dequantize = tiles * costs.dequantize_cycles;
+    let decoding_cycles = matmul.layouts[0].extra_decoding_instructions() as f64 / costs.instructions_per_cycle;
+    let dequantize = tiles * (costs.dequantize_cycles + decoding_cycles);
     let traffic = stage_bytes(schedule, matmul) as f64 / costs.l2_bytes_per_cycle;
     let chunk_work = multiply.max(dequantize).max(traffic) + costs.exposed_share * (dequantize + traffic);
 

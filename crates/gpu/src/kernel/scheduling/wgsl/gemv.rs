@@ -204,7 +204,8 @@ fn block_work(schedule: &Schedule, matmul: &MatmulSpec, target: &Target) -> f64 
     let per_warp = costs.warp_instructions
         + costs.warp_token_instructions * tokens
         + costs.round_instructions * activation_fetches(schedule, matmul) * rounds;
-    let per_chunk = costs.chunk_instructions + costs.chunk_token_instructions * tokens;
+    let unpacking = costs.chunk_instructions + matmul.layouts[0].extra_decoding_instructions();
+    let per_chunk = unpacking + costs.chunk_token_instructions * tokens;
     let instructions = schedule.warps() * per_warp + tiles * chunks.next_multiple_of(splits) * per_chunk;
     let weight_bytes = tiles * chunks * matmul.layouts[0].chunk_bytes();
     (instructions as f64 / costs.instructions_per_cycle).max(weight_bytes as f64 / costs.bytes_per_cycle)
@@ -237,7 +238,7 @@ fn thread_registers(schedule: &Schedule, matmul: &MatmulSpec) -> usize {
     let &Schedule { stages, warp_tiles, tokens, rounds, .. } = schedule;
     let layout = matmul.layouts[0];
     // A lane's share of a chunk is two rows of 32 codes, and a word of scales.
-    let batch = stages * warp_tiles * ((2 * layout.group_bits()).div_ceil(32) + 1);
+    let batch = stages * warp_tiles * (layout.fragment_words() + 1);
     let next_batch = if schedule.fetches_all_at_once(matmul) { 0 } else { batch };
     // An octet has its numbers, the norm's weights and the column factors.
     let octet = 8 + 8 * usize::from(matmul.norm.is_some()) + 4 * usize::from(layout.column_factors);

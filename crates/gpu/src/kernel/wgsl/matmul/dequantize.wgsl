@@ -18,6 +18,9 @@
 #if GRID
     #include "matmul/grid.wgsl"
 #end
+#if SYMBOL_BITS
+    #include "matmul/trellis.wgsl"
+#end
 
 // How a layout stores its scales. The numbers are those of `ScaleKind` in Rust. With 0 the weights are f16, and with 1
 // there is only the row's scale, in its header.
@@ -33,7 +36,8 @@ const SCALES_ODD_STEPS_32 = 9u;
 
 const FLOAT_WEIGHTS = F16_WEIGHTS == 1u || FP8_WEIGHTS == 1u;
 // The integer dot products take signed bytes, so codes that fill a byte have their offset of 128 subtracted beforehand.
-const SIGNED_CODES = BITS == 8u || TABLED == 1u;
+// Those of a trellis are under 128.
+const SIGNED_CODES = (BITS == 8u && SYMBOL_BITS == 0u) || TABLED == 1u;
 // What is still to be subtracted from the bytes of `four_codes`.
 const CODE_OFFSET = select(f32(TWICE_OFFSET) / 2.0, 0.0, SIGNED_CODES);
 // What is still to be subtracted from the floats of `four_levels`.
@@ -104,8 +108,12 @@ fn scale_and_minimum(fragment: FragmentPointer, half: u32, sub_block: u32, heade
 
     // Returns the codes of the lane's columns 4j to 4j + 3, as signed bytes that still include CODE_OFFSET.
     fn four_codes(fragment: FragmentPointer, half: u32, j: u32) -> u32 {
-        #if GRID
-            return four_grid_levels(fragment, half, j);
+        #if LANE_WORDS
+            #if GRID
+                return four_grid_levels(fragment, half, j);
+            #else
+                return four_trellis_codes(fragment, half, j);
+            #end
         #else
             #if BIT_PLANES
                 let codes = four_plane_codes(fragment, half, j);
@@ -131,7 +139,7 @@ fn scale_and_minimum(fragment: FragmentPointer, half: u32, sub_block: u32, heade
     // Returns the codes of the same columns as they are stored, 16 bits each: those of 4j and 4j + 2 in x, and the
     // others in y.
     fn code_pairs(fragment: FragmentPointer, half: u32, j: u32) -> vec2<u32> {
-        if HIGH_BITS + TABLED + GRID + BIT_PLANES == 0u {
+        if HIGH_BITS + TABLED + GRID + SYMBOL_BITS + BIT_PLANES == 0u {
             let word = (*fragment).words[half * BITS + j * BITS / 8u];
             return (vec2(word) >> (vec2(0u, 8u) + j * BITS % 8u)) & vec2(0x00010001u * ((1u << BITS) - 1u));
         }

@@ -8,7 +8,7 @@
 // functions take `half` = 0, and g + 8, for which they take 1. The four lanes with the same g are a quad.
 //
 // A kernel is compiled for one layout, which these constants describe:
-//   BITS              the bits of a code; 16 for f16 weights, and 8 with a grid
+//   BITS              the bits of a code; 16 for f16 weights, and 8 with a grid or a trellis
 //   ODD_BITS          whether that is odd. A lane then loads its codes two words at a time.
 //   CODE_VECTORS      otherwise, the vectors of codes that a lane loads
 //   FRAGMENT_WORDS    the words that a lane's codes take
@@ -18,8 +18,11 @@
 //   QUAD_SCALE_BYTES  those that the four lanes of a quad share
 //   SHARING_LANES     the lanes that share an f16 scale. With 2, each half of a quad has half of its bytes.
 //   ZERO_POINTS       whether each such scale has a zero point. Those are the last bytes of a chunk.
-//   GRID              whether a lane has the bits that `grid.wgsl` decodes, in place of codes. They lie in planes of
-//                     VECTOR_WORDS (4 or 0), PAIR_WORDS (2 or 0), SINGLE_WORDS (1 or 0) and TAIL_BITS for each lane.
+//   GRID              whether a lane has the bits that `grid.wgsl` decodes, in place of codes
+//   SYMBOL_BITS       the bits of a symbol, if it has those that `trellis.wgsl` decodes, and otherwise 0
+//   LANE_WORDS        the whole words that a lane has with a grid or a trellis, and otherwise 0. They lie in planes:
+//                     LANE_VECTORS of four words, then PAIR_WORDS (2 or 0), and then SINGLE_WORDS (1 or 0).
+//   TAIL_BITS         the further bits that a lane has with a grid
 //   BIT_PLANES        whether the rows differ in width, and a lane has what `bit_planes.wgsl` decodes
 //   GRID_VECTORS      the size of the grid's table
 //   COLUMN_FACTORS    whether each column has an f16 factor
@@ -131,31 +134,39 @@ fn load_scales(matrix: Matrix, offset: u32, entry_bytes: u32, index: u32) -> vec
 
 // Loads a lane's words from the chunk at `offset`.
 fn load_codes(fragment: FragmentPointer, matrix: Matrix, offset: u32, lane: u32) {
-    #if GRID
-        const WORDS = VECTOR_WORDS + PAIR_WORDS + SINGLE_WORDS;
-        #if VECTOR_WORDS
-            let words = matrix_vector(matrix, offset + lane);
+    #if LANE_WORDS
+        #for vector LANE_VECTORS
+            let words_$vector = matrix_vector(matrix, offset + 32u * $vector + lane);
+            #for i 4
+                (*fragment).words[4 * $vector + $i] = words_$vector[$i];
+            #end
         #end
-        #for i VECTOR_WORDS
-            (*fragment).words[$i] = words[$i];
-        #end
+        const PAIR_START = 4u * LANE_VECTORS;
         #for i PAIR_WORDS
-            (*fragment).words[VECTOR_WORDS + $i] = matrix_word(matrix, offset + 8u * VECTOR_WORDS, 2u * lane + $i);
+            (*fragment).words[PAIR_START + $i] = matrix_word(matrix, offset + 8u * PAIR_START, 2u * lane + $i);
         #end
         #if SINGLE_WORDS
-            (*fragment).words[WORDS - 1u] = matrix_word(matrix, offset + 8u * (WORDS - 1u), lane);
+            (*fragment).words[LANE_WORDS - 1u] = matrix_word(matrix, offset + 8u * (LANE_WORDS - 1u), lane);
         #end
-        #if TAIL_BITS
-            let tail_start = lane * TAIL_BITS;
-            var tail = matrix_word(matrix, offset + 8u * WORDS, tail_start / 32u) >> (tail_start % 32u);
-            if 32u % TAIL_BITS != 0u {
-                // The shift is made in two steps, since it may be by 32.
-                let next_word = matrix_word(matrix, offset + 8u * WORDS, tail_start / 32u + 1u);
-                tail |= (next_word << 1u) << (31u - tail_start % 32u);
-            }
-            (*fragment).words[WORDS] = tail;
+        let planes_end = offset + 8u * LANE_WORDS;
+        #if GRID
+            #if TAIL_BITS
+                let tail_start = lane * TAIL_BITS;
+                var tail = matrix_word(matrix, planes_end, tail_start / 32u) >> (tail_start % 32u);
+                if 32u % TAIL_BITS != 0u {
+                    // The shift is made in two steps, since it may be by 32.
+                    let next_word = matrix_word(matrix, planes_end, tail_start / 32u + 1u);
+                    tail |= (next_word << 1u) << (31u - tail_start % 32u);
+                }
+                (*fragment).words[LANE_WORDS] = tail;
+            #end
+            (*fragment).matrix = matrix;
+        #else
+            // These are a trellis's edges, before the lane's columns and after them.
+            #for i 2
+                (*fragment).words[LANE_WORDS + $i] = matrix_word(matrix, planes_end, 8u * (lane % 4u + $i) + lane / 4u);
+            #end
         #end
-        (*fragment).matrix = matrix;
     #else
         #if ODD_BITS
             #for pair BITS
