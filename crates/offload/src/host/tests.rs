@@ -2,7 +2,7 @@
 //! set.
 
 use super::*;
-use lowbeam_codec::{Codec, IntCodec, OpenMatrix, Tensor};
+use lowbeam_codec::{Codec, OpenMatrix, Tensor};
 use lowbeam_gpu::kernel::pack::{Packer, Sections};
 use lowbeam_gpu::kernel::{Target, WgslFeatures};
 
