@@ -3,7 +3,7 @@
 use crate::{Error, Options, Result, options::pattern_matches, target::Target};
 use lowbeam_codec::{
     Codec::{self, *},
-    Tensor,
+    Tensor, Trellis,
 };
 use lowbeam_error::ensure;
 use lowbeam_models::{Role, vision::Tower};
@@ -14,6 +14,8 @@ use std::collections::BTreeMap;
 const NATIVE_CODECS: [Codec; 3] = [Q1g, Q1, Q1t];
 /// A blr matrix has a rank of at least 8, and so needs as many rows.
 const MIN_BLR_ROWS: usize = 8;
+/// A trellis of fewer bits is not for the embedding and the LM head.
+const MIN_SAFE_TRELLIS_BITS: f64 = 3.0;
 
 pub struct CodecChoice {
     /// The target of each matrix, by name. A tensor that is not listed keeps its values exactly.
@@ -50,6 +52,9 @@ pub fn choose(tensors: &[(Tensor, Role)], options: &Options) -> Result<CodecChoi
     {
         let kind = if native == Q1t { "ternary" } else { "binary" };
         notes.push(format!("the model is {kind}: {native} would hold its layers without loss"));
+    }
+    if matches!(main, Codec::Trellis(_)) && options.calibration.is_none() {
+        notes.push("trellis loses much less with calibration, on a text or on one that the model writes".into());
     }
     let is_lossless = layers_are_exact || (main.is_float() && options.keep.is_empty());
     Ok(CodecChoice { targets, is_lossless, notes })
@@ -89,6 +94,11 @@ impl<'a> Chooser<'a> {
                 self.exceptions.spared_tables.entry(codec).or_default().push(tensor.name());
                 Some(codec)
             }
+            (Role::Table, None) if is_narrow_trellis(main) => {
+                let codec = Codec::Trellis(Trellis::with_bits(4.0).expect("that is one of its widths"));
+                self.exceptions.spared_tables.entry(codec).or_default().push(tensor.name());
+                Some(codec)
+            }
             (Role::Tower, None) => Some(Tower::codec_beside(main)),
             (Role::Table | Role::Projection, None) => Some(main),
         })
@@ -102,7 +112,11 @@ impl<'a> Chooser<'a> {
         if fits(wanted) {
             return wanted;
         }
-        let codec = if wanted == Q1g && fits(Q1) { Q1 } else { self.fallback(tensor, Q8TwoField) };
+        let codec = match wanted {
+            Q1g if fits(Q1) => Q1,
+            Codec::Trellis(trellis) if trellis.bits() <= 4.0 && fits(Q4tp) => Q4tp,
+            _ => self.fallback(tensor, Q8TwoField),
+        };
         if codec != wanted {
             self.exceptions.misfits.entry((wanted, codec)).or_default().push(tensor.name());
         }
@@ -135,7 +149,7 @@ impl Exceptions<'_> {
         for (codec, count) in self.ruined_counts {
             notes.push(format!(
                 "the model will be useless or nearly so: {codec} loses much of each weight in {count} of its matrices, \
-                 which were not trained for so few bits; q4tp is the smallest codec that is safe"
+                 which were not trained for so few bits; trellis, with calibration, keeps far more"
             ));
         }
         notes
@@ -156,9 +170,13 @@ pub fn note_misfits(misfits: BTreeMap<(Codec, Codec), Vec<&str>>) -> Vec<String>
     notes
 }
 
-/// Whether a codec has under three bits a weight, which ruins a matrix that was not trained for it.
+/// Whether a codec rounds each weight by itself to under three bits, which ruins a matrix that was not trained for it.
 fn is_extreme(codec: Codec) -> bool {
     matches!(codec, Q2tp | Q1 | Q1g | Q1t | Blr)
+}
+
+fn is_narrow_trellis(codec: Codec) -> bool {
+    matches!(codec, Codec::Trellis(trellis) if trellis.bits() < MIN_SAFE_TRELLIS_BITS)
 }
 
 /// Whether the matrix is binary or ternary in a way that the codec holds without loss.

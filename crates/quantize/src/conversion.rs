@@ -44,8 +44,7 @@ enum Header {
 
 /// What is left to decide about a file of a given size.
 enum Budget {
-    /// The bytes for the pending matrices.
-    Cmf(u64),
+    Cmf(size::Budget),
     Gguf(SizeChoice),
 }
 
@@ -123,9 +122,7 @@ impl Conversion {
             {
                 pending.token_importance = Some(sensitivities.by_token);
                 match budget {
-                    Budget::Cmf(bytes) => {
-                        size::choose_targets(bytes, &sensitivities.by_matrix, &mut pending, &self.options)?;
-                    }
+                    Budget::Cmf(budget) => budget.choose_targets(&sensitivities.by_matrix, &mut pending)?,
                     Budget::Gguf(choice) => {
                         choice.choose_targets(&sensitivities.by_matrix, &mut pending);
                         if let Some(codec) = gguf::commonest_codec(&pending) {
@@ -171,7 +168,7 @@ impl Conversion {
     fn budget(&self, size_so_far: u64, pending: &Pending) -> Result<Option<Budget>> {
         let plan = &self.model.plan;
         Ok(match &self.header {
-            Header::Cmf { .. } => size::budget(size_so_far, pending, plan, &self.options)?.map(Budget::Cmf),
+            Header::Cmf { .. } => size::Budget::new(size_so_far, pending, plan, &self.options)?.map(Budget::Cmf),
             Header::Gguf { entries, .. } => {
                 SizeChoice::new(size_so_far, entries, pending, plan, &self.options)?.map(Budget::Gguf)
             }
@@ -262,8 +259,9 @@ impl Conversion {
     fn note_if_size_is_small(&mut self) {
         let Some(size) = self.options.size else { return };
         let bits = 8.0 * size as f64 / self.weight_count() as f64;
-        if bits < 4.0 {
-            self.notes.push(format!("that size leaves {bits:.1} bits a weight; under 4, a model loses much"));
+        let enough = if self.options.is_gguf() { 4.0 } else { 3.0 };
+        if bits < enough {
+            self.notes.push(format!("that size leaves {bits:.1} bits a weight; under {enough}, a model loses much"));
         }
     }
 

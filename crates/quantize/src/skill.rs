@@ -136,6 +136,10 @@ fn is_rounding_of(rounded: &Tensor, exact: &Tensor) -> Result<bool> {
         return Ok(false);
     }
     let rounded_matrix = rounded.matrix()?.open()?;
+    if rounded_matrix.is_transformed() {
+        // Rounding in another basis keeps no order of the weights.
+        return Ok(false);
+    }
     if rounded.codec().is_float() {
         let rounded_again = exact.matrix()?.encode(rounded.codec())?.open()?;
         return Ok(float_bytes(&rounded_matrix).eq(float_bytes(&rounded_again)));

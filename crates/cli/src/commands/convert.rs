@@ -25,6 +25,7 @@ const CODECS_HELP: &str = "\
 Codecs of CMF, and what each resembles in llama.cpp:
   f32, f16, bf16   F32, F16, BF16
   q8_2f, q8_row    Q8_0
+  trellis          IQ1_S to Q5_K, by --bits; with --calibrate, the best at each size
   vbit_ro          Q3_K to Q6_K, by --bits
   q4_tiled         Q4_0
   q4tp             IQ4_XS or Q4_0, in fewer bytes than either
@@ -49,7 +50,7 @@ pub struct ConvertArgs {
     /// The quantisation type, from the lists below [default: q4tp, or Q4_K_M for a GGUF]
     #[arg(long, value_parser = parse_types)]
     codec: Option<Types>,
-    /// The mean bits of a weight, scales included, in vbit_ro or blr [default: 5, or 0.55]
+    /// The bits of a weight: 1.5 to 5 in trellis, 3.5 to 8.5 in vbit_ro, 0.1 to 2.5 in blr [default: 3, 5 or 0.55]
     #[arg(long, value_name = "B")]
     bits: Option<f64>,
     /// The paths of blr [default: one, if its rank can be high enough]

@@ -215,7 +215,7 @@ fn refusals_leave_the_folder_as_it_was() {
     let model = Scratch::with_checkpoint("qwen3");
     scratch.write("out.cmf", "older");
     let short = model.write("short.txt", "Too short.");
-    let cases: [(&[&str], &str); 12] = [
+    let cases: [(&[&str], &str); 14] = [
         (&["--size", "10kB"], "needs at least"),
         (&["--size", "big"], "such as 90MB"),
         (&["--size", "1GiB", "--codec", "q4tp"], "--codec"),
@@ -225,6 +225,8 @@ fn refusals_leave_the_folder_as_it_was() {
         (&["--calibration-tokens", "5000"], "needs a calibration"),
         (&["--codec", "Q4_K"], "not written"),
         (&["--bits", "3"], "bits of q4tp are fixed"),
+        (&["--codec", "trellis", "--bits", "3.2"], "in steps of 0.5"),
+        (&["--codec", "trellis4", "--bits", "3"], "bits of trellis4 are fixed"),
         (&["--codec", "vbit_ro", "--bits", "NaN"], "from 3.5 to 8.5"),
         (&["--keep", "nowhere=f16"], "no matrix matches \"nowhere\""),
         (&["--keep", "mlp"], "a pattern and a codec"),
@@ -347,6 +349,43 @@ fn a_size_is_kept_and_more_of_it_gives_a_better_model() {
         let kl = divergence(&model, &scratch);
         assert!((size * 3 / 4..=size).contains(&bytes) && kl < last, "{size}: {bytes} bytes, KL {kl} after {last}");
         last = kl;
+    }
+}
+
+#[test]
+fn trellis_takes_its_bits_and_beats_q4tp_at_four() {
+    let scratch = Scratch::new();
+    let model = fixture("hf/qwen3");
+    let text = sample_text(&scratch, 0);
+    let calibrated = |args: &[&str]| {
+        let report = report(convert(&model, &scratch, &[&["--calibrate", &text], args].concat()));
+        (report, divergence(&model, &scratch))
+    };
+    let (_, q4tp_kl) = calibrated(&[]);
+    let (_, kl_at_4) = calibrated(&["--codec", "trellis", "--bits", "4"]);
+    let (Report { tensors, notes }, kl_at_2) = calibrated(&["--codec", "trellis", "--bits", "2"]);
+    assert!(kl_at_4 < q4tp_kl && q4tp_kl < kl_at_2, "{kl_at_4}, {q4tp_kl}, {kl_at_2}");
+    assert_eq!(tensors["model.layers.0.mlp.up_proj.weight"].codec, "trellis2");
+    assert_has(&notes, &["trellis4 holds model.embed_tokens.weight"]);
+
+    // Other readers must refuse the file, by feature bit 31. The features follow the magic, the version and the flags.
+    assert_eq!(fs::read(out(&scratch)).unwrap()[15] >> 7, 1);
+    let again = Scratch::new();
+    let Report { tensors, .. } = report(convert(out(&scratch), &again, &["--codec", "trellis2"]));
+    assert!(tensors.values().all(|tensor| tensor.error == 0.0));
+}
+
+#[test]
+fn a_size_gives_one_codec_to_the_matrices_of_one_kernel() {
+    let scratch = Scratch::new();
+    let model = fixture("hf/qwen3_moe");
+    let args = ["--size", "340kB", "--calibration-tokens", "512"];
+    let Report { tensors, .. } = report(convert(&model, &scratch, &args));
+    for layer in 0..2 {
+        let of_layer = tensors.iter().filter(|(name, _)| name.contains(&format!("layers.{layer}.mlp.experts.")));
+        let mut codecs: Vec<_> = of_layer.filter(|(name, _)| !name.contains("down")).map(|(_, t)| &t.codec).collect();
+        codecs.dedup();
+        assert_eq!(codecs.len(), 1, "{codecs:?}");
     }
 }
 

@@ -28,7 +28,7 @@ fn corrupted_payloads_never_panic() {
                 _ => bytes[rng.usize(..len)] = 255,
             }
             let tensor = Tensor::new("w", codec, shape, Arc::new(bytes));
-            match tensor.and_then(|tensor| Ok((tensor.to_f32()?, tensor.matrix()?.open()?))) {
+            match tensor.and_then(|tensor| Ok((tensor.to_f32()?, tensor.matrix()?.in_stored_basis().open()?))) {
                 Ok((values, open)) => {
                     assert_eq!(expand(&open, &mut Row::default()).len(), values.len());
                     accepted += 1;

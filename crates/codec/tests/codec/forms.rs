@@ -123,7 +123,7 @@ pub fn expand(matrix: &OpenMatrix, unpacked: &mut Row) -> Vec<f32> {
 fn forms_agree_with_the_scalar_decode() {
     let mut row = Row::default();
     for tensor in samples() {
-        let whole = tensor.matrix().unwrap();
+        let whole = tensor.matrix().unwrap().in_stored_basis();
         for matrix in [whole.select_rows([20, 3, 3, 11]).unwrap(), whole.slice_rows(7..8).unwrap(), whole] {
             let got = expand(&matrix.open().unwrap(), &mut row);
             let want = decode(&matrix);
@@ -153,7 +153,7 @@ fn random_weights_are_seeded_centred_and_of_unit_gain() {
 #[test]
 fn random_weights_use_every_code_and_outliers() {
     for codec in Codec::every() {
-        let open = Tensor::random("w", codec, 32, 256, 1).unwrap().matrix().unwrap().open().unwrap();
+        let open = Tensor::random("w", codec, 32, 256, 1).unwrap().matrix().unwrap().in_stored_basis().open().unwrap();
         let planes = match open.form() {
             Form::Float(_) => continue,
             Form::Plane(plane) => vec![plane],
@@ -174,6 +174,8 @@ fn random_weights_use_every_code_and_outliers() {
             Codec::Q1t | Codec::Tq1_0 | Codec::Ptq1_0 => 3,
             // It has no scale, so only its small codes give weights of the right size.
             Codec::GgufFp8 => continue,
+            // Its codes are nearly Gaussian, so the outermost are rare.
+            Codec::Trellis(_) => continue,
             _ if scheme.levels == Levels::E4m3 => 254,
             _ if scheme.grid.is_some() && scheme.bits == 3 => 6,
             _ => 1 << scheme.bits,

@@ -7,9 +7,10 @@ mod forms;
 mod gguf;
 mod repack;
 mod transform;
+mod trellis;
 mod views;
 
-use lowbeam_codec::{Codec, IntCodec, Matrix, Tensor};
+use lowbeam_codec::{Codec, Matrix, Tensor};
 
 /// All weights of a matrix, row by row.
 fn decode(matrix: &Matrix) -> Vec<f32> {

@@ -67,8 +67,8 @@ impl Ldlq {
 
     /// Finds the symbols of some rows, on one thread.
     pub fn round(&self, trellis: Trellis, rows: &[RowInput]) -> Vec<RoundedRow> {
-        // Twice the paths lower the error by about 5%, and the time grows with them and with the number of symbols.
-        if trellis.bits() <= 4.0 { self.round_with::<32>(trellis, rows) } else { self.round_with::<16>(trellis, rows) }
+        // Twice the paths lower the error by about 4%, and take twice the time. That pays where symbols are few.
+        if trellis.bits() <= 2.5 { self.round_with::<32>(trellis, rows) } else { self.round_with::<16>(trellis, rows) }
     }
 
     fn round_with<const PATHS: usize>(&self, trellis: Trellis, rows: &[RowInput]) -> Vec<RoundedRow> {

@@ -7,6 +7,8 @@
 mod beam;
 mod ldlq;
 mod nearest;
+#[cfg(test)]
+mod tests;
 
 pub use ldlq::Ldlq;
 
