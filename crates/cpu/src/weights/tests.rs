@@ -12,7 +12,7 @@ use crate::simd::LANES;
 use crate::with_simd;
 use expert_cache::Slot;
 use half::f16;
-use lowbeam_codec::{Codec, IntCodec, Levels, Row, Scales, Scheme, Tensor, e4m3_is_nan, e4m3_to_f32};
+use lowbeam_codec::{Codec, Levels, Row, Scales, Scheme, Tensor, e4m3_is_nan, e4m3_to_f32};
 
 /// One whole tile, and a part of another.
 const ROWS: usize = LANES + 1;
