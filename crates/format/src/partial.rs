@@ -9,6 +9,10 @@ use std::{
 };
 use tempfile::NamedTempFile;
 
+/// A partial file's name is random between these.
+const PREFIX: &str = "lowbeam-";
+const SUFFIX: &str = ".partial";
+
 /// The temporary paths of this process's partial files, so that a signal's handler can remove them. The files are
 /// created and renamed under this lock.
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -50,14 +54,19 @@ impl PartialFile {
 
         let mut unfinished = lock_unfinished();
         let file = tempfile::Builder::new()
-            .prefix("lowbeam-")
-            .suffix(".partial")
+            .prefix(PREFIX)
+            .suffix(SUFFIX)
             .make_in(folder_of(path), |temporary_path| File::create_new(temporary_path))?;
         if let Some(old_file) = old_file {
             copy_owner_and_mode(&old_file, file.as_file())?;
         }
         unfinished.push(file.path().into());
         Ok(Self { _entry: UnfinishedEntry(file.path().into()), file, final_path: path.into() })
+    }
+
+    /// Whether a name, with no folder, is one that a partial file gets.
+    pub fn is_temporary_name(name: &str) -> bool {
+        name.starts_with(PREFIX) && name.ends_with(SUFFIX) && !name.contains(std::path::is_separator)
     }
 
     /// Where the file lies until it is finished.

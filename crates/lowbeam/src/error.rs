@@ -132,6 +132,7 @@ impl Error {
             QuantizeError::Option(_) => Self::invalid_option(error),
             QuantizeError::Model(cause) => Self::new(ErrorKind::Model, with_option_names(cause)),
             QuantizeError::NotFinite | QuantizeError::Ruined => Self::new(ErrorKind::Model, error),
+            QuantizeError::Gpu(_) => Self::new(ErrorKind::Device, error),
             QuantizeError::Output(cause) => Self::new(ErrorKind::Output, with_option_names(cause)),
             QuantizeError::Cancelled => Self::new(ErrorKind::Cancelled, error),
         }

@@ -21,7 +21,7 @@ mod timeline;
 
 pub use footprint::Footprint;
 pub use prefill::{Assisted, Warn};
-pub use split::{AllOnHost, Offload, Split, Wishes, arrange};
+pub use split::{AllOnHost, Offload, Split, Wishes, arrange, room_for_weights};
 
 use lowbeam_plan::Backend;
 use std::sync::Arc;

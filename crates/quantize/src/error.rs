@@ -14,6 +14,9 @@ pub enum Error {
     NotFinite,
     #[error("the quantised model computes NaN or infinity where its source does not: give it more bits")]
     Ruined,
+    /// The GPU failed, or cannot run a part of the model.
+    #[error("the GPU could not run its part of the conversion ({}); convert on the CPU", .0.cause())]
+    Gpu(lowbeam_error::Error),
     /// The new file cannot be written.
     #[error("{0}")]
     Output(lowbeam_error::Error),

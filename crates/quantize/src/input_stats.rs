@@ -6,10 +6,12 @@
 
 use crate::{
     Result,
-    linalg::{self, Damping, add_gram, difference, gram, row_major, sum_of_squares},
+    hardware::Multiplier,
+    linalg::{self, Damping, difference, gram, row_major, sum_of_squares},
     ridge::{self, Strength},
 };
 use faer::{Accum, Mat, MatMut, MatRef, Par, linalg::matmul::matmul};
+use serde::{Deserialize, Serialize};
 use std::{
     any::Any,
     borrow::Cow,
@@ -21,6 +23,7 @@ const MAX_NORM_OVER_MEDIAN: f64 = 3.0;
 
 /// One value of the model on the same tokens, with a row for each, in the original model and in the one that is being
 /// quantised.
+#[derive(Serialize, Deserialize)]
 pub struct Paired<Rows = Vec<f32>> {
     pub original: Rows,
     pub quantised: Rows,
@@ -60,10 +63,11 @@ impl Observations<'_> {
     }
 
     /// What the quantised model lacks, with a row for each token: in the inputs, or after their sole reader.
-    fn errors(&self) -> Vec<f32> {
+    fn errors(&self, multiplier: Multiplier) -> Result<Vec<f32>> {
         let input_errors = difference(self.inputs.original, self.inputs.quantised);
-        let Some(SoleReader { weights, residual }) = &self.sole_reader else { return input_errors };
-        let by_token = linalg::matmul(row_major(weights, self.width), row_major(&input_errors, self.width).transpose());
+        let Some(SoleReader { weights, residual }) = &self.sole_reader else { return Ok(input_errors) };
+        let by_token =
+            multiplier.matmul(row_major(weights, self.width), row_major(&input_errors, self.width).transpose())?;
         let mut errors: Vec<f32> =
             (0..by_token.ncols()).flat_map(|token| by_token.col_as_slice(token)).copied().collect();
         if let Some(Paired { original, quantised }) = residual {
@@ -71,7 +75,7 @@ impl Observations<'_> {
                 *error += stream_error;
             }
         }
-        errors
+        Ok(errors)
     }
 }
 
@@ -107,11 +111,16 @@ impl InputStats {
 
     /// Takes the Hessian, and fits a correction. There is none if no fit helps on tokens that it has not seen. The
     /// search for its ridge starts from `strength`, and leaves the best one there.
-    pub fn with_correction(observations: Observations, outliers: Outliers, strength: &mut Strength) -> Result<Self> {
+    pub fn with_correction(
+        observations: Observations,
+        outliers: Outliers,
+        strength: &mut Strength,
+        multiplier: Multiplier,
+    ) -> Result<Self> {
         let token_scales = observations.token_scales(outliers);
         let token_count = token_scales.len();
         let mut x = Cow::from(observations.inputs.quantised);
-        let mut errors = observations.errors();
+        let mut errors = observations.errors(multiplier)?;
         if let Outliers::Shrink = outliers {
             scale_rows(x.to_mut(), &token_scales);
             scale_rows(&mut errors, &token_scales);
@@ -121,14 +130,14 @@ impl InputStats {
         let errors = row_major(&errors, errors.len() / token_count);
         let training_rows = ridge::training_rows(token_count, observations.window);
         let (training, held_out) = x.split_at_row(training_rows);
-        let mut hessian = gram(training);
-        let map = ridge::fit(x, errors, training_rows, hessian.as_ref(), strength)?;
+        let mut hessian = multiplier.gram(training)?;
+        let map = ridge::fit(x, errors, training_rows, hessian.as_ref(), strength, multiplier)?;
         let correction = if observations.sole_reader.is_some() {
             map.map(Correction::OfOutputs)
         } else {
             map.map(Correction::OfInputs)
         };
-        add_gram(&mut hessian, held_out);
+        multiplier.add_gram(&mut hessian, held_out)?;
         Ok(Self { hessian: damped(hessian, token_count), correction, factorisations: Mutex::default() })
     }
 
@@ -215,7 +224,9 @@ mod tests {
         [None, Some(SoleReader { weights, residual: None })].map(|sole_reader| {
             let inputs = Paired { original: &inputs.original[..], quantised: &inputs.quantised[..] };
             let observations = Observations { inputs, width: WIDTH, window: 32, sole_reader };
-            let stats = InputStats::with_correction(observations, outliers, &mut Strength::default()).unwrap();
+            let stats =
+                InputStats::with_correction(observations, outliers, &mut Strength::default(), Multiplier::default())
+                    .unwrap();
             let mut weights = [1.0; WIDTH];
             stats.correct_weights(0, &mut weights);
             sum_of_squares(&difference(&weights, &[1.0; WIDTH])) / WIDTH as f64

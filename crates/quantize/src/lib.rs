@@ -9,13 +9,18 @@
 //! - Without a text, one short run on random tokens gives an importance for each column, like llama.cpp's imatrix.
 //! - With a text, each matrix gets the Hessian of its inputs, and is rounded with GPTQ's error feedback.
 //! - With a size to meet, each matrix's sensitivity is measured first, and `size` chooses the codecs by that.
+//!
+//! Calibration may use a GPU (`hardware`), and keeps what it has done so that it can resume (`saved_work`).
 
+mod budget;
 mod calibration;
 mod codec_choice;
 mod conversion;
 mod encode;
 mod error;
+mod floats;
 mod gguf;
+mod hardware;
 mod input_stats;
 mod knapsack;
 mod linalg;
@@ -24,12 +29,14 @@ mod output;
 mod pending;
 mod quality;
 mod ridge;
+mod saved_work;
 mod size;
 mod skill;
 mod target;
 
 pub use conversion::Conversion;
 pub use error::{Error, Result};
+pub use hardware::Hardware;
 pub use options::{Calibration, Options, OutputFormat};
 pub use output::{Report, Watch, Written};
 pub use quality::Quality;

@@ -59,14 +59,13 @@ pub fn gram(x: MatRef<f32>) -> Mat<f32> {
     symmetric_matmul(x.transpose(), x)
 }
 
-/// Adds `xᵀ · x` to a symmetric matrix.
-pub fn add_gram(sum: &mut Mat<f32>, x: MatRef<f32>) {
-    add_to_lower_triangle(sum.as_mut(), x.transpose(), x, 1.0);
-    mirror_lower_triangle(sum.as_mut());
+/// Adds `a` to `sum`, in parallel.
+pub fn add(sum: MatMut<f32>, a: MatRef<f32>) {
+    for_each_task(sum, &|first_col, mut columns| columns += a.subcols(first_col, columns.ncols()));
 }
 
 /// Adds `factor · a · b` to the lower triangle of a square matrix, and to some entries just above it.
-fn add_to_lower_triangle(sum: MatMut<f32>, a: MatRef<f32>, b: MatRef<f32>, factor: f32) {
+pub fn add_to_lower_triangle(sum: MatMut<f32>, a: MatRef<f32>, b: MatRef<f32>, factor: f32) {
     for_each_task(sum, &|first_col, columns| {
         let (_, out) = columns.split_at_row_mut(first_col);
         let (_, a_rows) = a.split_at_row(first_col);
@@ -76,7 +75,7 @@ fn add_to_lower_triangle(sum: MatMut<f32>, a: MatRef<f32>, b: MatRef<f32>, facto
 }
 
 /// Makes a square matrix symmetric, from its lower triangle.
-fn mirror_lower_triangle(a: MatMut<f32>) {
+pub fn mirror_lower_triangle(a: MatMut<f32>) {
     let half = a.nrows() / 2;
     if half > 0 {
         let (top_left, top_right, bottom_left, bottom_right) = a.split_at_mut(half, half);
@@ -87,7 +86,7 @@ fn mirror_lower_triangle(a: MatMut<f32>) {
 }
 
 /// Copies a matrix by pieces that stay in the cache, whichever way the two are laid out.
-fn copy_in_tiles(to: MatMut<f32>, from: MatRef<f32>) {
+pub fn copy_in_tiles(to: MatMut<f32>, from: MatRef<f32>) {
     const TILE_ROWS: usize = 8;
     for_each_task(to, &|first_col, mut columns| {
         for first_row in (0..from.nrows()).step_by(TILE_ROWS) {
@@ -191,7 +190,8 @@ impl Damping {
 
 /// `a − b`, element by element.
 pub fn difference(a: &[f32], b: &[f32]) -> Vec<f32> {
-    a.iter().zip(b).map(|(a, b)| a - b).collect()
+    const MIN_TASK_LEN: usize = 1 << 20;
+    a.par_iter().zip(b).with_min_len(MIN_TASK_LEN).map(|(a, b)| a - b).collect()
 }
 
 /// Sums in eight interleaved parts, which the compiler vectorises.

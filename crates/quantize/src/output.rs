@@ -1,9 +1,9 @@
 //! The file that is being written, the report of what went into it, and the progress that the user sees.
 
-use crate::{Error, Quality, Result, encode::Encoded, gguf::Mix, quality::TestText, weight_count};
+use crate::{Error, Hardware, Quality, Result, encode::Encoded, gguf::Mix, quality::TestText, weight_count};
 use lowbeam_codec::Codec;
 use lowbeam_format::{Checkpoint, CmfWriter, GgufWriter};
-use lowbeam_plan::{Backend, Plan};
+use lowbeam_plan::Plan;
 use std::{ops::ControlFlow, path::Path};
 
 /// A callback for progress. It gets the name of a stage, the work done in it and all its work, and may cancel the
@@ -61,6 +61,14 @@ impl<'a> Output<'a> {
         }
     }
 
+    /// Where the file lies until it is finished.
+    pub fn temporary_path(&self) -> &Path {
+        match &self.writer {
+            Writer::Cmf(writer) => writer.temporary_path(),
+            Writer::Gguf(writer) => writer.temporary_path(),
+        }
+    }
+
     /// Says in a GGUF's metadata which mix it resembles most.
     pub fn set_mix(&mut self, mix: Mix) {
         if let Writer::Gguf(writer) = &mut self.writer {
@@ -93,10 +101,9 @@ impl<'a> Output<'a> {
         report_progress(self.watch, stage, done, total)
     }
 
-    /// Gives the file its name, which is `path`, provided that loading it gives the `expected` plan. Then the two
-    /// models are compared on the text, if there is one and any weight has changed. The file stays even if that fails.
-    pub fn finish(self, path: &Path, expected: &Plan, text: Option<TestText>, backend: &dyn Backend) -> Result<Report> {
-        let Self { writer, written: tensors, watch, .. } = self;
+    /// Gives the file its name, provided that loading it gives the `expected` plan.
+    pub fn finish(self, expected: &Plan) -> Result<Report> {
+        let Self { writer, written: tensors, .. } = self;
         // A failure here is the model's, and has nothing to do with the place of the file.
         let mut rebuilt = Ok(());
         let check = |written: &Checkpoint| {
@@ -108,25 +115,28 @@ impl<'a> Output<'a> {
             Writer::Gguf(writer) => writer.finish_checked(check),
         };
         rebuilt?;
-        let mut report = Report { bytes: finished.map_err(Error::Output)?, tensors, quality: None, notes: Vec::new() };
-
-        if let Some(text) = text
-            && report.tensors.iter().any(|tensor| tensor.error > 0.0)
-        {
-            match score(path, expected, &text, backend, watch) {
-                Ok(quality) => report.quality = Some(quality),
-                Err(Error::Cancelled) => report.notes.push("the file is whole, but its scoring was cancelled".into()),
-                Err(error) => report.notes.push(format!("the file was written, but could not be scored: {error}")),
-            }
-        }
-        Ok(report)
+        Ok(Report { bytes: finished.map_err(Error::Output)?, tensors, quality: None, notes: Vec::new() })
     }
 }
 
-/// Compares the model in a file with its original.
-fn score(path: &Path, original: &Plan, text: &TestText, backend: &dyn Backend, watch: Watch) -> Result<Quality> {
-    let new = lowbeam_models::build(&Checkpoint::open(path)?)?;
-    text.compare(original, &new.plan, backend, &mut |done, total| report_progress(watch, "scoring", done, total))
+impl Report {
+    /// Compares the finished file with its original, if any weight has changed. A failure only leaves a note.
+    pub(crate) fn score(&mut self, path: &Path, original: &Plan, text: &TestText, hardware: Hardware, watch: Watch) {
+        if self.tensors.iter().all(|tensor| tensor.error == 0.0) {
+            return;
+        }
+        let mut compare = || {
+            let new = lowbeam_models::build(&Checkpoint::open(path)?)?;
+            text.compare(original, &new.plan, hardware, &mut |done, total| {
+                report_progress(watch, "scoring", done, total)
+            })
+        };
+        match compare() {
+            Ok(quality) => self.quality = Some(quality),
+            Err(Error::Cancelled) => self.notes.push("the file is whole, but its scoring was cancelled".into()),
+            Err(error) => self.notes.push(format!("the file was written, but could not be scored: {error}")),
+        }
+    }
 }
 
 fn report_progress(watch: Watch, stage: &'static str, done: u64, total: u64) -> Result<()> {

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 /// A matrix with fewer bits a weight than this is coarse.
 const COARSE_BITS: usize = 3;
 
+#[derive(Clone)]
 pub struct PendingMatrix {
     pub source: Tensor,
     pub target: Target,
@@ -19,7 +20,7 @@ pub struct PendingMatrix {
     pub has_token_rows: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Pending {
     /// The matrices by name.
     pub matrices: BTreeMap<String, PendingMatrix>,

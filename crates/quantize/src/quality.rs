@@ -3,11 +3,11 @@
 //! As in `lowbeam eval`, the second half of each window is scored. Both models run one block at a time.
 
 use crate::{
-    Error, Result,
+    Error, Hardware, Result,
     calibration::{BlockRunner, Dataset, NO_OVERRIDES},
 };
 use lowbeam_engine::{Layout, Softmax};
-use lowbeam_plan::{Backend, Plan};
+use lowbeam_plan::Plan;
 use lowbeam_text::Tokenizer;
 use rayon::prelude::*;
 
@@ -59,7 +59,7 @@ impl TestText {
         &self,
         original: &Plan,
         new: &Plan,
-        backend: &dyn Backend,
+        hardware: Hardware,
         progress: &mut dyn FnMut(u64, u64) -> Result<()>,
     ) -> Result<Quality> {
         let total = 2 * original.residual_boundaries().len() as u64;
@@ -69,14 +69,14 @@ impl TestText {
             progress(done, total)
         };
         let mut expected = Vec::new();
-        self.predict(original, backend, &mut after_block, &mut |rows| expected.extend(rows))?;
+        self.predict(original, hardware, &mut after_block, &mut |rows| expected.extend(rows))?;
 
         let mut scores: Vec<(f64, bool)> = Vec::new();
         let mut score = |rows: Vec<Softmax>| {
             let pairs = expected[scores.len()..].par_iter().zip(rows);
             scores.par_extend(pairs.map(|(p, q)| (p.kl_divergence(&q), p.top_token == q.top_token)));
         };
-        self.predict(new, backend, &mut after_block, &mut score).map_err(Error::in_new_model)?;
+        self.predict(new, hardware, &mut after_block, &mut score).map_err(Error::in_new_model)?;
         let tokens = scores.len();
         Ok(Quality {
             // Rounding can take the divergence of nearly equal models just below 0.
@@ -91,11 +91,11 @@ impl TestText {
     fn predict(
         &self,
         plan: &Plan,
-        backend: &dyn Backend,
+        hardware: Hardware,
         after_block: &mut dyn FnMut() -> Result<()>,
         on_rows: &mut dyn FnMut(Vec<Softmax>),
     ) -> Result<()> {
-        let runner = BlockRunner::new(plan, backend, self.tokens.clone(), self.window);
+        let runner = BlockRunner::new(plan, hardware, self.tokens.clone(), self.window);
         let mut hidden = runner.embed(&self.tokens, NO_OVERRIDES)?;
         for block in runner.layer_blocks() {
             hidden = runner.start(block, &hidden).advance()?;
@@ -105,7 +105,7 @@ impl TestText {
         let second_halves = hidden.chunks(self.window * width).flat_map(|rows| &rows[self.window / 2 * width..]);
         let scored: Vec<f32> = second_halves.copied().collect();
         // The LM head treats each row by itself, so its windows may have any length.
-        let head_runner = BlockRunner::new(plan, backend, self.tokens.clone(), LOGIT_ROWS);
+        let head_runner = BlockRunner::new(plan, hardware, self.tokens.clone(), LOGIT_ROWS);
         head_runner.predict(&scored, NO_OVERRIDES, on_rows)?;
         after_block()
     }

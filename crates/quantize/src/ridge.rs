@@ -8,9 +8,11 @@
 
 use crate::{
     Result,
-    linalg::{Cholesky, Damping, TINY, cholesky, from_fn, gram, matmul},
+    hardware::Multiplier,
+    linalg::{Cholesky, Damping, TINY, cholesky, from_fn, matmul},
 };
 use faer::{Mat, MatRef};
+use serde::{Deserialize, Serialize};
 
 /// The strengths that may be tried. Each is multiplied by the number of columns over that of training rows.
 const STRENGTHS: [f32; 6] = [0.1, 0.3, 1.0, 3.0, 10.0, 100.0];
@@ -20,7 +22,7 @@ const PENALTY: Damping = Damping { of_entry: 1.0, of_mean: 0.1 };
 const MAX_VALIDATION_ROWS: usize = 1024;
 
 /// An index into [`STRENGTHS`].
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Strength(usize);
 
 impl Default for Strength {
@@ -48,6 +50,7 @@ pub fn fit(
     training_rows: usize,
     training_gram: MatRef<f32>,
     strength: &mut Strength,
+    multiplier: Multiplier,
 ) -> Result<Option<Mat<f32>>> {
     let validation_rows = (x.nrows() - training_rows).min(MAX_VALIDATION_ROWS);
     if validation_rows == 0 {
@@ -60,7 +63,7 @@ pub fn fit(
     let columns_per_row = x.ncols() as f32 / training_rows as f32;
 
     if training_rows >= x.ncols() {
-        let cross_products = matmul(training_x.transpose(), training_y);
+        let cross_products = multiplier.matmul(training_x.transpose(), training_y)?;
         let system = System {
             matrix: training_gram,
             penalty: &penalty,
@@ -74,7 +77,7 @@ pub fn fit(
 
     let column_scales: Vec<f32> = penalty.iter().map(|penalty| penalty.sqrt().recip()).collect();
     let scaled_rows = from_fn(x.ncols(), x.nrows(), |col, row| x[(row, col)] * column_scales[col]);
-    let kernel = gram(scaled_rows.as_ref());
+    let kernel = multiplier.gram(scaled_rows.as_ref())?;
     drop(scaled_rows);
     let (training_kernel, validation_kernel) = kernel.subcols(0, training_rows).split_at_row(training_rows);
     let system = System {
@@ -155,6 +158,7 @@ impl System<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::linalg::gram;
 
     #[test]
     fn both_forms_solve_the_normal_equations_and_find_one_strength_from_any_start() {
@@ -168,7 +172,14 @@ mod tests {
             let training_gram = gram(training_x);
             let mut found = Vec::new();
             for mut strength in (0..STRENGTHS.len()).map(Strength) {
-                let c = fit(x.as_ref(), y.as_ref(), training_rows, training_gram.as_ref(), &mut strength);
+                let c = fit(
+                    x.as_ref(),
+                    y.as_ref(),
+                    training_rows,
+                    training_gram.as_ref(),
+                    &mut strength,
+                    Multiplier::default(),
+                );
                 let ridge = 0.01 + STRENGTHS[strength.0] * COLS as f32 / training_rows as f32;
                 let mut damped = training_gram.clone();
                 Damping { of_entry: ridge, of_mean: 0.1 * ridge }.apply(&mut damped);

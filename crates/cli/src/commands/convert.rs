@@ -1,7 +1,7 @@
 //! `lowbeam convert`: quantises a model into one CMF or GGUF file, and reports what that cost.
 
 use crate::{
-    args::{MODEL_HELP, SetIfGiven, parse_size},
+    args::{MODEL_HELP, SetIfGiven, parse_size, parse_tokens},
     error::Usage,
     process::signals,
     terminal::{
@@ -12,7 +12,7 @@ use crate::{
     },
 };
 use anyhow::{Result, ensure};
-use lowbeam::{Codec, Converted, ConvertedTensor, Converter};
+use lowbeam::{Codec, Converted, ConvertedTensor, Converter, Device};
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
@@ -65,6 +65,17 @@ pub struct ConvertArgs {
     /// Choose each matrix's codec for the best model of at most this size, such as 90MB or 4.5GiB
     #[arg(long, value_name = "BYTES", value_parser = parse_size, conflicts_with = "codec")]
     size: Option<u64>,
+    /// Take the size from the free memory of the GPU (or of --device; without one, of the host), beside a context of so
+    /// many tokens, such as 32k [default: 4096]
+    #[arg(long, value_name = "CONTEXT", value_parser = parse_tokens, conflicts_with_all = ["codec", "size"])]
+    fit: Option<Option<usize>>,
+    /// With --fit, the most that the model may take of that device, such as 8GB
+    #[arg(long, value_name = "BYTES", value_parser = parse_size, requires = "fit")]
+    max_memory: Option<u64>,
+    /// Where calibration runs the model, a block at a time: cpu, auto, cuda[:N] or wgpu[:N]. Each gives other bytes
+    /// [default: cpu]
+    #[arg(long)]
+    device: Option<Device>,
     /// Another codec for the matrices whose names contain PATTERN, in which * is any text; the last match counts
     #[arg(long, value_name = "PATTERN=CODEC", value_parser = parse_override)]
     keep: Vec<CodecOverride>,
@@ -131,6 +142,9 @@ fn converter(args: &ConvertArgs) -> Result<Converter> {
         .images(!args.no_mmproj)
         .set_if_given(args.mmproj.clone(), Converter::mmproj)
         .set_if_given(args.size, Converter::size)
+        .set_if_given(args.fit, Converter::fit)
+        .set_if_given(args.max_memory.map(|bytes| bytes as usize), Converter::max_memory)
+        .set_if_given(args.device, Converter::device)
         .set_if_given(args.calibration_tokens, Converter::calibration_tokens);
     converter = match &args.codec {
         Some(Types::Codec(codec)) => converter.codec(*codec),

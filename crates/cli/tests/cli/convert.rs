@@ -11,11 +11,11 @@ use std::{
 };
 
 /// The file that [`convert`] writes.
-fn out(scratch: &Scratch) -> PathBuf {
+pub fn out(scratch: &Scratch) -> PathBuf {
     scratch.path().join("out.cmf")
 }
 
-fn convert(model: impl AsRef<OsStr>, scratch: &Scratch, args: &[&str]) -> Command {
+pub fn convert(model: impl AsRef<OsStr>, scratch: &Scratch, args: &[&str]) -> Command {
     let mut command = lowbeam("convert", model, args);
     command.arg("-o").arg(out(scratch));
     command
@@ -277,13 +277,13 @@ fn a_finished_file_outlives_its_scoring() {
     assert!(out(&model).exists());
 }
 
-fn sample_text(scratch: &Scratch, from: usize) -> String {
+pub fn sample_text(scratch: &Scratch, from: usize) -> String {
     let line = |i: usize| format!("The ferry {i} leaves the harbour at {}:{}.\n", i * 7 % 24, i * 13 % 60);
     scratch.write(&format!("text{from}"), (from..from + 160).map(line).collect::<String>())
 }
 
 /// The KL divergence of the converted file from the original, on a text that calibration has not seen.
-fn divergence(model: &Path, scratch: &Scratch) -> f64 {
+pub fn divergence(model: &Path, scratch: &Scratch) -> f64 {
     let args = ["--text", &sample_text(scratch, 1000), "--windows", "2", "--json", "--device", "cpu", "--against"];
     lowbeam("eval", out(scratch), &args).arg(model).json()["kl"].as_f64().unwrap()
 }

@@ -5,7 +5,9 @@ mod batch;
 mod chat;
 mod check;
 mod convert;
+mod convert_devices;
 mod convert_gguf;
+mod convert_resume;
 mod damage;
 #[cfg(target_os = "linux")]
 mod disk;

@@ -124,6 +124,11 @@ impl CmfWriter {
         Ok(writer)
     }
 
+    /// Where the file lies until it is finished.
+    pub fn temporary_path(&self) -> &Path {
+        self.file.get_ref().temporary_path()
+    }
+
     /// The finished file will have at most these bytes, plus the [`room`](Self::room) of each tensor still to come.
     pub fn size(&self) -> u64 {
         self.written_len.next_multiple_of(PAGE_LEN as u64) + self.tokenizer.len() as u64

@@ -84,6 +84,11 @@ impl GgufWriter {
         })
     }
 
+    /// Where the file lies until it is finished.
+    pub fn temporary_path(&self) -> &Path {
+        self.file.temporary_path()
+    }
+
     /// The bytes that the file would have with no further entry.
     pub fn size(&self) -> u64 {
         self.data_start + self.data_len

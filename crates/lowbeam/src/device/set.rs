@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, OrKind, Result};
 use lowbeam_cuda::Cuda;
 use lowbeam_diagnostics::check::{Verdict, WeightFormat};
 use lowbeam_error::ensure;
-use lowbeam_place::{AllOnHost, Assisted, Footprint, Member, Offload, Split, Warn, Wishes, arrange};
+use lowbeam_place::{AllOnHost, Assisted, Footprint, Member, Offload, Split, Warn, Wishes, arrange, room_for_weights};
 use lowbeam_plan::{Backend, Capacity, PAGE_TOKENS, Plan};
 use std::sync::Arc;
 
@@ -393,6 +393,21 @@ impl DeviceSet {
         let mut demands = self.demands(plan, &split, capacity(rows));
         demands.add(&prefill, &Footprint { scratch_bytes: prefill_bytes, ..Footprint::default() });
         Ok(Placed { backend: Arc::new(self.assisted(split, prefill)), demands })
+    }
+
+    /// The most bytes that a plan's weights may take if it is to run whole on the first device, beside so many tokens
+    /// of KV cache. `capacity` is as in [`place`](Self::place).
+    pub(crate) fn room_for_weights(
+        &self,
+        plan: &Plan,
+        capacity: impl Fn(usize) -> Capacity,
+        cache_tokens: usize,
+    ) -> Result<usize> {
+        let member = self.first_member();
+        let capacity = capacity(member.backend.preferred_rows());
+        room_for_weights(plan, capacity, member, cache_tokens, self.chooser.machine.host_memory()).ok_or_else(|| {
+            Error::invalid_option(format!("{} does not tell its size: give that as in --max-memory 8GB", member.name))
+        })
     }
 
     /// What a split asks of each of its devices.

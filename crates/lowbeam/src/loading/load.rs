@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     codec::Codec,
-    device::{DeviceSet, DeviceSettings, MemoryEstimate, MemoryNeeds, Placed, Reservation},
+    device::{DeviceSet, DeviceSettings, MemoryEstimate, MemoryNeeds, Placed, Reservation, SharedBackend},
     error::{Error, ErrorKind, OrKind, Result},
     files::{ModelFiles, Modelfile, PlannedModel},
     limits::MAX_CONTEXT,
@@ -50,6 +50,17 @@ struct Loaded {
     limits: Limits,
     memory: MemoryEstimate,
     reservation: Option<Reservation>,
+}
+
+/// What one device has for the weights of a model that is to run whole there.
+pub(crate) struct WeightRoom {
+    pub device: String,
+    pub backend: SharedBackend,
+    pub bytes: usize,
+    /// The tokens of KV cache that come beside them.
+    pub context: usize,
+    /// What the user should be told of the choice of the device.
+    pub notes: Vec<String>,
 }
 
 impl Model {
@@ -101,6 +112,25 @@ impl ModelBuilder {
         devices.load_with(|devices| {
             let (placed, limits) = self.place(devices, &plan, context, draft_source.as_ref())?;
             sizing::estimate(&Layout::of(&plan), limits, &placed.demands, placed.backend.describe())
+        })
+    }
+
+    /// The room that the first device has for this model's weights, in whatever codec.
+    pub(crate) fn weight_room(mut self, files: &ModelFiles) -> Result<WeightRoom> {
+        let devices = self.open_devices()?;
+        let (planned, _) = self.build_plans(files, &devices, &mut Vec::new())?;
+        let longest = self.choose_context(&planned, &files.modelfile, &mut Vec::new())?;
+        let context = self.assured_context(longest);
+        let layout = Layout::of(&planned.plan);
+        let bytes =
+            devices.room_for_weights(&planned.plan, |rows| layout.capacity(self.limits(longest, rows)), context)?;
+        let member = devices.first_member();
+        Ok(WeightRoom {
+            device: member.name.clone(),
+            backend: member.backend.clone(),
+            bytes,
+            context,
+            notes: devices.notes(),
         })
     }
 

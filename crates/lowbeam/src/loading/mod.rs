@@ -9,4 +9,5 @@ mod sizing;
 
 pub use builder::ModelBuilder;
 pub use draft::Draft;
+pub(crate) use load::WeightRoom;
 pub use progress::LoadProgress;

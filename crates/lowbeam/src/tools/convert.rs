@@ -1,15 +1,18 @@
 //! Converting a model to a quantised CMF or GGUF file.
 
+use super::convert_devices::{DeviceChoice, open_cpu};
 use crate::{
     cancel::Cancel,
     codec::Codec,
+    device::{Device, SharedBackend},
     error::{Error, ErrorKind, OrKind, Result},
     files::{Contents, ModelFiles, Progress, ProgressFn, check_apart, check_name},
+    loading::WeightRoom,
 };
-use lowbeam_cpu::Cpu;
 use lowbeam_error::ensure;
 use lowbeam_format::CmfWriter;
-use lowbeam_quantize::{Calibration, OutputFormat, Written};
+use lowbeam_plan::Backend;
+use lowbeam_quantize::{Calibration, Hardware, OutputFormat, Written};
 use serde::Serialize;
 use std::{
     fmt,
@@ -35,6 +38,7 @@ use std::{
 #[must_use]
 pub struct Converter {
     options: lowbeam_quantize::Options,
+    devices: DeviceChoice,
     mmproj: Option<PathBuf>,
     omits_tower: bool,
     cancel: Cancel,
@@ -45,6 +49,9 @@ pub struct Converter {
 #[must_use]
 pub struct Conversion {
     inner: lowbeam_quantize::Conversion,
+    gpu: Option<SharedBackend>,
+    /// The room on the device that the model is to fit.
+    room: Option<WeightRoom>,
     notes: Vec<String>,
     source_bytes: u64,
     output: PathBuf,
@@ -177,6 +184,27 @@ impl Converter {
         self
     }
 
+    /// In place of a size: the most that loads whole on the [`device`](Self::device), beside the KV cache of a context
+    /// of so many tokens, which by default are 4,096. With no device, that is the one which loading would take first.
+    pub fn fit(mut self, context: Option<usize>) -> Self {
+        self.devices.fits = true;
+        self.devices.context = context;
+        self
+    }
+
+    /// Caps what a model that is to [`fit`](Self::fit) takes of its device, with its activations and its KV cache.
+    pub fn max_memory(mut self, bytes: usize) -> Self {
+        self.devices.max_memory = Some(bytes);
+        self
+    }
+
+    /// Where calibration runs the model and its largest matmuls, a block at a time; by default, on the CPU. Each kind
+    /// of device gives other bytes.
+    pub fn device(mut self, device: Device) -> Self {
+        self.devices.device = Some(device);
+        self
+    }
+
     /// Another codec for the matrices whose names contain `pattern`, in which `*` is any text. The last match counts.
     pub fn keep(mut self, pattern: &str, codec: Codec) -> Self {
         self.options.keep.push((pattern.into(), codec.0));
@@ -213,6 +241,13 @@ impl Converter {
             self.options.format = OutputFormat::Gguf { name };
         }
         // Whatever can be refused without the model is refused before any download.
+        if self.devices.fits {
+            let has_size = self.options.size.is_some() || self.options.codec.is_some() || self.options.mix.is_some();
+            let message = "fitting a device chooses the size and the codecs; give neither";
+            ensure!(!has_size, Error::invalid_option(message));
+            // The size is known only with the model.
+            self.options.size = Some(u64::MAX);
+        }
         self.options.check().map_err(Error::from_quantize)?;
         check_name(&output, Contents::Model)?;
         ensure!(
@@ -222,6 +257,8 @@ impl Converter {
             )
         );
         CmfWriter::check(&output).or_kind(ErrorKind::Output)?;
+        let calibrator = self.devices.open_calibrator()?;
+        let loader = self.devices.loader()?;
 
         let mut files = ModelFiles::open_with_progress(source, self.progress.unwrap_or(Box::new(|_| {})))?;
         if let Some(mmproj) = &self.mmproj {
@@ -231,16 +268,25 @@ impl Converter {
         let modelfile_note = files.modelfile.check_convertible()?;
         let found = if self.omits_tower || is_gguf { None } else { files.find_tower(None).ok() };
         let tower = found.as_ref().map(|found| &found.tower);
-        let inner = lowbeam_quantize::Conversion::with_tower(&files.checkpoint, tower, self.options)
+        let room = loader.map(|loader| loader.images(tower.is_some()).weight_room(&files)).transpose()?;
+        self.options.size = room.as_ref().map(WeightRoom::size).or(self.options.size);
+        let mut inner = lowbeam_quantize::Conversion::with_tower(&files.checkpoint, tower, self.options)
             .map_err(Error::from_quantize)?;
+        let mut notes = calibrator.notes;
+        if let Some(room) = &room {
+            inner.fit_to(room.backend.clone());
+            notes.extend(room.notes.iter().filter(|_| self.devices.device.is_none()).cloned());
+            notes.push(room.in_words());
+        }
+        inner.find_saved_work(&output, &calibrator.identity).map_err(Error::from_quantize)?;
         let text = &files.checkpoint.text;
-        let mut notes = [inner.notes(), &text.notes].concat();
+        notes.extend([inner.notes(), &text.notes].concat());
         notes.extend(text.template_note.clone());
         notes.extend(modelfile_note);
         notes.extend(found.and_then(|found| found.note));
         let sizes = files.checkpoint.files.iter().filter_map(|file| file.metadata().ok());
         let source_bytes = sizes.map(|metadata| metadata.len()).sum();
-        Ok(Conversion { inner, notes, source_bytes, output, cancel: self.cancel })
+        Ok(Conversion { inner, gpu: calibrator.gpu, room, notes, source_bytes, output, cancel: self.cancel })
     }
 }
 
@@ -252,20 +298,24 @@ impl Conversion {
 
     /// Does the work on rayon's pool. The file gets its name, replacing any other, only when it is whole.
     /// `progress` gets the name of a stage, the work done in it and all its work.
+    ///
+    /// Calibration keeps its work in a folder beside the file. If it is interrupted, the same conversion resumes there.
     pub fn run(self, mut progress: impl FnMut(&str, u64, u64)) -> Result<Converted> {
         let mut watch = |stage, done, total| {
             progress(stage, done, total);
             if self.cancel.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
-        // Calibration runs the model. It does so deterministically, so that the file does not depend on the threads.
-        let options = lowbeam_cpu::Options {
-            threads: Some(rayon::current_num_threads()),
-            deterministic: true,
-            ..Default::default()
-        };
-        let cpu = Cpu::new(options).or_kind(ErrorKind::Device)?;
+        let cpu = open_cpu(rayon::current_num_threads())?;
+        let hardware = Hardware { cpu: &cpu, gpu: self.gpu.as_deref().map(|gpu| gpu as &dyn Backend) };
         let is_encoder = self.inner.is_encoder();
-        let report = self.inner.run(&self.output, &cpu, &mut watch).map_err(Error::from_quantize)?;
+        let report = self.inner.run(&self.output, hardware, &mut watch).map_err(|error| match (error, &self.room) {
+            // No option but the size is refused so late.
+            (lowbeam_quantize::Error::Option(_), Some(room)) => Error::invalid_option(format!(
+                "{}, which is too little for this model; give a shorter context, or choose a smaller model",
+                room.in_words()
+            )),
+            (error, _) => Error::from_quantize(error),
+        })?;
 
         let mut tensors = Vec::new();
         for Written { name, codec, weights, bytes, error } in report.tensors {

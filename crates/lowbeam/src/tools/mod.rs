@@ -2,6 +2,7 @@
 
 mod bench;
 mod convert;
+mod convert_devices;
 mod profile;
 mod tune;
 

@@ -13,7 +13,7 @@ use super::on_host::{ExpertRoom, OnHost};
 use super::sections::{EMBEDDING, SectionBytes, Sections, StageSection};
 use crate::Member;
 use crate::dataflow::Dataflow;
-use crate::memory::weight_bytes;
+use crate::memory::{cache_bytes, weight_bytes};
 use lowbeam_plan::{Capacity, Error, Plan, Remedy, Result, ensure};
 
 /// What the user has asked of a split, and what else limits it.
@@ -97,6 +97,25 @@ pub fn arrange(plan: &Plan, capacity: Capacity, mut members: Vec<Member>, wishes
         streamed_rows: on_host.iter().any(|on_host| !on_host.is_empty()).then_some(capacity.rows),
         on_host: used.iter().map(|&member| on_host[member].clone()).collect(),
     })
+}
+
+/// The most bytes that a plan's weights may take on a member, if [`arrange`] is to keep them all in its memory beside
+/// so many tokens of KV cache. It is `None` if the member's size is unknown.
+pub fn room_for_weights(
+    plan: &Plan,
+    capacity: Capacity,
+    member: &Member,
+    cache_tokens: usize,
+    host_memory: Option<usize>,
+) -> Option<usize> {
+    let room = Room {
+        under_cap: member.backend.free_memory(member.cap),
+        in_host: host_memory.filter(|_| member.uses_host_memory()),
+    };
+    room.under_cap.or(room.in_host)?;
+    let dataflow = Dataflow::new(plan);
+    let kv_cache_bytes: usize = dataflow.stages.iter().map(|stage| cache_bytes(plan, stage, cache_tokens)).sum();
+    Some(room.least(true).saturating_sub(dataflow.activation_bytes(plan, capacity) + kv_cache_bytes))
 }
 
 /// What each member has room for, and what each section would take there. Members go by their indices.

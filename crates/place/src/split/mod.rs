@@ -6,7 +6,7 @@ mod in_file;
 mod on_host;
 mod sections;
 
-pub use arrange::{Wishes, arrange};
+pub use arrange::{Wishes, arrange, room_for_weights};
 pub use on_host::{AllOnHost, Offload};
 
 use crate::dataflow::Dataflow;

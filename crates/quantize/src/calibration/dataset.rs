@@ -1,11 +1,12 @@
 //! The tokens that calibration runs on: windows of a text, or of what the model itself generates.
 
-use crate::{Error, Result, output::Output};
+use crate::{Error, Hardware, Result, output::Output};
 use lowbeam_codec::Codec;
 use lowbeam_engine::{Engine, Layout, Limits, Request, Sampling};
 use lowbeam_error::ensure;
-use lowbeam_plan::{Backend, Plan};
+use lowbeam_plan::Plan;
 use lowbeam_text::Tokenizer;
+use serde::{Deserialize, Serialize};
 
 /// Fewer tokens would mislead more than they tell.
 const MIN_TEXT_TOKENS: usize = 128;
@@ -16,6 +17,7 @@ const PARALLEL_SEQUENCES: usize = 32;
 /// The tokens that each sequence generates between two reports of progress.
 const TOKENS_PER_ROUND: usize = 32;
 
+#[derive(Serialize, Deserialize)]
 pub struct Dataset {
     /// This is a whole number of windows.
     pub tokens: Vec<u32>,
@@ -74,12 +76,13 @@ pub struct Generation {
 impl Generation {
     /// Samples each window at temperature 1, after BOS and a seeded random token. The whole model must be in memory, so
     /// it runs in q8_2f.
-    pub fn run(&self, plan: &Plan, backend: &dyn Backend, output: &mut Output) -> Result<Dataset> {
+    pub fn run(&self, plan: &Plan, hardware: Hardware, output: &mut Output) -> Result<Dataset> {
         let window = self.window;
         let mut plan = plan.clone();
         plan.map_weights(|matrix, _| {
             if matrix.codec().is_float() { matrix.encode(Codec::Q8TwoField) } else { Ok(matrix.clone()) }
         })?;
+        let backend = hardware.for_whole_model(&plan);
         let limits = Limits::new(window, PARALLEL_SEQUENCES, backend.preferred_rows());
         let mut engine = Engine::new(backend, &plan, limits)?;
 

@@ -4,9 +4,9 @@ use super::{
     block_run::{BlockRun, Routing},
     runner::{Block, BlockRunner, NO_OVERRIDES},
 };
-use crate::{Result, output::Output};
+use crate::{Hardware, Result, output::Output};
 use lowbeam_engine::Layout;
-use lowbeam_plan::{Backend, Plan};
+use lowbeam_plan::Plan;
 use std::collections::HashMap;
 
 const MAX_TOKENS: usize = 256;
@@ -23,9 +23,9 @@ pub struct Imatrix<'a> {
 
 impl<'a> Imatrix<'a> {
     /// `max_window` is the most tokens that the model takes as one sequence.
-    pub fn estimate(plan: &'a Plan, backend: &'a dyn Backend, max_window: usize, output: &mut Output) -> Result<Self> {
+    pub fn estimate(plan: &'a Plan, hardware: Hardware<'a>, max_window: usize, output: &mut Output) -> Result<Self> {
         let tokens = random_tokens(plan, max_window.min(MAX_TOKENS));
-        let runner = BlockRunner::new(plan, backend, tokens.clone(), tokens.len());
+        let runner = BlockRunner::new(plan, hardware, tokens.clone(), tokens.len());
         let mut hidden = runner.embed(&tokens, NO_OVERRIDES)?;
         let mut imatrix = Self::default();
         let layer_blocks = runner.layer_blocks();

@@ -9,12 +9,15 @@ mod dataset;
 mod imatrix;
 mod noise;
 mod prepass;
+mod resume;
 mod runner;
 mod sensitivity;
 mod sequential;
 
 pub use dataset::{Dataset, Generation};
 pub use imatrix::Imatrix;
-pub use prepass::Prepass;
+pub use prepass::{Prepass, Wanted};
+pub use resume::Position;
 pub use runner::{BlockRunner, NO_OVERRIDES};
+pub use sensitivity::Sensitivities;
 pub use sequential::encode_in_running_order;

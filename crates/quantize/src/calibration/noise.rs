@@ -7,6 +7,7 @@
 use crate::{
     Result,
     encode::{self, InputInfo},
+    floats,
     input_stats::InputStats,
     linalg::{TINY, difference, row_major, sum_of_squares},
     pending::PendingMatrix,
@@ -39,7 +40,7 @@ impl SegmentedStats {
 pub fn with_rounding_noise(matrix: &PendingMatrix, stats: Option<&SegmentedStats>, seed: u64) -> Result<Tensor> {
     let source = &matrix.source;
     let cols = source.shape()[1];
-    let mut weights = source.to_f32()?;
+    let mut weights = floats::decode(&source.matrix()?)?;
     let norms: Vec<f32> = weights.par_chunks(cols).map(|row| sum_of_squares(row).sqrt() as f32).collect();
     let mut by_norm: Vec<usize> = (0..norms.len()).collect();
     by_norm.sort_by(|&a, &b| norms[a].total_cmp(&norms[b]));
@@ -71,7 +72,7 @@ pub fn with_rounding_noise(matrix: &PendingMatrix, stats: Option<&SegmentedStats
             }
         }
     }
-    Ok(Tensor::from_f32(source.name(), source.shape().to_vec(), &weights))
+    Ok(floats::into_tensor(source.name(), cols, weights)?)
 }
 
 #[cfg(test)]

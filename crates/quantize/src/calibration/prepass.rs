@@ -5,38 +5,36 @@ use super::{
     runner::{BlockRunner, NO_OVERRIDES},
     sensitivity::{Perturbations, Sensitivities},
 };
-use crate::{Options, Result, input_stats::InputStats, linalg::row_major, output::Output, pending::Pending};
+use crate::{Result, input_stats::InputStats, linalg::row_major, output::Output, pending::Pending};
 
 const MAX_WINDOWS: usize = 8;
+
+/// Which results of a [`Prepass`] are wanted.
+pub struct Wanted {
+    pub tied_head: bool,
+    pub sensitivities: bool,
+}
 
 #[derive(Default)]
 pub struct Prepass {
     /// The inputs of the LM head, if that matrix is also the token embedding.
     pub tied_head: Option<InputStats>,
-    /// These are measured only if the options give a size.
     pub sensitivities: Option<Sensitivities>,
 }
 
 impl Prepass {
     /// Does nothing if neither of the results is needed.
-    pub fn run(
-        runner: &BlockRunner,
-        tokens: &[u32],
-        pending: &Pending,
-        options: &Options,
-        output: &mut Output,
-    ) -> Result<Self> {
+    pub fn run(runner: &BlockRunner, pending: &Pending, wanted: Wanted, output: &mut Output) -> Result<Self> {
         let head_name = runner.lm_head_name();
         let is_tied = head_name == runner.token_embedding_name();
-        let needs_sensitivities = options.size.is_some();
-        if !is_tied && !needs_sensitivities {
+        if !(is_tied && wanted.tied_head || wanted.sensitivities) {
             return Ok(Self::default());
         }
 
-        let tokens = &tokens[..tokens.len().min(MAX_WINDOWS * runner.window)];
+        let tokens = &runner.tokens[..runner.tokens.len().min(MAX_WINDOWS * runner.window)];
         let mut hidden = runner.embed(tokens, NO_OVERRIDES)?;
         let mut perturbations =
-            if needs_sensitivities { Some(Perturbations::at_embedding(runner, pending)?) } else { None };
+            if wanted.sensitivities { Some(Perturbations::at_embedding(runner, pending)?) } else { None };
         let layer_blocks = runner.layer_blocks();
         let block_count = layer_blocks.len() as u64 + 1;
         for (done, block) in (1..).zip(layer_blocks) {

@@ -6,12 +6,10 @@
 //! are always those of the original model.
 
 use super::block_run::BlockRun;
-use crate::{Error, Result};
+use crate::{Error, Hardware, Result, floats, hardware::WindowExecutor};
 use lowbeam_codec::Tensor;
 use lowbeam_engine::{Softmax, is_finite};
-use lowbeam_plan::{
-    Backend, CUT_INPUT, Capacity, Op, PAGE_TOKENS, Plan, Section, Step, Value, WeightId, WeightRole, known_input_name,
-};
+use lowbeam_plan::{CUT_INPUT, Op, Plan, Section, Value, WeightId, WeightRole, known_input_name};
 use rayon::prelude::*;
 use std::{cell::RefCell, collections::BTreeMap};
 
@@ -26,7 +24,7 @@ pub(super) type Known = BTreeMap<Value, Vec<f32>>;
 
 pub struct BlockRunner<'a> {
     pub plan: &'a Plan,
-    pub backend: &'a dyn Backend,
+    pub hardware: Hardware<'a>,
     /// The calibration tokens. A block's activations are those of the first of these, whose n-grams it may embed. If
     /// it has more rows, the tokens repeat.
     pub tokens: Vec<u32>,
@@ -88,14 +86,14 @@ impl Start<'_> {
 }
 
 impl<'a> BlockRunner<'a> {
-    pub fn new(plan: &'a Plan, backend: &'a dyn Backend, tokens: Vec<u32>, window: usize) -> Self {
-        Self { plan, backend, tokens, window, shared_kv: RefCell::default() }
+    pub fn new(plan: &'a Plan, hardware: Hardware<'a>, tokens: Vec<u32>, window: usize) -> Self {
+        Self { plan, hardware, tokens, window, shared_kv: RefCell::default() }
     }
 
     /// A runner for activations that are any number of versions of this one's first tokens, up to a window of them.
     pub fn of_first_tokens(&self, count: usize) -> Self {
         let window = count.min(self.window);
-        Self::new(self.plan, self.backend, self.tokens[..window].to_vec(), window)
+        Self::new(self.plan, self.hardware, self.tokens[..window].to_vec(), window)
     }
 
     /// The attention and feed-forward blocks, in running order.
@@ -178,8 +176,15 @@ impl<'a> BlockRunner<'a> {
 
     /// Runs a part of the model, and returns its output for all tokens.
     pub(super) fn collect(&self, part: Plan, start: Start, overrides: &Overrides) -> Result<Vec<f32>> {
-        let mut output = Vec::with_capacity(start.token_count() * part.output_width());
-        self.execute(part, start, overrides, &mut |rows| output.extend_from_slice(rows))?;
+        // Touching fresh memory takes longer than a GPU needs to fill it, so the threads share that.
+        const TASK_LEN: usize = 1 << 18;
+        let mut output = vec![0.0; start.token_count() * part.output_width()];
+        let mut filled = 0;
+        self.execute(part, start, overrides, &mut |rows| {
+            let tasks = output[filled..][..rows.len()].par_chunks_mut(TASK_LEN).zip(rows.par_chunks(TASK_LEN));
+            tasks.for_each(|(out, rows)| out.copy_from_slice(rows));
+            filled += rows.len();
+        })?;
         Ok(output)
     }
 
@@ -192,20 +197,27 @@ impl<'a> BlockRunner<'a> {
         on_window: &mut dyn FnMut(&[f32]),
     ) -> Result<()> {
         let has_lm_head = part.section(part.output()) == Section::LmHead;
-        part.map_weights(|matrix, role| match overrides.get(matrix.name()) {
-            Some(tensor) => matrix.over(tensor),
-            None if matrix.codec().is_float() => Ok(matrix.clone()),
+        let gpu = self.hardware.gpu_for(&part);
+        part.map_weights(|original, role| {
+            let replacement = overrides.get(original.name());
+            let matrix = replacement.map_or(Ok(original.clone()), |tensor| original.over(tensor))?;
             // A table that is only looked up in meets no activations, and would be large as floats.
-            None if role == WeightRole::TokenEmbedding && !has_lm_head => Ok(matrix.clone()),
+            let is_looked_up = role == WeightRole::TokenEmbedding && !has_lm_head;
             // A back end rounds the activations that meet quantised weights. The original is what all else is measured
-            // against, so a quantised one runs as floats.
-            None => Tensor::view(matrix.name(), matrix.clone(), None)?.matrix(),
+            // against, so a quantised one runs as floats. On a GPU all does, so that every layer has the same kernels.
+            if matrix.codec().is_float() || is_looked_up || (replacement.is_some() && gpu.is_none()) {
+                return Ok(matrix);
+            }
+            floats::into_tensor(matrix.name(), matrix.cols(), floats::decode(&matrix)?)?.matrix()
         })?;
-        let rows = self.window;
-        let pages = rows.div_ceil(PAGE_TOKENS);
-        let capacity = Capacity { rows, outputs: rows, context: rows, pages, window_pages: pages, slots: 1 };
-        let mut executor = self.backend.compile(&part, capacity)?;
-        let page_table: Vec<u32> = (0..pages as u32).collect();
+        let mut executor = match gpu {
+            Some(gpu) => WindowExecutor::on_gpu(gpu, &part, self.window)?,
+            None => WindowExecutor::on_cpu(self.hardware.cpu, &part, self.window)?,
+        };
+        // The executor has its own copy of the weights.
+        let input_widths: Vec<(String, Value, usize)> =
+            part.named_inputs().map(|(name, input)| (name.into(), input, part.shape(input).width)).collect();
+        drop(part);
 
         // The rows of one expert are of other tokens than these, but such a part reads only their number.
         let tokens = match start {
@@ -220,16 +232,10 @@ impl<'a> BlockRunner<'a> {
         }
         for (index, window) in tokens.chunks(self.window).enumerate() {
             // A part that only embeds n-grams has no input.
-            for (name, input) in part.named_inputs() {
-                let width = part.shape(input).width;
-                executor.write(input, &inputs[name][index * self.window * width..][..window.len() * width])?;
+            for (name, input, width) in &input_widths {
+                executor.write(*input, &inputs[name][index * self.window * width..][..window.len() * width])?;
             }
-            // Every window starts at position 0, with the same pages and the same slot, and outputs all its rows.
-            let used_pages = &page_table[..window.len().div_ceil(PAGE_TOKENS)];
-            let mut step = Step::default();
-            step.push(window, 0, [used_pages; 2], 0, window.len());
-            let ticket = executor.submit(&step)?;
-            let output = executor.wait(ticket)?;
+            let output = executor.run(window)?;
             if !is_finite(output) {
                 return Err(Error::NotFinite);
             }

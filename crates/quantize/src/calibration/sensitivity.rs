@@ -22,6 +22,7 @@ use lowbeam_codec::Tensor;
 use lowbeam_engine::Softmax;
 use lowbeam_plan::Value;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashSet};
 
 /// Perturbations are followed on so many of the first tokens.
@@ -31,6 +32,7 @@ const MAX_PERTURBATIONS: usize = 10;
 /// The share of importance that is spread over all tokens alike, for the texts that calibration has not seen.
 const UNIFORM_SHARE: f64 = 0.2;
 
+#[derive(Serialize, Deserialize)]
 pub struct Sensitivities {
     /// The KL divergence that each matrix causes in q4tp, by name.
     pub by_matrix: BTreeMap<String, f64>,

@@ -1,23 +1,28 @@
 //! A conversion from its start to its end.
 
+mod identity;
+
 use crate::{
-    Calibration, Error, Options, OutputFormat, Report, Result, WINDOW_TOKENS, Watch,
-    calibration::{BlockRunner, Dataset, Generation, Imatrix, Prepass, encode_in_running_order},
+    Calibration, Error, Hardware, Options, OutputFormat, Report, Result, WINDOW_TOKENS, Watch,
+    budget::Budget,
+    calibration::{BlockRunner, Dataset, Generation, Imatrix, Position, Prepass, Wanted, encode_in_running_order},
     codec_choice::{self, CodecChoice},
     encode::{self, Encoded, InputInfo},
-    gguf::{self, GgufFile, Mix, SizeChoice},
+    gguf::{self, GgufFile, Mix},
     output::{Output, Writer},
     pending::{Pending, PendingMatrix},
     quality::TestText,
-    size, weight_count,
+    saved_work::{Item, SavedWork},
+    weight_count,
 };
+use identity::identity_of;
 use lowbeam_codec::{Codec, Tensor, printable};
 use lowbeam_format::{Checkpoint, CmfHeader, CmfWriter, GgufEntry, GgufMetadata, GgufWriter, TextAssets};
 use lowbeam_models::{Export, Model, Role, vision::Tower};
 use lowbeam_plan::Backend;
 use lowbeam_text::Tokenizer;
 use serde_json::json;
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 /// A window has room for BOS, a first token and some more, whatever context the model claims.
 const MIN_WINDOW_TOKENS: usize = 4;
@@ -33,6 +38,12 @@ pub struct Conversion {
     codecs: CodecChoice,
     /// This is `None` for a conversion without calibration.
     data_source: Option<DataSource>,
+    /// The device on which the weights must be within the size.
+    device_to_fit: Option<Arc<dyn Backend + Send + Sync>>,
+    /// It changes whenever the source does.
+    source_identity: String,
+    /// This is there for a conversion with calibration, once it has been looked for.
+    saved_work: Option<SavedWork>,
     notes: Vec<String>,
 }
 
@@ -40,12 +51,6 @@ pub struct Conversion {
 enum Header {
     Cmf { arch: serde_json::Value },
     Gguf { metadata: GgufMetadata, entries: Vec<GgufEntry> },
-}
-
-/// What is left to decide about a file of a given size.
-enum Budget {
-    Cmf(size::Budget),
-    Gguf(SizeChoice),
 }
 
 /// Where the calibration tokens come from.
@@ -77,8 +82,19 @@ impl Conversion {
             let codecs = codec_choice::choose(&tensors, &options)?;
             (model, tensors, Header::Cmf { arch }, text, codecs)
         };
-        let mut conversion =
-            Self { model, tensors, header, text, options, codecs, data_source: None, notes: Vec::new() };
+        let mut conversion = Self {
+            model,
+            tensors,
+            header,
+            text,
+            options,
+            codecs,
+            data_source: None,
+            device_to_fit: None,
+            source_identity: identity_of(checkpoint),
+            saved_work: None,
+            notes: Vec::new(),
+        };
 
         conversion.note_what_is_left_out(checkpoint);
         conversion.notes.append(&mut conversion.codecs.notes);
@@ -98,42 +114,54 @@ impl Conversion {
         self.model.encoder.is_some()
     }
 
-    /// Writes the file, which gets its name only when it is whole and rebuilds the same model. The back end is for
-    /// calibration, and should be deterministic.
-    pub fn run(mut self, path: &Path, backend: &dyn Backend, watch: Watch) -> Result<Report> {
+    /// Makes the size in the options hold for the weights on a device too.
+    pub fn fit_to(&mut self, device: Arc<dyn Backend + Send + Sync>) {
+        self.device_to_fit = Some(device);
+    }
+
+    /// Writes the file, which gets its name only when it is whole and rebuilds the same model, and then scores it.
+    pub fn run(mut self, path: &Path, hardware: Hardware, watch: Watch) -> Result<Report> {
         let data_source = self.data_source.take();
+        let test_text = self.test_text(data_source.as_ref());
+        let mut work = self.saved_work.take();
+        let calibration = data_source.map(|source| (source, work.as_mut().expect("saved work has been looked for")));
+        let mut written = self.write(path, calibration, hardware, watch);
+        if let Some(work) = &mut work {
+            match &mut written {
+                Ok(report) => {
+                    if work.was_damaged {
+                        report.notes.push("some of the saved work was damaged, and was done again".into());
+                    }
+                    work.remove();
+                }
+                // Another try would fail in the same way.
+                Err(Error::NotFinite | Error::Ruined) if work.is_ours() => work.remove(),
+                Err(_) => {}
+            }
+        }
+        let mut report = written?;
+        if let Some(text) = test_text {
+            report.score(path, &self.model.plan, &text, hardware, watch);
+        }
+        Ok(report)
+    }
+
+    fn write(
+        &self,
+        path: &Path,
+        calibration: Option<(DataSource, &mut SavedWork)>,
+        hardware: Hardware,
+        watch: Watch,
+    ) -> Result<Report> {
         let plan = &self.model.plan;
         let mut output = Output::new(self.create_file(path)?, self.weight_count(), watch);
         let mut pending = self.write_exact_tensors(&mut output)?;
-        // A size that cannot be met is refused here, before any slow work.
-        let budget = self.budget(output.size_so_far(), &pending)?;
-        let test_text = self.test_text(data_source.as_ref());
-
         let mut imatrix = Imatrix::default();
-        if let Some(data_source) = data_source {
-            let dataset = match data_source {
-                DataSource::Text(dataset) => dataset,
-                DataSource::Model(generation) => generation.run(plan, backend, &mut output)?,
-            };
-            let runner = BlockRunner::new(plan, backend, dataset.tokens.clone(), dataset.window);
-            let prepass = Prepass::run(&runner, &dataset.tokens, &pending, &self.options, &mut output)?;
-            if let Some(budget) = budget
-                && let Some(sensitivities) = prepass.sensitivities
-            {
-                pending.token_importance = Some(sensitivities.by_token);
-                match budget {
-                    Budget::Cmf(budget) => budget.choose_targets(&sensitivities.by_matrix, &mut pending)?,
-                    Budget::Gguf(choice) => {
-                        choice.choose_targets(&sensitivities.by_matrix, &mut pending);
-                        if let Some(codec) = gguf::commonest_codec(&pending) {
-                            output.set_mix(Mix::named(codec.name())?);
-                        }
-                    }
-                }
-            }
-            encode_in_running_order(&runner, &dataset.tokens, prepass.tied_head.as_ref(), &mut pending, &mut output)?;
+        if let Some((data_source, work)) = calibration {
+            work.set_partial_file(output.temporary_path())?;
+            self.calibrate(data_source, hardware, work, &mut pending, &mut output)?;
         } else if !self.codecs.is_lossless && self.model.encoder.is_none() {
-            imatrix = Imatrix::estimate(plan, backend, self.window(), &mut output)?;
+            imatrix = Imatrix::estimate(plan, hardware, self.window(), &mut output)?;
         }
 
         // After calibration, only the matrices that no token reached are left.
@@ -143,7 +171,50 @@ impl Conversion {
                 output.add(&encoded)?;
             }
         }
-        output.finish(path, plan, test_text, backend)
+        output.finish(plan)
+    }
+
+    /// Encodes and writes the matrices that the text reaches. Each stage takes its result from the saved work, if it is
+    /// there.
+    fn calibrate(
+        &self,
+        data_source: DataSource,
+        hardware: Hardware,
+        work: &mut SavedWork,
+        pending: &mut Pending,
+        output: &mut Output,
+    ) -> Result<()> {
+        let plan = &self.model.plan;
+        let budget = self.budget(output.size_so_far());
+        // A size that cannot be met is refused here, before any slow work.
+        if let Some(budget) = &budget {
+            budget.check(pending)?;
+        }
+        let dataset = match (data_source, work.load(Item::Text)) {
+            (DataSource::Text(dataset), _) | (DataSource::Model(_), Some(dataset)) => dataset,
+            (DataSource::Model(generation), None) => {
+                let dataset = generation.run(plan, hardware, output)?;
+                work.save(Item::Text, &dataset)?;
+                dataset
+            }
+        };
+        let runner = BlockRunner::new(plan, hardware, dataset.tokens, dataset.window);
+
+        let resumed = Position::load(&runner, work, output)?;
+        let saved_sensitivities = work.load(Item::Sensitivities);
+        let wanted =
+            Wanted { tied_head: resumed.is_none(), sensitivities: budget.is_some() && saved_sensitivities.is_none() };
+        let prepass = Prepass::run(&runner, pending, wanted, output)?;
+        if let Some(sensitivities) = &prepass.sensitivities {
+            work.save(Item::Sensitivities, sensitivities)?;
+        }
+        if let Some((budget, sensitivities)) = budget.zip(prepass.sensitivities.or(saved_sensitivities)) {
+            budget.choose_targets(sensitivities, pending)?;
+            if let Some(codec) = gguf::commonest_codec(pending).filter(|_| self.options.is_gguf()) {
+                output.set_mix(Mix::named(codec.name())?);
+            }
+        }
+        encode_in_running_order(&runner, resumed, prepass.tied_head, work, pending, output)
     }
 
     fn create_file(&self, path: &Path) -> Result<Writer> {
@@ -165,14 +236,14 @@ impl Conversion {
     }
 
     /// Gives `None` if the options have no size.
-    fn budget(&self, size_so_far: u64, pending: &Pending) -> Result<Option<Budget>> {
-        let plan = &self.model.plan;
-        Ok(match &self.header {
-            Header::Cmf { .. } => size::Budget::new(size_so_far, pending, plan, &self.options)?.map(Budget::Cmf),
-            Header::Gguf { entries, .. } => {
-                SizeChoice::new(size_so_far, entries, pending, plan, &self.options)?.map(Budget::Gguf)
-            }
-        })
+    fn budget(&self, size_so_far: u64) -> Option<Budget<'_>> {
+        let gguf_entries = match &self.header {
+            Header::Cmf { .. } => None,
+            Header::Gguf { entries, .. } => Some(&entries[..]),
+        };
+        let device = self.device_to_fit.as_deref().map(|device| device as &dyn Backend);
+        let budget = Budget { options: &self.options, plan: &self.model.plan, size_so_far, gguf_entries, device };
+        self.options.size.map(|_| budget)
     }
 
     /// The text on which the new model is compared with its source, unless it cannot predict text.
