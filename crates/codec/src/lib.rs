@@ -38,6 +38,7 @@ mod row_map;
 mod scheme;
 mod strips;
 mod tensor;
+mod trainable;
 mod transform;
 
 pub use codec::Codec;
@@ -58,6 +59,7 @@ pub use repack::{
 pub use row::Row;
 pub use scheme::{Levels, Scales, Scheme};
 pub use tensor::{Matrix, Tensor};
+pub use trainable::{Alphabet, PlaneValues, TrainablePlane};
 pub use transform::{InputTransform, MAX_HADAMARD_BLOCK_LEN};
 
 pub use lowbeam_error::{Error, Result, printable};

@@ -10,6 +10,7 @@ mod lanes;
 mod pack;
 mod q8;
 mod search;
+mod trained;
 
 pub use band::Band;
 pub use search::Metric;

@@ -6,6 +6,7 @@ mod encode;
 mod forms;
 mod gguf;
 mod repack;
+mod trainable;
 mod transform;
 mod trellis;
 mod views;
