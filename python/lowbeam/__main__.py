@@ -12,6 +12,10 @@ def main() -> int:
         from . import _cluster_command
 
         return _cluster_command.main(sys.argv[2:])
+    if sys.argv[1:2] == ["distill"]:
+        from ._distill import command
+
+        return command.main(sys.argv[2:])
     # Python's handler only sets a flag, which the command would never see.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

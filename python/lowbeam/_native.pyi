@@ -2,6 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from os import PathLike
+from pathlib import Path
+
+import numpy
+from numpy.typing import NDArray
 
 BODY_BYTES: int
 IMAGE_BYTES: int
@@ -18,6 +22,7 @@ def queue_full_refusal(path: str) -> Refusal: ...
 def replica_lost_refusal(path: str) -> Refusal: ...
 def replica_lost_event(path: str) -> bytes: ...
 def join_metrics(pages: Sequence[tuple[str, str]]) -> str: ...
+def read_text(path: Path) -> str: ...
 
 class Refusal:
     status: int
@@ -64,3 +69,25 @@ class Model:
     def embed(self, texts: Sequence[str], options: str) -> bytearray: ...
     def rerank(self, query: str, documents: Sequence[str], options: str) -> bytearray: ...
     def logits(self, ids: Sequence[int], first: int) -> bytearray: ...
+
+class Plane:
+    rows: int
+    cols: int
+    alphabet: str
+    levels: bytearray
+    scales: bytearray
+    col_factors: bytearray
+    outliers: list[tuple[int, float]]
+
+class Distillation:
+    notes: list[str]
+    student_file: Path
+    teacher_folder: Path
+    context: int
+    bos: int | None
+    tensors: list[tuple[str, bool]]
+    def __init__(self, student: Path, teacher: Path, output: Path) -> None: ...
+    def encode(self, text: str) -> bytearray: ...
+    def terms(self, name: str) -> list[list[Plane]]: ...
+    def set_planes(self, name: str, planes: Sequence[Sequence[NDArray[numpy.float32]]]) -> None: ...
+    def write(self) -> int: ...

@@ -14,7 +14,7 @@ mod suggest;
 mod terminal;
 
 pub use commands::ServeArgs;
-pub use terminal::{log::Log, progress::download_bars};
+pub use terminal::{input::read_batch_file, log::Log, progress::download_bars};
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use commands::Command;

@@ -62,7 +62,8 @@ pub mod internal {
     pub use crate::device::{DeviceSet, DeviceSettings, GpuInfo, Placement, PrefillDevice};
     pub use crate::error::message_of;
     pub use crate::files::{ModelHeaders, check_apart_from_source, local_source, remove_download, remove_repository};
-    pub use crate::tools::{TuneOptions, Tuner};
+    pub use crate::tools::{Distillation, TuneOptions, Tuner};
+    pub use lowbeam_codec::{Alphabet, PlaneValues, TrainablePlane};
     pub use lowbeam_engine::Softmax;
     pub use lowbeam_gpu::tune::{Kernel, Report, Shape, Speeds};
 }

@@ -2,6 +2,7 @@
 //! leave, as JSON. `python/lowbeam/_native.pyi` declares its types, and must follow any change here.
 
 mod cluster;
+mod distill;
 mod errors;
 mod generation;
 mod model;
@@ -33,6 +34,9 @@ mod _native {
         Records, Refusal, Server, ServerSettings, affinity_key, join_metrics, queue_full_refusal, replica_lost_event,
         replica_lost_refusal, site_refusal,
     };
+
+    #[pymodule_export]
+    use super::distill::{Distillation, Plane, read_text};
 
     #[pymodule_export]
     const BODY_BYTES: usize = lowbeam_server::relay::BODY_BYTES;

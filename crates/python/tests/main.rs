@@ -38,3 +38,9 @@ fn the_python_package_and_its_cluster_work() {
         run_python_tests("cluster");
     }
 }
+
+#[test]
+#[ignore = "it would install PyTorch, which takes gigabytes; `.ci/run` gives it a smaller build"]
+fn distillation_works() {
+    run_python_tests("distill");
+}

@@ -2,7 +2,6 @@
 
 mod bench;
 mod check;
-mod cluster;
 mod completions;
 mod convert;
 mod devices;
@@ -14,6 +13,7 @@ mod list;
 mod logits;
 mod ps;
 mod pull;
+mod python_only;
 mod rm;
 mod run;
 mod serve;
@@ -40,9 +40,11 @@ pub enum Command {
     /// List the models that a running server has loaded
     Ps(ps::PsArgs),
     /// Serve a model from several replicas on a Ray cluster; needs the Python package
-    Cluster(cluster::ClusterArgs),
+    Cluster(python_only::AnyArgs),
     /// Convert a model to one quantised CMF or GGUF file
     Convert(convert::ConvertArgs),
+    /// Recover a low-bit CMF model by training it against its original; needs the Python package
+    Distill(python_only::AnyArgs),
     /// List, make, add, remove or export the skills of a CMF model: LoRA adapters, or fine-tunes' changed tensors
     #[command(subcommand)]
     Skill(skill::SkillCommand),
@@ -85,8 +87,9 @@ impl Command {
             Self::Embed(args) => embed::main(args),
             Self::Serve(args) => serve::main(args),
             Self::Ps(args) => ps::main(args),
-            Self::Cluster(args) => cluster::main(args),
+            Self::Cluster(_) => python_only::cluster(),
             Self::Convert(args) => convert::main(args),
+            Self::Distill(_) => python_only::distill(),
             Self::Skill(args) => skill::main(args),
             Self::Bench(args) => bench::main(args),
             Self::Eval(args) => eval::main(args),

@@ -35,8 +35,8 @@ fn add_flags(words: &[&str], found: &mut Lines) {
     for section in help.split("\n\n") {
         let entries = section.lines().skip(1).filter(|line| line.starts_with("  "));
         for entry in entries.filter_map(|line| line.trim().split("  ").next()) {
-            // The options of `cluster` are recorded with the Python package's names.
-            if section.starts_with("Commands:") && !["help", "cluster"].contains(&entry) {
+            // The options of `cluster` and `distill` are recorded with the Python package's names.
+            if section.starts_with("Commands:") && !["help", "cluster", "distill"].contains(&entry) {
                 add_flags(&[words, &[entry]].concat(), found);
             } else if entry.starts_with(['-', '<', '[']) {
                 found.insert(format!("{command} {entry}"));

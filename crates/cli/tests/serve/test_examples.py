@@ -15,7 +15,7 @@ from harness import BINARY, ENVIRONMENT, FIXTURES, PATIENCE, ROOT, Server, lowbe
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the examples are for a POSIX shell")
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
-COMMAND = re.compile(r"^(?:    )?((?:git diff \| |echo .* \| )?lowbeam (?!cluster).*|curl .*)$", re.MULTILINE)
+COMMAND = re.compile(r"^(?:    )?((?:git diff \| |echo .* \| )?lowbeam (?!cluster|distill).*|curl .*)$", re.MULTILINE)
 # These need a GPU, a hub, or minutes and gigabytes. Other tests run their like, and here only their options are
 # checked.
 UNRUNNABLE = re.compile(r"cuda|wgpu|\bane\b|--shape|--time|owner/name|--config")
@@ -41,7 +41,7 @@ def blocks(page, language):
 
 
 def commands(page):
-    """The commands in a page's blocks of code, except `cluster`, which the Python package's tests run."""
+    """The commands in a page's blocks of code, except `cluster` and `distill`, which the Python package has."""
     indented = [line for line in PAGES[page].splitlines() if line.startswith("    ")]
     return [re.sub(" +# .*", "", line) for line in COMMAND.findall("\n".join(indented + blocks(page, "sh")))]
 

@@ -11,6 +11,7 @@ pub(crate) enum Contents {
     Model,
     /// A skill, or a model with skills.
     Skills,
+    DistilledModel,
 }
 
 /// Refuses a name for a CMF file that promises another format.
@@ -19,6 +20,7 @@ pub(crate) fn check_name(output: &Path, contents: Contents) -> Result<()> {
     let what_is_written = match (contents, extension.as_str()) {
         (Contents::Model, "safetensors") => "lowbeam writes CMF files and GGUF",
         (Contents::Skills, "safetensors" | "gguf") => "for skills lowbeam writes CMF files",
+        (Contents::DistilledModel, "safetensors" | "gguf") => "distill writes CMF files",
         _ => return Ok(()),
     };
     let better = output.with_extension("cmf");

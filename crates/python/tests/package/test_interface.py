@@ -8,6 +8,7 @@ from conftest import FIXTURES
 
 import lowbeam
 from lowbeam._cluster_command import _parser
+from lowbeam._distill import command
 
 
 def signature(function):
@@ -32,7 +33,9 @@ def describe(name, item):
 
 def test_the_names_are_those_recorded():
     found = {line for name in lowbeam.__all__ for line in describe(name, getattr(lowbeam, name))}
-    found |= {f"lowbeam cluster {option}" for option in re.findall(r"^  (--[\w-]+)", _parser().format_help(), re.M)}
+    for parser in [_parser(), command.parser()]:
+        options = [option for action in parser._actions if action.dest != "help" for option in action.option_strings]
+        found |= {f"{parser.prog} {option}" for option in options}
     recorded = set((FIXTURES.parent / "released/python.txt").read_text(encoding="utf-8").splitlines())
     assert not recorded - found, "these are gone, which breaks programs"
     assert not found - recorded, "add these to tests/released/python.txt"
@@ -43,3 +46,12 @@ def test_the_example_of_the_docs(capsys):
     (example,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", (FIXTURES / "hf/qwen3").as_posix()), {})
     assert re.search(r'"(Paris|Rome)"[^(]*\(\d+, 384\)\n$', capsys.readouterr().out)
+
+
+def test_distill_says_which_extra_it_needs(monkeypatch, capfd):
+    monkeypatch.setattr(command.importlib.util, "find_spec", lambda _: None)
+    assert command.main(["small.cmf", "--teacher", "original", "-o", "better.cmf"]) == 1
+    assert "`train` extra" in capfd.readouterr().err
+    # This is what the binary runs.
+    assert lowbeam._native.main(["lowbeam", "distill", "--help"]) == 1
+    assert "pip install '.[train]'" in capfd.readouterr().err
